@@ -1,0 +1,23 @@
+"""The one way for a lower layer to reach a higher one.
+
+A tensor must show its card, and `fit` its dashboard, although both sit below the code that draws.
+They ask for it here by name, and its module is imported only then.
+"""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+_PROVIDERS = {
+    # (tensor) -> MIME bundle
+    "tensor_card": ("nbtensor.jupyter.cards", "tensor_bundle"),
+    # (live) -> the Watcher that suits this front end, or None
+    "watcher": ("nbtensor.jupyter.watch", "choose_watcher"),
+}
+
+
+def find(name: str) -> Callable[..., Any]:
+    """The function that provides the hook `name`."""
+    module, function = _PROVIDERS[name]
+    provider: Callable[..., Any] = getattr(import_module(module), function)
+    return provider
