@@ -1,0 +1,79 @@
+# Each target sets up what it needs. All it takes is Python 3.11+ and make.
+
+PYTHON ?= python3
+ARGS ?=
+
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+BENCH_INSTALLED := .venv-bench/.installed
+
+# The kernel named python3 is the virtual environment's, even if the user has one of that name.
+export JUPYTER_PREFER_ENV_PATH := 1
+# Jupyter does not start as root unless told to, and in a container there is often no other user.
+ALLOW_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
+
+.PHONY: help lab setup test lint test-unit test-notebooks test-browser notebooks lock bench
+.NOTPARALLEL:
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
+
+lab: setup ## Open JupyterLab on the tutorials
+	PATH="$$PWD/$(BIN):$$PATH" $(BIN)/python -m jupyterlab notebooks $(ALLOW_ROOT) $(ARGS)
+
+setup: $(INSTALLED) ## Install the locked packages and nbtensor into .venv
+
+test: lint test-unit test-notebooks test-browser ## Run every check
+
+lint: setup ## Check style, types and layers
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+test-unit: setup ## Run the tests that need no browser
+	$(BIN)/pytest tests -m "not browser" $(ARGS)
+
+test-notebooks: setup ## Run the notebooks and compare their text with what is saved
+	$(BIN)/pytest notebooks $(ARGS)
+
+test-browser: setup ## Run the tests that drive JupyterLab in Chromium
+	$(BIN)/pytest tests -m browser $(ARGS)
+
+notebooks: setup ## Run the notebooks and save their outputs
+	$(BIN)/python scripts/run_notebooks.py $(or $(ARGS),notebooks/*.ipynb)
+
+lock: $(BIN)/uv ## Bring requirements.txt in line with pyproject.toml
+	$(BIN)/uv pip compile pyproject.toml --extra lab --extra dev --universal --python-version 3.11 \
+		--custom-compile-command "make lock" --quiet --output-file requirements.txt $(ARGS)
+
+bench: $(BENCH_INSTALLED) ## Time training against PyTorch and JAX
+	.venv-bench/bin/python -m benchmarks.training $(ARGS)
+
+define make_venv
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+		echo "nbtensor needs Python 3.11 or newer, but $(PYTHON) is $$($(PYTHON) --version 2>&1 \
+			| grep '^Python' || echo 'not installed')."; \
+		echo "Name another one, as in: make $(MAKECMDGOALS) PYTHON=python3.12"; \
+		exit 1; } >&2
+	$(PYTHON) -m venv $(1)
+endef
+
+$(BIN)/uv:
+	$(call make_venv,.venv)
+	$(BIN)/python -m pip install --quiet --constraint requirements.txt uv
+
+# `install`, not `sync`, which would remove the packages that a user added.
+$(INSTALLED): requirements.txt pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install --python $(BIN)/python --requirements requirements.txt \
+		--build-constraints requirements.txt --editable .
+	@touch $@
+
+.venv-bench/bin/pip:
+	$(call make_venv,.venv-bench)
+
+# pip, not uv, so that pip's settings can supply PyTorch's CPU build.
+$(BENCH_INSTALLED): benchmarks/requirements.txt requirements.txt pyproject.toml | .venv-bench/bin/pip
+	.venv-bench/bin/python -m pip install --constraint requirements.txt \
+		--requirement benchmarks/requirements.txt --editable .
+	@touch $@
