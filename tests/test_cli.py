@@ -1,0 +1,205 @@
+import json
+import os
+import shlex
+import subprocess
+import sys
+import time
+from http.client import HTTPConnection
+from pathlib import Path
+
+import pytest
+
+import nbtensor
+from nbtensor import cli
+
+
+@pytest.fixture
+def source(tmp_path, monkeypatch):
+    """The tutorials of a made-up release."""
+    folder = tmp_path / "release"
+    folder.mkdir()
+    (folder / "01.ipynb").write_text("one")
+    (folder / "02.ipynb").write_text("two")
+    monkeypatch.setattr(cli, "tutorials_folder", lambda: folder)
+    return folder
+
+
+@pytest.fixture
+def started(source, tmp_path, monkeypatch):
+    """The arguments of each start of JupyterLab, with the command run from a scratch folder."""
+    starts = []
+    monkeypatch.setattr(cli, "start_jupyterlab", starts.append)
+    monkeypatch.chdir(tmp_path)
+    return starts
+
+
+@pytest.fixture
+def copies(started, capsys):
+    """The default folder, after a first `nbtensor lab`."""
+    cli.main(["lab"])
+    capsys.readouterr()
+    return Path("nbtensor-tutorials")
+
+
+def texts(folder):
+    return {path.name: path.read_text() for path in folder.iterdir() if path.name != cli.CHECKSUMS}
+
+
+def test_the_first_start_copies_every_tutorial(copies):
+    assert texts(copies) == {"01.ipynb": "one", "02.ipynb": "two"}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "folder", "options"),
+    [
+        ("", "nbtensor-tutorials", ""),
+        ("a/b", "a/b", ""),
+        ("--port 9000", "nbtensor-tutorials", "--port 9000"),
+        ("mine --no-browser --port=9000", "mine", "--no-browser --port=9000"),
+    ],
+)
+def test_jupyterlab_gets_the_folder_and_only_the_users_options(started, arguments, folder, options):
+    cli.main(["lab", *arguments.split()])
+    assert started == [[str(Path.cwd() / folder), *options.split()]]
+    assert Path(folder, "01.ipynb").is_file()
+
+
+def test_a_new_release_updates_unedited_copies_and_keeps_edited_ones(source, copies, capsys):
+    (copies / "01.ipynb").write_text("my work")
+    for name in ("01.ipynb", "02.ipynb", "03.ipynb"):
+        (source / name).write_text("new")
+    for _ in range(2):  # keeping a file must not record it as unedited
+        cli.main(["lab"])
+        assert texts(copies) == {"01.ipynb": "my work", "02.ipynb": "new", "03.ipynb": "new"}
+    said = capsys.readouterr().out
+    assert said.count("kept your 01.ipynb") == 2
+    assert said.count("updated 02.ipynb") == said.count("copied 03.ipynb") == 1
+
+
+@pytest.mark.parametrize("record", [None, b"{", b"[]", b"\xff\xfe\xfd", b'{"01.ipynb": null}'])
+def test_without_proof_a_copy_counts_as_edited(source, copies, record):
+    (copies / cli.CHECKSUMS).unlink()
+    if record:
+        (copies / cli.CHECKSUMS).write_bytes(record)
+    (source / "01.ipynb").write_text("new")
+    cli.main(["lab"])
+    assert (copies / "01.ipynb").read_text() == "one"
+
+
+def test_a_deleted_tutorial_comes_back(copies):
+    (copies / "01.ipynb").unlink()
+    cli.main(["lab"])
+    assert (copies / "01.ipynb").read_text() == "one"
+
+
+def test_a_folder_or_a_broken_link_under_a_tutorials_name_is_kept(started):
+    Path("mine/01.ipynb").mkdir(parents=True)
+    Path("mine/02.ipynb").symlink_to("nowhere")
+    cli.main(["lab", "mine"])
+    assert Path("mine/01.ipynb").is_dir()
+    assert Path("mine/02.ipynb").readlink() == Path("nowhere")
+
+
+def test_a_full_disk_leaves_the_old_copy_whole(source, copies, monkeypatch):
+    def write_a_little(path, content):
+        path.write_text(content[:1].decode())
+        raise OSError(28, "No space left on device")
+
+    (source / "01.ipynb").write_text("new")
+    monkeypatch.setattr(Path, "write_bytes", write_a_little)
+    with pytest.raises(SystemExit, match="No space left on device"):
+        cli.main(["lab"])
+    assert texts(copies) == {"01.ipynb": "one", "02.ipynb": "two"}
+
+
+@pytest.mark.parametrize(("folder", "why"), [("notes", "is a file"), ("notes/a", "ot a directory")])
+def test_a_file_in_the_way_is_named(started, folder, why):
+    Path("notes").write_text("mine")
+    with pytest.raises(SystemExit, match=rf"{folder}: .*{why}.*nbtensor lab DIR"):
+        cli.main(["lab", folder])
+    assert Path("notes").read_text() == "mine"
+    assert not started
+
+
+def test_a_read_only_folder_is_refused(started, monkeypatch):
+    monkeypatch.setattr(os, "access", lambda path, mode: False)  # chmod would not stop root
+    with pytest.raises(SystemExit, match="mine: the folder is read-only"):
+        cli.main(["lab", "mine"])
+    assert not started
+
+
+def test_without_jupyterlab_it_says_how_to_install_it(started, monkeypatch):
+    monkeypatch.setitem(sys.modules, "jupyterlab", None)
+    with pytest.raises(SystemExit) as stop:
+        cli.main(["lab"])
+    command = shlex.split(str(stop.value).splitlines()[-1])
+    assert command == [sys.executable, "-m", "pip", "install", "jupyterlab", "scikit-learn"]
+    assert not Path("nbtensor-tutorials").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"), [("", 2), ("labb", 2), ("-h", 0), ("lab -h", 0), ("lab a --help", 0)]
+)
+def test_help_and_mistakes_show_the_usage_and_start_nothing(started, capsys, arguments, status):
+    with pytest.raises(SystemExit) as stop:
+        cli.main(arguments.split())
+    assert stop.value.code == status
+    assert "usage: nbtensor" in "".join(capsys.readouterr())
+    assert not started
+
+
+@pytest.mark.parametrize(
+    "command", [[sys.executable, "-m", "nbtensor"], [Path(sys.executable).with_name("nbtensor")]]
+)
+def test_version(command):
+    said = subprocess.check_output([*command, "--version"], text=True)
+    assert said == f"nbtensor {nbtensor.__version__}\n"
+
+
+@pytest.fixture
+def server(tmp_path):
+    """What a real `nbtensor lab` says of itself, started with no Jupyter settings of the user's."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("JUPYTER")}
+    env |= {f"JUPYTER_{kind}_DIR": str(tmp_path / kind) for kind in ("CONFIG", "DATA", "RUNTIME")}
+    options = ["--no-browser", "--allow-root", "--port=0"]  # port 0: any free one
+    log = tmp_path / "log"
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "nbtensor", "lab", *options],
+            cwd=tmp_path,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+        )
+    try:
+        deadline = time.monotonic() + 120
+        while "is running at" not in log.read_text():
+            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
+            time.sleep(0.1)
+        (info,) = (tmp_path / "RUNTIME").glob("jpserver-*.json")
+        yield json.loads(info.read_text())
+    finally:
+        process.terminate()
+        process.wait(60)
+
+
+def test_the_real_server_is_on_loopback_and_wants_its_token(server):
+    def get(path, token=None):
+        connection = HTTPConnection("localhost", server["port"], timeout=60)
+        try:
+            headers = {"Authorization": f"token {token}"} if token else {}
+            connection.request("GET", path, headers=headers)
+            response = connection.getresponse()
+            return response.status, json.load(response)
+        finally:
+            connection.close()
+
+    assert server["hostname"] in ("localhost", "127.0.0.1")
+    assert get("/api/contents")[0] == 403
+    assert get("/api/contents", "wrong")[0] == 403
+
+    status, listing = get("/api/contents", server["token"])
+    assert status == 200
+    tutorials = {path.name for path in Path(__file__).parents[1].glob("notebooks/*.ipynb")}
+    assert {entry["name"] for entry in listing["content"]} == tutorials != set()
