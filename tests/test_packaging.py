@@ -1,0 +1,112 @@
+import json
+import os
+import re
+import subprocess
+import sys
+import tarfile
+import tomllib
+import zipfile
+from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+ROOT = Path(__file__).parents[1]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+
+
+def contents(folder, pattern="**/*"):
+    files = (path for path in folder.glob(pattern) if path.is_file())
+    return {
+        path.relative_to(folder): path.read_bytes()
+        for path in files
+        if not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    }
+
+
+def requirement_lines(path):
+    lines = (line.partition("#")[0].strip() for line in path.read_text().splitlines())
+    return [line for line in lines if line]
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """The wheel, unpacked. It is built from the sdist, so whatever it has is in both."""
+    folder = tmp_path_factory.mktemp("dist")
+
+    def build(target, source):
+        command = [sys.executable, "-m", "hatchling", "build", "-t", target, "-d", folder]
+        subprocess.run(command, cwd=source, check=True)
+
+    build("sdist", ROOT)
+    with tarfile.open(next(folder.glob("*.tar.gz"))) as sdist:
+        # Early 3.11 releases have no filters, and later Pythons warn when none is chosen.
+        sdist.extraction_filter = getattr(tarfile, "data_filter", None)
+        sdist.extractall(folder / "source")
+    build("wheel", next((folder / "source").iterdir()))
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        wheel.extractall(folder / "site")
+    return folder / "site"
+
+
+def test_the_wheel_has_the_source_its_type_marker_and_the_licence(installed):
+    package, metadata = sorted(installed.iterdir())
+    assert contents(package, "**/*.py") == contents(ROOT / "nbtensor", "**/*.py")
+    assert (package / "py.typed").is_file()
+    assert (metadata / "licenses/LICENSE").read_text().startswith("MIT License")
+
+
+def test_the_wheel_has_the_widgets(installed):
+    assert contents(installed / "nbtensor/_static") == contents(ROOT / "widgets") != {}
+
+
+def test_the_installed_command_copies_out_the_wheels_tutorials(installed, tmp_path):
+    program = (
+        "from nbtensor import cli; print(cli.tutorials_folder()); "
+        "cli.start_jupyterlab = print; cli.main(['lab', 'mine'])"
+    )
+    env = os.environ | {"PYTHONPATH": str(installed), "PYTHONDONTWRITEBYTECODE": "1"}
+    said = subprocess.check_output(
+        [sys.executable, "-c", program], cwd=tmp_path, env=env, text=True
+    )
+    assert Path(said.splitlines()[0]) == installed / "nbtensor/_tutorials"
+    assert contents(tmp_path / "mine") == contents(ROOT / "notebooks", "*.ipynb") != {}
+
+
+@pytest.mark.parametrize("python", ["3.11", "3.12", "3.13", "3.14"])
+def test_the_lock_satisfies_pyproject(python):
+    environment = {"python_version": python, "python_full_version": f"{python}.0"}
+    locked = {
+        canonicalize_name(pin.name): next(iter(pin.specifier)).version
+        for pin in map(Requirement, requirement_lines(ROOT / "requirements.txt"))
+        if pin.marker is None or pin.marker.evaluate(environment)
+    }
+    extras = PROJECT["optional-dependencies"]
+    for wanted in map(Requirement, PROJECT["dependencies"] + extras["lab"] + extras["dev"]):
+        version = locked.get(canonicalize_name(wanted.name))
+        assert version and version in wanted.specifier, f"{wanted} is not locked: run `make lock`"
+
+
+@pytest.mark.parametrize("name", ["requirements.txt", "benchmarks/requirements.txt"])
+def test_requirements_are_exact_pins_with_no_address(name):
+    assert "://" not in (ROOT / name).read_text()
+    for line in requirement_lines(ROOT / name):
+        assert re.fullmatch(r"[\w.-]+==[\w.]+( ; .+)?", line)
+
+
+def test_binder_installs_the_lock_and_then_the_project():
+    # Binder may run binder/requirements.txt before the source is there; postBuild comes last.
+    assert requirement_lines(ROOT / "binder/requirements.txt") == ["-r ../requirements.txt"]
+    last_command = requirement_lines(ROOT / "binder/postBuild")[-1]
+    assert re.search(r"pip install .*--no-deps.* \.$", last_command)
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
+def test_a_notebook_is_small_and_holds_no_widget_state_or_times(path):
+    assert path.stat().st_size < 500_000
+    notebook = json.loads(path.read_bytes())
+    assert "widgets" not in notebook["metadata"], "run `make notebooks`"
+    for cell in notebook["cells"]:
+        assert "execution" not in cell["metadata"], "run `make notebooks`"
