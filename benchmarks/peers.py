@@ -1,0 +1,175 @@
+"""The workloads in PyTorch and JAX, each at the fastest one-thread settings that we know."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch import nn
+
+from benchmarks.workloads import SGD, Adam, Workload
+
+torch.set_num_threads(1)
+jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
+@dataclass(frozen=True)
+class Contender:
+    """A model that is ready to train."""
+
+    run: Callable[[], float]  # trains on for one pass over the batches; returns the last loss
+    compile_seconds: float = 0.0  # CPU time
+
+
+def torch_eager(workload: Workload) -> Contender:
+    torch.manual_seed(0)
+    kinds = {"relu": nn.ReLU, "sigmoid": nn.Sigmoid, "tanh": nn.Tanh}
+    model = nn.Sequential()
+    for i, (inputs, outputs) in enumerate(pairwise(workload.sizes)):
+        model.append(nn.Linear(inputs, outputs))
+        if i < len(workload.activations):
+            model.append(kinds[workload.activations[i]]())
+        if i == 0 and workload.dropout:
+            model.append(nn.Dropout(workload.dropout))
+
+    optimizer: torch.optim.Optimizer
+    match workload.optimizer:  # fused=True is not the default, but it is faster
+        case SGD(lr, momentum):
+            optimizer = torch.optim.SGD(model.parameters(), lr, momentum, fused=True)
+        case Adam(lr, betas, eps):
+            optimizer = torch.optim.Adam(model.parameters(), lr, betas, eps, fused=True)
+
+    loss_of = getattr(nn.functional, workload.loss)
+    batches = list(zip(*map(torch.from_numpy, workload.batches()), strict=True))
+
+    def run() -> float:
+        torch.set_flush_denormal(True)  # as XLA does
+        for x, y in batches:
+            optimizer.zero_grad()
+            loss = loss_of(model(x), y)
+            loss.backward()
+            optimizer.step()
+        torch.set_flush_denormal(False)  # it would hold for the next contender too
+        return float(loss.item())
+
+    return Contender(run)
+
+
+Layers = list[tuple[jax.Array, jax.Array]]  # a weight and a bias each
+
+
+class State(NamedTuple):
+    """All that a JAX step changes."""
+
+    layers: Layers
+    mean: Layers | None  # momentum, or Adam's first moment
+    mean_square: Layers | None  # Adam's second moment
+    steps: jax.Array
+
+
+def jax_jit(workload: Workload) -> Contender:
+    """One compiled call for each step."""
+
+    def advance(state: State, x: jax.Array, y: jax.Array) -> tuple[State, jax.Array]:
+        return _step(workload, state, x, y, _dropout_mask(workload, state))
+
+    return _compile(workload, advance, list(zip(*workload.batches(), strict=True)))
+
+
+def jax_scan(workload: Workload) -> Contender:
+    """One compiled call for the whole pass."""
+
+    def advance(state: State, xs: jax.Array, ys: jax.Array) -> tuple[State, jax.Array]:
+        masks = _dropout_mask(workload, state, len(xs))  # one big draw beats a draw at each step
+        state, losses = jax.lax.scan(
+            lambda state, batch: _step(workload, state, *batch), state, (xs, ys, masks)
+        )
+        return state, losses[-1]
+
+    return _compile(workload, advance, [workload.batches()])
+
+
+PEERS = {"PyTorch eager": torch_eager, "JAX jit": jax_jit, "JAX scan": jax_scan}
+
+# XLA's options, for the workloads on which they beat its defaults.
+_XLA_OPTIONS: dict[str, Any] = {"W2": {"xla_cpu_experimental_ynn_fusion_type": ""}}
+
+
+def _compile(
+    workload: Workload, advance: Callable[..., tuple[State, jax.Array]], calls: list[Any]
+) -> Contender:
+    """A pass is `advance(state, x, y)` for each `(x, y)` in `calls`."""
+    state, calls = _initial_state(workload), jax.device_put(calls)
+    start = time.process_time()
+    lowered = jax.jit(advance, donate_argnums=0).lower(state, *calls[0])
+    compiled = lowered.compile(_XLA_OPTIONS.get(workload.name))
+    compile_seconds = time.process_time() - start
+
+    def run() -> float:
+        nonlocal state
+        for x, y in calls:
+            state, loss = compiled(state, x, y)
+        return float(loss)  # dispatch is synchronous, so the work is done by now
+
+    return Contender(run, compile_seconds)
+
+
+def _initial_state(workload: Workload) -> State:
+    rng = np.random.default_rng(1)
+
+    def uniform(fan_in: int, *shape: int) -> jax.Array:
+        return jnp.asarray(rng.uniform(-1, 1, shape) / np.sqrt(fan_in), jnp.float32)
+
+    layers = [(uniform(m, m, n), uniform(m, n)) for m, n in pairwise(workload.sizes)]
+    mean, mean_square = (jax.tree.map(jnp.zeros_like, layers) for _ in range(2))
+    if isinstance(workload.optimizer, SGD):  # carry nothing that the step does not use
+        return State(layers, mean if workload.optimizer.momentum else None, None, jnp.int32(0))
+    return State(layers, mean, mean_square, jnp.int32(0))
+
+
+def _dropout_mask(workload: Workload, state: State, *leading: int) -> jax.Array | None:
+    if not workload.dropout:
+        return None
+    key = jax.random.fold_in(jax.random.key(0), state.steps)
+    shape = (*leading, workload.batch, workload.sizes[1])
+    return jax.random.bernoulli(key, 1 - workload.dropout, shape)
+
+
+def _loss(
+    layers: Layers, workload: Workload, x: jax.Array, y: jax.Array, mask: jax.Array | None
+) -> jax.Array:
+    for i, (weight, bias) in enumerate(layers):
+        x = x @ weight + bias
+        if i < len(workload.activations):
+            x = getattr(jax.nn, workload.activations[i])(x)
+        if i == 0 and mask is not None:
+            x = x * mask / (1 - workload.dropout)
+    if workload.loss == "mse_loss":
+        return jnp.mean((x - y) ** 2)
+    return -jnp.sum(jax.nn.log_softmax(x) * jax.nn.one_hot(y, x.shape[1])) / len(x)
+
+
+def _step(
+    workload: Workload, state: State, x: jax.Array, y: jax.Array, mask: jax.Array | None
+) -> tuple[State, jax.Array]:
+    each = jax.tree.map
+    layers, mean, mean_square, steps = state
+    loss, grads = jax.value_and_grad(_loss)(layers, workload, x, y, mask)
+    steps += 1
+    match workload.optimizer:
+        case SGD(lr, momentum):
+            if momentum:
+                grads = mean = each(lambda m, g: momentum * m + g, mean, grads)
+            layers = each(lambda p, g: p - lr * g, layers, grads)
+        case Adam(lr, (beta1, beta2), eps):
+            mean = each(lambda m, g: beta1 * m + (1 - beta1) * g, mean, grads)
+            mean_square = each(lambda v, g: beta2 * v + (1 - beta2) * g * g, mean_square, grads)
+            rate, scale = lr / (1 - beta1**steps), 1 / (1 - beta2**steps)
+            moves = each(lambda m, v: rate * m / (jnp.sqrt(v * scale) + eps), mean, mean_square)
+            layers = each(jnp.subtract, layers, moves)
+    return State(layers, mean, mean_square, steps), loss
