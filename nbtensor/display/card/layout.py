@@ -1,0 +1,97 @@
+"""A whole card: the header, the values, and the gradient beside them."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from nbtensor.display import html, numbers, palette
+from nbtensor.display.card import tables
+from nbtensor.display.card.digits import Writer, digits_html
+from nbtensor.display.card.overview import alarm_text, overview_html
+from nbtensor.display.card.summary import Digits, Overview, Summary, is_long_vector
+
+
+@dataclass(frozen=True)
+class Card:
+    """All that a card says, whichever library the array came from."""
+
+    name: str
+    shape: tuple[object, ...]  # a size may be a symbol
+    dtype: str
+    device: str
+    nbytes: int | None  # None for a symbolic tensor, which has no values
+    values: Summary | None
+    attached: bool = False  # whether backward() gives it a gradient
+    gradient: Summary | None = None
+    recorded: bool = False  # whether it is the result of recorded operations
+
+
+def card_html(card: Card) -> str:
+    """The card as script-free HTML."""
+    with np.errstate(all="ignore"):
+        return html.card(_header(card), _body(card))
+
+
+def _header(card: Card) -> str:
+    parts = [
+        html.title(card.name, numbers.shape(card.shape)),
+        html.badge(card.dtype),
+        html.device_badge(card.device),
+        html.badge("symbolic" if card.nbytes is None else numbers.byte_size(card.nbytes)),
+    ]
+    if card.attached:
+        parts.append(html.badge("grad", palette.GRADIENT, filled=card.gradient is not None))
+    elif card.recorded:
+        parts.append(html.badge("recorded", palette.GRADIENT, filled=False))
+    for summary, place in ((card.values, ""), (card.gradient, " in grad")):
+        if summary and (alarm := alarm_text(summary.statistics)):
+            sampled = isinstance(summary, Overview) and summary.sampled
+            parts.append(html.alarm_badge(("≥ " if sampled else "") + alarm + place))
+    return html.header(*parts, aside=_coverage(card.values))
+
+
+def _coverage(summary: Summary | None) -> str:
+    if not isinstance(summary, Overview):
+        return ""
+    read = numbers.count(summary.statistics.size)
+    if summary.sampled:
+        total = numbers.count(math.prod(summary.shape))
+        return html.note(f"all figures from a sample: {read} of {total} values read")
+    return html.note(f"all {read} values read")
+
+
+def _body(card: Card) -> str:
+    if card.values is None:
+        return html.note("no values until it is run" if card.nbytes is None else "empty")
+    values = _panel(card.values, None, paired=card.attached)
+    if not card.attached:
+        return values
+    if card.gradient is None:
+        gradient = (
+            f'<div style="margin-top:8px;font-size:11px;opacity:{palette.MUTED}">'
+            f"none until<br>{html.code('backward()')}</div>"
+        )
+    else:
+        gradient = _panel(card.gradient, palette.GRADIENT, paired=True)
+    # Each side has a rule on its left, and the margin pushes the first of a line out of sight:
+    # so the rule between them vanishes when they wrap.
+    side = f"min-width:0;padding-left:16px;border-left:1px solid {palette.DIVIDER}"
+    return (
+        '<div style="display:flex;flex-wrap:wrap;gap:12px 16px;margin-left:-17px">'
+        f'<div style="{side}">{html.note("value")}{values}</div>'
+        f'<div style="{side}">{html.note("gradient")}{gradient}</div></div>'
+    )
+
+
+def _panel(summary: Summary, colour: str | None, *, paired: bool) -> str:
+    if not isinstance(summary, Digits):
+        return overview_html(summary, colour, compact=paired)
+    values, found = summary.values, summary.statistics
+    digits = digits_html(values, Writer(values, colour, found.largest))
+    if values.size == 1:
+        return digits
+    rows = tables.statistics_rows(found, values.dtype.kind, is_gradient=colour is not None)
+    if values.ndim == 2 and len(values) > 1 and not is_long_vector(values.shape):
+        return html.row(digits, tables.table(rows), align="flex-end")
+    return digits + tables.strip(rows)

@@ -1,0 +1,183 @@
+"""A large array in HTML: its picture with axes and marks, and what is worth knowing beside it."""
+
+import math
+
+import numpy as np
+
+from nbtensor.display import html, numbers, palette
+from nbtensor.display.card import pictures
+from nbtensor.display.card.blocks import Line, Map
+from nbtensor.display.card.digits import Writer, grid
+from nbtensor.display.card.statistics import Histogram, Statistics
+from nbtensor.display.card.summary import Closeup, Overview
+from nbtensor.display.card.tables import index_text, statistics_rows, table
+
+_MAP, _COMPACT_MAP = 256, 160
+_THINNEST_MAP = 96
+_LARGEST_BLOCK = 10
+_LINE, _COMPACT_LINE = (340, 110), (300, 80)
+_HISTOGRAM = 180, 52
+_MOST_RINGS = 8
+_AXIS = f"{html.MONO};font-size:10px;opacity:{palette.MUTED};white-space:nowrap"
+
+
+def overview_html(summary: Overview, colour: str | None, *, compact: bool) -> str:
+    """The picture, then the first bad value, the histogram and the statistics.
+
+    A `compact` overview takes half a cell, which leaves room for the gradient's.
+    """
+    found = summary.statistics
+    if found.low == found.high and found.finite == found.size and summary.kind != "c":
+        return _constant(summary, colour)
+    if isinstance(summary.picture, Map):
+        picture = _map(summary, summary.picture, colour, _COMPACT_MAP if compact else _MAP)
+    else:
+        picture = _line(summary, summary.picture, colour, _COMPACT_LINE if compact else _LINE)
+    rows = statistics_rows(found, summary.kind, is_gradient=bool(colour), locate=summary.index)
+    bars = [_histogram(summary, summary.histogram, colour)] if summary.histogram else []
+    closeup = [_closeup(summary.closeup, found, colour)] if summary.closeup else []
+    remark = [html.note(text)] if (text := _explain(summary)) else []
+    if not compact:
+        details = _stack(440, *closeup, html.row(*bars, table(rows), gap=24), *remark)
+        return html.row(picture, details, gap=24)
+    if isinstance(summary.picture, Map):
+        return _stack(400, html.row(picture, _stack(200, *bars, table(rows))), *closeup, *remark)
+    return _stack(400, picture, html.row(*bars, table(rows)), *closeup, *remark)
+
+
+def alarm_text(found: Statistics) -> str:
+    """`1 NaN`, `2 NaN, 1 inf`, or nothing."""
+    counts = {"NaN": found.nans, "inf": found.infinities}
+    return ", ".join(f"{numbers.count(n)} {name}" for name, n in counts.items() if n)
+
+
+def _stack(widest: int, *blocks: str) -> str:
+    return (
+        '<div style="display:flex;flex-direction:column;gap:10px;min-width:0;'
+        f'max-width:{widest}px">{"".join(blocks)}</div>'
+    )
+
+
+def _constant(summary: Overview, colour: str | None) -> str:
+    """A picture of equal values would be one flat colour, so say it in words."""
+    found = summary.statistics
+    value = np.array([[found.low]], bool if summary.kind == "b" else None)
+    words = html.note("every value read is" if summary.sampled else "every value is")
+    cell = grid(value, Writer(value, colour, found.largest), None, None)
+    return html.row(words, cell, gap=6, align="center")
+
+
+def _map(summary: Overview, blocks: Map, colour: str | None, side: int) -> str:
+    square = min(_LARGEST_BLOCK, side // max(blocks.means.shape))
+    tall, wide = (max(square, min(_THINNEST_MAP // n, 24)) for n in blocks.means.shape)
+    height, width = blocks.means.shape[0] * tall, blocks.means.shape[1] * wide
+    png = pictures.map_png(blocks, (2 * tall, 2 * wide), colour)
+
+    def centre(block: tuple[int, int]) -> tuple[float, float]:
+        return (block[1] + 0.5) * wide, (block[0] + 0.5) * tall
+
+    marks = [_ring(*centre(block)) for block in np.argwhere(blocks.bad)[:_MOST_RINGS].tolist()]
+    found = summary.statistics
+    if found.low < found.high and summary.kind in "fc":
+        low, high = (centre(blocks.block_of(at)) for at in (found.low_at, found.high_at))
+        marks.append(_mark("max", *high, width, height))
+        if abs(low[0] - high[0]) > 64 or abs(low[1] - high[1]) > 14:  # else the words collide
+            marks.append(_mark("min", *low, width, height))
+    rows = math.prod(summary.shape[: blocks.split])
+    columns = math.prod(summary.shape[blocks.split :])
+    image = html.png_image(png, width, height, "heat map of the array", "max-width:none")
+    return _with_axes(image + "".join(marks), ("0", str(rows - 1)), columns)
+
+
+def _line(summary: Overview, line: Line, colour: str | None, size: tuple[int, int]) -> str:
+    found = summary.statistics
+    low, high = (found.low, found.high) if found.finite else (0, 0)
+    svg = pictures.line_svg(line, low, high, *size, colour)
+    image = html.svg_image(svg, *size, "the values in order", f"height:{size[1]}px;max-width:100%")
+    ends = (numbers.number(high), numbers.number(low)) if found.finite else ("", "")
+    return _with_axes(image, ends, math.prod(summary.shape))
+
+
+def _with_axes(picture: str, top_and_bottom: tuple[str, str], columns: int) -> str:
+    spread = f"display:flex;justify-content:space-between;{_AXIS}"
+    return (
+        '<div style="display:grid;grid-template-columns:auto auto;gap:0 5px">'
+        f'<span></span><div style="{spread};gap:8px"><span>0</span><span>{columns - 1}</span></div>'
+        f'<div style="{spread};flex-direction:column;text-align:right">'
+        f"<span>{top_and_bottom[0]}</span><span>{top_and_bottom[1]}</span></div>"
+        f'<div style="position:relative;border:1px solid {palette.BORDER}">{picture}</div></div>'
+    )
+
+
+def _ring(x: float, y: float) -> str:
+    return (
+        f'<span style="position:absolute;left:{x - 8:g}px;top:{y - 8:g}px;width:12px;height:12px;'
+        f'border:2px solid {palette.ALARM};border-radius:8px"></span>'
+    )
+
+
+def _mark(word: str, x: float, y: float, width: int, height: int) -> str:
+    """A small circle in the colour of the text, with `word` on the side that has room."""
+    side = f"left:{x + 7:g}px" if x < width / 2 else f"right:{width - x + 7:g}px"
+    return (
+        f'<span style="position:absolute;left:{x - 3.5:g}px;top:{y - 3.5:g}px;width:5px;height:5px;'
+        'border:1px solid;border-radius:4px"></span>'
+        f'<span style="position:absolute;{side};top:{max(0, min(y - 8, height - 16)):g}px;'
+        f'font-size:11px">{word}</span>'
+    )
+
+
+def _histogram(summary: Overview, bars: Histogram, colour: str | None) -> str:
+    low, high = summary.statistics.low, summary.statistics.high
+    deepest = None
+    if isinstance(summary.picture, Map):
+        deepest = float(np.abs(summary.picture.means).max()) or None
+    svg = pictures.histogram_svg(bars.counts, low, high, deepest, *_HISTOGRAM, colour)
+    caption = "distribution" + (" of non-zero values" if bars.without_zeros else "")
+    caption += " (sampled)" if bars.sampled else ""
+    zero = pictures.share(0, low, high) * _HISTOGRAM[0]
+    middle = ""
+    if 56 < zero < _HISTOGRAM[0] - 56:
+        middle = f'<span style="position:absolute;left:{zero - 3:.0f}px">0</span>'
+    return (
+        f"<div>{html.note(caption)}{html.svg_image(svg, *_HISTOGRAM, 'histogram')}"
+        f'<div style="position:relative;display:flex;justify-content:space-between;'
+        f'width:{_HISTOGRAM[0]}px;{_AXIS}"><span>{numbers.number(low)}</span>{middle}'
+        f"<span>{numbers.number(high)}</span></div></div>"
+    )
+
+
+def _closeup(closeup: Closeup, found: Statistics, colour: str | None) -> str:
+    values = np.atleast_2d(closeup.values)
+    rows = range(closeup.corner[0], closeup.corner[0] + len(values))
+    columns = range(closeup.corner[-1], closeup.corner[-1] + values.shape[1])
+    writer = Writer(values, colour, found.largest)
+    where = " at" if found.size - found.finite == 1 else ", the first at"
+    return (
+        f'<div style="padding:8px 10px;border:1px solid {palette.ALARM};border-radius:6px">'
+        f"<b>{alarm_text(found)}</b>{where} {html.code(index_text(closeup.index))}"
+        f"{grid(values, writer, rows if closeup.values.ndim == 2 else None, columns)}</div>"
+    )
+
+
+def _explain(summary: Overview) -> str:
+    """What the picture's layout and marks stand for, where that is not plain."""
+    picture, sentences = summary.picture, []
+    read = " sampled" if summary.sampled else ""
+    if summary.kind == "c":
+        sentences.append("Drawn by size, |z|.")
+    if isinstance(picture, Line):
+        if picture.run > 1:
+            sentences.append(f"The band spans each run of {picture.run:,}{read} values.")
+    else:
+        if len(summary.shape) > 2:
+            down, across = _axes(0, picture.split), _axes(picture.split, len(summary.shape))
+            sentences.append(f"Down: {down}. Across: {across}.")
+        if picture.block != (1, 1):
+            tall, wide = picture.block
+            sentences.append(f"Each point of the map is the mean of {tall} × {wide}{read} values.")
+    return " ".join(sentences)
+
+
+def _axes(start: int, stop: int) -> str:
+    return f"axis {start}" if stop - start == 1 else f"axes {start} to {stop - 1}"
