@@ -1,0 +1,81 @@
+"""Where the shares of each node's gradient add up."""
+
+from collections.abc import Callable
+
+from nbtensor.graph.node import Node
+from nbtensor.graph.op import Spec, Value
+from nbtensor.ops.indexing import ExceptAt, OnlyAt, index, put
+from nbtensor.ops.reductions import sum_to
+
+
+class Totals:
+    """The gradients of the nodes whose turn has not come yet.
+
+    A rule may hand the same array to several inputs, so a total is changed in place only if it is
+    *owned*: made here, and seen by no one else.
+    """
+
+    def __init__(self, zeros: Callable[[Spec, Node], Value], in_place: bool) -> None:
+        self._zeros = zeros
+        self._in_place = in_place
+        self._totals: dict[Node, Value] = {}
+        self._owned: set[Node] = set()
+
+    def take(self, node: Node) -> tuple[Value, bool]:
+        """The finished gradient (None if none arrived), and whether it is owned."""
+        total = self._totals.pop(node, None)
+        if node.parts and total is not None:
+            total = [
+                self._zeros(spec, node) if g is None else g
+                for g, spec in zip(total, node.parts, strict=True)
+            ]
+        return total, node in self._owned
+
+    def add_part(self, node: Node, part: int, g: Value) -> None:
+        """Hand over the gradient of one of a node's several outputs."""
+        parts = self._totals.setdefault(node, [None] * len(node.parts))
+        parts[part] = g if parts[part] is None else parts[part] + g
+
+    def add(
+        self, node: Node, share: Value, *, g_is_spare: bool = False, through_view: bool = False
+    ) -> None:
+        """Add a share that a rule made from `g`. A spare `g` was owned and is needed no more."""
+        if isinstance(share, OnlyAt):
+            return self._add_at(node, share)
+        owned = g_is_spare and through_view  # a view's one share is `g` under another shape
+        if isinstance(share, ExceptAt):
+            share, owned = self._clear(node, share, g_is_spare), True
+        if share.shape != node.shape:
+            share, owned = sum_to(share, node.shape), True
+        if node not in self._totals:
+            self._totals[node] = share
+        elif node in self._owned:
+            self._totals[node] += share
+        else:
+            self._totals[node], owned = self._totals[node] + share, True
+        if owned and self._in_place and node.shape:
+            self._owned.add(node)
+
+    def _add_at(self, node: Node, share: OnlyAt) -> None:
+        total, spec = self._totals.get(node), Spec(node.shape, node.dtype)
+        if not self._in_place:
+            if total is None:
+                self._totals[node] = put(self._zeros(spec, node), share.g, key=share.key)
+            else:
+                part = index(total, key=share.key) + share.g
+                self._totals[node] = put(total, part, key=share.key)
+            return
+        if node not in self._owned:
+            fresh = self._zeros(spec, node)
+            if total is not None:
+                fresh[...] = total
+            self._totals[node] = fresh
+            self._owned.add(node)
+        self._totals[node][share.key] += share.g
+
+    def _clear(self, node: Node, share: ExceptAt, spare: bool) -> Value:
+        if spare:
+            share.g[share.key] = 0
+            return share.g
+        part = index(share.g, key=share.key)
+        return put(share.g, self._zeros(Spec(part.shape, part.dtype), node), key=share.key)

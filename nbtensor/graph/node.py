@@ -1,0 +1,85 @@
+"""A node is one use of an op. Nodes point only to older nodes, so they form a graph."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from nbtensor.graph.devices import CPU, Array, Device
+from nbtensor.graph.dtypes import DType, bool_
+from nbtensor.graph.op import Op, Spec
+from nbtensor.graph.scopes import SCOPE, CallPath
+from nbtensor.graph.sizes import Shape
+
+TINY = 16  # values and gradients of at most this many elements stay on the graph, for drawing
+
+_numbers = itertools.count()
+
+
+class Saved:
+    """An array that a gradient rule will read. Its tensor swaps in a copy before any write."""
+
+    __slots__ = ("__weakref__", "array")
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+
+class Node:
+    """What was computed, from what. That never changes; only the notes at the end come and go."""
+
+    after: tuple[Node, ...] = ()  # must run first, though no value flows from them
+    parts: tuple[Spec, ...] = ()  # of a node with several outputs; a `pick` node takes out one
+    tracked = False  # a gradient can flow through this node
+    calls: CallPath | None = None
+
+    value: Array | None = None  # kept if tiny, or under record(keep=True)
+    keep = False  # made under record(keep=True)
+    saved: dict[int, Saved] | None = None  # for the gradient rule, by position
+    freed = False  # backward() has passed through and dropped `saved`
+    gradients: dict[int, Array] | None = None  # from a backward() that began here, by node number
+
+    def __init__(
+        self,
+        op: Op,
+        inputs: tuple[Node, ...],
+        attrs: dict[str, Any],
+        shape: Shape,
+        dtype: DType,
+        device: Device,
+    ) -> None:
+        self.op = op
+        self.inputs = inputs
+        self.attrs = attrs
+        self.shape = shape
+        self.dtype = dtype
+        self.device = device
+        self.number = next(_numbers)
+        self.scope = SCOPE.get()
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __repr__(self) -> str:
+        return f"<{self.op} node {self.shape} {self.dtype}>"
+
+
+def make_node(
+    op: Op,
+    inputs: tuple[Node, ...] = (),
+    attrs: dict[str, Any] | None = None,
+    *,
+    device: Device = CPU,
+    after: tuple[Node, ...] = (),
+) -> Node:
+    """A node whose shape and dtype come from its op's rule, with nothing computed."""
+    attrs = attrs or {}
+    spec = op.infer(*inputs, **attrs)
+    if isinstance(spec, list):
+        node = Node(op, inputs, attrs, (), bool_, device)
+        node.parts = tuple(spec)
+    else:
+        node = Node(op, inputs, attrs, tuple(spec.shape), spec.dtype, device)
+    node.after = after
+    return node

@@ -1,0 +1,113 @@
+"""An op is one entry in the table of everything that nbtensor can compute."""
+
+from __future__ import annotations
+
+from enum import Enum
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+import numpy as np
+
+from nbtensor.graph.devices import array_module, device_of, is_gpu_array
+from nbtensor.graph.dtypes import DType
+from nbtensor.graph.sizes import Shape
+
+# Rules are written once and run on two kinds of value. On bare arrays they just compute, which is
+# all that a plain backward pass needs. On tensors they also make nodes, so that a gradient can be
+# differentiated again, drawn or compiled.
+Value: TypeAlias = Any
+
+OUT = -1  # in `Op.reads`, the op's own result
+
+
+class Spec(NamedTuple):
+    """All that is known about a value without computing it."""
+
+    shape: Shape
+    dtype: DType
+
+
+class Kind(Enum):
+    """The pattern in which an op reads its inputs."""
+
+    SOURCE = "source"
+    ELEMENTWISE = "elementwise"
+    REDUCTION = "reduction"
+    MATMUL = "matmul"
+    GATHER = "gather"
+    MOVEMENT = "movement"
+
+
+class Operand:
+    """A value that takes over the ops that are called on it. `Tensor` is one."""
+
+    __slots__ = ()
+
+    @staticmethod
+    def _apply(op: Op, operands: tuple[Value, ...], attrs: dict[str, Any]) -> Value:
+        raise NotImplementedError
+
+
+OPS: dict[str, Op] = {}
+
+
+class Op:
+    """One operation with all its rules. Operands are positional and settings go by keyword.
+
+    A subclass gives `infer`, then `compute` or `define` or both, and `vjp` if it has a gradient.
+    Making an instance enters it in `OPS`.
+    """
+
+    kind: ClassVar[Kind]
+    # Which operands are brought to one dtype first, and whether that must be a float.
+    promoted: ClassVar[slice] = slice(None)
+    floating: ClassVar[bool] = False
+    # For each input, the positions of the inputs (or OUT) whose values its gradient reads.
+    reads: ClassVar[tuple[tuple[int, ...], ...]] = ()
+    # The result shares memory with the first input.
+    is_view: ClassVar[bool] = False
+    # The kernel refuses whatever `infer` refuses, so eager code may skip `infer` until it fails.
+    checks_itself: ClassVar[bool] = False
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.differentiable = type(self).vjp is not Op.vjp
+        self.saves = bool(self.reads) or type(self).kept is not Op.kept
+        self.composite = type(self).define is not Op.define
+        OPS[name] = self
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __call__(self, *operands: Value, **attrs: Any) -> Value:
+        xp = np
+        for operand in operands:
+            if type(operand) is not np.ndarray:
+                if isinstance(operand, Operand):
+                    return operand._apply(self, operands, attrs)
+                if not isinstance(operand, np.generic) and is_gpu_array(operand):
+                    xp = array_module(device_of(operand))
+        return self.compute(xp, *operands, **attrs)
+
+    def infer(self, *args: Any, **attrs: Any) -> Spec | list[Spec]:
+        """(*inputs) -> the shape and dtype of the result, or a list for several results."""
+        raise NotImplementedError
+
+    def compute(self, *args: Any, **attrs: Any) -> Any:
+        """(xp, *arrays) -> the result in fresh memory, unless the op is a view."""
+        return self.define(*args[1:], **attrs)
+
+    def define(self, *args: Any, **attrs: Any) -> Value:
+        """(*inputs) -> the result, written in simpler ops. The compiler works from this."""
+        raise NotImplementedError
+
+    def kept(self, wrt: int, count: int) -> tuple[int, ...]:
+        """Which values the gradient of input `wrt`, out of `count` inputs, reads."""
+        return self.reads[wrt] if self.reads else ()
+
+    def vjp(self, *args: Any, **attrs: Any) -> Value:
+        """(wrt, g, out, *inputs) -> the gradient of input number `wrt`, given the result's, `g`.
+
+        Values that `reads` does not list arrive as their shape and dtype alone. The result may
+        have the broadcast shape: the backward pass sums it down.
+        """
+        raise NotImplementedError

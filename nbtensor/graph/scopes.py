@@ -1,0 +1,80 @@
+"""Where a node was made: its named scope and the calls that led to it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import NamedTuple, TypeAlias
+
+_LIBRARY = str(Path(__file__).parent.parent / "_")[:-1]
+_DEEPEST_PATH = 48
+
+
+@dataclass(eq=False, slots=True)
+class Scope:
+    """One visit to a named scope. Two calls of a module give two scopes with the same path."""
+
+    name: str
+    parent: Scope | None
+    kind: str = ""  # the class of the module that opened it, if one did
+
+    @property
+    def path(self) -> tuple[str, ...]:
+        names, scope = [self.name], self.parent
+        while scope is not None:
+            names.append(scope.name)
+            scope = scope.parent
+        return tuple(reversed(names))
+
+
+SCOPE: ContextVar[Scope | None] = ContextVar("nbtensor.scope", default=None)
+
+
+@contextmanager
+def scope(name: str) -> Iterator[None]:
+    """Group the operations inside the block under `name` in pictures of the graph."""
+    token = SCOPE.set(Scope(str(name), SCOPE.get()))
+    try:
+        yield
+    finally:
+        SCOPE.reset(token)
+
+
+# Code and bytecode offset in turn, innermost call first. Line numbers are costly to look up, and
+# frames would keep their variables alive.
+CallPath: TypeAlias = list[CodeType | int]
+
+
+def call_path(outermost: FrameType | None, skip: int) -> CallPath:
+    """The running calls, from `skip` frames above the caller out to the frame `outermost`."""
+    frame: FrameType | None = sys._getframe(skip + 1)
+    path: CallPath = []
+    while frame is not None:
+        path += (frame.f_code, frame.f_lasti)
+        if frame is outermost or len(path) == 2 * _DEEPEST_PATH:
+            break
+        frame = frame.f_back
+    return path
+
+
+class Call(NamedTuple):
+    file: str
+    line: int | None
+    function: str
+    offset: int  # tells apart two calls on one line
+
+
+def user_calls(path: CallPath) -> list[Call]:
+    """The calls of `path` that are in the user's code, innermost first."""
+    calls = []
+    for code, offset in zip(path[::2], path[1::2], strict=True):
+        assert isinstance(code, CodeType) and isinstance(offset, int)
+        if not code.co_filename.startswith(_LIBRARY):
+            line = next((n for start, end, n in code.co_lines() if start <= offset < end), None)
+            calls.append(Call(code.co_filename, line, code.co_name, offset))
+    return calls

@@ -1,0 +1,59 @@
+"""Shape arithmetic that needs no data, and so also works on symbolic sizes."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from nbtensor.graph.errors import ShapeError
+from nbtensor.graph.sizes import Shape, Symbol
+
+
+def as_shape(shape: Any, *, free: bool = False) -> Shape:
+    """A size, or a sequence of sizes, as a shape. `free` allows -1 for "whatever is left"."""
+    sizes = shape if isinstance(shape, Sequence) or len(getattr(shape, "shape", ())) else (shape,)
+    try:
+        result = tuple(n if isinstance(n, Symbol) else operator.index(n) for n in sizes)
+    except TypeError:
+        raise ShapeError(f"A shape holds whole numbers, as in (3, 2), but got {shape!r}.") from None
+    if any(isinstance(n, int) and n < (-1 if free else 0) for n in result):
+        raise ShapeError(f"The shape {result} has a negative size. Sizes start at 0.")
+    return result
+
+
+def broadcast(name: str, *shapes: Shape) -> Shape:
+    """The shape that all of `shapes` stretch to. `name` says who is asking."""
+    rank = max(map(len, shapes))
+    result = [1] * rank
+    for shape in shapes:
+        for axis, size in enumerate(shape, rank - len(shape)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size not in (1, result[axis]):
+                raise ShapeError(
+                    f"{name}: shapes {' and '.join(map(str, shapes))} do not broadcast: along axis "
+                    f"{axis - rank} the sizes are {result[axis]} and {size}. Counted from the "
+                    "right, sizes must be equal or 1. Reshape or transpose an operand, or add an "
+                    "axis with x[:, None]."
+                )
+    return tuple(result)
+
+
+def one_axis(name: str, axis: int, shape: Shape) -> int:
+    """`axis` counted from the left."""
+    rank = len(shape)
+    if not -rank <= operator.index(axis) < rank:
+        choice = f"Choose from {-rank} to {rank - 1}." if rank else "A scalar has no axes."
+        raise ShapeError(f"{name}: shape {shape} has no axis {axis}. {choice}")
+    return operator.index(axis) % rank
+
+
+def some_axes(name: str, axis: int | Sequence[int] | None, shape: Shape) -> tuple[int, ...]:
+    """One axis, several, or None for all, as a tuple counted from the left."""
+    if axis is None:
+        return tuple(range(len(shape)))
+    if not isinstance(axis, Sequence):
+        return (one_axis(name, axis, shape),)
+    axes = tuple(one_axis(name, each, shape) for each in axis)
+    if len(set(axes)) < len(axes):
+        raise ShapeError(f"{name}: axes {axis} of shape {shape} repeat an axis. Name each once.")
+    return axes

@@ -1,0 +1,139 @@
+"""Symbolic sizes: the length of an axis that is not known yet, such as `batch` or `2*batch + 1`."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeAlias
+
+from nbtensor.graph.errors import ShapeError
+
+
+@dataclass(frozen=True, repr=False)
+class _Quotient:
+    """A floor division that does not come out even, so it stays as it was written."""
+
+    top: Size
+    bottom: Size
+
+    def __repr__(self) -> str:
+        return f"(({self.top}) // ({self.bottom}))"
+
+
+_Product: TypeAlias = tuple[str | _Quotient, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Symbol:
+    """A polynomial in named sizes, kept in one normal form so that equal sizes compare equal."""
+
+    terms: frozenset[tuple[_Product, int]]
+
+    def __add__(self, other: Size) -> Size:
+        if not isinstance(other, int | Symbol):
+            return NotImplemented
+        total = Counter(_terms(self))
+        total.update(_terms(other))
+        return _size(total)
+
+    def __mul__(self, other: Size) -> Size:
+        if not isinstance(other, int | Symbol):
+            return NotImplemented
+        total: Counter[_Product] = Counter()
+        for left, a in self.terms:
+            for right, b in _terms(other).items():
+                total[tuple(sorted(left + right, key=str))] += a * b
+        return _size(total)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + -other
+
+    def __rsub__(self, other: Size) -> Size:
+        return -self + other
+
+    def __floordiv__(self, other: Size) -> Size:
+        return _divide(self, other)
+
+    def __rfloordiv__(self, other: Size) -> Size:
+        return _divide(other, self)
+
+    def __mod__(self, other: Size) -> Size:
+        return self - self // other * other
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise ShapeError(
+            f"The size {self} is a symbol and has no value until it is bound, so it cannot be "
+            "counted or compared. Use it in shapes and arithmetic, or give that axis a fixed size."
+        )
+
+    __int__ = __index__ = __float__ = __bool__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+    def __repr__(self) -> str:
+        parts = []
+        for product, factor in sorted(self.terms, key=lambda term: (-len(term[0]), str(term))):
+            shown = product if factor == 1 and product else (factor, *product)
+            parts.append("*".join(map(str, shown)))
+        return " + ".join(parts).replace("+ -", "- ")
+
+
+Size: TypeAlias = int | Symbol
+Shape: TypeAlias = tuple[Any, ...]  # of Size; Any spares code for eager tensors a cast at each use
+
+
+def symbol(name: str) -> Symbol:
+    """A size that is known only by its name."""
+    return Symbol(frozenset({((name,), 1)}))
+
+
+def evaluate(value: Any, sizes: Mapping[str, int]) -> Any:
+    """Replace the symbols in a size, or in a nest of tuples and slices, by numbers."""
+    if isinstance(value, tuple):
+        return tuple(evaluate(item, sizes) for item in value)
+    if isinstance(value, slice):
+        return slice(*evaluate((value.start, value.stop, value.step), sizes))
+    if isinstance(value, Symbol):
+        return sum(
+            factor * math.prod(_evaluate_atom(atom, sizes) for atom in product)
+            for product, factor in value.terms
+        )
+    return value
+
+
+def _evaluate_atom(atom: str | _Quotient, sizes: Mapping[str, int]) -> int:
+    if isinstance(atom, _Quotient):
+        return int(evaluate(atom.top, sizes) // evaluate(atom.bottom, sizes))
+    if atom not in sizes:
+        raise ShapeError(
+            f"The size {atom!r} is not bound. Give it a value, as in {{{atom!r}: 32}}."
+        )
+    return sizes[atom]
+
+
+def _terms(size: Size) -> dict[_Product, int]:
+    return dict(size.terms) if isinstance(size, Symbol) else {(): size}
+
+
+def _size(terms: Mapping[_Product, int]) -> Size:
+    kept = {product: factor for product, factor in terms.items() if factor}
+    return Symbol(frozenset(kept.items())) if any(kept) else kept.get((), 0)
+
+
+def _divide(top: Size, bottom: Size) -> Size:
+    if top == bottom:
+        return 1
+    if len(divisor := _terms(bottom)) == 1:
+        ((atoms, by),) = divisor.items()
+        terms, shared = _terms(top), Counter(atoms)
+        if all(factor % by == 0 and shared <= Counter(p) for p, factor in terms.items()):
+            return _size(
+                {tuple((Counter(p) - shared).elements()): f // by for p, f in terms.items()}
+            )
+    return _size({(_Quotient(top, bottom),): 1})

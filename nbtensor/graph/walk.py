@@ -1,0 +1,43 @@
+"""Walks over the graph. None recurses, as a graph can be far deeper than Python's stack."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter
+
+from nbtensor.graph.node import Node, make_node
+from nbtensor.graph.sizes import evaluate
+
+
+def ancestry(roots: Iterable[Node], through: Callable[[Node], bool] | None = None) -> list[Node]:
+    """The roots and all they depend on, oldest first. `through` picks the nodes to look behind."""
+    seen = set(roots)
+    waiting = list(seen)
+    while waiting:
+        node = waiting.pop()
+        if through is None or through(node):
+            for earlier in node.inputs + node.after:
+                if earlier not in seen:
+                    seen.add(earlier)
+                    waiting.append(earlier)
+    return sorted(seen, key=attrgetter("number"))
+
+
+def rewrite(
+    roots: Sequence[Node], rule: Callable[[Node, tuple[Node, ...], tuple[Node, ...]], Node]
+) -> list[Node]:
+    """A new graph, made by calling rule(old node, new inputs, new ordering edges) oldest first."""
+    new: dict[Node, Node] = {}
+    for node in ancestry(roots):
+        new[node] = rule(
+            node, tuple(new[n] for n in node.inputs), tuple(new[n] for n in node.after)
+        )
+    return [new[root] for root in roots]
+
+
+def bind(roots: Sequence[Node], sizes: Mapping[str, int]) -> list[Node]:
+    """The same graph with numbers for its symbolic sizes. Every shape is checked again."""
+
+    def bound(node: Node, inputs: tuple[Node, ...], after: tuple[Node, ...]) -> Node:
+        attrs = {name: evaluate(value, sizes) for name, value in node.attrs.items()}
+        return make_node(node.op, inputs, attrs, device=node.device, after=after)
+
+    return rewrite(roots, bound)

@@ -1,0 +1,106 @@
+"""The arithmetic operators. In each rule, `g` is the gradient of the result `out`."""
+
+from nbtensor.graph.op import OUT, Value
+from nbtensor.ops.elementwise import Elementwise, FloatFunction
+from nbtensor.ops.functions import log
+from nbtensor.ops.logic import astype, where
+
+
+class Add(Elementwise):
+    """a + b"""
+
+    def vjp(self, wrt: int, g: Value, out: Value, a: Value, b: Value) -> Value:
+        return g
+
+
+class Subtract(Elementwise):
+    """a - b"""
+
+    takes = "uif"
+
+    def vjp(self, wrt: int, g: Value, out: Value, a: Value, b: Value) -> Value:
+        return g if wrt == 0 else -g
+
+
+class Multiply(Elementwise):
+    """a * b"""
+
+    reads = ((1,), (0,))
+
+    def vjp(self, wrt: int, g: Value, out: Value, a: Value, b: Value) -> Value:
+        return g * b if wrt == 0 else g * a
+
+
+class Divide(FloatFunction):
+    """a / b"""
+
+    reads = ((1,), (1, OUT))
+
+    def vjp(self, wrt: int, g: Value, out: Value, a: Value, b: Value) -> Value:
+        return g / b if wrt == 0 else -g * out / b
+
+
+class Negative(Elementwise):
+    """-x"""
+
+    takes = "uif"
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
+        return -g
+
+
+class Power(Elementwise):
+    """a ** b"""
+
+    takes = "uif"
+    checks_itself = False  # NumPy takes booleans
+    reads = ((0, 1), (0, OUT))
+
+    def vjp(self, wrt: int, g: Value, out: Value, a: Value, b: Value) -> Value:
+        # At a = 0 the textbook rules would give 0 * inf where the slope is plainly 0.
+        if wrt == 0:
+            return g * b * power(a, where(b == 0, 0, b - 1))
+        return g * out * log(where(a == 0, 1, a))
+
+
+class FloorDivide(Elementwise):
+    """a // b"""
+
+    takes = "uif"
+    checks_itself = False
+
+    def vjp(self, wrt: int, g: Value, out: Value, a: Value, b: Value) -> Value:
+        return 0 * g
+
+
+class Remainder(Elementwise):
+    """a % b, with the sign of b."""
+
+    takes = "uif"
+    checks_itself = False
+    reads = ((), (0, 1))
+
+    def vjp(self, wrt: int, g: Value, out: Value, a: Value, b: Value) -> Value:
+        return g if wrt == 0 else -g * (a // b)
+
+
+class Extreme(Elementwise):
+    """The larger, or the smaller, of a and b. NaN wins, and a tie shares the gradient evenly."""
+
+    reads = ((0, 1, OUT), (0, 1, OUT))
+
+    def vjp(self, wrt: int, g: Value, out: Value, a: Value, b: Value) -> Value:
+        chosen = (a if wrt == 0 else b) == out
+        return where(chosen, g / (1 + astype(a == b, dtype=g.dtype)), 0)
+
+
+add = Add("add")
+subtract = Subtract("subtract")
+multiply = Multiply("multiply")
+divide = Divide("divide")
+negative = Negative("negative")
+power = Power("power")
+floor_divide = FloorDivide("floor_divide")
+remainder = Remainder("remainder")
+maximum = Extreme("maximum")
+minimum = Extreme("minimum")

@@ -1,0 +1,245 @@
+"""Reading and writing parts of an array.
+
+A `key` is a tuple of ints, slices and None, one int or slice for each axis. Arrays of indices
+always address the leading axes, one array each; `Tensor` transposes its way there.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from nbtensor.graph.devices import Array, ArrayModule
+from nbtensor.graph.dtypes import int64
+from nbtensor.graph.errors import LabelError, ShapeError
+from nbtensor.graph.op import OUT, Kind, Op, Spec, Value
+from nbtensor.graph.shapes import broadcast
+from nbtensor.graph.sizes import Shape, Size, Symbol
+from nbtensor.ops.logic import where
+from nbtensor.ops.movement import View, broadcast_to
+from nbtensor.ops.sources import positions
+
+Key = tuple[Any, ...]
+
+
+# These two gradients differ from zero, or from `g`, in a small part only. They are described and
+# not computed, so that the backward pass can work in place and a loop over rows stays linear.
+@dataclass(frozen=True)
+class OnlyAt:
+    """A gradient that is `g` at `key` and zero elsewhere."""
+
+    g: Value
+    key: Key
+
+
+@dataclass(frozen=True)
+class ExceptAt:
+    """A gradient that is zero at `key` and `g` elsewhere."""
+
+    g: Value
+    key: Key
+
+
+def _length(part: slice, size: Size) -> Size:
+    if not any(isinstance(n, Symbol) for n in (size, part.start, part.stop)):
+        return len(range(*part.indices(size)))
+    step = part.step or 1
+    if step < 0 and (part.start is not None or part.stop is not None):
+        raise ShapeError(f"An axis of symbolic size {size} can be reversed only as a whole.")
+    # Bounds are taken to lie inside the axis; binding the symbols checks that they do.
+    start, stop = (
+        size + n if isinstance(n, int) and n < 0 else n
+        for n in (0 if part.start is None else part.start, size if part.stop is None else part.stop)
+    )
+    length: Size = (stop - start + abs(step) - 1) // abs(step)
+    return length
+
+
+def _out_of_range(index: Any, axis: int, size: Size) -> IndexError:
+    choice = f"Indices run from {-size} to {size - 1}." if size else "That axis is empty."
+    return IndexError(f"Index {index} is out of range for axis {axis} of size {size}. {choice}")
+
+
+class Index(View):
+    """x[key]"""
+
+    def infer(self, x: Spec, *, key: Key) -> Spec:
+        shape: list[Size] = []
+        axes = enumerate(x.shape)
+        for part in key:
+            if part is None:
+                shape.append(1)
+                continue
+            axis, size = next(axes)
+            if isinstance(part, slice):
+                shape.append(_length(part, size))
+            elif isinstance(part, int) and isinstance(size, int) and not -size <= part < size:
+                raise _out_of_range(part, axis, size)
+        return Spec(tuple(shape), x.dtype)
+
+    def compute(self, xp: ArrayModule, x: Array, *, key: Key) -> Array:
+        return x[(*key, ...)]  # the ellipsis makes even one element a view
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value, *, key: Key) -> Value:
+        return OnlyAt(g, key)
+
+    def put_back(self, x: Value, seen: Value, *, key: Key) -> Value:
+        return put(x, seen, key=key)
+
+
+class Put(Op):
+    """x with x[key] replaced by `value`, which has that shape."""
+
+    kind = Kind.MOVEMENT
+
+    def infer(self, x: Spec, value: Spec, *, key: Key) -> Spec:
+        return Spec(x.shape, x.dtype)
+
+    def compute(self, xp: ArrayModule, x: Array, value: Array, *, key: Key) -> Array:
+        out = xp.array(x, order="C")
+        out[key] = value
+        return out
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value, value: Value, *, key: Key) -> Value:
+        return ExceptAt(g, key) if wrt == 0 else index(g, key=key).copy()
+
+
+class InRange(Op):
+    """Indices into `axis` of length `size`, checked and counted from the left."""
+
+    kind = Kind.ELEMENTWISE
+
+    def infer(self, indices: Spec, *, axis: int, size: Size) -> Spec:
+        return Spec(indices.shape, int64)
+
+    def compute(self, xp: ArrayModule, indices: Array, *, axis: int, size: int) -> Array:
+        outside = (indices < -size) | (indices >= size)
+        if outside.any():
+            raise _out_of_range(indices[outside][0], axis, size)
+        indices = indices.astype(int64)
+        return xp.where(indices < 0, indices + size, indices)
+
+
+class Labels(Op):
+    """Class numbers, checked to be whole and below `classes`."""
+
+    kind = Kind.ELEMENTWISE
+
+    def infer(self, labels: Spec, *, classes: Size) -> Spec:
+        return Spec(labels.shape, int64)
+
+    def compute(self, xp: ArrayModule, labels: Array, *, classes: int) -> Array:
+        valid = (labels >= 0) & (labels < classes)
+        if labels.dtype.kind == "f":
+            valid &= labels == xp.floor(labels)
+        if not valid.all():
+            where_ = [int(axis[0]) for axis in xp.nonzero(xp.atleast_1d(~valid))]
+            raise LabelError(
+                f"The label {labels[~valid][0]} at position {where_} is not one of the {classes} "
+                f"classes that the scores have. Number the classes 0 to {classes - 1}, or give "
+                "the model one output for each class."
+            )
+        return labels.astype(int64)
+
+
+def _gathered(x: Spec, indices: tuple[Spec, ...]) -> Shape:
+    return (*broadcast("indexing", *(i.shape for i in indices)), *x.shape[len(indices) :])
+
+
+class ByIndices(Op):
+    """The last operands are arrays of indices that have been through `in_range`."""
+
+    kind = Kind.GATHER
+
+    def kept(self, wrt: int, count: int) -> tuple[int, ...]:
+        return tuple(range(self.promoted.stop, count))
+
+
+class Gather(ByIndices):
+    """x[indices]"""
+
+    promoted = slice(1)
+
+    def infer(self, x: Spec, *indices: Spec) -> Spec:
+        return Spec(_gathered(x, indices), x.dtype)
+
+    def compute(self, xp: ArrayModule, x: Array, *indices: Array) -> Array:
+        out = x[indices]
+        return out if any(i.ndim for i in indices) else out.copy()  # 0-d indices give a view
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value, *indices: Value) -> Value:
+        return scatter_add(g, *indices, shape=x.shape)
+
+
+class ScatterAdd(ByIndices):
+    """Zeros of `shape`, with `value` added at the indices. Repeated indices add up."""
+
+    promoted = slice(1)
+
+    def infer(self, value: Spec, *indices: Spec, shape: Shape) -> Spec:
+        return Spec(shape, value.dtype)
+
+    def compute(self, xp: ArrayModule, value: Array, *indices: Array, shape: Shape) -> Array:
+        out = xp.zeros(shape, value.dtype)
+        xp.add.at(out, indices, value)
+        return out
+
+    def vjp(self, wrt: int, g: Value, out: Value, value: Value, *at: Value, shape: Shape) -> Value:
+        return gather(g, *at)
+
+
+class Scatter(ByIndices):
+    """x with x[indices] replaced by `value`, which has that shape. The last of repeats wins."""
+
+    promoted = slice(2)
+
+    def infer(self, x: Spec, value: Spec, *indices: Spec) -> Spec:
+        return Spec(x.shape, x.dtype)
+
+    def compute(self, xp: ArrayModule, x: Array, value: Array, *indices: Array) -> Array:
+        out = xp.array(x, order="C")
+        out[indices] = value
+        return out
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value, value: Value, *at: Value) -> Value:
+        if wrt == 0:
+            return scatter(g, broadcast_to(positions(g, shape=()), shape=value.shape), *at)
+        # Scatter each element's own number, and see whose number is left standing.
+        numbers = positions(g, shape=value.shape)
+        standing = gather(scatter(positions(g, shape=x.shape), numbers, *at), *at)
+        return where(standing == numbers, gather(g, *at), 0)
+
+
+class TopK(Op):
+    """The k largest elements along the last axis, largest first, and their positions."""
+
+    kind = Kind.GATHER
+    reads = ((OUT,),)
+
+    def infer(self, x: Spec, *, k: int) -> list[Spec]:
+        if k < 0 or (isinstance(x.shape[-1], int) and k > x.shape[-1]):
+            raise ShapeError(f"topk: k is {k}. Choose from 0 to {x.shape[-1]}, the axis's length.")
+        shape = (*x.shape[:-1], k)
+        return [Spec(shape, x.dtype), Spec(shape, int64)]
+
+    def compute(self, xp: ArrayModule, x: Array, *, k: int) -> tuple[Array, Array]:
+        # Sorting the reversed axis, then reading it backwards, lets the first of equals win.
+        backwards = xp.argsort(x[..., ::-1], axis=-1, kind="stable")[..., ::-1][..., :k]
+        places = (x.shape[-1] - 1 - backwards).astype(int64)
+        return xp.take_along_axis(x, places, axis=-1), places
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value, *, k: int) -> Value:
+        places = out[1]
+        lines = [
+            positions(places, shape=(size, *[1] * (x.ndim - axis - 1)))
+            for axis, size in enumerate(x.shape[:-1])
+        ]
+        return scatter_add(g[0], *lines, places, shape=x.shape)
+
+
+index = Index("index")
+put = Put("put")
+in_range = InRange("in_range")
+labels = Labels("labels")
+gather = Gather("gather")
+scatter_add = ScatterAdd("scatter_add")
+scatter = Scatter("scatter")
+topk = TopK("topk")

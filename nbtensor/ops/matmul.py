@@ -1,0 +1,96 @@
+"""Matrix products."""
+
+import math
+
+from nbtensor.graph.devices import Array, ArrayModule
+from nbtensor.graph.errors import ShapeError
+from nbtensor.graph.op import Kind, Op, Spec, Value
+from nbtensor.graph.shapes import broadcast
+from nbtensor.ops.movement import reshape, transpose
+
+
+def flipped(x: Value) -> Value:
+    """Each matrix in `x` transposed."""
+    return transpose(x, axes=(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+
+
+def as_rows(x: Value) -> Value:
+    """(..., width) -> (rows, width)"""
+    return x if x.ndim == 2 else reshape(x, shape=(math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+class Matmul(Op):
+    """a @ b. A vector counts as a row on the left and a column on the right; stacks broadcast."""
+
+    kind = Kind.MATMUL
+    checks_itself = True
+    reads = ((1,), (0,))
+
+    def infer(self, a: Spec, b: Spec) -> Spec:
+        if not a.shape or not b.shape:
+            raise ShapeError(f"matmul: {a.shape} @ {b.shape} has a scalar. To scale, use *.")
+        rows = b.shape[-2] if len(b.shape) > 1 else b.shape[0]
+        if a.shape[-1] != rows:
+            raise ShapeError(
+                f"matmul: {a.shape} @ {b.shape}: the left has {a.shape[-1]} columns but the right "
+                f"has {rows} rows. They must be equal; check whether one needs transposing (.T)."
+            )
+        stack = broadcast("matmul, in the leading axes", a.shape[:-2], b.shape[:-2])
+        columns = b.shape[-1:] if len(b.shape) > 1 else ()
+        return Spec((*stack, *a.shape[-2:-1], *columns), a.dtype)
+
+    def compute(self, xp: ArrayModule, a: Array, b: Array) -> Array:
+        return xp.matmul(a, b)
+
+    def vjp(self, wrt: int, g: Value, out: Value, a: Value, b: Value) -> Value:
+        if b.ndim == 1:
+            g = g[..., None]
+        if a.ndim == 1:
+            g = g[..., None, :]
+        if wrt == 0:
+            grad = g @ (b[None] if b.ndim == 1 else flipped(b))
+            return grad[..., 0, :] if a.ndim == 1 else grad
+        grad = (a[:, None] if a.ndim == 1 else flipped(a)) @ g
+        return grad[..., 0] if b.ndim == 1 else grad
+
+
+class Linear(Op):
+    """x @ weight.T + bias: (..., inputs) -> (..., outputs). The bias may be left out."""
+
+    kind = Kind.MATMUL
+    reads = ((1,), (0,), ())
+
+    def infer(self, x: Spec, weight: Spec, bias: Spec | None = None) -> Spec:
+        if len(weight.shape) != 2 or (bias is not None and bias.shape != weight.shape[:1]):
+            raise ShapeError(
+                f"linear: got a weight of shape {weight.shape} and a bias of shape "
+                f"{None if bias is None else bias.shape}. Pass (outputs, inputs) and (outputs,)."
+            )
+        outputs, inputs = weight.shape
+        if x.shape[-1:] != (inputs,):
+            if len(x.shape) == 1 and inputs == 1:
+                way_out = "If each value is one sample, pass x.reshape(-1, 1)."
+            elif len(x.shape) > 2 and math.prod(x.shape[1:]) == inputs:
+                way_out = "Put nn.Flatten() before the layer."
+            else:
+                way_out = "Put the features on the last axis, and give the layer as many inputs."
+            raise ShapeError(
+                f"Linear({inputs}, {outputs}) takes shape (..., {inputs}), but its input has shape "
+                f"{x.shape}. {way_out}"
+            )
+        return Spec((*x.shape[:-1], outputs), x.dtype)
+
+    def define(self, x: Value, weight: Value, bias: Value = None) -> Value:
+        out = as_rows(x) @ weight.T
+        if bias is not None:
+            out = out + bias
+        return out if x.ndim == 2 else reshape(out, shape=(*x.shape[:-1], weight.shape[0]))
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value, weight: Value, *bias: Value) -> Value:
+        if wrt == 0:
+            return g @ weight
+        return as_rows(g).T @ as_rows(x) if wrt == 1 else g
+
+
+matmul = Matmul("matmul")
+linear = Linear("linear")

@@ -1,0 +1,132 @@
+"""Ops that rearrange elements and compute nothing."""
+
+import math
+from typing import Any
+
+from nbtensor.graph.devices import Array, ArrayModule, Device, move
+from nbtensor.graph.errors import ShapeError
+from nbtensor.graph.op import Kind, Op, Spec, Value
+from nbtensor.graph.shapes import broadcast
+from nbtensor.graph.sizes import Shape
+
+
+class View(Op):
+    """Another way to look at the same memory."""
+
+    kind = Kind.MOVEMENT
+    is_view = True
+    checks_itself = True
+
+    def put_back(self, *args: Any, **attrs: Any) -> Value:
+        """(x, seen) -> what `x` becomes when this view of it is overwritten with `seen`."""
+        raise NotImplementedError
+
+
+class Reshape(View):
+    """The same elements in the same order, under another shape."""
+
+    def infer(self, x: Spec, *, shape: Shape) -> Spec:
+        if math.prod(shape) != math.prod(x.shape):
+            raise ShapeError(
+                f"reshape: shape {x.shape} holds {math.prod(x.shape)} elements but {shape} holds "
+                f"{math.prod(shape)}. Write -1 for one size to have it worked out."
+            )
+        return Spec(shape, x.dtype)
+
+    def compute(self, xp: ArrayModule, x: Array, *, shape: Shape) -> Array:
+        return x.reshape(shape)
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value, *, shape: Shape) -> Value:
+        return reshape(g, shape=x.shape)
+
+    def put_back(self, x: Value, seen: Value, *, shape: Shape) -> Value:
+        return reshape(seen, shape=x.shape)
+
+
+class Transpose(View):
+    """The axes in another order."""
+
+    def infer(self, x: Spec, *, axes: tuple[int, ...]) -> Spec:
+        if sorted(axes) != list(range(len(x.shape))):
+            raise ShapeError(
+                f"transpose: {axes} does not order the axes of shape {x.shape}. "
+                f"Name each of its {len(x.shape)} axes once."
+            )
+        return Spec(tuple(x.shape[axis] for axis in axes), x.dtype)
+
+    def compute(self, xp: ArrayModule, x: Array, *, axes: tuple[int, ...]) -> Array:
+        return x.transpose(axes)
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value, *, axes: tuple[int, ...]) -> Value:
+        return self.put_back(x, g, axes=axes)
+
+    def put_back(self, x: Value, seen: Value, *, axes: tuple[int, ...]) -> Value:
+        return transpose(seen, axes=tuple(map(axes.index, range(len(axes)))))
+
+
+class BroadcastTo(View):
+    """The elements repeated along new axes, and along axes of size 1."""
+
+    def infer(self, x: Spec, *, shape: Shape) -> Spec:
+        if broadcast(self.name, x.shape, shape) != shape:
+            raise ShapeError(
+                f"broadcast_to: shape {x.shape} cannot stretch to {shape}. Only sizes of 1 grow, "
+                "and new axes go on the left."
+            )
+        return Spec(shape, x.dtype)
+
+    def compute(self, xp: ArrayModule, x: Array, *, shape: Shape) -> Array:
+        return xp.broadcast_to(x, shape)
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value, *, shape: Shape) -> Value:
+        return g
+
+
+class Concat(Op):
+    """The inputs end to end along `axis`."""
+
+    kind = Kind.MOVEMENT
+    checks_itself = True
+
+    def infer(self, *inputs: Spec, axis: int) -> Spec:
+        first = inputs[0].shape
+        for x in inputs:
+            rest = (*x.shape[:axis], *x.shape[axis + 1 :])
+            if len(x.shape) != len(first) or rest != (*first[:axis], *first[axis + 1 :]):
+                raise ShapeError(
+                    f"concat: shapes {first} and {x.shape} cannot be joined along axis {axis}. "
+                    "They must agree along every other axis."
+                )
+        length = sum(x.shape[axis] for x in inputs)
+        return Spec((*first[:axis], length, *first[axis + 1 :]), inputs[0].dtype)
+
+    def compute(self, xp: ArrayModule, *arrays: Array, axis: int) -> Array:
+        return xp.concatenate(arrays, axis)
+
+    def vjp(self, wrt: int, g: Value, out: Value, *inputs: Value, axis: int) -> Value:
+        start = sum(x.shape[axis] for x in inputs[:wrt])
+        return g[(*[slice(None)] * axis, slice(start, start + inputs[wrt].shape[axis]))]
+
+
+class ToDevice(Op):
+    """A copy on `device` of a value that is on `source`."""
+
+    kind = Kind.MOVEMENT
+
+    def infer(self, x: Spec, *, source: Device, device: Device) -> Spec:
+        return Spec(x.shape, x.dtype)
+
+    def compute(self, xp: ArrayModule, x: Array, *, source: Device, device: Device) -> Array:
+        return x.copy() if source is device else move(x, device)
+
+    def vjp(
+        self, wrt: int, g: Value, out: Value, x: Value, *, source: Device, device: Device
+    ) -> Value:
+        return to_device(g, source=device, device=source)
+
+
+reshape = Reshape("reshape")
+transpose = Transpose("transpose")
+broadcast_to = BroadcastTo("broadcast_to")
+concat = Concat("concat")
+to_device = ToDevice("to_device")

@@ -1,0 +1,78 @@
+"""The one random generator.
+
+It has no memory: a number is a hash of the seed, the number of the draw and the element's position.
+So every back end gives the same numbers, in whatever order or layout it computes them.
+"""
+
+import math
+
+import numpy as np
+
+from nbtensor.graph.devices import Array, ArrayModule
+from nbtensor.graph.dtypes import DType, float16, float32, float64, uint32, uint64
+from nbtensor.graph.errors import ShapeError
+from nbtensor.graph.op import Kind, Op, Spec
+from nbtensor.graph.sizes import Shape
+
+# A mixer is rounds of x = (x ^ x >> shift) * factor. The constants are those of SplitMix64
+# (Steele, Lea and Flood) and of Wellons's lowbias32.
+GOLDEN = 0x9E3779B97F4A7C15
+MIX64 = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
+MIX32 = ((16, 0x7FEB352D), (15, 0x846CA68B))
+MOST_ELEMENTS = 2**32
+
+
+def mix(x: Array, rounds: tuple[tuple[int, int], ...]) -> Array:
+    """Scramble an array of unsigned integers in place."""
+    for shift, factor in rounds:
+        x ^= x >> shift
+        x *= factor
+    return x
+
+
+def words(xp: ArrayModule, key: Array, count: int) -> Array:
+    """`count` random uint32 for each key, along a new last axis. The high bits are the best."""
+    key = key[..., None]
+    x = mix(xp.arange(count, dtype=uint32) + key.astype(uint32), MIX32)
+    x ^= (key >> 32).astype(uint32)
+    return mix(x, MIX32)
+
+
+class RandomKey(Op):
+    """The 64-bit key of one draw."""
+
+    kind = Kind.ELEMENTWISE
+
+    def infer(self, seed: Spec, draw: Spec) -> Spec:
+        return Spec(draw.shape, uint64)
+
+    def compute(self, xp: ArrayModule, seed: Array, draw: Array) -> Array:
+        # NumPy warns when a scalar wraps round, but not when an array does.
+        base = mix(seed.reshape(1) + GOLDEN, MIX64)
+        return mix(base + draw.reshape(-1) * GOLDEN, MIX64).reshape(draw.shape)
+
+
+class Uniform(Op):
+    """Numbers in [0, 1). Wider dtypes add more bits to the same leading ones."""
+
+    kind = Kind.SOURCE
+
+    def infer(self, key: Spec, *, shape: Shape, dtype: DType) -> Spec:
+        if isinstance(count := math.prod(shape), int) and count > MOST_ELEMENTS:
+            raise ShapeError(
+                f"Shape {shape} has {count:,} elements, but one random draw gives at most "
+                f"{MOST_ELEMENTS:,}. Draw it in parts."
+            )
+        return Spec(shape, dtype)
+
+    def compute(self, xp: ArrayModule, key: Array, *, shape: Shape, dtype: DType) -> Array:
+        count, bits = math.prod(shape), 11 if dtype == float16 else 24
+        leading = (words(xp, key, count) >> (32 - bits)).view(np.int32).astype(float32)
+        out = (leading * 2.0**-bits).astype(dtype, copy=False)
+        if dtype == float64:
+            out += (words(xp, ~key, count) >> 3) * 2.0**-53
+        return out.reshape(shape)
+
+
+random_key = RandomKey("random_key")
+uniform = Uniform("uniform")

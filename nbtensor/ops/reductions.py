@@ -1,0 +1,126 @@
+"""Ops that combine the elements along some axes into one."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from nbtensor.graph.devices import Array, ArrayModule
+from nbtensor.graph.dtypes import int64
+from nbtensor.graph.errors import ShapeError
+from nbtensor.graph.op import OUT, Kind, Op, Spec, Value
+from nbtensor.graph.sizes import Shape
+from nbtensor.ops.logic import astype, isnan, where
+from nbtensor.ops.movement import broadcast_to, reshape
+from nbtensor.ops.sources import positions
+
+Axes = tuple[int, ...]
+
+
+def reduced(shape: Shape, axes: Axes, keepdims: bool) -> Shape:
+    if keepdims:
+        return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+    return tuple(size for axis, size in enumerate(shape) if axis not in axes)
+
+
+def unreduced(result: Value, x: Spec, axes: Axes) -> Value:
+    """A reduction's result with its axes of size 1 in place, so that it lines up with `x`."""
+    return reshape(result, shape=reduced(x.shape, axes, keepdims=True))
+
+
+class Reduction(Op):
+    kind = Kind.REDUCTION
+    checks_itself = True
+
+    def infer(self, x: Spec, *, axes: Axes, keepdims: bool) -> Spec:
+        return Spec(reduced(x.shape, axes, keepdims), x.dtype)
+
+
+class Sum(Reduction):
+    """The total, in the input's dtype."""
+
+    def compute(self, xp: ArrayModule, x: Array, *, axes: Axes, keepdims: bool) -> Array:
+        return x.sum(axes, x.dtype, keepdims=keepdims)
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value, *, axes: Axes, keepdims: bool) -> Value:
+        return broadcast_to(unreduced(g, x, axes), shape=x.shape)
+
+
+class Mean(Reduction):
+    """The average."""
+
+    floating = True
+
+    def compute(self, xp: ArrayModule, x: Array, *, axes: Axes, keepdims: bool) -> Array:
+        if x.dtype == np.float16:  # its sum would soon overflow
+            return x.mean(axes, keepdims=keepdims)
+        return self.define(x, axes=axes, keepdims=keepdims)
+
+    def define(self, x: Value, *, axes: Axes, keepdims: bool) -> Value:
+        return sum_(x, axes=axes, keepdims=keepdims) / math.prod(x.shape[axis] for axis in axes)
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value, *, axes: Axes, keepdims: bool) -> Value:
+        share = g / math.prod(x.shape[axis] for axis in axes)
+        return broadcast_to(unreduced(share, x, axes), shape=x.shape)
+
+
+class Selection(Reduction):
+    """Picks one of the elements, so there must be some."""
+
+    def infer(self, x: Spec, *, axes: Axes, keepdims: bool) -> Spec:
+        if any(x.shape[axis] == 0 for axis in axes):
+            raise ShapeError(
+                f"{self}: shape {x.shape} has no elements along axes {axes} to choose from. "
+                "Check for an empty tensor first."
+            )
+        return super().infer(x, axes=axes, keepdims=keepdims)
+
+
+class Extreme(Selection):
+    """The largest, or the smallest, element. NaN wins, and ties share the gradient evenly."""
+
+    reads = ((0, OUT),)
+
+    def compute(self, xp: ArrayModule, x: Array, *, axes: Axes, keepdims: bool) -> Array:
+        return getattr(x, self.name)(axes, keepdims=keepdims)
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value, *, axes: Axes, keepdims: bool) -> Value:
+        chosen = (x == unreduced(out, x, axes)) | isnan(x)
+        ties = sum_(astype(chosen, dtype=g.dtype), axes=axes, keepdims=True)
+        return where(chosen, unreduced(g, x, axes) / ties, 0)
+
+
+class PlaceOfExtreme(Selection):
+    """The position of the first largest, or smallest, element along one axis."""
+
+    def __init__(self, name: str, extreme: Extreme) -> None:
+        super().__init__(name)
+        self.extreme = extreme
+
+    def infer(self, x: Spec, *, axes: Axes, keepdims: bool) -> Spec:
+        return Spec(super().infer(x, axes=axes, keepdims=keepdims).shape, int64)
+
+    def compute(self, xp: ArrayModule, x: Array, *, axes: Axes, keepdims: bool) -> Array:
+        return getattr(x, self.name)(axes[0], keepdims=keepdims).astype(int64, copy=False)
+
+    def define(self, x: Value, *, axes: Axes, keepdims: bool) -> Value:
+        length = x.shape[axes[0]]
+        places = positions(x, shape=(length, *[1] * (x.ndim - axes[0] - 1)))
+        chosen = (x == self.extreme(x, axes=axes, keepdims=True)) | isnan(x)
+        return min_(where(chosen, places, length), axes=axes, keepdims=keepdims)
+
+
+def sum_to(g: Value, shape: Shape) -> Value:
+    """Undo broadcasting: add up `g` over every axis along which `shape` was stretched."""
+    new = g.ndim - len(shape)
+    stretched = (new + axis for axis, n in enumerate(shape) if n == 1 and g.shape[new + axis] != 1)
+    total: Any = sum_(g, axes=(*range(new), *stretched), keepdims=False)
+    return total if total.shape == shape else reshape(total, shape=shape)
+
+
+sum_ = Sum("sum")
+mean = Mean("mean")
+max_ = Extreme("max")
+min_ = Extreme("min")
+argmax = PlaceOfExtreme("argmax", max_)
+argmin = PlaceOfExtreme("argmin", min_)

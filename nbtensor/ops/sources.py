@@ -1,0 +1,88 @@
+"""Where values enter a graph, and where they leave it."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from nbtensor.graph.devices import Array, ArrayModule
+from nbtensor.graph.dtypes import DType, int64
+from nbtensor.graph.op import Kind, Op, Spec, Value
+from nbtensor.graph.sizes import Shape
+
+
+class Source(Op):
+    kind = Kind.SOURCE
+
+    def infer(self, *inputs: Spec, shape: Shape, dtype: DType, **attrs: Any) -> Spec:
+        return Spec(shape, dtype)
+
+
+class Input(Source):
+    """A value from outside the graph: (shape, dtype, name). A traced one also has a `slot`."""
+
+
+class Constant(Source):
+    """A number or an array that is part of the graph: (shape, dtype, value)."""
+
+    def compute(self, xp: ArrayModule, *, shape: Shape, dtype: DType, value: Any) -> Array:
+        return xp.array(xp.broadcast_to(xp.asarray(value, dtype), shape), order="C")
+
+
+class Variable(Source):
+    """A value whose gradient is wanted: (shape, dtype, name, owner).
+
+    `owner` is a weak reference to whatever holds the `.grad`. If the value was itself computed
+    in the graph, that node is the one input.
+    """
+
+    def define(self, x: Value, **attrs: Any) -> Value:
+        return x
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value, **attrs: Any) -> Value:
+        return g
+
+
+class Positions(Op):
+    """Each element's place in row-major order: 0, 1, 2, ... `like` only lends its device."""
+
+    kind = Kind.SOURCE
+
+    def infer(self, like: Spec, *, shape: Shape) -> Spec:
+        return Spec(shape, int64)
+
+    def compute(self, xp: ArrayModule, like: Array, *, shape: Shape) -> Array:
+        return xp.arange(math.prod(shape), dtype=np.int64).reshape(shape)
+
+
+class Pick(Op):
+    """Output number `part` of a node that has several."""
+
+    kind = Kind.MOVEMENT
+
+    def infer(self, node: Any, *, part: int) -> Spec:
+        spec: Spec = node.parts[part]
+        return spec
+
+    def compute(self, xp: ArrayModule, results: tuple[Array, ...], *, part: int) -> Array:
+        return results[part]
+
+
+class Assign(Op):
+    """The value that the input `state` takes when the graph has run. Until then it is unchanged."""
+
+    kind = Kind.ELEMENTWISE
+
+    def infer(self, state: Spec, value: Spec) -> Spec:
+        return Spec(state.shape, state.dtype)
+
+    def compute(self, xp: ArrayModule, state: Array, value: Array) -> Array:
+        return xp.array(value)
+
+
+input_ = Input("input")
+constant = Constant("constant")
+variable = Variable("variable")
+positions = Positions("positions")
+pick = Pick("pick")
+assign = Assign("assign")
