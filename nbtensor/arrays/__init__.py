@@ -1,0 +1,6 @@
+"""`Tensor`, the functions on it, and the recording of what they do."""
+
+# `Tensor`'s methods and the modules that implement them need each other, so the class comes first.
+from nbtensor.arrays.tensor import Tensor
+
+__all__ = ["Tensor"]

@@ -1,0 +1,124 @@
+"""What a tensor shares with its views: one buffer, and the node that tells how it was computed."""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from nbtensor.graph.devices import CPU, Array, Device
+from nbtensor.graph.node import TINY, Node, Saved, make_node
+from nbtensor.ops.movement import View
+from nbtensor.ops.sources import input_, variable
+
+if TYPE_CHECKING:
+    from nbtensor.arrays.tensor import Tensor
+
+
+class Cell:
+    """The buffer never moves. A write changes it in place and gives the cell a new node."""
+
+    device: Device = CPU
+    node: Node | None = None  # None: nothing recorded led to the present value
+    tracked = False  # a gradient can flow back from the present value
+    shared = False  # something outside may write to the buffer unseen
+    borrowed = False  # an array that was passed to one op as it was
+    name: str | None = None
+
+    attached = False  # backward() leaves a gradient here
+    grad: Tensor | None = None
+    fresh = False  # no optimiser has used `grad` yet
+
+    _loans: list[weakref.ref[Saved]] | None = None
+    _tidy_at = 16
+
+    def __init__(self, buffer: Array | None) -> None:
+        self.buffer = buffer  # None for a symbolic value, which is only a node
+
+    def current(self) -> Node:
+        """The node of the present value. A value with no past gets a leaf."""
+        if self.node is None:
+            buffer: Array = self.buffer
+            shape, dtype = buffer.shape, buffer.dtype
+            attrs = {"shape": shape, "dtype": dtype, "name": self.name, "owner": weakref.ref(self)}
+            node = Node(variable if self.attached else input_, (), attrs, shape, dtype, self.device)
+            node.tracked = self.attached
+            if buffer.size <= TINY:
+                node.value = buffer.copy()
+            self.node = node
+        return self.node
+
+    def become(self, node: Node | None) -> None:
+        """Take note that the value is now that of `node`, or has no past."""
+        self.node = node
+        self.tracked = self.attached if node is None else node.tracked
+
+    def restart(self, source: Node | None = None) -> None:
+        """Forget the past. A symbolic value must still say where it comes from: `source`."""
+        if source is not None and self.attached:
+            spec = {"shape": source.shape, "dtype": source.dtype}
+            attrs = {**spec, "name": self.name, "owner": weakref.ref(self)}
+            source = make_node(variable, (source,), attrs, device=self.device)
+            source.tracked = True
+        self.become(source)
+
+    def lend(self, array: Array) -> Saved:
+        """Let the graph keep `array`, a part of the buffer, without copying it unless it must."""
+        if self.shared:
+            return Saved(array.copy())
+        saved = Saved(array)
+        loans = self._loans
+        if loans is None:
+            self._loans = [weakref.ref(saved)]
+        else:
+            if len(loans) >= self._tidy_at:  # data that is never written would pile up dead loans
+                loans[:] = [loan for loan in loans if loan() is not None]
+                self._tidy_at = 2 * len(loans) + 16
+            loans.append(weakref.ref(saved))
+        return saved
+
+    def call_in_loans(self) -> None:
+        """Before a write: give the graph its own copy of whatever it borrowed."""
+        loans, self._loans = self._loans, None
+        for loan in loans or ():
+            if (saved := loan()) is not None:
+                saved.array = saved.array.copy()
+
+    def share(self) -> None:
+        """Before the buffer is handed to someone who may write to it."""
+        self.call_in_loans()
+        self.shared = True
+
+
+class Step:
+    """One view op on the way from a cell to a tensor that looks into it."""
+
+    __slots__ = ("attrs", "before", "built", "op")
+
+    def __init__(self, before: Step | None, op: View, attrs: dict[str, Any]) -> None:
+        self.before = before
+        self.op = op
+        self.attrs = attrs
+        self.built: tuple[Node, Node] | None = None  # a node of the cell, and this view of it
+
+    def path(self) -> list[Step]:
+        """The steps from the cell up to this one."""
+        steps: list[Step] = [self]
+        while (before := steps[-1].before) is not None:
+            steps.append(before)
+        return steps[::-1]
+
+    def node(self, base: Node) -> Node:
+        """The node of this view, when the cell's node is `base`."""
+        node, missing = base, []
+        step: Step | None = self
+        while step is not None:
+            if step.built is not None and step.built[0] is base:
+                node = step.built[1]
+                break
+            missing.append(step)
+            step = step.before
+        for step in reversed(missing):
+            node = make_node(step.op, (node,), step.attrs, device=base.device)
+            node.tracked = base.tracked
+            step.built = (base, node)
+        return node

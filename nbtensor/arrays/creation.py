@@ -1,0 +1,201 @@
+"""Making tensors."""
+
+from typing import Any
+
+import numpy as np
+
+from nbtensor.arrays.modes import MODE
+from nbtensor.arrays.operands import symbolic_constant
+from nbtensor.arrays.tensor import Tensor, wrap
+from nbtensor.graph.devices import (
+    CPU,
+    Array,
+    Device,
+    array_module,
+    as_device,
+    device_of,
+    is_gpu_array,
+    move,
+)
+from nbtensor.graph.dtypes import DType, as_dtype, default_for, float32
+from nbtensor.graph.errors import DTypeError, ShapeError
+from nbtensor.graph.shapes import as_shape
+from nbtensor.graph.sizes import Symbol
+
+
+def tensor(data: Any, dtype: Any = None, *, device: Device | None = None) -> Tensor:
+    """A tensor with a copy of `data`: a number, nested lists, an array or another tensor.
+
+    An array keeps its dtype. Python floats become float32, and Python ints int64.
+    """
+    return asarray(data, dtype=dtype, device=device, copy=True)
+
+
+def asarray(
+    obj: Any, /, dtype: Any = None, *, device: Device | None = None, copy: bool | None = None
+) -> Tensor:
+    """Like `tensor`, but shares memory where it can. `copy=False` insists; `copy=True` refuses."""
+    dtype = None if dtype is None else as_dtype(dtype)
+    if isinstance(obj, list | tuple) and holds_tensors(obj):
+        from nbtensor.arrays.shaping import stack
+
+        _allow_copy(copy, obj)
+        obj, copy = stack([asarray(item, dtype, device=device) for item in obj]), None
+    if isinstance(obj, Tensor):
+        result = obj if dtype is None else obj.astype(dtype, copy=False)
+        result = result if device is None else result.to(device)
+        if result is not obj:
+            _allow_copy(copy, obj)
+        return result.copy() if copy and result is obj else result
+    if isinstance(obj, Symbol):
+        return symbolic_constant(obj, (), dtype or default_for("i"), as_device(device))
+
+    source = _read(obj, dtype)
+    array = source.astype(as_dtype(source.dtype) if dtype is None else dtype, copy=False)
+    array = array if device is None else move(array, as_device(device))
+    shares = array is source and not isinstance(
+        obj, list | tuple | range | int | float | np.generic
+    )
+    if not shares:
+        _allow_copy(copy, obj)
+    elif copy or MODE.get().trace:
+        array, shares = array.copy(), False
+    result = adopt(array if shares or array.flags.c_contiguous else array.copy())
+    result._cell.shared = shares
+    return result
+
+
+def adopt(array: Array) -> Tensor:
+    """A tensor of a new array. While tracing, it becomes a constant of the graph."""
+    if MODE.get().trace:
+        return symbolic_constant(array, array.shape, array.dtype, device_of(array))
+    return wrap(array)
+
+
+def holds_tensors(items: list[Any] | tuple[Any, ...]) -> bool:
+    """Whether there is a tensor anywhere in these nested lists."""
+    kinds = set(map(type, items))
+    if any(issubclass(kind, Tensor) for kind in kinds):
+        return True
+    nested = list in kinds or tuple in kinds
+    return nested and any(holds_tensors(item) for item in items if type(item) in (list, tuple))
+
+
+def _allow_copy(copy: bool | None, obj: Any) -> None:
+    if copy is False:
+        raise ValueError(
+            f"asarray: this {type(obj).__name__} must be copied to get that dtype and device. "
+            "Leave out copy=False."
+        )
+
+
+def _read(obj: Any, dtype: DType | None) -> Array:
+    if is_gpu_array(obj):
+        return obj
+    if isinstance(obj, np.ma.MaskedArray) and obj.mask.any():
+        raise DTypeError("A tensor has no mask. Fill the masked values first, with .filled(value).")
+    python = isinstance(obj, list | tuple | range | int | float) and not isinstance(obj, np.generic)
+    try:
+        array = np.asarray(obj)
+    except ValueError as error:
+        raise ShapeError(
+            f"These lists do not form an array ({error}). Give every row the same length."
+        ) from None
+    if not python:
+        as_dtype(array.dtype if array.dtype.kind != "O" or dtype is None else dtype)
+        return array
+    if dtype is not None and array.dtype.kind in "buifO":
+        return np.asarray(obj, dtype)  # from the numbers themselves, so that an overflow is caught
+    return array.astype(float32) if as_dtype(array.dtype).kind == "f" else array
+
+
+def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Device | None = None) -> Tensor:
+    """A tensor with `fill_value` everywhere."""
+    shape, device = as_shape(shape), as_device(device)
+    if isinstance(fill_value, Tensor):
+        from nbtensor.arrays.shaping import broadcast_to
+
+        return broadcast_to(asarray(fill_value, dtype, device=device), shape).copy()
+    value = _read(fill_value, None if dtype is None else as_dtype(dtype))
+    value = value if dtype is None else value.astype(as_dtype(dtype))
+    if MODE.get().trace or any(isinstance(size, Symbol) for size in shape):
+        return symbolic_constant(value[()], shape, value.dtype, device)
+    if device is CPU:  # the system hands out zeros without touching their memory
+        zero = not value.tobytes().strip(b"\0")
+        return wrap(np.zeros(shape, value.dtype) if zero else np.full(shape, value))
+    xp = array_module(device)
+    with xp.cuda.Device(device.index):
+        return wrap(xp.full(shape, xp.asarray(value), value.dtype))
+
+
+def zeros(shape: Any, dtype: Any = None, *, device: Device | None = None) -> Tensor:
+    """A tensor of zeros, float32 by default."""
+    return full(shape, 0.0, dtype, device=device)
+
+
+def ones(shape: Any, dtype: Any = None, *, device: Device | None = None) -> Tensor:
+    """A tensor of ones, float32 by default."""
+    return full(shape, 1.0, dtype, device=device)
+
+
+def full_like(
+    x: Any, /, fill_value: Any, dtype: Any = None, *, device: Device | None = None
+) -> Tensor:
+    """`full` with the shape of `x`, and by default its dtype and device."""
+    x = asarray(x)
+    return full(x.shape, fill_value, x.dtype if dtype is None else dtype, device=device or x.device)
+
+
+def zeros_like(x: Any, /, dtype: Any = None, *, device: Device | None = None) -> Tensor:
+    """Zeros with the shape of `x`, and by default its dtype and device."""
+    return full_like(x, 0, dtype, device=device)
+
+
+def ones_like(x: Any, /, dtype: Any = None, *, device: Device | None = None) -> Tensor:
+    """Ones with the shape of `x`, and by default its dtype and device."""
+    return full_like(x, 1, dtype, device=device)
+
+
+def arange(
+    start: float,
+    /,
+    stop: float | None = None,
+    step: float = 1,
+    dtype: Any = None,
+    *,
+    device: Device | None = None,
+) -> Tensor:
+    """The numbers from `start` up to but without `stop`. One argument is the stop."""
+    if step == 0:
+        raise ValueError(f"arange: a step of 0 never gets from {start} to {stop}.")
+    values = np.arange(start, stop, step) if stop is not None else np.arange(0, start, step)
+    return tensor(values, default_for(values.dtype.kind) if dtype is None else dtype, device=device)
+
+
+def linspace(
+    start: float,
+    stop: float,
+    /,
+    num: int = 50,
+    *,
+    dtype: Any = None,
+    device: Device | None = None,
+    endpoint: bool = True,
+) -> Tensor:
+    """`num` evenly spaced numbers from `start` to `stop`."""
+    values = np.linspace(start, stop, num, endpoint=endpoint)
+    return tensor(values, float32 if dtype is None else dtype, device=device)
+
+
+def eye(
+    n_rows: int,
+    n_cols: int | None = None,
+    /,
+    k: int = 0,
+    dtype: Any = None,
+    *,
+    device: Device | None = None,
+) -> Tensor:
+    """Ones on diagonal `k`, zeros elsewhere."""
+    dtype = float32 if dtype is None else as_dtype(dtype)
+    return adopt(move(np.eye(n_rows, n_cols, k, dtype), as_device(device)))

@@ -1,0 +1,77 @@
+"""The state of the random generator: a seed, and how many draws each stream has made."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nbtensor.arrays.modes import MODE
+from nbtensor.arrays.tensor import Tensor, wrap
+from nbtensor.graph.devices import Device, move
+from nbtensor.graph.dtypes import int64, uint64
+from nbtensor.ops.random import random_key, words
+
+# They are tensors so that compiled code reads and advances them like any other state.
+_seed = np.array(int.from_bytes(os.urandom(8)), uint64)
+_draws = np.zeros((), uint64)
+_SEED, _DRAWS = wrap(_seed), wrap(_draws)
+# Shuffling counts its own draws, so the order of the data does not depend on the model.
+_shuffles = np.zeros((), uint64)
+_lock = threading.Lock()
+
+State = tuple[int, int, int]
+
+
+def get_state() -> State:
+    return int(_seed), int(_draws), int(_shuffles)
+
+
+def set_state(state: State) -> None:
+    with _lock:
+        _seed[...], _draws[...], _shuffles[...] = state
+
+
+@contextmanager
+def preserved() -> Iterator[None]:
+    """Put the generator back as it was after the block."""
+    state = get_state()
+    try:
+        yield
+    finally:
+        set_state(state)
+
+
+def next_key(device: Device) -> Tensor:
+    """The key of a new draw."""
+    if MODE.get().trace:
+        key: Tensor = random_key(_SEED, _DRAWS)
+        _DRAWS[...] = _DRAWS + 1
+        return key.to(device)
+    with _lock:
+        draw = _draws.copy()
+        _draws[...] = draw + 1
+    return wrap(move(random_key(_seed, draw), device))
+
+
+def _shuffle_words(draws: int, count: int) -> NDArray[Any]:
+    with _lock:
+        numbers = np.arange(draws, dtype=uint64) + _shuffles
+        _shuffles[...] = _shuffles + draws
+    wide: NDArray[Any] = words(np, random_key(~_seed, numbers), count).astype(uint64)
+    return wide
+
+
+def permutation(count: int) -> NDArray[np.int64]:
+    """The numbers below `count` in random order, from the shuffling stream."""
+    tagged = _shuffle_words(1, count)[0] << 32 | np.arange(count, dtype=uint64)
+    tagged.sort()
+    return (tagged & 0xFFFFFFFF).view(int64)
+
+
+def choices(count: int, draws: int, each: int) -> NDArray[np.int64]:
+    """(draws, each) numbers below `count`, from the shuffling stream. Each row is one draw."""
+    return (_shuffle_words(draws, each) * count >> 32).view(int64)

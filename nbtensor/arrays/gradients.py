@@ -1,0 +1,227 @@
+"""backward() and grad(): the backward pass, run on tensors."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbtensor.arrays.cell import Cell
+from nbtensor.arrays.creation import asarray, full, zeros
+from nbtensor.arrays.dispatch import pick_node
+from nbtensor.arrays.modes import MODE, Switch, pause
+from nbtensor.arrays.tensor import Tensor, seen_now, symbolic, wrap
+from nbtensor.autodiff.backward import backpropagate
+from nbtensor.graph.devices import Array, array_module
+from nbtensor.graph.errors import CompileError, DTypeError, GradientError, ShapeError
+from nbtensor.graph.node import TINY, Node, make_node
+from nbtensor.graph.op import OUT, Spec
+from nbtensor.ops.sources import variable
+
+
+class _Arrays:
+    """Runs the rules on bare arrays: fastest, but the gradient has no graph."""
+
+    in_place = True
+
+    def recall(self, node: Node, position: int) -> Array:
+        assert node.saved is not None
+        return node.saved[position].array
+
+    def zeros(self, spec: Spec, like: Node) -> Array:
+        return zeros(spec.shape, spec.dtype, device=like.device)._data
+
+
+class _Tensors:
+    """Runs the rules on tensors, so that the gradient is a graph too."""
+
+    in_place = False
+
+    def recall(self, node: Node, position: int) -> Any:
+        source = node if position == OUT else node.inputs[position]
+        array = None if node.saved is None else node.saved[position].array
+        if not source.parts:
+            return self._tensor(source, array)
+        arrays = array or [None] * len(source.parts)
+        return [self._tensor(pick_node(source, part), each) for part, each in enumerate(arrays)]
+
+    def zeros(self, spec: Spec, like: Node) -> Tensor:
+        return zeros(spec.shape, spec.dtype, device=like.device)
+
+    def _tensor(self, node: Node, array: Array | None) -> Tensor:
+        if array is None:
+            return symbolic(node)
+        tensor = wrap(array_module(node.device).asarray(array))
+        tensor._cell.become(node)
+        tensor._cell.shared = True  # the array may still be lent by a tensor that is written later
+        return tensor
+
+
+def attach(x: Tensor) -> None:
+    """Make `x` a leaf whose gradient `backward()` fills in."""
+    if x.dtype.kind != "f":
+        raise DTypeError(
+            f"Only floats have gradients, but this tensor is {x.dtype}. Write its numbers as "
+            "2.0, not 2, or convert it with .astype(nbt.float32)."
+        )
+    if x._data is not None and MODE.get().trace:
+        raise CompileError("it attaches a gradient to a tensor from outside")
+    source = x._node() if x._data is None else None
+    if x._step is not None:
+        # The view gets a cell of its own on the same memory. Neither sees the other's writes.
+        x._cell.share()
+        cell = Cell(x._data)
+        cell.device, cell.shared = x.device, True
+        x._cell, x._step = cell, None
+    x._cell.attached = True
+    x._cell.restart(source)
+
+
+def set_grad(x: Tensor, value: Any) -> None:
+    """x.grad = value. An optimiser takes it for a fresh gradient."""
+    cell = seen_now(x)._cell
+    if value is not None:
+        if not cell.attached or x._step is not None:
+            raise GradientError("This tensor has no gradient to set. Call attach_grad() first.")
+        value = _shaped_like(x, value, "The gradient")
+    cell.grad, cell.fresh = value, value is not None
+
+
+def _shaped_like(x: Tensor, value: Any, what: str) -> Tensor:
+    tensor = asarray(value, x.dtype, device=x.device)
+    if tensor.shape != x.shape:
+        raise ShapeError(
+            f"{what} has shape {tensor.shape} but its tensor has shape {x.shape}. They must match."
+        )
+    return tensor
+
+
+def backward(y: Tensor, head: Any, retain_graph: bool, accumulate: bool) -> None:
+    """Leave the gradient of `y` on every attached tensor that it was computed from."""
+    y = seen_now(y)
+    root = y._node()
+    if not root.tracked or root.op is variable:
+        raise GradientError(
+            f"backward(): this {y.dtype} tensor of shape {y.shape} was not recorded, so there is "
+            "nothing to differentiate. Call x.attach_grad() on the inputs (parameters have it "
+            "already), and compute the result, as floats, inside `with nbt.record():`."
+        )
+    with pause():
+        head = _ones(y) if head is None else _shaped_like(y, head, "The head gradient")
+        found = _trace_back(root, head) if y._data is None else _run_back(root, head, retain_graph)
+        for cell, gradient in found.items():
+            if accumulate and cell.fresh and cell.grad is not None:
+                gradient = cell.grad + gradient
+            cell.grad, cell.fresh = gradient, True
+
+
+def _ones(y: Tensor) -> Tensor:
+    return full(y.shape, 1, y.dtype, device=y.device)
+
+
+def _run_back(root: Node, head: Tensor, retain_graph: bool) -> dict[Cell, Tensor]:
+    notes: dict[int, Array] = {}
+    keep = root.keep
+
+    def note(node: Node, g: Array) -> None:
+        if keep or g.size <= TINY:
+            notes[node.number] = g.copy()
+
+    found: dict[Cell, Tensor] = {}
+    free = not (retain_graph or keep)
+    with np.errstate(divide="ignore", invalid="ignore"):  # the forward pass has warned already
+        for leaf, g, owned in backpropagate(root, head._data, _Arrays(), free=free, visit=note):
+            _collect(found, leaf, wrap(g if owned else g.copy()))
+    root.gradients = notes
+    return found
+
+
+def _trace_back(root: Node, head: Tensor) -> dict[Cell, Tensor]:
+    found: dict[Cell, Tensor] = {}
+    for leaf, g, _ in backpropagate(root, head, _Tensors()):
+        _collect(found, leaf, g.copy())
+    return found
+
+
+def _collect(found: dict[Cell, Tensor], leaf: Node, g: Tensor) -> None:
+    # A tensor that was written to between two of its uses has a leaf for each.
+    if (cell := leaf.attrs["owner"]()) is not None and cell.attached:
+        found[cell] = found[cell] + g if cell in found else g
+
+
+def value_and_grad(
+    function: Callable[..., Any], argnums: int | Sequence[int] = 0
+) -> Callable[..., tuple[Tensor, Any]]:
+    """Like `grad`, but the new function returns the value too: (value, gradient)."""
+    positions = [argnums] if isinstance(argnums, int) else list(argnums)
+
+    @functools.wraps(function)
+    def both(*args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
+        if any(not -len(args) <= position < len(args) for position in positions):
+            raise TypeError(
+                f"grad: argnums is {argnums}, but the call has {len(args)} positional arguments. "
+                "Pass the ones to differentiate by position."
+            )
+        nested = MODE.get().recording
+        arguments = list(args)
+        with Switch(recording=True):
+            leaves = {p % len(args): as_variable(args[p]) for p in positions}
+            for position, (tensor, _) in leaves.items():
+                arguments[position] = tensor
+            y = seen_now(asarray(function(*arguments, **kwargs)))
+        wanted = [leaves[position % len(args)][1] for position in positions]
+        gradients = differentiate(y, _ones(y), wanted)
+        value = y if nested else y.detach()
+        return value, gradients[0] if isinstance(argnums, int) else tuple(gradients)
+
+    return both
+
+
+def grad(function: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
+    """The function that gives the gradient of `function` with respect to its argument `argnums`.
+
+    A result that is not a scalar is summed. No `.grad` changes. The gradient can be differentiated
+    again, as in `grad(grad(f))`. Several `argnums` give a tuple of gradients.
+    """
+    both = value_and_grad(function, argnums)
+
+    @functools.wraps(function)
+    def gradient(*args: Any, **kwargs: Any) -> Any:
+        return both(*args, **kwargs)[1]
+
+    return gradient
+
+
+def as_variable(value: Any) -> tuple[Tensor, Node]:
+    """A copy of `value` to differentiate with respect to, and its node. It keeps its history."""
+    x = seen_now(asarray(value))
+    if x.dtype.kind != "f":
+        raise DTypeError(
+            f"grad: only floats have gradients, but the argument is {x.dtype}. Write 2.0, not 2."
+        )
+    past = (x._node(),) if x._data is None or x._cell.tracked else ()
+    attrs = {"shape": x.shape, "dtype": x.dtype, "name": x._cell.name, "owner": None}
+    node = make_node(variable, past, attrs, device=x.device)
+    node.tracked = True
+    if x._data is None:
+        return symbolic(node), node
+    tensor = wrap(x._data.copy())
+    tensor._cell.become(node)
+    return tensor, node
+
+
+def differentiate(y: Tensor, head: Tensor, leaves: list[Node]) -> list[Tensor]:
+    """The gradient of `y` at each leaf; zeros if it does not depend on one. Frees nothing."""
+    if y.dtype.kind != "f":
+        raise DTypeError(f"grad: the function must return floats, but it returned {y.dtype}.")
+    as_graph = MODE.get().recording or y._data is None
+    start, values = (head, _Tensors()) if as_graph else (head._data, _Arrays())
+    with np.errstate(divide="ignore", invalid="ignore"):
+        found = {
+            leaf: g.copy() if as_graph else wrap(g.copy())
+            for leaf, g, _ in backpropagate(y._node(), start, values, targets=set(leaves))
+        }
+    return [
+        found[leaf] if leaf in found else zeros(leaf.shape, leaf.dtype, device=leaf.device)
+        for leaf in leaves
+    ]

@@ -1,0 +1,125 @@
+"""Bringing the operands of an op to one device and one dtype."""
+
+from typing import Any
+
+import numpy as np
+
+from nbtensor.arrays.tensor import Tensor, symbolic, wrap
+from nbtensor.graph.devices import CPU, Array, Device, array_module, device_of, is_gpu_array, move
+from nbtensor.graph.dtypes import DType, as_dtype, default_for, float32, float64, promote
+from nbtensor.graph.errors import DeviceError, DTypeError
+from nbtensor.graph.node import make_node
+from nbtensor.graph.op import Op
+from nbtensor.graph.sizes import Symbol
+from nbtensor.ops.logic import astype
+from nbtensor.ops.sources import constant
+
+_NUMBER_KINDS = {bool: "b", int: "i", float: "f", Symbol: "i"}
+
+
+class Number(Tensor):
+    """A symbolic Python float, such as a learning rate that may change after compiling.
+
+    Like a Python float it is a float64 among its own kind, and never widens a tensor.
+    """
+
+    __slots__ = ()
+
+    def __bool__(self) -> bool:
+        return self._node().attrs.get("nonzero") or super().__bool__()
+
+
+def harmonise(op: Op, operands: tuple[Any, ...]) -> tuple[list[Any], Device]:
+    """The operands as tensors or NumPy scalars of the dtypes that `op` wants, and their device."""
+    values = [
+        x if isinstance(x, Tensor) or type(x) in _NUMBER_KINDS else _array(x) for x in operands
+    ]
+    device = _common_device(op, values)
+    promoted = range(len(values))[op.promoted]
+    dtype = _common_dtype([values[position] for position in promoted])
+    if op.floating and dtype.kind != "f":
+        dtype = float32
+    return [
+        _convert(value, dtype if position in promoted else _own_dtype(value), device)
+        for position, value in enumerate(values)
+    ], device
+
+
+def constant_node_attrs(value: Any, shape: tuple[Any, ...], dtype: DType) -> dict[str, Any]:
+    return {"shape": shape, "dtype": dtype, "value": value}
+
+
+def symbolic_constant(value: Any, shape: tuple[Any, ...], dtype: DType, device: Device) -> Tensor:
+    """A value that is part of the graph. It broadcasts to `shape`."""
+    return symbolic(
+        make_node(constant, (), constant_node_attrs(value, shape, dtype), device=device)
+    )
+
+
+def _array(value: Any) -> Any:
+    if is_gpu_array(value):
+        return value
+    if isinstance(value, list | tuple):
+        from nbtensor.arrays.creation import holds_tensors, tensor
+
+        if holds_tensors(value):
+            return tensor(value)
+    array = np.asarray(value)
+    if array.dtype.kind == "O":
+        raise DTypeError(
+            f"Expected a tensor, an array or numbers, but got {type(value).__name__} "
+            f"({str(value)[:60]}). Convert it with nbt.tensor(...) to see what is wrong with it."
+        )
+    as_dtype(array.dtype)
+    return array
+
+
+def _common_device(op: Op, values: list[Any]) -> Device:
+    found = {
+        x.device if isinstance(x, Tensor) else device_of(x): None
+        for x in values
+        if (isinstance(x, Tensor) and type(x) is not Number) or len(getattr(x, "shape", ()))
+    }
+    if len(found) > 1:
+        first, second, *_ = found
+        raise DeviceError(
+            f"{op}: one operand is on {first} and another on {second}. Move one first, with "
+            "x.to(device), or nbt.tensor(array, device=...) for an array."
+        )
+    return next(iter(found), CPU)
+
+
+def _common_dtype(values: list[Any]) -> DType:
+    tensors, arrays, numbers = [], [], []
+    for x in values:
+        if type(x) is Number and x.dtype.kind == "f":
+            numbers.append("f")
+        elif isinstance(x, Tensor):
+            tensors.append(x.dtype)
+        elif type(x) in _NUMBER_KINDS:
+            numbers.append(_NUMBER_KINDS[type(x)])
+        else:
+            arrays.append(x.dtype)
+    if not tensors and any(type(x) is Number for x in values):
+        return float64
+    return promote(tensors, arrays, numbers)
+
+
+def _own_dtype(value: Any) -> DType:
+    kind = _NUMBER_KINDS.get(type(value))
+    return as_dtype(value.dtype) if kind is None else default_for(kind)
+
+
+def _convert(value: Any, dtype: DType, device: Device) -> Tensor | Array:
+    if isinstance(value, Tensor):
+        return value if value.dtype == dtype else astype(value, dtype=dtype)
+    if isinstance(value, Symbol):
+        return symbolic_constant(value, (), dtype, device)
+    if type(value) in _NUMBER_KINDS:
+        return dtype.type(value)
+    if not value.ndim:
+        return dtype.type(move(value, CPU))
+    converted = array_module(device).asarray(value, dtype)
+    borrowed = wrap(converted)
+    borrowed._cell.shared = borrowed._cell.borrowed = True
+    return borrowed

@@ -1,0 +1,89 @@
+"""Random tensors. One seed gives the same numbers on every back end, eager or compiled."""
+
+import math
+import operator
+from typing import Any
+
+from nbtensor.arrays import generator
+from nbtensor.arrays.dispatch import apply
+from nbtensor.arrays.generator import preserved as preserved
+from nbtensor.arrays.modes import MODE
+from nbtensor.arrays.tensor import Tensor
+from nbtensor.graph.devices import Device, as_device
+from nbtensor.graph.dtypes import as_dtype, float16, float32, float64, int64
+from nbtensor.graph.errors import CompileError, DTypeError
+from nbtensor.graph.shapes import as_shape, broadcast
+from nbtensor.ops import functions
+from nbtensor.ops import random as ops
+
+
+def seed(seed: int) -> None:
+    """Restart the generator. Any integer will do; it is taken modulo 2**64."""
+    if MODE.get().trace:
+        raise CompileError("it seeds the random generator")
+    generator.set_state((operator.index(seed) % 2**64, 0, 0))
+
+
+def unit(shape: Any, dtype: Any, device: Device | None) -> Tensor:
+    """One draw of numbers in [0, 1)."""
+    dtype = float32 if dtype is None else as_dtype(dtype)
+    if dtype.kind != "f":
+        raise DTypeError(f"These random numbers are floats, not {dtype}. For integers use randint.")
+    attrs = {"shape": as_shape(shape), "dtype": dtype}
+    numbers: Tensor = apply(ops.uniform, (generator.next_key(as_device(device)),), attrs)
+    return numbers
+
+
+def _like(shape: Any, device: Device | None, *parameters: Any) -> tuple[Any, Device | None]:
+    """The shape and device to draw with: by default, those of the parameters."""
+    tensors = [x for x in parameters if isinstance(x, Tensor)]
+    if shape is None:
+        shape = broadcast("random", *(getattr(x, "shape", ()) for x in parameters))
+    return shape, device or (tensors[0].device if tensors else None)
+
+
+def uniform(
+    low: Any = 0.0,
+    high: Any = 1.0,
+    shape: Any = None,
+    dtype: Any = None,
+    *,
+    device: Device | None = None,
+) -> Tensor:
+    """Numbers spread evenly from `low` up to `high`."""
+    shape, device = _like(shape, device, low, high)
+    return unit(shape, dtype, device) * (high - low) + low
+
+
+def normal(
+    loc: Any = 0.0,
+    scale: Any = 1.0,
+    shape: Any = None,
+    dtype: Any = None,
+    *,
+    device: Device | None = None,
+) -> Tensor:
+    """Numbers from a normal distribution with mean `loc` and standard deviation `scale`."""
+    if isinstance(scale, int | float) and not scale >= 0:
+        raise ValueError(f"normal: the scale is {scale}. A standard deviation is 0 or more.")
+    shape, device = _like(shape, device, loc, scale)
+    half = dtype is not None and as_dtype(dtype) == float16  # too coarse to draw the tails with
+    u, v = (unit(shape, float32 if half else dtype, device) for _ in range(2))
+    # Box and Muller: a random radius and a random angle give a normal x coordinate.
+    z: Tensor = functions.sqrt(-2 * functions.log(1 - u)) * functions.cos(2 * math.pi * v)
+    return (z.astype(float16) if half else z) * scale + loc
+
+
+def randint(
+    low: int,
+    high: int | None = None,
+    shape: Any = (),
+    dtype: Any = int64,
+    *,
+    device: Device | None = None,
+) -> Tensor:
+    """Whole numbers from `low` up to but without `high`. One argument is `high`."""
+    low, high = (0, low) if high is None else (low, high)
+    if not 0 < (count := operator.index(high) - operator.index(low)) <= 2**48:
+        raise ValueError(f"randint: got {low} to {high}. Choose a range of 1 to 2**48 numbers.")
+    return ((unit(shape, float64, device) * count).astype(int64) + low).astype(dtype, copy=False)

@@ -1,0 +1,89 @@
+"""Functions that rearrange elements."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from nbtensor.arrays.creation import asarray
+from nbtensor.arrays.dispatch import apply
+from nbtensor.arrays.tensor import Axis, Tensor
+from nbtensor.arrays.views import view
+from nbtensor.graph.errors import ShapeError
+from nbtensor.graph.shapes import as_shape, one_axis, some_axes
+from nbtensor.ops import movement
+
+
+def reshape(x: Any, /, shape: Any) -> Tensor:
+    """The same elements under another shape; one size may be -1. A view if it can be."""
+    x, shape = asarray(x), as_shape(shape, free=True)
+    if -1 in shape:
+        known = math.prod(size for size in shape if size != -1)
+        if shape.count(-1) > 1 or known == 0 or x.size % known != 0:
+            raise ShapeError(
+                f"reshape: shape {x.shape}, with {x.size} elements, cannot become {shape}. Write "
+                "-1 once at most, beside sizes that divide the number of elements."
+            )
+        shape = tuple(x.size // known if size == -1 else size for size in shape)
+    return view(x, movement.reshape, {"shape": shape})
+
+
+def transpose(x: Any, /, axes: Sequence[int] | None = None) -> Tensor:
+    """A view with the axes in this order; by default, reversed."""
+    x = asarray(x)
+    order = tuple(range(x.ndim))[::-1] if axes is None else some_axes("transpose", axes, x.shape)
+    return view(x, movement.transpose, {"axes": order})
+
+
+def broadcast_to(x: Any, /, shape: Any) -> Tensor:
+    """A read-only view, repeated along new axes and along axes of size 1."""
+    return view(asarray(x), movement.broadcast_to, {"shape": as_shape(shape)})
+
+
+def expand_dims(x: Any, /, axis: int | Sequence[int] = 0) -> Tensor:
+    """A view with a new axis of size 1 at each of these places."""
+    x = asarray(x)
+    rank = x.ndim + (len(axis) if isinstance(axis, Sequence) else 1)
+    new, sizes = some_axes("expand_dims", axis, (1,) * rank), iter(x.shape)
+    return reshape(x, [1 if place in new else next(sizes) for place in range(rank)])
+
+
+def squeeze(x: Any, /, axis: Axis = None) -> Tensor:
+    """A view without these axes of size 1; by default, without any."""
+    x = asarray(x)
+    ones = [place for place, size in enumerate(x.shape) if size == 1]
+    gone = ones if axis is None else some_axes("squeeze", axis, x.shape)
+    if not set(gone) <= set(ones):
+        raise ShapeError(
+            f"squeeze: axis {axis} of shape {x.shape} does not have size 1. Choose from {ones}."
+        )
+    return reshape(x, [size for place, size in enumerate(x.shape) if place not in gone])
+
+
+def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> Tensor:
+    """The arrays end to end along an axis that they have. `axis=None` flattens them first."""
+    parts = _some("concat", arrays)
+    if axis is None:
+        parts, axis = [part.reshape(-1) for part in parts], 0
+    joined: Tensor = apply(
+        movement.concat, parts, {"axis": one_axis("concat", axis, parts[0].shape)}
+    )
+    return joined
+
+
+def stack(arrays: Sequence[Any], /, axis: int = 0) -> Tensor:
+    """Arrays of one shape, side by side along a new axis."""
+    parts = _some("stack", arrays)
+    if len(shapes := list(dict.fromkeys(part.shape for part in parts))) > 1:
+        raise ShapeError(
+            f"stack: got shapes {shapes[0]} and {shapes[1]}, but all must be the same. To join "
+            "arrays along an axis that they have, use concat."
+        )
+    shape = expand_dims(parts[0], axis).shape
+    return concat([part.reshape(shape) for part in parts], axis)
+
+
+def _some(name: str, arrays: Sequence[Any]) -> list[Any]:
+    """The arrays as operands. NumPy's stay as they are, so that they widen no tensor."""
+    if not (parts := [a if hasattr(a, "shape") else asarray(a) for a in arrays]):
+        raise ShapeError(f"{name}: the list is empty. Pass at least one array.")
+    return parts
