@@ -33,6 +33,7 @@ class Kind(Enum):
     ELEMENTWISE = "elementwise"
     REDUCTION = "reduction"
     MATMUL = "matmul"
+    CONVOLUTION = "convolution"
     GATHER = "gather"
     MOVEMENT = "movement"
 
