@@ -36,7 +36,9 @@ def binary(op: Op) -> Callable[[Any, Any], Tensor]:
 
 abs = unary(functions.absolute)
 cos = unary(functions.cos)
+erf = unary(functions.erf)
 exp = unary(functions.exp)
+expm1 = unary(functions.expm1)
 isfinite = unary(logic.isfinite)
 isnan = unary(logic.isnan)
 log = unary(functions.log)

@@ -1,7 +1,13 @@
 """Mathematical functions of one number."""
 
+import math
+from collections.abc import Sequence
+
+from nbtensor.graph.devices import Array, ArrayModule
+from nbtensor.graph.dtypes import float32, float64
 from nbtensor.graph.op import OUT, Value
 from nbtensor.ops.elementwise import Elementwise, FloatFunction
+from nbtensor.ops.logic import astype, where
 
 
 class Exp(FloatFunction):
@@ -11,6 +17,15 @@ class Exp(FloatFunction):
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
         return g * out
+
+
+class Expm1(FloatFunction):
+    """exp(x) - 1, accurate for tiny x."""
+
+    reads = ((0,),)
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
+        return g * exp(x)  # out + 1 would round to 0 for very negative x
 
 
 class Log(FloatFunction):
@@ -67,6 +82,62 @@ class Tanh(FloatFunction):
         return g * (1 - out * out)
 
 
+# NumPy has no erf, so it is made of three polynomials. Each starts with its constant term.
+# fmt: off
+# atanh(erf(x)) / x in powers of x**2, for x up to 4: a minimax fit, good to 1e-7.
+_ERF_AS_TANH = (
+    1.12837927, 0.102769056, -0.000191830914, -0.000619784569, 8.76372952e-05, -5.66847061e-06,
+    1.4185195e-07,
+)
+# erf(x) / x in powers of x**2, for x up to 1: Taylor's series.
+_ERF_NEAR = tuple((-1) ** n * 2 / math.pi**0.5 / math.factorial(n) / (2 * n + 1) for n in range(18))
+# (1 - erf(x)) * exp(x**2) in powers of (x - 3) / (x + 3), from 1 to 6: a Chebyshev fit.
+_ERF_FAR = (
+    0.17900115118138893, -0.32623356004299364, 0.24560380171294838, -0.15011593650727997,
+    0.0716658371350695, -0.024392499078426083, 0.0042691387137437885, 0.000707744130456484,
+    -0.0005971023608958391, 4.523227966851488e-05, 6.43594565441935e-05, -1.2369721581455286e-05,
+    -8.654002207479464e-06,
+)
+# fmt: on
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    total = x * coefficients[-1]
+    for coefficient in coefficients[-2:0:-1]:
+        total += coefficient
+        total *= x
+    return total + coefficients[0]
+
+
+def _at_most(x: Value, limit: float) -> Value:
+    return where(x > limit, limit, where(x < -limit, -limit, x))
+
+
+class Erf(FloatFunction):
+    """The error function: twice the area under exp(-t**2) / sqrt(pi) from 0 to x."""
+
+    reads = ((0,),)
+
+    def compute(self, xp: ArrayModule, x: Array) -> Array:
+        if x.dtype != float32:
+            return self.define(x)
+        x = xp.clip(x, -4, 4)  # spares a slow `where`
+        return xp.tanh(x * _polynomial(x * x, _ERF_AS_TANH))
+
+    def define(self, x: Value) -> Value:
+        if x.dtype != float64:
+            near = _at_most(astype(x, dtype=float32), 4)
+            return astype(tanh(near * _polynomial(near * near, _ERF_AS_TANH)), dtype=x.dtype)
+        x = _at_most(x, 6)
+        size, square = absolute(x), x * x
+        far = 1 - exp(-square) * _polynomial((size - 3) / (size + 3), _ERF_FAR)
+        return where(size < 1, x * _polynomial(square, _ERF_NEAR), sign(x) * far)
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
+        x = _at_most(x, 30)  # the slope is 0 by then, and x * x must not overflow
+        return g * (2 / math.pi**0.5) * exp(-x * x)
+
+
 class Absolute(Elementwise):
     """|x|, with gradient 0 at 0."""
 
@@ -86,11 +157,13 @@ class Sign(Elementwise):
 
 
 exp = Exp("exp")
+expm1 = Expm1("expm1")
 log = Log("log")
 log1p = Log1p("log1p")
 sqrt = Sqrt("sqrt")
 sin = Sin("sin")
 cos = Cos("cos")
 tanh = Tanh("tanh")
+erf = Erf("erf")
 absolute = Absolute("abs")
 sign = Sign("sign")

@@ -1,3 +1,4 @@
+import math
 import operator
 
 import numpy as np
@@ -114,6 +115,8 @@ CASES = [
     ),
     *(case("matmul", operator.matmul, None, real(*a), real(*b)) for a, b in MATMUL),
     case("power", lambda x: x**3 + 2**x + x**0, None, real(5)),
+    case("expm1", nbt.expm1, np.expm1, real(3, 5)),
+    case("erf", nbt.erf, lambda x: np.vectorize(math.erf)(x).astype(x.dtype), between(-3, 3, 25)),
     case("negative", operator.neg, None, real(5)),
     case("invert", operator.invert, None, mask(5)),
     case("invert", operator.invert, None, whole(-9, 9, 5)),
