@@ -115,3 +115,32 @@ def test_a_name_stays_text():
     page = Markup(draw(W, name))
     assert page.words[0] == name
     assert "script" not in page.tags
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 3, 1, 2)], ids=["last", "first"])
+def test_a_batch_of_images_is_drawn_as_images_in_either_channel_order(order):
+    batch = np.zeros((100, 16, 16, 3), "uint8")
+    batch[0, :8, :, 0] = batch[1, :, 8:, 2] = 255
+    page = Markup(draw(batch.transpose(order)))
+    assert "The first 64 of 100 images." in page.text
+    assert "black is 0 and white is 255" in page.text
+    sheet = Image.open(io.BytesIO(page.images()[0])).convert("RGB")
+    tile = sheet.width // 16
+    spots = [(0.25, 0.25), (0.25, 0.75), (1.25, 0.25), (1.75, 0.25)]
+    colours = [sheet.getpixel((int(x * tile), int(y * tile))) for x, y in spots]
+    assert colours == [(255, 0, 0), (0, 0, 0), (0, 0, 0), (0, 0, 255)]
+
+
+@pytest.mark.parametrize(
+    "shape", [(64, 3, 32, 32), (2000, 1500, 3), (500, 28, 28), (3, 1, 99, 300)]
+)
+def test_images_of_noise_stay_small(shape):
+    html = draw(np.random.default_rng(0).random(shape, "float32"))
+    assert "Read as" in html
+    assert len(html.encode()) < 150_000
+
+
+def test_a_nan_among_images_is_pointed_out_instead():
+    batch = np.random.default_rng(0).random((100, 1, 8, 8))
+    batch[90, 0, 2, 3] = np.nan
+    assert "1 NaN at [90, 0, 2, 3]" in Markup(draw(batch)).text

@@ -8,6 +8,7 @@ from nbtensor.display import html, numbers, palette
 from nbtensor.display.card import pictures
 from nbtensor.display.card.blocks import Line, Map
 from nbtensor.display.card.digits import Writer, grid
+from nbtensor.display.card.images import Images, contact_sheet
 from nbtensor.display.card.statistics import Histogram, Statistics
 from nbtensor.display.card.summary import Closeup, Overview
 from nbtensor.display.card.tables import index_text, statistics_rows, table
@@ -31,12 +32,16 @@ def overview_html(summary: Overview, colour: str | None, *, compact: bool) -> st
         return _constant(summary, colour)
     if isinstance(summary.picture, Map):
         picture = _map(summary, summary.picture, colour, _COMPACT_MAP if compact else _MAP)
+    elif isinstance(summary.picture, Images):
+        picture = _images(summary.picture)
     else:
         picture = _line(summary, summary.picture, colour, _COMPACT_LINE if compact else _LINE)
     rows = statistics_rows(found, summary.kind, is_gradient=bool(colour), locate=summary.index)
     bars = [_histogram(summary, summary.histogram, colour)] if summary.histogram else []
     closeup = [_closeup(summary.closeup, found, colour)] if summary.closeup else []
     remark = [html.note(text)] if (text := _explain(summary)) else []
+    if isinstance(summary.picture, Images):
+        return html.row(_stack(640, picture, *remark), _stack(200, table(rows), *bars))
     if not compact:
         details = _stack(440, *closeup, html.row(*bars, table(rows), gap=24), *remark)
         return html.row(picture, details, gap=24)
@@ -96,6 +101,19 @@ def _line(summary: Overview, line: Line, colour: str | None, size: tuple[int, in
     image = html.svg_image(svg, *size, "the values in order", f"height:{size[1]}px;max-width:100%")
     ends = (numbers.number(high), numbers.number(low)) if found.finite else ("", "")
     return _with_axes(image, ends, math.prod(summary.shape))
+
+
+def _images(images: Images) -> str:
+    sheet = contact_sheet(images)
+    image = html.png_image(sheet.png, sheet.width, sheet.height, "the images", "max-width:none")
+    if images.total == 1:
+        return image
+    starts = "".join(f"<span>{row * sheet.columns}</span>" for row in range(sheet.rows))
+    return (
+        '<div style="display:flex;gap:5px;align-self:flex-start"><div style="display:flex;'
+        f'flex-direction:column;justify-content:space-around;text-align:right;{_AXIS}">{starts}'
+        f"</div>{image}</div>"
+    )
 
 
 def _with_axes(picture: str, top_and_bottom: tuple[str, str], columns: int) -> str:
@@ -166,7 +184,14 @@ def _explain(summary: Overview) -> str:
     read = " sampled" if summary.sampled else ""
     if summary.kind == "c":
         sentences.append("Drawn by size, |z|.")
-    if isinstance(picture, Line):
+    if isinstance(picture, Images):
+        shown, (black, white) = len(picture.pixels), map(numbers.number, picture.scale)
+        if shown < picture.total:
+            sentences.append(f"The first {shown} of {picture.total:,} images.")
+        sentences.append(f"Read as {picture.axes}; black is {black} and white is {white}.")
+        if picture.step > 1:
+            sentences.append(f"Shown at 1/{picture.step} size.")
+    elif isinstance(picture, Line):
         if picture.run > 1:
             sentences.append(f"The band spans each run of {picture.run:,}{read} values.")
     else:

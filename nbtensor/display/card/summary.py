@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nbtensor.display.card.blocks import Line, Map, shrink_to_line, shrink_to_map
+from nbtensor.display.card.images import Images, find_images
 from nbtensor.display.card.reading import Array, Index, index_of, sample
 from nbtensor.display.card.statistics import Histogram, Statistics, histogram, measure
 
@@ -44,7 +45,7 @@ class Overview:
     kind: str  # NumPy's letter for the dtype
     steps: Index  # between the values read, along each axis
     statistics: Statistics
-    picture: Map | Line
+    picture: Map | Line | Images
     histogram: Histogram | None
     closeup: Closeup | None
 
@@ -65,14 +66,17 @@ def is_numeric(array: Array) -> bool:
     return array.dtype.kind in "biufc"
 
 
-def summarise(array: Array) -> Summary | None:
-    """What the card of a numeric array shows; None if it is empty."""
+def summarise(array: Array, *, images: bool = True) -> Summary | None:
+    """What the card of a numeric array shows; None if it is empty.
+
+    Without `images` it is never taken for pictures, as weights and gradients should not be.
+    """
     if array.size == 0:
         return None
     with np.errstate(all="ignore"):  # the user may have asked NumPy to raise on underflow
         if _fits_as_digits(array.shape):
             return Digits(array.copy(), measure(array))
-        return _overview(array)
+        return _overview(array, images)
 
 
 def is_long_vector(shape: Index) -> bool:
@@ -94,17 +98,20 @@ def _fits_as_digits(shape: Index) -> bool:
     return max(shape) <= _MOST_WRAPPED if is_long_vector(shape) else _fits_as_slices(shape)
 
 
-def _overview(array: Array) -> Overview:
+def _overview(array: Array, images: bool) -> Overview:
     read, steps = sample(array, array.size if array.size <= READ_LIMIT else SAMPLE_SIZE)
     found = measure(read)
-    is_line = is_long_vector(array.shape)
+    picture: Map | Line | Images | None = find_images(array, found) if images else None
+    if picture is None:
+        is_line = is_long_vector(array.shape)
+        picture = shrink_to_line(read) if is_line else shrink_to_map(read, found.largest)
     bad_at = found.first_bad_at
     return Overview(
         shape=array.shape,
         kind=array.dtype.kind,
         steps=steps,
         statistics=found,
-        picture=shrink_to_line(read) if is_line else shrink_to_map(read, found.largest),
+        picture=picture,
         histogram=histogram(read, found) if found.low < found.high else None,
         closeup=None if bad_at is None else _closeup(array, _index(bad_at, array.shape, steps)),
     )
