@@ -1,0 +1,57 @@
+"""A graph in Graphviz's DOT language."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from nbtensor.display import palette
+from nbtensor.display.graph.outline import Box, Frame, Outline, Role
+
+Member = tuple[str, Frame | None, dict[str, str]]  # a DOT node's name, frame and attributes
+
+
+def graph_dot(outline: Outline) -> str:
+    """DOT source with all the picture's words, for Graphviz's own tools to draw."""
+    import graphviz
+
+    def label(*lines: str) -> str:
+        # DOT reads a backslash as an escape, `&` as an entity and `<...>` as markup.
+        escaped = (line.replace("\\", "\\\\").replace("&", "&amp;") for line in lines if line)
+        return str(graphviz.nohtml("\\n".join(escaped)))
+
+    def node(box: Box) -> dict[str, str]:
+        found = {"value": box.value, "gradient": box.gradient}
+        lines = [f"{what} {panel.text}" for what, panel in found.items() if panel]
+        name = "" if box.role is Role.LEAF else box.name
+        look = {"label": label(name, box.title, *box.remarks, box.device, *lines)}
+        if any(panel and panel.alarm for panel in found.values()):
+            look["color"] = palette.ALARM
+        return {**look, "penwidth": "1.5"} if box.role is Role.LEAF else look
+
+    font = {"fontname": "monospace", "fontsize": "11", "color": palette.GREY}
+    graph = graphviz.Digraph(
+        graph_attr={"rankdir": "LR", "labeljust": "l", "style": "rounded", **font},
+        node_attr={"shape": "box", "style": "rounded", **font},
+        edge_attr={"arrowsize": "0.7", **font},
+    )
+    names = {box: f"n{place}" for place, box in enumerate(outline.boxes)}
+    members = [(name, box.frame, node(box)) for box, name in names.items()]
+    add_members(graph, members, lambda frame: {"label": label(frame.name, frame.remark)})
+    for link in outline.links:
+        graph.edge(names[link.source], names[link.target], label(link.label) or None)
+    return str(graph.source)
+
+
+def add_members(
+    graph: Any, members: Iterable[Member], describe: Callable[[Frame], dict[str, str]]
+) -> dict[str, Frame]:
+    """Add nodes to a `graphviz.Digraph`, each in the clusters of its frames; those are returned."""
+    clusters: dict[Frame | None, Any] = {None: graph}
+    for name, frame, attributes in members:
+        for each in frame.lineage if frame else ():
+            if each not in clusters:
+                clusters[each] = type(graph)(f"cluster{len(clusters)}", graph_attr=describe(each))
+        clusters[frame].node(name, **attributes)
+    frames = [frame for frame in clusters if frame]
+    for frame in sorted(frames, key=lambda frame: -len(frame.lineage)):  # a parent takes a copy
+        clusters[frame.parent].subgraph(clusters[frame])
+    return {clusters[frame].name: frame for frame in frames}

@@ -1,0 +1,150 @@
+"""Asking Graphviz where things go. It is given sizes and no text, so fonts play no part."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nbtensor.display.graph.boxes import box_size
+from nbtensor.display.graph.dot import Member, add_members
+from nbtensor.display.graph.outline import Box, Frame, Link
+from nbtensor.display.graph.routes import LINE, Point, Route, direct, rising, to_the_sides
+from nbtensor.display.graph.scene import Rect, text_width
+from nbtensor.display.graph.stacks import Stack, find_stacks, label_width
+
+_INCH = 72
+_TABLE = 'TABLE BORDER="0" CELLPADDING="0" CELLSPACING="0"'
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Places in pixels from the top left."""
+
+    width: float
+    height: float
+    boxes: dict[Box, Rect]
+    frames: dict[Frame, Rect]
+    routes: list[Route]
+    entry: Point | None  # where the links from a box that is not among `boxes` begin
+
+
+def lay_out(boxes: Sequence[Box], links: Sequence[Link], *, downward: bool = False) -> Layout:
+    """Place `boxes`, and the `links` into them, from left to right or downward."""
+    import pygraphviz
+
+    stacks = [Stack(box) for box in boxes] if downward else find_stacks(boxes, links)
+    names = {stack.top: f"n{place}" for place, stack in enumerate(stacks)}
+    hung = [link for stack in stacks for link in stack.hung]
+    links = [link for link in links if link.target in names and link not in hung]
+    source, frames = _source(stacks, names, links, downward)
+    found = json.loads(pygraphviz.AGraph(string=source).draw(format="json0", prog="dot"))
+    objects = {each["name"]: each for each in found["objects"]}
+    left, bottom, right, top = map(float, found["bb"].split(","))
+
+    def point(text: str) -> Point:
+        x, y = text.split(",")[-2:]
+        return round(float(x) - left), round(top - float(y))
+
+    def around(text: str, width: float, height: float) -> Rect:
+        x, y = point(text)
+        return Rect(x - width / 2, y - height / 2, width, height)
+
+    def bounds(text: str) -> Rect:
+        x0, y0, x1, y1 = (round(float(n)) for n in text.split(","))
+        return Rect(x0 - round(left), round(top) - y1, x1 - x0, y1 - y0)
+
+    places: dict[Box, Rect] = {}
+    for stack in stacks:
+        places |= stack.places(around(objects[names[stack.top]]["pos"], *stack.size))
+    entry = point(objects["entry"]["pos"]) if "entry" in objects else None
+    routes = [rising(link, places) for link in hung]
+    for edge in found.get("edges", []):
+        link = links[int(edge["id"])]
+        tip, *curve = map(point, edge["pos"].split())
+        label = (
+            around(edge["lp"], label_width(link), LINE)
+            if link.label and link.source in names
+            else None
+        )
+        route = Route(link, curve, tip, label)
+        if not downward:
+            route = to_the_sides(route, places, entry)
+            route = direct(route, places) or route
+        routes.append(route)
+    return Layout(
+        width=round(right - left),
+        height=round(top - bottom),
+        boxes=places,
+        frames={frame: bounds(objects[name]["bb"]) for name, frame in frames.items()},
+        routes=routes,
+        entry=entry,
+    )
+
+
+def _source(
+    stacks: list[Stack], names: dict[Box, str], links: Sequence[Link], downward: bool
+) -> tuple[str, dict[str, Frame]]:
+    import graphviz
+
+    labelled = any(link.label for link in links)
+    graph = graphviz.Digraph(
+        graph_attr={
+            "rankdir": "TB" if downward else "LR",
+            "ranksep": f"{(26 if downward else 14 if labelled else 40) / _INCH:.3f}",
+            "nodesep": f"{22 / _INCH:.3f}",
+            "newrank": "true",
+            "labeljust": "l",
+            "nslimit": "20",  # a bound on the search for straight links
+        },
+        node_attr={"shape": "plain"},
+        edge_attr={"arrowsize": "0.6"},
+    )
+    members: list[Member] = [(names[s.top], s.top.frame, {"label": _shape(s)}) for s in stacks]
+    if entering := [link for link in links if link.source not in names]:
+        ends = [link.target for link in entering]
+        frame = _shared_frame(ends if len(ends) > 1 else [entering[0].source, *ends])
+        members.append(("entry", frame, {"label": _room(1, 1)}))
+    captioned = {box.frame for box in names if box.name and box.function}
+
+    def describe(frame: Frame) -> dict[str, str]:
+        width = text_width(frame.name) + text_width(frame.remark, 11, sans=True) + 12
+        return {"label": _room(width, 2 * LINE if frame in captioned else LINE), "margin": "10"}
+
+    frames = add_members(graph, members, describe)
+    if entering:
+        graph.body.append("{rank=min entry}")
+    into, out_of = Counter(k.target for k in links), Counter(k.source for k in links)
+    for place, link in enumerate(links):
+        # The links of an unbranched run are the first to be kept short and straight.
+        weight = 1 if into[link.target] > 1 else 2 if out_of[link.source] > 1 else 4
+        look = {"id": str(place), "weight": str(weight)}
+        if link.label and link.source in names:
+            look["label"] = _room(label_width(link), LINE)
+        elif labelled and not downward:
+            look["label"] = _room(16, 1)  # the gap between ranks alone would not hold an arrow
+        if not downward:
+            look |= {"tailport": "top:e", "headport": "top:w"}
+        graph.edge(names.get(link.source, "entry"), names[link.target], **look)
+    return graph.source, frames
+
+
+def _shared_frame(boxes: list[Box]) -> Frame | None:
+    lineages = [box.frame.lineage if box.frame else () for box in boxes]
+    shared = [level[0] for level in zip(*lineages, strict=False) if len(set(level)) == 1]
+    return shared[-1] if shared else None
+
+
+def _shape(stack: Stack) -> str:
+    """A label as large as the stack. Links meet it level with the top box."""
+    (width, height), top = stack.size, box_size(stack.top)[1]
+    return _room(width, top, height - top) if stack.hung else _room(width, top)
+
+
+def _room(width: int, *heights: int) -> str:
+    """A label that is empty but takes up this much space. Its first row is the port `top`."""
+    ports = [' PORT="top"', ""]
+    rows = "".join(
+        f'<TR><TD FIXEDSIZE="TRUE" WIDTH="{width}" HEIGHT="{height}"{port}></TD></TR>'
+        for height, port in zip(heights, ports, strict=False)
+    )
+    return f"<<{_TABLE}>{rows}</TABLE>>"

@@ -1,0 +1,44 @@
+"""A graph as a listing, one line a box. The same graph always gives the same text."""
+
+import itertools
+from collections import Counter
+
+from nbtensor.display.graph.outline import Box, Outline, Role
+
+
+def heading(outline: Outline) -> str:
+    return " = ".join(part for part in (outline.name, outline.formula) if part) or "a result"
+
+
+def graph_text(outline: Outline) -> str:
+    counter = itertools.count(1)
+    names = [box.name or f"%{next(counter)}" for box in outline.boxes]
+    seen: Counter[str] = Counter()
+    for place, name in enumerate(names):  # a tensor that was written to has had several values
+        names[place] += "′" * seen[name]
+        seen[name] += 1
+    rows = [_row(box, name, names) for box, name in zip(outline.boxes, names, strict=True)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join(
+            text.ljust(min(width, 44)) for text, width in zip(row, widths, strict=True) if width
+        )
+        for row in rows
+    ]
+    first = f"Graph of {heading(outline)} ({outline.count})"
+    return "\n".join([first, *(f"  {line}".rstrip() for line in lines), *outline.notes])
+
+
+def _row(box: Box, name: str, names: list[str]) -> tuple[str, ...]:
+    if box.role in (Role.LEAF, Role.EARLIER):
+        definition = name if box.name else f"{name} = {box.title}"
+    else:
+        arguments = (names[each] if isinstance(each, int) else each for each in box.arguments)
+        definition = f"{name} = {box.function}({', '.join(arguments)})"
+    return (
+        definition,
+        box.shape,
+        f"in {'/'.join(frame.name for frame in box.frame.lineage)}" if box.frame else "",
+        f"value {box.value.text}" if box.value else "",
+        f"gradient {box.gradient.text}" if box.gradient else "",
+    )
