@@ -1,0 +1,114 @@
+"""Where a value falls along an axis, and which round values to label."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from nbtensor.display import numbers
+from nbtensor.display.dashboard.series import LARGEST
+
+Ticks = tuple[tuple[float, str], ...]
+
+
+@dataclass(frozen=True)
+class Axis:
+    low: float
+    high: float
+    ticks: Ticks = ()
+    log: bool = False
+
+    def place(self, values: ArrayLike) -> NDArray[Any]:
+        """0 at `low` and 1 at `high`. What lies beyond stays at the edge; NaN stays NaN."""
+        inside = np.clip(np.asarray(values, np.float64), self.low, self.high)
+        low, high = self.low, self.high
+        if self.log:
+            inside, low, high = np.log10(inside), math.log10(low), math.log10(high)
+        return np.asarray((inside - low) / (high - low))
+
+    def named(self, prefix: str) -> "Axis":
+        """The same axis with `prefix` before its first label, which spares it a title."""
+        first = tuple((value, prefix + label) for value, label in self.ticks[:1])
+        return replace(self, ticks=first + self.ticks[1:])
+
+
+def linear(low: float, high: float, most: int, *, margin: float = 0.0) -> Axis:
+    """An axis over `low` to `high` and a `margin` of that range, with at most `most` labels."""
+    if low > high:  # no finite value yet
+        return Axis(0, 1)
+    low, high = (min(max(end, -LARGEST), LARGEST) for end in (low, high))
+    size = max(abs(low), abs(high))
+    if high - low <= max(size * 1e-9, 1 / LARGEST):
+        spread = size / 10 if size > 1 / LARGEST else 1
+        low, high = low - spread, high + spread
+    low, high = low - margin * (high - low), high + margin * (high - low)
+    gap, values = _round_values(low, high, most)
+    return Axis(low, high, tuple((value, _label(value, gap)) for value in values))
+
+
+def shares(low: float, high: float, most: int) -> Axis:
+    """An axis of percentages, for values from 0 to 1."""
+    if low > high:
+        return Axis(0, 1)
+    low, high = max(0, math.ceil(low * 10 - 1) / 10), min(1, math.floor(high * 10 + 1) / 10)
+    _, values = _round_values(low, high, most)
+    return Axis(low, high, tuple((value, f"{100 * value:g}%") for value in values))
+
+
+def logarithmic(low: float, high: float, most: int) -> Axis:
+    """An axis over positive values that span more than a decade."""
+    bottom, top = math.log10(max(low, 1 / LARGEST)), math.log10(max(high, 10 / LARGEST))
+    margin = min(0.04 * (top - bottom), 1)
+    bottom, top = bottom - margin, top + margin
+    _, powers = _round_values(bottom, top, most, least_gap=1)
+    values = [10.0**power for power in powers]
+    if len(values) <= 2:
+        finer = [m * 10.0**p for p in range(math.floor(bottom), math.ceil(top)) for m in (1, 3)]
+        finer = [value for value in finer if bottom <= math.log10(value) <= top]
+        values = finer if len(finer) <= most else values
+    ticks = tuple((value, _label(value, value)) for value in values)
+    return Axis(10**bottom, 10**top, ticks, log=True)
+
+
+def steps(last: int, most: int) -> Axis:
+    """An axis from step 0 to step `last`."""
+    last = max(last, 1)
+    _, values = _round_values(0, last, most, least_gap=1)
+    unit, suffix = (1e6, "M") if last >= 2e6 else (1e3, "k") if last >= 1e5 else (1, "")
+    ticks = tuple((value, f"{value / unit:,g}{suffix}" if value else "0") for value in values)
+    return Axis(0, last, ticks).named("step ")
+
+
+def room_for(step: int) -> int:
+    """A round end for an axis of unknown length, so that the curve grows and seldom rescales."""
+    power = 10 ** (len(str(max(step, 10))) - 2)
+    ends = (int(m * power) for m in (10, 15, 20, 30, 40, 50, 60, 80, 100))
+    return next(end for end in ends if end >= step)
+
+
+def _round_values(
+    low: float, high: float, most: int, least_gap: float = 0
+) -> tuple[float, list[float]]:
+    """The finest gap of 1, 2 or 5 times a power of ten that fits, and its multiples in range."""
+    power = 10.0 ** math.floor(math.log10(max((high - low) / most, least_gap)))
+    for gap in (m * power for m in (1, 2, 5, 10, 20)):
+        multiples = range(math.ceil(low / gap - 1e-9), math.floor(high / gap + 1e-9) + 1)
+        if len(multiples) <= most:
+            break
+    return gap, [k * gap for k in multiples]
+
+
+def _label(value: float, gap: float) -> str:
+    """`value` with the digits that tell it from a neighbour `gap` away."""
+    if value == 0:
+        return "0"
+    last_digit = math.floor(math.log10(gap) + 1e-9)
+    first_digit = math.floor(math.log10(abs(value)) + 1e-9)
+    if last_digit >= 5 or (first_digit < -3 and last_digit < -3):
+        mantissa, _, exponent = f"{value:.{first_digit - last_digit}e}".partition("e")
+        text = f"{mantissa}e{int(exponent)}"
+    else:
+        text = f"{value:,.{max(0, -last_digit)}f}"
+    return text.replace("-", numbers.MINUS)

@@ -1,0 +1,159 @@
+"""A chart of fixed height and any width: marks in an SVG image, words in HTML over it."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from nbtensor.display import html, palette
+from nbtensor.display.dashboard.axes import Axis
+
+INK = "currentColor"
+
+# An image cannot inherit the text colour, but it is told the page's colour scheme. Where it is told
+# wrongly, each of these inks still reads on the other background.
+_STYLE = (
+    "<style>svg{color:#454A52}@media(prefers-color-scheme:dark){svg{color:#B8BDC6}}"
+    "path{vector-effect:non-scaling-stroke;stroke-linejoin:round;stroke-linecap:round}</style>"
+)
+_WIDTH = 1000  # of the drawing, which is stretched to fit
+_INSET_X, _INSET_Y = 14, 5  # so that a mark on the edge is whole
+_AXIS_HEIGHT = 16
+_DIGIT = 6  # pixels, in an axis label
+_TICK = f"opacity:{palette.MUTED}"
+
+
+class Chart:
+    """Takes values along the axes `x` and `y`. Marks at a NaN are left out.
+
+    `height` includes the labels of `x`, if it has any. `right` is room for labels past the end.
+    """
+
+    def __init__(self, x: Axis, y: Axis, height: int, *, left: int = 30, right: int = 0) -> None:
+        self.x, self.y, self.height, self.right = x, y, height, right
+        self.left = max([left, *(_DIGIT * len(label) + 4 for _, label in y.ticks)])
+        self.floor = height - (_AXIS_HEIGHT if x.ticks else 0)
+        self._stretched: list[str] = []
+        self._shapes: list[str] = []
+        self._words: list[str] = []
+
+    def across(self, values: ArrayLike) -> NDArray[Any]:
+        return _INSET_X + self.x.place(values) * (_WIDTH - 2 * _INSET_X)
+
+    def down(self, values: ArrayLike) -> NDArray[Any]:
+        """Pixels from the top."""
+        return _INSET_Y + (1 - self.y.place(values)) * (self.floor - 2 * _INSET_Y)
+
+    def frame(self, *, grid: bool = True) -> None:
+        """Grid lines, the line under the chart, and the labels of both axes."""
+        tops = self.down([value for value, _ in self.y.ticks]).round() + 0.5
+        if grid:
+            rules = "".join(f"M{_INSET_X} {top}H{_WIDTH - _INSET_X}" for top in tops)
+            self._stroke(rules, palette.DIVIDER, 1)
+        for top, (_, label) in zip(tops, self.y.ticks, strict=True):
+            self._word(label, f"top:{top - 8:.0f}px;right:100%;{_TICK}")
+
+        lefts = self.across([value for value, _ in self.x.ticks])
+        if grid and self.x.ticks:
+            base = self.floor - _INSET_Y + 0.5
+            marks = "".join(f"M{left:.0f} {base}v3" for left in lefts)
+            colour = palette.translucent(palette.GREY, 0.55)
+            self._stroke(f"M{_INSET_X} {base}H{_WIDTH - _INSET_X}{marks}", colour, 1)
+        for left, (_, label) in zip(lefts, self.x.ticks, strict=True):
+            # The last label may not hang out of the panel.
+            at_edge = left > 0.96 * _WIDTH and not self.right and len(label) > 2
+            where = "right:0" if at_edge else _centred(left)
+            self._word(label, f"top:{self.floor}px;{where};{_TICK}")
+
+    def line(self, x: ArrayLike, y: ArrayLike, colour: str, width: float) -> None:
+        # `h0` makes a dot of a point that stands alone between gaps.
+        parts = [f"M{_pairs(part)}h0" for part in _unbroken(self.across(x), self.down(y))]
+        self._stroke("".join(parts), colour, width)
+
+    def band(self, x: ArrayLike, low: ArrayLike, high: ArrayLike, colour: str) -> None:
+        parts = _unbroken(self.across(x), self.down(low), self.down(high))
+        path = "".join(f"M{_pairs(part[:, :2])} {_pairs(part[::-1, ::2])}z" for part in parts)
+        # The outline keeps a spike visible when it is narrower than a pixel.
+        self._stretched.append(f'<path d="{path}" fill="{colour}" stroke="{colour}"/>')
+
+    def dots(self, x: ArrayLike, y: ArrayLike, colour: str, size: float) -> None:
+        points = _known(self.across(x), self.down(y))
+        self._stroke(_each("M%.0f %.1fh0", points), colour, size)
+
+    def diamonds(self, x: ArrayLike, y: ArrayLike, radius: float) -> None:
+        points = _known(self.across(x) / 10, self.down(y))
+        name, r = f"d{len(self._shapes)}", radius
+        self._shapes.append(
+            f'<defs><path id="{name}" d="M-{r} 0L0-{r} {r} 0 0 {r}z" fill="{INK}"/></defs>'
+            + _each(f'<use href="#{name}" x="%.1f%%" y="%.1f"/>', points)
+        )
+
+    def boxes(
+        self, x0: ArrayLike, y0: ArrayLike, x1: ArrayLike, y1: ArrayLike, colour: str
+    ) -> None:
+        left, top = self.across(x0), self.down(y0)
+        corners = _known(left, top, self.across(x1), self.down(y1), left)
+        path = _each("M%.1f %.1fH%.1fV%.1fH%.1fz", corners)
+        self._stretched.append(f'<path d="{path}" fill="{colour}"/>')
+
+    def rules(self, x: ArrayLike, colour: str, length: float | None = None) -> None:
+        """Lines down from the top, all the way unless they have a `length`."""
+        length = length or self.floor - 2 * _INSET_Y
+        self._stroke(_each(f"M%.0f {_INSET_Y}v{length}", _known(self.across(x))), colour, 1.5)
+
+    def label(self, text: str, x: float, top: float, side: str, style: str = "") -> None:
+        """Words "before", "after" or "on" `x`, with their middle `top` pixels down."""
+        left = float(self.across(x))
+        where = {
+            "after": f"left:{left / 10:.1f}%;margin-left:8px",
+            "before": f"right:{100 - left / 10:.1f}%;margin-right:6px",
+            "on": _centred(left),
+        }[side]
+        self._word(text, f"top:{top - 8:.0f}px;{where};{style}".rstrip(";"))
+
+    def markup(self, alt_text: str) -> str:
+        svg = (
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="100%" height="100%">{_STYLE}'
+            f'<svg viewBox="0 0 {_WIDTH} {self.floor}" preserveAspectRatio="none">'
+            f"{''.join(self._stretched)}</svg>{''.join(self._shapes)}</svg>"
+        )
+        image = html.svg_image(svg, 400, self.floor, alt_text, f"width:100%;height:{self.floor}px")
+        return (
+            f'<div style="position:relative;height:{self.height}px;white-space:nowrap;{html.MONO};'
+            f'font-size:10px;margin:0 {self.right}px 0 {self.left}px">'
+            f"{image}{''.join(self._words)}</div>"
+        )
+
+    def _stroke(self, path: str, colour: str, width: float) -> None:
+        if path:
+            self._stretched.append(
+                f'<path d="{path}" fill="none" stroke="{colour}" stroke-width="{width:g}"/>'
+            )
+
+    def _word(self, text: str, style: str) -> None:
+        self._words.append(f'<span style="position:absolute;{style}">{html.escape(text)}</span>')
+
+
+def _centred(left: float) -> str:
+    # The sanitizer drops `transform`, so the words are centred in a box wider than they are.
+    return f"left:{left / 10:.1f}%;width:240px;margin-left:-120px;text-align:center"
+
+
+def _known(*columns: NDArray[Any]) -> NDArray[Any]:
+    rows = np.column_stack(np.broadcast_arrays(*columns))
+    return rows[~np.isnan(rows).any(axis=1)]
+
+
+def _unbroken(*columns: NDArray[Any]) -> list[NDArray[Any]]:
+    """The stretches of rows between those that hold a NaN."""
+    rows = np.column_stack(columns)
+    known = np.concatenate([[False], ~np.isnan(rows).any(axis=1), [False]])
+    return [rows[start:stop] for start, stop in np.flatnonzero(np.diff(known)).reshape(-1, 2)]
+
+
+def _each(template: str, rows: NDArray[Any]) -> str:
+    return template * len(rows) % tuple(rows.ravel().tolist())
+
+
+def _pairs(rows: NDArray[Any]) -> str:
+    return _each("%.0f %.1f ", rows).rstrip()

@@ -1,0 +1,41 @@
+"""The JavaScript and CSS of the widgets."""
+
+import re
+from functools import cache
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parent.parent
+# A wheel holds the files inside the package; a checkout has them beside it.
+FOLDERS = (_PACKAGE / "_static", _PACKAGE.parent / "widgets")
+
+_IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w.-]+)";\n', re.MULTILINE)
+_EXPORT = re.compile(r"^export \{[^}]*\};\n", re.MULTILINE)
+
+
+def read(name: str) -> str:
+    """The text of one file."""
+    for folder in FOLDERS:
+        if (folder / name).is_file():
+            return (folder / name).read_text(encoding="utf-8")
+    raise FileNotFoundError(
+        f"{name} is in neither {FOLDERS[0]} nor {FOLDERS[1]}. Install nbtensor again."
+    )
+
+
+@cache
+def module(name: str) -> str:
+    """An ES module joined with those it imports, because anywidget takes a single string.
+
+    Modules write `import { a } from "./b.js";` and `export { a };`, and end up in one scope.
+    """
+    sources: dict[str, str] = {}
+
+    def add(name: str) -> None:
+        if name not in sources:
+            source = read(name)
+            for imported in _IMPORT.findall(source):
+                add(imported)
+            sources[name] = _EXPORT.sub("", _IMPORT.sub("", source))
+
+    add(name)
+    return "\n".join(sources.values())

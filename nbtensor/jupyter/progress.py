@@ -1,0 +1,38 @@
+"""A board as one line on a terminal."""
+
+import sys
+
+from nbtensor.display import numbers
+from nbtensor.display.dashboard.board import Board, reading
+
+
+class ProgressBar:
+    """Shows the steps, the speed, the time left and the latest values, on standard error."""
+
+    def __init__(self, board: Board) -> None:
+        self._board = board
+
+    def open(self) -> None:
+        from tqdm import tqdm
+
+        self._bar = tqdm(
+            desc="Training",
+            total=self._board.total_steps,
+            unit=" steps",
+            file=sys.stderr,
+            dynamic_ncols=True,
+            mininterval=0,  # the caller sets the rate
+            miniters=0,
+        )
+
+    def show(self) -> None:
+        board = self._board
+        words = [f"{name}={reading(name, s)}" for name, s in board.series.items() if s.count]
+        if board.status in ("interrupted", "failed"):
+            words.insert(0, board.status)
+        self._bar.set_postfix_str(", ".join(words).replace(numbers.MINUS, "-"), refresh=False)
+        self._bar.update(board.steps - self._bar.n)
+
+    def close(self) -> None:
+        self.show()
+        self._bar.close()
