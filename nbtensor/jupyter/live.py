@@ -137,11 +137,12 @@ class LivePlot:
             # If this thread and the loop's both set a timer, the later one stands.
             if not self._open or not self._screen or self._timer is not threading.current_thread():
                 return
-            began, noted = time.monotonic(), self._noted()
-            self._board.seconds = began - self._began
+            # Waiting for the interpreter's lock costs the loop nothing, so count processor time.
+            began, noted = time.thread_time(), self._noted()
+            self._board.seconds = time.monotonic() - self._began
             self._board.speed = self._clock.speed(self._step)
             self._draw(self._screen.show)
-            self._clock.drew(began)
+            self._clock.drew(time.thread_time() - began)
             self._timer = None
             if self._noted() > noted and self._timer is None:  # logged while this was drawn
                 self._schedule()

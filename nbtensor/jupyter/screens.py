@@ -44,10 +44,10 @@ class FrameClock:
         self._costs = deque([0.0], maxlen=3)
         self._marks: deque[tuple[float, int]] = deque()
 
-    def drew(self, since: float, *, busy: float = 1.0) -> None:
-        """Note a frame begun at `since`, in a run that works for the share `busy` of its time."""
+    def drew(self, cost: float, *, busy: float = 1.0) -> None:
+        """Note a frame of `cost` seconds, in a run that works for the share `busy` of its time."""
         now = time.monotonic()
-        self._costs.append(now - since)
+        self._costs.append(cost)
         # The least of a few, so that one hiccup does not freeze the picture.
         self.due = now + max(FRAME_SECONDS, min(self._costs) * busy / DRAWING_SHARE)
 

@@ -41,7 +41,8 @@ class RunWatcher:
             self._draw(run, self._screen.show)
             # A paced run waits most of the time, and drawing meanwhile costs it nothing.
             since, seconds = self._last_frame
-            self._clock.drew(now, busy=min(1, (run.seconds - seconds) / (now - since)))
+            busy = min(1, (run.seconds - seconds) / (now - since))
+            self._clock.drew(time.monotonic() - now, busy=busy)
             self._last_frame = time.monotonic(), run.seconds
 
     def finish(self, run: Run) -> None:

@@ -92,7 +92,7 @@ def _matrix(confusion: Confusion) -> Chart:
         left=12,
     )
     chart.frame(grid=False)
-    rows, columns = np.indices(counts.shape)
+    rows, columns = np.divmod(np.arange(counts.size).reshape(counts.shape), side)
     # Shading by the share of a row keeps a rare class as readable as a common one.
     shades = np.ceil(_SHADES * np.sqrt(counts / counts.sum(axis=1, keepdims=True).clip(1)))
     if with_counts:
