@@ -3,4 +3,9 @@
 # `Tensor`'s methods and the modules that implement them need each other, so the class comes first.
 from nbtensor.arrays.tensor import Tensor
 
+# isort: split
+from nbtensor.arrays import shortcuts
+
+shortcuts.install()
+
 __all__ = ["Tensor"]

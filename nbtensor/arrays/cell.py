@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from nbtensor.graph.devices import CPU, Array, Device
+from nbtensor.graph.devices import CPU, Array, Device, array_module
 from nbtensor.graph.node import TINY, Node, Saved, make_node
 from nbtensor.ops.movement import View
 from nbtensor.ops.sources import input_, variable
@@ -15,11 +15,11 @@ if TYPE_CHECKING:
 
 
 class Cell:
-    """The buffer never moves. A write changes it in place and gives the cell a new node."""
+    """The buffer never moves. A write changes it in place and gives the cell a new node.
 
-    device: Device = CPU
-    node: Node | None = None  # None: nothing recorded led to the present value
-    tracked = False  # a gradient can flow back from the present value
+    The graph borrows from the buffer and copies nothing. Whoever writes calls the loans in first.
+    """
+
     shared = False  # something outside may write to the buffer unseen
     borrowed = False  # an array that was passed to one op as it was
     name: str | None = None
@@ -28,20 +28,23 @@ class Cell:
     grad: Tensor | None = None
     fresh = False  # no optimiser has used `grad` yet
 
-    _loans: list[weakref.ref[Saved]] | None = None
+    _loans: dict[Step | None, weakref.ref[Saved]] | None = None  # by view; None is the whole
     _tidy_at = 16
 
     def __init__(self, buffer: Array | None) -> None:
         self.buffer = buffer  # None for a symbolic value, which is only a node
+        self.device: Device = CPU
+        self.node: Node | None = None  # None: nothing recorded led to the present value
+        self.tracked = False  # a gradient can flow back from the present value
 
     def current(self) -> Node:
         """The node of the present value. A value with no past gets a leaf."""
         if self.node is None:
             buffer: Array = self.buffer
-            shape, dtype = buffer.shape, buffer.dtype
+            shape, dtype, attached = buffer.shape, buffer.dtype, self.attached
             attrs = {"shape": shape, "dtype": dtype, "name": self.name, "owner": weakref.ref(self)}
-            node = Node(variable if self.attached else input_, (), attrs, shape, dtype, self.device)
-            node.tracked = self.attached
+            node = Node(variable if attached else input_, (), attrs, shape, dtype, self.device)
+            node.tracked = attached
             if buffer.size <= TINY:
                 node.value = buffer.copy()
             self.node = node
@@ -54,6 +57,7 @@ class Cell:
 
     def restart(self, source: Node | None = None) -> None:
         """Forget the past. A symbolic value must still say where it comes from: `source`."""
+        self._part_with_node()
         if source is not None and self.attached:
             spec = {"shape": source.shape, "dtype": source.dtype}
             attrs = {**spec, "name": self.name, "owner": weakref.ref(self)}
@@ -61,27 +65,53 @@ class Cell:
             source.tracked = True
         self.become(source)
 
-    def lend(self, array: Array) -> Saved:
-        """Let the graph keep `array`, a part of the buffer, without copying it unless it must."""
+    def lend(self, array: Array, step: Step | None = None) -> Saved:
+        """Let the graph keep `array`, which is the buffer as seen through `step`."""
         if self.shared:
-            return Saved(array.copy())
-        saved = Saved(array)
+            saved = Saved(array)
+            self._copy_out({step: saved})
+            return saved
         loans = self._loans
         if loans is None:
-            self._loans = [weakref.ref(saved)]
-        else:
-            if len(loans) >= self._tidy_at:  # data that is never written would pile up dead loans
-                loans[:] = [loan for loan in loans if loan() is not None]
-                self._tidy_at = 2 * len(loans) + 16
-            loans.append(weakref.ref(saved))
+            loans = self._loans = {}
+        elif step in loans and (earlier := loans[step]()) is not None:
+            return earlier
+        elif len(loans) >= self._tidy_at:  # data that is never written would pile up dead loans
+            loans = self._loans = {view: loans[view] for view in list(loans) if loans[view]()}
+            self._tidy_at = 2 * len(loans) + 16
+        saved = Saved(array)
+        loans[step] = weakref.ref(saved)
         return saved
 
     def call_in_loans(self) -> None:
         """Before a write: give the graph its own copy of whatever it borrowed."""
-        loans, self._loans = self._loans, None
-        for loan in loans or ():
-            if (saved := loan()) is not None:
+        self._part_with_node()
+        if loans := self._loans:
+            self._loans, live = None, {}
+            for step, loan in loans.items():
+                if (saved := loan()) is not None:
+                    live[step] = saved
+            if live:
+                self._copy_out(live)
+
+    def _part_with_node(self) -> None:
+        """A node notes its value by pointing at the buffer, for as long as that holds true."""
+        node, buffer = self.node, self.buffer
+        if node is not None and buffer is not None and node.value is buffer:
+            node.value = buffer.copy()
+
+    def _copy_out(self, loans: dict[Step | None, Saved]) -> None:
+        """Copy each part, or the whole buffer once if that is less."""
+        buffer: Array = self.buffer
+        if sum(saved.array.size for saved in loans.values()) <= buffer.size:
+            for saved in loans.values():
                 saved.array = saved.array.copy()
+            return
+        whole, xp = buffer.copy(), array_module(self.device)
+        for last, saved in loans.items():
+            saved.array = whole
+            for step in last.path() if last else ():
+                saved.array = step.op.compute(xp, saved.array, **step.attrs)
 
     def share(self) -> None:
         """Before the buffer is handed to someone who may write to it."""

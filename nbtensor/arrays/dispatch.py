@@ -4,18 +4,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from nbtensor.arrays.modes import MODE, Mode
 from nbtensor.arrays.operands import Number, constant_node_attrs, harmonise, symbolic_constant
 from nbtensor.arrays.tensor import Tensor, symbolic, wrap
 from nbtensor.arrays.views import view
 from nbtensor.graph.devices import CPU, Array, Device, array_module
-from nbtensor.graph.dtypes import bool_
-from nbtensor.graph.errors import CompileError
+from nbtensor.graph.dtypes import DType, bool_
+from nbtensor.graph.errors import CompileError, GradientError
 from nbtensor.graph.node import TINY, Node, Saved, make_node
 from nbtensor.graph.op import OUT, Op, Spec
 from nbtensor.graph.scopes import call_path
 from nbtensor.ops.sources import constant, pick
+
+_ALL = slice(None)
 
 
 def apply(op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> Any:
@@ -24,39 +27,52 @@ def apply(op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> Any:
         return view(operands[0], op, attrs)  # type: ignore[arg-type]
     mode = MODE.get()
     device = CPU
-    arrays = None if mode.trace else _matching_floats(operands)
+    arrays = _ready(op, operands) if mode.trace is None else None
     if arrays is None:
         operands, device = harmonise(op, tuple(operands))
         arrays = [x._data if isinstance(x, Tensor) else x for x in operands]
-        if mode.trace or any(array is None for array in arrays):
+        if mode.trace is not None or any(array is None for array in arrays):
             return _apply_symbolically(op, operands, attrs, device, mode)
 
     out = _compute(op, arrays, attrs, device)
     result = tuple(map(_as_result, out)) if type(out) is tuple else _as_result(out)
     if mode.recording:
-        _record(op, operands, arrays, attrs, result, mode)
+        record_op(op, operands, arrays, attrs, result, mode)
     return result
 
 
-def _matching_floats(operands: Sequence[Any]) -> list[Array] | None:
-    """The arrays, in the commonest case: CPU tensors of one float dtype, and Python numbers."""
+def _ready(op: Op, operands: Sequence[Any]) -> list[Array] | None:
+    """The operands' arrays if, as is usual, they are on the CPU and need no other dtype."""
     arrays: list[Any] = []
-    dtype, numbers = None, False
+    dtype, mixed, numbers = None, False, False
     for x in operands:
         if isinstance(x, Tensor):
             data = x._data
-            if type(data) is not np.ndarray or (dtype is not None and data.dtype is not dtype):
+            if type(data) is not ndarray:
                 return None
-            dtype = data.dtype
+            if dtype is None:
+                dtype = data.dtype
+            elif data.dtype is not dtype:
+                mixed = True
             arrays.append(data)
-        elif type(x) is float or type(x) is int:
+        elif (type(x) is float or type(x) is int) and op.promoted == _ALL:
             numbers = True
             arrays.append(x)
         else:
             return None
-    if dtype is None or dtype.kind != "f":
+    if mixed:  # such as scores and labels
+        if numbers or len(meeting := {array.dtype for array in arrays[op.promoted]}) != 1:
+            return None
+        (dtype,) = meeting
+    if dtype is None:
         return None
-    return [x if type(x) is np.ndarray else dtype.type(x) for x in arrays] if numbers else arrays
+    if dtype.kind != "f":
+        return None if numbers or op.floating or dtype.kind == "c" else arrays
+    return _with_scalars(arrays, dtype) if numbers else arrays
+
+
+def _with_scalars(arrays: list[Any], dtype: DType) -> list[Array]:
+    return [x if type(x) is ndarray else dtype.type(x) for x in arrays]
 
 
 def _compute(op: Op, arrays: list[Array], attrs: dict[str, Any], device: Device) -> Any:
@@ -82,7 +98,7 @@ def _as_result(array: Array) -> Tensor:
     return wrap(array if array.flags.c_contiguous else array.copy())
 
 
-def _record(
+def record_op(
     op: Op,
     operands: Sequence[Any],
     arrays: list[Array],
@@ -90,63 +106,74 @@ def _record(
     result: Any,
     mode: Mode,
 ) -> None:
+    """Give `result` its node, if a gradient can flow through it or everything is to be kept."""
     several = type(result) is tuple
+    first = result[0] if several else result
+    data, device, keep = first._data, first._cell.device, mode.keep
     tracked = False
-    if op.differentiable and (several or result._data.dtype.kind == "f"):
-        for x in operands:
-            if isinstance(x, Tensor) and x._cell.tracked:
-                tracked = True
-                break
-    if not (tracked or mode.keep):
+    for x in operands if op.differentiable else ():
+        if isinstance(x, Tensor) and x._cell.tracked:
+            tracked = several or _carries_gradient(op, data.dtype)
+            break
+    if not (tracked or keep):
         return
 
-    device = (result[0] if several else result)._cell.device
-    inputs = tuple(
-        [
-            node_of(x, mode.keep) if isinstance(x, Tensor) else _number_node(array, device)
-            for x, array in zip(operands, arrays, strict=False)
-        ]
-    )
-    if several:
-        node = Node(op, inputs, attrs, (), bool_, device)
-        node.parts = tuple(Spec(part.shape, part.dtype) for part in result)
-    else:
-        node = Node(op, inputs, attrs, result._data.shape, result._data.dtype, device)
-    node.tracked = tracked
+    inputs: list[Node] = []
+    for x in operands:
+        if not isinstance(x, Tensor):
+            inputs.append(number_node(arrays[len(inputs)], device))
+        elif keep or x._step is not None:
+            inputs.append(node_of(x, keep))
+        else:
+            inputs.append(x._cell.node or x._cell.current())
+    node = Node(op, tuple(inputs), attrs, data.shape, data.dtype, device)
+    node.tracked, node.keep = tracked, keep
     node.calls = call_path(mode.frame, 2)
     if tracked and op.saves:
-        node.saved = _save(node, operands, arrays, result)
+        node.saved = save(node, operands, arrays, result)
     if several:
-        node.keep = mode.keep
+        node.shape, node.dtype = (), bool_
+        node.parts = tuple([Spec(part.shape, part.dtype) for part in result])
         for part, tensor in enumerate(result):
-            _settle(tensor, pick_node(node, part), mode.keep)
+            _settle(tensor, pick_node(node, part), keep)
     else:
-        _settle(result, node, mode.keep)
+        _settle(result, node, keep)
+
+
+def _carries_gradient(op: Op, dtype: DType) -> bool:
+    """Floats do, and whole numbers have none to lose. Complex numbers would lose theirs."""
+    if (kind := dtype.kind) == "c":
+        raise GradientError(
+            f"{op}: a recorded tensor would become {dtype}, and complex numbers have no gradients. "
+            "Keep the real and imaginary parts in two tensors, or detach() it first."
+        )
+    return kind == "f"
 
 
 def _settle(result: Tensor, node: Node, keep: bool) -> None:
     data: Array = result._data
-    if keep:
-        node.keep = True
+    node.keep = keep
     if keep or data.size <= TINY:
-        node.value = data.copy()
-    result._cell.node, result._cell.tracked = node, node.tracked
+        node.value = data  # its cell swaps in a copy before any write
+    cell = result._cell
+    cell.node, cell.tracked = node, node.tracked
 
 
-def _save(
-    node: Node, operands: Sequence[Any], arrays: list[Array], result: Any
+def save(
+    node: Node, operands: Sequence[Any], arrays: Sequence[Array], result: Any
 ) -> dict[int, Saved]:
     """The values that the gradients of the tracked inputs will read."""
     saved: dict[int, Saved] = {}
+    op, count = node.op, len(arrays)
     for wrt, source in enumerate(node.inputs):
-        for position in node.op.kept(wrt, len(arrays)) if source.tracked else ():
+        for position in op.kept(wrt, count) if source.tracked else ():
             if position in saved:
                 continue
             x = result if position == OUT else operands[position]
             if isinstance(x, Tensor):
-                saved[position] = x._cell.lend(x._data)
+                saved[position] = x._cell.lend(x._data, x._step)
             elif type(x) is tuple:
-                saved[position] = Saved(tuple(part._data.copy() for part in x))
+                saved[position] = Saved(tuple([part._data.copy() for part in x]))
             else:
                 saved[position] = Saved(arrays[position])
     return saved
@@ -169,7 +196,8 @@ def pick_node(node: Node, part: int) -> Node:
     return picked
 
 
-def _number_node(number: Array, device: Device) -> Node:
+def number_node(number: Array, device: Device) -> Node:
+    """The node of a plain number among the operands."""
     attrs = constant_node_attrs(number, (), number.dtype)
     node = Node(constant, (), attrs, (), number.dtype, device)
     node.value = number
@@ -185,8 +213,8 @@ def _apply_symbolically(
     node.tracked = (
         mode.recording
         and op.differentiable
-        and (node.dtype.kind == "f" or bool(node.parts))
         and any(source.tracked for source in inputs)
+        and (bool(node.parts) or _carries_gradient(op, node.dtype))
     )
     node.calls = call_path(mode.frame, 2)
     if node.parts:
@@ -198,7 +226,7 @@ def _apply_symbolically(
 def symbolic_node(x: Any, device: Device, mode: Mode) -> Node:
     """The node that stands for a tensor or a NumPy scalar in a graph without values."""
     if not isinstance(x, Tensor):
-        return _number_node(x, device)
+        return number_node(x, device)
     if x._data is None:
         return x._node()
     if x._cell.borrowed:

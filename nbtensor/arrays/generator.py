@@ -13,7 +13,9 @@ from nbtensor.arrays.modes import MODE
 from nbtensor.arrays.tensor import Tensor, wrap
 from nbtensor.graph.devices import Device, move
 from nbtensor.graph.dtypes import int64, uint64
-from nbtensor.ops.random import random_key, words
+from nbtensor.ops.random import GOLDEN, MIX64, random_key, words
+
+_LOW_64 = 2**64 - 1
 
 # They are tensors so that compiled code reads and advances them like any other state.
 _seed = np.array(int.from_bytes(os.urandom(8)), uint64)
@@ -52,9 +54,18 @@ def next_key(device: Device) -> Tensor:
         _DRAWS[...] = _DRAWS + 1
         return key.to(device)
     with _lock:
-        draw = _draws.copy()
-        _draws[...] = draw + 1
-    return wrap(move(random_key(_seed, draw), device))
+        seed, draw = _seed.item(), _draws.item()
+        _draws[()] = draw + 1
+    # This is `random_key` on Python's integers, which are quicker than arrays of one element.
+    number = _mixed(_mixed(seed + GOLDEN) + draw * GOLDEN)
+    return wrap(move(np.array(number, uint64), device))
+
+
+def _mixed(x: int) -> int:
+    for shift, factor in MIX64:
+        x &= _LOW_64
+        x = (x ^ x >> shift) * factor
+    return x & _LOW_64
 
 
 def _shuffle_words(draws: int, count: int) -> NDArray[Any]:

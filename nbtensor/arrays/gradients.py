@@ -10,9 +10,10 @@ from nbtensor.arrays.cell import Cell
 from nbtensor.arrays.creation import asarray, full, zeros
 from nbtensor.arrays.dispatch import pick_node
 from nbtensor.arrays.modes import MODE, Switch, pause
+from nbtensor.arrays.nests import leaves_of, map_leaves, refilled
 from nbtensor.arrays.tensor import Tensor, seen_now, symbolic, wrap
 from nbtensor.autodiff.backward import backpropagate
-from nbtensor.graph.devices import Array, array_module
+from nbtensor.graph.devices import CPU, Array, array_module
 from nbtensor.graph.errors import CompileError, DTypeError, GradientError, ShapeError
 from nbtensor.graph.node import TINY, Node, make_node
 from nbtensor.graph.op import OUT, Spec
@@ -29,6 +30,8 @@ class _Arrays:
         return node.saved[position].array
 
     def zeros(self, spec: Spec, like: Node) -> Array:
+        if like.device is CPU:
+            return np.zeros(spec.shape, spec.dtype)
         return zeros(spec.shape, spec.dtype, device=like.device)._data
 
 
@@ -106,20 +109,28 @@ def backward(y: Tensor, head: Any, retain_graph: bool, accumulate: bool) -> None
             "nothing to differentiate. Call x.attach_grad() on the inputs (parameters have it "
             "already), and compute the result, as floats, inside `with nbt.record():`."
         )
-    with pause():
-        head = _ones(y) if head is None else _shaped_like(y, head, "The head gradient")
-        found = _trace_back(root, head) if y._data is None else _run_back(root, head, retain_graph)
-        for cell, gradient in found.items():
-            if accumulate and cell.fresh and cell.grad is not None:
+    if head is None and y._data is not None and y.device is CPU:
+        found = _run_back(root, np.ones(root.shape, root.dtype), retain_graph)
+    else:
+        with pause():
+            head = _ones(y) if head is None else _shaped_like(y, head, "The head gradient")
+            if y._data is None:
+                found = _trace_back(root, head)
+            else:
+                found = _run_back(root, head._data, retain_graph)
+    for cell, gradient in found.items():
+        if accumulate and cell.fresh and cell.grad is not None:
+            with pause():
                 gradient = cell.grad + gradient
-            cell.grad, cell.fresh = gradient, True
+        cell.grad, cell.fresh = gradient, True
 
 
 def _ones(y: Tensor) -> Tensor:
     return full(y.shape, 1, y.dtype, device=y.device)
 
 
-def _run_back(root: Node, head: Tensor, retain_graph: bool) -> dict[Cell, Tensor]:
+@np.errstate(divide="ignore", invalid="ignore")  # the forward pass has warned already
+def _run_back(root: Node, head: Array, retain_graph: bool) -> dict[Cell, Tensor]:
     notes: dict[int, Array] = {}
     keep = root.keep
 
@@ -129,9 +140,8 @@ def _run_back(root: Node, head: Tensor, retain_graph: bool) -> dict[Cell, Tensor
 
     found: dict[Cell, Tensor] = {}
     free = not (retain_graph or keep)
-    with np.errstate(divide="ignore", invalid="ignore"):  # the forward pass has warned already
-        for leaf, g, owned in backpropagate(root, head._data, _Arrays(), free=free, visit=note):
-            _collect(found, leaf, wrap(g if owned else g.copy()))
+    for leaf, g, owned in backpropagate(root, head, _Arrays(), free=free, visit=note):
+        _collect(found, leaf, wrap(g if owned and g.flags.c_contiguous else g.copy()))
     root.gradients = notes
     return found
 
@@ -149,79 +159,136 @@ def _collect(found: dict[Cell, Tensor], leaf: Node, g: Tensor) -> None:
         found[cell] = found[cell] + g if cell in found else g
 
 
-def value_and_grad(
-    function: Callable[..., Any], argnums: int | Sequence[int] = 0
-) -> Callable[..., tuple[Tensor, Any]]:
-    """Like `grad`, but the new function returns the value too: (value, gradient)."""
-    positions = [argnums] if isinstance(argnums, int) else list(argnums)
-
-    @functools.wraps(function)
-    def both(*args: Any, **kwargs: Any) -> tuple[Tensor, Any]:
-        if any(not -len(args) <= position < len(args) for position in positions):
-            raise TypeError(
-                f"grad: argnums is {argnums}, but the call has {len(args)} positional arguments. "
-                "Pass the ones to differentiate by position."
-            )
-        nested = MODE.get().recording
-        arguments = list(args)
-        with Switch(recording=True):
-            leaves = {p % len(args): as_variable(args[p]) for p in positions}
-            for position, (tensor, _) in leaves.items():
-                arguments[position] = tensor
-            y = seen_now(asarray(function(*arguments, **kwargs)))
-        wanted = [leaves[position % len(args)][1] for position in positions]
-        gradients = differentiate(y, _ones(y), wanted)
-        value = y if nested else y.detach()
-        return value, gradients[0] if isinstance(argnums, int) else tuple(gradients)
-
-    return both
-
-
-def grad(function: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
+def grad(
+    function: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False
+) -> Callable[..., Any]:
     """The function that gives the gradient of `function` with respect to its argument `argnums`.
 
-    A result that is not a scalar is summed. No `.grad` changes. The gradient can be differentiated
-    again, as in `grad(grad(f))`. Several `argnums` give a tuple of gradients.
+    That argument is a tensor, or a list, tuple or dict of tensors, and its gradient has the same
+    structure. Several `argnums` give a tuple. A result that is not a scalar is summed. No `.grad`
+    changes. The gradient can be differentiated again, as in `grad(grad(f))`.
+
+    With `has_aux`, `function` returns (result, anything else), and so does the new function:
+    (gradient, anything else).
     """
-    both = value_and_grad(function, argnums)
+    both = value_and_grad(function, argnums, has_aux=has_aux)
 
     @functools.wraps(function)
     def gradient(*args: Any, **kwargs: Any) -> Any:
-        return both(*args, **kwargs)[1]
+        value, gradients = both(*args, **kwargs)
+        return (gradients, value[1]) if has_aux else gradients
 
     return gradient
 
 
-def as_variable(value: Any) -> tuple[Tensor, Node]:
-    """A copy of `value` to differentiate with respect to, and its node. It keeps its history."""
+def value_and_grad(
+    function: Callable[..., Any], argnums: int | Sequence[int] = 0, *, has_aux: bool = False
+) -> Callable[..., tuple[Any, Any]]:
+    """Like `grad`, but the new function returns (what `function` returned, gradient)."""
+    if not callable(function):
+        raise TypeError(
+            f"grad takes a function, but got a {type(function).__name__}. Write grad(f)(x), or "
+            "call y.backward() and read x.grad."
+        )
+
+    @functools.wraps(function)
+    def both(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        call = RecordedCall("grad", function, argnums, args, kwargs)
+        is_pair = isinstance(call.result, tuple) and len(call.result) == 2
+        if has_aux and not is_pair:
+            raise TypeError(
+                "grad: with has_aux=True the function must return a pair, (result, anything "
+                f"else), but it returned a {type(call.result).__name__}."
+            )
+        y = as_result("grad", call.result[0] if has_aux else call.result)
+        gradients = refilled(call.wanted, differentiate(y, _ones(y), call.variables))
+        value = (y, call.result[1]) if has_aux else y
+        return value if MODE.get().recording else map_leaves(_without_past, value), gradients
+
+    return both
+
+
+def _without_past(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) and value._cell.tracked else value
+
+
+class RecordedCall:
+    """One call of `function`, in which the arguments `argnums` were replaced by variables."""
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        argnums: int | Sequence[int],
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+    ) -> None:
+        positions = [argnums] if isinstance(argnums, int) else list(argnums)
+        if any(not -len(args) <= position < len(args) for position in positions):
+            raise TypeError(
+                f"{name}: argnums is {argnums}, but the call has {len(args)} positional arguments. "
+                "Pass the ones to differentiate by position."
+            )
+        arguments = list(args)
+        with Switch(recording=True):
+            for position in sorted({position % len(args) for position in positions}):
+                arguments[position] = map_leaves(lambda x: _variable(name, x), args[position])
+            # Both are noted now, as the function may change its lists and write to its tensors.
+            chosen = tuple(map_leaves(Tensor._node, arguments[position]) for position in positions)
+            self.wanted = chosen[0] if isinstance(argnums, int) else chosen
+            self.variables: list[Node] = leaves_of(chosen)
+            self.result = function(*arguments, **kwargs)
+
+
+def _variable(name: str, value: Any) -> Tensor:
+    """A copy of `value` to differentiate with respect to. It keeps its history."""
+    if value is None or isinstance(value, str) or callable(value):
+        raise TypeError(
+            f"{name} differentiates by tensors, alone or in lists, tuples and dicts, but got a "
+            f"{type(value).__name__}. For a model's parameters, use record() and backward()."
+        )
     x = seen_now(asarray(value))
     if x.dtype.kind != "f":
         raise DTypeError(
-            f"grad: only floats have gradients, but the argument is {x.dtype}. Write 2.0, not 2."
+            f"{name}: only floats have gradients, but the argument is {x.dtype}. Write 2.0, not 2."
         )
     past = (x._node(),) if x._data is None or x._cell.tracked else ()
     attrs = {"shape": x.shape, "dtype": x.dtype, "name": x._cell.name, "owner": None}
     node = make_node(variable, past, attrs, device=x.device)
     node.tracked = True
     if x._data is None:
-        return symbolic(node), node
-    tensor = wrap(x._data.copy())
+        return symbolic(node)
+    data = x._data.copy()
+    node.value = data if data.size <= TINY else None
+    tensor = wrap(data)
     tensor._cell.become(node)
-    return tensor, node
+    return tensor
 
 
-def differentiate(y: Tensor, head: Tensor, leaves: list[Node]) -> list[Tensor]:
-    """The gradient of `y` at each leaf; zeros if it does not depend on one. Frees nothing."""
+def as_result(name: str, value: Any) -> Tensor:
+    """What a function returned, as a tensor that can be differentiated."""
+    if value is None or isinstance(value, tuple | dict):
+        raise TypeError(
+            f"{name}: the function must return a tensor, but it returned a {type(value).__name__}. "
+            "To return more beside it, give grad has_aux=True."
+        )
+    with Switch(recording=True):  # a list of tensors is stacked
+        y = seen_now(asarray(value))
     if y.dtype.kind != "f":
-        raise DTypeError(f"grad: the function must return floats, but it returned {y.dtype}.")
+        raise DTypeError(f"{name}: the function must return floats, but it returned {y.dtype}.")
+    return y
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def differentiate(y: Tensor, head: Tensor, variables: list[Node]) -> list[Tensor]:
+    """The gradient of `y` at each variable; zeros if it does not depend on one. Frees nothing."""
     as_graph = MODE.get().recording or y._data is None
     start, values = (head, _Tensors()) if as_graph else (head._data, _Arrays())
-    with np.errstate(divide="ignore", invalid="ignore"):
-        found = {
-            leaf: g.copy() if as_graph else wrap(g.copy())
-            for leaf, g, _ in backpropagate(y._node(), start, values, targets=set(leaves))
-        }
-    return [
-        found[leaf] if leaf in found else zeros(leaf.shape, leaf.dtype, device=leaf.device)
-        for leaf in leaves
-    ]
+    found = {x: g for x, g, _ in backpropagate(y._node(), start, values, targets=set(variables))}
+    gradients = []
+    for x in variables:
+        if x not in found:
+            gradients.append(zeros(x.shape, x.dtype, device=x.device))
+        else:
+            gradients.append(found[x].copy() if as_graph else wrap(found[x].copy()))
+    return gradients

@@ -3,41 +3,61 @@
 from __future__ import annotations
 
 import sys
-from contextvars import ContextVar, Token
+from contextlib import ContextDecorator
+from contextvars import ContextVar
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nbtensor.arrays.tracing import Trace
 
 
-class Mode(NamedTuple):
-    recording: bool = False
-    training: bool = False
-    keep: bool = False
-    trace: Trace | None = None  # if set, ops make nodes and compute nothing
-    frame: FrameType | None = None  # where recording began: call paths stop there
+class Mode:
+    """The state inside one `with` block. It does not change: an inner block gets its own."""
+
+    __slots__ = ("frame", "keep", "opener", "outer", "recording", "trace", "training")
+
+    def __init__(self, outer: Mode | None = None, opener: Switch | None = None) -> None:
+        self.outer = outer
+        self.opener = opener
+        self.recording: bool = outer.recording if outer else False
+        self.training: bool = outer.training if outer else False
+        self.keep: bool = outer.keep if outer else False
+        # If there is a trace, ops make nodes and compute nothing.
+        self.trace: Trace | None = outer.trace if outer else None
+        # Where recording began: call paths stop there.
+        self.frame: FrameType | None = outer.frame if outer else None
 
 
 _IDLE = Mode()
 MODE: ContextVar[Mode] = ContextVar("nbtensor.mode", default=_IDLE)
 
 
-class Switch:
-    """Changes some fields of the mode for the length of a `with` block."""
+class Switch(ContextDecorator):
+    """Changes some fields of the mode for a `with` block, or for each call of a function.
+
+    It remembers nothing itself, so one switch can serve several threads and tasks at once.
+    """
 
     def __init__(self, **changes: Any) -> None:
         self._changes = changes
-        self._tokens: list[Token[Mode]] = []
 
     def __enter__(self) -> None:
-        mode = MODE.get()._replace(**self._changes)
+        mode = Mode(MODE.get(), self)
+        for name, value in self._changes.items():
+            setattr(mode, name, value)
         if mode.recording and mode.frame is None:
-            mode = mode._replace(frame=sys._getframe(1))
-        self._tokens.append(MODE.set(mode))
+            mode.frame = sys._getframe(1)
+        MODE.set(mode)
 
     def __exit__(self, *_: object) -> None:
-        MODE.reset(self._tokens.pop())
+        # A generator can leave its block late, or never. That must not disturb a later block.
+        mode = MODE.get()
+        while mode.outer is not None:
+            if mode.opener is self:
+                MODE.set(mode.outer)
+                return
+            mode = mode.outer
 
 
 def record(train: bool = True, *, keep: bool = False) -> Switch:
@@ -48,13 +68,19 @@ def record(train: bool = True, *, keep: bool = False) -> Switch:
         keep: Keep every value and gradient on the graph, to look at. This costs their memory.
     """
     if keep:
-        return Switch(recording=True, training=bool(train), keep=True)
-    return Switch(recording=True, training=bool(train))
+        return Switch(recording=True, training=_flag("record", train), keep=True)
+    return Switch(recording=True, training=_flag("record", train))
 
 
 def train_mode(train: bool = True) -> Switch:
     """Switch training mode on, or off, for a `with` block. Recording stays as it is."""
-    return Switch(training=bool(train))
+    return Switch(training=_flag("train_mode", train))
+
+
+def _flag(name: str, train: bool) -> bool:
+    if callable(train):
+        raise TypeError(f"{name} got a function in place of True or False. Write @nbt.{name}().")
+    return bool(train)
 
 
 def pause() -> Switch:

@@ -5,14 +5,16 @@ has had its turn, so its gradient is complete. Its op's rule then hands a share 
 """
 
 from collections.abc import Callable, Collection, Iterator
+from operator import attrgetter
 from typing import Protocol
 
 from nbtensor.autodiff.totals import Totals
 from nbtensor.graph.errors import GradientError
 from nbtensor.graph.node import Node
-from nbtensor.graph.op import OUT, Spec, Value
-from nbtensor.graph.walk import ancestry
+from nbtensor.graph.op import Spec, Value
 from nbtensor.ops.sources import pick, variable
+
+_NUMBER = attrgetter("number")
 
 
 class Values(Protocol):
@@ -46,61 +48,81 @@ def backpropagate(
         free: Drop each node's saved arrays once they have been used.
         visit: Is shown every node's finished gradient.
     """
-    nodes = _between(root, targets)
-    wanted = set(nodes)
+    route = _route(root, targets)
     totals = Totals(values.zeros, values.in_place)
     totals.add(root, head)
-    for node in reversed(nodes):
+    for node, wrts in reversed(route.items()):
         g, owned = totals.take(node)
-        if g is None:
-            continue
-        if visit is not None and not node.parts:
-            visit(node, g)
-        if _is_target(node, targets):
-            yield node, g, owned
-        elif node.op is pick:
-            totals.add_part(node.inputs[0], node.attrs["part"], g)
-        else:
-            for source, share in _apply_rule(node, g, values, wanted):
-                totals.add(source, share, g_is_spare=owned, through_view=node.op.is_view)
-            if free and not node.op.is_view:  # a view outlives the pass, and saves nothing
-                node.saved, node.freed = None, True
+        if g is not None:
+            if visit is not None and not node.parts:
+                visit(node, g)
+            if not wrts:
+                yield node, g, owned
+                continue
+            if node.op is pick:
+                totals.add_part(node.inputs[0], node.attrs["part"], g)
+                continue
+            _hand_on(node, wrts, g, owned, values, totals)
+        if free and wrts and not node.op.is_view:  # a view outlives the pass, and saves nothing
+            node.saved, node.freed = None, True
 
 
-def _apply_rule(
-    node: Node, g: Value, values: Values, wanted: set[Node]
-) -> list[tuple[Node, Value]]:
+def _hand_on(
+    node: Node, wrts: list[int], g: Value, owned: bool, values: Values, totals: Totals
+) -> None:
+    """Apply the node's rule to its gradient `g`, and give the inputs `wrts` their shares."""
     op, inputs = node.op, node.inputs
-    shares = []
-    known: list[Value] = [*inputs, node]  # a node stands in for a value that is not read
-    for wrt, source in enumerate(inputs):
-        if source in wanted:
+    known: list[Value] = [g, node, *inputs]  # a node stands in for a value that is not read
+    if op.saves:
+        for wrt in wrts:
             for position in op.kept(wrt, len(inputs)):
-                known[position] = values.recall(node, position)
-            shares.append((source, op.vjp(wrt, g, known[OUT], *known[:OUT], **node.attrs)))
-    return shares
+                if type(known[position + 2]) is Node:
+                    known[position + 2] = values.recall(node, position)
+    shares = op.vjps(wrts, known, node.attrs)
+    for place, wrt in enumerate(wrts):
+        if shares[place] is not None:
+            totals.add(inputs[wrt], shares[place], owned, op.is_view)
 
 
-def _is_target(node: Node, targets: Collection[Node] | None) -> bool:
-    if targets is None:
-        return node.op is variable and node.attrs["owner"] is not None
-    return node in targets
+def _route(root: Node, targets: Collection[Node] | None) -> dict[Node, list[int]]:
+    """The nodes between the targets and `root`, oldest first, each with its inputs among them."""
+    first = min([node.number for node in targets], default=0) if targets is not None else 0
+    route: dict[Node, list[int]] = {}
+    for node in _tracked_since(first, root):
+        if node.op is variable:
+            owned = node.attrs["owner"] is not None
+            if owned if targets is None else node in targets:
+                route[node] = []
+                continue
+            if owned:  # attach_grad() has cut off its past
+                continue
+        wrts = []
+        for wrt, source in enumerate(node.inputs):
+            if source in route:
+                wrts.append(wrt)
+        if wrts:
+            if node.freed:
+                raise _freed(node)
+            route[node] = wrts
+    return route
 
 
-def _between(root: Node, targets: Collection[Node] | None) -> list[Node]:
-    """The nodes on some path from a target to `root`, oldest first."""
-    first = min((node.number for node in targets), default=0) if targets is not None else 0
-    reached: dict[Node, None] = {}
-    for node in ancestry([root], lambda node: node.tracked and node.number > first):
-        if not node.tracked:
-            continue
-        if node.freed:
-            raise GradientError(
-                f"backward() has already passed through the result of {node.op} (shape "
-                f"{node.shape}) and freed what it saved. Record the computation again, pass "
-                "retain_graph=True to the first backward(), or detach() a tensor that is carried "
-                "from one step to the next."
-            )
-        if _is_target(node, targets) or any(source in reached for source in node.inputs):
-            reached[node] = None
-    return list(reached)
+def _tracked_since(first: int, root: Node) -> list[Node]:
+    """The tracked nodes that lead to `root`, from number `first` on, oldest first."""
+    found = [root] if root.tracked else []
+    seen = set(found)
+    for node in found:  # which grows as it is walked
+        for source in node.inputs:
+            if source.tracked and source not in seen and source.number >= first:
+                seen.add(source)
+                found.append(source)
+    found.sort(key=_NUMBER)
+    return found
+
+
+def _freed(node: Node) -> GradientError:
+    return GradientError(
+        f"backward() has already passed through the result of {node.op} (shape {node.shape}) and "
+        "freed what it saved. Record the computation again, pass retain_graph=True to the first "
+        "backward(), or detach() a tensor that is carried from one step to the next."
+    )

@@ -37,22 +37,23 @@ class Totals:
         parts[part] = g if parts[part] is None else parts[part] + g
 
     def add(
-        self, node: Node, share: Value, *, g_is_spare: bool = False, through_view: bool = False
+        self, node: Node, share: Value, g_is_spare: bool = False, through_view: bool = False
     ) -> None:
         """Add a share that a rule made from `g`. A spare `g` was owned and is needed no more."""
-        if isinstance(share, OnlyAt):
+        if type(share) is OnlyAt:
             return self._add_at(node, share)
         owned = g_is_spare and through_view  # a view's one share is `g` under another shape
-        if isinstance(share, ExceptAt):
+        if type(share) is ExceptAt:
             share, owned = self._clear(node, share, g_is_spare), True
         if share.shape != node.shape:
             share, owned = sum_to(share, node.shape), True
-        if node not in self._totals:
-            self._totals[node] = share
+        totals = self._totals
+        if node not in totals:
+            totals[node] = share
         elif node in self._owned:
-            self._totals[node] += share
+            totals[node] += share
         else:
-            self._totals[node], owned = self._totals[node] + share, True
+            totals[node], owned = totals[node] + share, True
         if owned and self._in_place and node.shape:
             self._owned.add(node)
 

@@ -28,16 +28,10 @@ class Saved:
 class Node:
     """What was computed, from what. That never changes; only the notes at the end come and go."""
 
-    after: tuple[Node, ...] = ()  # must run first, though no value flows from them
-    parts: tuple[Spec, ...] = ()  # of a node with several outputs; a `pick` node takes out one
-    tracked = False  # a gradient can flow through this node
-    calls: CallPath | None = None
-
-    value: Array | None = None  # kept if tiny, or under record(keep=True)
-    keep = False  # made under record(keep=True)
-    saved: dict[int, Saved] | None = None  # for the gradient rule, by position
-    freed = False  # backward() has passed through and dropped `saved`
-    gradients: dict[int, Array] | None = None  # from a backward() that began here, by node number
+    __slots__ = (
+        "__weakref__", "after", "attrs", "calls", "device", "dtype", "freed", "gradients", "inputs",
+        "keep", "number", "op", "parts", "saved", "scope", "shape", "tracked", "value",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -56,6 +50,16 @@ class Node:
         self.device = device
         self.number = next(_numbers)
         self.scope = SCOPE.get()
+        self.calls: CallPath | None = None
+        self.after: tuple[Node, ...] = ()  # must run first, though no value flows from them
+        self.parts: tuple[Spec, ...] = ()  # if there are several outputs; `pick` takes out one
+        self.tracked = False  # a gradient can flow through this node
+
+        self.value: Array | None = None  # kept if tiny, or under record(keep=True)
+        self.keep = False  # made under record(keep=True)
+        self.saved: dict[int, Saved] | None = None  # for the gradient rule, by position
+        self.freed = False  # backward() has passed through and dropped `saved`
+        self.gradients: dict[int, Array] | None = None  # from a backward() here, by node number
 
     @property
     def ndim(self) -> int:

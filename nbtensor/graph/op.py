@@ -49,13 +49,14 @@ class Operand:
 
 
 OPS: dict[str, Op] = {}
+_ON_HOST = frozenset({np.ndarray, int, float, np.float32, np.float64})  # the commonest, for speed
 
 
 class Op:
     """One operation with all its rules. Operands are positional and settings go by keyword.
 
     A subclass gives `infer`, then `compute` or `define` or both, and `vjp` if it has a gradient.
-    Making an instance enters it in `OPS`.
+    Making an instance enters it in `OPS`, unless it is a user's.
     """
 
     kind: ClassVar[Kind]
@@ -68,13 +69,16 @@ class Op:
     is_view: ClassVar[bool] = False
     # The kernel refuses whatever `infer` refuses, so eager code may skip `infer` until it fails.
     checks_itself: ClassVar[bool] = False
+    # It belongs to the library, and so to the table.
+    built_in: ClassVar[bool] = True
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.differentiable = type(self).vjp is not Op.vjp
+        self.differentiable = type(self).vjp is not Op.vjp or type(self).vjps is not Op.vjps
         self.saves = bool(self.reads) or type(self).kept is not Op.kept
         self.composite = type(self).define is not Op.define
-        OPS[name] = self
+        if self.built_in:
+            OPS[name] = self
 
     def __repr__(self) -> str:
         return self.name
@@ -82,10 +86,10 @@ class Op:
     def __call__(self, *operands: Value, **attrs: Any) -> Value:
         xp = np
         for operand in operands:
-            if type(operand) is not np.ndarray:
+            if type(operand) not in _ON_HOST:
                 if isinstance(operand, Operand):
                     return operand._apply(self, operands, attrs)
-                if not isinstance(operand, np.generic) and is_gpu_array(operand):
+                if is_gpu_array(operand):
                     xp = array_module(device_of(operand))
         return self.compute(xp, *operands, **attrs)
 
@@ -112,3 +116,13 @@ class Op:
         have the broadcast shape: the backward pass sums it down.
         """
         raise NotImplementedError
+
+    def vjps(self, wrts: list[int], known: list[Value], attrs: dict[str, Any]) -> list[Value]:
+        """The gradients of the inputs `wrts`, where `known` is [g, out, *inputs].
+
+        An op whose gradients share work gives this in place of `vjp`. None stands for zeros.
+        """
+        gradients = []
+        for wrt in wrts:
+            gradients.append(self.vjp(wrt, *known, **attrs))
+        return gradients

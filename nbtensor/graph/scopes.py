@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from pathlib import Path
 from types import CodeType, FrameType
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
-_LIBRARY = str(Path(__file__).parent.parent / "_")[:-1]
-_DEEPEST_PATH = 48
+_LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OUTER_CALLS = range(47)  # a call path is cut off after this many, so its cost has a limit
 
 
 @dataclass(eq=False, slots=True)
@@ -47,19 +47,19 @@ def scope(name: str) -> Iterator[None]:
 
 # Code and bytecode offset in turn, innermost call first. Line numbers are costly to look up, and
 # frames would keep their variables alive.
-CallPath: TypeAlias = list[CodeType | int]
+CallPath: TypeAlias = Sequence[CodeType | int]
 
 
 def call_path(outermost: FrameType | None, skip: int) -> CallPath:
     """The running calls, from `skip` frames above the caller out to the frame `outermost`."""
-    frame: FrameType | None = sys._getframe(skip + 1)
-    path: CallPath = []
-    while frame is not None:
-        path += (frame.f_code, frame.f_lasti)
-        if frame is outermost or len(path) == 2 * _DEEPEST_PATH:
+    frame: Any = sys._getframe(skip + 1)
+    path = [frame.f_code, frame.f_lasti]
+    for _ in _OUTER_CALLS:
+        if frame is outermost or (frame := frame.f_back) is None:
             break
-        frame = frame.f_back
-    return path
+        path.append(frame.f_code)
+        path.append(frame.f_lasti)
+    return tuple(path)  # which, unlike a list, the garbage collector soon learns to pass over
 
 
 class Call(NamedTuple):

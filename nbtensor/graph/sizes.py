@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, NoReturn, TypeAlias
 
 from nbtensor.graph.errors import ShapeError
@@ -54,19 +55,28 @@ class Symbol:
         return self * -1
 
     def __sub__(self, other: Size) -> Size:
-        return self + -other
+        return self + -other if isinstance(other, int | Symbol) else NotImplemented
 
     def __rsub__(self, other: Size) -> Size:
-        return -self + other
+        return -self + other if isinstance(other, int) else NotImplemented
 
     def __floordiv__(self, other: Size) -> Size:
-        return _divide(self, other)
+        return _divide(self, other) if isinstance(other, int | Symbol) else NotImplemented
 
     def __rfloordiv__(self, other: Size) -> Size:
-        return _divide(other, self)
+        return _divide(other, self) if isinstance(other, int) else NotImplemented
 
     def __mod__(self, other: Size) -> Size:
-        return self - self // other * other
+        return self - self // other * other if isinstance(other, int | Symbol) else NotImplemented
+
+    def __rmod__(self, other: Size) -> Size:
+        return other - other // self * self if isinstance(other, int) else NotImplemented
+
+    def __pow__(self, power: int) -> Size:
+        if not isinstance(power, int) or power < 0:
+            self._refuse()
+        product: Size = math.prod([self] * power)
+        return product
 
     def _refuse(self, *_: object) -> NoReturn:
         raise ShapeError(
@@ -79,8 +89,8 @@ class Symbol:
     def __repr__(self) -> str:
         parts = []
         for product, factor in sorted(self.terms, key=lambda term: (-len(term[0]), str(term))):
-            shown = product if factor == 1 and product else (factor, *product)
-            parts.append("*".join(map(str, shown)))
+            shown = product if abs(factor) == 1 and product else (abs(factor), *product)
+            parts.append("-" * (factor < 0) + "*".join(map(str, shown)))
         return " + ".join(parts).replace("+ -", "- ")
 
 
@@ -94,9 +104,12 @@ def symbol(name: str) -> Symbol:
 
 
 def evaluate(value: Any, sizes: Mapping[str, int]) -> Any:
-    """Replace the symbols in a size, or in a nest of tuples and slices, by numbers."""
-    if isinstance(value, tuple):
-        return tuple(evaluate(item, sizes) for item in value)
+    """Replace the symbols in a size, or in a nest of tuples, lists and slices, by numbers."""
+    if isinstance(value, tuple | list):
+        items = [evaluate(item, sizes) for item in value]
+        if hasattr(value, "_fields"):
+            return type(value)(*items)
+        return items if isinstance(value, list) else tuple(items)
     if isinstance(value, slice):
         return slice(*evaluate((value.start, value.stop, value.step), sizes))
     if isinstance(value, Symbol):
@@ -114,7 +127,10 @@ def _evaluate_atom(atom: str | _Quotient, sizes: Mapping[str, int]) -> int:
         raise ShapeError(
             f"The size {atom!r} is not bound. Give it a value, as in {{{atom!r}: 32}}."
         )
-    return sizes[atom]
+    size = sizes[atom]
+    if not isinstance(size, Integral) or size < 0:
+        raise ShapeError(f"The size {atom!r} is bound to {size!r}. Give it a whole number from 0.")
+    return int(size)
 
 
 def _terms(size: Size) -> dict[_Product, int]:
@@ -129,6 +145,14 @@ def _size(terms: Mapping[_Product, int]) -> Size:
 def _divide(top: Size, bottom: Size) -> Size:
     if top == bottom:
         return 1
+    if top == 0:
+        return 0
+    if isinstance(bottom, int):
+        # (a * bottom + rest) // bottom is a + rest // bottom, so that (n + 2) // 2 is n // 2 + 1.
+        split = {product: divmod(factor, bottom) for product, factor in _terms(top).items()}
+        whole = _size({product: a for product, (a, _) in split.items()})
+        rest = _size({product: r for product, (_, r) in split.items()})
+        return whole if isinstance(rest, int) else whole + _size({(_Quotient(rest, bottom),): 1})
     if len(divisor := _terms(bottom)) == 1:
         ((atoms, by),) = divisor.items()
         terms, shared = _terms(top), Counter(atoms)

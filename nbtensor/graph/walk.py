@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import attrgetter
 
+from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.node import Node, make_node
 from nbtensor.graph.sizes import evaluate
 
@@ -38,6 +39,15 @@ def bind(roots: Sequence[Node], sizes: Mapping[str, int]) -> list[Node]:
 
     def bound(node: Node, inputs: tuple[Node, ...], after: tuple[Node, ...]) -> Node:
         attrs = {name: evaluate(value, sizes) for name, value in node.attrs.items()}
-        return make_node(node.op, inputs, attrs, device=node.device, after=after)
+        new = make_node(node.op, inputs, attrs, device=node.device, after=after)
+        new.scope, new.calls, new.tracked = node.scope, node.calls, node.tracked
+        promised = evaluate(node.shape, sizes)
+        if new.shape != promised or any(size < 0 for size in promised):
+            raise ShapeError(
+                f"With the sizes {dict(sizes)}, {node.op} does not give the shape {node.shape} "
+                f"that the graph was built on, which would be {promised}: its inputs have shapes "
+                f"{[source.shape for source in inputs]}. Use larger sizes."
+            )
+        return new
 
     return rewrite(roots, bound)
