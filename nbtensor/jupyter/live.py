@@ -11,7 +11,7 @@ from typing import Any, Self
 from nbtensor.display import guard
 from nbtensor.display.dashboard import Board
 from nbtensor.jupyter.dashboard import Dashboard
-from nbtensor.jupyter.screens import FrameClock, Screen, choose_screen
+from nbtensor.jupyter.screens import FRAME_SECONDS, FrameClock, Screen, choose_screen
 
 _LAST_STEP = 10**15
 
@@ -31,7 +31,7 @@ def live(*, steps: int | None = None) -> "LivePlot":
 
 
 class LivePlot:
-    """What `live()` returns. Logging only takes notes; a timer's thread does the drawing."""
+    """What `live()` returns. Logging takes notes, and a few times a second draws them."""
 
     def __init__(self, steps: int | None) -> None:
         self._board = Board(total_steps=steps)
@@ -70,8 +70,11 @@ class LivePlot:
             else:
                 records[name] = [at], [value]
         self._step = at
-        if self._timer is None and self._screen is not None:
-            self._schedule()
+        if self._screen is not None:
+            if time.monotonic() >= self._clock.due:
+                self._frame()
+            elif self._timer is None:
+                self._frame_later()
 
     @property
     def history(self) -> dict[str, list[float]]:
@@ -112,8 +115,7 @@ class LivePlot:
         self._open = False
         board, seconds = self._board, time.monotonic() - self._began
         with self._drawing:
-            if self._timer is not None:
-                self._timer.cancel()
+            self._cancel_timer()
             stopped = isinstance(error, KeyboardInterrupt)
             board.status = "finished" if error is None else "interrupted" if stopped else "failed"
             board.seconds = seconds
@@ -124,43 +126,42 @@ class LivePlot:
     def __repr__(self) -> str:
         return f"LivePlot({', '.join(self._records)})"
 
-    def _schedule(self) -> None:
+    def _frame_later(self) -> None:
+        """Have a thread draw the last values, in case the loop logs no more for a while."""
+        wait = self._clock.due + FRAME_SECONDS - time.monotonic()
         # The context tells the kernel which cell the output belongs to.
-        wait = max(0, self._clock.due - time.monotonic())
         timer = threading.Timer(wait, contextvars.copy_context().run, [self._frame])
         timer.daemon = True
         self._timer = timer
         timer.start()
 
+    def _cancel_timer(self) -> None:
+        timer, self._timer = self._timer, None
+        if timer is not None:
+            timer.cancel()
+
     def _frame(self) -> None:
         with self._drawing:
-            # If this thread and the loop's both set a timer, the later one stands.
-            if not self._open or not self._screen or self._timer is not threading.current_thread():
+            self._cancel_timer()
+            if not self._open or self._screen is None:
                 return
-            # Waiting for the interpreter's lock costs the loop nothing, so count processor time.
-            began, noted = time.thread_time(), self._noted()
-            self._board.seconds = time.monotonic() - self._began
+            if (now := time.monotonic()) < self._clock.due:  # the other thread has just drawn
+                self._frame_later()
+                return
+            self._board.seconds = now - self._began
             self._board.speed = self._clock.speed(self._step)
             self._draw(self._screen.show)
-            self._clock.drew(time.thread_time() - began)
-            self._timer = None
-            if self._noted() > noted and self._timer is None:  # logged while this was drawn
-                self._schedule()
 
     def _draw(self, show: Callable[[], None]) -> None:
-        def draw() -> None:
-            self._read()
-            show()
-
-        guard.attempt("the live plot", draw)
+        guard.attempt("the live plot", self._read)
+        began = time.thread_time()  # waiting for the interpreter's lock is no cost
+        guard.attempt("the live plot", show)
+        self._clock.drew(time.thread_time() - began)
 
     def _read(self) -> None:
         for name, (steps, values) in self._records.copy().items():
             self._board.catch_up(name, steps, values)
         self._board.steps = max((s.last_step for s in self._board.series.values()), default=0)
-
-    def _noted(self) -> int:
-        return sum(len(values) for _, values in self._records.copy().values())
 
 
 def _number(name: str, value: Any) -> float:

@@ -45,7 +45,10 @@ class FrameClock:
         self._marks: deque[tuple[float, int]] = deque()
 
     def drew(self, cost: float, *, busy: float = 1.0) -> None:
-        """Note a frame of `cost` seconds, in a run that works for the share `busy` of its time."""
+        """Note a frame of `cost` seconds, in a run that works for the share `busy` of its time.
+
+        Taking in new values is no part of the cost: waiting longer would only leave more of them.
+        """
         now = time.monotonic()
         self._costs.append(cost)
         # The least of a few, so that one hiccup does not freeze the picture.

@@ -37,13 +37,8 @@ class RunWatcher:
         guard.attempt("the training's progress", lambda: self._open(run, setup))
 
     def update(self, run: Run) -> None:
-        if self._screen is not None and (now := time.monotonic()) >= self._clock.due:
+        if self._screen is not None and time.monotonic() >= self._clock.due:
             self._draw(run, self._screen.show)
-            # A paced run waits most of the time, and drawing meanwhile costs it nothing.
-            since, seconds = self._last_frame
-            busy = min(1, (run.seconds - seconds) / (now - since))
-            self._clock.drew(time.monotonic() - now, busy=busy)
-            self._last_frame = time.monotonic(), run.seconds
 
     def finish(self, run: Run) -> None:
         if self._screen is not None:
@@ -62,16 +57,19 @@ class RunWatcher:
         self._clock = FrameClock()
 
     def _draw(self, run: Run, show: Callable[[], None]) -> None:
-        def draw() -> None:
-            self._read(run)
-            if run.status == "running":
-                self._board.speed = self._clock.speed(run.steps)
-            else:
-                self._board.speed = run.steps / run.seconds if run.seconds else None
-            self._predict()
-            show()
-
-        guard.attempt("the training's progress", draw)
+        guard.attempt("the training's progress", lambda: self._read(run))
+        if run.status == "running":
+            self._board.speed = self._clock.speed(run.steps)
+        else:
+            self._board.speed = run.steps / run.seconds if run.seconds else None
+        began = time.monotonic()
+        self._predict()
+        guard.attempt("the training's progress", show)
+        # A paced run waits most of the time, and drawing meanwhile costs it nothing.
+        since, seconds = self._last_frame
+        busy = min(1, (run.seconds - seconds) / (began - since)) if began > since else 1
+        self._clock.drew(time.monotonic() - began, busy=busy)
+        self._last_frame = time.monotonic(), run.seconds
 
     def _read(self, run: Run) -> None:
         board = self._board

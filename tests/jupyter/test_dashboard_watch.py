@@ -152,9 +152,19 @@ def test_a_tight_loop_ends_on_its_last_point(cell):
     assert ">0.123<" in cell.pictures[-1]["text/html"]
 
 
+def test_a_loop_is_drawn_at_a_bounded_rate(cell, clock, monkeypatch):
+    monkeypatch.setattr(time, "thread_time", lambda: 0.0)
+    with live() as plot:
+        for _ in range(3000):
+            plot.log(loss=1.0)
+            clock.now += 0.001
+    assert 3 * 10 < len(cell.frames) + len(cell.pictures) <= 3 * 20
+
+
 def test_a_point_is_shown_although_nothing_is_logged_after_it(cell):
     with live() as plot:
         for loss in (0.123, 0.456):
+            plot.log(loss=9.0)  # if a frame is due, this takes it
             plot.log(loss=loss)
             with cell.changed:
                 assert cell.changed.wait_for(

@@ -45,7 +45,7 @@ def linear(low: float, high: float, most: int, *, margin: float = 0.0) -> Axis:
         low, high = low - spread, high + spread
     low, high = low - margin * (high - low), high + margin * (high - low)
     gap, values = _round_values(low, high, most)
-    return Axis(low, high, tuple((value, _label(value, gap)) for value in values))
+    return Axis(low, high, tuple((value, _label(value, gap, size)) for value in values))
 
 
 def shares(low: float, high: float, most: int) -> Axis:
@@ -68,7 +68,7 @@ def logarithmic(low: float, high: float, most: int) -> Axis:
         finer = [m * 10.0**p for p in range(math.floor(bottom), math.ceil(top)) for m in (1, 3)]
         finer = [value for value in finer if bottom <= math.log10(value) <= top]
         values = finer if len(finer) <= most else values
-    ticks = tuple((value, _label(value, value)) for value in values)
+    ticks = tuple((value, _label(value, value, value)) for value in values)
     return Axis(10**bottom, 10**top, ticks, log=True)
 
 
@@ -100,13 +100,13 @@ def _round_values(
     return gap, [k * gap for k in multiples]
 
 
-def _label(value: float, gap: float) -> str:
-    """`value` with the digits that tell it from a neighbour `gap` away."""
+def _label(value: float, gap: float, size: float) -> str:
+    """`value` with the digits that tell it from a neighbour `gap` away, among values of `size`."""
     if value == 0:
         return "0"
     last_digit = math.floor(math.log10(gap) + 1e-9)
     first_digit = math.floor(math.log10(abs(value)) + 1e-9)
-    if last_digit >= 5 or (first_digit < -3 and last_digit < -3):
+    if last_digit >= 5 or (size < 0.00099 and last_digit < -3):
         mantissa, _, exponent = f"{value:.{first_digit - last_digit}e}".partition("e")
         text = f"{mantissa}e{int(exponent)}"
     else:

@@ -51,7 +51,7 @@ class Chart:
             rules = "".join(f"M{_INSET_X} {top}H{_WIDTH - _INSET_X}" for top in tops)
             self._stroke(rules, palette.DIVIDER, 1)
         for top, (_, label) in zip(tops, self.y.ticks, strict=True):
-            self._word(label, f"top:{top - 8:.0f}px;right:100%;{_TICK}")
+            self._word(label, f"top:{top - 8:.0f}px;right:100%;margin-right:2px;{_TICK}")
 
         lefts = self.across([value for value, _ in self.x.ticks])
         if grid and self.x.ticks:

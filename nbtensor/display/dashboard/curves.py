@@ -33,14 +33,27 @@ def main_panel(board: Board, name: str) -> str:
     return panel.heading(_title(name), _scale_note(board, name, y), *keys) + chart
 
 
-def small_panel(board: Board, name: str, height: int, *, narrow: bool = False) -> str:
+def small_panel(board: Board, name: str, height: int, step_labels: int) -> str:
     """A metric's chart. It shares the legend of the large one."""
     training, validation = board.pair(name)
     y = value_axis(name, _present(training, validation), 3 if height < 100 else 5)
-    x = axes.steps(_last_step(board), 3 if narrow else 5)
+    x = axes.steps(_last_step(board), step_labels)
     notes = ["" if training else "validation", _scale_note(board, name, y)]
     heading = panel.heading(_title(name), ", ".join(filter(None, notes)))
     return heading + _chart(board, name, x, y, height)
+
+
+def spark_panel(board: Board, name: str, height: int) -> str:
+    """A metric in little room: no steps under it, and its latest value in the heading."""
+    training, validation = board.pair(name)
+    y = value_axis(name, _present(training, validation), 3)
+    latest = [
+        panel.figure(reading(name, series), unit)
+        for series, unit in ((training, ""), (validation, "val"))
+        if series
+    ]
+    heading = panel.heading(_title(name), "log" if y.log else "", *latest)
+    return heading + _chart(board, name, Axis(0, max(_last_step(board), 1)), y, height)
 
 
 def value_axis(name: str, series: list[Series], most: int) -> Axis:
@@ -57,7 +70,7 @@ def value_axis(name: str, series: list[Series], most: int) -> Axis:
 
 def _chart(board: Board, name: str, x: Axis, y: Axis, height: int) -> str:
     training, validation = board.pair(name)
-    chart = Chart(x, y, height, left=34, right=52)
+    chart = Chart(x, y, height, left=34, right=52 if x.ticks else 0)
     if board.steps < x.high:
         chart.boxes(board.steps, y.low, x.high, y.high, palette.translucent(palette.GREY, 0.05))
     chart.frame()
@@ -78,7 +91,8 @@ def _chart(board: Board, name: str, x: Axis, y: Axis, height: int) -> str:
         if sparse:
             chart.diamonds(points.step, points.mean, 4 if height > 100 else 3)
     _mark_bad_values(chart, _present(training, validation))
-    _label_latest(chart, board, name)
+    if x.ticks:
+        _label_latest(chart, board, name)
     latest = ", ".join(
         f"{kind} {reading(name, series)}"
         for kind, series in (("training", training), ("validation", validation))

@@ -44,7 +44,8 @@ def _strip(board: Board, metrics: list[str]) -> str:
         return ""
     shown, rest = _first_few(metrics)
     panels = [
-        curves.small_panel(board, name, _STRIP_HEIGHT, narrow=len(shown) > 2) for name in shown
+        curves.small_panel(board, name, _STRIP_HEIGHT, 6 if len(shown) == 1 else 3)
+        for name in shown
     ]
     return _row([_cell(content, "1 1 240px") for content in panels + rest])
 
@@ -56,8 +57,10 @@ def _stack(board: Board, metrics: list[str]) -> str:
     rows = -(-(len(shown) + len(rest)) // columns)
     whole = panel.HEADING_HEIGHT + panel.CHART_HEIGHT
     height = (whole + _GAP) // rows - _GAP - panel.HEADING_HEIGHT
-    panels = [curves.small_panel(board, name, height, narrow=columns > 1) for name in shown]
-    width = "100%" if columns == 1 else "49%"
+    if columns == 1:
+        width, panels = "100%", [curves.small_panel(board, name, height, 3) for name in shown]
+    else:
+        width, panels = "47%", [curves.spark_panel(board, name, height) for name in shown]
     return (
         f'<div style="display:flex;flex-wrap:wrap;justify-content:space-between;row-gap:{_GAP}px;'
         f'height:{whole}px">'

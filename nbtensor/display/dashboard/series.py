@@ -56,6 +56,8 @@ class Series:
 
     def extended(self, new_steps: ArrayLike, new_values: ArrayLike) -> "Series":
         """This series and further values. The cost is that of the new ones alone."""
+        if isinstance(new_steps, range):  # NumPy would read it number by number
+            new_steps = np.arange(new_steps.start, new_steps.stop, new_steps.step)
         steps, values = np.asarray(new_steps, np.int64), np.asarray(new_values, np.float64)
         if not values.size:
             return self
