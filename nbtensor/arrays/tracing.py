@@ -28,7 +28,12 @@ class Trace:
         # Objects that stood in for others, with their attributes as they must stay.
         self.twins: list[tuple[object, dict[str, object]]] = []
         self._shadows: dict[Cell, tuple[Cell, Node]] = {}  # each with its first node
+        self._sources: dict[Cell, Node] = {}
         self._slots = 0
+
+    def restart(self) -> None:
+        """Forget the writes so far, to trace more code. A captured tensor keeps its slot."""
+        self._shadows.clear()
 
     def input(
         self, shape: Shape, dtype: DType, device: Device = CPU, name: str | None = None
@@ -53,8 +58,9 @@ class Trace:
         if cell not in self._shadows:
             if cell.tracked and not cell.attached:
                 raise CompileError("it uses a tensor that was recorded outside it")
-            source = self.input(cell.buffer.shape, cell.buffer.dtype, cell.device, cell.name)
-            self.captured[source] = cell
+            if (source := self._sources.get(cell)) is None:
+                source = self.input(cell.buffer.shape, cell.buffer.dtype, cell.device, cell.name)
+                self.captured[source], self._sources[cell] = cell, source
             shadow = Cell(None)
             shadow.device, shadow.name, shadow.attached = cell.device, cell.name, cell.attached
             shadow.restart(source)
@@ -64,14 +70,16 @@ class Trace:
     def assignments(self) -> list[Node]:
         """An `assign` node for each captured tensor that the code wrote to."""
         nodes = []
-        for source, cell in self.captured.items():
-            shadow, first = self._shadows[cell]
+        for cell, (shadow, first) in self._shadows.items():
             if shadow.current() is not first:
                 self._refuse_aliases(cell)
-                nodes.append(make_node(assign, (source, shadow.current()), device=cell.device))
+                inputs = (self._sources[cell], shadow.current())
+                nodes.append(make_node(assign, inputs, device=cell.device))
         return nodes
 
     def _refuse_aliases(self, cell: Cell) -> None:
+        if cell.device is CPU and not cell.buffer.flags.writeable:  # type: ignore[union-attr]
+            raise CompileError("it writes to a read-only tensor")
         if cell.shared and cell.device is CPU:
             for other in self._shadows:
                 near = other is not cell and other.shared and other.device is CPU

@@ -1,0 +1,92 @@
+"""Tracing a step so that nothing is frozen silently."""
+
+import io
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from nbtensor.arrays.cell import Cell
+from nbtensor.arrays.creation import asarray
+from nbtensor.arrays.modes import Switch
+from nbtensor.arrays.tensor import seen_now, symbolic
+from nbtensor.arrays.tracing import Trace
+from nbtensor.compiler.guards import Snapshot, random_states
+from nbtensor.compiler.routine import Routine, fingerprint
+from nbtensor.graph.devices import CPU
+from nbtensor.graph.errors import CompileError
+from nbtensor.graph.node import Node, make_node
+from nbtensor.graph.op import Spec
+from nbtensor.graph.walk import ancestry
+from nbtensor.ops.logic import where
+from nbtensor.ops.sources import assign
+
+Step = Callable[..., Any]  # tensors -> a tensor or a tuple of tensors
+
+
+@dataclass
+class Capture:
+    routines: list[Routine]
+    key: Hashable
+    cells: dict[int, Cell]  # the captured tensors, by slot
+    settings: dict[int, Callable[[], float]]
+
+
+def capture(
+    step: Step, batches: Sequence[Sequence[Spec]], snapshot: Snapshot, decaying: set[Cell]
+) -> Capture:
+    """Trace `step` once for each list of feeds. If that changes anything, undo it and refuse.
+
+    Denormals are flushed to zero as they are written to the cells in `decaying`.
+    """
+    snapshots = (snapshot, random_states())
+    printed = io.StringIO()
+    try:
+        with redirect_stdout(printed):
+            trace = Trace()
+            routines = [_routine(step, feeds, trace, decaying) for feeds in batches]
+        for each in snapshots:
+            if (name := each.change()) is not None:
+                raise CompileError(f"it changes {name}")
+    except BaseException:
+        for each in snapshots:
+            each.restore()
+        raise
+    if printed.getvalue():
+        raise CompileError("it prints")
+    for twin, before in trace.twins:
+        if changed := [name for name, value in vars(twin).items() if before.get(name) is not value]:
+            raise CompileError(f"it changes {type(twin).__name__}.{changed[0]}")
+    if away := [n for r in routines for n in ancestry(r.roots) if n.device is not CPU]:
+        raise CompileError(f"it computes on {away[0].device}, and only the CPU has a compiler")
+    return Capture(
+        routines,
+        fingerprint(routines),
+        {node.attrs["slot"]: cell for node, cell in trace.captured.items()},
+        {node.attrs["slot"]: read for node, read in trace.settings.items()},
+    )
+
+
+def _routine(step: Step, specs: Sequence[Spec], trace: Trace, decaying: set[Cell]) -> Routine:
+    trace.restart()
+    feeds = [trace.input(spec.shape, spec.dtype) for spec in specs]
+    with Switch(trace=trace, recording=False, keep=False):
+        result = step(*map(symbolic, feeds))
+        results = result if isinstance(result, tuple) else (result,)
+        outputs = [seen_now(asarray(value))._node() for value in results]
+        assigns = [
+            _flushed(node) if trace.captured[node.inputs[0]] in decaying else node
+            for node in trace.assignments()
+        ]
+    return Routine(feeds, outputs, assigns)
+
+
+def _flushed(node: Node) -> Node:
+    """A running mean of zeros sinks into the denormals, on which many processors crawl."""
+    if node.dtype.kind != "f" or node.dtype.itemsize < 4:
+        return node
+    value = symbolic(node.inputs[1])
+    flushed = where(abs(value) < np.finfo(node.dtype).smallest_normal, 0, value)
+    return make_node(assign, (node.inputs[0], flushed._node()))

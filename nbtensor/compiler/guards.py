@@ -1,0 +1,309 @@
+"""Everything in Python that a traced function could depend on, or change.
+
+A trace holds only tensor ops, and takes all else for granted: attributes, closures, globals. A
+snapshot notes those, so that it can tell when one has changed and can put it back.
+"""
+
+import pickle
+import random
+import sys
+import sysconfig
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
+from pathlib import Path
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbtensor.arrays.tensor import Tensor
+from nbtensor.graph.errors import CompileError
+
+_MOST_OBJECTS = 100_000
+_MOST_BYTES = 64 * 2**20  # of NumPy arrays, which are copied and compared
+_PLAIN = (int, float, complex, str, bytes, type(None), range, np.generic, np.dtype)
+_MISSING = object()
+_PACKAGE = str(Path(__file__).parent.parent / "_")[:-1]
+
+
+class _Watch(NamedTuple):
+    name: str
+    read: Callable[[], Any]
+    write: Callable[[Any], object] | None
+    value: Any
+
+
+class Snapshot:
+    """The state of all that `roots`, by name, refer to."""
+
+    def __init__(self, roots: dict[str, object]) -> None:
+        self._watches: list[_Watch] = []
+        self._bytes = 0
+        self._words: set[str] = set()  # the names that the user's code mentions
+        self._modules: dict[ModuleType, set[str]] = {}  # the user's own, with the names watched
+        seen: dict[int, object] = {}
+        waiting = deque(roots.items())
+        while waiting:
+            name, value = waiting.popleft()
+            if not isinstance(value, _PLAIN) and id(value) not in seen:
+                seen[id(value)] = value
+                waiting += self._note(name, value)
+                if len(seen) + len(waiting) > _MOST_OBJECTS:
+                    raise CompileError(
+                        f"it refers to over {_MOST_OBJECTS:,} objects, through {name}"
+                    )
+            if not waiting:
+                waiting += self._module_attributes()
+
+    def change(self) -> str | None:
+        """The name of something that is no longer as it was."""
+        for name, read, _, old in self._watches:
+            if not _same(old, new := read()):
+                if isinstance(old, dict):
+                    keys = [
+                        k
+                        for k in old | new
+                        if not _same(old.get(k, _MISSING), new.get(k, _MISSING))
+                    ]
+                    return f"{name}.{keys[0]}" if keys and isinstance(keys[0], str) else name
+                return name
+        return None
+
+    def restore(self) -> None:
+        for _, read, write, old in self._watches:
+            if write is not None and not _same(old, read()):
+                write(old)
+
+    def _watch(
+        self, name: str, read: Callable[[], Any], write: Callable[[Any], object] | None
+    ) -> Any:
+        self._watches.append(_Watch(name, read, write, value := read()))
+        return value
+
+    def _note(self, name: str, value: Any) -> Iterable[tuple[str, object]]:
+        """Watch `value`, and return what it refers to."""
+        if isinstance(value, Tensor):  # its values are inputs of the graph
+            self._watch(name, lambda: [value._cell, value._step, value._cell.attached], None)
+        elif isinstance(value, np.ndarray):
+            self._note_array(name, value)
+        elif generator := _random_state(value):
+            self._watch(name, *generator)
+        elif isinstance(value, dict):
+            items = self._watch(name, partial(dict, value), partial(_refill, value, value.update))
+            return [
+                (f"{name}[{key!r}]" if isinstance(key, _PLAIN) else name, item)
+                for key, item in items.items()
+            ]
+        elif isinstance(value, list | set | deque | bytearray):
+            fill = value.update if isinstance(value, set) else value.extend
+            self._watch(name, partial(list, value), partial(_refill, value, fill))
+            return [(name, item) for item in value if not isinstance(item, _PLAIN)]
+        elif isinstance(value, tuple | frozenset):
+            return [(name, item) for item in value if not isinstance(item, _PLAIN)]
+        elif isinstance(value, FunctionType):
+            return self._note_function(value)
+        elif isinstance(value, MethodType):
+            return [(name, value.__func__), (name, value.__self__)]
+        elif isinstance(value, partial):
+            return [(name, part) for part in (value.func, value.args, value.keywords)]
+        elif isinstance(value, property | staticmethod | classmethod):
+            return [(name, value.fget if isinstance(value, property) else value.__func__)]
+        elif isinstance(value, ModuleType):
+            if _is_users(getattr(value, "__file__", None) or value.__name__ == "__main__"):
+                self._modules[value] = set()
+        elif isinstance(value, type):
+            return self._note_class(value)
+        elif isinstance(value, Iterator):
+            raise CompileError(f"it refers to {name}, an iterator, whose state cannot be watched")
+        else:
+            return self._note_instance(name, value)
+        return ()
+
+    def _note_array(self, name: str, array: np.ndarray[Any, Any]) -> None:
+        self._bytes += array.nbytes
+        if self._bytes > _MOST_BYTES:
+            raise CompileError(
+                f"it refers to over {_MOST_BYTES >> 20} MiB of NumPy arrays, such as {name}, "
+                "which would have to be watched for changes (make them tensors)"
+            )
+
+        def write(old: list[Any]) -> None:
+            array[...] = np.frombuffer(old[1], array.dtype).reshape(array.shape)
+
+        self._watch(
+            name,
+            lambda: [str(array.shape), array.tobytes()],
+            None if array.dtype.hasobject else write,
+        )
+
+    def _note_function(self, function: FunctionType) -> Iterator[tuple[str, object]]:
+        code = function.__code__
+        users = _is_users(code.co_filename)
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            content = _content(cell)
+            if users:
+                self._watch(name, partial(_content, cell), partial(setattr, cell, "cell_contents"))
+            if users or isinstance(content, FunctionType | MethodType):  # behind a decorator
+                yield name, content
+        if users:
+            self._watch(code.co_name, lambda: function.__code__, None)
+            yield code.co_name, (function.__defaults__, function.__kwdefaults__, vars(function))
+            self._words |= (names := _names_in(code))
+            yield from self._note_variables("", function.__globals__, names)
+
+    def _note_variables(
+        self, prefix: str, variables: dict[str, Any], names: Iterable[str]
+    ) -> Iterator[tuple[str, object]]:
+        for name in names:
+            read, write = partial(variables.get, name, _MISSING), partial(_put, variables, name)
+            yield prefix + name, self._watch(prefix + name, read, write)
+
+    def _module_attributes(self) -> Iterator[tuple[str, object]]:
+        for module, watched in self._modules.items():
+            names = (self._words & vars(module).keys()) - watched
+            watched |= names
+            yield from self._note_variables(f"{module.__name__}.", vars(module), names)
+
+    def _note_class(self, kind: type) -> Iterator[tuple[str, object]]:
+        module = sys.modules.get(kind.__module__)
+        if (
+            kind.__module__ == "__main__"
+            or module is None
+            or _is_users(getattr(module, "__file__", None))
+        ):
+
+            def read() -> dict[str, Any]:
+                return {
+                    k: v
+                    for k, v in vars(kind).items()
+                    if k not in ("__slotnames__", "__annotations__")
+                }
+
+            def write(old: dict[str, Any]) -> None:
+                _reset_attributes(kind, read(), old)
+
+            for name, value in self._watch(kind.__name__, read, write).items():
+                if name != "__init__":  # it has run, and often names data that the model never uses
+                    yield f"{kind.__name__}.{name}", value
+            yield from ((base.__name__, base) for base in kind.__bases__)
+
+    def _note_instance(self, name: str, value: Any) -> Iterator[tuple[str, object]]:
+        yield name, type(value)
+        if type(value).__module__.partition(".")[0] in ("logging", "IPython", "ipykernel"):
+            return  # these lead to all that there is
+        slots = [
+            s
+            for kind in type(value).__mro__
+            for s in vars(kind).get("__slots__", ())
+            if s[:2] != "__"
+        ]
+
+        def attributes() -> dict[str, Any]:
+            return {s: getattr(value, s) for s in slots if hasattr(value, s)} | getattr(
+                value, "__dict__", {}
+            )
+
+        # An optimiser's floats are inputs of the graph, so it says itself what is fixed.
+        fixed = (
+            getattr(value, "_fixed_settings", None)
+            if hasattr(type(value), "_fixed_settings")
+            else None
+        )
+        if fixed is None:
+            found = self._watch(
+                name, attributes, lambda old: _reset_attributes(value, attributes(), old)
+            )
+        else:
+            found = self._watch(name, fixed, None)
+        yield from ((f"{name}.{key}", item) for key, item in found.items())
+
+
+def random_states() -> Snapshot:
+    """Python's and NumPy's own generators, which any function can reach."""
+    roots: dict[str, object] = {"Python's random state": random.random.__self__}  # type: ignore[attr-defined]
+    if "numpy.random" in sys.modules:
+        roots["NumPy's random state"] = np.random.random.__self__  # type: ignore[attr-defined]
+    return Snapshot(roots)
+
+
+def _random_state(value: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
+    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        return lambda: [value.getstate()], lambda old: value.setstate(old[0])
+    if "numpy.random" not in sys.modules:
+        return None
+    if isinstance(value, np.random.RandomState):
+        return lambda: [_Pickled(value.get_state(legacy=False))], lambda old: value.set_state(
+            old[0].value
+        )
+    if isinstance(value, np.random.Generator):
+        bits = value.bit_generator
+        return lambda: [_Pickled(bits.state)], lambda old: setattr(bits, "state", old[0].value)
+    return None
+
+
+class _Pickled:
+    """A nest of dicts and arrays that is compared by its contents."""
+
+    def __init__(self, value: Any) -> None:
+        self.value, self.bytes = value, pickle.dumps(value)
+
+
+def _same(old: Any, new: Any, top: bool = True) -> bool:
+    """Plain values are the same if they are equal, and anything else only if it is itself."""
+    if old is new:
+        return True
+    if type(old) is not type(new):
+        return False
+    if top and type(old) is dict:
+        return len(old) == len(new) and all(
+            _same(v, new.get(k, _MISSING), False) for k, v in old.items()
+        )
+    if type(old) is tuple or (top and type(old) is list):
+        return len(old) == len(new) and all(
+            _same(a, b, False) for a, b in zip(old, new, strict=True)
+        )
+    if isinstance(old, _Pickled):
+        return bool(old.bytes == new.bytes)
+    return isinstance(old, _PLAIN) and bool(old == new)
+
+
+def _refill(container: Any, fill: Callable[[Any], object], old: Any) -> None:
+    container.clear()
+    fill(old)
+
+
+def _put(variables: dict[str, Any], name: str, value: Any) -> None:
+    if value is _MISSING:
+        variables.pop(name, None)
+    else:
+        variables[name] = value
+
+
+def _reset_attributes(owner: object, present: dict[str, Any], old: dict[str, Any]) -> None:
+    for name in present.keys() - old.keys():
+        delattr(owner, name)
+    for name, value in old.items():
+        if present.get(name, _MISSING) is not value:
+            setattr(owner, name, value)
+
+
+def _content(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return _MISSING
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(item) for item in code.co_consts if isinstance(item, CodeType))
+    return set(code.co_names).union(*inner)
+
+
+@cache
+def _is_users(file: str | bool | None) -> bool:
+    """Whether code from this file is the user's: not ours, not Python's and not a library's."""
+    if not isinstance(file, str):
+        return bool(file)
+    libraries = (sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
+    return not file.startswith((_PACKAGE, "<frozen", *libraries))

@@ -1,0 +1,226 @@
+"""One kernel as one function: its loops, its loads and stores, and its elementwise statements."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nbtensor.compiler.llvm import elementwise
+from nbtensor.compiler.llvm.ir import Count, Function, Vector
+from nbtensor.compiler.loops import Access, Dims, Form, Kernel, Number, Ramp, Statement, buffer_of
+from nbtensor.compiler.machine import Machine
+from nbtensor.compiler.vectors import cycles_of
+from nbtensor.graph.dtypes import bool_, int32, int64, uint64
+
+Point = Sequence[Count]  # a counter for each loop axis
+FLAG = 0  # the offset in the arena of the byte that a failed check sets
+_UNROLLED_CYCLES = 24  # a row that takes less than this is written out without a loop
+
+
+class Run(NamedTuple):
+    """The direction of the vectors: along loop axis `axis`, which has `size` elements."""
+
+    axis: int | None
+    size: int
+    lanes: int
+
+
+class KernelWriter:
+    """The function takes one pointer for each place in the arena that it uses.
+
+    So kernels that do the same to different buffers, as in an unrolled loop, share their code.
+    """
+
+    def __init__(self, kernel: Kernel, machine: Machine, declarations: dict[str, None]) -> None:
+        self.kernel, self.machine = kernel, machine
+        self.function = Function(machine, declarations)
+        self.offsets: list[int] = []  # of its arguments in the arena
+        self.run = self.run_along(kernel.axis)
+        self._arguments: dict[object, str] = {}
+        self._places: dict[Access, tuple[str, Dims]] = {}
+
+    def run_along(self, axis: int | None) -> Run:
+        size = 1 if axis is None else (self.kernel.dims + self.kernel.head.inner)[axis]
+        return Run(axis, size, self.machine.lanes_for(size))
+
+    def write(self) -> None:
+        """The loops of a kernel that has no fold."""
+        axis, size, lanes = self.run
+        if axis is None:
+            return self.nest(range(len(self.kernel.dims)), self.statements)
+        cycles = sum(map(cycles_of, self.kernel.statements)) * self.machine.vectors_in(size)
+
+        def row(point: Point) -> None:
+            if cycles > _UNROLLED_CYCLES:
+                self.function.each(size, lanes, lambda i: self.statements(moved(point, axis, i)))
+            else:
+                for start in range(0, size, lanes):
+                    self.statements(moved(point, axis, start))
+
+        self.nest([a for a in range(len(self.kernel.dims)) if a != axis], row)
+
+    def nest(self, axes: Sequence[int], body: Callable[[Point], object]) -> None:
+        """Loops over these axes, the first outermost."""
+        dims = self.kernel.dims
+
+        def enter(depth: int, point: Point) -> None:
+            if depth == len(axes):
+                body(point)
+            else:
+                axis = axes[depth]
+                self.function.each(dims[axis], 1, lambda i: enter(depth + 1, moved(point, axis, i)))
+
+        enter(0, [Count()] * len(dims + self.kernel.head.inner))
+
+    def statements(self, point: Point, folded: Vector | None = None) -> None:
+        """One vector of every statement. `folded` is the result of the fold at the head."""
+        values: dict[Access, Vector] = {}
+
+        def fetch(access: Access) -> Vector:
+            if access not in values:
+                values[access] = self.load(access, point, self.run)
+            return values[access]
+
+        results = []
+        for statement in self.kernel.statements:
+            if statement.form is Form.SCATTER:
+                return self._scatter(statement, point, list(map(fetch, statement.operands)))
+            if statement.form is Form.FOLD:
+                assert folded is not None
+                value = folded
+            elif statement.form is Form.GATHER:
+                value = self._gather(statement, point, list(map(fetch, statement.operands[1:])))
+            else:
+                value = self._map(statement, point, list(map(fetch, statement.operands)))
+            values[statement.target] = value
+            results.append((statement, value))
+        for statement, value in results:  # last, so that they cannot hold back the loads
+            if statement.target.source in self.kernel.stored:
+                self._store(statement, point, value)
+
+    def _map(self, statement: Statement, point: Point, operands: list[Vector]) -> Vector:
+        if statement.op not in elementwise.CHECKS:
+            return elementwise.compute(statement.op, operands, statement.detail)
+        value, wrong = elementwise.CHECKS[statement.op](*operands, **statement.detail)
+        function, flag = self.function, self.argument("flag", FLAG)
+        failed = function.spread((wrong & self.lanes_in_use(point, self.run)).any(), bool_, 1)
+        function.store(function.load(flag, bool_, 1) | failed, flag)
+        return value
+
+    # Memory
+
+    def argument(self, key: object, offset: int) -> str:
+        if key not in self._arguments:
+            self._arguments[key] = f"%p{len(self.offsets)}"
+            self.offsets.append(offset)
+        return self._arguments[key]
+
+    def address(self, access: Access, point: Point) -> tuple[str, Dims]:
+        """Where the element at `point` is, and the steps to its neighbours along each axis."""
+        if access not in self._places:
+            buffer, flat = buffer_of(access), access.flat()
+            offset = buffer.offset + flat.offset * buffer.dtype.itemsize
+            self._places[access] = self.argument((buffer, flat.offset), offset), flat.steps
+        start, steps = self._places[access]
+        return self.function.address(start, point, steps, access.dtype), steps
+
+    def mask(self, point: Point, run: Run) -> Vector | None:
+        """The lanes that lie inside the axis; None if all do. The others hold anything at all."""
+        if run.axis is None or run.size % run.lanes == 0:
+            return None
+        function, start = self.function, point[run.axis]
+        if not start.variables:
+            left = run.size - start.offset
+            inside = [lane < left for lane in range(run.lanes)]
+            return None if all(inside) else function.constants(inside, bool_)
+        counter = function.spread(function.integer([start], [1]), int64, 1)
+        left_now = run.size - counter
+        few = (left_now < run.lanes).select(left_now, run.lanes).astype(int32)
+        return function.constants(range(run.lanes), int32) < few.shuffle([0] * run.lanes)
+
+    def lanes_in_use(self, point: Point, run: Run) -> Vector:
+        return self.mask(point, run) or self.function.constant(True, bool_, run.lanes)
+
+    def _lane_steps(self, step: int, lanes: int) -> Vector:
+        return self.function.constants((lane * step for lane in range(lanes)), int64)
+
+    def load(self, access: Access, point: Point, run: Run) -> Vector:
+        function, source = self.function, access.source
+        if isinstance(source, Number):
+            return function.constant(source.value, source.dtype, run.lanes)
+        if isinstance(source, Ramp):
+            offset, steps = access.flat()
+            start = function.spread(function.integer(point, steps, offset), int64, 1)
+            lanes = np.arange(run.lanes) * (0 if run.axis is None else steps[run.axis])
+            first = start.astype(source.dtype).shuffle([0] * run.lanes)
+            return first + function.constants(lanes.astype(source.dtype), source.dtype)
+        return self._load_at(*self.address(access, point), access, point, run)
+
+    def _load_at(self, pointer: str, steps: Dims, access: Access, point: Point, run: Run) -> Vector:
+        step = 0 if run.axis is None else steps[run.axis]
+        if step == 0:
+            return self.function.load_one(pointer, access.dtype, run.lanes)
+        if step == 1:
+            return self.function.load(pointer, access.dtype, run.lanes)
+        places = self._lane_steps(step, run.lanes)
+        return self.function.gather(pointer, places, access.dtype, self.lanes_in_use(point, run))
+
+    def _store(self, statement: Statement, point: Point, value: Vector) -> None:
+        target, axis = statement.target, self.run.axis
+        buffer = buffer_of(target)
+        pointer, steps = self.address(target, point)
+        whole_rows = (
+            axis is not None
+            and not buffer.dense
+            and (own := target.follows(axis)) is not None
+            and own == buffer.axis
+            and self.run.size == buffer.dims[own]
+        )
+        if not whole_rows:
+            return self._store_at(pointer, steps, point, value)
+        # The spare lanes land in the row's padding. In state they could decay to slow denormals.
+        if statement.commits and (mask := self.mask(point, self.run)):
+            value = mask.select(value, 0)
+        self.function.store(value, pointer)
+
+    def _store_at(self, pointer: str, steps: Dims, point: Point, value: Vector) -> None:
+        run = self.run
+        if run.axis is None or steps[run.axis] == 1:
+            return self.function.store(value, pointer, self.mask(point, run))
+        places = self._lane_steps(steps[run.axis], run.lanes)
+        self.function.scatter(value, pointer, places, self.lanes_in_use(point, run))
+
+    # Arrays of indices
+
+    def _indexed(self, statement: Statement, steps: Dims, indices: list[Vector]) -> Vector:
+        """How far the indices lead. They are kept inside their axes, whatever their values."""
+        total = self.function.constant(0, int64, self.run.lanes)
+        inner_steps = steps[len(statement.dims) :]
+        for index, size, step in zip(indices, statement.inner, inner_steps, strict=True):
+            wide = index.astype(int64)
+            wide = (wide < 0).select(wide + size, wide)
+            total = total + (wide.view(uint64) < size).select(wide, 0) * step
+        return total
+
+    def _gather(self, statement: Statement, point: Point, indices: list[Vector]) -> Vector:
+        table, run = statement.operands[0], self.run
+        pointer, steps = self.address(table, point[: len(statement.dims)])
+        places = self._indexed(statement, steps, indices)
+        if run.axis is None or not any(i.varies(run.axis) for i in statement.operands[1:]):
+            pointer = self.function.advance(pointer, places.first(), table.dtype.itemsize)
+            return self._load_at(pointer, steps, table, point, run)
+        places = places + self._lane_steps(steps[run.axis], run.lanes)
+        return self.function.gather(pointer, places, table.dtype, self.lanes_in_use(point, run))
+
+    def _scatter(self, statement: Statement, point: Point, operands: list[Vector]) -> None:
+        target, (value, *indices) = statement.target, operands
+        pointer, steps = self.address(target, point)
+        place = self._indexed(statement, steps, indices).first()
+        pointer = self.function.advance(pointer, place, target.dtype.itemsize)
+        if statement.op == "add":
+            value = self._load_at(pointer, steps, target, point, self.run) + value
+        self._store_at(pointer, steps, point, value)
+
+
+def moved(point: Point, axis: int | None, by: Count | int) -> Point:
+    return [counter.plus(by) if a == axis else counter for a, counter in enumerate(point)]

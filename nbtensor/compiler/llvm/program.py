@@ -1,0 +1,110 @@
+"""Running compiled code. No data reaches it before its shapes, dtypes and rows are checked."""
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nbtensor.compiler.llvm import engine
+from nbtensor.compiler.llvm.elementwise import has_op
+from nbtensor.compiler.llvm.module import AHEAD, Module
+from nbtensor.compiler.loops import Access, Number, buffer_of
+from nbtensor.compiler.machine import Machine
+from nbtensor.compiler.memory import LINE
+from nbtensor.compiler.plan import make_plan
+from nbtensor.compiler.routine import Routine, check_feeds, room_for_outputs
+from nbtensor.graph.devices import Array
+
+_HOST = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int32)
+_POINTER = ctypes.c_void_p
+_ROUTINE = ctypes.CFUNCTYPE(ctypes.c_int64, _POINTER, ctypes.c_int64, _POINTER, _POINTER, _HOST)
+
+
+class NativeProgram:
+    """Machine code for some routines. It holds no state, so any number of runners can share it."""
+
+    backend = "llvm"
+
+    def __init__(self, routines: Sequence[Routine], machine: Machine | None = None) -> None:
+        machine = machine or engine.host_machine()
+        self.routines = routines
+        self.plan = make_plan(routines, machine, has_op)
+        module = Module(self.plan, machine)
+        self.hosted = module.hosted
+        self._engine = engine.load(module.text, machine)
+        self.functions = [
+            _ROUTINE(self._engine.get_function_address(f"routine{number}"))
+            for number in range(len(routines))
+        ]
+
+    def runner(self) -> "NativeRunner":
+        return NativeRunner(self)
+
+
+class NativeRunner:
+    """An arena for a program, with the state in the layouts that its kernels like."""
+
+    def __init__(self, program: NativeProgram) -> None:
+        self._program = program
+        memory = np.zeros(program.plan.arena_size + LINE, np.uint8)
+        self._arena = memory[-memory.ctypes.data % LINE :]
+        self._address = self._arena.ctypes.data
+        shared = program.plan.shared
+        self._state = {slot: _view(self._arena, access) for slot, access in shared.state.items()}
+        for place, values in shared.constants:
+            _view(self._arena, place)[...] = values
+        self._host = _HOST(_Host(program, self._arena))
+
+    def load(self, state: Mapping[int, Array]) -> None:
+        for slot, view in self._state.items():
+            view[...] = state[slot]
+
+    def read(self, slot: int) -> Array:
+        return self._state.get(slot)
+
+    def run(self, number: int, data: Sequence[NDArray[Any]], rows: NDArray[Any]) -> list[Array]:
+        routine = self._program.routines[number]
+        steps = check_feeds(routine, data, rows)
+        outputs = room_for_outputs(routine, steps)
+        order = np.zeros(rows.size + AHEAD, np.int64)
+        order[: rows.size] = rows.reshape(-1)
+        arrays = np.array([array.ctypes.data for array in (*data, *outputs)], np.uint64)
+        done = steps and self._program.functions[number](
+            self._address, steps, order.ctypes.data, arrays.ctypes.data, self._host
+        )
+        return [output[:done] for output in outputs]
+
+
+class _Host:
+    """Computes the statements that have no native code, on NumPy views of the arena."""
+
+    def __init__(self, program: NativeProgram, arena: NDArray[Any]) -> None:
+        self._work = [
+            (s.detail, [_view(arena, x) for x in s.operands], [_view(arena, x) for x in s.targets])
+            for s in program.hosted
+        ]
+        for _, operands, _ in self._work:
+            for operand in operands:
+                operand.flags.writeable = False
+
+    def __call__(self, number: int) -> int:
+        node, operands, targets = self._work[number]
+        try:
+            result = node.op.compute(np, *operands, **node.attrs)
+            for target, value in zip(targets, result if node.parts else [result], strict=True):
+                target[...] = value
+        except BaseException:  # it cannot cross native code; the caller meets it again, eagerly
+            return 1
+        return 0
+
+
+def _view(arena: NDArray[Any], access: Access) -> NDArray[Any]:
+    if isinstance(access.source, Number):
+        return np.broadcast_to(access.source.value, access.shape)
+    if 0 in access.shape:
+        return np.empty(access.shape, access.dtype)
+    (offset, steps), size = access.flat(), access.dtype.itemsize
+    start = buffer_of(access).offset + offset * size
+    return np.ndarray(access.shape, access.dtype, arena, start, [step * size for step in steps])

@@ -1,0 +1,210 @@
+"""The compiler's language: statements that loop over buffers.
+
+A statement such as `out[i, j] = sum over k of a[i, k] * b[j, k]` has loop axes (i, j), inner axes
+(k), and one `Access` for each array. An access is affine, so slicing, transposing, broadcasting
+and sliding windows cost nothing: they only change the index.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbtensor.graph.dtypes import DType, int64
+
+Dims = tuple[int, ...]
+
+
+class Affine(NamedTuple):
+    """offset + steps[0] * i + steps[1] * j + ..., for the loop counters i, j, ..."""
+
+    offset: int
+    steps: Dims
+
+
+def affine(rank: int, steps: dict[int, int], offset: int = 0) -> Affine:
+    return Affine(offset, tuple(steps.get(axis, 0) for axis in range(rank)))
+
+
+def row_major(dims: Sequence[int]) -> Dims:
+    return tuple(math.prod(dims[axis + 1 :]) for axis in range(len(dims)))
+
+
+def weighted_sum(parts: Sequence[Affine], weights: Sequence[int], rank: int) -> Affine:
+    offset, steps = 0, [0] * rank
+    for part, weight in zip(parts, weights, strict=True):
+        if weight:
+            offset += weight * part.offset
+            for axis, step in enumerate(part.steps):
+                steps[axis] += weight * step
+    return Affine(offset, tuple(steps))
+
+
+@dataclass(eq=False)
+class Buffer:
+    """An array in the arena. It has no axes of size 1."""
+
+    dims: Dims
+    dtype: DType
+    dense: bool = False  # plain row-major order, because something else reads or writes it
+    lasting: bool = False  # outlives a step
+    steady: bool = False  # the same at every step of a call
+    rewritten: bool = False  # written to again after it has been read
+
+    axis: int | None = None  # the one along which neighbours are next to each other in memory
+    strides: Dims = ()  # in elements
+    size: int = 0  # in bytes
+    offset: int = -1  # in bytes
+
+
+class Number(NamedTuple):
+    """A constant, kept as its bytes so that NaN equals itself."""
+
+    dtype: DType
+    bits: bytes
+
+    @classmethod
+    def of(cls, value: Any, dtype: DType) -> Number:
+        return cls(dtype, np.asarray(value, dtype).tobytes())
+
+    @property
+    def value(self) -> Any:
+        return np.frombuffer(self.bits, self.dtype)[0]
+
+
+class Ramp(NamedTuple):
+    """The endless array 0, 1, 2, ...: each element is its own index."""
+
+    dtype: DType = int64
+
+
+class Access(NamedTuple):
+    """source[at], for every point of a loop over `shape`."""
+
+    source: Buffer | Number | Ramp
+    shape: Dims
+    at: tuple[Affine, ...] = ()  # an index for each axis of the source
+
+    @classmethod
+    def whole(cls, buffer: Buffer, shape: Dims | None = None) -> Access:
+        """All of `buffer`. `shape` may add axes of size 1."""
+        shape = buffer.dims if shape is None else shape
+        axes = (axis for axis, size in enumerate(shape) if size != 1)
+        return cls(buffer, shape, tuple(affine(len(shape), {axis: 1}) for axis in axes))
+
+    @property
+    def dtype(self) -> DType:
+        return self.source.dtype
+
+    def through(self, shape: Dims, axes: Sequence[Affine]) -> Access:
+        """The same source in a loop over `shape`, from whose counters `axes` gives the old ones."""
+        index = []
+        for old in self.at:
+            new = weighted_sum(axes, old.steps, len(shape))
+            steps = tuple(0 if size == 1 else step for step, size in zip(new.steps, shape))  # noqa: B905
+            index.append(Affine(old.offset + new.offset, steps))
+        return Access(self.source, shape, tuple(index))
+
+    def placed(self, shape: Dims, places: Sequence[int | None]) -> Access:
+        """In a loop over `shape`, in which each old axis has a place. None fixes it at 0."""
+        rank = len(shape)
+        return self.through(shape, [affine(rank, {} if p is None else {p: 1}) for p in places])
+
+    def stretched(self, shape: Dims) -> Access:
+        """Broadcast to `shape`."""
+        if shape == self.shape:
+            return self
+        return self.placed(shape, range(len(shape) - len(self.shape), len(shape)))
+
+    def along(self, axes: Sequence[int]) -> Access:
+        """In a loop over these of its axes, in this order."""
+        places = [axes.index(a) if a in axes else None for a in range(len(self.shape))]
+        return self.placed(tuple(self.shape[axis] for axis in axes), places)
+
+    def varies(self, axis: int) -> bool:
+        return any(part.steps[axis] for part in self.at)
+
+    def follows(self, axis: int) -> int | None:
+        """The one axis of the source that moves in step with loop axis `axis`, if there is one."""
+        moving = [(a, part.steps[axis]) for a, part in enumerate(self.at) if part.steps[axis]]
+        return moving[0][0] if len(moving) == 1 and moving[0][1] == 1 else None
+
+    def flat(self) -> Affine:
+        """The position in the source's memory, in elements."""
+        strides = self.source.strides if isinstance(self.source, Buffer) else (1,) * len(self.at)
+        return weighted_sum(self.at, strides, len(self.shape))
+
+
+class Form(Enum):
+    """What a statement does at each point of its loop."""
+
+    MAP = "map"  # target = op(*operands)
+    FOLD = "fold"  # target = the product of the operands, combined by op over the inner axes
+    GATHER = "gather"  # target = operands[0], with the other operands as its inner counters
+    SCATTER = "scatter"  # target, with operands[1:] as its inner counters, = or += operands[0]
+    TURN = "turn"  # target = operands[0], which has another vector axis
+    HOST = "host"  # NumPy computes the node `detail` from the operands
+
+
+@dataclass(eq=False)
+class Statement:
+    form: Form
+    op: str
+    dims: Dims
+    operands: list[Access]
+    targets: list[Access]  # one, unless NumPy computes several
+    inner: Dims = ()
+    detail: Any = None  # the op's attributes, or the node for NumPy
+    # What must run first, and for each whether the two may still share one loop.
+    after: dict[Statement, bool] = field(default_factory=dict)
+    can_fail: bool = False
+    commits: bool = False  # writes to state
+
+    @property
+    def target(self) -> Access:
+        return self.targets[0]
+
+
+@dataclass(eq=False)
+class Kernel:
+    """Statements that share one loop. Only the first may be a fold."""
+
+    statements: list[Statement]
+    stored: set[Buffer] = field(default_factory=set)  # what else it computes stays in registers
+    axis: int | None = None  # the loop axis along which its vectors run
+    dot: int | None = None  # the inner axis along which the fold's vectors run instead
+
+    @property
+    def head(self) -> Statement:
+        return self.statements[0]
+
+    @property
+    def dims(self) -> Dims:
+        return self.head.dims
+
+    def loads(self) -> list[tuple[Statement, int]]:
+        """The operands that come from memory, by statement and position."""
+        made: set[Access] = set()
+        found = []
+        for statement in self.statements:
+            for position, operand in enumerate(statement.operands):
+                if isinstance(operand.source, Buffer) and operand not in made:
+                    found.append((statement, position))
+            made.update(statement.targets)
+        return found
+
+    def reads(self) -> list[Buffer]:
+        return [buffer_of(statement.operands[position]) for statement, position in self.loads()]
+
+    def stores(self) -> list[Access]:
+        return [t for s in self.statements for t in s.targets if t.source in self.stored]
+
+
+def buffer_of(access: Access) -> Buffer:
+    assert isinstance(access.source, Buffer)
+    return access.source

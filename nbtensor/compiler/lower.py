@@ -1,0 +1,254 @@
+"""From nodes to statements. An op with no rule here is handed back to NumPy."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from nbtensor.compiler.loops import (
+    Access,
+    Affine,
+    Buffer,
+    Dims,
+    Form,
+    Ramp,
+    Statement,
+    affine,
+    row_major,
+)
+from nbtensor.compiler.routine import Routine
+from nbtensor.compiler.simplify import number_of, simplify
+from nbtensor.compiler.statements import Writer, filled, fresh
+from nbtensor.graph.devices import Array
+from nbtensor.graph.dtypes import DType, float16, uint32
+from nbtensor.graph.node import Node
+from nbtensor.graph.walk import ancestry
+
+# Whether the back end has this elementwise op for operands of this dtype.
+HasOp = Callable[[str, DType], bool]
+
+_FOLDS = {"sum": "add", "max": "maximum", "min": "minimum"}
+_CHECKS = ("in_range", "labels")
+
+
+@dataclass
+class Lowered:
+    """One routine as statements."""
+
+    setup: list[Statement]
+    body: list[Statement]
+    feeds: list[Access]
+    outputs: list[Access]
+
+
+@dataclass
+class Shared:
+    """What the routines of a program have in common."""
+
+    assigned: set[int]  # the slots that some routine writes to
+    state: dict[int, Access] = field(default_factory=dict)  # by slot
+    constants: list[tuple[Access, Array]] = field(default_factory=list)
+
+
+def lower(routines: Sequence[Routine], has_op: HasOp) -> tuple[list[Lowered], Shared]:
+    def expands(node: Node) -> bool:
+        return _is_native(node) and not (node.inputs and has_op(node.op.name, node.dtype))
+
+    shared = Shared({node.inputs[0].attrs["slot"] for r in routines for node in r.assigns})
+    return [_Lowering(simplify(r, expands), shared, has_op).run() for r in routines], shared
+
+
+def _is_native(node: Node) -> bool:
+    """Whether the machine computes in the dtypes of this node. Any dtype can be moved about."""
+    dtypes = [x.dtype for x in (node, *node.inputs)] + [part.dtype for part in node.parts]
+    return all(dtype.kind in "buif" and dtype != float16 for dtype in dtypes)
+
+
+class _Lowering:
+    def __init__(self, routine: Routine, shared: Shared, has_op: HasOp) -> None:
+        self.routine, self.shared, self.has_op = routine, shared, has_op
+        self.writer = Writer()
+        self.values: dict[Node, Any] = {}  # an access, or a list for several outputs
+        self.nodes = ancestry(routine.roots)
+        self.spare = _overwritable(self.nodes, routine.roots)
+
+    def run(self) -> Lowered:
+        routine, writer, values = self.routine, self.writer, self.values
+        for node in routine.feeds:
+            values[node] = fresh(node.shape, node.dtype, dense=True)
+        for node in self.nodes:
+            if node not in values and node.op.name != "assign":
+                values[node] = self._lower(node, *(values[source] for source in node.inputs))
+        outputs = [writer.own(values[n], dense=True, lasting=True) for n in routine.outputs]
+        self._commit()
+        return Lowered(writer.setup, writer.body, [values[node] for node in routine.feeds], outputs)
+
+    def _commit(self) -> None:
+        """State changes last, and only when nothing can fail any more."""
+        writer, changes = self.writer, []
+        for node in self.routine.assigns:
+            state, value = (self.values[source] for source in node.inputs)
+            old_state = isinstance(value.source, Buffer) and value.source.lasting
+            if value != state:
+                changes.append((state, writer.copy(value) if old_state else value))
+        for state, value in changes:
+            writer.paste(state, value, commits=True)
+        checks = dict.fromkeys((s for s in writer.body if s.can_fail), False)
+        for statement in writer.body:
+            if statement.commits:
+                statement.after.update(checks)
+
+    def _lower(self, node: Node, *inputs: Any) -> Any:
+        name = node.op.name
+        if name == "input":
+            return self._state(node)
+        if name == "pick":
+            return inputs[0][node.attrs["part"]]
+        if 0 in node.shape:
+            return filled(node.shape, node.dtype, 0)
+        if moves := getattr(self, f"_move_{name}", None):
+            return moves(node, *inputs) or self._host(node, inputs)
+        if _is_native(node):
+            if computes := getattr(self, f"_compute_{name}", None):
+                return computes(node, *inputs) or self._host(node, inputs)
+            if name in _FOLDS:
+                return self._reduce(node, *inputs)
+            if inputs and self.has_op(name, inputs[-1].dtype):
+                detail = {**node.attrs, "dtype": node.dtype}
+                check = name in _CHECKS
+                return self.writer.map(name, node.shape, node.dtype, inputs, detail, check)
+        return self._host(node, inputs)
+
+    def _state(self, node: Node) -> Access:
+        slot, shared = node.attrs["slot"], self.shared
+        if 0 in node.shape:
+            return filled(node.shape, node.dtype, 0)
+        if slot not in shared.state:
+            steady = slot not in shared.assigned
+            shared.state[slot] = fresh(node.shape, node.dtype, lasting=True, steady=steady)
+        return shared.state[slot]
+
+    def _host(self, node: Node, inputs: Sequence[Access]) -> Any:
+        specs = node.parts or (node,)
+        results = [fresh(spec.shape, spec.dtype, dense=True) for spec in specs]
+        operands = [self.writer.copy(x) if isinstance(x.source, Ramp) else x for x in inputs]
+        self.writer.add(
+            Statement(Form.HOST, node.op.name, (), operands, results, detail=node, can_fail=True)
+        )
+        return results if node.parts else results[0]
+
+    # Ops that only move elements
+
+    def _move_constant(self, node: Node) -> Access:
+        if (number := number_of(node)) is not None:
+            return filled(node.shape, node.dtype, number)
+        array = np.asarray(node.attrs["value"], node.dtype)
+        place = fresh(array.shape, node.dtype, lasting=True, steady=True)
+        self.shared.constants.append((place, array))
+        return place.stretched(node.shape)
+
+    def _move_positions(self, node: Node, like: Access) -> Access:
+        return _ramp(node.shape, Ramp())
+
+    def _move_reshape(self, node: Node, x: Access) -> Access:
+        return self.writer.reshape(x, node.shape)
+
+    def _move_transpose(self, node: Node, x: Access) -> Access:
+        return x.along(node.attrs["axes"])
+
+    def _move_broadcast_to(self, node: Node, x: Access) -> Access:
+        return x.stretched(node.shape)
+
+    def _move_index(self, node: Node, x: Access) -> Access:
+        return _sliced(x, node.attrs["key"])
+
+    def _move_put(self, node: Node, x: Access, value: Access) -> Access:
+        # Writing over a value that is needed no more keeps a loop that fills rows linear.
+        out = x if node in self.spare else self.writer.own(x)
+        self.writer.paste(_sliced(out, node.attrs["key"]), value)
+        return out
+
+    def _move_concat(self, node: Node, *parts: Access) -> Access:
+        out, axis, start = fresh(node.shape, node.dtype), node.attrs["axis"], 0
+        for part in parts:
+            key = [slice(None)] * node.ndim
+            key[axis] = slice(start, start := start + part.shape[axis])
+            self.writer.paste(_sliced(out, key), part)
+        return out
+
+    def _move_gather(self, node: Node, x: Access, *indices: Access) -> Access | None:
+        return None if 0 in x.shape else self.writer.gather(x, indices, node.shape)
+
+    def _move_scatter(self, node: Node, x: Access, value: Access, *indices: Access) -> Access:
+        out = self.writer.own(x)
+        if 0 not in value.shape:
+            self.writer.scatter("copy", out, indices, value)
+        return out
+
+    # Ops that compute
+
+    def _compute_scatter_add(self, node: Node, value: Access, *indices: Access) -> Access:
+        out = self.writer.own(filled(node.shape, node.dtype, 0))
+        if 0 not in value.shape:
+            self.writer.scatter("add", out, indices, value)
+        return out
+
+    def _compute_uniform(self, node: Node, key: Access) -> Access:
+        low = self.writer.map("astype", (), uint32, [key], {"dtype": uint32})
+        high = self.writer.map("high_half", (), uint32, [key])
+        operands = [low, high, _ramp(node.shape, Ramp(uint32))]
+        return self.writer.map("uniform", node.shape, node.dtype, operands, node.attrs)
+
+    def _compute_matmul(self, node: Node, a: Access, b: Access) -> Access:
+        full, inner = (*node.shape, a.shape[-1]), node.ndim
+        has_rows, has_columns = len(a.shape) > 1, len(b.shape) > 1
+        stack = inner - has_rows - has_columns
+        left = [*range(stack - len(a.shape[:-2]), stack + has_rows), inner]
+        right = [*range(stack - len(b.shape[:-2]), stack), inner, *[inner - 1] * has_columns]
+        return self.writer.fold("add", [a.placed(full, left), b.placed(full, right)], inner)
+
+    def _reduce(self, node: Node, x: Access) -> Access:
+        gone = list(node.attrs["axes"])
+        kept = [axis for axis in range(len(x.shape)) if axis not in gone]
+        out = self.writer.fold(_FOLDS[node.op.name], [x.along(kept + gone)], len(kept))
+        return out.placed(node.shape, kept) if node.attrs["keepdims"] else out
+
+
+def _ramp(shape: Dims, ramp: Ramp) -> Access:
+    steps = (0 if size == 1 else step for size, step in zip(shape, row_major(shape), strict=True))
+    return Access(ramp, shape, (Affine(0, tuple(steps)),))
+
+
+def _sliced(x: Access, key: Sequence[Any]) -> Access:
+    rank = sum(part is None or isinstance(part, slice) for part in key)
+    shape: list[int] = []
+    counters: list[Affine] = []
+    for part in key:
+        if part is None:
+            shape.append(1)
+        elif isinstance(part, slice):
+            chosen = range(x.shape[len(counters)])[part]
+            counters.append(affine(rank, {len(shape): chosen.step}, chosen.start))
+            shape.append(len(chosen))
+        else:
+            counters.append(affine(rank, {}, range(x.shape[len(counters)])[part]))
+    return x.through(tuple(shape), counters)
+
+
+def _overwritable(nodes: list[Node], roots: list[Node]) -> set[Node]:
+    """The `put` nodes whose first input is another's buffer that nothing reads afterwards."""
+    last_use = dict.fromkeys(roots, float("inf"))
+    for node in reversed(nodes):
+        # These may be lowered to another look at their input's buffer.
+        looks = node.op.is_view or node.op.name in _FOLDS
+        until = last_use.get(node, node.number) if looks else node.number
+        for source in node.inputs:
+            last_use[source] = max(last_use.get(source, 0), until)
+    return {
+        node
+        for node in nodes
+        if node.op.name == "put"
+        and node.inputs[0].op.name in ("put", "concat")
+        and last_use[node.inputs[0]] == node.number
+    }

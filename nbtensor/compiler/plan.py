@@ -1,0 +1,55 @@
+"""All the decisions about a program, made before any code is written."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from nbtensor.compiler.fuse import fuse, mark_stores
+from nbtensor.compiler.loops import Access, Kernel, buffer_of
+from nbtensor.compiler.lower import HasOp, Shared, lower
+from nbtensor.compiler.machine import Machine
+from nbtensor.compiler.memory import Arena, arrange
+from nbtensor.compiler.routine import Routine
+from nbtensor.compiler.vectors import choose_vectors
+
+_SELDOM = 0.05  # how often the other routines, and all set-up, count as running beside the first
+
+
+@dataclass
+class Schedule:
+    """One routine as kernels."""
+
+    setup: list[Kernel]  # run once in each call
+    body: list[Kernel]  # run at each step
+    feeds: list[Access]
+    outputs: list[Access]
+
+
+@dataclass
+class Plan:
+    schedules: list[Schedule]
+    shared: Shared
+    arena_size: int
+
+
+def make_plan(routines: Sequence[Routine], machine: Machine, has_op: HasOp) -> Plan:
+    """Routines that share their state, which is laid out to suit the first."""
+    lowered, shared = lower(routines, has_op)
+    schedules = [Schedule(fuse(r.setup), fuse(r.body), r.feeds, r.outputs) for r in lowered]
+    kernels = []
+    for schedule in schedules:
+        mark_stores(schedule.setup + schedule.body)
+        kernels += [(kernel, _SELDOM) for kernel in schedule.setup]
+        kernels += [
+            (kernel, 1 if schedule is schedules[0] else _SELDOM) for kernel in schedule.body
+        ]
+    choose_vectors(kernels, machine)
+
+    arena = Arena(machine)
+    for access in (*shared.state.values(), *(place for place, _ in shared.constants)):
+        arena.keep(buffer_of(access))
+    for schedule in schedules:
+        schedule.setup, schedule.body = arrange(schedule.setup, schedule.body)
+        for output in schedule.outputs:
+            arena.keep(buffer_of(output))
+        arena.share([buffer_of(feed) for feed in schedule.feeds], schedule.setup + schedule.body)
+    return Plan(schedules, shared, arena.size)

@@ -1,0 +1,123 @@
+"""A traced function, a key that tells two traces apart, and what a back end makes of one."""
+
+import hashlib
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nbtensor.graph.devices import Array
+from nbtensor.graph.errors import ShapeError
+from nbtensor.graph.node import Node
+from nbtensor.graph.walk import ancestry
+
+_LABELS = ("name", "owner")  # attributes that change no result
+
+
+class Routine(NamedTuple):
+    """One step of a loop. Every `input` node that is not a feed is state, known by its slot."""
+
+    feeds: list[Node]  # get new rows of data at each step
+    outputs: list[Node]  # are handed out at each step
+    assigns: list[Node]  # take effect together, when the step has succeeded
+
+    @property
+    def roots(self) -> list[Node]:
+        return [*self.feeds, *self.outputs, *self.assigns]
+
+    def with_roots(self, roots: list[Node]) -> "Routine":
+        feeds, outputs = len(self.feeds), len(self.feeds) + len(self.outputs)
+        return Routine(roots[:feeds], roots[feeds:outputs], roots[outputs:])
+
+
+def fingerprint(routines: Sequence[Routine]) -> Hashable:
+    """Equal for routines with the same structure, shapes, dtypes and constants."""
+    return tuple(map(_structure, routines))
+
+
+def _structure(routine: Routine) -> Hashable:
+    places: dict[Node, int] = {}
+    rows = []
+    for node in ancestry(routine.roots):
+        places[node] = len(places)
+        sources = tuple(places[source] for source in node.inputs + node.after)
+        rows.append((node.op, sources, node.device, frozen_attrs(node.attrs)))
+    return tuple(rows), *(tuple(places[node] for node in part) for part in routine)
+
+
+def frozen_attrs(attrs: dict[str, Any]) -> Hashable:
+    return tuple((name, _frozen(value)) for name, value in attrs.items() if name not in _LABELS)
+
+
+def _frozen(value: Any) -> Hashable:
+    if isinstance(value, tuple | list):
+        return tuple(map(_frozen, value))
+    if isinstance(value, dict):
+        return tuple((key, _frozen(item)) for key, item in value.items())
+    if isinstance(value, slice):
+        return slice, value.start, value.stop, value.step
+    if isinstance(value, np.generic | float):  # by their bits: NaN is itself, and -0.0 is not 0.0
+        return type(value).__name__, np.asarray(value).tobytes()
+    if isinstance(value, np.ndarray):
+        return value.shape, value.dtype, hashlib.blake2b(value.tobytes()).digest()
+    if isinstance(value, np.dtype):  # a dtype compares equal to too much, None included
+        return np.dtype, value.str
+    return value if isinstance(value, Hashable) else _Identity(value)
+
+
+class _Identity:
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value
+
+
+def check_feeds(routine: Routine, data: Sequence[NDArray[Any]], rows: NDArray[Any]) -> int:
+    """The number of steps in `rows`, which has one row of row numbers for each."""
+    for feed, array in zip(routine.feeds, data, strict=True):
+        if (array.shape[1:], array.dtype) != (feed.shape[1:], feed.dtype):
+            raise ShapeError(
+                f"The step was compiled for batches of shape {feed.shape} and dtype {feed.dtype}, "
+                f"but the data has shape {array.shape} and dtype {array.dtype}."
+            )
+        if not array.flags.c_contiguous or rows.shape[1:] != feed.shape[:1]:
+            raise ShapeError(
+                f"The step takes {feed.shape[0]} rows of contiguous data at a time, but got row "
+                f"numbers of shape {rows.shape} and data with strides {array.strides}."
+            )
+    if rows.size and data:
+        low, high, count = rows.min(), rows.max(), min(map(len, data))
+        if low < 0 or high >= count:
+            raise IndexError(f"Rows {low} to {high} were asked for, but the data has {count}.")
+    return len(rows)
+
+
+def room_for_outputs(routine: Routine, steps: int) -> list[NDArray[Any]]:
+    return [np.empty((steps, *node.shape), node.dtype) for node in routine.outputs]
+
+
+class Runner(Protocol):
+    """A program with state of its own."""
+
+    def load(self, state: Mapping[int, Array]) -> None:
+        """Copy in the state, by slot."""
+
+    def run(self, number: int, data: Sequence[NDArray[Any]], rows: NDArray[Any]) -> list[Array]:
+        """Run steps of a routine and return their outputs.
+
+        If a step fails, it changes nothing, and the outputs end before it.
+        """
+
+    def read(self, slot: int) -> Array | None:
+        """The present value of some state; None if it is empty. Copy it to keep it."""
+
+
+class Program(Protocol):
+    backend: str
+
+    def runner(self) -> Runner: ...

@@ -1,0 +1,235 @@
+"""Writing statements, and keeping track of which must wait for which."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from nbtensor.compiler.loops import (
+    Access,
+    Affine,
+    Buffer,
+    Dims,
+    Form,
+    Number,
+    Statement,
+    affine,
+    buffer_of,
+    row_major,
+)
+from nbtensor.graph.dtypes import DType
+
+
+def fresh(shape: Dims, dtype: DType, **traits: bool) -> Access:
+    """All of a new buffer."""
+    dims = tuple(size for size in shape if size != 1)
+    return Access.whole(Buffer(dims, dtype, **traits), shape)  # type: ignore[arg-type]
+
+
+def filled(shape: Dims, dtype: DType, value: Any) -> Access:
+    return Access(Number.of(value, dtype), shape)
+
+
+class Writer:
+    """Each method takes arrays as accesses, and returns its result as one."""
+
+    def __init__(self) -> None:
+        self.setup: list[Statement] = []  # run once for many steps
+        self.body: list[Statement] = []
+        self._writer: dict[Buffer, Statement] = {}
+        self._readers: dict[Buffer, list[tuple[Statement, Access]]] = defaultdict(list)
+        self._age: dict[Buffer, int] = {}
+
+    def add(self, statement: Statement) -> None:
+        """Enter a statement after those that write what it reads or use what it overwrites."""
+
+        def wait_for(earlier: Statement, same_place: bool) -> None:
+            if earlier is not statement:
+                statement.after[earlier] = same_place and statement.after.get(earlier, True)
+
+        for operand in statement.operands:
+            if isinstance(buffer := operand.source, Buffer) and not buffer.steady:
+                if writer := self._writer.get(buffer):
+                    wait_for(writer, operand == writer.target and not _is_table(statement, operand))
+                self._readers[buffer].append((statement, operand))
+        for target in statement.targets:
+            buffer = buffer_of(target)
+            if writer := self._writer.get(buffer):
+                wait_for(writer, False)
+            for reader, operand in self._readers.pop(buffer, ()):
+                wait_for(reader, operand == target and not _is_table(reader, operand))
+                buffer.rewritten = not buffer.lasting
+            self._writer[buffer], self._age[buffer] = statement, len(self.body)
+        self.body.append(statement)
+
+    def _compute(self, statement: Statement) -> None:
+        """Enter a statement that fills a new buffer. If nothing in it changes, it runs once."""
+        sources = [a.source for a in statement.operands if isinstance(a.source, Buffer)]
+        if statement.can_fail or not all(source.steady for source in sources):
+            return self.add(statement)
+        for operand in statement.operands:
+            if isinstance(buffer := operand.source, Buffer) and buffer in self._writer:
+                writer = self._writer[buffer]
+                same_place = operand == writer.target and not _is_table(statement, operand)
+                statement.after[writer] = same_place and statement.after.get(writer, True)
+        buffer = buffer_of(statement.target)
+        buffer.steady, self._writer[buffer] = True, statement
+        self.setup.append(statement)
+
+    def _order(self, axes: list[int], operands: Sequence[Access]) -> list[int]:
+        """`axes` in the order of the newest operand that has them all, so that the two can fuse."""
+        best, age = axes, -1
+        for operand in operands:
+            if isinstance(buffer := operand.source, Buffer) and self._age.get(buffer, -1) > age:
+                places = {operand.follows(axis): axis for axis in axes}
+                if len(places) == len(axes) and set(places) == set(range(len(buffer.dims))):
+                    best, age = [places[a] for a in range(len(axes))], self._age[buffer]
+        return best
+
+    def _result(self, shape: Dims, axes: list[int], dtype: DType) -> tuple[Access, Access]:
+        """A buffer over these axes of `shape`: as its writer sees it, and as its readers do."""
+        target = fresh(tuple(shape[axis] for axis in axes), dtype)
+        return target, target.placed(shape, axes)
+
+    def map(
+        self,
+        op: str,
+        shape: Dims,
+        dtype: DType,
+        operands: Sequence[Access],
+        detail: Any = None,
+        can_fail: bool = False,
+    ) -> Access:
+        """An elementwise op. It is computed once along any axis on which no operand varies."""
+        operands = [operand.stretched(shape) for operand in operands]
+        axes = self._order(_varying(operands, len(shape)), operands)
+        target, result = self._result(shape, axes, dtype)
+        looped = [operand.along(axes) for operand in operands]
+        self._compute(
+            Statement(Form.MAP, op, target.shape, looped, [target], (), detail, can_fail=can_fail)
+        )
+        return result
+
+    def copy(self, value: Access) -> Access:
+        return self.map("copy", value.shape, value.dtype, [value])
+
+    def fold(self, op: str, operands: Sequence[Access], rank: int) -> Access:
+        """The product of the operands, combined by `op` over all axes after the first `rank`."""
+        full, dtype = operands[0].shape, operands[0].dtype
+        shape = full[:rank]
+        if 0 in full:
+            return filled(shape, dtype, 0)
+        inner = [axis for axis in range(rank, len(full)) if full[axis] != 1]
+        if not inner:
+            factors = [operand.along(range(rank)) for operand in operands]
+            return self.map("multiply", shape, dtype, factors) if factors[1:] else factors[0]
+        axes = _varying(operands, rank)
+        target, result = self._result(shape, axes, dtype)
+        looped = [operand.along(axes + inner) for operand in operands]
+        sizes = tuple(full[axis] for axis in inner)
+        self._compute(Statement(Form.FOLD, op, target.shape, looped, [target], sizes))
+        return result
+
+    def paste(self, place: Access, value: Access, commits: bool = False) -> None:
+        """place[...] = value"""
+        if 0 in place.shape:
+            return
+        value = value.stretched(place.shape)
+        if value.source is place.source:  # the two may overlap
+            value = self.copy(value)
+        axes = self._order(_varying([place], len(place.shape)), [value])
+        target = place.along(axes)
+        self.add(
+            Statement(
+                Form.MAP, "copy", target.shape, [value.along(axes)], [target], commits=commits
+            )
+        )
+
+    def own(self, value: Access, **traits: bool) -> Access:
+        """`value` in a buffer of its own, in which every element has a place."""
+        place = fresh(value.shape, value.dtype, **traits)
+        self.paste(place, value)
+        return place
+
+    def reshape(self, value: Access, shape: Dims) -> Access:
+        """Splitting an axis is only a change of index. Merging axes may take a copy."""
+        groups = _groups(value.shape, shape)
+        sizes = tuple(math.prod(value.shape[axis] for axis in old) for old, _ in groups)
+        if all(_in_a_row(value, old) for old, _ in groups):
+            last = {old[-1]: place for place, (old, _) in enumerate(groups)}
+            merged = value.placed(sizes, [last.get(axis) for axis in range(len(value.shape))])
+        else:
+            merged = fresh(sizes, value.dtype)
+            self.paste(_split(merged, value.shape, [old for old, _ in groups]), value)
+        return _split(merged, shape, [new for _, new in groups])
+
+    def gather(self, table: Access, indices: Sequence[Access], shape: Dims) -> Access:
+        """table[indices], where the indices address the leading axes."""
+        table = table if isinstance(table.source, Buffer) else self.own(table)
+        table, indices = _by_index(table, indices, shape)
+        axes = _varying([table, *indices], len(shape))
+        target, result = self._result(shape, axes, table.dtype)
+        operands = [table.along([*axes, *range(len(shape), len(table.shape))])]
+        operands += [index.along(axes) for index in indices]
+        inner = table.shape[len(shape) :]
+        self._compute(Statement(Form.GATHER, "gather", target.shape, operands, [target], inner))
+        return result
+
+    def scatter(self, op: str, place: Access, indices: Sequence[Access], value: Access) -> None:
+        """place[indices] = value, or += value if `op` is "add", in row-major order."""
+        shape = value.shape
+        place, indices = _by_index(place, indices, shape)
+        axes = [axis for axis, size in enumerate(shape) if size != 1]
+        target = place.along([*axes, *range(len(shape), len(place.shape))])
+        operands = [operand.along(axes) for operand in (value, *indices)]
+        inner = place.shape[len(shape) :]
+        self.add(Statement(Form.SCATTER, op, operands[0].shape, operands, [target], inner))
+
+
+def _is_table(statement: Statement, operand: Access) -> bool:
+    """Whether the statement reads elements of `operand` other than the one at its own point."""
+    return statement.form is Form.HOST or len(operand.shape) > len(statement.dims)
+
+
+def _varying(operands: Sequence[Access], rank: int) -> list[int]:
+    return [axis for axis in range(rank) if any(operand.varies(axis) for operand in operands)]
+
+
+def _by_index(table: Access, indices: Sequence[Access], shape: Dims) -> tuple[Access, list[Access]]:
+    """All in a loop over `shape`, the shape of table[indices]. The indexed axes become inner."""
+    count, rank = len(indices), len(shape)
+    picked = rank - (len(table.shape) - count)
+    places = [*range(rank, rank + count), *range(picked, rank)]
+    looped = [index.stretched(shape[:picked]).placed(shape, range(picked)) for index in indices]
+    return table.placed((*shape, *table.shape[:count]), places), looped
+
+
+def _groups(old: Dims, new: Dims) -> list[tuple[list[int], list[int]]]:
+    """The axes of two shapes, paired off in the shortest runs that hold equally many elements."""
+    waiting = [[axis for axis, size in enumerate(shape) if size != 1] for shape in (old, new)]
+    groups: list[tuple[list[int], list[int]]] = []
+    counts = [1, 1]
+    while any(waiting):
+        if counts[0] == counts[1]:
+            groups.append(([], []))
+        side = counts[0] > counts[1]
+        groups[-1][side].append(axis := waiting[side].pop(0))
+        counts[side] *= (old, new)[side][axis]
+    return groups
+
+
+def _in_a_row(value: Access, axes: list[int]) -> bool:
+    return all(
+        part.steps[axis] == part.steps[following] * value.shape[following]
+        for part in value.at
+        for axis, following in pairwise(axes)
+    )
+
+
+def _split(merged: Access, shape: Dims, groups: list[list[int]]) -> Access:
+    counters: list[Affine] = []
+    for axes in groups:
+        steps = row_major([shape[axis] for axis in axes])
+        counters.append(affine(len(shape), dict(zip(axes, steps, strict=True))))
+    return merged.through(shape, counters)
