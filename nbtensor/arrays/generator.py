@@ -78,7 +78,12 @@ def _shuffle_words(draws: int, count: int) -> NDArray[Any]:
 
 def permutation(count: int) -> NDArray[np.int64]:
     """The numbers below `count` in random order, from the shuffling stream."""
-    tagged = _shuffle_words(1, count)[0] << 32 | np.arange(count, dtype=uint64)
+    return permutations(count, 1)[0]
+
+
+def permutations(count: int, draws: int) -> NDArray[np.int64]:
+    """What so many calls of `permutation` would give, one in each row."""
+    tagged = _shuffle_words(draws, count) << 32 | np.arange(count, dtype=uint64)
     tagged.sort()
     return (tagged & 0xFFFFFFFF).view(int64)
 

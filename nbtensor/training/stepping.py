@@ -1,0 +1,166 @@
+"""Taking training steps: one Python function, called eagerly or compiled."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nbtensor.arrays.creation import zeros
+from nbtensor.arrays.modes import Switch, record
+from nbtensor.arrays.tensor import Tensor
+from nbtensor.compiler.loop import CompiledLoop
+from nbtensor.data.batching import Rows, as_tensors
+from nbtensor.data.checks import Columns
+from nbtensor.graph.errors import CompileError, GradientError, LabelError, ShapeError
+from nbtensor.graph.op import Spec
+from nbtensor.optim.optimizer import Optimizer
+from nbtensor.training.feeds import Chunk
+from nbtensor.training.run import Run
+
+log = logging.getLogger("nbtensor")
+
+_MOST_COMPILATIONS = 8  # in one run, unless the user insists
+
+
+class Stepper:
+    """Takes the steps of one run, and adds their losses to its history."""
+
+    def __init__(
+        self,
+        model: Callable[..., Any],
+        loss: Callable[..., Any],
+        optimizer: Optimizer,
+        compile: bool | str,
+        run: Run,
+        labels: dict[str, Any],
+    ) -> None:
+        self._model, self._loss, self._optimizer = model, loss, optimizer
+        self._compile, self._run = compile, run
+        self._labels = labels  # all the targets, by name, until they have been checked
+        self._loops: dict[tuple[tuple[Spec, ...], ...], CompiledLoop] = {}
+        self._compilations = 0
+        self._excuse: str | None = None
+
+    def step(self, *batch: Tensor) -> Tensor:
+        *inputs, target = batch
+        with record():
+            output = self._model(*inputs)
+            if self._labels:
+                self._check_labels(output, target)
+            loss = self._loss(output, target)
+        if not isinstance(loss, Tensor):
+            raise GradientError(
+                f"The loss function returned a {type(loss).__name__}, which has no gradient. "
+                "Compute it with nbtensor's functions, and return the tensor."
+            )
+        if loss.size != 1:
+            raise ShapeError(f"The loss has shape {loss.shape}, not one value. Return its .mean().")
+        loss.backward()
+        self._optimizer.step()
+        return loss
+
+    def prepare(self, chunk: Chunk) -> CompiledLoop | None:
+        """The compiled loop for this chunk, or None to run it eagerly."""
+        if not self._compile:
+            return None
+        feeds = tuple(
+            tuple(Spec((size, *column.shape[1:]), column.dtype) for column in chunk.columns)
+            for size in chunk.sizes
+        )
+        loop = self._loops.get(feeds)
+        if loop is not None and not loop.is_stale():
+            return loop
+        start = time.perf_counter()
+        try:
+            loop = self._loops[feeds] = self._new_loop(feeds)
+        except Exception as error:
+            self._give_up(error)
+            return None
+        finally:
+            self._run.compile_seconds += time.perf_counter() - start
+        self._run.backend = loop.backend
+        return loop
+
+    def _new_loop(self, feeds: tuple[tuple[Spec, ...], ...]) -> CompiledLoop:
+        self._compilations += 1
+        if self._compilations > _MOST_COMPILATIONS and self._compile is not True:
+            raise CompileError("its batch shapes or its settings keep changing")
+        optimizer = self._optimizer
+        optimizer._fixed_settings()  # this makes the state
+        roots = {"model": self._model, "loss": self._loss, "optimizer": optimizer}
+        state = [part for parts in optimizer._states.values() for part in parts if part.ndim]
+        return CompiledLoop(self.step, feeds, roots, state)
+
+    def _give_up(self, error: Exception) -> None:
+        refused = isinstance(error, CompileError)
+        if not refused and type(error).__module__ == CompileError.__module__:
+            raise error  # a mistake that an eager step would meet too
+        why = str(error) if refused else f"tracing it raised {error!r}"
+        if self._compile is True:
+            raise CompileError(
+                f"The training step cannot be compiled: {why}. With compile='auto' it runs eagerly."
+            ) from error
+        self._compile, self._run.backend, self._excuse = False, "eager", why
+
+    def take(self, chunk: Chunk, loop: CompiledLoop | None) -> None:
+        runs = chunk.runs[::-1]  # the next one last
+        while runs:
+            if loop is not None:
+                self._take_compiled(chunk, loop, runs)
+            if runs:  # compiled code stops before a step that fails, and eager code says why
+                rows = runs.pop()
+                count = len(rows) if loop is None else 1
+                self._take_eagerly(chunk.columns, rows[:count])
+                runs += [rows[count:]] if count < len(rows) else []
+
+    def _take_compiled(self, chunk: Chunk, loop: CompiledLoop, runs: list[Rows]) -> None:
+        with loop.running():
+            while runs:
+                rows = runs.pop()
+                (losses,) = loop.run(chunk.sizes.index(rows.shape[1]), chunk.columns, rows)
+                self._note(losses.reshape(-1).tolist())
+                if len(losses) < len(rows):
+                    return runs.append(rows[len(losses) :])
+
+    def _take_eagerly(self, columns: Columns, run: Rows) -> None:
+        like = self._optimizer.params[0]
+        with np.errstate(all="ignore"):  # as silent as compiled code; `fit` reports a bad loss
+            for rows in run:
+                batch = as_tensors([column[rows] for column in columns], like.dtype, like.device)
+                self._note([self.step(*batch).item()])
+        if self._excuse:  # only now is it clear that the code works at all
+            log.warning("nbtensor: the training step runs eagerly, as %s.", self._excuse)
+            self._excuse = None
+
+    def _note(self, losses: list[float]) -> None:
+        self._run.history["loss"] += losses
+        self._run.steps += len(losses)
+
+    def _check_labels(self, scores: Any, target: Tensor) -> None:
+        """Find a label that a built-in loss would refuse now, not in the middle of training."""
+        labels, self._labels = self._labels, {}
+        ours = getattr(self._loss, "__module__", "").startswith("nbtensor.")
+        if not ours or not isinstance(scores, Tensor) or scores.shape[:-1] != target.shape:
+            return
+        classes = scores.shape[-1]
+        for name, y in labels.items():
+            doubtful = (y < 0) | (y >= classes) | (y % 1 != 0 if y.dtype.kind == "f" else False)
+            for label in np.unique(y[doubtful])[:2]:  # one may be a label that is to be ignored
+                if self._refuses(label, scores):
+                    place = [int(i) for i in np.argwhere(y == label)[0]]
+                    raise LabelError(
+                        f"{name}{place} is {label}, but the model scores {classes} classes, and "
+                        f"the labels run from {y.min()} to {y.max()}. Number the classes 0 to "
+                        f"{classes - 1}, or give the model one output for each class."
+                    )
+
+    def _refuses(self, label: Any, scores: Tensor) -> bool:
+        with Switch(trace=None, recording=False), np.errstate(all="ignore"):
+            (target,) = as_tensors([np.array([label])], scores.dtype, scores.device)
+            try:
+                self._loss(zeros((1, scores.shape[-1]), scores.dtype, device=scores.device), target)
+            except (LabelError, ShapeError) as error:
+                return isinstance(error, LabelError)
+        return False
