@@ -1,184 +1,113 @@
 """Tensors and autograd that you can see, inside Jupyter."""
 
+# The lists of names are packed, so that they can be taken in at a glance.
+# fmt: off
+# ruff: noqa: I001
 from importlib import import_module
+from math import e, inf, nan, pi
 from typing import TYPE_CHECKING, Any
 
-from nbtensor import nn, optim, random
+from nbtensor import nn, optim
 from nbtensor.arrays import Tensor
 from nbtensor.arrays.creation import (
-    arange,
-    asarray,
-    eye,
-    full,
-    full_like,
-    linspace,
-    ones,
-    ones_like,
-    tensor,
-    zeros,
-    zeros_like,
+    arange, asarray, empty, empty_like, eye, full, full_like, linspace, ones, ones_like, tensor,
+    zeros, zeros_like,
 )
 from nbtensor.arrays.elementwise import (
-    abs,
-    cos,
-    erf,
-    exp,
-    expm1,
-    isfinite,
-    isnan,
-    log,
-    log1p,
-    matmul,
-    maximum,
-    minimum,
-    sign,
-    sin,
-    sqrt,
-    tanh,
-    where,
+    abs, acos, acosh, add, allclose, asin, asinh, atan, atan2, atanh, bitwise_and, bitwise_invert,
+    bitwise_left_shift, bitwise_or, bitwise_right_shift, bitwise_xor, ceil, clip, conj, copysign,
+    cos, cosh, divide, equal, erf, exp, expm1, floor, floor_divide, greater, greater_equal, hypot,
+    imag, isclose, isfinite, isinf, isnan, less, less_equal, log, log1p, log2, log10, logaddexp,
+    logical_and, logical_not, logical_or, logical_xor, matmul, maximum, minimum, multiply,
+    nan_to_num, negative, nextafter, not_equal, positive, pow, real, reciprocal, remainder, round,
+    sign, signbit, sin, sinh, sqrt, square, subtract, tan, tanh, trunc, where,
 )
 from nbtensor.arrays.gradients import grad, value_and_grad
 from nbtensor.arrays.modes import is_recording, is_training, pause, record, train_mode
 from nbtensor.arrays.reductions import all, any, argmax, argmin, max, mean, min, sum, topk
 from nbtensor.arrays.shaping import (
-    broadcast_to,
-    concat,
-    expand_dims,
-    reshape,
-    squeeze,
-    stack,
-    transpose,
+    broadcast_to, concat, concat as concatenate, expand_dims, flatten, matrix_transpose, moveaxis,
+    permute_dims, ravel, reshape, squeeze, stack, swapaxes, transpose,
 )
 from nbtensor.graph.devices import Device, cpu, gpu, gpus
-from nbtensor.graph.dtypes import bool_ as bool
 from nbtensor.graph.dtypes import (
-    float16,
-    float32,
-    float64,
-    int8,
-    int16,
-    int32,
-    int64,
-    uint8,
-    uint16,
-    uint32,
-    uint64,
+    bool_ as bool, complex64, complex128, float16, float32, float64, int8, int16, int32, int64,
+    uint8, uint16, uint32, uint64,
 )
 from nbtensor.graph.errors import (
-    CompileError,
-    DataError,
-    DeviceError,
-    DTypeError,
-    GradientError,
-    LabelError,
-    ShapeError,
+    CompileError, DataError, DeviceError, DTypeError, GradientError, LabelError, ShapeError,
 )
 from nbtensor.graph.scopes import scope
 
 if TYPE_CHECKING:
-    from nbtensor import data
+    from nbtensor import data, linalg, random
     from nbtensor.arrays.checking import gradcheck
     from nbtensor.arrays.custom import Function
+    from nbtensor.arrays.dlpack import from_dlpack
+    from nbtensor.arrays.einsum import einsum
+    from nbtensor.arrays.inspection import (
+        __array_namespace_info__ as __array_namespace_info__, astype, can_cast, finfo, iinfo,
+        isdtype, result_type,
+    )
     from nbtensor.arrays.jacobians import hessian, jacobian
+    from nbtensor.arrays.matrices import diag, diagonal, trace, tril, triu
+    from nbtensor.arrays.products import dot, kron, outer, tensordot, vecdot
+    from nbtensor.arrays.rearranging import (
+        array_split, broadcast_arrays, broadcast_shapes, flip, hstack, meshgrid, pad, repeat, roll,
+        split, tile, unstack, vstack,
+    )
+    from nbtensor.arrays.selecting import (
+        nonzero, one_hot, segment_max, segment_mean, segment_min, segment_sum, take,
+        take_along_axis,
+    )
+    from nbtensor.arrays.sorting import (
+        argsort, isin, searchsorted, sort, unique_all, unique_counts, unique_inverse, unique_values,
+    )
+    from nbtensor.arrays.statistics import (
+        count_nonzero, cumprod, cumsum, cumulative_prod, cumulative_sum, diff, logsumexp, median,
+        prod, quantile, std, var,
+    )
     from nbtensor.data.batching import batches
     from nbtensor.jupyter.graph import show_graph
     from nbtensor.jupyter.live import live
     from nbtensor.training.fitting import fit
     from nbtensor.training.run import Run
 
-__version__ = "0.1.0"
-
 __all__ = [
-    "CompileError",
-    "DTypeError",
-    "DataError",
-    "Device",
-    "DeviceError",
-    "Function",
-    "GradientError",
-    "LabelError",
-    "Run",
-    "ShapeError",
-    "Tensor",
-    "abs",
-    "all",
-    "any",
-    "arange",
-    "argmax",
-    "argmin",
-    "asarray",
-    "batches",
-    "bool",
-    "broadcast_to",
-    "concat",
-    "cos",
-    "cpu",
-    "data",
-    "erf",
-    "exp",
-    "expand_dims",
-    "expm1",
-    "eye",
-    "fit",
-    "float16",
-    "float32",
-    "float64",
-    "full",
-    "full_like",
-    "gpu",
-    "gpus",
-    "grad",
-    "gradcheck",
-    "hessian",
-    "int8",
-    "int16",
-    "int32",
-    "int64",
-    "is_recording",
-    "is_training",
-    "isfinite",
-    "isnan",
-    "jacobian",
-    "linspace",
-    "live",
-    "log",
-    "log1p",
-    "matmul",
-    "max",
-    "maximum",
-    "mean",
-    "min",
-    "minimum",
-    "nn",
-    "ones",
-    "ones_like",
-    "optim",
-    "pause",
-    "random",
-    "record",
-    "reshape",
-    "scope",
-    "show_graph",
-    "sign",
-    "sin",
-    "sqrt",
-    "squeeze",
-    "stack",
-    "sum",
-    "tanh",
-    "tensor",
-    "topk",
-    "train_mode",
-    "transpose",
-    "uint8",
-    "uint16",
-    "uint32",
-    "uint64",
-    "value_and_grad",
-    "where",
-    "zeros",
-    "zeros_like",
+    "CompileError", "DTypeError", "DataError", "Device", "DeviceError", "Function", "GradientError",
+    "LabelError", "Run", "ShapeError", "Tensor", "abs", "acos", "acosh", "add", "all", "allclose",
+    "any", "arange", "argmax", "argmin", "argsort", "array_split", "asarray", "asin", "asinh",
+    "astype", "atan", "atan2", "atanh", "batches", "bitwise_and", "bitwise_invert",
+    "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bool",
+    "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "ceil", "clip", "complex64",
+    "complex128", "concat", "concatenate", "conj", "copysign", "cos", "cosh", "count_nonzero",
+    "cpu", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "data", "diag", "diagonal",
+    "diff", "divide", "dot", "e", "einsum", "empty", "empty_like", "equal", "erf", "exp",
+    "expand_dims", "expm1", "eye", "finfo", "fit", "flatten", "flip", "float16", "float32",
+    "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like", "gpu", "gpus", "grad",
+    "gradcheck", "greater", "greater_equal", "hessian", "hstack", "hypot", "iinfo", "imag", "inf",
+    "int8", "int16", "int32", "int64", "is_recording", "is_training", "isclose", "isdtype",
+    "isfinite", "isin", "isinf", "isnan", "jacobian", "kron", "less", "less_equal", "linalg",
+    "linspace", "live", "log", "log1p", "log2", "log10", "logaddexp", "logical_and", "logical_not",
+    "logical_or", "logical_xor", "logsumexp", "matmul", "matrix_transpose", "max", "maximum",
+    "mean", "median", "meshgrid", "min", "minimum", "moveaxis", "multiply", "nan", "nan_to_num",
+    "negative", "newaxis", "nextafter", "nn", "nonzero", "not_equal", "one_hot", "ones",
+    "ones_like", "optim", "outer", "pad", "pause", "permute_dims", "pi", "positive", "pow", "prod",
+    "quantile", "random", "ravel", "real", "reciprocal", "record", "remainder", "repeat", "reshape",
+    "result_type", "roll", "round", "scope", "searchsorted", "segment_max", "segment_mean",
+    "segment_min", "segment_sum", "show_graph", "sign", "signbit", "sin", "sinh", "sort", "split",
+    "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "swapaxes", "take",
+    "take_along_axis", "tan", "tanh", "tensor", "tensordot", "tile", "topk", "trace", "train_mode",
+    "transpose", "tril", "triu", "trunc", "uint8", "uint16", "uint32", "uint64", "unique_all",
+    "unique_counts", "unique_inverse", "unique_values", "unstack", "value_and_grad", "var",
+    "vecdot", "vstack", "where", "zeros", "zeros_like",
 ]
+# fmt: on
+
+__version__ = "0.1.0"
+__array_api_version__ = "2025.12"
+
+newaxis = None
 
 # These load their modules on first use, which keeps `import nbtensor` quick.
 _LAZY = {
@@ -194,11 +123,28 @@ _LAZY = {
     "show_graph": "jupyter.graph",
     "unload_ipython_extension": "jupyter.extension",
 }
+_FAMILIES = {
+    "arrays.dlpack": "from_dlpack",
+    "arrays.einsum": "einsum",
+    "arrays.inspection": "__array_namespace_info__ astype can_cast finfo iinfo isdtype result_type",
+    "arrays.matrices": "diag diagonal trace tril triu",
+    "arrays.products": "dot kron outer tensordot vecdot",
+    "arrays.rearranging": "array_split broadcast_arrays broadcast_shapes flip hstack meshgrid pad "
+    "repeat roll split tile unstack vstack",
+    "arrays.selecting": "nonzero one_hot segment_max segment_mean segment_min segment_sum take "
+    "take_along_axis",
+    "arrays.sorting": "argsort isin searchsorted sort unique_all unique_counts unique_inverse "
+    "unique_values",
+    "arrays.statistics": "count_nonzero cumprod cumsum cumulative_prod cumulative_sum diff "
+    "logsumexp median prod quantile std var",
+}
+_LAZY |= {name: family for family, names in _FAMILIES.items() for name in names.split()}
+_SUBMODULES = ("data", "linalg", "random")
 
 
 def __getattr__(name: str) -> Any:
-    if name == "data":
-        return import_module("nbtensor.data")
+    if name in _SUBMODULES:
+        return import_module(f"nbtensor.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module 'nbtensor' has no attribute {name!r}")
     value = globals()[name] = getattr(import_module(f"nbtensor.{_LAZY[name]}"), name)
@@ -206,4 +152,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*__all__, "__array_api_version__", "__array_namespace_info__", "__version__"]

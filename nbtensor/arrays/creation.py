@@ -1,11 +1,12 @@
 """Making tensors."""
 
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 
 from nbtensor.arrays.modes import MODE
-from nbtensor.arrays.operands import symbolic_constant
+from nbtensor.arrays.operands import refuse_mask, symbolic_constant, together
 from nbtensor.arrays.tensor import Tensor, wrap
 from nbtensor.graph.devices import (
     CPU,
@@ -17,10 +18,12 @@ from nbtensor.graph.devices import (
     is_gpu_array,
     move,
 )
-from nbtensor.graph.dtypes import DType, as_dtype, default_for, float32
-from nbtensor.graph.errors import DTypeError, ShapeError
+from nbtensor.graph.dtypes import DType, as_dtype, check_cast, default_for, float32
+from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.shapes import as_shape
 from nbtensor.graph.sizes import Symbol
+
+_PYTHON = (list, tuple, range, int, float, complex)
 
 
 def tensor(data: Any, dtype: Any = None, *, device: Device | None = None) -> Tensor:
@@ -51,11 +54,11 @@ def asarray(
         return symbolic_constant(obj, (), dtype or default_for("i"), as_device(device))
 
     source = _read(obj, dtype)
+    if dtype is not None:
+        check_cast(source.dtype, dtype)
     array = source.astype(as_dtype(source.dtype) if dtype is None else dtype, copy=False)
     array = array if device is None else move(array, as_device(device))
-    shares = array is source and not isinstance(
-        obj, list | tuple | range | int | float | np.generic
-    )
+    shares = array is source and not isinstance(obj, (*_PYTHON, np.generic))
     if not shares:
         _allow_copy(copy, obj)
     elif copy or MODE.get().trace:
@@ -92,9 +95,10 @@ def _allow_copy(copy: bool | None, obj: Any) -> None:
 def _read(obj: Any, dtype: DType | None) -> Array:
     if is_gpu_array(obj):
         return obj
-    if isinstance(obj, np.ma.MaskedArray) and obj.mask.any():
-        raise DTypeError("A tensor has no mask. Fill the masked values first, with .filled(value).")
-    python = isinstance(obj, list | tuple | range | int | float) and not isinstance(obj, np.generic)
+    if getattr(obj, "is_cuda", False) is True:  # PyTorch's
+        return import_module("cupy").from_dlpack(obj)
+    refuse_mask(obj)
+    python = isinstance(obj, _PYTHON) and not isinstance(obj, np.generic)
     try:
         array = np.asarray(obj)
     except ValueError as error:
@@ -104,9 +108,10 @@ def _read(obj: Any, dtype: DType | None) -> Array:
     if not python:
         as_dtype(array.dtype if array.dtype.kind != "O" or dtype is None else dtype)
         return array
-    if dtype is not None and array.dtype.kind in "buifO":
+    if dtype is not None and array.dtype.kind in "buifcO":
         return np.asarray(obj, dtype)  # from the numbers themselves, so that an overflow is caught
-    return array.astype(float32) if as_dtype(array.dtype).kind == "f" else array
+    kind = as_dtype(array.dtype).kind
+    return array.astype(default_for(kind)) if kind in "fc" else array
 
 
 def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Device | None = None) -> Tensor:
@@ -138,6 +143,11 @@ def ones(shape: Any, dtype: Any = None, *, device: Device | None = None) -> Tens
     return full(shape, 1.0, dtype, device=device)
 
 
+def empty(shape: Any, dtype: Any = None, *, device: Device | None = None) -> Tensor:
+    """A tensor to be filled in. It starts as zeros, so that every run is the same."""
+    return zeros(shape, dtype, device=device)
+
+
 def full_like(
     x: Any, /, fill_value: Any, dtype: Any = None, *, device: Device | None = None
 ) -> Tensor:
@@ -156,6 +166,11 @@ def ones_like(x: Any, /, dtype: Any = None, *, device: Device | None = None) -> 
     return full_like(x, 1, dtype, device=device)
 
 
+def empty_like(x: Any, /, dtype: Any = None, *, device: Device | None = None) -> Tensor:
+    """`empty` with the shape of `x`, and by default its dtype and device."""
+    return zeros_like(x, dtype, device=device)
+
+
 def arange(
     start: float,
     /,
@@ -168,13 +183,23 @@ def arange(
     """The numbers from `start` up to but without `stop`. One argument is the stop."""
     if step == 0:
         raise ValueError(f"arange: a step of 0 never gets from {start} to {stop}.")
-    values = np.arange(start, stop, step) if stop is not None else np.arange(0, start, step)
-    return tensor(values, default_for(values.dtype.kind) if dtype is None else dtype, device=device)
+    bounds = (0, start, step) if stop is None else (start, stop, step)
+    numbers: list[Any] = [
+        np.asarray(n).item() if isinstance(n, Tensor | np.generic) else n for n in bounds
+    ]
+    whole = all(isinstance(n, int) for n in numbers)
+    dtype = default_for("i" if whole else "f") if dtype is None else as_dtype(dtype)
+    if whole and dtype.kind in "ui":  # NumPy would count the steps in floats
+        exact = range(*numbers)
+        np.asarray([*exact[:1], *exact[-1:]], dtype)  # raises if an end does not fit
+        first, stride = (np.uint64(n % 2**64) for n in (exact.start, exact.step))
+        return tensor(np.arange(len(exact), dtype=np.uint64) * stride + first, dtype, device=device)
+    return tensor(np.arange(*numbers, dtype=np.float64), dtype, device=device)
 
 
 def linspace(
-    start: float,
-    stop: float,
+    start: Any,
+    stop: Any,
     /,
     num: int = 50,
     *,
@@ -183,8 +208,15 @@ def linspace(
     endpoint: bool = True,
 ) -> Tensor:
     """`num` evenly spaced numbers from `start` to `stop`."""
+    if isinstance(start, Tensor) or isinstance(stop, Tensor):
+        first, last = together("linspace", start, stop)
+        way = np.linspace(0, 1, num, endpoint=endpoint).reshape(num, *[1] * (first + last).ndim)
+        share = asarray(
+            way, first.dtype if first.dtype.kind in "fc" else float32, device=first.device
+        )
+        return asarray(first * (1 - share) + last * share, dtype, device=device)
     values = np.linspace(start, stop, num, endpoint=endpoint)
-    return tensor(values, float32 if dtype is None else dtype, device=device)
+    return tensor(values, default_for(values.dtype.kind) if dtype is None else dtype, device=device)
 
 
 def eye(

@@ -6,15 +6,15 @@ import numpy as np
 
 from nbtensor.arrays.tensor import Tensor, symbolic, wrap
 from nbtensor.graph.devices import CPU, Array, Device, array_module, device_of, is_gpu_array, move
-from nbtensor.graph.dtypes import DType, as_dtype, default_for, float32, float64, promote
+from nbtensor.graph.dtypes import DType, as_dtype, default_for, float32, float64, int64, promote
 from nbtensor.graph.errors import DeviceError, DTypeError
 from nbtensor.graph.node import make_node
 from nbtensor.graph.op import Op
 from nbtensor.graph.sizes import Symbol
-from nbtensor.ops.logic import astype
+from nbtensor.ops.logic import Predicate
 from nbtensor.ops.sources import constant
 
-_NUMBER_KINDS = {bool: "b", int: "i", float: "f", Symbol: "i"}
+_NUMBER_KINDS = {bool: "b", int: "i", float: "f", complex: "c", Symbol: "i"}
 
 
 class Number(Tensor):
@@ -31,18 +31,36 @@ class Number(Tensor):
 
 def harmonise(op: Op, operands: tuple[Any, ...]) -> tuple[list[Any], Device]:
     """The operands as tensors or NumPy scalars of the dtypes that `op` wants, and their device."""
-    values = [
-        x if isinstance(x, Tensor) or type(x) in _NUMBER_KINDS else _array(x) for x in operands
-    ]
-    device = _common_device(op, values)
+    values = _values(operands)
+    device = _common_device(op.name, values)
     promoted = range(len(values))[op.promoted]
     dtype = _common_dtype([values[position] for position in promoted])
-    if op.floating and dtype.kind != "f":
+    if dtype.kind == "c" and "c" not in getattr(op, "takes", "c"):
+        raise DTypeError(f"{op} is not defined for {dtype}. Take nbt.real(x) or nbt.abs(x) first.")
+    if op.floating and dtype.kind not in "fc":
         dtype = float32
+    elif dtype.kind in "ui" and isinstance(op, Predicate):
+        dtype = _roomy(dtype, values)
     return [
         _convert(value, dtype if position in promoted else _own_dtype(value), device)
         for position, value in enumerate(values)
     ], device
+
+
+def together(name: str, *operands: Any) -> list[Tensor]:
+    """The operands as tensors of one dtype, for a function that is made of several ops."""
+    from nbtensor.arrays.creation import asarray
+
+    values = _values(operands)
+    device, dtype = _common_device(name, values), _common_dtype(values)
+    return [asarray(_convert(value, dtype, device), device=device) for value in values]
+
+
+def ordered(name: str, x: Tensor) -> Tensor:
+    """`x`, if its elements can be put in order."""
+    if x.dtype.kind == "c":
+        raise DTypeError(f"{name}: complex numbers have no order. Take nbt.abs(x) or nbt.real(x).")
+    return x
 
 
 def constant_node_attrs(value: Any, shape: tuple[Any, ...], dtype: DType) -> dict[str, Any]:
@@ -56,6 +74,10 @@ def symbolic_constant(value: Any, shape: tuple[Any, ...], dtype: DType, device: 
     )
 
 
+def _values(operands: tuple[Any, ...]) -> list[Any]:
+    return [x if isinstance(x, Tensor) or type(x) in _NUMBER_KINDS else _array(x) for x in operands]
+
+
 def _array(value: Any) -> Any:
     if is_gpu_array(value):
         return value
@@ -64,6 +86,7 @@ def _array(value: Any) -> Any:
 
         if holds_tensors(value):
             return tensor(value)
+    refuse_mask(value)
     array = np.asarray(value)
     if array.dtype.kind == "O":
         raise DTypeError(
@@ -74,7 +97,13 @@ def _array(value: Any) -> Any:
     return array
 
 
-def _common_device(op: Op, values: list[Any]) -> Device:
+def refuse_mask(value: Any) -> None:
+    # The first test spares most programs the import of numpy.ma.
+    if hasattr(value, "_mask") and np.ma.is_masked(value):
+        raise DTypeError("A tensor has no mask. Fill the masked values first, with .filled(value).")
+
+
+def _common_device(name: str, values: list[Any]) -> Device:
     found = {
         x.device if isinstance(x, Tensor) else device_of(x): None
         for x in values
@@ -83,7 +112,7 @@ def _common_device(op: Op, values: list[Any]) -> Device:
     if len(found) > 1:
         first, second, *_ = found
         raise DeviceError(
-            f"{op}: one operand is on {first} and another on {second}. Move one first, with "
+            f"{name}: one operand is on {first} and another on {second}. Move one first, with "
             "x.to(device), or nbt.tensor(array, device=...) for an array."
         )
     return next(iter(found), CPU)
@@ -105,6 +134,16 @@ def _common_dtype(values: list[Any]) -> DType:
     return promote(tensors, arrays, numbers)
 
 
+def _roomy(dtype: DType, values: list[Any]) -> DType:
+    """A dtype for comparing that holds the Python ints too, as in `pixels < 256`."""
+    for choice in (dtype, int64):
+        limits = np.iinfo(choice)
+        fits = all(limits.min <= x <= limits.max for x in values if type(x) is int)
+        if fits and np.can_cast(dtype, choice):
+            return choice
+    return float64
+
+
 def _own_dtype(value: Any) -> DType:
     kind = _NUMBER_KINDS.get(type(value))
     return as_dtype(value.dtype) if kind is None else default_for(kind)
@@ -112,7 +151,7 @@ def _own_dtype(value: Any) -> DType:
 
 def _convert(value: Any, dtype: DType, device: Device) -> Tensor | Array:
     if isinstance(value, Tensor):
-        return value if value.dtype == dtype else astype(value, dtype=dtype)
+        return value if value.dtype == dtype else value.astype(dtype)
     if isinstance(value, Symbol):
         return symbolic_constant(value, (), dtype, device)
     if type(value) in _NUMBER_KINDS:

@@ -4,15 +4,19 @@ import math
 import operator
 from typing import Any
 
+import numpy as np
+
 from nbtensor.arrays import generator
+from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.dispatch import apply
 from nbtensor.arrays.generator import preserved as preserved
 from nbtensor.arrays.modes import MODE
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.devices import Device, as_device
-from nbtensor.graph.dtypes import as_dtype, float16, float32, float64, int64
-from nbtensor.graph.errors import CompileError, DTypeError
+from nbtensor.graph.dtypes import DType, as_dtype, float16, float32, float64, int64
+from nbtensor.graph.errors import CompileError, DTypeError, ShapeError
 from nbtensor.graph.shapes import as_shape, broadcast
+from nbtensor.graph.sizes import Shape
 from nbtensor.ops import functions
 from nbtensor.ops import random as ops
 
@@ -24,22 +28,31 @@ def seed(seed: int) -> None:
     generator.set_state((operator.index(seed) % 2**64, 0, 0))
 
 
+def float_dtype(dtype: Any) -> DType:
+    found = float32 if dtype is None else as_dtype(dtype)
+    if found.kind != "f":
+        raise DTypeError(f"These random numbers are floats, not {found}. For integers use randint.")
+    return found
+
+
 def unit(shape: Any, dtype: Any, device: Device | None) -> Tensor:
     """One draw of numbers in [0, 1)."""
-    dtype = float32 if dtype is None else as_dtype(dtype)
-    if dtype.kind != "f":
-        raise DTypeError(f"These random numbers are floats, not {dtype}. For integers use randint.")
-    attrs = {"shape": as_shape(shape), "dtype": dtype}
+    attrs = {"shape": as_shape(shape), "dtype": float_dtype(dtype)}
     numbers: Tensor = apply(ops.uniform, (generator.next_key(as_device(device)),), attrs)
     return numbers
 
 
-def _like(shape: Any, device: Device | None, *parameters: Any) -> tuple[Any, Device | None]:
-    """The shape and device to draw with: by default, those of the parameters."""
-    tensors = [x for x in parameters if isinstance(x, Tensor)]
-    if shape is None:
-        shape = broadcast("random", *(getattr(x, "shape", ()) for x in parameters))
-    return shape, device or (tensors[0].device if tensors else None)
+def layout(
+    name: str, shape: Any, device: Device | None, *parameters: Any
+) -> tuple[Shape, Device | None, list[Any]]:
+    """The shape and device to draw with (by default the parameters'), and the parameters."""
+    device = device or next((x.device for x in parameters if isinstance(x, Tensor)), None)
+    values = [asarray(x, device=device) if isinstance(x, list | tuple) else x for x in parameters]
+    own = broadcast(name, *(getattr(x, "shape", ()) for x in values))
+    shape = own if shape is None else as_shape(shape)
+    if own and broadcast(name, own, shape) != shape:  # one number would be used several times
+        raise ShapeError(f"{name}: parameters of shape {own} do not fit in shape {shape}.")
+    return shape, device, values
 
 
 def uniform(
@@ -51,7 +64,7 @@ def uniform(
     device: Device | None = None,
 ) -> Tensor:
     """Numbers spread evenly from `low` up to `high`."""
-    shape, device = _like(shape, device, low, high)
+    shape, device, (low, high) = layout("uniform", shape, device, low, high)
     return unit(shape, dtype, device) * (high - low) + low
 
 
@@ -66,7 +79,7 @@ def normal(
     """Numbers from a normal distribution with mean `loc` and standard deviation `scale`."""
     if isinstance(scale, int | float) and not scale >= 0:
         raise ValueError(f"normal: the scale is {scale}. A standard deviation is 0 or more.")
-    shape, device = _like(shape, device, loc, scale)
+    shape, device, (loc, scale) = layout("normal", shape, device, loc, scale)
     half = dtype is not None and as_dtype(dtype) == float16  # too coarse to draw the tails with
     u, v = (unit(shape, float32 if half else dtype, device) for _ in range(2))
     # Box and Muller: a random radius and a random angle give a normal x coordinate.
@@ -86,4 +99,9 @@ def randint(
     low, high = (0, low) if high is None else (low, high)
     if not 0 < (count := operator.index(high) - operator.index(low)) <= 2**48:
         raise ValueError(f"randint: got {low} to {high}. Choose a range of 1 to 2**48 numbers.")
+    if (
+        as_dtype(dtype).kind in "ui"
+        and not np.iinfo(dtype).min <= low < high <= np.iinfo(dtype).max + 1
+    ):
+        raise ValueError(f"randint: {low} to {high} does not fit in {as_dtype(dtype)}. Widen it.")
     return ((unit(shape, float64, device) * count).astype(int64) + low).astype(dtype, copy=False)

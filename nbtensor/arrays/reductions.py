@@ -4,74 +4,105 @@ from typing import Any
 
 from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.dispatch import apply
+from nbtensor.arrays.operands import ordered
 from nbtensor.arrays.tensor import Axis, Tensor
+from nbtensor.arrays.writing import into
 from nbtensor.graph.dtypes import bool_, int64, uint64
 from nbtensor.graph.op import Op
 from nbtensor.graph.shapes import one_axis, some_axes
 from nbtensor.ops import indexing, reductions
 
+_WIDEST = {"b": int64, "i": int64, "u": uint64}
 
-def _reduce(op: Op, x: Any, axis: Axis, keepdims: bool) -> Tensor:
-    x = asarray(x)
+
+def reduce(op: Op, x: Any, axis: Axis, keepdims: bool) -> Tensor:
+    x = ordered(op.name, asarray(x)) if isinstance(op, reductions.Selection) else asarray(x)
     axes = tuple(sorted(some_axes(op.name, axis, x.shape)))
     result: Tensor = apply(op, (x,), {"axes": axes, "keepdims": bool(keepdims)})
     return result
 
 
-def sum(x: Any, /, axis: Axis = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
-    """The total. Booleans and integers are added up in 64 bits."""
-    x = asarray(x)
+def accumulating(x: Any, dtype: Any) -> Tensor:
+    """`x` in the dtype to add it up in: by default, 64 bits for booleans and integers."""
+    tensor = asarray(x)
     if dtype is None:
-        dtype = {"b": int64, "i": int64, "u": uint64}.get(x.dtype.kind, x.dtype)
-    return _reduce(reductions.sum_, x.astype(dtype, copy=False), axis, keepdims)
+        dtype = _WIDEST.get(tensor.dtype.kind)
+    return tensor if dtype is None else tensor.astype(dtype, copy=False)
 
 
-def mean(x: Any, /, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
+def sum(
+    x: Any,
+    /,
+    axis: Axis = None,
+    *,
+    dtype: Any = None,
+    keepdims: bool = False,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The total. Booleans and integers are added up in 64 bits."""
+    return into(out, reduce(reductions.sum_, accumulating(x, dtype), axis, keepdims))
+
+
+def mean(
+    x: Any, /, axis: Axis = None, *, keepdims: bool = False, out: Tensor | None = None
+) -> Tensor:
     """The average."""
-    return _reduce(reductions.mean, x, axis, keepdims)
+    return into(out, reduce(reductions.mean, x, axis, keepdims))
 
 
-def max(x: Any, /, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
+def max(
+    x: Any, /, axis: Axis = None, *, keepdims: bool = False, out: Tensor | None = None
+) -> Tensor:
     """The largest element. Ties share the gradient evenly."""
-    return _reduce(reductions.max_, x, axis, keepdims)
+    return into(out, reduce(reductions.max_, x, axis, keepdims))
 
 
-def min(x: Any, /, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
+def min(
+    x: Any, /, axis: Axis = None, *, keepdims: bool = False, out: Tensor | None = None
+) -> Tensor:
     """The smallest element. Ties share the gradient evenly."""
-    return _reduce(reductions.min_, x, axis, keepdims)
+    return into(out, reduce(reductions.min_, x, axis, keepdims))
 
 
-def any(x: Any, /, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
+def any(
+    x: Any, /, axis: Axis = None, *, keepdims: bool = False, out: Tensor | None = None
+) -> Tensor:
     """Whether any element is true."""
-    return sum(asarray(x, bool_), axis, keepdims=keepdims) > 0
+    return into(out, sum(asarray(x, bool_), axis, keepdims=keepdims) > 0)
 
 
-def all(x: Any, /, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
+def all(
+    x: Any, /, axis: Axis = None, *, keepdims: bool = False, out: Tensor | None = None
+) -> Tensor:
     """Whether every element is true."""
-    return ~any(~asarray(x, bool_), axis, keepdims=keepdims)
+    return into(out, ~any(~asarray(x, bool_), axis, keepdims=keepdims))
 
 
 def _place(op: Op, x: Any, axis: int | None, keepdims: bool) -> Tensor:
     x = asarray(x)
     if axis is not None:
-        return _reduce(op, x, one_axis(op.name, axis, x.shape), keepdims)
-    place = _reduce(op, x.reshape(-1), 0, False)
+        return reduce(op, x, one_axis(op.name, axis, x.shape), keepdims)
+    place = reduce(op, x.reshape(-1), 0, False)
     return place.reshape((1,) * x.ndim) if keepdims else place
 
 
-def argmax(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+def argmax(
+    x: Any, /, axis: int | None = None, *, keepdims: bool = False, out: Tensor | None = None
+) -> Tensor:
     """The position of the first largest element."""
-    return _place(reductions.argmax, x, axis, keepdims)
+    return into(out, _place(reductions.argmax, x, axis, keepdims))
 
 
-def argmin(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+def argmin(
+    x: Any, /, axis: int | None = None, *, keepdims: bool = False, out: Tensor | None = None
+) -> Tensor:
     """The position of the first smallest element."""
-    return _place(reductions.argmin, x, axis, keepdims)
+    return into(out, _place(reductions.argmin, x, axis, keepdims))
 
 
 def topk(x: Any, /, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
     """The `k` largest elements along `axis`, largest first, and their positions."""
-    x = asarray(x)
+    x = ordered("topk", asarray(x))
     order = list(range(x.ndim))
     axis = one_axis("topk", axis, x.shape)
     if axis == x.ndim - 1:

@@ -4,17 +4,23 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.dispatch import apply
 from nbtensor.arrays.tensor import Axis, Tensor
 from nbtensor.arrays.views import view
+from nbtensor.arrays.writing import into
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.shapes import as_shape, one_axis, some_axes
 from nbtensor.ops import movement
 
 
-def reshape(x: Any, /, shape: Any) -> Tensor:
-    """The same elements under another shape; one size may be -1. A view if it can be."""
+def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
+    """The same elements under another shape; one size may be -1.
+
+    The result is a view if it can be. `copy=False` insists; `copy=True` refuses.
+    """
     x, shape = asarray(x), as_shape(shape, free=True)
     if -1 in shape:
         known = math.prod(size for size in shape if size != -1)
@@ -24,7 +30,30 @@ def reshape(x: Any, /, shape: Any) -> Tensor:
                 "-1 once at most, beside sizes that divide the number of elements."
             )
         shape = tuple(x.size // known if size == -1 else size for size in shape)
-    return view(x, movement.reshape, {"shape": shape})
+    result = view(x.copy() if copy else x, movement.reshape, {"shape": shape})
+    if copy is False and result._cell is not x._cell:
+        raise ValueError(
+            f"reshape: this view of shape {x.shape} must be copied to get shape {shape}. Leave out "
+            "copy=False."
+        )
+    return result
+
+
+def ravel(x: Any, /) -> Tensor:
+    """The elements as a vector. A view if it can be."""
+    x = asarray(x)
+    return reshape(x, x.size)
+
+
+def flatten(x: Any, /, start_axis: int = 0, end_axis: int = -1) -> Tensor:
+    """A copy with the axes from `start_axis` to `end_axis` merged; by default, all."""
+    x = asarray(x)
+    shape = x.shape or (1,)
+    first, last = (one_axis("flatten", axis, shape) for axis in (start_axis, end_axis))
+    if first > last:
+        raise ShapeError(f"flatten: in shape {shape}, axis {start_axis} comes after {end_axis}.")
+    merged = math.prod(shape[first : last + 1])
+    return reshape(x, (*shape[:first], merged, *shape[last + 1 :]), copy=True)
 
 
 def transpose(x: Any, /, axes: Sequence[int] | None = None) -> Tensor:
@@ -32,6 +61,42 @@ def transpose(x: Any, /, axes: Sequence[int] | None = None) -> Tensor:
     x = asarray(x)
     order = tuple(range(x.ndim))[::-1] if axes is None else some_axes("transpose", axes, x.shape)
     return view(x, movement.transpose, {"axes": order})
+
+
+def permute_dims(x: Any, /, axes: Sequence[int]) -> Tensor:
+    """A view with the axes in this order."""
+    return transpose(x, axes)
+
+
+def swapaxes(x: Any, axis1: int, axis2: int, /) -> Tensor:
+    """A view with these two axes swapped."""
+    x = asarray(x)
+    a, b = (one_axis("swapaxes", axis, x.shape) for axis in (axis1, axis2))
+    return transpose(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)])
+
+
+def matrix_transpose(x: Any, /) -> Tensor:
+    """A view with the last two axes swapped."""
+    x = asarray(x)
+    if x.ndim < 2:
+        raise ShapeError(
+            f"Shape {x.shape} holds no matrix to transpose. For a column, use x[:, None]."
+        )
+    return swapaxes(x, -2, -1)
+
+
+def moveaxis(x: Any, source: int | Sequence[int], destination: int | Sequence[int], /) -> Tensor:
+    """A view with these axes at new places, and the others in their old order."""
+    x = asarray(x)
+    old, new = (some_axes("moveaxis", axes, x.shape) for axes in (source, destination))
+    if len(old) != len(new):
+        raise ShapeError(
+            f"moveaxis: got axes {source} but places {destination}. Pass one for each."
+        )
+    if old == new:
+        return x
+    moved, rest = dict(zip(new, old, strict=True)), (i for i in range(x.ndim) if i not in old)
+    return transpose(x, [moved[place] if place in moved else next(rest) for place in range(x.ndim)])
 
 
 def broadcast_to(x: Any, /, shape: Any) -> Tensor:
@@ -59,31 +124,34 @@ def squeeze(x: Any, /, axis: Axis = None) -> Tensor:
     return reshape(x, [size for place, size in enumerate(x.shape) if place not in gone])
 
 
-def concat(arrays: Sequence[Any], /, axis: int | None = 0) -> Tensor:
+def concat(arrays: Sequence[Any], /, axis: int | None = 0, *, out: Tensor | None = None) -> Tensor:
     """The arrays end to end along an axis that they have. `axis=None` flattens them first."""
-    parts = _some("concat", arrays)
+    parts = some("concat", arrays)
     if axis is None:
         parts, axis = [part.reshape(-1) for part in parts], 0
     joined: Tensor = apply(
         movement.concat, parts, {"axis": one_axis("concat", axis, parts[0].shape)}
     )
-    return joined
+    return into(out, joined)
 
 
-def stack(arrays: Sequence[Any], /, axis: int = 0) -> Tensor:
+def stack(arrays: Sequence[Any], /, axis: int = 0, *, out: Tensor | None = None) -> Tensor:
     """Arrays of one shape, side by side along a new axis."""
-    parts = _some("stack", arrays)
+    parts = some("stack", arrays)
     if len(shapes := list(dict.fromkeys(part.shape for part in parts))) > 1:
         raise ShapeError(
             f"stack: got shapes {shapes[0]} and {shapes[1]}, but all must be the same. To join "
             "arrays along an axis that they have, use concat."
         )
     shape = expand_dims(parts[0], axis).shape
-    return concat([part.reshape(shape) for part in parts], axis)
+    return concat([part.reshape(shape) for part in parts], axis, out=out)
 
 
-def _some(name: str, arrays: Sequence[Any]) -> list[Any]:
+def some(name: str, arrays: Sequence[Any]) -> list[Any]:
     """The arrays as operands. NumPy's stay as they are, so that they widen no tensor."""
-    if not (parts := [a if hasattr(a, "shape") else asarray(a) for a in arrays]):
+    parts = [
+        a if type(a) is np.ndarray or isinstance(a, np.generic) else asarray(a) for a in arrays
+    ]
+    if not parts:
         raise ShapeError(f"{name}: the list is empty. Pass at least one array.")
     return parts

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from importlib import import_module
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,21 +14,29 @@ from numpy.typing import NDArray
 
 from nbtensor import hooks
 from nbtensor.arrays.cell import Cell, Step
+from nbtensor.arrays.methods import Methods
 from nbtensor.arrays.modes import MODE
 from nbtensor.graph.devices import CPU, Array, Device, as_device, device_of, is_gpu_array, move
-from nbtensor.graph.dtypes import DType, as_dtype
+from nbtensor.graph.dtypes import DType, as_dtype, check_cast
 from nbtensor.graph.errors import CompileError, ShapeError
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import Op, Operand
 from nbtensor.graph.sizes import Shape, Symbol
-from nbtensor.ops import arithmetic, logic, movement
+from nbtensor.ops import arithmetic, complex_numbers, logic, movement
 from nbtensor.ops.functions import absolute
 from nbtensor.ops.matmul import matmul
 
 Axis: TypeAlias = int | Sequence[int] | None
-_OPERANDS = (Operand, int, float, np.ndarray, np.generic, list, tuple, Symbol)
+_OPERANDS = (Operand, int, float, complex, np.ndarray, np.generic, list, tuple, Symbol)
+_API_VERSIONS = (None, "2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _NO_ATTRS: dict[str, Any] = {}
 _Operator: TypeAlias = Callable[["Tensor", Any], "Tensor"]
+
+
+@cache
+def _family(name: str) -> Any:
+    """A module beside this one that loads on first use."""
+    return import_module(f"nbtensor.arrays.{name}")
 
 
 def _operators(op: Op) -> tuple[_Operator, _Operator, _Operator]:
@@ -48,7 +58,7 @@ def _operators(op: Op) -> tuple[_Operator, _Operator, _Operator]:
     return forward, reflected, in_place
 
 
-class Tensor(Operand):
+class Tensor(Operand, Methods):
     """An n-dimensional array on a device. Make one with `nbt.tensor`, `nbt.zeros` and the like.
 
     A tensor is a cell, which it shares with its views, and the steps that lead from that cell to
@@ -70,8 +80,11 @@ class Tensor(Operand):
 
     def _values(self, use: str) -> Array:
         """The array itself, for Python to look at. That is what a compiled function cannot do."""
-        if self._data is None or MODE.get().trace is not None:
+        mode = MODE.get()
+        if self._data is None or mode.trace is not None:
             raise CompileError(f"it {use}, and a tensor has no values while it is being traced")
+        if mode.reads is not None and self._cell.tracked:
+            mode.reads.add(use)
         return self._data
 
     # What it is
@@ -96,6 +109,10 @@ class Tensor(Operand):
     def size(self) -> int:
         """The number of elements."""
         return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
 
     @property
     def nbytes(self) -> int:
@@ -173,6 +190,9 @@ class Tensor(Operand):
         dtype = as_dtype(dtype)
         if dtype == self.dtype:
             return self.copy() if copy else self
+        check_cast(self.dtype, dtype)
+        if dtype.kind == "c":
+            interop.keep_gradient(self, "none flows through complex numbers. Pass x.detach().")
         return apply(logic.astype, (self,), {"dtype": dtype})
 
     def to(self, device: Device) -> Tensor:
@@ -181,6 +201,12 @@ class Tensor(Operand):
         if device is self.device:
             return self
         return apply(movement.to_device, (self,), {"source": self.device, "device": device})
+
+    def to_device(self, device: Device, /, *, stream: Any = None) -> Tensor:
+        """The Array API standard's name for `to`."""
+        if stream is not None:
+            raise ValueError("to_device: tensors use the current stream. Leave out stream=.")
+        return self.to(device)
 
     def __bool__(self) -> bool:
         if self._values("branches on the value of a tensor").size != 1:
@@ -195,16 +221,49 @@ class Tensor(Operand):
     def __int__(self) -> int:
         return int(self.item())
 
+    def __complex__(self) -> complex:
+        return complex(self.item())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return round(self.item()) if digits is None else self.round(digits)
+
     def __index__(self) -> int:
         if self.dtype.kind not in "ui" or self.shape:
             raise TypeError(f"Only an integer scalar is an index, not {self.dtype} {self.shape}.")
         return int(self)
 
+    # Other libraries
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         return interop.to_numpy(self, dtype, copy)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        return interop.call_ufunc(ufunc, method, inputs, options)
+        return _family("numpy_calls").call_ufunc(ufunc, method, inputs, options)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        return _family("numpy_calls").call_function(function, types, args, options)
+
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        if api_version not in _API_VERSIONS:
+            raise ValueError(
+                f"Array API version {api_version!r} is not one of {_API_VERSIONS[1:]}."
+            )
+        return import_module("nbtensor")
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: Any = None,
+        dl_device: Any = None,
+        copy: bool | None = None,
+    ) -> Any:
+        options = {"stream": stream, "max_version": max_version, "dl_device": dl_device}
+        return _family("dlpack").export(self, copy, **options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _family("dlpack").place(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return interop.reduce(self)
@@ -231,6 +290,9 @@ class Tensor(Operand):
     def __iter__(self) -> Iterator[Tensor]:
         return (self[row] for row in range(len(self)))
 
+    def __contains__(self, value: Any) -> bool:
+        return bool(apply(logic.equal, (self, value), _NO_ATTRS).any())
+
     def reshape(self, *shape: Any) -> Tensor:
         """The same elements under another shape; one size may be -1. A view if it can be."""
         return shaping.reshape(self, shape[0] if len(shape) == 1 else shape)
@@ -244,35 +306,28 @@ class Tensor(Operand):
         """A view with the axes reversed."""
         return shaping.transpose(self)
 
-    def squeeze(self, axis: Axis = None) -> Tensor:
-        """A view without these axes of size 1; by default, without any."""
-        return shaping.squeeze(self, axis)
+    @property
+    def mT(self) -> Tensor:
+        """A view with the last two axes swapped."""
+        return shaping.matrix_transpose(self)
 
-    # Reductions
+    @property
+    def real(self) -> Tensor:
+        """The real part: a copy, or this tensor itself if it is real."""
+        return complex_numbers.real(self) if self.dtype.kind == "c" else self
 
-    def sum(self, axis: Axis = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
-        return reductions.sum(self, axis, dtype=dtype, keepdims=keepdims)
+    @property
+    def imag(self) -> Tensor:
+        """A copy of the imaginary part."""
+        return _family("elementwise").imag(self)
 
-    def mean(self, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
-        return reductions.mean(self, axis, keepdims=keepdims)
+    def fill(self, value: Any) -> None:
+        """Write `value` everywhere."""
+        writing.write(self, value)
 
-    def max(self, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
-        return reductions.max(self, axis, keepdims=keepdims)
-
-    def min(self, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
-        return reductions.min(self, axis, keepdims=keepdims)
-
-    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-        return reductions.argmax(self, axis, keepdims=keepdims)
-
-    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
-        return reductions.argmin(self, axis, keepdims=keepdims)
-
-    def any(self, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
-        return reductions.any(self, axis, keepdims=keepdims)
-
-    def all(self, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
-        return reductions.all(self, axis, keepdims=keepdims)
+    def sort(self, axis: int = -1) -> None:
+        """Sort in place, as in NumPy. `nbt.sort` gives a new tensor."""
+        writing.write(self, _family("sorting").sort(self, operator.index(axis)))
 
     # Operators
 
@@ -287,6 +342,8 @@ class Tensor(Operand):
     __and__, __rand__, __iand__ = _operators(logic.bitwise_and)
     __or__, __ror__, __ior__ = _operators(logic.bitwise_or)
     __xor__, __rxor__, __ixor__ = _operators(logic.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _operators(logic.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _operators(logic.right_shift)
     __lt__ = _operators(logic.less)[0]
     __le__ = _operators(logic.less_equal)[0]
     __gt__ = _operators(logic.greater)[0]
@@ -294,6 +351,9 @@ class Tensor(Operand):
     __eq__ = _operators(logic.equal)[0]  # type: ignore[assignment]
     __ne__ = _operators(logic.not_equal)[0]  # type: ignore[assignment]
     __hash__ = object.__hash__  # so that parameters can be keys and set members
+
+    def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return self // other, self % other
 
     def __neg__(self) -> Tensor:
         return apply(arithmetic.negative, (self,), _NO_ATTRS)
@@ -318,7 +378,9 @@ def assemble(cell: Cell, step: Step | None, data: Array | None, kind: type = Ten
 def wrap(array: Array) -> Tensor:
     """A tensor that takes `array` as its buffer."""
     if type(array) is np.ndarray:
-        return assemble(Cell(array), None, array)
+        tensor = object.__new__(Tensor)  # as `assemble` would, but every op comes through here
+        tensor._cell, tensor._step, tensor._data = Cell(array), None, array
+        return tensor
     if isinstance(array, np.generic):  # what NumPy returns in place of a 0-d array
         return wrap(np.asarray(array))
     cell = Cell(array)
@@ -345,7 +407,6 @@ from nbtensor.arrays import (  # noqa: E402
     indexing,
     interop,
     printing,
-    reductions,
     shaping,
     writing,
 )

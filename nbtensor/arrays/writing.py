@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.dispatch import node_of
 from nbtensor.arrays.modes import MODE, Switch
@@ -55,13 +57,27 @@ def update(target: Tensor, result: Tensor, name: str) -> Tensor:
             f"{name} in place: the result has shape {result.shape} but the tensor has shape "
             f"{target.shape}. Write x = x + y, and so on, to get a new tensor."
         )
-    if result.dtype.kind != target.dtype.kind:
+    if result.dtype != target.dtype and not np.can_cast(result.dtype, target.dtype, "same_kind"):
         raise DTypeError(
             f"{name} in place: the result is {result.dtype} but the tensor is {target.dtype}. "
             "Write x = x + y, and so on, to get a new tensor."
         )
     write(target, result)
     return target
+
+
+def into(out: Tensor | None, result: Tensor) -> Tensor:
+    """Finish a function that takes `out=`."""
+    if out is None:
+        return result
+    if not isinstance(out, Tensor):
+        raise TypeError(f"out= takes a tensor, not {type(out).__name__}. Pass nbt.asarray(array).")
+    if result.shape != out.shape:
+        raise ShapeError(f"The result has shape {result.shape}, but out= has shape {out.shape}.")
+    if not np.can_cast(result.dtype, out.dtype, "same_kind"):
+        raise DTypeError(f"The result is {result.dtype}, which out= of {out.dtype} cannot hold.")
+    write(out, result)
+    return out
 
 
 def fitted(value: Any, target: Tensor, shape: Shape) -> Tensor:

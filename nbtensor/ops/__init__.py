@@ -1,5 +1,7 @@
 """The op table. Each op is declared once, with its shape rule, its kernel and its gradient."""
 
+from importlib import import_module
+
 from nbtensor.ops import (
     activations,
     arithmetic,
@@ -19,6 +21,7 @@ __all__ = [
     "arithmetic",
     "functions",
     "indexing",
+    "load_all",
     "logic",
     "losses",
     "matmul",
@@ -27,3 +30,11 @@ __all__ = [
     "reductions",
     "sources",
 ]
+
+
+def load_all() -> None:
+    """Complete the table. The families that are not imported above load on first use."""
+    import pkgutil
+
+    for family in pkgutil.iter_modules(__path__):
+        import_module(f"{__name__}.{family.name}")

@@ -1,13 +1,15 @@
 """The arithmetic operators. In each rule, `g` is the gradient of the result `out`."""
 
 from nbtensor.graph.op import OUT, Value
-from nbtensor.ops.elementwise import Elementwise, FloatFunction
+from nbtensor.ops.elementwise import Analytic, Elementwise
 from nbtensor.ops.functions import log
 from nbtensor.ops.logic import astype, where
 
 
 class Add(Elementwise):
     """a + b"""
+
+    takes = "buifc"
 
     def vjp(self, wrt: int, g: Value, out: Value, a: Value, b: Value) -> Value:
         return g
@@ -16,7 +18,7 @@ class Add(Elementwise):
 class Subtract(Elementwise):
     """a - b"""
 
-    takes = "uif"
+    takes = "uifc"
 
     def vjp(self, wrt: int, g: Value, out: Value, a: Value, b: Value) -> Value:
         return g if wrt == 0 else -g
@@ -25,13 +27,14 @@ class Subtract(Elementwise):
 class Multiply(Elementwise):
     """a * b"""
 
+    takes = "buifc"
     reads = ((1,), (0,))
 
     def vjp(self, wrt: int, g: Value, out: Value, a: Value, b: Value) -> Value:
         return g * b if wrt == 0 else g * a
 
 
-class Divide(FloatFunction):
+class Divide(Analytic):
     """a / b"""
 
     reads = ((1,), (1, OUT))
@@ -43,7 +46,7 @@ class Divide(FloatFunction):
 class Negative(Elementwise):
     """-x"""
 
-    takes = "uif"
+    takes = "uifc"
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
         return -g
@@ -52,7 +55,7 @@ class Negative(Elementwise):
 class Power(Elementwise):
     """a ** b"""
 
-    takes = "uif"
+    takes = "uifc"
     checks_itself = False  # NumPy takes booleans
     reads = ((0, 1), (0, OUT))
 

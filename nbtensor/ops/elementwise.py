@@ -37,3 +37,9 @@ class FloatFunction(Elementwise):
 
     floating = True
     takes = "f"
+
+
+class Analytic(FloatFunction):
+    """A function of real or complex numbers."""
+
+    takes = "fc"

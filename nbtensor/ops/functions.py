@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 
 from nbtensor.graph.devices import Array, ArrayModule
-from nbtensor.graph.dtypes import float32, float64
-from nbtensor.graph.op import OUT, Value
-from nbtensor.ops.elementwise import Elementwise, FloatFunction
-from nbtensor.ops.logic import astype, where
+from nbtensor.graph.dtypes import float32, float64, real_of
+from nbtensor.graph.op import OUT, Spec, Value
+from nbtensor.ops.elementwise import Analytic, Elementwise, FloatFunction
+from nbtensor.ops.logic import astype, isinf, where
 
 
-class Exp(FloatFunction):
+class Exp(Analytic):
     """e to the power x."""
 
     reads = ((OUT,),)
@@ -19,16 +19,22 @@ class Exp(FloatFunction):
         return g * out
 
 
-class Expm1(FloatFunction):
+class Expm1(Analytic):
     """exp(x) - 1, accurate for tiny x."""
 
     reads = ((0,),)
+
+    def compute(self, xp: ArrayModule, x: Array) -> Array:
+        if x.dtype.kind != "c":
+            return xp.expm1(x)
+        tiny = (xp.abs(x) < 1) & (x != 0)  # elsewhere the kernel mishandles infinities and zeros
+        return xp.where(tiny, xp.expm1(xp.where(tiny, x, 0)), xp.exp(x) - 1)
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
         return g * exp(x)  # out + 1 would round to 0 for very negative x
 
 
-class Log(FloatFunction):
+class Log(Analytic):
     """The natural logarithm."""
 
     reads = ((0,),)
@@ -37,7 +43,7 @@ class Log(FloatFunction):
         return g / x
 
 
-class Log1p(FloatFunction):
+class Log1p(Analytic):
     """log(1 + x), accurate for tiny x."""
 
     reads = ((0,),)
@@ -46,7 +52,31 @@ class Log1p(FloatFunction):
         return g / (1 + x)
 
 
-class Sqrt(FloatFunction):
+class LogToBase(Analytic):
+    """The logarithm to another base."""
+
+    reads = ((0,),)
+
+    def __init__(self, name: str, base: int) -> None:
+        super().__init__(name)
+        self.base = base
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
+        return g / (x * math.log(self.base))
+
+
+class LogAddExp(FloatFunction):
+    """log(exp(a) + exp(b)), without overflow."""
+
+    reads = ((0, 1), (0, 1))
+
+    def vjp(self, wrt: int, g: Value, out: Value, a: Value, b: Value) -> Value:
+        tied = isinf(a) & (a == b)  # inf - inf would be NaN
+        a, b = where(tied, 0, a), where(tied, 0, b)
+        return g * exp(-logaddexp(0, b - a if wrt == 0 else a - b))
+
+
+class Sqrt(Analytic):
     """The square root."""
 
     reads = ((OUT,),)
@@ -55,7 +85,7 @@ class Sqrt(FloatFunction):
         return g / (2 * out)
 
 
-class Sin(FloatFunction):
+class Sin(Analytic):
     """The sine of an angle in radians."""
 
     reads = ((0,),)
@@ -64,7 +94,7 @@ class Sin(FloatFunction):
         return g * cos(x)
 
 
-class Cos(FloatFunction):
+class Cos(Analytic):
     """The cosine of an angle in radians."""
 
     reads = ((0,),)
@@ -73,7 +103,7 @@ class Cos(FloatFunction):
         return -g * sin(x)
 
 
-class Tanh(FloatFunction):
+class Tanh(Analytic):
     """The hyperbolic tangent."""
 
     reads = ((OUT,),)
@@ -141,16 +171,20 @@ class Erf(FloatFunction):
 class Absolute(Elementwise):
     """|x|, with gradient 0 at 0."""
 
+    takes = "buifc"
     reads = ((0,),)
+
+    def infer(self, x: Spec) -> Spec:
+        return Spec(x.shape, real_of(x.dtype))
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
         return g * sign(x)
 
 
 class Sign(Elementwise):
-    """-1, 0 or 1."""
+    """-1, 0 or 1. For a complex number, x / |x|."""
 
-    takes = "uif"
+    takes = "uifc"
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
         return 0 * g
@@ -160,6 +194,9 @@ exp = Exp("exp")
 expm1 = Expm1("expm1")
 log = Log("log")
 log1p = Log1p("log1p")
+log2 = LogToBase("log2", 2)
+log10 = LogToBase("log10", 10)
+logaddexp = LogAddExp("logaddexp")
 sqrt = Sqrt("sqrt")
 sin = Sin("sin")
 cos = Cos("cos")

@@ -4,6 +4,7 @@ A `key` is a tuple of ints, slices and None, one int or slice for each axis. Arr
 always address the leading axes, one array each; `Tensor` transposes its way there.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -127,6 +128,8 @@ class Labels(Op):
         return Spec(labels.shape, int64)
 
     def compute(self, xp: ArrayModule, labels: Array, *, classes: int) -> Array:
+        if labels.dtype == int64 and labels.size and labels.view("uint64").max() < classes:
+            return labels.copy()  # seen as unsigned, a negative label would have been too large
         valid = (labels >= 0) & (labels < classes)
         if labels.dtype.kind == "f":
             valid &= labels == xp.floor(labels)
@@ -142,6 +145,14 @@ class Labels(Op):
 
 def _gathered(x: Spec, indices: tuple[Spec, ...]) -> Shape:
     return (*broadcast("indexing", *(i.shape for i in indices)), *x.shape[len(indices) :])
+
+
+def along(places: Value, axis: int, shape: Shape) -> list[Value]:
+    """Indices into every axis of `shape`: `places` for `axis`, and its own line for the others."""
+    return [
+        places if i == axis else positions(places, shape=(size, *[1] * (len(shape) - i - 1)))
+        for i, size in enumerate(shape)
+    ]
 
 
 class ByIndices(Op):
@@ -179,7 +190,14 @@ class ScatterAdd(ByIndices):
 
     def compute(self, xp: ArrayModule, value: Array, *indices: Array, shape: Shape) -> Array:
         out = xp.zeros(shape, value.dtype)
-        xp.add.at(out, indices, value)
+        # `add.at` is many times quicker on single elements of a vector than on anything else.
+        places = indices[0]
+        for size, more in zip(shape[1:], indices[1:], strict=False):
+            places = places * size + more
+        if (width := math.prod(shape[len(indices) :])) != 1:
+            places = places[..., None] * width + xp.arange(width)
+        value = xp.broadcast_to(value, _gathered(out, indices))
+        xp.add.at(out.reshape(-1), places.reshape(-1), value.reshape(-1))
         return out
 
     def vjp(self, wrt: int, g: Value, out: Value, value: Value, *at: Value, shape: Shape) -> Value:
@@ -212,6 +230,7 @@ class TopK(Op):
     """The k largest elements along the last axis, largest first, and their positions."""
 
     kind = Kind.GATHER
+    takes = "buif"
     reads = ((OUT,),)
 
     def infer(self, x: Spec, *, k: int) -> list[Spec]:
@@ -227,12 +246,7 @@ class TopK(Op):
         return xp.take_along_axis(x, places, axis=-1), places
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value, *, k: int) -> Value:
-        places = out[1]
-        lines = [
-            positions(places, shape=(size, *[1] * (x.ndim - axis - 1)))
-            for axis, size in enumerate(x.shape[:-1])
-        ]
-        return scatter_add(g[0], *lines, places, shape=x.shape)
+        return scatter_add(g[0], *along(out[1], x.ndim - 1, x.shape), shape=x.shape)
 
 
 index = Index("index")

@@ -12,15 +12,35 @@ class Predicate(Elementwise):
     gives = bool_
 
 
+class Test(Predicate):
+    """A predicate that needs no order, and so takes complex numbers too."""
+
+    takes = "buifc"
+
+
+class SignBit(Predicate):
+    """Whether the sign is minus, as it also is for -0.0."""
+
+    floating = True
+
+
 class Bitwise(Elementwise):
     """Logic on booleans, or on each bit of integers."""
 
     takes = "bui"
 
 
+class Shift(Elementwise):
+    """The bits of an integer, moved by that many places."""
+
+    takes = "ui"
+    checks_itself = False  # NumPy takes booleans
+
+
 class Where(Elementwise):
     """`a` where the condition holds, `b` elsewhere."""
 
+    takes = "buifc"
     promoted = slice(1, None)
     reads = ((), (0,), (0,))
 
@@ -30,6 +50,8 @@ class Where(Elementwise):
 
 class Cast(Elementwise):
     """A copy with this dtype."""
+
+    takes = "buifc"
 
     def infer(self, x: Spec, *, dtype: DType) -> Spec:
         return Spec(x.shape, dtype)
@@ -43,6 +65,8 @@ class Cast(Elementwise):
 
 class Detach(Elementwise):
     """A copy through which no gradient flows."""
+
+    takes = "buifc"
 
     def compute(self, xp: ArrayModule, x: Array) -> Array:
         return x.copy()
@@ -58,18 +82,22 @@ class Copy(Detach):
         return g
 
 
-equal = Predicate("equal")
-not_equal = Predicate("not_equal")
+equal = Test("equal")
+not_equal = Test("not_equal")
 less = Predicate("less")
 less_equal = Predicate("less_equal")
 greater = Predicate("greater")
 greater_equal = Predicate("greater_equal")
-isnan = Predicate("isnan")
-isfinite = Predicate("isfinite")
+isnan = Test("isnan")
+isfinite = Test("isfinite")
+isinf = Test("isinf")
+signbit = SignBit("signbit")
 bitwise_and = Bitwise("bitwise_and")
 bitwise_or = Bitwise("bitwise_or")
 bitwise_xor = Bitwise("bitwise_xor")
 invert = Bitwise("invert")
+left_shift = Shift("left_shift")
+right_shift = Shift("right_shift")
 where = Where("where")
 astype = Cast("astype")
 detach = Detach("detach")

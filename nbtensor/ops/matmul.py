@@ -1,6 +1,9 @@
 """Matrix products."""
 
 import math
+from typing import Any
+
+import numpy as np
 
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.errors import ShapeError
@@ -58,6 +61,7 @@ class Linear(Op):
     """x @ weight.T + bias: (..., inputs) -> (..., outputs). The bias may be left out."""
 
     kind = Kind.MATMUL
+    checks_itself = True
     reads = ((1,), (0,), ())
 
     def infer(self, x: Spec, weight: Spec, bias: Spec | None = None) -> Spec:
@@ -80,6 +84,15 @@ class Linear(Op):
             )
         return Spec((*x.shape[:-1], outputs), x.dtype)
 
+    def compute(self, xp: ArrayModule, x: Array, weight: Array, bias: Array = None) -> Array:
+        if not x.ndim == weight.ndim == 2 or (bias is not None and bias.shape != weight.shape[:1]):
+            self.infer(x, weight, bias)
+            return self.define(x, weight, bias)
+        out = x.dot(weight.T)  # which starts sooner than @, and is quicker on a single column
+        if bias is not None:
+            out += bias
+        return out
+
     def define(self, x: Value, weight: Value, bias: Value = None) -> Value:
         out = as_rows(x) @ weight.T
         if bias is not None:
@@ -90,6 +103,18 @@ class Linear(Op):
         if wrt == 0:
             return g @ weight
         return as_rows(g).T @ as_rows(x) if wrt == 1 else g
+
+    def vjps(self, wrts: list[int], known: list[Value], attrs: dict[str, Any]) -> list[Value]:
+        g, _, x, weight = known[:4]
+        if type(g) is not np.ndarray or g.ndim != 2:
+            return super().vjps(wrts, known, attrs)
+        # The same rule, as NumPy runs it fastest: it even adds up rows best as a product.
+        gradients = [g.dot(weight)] if 0 in wrts else []
+        if 1 in wrts:
+            gradients.append(g.T.dot(x))
+        if 2 in wrts:
+            gradients.append(g[0] if len(g) == 1 else np.ones(len(g), g.dtype).dot(g))
+        return gradients
 
 
 matmul = Matmul("matmul")

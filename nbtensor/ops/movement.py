@@ -1,6 +1,7 @@
 """Ops that rearrange elements and compute nothing."""
 
 import math
+from itertools import accumulate
 from typing import Any
 
 from nbtensor.graph.devices import Array, ArrayModule, Device, move
@@ -103,9 +104,10 @@ class Concat(Op):
     def compute(self, xp: ArrayModule, *arrays: Array, axis: int) -> Array:
         return xp.concatenate(arrays, axis)
 
-    def vjp(self, wrt: int, g: Value, out: Value, *inputs: Value, axis: int) -> Value:
-        start = sum(x.shape[axis] for x in inputs[:wrt])
-        return g[(*[slice(None)] * axis, slice(start, start + inputs[wrt].shape[axis]))]
+    def vjps(self, wrts: list[int], known: list[Value], attrs: dict[str, Any]) -> list[Value]:
+        g, inputs, axis = known[0], known[2:], attrs["axis"]
+        starts = [0, *accumulate(x.shape[axis] for x in inputs)]
+        return [g[(*[slice(None)] * axis, slice(starts[wrt], starts[wrt + 1]))] for wrt in wrts]
 
 
 class ToDevice(Op):

@@ -54,18 +54,23 @@ class Mean(Reduction):
     def compute(self, xp: ArrayModule, x: Array, *, axes: Axes, keepdims: bool) -> Array:
         if x.dtype == np.float16:  # its sum would soon overflow
             return x.mean(axes, keepdims=keepdims)
-        return self.define(x, axes=axes, keepdims=keepdims)
+        total = x.sum(axes, keepdims=keepdims)
+        return total / (x.size // (total.size or 1))
 
     def define(self, x: Value, *, axes: Axes, keepdims: bool) -> Value:
         return sum_(x, axes=axes, keepdims=keepdims) / math.prod(x.shape[axis] for axis in axes)
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value, *, axes: Axes, keepdims: bool) -> Value:
-        share = g / math.prod(x.shape[axis] for axis in axes)
+        share = g / math.prod([x.shape[axis] for axis in axes])
+        if isinstance(share, np.generic) and x.shape:  # the usual loss: quicker filled than viewed
+            return np.full(x.shape, share)
         return broadcast_to(unreduced(share, x, axes), shape=x.shape)
 
 
 class Selection(Reduction):
     """Picks one of the elements, so there must be some."""
+
+    takes = "buif"
 
     def infer(self, x: Spec, *, axes: Axes, keepdims: bool) -> Spec:
         if any(x.shape[axis] == 0 for axis in axes):

@@ -1,0 +1,76 @@
+"""Sorting along the last axis, and looking values up. NaN counts as larger than any number."""
+
+from nbtensor.graph.devices import Array, ArrayModule
+from nbtensor.graph.dtypes import bool_, int64
+from nbtensor.graph.errors import ShapeError
+from nbtensor.graph.op import Kind, Op, Spec, Value
+from nbtensor.ops.indexing import along, scatter_add
+
+
+class Argsort(Op):
+    """The positions that put the elements in order. Equal elements keep theirs."""
+
+    kind = Kind.GATHER
+    takes = "buif"
+
+    def infer(self, x: Spec, *, descending: bool) -> Spec:
+        return Spec(x.shape, int64)
+
+    def compute(self, xp: ArrayModule, x: Array, *, descending: bool) -> Array:
+        if descending:  # reversed before and after, so that the first of equals stays first
+            return x.shape[-1] - 1 - self.compute(xp, x[..., ::-1], descending=False)[..., ::-1]
+        return xp.argsort(x, axis=-1, kind="stable").astype(int64, copy=False)
+
+
+class Sort(Op):
+    """The elements in order."""
+
+    kind = Kind.GATHER
+    takes = "buif"
+    reads = ((0,),)
+
+    def infer(self, x: Spec, *, descending: bool) -> Spec:
+        return Spec(x.shape, x.dtype)
+
+    def compute(self, xp: ArrayModule, x: Array, *, descending: bool) -> Array:
+        out = xp.sort(x, axis=-1)
+        return out[..., ::-1].copy() if descending else out
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value, *, descending: bool) -> Value:
+        places = argsort(x, descending=descending)
+        return scatter_add(g, *along(places, x.ndim - 1, x.shape), shape=x.shape)
+
+
+class SearchSorted(Op):
+    """Where each value would go in the rising vector `line`, on that side of its equals."""
+
+    kind = Kind.GATHER
+    takes = "buif"
+
+    def infer(self, line: Spec, values: Spec, *, side: str) -> Spec:
+        if len(line.shape) != 1:
+            raise ShapeError(
+                f"searchsorted: the sorted tensor has shape {line.shape}. Pass a vector."
+            )
+        return Spec(values.shape, int64)
+
+    def compute(self, xp: ArrayModule, line: Array, values: Array, *, side: str) -> Array:
+        return xp.searchsorted(line, values, side=side).astype(int64, copy=False)
+
+
+class IsIn(Op):
+    """Whether each element is among the `members`."""
+
+    kind = Kind.GATHER
+
+    def infer(self, x: Spec, members: Spec) -> Spec:
+        return Spec(x.shape, bool_)
+
+    def compute(self, xp: ArrayModule, x: Array, members: Array) -> Array:
+        return xp.isin(x, members)
+
+
+argsort = Argsort("argsort")
+sort = Sort("sort")
+searchsorted = SearchSorted("searchsorted")
+isin = IsIn("isin")

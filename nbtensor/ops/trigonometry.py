@@ -1,0 +1,125 @@
+"""Circular and hyperbolic functions beyond sin, cos and tanh. Angles are in radians."""
+
+from nbtensor.graph.op import OUT, Value
+from nbtensor.ops.elementwise import Analytic, FloatFunction
+from nbtensor.ops.functions import sqrt
+from nbtensor.ops.logic import where
+
+
+def over_length(x: Value, length: Value) -> Value:
+    """x / length, but 0 where the length is 0: a length has no slope there, and we choose 0."""
+    return where(length == 0, 0, x / where(length == 0, 1, length))
+
+
+class Tan(Analytic):
+    """The tangent."""
+
+    reads = ((OUT,),)
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
+        return g * (1 + out * out)
+
+
+class Arcsin(Analytic):
+    """The angle with this sine."""
+
+    reads = ((0,),)
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
+        return g / sqrt((1 - x) * (1 + x))
+
+
+class Arccos(Analytic):
+    """The angle with this cosine."""
+
+    reads = ((0,),)
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
+        return -g / sqrt((1 - x) * (1 + x))
+
+
+class Arctan(Analytic):
+    """The angle with this tangent."""
+
+    reads = ((0,),)
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
+        length = hypot(x, 1)  # 1 + x * x could overflow
+        return g / length / length
+
+
+class Arctan2(FloatFunction):
+    """The angle of the point whose y is the first operand and whose x is the second."""
+
+    reads = ((0, 1), (0, 1))
+
+    def vjp(self, wrt: int, g: Value, out: Value, y: Value, x: Value) -> Value:
+        length = hypot(y, x)
+        return over_length(g * over_length(x if wrt == 0 else -y, length), length)
+
+
+class Hypot(FloatFunction):
+    """sqrt(a**2 + b**2), without overflow on the way."""
+
+    reads = ((0, OUT), (1, OUT))
+
+    def vjp(self, wrt: int, g: Value, out: Value, a: Value, b: Value) -> Value:
+        return g * over_length(a if wrt == 0 else b, out)
+
+
+class Sinh(Analytic):
+    """The hyperbolic sine."""
+
+    reads = ((0,),)
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
+        return g * cosh(x)
+
+
+class Cosh(Analytic):
+    """The hyperbolic cosine."""
+
+    reads = ((0,),)
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
+        return g * sinh(x)
+
+
+class Arcsinh(Analytic):
+    """The inverse of sinh."""
+
+    reads = ((0,),)
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
+        return g / hypot(x, 1)
+
+
+class Arccosh(Analytic):
+    """The inverse of cosh."""
+
+    reads = ((0,),)
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
+        return g / (sqrt(x - 1) * sqrt(x + 1))
+
+
+class Arctanh(Analytic):
+    """The inverse of tanh."""
+
+    reads = ((0,),)
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
+        return g / ((1 - x) * (1 + x))
+
+
+tan = Tan("tan")
+arcsin = Arcsin("arcsin")
+arccos = Arccos("arccos")
+arctan = Arctan("arctan")
+arctan2 = Arctan2("arctan2")
+hypot = Hypot("hypot")
+sinh = Sinh("sinh")
+cosh = Cosh("cosh")
+arcsinh = Arcsinh("arcsinh")
+arccosh = Arccosh("arccosh")
+arctanh = Arctanh("arctanh")
