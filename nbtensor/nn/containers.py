@@ -1,45 +1,106 @@
 """Modules that are made of other modules."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Self
 
 from nbtensor.nn.module import Module
 
 
-class Sequential(Module):
-    """Calls its layers in turn, each on the result of the last. A layer may be a plain function."""
+class _Numbered(Module):
+    """The layers are attributes named "0", "1", ..., so their parameters get PyTorch's names."""
 
-    def __init__(self, *layers: Callable[[Any], Any]) -> None:
-        for layer in layers:
-            self.append(layer)
-
-    def append(self, layer: Callable[[Any], Any]) -> "Sequential":
-        """Add a layer at the end."""
-        self[len(self)] = layer
-        return self
-
-    def forward(self, x: Any) -> Any:
-        for layer in self:
-            x = layer(x)
-        return x
-
-    # The layers are attributes named "0", "1", ..., which gives their parameters PyTorch's names.
     def __iter__(self) -> Iterator[Any]:
         return iter([layer for name, layer in vars(self).items() if name.isdigit()])
 
     def __len__(self) -> int:
         return sum(name.isdigit() for name in vars(self))
 
+    def __setitem__(self, index: int, layer: Callable[[Any], Any]) -> None:
+        if isinstance(layer, type) or not callable(layer):
+            raise TypeError(
+                f"{type(self).__name__}: layer {index} is {layer!r}. Give each layer its brackets, "
+                "as in nn.Sequential(nn.Linear(2, 8), nn.ReLU()) or nn.ModuleList([nn.ReLU()])."
+            )
+        if not -len(self) <= index <= len(self):
+            raise IndexError(f"{type(self).__name__}: there is no layer {index} among {len(self)}.")
+        setattr(self, str(index + len(self) if index < 0 else index), layer)
+
+    def append(self, layer: Callable[[Any], Any]) -> Self:
+        """Add a layer at the end."""
+        self[len(self)] = layer
+        return self
+
+    def extend(self, layers: Iterable[Callable[[Any], Any]]) -> Self:
+        """Add layers at the end."""
+        for layer in layers:
+            self.append(layer)
+        return self
+
+
+class Sequential(_Numbered):
+    """Calls its layers in turn, each on the result of the last. A layer may be a plain function."""
+
+    def __init__(self, *layers: Callable[[Any], Any]) -> None:
+        self.extend(layers)
+
+    def forward(self, x: Any) -> Any:
+        for layer in self:
+            x = layer(x)
+        return x
+
     def __getitem__(self, index: int | slice) -> Any:
         chosen = list(self)[index]
         return Sequential(*chosen) if isinstance(index, slice) else chosen
 
-    def __setitem__(self, index: int, layer: Callable[[Any], Any]) -> None:
-        if isinstance(layer, type) or not callable(layer):
-            raise TypeError(
-                f"Sequential: layer {index} is {layer!r}. Pass each layer as an argument of its "
-                "own, with its brackets: nn.Sequential(nn.Linear(2, 8), nn.ReLU()), or *layers."
+
+class ModuleList(_Numbered):
+    """A list of modules, for your own `forward` to call."""
+
+    def __init__(self, modules: Iterable[Module] = ()) -> None:
+        self.extend(modules)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        chosen = list(self)[index]
+        return ModuleList(chosen) if isinstance(index, slice) else chosen
+
+
+class ModuleDict(Module):
+    """Modules by name, for your own `forward` to call."""
+
+    def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] = ()) -> None:
+        self.update(modules)
+
+    def update(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]]) -> None:
+        for name, module in dict(modules).items():
+            self[name] = module
+
+    def __setitem__(self, name: str, module: Module) -> None:
+        if not isinstance(module, Module):
+            raise TypeError(f"ModuleDict: {name!r} is {module!r}. Pass a module, as nn.ReLU().")
+        if not isinstance(name, str) or not name or "." in name or hasattr(type(self), name):
+            raise KeyError(
+                f"ModuleDict: {name!r} cannot name a module. Choose a string with no dot that is "
+                "not the name of a method."
             )
-        if not -len(self) <= index <= len(self):
-            raise IndexError(f"Sequential: there is no layer {index} among {len(self)}.")
-        setattr(self, str(index + len(self) if index < 0 else index), layer)
+        setattr(self, name, module)
+
+    def __getitem__(self, name: str) -> Module:
+        return dict(self.items())[name]
+
+    def __delitem__(self, name: str) -> None:
+        del vars(self)[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.keys())
+
+    def __len__(self) -> int:
+        return len(self.items())
+
+    def keys(self) -> list[str]:
+        return [name for name, _ in self.items()]
+
+    def values(self) -> list[Module]:
+        return self.children()
+
+    def items(self) -> list[tuple[str, Module]]:
+        return self.named_children()

@@ -2,10 +2,15 @@
 
 from typing import Any
 
+from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.dispatch import apply
+from nbtensor.arrays.elementwise import exp, where
 from nbtensor.arrays.tensor import Tensor
+from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.op import Op
+from nbtensor.graph.shapes import broadcast
 from nbtensor.ops import losses
+from nbtensor.ops.activations import softplus
 
 
 def reduce_loss(each: Tensor, reduction: str) -> Tensor:
@@ -18,36 +23,169 @@ def reduce_loss(each: Tensor, reduction: str) -> Tensor:
     return each
 
 
-def _loss(op: Op, prediction: Any, target: Any, reduction: str) -> Tensor:
-    return reduce_loss(apply(op, (prediction, target), {}), reduction)
+def _each(op: Op, prediction: Any, target: Any, **attrs: Any) -> Tensor:
+    each: Tensor = apply(op, (prediction, target), attrs)
+    return each
+
+
+def _like(values: Any, x: Tensor) -> Tensor:
+    """Weights with the dtype of `x`. Plain numbers go to its device too."""
+    return asarray(values, x.dtype, device=None if isinstance(values, Tensor) else x.device)
+
+
+def _element_weights(op: Op, weight: Any, each: Tensor) -> Tensor:
+    weights = _like(weight, each)
+    if broadcast(op.name, weights.shape, each.shape) != each.shape:
+        raise ShapeError(
+            f"{op}: weights of shape {weights.shape} would stretch the loss, of shape "
+            f"{each.shape}. Reshape them to match it."
+        )
+    return weights
 
 
 def mse_loss(prediction: Any, target: Any, *, reduction: str = "mean") -> Tensor:
     """The squared error. Both must have the same shape."""
-    return _loss(losses.mse_loss, prediction, target, reduction)
+    return reduce_loss(_each(losses.mse_loss, prediction, target), reduction)
 
 
 def l1_loss(prediction: Any, target: Any, *, reduction: str = "mean") -> Tensor:
     """The absolute error. Both must have the same shape."""
-    return _loss(losses.l1_loss, prediction, target, reduction)
+    return reduce_loss(_each(losses.l1_loss, prediction, target), reduction)
+
+
+def huber_loss(
+    prediction: Any, target: Any, *, reduction: str = "mean", delta: float = 1.0
+) -> Tensor:
+    """Half the squared error up to `delta`, and a straight line beyond: outliers pull no harder."""
+    if not delta > 0:
+        raise ValueError(f"huber_loss: delta is {delta}. It must be above 0.")
+    return reduce_loss(_each(losses.huber_loss, prediction, target, delta=float(delta)), reduction)
+
+
+def smooth_l1_loss(
+    prediction: Any, target: Any, *, reduction: str = "mean", beta: float = 1.0
+) -> Tensor:
+    """The absolute error, with its corner rounded within `beta`: huber_loss / beta."""
+    if not beta >= 0:
+        raise ValueError(f"smooth_l1_loss: beta is {beta}. It must be 0 or more.")
+    if beta == 0:
+        return l1_loss(prediction, target, reduction=reduction)
+    return huber_loss(prediction, target, reduction=reduction, delta=beta) / beta
+
+
+def kl_div(
+    log_probabilities: Any, target: Any, *, reduction: str = "mean", log_target: bool = False
+) -> Tensor:
+    """target * (log(target) - log_probabilities)
+
+    The divergence of each sample, averaged over the batch, is `reduction="batchmean"`.
+    """
+    each = _each(losses.kl_div, log_probabilities, exp(target) if log_target else target)
+    if reduction == "batchmean":
+        return each.sum() / (each.shape[0] if each.shape else 1)
+    return reduce_loss(each, reduction)
+
+
+def binary_cross_entropy(
+    probabilities: Any, target: Any, weight: Any = None, *, reduction: str = "mean"
+) -> Tensor:
+    """Minus the log of the probability given to targets of 0 or 1. Prefer the form with logits."""
+    op = losses.binary_cross_entropy
+    each = _each(op, probabilities, target)
+    if weight is not None:
+        each = each * _element_weights(op, weight, each)
+    return reduce_loss(each, reduction)
 
 
 def binary_cross_entropy_with_logits(
-    scores: Any, target: Any, *, reduction: str = "mean"
+    scores: Any, target: Any, weight: Any = None, *, reduction: str = "mean", pos_weight: Any = None
 ) -> Tensor:
-    """Minus the log of the probability that sigmoid(scores) gives to targets of 0 or 1."""
-    return _loss(losses.binary_cross_entropy, scores, target, reduction)
+    """Minus the log of the probability that sigmoid(scores) gives to targets of 0 or 1.
+
+    `weight` scales each element's loss, and `pos_weight` only that of the targets of 1.
+    """
+    op = losses.binary_cross_entropy_with_logits
+    each = _each(op, scores, target)
+    if pos_weight is not None:
+        extra = _element_weights(op, pos_weight, each) - 1
+        each = each + extra * _like(target, each) * softplus(-_like(scores, each))
+    if weight is not None:
+        each = each * _element_weights(op, weight, each)
+    return reduce_loss(each, reduction)
 
 
-def nll_loss(log_probabilities: Any, target: Any, *, reduction: str = "mean") -> Tensor:
-    """Minus the log-probability of the target. Shapes are as for `cross_entropy`."""
-    return _loss(losses.nll_loss, log_probabilities, target, reduction)
+def nll_loss(
+    log_probabilities: Any,
+    target: Any,
+    weight: Any = None,
+    *,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+) -> Tensor:
+    """Minus the log-probability of the target. The arguments are as for `cross_entropy`."""
+    op = losses.nll_loss
+    return _class_loss(op, log_probabilities, target, weight, ignore_index, 0, reduction)
 
 
-def cross_entropy(scores: Any, target: Any, *, reduction: str = "mean") -> Tensor:
+def cross_entropy(
+    scores: Any,
+    target: Any,
+    weight: Any = None,
+    *,
+    ignore_index: int | None = None,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
     """Minus the log of the probability that softmax(scores) gives to the target.
 
-    Classes are on the last axis. The target is class numbers, with one axis fewer than the scores,
-    or one-hot rows or probabilities, with their shape.
+    Args:
+        scores: (..., classes)
+        target: Class numbers, (...); or one-hot rows or probabilities, (..., classes).
+        weight: How much each class counts, (classes,). The mean is weighted to match.
+        ignore_index: A class number, such as that of padding, whose samples do not count.
+        reduction: "mean", "sum" or "none".
+        label_smoothing: The share of each target to spread evenly over all classes.
     """
-    return _loss(losses.cross_entropy, scores, target, reduction)
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"cross_entropy: label_smoothing is {label_smoothing}. Choose 0 to 1.")
+    op = losses.cross_entropy
+    return _class_loss(op, scores, target, weight, ignore_index, label_smoothing, reduction)
+
+
+def _class_loss(
+    op: losses.ClassLoss,
+    scores: Any,
+    target: Any,
+    weight: Any,
+    ignored: int | None,
+    smoothing: float,
+    reduction: str,
+) -> Tensor:
+    if weight is None and ignored is None and not smoothing:
+        return reduce_loss(_each(op, scores, target), reduction)
+
+    # Every option is a way to reweigh the one-hot rows of the target.
+    scores, target = asarray(scores), asarray(target)
+    scores = scores if scores.dtype.kind == "f" else scores.astype(float)
+    op.infer(scores, target)
+    classes, numbered = scores.shape[-1], target.shape != scores.shape
+    counts: Any = 1
+    if weight is not None:
+        counts = _like(weight, scores)
+        if counts.shape != (classes,):
+            raise ShapeError(
+                f"{op}: the weight has shape {counts.shape} but the scores have {classes} classes. "
+                "Pass one weight for each class."
+            )
+    if ignored is not None:
+        if not numbered:
+            raise ValueError(f"{op}: ignore_index needs class numbers, not rows, as the target.")
+        kept = target != ignored
+        target, counts = where(kept, target, 0), counts * _like(kept, scores)[..., None]
+    rows = op.weights(scores, target)
+    smooth = rows * (1 - smoothing) + smoothing / _like(classes, rows) if smoothing else rows
+    each = _each(op, scores, smooth * counts)
+    if reduction != "mean" or not numbered:
+        return reduce_loss(each, reduction)
+    total = (rows * counts).sum()
+    return each.sum() / where(total == 0, 1, total)

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator, Mapping
+from inspect import signature
 from reprlib import recursive_repr
 from typing import Any, Self
 
 from nbtensor.arrays.creation import asarray, tensor
-from nbtensor.arrays.modes import is_training, pause, train_mode
+from nbtensor.arrays.modes import MODE, is_training, pause, train_mode
 from nbtensor.arrays.tensor import Tensor
-from nbtensor.graph.errors import ShapeError
+from nbtensor.graph.devices import Device, as_device
+from nbtensor.graph.dtypes import as_dtype
+from nbtensor.graph.errors import CompileError, DTypeError, ShapeError
 from nbtensor.graph.scopes import SCOPE, Scope
-
-_CALLER: ContextVar[Module | None] = ContextVar("nbtensor.module", default=None)
 
 
 class Parameter(Tensor):
@@ -21,11 +21,32 @@ class Parameter(Tensor):
 
     __slots__ = ()
 
-    def __init__(self, data: Any) -> None:
+    def __init__(self, data: Any, requires_grad: bool = True) -> None:
         with pause():
             own = tensor(data)
         self._cell, self._step, self._data = own._cell, None, own._data
-        self.attach_grad()
+        self.requires_grad = requires_grad
+
+    @property
+    def requires_grad(self) -> bool:
+        """Set it to False to freeze the parameter: it gets no gradient, so no step moves it."""
+        return super().requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        cell = self._cell
+        if wanted and not cell.attached:
+            self.attach_grad()
+        elif cell.attached and not wanted:
+            if MODE.get().trace:
+                raise CompileError("it freezes a parameter")
+            cell.attached, cell.grad, cell.fresh = False, None, False
+            cell.restart()
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze this parameter (False), or let it learn again."""
+        self.requires_grad = requires_grad
+        return self
 
 
 class Module:
@@ -35,22 +56,24 @@ class Module:
     """
 
     _pinned: bool | None = None
+    _buffer_names: tuple[str, ...] = ()
+    _unsaved_names: tuple[str, ...] = ()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define forward(self, x).")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        kind, caller = type(self).__name__, _CALLER.get()
-        name = kind if caller is None else caller._name_of(self) or kind
-        scope, calling = SCOPE.set(Scope(name, SCOPE.get(), kind)), _CALLER.set(self)
+        kind, outer = type(self).__name__, SCOPE.get()
+        name = outer and outer.module is not None and outer.module._name_of(self)
+        token = SCOPE.set(scope := Scope(name or kind, outer, kind, self))
         try:
             if self._pinned is None:
                 return self.forward(*args, **kwargs)
             with train_mode(self._pinned):
                 return self.forward(*args, **kwargs)
         finally:
-            _CALLER.reset(calling)
-            SCOPE.reset(scope)
+            scope.module = None  # the graph keeps the scope, but should not keep the module
+            SCOPE.reset(token)
 
     # Training mode
 
@@ -86,6 +109,10 @@ class Module:
         """The modules directly inside this one."""
         return [(name, member) for name, member in self._members() if isinstance(member, Module)]
 
+    def children(self) -> list[Module]:
+        """The modules directly inside this one."""
+        return [child for _, child in self.named_children()]
+
     def named_modules(self) -> list[tuple[str, Module]]:
         """This module, named "", and all inside it, each once."""
         found: dict[int, tuple[str, Module]] = {}
@@ -101,45 +128,128 @@ class Module:
         """This module and all inside it, each once."""
         return [module for _, module in self.named_modules()]
 
-    def _named_tensors(self) -> dict[str, Tensor]:
-        return {
-            _join(path, name): member
-            for path, module in self.named_modules()
-            for name, member in module._members()
-            if isinstance(member, Parameter)
-        }
+    def _named_tensors(self, *, unsaved: bool = False) -> dict[str, Tensor]:
+        """The parameters and buffers, under every name that leads to them."""
+        found: dict[str, Tensor] = {}
+        waiting: list[tuple[str, Module, tuple[int, ...]]] = [("", self, ())]
+        while waiting:
+            path, module, above = waiting.pop()
+            if id(module) in above:  # a module may point back at one that holds it
+                continue
+            for name, member in module._members():
+                held = isinstance(member, Parameter) or name in module._buffer_names
+                wanted = unsaved or name not in module._unsaved_names
+                if held and wanted and isinstance(member, Tensor):
+                    found[_join(path, name)] = member
+            children = reversed(module.named_children())
+            waiting += [(_join(path, n), child, (*above, id(module))) for n, child in children]
+        return found
+
+    def _each_tensor_once(self) -> list[tuple[str, Tensor]]:
+        first: dict[int, tuple[str, Tensor]] = {}
+        for name, member in self._named_tensors(unsaved=True).items():
+            first.setdefault(id(member), (name, member))
+        return list(first.values())
 
     def named_parameters(self) -> list[tuple[str, Parameter]]:
         """Every parameter with its dotted name. One that is shared is listed once."""
-        first: dict[int, tuple[str, Parameter]] = {}
-        for name, member in self._named_tensors().items():
-            if isinstance(member, Parameter):
-                first.setdefault(id(member), (name, member))
-        return list(first.values())
+        return [(name, x) for name, x in self._each_tensor_once() if isinstance(x, Parameter)]
 
     def parameters(self) -> list[Parameter]:
         """Every parameter, once."""
         return [parameter for _, parameter in self.named_parameters()]
+
+    def register_buffer(self, name: str, value: Any, persistent: bool = True) -> None:
+        """Keep a copy of `value` in the attribute `name`, as state that is not learned.
+
+        It moves with `to`, and is in `state_dict` if it is `persistent`.
+        """
+        with pause():
+            setattr(self, name, None if value is None else tensor(value))
+        self._buffer_names = (*(n for n in self._buffer_names if n != name), name)
+        others = tuple(n for n in self._unsaved_names if n != name)
+        self._unsaved_names = others if persistent else (*others, name)
+
+    def named_buffers(self) -> list[tuple[str, Tensor]]:
+        """Every buffer with its dotted name."""
+        return [(name, x) for name, x in self._each_tensor_once() if not isinstance(x, Parameter)]
+
+    def buffers(self) -> list[Tensor]:
+        """Every buffer, once."""
+        return [buffer for _, buffer in self.named_buffers()]
+
+    # Changing what it holds
+
+    def apply(self, function: Callable[[Module], object]) -> Self:
+        """Call `function` on each module inside this one, children first, and on this one."""
+        done: set[int] = set()
+
+        def visit(module: Module) -> None:
+            if id(module) not in done:
+                done.add(id(module))
+                for child in module.children():
+                    visit(child)
+                function(module)
+
+        visit(self)
+        return self
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze every parameter (False), or let them all learn again."""
+        for parameter in self.parameters():
+            parameter.requires_grad = requires_grad
+        return self
+
+    def to(self, device: Any = None, dtype: Any = None) -> Self:
+        """Move parameters and buffers to a device, or convert the floats among them, or both.
+
+        They stay the same objects, so an optimiser that holds them carries on. Gradients are lost.
+        """
+        if dtype is None and not isinstance(device, Device | None):
+            if isinstance(device, str) and not device.startswith("float"):
+                as_device(device)  # type: ignore[arg-type]
+            device, dtype = None, device
+        if dtype is not None and as_dtype(dtype).kind != "f":
+            raise DTypeError(f"A module's weights are floats, not {as_dtype(dtype)}.")
+        if MODE.get().trace:
+            raise CompileError("it moves or converts a module")
+        with pause():
+            moves = [
+                (old, asarray(old, dtype if old.dtype.kind == "f" else None, device=device))
+                for _, old in self._each_tensor_once()
+            ]
+        for old, new in moves:
+            if new is not old:
+                attached = old._cell.attached
+                old._cell, old._step, old._data = new._cell, None, new._data
+                if attached:
+                    old.attach_grad()
+        return self
 
     def zero_grad(self) -> None:
         """Set every parameter's `.grad` to None. Training never needs this."""
         for parameter in self.parameters():
             parameter.grad = None
 
+    # Saving
+
     def state_dict(self) -> dict[str, Tensor]:
-        """Copies of the parameters, by name."""
+        """Copies of the parameters and buffers, by name."""
         return {name: member.detach() for name, member in self._named_tensors().items()}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Overwrite the parameters with `state`. If any of it does not fit, nothing changes."""
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
+        """Overwrite parameters and buffers with `state`. If any does not fit, nothing changes.
+
+        With `strict=False`, names that only one side has are passed over.
+        """
         own = self._named_tensors()
         values = {
             name: asarray(state[name], own[name].dtype, device=own[name].device)
             for name in own
             if name in state
         }
-        faults = [f"{name} is missing" for name in own if name not in state]
-        faults += [f"{name} is not in the model" for name in state if name not in own]
+        faults = [f"{name} is missing" for name in own if strict and name not in state]
+        faults += [f"{name} is not in the model" for name in state if strict and name not in own]
         faults += [
             f"{name} has shape {value.shape} but the model's has {own[name].shape}"
             for name, value in values.items()
@@ -167,6 +277,27 @@ class Module:
         ]
         inside = "\n".join([self.extra_repr(), *lines, ""]) if lines else self.extra_repr()
         return f"{type(self).__name__}({inside})"
+
+
+class Configured(Module):
+    """A module that prints the settings in which it differs from its constructor's defaults."""
+
+    def extra_repr(self) -> str:
+        shown = []
+        for name, parameter in signature(type(self)).parameters.items():
+            value = vars(self).get(name, parameter.default)
+            if name == "bias" and not isinstance(value, bool):
+                value = value is not None  # the attribute is the bias itself
+            if isinstance(value, Tensor | Module) or value is parameter.empty:
+                continue
+            if type(value) is tuple and len(set(value)) == 1:
+                value = value[0]
+            text = getattr(value, "__name__", None) or repr(value)
+            if parameter.default is parameter.empty:
+                shown.append(text)
+            elif value != parameter.default:
+                shown.append(f"{name}={text}")
+        return ", ".join(shown)
 
 
 def _join(path: str, name: str) -> str:

@@ -1,12 +1,32 @@
 """The bends that go between the layers of a network. None of them overflows."""
 
+import math
+
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.op import OUT, Kind, Op, Spec, Value
-from nbtensor.ops.arithmetic import maximum
+from nbtensor.ops.arithmetic import maximum, minimum
 from nbtensor.ops.elementwise import Elementwise, FloatFunction
-from nbtensor.ops.functions import absolute, exp, log, log1p
+from nbtensor.ops.functions import absolute, erf, exp, expm1, log, log1p, tanh
 from nbtensor.ops.logic import where
 from nbtensor.ops.reductions import max_, sum_
+
+
+class Masked(Elementwise):
+    """x where the condition holds, 0 elsewhere: how a gradient passes a switch."""
+
+    promoted = slice(1, None)
+    checks_itself = False
+    reads = ((), (0,))
+
+    def compute(self, xp: ArrayModule, condition: Array, x: Array) -> Array:
+        # `where` is 20 times slower, and multiplying the floats would turn inf * 0 into NaN.
+        return (x.view(f"i{x.dtype.itemsize}") * condition).view(x.dtype)
+
+    def define(self, condition: Value, x: Value) -> Value:
+        return where(condition, x, 0)
+
+    def vjp(self, wrt: int, g: Value, out: Value, condition: Value, x: Value) -> Value:
+        return masked(condition, g)
 
 
 class Relu(Elementwise):
@@ -20,7 +40,7 @@ class Relu(Elementwise):
         return maximum(x, 0)
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
-        return where(out > 0, g, 0)
+        return masked(out > 0, g)
 
 
 class LeakyRelu(FloatFunction):
@@ -33,6 +53,30 @@ class LeakyRelu(FloatFunction):
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value, *, slope: float) -> Value:
         return where(x > 0, g, slope * g)
+
+
+class Elu(FloatFunction):
+    """x where it is positive, alpha * (exp(x) - 1) elsewhere."""
+
+    reads = ((0,),)
+
+    def define(self, x: Value, *, alpha: float) -> Value:
+        return maximum(x, 0) + alpha * expm1(minimum(x, 0))
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value, *, alpha: float) -> Value:
+        return g * where(x > 0, 1, alpha * exp(minimum(x, 0)))
+
+
+class Hardtanh(FloatFunction):
+    """x, held between `low` and `high`."""
+
+    reads = ((OUT,),)
+
+    def define(self, x: Value, *, low: float, high: float) -> Value:
+        return minimum(maximum(x, low), high)
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value, *, low: float, high: float) -> Value:
+        return masked((out > low) & (out < high), g)
 
 
 class Sigmoid(FloatFunction):
@@ -61,6 +105,74 @@ class Softplus(FloatFunction):
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
         return g * sigmoid(x)
+
+
+class SelfGated(FloatFunction):
+    """x * gate(x), for a gate that rises smoothly from 0 to 1."""
+
+    reads = ((0,),)
+    far = 1000.0  # Beyond this the gate is flat. Stopping here avoids overflow and inf * 0.
+
+    def gate(self, x: Value) -> Value:
+        raise NotImplementedError
+
+    def slope(self, x: Value, gate: Value) -> Value:
+        raise NotImplementedError
+
+    def define(self, x: Value) -> Value:
+        x = maximum(x, -self.far)
+        return x * self.gate(minimum(x, self.far))
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
+        x = hardtanh(x, low=-self.far, high=self.far)
+        gate = self.gate(x)
+        return g * (gate + x * self.slope(x, gate))
+
+
+class Silu(SelfGated):
+    """x * sigmoid(x)"""
+
+    def gate(self, x: Value) -> Value:
+        return sigmoid(x)
+
+    def slope(self, x: Value, gate: Value) -> Value:
+        return gate * (1 - gate)
+
+
+class Mish(SelfGated):
+    """x * tanh(softplus(x))"""
+
+    def gate(self, x: Value) -> Value:
+        return tanh(softplus(x))
+
+    def slope(self, x: Value, gate: Value) -> Value:
+        return (1 - gate * gate) * sigmoid(x)
+
+
+class Gelu(SelfGated):
+    """x times the probability that a standard normal number is below x."""
+
+    far = 40.0
+
+    def gate(self, x: Value) -> Value:
+        # Far to the left, all that the sum leaves is a rounding error, which x would magnify.
+        return masked(x > -9, 0.5 + 0.5 * erf(x * math.sqrt(0.5)))
+
+    def slope(self, x: Value, gate: Value) -> Value:
+        return exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
+
+
+class GeluByTanh(SelfGated):
+    """Hendrycks and Gimpel's approximation of gelu."""
+
+    far = 40.0
+    scale, cubic = math.sqrt(2 / math.pi), 0.044715
+
+    def gate(self, x: Value) -> Value:
+        return 0.5 + 0.5 * tanh(self.scale * x * (1 + self.cubic * x * x))
+
+    def slope(self, x: Value, gate: Value) -> Value:
+        return 2 * self.scale * gate * (1 - gate) * (1 + 3 * self.cubic * x * x)
 
 
 class AlongAxis(Op):
@@ -103,16 +215,23 @@ class Dropout(FloatFunction):
     reads = ((1,), ())
 
     def define(self, x: Value, noise: Value, *, p: float) -> Value:
-        return where(noise >= p, x * (1 / (1 - p) if p < 1 else 0), 0)
+        return masked(noise >= p, x * (1 / (1 - p) if p < 1 else 0))
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value, noise: Value, *, p: float) -> Value:
         return dropout(g, noise, p=p) if wrt == 0 else 0 * g
 
 
+masked = Masked("masked")
 relu = Relu("relu")
 leaky_relu = LeakyRelu("leaky_relu")
+elu = Elu("elu")
+hardtanh = Hardtanh("hardtanh")
 sigmoid = Sigmoid("sigmoid")
 softplus = Softplus("softplus")
+silu = Silu("silu")
+mish = Mish("mish")
+gelu = Gelu("gelu")
+gelu_tanh = GeluByTanh("gelu_tanh")
 softmax = Softmax("softmax")
 log_softmax = LogSoftmax("log_softmax")
 dropout = Dropout("dropout")

@@ -1,10 +1,16 @@
 """Losses. Each compares a prediction with a target and gives one value a sample or element."""
 
-from nbtensor.graph.errors import ShapeError
+from typing import Any
+
+import numpy as np
+
+from nbtensor.graph.devices import Array, ArrayModule
+from nbtensor.graph.errors import DataError, ShapeError
 from nbtensor.graph.op import Kind, Op, Spec, Value
-from nbtensor.ops.activations import log_softmax, sigmoid
+from nbtensor.ops.activations import hardtanh, log_softmax, sigmoid
+from nbtensor.ops.arithmetic import maximum
 from nbtensor.ops.elementwise import FloatFunction
-from nbtensor.ops.functions import absolute, exp, log1p, sign
+from nbtensor.ops.functions import absolute, exp, log, log1p, sign
 from nbtensor.ops.indexing import labels
 from nbtensor.ops.logic import astype, where
 from nbtensor.ops.reductions import sum_
@@ -17,7 +23,7 @@ class ElementLoss(FloatFunction):
     checks_itself = False
     reads = ((0, 1), (0, 1))
 
-    def infer(self, prediction: Spec, target: Spec) -> Spec:
+    def infer(self, prediction: Spec, target: Spec, **attrs: Any) -> Spec:
         if prediction.shape != target.shape:
             raise ShapeError(
                 f"{self}: the prediction has shape {prediction.shape} but the target has shape "
@@ -49,7 +55,61 @@ class AbsoluteError(ElementLoss):
         return g * sign(prediction - target if wrt == 0 else target - prediction)
 
 
+class Huber(ElementLoss):
+    """Half the squared error up to `delta`, and a straight line beyond."""
+
+    def define(self, prediction: Value, target: Value, *, delta: float) -> Value:
+        error = prediction - target
+        near = hardtanh(error, low=-delta, high=delta)
+        return near * (error - 0.5 * near)
+
+    def vjp(
+        self, wrt: int, g: Value, out: Value, prediction: Value, target: Value, *, delta: float
+    ) -> Value:
+        error = prediction - target if wrt == 0 else target - prediction
+        return g * hardtanh(error, low=-delta, high=delta)
+
+
+class KullbackLeibler(ElementLoss):
+    """target * (log(target) - log_p). An outcome that the target rules out costs nothing."""
+
+    def surprise(self, log_p: Value, target: Value) -> Value:
+        return log(where(target == 0, 1, target)) - where(target == 0, 0, log_p)
+
+    def define(self, log_p: Value, target: Value) -> Value:
+        return target * self.surprise(log_p, target)
+
+    def vjp(self, wrt: int, g: Value, out: Value, log_p: Value, target: Value) -> Value:
+        if wrt == 0:
+            return -g * target
+        return g * where(target == 0, 0, self.surprise(log_p, target) + 1)
+
+
+def _floored_log(x: Value) -> Value:
+    return where(x == 0, -100, maximum(log(where(x == 0, 1, x)), -100))
+
+
 class BinaryCrossEntropy(ElementLoss):
+    """-log of the probability that `p` gives to the target, but no more than 100."""
+
+    def compute(self, xp: ArrayModule, p: Array, target: Array) -> Array:
+        if (outside := (p < 0) | (p > 1)).any():
+            raise DataError(
+                f"{self}: the prediction {p[outside][0]} is not a probability. For raw scores, "
+                "use binary_cross_entropy_with_logits."
+            )
+        return self.define(p, target)
+
+    def define(self, p: Value, target: Value) -> Value:
+        return -target * _floored_log(p) - (1 - target) * _floored_log(1 - p)
+
+    def vjp(self, wrt: int, g: Value, out: Value, p: Value, target: Value) -> Value:
+        if wrt == 0:
+            return g * (p - target) / maximum(p * (1 - p), 1e-12)
+        return g * (_floored_log(1 - p) - _floored_log(p))
+
+
+class BinaryCrossEntropyWithLogits(ElementLoss):
     """-log of the probability that sigmoid(score) gives to the target."""
 
     def define(self, score: Value, target: Value) -> Value:
@@ -104,8 +164,38 @@ class NegativeLogLikelihood(ClassLoss):
         return astype(-g[..., None] * log_p, dtype=target.dtype)
 
 
+def _is_usual_batch(scores: Value, target: Value) -> bool:
+    """NumPy's rows of scores, with class numbers: their kernel needs no one-hot rows."""
+    usual = type(scores) is np.ndarray and scores.ndim == 2 and scores.size > 0
+    return usual and scores.itemsize > 2 and target.ndim == 1 and target.dtype.kind == "i"
+
+
+def _by_class(scores: Array, target: Array) -> tuple[Array, tuple[Array, Array]]:
+    """The scores less each sample's best, as (classes, samples), and the targets' places there."""
+    # NumPy is slow to reduce short rows, so with few classes the samples lie side by side.
+    columns = scores.T.copy() if scores.shape[1] <= 16 < len(scores) else scores.T
+    return columns - np.maximum.reduce(columns), (target, np.arange(len(target)))
+
+
 class CrossEntropy(ClassLoss):
     """nll_loss(log_softmax(scores), target)"""
+
+    def compute(self, xp: ArrayModule, scores: Array, target: Array) -> Array:
+        if not _is_usual_batch(scores, target):
+            return self.define(scores, target)
+        shifted, own = _by_class(scores, labels.compute(np, target, classes=scores.shape[1]))
+        return np.log(np.add.reduce(np.exp(shifted))) - shifted[own]
+
+    def vjps(self, wrts: list[int], known: list[Value], attrs: dict[str, Any]) -> list[Value]:
+        g, _, scores, target = known
+        if not _is_usual_batch(scores, target):
+            return super().vjps(wrts, known, attrs)
+        shifted, own = _by_class(scores, target)
+        slopes = np.exp(shifted)
+        slopes /= np.add.reduce(slopes)
+        slopes[own] -= 1
+        slopes *= g
+        return [slopes.T]
 
     def define(self, scores: Value, target: Value) -> Value:
         return nll_loss(log_softmax(scores, axis=scores.ndim - 1), target)
@@ -122,6 +212,9 @@ class CrossEntropy(ClassLoss):
 
 mse_loss = SquaredError("mse_loss")
 l1_loss = AbsoluteError("l1_loss")
-binary_cross_entropy = BinaryCrossEntropy("binary_cross_entropy_with_logits")
+huber_loss = Huber("huber_loss")
+kl_div = KullbackLeibler("kl_div")
+binary_cross_entropy = BinaryCrossEntropy("binary_cross_entropy")
+binary_cross_entropy_with_logits = BinaryCrossEntropyWithLogits("binary_cross_entropy_with_logits")
 nll_loss = NegativeLogLikelihood("nll_loss")
 cross_entropy = CrossEntropy("cross_entropy")

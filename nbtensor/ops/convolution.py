@@ -1,0 +1,203 @@
+"""Convolution, as a matrix product of the weights with every stop of a sliding window.
+
+Three arrays take part: the input, the weight and the output. Each op here gives one of them from
+the other two, so the gradients of each op are the other two ops, to any order.
+
+All take the settings `stride`, `padding`, `dilation` and `groups`.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from nbtensor.graph.devices import Array, ArrayModule
+from nbtensor.graph.errors import ShapeError
+from nbtensor.graph.op import Kind, Op, Spec, Value
+from nbtensor.graph.sizes import Shape
+from nbtensor.ops.reductions import sum_
+from nbtensor.ops.windows import Pair, Window
+
+# The windows are copied out a band of rows at a time: on a CPU, few enough to stay in its cache.
+_CPU_BAND, _GPU_BAND = 2**17, 2**26
+
+
+def _bands(xp: ArrayModule, view: Array) -> Iterator[slice]:
+    rows = view.shape[3]
+    step = max(1, (_CPU_BAND if xp is np else _GPU_BAND) * rows // max(view.size, 1))
+    return (slice(row, row + step) for row in range(0, rows, step))
+
+
+def _matrices(array: Array, groups: int, row_axes: int = 1) -> Array:
+    """One matrix for each group. The first `row_axes` axes make its rows."""
+    rows, columns = math.prod(array.shape[:row_axes]), math.prod(array.shape[row_axes:])
+    return array.reshape(groups, rows // groups, columns)
+
+
+def _batch_last(x: Array) -> Array:
+    return x.transpose(1, 2, 3, 0)
+
+
+def _batch_first(xp: ArrayModule, images: Array, bias: Array | None) -> Array:
+    out = xp.ascontiguousarray(images.transpose(3, 0, 1, 2))
+    if bias is not None:
+        out += bias[:, None, None]
+    return out
+
+
+class Convolution(Op):
+    kind = Kind.CONVOLUTION
+    floating = True
+    reads = ((1,), (0,), ())
+
+    def check_ranks(self, x: Spec, weight: Spec, groups: int) -> None:
+        if len(x.shape) != 4 or len(weight.shape) != 4 or weight.shape[0] % groups:
+            raise ShapeError(
+                f"{self}: got an input of shape {x.shape} and a weight of shape {weight.shape}. "
+                f"Both need 4 axes, and groups={groups} must divide the weight's first."
+            )
+
+    def check_channels(self, x: Spec, bias: Spec | None, inputs: int, outputs: int) -> None:
+        if x.shape[1] != inputs:
+            hint = "x.transpose(0, 3, 1, 2) moves them there" if x.shape[3] == inputs else ""
+            raise ShapeError(
+                f"{self}: the weight takes {inputs} channels, but the input has {x.shape[1]}: its "
+                f"shape is {x.shape}. Channels come right after the batch axis; "
+                f"{hint or 'give the layer as many in_channels'}."
+            )
+        if bias is not None and bias.shape != (outputs,):
+            raise ShapeError(
+                f"{self}: the bias has shape {bias.shape}. Pass ({outputs},), one for each output "
+                "channel."
+            )
+
+
+class Conv2d(Convolution):
+    """(batch, inputs, height, width) -> (batch, outputs, *stops). The bias may be left out.
+
+    The weight has shape (outputs, inputs / groups, *kernel).
+    """
+
+    def infer(
+        self, x: Spec, weight: Spec, bias: Spec | None = None, *, groups: int, **sliding: Any
+    ) -> Spec:
+        self.check_ranks(x, weight, groups)
+        self.check_channels(x, bias, weight.shape[1] * groups, weight.shape[0])
+        stops = Window(weight.shape[2:], **sliding).checked_stops(self, x.shape[2:])
+        return Spec((x.shape[0], weight.shape[0], *stops), x.dtype)
+
+    def compute(
+        self,
+        xp: ArrayModule,
+        x: Array,
+        weight: Array,
+        bias: Array = None,
+        *,
+        groups: int,
+        **sliding: Any,
+    ) -> Array:
+        window = Window(weight.shape[2:], **sliding)
+        view = window.view(xp, window.padded(xp, _batch_last(x)))
+        filters = _matrices(weight, groups)
+        out = xp.empty((weight.shape[0], *view.shape[3:]), x.dtype)
+        for band in _bands(xp, view):
+            part = out[:, band]
+            part[...] = (filters @ _matrices(view[:, :, :, band], groups, 3)).reshape(part.shape)
+        return _batch_first(xp, out, bias)
+
+    def vjp(
+        self, wrt: int, g: Value, out: Value, x: Value, weight: Value, *bias: Value, **settings: Any
+    ) -> Value:
+        if wrt == 0:
+            return conv_transpose2d(g, weight, size=x.shape[2:], **settings)
+        if wrt == 1:
+            return conv2d_weight(x, g, kernel=weight.shape[2:], **settings)
+        return sum_(g, axes=(0, 2, 3), keepdims=False)
+
+
+class ConvTranspose2d(Convolution):
+    """`conv2d` backwards: each element spreads the weight over its window of an image of `size`."""
+
+    def infer(
+        self,
+        x: Spec,
+        weight: Spec,
+        bias: Spec | None = None,
+        *,
+        size: Shape,
+        groups: int,
+        **sliding: Any,
+    ) -> Spec:
+        self.check_ranks(x, weight, groups)
+        self.check_channels(x, bias, weight.shape[0], weight.shape[1] * groups)
+        return Spec((x.shape[0], weight.shape[1] * groups, *size), x.dtype)
+
+    def compute(
+        self,
+        xp: ArrayModule,
+        x: Array,
+        weight: Array,
+        bias: Array = None,
+        *,
+        size: Shape,
+        groups: int,
+        **sliding: Any,
+    ) -> Array:
+        window = Window(weight.shape[2:], **sliding)
+        canvas = window.canvas(xp, (weight.shape[1] * groups, *size, x.shape[0]), x.dtype)
+        view, images = window.view(xp, canvas), xp.ascontiguousarray(_batch_last(x))
+        filters = _matrices(weight, groups).transpose(0, 2, 1)
+        for band in _bands(xp, view):
+            part = view[:, :, :, band]
+            window.add(part, (filters @ _matrices(images[:, band], groups)).reshape(part.shape))
+        return _batch_first(xp, window.inside(canvas), bias)
+
+    def vjp(
+        self,
+        wrt: int,
+        g: Value,
+        out: Value,
+        x: Value,
+        weight: Value,
+        *bias: Value,
+        size: Shape,
+        **settings: Any,
+    ) -> Value:
+        if wrt == 0:
+            return conv2d(g, weight, **settings)
+        if wrt == 1:
+            return conv2d_weight(g, x, kernel=weight.shape[2:], **settings)
+        return sum_(g, axes=(0, 2, 3), keepdims=False)
+
+
+class Conv2dWeight(Convolution):
+    """The gradient of `conv2d`'s weight, from its input `x` and its result's gradient `y`."""
+
+    def infer(self, x: Spec, y: Spec, *, kernel: Pair, groups: int, **sliding: Any) -> Spec:
+        return Spec((y.shape[1], x.shape[1] // groups, *kernel), x.dtype)
+
+    def compute(
+        self, xp: ArrayModule, x: Array, y: Array, *, kernel: Pair, groups: int, **sliding: Any
+    ) -> Array:
+        window = Window(kernel, **sliding)
+        view = window.view(xp, window.padded(xp, _batch_last(x)))
+        images = xp.ascontiguousarray(_batch_last(y))
+        out = xp.zeros((y.shape[1], x.shape[1] // groups, *kernel), x.dtype)
+        total = _matrices(out, groups)
+        for band in _bands(xp, view):
+            windows = _matrices(view[:, :, :, band], groups, 3)
+            total += _matrices(images[:, band], groups) @ windows.transpose(0, 2, 1)
+        return out
+
+    def vjp(
+        self, wrt: int, g: Value, out: Value, x: Value, y: Value, *, kernel: Pair, **settings: Any
+    ) -> Value:
+        if wrt == 0:
+            return conv_transpose2d(y, g, size=x.shape[2:], **settings)
+        return conv2d(x, g, **settings)
+
+
+conv2d = Conv2d("conv2d")
+conv_transpose2d = ConvTranspose2d("conv_transpose2d")
+conv2d_weight = Conv2dWeight("conv2d_weight")

@@ -1,0 +1,195 @@
+"""Recurrent layers: a loop over time, and backpropagation through it.
+
+Each op takes the `drive`, which is all that the gates get from the input, worked out beforehand for
+every step in one matrix product: (steps, batch, gates * hidden). Only the part that depends on the
+previous state is left in the loop. Backward works the gates out again, for all steps at once.
+"""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from nbtensor.graph.errors import ShapeError
+from nbtensor.graph.op import OUT, Kind, Op, Spec, Value
+from nbtensor.ops.activations import masked, relu
+from nbtensor.ops.functions import tanh
+from nbtensor.ops.logic import copy
+from nbtensor.ops.matmul import as_rows, linear
+from nbtensor.ops.movement import concat
+
+
+def _gate(x: Value) -> Value:
+    """sigmoid(x), at a third of the cost. A gate needs no more than absolute accuracy."""
+    return 0.5 * tanh(0.5 * x) + 0.5
+
+
+def _split(x: Value, parts: int) -> list[Value]:
+    width = x.shape[-1] // parts
+    return [x[..., part * width : (part + 1) * width] for part in range(parts)]
+
+
+def _stacked(steps: Sequence[Value]) -> Value:
+    return concat(*(step[None] for step in steps), axis=0)
+
+
+def _before(first: Value, states: Value) -> Value:
+    """The state that each step began with."""
+    return concat(first[None], states[:-1], axis=0)
+
+
+class Recurrence(Op):
+    """(drive, weight, first state, ...) -> the hidden state after each step, and a second result.
+
+    The weight has shape (gates * hidden, hidden), and a state (batch, hidden).
+    """
+
+    kind = Kind.MATMUL
+    floating = True
+    gates: ClassVar[int]
+
+    def infer(self, drive: Spec, weight: Spec, h: Spec, *more: Spec, **attrs: str) -> list[Spec]:
+        batch, hidden = h.shape
+        width = self.gates * hidden
+        if drive.shape[1:] != (batch, width) or weight.shape != (width, hidden):
+            raise ShapeError(
+                f"{self}: a state of shape {h.shape} needs a drive of shape (steps, {batch}, "
+                f"{width}) and a weight of shape {(width, hidden)}, but got {drive.shape} and "
+                f"{weight.shape}."
+            )
+        if drive.shape[0] == 0:
+            raise ShapeError(f"{self}: the sequence has no steps. Pass at least one.")
+        return [Spec((drive.shape[0], *h.shape), drive.dtype), Spec(h.shape, drive.dtype)]
+
+    def kept(self, wrt: int, count: int) -> tuple[int, ...]:
+        return (OUT, *range(count))
+
+    def through_time(self, *args: Value, **attrs: Value) -> Sequence[Value]:
+        """(gradients of the results, results, *inputs) -> the gradient of every input."""
+        raise NotImplementedError
+
+    def vjps(self, wrts: list[int], known: list[Value], attrs: dict[str, Any]) -> list[Value]:
+        shares = self.through_time(*known, **attrs)  # one walk back serves all the inputs
+        return [shares[wrt] for wrt in wrts]
+
+
+class RNN(Recurrence):
+    """h = nonlinearity(drive + h @ weight.T). The second result is the last h."""
+
+    gates = 1
+
+    def define(self, drive: Value, weight: Value, h: Value, *, nonlinearity: str) -> Value:
+        bend, across, hs = tanh if nonlinearity == "tanh" else relu, copy(weight.T), []
+        for t in range(drive.shape[0]):
+            h = bend(drive[t] + h @ across)
+            hs.append(h)
+        return _stacked(hs), h
+
+    def through_time(
+        self, g: Value, out: Value, drive: Value, weight: Value, h: Value, *, nonlinearity: str
+    ) -> Sequence[Value]:
+        (g_hs, g_h), hs, steps = g, out[0], []
+        for t in reversed(range(drive.shape[0])):
+            g_h = g_h + g_hs[t]
+            step = g_h * (1 - hs[t] * hs[t]) if nonlinearity == "tanh" else masked(hs[t] > 0, g_h)
+            g_h = step @ weight
+            steps.append(step)
+        g_drive = _stacked(steps[::-1])
+        return g_drive, as_rows(g_drive).T @ as_rows(_before(h, hs)), g_h
+
+
+class GRU(Recurrence):
+    """A state that moves towards a candidate as far as a gate lets it. Also gives the last h.
+
+    Its bias is an input of its own, as the reset gate scales a part of it.
+    """
+
+    gates = 3
+
+    def open(self, drive: Value, recalled: Value) -> tuple[Value, Value, Value]:
+        """The reset gate, the update gate and the candidate."""
+        (x_r, x_z, x_n), (h_r, h_z, h_n) = _split(drive, 3), _split(recalled, 3)
+        reset = _gate(x_r + h_r)
+        return reset, _gate(x_z + h_z), tanh(x_n + reset * h_n)
+
+    def define(self, drive: Value, weight: Value, h: Value, bias: Value) -> Value:
+        across, hs = copy(weight.T), []
+        for t in range(drive.shape[0]):
+            _, update, candidate = self.open(drive[t], h @ across + bias)
+            h = candidate + update * (h - candidate)
+            hs.append(h)
+        return _stacked(hs), h
+
+    def through_time(
+        self, g: Value, out: Value, drive: Value, weight: Value, h: Value, bias: Value
+    ) -> Sequence[Value]:
+        (g_hs, g_h), old = g, _before(h, out[0])
+        recalled = linear(old, weight, bias)
+        reset, update, candidate = self.open(drive, recalled)
+        # How the new state moves with the sum inside each gate.
+        by_candidate = (1 - update) * (1 - candidate * candidate)
+        by_reset = by_candidate * _split(recalled, 3)[2] * reset * (1 - reset)
+        by_update = (old - candidate) * update * (1 - update)
+        by_recalled = concat(by_reset, by_update, by_candidate * reset, axis=2)
+        steps = []
+        for t in reversed(range(drive.shape[0])):
+            g_h = g_h + g_hs[t]
+            steps.append(g_h)
+            g_h = g_h * update[t] + (concat(g_h, g_h, g_h, axis=1) * by_recalled[t]) @ weight
+        g_new = _stacked(steps[::-1])
+        g_drive = concat(g_new * by_reset, g_new * by_update, g_new * by_candidate, axis=2)
+        g_recalled = concat(g_new, g_new, g_new, axis=2) * by_recalled
+        return g_drive, as_rows(g_recalled).T @ as_rows(old), g_h, g_recalled
+
+
+class LSTM(Recurrence):
+    """A cell `c` that gates write to, erase and read. The second result is c after each step."""
+
+    gates = 4
+
+    def infer(self, drive: Spec, weight: Spec, h: Spec, *more: Spec, **attrs: str) -> list[Spec]:
+        return [super().infer(drive, weight, h)[0]] * 2
+
+    def open(self, sums: Value) -> tuple[Value, Value, Value, Value]:
+        """The input gate, the forget gate, the candidate and the output gate."""
+        write, keep, candidate, read = _split(sums, 4)
+        return _gate(write), _gate(keep), tanh(candidate), _gate(read)
+
+    def define(self, drive: Value, weight: Value, h: Value, c: Value) -> Value:
+        across, hs, cs = copy(weight.T), [], []
+        for t in range(drive.shape[0]):
+            write, keep, candidate, read = self.open(drive[t] + h @ across)
+            c = keep * c + write * candidate
+            h = read * tanh(c)
+            hs.append(h)
+            cs.append(c)
+        return _stacked(hs), _stacked(cs)
+
+    def through_time(
+        self, g: Value, out: Value, drive: Value, weight: Value, h: Value, c: Value
+    ) -> Sequence[Value]:
+        (g_hs, g_cs), (hs, cs) = g, out
+        old = _before(h, hs)
+        write, keep, candidate, read = self.open(drive + linear(old, weight))
+        shown = tanh(cs)
+        h_by_c = read * (1 - shown * shown)
+        # How c moves with the sums inside the first three gates, and h with that inside the last.
+        slopes = concat(
+            candidate * write * (1 - write),
+            _before(c, cs) * keep * (1 - keep),
+            write * (1 - candidate * candidate),
+            hs * (1 - read),
+            axis=2,
+        )
+        g_h, g_c, steps = 0, 0, []
+        for t in reversed(range(drive.shape[0])):
+            g_h = g_hs[t] + g_h
+            g_c = g_cs[t] + g_c + g_h * h_by_c[t]
+            step = concat(g_c, g_c, g_c, g_h, axis=1) * slopes[t]
+            g_h, g_c = step @ weight, g_c * keep[t]
+            steps.append(step)
+        g_drive = _stacked(steps[::-1])
+        return g_drive, as_rows(g_drive).T @ as_rows(old), g_h, g_c
+
+
+rnn = RNN("rnn")
+gru = GRU("gru")
+lstm = LSTM("lstm")
