@@ -1,6 +1,36 @@
-"""Optimisers."""
+"""Optimisers, schedules for their learning rate, and gradient clipping."""
 
+from nbtensor.optim.clipping import clip_grad_norm_, clip_grad_value_
 from nbtensor.optim.optimizer import Optimizer
-from nbtensor.optim.rules import SGD, Adam
+from nbtensor.optim.rules import SGD, Adadelta, Adagrad, Adam, AdamW, RMSProp, RMSprop
+from nbtensor.optim.schedules import (
+    CosineDecay,
+    ExponentialDecay,
+    InverseSqrtDecay,
+    LinearDecay,
+    MultiStepDecay,
+    OneCycle,
+    StepDecay,
+    Warmup,
+)
 
-__all__ = ["SGD", "Adam", "Optimizer"]
+__all__ = [
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "CosineDecay",
+    "ExponentialDecay",
+    "InverseSqrtDecay",
+    "LinearDecay",
+    "MultiStepDecay",
+    "OneCycle",
+    "Optimizer",
+    "RMSProp",
+    "RMSprop",
+    "StepDecay",
+    "Warmup",
+    "clip_grad_norm_",
+    "clip_grad_value_",
+]

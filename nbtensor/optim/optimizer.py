@@ -1,16 +1,35 @@
 """What all optimisers share: the loop over parameters, their state, and the write."""
 
 import copy
-from collections.abc import Iterable
-from typing import Any, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Self, TypedDict
 
+from nbtensor.arrays.creation import asarray, tensor, zeros
 from nbtensor.arrays.modes import MODE, Switch, pause
-from nbtensor.arrays.tensor import Tensor, seen_now
+from nbtensor.arrays.operands import Number
+from nbtensor.arrays.tensor import Tensor, seen_now, symbolic
 from nbtensor.arrays.tracing import Trace
 from nbtensor.arrays.writing import write
-from nbtensor.graph.errors import GradientError
+from nbtensor.graph.devices import CPU, Array
+from nbtensor.graph.dtypes import float64
+from nbtensor.graph.errors import ShapeError
+from nbtensor.optim import clipping
+from nbtensor.optim.groups import Group
 
 State = tuple[Tensor, ...]
+Params = Iterable[Tensor] | Iterable[Mapping[str, Any]]
+Schedule = Callable[[Tensor], Any]
+
+# The classes whose `update` is written in ops alone, and so runs on bare arrays too.
+ON_ARRAYS: set[type] = set()
+
+
+class Options(TypedDict, total=False):
+    """The settings that every optimiser takes."""
+
+    schedule: Schedule | None
+    clip_norm: float | None
+    clip_value: float | None
 
 
 class Optimizer:
@@ -18,24 +37,47 @@ class Optimizer:
 
     Settings are plain attributes. Floats among them, such as `lr`, may change at any time, also
     under compiled training.
+
+    Args:
+        params: Tensors, or groups: dicts of "params" and the settings that differ for them.
+        lr: The learning rate.
+        schedule: A function from the number of steps taken, as a tensor, to a factor on `lr`.
+        clip_norm: Scale the gradients down, together, to at most this norm before each step.
+        clip_value: Hold each element of each gradient within ± this, before `clip_norm`.
     """
 
-    def __init__(self, params: Iterable[Tensor], lr: float) -> None:
+    def __init__(
+        self,
+        params: Params,
+        lr: float,
+        *,
+        schedule: Schedule | None = None,
+        clip_norm: float | None = None,
+        clip_value: float | None = None,
+    ) -> None:
         name = type(self).__name__
-        if isinstance(params, Tensor) or hasattr(params, "parameters"):
+        if callable(lr) or not (schedule is None or callable(schedule)):
             raise TypeError(
-                f"{name} takes a list of tensors, but got one {type(params).__name__}. "
-                "Pass model.parameters(), or [x]."
+                f"{name}: lr is a number, and schedule a function of the step that scales it, as "
+                "in lr=0.1, schedule=optim.CosineDecay(1000)."
             )
-        self.params = list({id(param): param for param in params}.values())
+        for setting, limit in (("clip_norm", clip_norm), ("clip_value", clip_value)):
+            if limit is not None and not limit > 0:
+                raise ValueError(f"{name}: {setting} is {limit}. Pass a limit above 0, or None.")
+        self.params: list[Tensor] = []
+        self.param_groups: list[Group] = []
+        self.lr = self._checked("lr", lr)
+        self.schedule = schedule
+        self.clip_norm = None if clip_norm is None else float(clip_norm)
+        self.clip_value = None if clip_value is None else float(clip_value)
+        self._states: dict[Tensor, State] = {}
+        with Switch(trace=None):
+            self._steps = zeros((), float64)  # a tensor, so that compiled code counts too
+        given = self._listed(params)
+        for group in given if given and isinstance(given[0], Mapping) else [{"params": given}]:
+            self.add_param_group(group)
         if not self.params:
             raise ValueError(f"{name} got no parameters. Pass model.parameters().")
-        for param in self.params:
-            if not isinstance(param, Tensor) or param.dtype.kind != "f":
-                kind = getattr(param, "dtype", "") if isinstance(param, Tensor) else type(param)
-                raise TypeError(f"{name} takes float tensors, but got {kind}. Use nn.Parameter.")
-        self.lr = self._checked("lr", lr)
-        self._states: dict[Tensor, State] = {}
 
     def initial_state(self, param: Tensor) -> State:
         """What to remember about one parameter before its first step."""
@@ -45,43 +87,146 @@ class Optimizer:
         """The parameter's next value and its next state. Change neither in place."""
         raise NotImplementedError(f"{type(self).__name__} must define update(param, grad, state).")
 
+    # Stepping
+
     def step(self) -> None:
         """Update each parameter that has a fresh gradient. That uses it up; it stays readable."""
-        cells = [(param, seen_now(param)._cell) for param in self.params]
-        fresh = [(param, cell) for param, cell in cells if cell.fresh]
-        if not fresh:
-            raise GradientError(
-                f"{type(self).__name__}.step(): none of its {len(cells)} parameters has a fresh "
-                "gradient. Call loss.backward() before each step, and check that the optimiser "
-                "was made from the parameters of the model in use."
-            )
+        grads = clipping.fresh_gradients(f"{type(self).__name__}.step()", self.params)
         trace = MODE.get().trace
-        rule = self if trace is None else self._with_symbolic_settings(trace)
+        now = self if trace is None else self._with_symbolic_settings(trace)
         with pause():
-            for param, cell in fresh:
-                state = self._state_of(param)
-                assert cell.grad is not None
-                value, following = rule.update(param, cell.grad, state)
-                pairs = zip((param, *state), (value, *following), strict=True)
-                changes = [(old, new) for old, new in pairs if new is not old]
-                # A rule may hand back one of its inputs in another's place, as in (new, previous).
-                olds = {id(old) for old, _ in changes}
-                for old, new in [(o, n.copy() if id(n) in olds else n) for o, n in changes]:
-                    write(old, new)
-                cell.fresh = False
+            if now.clip_value is not None:
+                grads = clipping.by_value(grads, now.clip_value)
+            if now.clip_norm is not None:
+                grads, _ = clipping.by_norm(grads, now.clip_norm)
+            on_arrays = trace is None and type(self) in ON_ARRAYS
+            for rule, params in list(now._rules(self._factor())):
+                for param in params:
+                    if on_arrays and param in grads and param._cell.device is CPU:
+                        rule._move_arrays(param, grads[param])
+                    elif param in grads:
+                        rule._move(param, grads[param])
+            if trace is None:
+                self._steps._cell.overwrite(self._steps.item() + 1)
+            else:
+                self._steps += 1
 
     def zero_grad(self) -> None:
         """Set every `.grad` to None. Training never needs this, as `backward()` overwrites."""
         for param in self.params:
             param.grad = None
 
-    def __repr__(self) -> str:
-        settings = [
-            f"{name}={value!r}"
-            for name, value in vars(self).items()
-            if name != "params" and not name.startswith("_")
-        ]
-        return f"{type(self).__name__}({', '.join(settings)})"
+    @property
+    def steps(self) -> int:
+        """How many steps have been taken."""
+        return int(self._steps)
+
+    @property
+    def current_lr(self) -> float:
+        """The rate of the next step, for the first group: `lr` times the schedule's factor."""
+        rule, _ = next(self._rules(self._factor()))
+        return float(rule.lr)
+
+    def _move(self, param: Tensor, grad: Tensor) -> None:
+        state = self._state_of(param)
+        value, following = self.update(param, grad, state)
+        pairs = zip((param, *state), (value, *following), strict=True)
+        changes = [(old, new) for old, new in pairs if new is not old]
+        # A rule may hand back one of its inputs in another's place, as in (new, previous).
+        olds = {id(old) for old, _ in changes}
+        for old, new in [(o, n.copy() if id(n) in olds else n) for o, n in changes]:
+            write(old, new)
+        seen_now(param)._cell.fresh = False
+
+    def _move_arrays(self, param: Tensor, grad: Tensor) -> None:
+        """`_move` with no tensors made on the way, which for a small model is most of the time."""
+        data: Array = param._data
+        gradient: Array = grad._data
+        state = self._states.get(param)
+        first: Array = state[0]._data if state else None
+        if not state or type(first) is not type(data) or first.dtype is not data.dtype:
+            state = self._state_of(param)
+        arrays: Any = []
+        for part in state:
+            arrays.append(part._data)
+        value, following = self.update(data, gradient, arrays)
+        for place, new in enumerate(following):
+            if new is not arrays[place]:
+                state[place]._cell.overwrite(new)
+        cell = param._cell
+        cell.overwrite(value)
+        cell.fresh = False
+
+    def _factor(self) -> Any:
+        """The schedule's factor as a Python float or, while tracing, the symbol for one."""
+        if self.schedule is None:
+            return None
+        factor = asarray(self.schedule(self._steps.copy()), float64).reshape(())
+        return symbolic(seen_now(factor)._node(), Number) if MODE.get().trace else factor.item()
+
+    def _rules(self, factor: Any = None) -> Iterator[tuple[Self, list[Tensor]]]:
+        """For each group, this optimiser under that group's settings, and its parameters."""
+        for group in self.param_groups:
+            if len(group) == 1 and factor is None:
+                yield self, group["params"]
+                continue
+            known = self._settings().keys() - Options.__optional_keys__
+            if unknown := group.own.keys() - known:
+                raise ValueError(
+                    f"{type(self).__name__}: a group cannot set {sorted(unknown)}. It can set "
+                    f"{sorted(known)}."
+                )
+            rule = copy.copy(self)
+            vars(rule).update(group.own)
+            if factor is not None:
+                rule.lr = rule.lr * factor
+            if (trace := MODE.get().trace) is not None:
+                trace.twins.append((rule, dict(vars(rule))))
+            yield rule, group["params"]
+
+    def _state_of(self, param: Tensor) -> State:
+        state = self._states.get(param)
+        if state is None:
+            with Switch(trace=None, recording=False):
+                state = tuple(part.copy() for part in self.initial_state(param))
+        elif state and (state[0].dtype != param.dtype or state[0].device is not param.device):
+            with Switch(trace=None, recording=False):  # the model may have moved, with `to`
+                pairs = zip(state, self.initial_state(param), strict=True)
+                state = tuple(asarray(old, new.dtype, device=new.device) for old, new in pairs)
+        self._states[param] = state
+        return state
+
+    # Parameters and settings
+
+    def add_param_group(self, group: Mapping[str, Any]) -> None:
+        """Take on more parameters: a dict of "params" and the settings that differ for them."""
+        name = type(self).__name__
+        if not isinstance(group, Mapping) or "params" not in group:
+            raise TypeError(f"{name}: a group is a dict such as {{'params': [...], 'lr': 0.1}}.")
+        given = group["params"]
+        params = {id(p): p for p in ([given] if isinstance(given, Tensor) else self._listed(given))}
+        for param in params.values():
+            if not isinstance(param, Tensor) or param.dtype.kind != "f":
+                kind = getattr(param, "dtype", "") if isinstance(param, Tensor) else type(param)
+                raise TypeError(f"{name} takes float tensors, but got {kind}. Use nn.Parameter.")
+        if taken := [param.shape for param in self.params if id(param) in params]:
+            raise ValueError(
+                f"{name}: a parameter of shape {taken[0]} is in two groups. Leave it in one."
+            )
+        own = {
+            key: self._checked(key, value) if type(value) in (int, float) else value
+            for key, value in group.items()
+        }
+        self.params = [*self.params, *params.values()]
+        self.param_groups.append(Group(self, **own | {"params": list(params.values())}))
+
+    def _listed(self, params: Any) -> list[Any]:
+        if isinstance(params, Tensor | Mapping) or hasattr(params, "parameters"):
+            raise TypeError(
+                f"{type(self).__name__} takes a list of tensors or of groups, but got one "
+                f"{type(params).__name__}. Pass model.parameters(), or [x]."
+            )
+        return list(params)
 
     def _checked(self, name: str, value: float, below: float = float("inf")) -> float:
         if not 0 <= value < below:
@@ -90,11 +235,70 @@ class Optimizer:
             )
         return float(value)
 
-    def _state_of(self, param: Tensor) -> State:
-        if param not in self._states:
-            with Switch(trace=None, recording=False):
-                self._states[param] = tuple(part.copy() for part in self.initial_state(param))
-        return self._states[param]
+    def _settings(self) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("params", "param_groups") and not name.startswith("_")
+        }
+
+    def __repr__(self) -> str:
+        shown = [(name, value) for name, value in self._settings().items() if value is not None]
+        shown.sort(key=lambda setting: setting[0] in Options.__optional_keys__)
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in shown)})"
+
+    # Saving
+
+    def _named_tensors(self) -> dict[str, Tensor]:
+        states = {p: rule._state_of(p) for rule, params in self._rules() for p in params}
+        return {"steps": self._steps} | {
+            f"state.{number}.{place}": part
+            for number, param in enumerate(self.params)
+            for place, part in enumerate(states[param])
+        }
+
+    def _holders(self) -> dict[str, dict[str, Any]]:
+        """Where the settings live, by their prefix in `state_dict`."""
+        groups = {f"group.{number}": group for number, group in enumerate(self.param_groups)}
+        return {"setting": vars(self), **groups}
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """Copies of all that a run needs to carry on: steps, state and the float settings."""
+        state = {name: part.detach() for name, part in self._named_tensors().items()}
+        for prefix, holder in self._holders().items():
+            for name, value in holder.items():
+                numbers = value if type(value) is tuple else (value,)
+                if not name.startswith("_") and all(isinstance(n, float) for n in numbers):
+                    state[f"{prefix}.{name}"] = tensor(value, float64)
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Carry on from a `state_dict`. If any of it does not fit, nothing changes."""
+        own, holders, known = self._named_tensors(), self._holders(), self._settings()
+        faults = [f"{name} is missing" for name in own if name not in state]
+        values, settings = {}, []
+        for name, value in state.items():
+            prefix, _, setting = name.rpartition(".")
+            if name in own:
+                values[name] = asarray(value, own[name].dtype, device=own[name].device)
+                if values[name].shape != own[name].shape:
+                    faults.append(f"{name} has shape {values[name].shape}, not {own[name].shape}")
+            elif prefix in holders and setting in known:
+                settings.append((holders[prefix], setting, asarray(value, float64).tolist()))
+            else:
+                faults.append(f"{name} is not in this optimiser")
+        if faults:
+            raise ShapeError(
+                f"load_state_dict: {'; '.join(faults[:5])}{'; ...' * (len(faults) > 5)}. Nothing "
+                "was loaded. Build the optimiser as it was when the state was saved."
+            )
+        with pause():
+            for name, value in values.items():
+                write(own[name], value)
+        for holder, setting, value in settings:
+            holder[setting] = tuple(value) if isinstance(value, list) else value
+
+    # Compiling
 
     def _is_run_time(self, name: str, value: Any) -> bool:
         """Whether compiled code reads this setting as it runs. An exact 0 switches a term off."""
@@ -108,26 +312,38 @@ class Optimizer:
                 return tuple(fixed(name, item) for item in value)
             return float if self._is_run_time(name, value) else value
 
-        for param in self.params:
-            if param._cell.attached:
-                self._state_of(param)
-        return {name: fixed(name, value) for name, value in vars(self).items()}
+        for rule, params in self._rules():
+            for param in params:
+                if param._cell.attached:
+                    rule._state_of(param)
+        groups = tuple(
+            tuple((name, fixed(name, value)) for name, value in group.items())
+            for group in self.param_groups
+        )
+        return {name: fixed(name, value) for name, value in vars(self).items()} | {
+            "param_groups": groups
+        }
 
     def _with_symbolic_settings(self, trace: Trace) -> Self:
         """A twin whose float settings are inputs of the graph."""
 
-        def symbolic(name: str, value: Any, *place: int) -> Any:
+        def read(holder: dict[str, Any], name: str, *place: int) -> Any:
+            value = holder[name][place[0]] if place else holder[name]
             if type(value) is tuple and not place:
-                return tuple(symbolic(name, item, i) for i, item in enumerate(value))
+                return tuple(read(holder, name, i) for i in range(len(value)))
             if not self._is_run_time(name, value):
                 return value
             return trace.setting(
                 name,
-                lambda: getattr(self, name)[place[0]] if place else getattr(self, name),
+                lambda: holder[name][place[0]] if place else holder[name],
                 nonzero=name != "lr",
             )
 
         twin = copy.copy(self)
-        vars(twin).update({name: symbolic(name, value) for name, value in vars(self).items()})
+        vars(twin).update({name: read(vars(self), name) for name in vars(self)})
+        twin.param_groups = [
+            Group(twin, **{name: read(group, name) for name in group})
+            for group in self.param_groups
+        ]
         trace.twins.append((twin, dict(vars(twin))))
         return twin
