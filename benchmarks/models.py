@@ -4,10 +4,20 @@ from collections.abc import Callable
 from itertools import pairwise
 
 import nbtensor as nbt
-from benchmarks.workloads import SGD, Adam, Workload
+from benchmarks.workloads import LSTM, SGD, Adam, Convolutions, Workload
 from nbtensor import nn, optim
 
 Loss = Callable[[nbt.Tensor, nbt.Tensor], nbt.Tensor]
+
+
+class Reader(nn.Module):
+    """An LSTM that gives only its outputs."""
+
+    def __init__(self, tokens: int, hidden: int) -> None:
+        self.lstm = nn.LSTM(tokens, hidden, batch_first=True)
+
+    def forward(self, x: nbt.Tensor) -> nbt.Tensor:
+        return self.lstm(x)[0]
 
 
 def build(workload: Workload) -> tuple[nn.Module, Loss, optim.Optimizer]:
@@ -15,6 +25,14 @@ def build(workload: Workload) -> tuple[nn.Module, Loss, optim.Optimizer]:
     nbt.random.seed(0)
     kinds = {"relu": nn.ReLU, "sigmoid": nn.Sigmoid, "tanh": nn.Tanh}
     model = nn.Sequential()
+    match workload.front:
+        case Convolutions(_, channels, kernel, paddings):
+            for (inputs, outputs), padding in zip(pairwise(channels), paddings, strict=True):
+                conv = nn.Conv2d(inputs, outputs, kernel, padding=padding)
+                model.extend([conv, nn.ReLU(), nn.MaxPool2d(2)])
+            model.append(nn.Flatten())
+        case LSTM(tokens, hidden):
+            model.append(Reader(tokens, hidden))
     for i, (inputs, outputs) in enumerate(pairwise(workload.sizes)):
         model.append(nn.Linear(inputs, outputs))
         if i < len(workload.activations):

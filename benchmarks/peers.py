@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from benchmarks.workloads import SGD, Adam, Workload
+from benchmarks.workloads import LSTM, SGD, Adam, Batches, Convolutions, Workload
 
 torch.set_num_threads(1)
 jax.config.update("jax_cpu_enable_async_dispatch", False)
@@ -26,10 +26,37 @@ class Contender:
     compile_seconds: float = 0.0  # CPU time
 
 
+class Reader(nn.Module):
+    """An LSTM that gives its outputs as rows."""
+
+    def __init__(self, tokens: int, hidden: int) -> None:
+        super().__init__()
+        self.lstm = nn.LSTM(tokens, hidden)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.lstm(x)[0].flatten(0, 1)
+
+
+def _batches(workload: Workload) -> Batches:
+    """The batches, but with time first in a sequence: the layout that both peers run fastest."""
+    x, y = workload.batches()
+    if isinstance(workload.front, LSTM):
+        return x.swapaxes(1, 2).copy(), y.swapaxes(1, 2).reshape(len(y), -1)
+    return x, y
+
+
 def torch_eager(workload: Workload) -> Contender:
     torch.manual_seed(0)
     kinds = {"relu": nn.ReLU, "sigmoid": nn.Sigmoid, "tanh": nn.Tanh}
     model = nn.Sequential()
+    match workload.front:
+        case Convolutions(_, channels, kernel, paddings):
+            for (inputs, outputs), padding in zip(pairwise(channels), paddings, strict=True):
+                conv = nn.Conv2d(inputs, outputs, kernel, padding=padding)
+                model.extend([conv, nn.ReLU(), nn.MaxPool2d(2)])
+            model.append(nn.Flatten()).to(memory_format=torch.channels_last)
+        case LSTM(tokens, hidden):
+            model.append(Reader(tokens, hidden))
     for i, (inputs, outputs) in enumerate(pairwise(workload.sizes)):
         model.append(nn.Linear(inputs, outputs))
         if i < len(workload.activations):
@@ -45,7 +72,7 @@ def torch_eager(workload: Workload) -> Contender:
             optimizer = torch.optim.Adam(model.parameters(), lr, betas, eps, fused=True)
 
     loss_of = getattr(nn.functional, workload.loss)
-    batches = list(zip(*map(torch.from_numpy, workload.batches()), strict=True))
+    batches = list(zip(*map(torch.from_numpy, _batches(workload)), strict=True))
 
     def run() -> float:
         torch.set_flush_denormal(True)  # as XLA does
@@ -60,7 +87,7 @@ def torch_eager(workload: Workload) -> Contender:
     return Contender(run)
 
 
-Layers = list[tuple[jax.Array, jax.Array]]  # a weight and a bias each
+Layers = list[tuple[jax.Array, ...]]  # the weights and the bias of each; the dense ones come last
 
 
 class State(NamedTuple):
@@ -78,7 +105,7 @@ def jax_jit(workload: Workload) -> Contender:
     def advance(state: State, x: jax.Array, y: jax.Array) -> tuple[State, jax.Array]:
         return _step(workload, state, x, y, _dropout_mask(workload, state))
 
-    return _compile(workload, advance, list(zip(*workload.batches(), strict=True)))
+    return _compile(workload, advance, list(zip(*_batches(workload), strict=True)))
 
 
 def jax_scan(workload: Workload) -> Contender:
@@ -91,7 +118,7 @@ def jax_scan(workload: Workload) -> Contender:
         )
         return state, losses[-1]
 
-    return _compile(workload, advance, [workload.batches()])
+    return _compile(workload, advance, [_batches(workload)])
 
 
 PEERS = {"PyTorch eager": torch_eager, "JAX jit": jax_jit, "JAX scan": jax_scan}
@@ -125,7 +152,14 @@ def _initial_state(workload: Workload) -> State:
     def uniform(fan_in: int, *shape: int) -> jax.Array:
         return jnp.asarray(rng.uniform(-1, 1, shape) / np.sqrt(fan_in), jnp.float32)
 
-    layers = [(uniform(m, m, n), uniform(m, n)) for m, n in pairwise(workload.sizes)]
+    layers: Layers = []
+    match workload.front:
+        case Convolutions(_, channels, k):
+            for m, n in pairwise(channels):
+                layers.append((uniform(k * k * m, k, k, m, n), uniform(k * k * m, n)))
+        case LSTM(m, n):
+            layers.append((uniform(n, m, 4 * n), uniform(n, n, 4 * n), uniform(n, 4 * n)))
+    layers += [(uniform(m, m, n), uniform(m, n)) for m, n in pairwise(workload.sizes)]
     mean, mean_square = (jax.tree.map(jnp.zeros_like, layers) for _ in range(2))
     if isinstance(workload.optimizer, SGD):  # carry nothing that the step does not use
         return State(layers, mean if workload.optimizer.momentum else None, None, jnp.int32(0))
@@ -140,10 +174,41 @@ def _dropout_mask(workload: Workload, state: State, *leading: int) -> jax.Array 
     return jax.random.bernoulli(key, 1 - workload.dropout, shape)
 
 
+def _convolve(layers: Layers, paddings: tuple[int, ...], x: jax.Array) -> jax.Array:
+    x = x.transpose(0, 2, 3, 1)
+    for (weight, bias), padding in zip(layers, paddings, strict=True):
+        x = jax.lax.conv_general_dilated(
+            x, weight, (1, 1), [(padding, padding)] * 2, dimension_numbers=("NHWC", "HWIO", "NHWC")
+        )
+        batch, side, _, channels = x.shape
+        x = jax.nn.relu(x + bias).reshape(batch, side // 2, 2, side // 2, 2, channels).max((2, 4))
+    return x.reshape(len(x), -1)
+
+
+def _read(layer: tuple[jax.Array, ...], x: jax.Array) -> jax.Array:
+    from_input, from_state, bias = layer
+
+    def step(state: Any, drive: jax.Array) -> tuple[Any, jax.Array]:
+        h, c = state
+        write, keep, candidate, read = jnp.split(drive + h @ from_state, 4, axis=1)
+        c = jax.nn.sigmoid(keep) * c + jax.nn.sigmoid(write) * jnp.tanh(candidate)
+        h = jax.nn.sigmoid(read) * jnp.tanh(c)
+        return (h, c), h
+
+    zero = jnp.zeros((x.shape[1], len(from_state)))
+    return jax.lax.scan(step, (zero, zero), x @ from_input + bias)[1].reshape(-1, len(from_state))
+
+
 def _loss(
     layers: Layers, workload: Workload, x: jax.Array, y: jax.Array, mask: jax.Array | None
 ) -> jax.Array:
-    for i, (weight, bias) in enumerate(layers):
+    dense = len(workload.sizes) - 1
+    match workload.front:
+        case Convolutions(paddings=paddings):
+            x = _convolve(layers[:-dense], paddings, x)
+        case LSTM():
+            x = _read(layers[0], x)
+    for i, (weight, bias) in enumerate(layers[-dense:]):
         x = x @ weight + bias
         if i < len(workload.activations):
             x = getattr(jax.nn, workload.activations[i])(x)

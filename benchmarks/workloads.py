@@ -1,7 +1,7 @@
 """The training workloads, as plain data that each contender builds its own model from.
 
-All are float32 dense nets. A step is forward, loss, backward and update, and a loss is a mean over
-the batch. Batches are cut beforehand, so shuffling and gathering are not timed.
+All are float32. A step is forward, loss, backward and update, and a loss is a mean over the batch.
+Batches are cut beforehand, so shuffling and gathering are not timed.
 """
 
 from collections.abc import Callable
@@ -30,9 +30,28 @@ class Adam:
 
 
 @dataclass(frozen=True)
+class Convolutions:
+    """Stages of convolution, relu and 2x2 max-pooling on square images, then a flattening."""
+
+    side: int
+    channels: tuple[int, ...]  # from the image's to the last stage's
+    kernel: int
+    paddings: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class LSTM:
+    """Reads one-hot tokens from a zero state. A batch is (batch, length, tokens)."""
+
+    tokens: int
+    hidden: int
+    length: int
+
+
+@dataclass(frozen=True)
 class Workload:
     name: str
-    sizes: tuple[int, ...]  # from the input's width to the output's
+    sizes: tuple[int, ...]  # of the dense layers, from the input's width to the output's
     activations: tuple[Literal["relu", "sigmoid", "tanh"], ...]  # after each layer but the last
     dropout: float  # after the first activation
     batch: int
@@ -40,6 +59,7 @@ class Workload:
     optimizer: SGD | Adam
     steps: int  # in one pass
     draw: Callable[["Workload", np.random.Generator], Batches]
+    front: Convolutions | LSTM | None = None  # comes before the dense layers
 
     def batches(self) -> Batches:
         """Inputs and targets, both shaped (steps, batch, ...), and the same at every call."""
@@ -63,6 +83,22 @@ def classes_of_a_linear_map(workload: Workload, rng: np.random.Generator) -> Bat
     width, classes = workload.sizes[0], workload.sizes[-1]
     x = rng.normal(size=(workload.steps, workload.batch, width)).astype(np.float32)
     return x, (x @ rng.normal(size=(width, classes))).argmax(-1)
+
+
+def images_of_noise(workload: Workload, rng: np.random.Generator) -> Batches:
+    front = workload.front
+    assert isinstance(front, Convolutions)
+    shape = (front.channels[0], front.side, front.side)
+    flat = replace(workload, sizes=(int(np.prod(shape)), workload.sizes[-1]))
+    x, y = classes_of_a_linear_map(flat, rng)
+    return x.reshape(*y.shape, *shape), y
+
+
+def next_tokens(workload: Workload, rng: np.random.Generator) -> Batches:
+    front = workload.front
+    assert isinstance(front, LSTM)
+    text = rng.integers(0, front.tokens, (workload.steps, workload.batch, front.length + 1))
+    return np.eye(front.tokens, dtype=np.float32)[text[..., :-1]], text[..., 1:].copy()
 
 
 W1 = Workload(
@@ -99,5 +135,29 @@ W4 = Workload(
     steps=100,
     draw=classes_of_a_linear_map,
 )
+W5 = Workload(  # LeNet-5
+    name="W5",
+    front=Convolutions(side=28, channels=(1, 6, 16), kernel=5, paddings=(2, 0)),
+    sizes=(400, 120, 84, 10),
+    activations=("relu", "relu"),
+    dropout=0.0,
+    batch=64,
+    loss="cross_entropy",
+    optimizer=SGD(lr=0.01, momentum=0.9),
+    steps=20,
+    draw=images_of_noise,
+)
+W6 = Workload(
+    name="W6",
+    front=LSTM(tokens=65, hidden=128, length=35),
+    sizes=(128, 65),
+    activations=(),
+    dropout=0.0,
+    batch=32,
+    loss="cross_entropy",
+    optimizer=Adam(),
+    steps=20,
+    draw=next_tokens,
+)
 
-WORKLOADS = {workload.name: workload for workload in (W1, W2, W3, W4)}
+WORKLOADS = {workload.name: workload for workload in (W1, W2, W3, W4, W5, W6)}
