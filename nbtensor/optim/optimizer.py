@@ -15,6 +15,7 @@ from nbtensor.graph.dtypes import float64
 from nbtensor.graph.errors import ShapeError
 from nbtensor.optim import clipping
 from nbtensor.optim.groups import Group
+from nbtensor.optim.heap import keep_freed_memory
 
 State = tuple[Tensor, ...]
 Params = Iterable[Tensor] | Iterable[Mapping[str, Any]]
@@ -78,6 +79,7 @@ class Optimizer:
             self.add_param_group(group)
         if not self.params:
             raise ValueError(f"{name} got no parameters. Pass model.parameters().")
+        keep_freed_memory()
 
     def initial_state(self, param: Tensor) -> State:
         """What to remember about one parameter before its first step."""
