@@ -73,7 +73,8 @@ class RunWatcher:
 
     def _read(self, run: Run) -> None:
         board = self._board
-        board.status, board.backend = run.status, run.backend
+        board.status = run.status
+        board.backend = run.backend if run.steps else None  # settled only by compiling
         board.steps, board.total_steps, board.seconds = run.steps, run.total_steps, run.seconds
         for name, values in run.history.items():
             steps = run.evaluated_at if name.startswith("val_") else range(1, len(values) + 1)

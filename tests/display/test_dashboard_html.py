@@ -75,7 +75,7 @@ def test_odd_curves_are_drawn(values):
 
 
 def test_names_stay_text():
-    name = '<img src=x onerror="alert(1)">'
+    name = '<img src=x onerror="alert`1`">'
     markup = picture(board_of({"loss": [1.0], name: [2.0]}, optimizer=name))
     assert markup.words.count(name) == 2
     assert not any("onerror" in attributes for _, attributes in markup.elements)

@@ -13,7 +13,7 @@ INK = "currentColor"
 # An image cannot inherit the text colour, but it is told the page's colour scheme. Where it is told
 # wrongly, each of these inks still reads on the other background.
 _STYLE = (
-    "<style>svg{color:#454A52}@media(prefers-color-scheme:dark){svg{color:#B8BDC6}}"
+    "<style>svg{color:#4C515A}@media(prefers-color-scheme:dark){svg{color:#9298A2}}"
     "path{vector-effect:non-scaling-stroke;stroke-linejoin:round;stroke-linecap:round}</style>"
 )
 _WIDTH = 1000  # of the drawing, which is stretched to fit

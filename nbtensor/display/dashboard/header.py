@@ -37,7 +37,10 @@ def _badges(board: Board) -> list[str]:
     if infinities := sum(series.infinities for series in board.series.values()):
         badges.append(html.alarm_badge(f"{infinities:,} inf"))
     if board.optimizer:
-        badges.append(html.badge(board.optimizer))
+        name = html.badge(board.optimizer.partition("(")[0])  # its settings would fill the row
+        badges.append(
+            f'<span style="display:flex" title="{html.escape(board.optimizer)}">{name}</span>'
+        )
     if board.device:
         badges.append(html.device_badge(board.device))
     if board.backend:

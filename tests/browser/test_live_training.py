@@ -1,0 +1,160 @@
+"""The training dashboard in real JupyterLab."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+SETUP = """
+import time
+import numpy as np
+import nbtensor as nbt
+from nbtensor import nn, optim
+
+x = np.linspace(-1, 1, 100, dtype="float32")[:, None]
+
+def train(y, outputs, loss, **settings):
+    model = nn.Sequential(nn.Linear(1, 8), nn.Tanh(), nn.Linear(8, outputs))
+    optimizer = optim.Adam(model.parameters(), lr=0.01)
+    return nbt.fit(model, (x, y), loss=loss, optimizer=optimizer, batch_size=20, **settings)
+"""
+
+CLASSES = """
+labels = np.digitize(x[:, 0], [-0.3, 0.3])
+run = train(labels, 3, nn.cross_entropy, validation=(x, labels), metrics=["accuracy"], {})
+"""
+
+# Notes, at every paint, the dashboard's height and how far along the loss curve reaches.
+RECORDER = """() => {
+    window.seen = {heights: new Set(), counts: new Set(), ends: []};
+    const look = () => {
+        const boards = document.querySelectorAll(".nbt-dashboard");
+        if (boards.length) {
+            seen.counts.add(boards.length);
+            seen.heights.add(boards[0].offsetHeight);
+            const svg = atob(boards[0].querySelector("img").src.split(",")[1]);
+            const line = svg.match(/([\\d.]+) [\\d.]+h0" fill="none" stroke="#C97C00"/);
+            if (line && +line[1] !== seen.ends.at(-1)) seen.ends.push(+line[1]);
+        }
+        window.recorder = requestAnimationFrame(look);
+    };
+    look();
+}"""
+RECORDED = """() => {
+    cancelAnimationFrame(recorder);
+    return {heights: [...seen.heights], counts: [...seen.counts], ends: seen.ends};
+}"""
+
+
+def expect_pictures(output, count):
+    """The output has `count` images, and the browser could decode and lay out each."""
+    expect(output.locator(".nbt-dashboard img")).to_have_count(count)
+    assert output.evaluate(
+        """async output => {
+            const images = [...output.querySelectorAll("img")];
+            await Promise.all(images.map(image => image.decode()));
+            return images.every(image => image.offsetWidth > 100 && image.offsetHeight > 30);
+        }"""
+    )
+
+
+def test_the_curve_grows_while_the_cell_runs_and_an_interrupt_saves_it(lab):
+    cell = 'print("before")' + CLASSES.format("steps=40_000, pace=200")
+    notebook = lab.notebook(SETUP, cell)
+    notebook.run(0)
+    lab.page.evaluate(RECORDER)
+    notebook.start(1)
+    output = notebook.output(1)
+    expect(output.locator(".nbt-live")).to_contain_text("left")
+    lab.page.wait_for_function("seen.ends.length >= 20")
+    assert notebook.running
+    for badge in ("Adam", "cpu", "llvm", "43 parameters"):
+        expect(output.get_by_text(badge, exact=True)).to_be_in_viewport()  # and so not clipped
+
+    notebook.interrupt()
+    notebook.wait()
+    expect(output).to_contain_text("interrupted")
+    seen = lab.page.evaluate(RECORDED)
+    assert seen["ends"] == sorted(seen["ends"])
+    assert seen["counts"] == [1] and len(seen["heights"]) == 1
+    assert lab.errors == []
+
+    saved = notebook.reopen(trusted=True).output(1)
+    expect(saved).to_contain_text(re.compile(r"before.*interrupted.*of 40,000 steps", re.DOTALL))
+    expect_pictures(saved, 3)
+
+
+@pytest.mark.parametrize(("trusted", "theme"), [(True, "light"), (False, "dark")])
+def test_the_saved_notebook_shows_the_final_pictures(lab, trusted, theme):
+    lab.theme(theme)
+    curve = "run = train(x**2, 1, nn.mse_loss, steps=2000, pace=1)"
+    notebook = lab.notebook(SETUP, curve, CLASSES.format("steps=1000"))
+    notebook.run()
+    boxes = "board => [board, ...board.querySelectorAll('*')].map(e => [e.offsetTop, e.offsetLeft])"
+    expect(notebook.output(1)).to_contain_text("2,000 steps")
+    layout = notebook.output(1).locator(".nbt-dashboard > div").last.evaluate(boxes)
+    for cell in notebook.save().cells[1:]:
+        assert [set(output.data) for output in cell.outputs] == [{"text/plain", "text/html"}]
+
+    copy = notebook.reopen(trusted=trusted)
+    expect(copy.output(1)).to_contain_text(re.compile(r"2,000 steps.*Loss.*model − target"))
+    expect(copy.output(2)).to_contain_text(re.compile(r"1,000 steps.*Confusion.*% right.*Accuracy"))
+    expect_pictures(copy.output(1), 3)
+    expect_pictures(copy.output(2), 3)
+    # The sanitizer has dropped no style that the layout needs.
+    assert copy.output(1).locator(".nbt-dashboard > div").last.evaluate(boxes) == layout
+
+
+def test_a_loop_keeps_its_prints_and_its_picture_after_an_error(lab):
+    loop = """
+with nbt.live() as plot:
+    for step in range(1, 201):
+        plot.log(loss=nbt.tensor(1 / step))
+        time.sleep(0.01)
+        if step % 100 == 0:
+            plot.log(val_accuracy=0.75)
+            print("epoch", step // 100)
+    raise OSError("the disk is full")
+"""
+    notebook = lab.notebook(SETUP, loop)
+    notebook.run(0)
+    lab.page.evaluate(RECORDER)
+    notebook.start(1)
+    notebook.wait()
+    expect(notebook.output(1)).to_contain_text("the disk is full")
+    seen = lab.page.evaluate(RECORDED)
+    assert seen["counts"] == [1] and len(seen["heights"]) == 1
+
+    saved = notebook.reopen(trusted=False).output(1)
+    expected = r"failed.*200 steps.*0\.00500.*75\.0%.*epoch 1\s+epoch 2"
+    expect(saved).to_contain_text(re.compile(expected, re.DOTALL))
+
+
+@pytest.mark.parametrize(
+    "opening",
+    [
+        "plot = nbt.live()\nshow(plot.widget)\nwith plot:",
+        "with nbt.live() as plot:\n    show(plot.widget)",
+    ],
+    ids=["before", "inside"],
+)
+def test_the_widget_works_in_a_vbox(lab, opening):
+    cell = f"""
+from ipywidgets import Label, VBox
+show = lambda widget: display(VBox([Label("my layout"), widget]))
+{opening}
+    plot.log(loss=0.123)
+    while True:
+        time.sleep(0.01)
+"""
+    notebook = lab.notebook(SETUP, cell)
+    notebook.start()
+    box = notebook.output(1).locator(".widget-vbox")
+    expect(box).to_contain_text(re.compile(r"my layout.*Loss.*0\.123"))
+    assert notebook.running
+    notebook.interrupt()
+    notebook.wait()
+    expect(box).to_contain_text("interrupted")
+    expect(notebook.output(1).locator(".nbt-dashboard")).to_have_count(1)
+    expect_pictures(box, 1)
+    assert lab.errors == []
