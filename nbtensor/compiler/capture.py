@@ -16,7 +16,7 @@ from nbtensor.arrays.tracing import Trace
 from nbtensor.compiler.guards import Snapshot, random_states
 from nbtensor.compiler.routine import Routine, fingerprint
 from nbtensor.graph.devices import CPU
-from nbtensor.graph.errors import CompileError
+from nbtensor.graph.errors import REFUSALS, CompileError
 from nbtensor.graph.node import Node, make_node
 from nbtensor.graph.op import Spec
 from nbtensor.graph.walk import ancestry
@@ -42,11 +42,14 @@ def capture(
     Denormals are flushed to zero as they are written to the cells in `decaying`.
     """
     snapshots = (snapshot, random_states())
-    printed = io.StringIO()
+    printed, refusals = io.StringIO(), list[CompileError]()
+    listening = REFUSALS.set(refusals)
     try:
         with redirect_stdout(printed):
             trace = Trace()
             routines = [_routine(step, feeds, trace, decaying) for feeds in batches]
+        if refusals:
+            raise refusals[0]
         for each in snapshots:
             if (name := each.change()) is not None:
                 raise CompileError(f"it changes {name}")
@@ -54,6 +57,8 @@ def capture(
         for each in snapshots:
             each.restore()
         raise
+    finally:
+        REFUSALS.reset(listening)
     if printed.getvalue():
         raise CompileError("it prints")
     for twin, before in trace.twins:

@@ -23,7 +23,10 @@ from nbtensor.compiler.statements import Writer, filled, fresh
 from nbtensor.graph.devices import Array
 from nbtensor.graph.dtypes import DType, float16, uint32
 from nbtensor.graph.node import Node
+from nbtensor.graph.op import OPS
 from nbtensor.graph.walk import ancestry
+from nbtensor.ops.indexing import put
+from nbtensor.ops.movement import concat
 
 # Whether the back end has this elementwise op for operands of this dtype.
 HasOp = Callable[[str, DType], bool]
@@ -53,7 +56,7 @@ class Shared:
 
 def lower(routines: Sequence[Routine], has_op: HasOp) -> tuple[list[Lowered], Shared]:
     def expands(node: Node) -> bool:
-        return _is_native(node) and not (node.inputs and has_op(node.op.name, node.dtype))
+        return _is_native(node) and not _is_elementwise(node, has_op)
 
     shared = Shared({node.inputs[0].attrs["slot"] for r in routines for node in r.assigns})
     return [_Lowering(simplify(r, expands), shared, has_op).run() for r in routines], shared
@@ -63,6 +66,18 @@ def _is_native(node: Node) -> bool:
     """Whether the machine computes in the dtypes of this node. Any dtype can be moved about."""
     dtypes = [x.dtype for x in (node, *node.inputs)] + [part.dtype for part in node.parts]
     return all(dtype.kind in "buif" and dtype != float16 for dtype in dtypes)
+
+
+def _is_elementwise(node: Node, has_op: HasOp) -> bool:
+    """Whether the back end computes this node in one go. It knows the settings of few ops."""
+    name = node.op.name
+    plain = not node.attrs or name in ("astype", *_CHECKS)
+    return plain and _in_table(node) and has_op(name, node.inputs[-1].dtype)
+
+
+def _in_table(node: Node) -> bool:
+    """A user's own function may have any name."""
+    return OPS.get(node.op.name) is node.op
 
 
 class _Lowering:
@@ -75,10 +90,11 @@ class _Lowering:
 
     def run(self) -> Lowered:
         routine, writer, values = self.routine, self.writer, self.values
+        assigns = set(routine.assigns)
         for node in routine.feeds:
             values[node] = fresh(node.shape, node.dtype, dense=True)
         for node in self.nodes:
-            if node not in values and node.op.name != "assign":
+            if node not in values and node not in assigns:
                 values[node] = self._lower(node, *(values[source] for source in node.inputs))
         outputs = [writer.own(values[n], dense=True, lasting=True) for n in routine.outputs]
         self._commit()
@@ -100,7 +116,7 @@ class _Lowering:
                 statement.after.update(checks)
 
     def _lower(self, node: Node, *inputs: Any) -> Any:
-        name = node.op.name
+        name = node.op.name if _in_table(node) else ""
         if name == "input":
             return self._state(node)
         if name == "pick":
@@ -114,10 +130,9 @@ class _Lowering:
                 return computes(node, *inputs) or self._host(node, inputs)
             if name in _FOLDS:
                 return self._reduce(node, *inputs)
-            if inputs and self.has_op(name, inputs[-1].dtype):
-                detail = {**node.attrs, "dtype": node.dtype}
+            if _is_elementwise(node, self.has_op):
                 check = name in _CHECKS
-                return self.writer.map(name, node.shape, node.dtype, inputs, detail, check)
+                return self.writer.map(name, node.shape, node.dtype, inputs, node.attrs, check)
         return self._host(node, inputs)
 
     def _state(self, node: Node) -> Access:
@@ -248,7 +263,7 @@ def _overwritable(nodes: list[Node], roots: list[Node]) -> set[Node]:
     return {
         node
         for node in nodes
-        if node.op.name == "put"
-        and node.inputs[0].op.name in ("put", "concat")
+        if node.op is put
+        and node.inputs[0].op in (put, concat)
         and last_use[node.inputs[0]] == node.number
     }

@@ -77,7 +77,7 @@ class _Simplifier:
                 if other == 1 and source.shape == node.shape:
                     return symbolic(source)
         if op is power and numbers[1] is not None and inputs[0].shape == node.shape:
-            return _power(node, symbolic(inputs[0]), numbers[1])
+            return None if node.dtype.kind == "c" else _power(node, symbolic(inputs[0]), numbers[1])
         if op.composite and self._expands(node):
             return op.define(*map(symbolic, inputs), **node.attrs)
         return None

@@ -1,8 +1,14 @@
 """The errors that nbtensor raises. Each is also the built-in error that NumPy users would catch."""
 
+from contextvars import ContextVar
+
 
 class ShapeError(ValueError):
     """Shapes or axes do not fit together."""
+
+
+class AxisError(ShapeError, IndexError):
+    """A tensor has no such axis."""
 
 
 class DTypeError(TypeError):
@@ -27,3 +33,12 @@ class LabelError(DataError, IndexError):
 
 class CompileError(RuntimeError):
     """Code cannot be compiled without changing what it does."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        if (refusals := REFUSALS.get()) is not None:
+            refusals.append(self)
+
+
+# Traced code may catch a refusal and go on another way, so whoever traces it collects them here.
+REFUSALS: ContextVar[list[CompileError] | None] = ContextVar("nbtensor.refusals", default=None)

@@ -154,9 +154,9 @@ class _Trainer:
 
     def train(self) -> None:
         run, watcher = self._run, self._watcher
-        if watcher:
-            watcher.start(run, self._setup)
         try:
+            if watcher:
+                watcher.start(run, self._setup)
             self._take_chunks()
             run.status = "finished"
         except BaseException as error:

@@ -12,7 +12,6 @@ _NAMES = {
     **{name: name for name in _SAME.split()},
     **{f"arc{name}": f"a{name}" for name in ("cos", "cosh", "sin", "sinh", "tan", "tanh", "tan2")},
     "power": "pow",
-    "round": "rint",
 }
 PREFIX = "nbtensor.libm."  # so that no other user of LLVM in this process is affected
 

@@ -1,0 +1,64 @@
+"""Running a function through the compiler, for any machine that this one can stand in for."""
+
+import numpy as np
+import pytest
+from op_cases import as_tuple
+
+import nbtensor as nbt
+from nbtensor.compiler.capture import capture
+from nbtensor.compiler.guards import Snapshot
+from nbtensor.compiler.llvm import engine
+from nbtensor.compiler.llvm.program import NativeProgram
+from nbtensor.compiler.replay import ReplayProgram
+
+HOST = engine.host_machine()
+MACHINES = {"host": HOST}
+if HOST.triple.startswith("x86"):
+    MACHINES["sse2"] = engine.describe(HOST.triple, "x86-64", "+sse2")
+if HOST.has("avx512f"):
+    MACHINES["avx2"] = engine.describe(HOST.triple, "haswell", "+avx,+avx2,+fma")
+
+on_each_machine = pytest.mark.parametrize("target", MACHINES)
+on_each_back_end = pytest.mark.parametrize("target", [*MACHINES, "numpy"])
+
+
+def build(function, arrays, target="host"):
+    """The program for `function(*tensors)`, and the capture that holds those tensors."""
+    tensors = [nbt.tensor(array) for array in arrays]
+    found = capture(lambda: as_tuple(function(*tensors)), [[]], Snapshot({}), set())
+    if target == "numpy":
+        return ReplayProgram(found.routines), found, tensors
+    return NativeProgram(found.routines, MACHINES[target]), found, tensors
+
+
+def run_compiled(function, arrays, target="host"):
+    """The results and then the arguments, after one call. None if the step failed."""
+    program, found, tensors = build(function, arrays, target)
+    runner = program.runner()
+    runner.load({slot: cell.buffer for slot, cell in found.cells.items()})
+    with np.errstate(all="ignore"):
+        outputs = runner.run(0, [], np.zeros((1, 0), int))
+    after = {cell: runner.read(slot) for slot, cell in found.cells.items()}
+    arguments = [x.numpy() if after.get(x._cell) is None else after[x._cell] for x in tensors]
+    return [output[0] for output in outputs] + arguments if len(outputs[0]) else None
+
+
+def run_eagerly(function, arrays):
+    tensors = [nbt.tensor(array) for array in arrays]
+    with np.errstate(all="ignore"):
+        return [x.numpy() for x in (*as_tuple(function(*tensors)), *tensors)]
+
+
+def assert_same(function, arrays, target="host", tolerance=2e-5, scaled=True):
+    """`scaled` allows each element an error in proportion to the largest, as sums cancel."""
+    results = run_compiled(function, arrays, target)
+    for result, expected in zip(results, run_eagerly(function, arrays), strict=True):
+        assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+        if expected.dtype.kind not in "fc":
+            np.testing.assert_array_equal(result, expected)
+            continue
+        info = np.finfo(expected.dtype)
+        relative = max(tolerance, 2 * info.eps)
+        largest = np.abs(expected[np.isfinite(expected)]).max(initial=1)
+        absolute = relative * largest if scaled else 2 * info.smallest_subnormal
+        np.testing.assert_allclose(result, expected, relative, absolute)
