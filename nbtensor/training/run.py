@@ -1,31 +1,61 @@
-"""What a training run has done so far, and how others get to watch it."""
+"""What a training run has done so far, how to steer it, and how others get to watch it."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from numbers import Real
+from typing import Any, Literal, NamedTuple, Protocol, Self
 
+import numpy as np
 from numpy.typing import NDArray
 
-Status = Literal["running", "finished", "interrupted", "failed"]
+from nbtensor import hooks
+from nbtensor.data.batching import positive
+from nbtensor.training.controls import Controls
+from nbtensor.training.history import History
+
+Status = Literal["running", "paused", "finished", "stopped", "diverged", "interrupted", "failed"]
+
+
+class Change(NamedTuple):
+    """Something that was done to a run, when it had taken `step` steps.
+
+    "lr" and "pace" have the new setting as their value, "step" the number of steps asked for, and
+    "early_stop" the step of the best evaluation. "pause", "resume" and "stop" have None.
+    """
+
+    step: int
+    name: str
+    value: float | None = None
 
 
 @dataclass(eq=False, repr=False)
 class Run:
-    """The record of one call to `fit`.
+    """The record of one call to `fit`, and its controls.
+
+    Any thread may call the controls. They return at once and take effect between two steps; with
+    `wait=True` they return when they have. After the run's end they do nothing.
 
     Attributes:
-        history: "loss" has one value a step. "val_loss", and "val_<name>" for each metric, have
-            one value an evaluation.
+        history: "loss" has one value a step. "val_loss", "val_<metric>" and "<metric>" (on a
+            sample of the training data) have one value an evaluation. See `steps_of`.
         evaluated_at: For each evaluation, how many steps had been taken.
-        steps: The number of steps taken.
+        steps: The number of steps taken. A run that resumes from a checkpoint starts above 0.
         total_steps: The number of steps planned, or None if the data does not tell.
         backend: What really ran: "llvm", "numpy" or "eager".
-        seconds: Wall time spent on training and evaluation, without compiling or pacing.
+        seconds: Wall time spent on training and evaluation, without compiling, pacing or pauses.
         compile_seconds: Wall time spent on tracing and compiling.
-        status: "running", "finished", "interrupted" or "failed".
+        status: "running" or "paused"; then "finished", "stopped" (by `stop`, or early),
+            "diverged", "interrupted" or "failed".
+        changes: What was done to the run, in order, as (step, name, value).
+        fault: If it diverged or failed, a sentence that says where and why.
+        lr: The optimiser's learning rate, before its schedule.
+        pace: The least number of seconds that the whole run is to take, or None for full speed.
+        background: Whether it trains on a thread of its own.
+        best_step: With early stopping, the step of the best evaluation so far.
     """
 
-    history: dict[str, list[float]] = field(default_factory=lambda: {"loss": []})
+    history: MutableMapping[str, list[float]] = field(default_factory=lambda: {"loss": []})
     evaluated_at: list[int] = field(default_factory=list)
     steps: int = 0
     total_steps: int | None = None
@@ -33,6 +63,84 @@ class Run:
     seconds: float = 0.0
     compile_seconds: float = 0.0
     status: Status = "running"
+    changes: list[Change] = field(default_factory=list)
+    fault: str | None = None
+    lr: float | None = None
+    pace: float | None = None
+    background: bool = False
+    best_step: int | None = None
+
+    def __post_init__(self) -> None:
+        self.history = History(self.history, self.evaluated_at)
+        self._controls = Controls()
+
+    # Steering
+
+    def pause(self, *, wait: bool = False) -> None:
+        """Hold the run at a whole step."""
+        self._controls.ask(("pause", None), wait=wait)
+
+    def resume(self, *, wait: bool = False) -> None:
+        """Carry on after a pause."""
+        self._controls.ask(("resume", None), wait=wait)
+
+    def step(self, count: int = 1, *, wait: bool = False) -> None:
+        """Take this many steps, and pause. The status is "paused" meanwhile."""
+        self._controls.ask(("step", positive("count", count)), wait=wait)
+
+    def stop(self, *, wait: bool = False) -> None:
+        """End the run at a whole step, so that `fit` returns."""
+        self._controls.ask(("stop", None), wait=wait)
+
+    def set(
+        self, *, lr: float | None = None, pace: float | None = None, wait: bool = False
+    ) -> None:
+        """Change the learning rate or the pace, with no recompiling. `pace=0` is full speed."""
+        given = {name: value for name, value in (("lr", lr), ("pace", pace)) if value is not None}
+        for name, value in given.items():
+            if not isinstance(value, Real) or not 0 <= value < math.inf:
+                raise ValueError(f"run.set: {name} is {value!r}. Give a number, 0 or more.")
+        self._controls.ask(*((name, float(value)) for name, value in given.items()), wait=wait)
+
+    def wait(self, timeout: float | None = None) -> Self:
+        """Return once the run has ended. If an error ended it in the background, raise that."""
+        if not self._controls.wait_for_end(timeout):
+            raise TimeoutError(f"After {timeout} s the run is {self.status}, at step {self.steps}.")
+        if self._controls.error is not None:
+            raise self._controls.error
+        return self
+
+    # Reading
+
+    @property
+    def ended(self) -> bool:
+        """Whether it will take no more steps."""
+        return self.status not in ("running", "paused")
+
+    def steps_of(self, name: str) -> Sequence[int]:
+        """The step of each value in `history[name]`."""
+        count = len(self.history[name])
+        return range(1, count + 1) if name == "loss" else self.evaluated_at[:count]
+
+    def to_dataframe(self) -> Any:
+        """The history as a pandas DataFrame, indexed by step. What was not measured is NaN."""
+        try:
+            import pandas
+        except ImportError:
+            raise ImportError(
+                "to_dataframe needs pandas: pip install pandas. np.asarray(run.history) gives the "
+                "same table as a structured array."
+            ) from None
+        return pandas.DataFrame(np.asarray(self.history)).set_index("step")
+
+    def plot(self, *names: str, log: bool | None = None) -> Any:
+        """A matplotlib figure of the history, or of the named parts of it, with the changes marked.
+
+        Args:
+            names: Such as "loss" or "accuracy". Each is drawn beside its "val_" twin.
+            log: Whether the loss has a log scale. By default, if it spans more than two decades.
+        """
+        return hooks.find("run_figure")(self, names, log)
 
     def __repr__(self) -> str:
         latest = "".join(
@@ -53,19 +161,44 @@ class Preview:
 
 
 @dataclass(frozen=True)
+class LayerHealth:
+    """How one layer with weights is learning. A number may be NaN or infinite."""
+
+    name: str  # its path in the model, such as "0" or "encoder.conv1"
+    kind: str  # such as "Linear"
+    gradient: float  # the root mean square of its gradient
+    update: float | None  # the size of the next update over that of the weights; None if they are 0
+    idle: float | None  # the share of its units that are dead or saturated, if they can be
+    idle_kind: Literal["dead", "saturated"] | None
+    hint: str | None  # plain words, if something is off
+
+
+@dataclass(frozen=True)
 class Setup:
-    """The facts about a run that never change."""
+    """The facts about a run that never change, and ways to look at its model.
+
+    `health` and `preview.predict` change nothing. Call them only inside a watcher's methods.
+    `health` costs a few eager steps on a fixed sample, and gives [] while there is no sample.
+    """
 
     optimizer: str
     device: str
     parameters: int
     preview: Preview | None
+    loss: str = "loss"  # its name, such as "cross_entropy"
+    health: Callable[[], list[LayerHealth]] = list
 
 
 class Watcher(Protocol):
     """Told about a run between its chunks of steps, when the model is at a whole step.
 
-    `update` may come thousands of times a second, so a watcher limits its own drawing.
+    `start` comes on the thread that called `fit`, and the others on the one that trains. `update`
+    may come thousands of times a second, so a watcher limits its own drawing. It also comes after
+    every change, and about 20 times a second while the run is paused or waits for its pace.
+
+    A watcher with an attribute `frames = n` gets an `update` at each of `frame_steps(total, n)`,
+    however short the run. If the total is unknown, it gets one at least each time that the steps
+    have grown by 1/n.
     """
 
     def start(self, run: Run, setup: Setup) -> None: ...
@@ -74,3 +207,8 @@ class Watcher(Protocol):
 
     def finish(self, run: Run) -> None:
         """Called once after `start`, however the run ended."""
+
+
+def frame_steps(total: int, frames: int) -> list[int]:
+    """So many evenly spaced steps, ending at `total`; every step, if there are not so many."""
+    return sorted({-(-total * number // frames) for number in range(1, frames + 1)})
