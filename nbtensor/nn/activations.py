@@ -131,11 +131,14 @@ class Hardtanh(Configured):
         return functions.hardtanh(x, self.min_val, self.max_val)
 
 
-class Softplus(Module):
-    """log(1 + exp(x))"""
+class Softplus(Configured):
+    """log(1 + exp(beta * x)) / beta"""
+
+    def __init__(self, beta: float = 1.0) -> None:
+        self.beta = beta
 
     def forward(self, x: Any) -> Tensor:
-        return functions.softplus(x)
+        return functions.softplus(x, self.beta)
 
 
 class _AlongAxis(Module):

@@ -11,6 +11,7 @@ from nbtensor.graph.errors import DTypeError, ShapeError
 from nbtensor.graph.shapes import broadcast
 from nbtensor.nn import init
 from nbtensor.nn.functions import check_probability, dropout, linear, softmax
+from nbtensor.nn.inputs import beside
 from nbtensor.nn.layers import Linear
 from nbtensor.nn.module import Configured, Parameter
 from nbtensor.ops.activations import masked
@@ -73,7 +74,7 @@ def scaled_dot_product_attention(
         is_causal: Let query i see keys 0 to i only.
         scale: By default 1 / sqrt(width).
     """
-    query, key, value = map(asarray, (query, key, value))
+    query, key, value = [beside(x, query, key, value) for x in (query, key, value)]
     flat = min(query.ndim, key.ndim, value.ndim) < 2
     if flat or query.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:
         raise ShapeError(
@@ -144,7 +145,7 @@ class MultiheadAttention(Configured):
         `key_padding_mask` is (batch, keys). `attn_mask` is (queries, keys), or has batch * heads
         before those. Unless they are averaged, the weights have an axis for the heads too.
         """
-        inputs = [asarray(x) for x in (query, key, value)]
+        inputs = [beside(x, self.out_proj.weight) for x in (query, key, value)]
         batched = inputs[0].ndim == 3
         q, k, v = (self._heads(part, x) for part, x in enumerate(self._batch_first(inputs)))
         batch, heads, queries, _ = q.shape

@@ -44,8 +44,10 @@ class Sequential(_Numbered):
         self.extend(layers)
 
     def forward(self, x: Any) -> Any:
-        for layer in self:
-            x = layer(x)
+        for name, layer in vars(self).items():
+            if name.isdigit():  # telling a module its name spares it the search
+                plain = type(layer).__call__ is Module.__call__
+                x = layer._forward_in_scope(name, (x,), {}) if plain else layer(x)
         return x
 
     def __getitem__(self, index: int | slice) -> Any:

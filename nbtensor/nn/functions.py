@@ -11,13 +11,13 @@ from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.dtypes import float32
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.shapes import one_axis
+from nbtensor.nn.inputs import beside
 from nbtensor.ops import activations, matmul
 from nbtensor.ops.embedding import embedding as look_up
 from nbtensor.ops.normalisation import by_channel
 
 relu = unary(activations.relu)
 sigmoid = unary(activations.sigmoid)
-softplus = unary(activations.softplus)
 silu = unary(activations.silu)
 mish = unary(activations.mish)
 
@@ -30,7 +30,7 @@ def leaky_relu(x: Any, negative_slope: float = 0.01) -> Tensor:
 
 def prelu(x: Any, weight: Any) -> Tensor:
     """`leaky_relu` with a slope that can be learned: one in all, or one a channel (axis 1)."""
-    tensor, slopes = asarray(x), asarray(weight)
+    tensor, slopes = beside(x, weight), beside(weight, x)
     if slopes.shape not in ((), (1,), tensor.shape[1:2]):
         raise ShapeError(
             f"prelu: the input has shape {tensor.shape} and the weight {slopes.shape}. Pass one "
@@ -71,6 +71,12 @@ def hardtanh(x: Any, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
 def relu6(x: Any) -> Tensor:
     """x, held between 0 and 6."""
     return hardtanh(x, 0, 6)
+
+
+def softplus(x: Any, beta: float = 1.0) -> Tensor:
+    """log(1 + exp(beta * x)) / beta"""
+    out: Tensor = apply(activations.softplus, (x if beta == 1 else beta * asarray(x),), {})
+    return out if beta == 1 else out / beta
 
 
 def logsigmoid(x: Any) -> Tensor:

@@ -7,6 +7,7 @@ from inspect import signature
 from reprlib import recursive_repr
 from typing import Any, Self
 
+from nbtensor import hooks
 from nbtensor.arrays.creation import asarray, tensor
 from nbtensor.arrays.modes import MODE, is_training, pause, train_mode
 from nbtensor.arrays.tensor import Tensor
@@ -63,9 +64,17 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} must define forward(self, x).")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        kind, outer = type(self).__name__, SCOPE.get()
-        name = outer and outer.module is not None and outer.module._name_of(self)
-        token = SCOPE.set(scope := Scope(name or kind, outer, kind, self))
+        caller = getattr(SCOPE.get(), "module", None)
+        return self._forward_in_scope(
+            None if caller is None else caller._name_of(self), args, kwargs
+        )
+
+    def _forward_in_scope(
+        self, name: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """`forward`, in a scope that bears the name by which the caller knows this module."""
+        kind = type(self).__name__
+        token = SCOPE.set(scope := Scope(name or kind, SCOPE.get(), kind, self))
         try:
             if self._pinned is None:
                 return self.forward(*args, **kwargs)
@@ -277,6 +286,9 @@ class Module:
         ]
         inside = "\n".join([self.extra_repr(), *lines, ""]) if lines else self.extra_repr()
         return f"{type(self).__name__}({inside})"
+
+    def _repr_mimebundle_(self, **_: object) -> Any:
+        return hooks.find("module_tree")(self)
 
 
 class Configured(Module):

@@ -13,6 +13,7 @@ from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.shapes import as_shape
 from nbtensor.graph.sizes import Shape
 from nbtensor.nn.images import Sizes
+from nbtensor.nn.inputs import beside
 from nbtensor.nn.module import Configured, Parameter
 from nbtensor.ops import normalisation
 from nbtensor.ops.normalisation import by_channel
@@ -39,7 +40,7 @@ def layer_norm(
     x: Any, normalized_shape: Sizes, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Tensor:
     """Normalise each sample along its last axes, whose shape is `normalized_shape`."""
-    x, shape = asarray(x), as_shape(normalized_shape)
+    x, shape = beside(x, weight), as_shape(normalized_shape)
     if not shape or x.shape[-len(shape) :] != shape or getattr(weight, "shape", shape) != shape:
         raise ShapeError(
             f"layer_norm: normalized_shape is {shape}, but the input has shape {x.shape}. The "
@@ -54,8 +55,9 @@ def group_norm(
     x: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Tensor:
     """Normalise each group of channels of each sample: (batch, channels, ...)."""
-    x = asarray(x)
-    shapes = {asarray(each).shape for each in (weight, bias) if each is not None}
+    x = beside(x, weight)
+    weight, bias = (None if each is None else beside(each, x) for each in (weight, bias))
+    shapes = {each.shape for each in (weight, bias) if each is not None}
     if x.ndim < 2 or num_groups < 1 or x.shape[1] % num_groups or shapes - {x.shape[1:2]}:
         raise ShapeError(
             f"group_norm: got shape {x.shape} and {num_groups} groups. Pass (batch, channels, ...) "
@@ -83,7 +85,7 @@ def batch_norm(
     In training mode it uses the batch's own statistics, and moves the running ones `momentum` of
     the way towards them. Otherwise it uses the running ones, if there are any.
     """
-    x = asarray(x)
+    x = beside(x, weight, running_mean)
     wide = _widened(x)
     affine, attrs = _affine(weight, bias, x.shape[1:2], wide), {"eps": float(eps)}
     running = [each for each in (running_mean, running_var) if each is not None]
@@ -187,7 +189,7 @@ class _BatchNorm(Configured):
             self.register_buffer(name, start if track_running_stats else None)
 
     def forward(self, x: Any) -> Tensor:
-        x = asarray(x)
+        x = beside(x, self.weight, self.running_mean)
         if x.ndim not in self.ranks:
             raise ShapeError(
                 f"{type(self).__name__} takes {' or '.join(map(str, self.ranks))} axes, batch and "

@@ -11,6 +11,7 @@ from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.sizes import Shape
 from nbtensor.nn.functions import check_probability, dropout, linear
 from nbtensor.nn.images import sizes
+from nbtensor.nn.inputs import beside
 from nbtensor.nn.layers import uniform_parameter
 from nbtensor.nn.module import Configured
 from nbtensor.ops import recurrence
@@ -55,8 +56,11 @@ class _Recurrent(Configured):
             return [self.op(drive, w_hh, *state, nonlinearity=self.nonlinearity)[0]]
         return list(self.op(drive, w_hh, *state))
 
+    def _first_weight(self) -> Tensor:
+        return next(value for name, value in vars(self).items() if name.startswith("weight"))
+
     def _checked_input(self, x: Any, rank: int, axes: str) -> Tensor:
-        tensor = asarray(x)
+        tensor = beside(x, self._first_weight())
         if tensor.ndim not in (rank - 1, rank) or tensor.shape[-1] != self.input_size:
             raise ShapeError(
                 f"{type(self).__name__} takes shape ({axes}, {self.input_size}), with or without "
@@ -68,12 +72,11 @@ class _Recurrent(Configured):
     def _checked_state(self, given: Any, shape: Shape) -> list[Tensor]:
         """h, or h and c. They are zeros unless given."""
         count = 2 if self.op is recurrence.lstm else 1
+        like = self._first_weight()
         if given is None:
-            like = next(value for name, value in vars(self).items() if name.startswith("weight"))
             return [zeros(shape, like.dtype, device=like.device)] * count
-        parts = list(
-            map(asarray, given if count == 2 and type(given) in (tuple, list) else [given])
-        )
+        paired = count == 2 and isinstance(given, tuple | list)
+        parts = [beside(part, like) for part in (given if paired else [given])]
         if [part.shape for part in parts] != [shape] * count:
             wanted = "a pair (h, c), each of" if count == 2 else "one tensor of"
             raise ShapeError(

@@ -91,6 +91,14 @@ def test_forward_and_backward_can_be_traced(name):
         np.testing.assert_array_equal(value.numpy(), before[key].numpy())
 
 
+@pytest.mark.parametrize(
+    "name", [n for n in cases.LAYERS if prepared(n, "float32")[1].parameters()]
+)
+def test_float64_arrays_do_not_widen_a_float32_layer(name):
+    case, _, call = prepared(name, "float32")
+    assert {y.dtype for y in cases.flat(call(*case.arrays()))} == {nbt.float32}
+
+
 @precisions
 @pytest.mark.parametrize("name", cases.ATTENTIONS)
 def test_scaled_dot_product_attention(name, dtype, tolerance):

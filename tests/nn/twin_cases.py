@@ -201,6 +201,7 @@ LAYERS = {
     },
     "ReLU6": on(layer("ReLU6"), np.array([-1.0, 0, 3, 6, 7])),
     "ELU alpha": on(layer("ELU", 0.3), np.array([-2.0, 0, 2])),
+    "Softplus beta": on(layer("Softplus", 2.5), ROWS),
     "GELU tanh": on(layer("GELU", "tanh"), ROWS),
     "PReLU channels": on(layer("PReLU", 2), SIGNALS),
     "Softmax": on(layer("Softmax", 0), ROWS),
