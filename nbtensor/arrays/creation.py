@@ -1,5 +1,6 @@
 """Making tensors."""
 
+import math
 from importlib import import_module
 from typing import Any
 
@@ -21,9 +22,10 @@ from nbtensor.graph.devices import (
 from nbtensor.graph.dtypes import DType, as_dtype, check_cast, default_for, float32
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.shapes import as_shape
-from nbtensor.graph.sizes import Symbol
+from nbtensor.graph.sizes import Shape, Symbol
 
 _PYTHON = (list, tuple, range, int, float, complex)
+_ALIGNMENT, _ALIGNED_FROM = 64, 1 << 16  # in bytes
 
 
 def tensor(data: Any, dtype: Any = None, *, device: Device | None = None) -> Tensor:
@@ -38,6 +40,8 @@ def asarray(
     obj: Any, /, dtype: Any = None, *, device: Device | None = None, copy: bool | None = None
 ) -> Tensor:
     """Like `tensor`, but shares memory where it can. `copy=False` insists; `copy=True` refuses."""
+    if isinstance(obj, Tensor) and dtype is None and device is None and not copy:
+        return obj
     dtype = None if dtype is None else as_dtype(dtype)
     if isinstance(obj, list | tuple) and holds_tensors(obj):
         from nbtensor.arrays.shaping import stack
@@ -62,10 +66,27 @@ def asarray(
     if not shares:
         _allow_copy(copy, obj)
     elif copy or MODE.get().trace:
-        array, shares = array.copy(), False
-    result = adopt(array if shares or array.flags.c_contiguous else array.copy())
+        array, shares = _copy(array), False
+    result = adopt(array if shares or array.flags.c_contiguous else _copy(array))
     result._cell.shared = shares
     return result
+
+
+def _blank(shape: Shape, dtype: DType, allocate: Any) -> Array:
+    """New host memory. A large block starts where JAX can share it, and vector loads like it."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _ALIGNED_FROM:
+        return allocate(shape, dtype)
+    room = allocate(size + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, room, -room.ctypes.data % _ALIGNMENT)
+
+
+def _copy(array: Array) -> Array:
+    if array.nbytes < _ALIGNED_FROM or is_gpu_array(array):
+        return array.copy()
+    copy = _blank(array.shape, array.dtype, np.empty)
+    copy[...] = array
+    return copy
 
 
 def adopt(array: Array) -> Tensor:
@@ -127,7 +148,10 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Device | Non
         return symbolic_constant(value[()], shape, value.dtype, device)
     if device is CPU:  # the system hands out zeros without touching their memory
         zero = not value.tobytes().strip(b"\0")
-        return wrap(np.zeros(shape, value.dtype) if zero else np.full(shape, value))
+        array = _blank(shape, value.dtype, np.zeros if zero else np.empty)
+        if not zero or value.ndim:
+            array[...] = value
+        return wrap(array)
     xp = array_module(device)
     with xp.cuda.Device(device.index):
         return wrap(xp.full(shape, xp.asarray(value), value.dtype))

@@ -150,7 +150,7 @@ def _select(x: Tensor, parts: list[Any]) -> _Selection:
 
 
 def _true_places(mask: Tensor, shape: tuple[int, ...], axis: int) -> list[Tensor]:
-    if mask.shape != shape[axis : axis + mask.ndim]:
+    if any(n not in (0, size) for n, size in zip(mask.shape, shape[axis:], strict=False)):
         raise IndexError(
             f"A mask of shape {mask.shape} does not match a tensor of shape {shape} from axis "
             f"{axis} on. Give it the shape {shape[axis : axis + mask.ndim]}."

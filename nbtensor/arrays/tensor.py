@@ -30,6 +30,7 @@ Axis: TypeAlias = int | Sequence[int] | None
 _OPERANDS = (Operand, int, float, complex, np.ndarray, np.generic, list, tuple, Symbol)
 _API_VERSIONS = (None, "2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _NO_ATTRS: dict[str, Any] = {}
+_new = object.__new__
 _Operator: TypeAlias = Callable[["Tensor", Any], "Tensor"]
 
 
@@ -166,6 +167,8 @@ class Tensor(Operand, Methods):
         data = self._values("calls .numpy()")
         array: NDArray[Any] = data.copy() if self.device is CPU else move(data, CPU)
         return array
+
+    to_numpy = numpy  # the name that matplotlib looks for
 
     def item(self) -> Any:
         """The one element as a Python number."""
@@ -378,7 +381,7 @@ def assemble(cell: Cell, step: Step | None, data: Array | None, kind: type = Ten
 def wrap(array: Array) -> Tensor:
     """A tensor that takes `array` as its buffer."""
     if type(array) is np.ndarray:
-        tensor = object.__new__(Tensor)  # as `assemble` would, but every op comes through here
+        tensor = _new(Tensor)  # as `assemble` would, but every op comes through here
         tensor._cell, tensor._step, tensor._data = Cell(array), None, array
         return tensor
     if isinstance(array, np.generic):  # what NumPy returns in place of a 0-d array

@@ -4,12 +4,18 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from nbtensor.graph.errors import ShapeError
+from nbtensor.graph.errors import AxisError, ShapeError
 from nbtensor.graph.sizes import Shape, Symbol
 
 
 def as_shape(shape: Any, *, free: bool = False) -> Shape:
     """A size, or a sequence of sizes, as a shape. `free` allows -1 for "whatever is left"."""
+    if type(shape) is tuple:
+        for size in shape:
+            if type(size) is not int or size < 0:
+                break
+        else:
+            return shape
     sizes = shape if isinstance(shape, Sequence) or len(getattr(shape, "shape", ())) else (shape,)
     try:
         result = tuple(n if isinstance(n, Symbol) else operator.index(n) for n in sizes)
@@ -43,15 +49,15 @@ def one_axis(name: str, axis: int, shape: Shape) -> int:
     rank = len(shape)
     if not -rank <= operator.index(axis) < rank:
         choice = f"Choose from {-rank} to {rank - 1}." if rank else "A scalar has no axes."
-        raise ShapeError(f"{name}: shape {shape} has no axis {axis}. {choice}")
+        raise AxisError(f"{name}: shape {shape} has no axis {axis}. {choice}")
     return operator.index(axis) % rank
 
 
-def some_axes(name: str, axis: int | Sequence[int] | None, shape: Shape) -> tuple[int, ...]:
+def some_axes(name: str, axis: Any, shape: Shape) -> tuple[int, ...]:
     """One axis, several, or None for all, as a tuple counted from the left."""
     if axis is None:
         return tuple(range(len(shape)))
-    if not isinstance(axis, Sequence):
+    if type(axis) is int or not (isinstance(axis, Sequence) or getattr(axis, "shape", ()) != ()):
         return (one_axis(name, axis, shape),)
     axes = tuple(one_axis(name, each, shape) for each in axis)
     if len(set(axes)) < len(axes):

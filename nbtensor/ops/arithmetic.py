@@ -1,5 +1,6 @@
 """The arithmetic operators. In each rule, `g` is the gradient of the result `out`."""
 
+from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.op import OUT, Value
 from nbtensor.ops.elementwise import Analytic, Elementwise
 from nbtensor.ops.functions import log
@@ -71,6 +72,12 @@ class FloorDivide(Elementwise):
 
     takes = "uif"
     checks_itself = False
+
+    def compute(self, xp: ArrayModule, a: Array, b: Array) -> Array:
+        if xp.result_type(a, b).kind != "f" or not (endless := xp.isinf(a) | xp.isinf(b)).any():
+            return xp.floor_divide(a, b)
+        # As the Array API standard asks, inf // 2 is inf and -2 // inf is -0.0.
+        return xp.where(endless, a / b, xp.floor_divide(xp.where(endless, 0, a), b))
 
     def vjp(self, wrt: int, g: Value, out: Value, a: Value, b: Value) -> Value:
         return 0 * g

@@ -145,6 +145,7 @@ class SVD(OnMatrices):
     reads = ((OUT,),)
 
     def infer(self, x: Spec, *, full_matrices: bool) -> list[Spec]:  # type: ignore[override]
+        self.check(x)
         values = svdvals.infer(x)
         *stack, rows, columns = x.shape
         left, right = (rows, columns) if full_matrices else values.shape[-1:] * 2

@@ -7,7 +7,7 @@ import numpy as np
 
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import int64
-from nbtensor.graph.errors import ShapeError
+from nbtensor.graph.errors import DTypeError, ShapeError
 from nbtensor.graph.op import OUT, Kind, Op, Spec, Value
 from nbtensor.graph.sizes import Shape
 from nbtensor.ops.logic import astype, isnan, where
@@ -73,6 +73,8 @@ class Selection(Reduction):
     takes = "buif"
 
     def infer(self, x: Spec, *, axes: Axes, keepdims: bool) -> Spec:
+        if x.dtype.kind == "c":
+            raise DTypeError(f"{self}: complex numbers have no order. Take nbt.abs(x) first.")
         if any(x.shape[axis] == 0 for axis in axes):
             raise ShapeError(
                 f"{self}: shape {x.shape} has no elements along axes {axes} to choose from. "

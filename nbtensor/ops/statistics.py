@@ -25,7 +25,9 @@ class LogSumExp(Selection):
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value, *, axes: Axes, keepdims: bool) -> Value:
         out = where(out == -math.inf, 0, out)  # a line that is all masked out gets no gradient
-        return unreduced(g, x, axes) * exp(x - unreduced(out, x, axes))
+        weights = exp(x - unreduced(out, x, axes))
+        total = sum_(weights, axes=axes, keepdims=True)  # 1, but for the rounding of a large `out`
+        return weights * over_length(unreduced(g, x, axes), total)
 
 
 class Norm(Reduction):
