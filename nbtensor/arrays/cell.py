@@ -28,7 +28,6 @@ class Cell:
     grad: Tensor | None = None
     fresh = False  # no optimiser has used `grad` yet
 
-    _loans: dict[Step | None, weakref.ref[Saved]] | None = None  # by view; None is the whole
     _tidy_at = 16
 
     def __init__(self, buffer: Array | None) -> None:
@@ -36,6 +35,8 @@ class Cell:
         self.device: Device = CPU
         self.node: Node | None = None  # None: nothing recorded led to the present value
         self.tracked = False  # a gradient can flow back from the present value
+        self.loan: Saved | None = None  # the whole buffer, as all who borrowed it see it
+        self._view_loans: dict[Step, weakref.ref[Saved]] | None = None
 
     def current(self) -> Node:
         """The node of the present value. A value with no past gets a leaf."""
@@ -57,7 +58,7 @@ class Cell:
 
     def restart(self, source: Node | None = None) -> None:
         """Forget the past. A symbolic value must still say where it comes from: `source`."""
-        self._part_with_node()
+        self.call_in_loans()
         if source is not None and self.attached:
             spec = {"shape": source.shape, "dtype": source.dtype}
             attrs = {**spec, "name": self.name, "owner": weakref.ref(self)}
@@ -65,40 +66,50 @@ class Cell:
             source.tracked = True
         self.become(source)
 
-    def lend(self, array: Array, step: Step | None = None) -> Saved:
+    def lend(self, array: Array, step: Step | None) -> Saved:
         """Let the graph keep `array`, which is the buffer as seen through `step`."""
         if self.shared:
             saved = Saved(array)
             self._copy_out({step: saved})
             return saved
-        loans = self._loans
-        if loans is None:
-            loans = self._loans = {}
-        elif step in loans and (earlier := loans[step]()) is not None:
+        if step is None:
+            self.loan = saved = self.loan or Saved(array)
+            return saved
+        loans = self._view_loans or {}
+        if step in loans and (earlier := loans[step]()) is not None:
             return earlier
-        elif len(loans) >= self._tidy_at:  # data that is never written would pile up dead loans
-            loans = self._loans = {view: loans[view] for view in list(loans) if loans[view]()}
+        if len(loans) >= self._tidy_at:  # data that is never written would pile up dead loans
+            loans = {view: loans[view] for view in list(loans) if loans[view]()}
             self._tidy_at = 2 * len(loans) + 16
         saved = Saved(array)
-        loans[step] = weakref.ref(saved)
+        loans[step], self._view_loans = weakref.ref(saved), loans
         return saved
 
     def call_in_loans(self) -> None:
         """Before a write: give the graph its own copy of whatever it borrowed."""
-        self._part_with_node()
-        if loans := self._loans:
-            self._loans, live = None, {}
-            for step, loan in loans.items():
-                if (saved := loan()) is not None:
-                    live[step] = saved
-            if live:
-                self._copy_out(live)
-
-    def _part_with_node(self) -> None:
-        """A node notes its value by pointing at the buffer, for as long as that holds true."""
-        node, buffer = self.node, self.buffer
-        if node is not None and buffer is not None and node.value is buffer:
+        node = self.node
+        buffer: Array = self.buffer
+        if buffer is None:
+            return
+        if node is not None and node.value is self.buffer:
             node.value = buffer.copy()
+        whole = None
+        if self.loan is not None:
+            # Let go of it. If it is still there afterwards, the graph has it.
+            left, self.loan = weakref.ref(self.loan), None
+            whole = left()
+        if whole is not None or self._view_loans is not None:
+            loans: dict[Step | None, Saved | None] = {None: whole}
+            loans.update((step, loan()) for step, loan in (self._view_loans or {}).items())
+            self._view_loans = None
+            self._copy_out({step: saved for step, saved in loans.items() if saved is not None})
+
+    def opened(self) -> Array:
+        """The buffer, for the caller to overwrite now, unrecorded."""
+        if self.node is not None or self.loan is not None or self._view_loans is not None:
+            self.call_in_loans()
+            self.node, self.tracked = None, self.attached
+        return self.buffer
 
     def _copy_out(self, loans: dict[Step | None, Saved]) -> None:
         """Copy each part, or the whole buffer once if that is less."""

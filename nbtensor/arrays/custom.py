@@ -1,16 +1,20 @@
 """Functions that bring their own gradient."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 from nbtensor.arrays.creation import asarray, zeros
 from nbtensor.arrays.dispatch import apply, record_op
 from nbtensor.arrays.modes import MODE, Switch, pause
 from nbtensor.arrays.nests import leaves_of
-from nbtensor.arrays.tensor import Tensor, assemble, seen_now, wrap
+from nbtensor.arrays.tensor import Tensor, seen_now, wrap
+from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import default_for
 from nbtensor.graph.errors import GradientError, ShapeError
 from nbtensor.graph.op import OUT, Kind, Op, Spec, Value
+
+_HARMLESS_READS = {"prints a tensor", "writes to a tensor"}
 
 
 class Function:
@@ -51,14 +55,13 @@ class Function:
 
     def __call__(self, *args: Any, **settings: Any) -> Any:
         inputs = _as_tensors(args)
-        op = _Call(self, settings, inputs)
-        results, mode = op.results, MODE.get()
-        op.results = ()  # the graph keeps only what backward() can free
+        op = _Call(self, settings, len(inputs))
+        results, mode = op.forward(inputs), MODE.get()
         if any(y._data is None for y in results):
             return op.shaped(_as_tuple(apply(op, (*inputs, *results), {})))
         if mode.recording:
             arrays = [x._data for x in inputs]
-            record_op(op, inputs, arrays, {}, results if len(results) > 1 else results[0], mode)
+            record_op(op, inputs, arrays, {}, results if len(results) > 1 else results[0], mode, 2)
         return op.shaped(results)
 
 
@@ -73,24 +76,35 @@ class _Call(Op):
     promoted = slice(0)
     built_in = False
 
-    def __init__(self, function: Function, settings: dict[str, Any], inputs: list[Tensor]) -> None:
+    def __init__(self, function: Function, settings: dict[str, Any], count: int) -> None:
         super().__init__(type(function).__name__)
-        self.function = copy.copy(function)  # what `forward` leaves on `self` belongs to this call
-        self.settings, self.count = settings, len(inputs)
+        self.original, self.settings, self.count = function, settings, count
+
+    # Otherwise no two traces of one program would have the same graph.
+    def __eq__(self, other: object) -> bool:
+        return type(other) is _Call and (self.name, self.count) == (other.name, other.count)
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.count))
+
+    def forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        self.function = copy.copy(self.original)  # what is left on `self` belongs to this call
         with pause():
             copies = [x.detach() for x in inputs]
         # Recording goes on, with nothing to follow, to catch a gradient that would be lost.
         with Switch(keep=False):
-            returned = self.function.forward(*copies, **settings)
-        self.gives_tuple = isinstance(returned, tuple)
-        self.results = tuple(map(self._as_result, _as_tuple(returned) or (None,)))
+            returned = self.function.forward(*copies, **self.settings)
+        self.gives_tuple = isinstance(returned, tuple | list)
+        results = tuple(map(self._as_result, _as_tuple(returned) or (None,)))
+        self.specs = [Spec(y.shape, y.dtype) for y in results]
         # Arrays on `self` were computed out of the graph's sight, like those that NumPy computes.
         self.left_arrays = any(
             hasattr(leaf, "shape") and leaf.dtype.kind == "f"
             for name, value in vars(self.function).items()
-            if value is not vars(function).get(name)
+            if value is not vars(self.original).get(name)
             for leaf in leaves_of(value)
         )
+        return results
 
     def _as_result(self, value: Any) -> Tensor:
         if value is None:
@@ -112,8 +126,15 @@ class _Call(Op):
         return values if self.gives_tuple else values[0]
 
     def infer(self, *operands: Spec) -> Spec | list[Spec]:
-        specs = [Spec(y.shape, y.dtype) for y in operands[self.count :]]
+        specs = [Spec(y.shape, y.dtype) for y in operands[self.count :]] or self.specs
         return specs if len(specs) > 1 else specs[0]
+
+    def compute(self, xp: ArrayModule, *arrays: Array) -> Any:
+        if len(arrays) > self.count:
+            return self.define(*arrays)
+        with pause():  # an eager call is being worked out again
+            results = tuple(y._data for y in self.forward([wrap(x) for x in arrays]))
+        return results if len(results) > 1 else results[0]
 
     def define(self, *operands: Value) -> Value:
         results = tuple(y.copy() for y in operands[self.count :])
@@ -125,9 +146,9 @@ class _Call(Op):
     def vjps(self, wrts: list[int], known: list[Value], attrs: dict[str, Any]) -> list[Value]:
         groups = _as_tuple(known[0]), _as_tuple(known[1]), tuple(known[2 : 2 + self.count])
         on_arrays = not isinstance(groups[0][0], Tensor)
-        with pause() if on_arrays else Switch():
-            g, out, inputs = (tuple(map(_watched, group)) for group in groups)
-            given = [*g, *out, *inputs]
+        reads: set[str] = set()
+        with pause() if on_arrays else Switch(reads=reads):
+            g, out, inputs = (tuple(map(_own_copy, group)) for group in groups)
             returned = self.function.backward(
                 self.shaped(g), self.shaped(out), *inputs, **self.settings
             )
@@ -135,10 +156,13 @@ class _Call(Op):
             gradients = [self._fitted(shares[wrt], inputs[wrt], wrt) for wrt in wrts]
         if on_arrays:
             return [gradient._data for gradient in gradients]
-        left_the_graph = self.left_arrays or any(x.was_read for x in given)
+        left_the_graph = self.left_arrays or reads - _HARMLESS_READS
         if left_the_graph or any(s is not None and not isinstance(s, Tensor) for s in shares):
-            return [_DeadEnd(self.name)(gradient, *given) for gradient in gradients]
+            return [_DeadEnd(self.name)(gradient, *g, *out, *inputs) for gradient in gradients]
         return gradients
+
+    def release(self) -> None:
+        self.function = self.original
 
     def _one_each(self, returned: Any) -> tuple[Any, ...]:
         shares = _as_tuple(returned)
@@ -180,36 +204,9 @@ class _DeadEnd(Function):
         )
 
 
-class _Watched(Tensor):
-    """An argument of `backward`, which notices when its values are taken out of the graph."""
-
-    __slots__ = ("was_read",)
-    was_read: bool
-
-    def numpy(self) -> Any:
-        self.was_read = True
-        return super().numpy()
-
-    def item(self) -> Any:
-        self.was_read = True
-        return super().item()
-
-    def tolist(self) -> Any:
-        self.was_read = True
-        return super().tolist()
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        self.was_read = True
-        with pause():
-            return super().__array__(dtype, copy)
-
-
-def _watched(value: Value) -> Any:
-    """A copy, as the user's code may write to it while other rules still read the original."""
-    own = value.copy() if isinstance(value, Tensor) else wrap(value.copy())
-    watched: Any = assemble(own._cell, None, own._data, _Watched)
-    watched.was_read = False
-    return watched
+def _own_copy(value: Value) -> Tensor:
+    """The user's code may write to it, while other rules still read the original."""
+    return value.copy() if isinstance(value, Tensor) else wrap(value.copy())
 
 
 def _as_tensors(args: tuple[Any, ...]) -> list[Tensor]:

@@ -11,7 +11,7 @@ from nbtensor.arrays.operands import Number, constant_node_attrs, harmonise, sym
 from nbtensor.arrays.tensor import Tensor, symbolic, wrap
 from nbtensor.arrays.views import view
 from nbtensor.graph.devices import CPU, Array, Device, array_module
-from nbtensor.graph.dtypes import DType, bool_
+from nbtensor.graph.dtypes import DType, bool_, float32
 from nbtensor.graph.errors import CompileError, GradientError
 from nbtensor.graph.node import TINY, Node, Saved, make_node
 from nbtensor.graph.op import OUT, Op, Spec
@@ -34,10 +34,25 @@ def apply(op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> Any:
         if mode.trace is not None or any(array is None for array in arrays):
             return _apply_symbolically(op, operands, attrs, device, mode)
 
-    out = _compute(op, arrays, attrs, device)
-    result = tuple(map(_as_result, out)) if type(out) is tuple else _as_result(out)
+    try:
+        if device is not CPU:
+            out = _compute_on_gpu(op, arrays, attrs, device)
+        elif op.ufunc is not None:
+            out = op.ufunc(*arrays)
+        else:
+            if not op.checks_itself:
+                op.infer(*arrays, **attrs)
+            out = op.compute(np, *arrays, **attrs)
+    except (ValueError, TypeError, IndexError) as fault:
+        raise _explained(fault, op, arrays, attrs) from None
+    # NumPy hands a transposed operand's layout on. Were it kept, whether a later reshape is a view
+    # would depend on history.
+    if type(out) is tuple:
+        result: Any = tuple([wrap(x if x.flags.c_contiguous else x.copy()) for x in out])
+    else:
+        result = wrap(out if out.flags.c_contiguous else out.copy())
     if mode.recording:
-        record_op(op, operands, arrays, attrs, result, mode)
+        record_op(op, operands, arrays, attrs, result, mode, 3)
     return result
 
 
@@ -66,7 +81,7 @@ def _ready(op: Op, operands: Sequence[Any]) -> list[Array] | None:
         (dtype,) = meeting
     if dtype is None:
         return None
-    if dtype.kind != "f":
+    if dtype is not float32 and dtype.kind != "f":
         return None if numbers or op.floating or dtype.kind == "c" else arrays
     return _with_scalars(arrays, dtype) if numbers else arrays
 
@@ -75,27 +90,20 @@ def _with_scalars(arrays: list[Any], dtype: DType) -> list[Array]:
     return [x if type(x) is ndarray else dtype.type(x) for x in arrays]
 
 
-def _compute(op: Op, arrays: list[Array], attrs: dict[str, Any], device: Device) -> Any:
-    if device is not CPU:
-        op.infer(*arrays, **attrs)
-        xp = array_module(device)
-        with xp.cuda.Device(device.index):
-            return op.compute(xp, *map(xp.asarray, arrays), **attrs)
-    if not op.checks_itself:
-        op.infer(*arrays, **attrs)
-        return op.compute(np, *arrays, **attrs)
+def _compute_on_gpu(op: Op, arrays: list[Array], attrs: dict[str, Any], device: Device) -> Any:
+    op.infer(*arrays, **attrs)
+    xp = array_module(device)
+    with xp.cuda.Device(device.index):
+        return op.compute(xp, *map(xp.asarray, arrays), **attrs)
+
+
+def _explained(fault: Exception, op: Op, arrays: list[Array], attrs: dict[str, Any]) -> Exception:
+    """What the op's shape rule objects to, which it puts better than NumPy does."""
     try:
-        return op.compute(np, *arrays, **attrs)
-    except (ValueError, TypeError, IndexError) as error:
-        fault = error
-    op.infer(*arrays, **attrs)  # it explains the fault better than NumPy does
-    raise fault
-
-
-def _as_result(array: Array) -> Tensor:
-    # NumPy hands a transposed operand's layout on. Were it kept, whether a later reshape is a view
-    # would depend on history.
-    return wrap(array if array.flags.c_contiguous else array.copy())
+        op.infer(*arrays, **attrs)
+    except (ValueError, TypeError, IndexError) as objection:
+        return objection
+    return fault
 
 
 def record_op(
@@ -105,58 +113,63 @@ def record_op(
     attrs: dict[str, Any],
     result: Any,
     mode: Mode,
+    own_frames: int,
 ) -> None:
     """Give `result` its node, if a gradient can flow through it or everything is to be kept."""
+    keep, tracked = mode.keep, False
+    if op.differentiable:
+        for x in operands:
+            if isinstance(x, Tensor) and x._cell.tracked:
+                tracked = True
+                break
     several = type(result) is tuple
     first = result[0] if several else result
-    data, device, keep = first._data, first._cell.device, mode.keep
-    tracked = False
-    for x in operands if op.differentiable else ():
-        if isinstance(x, Tensor) and x._cell.tracked:
-            tracked = several or _carries_gradient(op, data.dtype)
-            break
+    data, cell = first._data, first._cell
+    dtype = data.dtype
+    if tracked and dtype is not float32 and not several:
+        tracked = _carries_gradient(op, dtype)
     if not (tracked or keep):
         return
 
     inputs: list[Node] = []
     for x in operands:
         if not isinstance(x, Tensor):
-            inputs.append(number_node(arrays[len(inputs)], device))
+            inputs.append(number_node(arrays[len(inputs)], cell.device))
         elif keep or x._step is not None:
             inputs.append(node_of(x, keep))
         else:
-            inputs.append(x._cell.node or x._cell.current())
-    node = Node(op, tuple(inputs), attrs, data.shape, data.dtype, device)
+            source = x._cell
+            inputs.append(source.node or source.current())
+    node = Node(op, tuple(inputs), attrs, data.shape, dtype, cell.device)
     node.tracked, node.keep = tracked, keep
-    node.calls = call_path(mode.frame, 2)
+    node.calls = call_path(mode.frame, own_frames)
     if tracked and op.saves:
         node.saved = save(node, operands, arrays, result)
     if several:
-        node.shape, node.dtype = (), bool_
-        node.parts = tuple([Spec(part.shape, part.dtype) for part in result])
-        for part, tensor in enumerate(result):
-            _settle(tensor, pick_node(node, part), keep)
-    else:
-        _settle(result, node, keep)
+        return _record_parts(node, result)
+    cell.node, cell.tracked = node, tracked
+    if keep or data.size <= TINY:
+        node.value = data  # the cell swaps in a copy before any write
+
+
+def _record_parts(node: Node, results: tuple[Tensor, ...]) -> None:
+    node.shape, node.dtype = (), bool_
+    node.parts = tuple([Spec(result.shape, result.dtype) for result in results])
+    for part, result in enumerate(results):
+        picked = pick_node(node, part)
+        picked.keep = node.keep
+        picked.value = result._data if node.keep or result.size <= TINY else None
+        result._cell.become(picked)
 
 
 def _carries_gradient(op: Op, dtype: DType) -> bool:
     """Floats do, and whole numbers have none to lose. Complex numbers would lose theirs."""
-    if (kind := dtype.kind) == "c":
+    if dtype.kind == "c":
         raise GradientError(
             f"{op}: a recorded tensor would become {dtype}, and complex numbers have no gradients. "
             "Keep the real and imaginary parts in two tensors, or detach() it first."
         )
-    return kind == "f"
-
-
-def _settle(result: Tensor, node: Node, keep: bool) -> None:
-    data: Array = result._data
-    node.keep = keep
-    if keep or data.size <= TINY:
-        node.value = data  # its cell swaps in a copy before any write
-    cell = result._cell
-    cell.node, cell.tracked = node, node.tracked
+    return dtype.kind == "f"
 
 
 def save(
@@ -166,16 +179,17 @@ def save(
     saved: dict[int, Saved] = {}
     op, count = node.op, len(arrays)
     for wrt, source in enumerate(node.inputs):
-        for position in op.kept(wrt, count) if source.tracked else ():
-            if position in saved:
-                continue
-            x = result if position == OUT else operands[position]
-            if isinstance(x, Tensor):
-                saved[position] = x._cell.lend(x._data, x._step)
-            elif type(x) is tuple:
-                saved[position] = Saved(tuple([part._data.copy() for part in x]))
-            else:
-                saved[position] = Saved(arrays[position])
+        if source.tracked:
+            for position in op.kept(wrt, count):
+                if position in saved:
+                    continue
+                x = result if position == OUT else operands[position]
+                if isinstance(x, Tensor):
+                    saved[position] = x._cell.lend(x._data, x._step)
+                elif type(x) is tuple:
+                    saved[position] = Saved(tuple([part._data.copy() for part in x]))
+                else:
+                    saved[position] = Saved(arrays[position])
     return saved
 
 

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,11 @@ from numpy.typing import NDArray
 from nbtensor.arrays.modes import MODE
 from nbtensor.arrays.tensor import Tensor, wrap
 from nbtensor.graph.devices import Device, move
-from nbtensor.graph.dtypes import int64, uint64
-from nbtensor.ops.random import GOLDEN, MIX64, random_key, words
+from nbtensor.graph.dtypes import float32, int64, uint64
+from nbtensor.ops.random import GOLDEN, MIX64, random_key, uniform, words
 
+SMALL = 128  # elements
+_SHEET = 32  # draws
 _LOW_64 = 2**64 - 1
 
 # They are tensors so that compiled code reads and advances them like any other state.
@@ -53,12 +56,32 @@ def next_key(device: Device) -> Tensor:
         key: Tensor = random_key(_SEED, _DRAWS)
         _DRAWS[...] = _DRAWS + 1
         return key.to(device)
-    with _lock:
-        seed, draw = _seed.item(), _draws.item()
-        _draws[()] = draw + 1
+    seed, draw = _next_draw()
     # This is `random_key` on Python's integers, which are quicker than arrays of one element.
     number = _mixed(_mixed(seed + GOLDEN) + draw * GOLDEN)
     return wrap(move(np.array(number, uint64), device))
+
+
+def _next_draw() -> tuple[int, int]:
+    with _lock:
+        seed, draw = _seed.item(), _draws.item()
+        _draws[()] = draw + 1
+    return seed, draw
+
+
+def small_draw(count: int) -> NDArray[np.float32]:
+    """The next draw of up to `SMALL` float32 in [0, 1): what the op `uniform` would give."""
+    seed, draw = _next_draw()
+    numbers: NDArray[np.float32] = _sheet(seed, draw // _SHEET)[draw % _SHEET, :count]
+    return numbers.copy()
+
+
+@lru_cache(maxsize=1)
+def _sheet(seed: int, number: int) -> NDArray[np.float32]:
+    """The starts of several draws in a row, which NumPy computes in little more time than one."""
+    draws = np.arange(_SHEET, dtype=uint64) + number * _SHEET
+    keys = random_key(np.array(seed, uint64), draws)
+    return uniform(keys, shape=(SMALL,), dtype=float32)
 
 
 def _mixed(x: int) -> int:

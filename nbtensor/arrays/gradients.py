@@ -25,9 +25,10 @@ class _Arrays:
 
     in_place = True
 
-    def recall(self, node: Node, position: int) -> Array:
+    def recall(self, node: Node, wrts: list[int], known: list[Any]) -> None:
         assert node.saved is not None
-        return node.saved[position].array
+        for position, saved in node.saved.items():
+            known[position + 2] = saved.array
 
     def zeros(self, spec: Spec, like: Node) -> Array:
         if like.device is CPU:
@@ -40,7 +41,12 @@ class _Tensors:
 
     in_place = False
 
-    def recall(self, node: Node, position: int) -> Any:
+    def recall(self, node: Node, wrts: list[int], known: list[Any]) -> None:
+        read = {position for wrt in wrts for position in node.op.kept(wrt, len(node.inputs))}
+        for position in sorted(read):
+            known[position + 2] = self._value(node, position)
+
+    def _value(self, node: Node, position: int) -> Any:
         source = node if position == OUT else node.inputs[position]
         array = None if node.saved is None else node.saved[position].array
         if not source.parts:
@@ -110,19 +116,16 @@ def backward(y: Tensor, head: Any, retain_graph: bool, accumulate: bool) -> None
             "already), and compute the result, as floats, inside `with nbt.record():`."
         )
     if head is None and y._data is not None and y.device is CPU:
-        found = _run_back(root, np.ones(root.shape, root.dtype), retain_graph)
+        ones = np.ones(root.shape, root.dtype) if root.shape else root.dtype.type(1)
+        found = _run_back(root, ones, retain_graph)
     else:
         with pause():
             head = _ones(y) if head is None else _shaped_like(y, head, "The head gradient")
             if y._data is None:
                 found = _trace_back(root, head)
             else:
-                found = _run_back(root, head._data, retain_graph)
-    for cell, gradient in found.items():
-        if accumulate and cell.fresh and cell.grad is not None:
-            with pause():
-                gradient = cell.grad + gradient
-        cell.grad, cell.fresh = gradient, True
+                found = _run_back(root, head._data.copy(), retain_graph)
+    _deliver(found, accumulate)
 
 
 def _ones(y: Tensor) -> Tensor:
@@ -130,33 +133,29 @@ def _ones(y: Tensor) -> Tensor:
 
 
 @np.errstate(divide="ignore", invalid="ignore")  # the forward pass has warned already
-def _run_back(root: Node, head: Array, retain_graph: bool) -> dict[Cell, Tensor]:
+def _run_back(root: Node, head: Array, retain_graph: bool) -> list[tuple[Node, Tensor]]:
     notes: dict[int, Array] = {}
-    keep = root.keep
-
-    def note(node: Node, g: Array) -> None:
-        if keep or g.size <= TINY:
-            notes[node.number] = g.copy()
-
-    found: dict[Cell, Tensor] = {}
-    free = not (retain_graph or keep)
-    for leaf, g, owned in backpropagate(root, head, _Arrays(), free=free, visit=note):
-        _collect(found, leaf, wrap(g if owned and g.flags.c_contiguous else g.copy()))
+    free = not (retain_graph or root.keep)
+    reached = backpropagate(root, head, _Arrays(), free=free, notes=notes)
     root.gradients = notes
-    return found
+    return [(x, wrap(g if owned and g.flags.c_contiguous else g.copy())) for x, g, owned in reached]
 
 
-def _trace_back(root: Node, head: Tensor) -> dict[Cell, Tensor]:
-    found: dict[Cell, Tensor] = {}
-    for leaf, g, _ in backpropagate(root, head, _Tensors()):
-        _collect(found, leaf, g.copy())
-    return found
+def _trace_back(root: Node, head: Tensor) -> list[tuple[Node, Tensor]]:
+    return [(x, g.copy()) for x, g, _ in backpropagate(root, head, _Tensors())]
 
 
-def _collect(found: dict[Cell, Tensor], leaf: Node, g: Tensor) -> None:
-    # A tensor that was written to between two of its uses has a leaf for each.
-    if (cell := leaf.attrs["owner"]()) is not None and cell.attached:
-        found[cell] = found[cell] + g if cell in found else g
+def _deliver(found: list[tuple[Node, Tensor]], accumulate: bool) -> None:
+    """Set `.grad` on the variables' tensors."""
+    served = set()  # a tensor that was written to between two of its uses has a variable for each
+    for leaf, gradient in found:
+        owner = leaf.attrs["owner"]
+        if owner is not None and (cell := owner()) is not None and cell.attached:
+            if cell in served or (accumulate and cell.fresh and cell.grad is not None):
+                with pause():
+                    gradient = cell.grad + gradient
+            cell.grad, cell.fresh = gradient, True
+            served.add(cell)
 
 
 def grad(

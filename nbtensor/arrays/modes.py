@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 class Mode:
     """The state inside one `with` block. It does not change: an inner block gets its own."""
 
-    __slots__ = ("frame", "keep", "opener", "outer", "recording", "trace", "training")
+    __slots__ = ("frame", "keep", "opener", "outer", "reads", "recording", "trace", "training")
 
     def __init__(self, outer: Mode | None = None, opener: Switch | None = None) -> None:
         self.outer = outer
@@ -27,6 +27,8 @@ class Mode:
         self.trace: Trace | None = outer.trace if outer else None
         # Where recording began: call paths stop there.
         self.frame: FrameType | None = outer.frame if outer else None
+        # If someone wants to know, the ways in which Python took values out of the graph.
+        self.reads: set[str] | None = outer.reads if outer else None
 
 
 _IDLE = Mode()

@@ -11,8 +11,8 @@ from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.dispatch import apply
 from nbtensor.arrays.generator import preserved as preserved
 from nbtensor.arrays.modes import MODE
-from nbtensor.arrays.tensor import Tensor
-from nbtensor.graph.devices import Device, as_device
+from nbtensor.arrays.tensor import Tensor, wrap
+from nbtensor.graph.devices import CPU, Device, as_device
 from nbtensor.graph.dtypes import DType, as_dtype, float16, float32, float64, int64
 from nbtensor.graph.errors import CompileError, DTypeError, ShapeError
 from nbtensor.graph.shapes import as_shape, broadcast
@@ -37,7 +37,12 @@ def float_dtype(dtype: Any) -> DType:
 
 def unit(shape: Any, dtype: Any, device: Device | None) -> Tensor:
     """One draw of numbers in [0, 1)."""
-    attrs = {"shape": as_shape(shape), "dtype": float_dtype(dtype)}
+    shape, mode = as_shape(shape), MODE.get()
+    if dtype is float32 and device is CPU and mode.trace is None and not mode.keep:
+        count = math.prod(shape)
+        if type(count) is int and count <= generator.SMALL:
+            return wrap(generator.small_draw(count).reshape(shape))
+    attrs = {"shape": shape, "dtype": float_dtype(dtype)}
     numbers: Tensor = apply(ops.uniform, (generator.next_key(as_device(device)),), attrs)
     return numbers
 

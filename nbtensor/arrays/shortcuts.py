@@ -39,7 +39,7 @@ def _quick(op: Op, general: _Operator, *, reflected: bool) -> _Operator:
             return general(x, y)
         if is_tensor := isinstance(y, Tensor):
             b = y._data
-            if type(b) is not ndarray or b.dtype is not dtype:
+            if reflected or type(b) is not ndarray or b.dtype is not dtype:
                 return general(x, y)
         elif type(y) is float or type(y) is int:
             b = y
@@ -63,11 +63,16 @@ def _quick(op: Op, general: _Operator, *, reflected: bool) -> _Operator:
 
         if mode.recording and (x._cell.tracked or (is_tensor and y._cell.tracked)):
             if is_tensor:
-                left = (x._step is None and x._cell.node) or node_of(x)
-                right = (y._step is None and y._cell.node) or node_of(y)
+                inputs = (
+                    (x._step is None and x._cell.node) or node_of(x),
+                    (y._step is None and y._cell.node) or node_of(y),
+                )
             else:
-                left, right = node_of(x), number_node(b := dtype.type(b), CPU)
-            inputs = (right, left) if reflected else (left, right)
+                b = dtype.type(b)
+                if reflected:
+                    inputs = (number_node(b, CPU), node_of(x))
+                else:
+                    inputs = (node_of(x), number_node(b, CPU))
             cell.node = node = Node(op, inputs, _NO_ATTRS, out.shape, dtype, CPU)
             cell.tracked = node.tracked = True
             if out.size <= TINY:

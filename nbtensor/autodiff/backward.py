@@ -4,13 +4,13 @@ Walk the graph from the newest node to the oldest. When a node's turn comes, eve
 has had its turn, so its gradient is complete. Its op's rule then hands a share to each input.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from operator import attrgetter
 from typing import Protocol
 
 from nbtensor.autodiff.totals import Totals
 from nbtensor.graph.errors import GradientError
-from nbtensor.graph.node import Node
+from nbtensor.graph.node import TINY, Node
 from nbtensor.graph.op import Spec, Value
 from nbtensor.ops.sources import pick, variable
 
@@ -22,8 +22,8 @@ class Values(Protocol):
 
     in_place: bool  # whether a sum may be updated where it lies
 
-    def recall(self, node: Node, position: int) -> Value:
-        """The value that this input (or OUT) had when `node` was computed."""
+    def recall(self, node: Node, wrts: list[int], known: list[Value]) -> None:
+        """Fill into `known`, [g, out, *inputs], the values that the gradients of `wrts` read."""
 
     def zeros(self, spec: Spec, like: Node) -> Value:
         """Zeros on the device of the node `like`."""
@@ -36,88 +36,78 @@ def backpropagate(
     *,
     targets: Collection[Node] | None = None,
     free: bool = False,
+    notes: dict[int, Value] | None = None,
     visit: Callable[[Node, Value], None] | None = None,
-) -> Iterator[tuple[Node, Value, bool]]:
-    """Yield (variable, gradient, whether nothing else refers to that gradient).
+) -> list[tuple[Node, Value, bool]]:
+    """For each variable reached: (variable, gradient, whether nothing else refers to it).
 
     Args:
         root: The node to differentiate.
         head: The gradient of `root` itself.
         values: Supplies the values that the rules read.
-        targets: The variables wanted. None means all that have an owner.
+        targets: The variables wanted. None means all.
         free: Drop each node's saved arrays once they have been used.
-        visit: Is shown every node's finished gradient.
+        notes: Receives, by node number, the gradients that a picture of the graph would show.
+        visit: Is shown every node's finished gradient. Give this or `notes`.
     """
-    route = _route(root, targets)
+    route = _route(root) if targets is None else _route_to(targets, root)
     totals = Totals(values.zeros, values.in_place)
     totals.add(root, head)
-    for node, wrts in reversed(route.items()):
-        g, owned = totals.take(node)
-        if g is not None:
-            if visit is not None and not node.parts:
-                visit(node, g)
-            if not wrts:
-                yield node, g, owned
-                continue
-            if node.op is pick:
-                totals.add_part(node.inputs[0], node.attrs["part"], g)
-                continue
-            _hand_on(node, wrts, g, owned, values, totals)
-        if free and wrts and not node.op.is_view:  # a view outlives the pass, and saves nothing
-            node.saved, node.freed = None, True
+    reached = []
+    for node in sorted(route, key=_NUMBER, reverse=True):
+        op, inputs = node.op, node.inputs
+        g, owned = totals.pop(node), node in totals.owned
+        if node.parts:
+            g = totals.with_zeros(node, g)
+        elif notes is not None and (g.size <= TINY or root.keep):
+            notes[node.number] = g if g.base is None and not owned else g.copy()
+        elif visit is not None:
+            visit(node, g)
+        if op is variable and (not inputs or inputs[0] not in route or node.attrs["owner"]):
+            reached.append((node, g, owned))
+        elif op is pick:
+            totals.add_part(inputs[0], node.attrs["part"], g)
+        elif node.freed:
+            raise _freed(node)
+        else:
+            wrts = []
+            for wrt, source in enumerate(inputs):
+                if source in route:
+                    wrts.append(wrt)
+            known = [g, node, *inputs]  # a node stands in for a value that is not read
+            if op.saves:
+                values.recall(node, wrts, known)
+            shares = op.vjps(wrts, known, node.attrs)
+            for place, wrt in enumerate(wrts):
+                totals.add(inputs[wrt], shares[place], owned, op)
+            if free and not op.is_view:  # a view outlives the pass, and saves nothing
+                node.saved, node.freed = None, True
+                if not op.built_in:
+                    op.release()
+    return reached
 
 
-def _hand_on(
-    node: Node, wrts: list[int], g: Value, owned: bool, values: Values, totals: Totals
-) -> None:
-    """Apply the node's rule to its gradient `g`, and give the inputs `wrts` their shares."""
-    op, inputs = node.op, node.inputs
-    known: list[Value] = [g, node, *inputs]  # a node stands in for a value that is not read
-    if op.saves:
-        for wrt in wrts:
-            for position in op.kept(wrt, len(inputs)):
-                if type(known[position + 2]) is Node:
-                    known[position + 2] = values.recall(node, position)
-    shares = op.vjps(wrts, known, node.attrs)
-    for place, wrt in enumerate(wrts):
-        if shares[place] is not None:
-            totals.add(inputs[wrt], shares[place], owned, op.is_view)
-
-
-def _route(root: Node, targets: Collection[Node] | None) -> dict[Node, list[int]]:
-    """The nodes between the targets and `root`, oldest first, each with its inputs among them."""
-    first = min([node.number for node in targets], default=0) if targets is not None else 0
-    route: dict[Node, list[int]] = {}
-    for node in _tracked_since(first, root):
-        if node.op is variable:
-            owned = node.attrs["owner"] is not None
-            if owned if targets is None else node in targets:
-                route[node] = []
-                continue
-            if owned:  # attach_grad() has cut off its past
-                continue
-        wrts = []
-        for wrt, source in enumerate(node.inputs):
-            if source in route:
-                wrts.append(wrt)
-        if wrts:
-            if node.freed:
-                raise _freed(node)
-            route[node] = wrts
+def _route(root: Node, first: int = 0) -> set[Node]:
+    """The tracked nodes that lead to `root`, back to the one numbered `first`."""
+    waiting = [root] if root.tracked else []
+    route = set(waiting)
+    for node in waiting:  # which grows as it is walked
+        if node.op is not variable or not node.attrs["owner"]:  # attach_grad() cuts off the past
+            for source in node.inputs:
+                if source.tracked and source not in route and source.number >= first:
+                    route.add(source)
+                    waiting.append(source)
     return route
 
 
-def _tracked_since(first: int, root: Node) -> list[Node]:
-    """The tracked nodes that lead to `root`, from number `first` on, oldest first."""
-    found = [root] if root.tracked else []
-    seen = set(found)
-    for node in found:  # which grows as it is walked
-        for source in node.inputs:
-            if source.tracked and source not in seen and source.number >= first:
-                seen.add(source)
-                found.append(source)
-    found.sort(key=_NUMBER)
-    return found
+def _route_to(targets: Collection[Node], root: Node) -> set[Node]:
+    """The part of the route from `root` that ends at the targets."""
+    route: set[Node] = set()
+    for node in sorted(_route(root, min(map(_NUMBER, targets), default=0)), key=_NUMBER):
+        attached = node.op is variable and node.attrs["owner"]
+        if node in targets or not (attached or route.isdisjoint(node.inputs)):
+            route.add(node)
+    return route
 
 
 def _freed(node: Node) -> GradientError:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from nbtensor.graph.node import Node
-from nbtensor.graph.op import Spec, Value
+from nbtensor.graph.op import Op, Spec, Value
 from nbtensor.ops.indexing import ExceptAt, OnlyAt, index, put
 from nbtensor.ops.reductions import sum_to
 
@@ -19,43 +19,38 @@ class Totals:
         self._zeros = zeros
         self._in_place = in_place
         self._totals: dict[Node, Value] = {}
-        self._owned: set[Node] = set()
+        self.owned: set[Node] = set()
+        self.pop = self._totals.pop  # takes out a node's finished gradient
 
-    def take(self, node: Node) -> tuple[Value, bool]:
-        """The finished gradient (None if none arrived), and whether it is owned."""
-        total = self._totals.pop(node, None)
-        if node.parts and total is not None:
-            total = [
-                self._zeros(spec, node) if g is None else g
-                for g, spec in zip(total, node.parts, strict=True)
-            ]
-        return total, node in self._owned
+    def with_zeros(self, node: Node, parts: list[Value]) -> list[Value]:
+        """The gradients of a node's several outputs, including those that nothing used."""
+        pairs = zip(parts, node.parts, strict=True)
+        return [self._zeros(spec, node) if g is None else g for g, spec in pairs]
 
     def add_part(self, node: Node, part: int, g: Value) -> None:
         """Hand over the gradient of one of a node's several outputs."""
         parts = self._totals.setdefault(node, [None] * len(node.parts))
         parts[part] = g if parts[part] is None else parts[part] + g
 
-    def add(
-        self, node: Node, share: Value, g_is_spare: bool = False, through_view: bool = False
-    ) -> None:
-        """Add a share that a rule made from `g`. A spare `g` was owned and is needed no more."""
-        if type(share) is OnlyAt:
+    def add(self, node: Node, share: Value, g_is_spare: bool = False, op: Op | None = None) -> None:
+        """Add a share that `op` made from `g`. A spare `g` was owned and is needed no more."""
+        kind, totals = type(share), self._totals
+        if kind is OnlyAt:
             return self._add_at(node, share)
-        owned = g_is_spare and through_view  # a view's one share is `g` under another shape
-        if type(share) is ExceptAt:
+        # A view's one share is `g` under another shape.
+        owned = g_is_spare and op is not None and op.is_view
+        if kind is ExceptAt:
             share, owned = self._clear(node, share, g_is_spare), True
         if share.shape != node.shape:
             share, owned = sum_to(share, node.shape), True
-        totals = self._totals
         if node not in totals:
             totals[node] = share
-        elif node in self._owned:
+        elif node in self.owned:
             totals[node] += share
         else:
             totals[node], owned = totals[node] + share, True
         if owned and self._in_place and node.shape:
-            self._owned.add(node)
+            self.owned.add(node)
 
     def _add_at(self, node: Node, share: OnlyAt) -> None:
         total, spec = self._totals.get(node), Spec(node.shape, node.dtype)
@@ -66,12 +61,12 @@ class Totals:
                 part = index(total, key=share.key) + share.g
                 self._totals[node] = put(total, part, key=share.key)
             return
-        if node not in self._owned:
+        if node not in self.owned:
             fresh = self._zeros(spec, node)
             if total is not None:
                 fresh[...] = total
             self._totals[node] = fresh
-            self._owned.add(node)
+            self.owned.add(node)
         self._totals[node][share.key] += share.g
 
     def _clear(self, node: Node, share: ExceptAt, spare: bool) -> Value:

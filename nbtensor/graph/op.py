@@ -77,6 +77,7 @@ class Op:
         self.differentiable = type(self).vjp is not Op.vjp or type(self).vjps is not Op.vjps
         self.saves = bool(self.reads) or type(self).kept is not Op.kept
         self.composite = type(self).define is not Op.define
+        self.ufunc: Any = None  # NumPy's function, if on the CPU there is no more to it
         if self.built_in:
             OPS[name] = self
 
@@ -120,9 +121,11 @@ class Op:
     def vjps(self, wrts: list[int], known: list[Value], attrs: dict[str, Any]) -> list[Value]:
         """The gradients of the inputs `wrts`, where `known` is [g, out, *inputs].
 
-        An op whose gradients share work gives this in place of `vjp`. None stands for zeros.
+        An op whose gradients share work gives this in place of `vjp`.
         """
-        gradients = []
-        for wrt in wrts:
-            gradients.append(self.vjp(wrt, *known, **attrs))
-        return gradients
+        if len(known) == 3 and not attrs:  # a function of one input: Python unpacks slowly
+            return [self.vjp(0, known[0], known[1], known[2])]
+        return [self.vjp(wrt, *known, **attrs) for wrt in wrts]
+
+    def release(self) -> None:
+        """Drop what a user's op holds for its one node, which backward() has now freed."""

@@ -22,6 +22,7 @@ class Scope:
     name: str
     parent: Scope | None
     kind: str = ""  # the class of the module that opened it, if one did
+    module: Any = None  # the innermost module that is running, until the scope closes
 
     @property
     def path(self) -> tuple[str, ...]:
@@ -38,10 +39,12 @@ SCOPE: ContextVar[Scope | None] = ContextVar("nbtensor.scope", default=None)
 @contextmanager
 def scope(name: str) -> Iterator[None]:
     """Group the operations inside the block under `name` in pictures of the graph."""
-    token = SCOPE.set(Scope(str(name), SCOPE.get()))
+    outer = SCOPE.get()
+    token = SCOPE.set(inner := Scope(str(name), outer, "", outer and outer.module))
     try:
         yield
     finally:
+        inner.module = None
         SCOPE.reset(token)
 
 
@@ -52,7 +55,10 @@ CallPath: TypeAlias = Sequence[CodeType | int]
 
 def call_path(outermost: FrameType | None, skip: int) -> CallPath:
     """The running calls, from `skip` frames above the caller out to the frame `outermost`."""
-    frame: Any = sys._getframe(skip + 1)
+    try:
+        frame: Any = sys._getframe(skip + 1)
+    except ValueError:  # there are not that many
+        return ()
     path = [frame.f_code, frame.f_lasti]
     for _ in _OUTER_CALLS:
         if frame is outermost or (frame := frame.f_back) is None:

@@ -19,6 +19,8 @@ class Masked(Elementwise):
     reads = ((), (0,))
 
     def compute(self, xp: ArrayModule, condition: Array, x: Array) -> Array:
+        if x.size < 256:
+            return xp.where(condition, x, x.dtype.type(0))
         # `where` is 20 times slower, and multiplying the floats would turn inf * 0 into NaN.
         return (x.view(f"i{x.dtype.itemsize}") * condition).view(x.dtype)
 

@@ -2,6 +2,8 @@
 
 from typing import Any, ClassVar
 
+import numpy as np
+
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import DTypeError
@@ -16,6 +18,11 @@ class Elementwise(Op):
     checks_itself = True
     takes: ClassVar[str] = "buif"  # NumPy's letters for the kinds of dtype
     gives: ClassVar[DType | None] = None  # None: the operands' dtype
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        if self.checks_itself and not self.composite and type(self).compute is Elementwise.compute:
+            self.ufunc = getattr(np, name)
 
     def infer(self, *inputs: Any, **attrs: Any) -> Spec:
         dtype = inputs[-1].dtype

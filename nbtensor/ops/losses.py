@@ -172,6 +172,8 @@ def _is_usual_batch(scores: Value, target: Value) -> bool:
 
 def _by_class(scores: Array, target: Array) -> tuple[Array, tuple[Array, Array]]:
     """The scores less each sample's best, as (classes, samples), and the targets' places there."""
+    if len(target) == 1:  # Python's numbers index far quicker than arrays do
+        return scores.T - scores.item(scores.argmax()), (target.item(), 0)
     # NumPy is slow to reduce short rows, so with few classes the samples lie side by side.
     columns = scores.T.copy() if scores.shape[1] <= 16 < len(scores) else scores.T
     return columns - np.maximum.reduce(columns), (target, np.arange(len(target)))
@@ -183,7 +185,9 @@ class CrossEntropy(ClassLoss):
     def compute(self, xp: ArrayModule, scores: Array, target: Array) -> Array:
         if not _is_usual_batch(scores, target):
             return self.define(scores, target)
-        shifted, own = _by_class(scores, labels.compute(np, target, classes=scores.shape[1]))
+        if len(target) > 1 or not 0 <= target.item() < scores.shape[1]:
+            labels.compute(np, target, classes=scores.shape[1])
+        shifted, own = _by_class(scores, target)
         return np.log(np.add.reduce(np.exp(shifted))) - shifted[own]
 
     def vjps(self, wrts: list[int], known: list[Value], attrs: dict[str, Any]) -> list[Value]:

@@ -71,7 +71,7 @@ class Uniform(Op):
         out = (leading * 2.0**-bits).astype(dtype, copy=False)
         if dtype == float64:
             out += (words(xp, ~key, count) >> 3) * 2.0**-53
-        return out.reshape(shape)
+        return out.reshape((*key.shape, *shape))
 
 
 random_key = RandomKey("random_key")

@@ -109,7 +109,8 @@ class Optimizer:
                     elif param in grads:
                         rule._move(param, grads[param])
             if trace is None:
-                self._steps._cell.overwrite(self._steps.item() + 1)
+                steps = self._steps._cell.opened()
+                steps[()] = steps.item() + 1
             else:
                 self._steps += 1
 
@@ -148,16 +149,18 @@ class Optimizer:
         first: Array = state[0]._data if state else None
         if not state or type(first) is not type(data) or first.dtype is not data.dtype:
             state = self._state_of(param)
-        arrays: Any = []
+        arrays = []
         for part in state:
-            arrays.append(part._data)
-        value, following = self.update(data, gradient, arrays)
-        for place, new in enumerate(following):
-            if new is not arrays[place]:
-                state[place]._cell.overwrite(new)
+            arrays.append(part._cell.opened())
         cell = param._cell
-        cell.overwrite(value)
+        self._update_in_place(cell.opened(), gradient, arrays)
         cell.fresh = False
+
+    def _update_in_place(self, param: Array, grad: Array, state: Any) -> None:
+        value, following = self.update(param, grad, state)
+        for old, new in zip((param, *state), (value, *following), strict=True):
+            if new is not old:
+                old[...] = new
 
     def _factor(self) -> Any:
         """The schedule's factor as a Python float or, while tracing, the symbol for one."""

@@ -1,9 +1,10 @@
 """The optimisers. Each follows PyTorch's formula of the same name."""
 
-from typing import Unpack
+from typing import Any, Unpack
 
 from nbtensor.arrays.creation import full_like, zeros, zeros_like
 from nbtensor.arrays.tensor import Tensor
+from nbtensor.graph.devices import Array
 from nbtensor.ops.arithmetic import maximum
 from nbtensor.ops.functions import sqrt
 from nbtensor.optim.optimizer import ON_ARRAYS, Optimizer, Options, Params, State
@@ -42,6 +43,16 @@ class SGD(Optimizer):
             velocity = self.momentum * velocity + grad
             grad = grad + self.momentum * velocity if self.nesterov else velocity
         return param - self.lr * grad, (velocity,)
+
+    def _update_in_place(self, param: Array, grad: Array, state: Any) -> None:
+        if self.weight_decay or self.nesterov:
+            return super()._update_in_place(param, grad, state)
+        if self.momentum:  # so little arithmetic that copying the results would double the time
+            velocity = state[0]
+            velocity *= self.momentum
+            velocity += grad
+            grad = velocity
+        param -= self.lr * grad
 
 
 class Adam(Optimizer):
