@@ -22,9 +22,9 @@ def fuse(statements: Sequence[Statement]) -> list[Kernel]:
             waiting[earlier] += 1
     ready = {statement: None for statement in statements if not waiting[statement]}
 
-    kernels = []
+    kernels, families = [], _families(statements)
     while ready:
-        group = _Group()
+        group = _Group(families)
         # Scalars are left as long as possible, so that they gather in few kernels.
         joiner: Statement | None = max(ready, key=lambda s: (bool(s.dims), order[s]))
         while joiner is not None:
@@ -40,8 +40,26 @@ def fuse(statements: Sequence[Statement]) -> list[Kernel]:
     return kernels[::-1]
 
 
+def _families(statements: Sequence[Statement]) -> dict[Statement, Statement]:
+    """For each statement, a token that it shares with all that could run in one loop with it."""
+    parent = {statement: statement for statement in statements}
+
+    def root(statement: Statement) -> Statement:
+        while parent[statement] is not statement:
+            parent[statement] = parent[parent[statement]]
+            statement = parent[statement]
+        return statement
+
+    for statement in statements:
+        for earlier, same_loop in statement.after.items():
+            if same_loop:
+                parent[root(statement)] = root(earlier)
+    return {statement: root(statement) for statement in statements}
+
+
 class _Group:
-    def __init__(self) -> None:
+    def __init__(self, families: dict[Statement, Statement]) -> None:
+        self._families = families
         self.members: list[Statement] = []
         self._has_fold = False
         self._needs: dict[Statement, bool] = {}  # and whether each may run in this loop
@@ -64,7 +82,8 @@ class _Group:
             return not self._has_fold and self._needs.get(statement, False)
         if statement.can_fail and any(member.commits for member in self.members):
             return False
-        beside = not statement.dims or not self._operands.isdisjoint(statement.operands)
+        kin = statement.commits and self._families[statement] is self._families[first]
+        beside = kin or not statement.dims or not self._operands.isdisjoint(statement.operands)
         return self._needs.get(statement, beside)
 
 

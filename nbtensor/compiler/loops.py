@@ -56,10 +56,28 @@ class Buffer:
     steady: bool = False  # the same at every step of a call
     rewritten: bool = False  # written to again after it has been read
 
+    # Runs of axes that must lie in memory like a single one, because something reads them so: the
+    # index of the last runs on past its size, and the others' stay at 0.
+    glued: list[Dims] = field(default_factory=list)
+
     axis: int | None = None  # the one along which neighbours are next to each other in memory
     strides: Dims = ()  # in elements
     size: int = 0  # in bytes
     offset: int = -1  # in bytes
+
+    def runs(self) -> list[Dims]:
+        """All axes, in the runs that are glued together or alone."""
+        taken = {axis for run in self.glued for axis in run}
+        return sorted(self.glued + [(a,) for a in range(len(self.dims)) if a not in taken])
+
+    def length(self, run: Dims) -> int:
+        return math.prod(self.dims[axis] for axis in run)
+
+    def last_axis(self) -> int | None:
+        return self.runs()[-1][-1] if self.dims else None
+
+    def can_lie_along(self, axis: int) -> bool:
+        return not any(axis in run[:-1] for run in self.glued)
 
 
 class Number(NamedTuple):
@@ -126,13 +144,40 @@ class Access(NamedTuple):
         places = [axes.index(a) if a in axes else None for a in range(len(self.shape))]
         return self.placed(tuple(self.shape[axis] for axis in axes), places)
 
+    def sliced(self, key: Sequence[Any]) -> Access:
+        """self[key], for a key of ints, slices and None that covers every axis."""
+        rank = sum(part is None or isinstance(part, slice) for part in key)
+        shape: list[int] = []
+        counters: list[Affine] = []
+        for part in key:
+            if part is None:
+                shape.append(1)
+            elif isinstance(part, slice):
+                chosen = range(self.shape[len(counters)])[part]
+                counters.append(affine(rank, {len(shape): chosen.step}, chosen.start))
+                shape.append(len(chosen))
+            else:
+                counters.append(affine(rank, {}, range(self.shape[len(counters)])[part]))
+        return self.through(tuple(shape), counters)
+
     def varies(self, axis: int) -> bool:
         return any(part.steps[axis] for part in self.at)
 
     def follows(self, axis: int) -> int | None:
         """The one axis of the source that moves in step with loop axis `axis`, if there is one."""
         moving = [(a, part.steps[axis]) for a, part in enumerate(self.at) if part.steps[axis]]
-        return moving[0][0] if len(moving) == 1 and moving[0][1] == 1 else None
+        if len(moving) != 1 or moving[0][1] != 1:
+            return None
+        free = not isinstance(self.source, Buffer) or self.source.can_lie_along(moving[0][0])
+        return moving[0][0] if free else None
+
+    def spans(self, axis: int) -> int | None:
+        """The axis of the source that this loop axis, and no other, runs along from end to end."""
+        moving = [a for a, part in enumerate(self.at) if part.steps[axis]]
+        if len(moving) == 1 and isinstance(self.source, Buffer):
+            exact = self.at[moving[0]] == affine(len(self.shape), {axis: 1})
+            return moving[0] if exact and self.source.dims[moving[0]] == self.shape[axis] else None
+        return None
 
     def flat(self) -> Affine:
         """The position in the source's memory, in elements."""

@@ -8,20 +8,17 @@ import numpy as np
 
 from nbtensor.compiler.loops import (
     Access,
-    Affine,
     Buffer,
-    Dims,
     Form,
     Ramp,
     Statement,
-    affine,
-    row_major,
 )
 from nbtensor.compiler.routine import Routine
 from nbtensor.compiler.simplify import number_of, simplify
-from nbtensor.compiler.statements import Writer, filled, fresh
+from nbtensor.compiler.statements import Writer, filled, fresh, ramp
+from nbtensor.compiler.windows import WINDOW_RULES
 from nbtensor.graph.devices import Array
-from nbtensor.graph.dtypes import DType, float16, uint32
+from nbtensor.graph.dtypes import DType, float16, int64, uint32
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import OPS
 from nbtensor.graph.walk import ancestry
@@ -128,6 +125,8 @@ class _Lowering:
         if _is_native(node):
             if computes := getattr(self, f"_compute_{name}", None):
                 return computes(node, *inputs) or self._host(node, inputs)
+            if name in WINDOW_RULES and not any(0 in x.shape for x in inputs):
+                return WINDOW_RULES[name](self.writer, node.shape, *inputs, **node.attrs)
             if name in _FOLDS:
                 return self._reduce(node, *inputs)
             if _is_elementwise(node, self.has_op):
@@ -164,7 +163,7 @@ class _Lowering:
         return place.stretched(node.shape)
 
     def _move_positions(self, node: Node, like: Access) -> Access:
-        return _ramp(node.shape, Ramp())
+        return ramp(node.shape, int64)
 
     def _move_reshape(self, node: Node, x: Access) -> Access:
         return self.writer.reshape(x, node.shape)
@@ -176,12 +175,12 @@ class _Lowering:
         return x.stretched(node.shape)
 
     def _move_index(self, node: Node, x: Access) -> Access:
-        return _sliced(x, node.attrs["key"])
+        return x.sliced(node.attrs["key"])
 
     def _move_put(self, node: Node, x: Access, value: Access) -> Access:
         # Writing over a value that is needed no more keeps a loop that fills rows linear.
         out = x if node in self.spare else self.writer.own(x)
-        self.writer.paste(_sliced(out, node.attrs["key"]), value)
+        self.writer.paste(out.sliced(node.attrs["key"]), value)
         return out
 
     def _move_concat(self, node: Node, *parts: Access) -> Access:
@@ -189,7 +188,7 @@ class _Lowering:
         for part in parts:
             key = [slice(None)] * node.ndim
             key[axis] = slice(start, start := start + part.shape[axis])
-            self.writer.paste(_sliced(out, key), part)
+            self.writer.paste(out.sliced(key), part)
         return out
 
     def _move_gather(self, node: Node, x: Access, *indices: Access) -> Access | None:
@@ -212,7 +211,7 @@ class _Lowering:
     def _compute_uniform(self, node: Node, key: Access) -> Access:
         low = self.writer.map("astype", (), uint32, [key], {"dtype": uint32})
         high = self.writer.map("high_half", (), uint32, [key])
-        operands = [low, high, _ramp(node.shape, Ramp(uint32))]
+        operands = [low, high, ramp(node.shape, uint32)]
         return self.writer.map("uniform", node.shape, node.dtype, operands, node.attrs)
 
     def _compute_matmul(self, node: Node, a: Access, b: Access) -> Access:
@@ -230,33 +229,12 @@ class _Lowering:
         return out.placed(node.shape, kept) if node.attrs["keepdims"] else out
 
 
-def _ramp(shape: Dims, ramp: Ramp) -> Access:
-    steps = (0 if size == 1 else step for size, step in zip(shape, row_major(shape), strict=True))
-    return Access(ramp, shape, (Affine(0, tuple(steps)),))
-
-
-def _sliced(x: Access, key: Sequence[Any]) -> Access:
-    rank = sum(part is None or isinstance(part, slice) for part in key)
-    shape: list[int] = []
-    counters: list[Affine] = []
-    for part in key:
-        if part is None:
-            shape.append(1)
-        elif isinstance(part, slice):
-            chosen = range(x.shape[len(counters)])[part]
-            counters.append(affine(rank, {len(shape): chosen.step}, chosen.start))
-            shape.append(len(chosen))
-        else:
-            counters.append(affine(rank, {}, range(x.shape[len(counters)])[part]))
-    return x.through(tuple(shape), counters)
-
-
 def _overwritable(nodes: list[Node], roots: list[Node]) -> set[Node]:
     """The `put` nodes whose first input is another's buffer that nothing reads afterwards."""
     last_use = dict.fromkeys(roots, float("inf"))
     for node in reversed(nodes):
         # These may be lowered to another look at their input's buffer.
-        looks = node.op.is_view or node.op.name in _FOLDS
+        looks = node.op.is_view or node.op.name in (*_FOLDS, *WINDOW_RULES)
         until = last_use.get(node, node.number) if looks else node.number
         for source in node.inputs:
             last_use[source] = max(last_use.get(source, 0), until)

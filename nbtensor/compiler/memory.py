@@ -3,7 +3,16 @@
 import math
 from collections.abc import Sequence
 
-from nbtensor.compiler.loops import Access, Buffer, Form, Kernel, Statement, buffer_of, row_major
+from nbtensor.compiler.loops import (
+    Access,
+    Buffer,
+    Form,
+    Kernel,
+    Statement,
+    affine,
+    buffer_of,
+    row_major,
+)
 from nbtensor.compiler.machine import Machine
 from nbtensor.compiler.vectors import wanted_axis
 
@@ -34,9 +43,16 @@ def arrange(setup: list[Kernel], body: list[Kernel]) -> tuple[list[Kernel], list
 
 
 def _turn(buffer: Buffer, axis: int) -> Kernel:
-    copy = Buffer(buffer.dims, buffer.dtype, steady=buffer.steady, axis=axis)
-    turn = Statement(Form.TURN, "turn", buffer.dims, [Access.whole(buffer)], [Access.whole(copy)])
-    return Kernel([turn], {copy}, axis)
+    copy = Buffer(buffer.dims, buffer.dtype, steady=buffer.steady, glued=buffer.glued, axis=axis)
+    ends = [run[-1] for run in buffer.runs()]
+    shape = tuple(map(buffer.length, buffer.runs()))
+    at = tuple(
+        affine(len(shape), {ends.index(a): 1} if a in ends else {}) for a in range(len(buffer.dims))
+    )
+    turn = Statement(
+        Form.TURN, "turn", shape, [Access(buffer, shape, at)], [Access(copy, shape, at)]
+    )
+    return Kernel([turn], {copy}, ends.index(axis))
 
 
 def _apart(kernel: Kernel) -> list[Kernel]:
@@ -44,7 +60,8 @@ def _apart(kernel: Kernel) -> list[Kernel]:
     if kernel.dot is None or len(kernel.statements) == 1 or not kernel.dims:
         return [kernel]
     sums = buffer_of(kernel.head.target)
-    sums.axis = kernel.axis
+    if sums not in kernel.stored:
+        sums.axis, sums.glued = kernel.axis, []
     return [
         Kernel([kernel.head], {sums}, kernel.axis, kernel.dot),
         Kernel(kernel.statements[1:], kernel.stored - {sums}, kernel.axis),
@@ -99,12 +116,19 @@ class Arena:
         if buffer.dense or not dims:
             buffer.strides, count = row_major(dims), math.prod(dims)
         else:
-            axis = buffer.axis = len(dims) - 1 if buffer.axis is None else buffer.axis
-            lanes = self._machine.lanes_for(dims[axis])
-            row = -(-dims[axis] // lanes) * lanes
-            if len(dims) > 1 and row * itemsize % (8 * LINE) == 0:
-                row += LINE // itemsize  # or the rows would compete for a few of the cache's sets
-            others = [size for place, size in enumerate(dims) if place != axis]
-            strides = [stride * row for stride in row_major(others)]
-            buffer.strides, count = (*strides[:axis], 1, *strides[axis:]), math.prod(others) * row
+            buffer.axis = buffer.last_axis() if buffer.axis is None else buffer.axis
+            (inner,) = (run for run in buffer.runs() if buffer.axis in run)
+            outer = [run for run in reversed(buffer.runs()) if run != inner]
+            lanes = self._machine.lanes_for(buffer.length(inner))
+            row = -(-buffer.length(inner) // lanes) * lanes
+            strides = dict(zip(inner, row_major([dims[axis] for axis in inner]), strict=True))
+            count = row
+            for run in outer:
+                if count * itemsize % (8 * LINE) == 0:
+                    count += (
+                        LINE // itemsize
+                    )  # or the rows would compete for a few of the cache's sets
+                for axis in reversed(run):
+                    strides[axis], count = count, count * dims[axis]
+            buffer.strides = tuple(strides[axis] for axis in range(len(dims)))
         buffer.size = -(-count * itemsize // LINE) * LINE

@@ -1,9 +1,7 @@
 """Writing statements, and keeping track of which must wait for which."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Any
 
 from nbtensor.compiler.loops import (
@@ -13,11 +11,12 @@ from nbtensor.compiler.loops import (
     Dims,
     Form,
     Number,
+    Ramp,
     Statement,
-    affine,
     buffer_of,
     row_major,
 )
+from nbtensor.compiler.reshaping import reshaped, unmerged
 from nbtensor.graph.dtypes import DType
 
 
@@ -29,6 +28,12 @@ def fresh(shape: Dims, dtype: DType, **traits: bool) -> Access:
 
 def filled(shape: Dims, dtype: DType, value: Any) -> Access:
     return Access(Number.of(value, dtype), shape)
+
+
+def ramp(shape: Dims, dtype: DType) -> Access:
+    """0, 1, 2, ... in row-major order."""
+    steps = (0 if size == 1 else step for size, step in zip(shape, row_major(shape), strict=True))
+    return Access(Ramp(dtype), shape, (Affine(0, tuple(steps)),))
 
 
 class Writer:
@@ -82,7 +87,7 @@ class Writer:
         best, age = axes, -1
         for operand in operands:
             if isinstance(buffer := operand.source, Buffer) and self._age.get(buffer, -1) > age:
-                places = {operand.follows(axis): axis for axis in axes}
+                places = {operand.spans(axis): axis for axis in axes}
                 if len(places) == len(axes) and set(places) == set(range(len(buffer.dims))):
                     best, age = [places[a] for a in range(len(axes))], self._age[buffer]
         return best
@@ -103,6 +108,11 @@ class Writer:
     ) -> Access:
         """An elementwise op. It is computed once along any axis on which no operand varies."""
         operands = [operand.stretched(shape) for operand in operands]
+        # Looping over merged axes one by one, as their writer did, lets the two share a kernel.
+        newest = max(operands, key=lambda x: self._age.get(x.source, -1))  # type: ignore[arg-type]
+        if (fine := unmerged(newest)) != shape and newest.source in self._age:
+            parts = [self.reshape(operand, fine) for operand in operands]
+            return self.reshape(self.map(op, fine, dtype, parts, detail, can_fail), shape)
         axes = self._order(_varying(operands, len(shape)), operands)
         target, result = self._result(shape, axes, dtype)
         looped = [operand.along(axes) for operand in operands]
@@ -153,16 +163,20 @@ class Writer:
         return place
 
     def reshape(self, value: Access, shape: Dims) -> Access:
-        """Splitting an axis is only a change of index. Merging axes may take a copy."""
-        groups = _groups(value.shape, shape)
-        sizes = tuple(math.prod(value.shape[axis] for axis in old) for old, _ in groups)
-        if all(_in_a_row(value, old) for old, _ in groups):
-            last = {old[-1]: place for place, (old, _) in enumerate(groups)}
-            merged = value.placed(sizes, [last.get(axis) for axis in range(len(value.shape))])
-        else:
-            merged = fresh(sizes, value.dtype)
-            self.paste(_split(merged, value.shape, [old for old, _ in groups]), value)
-        return _split(merged, shape, [new for _, new in groups])
+        result = reshaped(value, shape) or reshaped(self.own(value), shape)
+        assert result is not None
+        return result
+
+    def padded(self, value: Access, shape: Dims, key: Sequence[slice], fill: Any) -> Access:
+        """`value` at `key` in an array of `shape`, the rest of which is filled once and for all."""
+        if value.shape == shape:
+            return value
+        canvas = fresh(shape, value.dtype, lasting=True)
+        whole = Access.whole(buffer_of(canvas))
+        filler = filled(whole.shape, value.dtype, fill)
+        self.setup.append(Statement(Form.MAP, "copy", whole.shape, [filler], [whole]))
+        self.paste(canvas.sliced(key), value)
+        return canvas
 
     def gather(self, table: Access, indices: Sequence[Access], shape: Dims) -> Access:
         """table[indices], where the indices address the leading axes."""
@@ -203,33 +217,3 @@ def _by_index(table: Access, indices: Sequence[Access], shape: Dims) -> tuple[Ac
     places = [*range(rank, rank + count), *range(picked, rank)]
     looped = [index.stretched(shape[:picked]).placed(shape, range(picked)) for index in indices]
     return table.placed((*shape, *table.shape[:count]), places), looped
-
-
-def _groups(old: Dims, new: Dims) -> list[tuple[list[int], list[int]]]:
-    """The axes of two shapes, paired off in the shortest runs that hold equally many elements."""
-    waiting = [[axis for axis, size in enumerate(shape) if size != 1] for shape in (old, new)]
-    groups: list[tuple[list[int], list[int]]] = []
-    counts = [1, 1]
-    while any(waiting):
-        if counts[0] == counts[1]:
-            groups.append(([], []))
-        side = counts[0] > counts[1]
-        groups[-1][side].append(axis := waiting[side].pop(0))
-        counts[side] *= (old, new)[side][axis]
-    return groups
-
-
-def _in_a_row(value: Access, axes: list[int]) -> bool:
-    return all(
-        part.steps[axis] == part.steps[following] * value.shape[following]
-        for part in value.at
-        for axis, following in pairwise(axes)
-    )
-
-
-def _split(merged: Access, shape: Dims, groups: list[list[int]]) -> Access:
-    counters: list[Affine] = []
-    for axes in groups:
-        steps = row_major([shape[axis] for axis in axes])
-        counters.append(affine(len(shape), dict(zip(axes, steps, strict=True))))
-    return merged.through(shape, counters)

@@ -144,7 +144,7 @@ class _Search:
             for wishes in (self._writes.get(buffer), self._reads.get(buffer)):
                 if wishes and max(wishes.values()) > 1e-6:
                     return max(wishes, key=wishes.__getitem__)
-        return len(buffer.dims) - 1 if buffer.dims else None
+        return buffer.last_axis()
 
     def _count(self, choice: _Choice, sign: int) -> None:
         for wishes, totals in ((choice.reads, self._reads), (choice.writes, self._writes)):
@@ -182,5 +182,6 @@ def turning_cycles(buffer: Buffer, old: int, new: int, machine: Machine) -> floa
     """To copy a buffer that lies along axis `old` into one that lies along `new`."""
     if buffer.rewritten:
         return math.inf
-    sizes = (machine.vectors_in(n) if a in (old, new) else n for a, n in enumerate(buffer.dims))
+    lengths = {run[-1]: buffer.length(run) for run in buffer.runs()}
+    sizes = (machine.vectors_in(n) if a in (old, new) else n for a, n in lengths.items())
     return 20 + math.prod(sizes) * machine.lanes * 5

@@ -6,7 +6,7 @@ the axis that is folded away, in which case their lanes are combined at the end.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -15,10 +15,11 @@ import numpy as np
 from nbtensor.compiler.llvm import elementwise
 from nbtensor.compiler.llvm.ir import Count, Vector
 from nbtensor.compiler.llvm.kernels import KernelWriter, Point, Run, moved
-from nbtensor.compiler.loops import Access
+from nbtensor.compiler.loops import Access, Buffer, Form, buffer_of
 from nbtensor.graph.dtypes import DType
 
 _IN_FLIGHT = 8  # separate totals that it takes to keep the multipliers busy
+_CACHE = 2**19  # bytes that a core's second-level cache can be counted on to hold
 
 
 class FoldWriter(KernelWriter):
@@ -47,20 +48,42 @@ class FoldWriter(KernelWriter):
             default=None,
         )
 
+    def _rows_first(self, rows: int | None) -> bool:
+        """Whether to finish a band of rows before the next: then the results stream through.
+
+        All columns' operands are read again for each band, so they must fit the cache.
+        """
+        if rows is None:
+            return False
+        again = sum(_bytes(x) for x in self.kernel.head.operands if not x.varies(rows))
+        streamed = sum(map(_bytes, (*self.kernel.head.operands, *self._beside()))) - again
+        return again <= _CACHE < 2 * streamed
+
+    def _beside(self) -> list[Access]:
+        """What the statements after the fold read and write in memory."""
+        kernel = self.kernel
+        loads = [s.operands[place] for s, place in kernel.loads() if s.form is Form.MAP]
+        return list(dict.fromkeys(loads + kernel.stores()))
+
     def _each_tile(self, rows: int | None, height: int, width: int, step: int, body: Any) -> None:
         """body(corner, height, width) for all tiles. A tile has `width` columns, `step` apart."""
         function, dims, columns = self.function, self.kernel.dims, self.kernel.axis
 
-        def across(point: Point) -> None:
-            def down(left: Count, length: int) -> None:
-                corner = moved(point, columns, left)
-                function.tiles(
-                    1 if rows is None else dims[rows],
-                    height,
-                    lambda top, count: body(moved(corner, rows, top), count, length // step),
-                )
+        def down(point: Point, then: Callable[[Point, int], object]) -> None:
+            count = 1 if rows is None else dims[rows]
+            function.tiles(count, height, lambda top, n: then(moved(point, rows, top), n))
 
-            function.tiles(-(-self.run.size // step) * step, width * step, down)
+        def along(point: Point, then: Callable[[Point, int], object]) -> None:
+            count = -(-self.run.size // step) * step
+            function.tiles(
+                count, width * step, lambda left, n: then(moved(point, columns, left), n // step)
+            )
+
+        def across(point: Point) -> None:
+            if self._rows_first(rows):
+                down(point, lambda start, h: along(start, lambda corner, w: body(corner, h, w)))
+            else:
+                along(point, lambda start, w: down(start, lambda corner, h: body(corner, h, w)))
 
         self.nest([axis for axis in range(len(dims)) if axis not in (rows, columns)], across)
 
@@ -69,8 +92,9 @@ class FoldWriter(KernelWriter):
     def _write_tiles(self) -> None:
         function, (axis, _, lanes), rows = self.function, self.run, self._row_axis()
         dtype = self.kernel.head.target.dtype
-        height, width = self._tile_shape(rows)
+        height, width = self._tile_shape(rows, self.run, self.machine.vectors_in(self.run.size), 8)
         parked = function.scratch(height * width * lanes * dtype.itemsize)
+        far = [x for x in self._beside() if _bytes(x) > _CACHE // 2]
 
         def tile(corner: Point, height: int, width: int) -> None:
             points = [
@@ -78,6 +102,20 @@ class FoldWriter(KernelWriter):
                 for i in range(height)
                 for j in range(width)
             ]
+
+            def each_vector(body: Callable[[Count, Count, Point], object]) -> None:
+                def row(i: Count) -> None:
+                    start = moved(corner, rows, i)
+                    function.each(width * lanes, lanes, lambda j: body(i, j, moved(start, axis, j)))
+
+                function.each(height, 1, row)
+
+            def prefetch(i: Count, j: Count, point: Point) -> None:
+                for access in far:
+                    function.prefetch(self.address(access, point)[0])
+
+            if far:  # these can be on their way from memory while the fold runs
+                each_vector(prefetch)
             totals = self._totals(points, self.run)
             if len(points) <= 2 or len(self.kernel.statements) == 1:
                 for point, total in zip(points, totals, strict=True):
@@ -87,69 +125,75 @@ class FoldWriter(KernelWriter):
             for place, total in enumerate(totals):
                 function.store(total, function.advance(parked, place * lanes, dtype.itemsize))
 
-            def finish(i: Count, j: Count) -> None:
+            def finish(i: Count, j: Count, point: Point) -> None:
                 place = function.address(parked, [i, j], [width * lanes, 1], dtype)
-                point = moved(moved(corner, rows, i), axis, j)
                 self.statements(point, function.load(place, dtype, lanes))
 
-            function.each(
-                height, 1, lambda i: function.each(width * lanes, lanes, lambda j: finish(i, j))
-            )
+            each_vector(finish)
 
         self._each_tile(rows, height, width, lanes, tile)
 
-    def _tile_shape(self, rows: int | None) -> tuple[int, int]:
-        """The rows, and the vectors in each, that get through the work in the fewest cycles."""
-        kernel, axis = self.kernel, self.run.axis or 0
+    def _tile_shape(self, rows: int | None, run: Run, columns: int, widest: int) -> tuple[int, int]:
+        """The height and width that get through the work in the fewest cycles."""
+        kernel, axis = self.kernel, self.kernel.axis
         row_count = 1 if rows is None else kernel.dims[rows]
-        vector_count = self.machine.vectors_in(self.run.size)
-        registers = self.machine.registers // self._registers_each(self.run.lanes) - 2
+        registers = self.machine.registers // self._registers_each(run.lanes) - 2
+        depth = math.prod(kernel.head.inner) / (1 if kernel.dot is None else run.lanes)
+        moves = [
+            (rows is not None and x.varies(rows), axis is not None and x.varies(axis))
+            for x in kernel.head.operands
+        ]
+        shares = any(not down for down, _ in moves)  # a row's operands then stay in registers
 
         def cycles(height: int, width: int) -> float:
             loads = sum(
-                (height if rows is not None and x.varies(rows) else 1)
-                * (width if x.varies(axis) else 1)
-                for x in kernel.head.operands
+                (height if down else 1) * (width if across else 1) for down, across in moves
             )
-            return max(height * width, loads) / 2 + loads / 8 + 0.5
+            ending = 0 if kernel.dot is None else 1.5 * _power_of_two(height * width) + 10
+            return depth * (max(height * width, loads) / 2 + loads / 8 + 0.5) + ending
 
         def total(shape: tuple[int, int]) -> float:
-            heights, widths = _pieces(row_count, shape[0]), _pieces(vector_count, shape[1])
+            heights, widths = _pieces(row_count, shape[0]), _pieces(columns, shape[1])
             work = sum(m * n * cycles(h, w) for h, m in heights for w, n in widths)
             code = sum(h * w for h, _ in heights for w, _ in widths)
-            return work * math.prod(kernel.head.inner) * (1 + code / 1000) + code
+            return work * (1 + code / 1000) + code / 4
 
         shapes = [
             (height, width)
-            for width in range(1, min(vector_count, 8) + 1)
+            for width in range(1, min(columns, widest) + 1)
             for height in range(1, min(row_count, 16) + 1)
-            if (height + 1) * width <= max(registers, 2)
+            if (height + (height > 1 and shares)) * width <= max(registers, 2)
         ]
         return min(shapes, key=total)
 
     # Vectors along the folded axis
 
     def _write_dots(self) -> None:
-        kernel, run = self.kernel, self.run_along(self.kernel.dot)
-        rows = self._row_axis() if len(kernel.head.operands) > 1 else None
-        most = max(1, self.machine.registers // 2 // self._registers_each(run.lanes))
-        width = min(self.run.lanes, most if rows is None else 4, most)
-        height = 1 if rows is None else min(most // width, 4)
+        kernel, run, rows = self.kernel, self.run_along(self.kernel.dot), self._row_axis()
+        target = kernel.head.target
+        height, width = self._tile_shape(rows, run, self.run.size, min(self.run.lanes, 16))
 
-        def tile(corner: Point, height: int, columns: int) -> None:
+        def tile(corner: Point, height: int, width: int) -> None:
             starts = [moved(corner, rows, i) for i in range(height)]
-            points = [moved(start, kernel.axis, j) for start in starts for j in range(columns)]
+            points = [moved(start, kernel.axis, j) for start in starts for j in range(width)]
             totals = self._totals(points, run)
-            spare = totals[0].like(_neutral(kernel.head.op, totals[0].dtype))
-            padded = []
-            for i in range(1 << (height - 1).bit_length()):
-                padded += [*totals[i * columns : (i + 1) * columns], *[spare] * width][:width]
-            sums = self._across_lanes(padded)
             if not kernel.dims:
-                return self.statements(corner, sums)
+                return self.statements(corner, self._across_lanes(totals))
+            spare = totals[0].like(_neutral(kernel.head.op, target.dtype))
+            sums = self._across_lanes(totals + [spare] * (_power_of_two(len(totals)) - len(totals)))
             for i, start in enumerate(starts):
-                row = sums.shuffle(range(i * width, (i + 1) * width))
-                self.function.store(row, self.address(kernel.head.target, start)[0])
+                pointer, steps = self.address(target, start)
+                step = steps[kernel.axis or 0]
+                # One whole vector can be handed straight to the load that follows.
+                count = sums.lanes if height == 1 and width == self.run.size else width
+                if step == 1:
+                    padded = not buffer_of(target).glued
+                    lanes = range(i * width, i * width + (count if padded else width))
+                    self.function.store(sums.shuffle(lanes), pointer)
+                    continue
+                for j in range(width):
+                    place = self.function.advance(pointer, j * step, target.dtype.itemsize)
+                    self.function.store(sums.shuffle([i * width + j]), place)
 
         self._each_tile(rows, height, width, 1, tile)
 
@@ -230,6 +274,18 @@ class FoldWriter(KernelWriter):
             new = a.times_plus(b[0], total) if b else elementwise.compute(head.op, [total, a])
             results.append(new if mask is None else mask.select(new, total))
         return results
+
+
+def _bytes(access: Access) -> int:
+    """How much memory it touches."""
+    if not isinstance(access.source, Buffer):
+        return 0
+    count = math.prod(size for axis, size in enumerate(access.shape) if access.varies(axis))
+    return min(count * access.dtype.itemsize, access.source.size)
+
+
+def _power_of_two(count: int) -> int:
+    return 1 << (count - 1).bit_length()
 
 
 def _pieces(total: int, size: int) -> list[tuple[int, int]]:

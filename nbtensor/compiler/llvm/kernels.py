@@ -174,6 +174,7 @@ class KernelWriter:
             and not buffer.dense
             and (own := target.follows(axis)) is not None
             and own == buffer.axis
+            and (own,) in buffer.runs()
             and self.run.size == buffer.dims[own]
         )
         if not whole_rows:

@@ -8,21 +8,25 @@ of the data to take, batch after batch. `host(n)` has NumPy compute statement n,
 import math
 
 from nbtensor.compiler.llvm.folds import FoldWriter
-from nbtensor.compiler.llvm.ir import Count, Function
+from nbtensor.compiler.llvm.ir import Count, Function, Vector
 from nbtensor.compiler.llvm.kernels import FLAG, KernelWriter
 from nbtensor.compiler.llvm.turns import TurnWriter
 from nbtensor.compiler.loops import Access, Form, Kernel, Statement, buffer_of
 from nbtensor.compiler.machine import Machine
 from nbtensor.compiler.memory import LINE
 from nbtensor.compiler.plan import Plan, Schedule
+from nbtensor.graph.dtypes import int64
 
 AHEAD = 8  # rows are asked for this much earlier than they are needed, so `rows` runs that far on
 _WRITERS = {Form.FOLD: FoldWriter, Form.TURN: TurnWriter}
 
 
 class Module:
-    def __init__(self, plan: Plan, machine: Machine) -> None:
-        self._machine = machine
+    """With `clocks`, an offset in the arena, it adds up there the ticks that each kernel takes."""
+
+    def __init__(self, plan: Plan, machine: Machine, clocks: int | None = None) -> None:
+        self._machine, self._clocks = machine, clocks
+        self.timed: list[Kernel] = []
         self._declarations: dict[str, None] = {}
         self._functions: dict[str, str] = {}  # the name of each, by its arguments and its body
         self.hosted: list[Statement] = []
@@ -72,8 +76,7 @@ class Module:
             if size >= LINE:
                 later = row(counter, AHEAD)
                 for offset in range(0, min(size, 8 * LINE), LINE):
-                    line = f"ptr {function.advance(later, offset)}"
-                    function.call("void", "llvm.prefetch.p0", line, "i32 0", "i32 3", "i32 1")
+                    function.prefetch(function.advance(later, offset))
             place = function.integer([counter], [size], buffer_of(feed).offset)
             _copy(function, function.advance("%arena", place), row(counter, 0), size)
 
@@ -94,6 +97,7 @@ class Module:
             if unchecked and (hosted or any(statement.commits for statement in kernel.statements)):
                 stop_if_failed()
                 unchecked = False
+            start = self._now(function)
             if hosted:
                 answer = function.emit(f"call i32 %host(i32 {len(self.hosted)})")
                 function.return_if(function.emit(f"icmp ne i32 {answer}, 0"), "i1 true")
@@ -101,9 +105,20 @@ class Module:
             else:
                 self._call(function, kernel)
                 unchecked |= any(statement.can_fail for statement in kernel.statements)
+            if self._clocks is not None:
+                place = function.advance("%arena", self._clocks + 8 * len(self.timed))
+                ticks = function.load(place, int64, 1) + self._now(function) - start
+                function.store(ticks, place)
+                self.timed.append(kernel)
         if unchecked:
             stop_if_failed()
         return self._define("i1", "sequence", "ptr %arena, ptr %host", function.text("i1 false"))
+
+    def _now(self, function: Function) -> Vector | None:
+        if self._clocks is None:
+            return None
+        counter = "cycle" if self._machine.triple.startswith("x86") else "steady"
+        return function.spread(function.call("i64", f"llvm.read{counter}counter"), int64, 1)
 
     def _call(self, caller: Function, kernel: Kernel) -> None:
         kind = _WRITERS.get(kernel.head.form, KernelWriter)

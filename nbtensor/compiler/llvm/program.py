@@ -27,12 +27,14 @@ class NativeProgram:
 
     backend = "llvm"
 
-    def __init__(self, routines: Sequence[Routine], machine: Machine | None = None) -> None:
+    def __init__(
+        self, routines: Sequence[Routine], machine: Machine | None = None, timed: bool = False
+    ) -> None:
         machine = machine or engine.host_machine()
         self.routines = routines
         self.plan = make_plan(routines, machine, has_op)
-        module = Module(self.plan, machine)
-        self.hosted = module.hosted
+        module = Module(self.plan, machine, self.plan.arena_size if timed else None)
+        self.hosted, self.timed = module.hosted, module.timed
         self._engine = engine.load(module.text, machine)
         self.functions = [
             _ROUTINE(self._engine.get_function_address(f"routine{number}"))
@@ -48,7 +50,7 @@ class NativeRunner:
 
     def __init__(self, program: NativeProgram) -> None:
         self._program = program
-        memory = np.zeros(program.plan.arena_size + LINE, np.uint8)
+        memory = np.zeros(program.plan.arena_size + 8 * len(program.timed) + LINE, np.uint8)
         self._arena = memory[-memory.ctypes.data % LINE :]
         self._address = self._arena.ctypes.data
         shared = program.plan.shared
@@ -60,6 +62,11 @@ class NativeRunner:
     def load(self, state: Mapping[int, Array]) -> None:
         for slot, view in self._state.items():
             view[...] = state[slot]
+
+    def ticks(self) -> list[int]:
+        """For a program that is timed, how long each kernel has taken so far."""
+        start = self._program.plan.arena_size
+        return self._arena[start : start + 8 * len(self._program.timed)].view(np.int64).tolist()
 
     def read(self, slot: int) -> Array:
         return self._state.get(slot)

@@ -2,14 +2,13 @@
 
 from nbtensor.compiler.llvm.ir import Count, in_memory
 from nbtensor.compiler.llvm.kernels import KernelWriter, Point, moved
-from nbtensor.compiler.loops import buffer_of
 
 
 class TurnWriter(KernelWriter):
     def write(self) -> None:
         function, head = self.function, self.kernel.head
         source, target, dtype = head.operands[0], head.target, in_memory(head.target.dtype)
-        old, new = self.run_along(buffer_of(source).axis), self.run
+        old, new = self.run_along(source.flat().steps.index(1)), self.run
 
         def square(corner: Point, rows: int, columns: int) -> None:
             vectors = [
