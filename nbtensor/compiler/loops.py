@@ -119,6 +119,14 @@ class Access(NamedTuple):
     def dtype(self) -> DType:
         return self.source.dtype
 
+    @property
+    def nbytes(self) -> int:
+        """About how much memory it touches."""
+        if not isinstance(self.source, Buffer):
+            return 0
+        count = math.prod(size for axis, size in enumerate(self.shape) if self.varies(axis))
+        return min(count, math.prod(self.source.dims)) * self.dtype.itemsize
+
     def through(self, shape: Dims, axes: Sequence[Affine]) -> Access:
         """The same source in a loop over `shape`, from whose counters `axes` gives the old ones."""
         index = []

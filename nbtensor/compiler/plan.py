@@ -9,6 +9,7 @@ from nbtensor.compiler.lower import HasOp, Shared, lower
 from nbtensor.compiler.machine import Machine
 from nbtensor.compiler.memory import Arena, arrange
 from nbtensor.compiler.routine import Routine
+from nbtensor.compiler.threads import cores, threads_worth_using
 from nbtensor.compiler.vectors import choose_vectors
 
 _SELDOM = 0.05  # how often the other routines, and all set-up, count as running beside the first
@@ -29,10 +30,13 @@ class Plan:
     schedules: list[Schedule]
     shared: Shared
     arena_size: int
+    threads: int
 
 
-def make_plan(routines: Sequence[Routine], machine: Machine, has_op: HasOp) -> Plan:
-    """Routines that share their state, which is laid out to suit the first."""
+def make_plan(
+    routines: Sequence[Routine], machine: Machine, has_op: HasOp, threads: int | None = 1
+) -> Plan:
+    """Routines that share their state, laid out to suit the first. `threads=None` chooses."""
     lowered, shared = lower(routines, has_op)
     schedules = [Schedule(fuse(r.setup), fuse(r.body), r.feeds, r.outputs) for r in lowered]
     kernels = []
@@ -52,4 +56,5 @@ def make_plan(routines: Sequence[Routine], machine: Machine, has_op: HasOp) -> P
         for output in schedule.outputs:
             arena.keep(buffer_of(output))
         arena.share([buffer_of(feed) for feed in schedule.feeds], schedule.setup + schedule.body)
-    return Plan(schedules, shared, arena.size)
+    threads = threads or threads_worth_using(schedules[0].body, machine, cores())
+    return Plan(schedules, shared, arena.size, threads)

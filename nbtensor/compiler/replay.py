@@ -16,6 +16,7 @@ from nbtensor.ops.sources import constant, input_
 
 class ReplayProgram:
     backend = "numpy"
+    threads = 1
 
     def __init__(self, routines: Sequence[Routine]) -> None:
         self.routines = [simplify(routine, lambda node: False) for routine in routines]

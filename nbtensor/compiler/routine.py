@@ -119,5 +119,6 @@ class Runner(Protocol):
 
 class Program(Protocol):
     backend: str
+    threads: int
 
     def runner(self) -> Runner: ...

@@ -78,7 +78,7 @@ def _choices(kernel: Kernel, often: float, machine: Machine) -> Iterator[_Choice
     for axis in axes or [None]:
         for dot in dots:
             kernel.axis, kernel.dot = axis, dot
-            cycles = _cycles(kernel, machine)
+            cycles = kernel_cycles(kernel, machine)
             reads: list[tuple[Buffer, int, float]] = []
             writes: list[tuple[Buffer, int, float]] = []
             used = [(s.operands[place], wanted_axis(kernel, s), reads) for s, place in loads]
@@ -97,7 +97,7 @@ def _elements(access: Access) -> float:
     return math.prod(n if access.varies(a) else max(n / 4, 1) for a, n in enumerate(access.shape))
 
 
-def _cycles(kernel: Kernel, machine: Machine) -> float:
+def kernel_cycles(kernel: Kernel, machine: Machine) -> float:
     def vectors(dims: tuple[int, ...], axis: int | None) -> int:
         return math.prod(machine.vectors_in(n) if a == axis else n for a, n in enumerate(dims))
 

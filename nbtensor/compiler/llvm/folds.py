@@ -7,7 +7,7 @@ the axis that is folded away, in which case their lanes are combined at the end.
 
 import math
 from collections.abc import Callable, Sequence
-from itertools import zip_longest
+from itertools import product, zip_longest
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ import numpy as np
 from nbtensor.compiler.llvm import elementwise
 from nbtensor.compiler.llvm.ir import Count, Vector
 from nbtensor.compiler.llvm.kernels import KernelWriter, Point, Run, moved
-from nbtensor.compiler.loops import Access, Buffer, Form, buffer_of
+from nbtensor.compiler.loops import Access, Form, buffer_of
 from nbtensor.graph.dtypes import DType
 
 _IN_FLIGHT = 8  # separate totals that it takes to keep the multipliers busy
@@ -29,7 +29,7 @@ class FoldWriter(KernelWriter):
         elif self.kernel.axis is not None:
             self._write_tiles()
         else:
-            self.nest((), lambda point: self.statements(point, self._totals([point], self.run)[0]))
+            self.nest((), lambda point: self.statements([point], self._totals([point], self.run)))
 
     def _registers_each(self, lanes: int) -> int:
         return max(1, self.kernel.head.target.dtype.itemsize * lanes // (4 * self.machine.lanes))
@@ -55,8 +55,8 @@ class FoldWriter(KernelWriter):
         """
         if rows is None:
             return False
-        again = sum(_bytes(x) for x in self.kernel.head.operands if not x.varies(rows))
-        streamed = sum(map(_bytes, (*self.kernel.head.operands, *self._beside()))) - again
+        again = sum(x.nbytes for x in self.kernel.head.operands if not x.varies(rows))
+        streamed = sum(x.nbytes for x in (*self.kernel.head.operands, *self._beside())) - again
         return again <= _CACHE < 2 * streamed
 
     def _beside(self) -> list[Access]:
@@ -94,42 +94,35 @@ class FoldWriter(KernelWriter):
         dtype = self.kernel.head.target.dtype
         height, width = self._tile_shape(rows, self.run, self.machine.vectors_in(self.run.size), 8)
         parked = function.scratch(height * width * lanes * dtype.itemsize)
-        far = [x for x in self._beside() if _bytes(x) > _CACHE // 2]
+        far = [x for x in self._beside() if x.nbytes > _CACHE // 2]
 
         def tile(corner: Point, height: int, width: int) -> None:
-            points = [
-                moved(moved(corner, rows, i), axis, j * lanes)
-                for i in range(height)
-                for j in range(width)
-            ]
+            def at(i: Count | int, j: Count | int) -> Point:
+                return moved(moved(corner, rows, i), axis, j)
 
-            def each_vector(body: Callable[[Count, Count, Point], object]) -> None:
-                def row(i: Count) -> None:
-                    start = moved(corner, rows, i)
-                    function.each(width * lanes, lanes, lambda j: body(i, j, moved(start, axis, j)))
-
-                function.each(height, 1, row)
-
-            def prefetch(i: Count, j: Count, point: Point) -> None:
-                for access in far:
-                    function.prefetch(self.address(access, point)[0])
+            def prefetch(i: Count) -> None:
+                for access, j in product(far, range(width)):
+                    function.prefetch(self.address(access, at(i, j * lanes))[0])
 
             if far:  # these can be on their way from memory while the fold runs
-                each_vector(prefetch)
+                function.each(height, 1, prefetch)
+            points = [at(i, j * lanes) for i in range(height) for j in range(width)]
             totals = self._totals(points, self.run)
-            if len(points) <= 2 or len(self.kernel.statements) == 1:
+            if len(points) == 1 or len(self.kernel.statements) == 1:
                 for point, total in zip(points, totals, strict=True):
-                    self.statements(point, total)
+                    self.statements([point], [total])
                 return
             # What follows the fold is written once, in a loop. That keeps compiling quick.
             for place, total in enumerate(totals):
                 function.store(total, function.advance(parked, place * lanes, dtype.itemsize))
 
-            def finish(i: Count, j: Count, point: Point) -> None:
-                place = function.address(parked, [i, j], [width * lanes, 1], dtype)
-                self.statements(point, function.load(place, dtype, lanes))
+            def finish(places: list[tuple[Count, Count]]) -> None:
+                kept = [function.address(parked, p, [width * lanes, 1], dtype) for p in places]
+                self.statements(
+                    [at(*p) for p in places], [function.load(p, dtype, lanes) for p in kept]
+                )
 
-            each_vector(finish)
+            self.each_group(height, width, lanes, finish)
 
         self._each_tile(rows, height, width, lanes, tile)
 
@@ -178,7 +171,7 @@ class FoldWriter(KernelWriter):
             points = [moved(start, kernel.axis, j) for start in starts for j in range(width)]
             totals = self._totals(points, run)
             if not kernel.dims:
-                return self.statements(corner, self._across_lanes(totals))
+                return self.statements([corner], [self._across_lanes(totals)])
             spare = totals[0].like(_neutral(kernel.head.op, target.dtype))
             sums = self._across_lanes(totals + [spare] * (_power_of_two(len(totals)) - len(totals)))
             for i, start in enumerate(starts):
@@ -274,14 +267,6 @@ class FoldWriter(KernelWriter):
             new = a.times_plus(b[0], total) if b else elementwise.compute(head.op, [total, a])
             results.append(new if mask is None else mask.select(new, total))
         return results
-
-
-def _bytes(access: Access) -> int:
-    """How much memory it touches."""
-    if not isinstance(access.source, Buffer):
-        return 0
-    count = math.prod(size for axis, size in enumerate(access.shape) if access.varies(axis))
-    return min(count * access.dtype.itemsize, access.source.size)
 
 
 def _power_of_two(count: int) -> int:

@@ -7,7 +7,7 @@ coefficients, which are listed from the lowest power up.
 import math
 from collections.abc import Sequence
 
-from nbtensor.compiler.llvm.ir import Vector
+from nbtensor.compiler.llvm.ir import Vector, joined
 from nbtensor.graph.dtypes import float32, int32
 
 EXP = (0.49999997, 0.16666543, 0.0416672, 0.008366514, 0.0013882522)
@@ -48,6 +48,8 @@ def _reduced(x: Vector) -> tuple[Vector, Vector]:
 def _scaled(x: Vector, shifted: Vector) -> Vector:
     """x * 2**n, where 2**n by itself may be out of range."""
     function = x.function
+    if x.lanes > 16:
+        return joined([_scaled(*pair) for pair in zip(x.split(16), shifted.split(16), strict=True)])
     if x.lanes == 16 and function.machine.has("avx512f"):
         operands = (str(x), str(shifted - _ROUNDER), str(x), "i16 -1", "i32 4")
         return x.named(function.call(x.type, "llvm.x86.avx512.mask.scalef.ps.512", *operands))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterable, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -331,6 +332,11 @@ class Vector:
         name = self.function.once(f"shufflevector {self}, {second}, {mask}")
         return Vector(self.function, name, self.dtype, len(order))
 
+    def split(self, lanes: int) -> list[Vector]:
+        if lanes == self.lanes:
+            return [self]
+        return [self.shuffle(range(start, start + lanes)) for start in range(0, self.lanes, lanes)]
+
     def first(self) -> str:
         return self.function.once(f"extractelement {self}, i32 0")
 
@@ -369,3 +375,16 @@ class Vector:
     def _convert(self, how: str, dtype: DType) -> Vector:
         result = self.named("", dtype)
         return result.named(self.function.once(f"{how} {self} to {result.type}"))
+
+
+def joined(parts: Sequence[Vector]) -> Vector:
+    """One long vector, which LLVM keeps in several registers. The last part fills any rest."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    if first.known is not None:
+        return first.function.constant(
+            first.known, first.dtype, first.lanes << (len(parts) - 1).bit_length()
+        )
+    pairs = zip_longest(parts[::2], parts[1::2], fillvalue=parts[-1])
+    return joined([a.shuffle(range(2 * a.lanes), b) for a, b in pairs])

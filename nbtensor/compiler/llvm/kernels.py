@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbtensor.compiler.llvm import elementwise
-from nbtensor.compiler.llvm.ir import Count, Function, Vector
+from nbtensor.compiler.llvm.ir import Count, Function, Vector, joined
 from nbtensor.compiler.loops import Access, Dims, Form, Kernel, Number, Ramp, Statement, buffer_of
 from nbtensor.compiler.machine import Machine
 from nbtensor.compiler.vectors import cycles_of
@@ -14,7 +14,7 @@ from nbtensor.graph.dtypes import bool_, int32, int64, uint64
 
 Point = Sequence[Count]  # a counter for each loop axis
 FLAG = 0  # the offset in the arena of the byte that a failed check sets
-_UNROLLED_CYCLES = 24  # a row that takes less than this is written out without a loop
+_LONG_CHAIN = 5  # cycles for a vector, from which on several are computed side by side
 
 
 class Run(NamedTuple):
@@ -35,6 +35,7 @@ class KernelWriter:
         self.kernel, self.machine = kernel, machine
         self.function = Function(machine, declarations)
         self.offsets: list[int] = []  # of its arguments in the arena
+        self.numbers: list[int] = []  # its further arguments
         self.run = self.run_along(kernel.axis)
         self._arguments: dict[object, str] = {}
         self._places: dict[Access, tuple[str, Dims]] = {}
@@ -45,19 +46,50 @@ class KernelWriter:
 
     def write(self) -> None:
         """The loops of a kernel that has no fold."""
-        axis, size, lanes = self.run
+        (axis, size, lanes), rank = self.run, len(self.kernel.dims)
         if axis is None:
-            return self.nest(range(len(self.kernel.dims)), self.statements)
-        cycles = sum(map(cycles_of, self.kernel.statements)) * self.machine.vectors_in(size)
+            return self.nest(range(rank), lambda point: self.statements([point]))
+        outer = [a for a in range(rank) if a != axis]
+        rows = outer.pop() if outer else None
+        height = 1 if rows is None else self.kernel.dims[rows]
+        width = self.machine.vectors_in(size)
 
-        def row(point: Point) -> None:
-            if cycles > _UNROLLED_CYCLES:
-                self.function.each(size, lanes, lambda i: self.statements(moved(point, axis, i)))
-            else:
-                for start in range(0, size, lanes):
-                    self.statements(moved(point, axis, start))
+        def block(corner: Point) -> None:
+            def body(places: list[tuple[Count, Count]]) -> None:
+                self.statements([moved(moved(corner, rows, i), axis, j) for i, j in places])
 
-        self.nest([a for a in range(len(self.kernel.dims)) if a != axis], row)
+            self.each_group(height, width, lanes, body)
+
+        self.nest(outer, block)
+
+    def each_group(
+        self, height: int, width: int, lanes: int, body: Callable[[list[tuple[Count, Count]]], None]
+    ) -> None:
+        """Loops over `height` rows of `width` vectors, and hands `body` a few (row, start) at once.
+
+        One vector's chain of instructions, such as a tanh, leaves the processor mostly waiting.
+        """
+        function, statements = self.function, self.kernel.statements
+        simple = all(s.form in (Form.MAP, Form.FOLD) and not s.can_fail for s in statements)
+        cycles = sum(map(cycles_of, statements))
+        most = self.machine.registers // 8 if simple and lanes == self.machine.lanes else 1
+        most = most if cycles >= _LONG_CHAIN or width <= 2 else min(most, 1)
+        across = next(n for n in range(min(most, width), 0, -1) if width % n == 0 or width > 8)
+        down = max(1, most // across) if across == width else 1
+
+        def rows(top: Count, count: int) -> None:
+            def group(left: Count, length: int) -> None:
+                body(
+                    [
+                        (top.plus(i), left.plus(j))
+                        for i in range(count)
+                        for j in range(0, length, lanes)
+                    ]
+                )
+
+            function.tiles(width * lanes, across * lanes, group)
+
+        function.tiles(height, down, rows)
 
     def nest(self, axes: Sequence[int], body: Callable[[Point], object]) -> None:
         """Loops over these axes, the first outermost."""
@@ -72,13 +104,14 @@ class KernelWriter:
 
         enter(0, [Count()] * len(dims + self.kernel.head.inner))
 
-    def statements(self, point: Point, folded: Vector | None = None) -> None:
-        """One vector of every statement. `folded` is the result of the fold at the head."""
+    def statements(self, points: Sequence[Point], folded: Sequence[Vector] = ()) -> None:
+        """Every statement for the vectors at `points`, joined into one. `folded` is the head's."""
         values: dict[Access, Vector] = {}
+        point, lanes = points[0], self.run.lanes
 
         def fetch(access: Access) -> Vector:
             if access not in values:
-                values[access] = self.load(access, point, self.run)
+                values[access] = joined([self.load(access, at, self.run) for at in points])
             return values[access]
 
         results = []
@@ -86,8 +119,7 @@ class KernelWriter:
             if statement.form is Form.SCATTER:
                 return self._scatter(statement, point, list(map(fetch, statement.operands)))
             if statement.form is Form.FOLD:
-                assert folded is not None
-                value = folded
+                value = joined(folded)
             elif statement.form is Form.GATHER:
                 value = self._gather(statement, point, list(map(fetch, statement.operands[1:])))
             else:
@@ -96,7 +128,8 @@ class KernelWriter:
             results.append((statement, value))
         for statement, value in results:  # last, so that they cannot hold back the loads
             if statement.target.source in self.kernel.stored:
-                self._store(statement, point, value)
+                for at, part in zip(points, value.split(lanes), strict=False):
+                    self._store(statement, at, part)
 
     def _map(self, statement: Statement, point: Point, operands: list[Vector]) -> Vector:
         if statement.op not in elementwise.CHECKS:
@@ -113,6 +146,12 @@ class KernelWriter:
         if key not in self._arguments:
             self._arguments[key] = f"%p{len(self.offsets)}"
             self.offsets.append(offset)
+        return self._arguments[key]
+
+    def _number(self, key: object, number: int) -> str:
+        if key not in self._arguments:
+            self._arguments[key] = f"%n{len(self.numbers)}"
+            self.numbers.append(number)
         return self._arguments[key]
 
     def address(self, access: Access, point: Point) -> tuple[str, Dims]:
@@ -150,7 +189,8 @@ class KernelWriter:
             return function.constant(source.value, source.dtype, run.lanes)
         if isinstance(source, Ramp):
             offset, steps = access.flat()
-            start = function.spread(function.integer(point, steps, offset), int64, 1)
+            start = function.spread(function.integer(point, steps), int64, 1)
+            start = start + function.spread(self._number(access, offset), int64, 1)
             lanes = np.arange(run.lanes) * (0 if run.axis is None else steps[run.axis])
             first = start.astype(source.dtype).shuffle([0] * run.lanes)
             return first + function.constants(lanes.astype(source.dtype), source.dtype)

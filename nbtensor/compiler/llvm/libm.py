@@ -23,7 +23,9 @@ def addresses() -> dict[str, int]:
         library = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
     except OSError:
         return {}
-    found = {name: getattr(library, name, None) for name in _NAMES.values()}
+    found = {
+        name: getattr(library, name, None) for name in (*_NAMES.values(), "sched_yield", "usleep")
+    }
     return {
         name: ctypes.cast(function, ctypes.c_void_p).value or 0
         for name, function in found.items()

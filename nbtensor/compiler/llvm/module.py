@@ -1,12 +1,15 @@
 """A whole program in LLVM's language: its kernels, and for each routine a loop that calls them.
 
-The function `routine<n>(arena, steps, rows, arrays, host)` returns how many steps succeeded.
-`arrays` points to the data of each feed and then to the room for each output. `rows` lists the rows
-of the data to take, batch after batch. `host(n)` has NumPy compute statement n, and is 0 if it did.
+The function `routine<n>_<thread>(arena, steps, rows, arrays, host)` returns how many steps
+succeeded. `arrays` points to the data of each feed and then to the room for each output. `rows`
+lists the rows of the data to take, batch after batch. `host(n)` has NumPy compute statement n, and
+is 0 if it did. Only the first thread runs what can fail.
 """
 
 import math
+from collections.abc import Sequence
 
+from nbtensor.compiler.llvm.barrier import barrier
 from nbtensor.compiler.llvm.folds import FoldWriter
 from nbtensor.compiler.llvm.ir import Count, Function, Vector
 from nbtensor.compiler.llvm.kernels import FLAG, KernelWriter
@@ -15,6 +18,7 @@ from nbtensor.compiler.loops import Access, Form, Kernel, Statement, buffer_of
 from nbtensor.compiler.machine import Machine
 from nbtensor.compiler.memory import LINE
 from nbtensor.compiler.plan import Plan, Schedule
+from nbtensor.compiler.threads import Stage, share_out
 from nbtensor.graph.dtypes import int64
 
 AHEAD = 8  # rows are asked for this much earlier than they are needed, so `rows` runs that far on
@@ -22,50 +26,62 @@ _WRITERS = {Form.FOLD: FoldWriter, Form.TURN: TurnWriter}
 
 
 class Module:
-    """With `clocks`, an offset in the arena, it adds up there the ticks that each kernel takes."""
+    """After the plan's buffers come the threads' counts and, if `timed`, each kernel's ticks."""
 
-    def __init__(self, plan: Plan, machine: Machine, clocks: int | None = None) -> None:
-        self._machine, self._clocks = machine, clocks
-        self.timed: list[Kernel] = []
+    def __init__(self, plan: Plan, machine: Machine, timed: bool = False) -> None:
+        self._machine, self._threads = machine, plan.threads
+        self.counts = plan.arena_size
+        self.clocks = self.counts + plan.threads * LINE
+        self._timed = timed
         self._declarations: dict[str, None] = {}
         self._functions: dict[str, str] = {}  # the name of each, by its arguments and its body
         self.hosted: list[Statement] = []
-        routines = [self._routine(n, schedule) for n, schedule in enumerate(plan.schedules)]
+        self.timed: list[Kernel] = []
+        parts = [barrier(machine, plan.threads, self.counts)] if plan.threads > 1 else []
+        for number, schedule in enumerate(plan.schedules):
+            stages = share_out(schedule.body, machine, plan.threads)
+            parts += [self._routine(number, schedule, stages, t) for t in range(plan.threads)]
         kernels = [f"define internal {name}{rest}" for rest, name in self._functions.items()]
-        self.text = "\n".join([*self._declarations, *kernels, *routines])
+        self.text = "\n".join([*self._declarations, *kernels, *parts])
+        self.arena_size = self.clocks + 8 * len(self.timed)
 
     def _define(self, result: str, name: str, arguments: str, body: str) -> str:
         text = f"({arguments}) nounwind {body}"
         return self._functions.setdefault(text, f"{result} @{name}{len(self._functions)}")
 
-    def _routine(self, number: int, schedule: Schedule) -> str:
+    def _routine(self, number: int, schedule: Schedule, stages: list[Stage], thread: int) -> str:
         function = Function(self._machine, self._declarations)
-        function.lines.append(f"store i8 0, ptr {function.advance('%arena', FLAG)}")
-        function.emit(f"call {self._sequence(schedule.setup)}(ptr %arena, ptr %host)")
+        for kernel in schedule.setup if thread == 0 else ():
+            self._call(function, kernel)
         count = len(schedule.feeds) + len(schedule.outputs)
         arrays = [
             function.emit(f"load ptr, ptr {function.advance('%arrays', 8 * place)}")
             for place in range(count)
         ]
-        body = self._sequence(schedule.body)
+        body = self._step(stages, thread)
 
         def step(counter: Count) -> None:
             for feed, data in zip(schedule.feeds, arrays, strict=False):
-                self._take_rows(function, feed, data, counter)
+                self._take_rows(function, feed, data, counter, thread)
             failed = function.emit(f"call {body}(ptr %arena, ptr %host)")
             function.return_if(failed, f"i64 {counter.variables[0]}")
-            for output, room in zip(schedule.outputs, arrays[len(schedule.feeds) :], strict=True):
+            outputs = zip(schedule.outputs, arrays[len(schedule.feeds) :], strict=True)
+            for output, room in outputs if thread == 0 else ():
                 size = _bytes(output)
                 place = function.advance(room, function.integer([counter], [size]))
                 _copy(function, place, function.advance("%arena", buffer_of(output).offset), size)
 
         function.each("%steps", 1, step)
+        name = f"@routine{number}_{thread}"
         arguments = "ptr %arena, i64 %steps, ptr %rows, ptr %arrays, ptr %host"
-        return f"define i64 @routine{number}({arguments}) nounwind {function.text('i64 %steps')}"
+        return f"define i64 {name}({arguments}) nounwind {function.text('i64 %steps')}"
 
-    def _take_rows(self, function: Function, feed: Access, data: str, step: Count) -> None:
+    def _take_rows(
+        self, function: Function, feed: Access, data: str, step: Count, thread: int
+    ) -> None:
         batch = feed.shape[0]
         size = _bytes(feed) // batch
+        start, stop = (batch * t // self._threads for t in (thread, thread + 1))
 
         def row(counter: Count, ahead: int) -> str:
             place = function.integer([step, counter], [batch, 1], ahead)
@@ -81,42 +97,53 @@ class Module:
             _copy(function, function.advance("%arena", place), row(counter, 0), size)
 
         if size:
-            function.each(batch, 1, take)
+            function.each(stop - start, 1, lambda counter: take(counter.plus(start)))
 
-    def _sequence(self, kernels: list[Kernel]) -> str:
-        """A function that runs the kernels in turn, and tells whether one has failed."""
+    def _step(self, stages: Sequence[Stage], thread: int) -> str:
+        """A function that runs this thread's pieces in turn, and tells whether the step failed."""
         function = Function(self._machine, self._declarations)
-        unchecked = False
+        flag = function.advance("%arena", FLAG)
+
+        def stop_if(condition: str) -> None:
+            function.return_if(function.emit(condition), "i1 true")
 
         def stop_if_failed() -> None:
-            flag = function.emit(f"load i8, ptr {function.advance('%arena', FLAG)}")
-            function.return_if(function.emit(f"icmp ne i8 {flag}, 0"), "i1 true")
+            stop_if(f"icmp ne i8 {function.emit(f'load i8, ptr {flag}')}, 0")
 
-        for kernel in kernels:
+        def wait() -> None:
+            if self._threads > 1:
+                stop_if(f"call i1 @wait(ptr %arena, i64 {thread})")
+
+        wait()
+        unchecked = False
+        for kernel, pieces, waits in stages:
+            start = self._now(function) if self._timed and thread == 0 else None
+            if waits:
+                wait()
+            if thread >= len(pieces):
+                continue
             hosted = kernel.head.form is Form.HOST
             if unchecked and (hosted or any(statement.commits for statement in kernel.statements)):
                 stop_if_failed()
                 unchecked = False
-            start = self._now(function)
             if hosted:
-                answer = function.emit(f"call i32 %host(i32 {len(self.hosted)})")
-                function.return_if(function.emit(f"icmp ne i32 {answer}, 0"), "i1 true")
+                answer = function.emit(f"call i8 %host(i32 {len(self.hosted)})")
+                function.lines.append(f"store i8 {answer}, ptr {flag}")
+                stop_if_failed()
                 self.hosted.append(kernel.head)
             else:
-                self._call(function, kernel)
+                self._call(function, pieces[thread])
                 unchecked |= any(statement.can_fail for statement in kernel.statements)
-            if self._clocks is not None:
-                place = function.advance("%arena", self._clocks + 8 * len(self.timed))
-                ticks = function.load(place, int64, 1) + self._now(function) - start
-                function.store(ticks, place)
+            if start is not None:
+                place = function.advance("%arena", self.clocks + 8 * len(self.timed))
+                function.store(function.load(place, int64, 1) + self._now(function) - start, place)
                 self.timed.append(kernel)
         if unchecked:
             stop_if_failed()
-        return self._define("i1", "sequence", "ptr %arena, ptr %host", function.text("i1 false"))
+        wait()
+        return self._define("i1", "step", "ptr %arena, ptr %host", function.text("i1 false"))
 
-    def _now(self, function: Function) -> Vector | None:
-        if self._clocks is None:
-            return None
+    def _now(self, function: Function) -> Vector:
         counter = "cycle" if self._machine.triple.startswith("x86") else "steady"
         return function.spread(function.call("i64", f"llvm.read{counter}counter"), int64, 1)
 
@@ -124,10 +151,12 @@ class Module:
         kind = _WRITERS.get(kernel.head.form, KernelWriter)
         writer = kind(kernel, self._machine, self._declarations)
         writer.write()
-        parameters = ", ".join(f"ptr %p{place}" for place in range(len(writer.offsets)))
-        name = self._define("void", "kernel", parameters, writer.function.text())
+        parameters = [f"ptr %p{place}" for place in range(len(writer.offsets))]
+        parameters += [f"i64 %n{place}" for place in range(len(writer.numbers))]
+        name = self._define("void", "kernel", ", ".join(parameters), writer.function.text())
         places = [caller.emit(f"getelementptr i8, ptr %arena, i64 {n}") for n in writer.offsets]
-        caller.lines.append(f"call {name}({', '.join(f'ptr {place}' for place in places)})")
+        arguments = [f"ptr {place}" for place in places] + [f"i64 {n}" for n in writer.numbers]
+        caller.lines.append(f"call {name}({', '.join(arguments)})")
 
 
 def _bytes(access: Access) -> int:

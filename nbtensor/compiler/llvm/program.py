@@ -2,13 +2,15 @@
 
 import ctypes
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nbtensor.compiler.llvm import engine
+from nbtensor.compiler.llvm import barrier, engine
 from nbtensor.compiler.llvm.elementwise import has_op
+from nbtensor.compiler.llvm.kernels import FLAG
 from nbtensor.compiler.llvm.module import AHEAD, Module
 from nbtensor.compiler.loops import Access, Number, buffer_of
 from nbtensor.compiler.machine import Machine
@@ -17,7 +19,7 @@ from nbtensor.compiler.plan import make_plan
 from nbtensor.compiler.routine import Routine, check_feeds, room_for_outputs
 from nbtensor.graph.devices import Array
 
-_HOST = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int32)
+_HOST = ctypes.CFUNCTYPE(ctypes.c_int8, ctypes.c_int32)
 _POINTER = ctypes.c_void_p
 _ROUTINE = ctypes.CFUNCTYPE(ctypes.c_int64, _POINTER, ctypes.c_int64, _POINTER, _POINTER, _HOST)
 
@@ -28,16 +30,25 @@ class NativeProgram:
     backend = "llvm"
 
     def __init__(
-        self, routines: Sequence[Routine], machine: Machine | None = None, timed: bool = False
+        self,
+        routines: Sequence[Routine],
+        machine: Machine | None = None,
+        threads: int | None = 1,
+        timed: bool = False,
     ) -> None:
         machine = machine or engine.host_machine()
         self.routines = routines
-        self.plan = make_plan(routines, machine, has_op)
-        module = Module(self.plan, machine, self.plan.arena_size if timed else None)
+        self.plan = make_plan(routines, machine, has_op, threads if barrier.is_available() else 1)
+        self.threads = self.plan.threads
+        module = Module(self.plan, machine, timed)
         self.hosted, self.timed = module.hosted, module.timed
+        self.counts, self.clocks, self.arena_size = module.counts, module.clocks, module.arena_size
         self._engine = engine.load(module.text, machine)
         self.functions = [
-            _ROUTINE(self._engine.get_function_address(f"routine{number}"))
+            [
+                _ROUTINE(self._engine.get_function_address(f"routine{number}_{thread}"))
+                for thread in range(self.threads)
+            ]
             for number in range(len(routines))
         ]
 
@@ -50,13 +61,14 @@ class NativeRunner:
 
     def __init__(self, program: NativeProgram) -> None:
         self._program = program
-        memory = np.zeros(program.plan.arena_size + 8 * len(program.timed) + LINE, np.uint8)
+        memory = np.zeros(program.arena_size + LINE, np.uint8)
         self._arena = memory[-memory.ctypes.data % LINE :]
         self._address = self._arena.ctypes.data
         shared = program.plan.shared
         self._state = {slot: _view(self._arena, access) for slot, access in shared.state.items()}
         for place, values in shared.constants:
             _view(self._arena, place)[...] = values
+        self._pool: ThreadPoolExecutor | None = None
         self._host = _HOST(_Host(program, self._arena))
 
     def load(self, state: Mapping[int, Array]) -> None:
@@ -65,8 +77,7 @@ class NativeRunner:
 
     def ticks(self) -> list[int]:
         """For a program that is timed, how long each kernel has taken so far."""
-        start = self._program.plan.arena_size
-        return self._arena[start : start + 8 * len(self._program.timed)].view(np.int64).tolist()
+        return self._arena[self._program.clocks : self._program.arena_size].view(np.int64).tolist()
 
     def read(self, slot: int) -> Array:
         return self._state.get(slot)
@@ -78,10 +89,25 @@ class NativeRunner:
         order = np.zeros(rows.size + AHEAD, np.int64)
         order[: rows.size] = rows.reshape(-1)
         arrays = np.array([array.ctypes.data for array in (*data, *outputs)], np.uint64)
-        done = steps and self._program.functions[number](
-            self._address, steps, order.ctypes.data, arrays.ctypes.data, self._host
-        )
+        arguments = (self._address, steps, order.ctypes.data, arrays.ctypes.data, self._host)
+        done = steps and self._call(self._program.functions[number], arguments)
         return [output[:done] for output in outputs]
+
+    def _call(self, functions: list[Any], arguments: tuple[Any, ...]) -> int:
+        """Between calls the other threads sleep in the pool."""
+        first, *others = functions
+        self._arena[FLAG] = 0
+        if not others:
+            return first(*arguments)
+        self._arena[self._program.counts : self._program.clocks] = 0
+        self._pool = self._pool or ThreadPoolExecutor(len(others), "nbtensor")
+        running: list[Future[int]] = []
+        try:
+            running += (self._pool.submit(function, *arguments) for function in others)
+            return first(*arguments)
+        finally:
+            self._arena[FLAG] = 1  # releases any thread that the first has left waiting
+            wait(running)
 
 
 class _Host:
