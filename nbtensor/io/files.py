@@ -1,0 +1,65 @@
+"""What all formats share: their error, and writes that happen whole or not at all."""
+
+import errno
+import glob
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+PathLike = str | os.PathLike[str]
+
+
+class FileError(ValueError):
+    """A file is damaged, or is not what it was taken for."""
+
+
+def as_path(path: PathLike, call: str) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"{call}: the path is a {type(path).__name__}. Pass a str or a Path.")
+    return Path(path).expanduser()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A path to write to. Once the block has ended well, its file takes the place of `path`."""
+    with scratch_beside(path) as scratch:
+        path, draft = path.resolve(), scratch / "draft"
+        draft.touch()
+        mode = (path if path.exists() else draft).stat().st_mode  # a writer may choose its own
+        yield draft
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.chmod(mode)
+        os.replace(draft, path)
+    with suppress(OSError):  # not every system can flush a folder
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+@contextmanager
+def scratch_beside(path: Path) -> Iterator[Path]:
+    """A temporary folder on the same disk as `path`. It raises if `path` could not be written."""
+    real = path.resolve()
+    if real.exists() and not real.is_file():
+        raise FileError(f"{path} is a folder or a device. Give the name of a file to write.")
+    if not real.parent.is_dir():
+        raise FileNotFoundError(errno.ENOENT, "Make this folder first", str(path.parent))
+    with tempfile.TemporaryDirectory(".partial", _prefix(real), real.parent) as scratch:
+        yield Path(scratch)
+
+
+def remove_leftovers(path: Path) -> None:
+    """Clear away what processes left that were killed as they wrote `path`."""
+    real = path.resolve()
+    for folder in real.parent.glob(f"{glob.escape(_prefix(real))}{'?' * 8}.partial"):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _prefix(path: Path) -> str:
+    return f".{path.name[:50]}."  # names have a limit of 255 bytes

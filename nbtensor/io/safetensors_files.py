@@ -1,0 +1,141 @@
+"""Arrays by name, to and from safetensors files.
+
+The safetensors library checks and reads them. This adds bfloat16, which NumPy lacks, and says in
+plain words what is wrong with a file that the library refuses.
+"""
+
+import json
+import stat
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nbtensor.graph.errors import DTypeError
+from nbtensor.io.files import FileError, replacing
+
+Arrays = dict[str, NDArray[Any]]
+
+_LENGTH = 8  # bytes, which say how long the header is
+_MOST_HEADER = 100_000_000  # bytes: the format's own limit
+_MOST_EXPLAINED = 8_000_000  # bytes of a bad header that are parsed just to say what is wrong
+_READABLE = "BOOL U8 I8 U16 I16 U32 I32 U64 I64 F16 BF16 F32 F64 C64"
+_UNPICKLE = (
+    "Loading that could run code. If you trust it, convert it where PyTorch is installed: "
+    "safetensors.torch.save_file(torch.load(old, weights_only=True), new)"
+)
+_OTHER_FORMATS = {
+    b"PK\x03\x04": f"a zip archive, as torch.save and np.savez write. {_UNPICKLE}",
+    **{bytes([0x80, protocol]): f"a pickle. {_UNPICKLE}" for protocol in range(2, 6)},
+    b"\x93NUMPY": "a NumPy file. Read it with np.load",
+    b"\x89HDF": "an HDF5 file. Read it with h5py",
+    b"GGUF": "a GGUF file. Fetch the model's safetensors instead",
+    b"\x1f\x8b": "compressed with gzip. Unpack it first",
+    b"version https://git-lfs": "a Git LFS pointer. Fetch the real file with `git lfs pull`",
+    b"<!doctype": "a web page. Download the file itself, not the page about it",
+    b"<!DOCTYPE": "a web page. Download the file itself, not the page about it",
+}
+
+
+def write(path: Path, arrays: Mapping[str, NDArray[Any]], metadata: dict[str, str]) -> None:
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    for name, array in arrays.items():
+        if array.dtype == np.complex128:
+            raise DTypeError(
+                f"{name!r} is complex128, which safetensors cannot hold. Save it as complex64, or "
+                "as its real and imaginary parts."
+            )
+    # The library writes an array's memory as it lies, whatever its strides.
+    packed = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    with replacing(path) as draft:
+        try:
+            save_file(packed, str(draft), metadata)
+        except SafetensorError as error:
+            raise OSError(f"{path} could not be written, and is as it was: {error}") from None
+
+
+def read(path: Path) -> tuple[Arrays, dict[str, str]]:
+    """The arrays, with bfloat16 as float32, and the metadata."""
+    from safetensors import SafetensorError, safe_open
+
+    if not stat.S_ISREG(path.stat().st_mode):  # to open a pipe would be to wait for ever
+        raise FileError(f"{path} is a folder or a device. Give the name of a .safetensors file.")
+    path.open("rb").close()  # the library takes any failure to open for a missing file
+    try:
+        with safe_open(str(path), framework="numpy") as file:
+            names = file.keys()
+            kinds = {name: file.get_slice(name).get_dtype() for name in names}
+            _check_kinds(path, kinds)
+            widened = _bfloat16(path) if "BF16" in kinds.values() else {}
+            arrays = {n: widened[n] if n in widened else file.get_tensor(n) for n in names}
+            metadata = file.metadata() or {}
+    except FileError:
+        raise
+    except (SafetensorError, ValueError, OverflowError) as error:
+        raise FileError(f"{path} {_what_is_wrong(path, error)}.") from None
+    for name, kind in kinds.items():
+        if kind == "BOOL":  # a byte above 1 would be true, yet differ from True
+            arrays[name] = np.asarray(arrays[name].view(np.uint8) != 0)
+    return arrays, metadata
+
+
+def _check_kinds(path: Path, kinds: dict[str, str]) -> None:
+    for name, kind in kinds.items():
+        if kind not in _READABLE.split():
+            raise FileError(
+                f"{path} holds {name!r} as {kind}, a dtype that nbtensor lacks. Convert it to "
+                "float32 with the program that wrote it."
+            )
+
+
+def _bfloat16(path: Path) -> Arrays:
+    """The bfloat16 arrays of a sound file. Each value is the upper half of a float32."""
+    arrays = {}
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(_LENGTH), "little")
+        for name, entry in _entries(file.read(length)).items():
+            if entry["dtype"] == "BF16":
+                start, end = entry["data_offsets"]
+                file.seek(_LENGTH + length + start)
+                bits = np.frombuffer(file.read(end - start), "<u2").astype(np.uint32)
+                bits <<= 16
+                arrays[name] = bits.view(np.float32).reshape(entry["shape"])
+    return arrays
+
+
+def _entries(header: bytes) -> dict[str, Any]:
+    return {name: entry for name, entry in json.loads(header).items() if name != "__metadata__"}
+
+
+def _what_is_wrong(path: Path, error: Exception) -> str:
+    size, again = path.stat().st_size, "Copy or download it again"
+    with path.open("rb") as file:
+        start = file.read(_LENGTH + _MOST_EXPLAINED)
+    if not size:
+        return f"is empty. {again}"
+    if start[_LENGTH : _LENGTH + 1] != b"{":
+        for magic, words in _OTHER_FORMATS.items():
+            if start.startswith(magic):
+                return f"is not a safetensors file, but {words}"
+        if size <= _LENGTH:
+            return f"is cut off: it has only {size} bytes. {again}"
+        return f"is not a safetensors file: it begins with {start[:16]!r}"
+    length = int.from_bytes(start[:_LENGTH], "little")
+    if length > _MOST_HEADER:
+        return f"is damaged: it claims a header of {length:,} bytes, over the limit of 100 MB"
+    if _LENGTH + length > size:
+        return f"is cut off: it has {size:,} bytes, but its header alone takes {length:,}. {again}"
+    try:
+        entries = _entries(start[_LENGTH : _LENGTH + length]).values()
+        claimed = _LENGTH + length + max((int(e["data_offsets"][1]) for e in entries), default=0)
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
+        claimed = size
+    if claimed > size:
+        return f"is cut off: it has {size:,} bytes, but its header claims {claimed:,}. {again}"
+    if claimed < size:
+        return f"is damaged: it has {size:,} bytes, but its header claims only {claimed:,}"
+    return f"is damaged: its header makes no sense ({str(error)[:200]})"
