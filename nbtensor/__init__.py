@@ -7,7 +7,6 @@ from importlib import import_module
 from math import e, inf, nan, pi
 from typing import TYPE_CHECKING, Any
 
-from nbtensor import nn, optim
 from nbtensor.arrays import Tensor
 from nbtensor.arrays.creation import (
     arange, asarray, empty, empty_like, eye, full, full_like, linspace, ones, ones_like, tensor,
@@ -40,11 +39,12 @@ from nbtensor.graph.errors import (
 from nbtensor.graph.scopes import scope
 
 if TYPE_CHECKING:
-    from nbtensor import data, linalg, random
+    from nbtensor import data, linalg, nn, optim, random
     from nbtensor.arrays.checking import gradcheck
     from nbtensor.arrays.custom import Function
     from nbtensor.arrays.dlpack import from_dlpack
     from nbtensor.arrays.einsum import einsum
+    from nbtensor.arrays.faults import find_nan
     from nbtensor.arrays.inspection import (
         __array_namespace_info__ as __array_namespace_info__, astype, can_cast, finfo, iinfo,
         isdtype, result_type,
@@ -67,40 +67,52 @@ if TYPE_CHECKING:
         count_nonzero, cumprod, cumsum, cumulative_prod, cumulative_sum, diff, logsumexp, median,
         prod, quantile, std, var,
     )
+    from nbtensor.compiler.jit import jit
     from nbtensor.data.batching import batches
+    from nbtensor.data.tables.reading import read_table
+    from nbtensor.io.files import FileError
+    from nbtensor.io.saving import load, save
     from nbtensor.jupyter.graph import show_graph
+    from nbtensor.jupyter.inspector import show
+    from nbtensor.jupyter.compare import compare
     from nbtensor.jupyter.live import live
+    from nbtensor.jupyter.sandbox.session import playground
     from nbtensor.training.fitting import fit
     from nbtensor.training.run import Run
+    from nbtensor.training.stopping import EarlyStopping
 
 __all__ = [
-    "CompileError", "DTypeError", "DataError", "Device", "DeviceError", "Function", "GradientError",
-    "LabelError", "Run", "ShapeError", "Tensor", "abs", "acos", "acosh", "add", "all", "allclose",
-    "any", "arange", "argmax", "argmin", "argsort", "array_split", "asarray", "asin", "asinh",
-    "astype", "atan", "atan2", "atanh", "batches", "bitwise_and", "bitwise_invert",
-    "bitwise_left_shift", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bool",
-    "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast", "ceil", "clip", "complex64",
-    "complex128", "concat", "concatenate", "conj", "copysign", "cos", "cosh", "count_nonzero",
-    "cpu", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum", "data", "diag", "diagonal",
-    "diff", "divide", "dot", "e", "einsum", "empty", "empty_like", "equal", "erf", "exp",
-    "expand_dims", "expm1", "eye", "finfo", "fit", "flatten", "flip", "float16", "float32",
-    "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like", "gpu", "gpus", "grad",
-    "gradcheck", "greater", "greater_equal", "hessian", "hstack", "hypot", "iinfo", "imag", "inf",
-    "int8", "int16", "int32", "int64", "is_recording", "is_training", "isclose", "isdtype",
-    "isfinite", "isin", "isinf", "isnan", "jacobian", "kron", "less", "less_equal", "linalg",
-    "linspace", "live", "log", "log1p", "log2", "log10", "logaddexp", "logical_and", "logical_not",
-    "logical_or", "logical_xor", "logsumexp", "matmul", "matrix_transpose", "max", "maximum",
-    "mean", "median", "meshgrid", "min", "minimum", "moveaxis", "multiply", "nan", "nan_to_num",
-    "negative", "newaxis", "nextafter", "nn", "nonzero", "not_equal", "one_hot", "ones",
-    "ones_like", "optim", "outer", "pad", "pause", "permute_dims", "pi", "positive", "pow", "prod",
-    "quantile", "random", "ravel", "real", "reciprocal", "record", "remainder", "repeat", "reshape",
-    "result_type", "roll", "round", "scope", "searchsorted", "segment_max", "segment_mean",
-    "segment_min", "segment_sum", "show_graph", "sign", "signbit", "sin", "sinh", "sort", "split",
-    "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum", "swapaxes", "take",
-    "take_along_axis", "tan", "tanh", "tensor", "tensordot", "tile", "topk", "trace", "train_mode",
-    "transpose", "tril", "triu", "trunc", "uint8", "uint16", "uint32", "uint64", "unique_all",
-    "unique_counts", "unique_inverse", "unique_values", "unstack", "value_and_grad", "var",
-    "vecdot", "vstack", "where", "zeros", "zeros_like",
+    "CompileError", "DTypeError", "DataError", "Device", "DeviceError", "EarlyStopping",
+    "FileError", "Function", "GradientError", "LabelError", "Run", "ShapeError", "Tensor", "abs",
+    "acos", "acosh", "add", "all", "allclose", "any", "arange", "argmax", "argmin", "argsort",
+    "array_split", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh", "batches",
+    "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift",
+    "bitwise_xor", "bool", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast",
+    "ceil", "clip", "compare",
+    "complex64", "complex128", "concat", "concatenate", "conj", "copysign", "cos",
+    "cosh", "count_nonzero", "cpu", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum",
+    "data", "diag", "diagonal", "diff", "divide", "dot", "e", "einsum", "empty", "empty_like",
+    "equal", "erf", "exp", "expand_dims", "expm1", "eye",
+    "find_nan", "finfo", "fit", "flatten", "flip",
+    "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like",
+    "gpu", "gpus", "grad", "gradcheck", "greater", "greater_equal", "hessian", "hstack", "hypot",
+    "iinfo", "imag", "inf", "int8", "int16", "int32", "int64", "is_recording", "is_training",
+    "isclose", "isdtype", "isfinite", "isin", "isinf", "isnan", "jacobian", "jit", "kron", "less",
+    "less_equal", "linalg", "linspace", "live", "load", "log", "log1p", "log2", "log10",
+    "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul",
+    "matrix_transpose", "max", "maximum", "mean", "median", "meshgrid", "min", "minimum",
+    "moveaxis", "multiply", "nan", "nan_to_num", "negative", "newaxis", "nextafter", "nn",
+    "nonzero", "not_equal", "one_hot", "ones", "ones_like", "optim", "outer", "pad", "pause",
+    "permute_dims", "pi", "playground",
+    "positive", "pow", "prod", "quantile", "random", "ravel", "read_table",
+    "real", "reciprocal", "record", "remainder", "repeat", "reshape", "result_type", "roll",
+    "round", "save", "scope", "searchsorted", "segment_max", "segment_mean", "segment_min",
+    "segment_sum", "show", "show_graph", "sign", "signbit", "sin", "sinh", "sort", "split", "sqrt",
+    "square", "squeeze", "stack", "std", "subtract", "sum", "swapaxes", "take", "take_along_axis",
+    "tan", "tanh", "tensor", "tensordot", "tile", "topk", "trace", "train_mode", "transpose",
+    "tril", "triu", "trunc", "uint8", "uint16", "uint32", "uint64", "unique_all", "unique_counts",
+    "unique_inverse", "unique_values", "unstack", "value_and_grad", "var", "vecdot", "vstack",
+    "where", "zeros", "zeros_like",
 ]
 # fmt: on
 
@@ -111,15 +123,25 @@ newaxis = None
 
 # These load their modules on first use, which keeps `import nbtensor` quick.
 _LAZY = {
+    "jit": "compiler.jit",
+    "EarlyStopping": "training.stopping",
+    "FileError": "io.files",
     "Function": "arrays.custom",
     "Run": "training.run",
     "batches": "data.batching",
+    "find_nan": "arrays.faults",
     "fit": "training.fitting",
     "gradcheck": "arrays.checking",
     "hessian": "arrays.jacobians",
     "jacobian": "arrays.jacobians",
+    "compare": "jupyter.compare",
     "live": "jupyter.live",
+    "playground": "jupyter.sandbox.session",
+    "load": "io.saving",
     "load_ipython_extension": "jupyter.extension",
+    "read_table": "data.tables.reading",
+    "show": "jupyter.inspector",
+    "save": "io.saving",
     "show_graph": "jupyter.graph",
     "unload_ipython_extension": "jupyter.extension",
 }
@@ -139,7 +161,7 @@ _FAMILIES = {
     "logsumexp median prod quantile std var",
 }
 _LAZY |= {name: family for family, names in _FAMILIES.items() for name in names.split()}
-_SUBMODULES = ("data", "linalg", "random")
+_SUBMODULES = ("data", "linalg", "nn", "optim", "random")
 
 
 def __getattr__(name: str) -> Any:

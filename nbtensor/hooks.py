@@ -11,6 +11,10 @@ from typing import Any
 _PROVIDERS = {
     # (tensor) -> MIME bundle
     "tensor_card": ("nbtensor.jupyter.cards", "tensor_bundle"),
+    # (module) -> MIME bundle
+    "module_tree": ("nbtensor.jupyter.cards", "module_bundle"),
+    # (run, names, log) -> a matplotlib figure of its history
+    "run_figure": ("nbtensor.display.run_figure", "run_figure"),
     # (live) -> the Watcher that suits this front end, or None
     "watcher": ("nbtensor.jupyter.watch", "choose_watcher"),
 }

@@ -37,6 +37,7 @@ class RowOrder:
         self.sizes = [size, self._short] if self._short else [size]
         self._epoch: NDArray[np.int64] = np.empty(0, np.int64)
         self._done = self.per_epoch  # batches of `_epoch`
+        self._drawn = 0, 0  # the seed, and the number of the shuffle that gave `_epoch`
 
     def take(self, steps: int) -> list[Rows]:
         """The next batches, in runs of equal size. It draws no more random numbers than it uses."""
@@ -51,7 +52,26 @@ class RowOrder:
             self._epoch, self._done = order, 0
             runs += self._from_epoch(steps)
             steps -= self._done
+            seed, _, shuffles = generator.get_state()
+            self._drawn = seed, shuffles - self._shuffle
         return runs
+
+    def position(self) -> tuple[int, int, int]:
+        """The arguments for `seek`. Later epochs depend on the generator alone."""
+        return self._done, *self._drawn
+
+    def seek(self, done: int, seed: int, number: int) -> None:
+        self._done, self._drawn = done, (seed, number)
+        if done < self.per_epoch:
+            with generator.preserved():
+                generator.set_state((seed, 0, number))
+                (self._epoch,) = self._orders(1)
+
+    def __str__(self) -> str:
+        how = (
+            "with replacement" if self._replacement else "shuffled" if self._shuffle else "in order"
+        )
+        return f"{self.per_epoch} batches of {self._size}, {how}"
 
     def _orders(self, epochs: int) -> Rows:
         if self._shuffle:

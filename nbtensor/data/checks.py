@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -49,12 +50,59 @@ def as_columns(arrays: Sequence[Any], what: str) -> Columns:
             f"{what}: X has shape {columns[0].shape}, but must have from 1 to {MOST_ROWS:,} rows. "
             + way_out
         )
+    _check_aligned(arrays, names, what)
     return columns
+
+
+def is_table(value: Any) -> bool:
+    """Whether it is a DataFrame, of pandas or of a library like it."""
+    return hasattr(value, "columns") and hasattr(value, "dtypes")
+
+
+def _check_aligned(arrays: Sequence[Any], names: list[str], what: str) -> None:
+    """Rows are paired by position, so labels in another order mean that one side was sorted."""
+    indexed = [(n, a.index) for n, a in zip(names, arrays, strict=True) if hasattr(a, "iloc")]
+    for (name, index), (other_name, other) in pairwise(indexed):
+        if not index.equals(other) and index.is_unique and other.isin(index).all():
+            raise DataError(
+                f"{what}: {name} and {other_name} have the same index in different orders, but "
+                f"rows are paired by position. Pass {other_name}.loc[{name}.index], or "
+                f"{other_name}.to_numpy() if the positions are right."
+            )
+
+
+def check_same_names(training: Any, validation: Any) -> None:
+    """Columns go to the model by position, so two tables must have them in one order."""
+    if isinstance(training, tuple | list) and isinstance(validation, tuple | list):
+        for ours, theirs in zip(training, validation, strict=False):
+            if is_table(ours) and is_table(theirs):
+                for place, (a, b) in enumerate(zip(ours.columns, theirs.columns, strict=False)):
+                    if a != b:
+                        raise DataError(
+                            f"Column {place} is {a!r} in the data but {b!r} in the validation "
+                            "data. Give both the same columns, as with X_val[X.columns]."
+                        )
+
+
+def _table_values(table: Any, name: str) -> NDArray[Any]:
+    """A DataFrame's numbers. Column by column, as mixed dtypes would meet as Python objects."""
+    parts = []
+    for place, label in enumerate(table.columns):
+        column = table.iloc[:, place] if hasattr(table, "iloc") else table[label]
+        parts.append(_as_array(column, f"{name}[{label!r}]"))
+    return np.stack(parts, axis=1) if parts else np.empty(table.shape, np.float32)
 
 
 def _as_array(value: Any, name: str) -> NDArray[Any]:
     if isinstance(value, Tensor):
         value = value._values("is used as data")
+    if is_table(value):
+        return _table_values(value, name)
+    if hasattr(value, "isna") and (gaps := np.flatnonzero(value.isna())).size:
+        raise DataError(
+            f"{name} has no value in {len(gaps):,} rows, first at position {gaps[0]}. Drop them "
+            "with .dropna(), or fill them with .fillna(value)."
+        )
     if isinstance(value, np.ma.MaskedArray) and value.mask.any():
         raise DataError(f"{name} has masked values. Fill them, with .filled(value), or drop them.")
     try:
@@ -73,7 +121,10 @@ def _as_array(value: Any, name: str) -> NDArray[Any]:
             "labels become class numbers with np.unique(y, return_inverse=True)[1]."
         )
     if not array.ndim:
-        raise DataError(f"{name} is the single number {array}. Give it one row a sample.")
+        raise DataError(
+            f"{name} is the single number {array}. Give it one row a sample; a list of single "
+            "samples becomes batches with nbt.data.Loader(samples)."
+        )
     return array
 
 

@@ -1,14 +1,25 @@
 """Where `fit` gets its batches: from arrays, many at a time, or from any iterable, one by one."""
 
+import logging
+import mmap
+import zlib
+from collections import deque
 from collections.abc import Iterable, Iterator, Sized
+from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from nbtensor.data.batching import RowOrder, Rows, cast_floats
-from nbtensor.data.checks import Columns, as_columns, check_finite
+from nbtensor.data.checks import Columns, as_columns, check_finite, is_table
 from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import DataError
+from nbtensor.training import randomness
+
+log = logging.getLogger("nbtensor")
+
+_SAMPLE_ROWS, _SAMPLE_ELEMENTS = 1000, 1 << 20
+_CHUNK_BYTES = 16 << 20  # read from a file at a time, unless one batch is more
 
 
 class Chunk(NamedTuple):
@@ -18,17 +29,48 @@ class Chunk(NamedTuple):
     runs: list[Rows]
     sizes: list[int]  # the batch sizes that chunks like this have
 
+    @property
+    def steps(self) -> int:
+        return sum(map(len, self.runs))
+
+    def part(self, start: int, stop: int) -> "Chunk":
+        """The steps from `start` up to `stop`."""
+        runs = []
+        for rows in self.runs:
+            if len(inside := rows[max(start, 0) : max(stop, 0)]):
+                runs.append(inside)
+            start, stop = start - len(rows), stop - len(rows)
+        return self._replace(runs=runs)
+
 
 class Feed(Protocol):
     per_epoch: int | None  # None if the data does not tell
     epochs: int  # finished so far
+    between_epochs: bool  # `take` has just given None
     columns: Columns | None  # all the data, if it is at hand
 
     def take(self, steps: int) -> Chunk | None:
         """Data for at most this many steps; None where an epoch turns out to have ended."""
 
+    def sample(self) -> list[Columns]:
+        """A bounded part of the data, to measure the model on."""
+
+    def describe(self) -> dict[str, Any]:
+        """What tells this data from other data, in words for a message."""
+
+    def position(self) -> dict[str, Any]:
+        """How far it has come."""
+
+    def seek(self, position: dict[str, Any], sample: list[Columns]) -> None:
+        """Carry on from a `position`, with the sample of that time. It may use random numbers."""
+
 
 def checked_columns(arrays: Any, what: str, dtype: DType) -> Columns:
+    if is_table(arrays):
+        raise DataError(
+            f"{what} is one {type(arrays).__name__}. Say which column is the target, as in "
+            "(table.drop(columns='label'), table['label'])."
+        )
     if not isinstance(arrays, tuple | list) or len(arrays) < 2:
         got = f"{len(arrays)} array" if isinstance(arrays, tuple | list) else type(arrays).__name__
         raise DataError(f"{what} must hold inputs and targets, as (X, y), but got {got}.")
@@ -37,53 +79,168 @@ def checked_columns(arrays: Any, what: str, dtype: DType) -> Columns:
     return columns
 
 
+def spaced_rows(columns: Columns, most: int, elements: int) -> Columns:
+    """A copy of evenly spaced rows: at most so many, with about so many elements of input."""
+    total = len(columns[0])
+    count = min(total, most, max(elements * total // max(columns[0].size, 1), 2))
+    rows = np.linspace(0, total - 1, count).astype(np.int64)
+    return [np.asarray(column[rows]) for column in columns]
+
+
 class ArrayFeed:
+    between_epochs = False  # its chunks run on from one epoch into the next
+
     def __init__(self, columns: Columns, order: RowOrder, dtype: DType) -> None:
         self._order, self._dtype = order, dtype
         # A file may be larger than memory, so it is read and converted chunk by chunk.
-        self._on_disk = any(isinstance(column, np.memmap) for column in columns)
+        self._on_disk = any(map(_is_mapped, columns))
         self._columns = columns if self._on_disk else [cast_floats(c, dtype) for c in columns]
+        batch_bytes = sum(column.nbytes for column in columns) * order.sizes[0] // len(columns[0])
+        self._most_read = max(_CHUNK_BYTES // max(batch_bytes, 1), 1)
+        self._sample: list[Columns] = []
         self.columns: Columns | None = self._columns
         self.per_epoch: int | None = order.per_epoch
         self.epochs = self._steps = 0
 
     def take(self, steps: int) -> Chunk | None:
+        steps = min(steps, self._most_read) if self._on_disk else steps
         columns, runs = self._columns, self._order.take(steps)
-        self._steps += steps
-        self.epochs = self._steps // self._order.per_epoch
-        if self._on_disk:
+        self._count(self._steps + steps)
+        if self._on_disk:  # each row once, in the order of the file
             wanted = np.concatenate([rows.reshape(-1) for rows in runs])
+            wanted, places = np.unique(wanted, return_inverse=True)
             columns = [cast_floats(column[wanted], self._dtype) for column in columns]
-            places = np.split(np.arange(len(wanted)), np.cumsum([rows.size for rows in runs[:-1]]))
-            runs = [new.reshape(old.shape) for new, old in zip(places, runs, strict=True)]
+            parts = np.split(places, np.cumsum([rows.size for rows in runs[:-1]], dtype=int))
+            runs = [new.reshape(old.shape) for new, old in zip(parts, runs, strict=True)]
         return Chunk(columns, runs, self._order.sizes)
+
+    def _count(self, steps: int) -> None:
+        self._steps, self.epochs = steps, steps // self._order.per_epoch
+
+    def sample(self) -> list[Columns]:
+        if not self._sample:
+            rows = spaced_rows(self._columns, _SAMPLE_ROWS, _SAMPLE_ELEMENTS)
+            self._sample = [[cast_floats(column, self._dtype) for column in rows]]
+        return self._sample
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "the data's shape": " and ".join(str(column.shape) for column in self._columns),
+            "the data's fingerprint": _fingerprint(self.sample()[0]),
+            "the batching": str(self._order),
+        }
+
+    def position(self) -> dict[str, Any]:
+        return {"steps": self._steps, "order": self._order.position()}
+
+    def seek(self, position: dict[str, Any], sample: list[Columns]) -> None:
+        self._count(position["steps"])
+        self._order.seek(*position["order"])
 
 
 class IterableFeed:
     """It never reads ahead, as the iterable may look at the model to make its next batch."""
 
-    def __init__(self, source: Iterable[Any], dtype: DType) -> None:
-        self._source, self._dtype = source, dtype
-        self._batches: Iterator[Any] | None = None
-        self._count = 0
+    def __init__(self, source: Iterable[Any], dtype: DType, *, resumable: bool) -> None:
+        self._source, self._dtype, self._resumable = source, dtype, resumable
+        self._batches: Iterator[Any] = iter(())
+        self._count = 0  # batches of the latest epoch
+        self._opening: dict[str, Any] = {}  # the random state at its start, and its first batch
+        self._sample: list[Columns] = []  # the first batches of the first epoch
+        self._room = _SAMPLE_ROWS, _SAMPLE_ELEMENTS
         self.columns: Columns | None = None
         self.per_epoch = len(source) if isinstance(source, Sized) else None
         self.epochs = 0
+        self.between_epochs = True
 
     def take(self, steps: int) -> Chunk | None:
-        if self._batches is None:
-            self._batches, self._count = iter(self._source), 0
-        for batch in self._batches:
-            columns = checked_columns(batch, f"Batch {self._count}", self._dtype)
-            self._count += 1
+        if self.between_epochs:
+            self._open()
+        if (columns := self._next()) is not None:
+            if not self.epochs and min(self._room) > 0:
+                self._keep(spaced_rows(columns, *self._room))
             size = len(columns[0])
-            return Chunk(
-                [cast_floats(c, self._dtype) for c in columns], [np.arange(size)[None]], [size]
-            )
+            return Chunk(columns, [np.arange(size)[None]], [size])
         if not self._count:
             again = f" after {self.epochs} epochs. A generator can be used once only: pass a list"
             raise DataError(
                 f"The data gave no batches{again if self.epochs else '. Check how it was made'}."
             )
-        self._batches, self.epochs = None, self.epochs + 1
+        self.between_epochs, self.epochs = True, self.epochs + 1
         return None
+
+    def _open(self) -> None:
+        self._opening = {"random": randomness.get_state()} if self._resumable else {}
+        self._batches, self._count, self.between_epochs = iter(self._source), 0, False
+
+    def _next(self) -> Columns | None:
+        for batch in self._batches:
+            columns = checked_columns(batch, f"Batch {self._count}", self._dtype)
+            columns = [cast_floats(column, self._dtype) for column in columns]
+            if self._resumable and not self._count:
+                self._opening = self._opening | {"first": _fingerprint(columns)}
+            self._count += 1
+            return columns
+        return None
+
+    def _keep(self, batch: Columns) -> None:
+        self._sample.append(batch)
+        self._room = self._room[0] - len(batch[0]), self._room[1] - batch[0].size
+
+    def sample(self) -> list[Columns]:
+        return self._sample
+
+    def describe(self) -> dict[str, Any]:
+        return {"the batching": f"an iterable of {self.per_epoch or 'uncounted'} batches"}
+
+    def position(self) -> dict[str, Any]:
+        counts = {"epochs": self.epochs, "count": self._count, "sampled": len(self._sample)}
+        return {**counts, "ended": self.between_epochs, **self._opening}
+
+    def seek(self, position: dict[str, Any], sample: list[Columns]) -> None:
+        """An iterable cannot be rewound, so the latest epoch is read again up to where it was."""
+        earlier = position["epochs"] - position["ended"]
+        once_only = isinstance(self._source, Iterator)
+        same = self._reopen(position)
+        if not same and earlier and not once_only:
+            # It has a state of its own, such as a generator that shuffles. Bring that up to date.
+            deque(self._batches, maxlen=0)
+            for _ in range(earlier - 1):
+                deque(self._source, maxlen=0)
+            same = self._reopen(position)
+        if not same:
+            log.warning(
+                "nbtensor: the data gives other batches than before the checkpoint, so the run "
+                "carries on, but not exactly as it would have. Seed what makes the batches."
+            )
+        if same or not once_only:
+            deque(islice(self._batches, position["count"] - self._count), maxlen=0)
+            if position["ended"]:
+                next(self._batches, None)  # it may have something to do at its end
+        self._opening = {"random": position["random"], "first": position["first"]}
+        self._count, self.epochs = position["count"], position["epochs"]
+        self.between_epochs = position["ended"]
+        for batch in sample[: position["sampled"]]:
+            self._keep(batch)
+
+    def _reopen(self, position: dict[str, Any]) -> bool:
+        """Whether a new epoch starts as that of `position` did."""
+        randomness.set_state(position["random"])
+        self._open()
+        return self._next() is not None and self._opening["first"] == position["first"]
+
+
+def _fingerprint(columns: Columns) -> str:
+    """It does not depend on the dtypes, or on the byte order."""
+    total = 0
+    for column in columns:
+        with np.errstate(over="ignore"):
+            total = zlib.crc32(column.astype("<f4").tobytes(), total)
+    return f"{total:08x}"
+
+
+def _is_mapped(array: Any) -> bool:
+    """Whether it looks into a file, also if it has lost the class `memmap` on the way."""
+    while isinstance(array, np.ndarray | memoryview):
+        array = array.base if isinstance(array, np.ndarray) else array.obj
+    return isinstance(array, mmap.mmap)

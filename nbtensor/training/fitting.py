@@ -1,27 +1,29 @@
-"""`fit`: training in short chunks, between which it evaluates, reports and can be stopped."""
+"""`fit`: it checks its arguments, and puts together the parts of a run."""
 
 import math
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from numbers import Real
 from typing import Any, Literal
 
 from nbtensor import hooks
-from nbtensor.arrays.modes import pause
 from nbtensor.data.batching import Batches, RowOrder, is_columns, positive
+from nbtensor.data.checks import check_same_names
+from nbtensor.data.datasets import Dataset
+from nbtensor.data.loader import Loader
 from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import DataError
-from nbtensor.nn.module import Module
+from nbtensor.io.files import PathLike, as_path
 from nbtensor.optim.optimizer import Optimizer
-from nbtensor.training.evaluation import Evaluator, Metric, named_metrics
+from nbtensor.training import health
+from nbtensor.training.background import claim, release
+from nbtensor.training.checkpoints import Checkpoint
+from nbtensor.training.evaluation import Evaluator, named_metrics
 from nbtensor.training.feeds import ArrayFeed, Feed, IterableFeed, checked_columns
-from nbtensor.training.interrupts import interrupts_deferred
-from nbtensor.training.run import Run, Setup, Watcher
-from nbtensor.training.stepping import Stepper, log
-
-_CHUNK_SECONDS = 0.025
-_MOST_GROWTH = 16  # from one chunk to the next
-_EVALUATIONS = 50  # in a run that is measured in steps
-_FRAMES_A_SECOND = 30  # of a paced run
+from nbtensor.training.run import LayerHealth, Run, Setup
+from nbtensor.training.state import Learner
+from nbtensor.training.stepping import Stepper
+from nbtensor.training.stopping import Best, EarlyStopping
+from nbtensor.training.trainer import Trainer
 
 
 def fit(
@@ -37,18 +39,24 @@ def fit(
     replacement: bool = False,
     validation: Any = None,
     metrics: Any = (),
+    early_stopping: int | EarlyStopping | None = None,
+    checkpoint: PathLike | None = None,
+    checkpoint_every: int | None = None,
     compile: bool | Literal["auto"] = "auto",
     live: bool | Literal["auto"] = "auto",
     pace: float | None = None,
+    background: bool = False,
 ) -> Run:
     """Train `model`, and return the record of the run.
 
     Each step computes `loss(model(x), y)` on a batch, differentiates it and calls the optimiser.
-    An interrupt leaves the model at a whole step. Afterwards every `.grad` is None.
+    An interrupt leaves the model at a whole step. If the loss or a weight stops being finite, the
+    run ends with the weights from before that step. Afterwards every `.grad` is None.
 
     Args:
         model: A module, or any function of the inputs.
-        data: (X, y), (X1, X2, ..., y), or an iterable of such batches. Floats are cast to suit.
+        data: (X, y) or (X1, X2, ..., y) as arrays, DataFrames or lists; a dataset; or an iterable
+            of batches. Floats are cast to suit. Memory-mapped arrays are read as they are needed.
         loss: A function of (prediction, target) that gives one value.
         optimizer: It holds the parameters to train.
         epochs: Passes over the data. One, if neither this nor `steps` is given.
@@ -57,10 +65,16 @@ def fit(
         shuffle: Take the rows in a new random order each epoch.
         replacement: Draw every row of every batch afresh.
         validation: Held-out data, evaluated after each epoch, or 50 times in a run of `steps`.
-        metrics: What to measure there beside the loss: "accuracy", "mse", "mae" or functions.
+        metrics: What to measure then, there and on a sample of the training data: "accuracy",
+            "mse", "mae" or functions of (prediction, target).
+        early_stopping: End after this many evaluations with no lower validation loss, and go back
+            to the best weights. `nbt.EarlyStopping` has more choices.
+        checkpoint: A file that the run is saved to as it goes, and resumes from if it exists.
+        checkpoint_every: Steps between saves. By default it saves about every ten seconds.
         compile: "auto" compiles if it can, True raises if it cannot, and False runs eagerly.
         live: "auto" shows a dashboard in a notebook and a progress bar in a terminal.
         pace: Take at least this many seconds while the run is shown, so that it can be watched.
+        background: Return after the first step, and train on a thread. See `Run` for the controls.
     """
     _check_arguments(model, loss, optimizer, compile, live, pace)
     if epochs is not None and steps is not None:
@@ -72,36 +86,55 @@ def fit(
             f"epochs={epochs}, but a {type(data).__name__} can be gone through once only. Pass a "
             "list of batches, or nbt.batches(...)."
         )
-    measures = named_metrics(metrics)
-    if measures and validation is None:
-        raise ValueError(f"The metrics {list(measures)} need data: pass validation=(X_val, y_val).")
+    path = None if checkpoint is None else as_path(checkpoint, "fit(checkpoint=...)").absolute()
+    if checkpoint_every is not None:
+        checkpoint_every = positive("checkpoint_every", checkpoint_every)
+        if path is None:
+            raise ValueError("checkpoint_every needs a file: pass checkpoint='run.safetensors'.")
+    if not isinstance(early_stopping, EarlyStopping | None):
+        early_stopping = EarlyStopping(positive("early_stopping", early_stopping))
 
-    like = optimizer.params[0]
-    feed = _feed(data, like.dtype, batch_size, shuffle, replacement)
-    evaluator = Evaluator(model, like, validation)
-    run = Run(total_steps=steps or (feed.per_epoch and epochs and feed.per_epoch * epochs))
+    learner, like = Learner(model, loss, optimizer), optimizer.params[0]
+    data, validation = _as_pair(data), _as_pair(validation)
+    check_same_names(data, validation)
+    feed = _feed(data, like.dtype, (batch_size, shuffle, replacement), resumable=bool(path))
+    evaluator = Evaluator(learner, feed, validation, named_metrics(metrics))
+    run = Run(
+        history={name: [] for name in ("loss", *evaluator.names)},
+        total_steps=steps or (feed.per_epoch and epochs and feed.per_epoch * epochs),
+        lr=optimizer.lr,
+        background=bool(background),
+    )
     labelled = {"y": feed.columns, "The validation data's y": evaluator.columns}
     labels = {name: columns[-1] for name, columns in labelled.items() if columns}
-    trainer = _Trainer(run, feed, Stepper(model, loss, optimizer, compile, run, labels), epochs)
-    if validation is not None:
-        trainer.evaluate_with(evaluator, {"loss": loss, **measures})
-    if live and (watcher := hooks.find("watcher")(live)):
+    stepper = Stepper(model, loss, optimizer, compile, run, labels)
+    trainer = Trainer(run, learner, feed, stepper, evaluator, epochs)
+    if early_stopping:
+        trainer.best = Best(early_stopping, evaluator.names, learner, run)
+
+    def layer_health() -> list[LayerHealth]:
+        batch = evaluator.small_batch()
+        return health.measure(learner, batch, eager=run.backend == "eager") if batch else []
+
+    used: dict[Hashable, str] = {id(p._cell): "these parameters" for p in optimizer.params}
+    claim(run, used | ({path.resolve(): f"the checkpoint {path}"} if path else {}))
+    try:
+        if path:
+            trainer.checkpoint = Checkpoint(
+                path, checkpoint_every, learner, feed, run, trainer.best
+            )
+            trainer.checkpoint.open()
+        watcher = hooks.find("watcher")(live) if live else None
+        preview = evaluator.preview() if watcher else None
+        run.pace = pace if watcher and pace else None
         count = sum(param.size for param in optimizer.params)
-        preview = evaluator.preview(feed.columns)
-        trainer.show(watcher, Setup(repr(optimizer), str(like.device), count, preview), pace)
-
-    def forget_gradients() -> None:
-        # Compiled steps leave none, and one left from before must not be taken for fresh.
-        optimizer.zero_grad()
-        if isinstance(model, Module):
-            model.zero_grad()
-
-    with pause():
-        forget_gradients()
-        try:
-            trainer.train()
-        finally:
-            forget_gradients()
+        setup = Setup(
+            repr(optimizer), str(like.device), count, preview, learner.loss_name, layer_health
+        )
+    except BaseException:
+        release(run)
+        raise
+    trainer.train(watcher, setup)
     return run
 
 
@@ -116,106 +149,31 @@ def _check_arguments(
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"fit: optimizer is {optimizer!r}. Pass optim.Adam(model.parameters()).")
     for name, value in (("compile", compile), ("live", live)):
-        if not isinstance(value, bool) and value != "auto":
+        is_plot = name == "live" and hasattr(value, "_watcher")  # from nbt.live()
+        if not (isinstance(value, bool) or value == "auto" or is_plot):
             raise ValueError(f"fit: {name} is {value!r}. Choose 'auto', True or False.")
-    if pace is not None and not 0 <= pace < math.inf:
-        raise ValueError(f"fit: pace is {pace}. Give a number of seconds, or None.")
+    if pace is not None and not (isinstance(pace, Real) and 0 <= float(pace) < math.inf):
+        raise ValueError(f"fit: pace is {pace!r}. Give a number of seconds, or None.")
 
 
-def _feed(data: Any, dtype: DType, size: int | None, shuffle: bool, replacement: bool) -> Feed:
+def _as_pair(data: Any) -> Any:
+    """[X, y] as (X, y), where y is a list of numbers or of rows, and so cannot be a batch."""
+    if isinstance(data, list) and len(data) == 2 and isinstance(y := data[1], list) and y:
+        rows = isinstance(y[0], list) and len({len(r) for r in y if isinstance(r, list)}) == 1
+        if isinstance(y[0], Real | str) or (rows and len(y) > 2):
+            return tuple(data)
+    return data
+
+
+def _feed(
+    data: Any, dtype: DType, order: tuple[int | None, bool, bool], *, resumable: bool
+) -> Feed:
     if isinstance(data, Batches):
         return ArrayFeed(checked_columns(data.columns, "The data", dtype), data.new_order(), dtype)
+    if isinstance(data, Dataset):
+        size, shuffle, replacement = order
+        data = Loader(data, size, shuffle=shuffle, replacement=replacement, dtype=dtype)
     if isinstance(data, Iterable) and not (is_columns(data) or hasattr(data, "shape")):
-        return IterableFeed(data, dtype)
+        return IterableFeed(data, dtype, resumable=resumable)
     columns = checked_columns(data, "The data", dtype)
-    return ArrayFeed(columns, RowOrder(len(columns[0]), size, shuffle, replacement, False), dtype)
-
-
-class _Trainer:
-    def __init__(self, run: Run, feed: Feed, stepper: Stepper, epochs: int | None) -> None:
-        self._run, self._feed, self._stepper, self._epochs = run, feed, stepper, epochs
-        self._evaluate: Callable[[], dict[str, float]] | None = None
-        self._every: int | None = None  # steps between evaluations; None means each epoch
-        self._watcher: Watcher | None = None
-        self._pace = 0.0
-        self._finite = True
-
-    def evaluate_with(self, evaluator: Evaluator, metrics: dict[str, Metric]) -> None:
-        self._evaluate = lambda: evaluator.measure(metrics)
-        self._run.history.update({f"val_{name}": [] for name in metrics})
-        if self._epochs is None:
-            self._every = -(-(self._run.total_steps or 1) // _EVALUATIONS)
-        elif isinstance(self._feed, ArrayFeed):
-            self._every = self._feed.per_epoch
-
-    def show(self, watcher: Watcher, setup: Setup, pace: float | None) -> None:
-        self._watcher, self._setup = watcher, setup
-        self._pace = pace if pace and self._run.total_steps else 0.0
-
-    def train(self) -> None:
-        run, watcher = self._run, self._watcher
-        try:
-            if watcher:
-                watcher.start(run, self._setup)
-            self._take_chunks()
-            run.status = "finished"
-        except BaseException as error:
-            run.status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
-            raise
-        finally:
-            if watcher:
-                watcher.finish(run)
-
-    def _take_chunks(self) -> None:
-        run, wanted, began = self._run, 1, time.perf_counter()
-        while (
-            self._feed.epochs < self._epochs if self._epochs else run.steps < (run.total_steps or 0)
-        ):
-            start, compiling, before = time.perf_counter(), run.compile_seconds, run.steps
-            if chunk := self._feed.take(min(wanted, *self._limits())):
-                loop = self._stepper.prepare(chunk)
-                start += run.compile_seconds - compiling
-                with interrupts_deferred():
-                    self._stepper.take(chunk, loop)
-                rate = (run.steps - before) / max(time.perf_counter() - start, 1e-9)
-                wanted = max(1, min(int(rate * _CHUNK_SECONDS), wanted * _MOST_GROWTH))
-                self._report_bad_loss(before)
-            if self._evaluate and self._is_time_to_evaluate(epoch_ended=chunk is None):
-                for name, value in self._evaluate().items():
-                    run.history[f"val_{name}"].append(value)
-                run.evaluated_at.append(run.steps)
-            run.seconds += time.perf_counter() - start
-            if self._watcher:
-                self._watcher.update(run)
-            if self._pace and run.total_steps:
-                due = began + run.compile_seconds + self._pace * run.steps / run.total_steps
-                time.sleep(max(0.0, due - time.perf_counter()))
-
-    def _limits(self) -> Iterator[int]:
-        """The most steps that the next chunk may have, for one reason or another."""
-        run = self._run
-        total = run.total_steps or 1
-        yield max(total - run.steps, 1)
-        if self._every:
-            yield self._every - run.steps % self._every
-        if self._pace:
-            yield max(1, int(total / self._pace / _FRAMES_A_SECOND))
-
-    def _is_time_to_evaluate(self, epoch_ended: bool) -> bool:
-        if self._every is None:
-            return epoch_ended
-        run = self._run
-        return not epoch_ended and (run.steps % self._every == 0 or run.steps == run.total_steps)
-
-    def _report_bad_loss(self, since: int) -> None:
-        losses = self._run.history["loss"][since:]
-        if self._finite and not math.isfinite(sum(losses)):
-            for step, value in enumerate(losses, since + 1):
-                if not math.isfinite(value):
-                    self._finite = False
-                    return log.warning(
-                        "nbtensor: the loss is %s at step %d. Lower the learning rate, or scale "
-                        "the data to about ±1.",
-                        value,
-                        step,
-                    )
+    return ArrayFeed(columns, RowOrder(len(columns[0]), *order, False), dtype)

@@ -1,8 +1,9 @@
 """What a training run has done so far, how to steer it, and how others get to watch it."""
 
 import math
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from importlib import import_module
 from numbers import Real
 from typing import Any, Literal, NamedTuple, Protocol, Self
 
@@ -12,7 +13,6 @@ from numpy.typing import NDArray
 from nbtensor import hooks
 from nbtensor.data.batching import positive
 from nbtensor.training.controls import Controls
-from nbtensor.training.history import History
 
 Status = Literal["running", "paused", "finished", "stopped", "diverged", "interrupted", "failed"]
 
@@ -53,9 +53,10 @@ class Run:
         pace: The least number of seconds that the whole run is to take, or None for full speed.
         background: Whether it trains on a thread of its own.
         best_step: With early stopping, the step of the best evaluation so far.
+        resumed_at: The step of the checkpoint that it resumed from, if it did.
     """
 
-    history: MutableMapping[str, list[float]] = field(default_factory=lambda: {"loss": []})
+    history: dict[str, list[float]] = field(default_factory=lambda: {"loss": []})
     evaluated_at: list[int] = field(default_factory=list)
     steps: int = 0
     total_steps: int | None = None
@@ -69,10 +70,11 @@ class Run:
     pace: float | None = None
     background: bool = False
     best_step: int | None = None
+    resumed_at: int | None = None
 
     def __post_init__(self) -> None:
-        self.history = History(self.history, self.evaluated_at)
         self._controls = Controls()
+        self._first_lr = self.lr
 
     # Steering
 
@@ -98,7 +100,7 @@ class Run:
         """Change the learning rate or the pace, with no recompiling. `pace=0` is full speed."""
         given = {name: value for name, value in (("lr", lr), ("pace", pace)) if value is not None}
         for name, value in given.items():
-            if not isinstance(value, Real) or not 0 <= value < math.inf:
+            if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
                 raise ValueError(f"run.set: {name} is {value!r}. Give a number, 0 or more.")
         self._controls.ask(*((name, float(value)) for name, value in given.items()), wait=wait)
 
@@ -122,23 +124,43 @@ class Run:
         count = len(self.history[name])
         return range(1, count + 1) if name == "loss" else self.evaluated_at[:count]
 
+    def to_columns(self) -> dict[str, NDArray[Any]]:
+        """The history as arrays with one value a step, which any DataFrame can be made from.
+
+        What was not measured at a step is NaN. "lr" is the learning rate, before the schedule.
+        """
+        count = len(self.history["loss"])  # taken once, as the run may be going on
+        columns: dict[str, NDArray[Any]] = {"step": np.arange(1, count + 1)}
+        for name, values in self.history.items():
+            columns[name] = column = np.full(count, np.nan)
+            if name == "loss":
+                column[:] = values[:count]
+                continue
+            for step, value in zip(self.evaluated_at, values, strict=False):
+                column[step - 1 : step] = value
+        columns["lr"] = np.full(count, self._first_lr, np.float64)
+        for step, name, rate in self.changes:
+            if name == "lr":
+                columns["lr"][step:] = rate
+        return columns
+
     def to_dataframe(self) -> Any:
-        """The history as a pandas DataFrame, indexed by step. What was not measured is NaN."""
+        """`to_columns` as a pandas DataFrame, indexed by step."""
         try:
-            import pandas
+            pandas = import_module("pandas")
         except ImportError:
             raise ImportError(
-                "to_dataframe needs pandas: pip install pandas. np.asarray(run.history) gives the "
-                "same table as a structured array."
+                "to_dataframe needs pandas: pip install pandas. run.to_columns() gives the same "
+                "table as NumPy arrays."
             ) from None
-        return pandas.DataFrame(np.asarray(self.history)).set_index("step")
+        return pandas.DataFrame(self.to_columns()).set_index("step")
 
     def plot(self, *names: str, log: bool | None = None) -> Any:
         """A matplotlib figure of the history, or of the named parts of it, with the changes marked.
 
         Args:
             names: Such as "loss" or "accuracy". Each is drawn beside its "val_" twin.
-            log: Whether the loss has a log scale. By default, if it spans more than two decades.
+            log: Whether the loss has a log scale. By default, if it is positive and falls 30-fold.
         """
         return hooks.find("run_figure")(self, names, log)
 

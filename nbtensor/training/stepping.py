@@ -1,6 +1,6 @@
 """Taking training steps: one Python function, called eagerly or compiled."""
 
-import logging
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -16,10 +16,8 @@ from nbtensor.data.checks import Columns
 from nbtensor.graph.errors import CompileError, GradientError, LabelError, ShapeError
 from nbtensor.graph.op import Spec
 from nbtensor.optim.optimizer import Optimizer
-from nbtensor.training.feeds import Chunk
+from nbtensor.training.feeds import Chunk, log
 from nbtensor.training.run import Run
-
-log = logging.getLogger("nbtensor")
 
 _MOST_COMPILATIONS = 8  # in one run, unless the user insists
 
@@ -42,8 +40,14 @@ class Stepper:
         self._loops: dict[tuple[tuple[Spec, ...], ...], CompiledLoop] = {}
         self._compilations = 0
         self._excuse: str | None = None
+        self.bad_loss: Tensor | None = None  # not finite: an eager `take` ended at it, unused
 
     def step(self, *batch: Tensor) -> Tensor:
+        loss = self.forward(*batch)
+        self.learn(loss)
+        return loss
+
+    def forward(self, *batch: Tensor) -> Tensor:
         *inputs, target = batch
         with record():
             output = self._model(*inputs)
@@ -57,9 +61,15 @@ class Stepper:
             )
         if loss.size != 1:
             raise ShapeError(f"The loss has shape {loss.shape}, not one value. Return its .mean().")
+        return loss
+
+    def learn(self, loss: Tensor) -> None:
         loss.backward()
         self._optimizer.step()
-        return loss
+
+    def batch(self, columns: Columns, rows: Rows) -> tuple[Tensor, ...]:
+        like = self._optimizer.params[0]
+        return as_tensors([column[rows] for column in columns], like.dtype, like.device)
 
     def prepare(self, chunk: Chunk) -> CompiledLoop | None:
         """The compiled loop for this chunk, or None to run it eagerly."""
@@ -105,8 +115,8 @@ class Stepper:
         self._compile, self._run.backend, self._excuse = False, "eager", why
 
     def take(self, chunk: Chunk, loop: CompiledLoop | None) -> None:
-        runs = chunk.runs[::-1]  # the next one last
-        while runs:
+        runs, self.bad_loss = chunk.runs[::-1], None  # the next one last
+        while runs and self.bad_loss is None:
             if loop is not None:
                 self._take_compiled(chunk, loop, runs)
             if runs:  # compiled code stops before a step that fails, and eager code says why
@@ -120,21 +130,26 @@ class Stepper:
             while runs:
                 rows = runs.pop()
                 (losses,) = loop.run(chunk.sizes.index(rows.shape[1]), chunk.columns, rows)
-                self._note(losses.reshape(-1).tolist())
+                self.note(losses.reshape(-1).tolist())
                 if len(losses) < len(rows):
                     return runs.append(rows[len(losses) :])
 
     def _take_eagerly(self, columns: Columns, run: Rows) -> None:
-        like = self._optimizer.params[0]
         with np.errstate(all="ignore"):  # as silent as compiled code; `fit` reports a bad loss
             for rows in run:
-                batch = as_tensors([column[rows] for column in columns], like.dtype, like.device)
-                self._note([self.step(*batch).item()])
+                loss = self.forward(*self.batch(columns, rows))
+                if math.isfinite(value := loss.item()):
+                    self.learn(loss)
+                else:
+                    self.bad_loss = loss
+                self.note([value])
+                if self.bad_loss is not None:
+                    break
         if self._excuse:  # only now is it clear that the code works at all
             log.warning("nbtensor: the training step runs eagerly, as %s.", self._excuse)
             self._excuse = None
 
-    def _note(self, losses: list[float]) -> None:
+    def note(self, losses: list[float]) -> None:
         self._run.history["loss"] += losses
         self._run.steps += len(losses)
 

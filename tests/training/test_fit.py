@@ -108,6 +108,8 @@ def test_every_form_of_data_gives_the_same_run(tmp_path):
     expected = train(epochs=2, shuffle=False)
     for data in [
         [X, y],
+        [X.tolist(), y.tolist()],
+        nbt.data.ArrayDataset(X, y),
         (X.tolist(), y.tolist()),
         (nbt.tensor(X), nbt.tensor(y)),
         (np.asfortranarray(X.astype(">f4")), y.astype(np.uint8)),
@@ -146,6 +148,17 @@ def test_validation_is_measured_out_of_training_mode_and_disturbs_nothing():
         nn.cross_entropy(scores, held_out[1]).item()
     )
     assert run.history["loss"] == train(**options)[0].history["loss"]
+
+
+def test_metrics_are_measured_on_a_bounded_sample_of_the_training_data():
+    run, model = train(epochs=2, metrics="accuracy")
+    assert (list(run.history), run.evaluated_at) == (["loss", "accuracy"], [4, 8])
+    assert run.history["accuracy"][-1] == (model(X).numpy().argmax(1) == y).mean()
+    assert run.history["loss"] == train(epochs=2)[0].history["loss"]
+    for data in (blobs(5000), [blobs(300)] * 20):
+        rows = []
+        train(data=data, metrics={"rows": lambda p, t, rows=rows: rows.append(len(t)) or 0})
+        assert sum(rows) == 1000
 
 
 def test_when_validation_happens():
@@ -191,27 +204,6 @@ def test_an_interrupt_leaves_the_model_at_a_whole_step(monkeypatch, compile):
         )
     assert spy.finished == ["interrupted"] and signal.getsignal(signal.SIGINT) is handler
     assert_same_run((spy.run, models[0]), train(steps=spy.run.steps, compile=compile), 0)
-
-
-def test_pace_spreads_a_shown_run_over_frames(monkeypatch):
-    seen, naps = [], []
-    monkeypatch.setattr(fitting.time, "sleep", naps.append)
-    train(steps=3000, pace=1000)
-    assert naps == []
-    spy = Spy(monkeypatch, lambda run: seen.append(run.steps))
-    shown = train(steps=3000, pace=1000, live=True)
-    assert seen == [*range(1, 3001)] and 900 < naps[-1] <= 1000
-    assert spy.setup.preview.predict(X).shape == (50, 3)
-    assert_same_run(shown, train(steps=3000), 0)
-
-
-def test_a_run_that_blows_up_does_so_as_in_eager(caplog):
-    options = {"make": lambda: nn.Linear(5, 1), "data": (X * 1e3, X[:, :1]), "loss": nn.mse_loss}
-    compiled, eager = (train(rule=optim.SGD, epochs=5, compile=c, **options) for c in (True, False))
-    assert np.isnan(compiled[0].history["loss"][-1])
-    assert_same_run(compiled, eager, 1e-3)
-    first, second = caplog.messages
-    assert first == second and "the loss is inf at step" in first
 
 
 @either_way
@@ -262,7 +254,13 @@ def changed(array, place, value):
         ({"epochs": 0}, ValueError, "epochs is 0"),
         ({"batch_size": 2.5}, ValueError, "batch_size is 2.5"),
         ({"metrics": ["f1"]}, ValueError, "'f1'.*accuracy"),
-        ({"metrics": ["accuracy"]}, ValueError, "validation="),
+        ({"metrics": {"loss": nn.mse_loss}}, ValueError, "'loss' is taken"),
+        ({"metrics": [lambda p, t: 0, lambda p, t: 1]}, ValueError, "'<lambda>' is taken"),
+        ({"early_stopping": 3}, ValueError, "'val_loss'.*validation="),
+        ({"early_stopping": True}, ValueError, "early_stopping is True"),
+        ({"checkpoint": True}, TypeError, "path is a bool"),
+        ({"checkpoint_every": 5}, ValueError, "needs a file"),
+        ({"pace": "slow"}, ValueError, "pace is 'slow'"),
         ({"pace": -1}, ValueError, "pace is -1"),
         ({"replacement": True, "shuffle": False}, ValueError, "shuffle=True"),
     ],

@@ -1,0 +1,58 @@
+"""Runs on threads of their own, and keeping two runs from working on the same thing."""
+
+import atexit
+import contextvars
+import threading
+from collections.abc import Callable, Hashable, Mapping
+
+from nbtensor.training.feeds import log
+from nbtensor.training.run import Run
+
+_claims: dict[Hashable, Run] = {}
+_lock = threading.Lock()
+
+
+def claim(run: Run, things: Mapping[Hashable, str]) -> None:
+    """Reserve the keys of `things` for this run, until `release`. The values describe them."""
+    with _lock:
+        for thing, words in things.items():
+            if (other := _claims.get(thing)) is not None:
+                raise RuntimeError(
+                    f"Another run is still using {words}: {other!r}. End it first, with "
+                    "run.stop(wait=True) or its dashboard's Stop."
+                )
+        _claims.update(dict.fromkeys(things, run))
+
+
+def release(run: Run) -> None:
+    with _lock:
+        for thing in [thing for thing, owner in _claims.items() if owner is run]:
+            del _claims[thing]
+
+
+def start(run: Run, work: Callable[[], None]) -> None:
+    """Call `work` on a new thread, with this one's context variables as they are now."""
+
+    def reporting() -> None:
+        try:
+            work()
+        except BaseException:  # the run has kept it for `wait`, which nobody may ever call
+            log.error("nbtensor: the run in the background failed. %s", run.fault)
+
+    # A daemon, as a paused run would otherwise keep Python from ever exiting.
+    thread = threading.Thread(
+        target=contextvars.copy_context().run, args=(reporting,), name="nbtensor-fit", daemon=True
+    )
+    run._controls.thread = thread
+    thread.start()
+
+
+@atexit.register
+def _stop_all() -> None:
+    """End each run at a whole step, with its checkpoint written, before its thread is cut off."""
+    with _lock:
+        runs = [run for run in set(_claims.values()) if run.background]
+    for run in runs:
+        run.stop()
+    for run in runs:
+        run._controls.wait_for_end(30)

@@ -1,0 +1,115 @@
+"""Stopping at the first step that is not finite, with the weights from before it.
+
+Steps go unchecked, for speed. A chunk that turns out bad is undone, and taken again by halves.
+"""
+
+import math
+
+import numpy as np
+
+from nbtensor.arrays.faults import Fault, find_nan
+from nbtensor.arrays.modes import Switch
+from nbtensor.arrays.tensor import Tensor
+from nbtensor.compiler.loop import CompiledLoop
+from nbtensor.training.feeds import Chunk
+from nbtensor.training.run import Run
+from nbtensor.training.state import Backup, Learner
+from nbtensor.training.stepping import Stepper
+
+_ADVICE = "Lower the learning rate, or scale the data to about ±1."
+
+
+class Guard:
+    def __init__(self, learner: Learner, stepper: Stepper, run: Run) -> None:
+        self._learner, self._stepper, self._run = learner, stepper, run
+
+    def take(self, chunk: Chunk, loop: CompiledLoop | None) -> str | None:
+        """Take the chunk's steps. If one goes wrong, undo it, stop there and say what happened.
+
+        That step still counts, so that its loss is in the history.
+        """
+        run = self._run
+        start, backup = run.steps, Backup(self._learner)
+        self._stepper.take(chunk, loop)
+        if self._is_sound(start, backup):
+            return None
+        unused, losses = self._stepper.bad_loss, run.history["loss"][start:]
+        if unused is not None and not self._learner.buffers and backup.ruined() is None:
+            # An eager step stops at its bad loss. Such code may not do the same thing twice.
+            fault = find_nan(unused)
+            if fault is None or not (fault.certain and fault.inputs):  # its graph does not tell
+                fault = self._retrace(chunk.part(len(losses) - 1, len(losses)))[0] or fault
+            return self._report(f"the loss is {_word(losses[-1])}", fault)
+        count = next((n for n, x in enumerate(losses, 1) if not math.isfinite(x)), len(losses))
+        self._undo(start, backup)
+        culprit = self._advance(chunk.part(0, count), loop)
+        self._stepper.note([losses[run.steps - start]])
+        return self._explain(culprit)
+
+    def _is_sound(self, start: int, backup: Backup) -> bool:
+        losses = self._run.history["loss"][start:]
+        finite = math.isfinite(sum(losses)) or all(map(math.isfinite, losses))  # a sum can overflow
+        return finite and backup.ruined() is None
+
+    def _undo(self, start: int, backup: Backup) -> None:
+        backup.restore()
+        del self._run.history["loss"][start:]
+        self._run.steps = start
+
+    def _advance(self, chunk: Chunk, loop: CompiledLoop | None) -> Chunk:
+        """Take the sound steps of a chunk that has a bad one, and return that one."""
+        while chunk.steps > 1:
+            start, backup = self._run.steps, Backup(self._learner)
+            half = chunk.part(0, chunk.steps // 2)
+            self._stepper.take(half, loop)
+            if self._is_sound(start, backup):
+                chunk = chunk.part(half.steps, chunk.steps)
+            else:
+                self._undo(start, backup)
+                chunk = half
+        return chunk
+
+    def _retrace(self, culprit: Chunk) -> tuple[Fault | None, Tensor | None, bool]:
+        """Go through the bad step eagerly, with every value kept, and undo it again.
+
+        Gives the op at fault, the tensor that it ruins, and whether the forward pass does that.
+        """
+        stepper, backup = self._stepper, Backup(self._learner)
+        try:
+            with Switch(keep=True), np.errstate(all="ignore"):
+                loss = stepper.forward(*stepper.batch(culprit.columns, culprit.runs[0][0]))
+                fault = find_nan(loss)
+                in_forward = backup.ruined()
+                stepper.learn(loss)
+            if in_forward is not None:
+                return fault, in_forward, True
+            return fault, backup.ruined(), False
+        finally:
+            backup.restore()
+
+    def _explain(self, culprit: Chunk) -> str:
+        learner = self._learner
+        fault, ruined, in_forward = self._retrace(culprit)
+        if not math.isfinite(value := self._run.history["loss"][-1]):
+            return self._report(f"the loss is {_word(value)}", fault)
+        name = "a weight" if ruined is None else learner.name_of(ruined)
+        cause = None
+        if ruined is not None:
+            update = f"{type(learner.optimizer).__name__}'s update"
+            cause = f"It overflowed in {'the forward pass' if in_forward else update}"
+        return self._report(f"{name} is no longer finite", fault, cause)
+
+    def _report(self, what: str, fault: Fault | None, cause: str | None = None) -> str:
+        if fault is not None:
+            cause = fault.headline + (f", in {fault.scope}" if fault.scope else "")
+            cause += f" ({fault.source.place})" if fault.source else ""
+            cause += f": {fault.example}" if fault.example else ""
+        cause = cause or "Taken again eagerly, the step stays finite, so no op can be named"
+        return (
+            f"At step {self._run.steps:,} {what}. {cause}. {fault.advice if fault else _ADVICE} "
+            "The weights from before that step are kept."
+        )
+
+
+def _word(value: float) -> str:
+    return "NaN" if math.isnan(value) else "infinite"

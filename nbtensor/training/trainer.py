@@ -1,0 +1,196 @@
+"""The loop of `fit`: short chunks of steps, between which it evaluates, saves and is steered."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from nbtensor.arrays.modes import Switch
+from nbtensor.training import background
+from nbtensor.training.checkpoints import Checkpoint, Place
+from nbtensor.training.divergence import Guard
+from nbtensor.training.evaluation import Evaluator
+from nbtensor.training.feeds import ArrayFeed, Feed, log
+from nbtensor.training.interrupts import interrupts_deferred
+from nbtensor.training.run import Change, Run, Setup, Status, Watcher
+from nbtensor.training.state import Learner
+from nbtensor.training.steering import Steering
+from nbtensor.training.stepping import Stepper
+from nbtensor.training.stopping import Best
+
+_CHUNK_SECONDS = 0.025
+_MOST_GROWTH = 16  # from one chunk to the next
+_EVALUATIONS = 50  # in a run that is measured in steps
+
+
+class Trainer:
+    def __init__(
+        self,
+        run: Run,
+        learner: Learner,
+        feed: Feed,
+        stepper: Stepper,
+        evaluator: Evaluator,
+        epochs: int | None,
+    ) -> None:
+        self._run, self._learner, self._feed, self._stepper = run, learner, feed, stepper
+        self._evaluator, self._epochs = evaluator, epochs
+        self._guard = Guard(learner, stepper, run)
+        self._steering = Steering(run, learner.optimizer)
+        self.best: Best | None = None
+        self.checkpoint: Checkpoint | None = None
+        self._every: int | None = None  # steps between evaluations; None means at an epoch's end
+        if evaluator.names and epochs is None:
+            self._every = -(-(run.total_steps or 1) // _EVALUATIONS)
+        elif evaluator.names and isinstance(feed, ArrayFeed):
+            self._every = feed.per_epoch
+        self._evaluation: Iterator[dict[str, float] | None] | None = None  # that is under way
+        self._wanted = 1  # steps in the next chunk
+        self._place: Place | None = None  # of the last step, while the data is ahead of it
+        self._midway = False  # through a chunk, so that there is no state to save
+
+    def train(self, watcher: Watcher | None, setup: Setup) -> None:
+        """To the end or, in the background, until the thread has taken over."""
+        run = self._run
+        run._controls.thread = threading.current_thread()
+        with self._ending_on_error():
+            self._learner.forget_gradients()  # one left from before must not be taken for fresh
+            if self.checkpoint:
+                self._steering.on_pause = self.checkpoint.save
+            if watcher:
+                self._steering.watcher = watcher
+                watcher.start(run, setup)
+            self._steering.restart_clock()
+            if run.resumed_at and (self._is_done() or self._is_hopeless()):
+                log.warning(
+                    "nbtensor: the checkpoint holds a run that ended at step %s, so nothing is "
+                    "left to train. Ask for more epochs or steps, or delete it to start afresh.",
+                    f"{run.steps:,}",
+                )
+            elif run.background and not self._is_time_to_evaluate():
+                # Mistakes are raised here, in their cell, and tracing has Python to itself.
+                self._take_chunk()
+            if run.background:
+                return background.start(run, self._carry_on)
+        self._carry_on()
+
+    def _carry_on(self) -> None:
+        with self._ending_on_error():
+            status = self._loop()
+            if self.checkpoint and status != "diverged":
+                self.checkpoint.save()
+            if self.best and self.best.restore() and self._run.fault:
+                kept = f"of the best evaluation, at step {self._run.best_step:,},"
+                self._run.fault = self._run.fault.replace("from before that step", kept)
+        if self._run.fault:
+            log.warning("nbtensor: training stopped. %s", self._run.fault)
+        self._end(status)
+
+    @contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
+        run = self._run
+        try:
+            with Switch(recording=False, keep=False, frame=None):
+                yield
+        except BaseException as error:
+            interrupted = isinstance(error, KeyboardInterrupt)
+            if not interrupted:
+                run.fault = f"After {run.steps:,} steps, {type(error).__name__}: {error}"
+            if run.background:
+                run._controls.error = error
+            try:
+                if interrupted and self.checkpoint and not self._midway:
+                    self.checkpoint.save(self._place)
+            finally:
+                self._end("interrupted" if interrupted else "failed")
+            raise
+
+    def _end(self, status: Status) -> None:
+        run = self._run
+        try:
+            run.status = status
+            self._learner.forget_gradients()  # compiled steps leave none either
+            if self._steering.watcher:
+                self._steering.watcher.finish(run)
+        finally:
+            background.release(run)
+            run._controls.end()
+
+    def _loop(self) -> Status:
+        run = self._run
+        while not run.fault:
+            due = self._is_time_to_evaluate()
+            if not due and self._is_hopeless() and not self._is_done():
+                if not run.changes or run.changes[-1] != (run.steps, "early_stop", run.best_step):
+                    run.changes.append(Change(run.steps, "early_stop", run.best_step))
+                return "stopped"
+            if not due and self._is_done():
+                self._steering.keep_pace()
+                return "finished"
+            if not self._steering.may_go_on():
+                return "stopped"
+            if not due:
+                self._take_chunk()
+            if not run.fault and self._is_time_to_evaluate():
+                self._evaluate_a_little()
+            if not run.fault:
+                self._steering.report()
+                if self.checkpoint and not self._evaluation:
+                    self.checkpoint.save_if_due()
+        return "diverged"
+
+    def _is_done(self) -> bool:
+        if self._epochs:
+            return self._feed.epochs >= self._epochs
+        return self._run.steps >= (self._run.total_steps or 0)
+
+    def _is_hopeless(self) -> bool:
+        return self.best is not None and self.best.is_out_of_patience()
+
+    def _take_chunk(self) -> None:
+        run = self._run
+        start, compiling, before = time.perf_counter(), run.compile_seconds, run.steps
+        self._place = self.checkpoint.place() if self.checkpoint else None
+        if chunk := self._feed.take(min(self._wanted, *self._limits())):
+            loop = self._stepper.prepare(chunk)
+            start += run.compile_seconds - compiling
+            with interrupts_deferred():
+                self._midway, self._place = True, None
+                run.fault = self._guard.take(chunk, loop)
+                self._midway = run.fault is not None
+            self._steering.took(run.steps - before)
+            rate = (run.steps - before) / max(time.perf_counter() - start, 1e-9)
+            self._wanted = max(1, min(int(rate * _CHUNK_SECONDS), self._wanted * _MOST_GROWTH))
+        self._place = None
+        run.seconds += time.perf_counter() - start
+
+    def _limits(self) -> Iterator[int]:
+        """The most steps that the next chunk may have, for one reason or another."""
+        run = self._run
+        yield max((run.total_steps or 1) - run.steps, 1)
+        for every in (self._every, self.checkpoint and self.checkpoint.every):
+            if every:
+                yield every - run.steps % every
+        yield from self._steering.limits()
+
+    def _is_time_to_evaluate(self) -> bool:
+        run = self._run
+        if not self._evaluator.names or run.steps == (run.evaluated_at or [0])[-1]:
+            return False
+        if self._every is None:
+            return self._feed.between_epochs
+        return run.steps % self._every == 0 or run.steps == run.total_steps
+
+    def _evaluate_a_little(self) -> None:
+        """A long evaluation is made in pieces, so that the controls still answer."""
+        run, start = self._run, time.perf_counter()
+        self._evaluation = self._evaluation or self._evaluator.evaluate(_CHUNK_SECONDS)
+        if (values := next(self._evaluation)) is not None:
+            with interrupts_deferred():
+                self._evaluation = None
+                run.evaluated_at.append(run.steps)
+                for name, value in values.items():
+                    run.history[name].append(value)
+                if self.best:
+                    self.best.consider()
+        run.seconds += time.perf_counter() - start

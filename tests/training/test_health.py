@@ -1,0 +1,99 @@
+import random
+
+import numpy as np
+import pytest
+from problems import Spy, assert_same_run, blobs, train
+
+import nbtensor as nbt
+from nbtensor import nn, optim
+
+X, y = blobs()
+
+
+def health(monkeypatch, make, **options):
+    """Of the model as it starts."""
+    spy, found = Spy(monkeypatch), []
+    spy.start = lambda run, setup: found.extend(setup.health())
+    train(make, live=True, compile=False, **options)
+    return found
+
+
+def test_the_numbers_are_those_of_a_step_on_the_sample(monkeypatch):
+    (layer,) = health(monkeypatch, lambda: nn.Linear(5, 3), rule=optim.SGD)
+    nbt.random.seed(0)
+    weight, bias = (p.numpy() for p in nn.Linear(5, 3).parameters())
+    odds = np.exp(X @ weight.T + bias)
+    slope = (odds / odds.sum(1, keepdims=True) - np.eye(3)[y]) / len(X)
+    gradient = np.append(slope.T @ X, slope.sum(0))
+    assert (layer.name, layer.kind, layer.idle, layer.hint) == ("Linear", "Linear", None, None)
+    assert layer.gradient == pytest.approx(np.sqrt(np.mean(gradient**2)), 1e-4)
+    ratio = 0.05 * np.linalg.norm(gradient) / np.linalg.norm(np.append(weight, bias))
+    assert layer.update == pytest.approx(ratio, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("activation", "kind"), [(nn.ReLU, "dead"), (nn.Tanh, "saturated"), (nn.Sigmoid, "saturated")]
+)
+def test_idle_units_are_counted(monkeypatch, activation, kind):
+    def make():
+        model = nn.Sequential(nn.Linear(5, 8), activation(), nn.Linear(8, 3), nn.Sigmoid())
+        model[0].bias[:6] = -100
+        return model
+
+    first, last = health(monkeypatch, make, rule=optim.SGD)
+    assert (first.name, first.idle, first.idle_kind) == ("0", 0.75, kind)
+    assert first.hint.startswith(f"75% of its units are {kind}.")
+    assert (last.name, last.idle, last.hint) == ("2", None, None)
+
+
+def test_the_units_of_a_convolution_are_its_channels(monkeypatch):
+    def make():
+        model = nn.Sequential(nn.Conv1d(1, 4, 3), nn.ReLU(), nn.Flatten(), nn.Linear(12, 3))
+        model[0].bias[:] = [-100, 1, 1, 1]
+        return model
+
+    assert health(monkeypatch, make, data=(X[:, None], y))[0].idle == 0.25
+
+
+def test_hints(monkeypatch):
+    def hint(make=lambda: nn.Linear(5, 3), lr=0.05):
+        return health(monkeypatch, make, rule=lambda params, _: optim.SGD(params, lr))[0].hint
+
+    def deep():
+        return nn.Sequential(*(m for _ in range(9) for m in (nn.Linear(5, 5), nn.Sigmoid())))
+
+    assert "Lower the learning rate" in hint(lr=10)
+    assert "raise the learning rate" in hint(lr=1e-9)
+    assert "vanishing" in hint(deep)
+    cut = nn.Sequential(nn.Linear(5, 5), lambda x: x.detach(), nn.Linear(5, 3))
+    assert "No gradient reaches it" in hint(lambda: cut)
+
+
+class Restless(nn.Linear):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x) * (random.random() + np.random.rand() + 1 / self.calls)
+
+
+@pytest.mark.parametrize("data", [(X, y), [(X, y)] * 2], ids=["arrays", "batches"])
+@pytest.mark.parametrize("last", [nn.Linear, Restless])
+@pytest.mark.parametrize("as_function", [False, True])
+def test_looking_changes_nothing(monkeypatch, data, last, as_function):
+    def run(live):
+        for seed in (random.seed, np.random.seed, nbt.random.seed):
+            seed(0)
+        net = nn.Sequential(nn.Linear(5, 7), nn.BatchNorm1d(7), nn.ReLU(), nn.Dropout(), last(7, 3))
+        optimizer = optim.Adam(net.parameters(), 0.05, clip_norm=1, schedule=optim.Warmup(3))
+        model = (lambda x: net(x)) if as_function else net
+        options = {"loss": nn.cross_entropy, "optimizer": optimizer, "steps": 6, "live": live}
+        return nbt.fit(model, data, **options), net
+
+    def look(run):
+        reports.append(spy.setup.health())
+        assert spy.setup.health() == reports[-1]
+
+    reports, spy = [], Spy(monkeypatch, look)
+    assert_same_run(run(True), run(False), 0)
+    assert [layer.kind for layer in reports[-1]] == ["Linear", "BatchNorm1d", last.__name__]
