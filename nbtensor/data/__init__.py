@@ -1,0 +1,22 @@
+"""Datasets, a loader, image transforms, and MNIST."""
+
+from nbtensor.data.datasets import ArrayDataset, Dataset
+from nbtensor.data.images import crop, flip, normalize, random_crop, random_flip, resize
+from nbtensor.data.loader import Loader
+from nbtensor.data.mnist_files import fashion_mnist, mnist
+from nbtensor.data.randomness import rng
+
+__all__ = [
+    "ArrayDataset",
+    "Dataset",
+    "Loader",
+    "crop",
+    "fashion_mnist",
+    "flip",
+    "mnist",
+    "normalize",
+    "random_crop",
+    "random_flip",
+    "resize",
+    "rng",
+]
