@@ -9,9 +9,11 @@ from operator import attrgetter
 from typing import Protocol
 
 from nbtensor.autodiff.totals import Totals
+from nbtensor.graph.devices import CPU, switch_to, switches_devices
 from nbtensor.graph.errors import GradientError
 from nbtensor.graph.node import TINY, Node
 from nbtensor.graph.op import Spec, Value
+from nbtensor.ops.movement import to_device
 from nbtensor.ops.sources import pick, variable
 
 _NUMBER = attrgetter("number")
@@ -29,6 +31,7 @@ class Values(Protocol):
         """Zeros on the device of the node `like`."""
 
 
+@switches_devices
 def backpropagate(
     root: Node,
     head: Value,
@@ -56,6 +59,8 @@ def backpropagate(
     reached = []
     for node in sorted(route, key=_NUMBER, reverse=True):
         op, inputs = node.op, node.inputs
+        if node.device is not CPU:
+            switch_to(node.device)
         g, owned = totals.pop(node), node in totals.owned
         if node.parts:
             g = totals.with_zeros(node, g)
@@ -78,6 +83,8 @@ def backpropagate(
             if op.saves:
                 values.recall(node, wrts, known)
             shares = op.vjps(wrts, known, node.attrs)
+            if op is to_device:
+                switch_to(inputs[0].device)
             for place, wrt in enumerate(wrts):
                 totals.add(inputs[wrt], shares[place], owned, op)
             if free and not op.is_view:  # a view outlives the pass, and saves nothing
@@ -92,7 +99,8 @@ def _route(root: Node, first: int = 0) -> set[Node]:
     waiting = [root] if root.tracked else []
     route = set(waiting)
     for node in waiting:  # which grows as it is walked
-        if node.op is not variable or not node.attrs["owner"]:  # attach_grad() cuts off the past
+        # attach_grad() cuts off the past.
+        if node.inputs and (node.op is not variable or not node.attrs["owner"]):
             for source in node.inputs:
                 if source.tracked and source not in route and source.number >= first:
                     route.add(source)

@@ -76,6 +76,7 @@ class Op:
         self.name = name
         self.differentiable = type(self).vjp is not Op.vjp or type(self).vjps is not Op.vjps
         self.saves = bool(self.reads) or type(self).kept is not Op.kept
+        self.kept_table = self.reads if type(self).kept is Op.kept else ()  # spares calling `kept`
         self.composite = type(self).define is not Op.define
         self.ufunc: Any = None  # NumPy's function, if on the CPU there is no more to it
         if self.built_in:

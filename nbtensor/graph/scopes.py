@@ -23,6 +23,7 @@ class Scope:
     parent: Scope | None
     kind: str = ""  # the class of the module that opened it, if one did
     module: Any = None  # the innermost module that is running, until the scope closes
+    calls: CallPath | None = None  # that of every op inside, if it is known to call no user's code
 
     @property
     def path(self) -> tuple[str, ...]:

@@ -3,7 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
+from nbtensor.arrays.modes import MODE
+from nbtensor.graph.scopes import call_path
 from nbtensor.nn.module import Module
+
+_SIMPLE_LAYERS = {"nbtensor.nn.activations", "nbtensor.nn.layers"}  # they call no user's code
 
 
 class _Numbered(Module):
@@ -44,10 +48,13 @@ class Sequential(_Numbered):
         self.extend(layers)
 
     def forward(self, x: Any) -> Any:
+        mode = MODE.get()
+        calls = call_path(mode.frame, 0) if mode.recording else None
         for name, layer in vars(self).items():
-            if name.isdigit():  # telling a module its name spares it the search
-                plain = type(layer).__call__ is Module.__call__
-                x = layer._forward_in_scope(name, (x,), {}) if plain else layer(x)
+            if name.isdigit():
+                # A simple layer is told its name and its call path, which spares it two searches.
+                simple = type(layer).__module__ in _SIMPLE_LAYERS
+                x = layer._forward_in_scope(name, (x,), {}, calls) if simple else layer(x)
         return x
 
     def __getitem__(self, index: int | slice) -> Any:

@@ -9,13 +9,15 @@ from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.op import Op
 from nbtensor.graph.shapes import broadcast
-from nbtensor.ops import losses
+from nbtensor.ops import losses, reductions
 from nbtensor.ops.activations import softplus
 
 
 def reduce_loss(each: Tensor, reduction: str) -> Tensor:
     if reduction == "mean":
-        return each.mean()
+        over_all = {"axes": tuple(range(len(each.shape))), "keepdims": False}
+        mean: Tensor = apply(reductions.mean, (each,), over_all)
+        return mean
     if reduction == "sum":
         return each.sum()
     if reduction != "none":

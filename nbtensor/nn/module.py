@@ -14,7 +14,7 @@ from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.devices import Device, as_device
 from nbtensor.graph.dtypes import as_dtype
 from nbtensor.graph.errors import CompileError, DTypeError, ShapeError
-from nbtensor.graph.scopes import SCOPE, Scope
+from nbtensor.graph.scopes import SCOPE, CallPath, Scope
 
 
 class Parameter(Tensor):
@@ -70,13 +70,15 @@ class Module:
         )
 
     def _forward_in_scope(
-        self, name: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, name: str | None, args: Any, kwargs: Any, calls: CallPath | None = None
     ) -> Any:
         """`forward`, in a scope that bears the name by which the caller knows this module."""
         kind = type(self).__name__
-        token = SCOPE.set(scope := Scope(name or kind, SCOPE.get(), kind, self))
+        token = SCOPE.set(scope := Scope(name or kind, SCOPE.get(), kind, self, calls))
         try:
             if self._pinned is None:
+                if len(args) == 1 and not kwargs:  # Python calls quicker with nothing to unpack
+                    return self.forward(args[0])
                 return self.forward(*args, **kwargs)
             with train_mode(self._pinned):
                 return self.forward(*args, **kwargs)

@@ -35,8 +35,12 @@ class Relu(Elementwise):
     """max(x, 0)"""
 
     takes = "uif"
-    checks_itself = False
     reads = ((OUT,),)
+
+    def compute(self, xp: ArrayModule, x: Array) -> Array:
+        if x.dtype.kind != "f":
+            self.infer(x)
+        return xp.maximum(x, 0)
 
     def define(self, x: Value) -> Value:
         return maximum(x, 0)
@@ -87,7 +91,8 @@ class Sigmoid(FloatFunction):
     reads = ((OUT,),)
 
     def compute(self, xp: ArrayModule, x: Array) -> Array:
-        return xp.exp(xp.minimum(x, 0)) / (1 + xp.exp(-xp.abs(x)))  # spares a slow `where`
+        odds = xp.exp(xp.minimum(x, 40 if x.itemsize > 2 else 11))  # beyond, the result rounds to 1
+        return odds / (odds + 1)
 
     def define(self, x: Value) -> Value:
         small = exp(-absolute(x))

@@ -63,7 +63,9 @@ class Mean(Reduction):
     def vjp(self, wrt: int, g: Value, out: Value, x: Value, *, axes: Axes, keepdims: bool) -> Value:
         share = g / math.prod([x.shape[axis] for axis in axes])
         if isinstance(share, np.generic) and x.shape:  # the usual loss: quicker filled than viewed
-            return np.full(x.shape, share)
+            filled = np.empty(x.shape, share.dtype)
+            filled.fill(share)
+            return filled
         return broadcast_to(unreduced(share, x, axes), shape=x.shape)
 
 

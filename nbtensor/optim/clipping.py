@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from nbtensor.arrays.elementwise import maximum, minimum, sqrt
-from nbtensor.arrays.modes import pause
+from nbtensor.arrays.modes import MODE, pause
 from nbtensor.arrays.tensor import Tensor, seen_now
 from nbtensor.graph.dtypes import float16, float32
 from nbtensor.graph.errors import GradientError
@@ -13,7 +13,8 @@ from nbtensor.graph.errors import GradientError
 
 def fresh_gradients(who: str, params: Iterable[Tensor]) -> dict[Tensor, Tensor]:
     """The gradients that no optimiser has used yet, by parameter. There must be some."""
-    cells = {param: seen_now(param)._cell for param in params}
+    traced = MODE.get().trace is not None
+    cells = {param: (seen_now(param) if traced else param)._cell for param in params}
     fresh = {param: c.grad for param, c in cells.items() if c.fresh and c.grad is not None}
     if not fresh:
         raise GradientError(

@@ -93,8 +93,12 @@ class Optimizer:
 
     def step(self) -> None:
         """Update each parameter that has a fresh gradient. That uses it up; it stays readable."""
-        grads = clipping.fresh_gradients(f"{type(self).__name__}.step()", self.params)
         trace = MODE.get().trace
+        if trace is None and self._is_plain():
+            for param in self.params:
+                self._move_arrays(param, param._cell.grad)
+            return self._count_step()
+        grads = clipping.fresh_gradients(f"{type(self).__name__}.step()", self.params)
         now = self if trace is None else self._with_symbolic_settings(trace)
         with pause():
             if now.clip_value is not None:
@@ -109,8 +113,7 @@ class Optimizer:
                     elif param in grads:
                         rule._move(param, grads[param])
             if trace is None:
-                steps = self._steps._cell.opened()
-                steps[()] = steps.item() + 1
+                self._count_step()
             else:
                 self._steps += 1
 
@@ -130,6 +133,20 @@ class Optimizer:
         rule, _ = next(self._rules(self._factor()))
         return float(rule.lr)
 
+    def _is_plain(self) -> bool:
+        """Whether this step is a built-in rule on every parameter, on the CPU, and nothing more."""
+        if type(self) not in ON_ARRAYS or [len(group) for group in self.param_groups] != [1]:
+            return False
+        for param in self.params:
+            cell = param._cell
+            if not cell.fresh or cell.device is not CPU:
+                return False
+        return self.schedule is None and self.clip_norm is None and self.clip_value is None
+
+    def _count_step(self) -> None:
+        steps = self._steps._cell.opened()
+        steps[()] = steps.item() + 1
+
     def _move(self, param: Tensor, grad: Tensor) -> None:
         state = self._state_of(param)
         value, following = self.update(param, grad, state)
@@ -141,7 +158,7 @@ class Optimizer:
             write(old, new)
         seen_now(param)._cell.fresh = False
 
-    def _move_arrays(self, param: Tensor, grad: Tensor) -> None:
+    def _move_arrays(self, param: Tensor, grad: Any) -> None:
         """`_move` with no tensors made on the way, which for a small model is most of the time."""
         data: Array = param._data
         gradient: Array = grad._data

@@ -1,10 +1,14 @@
 """The optimisers. Each follows PyTorch's formula of the same name."""
 
+from functools import lru_cache
 from typing import Any, Unpack
+
+import numpy as np
 
 from nbtensor.arrays.creation import full_like, zeros, zeros_like
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.devices import Array
+from nbtensor.graph.dtypes import DType
 from nbtensor.ops.arithmetic import maximum
 from nbtensor.ops.functions import sqrt
 from nbtensor.optim.optimizer import ON_ARRAYS, Optimizer, Options, Params, State
@@ -12,6 +16,12 @@ from nbtensor.optim.optimizer import ON_ARRAYS, Optimizer, Options, Params, Stat
 
 def _scalar(like: Tensor) -> Tensor:
     return zeros((), like.dtype, device=like.device)
+
+
+@lru_cache(maxsize=8)
+def _as_arrays(first: float, second: float, dtype: DType) -> tuple[Array, Array]:
+    """NumPy takes longer to convert a Python float than to multiply a small array by it."""
+    return np.array(first, dtype), np.array(second, dtype)
 
 
 class SGD(Optimizer):
@@ -45,14 +55,16 @@ class SGD(Optimizer):
         return param - self.lr * grad, (velocity,)
 
     def _update_in_place(self, param: Array, grad: Array, state: Any) -> None:
-        if self.weight_decay or self.nesterov:
+        lr, momentum = self.lr, self.momentum
+        if self.weight_decay or self.nesterov or not type(lr) is type(momentum) is float:
             return super()._update_in_place(param, grad, state)
-        if self.momentum:  # so little arithmetic that copying the results would double the time
+        rate, decay = _as_arrays(lr, momentum, param.dtype)
+        if momentum:  # so little arithmetic that copying the results would double the time
             velocity = state[0]
-            velocity *= self.momentum
+            velocity *= decay
             velocity += grad
             grad = velocity
-        param -= self.lr * grad
+        param -= rate * grad
 
 
 class Adam(Optimizer):

@@ -439,3 +439,12 @@ def test_a_node_knows_the_users_calls_out_to_the_block(operation):
     assert [call.line for call in first] == [operation.__code__.co_firstlineno, line + 2]
     assert first[0] == second[0] and first[1] != second[1]
     assert [(call.file, call.line) for call in direct] == [(__file__, line + 2)]
+
+
+def test_layers_in_a_sequential_know_the_users_calls_too():
+    model, line = nn.Sequential(nn.Linear(1, 1), lambda x: x * x), inspect.currentframe().f_lineno
+    with nbt.record():
+        y = model(nbt.ones(1))
+    nodes = y._node().inputs[0], y._node()
+    found = [[call.line for call in user_calls(node.calls)] for node in nodes]
+    assert found == [[line + 2], [line, line + 2]]
