@@ -67,6 +67,7 @@ if TYPE_CHECKING:
         count_nonzero, cumprod, cumsum, cumulative_prod, cumulative_sum, diff, logsumexp, median,
         prod, quantile, std, var,
     )
+    from nbtensor.compiler.explanation import explain
     from nbtensor.compiler.jit import jit
     from nbtensor.data.batching import batches
     from nbtensor.data.tables.reading import read_table
@@ -92,7 +93,7 @@ __all__ = [
     "complex64", "complex128", "concat", "concatenate", "conj", "copysign", "cos",
     "cosh", "count_nonzero", "cpu", "cumprod", "cumsum", "cumulative_prod", "cumulative_sum",
     "data", "diag", "diagonal", "diff", "divide", "dot", "e", "einsum", "empty", "empty_like",
-    "equal", "erf", "exp", "expand_dims", "expm1", "eye",
+    "equal", "erf", "exp", "expand_dims", "explain", "expm1", "eye",
     "find_nan", "finfo", "fit", "flatten", "flip",
     "float16", "float32", "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like",
     "gpu", "gpus", "grad", "gradcheck", "greater", "greater_equal", "hessian", "hstack", "hypot",
@@ -123,6 +124,7 @@ newaxis = None
 
 # These load their modules on first use, which keeps `import nbtensor` quick.
 _LAZY = {
+    "explain": "compiler.explanation",
     "jit": "compiler.jit",
     "EarlyStopping": "training.stopping",
     "FileError": "io.files",

@@ -15,6 +15,8 @@ _PROVIDERS = {
     "module_tree": ("nbtensor.jupyter.cards", "module_bundle"),
     # (run, names, log) -> a matplotlib figure of its history
     "run_figure": ("nbtensor.display.run_figure", "run_figure"),
+    # (explanation) -> MIME bundle
+    "explanation": ("nbtensor.display.explanation", "explanation_bundle"),
     # (live) -> the Watcher that suits this front end, or None
     "watcher": ("nbtensor.jupyter.watch", "choose_watcher"),
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from nbtensor.graph.devices import CPU, Array, Device, array_module
+from nbtensor.graph.devices import CPU, Array, Device, array_module, copied
 from nbtensor.graph.node import TINY, Node, Saved, make_node
 from nbtensor.ops.movement import View
 from nbtensor.ops.sources import input_, variable
@@ -22,6 +22,7 @@ class Cell:
 
     shared = False  # something outside may write to the buffer unseen
     borrowed = False  # an array that was passed to one op as it was
+    scratch = False  # compiled code will overwrite it, so a user is given a copy
     name: str | None = None
 
     attached = False  # backward() leaves a gradient here
@@ -47,7 +48,7 @@ class Cell:
             node = Node(variable if attached else input_, (), attrs, shape, dtype, self.device)
             node.tracked = attached
             if buffer.size <= TINY:
-                node.value = buffer.copy()
+                node.value = copied(buffer)
             self.node = node
         return self.node
 
@@ -92,7 +93,7 @@ class Cell:
         if buffer is None:
             return
         if node is not None and node.value is self.buffer:
-            node.value = buffer.copy()
+            node.value = copied(buffer)
         whole = None
         if self.loan is not None:
             # Let go of it. If it is still there afterwards, the graph has it.
@@ -116,9 +117,9 @@ class Cell:
         buffer: Array = self.buffer
         if sum(saved.array.size for saved in loans.values()) <= buffer.size:
             for saved in loans.values():
-                saved.array = saved.array.copy()
+                saved.array = copied(saved.array)
             return
-        whole, xp = buffer.copy(), array_module(self.device)
+        whole, xp = copied(buffer), array_module(self.device)
         for last, saved in loans.items():
             saved.array = whole
             for step in last.path() if last else ():

@@ -129,7 +129,12 @@ class Tensor(Operand, Methods):
     @property
     def grad(self) -> Tensor | None:
         """The gradient that the last `backward()` left here; None before the first."""
-        return seen_now(self)._cell.grad if self._step is None else None
+        cell = seen_now(self)._cell
+        if self._step is not None or (grad := cell.grad) is None:
+            return None
+        if grad._cell.scratch:
+            cell.grad = grad = wrap(grad.numpy())
+        return grad
 
     @grad.setter
     def grad(self, value: Any) -> None:

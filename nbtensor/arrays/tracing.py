@@ -1,6 +1,7 @@
 """Running code on symbolic tensors, to get its graph and compute nothing."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,54 @@ from nbtensor.graph.node import Node, make_node
 from nbtensor.graph.sizes import Shape
 from nbtensor.ops.sources import assign, input_
 
+_UNSET: Any = object()
+
+
+class _Shadow(Cell):
+    """Its `.grad` and `.fresh` are the real cell's until traced code sets them."""
+
+    def __init__(self, real: Cell, trace: "Trace") -> None:
+        super().__init__(None)
+        self.device, self.name, self.attached = real.device, real.name, real.attached
+        self._real, self._trace = real, trace
+        self.new_grad = self.new_fresh = self._old_grad = _UNSET
+
+    def _look(self) -> Cell:
+        self._trace.looked_at[self._real] = (self._real.grad is not None, self._real.fresh)
+        return self._real
+
+    @property
+    def grad(self) -> Tensor | None:
+        if self.new_grad is not _UNSET:
+            return self.new_grad
+        if self._old_grad is _UNSET:
+            self._old_grad = None
+            if (real := self._look().grad) is not None:
+                node = self._trace.input(real.shape, real.dtype, real.device)
+                self._trace.old_gradients[node], self._old_grad = self._real, symbolic(node)
+        return self._old_grad
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        self.new_grad = value
+
+    @property
+    def fresh(self) -> bool:
+        return self._look().fresh if self.new_fresh is _UNSET else self.new_fresh
+
+    @fresh.setter
+    def fresh(self, value: bool) -> None:
+        self.new_fresh = value
+
+    def left(self) -> tuple[bool, Tensor | None, bool] | None:
+        """Whether `.grad` was replaced, by what, and `.fresh`; None if neither was touched."""
+        if self.new_grad is not _UNSET:
+            return True, self.new_grad, self.fresh
+        old = self._old_grad
+        if isinstance(old, Tensor) and old._node() not in self._trace.old_gradients:
+            return True, old, self.fresh  # it was changed in place, as by clipping
+        return None if self.new_fresh is _UNSET else (False, None, self.new_fresh)
+
 
 class Trace:
     """What traced code took from outside. Use it with `Switch(trace=...)`.
@@ -25,9 +74,12 @@ class Trace:
     def __init__(self) -> None:
         self.captured: dict[Node, Cell] = {}
         self.settings: dict[Node, Callable[[], float]] = {}
+        # Gradients from before: whether each cell had one and it was fresh, and their nodes.
+        self.looked_at: dict[Cell, tuple[bool, bool]] = {}
+        self.old_gradients: dict[Node, Cell] = {}
         # Objects that stood in for others, with their attributes as they must stay.
         self.twins: list[tuple[object, dict[str, object]]] = []
-        self._shadows: dict[Cell, tuple[Cell, Node]] = {}  # each with its first node
+        self._shadows: dict[Cell, tuple[_Shadow, Node]] = {}  # each with its first node
         self._sources: dict[Cell, Node] = {}
         self._slots = 0
 
@@ -61,8 +113,7 @@ class Trace:
             if (source := self._sources.get(cell)) is None:
                 source = self.input(cell.buffer.shape, cell.buffer.dtype, cell.device, cell.name)
                 self.captured[source], self._sources[cell] = cell, source
-            shadow = Cell(None)
-            shadow.device, shadow.name, shadow.attached = cell.device, cell.name, cell.attached
+            shadow = _Shadow(cell, self)
             shadow.restart(source)
             self._shadows[cell] = (shadow, shadow.current())
         return assemble(self._shadows[cell][0], tensor._step, None)
@@ -73,9 +124,16 @@ class Trace:
         for cell, (shadow, first) in self._shadows.items():
             if shadow.current() is not first:
                 self._refuse_aliases(cell)
+                if shadow.tracked and not shadow.attached:
+                    raise CompileError("it keeps a recorded value in a tensor from outside")
                 inputs = (self._sources[cell], shadow.current())
                 nodes.append(make_node(assign, inputs, device=cell.device))
         return nodes
+
+    def gradients_left(self) -> list[tuple[Cell, bool, Tensor | None, bool]]:
+        """For each captured cell whose gradient the code touched: see `_Shadow.left`."""
+        found = ((cell, shadow.left()) for cell, (shadow, _) in list(self._shadows.items()))
+        return [(cell, *left) for cell, left in found if left is not None]
 
     def _refuse_aliases(self, cell: Cell) -> None:
         if cell.device is CPU and not cell.buffer.flags.writeable:  # type: ignore[union-attr]

@@ -1,8 +1,8 @@
 """Tracing a step so that nothing is frozen silently."""
 
 import io
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import redirect_stdout
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +33,11 @@ class Capture:
     cells: dict[int, Cell]  # the captured tensors, by slot
     settings: dict[int, Callable[[], float]]
 
+    def state(self) -> dict[int, Any]:
+        """The present value of every input that is not a feed."""
+        values = {slot: float(read()) for slot, read in self.settings.items()}
+        return {**{slot: cell.buffer for slot, cell in self.cells.items()}, **values}
+
 
 def capture(
     step: Step, batches: Sequence[Sequence[Spec]], snapshot: Snapshot, decaying: set[Cell]
@@ -41,13 +46,27 @@ def capture(
 
     Denormals are flushed to zero as they are written to the cells in `decaying`.
     """
-    snapshots = (snapshot, random_states())
+    trace = Trace()
+    with faithfully(trace, snapshot):
+        routines = [_routine(step, feeds, trace, decaying) for feeds in batches]
+    refuse_other_devices([root for routine in routines for root in routine.roots])
+    return Capture(
+        routines,
+        fingerprint(routines),
+        {node.attrs["slot"]: cell for node, cell in trace.captured.items()},
+        {node.attrs["slot"]: read for node, read in trace.settings.items()},
+    )
+
+
+@contextmanager
+def faithfully(trace: Trace, *snapshots: Snapshot) -> Iterator[None]:
+    """If the block does anything that `trace` does not hold, undo that and refuse."""
+    snapshots = (*snapshots, random_states())
     printed, refusals = io.StringIO(), list[CompileError]()
     listening = REFUSALS.set(refusals)
     try:
         with redirect_stdout(printed):
-            trace = Trace()
-            routines = [_routine(step, feeds, trace, decaying) for feeds in batches]
+            yield
         if refusals:
             raise refusals[0]
         for each in snapshots:
@@ -64,14 +83,20 @@ def capture(
     for twin, before in trace.twins:
         if changed := [name for name, value in vars(twin).items() if before.get(name) is not value]:
             raise CompileError(f"it changes {type(twin).__name__}.{changed[0]}")
-    if away := [n for r in routines for n in ancestry(r.roots) if n.device is not CPU]:
+
+
+def refuse_other_devices(roots: Sequence[Node]) -> None:
+    if away := [node for node in ancestry(roots) if node.device is not CPU]:
         raise CompileError(f"it computes on {away[0].device}, and only the CPU has a compiler")
-    return Capture(
-        routines,
-        fingerprint(routines),
-        {node.attrs["slot"]: cell for node, cell in trace.captured.items()},
-        {node.attrs["slot"]: read for node, read in trace.settings.items()},
-    )
+
+
+def reason_for(error: Exception) -> str:
+    """Why tracing failed. A mistake that eager code would meet too is raised instead."""
+    if isinstance(error, CompileError):
+        return str(error)
+    if type(error).__module__ == CompileError.__module__:
+        raise error
+    return f"tracing it raised {error!r}"
 
 
 def _routine(step: Step, specs: Sequence[Spec], trace: Trace, decaying: set[Cell]) -> Routine:
@@ -85,6 +110,10 @@ def _routine(step: Step, specs: Sequence[Spec], trace: Trace, decaying: set[Cell
             _flushed(node) if trace.captured[node.inputs[0]] in decaying else node
             for node in trace.assignments()
         ]
+    if trace.old_gradients or any(
+        g is not None and c in trace.looked_at for c, _, g, _ in trace.gradients_left()
+    ):
+        raise CompileError("it looks at a gradient from the step before")
     return Routine(feeds, outputs, assigns)
 
 

@@ -10,7 +10,9 @@ import sys
 import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache, partial
+from functools import cache, partial, reduce
+from itertools import starmap
+from operator import attrgetter, iadd, is_
 from pathlib import Path
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -24,6 +26,7 @@ _MOST_OBJECTS = 100_000
 _MOST_BYTES = 64 * 2**20  # of NumPy arrays, which are copied and compared
 _PLAIN = (int, float, complex, str, bytes, type(None), range, np.generic, np.dtype)
 _MISSING = object()
+_CELL, _TRACKED = attrgetter("_cell"), attrgetter("_cell.tracked")
 _PACKAGE = str(Path(__file__).parent.parent / "_")[:-1]
 
 
@@ -39,6 +42,11 @@ class Snapshot:
 
     def __init__(self, roots: dict[str, object]) -> None:
         self._watches: list[_Watch] = []
+        # For the quick check: live views of what most watches read, and the other watches.
+        self._views: list[Iterable[object]] = []
+        self._tensors: list[Tensor] = []
+        self._variables: list[tuple[dict[str, Any], str]] = []
+        self._others: list[_Watch] = []
         self._bytes = 0
         self._words: set[str] = set()  # the names that the user's code mentions
         self._modules: dict[ModuleType, set[str]] = {}  # the user's own, with the names watched
@@ -55,6 +63,24 @@ class Snapshot:
                     )
             if not waiting:
                 waiting += self._module_attributes()
+        self._seen = self._glance()
+
+    def holds(self) -> bool:
+        """Whether all is as it was. Nearly always it is the very same objects, which is quick."""
+        now, seen = self._glance(), self._seen
+        if len(now) == len(seen) and all(map(is_, now, seen)):
+            return all(_same(old, read()) for _, read, _, old in self._others)
+        if self.change() is not None:
+            return False
+        self._seen = now
+        return True
+
+    def _glance(self) -> list[object]:
+        objects: list[object] = reduce(iadd, self._views, [])
+        objects += starmap(dict.get, self._variables)
+        objects += map(_CELL, self._tensors)
+        objects += map(_TRACKED, self._tensors)
+        return objects
 
     def change(self) -> str | None:
         """The name of something that is no longer as it was."""
@@ -76,28 +102,43 @@ class Snapshot:
                 write(old)
 
     def _watch(
-        self, name: str, read: Callable[[], Any], write: Callable[[Any], object] | None
+        self,
+        name: str,
+        read: Callable[[], Any],
+        write: Callable[[Any], object] | None,
+        views: list[Iterable[object]] | None = None,
     ) -> Any:
-        self._watches.append(_Watch(name, read, write, value := read()))
-        return value
+        """If the quick check covers it, give `views`: what it has to go through for that."""
+        self._watches.append(watch := _Watch(name, read, write, read()))
+        if views is None:
+            self._others.append(watch)
+        else:
+            self._views += views
+        return watch.value
 
     def _note(self, name: str, value: Any) -> Iterable[tuple[str, object]]:
         """Watch `value`, and return what it refers to."""
         if isinstance(value, Tensor):  # its values are inputs of the graph
-            self._watch(name, lambda: [value._cell, value._step, value._cell.attached], None)
+            self._watch(name, lambda: [value._cell, value._step, value._cell.tracked], None, [])
+            self._tensors.append(value)
         elif isinstance(value, np.ndarray):
             self._note_array(name, value)
         elif generator := _random_state(value):
             self._watch(name, *generator)
         elif isinstance(value, dict):
-            items = self._watch(name, partial(dict, value), partial(_refill, value, value.update))
+            items = self._watch(
+                name,
+                partial(dict, value),
+                partial(_refill, value, value.update),
+                [value.keys(), value.values()],
+            )
             return [
                 (f"{name}[{key!r}]" if isinstance(key, _PLAIN) else name, item)
                 for key, item in items.items()
             ]
         elif isinstance(value, list | set | deque | bytearray):
             fill = value.update if isinstance(value, set) else value.extend
-            self._watch(name, partial(list, value), partial(_refill, value, fill))
+            self._watch(name, partial(list, value), partial(_refill, value, fill), [value])
             return [(name, item) for item in value if not isinstance(item, _PLAIN)]
         elif isinstance(value, tuple | frozenset):
             return [(name, item) for item in value if not isinstance(item, _PLAIN)]
@@ -157,7 +198,8 @@ class Snapshot:
     ) -> Iterator[tuple[str, object]]:
         for name in names:
             read, write = partial(variables.get, name, _MISSING), partial(_put, variables, name)
-            yield prefix + name, self._watch(prefix + name, read, write)
+            yield prefix + name, self._watch(prefix + name, read, write, [])
+            self._variables.append((variables, name))
 
     def _module_attributes(self) -> Iterator[tuple[str, object]]:
         for module, watched in self._modules.items():
@@ -183,7 +225,9 @@ class Snapshot:
             def write(old: dict[str, Any]) -> None:
                 _reset_attributes(kind, read(), old)
 
-            for name, value in self._watch(kind.__name__, read, write).items():
+            for name, value in self._watch(
+                kind.__name__, read, write, [vars(kind).values()]
+            ).items():
                 if name != "__init__":  # it has run, and often names data that the model never uses
                     yield f"{kind.__name__}.{name}", value
             yield from ((base.__name__, base) for base in kind.__bases__)
@@ -210,12 +254,15 @@ class Snapshot:
             if hasattr(type(value), "_fixed_settings")
             else None
         )
+        views: list[Iterable[object]] | None = [getattr(value, "__dict__", {}).values()]
         if fixed is None:
-            found = self._watch(
-                name, attributes, lambda old: _reset_attributes(value, attributes(), old)
-            )
+            restore = lambda old: _reset_attributes(value, attributes(), old)  # noqa: E731
+            found = self._watch(name, attributes, restore, None if slots else views)
         else:
-            found = self._watch(name, fixed, None)
+            groups = getattr(value, "param_groups", [])
+            found = self._watch(
+                name, fixed, None, [*(views or ()), groups, *map(dict.values, groups)]
+            )
         yield from ((f"{name}.{key}", item) for key, item in found.items())
 
 

@@ -1,8 +1,6 @@
 """A step, compiled together with the loop that feeds it batches."""
 
-import threading
-from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,17 +9,14 @@ from numpy.typing import NDArray
 
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.compiler.capture import Step, capture
+from nbtensor.compiler.explanation import Specimen
 from nbtensor.compiler.guards import Snapshot
-from nbtensor.compiler.llvm import engine
-from nbtensor.compiler.llvm.program import NativeProgram
-from nbtensor.compiler.replay import ReplayProgram
-from nbtensor.compiler.routine import Program, Routine
+from nbtensor.compiler.programs import program_for
 from nbtensor.graph.errors import CompileError
 from nbtensor.graph.op import Spec
+from nbtensor.graph.walk import ancestry
 
-_MOST_PROGRAMS = 32
-_programs: OrderedDict[Hashable, Program] = OrderedDict()  # the least recently used first
-_lock = threading.Lock()
+_MOST_NODES = 10_000
 
 
 class CompiledLoop:
@@ -32,6 +27,8 @@ class CompiledLoop:
         batches: The shapes and dtypes of the feeds. The first list should be the commonest.
         roots: By name, the objects through which `step` reaches the user's code.
         decaying: Running means, in which denormals may be flushed to zero.
+        threads: How many share a step. None chooses by the size of the step.
+        patient: Compile even a very large graph.
 
     Raises `CompileError` if compiled code would not do what `step` does.
     """
@@ -42,55 +39,51 @@ class CompiledLoop:
         batches: Sequence[Sequence[Spec]],
         roots: dict[str, object],
         decaying: Iterable[Tensor] = (),
+        threads: int | None = None,
+        patient: bool = True,
     ) -> None:
         self._snapshot = Snapshot(roots)
         arguments = (step, batches, self._snapshot, {tensor._cell for tensor in decaying})
         self._capture = found = capture(*arguments)
-        with _lock:
-            program = _programs.pop(found.key, None)
-        if program is None:
-            # The clock, a file or an iterator inside a library: no snapshot sees those.
+        if not patient and (size := len(ancestry(found.routines[0].roots))) > _MOST_NODES:
+            raise CompileError(f"it has {size:,} operations, which would take long to compile")
+
+        def traces_alike() -> bool:
             again = capture(*arguments)
-            if (again.key, again.cells) != (found.key, found.cells):
-                raise CompileError("it computes something else each time it is called")
-            program = _compile(found.routines)
-        with _lock:
-            _programs[found.key] = program
-            while len(_programs) > _MOST_PROGRAMS:
-                _programs.popitem(last=False)
+            return (again.key, again.cells) == (found.key, found.cells)
+
+        program = program_for(found.routines, found.key, threads, traces_alike)
+        self.threads = program.threads
+        self.specimen: Specimen | None = None  # for `explain`, once a step has been taken
         self.backend = program.backend
         self._runner = program.runner()
         self._written = {n.inputs[0].attrs["slot"] for r in found.routines for n in r.assigns}
 
     def is_stale(self) -> bool:
         """Whether something that the trace took for granted has changed."""
-        return self._snapshot.change() is not None
+        return not self._snapshot.holds()
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Inside this block the loop has the state, and `run` may be called."""
         cells = self._capture.cells
-        state = {slot: cell.buffer for slot, cell in cells.items()}
-        state.update({slot: float(read()) for slot, read in self._capture.settings.items()})
-        self._runner.load(state)
+        self._runner.load(self._capture.state())
         try:
             with np.errstate(all="ignore"):
                 yield
         finally:
             for slot in self._written:
                 if (value := self._runner.read(slot)) is not None:
-                    cell = cells[slot]
-                    cell.call_in_loans()
-                    np.copyto(cell.buffer, value)  # type: ignore[arg-type]
-                    cell.become(None)
+                    cells[slot].opened()[...] = value
 
     def run(self, number: int, data: Sequence[NDArray[Any]], rows: NDArray[Any]) -> list[Any]:
         """A step on `data[rows[0]]`, then on `data[rows[1]]`, ...; the outputs of them all.
 
         A step that fails changes nothing, and the outputs end before it. Run it eagerly to see why.
         """
+        if self.specimen is None and number == 0:
+            batch = [array[rows[0]] for array in data]
+            self.specimen = Specimen(
+                self._capture.routines, self.threads, batch, self._capture.state
+            )
         return self._runner.run(number, data, rows)
-
-
-def _compile(routines: Sequence[Routine]) -> Program:
-    return NativeProgram(routines) if engine.is_available() else ReplayProgram(routines)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbtensor.graph.dtypes import DType, int64
+from nbtensor.graph.scopes import Scope
 
 Dims = tuple[int, ...]
 
@@ -217,6 +218,7 @@ class Statement:
     after: dict[Statement, bool] = field(default_factory=dict)
     can_fail: bool = False
     commits: bool = False  # writes to state
+    origin: Scope | None = None  # named after the op that the user called, inside its own scope
 
     @property
     def target(self) -> Access:

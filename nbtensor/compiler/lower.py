@@ -92,7 +92,9 @@ class _Lowering:
             values[node] = fresh(node.shape, node.dtype, dense=True)
         for node in self.nodes:
             if node not in values and node not in assigns:
+                writer.origin = node.scope
                 values[node] = self._lower(node, *(values[source] for source in node.inputs))
+        writer.origin = None
         outputs = [writer.own(values[n], dense=True, lasting=True) for n in routine.outputs]
         self._commit()
         return Lowered(writer.setup, writer.body, [values[node] for node in routine.feeds], outputs)

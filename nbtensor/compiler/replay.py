@@ -1,6 +1,6 @@
 """The back end that needs no llvmlite: it calls NumPy for each node of the simplified graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,6 +35,18 @@ class ReplayRunner:
 
     def read(self, slot: int) -> Array:
         return self._state[slot]
+
+    def bind(
+        self, data: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]
+    ) -> Callable[[], bool]:
+        def call() -> bool:
+            with np.errstate(all="ignore"):
+                results = self.run(0, data, np.zeros((1, 1), np.int64))
+            for output, result in zip(outputs, results, strict=True):
+                output[: len(result)] = result
+            return all(map(len, results))
+
+        return call
 
     def run(self, number: int, data: Sequence[NDArray[Any]], rows: NDArray[Any]) -> list[Array]:
         script = self._scripts[number]

@@ -1,7 +1,7 @@
 """A traced function, a key that tells two traces apart, and what a back end makes of one."""
 
 import hashlib
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -47,14 +47,14 @@ def _structure(routine: Routine) -> Hashable:
 
 
 def frozen_attrs(attrs: dict[str, Any]) -> Hashable:
-    return tuple((name, _frozen(value)) for name, value in attrs.items() if name not in _LABELS)
+    return tuple((name, frozen(value)) for name, value in attrs.items() if name not in _LABELS)
 
 
-def _frozen(value: Any) -> Hashable:
+def frozen(value: Any) -> Hashable:
     if isinstance(value, tuple | list):
-        return tuple(map(_frozen, value))
+        return tuple(map(frozen, value))
     if isinstance(value, dict):
-        return tuple((key, _frozen(item)) for key, item in value.items())
+        return tuple((key, frozen(item)) for key, item in value.items())
     if isinstance(value, slice):
         return slice, value.start, value.stop, value.step
     if isinstance(value, np.generic | float):  # by their bits: NaN is itself, and -0.0 is not 0.0
@@ -112,6 +112,11 @@ class Runner(Protocol):
 
         If a step fails, it changes nothing, and the outputs end before it.
         """
+
+    def bind(
+        self, data: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]
+    ) -> Callable[[], bool]:
+        """A quick way to take one step of the first routine on all of `data`, into `outputs`."""
 
     def read(self, slot: int) -> Array | None:
         """The present value of some state; None if it is empty. Copy it to keep it."""

@@ -10,6 +10,7 @@ from nbtensor.arrays.tensor import Tensor, symbolic
 from nbtensor.arrays.tracing import Trace
 from nbtensor.compiler.routine import Routine, frozen_attrs
 from nbtensor.graph.node import Node
+from nbtensor.graph.scopes import Scope
 from nbtensor.graph.walk import ancestry
 from nbtensor.ops.arithmetic import multiply, power
 from nbtensor.ops.elementwise import Elementwise
@@ -38,6 +39,7 @@ class _Simplifier:
         self._expands = expands
         self._new: dict[Node, Any] = {}  # a node, or a list where several outputs were expanded
         self._seen: dict[Hashable, Any] = {}
+        self._origin: Scope | None = None  # stands for the op that is being rewritten
 
     def take(self, roots: list[Node]) -> list[Node]:
         for node in ancestry(roots, lambda node: node not in self._new):
@@ -52,13 +54,16 @@ class _Simplifier:
         key = (old.op, inputs, frozen_attrs(old.attrs))
         if key not in self._seen:
             node = Node(old.op, inputs, old.attrs, old.shape, old.dtype, old.device)
-            node.parts, node.scope, node.calls = old.parts, old.scope, old.calls
+            outer = self._origin
+            self._origin = node.scope = outer or Scope(old.op.name, old.scope)
+            node.parts = old.parts
             self._new[node] = node
             result = self._rewritten(node)
             if isinstance(result, tuple | list):
                 self._seen[key] = self.take([part._node() for part in result])
             else:
                 self._seen[key] = node if result is None else self.take([result._node()])[0]
+            self._origin = outer
         return self._seen[key]
 
     def _rewritten(self, node: Node) -> Any:

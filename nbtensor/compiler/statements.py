@@ -18,6 +18,7 @@ from nbtensor.compiler.loops import (
 )
 from nbtensor.compiler.reshaping import reshaped, unmerged
 from nbtensor.graph.dtypes import DType
+from nbtensor.graph.scopes import Scope
 
 
 def fresh(shape: Dims, dtype: DType, **traits: bool) -> Access:
@@ -42,6 +43,7 @@ class Writer:
     def __init__(self) -> None:
         self.setup: list[Statement] = []  # run once for many steps
         self.body: list[Statement] = []
+        self.origin: Scope | None = None  # of the statements that come next
         self._writer: dict[Buffer, Statement] = {}
         self._readers: dict[Buffer, list[tuple[Statement, Access]]] = defaultdict(list)
         self._age: dict[Buffer, int] = {}
@@ -66,6 +68,7 @@ class Writer:
                 wait_for(reader, operand == target and not _is_table(reader, operand))
                 buffer.rewritten = not buffer.lasting
             self._writer[buffer], self._age[buffer] = statement, len(self.body)
+        statement.origin = self.origin
         self.body.append(statement)
 
     def _compute(self, statement: Statement) -> None:

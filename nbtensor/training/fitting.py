@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any, Literal
 
 from nbtensor import hooks
+from nbtensor.compiler.programs import checked_threads
 from nbtensor.data.batching import Batches, RowOrder, is_columns, positive
 from nbtensor.data.checks import check_same_names
 from nbtensor.data.datasets import Dataset
@@ -45,6 +46,7 @@ def fit(
     compile: bool | Literal["auto"] = "auto",
     live: bool | Literal["auto"] = "auto",
     pace: float | None = None,
+    threads: int | None = None,
     background: bool = False,
 ) -> Run:
     """Train `model`, and return the record of the run.
@@ -74,6 +76,7 @@ def fit(
         compile: "auto" compiles if it can, True raises if it cannot, and False runs eagerly.
         live: "auto" shows a dashboard in a notebook and a progress bar in a terminal.
         pace: Take at least this many seconds while the run is shown, so that it can be watched.
+        threads: How many share each compiled step. None chooses by its size and the cores.
         background: Return after the first step, and train on a thread. See `Run` for the controls.
     """
     _check_arguments(model, loss, optimizer, compile, live, pace)
@@ -107,7 +110,7 @@ def fit(
     )
     labelled = {"y": feed.columns, "The validation data's y": evaluator.columns}
     labels = {name: columns[-1] for name, columns in labelled.items() if columns}
-    stepper = Stepper(model, loss, optimizer, compile, run, labels)
+    stepper = Stepper(model, loss, optimizer, compile, run, labels, checked_threads(threads))
     trainer = Trainer(run, learner, feed, stepper, evaluator, epochs)
     if early_stopping:
         trainer.best = Best(early_stopping, evaluator.names, learner, run)

@@ -54,6 +54,7 @@ class Run:
         background: Whether it trains on a thread of its own.
         best_step: With early stopping, the step of the best evaluation so far.
         resumed_at: The step of the checkpoint that it resumed from, if it did.
+        threads: How many shared each compiled step.
     """
 
     history: dict[str, list[float]] = field(default_factory=lambda: {"loss": []})
@@ -71,10 +72,14 @@ class Run:
     background: bool = False
     best_step: int | None = None
     resumed_at: int | None = None
+    threads: int = 1
 
     def __post_init__(self) -> None:
         self._controls = Controls()
         self._first_lr = self.lr
+        # For `explain`: the compiled step, or why there is none.
+        self._specimen: object = None
+        self._excuse: str | None = None
 
     # Steering
 

@@ -10,6 +10,7 @@ import numpy as np
 from nbtensor.arrays.creation import zeros
 from nbtensor.arrays.modes import Switch, record
 from nbtensor.arrays.tensor import Tensor
+from nbtensor.compiler.capture import reason_for
 from nbtensor.compiler.loop import CompiledLoop
 from nbtensor.data.batching import Rows, as_tensors
 from nbtensor.data.checks import Columns
@@ -33,7 +34,9 @@ class Stepper:
         compile: bool | str,
         run: Run,
         labels: dict[str, Any],
+        threads: int | None = None,
     ) -> None:
+        self._threads = threads
         self._model, self._loss, self._optimizer = model, loss, optimizer
         self._compile, self._run = compile, run
         self._labels = labels  # all the targets, by name, until they have been checked
@@ -90,7 +93,7 @@ class Stepper:
             return None
         finally:
             self._run.compile_seconds += time.perf_counter() - start
-        self._run.backend = loop.backend
+        self._run.backend, self._run.threads = loop.backend, loop.threads
         return loop
 
     def _new_loop(self, feeds: tuple[tuple[Spec, ...], ...]) -> CompiledLoop:
@@ -101,18 +104,16 @@ class Stepper:
         optimizer._fixed_settings()  # this makes the state
         roots = {"model": self._model, "loss": self._loss, "optimizer": optimizer}
         state = [part for parts in optimizer._states.values() for part in parts if part.ndim]
-        return CompiledLoop(self.step, feeds, roots, state)
+        return CompiledLoop(self.step, feeds, roots, state, self._threads, self._compile is True)
 
     def _give_up(self, error: Exception) -> None:
-        refused = isinstance(error, CompileError)
-        if not refused and type(error).__module__ == CompileError.__module__:
-            raise error  # a mistake that an eager step would meet too
-        why = str(error) if refused else f"tracing it raised {error!r}"
+        why = reason_for(error)
         if self._compile is True:
             raise CompileError(
                 f"The training step cannot be compiled: {why}. With compile='auto' it runs eagerly."
             ) from error
         self._compile, self._run.backend, self._excuse = False, "eager", why
+        self._run.threads, self._run._excuse = 1, why
 
     def take(self, chunk: Chunk, loop: CompiledLoop | None) -> None:
         runs, self.bad_loss = chunk.runs[::-1], None  # the next one last
@@ -130,6 +131,7 @@ class Stepper:
             while runs:
                 rows = runs.pop()
                 (losses,) = loop.run(chunk.sizes.index(rows.shape[1]), chunk.columns, rows)
+                self._run._specimen = loop.specimen
                 self.note(losses.reshape(-1).tolist())
                 if len(losses) < len(rows):
                     return runs.append(rows[len(losses) :])

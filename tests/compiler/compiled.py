@@ -1,10 +1,13 @@
 """Running a function through the compiler, for any machine that this one can stand in for."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from op_cases import as_tuple
 
 import nbtensor as nbt
+from nbtensor.compiler import threads
 from nbtensor.compiler.capture import capture
 from nbtensor.compiler.guards import Snapshot
 from nbtensor.compiler.llvm import engine
@@ -19,7 +22,7 @@ if HOST.has("avx512f"):
     MACHINES["avx2"] = engine.describe(HOST.triple, "haswell", "+avx,+avx2,+fma")
 
 on_each_machine = pytest.mark.parametrize("target", MACHINES)
-on_each_back_end = pytest.mark.parametrize("target", [*MACHINES, "numpy"])
+on_each_back_end = pytest.mark.parametrize("target", [*MACHINES, "threads", "numpy"])
 
 
 def build(function, arrays, target="host"):
@@ -28,6 +31,9 @@ def build(function, arrays, target="host"):
     found = capture(lambda: as_tuple(function(*tensors)), [[]], Snapshot({}), set())
     if target == "numpy":
         return ReplayProgram(found.routines), found, tensors
+    if target == "threads":
+        with mock.patch.object(threads, "_WORTH_CUTTING", 1):  # so that every kernel is cut
+            return NativeProgram(found.routines, threads=3), found, tensors
     return NativeProgram(found.routines, MACHINES[target]), found, tensors
 
 

@@ -10,7 +10,7 @@ from problems import Spy, assert_same_run, blobs, classifier, train
 
 import nbtensor as nbt
 from nbtensor import nn, optim
-from nbtensor.compiler import loop
+from nbtensor.compiler import loop, programs
 from nbtensor.compiler.llvm import engine
 from nbtensor.training import fitting
 
@@ -76,7 +76,7 @@ def test_the_curve_is_fitted(seed):
 
 def test_without_llvmlite_the_graph_replays_on_numpy(monkeypatch):
     monkeypatch.setattr(engine, "is_available", lambda: False)
-    monkeypatch.setattr(loop, "_programs", type(loop._programs)())
+    monkeypatch.setattr(programs, "_programs", type(programs._programs)())
     replayed = train(epochs=3)
     assert replayed[0].backend == "numpy"
     assert_same_run(replayed, train(epochs=3, compile=False))
@@ -84,10 +84,10 @@ def test_without_llvmlite_the_graph_replays_on_numpy(monkeypatch):
 
 def test_a_second_fit_compiles_nothing_and_the_cache_is_bounded(monkeypatch):
     compiled = []
-    compile_once = loop._compile
-    monkeypatch.setattr(loop, "_programs", type(loop._programs)())
-    monkeypatch.setattr(loop, "_MOST_PROGRAMS", 2)
-    monkeypatch.setattr(loop, "_compile", lambda r: compiled.append(r) or compile_once(r))
+    compile_once = programs._compile
+    monkeypatch.setattr(programs, "_programs", type(programs._programs)())
+    monkeypatch.setattr(programs, "_MOST_PROGRAMS", 2)
+    monkeypatch.setattr(programs, "_compile", lambda *a: compiled.append(a) or compile_once(*a))
     for size, count in [(10, 1), (10, 1), (25, 2), (10, 2), (50, 3), (10, 3), (25, 4)]:
         train(batch_size=size)
         assert len(compiled) == count

@@ -1,14 +1,25 @@
 """One kernel as one function: its loops, its loads and stores, and its elementwise statements."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from nbtensor.compiler.llvm import elementwise
 from nbtensor.compiler.llvm.ir import Count, Function, Vector, joined
-from nbtensor.compiler.loops import Access, Dims, Form, Kernel, Number, Ramp, Statement, buffer_of
+from nbtensor.compiler.loops import (
+    Access,
+    Buffer,
+    Dims,
+    Form,
+    Kernel,
+    Number,
+    Ramp,
+    Statement,
+    buffer_of,
+)
 from nbtensor.compiler.machine import Machine
+from nbtensor.compiler.routine import frozen
 from nbtensor.compiler.vectors import cycles_of
 from nbtensor.graph.dtypes import bool_, int32, int64, uint64
 
@@ -34,11 +45,46 @@ class KernelWriter:
     def __init__(self, kernel: Kernel, machine: Machine, declarations: dict[str, None]) -> None:
         self.kernel, self.machine = kernel, machine
         self.function = Function(machine, declarations)
-        self.offsets: list[int] = []  # of its arguments in the arena
-        self.numbers: list[int] = []  # its further arguments
         self.run = self.run_along(kernel.axis)
-        self._arguments: dict[object, str] = {}
+        # Its arguments: places in the arena, and the numbers from which its ramps count.
+        self.offsets: list[int] = [FLAG] if any(s.can_fail for s in kernel.statements) else []
+        self.numbers: list[int] = []
         self._places: dict[Access, tuple[str, Dims]] = {}
+        self.key = self._describe()
+
+    def _describe(self) -> Hashable:
+        """Gives each access its argument. Kernels with the same description have the same code."""
+        kernel, seen = self.kernel, dict[Access, Hashable]()
+        in_memory = {*(s.operands[place] for s, place in kernel.loads()), *kernel.stores()}
+
+        def describe(access: Access) -> Hashable:
+            source = access.source
+            if access not in seen and (access in in_memory or isinstance(source, Ramp)):
+                offset, steps = access.flat()
+                if isinstance(source, Buffer):
+                    self._places[access] = f"%p{len(self.offsets)}", steps
+                    self.offsets.append(source.offset + offset * source.dtype.itemsize)
+                    layout: Hashable = (source.dims, source.axis, source.dense, tuple(source.glued))
+                else:
+                    self._places[access], layout = (f"%n{len(self.numbers)}", steps), None
+                    self.numbers.append(offset)
+                moves = tuple(part.steps for part in access.at)
+                seen[access] = (len(seen), source.dtype, steps, moves, layout)
+            return seen.setdefault(access, source if isinstance(source, Number) else len(seen))
+
+        return (kernel.dims, kernel.axis, kernel.dot), *(
+            (
+                s.form,
+                s.op,
+                s.inner,
+                frozen(s.detail),
+                s.commits,
+                s.target.dtype,
+                s.target.source in kernel.stored,
+                *map(describe, s.operands + s.targets),
+            )
+            for s in kernel.statements
+        )
 
     def run_along(self, axis: int | None) -> Run:
         size = 1 if axis is None else (self.kernel.dims + self.kernel.head.inner)[axis]
@@ -135,31 +181,15 @@ class KernelWriter:
         if statement.op not in elementwise.CHECKS:
             return elementwise.compute(statement.op, operands, statement.detail)
         value, wrong = elementwise.CHECKS[statement.op](*operands, **statement.detail)
-        function, flag = self.function, self.argument("flag", FLAG)
+        function, flag = self.function, "%p0"
         failed = function.spread((wrong & self.lanes_in_use(point, self.run)).any(), bool_, 1)
         function.store(function.load(flag, bool_, 1) | failed, flag)
         return value
 
     # Memory
 
-    def argument(self, key: object, offset: int) -> str:
-        if key not in self._arguments:
-            self._arguments[key] = f"%p{len(self.offsets)}"
-            self.offsets.append(offset)
-        return self._arguments[key]
-
-    def _number(self, key: object, number: int) -> str:
-        if key not in self._arguments:
-            self._arguments[key] = f"%n{len(self.numbers)}"
-            self.numbers.append(number)
-        return self._arguments[key]
-
     def address(self, access: Access, point: Point) -> tuple[str, Dims]:
         """Where the element at `point` is, and the steps to its neighbours along each axis."""
-        if access not in self._places:
-            buffer, flat = buffer_of(access), access.flat()
-            offset = buffer.offset + flat.offset * buffer.dtype.itemsize
-            self._places[access] = self.argument((buffer, flat.offset), offset), flat.steps
         start, steps = self._places[access]
         return self.function.address(start, point, steps, access.dtype), steps
 
@@ -188,9 +218,9 @@ class KernelWriter:
         if isinstance(source, Number):
             return function.constant(source.value, source.dtype, run.lanes)
         if isinstance(source, Ramp):
-            offset, steps = access.flat()
+            number, steps = self._places[access]
             start = function.spread(function.integer(point, steps), int64, 1)
-            start = start + function.spread(self._number(access, offset), int64, 1)
+            start = start + function.spread(number, int64, 1)
             lanes = np.arange(run.lanes) * (0 if run.axis is None else steps[run.axis])
             first = start.astype(source.dtype).shuffle([0] * run.lanes)
             return first + function.constants(lanes.astype(source.dtype), source.dtype)

@@ -7,7 +7,7 @@ is 0 if it did. Only the first thread runs what can fail.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from nbtensor.compiler.llvm.barrier import barrier
 from nbtensor.compiler.llvm.folds import FoldWriter
@@ -22,6 +22,7 @@ from nbtensor.compiler.threads import Stage, share_out
 from nbtensor.graph.dtypes import int64
 
 AHEAD = 8  # rows are asked for this much earlier than they are needed, so `rows` runs that far on
+_LONGEST = 128  # calls in one function: the time to compile it grows faster than its length
 _WRITERS = {Form.FOLD: FoldWriter, Form.TURN: TurnWriter}
 
 
@@ -35,6 +36,7 @@ class Module:
         self._timed = timed
         self._declarations: dict[str, None] = {}
         self._functions: dict[str, str] = {}  # the name of each, by its arguments and its body
+        self._kernels: dict[Hashable, str] = {}
         self.hosted: list[Statement] = []
         self.timed: list[Kernel] = []
         parts = [barrier(machine, plan.threads, self.counts)] if plan.threads > 1 else []
@@ -101,6 +103,15 @@ class Module:
 
     def _step(self, stages: Sequence[Stage], thread: int) -> str:
         """A function that runs this thread's pieces in turn, and tells whether the step failed."""
+        if len(stages) <= _LONGEST:
+            return self._stretch(stages, thread)
+        function = Function(self._machine, self._declarations)
+        for start in range(0, len(stages), _LONGEST):
+            stretch = self._stretch(stages[start : start + _LONGEST], thread)
+            function.return_if(function.emit(f"call {stretch}(ptr %arena, ptr %host)"), "i1 true")
+        return self._define("i1", "step", "ptr %arena, ptr %host", function.text("i1 false"))
+
+    def _stretch(self, stages: Sequence[Stage], thread: int) -> str:
         function = Function(self._machine, self._declarations)
         flag = function.advance("%arena", FLAG)
 
@@ -150,10 +161,12 @@ class Module:
     def _call(self, caller: Function, kernel: Kernel) -> None:
         kind = _WRITERS.get(kernel.head.form, KernelWriter)
         writer = kind(kernel, self._machine, self._declarations)
-        writer.write()
-        parameters = [f"ptr %p{place}" for place in range(len(writer.offsets))]
-        parameters += [f"i64 %n{place}" for place in range(len(writer.numbers))]
-        name = self._define("void", "kernel", ", ".join(parameters), writer.function.text())
+        if (name := self._kernels.get(writer.key)) is None:
+            writer.write()
+            parameters = [f"ptr %p{place}" for place in range(len(writer.offsets))]
+            parameters += [f"i64 %n{place}" for place in range(len(writer.numbers))]
+            name = self._define("void", "kernel", ", ".join(parameters), writer.function.text())
+            self._kernels[writer.key] = name
         places = [caller.emit(f"getelementptr i8, ptr %arena, i64 {n}") for n in writer.offsets]
         arguments = [f"ptr {place}" for place in places] + [f"i64 {n}" for n in writer.numbers]
         caller.lines.append(f"call {name}({', '.join(arguments)})")

@@ -1,7 +1,7 @@
 """Running compiled code. No data reaches it before its shapes, dtypes and rows are checked."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
@@ -18,6 +18,7 @@ from nbtensor.compiler.memory import LINE
 from nbtensor.compiler.plan import make_plan
 from nbtensor.compiler.routine import Routine, check_feeds, room_for_outputs
 from nbtensor.graph.devices import Array
+from nbtensor.graph.errors import ShapeError
 
 _HOST = ctypes.CFUNCTYPE(ctypes.c_int8, ctypes.c_int32)
 _POINTER = ctypes.c_void_p
@@ -93,6 +94,23 @@ class NativeRunner:
         done = steps and self._call(self._program.functions[number], arguments)
         return [output[:done] for output in outputs]
 
+    def bind(
+        self, data: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]
+    ) -> Callable[[], bool]:
+        routine, functions = self._program.routines[0], self._program.functions[0]
+        rows = np.zeros(1 + AHEAD, np.int64)
+        check_feeds(routine, data, rows[None, :1])
+        for node, array in zip(routine.outputs, outputs, strict=True):
+            if (array.shape, array.dtype) != (
+                (1, *node.shape),
+                node.dtype,
+            ) or not array.flags.carray:
+                raise ShapeError(f"{node} cannot be written to {array.shape} {array.dtype}.")
+        arrays = np.array([array.ctypes.data for array in (*data, *outputs)], np.uint64)
+        arguments = (self._address, 1, rows.ctypes.data, arrays.ctypes.data, self._host)
+        self._bound = (rows, arrays, data, outputs)  # native code has only their addresses
+        return lambda: self._call(functions, arguments) == 1
+
     def _call(self, functions: list[Any], arguments: tuple[Any, ...]) -> int:
         """Between calls the other threads sleep in the pool."""
         first, *others = functions
@@ -125,7 +143,8 @@ class _Host:
     def __call__(self, number: int) -> int:
         node, operands, targets = self._work[number]
         try:
-            result = node.op.compute(np, *operands, **node.attrs)
+            with np.errstate(all="ignore"):  # as silent as native code
+                result = node.op.compute(np, *operands, **node.attrs)
             for target, value in zip(targets, result if node.parts else [result], strict=True):
                 target[...] = value
         except BaseException:  # it cannot cross native code; the caller meets it again, eagerly

@@ -1,0 +1,166 @@
+"""`explain`: what the compiler made of a step, and where its time goes."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbtensor import hooks
+from nbtensor.compiler.llvm import engine
+from nbtensor.compiler.llvm.program import NativeProgram
+from nbtensor.compiler.loops import Dims, Form, Kernel
+from nbtensor.compiler.routine import Routine
+from nbtensor.graph.devices import CPU, Array
+from nbtensor.graph.walk import ancestry
+
+_ROUNDS = 7
+_ROUND_SECONDS = 0.01
+_MOST_STEPS = 1000  # in a round
+_LISTED = 40
+
+
+class Specimen(NamedTuple):
+    """Enough to run a compiled step again, on state of its own."""
+
+    routines: Sequence[Routine]
+    threads: int
+    batch: Sequence[Array]
+    state: Callable[[], dict[int, Array]]
+
+
+@dataclass(frozen=True)
+class Fused:
+    """Ops that run as one loop. Like kernels, as of an unrolled loop, are listed once."""
+
+    ops: tuple[str, ...]
+    scope: str  # the module or scope of the first op
+    shape: Dims
+    folded: Dims  # the axes that a product or a reduction runs over
+    vectors: int | None  # the size of the axis along which its vectors run
+    native: bool  # False if NumPy computes it
+    count: int = 1
+    seconds: float = 0.0  # in a step, for all `count` of them
+
+    @property
+    def label(self) -> str:
+        """The ops, with repeats counted."""
+        runs = ((name, len(list(same))) for name, same in groupby(self.ops))
+        return ", ".join(name if n == 1 else f"{name} ×{n}" for name, n in runs)
+
+
+@dataclass(frozen=True, repr=False)
+class Explanation:
+    """What `explain` returns.
+
+    Attributes:
+        backend: What ran the step.
+        reason: Why there are no kernels to show, if there are none.
+        threads: How many shared the step.
+        kernels: In the order in which they run.
+        seconds: The time of one step, measured just now. Each kernel has its share of it.
+    """
+
+    backend: str
+    reason: str | None = None
+    threads: int = 1
+    kernels: tuple[Fused, ...] = ()
+    seconds: float = math.nan
+
+    @property
+    def fallbacks(self) -> list[str]:
+        """The ops that NumPy computes between the native kernels."""
+        return sorted({op for kernel in self.kernels if not kernel.native for op in kernel.ops})
+
+    @property
+    def summary(self) -> str:
+        if self.reason:
+            return f"The back end is {self.backend}: {self.reason}."
+        ops = sum(len(kernel.ops) * kernel.count for kernel in self.kernels)
+        count = sum(kernel.count for kernel in self.kernels)
+        rest = f"NumPy computes {', '.join(self.fallbacks)}" if self.fallbacks else "all are native"
+        return f"{ops} ops run as {count} kernels; {rest}."
+
+    def __repr__(self) -> str:
+        return self.summary
+
+    def __str__(self) -> str:
+        slowest = sorted(self.kernels, key=lambda kernel: -kernel.seconds)[:_LISTED]
+        rows = [
+            f"{k.seconds / self.seconds:6.1%} {k.seconds * 1e6:9.2f} µs  {k.count:3} × "
+            f"{k.shape!s:18} {'' if k.native else '(NumPy) '}{k.label}"
+            for k in slowest
+        ]
+        return "\n".join([self.summary, *rows])
+
+    def _repr_mimebundle_(self, **_: object) -> Any:
+        return hooks.find("explanation")(self)
+
+
+def explain(subject: Any) -> Explanation:
+    """Which ops were fused, which fell back to NumPy, and where the time goes.
+
+    `subject` is a run from `fit`, or a function from `jit` that has been called. Its step is timed
+    again on a copy of its state, so nothing changes.
+    """
+    if not hasattr(subject, "_specimen"):
+        raise TypeError(
+            f"explain takes a run from nbt.fit or a function from nbt.jit, but got "
+            f"{type(subject).__name__}."
+        )
+    specimen = subject._specimen
+    if specimen is None or subject.backend == "eager":
+        return Explanation("eager", subject._excuse or "no step has been compiled")
+    on_cpu = all(node.device is CPU for node in ancestry(specimen.routines[0].roots))
+    if subject.backend != "llvm" or not on_cpu or not engine.is_available():
+        return Explanation(subject.backend, "only the kernels of llvm can be timed")
+
+    # Reading the clock would slow a tiny step down, so its whole time is taken without.
+    seconds, _ = _measure(NativeProgram(specimen.routines, threads=specimen.threads), specimen)
+    program = NativeProgram(specimen.routines, threads=specimen.threads, timed=True)
+    _, ticks = _measure(program, specimen)
+    counts, shares = Counter[Fused](), Counter[Fused]()
+    for kernel, spent in zip(
+        program.timed[: len(program.plan.schedules[0].body)], ticks, strict=False
+    ):
+        counts[fused := _described(kernel)] += 1
+        shares[fused] += spent
+    scale = seconds / max(shares.total(), 1)
+    kernels = (replace(k, count=n, seconds=shares[k] * scale) for k, n in counts.items())
+    return Explanation("llvm", None, program.threads, tuple(kernels), seconds)
+
+
+def _measure(program: NativeProgram, specimen: Specimen) -> tuple[float, list[int]]:
+    """The seconds of a step, and the ticks of each kernel, in the quietest of a few rounds."""
+    runner, steps, size = program.runner(), 1, len(specimen.batch[0]) if specimen.batch else 0
+    rounds = []
+    for _ in range(_ROUNDS):
+        runner.load(specimen.state())
+        before, start = np.array(runner.ticks()), time.perf_counter()
+        runner.run(0, specimen.batch, np.tile(np.arange(size), (steps, 1)))
+        each = (time.perf_counter() - start) / steps
+        rounds.append((each, (runner.ticks() - before).tolist()))
+        steps = min(math.ceil(_ROUND_SECONDS / each), _MOST_STEPS)
+    return min(rounds)
+
+
+def _described(kernel: Kernel) -> Fused:
+    head = kernel.head
+    origins = list(dict.fromkeys(s.origin for s in kernel.statements if s.origin is not None))
+    ops = [origin.name for origin in origins]
+    if any(statement.commits for statement in kernel.statements):
+        ops.append("update")
+    scope = origins[0].parent if origins else None
+    axis = kernel.axis if kernel.dot is None else kernel.dot
+    return Fused(
+        tuple(ops) or ("change of layout" if head.form is Form.TURN else "copy",),
+        ".".join(scope.path) if scope else "",
+        head.target.shape if head.form is Form.HOST else kernel.dims,
+        head.inner if head.form is Form.FOLD else (),
+        None if axis is None else (kernel.dims + head.inner)[axis],
+        head.form is not Form.HOST,
+    )

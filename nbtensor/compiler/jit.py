@@ -1,0 +1,182 @@
+"""`jit`: a function that is compiled for each kind of arguments that it meets."""
+
+import functools
+import logging
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from types import MethodType
+from typing import Any
+
+import numpy as np
+
+from nbtensor.arrays.modes import MODE
+from nbtensor.arrays.nests import leaves_of, map_leaves, refilled
+from nbtensor.arrays.tensor import Tensor, wrap
+from nbtensor.compiler.capture import reason_for
+from nbtensor.compiler.explanation import Specimen
+from nbtensor.compiler.programs import checked_threads
+from nbtensor.compiler.routine import frozen
+from nbtensor.compiler.variants import FAILED, Variant
+from nbtensor.graph.devices import CPU
+from nbtensor.graph.dtypes import as_dtype, float32
+from nbtensor.graph.errors import CompileError
+
+log = logging.getLogger("nbtensor")
+
+_MOST_KINDS = 16  # of arguments, that a function stays compiled for
+_MOST_EACH = 4  # variants for one kind, which differ in the gradients that they find
+_FREE_TRACES = 16
+_CALLS_A_TRACE = 20  # that must follow after those, or tracing costs more than it gains
+_FLAT = (Tensor, np.ndarray, float, int, str, type(None))
+
+
+def jit(function: Any = None, /, *, threads: int | None = None, strict: bool = False) -> Any:
+    """Compile `function`. It can be used as a decorator, with or without these settings.
+
+    The result does what `function` does, a training step with `backward()` and `optimizer.step()`
+    included. NumPy arrays among the arguments become tensors, with floats as float32.
+
+    Args:
+        function: Any function of tensors, or a module.
+        threads: How many share the work. None chooses by the size of the work.
+        strict: Raise `CompileError` if it cannot be compiled. By default it then runs eagerly.
+    """
+    threads = checked_threads(threads)
+    if function is None:
+        return functools.partial(jit, threads=threads, strict=strict)
+    if not callable(function):
+        raise TypeError(f"jit takes a function or a module, but got {type(function).__name__}.")
+    return Compiled(function, threads, strict)
+
+
+class Compiled:
+    """What `jit` returns. `backend` tells what ran the last call: "llvm", "numpy" or "eager"."""
+
+    __slots__ = ("__dict__", "__weakref__", "_cache", "backend", "function")
+
+    def __init__(self, function: Callable[..., Any], threads: int | None, strict: bool) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.function, self.backend = function, "eager"
+        self._cache = _Cache(function, threads, strict)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"jit({getattr(self, '__name__', type(self.function).__name__)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Compiled, (self.function, self._cache.threads, self._cache.strict)
+
+    @property
+    def _specimen(self) -> Specimen | None:
+        latest = self._cache.latest
+        return None if latest is None or self.backend == "eager" else latest.bound.specimen
+
+    @property
+    def _excuse(self) -> str | None:
+        return self._cache.excuse
+
+    def _fixed_settings(self) -> dict[str, Any]:
+        """Inside other compiled code, this is no more than its function."""
+        return {"function": self.function}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        flat = not kwargs and all([isinstance(x, _FLAT) for x in args])  # noqa: C419
+        given = args if flat else leaves_of((args, kwargs))
+        leaves = [_as_tensor(x) if isinstance(x, np.ndarray) else x for x in given]
+        cache, excuse = self._cache, None
+        if MODE.get().plain:  # not inside another trace, nor where every op is to be looked at
+            variant, excuse = cache.variant((args, kwargs), leaves, flat)
+            if variant is not None and (result := variant(leaves)) is not FAILED:
+                self.backend, cache.latest = variant.bound.program.backend, variant
+                return result
+            self.backend = "eager"
+        if any(x is not y for x, y in zip(given, leaves, strict=True)):
+            args, kwargs = refilled((args, kwargs), leaves)
+        result = self.function(*args, **kwargs)
+        if excuse:  # only now is it clear that the code works at all
+            log.warning("nbtensor: %r runs eagerly, as %s.", self, excuse)
+        return result
+
+
+def _as_tensor(array: Any) -> Tensor:
+    return wrap(
+        np.array(array, float32 if array.dtype.kind == "f" else as_dtype(array.dtype), order="C")
+    )
+
+
+class _Cache:
+    def __init__(self, function: Callable[..., Any], threads: int | None, strict: bool) -> None:
+        self._function, self.threads, self.strict = function, threads, strict
+        self._variants: OrderedDict[Hashable, list[Variant] | None] = OrderedDict()  # None: eager
+        self._bakes_floats = False
+        self._calls = self._traces = 0
+        self._excuses: set[str] = set()
+        self.excuse: str | None = None
+        self.latest: Variant | None = None
+
+    def variant(
+        self, arguments: Any, leaves: list[Any], flat: bool
+    ) -> tuple[Variant | None, str | None]:
+        """The variant for this call; or None, with the reason if it has not been given before."""
+        self._calls += 1
+        key = self._key(arguments, leaves, flat)
+        known = self._variants.get(key, ())
+        if known is None:
+            return None, None
+        for variant in known:
+            if variant.fits(leaves) and variant.snapshot.holds():
+                return variant, None
+        try:
+            variant = self._trace(arguments, leaves)
+        except Exception as error:
+            why = reason_for(error)
+            if self.strict:
+                raise CompileError(f"The function cannot be compiled: {why}.") from error
+            self._remember(key, None)
+            self.excuse, new = why, why not in self._excuses
+            self._excuses.add(why)
+            return None, why if new else None
+        others = [other for other in known if not other.fits(leaves)][: _MOST_EACH - 1]
+        self._remember(self._key(arguments, leaves, flat), [variant, *others])
+        return variant, None
+
+    def _key(self, arguments: Any, leaves: list[Any], flat: bool) -> Hashable:
+        mode = MODE.get()
+        key: list[Any] = [mode.recording, mode.training]
+        for x in leaves:
+            if isinstance(x, Tensor):
+                cell = x._cell
+                leaf = cell.tracked and cell.attached and x._step is None
+                key += (x.shape, x.dtype, cell.device is CPU, cell.tracked, leaf, x._data is None)
+            else:
+                key.append(
+                    float if type(x) is float and not self._bakes_floats else (type(x), frozen(x))
+                )
+        if not flat:
+            key.append(repr(map_leaves(lambda _: 0, arguments)))
+        return tuple(key)
+
+    def _trace(self, arguments: Any, leaves: list[Any]) -> Variant:
+        self._traces += 1
+        if (self._traces - _FREE_TRACES) * _CALLS_A_TRACE > self._calls and not self.strict:
+            raise CompileError("its arguments' shapes, or the values it refers to, keep changing")
+        for x in leaves:
+            if isinstance(x, Tensor) and (x.device is not CPU or x._data is None):
+                raise CompileError(f"an argument is on {x.device} or has no values")
+        if not self._bakes_floats and float in map(type, leaves):
+            try:
+                return Variant(self._function, arguments, leaves, False, self.threads)
+            except (
+                Exception
+            ):  # Python may need the number itself, to branch on or to hand to `math`
+                variant = Variant(self._function, arguments, leaves, True, self.threads)
+                self._bakes_floats = True
+                return variant
+        return Variant(self._function, arguments, leaves, self._bakes_floats, self.threads)
+
+    def _remember(self, key: Hashable, variants: list[Variant] | None) -> None:
+        self._variants[key] = variants
+        while len(self._variants) > _MOST_KINDS:
+            self._variants.popitem(last=False)

@@ -1,0 +1,49 @@
+"""Choosing a back end, and keeping the programs that have been compiled."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+
+from nbtensor.compiler.llvm import engine
+from nbtensor.compiler.llvm.program import NativeProgram
+from nbtensor.compiler.replay import ReplayProgram
+from nbtensor.compiler.routine import Program, Routine
+from nbtensor.compiler.threads import MOST_THREADS
+from nbtensor.graph.errors import CompileError
+
+_MOST_PROGRAMS = 32
+_programs: OrderedDict[Hashable, Program] = OrderedDict()  # the least recently used first
+_lock = threading.Lock()
+
+
+def checked_threads(threads: object) -> int | None:
+    if threads is None or (type(threads) is int and 1 <= threads <= MOST_THREADS):
+        return threads
+    raise ValueError(f"threads is {threads!r}. Choose from 1 to {MOST_THREADS}, or None.")
+
+
+def program_for(
+    routines: Sequence[Routine],
+    key: Hashable,
+    threads: int | None,
+    traces_alike: Callable[[], bool] = lambda: True,
+) -> Program:
+    """The program for these routines. It is compiled only if a second trace gives the same."""
+    with _lock:
+        program = _programs.pop((key, threads), None)
+    if program is None:
+        # The clock, a file or an iterator inside a library: no snapshot sees those.
+        if not traces_alike():
+            raise CompileError("it computes something else each time it is called")
+        program = _compile(routines, threads)
+    with _lock:
+        _programs[key, threads] = program
+        while len(_programs) > _MOST_PROGRAMS:
+            _programs.popitem(last=False)
+    return program
+
+
+def _compile(routines: Sequence[Routine], threads: int | None) -> Program:
+    if engine.is_available():
+        return NativeProgram(routines, threads=threads)
+    return ReplayProgram(routines)

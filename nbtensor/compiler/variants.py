@@ -1,0 +1,199 @@
+"""A function compiled for one kind of arguments, and all that each call must copy and check."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from nbtensor.arrays.cell import Cell
+from nbtensor.arrays.dispatch import record_op
+from nbtensor.arrays.modes import MODE, Switch
+from nbtensor.arrays.nests import leaves_of, refilled
+from nbtensor.arrays.tensor import Tensor, assemble, wrap
+from nbtensor.arrays.writing import write
+from nbtensor.compiler.bound import Bound, room_for
+from nbtensor.compiler.calls import Float, TracedCall, stand_for
+from nbtensor.compiler.derivative import CompiledCall, Derivative
+from nbtensor.compiler.guards import Snapshot
+from nbtensor.compiler.routine import fingerprint
+from nbtensor.graph.devices import Array
+from nbtensor.graph.errors import CompileError
+from nbtensor.graph.node import Node
+
+FAILED = object()  # nothing was changed, and the call must be made eagerly
+
+
+class Variant:
+    """Captured tensors are read and written where they lie. All else passes through own arrays."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        arguments: Any,
+        leaves: Sequence[Any],
+        bakes_floats: bool,
+        threads: int | None,
+    ) -> None:
+        self._name = getattr(function, "__name__", type(function).__name__)
+        others = tuple(x for x in leaves if not isinstance(x, Tensor))
+        self.snapshot = Snapshot({self._name: function, "an argument": others})
+        self._arguments = {i: stand_for(x) for i, x in enumerate(leaves) if isinstance(x, Tensor)}
+        self._floats = {
+            i: Float() for i, x in enumerate(leaves) if type(x) is float and not bakes_floats
+        }
+        self._places = {cell: place for place, cell in self._arguments.items()}
+        stand_ins = [{**self._arguments, **self._floats}.get(i, x) for i, x in enumerate(leaves)]
+
+        def traced() -> TracedCall:
+            return TracedCall(function, arguments, stand_ins, self.snapshot)
+
+        def traces_alike() -> bool:
+            again = traced()
+            same_cells = [*again.trace.captured.values()] == [*call.trace.captured.values()]
+            return same_cells and fingerprint([again.routine()]) == fingerprint([call.routine()])
+
+        self._call = call = traced()
+        self._changed = {*call.writes, *(gradient.cell for gradient in call.gradients)}
+        self._check_arguments(leaves)
+        self._derivative = Derivative(call, threads) if call.differentiable else None
+        kept = self._derivative.kept if self._derivative else []
+
+        self._copied_in: list[tuple[Array, Callable[[Sequence[Any]], Any]]] = []
+        self._sources = list(map(self._source, call.inputs))
+        self._outputs, self._kept = list(map(room_for, call.outputs)), list(map(room_for, kept))
+        self._gradients = [
+            (g.cell, self._places.get(g.cell), g.replaced, _scratch(g.node), g.fresh)
+            for g in call.gradients
+        ]
+        self._written = [cell for cell in call.writes if cell not in self._places]
+        targets: list[Array] = [*self._outputs, *(cell.buffer for cell in call.writes)]
+        targets += [x._data for _, _, _, x, _ in self._gradients if x is not None]
+        if not all(target.flags.c_contiguous for target in targets):
+            raise CompileError("it writes to a tensor that shares a strided array")
+        self.bound = Bound(
+            call.routine(kept), self._sources, targets + self._kept, threads, traces_alike
+        )
+        self._lock = threading.Lock()
+        self._plain_result = isinstance(call.result, Tensor) and not call.numbers[0]
+        self._has_effects = bool(self._changed)
+        self._captured = set(call.trace.captured.values())
+
+    def _check_arguments(self, leaves: Sequence[Any]) -> None:
+        for gradient in self._call.gradients:
+            if (place := self._places.get(gradient.cell)) is not None:
+                tensor = leaves[place]
+                if not tensor._cell.attached or tensor._step is not None:
+                    raise CompileError("it calls backward() through an argument that was recorded")
+
+    def _source(self, node: Node) -> Array:
+        trace, room = self._call.trace, room_for(node)
+        if (read := trace.settings.get(node)) is not None:
+            self._copied_in.append((room, lambda leaves: read()))
+        elif (owner := trace.old_gradients.get(node)) is not None:
+            self._copied_in.append((room, lambda leaves: self._real(owner, leaves).grad._data))
+        else:
+            buffer: Array = trace.captured[node].buffer
+            if buffer.flags.c_contiguous:
+                return buffer
+            self._copied_in.append((room, lambda leaves: buffer))
+        return room
+
+    def _real(self, cell: Cell, leaves: Sequence[Any]) -> Any:
+        return leaves[self._places[cell]]._cell if cell in self._places else cell
+
+    def fits(self, leaves: Sequence[Any]) -> bool:
+        """Whether the gradients that the trace looked at are, or are not, there again."""
+        for cell, expected in self._call.trace.looked_at.items():
+            real = self._real(cell, leaves)
+            if (real.grad is not None, real.fresh) != expected:
+                return False
+        return True
+
+    def __call__(self, leaves: Sequence[Any]) -> Any:
+        if (self._has_effects and self._is_aliased(leaves)) or not self._lock.acquire(False):
+            return FAILED
+        try:
+            for place, cell in self._arguments.items():
+                cell.buffer[...] = leaves[place]._data  # type: ignore[index]
+            for place, holder in self._floats.items():
+                holder.value = leaves[place]
+            for room, read in self._copied_in:
+                room[...] = read(leaves)
+            operands = self._operands(leaves) if self._derivative else ()
+            for cell in self._written:
+                cell.opened()
+            if not self.bound.call():
+                return FAILED
+            results = [wrap(output.copy()) for output in self._outputs]
+            if self._derivative:
+                self._record(self._derivative, operands, results)
+            if self._has_effects:
+                self._leave_effects(leaves)
+        finally:
+            self._lock.release()
+        return results[0] if self._plain_result else self._shaped(results)
+
+    def _is_aliased(self, leaves: Sequence[Any]) -> bool:
+        """The trace took each argument for a tensor apart. That matters if one of them changes."""
+        seen: dict[Cell, Cell] = {}
+        for place, own in self._arguments.items():
+            real = leaves[place]._cell
+            twin = real if real in self._captured else seen.setdefault(real, own)
+            if twin is not own and (twin in self._changed or own in self._changed):
+                return True
+        return False
+
+    def _leave_effects(self, leaves: Sequence[Any]) -> None:
+        for cell, place, replaced, gradient, fresh in self._gradients:
+            real = cell if place is None else leaves[place]._cell
+            real.fresh = fresh
+            if replaced:  # an argument may be another tensor next time, so it gets its own copy
+                real.grad = (
+                    gradient if place is None or gradient is None else wrap(gradient.numpy())
+                )
+        if len(self._written) < len(self._call.writes):
+            with Switch(recording=False):
+                for place, cell in self._arguments.items():
+                    if cell in self._call.writes:
+                        write(leaves[place], wrap(cell.buffer))
+
+    def _operands(self, leaves: Sequence[Any]) -> list[Tensor]:
+        """The call's inputs as tensors. Only those that a gradient reaches keep their history."""
+        assert self._derivative is not None
+        operands = []
+        for number, (node, array) in enumerate(zip(self._call.inputs, self._sources, strict=True)):
+            cell = self._call.trace.captured.get(node)
+            if cell in self._places:
+                tensor = leaves[self._places[cell]]
+            else:
+                tensor = wrap(array.copy()) if cell is None else assemble(cell, None, cell.buffer)
+            if number not in self._derivative.wanted and tensor._cell.tracked:
+                tensor = tensor.detach()
+            with Switch(recording=True):
+                operands.append(tensor.copy() if cell in self._call.writes else tensor)
+        return operands
+
+    def _record(self, derivative: Derivative, operands: Any, results: list[Tensor]) -> None:
+        op = CompiledCall(self._name, derivative, [array.copy() for array in self._kept])
+        result = tuple(results) if len(results) > 1 else results[0]
+        record_op(op, operands, [x._data for x in operands], {}, result, MODE.get(), 4)
+        for tensor, node in zip(results, self._call.outputs, strict=True):
+            if not node.tracked:
+                tensor._cell.become(None)
+
+    def _shaped(self, results: list[Tensor]) -> Any:
+        pairs = zip(results, self._call.numbers, strict=True)
+        values = (x.item() if is_number else x for x, is_number in pairs)
+        template = self._call.result
+        leaves = leaves_of(template)
+        return refilled(template, [next(values) if isinstance(x, Tensor) else x for x in leaves])
+
+
+def _scratch(node: Node | None) -> Tensor | None:
+    """A gradient that each call overwrites. Whoever asks for `.grad` is given a copy."""
+    if node is None:
+        return None
+    tensor = wrap(np.zeros(node.shape, node.dtype))
+    tensor._cell.scratch = True
+    return tensor
