@@ -1,16 +1,19 @@
 """Speed comparisons with PyTorch and JAX. Importing this package confines the process to one core.
 
-It happens here because NumPy, PyTorch and XLA size their thread pools as they load.
+It happens here because NumPy, PyTorch and XLA size their thread pools as they load. Set
+BENCHMARK_THREADS to give every contender more cores.
 """
 
 import os
 
+THREADS = int(os.environ.get("BENCHMARK_THREADS", "1"))
+
 os.environ.update(
-    OMP_NUM_THREADS="1",
-    OPENBLAS_NUM_THREADS="1",
-    MKL_NUM_THREADS="1",
+    OMP_NUM_THREADS=str(THREADS),
+    OPENBLAS_NUM_THREADS=str(THREADS),
+    MKL_NUM_THREADS=str(THREADS),
     JAX_PLATFORMS="cpu",
-    XLA_FLAGS="--xla_cpu_multi_thread_eigen=false",
+    XLA_FLAGS=f"--xla_cpu_multi_thread_eigen={str(THREADS > 1).lower()}",
 )
 if hasattr(os, "sched_setaffinity"):  # XLA counts the cores that it may run on
-    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-THREADS:])

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from itertools import pairwise
 
 import nbtensor as nbt
-from benchmarks.workloads import LSTM, SGD, Adam, Convolutions, Workload
+from benchmarks.workloads import LSTM, SGD, Adam, Convolutions, Transformer, Workload
 from nbtensor import nn, optim
 
 Loss = Callable[[nbt.Tensor, nbt.Tensor], nbt.Tensor]
@@ -20,6 +20,24 @@ class Reader(nn.Module):
         return self.lstm(x)[0]
 
 
+class Blocks(nn.Module):
+    def __init__(self, front: Transformer) -> None:
+        self.tokens = nn.Embedding(front.tokens, front.width)
+        self.places = nn.Parameter(nbt.random.normal(shape=(front.length, front.width)))
+        settings = {"dropout": 0.0, "activation": "gelu", "batch_first": True, "norm_first": True}
+        self.blocks = [
+            nn.TransformerEncoderLayer(front.width, front.heads, front.hidden, **settings)
+            for _ in range(front.blocks)
+        ]
+        self.norm = nn.LayerNorm(front.width)
+
+    def forward(self, ids: nbt.Tensor) -> nbt.Tensor:
+        x = self.tokens(ids) + self.places
+        for block in self.blocks:
+            x = block(x, is_causal=True)
+        return self.norm(x)
+
+
 def build(workload: Workload) -> tuple[nn.Module, Loss, optim.Optimizer]:
     """The model, the loss and the optimiser, with the same starting weights at every call."""
     nbt.random.seed(0)
@@ -33,6 +51,8 @@ def build(workload: Workload) -> tuple[nn.Module, Loss, optim.Optimizer]:
             model.append(nn.Flatten())
         case LSTM(tokens, hidden):
             model.append(Reader(tokens, hidden))
+        case Transformer():
+            model.append(Blocks(workload.front))
     for i, (inputs, outputs) in enumerate(pairwise(workload.sizes)):
         model.append(nn.Linear(inputs, outputs))
         if i < len(workload.activations):
@@ -44,6 +64,7 @@ def build(workload: Workload) -> tuple[nn.Module, Loss, optim.Optimizer]:
     match workload.optimizer:
         case SGD(lr, momentum):
             optimizer = optim.SGD(model.parameters(), lr, momentum)
-        case Adam(lr, betas, eps):
-            optimizer = optim.Adam(model.parameters(), lr, betas, eps)
+        case Adam(lr, betas, eps, decay):
+            rule = optim.AdamW if decay else optim.Adam
+            optimizer = rule(model.parameters(), lr, betas, eps, decay)
     return model, getattr(nn, workload.loss), optimizer

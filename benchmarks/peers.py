@@ -1,4 +1,4 @@
-"""The workloads in PyTorch and JAX, each at the fastest one-thread settings that we know."""
+"""The workloads in PyTorch and JAX, each at the fastest settings that we know."""
 
 import time
 from collections.abc import Callable
@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from torch import nn
 
-from benchmarks.workloads import LSTM, SGD, Adam, Batches, Convolutions, Workload
+from benchmarks import THREADS
+from benchmarks.workloads import LSTM, SGD, Adam, Batches, Convolutions, Transformer, Workload
 
-torch.set_num_threads(1)
+torch.set_num_threads(THREADS)
 jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
@@ -37,12 +38,34 @@ class Reader(nn.Module):
         return self.lstm(x)[0].flatten(0, 1)
 
 
+class Blocks(nn.Module):
+    """A transformer that gives its outputs as rows."""
+
+    def __init__(self, front: Transformer) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(front.tokens, front.width)
+        self.places = nn.Parameter(torch.randn(front.length, front.width))
+        settings = {"dropout": 0.0, "activation": "gelu", "batch_first": True, "norm_first": True}
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(front.width, front.heads, front.hidden, **settings)
+            for _ in range(front.blocks)
+        )
+        self.norm = nn.LayerNorm(front.width)
+        self.mask = nn.Transformer.generate_square_subsequent_mask(front.length)
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        x = self.tokens(ids) + self.places
+        for block in self.blocks:
+            x = block(x, self.mask, is_causal=True)  # the hint selects its fused attention
+        return self.norm(x).flatten(0, 1)
+
+
 def _batches(workload: Workload) -> Batches:
     """The batches, but with time first in a sequence: the layout that both peers run fastest."""
     x, y = workload.batches()
     if isinstance(workload.front, LSTM):
         return x.swapaxes(1, 2).copy(), y.swapaxes(1, 2).reshape(len(y), -1)
-    return x, y
+    return x, y.reshape(len(y), -1) if isinstance(workload.front, Transformer) else y
 
 
 def torch_eager(workload: Workload) -> Contender:
@@ -57,6 +80,8 @@ def torch_eager(workload: Workload) -> Contender:
             model.append(nn.Flatten()).to(memory_format=torch.channels_last)
         case LSTM(tokens, hidden):
             model.append(Reader(tokens, hidden))
+        case Transformer():
+            model.append(Blocks(workload.front))
     for i, (inputs, outputs) in enumerate(pairwise(workload.sizes)):
         model.append(nn.Linear(inputs, outputs))
         if i < len(workload.activations):
@@ -68,8 +93,9 @@ def torch_eager(workload: Workload) -> Contender:
     match workload.optimizer:  # fused=True is not the default, but it is faster
         case SGD(lr, momentum):
             optimizer = torch.optim.SGD(model.parameters(), lr, momentum, fused=True)
-        case Adam(lr, betas, eps):
-            optimizer = torch.optim.Adam(model.parameters(), lr, betas, eps, fused=True)
+        case Adam(lr, betas, eps, decay):
+            rule = torch.optim.AdamW if decay else torch.optim.Adam
+            optimizer = rule(model.parameters(), lr, betas, eps, decay, fused=True)
 
     loss_of = getattr(nn.functional, workload.loss)
     batches = list(zip(*map(torch.from_numpy, _batches(workload)), strict=True))
@@ -159,6 +185,12 @@ def _initial_state(workload: Workload) -> State:
                 layers.append((uniform(k * k * m, k, k, m, n), uniform(k * k * m, n)))
         case LSTM(m, n):
             layers.append((uniform(n, m, 4 * n), uniform(n, n, 4 * n), uniform(n, 4 * n)))
+        case Transformer(tokens, n, _, hidden, blocks, length):
+            layers.append((uniform(1, tokens, n), uniform(1, length, n), jnp.ones(n), jnp.zeros(n)))
+            for _ in range(blocks):
+                for m, k in ((n, 3 * n), (n, n), (n, hidden), (hidden, n)):
+                    layers.append((uniform(m, m, k), uniform(m, k)))
+                layers += [(jnp.ones(n), jnp.zeros(n)) for _ in range(2)]
     layers += [(uniform(m, m, n), uniform(m, n)) for m, n in pairwise(workload.sizes)]
     mean, mean_square = (jax.tree.map(jnp.zeros_like, layers) for _ in range(2))
     if isinstance(workload.optimizer, SGD):  # carry nothing that the step does not use
@@ -199,6 +231,25 @@ def _read(layer: tuple[jax.Array, ...], x: jax.Array) -> jax.Array:
     return jax.lax.scan(step, (zero, zero), x @ from_input + bias)[1].reshape(-1, len(from_state))
 
 
+def _normalised(x: jax.Array, gain: jax.Array, bias: jax.Array) -> jax.Array:
+    return jax.nn.standardize(x, epsilon=1e-5) * gain + bias
+
+
+def _transform(layers: Layers, front: Transformer, ids: jax.Array) -> jax.Array:
+    (tokens, places, *last_norm), *rest = layers
+    x = (tokens[ids] + places).reshape(-1, front.width)
+    allowed = jnp.tri(front.length, dtype=bool)
+    for start in range(0, len(rest), 6):
+        joint, out, up, down, norm1, norm2 = rest[start : start + 6]
+        projected = _normalised(x, *norm1) @ joint[0] + joint[1]
+        q, k, v = projected.reshape(*ids.shape, 3, front.heads, -1).transpose(2, 0, 3, 1, 4)
+        scores = jnp.where(allowed, (q / q.shape[-1] ** 0.5) @ k.swapaxes(2, 3), -jnp.inf)
+        x += (jax.nn.softmax(scores) @ v).swapaxes(1, 2).reshape(x.shape) @ out[0] + out[1]
+        hidden = jax.nn.gelu(_normalised(x, *norm2) @ up[0] + up[1], approximate=False)
+        x += hidden @ down[0] + down[1]
+    return _normalised(x, *last_norm)
+
+
 def _loss(
     layers: Layers, workload: Workload, x: jax.Array, y: jax.Array, mask: jax.Array | None
 ) -> jax.Array:
@@ -208,6 +259,8 @@ def _loss(
             x = _convolve(layers[:-dense], paddings, x)
         case LSTM():
             x = _read(layers[0], x)
+        case Transformer():
+            x = _transform(layers[:-dense], workload.front, x)
     for i, (weight, bias) in enumerate(layers[-dense:]):
         x = x @ weight + bias
         if i < len(workload.activations):
@@ -231,10 +284,10 @@ def _step(
             if momentum:
                 grads = mean = each(lambda m, g: momentum * m + g, mean, grads)
             layers = each(lambda p, g: p - lr * g, layers, grads)
-        case Adam(lr, (beta1, beta2), eps):
+        case Adam(lr, (beta1, beta2), eps, decay):
             mean = each(lambda m, g: beta1 * m + (1 - beta1) * g, mean, grads)
             mean_square = each(lambda v, g: beta2 * v + (1 - beta2) * g * g, mean_square, grads)
             rate, scale = lr / (1 - beta1**steps), 1 / (1 - beta2**steps)
             moves = each(lambda m, v: rate * m / (jnp.sqrt(v * scale) + eps), mean, mean_square)
-            layers = each(jnp.subtract, layers, moves)
+            layers = each(lambda p, move: p * (1 - lr * decay) - move, layers, moves)
     return State(layers, mean, mean_square, steps), loss

@@ -1,4 +1,4 @@
-"""`nbt.fit` against PyTorch and JAX, on one thread: python -m benchmarks.training [W1 W2 ...]
+"""`nbt.fit` against PyTorch and JAX: python -m benchmarks.training [W1 W2 ...]
 
 The contenders take turns, so that a busy spell on the machine hits them all. Each figure is the
 shortest of the rounds, by the wall clock. Ours is a whole warm call of `fit`, with its checks of
@@ -13,11 +13,12 @@ from importlib.metadata import version
 from pathlib import Path
 
 import nbtensor as nbt
+from benchmarks import THREADS
 from benchmarks.models import build
 from benchmarks.peers import PEERS, Contender
 from benchmarks.workloads import WORKLOADS, Workload
 
-OURS = "nbtensor"
+OURS, JIT = "nbtensor `fit`", "nbtensor `jit`, called for each step"
 ROUND_SECONDS = 0.4
 
 
@@ -28,17 +29,42 @@ def ours(workload: Workload) -> tuple[Contender, int]:
 
     def fit(epochs: int) -> nbt.Run:
         options = {"batch_size": workload.batch, "shuffle": False, "compile": True, "live": False}
-        return nbt.fit(model, data, loss=loss, optimizer=optimizer, epochs=epochs, **options)
+        return nbt.fit(
+            model, data, loss=loss, optimizer=optimizer, epochs=epochs, threads=THREADS, **options
+        )
 
     first = fit(1)
     epochs = math.ceil(ROUND_SECONDS / fit(1).seconds)
     return Contender(lambda: fit(epochs).history["loss"][-1], first.compile_seconds), epochs
 
 
+def ours_step_by_step(workload: Workload) -> Contender:
+    model, loss_of, optimizer = build(workload)
+    batches = [(nbt.tensor(x), nbt.tensor(y)) for x, y in zip(*workload.batches(), strict=True)]
+
+    @nbt.jit(threads=THREADS, strict=True)
+    def step(x: nbt.Tensor, y: nbt.Tensor) -> nbt.Tensor:
+        with nbt.record():
+            loss = loss_of(model(x), y)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    def run() -> float:
+        for x, y in batches:
+            loss = step(x, y)
+        return float(loss)
+
+    start = time.perf_counter()
+    step(*batches[0])
+    return Contender(run, time.perf_counter() - start)
+
+
 def measure(workload: Workload, rounds: int) -> dict[str, tuple[float, float]]:
     """Seconds for a step, and for compiling, by contender."""
     contenders = {name: make(workload) for name, make in PEERS.items()}
     contenders[OURS], epochs = ours(workload)
+    contenders[JIT] = ours_step_by_step(workload)
     best = dict.fromkeys(contenders, math.inf)
     for _ in range(rounds + 1):  # the first warms up, and is never the shortest
         for name, contender in contenders.items():
@@ -67,19 +93,23 @@ def report(results: dict[str, dict[str, tuple[float, float]]]) -> None:
         return f"{micro} ({compiling:.2f})" if compiling else micro
 
     packages = ("nbtensor", "numpy", "llvmlite", "torch", "jax")
-    print(f"{processor()}, one thread; Python {platform.python_version()}, ", end="")
+    print(f"{processor()}, threads: {THREADS}; Python {platform.python_version()}, ", end="")
     print(", ".join(f"{name} {version(name)}" for name in packages), end="\n\n")
     row("µs a step (seconds to compile)", list(results))
     print("|---" + "|--:" * len(results) + "|")
-    for name in (*PEERS, OURS):
+    for name in (*PEERS, OURS, JIT):
         row(name, [cell(*times[name]) for times in results.values()])
-    for title, start in (("PyTorch", "PyTorch"), ("the faster JAX row", "JAX")):
+    for name, title, start in (
+        (OURS, "`fit` against PyTorch", "PyTorch"),
+        (OURS, "`fit` against the faster JAX row", "JAX"),
+        (JIT, "`jit` against JAX jit", "JAX jit"),
+    ):
         leads = [
-            min(step for name, (step, _) in times.items() if name.startswith(start))
-            / times[OURS][0]
+            min(step for peer, (step, _) in times.items() if peer.startswith(start))
+            / times[name][0]
             for times in results.values()
         ]
-        row(f"Lead over {title}", [f"{lead:.3g}x" for lead in leads])
+        row(title, [f"{lead:.3g}x" for lead in leads])
 
 
 def main() -> None:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-Batches = tuple[NDArray[np.float32], NDArray[Any]]
+Batches = tuple[NDArray[Any], NDArray[Any]]
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Adam:
     lr: float = 1e-3
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
+    weight_decay: float = 0.0  # above 0 it is AdamW: the decay is apart from the gradient
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,18 @@ class LSTM:
 
 
 @dataclass(frozen=True)
+class Transformer:
+    """Token and position embeddings, causal pre-norm blocks with GELU, and a last layer norm."""
+
+    tokens: int
+    width: int
+    heads: int
+    hidden: int  # of each block's dense part
+    blocks: int
+    length: int
+
+
+@dataclass(frozen=True)
 class Workload:
     name: str
     sizes: tuple[int, ...]  # of the dense layers, from the input's width to the output's
@@ -59,7 +72,7 @@ class Workload:
     optimizer: SGD | Adam
     steps: int  # in one pass
     draw: Callable[["Workload", np.random.Generator], Batches]
-    front: Convolutions | LSTM | None = None  # comes before the dense layers
+    front: Convolutions | LSTM | Transformer | None = None  # comes before the dense layers
 
     def batches(self) -> Batches:
         """Inputs and targets, both shaped (steps, batch, ...), and the same at every call."""
@@ -96,9 +109,10 @@ def images_of_noise(workload: Workload, rng: np.random.Generator) -> Batches:
 
 def next_tokens(workload: Workload, rng: np.random.Generator) -> Batches:
     front = workload.front
-    assert isinstance(front, LSTM)
+    assert isinstance(front, LSTM | Transformer)
     text = rng.integers(0, front.tokens, (workload.steps, workload.batch, front.length + 1))
-    return np.eye(front.tokens, dtype=np.float32)[text[..., :-1]], text[..., 1:].copy()
+    x, y = text[..., :-1].copy(), text[..., 1:].copy()
+    return np.eye(front.tokens, dtype=np.float32)[x] if isinstance(front, LSTM) else x, y
 
 
 W1 = Workload(
@@ -159,5 +173,17 @@ W6 = Workload(
     steps=20,
     draw=next_tokens,
 )
+W7 = Workload(
+    name="W7",
+    front=Transformer(tokens=65, width=64, heads=4, hidden=256, blocks=2, length=64),
+    sizes=(64, 65),
+    activations=(),
+    dropout=0.0,
+    batch=16,
+    loss="cross_entropy",
+    optimizer=Adam(weight_decay=0.01),
+    steps=20,
+    draw=next_tokens,
+)
 
-WORKLOADS = {workload.name: workload for workload in (W1, W2, W3, W4, W5, W6)}
+WORKLOADS = {workload.name: workload for workload in (W1, W2, W3, W4, W5, W6, W7)}
