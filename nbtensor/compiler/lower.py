@@ -29,6 +29,7 @@ from nbtensor.ops.movement import concat
 HasOp = Callable[[str, DType], bool]
 
 _FOLDS = {"sum": "add", "max": "maximum", "min": "minimum"}
+_LARGE_SIDE = 1024  # of a product that it pays to copy the operands for
 _CHECKS = ("in_range", "labels")
 
 
@@ -218,6 +219,9 @@ class _Lowering:
 
     def _compute_matmul(self, node: Node, a: Access, b: Access) -> Access:
         full, inner = (*node.shape, a.shape[-1]), node.ndim
+        if min(len(a.shape), len(b.shape)) > 1 and min(full[-3:]) >= _LARGE_SIDE:
+            # Rows that lie a power of two apart evict each other from the cache; ours are padded.
+            a, b = (self.writer.own(x) if getattr(x.source, "dense", False) else x for x in (a, b))
         has_rows, has_columns = len(a.shape) > 1, len(b.shape) > 1
         stack = inner - has_rows - has_columns
         left = [*range(stack - len(a.shape[:-2]), stack + has_rows), inner]
