@@ -1,0 +1,100 @@
+"""Squares of a slice of an array, at any zoom."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from nbtensor.display.card.blocks import Extremes, Means, Pair
+from nbtensor.display.card.reading import pieces, real
+from nbtensor.display.card.sources import Array, Index, Source
+from nbtensor.display.card.summary import SAMPLE_SIZE
+from nbtensor.display.options import options
+
+SIDE = 128  # blocks along each side of a tile
+
+BAD, EMPTY = 1, 2  # flags: the block holds a NaN or an infinity; it holds no good value
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Layers of float64 and one of flags, each with a number for every block.
+
+    `values` alone describes single real values. Complex ones add `real` and `imag`, and blocks
+    read by their extremes add `lows` and `highs`.
+    """
+
+    layers: dict[str, Array]
+    flags: Array
+    sampled: bool = False
+
+
+def read_tile(
+    source: Source,
+    axes: tuple[int | None, int],
+    index: Index,
+    block: Pair,
+    place: Pair,
+    *,
+    extremes: bool,
+) -> Tile:
+    """The tile at `place` of the slice through `index` whose `axes` run down and across.
+
+    A block's value is the mean of its good values, or with `extremes` the one farthest from 0.
+    The sides of a block are powers of two.
+    """
+    shown = [axis for axis in axes if axis is not None]
+    is_huge = math.prod(source.shape[axis] for axis in shown) > options.read_limit
+    steps = _steps(source, axes, block) if is_huge else [1, 1]
+    key: list[int | slice] = list(index)
+    for axis, length, step, i in zip(axes, block, steps, place, strict=True):
+        if axis is not None:
+            key[axis] = slice(i * SIDE * length, (i + 1) * SIDE * length, step)
+    order = -1 if shown != sorted(shown) else 1  # it is read as it lies, and turned afterwards
+    with source.working():
+        part = source[tuple(key)]
+        if block == (1, 1):
+            tile = _values(part)
+        else:
+            tall, wide = [length // step for length, step in zip(block, steps, strict=True)][
+                ::order
+            ]
+            tile = _blocks(part, (tall, wide), extremes)
+    layers = {name: layer.T if order < 0 else layer for name, layer in tile.layers.items()}
+    return Tile(layers, tile.flags.T if order < 0 else tile.flags, max(steps) > 1)
+
+
+def _steps(source: Source, axes: tuple[int | None, int], block: Pair) -> list[int]:
+    """Steps that keep a tile within a sample's size, and still land in every block."""
+    sizes = [
+        1 if axis is None else min(source.shape[axis], SIDE * length)
+        for axis, length in zip(axes, block, strict=True)
+    ]
+    steps = [1, 1]
+    limit = min(SAMPLE_SIZE, options.read_limit)
+    while sizes[0] / steps[0] * sizes[1] / steps[1] > limit and steps != list(block):
+        steps[int(block[1] // steps[1] > block[0] // steps[0])] *= 2
+    return steps
+
+
+def _values(part: Source) -> Tile:
+    fetched = part.fetch().reshape(-1, part.shape[-1])
+    masked, values = np.ma.getmaskarray(fetched), np.asarray(fetched)
+    layers = {"values": real(values)}
+    if values.dtype.kind == "c":
+        layers |= {"real": real(values.real), "imag": real(values.imag)}
+    flags = np.where(masked, EMPTY, np.where(np.isfinite(layers["values"]), 0, BAD | EMPTY))
+    return Tile(layers, flags)
+
+
+def _blocks(part: Source, block: Pair, extremes: bool) -> Tile:
+    shape = part.size // part.shape[-1], part.shape[-1]
+    reader = Extremes(shape, block) if extremes else Means(shape, block)
+    for piece in pieces(part):
+        reader.add(piece)
+    if isinstance(reader, Means):
+        layers = {"values": reader.means()}
+    else:
+        lows, highs = reader.ends()
+        layers = {"values": np.where(-lows > highs, lows, highs), "lows": lows, "highs": highs}
+    return Tile(layers, BAD * reader.bad + EMPTY * reader.empty)

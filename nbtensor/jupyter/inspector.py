@@ -1,0 +1,196 @@
+"""`nbt.show`: a static card, which a widget turns into the inspector while the kernel lives."""
+
+import sys
+import uuid
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nbtensor.display import guard, html, numbers
+from nbtensor.display.card import Subject, subject_of
+from nbtensor.display.inspector import Survey, answer, panes_of, survey
+from nbtensor.display.tree import is_module
+from nbtensor.graph.errors import ShapeError
+from nbtensor.jupyter.cards import named_subject
+from nbtensor.jupyter.holding import Hold
+from nbtensor.jupyter.names import name_of
+
+if TYPE_CHECKING:
+    from nbtensor.jupyter.inspector_widget import InspectorWidget
+
+KEPT_OPEN = 32  # older inspectors go back to their static cards
+_GONE = "The array is gone. Run the cell again."
+
+_open: deque["Inspector"] = deque()
+
+
+def show(a: Any, b: Any = None, *, names: Sequence[str] | str | None = None) -> "Inspector":
+    """Inspect an array: choose its axes, slide through the others, and zoom down to its digits.
+
+    Args:
+        a: A tensor, or an array of NumPy, CuPy, PyTorch or JAX.
+        b: Another of the same shape, to compare with `a`.
+        names: A name for each axis, as a list or as one string: `"batch time feature"`.
+    """
+    arrays = [_as_array(value) for value in ((a,) if b is None else (a, b))]
+    subjects = [subject for subject in map(named_subject, arrays) if subject]
+    known = [name_of(array) for array in arrays]
+    if b is not None:
+        _check_comparable(*subjects)
+        labels = [known[0] or "a", known[1] or "b"]
+        labels = labels if labels[0] != labels[1] else ["first", "second"]
+        subjects = [replace(x, name=label) for x, label in zip(subjects, labels, strict=True)]
+    axes = None if names is None else _axis_names(names, subjects[0].shape)
+    return Inspector(Hold(arrays, subjects, named=all(known)), axes)
+
+
+class Inspector:
+    """What `nbt.show` returns. End a cell with it, or place its `widget` in a layout."""
+
+    def __init__(self, hold: Hold, names: list[str] | None) -> None:
+        self._hold = hold
+        self._host = f"nbt-host-{uuid.uuid4().hex}"
+        self._hidden: InspectorWidget | None = None  # takes the static picture over
+        self._placed: InspectorWidget | None = None  # the user's to display
+        self._survey = self._read()
+        self._names = names or list(self._survey.state.get("names", ()))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The names of the axes, with any that were typed into the view."""
+        return tuple(self._names)
+
+    @property
+    def widget(self) -> "InspectorWidget":
+        """The same view as an ordinary ipywidget."""
+        if self._placed is None:
+            self._placed = self._new_widget(picture=self._survey.html)
+        return self._placed
+
+    def refresh(self) -> None:
+        """Read the array again, after it was changed in place."""
+        self._survey = self._read()
+        for widget in self._widgets():
+            # The browser must drop its tiles even if no figure has changed.
+            widget.survey = self._survey.state and self._survey.state | {"id": uuid.uuid4().hex}
+
+    def close(self) -> None:
+        """Go back to the static card, and let the array go."""
+        self._retire()
+        if self._placed is not None:
+            self._placed.close()
+            self._placed = None
+        self._hold.loosen()
+
+    def __repr__(self) -> str:
+        return self._survey.text
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        if self._hidden is None and self._survey.state and _in_kernel():
+            self._hidden = guard.attempt("the inspector", lambda: self._new_widget(host=self._host))
+            _open.append(self)
+            while len(_open) > KEPT_OPEN:
+                _open[0]._retire()
+        picture = f'<div class="{self._host}">{self._survey.html}</div>'
+        return {"text/plain": self._survey.text, "text/html": picture}
+
+    def _read(self) -> Survey:
+        subjects = self._hold.subjects()
+        if subjects is None:
+            return Survey(html.note(_GONE), _GONE, {})
+        text = f"Inspector of {subjects[0].name} {numbers.shape(subjects[0].shape)}"
+        found = guard.attempt("the inspector", lambda: survey(subjects))
+        return found or Survey(html.code(text), text, {})
+
+    def _widgets(self) -> list["InspectorWidget"]:
+        return [widget for widget in (self._hidden, self._placed) if widget is not None]
+
+    def _new_widget(self, **state: str) -> "InspectorWidget":
+        from nbtensor.jupyter.inspector_widget import InspectorWidget
+
+        found = self._survey
+        widget = InspectorWidget(survey=found.state, names=self._names, text=found.text, **state)
+        widget.on_msg(self._reply)
+        widget.observe(self._rename, "names")
+        return widget
+
+    def _rename(self, change: dict[str, Any]) -> None:
+        self._names = list(change["new"])
+        for widget in self._widgets():
+            widget.names = self._names
+
+    def _reply(self, widget: "InspectorWidget", question: dict[str, Any], _: object) -> None:
+        reply: dict[str, Any] = {}
+        buffers: list[bytes] = []
+        try:
+            subjects = self._hold.subjects()
+            if subjects is None:
+                reply = {"error": _GONE}
+            elif question["ask"] == "refresh":
+                self.refresh()
+            elif subjects[0].shape != self._survey.state["shape"]:
+                reply = {"error": "The array has changed its shape. Run the cell again."}
+            else:
+                reply, buffers = answer(panes_of(subjects), question)
+        except Exception as error:  # the browser waits for a reply, and a traceback has no cell
+            reply = {"error": f"The array could not be read: {error!r}"}
+        widget.send(reply | {"id": question.get("id")}, buffers)
+
+    def _retire(self) -> None:
+        if self in _open:
+            _open.remove(self)
+        if self._hidden is not None:
+            self._hidden.close()
+            self._hidden = None
+        if self._placed is None:
+            self._hold.loosen()
+
+
+def _as_array(value: Any) -> Any:
+    if subject_of(value):
+        return value
+    if is_module(value):
+        raise TypeError(
+            "show takes arrays, not a module. End a cell with the module to see its tree, or call "
+            "nbt.show_graph(module, example_input)."
+        )
+    what = f"{type(value).__name__}" + (f" of {value.dtype}" if hasattr(value, "dtype") else "")
+    refusal = TypeError(
+        f"show takes an array of numbers or booleans, but got a value of type {what}. "
+        "Pass a dense tensor, or an array of NumPy, CuPy, PyTorch or JAX."
+    )
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise refusal from error
+    if not subject_of(array):
+        raise refusal
+    return array
+
+
+def _check_comparable(a: Subject, b: Subject) -> None:
+    if a.source is None or b.source is None:
+        raise ValueError("show cannot compare a symbolic tensor: it has no values. Run it first.")
+    if a.shape != b.shape:
+        raise ShapeError(
+            f"show compares arrays of one shape, but got {a.shape} and {b.shape}. Reshape or "
+            "broadcast one of them, or show each by itself."
+        )
+
+
+def _axis_names(names: Sequence[str] | str, shape: tuple[object, ...]) -> list[str]:
+    listed = names.replace(",", " ").split() if isinstance(names, str) else list(map(str, names))
+    if len(listed) != len(shape):
+        raise ValueError(
+            f"show got {numbers.count(len(listed), 'name')}, {listed}, for an array of shape "
+            f"{numbers.shape(shape)}. Give one for each axis."
+        )
+    return listed
+
+
+def _in_kernel() -> bool:
+    ipython = sys.modules.get("IPython")
+    return bool(ipython and hasattr(ipython.get_ipython(), "kernel"))

@@ -1,0 +1,37 @@
+// Numbers as the cards write them (display/numbers.py).
+
+const trueMinus = (text) => text.replaceAll("-", "−");
+
+/** The decimals of a grid whose largest size is `largest`; null asks for scientific form. */
+function sharedDecimals(largest) {
+  if (largest === 0) return 0;
+  const exponent = Number(largest.toExponential(2).split("e")[1]);
+  return exponent < -3 || largest >= 999999.5 ? null : Math.max(0, 2 - exponent);
+}
+
+function fixedText(value, decimals) {
+  if (Number.isNaN(value)) return "NaN";
+  if (!Number.isFinite(value)) return value > 0 ? "inf" : "−inf";
+  if (value === 0) return "0";
+  if (decimals !== null) return trueMinus(value.toFixed(decimals));
+  return trueMinus(value.toExponential(2).replace(/\.?0*e\+?/, "e"));
+}
+
+/** One number to 3 significant digits. */
+function numberText(value) {
+  const decimals = Number.isFinite(value) ? sharedDecimals(Math.abs(value)) : 0;
+  return fixedText(value, decimals && Number.isInteger(value) ? 0 : decimals);
+}
+
+/** The function that writes cell `i` of `sheet`. Values beyond `depth` set no one's decimals. */
+function cellWriter(sheet, kind, depth) {
+  if (kind === "b") return (i) => (sheet.values[i] ? "True" : "False");
+  const usual = sheet.values.filter((value) => Math.abs(value) <= depth);
+  let decimals = sharedDecimals(usual.reduce((most, value) => Math.max(most, Math.abs(value)), 0));
+  if (decimals && !sheet.imag && usual.every(Number.isInteger)) decimals = 0;
+  const write = (value) => (Math.abs(value) > depth ? numberText(value) : fixedText(value, decimals));
+  if (!sheet.imag) return (i) => write(sheet.values[i]);
+  return (i) => `${write(sheet.real[i])}${sheet.imag[i] < 0 ? "" : "+"}${write(sheet.imag[i])}j`;
+}
+
+export { cellWriter, numberText };
