@@ -1,59 +1,68 @@
-"""Cards for the notebook. Each kind of array has one adapter here that describes it as a `Card`."""
+"""Cards and trees as a notebook's outputs, under the names that the notebook knows them by."""
 
+from dataclasses import replace
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.display import guard
-from nbtensor.display.card import Card, card_html, is_numeric, summarise
-from nbtensor.graph.devices import CPU, move
-from nbtensor.jupyter.names import named_tensors, user_namespace, variables
+from nbtensor.display.card import Subject, card_html, subject_of
+from nbtensor.display.card.sources import as_source
+from nbtensor.display.card.text import values_text
+from nbtensor.display.options import options
+from nbtensor.display.tree import holds_arrays, is_module, tree_html
+from nbtensor.graph.devices import CPU
+from nbtensor.jupyter.names import name_of, owner_name
+from nbtensor.nn.module import Module
 
 
 def tensor_bundle(tensor: Tensor) -> dict[str, str]:
     """The MIME bundle of a tensor: its text and its card."""
-    return guard.bundle("a tensor's card", repr(tensor), lambda: card_html(_tensor_card(tensor)))
+    return guard.bundle("a tensor's card", _tensor_text(tensor), lambda: _card(tensor))
 
 
-def ndarray_html(array: NDArray[Any]) -> str | None:
-    """The card of a NumPy array; None if it holds strings, dates, records or objects."""
-    if not is_numeric(array):
+def module_bundle(module: Module) -> dict[str, str]:
+    """The MIME bundle of a module: its text and its tree."""
+    return guard.bundle("a module's tree", repr(module), lambda: _tree(module))
+
+
+def foreign_html(value: object) -> str | None:
+    """The card or the tree of what cannot draw itself; None if it is to look as it always did."""
+    return guard.attempt("a card", lambda: _card(value) or _tree(value))
+
+
+def device_array_text(array: Any) -> str:
+    """The text of a CuPy array. Its own `repr` would copy all of it to print the corners."""
+    values = values_text(as_source(array), separator=", ", prefix="array(")
+    return f"array({values}, shape={array.shape}, dtype={array.dtype})"
+
+
+def named_subject(value: object) -> Subject | None:
+    """The description of an array, with its name and that of the array that it is a view of."""
+    subject = subject_of(value)
+    if subject is None:
         return None
-    return guard.attempt("an array's card", lambda: card_html(_ndarray_card(array)))
-
-
-def _tensor_card(tensor: Tensor) -> Card:
-    data, gradient = tensor._data, tensor.grad
-    attached = tensor._cell.attached and tensor._step is None  # a view has no .grad of its own
-    return Card(
-        name=_tensor_name(tensor),
-        shape=tensor.shape,
-        dtype=str(tensor.dtype),
-        device=str(tensor.device),
-        nbytes=None if data is None else tensor.nbytes,
-        values=None if data is None else summarise(move(data, CPU), images=not attached),
-        attached=attached,
-        gradient=None if gradient is None else summarise(move(gradient._data, CPU), images=False),
-        recorded=tensor.requires_grad and not tensor._cell.attached,
+    owner = owner_name(subject.buffer) if subject.memory == "view" else None
+    return replace(
+        subject,
+        name=name_of(value) or subject.name,
+        memory=f"view of {owner}" if owner else subject.memory,
     )
 
 
-def _ndarray_card(array: NDArray[Any]) -> Card:
-    held = variables(user_namespace(), np.ndarray)
-    return Card(
-        name=next((name for name, value in held if value is array), "ndarray"),
-        shape=array.shape,
-        dtype=str(array.dtype),
-        device="cpu",
-        nbytes=array.nbytes,
-        values=summarise(np.asarray(array)),
-    )
+def _card(value: object) -> str | None:
+    subject = named_subject(value) if options.cards else None
+    return None if subject is None else card_html(subject.card())
 
 
-def _tensor_name(tensor: Tensor) -> str:
-    named = list(named_tensors(user_namespace()))
-    names = [name for name, x in named if x is tensor]
-    names += [f"{name}.grad" for name, x in named if x.grad is tensor]
-    return names[0] if names else type(tensor).__name__
+def _tree(value: object) -> str | None:
+    if options.trees and (is_module(value) or holds_arrays(value)):
+        return tree_html(value, name_of(value) or "")
+    return None
+
+
+def _tensor_text(tensor: Tensor) -> str:
+    if tensor.device is CPU or tensor._data is None:
+        return repr(tensor)
+    values = values_text(as_source(tensor._data), precision=4)
+    summary = f"<{type(tensor).__name__} {tensor.shape} {tensor.dtype} {tensor.device}>"
+    return f"{values}\n{summary}" if "\n" in values else f"{values} {summary}"

@@ -5,40 +5,92 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.jupyter.cards import ndarray_html
+from nbtensor.display import guard
+from nbtensor.jupyter import magics as additions
+from nbtensor.jupyter.cards import device_array_text, foreign_html
 
-# Other subclasses mean more than their numbers (a mask, a unit), which a card would leave out.
-_PLAIN_ARRAYS = (np.ndarray, np.memmap, np.matrix)
+Printer = Callable[..., Any]
+
+# Types go by name, so that no library is imported. JAX has moved its class between releases.
+_DRAWN = (
+    "numpy.ndarray",
+    "cupy.ndarray",
+    "torch.Tensor",
+    "torch.nn.modules.module.Module",
+    "jaxlib._jax.ArrayImpl",
+    "jaxlib.xla_extension.ArrayImpl",
+    "builtins.list",
+    "builtins.tuple",
+    "builtins.dict",
+)
 
 
-class _ArrayPrinter:
-    """IPython's HTML printer for arrays. It remembers the one that it displaced."""
+class _Ours:
+    """One of IPython's printers for a type. It remembers the one that it displaced."""
 
-    def __init__(self, displaced: Callable[[Any], Any] | None) -> None:
+    def __init__(self, displaced: Printer | None) -> None:
         self.displaced = displaced
 
-    def __call__(self, array: Any) -> Any:
-        if type(array) in _PLAIN_ARRAYS and (card := ndarray_html(array)):
-            return card
+
+class _HtmlPrinter(_Ours):
+    def __call__(self, value: Any) -> Any:
         # IPython stops looking once it has found a printer, so do what it would have done.
+        draws_itself = hasattr(type(value), "_repr_html_")
+        if not draws_itself and (markup := foreign_html(value)):
+            return markup
         if self.displaced:
-            return self.displaced(array)
-        return array._repr_html_() if hasattr(type(array), "_repr_html_") else None
+            return self.displaced(value)
+        return value._repr_html_() if draws_itself else None
+
+
+class _TextPrinter(_Ours):
+    def __call__(self, array: Any, page: Any, cycle: bool) -> None:
+        if self.displaced:
+            return self.displaced(array, page, cycle)
+        is_long = array.size > np.get_printoptions()["threshold"]
+        text = guard.attempt("the corners", lambda: device_array_text(array)) if is_long else None
+        return page.text(text or repr(array))
+
+
+_PRINTERS: list[tuple[str, str, type[_Ours]]] = [
+    *(("text/html", name, _HtmlPrinter) for name in _DRAWN),
+    ("text/plain", "cupy.ndarray", _TextPrinter),
+]
 
 
 def load_ipython_extension(shell: Any) -> None:
-    """Show NumPy arrays as cards. Loading twice changes nothing."""
-    formatter = shell.display_formatter.formatters["text/html"]
-    current = formatter.pop(np.ndarray, None)
-    printer = current if isinstance(current, _ArrayPrinter) else _ArrayPrinter(current)
-    formatter.for_type(np.ndarray, printer)
+    """Show other libraries' arrays as cards. Loading twice changes nothing."""
+    for mime, name, kind in _PRINTERS:
+        formatter = shell.display_formatter.formatters[mime]
+        current = formatter.pop(name, None)
+        formatter.for_type(name, current if isinstance(current, _Ours) else kind(current))
+
+    def graph(line: str, cell: str) -> Any:
+        """Run the cell with its values kept, and explore the graph of what it computed."""
+        from nbtensor.jupyter.graph_magic import run_cell
+
+        return run_cell(shell, line, cell)
+
+    shell.register_magic_function(graph, "cell")
+    additions.install(shell)
 
 
 def unload_ipython_extension(shell: Any) -> None:
     """Put back what loading replaced, unless another extension has replaced ours since."""
-    formatter = shell.display_formatter.formatters["text/html"]
-    current = formatter.type_printers.get(np.ndarray)
-    if isinstance(current, _ArrayPrinter):
-        formatter.pop(np.ndarray)
-        if current.displaced:
-            formatter.for_type(np.ndarray, current.displaced)
+    additions.remove(shell)
+    magics = shell.magics_manager.magics["cell"]
+    if getattr(magics.get("graph"), "__module__", None) == __name__:
+        del magics["graph"]
+    for mime, name, _ in _PRINTERS:
+        formatter = shell.display_formatter.formatters[mime]
+        # IPython files a printer under the type's name until it first meets the type.
+        for table in (formatter.type_printers, formatter.deferred_printers):
+            for key, printer in list(table.items()):
+                if isinstance(printer, _Ours) and _path(key) == name:
+                    del table[key]
+                    if printer.displaced:
+                        table[key] = printer.displaced
+
+
+def _path(key: type | tuple[str, str]) -> str:
+    return ".".join(key if isinstance(key, tuple) else (key.__module__, key.__name__))

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
+from nbtensor.arrays.cell import Cell
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.nn.module import Module
 
@@ -37,6 +38,35 @@ def named_tensors(namespace: Mapping[str, object]) -> Iterator[tuple[str, Tensor
     for name, module in variables(namespace, Module):
         for path, parameter in module.named_parameters():
             yield f"{name}.{path}", parameter
+
+
+def name_of(value: object) -> str | None:
+    """The best name of any object: a variable, a path into a model, or `w.grad`."""
+    namespace = user_namespace()
+    for name, held in variables(namespace, type(value)):
+        if held is value:
+            return name
+    if isinstance(value, Tensor):
+        named = list(named_tensors(namespace))
+        names = [name for name, x in named if x is value]
+        names += [f"{name}.grad" for name, x in named if x.grad is value]
+        return names[0] if names else None
+    if isinstance(value, Module):
+        for name, model in variables(namespace, Module):
+            for path, module in model.named_modules():
+                if module is value:
+                    return f"{name}.{path}"
+    return None
+
+
+def owner_name(buffer: object) -> str | None:
+    """The name of the array that owns `buffer`: a tensor's cell, or that array itself."""
+    if not isinstance(buffer, Cell):
+        return name_of(buffer)
+    owners = (
+        name for name, x in named_tensors(user_namespace()) if x._cell is buffer and not x._step
+    )
+    return next(owners, None)
 
 
 def _running_cell() -> str:

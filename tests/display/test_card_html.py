@@ -8,7 +8,7 @@ from markup import Markup
 from PIL import Image
 
 from nbtensor.display import palette
-from nbtensor.display.card import Card, card_html, summarise
+from nbtensor.display.card import Card, card_html, subject_of, summarise
 
 W = np.array([[1.76, -0.4], [-0.98, 2.24], [0.15, -1.87]], "float32")
 
@@ -30,7 +30,7 @@ def test_a_small_card_reads_in_order():
 
 
 def test_a_small_card_with_its_gradient_is_under_6_kb():
-    assert len(draw(W, attached=True, gradient=summarise(-W)).encode()) < 6000
+    assert len(draw(W, attached=True, gradient=summarise(-W), memory="owner").encode()) < 6000
 
 
 def test_the_grad_badge_fills_once_there_is_a_gradient():
@@ -144,3 +144,33 @@ def test_a_nan_among_images_is_pointed_out_instead():
     batch = np.random.default_rng(0).random((100, 1, 8, 8))
     batch[90, 0, 2, 3] = np.nan
     assert "1 NaN at [90, 0, 2, 3]" in Markup(draw(batch)).text
+
+
+def test_an_outlier_is_named_and_leaves_the_rest_of_the_map_its_colour():
+    array = np.random.default_rng(0).normal(size=(256, 256))
+    array[30, 200] = 1e9
+    page = Markup(draw(array))
+    assert "Outlier 1e9 at [30, 200]" in page.text
+    assert {"outlier", "without outliers"} <= set(page.words)
+    alpha = np.asarray(Image.open(io.BytesIO(page.images()[0])).convert("RGBA"))[..., 3]
+    assert alpha.mean() > 40
+
+
+def test_a_large_card_counts_zeros_nan_and_infinity():
+    array = np.arange(1000.0).reshape(25, 40) % 10
+    array[0, 1:4] = np.nan, np.inf, -np.inf
+    found = Markup(draw(array)).text
+    assert "zeros (10.0%) NaN inf" in found and " 100 1 2" in found
+
+
+def test_masked_values_are_dashes_and_what_they_hide_counts_for_nothing():
+    def text(array):
+        return Markup(card_html(subject_of(array).card())).text
+
+    found = text(np.ma.array([1, np.nan, 1e9, 3], mask=[0, 1, 1, 0]))
+    assert found.endswith("2 masked 0 1 2 3 1 – – 3 min 1 max 3 mean 2 std 1")
+    assert "900 masked" in text(np.ma.masked_all((30, 30)))
+    assert "true 1 false 0" in text(np.ma.array([True, True], mask=[0, 1]))
+    array = np.ma.masked_greater(np.arange(900.0).reshape(30, 30), 32)
+    array[0, 0] = np.nan
+    assert "1 NaN at [0, 0] 0 1 2 3 4 5 6 0 NaN 1 2 3 4 5 6 1 30 31 32 – –" in text(array)

@@ -11,8 +11,10 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 from numpy.testing import assert_allclose, assert_array_equal
 
-from nbtensor.display.card import blocks, reading, summarise
-from nbtensor.display.card.statistics import histogram, measure
+from nbtensor.display.card import blocks, summarise
+from nbtensor.display.card.distribution import histogram
+from nbtensor.display.card.sources import Source
+from nbtensor.display.card.statistics import measure
 from nbtensor.display.card.summary import SAMPLE_SIZE
 
 
@@ -32,7 +34,7 @@ piece_sizes = st.sampled_from([1, 5, 16, 1000])
 
 @given(awkward_arrays(), piece_sizes)
 def test_statistics_match_numpy_however_the_array_is_cut(array, piece):
-    with mock.patch.object(reading, "PIECE", piece):
+    with mock.patch.object(Source, "piece", piece):
         found = measure(array)
     flat = array.ravel()
     finite, bad = flat[np.isfinite(flat)], np.flatnonzero(~np.isfinite(flat))
@@ -48,8 +50,10 @@ def test_statistics_match_numpy_however_the_array_is_cut(array, piece):
 
 @given(awkward_arrays(min_dims=2), piece_sizes)
 def test_a_map_holds_the_mean_of_every_block(array, piece):
-    with mock.patch.object(reading, "PIECE", piece), mock.patch.object(blocks, "_MAP_SIDE", 3):
-        found = blocks.shrink_to_map(array, 10)
+    with mock.patch.object(Source, "piece", piece), mock.patch.object(blocks, "_MAP_SIDE", 3):
+        reader = blocks.MapReader(array.shape)
+        measure(array, reader)
+    found = reader.picture()
     matrix, (tall, wide) = array.reshape(found.shape), found.block
     for i, j in np.ndindex(found.means.shape):
         block = matrix[i * tall : (i + 1) * tall, j * wide : (j + 1) * wide]
@@ -118,3 +122,47 @@ def test_a_summary_does_not_keep_its_array_alive(shape):
     del array
     assert watcher() is None
     assert summary.statistics.nans == np.prod(shape)
+
+
+@given(awkward_arrays(), piece_sizes)
+def test_masked_values_are_counted_and_nothing_else(array, piece):
+    masked = np.ma.array(array, mask=np.random.default_rng(1).random(array.shape) < 0.3)
+    with mock.patch.object(Source, "piece", piece):
+        found = measure(masked)
+    seen = masked.compressed()
+    finite = seen[np.isfinite(seen)]
+    assert (found.masked, found.finite) == (masked.mask.sum(), finite.size)
+    assert (found.nans, found.zeros) == (np.isnan(seen).sum(), (seen == 0).sum())
+    if finite.size:
+        assert masked.ravel()[found.low_at] == finite.min()
+        assert masked.ravel()[found.high_at] == finite.max()
+        assert_allclose((found.mean, found.std), (finite.mean(), finite.std()), atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("centre", "spread"), [(0, 1), (5, 1), (1e4, 0.01), (0, 1e-30), (1e37, 1e37), (0, 1e-42)]
+)
+def test_a_large_float32_array_has_the_figures_of_float64(centre, spread):
+    array = np.random.default_rng(0).normal(centre, spread, (700, 1001)).astype("float32")
+    found, wide = measure(array), array.astype("float64")
+    assert (found.low, found.high) == (wide.min(), wide.max())
+    assert found.mean == pytest.approx(wide.mean(), rel=1e-7, abs=1e-8 * spread)
+    assert found.std == pytest.approx(wide.std(), rel=1e-5, abs=0)
+
+
+@pytest.mark.parametrize("shape", [(300,), (30, 40), (700, 900)])
+@pytest.mark.parametrize("value", [1e6, -40.0])
+def test_an_outlier_is_found_and_does_not_squash_the_histogram(shape, value):
+    array = np.random.default_rng(0).normal(size=shape)
+    assert summarise(array).closeup is None
+    array.flat[217] = value
+    summary = summarise(array)
+    assert summary.closeup.index == np.unravel_index(217, shape)
+    assert -6 < summary.histogram.low < summary.histogram.high < 6
+
+
+def test_one_value_among_zeros_is_an_outlier_but_a_diagonal_is_not():
+    array = np.zeros((1500, 1500), "float32")
+    array[5, 1000] = 1
+    assert summarise(array).closeup.index == (5, 1000)
+    assert summarise(np.eye(1500)).closeup is None

@@ -5,6 +5,7 @@ from traitlets.config import Config
 
 import nbtensor as nbt
 from nbtensor.display.guard import DisplayWarning
+from nbtensor.display.options import options
 from nbtensor.jupyter import cards
 
 
@@ -68,10 +69,11 @@ class Metres(np.ndarray):
         np.array([None]),
         np.array(["2020-01-01"], "datetime64[D]"),
         np.zeros(2, [("x", float)]),
-        np.ma.masked_equal([1, 2], 2),
+        [1, "a"],
+        {"a": (1, 2)},
         np.zeros(2).view(Metres),
     ],
-    ids=["strings", "objects", "dates", "records", "masked", "subclass"],
+    ids=["strings", "objects", "dates", "records", "list", "dict", "subclass"],
 )
 def test_other_arrays_look_as_they_did(shell, array):
     before = shown(shell, array)
@@ -124,3 +126,43 @@ def test_output_history_keeps_no_intermediate_alive(shell, last_line):
     assert shell.user_ns["watcher"]() is not None
     shell.run_cell("del h, loss")
     assert shell.user_ns["watcher"]() is None
+
+
+def test_unloading_leaves_no_printer_behind(shell):
+    def printers():
+        return [
+            {**formatter.type_printers, **formatter.deferred_printers}
+            for formatter in shell.display_formatter.formatters.values()
+        ]
+
+    before = printers()
+    nbt.load_ipython_extension(shell)
+    for value in (np.eye(2), [np.eye(2)], {1: np.eye(2)}, np.ma.masked_equal([1, 2], 2)):
+        assert "nbt-card" in shown(shell, value)["text/html"]
+    nbt.unload_ipython_extension(shell)
+    assert printers() == before
+
+
+def test_a_card_tells_an_owner_from_a_view_and_names_the_owner(shell):
+    nbt.load_ipython_extension(shell)
+    for library in ("np", "nbt"):
+        assert ">owner<" in card_of(shell, f"a = {library}.ones((2, 3))\na")
+        assert ">view of a<" in card_of(shell, "a.T[1:]")
+        assert ">owner<" in card_of(shell, "a[[0]]")
+        assert ">view<" in card_of(shell, "(a + 1).T")
+    assert ">shared<" in card_of(shell, "nbt.asarray(np.ones(2))")
+
+
+def test_a_module_has_its_tree_without_the_extension(shell):
+    assert "<b>net</b>" in card_of(shell, "net = nbt.nn.Sequential(nbt.nn.Linear(2, 3))\nnet")
+    assert "<b>net.0</b> Linear(2, 3)" in card_of(shell, "net[0]")
+    assert shown(shell, shell.user_ns["net"])["text/plain"] == repr(shell.user_ns["net"])
+
+
+@pytest.mark.parametrize("option", ["cards", "trees"])
+def test_views_can_be_switched_off(shell, monkeypatch, option):
+    nbt.load_ipython_extension(shell)
+    monkeypatch.setattr(options, option, False)
+    kinds = {"cards": (nbt.ones(1), np.eye(2)), "trees": (nbt.nn.Tanh(), [np.eye(2)])}
+    for kind, values in kinds.items():
+        assert ["text/html" in shown(shell, value) for value in values] == [kind != option] * 2

@@ -1,14 +1,96 @@
 """Shrinking a whole array to a picture's worth of blocks, losing no NaN or infinity."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from nbtensor.display.card.reading import Array, Index, pieces
+from nbtensor.display.card.reading import Piece
+from nbtensor.display.card.sources import Array, Index, Native
 
 _MAP_SIDE = 128
 _LINE_POINTS = 400
+
+Pair = tuple[int, int]
+
+
+class Blocks:
+    """Reads the pieces of a matrix into blocks. Only the blocks leave the array's device."""
+
+    def __init__(self, shape: Pair, block: Pair) -> None:
+        self.shape, self.block = shape, block
+        self._sizes = np.outer(_lengths(shape[0], block[0]), _lengths(shape[1], block[1]))
+        self._left_out = np.zeros(self._sizes.shape)
+        self.bad = np.zeros(self._sizes.shape, bool)  # holds a NaN or an infinity
+
+    @property
+    def empty(self) -> Array:
+        """Which blocks hold no good value."""
+        return self._left_out >= self._sizes
+
+    def add(self, piece: Piece) -> None:
+        if piece.good is not None:
+            source = piece.source
+            place, counts = self._fold(piece, source.cast(~piece.good, "float32"), source.xp.sum)
+            self._left_out[place] += counts
+            if piece.masked is not None:
+                counts = self._fold(piece, source.cast(piece.bad(), "float32"), source.xp.sum)[1]
+            self.bad[place] |= counts > 0
+
+    def _fold(
+        self, piece: Piece, values: Native, reduce: Callable[..., Native]
+    ) -> tuple[tuple[slice, ...], Array]:
+        """The blocks that `piece` touches, and its `values` reduced within each."""
+        tile = values.reshape(-1, min(piece.size, self.shape[1]))
+        place = []
+        for axis, start in enumerate(divmod(piece.start, self.shape[1])):
+            block = self.block[axis]
+            place.append(slice(start // block, (start + tile.shape[axis] - 1) // block + 1))
+            if block > 1:
+                parts = [reduce(runs, axis + 1) for runs in _runs(tile, axis, start, block)]
+                tile = parts[0] if len(parts) == 1 else piece.source.xp.concatenate(parts, axis)
+        return tuple(place), piece.source.host(tile).astype(np.float64)
+
+
+class Means(Blocks):
+    def __init__(self, shape: Pair, block: Pair) -> None:
+        super().__init__(shape, block)
+        self._shares = np.zeros(self._sizes.shape)  # sums over block sizes, which cannot overflow
+
+    def add(self, piece: Piece) -> None:
+        super().add(piece)
+        place, sums = self._fold(piece, piece.floats, piece.source.xp.sum)
+        self._shares[place] += sums / self._sizes[place] * piece.unit
+
+    def means(self) -> Array:
+        """The mean of each block's good values; 0 where it has none."""
+        means = self._shares * (self._sizes / np.maximum(self._sizes - self._left_out, 1))
+        return np.nan_to_num(means)  # rounding may carry the largest floats over the top
+
+
+class Extremes(Blocks):
+    def __init__(self, shape: Pair, block: Pair) -> None:
+        super().__init__(shape, block)
+        self._lows = np.full(self._sizes.shape, np.inf)
+        self._highs = -self._lows
+
+    def add(self, piece: Piece) -> None:
+        super().add(piece)
+        xp = piece.source.xp
+        ends = (
+            (self._lows, xp.amin, np.minimum, np.inf),
+            (self._highs, xp.amax, np.maximum, -np.inf),
+        )
+        for kept, reduce, merge, loser in ends:
+            values = piece.floats
+            values = values if piece.good is None else xp.where(piece.good, values, loser)
+            place, found = self._fold(piece, values, reduce)
+            kept[place] = merge(kept[place], found * piece.unit)
+
+    def ends(self) -> tuple[Array, Array]:
+        """The lowest and the highest good value of each block; NaN where it has none."""
+        return np.where(self.empty, np.nan, self._lows), np.where(self.empty, np.nan, self._highs)
 
 
 @dataclass(frozen=True)
@@ -16,19 +98,20 @@ class Map:
     """An array laid out as a matrix, its first `split` axes being the rows."""
 
     split: int
-    shape: tuple[int, int]
-    block: tuple[int, int]
-    means: Array  # of each block's finite values
+    shape: Pair
+    block: Pair
+    means: Array  # of each block's good values
     bad: Array  # whether each block holds a NaN or an infinity
+    empty: Array  # whether it holds no good value
 
-    def block_of(self, position: int) -> tuple[int, int]:
+    def block_of(self, position: int) -> Pair:
         row, column = divmod(position, self.shape[1])
         return row // self.block[0], column // self.block[1]
 
 
 @dataclass(frozen=True)
 class Line:
-    """A vector as the lowest and highest finite value of each run; NaN where a run has none."""
+    """A vector as the lowest and highest good value of each run; NaN where a run has none."""
 
     run: int
     lows: Array
@@ -36,60 +119,48 @@ class Line:
     bad: Array
 
 
-def shrink_to_map(array: Array, largest: float) -> Map:
-    """The block means of an array with several axes, whose finite values reach `largest`."""
-    split = _squarest_split(array.shape)
-    rows, columns = math.prod(array.shape[:split]), math.prod(array.shape[split:])
-    block = -(-rows // _MAP_SIDE), -(-columns // _MAP_SIDE)
-    heights, widths = _lengths(rows, block[0]), _lengths(columns, block[1])
-    sums = np.zeros((len(heights), len(widths)))
-    bad = np.zeros_like(sums)
-    unit = float(largest) or 1.0  # so that no sum overflows
-    for start, piece in pieces(array):
-        tile = (piece / unit).reshape(-1, min(piece.size, columns))
-        corner = divmod(start, columns)
-        good = np.isfinite(tile)
-        if not good.all():
-            _add_blocks(bad, (~good).astype(np.float64), corner, block)
-            tile[~good] = 0
-        _add_blocks(sums, tile, corner, block)
-    means = sums / np.maximum(np.outer(heights, widths) - bad, 1) * unit
-    return Map(split, (rows, columns), block, means, bad > 0)
+class MapReader(Means):
+    """Makes the map of an array with several axes."""
+
+    def __init__(self, shape: Index) -> None:
+        def sides(split: int) -> Pair:
+            return math.prod(shape[:split]), math.prod(shape[split:])
+
+        self._split = min(range(1, len(shape)), key=lambda split: max(sides(split)))
+        rows, columns = sides(self._split)
+        super().__init__((rows, columns), (-(-rows // _MAP_SIDE), -(-columns // _MAP_SIDE)))
+
+    def picture(self) -> Map:
+        return Map(self._split, self.shape, self.block, self.means(), self.bad, self.empty)
 
 
-def shrink_to_line(array: Array) -> Line:
-    """The envelope of an array with one long axis."""
-    run = -(-array.size // _LINE_POINTS)
-    lows = np.full(-(-array.size // run), np.nan)
-    highs, bad = lows.copy(), np.zeros(len(lows), bool)
-    for start, piece in pieces(array):
-        cuts, runs = _cuts(start, piece.size, run)
-        good = np.isfinite(piece)
-        finite = np.where(good, piece, np.nan)  # fmin and fmax pass over NaN
-        lows[runs] = np.fmin(lows[runs], np.fmin.reduceat(finite, cuts))
-        highs[runs] = np.fmax(highs[runs], np.fmax.reduceat(finite, cuts))
-        bad[runs] |= ~np.logical_and.reduceat(good, cuts)
-    return Line(run, lows, highs, bad)
+class LineReader(Extremes):
+    """Makes the envelope of an array with one long axis."""
 
+    def __init__(self, shape: Index) -> None:
+        size = math.prod(shape)
+        super().__init__((1, size), (1, -(-size // _LINE_POINTS)))
 
-def _squarest_split(shape: Index) -> int:
-    def longer_side(split: int) -> int:
-        return max(math.prod(shape[:split]), math.prod(shape[split:]))
-
-    return min(range(1, len(shape)), key=longer_side)
+    def picture(self) -> Line:
+        lows, highs = self.ends()
+        return Line(self.block[1], lows[0], highs[0], self.bad[0])
 
 
 def _lengths(size: int, block: int) -> Array:
     return np.minimum(block, size - np.arange(0, size, block))
 
 
-def _cuts(start: int, length: int, block: int) -> tuple[Array, slice]:
-    """Where blocks begin within a stretch of values, and which blocks those are."""
-    first, last = start // block, (start + length - 1) // block
-    return np.maximum(np.arange(first, last + 1) * block - start, 0), slice(first, last + 1)
-
-
-def _add_blocks(totals: Array, tile: Array, corner: Index, block: Index) -> None:
-    row_cuts, rows = _cuts(corner[0], tile.shape[0], block[0])
-    column_cuts, columns = _cuts(corner[1], tile.shape[1], block[1])
-    totals[rows, columns] += np.add.reduceat(np.add.reduceat(tile, column_cuts, 1), row_cuts)
+def _runs(tile: Native, axis: int, start: int, block: int) -> list[Native]:
+    """`tile` with `axis` split into (blocks, block): a partial block, whole ones, a partial one."""
+    length = tile.shape[axis]
+    head = min(length, -start % block)
+    tail = head + (length - head) // block * block
+    runs = []
+    for first, last in ((0, head), (head, tail), (tail, length)):
+        if first < last:
+            run = min(block, last - first)
+            if axis == 0:
+                runs.append(tile[first:last].reshape(-1, run, tile.shape[1]))
+            else:
+                runs.append(tile[:, first:last].reshape(tile.shape[0], -1, run))
+    return runs

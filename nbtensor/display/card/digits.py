@@ -12,6 +12,7 @@ from nbtensor.display.card.summary import is_long_vector
 
 _WRAP = 10
 _AXIS = f"font-size:10px;opacity:{palette.MUTED}"
+_MASKED = f"border-radius:3px;padding:2px 7px;border:1px dashed {palette.BORDER}"
 _BAD = (
     f"padding:1px 6px;border:2px solid {palette.ALARM};font-weight:bold;"
     f"background:{palette.ALARM_FILL}"
@@ -19,12 +20,13 @@ _BAD = (
 
 
 class Writer:
-    """Writes and tints the values of one array alike."""
+    """Writes and tints the values of one array alike, but for outliers beyond `largest`."""
 
     def __init__(self, values: Array, colour: str | None, largest: float) -> None:
         self.colour, self.largest = colour, largest
+        values = values.compressed() if hasattr(values, "compressed") else values
         parts = np.abs(real(values))
-        self.decimals = numbers.shared_decimals(float(parts[np.isfinite(parts)].max(initial=0)))
+        self.decimals = numbers.shared_decimals(float(parts[parts <= largest].max(initial=0)))
         if values.dtype.kind == "f" and self.decimals and all_whole(values):
             self.decimals = 0
 
@@ -37,9 +39,13 @@ class Writer:
             imaginary = self.text(value.imag)
             sign = "" if imaginary.startswith(numbers.MINUS) else "+"
             return f"{self.text(value.real)}{sign}{imaginary}j"
+        if abs(value) > self.largest:
+            return numbers.number(value)
         return numbers.fixed(value, self.decimals)
 
-    def cell(self, element: np.generic) -> str:
+    def cell(self, element: object) -> str:
+        if not isinstance(element, np.generic):
+            return f'<span title="masked" style="{_MASKED}">{numbers.MISSING}</span>'
         value = _python_number(element)
         if not cmath.isfinite(value):
             look = _BAD

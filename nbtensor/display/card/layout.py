@@ -25,30 +25,45 @@ class Card:
     attached: bool = False  # whether backward() gives it a gradient
     gradient: Summary | None = None
     recorded: bool = False  # whether it is the result of recorded operations
+    memory: str = ""  # "owner", "view", "view of x" or "shared"
 
 
 def card_html(card: Card) -> str:
     """The card as script-free HTML."""
     with np.errstate(all="ignore"):
-        return html.card(_header(card), _body(card))
+        return html.card(card_header(card), card_body(card))
 
 
-def _header(card: Card) -> str:
+def card_header(card: Card) -> str:
+    """The name, the badges, and how much was read."""
     parts = [
         html.title(card.name, numbers.shape(card.shape)),
         html.badge(card.dtype),
         html.device_badge(card.device),
         html.badge("symbolic" if card.nbytes is None else numbers.byte_size(card.nbytes)),
     ]
+    if card.memory:
+        parts.append(html.badge(card.memory))
+    if card.values and (masked := card.values.statistics.masked):
+        parts.append(html.badge(f"{_at_least(card.values)}{numbers.count(masked)} masked"))
     if card.attached:
         parts.append(html.badge("grad", palette.GRADIENT, filled=card.gradient is not None))
     elif card.recorded:
         parts.append(html.badge("recorded", palette.GRADIENT, filled=False))
-    for summary, place in ((card.values, ""), (card.gradient, " in grad")):
-        if summary and (alarm := alarm_text(summary.statistics)):
-            sampled = isinstance(summary, Overview) and summary.sampled
-            parts.append(html.alarm_badge(("≥ " if sampled else "") + alarm + place))
-    return html.header(*parts, aside=_coverage(card.values))
+    return html.header(*parts, *map(html.alarm_badge, alarms(card)), aside=_coverage(card.values))
+
+
+def alarms(card: Card) -> list[str]:
+    """`1 NaN`, `2 inf in grad`."""
+    return [
+        _at_least(summary) + alarm + place
+        for summary, place in ((card.values, ""), (card.gradient, " in grad"))
+        if summary and (alarm := alarm_text(summary.statistics))
+    ]
+
+
+def _at_least(summary: Summary) -> str:
+    return "≥ " if isinstance(summary, Overview) and summary.sampled else ""
 
 
 def _coverage(summary: Summary | None) -> str:
@@ -61,10 +76,11 @@ def _coverage(summary: Summary | None) -> str:
     return html.note(f"all {read} values read")
 
 
-def _body(card: Card) -> str:
+def card_body(card: Card) -> str:
+    """The values and their statistics, with those of the gradient beside them."""
     if card.values is None:
         return html.note("no values until it is run" if card.nbytes is None else "empty")
-    values = _panel(card.values, None, paired=card.attached)
+    values = panel(card.values, None, paired=card.attached)
     if not card.attached:
         return values
     if card.gradient is None:
@@ -73,18 +89,24 @@ def _body(card: Card) -> str:
             f"none until<br>{html.code('backward()')}</div>"
         )
     else:
-        gradient = _panel(card.gradient, palette.GRADIENT, paired=True)
+        gradient = panel(card.gradient, palette.GRADIENT, paired=True)
+    return sides(("value", values), ("gradient", gradient))
+
+
+def sides(*captioned: tuple[str, str]) -> str:
+    """Panels side by side, each under its caption."""
     # Each side has a rule on its left, and the margin pushes the first of a line out of sight:
     # so the rule between them vanishes when they wrap.
     side = f"min-width:0;padding-left:16px;border-left:1px solid {palette.DIVIDER}"
+    parts = (f'<div style="{side}">{html.note(caption)}{body}</div>' for caption, body in captioned)
     return (
         '<div style="display:flex;flex-wrap:wrap;gap:12px 16px;margin-left:-17px">'
-        f'<div style="{side}">{html.note("value")}{values}</div>'
-        f'<div style="{side}">{html.note("gradient")}{gradient}</div></div>'
+        f"{''.join(parts)}</div>"
     )
 
 
-def _panel(summary: Summary, colour: str | None, *, paired: bool) -> str:
+def panel(summary: Summary, colour: str | None, *, paired: bool) -> str:
+    """One array's values and statistics; in half a cell's width if it is `paired` with another."""
     if not isinstance(summary, Digits):
         return overview_html(summary, colour, compact=paired)
     values, found = summary.values, summary.statistics

@@ -8,8 +8,9 @@ from nbtensor.display import html, numbers, palette
 from nbtensor.display.card import pictures
 from nbtensor.display.card.blocks import Line, Map
 from nbtensor.display.card.digits import Writer, grid
+from nbtensor.display.card.distribution import Histogram
 from nbtensor.display.card.images import Images, contact_sheet
-from nbtensor.display.card.statistics import Histogram, Statistics
+from nbtensor.display.card.statistics import Statistics
 from nbtensor.display.card.summary import Closeup, Overview
 from nbtensor.display.card.tables import index_text, statistics_rows, table
 
@@ -30,20 +31,24 @@ def overview_html(summary: Overview, colour: str | None, *, compact: bool) -> st
     found = summary.statistics
     if found.low == found.high and found.finite == found.size and summary.kind != "c":
         return _constant(summary, colour)
+    deepest = None
     if isinstance(summary.picture, Map):
+        deepest = pictures.full_depth(summary.picture.means)
         picture = _map(summary, summary.picture, colour, _COMPACT_MAP if compact else _MAP)
     elif isinstance(summary.picture, Images):
         picture = _images(summary.picture)
     else:
         picture = _line(summary, summary.picture, colour, _COMPACT_LINE if compact else _LINE)
     rows = statistics_rows(found, summary.kind, is_gradient=bool(colour), locate=summary.index)
-    bars = [_histogram(summary, summary.histogram, colour)] if summary.histogram else []
-    closeup = [_closeup(summary.closeup, found, colour)] if summary.closeup else []
+    bars = []
+    if summary.histogram:
+        bars.append(histogram_html(summary.histogram, found, colour, deepest))
+    closeup = [_closeup(summary, summary.closeup, colour)] if summary.closeup else []
     remark = [html.note(text)] if (text := _explain(summary)) else []
     if isinstance(summary.picture, Images):
         return html.row(_stack(640, picture, *remark), _stack(200, table(rows), *bars))
     if not compact:
-        details = _stack(440, *closeup, html.row(*bars, table(rows), gap=24), *remark)
+        details = _stack(520, *closeup, html.row(*bars, table(rows), gap=24), *remark)
         return html.row(picture, details, gap=24)
     if isinstance(summary.picture, Map):
         return _stack(400, html.row(picture, _stack(200, *bars, table(rows))), *closeup, *remark)
@@ -83,7 +88,11 @@ def _map(summary: Overview, blocks: Map, colour: str | None, side: int) -> str:
 
     marks = [_ring(*centre(block)) for block in np.argwhere(blocks.bad)[:_MOST_RINGS].tolist()]
     found = summary.statistics
-    if found.low < found.high and summary.kind in "fc":
+    if summary.closeup and not found.bad:
+        assert summary.histogram and summary.histogram.outlier_at is not None
+        x, y = centre(blocks.block_of(summary.histogram.outlier_at))
+        marks.append(_ring(x, y, colour="") + _word("outlier", x, y, width, height, gap=11))
+    elif found.low < found.high and summary.kind in "fc":
         low, high = (centre(blocks.block_of(at)) for at in (found.low_at, found.high_at))
         marks.append(_mark("max", *high, width, height))
         if abs(low[0] - high[0]) > 64 or abs(low[1] - high[1]) > 14:  # else the words collide
@@ -91,7 +100,7 @@ def _map(summary: Overview, blocks: Map, colour: str | None, side: int) -> str:
     rows = math.prod(summary.shape[: blocks.split])
     columns = math.prod(summary.shape[blocks.split :])
     image = html.png_image(png, width, height, "heat map of the array", "max-width:none")
-    return _with_axes(image + "".join(marks), ("0", str(rows - 1)), columns)
+    return _with_axes(image + "".join(marks), _ticks(rows, height), _ticks(columns, width))
 
 
 def _line(summary: Overview, line: Line, colour: str | None, size: tuple[int, int]) -> str:
@@ -100,7 +109,7 @@ def _line(summary: Overview, line: Line, colour: str | None, size: tuple[int, in
     svg = pictures.line_svg(line, low, high, *size, colour)
     image = html.svg_image(svg, *size, "the values in order", f"height:{size[1]}px;max-width:100%")
     ends = (numbers.number(high), numbers.number(low)) if found.finite else ("", "")
-    return _with_axes(image, ends, math.prod(summary.shape))
+    return _with_axes(image, ends, _ticks(math.prod(summary.shape), size[0]))
 
 
 def _images(images: Images) -> str:
@@ -116,64 +125,93 @@ def _images(images: Images) -> str:
     )
 
 
-def _with_axes(picture: str, top_and_bottom: tuple[str, str], columns: int) -> str:
-    spread = f"display:flex;justify-content:space-between;{_AXIS}"
+def _ticks(size: int, length: int) -> tuple[str, ...]:
+    """The first index, the last, and the middle one if it has room and falls in the middle."""
+    middle = (str(size // 2),) if length >= 200 and size >= 50 else ()
+    return "0", *middle, str(size - 1)
+
+
+def _with_axes(picture: str, down: tuple[str, ...], across: tuple[str, ...]) -> str:
+    sides = ["left", "center", "right"] if len(across) == 3 else ["left", "right"]
+    top = "".join(
+        f'<span style="flex-grow:1;width:0;min-width:{len(text) * 7}px;text-align:{side}">'
+        f"{text}</span>"
+        for text, side in zip(across, sides, strict=True)
+    )
+    left = "".join(f"<span>{text}</span>" for text in down)
     return (
         '<div style="display:grid;grid-template-columns:auto auto;gap:0 5px">'
-        f'<span></span><div style="{spread};gap:8px"><span>0</span><span>{columns - 1}</span></div>'
-        f'<div style="{spread};flex-direction:column;text-align:right">'
-        f"<span>{top_and_bottom[0]}</span><span>{top_and_bottom[1]}</span></div>"
+        f'<span></span><div style="display:flex;{_AXIS}">{top}</div><div style="display:flex;'
+        f'flex-direction:column;justify-content:space-between;text-align:right;{_AXIS}">{left}</div>'
         f'<div style="position:relative;border:1px solid {palette.BORDER}">{picture}</div></div>'
     )
 
 
-def _ring(x: float, y: float) -> str:
+def _ring(x: float, y: float, colour: str = palette.ALARM) -> str:
     return (
         f'<span style="position:absolute;left:{x - 8:g}px;top:{y - 8:g}px;width:12px;height:12px;'
-        f'border:2px solid {palette.ALARM};border-radius:8px"></span>'
+        f'border:{f"2px solid {colour}".strip()};border-radius:8px"></span>'
     )
 
 
 def _mark(word: str, x: float, y: float, width: int, height: int) -> str:
-    """A small circle in the colour of the text, with `word` on the side that has room."""
-    side = f"left:{x + 7:g}px" if x < width / 2 else f"right:{width - x + 7:g}px"
+    """A small circle in the colour of the text, and a word."""
     return (
         f'<span style="position:absolute;left:{x - 3.5:g}px;top:{y - 3.5:g}px;width:5px;height:5px;'
-        'border:1px solid;border-radius:4px"></span>'
+        f'border:1px solid;border-radius:4px"></span>{_word(word, x, y, width, height, gap=7)}'
+    )
+
+
+def _word(word: str, x: float, y: float, width: int, height: int, *, gap: int) -> str:
+    """`word` beside a point, on the side that has room."""
+    side = f"left:{x + gap:g}px" if x < width / 2 else f"right:{width - x + gap:g}px"
+    return (
         f'<span style="position:absolute;{side};top:{max(0, min(y - 8, height - 16)):g}px;'
         f'font-size:11px">{word}</span>'
     )
 
 
-def _histogram(summary: Overview, bars: Histogram, colour: str | None) -> str:
-    low, high = summary.statistics.low, summary.statistics.high
-    deepest = None
-    if isinstance(summary.picture, Map):
-        deepest = float(np.abs(summary.picture.means).max()) or None
-    svg = pictures.histogram_svg(bars.counts, low, high, deepest, *_HISTOGRAM, colour)
-    caption = "distribution" + (" of non-zero values" if bars.without_zeros else "")
+def histogram_html(
+    bars: Histogram, found: Statistics, colour: str | None = None, deepest: float | None = None
+) -> str:
+    """The bars with their caption and axis, over the scale of a map that is full at `deepest`."""
+    low, high = bars.low, bars.high
+    svg = pictures.histogram_svg(bars, deepest, *_HISTOGRAM, colour)
+    left_out = ["zeros"] * bars.without_zeros + ["outliers"] * (
+        low > found.low or high < found.high
+    )
+    caption = f"without {' or '.join(left_out)}" if left_out else "distribution"
     caption += " (sampled)" if bars.sampled else ""
     zero = pictures.share(0, low, high) * _HISTOGRAM[0]
     middle = ""
     if 56 < zero < _HISTOGRAM[0] - 56:
         middle = f'<span style="position:absolute;left:{zero - 3:.0f}px">0</span>'
     return (
-        f"<div>{html.note(caption)}{html.svg_image(svg, *_HISTOGRAM, 'histogram')}"
+        f'<div style="width:{_HISTOGRAM[0]}px">{html.note(caption)}'
+        f"{html.svg_image(svg, *_HISTOGRAM, 'histogram')}"
         f'<div style="position:relative;display:flex;justify-content:space-between;'
         f'width:{_HISTOGRAM[0]}px;{_AXIS}"><span>{numbers.number(low)}</span>{middle}'
         f"<span>{numbers.number(high)}</span></div></div>"
     )
 
 
-def _closeup(closeup: Closeup, found: Statistics, colour: str | None) -> str:
-    values = np.atleast_2d(closeup.values)
+def _closeup(summary: Overview, closeup: Closeup, colour: str | None) -> str:
+    found, bars = summary.statistics, summary.histogram
+    values = closeup.values.reshape(-1, closeup.values.shape[-1])
     rows = range(closeup.corner[0], closeup.corner[0] + len(values))
     columns = range(closeup.corner[-1], closeup.corner[-1] + values.shape[1])
-    writer = Writer(values, colour, found.largest)
-    where = " at" if found.size - found.finite == 1 else ", the first at"
+    usual = max(abs(bars.low), abs(bars.high)) if bars else found.largest
+    writer = Writer(values, colour, usual)
+    if found.bad:
+        border = palette.ALARM
+        what = f"<b>{alarm_text(found)}</b>{' at' if found.bad == 1 else ', the first at'}"
+    else:
+        border = palette.GREY
+        value = found.low if bars and bars.outlier_at == found.low_at else found.high
+        what = f"<b>Outlier {numbers.number(value)}</b> at"
     return (
-        f'<div style="padding:8px 10px;border:1px solid {palette.ALARM};border-radius:6px">'
-        f"<b>{alarm_text(found)}</b>{where} {html.code(index_text(closeup.index))}"
+        f'<div style="padding:8px 10px;border:1px solid {border};border-radius:6px">'
+        f"{what} {html.code(index_text(closeup.index))}"
         f"{grid(values, writer, rows if closeup.values.ndim == 2 else None, columns)}</div>"
     )
 
@@ -184,11 +222,15 @@ def _explain(summary: Overview) -> str:
     read = " sampled" if summary.sampled else ""
     if summary.kind == "c":
         sentences.append("Drawn by size, |z|.")
+    if summary.statistics.masked:
+        sentences.append("Masked values are left out.")
     if isinstance(picture, Images):
         shown, (black, white) = len(picture.pixels), map(numbers.number, picture.scale)
         if shown < picture.total:
             sentences.append(f"The first {shown} of {picture.total:,} images.")
-        sentences.append(f"Read as {picture.axes}; black is {black} and white is {white}.")
+        sentences.append(
+            f"Read as {' × '.join(picture.axes)}; black is {black} and white is {white}."
+        )
         if picture.step > 1:
             sentences.append(f"Shown at 1/{picture.step} size.")
     elif isinstance(picture, Line):

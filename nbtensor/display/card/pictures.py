@@ -7,7 +7,8 @@ import numpy as np
 
 from nbtensor.display import palette
 from nbtensor.display.card.blocks import Line, Map
-from nbtensor.display.card.reading import Array
+from nbtensor.display.card.distribution import Histogram
+from nbtensor.display.card.sources import Array
 
 _SHADES = 24  # for each sign; few shades keep the file small
 _DEEPEST = 0.8
@@ -25,23 +26,33 @@ def hues(colour: str | None) -> tuple[str, str]:
     return colour or palette.NEGATIVE, colour or palette.POSITIVE
 
 
+def full_depth(values: Array) -> float:
+    """The size at which colours are deepest. A few huge values must not bleach all the others."""
+    sizes = np.abs(values[values != 0])
+    if sizes.size == 0:
+        return 1.0
+    place = sizes.size - 1 - min(sizes.size - 1, max(1, sizes.size // 500))
+    most, largest = float(np.partition(sizes, place)[place]), float(sizes.max())
+    return largest if largest / 2 <= most else most
+
+
 def map_png(blocks: Map, cell: tuple[int, int], colour: str | None) -> bytes:
     """The heat map at `cell` pixels a block. Browsers blur what they enlarge, so we enlarge it."""
     from PIL import Image
 
-    shades = [(palette.GREY, 0.13), (palette.ALARM, 1.0)]
+    shades = [(palette.GREY, 0.13), (palette.ALARM, 1.0), (palette.GREY, 0.0)]
     for hue in hues(colour):
         shades += [(hue, 0.04 + (_DEEPEST - 0.04) * i / (_SHADES - 1)) for i in range(_SHADES)]
-    sizes = np.abs(blocks.means)
+    full = full_depth(blocks.means)
     with np.errstate(under="ignore"):
-        depth = np.rint(sizes / (sizes.max() or 1) * (_SHADES - 1))
-    chosen = np.select(
-        [blocks.bad, blocks.means == 0, blocks.means < 0], [1, 0, 2 + depth], 2 + _SHADES + depth
-    )
+        depth = np.rint(np.minimum(np.abs(blocks.means), full) / full * (_SHADES - 1))
+    cases = [blocks.bad, blocks.empty, blocks.means == 0, blocks.means < 0]
+    chosen = np.select(cases, [1, 2, 0, 3 + depth], 3 + _SHADES + depth)
     image = Image.fromarray(chosen.astype(np.uint8).repeat(cell[0], 0).repeat(cell[1], 1))
     image.putpalette([channel for hue, _ in shades for channel in palette.channels(hue)])
     file = io.BytesIO()
-    image.save(file, "png", transparency=bytes(round(255 * alpha) for _, alpha in shades))
+    alphas = bytes(round(255 * alpha) for _, alpha in shades)
+    image.save(file, "png", transparency=alphas, compress_level=3)  # higher takes thrice as long
     return file.getvalue()
 
 
@@ -80,15 +91,14 @@ def line_svg(
 
 
 def histogram_svg(
-    counts: Array,
-    low: float,
-    high: float,
+    histogram: Histogram,
     deepest: float | None,
     width: int,
     height: int,
     colour: str | None,
 ) -> str:
-    """Bars from `low` to `high`, over the scale of a map whose colours are full at `deepest`."""
+    """The bars, over the scale of a map whose colours are full at `deepest`."""
+    counts, low, high = histogram.counts, histogram.low, histogram.high
     negative, positive = hues(colour)
     floor = height - (0 if deepest is None else _BAR_HEIGHT + 2)
     pitch = width / len(counts)
@@ -114,6 +124,19 @@ def histogram_svg(
             'fill="url(#scale)"/>'
         )
     return _svg(width, height, body)
+
+
+def spark_svg(histogram: Histogram, height: int) -> str:
+    """The outline of a histogram, small enough to stand in a line of text."""
+    counts = histogram.counts
+    zero = round(min(1, max(0, share(0, histogram.low, histogram.high))) * len(counts))
+    tops = (height - np.ceil(counts / max(1, counts.max()) * height)).astype(int).tolist()
+    body = ""
+    for hue, first, last in zip(hues(None), (0, zero), (zero, len(counts)), strict=True):
+        if first < last:
+            outline = "".join(f"V{top}h1" for top in tops[first:last])
+            body += f'<path d="M{first} {height}{outline}V{height}z" fill="{hue}"/>'
+    return _svg(len(counts), height, body)
 
 
 def _svg(width: int, height: int, body: str) -> str:

@@ -2,48 +2,96 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
-Index = tuple[int, ...]
+from nbtensor.display.card.sources import Array, Index, Native, Source
 
-PIECE = 1 << 16  # values read at a time: few enough to stay in the cache
+__all__ = ["Array", "Index", "Piece", "all_whole", "index_of", "pieces", "real", "sample"]
+
+A = TypeVar("A", Array, Source)
 
 
-def pieces(array: Array) -> Iterator[tuple[int, Array]]:
-    """The values in C order as flat real pieces, each with the position of its first value.
+class Piece:
+    """A stretch of an array's values in C order, and the few facts that every reader needs.
 
-    However the axes are later split into rows and columns, a piece is either whole rows or part
-    of one row.
+    A value is good if it is finite and not masked. `good` is None where all are.
+    """
+
+    def __init__(self, source: Source, start: int) -> None:
+        self.source, self.start, self.size = source, start, source.size
+        self.values, self.masked = source.flat()
+        self.good: Native | None = None
+        self.count = self.size  # of good values
+        self._find_extremes(self.values)
+        # A NaN or an infinity would be an extreme, so a clean piece needs no further look.
+        if self.masked is not None or not (math.isfinite(self.low) and math.isfinite(self.high)):
+            self._set_aside()
+        floats = source.floats(self.values)
+        if self.good is not None:
+            floats = source.xp.where(self.good, floats, 0)
+        largest = float(max(abs(self.low), abs(self.high)))
+        reach = 1e12 if floats.itemsize == 4 else 1e100
+        self.unit = largest if largest and not 1 / reach < largest < reach else 1.0
+        # In units that let no sum or square overflow or vanish, and 0 where a value is not good.
+        self.floats = floats if self.unit == 1 else floats / self.unit
+
+    def first(self, chosen: Native) -> int:
+        """The place in this piece of the first value that is `chosen`."""
+        return int(self.source.cast(chosen, "uint8").argmax())
+
+    def bad(self) -> Native:
+        """Which values are NaN or infinite. Only for a piece that is not all good."""
+        assert self.good is not None
+        return ~self.good if self.masked is None else ~(self.good | self.masked)
+
+    def _find_extremes(self, values: Native) -> None:
+        self.low_at, self.high_at = int(values.argmin()), int(values.argmax())
+        self.low, self.high = values[self.low_at].item(), values[self.high_at].item()
+
+    def _set_aside(self) -> None:
+        xp = self.source.xp
+        good = xp.isfinite(self.values)
+        self.good = good = good if self.masked is None else good & ~self.masked
+        self.count = int(xp.count_nonzero(good))
+        if self.count == 0:
+            self.low = self.high = 0
+            return
+        first = self.first(good)  # a good value stands in for the others
+        self._find_extremes(xp.where(good, self.values, self.values[first]))
+        self.low_at, self.high_at = max(self.low_at, first), max(self.high_at, first)
+
+
+def pieces(source: Source, first: int = 0) -> Iterator[Piece]:
+    """The pieces from the one that holds position `first`.
+
+    However the axes are split into rows and columns, a piece is whole rows or part of one row.
     """
     start = 0
-    for piece in _split(array):
-        yield start, real(piece.reshape(-1))
-        start += piece.size
+    for part in _split(source, source.piece):
+        if start + part.size > first:
+            yield Piece(part, start)
+        start += part.size
 
 
-def _split(array: Array) -> Iterator[Array]:
-    if array.size <= PIECE:
-        yield array
-    elif step := PIECE // (array.size // len(array)):
-        for first in range(0, len(array), step):
-            yield array[first : first + step]
+def _split(source: Source, most: int) -> Iterator[Source]:
+    if source.size <= most:
+        yield source
+    elif step := most // (source.size // source.shape[0]):
+        for first in range(0, source.shape[0], step):
+            yield source[slice(first, first + step),]
     else:
-        for part in array:
-            yield from _split(part)
+        for row in range(source.shape[0]):
+            yield from _split(source[row,], most)
 
 
 def real(values: Array) -> Array:
-    """What is measured and tinted: the values, or the sizes of complex ones."""
+    """What is tinted: the values, or the sizes of complex ones."""
     if values.dtype.kind == "c":
         sizes: Array = np.abs(values.astype(np.complex128))
         return sizes
-    if values.dtype.kind == "b":
-        return values.astype(np.uint8)
-    return values.astype(np.float64, copy=False) if values.dtype.kind == "f" else values
+    return values.astype(np.float64, copy=False)
 
 
 def all_whole(values: Array) -> bool:
@@ -52,10 +100,12 @@ def all_whole(values: Array) -> bool:
     return bool((finite == np.floor(finite)).all())
 
 
-def sample(array: Array, limit: int) -> tuple[Array, Index]:
+def sample(array: A, limit: int) -> tuple[A, Index]:
     """A view of at most `limit` evenly spaced values, and its step along each axis."""
     steps = [1] * array.ndim
     sizes = list(array.shape)
+    if math.prod(sizes) <= limit:
+        return array, tuple(steps)
     while math.prod(sizes) > limit:
         axis = sizes.index(max(sizes))
         # An odd step does not lock on to data that alternates.

@@ -1,19 +1,19 @@
-"""From a NumPy array to the few numbers that its card shows. A summary holds no view of it."""
+"""From an array to the few numbers that its card shows. A summary holds no view of it."""
 
 import math
 from dataclasses import dataclass
 
-import numpy as np
-
-from nbtensor.display.card.blocks import Line, Map, shrink_to_line, shrink_to_map
+from nbtensor.display.card.blocks import Line, LineReader, Map, MapReader
+from nbtensor.display.card.distribution import Histogram, histogram
 from nbtensor.display.card.images import Images, find_images
-from nbtensor.display.card.reading import Array, Index, index_of, sample
-from nbtensor.display.card.statistics import Histogram, Statistics, histogram, measure
+from nbtensor.display.card.reading import index_of, sample
+from nbtensor.display.card.sources import Array, Index, Native, Source, as_source, kind_of
+from nbtensor.display.card.statistics import Statistics, measure
+from nbtensor.display.options import options
 
-READ_LIMIT = 100_000_000  # a larger array is sampled
-SAMPLE_SIZE = 4_000_000
+SAMPLE_SIZE = 4_000_000  # of an array that is too large to read
 
-_MOST_DIGITS = 200
+_USUAL_DIGITS = 200  # the limits below grow with `options.digits`
 _MOST_ROWS = 20
 _MOST_COLUMNS = 12
 _MOST_SLICES = 12
@@ -30,7 +30,7 @@ class Digits:
 
 @dataclass(frozen=True)
 class Closeup:
-    """The values round the first NaN or infinity, along the last two axes."""
+    """The values round the first NaN or infinity, or else an outlier, along the last two axes."""
 
     index: Index
     corner: Index
@@ -55,79 +55,89 @@ class Overview:
 
     def index(self, position: int) -> Index:
         """The array's own index of the value that was read at `position`."""
-        return _index(position, self.shape, self.steps)
+        return sampled_index(position, self.shape, self.steps)
 
 
 Summary = Digits | Overview
 
 
-def is_numeric(array: Array) -> bool:
+def is_numeric(array: Native) -> bool:
     """Whether `array` holds booleans or numbers, which is all that a card can show."""
-    return array.dtype.kind in "biufc"
+    return kind_of(array.dtype) in "biufc"
 
 
-def summarise(array: Array, *, images: bool = True) -> Summary | None:
+def summarise(
+    array: Source | Native, *, images: bool = True, read_limit: int | None = None
+) -> Summary | None:
     """What the card of a numeric array shows; None if it is empty.
 
     Without `images` it is never taken for pictures, as weights and gradients should not be.
     """
-    if array.size == 0:
+    source = as_source(array)
+    if source.size == 0:
         return None
-    with np.errstate(all="ignore"):  # the user may have asked NumPy to raise on underflow
-        if _fits_as_digits(array.shape):
-            return Digits(array.copy(), measure(array))
-        return _overview(array, images)
+    with source.working():
+        if _fits_as_digits(source.shape):
+            values = source.fetch()
+            return Digits(values, measure(values))
+        return _overview(source, images and options.images, read_limit)
 
 
-def is_long_vector(shape: Index) -> bool:
-    """Whether all the values lie along one axis, and are too many for one row or column."""
-    return max(shape, default=1) == math.prod(shape) and not _fits_as_slices(shape)
+def values_to_read(source: Source, limit: int | None = None) -> tuple[Source, Index]:
+    """All of `source`, or a sample if it has more than `limit` values; and the steps taken."""
+    limit = limit or options.read_limit
+    return sample(source, limit if source.size <= limit else min(limit, SAMPLE_SIZE))
 
 
-def _fits_as_slices(shape: Index) -> bool:
-    *leading, rows, columns = (1, 1, *shape)
-    return (
-        math.prod(shape) <= _MOST_DIGITS
-        and math.prod(leading) <= _MOST_SLICES
-        and rows <= _MOST_ROWS
-        and columns <= _MOST_COLUMNS
-    )
-
-
-def _fits_as_digits(shape: Index) -> bool:
-    return max(shape) <= _MOST_WRAPPED if is_long_vector(shape) else _fits_as_slices(shape)
-
-
-def _overview(array: Array, images: bool) -> Overview:
-    read, steps = sample(array, array.size if array.size <= READ_LIMIT else SAMPLE_SIZE)
-    found = measure(read)
-    picture: Map | Line | Images | None = find_images(array, found) if images else None
-    if picture is None:
-        is_line = is_long_vector(array.shape)
-        picture = shrink_to_line(read) if is_line else shrink_to_map(read, found.largest)
-    bad_at = found.first_bad_at
-    return Overview(
-        shape=array.shape,
-        kind=array.dtype.kind,
-        steps=steps,
-        statistics=found,
-        picture=picture,
-        histogram=histogram(read, found) if found.low < found.high else None,
-        closeup=None if bad_at is None else _closeup(array, _index(bad_at, array.shape, steps)),
-    )
-
-
-def _index(position: int, shape: Index, steps: Index) -> Index:
+def sampled_index(position: int, shape: Index, steps: Index) -> Index:
     read = tuple(-(-size // step) for size, step in zip(shape, steps, strict=True))
     return tuple(i * step for i, step in zip(index_of(position, read), steps, strict=True))
 
 
-def _closeup(array: Array, index: Index) -> Closeup:
-    plane = array[index[:-2]]
-    lengths = (3, 7)[-plane.ndim :]
+def is_long_vector(shape: Index) -> bool:
+    """Whether all the values lie along one axis, and are too many for one row or column."""
+    *leading, rows, columns = (1, 1, *shape)
+    too_long = math.prod(leading) > _MOST_SLICES or rows > _MOST_ROWS or columns > _MOST_COLUMNS
+    return too_long and max(shape) == math.prod(shape)
+
+
+def _fits_as_digits(shape: Index) -> bool:
+    size, growth = math.prod(shape), max(1, options.digits / _USUAL_DIGITS)
+    if size > options.digits:
+        return False
+    if is_long_vector(shape):
+        return size <= _MOST_WRAPPED * growth
+    *leading, rows, columns = (1, 1, *shape)
+    return (
+        math.prod(leading) <= _MOST_SLICES * growth
+        and rows <= _MOST_ROWS * growth
+        and columns <= _MOST_COLUMNS * growth
+    )
+
+
+def _overview(source: Source, images: bool, read_limit: int | None) -> Overview:
+    read, steps = values_to_read(source, read_limit)
+    is_line = max(source.shape) == source.size
+    reader = LineReader(read.shape) if is_line else MapReader(read.shape)
+    found = measure(read, reader)
+    bars = histogram(read, found)
+    odd_at = found.first_bad_at
+    if odd_at is None and bars is not None:
+        odd_at = bars.outlier_at
+    # A heat map shows where a NaN or an outlier is, which pictures would not.
+    pictures = find_images(source, found) if images and odd_at is None else None
+    odd = None if odd_at is None else _closeup(source, sampled_index(odd_at, source.shape, steps))
+    return Overview(
+        source.shape, source.kind, steps, found, pictures or reader.picture(), bars, odd
+    )
+
+
+def _closeup(source: Source, index: Index) -> Closeup:
+    sizes = source.shape[-2:]
+    lengths = (3, 7)[-len(sizes) :]
     corner = tuple(
         max(0, min(i - length // 2, size - length))
-        for i, length, size in zip(index[-2:], lengths, plane.shape, strict=True)
+        for i, length, size in zip(index[-2:], lengths, sizes, strict=True)
     )
     window = tuple(slice(i, i + length) for i, length in zip(corner, lengths, strict=True))
-    return Closeup(index, corner, plane[window].copy())
+    return Closeup(index, corner, source[(*index[:-2], *window)].fetch())

@@ -22,7 +22,7 @@ def statistics_rows(
 ) -> list[Row]:
     """What to list for values of NumPy's `kind`. Given `locate`, the extremes get their indices."""
     if kind == "b":
-        true = found.size - found.zeros
+        true = found.finite - found.zeros
         return [("true", numbers.count(true)), ("false", numbers.count(found.zeros))]
     if not found.finite:
         return [("finite values", "0")]
@@ -46,7 +46,10 @@ def statistics_rows(
         rows.append((label("mean"), numbers.number(found.mean)))
         rows.append((label("std"), numbers.number(found.std)))
     if locate is not None:
-        rows.append(("zeros", numbers.percent(found.zeros / found.size)))
+        share = f" ({numbers.percent(found.zeros / found.size)})" if found.zeros else ""
+        rows.append((f"zeros{html.escape(share)}", numbers.count(found.zeros)))
+        if kind in "fc":
+            rows += [("NaN", numbers.count(found.nans)), ("inf", numbers.count(found.infinities))]
     elif is_gradient:
         rows.append(("zeros", numbers.count(found.zeros)))
     return rows
