@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from nbtensor.display import palette
 from nbtensor.training.run import Run
 
-_BUCKETS = 500
+_BUCKETS = 250
 _MOST_MARKERS = 40
-_MOST_LABELS = 8
+_LABEL_WIDTH = 0.13  # of the axis
 _LOG_RATIO = 30
 
 
@@ -94,8 +94,10 @@ def _marks(axes: Any, run: Run, *, labelled: bool) -> None:
     marks = {step: f"lr {value:.3g}" for step, name, value in run.changes if name == "lr"}
     if run.best_step is not None:
         marks[run.best_step] = ", ".join(filter(None, ["best", marks.get(run.best_step)]))
-    for step, words in marks.items():
+    taken = np.inf  # the step of the nearest label; of two that would touch, the later one wins
+    for step, words in sorted(marks.items(), reverse=True):
         axes.axvline(step, color=palette.GREY, lw=0.8, ls=":")
-        if labelled and len(marks) <= _MOST_LABELS:
+        if labelled and taken - step >= _LABEL_WIDTH * run.steps:
+            taken = step
             place = {"xycoords": axes.get_xaxis_transform(), "ha": "center", "va": "bottom"}
             axes.annotate(words, (step, 1), color=palette.GREY, fontsize=8, **place)

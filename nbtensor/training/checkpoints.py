@@ -67,7 +67,9 @@ class Checkpoint:
             return
         learner.refresh()
         optimizer = learner.optimizer.state_dict()
-        sample = [] if self._feed.columns else self._feed.sample()  # arrays can give theirs again
+        # The user's data stays out of the file, unless a metric could not be repeated without it.
+        measured = any(name != "loss" and not name.startswith("val_") for name in run.history)
+        sample = self._feed.sample() if measured and not self._feed.columns else []
         history = {
             f"history.{n}": np.array(values) for n, values in enumerate(run.history.values())
         }

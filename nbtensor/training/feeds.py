@@ -146,7 +146,7 @@ class IterableFeed:
         self._batches: Iterator[Any] = iter(())
         self._count = 0  # batches of the latest epoch
         self._opening: dict[str, Any] = {}  # the random state at its start, and its first batch
-        self._sample: list[Columns] = []  # the first batches of the first epoch
+        self._sample: list[Columns] = []  # the first batches of the run
         self._room = _SAMPLE_ROWS, _SAMPLE_ELEMENTS
         self.columns: Columns | None = None
         self.per_epoch = len(source) if isinstance(source, Sized) else None
@@ -157,7 +157,7 @@ class IterableFeed:
         if self.between_epochs:
             self._open()
         if (columns := self._next()) is not None:
-            if not self.epochs and min(self._room) > 0:
+            if (not self.epochs or not self._sample) and min(self._room) > 0:
                 self._keep(spaced_rows(columns, *self._room))
             size = len(columns[0])
             return Chunk(columns, [np.arange(size)[None]], [size])

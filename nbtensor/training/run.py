@@ -81,6 +81,11 @@ class Run:
         self._specimen: object = None
         self._excuse: str | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        if self._specimen is None:
+            return vars(self)
+        return vars(self) | {"_specimen": None, "_excuse": "a copy of a run holds no compiled step"}
+
     # Steering
 
     def pause(self, *, wait: bool = False) -> None:

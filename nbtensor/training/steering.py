@@ -95,7 +95,8 @@ class Steering:
             name, value = requests.popleft()
             if self._apply(name, value):
                 run.changes.append(Change(run.steps, name, value))
-                self.restart_clock()
+                if name in ("pace", "resume"):
+                    self.restart_clock()
         return len(run.changes) > before
 
     def _apply(self, name: str, value: Any) -> bool:

@@ -208,6 +208,12 @@ def test_a_diverged_run_leaves_its_last_sound_checkpoint(monkeypatch, path):
     assert_resumed(train(path), train(None))
 
 
+def test_no_data_is_saved_unless_a_metric_needs_it(path):
+    train(path, "list", metrics=(), epochs=1)
+    assert set(nbt.load(path)) == {"model", "optimizer", "run"}
+    assert_resumed(train(path, "list", metrics=()), train(None, "list", metrics=()))
+
+
 def test_the_weights_can_be_loaded_alone(tmp_path):
     _, model = train(path := tmp_path / "new folder" / "run")
     (twin := resumable.network()).load_state_dict(nbt.load(path)["model"])

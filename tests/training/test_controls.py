@@ -142,7 +142,8 @@ def test_a_new_pace_counts_from_its_step_and_a_pause_is_not_made_up(monkeypatch,
 def test_controls_wake_a_run_that_waits_for_its_pace(start, monkeypatch):
     Spy(monkeypatch)
     run, _ = start(steps=100, pace=10**9, live=True)
-    run.set(lr=0.1, wait=True)
+    for lr in (0.1, 0.2, 0.3):
+        run.set(lr=lr, wait=True)
     assert run.steps == 1
     run.set(pace=0)
     assert (run.wait().status, run.steps, run.pace) == ("finished", 100, None)

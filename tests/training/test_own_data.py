@@ -101,7 +101,7 @@ def test_a_long_curve_is_thinned_but_keeps_its_spike_and_marks():
     figure = nbt.Run({"loss": losses, "$x^$": []}, changes=[(500, "lr", 0.1)]).plot()
     axes = figure.axes[0]
     assert axes.collections[0].get_paths()[0].vertices[:, 1].max() == 99
-    assert max(len(line.get_xdata()) for line in axes.lines) == 500
+    assert max(len(line.get_xdata()) for line in axes.lines) == 250
     assert axes.get_yscale() == "log" and [text.get_text() for text in axes.texts] == ["lr 0.1"]
     assert "training not finite at 100,001" in axes.get_legend_handles_labels()[1]
     assert figure._repr_png_()
