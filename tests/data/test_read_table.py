@@ -222,6 +222,16 @@ def test_options_settle_what_the_file_does_not(read, text, options, expected):
     assert table.y is None
 
 
+def test_a_large_table_is_read_by_pandas_alone(tmp_path, monkeypatch):
+    monkeypatch.delattr(rows, "_blocks")
+    values = np.random.default_rng(0).integers(-999, 999, (20_000, 72)) / 8
+    path = tmp_path / "large.csv"  # over 5 MB, which pandas reads on several cores
+    for joint, head in [(",", ""), (",", "x," * 71 + "y"), (",", "Title\n"), (" | ", "")]:
+        np.savetxt(path, values, ",".join(["%g"] * 70) + joint + "%g,%g", header=head, comments="")
+        features, targets = nbt.read_table(path, [-2, -1])
+        assert_array_equal(np.hstack([features, targets]), values)
+
+
 def test_a_decimal_comma_may_first_come_late(read):
     table = read(MANY.replace(",", ";") + "0,5;1;a\n", -1)
     assert table.X[-2:].tolist() == [[299, 5], [0.5, 1]]

@@ -23,6 +23,7 @@ from nbtensor.data.tables.text import Text, fault
 from nbtensor.graph.dtypes import DType
 
 _BLOCK_BYTES = 1 << 21
+_COLUMNS = 32  # turned into rows at a time
 
 
 class Block(NamedTuple):
@@ -37,6 +38,20 @@ def _blocks(body: bytes, start: int) -> Iterator[bytes]:
             end = len(body)  # that line end may be inside a cell
         yield body[start:end]
         start = end
+
+
+class _Prepared(io.BytesIO):
+    """The text as the dialect prepares it, some lines at a time, which saves a copy of it all."""
+
+    def __init__(self, content: bytes, start: int, dialect: Dialect) -> None:
+        super().__init__(content)
+        self.seek(start)
+        self._dialect = dialect
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        return self._dialect.prepared(super().read(size) + self.readline())
+
+    read1 = read
 
 
 @dataclass(frozen=True)
@@ -76,14 +91,11 @@ class RowReader:
         source: Any = text.path
         above = content.count(b"\n", 0, start)
         if source is None or dialect.bar or b'"' in content[:start]:
-            source, above = io.BytesIO(dialect.prepared(content)), 0
-            source.seek(len(dialect.prepared(content[:start])))
+            source, above = _Prepared(content, start, dialect), 0
         # pandas is quicker past a header than past a line to skip. It must be as long as a row.
-        top = (
-            [*dialect.rows(content[:start], strict=False), self.layout.rows[0]]
-            if above == 1
-            else []
-        )
+        top = []
+        if above == 1:
+            top = [*dialect.rows(content[:start], strict=False), self.layout.rows[0]]
         headed = [len(row.cells) for row in top] == [self.layout.size] * 2
         numbers = dict.fromkeys(map(self._place, self.roles.numbers), np.float64)
         types = dict.fromkeys(range(self._place(self.layout.size)), object) | numbers
@@ -115,12 +127,15 @@ class RowReader:
         roles = self.roles
 
         def numbers(columns: list[int], dtype: Any) -> NDArray[Any]:
-            with np.errstate(over="ignore"):
-                values = frame[[self._place(column) for column in columns]].to_numpy(dtype)
-            return np.array(values, order="C")
+            values = np.empty((len(frame), len(columns)), dtype)
+            for first in range(0, len(columns), _COLUMNS):
+                places = [self._place(column) for column in columns[first : first + _COLUMNS]]
+                with np.errstate(over="ignore"):
+                    values[:, first : first + _COLUMNS] = frame[places].to_numpy(dtype)
+            return values
 
         features = numbers(roles.features, self.dtype)
-        if not np.isfinite(features).all():
+        if not np.isfinite([features.min(), features.max()]).all():
             return None
         if roles.labels is None:
             targets = numbers(roles.targets, np.float64)
