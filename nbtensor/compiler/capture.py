@@ -1,6 +1,7 @@
 """Tracing a step so that nothing is frozen silently."""
 
-import io
+import sys
+import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from nbtensor.arrays.tensor import seen_now, symbolic
 from nbtensor.arrays.tracing import Trace
 from nbtensor.compiler.guards import Snapshot, random_states
 from nbtensor.compiler.routine import Routine, fingerprint
-from nbtensor.graph.devices import CPU
+from nbtensor.graph.devices import CPU, Device
 from nbtensor.graph.errors import REFUSALS, CompileError
 from nbtensor.graph.node import Node, make_node
 from nbtensor.graph.op import Spec
@@ -40,16 +41,22 @@ class Capture:
 
 
 def capture(
-    step: Step, batches: Sequence[Sequence[Spec]], snapshot: Snapshot, decaying: set[Cell]
+    step: Step,
+    batches: Sequence[Sequence[Spec]],
+    snapshot: Snapshot,
+    decaying: set[Cell],
+    device: Device = CPU,
 ) -> Capture:
     """Trace `step` once for each list of feeds. If that changes anything, undo it and refuse.
 
-    Denormals are flushed to zero as they are written to the cells in `decaying`.
+    Denormals are flushed to zero as they are written to the cells in `decaying`. The feeds arrive
+    on `device`.
     """
     trace = Trace()
     with faithfully(trace, snapshot):
-        routines = [_routine(step, feeds, trace, decaying) for feeds in batches]
-    refuse_other_devices([root for routine in routines for root in routine.roots])
+        routines = [_routine(step, feeds, trace, decaying, device) for feeds in batches]
+    if device is CPU:
+        refuse_other_devices([root for routine in routines for root in routine.roots])
     return Capture(
         routines,
         fingerprint(routines),
@@ -62,10 +69,10 @@ def capture(
 def faithfully(trace: Trace, *snapshots: Snapshot) -> Iterator[None]:
     """If the block does anything that `trace` does not hold, undo that and refuse."""
     snapshots = (*snapshots, random_states())
-    printed, refusals = io.StringIO(), list[CompileError]()
+    printed, refusals = _Muffler(sys.stdout), list[CompileError]()
     listening = REFUSALS.set(refusals)
     try:
-        with redirect_stdout(printed):
+        with redirect_stdout(printed):  # type: ignore[type-var]
             yield
         if refusals:
             raise refusals[0]
@@ -78,16 +85,32 @@ def faithfully(trace: Trace, *snapshots: Snapshot) -> Iterator[None]:
         raise
     finally:
         REFUSALS.reset(listening)
-    if printed.getvalue():
+    if printed.heard:
         raise CompileError("it prints")
     for twin, before in trace.twins:
         if changed := [name for name, value in vars(twin).items() if before.get(name) is not value]:
             raise CompileError(f"it changes {type(twin).__name__}.{changed[0]}")
 
 
+class _Muffler:
+    """Holds back what this thread prints, and passes on what any other does."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream, self._thread, self.heard = stream, threading.get_ident(), False
+
+    def write(self, text: str) -> int:
+        if threading.get_ident() != self._thread:
+            return self._stream.write(text)
+        self.heard |= bool(text)
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 def refuse_other_devices(roots: Sequence[Node]) -> None:
     if away := [node for node in ancestry(roots) if node.device is not CPU]:
-        raise CompileError(f"it computes on {away[0].device}, and only the CPU has a compiler")
+        raise CompileError(f"it computes on {away[0].device}, where only fit(compile=True) compiles")
 
 
 def reason_for(error: Exception) -> str:
@@ -99,9 +122,11 @@ def reason_for(error: Exception) -> str:
     return f"tracing it raised {error!r}"
 
 
-def _routine(step: Step, specs: Sequence[Spec], trace: Trace, decaying: set[Cell]) -> Routine:
+def _routine(
+    step: Step, specs: Sequence[Spec], trace: Trace, decaying: set[Cell], device: Device
+) -> Routine:
     trace.restart()
-    feeds = [trace.input(spec.shape, spec.dtype) for spec in specs]
+    feeds = [trace.input(spec.shape, spec.dtype, device) for spec in specs]
     with Switch(trace=trace, recording=False, keep=False):
         result = step(*map(symbolic, feeds))
         results = result if isinstance(result, tuple) else (result,)

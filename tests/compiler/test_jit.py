@@ -280,3 +280,13 @@ def test_bad_input():
         nbt.jit(abs, threads=0)
     with pytest.raises(TypeError, match="got function"):
         nbt.explain(same)
+
+
+def test_what_another_thread_prints_during_a_trace_is_not_lost(capsys):
+    def f(x):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(print, "meanwhile")
+        return x + 1
+
+    jit(f)(nbt.ones(2))
+    assert "meanwhile" in capsys.readouterr().out
