@@ -9,7 +9,7 @@ from nbtensor.arrays.operands import together
 from nbtensor.arrays.shaping import moveaxis, stack
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.arrays.writing import into
-from nbtensor.graph.errors import ShapeError
+from nbtensor.graph.errors import Clash, ShapeError
 from nbtensor.graph.shapes import one_axis, some_axes
 
 
@@ -28,7 +28,8 @@ def _contract(name: str, a: Tensor, b: Tensor, left: Any, right: Any) -> Tensor:
     if (sizes := [a.shape[i] for i in left]) != [b.shape[i] for i in right]:
         raise ShapeError(
             f"{name}: axes {left} of shape {a.shape} are summed against axes {right} of shape "
-            f"{b.shape}. Their sizes must be equal."
+            f"{b.shape}. Their sizes must be equal.",
+            clash=Clash("contract", name, (a.shape, b.shape), (left, right)),
         )
     rows = [i for i in range(a.ndim) if i not in left]
     columns = [i for i in range(b.ndim) if i not in right]

@@ -11,7 +11,7 @@ from nbtensor.arrays.dispatch import apply
 from nbtensor.arrays.tensor import Axis, Tensor
 from nbtensor.arrays.views import view
 from nbtensor.arrays.writing import into
-from nbtensor.graph.errors import ShapeError
+from nbtensor.graph.errors import Clash, ShapeError
 from nbtensor.graph.shapes import as_shape, one_axis, some_axes
 from nbtensor.ops import movement
 
@@ -27,7 +27,8 @@ def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
         if shape.count(-1) > 1 or known == 0 or x.size % known != 0:
             raise ShapeError(
                 f"reshape: shape {x.shape}, with {x.size} elements, cannot become {shape}. Write "
-                "-1 once at most, beside sizes that divide the number of elements."
+                "-1 once at most, beside sizes that divide the number of elements.",
+                clash=Clash("reshape", "reshape", (x.shape, shape)),
             )
         shape = tuple(x.size // known if size == -1 else size for size in shape)
     result = view(x.copy() if copy else x, movement.reshape, {"shape": shape})
@@ -141,7 +142,8 @@ def stack(arrays: Sequence[Any], /, axis: int = 0, *, out: Tensor | None = None)
     if len(shapes := list(dict.fromkeys(part.shape for part in parts))) > 1:
         raise ShapeError(
             f"stack: got shapes {shapes[0]} and {shapes[1]}, but all must be the same. To join "
-            "arrays along an axis that they have, use concat."
+            "arrays along an axis that they have, use concat.",
+            clash=Clash("stack", "stack", tuple(part.shape for part in parts)),
         )
     shape = expand_dims(parts[0], axis).shape
     return concat([part.reshape(shape) for part in parts], axis, out=out)

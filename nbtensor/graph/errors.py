@@ -1,10 +1,31 @@
 """The errors that nbtensor raises. Each is also the built-in error that NumPy users would catch."""
 
 from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+
+class Clash(NamedTuple):
+    """The facts behind a message about shapes, from which a notebook draws the mistake."""
+
+    rule: str  # the rule that was broken, such as "broadcast" or "matmul"
+    call: str  # the op that checked it
+    shapes: tuple[tuple[Any, ...], ...]  # of the operands, in order
+    detail: Any = None  # what else the rule goes by, such as the axis of a concat
 
 
 class ShapeError(ValueError):
     """Shapes or axes do not fit together."""
+
+    def __init__(self, *args: object, clash: Clash | None = None) -> None:
+        super().__init__(*args)
+        self.clash = clash
+
+
+class ShapeWarning(UserWarning):
+    """Shapes fit together, but most likely not in the way that was meant."""
+
+    clash: Clash | None = None
+    call: tuple[Any, int] | None = None  # the user's code, and the offset in it
 
 
 class AxisError(ShapeError, IndexError):

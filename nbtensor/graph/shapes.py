@@ -4,7 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from nbtensor.graph.errors import AxisError, ShapeError
+from nbtensor.graph.errors import AxisError, Clash, ShapeError
 from nbtensor.graph.sizes import Shape, Symbol
 
 
@@ -26,8 +26,11 @@ def as_shape(shape: Any, *, free: bool = False) -> Shape:
     return result
 
 
-def broadcast(name: str, *shapes: Shape) -> Shape:
-    """The shape that all of `shapes` stretch to. `name` says who is asking."""
+def broadcast(name: str, *shapes: Shape, cores: Sequence[Shape] = ()) -> Shape:
+    """The shape that all of `shapes` stretch to. `name` says who is asking.
+
+    If the shapes are only the leading axes of the operands, `cores` has the other axes of each.
+    """
     rank = max(map(len, shapes))
     result = [1] * rank
     for shape in shapes:
@@ -35,11 +38,13 @@ def broadcast(name: str, *shapes: Shape) -> Shape:
             if result[axis] == 1:
                 result[axis] = size
             elif size not in (1, result[axis]):
+                whole = tuple(map(operator.add, shapes, cores)) if cores else shapes
                 raise ShapeError(
                     f"{name}: shapes {' and '.join(map(str, shapes))} do not broadcast: along axis "
                     f"{axis - rank} the sizes are {result[axis]} and {size}. Counted from the "
                     "right, sizes must be equal or 1. Reshape or transpose an operand, or add an "
-                    "axis with x[:, None]."
+                    "axis with x[:, None].",
+                    clash=Clash("stacks" if cores else "broadcast", name, whole),
                 )
     return tuple(result)
 
@@ -49,7 +54,10 @@ def one_axis(name: str, axis: int, shape: Shape) -> int:
     rank = len(shape)
     if not -rank <= operator.index(axis) < rank:
         choice = f"Choose from {-rank} to {rank - 1}." if rank else "A scalar has no axes."
-        raise AxisError(f"{name}: shape {shape} has no axis {axis}. {choice}")
+        raise AxisError(
+            f"{name}: shape {shape} has no axis {axis}. {choice}",
+            clash=Clash("axis", name, (shape,), axis),
+        )
     return operator.index(axis) % rank
 
 

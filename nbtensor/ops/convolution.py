@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor.graph.devices import Array, ArrayModule
-from nbtensor.graph.errors import ShapeError
+from nbtensor.graph.errors import Clash, ShapeError
 from nbtensor.graph.op import Kind, Op, Spec, Value
 from nbtensor.graph.sizes import Shape
 from nbtensor.ops.reductions import sum_
@@ -64,7 +64,8 @@ class Convolution(Op):
             raise ShapeError(
                 f"{self}: the weight takes {inputs} channels, but the input has {x.shape[1]}: its "
                 f"shape is {x.shape}. Channels come right after the batch axis; "
-                f"{hint or 'give the layer as many in_channels'}."
+                f"{hint or 'give the layer as many in_channels'}.",
+                clash=Clash("channels", self.name, (x.shape,), inputs),
             )
         if bias is not None and bias.shape != (outputs,):
             raise ShapeError(

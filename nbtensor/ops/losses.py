@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor.graph.devices import Array, ArrayModule
-from nbtensor.graph.errors import DataError, ShapeError
+from nbtensor.graph.errors import Clash, DataError, ShapeError
 from nbtensor.graph.op import Kind, Op, Spec, Value
 from nbtensor.ops.activations import hardtanh, log_softmax, sigmoid
 from nbtensor.ops.arithmetic import maximum
@@ -29,7 +29,8 @@ class ElementLoss(FloatFunction):
                 f"{self}: the prediction has shape {prediction.shape} but the target has shape "
                 f"{target.shape}. A loss does not broadcast, as that would compare unrelated "
                 "samples. If both hold one value a sample, reshape the target to match, as with "
-                "y.reshape(-1, 1)."
+                "y.reshape(-1, 1).",
+                clash=Clash("loss", self.name, (prediction.shape, target.shape)),
             )
         return Spec(prediction.shape, prediction.dtype)
 
@@ -134,7 +135,8 @@ class ClassLoss(Op):
             raise ShapeError(
                 f"{self}: the scores have shape {scores.shape} but the target has shape "
                 f"{target.shape}. With classes on the last axis, pass class numbers of shape "
-                f"{scores.shape[:-1]}, or one-hot rows of shape {scores.shape}."
+                f"{scores.shape[:-1]}, or one-hot rows of shape {scores.shape}.",
+                clash=Clash("classes", self.name, (scores.shape, target.shape)),
             )
         return Spec(scores.shape[:-1], scores.dtype)
 

@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import Any
 
 from nbtensor.graph.devices import Array, ArrayModule, Device, move
-from nbtensor.graph.errors import ShapeError
+from nbtensor.graph.errors import Clash, ShapeError
 from nbtensor.graph.op import Kind, Op, Spec, Value
 from nbtensor.graph.shapes import broadcast
 from nbtensor.graph.sizes import Shape
@@ -30,7 +30,8 @@ class Reshape(View):
         if math.prod(shape) != math.prod(x.shape):
             raise ShapeError(
                 f"reshape: shape {x.shape} holds {math.prod(x.shape)} elements but {shape} holds "
-                f"{math.prod(shape)}. Write -1 for one size to have it worked out."
+                f"{math.prod(shape)}. Write -1 for one size to have it worked out.",
+                clash=Clash("reshape", "reshape", (x.shape, shape)),
             )
         return Spec(shape, x.dtype)
 
@@ -96,7 +97,8 @@ class Concat(Op):
             if len(x.shape) != len(first) or rest != (*first[:axis], *first[axis + 1 :]):
                 raise ShapeError(
                     f"concat: shapes {first} and {x.shape} cannot be joined along axis {axis}. "
-                    "They must agree along every other axis."
+                    "They must agree along every other axis.",
+                    clash=Clash("concat", "concat", tuple(x.shape for x in inputs), axis),
                 )
         length = sum(x.shape[axis] for x in inputs)
         return Spec((*first[:axis], length, *first[axis + 1 :]), inputs[0].dtype)

@@ -1,6 +1,6 @@
 """Bringing values to mean 0 and variance 1, then scaling by a weight and shifting by a bias."""
 
-from nbtensor.graph.errors import ShapeError
+from nbtensor.graph.errors import Clash, ShapeError
 from nbtensor.graph.op import Kind, Op, Spec, Value
 from nbtensor.ops.functions import sqrt
 from nbtensor.ops.movement import reshape
@@ -25,7 +25,8 @@ class LayerNorm(Op):
         if x.shape[-len(weight.shape) :] != weight.shape or bias.shape != weight.shape:
             raise ShapeError(
                 f"layer_norm: the input has shape {x.shape}, the weight {weight.shape} and the "
-                f"bias {bias.shape}. The input's shape must end with that of both."
+                f"bias {bias.shape}. The input's shape must end with that of both.",
+                clash=Clash("ending", "layer_norm", (x.shape, weight.shape)),
             )
         return Spec(x.shape, x.dtype)
 
@@ -69,7 +70,8 @@ class BatchNorm(Op):
                 raise ShapeError(
                     f"batch_norm: the input has shape {x.shape}, but the weights or statistics "
                     f"have shape {values.shape}. Pass (batch, channels, ...), and give the layer "
-                    "as many features as there are channels."
+                    "as many features as there are channels.",
+                    clash=Clash("features", "batch_norm", (x.shape, values.shape)),
                 )
         return Spec(x.shape, x.dtype)
 

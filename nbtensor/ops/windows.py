@@ -8,7 +8,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from nbtensor.graph.devices import Array, ArrayModule
-from nbtensor.graph.errors import ShapeError
+from nbtensor.graph.errors import Clash, ShapeError
 from nbtensor.graph.sizes import Shape
 
 Pair = tuple[int, int]  # down, across
@@ -37,7 +37,8 @@ class Window(NamedTuple):
         if any(isinstance(n, int) and n < 1 for n in (*stops, *self.kernel)):
             raise ShapeError(
                 f"{name}: a window that spans {self.span} does not fit an input of size {size} "
-                f"with padding {self.padding}. Use a smaller kernel, more padding or fewer layers."
+                f"with padding {self.padding}. Use a smaller kernel, more padding or fewer layers.",
+                clash=Clash("window", str(name), (size, self.span), self.padding),
             )
         return stops
 
