@@ -1,0 +1,170 @@
+"""From an error or a warning to the story of the mistake, by way of the frames that led to it."""
+
+import ast
+import itertools
+import os
+import sysconfig
+from collections.abc import Callable, Sequence
+from types import FrameType
+
+from nbtensor.display.mistakes import array_rules, layer_rules
+from nbtensor.display.mistakes.case import Case, Layer, operand_expressions, shape_of
+from nbtensor.display.mistakes.code import Site, called, label
+from nbtensor.display.mistakes.parts import Mistake, Operand
+from nbtensor.graph.dtypes import float32
+from nbtensor.graph.errors import Clash, ShapeError, ShapeWarning
+from nbtensor.graph.op import Spec
+from nbtensor.nn.containers import Sequential
+from nbtensor.nn.module import Module
+from nbtensor.ops.arithmetic import add
+from nbtensor.ops.matmul import matmul
+
+RULES: dict[str, Callable[[Case], Mistake]] = {
+    "axis": array_rules.missing_axis,
+    "broadcast": array_rules.broadcasting,
+    "concat": array_rules.concatenation,
+    "contract": array_rules.contraction,
+    "matmul": array_rules.product,
+    "reshape": array_rules.reshaping,
+    "square": array_rules.square,
+    "stack": array_rules.stacking,
+    "stacks": array_rules.stacks,
+    "write": array_rules.writing,
+    "channels": layer_rules.channels,
+    "classes": layer_rules.classes,
+    "ending": layer_rules.ending,
+    "features": layer_rules.features,
+    "linear": layer_rules.linear,
+    "loss": layer_rules.loss,
+    "softmax": layer_rules.softmax,
+    "window": layer_rules.window,
+}
+_OF_LAYERS = ("channels", "ending", "features", "linear", "window")
+
+_LIBRARY = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_INSTALLED = (_LIBRARY, *(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")))
+# Code that computes operands of its own, so that the op's are not those on the user's line.
+_INDIRECT = tuple(
+    _LIBRARY + name.replace("/", os.sep)
+    for name in ("training", "compiler", "autodiff", "jupyter", "arrays/gradients", "arrays/einsum")
+)
+
+
+def explain_error(error: BaseException, cells: Sequence[str] = ()) -> Mistake | None:
+    """None unless `error` is about shapes. `cells` are the files of the notebook's cells."""
+    frames: list[FrameType] = []
+    site, inner = None, 0
+    entry, users = error.__traceback__, None
+    while entry is not None:
+        frames.append(entry.tb_frame)
+        if not entry.tb_frame.f_code.co_filename.startswith(_INSTALLED):
+            users, inner = entry, len(frames)
+        entry = entry.tb_next
+    if users is not None:
+        site = _site(users.tb_frame, users.tb_lasti, cells)
+
+    if isinstance(error, ShapeError | ShapeWarning):
+        clash = error.clash
+    else:
+        clash = _foreign_clash(error, site)
+        if clash is None:
+            return None
+    if isinstance(error, ShapeWarning):  # warnings were turned into errors
+        return explain_warning(error, users and users.tb_frame, cells)
+
+    layer = _layer(frames, inner, site)
+    if clash is None:
+        mistake = Mistake("", str(error), *_named_arrays(site))
+    else:
+        direct = not any(f.f_code.co_filename.startswith(_INDIRECT) for f in frames[inner:])
+        if layer is not None:
+            is_loss = clash.rule in ("loss", "classes")
+            direct = direct and layer.direct and (is_loss or clash.rule in _OF_LAYERS)
+        owner = layer if clash.rule in _OF_LAYERS else None
+        mistake = RULES[clash.rule](Case(clash, site, owner, direct))
+    mistake.kind, mistake.quote = type(error).__name__, site.quote if site else None
+    if layer is not None and layer.path:
+        mistake.layer = f"`{layer.path}`"
+    return mistake
+
+
+def explain_warning(
+    warning: ShapeWarning, frame: FrameType | None, cells: Sequence[str] = ()
+) -> Mistake | None:
+    """`frame` is a running one, inside the code that is to blame if that has not yet returned."""
+    if warning.clash is None or warning.call is None:
+        return None
+    code, offset = warning.call
+    while frame is not None and frame.f_code is not code:
+        frame = frame.f_back
+    # A softmax has run by now, and its variables may hold other things.
+    is_running = frame is not None and warning.clash.rule == "square"
+    site = _site(frame, offset, cells) if frame and is_running else Site(code, offset, {}, cells)
+    direct = is_running or "softmax" in called(site.node) or warning.clash.rule == "square"
+    mistake = RULES[warning.clash.rule](Case(warning.clash, site, None, direct))
+    mistake.quote = site.quote
+    return mistake
+
+
+def _site(frame: FrameType, offset: int, cells: Sequence[str]) -> Site:
+    return Site(frame.f_code, offset, {**frame.f_globals, **frame.f_locals}, cells)
+
+
+def _layer(frames: list[FrameType], inner: int, site: Site | None) -> Layer | None:
+    """The innermost module that ran below the user's code, which ends before `frames[inner]`."""
+    calls = [
+        (frame.f_locals["self"], frame.f_locals.get("args") or (None,))
+        for frame in frames[inner:]
+        if frame.f_code is Module._forward_in_scope.__code__
+    ]
+    if not calls:
+        return None
+    path, before, direct = "", None, True
+    if site is not None:
+        names = (name for name, held in site.variables.items() if held is calls[0][0])
+        path = next((name for name in names if not name.startswith("_")), "")
+        if isinstance(site.node, ast.Call) and site.value(site.node.func) is calls[0][0]:
+            path = label(site.node.func)
+    for (outer, given), (module, taken) in itertools.pairwise(calls):
+        name = outer._name_of(module) or ""
+        path += f"[{name}]" if name.isdigit() else f".{name}"
+        direct = direct and given[0] is taken[0]
+        if isinstance(outer, Sequential) and name.isdigit() and int(name):
+            before = outer[int(name) - 1]
+        elif given[0] is not taken[0]:
+            before = None
+    if path[:1] in ("[", "."):
+        path = type(calls[0][0]).__name__ + path
+    return Layer(calls[-1][0], path, calls[-1][1][0], before, direct)
+
+
+def _named_arrays(site: Site | None) -> tuple[list[Operand], list[str]]:
+    """The arrays on the user's line, for an error that does not say which its operands were."""
+    operands = [
+        Operand(label(node) or "array", shape)
+        for node in (operand_expressions(site, site.node) if site else ())
+        if site and (shape := shape_of(site.value(node))) is not None
+    ][:4]
+    return operands, ["and"] * (len(operands) - 1)
+
+
+def _foreign_clash(error: BaseException, site: Site | None) -> Clash | None:
+    """Our rule's objection to an operator that failed on another library's arrays."""
+    is_refusal = isinstance(error, ValueError | RuntimeError | TypeError)
+    if site is None or not is_refusal or not isinstance(site.node, ast.BinOp | ast.AugAssign):
+        return None
+    if type(error).__module__ == ShapeError.__module__:  # devices or dtypes were at fault first
+        return None
+    values = [site.value(node) for node in operand_expressions(site, site.node)]
+    if any(type(value).__name__ == "matrix" for value in values):  # its * is a matrix product
+        return None
+    shapes = [shape for shape in map(shape_of, values) if shape is not None]
+    if len(shapes) != 2:
+        return None
+    try:
+        op = matmul if isinstance(site.node.op, ast.MatMult) else add
+        op.infer(*(Spec(shape, float32) for shape in shapes))
+    except ShapeError as objection:
+        clash = objection.clash
+        return clash and clash._replace(call="multiply" * isinstance(site.node.op, ast.Mult))
+    return None

@@ -1,0 +1,59 @@
+"""Drawing shape errors and warnings in a notebook. The traceback is left as it is."""
+
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from nbtensor.display import guard
+from nbtensor.graph.errors import ShapeWarning
+
+
+class Explainer:
+    """Follows a failed cell with a card, and shows a `ShapeWarning` as one."""
+
+    def __init__(self, shell: Any) -> None:
+        self.draws = True
+        self._shell = shell
+        self._displaced = warnings.showwarning
+        shell.events.register("post_run_cell", self._after_cell)
+        # In a terminal a card would go to stdout, and code that prints cannot be compiled.
+        if hasattr(shell, "kernel"):
+            warnings.showwarning = self._show_warning
+
+    def remove(self) -> None:
+        self.draws = False  # whoever has wrapped our function since will go on calling it
+        self._shell.events.unregister("post_run_cell", self._after_cell)
+        if warnings.showwarning == self._show_warning:
+            warnings.showwarning = self._displaced
+
+    def _after_cell(self, result: Any) -> None:
+        error = getattr(result, "error_in_exec", None)
+        if self.draws and isinstance(error, ValueError | RuntimeError | TypeError | ShapeWarning):
+            from nbtensor.display.mistakes import explain_error
+
+            self._show(lambda cells: explain_error(error, cells))
+
+    def _show_warning(self, message: Any, *where: Any, **options: Any) -> None:
+        if self.draws and isinstance(message, ShapeWarning):
+            from nbtensor.display.mistakes import explain_warning
+
+            if self._show(lambda cells: explain_warning(message, sys._getframe(), cells)):
+                return
+        self._displaced(message, *where, **options)
+
+    def _show(self, explain: Callable[[list[str]], Any]) -> bool:
+        from nbtensor.display.mistakes import mistake_html, mistake_text
+
+        def draw() -> dict[str, str] | None:
+            numbers = getattr(self._shell.compile, "_filename_map", {})
+            mistake = explain(sorted(numbers, key=numbers.__getitem__))
+            if mistake is None:
+                return None
+            text = mistake_text(mistake, max(numbers.values(), default=None))
+            return {"text/plain": text, "text/html": mistake_html(mistake)}
+
+        bundle = guard.attempt("a shape mistake", draw)
+        if bundle is not None:
+            self._shell.display_pub.publish(bundle)
+        return bundle is not None
