@@ -19,7 +19,7 @@ help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
 
 lab: setup ## Open JupyterLab on the tutorials
-	PATH="$$PWD/$(BIN):$$PATH" $(BIN)/python -m jupyterlab notebooks $(ALLOW_ROOT) $(ARGS)
+	PATH="$$PWD/$(BIN):$$PATH" $(BIN)/python -m nbtensor lab notebooks $(ALLOW_ROOT) $(ARGS)
 
 setup: $(INSTALLED) ## Install the locked packages and nbtensor into .venv
 

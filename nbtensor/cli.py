@@ -1,28 +1,125 @@
-"""The `nbtensor` command: copy the tutorials out of the package and open them in JupyterLab."""
+"""The `nbtensor` command: open the tutorials, register the kernel, check the installation."""
 
 import argparse
 import hashlib
 import json
 import os
-import shlex
 import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
 from nbtensor import __version__
+from nbtensor.jupyter import doctor, kernel
 
 # Maps each tutorial to its checksum when it was copied: the proof that a copy is unedited.
 CHECKSUMS = ".nbtensor-checksums.json"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    directory, lab_options = parse(sys.argv[1:] if argv is None else argv)
-    if find_spec("jupyterlab") is None:
-        install = shlex.join([sys.executable, "-m", "pip", "install", "jupyterlab", "scikit-learn"])
+    arguments, lab_options = parse(sys.argv[1:] if argv is None else argv)
+    if arguments.command == "lab":
+        lab(as_folder(arguments.directory), lab_options)
+    elif arguments.command == "install-kernel":
+        install_kernel(arguments)
+    else:
+        report, healthy = doctor.examine()
+        print(report)
+        if not healthy:
+            sys.exit(1)
+
+
+def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
+    """Our arguments, and the options meant for JupyterLab."""
+    parser = argparse.ArgumentParser(
+        prog="nbtensor", description="Tensors and autograd that you can see, inside Jupyter."
+    )
+    parser.add_argument("--version", action="version", version=f"nbtensor {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser(
+        "lab",
+        help="open the tutorials in JupyterLab",
+        usage="nbtensor lab [DIR] [JupyterLab options]",
+        description="Copy the tutorials to DIR, keeping any that you edited, and open JupyterLab.",
+        epilog="DIR comes first. The rest goes to JupyterLab, such as --no-browser or --port 9000.",
+    ).add_argument(
+        "directory",
+        metavar="DIR",
+        nargs="?",
+        default="nbtensor-tutorials",
+        help="default: ./%(default)s",
+    )
+
+    install = commands.add_parser(
+        "install-kernel",
+        help="register a Jupyter kernel that has the extension loaded",
+        description="Register a Jupyter kernel that runs this Python with the extension loaded.",
+    )
+    where = install.add_mutually_exclusive_group()
+    where.add_argument("--user", action="store_true", help="for this user (the default)")
+    where.add_argument(
+        "--sys-prefix",
+        dest="prefix",
+        action="store_const",
+        const=sys.prefix,
+        help="for this environment only",
+    )
+    where.add_argument("--prefix", metavar="DIR", help="under DIR/share/jupyter")
+    install.add_argument("--name", default=kernel.NAME, help="default: %(default)s")
+    install.add_argument("--display-name", default=kernel.TITLE, help="default: %(default)s")
+    install.add_argument("--force", action="store_true", help="replace any kernel of that name")
+
+    commands.add_parser(
+        "doctor",
+        help="report versions, devices and what is missing",
+        description="Report versions, devices and what is missing. A fault gives exit status 1.",
+    )
+
+    if not argv or argv[0] != "lab":
+        return parser.parse_args(argv), []
+    # Split by position, since argparse would take the 9000 of `lab --port 9000` for DIR.
+    has_directory = len(argv) > 1 and not argv[1].startswith("-")
+    split = 2 if has_directory else 1
+    ours, theirs = list(argv[:split]), list(argv[split:])
+    if {"-h", "--help"} & set(theirs):
+        ours.append("--help")
+    return parser.parse_args(ours), theirs
+
+
+def as_folder(text: str) -> Path:
+    return Path(os.path.expanduser(text)).absolute()
+
+
+def install_kernel(arguments: argparse.Namespace) -> None:
+    if find_spec("ipykernel") is None:
         sys.exit(
-            "nbtensor lab: JupyterLab is not installed for this Python. "
-            f"Install it, with the tutorials' data:\n    {install}"
+            "nbtensor install-kernel: ipykernel is not installed for this Python. Install it:\n"
+            f"    {doctor.pip_install('ipykernel')}"
+        )
+    from jupyter_core.paths import jupyter_data_dir
+
+    prefix = arguments.prefix
+    data = as_folder(prefix) / "share" / "jupyter" if prefix else Path(jupyter_data_dir())
+    try:
+        folder = kernel.write_spec(
+            data, arguments.name, arguments.display_name, force=arguments.force
+        )
+    except ValueError as error:
+        sys.exit(f"nbtensor install-kernel: {error}")
+    except OSError as error:
+        sys.exit(
+            f"nbtensor install-kernel: cannot write to {data}: {error.strerror or error}. "
+            "Choose another place, with --user, --sys-prefix or --prefix DIR."
+        )
+    print(f'Installed the kernel "{arguments.display_name}" in {folder}')
+    print(f"To remove it: jupyter kernelspec remove {folder.name}")
+
+
+def lab(directory: Path, options: list[str]) -> None:
+    if find_spec("jupyterlab") is None:
+        sys.exit(
+            "nbtensor lab: JupyterLab is not installed for this Python. Install it, with the "
+            f"tutorials' data:\n    {doctor.pip_install('jupyterlab', 'scikit-learn')}"
         )
     try:
         report = copy_tutorials(tutorials_folder(), directory)
@@ -32,38 +129,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             "Name a folder that you can write to: nbtensor lab DIR"
         )
     print(f"The tutorials are in {directory}", *report, sep="\n  ", flush=True)
-    start_jupyterlab([str(directory), *lab_options])
-
-
-def parse(argv: Sequence[str]) -> tuple[Path, list[str]]:
-    """The folder for the tutorials, and the options meant for JupyterLab."""
-    parser = argparse.ArgumentParser(
-        prog="nbtensor", description="Tensors and autograd that you can see, inside Jupyter."
-    )
-    parser.add_argument("--version", action="version", version=f"nbtensor {__version__}")
-    lab = parser.add_subparsers(dest="command", required=True).add_parser(
-        "lab",
-        help="open the tutorials in JupyterLab",
-        usage="nbtensor lab [DIR] [JupyterLab options]",
-        description="Copy the tutorials to DIR, keeping any that you edited, and open JupyterLab.",
-        epilog="DIR comes first. The rest goes to JupyterLab, such as --no-browser or --port 9000.",
-    )
-    lab.add_argument(
-        "directory",
-        metavar="DIR",
-        nargs="?",
-        default="nbtensor-tutorials",
-        help="default: ./%(default)s",
-    )
-
-    # Split by position, since argparse would take the 9000 of `lab --port 9000` for DIR.
-    has_directory = len(argv) > 1 and not argv[1].startswith("-")
-    split = 2 if has_directory else 1
-    ours, theirs = list(argv[:split]), list(argv[split:])
-    if {"-h", "--help"} & set(theirs):
-        ours.append("--help")
-    directory = parser.parse_args(ours).directory
-    return Path(os.path.expanduser(directory)).absolute(), theirs
+    start_jupyterlab([str(directory), *options])
 
 
 def tutorials_folder() -> Path:
@@ -130,4 +196,5 @@ def start_jupyterlab(arguments: list[str]) -> None:
     os.environ.setdefault("JUPYTER_PREFER_ENV_PATH", "1")
     from jupyterlab.labapp import LabApp
 
-    LabApp.launch_instance(arguments)
+    with kernel.offered():
+        LabApp.launch_instance(arguments)

@@ -7,10 +7,14 @@ import time
 from http.client import HTTPConnection
 from pathlib import Path
 
+import nbformat
+import numpy as np
 import pytest
+from nbclient import NotebookClient
 
 import nbtensor
 from nbtensor import cli
+from nbtensor.jupyter import doctor, kernel
 
 
 @pytest.fixture
@@ -184,7 +188,7 @@ def server(tmp_path):
         process.wait(60)
 
 
-def test_the_real_server_is_on_loopback_and_wants_its_token(server):
+def test_the_real_server_is_on_loopback_and_wants_its_token(server, tmp_path):
     def get(path, token=None):
         connection = HTTPConnection("localhost", server["port"], timeout=60)
         try:
@@ -203,3 +207,89 @@ def test_the_real_server_is_on_loopback_and_wants_its_token(server):
     assert status == 200
     tutorials = {path.name for path in Path(__file__).parents[1].glob("notebooks/*.ipynb")}
     assert {entry["name"] for entry in listing["content"]} == tutorials != set()
+
+    _, kernels = get("/api/kernelspecs", server["token"])
+    assert kernel.LOADS_EXTENSION in kernels["kernelspecs"]["nbtensor"]["spec"]["argv"]
+    assert "python3" in kernels["kernelspecs"]
+    assert not [*tmp_path.glob("DATA/kernels/*"), *tmp_path.glob("CONFIG/jupyter*")]
+
+
+def test_the_offered_kernel_leaves_nothing_behind(monkeypatch):
+    monkeypatch.setenv("JUPYTER_PATH", "mine")
+    with kernel.offered():
+        ours, theirs = os.environ["JUPYTER_PATH"].split(os.pathsep)
+        assert kernel.python_of(Path(ours, "kernels", "nbtensor")) == sys.executable
+    assert theirs == os.environ["JUPYTER_PATH"] == "mine"
+    assert not Path(ours).exists()
+
+
+@pytest.fixture
+def data(tmp_path, monkeypatch):
+    """The user's Jupyter data folder."""
+    monkeypatch.setenv("JUPYTER_DATA_DIR", str(tmp_path / "data"))
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    return tmp_path / "data"
+
+
+def test_the_installed_kernel_adds_the_extension_to_the_users_own(data, tmp_path):
+    profile = tmp_path / "ipython" / "profile_default"
+    profile.mkdir(parents=True)
+    (profile / "ipython_config.py").write_text("c.InteractiveShellApp.extensions = ['autoreload']")
+    for _ in range(2):
+        cli.main(["install-kernel"])
+    cell = nbformat.v4.new_code_cell("%autoreload 0\nimport numpy\nnumpy.eye(2)")
+    NotebookClient(nbformat.v4.new_notebook(cells=[cell]), kernel_name="nbtensor").execute()
+    assert "nbt-card" in cell.outputs[-1].data["text/html"]
+
+
+def test_a_kernel_can_have_another_place_and_name(data, tmp_path):
+    cli.main(["install-kernel", "--prefix", str(tmp_path), "--name=Mine", "--display-name=My own"])
+    spec = json.loads((tmp_path / "share/jupyter/kernels/mine/kernel.json").read_text())
+    assert spec["display_name"] == "My own"
+    assert not data.exists()
+
+
+def test_another_kernel_is_replaced_only_by_force(data):
+    theirs = data / "kernels" / "python3" / "kernel.json"
+    theirs.parent.mkdir(parents=True)
+    theirs.write_text('{"argv": ["python"]}')
+    with pytest.raises(SystemExit, match="--force"):
+        cli.main(["install-kernel", "--name=python3"])
+    assert theirs.read_text() == '{"argv": ["python"]}'
+    cli.main(["install-kernel", "--name=python3", "--force"])
+    assert kernel.python_of(theirs.parent) == sys.executable
+
+
+@pytest.mark.parametrize("name", ["", "..", "a/b", "my kernel"])
+def test_a_bad_kernel_name_is_refused(data, name):
+    with pytest.raises(SystemExit, match="cannot name a kernel"):
+        cli.main(["install-kernel", f"--name={name}"])
+    assert not data.exists()
+
+
+def test_a_place_that_cannot_be_written_is_named(data):
+    data.write_text("a file")
+    with pytest.raises(SystemExit, match=r"cannot write to .*data.*--prefix"):
+        cli.main(["install-kernel"])
+
+
+def test_the_doctor_reports_versions_devices_and_the_kernel(data, capsys):
+    cli.main(["install-kernel"])
+    cli.main(["doctor"])
+    said = " ".join(capsys.readouterr().out.split())
+    for part in (f"ok numpy {np.__version__}", "ok cpu", "ok native training", "ok kernel"):
+        assert part in said
+    assert "ready to use" in said
+
+
+def test_the_doctor_tells_faults_from_what_is_optional(monkeypatch, capsys):
+    wanted = ["numpy>=999", "absent-one>=1", "absent-two; extra == 'lab'", "x; extra == 'dev'"]
+    monkeypatch.setattr(doctor.metadata, "requires", lambda name: wanted)
+    monkeypatch.setitem(sys.modules, "pygraphviz", None)
+    with pytest.raises(SystemExit) as stop:
+        cli.main(["doctor"])
+    assert stop.value.code == 1
+    verdict, _, mend, _, optional = capsys.readouterr().out.splitlines()[-5:]
+    assert verdict == "Not in order: numpy, absent-one, graph layout."
+    assert shlex.split(mend)[4:] == ["numpy>=999", "absent-one>=1"]
+    assert shlex.split(optional)[4:] == ["absent-two"]
