@@ -15,7 +15,9 @@ if TYPE_CHECKING:
 class Mode:
     """The state inside one `with` block. It does not change: an inner block gets its own."""
 
-    __slots__ = ("frame", "keep", "opener", "outer", "reads", "recording", "trace", "training")
+    __slots__ = (
+        "frame", "keep", "opener", "outer", "plain", "reads", "recording", "trace", "training",
+    )  # fmt: skip
 
     def __init__(self, outer: Mode | None = None, opener: Switch | None = None) -> None:
         self.outer = outer
@@ -29,10 +31,13 @@ class Mode:
         self.frame: FrameType | None = outer.frame if outer else None
         # If someone wants to know, the ways in which Python took values out of the graph.
         self.reads: set[str] | None = outer.reads if outer else None
+        self.plain = True  # neither tracing nor keeping
 
 
 _IDLE = Mode()
 MODE: ContextVar[Mode] = ContextVar("nbtensor.mode", default=_IDLE)
+# Under keep=True, when the running op began.
+BEGAN: ContextVar[float] = ContextVar("nbtensor.began", default=0.0)
 
 
 class Switch(ContextDecorator):
@@ -50,6 +55,7 @@ class Switch(ContextDecorator):
             setattr(mode, name, value)
         if mode.recording and mode.frame is None:
             mode.frame = sys._getframe(1)
+        mode.plain = mode.trace is None and not mode.keep
         MODE.set(mode)
 
     def __exit__(self, *_: object) -> None:

@@ -30,8 +30,10 @@ class Node:
 
     __slots__ = (
         "__weakref__", "after", "attrs", "calls", "device", "dtype", "freed", "gradients", "inputs",
-        "keep", "number", "op", "parts", "saved", "scope", "shape", "tracked", "value",
+        "keep", "number", "op", "parts", "saved", "scope", "seconds", "shape", "tracked", "value",
     )  # fmt: skip
+
+    seconds: float  # how long the op took; set only under record(keep=True)
 
     def __init__(
         self,

@@ -1,0 +1,198 @@
+"""All that can still be known about a recorded computation. Looking changes nothing."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+
+from nbtensor.arrays.generator import preserved
+from nbtensor.arrays.modes import pause
+from nbtensor.autodiff.backward import backpropagate
+from nbtensor.graph.devices import CPU, Array, array_module, move, using
+from nbtensor.graph.node import Node
+from nbtensor.graph.op import OUT, Spec
+from nbtensor.graph.walk import ancestry
+from nbtensor.ops.indexing import ExceptAt, OnlyAt
+from nbtensor.ops.reductions import sum_to
+from nbtensor.ops.sources import constant, pick, variable
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Run rules with no warning, nothing recorded and no random number used up."""
+    with np.errstate(all="ignore"), pause(), preserved():
+        yield
+
+
+class History:
+    """The nodes behind `roots`, with their values and the gradient of the first root.
+
+    Before `backward()`, the gradients come from a pass of its own, which touches no `.grad`.
+    Use it inside `quietly()`.
+
+    Args:
+        roots: The nodes of the results.
+        held: Values that tensors still hold, whether or not the graph does.
+    """
+
+    in_place = True  # with `recall` and `zeros`, this is what `backpropagate` asks of its values
+
+    def __init__(self, roots: Sequence[Node], held: Mapping[Node, Array]) -> None:
+        self.roots, self.root = roots, roots[0]
+        self.nodes = ancestry(roots)
+        self.values: dict[Node, Any] = {}
+        self.gradients: dict[Node, Array] = {}
+        self.reached = self._find_reached()  # the nodes that the gradient flows through
+        self.ran_backward = self.root.gradients is not None
+        self.from_grad: set[Node] = set()  # leaves whose gradient is their `.grad` as it is now
+        self._picks: dict[Node, list[Node]] = {}
+        self._originals: dict[Node, Node] = {}
+        self._gather_values(held)
+        if self.ran_backward:
+            self._gather_gradients()
+        # If backward() was given a head gradient, only that one gives the same results again.
+        has_head = self.root in (self.gradients if self.ran_backward else self.values)
+        if has_head and self._lacks_gradients():
+            self._differentiate(thaw=False)
+
+    def recompute(self) -> None:
+        """Work out again what was freed, as far as the inputs are still as they were."""
+        for node in self.nodes:
+            if node not in self.values and node.op.built_in:
+                self._compute(node)
+        if self.root in self.values and self._lacks_gradients():
+            self._differentiate(thaw=True)
+
+    def shares(self, node: Node, wrts: list[int]) -> list[Any] | None:
+        """What `node` hands back to its inputs `wrts`: arrays, or `OnlyAt`. None if not known."""
+        g = self.upstream(node)
+        if g is None or node.op is pick:
+            return None
+        known = [g, node, *node.inputs]
+        try:
+            self.recall(node, wrts, known)
+            with using(node.device):
+                found = node.op.vjps(wrts, known, node.attrs)
+        except Exception:  # a value was freed, or a user's rule was, or it fails
+            return None
+        with using(node.inputs[0].device):
+            return [_fitted(s, node.inputs[wrt]) for wrt, s in zip(wrts, found, strict=True)]
+
+    def upstream(self, node: Node) -> Any:
+        """The gradient of `node`, which is a list if it has several outputs. None if not known."""
+        if not node.parts:
+            return self.gradients.get(node)
+        picks = [each for each in self._picks.get(node, ()) if each in self.reached]
+        if not picks or any(each not in self.gradients for each in picks):
+            return None
+        parts = [self.zeros(spec, node) for spec in node.parts]
+        with using(node.device):
+            for each in picks:
+                parts[each.attrs["part"]] += self.gradients[each]
+        return parts
+
+    def recall(self, node: Node, wrts: list[int], known: list[Any]) -> None:
+        node = self._originals.get(node, node)
+        for wrt in wrts if node.op.saves else ():
+            for position in node.op.kept(wrt, len(node.inputs)):
+                source = node if position == OUT else node.inputs[position]
+                known[position + 2] = self.values[source]
+
+    def zeros(self, spec: Spec, like: Node) -> Array:
+        return move(np.zeros(spec.shape, spec.dtype), like.device)
+
+    def _find_reached(self) -> set[Node]:
+        reached = {self.root} if self.root.tracked else set()
+        for node in reversed(self.nodes):
+            if node in reached and not _is_end(node):
+                for source in node.inputs:
+                    if source.tracked:
+                        reached.add(source)
+        return reached
+
+    def _gather_values(self, held: Mapping[Node, Array]) -> None:
+        values = self.values
+        for node in self.nodes:
+            value = node.value if node.value is not None else held.get(node)
+            if value is None and (cell := _owner(node)) and cell.node is node and not cell.shared:
+                value = cell.buffer
+            if value is not None:
+                values[node] = value if node.device is CPU else move(value, node.device)
+            if node.saved:
+                for position, saved in node.saved.items():
+                    if (source := node if position == OUT else node.inputs[position]) not in values:
+                        values[source] = saved.array
+            if node.op is pick:
+                self._picks.setdefault(node.inputs[0], []).append(node)
+        for node in self.nodes:
+            if node not in values and (node.op.is_view or node.op is pick):
+                self._compute(node)
+
+    def _compute(self, node: Node) -> None:
+        if (node.inputs or node.op is constant) and all(x in self.values for x in node.inputs):
+            xp = array_module(node.device)
+            inputs = (self.values[x] for x in node.inputs)
+            with suppress(TypeError), using(node.device):  # a size is a symbol
+                self.values[node] = node.op.compute(xp, *inputs, **node.attrs)
+
+    def _gather_gradients(self) -> None:
+        noted = self.root.gradients or {}
+        for node in self.reached:
+            if node.number in noted:
+                self.gradients[node] = noted[node.number]
+            elif (cell := _owner(node)) and cell.grad is not None and cell.grad._data is not None:
+                self.gradients[node] = cell.grad._data
+                self.from_grad.add(node)
+
+    def _lacks_gradients(self) -> bool:
+        return bool(self.from_grad) or any(
+            node not in self.gradients and not node.parts for node in self.reached
+        )
+
+    def _differentiate(self, *, thaw: bool) -> None:
+        root, found = self.root, {}
+        head = self.gradients.get(root)
+        if head is None:
+            head = move(np.ones(root.shape, root.dtype), root.device)
+        copies = self._thawed() if thaw else {}
+        ends = {copies.get(node, node) for node in self.reached if _is_end(node)}
+
+        def note(node: Node, g: Array) -> None:
+            found[self._originals.get(node, node)] = g.copy()
+
+        with suppress(Exception):  # at a freed value, or in a user's rule: keep what came before
+            for _ in backpropagate(copies.get(root, root), head, self, targets=ends, visit=note):
+                pass
+        self.gradients |= found
+        self.from_grad -= found.keys()
+
+    def _thawed(self) -> dict[Node, Node]:
+        """Copies of the nodes that do not count as freed."""
+        copies: dict[Node, Node] = {}
+        for node in self.nodes:
+            twin = copies[node] = copy.copy(node)
+            twin.inputs, twin.freed = tuple(copies[source] for source in node.inputs), False
+            self._originals[twin] = node
+        return copies
+
+
+def _is_end(node: Node) -> bool:
+    """Whether the gradient stops here."""
+    return node.op is variable and (not node.inputs or node.attrs["owner"] is not None)
+
+
+def _owner(node: Node) -> Any:
+    """The cell of a leaf, if it is still alive."""
+    owner = None if node.inputs else node.attrs.get("owner")
+    return owner and owner()
+
+
+def _fitted(share: Any, source: Node) -> Any:
+    if type(share) is OnlyAt:
+        return share
+    if type(share) is ExceptAt:
+        key, share = share.key, share.g.copy()
+        share[key] = 0
+    return share if share.shape == source.shape else sum_to(share, source.shape)

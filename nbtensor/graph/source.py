@@ -1,0 +1,90 @@
+"""The user's line of code behind a node."""
+
+import linecache
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any, TypeAlias
+
+from nbtensor.graph.scopes import CallPath
+
+_LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+Position: TypeAlias = tuple[Any, Any, Any, Any]  # first and last line, first and last column
+
+
+@dataclass(frozen=True)
+class Source:
+    """One line, of which `text[start:end]` is the expression that made the node."""
+
+    file: str
+    line: int
+    text: str
+    start: int
+    end: int
+
+    @property
+    def place(self) -> str:
+        """`cell 2, line 3` in a notebook, and otherwise `model.py, line 3`."""
+        ipython = sys.modules.get("IPython")
+        compiler = getattr(ipython and ipython.get_ipython(), "compile", None)
+        cell = getattr(compiler, "_filename_map", {}).get(self.file)
+        where = os.path.basename(self.file) if cell is None else f"cell {cell}"
+        return f"{where}, line {self.line}"
+
+
+class Sources:
+    """Reads call paths. It remembers what it has looked up, as the same calls keep coming."""
+
+    def __init__(self) -> None:
+        self._tables: dict[int, tuple[CodeType, list[Position]]] = {}
+        self._numbers: dict[tuple[int, Position], int] = {}
+        self._places: dict[tuple[int, Any], int] = {}
+        self._sources: dict[tuple[int, Any], Source | None] = {}
+
+    def places(self, path: CallPath) -> tuple[int, ...]:
+        """A number for each call, which tells its place in the program from any other.
+
+        Offsets would not do: Python changes that of a call once it has run a few times.
+        """
+        calls = list(zip(map(id, path[::2]), path[1::2], strict=True))
+        try:
+            return tuple(map(self._places.__getitem__, calls))
+        except KeyError:
+            for code, offset in _calls(path):
+                place = id(code), self._position(code, offset)
+                self._places[id(code), offset] = self._numbers.setdefault(place, len(self._numbers))
+            return self.places(path)
+
+    def source(self, path: CallPath) -> Source | None:
+        """The innermost call that is in the user's code, if any is."""
+        for code, offset in _calls(path):
+            if (id(code), offset) not in self._sources:
+                self._sources[id(code), offset] = self._read(code, offset)
+            if found := self._sources[id(code), offset]:
+                return found
+        return None
+
+    def _read(self, code: CodeType, offset: int) -> Source | None:
+        line, last_line, start, end = self._position(code, offset)
+        if not line or code.co_filename.startswith(_LIBRARY):
+            return None
+        whole = linecache.getline(code.co_filename, line).rstrip()
+        text = whole.lstrip()
+        encoded, indent = whole.encode(errors="replace"), len(whole) - len(text)
+        start, end = (  # columns count bytes
+            max(0, len(encoded[:column].decode(errors="ignore")) - indent)
+            for column in (start or 0, end if last_line == line else None)
+        )
+        return Source(code.co_filename, line, text, start, end)
+
+    def _position(self, code: CodeType, offset: int) -> Position:
+        if id(code) not in self._tables:  # which also keeps the code, and so its id
+            self._tables[id(code)] = code, list(code.co_positions())
+        return self._tables[id(code)][1][offset // 2]
+
+
+def _calls(path: CallPath) -> Iterator[tuple[Any, Any]]:
+    return zip(path[::2], path[1::2], strict=True)

@@ -1,0 +1,129 @@
+import numpy as np
+import pytest
+
+import nbtensor as nbt
+from nbtensor import nn
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+
+
+def attached(value):
+    tensor = nbt.tensor(value)
+    tensor.attach_grad()
+    return tensor
+
+
+@pytest.mark.parametrize("size", [3, 300])
+@pytest.mark.parametrize("keep", [False, True])
+@pytest.mark.parametrize("ran_backward", [False, True])
+@pytest.mark.parametrize(
+    ("function", "phase", "op", "kind"),
+    [
+        (lambda x: nbt.log(x * 2 - 1), "forward", "log", "NaN"),
+        (lambda x: 1 / nbt.exp(200 - x * 200), "forward", "exp", "inf"),
+        (lambda x: (x + 1) / x, "forward", "divide", "inf"),
+        (lambda x: nbt.sqrt(x * 2) + x, "backward", "sqrt", "inf"),
+        (lambda x: (x * 2) ** 0.5 * 0, "backward", "power", "NaN"),
+    ],
+)
+def test_the_first_op_at_fault_is_named(function, phase, op, kind, size, keep, ran_backward):
+    x = attached(np.float32([1, 1, 0, *[1] * (size - 3)]))
+    with nbt.record(keep=keep):
+        y = (function(x) * 3).sum()
+    if ran_backward:
+        y.backward()
+    grad = x.grad
+    fault = nbt.find_nan(y)
+    assert (fault.phase, fault.op, fault.kind, fault.certain) == (phase, op, kind, True)
+    assert (fault.count, fault.index, fault.shape) == (1, (2,), (size,))
+    assert fault.source.line == function.__code__.co_firstlineno
+    assert x.grad is grad
+    if not ran_backward:
+        y.backward()  # nothing was freed by looking
+
+
+def test_the_report_has_the_inputs_the_line_and_the_way_out():
+    x = attached([1.0, -2.0])
+    with nbt.record(), nbt.scope("head"):
+        y = 3 * nbt.log(x).sum()  # é
+    fault = nbt.find_nan(y)
+    assert fault.inputs[0].tolist() == [1, -2]
+    assert fault.source.text[fault.source.start : fault.source.end] == "nbt.log(x)"
+    assert str(fault).splitlines()[:5] == [
+        "The first NaN came from log, in the forward pass.",
+        f"  test_find_nan.py, line {fault.source.line}: y = 3 * nbt.log(x).sum()  # é",
+        "  in head",
+        "  1 of 2 values, first at [1]: log(-2) = NaN",
+        "  input 0: shape (2,), from -2 to 1",
+    ]
+
+
+def test_the_branch_not_taken_is_named_with_its_remedy():
+    x = attached([-1.0, 4.0])
+    with nbt.record():
+        y = nbt.where(x > 0, nbt.sqrt(x), 0)
+        safe = nbt.where(x > 0, nbt.sqrt(nbt.where(x > 0, x, 1)), 0)
+    assert nbt.find_nan(y).op == "sqrt"
+    assert "where(ok, sqrt(where(ok, x, 1)), 0)" in nbt.find_nan(y).advice
+    assert nbt.find_nan(safe) is None
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
+def test_bad_data_is_blamed_and_not_the_layer_that_reads_it(bad):
+    data = np.ones((30, 4), "float32")
+    data[17, 2] = bad
+    with nbt.record():
+        loss = nn.Linear(4, 1)(data).sum()
+    fault = nbt.find_nan(loss)
+    assert (fault.op, fault.index, fault.inputs) == ("input", (17, 2), ())
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_a_mask_is_no_fault_until_it_hides_a_whole_row(keep):
+    scores = attached(np.ones((2, 3), "float32"))
+    with nbt.record(keep=keep):
+        fine = nn.scaled_dot_product_attention(scores, scores, scores, is_causal=True).sum()
+        hidden = nn.softmax(scores + nbt.tensor([[0.0], [-nbt.inf]])).sum()
+    assert nbt.find_nan(fine) is None
+    assert (nbt.find_nan(hidden).op, nbt.find_nan(hidden).index) == ("softmax", (1, 0))
+
+
+def test_shares_that_overflow_only_together_are_found():
+    x = attached(1e-30)
+    with nbt.record():
+        h = x + 0
+        y = h * 3e38 + h * 3e38
+    fault = nbt.find_nan(y)
+    assert (fault.phase, fault.op, fault.number) == ("backward", "add", h._node().number)
+
+
+def test_it_does_not_guess_when_the_inputs_have_changed_since():
+    w = attached(-np.ones(100))
+    with nbt.record():
+        y = nbt.log(w * 2).sum()
+    y.backward()
+    w[...] = 1
+    fault = nbt.find_nan(y)
+    assert not fault.certain and "record(keep=True)" in str(fault)
+
+
+def test_looking_uses_up_no_random_number_and_moves_no_statistic():
+    net = nn.Sequential(nn.Linear(4, 30), nn.BatchNorm1d(30), nn.Dropout(0.5))
+    x = nbt.random.normal(0, 1, shape=(5, 4))
+    with nbt.record():
+        y = nbt.log(net(x)).sum()
+    y.backward()
+    mean = net[1].running_mean.tolist()
+    nbt.random.seed(1)
+    expected = nbt.random.normal(0, 1, shape=2).tolist()
+    nbt.random.seed(1)
+    assert nbt.find_nan(y).kind
+    assert nbt.random.normal(0, 1, shape=2).tolist() == expected
+    assert net[1].running_mean.tolist() == mean
+
+
+def test_only_a_tensor_has_a_history():
+    with pytest.raises(TypeError, match="ndarray has no graph"):
+        nbt.find_nan(np.ones(2))
+    assert nbt.find_nan(nbt.ones(2)) is None
+    assert "record" in nbt.find_nan(nbt.ones(2) * nbt.nan).advice
