@@ -1,88 +1,50 @@
-"""`show_graph`: the picture of how a tensor was computed."""
+"""`show_graph`: the explorer of how a tensor was computed."""
 
 import inspect
-import random
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from nbtensor.arrays.cell import Cell
-from nbtensor.arrays.creation import holds_tensors, tensor
-from nbtensor.arrays.generator import preserved
+from nbtensor.arrays.failure import failed_node
 from nbtensor.arrays.modes import pause, record
+from nbtensor.arrays.nests import leaves_of
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.display import guard
-from nbtensor.display.graph import (
-    Name,
-    Outline,
-    Scene,
-    draw,
-    graph_dot,
-    graph_html,
-    graph_text,
-    read_graph,
-)
-from nbtensor.graph.node import TINY, Node
-from nbtensor.jupyter.names import named_tensors, variables
+from nbtensor.display.graph import Explorer, Name, read_graph
+from nbtensor.graph.devices import Array
+from nbtensor.graph.node import Node
+from nbtensor.jupyter.graph_view import WHAT, GraphView
+from nbtensor.jupyter.names import variables
+from nbtensor.jupyter.rehearsal import leaving_no_trace, stand_in, surroundings, within_reach
 from nbtensor.nn.module import Module, Parameter
 
-Named = list[tuple[str, Tensor]]  # of several names for one tensor, the first counts
-
-_WHAT = "a graph"
-
-
-class GraphView:
-    """The picture of a graph as it was when `show_graph` was called. It keeps no tensor alive."""
-
-    def __init__(self, outline: Outline | None, summary: str) -> None:
-        self._found = outline
-        self._summary = summary
-
-    def svg(self) -> str:
-        """The picture as the text of an SVG file."""
-        return self._scene.svg(repr(self).partition("\n")[0])
-
-    def dot(self) -> str:
-        """The graph in Graphviz's DOT language."""
-        return graph_dot(self._outline)
-
-    def __repr__(self) -> str:
-        return graph_text(self._found) if self._found else self._summary
-
-    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
-        def html() -> str | None:
-            return graph_html(self._found, self._scene) if self._found else None
-
-        return guard.bundle(_WHAT, repr(self), html)
-
-    @property
-    def _outline(self) -> Outline:
-        if self._found is None:
-            raise RuntimeError("This graph could not be read; show_graph's warning says why.")
-        return self._found
-
-    @cached_property
-    def _scene(self) -> Scene:
-        return draw(self._outline)
+_MOST_RESULTS = 8
+_LONGEST_ERROR = 600
 
 
 def show_graph(
-    subject: Tensor | Callable[..., Any], /, *examples: Any, depth: int | None = None
+    subject: Tensor | Callable[..., Any] | BaseException,
+    /,
+    *examples: Any,
+    depth: int | None = None,
+    loops: bool = True,
 ) -> GraphView:
-    """Draw how a tensor was computed, or what a model or function does with example inputs.
+    """Explore how a tensor was computed, or what a model or function does with example inputs.
 
     Args:
         subject: A tensor computed inside `record()`, before or after `backward()`; or a model or
-            function, which is run once, out of training mode, on copies of `examples`.
+            function, which is run once, out of training mode, on copies of `examples`; or an
+            error that an operation raised, for the graph up to that operation.
         examples: The arguments of the model or function.
         depth: How many levels of scopes to open. By default, as many as fit.
+        loops: Draw the body of a loop once, with a slider over its steps.
     """
-    if depth is not None and (type(depth) is not int or depth < 0):
-        raise ValueError(f"show_graph: depth is {depth!r}. Pass 0, 1, 2, ... or leave it out.")
+    request = Request(depth, loops)
     caller = sys._getframe(1)
     namespace = {**caller.f_globals, **caller.f_locals}
     if isinstance(subject, Tensor):
@@ -91,83 +53,160 @@ def show_graph(
                 f"show_graph: got a tensor and {len(examples)} more. Pass one tensor, or a model "
                 "or function and then its inputs."
             )
-        return _view(subject, list(named_tensors(namespace)), depth, forward_only=False)
+        return request.of_results([subject], Names(namespace))
+    if isinstance(subject, BaseException):
+        if view := request.of_error(subject, Names(namespace)):
+            return view
+        raise TypeError(f"show_graph: no tensor had a part in {subject!r}, so it has no graph.")
     if not callable(subject):
         raise TypeError(
             f"show_graph: a {type(subject).__name__} has no graph. Pass a tensor that was computed "
             "inside `with nbt.record():`, or a model or function and then its inputs."
         )
-    return _view_of_call(subject, examples, namespace, depth)
+    return _view_of_call(subject, examples, namespace, request)
 
 
-def _view(result: Tensor, named: Named, depth: int | None, *, forward_only: bool) -> GraphView:
-    root = result._node()
-    names = _namer([(name, x) for name, x in named if x is result] + named)
-    outline = guard.attempt(
-        _WHAT,
-        lambda: read_graph(root, result._data, names, depth=depth, forward_only=forward_only),
-    )
-    return GraphView(outline, f"Graph of {root!r}")
+class Names:
+    """What the variables of a namespace call tensors. Of several names, the first counts."""
+
+    def __init__(self, namespace: Mapping[str, object]) -> None:
+        self.tensors = [
+            (Name(n, isinstance(x, Parameter)), x) for n, x in variables(namespace, Tensor)
+        ]
+        self.models: list[Module] = []
+        for name, module in variables(namespace, Module):
+            self.add_model(f"{name}.", module)
+
+    def add_model(self, prefix: str, module: Module) -> None:
+        self.models.append(module)
+        self.tensors += [(Name(prefix + n, True), x) for n, x in module.named_parameters()]
+        self.tensors += [(Name(prefix + n, is_buffer=True), x) for n, x in module.named_buffers()]
+
+    def prefer(self, results: Sequence[Tensor]) -> None:
+        self.tensors.sort(key=lambda named: not any(named[1] is x for x in results))
+
+    def held(self) -> dict[Node, Array]:
+        """The values that the tensors still have, by node."""
+        return {
+            node: x._data for _, x in self.tensors if x._data is not None and (node := _node(x))
+        }
+
+    def namer(self) -> Callable[[Node], Name | None]:
+        by_node = {node: name for name, x in reversed(self.tensors) if (node := _node(x))}
+        by_cell = self._by_cell()
+
+        def name_of(node: Node) -> Name | None:
+            found = by_node.get(node)
+            if found or node.inputs:
+                return found
+            # A parameter has a new node after each update, but the old one still knows its cell.
+            owner, given = node.attrs.get("owner"), node.attrs.get("name")
+            return (by_cell.get(owner()) if owner else None) or (
+                Name(str(given)) if given else None
+            )
+
+        return name_of
+
+    def parameters(self) -> list[list[str]]:
+        """For each model, the names of the parameters that it means to learn."""
+        names = self._by_cell()
+        learnt = (
+            [p._cell for p in model.parameters() if p._cell.attached] for model in self.models
+        )
+        return [[names[cell].text for cell in cells] for cells in learnt]
+
+    def _by_cell(self) -> dict[Cell | None, Name]:
+        return {x._cell: name for name, x in reversed(self.tensors) if x._step is None}
 
 
-def _namer(named: Named) -> Callable[[Node], Name | None]:
-    by_node: dict[Node, Name] = {}
-    by_cell: dict[Cell | None, Name] = {}
-    for text, x in reversed(named):
-        name = Name(text, isinstance(x, Parameter))
-        if x._step is None:
-            by_cell[x._cell] = name
-            if x._cell.node is not None:
-                by_node[x._cell.node] = name
-        elif x._step.built is not None:
-            by_node[x._step.built[1]] = name
+def _node(x: Tensor) -> Node | None:
+    """The node that `x` has already, if any."""
+    if x._step is None:
+        return x._cell.node
+    built = x._step.built
+    return built[1] if built and built[0] is x._cell.node else None
 
-    def name_of(node: Node) -> Name | None:
-        # A parameter has a new node after each update, but the old one still knows its cell.
-        owner = node.attrs.get("owner")
-        found = by_node.get(node) or (by_cell.get(owner()) if owner else None)
-        return found or (Name(str(node.attrs["name"])) if node.attrs.get("name") else None)
 
-    return name_of
+@dataclass(frozen=True)
+class Request:
+    """How a graph is to be shown."""
+
+    depth: int | None = None
+    loops: bool = True
+
+    def __post_init__(self) -> None:
+        if self.depth is not None and (type(self.depth) is not int or self.depth < 0):
+            raise ValueError(
+                f"show_graph: depth is {self.depth!r}. Pass 0, 1, 2, ... or leave it out."
+            )
+
+    def of_results(self, results: Sequence[Tensor], names: Names, **options: Any) -> GraphView:
+        """The gradients are those of the first result."""
+        roots = list(dict.fromkeys(x._node() for x in results))
+        return self._view(roots, results, names, **options)
+
+    def of_error(self, error: BaseException, names: Names) -> GraphView | None:
+        """The graph up to the call that raised `error`; None if no tensor had a part in it."""
+        if (found := failed_node(error)) is None:
+            return None
+        message = f"{type(error).__name__}: {error}"[:_LONGEST_ERROR]
+        message = "".join(c if c.isprintable() else " " for c in message)
+        return self._view([found[0]], found[1], names, error=message)
+
+    def _view(
+        self, roots: list[Node], tensors: Sequence[Tensor], names: Names, **options: Any
+    ) -> GraphView:
+        def explorer() -> Explorer:
+            names.prefer(tensors)
+            held = names.held() | {x._node(): x._data for x in tensors if x._data is not None}
+            survey = read_graph(
+                roots, held, names.namer(), models=names.parameters(), loops=self.loops, **options
+            )
+            return Explorer(survey, self.depth)
+
+        return GraphView(guard.attempt(WHAT, explorer), f"Graph of {roots[0]!r}")
 
 
 def _view_of_call(
     function: Callable[..., Any],
     examples: Sequence[Any],
     namespace: Mapping[str, object],
-    depth: int | None,
+    request: Request,
 ) -> GraphView:
     with pause():
-        arguments = [_copied(example) for example in examples]
+        arguments = [stand_in(example) for example in examples]
     labels = _argument_names(function, examples, namespace)
-    named = [(n, x) for n, x in zip(labels, arguments, strict=True) if n and isinstance(x, Tensor)]
-    named += named_tensors({**namespace, **_surroundings(function)})
+    given = {name: x for name, x in zip(labels, arguments, strict=True) if name}
+    names = Names({**namespace, **surroundings(function)})
+    names.tensors[:0] = Names(given).tensors
     if isinstance(owner := getattr(function, "__self__", function), Module):
-        named += owner.named_parameters()
-    with _leaving_no_trace([x._cell for _, x in named]):
-        with record(train=False, keep=True):
-            result = function(*arguments)
-        if not isinstance(result, Tensor):
+        names.add_model("", owner)
+    firsts = {_node(x): name for name, x in Names(given).tensors}
+    for node, name in firsts.items():  # which holds even if the call writes to its input
+        if node is not None:
+            node.attrs["name"] = name.text
+    with leaving_no_trace([*within_reach(function, *arguments), *names.models]):
+        try:
+            with record(train=False, keep=True), np.errstate(all="ignore"):
+                returned = function(*arguments)
+        except Exception as error:
+            if view := request.of_error(error, names):
+                return view
+            raise
+        results = [x for x in leaves_of(returned) if isinstance(x, Tensor)][:_MOST_RESULTS]
+        if not results:
             raise TypeError(
-                f"show_graph: the result has type {type(result).__name__}, not Tensor. Give "
-                "the call tensors, arrays or floats (2.0, not 2). If it has several results, "
-                "choose one: show_graph(lambda x: model(x)[0], x)."
+                f"show_graph: the result has type {type(returned).__name__}, and holds no tensor. "
+                "Give the call tensors, arrays or floats (2.0, not 2)."
             )
-        name = getattr(function, "__name__", "")
-        named.append((name if name.isidentifier() else "output", result))
-        return _view(result, named, depth, forward_only=True)
-
-
-def _copied(example: Any) -> Any:
-    """Data as a tensor of its own, with no past. Anything else, such as a size, as it is."""
-    if isinstance(example, Tensor):
-        return example.detach()
-    if isinstance(example, list) and not holds_tensors(example):
-        return tensor(example) if np.asarray(example).dtype.kind == "f" else example
-    if isinstance(example, np.ndarray | np.floating | float):
-        # As an operand, a float64 array would not have widened the model either.
-        return tensor(example, np.float32 if np.asarray(example).dtype == np.float64 else None)
-    return example
+        label = getattr(function, "__name__", "")
+        label = label if label.isidentifier() and label != "forward" else "output"
+        several = len(results) > 1
+        names.tensors += [
+            (Name(f"{label}[{i}]" if several else label), x) for i, x in enumerate(results)
+        ]
+        results.sort(key=lambda x: not x._cell.tracked)
+        return request.of_results(results, names, with_gradients=True)
 
 
 def _argument_names(
@@ -179,31 +218,8 @@ def _argument_names(
         found = inspect.signature(function.forward if isinstance(function, Module) else function)
         own = [p.name for p in found.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
     held = [*variables(namespace, Tensor), *variables(namespace, np.ndarray)]
-    return [
-        next((name for name, x in held if x is example), own[i] if i < len(own) else None)
-        for i, example in enumerate(examples)
-    ]
-
-
-def _surroundings(function: Callable[..., Any]) -> dict[str, object]:
-    """The variables outside `function` that it refers to."""
-    with suppress(TypeError, ValueError):  # only a plain function or method has any
-        found = inspect.getclosurevars(function)
-        return {**found.globals, **found.nonlocals}
-    return {}
-
-
-@contextmanager
-def _leaving_no_trace(cells: list[Cell]) -> Iterator[None]:
-    """Put back the random states, and drop the copies that keep=True leaves on parameters."""
-    bare = [cell for cell in cells if cell.node is None or cell.node.value is None]
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with preserved():
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        for node in (cell.node for cell in bare):
-            if node is not None and node.value is not None and node.value.size > TINY:
-                node.value = None
+    labels: list[str | None] = []
+    for i, example in enumerate(examples):
+        choices = [*(name for name, x in held if x is example), *own[i : i + 1]]
+        labels.append(next((name for name in choices if name not in labels), None))
+    return labels

@@ -24,7 +24,7 @@ X = nbt.ones((60, 1))
 with nbt.record(), nbt.scope('<b>$x$</b>'):
     loss = nn.mse_loss(net(X), X * 2)
 loss.backward()
-nbt.show_graph(loss)
+nbt.show_graph(loss, depth=3)
 """
 
 # Each piece of text, where it lies within the card, and whether it spills out of its element.
@@ -71,6 +71,9 @@ def test_cards_show_badges_gradient_and_a_lone_nan(lab):
 def test_graphs_show_names_values_and_gradients(lab):
     notebook = lab.notebook(POLYNOMIAL + "nbt.show_graph(y)", MODEL)
     notebook.run()
+    content = notebook.save()
+    lab.clear()
+    notebook = lab.open(content, kernel=False)  # with no kernel, the static picture stays
     polynomial, model = card(notebook, 0), card(notebook, 1)
     expect(polynomial).to_contain_text("y = 5x⁴ + 3x³ + 7x² + 9x − 5")
     x, value, gradient = (

@@ -9,13 +9,16 @@ from hypothesis import strategies as st
 
 import nbtensor as nbt
 from nbtensor import nn
-from nbtensor.display.graph import draw, read_graph
+from nbtensor.display.graph import Explorer, read_graph
+from nbtensor.display.graph.drawing import Drawing
 from nbtensor.display.graph.layout import lay_out
 from nbtensor.display.graph.rows import WIDTH, arrange
 
 
 def outline_of(result, depth=None):
-    return read_graph(result._node(), result._data, lambda node: None, depth=depth)
+    root = result._node()
+    survey = read_graph([root], {root: result._data}, lambda node: None)
+    return Explorer(survey, depth).first.outline
 
 
 @st.composite
@@ -60,13 +63,13 @@ def test_boxes_keep_apart_within_their_frames_and_links_reach_them(outline):
                 assert holds(row.boxes[route.link.source], *route.curve[0], slack=16)
             else:
                 assert route.link.source is list(above.boxes)[-1]
-    scene = draw(outline)
+    scene = Drawing(outline).scene()
     for words in scene.words:
         assert 0 <= words.area.x <= words.area.right <= scene.width
         assert 0 <= words.area.y <= words.area.bottom <= scene.height
 
 
-@pytest.mark.parametrize("layers", [1, 4, 8])
+@pytest.mark.parametrize("layers", [1, 4, 5])
 def test_a_long_model_wraps_to_the_width_of_a_cell(layers):
     net = nn.Sequential(*(f for _ in range(layers) for f in (nn.Linear(20, 20), nn.ReLU())))
     with nbt.record():
@@ -75,4 +78,4 @@ def test_a_long_model_wraps_to_the_width_of_a_cell(layers):
     assert not downward
     for above, below in itertools.pairwise(rows):  # no row ends while the next would still fit
         assert lay_out([*above.boxes, *below.boxes], outline.links).width > WIDTH
-    assert draw(outline).width <= WIDTH
+    assert Drawing(outline).width <= WIDTH

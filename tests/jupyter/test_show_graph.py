@@ -1,17 +1,24 @@
 import gc
+import json
 import random
+import re
 import weakref
 from xml.etree import ElementTree
 
 import numpy as np
 import pygraphviz
 import pytest
+from PIL import Image
 
 import nbtensor as nbt
 from nbtensor import nn
-from nbtensor.display.graph.folding import MOST_BOXES, MOST_LINKS
+from nbtensor.arrays.tensor import symbolic
+from nbtensor.display.graph import archive, picture, quantities
 from nbtensor.display.guard import DisplayWarning
+from nbtensor.graph.node import make_node
+from nbtensor.graph.sizes import symbol
 from nbtensor.jupyter import graph
+from nbtensor.ops.sources import input_
 
 
 def attached(value):
@@ -95,12 +102,10 @@ def test_a_model_and_its_loss_carry_the_users_names_even_after_a_step():
         loss = nn.cross_entropy(net(data), labels)
     loss.backward()
     nbt.optim.SGD(net.parameters(), lr=0.1).step()
-    view = nbt.show_graph(loss)
-    assert lines(view)[:3] == [
-        "Graph of loss (6 operations · 245 parameters)",
-        "data (8, 6)",
-        "net.0.weight (20, 6) in net/0",
-    ]
+    view = nbt.show_graph(loss, depth=2)
+    norm = np.linalg.norm(net[0].weight.grad.numpy())
+    assert lines(view)[0] == "Graph of loss (6 operations · 245 parameters)"
+    assert lines(view)[2] == f"net.0.weight (20, 6) in net/0 gradient norm {norm:#.3g}"
     assert "%1 = linear(data, net.0.weight, net.0.bias) (8, 20) in net/0 value freed" in lines(view)
     assert "%3 = dropout(%2, p=0.5) (8, 20) in net value freed" in lines(view)
     assert {"net", "weight", "bias", "labels", "relu", "(8, 20)"} <= set(svg_words(view.svg()))
@@ -127,22 +132,31 @@ def test_nan_is_named_where_it_is():
     y.backward()
     view = nbt.show_graph(y)
     assert "x (2,) value [−1 4] gradient [NaN 0.250]" in lines(view)
-    assert "NaN or inf in gradients" in html_of(view)
+    assert "The first NaN came from sqrt, in the forward pass" in html_of(view)
+    assert "first NaN" in svg_words(view.svg())
 
 
 def test_a_tensor_that_was_written_to_has_a_name_for_each_value():
     v, h = attached(5.0), nbt.zeros(3)
     with nbt.record():
         h[1] = v
-    assert lines(nbt.show_graph(h))[-1].startswith("h′ = write(h, v, [1]) (3,) value [0 5 0]")
+    assert lines(nbt.show_graph(h))[-2].startswith("h′ = write(h, v, [1]) (3,) value [0 5 0]")
 
 
 def test_showing_a_call_changes_nothing():
     net, x = mlp().train(), nbt.ones((8, 6))
+    hidden = {
+        "norm": nn.BatchNorm1d(5).train(),
+        "calls": nbt.zeros(()),
+        "rng": np.random.default_rng(0),
+    }
 
     def unruly(x):
         x += random.random() + np.random.rand()
-        return net(x)
+        hidden["calls"] += hidden["rng"].random()
+        y = hidden["norm"](net(x))
+        y.backward()
+        return y
 
     def draws():
         return nbt.random.normal(0, 1, shape=3).tolist(), random.random(), np.random.rand()
@@ -153,17 +167,20 @@ def test_showing_a_call_changes_nothing():
     seed()
     expected = draws()
     seed()
-    view = nbt.show_graph(unruly, x)
+    view = nbt.show_graph(unruly, x, depth=2)
     assert "dropout" in repr(view) and "net.3.bias" in repr(view)
     assert draws() == expected
-    assert x.tolist() == [[1] * 6] * 8
-    assert all(p.grad is None and p._node().value is None for p in net[0].parameters())
+    assert x.tolist() == [[1] * 6] * 8 and x.grad is None
+    assert hidden["norm"].running_mean.tolist() == [0] * 5 and hidden["calls"].item() == 0
+    assert hidden["norm"].weight.grad is None
+    assert hidden["rng"].random() == np.random.default_rng(0).random()
+    assert all(p.grad is None and p._node().value is None for p in [net[0].weight])
 
 
 def test_a_model_is_shown_out_of_training_and_at_its_own_precision():
     view = nbt.show_graph(mlp(), np.ones((8, 6)))
     assert "dropout" not in repr(view) and "astype" not in repr(view)
-    assert lines(view)[1] == "x (8, 6) value all 1"
+    assert "float32" in html_of(view) and "float64" not in html_of(view)
 
 
 def test_a_view_keeps_no_tensor_or_node_alive():
@@ -179,57 +196,119 @@ def test_a_view_keeps_no_tensor_or_node_alive():
     assert "exp" in svg_words(view.svg())
 
 
-def test_scopes_fold_until_the_picture_fits_and_depth_overrules_that():
-    net = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(12)))
+def test_the_first_view_fits_the_cell_and_depth_overrules_that():
+    net = nn.Sequential(*(nn.Sequential(nn.Linear(n, n + 1), nn.Tanh()) for n in range(4, 12)))
     x = nbt.ones((5, 4))
-    assert "12 scopes folded. depth=3 opens one more level." in lines(nbt.show_graph(net, x))
-    assert "folded" not in repr(nbt.show_graph(net, x, depth=3))
-    assert lines(nbt.show_graph(net, x, depth=0))[2].startswith("output = net(x) (5, 4)")
+    first = nbt.show_graph(net, x)
+    assert "weight" not in repr(first) and lines(first)[2].startswith("%1 = Sequential[0](x)")
+    assert first._explorer.first.drawing.width <= 900
+    assert "net.7.0.weight" in repr(nbt.show_graph(net, x, depth=3))
+    assert lines(nbt.show_graph(net, x, depth=0))[2].startswith("output = net(x) (5, 12)")
 
 
-def deep(x):
-    for _ in range(20_000):
-        x = x + 1
-    return x
+def test_several_results_are_all_drawn():
+    found = lines(nbt.show_graph(lambda x: {"mask": x > 0, "pair": (x * 3, nbt.exp(x))}, 2.0))
+    assert found[1] == "x () value 2 gradient 3"
+    assert [line.split()[0] for line in found[2:]] == ["output[0]", "output[1]", "output[2]"]
 
 
-def wide(x):
-    return nbt.concat([x * i for i in range(2000)])
+def test_parameters_that_get_no_gradient_are_pointed_out():
+    class Net(nn.Module):
+        def __init__(self):
+            self.used, self.cut, self.spare, self.dead = (nn.Linear(2, 2, False) for _ in range(4))
+
+        def forward(self, x):
+            return (self.used(self.cut(x).detach()) + nn.relu(self.dead(x) - 100)).sum()
+
+    net, bystander = Net(), Net()  # noqa: F841
+    with nbt.record():
+        loss = net(nbt.ones(2))
+    for view in (nbt.show_graph(loss), nbt.show_graph(net, nbt.ones(2))):
+        found = lines(view)
+        assert "No gradient reaches net.cut.weight, net.spare.weight: unused, or detached." in found
+        assert "The gradient is all zero for net.dead.weight." in found
+        assert "net.spare.weight" in html_of(view)
+    assert "gradient reaches" not in repr(nbt.show_graph(mlp(), nbt.ones((3, 6))))
 
 
-def dense(x):
-    found = [x]
-    for _ in range(25):
-        found.append(nbt.concat(found)[:1])
-    return found[-1]
+def test_a_forward_pass_that_fails_is_drawn_up_to_the_failing_op():
+    net = nn.Sequential(nn.Linear(6, 20), nn.ReLU(), nn.Linear(30, 5))
+    found = lines(nbt.show_graph(net, nbt.ones((8, 6)), depth=2))
+    assert "%3 = linear(%2, net.2.weight, net.2.bias) in net/2 value error" in found
+    assert found[-1].startswith("Failed: ShapeError") and "(8, 20)" in found[-1]
+
+    w = attached(np.ones((2, 3)))
+    with pytest.raises(nbt.ShapeError) as caught, nbt.record():
+        nbt.tanh(w).reshape(7)
+    view = nbt.show_graph(caught.value)
+    assert lines(view)[3] == "%2 = reshape(%1) value error"
+    assert "nbt.tanh(w).reshape(7)" in html_of(view)
 
 
-def nested(x):
-    scopes = [nbt.scope("inner") for _ in range(3000)]
-    for scope in scopes:
-        scope.__enter__()
-        x = x + 1
-    for scope in reversed(scopes):
-        scope.__exit__(None, None, None)
-    return x
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[5],
+        lambda x: x[nbt.tensor([7])],
+        lambda x: x @ nbt.ones((3, 3)),
+        lambda x: x + np.ones(3),
+        lambda x: x**2 / "two",
+        lambda x: x.sum(4),
+        lambda x: nbt.concat([x, nbt.ones((1, 1))]),
+        lambda x: nn.mse_loss(x, nbt.ones((2, 1))),
+        lambda x: x.no_such_thing,
+    ],
+)
+def test_any_failure_can_be_stepped_to(function):
+    view = nbt.show_graph(lambda x: function(nbt.exp(x)), [1.0, 2.0])
+    assert "exp(x)" in repr(view) and "failed here" in html_of(view)
+    state = view._explorer.opening()["reply"]["state"]
+    assert "Error" in view._explorer.answer(state | {"action": ["fault", None]})["side"]
 
 
-def recurrent(x):
-    h = x
-    for t in range(200):
-        with nbt.scope(f"step {t}"):
-            h = nbt.tanh(h * x + x)
-    return h
+def test_an_error_that_has_nothing_to_do_with_the_graph_is_raised():
+    with pytest.raises(TypeError, match="missing 1 required"):
+        nbt.show_graph(lambda x, y: x, 2.0)
 
 
-@pytest.mark.parametrize("function", [deep, wide, dense, nested, recurrent])
-def test_a_large_graph_is_cut_down_and_says_so(function):
-    view = nbt.show_graph(function, nbt.ones(1))
-    parsed = pygraphviz.AGraph(string=view.dot())
-    assert len(parsed.nodes()) <= MOST_BOXES
-    assert len(parsed.edges()) <= MOST_LINKS
-    assert "Only the end is drawn" in html_of(view)
-    assert any("earlier operations" in word for word in svg_words(view.svg()))
+def test_a_graph_without_values_shows_symbolic_sizes_and_ordering_edges():
+    spec = {"shape": (symbol("n"), 3), "dtype": nbt.float32}
+    x, log = (symbolic(make_node(input_, (), {**spec, "name": name})) for name in ("x", "log"))
+    earlier = nbt.exp(log)
+    y = nbt.tanh(x @ x.T).sum()
+    y._node().after = (earlier._node(),)
+    view = nbt.show_graph(y)
+    assert {"(n, 3)", "(n, n)", "after", "exp"} <= set(svg_words(view.svg()))
+    assert "freed" not in html_of(view) and "style=dashed" in view.dot()
+    assert "ymbolic" in view._explorer.answer({"card": x._node().number})["html"]
+    assert view.html()  # which works out every step
+
+
+def test_arrays_past_the_budget_are_summarised_and_not_copied(monkeypatch):
+    monkeypatch.setattr(quantities, "COPY_BYTES", 0)
+    view = nbt.show_graph(lambda x: (x * x + x).sum(), np.arange(400.0))
+    items = view._explorer.survey.operations
+    assert [item.value.array is None for item in items] == [True, True, False]
+    assert "value 0 … 159600 gradient norm 20" in lines(view)[3]
+    assert "400 values read" in view._explorer.answer({"card": items[0].number})["html"]
+    assert view.html()
+
+
+def test_each_format_is_saved_by_its_ending(tmp_path):
+    view = nbt.show_graph(lambda x: nbt.exp(x) * x, 2.0)
+    for ending in ("svg", "png", "dot", "html"):
+        view.save(tmp_path / f"graph.{ending}")
+    assert len(list(tmp_path.iterdir())) == 4
+    assert "22.2" in svg_words((tmp_path / "graph.svg").read_text(encoding="utf-8"))
+    assert len(pygraphviz.AGraph(tmp_path / "graph.dot").nodes()) == 3
+    assert not re.search(r'(src|href)="(?!data:)', (tmp_path / "graph.html").read_text("utf-8"))
+    image, drawing = Image.open(tmp_path / "graph.png"), view._explorer.first.drawing
+    assert image.size == (2 * drawing.width, 2 * drawing.height)
+    (cell,) = (words.area for words in drawing.scene().words if words.text == "22.2")
+    red, green, blue = image.getpixel((2 * cell.x + 6, 2 * cell.y + 4))[:3]
+    assert blue > red > green  # the gradient's violet
+    with pytest.raises(ValueError, match=r"'graph\.pdf' names no format.*\.svg"):
+        view.save(tmp_path / "graph.pdf")
 
 
 @pytest.mark.parametrize(
@@ -244,7 +323,8 @@ def test_names_stay_text(name):
     view = nbt.show_graph(y)
     assert svg_words(view.svg()).count(name) == 2
     assert svg_words(pygraphviz.AGraph(string=view.dot()).draw(None, "svg", "dot")).count(name) == 2
-    assert '<b>"x"' not in html_of(view)
+    assert '<b>"x"' not in html_of(view) + json.dumps(archive(view._explorer)).replace('\\"', '"')
+    assert view.png()
 
 
 def test_control_characters_cannot_break_the_svg():
@@ -263,7 +343,7 @@ def test_an_unrecorded_tensor_says_how_to_record():
         ((np.ones(2),), {}, TypeError, "ndarray has no graph"),
         ((nbt.ones(2), 1), {}, TypeError, "a tensor and 1 more"),
         ((lambda x: x * x, 2), {}, TypeError, r"type int.*2\.0, not 2"),
-        ((lambda x: (x, x), 2.0), {}, TypeError, "type tuple.*choose one"),
+        ((KeyError("k"),), {}, TypeError, "no tensor had a part"),
         ((nbt.ones(2),), {"depth": -1}, ValueError, "depth is -1"),
     ],
 )
@@ -272,12 +352,14 @@ def test_bad_arguments_are_explained(arguments, options, error, message):
         nbt.show_graph(*arguments, **options)
 
 
-@pytest.mark.parametrize(("step", "fault"), [("read_graph", KeyError), ("draw", OSError)])
-def test_a_fault_in_the_picture_leaves_the_text(monkeypatch, step, fault):
+@pytest.mark.parametrize(
+    ("module", "step", "fault"), [(graph, "read_graph", KeyError), (picture, "Drawing", OSError)]
+)
+def test_a_fault_in_the_picture_leaves_the_text(monkeypatch, module, step, fault):
     def broken(*_, **__):
         raise fault
 
-    monkeypatch.setattr(graph, step, broken)
+    monkeypatch.setattr(module, step, broken)
     with pytest.warns(DisplayWarning, match=fault.__name__):
         bundle = nbt.show_graph(nbt.exp, 1.0)._repr_mimebundle_()
     assert list(bundle) == ["text/plain"]

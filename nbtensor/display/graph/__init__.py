@@ -1,25 +1,26 @@
-"""The picture of a computation graph.
+"""The picture of a computation graph, and the explorer that steps through it.
 
-`read_graph` turns nodes into an `Outline`, which says what to show and holds only text. `draw` lays
-an outline out as a `Scene`, which says where. The rest write those two as HTML, SVG, DOT or text.
+`read_graph` copies nodes into a `Survey`: items (items.py) in a tree of parts, with loops rolled up
+(parts.py, loops.py). A `Picture` is one way to fold that tree, laid out once and then painted at
+any moment of a pass (moments.py, faces.py). An `Explorer` chooses pictures, and writes them as
+text, as static HTML, or as answers for the browser.
 """
 
+from nbtensor.display.graph.archive import archive
 from nbtensor.display.graph.dot import graph_dot
-from nbtensor.display.graph.drawing import draw
-from nbtensor.display.graph.outline import Outline
-from nbtensor.display.graph.page import graph_html
-from nbtensor.display.graph.reading import read_graph
-from nbtensor.display.graph.scene import Scene
-from nbtensor.display.graph.structure import Name
-from nbtensor.display.graph.text import graph_text
+from nbtensor.display.graph.explorer import Explorer
+from nbtensor.display.graph.items import Name
+from nbtensor.display.graph.raster import png_file
+from nbtensor.display.graph.scene import svg_file
+from nbtensor.display.graph.survey import Survey, read_graph
 
 __all__ = [
+    "Explorer",
     "Name",
-    "Outline",
-    "Scene",
-    "draw",
+    "Survey",
+    "archive",
     "graph_dot",
-    "graph_html",
-    "graph_text",
+    "png_file",
     "read_graph",
+    "svg_file",
 ]

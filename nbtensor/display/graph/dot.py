@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from nbtensor.display import palette
-from nbtensor.display.graph.outline import Box, Frame, Outline, Role
+from nbtensor.display.graph.outline import Box, Face, Frame, Outline
 
 Member = tuple[str, Frame | None, dict[str, str]]  # a DOT node's name, frame and attributes
 
@@ -18,14 +18,21 @@ def graph_dot(outline: Outline) -> str:
         escaped = (line.replace("\\", "\\\\").replace("&", "&amp;") for line in lines if line)
         return str(graphviz.nohtml("\\n".join(escaped)))
 
+    def heading(face: Face) -> str:
+        return f"{face.title} × {face.turns}" if face.turns else face.title
+
+    def frame_label(face: Face) -> str:
+        return label(heading(face), " · ".join(face.remarks))
+
     def node(box: Box) -> dict[str, str]:
-        found = {"value": box.value, "gradient": box.gradient}
+        face = box.face
+        found = {"value": face.value, "gradient": face.gradient}
         lines = [f"{what} {panel.text}" for what, panel in found.items() if panel]
-        name = "" if box.role is Role.LEAF else box.name
-        look = {"label": label(name, box.title, *box.remarks, box.device, *lines)}
-        if any(panel and panel.alarm for panel in found.values()):
+        name = "" if box.is_source else face.name
+        look = {"label": label(name, heading(face), *face.remarks, face.device, *lines)}
+        if face.alarm or any(panel and panel.alarm for panel in found.values()):
             look["color"] = palette.ALARM
-        return {**look, "penwidth": "1.5"} if box.role is Role.LEAF else look
+        return {**look, "penwidth": "1.5"} if box.is_source else look
 
     font = {"fontname": "monospace", "fontsize": "11", "color": palette.GREY}
     graph = graphviz.Digraph(
@@ -35,9 +42,10 @@ def graph_dot(outline: Outline) -> str:
     )
     names = {box: f"n{place}" for place, box in enumerate(outline.boxes)}
     members = [(name, box.frame, node(box)) for box, name in names.items()]
-    add_members(graph, members, lambda frame: {"label": label(frame.name, frame.remark)})
+    add_members(graph, members, lambda frame: {"label": frame_label(frame.face)})
     for link in outline.links:
-        graph.edge(names[link.source], names[link.target], label(link.label) or None)
+        style = "dashed" if link.orders_only else None
+        graph.edge(names[link.source], names[link.target], label(link.label) or None, style=style)
     return str(graph.source)
 
 

@@ -1,83 +1,123 @@
-"""Keeping a picture small enough to read and to lay out: fold scopes, then cut off the oldest."""
+"""Which groups are open. A picture must stay small enough to read and to lay out."""
 
-from dataclasses import dataclass
-from typing import TypeAlias
+from collections.abc import Collection, Iterator, Sequence
 
-from nbtensor.display.graph.structure import Structure
-from nbtensor.graph.node import Node
-from nbtensor.graph.scopes import Scope
+from nbtensor.display.graph.parts import Edge, Part, Role, Tree
 
-MOST_BOXES = 60
-MOST_LINKS = 120
-EASY_BOXES = 36  # what folding and cutting aim for: a screenful or two
-
-Unit: TypeAlias = Node | Scope | None  # what one box stands for; None is all that was cut off
+MOST_BOXES = 80
+MOST_LINKS = 140
+EASY_BOXES = 30  # the most that a first view has
 
 
-@dataclass(frozen=True)
 class Folding:
-    depth: int  # this many levels of scopes are open
-    members: dict[Unit, list[Node]]  # each unit after its sources
-    unit_of: dict[Node, Unit]
-    links: list[tuple[Node, Node | Scope]]  # a value, and another unit that reads it
+    """The parts that get a box when the groups `opened` are open, and the links between them.
 
-    @property
-    def fits(self) -> bool:
-        return len(self.members) <= MOST_BOXES and len(self.links) <= MOST_LINKS
+    If those are too many, groups are closed again, the last of `opened` last.
+    """
+
+    def __init__(self, tree: Tree, opened: Sequence[Part]) -> None:
+        self.tree = tree
+        wanted = dict.fromkeys(opened)
+        self.opened = _within_limit(tree, wanted)
+        self.closed = len(_reachable(tree, wanted)) - len(self.opened)  # to stay within the limit
+        units = list(visible(tree.whole, self.opened))
+        self.unit_of = {part: unit for unit in units for part in unit.walk()}
+        links: dict[tuple[Part, Part], Edge] = {}
+        for (source, reader), edge in tree.edges.items():
+            ends = self.unit_of[source], self.unit_of[reader]
+            if ends[0] is not ends[1]:
+                links.setdefault(ends, edge)
+        self.units = _in_reading_order(units, links)
+        places = {unit: place for place, unit in enumerate(self.units)}
+        shortest = set(sorted(links, key=lambda k: abs(places[k[1]] - places[k[0]]))[:MOST_LINKS])
+        self.links = {ends: edge for ends, edge in links.items() if ends in shortest}
+        self.left_out = len(links) - len(self.links)
 
 
-def fold(graph: Structure, depth: int | None) -> Folding:
-    """Open `depth` levels of scopes, or if None as many as fit. Cut off what still does not."""
-    depths = _depths_to_try(graph) if depth is None else [depth]
-    for level in depths:
-        units: dict[Node, Unit] = {
-            node: chain[level] if len(chain) > level else node
-            for node, chain in graph.chains.items()
-        }
-        folding = _group(graph, units, level)
-        if folding.fits and len(folding.members) <= EASY_BOXES:
+def visible(group: Part, opened: Collection[Part]) -> Iterator[Part]:
+    for child in group.children.values():
+        if child in opened:
+            yield from visible(child, opened)
+        else:
+            yield child
+
+
+def to_depth(tree: Tree, depth: int, *, loops: bool = True) -> list[Part]:
+    """The groups that open `depth` levels of scopes, innermost first. A loop is not a level."""
+    found: list[Part] = []
+    waiting = [(tree.whole, depth)]
+    for group, left in waiting:
+        for child in group.children.values():
+            if child.role is Role.LOOP and loops:
+                waiting.append((child, left))
+            elif child.is_group and child.role is not Role.LOOP and left:
+                waiting.append((child, left - 1))
+            else:
+                continue
+            found.append(child)
+        if len(found) > 4 * MOST_BOXES:
             break
-    return folding if folding.fits else _cut(graph, folding)
+    return found[::-1]
 
 
-def _depths_to_try(graph: Structure) -> list[int]:
-    """Deepest first, and never so shallow that a whole model would be a single block."""
-    chains = set(graph.chains.values())
-    deepest = max(map(len, chains))
-    shallowest = 0
-    while len({chain[shallowest] for chain in chains if len(chain) > shallowest}) == 1:
-        shallowest += 1
-    return list(range(deepest, shallowest - 1, -1))
-
-
-def _group(graph: Structure, unit_of: dict[Node, Unit], depth: int) -> Folding:
-    members: dict[Unit, list[Node]] = {}
-    links: dict[tuple[Node | None, Unit], Node] = {}
-    for node in graph.nodes:
-        unit = unit_of[node]
-        members[unit] = members.pop(unit, [])  # a block takes the place of its last node
-        members[unit].append(node)
-        for source in graph.sources[node]:
-            if unit_of[source] is not unit:
-                # However many values come from what was cut off, one link a reader will do.
-                links[None if unit_of[source] is None else source, unit] = source
-    if None in members:
-        members = {None: members.pop(None), **members}
-    pairs = [(source, unit) for (_, unit), source in links.items() if unit is not None]
-    return Folding(depth, members, unit_of, pairs)
-
-
-def _cut(graph: Structure, whole: Folding) -> Folding:
-    """Keep the newest units. Nothing that is cut off then depends on an op that is kept."""
-    readers: dict[Unit, int] = dict.fromkeys(whole.members, 0)
-    for source, _ in whole.links:
-        readers[whole.unit_of[source]] += 1
-    kept: set[Unit] = set()
-    links = 0
-    for unit in reversed(whole.members):
-        links += readers[unit] + 1  # it may need one from the box of all that was cut off
-        if len(kept) == EASY_BOXES - 1 or links > MOST_LINKS:
+def first_views(tree: Tree) -> list[list[Part]]:
+    """Ways to open the graph that have few enough boxes, from the most open to the least."""
+    for loops in (True, False):
+        found: list[list[Part]] = []
+        for depth in range(64):
+            opened = to_depth(tree, depth, loops=loops)
+            units = list(visible(tree.whole, set(opened)))
+            if len(units) > EASY_BOXES or (found and len(opened) == len(found[0])):
+                break
+            if found and _is_one_block(tree, found[0]):
+                found.clear()
+            found.insert(0, opened)
+        if found and not (loops and _is_one_block(tree, found[0])):
             break
-        kept.add(unit)
-    units = {node: unit if unit in kept else None for node, unit in whole.unit_of.items()}
-    return _group(graph, units, whole.depth)
+    if not found or _is_one_block(tree, found[0]):  # more boxes are better than a single one
+        depth = next(d for d in range(64) if not _is_one_block(tree, to_depth(tree, d)))
+        return [to_depth(tree, depth)]
+    return found
+
+
+def _is_one_block(tree: Tree, opened: list[Part]) -> bool:
+    """Whether one closed scope, such as a whole model, is the only group in sight."""
+    groups = [unit for unit in visible(tree.whole, set(opened)) if unit.is_group]
+    return len(groups) == 1 and groups[0].role is Role.SCOPE and not groups[0].loops
+
+
+def _reachable(tree: Tree, opened: Collection[Part]) -> list[Part]:
+    return [p for p in opened if p.is_group and all(g in opened for g in p.lineage())]
+
+
+def _within_limit(tree: Tree, wanted: Collection[Part]) -> dict[Part, None]:
+    kept: set[Part] = set()
+    boxes = len(tree.whole.children)
+    for part in reversed(_reachable(tree, wanted)):
+        for group in part.lineage():
+            if group not in kept:
+                if boxes + len(group.children) - 1 > MOST_BOXES:
+                    break
+                boxes += len(group.children) - 1
+                kept.add(group)
+    return dict.fromkeys(part for part in wanted if part in kept)
+
+
+def _in_reading_order(units: list[Part], links: Collection[tuple[Part, Part]]) -> list[Part]:
+    """Each after its sources, and a leaf just before the first box that reads it."""
+    sources: dict[Part, list[Part]] = {unit: [] for unit in units}
+    for source, reader in links:
+        sources[reader].append(source)
+    order: list[Part] = []
+    begun: set[Part] = set()
+
+    def add(unit: Part) -> None:
+        if unit not in begun:
+            begun.add(unit)
+            for source in sources[unit]:
+                add(source)
+            order.append(unit)
+
+    for unit in sorted(units, key=lambda unit: not unit.spans and unit.role is not Role.OPERATION):
+        add(unit)
+    return order

@@ -5,14 +5,24 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nbtensor.display.graph.boxes import box_size
 from nbtensor.display.graph.dot import Member, add_members
+from nbtensor.display.graph.labels import labelled
 from nbtensor.display.graph.outline import Box, Frame, Link
-from nbtensor.display.graph.routes import LINE, Point, Route, direct, rising, to_the_sides
-from nbtensor.display.graph.scene import Rect, text_width
+from nbtensor.display.graph.routes import (
+    LINE,
+    Point,
+    Route,
+    direct,
+    elbow,
+    rising,
+    to_the_sides,
+    upright,
+)
+from nbtensor.display.graph.scene import Rect
 from nbtensor.display.graph.stacks import Stack, find_stacks, label_width
 
 _INCH = 72
+_LABEL_ROOM = 48  # to the left of a downward picture
 _TABLE = 'TABLE BORDER="0" CELLPADDING="0" CELLSPACING="0"'
 
 
@@ -36,10 +46,12 @@ def lay_out(boxes: Sequence[Box], links: Sequence[Link], *, downward: bool = Fal
     names = {stack.top: f"n{place}" for place, stack in enumerate(stacks)}
     hung = [link for stack in stacks for link in stack.hung]
     links = [link for link in links if link.target in names and link not in hung]
-    source, frames = _source(stacks, names, links, downward)
+    level = [] if downward else _running_sums(stacks, links)
+    source, frames = _source(stacks, names, links, level, downward)
     found = json.loads(pygraphviz.AGraph(string=source).draw(format="json0", prog="dot"))
     objects = {each["name"]: each for each in found["objects"]}
     left, bottom, right, top = map(float, found["bb"].split(","))
+    left -= _LABEL_ROOM if downward else 0
 
     def point(text: str) -> Point:
         x, y = text.split(",")[-2:]
@@ -63,35 +75,45 @@ def lay_out(boxes: Sequence[Box], links: Sequence[Link], *, downward: bool = Fal
         tip, *curve = map(point, edge["pos"].split())
         label = (
             around(edge["lp"], label_width(link), LINE)
-            if link.label and link.source in names
+            if "lp" in edge and link.label and link.source in names
             else None
         )
         route = Route(link, curve, tip, label)
-        if not downward:
+        if link in level:
+            route = upright(route, places)
+        elif not downward:
             route = to_the_sides(route, places, entry)
-            route = direct(route, places) or route
+            route = direct(route, places) or elbow(route, places, links) or route
         routes.append(route)
+    areas = {frame: bounds(objects[name]["bb"]) for name, frame in frames.items()}
+    if downward:
+        headings = (Rect(a.x, a.y + 4, frame.width + 12, 20) for frame, a in areas.items())
+        routes = labelled(routes, [*places.values(), *headings])
     return Layout(
-        width=round(right - left),
+        width=max([round(right - left), *(r.label.right for r in routes if r.label)]),
         height=round(top - bottom),
         boxes=places,
-        frames={frame: bounds(objects[name]["bb"]) for name, frame in frames.items()},
+        frames=areas,
         routes=routes,
         entry=entry,
     )
 
 
 def _source(
-    stacks: list[Stack], names: dict[Box, str], links: Sequence[Link], downward: bool
+    stacks: list[Stack],
+    names: dict[Box, str],
+    links: Sequence[Link],
+    level: Sequence[Link],
+    downward: bool,
 ) -> tuple[str, dict[str, Frame]]:
     import graphviz
 
-    labelled = any(link.label for link in links)
+    has_labels = any(link.label for link in links)
     graph = graphviz.Digraph(
         graph_attr={
             "rankdir": "TB" if downward else "LR",
-            "ranksep": f"{(26 if downward else 14 if labelled else 40) / _INCH:.3f}",
-            "nodesep": f"{22 / _INCH:.3f}",
+            "ranksep": f"{(40 if downward else 14 if has_labels else 44) / _INCH:.3f}",
+            "nodesep": f"{(36 if downward else 26) / _INCH:.3f}",
             "newrank": "true",
             "labeljust": "l",
             "nslimit": "20",  # a bound on the search for straight links
@@ -104,11 +126,15 @@ def _source(
         ends = [link.target for link in entering]
         frame = _shared_frame(ends if len(ends) > 1 else [entering[0].source, *ends])
         members.append(("entry", frame, {"label": _room(1, 1)}))
-    captioned = {box.frame for box in names if box.name and box.function}
+    captioned = {
+        box.frame
+        for box in names
+        if box.face.turns or box.face.alarm or (box.face.name and box.function)
+    }
 
     def describe(frame: Frame) -> dict[str, str]:
-        width = text_width(frame.name) + text_width(frame.remark, 11, sans=True) + 12
-        return {"label": _room(width, 2 * LINE if frame in captioned else LINE), "margin": "10"}
+        height = 2 * LINE + 6 if frame in captioned else LINE + 2
+        return {"label": _room(frame.width, height), "margin": "12"}
 
     frames = add_members(graph, members, describe)
     if entering:
@@ -117,15 +143,34 @@ def _source(
     for place, link in enumerate(links):
         # The links of an unbranched run are the first to be kept short and straight.
         weight = 1 if into[link.target] > 1 else 2 if out_of[link.source] > 1 else 4
+        if link.source.is_source and out_of[link.source] > 2:
+            fan = [other for other in links if other.source is link.source]
+            weight += link is fan[len(fan) // 2]  # so that it lies level with one of its readers
         look = {"id": str(place), "weight": str(weight)}
-        if link.label and link.source in names:
+        if link in level:
+            graph.body.append(f"{{rank=same {names[link.source]} {names[link.target]}}}")
+        elif link.label and link.source in names and not downward:
             look["label"] = _room(label_width(link), LINE)
-        elif labelled and not downward:
+        elif has_labels and not downward:
             look["label"] = _room(16, 1)  # the gap between ranks alone would not hold an arrow
-        if not downward:
+        if not downward and link not in level:
             look |= {"tailport": "top:e", "headport": "top:w"}
         graph.edge(names.get(link.source, "entry"), names[link.target], **look)
     return graph.source, frames
+
+
+def _running_sums(stacks: list[Stack], links: Sequence[Link]) -> list[Link]:
+    """The links of a + b + c + ..., whose boxes go in one column, as a sum does on paper."""
+    into, out_of = Counter(k.target for k in links), Counter(k.source for k in links)
+    sums = {
+        box
+        for box in (stack.top for stack in stacks if not stack.hung)
+        if box.function in ("add", "subtract") and into[box] == 2 and box.frame is None
+    }
+    found = [k for k in links if {k.source, k.target} <= sums and out_of[k.source] == 1]
+    chained = Counter(link.target for link in found)
+    unlabelled = not any(link.label for link in links)
+    return [k for k in found if unlabelled and chained[k.target] == 1 and not k.target.face.name]
 
 
 def _shared_frame(boxes: list[Box]) -> Frame | None:
@@ -136,7 +181,7 @@ def _shared_frame(boxes: list[Box]) -> Frame | None:
 
 def _shape(stack: Stack) -> str:
     """A label as large as the stack. Links meet it level with the top box."""
-    (width, height), top = stack.size, box_size(stack.top)[1]
+    (width, height), top = stack.size, stack.top.size[1]
     return _room(width, top, height - top) if stack.hung else _room(width, top)
 
 

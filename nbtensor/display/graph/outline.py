@@ -1,28 +1,30 @@
-"""What a picture of a graph says. It refers to no node or array, so it keeps none alive."""
+"""What a picture of a graph says. Boxes, frames and links are fixed; their faces change."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
+from typing import NamedTuple
+
+from nbtensor.display.graph.parts import Role
 
 
-class Role(Enum):
-    LEAF = "leaf"
-    OPERATION = "operation"
-    BLOCK = "block"  # a folded scope
-    EARLIER = "earlier"  # all that was cut off
+class State(Enum):
+    """Where a box or a link stands in the pass that is being stepped through."""
+
+    PLAIN = "plain"
+    DONE = "done"
+    NOW = "now"
 
 
-@dataclass(frozen=True)
-class Cell:
+class Cell(NamedTuple):
     text: str
     fill: str
     muted: bool = False
     alarm: bool = False
 
 
-@dataclass(frozen=True)
-class Panel:
+class Panel(NamedTuple):
     """A value or a gradient: as rows of cells, and as one line of text."""
 
     rows: tuple[tuple[Cell, ...], ...]
@@ -33,12 +35,42 @@ class Panel:
         return any(cell.alarm for row in self.rows for cell in row)
 
 
+class Face(NamedTuple):
+    """What a box or a frame shows at one moment."""
+
+    title: str
+    name: str = ""  # the user's name for a leaf or a result, in full
+    remarks: tuple[str, ...] = ()
+    device: str = ""  # given only where devices differ
+    hint: str = ""
+    value: Panel | None = None
+    gradient: Panel | None = None
+    bar: float | None = None  # a folded group's gradient size, from 0 to 1
+    turns: int = 0  # of a loop
+    heat: str = ""  # a fill behind the title
+    footnote: str = ""
+    alarm: str = ""  # words, if the first NaN or the error is here
+    state: State = State.PLAIN
+    colour: str = ""  # of the state
+    item: int = -1  # the number of the node whose card it opens
+
+
+class Flow(NamedTuple):
+    """What a link shows at one moment."""
+
+    label: str
+    state: State = State.PLAIN
+    backward: bool = False
+    amount: str = ""  # of the gradient that it hands back
+
+
 @dataclass(frozen=True, eq=False)
 class Frame:
-    """An open scope, drawn round its boxes."""
+    """An open group, drawn round its boxes."""
 
-    name: str
-    remark: str
+    number: int  # of its part
+    face: Face
+    width: int  # of its heading
     parent: Frame | None
 
     @property
@@ -49,18 +81,20 @@ class Frame:
 
 @dataclass(frozen=True, eq=False)
 class Box:
+    number: int  # of its part
     role: Role
-    title: str
+    face: Face  # in the first view
+    size: tuple[int, int]  # enough for every moment
+    beside: bool  # the gradient is beside the value, and not beneath it
     frame: Frame | None = None
-    name: str = ""  # the user's name for a leaf or a result, in full
+    is_result: bool = False
     function: str = ""  # with `arguments`, the box as a call
     arguments: tuple[int | str, ...] = ()  # places in `Outline.boxes`, and literals
     shape: str = ""
-    remarks: tuple[str, ...] = ()
-    device: str = ""  # given only where devices differ
-    hint: str = ""
-    value: Panel | None = None
-    gradient: Panel | None = None
+
+    @property
+    def is_source(self) -> bool:
+        return self.role in (Role.LEAF, Role.CARRIED)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +102,7 @@ class Link:
     source: Box
     target: Box
     label: str
+    orders_only: bool = False  # the target runs later, but reads nothing
 
 
 @dataclass(frozen=True)
@@ -79,6 +114,6 @@ class Outline:
     device: str
     count: str
     alarms: tuple[str, ...]
-    boxes: tuple[Box, ...]  # each after its sources; the last is the result
+    boxes: tuple[Box, ...]  # each after its sources
     links: tuple[Link, ...]
-    notes: tuple[str, ...]  # what was folded, cut or freed
+    notes: tuple[str, ...]  # what was folded, left out or freed

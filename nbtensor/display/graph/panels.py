@@ -1,19 +1,17 @@
 """The numbers inside a box: every one of a tiny array, and a few words about a larger one."""
 
 import cmath
-import math
 
 import numpy as np
 
 from nbtensor.display import numbers, palette
 from nbtensor.display.card.digits import Writer
 from nbtensor.display.card.overview import alarm_text
-from nbtensor.display.card.reading import Array, sample
+from nbtensor.display.card.reading import Array
 from nbtensor.display.card.statistics import measure
 from nbtensor.display.graph.outline import Cell, Panel
-from nbtensor.graph.devices import CPU, move
-
-READ_LIMIT = 1_000_000  # a larger array is sampled
+from nbtensor.display.graph.quantities import Quantity
+from nbtensor.graph.node import TINY
 
 _LONGEST_SIDE = 6
 _WRAP = 4
@@ -26,26 +24,50 @@ def words(text: str) -> Panel:
 
 FREED = words("freed")
 NO_GRADIENT = words(numbers.MISSING)
+FAILED = Panel(((Cell("error", palette.ALARM_FILL, alarm=True),),), "error")
 
 
-def panel(array: Array, most_digits: int, *, is_gradient: bool) -> Panel:
+def alarm(of: Panel) -> Panel:
+    """One word for what is wrong in a panel."""
+    word = "NaN" if "NaN" in of.text else "inf" if "inf" in of.text else of.text
+    return Panel(((Cell(word, palette.ALARM_FILL, alarm=True),),), word)
+
+
+def blank(like: Panel) -> Panel:
+    """A panel of the same layout that does not know its numbers yet."""
+    dash = NO_GRADIENT.rows[0][0]
+    return Panel(tuple((dash,) * len(row) for row in like.rows), dash.text)
+
+
+def panel(
+    quantity: Quantity, most_digits: int = TINY, *, is_gradient: bool, calm: bool = False
+) -> Panel:
+    """With `calm` an infinity is meant, as in a mask, and is not red."""
     colour = palette.GRADIENT if is_gradient else None
-    if array.size == 0:
+    if quantity.size == 0:
         return words("empty")
     with np.errstate(all="ignore"):
-        if array.size <= most_digits:
-            return _digits(np.asarray(move(array, CPU)), colour)
-        return _digest(array, colour)
+        if quantity.size <= most_digits and quantity.array is not None:
+            return _digits(quantity.array, colour, calm)
+        return _digest(quantity, colour, calm)
 
 
-def _digits(values: Array, colour: str | None) -> Panel:
+def amount(quantity: Quantity) -> str:
+    """A contribution to a gradient: `+28`, or the norm of several numbers."""
+    if quantity.size != 1 or quantity.array is None:
+        return f"norm {numbers.number(quantity.norm)}"
+    value = quantity.array.item()
+    return ("+" if value >= 0 else "") + numbers.number(value)
+
+
+def _digits(values: Array, colour: str | None, calm: bool) -> Panel:
     largest = measure(values).largest
     writer = Writer(values, colour, largest)
 
     def cell(value: complex) -> Cell:
         text = writer.text(value)
         if not cmath.isfinite(value):
-            return Cell(text, palette.ALARM_FILL, alarm=True)
+            return Cell(text, palette.ZERO if calm else palette.ALARM_FILL, alarm=not calm)
         size = abs(value) if isinstance(value, complex) else value
         if values.size > 1 or size == 0:
             return Cell(text, palette.tint(size, largest, colour), muted=size == 0)
@@ -66,13 +88,13 @@ def _nested(texts: list[str], shape: tuple[int, ...]) -> str:
     return texts[0]
 
 
-def _digest(array: Array, colour: str | None) -> Panel:
-    found = measure(move(sample(array, READ_LIMIT)[0], CPU))
-    remark = " (sampled)" if found.size < array.size else ""
-    if alarm := alarm_text(found):
-        cell = Cell(alarm + remark, palette.ALARM_FILL, alarm=True)
+def _digest(quantity: Quantity, colour: str | None, calm: bool) -> Panel:
+    found = quantity.statistics
+    remark = " (sampled)" if found.size < quantity.size else ""
+    if bad := alarm_text(found):
+        cell = Cell(bad + remark, palette.ZERO if calm else palette.ALARM_FILL, alarm=not calm)
     elif colour:
-        norm = numbers.number(found.norm * math.sqrt(array.size / found.size))
+        norm = numbers.number(quantity.norm)
         cell = Cell(f"norm {norm}{remark}", palette.translucent(colour, _DEPTH))
     else:
         low, high = numbers.number(found.low), numbers.number(found.high)

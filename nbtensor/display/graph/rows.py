@@ -8,7 +8,7 @@ from nbtensor.display.graph.outline import Box, Outline
 
 WIDTH = 850  # pixels; what is still wider scrolls
 
-_TURNS = 80  # the room that a row needs for the links that come in and go on
+_TURNS = 60  # the room that a row needs for the links that come in and go on
 
 
 def arrange(outline: Outline) -> tuple[list[Layout], bool]:
@@ -32,11 +32,13 @@ def _waists(outline: Outline) -> list[int]:
     places = {box: place for place, box in enumerate(outline.boxes)}
     blocked: set[int] = set()
     for link in outline.links:
-        blocked.update(range(places[link.source] + 2, places[link.target] + 1))
+        first, last = sorted((places[link.source], places[link.target]))
+        blocked.update(range(first + (2 if first == places[link.source] else 1), last + 1))
+    feeding = {link.source for link in outline.links}
     return [
         place + 1
         for box, place in places.items()
-        if box.arguments and place + 1 not in blocked and place + 1 < len(places)
+        if box.arguments and box in feeding and place + 1 not in blocked and place + 1 < len(places)
     ]
 
 
@@ -47,7 +49,11 @@ def _balanced(boxes: Sequence[Box], waists: list[int], whole: Layout) -> list[Se
         areas = [whole.boxes[box] for box in boxes[start:stop]]
         width = max(area.right for area in areas) - min(area.x for area in areas) + _TURNS
         too_wide = max(0, width - WIDTH)
-        return 1 + (width / WIDTH) ** 2 / 2 + (10 + too_wide if too_wide else 0)
+        frame = boxes[stop - 1].frame
+        cut = set(frame.lineage if frame else ()) if stop < len(boxes) else set()
+        cut &= set(after.lineage if cut and (after := boxes[stop].frame) else ())
+        breaks = sum(3 if each.face.turns else 0.1 for each in cut)  # a loop is best seen whole
+        return 1 + breaks + (width / WIDTH) ** 2 / 2 + (10 + too_wide if too_wide else 0)
 
     best: dict[int, tuple[float, list[int]]] = {0: (0, [0])}
     for stop in [*waists, len(boxes)]:

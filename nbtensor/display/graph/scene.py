@@ -6,12 +6,14 @@ translucent shapes in an image and lays the words over it as ordinary text.
 
 import math
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from nbtensor.display import html, palette
 
-_INK = "#1F2328"
+INK = "#1F2328"
 
 
 class Rect(NamedTuple):
@@ -45,6 +47,13 @@ class Words:
     muted: bool = False
     sans: bool = False
     hint: str = ""
+    colour: str = ""  # by default that of the text around
+
+    @property
+    def anchor(self) -> tuple[float, float]:
+        """The point on the baseline by which it is aligned."""
+        across = {"left": 0, "center": 0.5, "right": 1}[self.align]
+        return self.area.x + across * self.area.width, self.area.middle + 0.35 * self.size
 
 
 def text_width(text: str, size: int = 12, *, sans: bool = False) -> int:
@@ -53,63 +62,131 @@ def text_width(text: str, size: int = 12, *, sans: bool = False) -> int:
     return math.ceil(size * (0.55 * columns + 0.7 if sans else 0.61 * columns))
 
 
+class Shape(NamedTuple):
+    """An SVG path of the commands M, L, H, V, C, Q and Z. Colours may end in an alpha."""
+
+    d: str
+    fill: str = ""
+    stroke: str = ""
+    width: float = 1
+    dashed: bool = False
+
+    def svg(self) -> str:
+        look = f' stroke-width="{self.width:g}"' if self.width != 1 else ""
+        look += ' stroke-dasharray="4 3"' if self.dashed else ""
+        for paint, colour in (("fill", self.fill), ("stroke", self.stroke)):
+            look += f' {paint}="{colour[:7]}"' if colour else ""
+            if colour[7:]:  # many SVG programs cannot read #RRGGBBAA
+                look += f' {paint}-opacity="{int(colour[7:], 16) / 255:.2f}"'
+        return f'<path d="{self.d}"{look}/>'
+
+
+@dataclass
+class Piece:
+    """What is drawn as one: a box, a link or a frame. It is not changed once it is in a scene."""
+
+    shapes: list[Shape] = field(default_factory=list)  # back to front
+    words: list[Words] = field(default_factory=list)
+    targets: list[tuple[Rect, dict[str, object], str]] = field(default_factory=list)
+
+    def path(self, d: str, fill: str = "", stroke: str = "", width: float = 1) -> None:
+        self.shapes.append(Shape(d, fill, stroke, width))
+
+    def rect(
+        self, area: Rect, r: float, fill: str = "", stroke: str = "", width: float = 1
+    ) -> None:
+        self.path(rounded(area, r, r, r, r), fill, stroke, width)
+
+    def circle(self, x: float, y: float, r: float, fill: str, stroke: str = "") -> None:
+        k = round(4 * r / 3, 1)  # two cubics with handles this long are round enough
+        d = f"M{x - r:.1f} {y:.1f}c0 {-k} {2 * r} {-k} {2 * r} 0c0 {k} {-2 * r} {k} {-2 * r} 0z"
+        self.path(d, fill, stroke, 1.6)
+
+    def target(self, area: Rect, hint_text: str, **data: object) -> None:
+        """A place that the explorer lets one click. `data` becomes its data attributes."""
+        self.targets.append((area, data, hint_text))
+
+    @cached_property
+    def svg(self) -> str:
+        return "".join([*(shape.svg() for shape in self.shapes), *map(_svg_words, self.words)])
+
+    @cached_property
+    def live_svg(self) -> str:
+        targets = "".join(
+            f'<rect x="{area.x:g}" y="{area.y:g}" width="{area.width:g}" height="{area.height:g}" '
+            'rx="6"'
+            + "".join(f' data-{name}="{html.escape(value)}"' for name, value in data.items())
+            + f"><title>{html.escape(hint)}</title></rect>"
+            for area, data, hint in self.targets
+        )
+        return f"<g>{self.svg}{targets}</g>"
+
+
 @dataclass
 class Scene:
     width: float
     height: float
-    shapes: list[str] = field(default_factory=list)  # SVG elements, back to front
-    words: list[Words] = field(default_factory=list)
+    pieces: list[Piece]
 
-    def rect(self, area: Rect, radius: float = 0, **look: object) -> None:
-        x, y, width, height = (f"{round(n, 1):g}" for n in area)
-        self._add("rect", x=x, y=y, width=width, height=height, rx=radius or None, **look)
-
-    def path(self, d: str, **look: object) -> None:
-        self._add("path", d=d, **look)
-
-    def _add(self, tag: str, **attributes: object) -> None:
-        for paint in ("fill", "stroke"):
-            colour = str(attributes.get(paint))
-            if len(colour) == len("#RRGGBBAA"):  # which many SVG programs cannot read
-                attributes[paint] = colour[:7]
-                attributes[f"{paint}_opacity"] = round(int(colour[7:], 16) / 255, 2)
-        pairs = (f'{k.replace("_", "-")}="{v}"' for k, v in attributes.items() if v is not None)
-        self.shapes.append(f"<{tag} {' '.join(pairs)}/>")
-
-    def svg(self, title_text: str) -> str:
-        """A file that stands alone: dark words on white."""
-        return self._document(
-            f"<title>{html.escape(title_text)}</title>"
-            f'<rect width="100%" height="100%" fill="#fff"/>{"".join(self.shapes)}'
-            f'<g fill="{_INK}" style="{html.MONO}">{"".join(map(_svg_words, self.words))}</g>'
-        )
+    @property
+    def words(self) -> list[Words]:
+        return [words for piece in self.pieces for words in piece.words]
 
     def html(self, alt_text: str) -> str:
-        shapes = self._document("".join(self.shapes))
-        image = html.svg_image(shapes, self.width, self.height, alt_text, "max-width:none")
+        shapes = "".join(shape.svg() for piece in self.pieces for shape in piece.shapes)
+        document = _document(self.width, self.height, shapes)
+        image = html.svg_image(document, self.width, self.height, alt_text, "max-width:none")
         return (
             f'<div class="nbt-graph" style="position:relative;width:{self.width:g}px;'
             f'height:{self.height:g}px;{html.MONO};text-align:center;white-space:nowrap">'
             f"{image}{''.join(map(_html_words, self.words))}</div>"
         )
 
-    def _document(self, body: str) -> str:
-        return (
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="{self.width:g}" '
-            f'height="{self.height:g}" viewBox="0 0 {self.width:g} {self.height:g}" fill="none">'
-            f"{body}</svg>"
-        )
+
+def svg_file(scenes: Sequence[Scene], title_text: str) -> str:
+    """The scenes, one beneath the other, as a file that stands alone: dark words on white."""
+    body, top = [], 0.0
+    for scene in scenes:
+        pieces = "".join(piece.svg for piece in scene.pieces)
+        body.append(f'<g transform="translate(0 {top:g})">{pieces}</g>')
+        top += scene.height
+    return _document(
+        max(scene.width for scene in scenes),
+        top,
+        f'<title>{html.escape(title_text)}</title><rect width="100%" height="100%" fill="#fff"/>'
+        f'<g color="{INK}" style="{html.MONO}">{"".join(body)}</g>',
+    )
+
+
+def rounded(area: Rect, *radii: float) -> str:
+    """A rectangle with these radii, clockwise from the top left."""
+    a, b, c, d = radii
+    x, y, right, bottom = (round(n, 1) for n in (area.x, area.y, area.right, area.bottom))
+    return (
+        f"M{x + a:g} {y:g}H{right - b:g}"
+        + (f"q{b:g} 0 {b:g} {b:g}" if b else "")
+        + f"V{bottom - c:g}"
+        + (f"q0 {c:g} {-c:g} {c:g}" if c else "")
+        + f"H{x + d:g}"
+        + (f"q{-d:g} 0 {-d:g} {-d:g}" if d else "")
+        + (f"V{y + a:g}q0 {-a:g} {a:g} {-a:g}" if a else "")
+        + "z"
+    )
+
+
+def _document(width: float, height: float, body: str) -> str:
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:g}" height="{height:g}" '
+        f'viewBox="0 0 {width:g} {height:g}" fill="none">{body}</svg>'
+    )
 
 
 def _svg_words(words: Words) -> str:
-    area = words.area
-    x, anchor = {
-        "left": (area.x, "start"),
-        "center": (area.x + area.width / 2, "middle"),
-        "right": (area.right, "end"),
-    }[words.align]
+    x, y = words.anchor
+    anchor = {"left": "start", "center": "middle", "right": "end"}[words.align]
     return (
-        f'<text x="{x:.1f}" y="{area.middle + 0.35 * words.size:.1f}" text-anchor="{anchor}" '
+        f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}" '
+        f'fill="{words.colour or "currentColor"}" '
         f'style="font-size:{words.size}px{_emphasis(words)}">{html.escape(words.text)}</text>'
     )
 
@@ -122,6 +199,7 @@ def _html_words(words: Words) -> str:
     )
     style += "" if words.size == 12 else f";font-size:{words.size}px"
     style += "" if words.align == "center" else f";text-align:{words.align}"
+    style += f";color:{words.colour}" if words.colour else ""
     hint = f' title="{html.escape(words.hint)}"' if words.hint else ""
     return f'<span style="{style}"{hint}>{html.escape(words.text)}</span>'
 

@@ -4,8 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nbtensor.display.graph.boxes import box_size
-from nbtensor.display.graph.outline import Box, Link, Role
+from nbtensor.display.graph.outline import Box, Link
 from nbtensor.display.graph.scene import Rect, text_width
 
 DROP = 46  # from the op to the leaves beneath it
@@ -23,18 +22,18 @@ class Stack:
 
     @property
     def size(self) -> tuple[int, int]:
-        width, height = box_size(self.top)
+        width, height = self.top.size
         if not self.hung:
             return width, height
-        lowest = max(box_size(link.source)[1] for link in self.hung)
+        lowest = max(link.source.size[1] for link in self.hung)
         return max(width, self._span), height + DROP + lowest
 
     def places(self, area: Rect) -> dict[Box, Rect]:
         """Where each box lies if the stack fills `area`. The top one comes last."""
-        width, height = box_size(self.top)
+        width, height = self.top.size
         places, x = {}, area.x + (area.width - self._span) / 2
         for link in self.hung:
-            size, slot = box_size(link.source), _slot(link)
+            size, slot = link.source.size, _slot(link)
             places[link.source] = Rect(x + (slot - size[0]) / 2, area.y + height + DROP, *size)
             x += slot + _GAP
         return {**places, self.top: Rect(area.x + (area.width - width) / 2, area.y, width, height)}
@@ -55,11 +54,14 @@ def find_stacks(boxes: Sequence[Box], links: Sequence[Link]) -> list[Stack]:
         hung = [
             link
             for link in into[box]
-            if link.source.role is Role.LEAF
+            if link.source.is_source
+            and not into[link.source]
+            and not link.orders_only
             and readers[link.source] == 1
             and link.source.frame is box.frame
         ]
-        hung = hung[1:] if len(hung) == len(into[box]) else hung
+        if len(hung) == len(into[box]):
+            hung = hung[1:]
         suits = len(into[box]) - len(hung) == 1 and len(hung) <= _MOST_HUNG
         stacks[box] = Stack(box, tuple(hung) if suits else ())
     beneath = {link.source for stack in stacks.values() for link in stack.hung}
@@ -71,5 +73,5 @@ def label_width(link: Link) -> int:
 
 
 def _slot(link: Link) -> int:
-    width = max(box_size(link.source)[0], label_width(link) + 4)
+    width = max(link.source.size[0], label_width(link) + 4)
     return width + width % 2

@@ -2,17 +2,18 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Sequence
 
-from nbtensor.display.graph.outline import Box, Outline, Role
+from nbtensor.display.graph.outline import Box, Frame, Outline
 
 
 def heading(outline: Outline) -> str:
     return " = ".join(part for part in (outline.name, outline.formula) if part) or "a result"
 
 
-def graph_text(outline: Outline) -> str:
+def graph_text(outline: Outline, findings: Sequence[str] = ()) -> str:
     counter = itertools.count(1)
-    names = [box.name or f"%{next(counter)}" for box in outline.boxes]
+    names = [box.face.name or f"%{next(counter)}" for box in outline.boxes]
     seen: Counter[str] = Counter()
     for place, name in enumerate(names):  # a tensor that was written to has had several values
         names[place] += "′" * seen[name]
@@ -26,19 +27,25 @@ def graph_text(outline: Outline) -> str:
         for row in rows
     ]
     first = f"Graph of {heading(outline)} ({outline.count})"
-    return "\n".join([first, *(f"  {line}".rstrip() for line in lines), *outline.notes])
+    return "\n".join([first, *(f"  {line}".rstrip() for line in lines), *findings, *outline.notes])
+
+
+def _frame_name(frame: Frame) -> str:
+    return frame.face.title + (f" × {frame.face.turns}" if frame.face.turns else "")
 
 
 def _row(box: Box, name: str, names: list[str]) -> tuple[str, ...]:
-    if box.role in (Role.LEAF, Role.EARLIER):
-        definition = name if box.name else f"{name} = {box.title}"
+    face = box.face
+    if box.is_source or not box.function:
+        words = " ".join((face.title, *face.remarks))
+        definition = name if face.name else f"{name} = {words}"
     else:
         arguments = (names[each] if isinstance(each, int) else each for each in box.arguments)
         definition = f"{name} = {box.function}({', '.join(arguments)})"
     return (
         definition,
         box.shape,
-        f"in {'/'.join(frame.name for frame in box.frame.lineage)}" if box.frame else "",
-        f"value {box.value.text}" if box.value else "",
-        f"gradient {box.gradient.text}" if box.gradient else "",
+        f"in {'/'.join(map(_frame_name, box.frame.lineage))}" if box.frame else "",
+        f"value {face.value.text}" if face.value else "",
+        f"gradient {face.gradient.text}" if face.gradient else "",
     )

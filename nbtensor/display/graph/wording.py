@@ -1,15 +1,16 @@
 """Ops in everyday words and signs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from nbtensor.display import numbers
-from nbtensor.display.graph.structure import is_leaf, is_literal, operands
-from nbtensor.graph.node import Node
+from nbtensor.display.graph.items import Item
 from nbtensor.graph.op import Kind
 
+PLUMBING = {"add", "copy", "index", "output", "reshape", "transpose"}  # these say little of a group
+
 _LONGEST_NAME = 40
-_LONGEST_FORMULA = 60
+_LONGEST_MENTION = 14
 _RAISED = str.maketrans("0123456789−", "⁰¹²³⁴⁵⁶⁷⁸⁹⁻")
 
 _COMPARISON, _SUM, _PRODUCT, _POWER, _ATOM = range(5)  # how tightly each binds
@@ -30,99 +31,100 @@ _SIGNS = {
     "greater_equal": ("≥", _COMPARISON),
 }
 _ANY_ORDER = {"add", "multiply", "equal", "not_equal"}
+_RESULTS = {"add": "sum", "subtract": "difference", "multiply": "product", "divide": "quotient"}
 _WORDS = {"negative": "negate", "variable": "attach_grad", "pick": "output", "put": "write"}
 
 
-def tidy(name: str) -> str:
+def tidy(text: str) -> str:
     """A user's text as one short line that HTML, XML and DOT can all hold."""
-    if len(name) > _LONGEST_NAME:
-        name = f"{name[: _LONGEST_NAME // 2]}…{name[1 - _LONGEST_NAME // 2 :]}"
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)
+    if len(text) > _LONGEST_NAME:
+        text = f"{text[: _LONGEST_NAME // 2]}…{text[1 - _LONGEST_NAME // 2 :]}"
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-def literal(node: Node) -> str:
-    """The number of a scalar constant, as the user would have typed it."""
-    value = node.attrs["value"]
-    value = value.item() if hasattr(value, "item") else value
-    return (f"{value:.6g}" if isinstance(value, float) else str(value)).replace("-", numbers.MINUS)
+def name(item: Item) -> str:
+    """What the user calls `item`, if anything."""
+    return tidy(item.name.text) if item.name else ""
 
 
-def word(node: Node) -> str:
-    return _WORDS.get(node.op.name, node.op.name)
+def word(item: Item) -> str:
+    return tidy(_WORDS.get(item.op, item.op))
 
 
-def title(node: Node, names: Mapping[Node, str]) -> str:
+def title(item: Item) -> str:
     """`× 5`, `x⁴`, `[0, :]`, `relu`: the op with any plain numbers that it was given."""
-    inputs = operands(node)
-    if node.op.name in _SIGNS and len(inputs) == 2:
-        return _infix_title(node.op.name, inputs[0], inputs[1], names)
-    if node.op.name == "index":
-        return key_text(node.attrs["key"])
-    if node.op.name == "put":
-        return f"{key_text(node.attrs['key'])} = {_written(inputs[1], {})}".rstrip()
-    if any(map(is_literal, inputs)):
-        return tidy(f"{word(node)}({', '.join(_written(n, {}) or '·' for n in inputs)})")
-    return word(node)
+    inputs = item.inputs
+    if item.op in _SIGNS and len(inputs) == 2:
+        return _infix_title(item.op, inputs[0], inputs[1])
+    if item.op == "index" and item.rule:
+        source = name(inputs[0])
+        return ("" if "." in source else source) + key_text(item.attrs["key"])
+    if item.op == "pick" and item.rule:
+        return f"output {item.attrs['part']}"
+    if item.op == "put" and item.rule:
+        return f"{key_text(item.attrs['key'])} = {inputs[1].literal}".rstrip()
+    if any(n.literal for n in inputs):
+        return tidy(f"{word(item)}({', '.join(n.literal or '·' for n in inputs)})")
+    return word(item)
 
 
-def settings(node: Node) -> list[str]:
+def settings(item: Item) -> list[str]:
     """The settings that the shapes on the links do not give away."""
     found = []
-    for name, value in node.attrs.items():
-        if name == "axes" and node.op.kind is Kind.REDUCTION:
-            if len(value) < node.inputs[0].ndim:
+    for setting, value in item.attrs.items():
+        if setting == "axes" and item.kind is Kind.REDUCTION:
+            if len(value) < len(item.inputs[0].shape):
                 found.append(f"axis={value[0] if len(value) == 1 else value}")
-        elif isinstance(value, int | float) and not isinstance(value, bool):
-            found.append(f"{name}={value:g}")
-        elif name == "dtype" and node.op.name == "astype":
+        elif type(value) in (int, float) and setting not in ("part", "eps"):
+            found.append(f"{setting}={value:g}")
+        elif setting == "dtype" and item.op == "astype":
             found.append(str(value))
     return found
 
 
-def order_is_unclear(node: Node, names: Mapping[Node, str]) -> bool:
-    """Whether the links into `node` must say which operand each one is."""
-    inputs = operands(node)
-    if len(set(inputs)) < 2 or node.op.name in _ANY_ORDER:
+def order_is_unclear(item: Item) -> bool:
+    """Whether the links into `item` must say which operand each one is."""
+    inputs = item.inputs
+    if len(set(inputs)) < 2 or item.op in _ANY_ORDER:
         return False
-    if node.op.name == "matmul":
+    if item.op == "matmul":
         return inputs[0].shape == inputs[1].shape
-    if node.op.name in _SIGNS:
-        return not any(map(is_literal, inputs)) and not all(n in names for n in inputs)
-    return node.op.name == "where" and sum(not is_literal(n) for n in inputs) == 3
+    if item.op in _SIGNS:
+        return not any(n.literal for n in inputs) and not all(n.name for n in inputs)
+    return item.op == "where" and sum(not n.literal for n in inputs) == 3
 
 
 def key_text(key: Sequence[Any]) -> str:
-    def part(item: Any) -> str:
-        if not isinstance(item, slice):
-            return str(item)
-        ends = ":".join("" if end is None else str(end) for end in (item.start, item.stop))
-        return ends if item.step in (None, 1) else f"{ends}:{item.step}"
+    def part(piece: Any) -> str:
+        if not isinstance(piece, slice):
+            return str(piece)
+        ends = ":".join("" if end is None else str(end) for end in (piece.start, piece.stop))
+        return ends if piece.step in (None, 1) else f"{ends}:{piece.step}"
 
-    return tidy(f"[{', '.join(map(part, key))}]")
+    parts = list(map(part, key))
+    while len(parts) > 1 and parts[-1] == ":":
+        parts.pop()
+    return tidy(f"[{', '.join(parts)}]")
 
 
-def _written(node: Node, names: Mapping[Node, str]) -> str:
-    return literal(node) if is_literal(node) else names.get(node, "")
-
-
-def _infix_title(op: str, left: Node, right: Node, names: Mapping[Node, str]) -> str:
+def _infix_title(op: str, left: Item, right: Item) -> str:
     sign = _SIGNS[op][0]
     if op == "matmul":
         return op
-    if op == "power" and is_literal(right):
-        return names.get(left, "(·)") + _exponent(literal(right))
-    if is_literal(right):
-        return f"{sign} {literal(right)}"
-    if is_literal(left):
-        return f"{sign} {literal(left)}" if op in _ANY_ORDER else f"{literal(left)} {sign} ·"
+    if op == "power" and right.literal:
+        return (name(left) or "(·)") + exponent(right.literal)
+    if right.literal:
+        return f"{sign} {right.literal}"
+    if left.literal:
+        return f"{sign} {left.literal}" if op in _ANY_ORDER else f"{left.literal} {sign} ·"
     if left is right:
-        return f"{names.get(left, '·')} {sign} {names.get(left, '·')}"
-    if op not in _ANY_ORDER and left in names and right in names:
-        return f"{names[left]} {sign} {names[right]}"
+        return f"{name(left) or '·'} {sign} {name(left) or '·'}"
+    if op not in _ANY_ORDER and left.name and right.name:
+        return f"{name(left)} {sign} {name(right)}"
     return sign
 
 
-def _exponent(text: str) -> str:
+def exponent(text: str) -> str:
     return text.translate(_RAISED) if text.lstrip(numbers.MINUS).isdigit() else f"^{text}"
 
 
@@ -134,43 +136,80 @@ class _Term(NamedTuple):
         return self.text if self.binds >= binds else f"({self.text})"
 
 
-def formula(nodes: Sequence[Node], names: Mapping[Node, str]) -> str:
-    """The last of `nodes` as a formula in the leaves; nothing if that is not short and exact."""
-    terms: dict[Node, _Term] = {}
-    for node in nodes:
-        if is_leaf(node):
-            term = _Term(names[node]) if node in names else None
-        else:
-            known = [_number(n) if is_literal(n) else terms.get(n) for n in operands(node)]
-            parts = [part for part in known if part]
-            term = _combine(node, parts) if len(parts) == len(known) else None
-        if term is None or len(term.text) > _LONGEST_FORMULA:
-            return ""
-        terms[node] = term
-    return "" if is_leaf(nodes[-1]) else terms[nodes[-1]].text
+def term(item: Item, longest: int, *, expand: bool = False) -> str:
+    """`item` as a formula in what has names; nothing if that is not short and exact.
+
+    With `expand` only the names of leaves count.
+    """
+    found = _term(item, longest, expand)
+    return found.text if found else ""
 
 
-def _number(node: Node) -> _Term:
-    text = literal(node)
-    return _Term(text, _SUM if text.startswith(numbers.MINUS) else _ATOM)
+def mention(item: Item) -> str:
+    """A few letters by which to refer to `item`."""
+    if item.literal:
+        return item.literal
+    # A variable that a loop assigns to holds only the last turn's value.
+    own = name(item) or (name(next(reversed(item.part.items.values()))) if item.inputs else "")
+    short = own.rpartition(".")[2] if len(own) > _LONGEST_MENTION else own
+    return short or term(item, _LONGEST_MENTION) or _RESULTS.get(item.op) or word(item)
 
 
-def _combine(node: Node, parts: list[_Term]) -> _Term | None:
-    op = node.op.name
+def enclosed(item: Item) -> str:
+    """A mention that can follow a sign such as ∂."""
+    text = mention(item)
+    return text if text.replace(".", "_").isidentifier() else f"({text})"
+
+
+def described(item: Item) -> str:
+    """`x = 2`, or `h (32, 16) from −1 to 1`."""
+    if item.literal:
+        return item.literal
+    words = f"{mention(item)} {numbers.shape(item.shape)}"
+    if item.value is None or not item.size or item.dtype.kind == "c":
+        return words
+    if item.size == 1 and item.value.array is not None:
+        return f"{mention(item)} = {numbers.number(item.value.array.item())}"
+    found = item.value.statistics
+    if not found.finite:
+        return words
+    return f"{words} from {numbers.number(found.low)} to {numbers.number(found.high)}"
+
+
+def _term(item: Item, room: int, expand: bool) -> _Term | None:
+    if item.literal:
+        return _Term(item.literal, _SUM if item.literal.startswith(numbers.MINUS) else _ATOM)
+    if not item.inputs or (item.name and not expand):
+        return _Term(name(item)) if item.name else None
+    parts, left = [], room - 1  # each level takes a letter at least, which bounds the depth
+    for source in item.inputs:
+        part = _term(source, left, expand) if left > 0 else None
+        if part is None:
+            return None
+        parts.append(part)
+        left -= len(part.text)
+    found = _combine(item, parts)
+    return found if found and len(found.text) <= room else None
+
+
+def _combine(item: Item, parts: list[_Term]) -> _Term | None:
+    op = item.op
+    if item.rule is None:  # a user's function, or a call that failed
+        return _Term(f"{word(item)}({', '.join(part.text for part in parts)})")
     if op == "negative":
         return _Term(numbers.MINUS + parts[0].within(_PRODUCT), _SUM)
     if op == "index":
-        return _Term(parts[0].within(_ATOM) + key_text(node.attrs["key"]))
+        return _Term(parts[0].within(_ATOM) + key_text(item.attrs["key"]))
     if op not in _SIGNS:
-        if node.op.kind not in (Kind.ELEMENTWISE, Kind.REDUCTION):
+        if item.kind not in (Kind.ELEMENTWISE, Kind.REDUCTION):
             return None
-        return _Term(f"{op}({', '.join([part.text for part in parts] + settings(node))})")
+        return _Term(f"{op}({', '.join([part.text for part in parts] + settings(item))})")
     (sign, binds), (left, right) = _SIGNS[op], parts
     if op == "power":
-        raised = _exponent(right.text if is_literal(node.inputs[1]) else right.within(_ATOM))
+        raised = exponent(right.text if item.inputs[1].literal else right.within(_ATOM))
         return _Term(left.within(_ATOM) + raised, _POWER)
     first, second = left.within(max(binds, _SUM)), right.within(binds + 1)
     # 5x⁴ needs no sign, but 5e would read as the start of 5e3.
-    if op == "multiply" and is_literal(node.inputs[0]) and second[0].isalpha() and second[0] != "e":
+    if op == "multiply" and item.inputs[0].literal and second[0].isalpha() and second[0] != "e":
         return _Term(first + second, _PRODUCT)
     return _Term(f"{first} {sign} {second}", binds)

@@ -1,0 +1,204 @@
+"""A copy of a graph without its plumbing. It refers to no node or array, so it keeps none alive."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from nbtensor.arrays.history import History
+from nbtensor.display import numbers
+from nbtensor.display.graph.quantities import Keeper, Quantity
+from nbtensor.graph.node import Node
+from nbtensor.graph.source import Source, Sources
+from nbtensor.ops.activations import dropout
+from nbtensor.ops.indexing import OnlyAt, in_range, index, labels
+from nbtensor.ops.logic import copy
+from nbtensor.ops.random import uniform
+from nbtensor.ops.recurrence import Recurrence
+from nbtensor.ops.sources import constant, pick, positions, variable
+
+if TYPE_CHECKING:
+    from nbtensor.display.graph.parts import Part
+
+Turns = tuple[int, ...]  # which turn it is of each enclosing loop, outermost first
+
+
+class Name(NamedTuple):
+    """What the user calls a node."""
+
+    text: str
+    is_parameter: bool = False
+    is_buffer: bool = False
+
+
+class Site(NamedTuple):
+    """One place in the program, with the calls that led to it."""
+
+    number: int
+    order: tuple[int, ...]  # grows as straight-line code runs
+    source: Source | None
+
+
+class Share(NamedTuple):
+    """What one reader adds to a gradient: to all of it, or to the part at `key`."""
+
+    amount: Quantity
+    key: tuple[Any, ...] | None = None
+
+
+class Item:
+    """One leaf, operation or plain number."""
+
+    after: tuple[Item, ...] = ()
+    literal = ""  # a plain number, which is written into the op that uses it
+    name: Name | None = None
+    site: Site | None = None
+    value: Quantity | None = None
+    gradient: Quantity | None = None
+    shares: dict[int, Share] | None = None  # by position, for inputs that have other readers too
+    seconds: float | None = None
+    through_time: list[Quantity] | None = None  # a fused recurrence's gradient at each step
+    place = -1  # among the operations
+    turns: Turns = ()
+    part: Part
+
+    def __init__(self, node: Node, inputs: tuple[Item, ...], flows: bool) -> None:
+        self.op, self.kind = node.op.name, node.op.kind
+        self.rule = node.op if node.op.built_in else None
+        self.attrs = node.attrs if inputs else {}
+        self.number, self.scope = node.number, node.scope
+        self.shape, self.dtype, self.device = node.shape, node.dtype, node.device
+        self.several = bool(node.parts)
+        self.inputs = inputs
+        self.flows = flows  # the result's gradient passes through
+        self.readers: list[tuple[Item, int]] = []  # each with the position of this among its inputs
+        self.is_weight = False
+
+    @property
+    def size(self) -> int:
+        """How many elements it has; 0 if that depends on a symbol, or if it has several outputs."""
+        size = math.prod(self.shape)
+        return size if isinstance(size, int) and not self.several else 0
+
+    @property
+    def steps(self) -> int:
+        """How many steps it takes inside, if it is a whole recurrence such as `lstm`."""
+        steps = self.inputs[0].shape[0] if isinstance(self.rule, Recurrence) else 0
+        return steps if isinstance(steps, int) else 0
+
+    @property
+    def paths(self) -> list[tuple[Item, int]]:
+        """The readers that hand a gradient back, in the order in which they do."""
+        return [edge for edge in reversed(self.readers) if edge[0].flows] if self.flows else []
+
+    def share(self, position: int) -> Share | None:
+        """What this op adds to the gradient of an input, if that is known."""
+        if self.shares and position in self.shares:
+            return self.shares[position]
+        source = self.inputs[position]
+        alone = source.gradient and len(source.readers) == 1
+        return Share(source.gradient) if alone and source.gradient else None
+
+
+class Items:
+    """The items behind the roots of `history`, oldest first."""
+
+    def __init__(self, history: History, name_of: Callable[[Node], Name | None]) -> None:
+        self.leaves: list[Item] = []
+        self.operations: list[Item] = []
+        self.keeper = Keeper()
+        self._sources = Sources()
+        self._sites: dict[object, Site] = {}
+        found = self._copy(history, name_of)
+        self.roots = [found[root] for root in history.roots]
+        for node, item in found.items():
+            if item.flows and item.inputs and node.op is not pick:
+                self._note_shares(history, _maker(node), item)
+        for item in reversed(self.operations):
+            if item.site is None and item.readers:  # a view gets its node only when it is read
+                item.site = item.readers[0][0].site
+        del self._sources, self._sites
+
+    def _copy(self, history: History, name_of: Callable[[Node], Name | None]) -> dict[Node, Item]:
+        operands: dict[Node, Any] = dict.fromkeys(history.roots)
+        for node in reversed(history.nodes):
+            if node in operands:
+                operands[node] = sources = _operands(_maker(node))
+                for source in (*sources, *node.after):
+                    operands[source] = None
+        found: dict[Node, Item] = {}
+        for node in history.nodes:
+            if node not in operands:
+                continue
+            inputs = tuple([found[source] for source in operands[node]])
+            item = found[node] = Item(_maker(node), inputs, node in history.reached)
+            item.number = node.number
+            if (value := history.values.get(node)) is not None and not node.parts:
+                item.value = self.keeper.keep(value)
+            if node.op is constant and not node.shape and node not in history.roots:
+                item.literal = _literal(node.attrs["value"])
+                continue
+            item.name = name_of(node)
+            if (gradient := history.gradients.get(node)) is not None:
+                item.gradient = self.keeper.keep(gradient)
+            if node.after:
+                item.after = tuple(found[n] for n in node.after if not found[n].literal)
+            if not inputs:
+                item.is_weight = node.op is variable and node.attrs.get("owner", True) is not None
+                self.leaves.append(item)
+                continue
+            for position, read in enumerate(inputs):
+                read.readers.append((item, position))
+            item.place, item.seconds = len(self.operations), getattr(node, "seconds", None)
+            item.site = self._site(node.calls) if node.calls else None
+            self.operations.append(item)
+        return found
+
+    def _site(self, calls: Any) -> Site:
+        places = self._sources.places(calls)
+        if (site := self._sites.get(places)) is None:
+            site = Site(len(self._sites), tuple(calls[::-2]), self._sources.source(calls))
+            self._sites[places] = site
+        return site
+
+    def _note_shares(self, history: History, node: Node, item: Item) -> None:
+        recurrent = item.several and item.steps > 1
+        wrts = [
+            wrt
+            for wrt, source in enumerate(item.inputs)
+            if source.flows and (len(source.readers) > 1 or (recurrent and wrt == 0))
+        ]
+        if wrts and (found := history.shares(node, wrts)):
+            keep = self.keeper.keep
+            item.shares = {
+                wrt: Share(keep(s.g), s.key) if type(s) is OnlyAt else Share(keep(s))
+                for wrt, s in zip(wrts, found, strict=True)
+            }
+            if recurrent and wrts[0] == 0:
+                item.through_time = [keep(step) for step in found[0]]
+
+
+def _maker(node: Node) -> Node:
+    """`x[3]` is an index and then, as in NumPy, a copy. To the user it is one operation."""
+    is_element = node.op is copy and not node.shape and node.inputs[0].op is index
+    return node.inputs[0] if is_element else node
+
+
+def _operands(node: Node) -> tuple[Node, ...]:
+    """The inputs as the user gave them: with no random key or noise, and no check on indices."""
+    if node.op is uniform or node.op is positions:
+        return ()
+    return tuple([_unchecked(n) for n in (node.inputs[:1] if node.op is dropout else node.inputs)])
+
+
+def _unchecked(node: Node) -> Node:
+    while node.op is in_range or node.op is labels:
+        node = node.inputs[0]
+    return node
+
+
+def _literal(value: Any) -> str:
+    """A number as the user would have typed it."""
+    value = value.item() if hasattr(value, "item") else value
+    return (f"{value:.6g}" if isinstance(value, float) else str(value)).replace("-", numbers.MINUS)
