@@ -1,22 +1,43 @@
 """`nbt.live()`: the dashboard for a loop of one's own."""
 
-import contextvars
+import math
 import operator
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
+from numbers import Real
 from types import TracebackType
 from typing import Any, Self
 
 from nbtensor.display import guard
-from nbtensor.display.dashboard import Board
+from nbtensor.display.dashboard import Board, View, health
+from nbtensor.display.dashboard.reel import Reel
+from nbtensor.display.dashboard.shots import Shot
+from nbtensor.jupyter import drawings, looking, loop_predictions
 from nbtensor.jupyter.dashboard import Dashboard
-from nbtensor.jupyter.screens import FRAME_SECONDS, FrameClock, Screen, choose_screen
+from nbtensor.jupyter.looking import Looker
+from nbtensor.jupyter.loop_health import LayerProbe
+from nbtensor.jupyter.loop_steering import LoopSteering, Stopped
+from nbtensor.jupyter.screens import FrameClock, Screen, Speedometer, choose_screen, work_time
+from nbtensor.jupyter.stage import FRAME_SECONDS, later
+from nbtensor.jupyter.watch import Panels, RunWatcher, busy_share
+from nbtensor.training.run import Change, Status
 
 _LAST_STEP = 10**15
 
 
-def live(*, steps: int | None = None) -> "LivePlot":
+def live(
+    *,
+    steps: int | None = None,
+    model: Any = None,
+    optimizer: Any = None,
+    pace: float | None = None,
+    predictions: Any = True,
+    health: bool = True,
+    smoothing: float = 0.0,
+    log: bool | None = None,
+) -> "LivePlot":
     """Plot the numbers of any loop as it runs: a dashboard in a notebook, a bar on a terminal.
 
         with nbt.live() as plot:
@@ -24,37 +45,73 @@ def live(*, steps: int | None = None) -> "LivePlot":
                 ...
                 plot.log(loss=loss)
 
+    To choose the panels of `fit`, pass it the result: `fit(..., live=nbt.live(health=False))`.
+
     Args:
         steps: How many steps are planned, to show the progress and the time left.
+        model: A module of nbtensor or PyTorch, to show the health of its layers.
+        optimizer: An optimiser of nbtensor or PyTorch, to steer its learning rate.
+        pace: Take at least this many seconds for `steps` steps, while the loop is shown.
+        predictions: False for no panel, or a function that draws on the matplotlib axes it gets.
+        health: False leaves the layers out.
+        smoothing: From 0 to 1.
+        log: Whether the main chart has a log scale. By default its values decide.
     """
-    return LivePlot(None if steps is None else _whole_number("live: steps", steps, 1))
+    if steps is not None:
+        steps = _whole_number("live: steps", steps, 1)
+    if model is not None and not hasattr(model, "named_parameters"):
+        raise TypeError(f"live: model is {model!r:.60}. Pass a module of nbtensor or PyTorch.")
+    if optimizer is not None and not any(hasattr(optimizer, n) for n in ("lr", "param_groups")):
+        raise TypeError(f"live: optimizer is {optimizer!r:.60}. Pass one with lr or param_groups.")
+    if pace is not None and not (isinstance(pace, Real) and 0 <= pace < math.inf and steps):
+        raise ValueError(f"live: pace is {pace!r} and steps is {steps}. Give seconds, and steps.")
+    if not (isinstance(predictions, bool) or callable(predictions)):
+        raise TypeError(
+            f"live: predictions is {predictions!r:.60}. Pass True, False or a function that draws."
+        )
+    if not (isinstance(smoothing, Real) and 0 <= smoothing <= 1):
+        raise ValueError(f"live: smoothing is {smoothing!r}. Give a number from 0 to 1.")
+    board = Board(total_steps=steps, pace=pace or None, by_hand=True)
+    view = View(smoothing=float(smoothing), log=None if log is None else bool(log))
+    return LivePlot(board, view, Panels(predictions, health), model, optimizer)
 
 
 class LivePlot:
     """What `live()` returns. Logging takes notes, and a few times a second draws them."""
 
-    def __init__(self, steps: int | None) -> None:
-        self._board = Board(total_steps=steps)
+    def __init__(self, board: Board, view: View, panels: Panels, model: Any, optimizer: Any):
+        self._board, self._panels = board, panels
         self._records: dict[str, tuple[list[int], list[float]]] = {}
         self._step = 1
-        self._open = False
-        self._dashboard = Dashboard(self._board)
+        self._used = self._open = False
+        self._dashboard = Dashboard(board, view)
         self._screen: Screen | None = None
+        self._steering = LoopSteering(board, optimizer)
         self._timer: threading.Timer | None = None
-        self._drawing = threading.Lock()
+        # `log` does more than take notes only from this time on, or from this step on.
+        self._wake_time = self._wake_step = math.inf
+        self._probe = LayerProbe(model) if model is not None and panels.health else None
+        self._shots: Looker[Shot] | None = None
+        self._unseen: tuple[int | None, Callable[[], Shot]] | None = None  # and its step
+        board.shots, board.health = Reel(board.total_steps), Reel(board.total_steps)
+        if optimizer is not None:
+            board.optimizer = type(optimizer).__name__
+        if model is not None:
+            board.parameters = sum(math.prod(p.shape) for _, p in model.named_parameters())
+        if self._probe is not None:
+            board.layer_slots = health.slots_for(len(self._probe.layers))
 
     def log(self, /, *, step: int | None = None, **values: Any) -> None:
         """Note some numbers, such as `loss=...`. `val_x` is drawn on the chart of `x`.
+
+        This is also where the buttons take hold: Pause waits here, and Stop leaves the block.
 
         Args:
             step: Where they go. By default a new step begins when a name is logged again.
             values: Python or NumPy numbers, or one-element tensors of any library.
         """
         if not self._open:
-            raise RuntimeError(
-                "plot.log was called outside its block. "
-                "Put the loop inside `with nbt.live() as plot:`."
-            )
+            raise _outside("log")
         records, at = self._records, self._step
         for name, value in values.items():
             if type(value) is not float:
@@ -70,16 +127,55 @@ class LivePlot:
             else:
                 records[name] = [at], [value]
         self._step = at
-        if self._screen is not None:
-            if time.monotonic() >= self._clock.due:
-                self._frame()
-            elif self._timer is None:
-                self._frame_later()
+        if at >= self._wake_step or time.monotonic() >= self._wake_time:
+            self._wake()
+        elif self._timer is None and self._screen is not None:
+            self._frame_later()
+
+    def predictions(self, inputs: Any, targets: Any = None, outputs: Any = None) -> None:
+        """Show the model at this step. Calls that come faster than they can be drawn are skipped.
+
+        plot.predictions(X, y, model)      # or its outputs; decision regions need the model
+        plot.predictions(figure)           # or a function that draws on the axes it gets
+        """
+        if not self._open:
+            raise _outside("predictions")
+        step = self._step if self._records else 0
+        figure, alone = drawings.figure_of(inputs), targets is None and outputs is None
+        if alone and (figure is not None or callable(inputs)):
+            budget, make = looking.OWN_DRAWING, partial(drawings.shot, inputs)
+        else:
+            loop_predictions.check(inputs, targets, outputs)
+            budget = looking.HANDED_OVER
+            make = partial(loop_predictions.shot, inputs, targets, outputs)
+        if self._screen is not self._dashboard or self._panels.predictions is False:
+            return
+        if figure is not None:
+            drawings.release(figure)
+        board = self._board
+        self._shots = self._shots or Looker(board.shots, budget, self._lock)
+        # A function gives what is true when it is called, and arrays what was true at this step.
+        self._unseen = None if callable(inputs) or callable(outputs) else step, make
+        if self._shots.is_due(step, time.monotonic()):
+            self._unseen = None
+            self._look(self._shots, step, make)
+            self._wake_time = 0.0
 
     @property
     def history(self) -> dict[str, list[float]]:
         """Every value logged so far, by name."""
-        return {name: list(values) for name, (_, values) in self._records.items()}
+        records = self._records or self._board.records
+        return {name: list(values) for name, (_, values) in records.items()}
+
+    @property
+    def changes(self) -> list[Change]:
+        """What was done with the controls, as (step, name, value)."""
+        return list(self._steering.changes or self._board.changes)
+
+    @property
+    def status(self) -> Status:
+        """It is "stopped" if the Stop button ended the block."""
+        return self._board.status
 
     @property
     def widget(self) -> Any:
@@ -87,23 +183,27 @@ class LivePlot:
 
         Taken before the block ends, it replaces the picture that the cell would show and save.
         """
-        with self._drawing:
+        with self._dashboard.lock:
             self._read()
-            widget = self._dashboard.widget()
-            if self._screen is None and self._board.status == "running":
+            if self._screen is None and not self._board.ended:
                 self._screen = self._dashboard
-            return widget
+            return self._dashboard.stage.widget(instead=not self._board.ended)
 
     def __enter__(self) -> Self:
-        if self._open or self._board.status != "running":
-            raise RuntimeError("This plot has been used. Call nbt.live() again for a new one.")
-        if self._screen is None and (make_screen := choose_screen()):
-            self._screen = self._dashboard if make_screen is Dashboard else make_screen(self._board)
-        if self._screen is not None:
-            guard.attempt("the live plot", self._screen.open)
-        self._clock = FrameClock()
+        board, screen = self._board, self._claim()
+        self._health = Looker(board.health, looking.HEALTH, self._lock)
+        self._clock, self._speed, self._drawn = FrameClock(), Speedometer(), (0, 0)
+        self._began, self._open = time.monotonic(), True
+        if screen is not self._dashboard:
+            self._probe = None
+        else:
+            self._dashboard.steer = self._ask
+            if callable(self._panels.predictions):
+                guard.attempt("the predictions", lambda: self.predictions(self._panels.predictions))
+        if screen is not None:
+            guard.attempt("the live plot", screen.open)
+            self._wake_time = 0.0
         self._began = time.monotonic()
-        self._open = True
         return self
 
     def __exit__(
@@ -111,57 +211,148 @@ class LivePlot:
         kind: type[BaseException] | None,
         error: BaseException | None,
         traceback: TracebackType | None,
-    ) -> None:
+    ) -> bool:
         self._open = False
-        board, seconds = self._board, time.monotonic() - self._began
-        with self._drawing:
-            self._cancel_timer()
-            stopped = isinstance(error, KeyboardInterrupt)
-            board.status = "finished" if error is None else "interrupted" if stopped else "failed"
-            board.seconds = seconds
-            board.speed = self._step / seconds if self._records and seconds else None
-            if self._screen is not None:
-                self._draw(self._screen.close)
+        board, seconds = self._board, self._seconds()
+        endings: dict[object, Status] = {None: "finished", Stopped: "stopped"}
+        endings[KeyboardInterrupt] = "interrupted"
+        try:
+            self._catch_up_on_predictions(at_once=True)
+        finally:
+            with self._lock:
+                self._cancel_timer()
+                board.status, board.seconds = endings.get(kind, "failed"), seconds
+                board.speed = self._step / seconds if self._records and seconds > 0 else None
+                guard.attempt("the live plot", self._read)
+                if self._screen is not None:
+                    guard.attempt("the live plot", self._screen.close)
+            self._probe = self._unseen = None
+        return kind is Stopped
 
     def __repr__(self) -> str:
-        return f"LivePlot({', '.join(self._records)})"
+        return f"LivePlot({', '.join(self._records or self._board.records)})"
+
+    def _watcher(self) -> RunWatcher | None:
+        """`fit` fills the board in place of a loop."""
+        screen = self._claim()
+        self._board.layer_slots = 0
+        return None if screen is None else RunWatcher(self._board, screen, self._panels)
+
+    def _claim(self) -> Screen | None:
+        if self._used:
+            raise RuntimeError("This plot has been used. Call nbt.live() again for a new one.")
+        self._used = True
+        if self._screen is None and (kind := choose_screen()):
+            self._screen = self._dashboard if kind is Dashboard else kind(self._board)
+        return self._screen
+
+    @property
+    def _lock(self) -> threading.RLock:
+        return self._dashboard.lock
+
+    def _ask(self, do: str, value: float | None) -> None:
+        self._steering.ask(do, value)
+        self._wake_time = 0.0
+
+    # On the loop's thread, as only there is the model at a whole step
+
+    def _wake(self) -> None:
+        if self._probe is not None:
+            guard.attempt("the layers' health", partial(self._look_at_layers, self._probe))
+        self._show(False)
+        self._steering.attend(self._step, self._show)
+        self._wake_time = self._clock.due
+        if self._steering.active:  # checked after the line above, or a request might be missed
+            self._wake_time = 0.0
+        marks = [math.inf]
+        if self._probe is not None:
+            marks.append(self._health.mark if self._probe.began_at is None else self._step + 1)
+        if self._shots is not None and callable(self._panels.predictions):
+            marks.append(self._shots.mark)
+        self._wake_step = min(marks)
+
+    def _show(self, at_once: bool) -> None:
+        self._catch_up_on_predictions(at_once=self._board.status == "paused")
+        self._frame(at_once=at_once)
+
+    def _look(self, looker: Looker[Any], step: int, see: Callable[[], Any]) -> None:
+        looker.look(step, see, self._seconds(), busy_share(self._board))
+
+    def _seconds(self) -> float:
+        return time.monotonic() - self._began - self._steering.waited
+
+    def _look_at_layers(self, probe: LayerProbe) -> None:
+        step, now = self._step, time.monotonic()
+        if probe.began_at is not None and step > probe.began_at:
+            self._look(self._health, step, lambda: probe.measure(step) or None)
+        if probe.began_at is None and (
+            self._health.is_due(step, now) or self._board.status == "paused"
+        ):
+            probe.begin(step)
+
+    def _catch_up_on_predictions(self, *, at_once: bool) -> None:
+        looker, step, drawing = self._shots, self._step, self._panels.predictions
+        if looker is None:
+            return
+        if callable(drawing) and looker.step != step:
+            self._unseen = self._unseen or (None, partial(drawings.shot, drawing))
+        if self._unseen and (at_once or looker.is_due(step, time.monotonic())):
+            (given_at, make), self._unseen = self._unseen, None
+            at = step if given_at is None else given_at
+            self._look(looker, at, lambda: guard.attempt("the predictions", make))
+
+    # On that thread, or on a timer's
 
     def _frame_later(self) -> None:
         """Have a thread draw the last values, in case the loop logs no more for a while."""
         wait = self._clock.due + FRAME_SECONDS - time.monotonic()
-        # The context tells the kernel which cell the output belongs to.
-        timer = threading.Timer(wait, contextvars.copy_context().run, [self._frame])
-        timer.daemon = True
-        self._timer = timer
-        timer.start()
+        self._timer = later(wait, partial(self._frame, timed=True))
 
     def _cancel_timer(self) -> None:
         timer, self._timer = self._timer, None
         if timer is not None:
             timer.cancel()
 
-    def _frame(self) -> None:
-        with self._drawing:
-            self._cancel_timer()
-            if not self._open or self._screen is None:
+    def _frame(self, *, at_once: bool = False, timed: bool = False) -> None:
+        board, screen = self._board, self._screen
+        with self._lock:
+            now = time.monotonic()
+            if timed:
+                self._timer = None
+            if not self._open or screen is None:
                 return
-            if (now := time.monotonic()) < self._clock.due:  # the other thread has just drawn
-                self._frame_later()
+            if now < self._clock.due and not at_once:
+                if self._timer is None:
+                    self._frame_later()
                 return
-            self._board.seconds = now - self._began
-            self._board.speed = self._clock.speed(self._step)
-            self._draw(self._screen.show)
-
-    def _draw(self, show: Callable[[], None]) -> None:
-        guard.attempt("the live plot", self._read)
-        began = time.thread_time()  # waiting for the interpreter's lock is no cost
-        guard.attempt("the live plot", show)
-        self._clock.drew(time.thread_time() - began)
+            if len(board.changes) != len(self._steering.changes):
+                self._speed = Speedometer()
+            guard.attempt("the live plot", self._read)
+            counts = sum(series.count for series in board.series.values()), len(board.changes)
+            began = work_time()
+            if self._drawn != (state := (sum(counts), board.shots.version)):
+                self._drawn = state
+                board.seconds = self._seconds()
+                board.speed = self._speed.read(self._step)
+                guard.attempt("the live plot", screen.show)
+            guard.attempt("the live plot", screen.tend)
+            self._clock.drew(work_time() - began, busy=busy_share(board))
 
     def _read(self) -> None:
-        for name, (steps, values) in self._records.copy().items():
-            self._board.catch_up(name, steps, values)
-        self._board.steps = max((s.last_step for s in self._board.series.values()), default=0)
+        board = self._board
+        if board.by_hand:
+            records = self._records.copy()
+            board.steps = max((steps[-1] for steps, _ in records.values()), default=0)
+            for name, (steps, values) in records.items():
+                board.catch_up(name, steps, values)
+            board.lr, board.changes = self._steering.lr, tuple(self._steering.changes)
+
+
+def _outside(method: str) -> RuntimeError:
+    return RuntimeError(
+        f"plot.{method} was called outside its block. "
+        "Put the loop inside `with nbt.live() as plot:`."
+    )
 
 
 def _number(name: str, value: Any) -> float:

@@ -1,6 +1,7 @@
 """A board as one line on a terminal."""
 
 import sys
+import threading
 
 from nbtensor.display import numbers
 from nbtensor.display.dashboard.board import Board, reading
@@ -11,6 +12,7 @@ class ProgressBar:
 
     def __init__(self, board: Board) -> None:
         self._board = board
+        self.lock = threading.RLock()
 
     def open(self) -> None:
         from tqdm import tqdm
@@ -18,6 +20,7 @@ class ProgressBar:
         self._bar = tqdm(
             desc="Training",
             total=self._board.total_steps,
+            initial=self._board.steps,
             unit=" steps",
             file=sys.stderr,
             dynamic_ncols=True,
@@ -28,10 +31,13 @@ class ProgressBar:
     def show(self) -> None:
         board = self._board
         words = [f"{name}={reading(name, s)}" for name, s in board.series.items() if s.count]
-        if board.status in ("interrupted", "failed"):
+        if board.status not in ("running", "finished"):
             words.insert(0, board.status)
         self._bar.set_postfix_str(", ".join(words).replace(numbers.MINUS, "-"), refresh=False)
         self._bar.update(board.steps - self._bar.n)
+
+    def tend(self) -> None:
+        pass
 
     def close(self) -> None:
         self.show()

@@ -1,60 +1,83 @@
 """Where a board is shown, and how often."""
 
 import sys
+import threading
 import time
 from collections import deque
-from collections.abc import Callable
 from typing import Protocol
 
-from nbtensor.display.dashboard import Board
 from nbtensor.jupyter.dashboard import Dashboard
 from nbtensor.jupyter.progress import ProgressBar
+from nbtensor.jupyter.stage import FRAME_SECONDS
 
-FRAME_SECONDS = 1 / 15  # with the static picture, this stays under 20 messages a second
-DRAWING_SHARE = 0.03  # of the time, at most: a costly frame is drawn less often
+DRAWING_SHARE = 0.018  # of the time, at most: a costly frame is drawn less often
 _SPEED_SECONDS = 3.0
 
 
 class Screen(Protocol):
-    """Shows the board that it was made with."""
+    """Shows the board that it was made with. Hold `lock` while changing that board."""
+
+    lock: threading.RLock
 
     def open(self) -> None: ...
 
     def show(self) -> None: ...
 
+    def tend(self) -> None:
+        """Called now and then, also when there is nothing new to show."""
+
     def close(self) -> None:
         """Show the final state."""
 
 
-def choose_screen(*, insist: bool = False) -> Callable[[Board], Screen] | None:
-    """The dashboard in a notebook, a bar on a terminal, and otherwise a bar only if `insist`."""
+def in_notebook() -> bool:
     ipython = sys.modules.get("IPython")
-    if ipython and hasattr(ipython.get_ipython(), "kernel"):
+    return bool(ipython and hasattr(ipython.get_ipython(), "kernel"))
+
+
+def choose_screen(*, insist: bool = False) -> type[Dashboard] | type[ProgressBar] | None:
+    """The dashboard in a notebook, a bar on a terminal, and otherwise a bar only if `insist`."""
+    if in_notebook():
         return Dashboard
     if sys.stderr is None or sys.stderr.closed:
         return None
     return ProgressBar if insist or sys.stderr.isatty() else None
 
 
-class FrameClock:
-    """Times the frames: when the next is due, and how fast the steps between them went."""
+def work_time() -> float:
+    """A clock for costs. Waiting for a core or the interpreter's lock is none, where that shows."""
+    return time.perf_counter() if sys.platform == "win32" else time.thread_time()
 
-    def __init__(self) -> None:
+
+class FrameClock:
+    """Spaces some work out, so that it takes no more than `share` of a run's time."""
+
+    def __init__(self, share: float = DRAWING_SHARE, gap: float = FRAME_SECONDS) -> None:
         self.due = time.monotonic() + FRAME_SECONDS
-        self._costs = deque([0.0], maxlen=3)
-        self._marks: deque[tuple[float, int]] = deque()
+        self._share, self._gap = share, gap
+        self._costs: deque[float] = deque(maxlen=3)
+
+    @property
+    def cost(self) -> float:
+        """The middle of the last few, so that one hiccup does not freeze the picture."""
+        return sorted(self._costs)[(len(self._costs) - 1) // 2] if self._costs else 0.0
 
     def drew(self, cost: float, *, busy: float = 1.0) -> None:
-        """Note a frame of `cost` seconds, in a run that works for the share `busy` of its time.
+        """Note work of `cost` seconds, in a run that trains for the share `busy` of its time.
 
-        Taking in new values is no part of the cost: waiting longer would only leave more of them.
+        `busy` is above 1 where the run gets only a part of a core, so that all work takes longer.
         """
-        now = time.monotonic()
         self._costs.append(cost)
-        # The least of a few, so that one hiccup does not freeze the picture.
-        self.due = now + max(FRAME_SECONDS, min(self._costs) * busy / DRAWING_SHARE)
+        # A run that waits for its pace loses nothing while it is drawn.
+        share = self._share + 0.25 * max(0.0, 1 - busy / 0.6)
+        self.due = time.monotonic() + max(self._gap, self.cost * max(busy, 1) / share)
 
-    def speed(self, steps: int) -> float | None:
+
+class Speedometer:
+    def __init__(self) -> None:
+        self._marks: deque[tuple[float, int]] = deque()
+
+    def read(self, steps: int) -> float | None:
         """Steps a second of late. Counting from the first step leaves any compiling out."""
         now, marks = time.monotonic(), self._marks
         if steps and (not marks or steps > marks[-1][1]):

@@ -2,96 +2,193 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nbtensor.display import guard
-from nbtensor.display.dashboard import Board
-from nbtensor.display.dashboard.predictions import Predictions, choose_kind
+from nbtensor.display.dashboard import Board, health, shots
+from nbtensor.display.dashboard.predictions import Scene, sample_rows
+from nbtensor.display.dashboard.reel import FRAMES, Reel
+from nbtensor.jupyter import drawings, looking
 from nbtensor.jupyter.dashboard import Dashboard
-from nbtensor.jupyter.screens import FrameClock, Screen, choose_screen
+from nbtensor.jupyter.looking import Looker
+from nbtensor.jupyter.screens import FrameClock, Screen, Speedometer, choose_screen, work_time
 from nbtensor.training.run import Preview, Run, Setup, Watcher
 
+_TENDING_SECONDS = 0.25
+_MOST_CROWDED = 4  # a run that gets still less of a core is waiting for its data
 
-def choose_watcher(live: Literal["auto"] | bool) -> Watcher | None:
-    """The watcher that suits this front end, or None if "auto" finds nobody looking."""
-    screen = choose_screen(insist=live is True) if live else None
-    return RunWatcher(screen, predicts=screen is Dashboard) if screen else None
+
+@dataclass(frozen=True)
+class Panels:
+    """Which panels are wanted. `predictions` may be the user's own drawing."""
+
+    predictions: Any = True
+    health: bool = True
+
+
+def choose_watcher(live: Any) -> Watcher | None:
+    """The watcher that suits this front end, or None if "auto" finds nobody looking.
+
+    `live` is True, False, "auto" or what `nbt.live()` returns.
+    """
+    if hasattr(live, "_watcher"):
+        return live._watcher()
+    if live and (kind := choose_screen(insist=live is True)):
+        board = Board()
+        return RunWatcher(board, kind(board), Panels())
+    return None
+
+
+def read_run(board: Board, run: Run) -> None:
+    """Bring a board up to date. The cost is that of the new steps alone."""
+    board.status, board.fault, board.background = run.status, run.fault, run.background
+    board.backend = run.backend if run.steps else None  # settled only by compiling
+    board.steps, board.total_steps, board.seconds = run.steps, run.total_steps, run.seconds
+    board.lr, board.pace, board.changes = run.lr, run.pace, tuple(run.changes)
+    for name, values in list(run.history.items()):
+        steps = range(1, len(values) + 1) if name == "loss" else run.evaluated_at
+        board.catch_up(name, steps, values)
 
 
 class RunWatcher:
     """Draws at a bounded rate and cost. No fault of its own ever stops the training."""
 
-    def __init__(self, make_screen: Callable[[Board], Screen], *, predicts: bool) -> None:
-        self._make_screen = make_screen
-        self._predicts = predicts
-        self._screen: Screen | None = None
-        self._preview: Preview | None = None
-        self._clock = FrameClock()
-        self._last_frame = 0.0, 0.0  # when it ended, and the run's seconds by then
+    def __init__(self, board: Board, screen: Screen, panels: Panels) -> None:
+        self._board, self._screen, self._panels = board, screen, panels
+        self.frames = FRAMES if isinstance(screen, Dashboard) else None
+        self._looks: list[tuple[Looker[Any], Callable[[], Any]]] = []
+        self._is_open = False
+        self._clock, self._speed = FrameClock(), Speedometer()
+        self._drawn: object = None  # what the last frame showed
+        self._tended_at = 0.0
+        self._worked = self._seconds = 0.0  # the processor's time and the run's, at the start
 
     def start(self, run: Run, setup: Setup) -> None:
         guard.attempt("the training's progress", lambda: self._open(run, setup))
 
     def update(self, run: Run) -> None:
-        if self._screen is not None and time.monotonic() >= self._clock.due:
+        if not self._is_open:
+            return
+        now, board = time.monotonic(), self._board
+        paused, steered = run.status == "paused", len(run.changes) != len(board.changes)
+        state = run.steps, run.status, len(run.changes), len(run.evaluated_at)
+        drawing = state != self._drawn and (now >= self._clock.due or steered or paused)
+        for looker, see in self._looks:
+            wanted = looker.is_due(run.steps, now) or (paused and looker.step != run.steps)
+            if run.steps >= looker.mark or (drawing and wanted):
+                looker.look(run.steps, see, run.seconds, self._busy())
+        if drawing:
+            self._drawn = state
             self._draw(run, self._screen.show)
+        if now - self._tended_at > _TENDING_SECONDS:
+            self._tended_at = now
+            guard.attempt("the training's progress", self._screen.tend)
 
     def finish(self, run: Run) -> None:
-        if self._screen is not None:
-            self._draw(run, self._screen.close)
-        self._screen = self._preview = None
+        looks, self._looks = self._looks, []  # they hold the model
+        if self._is_open:
+            self._is_open = False
+            try:
+                for looker, see in looks:  # even at a step seen before: weights may be restored
+                    looker.look(run.steps, see)
+            finally:
+                self._draw(run, self._screen.close)
 
     def _open(self, run: Run, setup: Setup) -> None:
-        self._board = Board(run.total_steps, setup.optimizer, setup.device, setup.parameters)
-        self._read(run)
-        if self._predicts and (preview := setup.preview) is not None:
-            self._preview = preview
-            self._board.predictions = guard.attempt("the predictions", lambda: _first(preview))
-        self._screen = self._make_screen(self._board)
-        self._last_frame = time.monotonic(), run.seconds
-        self._screen.open()
-        self._clock = FrameClock()
+        board, screen = self._board, self._screen
+        with screen.lock:
+            board.optimizer, board.device = setup.optimizer, setup.device
+            board.parameters, board.first_lr, board.by_hand = setup.parameters, run.lr, False
+            board.shots, board.health = Reel(run.total_steps), Reel(run.total_steps)
+            read_run(board, run)
+        if isinstance(screen, Dashboard):
+            screen.steer = lambda do, value: _steer(run, do, value)
+            self._watch_predictions(run, setup)
+            if self._panels.health:
+                self._watch_health(run, setup)
+        screen.open()
+        self._is_open, self._clock = True, FrameClock()
+        self._worked, self._seconds = time.process_time(), run.seconds
+
+    def _watch_predictions(self, run: Run, setup: Setup) -> None:
+        wanted, preview = self._panels.predictions, setup.preview
+        look: Callable[[], shots.Shot | None]
+        if not isinstance(wanted, bool):
+            budget, look = looking.OWN_DRAWING, lambda: drawings.shot(wanted)
+        elif wanted and preview is not None:
+            scene = _scene(preview, setup.loss)
+            budget, look = looking.PREDICTIONS, lambda: scene.look(preview.predict)
+        else:
+            return
+
+        def see() -> shots.Shot | None:
+            shot = guard.attempt("the predictions", look)
+            return shot or (shots.excuse("The model could not be run.") if reel.items else None)
+
+        reel = self._board.shots
+        looker = Looker(reel, budget, self._screen.lock)
+        looker.look(run.steps, see)
+        if reel.items:
+            self._looks.append((looker, see))
+
+    def _watch_health(self, run: Run, setup: Setup) -> None:
+        def see() -> Any:
+            return guard.attempt("the layers' health", setup.health) or None
+
+        reel = self._board.health
+        looker = Looker(reel, looking.HEALTH, self._screen.lock)
+        looker.look(run.steps, see)
+        self._board.layer_slots = health.slots_for(len(reel.items[0][1]) if reel.items else 0)
+        self._looks.append((looker, see))
 
     def _draw(self, run: Run, show: Callable[[], None]) -> None:
-        guard.attempt("the training's progress", lambda: self._read(run))
-        if run.status == "running":
-            self._board.speed = self._clock.speed(run.steps)
-        else:
-            self._board.speed = run.steps / run.seconds if run.seconds else None
-        began = time.monotonic()
-        self._predict()
-        guard.attempt("the training's progress", show)
-        # A paced run waits most of the time, and drawing meanwhile costs it nothing.
-        since, seconds = self._last_frame
-        busy = min(1, (run.seconds - seconds) / (began - since)) if began > since else 1
-        self._clock.drew(time.monotonic() - began, busy=busy)
-        self._last_frame = time.monotonic(), run.seconds
-
-    def _read(self, run: Run) -> None:
         board = self._board
-        board.status = run.status
-        board.backend = run.backend if run.steps else None  # settled only by compiling
-        board.steps, board.total_steps, board.seconds = run.steps, run.total_steps, run.seconds
-        for name, values in run.history.items():
-            steps = run.evaluated_at if name.startswith("val_") else range(1, len(values) + 1)
-            board.catch_up(name, steps, values)
+        with self._screen.lock:
+            if run.status == "paused" or len(run.changes) != len(board.changes):
+                self._speed = Speedometer()
+            guard.attempt("the training's progress", lambda: read_run(board, run))
+            if run.ended:
+                board.speed = run.steps / run.seconds if run.seconds else None
+            else:
+                board.speed = self._speed.read(run.steps)
+            # Taking in new values is no part of the cost: waiting would only leave more of them.
+            began = work_time()
+            guard.attempt("the training's progress", show)
+            self._clock.drew(work_time() - began, busy=self._busy())
 
-    def _predict(self) -> None:
-        if (preview := self._preview) is not None and self._board.predictions is not None:
-            outputs = guard.attempt("the predictions", lambda: _outputs(preview))
-            self._board.predictions = replace(self._board.predictions, outputs=outputs)
+    def _busy(self) -> float:
+        board = self._board
+        if board.pace or board.status == "paused":
+            return busy_share(board)
+        worked = time.process_time() - self._worked
+        return min(max((board.seconds - self._seconds) / max(worked, 0.01), 1), _MOST_CROWDED)
 
 
-def _first(preview: Preview) -> Predictions | None:
-    inputs, targets, outputs = preview.inputs, preview.targets, _outputs(preview)
-    kind = choose_kind(inputs, targets, outputs)
-    return kind and Predictions(kind, inputs, targets, outputs, preview.held_out, preview.total)
+def busy_share(board: Board) -> float:
+    """How much of its time a run spends on training, and not on waiting for its pace."""
+    if board.status == "paused":
+        return 0.0
+    if not (board.pace and board.total_steps):
+        return 1.0
+    return min(1.0, board.seconds / max(board.steps, 1) * board.total_steps / board.pace)
 
 
-def _outputs(preview: Preview) -> NDArray[Any]:
-    with np.errstate(all="ignore"):  # the panel marks a NaN; a warning would only move it down
-        return np.asarray(preview.predict(preview.inputs))
+def _scene(preview: Preview, loss: str) -> Scene:
+    count = len(preview.inputs)
+    chosen = sample_rows(count, preview.inputs[:1].size)
+    rows = np.linspace(0, preview.total - 1, count).astype(np.int64)[chosen]
+    noun = "validation row" if preview.held_out else "training row"
+    inputs, targets = preview.inputs[chosen], preview.targets[chosen]
+    return Scene(inputs, targets, rows=rows, total=preview.total, noun=noun, loss=loss)
+
+
+def _steer(run: Run, do: str, value: float | None) -> None:
+    if do == "lr":
+        run.set(lr=value)
+    elif do == "pace":
+        run.set(pace=value)
+    else:
+        getattr(run, do)()

@@ -47,15 +47,23 @@ RECORDED = """() => {
 
 
 def expect_pictures(output, count):
-    """The output has `count` images, and the browser could decode and lay out each."""
-    expect(output.locator(".nbt-dashboard img")).to_have_count(count)
+    """The output has `count` charts, and the browser could decode and lay out every image."""
+    charts = output.locator(":is(.nbt-loss, .nbt-prediction, .nbt-panel, .nbt-layers) img")
+    expect(charts).to_have_count(count)
     assert output.evaluate(
         """async output => {
             const images = [...output.querySelectorAll("img")];
             await Promise.all(images.map(image => image.decode()));
-            return images.every(image => image.offsetWidth > 100 && image.offsetHeight > 30);
+            return images.every(image => image.offsetWidth > 40 && image.offsetHeight > 30);
         }"""
     )
+
+
+def reopened(notebook, *, trusted):
+    """The saved notebook, with no kernel left that could bring its pictures to life."""
+    notebook.page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")
+    expect(notebook.page.locator(".nbt-live")).to_have_count(0)
+    return notebook.reopen(trusted=trusted)
 
 
 def test_the_curve_grows_while_the_cell_runs_and_an_interrupt_saves_it(lab):
@@ -79,9 +87,9 @@ def test_the_curve_grows_while_the_cell_runs_and_an_interrupt_saves_it(lab):
     assert seen["counts"] == [1] and len(seen["heights"]) == 1
     assert lab.errors == []
 
-    saved = notebook.reopen(trusted=True).output(1)
+    saved = reopened(notebook, trusted=True).output(1)
     expect(saved).to_contain_text(re.compile(r"before.*interrupted.*of 40,000 steps", re.DOTALL))
-    expect_pictures(saved, 3)
+    expect_pictures(saved, 5)
 
 
 @pytest.mark.parametrize(("trusted", "theme"), [(True, "light"), (False, "dark")])
@@ -90,19 +98,22 @@ def test_the_saved_notebook_shows_the_final_pictures(lab, trusted, theme):
     curve = "run = train(x**2, 1, nn.mse_loss, steps=2000, pace=1)"
     notebook = lab.notebook(SETUP, curve, CLASSES.format("steps=1000"))
     notebook.run()
-    boxes = "board => [board, ...board.querySelectorAll('*')].map(e => [e.offsetTop, e.offsetLeft])"
+    boxes = "board => [...board.querySelectorAll('*')].map(e => [e.offsetTop, e.offsetLeft])"
     expect(notebook.output(1)).to_contain_text("2,000 steps")
-    layout = notebook.output(1).locator(".nbt-dashboard > div").last.evaluate(boxes)
     for cell in notebook.save().cells[1:]:
         assert [set(output.data) for output in cell.outputs] == [{"text/plain", "text/html"}]
 
-    copy = notebook.reopen(trusted=trusted)
+    copy = reopened(notebook, trusted=trusted)
     expect(copy.output(1)).to_contain_text(re.compile(r"2,000 steps.*Loss.*model − target"))
     expect(copy.output(2)).to_contain_text(re.compile(r"1,000 steps.*Confusion.*% right.*Accuracy"))
-    expect_pictures(copy.output(1), 3)
-    expect_pictures(copy.output(2), 3)
+    expect_pictures(copy.output(1), 5)
+    expect_pictures(copy.output(2), 5)
     # The sanitizer has dropped no style that the layout needs.
-    assert copy.output(1).locator(".nbt-dashboard > div").last.evaluate(boxes) == layout
+    layouts = [
+        [one.output(cell).locator(".nbt-dashboard").evaluate(boxes) for cell in (1, 2)]
+        for one in (copy, notebook)
+    ]
+    assert layouts[0] == layouts[1]
 
 
 def test_a_loop_keeps_its_prints_and_its_picture_after_an_error(lab):
@@ -125,7 +136,7 @@ with nbt.live() as plot:
     seen = lab.page.evaluate(RECORDED)
     assert seen["counts"] == [1] and len(seen["heights"]) == 1
 
-    saved = notebook.reopen(trusted=False).output(1)
+    saved = reopened(notebook, trusted=False).output(1)
     expected = r"failed.*200 steps.*0\.00500.*75\.0%.*epoch 1\s+epoch 2"
     expect(saved).to_contain_text(re.compile(expected, re.DOTALL))
 
@@ -143,8 +154,8 @@ def test_the_widget_works_in_a_vbox(lab, opening):
 from ipywidgets import Label, VBox
 show = lambda widget: display(VBox([Label("my layout"), widget]))
 {opening}
-    plot.log(loss=0.123)
     while True:
+        plot.log(loss=0.123)
         time.sleep(0.01)
 """
     notebook = lab.notebook(SETUP, cell)
@@ -152,9 +163,9 @@ show = lambda widget: display(VBox([Label("my layout"), widget]))
     box = notebook.output(1).locator(".widget-vbox")
     expect(box).to_contain_text(re.compile(r"my layout.*Loss.*0\.123"))
     assert notebook.running
-    notebook.interrupt()
+    box.get_by_role("button", name="Stop").click()
     notebook.wait()
-    expect(box).to_contain_text("interrupted")
+    expect(box).to_contain_text("stopped")
     expect(notebook.output(1).locator(".nbt-dashboard")).to_have_count(1)
     expect_pictures(box, 1)
     assert lab.errors == []

@@ -7,9 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbtensor.display.dashboard import axes
+from nbtensor.display.dashboard import Board, axes
 from nbtensor.display.dashboard.curves import value_axis
+from nbtensor.display.dashboard.reel import FRAMES, Reel
 from nbtensor.display.dashboard.series import BUCKETS, Series
+from nbtensor.training.run import frame_steps
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60)
 
@@ -92,3 +94,49 @@ def test_steps_are_labelled_in_whole_round_numbers():
     assert labels(3000) == ["step 0", "1,000", "2,000", "3,000"]
     assert labels(250_000) == ["step 0", "50k", "100k", "150k", "200k", "250k"]
     assert [axes.room_for(step) for step in (0, 11, 100, 101, 8001)] == [10, 15, 100, 150, 10_000]
+
+
+def test_zooming_in_shows_single_steps_and_follows_the_run():
+    board, values = Board(total_steps=100_000), np.random.default_rng(0).random(100_000).tolist()
+    for steps in (50_020, 100_000):
+        board.catch_up("loss", range(1, steps + 1), values)
+        points = board.within("loss", (50_000, 50_100)).points()
+        assert points.step.tolist() == list(range(50_000, min(steps, 50_100) + 1))
+        assert points.mean.tolist() == values[49_999 : min(steps, 50_100)]
+    labels = [label for _, label in axes.steps(5_000_100, 3, 5_000_000).ticks]
+    assert labels == ["step 5,000,000", "5,000,050", "5,000,100"]
+
+
+def test_smoothing_calms_noise_without_lag_and_keeps_gaps():
+    line = np.arange(200.0)
+    values = line + np.tile([5, -5], 100)
+    values[100] = np.nan
+    points = series_of(values).points()
+    calm = points.smoothed(0.5, log=False)
+    np.testing.assert_allclose(calm[20:80], line[20:80], atol=0.01)
+    assert np.isnan(calm).nonzero()[0].tolist() == [100]
+    np.testing.assert_array_equal(points.smoothed(0, log=False), values)
+
+
+@pytest.mark.parametrize("values", [[2.0, 2.1], [1.0, 1.0], [-1.0, 5.0], [0.5, 3.0]])
+def test_any_positive_values_can_have_a_log_scale(values):
+    axis = value_axis("loss", [series_of(values)], 6, log=True)
+    assert axis.log and 0 < axis.low < max(values) < axis.high and axis.ticks
+
+
+@pytest.mark.parametrize("total", [5, 100, 3000, 7001])
+def test_a_whole_reel_has_the_evenly_spaced_steps(total):
+    reel = Reel(total)
+    for step in range(total + 1):
+        reel.add(step, None)
+        assert len(reel.items) <= 2 * FRAMES + 1
+    assert [step for step, _ in reel.items] == [0, *frame_steps(total, FRAMES)]
+
+
+@pytest.mark.parametrize("total", [None, 10**6])
+def test_a_reel_cut_short_is_still_full_and_even(total):
+    reel = Reel(total)
+    for step in range(5000):
+        reel.add(step, None)
+    gaps = np.diff([step for step, _ in reel.items])
+    assert len(gaps) >= FRAMES and np.ptp(gaps[:-1]) <= 1 and gaps.sum() == 4999

@@ -2,23 +2,20 @@
 
 import gc
 import io
-import json
 import math
 import sys
-import threading
 import time
 import weakref
 from types import SimpleNamespace
 
 import IPython
-import IPython.display
 import numpy as np
 import pytest
+from notebook_cell import Cell
 
 import nbtensor as nbt
 from nbtensor.display import guard
-from nbtensor.jupyter import assets, dashboard
-from nbtensor.jupyter.dashboard_widget import DashboardWidget
+from nbtensor.jupyter import assets, dashboard, stage
 from nbtensor.jupyter.live import live
 from nbtensor.jupyter.watch import choose_watcher
 from nbtensor.training.run import Preview, Run, Setup
@@ -28,31 +25,14 @@ X = np.linspace(0, 1, 20)[:, None]
 
 @pytest.fixture
 def cell(monkeypatch):
-    """Records the displays, their updates and the widgets' frames."""
-    seen = SimpleNamespace(displays=[], pictures=[], frames=[], changed=threading.Condition())
-
-    def display(bundle, raw, display_id):
-        seen.displays.append(bundle)
-        seen.pictures.append(bundle)
-        return SimpleNamespace(update=lambda bundle, raw: seen.pictures.append(bundle))
-
-    def send_state(widget, key=None):
-        if key == "frame":
-            with seen.changed:
-                seen.frames.append(json.loads(json.dumps(widget.frame, allow_nan=False)))
-                seen.changed.notify_all()
-
-    monkeypatch.setattr(IPython, "get_ipython", lambda: SimpleNamespace(kernel=None))
-    monkeypatch.setattr(IPython.display, "display", display)
-    monkeypatch.setattr(DashboardWidget, "send_state", send_state)
-    monkeypatch.setattr(guard, "_reported", set())
-    return seen
+    return Cell(monkeypatch)
 
 
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=100.0)
-    monkeypatch.setattr(time, "monotonic", lambda: clock.now)
+    for name in ("monotonic", "thread_time", "process_time"):
+        monkeypatch.setattr(time, name, lambda: clock.now)
     return clock
 
 
@@ -81,9 +61,9 @@ def test_updates_are_merged_and_the_last_point_arrives(cell, clock):
     assert len(cell.pictures) >= 5  # for front ends that run no widget
     assert len({picture["text/plain"] for picture in cell.pictures}) == 1
     final = cell.pictures[-1]["text/html"]
-    assert ">0.123<" in final and "llvm" in final and "nbt-host" not in final
-    assert cell.frames[-1] == {"html": final, "final": True}
-    assert "s left" in cell.frames[-2]["html"]
+    assert ">0.123<" in final and "llvm" in final
+    assert ">0.123<" in cell.frames[-1] and "Finished" in cell.frames[-1]
+    assert "s left" in cell.frames[-2]
 
 
 def test_a_costly_frame_is_drawn_less_often(cell, clock):
@@ -93,7 +73,7 @@ def test_a_costly_frame_is_drawn_less_often(cell, clock):
 
     train(choose_watcher("auto"), [1.0] * 6000, clock, predict, seconds=0.01)
     assert 60 < clock.now - 100 < 60 * 1.05
-    assert len(cell.frames) > 20
+    assert len(cell.frames) > 20 and len(cell.saved.images()) > 9
 
 
 def test_a_model_that_cannot_predict_leaves_the_loss_on_show(cell, clock):
@@ -106,25 +86,28 @@ def test_a_model_that_cannot_predict_leaves_the_loss_on_show(cell, clock):
 
 
 def test_a_fault_in_drawing_gives_text_and_one_warning(cell, clock, monkeypatch):
-    monkeypatch.setattr(dashboard, "render", lambda board: 1 / 0)
+    monkeypatch.setattr(dashboard, "pieces", lambda board, view: 1 / 0)
     with pytest.warns(guard.DisplayWarning) as warned:
         train(choose_watcher("auto"), [1.0] * 500, clock)
     assert len(warned) == 1
-    assert cell.pictures[-1]["text/html"] == "Training 2 parameters with Adam on cpu for 500 steps"
+    assert cell.saved.text == "Training 2 parameters with Adam on cpu for 500 steps"
 
 
 def test_finished_dashboards_let_go_of_the_model_and_their_widgets(cell, clock):
     def predict(x):
         return x
 
-    model, watchers = weakref.ref(predict), [choose_watcher("auto") for _ in range(8)]
-    widgets = []
+    model, watchers = (
+        weakref.ref(predict),
+        [choose_watcher("auto") for _ in range(stage.KEPT_LIVE + 2)],
+    )
     for watcher in watchers:
         train(watcher, [1.0], clock, predict)
-        widgets.append(dashboard._finished[-1])
     del predict
     assert model() is None
-    assert [widget.comm is None for widget in widgets] == [True] * 4 + [False] * 4
+    assert [widget.comm is None for widget in cell.widgets] == [True] * 2 + [
+        False
+    ] * stage.KEPT_LIVE
 
 
 @pytest.mark.parametrize(
@@ -152,8 +135,7 @@ def test_a_tight_loop_ends_on_its_last_point(cell):
     assert ">0.123<" in cell.pictures[-1]["text/html"]
 
 
-def test_a_loop_is_drawn_at_a_bounded_rate(cell, clock, monkeypatch):
-    monkeypatch.setattr(time, "thread_time", lambda: 0.0)
+def test_a_loop_is_drawn_at_a_bounded_rate(cell, clock):
     with live() as plot:
         for _ in range(3000):
             plot.log(loss=1.0)
@@ -168,7 +150,7 @@ def test_a_point_is_shown_although_nothing_is_logged_after_it(cell):
             plot.log(loss=loss)
             with cell.changed:
                 assert cell.changed.wait_for(
-                    lambda loss=loss: cell.frames and f">{loss}<" in cell.frames[-1]["html"], 60
+                    lambda loss=loss: cell.frames and f">{loss}<" in cell.frames[-1], 60
                 )
 
 
@@ -246,14 +228,14 @@ def test_a_widget_taken_first_is_the_only_view(cell):
     with plot:
         plot.log(loss=0.123)
     assert cell.displays == []
-    assert widget is plot.widget and ">0.123<" in widget.frame["html"]
+    assert widget is plot.widget and ">0.123<" in widget.markup
     assert repr(widget) == "Training for 1 step"
 
 
 def test_a_widget_taken_afterwards_leaves_the_picture(cell):
     with live() as plot:
         plot.log(loss=0.123)
-    assert plot.widget.frame["html"] == cell.pictures[-1]["text/html"]
+    assert ">0.123<" in plot.widget.markup and "0.123" in cell.saved.words
 
 
 def test_assets_come_from_the_package_first(tmp_path, monkeypatch):

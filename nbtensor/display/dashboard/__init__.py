@@ -3,7 +3,7 @@
 The live view and the saved picture are the same markup, so a panel is written once.
 """
 
-from nbtensor.display.dashboard.board import Board
-from nbtensor.display.dashboard.layout import render
+from nbtensor.display.dashboard.board import Board, View
+from nbtensor.display.dashboard.layout import pieces, render
 
-__all__ = ["Board", "render"]
+__all__ = ["Board", "View", "pieces", "render"]

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -22,11 +23,15 @@ class Axis:
 
     def place(self, values: ArrayLike) -> NDArray[Any]:
         """0 at `low` and 1 at `high`. What lies beyond stays at the edge; NaN stays NaN."""
-        inside = np.clip(np.asarray(values, np.float64), self.low, self.high)
         low, high = self.low, self.high
+        inside = np.minimum(np.maximum(np.asarray(values, np.float64), low), high)
         if self.log:
             inside, low, high = np.log10(inside), math.log10(low), math.log10(high)
         return np.asarray((inside - low) / (high - low))
+
+    def at(self, share: float) -> float:
+        """The value that lies this far along a linear axis."""
+        return self.low + share * (self.high - self.low)
 
     def named(self, prefix: str) -> "Axis":
         """The same axis with `prefix` before its first label, which spares it a title."""
@@ -58,7 +63,11 @@ def shares(low: float, high: float, most: int) -> Axis:
 
 
 def logarithmic(low: float, high: float, most: int) -> Axis:
-    """An axis over positive values that span more than a decade."""
+    """An axis over positive values."""
+    if high < 4 * low:  # too narrow for powers of ten
+        plain = linear(low, high, most, margin=0.04)
+        if plain.low > 0:
+            return replace(plain, log=True)
     bottom, top = math.log10(max(low, 1 / LARGEST)), math.log10(max(high, 10 / LARGEST))
     margin = min(0.04 * (top - bottom), 1)
     bottom, top = bottom - margin, top + margin
@@ -72,13 +81,16 @@ def logarithmic(low: float, high: float, most: int) -> Axis:
     return Axis(10**bottom, 10**top, ticks, log=True)
 
 
-def steps(last: int, most: int) -> Axis:
-    """An axis from step 0 to step `last`."""
-    last = max(last, 1)
-    _, values = _round_values(0, last, most, least_gap=1)
-    unit, suffix = (1e6, "M") if last >= 2e6 else (1e3, "k") if last >= 1e5 else (1, "")
-    ticks = tuple((value, f"{value / unit:,g}{suffix}" if value else "0") for value in values)
-    return Axis(0, last, ticks).named("step ")
+@lru_cache(maxsize=32)
+def steps(last: int, most: int, first: int = 0) -> Axis:
+    """An axis from step `first` to step `last`."""
+    last = max(last, first + 1)
+    gap, values = _round_values(first, last, most, least_gap=1)
+    unit, suffix = 1.0, ""
+    if last >= 1e5 and gap >= 1e3:
+        unit, suffix = (1e6, "M") if last >= 2e6 and gap >= 1e5 else (1e3, "k")
+    ticks = tuple((value, f"{value / unit:,.15g}{suffix}" if value else "0") for value in values)
+    return Axis(first, last, ticks).named("step ")
 
 
 def room_for(step: int) -> int:

@@ -36,6 +36,7 @@ class Chart:
         self._stretched: list[str] = []
         self._shapes: list[str] = []
         self._words: list[str] = []
+        self._backdrop = ""
 
     def across(self, values: ArrayLike) -> NDArray[Any]:
         return _INSET_X + self.x.place(values) * (_WIDTH - 2 * _INSET_X)
@@ -65,10 +66,10 @@ class Chart:
             where = "right:0" if at_edge else _centred(left)
             self._word(label, f"top:{self.floor}px;{where};{_TICK}")
 
-    def line(self, x: ArrayLike, y: ArrayLike, colour: str, width: float) -> None:
+    def line(self, x: ArrayLike, y: ArrayLike, colour: str, width: float, dash: str = "") -> None:
         # `h0` makes a dot of a point that stands alone between gaps.
         parts = [f"M{_pairs(part)}h0" for part in _unbroken(self.across(x), self.down(y))]
-        self._stroke("".join(parts), colour, width)
+        self._stroke("".join(parts), colour, width, _dashed(dash))
 
     def band(self, x: ArrayLike, low: ArrayLike, high: ArrayLike, colour: str) -> None:
         parts = _unbroken(self.across(x), self.down(low), self.down(high))
@@ -76,9 +77,21 @@ class Chart:
         # The outline keeps a spike visible when it is narrower than a pixel.
         self._stretched.append(f'<path d="{path}" fill="{colour}" stroke="{colour}"/>')
 
-    def dots(self, x: ArrayLike, y: ArrayLike, colour: str, size: float) -> None:
+    def dots(
+        self, x: ArrayLike, y: ArrayLike, colour: str, size: float, *, square: bool = False
+    ) -> None:
         points = _known(self.across(x), self.down(y))
-        self._stroke(_each("M%.0f %.1fh0", points), colour, size)
+        extra = ' style="stroke-linecap:square"' if square else ""
+        self._stroke(_each("M%.0f %.1fh0", points), colour, size, extra)
+
+    def backdrop(self, png: bytes, alt_text: str) -> None:
+        """A picture behind the marks, over the whole range of both axes."""
+        height, inset = self.floor - 2 * _INSET_Y, 100 * _INSET_X / _WIDTH
+        style = (
+            f"position:absolute;top:{_INSET_Y}px;left:{inset:g}%;width:{100 - 2 * inset:g}%;"
+            f"height:{height}px;border-radius:3px"
+        )
+        self._backdrop = html.png_image(png, 400, height, alt_text, style)
 
     def diamonds(self, x: ArrayLike, y: ArrayLike, radius: float) -> None:
         points = _known(self.across(x) / 10, self.down(y))
@@ -101,6 +114,11 @@ class Chart:
         length = length or self.floor - 2 * _INSET_Y
         self._stroke(_each(f"M%.0f {_INSET_Y}v{length}", _known(self.across(x))), colour, 1.5)
 
+    def dashes(self, x: ArrayLike) -> None:
+        """Dashed lines from top to bottom."""
+        path = _each(f"M%.0f {_INSET_Y}v{self.floor - 2 * _INSET_Y}", _known(self.across(x)))
+        self._stroke(path, INK, 1, _dashed("2 3"))
+
     def label(self, text: str, x: float, top: float, side: str, style: str = "") -> None:
         """Words "before", "after" or "on" `x`, with their middle `top` pixels down."""
         left = float(self.across(x))
@@ -111,27 +129,37 @@ class Chart:
         }[side]
         self._word(text, f"top:{top - 8:.0f}px;{where};{style}".rstrip(";"))
 
-    def markup(self, alt_text: str) -> str:
+    def markup(self, alt_text: str, **data: str) -> str:
+        """`data` is for the script of a live view, which is also told where the axes lie."""
+        if data:
+            x, inset = self.x, _INSET_X / _WIDTH
+            data["frame"] = f"{x.low} {x.high} {inset} {_INSET_Y} {self.floor - _INSET_Y}"
+        attributes = "".join(f' data-{name}="{html.escape(text)}"' for name, text in data.items())
         svg = (
             f'<svg xmlns="http://www.w3.org/2000/svg" width="100%" height="100%">{_STYLE}'
             f'<svg viewBox="0 0 {_WIDTH} {self.floor}" preserveAspectRatio="none">'
             f"{''.join(self._stretched)}</svg>{''.join(self._shapes)}</svg>"
         )
-        image = html.svg_image(svg, 400, self.floor, alt_text, f"width:100%;height:{self.floor}px")
+        style = f"position:relative;width:100%;height:{self.floor}px"
+        image = self._backdrop + html.svg_image(svg, 400, self.floor, alt_text, style)
         return (
             f'<div style="position:relative;height:{self.height}px;white-space:nowrap;{html.MONO};'
-            f'font-size:10px;margin:0 {self.right}px 0 {self.left}px">'
+            f'font-size:10px;margin:0 {self.right}px 0 {self.left}px"{attributes}>'
             f"{image}{''.join(self._words)}</div>"
         )
 
-    def _stroke(self, path: str, colour: str, width: float) -> None:
+    def _stroke(self, path: str, colour: str, width: float, extra: str = "") -> None:
         if path:
             self._stretched.append(
-                f'<path d="{path}" fill="none" stroke="{colour}" stroke-width="{width:g}"/>'
+                f'<path d="{path}" fill="none" stroke="{colour}" stroke-width="{width:g}"{extra}/>'
             )
 
     def _word(self, text: str, style: str) -> None:
         self._words.append(f'<span style="position:absolute;{style}">{html.escape(text)}</span>')
+
+
+def _dashed(dash: str) -> str:
+    return f' stroke-dasharray="{dash}"' if dash else ""
 
 
 def _centred(left: float) -> str:
@@ -140,13 +168,17 @@ def _centred(left: float) -> str:
 
 
 def _known(*columns: NDArray[Any]) -> NDArray[Any]:
-    rows = np.column_stack(np.broadcast_arrays(*columns))
+    rows = np.empty((np.broadcast(*columns).size, len(columns)))
+    for place, column in enumerate(columns):
+        rows[:, place] = column
     return rows[~np.isnan(rows).any(axis=1)]
 
 
 def _unbroken(*columns: NDArray[Any]) -> list[NDArray[Any]]:
     """The stretches of rows between those that hold a NaN."""
     rows = np.column_stack(columns)
+    if len(rows) and not np.isnan(rows).any():
+        return [rows]
     known = np.concatenate([[False], ~np.isnan(rows).any(axis=1), [False]])
     return [rows[start:stop] for start, stop in np.flatnonzero(np.diff(known)).reshape(-1, 2)]
 

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.display import html, numbers, palette
-from nbtensor.display.dashboard import panel
+from nbtensor.display.dashboard import panel, pictures
 from nbtensor.display.dashboard.axes import Axis
 from nbtensor.display.dashboard.chart import Chart
+from nbtensor.display.dashboard.verdicts import Verdicts
 
 MOST_CELLS = 50  # along a side; further classes share cells
 _MOST_WITH_COUNTS = 14
@@ -26,41 +27,28 @@ class Confusion:
     threshold: float | None  # for a model with one output
 
 
-def suits(targets: NDArray[Any], outputs: NDArray[Any]) -> bool:
-    """Whether the targets are class numbers, one-hot rows or yes and no for these outputs."""
-    classes = _scores_per_sample(outputs)
-    if classes > 1 and targets.shape == outputs.shape:
-        return bool(np.isin(targets, (0, 1)).all() and (targets.sum(axis=-1) == 1).all())
-    if targets.size * classes != outputs.size:
-        return False
-    return bool(np.isin(targets, np.arange(max(classes, 2))).all())
-
-
-def tally(targets: NDArray[Any], outputs: NDArray[Any]) -> Confusion:
-    classes = _scores_per_sample(outputs)
-    scores = outputs.reshape(-1, classes)
-    threshold = None
-    if classes == 1:
-        # Scores that never leave 0 to 1 are taken for probabilities, and others for logits.
-        threshold = 0.0 if ((scores < 0) | (scores > 1)).any() else 0.5
-        actual, predicted, classes = targets.ravel(), scores[:, 0] > threshold, 2
-    else:
-        one_hot = targets.shape == outputs.shape
-        actual = (targets.argmax(axis=-1) if one_hot else targets).ravel()
-        predicted = scores.argmax(axis=1)
-    decided = ~np.isnan(scores).any(axis=1)
-    actual, predicted = actual[decided].astype(int), predicted[decided].astype(int)
-
+def tally(verdicts: Verdicts) -> Confusion:
+    classes, decided = verdicts.classes, verdicts.predicted >= 0
+    actual, predicted = verdicts.actual[decided], verdicts.predicted[decided]
     per_cell = -(-classes // MOST_CELLS)
     side = -(-classes // per_cell)
     cells = actual // per_cell * side + predicted // per_cell
     counts = np.bincount(cells, minlength=side * side).reshape(side, side)
-    right = int((actual == predicted).sum()) / len(scores)
-    return Confusion(counts, classes, per_cell, right, len(scores) - len(actual), threshold)
+    undecided = len(decided) - len(actual)
+    return Confusion(counts, classes, per_cell, verdicts.right, undecided, verdicts.threshold)
 
 
-def matrix_panel(targets: NDArray[Any], outputs: NDArray[Any], source: str) -> str:
-    confusion = tally(targets, outputs)
+def matrix_thumbnail(confusion: Confusion) -> str:
+    counts = confusion.counts
+    shades = np.sqrt(counts / counts.sum(axis=1, keepdims=True).clip(1))
+    repeat = max(1, 48 // len(counts))  # browsers blur what they enlarge
+    hues = 1 - np.eye(len(counts), dtype=np.int64)
+    hues, shades = (part.repeat(repeat, 0).repeat(repeat, 1) for part in (hues, shades))
+    png = pictures.shaded_png(hues, shades)
+    return pictures.thumbnail(png, f"{numbers.percent(confusion.right)} right")
+
+
+def matrix_panel(confusion: Confusion, source: str) -> str:
     right = numbers.percent(confusion.right)
     aside = panel.figure(right, "right")
     if confusion.undecided:
@@ -111,7 +99,3 @@ def _matrix(confusion: Confusion) -> Chart:
         for row, column in np.argwhere(counts).tolist():
             chart.label(str(counts[row, column]), column, tops[row], "on")
     return chart
-
-
-def _scores_per_sample(outputs: NDArray[Any]) -> int:
-    return int(outputs.shape[-1]) if outputs.ndim > 1 else 1

@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from nbtensor.display import numbers, palette
-from nbtensor.display.dashboard import axes, panel
+from nbtensor.display.dashboard import axes, hover, knobs, marks, panel
 from nbtensor.display.dashboard.axes import Axis
-from nbtensor.display.dashboard.board import Board, is_share, reading
+from nbtensor.display.dashboard.board import Board, View, is_share, reading
 from nbtensor.display.dashboard.chart import INK, Chart
 from nbtensor.display.dashboard.series import Series
 
@@ -15,72 +15,113 @@ _LOG_FROM = 30  # the ratio of greatest to least at which a linear scale hides t
 _MOST_DIAMONDS = 40
 _BAND = palette.translucent(palette.POSITIVE, 0.22)
 _GREY_BAND = palette.translucent(palette.GREY, 0.22)
+_FAINT = palette.translucent(palette.POSITIVE, 0.45)
 _BOLD = "font-size:11px;font-weight:bold"
 
 
-def main_panel(board: Board, name: str) -> str:
-    """The large chart, with a legend."""
-    training, validation = board.pair(name)
-    y = value_axis(name, _present(training, validation), 6)
+def main_panel(board: Board, view: View, name: str, height: int = panel.CHART_HEIGHT) -> str:
+    """The large chart, with a legend and the controls of the view."""
+    training, validation = board.pair(name, view.zoom)
+    shown = _present(training, validation)
+    y = value_axis(name, shown, 6, view.log)
     keys = []
     if training:
-        keys.append(panel.key(panel.line_mark(palette.LOSS), "training"))
+        word = "smoothed" if view.smoothing else "training"
+        keys.append(panel.key(panel.line_mark(palette.LOSS), word))
     if validation:
         keys.append(panel.key(_validation_mark(validation), "validation"))
     if training and training.thinned:
-        keys.append(panel.key(panel.band_mark(_BAND), f"min to max of {training.width:,} steps"))
-    chart = _chart(board, name, axes.steps(_last_step(board), 6), y, panel.CHART_HEIGHT)
-    return panel.heading(_title(name), _scale_note(board, name, y), *keys) + chart
+        words = "min to max" if view.live else f"min to max of {training.width:,} steps"
+        keys.append(panel.key(panel.band_mark(_BAND), words))
+    chart = _chart(board, view, name, step_axis(board, view, 6), y, height)
+    return view_heading(view, name, shown, y, keys) + chart
 
 
-def small_panel(board: Board, name: str, height: int, step_labels: int) -> str:
+def small_panel(board: Board, view: View, name: str, height: int, step_labels: int) -> str:
     """A metric's chart. It shares the legend of the large one."""
-    training, validation = board.pair(name)
-    y = value_axis(name, _present(training, validation), 3 if height < 100 else 5)
-    x = axes.steps(_last_step(board), step_labels)
-    notes = ["" if training else "validation", _scale_note(board, name, y)]
-    heading = panel.heading(_title(name), ", ".join(filter(None, notes)))
-    return heading + _chart(board, name, x, y, height)
+    training, validation = board.pair(name, view.zoom)
+    shown = _present(training, validation)
+    y = value_axis(name, shown, 3 if height < 100 else 5)
+    notes = ["" if training else "validation", scale_note(shown, y)]
+    heading = panel.heading(title(name), ", ".join(filter(None, notes)))
+    return heading + _chart(board, view, name, step_axis(board, view, step_labels), y, height)
 
 
-def spark_panel(board: Board, name: str, height: int) -> str:
+def spark_panel(board: Board, view: View, name: str, height: int) -> str:
     """A metric in little room: no steps under it, and its latest value in the heading."""
-    training, validation = board.pair(name)
+    training, validation = board.pair(name, view.zoom)
     y = value_axis(name, _present(training, validation), 3)
     latest = [
         panel.figure(reading(name, series), unit)
         for series, unit in ((training, ""), (validation, "val"))
         if series
     ]
-    heading = panel.heading(_title(name), "log" if y.log else "", *latest)
-    return heading + _chart(board, name, Axis(0, max(_last_step(board), 1)), y, height)
+    x = step_axis(board, view, 3)
+    heading = panel.heading(title(name), "log" if y.log else "", *latest)
+    return heading + _chart(board, view, name, Axis(x.low, x.high), y, height)
 
 
-def value_axis(name: str, series: list[Series], most: int) -> Axis:
-    """An axis over every finite value: logarithmic if none is negative and they range widely."""
+def view_heading(view: View, name: str, series: list[Series], y: Axis, keys: list[str]) -> str:
+    """The heading of a main chart. Where they can work, it has the controls of scale and zoom."""
+    note = scale_note(series, y)
+    if not (view.live and view.heard):
+        return panel.heading(title(name), note, *keys)
+    tools = [
+        knobs.toggle("log", "log", not y.log, on=y.log, hint="Log scale"),
+        knobs.slider("smoothing", "Smoothing", view.smoothing, 0, 1, 0.05, width=56, word="smooth"),
+        knobs.toggle("reset zoom", "zoom", None, on=False) if view.zoom else "",
+    ]
+    return panel.heading(title(name), note.partition(", ")[2], *keys, tools=knobs.group(*tools))
+
+
+def step_axis(board: Board, view: View, most: int) -> Axis:
+    if view.zoom:
+        return axes.steps(view.zoom[1], most, view.zoom[0])
+    return axes.steps(board.horizon, most)
+
+
+def value_axis(name: str, series: list[Series], most: int, log: bool | None = None) -> Axis:
+    """An axis over every finite value. By default it is logarithmic if they range widely."""
     low = min((one.low for one in series), default=math.inf)
     high = max((one.high for one in series), default=-math.inf)
     least = min((one.least_positive for one in series), default=math.inf)
-    if is_share(name, low, high):
-        return axes.shares(low, high, most)
-    if low >= 0 and high >= _LOG_FROM * least:
+    share = is_share(name, low, high)
+    if log is None:
+        log = not share and low >= 0 and high >= _LOG_FROM * least
+    if log and least <= high:
         return axes.logarithmic(least, high, most)
-    return axes.linear(low, high, most, margin=0.05)
+    return axes.shares(low, high, most) if share else axes.linear(low, high, most, margin=0.05)
 
 
-def _chart(board: Board, name: str, x: Axis, y: Axis, height: int) -> str:
-    training, validation = board.pair(name)
+def scale_note(series: list[Series], y: Axis) -> str:
+    """The scale, and what it cannot show."""
+    if not y.log:
+        return ""
+    low = min(one.low for one in series)
+    return "log scale" if low > 0 else f"log scale, {'≤ ' * (low < 0)}0 at the bottom"
+
+
+def title(name: str) -> str:
+    return name.capitalize() if name in ("loss", "accuracy") else name
+
+
+def _chart(board: Board, view: View, name: str, x: Axis, y: Axis, height: int) -> str:
+    training, validation = board.pair(name, view.zoom)
     chart = Chart(x, y, height, left=34, right=52 if x.ticks else 0)
     if board.steps < x.high:
         chart.boxes(board.steps, y.low, x.high, y.high, palette.translucent(palette.GREY, 0.05))
     chart.frame()
+    notes = []
     if training and training.count:
         points = training.points()
         if training.thinned:
             chart.band(points.step, points.low, points.high, _BAND)
-        chart.line(points.step, points.mean, palette.LOSS, 1.75)
+        elif view.smoothing:
+            chart.line(points.step, points.mean, _FAINT, 1)
+        chart.line(points.step, points.smoothed(view.smoothing, log=y.log), palette.LOSS, 1.75)
         if math.isfinite(training.last):
             chart.dots(training.last_step, training.last, palette.LOSS, 5)
+        notes.append(hover.Curve(name, palette.LOSS, training, points))
     if validation and validation.count:
         points = validation.points()
         if validation.thinned:
@@ -90,18 +131,21 @@ def _chart(board: Board, name: str, x: Axis, y: Axis, height: int) -> str:
             chart.line(points.step, points.mean, INK, 1.25)
         if sparse:
             chart.diamonds(points.step, points.mean, 4 if height > 100 else 3)
-    _mark_bad_values(chart, _present(training, validation))
+        notes.append(hover.Curve(f"val_{name}", "", validation, points))
+    marks.draw(chart, board, view, labelled=height > 150)
+    mark_bad_values(chart, _present(training, validation))
     if x.ticks:
-        _label_latest(chart, board, name)
+        _label_latest(chart, name, training, validation)
     latest = ", ".join(
         f"{kind} {reading(name, series)}"
         for kind, series in (("training", training), ("validation", validation))
         if series
     )
-    return chart.markup(f"{name} up to step {board.steps:,}: {latest or 'no values yet'}")
+    data = hover.data(name, notes, board.changes) if view.live else {}
+    return chart.markup(f"{name} up to step {board.steps:,}: {latest or 'no values yet'}", **data)
 
 
-def _mark_bad_values(chart: Chart, series: list[Series]) -> None:
+def mark_bad_values(chart: Chart, series: list[Series]) -> None:
     firsts = [one.first_bad for one in series if one.first_bad]
     if not firsts:
         return
@@ -111,13 +155,13 @@ def _mark_bad_values(chart: Chart, series: list[Series]) -> None:
     chart.rules(step, palette.ALARM)
     side = "after" if chart.x.place(step) < 0.6 else "before"
     text = f"{numbers.number(value)} at step {step:,}"
-    chart.label(text, step, 20, side, f"{_BOLD};color:{palette.ALARM}")
+    chart.label(text, step, chart.floor - 16, side, f"{_BOLD};color:{palette.ALARM}")
 
 
-def _label_latest(chart: Chart, board: Board, name: str) -> None:
+def _label_latest(chart: Chart, name: str, *pair: Series | None) -> None:
     """Write each curve's latest value at its end, and keep the two apart."""
     labels = []
-    for series, colour in zip(board.pair(name), (f";color:{palette.LOSS}", ""), strict=True):
+    for series, colour in zip(pair, (f";color:{palette.LOSS}", ""), strict=True):
         if series and math.isfinite(series.last):
             labels.append((float(chart.down(series.last)), reading(name, series), colour))
     labels.sort()
@@ -126,28 +170,13 @@ def _label_latest(chart: Chart, board: Board, name: str) -> None:
         middle = min(max(sum(tops) / 2, 11), chart.floor - 13)
         tops = [middle - 6.5, middle + 6.5]
     for top, (_, text, colour) in zip(tops, labels, strict=True):
-        chart.label(text, board.steps, top, "after", _BOLD + colour)
-
-
-def _last_step(board: Board) -> int:
-    if board.total_steps is not None and board.steps <= board.total_steps:
-        return board.total_steps
-    return axes.room_for(board.steps) if board.status == "running" else board.steps
-
-
-def _scale_note(board: Board, name: str, y: Axis) -> str:
-    if not y.log:
-        return ""
-    has_zero = any(series.low == 0 for series in _present(*board.pair(name)))
-    return "log scale, 0 at the bottom" if has_zero else "log scale"
+        chart.label(
+            text, max(series.last_step for series in _present(*pair)), top, "after", _BOLD + colour
+        )
 
 
 def _validation_mark(series: Series) -> str:
     return panel.DIAMOND_MARK if series.count <= _MOST_DIAMONDS else panel.line_mark()
-
-
-def _title(name: str) -> str:
-    return name.capitalize() if name in ("loss", "accuracy") else name
 
 
 def _present(*series: Series | None) -> list[Series]:

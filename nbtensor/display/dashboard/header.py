@@ -6,13 +6,17 @@ from nbtensor.display.dashboard.board import Board
 
 
 def header(board: Board) -> str:
+    return top_row(_badges(board), _figures(board)) + _bar(board)
+
+
+def top_row(badges: list[str], figures: list[str]) -> str:
     # The halves wrap by their fixed bases, never by their content, so the height holds still.
     half = "display:flex;flex-wrap:wrap;align-items:center;height:18px;overflow:hidden;min-width:0"
     return (
         '<div style="display:flex;flex-wrap:wrap;gap:4px 12px;padding:8px 12px;white-space:nowrap">'
-        f'<div style="{half};gap:6px;flex:1 1 380px">{"".join(_badges(board))}</div>'
+        f'<div style="{half};gap:6px;flex:1 1 380px">{"".join(badges)}</div>'
         f'<div class="nbt-progress" style="{half};column-gap:18px;flex:0 1 370px;'
-        f'justify-content:flex-end">{"".join(_figures(board))}</div></div>{_bar(board)}'
+        f'justify-content:flex-end">{"".join(figures)}</div></div>'
     )
 
 
@@ -28,10 +32,10 @@ def duration(seconds: float, *, rough: bool = False) -> tuple[str, str]:
 
 def _badges(board: Board) -> list[str]:
     badges = ['<b style="font-size:13px;margin-right:4px">Training</b>']
-    if board.status == "failed":
-        badges.append(html.alarm_badge("failed"))
-    if board.status == "interrupted":
-        badges.append(html.badge("interrupted", palette.GREY))
+    if board.status in ("failed", "diverged"):
+        badges.append(html.alarm_badge(board.status))
+    if board.status in ("paused", "stopped", "interrupted"):
+        badges.append(html.badge(board.status, palette.GREY))
     if nans := sum(series.nans for series in board.series.values()):
         badges.append(html.alarm_badge(f"{nans:,} NaN"))
     if infinities := sum(series.infinities for series in board.series.values()):
@@ -56,7 +60,7 @@ def _figures(board: Board) -> list[str]:
     if total is not None and board.steps < total:
         unit = f"of {numbers.count(total, 'step')}"
     figures = [panel.figure(numbers.count(board.steps), unit)]
-    if speed:
+    if speed and board.status != "paused":
         rate = f"{float(f'{speed:.3g}'):,.0f}" if speed >= 100 else numbers.number(speed)
         figures.append(panel.figure(rate, "steps/s"))
     if board.status == "running" and speed and total is not None and board.steps < total:
@@ -73,7 +77,7 @@ def _bar(board: Board) -> str:
     else:
         done = board.status == "finished"
     # A border with no colour takes that of the text, in either theme.
-    opacity = 0.8 if board.status == "running" else 0.3
+    opacity = 0.3 if board.ended else 0.8
     return (
         f'<div style="height:3px;background:{palette.DIVIDER}"><div class="nbt-bar" '
         f'style="width:{100 * done:.1f}%;border-top:3px solid;opacity:{opacity}"></div></div>'

@@ -2,55 +2,76 @@
 
 import numpy as np
 
-from nbtensor.display import html, palette
-from nbtensor.display.dashboard import curves, panel
-from nbtensor.display.dashboard.board import Board
+from nbtensor.display import html
+from nbtensor.display.dashboard import curves, mistakes, panel
+from nbtensor.display.dashboard.board import Board, View
+from nbtensor.display.dashboard.controls import control_row
 from nbtensor.display.dashboard.header import header
-from nbtensor.display.dashboard.predictions import prediction_panel
+from nbtensor.display.dashboard.health import health_panel
+from nbtensor.display.dashboard.replay import replay_panel
 
 MOST_METRICS = 6
-_STRIP_HEIGHT = 84
 _GAP = 6
+_ROW = panel.row().removesuffix("</div>")  # a row may span two pieces
 
 
-def render(board: Board) -> str:
-    """The whole dashboard, as HTML that needs no script and survives the sanitizer."""
+def render(board: Board, view: View | None = None) -> str:
+    """The whole dashboard. By default it needs no script and survives the sanitizer."""
+    return "".join(pieces(board, view or View()))
+
+
+def pieces(board: Board, view: View) -> list[str]:
+    """The dashboard in a fixed number of pieces, of which most stay the same for many frames."""
     main, *metrics = board.quantities()
     with np.errstate(all="ignore"):
-        loss = curves.main_panel(board, main)
-        if board.predictions:
-            cells = [
-                _cell(loss, "3 1 400px"),
-                _cell(prediction_panel(board.predictions), "2 1 300px"),
-            ]
-            rows = _row(cells) + _strip(board, metrics)
+        shot = board.shots.items[board.shots.index(view.replay)][1] if board.shots.items else None
+        loss = curves.main_panel(board, view, main)
+        if metrics and (board.by_hand or not shot):  # a late name must take no height
+            stack = panel.cell(_stack(board, view, metrics), "2 1 0px")
+            charts = (
+                '<div style="display:flex;flex:5 1 400px;min-width:0">'
+                f"{panel.cell(loss, '3 1 0px', 'loss')}{stack}</div>"
+            )
+            metrics = []
         else:
-            # A hand-written loop may log a new name at any time, so its metrics take no height.
-            side = [_cell(_stack(board, metrics), "2 1 0px")] if metrics else []
-            rows = _row([_cell(loss, "3 1 0px"), *side])
-    border = palette.ALARM if board.status == "failed" else palette.BORDER
-    # The two `ignore` classes keep MathJax from typesetting a name such as `$x$`.
-    return (
-        '<div class="nbt-card nbt-dashboard mathjax_ignore tex2jax_ignore" style="'
-        f"box-sizing:border-box;width:100%;max-width:1100px;overflow:hidden;border-radius:8px;"
-        f'border:1px solid {border};{html.SANS};font-size:12px;line-height:16px">'
-        f"{header(board)}{rows}</div>"
-    )
+            charts = panel.cell(loss, "3 1 400px", "loss")
+        side = panel.cell(shot.panel, "2 1 300px", "prediction") if shot else ""
+        worst = panel.cell(shot.mistakes, "2 1 300px", "mistakes") if shot and shot.mistakes else ""
+        rows = [
+            header(board) + control_row(board, view) + _ROW + charts,
+            f"{side}</div>",
+            _ROW + _strip(board, view, metrics),
+            f"{worst}</div>",
+            *_slow_rows(board, view),
+        ]
+    return panel.card(rows, alarm=board.status in ("failed", "diverged"))
 
 
-def _strip(board: Board, metrics: list[str]) -> str:
+def _slow_rows(board: Board, view: View) -> tuple[str, str]:
+    """The layers and the replay, drawn again only if they would differ."""
+    rows = []
+    for name, draw, reel, wanted in (
+        ("layers", health_panel, board.health, board.layer_slots),
+        ("replay", replay_panel, board.shots, board.shots.items),
+    ):
+        key = reel.version, view, len(board.changes), board.ended
+        if wanted and board.drawn.get(name, (None,))[0] != key:
+            board.drawn[name] = key, panel.row(panel.cell(draw(board, view), name=name))
+        rows.append(board.drawn[name][1] if wanted else "")
+    return rows[0], rows[1]
+
+
+def _strip(board: Board, view: View, metrics: list[str]) -> str:
     """Metrics in a row of their own."""
-    if not metrics:
-        return ""
     shown, rest = _first_few(metrics)
+    alone = len(shown) == 1
     panels = [
-        curves.small_panel(board, name, _STRIP_HEIGHT, 6 if len(shown) == 1 else 3)
-        for name in shown
+        curves.small_panel(board, view, name, mistakes.HEIGHT, 6 if alone else 3) for name in shown
     ]
-    return _row([_cell(content, "1 1 240px") for content in panels + rest])
+    return "".join(panel.cell(one, "3 1 400px" if alone else "1 1 240px") for one in panels + rest)
 
 
-def _stack(board: Board, metrics: list[str]) -> str:
+def _stack(board: Board, view: View, metrics: list[str]) -> str:
     """Metrics in a grid as high as the large chart."""
     shown, rest = _first_few(metrics)
     columns = 1 if len(metrics) <= 2 else 2
@@ -58,9 +79,9 @@ def _stack(board: Board, metrics: list[str]) -> str:
     whole = panel.HEADING_HEIGHT + panel.CHART_HEIGHT
     height = (whole + _GAP) // rows - _GAP - panel.HEADING_HEIGHT
     if columns == 1:
-        width, panels = "100%", [curves.small_panel(board, name, height, 3) for name in shown]
+        width, panels = "100%", [curves.small_panel(board, view, name, height, 3) for name in shown]
     else:
-        width, panels = "47%", [curves.spark_panel(board, name, height) for name in shown]
+        width, panels = "47%", [curves.spark_panel(board, view, name, height) for name in shown]
     return (
         f'<div style="display:flex;flex-wrap:wrap;justify-content:space-between;row-gap:{_GAP}px;'
         f'height:{whole}px">'
@@ -77,16 +98,3 @@ def _first_few(metrics: list[str]) -> tuple[list[str], list[str]]:
     names = ", ".join(rest[:20]) + (", …" if len(rest) > 20 else "")
     listing = f'<div style="max-height:48px;overflow:hidden">{html.note(names)}</div>'
     return shown, [panel.heading(f"{len(rest):,} more", "not drawn") + listing]
-
-
-def _row(cells: list[str]) -> str:
-    # Each cell has a rule above and to its left; those on the row's edge slide out of sight.
-    return f'<div style="display:flex;flex-wrap:wrap;margin-left:-1px">{"".join(cells)}</div>'
-
-
-def _cell(content: str, flex: str) -> str:
-    rule = f"1px solid {palette.DIVIDER}"
-    return (
-        f'<div style="flex:{flex};min-width:0;box-sizing:border-box;padding:10px 12px 8px;'
-        f'overflow:hidden;border-top:{rule};border-left:{rule}">{content}</div>'
-    )

@@ -1,52 +1,146 @@
 """What the model says about a sample of the data, in the panel that suits that data."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any, Literal
 
+import numpy as np
 from numpy.typing import NDArray
 
-from nbtensor.display import numbers
-from nbtensor.display.dashboard import confusion, panel, regression
+from nbtensor.display import html, numbers
+from nbtensor.display.dashboard import (
+    confusion,
+    mistakes,
+    panel,
+    pictures,
+    regions,
+    regression,
+    verdicts,
+)
+from nbtensor.display.dashboard.shots import Shot
 
-Kind = Literal["curve", "confusion", "scatter"]
+Kind = Literal["curve", "regions", "map", "confusion", "scatter"]
+Predict = Callable[[NDArray[Any]], NDArray[Any]]
+
+_MOST_ROWS, _LEAST_ROWS = 1000, 100
+_ELEMENTS = 200_000  # of input, in one look
 
 
-@dataclass(frozen=True, eq=False)
-class Predictions:
-    """`outputs` is None if the model could not be run this time."""
-
-    kind: Kind
-    inputs: NDArray[Any]
-    targets: NDArray[Any]
-    outputs: NDArray[Any] | None
-    held_out: bool
-    total: int  # rows in the data that the sample was drawn from
+def sample_rows(count: int, row_size: int) -> NDArray[Any]:
+    """Which of `count` rows to look at. Large rows cost more, so fewer are taken."""
+    most = min(max(_ELEMENTS // max(row_size, 1), _LEAST_ROWS), _MOST_ROWS)
+    if count <= most:
+        return np.arange(count)
+    return np.sort(np.random.default_rng(0).choice(count, most, replace=False))
 
 
-def choose_kind(inputs: NDArray[Any], targets: NDArray[Any], outputs: NDArray[Any]) -> Kind | None:
-    """None if the outputs cannot be set against the targets."""
+def choose_kind(
+    inputs: NDArray[Any], targets: NDArray[Any], outputs: NDArray[Any], *, anywhere: bool = False
+) -> Kind | None:
+    """None if the outputs cannot be set against the targets.
+
+    `anywhere` says that the model can also be asked about points that are not in the data.
+    """
     if not targets.size or not outputs.ndim or targets.dtype.kind not in "biuf":
         return None
-    if confusion.suits(targets, outputs):
-        return "confusion"
+    plane = anywhere and inputs.shape[1:] == (2,) and inputs.dtype.kind == "f"
+    plane = plane and outputs.ndim <= 2
+    if verdicts.suits(targets, outputs):
+        few = outputs.size <= len(pictures.HUES) * len(outputs)
+        return "regions" if plane and few else "confusion"
     if outputs.size != targets.size:
         return None
-    return "curve" if inputs.size == targets.size == len(targets) else "scatter"
+    if targets.size == len(targets) and (plane or inputs.size == len(targets)):
+        return "map" if plane else "curve"
+    return "scatter"
 
 
-def prediction_panel(predictions: Predictions) -> str:
-    inputs, targets, outputs = predictions.inputs, predictions.targets, predictions.outputs
-    if outputs is None:
-        return panel.heading("Prediction") + panel.message("The model could not be run.")
-    source = _source(predictions)
-    if predictions.kind == "confusion":
-        return confusion.matrix_panel(targets, outputs, source)
-    if predictions.kind == "curve":
-        return regression.curve_panel(inputs, targets, outputs, source)
-    return regression.scatter_panel(targets, outputs, source)
+class Scene:
+    """A sample of the data. `rows` are its numbers among `total` rows, which `noun` names."""
 
+    def __init__(
+        self,
+        inputs: NDArray[Any],
+        targets: NDArray[Any],
+        *,
+        rows: NDArray[Any] | None = None,
+        total: int | None = None,
+        noun: str = "row",
+        loss: str = "",
+    ) -> None:
+        self.inputs, self.targets, self._loss = inputs, targets, loss
+        self._rows = np.arange(len(targets)) if rows is None else rows
+        whole = numbers.count(total or len(targets), noun)
+        self._source = whole if total in (None, len(targets)) else f"{len(targets):,} of {whole}"
+        self._kind: Kind | None = None
 
-def _source(predictions: Predictions) -> str:
-    noun = "validation row" if predictions.held_out else "training row"
-    rows, whole = len(predictions.targets), numbers.count(predictions.total, noun)
-    return whole if rows == predictions.total else f"{rows:,} of {whole}"
+    def look(self, model: Predict | NDArray[Any]) -> Shot | None:
+        """Ask the model, or take its outputs for these inputs. None if no panel suits them."""
+        inputs, targets, source = self.inputs, self.targets, self._source
+        with np.errstate(all="ignore"):  # the panel marks a NaN; a warning would move it down
+            outputs = np.asarray(model(inputs)) if callable(model) else model
+            kind = self._kind or choose_kind(inputs, targets, outputs, anywhere=callable(model))
+            self._kind = kind
+            if kind == "curve":
+                return Shot(
+                    partial(regression.curve_panel, inputs, targets, outputs, source),
+                    partial(regression.curve_thumbnail, inputs, targets, outputs),
+                )
+            if kind == "scatter":
+                pairs = regression.pair_up(targets, outputs)
+                return Shot(
+                    partial(regression.scatter_panel, pairs, source),
+                    partial(regression.scatter_thumbnail, pairs),
+                )
+            if kind == "confusion":
+                return self._classes(verdicts.judge(targets, outputs, self._loss))
+            if kind is None or not callable(model):
+                return None
+            everywhere = np.asarray(model(self._grid))
+            return (self._map if kind == "map" else self._regions)(outputs, everywhere)
+
+    def _classes(self, judged: verdicts.Verdicts) -> Shot:
+        counts, draw_mistakes = confusion.tally(judged), None
+        if len(judged.actual) == len(self.inputs):  # one class a sample, and not a sequence
+            found, count = mistakes.worst(judged)
+            draw_mistakes = partial(mistakes.mistakes_panel, found, count, self._rows, self._images)
+        return Shot(
+            partial(confusion.matrix_panel, counts, self._source),
+            partial(confusion.matrix_thumbnail, counts),
+            draw_mistakes,
+        )
+
+    def _regions(self, outputs: NDArray[Any], everywhere: NDArray[Any]) -> Shot:
+        judged = verdicts.judge(self.targets, outputs, self._loss)
+        chances = verdicts.probabilities(everywhere, judged.threshold).astype(np.float32)
+        aside = panel.figure(numbers.percent(judged.right), "right")
+        if undecided := int((judged.predicted < 0).sum()):
+            aside = html.alarm_badge(f"{undecided:,} NaN")
+        samples = self.inputs, judged.actual, judged.predicted != judged.actual
+        return Shot(
+            partial(regions.class_panel, self._plane, chances, *samples, self._source, aside),
+            lambda: pictures.thumbnail(regions.class_png(chances, enlarge=False), "The regions"),
+        )
+
+    def _map(self, outputs: NDArray[Any], everywhere: NDArray[Any]) -> Shot:
+        pairs, scale = regression.pair_up(self.targets, outputs), regions.Scale.of(self.targets)
+        aside = panel.figure(numbers.number(pairs.error), "mean error")
+        if pairs.bad:
+            aside = html.alarm_badge(f"{pairs.bad:,} NaN or inf")
+        samples = self.inputs, self.targets
+        return Shot(
+            partial(regions.value_panel, self._plane, everywhere, *samples, self._source, aside),
+            lambda: pictures.thumbnail(scale.png(everywhere, enlarge=False), "The map"),
+        )
+
+    @cached_property
+    def _plane(self) -> regions.Plane:
+        return regions.Plane.around(self.inputs)
+
+    @cached_property
+    def _grid(self) -> NDArray[Any]:
+        return self._plane.grid().astype(self.inputs.dtype)
+
+    @cached_property
+    def _images(self) -> NDArray[Any] | None:
+        return mistakes.as_images(self.inputs)

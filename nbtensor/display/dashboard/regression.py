@@ -1,13 +1,13 @@
 """Predictions of real values: a curve for one input, otherwise predicted against actual."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.display import html, numbers, palette
-from nbtensor.display.dashboard import axes, panel
+from nbtensor.display.dashboard import axes, panel, pictures
 from nbtensor.display.dashboard.axes import Axis
 from nbtensor.display.dashboard.chart import INK, Chart
 from nbtensor.display.dashboard.series import LARGEST
@@ -26,7 +26,7 @@ def curve_panel(
     """The model over the target, and under them their difference."""
     order = np.argsort(inputs.ravel(), kind="stable")
     x, target, model = (_floats(values)[order] for values in (inputs, targets, outputs))
-    drawn = _spread(len(x))
+    drawn = _spread(len(x), MOST_POINTS // 2)
     across = axes.linear(*_extent(x), 6).named("x = ")
     up = axes.linear(*_extent(target, model), 5, margin=0.04)
     chart = Chart(replace(across, ticks=()), up, panel.CHART_HEIGHT - _RESIDUAL_HEIGHT - 16)
@@ -42,31 +42,72 @@ def curve_panel(
     heading = panel.heading(
         "Prediction",
         source,
-        _alarm(model) or panel.key(panel.line_mark(), "model"),
+        _alarm(int(np.isnan(model).sum())) or panel.key(panel.line_mark(), "model"),
         panel.key(target_mark, "target"),
     )
     picture = chart.markup("The model's curve over the target")
     return heading + picture + _residuals(across, x, model - target, chart.left)
 
 
-def scatter_panel(targets: NDArray[Any], outputs: NDArray[Any], source: str) -> str:
-    """A perfect model puts every dot on the diagonal."""
+def curve_thumbnail(inputs: NDArray[Any], targets: NDArray[Any], outputs: NDArray[Any]) -> str:
+    order = np.argsort(inputs.ravel(), kind="stable")[_spread(inputs.size, 60)]
+    x, target, model = (_floats(values)[order] for values in (inputs, targets, outputs))
+    chart = _small_chart(x, target)
+    if _is_smooth(_floats(targets)[np.argsort(inputs.ravel(), kind="stable")]):
+        chart.line(x, target, _TARGET, 3.5)
+    else:
+        chart.dots(x, target, _TARGET, 3)
+    chart.line(x, model, INK, 1.25)
+    return chart.markup("The model's curve")
+
+
+@dataclass(frozen=True, eq=False)
+class Pairs:
+    """Some targets with the model's values for them, and facts about all."""
+
+    target: NDArray[Any]
+    model: NDArray[Any]
+    count: int
+    bad: int
+    error: float
+    extent: tuple[float, float]
+
+
+def pair_up(targets: NDArray[Any], outputs: NDArray[Any]) -> Pairs:
     target, model = _floats(targets), _floats(outputs)
-    drawn = _spread(len(target))
-    both = axes.linear(*_extent(target, model), 5, margin=0.04)
+    drawn, bad = _spread(len(target)), int(np.isnan(model).sum())
+    error = float(np.abs(model - target).mean())
+    return Pairs(target[drawn], model[drawn], len(target), bad, error, _extent(target, model))
+
+
+def scatter_thumbnail(pairs: Pairs) -> str:
+    chart, drawn = _small_chart(pairs.target, pairs.target), _spread(len(pairs.target), 70)
+    chart.dots(pairs.target[drawn], pairs.model[drawn], _DOT, 2.5)
+    return chart.markup("Predicted against actual")
+
+
+def scatter_panel(pairs: Pairs, source: str) -> str:
+    """A perfect model puts every dot on the diagonal."""
+    drawn = len(pairs.target)
+    both = axes.linear(*pairs.extent, 5, margin=0.04)
     chart = Chart(both, both, panel.CHART_HEIGHT)
     chart.frame()
     chart.line([both.low, both.high], [both.low, both.high], _TARGET_DOT, 1)
-    chart.dots(target[drawn], model[drawn], _DOT, 4.5 if len(drawn) <= 300 else 3)
+    chart.dots(pairs.target, pairs.model, _DOT, 4.5 if drawn <= 300 else 3)
     muted = f"{html.SANS};font-size:11px;opacity:{palette.MUTED}"
     chart.label("↑ predicted", both.low, 12, "after", muted)
     chart.label("actual →", both.high, chart.floor - 15, "before", muted)
-    if len(drawn) < len(target):
-        source += f", {len(drawn):,} values drawn"
-    error = numbers.number(float(np.abs(model - target).mean()))
-    aside = _alarm(model) or panel.figure(error, "mean error")
+    if drawn < pairs.count:
+        source += f", {drawn:,} values drawn"
+    error = numbers.number(pairs.error)
+    aside = _alarm(pairs.bad) or panel.figure(error, "mean error")
     picture = chart.markup(f"Predicted against actual values, with a mean error of {error}")
     return panel.heading("Prediction", source, aside) + picture
+
+
+def _small_chart(x: NDArray[Any], y: NDArray[Any]) -> Chart:
+    across, up = (replace(axes.linear(*_extent(v), 2, margin=0.04), ticks=()) for v in (x, y))
+    return Chart(across, up, pictures.THUMBNAIL_HEIGHT, left=0)
 
 
 def _residuals(across: Axis, x: NDArray[Any], residual: NDArray[Any], left: int) -> str:
@@ -104,8 +145,8 @@ def _extent(*arrays: NDArray[Any]) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def _spread(n: int) -> NDArray[Any]:
-    return np.linspace(0, n - 1, min(n, MOST_POINTS)).astype(int)
+def _spread(n: int, most: int = MOST_POINTS) -> NDArray[Any]:
+    return np.linspace(0, n - 1, min(n, most)).astype(int)
 
 
 def _is_smooth(target: NDArray[Any]) -> bool:
@@ -113,6 +154,5 @@ def _is_smooth(target: NDArray[Any]) -> bool:
     return len(target) >= 12 and bool(np.abs(np.diff(target, 2)).mean() <= 0.02 * np.ptp(target))
 
 
-def _alarm(model: NDArray[Any]) -> str:
-    bad = int(np.isnan(model).sum())
+def _alarm(bad: int) -> str:
     return html.alarm_badge(f"{bad:,} NaN or inf") if bad else ""

@@ -1,7 +1,9 @@
 """A curve of any length, thinned to a fixed size without losing a spike or a NaN."""
 
 import math
+import struct
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,11 @@ _BUCKET = np.dtype(
     [(name, np.float64) for name in ("low", "high", "sum", "step_sum", "finite", "bad")]
 )
 _EMPTY = (np.inf, -np.inf, 0, 0, 0, 0)
+
+
+def width_for(steps: int) -> int:
+    # Using only some of the buckets gives a calmer line, with a few pixels to each.
+    return max(1, -(-steps // 160))
 
 
 def _no_buckets() -> NDArray[Any]:
@@ -30,6 +37,23 @@ class Points:
     high: NDArray[Any]
     bad: NDArray[Any]  # whether the bucket holds a NaN or an infinity
 
+    def smoothed(self, amount: float, *, log: bool) -> NDArray[Any]:
+        """The means under a bell curve that widens with `amount`, from 0 to 1. It has no lag."""
+        spread = 0.06 * len(self.mean) * amount**1.5
+        # On a log scale, early large values would otherwise swamp the later small ones.
+        log = log and not (self.mean <= 0).any()
+        if spread < 0.05:
+            return self.mean
+        values = np.log(self.mean) if log else self.mean
+        known = ~np.isnan(values)
+        reach = math.ceil(3 * spread)
+        bell = np.exp(-0.5 * (np.arange(-reach, reach + 1) / spread) ** 2)
+        total, weight = (
+            np.convolve(part, bell)[reach:-reach] for part in (np.where(known, values, 0), known)
+        )
+        calm = total / np.where(known, weight, np.nan)
+        return np.exp(calm) if log else calm
+
 
 @dataclass(frozen=True, eq=False)
 class Series:
@@ -39,6 +63,7 @@ class Series:
     """
 
     width: int = 1
+    origin: int = 0  # the step at which the first bucket begins
     buckets: NDArray[Any] = field(default_factory=_no_buckets)
     count: int = 0
     last_step: int = 0
@@ -49,36 +74,47 @@ class Series:
     first_bad: tuple[int, float] | None = None  # step and value
 
     @classmethod
-    def planned(cls, steps: int | None) -> "Series":
-        """An empty series whose buckets will not need to widen before step `steps`."""
-        # Using only some of them gives a calmer line, with a few pixels to a bucket.
-        return cls(width=max(1, -(-(steps or 0) // 160)))
+    def planned(cls, steps: int | None, origin: int = 0) -> "Series":
+        """An empty series whose buckets will not need to widen for `steps` steps."""
+        return cls(width_for(steps or 0), origin)
 
     def extended(self, new_steps: ArrayLike, new_values: ArrayLike) -> "Series":
         """This series and further values. The cost is that of the new ones alone."""
         if isinstance(new_steps, range):  # NumPy would read it number by number
             new_steps = np.arange(new_steps.start, new_steps.stop, new_steps.step)
+        if isinstance(new_values, list):  # twice as quick as NumPy's own reading
+            new_values = np.frombuffer(struct.pack(f"{len(new_values)}d", *new_values))
         steps, values = np.asarray(new_steps, np.int64), np.asarray(new_values, np.float64)
         if not values.size:
             return self
         width, buckets = self.width, self.buckets.copy()
-        while steps[-1] >= width * BUCKETS:
+        while steps[-1] - self.origin >= width * BUCKETS:
             width, buckets = 2 * width, _merge_pairs(buckets)
 
-        index, finite = steps // width, np.isfinite(values)
-        at, good = index[finite], values[finite].clip(-LARGEST, LARGEST)
-        np.minimum.at(buckets["low"], at, good)
-        np.maximum.at(buckets["high"], at, good)
-        buckets["sum"] += np.bincount(at, good, BUCKETS)
-        buckets["finite"] += np.bincount(at, minlength=BUCKETS)
-        buckets["bad"] += np.bincount(index[~finite], minlength=BUCKETS)
-        buckets["step_sum"] += np.bincount(index, steps, BUCKETS)
+        # The steps are in order, so the values of a bucket lie together.
+        edges = np.searchsorted(steps, self.origin + width * np.arange(BUCKETS + 1))
+        sizes = np.diff(edges)
+        at = np.flatnonzero(sizes)
+        starts, sizes = edges[at], sizes[at]
+        low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
+        good, counts, nans, first_bad = values, sizes, 0, self.first_bad
+        if not (low.min() > -LARGEST and high.max() < LARGEST):
+            finite = np.isfinite(values)
+            good = np.where(finite, values.clip(-LARGEST, LARGEST), 0)
+            low = np.minimum.reduceat(np.where(finite, good, np.inf), starts)
+            high = np.maximum.reduceat(np.where(finite, good, -np.inf), starts)
+            counts = np.add.reduceat(finite, starts, dtype=np.int64)
+            nans = int(np.isnan(values).sum())
+            if first_bad is None and not finite.all():
+                first_bad = int(steps[finite.argmin()]), float(values[finite.argmin()])
+        buckets["low"][at] = np.minimum(buckets["low"][at], low)
+        buckets["high"][at] = np.maximum(buckets["high"][at], high)
+        buckets["sum"][at] += np.add.reduceat(good, starts)
+        buckets["finite"][at] += counts
+        buckets["bad"][at] += sizes - counts
+        buckets["step_sum"][at] += np.add.reduceat(steps, starts, dtype=np.float64)
 
-        first_bad = self.first_bad
-        if first_bad is None and len(good) < len(values):
-            first = finite.argmin()
-            first_bad = int(steps[first]), float(values[first])
-        nans = int(np.isnan(values).sum())
+        positive = low if low.min() > 0 else good[good > 0]
         return replace(
             self,
             width=width,
@@ -86,23 +122,23 @@ class Series:
             count=self.count + len(values),
             last_step=int(steps[-1]),
             last=float(values[-1]),
-            least_positive=float(good[good > 0].min(initial=self.least_positive)),
+            least_positive=float(positive.min(initial=self.least_positive)),
             nans=self.nans + nans,
-            infinities=self.infinities + len(values) - len(good) - nans,
+            infinities=self.infinities + len(values) - int(counts.sum()) - nans,
             first_bad=first_bad,
         )
 
-    @property
+    @cached_property
     def low(self) -> float:
         """The least finite value, or infinity if there is none."""
         return float(self.buckets["low"].min())
 
-    @property
+    @cached_property
     def high(self) -> float:
         """The greatest finite value, or minus infinity if there is none."""
         return float(self.buckets["high"].max())
 
-    @property
+    @cached_property
     def thinned(self) -> bool:
         return bool(self.buckets["finite"].max() > 1)
 

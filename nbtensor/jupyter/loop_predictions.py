@@ -1,0 +1,97 @@
+"""What `plot.predictions` is given, from any framework, as a shot for the dashboard."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nbtensor.arrays import generator
+from nbtensor.arrays.creation import asarray
+from nbtensor.arrays.modes import Switch
+from nbtensor.arrays.tensor import Tensor
+from nbtensor.display.dashboard.predictions import Scene, sample_rows
+from nbtensor.display.dashboard.shots import Shot
+from nbtensor.nn.module import Module
+
+
+def check(inputs: Any, targets: Any, outputs: Any) -> None:
+    given = {"inputs": inputs, "targets": targets}
+    given |= {} if callable(outputs) else {"outputs": outputs}
+    try:
+        counts = {name: len(value) for name, value in given.items()}
+    except TypeError:
+        raise TypeError(
+            "plot.predictions takes (inputs, targets, outputs) as arrays, (inputs, targets, "
+            "model), a matplotlib figure, or a function that draws one."
+        ) from None
+    if len(set(counts.values())) > 1 or not counts["inputs"]:
+        rows = ", ".join(f"{name} has {count:,}" for name, count in counts.items())
+        raise ValueError(f"plot.predictions needs one row for each sample in all of them: {rows}.")
+
+
+def shot(inputs: Any, targets: Any, outputs: Any) -> Shot:
+    total = len(inputs)
+    rows = sample_rows(total, _rows(inputs, np.arange(1)).size)
+    scene = Scene(_rows(inputs, rows), _rows(targets, rows), rows=rows, total=total)
+    model = _on_arrays(outputs, inputs) if callable(outputs) else _rows(outputs, rows)
+    if (found := scene.look(model)) is None:
+        shape = (model(scene.inputs) if callable(model) else model).shape
+        raise ValueError(
+            f"plot.predictions: no panel sets outputs of shape {(total, *shape[1:])} against "
+            f"targets of shape {(total, *scene.targets.shape[1:])}. Pass an output for each "
+            "target, or a score for each class, or draw a matplotlib figure."
+        )
+    return found
+
+
+def _rows(values: Any, rows: NDArray[Any]) -> NDArray[Any]:
+    """A copy of some rows. Only they leave the GPU."""
+    if hasattr(values, "iloc"):
+        values = values.iloc
+    elif not hasattr(values, "shape"):
+        values = np.asarray(values)
+    with Switch(recording=False):
+        return as_array(values[rows])
+
+
+def as_array(values: Any) -> NDArray[Any]:
+    """A NumPy copy of an array of any framework."""
+    if isinstance(values, Tensor):
+        return values.numpy()
+    if hasattr(values, "detach"):  # PyTorch; NumPy has no bfloat16
+        values = values.detach().cpu()
+        return np.array((values.float() if values.is_floating_point() else values).numpy())
+    return np.array(values.get() if hasattr(values, "__cuda_array_interface__") else values)
+
+
+def _on_arrays(model: Callable[[Any], Any], like: Any) -> Callable[[NDArray[Any]], NDArray[Any]]:
+    """The model as a function of NumPy arrays. It gets arrays of the kind that the user gave."""
+
+    def predict(inputs: NDArray[Any]) -> NDArray[Any]:
+        if hasattr(like, "new_tensor"):
+            return _through_pytorch(model, like.new_tensor(inputs))
+        given: Any = inputs
+        if isinstance(model, Module) and (weights := model.parameters()):
+            dtype = weights[0].dtype if inputs.dtype.kind == "f" else None
+            given = asarray(inputs, dtype, device=weights[0].device)
+        elif isinstance(like, Tensor):
+            given = asarray(inputs, device=like.device)
+        with Switch(recording=False, training=False), generator.preserved():
+            return as_array(model(given))
+
+    return predict
+
+
+def _through_pytorch(model: Any, inputs: Any) -> NDArray[Any]:
+    """Out of training mode, so that looking moves no batch statistics and drops nothing out."""
+    training = [module for module in getattr(model, "modules", list)() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        with sys.modules["torch"].no_grad():
+            return as_array(model(inputs))
+    finally:
+        for module in training:
+            module.training = True

@@ -1,0 +1,1 @@
+"""`nbt.playground()`: its data (`samples`), its model (`experiment`) and its controls."""

@@ -1,0 +1,85 @@
+// The controls that display/dashboard/knobs.py draws. Each names its message in `data-do`.
+
+const SLIDING_MS = 70; // between the messages of a slider in motion
+
+function listenToKnobs(view, send) {
+  let waiting = null;
+  let timer = null;
+  const sendSoon = (message) => {
+    waiting = message;
+    if (timer) return;
+    const flush = () => {
+      timer = waiting && setTimeout(flush, SLIDING_MS);
+      if (waiting) send(waiting);
+      waiting = null;
+    };
+    flush();
+  };
+
+  view.addEventListener("click", ({ target }) => {
+    const knob = target.closest("[data-do][data-value]");
+    if (!knob || knob.disabled) return;
+    if ("copy" in knob.dataset) copyCode(view, knob);
+    else send({ do: knob.dataset.do, value: JSON.parse(knob.dataset.value) });
+  });
+  view.addEventListener("input", ({ target }) => {
+    if (target.type !== "range") return;
+    if ("power" in target.dataset) {
+      const box = target.parentElement.querySelector(".nbt-box");
+      box.value = powerOfTen(target.value);
+      box.heldUntil = Infinity;
+    } else {
+      sendSoon({ do: target.dataset.do, value: target.valueAsNumber });
+    }
+  });
+  view.addEventListener("change", ({ target }) => {
+    const tell = (value) => send({ do: target.dataset.do, value });
+    if (target.tagName === "SELECT") tell(JSON.parse(target.value));
+    else if ("power" in target.dataset) {
+      target.parentElement.querySelector(".nbt-box").heldUntil = performance.now() + 500;
+      tell(powerOfTen(target.value));
+    } else if (target.type === "text") {
+      const value = Number(target.value.trim().replace(",", ".") || NaN);
+      const valid = Number.isFinite(value) && value >= 0;
+      target.setCustomValidity(valid ? "" : "Type a number, 0 or more, such as 0.01 or 1e-3.");
+      if (valid) tell(value);
+      else target.reportValidity();
+    }
+  });
+  // The notebook would take these keys for its own shortcuts.
+  view.dataset.lmSuppressShortcuts = "true";
+  view.addEventListener("keydown", (event) => {
+    if (event.target.matches("input, select, button")) event.stopPropagation();
+  });
+}
+
+function powerOfTen(exponent) {
+  return Number((10 ** exponent).toPrecision(2));
+}
+
+/** A field that has been used ignores its attributes. Follow them again, unless it is in use. */
+function syncKnobs(view) {
+  for (const input of view.querySelectorAll("input")) {
+    if (input === document.activeElement || input.heldUntil > performance.now()) continue;
+    if (input.value !== input.defaultValue) input.value = input.defaultValue;
+    input.setCustomValidity("");
+  }
+  for (const menu of view.querySelectorAll("select")) {
+    const index = [...menu.options].findIndex((option) => option.defaultSelected);
+    if (menu !== document.activeElement && menu.selectedIndex !== index) menu.selectedIndex = index;
+  }
+}
+
+/** The code stays selected, for where a page may not write to the clipboard. */
+async function copyCode(view, button) {
+  const code = view.querySelector(".nbt-code pre");
+  getSelection().selectAllChildren(code);
+  try {
+    await navigator.clipboard.writeText(code.textContent);
+  } catch {
+    if (!document.execCommand("copy")) return;
+  }
+  button.textContent = "Copied";
+}
+
+export { listenToKnobs, syncKnobs };
