@@ -10,14 +10,13 @@ from nbtensor.display.card.sources import as_source
 from nbtensor.display.card.text import values_text
 from nbtensor.display.options import options
 from nbtensor.display.tree import holds_arrays, is_module, tree_html
-from nbtensor.graph.devices import CPU
 from nbtensor.jupyter.names import name_of, owner_name
 from nbtensor.nn.module import Module
 
 
 def tensor_bundle(tensor: Tensor) -> dict[str, str]:
     """The MIME bundle of a tensor: its text and its card."""
-    return guard.bundle("a tensor's card", _tensor_text(tensor), lambda: _card(tensor))
+    return guard.bundle("a tensor's card", repr(tensor), lambda: _card(tensor))
 
 
 def module_bundle(module: Module) -> dict[str, str]:
@@ -58,11 +57,3 @@ def _tree(value: object) -> str | None:
     if options.trees and (is_module(value) or holds_arrays(value)):
         return tree_html(value, name_of(value) or "")
     return None
-
-
-def _tensor_text(tensor: Tensor) -> str:
-    if tensor.device is CPU or tensor._data is None:
-        return repr(tensor)
-    values = values_text(as_source(tensor._data), precision=4)
-    summary = f"<{type(tensor).__name__} {tensor.shape} {tensor.dtype} {tensor.device}>"
-    return f"{values}\n{summary}" if "\n" in values else f"{values} {summary}"

@@ -10,6 +10,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from nbtensor.graph import devices
+
 FUNCTIONS = (
     "abs amax amin concatenate count_nonzero floor isfinite isnan searchsorted sort sum where"
 )
@@ -73,8 +75,8 @@ class ndarray:
 def _inner(value):
     if isinstance(value, np.ndarray):
         raise TypeError("A NumPy array was mixed with arrays on the device.")
-    if isinstance(value, list):
-        return list(map(_inner, value))
+    if isinstance(value, list | tuple):
+        return type(value)(map(_inner, value))
     return value._values if isinstance(value, ndarray) else value
 
 
@@ -96,10 +98,13 @@ for name in OPERATORS.split():
 @contextmanager
 def installed(monkeypatch):
     cupy = types.ModuleType("cupy")
-    cupy.ndarray, cupy.asarray = ndarray, _kernel(np.asarray)
+    cupy.ndarray = ndarray
+    cupy.asarray = lambda values, **options: ndarray(np.asarray(values, **options))
+    cupy.cuda = types.SimpleNamespace(Device=lambda index=None: ndarray.device)
     for name in FUNCTIONS.split():
         setattr(cupy, name, _kernel(getattr(np, name)))
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "cupy", cupy)
         patch.setattr(ndarray, "copied", 0)
+        patch.setattr(devices, "_GPUS", {}, raising=False)  # later tests must have met no GPU
         yield cupy

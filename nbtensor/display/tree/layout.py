@@ -28,7 +28,7 @@ def tree_html(value: Any, name: str = "") -> str:
     root = outline(value, name)
     with np.errstate(all="ignore"):
         drawing = _Drawing(root)
-        body = f'<div style="{html.MONO};min-width:520px">{drawing.rows(root, 0)}</div>'
+        body = f'<div style="{html.MONO};min-width:620px">{drawing.rows(root, 0)}</div>'
         header = _header(root, value, drawing)
     return f'<div style="max-width:860px">{html.card(header, body, wide=True)}</div>'
 
