@@ -15,9 +15,11 @@ from nbtensor.graph.devices import (
     Device,
     array_module,
     as_device,
+    copied,
     device_of,
     is_gpu_array,
     move,
+    using,
 )
 from nbtensor.graph.dtypes import DType, as_dtype, check_cast, default_for, float32
 from nbtensor.graph.errors import ShapeError
@@ -60,7 +62,10 @@ def asarray(
     source = _read(obj, dtype)
     if dtype is not None:
         check_cast(source.dtype, dtype)
-    array = source.astype(as_dtype(source.dtype) if dtype is None else dtype, copy=False)
+    array, wanted = source, as_dtype(source.dtype) if dtype is None else dtype
+    if wanted != source.dtype:
+        with using(device_of(source)):
+            array = source.astype(wanted)
     array = array if device is None else move(array, as_device(device))
     shares = array is source and not isinstance(obj, (*_PYTHON, np.generic))
     if not shares:
@@ -83,7 +88,7 @@ def _blank(shape: Shape, dtype: DType, allocate: Any) -> Array:
 
 def _copy(array: Array) -> Array:
     if array.nbytes < _ALIGNED_FROM or is_gpu_array(array):
-        return array.copy()
+        return copied(array)
     copy = _blank(array.shape, array.dtype, np.empty)
     copy[...] = array
     return copy
@@ -153,7 +158,7 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Device | Non
             array[...] = value
         return wrap(array)
     xp = array_module(device)
-    with xp.cuda.Device(device.index):
+    with using(device):
         return wrap(xp.full(shape, xp.asarray(value), value.dtype))
 
 

@@ -2,14 +2,15 @@
 
 import copy
 from collections.abc import Sequence
+from time import perf_counter
 from typing import Any
 
 from nbtensor.arrays.creation import asarray, zeros
 from nbtensor.arrays.dispatch import apply, record_op
-from nbtensor.arrays.modes import MODE, Switch, pause
+from nbtensor.arrays.modes import BEGAN, MODE, Switch, pause
 from nbtensor.arrays.nests import leaves_of
 from nbtensor.arrays.tensor import Tensor, seen_now, wrap
-from nbtensor.graph.devices import Array, ArrayModule
+from nbtensor.graph.devices import Array, ArrayModule, copied
 from nbtensor.graph.dtypes import default_for
 from nbtensor.graph.errors import GradientError, ShapeError
 from nbtensor.graph.op import OUT, Kind, Op, Spec, Value
@@ -56,6 +57,7 @@ class Function:
     def __call__(self, *args: Any, **settings: Any) -> Any:
         inputs = _as_tensors(args)
         op = _Call(self, settings, len(inputs))
+        BEGAN.set(perf_counter())
         results, mode = op.forward(inputs), MODE.get()
         if any(y._data is None for y in results):
             return op.shaped(_as_tuple(apply(op, (*inputs, *results), {})))
@@ -206,7 +208,7 @@ class _DeadEnd(Function):
 
 def _own_copy(value: Value) -> Tensor:
     """The user's code may write to it, while other rules still read the original."""
-    return value.copy() if isinstance(value, Tensor) else wrap(value.copy())
+    return value.copy() if isinstance(value, Tensor) else wrap(copied(value))
 
 
 def _as_tensors(args: tuple[Any, ...]) -> list[Tensor]:

@@ -1,16 +1,18 @@
 """Calling an op on tensors: compute its result and, while recording, add a node to the graph."""
 
 from collections.abc import Sequence
+from time import perf_counter
 from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
-from nbtensor.arrays.modes import MODE, Mode
+from nbtensor.arrays.modes import BEGAN, MODE, Mode
 from nbtensor.arrays.operands import Number, constant_node_attrs, harmonise, symbolic_constant
+from nbtensor.arrays.slips import WATCHED, check
 from nbtensor.arrays.tensor import Tensor, symbolic, wrap
 from nbtensor.arrays.views import view
-from nbtensor.graph.devices import CPU, Array, Device, array_module
+from nbtensor.graph.devices import CPU, Array, Device, array_module, copied, move, using
 from nbtensor.graph.dtypes import DType, bool_, float32
 from nbtensor.graph.errors import CompileError, GradientError
 from nbtensor.graph.node import TINY, Node, Saved, make_node
@@ -26,13 +28,17 @@ def apply(op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> Any:
     if op.is_view:
         return view(operands[0], op, attrs)  # type: ignore[arg-type]
     mode = MODE.get()
+    if mode.recording and op.name in WATCHED:
+        check(op, operands)
     device = CPU
-    arrays = _ready(op, operands) if mode.trace is None else None
+    arrays = _ready(op, operands) if mode.plain else None
     if arrays is None:
         operands, device = harmonise(op, tuple(operands))
         arrays = [x._data if isinstance(x, Tensor) else x for x in operands]
         if mode.trace is not None or any(array is None for array in arrays):
             return _apply_symbolically(op, operands, attrs, device, mode)
+        if mode.keep:
+            BEGAN.set(perf_counter())
 
     try:
         if device is not CPU:
@@ -42,15 +48,15 @@ def apply(op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> Any:
         else:
             if not op.checks_itself:
                 op.infer(*arrays, **attrs)
-            out = op.compute(np, *arrays, **attrs)
+            out = op.compute(np, *arrays, **attrs) if attrs else op.compute(np, *arrays)
     except (ValueError, TypeError, IndexError) as fault:
         raise _explained(fault, op, arrays, attrs) from None
     # NumPy hands a transposed operand's layout on. Were it kept, whether a later reshape is a view
     # would depend on history.
     if type(out) is tuple:
-        result: Any = tuple([wrap(x if x.flags.c_contiguous else x.copy()) for x in out])
+        result: Any = tuple([wrap(x if x.flags.c_contiguous else copied(x)) for x in out])
     else:
-        result = wrap(out if out.flags.c_contiguous else out.copy())
+        result = wrap(out if out.flags.c_contiguous else copied(out))
     if mode.recording:
         record_op(op, operands, arrays, attrs, result, mode, 3)
     return result
@@ -93,7 +99,7 @@ def _with_scalars(arrays: list[Any], dtype: DType) -> list[Array]:
 def _compute_on_gpu(op: Op, arrays: list[Array], attrs: dict[str, Any], device: Device) -> Any:
     op.infer(*arrays, **attrs)
     xp = array_module(device)
-    with xp.cuda.Device(device.index):
+    with using(device):
         return op.compute(xp, *map(xp.asarray, arrays), **attrs)
 
 
@@ -128,7 +134,9 @@ def record_op(
     dtype = data.dtype
     if tracked and dtype is not float32 and not several:
         tracked = _carries_gradient(op, dtype)
-    if not (tracked or keep):
+    if keep:
+        seconds = perf_counter() - BEGAN.get()
+    elif not tracked:
         return
 
     inputs: list[Node] = []
@@ -142,13 +150,17 @@ def record_op(
             inputs.append(source.node or source.current())
     node = Node(op, tuple(inputs), attrs, data.shape, dtype, cell.device)
     node.tracked, node.keep = tracked, keep
-    node.calls = call_path(mode.frame, own_frames)
+    node.calls = (node.scope and node.scope.calls) or call_path(mode.frame, own_frames)
     if tracked and op.saves:
         node.saved = save(node, operands, arrays, result)
     if several:
+        if keep:
+            node.seconds = seconds
         return _record_parts(node, result)
     cell.node, cell.tracked = node, tracked
-    if keep or data.size <= TINY:
+    if keep:
+        node.value, node.seconds = data, seconds
+    elif data.size <= TINY:
         node.value = data  # the cell swaps in a copy before any write
 
 
@@ -177,19 +189,22 @@ def save(
 ) -> dict[int, Saved]:
     """The values that the gradients of the tracked inputs will read."""
     saved: dict[int, Saved] = {}
-    op, count = node.op, len(arrays)
+    op = node.op
+    table = op.kept_table
     for wrt, source in enumerate(node.inputs):
         if source.tracked:
-            for position in op.kept(wrt, count):
+            for position in table[wrt] if table else op.kept(wrt, len(arrays)):
                 if position in saved:
                     continue
                 x = result if position == OUT else operands[position]
                 if isinstance(x, Tensor):
                     saved[position] = x._cell.lend(x._data, x._step)
                 elif type(x) is tuple:
-                    saved[position] = Saved(tuple([part._data.copy() for part in x]))
-                else:
+                    saved[position] = Saved(tuple([copied(part._data) for part in x]))
+                elif node.device is CPU:
                     saved[position] = Saved(arrays[position])
+                else:  # a plain number: left on the host, a rule would compute with it there
+                    saved[position] = Saved(move(arrays[position], node.device))
     return saved
 
 
@@ -198,7 +213,7 @@ def node_of(tensor: Tensor, keep: bool = False) -> Node:
     node = tensor._node()
     data: Array = tensor._data
     if node.value is None and (keep or data.size <= TINY):
-        node.value = data.copy()
+        node.value = copied(data)
     return node
 
 

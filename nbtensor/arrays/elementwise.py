@@ -171,7 +171,10 @@ def _limits(x: Tensor) -> tuple[int, int]:
 
 def where(condition: Any, x1: Any, x2: Any, /) -> Tensor:
     """`x1` where the condition holds, `x2` elsewhere."""
-    chosen: Tensor = apply(logic.where, (asarray(condition, bool_), x1, x2), {})
+    mask = asarray(condition, bool_)
+    if not mask.ndim and not isinstance(condition, Tensor):  # a plain bool is at home anywhere
+        mask = mask.to(next((x.device for x in (x1, x2) if isinstance(x, Tensor)), mask.device))
+    chosen: Tensor = apply(logic.where, (mask, x1, x2), {})
     return chosen
 
 

@@ -13,7 +13,7 @@ from nbtensor.arrays.modes import MODE, Switch, pause
 from nbtensor.arrays.nests import leaves_of, map_leaves, refilled
 from nbtensor.arrays.tensor import Tensor, seen_now, symbolic, wrap
 from nbtensor.autodiff.backward import backpropagate
-from nbtensor.graph.devices import CPU, Array, array_module
+from nbtensor.graph.devices import CPU, Array, copied
 from nbtensor.graph.errors import CompileError, DTypeError, GradientError, ShapeError
 from nbtensor.graph.node import TINY, Node, make_node
 from nbtensor.graph.op import OUT, Spec
@@ -60,7 +60,7 @@ class _Tensors:
     def _tensor(self, node: Node, array: Array | None) -> Tensor:
         if array is None:
             return symbolic(node)
-        tensor = wrap(array_module(node.device).asarray(array))
+        tensor = wrap(array)
         tensor._cell.become(node)
         tensor._cell.shared = True  # the array may still be lent by a tensor that is written later
         return tensor
@@ -123,8 +123,10 @@ def backward(y: Tensor, head: Any, retain_graph: bool, accumulate: bool) -> None
             head = _ones(y) if head is None else _shaped_like(y, head, "The head gradient")
             if y._data is None:
                 found = _trace_back(root, head)
+                if (trace := MODE.get().trace) is not None and not retain_graph:
+                    trace.spent.append(root)
             else:
-                found = _run_back(root, head._data.copy(), retain_graph)
+                found = _run_back(root, copied(head._data), retain_graph)
     _deliver(found, accumulate)
 
 
@@ -138,7 +140,9 @@ def _run_back(root: Node, head: Array, retain_graph: bool) -> list[tuple[Node, T
     free = not (retain_graph or root.keep)
     reached = backpropagate(root, head, _Arrays(), free=free, notes=notes)
     root.gradients = notes
-    return [(x, wrap(g if owned and g.flags.c_contiguous else g.copy())) for x, g, owned in reached]
+    return [
+        (x, wrap(g if owned and g.flags.c_contiguous else copied(g))) for x, g, owned in reached
+    ]
 
 
 def _trace_back(root: Node, head: Tensor) -> list[tuple[Node, Tensor]]:
@@ -257,7 +261,7 @@ def _variable(name: str, value: Any) -> Tensor:
     node.tracked = True
     if x._data is None:
         return symbolic(node)
-    data = x._data.copy()
+    data = copied(x._data)
     node.value = data if data.size <= TINY else None
     tensor = wrap(data)
     tensor._cell.become(node)
@@ -289,5 +293,5 @@ def differentiate(y: Tensor, head: Tensor, variables: list[Node]) -> list[Tensor
         if x not in found:
             gradients.append(zeros(x.shape, x.dtype, device=x.device))
         else:
-            gradients.append(found[x].copy() if as_graph else wrap(found[x].copy()))
+            gradients.append(found[x].copy() if as_graph else wrap(copied(found[x])))
     return gradients

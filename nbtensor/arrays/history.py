@@ -55,7 +55,7 @@ class History:
         # If backward() was given a head gradient, only that one gives the same results again.
         has_head = self.root in (self.gradients if self.ran_backward else self.values)
         if has_head and self._lacks_gradients():
-            self._differentiate(thaw=False)
+            self._differentiate(thaw=not self.ran_backward and any(n.freed for n in self.nodes))
 
     def recompute(self) -> None:
         """Work out again what was freed, as far as the inputs are still as they were."""

@@ -12,13 +12,14 @@ from nbtensor.arrays import writing
 from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.modes import MODE
 from nbtensor.arrays.tensor import Tensor
-from nbtensor.graph.devices import array_module
+from nbtensor.graph.devices import array_module, using
 from nbtensor.graph.dtypes import bool_, int64
 from nbtensor.graph.shapes import broadcast
 from nbtensor.graph.sizes import Symbol
 from nbtensor.ops.indexing import gather, in_range, index, scatter
 from nbtensor.ops.logic import where
 from nbtensor.ops.movement import transpose
+from nbtensor.ops.portable import write_at
 
 _ALL = slice(None)
 
@@ -64,7 +65,9 @@ def write(x: Tensor, key: Any, value: Any) -> None:
         return writing.write(view, scatter(view, value, *indices))
     writing.check_writable(view)
     x._cell.call_in_loans()
-    view._data[tuple(i._data for i in indices)] = value._values("writes to a tensor")
+    with using(x.device):
+        at = tuple(i._data for i in indices)
+        write_at(array_module(x.device), view._data, at, value._values("writes to a tensor"))
     x._cell.become(None)
 
 
@@ -157,4 +160,5 @@ def _true_places(mask: Tensor, shape: tuple[int, ...], axis: int) -> list[Tensor
         )
     xp = array_module(mask.device)
     values = xp.atleast_1d(mask._values("picks elements by a mask"))
-    return [asarray(places, dtype=int64) for places in xp.nonzero(values)]
+    with using(mask.device):
+        return [asarray(places, dtype=int64) for places in xp.nonzero(values)]

@@ -5,7 +5,16 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays.tensor import Tensor, symbolic, wrap
-from nbtensor.graph.devices import CPU, Array, Device, array_module, device_of, is_gpu_array, move
+from nbtensor.graph.devices import (
+    CPU,
+    Array,
+    Device,
+    array_module,
+    device_of,
+    is_gpu_array,
+    move,
+    using,
+)
 from nbtensor.graph.dtypes import DType, as_dtype, default_for, float32, float64, int64, promote
 from nbtensor.graph.errors import DeviceError, DTypeError
 from nbtensor.graph.node import make_node
@@ -24,6 +33,10 @@ class Number(Tensor):
     """
 
     __slots__ = ()
+
+    # A float cannot be changed in place.
+    __iadd__, __isub__, __imul__ = Tensor.__add__, Tensor.__sub__, Tensor.__mul__
+    __itruediv__, __ipow__ = Tensor.__truediv__, Tensor.__pow__
 
     def __bool__(self) -> bool:
         return self._node().attrs.get("nonzero") or super().__bool__()
@@ -69,9 +82,8 @@ def constant_node_attrs(value: Any, shape: tuple[Any, ...], dtype: DType) -> dic
 
 def symbolic_constant(value: Any, shape: tuple[Any, ...], dtype: DType, device: Device) -> Tensor:
     """A value that is part of the graph. It broadcasts to `shape`."""
-    return symbolic(
-        make_node(constant, (), constant_node_attrs(value, shape, dtype), device=device)
-    )
+    attrs = constant_node_attrs(move(value, CPU), shape, dtype)
+    return symbolic(make_node(constant, (), attrs, device=device))
 
 
 def _values(operands: tuple[Any, ...]) -> list[Any]:
@@ -158,7 +170,8 @@ def _convert(value: Any, dtype: DType, device: Device) -> Tensor | Array:
         return dtype.type(value)
     if not value.ndim:
         return dtype.type(move(value, CPU))
-    converted = array_module(device).asarray(value, dtype)
+    with using(device):
+        converted = array_module(device).asarray(value, dtype)
     borrowed = wrap(converted)
     borrowed._cell.shared = borrowed._cell.borrowed = True
     return borrowed

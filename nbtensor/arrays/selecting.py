@@ -11,7 +11,7 @@ from nbtensor.arrays.operands import ordered
 from nbtensor.arrays.reductions import accumulating
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.arrays.writing import into
-from nbtensor.graph.devices import array_module
+from nbtensor.graph.devices import array_module, using
 from nbtensor.graph.dtypes import as_dtype, bool_, float16, float32, int64
 from nbtensor.graph.errors import DTypeError, ShapeError
 from nbtensor.graph.op import Op
@@ -67,7 +67,8 @@ def nonzero(x: Any, /) -> tuple[Tensor, ...]:
     x = asarray(x, bool_)
     if not x.ndim:
         raise ShapeError("nonzero: a scalar has no positions. Pass x.reshape(1).")
-    found = array_module(x.device).nonzero(x._values("looks for nonzero elements"))
+    with using(x.device):
+        found = array_module(x.device).nonzero(x._values("looks for nonzero elements"))
     return tuple(asarray(places, int64, copy=True) for places in found)
 
 

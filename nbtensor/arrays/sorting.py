@@ -7,7 +7,7 @@ from nbtensor.arrays.dispatch import apply
 from nbtensor.arrays.operands import ordered
 from nbtensor.arrays.shaping import moveaxis
 from nbtensor.arrays.tensor import Tensor
-from nbtensor.graph.devices import array_module
+from nbtensor.graph.devices import array_module, using
 from nbtensor.graph.dtypes import int64
 from nbtensor.graph.op import Op
 from nbtensor.graph.shapes import one_axis
@@ -77,10 +77,11 @@ def unique_all(x: Any, /) -> UniqueAll:
     Each NaN is distinct. A value's gradient goes to its first occurrence.
     """
     x = asarray(x)
-    data = x._values("looks for unique elements").reshape(-1)
-    _, *found = array_module(x.device).unique(
-        data, return_index=True, return_inverse=True, return_counts=True, equal_nan=False
-    )
+    with using(x.device):
+        data = x._values("looks for unique elements").reshape(-1)
+        _, *found = array_module(x.device).unique(
+            data, return_index=True, return_inverse=True, return_counts=True, equal_nan=False
+        )
     first, inverse, counts = (asarray(part, int64, copy=True) for part in found)
     return UniqueAll(x.reshape(-1)[first], first, inverse.reshape(x.shape), counts)
 

@@ -8,8 +8,8 @@ from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.dispatch import node_of
 from nbtensor.arrays.modes import MODE, Switch
 from nbtensor.arrays.tensor import Tensor, seen_now, symbolic
-from nbtensor.graph.devices import CPU, Array
-from nbtensor.graph.errors import DeviceError, DTypeError, GradientError, ShapeError
+from nbtensor.graph.devices import CPU, Array, copied, using
+from nbtensor.graph.errors import Clash, DeviceError, DTypeError, GradientError, ShapeError
 from nbtensor.graph.node import TINY, Node
 from nbtensor.graph.sizes import Shape
 from nbtensor.ops.logic import copy, detach
@@ -43,11 +43,16 @@ def write(target: Tensor, value: Any) -> None:
     if goes_on or (mode.recording and (cell.tracked or value._cell.tracked or mode.keep)):
         new = _written(target, node_of(value, mode.keep), True)
     cell.call_in_loans()
-    target._data[...] = value._values("writes to a tensor")
+    data = value._values("writes to a tensor")
+    if cell.device is CPU:
+        target._data[...] = data
+    else:
+        with using(cell.device):  # unlike NumPy, CuPy may take no care if the two overlap
+            target._data[...] = data.copy() if value._cell is cell or cell.shared else data
     cell.become(new)
     buffer: Array = cell.buffer
     if new is not None and new.value is None and (mode.keep or buffer.size <= TINY):
-        new.value = buffer.copy()
+        new.value = copied(buffer)
 
 
 def update(target: Tensor, result: Tensor, name: str) -> Tensor:
@@ -101,7 +106,8 @@ def fitted(value: Any, target: Tensor, shape: Shape) -> Tensor:
     if tensor.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
         raise ShapeError(
             f"A value of shape {given} cannot be written to a place of shape {shape}. "
-            "Give it that shape, or one that broadcasts to it."
+            "Give it that shape, or one that broadcasts to it.",
+            clash=Clash("write", "write", (shape, given)),
         )
     stretched: Tensor = broadcast_to(tensor, shape=shape)
     return stretched

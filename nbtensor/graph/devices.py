@@ -1,9 +1,12 @@
 """Where a tensor lives, and the array module (NumPy or CuPy) that computes there."""
 
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import cache
+from functools import wraps
 from importlib import import_module
-from typing import Any, TypeAlias
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -11,6 +14,8 @@ from nbtensor.graph.errors import DeviceError
 
 Array: TypeAlias = Any  # a NumPy or CuPy array, or a NumPy scalar
 ArrayModule: TypeAlias = Any  # numpy or cupy, by custom called `xp`
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,10 +42,12 @@ def cpu() -> Device:
 
 def gpu(index: int = 0) -> Device:
     """The GPU with this number. Raises `DeviceError`, saying what is missing, if there is none."""
+    if not isinstance(index, int | np.integer):
+        raise DeviceError(f"A GPU is known by a whole number, as in nbt.gpu(0), not by {index!r}.")
     count = _count_gpus()
     if not 0 <= index < count:
         raise DeviceError(f"There is no gpu({index}): found {count}. nbt.gpus() lists them.")
-    return _gpu(index)
+    return _gpu(int(index))
 
 
 def gpus() -> list[Device]:
@@ -51,24 +58,37 @@ def gpus() -> list[Device]:
         return []
 
 
-@cache
+_GPUS: dict[int, Device] = {}  # those that have been met so far
+
+
 def _gpu(index: int) -> Device:
-    return Device("gpu", index)
+    return _GPUS.get(index) or _GPUS.setdefault(index, Device("gpu", index))
 
 
 def _count_gpus() -> int:
     try:
-        return int(import_module("cupy").cuda.runtime.getDeviceCount())
+        return int(_cupy().cuda.runtime.getDeviceCount())
     except ImportError as error:
+        missing = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
         raise DeviceError(
-            "A GPU needs CuPy, which cannot be imported. Install cupy-cuda12x or cupy-cuda13x to "
-            "match your driver, or use nbt.cpu()."
+            f"A GPU needs CuPy, which {'is not installed' if missing else 'fails to import'}. "
+            "Install 'nbtensor[cuda12]' or 'nbtensor[cuda13]', to match the CUDA version that "
+            "nvidia-smi shows, or use nbt.cpu()."
         ) from error
     except RuntimeError as error:
+        if "cudaErrorNoDevice" in str(error):
+            raise DeviceError(
+                f"CuPy is installed and has a driver, but finds no GPU ({error}). Check nvidia-smi "
+                "and CUDA_VISIBLE_DEVICES, or use nbt.cpu()."
+            ) from error
         raise DeviceError(
             f"CuPy is installed but finds no working NVIDIA driver ({error}). Install or update "
             "the driver, or use nbt.cpu()."
         ) from error
+
+
+def _cupy() -> ArrayModule:
+    return sys.modules.get("cupy") or import_module("cupy")
 
 
 def as_device(device: Device | None) -> Device:
@@ -89,13 +109,48 @@ def device_of(array: Array) -> Device:
 
 
 def array_module(device: Device) -> ArrayModule:
-    return np if device is CPU else import_module("cupy")
+    return np if device is CPU else _cupy()
 
 
 def move(array: Array, device: Device) -> Array:
     """`array` on `device`; the same array if it is there already."""
     if device is CPU:
         return array.get() if is_gpu_array(array) else array
-    cupy = array_module(device)
-    with cupy.cuda.Device(device.index):
-        return cupy.asarray(array)
+    if device_of(array) is device:
+        return array
+    with using(device):
+        return _cupy().asarray(array, order="C")
+
+
+# CuPy computes on the thread's *current* GPU, wherever the operands are. So whoever works on bare
+# arrays makes their device current first, and leaves the user's choice as it was.
+
+
+def using(device: Device) -> AbstractContextManager[object]:
+    """Inside this block, bare arrays on `device` can be computed with."""
+    return nullcontext() if device is CPU else _cupy().cuda.Device(device.index)
+
+
+def copied(array: Array) -> Array:
+    """A copy in row-major order, on the same device."""
+    if type(array) is np.ndarray or not is_gpu_array(array):
+        return array.copy()
+    with array.device:
+        return array.copy()
+
+
+def switch_to(device: Device) -> None:
+    """Like `using`, but until the end of the function that is marked `switches_devices`."""
+    if device is not CPU:
+        _cupy().cuda.runtime.setDevice(device.index)
+
+
+def switches_devices(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    @wraps(function)
+    def restoring(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if not _GPUS:
+            return function(*args, **kwargs)
+        with _cupy().cuda.Device():
+            return function(*args, **kwargs)
+
+    return restoring

@@ -2,6 +2,7 @@
 
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.op import OUT, Value
+from nbtensor.ops import portable
 from nbtensor.ops.elementwise import Analytic, Elementwise
 from nbtensor.ops.functions import log
 from nbtensor.ops.logic import astype, where
@@ -74,10 +75,7 @@ class FloorDivide(Elementwise):
     checks_itself = False
 
     def compute(self, xp: ArrayModule, a: Array, b: Array) -> Array:
-        if xp.result_type(a, b).kind != "f" or not (endless := xp.isinf(a) | xp.isinf(b)).any():
-            return xp.floor_divide(a, b)
-        # As the Array API standard asks, inf // 2 is inf and -2 // inf is -0.0.
-        return xp.where(endless, a / b, xp.floor_divide(xp.where(endless, 0, a), b))
+        return portable.floor_divide(xp, a, b)
 
     def vjp(self, wrt: int, g: Value, out: Value, a: Value, b: Value) -> Value:
         return 0 * g
@@ -90,8 +88,11 @@ class Remainder(Elementwise):
     checks_itself = False
     reads = ((), (0, 1))
 
+    def compute(self, xp: ArrayModule, a: Array, b: Array) -> Array:
+        return portable.remainder(xp, a, b)
+
     def vjp(self, wrt: int, g: Value, out: Value, a: Value, b: Value) -> Value:
-        return g if wrt == 0 else -g * (a // b)
+        return g if wrt == 0 else -g * floor_divide(a, b)
 
 
 class Extreme(Elementwise):

@@ -114,7 +114,8 @@ class Tanh(Analytic):
 
 # NumPy has no erf, so it is made of three polynomials. Each starts with its constant term.
 # fmt: off
-# atanh(erf(x)) / x in powers of x**2, for x up to 4: a minimax fit, good to 1e-7.
+# atanh(erf(x)) / x in powers of x**2, for x up to 4: a minimax fit, good to 1e-7. From there to 5
+# it climbs steeply, which takes the result to exactly 1.
 _ERF_AS_TANH = (
     1.12837927, 0.102769056, -0.000191830914, -0.000619784569, 8.76372952e-05, -5.66847061e-06,
     1.4185195e-07,
@@ -151,12 +152,12 @@ class Erf(FloatFunction):
     def compute(self, xp: ArrayModule, x: Array) -> Array:
         if x.dtype != float32:
             return self.define(x)
-        x = xp.clip(x, -4, 4)  # spares a slow `where`
+        x = xp.clip(x, -5, 5)  # spares a slow `where`
         return xp.tanh(x * _polynomial(x * x, _ERF_AS_TANH))
 
     def define(self, x: Value) -> Value:
         if x.dtype != float64:
-            near = _at_most(astype(x, dtype=float32), 4)
+            near = _at_most(astype(x, dtype=float32), 5)
             return astype(tanh(near * _polynomial(near * near, _ERF_AS_TANH)), dtype=x.dtype)
         x = _at_most(x, 6)
         size, square = absolute(x), x * x

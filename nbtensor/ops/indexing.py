@@ -16,6 +16,7 @@ from nbtensor.graph.shapes import broadcast
 from nbtensor.graph.sizes import Shape, Size, Symbol
 from nbtensor.ops.logic import where
 from nbtensor.ops.movement import View, broadcast_to
+from nbtensor.ops.portable import flat_places, sums_at, write_at
 from nbtensor.ops.sources import positions
 
 Key = tuple[Any, ...]
@@ -189,16 +190,12 @@ class ScatterAdd(ByIndices):
         return Spec(shape, value.dtype)
 
     def compute(self, xp: ArrayModule, value: Array, *indices: Array, shape: Shape) -> Array:
-        out = xp.zeros(shape, value.dtype)
         # `add.at` is many times quicker on single elements of a vector than on anything else.
-        places = indices[0]
-        for size, more in zip(shape[1:], indices[1:], strict=False):
-            places = places * size + more
+        places = flat_places(indices, shape)
         if (width := math.prod(shape[len(indices) :])) != 1:
             places = places[..., None] * width + xp.arange(width)
-        value = xp.broadcast_to(value, _gathered(out, indices))
-        xp.add.at(out.reshape(-1), places.reshape(-1), value.reshape(-1))
-        return out
+        value = xp.broadcast_to(value, _gathered(Spec(shape, value.dtype), indices))
+        return sums_at(xp, math.prod(shape), places.reshape(-1), value.reshape(-1)).reshape(shape)
 
     def vjp(self, wrt: int, g: Value, out: Value, value: Value, *at: Value, shape: Shape) -> Value:
         return gather(g, *at)
@@ -214,7 +211,7 @@ class Scatter(ByIndices):
 
     def compute(self, xp: ArrayModule, x: Array, value: Array, *indices: Array) -> Array:
         out = xp.array(x, order="C")
-        out[indices] = value
+        write_at(xp, out, indices, value)
         return out
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value, value: Value, *at: Value) -> Value:

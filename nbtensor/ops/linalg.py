@@ -12,6 +12,7 @@ from nbtensor.graph.shapes import broadcast
 from nbtensor.graph.sizes import Size
 from nbtensor.ops.logic import where
 from nbtensor.ops.matmul import flipped
+from nbtensor.ops.portable import raising_linalg
 from nbtensor.ops.reductions import sum_
 from nbtensor.ops.sources import positions
 
@@ -42,7 +43,8 @@ class OnMatrices(Op):
 
     def compute(self, xp: ArrayModule, *arrays: Array, **attrs: Any) -> Any:
         try:
-            out = self.kernel(xp, *arrays, **attrs)
+            with raising_linalg(xp):
+                out = self.kernel(xp, *arrays, **attrs)
         except LinAlgError:
             shape = arrays[0].shape
             raise LinAlgError(f"{self}: a matrix in shape {shape} {self.fails_if}") from None

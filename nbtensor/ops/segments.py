@@ -7,6 +7,7 @@ from nbtensor.graph.op import OUT, Kind, Op, Spec, Value
 from nbtensor.graph.sizes import Shape, Size
 from nbtensor.ops.indexing import ByIndices, gather, scatter_add
 from nbtensor.ops.logic import astype, isnan, where
+from nbtensor.ops.portable import extremes_at
 
 
 class GroupIds(Op):
@@ -41,10 +42,7 @@ class SegmentExtreme(ByIndices):
         return Spec(shape, x.dtype)
 
     def compute(self, xp: ArrayModule, x: Array, ids: Array, *, shape: Shape) -> Array:
-        out = xp.zeros(shape, x.dtype)
-        out[ids] = x  # any row of a segment will do to start from
-        getattr(xp, self.kernel).at(out, ids, x)
-        return out
+        return extremes_at(xp, self.kernel, shape, ids, x)
 
     def kept(self, wrt: int, count: int) -> tuple[int, ...]:
         return (0, 1, OUT)

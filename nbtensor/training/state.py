@@ -10,7 +10,7 @@ from nbtensor.arrays import generator
 from nbtensor.arrays.modes import pause
 from nbtensor.arrays.tensor import Tensor, wrap
 from nbtensor.arrays.writing import write
-from nbtensor.graph.devices import Array, array_module
+from nbtensor.graph.devices import Array, array_module, copied, using
 from nbtensor.nn.module import Module, Parameter
 from nbtensor.optim.optimizer import Optimizer
 
@@ -76,7 +76,7 @@ class Copies:
     """The values that some tensors have now."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self.pairs: list[tuple[Tensor, Array]] = [(x, _array(x).copy()) for x in tensors]
+        self.pairs: list[tuple[Tensor, Array]] = [(x, copied(_array(x))) for x in tensors]
 
     def restore(self) -> None:
         for tensor, value in self.pairs:
@@ -98,8 +98,9 @@ class Backup:
         for tensor, old in self._weights.pairs:
             if old.dtype.kind == "f":
                 isfinite = array_module(tensor.device).isfinite
-                if not isfinite(tensor._data).all() and isfinite(old).all():
-                    return tensor
+                with using(tensor.device):
+                    if not isfinite(tensor._data).all() and isfinite(old).all():
+                        return tensor
         return None
 
     def restore(self) -> None:

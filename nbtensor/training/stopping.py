@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from nbtensor.data.batching import positive
-from nbtensor.graph.devices import Array, move
+from nbtensor.graph.devices import Array, copied, move
 from nbtensor.training.run import Run
 from nbtensor.training.state import Learner, put
 
@@ -75,7 +75,7 @@ class Best:
             if rule.restore_best:
                 self._learner.refresh()
                 arrays: dict[str, Array] = {n: x._data for n, x in self._learner.tensors.items()}
-                self.weights = {name: array.copy() for name, array in arrays.items()}
+                self.weights = {name: copied(array) for name, array in arrays.items()}
 
     def is_out_of_patience(self) -> bool:
         return self._rule.patience is not None and self._waited() >= self._rule.patience

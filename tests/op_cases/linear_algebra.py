@@ -76,7 +76,7 @@ CASES = [
     both("cholesky", lambda la, x: la.cholesky(x @ x.mT), steady(2, 3, 3)),
     case(
         "cholesky",
-        lambda x: nbt.linalg.cholesky(x + 9 * nbt.eye(3), upper=True),
+        lambda x: nbt.linalg.cholesky(x + 9 * nbt.eye(3, device=x.device), upper=True),
         lambda x: np.linalg.cholesky((x + x.T) / 2 + 9 * np.eye(3, dtype=x.dtype)).T,
         real(3, 3),
     ),
