@@ -12,6 +12,7 @@ from nbtensor.compiler.capture import Step, capture
 from nbtensor.compiler.explanation import Specimen
 from nbtensor.compiler.guards import Snapshot
 from nbtensor.compiler.programs import program_for
+from nbtensor.graph.devices import CPU, Device, move, using
 from nbtensor.graph.errors import CompileError
 from nbtensor.graph.op import Spec
 from nbtensor.graph.walk import ancestry
@@ -29,6 +30,7 @@ class CompiledLoop:
         decaying: Running means, in which denormals may be flushed to zero.
         threads: How many share a step. None chooses by the size of the step.
         patient: Compile even a very large graph.
+        device: Where `step` gets its feeds. The data itself stays on the host.
 
     Raises `CompileError` if compiled code would not do what `step` does.
     """
@@ -41,9 +43,10 @@ class CompiledLoop:
         decaying: Iterable[Tensor] = (),
         threads: int | None = None,
         patient: bool = True,
+        device: Device = CPU,
     ) -> None:
         self._snapshot = Snapshot(roots)
-        arguments = (step, batches, self._snapshot, {tensor._cell for tensor in decaying})
+        arguments = (step, batches, self._snapshot, {tensor._cell for tensor in decaying}, device)
         self._capture = found = capture(*arguments)
         if not patient and (size := len(ancestry(found.routines[0].roots))) > _MOST_NODES:
             raise CompileError(f"it has {size:,} operations, which would take long to compile")
@@ -74,7 +77,8 @@ class CompiledLoop:
         finally:
             for slot in self._written:
                 if (value := self._runner.read(slot)) is not None:
-                    cells[slot].opened()[...] = value
+                    with using(device := cells[slot].device):
+                        cells[slot].opened()[...] = move(value, device)
 
     def run(self, number: int, data: Sequence[NDArray[Any]], rows: NDArray[Any]) -> list[Any]:
         """A step on `data[rows[0]]`, then on `data[rows[1]]`, ...; the outputs of them all.

@@ -9,7 +9,9 @@ from nbtensor.compiler.llvm.program import NativeProgram
 from nbtensor.compiler.replay import ReplayProgram
 from nbtensor.compiler.routine import Program, Routine
 from nbtensor.compiler.threads import MOST_THREADS
+from nbtensor.graph.devices import CPU
 from nbtensor.graph.errors import CompileError
+from nbtensor.graph.walk import ancestry
 
 _MOST_PROGRAMS = 32
 _programs: OrderedDict[Hashable, Program] = OrderedDict()  # the least recently used first
@@ -44,6 +46,13 @@ def program_for(
 
 
 def _compile(routines: Sequence[Routine], threads: int | None) -> Program:
+    gpus = {node.device for routine in routines for node in ancestry(routine.roots)} - {CPU}
+    if len(gpus) > 1:
+        raise CompileError(f"it computes on {' and '.join(sorted(map(str, gpus)))}")
+    if gpus:
+        from nbtensor.compiler.cuda.program import CudaProgram
+
+        return CudaProgram(routines, *gpus)
     if engine.is_available():
         return NativeProgram(routines, threads=threads)
     return ReplayProgram(routines)

@@ -14,6 +14,7 @@ from nbtensor.compiler.capture import reason_for
 from nbtensor.compiler.loop import CompiledLoop
 from nbtensor.data.batching import Rows, as_tensors
 from nbtensor.data.checks import Columns
+from nbtensor.graph.devices import CPU
 from nbtensor.graph.errors import CompileError, GradientError, LabelError, ShapeError
 from nbtensor.graph.op import Spec
 from nbtensor.optim.optimizer import Optimizer
@@ -76,6 +77,8 @@ class Stepper:
 
     def prepare(self, chunk: Chunk) -> CompiledLoop | None:
         """The compiled loop for this chunk, or None to run it eagerly."""
+        if self._compile == "auto" and self._optimizer.params[0].device is not CPU:
+            self._compile, self._run._excuse = False, "on a GPU, only compile=True compiles"
         if not self._compile:
             return None
         feeds = tuple(
@@ -104,7 +107,8 @@ class Stepper:
         optimizer._fixed_settings()  # this makes the state
         roots = {"model": self._model, "loss": self._loss, "optimizer": optimizer}
         state = [part for parts in optimizer._states.values() for part in parts if part.ndim]
-        return CompiledLoop(self.step, feeds, roots, state, self._threads, self._compile is True)
+        patient, device = self._compile is True, optimizer.params[0].device
+        return CompiledLoop(self.step, feeds, roots, state, self._threads, patient, device)
 
     def _give_up(self, error: Exception) -> None:
         why = reason_for(error)

@@ -1,0 +1,382 @@
+"""The generated kernels: NVRTC compiles every one, and their results are those of eager code."""
+
+import operator
+import sys
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+import test_compiled_ops as on_cpu
+from cupy_stand_in import genuine
+from on_both import assert_close, run_on
+from op_cases import all_cases, as_tuple
+from test_gpu_networks import NETWORKS, X, Y, fit_small, small_model, trained, weights
+from test_random_graphs import EXAMPLES, Program
+
+import nbtensor as nbt
+from benchmarks.models import build
+from benchmarks.workloads import WORKLOADS
+from nbtensor import nn, optim
+from nbtensor.arrays import generator
+from nbtensor.compiler.capture import capture
+from nbtensor.compiler.cuda import program as back_end
+from nbtensor.compiler.cuda.module import Launch
+from nbtensor.compiler.cuda.products import Product
+from nbtensor.compiler.guards import Snapshot
+from nbtensor.compiler.loop import CompiledLoop
+from nbtensor.compiler.loops import Statement
+from nbtensor.graph.devices import CPU, move
+from nbtensor.graph.errors import CompileError
+from nbtensor.graph.op import OPS, Spec
+from nbtensor.ops.linalg import OnMatrices
+
+CASES = all_cases()
+GROUPS = 6  # of cases, each compiled as one program: starting a compiler takes most of the time
+RNG = np.random.default_rng(0)
+CudaProgram = back_end.CudaProgram
+
+
+@cache
+def compile_with_nvrtc(source):
+    from cupy_backends.cuda.libs import nvrtc
+
+    with pytest.MonkeyPatch.context() as patch:  # the real CuPy knows where the library is
+        patch.setitem(sys.modules, "cupy", genuine.MODULES["cupy"])
+        program = nvrtc.createProgram(source, "step.cu", [], [])
+    try:
+        nvrtc.compileProgram(program, [*back_end.OPTIONS, "--gpu-architecture=sm_80"])
+    except nvrtc.NVRTCError:
+        pytest.fail(nvrtc.getProgramLog(program))
+    finally:
+        nvrtc.destroyProgram(program)
+
+
+@pytest.fixture(autouse=True)
+def programs(monkeypatch):
+    """Every program that a test here makes. Each goes through NVRTC, which needs no GPU."""
+    made = []
+
+    def make(*arguments):
+        made.append(CudaProgram(*arguments))
+        if genuine.MODULES:
+            compile_with_nvrtc(made[-1].module.text)
+        return made[-1]
+
+    monkeypatch.setattr(back_end, "CudaProgram", make)
+    return made
+
+
+@pytest.mark.skipif(not genuine.MODULES, reason="NVRTC comes with CuPy, which is not installed.")
+def test_nvrtc_is_there_and_finds_faults():
+    with pytest.raises(pytest.fail.Exception, match="undefined"):
+        compile_with_nvrtc('extern "C" __global__ void k(float* x) { x[0] = nothing(); }')
+
+
+def traced(device, function, arrays):
+    tensors = [nbt.tensor(array, device=device) for array in arrays]
+    return capture(lambda: as_tuple(function(*tensors)), [[]], Snapshot({}), set(), device), tensors
+
+
+def run_compiled(device, function, arrays):
+    """The results and then the arguments, after one call. None if the step failed."""
+    nbt.random.seed(0)
+    found, tensors = traced(device, function, arrays)
+    runner = back_end.CudaProgram(found.routines, device).runner()
+    runner.load(found.state())
+    outputs = runner.run(0, [], np.zeros((1, 0), int))
+    after = {cell: runner.read(slot) for slot, cell in found.cells.items()}
+    left = [x.numpy() if after.get(x._cell) is None else move(after[x._cell], CPU) for x in tensors]
+    return [output[0] for output in outputs] + left if len(outputs[0]) else None
+
+
+def assert_as_eager(device, function, *arrays, tolerance=1e-4):
+    assert_close(run_compiled(device, function, arrays), run_on(CPU, function, arrays), tolerance)
+
+
+def side_by_side(calls):
+    """One function, and its arguments, from several pairs of function and arguments."""
+
+    def all_of_them(*tensors):
+        rest = iter(tensors)
+        return [y for f, arrays in calls for y in as_tuple(f(*[next(rest) for _ in arrays]))]
+
+    return all_of_them, *(array for _, arrays in calls for array in arrays)
+
+
+def refusal(device, function, arrays):
+    try:
+        CudaProgram(traced(device, function, arrays)[0].routines, device)
+    except CompileError as error:
+        return str(error)
+    return None
+
+
+def tasks(program, kind):
+    script = program.module.scripts[0]
+    return [task for task in script.setup + script.body if isinstance(task, kind)]
+
+
+@pytest.mark.parametrize("group", range(GROUPS))
+def test_every_op_and_its_gradient(cuda, group):
+    calls = []
+    for case in CASES[group::GROUPS]:
+        arrays = case.draw(np.float32)
+        call = on_cpu.with_gradients(case, arrays)
+        if why := refusal(cuda, call, arrays):
+            sorts = any(name in why for name in ("sort", "topk", "isin"))
+            assert sorts or isinstance(OPS[why.split()[1]], OnMatrices) or "unless" in why, why
+        else:
+            calls.append((call, arrays))
+    assert len(calls) > len(CASES) / GROUPS / 2
+    assert_as_eager(cuda, *side_by_side(calls), tolerance=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_no_op_that_is_left_to_cupy_waits_for_the_gpu(stand_in, dtype):
+    gpu, xp, seen = nbt.gpu(), sys.modules["cupy"], set()
+    for case in CASES:
+        arrays = case.draw(dtype)
+        try:
+            program = CudaProgram(traced(gpu, case.call, arrays)[0].routines, gpu)
+        except (CompileError, nbt.DTypeError):
+            continue
+        for statement in tasks(program, Statement):
+            node, before = statement.detail, stand_in.waits
+            node.op.compute(xp, *(xp.zeros(x.shape, x.dtype) for x in node.inputs), **node.attrs)
+            assert stand_in.waits == before, node
+            seen.add(node.op.name)
+    assert "cumsum" in seen
+
+
+def test_what_would_wait_is_refused_by_name(cuda):
+    x = np.eye(3, dtype="f")
+    assert "sort of float32 makes the host wait" in refusal(cuda, nbt.sort, [x])
+    assert "inv of float32 makes the host wait" in refusal(cuda, nbt.linalg.inv, [x])
+
+
+class ProgramOn(Program):
+    def __init__(self, seed):
+        super().__init__(seed, 4 + seed % 10, "float64" if seed % 3 == 0 else "float32")
+
+    def like(self, *shape):
+        return super().like(*shape).to(self.pool[0].device)
+
+    def step(self, *tensors):
+        loss = lambda *xs: sum(nbt.tanh(y).mean() for y in self(*xs))  # noqa: E731
+        results = [y * 1 for y in self(*tensors)]
+        for x, gradient in zip(tensors, nbt.grad(loss, range(4))(*tensors), strict=True):
+            x -= gradient
+        return results
+
+
+@pytest.mark.parametrize("first", range(0, EXAMPLES // 2, 5))
+def test_random_graphs_with_gradients_and_updates(cuda, first):
+    graphs = map(ProgramOn, range(first, first + 5))
+    assert_as_eager(cuda, *side_by_side([(graph.step, graph.arrays) for graph in graphs]))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_nan_and_the_infinities(cuda, dtype):
+    x = np.array([n for n in on_cpu.SPECIAL if not 0 < abs(n) < 1e-30] + [0.1], dtype)
+    names = "exp expm1 log log1p sqrt tanh erf abs sign isnan isinf isfinite floor negative"
+    pairs = "add subtract multiply divide pow floor_divide remainder maximum minimum less equal"
+
+    def everything(a, b):
+        found = [getattr(nbt, name)(b) for name in names.split()] + [nn.sigmoid(b), nn.relu(b)]
+        found += [getattr(nbt, name)(a, b) for name in pairs.split()]
+        return [*found, (a * b).max(0), (a + b).min(1), b + np.inf, nbt.maximum(b, np.nan)]
+
+    assert_as_eager(cuda, everything, x[:, None], x, tolerance=1e-5)
+
+
+def test_integers_wrap_and_divide_as_in_numpy(cuda):
+    names = "add sub mul floordiv mod lt and_ xor"
+
+    def everything(a, b):
+        casts = [a.astype(other) for other in ("bool", "int16", "uint64", "float32")]
+        folds = [a.max(), b.min(), b.sum(), a @ b[None], abs(b), nbt.sign(b), -b, ~b, b // 0]
+        return [getattr(operator, name)(a, b) for name in names.split()] + casts + folds
+
+    calls = []
+    for dtype in on_cpu.INTEGERS:
+        info = np.iinfo(dtype)
+        x = np.array([info.min, info.max, 0, 1, 2, 7, info.max - 6], dtype)
+        calls.append((everything, [np.r_[x, -x][:, None], np.r_[x, -x]]))
+    assert_as_eager(cuda, *side_by_side(calls), tolerance=0)
+
+
+def test_folds_that_a_block_of_threads_shares(cuda, programs):
+    x = RNG.normal(size=(3, 70, 65)).astype("f")
+    spoilt = x.copy()
+    spoilt[1, 69, 64] = np.nan
+
+    def folds(x, spoilt):
+        found = [x.mean(), x.sum((0, 1)) * 2, x.max((1, 2)), (x > 3).any(), (x > 0).sum(1)]
+        return [*found, spoilt.min((1, 2)), spoilt.argmax(1), x[0] @ x[1, 0], nn.softmax(x[0])]
+
+    assert_as_eager(cuda, folds, x, spoilt)
+    assert "__syncthreads" in programs[0].module.text
+
+
+def test_repeated_indices_and_dtypes_that_are_only_moved(cuda):
+    def scatter(x, rows):
+        out = nbt.zeros((3, 4), x.dtype, device=x.device)
+        out[rows] = x
+        return out, nbt.segment_sum(x, rows, 3), nbt.concat([x.T, nbt.ones_like(x.T)])[::-1]
+
+    x, rows = RNG.integers(-3, 4, (600, 4)), RNG.integers(0, 3, 600)
+    dtypes = ("bool", "int8", "int64", "float16", "float32", "complex64", "complex128")
+    assert_as_eager(cuda, *side_by_side([(scatter, [x.astype(d), rows]) for d in dtypes]))
+
+
+def test_state_changes_all_at_once_and_may_be_empty(cuda):
+    def rotate(a, b, c, none):
+        first = a.copy()
+        a[...], b[...] = b, c.T
+        c[1:] = first[:-1] + c[:-1]
+        a[...] = a.T * 1
+        return first @ b, none @ a, none.T @ none, none.sum(0)
+
+    assert_as_eager(cuda, rotate, *RNG.normal(size=(3, 19, 19)), np.ones((0, 19)))
+
+
+def test_random_numbers_are_the_cpus_bit_for_bit(cuda):
+    def draw(x):
+        dtypes, place = ("float16", "float32", "float64"), {"device": x.device}
+        units = [nbt.random.uniform(shape=(37, 9), dtype=dtype, **place).T for dtype in dtypes]
+        return *units, nn.dropout(x, 0.5, training=True), nbt.random.randint(0, 99, (5,), **place)
+
+    x = np.ones((3, 50), "f")
+    np.testing.assert_equal(run_compiled(cuda, draw, [x]), run_on(CPU, draw, [x]))
+
+
+def test_matrix_products_go_to_cublas_and_the_rest_is_fused(cuda, programs):
+    def layers(x, w, bias):
+        h = nbt.tanh(nn.linear(x, w, bias)) * 2 + 1
+        return h @ h.mT, h.reshape(-1, 6).T @ x.reshape(-1, 5)
+
+    assert_as_eager(cuda, layers, *(RNG.normal(size=s) for s in ((3, 4, 5), (6, 5), (6,))))
+    shapes = {(task.left.shape, task.right.shape) for task in tasks(programs[0], Product)}
+    assert shapes == {((12, 5), (5, 6)), ((3, 4, 6), (3, 6, 4)), ((6, 12), (12, 5))}
+    (fused,) = (k for k in programs[0].module.text.split("__global__") if "tanh(" in k)
+    assert "* v" in fused and fused.count("] = ") == 1  # only h itself reaches memory
+
+
+@pytest.mark.parametrize("label", [-1, 3, 0.5, np.nan, 1e30])
+def test_a_wrong_label_fails_the_step(cuda, label):
+    arrays = [np.ones((19, 3), "f"), np.array([0.0] * 18 + [label])]
+    assert run_compiled(cuda, nn.cross_entropy, arrays) is None
+
+
+def counting_loop(device):
+    counts, steps = nbt.zeros(4, device=device), nbt.zeros(())
+
+    def step(index):
+        steps[...] = steps + 1
+        counts[index] = counts[index] + nbt.cumsum(nbt.random.uniform(1, 1, (1,), device=device))
+        return counts.sum()
+
+    return CompiledLoop(step, [[Spec((1,), np.dtype("int64"))]], {}, device=device), counts, steps
+
+
+@pytest.mark.parametrize("index", [4, -5, 2**40, -(2**63)])
+def test_a_failed_step_and_all_after_it_change_nothing(cuda, index):
+    loop, counts, steps = counting_loop(cuda)
+    data = [np.array([0, -1, index, 1, 2])]
+    with loop.running():
+        assert loop.run(0, data, np.arange(5)[:, None])[0].tolist() == [1, 2]
+    assert (counts.tolist(), steps.item(), generator.get_state()[1]) == ([1, 0, 0, 1], 2, 2)
+    with loop.running():
+        assert loop.run(0, data, np.array([[4]]))[0].tolist() == [3]
+    assert counts.tolist() == [1, 0, 1, 1]
+
+
+def test_a_step_that_is_broken_off_leaves_no_half_changed_state(cuda):
+    def interrupt():
+        raise KeyboardInterrupt
+
+    loop, counts, steps = counting_loop(cuda)
+    _, _, body, _ = loop._runner._scripts[0]
+    body[-1] = interrupt
+    with pytest.raises(KeyboardInterrupt), loop.running():
+        loop.run(0, [np.arange(4)], np.zeros((1, 1), int))
+    assert (counts.tolist(), steps.item(), generator.get_state()[1]) == ([0] * 4, 0, 0)
+
+
+@pytest.mark.parametrize("gpu", ["stand-in"], indirect=True)
+def test_the_host_waits_no_more_for_many_steps_than_for_one(cuda, stand_in):
+    loop, *_ = counting_loop(cuda)
+    waits = []
+    with loop.running():
+        for steps in (1, 50):
+            before = stand_in.waits
+            (sums,) = loop.run(0, [np.arange(4)], np.zeros((steps, 1), int))
+            waits.append(stand_in.waits - before)
+    assert waits[0] == waits[1] > 0 and sums[-1] == 51
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_a_compiled_fit_equals_an_eager_one(cuda, name):
+    backend, found = trained(name, cuda, True)
+    assert backend == "cuda"
+    assert_close(found, trained(name, CPU, False)[1], 1e-3)
+
+
+@pytest.mark.skipif(not genuine.MODULES, reason="NVRTC comes with CuPy, which is not installed.")
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_the_benchmarks_models_compile_whole(stand_in, name):
+    workload, gpu = replace(WORKLOADS[name], steps=1), nbt.gpu()
+    model, loss, optimizer = build(workload)
+    model.to(gpu)
+
+    def step(x, y):
+        with nbt.record():
+            value = loss(model(x), y)
+        value.backward()
+        optimizer.step()
+        return value
+
+    optimizer._fixed_settings()
+    feeds = [Spec(part[0].shape, part[0].dtype) for part in workload.batches()]
+    program = back_end.CudaProgram(capture(step, [feeds], Snapshot({}), set(), gpu).routines, gpu)
+    assert tasks(program, Launch) and not tasks(program, Statement)
+
+
+def test_a_short_last_batch_and_dropout(cuda):
+    run = fit_small(compiled := small_model(cuda), epochs=3, compile=True)
+    expected = fit_small(eager := small_model(CPU), epochs=3, compile=False)
+    np.testing.assert_allclose(run.history["loss"], expected.history["loss"], 1e-4)
+    assert_close(weights(compiled), weights(eager), 1e-4)
+    assert nbt.explain(run).backend == "cuda"
+
+
+def test_fit_names_the_id_at_which_a_compiled_step_failed(cuda):
+    def fit(device, compile):
+        nbt.random.seed(0)
+        model = nn.Sequential(nn.Embedding(22, 2)).to(device)
+        ids = np.r_[:20, 99, 21]
+        options = {"batch_size": 2, "shuffle": False, "compile": compile, "live": False}
+        optimizer = optim.SGD(model.parameters(), 0.1)
+        with pytest.raises(IndexError, match="99"):
+            nbt.fit(
+                model, (ids, Y), loss=nn.cross_entropy, optimizer=optimizer, epochs=1, **options
+            )
+        return optimizer.steps, weights(model)
+
+    (steps, found), (expected_steps, expected) = fit(cuda, True), fit(CPU, False)
+    assert steps == expected_steps == 10
+    assert_close(found, expected, 1e-5)
+
+
+def test_fit_says_why_it_cannot_compile(cuda):
+    def loss(scores, y):
+        return nn.cross_entropy(nbt.sort(scores), y)
+
+    with pytest.raises(CompileError, match=r"sort .* wait for the GPU.*compile='auto'"):
+        fit_small(small_model(cuda), epochs=1, compile=True, loss=loss)
+
+
+def test_jit_runs_eagerly_on_a_gpu(gpu):
+    x = nbt.tensor(X, device=gpu)
+    np.testing.assert_allclose(nbt.jit(lambda x: x * 2)(x).numpy(), X * 2)
