@@ -13,6 +13,7 @@ from numpy import ndarray
 from nbtensor.arrays.cell import Cell
 from nbtensor.arrays.dispatch import node_of, number_node, save
 from nbtensor.arrays.modes import MODE
+from nbtensor.arrays.slips import check
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.devices import CPU
 from nbtensor.graph.dtypes import float32, float64
@@ -41,6 +42,8 @@ def _quick(op: Op, general: _Operator, *, reflected: bool) -> _Operator:
             b = y._data
             if reflected or type(b) is not ndarray or b.dtype is not dtype:
                 return general(x, y)
+            if a.ndim != b.ndim and a.size == b.size and mode.recording:
+                check(op, (x, y))
         elif type(y) is float or type(y) is int:
             b = y
         else:

@@ -55,12 +55,12 @@ class _Shadow(Cell):
         self.new_fresh = value
 
     def left(self) -> tuple[bool, Tensor | None, bool] | None:
-        """Whether `.grad` was replaced, by what, and `.fresh`; None if neither was touched."""
+        """Whether `.grad` is another tensor, its new value, and `.fresh`; None if untouched."""
         if self.new_grad is not _UNSET:
             return True, self.new_grad, self.fresh
         old = self._old_grad
         if isinstance(old, Tensor) and old._node() not in self._trace.old_gradients:
-            return True, old, self.fresh  # it was changed in place, as by clipping
+            return False, old, self.fresh  # it was changed in place, as by clipping
         return None if self.new_fresh is _UNSET else (False, None, self.new_fresh)
 
 
@@ -77,6 +77,7 @@ class Trace:
         # Gradients from before: whether each cell had one and it was fresh, and their nodes.
         self.looked_at: dict[Cell, tuple[bool, bool]] = {}
         self.old_gradients: dict[Node, Cell] = {}
+        self.spent: list[Node] = []  # backward() has passed through these, and freed them
         # Objects that stood in for others, with their attributes as they must stay.
         self.twins: list[tuple[object, dict[str, object]]] = []
         self._shadows: dict[Cell, tuple[_Shadow, Node]] = {}  # each with its first node

@@ -14,10 +14,13 @@ from nbtensor.arrays.tracing import Trace
 from nbtensor.compiler.bound import routine_between
 from nbtensor.compiler.capture import faithfully, refuse_other_devices
 from nbtensor.compiler.guards import Snapshot
-from nbtensor.compiler.routine import Routine
+from nbtensor.compiler.routine import Routine, fingerprint, frozen
+from nbtensor.compiler.simplify import compute_alike
+from nbtensor.graph.dtypes import float64
 from nbtensor.graph.errors import CompileError
-from nbtensor.graph.node import Node
+from nbtensor.graph.node import Node, make_node
 from nbtensor.graph.walk import ancestry
+from nbtensor.ops.sources import constant, variable
 
 
 class Gradient(NamedTuple):
@@ -65,12 +68,13 @@ class TracedCall:
                 Gradient(cell, replaced, None if grad is None else seen_now(grad)._node(), fresh)
                 for cell, replaced, grad, fresh in trace.gradients_left()
             ]
+        self.returned = returned
         for leaf in returned:
-            if not isinstance(leaf, Tensor | int | float | complex | str | None):
-                raise CompileError(f"it returns a {type(leaf).__name__}")
-        # A training step has used its graph up. Any other recorded result must be differentiable.
-        trains = any(gradient.node is not None for gradient in self.gradients)
-        self.differentiable = not trains and any(node.tracked for node in self.outputs)
+            if not isinstance(leaf, Tensor | int | float | complex | str | list | None):
+                raise CompileError(f"it returns an object of class {type(leaf).__name__}")
+        # A training step has used its loss up. Any other recorded result must be differentiable.
+        spent = {n for n in _recorded(trace.spent) if not (n.op is variable or n.op.is_view)}
+        self.differentiable = [y.tracked and spent.isdisjoint(_recorded([y])) for y in self.outputs]
 
         self.results = [*self.outputs, *self.writes.values()]
         self.results += [g.node for g in self.gradients if g.node is not None]
@@ -86,8 +90,58 @@ class TracedCall:
             return self.trace.stand_in(tensor)
         return self.trace.setting("argument", leaf.read) if isinstance(leaf, Float) else leaf
 
+    def repeats(self, other: "TracedCall") -> bool:
+        """Whether another trace of the same call gave the same."""
+        return all(a == b for a, b in zip(self._outline(), other._outline(), strict=True))
+
+    def _outline(self) -> tuple[object, ...]:
+        plain = [frozen(x) for x in self.returned if not isinstance(x, Tensor)]
+        return list(self.trace.captured.values()), plain, fingerprint([self.routine()])
+
+    def generalises(self, baked: "TracedCall") -> bool:
+        """Whether, with its floats filled in, it computes what a trace with real floats does.
+
+        A symbol is not a float in every way: `isinstance`, for one, tells them apart.
+        """
+        ours, theirs = self.trace, baked.trace
+        settings = [node for node in ours.settings if node.attrs["name"] != "argument"]
+        cells = [*ours.captured.values(), *ours.old_gradients.values()]
+        if cells != [*theirs.captured.values(), *theirs.old_gradients.values()]:
+            return False
+        if len(settings) != len(theirs.settings) or len(self.returned) != len(baked.returned):
+            return False
+        same = dict(
+            zip(
+                [*theirs.captured, *theirs.old_gradients, *theirs.settings],
+                [*ours.captured, *ours.old_gradients, *settings],
+                strict=True,
+            )
+        )
+        same |= {
+            node: _float(read()) for node, read in ours.settings.items() if node not in settings
+        }
+        results, outputs = [], iter(baked.outputs)
+        for mine, real in zip(self.returned, baked.returned, strict=True):
+            if type(mine) is Number and isinstance(real, float):
+                results.append(_float(real))
+            elif isinstance(real, Tensor) and isinstance(mine, Tensor) and type(mine) is not Number:
+                results.append(next(outputs))
+            elif (
+                isinstance(real, Tensor) or isinstance(mine, Tensor) or frozen(real) != frozen(mine)
+            ):
+                return False
+        return compute_alike(self.results, results + baked.results[len(baked.outputs) :], same)
+
     def routine(self, extra: Sequence[Node] = ()) -> Routine:
         return routine_between(self.inputs, [*self.results, *extra])
+
+
+def _float(value: float) -> Node:
+    return make_node(constant, (), {"shape": (), "dtype": float64, "value": np.float64(value)})
+
+
+def _recorded(roots: Sequence[Node]) -> list[Node]:
+    return [node for node in ancestry(roots, lambda node: node.tracked) if node.tracked]
 
 
 class Float:

@@ -72,7 +72,7 @@ def faithfully(trace: Trace, *snapshots: Snapshot) -> Iterator[None]:
     printed, refusals = _Muffler(sys.stdout), list[CompileError]()
     listening = REFUSALS.set(refusals)
     try:
-        with redirect_stdout(printed):  # type: ignore[type-var]
+        with redirect_stdout(printed):
             yield
         if refusals:
             raise refusals[0]
@@ -110,7 +110,9 @@ class _Muffler:
 
 def refuse_other_devices(roots: Sequence[Node]) -> None:
     if away := [node for node in ancestry(roots) if node.device is not CPU]:
-        raise CompileError(f"it computes on {away[0].device}, where only fit(compile=True) compiles")
+        raise CompileError(
+            f"it computes on {away[0].device}, where only fit(compile=True) compiles"
+        )
 
 
 def reason_for(error: Exception) -> str:

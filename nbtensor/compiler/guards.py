@@ -7,19 +7,18 @@ snapshot notes those, so that it can tell when one has changed and can put it ba
 import pickle
 import random
 import sys
-import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache, partial, reduce
+from functools import partial, reduce
 from itertools import starmap
 from operator import attrgetter, iadd, is_
-from pathlib import Path
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbtensor.arrays.tensor import Tensor
+from nbtensor.compiler.user_code import is_users, names_in
 from nbtensor.graph.errors import CompileError
 
 _MOST_OBJECTS = 100_000
@@ -27,7 +26,16 @@ _MOST_BYTES = 64 * 2**20  # of NumPy arrays, which are copied and compared
 _PLAIN = (int, float, complex, str, bytes, type(None), range, np.generic, np.dtype)
 _MISSING = object()
 _CELL, _TRACKED = attrgetter("_cell"), attrgetter("_cell.tracked")
-_PACKAGE = str(Path(__file__).parent.parent / "_")[:-1]
+# What no trace can repeat, by the module that it comes from, and the words that give it away.
+_OUTSIDE = {
+    "time": (
+        "reads the clock",
+        "time time_ns perf_counter perf_counter_ns monotonic monotonic_ns process_time sleep",
+    ),
+    "datetime": ("reads the clock", "now today utcnow"),
+    "logging": ("logs", "debug info warning error exception critical"),
+    "sys": ("prints", "stderr"),
+}
 
 
 class _Watch(NamedTuple):
@@ -49,6 +57,11 @@ class Snapshot:
         self._others: list[_Watch] = []
         self._bytes = 0
         self._words: set[str] = set()  # the names that the user's code mentions
+        self._words_outside_rules: set[str] = set()
+        self._rules: set[object] = set()  # the methods of the user's optimisers
+        self._classes: set[type] = set()
+        self._optimizers: list[tuple[str, Any]] = []
+        self._outside: set[str] = set()  # the parts of Python that it refers to, such as "time"
         self._modules: dict[ModuleType, set[str]] = {}  # the user's own, with the names watched
         seen: dict[int, object] = {}
         waiting = deque(roots.items())
@@ -63,6 +76,12 @@ class Snapshot:
                     )
             if not waiting:
                 waiting += self._module_attributes()
+        for part in self._outside & _OUTSIDE.keys():
+            deed, words = _OUTSIDE[part]
+            if self._words & set(words.split()):
+                raise CompileError(f"it {deed}")
+        for name, optimizer in self._optimizers:
+            self._note_settings(name, optimizer)
         self._seen = self._glance()
 
     def holds(self) -> bool:
@@ -125,23 +144,14 @@ class Snapshot:
             self._note_array(name, value)
         elif generator := _random_state(value):
             self._watch(name, *generator)
-        elif isinstance(value, dict):
-            items = self._watch(
-                name,
-                partial(dict, value),
-                partial(_refill, value, value.update),
-                [value.keys(), value.values()],
-            )
-            return [
-                (f"{name}[{key!r}]" if isinstance(key, _PLAIN) else name, item)
-                for key, item in items.items()
-            ]
-        elif isinstance(value, list | set | deque | bytearray):
-            fill = value.update if isinstance(value, set) else value.extend
-            self._watch(name, partial(list, value), partial(_refill, value, fill), [value])
-            return [(name, item) for item in value if not isinstance(item, _PLAIN)]
-        elif isinstance(value, tuple | frozenset):
-            return [(name, item) for item in value if not isinstance(item, _PLAIN)]
+        elif isinstance(value, dict | list | set | deque | bytearray | tuple | frozenset):
+            found = self._note_container(name, value)
+            if _is_users_class(type(value)):
+                found += self._note_instance(name, value)
+            return found
+        elif isinstance(value, BuiltinMethodType):
+            self._words.add(value.__name__)
+            return [(name, value.__self__)]
         elif isinstance(value, FunctionType):
             return self._note_function(value)
         elif isinstance(value, MethodType):
@@ -151,15 +161,38 @@ class Snapshot:
         elif isinstance(value, property | staticmethod | classmethod):
             return [(name, value.fget if isinstance(value, property) else value.__func__)]
         elif isinstance(value, ModuleType):
-            if _is_users(getattr(value, "__file__", None) or value.__name__ == "__main__"):
+            self._outside.add(value.__name__)
+            if is_users(getattr(value, "__file__", None) or value.__name__ == "__main__"):
                 self._modules[value] = set()
-        elif isinstance(value, type):
-            return self._note_class(value)
+        elif isinstance(value, type):  # the code may call it
+            self._outside.add(value.__module__)
+            makers = [vars(kind).get("__init__") for kind in value.__mro__ if _is_users_class(kind)]
+            return [*self._note_class(value), *((name, maker) for maker in makers)]
         elif isinstance(value, Iterator):
             raise CompileError(f"it refers to {name}, an iterator, whose state cannot be watched")
         else:
             return self._note_instance(name, value)
         return ()
+
+    def _note_container(self, name: str, value: Any) -> list[tuple[str, object]]:
+        if isinstance(value, dict):
+            refill = partial(_refill, value, value.update)
+            items = self._watch(name, partial(dict, value), refill, [value.keys(), value.values()])
+            return [
+                (f"{name}[{k!r}]" if isinstance(k, _PLAIN) else name, v) for k, v in items.items()
+            ]
+        if not isinstance(value, tuple | frozenset):
+            fill = value.update if isinstance(value, set) else value.extend
+            self._watch(name, partial(list, value), partial(_refill, value, fill), [value])
+        return [(name, item) for item in value if not isinstance(item, _PLAIN)]
+
+    def _note_settings(self, name: str, optimizer: Any) -> None:
+        """An optimiser's floats are inputs of its step, but constants of any other code."""
+        holders = [vars(optimizer), *getattr(optimizer, "param_groups", ())]
+        settings = {key for key, value in holders[0].items() if isinstance(value, float | tuple)}
+        if self._words_outside_rules & {*settings, "param_groups", "current_lr"}:
+            for holder in holders:
+                self._watch(name, partial(dict, holder), holder.update, [])
 
     def _note_array(self, name: str, array: np.ndarray[Any, Any]) -> None:
         self._bytes += array.nbytes
@@ -180,18 +213,24 @@ class Snapshot:
 
     def _note_function(self, function: FunctionType) -> Iterator[tuple[str, object]]:
         code = function.__code__
-        users = _is_users(code.co_filename)
+        users = is_users(code.co_filename)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             content = _content(cell)
             if users:
                 self._watch(name, partial(_content, cell), partial(setattr, cell, "cell_contents"))
-            if users or isinstance(content, FunctionType | MethodType):  # behind a decorator
+            if users or callable(content):  # it may be the user's, behind a decorator
                 yield name, content
         if users:
             self._watch(code.co_name, lambda: function.__code__, None)
             yield code.co_name, (function.__defaults__, function.__kwdefaults__, vars(function))
-            self._words |= (names := _names_in(code))
-            yield from self._note_variables("", function.__globals__, names)
+            names = names_in(code)
+            self._words |= names.words
+            if function not in self._rules:
+                self._words_outside_rules |= names.words
+            yield from self._note_variables("", function.__globals__, sorted(names.globals))
+            for name in names.imports:
+                yield name, sys.modules.get(name)
+                self._watch(f"the module {name}", partial(_users_module, name), None)
 
     def _note_variables(
         self, prefix: str, variables: dict[str, Any], names: Iterable[str]
@@ -208,32 +247,22 @@ class Snapshot:
             yield from self._note_variables(f"{module.__name__}.", vars(module), names)
 
     def _note_class(self, kind: type) -> Iterator[tuple[str, object]]:
-        module = sys.modules.get(kind.__module__)
-        if (
-            kind.__module__ == "__main__"
-            or module is None
-            or _is_users(getattr(module, "__file__", None))
-        ):
-
-            def read() -> dict[str, Any]:
-                return {
-                    k: v
-                    for k, v in vars(kind).items()
-                    if k not in ("__slotnames__", "__annotations__")
-                }
-
-            def write(old: dict[str, Any]) -> None:
-                _reset_attributes(kind, read(), old)
-
-            for name, value in self._watch(
-                kind.__name__, read, write, [vars(kind).values()]
-            ).items():
-                if name != "__init__":  # it has run, and often names data that the model never uses
-                    yield f"{kind.__name__}.{name}", value
-            yield from ((base.__name__, base) for base in kind.__bases__)
+        for base in filter(_is_users_class, kind.__mro__):
+            if base not in self._classes:
+                self._classes.add(base)
+                read = partial(_class_attributes, base)
+                write = partial(_reset_attributes, base, read)
+                found = self._watch(base.__name__, read, write, [vars(base).values()])
+                if hasattr(kind, "_with_symbolic_settings"):
+                    self._rules.update(item for item in found.values() if callable(item))
+                # An instance's `__init__` has run, and often names data that is never used again.
+                yield from (
+                    (f"{base.__name__}.{k}", v) for k, v in found.items() if k != "__init__"
+                )
 
     def _note_instance(self, name: str, value: Any) -> Iterator[tuple[str, object]]:
-        yield name, type(value)
+        yield from self._note_class(type(value))
+        self._outside.add(type(value).__module__)
         if type(value).__module__.partition(".")[0] in ("logging", "IPython", "ipykernel"):
             return  # these lead to all that there is
         slots = [
@@ -256,10 +285,11 @@ class Snapshot:
         )
         views: list[Iterable[object]] | None = [getattr(value, "__dict__", {}).values()]
         if fixed is None:
-            restore = lambda old: _reset_attributes(value, attributes(), old)  # noqa: E731
+            restore = partial(_reset_attributes, value, attributes)
             found = self._watch(name, attributes, restore, None if slots else views)
         else:
             groups = getattr(value, "param_groups", [])
+            self._optimizers.append((name, value))
             found = self._watch(
                 name, fixed, None, [*(views or ()), groups, *map(dict.values, groups)]
             )
@@ -327,7 +357,26 @@ def _put(variables: dict[str, Any], name: str, value: Any) -> None:
         variables[name] = value
 
 
-def _reset_attributes(owner: object, present: dict[str, Any], old: dict[str, Any]) -> None:
+def _users_module(name: str) -> ModuleType | None:
+    module = sys.modules.get(name)
+    return module if is_users(getattr(module, "__file__", None)) else None
+
+
+def _class_attributes(kind: type) -> dict[str, Any]:
+    """Without those that Python adds by itself when it first needs them."""
+    return {k: v for k, v in vars(kind).items() if k not in ("__slotnames__", "__annotations__")}
+
+
+def _is_users_class(kind: type) -> bool:
+    module = sys.modules.get(kind.__module__)
+    in_notebook = kind.__module__ == "__main__" or module is None
+    return in_notebook or is_users(getattr(module, "__file__", None))
+
+
+def _reset_attributes(
+    owner: object, read: Callable[[], dict[str, Any]], old: dict[str, Any]
+) -> None:
+    present = read()
     for name in present.keys() - old.keys():
         delattr(owner, name)
     for name, value in old.items():
@@ -340,17 +389,3 @@ def _content(cell: CellType) -> Any:
         return cell.cell_contents
     except ValueError:
         return _MISSING
-
-
-def _names_in(code: CodeType) -> set[str]:
-    inner = (_names_in(item) for item in code.co_consts if isinstance(item, CodeType))
-    return set(code.co_names).union(*inner)
-
-
-@cache
-def _is_users(file: str | bool | None) -> bool:
-    """Whether code from this file is the user's: not ours, not Python's and not a library's."""
-    if not isinstance(file, str):
-        return bool(file)
-    libraries = (sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
-    return not file.startswith((_PACKAGE, "<frozen", *libraries))

@@ -4,6 +4,7 @@ import functools
 import logging
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from types import MethodType
 from typing import Any
 
@@ -14,6 +15,7 @@ from nbtensor.arrays.nests import leaves_of, map_leaves, refilled
 from nbtensor.arrays.tensor import Tensor, wrap
 from nbtensor.compiler.capture import reason_for
 from nbtensor.compiler.explanation import Specimen
+from nbtensor.compiler.guards import Snapshot
 from nbtensor.compiler.programs import checked_threads
 from nbtensor.compiler.routine import frozen
 from nbtensor.compiler.variants import FAILED, Variant
@@ -27,6 +29,8 @@ _MOST_KINDS = 16  # of arguments, that a function stays compiled for
 _MOST_EACH = 4  # variants for one kind, which differ in the gradients that they find
 _FREE_TRACES = 16
 _CALLS_A_TRACE = 20  # that must follow after those, or tracing costs more than it gains
+_MOST_RETRIES = 3  # of a function that could not be compiled, when something has changed since
+_NUMPY = (np.ndarray, np.floating)
 _FLAT = (Tensor, np.ndarray, float, int, str, type(None))
 
 
@@ -34,7 +38,7 @@ def jit(function: Any = None, /, *, threads: int | None = None, strict: bool = F
     """Compile `function`. It can be used as a decorator, with or without these settings.
 
     The result does what `function` does, a training step with `backward()` and `optimizer.step()`
-    included. NumPy arrays among the arguments become tensors, with floats as float32.
+    included. NumPy arrays among the arguments are copied to tensors, with floats as float32.
 
     Args:
         function: Any function of tensors, or a module.
@@ -84,7 +88,7 @@ class Compiled:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         flat = not kwargs and all([isinstance(x, _FLAT) for x in args])  # noqa: C419
         given = args if flat else leaves_of((args, kwargs))
-        leaves = [_as_tensor(x) if isinstance(x, np.ndarray) else x for x in given]
+        leaves = [_from_numpy(x) if isinstance(x, _NUMPY) else x for x in given]
         cache, excuse = self._cache, None
         if MODE.get().plain:  # not inside another trace, nor where every op is to be looked at
             variant, excuse = cache.variant((args, kwargs), leaves, flat)
@@ -100,7 +104,9 @@ class Compiled:
         return result
 
 
-def _as_tensor(array: Any) -> Tensor:
+def _from_numpy(array: Any) -> Tensor | float:
+    if isinstance(array, np.floating):
+        return float(array)
     return wrap(
         np.array(array, float32 if array.dtype.kind == "f" else as_dtype(array.dtype), order="C")
     )
@@ -109,7 +115,9 @@ def _as_tensor(array: Any) -> Tensor:
 class _Cache:
     def __init__(self, function: Callable[..., Any], threads: int | None, strict: bool) -> None:
         self._function, self.threads, self.strict = function, threads, strict
-        self._variants: OrderedDict[Hashable, list[Variant] | None] = OrderedDict()  # None: eager
+        # Where it could not be compiled: how things stood then, or None if that is final.
+        self._variants: OrderedDict[Hashable, list[Variant] | Snapshot | None] = OrderedDict()
+        self._retries = 0
         self._bakes_floats = False
         self._calls = self._traces = 0
         self._excuses: set[str] = set()
@@ -122,19 +130,23 @@ class _Cache:
         """The variant for this call; or None, with the reason if it has not been given before."""
         self._calls += 1
         key = self._key(arguments, leaves, flat)
-        known = self._variants.get(key, ())
-        if known is None:
-            return None, None
+        known = self._variants.get(key, [])
+        if not isinstance(known, list):
+            if known is None or known.holds():
+                return None, None
+            known, self._retries = [], self._retries + 1
         for variant in known:
             if variant.fits(leaves) and variant.snapshot.holds():
                 return variant, None
         try:
             variant = self._trace(arguments, leaves)
         except Exception as error:
-            why = reason_for(error)
             if self.strict:
+                why = reason_for(error)
                 raise CompileError(f"The function cannot be compiled: {why}.") from error
-            self._remember(key, None)
+            # Whatever it was, the eager call shows whether it is a mistake.
+            why = str(error) if isinstance(error, CompileError) else f"tracing it raised {error!r}"
+            self._remember(key, self._present_state(leaves))
             self.excuse, new = why, why not in self._excuses
             self._excuses.add(why)
             return None, why if new else None
@@ -176,7 +188,14 @@ class _Cache:
                 return variant
         return Variant(self._function, arguments, leaves, self._bakes_floats, self.threads)
 
-    def _remember(self, key: Hashable, variants: list[Variant] | None) -> None:
+    def _present_state(self, leaves: list[Any]) -> Snapshot | None:
+        if self._retries < _MOST_RETRIES:
+            with suppress(CompileError):
+                others = tuple(x for x in leaves if not isinstance(x, Tensor))
+                return Snapshot({"function": self._function, "arguments": others})
+        return None
+
+    def _remember(self, key: Hashable, variants: list[Variant] | Snapshot | None) -> None:
         self._variants[key] = variants
         while len(self._variants) > _MOST_KINDS:
             self._variants.popitem(last=False)

@@ -55,6 +55,8 @@ def frozen(value: Any) -> Hashable:
         return tuple(map(frozen, value))
     if isinstance(value, dict):
         return tuple((key, frozen(item)) for key, item in value.items())
+    if isinstance(value, bool):  # or True would be 1
+        return bool, value
     if isinstance(value, slice):
         return slice, value.start, value.stop, value.step
     if isinstance(value, np.generic | float):  # by their bits: NaN is itself, and -0.0 is not 0.0

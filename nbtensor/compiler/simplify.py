@@ -27,6 +27,14 @@ def simplify(routine: Routine, expands: Callable[[Node], bool]) -> Routine:
         return routine.with_roots(_Simplifier(expands).take(routine.roots))
 
 
+def compute_alike(first: list[Node], second: list[Node], given: dict[Node, Node]) -> bool:
+    """Whether two graphs simplify to one, if each key of `given` is replaced by its value."""
+    with Switch(trace=Trace(), recording=False):
+        simplifier = _Simplifier(lambda node: False)
+        simplifier.new.update(zip(given, simplifier.take(list(given.values())), strict=True))
+        return simplifier.take(first) == simplifier.take(second)
+
+
 def number_of(node: Node) -> Any:
     """The number that fills a constant node; None for any other node."""
     if node.op is constant and np.ndim(node.attrs["value"]) == 0:
@@ -37,18 +45,18 @@ def number_of(node: Node) -> Any:
 class _Simplifier:
     def __init__(self, expands: Callable[[Node], bool]) -> None:
         self._expands = expands
-        self._new: dict[Node, Any] = {}  # a node, or a list where several outputs were expanded
+        self.new: dict[Node, Any] = {}  # a node, or a list where several outputs were expanded
         self._seen: dict[Hashable, Any] = {}
         self._origin: Scope | None = None  # stands for the op that is being rewritten
 
     def take(self, roots: list[Node]) -> list[Node]:
-        for node in ancestry(roots, lambda node: node not in self._new):
-            if node not in self._new:
-                self._new[node] = self._simplified(node)
-        return [self._new[root] for root in roots]
+        for node in ancestry(roots, lambda node: node not in self.new):
+            if node not in self.new:
+                self.new[node] = self._simplified(node)
+        return [self.new[root] for root in roots]
 
     def _simplified(self, old: Node) -> Any:
-        inputs = tuple(self._new[source] for source in old.inputs)
+        inputs = tuple(self.new[source] for source in old.inputs)
         if old.op is pick and isinstance(inputs[0], list):
             return inputs[0][old.attrs["part"]]
         key = (old.op, inputs, frozen_attrs(old.attrs))
@@ -57,7 +65,7 @@ class _Simplifier:
             outer = self._origin
             self._origin = node.scope = outer or Scope(old.op.name, old.scope)
             node.parts = old.parts
-            self._new[node] = node
+            self.new[node] = node
             result = self._rewritten(node)
             if isinstance(result, tuple | list):
                 self._seen[key] = self.take([part._node() for part in result])

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,6 @@ from nbtensor.compiler.bound import Bound, room_for
 from nbtensor.compiler.calls import Float, TracedCall, stand_for
 from nbtensor.compiler.derivative import CompiledCall, Derivative
 from nbtensor.compiler.guards import Snapshot
-from nbtensor.compiler.routine import fingerprint
 from nbtensor.graph.devices import Array
 from nbtensor.graph.errors import CompileError
 from nbtensor.graph.node import Node
@@ -43,25 +43,29 @@ class Variant:
             i: Float() for i, x in enumerate(leaves) if type(x) is float and not bakes_floats
         }
         self._places = {cell: place for place, cell in self._arguments.items()}
-        stand_ins = [{**self._arguments, **self._floats}.get(i, x) for i, x in enumerate(leaves)]
+        for place, holder in self._floats.items():
+            holder.value = leaves[place]
 
-        def traced() -> TracedCall:
+        def traced(floats: dict[int, Float]) -> TracedCall:
+            stand_ins = [{**self._arguments, **floats}.get(i, x) for i, x in enumerate(leaves)]
             return TracedCall(function, arguments, stand_ins, self.snapshot)
 
-        def traces_alike() -> bool:
-            again = traced()
-            same_cells = [*again.trace.captured.values()] == [*call.trace.captured.values()]
-            return same_cells and fingerprint([again.routine()]) == fingerprint([call.routine()])
-
-        self._call = call = traced()
+        self._call = call = traced(self._floats)
+        if self._floats and not call.generalises(traced({})):
+            raise CompileError("it needs the value of a float")
         self._changed = {*call.writes, *(gradient.cell for gradient in call.gradients)}
         self._check_arguments(leaves)
-        self._derivative = Derivative(call, threads) if call.differentiable else None
-        kept = self._derivative.kept if self._derivative else []
+        self._derivatives = {
+            number: Derivative(call, output, threads)
+            for number, output in enumerate(call.outputs)
+            if call.differentiable[number]
+        }
+        kept = list(dict.fromkeys(n for each in self._derivatives.values() for n in each.kept))
 
         self._copied_in: list[tuple[Array, Callable[[Sequence[Any]], Any]]] = []
         self._sources = list(map(self._source, call.inputs))
-        self._outputs, self._kept = list(map(room_for, call.outputs)), list(map(room_for, kept))
+        self._outputs = list(map(room_for, call.outputs))
+        self._kept = {node: room_for(node) for node in kept}
         self._gradients = [
             (g.cell, self._places.get(g.cell), g.replaced, _scratch(g.node), g.fresh)
             for g in call.gradients
@@ -72,7 +76,11 @@ class Variant:
         if not all(target.flags.c_contiguous for target in targets):
             raise CompileError("it writes to a tensor that shares a strided array")
         self.bound = Bound(
-            call.routine(kept), self._sources, targets + self._kept, threads, traces_alike
+            call.routine(kept),
+            self._sources,
+            [*targets, *self._kept.values()],
+            threads,
+            lambda: call.repeats(traced(self._floats)),
         )
         self._lock = threading.Lock()
         self._plain_result = isinstance(call.result, Tensor) and not call.numbers[0]
@@ -111,7 +119,7 @@ class Variant:
         return True
 
     def __call__(self, leaves: Sequence[Any]) -> Any:
-        if (self._has_effects and self._is_aliased(leaves)) or not self._lock.acquire(False):
+        if (self._has_effects and self._cannot_write(leaves)) or not self._lock.acquire(False):
             return FAILED
         try:
             for place, cell in self._arguments.items():
@@ -120,29 +128,42 @@ class Variant:
                 holder.value = leaves[place]
             for room, read in self._copied_in:
                 room[...] = read(leaves)
-            operands = self._operands(leaves) if self._derivative else ()
+            operands = self._operands(leaves) if self._derivatives else {}
             for cell in self._written:
                 cell.opened()
             if not self.bound.call():
                 return FAILED
             results = [wrap(output.copy()) for output in self._outputs]
-            if self._derivative:
-                self._record(self._derivative, operands, results)
+            if self._derivatives:
+                self._record(operands, results)
             if self._has_effects:
                 self._leave_effects(leaves)
         finally:
             self._lock.release()
         return results[0] if self._plain_result else self._shaped(results)
 
-    def _is_aliased(self, leaves: Sequence[Any]) -> bool:
-        """The trace took each argument for a tensor apart. That matters if one of them changes."""
+    def _cannot_write(self, leaves: Sequence[Any]) -> bool:
+        """The trace took each argument for a tensor apart, which can be written to."""
         seen: dict[Cell, Cell] = {}
         for place, own in self._arguments.items():
-            real = leaves[place]._cell
+            tensor = leaves[place]
+            real = tensor._cell
             twin = real if real in self._captured else seen.setdefault(real, own)
             if twin is not own and (twin in self._changed or own in self._changed):
                 return True
+            if own in self._call.writes and not tensor._data.flags.writeable:
+                return True
+            if real.shared and self._overlaps(real, own, leaves):
+                return True
         return False
+
+    def _overlaps(self, real: Cell, own: Cell, leaves: Sequence[Any]) -> bool:
+        others = (cell for cell in self._captured if cell is not own)
+        return any(
+            np.may_share_memory(real.buffer, self._real(cell, leaves).buffer)
+            for cell in others
+            if own in self._call.writes or cell in self._call.writes
+        )
 
     def _leave_effects(self, leaves: Sequence[Any]) -> None:
         for cell, place, replaced, gradient, fresh in self._gradients:
@@ -152,42 +173,46 @@ class Variant:
                 real.grad = (
                     gradient if place is None or gradient is None else wrap(gradient.numpy())
                 )
+            elif gradient is not None and real.grad is not None:
+                with Switch(recording=False):
+                    write(real.grad, gradient)
         if len(self._written) < len(self._call.writes):
             with Switch(recording=False):
                 for place, cell in self._arguments.items():
                     if cell in self._call.writes:
                         write(leaves[place], wrap(cell.buffer))
 
-    def _operands(self, leaves: Sequence[Any]) -> list[Tensor]:
-        """The call's inputs as tensors. Only those that a gradient reaches keep their history."""
-        assert self._derivative is not None
-        operands = []
-        for number, (node, array) in enumerate(zip(self._call.inputs, self._sources, strict=True)):
+    def _operands(self, leaves: Sequence[Any]) -> dict[Node, Tensor]:
+        """The call's inputs as tensors, which keep the values that they have now."""
+        operands = {}
+        for node, array in zip(self._call.inputs, self._sources, strict=True):
             cell = self._call.trace.captured.get(node)
             if cell in self._places:
                 tensor = leaves[self._places[cell]]
             else:
                 tensor = wrap(array.copy()) if cell is None else assemble(cell, None, cell.buffer)
-            if number not in self._derivative.wanted and tensor._cell.tracked:
-                tensor = tensor.detach()
             with Switch(recording=True):
-                operands.append(tensor.copy() if cell in self._call.writes else tensor)
+                operands[node] = tensor.copy() if cell in self._call.writes else tensor
         return operands
 
-    def _record(self, derivative: Derivative, operands: Any, results: list[Tensor]) -> None:
-        op = CompiledCall(self._name, derivative, [array.copy() for array in self._kept])
-        result = tuple(results) if len(results) > 1 else results[0]
-        record_op(op, operands, [x._data for x in operands], {}, result, MODE.get(), 4)
-        for tensor, node in zip(results, self._call.outputs, strict=True):
-            if not node.tracked:
-                tensor._cell.become(None)
+    def _record(self, operands: dict[Node, Tensor], results: list[Tensor]) -> None:
+        kept = {node: array.copy() for node, array in self._kept.items()}
+        for number, derivative in self._derivatives.items():
+            inputs = [operands[node] for node in derivative.inputs]
+            for place, node in enumerate(derivative.inputs):
+                if inputs[place]._cell.tracked and node not in derivative.wanted:
+                    inputs[place] = inputs[place].detach()
+            op = CompiledCall(self._name, derivative, kept)
+            record_op(op, inputs, [x._data for x in inputs], {}, results[number], MODE.get(), 4)
 
     def _shaped(self, results: list[Tensor]) -> Any:
         pairs = zip(results, self._call.numbers, strict=True)
         values = (x.item() if is_number else x for x, is_number in pairs)
         template = self._call.result
         leaves = leaves_of(template)
-        return refilled(template, [next(values) if isinstance(x, Tensor) else x for x in leaves])
+        return refilled(
+            template, [next(values) if isinstance(x, Tensor) else deepcopy(x) for x in leaves]
+        )
 
 
 def _scratch(node: Node | None) -> Tensor | None:

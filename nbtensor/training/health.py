@@ -12,6 +12,7 @@ from nbtensor.arrays import generator
 from nbtensor.arrays.modes import pause, record
 from nbtensor.arrays.nests import leaves_of
 from nbtensor.arrays.tensor import Tensor
+from nbtensor.compiler.interrupts import interrupts_deferred
 from nbtensor.graph.devices import CPU, move
 from nbtensor.graph.node import Node
 from nbtensor.graph.walk import ancestry
@@ -19,7 +20,6 @@ from nbtensor.nn.module import Parameter
 from nbtensor.optim import clipping
 from nbtensor.optim.optimizer import Optimizer
 from nbtensor.training import randomness
-from nbtensor.training.interrupts import interrupts_deferred
 from nbtensor.training.run import LayerHealth
 from nbtensor.training.state import Copies, Learner
 

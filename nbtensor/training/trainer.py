@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nbtensor.arrays.modes import Switch
+from nbtensor.compiler.interrupts import interrupts_deferred
 from nbtensor.training import background
 from nbtensor.training.checkpoints import Checkpoint, Place
 from nbtensor.training.divergence import Guard
 from nbtensor.training.evaluation import Evaluator
 from nbtensor.training.feeds import ArrayFeed, Feed, log
-from nbtensor.training.interrupts import interrupts_deferred
 from nbtensor.training.run import Change, Run, Setup, Status, Watcher
 from nbtensor.training.state import Learner
 from nbtensor.training.steering import Steering

@@ -1,7 +1,15 @@
 import copy
+import logging
 import math
+import multiprocessing
+import os
 import random
+import signal
+import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -11,6 +19,7 @@ import nbtensor as nbt
 from nbtensor import nn, optim
 from nbtensor.compiler import programs, variants
 from nbtensor.compiler.llvm import engine
+from nbtensor.graph.op import OPS
 
 jit = nbt.jit(strict=True)
 k = 2
@@ -224,7 +233,10 @@ def test_a_failing_call_raises_the_eager_error_and_changes_nothing(backend):
         (lambda x, log: x if x.sum() > 0 else -x, "branches"),
         (lambda x, log: x * random.random(), "Python's random state"),
         (lambda x, log: log.append(1) or x, "changes an argument"),
-        (lambda x, log: (x, object()), "returns a object"),
+        (lambda x, log: (x, time.time()), "reads the clock"),
+        (lambda x, log: print(file=sys.stderr) or x, "prints"),
+        (lambda x, log: logging.debug("step") or x, "logs"),
+        (lambda x, log: (x, object()), "of class object"),
     ],
 )
 def test_what_cannot_be_compiled_runs_eagerly_and_says_so_once(function, reason, caplog):
@@ -290,3 +302,185 @@ def test_what_another_thread_prints_during_a_trace_is_not_lost(capsys):
 
     jit(f)(nbt.ones(2))
     assert "meanwhile" in capsys.readouterr().out
+
+
+class Settings(NamedTuple):
+    def scale(self):
+        return k
+
+
+class Scaler:
+    def __init__(self):
+        self.factor = k
+
+
+def times_k(factor, x):
+    return factor * k * x * x / 2
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nbt.grad(partial(times_k, 1)),
+        lambda: lambda x: Scaler().factor * x,
+        lambda: lambda x, settings=Settings(): settings.scale() * x,  # noqa: B008
+        lambda: lambda x, get=globals().get: get("k") * x,  # noqa: B008
+    ],
+)
+def test_a_value_is_watched_however_it_is_reached(monkeypatch, make):
+    f = nbt.jit(make())
+    assert f(nbt.ones(())).item() == 2
+    monkeypatch.setitem(globals(), "k", 5)
+    assert f(nbt.ones(())).item() == 5
+
+
+def test_a_module_that_the_function_imports_is_watched(tmp_path, monkeypatch):
+    (tmp_path / "late_settings.py").write_text("k = 2")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    @nbt.jit
+    def f(x):
+        import late_settings
+
+        return late_settings.k * x
+
+    assert [f(3.0), f(3.0)] == [6, 6]
+    sys.modules["late_settings"].k = 5
+    assert (f(3.0), f.backend) == (15, "llvm")
+    del sys.modules["late_settings"]
+
+
+def test_a_global_that_is_named_like_an_attribute_is_not_watched(monkeypatch, traces):
+    f = jit(lambda x: x.sum())
+    for value in range(3):
+        monkeypatch.setitem(globals(), "sum", iter([value]))
+        f(nbt.ones(2))
+    assert len(traces) == 1
+
+
+def test_an_optimisers_settings_outside_its_step():
+    optimizer = optim.SGD([leaf(1)], 0.1)
+    reads = jit(lambda x: x * optimizer.lr)
+    assert reads(1.0) == 0.1
+    optimizer.lr = 0.5
+    assert reads(1.0) == 0.5
+
+    @nbt.jit
+    def halve():
+        optimizer.lr *= 0.5
+
+    halve(), halve(), halve()
+    assert optimizer.lr == 0.0625
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a: nbt.ones(2) * (2 if isinstance(a, float) else 3),
+        lambda a: nbt.full((2,), a),
+        lambda a: nbt.exp(a),
+        lambda a: nbt.tensor([a, a]),
+        lambda a: nbt.ones(2) * ((a > 1) + (a > 2)),
+        lambda a: nbt.ones(2, nbt.float64) * (1 - a) ** 2,
+    ],
+)
+def test_a_float_argument_behaves_as_a_float(function):
+    f = jit(function)
+    for a in (2.5, np.float64(1.5)):
+        same(f(a), function(float(a)))
+
+
+def test_lists_of_booleans_and_of_integers_are_told_apart():
+    f, x = nbt.jit(lambda x, key: x[key]), nbt.tensor([10, 20])
+    assert [f(x, key).tolist() for key in ([1, 0], [True, False])] == [[20, 10], [10]]
+
+
+def test_each_result_has_a_backward_pass_of_its_own():
+    a, b = nbt.zeros(2), leaf(2)
+    a.attach_grad()
+    with nbt.record():
+        _, doubled, other = jit(lambda a: (nbt.sqrt(a - 1), a * 2, b * 3))(a)
+    doubled.backward()
+    assert a.grad.tolist() == [2, 2] and b.grad is None
+    other.backward()
+    assert b.grad.tolist() == [3, 3]
+
+
+def test_backward_inside_uses_up_only_what_it_passed_through():
+    a, b = leaf(2), leaf(2)
+
+    @jit
+    def f():
+        with nbt.record():
+            used, spare = a * 2, b * 3
+        used.backward()
+        return used, spare
+
+    used, spare = f()
+    spare.backward()
+    assert (a.grad.tolist(), b.grad.tolist()) == ([2, 2], [3, 3])
+    with pytest.raises(nbt.GradientError):
+        used.backward()
+
+
+def test_writes_that_a_trace_cannot_stand_for():
+    total, w = nbt.zeros(()), leaf(2)
+
+    @nbt.jit
+    def bump(a, b):
+        a += 1
+        total[...] = total + 1
+        return b * 1
+
+    memory = np.zeros(2, np.float32)
+    assert bump(nbt.asarray(memory), nbt.asarray(memory)).tolist() == [1, 1]
+    with pytest.raises(ValueError, match="read-only"):
+        bump(nbt.broadcast_to(nbt.zeros(1), (2,)), nbt.zeros(2))
+    assert total.item() == 1
+    with nbt.record():
+        h = w * 2
+        bump(h, nbt.zeros(2))
+    h.backward()
+    assert w.grad.tolist() == [2, 2]
+
+
+def test_a_gradient_that_is_changed_in_place_stays_the_same_tensor():
+    w = leaf(2)
+    w.grad = nbt.ones(2)
+    held = w.grad
+    jit(lambda: w.grad.__imul__(3))()
+    assert held.tolist() == [3, 3] and w.grad is held
+
+
+def test_a_function_gets_another_chance_when_things_have_changed():
+    layer = nn.Dropout(0.5)
+    f = nbt.jit(lambda x: layer.eval()(x))
+    backends = [(f(nbt.ones(2)), f.backend)[1] for _ in range(3)]
+    assert backends == ["eager", "llvm", "llvm"]
+
+
+def test_an_interrupt_inside_an_op_on_numpy_is_not_lost(monkeypatch):
+    f, x = jit(lambda x: nbt.topk(x, 1)[0]), nbt.ones(3)
+    f(x)
+    compute = type(OPS["topk"]).compute
+    monkeypatch.setattr(
+        type(OPS["topk"]),
+        "compute",
+        lambda *a, **k: signal.raise_signal(signal.SIGINT) or compute(*a, **k),
+    )
+    with pytest.raises(KeyboardInterrupt):
+        f(x)
+    assert f.backend == "llvm"
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_threads_work_in_a_forked_process():
+    f, x = nbt.jit(nbt.matmul, threads=2), nbt.ones((256, 256))
+    f(x, x)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: os._exit(f(x, x).max().item() != 256)
+    )
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0

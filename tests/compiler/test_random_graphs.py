@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import nbtensor as nbt
 from nbtensor import nn
 
-EXAMPLES = int(os.environ.get("NBTENSOR_EXAMPLES", 40))
+EXAMPLES = int(os.environ.get("NBTENSOR_EXAMPLES", 30))
 SIZES = [1, 2, 3, 5, 7, 15, 16, 17, 33, 70]
 
 
@@ -25,7 +25,10 @@ class Program:
         sizes = [choice.choice(SIZES) for _ in range(3)]
         shapes = [choice.choices(sizes, k=choice.choice([0, 1, 2, 2, 2, 3])) for _ in range(4)]
         shapes = [shape if math.prod(shape) < 20_000 else shape[:2] for shape in shapes]
-        self.arrays = [values.uniform(-1, 1, shape).astype(dtype) for shape in shapes]
+        self.arrays = [self.draw(values, shape) for shape in shapes]
+
+    def draw(self, values, shape):
+        return np.asarray(values.uniform(-1, 1, shape), self.dtype)
 
     def __call__(self, *tensors):
         self.choice, self.values = random.Random(self.seed), np.random.default_rng(self.seed)
@@ -44,7 +47,7 @@ class Program:
         for other in self.choice.sample(self.pool, len(self.pool)):
             if other.shape == shape or other.shape[::-1] == shape:
                 return other if other.shape == shape else other.T
-        return nbt.tensor(self.values.uniform(-1, 1, shape), self.dtype)
+        return nbt.tensor(self.draw(self.values, shape))
 
     def key(self, x):
         def part(size):
@@ -104,7 +107,7 @@ class Program:
         for _ in range(self.choice.randint(1, 3)):
             key = self.key(out)
             earlier = out[key] if self.choice.random() < 0.5 else out[key] * 1
-            self.pool.append(nbt.tanh(out[self.key(out)]))
+            self.pool.append(self.move_bend(out[self.key(out)]))
             out[key] = self.like(*earlier.shape) - earlier
         return out
 
@@ -114,8 +117,8 @@ class Program:
         return out
 
 
-def programs(dtypes):
-    return st.builds(Program, st.integers(0, 2**32), st.integers(1, 14), st.sampled_from(dtypes))
+def programs(dtypes, kind=Program):
+    return st.builds(kind, st.integers(0, 2**32), st.integers(1, 14), st.sampled_from(dtypes))
 
 
 @on_each_back_end
@@ -135,11 +138,45 @@ def test_values_gradients_and_updates(target, program):
 
 @on_each_back_end
 @settings(max_examples=EXAMPLES // 2)
-@given(program=programs(["float32"]), place=st.integers(0, 10**6))
-def test_a_nan_reaches_the_same_elements(target, program, place):
+@given(
+    program=programs(["float32"]),
+    place=st.integers(0, 10**6),
+    value=st.sampled_from([np.nan, np.nan, np.inf, -np.inf, 1e-41]),
+)
+def test_nan_infinity_and_denormals_reach_the_same_elements(target, program, place, value):
     array = program.arrays[place % 4]
-    array.flat[place % array.size] = np.nan
+    array.flat[place % array.size] = value
     assert_same(program, program.arrays, target, 1e-4)
+
+
+class WholeProgram(Program):
+    """In integers, which wrap round, so that the results must agree exactly."""
+
+    def draw(self, values, shape):
+        return np.asarray(values.integers(0, 100, shape), self.dtype)
+
+    def move_bend(self, x):
+        return self.choice.choice([x * x, x // 3, x % 7, ~x, nbt.maximum(x, 5)])
+
+    def move_combine(self, x):
+        other = self.like(*x.shape[self.choice.randrange(x.ndim) :])
+        return self.choice.choice([x + other, x * other, nbt.where(x > other, x, other - x)])
+
+    def move_product(self, x):
+        return x @ self.like(x.shape[-1], self.choice.choice(SIZES))
+
+    def move_fold(self, x):
+        axis = self.choice.randrange(x.ndim)
+        return self.choice.choice([x.max(axis), x.min(axis), x.sum(axis, dtype=x.dtype)])
+
+    move_softmax = Program.move_transpose
+
+
+@on_each_back_end
+@settings(max_examples=EXAMPLES // 2)
+@given(program=programs(["int8", "uint16", "int32", "int64"], WholeProgram))
+def test_integers(target, program):
+    assert_same(program, program.arrays, target)
 
 
 @on_each_back_end

@@ -40,6 +40,8 @@ def line_of(function):
     "slip",
     [
         lambda p, y: nbt.subtract(p, y),
+        lambda p, y: p - y,
+        lambda p, y: y / p,
         lambda p, y: p - y.numpy(),
         lambda p, y: y.numpy() * p,
         lambda p, y: p - y.astype(nbt.int64),

@@ -25,6 +25,7 @@ from nbtensor.graph.dtypes import bool_, int32, int64, uint64
 
 Point = Sequence[Count]  # a counter for each loop axis
 FLAG = 0  # the offset in the arena of the byte that a failed check sets
+UNFINISHED = 1  # and of the one that stays set unless NumPy has finished its statement
 _LONG_CHAIN = 5  # cycles for a vector, from which on several are computed side by side
 
 

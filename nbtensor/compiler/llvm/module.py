@@ -2,8 +2,8 @@
 
 The function `routine<n>_<thread>(arena, steps, rows, arrays, host)` returns how many steps
 succeeded. `arrays` points to the data of each feed and then to the room for each output. `rows`
-lists the rows of the data to take, batch after batch. `host(n)` has NumPy compute statement n, and
-is 0 if it did. Only the first thread runs what can fail.
+lists the rows of the data to take, batch after batch. `host(n)` has NumPy compute statement n.
+Only the first thread runs what can fail.
 """
 
 import math
@@ -12,7 +12,7 @@ from collections.abc import Hashable, Sequence
 from nbtensor.compiler.llvm.barrier import barrier
 from nbtensor.compiler.llvm.folds import FoldWriter
 from nbtensor.compiler.llvm.ir import Count, Function, Vector
-from nbtensor.compiler.llvm.kernels import FLAG, KernelWriter
+from nbtensor.compiler.llvm.kernels import FLAG, UNFINISHED, KernelWriter
 from nbtensor.compiler.llvm.turns import TurnWriter
 from nbtensor.compiler.loops import Access, Form, Kernel, Statement, buffer_of
 from nbtensor.compiler.machine import Machine
@@ -138,7 +138,11 @@ class Module:
                 stop_if_failed()
                 unchecked = False
             if hosted:
-                answer = function.emit(f"call i8 %host(i32 {len(self.hosted)})")
+                # An exception leaves a callback's result undefined, so it answers in memory.
+                unfinished = function.advance("%arena", UNFINISHED)
+                function.lines.append(f"store i8 1, ptr {unfinished}")
+                function.lines.append(f"call void %host(i32 {len(self.hosted)})")
+                answer = function.emit(f"load i8, ptr {unfinished}")
                 function.lines.append(f"store i8 {answer}, ptr {flag}")
                 stop_if_failed()
                 self.hosted.append(kernel.head)

@@ -1,6 +1,7 @@
 """Running compiled code. No data reaches it before its shapes, dtypes and rows are checked."""
 
 import ctypes
+import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
@@ -8,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nbtensor.compiler.interrupts import interrupts_deferred
 from nbtensor.compiler.llvm import barrier, engine
 from nbtensor.compiler.llvm.elementwise import has_op
-from nbtensor.compiler.llvm.kernels import FLAG
+from nbtensor.compiler.llvm.kernels import FLAG, UNFINISHED
 from nbtensor.compiler.llvm.module import AHEAD, Module
 from nbtensor.compiler.loops import Access, Number, buffer_of
 from nbtensor.compiler.machine import Machine
@@ -20,7 +22,7 @@ from nbtensor.compiler.routine import Routine, check_feeds, room_for_outputs
 from nbtensor.graph.devices import Array
 from nbtensor.graph.errors import ShapeError
 
-_HOST = ctypes.CFUNCTYPE(ctypes.c_int8, ctypes.c_int32)
+_HOST = ctypes.CFUNCTYPE(None, ctypes.c_int32)
 _POINTER = ctypes.c_void_p
 _ROUTINE = ctypes.CFUNCTYPE(ctypes.c_int64, _POINTER, ctypes.c_int64, _POINTER, _POINTER, _HOST)
 
@@ -69,7 +71,7 @@ class NativeRunner:
         self._state = {slot: _view(self._arena, access) for slot, access in shared.state.items()}
         for place, values in shared.constants:
             _view(self._arena, place)[...] = values
-        self._pool: ThreadPoolExecutor | None = None
+        self._pools: dict[int, ThreadPoolExecutor] = {}  # by process: a fork takes no threads
         self._host = _HOST(_Host(program, self._arena))
 
     def load(self, state: Mapping[int, Array]) -> None:
@@ -112,16 +114,23 @@ class NativeRunner:
         return lambda: self._call(functions, arguments) == 1
 
     def _call(self, functions: list[Any], arguments: tuple[Any, ...]) -> int:
+        if not self._program.hosted:
+            return self._call_threads(functions, arguments)
+        with interrupts_deferred():  # one that struck inside a callback would be lost
+            return self._call_threads(functions, arguments)
+
+    def _call_threads(self, functions: list[Any], arguments: tuple[Any, ...]) -> int:
         """Between calls the other threads sleep in the pool."""
         first, *others = functions
         self._arena[FLAG] = 0
         if not others:
             return first(*arguments)
         self._arena[self._program.counts : self._program.clocks] = 0
-        self._pool = self._pool or ThreadPoolExecutor(len(others), "nbtensor")
+        if (pool := self._pools.get(os.getpid())) is None:
+            pool = self._pools[os.getpid()] = ThreadPoolExecutor(len(others), "nbtensor")
         running: list[Future[int]] = []
         try:
-            running += (self._pool.submit(function, *arguments) for function in others)
+            running += (pool.submit(function, *arguments) for function in others)
             return first(*arguments)
         finally:
             self._arena[FLAG] = 1  # releases any thread that the first has left waiting
@@ -132,6 +141,7 @@ class _Host:
     """Computes the statements that have no native code, on NumPy views of the arena."""
 
     def __init__(self, program: NativeProgram, arena: NDArray[Any]) -> None:
+        self._arena = arena
         self._work = [
             (s.detail, [_view(arena, x) for x in s.operands], [_view(arena, x) for x in s.targets])
             for s in program.hosted
@@ -140,7 +150,7 @@ class _Host:
             for operand in operands:
                 operand.flags.writeable = False
 
-    def __call__(self, number: int) -> int:
+    def __call__(self, number: int) -> None:
         node, operands, targets = self._work[number]
         try:
             with np.errstate(all="ignore"):  # as silent as native code
@@ -148,8 +158,8 @@ class _Host:
             for target, value in zip(targets, result if node.parts else [result], strict=True):
                 target[...] = value
         except BaseException:  # it cannot cross native code; the caller meets it again, eagerly
-            return 1
-        return 0
+            return
+        self._arena[UNFINISHED] = 0
 
 
 def _view(arena: NDArray[Any], access: Access) -> NDArray[Any]:
