@@ -94,6 +94,11 @@ def _table_values(table: Any, name: str) -> NDArray[Any]:
 
 
 def _as_array(value: Any, name: str) -> NDArray[Any]:
+    if value is None:
+        raise DataError(
+            f"{name} is None, as read_table's y is when it has no target. Name the column to "
+            'predict, as in read_table(path, target="label"), or leave the None out.'
+        )
     if isinstance(value, Tensor):
         value = value._values("is used as data")
     if is_table(value):

@@ -252,3 +252,18 @@ def test_fit_trains_on_a_loader_as_on_its_arrays():
     for name, values in expected.items():
         assert got[name] == pytest.approx(values, rel=1e-5)
     assert not workers()
+
+
+def fit_on(arrays, **options):
+    model = nn.Linear(2, 10)
+    optimizer = optim.SGD(model.parameters())
+    nbt.fit(model, arrays, loss=nn.cross_entropy, optimizer=optimizer, epochs=1, **options)
+
+
+@pytest.mark.parametrize(
+    "use", [nbt.batches, data.Loader, fit_on, lambda pair: fit_on((X, Y), validation=pair)]
+)
+def test_a_table_without_a_target_says_how_to_name_one(use, tmp_path):
+    (path := tmp_path / "table.csv").write_text("a,b\n1,2\n3,4\n")
+    with pytest.raises(nbt.DataError, match=r"y is None.*target="):
+        use(nbt.read_table(path))
