@@ -44,9 +44,16 @@ def sum(
 
 
 def mean(
-    x: Any, /, axis: Axis = None, *, keepdims: bool = False, out: Tensor | None = None
+    x: Any,
+    /,
+    axis: Axis = None,
+    *,
+    dtype: Any = None,
+    keepdims: bool = False,
+    out: Tensor | None = None,
 ) -> Tensor:
-    """The average."""
+    """The average. With a `dtype`, `x` is converted to it first."""
+    x = x if dtype is None else asarray(x, dtype)
     return into(out, reduce(reductions.mean, x, axis, keepdims))
 
 

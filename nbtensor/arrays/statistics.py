@@ -57,6 +57,8 @@ def logsumexp(
     x = floats(x)
     if x.size == 0:
         return into(out, x.sum(axis, keepdims=keepdims) - math.inf)
+    if x.dtype == float16:  # its sum would soon overflow
+        return into(out, logsumexp(x.astype(float32), axis, keepdims=keepdims).astype(float16))
     return into(out, reduce(statistics.logsumexp, x, axis, keepdims))
 
 

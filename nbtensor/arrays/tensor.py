@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor import hooks
+from nbtensor.arrays import spellings
 from nbtensor.arrays.cell import Cell, Step
 from nbtensor.arrays.methods import Methods
 from nbtensor.arrays.modes import MODE
@@ -205,6 +206,8 @@ class Tensor(Operand, Methods):
 
     def to(self, device: Device) -> Tensor:
         """This tensor if it is on `device` already; otherwise a copy there."""
+        if isinstance(device, np.dtype | type):
+            raise TypeError(f"to() takes a device, but got {device}. Use x.astype(dtype).")
         device = as_device(device)
         if device is self.device:
             return self
@@ -280,6 +283,10 @@ class Tensor(Operand, Methods):
 
     def __repr__(self) -> str:
         return printing.describe(self)
+
+    def __dir__(self) -> list[str]:
+        kind = type(self)
+        return [n for n in super().__dir__() if n not in spellings.METHODS or hasattr(kind, n)]
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)
@@ -374,6 +381,10 @@ class Tensor(Operand, Methods):
 
     def __invert__(self) -> Tensor:
         return apply(logic.invert, (self,), _NO_ATTRS)
+
+
+for _name in spellings.METHODS:
+    setattr(Tensor, _name, spellings.Absent(_name))
 
 
 def assemble(cell: Cell, step: Step | None, data: Array | None, kind: type = Tensor) -> Tensor:

@@ -20,6 +20,8 @@ _DEFAULTS = {"b": bool_, "u": int64, "i": int64, "f": float32, "c": complex64}
 
 def as_dtype(dtype: Any) -> DType:
     """A dtype that a tensor can have. Python's `float` and `complex` mean single precision."""
+    if type(dtype) is int:
+        raise TypeError(f"{dtype} is not a dtype. If it is a size, write a tuple: zeros((2, 3)).")
     found: DType = float32 if dtype is float else complex64 if dtype is complex else np.dtype(dtype)
     if found.kind not in _DEFAULTS or found.itemsize > (16 if found.kind == "c" else 8):
         raise DTypeError(

@@ -1,5 +1,6 @@
 """Modules, layers and losses. Layers take PyTorch's names, arguments and weight layouts."""
 
+from nbtensor.arrays.elementwise import tanh
 from nbtensor.nn import init
 from nbtensor.nn.activations import (
     ELU,
@@ -225,4 +226,5 @@ __all__ = [
     "smooth_l1_loss",
     "softmax",
     "softplus",
+    "tanh",
 ]

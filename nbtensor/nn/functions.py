@@ -8,10 +8,11 @@ from nbtensor.arrays.elementwise import unary, where
 from nbtensor.arrays.modes import is_training
 from nbtensor.arrays.random import unit
 from nbtensor.arrays.tensor import Tensor
-from nbtensor.graph.dtypes import float32
+from nbtensor.graph.dtypes import float16, float32
 from nbtensor.graph.errors import ShapeError
+from nbtensor.graph.op import Op
 from nbtensor.graph.shapes import one_axis
-from nbtensor.nn.inputs import beside
+from nbtensor.nn.inputs import beside, narrowed, setting, widened
 from nbtensor.ops import activations, matmul
 from nbtensor.ops.embedding import embedding as look_up
 from nbtensor.ops.normalisation import by_channel
@@ -24,7 +25,8 @@ mish = unary(activations.mish)
 
 def leaky_relu(x: Any, negative_slope: float = 0.01) -> Tensor:
     """x where it is positive, negative_slope * x elsewhere."""
-    out: Tensor = apply(activations.leaky_relu, (x,), {"slope": float(negative_slope)})
+    slope = setting("negative_slope", negative_slope)
+    out: Tensor = apply(activations.leaky_relu, (x,), {"slope": slope})
     return out
 
 
@@ -42,7 +44,7 @@ def prelu(x: Any, weight: Any) -> Tensor:
 
 def elu(x: Any, alpha: float = 1.0) -> Tensor:
     """x where it is positive, alpha * (exp(x) - 1) elsewhere."""
-    out: Tensor = apply(activations.elu, (x,), {"alpha": float(alpha)})
+    out: Tensor = apply(activations.elu, (x,), {"alpha": setting("alpha", alpha)})
     return out
 
 
@@ -64,7 +66,8 @@ def hardtanh(x: Any, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
     """x, held between `min_val` and `max_val`."""
     if not min_val <= max_val:
         raise ValueError(f"hardtanh: min_val {min_val} is above max_val {max_val}. Swap them.")
-    out: Tensor = apply(activations.hardtanh, (x,), {"low": float(min_val), "high": float(max_val)})
+    bounds = {"low": setting("min_val", min_val), "high": setting("max_val", max_val)}
+    out: Tensor = apply(activations.hardtanh, (x,), bounds)
     return out
 
 
@@ -75,8 +78,9 @@ def relu6(x: Any) -> Tensor:
 
 def softplus(x: Any, beta: float = 1.0) -> Tensor:
     """log(1 + exp(beta * x)) / beta"""
-    out: Tensor = apply(activations.softplus, (x if beta == 1 else beta * asarray(x),), {})
-    return out if beta == 1 else out / beta
+    plain = not isinstance(beta, Tensor) and beta == 1
+    out: Tensor = apply(activations.softplus, (x if plain else beta * asarray(x),), {})
+    return out if plain else out / beta
 
 
 def logsigmoid(x: Any) -> Tensor:
@@ -94,18 +98,19 @@ def glu(x: Any, axis: int = -1) -> Tensor:
     return tensor[(*before, slice(half))] * sigmoid(tensor[(*before, slice(half, None))])
 
 
+def _along(op: Op, x: Tensor, axis: int) -> Tensor:
+    wide = widened(x) if x.dtype == float16 else x  # its sum would soon overflow
+    return narrowed(op(wide, axis=one_axis(op.name, axis, x.shape)), x)
+
+
 def softmax(x: Any, axis: int = -1) -> Tensor:
     """exp(x), scaled to add up to 1 along `axis`."""
-    x = asarray(x)
-    out: Tensor = activations.softmax(x, axis=one_axis("softmax", axis, x.shape))
-    return out
+    return _along(activations.softmax, asarray(x), axis)
 
 
 def log_softmax(x: Any, axis: int = -1) -> Tensor:
     """log(softmax(x)), without rounding small probabilities to zero on the way."""
-    x = asarray(x)
-    out: Tensor = activations.log_softmax(x, axis=one_axis("log_softmax", axis, x.shape))
-    return out
+    return _along(activations.log_softmax, asarray(x), axis)
 
 
 def linear(x: Any, weight: Any, bias: Any = None) -> Tensor:
@@ -131,7 +136,7 @@ def embedding(ids: Any, weight: Any, padding_idx: int | None = None) -> Tensor:
 def check_probability(p: float) -> float:
     if not 0 <= p <= 1:
         raise ValueError(f"Dropout: p is {p}. It is the share to drop, from 0 to 1.")
-    return float(p)
+    return setting("p", p)
 
 
 def dropout(x: Any, p: float = 0.5, training: bool | None = None) -> Tensor:

@@ -3,7 +3,9 @@
 from typing import Any
 
 from nbtensor.arrays.creation import asarray
+from nbtensor.arrays.interop import keep_gradient
 from nbtensor.arrays.tensor import Tensor
+from nbtensor.graph.dtypes import float16, float32
 
 
 def beside(x: Any, *others: Any) -> Tensor:
@@ -14,3 +16,24 @@ def beside(x: Any, *others: Any) -> Tensor:
     dtype = next(floats, None)
     is_float = getattr(getattr(x, "dtype", None), "kind", "f") == "f"
     return asarray(x, dtype if is_float else None)
+
+
+def setting(name: str, value: Any) -> float:
+    """A number that an op takes as fixed, and so cannot learn."""
+    if isinstance(value, Tensor):
+        keep_gradient(
+            value,
+            f"{name} is a fixed number. Pass {name}.item(), or write the formula in tensor "
+            "operations to learn it.",
+        )
+    return float(value)
+
+
+def widened(x: Tensor) -> Tensor:
+    """`x` in floats that can hold its squares and long sums."""
+    return x if x.dtype.kind == "f" and x.dtype != float16 else x.astype(float32)
+
+
+def narrowed(out: Tensor, x: Tensor) -> Tensor:
+    """`out`, computed from `widened(x)`, in the floats of `x`."""
+    return out.astype(float16) if x.dtype == float16 else out

@@ -6,9 +6,11 @@ from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.dispatch import apply
 from nbtensor.arrays.elementwise import exp, where
 from nbtensor.arrays.tensor import Tensor
+from nbtensor.graph.dtypes import float16
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.op import Op
 from nbtensor.graph.shapes import broadcast
+from nbtensor.nn.inputs import narrowed, setting, widened
 from nbtensor.ops import losses, reductions
 from nbtensor.ops.activations import softplus
 
@@ -61,7 +63,8 @@ def huber_loss(
     """Half the squared error up to `delta`, and a straight line beyond: outliers pull no harder."""
     if not delta > 0:
         raise ValueError(f"huber_loss: delta is {delta}. It must be above 0.")
-    return reduce_loss(_each(losses.huber_loss, prediction, target, delta=float(delta)), reduction)
+    each = _each(losses.huber_loss, prediction, target, delta=setting("delta", delta))
+    return reduce_loss(each, reduction)
 
 
 def smooth_l1_loss(
@@ -70,7 +73,7 @@ def smooth_l1_loss(
     """The absolute error, with its corner rounded within `beta`: huber_loss / beta."""
     if not beta >= 0:
         raise ValueError(f"smooth_l1_loss: beta is {beta}. It must be 0 or more.")
-    if beta == 0:
+    if (beta := setting("beta", beta)) == 0:
         return l1_loss(prediction, target, reduction=reduction)
     return huber_loss(prediction, target, reduction=reduction, delta=beta) / beta
 
@@ -163,6 +166,9 @@ def _class_loss(
     smoothing: float,
     reduction: str,
 ) -> Tensor:
+    if isinstance(scores, Tensor) and scores.dtype == float16:  # its sums would soon overflow
+        wide = _class_loss(op, widened(scores), target, weight, ignored, smoothing, reduction)
+        return narrowed(wide, scores)
     if weight is None and ignored is None and not smoothing:
         return reduce_loss(_each(op, scores, target), reduction)
 

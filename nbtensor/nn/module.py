@@ -69,6 +69,16 @@ class Module:
             None if caller is None else caller._name_of(self), args, kwargs
         )
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        replaces = isinstance(vars(self).get(name), Parameter)
+        if replaces and not isinstance(value, Parameter | None):
+            raise TypeError(
+                f"{type(self).__name__}.{name} is a parameter, and a {type(value).__name__} in its "
+                f"place would be neither trained nor saved. Write .{name}[...] = values, assign "
+                f"an nn.Parameter, or del .{name} first."
+            )
+        super().__setattr__(name, value)
+
     def _forward_in_scope(
         self, name: str | None, args: Any, kwargs: Any, calls: CallPath | None = None
     ) -> Any:

@@ -8,24 +8,15 @@ from nbtensor.arrays.dispatch import apply
 from nbtensor.arrays.modes import is_training, pause
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.devices import Device
-from nbtensor.graph.dtypes import float16, float32, int64
+from nbtensor.graph.dtypes import int64
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.shapes import as_shape
 from nbtensor.graph.sizes import Shape
 from nbtensor.nn.images import Sizes
-from nbtensor.nn.inputs import beside
+from nbtensor.nn.inputs import beside, narrowed, setting, widened
 from nbtensor.nn.module import Configured, Parameter
 from nbtensor.ops import normalisation
 from nbtensor.ops.normalisation import by_channel
-
-
-def _widened(x: Tensor) -> Tensor:
-    """`x` in floats that can hold its squares."""
-    return x if x.dtype.kind == "f" and x.dtype != float16 else x.astype(float32)
-
-
-def _narrowed(out: Tensor, x: Tensor) -> Tensor:
-    return out.astype(float16) if x.dtype == float16 else out
 
 
 def _affine(weight: Any, bias: Any, shape: Shape, x: Tensor) -> list[Any]:
@@ -46,9 +37,9 @@ def layer_norm(
             f"layer_norm: normalized_shape is {shape}, but the input has shape {x.shape}. The "
             "input's shape must end with it, and a weight must have it."
         )
-    wide = _widened(x)
+    wide = widened(x)
     operands = (wide, *_affine(weight, bias, shape, wide))
-    return _narrowed(apply(normalisation.layer_norm, operands, {"eps": float(eps)}), x)
+    return narrowed(apply(normalisation.layer_norm, operands, {"eps": setting("eps", eps)}), x)
 
 
 def group_norm(
@@ -86,14 +77,14 @@ def batch_norm(
     the way towards them. Otherwise it uses the running ones, if there are any.
     """
     x = beside(x, weight, running_mean)
-    wide = _widened(x)
-    affine, attrs = _affine(weight, bias, x.shape[1:2], wide), {"eps": float(eps)}
+    wide = widened(x)
+    affine, attrs = _affine(weight, bias, x.shape[1:2], wide), {"eps": setting("eps", eps)}
     running = [each for each in (running_mean, running_var) if each is not None]
     checked: list[Any] = [x, *map(asarray, (*running, *affine))]
     normalisation.batch_norm.infer(*checked, eps=eps)  # before the running statistics change
     training = is_training() if training is None else training
     if len(running) == 2 and not training:
-        return _narrowed(apply(normalisation.batch_norm, (wide, *running, *affine), attrs), x)
+        return narrowed(apply(normalisation.batch_norm, (wide, *running, *affine), attrs), x)
 
     axes = (0, *range(2, x.ndim))
     count = math.prod(x.shape[axis] for axis in axes)
@@ -112,7 +103,7 @@ def batch_norm(
         if running_var is not None:
             unbiased = variance * count / (count - 1)
             running_var += momentum * (unbiased - running_var)
-    return _narrowed(out, x)
+    return narrowed(out, x)
 
 
 class LayerNorm(Configured):
@@ -199,7 +190,7 @@ class _BatchNorm(Configured):
         seen = self.num_batches_tracked
         momentum: Any = self.momentum
         if momentum is None:  # every batch so far counts equally
-            momentum = 0.0 if seen is None else 1 / (seen + 1).astype(_widened(x).dtype)
+            momentum = 0.0 if seen is None else 1 / (seen + 1).astype(widened(x).dtype)
         running = (self.running_mean, self.running_var)
         out = batch_norm(x, *running, self.weight, self.bias, self.training, momentum, self.eps)
         if self.training and seen is not None:

@@ -52,7 +52,7 @@ class Transpose(View):
         if sorted(axes) != list(range(len(x.shape))):
             raise ShapeError(
                 f"transpose: {axes} does not order the axes of shape {x.shape}. "
-                f"Name each of its {len(x.shape)} axes once."
+                f"Name each of its {len(x.shape)} axes once, or swap two with x.swapaxes(a, b)."
             )
         return Spec(tuple(x.shape[axis] for axis in axes), x.dtype)
 

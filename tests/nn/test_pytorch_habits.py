@@ -1,0 +1,105 @@
+"""What someone who is used to PyTorch will try: it works, or the error says what to write."""
+
+import math
+import re
+
+import numpy as np
+import pytest
+
+import nbtensor as nbt
+from nbtensor import nn
+from nbtensor.arrays import spellings
+from nbtensor.graph.errors import GradientError, ShapeError
+
+X = [[-2.0, 3.0]]
+
+
+@pytest.mark.parametrize("name", spellings.METHODS)
+def test_a_method_of_pytorchs_names_ours(name):
+    x = nbt.tensor(X)
+    with pytest.raises(AttributeError, match=re.escape(spellings.METHODS[name])):
+        getattr(x, name)
+    assert name not in dir(x)
+
+
+def test_every_spelling_that_is_offered_exists():
+    names = {"x": nbt.tensor(X), "nbt": nbt, "nn": nn}
+    for advice in [*spellings.METHODS.values(), *spellings.FUNCTIONS.values()]:
+        for owner, name in re.findall(r"\b(x|nbt|nn)\.(\w+)", advice):
+            assert hasattr(names[owner], name), advice
+    assert not any(hasattr(nbt, name) for name in spellings.FUNCTIONS)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "advice"),
+    [
+        (lambda: nbt.cat, AttributeError, "nbt.concat"),
+        (lambda: nbt.zeros(2, 3), TypeError, "zeros((2, 3))"),
+        (lambda: nbt.zeros((2, 3, 4)).transpose(1, 2), ShapeError, "swapaxes"),
+        (lambda: nbt.zeros(2).to(nbt.float64), TypeError, "astype"),
+        (lambda: setattr(nn.Parameter(X), "data", 0), AttributeError, "x[...] = y"),
+    ],
+)
+def test_a_call_of_pytorchs_names_ours(call, error, advice):
+    with pytest.raises(error, match=re.escape(advice)):
+        call()
+
+
+def test_a_parameter_is_not_lost_by_assigning_over_it():
+    layer = nn.Linear(2, 1)
+    for value in (layer.weight - 1, np.zeros((1, 2))):
+        with pytest.raises(TypeError, match=r"Linear\.weight is a parameter"):
+            layer.weight = value
+    layer.weight -= 1
+    assert list(layer.state_dict()) == ["weight", "bias"]
+    layer.bias = None
+    del layer.weight
+    layer.weight = nbt.tensor(X)
+    assert layer.parameters() == []
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        nn.leaky_relu,
+        nn.elu,
+        nn.hardtanh,
+        nn.dropout,
+        lambda x, s: nn.hardtanh(x, max_val=s),
+        lambda x, s: nn.huber_loss(x, -x, delta=s),
+        lambda x, s: nn.smooth_l1_loss(x, -x, beta=s),
+        lambda x, s: nn.layer_norm(x, 2, eps=s),
+        lambda x, s: nn.batch_norm(x, nbt.zeros(2), nbt.ones(2), training=False, eps=s),
+    ],
+)
+def test_a_fixed_setting_does_not_drop_a_gradient(function):
+    x, half = nbt.tensor(X), nbt.tensor(0.5)
+    assert function(x, half).tolist() == function(x, 0.5).tolist()
+    with pytest.raises(GradientError, match="fixed number"):
+        nbt.grad(lambda s: function(x, s).sum())(half)
+
+
+def test_softplus_learns_its_beta_from_one():
+    assert nbt.gradcheck(nn.softplus, nbt.tensor(X), nbt.tensor(1.0))
+
+
+def test_half_precision_takes_more_classes_than_it_can_count():
+    classes = 70_000
+    scores = nbt.zeros((1, classes), nbt.float16)
+    for result in (
+        nn.cross_entropy(scores, [0]),
+        nbt.logsumexp(scores),
+        -nn.log_softmax(scores)[0, 0],
+        -nn.softmax(scores)[0, 0].log(),
+    ):
+        assert result.dtype == nbt.float16
+        assert result.item() == pytest.approx(math.log(classes), rel=2e-3)
+
+
+def test_tanh_is_among_the_layers_functions():
+    assert nn.tanh(0.5).item() == pytest.approx(math.tanh(0.5))
+
+
+def test_mean_takes_a_dtype():
+    x = nbt.tensor([1.0, 2.0**-30])
+    assert x.mean(dtype=nbt.float64).item() == 0.5 + 2.0**-31
