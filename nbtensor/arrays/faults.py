@@ -80,7 +80,7 @@ class Fault:
         return f"{self.count:,} of {math.prod(self.shape):,} {what}, first at {list(self.index)}"
 
     def __repr__(self) -> str:
-        lines = [f"{self.source.place}: {self.source.text}"] if self.source else []
+        lines = [f"{self.source}: {self.source.text}"] if self.source else []
         lines += [f"in {self.scope}"] if self.scope else []
         lines += [": ".join(filter(None, (self.extent, self.example)))]
         lines += [f"input {i}: {_described(x)}" for i, x in enumerate(self.inputs[:4])]

@@ -28,11 +28,18 @@ class Source:
     @property
     def place(self) -> str:
         """`cell 2, line 3` in a notebook, and otherwise `model.py, line 3`."""
+        return str(self) if self._cell is None else f"cell {self._cell}, line {self.line}"
+
+    def __str__(self) -> str:
+        """The place without a cell's number, which changes from one run to the next."""
+        file = f"{os.path.basename(self.file)}, " if self._cell is None else ""
+        return f"{file}line {self.line}"
+
+    @property
+    def _cell(self) -> int | None:
         ipython = sys.modules.get("IPython")
         compiler = getattr(ipython and ipython.get_ipython(), "compile", None)
-        cell = getattr(compiler, "_filename_map", {}).get(self.file)
-        where = os.path.basename(self.file) if cell is None else f"cell {cell}"
-        return f"{where}, line {self.line}"
+        return getattr(compiler, "_filename_map", {}).get(self.file)
 
 
 class Sources:

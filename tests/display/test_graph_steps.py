@@ -5,6 +5,7 @@ import pytest
 from graph_driver import Driver, attached, number
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from op_cases import all_cases, as_tuple
 
 import nbtensor as nbt
 from nbtensor import nn
@@ -138,6 +139,15 @@ def test_freed_numbers_are_called_freed_and_never_zero():
     assert "Its value was freed; record(keep=True)" in view.card(view.box("exp"))
 
 
+def test_an_inner_result_has_gradients_of_its_own_after_another_backward():
+    x = attached(3.0)
+    with nbt.record():
+        h = x * x
+        y = h * 5
+    y.backward()
+    assert Driver(nbt.show_graph(h)).ask(mode="backward", step=1).box("x")["words"][-1] == "6"
+
+
 def test_a_custom_function_is_stepped_through_and_timed():
     class Cube(nbt.Function):
         def forward(self, x):
@@ -172,3 +182,24 @@ def test_search_opens_the_scopes_round_each_match_in_turn():
     assert view.do("find", ["WEIGHT", 4]).reply["found"] == [2, 3]
     assert view.reply["selected"] == int(view.box("net.1.0.weight")["part"])
     assert view.do("find", ["nothing", 0]).reply["found"] == [0, 0]
+
+
+@pytest.mark.parametrize("case", {c.op: c for c in all_cases()}.values(), ids=lambda case: case.op)
+def test_every_op_can_be_stepped_through_to_the_gradient_that_backward_gives(case):
+    inputs = [nbt.tensor(array) for array in case.draw()]
+    # Complex numbers have no gradients, and dropout's second input is noise that is not drawn.
+    count = {"real": 0, "imag": 0, "conjugate": 0, "eig": 0, "dropout": 1}.get(case.op)
+    for x in (x for x in inputs[:count] if x.dtype.kind == "f"):
+        x.attach_grad()
+    with nbt.record(keep=True):
+        y = as_tuple(case.call(*inputs))[0]
+    view = Driver(nbt.show_graph(y))
+    for box in view.boxes:
+        assert box["item"] == "-1" or view.card(box)
+    for mode in ("forward", "backward"):
+        assert all("through" in view.side for _ in view.walk(mode))
+    found = {leaf.number: leaf.gradient for leaf in view.explorer.survey.leaves}
+    if y.requires_grad and y._node().inputs:
+        y.backward()
+    for x in (x for x in inputs if x.grad is not None):
+        np.testing.assert_allclose(found[x._node().number].array, x.grad.numpy(), atol=1e-12)

@@ -71,7 +71,7 @@ def legend_html(picture: Picture, mode: Mode, measure: str = "") -> str:
 def findings_text(survey: Survey) -> list[str]:
     found = [f"Failed: {survey.error}"] if survey.error else []
     if fault := survey.fault:
-        where = f" ({fault.source.place})" if fault.source else ""
+        where = f" ({fault.source})" if fault.source else ""
         found.append(f"{fault.headline}{where}{f': {fault.example}' if fault.example else '.'}")
     return found + _without_gradient(survey)
 
