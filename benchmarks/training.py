@@ -19,7 +19,7 @@ from benchmarks.peers import PEERS, Contender
 from benchmarks.workloads import WORKLOADS, Workload
 
 OURS, JIT = "nbtensor `fit`", "nbtensor `jit`, called for each step"
-ROUND_SECONDS = 0.4
+ROUND_SECONDS = 1.0
 
 
 def ours(workload: Workload) -> tuple[Contender, int]:

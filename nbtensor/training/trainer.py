@@ -18,7 +18,7 @@ from nbtensor.training.steering import Steering
 from nbtensor.training.stepping import Stepper
 from nbtensor.training.stopping import Best
 
-_CHUNK_SECONDS = 0.025
+_CHUNK_SECONDS = 0.06  # long enough to hide moving the state in and out, short enough to answer
 _MOST_GROWTH = 16  # from one chunk to the next
 _EVALUATIONS = 50  # in a run that is measured in steps
 
