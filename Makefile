@@ -2,6 +2,7 @@
 
 PYTHON ?= python3
 ARGS ?=
+BENCH ?= training
 
 BIN := .venv/bin
 INSTALLED := .venv/.installed
@@ -47,8 +48,8 @@ lock: $(BIN)/uv ## Bring requirements.txt in line with pyproject.toml
 	$(BIN)/uv pip compile pyproject.toml --extra lab --extra dev --universal --python-version 3.11 \
 		--custom-compile-command "make lock" --quiet --output-file requirements.txt $(ARGS)
 
-bench: $(BENCH_INSTALLED) ## Time training against PyTorch and JAX
-	.venv-bench/bin/python -m benchmarks.training $(ARGS)
+bench: $(BENCH_INSTALLED) ## Time training against PyTorch and JAX, or run BENCH=name
+	.venv-bench/bin/python -m benchmarks.$(BENCH) $(ARGS)
 
 define make_venv
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
