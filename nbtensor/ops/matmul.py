@@ -1,12 +1,14 @@
 """Matrix products."""
 
 import math
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from nbtensor.graph.devices import Array, ArrayModule
-from nbtensor.graph.errors import ShapeError
+from nbtensor.graph.dtypes import DType
+from nbtensor.graph.errors import Clash, ShapeError
 from nbtensor.graph.op import Kind, Op, Spec, Value
 from nbtensor.graph.shapes import broadcast
 from nbtensor.ops.movement import reshape, transpose
@@ -20,6 +22,11 @@ def flipped(x: Value) -> Value:
 def as_rows(x: Value) -> Value:
     """(..., width) -> (rows, width)"""
     return x if x.ndim == 2 else reshape(x, shape=(math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+@lru_cache(maxsize=4)
+def _ones(count: int, dtype: DType) -> Array:
+    return np.ones(count, dtype)
 
 
 class Matmul(Op):
@@ -36,9 +43,15 @@ class Matmul(Op):
         if a.shape[-1] != rows:
             raise ShapeError(
                 f"matmul: {a.shape} @ {b.shape}: the left has {a.shape[-1]} columns but the right "
-                f"has {rows} rows. They must be equal; check whether one needs transposing (.T)."
+                f"has {rows} rows. They must be equal; check whether one needs transposing (.T).",
+                clash=Clash("matmul", "matmul", (a.shape, b.shape)),
             )
-        stack = broadcast("matmul, in the leading axes", a.shape[:-2], b.shape[:-2])
+        stack = broadcast(
+            "matmul, in the leading axes",
+            a.shape[:-2],
+            b.shape[:-2],
+            cores=(a.shape[-2:], b.shape[-2:]),
+        )
         columns = b.shape[-1:] if len(b.shape) > 1 else ()
         return Spec((*stack, *a.shape[-2:-1], *columns), a.dtype)
 
@@ -80,7 +93,8 @@ class Linear(Op):
                 way_out = "Put the features on the last axis, and give the layer as many inputs."
             raise ShapeError(
                 f"Linear({inputs}, {outputs}) takes shape (..., {inputs}), but its input has shape "
-                f"{x.shape}. {way_out}"
+                f"{x.shape}. {way_out}",
+                clash=Clash("linear", "linear", (x.shape, weight.shape)),
             )
         return Spec((*x.shape[:-1], outputs), x.dtype)
 
@@ -90,7 +104,7 @@ class Linear(Op):
             return self.define(x, weight, bias)
         out = x.dot(weight.T)  # which starts sooner than @, and is quicker on a single column
         if bias is not None:
-            out += bias
+            out += bias[None] if len(out) == 1 else bias  # equal shapes skip broadcasting
         return out
 
     def define(self, x: Value, weight: Value, bias: Value = None) -> Value:
@@ -113,7 +127,7 @@ class Linear(Op):
         if 1 in wrts:
             gradients.append(g.T.dot(x))
         if 2 in wrts:
-            gradients.append(g[0] if len(g) == 1 else np.ones(len(g), g.dtype).dot(g))
+            gradients.append(g[0] if len(g) == 1 else _ones(len(g), g.dtype).dot(g))
         return gradients
 
 
