@@ -140,6 +140,41 @@ def test_images_of_noise_stay_small(shape):
     assert len(html.encode()) < 150_000
 
 
+def sheet_of(array):
+    return Image.open(io.BytesIO(Markup(draw(array)).images()[0])).convert("RGB")
+
+
+@pytest.mark.parametrize("shape", [(24, 8, 8), (5, 3, 32, 32), (60, 200, 3), (16, 16, 1)])
+def test_small_images_are_enlarged_to_fill_the_sheet(shape):
+    width, height = (side / 2 for side in sheet_of(np.random.default_rng(0).random(shape)).size)
+    assert width <= 544 and height <= 224
+    assert width > 480 or height > 200
+
+
+@pytest.mark.parametrize(("dtype", "white"), [("uint8", 255), ("float32", 1)])
+def test_an_rgba_image_is_drawn_over_white(dtype, white):
+    image = np.zeros((16, 16, 4), dtype)
+    image[..., 0] = image[:12, :, 3] = white
+    sheet = sheet_of(image)
+    spots = [(10, 10), (10, sheet.height - 10)]
+    assert [sheet.getpixel(spot) for spot in spots] == [(255, 0, 0), (255, 255, 255)]
+
+
+def test_four_features_are_not_taken_for_rgba():
+    rng = np.random.default_rng(0)
+    for array in rng.random((32, 32, 4)), np.eye(4)[rng.integers(0, 4, (32, 32))]:
+        assert "Read as" not in draw(array)
+
+
+@pytest.mark.parametrize(
+    ("at", "columns"), [(0, "0 1 2 3"), (150, "148 149 150 151"), (299, "296 297 298 299")]
+)
+def test_a_close_up_of_long_numbers_drops_columns_but_not_its_subject(at, columns):
+    array = np.full((300, 300), -1.23e-11)
+    array[7, at] = np.nan
+    assert f"1 NaN at [7, {at}] {columns} 6 −1.23e−11" in Markup(draw(array)).text
+
+
 def test_a_nan_among_images_is_pointed_out_instead():
     batch = np.random.default_rng(0).random((100, 1, 8, 8))
     batch[90, 0, 2, 3] = np.nan

@@ -12,7 +12,9 @@ _SMALLEST_SIDE = 8
 _MOST_IMAGES = 64
 _MOST_PIXELS = 52_000  # one byte each, before compression
 _PALETTE_SAMPLE = 3000
-_SHEET_WIDTH = 600
+_SHEET = 544, 224  # the room that the images are enlarged to fill
+_COLUMNS = 1, 2, 4, 8, 12, 16
+_GAP = 4
 _LARGEST_TILE = 224
 _ORDER = "batch", "height", "width", "channel"
 _CLEAR = 255  # the palette's entry for the gaps between images
@@ -25,6 +27,7 @@ class Images:
     step: int  # between the pixels that were kept
     scale: tuple[float, float]  # the values of black and of white
     pixels: Array  # (images, height, width, channels) of uint8
+    has_alpha: bool  # whether a fourth channel was blended in
 
 
 def find_images(source: Source, found: Statistics) -> Images | None:
@@ -49,18 +52,24 @@ def find_images(source: Source, found: Statistics) -> Images | None:
     black, white = _scale(source, found)
     unit = float(max(abs(black), abs(white)))  # so that no difference overflows
     shares = (kept / unit - black / unit) / (white / unit - black / unit)
-    pixels = np.rint(255 * np.clip(np.nan_to_num(shares), 0, 1)).astype(np.uint8)
-    return Images(axes, total, step, (black, white), pixels)
+    shares = np.clip(np.nan_to_num(shares), 0, 1)
+    if has_alpha := shares.shape[-1] == 4:
+        alpha = shares[..., 3:]
+        if white not in (1, 255) or (alpha == 1).mean() < 0.5:  # more likely four features
+            return None
+        shares = 1 - alpha * (1 - shares[..., :3])
+    pixels = np.rint(255 * shares).astype(np.uint8)
+    return Images(axes, total, step, (black, white), pixels, has_alpha)
 
 
 def _read_axes(shape: Index, *, signed: bool) -> tuple[str, ...] | None:
     if len(shape) == 4 and shape[1] in (1, 3):
         return "batch", "channel", "height", "width"
-    if len(shape) == 4 and shape[3] in (1, 3):
+    if len(shape) == 4 and shape[3] in ((1, 3) if signed else (1, 3, 4)):
         return _ORDER
     if len(shape) != 3 or signed:  # three axes of signed values are more often activations
         return None
-    if shape[2] in (1, 3):
+    if shape[2] in (1, 3, 4):
         return "height", "width", "channel"
     if shape[0] in (1, 3):
         return "channel", "height", "width"
@@ -88,24 +97,32 @@ def contact_sheet(images: Images) -> Sheet:
     from PIL import Image
 
     count, height, width, channels = images.pixels.shape
-    tile = 128 if count == 1 else 64 if count <= 8 else 32
-    zoom = max(
-        2, -(-2 * tile // max(height, width))
-    )  # the sheet has two pixels to the screen's one
-    tall, wide = height * zoom + 4, width * zoom + 4
-    columns = min(count, max(n for n in (1, 2, 4, 8, 12, 16) if n * wide <= 2 * _SHEET_WIDTH))
+    zoom, columns = _arrange(count, height, width)
+    tall, wide = height * zoom + _GAP, width * zoom + _GAP
     rows = -(-count // columns)
     indexed, colours = _index_colours(images.pixels.reshape(-1, width, channels))
     sheet = np.full((rows * tall, columns * wide), _CLEAR, np.uint8)
     for i, picture in enumerate(indexed.reshape(count, height, width)):
         top, left = i // columns * tall, i % columns * wide
         enlarged = picture.repeat(zoom, 0).repeat(zoom, 1)
-        sheet[top : top + tall - 4, left : left + wide - 4] = enlarged
+        sheet[top : top + tall - _GAP, left : left + wide - _GAP] = enlarged
     image = Image.fromarray(sheet)
     image.putpalette(colours)
     file = io.BytesIO()
     image.save(file, "png", transparency=_CLEAR, compress_level=4)
     return Sheet(file.getvalue(), image.width / 2, image.height / 2, columns, rows)
+
+
+def _arrange(count: int, height: int, width: int) -> tuple[int, int]:
+    """The largest zoom that fits, and its columns. The sheet has two pixels to the screen's one."""
+    room_across, room_down = (2 * side for side in _SHEET)
+    choices = []
+    for columns in {min(count, n) for n in _COLUMNS}:
+        across = (room_across // columns - _GAP) // width
+        down = (room_down // -(-count // columns) - _GAP) // height
+        if across >= 2:
+            choices.append((max(2, min(across, down)), columns))
+    return max(choices)
 
 
 def _index_colours(pixels: Array) -> tuple[Array, bytes]:

@@ -9,17 +9,19 @@ from nbtensor.display.card import pictures
 from nbtensor.display.card.blocks import Line, Map
 from nbtensor.display.card.digits import Writer, grid
 from nbtensor.display.card.distribution import Histogram
-from nbtensor.display.card.images import Images, contact_sheet
+from nbtensor.display.card.images import Images, Sheet, contact_sheet
 from nbtensor.display.card.statistics import Statistics
 from nbtensor.display.card.summary import Closeup, Overview
-from nbtensor.display.card.tables import index_text, statistics_rows, table
+from nbtensor.display.card.tables import index_text, statistics_rows, strip, table
 
 _MAP, _COMPACT_MAP = 256, 160
 _THINNEST_MAP = 96
 _LARGEST_BLOCK = 10
-_LINE, _COMPACT_LINE = (340, 110), (300, 80)
+_LINE, _COMPACT_LINE = (320, 150), (300, 80)
 _HISTOGRAM = 180, 52
 _MOST_RINGS = 8
+_CLOSEUP = 365  # the room for its grid in a narrow window, or beside a line
+_LOW_SHEET = 160  # under this, a column of statistics would leave the card half empty
 _AXIS = f"{html.MONO};font-size:10px;opacity:{palette.MUTED};white-space:nowrap"
 
 
@@ -36,7 +38,8 @@ def overview_html(summary: Overview, colour: str | None, *, compact: bool) -> st
         deepest = pictures.full_depth(summary.picture.means)
         picture = _map(summary, summary.picture, colour, _COMPACT_MAP if compact else _MAP)
     elif isinstance(summary.picture, Images):
-        picture = _images(summary.picture)
+        sheet = contact_sheet(summary.picture)
+        picture = _images(summary.picture, sheet)
     else:
         picture = _line(summary, summary.picture, colour, _COMPACT_LINE if compact else _LINE)
     rows = statistics_rows(found, summary.kind, is_gradient=bool(colour), locate=summary.index)
@@ -46,9 +49,17 @@ def overview_html(summary: Overview, colour: str | None, *, compact: bool) -> st
     closeup = [_closeup(summary, summary.closeup, colour)] if summary.closeup else []
     remark = [html.note(text)] if (text := _explain(summary)) else []
     if isinstance(summary.picture, Images):
-        return html.row(_stack(640, picture, *remark), _stack(200, table(rows), *bars))
+        widest = max(360, round(sheet.width) + 20)
+        if sheet.height < _LOW_SHEET:
+            return html.row(_stack(widest, picture, *remark, strip(rows)), *bars)
+        return html.row(_stack(widest, picture, *remark), _stack(200, table(rows), *bars))
     if not compact:
-        details = _stack(520, *closeup, html.row(*bars, table(rows), gap=24), *remark)
+        details = _stack(
+            520 if isinstance(summary.picture, Map) else 390,
+            *closeup,
+            html.row(*bars, table(rows), gap=24),
+            *remark,
+        )
         return html.row(picture, details, gap=24)
     if isinstance(summary.picture, Map):
         return _stack(400, html.row(picture, _stack(200, *bars, table(rows))), *closeup, *remark)
@@ -112,16 +123,16 @@ def _line(summary: Overview, line: Line, colour: str | None, size: tuple[int, in
     return _with_axes(image, ends, _ticks(math.prod(summary.shape), size[0]))
 
 
-def _images(images: Images) -> str:
-    sheet = contact_sheet(images)
-    image = html.png_image(sheet.png, sheet.width, sheet.height, "the images", "max-width:none")
+def _images(images: Images, sheet: Sheet) -> str:
+    shrinking = "max-width:100%;height:auto"
+    image = html.png_image(sheet.png, sheet.width, sheet.height, "the images", shrinking)
     if images.total == 1:
         return image
     starts = "".join(f"<span>{row * sheet.columns}</span>" for row in range(sheet.rows))
     return (
-        '<div style="display:flex;gap:5px;align-self:flex-start"><div style="display:flex;'
+        '<div style="display:flex;gap:5px"><div style="display:flex;'
         f'flex-direction:column;justify-content:space-around;text-align:right;{_AXIS}">{starts}'
-        f"</div>{image}</div>"
+        f'</div><div style="min-width:0">{image}</div></div>'
     )
 
 
@@ -201,7 +212,13 @@ def _closeup(summary: Overview, closeup: Closeup, colour: str | None) -> str:
     rows = range(closeup.corner[0], closeup.corner[0] + len(values))
     columns = range(closeup.corner[-1], closeup.corner[-1] + values.shape[1])
     usual = max(abs(bars.low), abs(bars.high)) if bars else found.largest
-    writer = Writer(values, colour, usual)
+    writer = Writer(values, colour, usual, pad=4)
+    labels = rows if closeup.values.ndim == 2 else None
+    room = _CLOSEUP - (6 * len(str(rows[-1])) + 6 if labels else 0)
+    column = max(writer.width(values), 6.1 * len(str(columns[-1])) + 10)
+    count = max(1, min(len(columns), int(room // column)))
+    first = max(0, min(columns.index(closeup.index[-1]) - count // 2, len(columns) - count))
+    kept = slice(first, first + count)
     if found.bad:
         border = palette.ALARM
         what = f"<b>{alarm_text(found)}</b>{' at' if found.bad == 1 else ', the first at'}"
@@ -212,7 +229,7 @@ def _closeup(summary: Overview, closeup: Closeup, colour: str | None) -> str:
     return (
         f'<div style="padding:8px 10px;border:1px solid {border};border-radius:6px">'
         f"{what} {html.code(index_text(closeup.index))}"
-        f"{grid(values, writer, rows if closeup.values.ndim == 2 else None, columns)}</div>"
+        f"{grid(values[:, kept], writer, labels, columns[kept], fill=True)}</div>"
     )
 
 
@@ -231,6 +248,8 @@ def _explain(summary: Overview) -> str:
         sentences.append(
             f"Read as {' × '.join(picture.axes)}; black is {black} and white is {white}."
         )
+        if picture.has_alpha:
+            sentences.append("The fourth channel is opacity, over white.")
         if picture.step > 1:
             sentences.append(f"Shown at 1/{picture.step} size.")
     elif isinstance(picture, Line):

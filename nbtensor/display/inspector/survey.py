@@ -141,7 +141,7 @@ def _state(shape: Index, summary: Summary) -> dict[str, Any]:
     state: dict[str, Any] = {"shape": shape, "side": SIDE, "names": [""] * len(shape)}
     if isinstance(summary, Overview) and isinstance(images := summary.picture, Images):
         axes = images.axes
-        has_colour = "channel" in axes and shape[axes.index("channel")] == 3
+        has_colour = "channel" in axes and shape[axes.index("channel")] >= 3
         channel = axes.index("channel") if has_colour else None
         return state | {
             "names": axes,
