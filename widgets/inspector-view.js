@@ -14,7 +14,10 @@ class InspectorView {
     this.survey = model.get("survey");
     this.redraw = () => (this.frame ??= requestAnimationFrame(() => this.draw()));
     this.kernel = new Kernel(model, this.redraw);
-    this.index = this.survey.shape.map(() => 0); // the cursor, and with it the slice
+    // The cursor, and with it the slice. A comparison opens on a slice where the arrays differ.
+    const { shape, axes, places } = this.survey;
+    const differing = places["largest difference"];
+    this.index = shape.map((_, axis) => (differing && !axes.includes(axis) ? differing[axis] : 0));
     this.extremes = false;
     this.asPicture = Boolean(this.survey.image);
     this.pointer = null;

@@ -187,6 +187,7 @@ VBox([Label("above"), nbt.show(volume, other).widget])
     pair = Inspector(notebook, 0)
     expect(notebook.output(0).locator(".widget-vbox")).to_contain_text("1 of 1,440,000 differ")
     expect(pair.root.locator("canvas")).to_have_count(3)
+    expect(pair.readout).to_contain_text("[2, 0, 0]")  # it opens on the slice that differs
     pair.press("d")
     pair.reads("[2, 5, 6] volume = 200050006.0 other = 200050006.5 volume − other = −0.5")
     picture = Inspector(notebook, 1)
