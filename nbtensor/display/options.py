@@ -1,5 +1,6 @@
 """The settings of cards and trees. `options` is the one instance, and is read at each showing."""
 
+import re
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -46,7 +47,7 @@ def _switch(name: str, value: object) -> bool:
 def _count(name: str, value: object, limits: tuple[int, int]) -> int:
     least, most = limits
     try:
-        number = float(str(value))
+        number = float(re.sub(r",(?=\d{3}\b)", "", str(value)))  # as listed: 100,000
     except ValueError:
         number = least - 1
     if not (least <= number <= most and number == int(number)):

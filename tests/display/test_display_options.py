@@ -49,3 +49,11 @@ def test_options_change_the_view():
     options.set("digits", 1)
     for shape in ((2,), (2, 2), (2, 1, 2)):
         assert not isinstance(summarise(np.ones(shape)), Digits)
+
+
+def test_a_count_may_be_typed_with_commas_as_it_is_listed():
+    options = Options()
+    options.set("read_limit", "2,000,000")
+    assert options.read_limit == 2_000_000
+    with pytest.raises(ValueError, match="whole number"):
+        options.set("rows", "1,5")
