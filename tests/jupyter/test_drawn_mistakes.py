@@ -247,3 +247,11 @@ def test_a_warning_is_drawn_under_the_compiled_fit(warning_notebook):
         )
         assert "nn.LogSoftmax(dim=-1))  # was 0" in text
         assert notebook.shell.user_ns["run"].backend == "llvm"
+
+
+def test_fixes_tell_apart_two_operands_of_one_name():
+    a = nbt.ones((4, 3))
+    with pytest.raises(nbt.ShapeError) as caught:
+        a @ a
+    text = mistake_text(explain_error(caught.value, [__file__]), None)
+    assert "transposing the right `a`" in text and "transposing the left `a`" in text

@@ -71,7 +71,8 @@ def _reoriented(case: Case, op: Op, operands: list[Operand], **attrs: object) ->
             gives = result(op, shapes, **attrs)
             grows = op is arithmetic.add and gives not in shapes  # that would hide the mistake
             if gives is not None and not grows and (op is arithmetic.add or suffix[0] == "."):
-                yield Fix(words.format(f"`{x.name}`"), case.suffixed(place, suffix, gives))
+                side = ("the left ", "the right ")[place] if x.name == other.name else ""
+                yield Fix(words.format(f"{side}`{x.name}`"), case.suffixed(place, suffix, gives))
 
 
 def _resize(case: Case, place: int, x: Operand, axis: int, size: object, noun: str = "") -> Fix:
