@@ -222,6 +222,35 @@ def test_options_settle_what_the_file_does_not(read, text, options, expected):
     assert table.y is None
 
 
+@pytest.mark.parametrize(
+    "text, options, message, way_out, expected",
+    [
+        ("n,Total\nx,1\ny,3\nTotal,4\n", {"ignore": 0}, "line 4", {"skip_lines": [4]}, [[1], [3]]),
+        ("n,a\nx,1\nMean,1\nSD,0\n", {"ignore": 0}, "line 3", {"skip_lines": [3, 4]}, [[1]]),
+        (",a\nAllen,1\nAll,1\n", {}, "line 3.*sum up", {"skip_lines": [3]}, [[1]]),
+        (",a\n0,1.5\n1,2\n0,3\n", {}, "column 1.*index", {"ignore": 0}, [[1.5], [2], [3]]),
+        (",a\n0.5,2\n", {}, "column 1.*index", {"features": [0, 1]}, [[0.5, 2]]),
+        ("0\n5.5\n2.0\n", {}, "line 1.*header=", {"header": True}, [[5.5], [2]]),
+        ("0,1\n4,0.5\n", {}, "line 1.*header=", {"header": True}, [[4, 0.5]]),
+        ("0,1,2\n5,2,1\n", {}, "line 1.*header=", {"header": True}, [[5, 2, 1]]),
+        ("0,1,2,3\n4,9,1,7\n", {}, "line 1.*header=", {"header": True}, [[4, 9, 1, 7]]),
+        ("None,None\n1,2\n", {}, "line 1.*like data", {"skip_lines": 1}, [[1, 2]]),
+        ("-,cat\n2,dog\n", {"target": 1}, "line 1.*like data", {"skip_lines": 1}, [[2]]),
+        ("n\n1,234.5\n", {}, "line 2.*thousands", {"delimiter": ";", "thousands": ","}, [[1234.5]]),
+        ("n\n1 234\n", {}, "line 2.*thousands", {"delimiter": ";", "thousands": " "}, [[1234]]),
+        ("1,5, 2,5\n", {}, "line 1.*in and between", {"delimiter": ","}, [[1, 5, 2, 5]]),
+        ('"a,b"\n"1,5"\n', {}, "line 2.*two numbers", {"decimal": ","}, [[1.5]]),
+        ("a,b;;\n1,5;;\n", {}, "line 2.*two numbers", {"decimal": ","}, [[1.5]]),
+        ("1,5\t2 | 0,1\n3\t4 | 1,0\n", {}, "column 3.*two", {"decimal": ","}, [[1.5, 2], [3, 4]]),
+        ("a,w\n1,5kg\n", {"target": 1}, "line 2.*5kg", {"classes": ["5kg"]}, [[1]]),
+    ],
+)
+def test_a_file_with_two_readings_is_asked_about(read, text, options, message, way_out, expected):
+    with pytest.raises(nbt.DataError, match=message):
+        read(text, **options)
+    assert read(text, **options, **way_out).X.tolist() == expected
+
+
 def test_a_large_table_is_read_by_pandas_alone(tmp_path, monkeypatch):
     monkeypatch.delattr(rows, "_blocks")
     values = np.random.default_rng(0).integers(-999, 999, (20_000, 72)) / 8

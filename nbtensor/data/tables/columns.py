@@ -51,7 +51,14 @@ def find_roles(layout: Layout, target: Any, features: Any, ignore: Any, has_clas
         )
     unnamed = [c for c, name in enumerate(layout.names) if not name and c not in targets + chosen]
     blank = [c for c in unnamed if c not in ignored and not any(layout.cells(c))]
-    if layout.has_header and 0 in unnamed and 0 not in blank and _is_index(layout.cells(0)):
+    if layout.has_header and 0 in unnamed and 0 not in {*blank, *ignored} and features is None:
+        if not _is_index(layout.cells(0)):
+            raise layout.fault(
+                layout.rows[0].line,
+                0,
+                "the column has no name, and may be an index or data. Pass ignore=0 for an index, "
+                "or else name it or list it in features=.",
+            )
         ignored.add(0)
     rest = [c for c in range(layout.width) if c not in {*targets, *ignored, *blank}]
     single = len(targets) == 1 and not _is_list(target)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from nbtensor.data.tables.cells import is_figure, is_missing
 from nbtensor.data.tables.columns import plain
 
-_AMOUNT = re.compile(r"\W?\d[\d.,]*[\s;|].*|\W?\d+[.,]\d.*")
+_AMOUNT = re.compile(r"\W?\d[\d.,]*[\s;|].*|\W?\d+[.,]\d.*|-?\d+(kg|lbs?|[mck]m|m[sl])")
 
 
 class LabelFault(ValueError):

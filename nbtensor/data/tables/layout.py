@@ -14,6 +14,16 @@ from nbtensor.data.tables.dialect import SPACES, Dialect, Row, usual_size
 from nbtensor.data.tables.text import TableError, fault
 
 _TYPING_ROWS = 40
+# In the place of a number: one with a slip, a spreadsheet's error, or a sign for "no value".
+_SPOILT = re.compile(r"[-+.]?\d|#[A-Z/0]+[!?]|([-\u2013\u2014.]+|None|NA|NaN|nan)$")
+# For each delimiter that a number can hold: the options that read it as one, and its form then.
+_ONE_NUMBER = {
+    ",": {
+        "decimal=','": r"-?\d+(,\d+)?",
+        "delimiter=';' with thousands=','": r"-?\d{1,3}(,\d{3})*(\.\d+)?",
+    },
+    SPACES: {"delimiter=';' with thousands=' '": r"-?\d{1,3}( \d{3})*([.,]\d+)?"},
+}
 
 
 @dataclass(frozen=True)
@@ -176,7 +186,7 @@ class _HeaderFinder:
                 column,
             )
         mixed = any(is_figure(names[c]) for c in self.numeric)
-        spoilt = all(re.match(r"[-+.]?\d|#[A-Z/0]+[!?]", names[c]) for c in self.numeric)
+        spoilt = all(_SPOILT.match(names[c]) for c in self.numeric)
         repeats = any(
             is_word(name) and any(cells[c] == name and cells != row.cells for cells in below)
             for c, name in enumerate(names[: self.size])
@@ -213,14 +223,17 @@ class _HeaderFinder:
                 f"pass skip_lines={title.line} if it is a title.",
                 0,
             )
-        pairs = self.dialect.delimiter == "," and self.size == 2 and not self.dialect.bar
+        mark = self.dialect.delimiter
+        pairs = mark in _ONE_NUMBER and self.size == 2 and not self.dialect.bar
         if pairs and title.line + 1 == below[0].line:
-            numbers = [",".join(row.cells) for row in below]
-            if all(re.fullmatch(r"-?\d+(,\d+)?", number) for number in numbers):
+            numbers = [mark.join(row.cells) for row in below]
+            ways = _ONE_NUMBER[mark]
+            fitting = [w for w in ways if all(re.fullmatch(ways[w], n) for n in numbers)]
+            if fitting:
                 raise fault(
                     below[0].line,
                     f"{numbers[0]!r} may be two numbers, or one in the column {text!r:.40}. Pass "
-                    "header=False for two, or decimal=',' for one.",
+                    f"header=False for two, or {' or '.join(fitting)} for one.",
                     0,
                 )
 
@@ -230,10 +243,13 @@ class _HeaderFinder:
         if not others:
             return
         cells = [cell for cell in row.cells if is_figure(cell)]
-        counts = len(cells) > 1 and cells == [str(number) for number in range(len(cells))]
-        goes_on = others[0][0] == str(len(cells))
+        count = len(cells)
+        counts = count > 0 and cells == [str(number) for number in range(count)]
+        goes_on = others[0][:count] == [str(count + number) for number in range(count)]
+        fractions = any(all(re.search(r"[.,]\d", o[c]) for o in others) for c in self.numeric)
         whole = any(other[c].lstrip("-").isdigit() for other in others for c in self.numeric[-2:-1])
-        suspect = 0 if counts and not goes_on and (len(cells) > 3 or not whole) else None
+        unlike = count > 2 or (count > 1 and not whole) or (fractions and count == len(row.cells))
+        suspect = 0 if counts and not goes_on and unlike else None
         if len(cells) > 2 and all(map(str.isdecimal, cells)) and not whole:
             steps = {int(after) - int(before) for before, after in pairwise(cells)}
             if len(steps) == 1 and min(steps) > 0 and (len(cells) > 4 or len(cells[0]) > 2):

@@ -9,18 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.data.labelled import Labelled
+from nbtensor.data.tables import doubts
 from nbtensor.data.tables.columns import Roles, as_list, find_roles, find_spelling
-from nbtensor.data.tables.dialect import Dialect, find_dialect, sample_of
+from nbtensor.data.tables.dialect import find_dialect, sample_of
 from nbtensor.data.tables.labels import Labels
-from nbtensor.data.tables.layout import Layout, find_layout
+from nbtensor.data.tables.layout import find_layout
 from nbtensor.data.tables.rows import RowReader
 from nbtensor.data.tables.text import TableError, load, name_of
 from nbtensor.graph.dtypes import DType, as_dtype, float32
 from nbtensor.graph.errors import DataError, DTypeError
 
 Choice = str | int | Sequence[str | int] | None
-
-_SUMMARIES = {"total", "totals", "grand total", "sum", "mean", "average"}
 
 
 class Table(Labelled):
@@ -86,8 +85,12 @@ def read_table(
         layout = find_layout(list(dialect.rows(sample, strict=False)), dialect, header, names)
         roles = find_roles(layout, target, features, ignore, classes is not None)
         if classes is None:
-            _refuse_summary(text.content, dialect, layout)
+            doubts.refuse_summary(text, dialect, layout)
+        if delimiter is None and dialect.delimiter == ",":
+            doubts.refuse_false_delimiters(sample, layout)
         spelling = find_spelling(layout, roles, dialect, text, decimal, thousands)
+        if decimal is None and spelling.decimal == ",":
+            doubts.refuse_false_decimals(layout, roles)
         X, y = RowReader(dialect, layout, roles, spelling, labels, missing, floats).read(text)
     except DataError as error:
         joint = ", " if isinstance(error, TableError) else ": "
@@ -116,20 +119,6 @@ def _check_arguments(
     ):
         if value is not None and not is_right:
             raise ValueError(f"read_table: {name} is {value!r}. Pass {choices}.")
-
-
-def _refuse_summary(body: bytes, dialect: Dialect, layout: Layout) -> None:
-    """A last row of totals would pass for a sample, if its name stands among the labels."""
-    end = len(body)
-    while end and body[end - 1] in b'\r\n \t,;"':
-        end -= 1
-    last = body[body.rfind(b"\n", 0, end) + 1 : end]
-    for row in dialect.rows(last, strict=False):
-        for column, cell in enumerate(row.cells[: layout.width]):
-            if cell.lower().rstrip(":") in _SUMMARIES and body.count(cell.encode()) == 1:
-                line = 1 + body.count(b"\n", 0, end)
-                cause = f"{cell!r} seems to sum up the table. Pass skip_lines=[{line}]"
-                raise layout.fault(line, column, f"{cause}, or classes= if it is a label.")
 
 
 def _finished(y: NDArray[Any], roles: Roles, labels: Labels, dtype: DType) -> NDArray[Any] | None:
