@@ -1,11 +1,11 @@
 """Where `fit` gets its batches: from arrays, many at a time, or from any iterable, one by one."""
 
+import json
 import logging
 import mmap
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Sized
-from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -146,6 +146,7 @@ class IterableFeed:
         self._batches: Iterator[Any] = iter(())
         self._count = 0  # batches of the latest epoch
         self._opening: dict[str, Any] = {}  # the random state at its start, and its first batch
+        self._latest: str | None = None  # the fingerprint of its latest batch
         self._sample: list[Columns] = []  # the first batches of the run
         self._room = _SAMPLE_ROWS, _SAMPLE_ELEMENTS
         self.columns: Columns | None = None
@@ -177,8 +178,9 @@ class IterableFeed:
         for batch in self._batches:
             columns = checked_columns(batch, f"Batch {self._count}", self._dtype)
             columns = [cast_floats(column, self._dtype) for column in columns]
-            if self._resumable and not self._count:
-                self._opening = self._opening | {"first": _fingerprint(columns)}
+            if self._resumable:
+                self._latest = _fingerprint(columns)
+                self._opening = {"first": self._latest} | self._opening
             self._count += 1
             return columns
         return None
@@ -195,31 +197,31 @@ class IterableFeed:
 
     def position(self) -> dict[str, Any]:
         counts = {"epochs": self.epochs, "count": self._count, "sampled": len(self._sample)}
-        return {**counts, "ended": self.between_epochs, **self._opening}
+        return {**counts, "ended": self.between_epochs, "latest": self._latest, **self._opening}
 
     def seek(self, position: dict[str, Any], sample: list[Columns]) -> None:
         """An iterable cannot be rewound, so the latest epoch is read again up to where it was."""
         earlier = position["epochs"] - position["ended"]
         once_only = isinstance(self._source, Iterator)
-        same = self._reopen(position)
+        same = self._reopen(position) and self._catch_up(position)
         if not same and earlier and not once_only:
             # It has a state of its own, such as a generator that shuffles. Bring that up to date.
             deque(self._batches, maxlen=0)
             for _ in range(earlier - 1):
                 deque(self._source, maxlen=0)
-            same = self._reopen(position)
+            same = self._reopen(position) and self._catch_up(position)
         if not same:
             log.warning(
                 "nbtensor: the data gives other batches than before the checkpoint, so the run "
                 "carries on, but not exactly as it would have. Seed what makes the batches."
             )
         if same or not once_only:
-            deque(islice(self._batches, position["count"] - self._count), maxlen=0)
+            self._catch_up(position)
             if position["ended"]:
                 next(self._batches, None)  # it may have something to do at its end
         self._opening = {"random": position["random"], "first": position["first"]}
         self._count, self.epochs = position["count"], position["epochs"]
-        self.between_epochs = position["ended"]
+        self.between_epochs, self._latest = position["ended"], position.get("latest")
         for batch in sample[: position["sampled"]]:
             self._keep(batch)
 
@@ -228,6 +230,18 @@ class IterableFeed:
         randomness.set_state(position["random"])
         self._open()
         return self._next() is not None and self._opening["first"] == position["first"]
+
+    def _catch_up(self, position: dict[str, Any]) -> bool:
+        """Read on to `position`. False if the batch there shows that the data has changed."""
+
+        def random_state() -> str:
+            return json.dumps(randomness.get_state(), default=np.ndarray.tolist)
+
+        before = random_state()
+        while self._count < position["count"] and self._next() is not None:
+            pass
+        # A batch from a global generator proves nothing, as the steps drew from it in between.
+        return position.get("latest") in (None, self._latest) or random_state() != before
 
 
 def _fingerprint(columns: Columns) -> str:

@@ -31,6 +31,17 @@ class OwnShuffler:
             yield X[rows], y[rows]
 
 
+class Curriculum:
+    """It counts its epochs, and each of them starts with the same batch."""
+
+    epoch = 0
+
+    def __iter__(self):
+        self.epoch += 1
+        for i in range(5):
+            yield X[i::5] * (1 + i * self.epoch / 8), y[i::5]
+
+
 class GlobalNoise:
     def __iter__(self):
         for _ in range(5):
@@ -48,6 +59,7 @@ DATA = {
     "in order": lambda: {"data": nbt.batches((X, y), 10, shuffle=False)},
     "list": lambda: {"data": [(X[i::5], y[i::5]) for i in range(5)]},
     "loader": lambda: {"data": nbt.data.Loader((X, y), 10, transform=noisy, workers=1)},
+    "uneven loader": lambda: {"data": nbt.data.Loader((X, y), 12, transform=noisy, workers=2)},
     "own shuffler": lambda: {"data": OwnShuffler()},
     "global noise": lambda: {"data": GlobalNoise()},
     "generator": lambda: {"data": (b for _ in range(9) for b in GlobalNoise()), "steps": 20},

@@ -52,6 +52,14 @@ def test_stopping_again_and_again_changes_nothing(monkeypatch, caplog, path, kin
     assert nbt.random.uniform().item() == draw and not caplog.messages
 
 
+@pytest.mark.parametrize("step", [7, 10, 13])
+def test_a_state_that_the_first_batch_hides_is_brought_up_to_date(monkeypatch, caplog, path, step):
+    whole = train(None, data=resumable.Curriculum(), compile=False)
+    stopped_at(monkeypatch, step, path, data=resumable.Curriculum(), compile=False)
+    assert_resumed(train(path, data=resumable.Curriculum(), compile=False), whole)
+    assert not caplog.messages
+
+
 @pytest.mark.skipif(os.name == "nt", reason="there is no SIGKILL")
 @pytest.mark.parametrize(
     ("kind", "how", "function", "call", "saved"),
