@@ -1,7 +1,8 @@
 """`fit`: it checks its arguments, and puts together the parts of a run."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator
+import os
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from numbers import Real
 from typing import Any, Literal
 
@@ -98,6 +99,8 @@ def fit(
         early_stopping = EarlyStopping(positive("early_stopping", early_stopping))
 
     learner, like = Learner(model, loss, optimizer), optimizer.params[0]
+    _check_kind("data", data)
+    _check_kind("validation", validation)
     data, validation = _as_pair(data), _as_pair(validation)
     check_same_names(data, validation)
     feed = _feed(data, like.dtype, (batch_size, shuffle, replacement), resumable=bool(path))
@@ -157,6 +160,19 @@ def _check_arguments(
             raise ValueError(f"fit: {name} is {value!r}. Choose 'auto', True or False.")
     if pace is not None and not (isinstance(pace, Real) and 0 <= float(pace) < math.inf):
         raise ValueError(f"fit: pace is {pace!r}. Give a number of seconds, or None.")
+
+
+def _check_kind(name: str, data: Any) -> None:
+    """Text and dicts are iterable, and would be taken for batches."""
+    if isinstance(data, str | os.PathLike):
+        raise DataError(
+            f"fit: {name} is the path {os.fspath(data)!r:.200}. Read it first, as with "
+            "nbt.read_table(path, target='label')."
+        )
+    if isinstance(data, Mapping):
+        raise DataError(
+            f"fit: {name} is a dict with the keys {list(data)!s:.200}. Pass its arrays as (X, y)."
+        )
 
 
 def _as_pair(data: Any) -> Any:

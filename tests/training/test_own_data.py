@@ -8,7 +8,7 @@ import pytest
 from problems import assert_same_run, blobs, train
 
 import nbtensor as nbt
-from nbtensor import nn
+from nbtensor import nn, optim
 from nbtensor.training import feeds
 
 X, y = blobs()
@@ -105,3 +105,14 @@ def test_a_long_curve_is_thinned_but_keeps_its_spike_and_marks():
     assert axes.get_yscale() == "log" and [text.get_text() for text in axes.texts] == ["lr 0.1"]
     assert "training not finite at 100,001" in axes.get_legend_handles_labels()[1]
     assert figure._repr_png_()
+
+
+@pytest.mark.parametrize("name", ["data", "validation"])
+@pytest.mark.parametrize(
+    ("wrong", "words"), [("a.csv", "'a.csv'.*read_table"), ({"X": [1]}, r"\['X'\].*\(X, y\)")]
+)
+def test_a_path_or_a_dict_is_not_taken_for_batches(name, wrong, words):
+    model = nn.Linear(1, 1)
+    given = {"data": ([[1.0]], [[1.0]]), name: wrong}
+    with pytest.raises(nbt.DataError, match=f"{name} is .*{words}"):
+        nbt.fit(model, loss=nn.mse_loss, optimizer=optim.SGD(model.parameters(), 0.1), **given)
