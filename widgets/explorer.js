@@ -3,7 +3,7 @@
 // State: `opening` is the first view, and `host` is the class of the static picture to take over.
 
 import { ExplorerView } from "./explorer-view.js";
-import { takeOver } from "./takeover.js";
+import { takeOverWhileAlive } from "./takeover.js";
 
 /** Put an explorer in `parent`. Returns the function that puts back what was there. */
 function mountExplorer(model, parent) {
@@ -33,21 +33,7 @@ function mountExplorer(model, parent) {
 
 // This runs even though the widget is never displayed.
 function initialize({ model }) {
-  if (!model.get("host")) return;
-  const mounted = [];
-  const release = takeOver(model.get("host"), (host) => mounted.push(mountExplorer(model, host)));
-  // A widget outlives its kernel and its notebook's tab, but then has nobody left to ask.
-  const kernel = model.widget_manager?.kernel;
-  const watch = (_, now) => ["restarting", "autorestarting", "dead"].includes(now) && stop();
-  const stop = () => {
-    kernel?.statusChanged?.disconnect(watch);
-    kernel?.disposed?.disconnect(stop);
-    release();
-    mounted.splice(0).forEach((unmount) => unmount());
-  };
-  kernel?.statusChanged?.connect(watch);
-  kernel?.disposed?.connect(stop);
-  return stop;
+  return takeOverWhileAlive(model, mountExplorer);
 }
 
 function render({ model, el }) {

@@ -4,7 +4,7 @@
 // `host` is the class of the static picture to take over, and `picture` is that of a placed widget.
 
 import { InspectorView } from "./inspector-view.js";
-import { takeOver } from "./takeover.js";
+import { takeOverWhileAlive } from "./takeover.js";
 
 /** Put an inspector in `parent`. What is there stays in sight until the kernel has answered. */
 function mountInspector(model, parent) {
@@ -20,13 +20,7 @@ function mountInspector(model, parent) {
 
 // This runs even though the widget is never displayed.
 function initialize({ model }) {
-  if (!model.get("host")) return;
-  const mounted = [];
-  const release = takeOver(model.get("host"), (host) => mounted.push(mountInspector(model, host)));
-  return () => {
-    release();
-    mounted.forEach((unmount) => unmount());
-  };
+  return takeOverWhileAlive(model, mountInspector);
 }
 
 function render({ model, el }) {

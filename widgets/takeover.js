@@ -27,4 +27,25 @@ function takeOver(className, mount) {
   };
 }
 
-export { takeOver };
+/**
+ * Take over the model's `host` pictures for as long as its kernel lives: a widget outlives its kernel
+ * and its notebook's tab, but then has nobody left to ask. `mount(model, host)` returns its undoing.
+ */
+function takeOverWhileAlive(model, mount) {
+  if (!model.get("host")) return;
+  const mounted = [];
+  const release = takeOver(model.get("host"), (host) => mounted.push(mount(model, host)));
+  const kernel = model.widget_manager?.kernel;
+  const check = (_, now) => ["restarting", "autorestarting", "dead"].includes(now) && stop();
+  const stop = () => {
+    kernel?.statusChanged?.disconnect(check);
+    kernel?.disposed?.disconnect(stop);
+    release();
+    mounted.splice(0).forEach((unmount) => unmount());
+  };
+  kernel?.statusChanged?.connect(check);
+  kernel?.disposed?.connect(stop);
+  return stop;
+}
+
+export { takeOver, takeOverWhileAlive };
