@@ -203,3 +203,9 @@ def test_every_op_can_be_stepped_through_to_the_gradient_that_backward_gives(cas
         y.backward()
     for x in (x for x in inputs if x.grad is not None):
         np.testing.assert_allclose(found[x._node().number].array, x.grad.numpy(), atol=1e-12)
+
+
+def test_a_step_through_a_numbered_layer_says_what_kind_it_is():
+    net = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 1))
+    driver = Driver(nbt.show_graph(net, nbt.ones((4, 2)), depth=1))
+    assert driver.ask(mode="backward", step=1).side.startswith("Back through Linear 2 ")

@@ -84,7 +84,7 @@ def test_the_polynomial_lists_every_value_and_gradient():
         (lambda a, b: (-a) ** 2 - b**-1, "(−a)² − b⁻¹"),
         (lambda a, b: -(a**2) * -3, "(−a²) × (−3)"),
         (lambda a, b: (a**2) ** 0.5 + 2**b, "(a²)^0.5 + 2^b"),
-        (lambda a, b: 2 * nbt.tanh(a + b), "2tanh(a + b)"),
+        (lambda a, b: 2 * nbt.tanh(a + b), "2 × tanh(a + b)"),
     ],
 )
 def test_a_formula_has_the_brackets_that_it_needs(function, formula):
@@ -364,3 +364,34 @@ def test_a_fault_in_the_picture_leaves_the_text(monkeypatch, module, step, fault
         bundle = nbt.show_graph(nbt.exp, 1.0)._repr_mimebundle_()
     assert list(bundle) == ["text/plain"]
     assert "exp" in bundle["text/plain"]
+
+
+@pytest.mark.parametrize(
+    ("function", "formula"),
+    [
+        (lambda x: 3 * x**2, "3x²"),
+        (lambda θ: 3 * θ, "3θ"),
+        (lambda x: 3 * nbt.tanh(x), "3 × tanh(x)"),
+        (lambda rate: 3 * rate, "3 × rate"),
+        (lambda x1: 3 * x1, "3 × x1"),
+        (lambda e: 3 * e, "3 × e"),
+        (lambda x: 1e-8 * x, "1e−08 × x"),
+    ],
+)
+def test_a_factor_loses_its_sign_only_before_a_lone_letter(function, formula):
+    assert lines(nbt.show_graph(function, 2.0))[0].startswith(f"Graph of output = {formula} (")
+
+
+@pytest.mark.parametrize("name", ["normal", "uniform", "gamma", "exponential"])
+def test_a_random_draw_is_one_box(name):
+    view = nbt.show_graph(
+        lambda x: x * (getattr(nbt.random, name)(0.5, shape=(3,)) + 1), [1.0, 2, 3]
+    )
+    listed = [line.partition(" (3,)")[0] for line in lines(view)[1:5]]
+    assert listed == [f"%1 = {name}", "%2 = add(%1, 1)", "x", "output = multiply(x, %2)"]
+
+
+def test_a_draw_keeps_the_path_to_its_parameters():
+    view = nbt.show_graph(lambda mean: nbt.random.normal(mean, 2.0), [1.0, 2, 3])
+    assert lines(view)[1].startswith("%1 = normal (3,)")
+    assert "mean (3,) value [1 2 3] gradient [1 1 1]" in lines(view)

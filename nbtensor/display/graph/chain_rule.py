@@ -24,7 +24,10 @@ def step_html(picture: Picture, moment: Moment) -> str:
     item, backward = survey.operations[step.stop - 1], moment.mode is Mode.BACKWARD
     title = wording.title(item)
     if step.unit.is_group:
-        title = picture.faces.title(step.unit, moment.span(step.unit))
+        span = moment.span(step.unit)
+        title = picture.faces.title(step.unit, span)
+        if title.isdigit() and span and span.scope and span.scope.kind:  # in a Sequential
+            title = f"{wording.tidy(span.scope.kind)} {title}"
     turns = ", ".join(map(str, moment.turns(step.unit)))
     source = item.site.source if item.site and not step.unit.is_group else None
     head = (

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from nbtensor.arrays import random, sampling
 from nbtensor.arrays.history import History
 from nbtensor.display import numbers
 from nbtensor.display.graph.quantities import Keeper, Quantity
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from nbtensor.display.graph.parts import Part
 
 Turns = tuple[int, ...]  # which turn it is of each enclosing loop, outermost first
+
+_SAMPLERS = {random.__file__, sampling.__file__}
 
 
 class Name(NamedTuple):
@@ -122,9 +125,10 @@ class Items:
 
     def _copy(self, history: History, name_of: Callable[[Node], Name | None]) -> dict[Node, Item]:
         operands: dict[Node, Any] = dict.fromkeys(history.roots)
+        draws = _draws(history, name_of)
         for node in reversed(history.nodes):
             if node in operands:
-                operands[node] = sources = _operands(_maker(node))
+                operands[node] = sources = () if node in draws else _operands(_maker(node))
                 for source in (*sources, *node.after):
                     operands[source] = None
         found: dict[Node, Item] = {}
@@ -134,6 +138,8 @@ class Items:
             inputs = tuple([found[source] for source in operands[node]])
             item = found[node] = Item(_maker(node), inputs, node in history.reached)
             item.number = node.number
+            if node in draws:
+                item.op, item.kind, item.rule = draws[node], uniform.kind, uniform
             if (value := history.values.get(node)) is not None and not node.parts:
                 item.value = self.keeper.keep(value)
             if node.op is constant and not node.shape and node not in history.roots:
@@ -183,6 +189,24 @@ def _maker(node: Node) -> Node:
     """`x[3]` is an index and then, as in NumPy, a copy. To the user it is one operation."""
     is_element = node.op is copy and not node.shape and node.inputs[0].op is index
     return node.inputs[0] if is_element else node
+
+
+def _draws(history: History, name_of: Callable[[Node], Name | None]) -> dict[Node, str]:
+    """Random numbers, with the function that drew them. How it does so is no part of a model."""
+    found: dict[Node, str] = {}
+    if not any(node.op is uniform for node in history.nodes):
+        return found
+
+    def is_inside(node: Node) -> bool:
+        return node in found or not (node.inputs or node.shape or node.tracked or name_of(node))
+
+    for node in history.nodes:
+        if node.op is not uniform and not (node.inputs and all(map(is_inside, node.inputs))):
+            continue
+        codes: Any = (node.calls or ())[::2]
+        if names := [code.co_name for code in codes if code.co_filename in _SAMPLERS]:
+            found[node] = "uniform" if names[-1] == "unit" else names[-1]
+    return found
 
 
 def _operands(node: Node) -> tuple[Node, ...]:

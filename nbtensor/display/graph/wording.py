@@ -1,5 +1,6 @@
 """Ops in everyday words and signs."""
 
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ PLUMBING = {"add", "copy", "index", "output", "reshape", "transpose"}  # these s
 _LONGEST_NAME = 40
 _LONGEST_MENTION = 14
 _RAISED = str.maketrans("0123456789−", "⁰¹²³⁴⁵⁶⁷⁸⁹⁻")
+# 5x⁴ needs no sign. 3swish(t) and 3rate would read as one word, and 5e as the start of 5e3.
+_LONE_LETTER = re.compile(r"[^\W\d_e](?![0-9_.(])")
 
 _COMPARISON, _SUM, _PRODUCT, _POWER, _ATOM = range(5)  # how tightly each binds
 _SIGNS = {
@@ -209,7 +212,7 @@ def _combine(item: Item, parts: list[_Term]) -> _Term | None:
         raised = exponent(right.text if item.inputs[1].literal else right.within(_ATOM))
         return _Term(left.within(_ATOM) + raised, _POWER)
     first, second = left.within(max(binds, _SUM)), right.within(binds + 1)
-    # 5x⁴ needs no sign, but 5e would read as the start of 5e3.
-    if op == "multiply" and item.inputs[0].literal and second[0].isalpha() and second[0] != "e":
+    is_plain = item.inputs[0].literal and "e" not in first
+    if op == "multiply" and is_plain and _LONE_LETTER.match(second) and not second[1:2].isalpha():
         return _Term(first + second, _PRODUCT)
     return _Term(f"{first} {sign} {second}", binds)
