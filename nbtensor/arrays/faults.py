@@ -17,22 +17,28 @@ from nbtensor.ops.indexing import OnlyAt
 from nbtensor.ops.sources import constant, pick
 
 _LOG = "A logarithm needs positive input. Use log_softmax or a loss that takes logits, or clip it."
+_BY_ZERO = "The divisor is 0, or nearly. Add a small number to it."
 _FORWARD_ADVICE = {
     "log": _LOG,
     "log2": _LOG,
     "log10": _LOG,
     "log1p": "log1p needs input above -1. Clip it first.",
     "sqrt": "A square root needs input of 0 or more. Clip it first.",
-    "divide": "The divisor is 0, or nearly. Add a small number to it.",
+    "divide": _BY_ZERO,
+    "remainder": _BY_ZERO,
+    "floor_divide": _BY_ZERO,
     "exp": "exp overflowed. Subtract the largest input first, as softmax and logsumexp do.",
     "power": "A power overflowed, or has a negative base with a fraction, or 0 with a negative.",
     "arcsin": "arcsin needs input from -1 to 1. Clip it first.",
     "arccos": "arccos needs input from -1 to 1. Clip it first.",
+    "arccosh": "arccosh needs input of 1 or more. Clip it first.",
+    "arctanh": "arctanh needs input between -1 and 1. Clip it first.",
 }
 _AT_ZERO = "Its slope is infinite at 0. Add a small number to the input, as in sqrt(x + 1e-8)."
 _BACKWARD_ADVICE = {"sqrt": _AT_ZERO, "power": _AT_ZERO, "log": _AT_ZERO.replace("sqrt", "log")}
 _OVERFLOW = "The numbers grew too large for {}. Lower the learning rate, or scale the data."
 _EXPLOSION = "The gradient grew too large for {}. Clip gradients, or start from smaller weights."
+_INSIDE = "It began inside {}. Run that code as a plain function to see at which op."
 _GIVEN = (
     "It was there before any recorded operation. Check the data and the weights, or record the "
     "steps that made it, with record(keep=True)."
@@ -68,6 +74,8 @@ class Fault:
         what = f"The first {'NaN' if self.kind == 'NaN' else 'infinity'}"
         if not self.certain:
             return f"{what} still in sight is at {self.op}, in the {self.phase} pass"
+        if not self.inputs and self.phase == "backward":
+            return f"{what} came from adding up a parameter's gradient, in the backward pass"
         if not self.inputs:
             return f"{what} came in with {'a parameter' if self.op == 'variable' else 'an input'}"
         return f"{what} came from {self.op}, in the {self.phase} pass"
@@ -139,7 +147,9 @@ def _forward_advice(history: History, node: Node, follows_mask: bool) -> str:
         each.op.name == "where" for each in history.nodes if each.number > node.number
     ):
         return _NOT_TAKEN.format(node.op.name if len(node.inputs) == 1 else "f")
-    return _FORWARD_ADVICE.get(node.op.name, _OVERFLOW.format(node.dtype))
+    if not (op := _maker(node).op).built_in:
+        return _INSIDE.format(op.name)
+    return _FORWARD_ADVICE.get(op.name, _OVERFLOW.format(node.dtype))
 
 
 def _backward(history: History) -> Fault | None:

@@ -127,3 +127,28 @@ def test_only_a_tensor_has_a_history():
         nbt.find_nan(np.ones(2))
     assert nbt.find_nan(nbt.ones(2)) is None
     assert "record" in nbt.find_nan(nbt.ones(2) * nbt.nan).advice
+
+
+def test_a_parameter_is_not_blamed_for_the_sum_of_its_gradient():
+    x = attached(1e-30)
+    with nbt.record():
+        y = x * 3e38 + x * 3e38
+    assert nbt.find_nan(y).headline == (
+        "The first infinity came from adding up a parameter's gradient, in the backward pass"
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "advice"),
+    [
+        (nbt.jit(lambda x: nbt.log(x - 5) * 2), "It began inside <lambda>."),
+        (np.arccosh, "arccosh needs input of 1 or more."),
+        (lambda x: x % 0, "The divisor is 0"),
+        (lambda x: (x + 9) * 3e38, "The numbers grew too large for float32."),
+    ],
+)
+def test_only_an_overflow_is_called_one(function, advice):
+    x = attached([0.5])
+    with nbt.record():
+        y = function(x)
+    assert nbt.find_nan(y).advice.startswith(advice)
