@@ -146,6 +146,20 @@ def test_the_slider_of_a_loop_shows_the_gradient_of_each_step(lab):
     assert not lab.errors
 
 
+def test_a_narrow_window_holds_the_picture_and_keeps_the_controls_in_a_row(lab):
+    lab.resize(1000)
+    notebook = lab.notebook(POLYNOMIAL + "nbt.show_graph(y)", LOOP, "nbt.show_graph(run, h0)")
+    notebook.run()
+    view, loop = (notebook.output(i).locator(".nbt-explorer") for i in (0, 2))
+    button(view, "Backward").click()
+    expect(view.locator(".nbt-count")).to_have_text("step 0 of 11")
+    canvas, sheet = (view.locator(name).bounding_box() for name in (".nbt-canvas", ".nbt-sheet"))
+    assert canvas["x"] <= sheet["x"] <= canvas["x"] + canvas["width"] - sheet["width"]
+    assert button(view, "Fit").bounding_box()["y"] == button(view, "Step").bounding_box()["y"]
+    plot, facts = (loop.locator(name).bounding_box() for name in (".nbt-plot", ".nbt-facts"))
+    assert facts["x"] > plot["x"] + plot["width"]
+
+
 def test_scopes_open_search_finds_and_the_nan_is_gone_to(lab):
     notebook = lab.notebook(MODEL)
     notebook.run()
