@@ -1,8 +1,9 @@
 """The dashboard's budgets, measured in a real kernel: python -m benchmarks.dashboard
 
 This process stands in for the browser: it says hello on the control channel, reads every message
-and presses Stop. Runs with and without the dashboard take turns. The cost is also given in the
-kernel's processor time, which a busy machine disturbs less than it does the wall clock.
+and presses Stop. The slowing of `fit` is measured in two ways. Runs with and without the dashboard
+take turns by the wall clock, which needs a quiet machine. And within each run, the processor time
+of the watcher and of all other threads is set against that of the training.
 """
 
 import argparse
@@ -25,6 +26,7 @@ import json, time
 import numpy as np
 import nbtensor as nbt
 from nbtensor import nn, optim
+from nbtensor.jupyter.watch import RunWatcher
 
 rng = np.random.default_rng(0)
 line = np.linspace(-3, 3, 1000, dtype="float32")[:, None]
@@ -36,15 +38,31 @@ PROBLEMS = {
     "eager": ((1, 32, 32, 1), (line, np.sin(3 * line)), nn.mse_loss, False),
 }
 
+watching = 0.0
+
+def counted(method):
+    def call(*arguments):
+        global watching
+        began = time.thread_time()
+        method(*arguments)
+        watching += time.thread_time() - began
+    return call
+
+for name in ("start", "update", "finish"):
+    setattr(RunWatcher, name, counted(getattr(RunWatcher, name)))
+
+def clocks():
+    return np.array([time.perf_counter(), time.process_time(), time.thread_time() - watching])
+
 def fit(name, steps, live):
     sizes, data, loss, compile = PROBLEMS[name]
     nbt.random.seed(0)
     layers = [part for n, m in zip(sizes, sizes[1:]) for part in (nn.Linear(n, m), nn.Tanh())]
     model = nn.Sequential(*layers[:-1])
     optimizer = optim.SGD(model.parameters(), lr=0.01, momentum=0.5)
-    wall, work = time.perf_counter(), time.process_time()
+    before = clocks()
     nbt.fit(model, data, loss=loss, optimizer=optimizer, steps=steps, live=live, compile=compile)
-    print(json.dumps([time.perf_counter() - wall, time.process_time() - work]))
+    print(json.dumps((clocks() - before).tolist()))
 
 def log(count):
     values = rng.random(count).tolist()
@@ -119,22 +137,23 @@ class FrontEnd:
         self._client.shell_channel.send(message)
 
 
-def slowdown(front: FrontEnd, name: str, rounds: int) -> tuple[float, float, int]:
-    """By the wall clock and in processor time, and the busiest second's messages."""
+def slowdown(front: FrontEnd, name: str, rounds: int) -> tuple[list[float], float, int]:
+    """By the wall clock in each round, in processor time, and the busiest second's messages."""
     steps = 1000
+    front.run(f"fit({name!r}, {steps}, True)")  # imports and compiling are paid for once
     while (work := front.run(f"fit({name!r}, {steps}, False)")[1]) < 1:
         steps *= 4
     steps = round(steps * FIT_SECONDS / work)
-    front.run(f"fit({name!r}, 1000, True)")  # imports are paid for once in a kernel
-    ratios, busiest = [], 0
+    walls, shares, busiest = [], [], 0
     for number in range(rounds):
-        times = {}
+        seconds = {}
         for live in (False, True) if number % 2 else (True, False):
-            times[live] = front.run(f"fit({name!r}, {steps}, {live})")
-            busiest = max(busiest, front.busiest_second()) if live else busiest
-        ratios.append([times[True][clock] / times[False][clock] - 1 for clock in (0, 1)])
-    wall, work = (statistics.median(column) for column in zip(*ratios, strict=True))
-    return wall, work, busiest
+            seconds[live], work, training = front.run(f"fit({name!r}, {steps}, {live})")
+            if live:
+                shares.append(work / training - 1)
+                busiest = max(busiest, front.busiest_second())
+        walls.append(seconds[True] / seconds[False] - 1)
+    return walls, statistics.median(shares), busiest
 
 
 def stop_delay(front: FrontEnd, name: str) -> float:
@@ -172,10 +191,11 @@ def main() -> None:
         row("`plot.log`, drawing included", each * 1e6, 5, " µs")
         busiest = front.busiest_second()
         for name, title in PROBLEMS.items():
-            wall, work, messages = slowdown(front, name, rounds)
+            walls, share, messages = slowdown(front, name, rounds)
             busiest = max(busiest, messages)
-            note = f" ({100 * work:.1f}% in processor time)"
-            row(f"Slowing of a {FIT_SECONDS} s `fit`: {title}", 100 * wall, 5, "%", note)
+            low, middle, high = min(walls), statistics.median(walls), max(walls)
+            note = f" (wall clock {middle:+.1%}, from {low:+.1%} to {high:+.1%})"
+            row(f"Slowing of a {FIT_SECONDS} s `fit`: {title}", 100 * share, 5, "%", note)
         front.run("with nbt.live(steps=900, pace=3) as p:\n for _ in range(900): p.log(loss=1.0)")
         row("Messages in the busiest second", max(busiest, front.busiest_second()), 20, "")
         front.run("fit('table', 1_000_000, True)")

@@ -10,7 +10,7 @@ from nbtensor.jupyter.dashboard import Dashboard
 from nbtensor.jupyter.progress import ProgressBar
 from nbtensor.jupyter.stage import FRAME_SECONDS
 
-DRAWING_SHARE = 0.018  # of the time, at most: a costly frame is drawn less often
+DRAWING_SHARE = 0.015  # of the time, at most: a costly frame is drawn less often
 _SPEED_SECONDS = 3.0
 
 

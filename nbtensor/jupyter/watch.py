@@ -17,6 +17,7 @@ from nbtensor.jupyter.looking import Looker
 from nbtensor.jupyter.screens import FrameClock, Screen, Speedometer, choose_screen, work_time
 from nbtensor.training.run import Preview, Run, Setup, Watcher
 
+_CANNOT = "The model could not be run."
 _TENDING_SECONDS = 0.25
 _MOST_CROWDED = 4  # a run that gets still less of a core is waiting for its data
 
@@ -60,6 +61,7 @@ class RunWatcher:
         self._board, self._screen, self._panels = board, screen, panels
         self.frames = FRAMES if isinstance(screen, Dashboard) else None
         self._looks: list[tuple[Looker[Any], Callable[[], Any]]] = []
+        self._doubts: list[tuple[str, Callable[[], Any]]] = []
         self._is_open = False
         self._clock, self._speed = FrameClock(), Speedometer()
         self._drawn: object = None  # what the last frame showed
@@ -72,6 +74,8 @@ class RunWatcher:
     def update(self, run: Run) -> None:
         if not self._is_open:
             return
+        while self._doubts:
+            guard.attempt(*self._doubts.pop())
         now, board = time.monotonic(), self._board
         paused, steered = run.status == "paused", len(run.changes) != len(board.changes)
         state = run.steps, run.status, len(run.changes), len(run.evaluated_at)
@@ -88,7 +92,8 @@ class RunWatcher:
             guard.attempt("the training's progress", self._screen.tend)
 
     def finish(self, run: Run) -> None:
-        looks, self._looks = self._looks, []  # they hold the model
+        looks = [] if run.status == "failed" else self._looks
+        self._looks, self._doubts = [], []  # they hold the model
         if self._is_open:
             self._is_open = False
             try:
@@ -125,13 +130,11 @@ class RunWatcher:
             return
 
         def see() -> shots.Shot | None:
-            shot = guard.attempt("the predictions", look)
-            return shot or (shots.excuse("The model could not be run.") if reel.items else None)
+            return guard.attempt("the predictions", look) or shots.excuse(_CANNOT)
 
-        reel = self._board.shots
-        looker = Looker(reel, budget, self._screen.lock)
-        looker.look(run.steps, see)
-        if reel.items:
+        looker = Looker(self._board.shots, budget, self._screen.lock)
+        self._look_first("the predictions", looker, run.steps, look)
+        if self._board.shots.items:
             self._looks.append((looker, see))
 
     def _watch_health(self, run: Run, setup: Setup) -> None:
@@ -140,9 +143,18 @@ class RunWatcher:
 
         reel = self._board.health
         looker = Looker(reel, looking.HEALTH, self._screen.lock)
-        looker.look(run.steps, see)
+        self._look_first("the layers' health", looker, run.steps, lambda: setup.health() or None)
         self._board.layer_slots = health.slots_for(len(reel.items[0][1]) if reel.items else 0)
         self._looks.append((looker, see))
+
+    def _look_first(
+        self, what: str, looker: Looker[Any], step: int, see: Callable[[], Any]
+    ) -> None:
+        """A model that cannot run is for `fit` to explain. Warn only if it turns out to train."""
+        try:
+            looker.look(step, see)
+        except Exception:
+            self._doubts.append((what, see))
 
     def _draw(self, run: Run, show: Callable[[], None]) -> None:
         board = self._board

@@ -90,6 +90,18 @@ def test_a_diverged_fit_says_where(cell):
     assert run.status == "diverged" and {"diverged", run.fault} <= set(cell.saved.words)
 
 
+def test_a_model_that_cannot_run_gets_its_error_and_no_warning_from_the_panels(cell):
+    model = nn.Linear(7, 1)
+    with pytest.raises(nbt.ShapeError):
+        nbt.fit(model, (X, X), loss=nn.mse_loss, optimizer=optim.SGD(model.parameters(), lr=0.1))
+    assert "failed" in cell.saved.words
+
+
+def test_a_drawing_that_fails_is_reported_and_training_goes_on(cell):
+    with pytest.warns(UserWarning, match="the predictions.*ZeroDivisionError"):
+        assert fit(live=nbt.live(predictions=lambda ax: 1 / 0)).status == "finished"
+
+
 def test_pause_holds_a_loop_and_stop_leaves_its_block(cell):
     plot, optimizer, seen = nbt.live(optimizer=(o := SimpleNamespace(lr=0.1))), o, []
 

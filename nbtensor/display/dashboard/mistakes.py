@@ -55,7 +55,7 @@ def mistakes_panel(
     found: list[Mistake], count: int, rows: NDArray[Any], images: NDArray[Any] | None
 ) -> str:
     """`rows` has the number of each sample in the user's data."""
-    note = f"of {count:,}; actual → predicted, and how sure" if found else ""
+    note = f"of {count:,}; actual → predicted" if found else ""
     heading = panel.heading("Worst mistakes", note)
     if not found:
         return heading + panel.message("None among these rows.", HEIGHT)
