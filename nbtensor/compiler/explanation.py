@@ -141,7 +141,7 @@ def _measure(program: NativeProgram, specimen: Specimen) -> tuple[float, list[in
     for _ in range(_ROUNDS):
         runner.load(specimen.state())
         before, start = np.array(runner.ticks()), time.perf_counter()
-        runner.run(0, specimen.batch, np.tile(np.arange(size), (steps, 1)))
+        runner.run(0, specimen.batch, np.tile(np.arange(size, dtype=np.int64), (steps, 1)))
         each = (time.perf_counter() - start) / steps
         rounds.append((each, (runner.ticks() - before).tolist()))
         steps = min(math.ceil(_ROUND_SECONDS / each), _MOST_STEPS)

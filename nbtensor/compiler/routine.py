@@ -93,9 +93,13 @@ def check_feeds(routine: Routine, data: Sequence[NDArray[Any]], rows: NDArray[An
                 f"numbers of shape {rows.shape} and data with strides {array.strides}."
             )
     if rows.size and data:
-        low, high, count = rows.min(), rows.max(), min(map(len, data))
-        if low < 0 or high >= count:
-            raise IndexError(f"Rows {low} to {high} were asked for, but the data has {count}.")
+        count = min(map(len, data))
+        # Seen as unsigned, a negative number is huge, so one pass finds both faults.
+        if rows.dtype != np.int64 or rows.view(np.uint64).max() >= count:
+            raise IndexError(
+                f"Rows {rows.min()} to {rows.max()} ({rows.dtype}) were asked for, but the data "
+                f"has {count}, which are numbered in int64."
+            )
     return len(rows)
 
 

@@ -13,8 +13,9 @@ from nbtensor import nn
 from nbtensor.compiler.llvm import engine
 from nbtensor.compiler.llvm.elementwise import has_op
 from nbtensor.compiler.llvm.module import Module
+from nbtensor.compiler.loop import CompiledLoop
 from nbtensor.compiler.plan import make_plan
-from nbtensor.graph.op import OPS
+from nbtensor.graph.op import OPS, Spec
 
 CASES = all_cases()
 SPECIAL = [
@@ -226,3 +227,23 @@ def test_the_code_for_aarch64_compiles():
         Module(make_plan(routines, machine, has_op), machine).text, machine
     )
     assert "fmla" in target.emit_assembly(module)
+
+
+@pytest.mark.parametrize(
+    ("data", "rows", "error"),
+    [
+        (np.ones((5, 3), "f"), [[0, 5]], IndexError),
+        (np.ones((5, 3), "f"), [[-1, 0]], IndexError),
+        (np.ones((5, 3), "f"), np.zeros((1, 2), np.int32), IndexError),
+        (np.ones((5, 3), "f"), [[0, 1, 2]], nbt.ShapeError),
+        (np.ones((5, 2), "f"), [[0, 1]], nbt.ShapeError),
+        (np.ones((5, 3)), [[0, 1]], nbt.ShapeError),
+        (np.ones((3, 5), "f").T, [[0, 1]], nbt.ShapeError),
+    ],
+)
+def test_native_code_gets_no_data_that_does_not_fit(data, rows, error):
+    loop = CompiledLoop(nbt.sum, [[Spec((2, 3), nbt.float32)]], {})
+    with loop.running():
+        assert loop.run(0, [np.ones((5, 3), "f")], np.array([[0, 4]]))[0].tolist() == [6]
+        with pytest.raises(error):
+            loop.run(0, [data], np.array(rows))

@@ -21,7 +21,7 @@ from nbtensor.compiler.plan import Plan, Schedule
 from nbtensor.compiler.threads import Stage, share_out
 from nbtensor.graph.dtypes import int64
 
-AHEAD = 8  # rows are asked for this much earlier than they are needed, so `rows` runs that far on
+AHEAD = 8  # rows of a cache line or more are asked for this early, so `rows` must run that far on
 _LONGEST = 128  # calls in one function: the time to compile it grows faster than its length
 _WRITERS = {Form.FOLD: FoldWriter, Form.TURN: TurnWriter}
 

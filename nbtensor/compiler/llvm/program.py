@@ -3,7 +3,7 @@
 import ctypes
 import os
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from nbtensor.compiler.llvm import barrier, engine
 from nbtensor.compiler.llvm.elementwise import has_op
 from nbtensor.compiler.llvm.kernels import FLAG, UNFINISHED
 from nbtensor.compiler.llvm.module import AHEAD, Module
+from nbtensor.compiler.llvm.workers import Workers
 from nbtensor.compiler.loops import Access, Number, buffer_of
 from nbtensor.compiler.machine import Machine
 from nbtensor.compiler.memory import LINE
@@ -71,7 +72,7 @@ class NativeRunner:
         self._state = {slot: _view(self._arena, access) for slot, access in shared.state.items()}
         for place, values in shared.constants:
             _view(self._arena, place)[...] = values
-        self._pools: dict[int, ThreadPoolExecutor] = {}  # by process: a fork takes no threads
+        self._pools: dict[int, Workers] = {}  # by process: a fork takes no threads
         self._host = _HOST(_Host(program, self._arena))
 
     def load(self, state: Mapping[int, Array]) -> None:
@@ -89,8 +90,9 @@ class NativeRunner:
         routine = self._program.routines[number]
         steps = check_feeds(routine, data, rows)
         outputs = room_for_outputs(routine, steps)
-        order = np.zeros(rows.size + AHEAD, np.int64)
-        order[: rows.size] = rows.reshape(-1)
+        order = np.ascontiguousarray(rows).reshape(-1)
+        if any(array[:1].nbytes >= LINE for array in data):  # such rows are fetched ahead
+            order = np.concatenate([order, np.zeros(AHEAD, np.int64)])
         arrays = np.array([array.ctypes.data for array in (*data, *outputs)], np.uint64)
         arguments = (self._address, steps, order.ctypes.data, arrays.ctypes.data, self._host)
         done = steps and self._call(self._program.functions[number], arguments)
@@ -120,17 +122,16 @@ class NativeRunner:
             return self._call_threads(functions, arguments)
 
     def _call_threads(self, functions: list[Any], arguments: tuple[Any, ...]) -> int:
-        """Between calls the other threads sleep in the pool."""
         first, *others = functions
         self._arena[FLAG] = 0
         if not others:
             return first(*arguments)
         self._arena[self._program.counts : self._program.clocks] = 0
         if (pool := self._pools.get(os.getpid())) is None:
-            pool = self._pools[os.getpid()] = ThreadPoolExecutor(len(others), "nbtensor")
+            pool = self._pools[os.getpid()] = Workers(len(others))
         running: list[Future[int]] = []
         try:
-            running += (pool.submit(function, *arguments) for function in others)
+            running += (pool.start(function, *arguments) for function in others)
             return first(*arguments)
         finally:
             self._arena[FLAG] = 1  # releases any thread that the first has left waiting
