@@ -54,7 +54,7 @@ class _Recurrent(Configured):
         drive = linear(x, w_ih, None if b_ih is None else b_ih + b_hh)
         if self.op is recurrence.rnn:
             return [self.op(drive, w_hh, *state, nonlinearity=self.nonlinearity)[0]]
-        return list(self.op(drive, w_hh, *state))
+        return list(self.op(drive, w_hh, *state)[:2])
 
     def _first_weight(self) -> Tensor:
         return next(value for name, value in vars(self).items() if name.startswith("weight"))

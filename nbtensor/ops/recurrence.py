@@ -2,7 +2,7 @@
 
 Each op takes the `drive`, which is all that the gates get from the input, worked out beforehand for
 every step in one matrix product: (steps, batch, gates * hidden). Only the part that depends on the
-previous state is left in the loop. Backward works the gates out again, for all steps at once.
+previous state is left in the loop. Backward opens the gates again, for all steps at once.
 """
 
 from collections.abc import Sequence
@@ -141,12 +141,16 @@ class GRU(Recurrence):
 
 
 class LSTM(Recurrence):
-    """A cell `c` that gates write to, erase and read. The second result is c after each step."""
+    """A cell `c` that gates write to, erase and read.
+
+    Its results are h, c and the sums inside the gates at each step. Those spare backward a product.
+    """
 
     gates = 4
 
     def infer(self, drive: Spec, weight: Spec, h: Spec, *more: Spec, **attrs: str) -> list[Spec]:
-        return [super().infer(drive, weight, h)[0]] * 2
+        states = super().infer(drive, weight, h)[0]
+        return [states, states, Spec(drive.shape, drive.dtype)]
 
     def open(self, sums: Value) -> tuple[Value, Value, Value, Value]:
         """The input gate, the forget gate, the candidate and the output gate."""
@@ -154,21 +158,22 @@ class LSTM(Recurrence):
         return _gate(write), _gate(keep), tanh(candidate), _gate(read)
 
     def define(self, drive: Value, weight: Value, h: Value, c: Value) -> Value:
-        across, hs, cs = copy(weight.T), [], []
+        across, hs, cs, sums = copy(weight.T), [], [], []
         for t in range(drive.shape[0]):
-            write, keep, candidate, read = self.open(drive[t] + h @ across)
+            sums.append(drive[t] + h @ across)
+            write, keep, candidate, read = self.open(sums[t])
             c = keep * c + write * candidate
             h = read * tanh(c)
             hs.append(h)
             cs.append(c)
-        return _stacked(hs), _stacked(cs)
+        return _stacked(hs), _stacked(cs), _stacked(sums)
 
     def through_time(
         self, g: Value, out: Value, drive: Value, weight: Value, h: Value, c: Value
     ) -> Sequence[Value]:
-        (g_hs, g_cs), (hs, cs) = g, out
+        (g_hs, g_cs, g_sums), (hs, cs, sums) = g, out
         old = _before(h, hs)
-        write, keep, candidate, read = self.open(drive + linear(old, weight))
+        write, keep, candidate, read = self.open(sums)
         shown = tanh(cs)
         h_by_c = read * (1 - shown * shown)
         # How c moves with the sums inside the first three gates, and h with that inside the last.
@@ -183,7 +188,7 @@ class LSTM(Recurrence):
         for t in reversed(range(drive.shape[0])):
             g_h = g_hs[t] + g_h
             g_c = g_cs[t] + g_c + g_h * h_by_c[t]
-            step = concat(g_c, g_c, g_c, g_h, axis=1) * slopes[t]
+            step = concat(g_c, g_c, g_c, g_h, axis=1) * slopes[t] + g_sums[t]
             g_h, g_c = step @ weight, g_c * keep[t]
             steps.append(step)
         g_drive = _stacked(steps[::-1])

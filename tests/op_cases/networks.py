@@ -81,12 +81,13 @@ def gru(drive, w, h, b):
 
 
 def lstm(drive, w, h, c):
-    hs, cs = [], []
+    hs, cs, sums = [], [], []
     for x in drive:
-        i, f, g, o = np.split(x + h @ w.T, 4, 1)
+        sums.append(x + h @ w.T)
+        i, f, g, o = np.split(sums[-1], 4, 1)
         cs.append(c := sigmoid(f) * c + sigmoid(i) * np.tanh(g))
         hs.append(h := sigmoid(o) * np.tanh(c))
-    return np.stack(hs), np.stack(cs)
+    return np.stack(hs), np.stack(cs), np.stack(sums)
 
 
 def gelu(x):
