@@ -21,7 +21,7 @@ from nbtensor.training.background import claim, release
 from nbtensor.training.checkpoints import Checkpoint
 from nbtensor.training.evaluation import Evaluator, named_metrics
 from nbtensor.training.feeds import ArrayFeed, Feed, IterableFeed, checked_columns
-from nbtensor.training.run import LayerHealth, Run, Setup
+from nbtensor.training.run import LayerHealth, Plot, Run, Setup
 from nbtensor.training.state import Learner
 from nbtensor.training.stepping import Stepper
 from nbtensor.training.stopping import Best, EarlyStopping
@@ -45,7 +45,7 @@ def fit(
     checkpoint: PathLike | None = None,
     checkpoint_every: int | None = None,
     compile: bool | Literal["auto"] = "auto",
-    live: bool | Literal["auto"] = "auto",
+    live: bool | Literal["auto"] | Plot = "auto",
     pace: float | None = None,
     threads: int | None = None,
     background: bool = False,
@@ -75,8 +75,10 @@ def fit(
         checkpoint: A file that the run is saved to as it goes, and resumes from if it exists.
         checkpoint_every: Steps between saves. By default it saves about every ten seconds.
         compile: "auto" compiles if it can, True raises if it cannot, and False runs eagerly.
-        live: "auto" shows a dashboard in a notebook and a progress bar in a terminal.
-        pace: Take at least this many seconds while the run is shown, so that it can be watched.
+        live: "auto" shows a dashboard in a notebook and a progress bar in a terminal. True
+            shows the bar anywhere else too, and False nothing. `nbt.live(...)` chooses the panels.
+        pace: Take at least this many seconds, so that the run can be watched or steered. It is
+            ignored if the run is neither shown nor in the background.
         threads: How many share each compiled step. None chooses by its size and the cores.
         background: Return after the first step, and train on a thread. See `Run` for the controls.
     """
@@ -132,7 +134,7 @@ def fit(
             trainer.checkpoint.open()
         watcher = hooks.find("watcher")(live) if live else None
         preview = evaluator.preview() if watcher else None
-        run.pace = pace if watcher and pace else None
+        run.pace = pace if pace and (watcher or background) else None
         count = sum(param.size for param in optimizer.params)
         setup = Setup(
             repr(optimizer), str(like.device), count, preview, learner.loss_name, layer_health
@@ -154,10 +156,10 @@ def _check_arguments(
             )
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"fit: optimizer is {optimizer!r}. Pass optim.Adam(model.parameters()).")
-    for name, value in (("compile", compile), ("live", live)):
-        is_plot = name == "live" and hasattr(value, "_watcher")  # from nbt.live()
-        if not (isinstance(value, bool) or value == "auto" or is_plot):
-            raise ValueError(f"fit: {name} is {value!r}. Choose 'auto', True or False.")
+    if not (isinstance(compile, bool) or compile == "auto"):
+        raise ValueError(f"fit: compile is {compile!r}. Choose 'auto', True or False.")
+    if not (isinstance(live, bool | Plot) or live == "auto"):
+        raise ValueError(f"fit: live is {live!r}. Choose 'auto', True, False or nbt.live(...).")
     if pace is not None and not (isinstance(pace, Real) and 0 <= float(pace) < math.inf):
         raise ValueError(f"fit: pace is {pace!r}. Give a number of seconds, or None.")
 

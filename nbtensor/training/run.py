@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from numbers import Real
-from typing import Any, Literal, NamedTuple, Protocol, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -239,6 +239,13 @@ class Watcher(Protocol):
 
     def finish(self, run: Run) -> None:
         """Called once after `start`, however the run ended."""
+
+
+@runtime_checkable
+class Plot(Protocol):
+    """What `nbt.live()` returns, as far as `fit` needs to know it."""
+
+    def _watcher(self) -> Watcher | None: ...
 
 
 def frame_steps(total: int, frames: int) -> list[int]:

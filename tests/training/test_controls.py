@@ -121,6 +121,12 @@ def test_pace_spreads_a_shown_run_over_frames(monkeypatch, clock):
     assert_same_run(shown, plain, 0)
 
 
+def test_pace_holds_a_run_in_the_background_that_is_not_shown(start):
+    run, _ = start(steps=100, pace=10**9, live=False, compile=False)
+    run.pause(wait=True)
+    assert (run.pace, run.steps, run.status) == (10**9, 1, "paused")
+
+
 def test_a_new_pace_counts_from_its_step_and_a_pause_is_not_made_up(monkeypatch, clock):
     paused = []
 
