@@ -56,6 +56,7 @@ def test_every_problem_is_learnt(cell, problem):
     [
         *("moons", "sine", "hill"),
         *((TABLE[:, :2], NAMES), (TABLE, NAMES), (TABLE[:, 0], TABLE[:, 1]), (TABLE, TABLE[:, 1])),
+        (TABLE[:, 0], TABLE[:, 1].astype(object)),
         (TABLE[:, :1].tolist(), np.eye(2)[(NAMES == "small") * 1]),
         ([[0, 0], [0, 1], [1, 0], [1, 1]], [0, 1, 1, 0]),
     ],
@@ -113,6 +114,16 @@ def test_added_points_are_learnt_from(cell):
     cell.shows("259 points")
 
 
+def test_changing_the_data_drops_the_points_added_to_ones_own(cell):
+    playground = shown(cell, (TABLE[:, :2], NAMES))
+    first = playground.code
+    cell.press("add", [0.5, 0.5])
+    assert playground.code != first
+    cell.press("problem", "xor")
+    cell.press("problem", "your data")
+    assert playground.code == first
+
+
 def test_it_plays_until_nobody_is_looking(cell):
     playground = shown(cell)
     cell.press("resume")
@@ -162,6 +173,11 @@ def test_a_control_with_a_senseless_value_does_nothing(cell, value):
         ({"hidden": (0,)}, "hidden is"),
         ({"activation": "swish"}, "Choose from"),
         ({"lr": -1}, "lr is -1"),
+        ({"seed": None}, "seed is None"),
+        ({"seed": -1}, "seed is -1"),
+        ({"data": TABLE, "model": NAMES}, r"playground\(\(X, y\)\)"),
+        ({"data": (TABLE[:3], ["a", None, "b"])}, r"y\[1\] is None"),
+        ({"data": (TABLE[:3], np.array(["a", "b", np.nan], object))}, r"y\[2\] is nan"),
     ],
 )
 def test_bad_input_is_named(given, words):

@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -171,6 +172,12 @@ def own(data: Any, *, scaled: bool) -> Samples:
             )
         y = y.argmax(axis=1)
         source.append("targets = np.asarray(targets).argmax(1)")
+    if y.dtype == object:  # a column of a DataFrame: numbers or text, perhaps with gaps
+        for row, value in enumerate(y.flat):
+            if value is None or str(value) == "<NA>" or value != value:
+                raise DataError(f"playground: y[{row}] is {value}. Drop that row, or fill it in.")
+        if all(isinstance(value, Real) for value in y.flat):
+            y = y.astype(np.float64)
     is_text = y.dtype.kind not in "biuf"
     for name, values in (("X", X), ("y", np.zeros(1) if is_text else y)):
         if (bad := np.argwhere(~np.isfinite(values))).size:

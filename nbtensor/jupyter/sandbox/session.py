@@ -50,7 +50,8 @@ def playground(
     Args:
         data: (X, y), or one of "circles", "xor", "moons", "spiral" and "blobs" (classes), "hill"
             (values over a plane), "sine" and "stairs" (values along a line).
-        model: A module of your own, which is trained in place until you edit its layers.
+        model: A module of your own, which is trained in place. If its layers can be edited,
+            starting afresh makes a new one.
         hidden: The sizes of the hidden layers, if there is no `model`.
         activation: "tanh", "relu", "sigmoid", "leaky_relu", "gelu" or "linear".
         optimizer: "Adam" or "SGD".
@@ -77,8 +78,13 @@ def playground(
             f"playground: hidden is {hidden!r:.60}. Give up to {network.MOST_LAYERS} sizes, each "
             f"from 1 to {_MOST_UNITS}, as in hidden=(8, 8)."
         )
+    if not (isinstance(seed, Integral) and seed >= 0):
+        raise ValueError(f"playground: seed is {seed!r:.60}. Give a whole number, 0 or more.")
     if model is not None and not (isinstance(model, nn.Module) and model.parameters()):
-        raise TypeError(f"playground: model is {model!r:.60}. Pass an nn.Module with parameters.")
+        raise TypeError(
+            f"playground: model is {model!r:.60}. Pass an nn.Module with parameters. Data is one "
+            "argument, as in playground((X, y))."
+        )
     size = None if batch_size is None else positive("batch_size", batch_size)
     recipe = Recipe(tuple(map(int, hidden)), activation, optimizer, float(lr), size, seed)
     if model is not None:
@@ -107,7 +113,7 @@ class Playground:
 
     @property
     def model(self) -> nn.Module:
-        """The network as it is now. Editing its layers makes a new one."""
+        """The network as it is now. If its layers can be edited, a fresh start makes a new one."""
         return self._experiment.model
 
     @property
@@ -252,6 +258,7 @@ class Playground:
         elif do == "problem" and value in choices.problems:
             own = self._own_samples if value not in PROBLEMS else None
             data, choices.brush = own or samples.built_in(value, choices.noise), 0
+            data.added.clear()
         elif do == "noise" and value in page.NOISES and data.name in PROBLEMS:
             data, choices.noise = samples.built_in(data.name, value), value
         elif do == "activation" and value in choices.activations and hidden is not None:
