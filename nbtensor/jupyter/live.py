@@ -158,7 +158,10 @@ class LivePlot:
         self._unseen = None if callable(inputs) or callable(outputs) else step, make
         if self._shots.is_due(step, time.monotonic()):
             self._unseen = None
-            self._look(self._shots, step, make)
+            if self._shots.step < 0:  # a mistake in the call shows at once, where it was made
+                self._look(self._shots, step, make)
+            else:
+                self._look(self._shots, step, lambda: guard.attempt("the predictions", make))
             self._wake_time = 0.0
 
     @property

@@ -67,11 +67,16 @@ def as_array(values: Any) -> NDArray[Any]:
 
 
 def _on_arrays(model: Callable[[Any], Any], like: Any) -> Callable[[NDArray[Any]], NDArray[Any]]:
-    """The model as a function of NumPy arrays. It gets arrays of the kind that the user gave."""
+    """The model as a function of NumPy arrays. A module gets its own framework's tensors."""
 
     def predict(inputs: NDArray[Any]) -> NDArray[Any]:
         if hasattr(like, "new_tensor"):
             return _through_pytorch(model, like.new_tensor(inputs))
+        torch = sys.modules.get("torch")
+        if torch and isinstance(model, torch.nn.Module):
+            weight = next(model.parameters(), torch.empty(0))
+            kind = weight.dtype if inputs.dtype.kind == "f" else None
+            return _through_pytorch(model, torch.tensor(inputs, dtype=kind, device=weight.device))
         given: Any = inputs
         if isinstance(model, Module) and (weights := model.parameters()):
             dtype = weights[0].dtype if inputs.dtype.kind == "f" else None

@@ -85,6 +85,11 @@ def test_live_chooses_the_panels_of_fit(cell):
     assert "Layers" in cell.saved.words and "Replay" not in cell.saved.words
 
 
+def test_fit_names_what_live_may_be():
+    with pytest.raises(ValueError, match=r"live is <function live.*or nbt\.live\(\.\.\.\)"):
+        fit(live=nbt.live)
+
+
 def test_a_diverged_fit_says_where(cell):
     run = fit(lr=1e6)
     assert run.status == "diverged" and {"diverged", run.fault} <= set(cell.saved.words)
@@ -184,6 +189,24 @@ def test_a_pytorch_loop_is_steered_and_left_as_it_was(cell):
     assert optimizer.param_groups[0]["lr"] == 0.05
     assert model[1].training and model[1].num_batches_tracked == 24
     assert {"Decision regions", "BatchNorm1d", "lr 0.1 → 0.05"} <= set(cell.saved.words)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="PyTorch is not installed")
+def test_a_pytorch_model_is_shown_on_numpy_arrays(cell):
+    import torch
+
+    with nbt.live() as plot:
+        plot.predictions(PLANE.astype("float64"), SIDES, torch.nn.Linear(2, 2))
+    assert "Decision regions" in cell.saved.words
+
+
+def test_predictions_that_fail_later_do_not_end_the_loop(cell):
+    outputs = iter([X])
+    with pytest.warns(UserWarning, match="the predictions") as warned, nbt.live(steps=24) as plot:
+        for _ in range(24):
+            plot.log(loss=1.0)
+            plot.predictions(X, X, lambda x: next(outputs))
+    assert (len(warned), plot.status, len(plot.history["loss"])) == (1, "finished", 24)
 
 
 def test_the_last_predictions_are_shown_although_most_are_skipped(cell):
