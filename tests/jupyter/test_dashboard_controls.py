@@ -85,6 +85,13 @@ def test_live_chooses_the_panels_of_fit(cell):
     assert "Layers" in cell.saved.words and "Replay" not in cell.saved.words
 
 
+def test_a_run_that_ends_early_is_drawn_step_by_step(cell):
+    with nbt.live(steps=300) as plot:
+        for loss in (1.0, 1e3, 1e9, 1e30, math.inf):
+            plot.log(loss=loss)
+    assert plot._board.series["loss"].points().step.tolist() == [1, 2, 3, 4, 5]
+
+
 def test_fit_names_what_live_may_be():
     with pytest.raises(ValueError, match=r"live is <function live.*or nbt\.live\(\.\.\.\)"):
         fit(live=nbt.live)

@@ -76,7 +76,9 @@ class Board:
             self._far_off = True
         series = self.series.get(name)
         # Buckets that were made for a far longer run would blur this one.
-        if series is None or series.width > 4 * width_for(self.horizon):
+        wanted = width_for(self.horizon)
+        widest = 1 if self.ended and wanted == 1 else 4 * wanted  # an early end shows every step
+        if series is None or series.width > widest:
             series = Series.planned(self.horizon)
         new = slice(series.count, min(len(steps), len(values)))
         self.series[name] = series.extended(steps[new], values[new])
