@@ -82,11 +82,15 @@ class Explanation:
             return f"The back end is {self.backend}: {self.reason}."
         ops = sum(len(kernel.ops) * kernel.count for kernel in self.kernels)
         count = sum(kernel.count for kernel in self.kernels)
-        rest = f"NumPy computes {', '.join(self.fallbacks)}" if self.fallbacks else "all are native"
-        return f"{ops} ops run as {count} kernels; {rest}."
+        return f"{ops} ops run as {count} kernels; {self._rest}."
+
+    @property
+    def _rest(self) -> str:
+        return f"NumPy computes {', '.join(self.fallbacks)}" if self.fallbacks else "all are native"
 
     def __repr__(self) -> str:
-        return self.summary
+        # How ops fall into kernels depends on the processor, and this text must not.
+        return self.summary if self.reason else f"The ops are compiled by llvm; {self._rest}."
 
     def __str__(self) -> str:
         slowest = sorted(self.kernels, key=lambda kernel: -kernel.seconds)[:_LISTED]
