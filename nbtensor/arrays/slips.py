@@ -15,7 +15,7 @@ from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.errors import Clash, ShapeWarning
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import Kind, Op
-from nbtensor.graph.scopes import user_calls
+from nbtensor.graph.scopes import LIBRARY, user_calls
 from nbtensor.graph.sizes import Shape
 
 _CLASS_LOSSES = frozenset({"cross_entropy", "nll_loss", "binary_cross_entropy"})
@@ -25,7 +25,6 @@ WATCHED = _CLASS_LOSSES | {
 }  # fmt: skip
 
 _ARRAYS = os.path.dirname(__file__)
-_LIBRARY = os.path.dirname(_ARRAYS) + os.sep
 # These pass the user's operands on as they are. Other library code broadcasts on purpose.
 _MESSENGERS = frozenset(
     os.path.join(_ARRAYS, f"{name}.py")
@@ -74,7 +73,7 @@ def _report_square(op: Op, operands: Sequence[Any], column: Any, vector: Any) ->
     frame: Any = sys._getframe()
     while frame is not None and frame.f_code.co_filename in _MESSENGERS:
         frame = frame.f_back
-    if frame is None or frame.f_code.co_filename.startswith(_LIBRARY):
+    if frame is None or frame.f_code.co_filename.startswith(LIBRARY):
         return
     (n,) = vector.shape
     shapes = tuple(getattr(x, "shape", ()) for x in operands)
@@ -123,7 +122,7 @@ def _softmax_behind(node: Node) -> Node | None:
 
 def _users_frame() -> FrameType:
     frame = sys._getframe()
-    skipped = (_LIBRARY, os.path.join(sysconfig.get_path("stdlib"), "contextlib.py"))
+    skipped = (LIBRARY, os.path.join(sysconfig.get_path("stdlib"), "contextlib.py"))
     while frame.f_code.co_filename.startswith(skipped) and frame.f_back is not None:
         frame = frame.f_back
     return frame

@@ -115,13 +115,16 @@ def refuse_other_devices(roots: Sequence[Node]) -> None:
         )
 
 
+def excuse_for(error: Exception) -> str:
+    """Why tracing failed."""
+    return str(error) if isinstance(error, CompileError) else f"tracing it raised {error!r}"
+
+
 def reason_for(error: Exception) -> str:
-    """Why tracing failed. A mistake that eager code would meet too is raised instead."""
-    if isinstance(error, CompileError):
-        return str(error)
-    if type(error).__module__ == CompileError.__module__:
+    """As `excuse_for`, but a mistake that eager code would meet too is raised instead."""
+    if not isinstance(error, CompileError) and type(error).__module__ == CompileError.__module__:
         raise error
-    return f"tracing it raised {error!r}"
+    return excuse_for(error)
 
 
 def _routine(

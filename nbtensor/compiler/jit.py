@@ -13,7 +13,7 @@ import numpy as np
 from nbtensor.arrays.modes import MODE
 from nbtensor.arrays.nests import leaves_of, map_leaves, refilled
 from nbtensor.arrays.tensor import Tensor, wrap
-from nbtensor.compiler.capture import reason_for
+from nbtensor.compiler.capture import excuse_for, reason_for
 from nbtensor.compiler.explanation import Specimen
 from nbtensor.compiler.guards import Snapshot
 from nbtensor.compiler.programs import checked_threads
@@ -145,7 +145,7 @@ class _Cache:
                 why = reason_for(error)
                 raise CompileError(f"The function cannot be compiled: {why}.") from error
             # Whatever it was, the eager call shows whether it is a mistake.
-            why = str(error) if isinstance(error, CompileError) else f"tracing it raised {error!r}"
+            why = excuse_for(error)
             self._remember(key, self._present_state(leaves))
             self.excuse, new = why, why not in self._excuses
             self._excuses.add(why)
@@ -180,9 +180,7 @@ class _Cache:
         if not self._bakes_floats and float in map(type, leaves):
             try:
                 return Variant(self._function, arguments, leaves, False, self.threads)
-            except (
-                Exception
-            ):  # Python may need the number itself, to branch on or to hand to `math`
+            except Exception:  # Python may need the number, to branch on or to hand to `math`
                 variant = Variant(self._function, arguments, leaves, True, self.threads)
                 self._bakes_floats = True
                 return variant

@@ -3,6 +3,11 @@
 from dataclasses import dataclass
 
 
+def power_of_two(count: int) -> int:
+    """The smallest that is at least `count`."""
+    return 1 << (count - 1).bit_length()
+
+
 @dataclass(frozen=True)
 class Machine:
     triple: str
@@ -16,7 +21,7 @@ class Machine:
 
     def lanes_for(self, size: int) -> int:
         """The vector length for an axis of this size: a short one needs no full register."""
-        return min(self.lanes, 1 << (size - 1).bit_length())
+        return min(self.lanes, power_of_two(size))
 
     def vectors_in(self, size: int) -> int:
         return -(-size // self.lanes)

@@ -3,11 +3,10 @@
 import dis
 import sysconfig
 from functools import cache, lru_cache
-from pathlib import Path
 from types import CodeType
 from typing import NamedTuple
 
-_PACKAGE = str(Path(__file__).parent.parent / "_")[:-1]
+from nbtensor.graph.scopes import LIBRARY
 
 
 class Names(NamedTuple):
@@ -39,4 +38,4 @@ def is_users(file: str | bool | None) -> bool:
     if not isinstance(file, str):
         return bool(file)
     libraries = (sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
-    return not file.startswith((_PACKAGE, "<frozen", *libraries))
+    return not file.startswith((LIBRARY, "<frozen", *libraries))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeAlias
 
-_LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
+LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OUTER_CALLS = range(47)  # a call path is cut off after this many, so its cost has a limit
 
 
@@ -81,7 +81,7 @@ def user_calls(path: CallPath) -> list[Call]:
     calls = []
     for code, offset in zip(path[::2], path[1::2], strict=True):
         assert isinstance(code, CodeType) and isinstance(offset, int)
-        if not code.co_filename.startswith(_LIBRARY):
+        if not code.co_filename.startswith(LIBRARY):
             line = next((n for start, end, n in code.co_lines() if start <= offset < end), None)
             calls.append(Call(code.co_filename, line, code.co_name, offset))
     return calls

@@ -8,9 +8,7 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any, TypeAlias
 
-from nbtensor.graph.scopes import CallPath
-
-_LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
+from nbtensor.graph.scopes import LIBRARY, CallPath
 
 Position: TypeAlias = tuple[Any, Any, Any, Any]  # first and last line, first and last column
 
@@ -76,7 +74,7 @@ class Sources:
 
     def _read(self, code: CodeType, offset: int) -> Source | None:
         line, last_line, start, end = self._position(code, offset)
-        if not line or code.co_filename.startswith(_LIBRARY):
+        if not line or code.co_filename.startswith(LIBRARY):
             return None
         whole = linecache.getline(code.co_filename, line).rstrip()
         text = whole.lstrip()

@@ -16,6 +16,7 @@ from nbtensor.compiler.llvm import elementwise
 from nbtensor.compiler.llvm.ir import Count, Vector
 from nbtensor.compiler.llvm.kernels import KernelWriter, Point, Run, moved
 from nbtensor.compiler.loops import Access, Form, buffer_of
+from nbtensor.compiler.machine import power_of_two
 from nbtensor.graph.dtypes import DType
 
 _IN_FLIGHT = 8  # separate totals that it takes to keep the multipliers busy
@@ -142,7 +143,7 @@ class FoldWriter(KernelWriter):
             loads = sum(
                 (height if down else 1) * (width if across else 1) for down, across in moves
             )
-            ending = 0 if kernel.dot is None else 1.5 * _power_of_two(height * width) + 10
+            ending = 0 if kernel.dot is None else 1.5 * power_of_two(height * width) + 10
             return depth * (max(height * width, loads) / 2 + loads / 8 + 0.5) + ending
 
         def total(shape: tuple[int, int]) -> float:
@@ -173,7 +174,7 @@ class FoldWriter(KernelWriter):
             if not kernel.dims:
                 return self.statements([corner], [self._across_lanes(totals)])
             spare = totals[0].like(_neutral(kernel.head.op, target.dtype))
-            sums = self._across_lanes(totals + [spare] * (_power_of_two(len(totals)) - len(totals)))
+            sums = self._across_lanes(totals + [spare] * (power_of_two(len(totals)) - len(totals)))
             for i, start in enumerate(starts):
                 pointer, steps = self.address(target, start)
                 step = steps[kernel.axis or 0]
@@ -267,10 +268,6 @@ class FoldWriter(KernelWriter):
             new = a.times_plus(b[0], total) if b else elementwise.compute(head.op, [total, a])
             results.append(new if mask is None else mask.select(new, total))
         return results
-
-
-def _power_of_two(count: int) -> int:
-    return 1 << (count - 1).bit_length()
 
 
 def _pieces(total: int, size: int) -> list[tuple[int, int]]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbtensor.compiler.machine import Machine
+from nbtensor.compiler.machine import Machine, power_of_two
 from nbtensor.graph.dtypes import DType, bool_, uint8
 
 _FLOATS = {"<f4": "float", "<f8": "double"}
@@ -384,7 +384,7 @@ def joined(parts: Sequence[Vector]) -> Vector:
         return first
     if first.known is not None:
         return first.function.constant(
-            first.known, first.dtype, first.lanes << (len(parts) - 1).bit_length()
+            first.known, first.dtype, first.lanes * power_of_two(len(parts))
         )
     pairs = zip_longest(parts[::2], parts[1::2], fillvalue=parts[-1])
     return joined([a.shuffle(range(2 * a.lanes), b) for a, b in pairs])

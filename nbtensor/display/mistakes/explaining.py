@@ -14,6 +14,7 @@ from nbtensor.display.mistakes.parts import Mistake, Operand
 from nbtensor.graph.dtypes import float32
 from nbtensor.graph.errors import Clash, ShapeError, ShapeWarning
 from nbtensor.graph.op import Spec
+from nbtensor.graph.scopes import LIBRARY
 from nbtensor.nn.containers import Sequential
 from nbtensor.nn.module import Module
 from nbtensor.ops.arithmetic import add
@@ -41,11 +42,10 @@ RULES: dict[str, Callable[[Case], Mistake]] = {
 }
 _OF_LAYERS = ("channels", "ending", "features", "linear", "window")
 
-_LIBRARY = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
-_INSTALLED = (_LIBRARY, *(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")))
+_INSTALLED = (LIBRARY, *(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")))
 # Code that computes operands of its own, so that the op's are not those on the user's line.
 _INDIRECT = tuple(
-    _LIBRARY + name.replace("/", os.sep)
+    LIBRARY + name.replace("/", os.sep)
     for name in ("training", "compiler", "autodiff", "jupyter", "arrays/gradients", "arrays/einsum")
 )
 
