@@ -45,7 +45,8 @@ notebooks: setup ## Run the notebooks and save their outputs
 	$(BIN)/python scripts/run_notebooks.py $(or $(ARGS),notebooks/*.ipynb)
 
 lock: $(BIN)/uv ## Bring requirements.txt in line with pyproject.toml
-	$(BIN)/uv pip compile pyproject.toml --extra lab --extra dev --universal --python-version 3.11 \
+	$(BIN)/uv pip compile pyproject.toml --extra lab --extra onnx --extra cluster --extra dev \
+		--universal --python-version 3.11 \
 		--custom-compile-command "make lock" --quiet --output-file requirements.txt $(ARGS)
 
 bench: $(BENCH_INSTALLED) ## Time training against PyTorch and JAX, or run BENCH=name

@@ -1,0 +1,1 @@
+"""MXNet's interface, as thin adapters over nbtensor."""

@@ -1,0 +1,1 @@
+"""Define first, run later: `Graph` and `Session`."""
