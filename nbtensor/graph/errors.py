@@ -40,6 +40,10 @@ class DeviceError(RuntimeError):
     """A device is missing, or tensors on different devices met."""
 
 
+class ClusterError(RuntimeError):
+    """A cluster has lost its scheduler, its workers or its data, or cannot run the code."""
+
+
 class GradientError(RuntimeError):
     """A gradient was asked for that cannot be given."""
 

@@ -1,0 +1,174 @@
+"""What every use of a Dask client needs: checking it, waiting on it, and leaving it clean.
+
+Dask's own calls wait for ever on a scheduler that has fallen silent. These give up in time, and an
+interrupt ends them.
+"""
+
+import asyncio
+import concurrent.futures
+import inspect
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+from nbtensor.graph.errors import ClusterError
+
+Client = Any  # a distributed.Client: Dask is imported on first use
+
+SCHEDULER_SECONDS = 20.0  # of silence, after which the scheduler counts as lost
+WORKER_SECONDS = 30.0  # to wait for a worker, when there is none
+_RELEASE_SECONDS = 5.0
+_LOOK_SECONDS = 0.5  # between looks at the cluster, during a long wait
+_NAP = 0.005
+
+
+def checked_client(cluster: Any, who: str) -> Client:
+    """`cluster`, if it is a running, blocking Dask client. `who` names the caller in errors."""
+    try:
+        import distributed
+    except ImportError:
+        raise ImportError(
+            f"{who}: cluster= needs Dask. Install it with: pip install 'nbtensor[cluster]'"
+        ) from None
+    if not isinstance(cluster, distributed.Client):
+        known = isinstance(cluster, str) or hasattr(cluster, "scheduler_address")
+        raise TypeError(
+            f"{who}: cluster is {cluster!r:.200}, not a dask.distributed.Client. Pass "
+            + ("Client(cluster)." if known else "Client(), which starts workers on this machine.")
+        )
+    if cluster.status != "running":
+        raise ClusterError(f"{who}: the client is {cluster.status}. Make a new Client.")
+    if cluster.asynchronous:
+        raise TypeError(f"{who}: the client is asynchronous. Make it with asynchronous=False.")
+    return cluster
+
+
+def check_scheduler(client: Client) -> None:
+    """Raise if the client knows that its scheduler is gone. It costs no message."""
+    if client.status != "running":
+        raise _no_scheduler("the connection to it is closed")
+
+
+def wait_for(
+    client: Client, work: Callable[[], Awaitable[Any]], look: Callable[[], object] | None = None
+) -> Any:
+    """The result of `await work()` on the client's event loop, where its methods are coroutines.
+
+    During a long wait `look` is called now and then, and may raise to end it. By default it
+    makes sure that the scheduler still answers.
+    """
+
+    async def awaited() -> Any:
+        return await work()
+
+    check_scheduler(client)
+    outcome = asyncio.run_coroutine_threadsafe(awaited(), client.loop.asyncio_loop)
+    try:
+        while not concurrent.futures.wait([outcome], _LOOK_SECONDS).done:
+            check_scheduler(client)
+            look() if look else addresses(client)
+        return outcome.result()
+    finally:
+        outcome.cancel()
+
+
+def wait_until(
+    client: Client, ready: Callable[[], object], look: Callable[[], object] | None = None
+) -> None:
+    """Return once `ready()`, such as `future.done`, is true. `look` is as for `wait_for`."""
+    due = time.monotonic() + _LOOK_SECONDS
+    while not ready():
+        check_scheduler(client)
+        time.sleep(_NAP)
+        if time.monotonic() > due:
+            look() if look else addresses(client)
+            due = time.monotonic() + _LOOK_SECONDS
+    check_scheduler(client)  # losing it cancels every future, which makes them done
+
+
+def ask_scheduler(client: Client, question: Callable[[], Awaitable[Any]]) -> Any:
+    """As `wait_for`, for what the scheduler answers at once."""
+    deadline = time.monotonic() + SCHEDULER_SECONDS
+
+    def look() -> None:
+        if time.monotonic() > deadline:
+            raise _no_scheduler(f"it has not answered for {SCHEDULER_SECONDS:g} s")
+
+    try:
+        return wait_for(client, question, look)
+    except OSError as error:
+        raise _no_scheduler("the connection to it broke") from error
+    except Exception:
+        check_scheduler(client)  # a client that is closing fails in many ways
+        raise
+
+
+def addresses(client: Client) -> set[str]:
+    """Of the workers that the scheduler has now."""
+    return set(ask_scheduler(client, lambda: client.scheduler.ncores()))
+
+
+def worker_names(client: Client) -> dict[str, str]:
+    """The name of each worker, by address, in the order of the names: "2" comes before "10"."""
+    # Newer releases list only the first few workers, unless they are asked for all.
+    limited = "n_workers" in inspect.signature(client.scheduler_info).parameters
+    every = {"n_workers": -1} if limited else {}
+    workers = ask_scheduler(client, lambda: client.scheduler.identity(**every))["workers"]
+    names = {address: str(facts.get("name", address)) for address, facts in workers.items()}
+    return dict(sorted(names.items(), key=lambda pair: (len(pair[1]), pair[1])))
+
+
+def some_workers(client: Client, but: Callable[[str], bool] | None = None) -> dict[str, str]:
+    """`worker_names`, once there is a worker. `but` picks addresses to leave out."""
+    deadline = time.monotonic() + WORKER_SECONDS
+    while True:
+        names = {a: name for a, name in worker_names(client).items() if not (but and but(a))}
+        if names:
+            return names
+        if time.monotonic() > deadline:
+            raise ClusterError(
+                f"The cluster has had no worker for {WORKER_SECONDS:g} s. Start some, as with "
+                "cluster.scale(2), and wait for them with client.wait_for_workers(2)."
+            )
+        time.sleep(0.1)
+
+
+def release(client: Client, futures: Iterable[Any]) -> None:
+    """Give up these futures, and wait a little for the workers to drop them. It never fails.
+
+    Pass only futures whose keys are your own: not those of a user's persisted collection.
+    """
+    keys = []
+    for future in futures:
+        keys.append(future.key)
+        with suppress(Exception):
+            future.release()
+
+    def holds(dask_worker: Any) -> bool:  # sent by value, so that it needs no nbtensor there
+        return any(key in dask_worker.state.tasks for key in keys)
+
+    async def dropped() -> None:
+        while any((await client.run(holds, on_error="ignore")).values()):
+            await asyncio.sleep(_NAP)
+
+    if keys:
+        briefly(client, dropped)
+
+
+def briefly(client: Client, work: Callable[[], Awaitable[Any]]) -> None:
+    """Tidy up as far as a few seconds allow, whatever state the cluster is in."""
+    deadline = time.monotonic() + _RELEASE_SECONDS
+
+    def look() -> None:
+        if time.monotonic() > deadline:
+            raise TimeoutError
+
+    with suppress(Exception):
+        wait_for(client, work, look)
+
+
+def _no_scheduler(why: str) -> ClusterError:
+    return ClusterError(
+        f"The cluster's scheduler is lost: {why}. Start it again, and make a new Client."
+    )
