@@ -28,6 +28,7 @@ class Cell:
     attached = False  # backward() leaves a gradient here
     grad: Tensor | None = None
     fresh = False  # no optimiser has used `grad` yet
+    adds = False  # MXNet's grad_req="add": its backward() always adds to `grad`
 
     _tidy_at = 16
 
@@ -129,6 +130,13 @@ class Cell:
         """Before the buffer is handed to someone who may write to it."""
         self.call_in_loans()
         self.shared = True
+
+
+def open_all(cells: list[Cell]) -> None:
+    """`opened()` for each. A compiled step finds them open already, and is spared the calls."""
+    for cell in cells:
+        if cell.node is not None or cell.loan is not None or cell._view_loans is not None:
+            cell.opened()
 
 
 class Step:

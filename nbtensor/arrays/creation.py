@@ -44,6 +44,8 @@ def asarray(
     """Like `tensor`, but shares memory where it can. `copy=False` insists; `copy=True` refuses."""
     if isinstance(obj, Tensor) and dtype is None and device is None and not copy:
         return obj
+    if hasattr(type(obj), "__nbtensor__"):  # an MXNet array, which has a tensor inside
+        obj = obj.__nbtensor__()
     dtype = None if dtype is None else as_dtype(dtype)
     if isinstance(obj, list | tuple) and holds_tensors(obj):
         from nbtensor.arrays.shaping import stack

@@ -107,6 +107,13 @@ def _shaped_like(x: Tensor, value: Any, what: str) -> Tensor:
 
 def backward(y: Tensor, head: Any, retain_graph: bool, accumulate: bool) -> None:
     """Leave the gradient of `y` on every attached tensor that it was computed from."""
+    _deliver(gradients_of(y, head, retain_graph), accumulate)
+
+
+def gradients_of(
+    y: Tensor, head: Any, retain_graph: bool, *, lenient: bool = False
+) -> list[tuple[Node, Tensor]]:
+    """The variables behind `y`, each with its gradient. `lenient` is as for `backpropagate`."""
     y = seen_now(y)
     root = y._node()
     if not root.tracked or root.op is variable:
@@ -117,7 +124,7 @@ def backward(y: Tensor, head: Any, retain_graph: bool, accumulate: bool) -> None
         )
     if head is None and y._data is not None and y.device is CPU:
         ones = np.ones(root.shape, root.dtype) if root.shape else root.dtype.type(1)
-        found = _run_back(root, ones, retain_graph)
+        found = _run_back(root, ones, retain_graph, lenient)
     else:
         with pause():
             head = _ones(y) if head is None else _shaped_like(y, head, "The head gradient")
@@ -126,8 +133,8 @@ def backward(y: Tensor, head: Any, retain_graph: bool, accumulate: bool) -> None
                 if (trace := MODE.get().trace) is not None and not retain_graph:
                     trace.spent.append(root)
             else:
-                found = _run_back(root, copied(head._data), retain_graph)
-    _deliver(found, accumulate)
+                found = _run_back(root, copied(head._data), retain_graph, lenient)
+    return found
 
 
 def _ones(y: Tensor) -> Tensor:
@@ -135,10 +142,12 @@ def _ones(y: Tensor) -> Tensor:
 
 
 @np.errstate(divide="ignore", invalid="ignore")  # the forward pass has warned already
-def _run_back(root: Node, head: Array, retain_graph: bool) -> list[tuple[Node, Tensor]]:
+def _run_back(
+    root: Node, head: Array, retain_graph: bool, lenient: bool = False
+) -> list[tuple[Node, Tensor]]:
     notes: dict[int, Array] = {}
     free = not (retain_graph or root.keep)
-    reached = backpropagate(root, head, _Arrays(), free=free, notes=notes)
+    reached = backpropagate(root, head, _Arrays(), free=free, lenient=lenient, notes=notes)
     root.gradients = notes
     return [
         (x, wrap(g if owned and g.flags.c_contiguous else copied(g))) for x, g, owned in reached

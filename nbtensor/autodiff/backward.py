@@ -39,6 +39,7 @@ def backpropagate(
     *,
     targets: Collection[Node] | None = None,
     free: bool = False,
+    lenient: bool = False,
     notes: dict[int, Value] | None = None,
     visit: Callable[[Node, Value], None] | None = None,
 ) -> list[tuple[Node, Value, bool]]:
@@ -50,10 +51,11 @@ def backpropagate(
         values: Supplies the values that the rules read.
         targets: The variables wanted. None means all.
         free: Drop each node's saved arrays once they have been used.
+        lenient: Take a result that an earlier pass has freed for a constant, and do not raise.
         notes: Receives, by node number, the gradients that a picture of the graph would show.
         visit: Is shown every node's finished gradient. Give this or `notes`.
     """
-    route = _route(root) if targets is None else _route_to(targets, root)
+    route = _route(root, 0, lenient) if targets is None else _route_to(targets, root)
     totals = Totals(values.zeros, values.in_place)
     totals.add(root, head)
     reached = []
@@ -82,7 +84,7 @@ def backpropagate(
             known = [g, node, *inputs]  # a node stands in for a value that is not read
             if op.saves:
                 values.recall(node, wrts, known)
-            shares = op.vjps(wrts, known, node.attrs)
+            shares = op.vjps(wrts, known, node.attrs) if wrts else []
             if op is to_device:
                 switch_to(inputs[0].device)
             for place, wrt in enumerate(wrts):
@@ -94,7 +96,7 @@ def backpropagate(
     return reached
 
 
-def _route(root: Node, first: int = 0) -> set[Node]:
+def _route(root: Node, first: int, lenient: bool = False) -> set[Node]:
     """The tracked nodes that lead to `root`, back to the one numbered `first`."""
     waiting = [root] if root.tracked else []
     route = set(waiting)
@@ -103,6 +105,8 @@ def _route(root: Node, first: int = 0) -> set[Node]:
         if node.inputs and (node.op is not variable or not node.attrs["owner"]):
             for source in node.inputs:
                 if source.tracked and source not in route and source.number >= first:
+                    if lenient and source.freed:
+                        continue
                     route.add(source)
                     waiting.append(source)
     return route

@@ -1,0 +1,247 @@
+"""What `nd.NDArray` and `np.ndarray` share: a tensor, and the context that it is said to be in."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, Self
+
+import numpy as np
+
+from nbtensor import hooks
+from nbtensor.arrays import writing
+from nbtensor.arrays.cell import Cell
+from nbtensor.arrays.creation import asarray
+from nbtensor.arrays.modes import MODE
+from nbtensor.arrays.tensor import Tensor, assemble, seen_now
+from nbtensor.graph.sizes import Shape
+from nbtensor.mx import gradients
+from nbtensor.mx.base import FAULTS, MXNetError, dtype_of, translated
+from nbtensor.mx.context import Context, as_context, context_of, device_of
+
+_new = object.__new__
+
+
+class BaseArray:
+    """An MXNet array. All its values and its history are those of the tensor inside."""
+
+    __slots__ = ("__weakref__", "_ctx", "_tensor")
+    _tensor: Tensor
+    _ctx: Context
+
+    __array_priority__ = 1000.0  # so that `np.float32(2) * x` comes here
+    stype = "default"  # no array is sparse
+    writable = True
+
+    def __init__(self, *_: object, **__: object) -> None:
+        raise TypeError("Make an array with array(data), zeros(shape) or the like.")
+
+    @classmethod
+    def _wrap(cls, tensor: Tensor, ctx: Context | None = None) -> Self:
+        """An array around `tensor`, which is not copied. By default its device names the context."""
+        array = _new(cls)
+        array._tensor = tensor
+        array._ctx = ctx or context_of(tensor._cell.device)
+        return array
+
+    def __nbtensor__(self) -> Tensor:
+        return self._tensor
+
+    # What it is
+
+    @property
+    def shape(self) -> Shape:
+        data = self._tensor._data
+        return self._tensor.shape if data is None else data.shape
+
+    @property
+    def dtype(self) -> Any:
+        """The class of the elements, such as `np.float32`."""
+        return self._tensor.dtype.type
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def context(self) -> Context:
+        return self._ctx
+
+    ctx = context
+
+    def __len__(self) -> int:
+        return len(self._tensor)
+
+    def __hash__(self) -> int:
+        return id(self) // 16
+
+    def __bool__(self) -> bool:
+        if self.size > 1:
+            raise ValueError(
+                f"An array of shape {self.shape} is neither true nor false. Reduce it first, as "
+                "with .max() or .min()."
+            )
+        return self.size == 1 and bool(self._tensor)
+
+    # Values
+
+    def asnumpy(self) -> np.ndarray[Any, Any]:
+        """A copy of the values as a NumPy array."""
+        return self._tensor.numpy()
+
+    def asscalar(self) -> Any:
+        """The one element, as a NumPy scalar."""
+        if self.size != 1:
+            raise ValueError(
+                f"The current array is not a scalar: it has shape {self.shape}. Reduce it first, "
+                "as with .sum(), or use .asnumpy()."
+            )
+        return self._tensor.numpy().flat[0]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+        if copy is False:
+            raise ValueError("An MXNet array is always copied to NumPy. Leave out copy=False.")
+        return np.asarray(self.asnumpy(), dtype)
+
+    def wait_to_read(self) -> None:
+        """Wait until the values have been computed. On the CPU they always have."""
+        if self._ctx.device_type == "gpu" and self._tensor._data is not None:
+            self._tensor._data.device.synchronize()
+
+    wait_to_write = wait_to_read
+
+    def _repr_mimebundle_(self, **_: object) -> Any:
+        return hooks.find("tensor_card")(self)
+
+    # Copies
+
+    def astype(self, dtype: Any, copy: bool = True) -> Self:
+        """The values in another dtype. With `copy=False`, this array if it has that dtype."""
+        tensor = self._tensor.astype(dtype_of(dtype), copy=copy)
+        return self if tensor is self._tensor else self._wrap(tensor, self._ctx._of_results)
+
+    def copy(self) -> Self:
+        """The same values in memory of their own. Gradients flow through."""
+        return self._wrap(self._tensor.copy(), self._ctx)
+
+    def copyto(self, other: Any) -> Any:
+        """Copy the values into an array of the same shape, or to a new one in a context."""
+        if isinstance(other, Context):
+            moved = self._tensor.to(device_of(other))
+            return self._wrap(moved.copy() if moved is self._tensor else moved, other)
+        if not isinstance(other, BaseArray):
+            raise TypeError(f"copyto takes an array or a context, not a {type(other).__name__}.")
+        if other.shape != self.shape:
+            raise MXNetError(f"copyto: shape {self.shape} does not fit in shape {other.shape}.")
+        other._write(self._tensor)
+        return other
+
+    def as_in_context(self, context: Context) -> Self:
+        """This array if it is in `context` already; otherwise a copy there."""
+        return self if context is self._ctx else self.copyto(as_context(context))
+
+    as_in_ctx = as_in_context
+
+    def as_nd_ndarray(self) -> Any:
+        """The same array, not a copy, as an `nd.NDArray`."""
+        return import_module("nbtensor.mx.nd").NDArray._wrap(self._tensor, self._ctx)
+
+    def as_np_ndarray(self) -> Any:
+        """The same array, not a copy, as an `np.ndarray`."""
+        return import_module("nbtensor.mx.np").ndarray._wrap(self._tensor, self._ctx)
+
+    def tostype(self, stype: str) -> Self:
+        """A copy, in the one storage type that there is: "default"."""
+        refuse_sparse(stype)
+        return self.copy()
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        return _unpickle, (type(self), self.asnumpy(), self._ctx)
+
+    # Writing
+
+    def _check_writable(self) -> None:
+        """MXNet's rule: while recording, nothing that is part of the graph may be overwritten."""
+        if MODE.get().recording and gradients.is_recorded(seen_now(self._tensor)):
+            raise MXNetError(
+                "In-place operations (+=, -=, x[:] = ..., out=) on a recorded array are not "
+                "supported while recording. Write x = x + y, and so on, to get a new array."
+            )
+
+    def _write(self, value: Tensor) -> None:
+        """Overwrite the values, with a tensor from any device."""
+        self._check_writable()
+        target = self._tensor
+        try:
+            if value._cell.device is not target._cell.device:
+                value = value.to(target.device)
+            writing.write(target, value)
+        except FAULTS as fault:
+            raise translated(fault, "write") from None
+
+    # Gradients
+
+    def attach_grad(self, grad_req: str = "write", stype: str | None = None) -> None:
+        """Have `backward()` leave this array's gradient in `.grad`. Its past is forgotten.
+
+        Args:
+            grad_req: "write" overwrites the gradient, "add" adds to it, "null" leaves it alone.
+            stype: Has no effect: a gradient is always dense.
+        """
+        gradients.attach(self._tensor, grad_req)
+
+    @property
+    def grad(self) -> Self | None:
+        """The buffer that `backward()` writes the gradient to; None before `attach_grad()`."""
+        grad = self._tensor.grad
+        return None if grad is None else self._wrap(grad, self._ctx)
+
+    @property
+    def _fresh_grad(self) -> bool:
+        """Whether `backward()` has written the gradient since this was last cleared."""
+        return self._tensor._cell.fresh
+
+    @_fresh_grad.setter
+    def _fresh_grad(self, fresh: bool) -> None:
+        self._tensor._cell.fresh = bool(fresh)
+
+    def backward(
+        self, out_grad: BaseArray | None = None, retain_graph: bool = False, train_mode: bool = True
+    ) -> None:
+        """Differentiate this recorded array, and fill in `.grad` of the arrays behind it.
+
+        Args:
+            out_grad: The gradient of this array itself. By default all ones.
+            retain_graph: Keep the graph, so that another pass can follow.
+            train_mode: Has no effect: gradients are those of what was recorded.
+        """
+        head = None if out_grad is None else asarray(out_grad)
+        gradients.backward([self._tensor], [head], retain_graph)
+
+    def detach(self) -> Self:
+        """The same memory, with no history."""
+        tensor = self._tensor
+        if tensor._data is None or MODE.get().trace:
+            return self._wrap(tensor.detach(), self._ctx)
+        tensor._cell.share()  # neither cell sees the other's writes
+        cell = Cell(tensor._data)
+        cell.device, cell.shared = tensor.device, True
+        return self._wrap(assemble(cell, None, tensor._data), self._ctx)
+
+
+def _unpickle(kind: type[BaseArray], values: np.ndarray[Any, Any], ctx: Context) -> BaseArray:
+    return kind._wrap(asarray(values, device=device_of(ctx), copy=True), ctx)
+
+
+def refuse_sparse(stype: str | None) -> None:
+    """Raise unless a `stype=` argument asks for an ordinary array."""
+    if stype not in (None, "default"):
+        raise MXNetError(
+            f"Sparse arrays (stype={stype!r}) are not supported. Leave out stype for a dense "
+            "array, or use scipy.sparse."
+        )

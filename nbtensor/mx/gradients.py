@@ -1,0 +1,102 @@
+"""MXNet's way with gradients, on tensors: each variable has one buffer, which is written again."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from nbtensor.arrays import gradients, writing
+from nbtensor.arrays.cell import Cell
+from nbtensor.arrays.creation import full, zeros_like
+from nbtensor.arrays.modes import MODE, Switch, pause
+from nbtensor.arrays.shaping import concat
+from nbtensor.arrays.tensor import Tensor, seen_now
+from nbtensor.graph.devices import CPU
+from nbtensor.graph.errors import GradientError
+from nbtensor.graph.node import Node
+from nbtensor.mx.base import MXNetError
+from nbtensor.ops.sources import pick, variable
+
+
+def attach(x: Tensor, grad_req: str = "write", buffer: Tensor | None = None) -> None:
+    """Make `x` a variable whose gradient goes to `buffer`, by default new zeros."""
+    if grad_req not in ("write", "add", "null"):
+        raise KeyError(f"grad_req is 'write', 'add' or 'null', not {grad_req!r}")
+    if x.dtype.kind == "f":
+        gradients.attach(x)
+    cell = x._cell
+    if grad_req == "null":
+        cell.attached = cell.tracked = False
+        cell.restart(x._node() if x._data is None else None)
+        cell.grad = None
+    else:
+        cell.grad = zeros_like(x) if buffer is None else buffer
+    cell.adds, cell.fresh = grad_req == "add", False
+
+
+def is_recorded(x: Tensor) -> bool:
+    """Whether `x` is a variable, or a result whose graph no `backward()` has used up."""
+    return x._cell.tracked and not _is_spent(x._cell.current())
+
+
+def _is_spent(node: Node) -> bool:
+    while node.op.is_view or node.op is pick:
+        node = node.inputs[0]
+    return node.freed
+
+
+def joined(
+    results: Sequence[Tensor], heads: Sequence[Tensor | None]
+) -> tuple[Tensor, Tensor | None]:
+    """Several results and their head gradients as one of each, so that one pass serves them all."""
+    for y, head in zip(results, heads, strict=True):
+        if not is_recorded(seen_now(y)):
+            raise MXNetError(
+                f"Cannot differentiate this array of shape {y.shape}: it is not in a computational "
+                "graph. Call attach_grad() on the inputs and compute it inside autograd.record(). "
+                "To differentiate a graph twice, pass retain_graph=True the first time."
+            )
+        if head is not None and head.shape != y.shape:
+            raise MXNetError(f"A head gradient has shape {head.shape}, but its array {y.shape}.")
+    if len(results) == 1:
+        return results[0], heads[0]
+    device = results[0].device
+    with Switch(recording=True):
+        whole = concat([y.to(device) for y in results], None)
+        if all(head is None for head in heads):
+            return whole, None
+        pairs = zip(results, heads, strict=True)
+        given = [full(y.shape, 1, y.dtype) if head is None else head for y, head in pairs]
+        return whole, concat([head.to(device) for head in given], None)
+
+
+def backward(results: Sequence[Tensor], heads: Sequence[Tensor | None], retain_graph: bool) -> None:
+    """Write, or add, the gradient of the results into the buffer of every variable behind them."""
+    y, head = joined(results, heads)
+    if seen_now(y)._node().op is variable:
+        with Switch(recording=True):
+            y = y.copy()
+    try:
+        found = gradients.gradients_of(y, head, retain_graph, lenient=True)
+    except GradientError as fault:
+        raise MXNetError(str(fault)) from None
+    served = set()  # an array that was written to between two of its uses has a variable for each
+    for leaf, gradient in found:
+        owner = leaf.attrs["owner"]
+        if owner is not None and (cell := owner()) is not None and cell.attached:
+            _deliver(cell, gradient, cell.adds or cell in served)
+            served.add(cell)
+
+
+def _deliver(cell: Cell, gradient: Tensor, add: bool) -> None:
+    buffer, cell.fresh = cell.grad, True
+    if buffer is None:
+        cell.grad = gradient
+    elif cell.device is CPU and buffer._step is None and MODE.get().trace is None:
+        values = buffer._cell.opened()
+        if add:
+            np.add(values, gradient._data, out=values)
+        else:
+            values[...] = gradient._data
+    else:
+        with pause():
+            writing.write(buffer, buffer + gradient if add else gradient)

@@ -1,0 +1,77 @@
+"""MXNet's imperative arrays: `NDArray`, and the functions that make and combine them."""
+
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any
+
+from nbtensor.graph import devices
+from nbtensor.mx.nd import creation
+from nbtensor.mx.nd.calling import namespace
+from nbtensor.mx.nd.creation import *  # noqa: F403
+from nbtensor.mx.nd.ndarray import NDArray, binary
+from nbtensor.mx.operators.arithmetic import BINARY
+
+for _family in ("arithmetic", "functions", "reductions", "shaping", "picking", "products"):
+    import_module(f"nbtensor.mx.operators.{_family}")
+_FUNCTIONS = namespace()
+
+_METHODS = """
+    abs arccos arccosh arcsin arcsinh arctan arctanh argmax argmax_channel argmin argsort
+    broadcast_axes cbrt ceil clip cos cosh degrees depth_to_space diag exp expm1 fix flip floor log
+    log10 log1p log2 log_softmax max mean min nanprod nansum norm one_hot ones_like pad pick prod
+    radians rcbrt reciprocal relu repeat reshape_like rint round rsqrt shape_array sigmoid sign sin
+    sinh size_array slice slice_axis slice_like softmax softmin sort space_to_depth split split_v2
+    sqrt square sum swapaxes take tan tanh tile topk transpose trunc zeros_like
+"""
+for _name in _METHODS.split():
+    if _name in _FUNCTIONS:
+        setattr(NDArray, _name, _FUNCTIONS[_name])
+
+
+def _of_numbers_too(name: str) -> Callable[[Any, Any], Any]:
+    """`add`, `maximum` and the like. Of two plain numbers they give a plain number."""
+    of_arrays = binary(name)
+
+    def function(lhs: Any, rhs: Any) -> Any:
+        if isinstance(lhs, NDArray) or isinstance(rhs, NDArray):
+            return of_arrays(lhs, rhs)
+        result = of_arrays(creation.array([lhs], dtype="float64"), rhs).asscalar().item()
+        whole = isinstance(lhs, int) and isinstance(rhs, int) and name != "divide"
+        return int(result) if whole and result.is_integer() else result
+
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = BINARY[name].__doc__
+    return function
+
+
+_FUNCTIONS |= {name: _of_numbers_too(name) for name in BINARY}
+_FUNCTIONS["true_divide"] = _FUNCTIONS["divide"]
+
+
+def concatenate(arrays: Sequence[NDArray], axis: int = 0, always_copy: bool = True) -> Any:
+    """The arrays of a list, end to end along `axis`."""
+    if len(arrays) == 1 and not always_copy:
+        return arrays[0]
+    return _FUNCTIONS["concat"](*arrays, dim=axis)
+
+
+def onehot_encode(indices: NDArray, out: NDArray) -> Any:
+    """`one_hot`, into the rows of `out`."""
+    return _FUNCTIONS["one_hot"](indices, out.shape[1], dtype=out.dtype, out=out)
+
+
+def waitall() -> None:
+    """Wait until all results have been computed. On the CPU they always have."""
+    for device in list(devices._GPUS.values()):
+        devices.array_module(device).cuda.Device(device.index).synchronize()
+
+
+__all__ = ["NDArray", "concatenate", "onehot_encode", "waitall"]
+__all__ += [*creation.__all__, *_FUNCTIONS]  # noqa: PLE0604
+
+
+def __getattr__(name: str) -> Any:
+    raise AttributeError(f"module 'nbtensor.mx.nd' has no attribute {name!r}")
+
+
+globals().update(_FUNCTIONS)  # last, as `max`, `sum` and `slice` are among them

@@ -1,0 +1,150 @@
+"""Making arrays. Unless told otherwise they are float32, in the current context."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+import nbtensor as nbt
+from nbtensor.arrays.creation import adopt
+from nbtensor.arrays.tensor import Tensor
+from nbtensor.graph.devices import Device, is_gpu_array, move
+from nbtensor.mx.arrays import BaseArray, refuse_sparse
+from nbtensor.mx.base import FAULTS, dtype_of, translated
+from nbtensor.mx.context import CPU_CONTEXT, Context, as_context, device_of
+from nbtensor.mx.nd.calling import into
+from nbtensor.mx.nd.indexing import host_array
+from nbtensor.mx.nd.ndarray import NDArray
+
+__all__ = [
+    "arange",
+    "array",
+    "empty",
+    "eye",
+    "from_dlpack",
+    "from_numpy",
+    "full",
+    "linspace",
+    "ones",
+    "zeros",
+]
+
+
+def made(name: str, ctx: Any, out: Any, make: Callable[[Device], Tensor]) -> NDArray:
+    """The array that `make` gives on the device of `ctx`; or `out`, filled with it."""
+    ctx = as_context(out._ctx if ctx is None and out is not None else ctx)
+    device = device_of(ctx)
+    try:
+        tensor = make(device)
+    except FAULTS as fault:
+        raise translated(fault, name) from None
+    result = NDArray._wrap(tensor if tensor.shape else tensor.reshape(1), ctx)
+    return result if out is None else into(name, out, result)  # type: ignore[no-any-return]
+
+
+def array(source_array: Any, ctx: Context | None = None, dtype: Any = None) -> NDArray:
+    """An array with a copy of the data.
+
+    Args:
+        source_array: Nested lists, a NumPy array, another array, or any iterable of these.
+        ctx: Where it goes. By default, the current context.
+        dtype: By default float32; only an MXNet array or a tensor keeps its own.
+    """
+    source, ctx = source_array, as_context(ctx)
+    device = device_of(ctx)
+    if isinstance(source, BaseArray | Tensor) or is_gpu_array(source):
+        own = dtype is None and not is_gpu_array(source)
+        tensor = nbt.tensor(source, None if own else dtype_of(dtype), device=device)
+    else:
+        is_listed = hasattr(source, "__array__") or isinstance(source, list | tuple | str | Mapping)
+        source = list(source) if isinstance(source, Iterable) and not is_listed else source
+        try:
+            values = host_array(source, dtype_of(dtype))
+        except (TypeError, ValueError) as fault:
+            raise TypeError(
+                f"nd.array cannot make an array of this {type(source_array).__name__} ({fault}). "
+                "Pass numbers, in rows of one length."
+            ) from None
+        tensor = adopt(move(values.reshape(values.shape or 1), device))
+    return NDArray._wrap(tensor if tensor.shape else tensor.reshape(1), ctx)
+
+
+def full(
+    shape: Any, val: float, ctx: Context | None = None, dtype: Any = None, out: Any = None
+) -> NDArray:
+    """An array with `val` everywhere."""
+    dtype = dtype_of(out.dtype if out is not None else dtype)
+    value = host_array(val, dtype)[()]
+    return made("full", ctx, out, lambda device: nbt.full(shape, value, dtype, device=device))
+
+
+def zeros(
+    shape: Any, ctx: Context | None = None, dtype: Any = None, stype: str | None = None, **rest: Any
+) -> NDArray:
+    """An array of zeros."""
+    refuse_sparse(stype)
+    return full(shape, 0, ctx, dtype, rest.get("out"))
+
+
+def ones(shape: Any, ctx: Context | None = None, dtype: Any = None, **rest: Any) -> NDArray:
+    """An array of ones."""
+    return full(shape, 1, ctx, dtype, rest.get("out"))
+
+
+def empty(
+    shape: Any, ctx: Context | None = None, dtype: Any = None, stype: str | None = None
+) -> NDArray:
+    """An array to be filled in. It starts as zeros, so that every run is the same."""
+    return zeros(shape, ctx, dtype, stype)
+
+
+def arange(
+    start: float,
+    stop: float | None = None,
+    step: float = 1.0,
+    repeat: int = 1,
+    infer_range: Any = None,
+    ctx: Context | None = None,
+    dtype: Any = None,
+) -> NDArray:
+    """The numbers from `start` up to `stop`, each `repeat` times. One argument is the stop."""
+
+    def make(device: Device) -> Tensor:
+        bounds = (0, start, step) if stop is None else (start, stop, step)
+        numbers = nbt.arange(*map(float, bounds), dtype=dtype_of(dtype), device=device)
+        return numbers if repeat == 1 else nbt.repeat(numbers, repeat)
+
+    return made("arange", ctx, None, make)
+
+
+def linspace(
+    start: float,
+    stop: float,
+    num: int,
+    endpoint: bool = True,
+    ctx: Context | None = None,
+    dtype: Any = None,
+) -> NDArray:
+    """`num` evenly spaced numbers from `start` to `stop`."""
+    how = {"dtype": dtype_of(dtype), "endpoint": bool(endpoint)}
+    return made("linspace", ctx, None, lambda on: nbt.linspace(start, stop, num, device=on, **how))
+
+
+def eye(
+    N: int, M: int = 0, k: int = 0, ctx: Context | None = None, dtype: Any = None, **rest: Any
+) -> NDArray:
+    """(N, M), or (N, N): ones on diagonal `k`, zeros elsewhere."""
+    dtype = dtype_of(dtype)
+    return made("eye", ctx, rest.get("out"), lambda on: nbt.eye(N, M or N, k, dtype, device=on))
+
+
+def from_numpy(ndarray: np.ndarray[Any, Any], zero_copy: bool = True) -> NDArray:
+    """An array of the NumPy array's own dtype, and with `zero_copy` on its memory."""
+    if zero_copy and not ndarray.flags.c_contiguous:
+        raise ValueError("from_numpy can share only row-major memory. Pass zero_copy=False.")
+    return NDArray._wrap(nbt.asarray(ndarray, copy=None if zero_copy else True), CPU_CONTEXT)
+
+
+def from_dlpack(dlpack: Any) -> NDArray:
+    """An array on the memory of another library's array, which has `__dlpack__`."""
+    return NDArray._wrap(nbt.from_dlpack(dlpack))
