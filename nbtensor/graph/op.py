@@ -15,6 +15,8 @@ from nbtensor.graph.sizes import Shape
 # all that a plain backward pass needs. On tensors they also make nodes, so that a gradient can be
 # differentiated again, drawn or compiled.
 Value: TypeAlias = Any
+# What `Op.onnx` makes ONNX's ops with. It is described in io/onnx/builder.py.
+Builder: TypeAlias = Any
 
 OUT = -1  # in `Op.reads`, the op's own result
 
@@ -72,8 +74,9 @@ class Op:
     # It belongs to the library, and so to the table.
     built_in: ClassVar[bool] = True
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, onnx: str = "") -> None:
         self.name = name
+        self.onnx_name = onnx  # ONNX's op for the same thing, if it has one
         self.differentiable = type(self).vjp is not Op.vjp or type(self).vjps is not Op.vjps
         self.saves = bool(self.reads) or type(self).kept is not Op.kept
         self.kept_table = self.reads if type(self).kept is Op.kept else ()  # spares calling `kept`
@@ -106,6 +109,16 @@ class Op:
     def define(self, *args: Any, **attrs: Any) -> Value:
         """(*inputs) -> the result, written in simpler ops. The compiler works from this."""
         raise NotImplementedError
+
+    def onnx(self, *args: Any, **attrs: Any) -> Value:
+        """(builder, *inputs) -> the result, in ONNX's ops (`builder.Relu(x)`) and simpler ones.
+
+        It runs on symbolic tensors. An op that ONNX cannot express raises NotImplementedError.
+        """
+        builder, *inputs = args
+        if self.onnx_name:
+            return builder.call(self.onnx_name, *inputs, **attrs)
+        return self.define(*inputs, **attrs)
 
     def kept(self, wrt: int, count: int) -> tuple[int, ...]:
         """Which values the gradient of input `wrt`, out of `count` inputs, reads."""

@@ -11,9 +11,31 @@ from pathlib import Path
 
 PathLike = str | os.PathLike[str]
 
+_UNPICKLE = (
+    "Loading that could run code. If you trust it, convert it where PyTorch is installed: "
+    "safetensors.torch.save_file(torch.load(old, weights_only=True), new)"
+)
+_OTHER_FORMATS = {
+    b"PK\x03\x04": f"a zip archive, as torch.save and np.savez write. {_UNPICKLE}",
+    **{bytes([0x80, protocol]): f"a pickle. {_UNPICKLE}" for protocol in range(2, 6)},
+    b"\x93NUMPY": "a NumPy file. Read it with np.load",
+    b"\x89HDF": "an HDF5 file. Read it with h5py",
+    b"GGUF": "a GGUF file. Fetch the model's safetensors instead",
+    **{bytes([8, ir]): "an ONNX model. Read it with nbt.Graph.load" for ir in range(3, 32)},
+    b"\x1f\x8b": "compressed with gzip. Unpack it first",
+    b"version https://git-lfs": "a Git LFS pointer. Fetch the real file with `git lfs pull`",
+    b"<!doctype": "a web page. Download the file itself, not the page about it",
+    b"<!DOCTYPE": "a web page. Download the file itself, not the page about it",
+}
+
 
 class FileError(ValueError):
     """A file is damaged, or is not what it was taken for."""
+
+
+def other_format(start: bytes) -> str | None:
+    """What a file with these first bytes is and what to do with it, if it is a common mix-up."""
+    return next((words for magic, words in _OTHER_FORMATS.items() if start.startswith(magic)), None)
 
 
 def as_path(path: PathLike, call: str) -> Path:

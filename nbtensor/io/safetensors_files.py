@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.graph.errors import DTypeError
-from nbtensor.io.files import FileError, replacing
+from nbtensor.io.files import FileError, other_format, replacing
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -22,21 +22,6 @@ _LENGTH = 8  # bytes, which say how long the header is
 _MOST_HEADER = 100_000_000  # bytes: the format's own limit
 _MOST_EXPLAINED = 8_000_000  # bytes of a bad header that are parsed just to say what is wrong
 _READABLE = "BOOL U8 I8 U16 I16 U32 I32 U64 I64 F16 BF16 F32 F64 C64"
-_UNPICKLE = (
-    "Loading that could run code. If you trust it, convert it where PyTorch is installed: "
-    "safetensors.torch.save_file(torch.load(old, weights_only=True), new)"
-)
-_OTHER_FORMATS = {
-    b"PK\x03\x04": f"a zip archive, as torch.save and np.savez write. {_UNPICKLE}",
-    **{bytes([0x80, protocol]): f"a pickle. {_UNPICKLE}" for protocol in range(2, 6)},
-    b"\x93NUMPY": "a NumPy file. Read it with np.load",
-    b"\x89HDF": "an HDF5 file. Read it with h5py",
-    b"GGUF": "a GGUF file. Fetch the model's safetensors instead",
-    b"\x1f\x8b": "compressed with gzip. Unpack it first",
-    b"version https://git-lfs": "a Git LFS pointer. Fetch the real file with `git lfs pull`",
-    b"<!doctype": "a web page. Download the file itself, not the page about it",
-    b"<!DOCTYPE": "a web page. Download the file itself, not the page about it",
-}
 
 
 def write(path: Path, arrays: Mapping[str, NDArray[Any]], metadata: dict[str, str]) -> None:
@@ -118,9 +103,8 @@ def _what_is_wrong(path: Path, error: Exception) -> str:
     if not size:
         return f"is empty. {again}"
     if start[_LENGTH : _LENGTH + 1] != b"{":
-        for magic, words in _OTHER_FORMATS.items():
-            if start.startswith(magic):
-                return f"is not a safetensors file, but {words}"
+        if words := other_format(start):
+            return f"is not a safetensors file, but {words}"
         if size <= _LENGTH:
             return f"is cut off: it has only {size} bytes. {again}"
         return f"is not a safetensors file: it begins with {start[:16]!r}"

@@ -3,7 +3,7 @@
 import math
 
 from nbtensor.graph.devices import Array, ArrayModule
-from nbtensor.graph.op import OUT, Kind, Op, Spec, Value
+from nbtensor.graph.op import OUT, Builder, Kind, Op, Spec, Value
 from nbtensor.ops.arithmetic import maximum, minimum
 from nbtensor.ops.elementwise import Elementwise, FloatFunction
 from nbtensor.ops.functions import absolute, erf, exp, expm1, log, log1p, tanh
@@ -48,6 +48,9 @@ class Relu(Elementwise):
     def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
         return masked(out > 0, g)
 
+    def onnx(self, builder: Builder, x: Value) -> Value:
+        return builder.Relu(x) if x.dtype.kind == "f" else self.define(x)
+
 
 class LeakyRelu(FloatFunction):
     """x where it is positive, slope * x elsewhere."""
@@ -59,6 +62,9 @@ class LeakyRelu(FloatFunction):
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value, *, slope: float) -> Value:
         return where(x > 0, g, slope * g)
+
+    def onnx(self, builder: Builder, x: Value, *, slope: float) -> Value:
+        return builder.LeakyRelu(x, alpha=slope)
 
 
 class Elu(FloatFunction):
@@ -83,6 +89,9 @@ class Hardtanh(FloatFunction):
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value, *, low: float, high: float) -> Value:
         return masked((out > low) & (out < high), g)
+
+    def onnx(self, builder: Builder, x: Value, *, low: float, high: float) -> Value:
+        return builder.Clip(x, x.dtype.type(low), x.dtype.type(high))
 
 
 class Sigmoid(FloatFunction):
@@ -145,6 +154,9 @@ class Silu(SelfGated):
     def slope(self, x: Value, gate: Value) -> Value:
         return gate * (1 - gate)
 
+    def onnx(self, builder: Builder, x: Value) -> Value:
+        return x * sigmoid(x)
+
 
 class Mish(SelfGated):
     """x * tanh(softplus(x))"""
@@ -180,6 +192,9 @@ class GeluByTanh(SelfGated):
 
     def slope(self, x: Value, gate: Value) -> Value:
         return 2 * self.scale * gate * (1 - gate) * (1 + 3 * self.cubic * x * x)
+
+    def onnx(self, builder: Builder, x: Value) -> Value:
+        return builder.Gelu(x, approximate="tanh")
 
 
 class AlongAxis(Op):
@@ -231,14 +246,14 @@ class Dropout(FloatFunction):
 masked = Masked("masked")
 relu = Relu("relu")
 leaky_relu = LeakyRelu("leaky_relu")
-elu = Elu("elu")
+elu = Elu("elu", onnx="Elu")
 hardtanh = Hardtanh("hardtanh")
-sigmoid = Sigmoid("sigmoid")
-softplus = Softplus("softplus")
+sigmoid = Sigmoid("sigmoid", onnx="Sigmoid")
+softplus = Softplus("softplus", onnx="Softplus")
 silu = Silu("silu")
-mish = Mish("mish")
-gelu = Gelu("gelu")
+mish = Mish("mish", onnx="Mish")
+gelu = Gelu("gelu", onnx="Gelu")
 gelu_tanh = GeluByTanh("gelu_tanh")
-softmax = Softmax("softmax")
-log_softmax = LogSoftmax("log_softmax")
+softmax = Softmax("softmax", onnx="Softmax")
+log_softmax = LogSoftmax("log_softmax", onnx="LogSoftmax")
 dropout = Dropout("dropout")

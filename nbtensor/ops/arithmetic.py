@@ -1,11 +1,11 @@
 """The arithmetic operators. In each rule, `g` is the gradient of the result `out`."""
 
 from nbtensor.graph.devices import Array, ArrayModule
-from nbtensor.graph.op import OUT, Value
+from nbtensor.graph.op import OUT, Builder, Value
 from nbtensor.ops import portable
 from nbtensor.ops.elementwise import Analytic, Elementwise
 from nbtensor.ops.functions import log
-from nbtensor.ops.logic import astype, where
+from nbtensor.ops.logic import astype, isinf, where
 
 
 class Add(Elementwise):
@@ -68,6 +68,11 @@ class Power(Elementwise):
         return g * out * log(where(a == 0, 1, a))
 
 
+def _overshot(rest: Value, b: Value) -> Value:
+    """Whether dividing towards zero, which left `rest`, ended above the floor."""
+    return (rest != 0) & ((rest < 0) ^ (b < 0))
+
+
 class FloorDivide(Elementwise):
     """a // b"""
 
@@ -79,6 +84,14 @@ class FloorDivide(Elementwise):
 
     def vjp(self, wrt: int, g: Value, out: Value, a: Value, b: Value) -> Value:
         return 0 * g
+
+    def onnx(self, builder: Builder, a: Value, b: Value) -> Value:
+        if a.dtype.kind == "f":
+            rest = builder.Mod(a, b, fmod=1)
+            whole = builder.Round((a - rest) / b) - _overshot(rest, b)
+            return where(isinf(a) | isinf(b) | (b == 0), a / b, whole)
+        whole = builder.Div(a, where(b == 0, 1, b))
+        return where(b == 0, 0, whole - _overshot(a - whole * b, b))
 
 
 class Remainder(Elementwise):
@@ -94,6 +107,12 @@ class Remainder(Elementwise):
     def vjp(self, wrt: int, g: Value, out: Value, a: Value, b: Value) -> Value:
         return g if wrt == 0 else -g * floor_divide(a, b)
 
+    def onnx(self, builder: Builder, a: Value, b: Value) -> Value:
+        if a.dtype.kind != "f":
+            return builder.Mod(a, where(b == 0, 1, b))
+        rest = builder.Mod(a, b, fmod=1)
+        return where(_overshot(rest, b), rest + b, rest)
+
 
 class Extreme(Elementwise):
     """The larger, or the smaller, of a and b. NaN wins, and a tie shares the gradient evenly."""
@@ -105,13 +124,13 @@ class Extreme(Elementwise):
         return where(chosen, g / (1 + astype(a == b, dtype=g.dtype)), 0)
 
 
-add = Add("add")
-subtract = Subtract("subtract")
-multiply = Multiply("multiply")
-divide = Divide("divide")
-negative = Negative("negative")
-power = Power("power")
+add = Add("add", onnx="Add")
+subtract = Subtract("subtract", onnx="Sub")
+multiply = Multiply("multiply", onnx="Mul")
+divide = Divide("divide", onnx="Div")
+negative = Negative("negative", onnx="Neg")
+power = Power("power", onnx="Pow")
 floor_divide = FloorDivide("floor_divide")
 remainder = Remainder("remainder")
-maximum = Extreme("maximum")
-minimum = Extreme("minimum")
+maximum = Extreme("maximum", onnx="Max")
+minimum = Extreme("minimum", onnx="Min")

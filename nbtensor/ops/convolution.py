@@ -14,10 +14,11 @@ import numpy as np
 
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.errors import Clash, ShapeError
-from nbtensor.graph.op import Kind, Op, Spec, Value
+from nbtensor.graph.op import Builder, Kind, Op, Spec, Value
 from nbtensor.graph.sizes import Shape
+from nbtensor.ops.pooling import unfold
 from nbtensor.ops.reductions import sum_
-from nbtensor.ops.windows import Pair, Window
+from nbtensor.ops.windows import NO_PADDING, Pair, Window, onnx_padded
 
 # The windows are copied out a band of rows at a time: on a CPU, few enough to stay in its cache.
 _CPU_BAND, _GPU_BAND = 2**17, 2**26
@@ -116,6 +117,12 @@ class Conv2d(Convolution):
             return conv2d_weight(x, g, kernel=weight.shape[2:], **settings)
         return sum_(g, axes=(0, 2, 3), keepdims=False)
 
+    def onnx(
+        self, builder: Builder, x: Value, weight: Value, *bias: Value, groups: int, **sliding: Any
+    ) -> Value:
+        window = Window(weight.shape[2:], **sliding)
+        return builder.Conv(x, weight, *bias, group=groups, **window.onnx_attributes())
+
 
 class ConvTranspose2d(Convolution):
     """`conv2d` backwards: each element spreads the weight over its window of an image of `size`."""
@@ -171,6 +178,40 @@ class ConvTranspose2d(Convolution):
             return conv2d_weight(g, x, kernel=weight.shape[2:], **settings)
         return sum_(g, axes=(0, 2, 3), keepdims=False)
 
+    def onnx(
+        self,
+        builder: Builder,
+        x: Value,
+        weight: Value,
+        *bias: Value,
+        size: Shape,
+        groups: int,
+        **sliding: Any,
+    ) -> Value:
+        window = Window(weight.shape[2:], **sliding)
+        reach = [
+            (n - 1) * stride + span
+            for n, stride, span in zip(x.shape[2:], window.stride, window.span, strict=True)
+        ]
+        extra = [
+            n + sum(pads) - far for n, pads, far in zip(size, window.padding, reach, strict=True)
+        ]
+        if all(
+            isinstance(n, int) and 0 <= n < stride
+            for n, stride in zip(extra, window.stride, strict=True)
+        ):
+            return builder.ConvTranspose(
+                x, weight, *bias, group=groups, output_padding=extra, **window.onnx_attributes()
+            )
+        like = Spec((*builder.out.shape[:2], *reach), x.dtype)
+        bare = window._replace(padding=NO_PADDING).onnx_attributes()
+        spread = builder.ConvTranspose(x, weight, group=groups, like=like, **bare)
+        border = [
+            (-before, n - after) for (before, after), n in zip(window.padding, extra, strict=True)
+        ]
+        out = onnx_padded(builder, spread, border)
+        return out + bias[0][:, None, None] if bias else out
+
 
 class Conv2dWeight(Convolution):
     """The gradient of `conv2d`'s weight, from its input `x` and its result's gradient `y`."""
@@ -197,6 +238,13 @@ class Conv2dWeight(Convolution):
         if wrt == 0:
             return conv_transpose2d(y, g, size=x.shape[2:], **settings)
         return conv2d(x, g, **settings)
+
+    def onnx(self, builder: Builder, x: Value, y: Value, *, groups: int, **window: Any) -> Value:
+        stops = y.shape[0] * y.shape[2] * y.shape[3]
+        seen = unfold(x, **window).transpose(2, 0, 1, 3, 4)
+        seen = seen.reshape(groups, seen.shape[0] // groups * seen.shape[1], stops)
+        given = y.transpose(1, 0, 2, 3).reshape(groups, y.shape[1] // groups, stops)
+        return (given @ seen.transpose(0, 2, 1)).reshape(builder.out.shape)
 
 
 conv2d = Conv2d("conv2d")

@@ -7,7 +7,7 @@ and asking for it raises.
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import complex_of, real_of
 from nbtensor.graph.errors import GradientError
-from nbtensor.graph.op import OUT, Kind, Op, Spec, Value
+from nbtensor.graph.op import OUT, Builder, Kind, Op, Spec, Value
 from nbtensor.ops.linalg import OnMatrices, offsets, solve
 from nbtensor.ops.logic import where
 from nbtensor.ops.matmul import flipped
@@ -31,6 +31,9 @@ class Unless(Op):
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value, undefined: Value, *, why: str) -> Value:
         return g
+
+    def onnx(self, builder: Builder, x: Value, undefined: Value, *, why: str) -> Value:
+        return x  # ONNX has no way to raise
 
 
 def _used(g: Value) -> Value:

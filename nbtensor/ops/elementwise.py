@@ -19,8 +19,8 @@ class Elementwise(Op):
     takes: ClassVar[str] = "buif"  # NumPy's letters for the kinds of dtype
     gives: ClassVar[DType | None] = None  # None: the operands' dtype
 
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
+    def __init__(self, name: str, *, onnx: str = "") -> None:
+        super().__init__(name, onnx=onnx)
         if self.checks_itself and not self.composite and type(self).compute is Elementwise.compute:
             self.ufunc = getattr(np, name)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import float32, float64, real_of
-from nbtensor.graph.op import OUT, Spec, Value
+from nbtensor.graph.op import OUT, Builder, Spec, Value
 from nbtensor.ops.elementwise import Analytic, Elementwise, FloatFunction
 from nbtensor.ops.logic import astype, isinf, where
 
@@ -33,6 +33,10 @@ class Expm1(Analytic):
     def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
         return g * exp(x)  # out + 1 would round to 0 for very negative x
 
+    def onnx(self, builder: Builder, x: Value) -> Value:
+        half = tanh(x / 2)
+        return where(absolute(x) < 1, 2 * half / (1 - half), exp(x) - 1)
+
 
 class Log(Analytic):
     """The natural logarithm."""
@@ -51,6 +55,10 @@ class Log1p(Analytic):
     def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
         return g / (1 + x)
 
+    def onnx(self, builder: Builder, x: Value) -> Value:
+        near = 1 + x  # the ratio below makes up for what this sum rounds away
+        return where(near == 1, x, log(near) * where(x < 1, x / (near - 1), 1))
+
 
 class LogToBase(Analytic):
     """The logarithm to another base."""
@@ -64,6 +72,9 @@ class LogToBase(Analytic):
     def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
         return g / (x * math.log(self.base))
 
+    def onnx(self, builder: Builder, x: Value) -> Value:
+        return log(x) / math.log(self.base)
+
 
 class LogAddExp(FloatFunction):
     """log(exp(a) + exp(b)), without overflow."""
@@ -74,6 +85,10 @@ class LogAddExp(FloatFunction):
         tied = isinf(a) & (a == b)  # inf - inf would be NaN
         a, b = where(tied, 0, a), where(tied, 0, b)
         return g * exp(-logaddexp(0, b - a if wrt == 0 else a - b))
+
+    def onnx(self, builder: Builder, a: Value, b: Value) -> Value:
+        gap = where(a == b, 0, absolute(a - b))  # inf - inf would be NaN
+        return builder.Max(a, b) + log1p(exp(-gap))
 
 
 class Sqrt(Analytic):
@@ -191,17 +206,17 @@ class Sign(Elementwise):
         return 0 * g
 
 
-exp = Exp("exp")
+exp = Exp("exp", onnx="Exp")
 expm1 = Expm1("expm1")
-log = Log("log")
+log = Log("log", onnx="Log")
 log1p = Log1p("log1p")
 log2 = LogToBase("log2", 2)
 log10 = LogToBase("log10", 10)
 logaddexp = LogAddExp("logaddexp")
-sqrt = Sqrt("sqrt")
-sin = Sin("sin")
-cos = Cos("cos")
-tanh = Tanh("tanh")
-erf = Erf("erf")
-absolute = Absolute("abs")
-sign = Sign("sign")
+sqrt = Sqrt("sqrt", onnx="Sqrt")
+sin = Sin("sin", onnx="Sin")
+cos = Cos("cos", onnx="Cos")
+tanh = Tanh("tanh", onnx="Tanh")
+erf = Erf("erf", onnx="Erf")
+absolute = Absolute("abs", onnx="Abs")
+sign = Sign("sign", onnx="Sign")

@@ -11,11 +11,11 @@ from typing import Any
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import int64
 from nbtensor.graph.errors import LabelError, ShapeError
-from nbtensor.graph.op import OUT, Kind, Op, Spec, Value
+from nbtensor.graph.op import OUT, Builder, Kind, Op, Spec, Value
 from nbtensor.graph.shapes import broadcast
 from nbtensor.graph.sizes import Shape, Size, Symbol
-from nbtensor.ops.logic import where
-from nbtensor.ops.movement import View, broadcast_to
+from nbtensor.ops.logic import astype, where
+from nbtensor.ops.movement import View, broadcast_to, reshape
 from nbtensor.ops.portable import flat_places, sums_at, write_at
 from nbtensor.ops.sources import positions
 
@@ -55,6 +55,19 @@ def _length(part: slice, size: Size) -> Size:
     return length
 
 
+def _bounds(part: slice, size: Size) -> tuple[Size, Size, int]:
+    """The start, stop and step of a slice as ONNX takes them: a far number stands for None."""
+    if _length(part, size) == 0:
+        return 0, 0, 1
+    step = part.step or 1
+    first, last = (0, 2**63 - 1) if step > 0 else (-1, -(2**63))
+    return (
+        first if part.start is None else part.start,
+        last if part.stop is None else part.stop,
+        step,
+    )
+
+
 def _out_of_range(index: Any, axis: int, size: Size) -> IndexError:
     choice = f"Indices run from {-size} to {size - 1}." if size else "That axis is empty."
     return IndexError(f"Index {index} is out of range for axis {axis} of size {size}. {choice}")
@@ -86,6 +99,28 @@ class Index(View):
     def put_back(self, x: Value, seen: Value, *, key: Key) -> Value:
         return put(x, seen, key=key)
 
+    def onnx(self, builder: Builder, x: Value, *, key: Key) -> Value:
+        parts = [part for part in key if part is not None]
+        if parts and parts[0] == -1 and (last := builder.last_step(x)) is not None:
+            first = key.index(-1)
+            return index(last, key=key[:first] + key[first + 1 :])
+        slices = tuple(part if isinstance(part, slice) else slice(None) for part in parts)
+        cuts = [
+            (*_bounds(part, x.shape[axis]), axis)
+            for axis, part in enumerate(slices)
+            if part != slice(None)
+        ]
+        if cuts:
+            starts, stops, steps, axes = zip(*cuts, strict=True)
+            x = builder.Slice(x, starts, stops, axes, steps, like=self.infer(x, key=slices))
+        for axis, part in reversed(list(enumerate(parts))):
+            if not isinstance(part, slice):
+                like = Spec(x.shape[:axis] + x.shape[axis + 1 :], x.dtype)
+                x = builder.Gather(x, builder.constant(part, (), int64), axis=axis, like=like)
+        kept = [part for part in key if part is None or isinstance(part, slice)]
+        new = tuple(axis for axis, part in enumerate(kept) if part is None)
+        return builder.Unsqueeze(x, new) if new else x
+
 
 class Put(Op):
     """x with x[key] replaced by `value`, which has that shape."""
@@ -103,6 +138,10 @@ class Put(Op):
     def vjp(self, wrt: int, g: Value, out: Value, x: Value, value: Value, *, key: Key) -> Value:
         return ExceptAt(g, key) if wrt == 0 else index(g, key=key).copy()
 
+    def onnx(self, builder: Builder, x: Value, value: Value, *, key: Key) -> Value:
+        places = index(positions(x, shape=x.shape), key=key)
+        return onnx_scatter(builder, x, value, places, x.ndim)
+
 
 class InRange(Op):
     """Indices into `axis` of length `size`, checked and counted from the left."""
@@ -118,6 +157,11 @@ class InRange(Op):
             raise _out_of_range(indices[outside][0], axis, size)
         indices = indices.astype(int64)
         return xp.where(indices < 0, indices + size, indices)
+
+    def onnx(self, builder: Builder, indices: Value, *, axis: int, size: Size) -> Value:
+        indices = astype(indices, dtype=int64)
+        # ONNX has no way to raise. An index that is out of range stays so, for a lookup to refuse.
+        return where(indices < -size, size, where(indices < 0, indices + size, indices))
 
 
 class Labels(Op):
@@ -143,6 +187,9 @@ class Labels(Op):
             )
         return labels.astype(int64)
 
+    def onnx(self, builder: Builder, labels: Value, *, classes: Size) -> Value:
+        return astype(labels, dtype=int64)
+
 
 def _gathered(x: Spec, indices: tuple[Spec, ...]) -> Shape:
     return (*broadcast("indexing", *(i.shape for i in indices)), *x.shape[len(indices) :])
@@ -154,6 +201,18 @@ def along(places: Value, axis: int, shape: Shape) -> list[Value]:
         places if i == axis else positions(places, shape=(size, *[1] * (len(shape) - i - 1)))
         for i, size in enumerate(shape)
     ]
+
+
+def onnx_scatter(
+    builder: Builder, x: Value, value: Value, places: Value, axes: int, reduction: str = "none"
+) -> Value:
+    """`x` with `value` put at `places`, which count along its first `axes` axes as one."""
+    count, width = math.prod(places.shape), math.prod(x.shape[axes:])
+    rows = reshape(x, shape=(math.prod(x.shape[:axes]), width))
+    value = reshape(broadcast_to(value, shape=places.shape + x.shape[axes:]), shape=(count, width))
+    places = broadcast_to(reshape(places, shape=(count, 1)), shape=value.shape)
+    rows = builder.ScatterElements(rows, places, value, reduction=reduction, like=rows)
+    return reshape(rows, shape=x.shape)
 
 
 class ByIndices(Op):
@@ -180,6 +239,10 @@ class Gather(ByIndices):
     def vjp(self, wrt: int, g: Value, out: Value, x: Value, *indices: Value) -> Value:
         return scatter_add(g, *indices, shape=x.shape)
 
+    def onnx(self, builder: Builder, x: Value, *indices: Value) -> Value:
+        rows = reshape(x, shape=(math.prod(x.shape[: len(indices)]), *x.shape[len(indices) :]))
+        return builder.Gather(rows, flat_places(indices, x.shape))
+
 
 class ScatterAdd(ByIndices):
     """Zeros of `shape`, with `value` added at the indices. Repeated indices add up."""
@@ -199,6 +262,10 @@ class ScatterAdd(ByIndices):
 
     def vjp(self, wrt: int, g: Value, out: Value, value: Value, *at: Value, shape: Shape) -> Value:
         return gather(g, *at)
+
+    def onnx(self, builder: Builder, value: Value, *at: Value, shape: Shape) -> Value:
+        zeros = builder.constant(0, shape, value.dtype)
+        return onnx_scatter(builder, zeros, value, flat_places(at, shape), len(at), "add")
 
 
 class Scatter(ByIndices):
@@ -222,6 +289,15 @@ class Scatter(ByIndices):
         standing = gather(scatter(positions(g, shape=x.shape), numbers, *at), *at)
         return where(standing == numbers, gather(g, *at), 0)
 
+    def onnx(self, builder: Builder, x: Value, value: Value, *at: Value) -> Value:
+        # ONNX lets any of repeats win, so all of them are given the value of the last.
+        places, rest = flat_places(at, x.shape), x.shape[len(at) :]
+        nobody = builder.constant(0, (math.prod(x.shape[: len(at)]),), int64)
+        last = onnx_scatter(builder, nobody, positions(x, shape=places.shape), places, 1, "max")
+        value = broadcast_to(value, shape=places.shape + rest)
+        rows = reshape(value, shape=(math.prod(places.shape), *rest))
+        return onnx_scatter(builder, x, gather(rows, gather(last, places)), places, len(at))
+
 
 class TopK(Op):
     """The k largest elements along the last axis, largest first, and their positions."""
@@ -244,6 +320,9 @@ class TopK(Op):
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value, *, k: int) -> Value:
         return scatter_add(g[0], *along(out[1], x.ndim - 1, x.shape), shape=x.shape)
+
+    def onnx(self, builder: Builder, x: Value, *, k: int) -> Value:
+        return builder.TopK(x, (k,))
 
 
 index = Index("index")

@@ -166,6 +166,6 @@ class LogDeterminant(OnMatrices):
 inv = Inverse("inv")
 solve = Solve("solve")
 pinv = PseudoInverse("pinv")
-det = Determinant("det")
+det = Determinant("det", onnx="Det")
 cofactors = Cofactors("cofactors")
 slogdet = LogDeterminant("slogdet")

@@ -9,7 +9,7 @@ import numpy as np
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import Clash, ShapeError
-from nbtensor.graph.op import Kind, Op, Spec, Value
+from nbtensor.graph.op import Builder, Kind, Op, Spec, Value
 from nbtensor.graph.shapes import broadcast
 from nbtensor.ops.movement import reshape, transpose
 
@@ -130,6 +130,11 @@ class Linear(Op):
             gradients.append(g[0] if len(g) == 1 else _ones(len(g), g.dtype).dot(g))
         return gradients
 
+    def onnx(self, builder: Builder, x: Value, weight: Value, *bias: Value) -> Value:
+        if x.ndim == 2 and x.dtype.kind == "f":
+            return builder.Gemm(x, weight, *bias, transB=1)
+        return x @ weight.T + bias[0] if bias else x @ weight.T
 
-matmul = Matmul("matmul")
+
+matmul = Matmul("matmul", onnx="MatMul")
 linear = Linear("linear")

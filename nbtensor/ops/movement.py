@@ -6,9 +6,9 @@ from typing import Any
 
 from nbtensor.graph.devices import Array, ArrayModule, Device, move
 from nbtensor.graph.errors import Clash, ShapeError
-from nbtensor.graph.op import Kind, Op, Spec, Value
+from nbtensor.graph.op import Builder, Kind, Op, Spec, Value
 from nbtensor.graph.shapes import broadcast
-from nbtensor.graph.sizes import Shape
+from nbtensor.graph.sizes import Shape, Symbol
 
 
 class View(Op):
@@ -44,6 +44,14 @@ class Reshape(View):
     def put_back(self, x: Value, seen: Value, *, shape: Shape) -> Value:
         return reshape(seen, shape=x.shape)
 
+    def onnx(self, builder: Builder, x: Value, *, shape: Shape) -> Value:
+        if shape == x.shape:
+            return x
+        free = tuple(-1 if isinstance(size, Symbol) else size for size in shape)
+        if free.count(-1) <= 1 and 0 not in free:  # the runtime can work one size out
+            return builder.Reshape(x, free)
+        return builder.Reshape(x, shape, allowzero=1)
+
 
 class Transpose(View):
     """The axes in another order."""
@@ -65,6 +73,9 @@ class Transpose(View):
     def put_back(self, x: Value, seen: Value, *, axes: tuple[int, ...]) -> Value:
         return transpose(seen, axes=tuple(map(axes.index, range(len(axes)))))
 
+    def onnx(self, builder: Builder, x: Value, *, axes: tuple[int, ...]) -> Value:
+        return builder.Transpose(x, perm=axes) if x.ndim > 1 else x
+
 
 class BroadcastTo(View):
     """The elements repeated along new axes, and along axes of size 1."""
@@ -82,6 +93,9 @@ class BroadcastTo(View):
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value, *, shape: Shape) -> Value:
         return g
+
+    def onnx(self, builder: Builder, x: Value, *, shape: Shape) -> Value:
+        return x if shape == x.shape else builder.Expand(x, shape)
 
 
 class Concat(Op):
@@ -128,9 +142,12 @@ class ToDevice(Op):
     ) -> Value:
         return to_device(g, source=device, device=source)
 
+    def onnx(self, builder: Builder, x: Value, *, source: Device, device: Device) -> Value:
+        return x  # the runtime places the ops
+
 
 reshape = Reshape("reshape")
 transpose = Transpose("transpose")
 broadcast_to = BroadcastTo("broadcast_to")
-concat = Concat("concat")
+concat = Concat("concat", onnx="Concat")
 to_device = ToDevice("to_device")

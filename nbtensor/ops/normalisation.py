@@ -1,7 +1,7 @@
 """Bringing values to mean 0 and variance 1, then scaling by a weight and shifting by a bias."""
 
 from nbtensor.graph.errors import Clash, ShapeError
-from nbtensor.graph.op import Kind, Op, Spec, Value
+from nbtensor.graph.op import Builder, Kind, Op, Spec, Value
 from nbtensor.ops.functions import sqrt
 from nbtensor.ops.movement import reshape
 from nbtensor.ops.reductions import Axes, mean, sum_
@@ -47,6 +47,9 @@ class LayerNorm(Op):
         g = g * weight
         shift, stretch = (mean(each, axes=axes, keepdims=True) for each in (g, g * z))
         return (g - shift - z * stretch) * factor
+
+    def onnx(self, builder: Builder, x: Value, weight: Value, bias: Value, *, eps: float) -> Value:
+        return builder.LayerNormalization(x, weight, bias, axis=x.ndim - weight.ndim, epsilon=eps)
 
 
 def by_channel(values: Value, x: Value) -> Value:
@@ -96,6 +99,10 @@ class BatchNorm(Op):
             return -total(g) * weight * factor
         of_weight = total(g * (x - by_channel(centre, x))) * factor
         return of_weight if wrt == 3 else -0.5 * of_weight * weight * factor * factor
+
+    def onnx(self, builder: Builder, x: Value, *channelwise: Value, eps: float) -> Value:
+        centre, variance, weight, bias = channelwise
+        return builder.BatchNormalization(x, weight, bias, centre, variance, epsilon=eps)
 
 
 layer_norm = LayerNorm("layer_norm")

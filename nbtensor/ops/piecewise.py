@@ -1,11 +1,12 @@
 """Functions made of flat or straight pieces."""
 
 from nbtensor.graph.devices import Array, ArrayModule
-from nbtensor.graph.op import OUT, Value
+from nbtensor.graph.dtypes import float64
+from nbtensor.graph.op import OUT, Builder, Value
 from nbtensor.ops.arithmetic import maximum, minimum
 from nbtensor.ops.elementwise import Elementwise, FloatFunction
 from nbtensor.ops.functions import sign
-from nbtensor.ops.logic import where
+from nbtensor.ops.logic import astype, signbit, where
 
 
 class Staircase(Elementwise):
@@ -16,6 +17,11 @@ class Staircase(Elementwise):
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
         return 0 * g
+
+    def onnx(self, builder: Builder, x: Value) -> Value:
+        if x.dtype.kind != "f":
+            return x
+        return where(x < 0, ceil(x), floor(x)) if self is trunc else super().onnx(builder, x)
 
 
 class Round(Elementwise):
@@ -29,6 +35,18 @@ class Round(Elementwise):
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value, *, decimals: int) -> Value:
         return 0 * g
+
+    def onnx(self, builder: Builder, x: Value, *, decimals: int) -> Value:
+        if x.dtype.kind != "f":
+            return (
+                x
+                if decimals >= 0
+                else astype(self(astype(x, dtype=float64), decimals=decimals), dtype=x.dtype)
+            )
+        if decimals == 0:
+            return builder.Round(x)
+        unit = 10.0 ** abs(decimals)
+        return builder.Round(x * unit) / unit if decimals > 0 else builder.Round(x / unit) * unit
 
 
 class Clip(Elementwise):
@@ -55,6 +73,9 @@ class Copysign(FloatFunction):
     def vjp(self, wrt: int, g: Value, out: Value, a: Value, b: Value) -> Value:
         return g * sign(a) * sign(out) if wrt == 0 else 0 * g
 
+    def onnx(self, builder: Builder, a: Value, b: Value) -> Value:
+        return abs(a) * where(signbit(b), -1, 1)
+
 
 class Nextafter(FloatFunction):
     """The float next to the first operand, in the direction of the second."""
@@ -63,8 +84,8 @@ class Nextafter(FloatFunction):
         return g if wrt == 0 else 0 * g
 
 
-floor = Staircase("floor")
-ceil = Staircase("ceil")
+floor = Staircase("floor", onnx="Floor")
+ceil = Staircase("ceil", onnx="Ceil")
 trunc = Staircase("trunc")
 round_ = Round("round")
 clip = Clip("clip")

@@ -4,17 +4,21 @@ All ops here take the settings `kernel`, `stride`, `padding` and `dilation`.
 """
 
 import math
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import bool_
-from nbtensor.graph.op import OUT, Kind, Op, Spec, Value
+from nbtensor.graph.op import OUT, Builder, Kind, Op, Spec, Value
 from nbtensor.graph.sizes import Shape
 from nbtensor.ops.activations import masked
-from nbtensor.ops.movement import broadcast_to
-from nbtensor.ops.windows import Window
+from nbtensor.ops.logic import isnan
+from nbtensor.ops.movement import broadcast_to, concat, reshape
+from nbtensor.ops.reductions import argmax
+from nbtensor.ops.sources import positions
+from nbtensor.ops.windows import NO_PADDING, Window, onnx_padded
 
 
 def _unfolded(xp: ArrayModule, x: Array, window: Window, fill: float) -> Array:
@@ -22,6 +26,34 @@ def _unfolded(xp: ArrayModule, x: Array, window: Window, fill: float) -> Array:
     view = window.view(xp, window.padded(xp, planes, fill))[..., 0]
     places = view.transpose(1, 2, 0, 3, 4).copy()
     return places.reshape(math.prod(window.kernel), *x.shape[:-2], *view.shape[3:])
+
+
+def _onnx_unfolded(builder: Builder, x: Value, window: Window, fill: float) -> Value:
+    canvas, stops = onnx_padded(builder, x, window.padding, fill), window.stops(x.shape[-2:])
+    rows, columns = (
+        [slice(i * gap, i * gap + (count - 1) * stride + 1, stride) for i in range(length)]
+        for length, gap, count, stride in zip(
+            window.kernel, window.dilation, stops, window.stride, strict=True
+        )
+    )
+    return concat(
+        *(canvas[None, ..., row, column] for row, column in product(rows, columns)), axis=0
+    )
+
+
+def _onnx_pooled(
+    builder: Builder, name: str, x: Value, window: Window, fill: float, **more: int
+) -> Value:
+    if any(max(pads) >= length for pads, length in zip(window.padding, window.kernel, strict=True)):
+        # Runtimes refuse padding that is as wide as the kernel.
+        x, window = (
+            onnx_padded(builder, x, window.padding, fill),
+            window._replace(padding=NO_PADDING),
+        )
+    images = x if x.ndim == 4 else reshape(x, shape=(math.prod(x.shape[:-2]), 1, *x.shape[-2:]))
+    like = Spec((*images.shape[:2], *builder.out.shape[-2:]), x.dtype)
+    pooled = builder.call(name, images, like=like, **window.onnx_attributes(), **more)
+    return reshape(pooled, shape=builder.out.shape)
 
 
 class Pooling(Op):
@@ -46,6 +78,9 @@ class Unfold(Pooling):
     def vjp(self, wrt: int, g: Value, out: Value, x: Value, **window: Any) -> Value:
         return fold(g, size=x.shape[-2:], **window)
 
+    def onnx(self, builder: Builder, x: Value, **window: Any) -> Value:
+        return _onnx_unfolded(builder, x, Window(**window), 0)
+
 
 class Fold(Op):
     """`unfold` backwards: each value is added where it came from, in an image of `size`."""
@@ -67,6 +102,14 @@ class Fold(Op):
     ) -> Value:
         return unfold(g, **window)
 
+    def onnx(self, builder: Builder, places: Value, *, size: Shape, **settings: Any) -> Value:
+        window, planes = Window(**settings), math.prod(places.shape[1:-2])
+        columns = reshape(places, shape=(places.shape[0], planes, math.prod(places.shape[-2:])))
+        attributes, like = window.onnx_attributes(), Spec((planes, 1, *size), places.dtype)
+        kernel = attributes.pop("kernel_shape")
+        images = builder.Col2Im(columns.transpose(1, 0, 2), size, kernel, like=like, **attributes)
+        return reshape(images, shape=builder.out.shape)
+
 
 class AveragePool(Pooling):
     """The mean of each window. Padding counts as zeros."""
@@ -77,6 +120,9 @@ class AveragePool(Pooling):
     def vjp(self, wrt: int, g: Value, out: Value, x: Value, **window: Any) -> Value:
         places = math.prod(window["kernel"])
         return fold(broadcast_to(g / places, shape=(places, *g.shape)), size=x.shape[-2:], **window)
+
+    def onnx(self, builder: Builder, x: Value, **window: Any) -> Value:
+        return _onnx_pooled(builder, "AveragePool", x, Window(**window), 0, count_include_pad=1)
 
 
 class MaxPool(Pooling):
@@ -89,6 +135,9 @@ class MaxPool(Pooling):
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value, **window: Any) -> Value:
         return fold(masked(max_pool2d_winners(x, out, **window), g), size=x.shape[-2:], **window)
+
+    def onnx(self, builder: Builder, x: Value, **window: Any) -> Value:
+        return _onnx_pooled(builder, "MaxPool", x, Window(**window), -math.inf)
 
 
 class Winners(Op):
@@ -106,6 +155,11 @@ class Winners(Op):
         ranks = xp.arange(count, 0, -1).astype(np.min_scalar_type(count))
         ranks = ((places == largest) | xp.isnan(places)) * ranks.reshape(-1, *[1] * largest.ndim)
         return ranks == ranks.max(0)
+
+    def onnx(self, builder: Builder, x: Value, largest: Value, **window: Any) -> Value:
+        places = _onnx_unfolded(builder, x, Window(**window), -math.inf)
+        first = argmax((places == largest) | isnan(places), axes=(0,), keepdims=True)
+        return positions(x, shape=(places.shape[0], *[1] * largest.ndim)) == first
 
 
 unfold = Unfold("unfold")

@@ -11,7 +11,7 @@ import numpy as np
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import DType, float16, float32, float64, uint32, uint64
 from nbtensor.graph.errors import ShapeError
-from nbtensor.graph.op import Kind, Op, Spec
+from nbtensor.graph.op import Builder, Kind, Op, Spec, Value
 from nbtensor.graph.sizes import Shape
 
 # A mixer is rounds of x = (x ^ x >> shift) * factor. The constants are those of SplitMix64
@@ -51,6 +51,16 @@ class RandomKey(Op):
         base = mix(seed.reshape(1) + GOLDEN, MIX64)
         return mix(base + draw.reshape(-1) * GOLDEN, MIX64).reshape(draw.shape)
 
+    def onnx(self, builder: Builder, seed: Value, draw: Value) -> Value:
+        def mixed(x: Value) -> Value:
+            for shift, factor in MIX64:
+                x = (
+                    x ^ builder.BitShift(x, uint64.type(shift), direction="RIGHT", like=x)
+                ) * factor
+            return x
+
+        return mixed(mixed(seed + GOLDEN) + draw * GOLDEN)
+
 
 class Uniform(Op):
     """Numbers in [0, 1). Wider dtypes add more bits to the same leading ones."""
@@ -72,6 +82,14 @@ class Uniform(Op):
         if dtype == float64:
             out += (words(xp, ~key, count) >> 3) * 2.0**-53
         return out.reshape((*key.shape, *shape))
+
+    def onnx(self, builder: Builder, key: Value, *, shape: Shape, dtype: DType) -> Value:
+        # A model cannot count its draws, so from the key it would give the same numbers for ever.
+        zeros = builder.constant(0, shape, float32)
+        numbers = builder.RandomUniformLike(zeros, like=zeros)
+        if dtype == float16:  # rounding to the nearest could give 1
+            numbers = builder.Floor(numbers * 2**11, like=zeros) / 2**11
+        return builder.cast(numbers, dtype)
 
 
 random_key = RandomKey("random_key")

@@ -8,8 +8,10 @@ previous state is left in the loop. Backward opens the gates again, for all step
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import numpy as np
+
 from nbtensor.graph.errors import ShapeError
-from nbtensor.graph.op import OUT, Kind, Op, Spec, Value
+from nbtensor.graph.op import OUT, Builder, Kind, Op, Spec, Value
 from nbtensor.ops.activations import masked, relu
 from nbtensor.ops.functions import tanh
 from nbtensor.ops.logic import copy
@@ -70,6 +72,51 @@ class Recurrence(Op):
         shares = self.through_time(*known, **attrs)  # one walk back serves all the inputs
         return [shares[wrt] for wrt in wrts]
 
+    def onnx_layer(
+        self,
+        builder: Builder,
+        drive: Value,
+        weight: Value,
+        states: Sequence[Value],
+        order: Sequence[int],
+        bias: Value = None,
+        **attributes: Any,
+    ) -> list[Value]:
+        """ONNX's op of the same name: h at each step, then the last states, each (1, ...).
+
+        It wants the gates in its own `order`, and works the drive out itself. So it is given the
+        linear layer that the drive came from, or else one that changes nothing.
+        """
+        width, hidden = weight.shape
+        layer = builder.operands(drive, linear)
+        x, across, *own_bias = layer or (
+            drive,
+            builder.constant(np.eye(width), (width, width), drive.dtype),
+        )
+
+        def arranged(rows: Value) -> Value:
+            return concat(*(rows[i * hidden : (i + 1) * hidden] for i in order), axis=0)[None]
+
+        zeros = builder.constant(0, (width,), drive.dtype)
+        biases = [own_bias[0] if own_bias else zeros, zeros if bias is None else bias]
+        first = [state[None] for state in states]
+        like = [Spec((drive.shape[0], *first[0].shape), drive.dtype), *first]
+        hs, *last = builder.call(
+            self.name.upper(),
+            x,
+            arranged(across),
+            arranged(weight),
+            concat(*map(arranged, biases), axis=1),
+            None,
+            *first,
+            hidden_size=hidden,
+            like=like,
+            **attributes,
+        )
+        hs = hs[:, 0]
+        builder.ends_with(hs, last[0][0])
+        return [hs, *last]
+
 
 class RNN(Recurrence):
     """h = nonlinearity(drive + h @ weight.T). The second result is the last h."""
@@ -94,6 +141,14 @@ class RNN(Recurrence):
             steps.append(step)
         g_drive = _stacked(steps[::-1])
         return g_drive, as_rows(g_drive).T @ as_rows(_before(h, hs)), g_h
+
+    def onnx(
+        self, builder: Builder, drive: Value, weight: Value, h: Value, *, nonlinearity: str
+    ) -> Value:
+        hs, h = self.onnx_layer(
+            builder, drive, weight, [h], (0,), activations=[nonlinearity.title()]
+        )
+        return hs, h[0]
 
 
 class GRU(Recurrence):
@@ -138,6 +193,10 @@ class GRU(Recurrence):
         g_drive = concat(g_new * by_reset, g_new * by_update, g_new * by_candidate, axis=2)
         g_recalled = concat(g_new, g_new, g_new, axis=2) * by_recalled
         return g_drive, as_rows(g_recalled).T @ as_rows(old), g_h, g_recalled
+
+    def onnx(self, builder: Builder, drive: Value, weight: Value, h: Value, bias: Value) -> Value:
+        hs, h = self.onnx_layer(builder, drive, weight, [h], (1, 0, 2), bias, linear_before_reset=1)
+        return hs, h[0]
 
 
 class LSTM(Recurrence):
@@ -193,6 +252,16 @@ class LSTM(Recurrence):
             steps.append(step)
         g_drive = _stacked(steps[::-1])
         return g_drive, as_rows(g_drive).T @ as_rows(old), g_h, g_c
+
+    def onnx(self, builder: Builder, drive: Value, weight: Value, h: Value, c: Value) -> Value:
+        hs, _, cs = self.onnx_layer(builder, drive, weight, [h, c], (0, 3, 1, 2))
+        # ONNX gives only the last cell. The rest follows from h, and is left out unless it is used.
+        sums = drive + linear(_before(h, hs), weight)
+        if drive.shape[0] != 1:
+            write, keep, candidate, _ = self.open(sums)
+            last, cs = cs[0], builder.running(c, keep, write * candidate)
+            builder.ends_with(cs, last)
+        return hs, cs, sums
 
 
 rnn = RNN("rnn")

@@ -8,7 +8,7 @@ import numpy as np
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import int64
 from nbtensor.graph.errors import DTypeError, ShapeError
-from nbtensor.graph.op import OUT, Kind, Op, Spec, Value
+from nbtensor.graph.op import OUT, Builder, Kind, Op, Spec, Value
 from nbtensor.graph.sizes import Shape
 from nbtensor.ops.logic import astype, isnan, where
 from nbtensor.ops.movement import broadcast_to, reshape
@@ -34,6 +34,11 @@ class Reduction(Op):
 
     def infer(self, x: Spec, *, axes: Axes, keepdims: bool) -> Spec:
         return Spec(reduced(x.shape, axes, keepdims), x.dtype)
+
+    def onnx(self, builder: Builder, x: Value, *, axes: Axes, keepdims: bool) -> Value:
+        if not axes:  # to ONNX, that would mean all of them
+            return self(x[None], axes=(0,), keepdims=False)
+        return builder.call(self.onnx_name, x, axes, keepdims=keepdims)
 
 
 class Sum(Reduction):
@@ -118,6 +123,10 @@ class PlaceOfExtreme(Selection):
         chosen = (x == self.extreme(x, axes=axes, keepdims=True)) | isnan(x)
         return min_(where(chosen, places, length), axes=axes, keepdims=keepdims)
 
+    def onnx(self, builder: Builder, x: Value, *, axes: Axes, keepdims: bool) -> Value:
+        name = "ArgMax" if self is argmax else "ArgMin"
+        return builder.call(name, x, axis=axes[0], keepdims=keepdims)
+
 
 def sum_to(g: Value, shape: Shape) -> Value:
     """Undo broadcasting: add up `g` over every axis along which `shape` was stretched."""
@@ -127,9 +136,9 @@ def sum_to(g: Value, shape: Shape) -> Value:
     return total if total.shape == shape else reshape(total, shape=shape)
 
 
-sum_ = Sum("sum")
-mean = Mean("mean")
-max_ = Extreme("max")
-min_ = Extreme("min")
+sum_ = Sum("sum", onnx="ReduceSum")
+mean = Mean("mean", onnx="ReduceMean")
+max_ = Extreme("max", onnx="ReduceMax")
+min_ = Extreme("min", onnx="ReduceMin")
 argmax = PlaceOfExtreme("argmax", max_)
 argmin = PlaceOfExtreme("argmin", min_)

@@ -4,9 +4,10 @@ The gradients of products never divide, so they are right at zeros too, to any o
 """
 
 from nbtensor.graph.devices import Array, ArrayModule
-from nbtensor.graph.op import OUT, Kind, Op, Spec, Value
+from nbtensor.graph.dtypes import int64
+from nbtensor.graph.op import OUT, Builder, Kind, Op, Spec, Value
 from nbtensor.ops.logic import where
-from nbtensor.ops.movement import concat
+from nbtensor.ops.movement import concat, transpose
 from nbtensor.ops.sources import positions
 
 
@@ -32,6 +33,9 @@ class Cumsum(Scan):
     def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
         return cumsum(g[..., ::-1])[..., ::-1]
 
+    def onnx(self, builder: Builder, x: Value) -> Value:
+        return builder.CumSum(x, int64.type(-1))
+
 
 class Cumprod(Scan):
     """Each element times all before it."""
@@ -46,6 +50,14 @@ class Cumprod(Scan):
             total = total + factor * _delayed(total, reach, 0)
             factor, reach = factor * _delayed(factor, reach, 0), 2 * reach
         return _delayed(out, 1, 1) * total[..., ::-1]
+
+    def onnx(self, builder: Builder, x: Value) -> Value:
+        steps = transpose(x, axes=(x.ndim - 1, *range(x.ndim - 1)))
+        ones, zeros = (
+            builder.constant(1, x.shape[:-1], x.dtype),
+            builder.constant(0, x.shape[-1:], x.dtype),
+        )
+        return transpose(builder.running(ones, steps, zeros), axes=(*range(1, x.ndim), 0))
 
 
 class Prod(Op):
@@ -64,6 +76,9 @@ class Prod(Op):
         before = cumprod(_delayed(x, 1, 1))
         after = cumprod(_delayed(x[..., ::-1], 1, 1))[..., ::-1]
         return g[..., None] * before * after
+
+    def onnx(self, builder: Builder, x: Value) -> Value:
+        return builder.ReduceProd(x, (x.ndim - 1,), keepdims=0)
 
 
 cumsum = Cumsum("cumsum")

@@ -3,9 +3,9 @@
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import int64
 from nbtensor.graph.errors import LabelError
-from nbtensor.graph.op import OUT, Kind, Op, Spec, Value
+from nbtensor.graph.op import OUT, Builder, Kind, Op, Spec, Value
 from nbtensor.graph.sizes import Shape, Size
-from nbtensor.ops.indexing import ByIndices, gather, scatter_add
+from nbtensor.ops.indexing import ByIndices, gather, onnx_scatter, scatter, scatter_add
 from nbtensor.ops.logic import astype, isnan, where
 from nbtensor.ops.portable import extremes_at
 
@@ -26,6 +26,9 @@ class GroupIds(Op):
                 "them from 0, and pass a count that is above the largest number."
             )
         return ids.astype(int64)
+
+    def onnx(self, builder: Builder, ids: Value, *, count: Size, name: str) -> Value:
+        return astype(ids, dtype=int64)
 
 
 class SegmentExtreme(ByIndices):
@@ -51,6 +54,10 @@ class SegmentExtreme(ByIndices):
         chosen = (x == gather(out, ids)) | isnan(x)
         ties = scatter_add(astype(chosen, dtype=g.dtype), ids, shape=shape)
         return where(chosen, gather(g, ids) / gather(ties, ids), 0)
+
+    def onnx(self, builder: Builder, x: Value, ids: Value, *, shape: Shape) -> Value:
+        start = scatter(builder.constant(0, shape, x.dtype), x, ids)  # any row of a segment will do
+        return onnx_scatter(builder, start, x, ids, 1, self.kernel[:3])
 
 
 group_ids = GroupIds("group_ids")

@@ -3,8 +3,19 @@
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import bool_, int64
 from nbtensor.graph.errors import ShapeError
-from nbtensor.graph.op import Kind, Op, Spec, Value
+from nbtensor.graph.op import Builder, Kind, Op, Spec, Value
 from nbtensor.ops.indexing import along, scatter_add
+from nbtensor.ops.logic import astype
+from nbtensor.ops.reductions import sum_
+
+
+def _onnx_sort(builder: Builder, x: Value, descending: bool) -> Value:
+    like = [Spec(x.shape, x.dtype), Spec(x.shape, int64)]
+    return builder.TopK(x, x.shape[-1:], largest=descending, like=like)
+
+
+def _count(found: Value) -> Value:
+    return sum_(astype(found, dtype=int64), axes=(found.ndim - 1,), keepdims=False)
 
 
 class Argsort(Op):
@@ -20,6 +31,9 @@ class Argsort(Op):
         if descending:  # reversed before and after, so that the first of equals stays first
             return x.shape[-1] - 1 - self.compute(xp, x[..., ::-1], descending=False)[..., ::-1]
         return xp.argsort(x, axis=-1, kind="stable").astype(int64, copy=False)
+
+    def onnx(self, builder: Builder, x: Value, *, descending: bool) -> Value:
+        return _onnx_sort(builder, x, descending)[1]
 
 
 class Sort(Op):
@@ -40,6 +54,9 @@ class Sort(Op):
         places = argsort(x, descending=descending)
         return scatter_add(g, *along(places, x.ndim - 1, x.shape), shape=x.shape)
 
+    def onnx(self, builder: Builder, x: Value, *, descending: bool) -> Value:
+        return _onnx_sort(builder, x, descending)[0]
+
 
 class SearchSorted(Op):
     """Where each value would go in the rising vector `line`, on that side of its equals."""
@@ -57,6 +74,9 @@ class SearchSorted(Op):
     def compute(self, xp: ArrayModule, line: Array, values: Array, *, side: str) -> Array:
         return xp.searchsorted(line, values, side=side).astype(int64, copy=False)
 
+    def onnx(self, builder: Builder, line: Value, values: Value, *, side: str) -> Value:
+        return _count(line < values[..., None] if side == "left" else line <= values[..., None])
+
 
 class IsIn(Op):
     """Whether each element is among the `members`."""
@@ -68,6 +88,9 @@ class IsIn(Op):
 
     def compute(self, xp: ArrayModule, x: Array, members: Array) -> Array:
         return xp.isin(x, members)
+
+    def onnx(self, builder: Builder, x: Value, members: Value) -> Value:
+        return _count(x[..., None] == members.reshape(-1)) > 0
 
 
 argsort = Argsort("argsort")

@@ -7,7 +7,7 @@ import numpy as np
 
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import DType, int64
-from nbtensor.graph.op import Kind, Op, Spec, Value
+from nbtensor.graph.op import Builder, Kind, Op, Spec, Value
 from nbtensor.graph.sizes import Shape
 
 
@@ -53,6 +53,11 @@ class Positions(Op):
 
     def compute(self, xp: ArrayModule, like: Array, *, shape: Shape) -> Array:
         return xp.arange(math.prod(shape), dtype=np.int64).reshape(shape)
+
+    def onnx(self, builder: Builder, like: Value, *, shape: Shape) -> Value:
+        count = math.prod(shape)
+        start, stop, step = (builder.constant(n, (), int64) for n in (0, count, 1))
+        return builder.Range(start, stop, step, like=Spec((count,), int64)).reshape(shape)
 
 
 class Pick(Op):

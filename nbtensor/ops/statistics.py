@@ -2,7 +2,7 @@
 
 import math
 
-from nbtensor.graph.op import OUT, Value
+from nbtensor.graph.op import OUT, Builder, Value
 from nbtensor.ops.functions import exp, log, sqrt
 from nbtensor.ops.logic import isfinite, where
 from nbtensor.ops.movement import reshape
@@ -29,6 +29,9 @@ class LogSumExp(Selection):
         total = sum_(weights, axes=axes, keepdims=True)  # 1, but for the rounding of a large `out`
         return weights * over_length(unreduced(g, x, axes), total)
 
+    def onnx(self, builder: Builder, x: Value, *, axes: Axes, keepdims: bool) -> Value:
+        return self.define(x, axes=axes, keepdims=keepdims)  # ONNX's own may overflow
+
 
 class Norm(Reduction):
     """The Euclidean length. Its gradient at zero is 0."""
@@ -44,4 +47,4 @@ class Norm(Reduction):
 
 
 logsumexp = LogSumExp("logsumexp")
-norm = Norm("norm")
+norm = Norm("norm", onnx="ReduceL2")

@@ -1,9 +1,11 @@
 """Circular and hyperbolic functions beyond sin, cos and tanh. Angles are in radians."""
 
-from nbtensor.graph.op import OUT, Value
+import math
+
+from nbtensor.graph.op import OUT, Builder, Value
 from nbtensor.ops.elementwise import Analytic, FloatFunction
 from nbtensor.ops.functions import sqrt
-from nbtensor.ops.logic import where
+from nbtensor.ops.logic import signbit, where
 
 
 def over_length(x: Value, length: Value) -> Value:
@@ -57,6 +59,11 @@ class Arctan2(FloatFunction):
         length = hypot(y, x)
         return over_length(g * over_length(x if wrt == 0 else -y, length), length)
 
+    def onnx(self, builder: Builder, y: Value, x: Value) -> Value:
+        slope = where(abs(y) == abs(x), y != 0, abs(y / x))  # even for 0 / 0 and inf / inf
+        angle = where(signbit(x), math.pi - arctan(slope), arctan(slope))
+        return where(signbit(y), -angle, angle)
+
 
 class Hypot(FloatFunction):
     """sqrt(a**2 + b**2), without overflow on the way."""
@@ -65,6 +72,11 @@ class Hypot(FloatFunction):
 
     def vjp(self, wrt: int, g: Value, out: Value, a: Value, b: Value) -> Value:
         return g * over_length(a if wrt == 0 else b, out)
+
+    def onnx(self, builder: Builder, a: Value, b: Value) -> Value:
+        long, short = builder.Max(abs(a), abs(b)), builder.Min(abs(a), abs(b))
+        ratio = where(long == short, 1, short / long)
+        return long * sqrt(1 + ratio * ratio)
 
 
 class Sinh(Analytic):
@@ -112,14 +124,14 @@ class Arctanh(Analytic):
         return g / ((1 - x) * (1 + x))
 
 
-tan = Tan("tan")
-arcsin = Arcsin("arcsin")
-arccos = Arccos("arccos")
-arctan = Arctan("arctan")
+tan = Tan("tan", onnx="Tan")
+arcsin = Arcsin("arcsin", onnx="Asin")
+arccos = Arccos("arccos", onnx="Acos")
+arctan = Arctan("arctan", onnx="Atan")
 arctan2 = Arctan2("arctan2")
 hypot = Hypot("hypot")
-sinh = Sinh("sinh")
-cosh = Cosh("cosh")
-arcsinh = Arcsinh("arcsinh")
-arccosh = Arccosh("arccosh")
-arctanh = Arctanh("arctanh")
+sinh = Sinh("sinh", onnx="Sinh")
+cosh = Cosh("cosh", onnx="Cosh")
+arcsinh = Arcsinh("arcsinh", onnx="Asinh")
+arccosh = Arccosh("arccosh", onnx="Acosh")
+arctanh = Arctanh("arctanh", onnx="Atanh")

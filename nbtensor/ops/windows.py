@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.errors import Clash, ShapeError
+from nbtensor.graph.op import Builder, Spec, Value
 from nbtensor.graph.sizes import Shape
 
 Pair = tuple[int, int]  # down, across
@@ -41,6 +42,17 @@ class Window(NamedTuple):
                 clash=Clash("window", str(name), (size, self.span), self.padding),
             )
         return stops
+
+    def onnx_attributes(self) -> dict[str, Any]:
+        """The same window in ONNX's words."""
+        (top, bottom), (left, right) = self.padding
+        pads = (top, left, bottom, right)
+        return {
+            "kernel_shape": self.kernel,
+            "strides": self.stride,
+            "pads": pads,
+            "dilations": self.dilation,
+        }
 
     def canvas(self, xp: ArrayModule, shape: Shape, dtype: Any, fill: float = 0) -> Array:
         """Room for images of `shape` and their padding."""
@@ -81,3 +93,14 @@ class Window(NamedTuple):
         for i, j in product(*map(range, self.kernel)):
             place = view[:, i, j]
             place += values[:, i, j]
+
+
+def onnx_padded(builder: Builder, x: Value, padding: Any, fill: float = 0) -> Value:
+    """`x` with a border round its last two axes. A negative one crops."""
+    (top, bottom), (left, right) = padding
+    shape = (*x.shape[:-2], x.shape[-2] + top + bottom, x.shape[-1] + left + right)
+    if (top, bottom, left, right) == (0, 0, 0, 0):
+        return x
+    others = (0,) * (x.ndim - 2)
+    pads = (*others, top, left, *others, bottom, right)
+    return builder.Pad(x, pads, x.dtype.type(fill), like=Spec(shape, x.dtype))

@@ -1,0 +1,216 @@
+"""Reading an ONNX file that may be damaged or hostile.
+
+Every size that a file claims is checked against the bytes that are there before any memory is set
+aside for it. The only other files that are opened are plain ones inside the model's folder.
+"""
+
+import math
+import stat
+from collections.abc import Iterator
+from pathlib import Path, PureWindowsPath
+from typing import Any, BinaryIO
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, SparseTensorProto, TensorProto
+
+from nbtensor.io.files import FileError, other_format
+
+MOST_BYTES = 2**31 - 1  # in one file: protobuf's own limit
+_MOST_SPARSE = 2**28  # elements that a sparse tensor may stand for
+_MOST_REUSE = 4  # times that the tensors may read their data files over, as tied weights do
+_MOST_FIELDS = 100_000  # of the model itself, which are walked just to say what is wrong
+_AGAIN = "Copy or download it again"
+_READABLE = (
+    "BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64 FLOAT16 BFLOAT16 FLOAT DOUBLE "
+    "COMPLEX64 COMPLEX128"
+)
+
+
+class Damage(Exception):
+    """What is wrong with a file, worded to follow its name."""
+
+
+def read(path: Path) -> ModelProto:
+    """The model, with its external data in place and every tensor of the size that it claims."""
+    if not stat.S_ISREG(path.stat().st_mode):  # to open a pipe would be to wait for ever
+        raise FileError(f"{path} is a folder or a device. Give the name of an .onnx file.")
+    try:
+        model, outside = _parsed(path), _ExternalData(path.parent.resolve())
+        tensors = list(_tensors(model))
+        places = [(tensor, outside.place(tensor)) for tensor in tensors if _is_external(tensor)]
+        for tensor in tensors:
+            if not _is_external(tensor):
+                _check_size(tensor)
+    except Damage as damage:
+        raise FileError(f"{path} {damage}.") from None
+    for tensor, (source, offset, length) in places:
+        with source.open("rb") as file:
+            file.seek(offset)
+            tensor.raw_data = file.read(length)
+        tensor.ClearField("data_location")
+        tensor.ClearField("external_data")
+    return model
+
+
+def _parsed(path: Path) -> ModelProto:
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        start = file.read(32)
+        if not start:
+            raise Damage(f"is empty. {_AGAIN}")
+        if start[0] != 8:  # a model begins with field 1, its version
+            words = other_format(start)
+            if start[8:9] == b"{" and int.from_bytes(start[:8], "little") < size:
+                words = "a safetensors file. Read it with nbt.load"
+            raise Damage(
+                f"is not an ONNX file, but {words}"
+                if words
+                else f"is not an ONNX file: it begins with {start[:16]!r}"
+            )
+        if size > MOST_BYTES:
+            raise Damage(f"has {size:,} bytes, over the 2 GB that one ONNX file can hold")
+        if (claimed := _claimed_size(file, size)) > MOST_BYTES:
+            raise Damage(f"is damaged: it has {size:,} bytes, but claims {claimed:,}")
+        if claimed > size:
+            raise Damage(f"is cut off: it has {size:,} bytes, but claims {claimed:,}. {_AGAIN}")
+        file.seek(0)
+        try:
+            model = ModelProto.FromString(file.read())
+        except (DecodeError, UnicodeError):
+            raise Damage("is damaged: its protobuf cannot be read") from None
+    if not model.HasField("graph") or not model.opset_import:
+        lacking = "opset" if model.HasField("graph") else "graph"
+        raise Damage(f"is cut off, or is not a whole model: it has no {lacking}. {_AGAIN}")
+    return model
+
+
+def _claimed_size(file: BinaryIO, size: int) -> int:
+    """Where the outermost fields say that the file ends."""
+
+    def number() -> int:
+        value = 0
+        for shift in range(0, 70, 7):
+            byte = (file.read(1) or b"\0")[0]
+            value |= (byte & 127) << shift
+            if byte < 128:
+                break
+        return value
+
+    end = 0
+    for _ in range(_MOST_FIELDS):
+        if end >= size:
+            break
+        file.seek(end)
+        kind = number() & 7
+        if kind not in (0, 2):  # a number, or a length and so many bytes: a model has no others
+            break
+        short, value = file.tell() == size, number()
+        end = file.tell() + short + (value if kind == 2 else 0)
+    return end
+
+
+def _tensors(model: ModelProto) -> Iterator[TensorProto]:
+    """Every tensor, wherever it is: in attributes, subgraphs, functions and so on."""
+    waiting: list[Any] = [model]
+    while waiting:
+        message = waiting.pop()
+        if isinstance(message, TensorProto):
+            yield message
+            continue
+        if isinstance(message, SparseTensorProto) and _count(message) > _MOST_SPARSE:
+            raise Damage(f"has a sparse tensor of shape {tuple(message.dims)}, which is too large")
+        for field, value in message.ListFields():
+            if field.message_type is not None and not isinstance(value, onnx.TypeProto):
+                waiting += [value] if hasattr(value, "ListFields") else value
+
+
+def _is_external(tensor: TensorProto) -> bool:
+    return tensor.data_location == TensorProto.EXTERNAL
+
+
+def _shown(tensor: TensorProto) -> str:
+    return f"the tensor {tensor.name[:100]!r} of shape {tuple(tensor.dims[:64])}"
+
+
+def _count(tensor: Any) -> int:
+    dims = tensor.dims
+    if len(dims) > 64 or min(dims, default=0) < 0 or math.prod(filter(None, dims)) > 2**56:
+        raise Damage(f"is damaged: it claims a tensor of shape {tuple(dims[:64])}")
+    return math.prod(dims)
+
+
+def _item_size(tensor: TensorProto) -> int:
+    if tensor.data_type not in onnx.helper.get_all_tensor_dtypes():
+        raise Damage(f"is damaged: {_shown(tensor)} has the unknown type {tensor.data_type}")
+    name = TensorProto.DataType.Name(tensor.data_type)
+    if name not in _READABLE.split():
+        raise Damage(f"holds {tensor.name[:100]!r} as {name}, a dtype that nbtensor lacks")
+    if name == "BFLOAT16":
+        return 2
+    return onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+
+
+def _check_size(tensor: TensorProto) -> None:
+    count, item = _count(tensor), _item_size(tensor)
+    if tensor.HasField("raw_data"):
+        held, unit, count = len(tensor.raw_data), "bytes", count * item
+    else:
+        field = onnx.helper.tensor_dtype_to_field(tensor.data_type)
+        held, unit = len(getattr(tensor, field)), "numbers"
+        count *= 2 if tensor.data_type in (TensorProto.COMPLEX64, TensorProto.COMPLEX128) else 1
+    if held != count:
+        raise Damage(f"is damaged: {_shown(tensor)} needs {count:,} {unit}, but has {held:,}")
+
+
+class _ExternalData:
+    """The files beside a model that hold its large tensors."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._left: dict[Path, int] = {}  # bytes that may still be read
+
+    def place(self, tensor: TensorProto) -> tuple[Path, int, int]:
+        """The file, offset and length of the tensor's bytes."""
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        name = entries.get("location", "")
+        path, size = self._file(name)
+        needed = _count(tensor) * _item_size(tensor)
+        try:
+            offset, length = int(entries.get("offset", 0)), int(entries.get("length", needed))
+        except ValueError:
+            offset = length = -1
+        if offset < 0 or length != needed:
+            raise Damage(f"is damaged: the offset or length of {_shown(tensor)} does not fit it")
+        if offset + length > size:
+            raise Damage(
+                f"needs {offset + length:,} bytes of {name!r}, which is cut off: it has {size:,}. "
+                f"{_AGAIN}"
+            )
+        self._left[path] = self._left.get(path, _MOST_REUSE * size) - length
+        if self._left[path] < 0:
+            raise Damage(f"is damaged: its tensors claim the bytes of {name!r} many times over")
+        return path, offset, length
+
+    def _file(self, name: str) -> tuple[Path, int]:
+        outside = Damage(
+            f"keeps data in {name[:200]!r}, which leads outside the model's folder. nbtensor does "
+            "not read there. Put the data file itself, not a link to it, beside the model"
+        )
+        # The name is judged first, so that no look is taken elsewhere, as at a network share.
+        if not isinstance(name, str) or (parsed := PureWindowsPath(name)).anchor:
+            raise outside
+        if ".." in parsed.parts:
+            raise outside
+        try:
+            path = (self._folder / name).resolve()
+            if not path.is_relative_to(self._folder):
+                raise outside
+            status = path.stat()
+        except (OSError, ValueError, RuntimeError):  # the last two: a NUL, and links in a ring
+            raise Damage(
+                f"keeps data in {name[:200]!r}, which is missing. Put that file beside the model"
+            ) from None
+        if not stat.S_ISREG(status.st_mode):
+            raise Damage(f"keeps data in {name[:200]!r}, which is a folder or a device")
+        return path, status.st_size
