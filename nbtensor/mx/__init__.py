@@ -13,8 +13,13 @@ _SUBMODULES = {
     "autograd": "autograd",
     "base": "base",
     "context": "context",
+    "gluon": "gluon",
+    "init": "initializer",
+    "initializer": "initializer",
+    "lr_scheduler": "lr_scheduler",
     "nd": "nd",
     "ndarray": "nd",
+    "optimizer": "optimizer",
     "random": "random",
     "rnd": "random",
 }

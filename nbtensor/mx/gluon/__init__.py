@@ -1,0 +1,27 @@
+"""Gluon, MXNet's interface for building and training networks. A block is an `nn.Module`."""
+
+from importlib import import_module
+from typing import Any
+
+from nbtensor.mx.gluon import nn
+from nbtensor.mx.gluon.block import Block, HybridBlock, SymbolBlock
+from nbtensor.mx.gluon.parameter import Constant, DeferredInitializationError, Parameter
+from nbtensor.mx.gluon.parameter_dict import ParameterDict
+from nbtensor.mx.gluon.trainer import Trainer
+
+_LAZY = ("data", "loss", "model_zoo", "rnn", "utils")
+
+__all__ = [
+    "Block", "Constant", "DeferredInitializationError", "HybridBlock", "Parameter",
+    "ParameterDict", "SymbolBlock", "Trainer", "data", "loss", "model_zoo", "nn", "rnn", "utils",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY:
+        return import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
