@@ -9,15 +9,14 @@ import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial, reduce
-from itertools import starmap
-from operator import attrgetter, iadd, is_
+from functools import partial
 from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nbtensor.arrays.tensor import Tensor
+from nbtensor.compiler.glance import Glance
 from nbtensor.compiler.user_code import is_users, names_in
 from nbtensor.graph.errors import CompileError
 
@@ -25,7 +24,6 @@ _MOST_OBJECTS = 100_000
 _MOST_BYTES = 64 * 2**20  # of NumPy arrays, which are copied and compared
 _PLAIN = (int, float, complex, str, bytes, type(None), range, np.generic, np.dtype)
 _MISSING = object()
-_CELL, _TRACKED = attrgetter("_cell"), attrgetter("_cell.tracked")
 # What no trace can repeat, by the module that it comes from, and the words that give it away.
 _OUTSIDE = {
     "time": (
@@ -50,10 +48,7 @@ class Snapshot:
 
     def __init__(self, roots: dict[str, object]) -> None:
         self._watches: list[_Watch] = []
-        # For the quick check: live views of what most watches read, and the other watches.
-        self._views: list[Iterable[object]] = []
-        self._tensors: list[Tensor] = []
-        self._variables: list[tuple[dict[str, Any], str]] = []
+        self._glance = Glance()  # it covers most watches
         self._others: list[_Watch] = []
         self._bytes = 0
         self._words: set[str] = set()  # the names that the user's code mentions
@@ -82,30 +77,22 @@ class Snapshot:
                 raise CompileError(f"it {deed}")
         for name, optimizer in self._optimizers:
             self._note_settings(name, optimizer)
-        self._seen = self._glance()
+        self._glance.remember()
 
     def holds(self) -> bool:
         """Whether all is as it was. Nearly always it is the very same objects, which is quick."""
-        now, seen = self._glance(), self._seen
-        if len(now) == len(seen) and all(map(is_, now, seen)):
-            return all(_same(old, read()) for _, read, _, old in self._others)
+        if self._glance.unchanged():
+            return not self._others or all(_same(old, read()) for _, read, _, old in self._others)
         if self.change() is not None:
             return False
-        self._seen = now
+        self._glance.remember()
         return True
-
-    def _glance(self) -> list[object]:
-        objects: list[object] = reduce(iadd, self._views, [])
-        objects += starmap(dict.get, self._variables)
-        objects += map(_CELL, self._tensors)
-        objects += map(_TRACKED, self._tensors)
-        return objects
 
     def change(self) -> str | None:
         """The name of something that is no longer as it was."""
         for name, read, _, old in self._watches:
             if not _same(old, new := read()):
-                if isinstance(old, dict):
+                if isinstance(old, dict) and isinstance(new, dict):
                     keys = [
                         k
                         for k in old | new
@@ -127,19 +114,20 @@ class Snapshot:
         write: Callable[[Any], object] | None,
         views: list[Iterable[object]] | None = None,
     ) -> Any:
-        """If the quick check covers it, give `views`: what it has to go through for that."""
+        """If a glance covers it, give `views`: the containers that it must look into for that."""
         self._watches.append(watch := _Watch(name, read, write, read()))
         if views is None:
             self._others.append(watch)
-        else:
-            self._views += views
+        for view in views or ():
+            self._glance.at_contents(view)
         return watch.value
 
     def _note(self, name: str, value: Any) -> Iterable[tuple[str, object]]:
         """Watch `value`, and return what it refers to."""
         if isinstance(value, Tensor):  # its values are inputs of the graph
             self._watch(name, lambda: [value._cell, value._step, value._cell.tracked], None, [])
-            self._tensors.append(value)
+            self._glance.at_attribute(value, "_cell")
+            self._glance.at_attribute(value._cell, "tracked")
         elif isinstance(value, np.ndarray):
             self._note_array(name, value)
         elif generator := _random_state(value):
@@ -177,7 +165,7 @@ class Snapshot:
     def _note_container(self, name: str, value: Any) -> list[tuple[str, object]]:
         if isinstance(value, dict):
             refill = partial(_refill, value, value.update)
-            items = self._watch(name, partial(dict, value), refill, [value.keys(), value.values()])
+            items = self._watch(name, partial(dict, value), refill, [value])
             return [
                 (f"{name}[{k!r}]" if isinstance(k, _PLAIN) else name, v) for k, v in items.items()
             ]
@@ -217,11 +205,14 @@ class Snapshot:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             content = _content(cell)
             if users:
-                self._watch(name, partial(_content, cell), partial(setattr, cell, "cell_contents"))
+                write = partial(setattr, cell, "cell_contents")
+                self._watch(name, partial(_content, cell), write, [])
+                self._glance.at_attribute(cell, "cell_contents")
             if users or callable(content):  # it may be the user's, behind a decorator
                 yield name, content
         if users:
-            self._watch(code.co_name, lambda: function.__code__, None)
+            self._watch(code.co_name, lambda: function.__code__, None, [])
+            self._glance.at_attribute(function, "__code__")
             yield code.co_name, (function.__defaults__, function.__kwdefaults__, vars(function))
             names = names_in(code)
             self._words |= names.words
@@ -238,7 +229,7 @@ class Snapshot:
         for name in names:
             read, write = partial(variables.get, name, _MISSING), partial(_put, variables, name)
             yield prefix + name, self._watch(prefix + name, read, write, [])
-            self._variables.append((variables, name))
+            self._glance.at_variable(variables, name)
 
     def _module_attributes(self) -> Iterator[tuple[str, object]]:
         for module, watched in self._modules.items():
@@ -283,16 +274,14 @@ class Snapshot:
             if hasattr(type(value), "_fixed_settings")
             else None
         )
-        views: list[Iterable[object]] | None = [getattr(value, "__dict__", {}).values()]
+        views: list[Iterable[object]] | None = [getattr(value, "__dict__", {})]
         if fixed is None:
             restore = partial(_reset_attributes, value, attributes)
             found = self._watch(name, attributes, restore, None if slots else views)
         else:
             groups = getattr(value, "param_groups", [])
             self._optimizers.append((name, value))
-            found = self._watch(
-                name, fixed, None, [*(views or ()), groups, *map(dict.values, groups)]
-            )
+            found = self._watch(name, fixed, None, [*(views or ()), groups, *groups])
         yield from ((f"{name}.{key}", item) for key, item in found.items())
 
 
@@ -333,9 +322,7 @@ def _same(old: Any, new: Any, top: bool = True) -> bool:
     if type(old) is not type(new):
         return False
     if top and type(old) is dict:
-        return len(old) == len(new) and all(
-            _same(v, new.get(k, _MISSING), False) for k, v in old.items()
-        )
+        return _same(list(old.items()), list(new.items()))  # a loop over it would see its order
     if type(old) is tuple or (top and type(old) is list):
         return len(old) == len(new) and all(
             _same(a, b, False) for a, b in zip(old, new, strict=True)

@@ -3,7 +3,7 @@
 import functools
 import logging
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from types import MethodType
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays.modes import MODE
-from nbtensor.arrays.nests import leaves_of, map_leaves, refilled
+from nbtensor.arrays.nests import leaves_of, map_leaves
 from nbtensor.arrays.tensor import Tensor, wrap
 from nbtensor.compiler.capture import excuse_for, reason_for
 from nbtensor.compiler.explanation import Specimen
@@ -31,6 +31,7 @@ _FREE_TRACES = 16
 _CALLS_A_TRACE = 20  # that must follow after those, or tracing costs more than it gains
 _MOST_RETRIES = 3  # of a function that could not be compiled, when something has changed since
 _NUMPY = (np.ndarray, np.floating)
+_TENSORS = frozenset([Tensor])
 _FLAT = (Tensor, np.ndarray, float, int, str, type(None))
 
 
@@ -86,9 +87,12 @@ class Compiled:
         return {"function": self.function}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        flat = not kwargs and all([isinstance(x, _FLAT) for x in args])  # noqa: C419
-        given = args if flat else leaves_of((args, kwargs))
-        leaves = [_from_numpy(x) if isinstance(x, _NUMPY) else x for x in given]
+        given: Sequence[Any] = args
+        leaves, flat = given, True
+        if kwargs or not _TENSORS.issuperset(map(type, args)):
+            flat = not kwargs and all([isinstance(x, _FLAT) for x in args])  # noqa: C419
+            given = args if flat else leaves_of((args, kwargs))
+            leaves = [_from_numpy(x) if isinstance(x, _NUMPY) else x for x in given]
         cache, excuse = self._cache, None
         if MODE.get().plain:  # not inside another trace, nor where every op is to be looked at
             variant, excuse = cache.variant((args, kwargs), leaves, flat)
@@ -97,11 +101,23 @@ class Compiled:
                 return result
             self.backend = "eager"
         if any(x is not y for x, y in zip(given, leaves, strict=True)):
-            args, kwargs = refilled((args, kwargs), leaves)
+            args, kwargs = _with_tensors((args, kwargs))
         result = self.function(*args, **kwargs)
         if excuse:  # only now is it clear that the code works at all
             log.warning("nbtensor: %r runs eagerly, as %s.", self, excuse)
         return result
+
+
+def _with_tensors(nest: Any) -> Any:
+    """Only what holds NumPy arrays is rebuilt, so that the function can change any other list."""
+    if isinstance(nest, _NUMPY):
+        return _from_numpy(nest)
+    if not any(isinstance(leaf, _NUMPY) for leaf in leaves_of(nest)):
+        return nest
+    if isinstance(nest, dict):
+        return {name: _with_tensors(item) for name, item in nest.items()}
+    items = map(_with_tensors, nest)
+    return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
 
 
 def _from_numpy(array: Any) -> Tensor | float:
@@ -125,7 +141,7 @@ class _Cache:
         self.latest: Variant | None = None
 
     def variant(
-        self, arguments: Any, leaves: list[Any], flat: bool
+        self, arguments: Any, leaves: Sequence[Any], flat: bool
     ) -> tuple[Variant | None, str | None]:
         """The variant for this call; or None, with the reason if it has not been given before."""
         self._calls += 1
@@ -154,14 +170,15 @@ class _Cache:
         self._remember(self._key(arguments, leaves, flat), [variant, *others])
         return variant, None
 
-    def _key(self, arguments: Any, leaves: list[Any], flat: bool) -> Hashable:
+    def _key(self, arguments: Any, leaves: Sequence[Any], flat: bool) -> Hashable:
         mode = MODE.get()
         key: list[Any] = [mode.recording, mode.training]
         for x in leaves:
             if isinstance(x, Tensor):
-                cell = x._cell
-                leaf = cell.tracked and cell.attached and x._step is None
-                key += (x.shape, x.dtype, cell.device is CPU, cell.tracked, leaf, x._data is None)
+                cell, data = x._cell, x._data
+                role = cell.tracked and ("leaf" if cell.attached and x._step is None else "result")
+                usable = data is not None and cell.device is CPU
+                key += (data.shape, data.dtype, role) if usable else (None,)  # type: ignore[union-attr]
             else:
                 key.append(
                     float if type(x) is float and not self._bakes_floats else (type(x), frozen(x))
@@ -170,7 +187,7 @@ class _Cache:
             key.append(repr(map_leaves(lambda _: 0, arguments)))
         return tuple(key)
 
-    def _trace(self, arguments: Any, leaves: list[Any]) -> Variant:
+    def _trace(self, arguments: Any, leaves: Sequence[Any]) -> Variant:
         self._traces += 1
         if (self._traces - _FREE_TRACES) * _CALLS_A_TRACE > self._calls and not self.strict:
             raise CompileError("its arguments' shapes, or the values it refers to, keep changing")
@@ -186,7 +203,7 @@ class _Cache:
                 return variant
         return Variant(self._function, arguments, leaves, self._bakes_floats, self.threads)
 
-    def _present_state(self, leaves: list[Any]) -> Snapshot | None:
+    def _present_state(self, leaves: Sequence[Any]) -> Snapshot | None:
         if self._retries < _MOST_RETRIES:
             with suppress(CompileError):
                 others = tuple(x for x in leaves if not isinstance(x, Tensor))

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.arrays.cell import Cell
+from nbtensor.arrays.cell import Cell, open_all
 from nbtensor.arrays.dispatch import record_op
 from nbtensor.arrays.modes import MODE, Switch
 from nbtensor.arrays.nests import leaves_of, refilled
@@ -66,13 +66,19 @@ class Variant:
         self._sources = list(map(self._source, call.inputs))
         self._outputs = list(map(room_for, call.outputs))
         self._kept = {node: room_for(node) for node in kept}
+        left = [(g, self._places.get(g.cell), _scratch(g.node)) for g in call.gradients]
+        # Nearly all gradients simply replace those of captured tensors.
+        self._new_gradients = [
+            (g.cell, x, g.fresh) for g, place, x in left if g.replaced and place is None
+        ]
         self._gradients = [
-            (g.cell, self._places.get(g.cell), g.replaced, _scratch(g.node), g.fresh)
-            for g in call.gradients
+            (g.cell, place, g.replaced, x, g.fresh)
+            for g, place, x in left
+            if not (g.replaced and place is None)
         ]
         self._written = [cell for cell in call.writes if cell not in self._places]
         targets: list[Array] = [*self._outputs, *(cell.buffer for cell in call.writes)]
-        targets += [x._data for _, _, _, x, _ in self._gradients if x is not None]
+        targets += [x._data for _, _, x in left if x is not None]
         if not all(target.flags.c_contiguous for target in targets):
             raise CompileError("it writes to a tensor that shares a strided array")
         self.bound = Bound(
@@ -86,6 +92,7 @@ class Variant:
         self._plain_result = isinstance(call.result, Tensor) and not call.numbers[0]
         self._has_effects = bool(self._changed)
         self._captured = set(call.trace.captured.values())
+        self._looked_at = list(call.trace.looked_at.items())
 
     def _check_arguments(self, leaves: Sequence[Any]) -> None:
         for gradient in self._call.gradients:
@@ -112,7 +119,7 @@ class Variant:
 
     def fits(self, leaves: Sequence[Any]) -> bool:
         """Whether the gradients that the trace looked at are, or are not, there again."""
-        for cell, expected in self._call.trace.looked_at.items():
+        for cell, expected in self._looked_at:
             real = self._real(cell, leaves)
             if (real.grad is not None, real.fresh) != expected:
                 return False
@@ -129,8 +136,7 @@ class Variant:
             for room, read in self._copied_in:
                 room[...] = read(leaves)
             operands = self._operands(leaves) if self._derivatives else {}
-            for cell in self._written:
-                cell.opened()
+            open_all(self._written)
             if not self.bound.call():
                 return FAILED
             results = [wrap(output.copy()) for output in self._outputs]
@@ -166,13 +172,13 @@ class Variant:
         )
 
     def _leave_effects(self, leaves: Sequence[Any]) -> None:
+        for cell, gradient, fresh in self._new_gradients:
+            cell.grad, cell.fresh = gradient, fresh
         for cell, place, replaced, gradient, fresh in self._gradients:
             real = cell if place is None else leaves[place]._cell
             real.fresh = fresh
             if replaced:  # an argument may be another tensor next time, so it gets its own copy
-                real.grad = (
-                    gradient if place is None or gradient is None else wrap(gradient.numpy())
-                )
+                real.grad = None if gradient is None else wrap(gradient.numpy())
             elif gradient is not None and real.grad is not None:
                 with Switch(recording=False):
                     write(real.grad, gradient)

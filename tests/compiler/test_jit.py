@@ -484,3 +484,28 @@ def test_threads_work_in_a_forked_process():
     child.join(60)
     child.kill()
     assert child.exitcode == 0
+
+
+def test_an_eager_call_can_change_its_list_beside_a_numpy_array():
+    @nbt.jit
+    def f(x, log, *, options):
+        log.append(x.sum().item())
+        options["seen"] = True
+
+    log, options = [], {}
+    f(np.ones(3), log, options=options)
+    assert (log, options, f.backend) == ([3], {"seen": True}, "eager")
+
+
+def test_the_order_of_a_dict_is_watched():
+    steps = {"double": lambda x: x * 2, "shift": lambda x: x + 1}
+
+    @jit
+    def f(x):
+        for step in steps.values():
+            x = step(x)
+        return x
+
+    assert f(nbt.ones(())).item() == 3
+    steps["double"] = steps.pop("double")
+    assert f(nbt.ones(())).item() == 4

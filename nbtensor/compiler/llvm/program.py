@@ -4,6 +4,7 @@ import ctypes
 import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from nbtensor.graph.errors import ShapeError
 _HOST = ctypes.CFUNCTYPE(None, ctypes.c_int32)
 _POINTER = ctypes.c_void_p
 _ROUTINE = ctypes.CFUNCTYPE(ctypes.c_int64, _POINTER, ctypes.c_int64, _POINTER, _POINTER, _HOST)
+_UNCHECKED = ctypes.CFUNCTYPE(ctypes.c_int64)  # it passes C values on as they are
 
 
 class NativeProgram:
@@ -113,7 +115,21 @@ class NativeRunner:
         arrays = np.array([array.ctypes.data for array in (*data, *outputs)], np.uint64)
         arguments = (self._address, 1, rows.ctypes.data, arrays.ctypes.data, self._host)
         self._bound = (rows, arrays, data, outputs)  # native code has only their addresses
-        return lambda: self._call(functions, arguments) == 1
+        if self._program.hosted or len(functions) > 1:
+            return lambda: self._call(functions, arguments) == 1
+        # A small step takes little longer than ctypes does to convert arguments: do that once.
+        function, flags = (
+            _UNCHECKED(ctypes.cast(functions[0], _POINTER).value or 0),
+            self._arena.data,
+        )
+        step = partial(function, *map(_POINTER, arguments[:-1]), None)
+
+        def call() -> bool:
+            flags[FLAG] = 0
+            return step() == 1
+
+        vars(call)["runner"] = self  # which keeps the code and the arrays alive
+        return call
 
     def _call(self, functions: list[Any], arguments: tuple[Any, ...]) -> int:
         if not self._program.hosted:

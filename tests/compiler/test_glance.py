@@ -1,0 +1,106 @@
+import sys
+from collections import OrderedDict, deque
+from types import CellType, SimpleNamespace
+
+import pytest
+
+from nbtensor.compiler import glance
+from nbtensor.compiler.llvm import identity
+
+A, B = [1.0], [1.0]  # equal, but not the same
+
+
+def world():
+    class Kind:
+        size = 3
+
+    return SimpleNamespace(
+        first=[A, B],
+        second=[B],
+        table={"a": A, "b": B},
+        ordered=OrderedDict(a=A, b=B),
+        queue=deque([A]),
+        members={1},
+        empty={},
+        kind=Kind,
+        holder=SimpleNamespace(x=A),
+        cell=CellType(A),
+        unset=CellType(),
+        variables={"v": A, "other": A},
+    )
+
+
+def watching(w, native):
+    look = glance.Glance()
+    for container in (w.first, w.second, w.table, w.ordered, w.queue, w.members, w.empty):
+        look.at_contents(container)
+    look.at_contents(vars(w.kind).values())
+    for holder, name in [(w.holder, "x"), (w.holder, "absent")]:
+        look.at_attribute(holder, name)
+    for cell in (w.cell, w.unset):
+        look.at_attribute(cell, "cell_contents")
+    for name in ("v", "absent"):
+        look.at_variable(w.variables, name)
+    look.remember()
+    in_python = look.unchanged
+    assert all(look.unchanged() for _ in range(glance._CHECKS_IN_PYTHON if native else 1))
+    assert (look.unchanged is not in_python) == native
+    return look
+
+
+CHANGES = [
+    "first[0] = B",
+    "first.append(A)",
+    "first.pop()",
+    "second.insert(0, first.pop())",
+    "table['b'] = A",
+    "table['c'] = table.pop('b')",
+    "table['a'] = table.pop('a')",
+    "table.clear()",
+    "ordered.move_to_end('a')",
+    "queue.appendleft(A)",
+    "members.add(2)",
+    "empty[0] = None",
+    "kind.size = 4",
+    "holder.x = B",
+    "del holder.x",
+    "holder.absent = None",
+    "cell.cell_contents = B",
+    "del cell.cell_contents",
+    "unset.cell_contents = A",
+    "variables['v'] = B",
+    "del variables['v']",
+    "variables['absent'] = A",
+]
+
+
+@pytest.mark.parametrize("native", [False, True])
+@pytest.mark.parametrize("change", CHANGES)
+def test_every_change_is_seen(change, native):
+    w = world()
+    look = watching(w, native)
+    w.variables["other"] = B
+    assert look.unchanged()
+    exec(change, {"A": A, "B": B}, vars(w))
+    assert not look.unchanged()
+    look.remember()
+    assert look.unchanged()
+
+
+def test_native_code_leaves_the_counts_of_references_alone():
+    w = world()
+    look = watching(w, native=True)
+    for changed in (False, True):
+        w.first[1] = A if changed else B
+        before = list(map(sys.getrefcount, (A, B, w.first, w.holder)))
+        assert all(look.unchanged() != changed for _ in range(100))
+        assert list(map(sys.getrefcount, (A, B, w.first, w.holder))) == before
+
+
+def test_without_native_code_the_check_stays_in_python(monkeypatch):
+    monkeypatch.setattr(identity, "_compiled", lambda: None)
+    w = world()
+    look = watching(w, native=False)
+    assert all(look.unchanged() for _ in range(50))
+    w.first.pop()
+    assert not look.unchanged()
