@@ -19,10 +19,11 @@ from benchmarks.peers import PEERS, Contender
 from benchmarks.workloads import WORKLOADS, Workload
 
 OURS, JIT = "nbtensor `fit`", "nbtensor `jit`, called for each step"
+ALONE = "nbtensor `fit`, one thread"
 ROUND_SECONDS = 1.0
 
 
-def ours(workload: Workload) -> tuple[Contender, int]:
+def ours(workload: Workload, threads: int) -> tuple[Contender, int]:
     """The contender, and how many passes over the batches it makes in one call."""
     model, loss, optimizer = build(workload)
     data = tuple(part.reshape(-1, *part.shape[2:]) for part in workload.batches())
@@ -30,7 +31,7 @@ def ours(workload: Workload) -> tuple[Contender, int]:
     def fit(epochs: int) -> nbt.Run:
         options = {"batch_size": workload.batch, "shuffle": False, "compile": True, "live": False}
         return nbt.fit(
-            model, data, loss=loss, optimizer=optimizer, epochs=epochs, threads=THREADS, **options
+            model, data, loss=loss, optimizer=optimizer, epochs=epochs, threads=threads, **options
         )
 
     first = fit(1)
@@ -63,14 +64,16 @@ def ours_step_by_step(workload: Workload) -> Contender:
 def measure(workload: Workload, rounds: int) -> dict[str, tuple[float, float]]:
     """Seconds for a step, and for compiling, by contender."""
     contenders = {name: make(workload) for name, make in PEERS.items()}
-    contenders[OURS], epochs = ours(workload)
+    epochs = {}
+    for name, threads in [(OURS, THREADS), (ALONE, 1)][: 1 + (THREADS > 1)]:
+        contenders[name], epochs[name] = ours(workload, threads)
     contenders[JIT] = ours_step_by_step(workload)
     best = dict.fromkeys(contenders, math.inf)
     for _ in range(rounds + 1):  # the first warms up, and is never the shortest
         for name, contender in contenders.items():
             start = time.perf_counter()
             loss = contender.run()
-            steps = workload.steps * (epochs if name == OURS else 1)
+            steps = workload.steps * epochs.get(name, 1)
             best[name] = min(best[name], (time.perf_counter() - start) / steps)
             if not math.isfinite(loss):
                 raise SystemExit(f"{name} reached a loss of {loss} on {workload.name}.")
@@ -97,12 +100,13 @@ def report(results: dict[str, dict[str, tuple[float, float]]]) -> None:
     print(", ".join(f"{name} {version(name)}" for name in packages), end="\n\n")
     row("µs a step (seconds to compile)", list(results))
     print("|---" + "|--:" * len(results) + "|")
-    for name in (*PEERS, OURS, JIT):
+    for name in next(iter(results.values())):
         row(name, [cell(*times[name]) for times in results.values()])
     for name, title, start in (
         (OURS, "`fit` against PyTorch", "PyTorch"),
         (OURS, "`fit` against the faster JAX row", "JAX"),
         (JIT, "`jit` against JAX jit", "JAX jit"),
+        *[(OURS, "`fit` against itself on one thread", ALONE)] * (THREADS > 1),
     ):
         leads = [
             min(step for peer, (step, _) in times.items() if peer.startswith(start))

@@ -21,6 +21,7 @@ MOST_THREADS = 256
 _WORTH_CUTTING = 8_000  # cycles in a piece of a kernel
 _WORTH_A_THREAD = 400_000  # cycles in a step
 _BYTES_A_CYCLE = 16  # that reach a core from outside its own caches
+_BYTES_BETWEEN_CORES = 4  # in a cycle, from a cache of another core
 
 
 class Stage(NamedTuple):
@@ -53,8 +54,11 @@ def share_out(kernels: Sequence[Kernel], machine: Machine, threads: int) -> list
     reads: dict[Buffer, bool] = {}
     writes: dict[Buffer, bool] = {}
     unchecked = False
+    cuts: dict[Buffer, int | None] = {}  # the axis along which several threads wrote it
     for kernel in kernels:
-        pieces = _cut(kernel, machine, threads)
+        axis, pieces = _cut(kernel, machine, threads, cuts)
+        if axis is not None:
+            cuts.update((buffer_of(x), _moved_by(x, axis)) for x in kernel.stores())
         shared, written = len(pieces) > 1, list(map(buffer_of, kernel.stores()))
         waits = threads > 1 and (
             _clash(kernel.reads(), writes, shared)
@@ -84,16 +88,24 @@ def _can_be_cut(kernel: Kernel) -> bool:
     return plain and bool(kernel.dims) and not any(s.can_fail for s in kernel.statements)
 
 
-def _cut(kernel: Kernel, machine: Machine, threads: int) -> list[Kernel]:
+def _moved_by(access: Access, axis: int) -> int | None:
+    """The first axis of the buffer along which this loop axis moves."""
+    return next((a for a, part in enumerate(access.at) if part.steps[axis]), None)
+
+
+def _cut(
+    kernel: Kernel, machine: Machine, threads: int, cuts: dict[Buffer, int | None]
+) -> tuple[int | None, list[Kernel]]:
+    """The loop axis to cut along, if any, and the pieces."""
     if threads == 1 or not _can_be_cut(kernel):
-        return [kernel]
+        return None, [kernel]
     touched = list(dict.fromkeys([*(s.operands[p] for s, p in kernel.loads()), *kernel.stores()]))
     cycles = kernel_cycles(kernel, machine)
     parts = min(
         threads, int((cycles + sum(x.nbytes for x in touched) / _BYTES_A_CYCLE) // _WORTH_CUTTING)
     )
     if parts < 2:
-        return [kernel]
+        return None, [kernel]
 
     def length(axis: int) -> int:
         """Of a piece. One that ends inside a vector would store over the start of the next."""
@@ -105,11 +117,19 @@ def _cut(kernel: Kernel, machine: Machine, threads: int) -> list[Kernel]:
         share = length(axis) / kernel.dims[axis]
         traffic = sum(x.nbytes * (share if x.varies(axis) else 1) for x in touched)
         # Pieces of rows share their cache lines' neighbours, which the processor fetches too.
-        return cycles * share + traffic / _BYTES_A_CYCLE * (1.3 if axis == kernel.axis else 1)
+        traffic *= 1.3 if axis == kernel.axis else 1
+        # Cut another way than it was written, most of a buffer comes from other cores' caches.
+        foreign = sum(
+            x.nbytes * (share if x.varies(axis) else 1) * (1 - share)
+            for x in touched
+            if buffer_of(x) in cuts and cuts[buffer_of(x)] != _moved_by(x, axis)
+        )
+        return cycles * share + traffic / _BYTES_A_CYCLE + foreign / _BYTES_BETWEEN_CORES
 
     axis = min(range(len(kernel.dims)), key=cost)
     size, step = kernel.dims[axis], length(axis)
-    return [_piece(kernel, axis, start, min(step, size - start)) for start in range(0, size, step)]
+    starts = range(0, size, step)
+    return axis, [_piece(kernel, axis, start, min(step, size - start)) for start in starts]
 
 
 def _piece(kernel: Kernel, axis: int, start: int, length: int) -> Kernel:

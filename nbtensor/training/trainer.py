@@ -19,6 +19,7 @@ from nbtensor.training.stepping import Stepper
 from nbtensor.training.stopping import Best
 
 _CHUNK_SECONDS = 0.06  # long enough to hide moving the state in and out, short enough to answer
+_UNWATCHED = 4  # times as long, if there is no one to answer but an interrupt
 _MOST_GROWTH = 16  # from one chunk to the next
 _EVALUATIONS = 50  # in a run that is measured in steps
 
@@ -160,7 +161,9 @@ class Trainer:
                 self._midway = run.fault is not None
             self._steering.took(run.steps - before)
             rate = (run.steps - before) / max(time.perf_counter() - start, 1e-9)
-            self._wanted = max(1, min(int(rate * _CHUNK_SECONDS), self._wanted * _MOST_GROWTH))
+            watched = self._steering.watcher or run.background
+            seconds = _CHUNK_SECONDS * (1 if watched else _UNWATCHED)
+            self._wanted = max(1, min(int(rate * seconds), self._wanted * _MOST_GROWTH))
         self._place = None
         run.seconds += time.perf_counter() - start
 
