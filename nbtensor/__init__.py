@@ -79,6 +79,9 @@ if TYPE_CHECKING:
     from nbtensor.jupyter.compare import compare
     from nbtensor.jupyter.live import live
     from nbtensor.jupyter.sandbox.session import playground
+    from nbtensor.graph.errors import GraphError
+    from nbtensor.static.graph import Graph
+    from nbtensor.static.session import Session
     from nbtensor.training.fitting import fit
     from nbtensor.training.run import Run
     from nbtensor.training.stopping import EarlyStopping
@@ -93,8 +96,11 @@ __all__ = [
     "FileError",
     "Function",
     "GradientError",
+    "Graph",
+    "GraphError",
     "LabelError",
     "Run",
+    "Session",
     "ShapeError",
     "ShapeWarning",
     "Tensor",
@@ -332,7 +338,10 @@ _LAZY = {
     "EarlyStopping": "training.stopping",
     "FileError": "io.files",
     "Function": "arrays.custom",
+    "Graph": "static.graph",
+    "GraphError": "graph.errors",
     "Run": "training.run",
+    "Session": "static.session",
     "batches": "data.batching",
     "find_nan": "arrays.faults",
     "fit": "training.fitting",

@@ -17,6 +17,10 @@ _PROVIDERS = {
     "run_figure": ("nbtensor.display.run_figure", "run_figure"),
     # (explanation) -> MIME bundle
     "explanation": ("nbtensor.display.explanation", "explanation_bundle"),
+    # () -> None, once `import mxnet` gives nbtensor.mx
+    "install_mxnet": ("nbtensor.mx.importing", "install"),
+    # (optimizer, loss, name) -> the node of a static graph that takes one step
+    "minimize": ("nbtensor.static.minimizing", "minimize"),
     # (live) -> the Watcher that suits this front end, or None
     "watcher": ("nbtensor.jupyter.watch", "choose_watcher"),
 }

@@ -33,6 +33,8 @@ def apply(op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> Any:
     device = CPU
     arrays = _ready(op, operands) if mode.plain else None
     if arrays is None:
+        if mode.trace is not None:
+            operands = mode.trace.placed(op, operands)
         operands, device = harmonise(op, tuple(operands))
         arrays = [x._data if isinstance(x, Tensor) else x for x in operands]
         if mode.trace is not None or any(array is None for array in arrays):
@@ -246,8 +248,12 @@ def _apply_symbolically(
         and (bool(node.parts) or _carries_gradient(op, node.dtype))
     )
     node.calls = call_path(mode.frame, 2)
-    if node.parts:
-        return tuple(symbolic(pick_node(node, part)) for part in range(len(node.parts)))
+    picks = [pick_node(node, part) for part in range(len(node.parts))]
+    if mode.trace is not None:
+        for each in (node, *picks):
+            mode.trace.made(each)
+    if picks:
+        return tuple(map(symbolic, picks))
     tensors = [type(x) for x in operands if isinstance(x, Tensor)]
     return symbolic(node, Number if set(tensors) == {Number} else Tensor)
 
@@ -262,6 +268,7 @@ def symbolic_node(x: Any, device: Device, mode: Mode) -> Node:
         return symbolic_constant(x._data.copy(), x.shape, x.dtype, device)._node()
     if mode.trace is None:
         raise CompileError(
-            "A symbolic tensor, left over from tracing, met a tensor with values. Compute it again."
+            "A symbolic tensor met a tensor with values. If it is a node of a static graph, do "
+            "this inside `with graph:`. If it is left over from tracing, compute it again."
         )
     return mode.trace.stand_in(x)._node()

@@ -15,6 +15,7 @@ from nbtensor.arrays.tensor import Tensor, seen_now, symbolic, wrap
 from nbtensor.autodiff.backward import backpropagate
 from nbtensor.graph.devices import CPU, Array, copied
 from nbtensor.graph.errors import CompileError, DTypeError, GradientError, ShapeError
+from nbtensor.graph.membership import nearest_member
 from nbtensor.graph.node import TINY, Node, make_node
 from nbtensor.graph.op import OUT, Spec
 from nbtensor.ops.sources import variable
@@ -116,6 +117,11 @@ def gradients_of(
     """The variables behind `y`, each with its gradient. `lenient` is as for `backpropagate`."""
     y = seen_now(y)
     root = y._node()
+    if y._data is None and nearest_member(root):
+        raise GradientError(
+            "backward() computes gradients now, but this is a node of a static graph. Add them to "
+            "it with graph.gradients(loss, variables), or a whole step with optimizer.minimize(loss)."
+        )
     if not root.tracked or root.op is variable:
         raise GradientError(
             f"backward(): this {y.dtype} tensor of shape {y.shape} was not recorded, so there is "

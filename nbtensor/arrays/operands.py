@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from nbtensor.arrays.modes import MODE
 from nbtensor.arrays.tensor import Tensor, symbolic, wrap
 from nbtensor.graph.devices import (
     CPU,
@@ -83,7 +84,10 @@ def constant_node_attrs(value: Any, shape: tuple[Any, ...], dtype: DType) -> dic
 def symbolic_constant(value: Any, shape: tuple[Any, ...], dtype: DType, device: Device) -> Tensor:
     """A value that is part of the graph. It broadcasts to `shape`."""
     attrs = constant_node_attrs(move(value, CPU), shape, dtype)
-    return symbolic(make_node(constant, (), attrs, device=device))
+    node = make_node(constant, (), attrs, device=device)
+    if (trace := MODE.get().trace) is not None:
+        trace.made(node)
+    return symbolic(node)
 
 
 def _values(operands: tuple[Any, ...]) -> list[Any]:

@@ -19,7 +19,8 @@ from nbtensor.arrays.methods import Methods
 from nbtensor.arrays.modes import MODE
 from nbtensor.graph.devices import CPU, Array, Device, as_device, device_of, is_gpu_array, move
 from nbtensor.graph.dtypes import DType, as_dtype, check_cast
-from nbtensor.graph.errors import CompileError, ShapeError
+from nbtensor.graph.errors import CompileError, GraphError, ShapeError
+from nbtensor.graph.membership import label, nearest_member
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import Op, Operand
 from nbtensor.graph.sizes import Shape, Symbol
@@ -83,7 +84,12 @@ class Tensor(Operand, Methods):
     def _values(self, use: str) -> Array:
         """The array itself, for Python to look at. That is what a compiled function cannot do."""
         mode = MODE.get()
-        if self._data is None or mode.trace is not None:
+        if self._data is None or (mode.trace is not None and not mode.trace.defines_graph):
+            if self._data is None and nearest_member(node := self._node()):
+                raise GraphError(
+                    f"This code {use}, but {label(node)} has no values until its graph runs. Get "
+                    "them with nbt.Session(graph).run(...); to choose by them, use nbt.where."
+                )
             raise CompileError(f"it {use}, and a tensor has no values while it is being traced")
         if mode.reads is not None and self._cell.tracked:
             mode.reads.add(use)

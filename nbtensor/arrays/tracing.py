@@ -1,6 +1,6 @@
 """Running code on symbolic tensors, to get its graph and compute nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from nbtensor.graph.devices import CPU, Device
 from nbtensor.graph.dtypes import DType, float64
 from nbtensor.graph.errors import CompileError
 from nbtensor.graph.node import Node, make_node
+from nbtensor.graph.op import Op
 from nbtensor.graph.sizes import Shape
 from nbtensor.ops.sources import assign, input_
 
@@ -70,6 +71,23 @@ class Trace:
     A real tensor that the code touches is left as it is. A symbolic *shadow* of its cell takes
     the reads, the writes and the gradient instead.
     """
+
+    defines_graph = False  # it is that of `with graph:`, which fills in the four methods below
+
+    def made(self, node: Node) -> None:
+        """Take note of a new node."""
+
+    def placed(self, op: Op, operands: Sequence[Any]) -> Sequence[Any]:
+        """The operands, on the device where `op` is to run."""
+        return operands
+
+    def call(self, function: Any, run: Callable[[], Any]) -> Any:
+        """`run()`, which is a call of the module or function `function`."""
+        return run()
+
+    def with_values(self, tensor: Tensor) -> Tensor:
+        """What a new parameter starts from."""
+        return tensor
 
     def __init__(self) -> None:
         self.captured: dict[Node, Cell] = {}

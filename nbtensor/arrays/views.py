@@ -35,6 +35,8 @@ def view(x: Tensor, op: View, attrs: dict[str, Any]) -> Tensor:
     # The node could wait until it is needed, but only now are its scope and its source line known.
     if data is None or (mode.recording and not mode.trace and (x._cell.tracked or mode.keep)):
         result._node().calls = call_path(mode.frame, 2)
+        if mode.trace is not None:
+            mode.trace.made(result._node())
     return result
 
 

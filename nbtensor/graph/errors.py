@@ -56,6 +56,10 @@ class LabelError(DataError, IndexError):
     """A class label is outside the range of classes."""
 
 
+class GraphError(ValueError):
+    """A static graph cannot be built or run like this."""
+
+
 class CompileError(RuntimeError):
     """Code cannot be compiled without changing what it does."""
 

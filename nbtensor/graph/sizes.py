@@ -120,6 +120,24 @@ def evaluate(value: Any, sizes: Mapping[str, int]) -> Any:
     return value
 
 
+def symbols_in(value: Any) -> set[str]:
+    """The names that `evaluate` needs sizes for."""
+    names, waiting = set(), [value]
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, tuple | list):
+            waiting += item
+        elif isinstance(item, slice):
+            waiting += (item.start, item.stop, item.step)
+        elif isinstance(item, _Quotient):
+            waiting += (item.top, item.bottom)
+        elif isinstance(item, Symbol):
+            atoms = [atom for product, _ in item.terms for atom in product]
+            names.update(atom for atom in atoms if isinstance(atom, str))
+            waiting += atoms
+    return names
+
+
 def _evaluate_atom(atom: str | _Quotient, sizes: Mapping[str, int]) -> int:
     if isinstance(atom, _Quotient):
         return int(evaluate(atom.top, sizes) // evaluate(atom.bottom, sizes))

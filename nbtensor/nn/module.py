@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import wraps
 from inspect import signature
 from reprlib import recursive_repr
 from typing import Any, Self
 
 from nbtensor import hooks
 from nbtensor.arrays.creation import asarray, tensor
-from nbtensor.arrays.modes import MODE, is_training, pause, train_mode
+from nbtensor.arrays.modes import MODE, Switch, is_training, pause, train_mode
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.devices import Device, as_device
 from nbtensor.graph.dtypes import as_dtype
 from nbtensor.graph.errors import CompileError, DTypeError, ShapeError
 from nbtensor.graph.scopes import SCOPE, CallPath, Scope
+
+
+def _outside_graph() -> AbstractContextManager[None]:
+    """Weights have values even if they are made inside `with graph:`."""
+    trace = MODE.get().trace
+    return Switch(trace=None, recording=False) if trace and trace.defines_graph else nullcontext()
 
 
 class Parameter(Tensor):
@@ -23,10 +31,13 @@ class Parameter(Tensor):
     __slots__ = ()
 
     def __init__(self, data: Any, requires_grad: bool = True) -> None:
-        with pause():
-            own = tensor(data)
-        self._cell, self._step, self._data = own._cell, None, own._data
-        self.requires_grad = requires_grad
+        if isinstance(data, Tensor) and (trace := MODE.get().trace) is not None:
+            data = trace.with_values(data)
+        with _outside_graph():
+            with pause():
+                own = tensor(data)
+            self._cell, self._step, self._data = own._cell, None, own._data
+            self.requires_grad = requires_grad
 
     @property
     def requires_grad(self) -> bool:
@@ -60,6 +71,17 @@ class Module:
     _buffer_names: tuple[str, ...] = ()
     _unsaved_names: tuple[str, ...] = ()
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if (own := vars(cls).get("__init__")) is not None:
+
+            @wraps(own)
+            def construct(*args: Any, **kwargs: Any) -> None:
+                with _outside_graph():
+                    own(*args, **kwargs)
+
+            cls.__init__ = construct  # type: ignore[method-assign]
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define forward(self, x).")
 
@@ -86,6 +108,9 @@ class Module:
         kind = type(self).__name__
         token = SCOPE.set(scope := Scope(name or kind, SCOPE.get(), kind, self, calls))
         try:
+            if (trace := MODE.get().trace) is not None and trace.defines_graph:
+                with train_mode(self.training):
+                    return trace.call(self, lambda: self.forward(*args, **kwargs))
             if self._pinned is None:
                 if len(args) == 1 and not kwargs:  # Python calls quicker with nothing to unpack
                     return self.forward(args[0])

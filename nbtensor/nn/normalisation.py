@@ -96,14 +96,13 @@ def batch_norm(
     mean = wide.mean(axes)
     centred = wide - by_channel(mean, x)
     variance = (centred * centred).mean(axes)
-    out = apply(normalisation.batch_norm, (wide, mean, variance, *affine), attrs)
-    with pause():
+    with pause():  # first, so that in a static graph the result depends on these updates
         if running_mean is not None:
             running_mean += momentum * (mean - running_mean)
         if running_var is not None:
             unbiased = variance * count / (count - 1)
             running_var += momentum * (unbiased - running_var)
-    return narrowed(out, x)
+    return narrowed(apply(normalisation.batch_norm, (wide, mean, variance, *affine), attrs), x)
 
 
 class LayerNorm(Configured):

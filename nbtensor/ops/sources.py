@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor.graph.devices import Array, ArrayModule
-from nbtensor.graph.dtypes import DType, int64
+from nbtensor.graph.dtypes import DType, bool_, int64
 from nbtensor.graph.op import Builder, Kind, Op, Spec, Value
 from nbtensor.graph.sizes import Shape
 
@@ -85,9 +85,22 @@ class Assign(Op):
         return xp.array(value)
 
 
+class Group(Op):
+    """Has no value to speak of. Whatever needs it needs the nodes in its `after`."""
+
+    kind = Kind.SOURCE
+
+    def infer(self) -> Spec:
+        return Spec((), bool_)
+
+    def compute(self, xp: ArrayModule) -> Array:
+        return xp.ones((), bool_)
+
+
 input_ = Input("input")
 constant = Constant("constant")
 variable = Variable("variable")
 positions = Positions("positions")
 pick = Pick("pick")
 assign = Assign("assign")
+group = Group("group")

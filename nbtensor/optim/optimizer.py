@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, TypedDict
 
+from nbtensor import hooks
 from nbtensor.arrays.creation import asarray, tensor, zeros
 from nbtensor.arrays.modes import MODE, Switch, pause
 from nbtensor.arrays.operands import Number
@@ -116,6 +117,19 @@ class Optimizer:
                 self._count_step()
             else:
                 self._steps += 1
+
+    def minimize(self, loss: Tensor, *, name: str | None = None) -> Tensor:
+        """Add a whole step to the static graph of `loss`, and return the node that takes it.
+
+        The state becomes variables, of which each session has its own. Float settings, such as
+        `lr`, are read from this optimiser at each run.
+
+        Args:
+            loss: A node of a `Graph`. The parameters are its variables, or those of its layers.
+            name: For the new node.
+        """
+        step: Tensor = hooks.find("minimize")(self, loss, name)
+        return step
 
     def zero_grad(self) -> None:
         """Set every `.grad` to None. Training never needs this, as `backward()` overwrites."""

@@ -13,7 +13,7 @@ from nbtensor.graph.walk import ancestry
 CASES = all_cases()
 SMOOTH = [c for c in CASES if c.smooth and OPS[c.op].differentiable]
 # These compute nothing: they are where values enter and leave a graph.
-ENDS = {"input", "constant", "variable", "assign"}
+ENDS = {"input", "constant", "variable", "assign", "group"}
 
 
 def over(cases):

@@ -1,0 +1,95 @@
+"""The backward graph. It comes from the same pass, and the same rules, as `backward()`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from nbtensor.arrays.creation import full, zeros
+from nbtensor.arrays.dispatch import pick_node
+from nbtensor.arrays.tensor import Tensor, symbolic
+from nbtensor.autodiff.backward import backpropagate
+from nbtensor.graph.errors import DTypeError, GradientError
+from nbtensor.graph.membership import label
+from nbtensor.graph.node import Node
+from nbtensor.graph.op import OUT, Spec
+from nbtensor.graph.scopes import SCOPE, Scope
+from nbtensor.graph.walk import ancestry
+from nbtensor.ops.sources import variable
+from nbtensor.static.contents import Contents, copy_of
+
+
+def gradients_of(contents: Contents, loss: Node, targets: Sequence[Node]) -> dict[Node, Tensor]:
+    """The gradient of the sum of `loss`, for each target that it reaches. Call while building."""
+    for node in (loss, *targets):
+        if node.dtype.kind != "f":
+            raise DTypeError(
+                f"Only floats have gradients, but {label(node)} is {node.dtype}. Write 2.0, not 2, "
+                "or convert it with .astype(nbt.float32)."
+            )
+    wanted, twins = set(targets), _twins(contents, loss, set(targets))
+    if not twins[loss].tracked:
+        return {}
+    values, found = _Originals(twins), {}
+    scopes: dict[Scope | None, Scope | None] = {None: SCOPE.get()}
+
+    def visit(twin: Node, g: Tensor) -> None:
+        SCOPE.set(_mirrored(twin.scope, scopes))
+        if (node := values.originals[twin]) in wanted:
+            found[node] = g
+
+    token = SCOPE.set(SCOPE.get())
+    try:
+        head = full(loss.shape, 1, loss.dtype, device=loss.device)
+        backpropagate(twins[loss], head, values, visit=visit)
+    finally:
+        SCOPE.reset(token)
+    return found
+
+
+def _twins(contents: Contents, loss: Node, targets: set[Node]) -> dict[Node, Node]:
+    """A copy of the graph in which just the way from the targets to the loss is tracked.
+
+    So any node can be a target, though nobody knew that when it was made.
+    """
+    twins: dict[Node, Node] = {}
+    for node in ancestry([loss]):
+        twin = twins[node] = copy_of(node, tuple(twins[source] for source in node.inputs))
+        passes = node.op.differentiable or node.op.name == "pick"
+        flows = passes and node not in contents.paused and any(x.tracked for x in twin.inputs)
+        if flows and node.dtype.kind == "c":
+            raise GradientError(f"No gradient flows through {label(node)}, which is complex.")
+        twin.tracked = node in targets or (flows and (bool(node.parts) or node.dtype.kind == "f"))
+        if not flows:
+            twin.inputs, twin.op = (), variable
+        if twin.op is variable:
+            twin.attrs = {"owner": None}
+    return twins
+
+
+def _mirrored(scope: Scope | None, known: dict[Scope | None, Scope | None]) -> Scope | None:
+    """The gradient of what was made in `layer1` is made in `gradients/layer1`."""
+    missing = []
+    while scope not in known and scope is not None:
+        missing.append(scope)
+        scope = scope.parent
+    for each in reversed(missing):
+        known[each] = Scope(each.name, known[each.parent])
+    return known[missing[0] if missing else scope]
+
+
+class _Originals:
+    """Gives the rules the graph's own nodes to read."""
+
+    in_place = False
+
+    def __init__(self, twins: dict[Node, Node]) -> None:
+        self.originals = {twin: node for node, twin in twins.items()}
+
+    def recall(self, node: Node, wrts: list[int], known: list[Any]) -> None:
+        node = self.originals[node]
+        for position in sorted({p for wrt in wrts for p in node.op.kept(wrt, len(node.inputs))}):
+            source = node if position == OUT else node.inputs[position]
+            parts = [symbolic(pick_node(source, part)) for part in range(len(source.parts))]
+            known[position + 2] = parts or symbolic(source)
+
+    def zeros(self, spec: Spec, like: Node) -> Tensor:
+        return zeros(spec.shape, spec.dtype, device=like.device)

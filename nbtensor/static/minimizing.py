@@ -1,0 +1,100 @@
+"""`Optimizer.minimize`: the optimiser's own rule, with its state in variables of the graph."""
+
+from nbtensor.arrays.modes import pause
+from nbtensor.arrays.tensor import Tensor, symbolic
+from nbtensor.arrays.writing import fitted
+from nbtensor.graph.devices import CPU
+from nbtensor.graph.errors import GradientError, GraphError
+from nbtensor.graph.membership import label, nearest_member
+from nbtensor.graph.node import Node
+from nbtensor.graph.scopes import SCOPE, scope
+from nbtensor.optim import clipping
+from nbtensor.optim.optimizer import Optimizer
+from nbtensor.static.contents import scoped
+from nbtensor.static.gradients import gradients_of
+from nbtensor.static.graph import Graph
+
+
+def minimize(optimizer: Optimizer, loss: Tensor, name: str | None) -> Tensor:
+    """A group of the updates that make one step."""
+    kind = type(optimizer).__name__
+    is_symbolic = isinstance(loss, Tensor) and loss._data is None
+    member = nearest_member(loss._node()) if is_symbolic else None
+    if member is None or (graph := member.graph()) is None:
+        raise GraphError(
+            f"{kind}.minimize adds a step to a static graph, but the loss is no node of one. "
+            "Compute it inside `with graph:`, or call loss.backward() and optimizer.step()."
+        )
+    assert isinstance(graph, Graph)
+    if name is not None:
+        graph._contents.unused(SCOPE.get(), name)
+    with graph._building(anywhere=True):
+        root = graph._node(loss)
+        nodes = _variables(graph, optimizer)
+        with scope("gradients"):
+            found = gradients_of(graph._contents, root, list(nodes.values()))
+        grads = {param: found[node] for param, node in nodes.items() if node in found}
+        if not grads:
+            raise GradientError(
+                f"{kind}.minimize: {label(root)} depends on none of its {len(optimizer.params)} "
+                "parameters. Check that they are those of the model in use, and not all frozen."
+            )
+        with scope(kind), pause():
+            updates = _step(graph, optimizer, nodes, grads)
+        return graph._group(updates, name, "minimize")
+
+
+def _variables(graph: Graph, optimizer: Optimizer) -> dict[Tensor, Node]:
+    """The trainable variable behind each parameter that the graph has."""
+    nodes = {}
+    for param in optimizer.params:
+        if param._data is None:
+            node = graph._variable(param, f"{type(optimizer).__name__}.minimize")
+            if graph._contents.variables[node].trainable and node not in nodes.values():
+                nodes[param] = node
+        elif param._cell.attached and param._cell in graph._builder.variable_of:
+            nodes[param] = graph._builder.variable_of[param._cell]
+    return nodes
+
+
+def _step(
+    graph: Graph, optimizer: Optimizer, nodes: dict[Tensor, Node], grads: dict[Tensor, Tensor]
+) -> list[Node]:
+    builder, updates = graph._builder, []
+    steps = builder.capture(optimizer._steps._cell, scoped(SCOPE.get(), "steps"), "state")
+    now = optimizer._with_symbolic_settings(builder)
+    if now.clip_value is not None:
+        grads = clipping.by_value(grads, now.clip_value)
+    if now.clip_norm is not None:
+        grads, _ = clipping.by_norm(grads, now.clip_norm)
+    for rule, params in list(now._rules(optimizer._factor())):
+        for param in filter(grads.__contains__, params):
+            node = nodes[param]
+            with scope(graph._contents.names[node].replace("/", ".")):
+                olds = [node, *_state(graph, optimizer, rule, param, node)]
+                value, *state = map(symbolic, olds)
+                value, following = rule.update(value, grads[param], tuple(state))
+                for old, new in zip(olds, (value, *following), strict=True):
+                    if (new := fitted(new, symbolic(old), old.shape)._node()) is not old:
+                        updates.append(builder.update(old, new))
+    return [*updates, builder.update(steps, (symbolic(steps) + 1)._node())]
+
+
+def _state(
+    graph: Graph, optimizer: Optimizer, rule: Optimizer, param: Tensor, node: Node
+) -> list[Node]:
+    """It carries on from where eager steps left it, and a second `minimize` shares it."""
+    key = optimizer._steps._cell, node
+    if key not in graph._optimizer_state:
+        parts = optimizer._states.get(param) or rule.initial_state(symbolic(node))
+        graph._optimizer_state[key] = [
+            graph._builder.variable(
+                scoped(SCOPE.get(), f"state{place}"),
+                part._node() if part._data is None else part._data,
+                node.device if part.device is CPU else part.device,
+                False,
+                "state",
+            )
+            for place, part in enumerate(parts)
+        ]
+    return graph._optimizer_state[key]

@@ -1,0 +1,121 @@
+"""What one run needs. This knows neither where variables live nor how nodes are computed."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from nbtensor.graph.errors import GraphError, ShapeError
+from nbtensor.graph.membership import label
+from nbtensor.graph.node import Node, make_node
+from nbtensor.graph.sizes import evaluate, symbols_in
+from nbtensor.graph.walk import ancestry
+from nbtensor.ops.sources import assign, group, input_
+from nbtensor.static.contents import Contents, sentence
+
+
+class Work(NamedTuple):
+    """A run as a pure function of fixed shapes: no symbol, update or control dependency is left."""
+
+    inputs: list[Node]  # for `Plan.fed`, then for `Plan.reads`
+    outputs: list[Node]  # for `Plan.results`, then for `Plan.checks`, then for `Plan.writes`
+    origin: dict[Node, Node]  # the graph's own node behind each, to name in an error
+
+
+class Plan:
+    """The part of a graph that some fetches need, given that some nodes are fed.
+
+    Args:
+        contents: The graph.
+        fetches: The nodes that are asked for.
+        fed: The nodes whose values are given. What lies behind them is not needed.
+        aliases: Variables that are read as another, older node: their initialiser.
+    """
+
+    def __init__(
+        self,
+        contents: Contents,
+        fetches: Sequence[Node],
+        fed: Collection[Node],
+        aliases: Mapping[Node, Node] | None = None,
+    ) -> None:
+        self._aliases = aliases or {}
+        given = set(fed)
+        self.nodes = ancestry([*fetches, *self._aliases.values()], lambda node: node not in given)
+        self.fed = [node for node in self.nodes if node in given]
+        own = [node for node in self.nodes if node not in given]
+        if missing := [node for node in own if node in contents.placeholders]:
+            raise _unfed(missing, fetches, given)
+        self.reads = [n for n in own if n in contents.variables and n not in self._aliases]
+        self.results = [node for node in dict.fromkeys(fetches) if node.op is not group]
+        self.writes = _last_updates(contents, [node for node in own if node.op is assign])
+        # Nothing reads these, but a control dependency asks that they run, and they may fail.
+        read = {source for node in own for source in node.inputs}.union(self.results)
+        self.checks = [n for n in own if n not in read and n.inputs and n.op is not assign]
+        self.checks = [node for node in self.checks if not node.parts]
+        self.symbols = symbols_in([(n.shape, *n.attrs.values()) for n in self.nodes])
+
+    def work(self, sizes: Mapping[str, int]) -> Work:
+        """The run for these sizes of the free axes. Every shape is checked again."""
+        new: dict[Node, Node] = {}
+        sources = {*self.fed, *self.reads}
+        origin: dict[Node, Node] = {}
+        for node in self.nodes:
+            if node in sources:
+                attrs = {"shape": evaluate(node.shape, sizes), "dtype": node.dtype}
+                new[node] = make_node(input_, (), attrs, device=node.device)
+            elif node in self._aliases:
+                new[node] = new[self._aliases[node]]
+            elif node.op is assign:
+                new[node] = new[node.inputs[1]]
+            else:
+                new[node] = _bound(node, tuple(new[x] for x in node.inputs), sizes)
+            origin.setdefault(new[node], node)
+        outputs = (*self.results, *self.checks, *self.writes.values())
+        return Work([new[n] for n in (*self.fed, *self.reads)], [new[n] for n in outputs], origin)
+
+
+def _bound(node: Node, inputs: tuple[Node, ...], sizes: Mapping[str, int]) -> Node:
+    attrs = {name: evaluate(value, sizes) for name, value in node.attrs.items()}
+    shapes = ", ".join(str(source.shape) for source in inputs)
+    try:
+        new = make_node(node.op, inputs, attrs, device=node.device)
+        promised = evaluate(node.shape, sizes)
+        if new.shape != promised or any(size < 0 for size in promised):
+            raise ShapeError(
+                f"It was built to give the shape {node.shape}, but inputs of shape {shapes} do not "
+                "give that. Feed more rows."
+            )
+    except (ValueError, IndexError, ZeroDivisionError) as error:
+        known = ", ".join(f"{name} = {size}" for name, size in sizes.items())
+        raise ShapeError(f"With {known}, {label(node)} cannot run. {error}") from None
+    new.scope, new.calls = node.scope, node.calls
+    return new
+
+
+def _last_updates(contents: Contents, updates: list[Node]) -> dict[Node, Node]:
+    """For each variable, the update that counts."""
+    last: dict[Node, Node] = {}
+    for update in updates:
+        variable = update.inputs[0]
+        earlier = last.get(variable)
+        by_layers = contents.variables[variable].role in ("buffer", "draws")
+        if earlier is not None and not by_layers and not _follows(update, earlier):
+            raise GraphError(
+                f"This run updates {label(variable)} twice, in {label(earlier)} and in "
+                f"{label(update)}, and one would be lost. Run them one after the other, or make "
+                "the second inside `with graph.control_dependencies(first):` to let it win."
+            )
+        last[variable] = update
+    return last
+
+
+def _follows(later: Node, earlier: Node) -> bool:
+    return earlier in ancestry([later], lambda node: node.number > earlier.number)
+
+
+def _unfed(missing: list[Node], fetches: Sequence[Node], fed: set[Node]) -> GraphError:
+    needy = next(f for f in fetches if missing[0] in ancestry([f], lambda node: node not in fed))
+    listed = " and ".join(f"{label(node)} of shape {node.shape}" for node in missing)
+    who = "This run" if needy in missing else sentence(label(needy))
+    who = who if len(missing) == 1 or len(fetches) == 1 else "This run"
+    example = ", ".join(f"{node.attrs.get('name')!r}: ..." for node in missing)
+    return GraphError(f"{who} needs a value for {listed}. Pass feed={{{example}}}.")

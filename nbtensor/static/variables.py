@@ -1,0 +1,74 @@
+"""Where one session's variables live."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from nbtensor.arrays import generator
+from nbtensor.arrays.modes import Switch
+from nbtensor.arrays.tensor import Tensor, wrap
+from nbtensor.graph.devices import CPU, Array, copied, move, using
+from nbtensor.graph.dtypes import uint64
+from nbtensor.graph.node import Node
+from nbtensor.static.contents import Contents
+from nbtensor.static.plans import Plan
+from nbtensor.static.running import Stepwise
+
+
+class Store:
+    """A buffer for each variable, on its device. It never moves, so native code can use it."""
+
+    def __init__(self, contents: Contents, seed: int | None) -> None:
+        self._contents, self._seed = contents, seed
+        self.buffers: dict[Node, Array] = {}
+
+    def catch_up(self) -> None:
+        """Give their first values to the variables that have none yet."""
+        if len(self.buffers) == len(self._contents.variables):
+            return
+        fresh: dict[Node, Array] = {}
+        computed: dict[Node, Node] = {}
+        for node, variable in list(self._contents.variables.items()):
+            if node in self.buffers:
+                continue
+            if isinstance(variable.initial, Node):
+                computed[node] = variable.initial
+            elif variable.role in ("seed", "draws"):
+                fresh[node] = np.array(self._new_seed() if variable.role == "seed" else 0, uint64)
+            else:
+                fresh[node] = move(np.array(variable.initial, node.dtype, order="C"), node.device)
+        if computed:
+            known = self.buffers | fresh
+            values, written = _evaluate(Plan(self._contents, list(computed), (), computed), known)
+            for node, value in zip(computed, values, strict=True):
+                fresh[node] = copied(move(value, node.device))
+            self.buffers |= fresh
+            self.write({node: copied(value) for node, value in written.items()})
+        self.buffers |= fresh
+
+    def write(self, values: Mapping[Node, Array]) -> None:
+        for node, value in values.items():
+            with using(node.device):
+                self.buffers[node][...] = move(value, node.device)
+
+    def _new_seed(self) -> int:
+        if self._seed is not None:
+            return self._seed % 2**64
+        with Switch(trace=None, recording=False):
+            return int(generator.next_key(CPU))
+
+
+def value_now(contents: Contents, node: Node) -> Tensor:
+    """What `node` would be in a new session, with nothing fed."""
+    contents.adopt(node)
+    plan, store = Plan(contents, [node], ()), Store(contents, None)
+    if plan.reads:
+        store.catch_up()
+    return wrap(copied(_evaluate(plan, store.buffers)[0][0]))
+
+
+def _evaluate(plan: Plan, known: Mapping[Node, Array]) -> tuple[list[Array], dict[Node, Array]]:
+    """The results of a plan that is fed nothing, and what it would write."""
+    outputs = Stepwise(plan.work({})).compute([known[node] for node in plan.reads])
+    written = outputs[len(outputs) - len(plan.writes) :]
+    return outputs[: len(plan.results)], dict(zip(plan.writes, written, strict=True))
