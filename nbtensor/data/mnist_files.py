@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nbtensor.data import downloads
 from nbtensor.data.labelled import Labelled
@@ -95,13 +96,20 @@ def _load(source: Source, folder: Folder, train: bool, download: bool, url: str 
 
         folder = pooch.os_cache("nbtensor") / source.name.lower()
     mirrors = ((url,) if url else source.mirrors) if download else ()
+    pixels, labels = read_part(source, Path(folder).expanduser(), train, mirrors)
+    X, y = pixels[:, None] / np.float32(255), labels.astype(np.int64)
+    return Labelled(X, y, classes=list(source.classes))
+
+
+def read_part(
+    source: Source, folder: Path, train: bool, mirrors: tuple[str, ...]
+) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+    """The pixels (n, 28, 28) and the labels (n,) as they are stored. Both are read-only."""
     images, labels = (
-        _read(source, number, Path(folder).expanduser(), mirrors)
-        for number in ((0, 1) if train else (2, 3))
+        _read(source, number, folder, mirrors) for number in ((0, 1) if train else (2, 3))
     )
-    pixels = np.frombuffer(images, np.uint8, offset=_IMAGES_HEADER).reshape(-1, 1, 28, 28)
-    y = np.frombuffer(labels, np.uint8, offset=_LABELS_HEADER).astype(np.int64)
-    return Labelled(pixels / np.float32(255), y, classes=list(source.classes))
+    pixels = np.frombuffer(images, np.uint8, offset=_IMAGES_HEADER).reshape(-1, 28, 28)
+    return pixels, np.frombuffer(labels, np.uint8, offset=_LABELS_HEADER)
 
 
 def _read(source: Source, number: int, folder: Path, mirrors: tuple[str, ...]) -> bytes:

@@ -13,18 +13,41 @@ _SUBMODULES = {
     "autograd": "autograd",
     "base": "base",
     "context": "context",
+    "engine": "engine",
     "gluon": "gluon",
+    "image": "image",
+    "img": "image",
     "init": "initializer",
     "initializer": "initializer",
+    "io": "io",
     "lr_scheduler": "lr_scheduler",
+    "metric": "metric",
     "nd": "nd",
     "ndarray": "nd",
+    "np": "np",
+    "npx": "npx",
+    "numpy": "np",
+    "numpy_extension": "npx",
     "optimizer": "optimizer",
+    "profiler": "profiler",
     "random": "random",
     "rnd": "random",
+    "runtime": "runtime",
+    "test_utils": "test_utils",
+    "util": "util",
 }
 # Any other name, and the module that has it.
-_LAZY: dict[str, str] = {}
+_LAZY = {
+    "install": "importing",
+    "is_np_array": "util",
+    "is_np_shape": "util",
+    "np_array": "util",
+    "np_shape": "util",
+    "set_np_shape": "util",
+    "use_np": "util",
+    "use_np_array": "util",
+    "use_np_shape": "util",
+}
 
 __all__ = [
     "Context",
@@ -43,8 +66,10 @@ def __getattr__(name: str) -> Any:
         value: Any = import_module(f"nbtensor.mx.{_SUBMODULES[name]}")
     elif name in _LAZY:
         value = getattr(import_module(f"nbtensor.mx.{_LAZY[name]}"), name)
+    elif name in ("load_ipython_extension", "unload_ipython_extension"):
+        value = getattr(import_module("nbtensor.mx.importing"), name)
     else:
-        raise AttributeError(f"module 'nbtensor.mx' has no attribute {name!r}")
+        value = import_module("nbtensor.mx.unsupported").top_level(name)
     globals()[name] = value
     return value
 
