@@ -34,8 +34,8 @@ from nbtensor.graph.dtypes import (
     uint8, uint16, uint32, uint64,
 )
 from nbtensor.graph.errors import (
-    CompileError, DataError, DeviceError, DTypeError, GradientError, LabelError, ShapeError,
-    ShapeWarning,
+    ClusterError, CompileError, DataError, DeviceError, DTypeError, GradientError, LabelError,
+    ShapeError, ShapeWarning,
 )
 from nbtensor.graph.scopes import scope
 
@@ -80,6 +80,7 @@ if TYPE_CHECKING:
     from nbtensor.jupyter.live import live
     from nbtensor.jupyter.sandbox.session import playground
     from nbtensor.graph.errors import GraphError
+    from nbtensor.static.files import export_onnx
     from nbtensor.static.graph import Graph
     from nbtensor.static.session import Session
     from nbtensor.training.fitting import fit
@@ -87,6 +88,7 @@ if TYPE_CHECKING:
     from nbtensor.training.stopping import EarlyStopping
 
 __all__ = [
+    "ClusterError",
     "CompileError",
     "DTypeError",
     "DataError",
@@ -168,6 +170,7 @@ __all__ = [
     "expand_dims",
     "explain",
     "expm1",
+    "export_onnx",
     "eye",
     "find_nan",
     "finfo",
@@ -343,6 +346,7 @@ _LAZY = {
     "Run": "training.run",
     "Session": "static.session",
     "batches": "data.batching",
+    "export_onnx": "static.files",
     "find_nan": "arrays.faults",
     "fit": "training.fitting",
     "gradcheck": "arrays.checking",

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -24,11 +24,15 @@ from nbtensor.graph.membership import label
 from nbtensor.graph.node import Node, make_node
 from nbtensor.graph.scopes import SCOPE, call_path, scope
 from nbtensor.graph.shapes import one_axis
+from nbtensor.io.files import PathLike
 from nbtensor.ops.sources import group
 from nbtensor.static import checks
 from nbtensor.static.building import Builder, handle
 from nbtensor.static.contents import Contents, scoped
 from nbtensor.static.gradients import gradients_of
+
+if TYPE_CHECKING:
+    from nbtensor.static.session import Session
 
 
 class Graph:
@@ -56,7 +60,14 @@ class Graph:
             self._builder.pause_building()
 
     @classmethod
-    def from_model(cls, model: Callable[..., Any], example: Any, *, batch: bool = True) -> Self:
+    def from_model(
+        cls,
+        model: Callable[..., Any],
+        example: Any,
+        *,
+        batch: bool = True,
+        shapes: Mapping[str, Any] | None = None,
+    ) -> Self:
         """The graph of what a model or function does. Its parameters and buffers become variables.
 
         Placeholders are named after the arguments of `forward`. The result is the output
@@ -66,11 +77,13 @@ class Graph:
             model: A module, or a function of tensors. It is left as it is.
             example: An input, or a tuple of inputs. Only shapes, dtypes and devices count.
             batch: Leave the first axis free, in each input that agrees on it with the first.
+            shapes: For inputs with other free axes, their shapes by name, as in
+                `{"x": ("steps", "batch", 65)}`.
         """
         from nbtensor.static.models import trace_model
 
         graph = cls()
-        trace_model(graph, model, example, batch)
+        trace_model(graph, model, example, batch, shapes or {})
         return graph
 
     # Where values come from
@@ -260,6 +273,33 @@ class Graph:
         counts = len(self.nodes), len(contents.placeholders), len(contents.variables)
         words = zip(counts, ("node", "placeholder", "variable"), strict=True)
         return f"<Graph: {', '.join(f'{n:,} {word}' + 's' * (n != 1) for n, word in words)}>"
+
+    # Files
+
+    def save(self, path: PathLike, *, session: Session | None = None, outputs: Any = None) -> None:
+        """Write the whole graph as an ONNX file, whose forward part other runtimes can run.
+
+        Args:
+            path: The file, usually with the suffix ".onnx".
+            session: Save the variables with the values that they have there, not their first ones.
+            outputs: The nodes that other runtimes are to compute. By default the graph's
+                `outputs`, or else the last nodes that are no part of the gradients and updates.
+        """
+        from nbtensor.static.files import save_graph
+
+        save_graph(self, path, session, outputs)
+
+    @classmethod
+    def load(cls, path: PathLike, *, device: Device | None = None) -> Self:
+        """The graph in an ONNX file, ours or another program's. Loading runs no code.
+
+        Args:
+            path: The file. Any data that it keeps in other files must be inside its folder.
+            device: Put every node there. By default each goes where it was.
+        """
+        from nbtensor.static.files import load_graph
+
+        return load_graph(cls, path, device)
 
     # As plain data
 

@@ -1,7 +1,7 @@
 """`Graph.from_model`: eager code, called once on placeholders."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -17,11 +17,15 @@ from nbtensor.nn.module import Module
 from nbtensor.static.graph import Graph
 
 
-def trace_model(graph: Graph, model: Callable[..., Any], example: Any, batch: bool) -> None:
+def trace_model(
+    graph: Graph, model: Callable[..., Any], example: Any, batch: bool, shapes: Mapping[str, Any]
+) -> None:
     if not callable(model):
         raise TypeError(f"from_model takes a module or a function, not {type(model).__name__}.")
     examples = example if type(example) is tuple else (example,)
-    arguments = _placeholders(graph, model, examples, batch)
+    arguments = _placeholders(graph, model, examples, batch, shapes)
+    if unknown := [name for name in shapes if name not in graph.placeholders]:
+        raise GraphError(f"shapes has {unknown}, but the inputs are {list(graph.placeholders)}.")
     name = getattr(model, "__name__", type(model).__name__)
     snapshots = Snapshot({name: model}), random_states()
     with graph:
@@ -51,7 +55,11 @@ def trace_model(graph: Graph, model: Callable[..., Any], example: Any, batch: bo
 
 
 def _placeholders(
-    graph: Graph, model: Callable[..., Any], examples: tuple[Any, ...], batch: bool
+    graph: Graph,
+    model: Callable[..., Any],
+    examples: tuple[Any, ...],
+    batch: bool,
+    shapes: Mapping[str, Any],
 ) -> list[Any]:
     """The examples, with a placeholder for each array in them."""
     names: list[str] = []
@@ -73,8 +81,9 @@ def _placeholders(
             device = device if like is None else like.device
         rows.extend(x.shape[:1])
         shape = (None, *x.shape[1:]) if batch and x.shape and x.shape[0] == rows[0] else x.shape
+        name = graph._contents.unique(name)
         with graph.device(device):
-            made = graph.placeholder(graph._contents.unique(name), shape, dtype)
+            made = graph.placeholder(name, shapes.get(name, shape), dtype)
         return symbolic(made._node())  # which the model may write to
 
     arguments = []

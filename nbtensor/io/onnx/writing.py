@@ -24,7 +24,7 @@ Arrays = Mapping[str, NDArray[Any]]
 def write(path: Path, model: ModelProto, stores: list[tuple[GraphProto, Arrays]]) -> None:
     """Write `model`, having given each of these graphs in it its arrays as initialisers."""
     total = model.ByteSize() + sum(a.nbytes for _, arrays in stores for a in arrays.values())
-    # A new name each time keeps the old model and its data together until the new model is in place.
+    # A new name each time keeps the old model with its data until the new model is in place.
     stem = f"{path.name[:200]}.weights-"
     data = path.with_name(stem + os.urandom(4).hex())
     outside: list[tuple[TensorProto, NDArray[Any]]] = []
@@ -42,7 +42,7 @@ def write(path: Path, model: ModelProto, stores: list[tuple[GraphProto, Arrays]]
             if outside:
                 _write_data(data, outside)
             file.write(model.SerializeToString())
-            # Fields may come in any order. With the opset last, a file that is cut anywhere lacks it.
+            # Fields may come in any order. With the opset last, any cut-off file lacks it.
             last = ModelProto(opset_import=[helper.make_opsetid("", OPSET)])
             file.write(last.SerializeToString())
     except Exception:

@@ -1,0 +1,186 @@
+"""A graph as one ONNX file: its forward part in ONNX's ops, and the whole of it in a record."""
+
+import warnings
+import zlib
+from collections.abc import Callable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import GraphProto, ModelProto, numpy_helper
+
+from nbtensor.graph.definition import Definition
+from nbtensor.graph.devices import CPU, Device, gpu
+from nbtensor.graph.errors import DeviceError
+from nbtensor.graph.node import Node
+from nbtensor.graph.walk import ancestry
+from nbtensor.io.files import FileError
+from nbtensor.io.onnx import reading, record, writing
+from nbtensor.io.onnx.emitting import Emitter
+from nbtensor.io.onnx.lowering import Lowering
+
+VERSION = "1"  # of the record
+VERSION_KEY, RECORD_KEY = "nbtensor.version", "nbtensor.graph"
+RECORD_CRC_KEY, FORWARD_CRC_KEY = "nbtensor.crc32", "nbtensor.forward_crc32"
+# What reading something malformed may raise, before a check of ours gets to it.
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
+_MALFORMED_OR_HUGE = (*_MALFORMED, RuntimeError, StopIteration, MemoryError)
+
+
+def save(
+    path: Path,
+    graph: Definition,
+    outputs: Mapping[str, Node],
+    values: Mapping[Node, NDArray[Any]],
+    *,
+    exporting: bool,
+    insist: bool,
+) -> None:
+    """Write `graph`, with a forward part that computes `outputs` from the variables' `values`.
+
+    Args:
+        exporting: Keep the placeholders that no output needs, and forget the devices.
+        insist: Refuse an output that ONNX cannot compute, rather than leave it out.
+    """
+    lowering = Lowering([*graph.placeholders, *values])
+    if not insist:
+        able = dict(zip(outputs, lowering.can_export(list(outputs.values())), strict=True))
+        if lost := [name for name in outputs if not able[name]]:
+            warnings.warn(
+                f"{path.name} holds the whole graph, but other runtimes will not find "
+                f"{', '.join(map(repr, lost))} in it, as ONNX lacks some of the ops.",
+                stacklevel=4,
+            )
+        outputs = {name: node for name, node in outputs.items() if able[name]}
+    emitter = Emitter(graph.names, graph.placeholders, values, lowering)
+    emitter.write(outputs, keep_inputs=exporting)
+
+    names = {id(array): name for name, array in emitter.arrays.items()}
+    owners = {id(v.initial): graph.names[v.node] for v in graph.variables}
+    others: dict[str, NDArray[Any]] = {}
+
+    def store(array: NDArray[Any]) -> str:
+        if id(array) not in names:
+            owner = owners.get(id(array))
+            free = owner is not None and owner not in emitter.arrays
+            names[id(array)] = name = owner if owner and free else emitter.spare.fresh("constant")
+            others[name] = array
+        return names[id(array)]
+
+    text = record.written(graph, store, placed=not exporting)
+    model = ModelProto(ir_version=writing.IR_VERSION, producer_name="nbtensor", graph=emitter.graph)
+    metadata = {
+        VERSION_KEY: VERSION,
+        RECORD_KEY: text,
+        RECORD_CRC_KEY: _crc(text.encode()),
+        FORWARD_CRC_KEY: _forward_crc(model.graph),
+    }
+    for key, value in metadata.items():
+        model.metadata_props.add(key=key, value=value)
+    stores: list[tuple[GraphProto, writing.Arrays]] = [(model.graph, emitter.arrays)]
+    if others:  # this is ONNX's place for what only training needs, and runtimes pass over it
+        training = model.training_info.add().algorithm
+        training.name = "nbtensor.training"
+        stores.append((training, others))
+    writing.write(path, model, stores)
+
+
+def load(path: Path, device: Device | None, build: Callable[[Definition], Any]) -> Any:
+    """What `build` makes of the graph in a file: our own, or else a translation of ONNX's ops."""
+    model = reading.read(path)
+    try:
+        text = _record(path, model)
+        if text is None:
+            from nbtensor.io.onnx.importing import import_model
+
+            graph = import_model(model)
+            if device is not None:
+                for node in ancestry(
+                    [
+                        *graph.nodes,
+                        *graph.outputs.values(),
+                        *graph.placeholders,
+                        *(v.node for v in graph.variables),
+                    ]
+                ):
+                    node.device = device
+            return build(graph)
+        return build(record.parsed(text, _fetcher(model), _placer(path, device)))
+    except FileError as error:
+        if str(path) not in str(error):
+            error.args = (f"{path}: {error}",)
+        raise
+    except DeviceError:
+        raise
+    except _MALFORMED_OR_HUGE as error:
+        cause = str(error)[:400] if type(error) is ValueError else f"{error!r:.400}"
+        raise FileError(f"{path} is damaged: {cause.rstrip('.')}.") from error
+
+
+def _record(path: Path, model: ModelProto) -> str | None:
+    """The record, if the file has one that still tells the truth about it."""
+    metadata = {entry.key: entry.value for entry in model.metadata_props}
+    if metadata.keys().isdisjoint((VERSION_KEY, RECORD_KEY, RECORD_CRC_KEY, FORWARD_CRC_KEY)):
+        return None
+    if (version := metadata.get(VERSION_KEY, VERSION)) != VERSION:
+        raise FileError(
+            f"{path} has format version {version[:20]}, but this nbtensor reads version {VERSION}. "
+            "Upgrade nbtensor."
+        )
+    text = metadata.get(RECORD_KEY)
+    if not isinstance(text, str) or metadata.get(RECORD_CRC_KEY) != _crc(text.encode()):
+        raise FileError(
+            f"{path} is damaged: its record of the graph does not match its checksum. Copy or "
+            "download it again."
+        )
+    if metadata.get(FORWARD_CRC_KEY) != _forward_crc(model.graph):
+        warnings.warn(
+            f"{path} was changed after nbtensor wrote it, so its ONNX ops are loaded as they are "
+            "now, without the updates and other parts that only nbtensor knows.",
+            stacklevel=5,
+        )
+        return None
+    return text
+
+
+def _crc(data: bytes) -> str:
+    return f"{zlib.crc32(data):08x}"
+
+
+def _forward_crc(graph: GraphProto) -> str:
+    """It leaves out the weights, which may be edited, and the shapes that tools work out."""
+    parts = [part.SerializeToString() for part in (*graph.input, *graph.node)]
+    return _crc(b"".join(parts) + "\n".join(str(out.name) for out in graph.output).encode())
+
+
+def _fetcher(model: ModelProto) -> Callable[[str], NDArray[Any]]:
+    graphs = [*(info.algorithm for info in model.training_info), model.graph]
+    tensors = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
+
+    @cache
+    def fetch(name: str) -> NDArray[Any]:
+        if name not in tensors:
+            raise ValueError(f"the tensor {name!r:.100} is missing")
+        array = numpy_helper.to_array(tensors[name])
+        # A byte above 1 would be true, yet differ from True.
+        return np.asarray(array.view(np.uint8) != 0) if array.dtype == bool else array
+
+    return fetch
+
+
+def _placer(path: Path, device: Device | None) -> Callable[[int | None], Device]:
+    @cache
+    def place(index: int | None) -> Device:
+        if device is not None or index is None:
+            return device or CPU
+        try:
+            return gpu(index)
+        except DeviceError as error:
+            raise DeviceError(
+                f"{path} has nodes on gpu({index}). {error} To put the whole graph on the CPU, "
+                "pass device=nbt.cpu()."
+            ) from None
+
+    return place
