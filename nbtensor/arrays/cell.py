@@ -77,6 +77,7 @@ class Cell:
         if step is None:
             self.loan = saved = self.loan or Saved(array)
             return saved
+        self.loan = self.loan or Saved(self.buffer)  # so that one look tells that something is lent
         loans = self._view_loans or {}
         if step in loans and (earlier := loans[step]()) is not None:
             return earlier
@@ -108,7 +109,7 @@ class Cell:
 
     def opened(self) -> Array:
         """The buffer, for the caller to overwrite now, unrecorded."""
-        if self.node is not None or self.loan is not None or self._view_loans is not None:
+        if self.node is not None or self.loan is not None:
             self.call_in_loans()
             self.node, self.tracked = None, self.attached
         return self.buffer
@@ -135,7 +136,7 @@ class Cell:
 def open_all(cells: list[Cell]) -> None:
     """`opened()` for each. A compiled step finds them open already, and is spared the calls."""
     for cell in cells:
-        if cell.node is not None or cell.loan is not None or cell._view_loans is not None:
+        if cell.node is not None or cell.loan is not None:
             cell.opened()
 
 

@@ -92,6 +92,8 @@ class Variant:
         self._plain_result = isinstance(call.result, Tensor) and not call.numbers[0]
         self._has_effects = bool(self._changed)
         self._captured = set(call.trace.captured.values())
+        self._rooms: list[tuple[int, Array]] = [(i, x.buffer) for i, x in self._arguments.items()]
+        self._changes_arguments = not self._changed.isdisjoint(self._places)
         self._looked_at = list(call.trace.looked_at.items())
 
     def _check_arguments(self, leaves: Sequence[Any]) -> None:
@@ -129,18 +131,19 @@ class Variant:
         if (self._has_effects and self._cannot_write(leaves)) or not self._lock.acquire(False):
             return FAILED
         try:
-            for place, cell in self._arguments.items():
-                cell.buffer[...] = leaves[place]._data  # type: ignore[index]
-            for place, holder in self._floats.items():
-                holder.value = leaves[place]
+            for place, room in self._rooms:
+                room[...] = leaves[place]._data
+            if self._floats:
+                for place, holder in self._floats.items():
+                    holder.value = leaves[place]
             for room, read in self._copied_in:
                 room[...] = read(leaves)
-            operands = self._operands(leaves) if self._derivatives else {}
+            operands = self._operands(leaves) if self._derivatives else None
             open_all(self._written)
             if not self.bound.call():
                 return FAILED
-            results = [wrap(output.copy()) for output in self._outputs]
-            if self._derivatives:
+            results = list(map(wrap, map(np.ndarray.copy, self._outputs)))
+            if operands is not None:
                 self._record(operands, results)
             if self._has_effects:
                 self._leave_effects(leaves)
@@ -150,6 +153,12 @@ class Variant:
 
     def _cannot_write(self, leaves: Sequence[Any]) -> bool:
         """The trace took each argument for a tensor apart, which can be written to."""
+        for place, _ in self._rooms:
+            real = leaves[place]._cell
+            if self._changes_arguments or real.shared or real in self._changed:
+                break
+        else:
+            return False
         seen: dict[Cell, Cell] = {}
         for place, own in self._arguments.items():
             tensor = leaves[place]
