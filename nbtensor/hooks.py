@@ -21,6 +21,8 @@ _PROVIDERS = {
     "install_mxnet": ("nbtensor.mx.importing", "install"),
     # (optimizer, loss, name) -> the node of a static graph that takes one step
     "minimize": ("nbtensor.static.minimizing", "minimize"),
+    # (client, average_every) -> the Team that trains on its workers
+    "cluster_training": ("nbtensor.cluster.training", "ClusterTraining"),
     # (live) -> the Watcher that suits this front end, or None
     "watcher": ("nbtensor.jupyter.watch", "choose_watcher"),
 }

@@ -16,6 +16,7 @@ NAME = "nbtensor"
 TITLE = "Python 3 (nbtensor)"
 # Unlike `extensions`, this adds to the extensions that the user's own settings load.
 LOADS_EXTENSION = "--InteractiveShellApp.extra_extensions=nbtensor"
+_OFFERS_MXNET = "--InteractiveShellApp.extra_extensions=nbtensor.jupyter.mxnet_fallback"
 
 
 def write_spec(
@@ -39,6 +40,7 @@ def write_spec(
             "-Xfrozen_modules=off",  # or the debugger warns at each start
             *("-m", "ipykernel_launcher", "-f", "{connection_file}"),
             LOADS_EXTENSION,
+            _OFFERS_MXNET,
         ],
         "display_name": title,
         "language": "python",

@@ -8,8 +8,11 @@ from nbtensor.mx.gluon.block import Block, HybridBlock, SymbolBlock
 from nbtensor.mx.gluon.parameter import Constant, DeferredInitializationError, Parameter
 from nbtensor.mx.gluon.parameter_dict import ParameterDict
 from nbtensor.mx.gluon.trainer import Trainer
+from nbtensor.mx.unsupported import left_out
 
-_LAZY = ("data", "loss", "model_zoo", "rnn", "utils")
+contrib, model_zoo = left_out("gluon.contrib"), left_out("gluon.model_zoo")
+
+_LAZY = ("data", "loss", "rnn", "utils")
 
 __all__ = [
     "Block", "Constant", "DeferredInitializationError", "HybridBlock", "Parameter",

@@ -71,6 +71,12 @@ __all__ += [*creation.__all__, *_FUNCTIONS]  # noqa: PLE0604
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("np", "npx"):  # for `F.np` in `hybrid_forward`
+        return import_module(f"nbtensor.mx.{name}")
+    if name in ("contrib", "sparse"):
+        return import_module("nbtensor.mx.unsupported").left_out(f"ndarray.{name}")
+    if name == "image":
+        return import_module("nbtensor.mx.image.operators")
     raise AttributeError(f"module 'nbtensor.mx.nd' has no attribute {name!r}")
 
 

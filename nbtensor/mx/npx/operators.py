@@ -1,0 +1,122 @@
+"""`nd`'s neural-network operators under `npx`'s names, and the few that only `npx` has."""
+
+import functools
+import math
+from typing import Any
+
+import nbtensor as nbt
+from nbtensor.arrays.tensor import Tensor
+from nbtensor.mx.base import FAULTS, MXNetError, translated
+from nbtensor.mx.nd.calling import _IGNORED
+from nbtensor.mx.np.calls import Function, adapted
+from nbtensor.mx.operators.table import OPERATORS, as_tuple
+
+_SAME = """batch_dot cast erf erfinv gamma gammaln gather_nd log_softmax one_hot pick relu
+    reshape_like shape_array sigmoid slice smooth_l1 softmax topk"""
+# By the name in `npx`, the name in `nd`.
+SHARED = {name: name for name in _SAME.split()} | {
+    "activation": "Activation",
+    "batch_flatten": "flatten",
+    "batch_norm": "BatchNorm",
+    "convolution": "Convolution",
+    "deconvolution": "Deconvolution",
+    "dropout": "Dropout",
+    "embedding": "Embedding",
+    "fully_connected": "FullyConnected",
+    "layer_norm": "LayerNorm",
+    "leaky_relu": "LeakyReLU",
+    "pooling": "Pooling",
+    "rnn": "RNN",
+    "sequence_mask": "SequenceMask",
+}
+
+
+def shared(name: str, in_nd: str) -> Function:
+    """One of `nd`'s operators, for `mx.np` arrays."""
+    operator = OPERATORS[in_nd]
+
+    @functools.wraps(operator)
+    def function(*args: Any, **settings: Any) -> Any:
+        try:
+            return operator(*args, **{k: v for k, v in settings.items() if k not in _IGNORED})
+        except FAULTS as fault:
+            raise translated(fault, name) from None
+
+    return adapted(function, name)
+
+
+def _decoded(old: list[int], codes: list[int]) -> list[int]:
+    new: list[int] = []
+    while codes:
+        code = codes.pop(0)
+        if code >= -1:
+            new.append(code)
+            old = old[1:]
+        elif code == -2:
+            new.append(old.pop(0))
+        elif code == -3:
+            if old.pop(0) != 1:
+                raise ValueError("-3 skips only an axis of size 1")
+        elif code == -4:
+            new, old = new + old, []
+        elif code == -5:
+            new.append(old.pop(0) * old.pop(0))
+        elif code == -6:
+            size, pair = old.pop(0), [codes.pop(0), codes.pop(0)]
+            new += [size // max(pair) if n == -1 else n for n in pair]
+        else:
+            raise ValueError(f"there is no code {code}")
+    return new
+
+
+@adapted
+def reshape(
+    a: Tensor, newshape: Any, reverse: bool = False, order: str = "C", out: Any = None
+) -> Tensor:
+    """Under another shape, in which negative sizes are codes.
+
+    Args:
+        a: The array.
+        newshape: -1 is inferred, -2 keeps a size, -3 skips an axis of size 1, -4 keeps all the
+            rest, -5 merges two axes, and -6 splits one into the two sizes that follow.
+        reverse: Match the codes to the axes from the right.
+        order: Only "C".
+        out: An array to write the result to.
+    """
+    way = -1 if reverse else 1
+    try:
+        shape = _decoded(list(a.shape)[::way], list(as_tuple(newshape))[::way])[::way]
+    except (IndexError, ValueError, ZeroDivisionError) as fault:
+        why = fault if isinstance(fault, ValueError) else "they run past its axes"
+        raise MXNetError(f"reshape: the codes {newshape} do not fit {a.shape}: {why}.") from None
+    return nbt.reshape(a, shape)
+
+
+@adapted
+def arange_like(
+    data: Tensor,
+    start: float = 0,
+    step: float = 1,
+    repeat: int = 1,
+    ctx: Any = None,
+    axis: int | None = None,
+    out: Any = None,
+) -> Tensor:
+    """Counting numbers in the shape of `data`, or as many as its `axis` is long."""
+    shape = data.shape if axis is None else (data.shape[axis],)
+    steps = nbt.arange(math.prod(shape), device=data.device) // repeat
+    return (start + step * steps).astype(data.dtype).reshape(shape)
+
+
+@adapted
+def nonzero(x: Tensor, out: Any = None) -> Tensor:
+    """The index of each element that is not zero, as a row."""
+    return nbt.stack(nbt.nonzero(x if x.ndim else x[None]), 1)
+
+
+@adapted
+def constraint_check(data: Tensor, msg: str = "Constraint violated.", out: Any = None) -> Tensor:
+    """A 0-d True if all of `data` is true. Otherwise raises `ValueError(msg)`."""
+    if not (holds := nbt.all(data)):
+        raise ValueError(msg)
+    return holds
