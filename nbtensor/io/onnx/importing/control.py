@@ -1,0 +1,94 @@
+"""If, Loop and Scan. Our graphs have no control flow, so a branch is chosen or a loop written out.
+
+These rules are generators: they yield a `Run` of an inner graph, and are sent its results.
+"""
+
+import itertools
+from collections.abc import Generator
+from typing import Any, NamedTuple, TypeAlias
+
+from onnx import GraphProto
+
+from nbtensor.arrays.shaping import stack
+from nbtensor.arrays.tensor import Tensor
+from nbtensor.graph.dtypes import bool_, int64
+from nbtensor.io.onnx.importing.folding import as_constant
+from nbtensor.io.onnx.importing.rules import Ints, Maybe, Site, part, rounds, rule
+from nbtensor.io.onnx.importing.sizes import Undecided
+from nbtensor.ops.logic import where
+
+_ENDLESS = 2**31 - 1  # a count of this or more means that only the condition ends the loop
+
+
+class Run(NamedTuple):
+    graph: GraphProto
+    inputs: list[Any]
+    times: int = 1  # how often it is going to be run, as far as that is known
+
+
+Steps: TypeAlias = Generator[Run, list[Any], tuple[Any, ...]]
+
+
+@rule("If")
+def _if(at: Site, condition: Tensor, *, then_branch: GraphProto, else_branch: GraphProto) -> Steps:
+    if (known := at.folder.peek(condition)) is not None:
+        return tuple((yield Run(then_branch if known.item() else else_branch, [])))
+    yes, no = (yield Run(then_branch, [])), (yield Run(else_branch, []))
+    for a, b in zip(yes, no, strict=True):
+        if not (isinstance(a, Tensor) and isinstance(b, Tensor) and a.shape == b.shape):
+            at.number(condition)  # which says what the condition waits for
+            raise Undecided("its branches give different shapes")
+    return tuple(where(condition.reshape(()), a, b) for a, b in zip(yes, no, strict=True))
+
+
+def _stacked(history: list[list[Tensor]], count: int) -> list[list[Tensor]]:
+    if count and not history:
+        raise ValueError("it makes no rounds, so the shapes of what it collects are unknown")
+    return [[items[i] for items in history] for i in range(count)]
+
+
+@rule("Loop")
+def _loop(
+    at: Site, most: Maybe = None, going: Maybe = None, *carried: Any, body: GraphProto
+) -> Steps:
+    limit = _ENDLESS if most is None else at.number(most)
+    watched, history = going is not None, []
+    going = as_constant(True, bool_) if going is None else going
+    times = 1 if limit >= _ENDLESS and watched else len(rounds(limit, "rounds"))
+    for count in itertools.count():
+        if count >= limit or (watched and not at.number(going)):
+            break
+        rounds(count, "rounds")
+        going, *results = yield Run(body, [as_constant(count, int64), going, *carried], times)
+        carried = tuple(results[: len(carried)])
+        history.append(results[len(carried) :])
+    collected = _stacked(history, len(body.output) - 1 - len(carried))
+    return *carried, *map(stack, collected)
+
+
+@rule("Scan")
+def _scan(
+    at: Site,
+    *inputs: Tensor,
+    body: GraphProto,
+    num_scan_inputs: int,
+    scan_input_axes: Ints = None,
+    scan_input_directions: Ints = None,
+    scan_output_axes: Ints = None,
+    scan_output_directions: Ints = None,
+) -> Steps:
+    if at.opset < 9:
+        raise ValueError("it has the form of opset 8. Export the model with opset 9 or later")
+    carried, scanned = list(inputs[:-num_scan_inputs]), inputs[-num_scan_inputs:]
+    none = [0] * (len(inputs) + len(body.output))
+    axes = [at.axis(axis, x) for axis, x in zip(scan_input_axes or none, scanned, strict=False)]
+    lines = list(zip(scanned, axes, scan_input_directions or none, strict=False))
+    steps, history = rounds(scanned[0].shape[axes[0]], "steps"), []
+    for t in steps:
+        items = [part(x, axis, -1 - t if backwards else t) for x, axis, backwards in lines]
+        results = yield Run(body, [*carried, *items], len(steps))
+        carried = results[: len(carried)]
+        history.append(results[len(carried) :])
+    collected = _stacked(history, len(body.output) - len(carried))
+    ways = zip(collected, scan_output_axes or none, scan_output_directions or none, strict=False)
+    return *carried, *(stack(items[::-1] if back else items, axis) for items, axis, back in ways)

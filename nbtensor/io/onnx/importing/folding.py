@@ -1,0 +1,165 @@
+"""Working out, while importing, the values that do not depend on a model's data.
+
+Every ONNX value becomes a symbolic tensor, shapes and axes included. When a rule needs numbers, the
+nodes behind them are run here. A value with free sizes in it is an array of Python objects.
+"""
+
+import math
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nbtensor.arrays.operands import symbolic_constant
+from nbtensor.arrays.tensor import Tensor
+from nbtensor.graph.devices import CPU
+from nbtensor.graph.dtypes import DType
+from nbtensor.graph.node import Node
+from nbtensor.graph.op import Kind
+from nbtensor.graph.sizes import Symbol, evaluate
+from nbtensor.graph.walk import ancestry
+from nbtensor.io.onnx.importing import sizes
+from nbtensor.io.onnx.importing.sizes import Ratio, Undecided
+from nbtensor.ops.sources import constant, pick
+
+Known: TypeAlias = NDArray[Any]
+
+LARGEST = 2**14  # elements in a value that is worked out here; a larger one is left to the run
+_BUDGET = 2**26  # elements in all of them together
+_MOST_SYMBOLS = 64  # elements in a value that has free sizes
+
+
+class NeedsInput(ValueError):
+    """A value that must be known now comes from an input of the model."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"the shape of its result depends on the value of the input {name!r}, and shapes are "
+            f"settled when a graph is built. If that input is a setting, give its value when "
+            f"loading: constants={{{name!r}: ...}}"
+        )
+        self.name = name
+
+
+def as_constant(value: Any, dtype: DType) -> Tensor:
+    """A number, a free size or an array, as a constant of the graph."""
+    if isinstance(value, Symbol):
+        return symbolic_constant(value, (), dtype, CPU)
+    array = np.asarray(value, dtype)
+    return symbolic_constant(array[()], array.shape, dtype, CPU)
+
+
+class Folder:
+    def __init__(self) -> None:
+        self.initial: dict[Node, Known] = {}  # each variable's value in the file
+        self._results: dict[Node, Any] = {}  # a value, or the error that says why there is none
+        self._varying: dict[Node, bool] = {}
+        self._spent = 0
+
+    def value(self, x: Tensor) -> Known:
+        """What `x` holds. A variable counts with the value that it has in the file."""
+        root = x._node()
+        for node in ancestry([root], lambda node: node not in self._results):
+            if node not in self._results:
+                try:
+                    self._results[node] = self._worked_out(node)
+                except (ValueError, IndexError, ArithmeticError) as error:
+                    self._results[node] = error
+        if isinstance(result := self._results[root], Exception):
+            raise result.with_traceback(None)
+        return result
+
+    def peek(self, x: Tensor) -> Known | None:
+        """What `x` holds, if that is cheap to tell and training cannot change it."""
+        root = x._node()
+        for node in ancestry([root], lambda node: node not in self._varying):
+            if node not in self._varying:
+                outside = not node.inputs and node.op is not constant
+                self._varying[node] = outside or any(self._varying[n] for n in node.inputs)
+        try:
+            return None if self._varying[root] else self.value(x)
+        except (ValueError, IndexError, ArithmeticError):
+            return None
+
+    def folded(self, x: Tensor) -> Tensor:
+        """`x` as one constant, if it can be."""
+        if x._node().op is constant or (value := self.peek(x)) is None:
+            return x
+        if value.dtype != object:
+            return as_constant(value, x.dtype)
+        if value.size == 1 and isinstance(size := value.flat[0], Symbol):
+            return symbolic_constant(size, x.shape, x.dtype, CPU)
+        return x
+
+    def _worked_out(self, node: Node) -> Any:
+        inputs = [self._results[source] for source in node.inputs]
+        if faults := [x for x in inputs if isinstance(x, Exception)]:
+            return next((fault for fault in faults if isinstance(fault, NeedsInput)), faults[0])
+        if node.op is pick:
+            return inputs[0][node.attrs["part"]]
+        if not inputs and node.op is not constant and node not in self.initial:
+            return NeedsInput(node.attrs["name"])
+        for part in node.parts or [node]:
+            self._charge(math.prod(part.shape), part.shape)
+        if node in self.initial:
+            return self.initial[node]
+        if node.op is constant and isinstance(node.attrs["value"], Symbol):
+            return np.full(node.shape, node.attrs["value"], object)
+        if any(type(x) is np.ndarray and x.dtype == object for x in inputs):
+            return _settled(_with_symbols(node, inputs), node.dtype)
+        attrs = {name: _without_symbols(value) for name, value in node.attrs.items()}
+        with np.errstate(all="ignore"):
+            result = node.op.compute(np, *inputs, **attrs)
+        return result if node.parts else np.asarray(result)
+
+    def _charge(self, count: Any, shape: Any) -> None:
+        if isinstance(count, Symbol):
+            raise Undecided(f"it needs the elements of a tensor of the free shape {shape}")
+        if count > LARGEST or self._spent + count > _BUDGET:
+            raise ValueError(
+                f"a shape or a setting would take a tensor of shape {shape} to work out, which is "
+                f"beyond the limit ({LARGEST:,} elements in one, {_BUDGET:,} in all)"
+            )
+        self._spent += count
+
+
+def _without_symbols(setting: Any) -> Any:
+    try:
+        return evaluate(setting, {})
+    except ValueError:
+        raise Undecided(f"it needs a value for the free size in {setting}") from None
+
+
+def _with_symbols(node: Node, inputs: list[Known]) -> Any:
+    op, name = node.op, node.op.name
+    if max(math.prod(node.shape), *(x.size for x in inputs)) > _MOST_SYMBOLS:
+        raise Undecided(f"it needs more than {_MOST_SYMBOLS} elements that depend on free sizes")
+    if op.kind is Kind.MOVEMENT or name in ("copy", "detach"):
+        return op.compute(np, *(x.astype(object) for x in inputs), **node.attrs)
+    if name == "gather" and all(x.dtype != object for x in inputs[1:]):
+        return inputs[0][tuple(inputs[1:])]
+    if name == "where" and inputs[0].dtype != object:
+        return np.where(inputs[0], inputs[1].astype(object), inputs[2].astype(object))
+    if name == "astype":
+        kind = node.dtype.kind
+        if kind == "b":
+            return np.frompyfunc(sizes.ARITHMETIC["not_equal"], 2, 1)(inputs[0], 0)
+        return inputs[0] if kind == "f" else np.frompyfunc(sizes.floor, 1, 1)(inputs[0])
+    if name in ("sum", "prod"):
+        rule = sizes.ARITHMETIC["add" if name == "sum" else "multiply"]
+        step = np.frompyfunc(lambda a, b: sizes.checked(rule(a, b)), 2, 1, identity=None)
+        return step.reduce(inputs[0], node.attrs.get("axes", -1), keepdims=True).reshape(node.shape)
+    if name in sizes.ARITHMETIC:
+        return np.frompyfunc(sizes.ARITHMETIC[name], len(inputs), 1)(*inputs)
+    raise Undecided(f"it needs {name} of a free size")
+
+
+def _settled(result: Any, dtype: DType) -> Known:
+    """The result as an array: of `dtype`, if no free size is left in it."""
+    items = list(result.flat) if isinstance(result, np.ndarray) else [result]
+    array = np.empty(len(items), object)
+    for place, item in enumerate(items):
+        plain = isinstance(item, Ratio) and not any(isinstance(n, Symbol) for n in item)
+        array[place] = item.top / item.bottom if plain else sizes.checked(item)
+    array = array.reshape(result.shape if isinstance(result, np.ndarray) else ())
+    return array if any(isinstance(n, Symbol | Ratio) for n in array.flat) else array.astype(dtype)

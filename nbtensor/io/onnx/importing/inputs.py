@@ -1,0 +1,141 @@
+"""The inputs of a model, and what its ops reveal about their free sizes."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from onnx import GraphProto, ValueInfoProto
+
+from nbtensor.arrays.tensor import Tensor, symbolic
+from nbtensor.graph.errors import Clash, ShapeError
+from nbtensor.graph.shapes import as_shape
+from nbtensor.graph.sizes import Shape, Size, Symbol, symbol
+from nbtensor.io.files import FileError
+from nbtensor.io.onnx.importing.folding import as_constant
+from nbtensor.io.onnx.importing.rules import dtype_of
+from nbtensor.io.onnx.importing.weights import source
+
+
+class Inputs:
+    def __init__(
+        self, graph: GraphProto, constants: Mapping[str, Any], shapes: Mapping[str, Any]
+    ) -> None:
+        # Older files list their weights among the inputs too.
+        stored = {tensor.name for tensor in graph.initializer} - {*constants, *shapes}
+        self._infos = {info.name: info for info in graph.input if info.name not in stored}
+        if strangers := [name for name in (*constants, *shapes) if name not in self._infos]:
+            raise ValueError(
+                f"The model has no input {strangers[0]!r}. Its inputs are {list(self._infos)}."
+            )
+        self._constants, self._shapes = constants, shapes
+        self._symbols: dict[Any, Size] = {}
+        self._learnt: dict[Size, Size] = {}
+
+    def tensors(self) -> dict[str, Tensor]:
+        """A placeholder for each input, or a constant if the user gave its value."""
+        found = {}
+        for name, info in self._infos.items():
+            if (kind := info.type.WhichOneof("value")) != "tensor_type":
+                kind = (kind or "no_type").replace("_", " ")
+                raise FileError(f"The input {name!r} has {kind}, and a graph is fed only tensors.")
+            try:
+                dtype = dtype_of(info.type.tensor_type.elem_type)
+            except ValueError as fault:
+                raise FileError(f"Cannot import the input {name!r}: {fault}.") from None
+            if name in self._constants:
+                found[name] = as_constant(np.array(self._constants[name], dtype), dtype)
+            else:
+                found[name] = symbolic(source(name, self._shape(info), dtype))
+        return found
+
+    def _shape(self, info: ValueInfoProto) -> Shape:
+        name, tensor = info.name, info.type.tensor_type
+        sizes: list[Any] = [
+            dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param
+            for dim in tensor.shape.dim
+        ]
+        if name in self._shapes:
+            given = list(self._shapes[name])
+            if tensor.HasField("shape") and len(given) != len(sizes):
+                raise ShapeError(
+                    f"The input {name!r} has {len(sizes)} axes, but got {tuple(given)}."
+                )
+            names = [size if isinstance(size, str) else "" for size in sizes or given]
+            sizes = [
+                free if size is None else size for size, free in zip(given, names, strict=True)
+            ]
+        elif not tensor.HasField("shape"):
+            raise FileError(
+                f"The model does not say how many axes the input {name!r} has. Give its shape when "
+                f"loading, with None for a free axis: shapes={{{name!r}: (None, 3)}}."
+            )
+        return as_shape([
+            self._free(size or (name, axis)) if isinstance(size, str) else size
+            for axis, size in enumerate(sizes)
+        ])  # fmt: skip
+
+    def _free(self, key: Any) -> Size:
+        """The size that the file calls `key`, or that of (input, axis) if it has no name."""
+        if key not in self._symbols:
+            text = key if isinstance(key, str) else f"{key[0]}_{key[1]}"
+            name = re.sub(r"\W+", "_", text)[:40].strip("_")
+            name = name if name.isidentifier() else f"size_{name}"
+            taken = symbol(name) in self._symbols.values()
+            self._symbols[key] = symbol(f"{name}_{len(self._symbols)}" if taken else name)
+        size = self._symbols[key]
+        while size in self._learnt:
+            size = self._learnt[size]
+        return size
+
+    def learn(self, fault: BaseException | None) -> bool:
+        """If shapes clashed as a free size must equal another, or a number, note that."""
+        if isinstance(fault, ShapeError) and fault.clash is not None:
+            for a, b in _must_agree(fault.clash):
+                if (solution := _solved(a - b)) is not None:
+                    order = list(self._symbols.values())
+                    if solution[1] in order:  # the name that came first stays
+                        solution = tuple(sorted(solution, key=order.index, reverse=True))
+                    self._learnt[solution[0]] = solution[1]
+                    return True
+        return False
+
+
+def _must_agree(clash: Clash) -> Iterator[tuple[Size, Size]]:
+    first, *others = clash.shapes
+    if clash.rule in ("broadcast", "stacks", "ending"):
+        columns = zip(*(((1,) * 64 + shape)[::-1] for shape in clash.shapes), strict=False)
+        for column in list(columns)[2 * (clash.rule == "stacks") :]:
+            sizes = [size for size in column if size != 1]
+            yield from ((sizes[0], size) for size in sizes[1:])
+    elif clash.rule == "concat":
+        for shape in others:
+            pairs = enumerate(zip(first, shape, strict=False))
+            yield from (pair for axis, pair in pairs if axis != clash.detail)
+    elif clash.rule in ("matmul", "linear") and first:
+        yield first[-1], others[0][-2:][0 if clash.rule == "matmul" else 1]
+    elif clash.rule in ("channels", "features") and len(first) > 1:
+        yield first[1], math.prod(others[0]) if others else clash.detail
+    elif clash.rule == "reshape" and -1 not in others[0]:
+        yield math.prod(first), math.prod(others[0])
+
+
+def _solved(zero: Size) -> tuple[Size, ...] | None:
+    """A free size and what it must be, if `zero` is as simple as `2*n - 6` or `a*n - b*n`."""
+    if not isinstance(zero, Symbol) or len(zero.terms) != 2:
+        return None
+    (left, a), (right, b) = sorted(zero.terms, key=lambda term: -len(term[0]))
+    own = [
+        *(Counter(left) - Counter(right)).elements(),
+        *(Counter(right) - Counter(left)).elements(),
+    ]
+    names = [symbol(atom) for atom in own if isinstance(atom, str)]
+    if len(own) == len(names) == 1 and a * b < 0 and b % a == 0:
+        return names[0], -b // a
+    return (
+        tuple(names)
+        if len(own) == len(names) == 2 and len(left) == len(right) and a == -b
+        else None
+    )

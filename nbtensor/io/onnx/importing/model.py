@@ -1,0 +1,92 @@
+"""From an ONNX model to the definition of a static graph."""
+
+import sys
+from collections.abc import Mapping
+from contextvars import copy_context
+from typing import Any
+
+from onnx import ModelProto
+
+from nbtensor.arrays.modes import Switch
+from nbtensor.arrays.tensor import Tensor
+from nbtensor.arrays.tracing import Trace
+from nbtensor.graph.definition import Definition
+from nbtensor.graph.node import Node
+from nbtensor.graph.scopes import SCOPE
+from nbtensor.graph.walk import ancestry
+from nbtensor.io.files import FileError
+from nbtensor.io.onnx.importing import support
+from nbtensor.io.onnx.importing.inputs import Inputs
+from nbtensor.io.onnx.importing.protos import opsets_of
+from nbtensor.io.onnx.importing.walking import Walker
+
+_MOST_OPS = 500_000  # of our own, over all attempts
+_MOST_ATTEMPTS = 200
+
+
+class _Counting(Trace):
+    """One ONNX node may become thousands of ours, so they have a limit of their own."""
+
+    count = 0
+
+    def made(self, node: Node) -> None:
+        self.count += 1
+        if self.count > _MOST_OPS:
+            raise FileError(f"The model comes to more than {_MOST_OPS:,} ops, which is the limit.")
+
+
+def import_model(
+    model: ModelProto,
+    *,
+    constants: Mapping[str, Any] | None = None,
+    shapes: Mapping[str, Any] | None = None,
+) -> Definition:
+    """What `model` computes, in our own ops. Its external data must be in place.
+
+    Args:
+        constants: Values for inputs that are to be fixed, not fed. An input that decides a shape,
+            such as the axes of a sum, must be.
+        shapes: Shapes for inputs, in place of the file's. None leaves an axis free.
+    """
+    support.check(model)
+    inputs = Inputs(model.graph, constants or {}, shapes or {})
+    with Switch(trace=_Counting(), recording=False, keep=False, frame=sys._getframe()):
+        # Each clash of shapes that tells us about a free size is worth another attempt.
+        for _ in range(_MOST_ATTEMPTS):
+            try:
+                return copy_context().run(_definition, model, inputs)
+            except FileError as error:
+                if not inputs.learn(error.__cause__):
+                    raise
+    raise FileError(
+        f"More than {_MOST_ATTEMPTS} of the model's free sizes turn out not to be free. Give the "
+        "shapes of its inputs when loading, with shapes={input: shape}."
+    )
+
+
+def _definition(model: ModelProto, inputs: Inputs) -> Definition:
+    SCOPE.set(None)
+    walker, given = Walker(model), inputs.tensors()
+    results = walker.results(model.graph, given, opsets_of(model).get("", support.OLDEST_OPSET))
+    outputs = {}
+    for info, result in zip(model.graph.output, results, strict=True):
+        if not isinstance(result, Tensor):
+            raise FileError(
+                f"The output {info.name!r} is not a tensor, and a graph gives only those."
+            )
+        outputs[info.name] = result._node()
+    if not outputs:
+        raise FileError("The model has no outputs.")
+    names = {x._node(): name for name, x in given.items() if "name" in x._node().attrs}
+    placeholders = list(names)
+    nodes = ancestry([*outputs.values(), *placeholders])
+    for node in nodes:
+        node.calls = None  # they all came from one line of the user's, but not from a loop
+    used = set(nodes)
+    variables = [variable for variable in walker.state.variables if variable.node in used]
+    taken = {*names.values(), *outputs}
+    for variable in variables:
+        if (name := variable.node.attrs["name"]) not in taken:
+            names[variable.node] = name
+            taken.add(name)
+    return Definition(nodes, names, placeholders, variables, outputs)
