@@ -68,7 +68,7 @@ class Block(Module):
         elif isinstance(value, Parameter):
             require(
                 name not in self._reg_params,
-                f"The parameter {name} cannot be replaced. To share one, pass params= to the block.",
+                f"The parameter {name} cannot be replaced. To share one, pass params=.",
             )
             self._reg_params[name] = value
         object.__setattr__(self, name, value)
@@ -320,6 +320,18 @@ class Block(Module):
         if device is not None:
             self.collect_params().reset_ctx(context_of(device))
         return self
+
+
+class Described(Block):
+    """A block whose text is its settings, on one line. Its card shows the same."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.extra_repr()})"
+
+
+def mapping(inputs: int, outputs: int) -> str:
+    """The sizes of a layer, as Gluon prints them."""
+    return f"{inputs or None} -> {outputs}"
 
 
 def indented(block: Block) -> str:

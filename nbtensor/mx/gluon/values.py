@@ -1,5 +1,6 @@
 """Going between MXNet's arrays and the tensors inside them."""
 
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from types import ModuleType
@@ -8,7 +9,9 @@ from typing import Any
 from nbtensor.arrays.nests import map_leaves
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.mx.arrays import BaseArray
+from nbtensor.mx.base import FAULTS, translated
 from nbtensor.mx.context import Context
+from nbtensor.mx.operators.table import OPERATORS
 from nbtensor.mx.util import is_np_array
 
 
@@ -42,6 +45,24 @@ def to_tensors(nest: Any) -> Any:
     if isinstance(nest, BaseArray):
         return nest._tensor
     return map_leaves(lambda x: x._tensor if isinstance(x, BaseArray) else x, nest)
+
+
+def computed(name: str, function: Callable[..., Any], *arrays: Any, **settings: Any) -> Any:
+    """A function of tensors, of `nd` or `np` arrays. The results are of the first one's class."""
+    first = arrays[0]
+    try:
+        result = function(*[to_tensors(x) if x is not None else x for x in arrays], **settings)
+    except FAULTS as fault:
+        raise translated(fault, name) from None
+    if isinstance(result, Tensor) and result._cell is first._tensor._cell:
+        result = result.copy()  # so that a write to the result leaves the input alone
+    return to_arrays(result, type(first), first._ctx._of_results)
+
+
+def operated(name: str, *arrays: Any, **settings: Any) -> Any:
+    """`computed`, with MXNet's operator of this name."""
+    face("nd")  # which fills the table
+    return computed(name, OPERATORS[name], *arrays, **settings)
 
 
 def require(holds: object, message: str) -> None:

@@ -1,4 +1,4 @@
-"""MXNet's optimizer interface: settings, counts and multipliers, over the core's way of stepping."""
+"""MXNet's optimizer interface: settings, counts and multipliers, over the core's stepping."""
 
 from __future__ import annotations
 

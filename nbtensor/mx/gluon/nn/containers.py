@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from nbtensor.mx.gluon.base import Described
 from nbtensor.mx.gluon.block import Block, HybridBlock
 from nbtensor.mx.gluon.values import face, require
 
@@ -54,16 +55,13 @@ def _checked(function: Any) -> Any:
     return function
 
 
-class _OfFunction(Block):
+class _OfFunction(Described):
     def __init__(self, function: str | Callable[..., Any], prefix: str | None = None) -> None:
         super().__init__(prefix)
         self._function = _checked(function)
 
     def extra_repr(self) -> str:
         return str(getattr(self._function, "__name__", self._function))
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.extra_repr()})"
 
 
 class Lambda(_OfFunction):

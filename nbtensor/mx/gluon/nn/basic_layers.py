@@ -1,0 +1,107 @@
+"""Dense, dropout, embedding and flattening."""
+
+import math
+from typing import Any
+
+from nbtensor.mx.gluon.base import mapping
+from nbtensor.mx.gluon.nn.activations import Activation
+from nbtensor.mx.gluon.nn.layer import Layer
+from nbtensor.mx.gluon.values import operated
+
+
+def activation_of(layer: Layer, activation: str | None) -> Activation | None:
+    """The child that a layer's `activation=` asks for."""
+    with layer.name_scope():
+        return None if activation is None else Activation(activation, prefix=f"{activation}_")
+
+
+class Dense(Layer):
+    """activation(x @ weight.T + bias)
+
+    Args:
+        units: The width of the result.
+        activation: A name that `Activation` knows, or None.
+        use_bias: Whether there is a bias.
+        flatten: Join all axes but the first. With False, only the last axis is transformed.
+        dtype: That of the parameters.
+        weight_initializer: By default, the one that `initialize` is given.
+        bias_initializer: By default zeros.
+        in_units: The width of the input. With 0, the first call settles it.
+    """
+
+    def __init__(
+        self,
+        units: int,
+        activation: str | None = None,
+        use_bias: bool = True,
+        flatten: bool = True,
+        dtype: Any = "float32",
+        weight_initializer: Any = None,
+        bias_initializer: Any = "zeros",
+        in_units: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._units, self._in_units, self._flatten = units, in_units, flatten
+        self.weight = self._add("weight", (units, in_units), weight_initializer, dtype=dtype)
+        self.bias = self._add("bias", (units,), bias_initializer, dtype=dtype) if use_bias else None
+        self.act = activation_of(self, activation)
+
+    def infer_shape(self, x: Any, *args: Any) -> None:
+        width = math.prod(x.shape[1:]) if self._flatten else self._size_of(x, -1)
+        self.weight.shape = (self._units, width)
+
+    def hybrid_forward(self, F: Any, x: Any, weight: Any, bias: Any = None) -> Any:
+        settings = {"num_hidden": self._units, "no_bias": bias is None, "flatten": self._flatten}
+        out = operated("FullyConnected", x, weight, bias, **settings)
+        return out if self.act is None else self.act(out)
+
+    def extra_repr(self) -> str:
+        return f"{mapping(*self.weight.shape[::-1])}, {self.act or 'linear'}"
+
+
+class Dropout(Layer):
+    """In training mode, zeros each element with probability `rate`. `axes` share one draw."""
+
+    def __init__(self, rate: float, axes: tuple[int, ...] = (), **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self._rate, self._axes = rate, axes
+
+    def hybrid_forward(self, F: Any, x: Any) -> Any:
+        return operated("Dropout", x, p=self._rate, axes=self._axes)
+
+    def extra_repr(self) -> str:
+        return f"p = {self._rate}, axes={self._axes}"
+
+
+class Embedding(Layer):
+    """Looks up rows of a table: (...) -> (..., output_dim). Its gradient is always dense."""
+
+    def __init__(
+        self,
+        input_dim: int,
+        output_dim: int,
+        dtype: Any = "float32",
+        weight_initializer: Any = None,
+        sparse_grad: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self._kwargs, self._dtype = {"input_dim": input_dim, "output_dim": output_dim}, dtype
+        self.weight = self._add("weight", (input_dim, output_dim), weight_initializer, dtype=dtype)
+
+    def hybrid_forward(self, F: Any, x: Any, weight: Any) -> Any:
+        return operated("Embedding", x, weight, dtype=weight.dtype, **self._kwargs)
+
+    def extra_repr(self) -> str:
+        return f"{mapping(*self.weight.shape)}, {self._dtype}"
+
+
+class Flatten(Layer):
+    """(batch, ...) -> (batch, all the rest)"""
+
+    def hybrid_forward(self, F: Any, x: Any) -> Any:
+        return operated("flatten", x)
+
+    def __repr__(self) -> str:
+        return type(self).__name__

@@ -1,0 +1,211 @@
+"""Cells take one step: `cell(input, states)` gives (output, next states)."""
+
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from nbtensor.arrays.tensor import Tensor
+from nbtensor.mx.gluon.base import Described, mapping
+from nbtensor.mx.gluon.block import Block, HybridBlock
+from nbtensor.mx.gluon.rnn.sequences import as_steps, by_length, in_form, new_state
+from nbtensor.mx.gluon.values import computed, operated, require
+from nbtensor.ops import recurrence
+
+
+class RecurrentCell(Block):
+    """The base of cells. A subclass defines `state_info` and the step."""
+
+    _counter = 0  # cells written for MXNet put it in the names of their operators
+    _modified = False
+
+    def reset(self) -> None:
+        """Forget the last sequence."""
+        for child in self._children.values():
+            if isinstance(child, RecurrentCell):
+                child.reset()
+
+    def state_info(self, batch_size: int = 0) -> list[dict[str, Any]]:
+        """For each part of the state, a dict with its "shape"."""
+        raise NotImplementedError(f"{type(self).__name__} must define state_info(batch_size).")
+
+    def begin_state(
+        self, batch_size: int = 0, func: Callable[..., Any] | None = None, **kwargs: Any
+    ) -> list[Any]:
+        """The first states.
+
+        Args:
+            batch_size: How many sequences there are.
+            func: Makes each from `shape=` and `kwargs`. By default `nd.zeros`.
+            kwargs: Such as `ctx` and `dtype`.
+        """
+        require(not self._modified, f"{self.name} is inside a modifier cell. Ask that one.")
+        return [new_state(info, func, **kwargs) for info in self.state_info(batch_size)]
+
+    def unroll(
+        self,
+        length: int,
+        inputs: Any,
+        begin_state: list[Any] | None = None,
+        layout: str = "NTC",
+        merge_outputs: bool | None = None,
+        valid_length: Any = None,
+    ) -> tuple[Any, list[Any]]:
+        """Take a step for each input. Returns the outputs and the last states.
+
+        Args:
+            length: The number of steps.
+            inputs: One array, or a list with a (batch, features) array for each step.
+            begin_state: By default zeros.
+            layout: "NTC" or "TNC": the order of batch, time and features.
+            merge_outputs: True gives one array, False a list, and None whichever is at hand.
+            valid_length: Each sequence's own length. Its states stop there, and later outputs
+                are zero.
+        """
+        self.reset()
+        axis = layout.index("T")
+        steps = as_steps(inputs, axis, length)
+        if begin_state is None:
+            first = steps[0]
+            begin_state = self.begin_state(batch_size=len(first), ctx=first.ctx, dtype=first.dtype)
+        outputs, states = self._unroll(steps, begin_state, layout, merge_outputs, valid_length)
+        return in_form(outputs, axis, merge_outputs), states
+
+    def _unroll(
+        self, steps: list[Any], states: list[Any], layout: str, merge: bool | None, lengths: Any
+    ) -> tuple[Any, list[Any]]:
+        outputs, history = [], []
+        for x in steps:
+            output, states = self(x, states)
+            outputs.append(output)
+            history.append(states)
+        if lengths is None:
+            return outputs, states
+        last = [by_length("SequenceLast", part, lengths) for part in zip(*history, strict=True)]
+        return by_length("SequenceMask", outputs, lengths, layout.index("T")), last
+
+    def _get_activation(self, F: Any, inputs: Any, activation: Any, **kwargs: Any) -> Any:
+        if isinstance(activation, str):
+            return operated("Activation", inputs, act_type=activation)
+        return activation(inputs)
+
+
+class HybridRecurrentCell(RecurrentCell, HybridBlock):
+    """A cell whose step is `hybrid_forward(F, input, states, ...)`."""
+
+
+class _GatedCell(Described, HybridRecurrentCell):
+    _gates: ClassVar[int]
+    _state_parts: ClassVar[int] = 1
+
+    def __init__(
+        self,
+        hidden_size: int,
+        i2h_weight_initializer: Any = None,
+        h2h_weight_initializer: Any = None,
+        i2h_bias_initializer: Any = "zeros",
+        h2h_bias_initializer: Any = "zeros",
+        input_size: int = 0,
+        prefix: str | None = None,
+        params: Any = None,
+    ) -> None:
+        super().__init__(prefix, params)
+        self._hidden_size, width = hidden_size, self._gates * hidden_size
+        for name, shape, init in (
+            ("i2h_weight", (width, input_size), i2h_weight_initializer),
+            ("h2h_weight", (width, hidden_size), h2h_weight_initializer),
+            ("i2h_bias", (width,), i2h_bias_initializer),
+            ("h2h_bias", (width,), h2h_bias_initializer),
+        ):
+            param = self.params.get(name, shape=shape, init=init, allow_deferred_init=True)
+            setattr(self, name, param)
+
+    def state_info(self, batch_size: int = 0) -> list[dict[str, Any]]:
+        shape = (batch_size, self._hidden_size)
+        return [{"shape": shape, "__layout__": "NC"} for _ in range(self._state_parts)]
+
+    def infer_shape(self, x: Any, *args: Any) -> None:
+        width = self._gates * self._hidden_size
+        self._reg_params["i2h_weight"].shape = (width, math.prod(x.shape[1:]))
+
+    def extra_repr(self) -> str:
+        return mapping(*self._reg_params["i2h_weight"].shape[::-1])
+
+    def _drive(self, x: Any, source: str, weights: dict[str, Any]) -> Any:
+        """What the gates get from the input, "i2h", or from the state, "h2h"."""
+        weight, bias = weights[f"{source}_weight"], weights[f"{source}_bias"]
+        return operated("FullyConnected", x, weight, bias, num_hidden=len(weight))
+
+
+class RNNCell(_GatedCell):
+    """h = activation(x @ i2h_weight.T + h @ h2h_weight.T + biases). The rest is as `LSTMCell`'s."""
+
+    _gates = 1
+
+    def __init__(
+        self, hidden_size: int, activation: Any = "tanh", *args: Any, **kwargs: Any
+    ) -> None:
+        super().__init__(hidden_size, *args, **kwargs)
+        self._activation = activation
+
+    def _alias(self) -> str:
+        return "rnn"
+
+    def hybrid_forward(self, F: Any, inputs: Any, states: Any, **weights: Any) -> Any:
+        total = self._drive(inputs, "i2h", weights) + self._drive(states[0], "h2h", weights)
+        h = self._get_activation(F, total, self._activation)
+        return h, [h]
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, {self._activation}"
+
+
+class LSTMCell(_GatedCell):
+    """One step of long short-term memory. Its states are [h, c].
+
+    Args:
+        hidden_size: The width of h. Four initializers and `input_size` may follow.
+        activation: Of the candidate and the output.
+        recurrent_activation: Of the gates.
+    """
+
+    _gates, _state_parts = 4, 2
+
+    def __init__(
+        self,
+        hidden_size: int,
+        *args: Any,
+        activation: Any = "tanh",
+        recurrent_activation: Any = "sigmoid",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(hidden_size, *args, **kwargs)
+        self._activation, self._recurrent_activation = activation, recurrent_activation
+
+    def _alias(self) -> str:
+        return "lstm"
+
+    def hybrid_forward(self, F: Any, inputs: Any, states: Any, **weights: Any) -> Any:
+        total = self._drive(inputs, "i2h", weights) + self._drive(states[0], "h2h", weights)
+        gate, bend = self._recurrent_activation, self._activation
+        parts = zip(operated("split", total, num_outputs=4), (gate, gate, bend, gate), strict=True)
+        admit, keep, candidate, show = (self._get_activation(F, x, kind) for x, kind in parts)
+        c = keep * states[1] + admit * candidate
+        h = show * self._get_activation(F, c, bend)
+        return h, [h, c]
+
+
+class GRUCell(_GatedCell):
+    """One step of gated recurrent units. The weights stack reset, update and candidate."""
+
+    _gates = 3
+
+    def _alias(self) -> str:
+        return "gru"
+
+    def hybrid_forward(self, F: Any, inputs: Any, states: Any, **weights: Any) -> Any:
+        def step(drive: Tensor, weight: Tensor, h: Tensor, bias: Tensor) -> Any:
+            return recurrence.gru(drive[None], weight, h, bias)[1]
+
+        drive = self._drive(inputs, "i2h", weights)
+        h = computed("GRUCell", step, drive, weights["h2h_weight"], states[0], weights["h2h_bias"])
+        return h, [h]
