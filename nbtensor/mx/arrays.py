@@ -39,7 +39,7 @@ class BaseArray:
 
     @classmethod
     def _wrap(cls, tensor: Tensor, ctx: Context | None = None) -> Self:
-        """An array around `tensor`, which is not copied. By default its device names the context."""
+        """An array around `tensor`, not a copy. By default its device names the context."""
         array = _new(cls)
         array._tensor = tensor
         array._ctx = ctx or context_of(tensor._cell.device)

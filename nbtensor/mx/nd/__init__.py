@@ -5,15 +5,31 @@ from importlib import import_module
 from typing import Any
 
 from nbtensor.graph import devices
-from nbtensor.mx.nd import creation
+from nbtensor.mx.nd import random
 from nbtensor.mx.nd.calling import namespace
-from nbtensor.mx.nd.creation import *  # noqa: F403
+from nbtensor.mx.nd.creation import (
+    arange,
+    array,
+    empty,
+    eye,
+    from_dlpack,
+    from_numpy,
+    full,
+    linspace,
+    ones,
+    zeros,
+)
+from nbtensor.mx.nd.files import load, load_frombuffer, save
 from nbtensor.mx.nd.ndarray import NDArray, binary
 from nbtensor.mx.operators.arithmetic import BINARY
 
-for _family in ("arithmetic", "functions", "reductions", "shaping", "picking", "products"):
+_FAMILIES = """
+    arithmetic boxes contrib functions layers linalg normalisation outputs picking products
+    reductions resampling sequences shaping special updates windows
+"""
+for _family in _FAMILIES.split():
     import_module(f"nbtensor.mx.operators.{_family}")
-_FUNCTIONS = namespace()
+_FUNCTIONS = namespace() | random.OLD_NAMES
 
 _METHODS = """
     abs arccos arccosh arcsin arcsinh arctan arctanh argmax argmax_channel argmin argsort
@@ -24,8 +40,7 @@ _METHODS = """
     sqrt square sum swapaxes take tan tanh tile topk transpose trunc zeros_like
 """
 for _name in _METHODS.split():
-    if _name in _FUNCTIONS:
-        setattr(NDArray, _name, _FUNCTIONS[_name])
+    setattr(NDArray, _name, _FUNCTIONS[_name])
 
 
 def _of_numbers_too(name: str) -> Callable[[Any, Any], Any]:
@@ -35,7 +50,7 @@ def _of_numbers_too(name: str) -> Callable[[Any, Any], Any]:
     def function(lhs: Any, rhs: Any) -> Any:
         if isinstance(lhs, NDArray) or isinstance(rhs, NDArray):
             return of_arrays(lhs, rhs)
-        result = of_arrays(creation.array([lhs], dtype="float64"), rhs).asscalar().item()
+        result = of_arrays(array([lhs], dtype="float64"), rhs).asscalar().item()
         whole = isinstance(lhs, int) and isinstance(rhs, int) and name != "divide"
         return int(result) if whole and result.is_integer() else result
 
@@ -66,17 +81,42 @@ def waitall() -> None:
         devices.array_module(device).cuda.Device(device.index).synchronize()
 
 
-__all__ = ["NDArray", "concatenate", "onehot_encode", "waitall"]
-__all__ += [*creation.__all__, *_FUNCTIONS]  # noqa: PLE0604
+__all__ = [
+    "NDArray",
+    "arange",
+    "array",
+    "concatenate",
+    "contrib",
+    "empty",
+    "eye",
+    "from_dlpack",
+    "from_numpy",
+    "full",
+    "linalg",
+    "linspace",
+    "load",
+    "load_frombuffer",
+    "onehot_encode",
+    "ones",
+    "random",
+    "save",
+    "waitall",
+    "zeros",
+]
+__all__ += _FUNCTIONS
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("np", "npx"):  # for `F.np` in `hybrid_forward`
-        return import_module(f"nbtensor.mx.{name}")
-    if name in ("contrib", "sparse"):
-        return import_module("nbtensor.mx.unsupported").left_out(f"ndarray.{name}")
+    if name in ("contrib", "linalg"):
+        return import_module(f"{__name__}.{name}")
     if name == "image":
         return import_module("nbtensor.mx.image.operators")
+    if name in ("np", "npx"):  # for `F.np` in `hybrid_forward`
+        return import_module(f"nbtensor.mx.{name}")
+    if name == "image":
+        return import_module("nbtensor.mx.image.operators")
+    if name == "sparse":
+        return import_module("nbtensor.mx.unsupported").left_out("ndarray.sparse")
     raise AttributeError(f"module 'nbtensor.mx.nd' has no attribute {name!r}")
 
 

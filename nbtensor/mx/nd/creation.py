@@ -16,19 +16,6 @@ from nbtensor.mx.nd.calling import into
 from nbtensor.mx.nd.indexing import host_array
 from nbtensor.mx.nd.ndarray import NDArray
 
-__all__ = [
-    "arange",
-    "array",
-    "empty",
-    "eye",
-    "from_dlpack",
-    "from_numpy",
-    "full",
-    "linspace",
-    "ones",
-    "zeros",
-]
-
 
 def made(name: str, ctx: Any, out: Any, make: Callable[[Device], Tensor]) -> NDArray:
     """The array that `make` gives on the device of `ctx`; or `out`, filled with it."""

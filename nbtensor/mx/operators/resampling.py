@@ -1,0 +1,162 @@
+"""Operators that give images another size, or read them at other places."""
+
+import math
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+import nbtensor as nbt
+from nbtensor.arrays.tensor import Tensor
+from nbtensor.graph.errors import ShapeError
+from nbtensor.mx.operators.table import as_tuple, one_of, operator
+from nbtensor.mx.operators.windows import Deconvolution
+from nbtensor.nn.pooling import adaptive_avg_pool2d
+
+
+def _images(x: Tensor) -> tuple[int, ...]:
+    if x.ndim != 4:
+        raise ShapeError(f"got shape {x.shape}. Pass (batch, channels, height, width).")
+    return x.shape
+
+
+@operator()
+def UpSampling(
+    *data: Tensor,
+    scale: int,
+    sample_type: str,
+    num_filter: int = 0,
+    multi_input_mode: str = "concat",
+) -> Tensor:
+    """Images made `scale` times as large: by "nearest" pixels, or "bilinear" with a weight.
+
+    Several images are all brought to the first one's new size, and then joined or added up.
+    """
+    one_of("sample_type", sample_type, "nearest", "bilinear")
+    one_of("multi_input_mode", multi_input_mode, "concat", "sum")
+    _, channels, height, _ = _images(data[0])
+    if sample_type == "bilinear":
+        images, weight = data
+        how = {"stride": (scale, scale), "pad": (scale // 2,) * 2, "num_group": channels}
+        return Deconvolution(images, weight, kernel=(2 * scale - scale % 2,) * 2, **how)  # type: ignore[arg-type]
+    factors = [height * scale // _images(x)[2] for x in data]
+    large = [nbt.repeat(nbt.repeat(x, n, 2), n, 3) for x, n in zip(data, factors, strict=True)]
+    return nbt.concat(large, 1) if multi_input_mode == "concat" else reduce(Tensor.__add__, large)
+
+
+@operator()
+def Crop(
+    *data: Tensor, offset: Any = (0, 0), h_w: Any = (0, 0), center_crop: bool = False
+) -> Tensor:
+    """Images cut to the size `h_w`, or to that of a second array."""
+    height, width = _images(data[0])[2:]
+    rows, columns = _images(data[1])[2:] if len(data) > 1 else h_w
+    top, left = ((height - rows) // 2, (width - columns) // 2) if center_crop else offset
+    if not (0 <= top <= height - rows and 0 <= left <= width - columns and rows and columns):
+        raise ShapeError(f"{rows} x {columns} at {(top, left)} does not fit {height} x {width}.")
+    return data[0][:, :, top : top + rows, left : left + columns]
+
+
+@operator("contrib.AdaptiveAvgPooling2D")
+def AdaptiveAvgPooling2D(data: Tensor, output_size: Any = 1) -> Tensor:
+    """Average pooling, with windows chosen to give this height and width."""
+    _images(data)
+    return adaptive_avg_pool2d(data, ((as_tuple(output_size) or (1,)) * 2)[:2])
+
+
+def _blend(old: int, new: int, align_corners: bool, like: Tensor) -> Tensor:
+    """(new, old): how much each new pixel takes of each old one."""
+    if align_corners:
+        at = np.linspace(0, old - 1, new)
+    else:
+        at = np.clip((np.arange(new) + 0.5) * old / new - 0.5, 0, old - 1)
+    shares = np.maximum(1 - abs(at[:, None] - np.arange(old)), 0)
+    return nbt.tensor(shares, like.dtype, device=like.device)
+
+
+@operator("contrib.BilinearResize2D")
+def BilinearResize2D(
+    data: Tensor,
+    like: Tensor | None = None,
+    height: int = 1,
+    width: int = 1,
+    scale_height: float | None = None,
+    scale_width: float | None = None,
+    mode: str = "size",
+    align_corners: bool = True,
+) -> Tensor:
+    """Images at another size: this one, a multiple of theirs, or that of `like`."""
+    one_of("mode", mode, "size", "like")
+    rows, columns = _images(data)[2:]
+    height = int(rows * scale_height) if scale_height else height
+    width = int(columns * (scale_width or scale_height or 0)) or width
+    if mode == "like" and like is not None:
+        height, width = _images(like)[2:]
+    down = _blend(rows, height, align_corners, data)
+    return down @ data @ _blend(columns, width, align_corners, data).T
+
+
+@operator()
+def GridGenerator(data: Tensor, transform_type: str, target_shape: Any = (0, 0)) -> Tensor:
+    """The grid for `BilinearSampler`: from "affine" matrices (batch, 6), or a "warp" in pixels."""
+    one_of("transform_type", transform_type, "affine", "warp")
+    height, width = target_shape if transform_type == "affine" else _images(data)[2:]
+    plain = np.stack(np.meshgrid(np.linspace(-1, 1, width), np.linspace(-1, 1, height)))
+    if transform_type == "warp":
+        pixel = np.array([2 / (width - 1), 2 / (height - 1)]).reshape(2, 1, 1)
+        step, start = (nbt.tensor(a, data.dtype, device=data.device) for a in (pixel, plain))
+        return start + data * step
+    points = np.concatenate([plain.reshape(2, -1), np.ones((1, height * width))])
+    moved = data.reshape(-1, 2, 3) @ nbt.tensor(points, data.dtype, device=data.device)
+    return moved.reshape(-1, 2, height, width)
+
+
+@operator()
+def BilinearSampler(data: Tensor, grid: Tensor) -> Tensor:
+    """Images read at a grid (batch, 2, h, w) of x and y from -1 to 1. Outside them is 0."""
+    batch, _, height, width = _images(data)
+    x, y = (grid[:, 0] + 1) * ((width - 1) / 2), (grid[:, 1] + 1) * ((height - 1) / 2)
+    left, top = nbt.floor(x).detach(), nbt.floor(y).detach()
+    sample = nbt.arange(batch, device=data.device).reshape(-1, 1, 1)
+    parts = []
+    for row, down in ((top, 1 - (y - top)), (top + 1, y - top)):
+        for column, across in ((left, 1 - (x - left)), (left + 1, x - left)):
+            r, c = nbt.clip(row, 0, height - 1), nbt.clip(column, 0, width - 1)
+            share = nbt.where((r == row) & (c == column), down * across, 0)
+            pixels = data[sample, :, r.astype(nbt.int64), c.astype(nbt.int64)]
+            parts.append(pixels * share[..., None])
+    return nbt.moveaxis(reduce(Tensor.__add__, parts), -1, 1)
+
+
+@operator()
+def SpatialTransformer(
+    data: Tensor,
+    loc: Tensor,
+    target_shape: Any,
+    transform_type: str = "affine",
+    sampler_type: str = "bilinear",
+) -> Tensor:
+    """Images, each moved by its own affine matrix in `loc`."""
+    return BilinearSampler(data, GridGenerator(loc, transform_type, target_shape))
+
+
+@operator()
+def ROIPooling(data: Tensor, rois: Tensor, pooled_size: Any, spatial_scale: float) -> Tensor:
+    """Max pooling to one size, of each region [image, left, top, right, bottom]."""
+    _, channels, height, width = _images(data)
+    nothing = nbt.zeros(channels, data.dtype, device=data.device)
+
+    def bins(first: float, last: float, count: int, limit: int) -> list[slice]:
+        start, end = (math.floor(n * spatial_scale + 0.5) for n in (first, last))
+        size = max(end - start + 1, 1)
+        edges = [(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
+        return [slice(*(min(max(start + n, 0), limit) for n in edge)) for edge in edges]
+
+    cells = [
+        data[int(image), :, rows, columns]
+        for image, left, top, right, bottom in rois.tolist()
+        for rows in bins(top, bottom, pooled_size[0], height)
+        for columns in bins(left, right, pooled_size[1], width)
+    ]
+    pooled = nbt.stack([cell.max((1, 2)) if cell.size else nothing for cell in cells])
+    return nbt.moveaxis(pooled.reshape(-1, *pooled_size, channels), -1, 1)
