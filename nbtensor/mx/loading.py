@@ -39,7 +39,9 @@ def like(model: BaseArray, values: NDArray[Any]) -> Any:
 
 
 def _made(kind: type[BaseArray], values: NDArray[Any], ctx: Context) -> BaseArray:
-    return kind._wrap(asarray(np.require(values, requirements="CW"), device=device_of(ctx)), ctx)
+    return kind._wrap(
+        asarray(np.require(values, requirements=["C", "W"]), device=device_of(ctx)), ctx
+    )
 
 
 def delivered(result: Any, out: Any) -> Any:

@@ -43,7 +43,7 @@ def imdecode(buf: Any, flag: int = 1, to_rgb: bool = True, out: Any = None) -> A
 
 
 def _decoded(file: BinaryIO, what: str, flag: int, to_rgb: bool) -> Any:
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     mode = "RGB" if flag else "L"
     try:
@@ -55,7 +55,7 @@ def _decoded(file: BinaryIO, what: str, flag: int, to_rgb: bool) -> Any:
             elif image.mode == "P":
                 image = image.convert("RGBA")
             pixels = np.atleast_3d(np.array(image.convert(mode)))
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         formats = ", ".join(_FORMATS)
         raise MXNetError(f"{what} is not a picture in one of the formats {formats}.") from None
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:

@@ -140,6 +140,7 @@ def resize(
 
 
 def _pixels(data: Any, call: str) -> Pixels:
+    """The values. Reading them ends an attempt to compile, so it comes before any random draw."""
     pixels = picture(data, call).numpy()
     if pixels.shape[-1] not in (1, 3):
         raise MXNetError(
@@ -175,8 +176,7 @@ def random_flip_top_bottom(data: Any, out: Any = None, name: Any = None) -> Any:
     return _flipped("random_flip_top_bottom", data, 0, out, at_random=True)
 
 
-def _recolored(call: str, data: Any, changes: Sequence[Change], out: Any) -> Any:
-    pixels = _pixels(data, call)
+def _recolored(data: Any, pixels: Pixels, changes: Sequence[Change], out: Any) -> Any:
     for change, amount in changes:
         values = change(pixels.astype(np.float32), amount)
         pixels = (values.clip(0, 255) if pixels.dtype == np.uint8 else values).astype(pixels.dtype)
@@ -191,8 +191,9 @@ def _by_factor(change: Callable[[Pixels, Any], Pixels], summary: str) -> Callabl
     ) -> Any:
         if min(min_factor, max_factor) < 0:
             raise MXNetError(f"{call}: the factors {min_factor} and {max_factor} must be from 0.")
+        pixels = _pixels(data, call)
         factor = min_factor + (max_factor - min_factor) * rng().random()
-        return _recolored(call, data, [(change, factor)], out)
+        return _recolored(data, pixels, [(change, factor)], out)
 
     operator.__name__ = operator.__qualname__ = call
     operator.__doc__ = f"{summary} by a factor drawn between `min_factor` and `max_factor`."
@@ -215,7 +216,7 @@ def random_color_jitter(
     name: Any = None,
 ) -> Any:
     """Change these four in random order, each by at most so much either way."""
-    draw = rng()
+    pixels, draw = _pixels(data, "random_color_jitter"), rng()
     limits = [
         (colors.brightness, 1, brightness),
         (colors.contrast, 1, contrast),
@@ -227,17 +228,18 @@ def random_color_jitter(
         for change, centre, most in (limits[place] for place in draw.permutation(4))
         if most > 0
     ]
-    return _recolored("random_color_jitter", data, changes, out)
+    return _recolored(data, pixels, changes, out)
 
 
 def adjust_lighting(data: Any, alpha: Sequence[float], out: Any = None, name: Any = None) -> Any:
     """Add the three principal components of ImageNet's colours, with the strengths `alpha`."""
     if np.shape(alpha) != (3,):
         raise MXNetError(f"adjust_lighting: alpha is {alpha}. Pass three numbers.")
-    return _recolored("adjust_lighting", data, [(colors.lighting, alpha)], out)
+    return _recolored(data, _pixels(data, "adjust_lighting"), [(colors.lighting, alpha)], out)
 
 
 def random_lighting(data: Any, alpha_std: float = 0.05, out: Any = None, name: Any = None) -> Any:
     """`adjust_lighting` with normally distributed strengths."""
+    pixels = _pixels(data, "random_lighting")
     alpha = alpha_std * rng().normal(size=3)
-    return _recolored("random_lighting", data, [(colors.lighting, alpha)], out)
+    return _recolored(data, pixels, [(colors.lighting, alpha)], out)

@@ -67,6 +67,9 @@ class TopKAccuracy(BuiltIn):
 class _FromCounts(BuiltIn):
     """A score of the confusion matrix: of each batch's ("macro"), or of their sum ("micro")."""
 
+    _local: Counts
+    _global: Counts
+
     def __init__(self, name: str, output_names: Names, label_names: Names, average: str) -> None:
         self.average = average
         super().__init__(name, output_names, label_names)
@@ -104,8 +107,7 @@ class _FromCounts(BuiltIn):
 
     def reset(self) -> None:
         super().reset()
-        self._local: Counts = np.zeros((2, 2))
-        self._global: Counts = np.zeros((2, 2))
+        self._local, self._global = np.zeros((2, 2, 2))
 
     def reset_local(self) -> None:
         super().reset_local()

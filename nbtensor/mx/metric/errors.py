@@ -177,7 +177,7 @@ class PearsonCorrelation(BuiltIn):
             check_label_shapes(label, pred, shape=True)
             both = np.array([label.ravel(), pred.ravel()], np.float64)
             if self.average == "macro":
-                self._add(np.corrcoef(both)[0, 1], 1)
+                self._add(_Moments().add(both), 1)
                 continue
             self.sum_metric = self._local.add(both) * (self.num_inst + 1)
             self.global_sum_metric = self._global.add(both) * (self.global_num_inst + 1)

@@ -68,7 +68,7 @@ class RandomApply(Sequential):
         super().__init__()
         self.transforms, self.p = transforms, p
 
-    def forward(self, x: Any) -> Any:  # type: ignore[override]
+    def forward(self, x: Any) -> Any:
         return self.transforms(x) if chance().random() < self.p else x
 
 
