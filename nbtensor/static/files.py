@@ -90,12 +90,12 @@ def save_graph(graph: Graph, path: PathLike, session: Session | None, outputs: A
     graphs.save(target, whole, ends, values, exporting=False, insist=outputs is not None)
 
 
-def load_graph(kind: type[_G], path: PathLike, device: Device | None) -> _G:
+def load_graph(kind: type[_G], path: PathLike, device: Device | None, **inputs: Any) -> _G:
     source = as_path(path, "Graph.load")
     from nbtensor.io.onnx import graphs
 
     place = None if device is None else as_device(device)
-    return graphs.load(source, place, kind._from_definition)
+    return graphs.load(source, place, kind._from_definition, **inputs)
 
 
 def _steps_first(graph: Definition) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from nbtensor import hooks
 from nbtensor.arrays.cell import Cell
 from nbtensor.arrays.creation import asarray, zeros
 from nbtensor.arrays.modes import MODE, Switch, pause
@@ -290,16 +291,29 @@ class Graph:
         save_graph(self, path, session, outputs)
 
     @classmethod
-    def load(cls, path: PathLike, *, device: Device | None = None) -> Self:
+    def load(
+        cls,
+        path: PathLike,
+        *,
+        device: Device | None = None,
+        shapes: Mapping[str, Any] | None = None,
+        constants: Mapping[str, Any] | None = None,
+    ) -> Self:
         """The graph in an ONNX file, ours or another program's. Loading runs no code.
 
         Args:
             path: The file. Any data that it keeps in other files must be inside its folder.
             device: Put every node there. By default each goes where it was.
+            shapes: For another program's model, shapes for its inputs, in place of the file's.
+            constants: For another program's model, values for inputs that are to be fixed, not
+                fed. An input that decides a shape, such as the axes of a sum, must be.
         """
         from nbtensor.static.files import load_graph
 
-        return load_graph(cls, path, device)
+        return load_graph(cls, path, device, shapes=shapes, constants=constants)
+
+    def _repr_mimebundle_(self, **_: object) -> Any:
+        return hooks.find("static_graph")(self)
 
     # As plain data
 

@@ -87,15 +87,20 @@ def save(
     writing.write(path, model, stores)
 
 
-def load(path: Path, device: Device | None, build: Callable[[Definition], Any]) -> Any:
-    """What `build` makes of the graph in a file: our own, or else a translation of ONNX's ops."""
+def load(
+    path: Path, device: Device | None, build: Callable[[Definition], Any], **inputs: Any
+) -> Any:
+    """What `build` makes of the graph in a file: our own, or else a translation of ONNX's ops.
+
+    Only a translation can follow the options in `inputs`, so with any of them it is always made.
+    """
     model = reading.read(path)
     try:
-        text = _record(path, model)
+        text = None if any(inputs.values()) else _record(path, model)
         if text is None:
             from nbtensor.io.onnx.importing import import_model
 
-            graph = import_model(model)
+            graph = import_model(model, **inputs)
             if device is not None:
                 for node in ancestry(
                     [

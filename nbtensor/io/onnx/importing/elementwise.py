@@ -6,6 +6,7 @@ from typing import Any
 
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.dtypes import float64
+from nbtensor.io.onnx.importing.idioms import recognised
 from nbtensor.io.onnx.importing.rules import Maybe, Rule, Site, cast, chosen, dtype_of, rule
 from nbtensor.io.onnx.importing.sizes import Ratio, least
 from nbtensor.ops import arithmetic, functions, logic, piecewise, trigonometry
@@ -58,7 +59,8 @@ def _of_one(at: Site, x: Tensor) -> Tensor:
 
 @rule(*_OF_TWO)
 def _of_two(at: Site, a: Tensor, b: Tensor) -> Tensor:
-    return _OF_TWO[at.op](a, b)
+    result = _OF_TWO[at.op](a, b)
+    return recognised(result) if at.op in ("Add", "Mul") else result
 
 
 @rule(*_OF_MANY)

@@ -109,10 +109,15 @@ def _pad(
         raise ValueError(f"{len(which)} axes take {2 * len(which)} pads, but got {amounts}")
     widths: list[tuple[Size, Size]] = [(0, 0)] * x.ndim
     for axis, before, after in zip(which, amounts, amounts[len(which) :], strict=False):
+        # A negative pad crops, and what it cannot take from `x` it takes from the other border.
         if is_negative(before):
-            x, before = part(x, axis, slice(-before, None)), 0
+            rest = _sliced(x, axis, -before, _FAR, 1)
+            x, before, after = rest, 0, after + before + x.shape[axis] - rest.shape[axis]
         if is_negative(after):
-            x, after = part(x, axis, slice(x.shape[axis] + after)), 0
+            rest = _sliced(x, axis, 0, after, 1)
+            x, before, after = rest, before + after + x.shape[axis] - rest.shape[axis], 0
+        if is_negative(before):
+            raise ValueError(f"the pads {amounts} crop more than there is")
         widths[axis] = (before, after)
     if mode == "constant":
         return padded(x, widths, value if fill is None else reshaped(fill, ()))
@@ -168,13 +173,17 @@ def _gather_nd(at: Site, x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> 
 
 
 def _scattered(x: Tensor, places: list[Tensor], updates: Tensor, reduction: str) -> Tensor:
-    chosen("reduction", reduction, "none", "add", "mul", "max", "min")
+    chosen("reduction", reduction, "none", "add", "mean", "mul", "max", "min")
     if updates.shape != (wanted := gather.infer(x, *places).shape):  # type: ignore[arg-type]
         raise ValueError(f"the updates have shape {updates.shape}, but the indices pick {wanted}")
     if reduction == "none":
         return scatter(x, updates, *places)
     if reduction == "add":
         return x + scatter_add(updates, *places, shape=x.shape)
+    if reduction == "mean":
+        total = x + scatter_add(updates, *places, shape=x.shape)
+        count = 1 + scatter_add(full(updates.shape, 1), *places, shape=x.shape)
+        return cast(total / count if x.dtype.kind == "f" else total // count, x.dtype)
     # Each element is grouped with the updates that land on it.
     own = counting(x.size)
     groups = shaping.concat([own, gather(own.reshape(x.shape), *places).reshape(updates.size)])

@@ -10,6 +10,7 @@ import numpy as np
 from onnx import GraphProto, ValueInfoProto
 
 from nbtensor.arrays.tensor import Tensor, symbolic
+from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import Clash, ShapeError
 from nbtensor.graph.shapes import as_shape
 from nbtensor.graph.sizes import Shape, Size, Symbol, symbol
@@ -27,7 +28,7 @@ class Inputs:
         stored = {tensor.name for tensor in graph.initializer} - {*constants, *shapes}
         self._infos = {info.name: info for info in graph.input if info.name not in stored}
         if strangers := [name for name in (*constants, *shapes) if name not in self._infos]:
-            raise ValueError(
+            raise FileError(
                 f"The model has no input {strangers[0]!r}. Its inputs are {list(self._infos)}."
             )
         self._constants, self._shapes = constants, shapes
@@ -43,12 +44,13 @@ class Inputs:
                 raise FileError(f"The input {name!r} has {kind}, and a graph is fed only tensors.")
             try:
                 dtype = dtype_of(info.type.tensor_type.elem_type)
-            except ValueError as fault:
-                raise FileError(f"Cannot import the input {name!r}: {fault}.") from None
-            if name in self._constants:
-                found[name] = as_constant(np.array(self._constants[name], dtype), dtype)
-            else:
-                found[name] = symbolic(source(name, self._shape(info), dtype))
+                if name in self._constants:
+                    found[name] = _fixed(self._constants[name], dtype, info)
+                else:
+                    found[name] = symbolic(source(name, self._shape(info), dtype))
+            except (ValueError, TypeError, OverflowError) as fault:
+                why = str(fault).rstrip(".")
+                raise FileError(f"Cannot import the input {name!r}: {why}.") from None
         return found
 
     def _shape(self, info: ValueInfoProto) -> Shape:
@@ -60,17 +62,17 @@ class Inputs:
         if name in self._shapes:
             given = list(self._shapes[name])
             if tensor.HasField("shape") and len(given) != len(sizes):
-                raise ShapeError(
-                    f"The input {name!r} has {len(sizes)} axes, but got {tuple(given)}."
+                raise ValueError(
+                    f"it has {len(sizes)} axes, but was given the shape {tuple(given)}"
                 )
             names = [size if isinstance(size, str) else "" for size in sizes or given]
             sizes = [
                 free if size is None else size for size, free in zip(given, names, strict=True)
             ]
         elif not tensor.HasField("shape"):
-            raise FileError(
-                f"The model does not say how many axes the input {name!r} has. Give its shape when "
-                f"loading, with None for a free axis: shapes={{{name!r}: (None, 3)}}."
+            raise ValueError(
+                "the model does not say how many axes it has. Give its shape when loading, with "
+                f"None for a free axis: shapes={{{name!r}: (None, 3)}}"
             )
         return as_shape([
             self._free(size or (name, axis)) if isinstance(size, str) else size
@@ -101,6 +103,19 @@ class Inputs:
                     self._learnt[solution[0]] = solution[1]
                     return True
         return False
+
+
+def _fixed(value: Any, dtype: DType, info: ValueInfoProto) -> Tensor:
+    given, tensor = np.asarray(value), info.type.tensor_type
+    if dtype.kind in "bui" and not np.array_equal(given.astype(dtype), given):
+        raise ValueError(f"it holds {dtype}, but was given {value!r:.80}")
+    sizes = [dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim]
+    if tensor.HasField("shape") and (
+        len(sizes) != given.ndim
+        or any(size not in (None, n) for size, n in zip(sizes, given.shape, strict=True))
+    ):
+        raise ValueError(f"it has shape {tuple(sizes)}, but its value has shape {given.shape}")
+    return as_constant(given.astype(dtype), dtype)
 
 
 def _must_agree(clash: Clash) -> Iterator[tuple[Size, Size]]:

@@ -135,7 +135,7 @@ def _lp_norm(at: Site, x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 def _local_response_norm(
     at: Site, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
-    squares = (x * x).reshape(*x.shape[:2], math.prod(x.shape[2:]))
+    squares = (_roomy(x) ** 2).reshape(*x.shape[:2], math.prod(x.shape[2:]))
     padding = (((size - 1) // 2, size // 2), (0, 0))
     nearby = avg_pool2d(squares, kernel=(size, 1), stride=(1, 1), padding=padding, dilation=(1, 1))
-    return x / (bias + alpha * nearby.reshape(x.shape)) ** beta
+    return cast(x / (bias + alpha * nearby.reshape(x.shape)) ** beta, x.dtype)

@@ -26,9 +26,9 @@ def _gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    if a.ndim != 2 or b.ndim != 2:
-        raise ValueError(f"it takes matrices, but got shapes {a.shape} and {b.shape}")
-    a, c = a.T if transA else a, c if beta else None
+    if b.ndim != 2:
+        raise ValueError(f"its second input has shape {b.shape}, but must be a matrix")
+    a, c = a.mT if transA and a.ndim > 1 else a, c if beta else None
     if transB and alpha == beta == 1 and c is not None and c.shape == b.shape[:1]:
         return linear(a, b, c)
     out: Tensor = linear(a, b) if transB else a @ b

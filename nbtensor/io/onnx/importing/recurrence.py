@@ -22,6 +22,7 @@ from nbtensor.io.onnx.importing.rules import (
 from nbtensor.ops.activations import hardtanh
 from nbtensor.ops.arithmetic import maximum
 from nbtensor.ops.functions import tanh
+from nbtensor.ops.indexing import gather
 from nbtensor.ops.logic import where
 from nbtensor.ops.matmul import linear
 from nbtensor.ops.recurrence import gru, lstm, rnn
@@ -61,7 +62,7 @@ class _Cell:
     op: str
     weight: Tensor
     recurrent: Tensor
-    biases: tuple[Tensor, Tensor] | None
+    biases: list[Tensor]  # for the input and for the state, or none
     peepholes: Maybe
     names: list[str]  # of its activations
     bends: list[Bend]
@@ -113,12 +114,13 @@ class _Cell:
         return [self._bent(0, read + peeps[1] * c if peeps else read) * self.bends[2](c), c]
 
 
-def _reordered(op: str, values: Tensor) -> Tensor:
-    order = _ORDER[op]
-    width = values.shape[0] // len(order)
-    if values.shape[0] != width * len(order):
-        raise ValueError(f"weights of shape {values.shape} do not make {len(order)} gates")
-    return concat([values[i * width : (i + 1) * width] for i in order]) if op != "RNN" else values
+def _reordered(at: Site, values: Tensor, first: int, hidden: int) -> Tensor:
+    """The rows of one set of gates, which begin with gate number `first`, in our order."""
+    order = _ORDER[at.op]
+    if at.op == "RNN":
+        return values if values.shape[0] == hidden else values[first * hidden :][:hidden]
+    rows = concat([counting(hidden) + (first + gate) * hidden for gate in order])
+    return gather(values, at.folder.folded(rows))
 
 
 def _one_way(
@@ -165,23 +167,27 @@ def _recurrent(
 ) -> Any:
     chosen("direction", direction, "forward", "reverse", "bidirectional")
     ways = [False, True] if direction == "bidirectional" else [direction == "reverse"]
-    if {x.ndim, weight.ndim, recurrent.ndim} != {3} or weight.shape[0] != len(ways):
+    gates, hidden = len(_ORDER[at.op]), recurrent.shape[-1]
+    wanted = (len(ways), gates * hidden)
+    if x.ndim != 3 or weight.shape[:-1] != wanted or recurrent.shape[:-1] != wanted:
         raise ValueError(f"shapes {x.shape}, {weight.shape} and {recurrent.shape} do not fit")
+    if bias is not None and bias.shape != (len(ways), 2 * gates * hidden):
+        raise ValueError(f"a bias of shape {bias.shape} does not fit weights of {weight.shape}")
     firsts = [h, c] if at.op == "LSTM" else [h]
     if layout:
         x, firsts = x.swapaxes(0, 1), [None if s is None else s.swapaxes(0, 1) for s in firsts]
-    zeros = full((x.shape[1], recurrent.shape[2]), 0, x.dtype)
+    zeros = full((x.shape[1], hidden), 0, x.dtype)
     each, names = len(_USUAL[at.op]), activations or _USUAL[at.op] * 2
     alphas, betas = (list(settings.get(f"activation_{key}", ())) for key in ("alpha", "beta"))
     results = []
     for way, backwards in enumerate(ways):
         own = names[way * each : (way + 1) * each]
-        biases: Any = bias is not None and [_reordered(at.op, b) for b in _gates(bias[way], 2)]
+        both = None if bias is None else bias[way]
         cell = _Cell(
             at.op,
-            _reordered(at.op, weight[way]),
-            _reordered(at.op, recurrent[way]),
-            biases or None,
+            _reordered(at, weight[way], 0, hidden),
+            _reordered(at, recurrent[way], 0, hidden),
+            [] if both is None else [_reordered(at, both, first, hidden) for first in (0, gates)],
             None if peepholes is None else peepholes[way],
             own,
             [_bend(at, name, alphas, betas) for name in own],

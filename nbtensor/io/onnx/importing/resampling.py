@@ -59,9 +59,9 @@ def _sources(old: Size, new: Size, scale: Any, mapping: str, region: Any) -> Ten
     if mapping == "tf_half_pixel_for_nn":
         return (place + 0.5) / scale
     if mapping == "align_corners":
-        return place * (before - 1) / where(after > 1, before * scale - 1, 1)
+        return place * (before - 1) / where(after > 1, after - 1, 1)
     if mapping == "tf_crop_and_resize":
-        share = where(after > 1, place / where(after > 1, before * scale - 1, 1), 0.5)
+        share = where(after > 1, place / where(after > 1, after - 1, 1), 0.5)
         return (region[0] + share * (region[1] - region[0])) * (before - 1)
     centred = (place + 0.5) / scale - 0.5
     if mapping == "half_pixel_symmetric":

@@ -77,11 +77,9 @@ def check(model: ModelProto) -> None:
             f"is {MOST_NODES:,}."
         )
     newest = defs.onnx_opset_version()
-    if not OLDEST_OPSET <= (opset := opsets_of(model).get("", newest)) <= newest:
-        way_out = "Update the package onnx" if opset > newest else "Use onnx.version_converter"
+    if (opset := opsets_of(model).get("", newest)) > newest:
         raise FileError(
-            f"The model has opset {opset}, and nbtensor imports {OLDEST_OPSET} to {newest}. "
-            f"{way_out}."
+            f"The model has opset {opset}, and the package onnx knows up to {newest}. Update it."
         )
 
 

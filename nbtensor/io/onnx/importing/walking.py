@@ -220,9 +220,14 @@ def _schema(
     node: NodeProto, inputs: list[Any], attributes: Mapping[str, AttributeProto], opset: int
 ) -> Any:
     """ONNX's description of the op, once the node is seen to fit it."""
-    if not defs.has(node.op_type, opset):
+    if not defs.has(op := node.op_type, opset):
         raise ValueError(f"opset {opset} has no such op")
-    schema = defs.get_schema(node.op_type, opset)
+    schema = defs.get_schema(op, opset)
+    if schema.since_version != defs.get_schema(op, max(opset, support.OLDEST_OPSET)).since_version:
+        raise ValueError(
+            f"its form of opset {opset} is too old. Convert the model to opset "
+            f"{support.OLDEST_OPSET} or later, with onnx.version_converter"
+        )
     if len(inputs) > schema.max_input:
         raise ValueError(f"it has {len(inputs)} inputs, but takes {schema.max_input}")
     for position, formal in enumerate(schema.inputs):
