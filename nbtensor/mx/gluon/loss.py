@@ -9,7 +9,7 @@ from typing import Any
 import nbtensor as nbt
 from nbtensor import nn
 from nbtensor.arrays.tensor import Tensor
-from nbtensor.mx.gluon.ctc import ctc
+from nbtensor.mx.operators.sequences import ctc_loss
 from nbtensor.mx.gluon.nn.layer import Layer
 from nbtensor.mx.gluon.values import computed, require, to_tensors
 from nbtensor.mx.operators.picking import pick
@@ -342,7 +342,9 @@ class CTCLoss(_Builtin):
             pred.swapaxes(0, self._layout.index("T")),
             label.swapaxes(0, self._batch_axis),
         )
-        return self._weighted(ctc(scores, label, pred_lengths, label_lengths), sample_weight)
+        given = pred_lengths is not None, label_lengths is not None
+        each = ctc_loss(scores, label, pred_lengths, label_lengths, *given, blank_label="last")
+        return self._weighted(each, sample_weight)
 
 
 SigmoidBCELoss = SigmoidBinaryCrossEntropyLoss
