@@ -12,6 +12,7 @@ from nbtensor.arrays.sampling import (
     multivariate_normal,
     permutation,
     shuffle,
+    truncated_normal,
 )
 
 __all__ = [
@@ -28,5 +29,6 @@ __all__ = [
     "randint",
     "seed",
     "shuffle",
+    "truncated_normal",
     "uniform",
 ]

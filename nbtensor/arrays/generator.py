@@ -52,9 +52,10 @@ def preserved() -> Iterator[None]:
 
 def next_key(device: Device) -> Tensor:
     """The key of a new draw."""
-    if MODE.get().trace:
-        key: Tensor = random_key(_SEED, _DRAWS)
-        _DRAWS[...] = _DRAWS + 1
+    if trace := MODE.get().trace:
+        with trace.drawing():
+            key: Tensor = random_key(_SEED, _DRAWS)
+            _DRAWS[...] = _DRAWS + 1
         return key.to(device)
     seed, draw = _next_draw()
     # This is `random_key` on Python's integers, which are quicker than arrays of one element.

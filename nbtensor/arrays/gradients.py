@@ -119,8 +119,8 @@ def gradients_of(
     root = y._node()
     if y._data is None and nearest_member(root):
         raise GradientError(
-            "backward() computes gradients now, but this is a node of a static graph. Add them to "
-            "it with graph.gradients(loss, variables), or a whole step with optimizer.minimize(loss)."
+            "backward() computes gradients now, but this is a node of a static graph. Add them "
+            "with graph.gradients(loss, variables), or a whole step with optimizer.minimize(loss)."
         )
     if not root.tracked or root.op is variable:
         raise GradientError(

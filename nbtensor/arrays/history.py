@@ -11,6 +11,7 @@ from nbtensor.arrays.generator import preserved
 from nbtensor.arrays.modes import pause
 from nbtensor.autodiff.backward import backpropagate
 from nbtensor.graph.devices import CPU, Array, array_module, move, using
+from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import OUT, Spec
 from nbtensor.graph.walk import ancestry
@@ -134,7 +135,7 @@ class History:
         if (node.inputs or node.op is constant) and all(x in self.values for x in node.inputs):
             xp = array_module(node.device)
             inputs = (self.values[x] for x in node.inputs)
-            with suppress(TypeError), using(node.device):  # a size is a symbol
+            with suppress(TypeError, ShapeError), using(node.device):  # a size is a symbol
                 self.values[node] = node.op.compute(xp, *inputs, **node.attrs)
 
     def _gather_gradients(self) -> None:

@@ -5,13 +5,13 @@ import numpy as np
 from nbtensor.arrays.modes import MODE
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.devices import CPU, Array, move, using
-from nbtensor.graph.membership import MEMBERS
+from nbtensor.graph.membership import MEMBERS, label
 
 
 def describe(x: Tensor) -> str:
     summary = f"<{type(x).__name__} {x.shape} {x.dtype} {x.device}>"
-    if x._data is None and (member := MEMBERS.get(x._node())):
-        return f"{member.kind} {member.name!r} {summary}"
+    if x._data is None and x._node() in MEMBERS:
+        return f"{label(x._node()).removeprefix('the ')} {summary}"
     if x._data is None and MODE.get().trace is None:
         return f"symbolic {summary}"
     data = x._values("prints a tensor")

@@ -8,7 +8,7 @@ import numpy as np
 
 from nbtensor.arrays import random
 from nbtensor.arrays.creation import asarray
-from nbtensor.arrays.elementwise import exp, log, log1p, logaddexp, maximum, sqrt, where
+from nbtensor.arrays.elementwise import erf, exp, log, log1p, logaddexp, maximum, sqrt, where
 from nbtensor.arrays.interop import keep_gradient
 from nbtensor.arrays.random import layout, unit
 from nbtensor.arrays.selecting import take
@@ -21,6 +21,7 @@ from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.shapes import as_shape, one_axis
 
 _GAMMA_TRIES = 12  # each succeeds with a chance above 0.95, so all fail less than once in 2**51
+_NEWTON_STEPS = 6  # enough for float64 at the ends of the range, where it is slowest
 
 
 def _check(name: str, value: Any, rule: str, holds: Any) -> None:
@@ -50,6 +51,25 @@ def exponential(
     shape, device, (scale,) = layout("exponential", shape, device, scale)
     _check("exponential", scale, "the scale is 0 or more", np.greater_equal(scale, 0))
     return -log1p(-unit(shape, dtype, device)) * scale
+
+
+def truncated_normal(
+    loc: Any = 0.0,
+    scale: Any = 1.0,
+    shape: Any = None,
+    dtype: Any = None,
+    *,
+    device: Device | None = None,
+) -> Tensor:
+    """Normal numbers, but none further than two times `scale` from `loc`."""
+    shape, device, (loc, scale) = layout("truncated_normal", shape, device, loc, scale)
+    _check("truncated_normal", scale, "the scale is 0 or more", np.greater_equal(scale, 0))
+    # Solve erf(z) = p by Newton's method. It never overshoots from here, as erf only flattens.
+    p = (2 * unit(shape, float64, device) - 1) * math.erf(math.sqrt(2))
+    z = p * (math.sqrt(math.pi) / 2) * (1 + p * p * (math.pi / 12))
+    for _ in range(_NEWTON_STEPS):
+        z = z + (p - erf(z)) * exp(z * z) * (math.sqrt(math.pi) / 2)
+    return (math.sqrt(2) * z).astype(random.float_dtype(dtype)) * scale + loc
 
 
 def gumbel(

@@ -214,10 +214,11 @@ class Tensor(Operand, Methods):
         """This tensor if it is on `device` already; otherwise a copy there."""
         if isinstance(device, np.dtype | type):
             raise TypeError(f"to() takes a device, but got {device}. Use x.astype(dtype).")
-        device = as_device(device)
-        if device is self.device:
+        # In a static graph, the variable for a tensor may have been placed elsewhere.
+        device, source = as_device(device), seen_now(self).device
+        if device is source:
             return self
-        return apply(movement.to_device, (self,), {"source": self.device, "device": device})
+        return apply(movement.to_device, (self,), {"source": source, "device": device})
 
     def to_device(self, device: Device, /, *, stream: Any = None) -> Tensor:
         """The Array API standard's name for `to`."""

@@ -1,6 +1,7 @@
 """Running code on symbolic tensors, to get its graph and compute nothing."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -72,7 +73,7 @@ class Trace:
     the reads, the writes and the gradient instead.
     """
 
-    defines_graph = False  # it is that of `with graph:`, which fills in the four methods below
+    defines_graph = False  # it is that of `with graph:`, which fills in the five methods below
 
     def made(self, node: Node) -> None:
         """Take note of a new node."""
@@ -80,6 +81,10 @@ class Trace:
     def placed(self, op: Op, operands: Sequence[Any]) -> Sequence[Any]:
         """The operands, on the device where `op` is to run."""
         return operands
+
+    def drawing(self) -> AbstractContextManager[None]:
+        """Surrounds the ops that make the key of a random draw."""
+        return nullcontext()
 
     def call(self, function: Any, run: Callable[[], Any]) -> Any:
         """`run()`, which is a call of the module or function `function`."""

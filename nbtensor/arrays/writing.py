@@ -20,8 +20,8 @@ def write(target: Tensor, value: Any) -> None:
     """target[...] = value"""
     mode = MODE.get()
     check_writable(target)
-    value = seen_now(fitted(value, target, target.shape))
     target = seen_now(target)
+    value = seen_now(fitted(value, target, target.shape))
     cell = target._cell
     if cell.attached and mode.recording:
         raise GradientError(

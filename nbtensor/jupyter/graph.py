@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,18 +17,22 @@ from nbtensor.arrays.tensor import Tensor
 from nbtensor.display import guard
 from nbtensor.display.graph import Explorer, Name, read_graph
 from nbtensor.graph.devices import Array
+from nbtensor.graph.membership import nearest_member
 from nbtensor.graph.node import Node
 from nbtensor.jupyter.graph_view import WHAT, GraphView
 from nbtensor.jupyter.names import variables
 from nbtensor.jupyter.rehearsal import leaving_no_trace, stand_in, surroundings, within_reach
 from nbtensor.nn.module import Module, Parameter
 
+if TYPE_CHECKING:
+    from nbtensor.static.graph import Graph
+
 _MOST_RESULTS = 8
 _LONGEST_ERROR = 600
 
 
 def show_graph(
-    subject: Tensor | Callable[..., Any] | BaseException,
+    subject: "Tensor | Graph | Callable[..., Any] | BaseException",
     /,
     *examples: Any,
     depth: int | None = None,
@@ -39,7 +43,8 @@ def show_graph(
     Args:
         subject: A tensor computed inside `record()`, before or after `backward()`; or a model or
             function, which is run once, out of training mode, on copies of `examples`; or an
-            error that an operation raised, for the graph up to that operation.
+            error that an operation raised, for the graph up to that operation; or a static
+            `Graph`, or one of its nodes, for what that node needs.
         examples: The arguments of the model or function.
         depth: How many levels of scopes to open. By default, as many as fit.
         loops: Draw the body of a loop once, with a slider over its steps.
@@ -47,6 +52,10 @@ def show_graph(
     request = Request(depth, loops)
     caller = sys._getframe(1)
     namespace = {**caller.f_globals, **caller.f_locals}
+    if not examples and (static := _static_graph(subject)) is not None:
+        from nbtensor.jupyter.static_graph import view_of_graph
+
+        return view_of_graph(*static, Names(namespace).namer(), depth, loops)
     if isinstance(subject, Tensor):
         if examples:
             raise TypeError(
@@ -64,6 +73,17 @@ def show_graph(
             "inside `with nbt.record():`, or a model or function and then its inputs."
         )
     return _view_of_call(subject, examples, namespace, request)
+
+
+def _static_graph(subject: Any) -> tuple[Any, Node | None] | None:
+    """The `Graph` that `subject` is, or is a node of; and that node."""
+    if isinstance(subject, Tensor) and subject._data is None:
+        member = nearest_member(node := subject._node())
+        if member is not None and (graph := member.graph()) is not None:
+            graph._contents.adopt(node)
+            return graph, node
+    static = sys.modules.get("nbtensor.static.graph")  # if it is not loaded, there is no graph
+    return (subject, None) if static and isinstance(subject, static.Graph) else None
 
 
 class Names:

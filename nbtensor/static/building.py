@@ -21,13 +21,13 @@ from nbtensor.graph.errors import GraphError
 from nbtensor.graph.membership import label
 from nbtensor.graph.node import Node, make_node
 from nbtensor.graph.op import Op
-from nbtensor.graph.scopes import SCOPE
+from nbtensor.graph.scopes import SCOPE, Scope
 from nbtensor.graph.sizes import Shape
 from nbtensor.graph.walk import ancestry
 from nbtensor.nn.module import Module, Parameter
 from nbtensor.ops.logic import copy
 from nbtensor.ops.movement import to_device
-from nbtensor.ops.sources import assign, input_
+from nbtensor.ops.sources import assign, group, input_
 from nbtensor.static.contents import Contents, scoped, sentence
 from nbtensor.static.variables import value_now
 
@@ -78,6 +78,7 @@ class Builder(Trace):
         self.variable_of: dict[Cell, Node] = {}  # for each real tensor that was used
         self._watched: dict[Cell, _Watched] = {}
         self._waiting: list[Node] = []  # updates on which nothing depends yet
+        self._drawn: list[Node] = []  # the same, of the generator's count
         self._in_call: list[Node] | None = None  # all updates since the outermost layer began
 
     # New nodes
@@ -85,9 +86,14 @@ class Builder(Trace):
     def made(self, node: Node) -> None:
         recording = MODE.get().recording
         if node.inputs and node not in self.contents.names:
-            follows: list[Node] = []
-            if recording and self._waiting:
-                follows, self._waiting = self._waiting, []
+            if groups := [source for source in node.inputs if source.op is group]:
+                raise GraphError(
+                    f"{sentence(label(groups[0]))} is a group, and has no value for {node.op} to "
+                    "use. Fetch it, or pass it to graph.control_dependencies."
+                )
+            follows, self._drawn = self._drawn, []
+            if recording and self._waiting:  # a layer computes its updates under pause()
+                follows, self._waiting = follows + self._waiting, []
                 if self._in_call is None:
                     self._forget_writes()
             node.after = (*self.dependencies, *follows)
@@ -99,11 +105,23 @@ class Builder(Trace):
         if self.device is None or op is to_device:
             return operands
         return [
-            asarray(x, device=self.device)
+            asarray(self.stand_in(x) if isinstance(x, Tensor) else x, device=self.device)
             if (isinstance(x, Tensor) and type(x) is not Number) or getattr(x, "ndim", 0)
             else x
             for x in operands
         ]
+
+    @contextmanager
+    def drawing(self) -> Iterator[None]:
+        # All draws share one count, so it belongs to no scope, device or dependency.
+        before = self.device, self.dependencies, self._waiting
+        self.device, self.dependencies, self._waiting = None, (), []
+        token = SCOPE.set(Scope("random", None))
+        try:
+            yield
+        finally:
+            SCOPE.reset(token)
+            self.device, self.dependencies, self._waiting = before
 
     def source(self, shape: Shape, dtype: DType, device: Device, name: str) -> Node:
         return make_node(input_, (), {"shape": shape, "dtype": dtype, "name": name}, device=device)
@@ -172,8 +190,8 @@ class Builder(Trace):
         role = self.contents.variables[source].role
         if role == "parameter":
             _refuse(source, value)
-        update = self.update(source, value, "random/advance" if role == "draws" else None)
-        self._waiting.append(update)
+        update = self.update(source, value)
+        (self._drawn if role == "draws" else self._waiting).append(update)
         if self._in_call is not None and role != "draws":
             self._in_call.append(update)
 

@@ -87,7 +87,7 @@ def trainable(name: str, dtype: DType, wanted: bool | None) -> bool:
 
 def fixed_value(contents: Contents, name: str, x: Tensor) -> NDArray[Any]:
     """The values of an expression that is to be a constant. A fill stays one number."""
-    node = x._node()
+    contents.adopt(node := x._node())
     if node.op is constant and not isinstance(node.attrs["value"], Symbol):
         return np.asarray(node.attrs["value"], node.dtype)
     for each in ancestry([node]):

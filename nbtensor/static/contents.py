@@ -26,6 +26,8 @@ class Contents:
         self.outputs: dict[str, Node] = {}
         self.paused: set[Node] = set()
         self.settings: dict[Node, Callable[[], float]] = {}  # variables that follow an optimiser
+        self.constants: list[Node] = []  # those that were given names
+        self.folded: list[Node] = []  # expressions that named constants were computed from
         self._repeats: Counter[str] = Counter()
 
     def add(self, node: Node, name: str | None = None, kind: str | None = None) -> None:
@@ -105,20 +107,23 @@ class Contents:
         return node
 
     def working_nodes(self) -> list[Node]:
-        """The nodes, oldest first, but for those that only give variables their first values."""
-        starts = [v.initial for v in self.variables.values() if isinstance(v.initial, Node)]
-        setup = set(ancestry(starts)) - self.variables.keys() - set(self.outputs.values())
+        """The nodes, oldest first, but for those that only give others their first values."""
+        setup = set(ancestry([*self._initialisers(), *self.folded]))
+        setup -= {*self.variables, *self.outputs.values(), *self.constants}
         return ancestry(node for node in self.names if node not in setup)
 
+    def _initialisers(self) -> list[Node]:
+        return [v.initial for v in self.variables.values() if isinstance(v.initial, Node)]
+
     def definition(self) -> Definition:
-        nodes = ancestry(self.names)
+        nodes = ancestry([*self.working_nodes(), *self._initialisers()])
         return Definition(
             nodes,
             {node: self.names[node] for node in nodes},
             list(self.placeholders),
             list(self.variables.values()),
             dict(self.outputs),
-            set(self.paused),
+            self.paused.intersection(nodes),
         )
 
     def fill(self, given: Definition) -> None:

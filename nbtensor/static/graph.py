@@ -143,11 +143,13 @@ class Graph:
                 fixed = checks.fixed_value(self._contents, name, value)
                 values = fixed.astype(fixed.dtype if dtype is None else as_dtype(dtype))
                 shape, device = value.shape, value.device
+                self._contents.folded.append(value._node())
             else:
                 real = asarray(value, dtype)
                 values, shape, device = real.numpy(), real.shape, real.device
             made = symbolic_constant(values, shape, values.dtype, self._builder.device or device)
         self._contents.add(made._node(), name)
+        self._contents.constants.append(made._node())
         return made
 
     def size(self, x: Tensor | str, axis: int = 0) -> Tensor:

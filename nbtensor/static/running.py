@@ -69,8 +69,11 @@ def _compute(node: Node, inputs: list[Any]) -> Any:
         result = node.op.compute(np, *inputs, **node.attrs)
         return result if node.parts else np.asarray(result)
     device = node.inputs[0].device if node.op is to_device else node.device
-    with using(device):
-        return node.op.compute(array_module(device), *inputs, **node.attrs)
+    xp = array_module(device)
+    with using(device):  # an optimiser's settings arrive as numbers on the host
+        return node.op.compute(
+            xp, *(x if type(x) is tuple else xp.asarray(x) for x in inputs), **node.attrs
+        )
 
 
 def _blame(error: Exception, node: Node) -> None:

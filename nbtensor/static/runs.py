@@ -40,7 +40,7 @@ class LocalRun:
         self._patience = patience
         self._bound: Bound | None = None
         self.backend = self._stepwise.backend
-        self._feeds = [_room(node) for node in work.inputs[: len(plan.fed)]]
+        self._feeds = [np.zeros(node.shape, node.dtype) for node in work.inputs[: len(plan.fed)]]
         kept = [_room(node) for node in work.outputs[: len(plan.results) + len(plan.checks)]]
         self._results = kept[: len(plan.results)]
         self._sources = [*self._feeds, *(store.buffers[node] for node in plan.reads)]

@@ -10,6 +10,7 @@ from nbtensor.display.card import tables
 from nbtensor.display.card.digits import Writer, digits_html
 from nbtensor.display.card.overview import alarm_text, overview_html
 from nbtensor.display.card.summary import Digits, Overview, Summary, is_long_vector
+from nbtensor.display.card.symbolic import NodeFacts, facts_html
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Card:
     gradient: Summary | None = None
     recorded: bool = False  # whether it is the result of recorded operations
     memory: str = ""  # "owner", "view", "view of x" or "shared"
+    node: NodeFacts | None = None  # if it is in a static graph
 
 
 def card_html(card: Card) -> str:
@@ -42,6 +44,10 @@ def card_header(card: Card) -> str:
         html.device_badge(card.device),
         html.badge("symbolic" if card.nbytes is None else numbers.byte_size(card.nbytes)),
     ]
+    if card.node:
+        parts[-1] = html.badge(card.node.kind)
+        if card.node.kind == "group":
+            parts = [html.title(card.name, ""), parts[-1]]
     if card.memory:
         parts.append(html.badge(card.memory))
     if card.values and (masked := card.values.statistics.masked):
@@ -78,6 +84,8 @@ def _coverage(summary: Summary | None) -> str:
 
 def card_body(card: Card) -> str:
     """The values and their statistics, with those of the gradient beside them."""
+    if card.values is None and card.node:
+        return facts_html(card.node)
     if card.values is None:
         return html.note("no values until it is run" if card.nbytes is None else "empty")
     values = panel(card.values, None, paired=card.attached)

@@ -16,6 +16,7 @@ from nbtensor.display.card.sources import (
     kind_of,
 )
 from nbtensor.display.card.summary import is_numeric, summarise
+from nbtensor.display.card.symbolic import NodeFacts, node_facts
 
 # Other subclasses mean more than their numbers (a unit, say), which a card would leave out.
 _PLAIN_ARRAYS = {
@@ -44,6 +45,7 @@ class Subject:
     attached: bool = False
     recorded: bool = False
     gradient: Source | None = None
+    node: NodeFacts | None = None
 
     def card(self, *, read_limit: int | None = None, images: bool = True) -> Card:
         """Read the values."""
@@ -54,7 +56,7 @@ class Subject:
         if self.gradient is not None:
             gradient = summarise(self.gradient, images=False, read_limit=read_limit)
         facts = self.name, self.shape, self.dtype, self.device, self.nbytes
-        return Card(*facts, values, self.attached, gradient, self.recorded, self.memory)
+        return Card(*facts, values, self.attached, gradient, self.recorded, self.memory, self.node)
 
 
 def subject_of(value: object) -> Subject | None:
@@ -87,7 +89,8 @@ def _ours(tensor: Any) -> Subject:
         recorded=tensor.requires_grad and not cell.attached,
     )
     if data is None:
-        return subject
+        facts = node_facts(tensor._node())
+        return replace(subject, name=facts.name, node=facts) if facts else subject
     return replace(
         subject,
         nbytes=tensor.nbytes,

@@ -19,6 +19,8 @@ _NARROWEST_CELL = 38
 _EDGE = palette.translucent(palette.GREY, 0.55)
 _PILL = "#4A505A"  # white reads on it, and it stands out in both themes
 _GROUPS = (Role.SCOPE, Role.LOOP, Role.RUN)
+# In a static graph, what is fed is blue. What is kept is amber, and so is what changes it.
+LOOKS = {"placeholder": palette.NEGATIVE, "variable": palette.POSITIVE, "update": palette.LOSS}
 
 
 def measure_box(role: Role, faces: Sequence[Face]) -> tuple[tuple[int, int], bool]:
@@ -41,6 +43,8 @@ def paint_box(box: Box, face: Face, area: Rect, *, align_name: str) -> Piece:
     piece, is_group = Piece(), box.role in _GROUPS
     panels = _panels(face)
     top = area.y + _head_height(face)
+    if face.look in ("placeholder", "variable"):
+        piece.rect(_inset(area), _RADIUS, palette.translucent(LOOKS[face.look], 0.14))
     if face.heat:
         lower = 0 if panels else _RADIUS
         head = area._replace(height=top - area.y) if panels else area
@@ -125,6 +129,10 @@ def _paint_ring(piece: Piece, box: Box, face: Face, area: Rect) -> None:
         piece.rect(_inset(area, -2.5), _RADIUS + 3, stroke=halo, width=4)
     if face.alarm or face.state is State.NOW:
         piece.rect(ring, _RADIUS, stroke=palette.ALARM if face.alarm else face.colour, width=2)
+    elif face.look:
+        width, dashed = 2.2 if face.look == "update" else 1.4, face.look == "placeholder"
+        outline = rounded(ring, *[_RADIUS] * 4)
+        piece.shapes.append(Shape(outline, "", LOOKS[face.look], width, dashed=dashed))
     elif box.role is Role.CARRIED:
         piece.shapes.append(Shape(rounded(ring, *[_RADIUS] * 4), "", palette.GREY, dashed=True))
     elif box.role in (Role.LEAF, Role.LOOP) or box.is_result:

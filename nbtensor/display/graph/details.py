@@ -21,6 +21,8 @@ def details_html(survey: Survey, item: Item) -> str:
         f"took {written('time', item.seconds)}" if item.seconds else "",
     ]
     what = wording.word(item) if item.inputs else "parameter" if item.is_weight else "input"
+    if item.path:
+        what, facts[0] = item.declared.removeprefix("layer ") or what, wording.tidy(item.path)
     head = (
         f"<header><b>{html.escape(what)}</b>{html.note(' · '.join(filter(None, facts)))}</header>"
     )

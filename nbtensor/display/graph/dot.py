@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from nbtensor.display import palette
+from nbtensor.display.graph.boxes import LOOKS
 from nbtensor.display.graph.outline import Box, Face, Frame, Outline
 
 Member = tuple[str, Frame | None, dict[str, str]]  # a DOT node's name, frame and attributes
@@ -30,6 +31,10 @@ def graph_dot(outline: Outline) -> str:
         lines = [f"{what} {panel.text}" for what, panel in found.items() if panel]
         name = "" if box.is_source else face.name
         look = {"label": label(name, heading(face), *face.remarks, face.device, *lines)}
+        if face.look:
+            style = {"placeholder": "dashed", "variable": "filled", "update": "bold"}[face.look]
+            look |= {"color": LOOKS[face.look], "style": f"rounded,{style}"}
+            look["fillcolor"] = palette.translucent(LOOKS[face.look], 0.14)
         if face.alarm or any(panel and panel.alarm for panel in found.values()):
             look["color"] = palette.ALARM
         return {**look, "penwidth": "1.5"} if box.is_source else look

@@ -214,7 +214,9 @@ class Explorer:
             elif part.role in (Role.LEAF, Role.OPERATION):
                 first = next(iter(part.items.values()))
                 named = (
-                    x for x in part.items.values() if x.name and wanted in x.name.text.casefold()
+                    x
+                    for x in part.items.values()
+                    if wanted in f"{x.name.text if x.name else ''}\n{x.path}".casefold()
                 )
                 words = f"{wording.word(first)}\n{wording.title(first) if first.inputs else ''}"
                 if item := next(named, None) or (first if wanted in words.casefold() else None):

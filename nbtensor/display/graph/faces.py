@@ -31,6 +31,8 @@ class Faces:
         """With `full`, as if the backward pass had ended."""
         item = item_at(unit, moment, self.survey.operations)
         face = self._words(unit, item, moment)
+        if self.survey.defined:
+            face = _as_declared(face, unit, item)
         if item is None:
             return face if unit.is_group else face._replace(value=panels.words("not run"))
         face = face._replace(item=item.number, hint=_hint(item, face.name or face.title))
@@ -65,7 +67,9 @@ class Faces:
     def title(self, group: Part, span: Span | None) -> str:
         span = span or next(iter(group.spans.values()), None)
         if span is None:
-            return numbers.count(len(group.contents[Role.LEAF]), "input")
+            return wording.tidy(group.label) or numbers.count(
+                len(group.contents[Role.LEAF]), "input"
+            )
         if span.scope:
             return wording.tidy(self.survey.models.get(span.scope, span.scope.name))
         if group.role is Role.RUN:
@@ -175,6 +179,23 @@ class Faces:
         return face._replace(alarm=words)
 
 
+def _as_declared(face: Face, unit: Part, item: Item | None) -> Face:
+    """In a static graph, a source says what kind it is, and a folded scope that it updates."""
+    if not unit.is_group:
+        kind = item.declared.removeprefix("layer ") if item else ""
+        remarks = (kind,) if kind in ("placeholder", "variable") else face.remarks
+        return face._replace(look="" if kind == "constant" else kind, remarks=remarks)
+    inside = (*unit.contents[Role.LEAF], *unit.contents[Role.OPERATION])
+    kinds = [x.declared.removeprefix("layer ") for part in inside for x in part.items.values()]
+    if updates := kinds.count("update"):
+        remarks = (*face.remarks[:-1], numbers.count(updates, "update"))
+        return face._replace(look="update", remarks=remarks)
+    if len(set(kinds)) == 1 and kinds[0] in ("placeholder", "variable"):
+        remarks = (numbers.count(len(kinds), kinds[0]), *face.remarks)
+        return face._replace(look=kinds[0], remarks=remarks)
+    return face
+
+
 def _says_little(unit: Part, item: Item) -> bool:
     """The range of the data is in its card, and that of a view is that of its input again."""
     return bool(item.rule and item.rule.is_view) or (unit.role is Role.LEAF and not item.is_weight)
@@ -189,6 +210,7 @@ def _steps_inside(group: Part) -> int:
 
 def _hint(item: Item, what: str) -> str:
     """What the pointer reveals: the full name, shape, dtype, device and the line of code."""
+    what = wording.tidy(item.path) or what
     hint = (
         what
         if item.several

@@ -17,7 +17,7 @@ from nbtensor.ops.indexing import OnlyAt, in_range, index, labels
 from nbtensor.ops.logic import copy
 from nbtensor.ops.random import uniform
 from nbtensor.ops.recurrence import Recurrence
-from nbtensor.ops.sources import constant, pick, positions, variable
+from nbtensor.ops.sources import constant, group, pick, positions, variable
 
 if TYPE_CHECKING:
     from nbtensor.display.graph.parts import Part
@@ -33,6 +33,8 @@ class Name(NamedTuple):
     text: str
     is_parameter: bool = False
     is_buffer: bool = False
+    path: str = ""  # in a static graph, its full name there; `text` may then be empty
+    declared: str = ""  # there: "placeholder", "variable", "layer variable", "constant", "update"
 
 
 class Site(NamedTuple):
@@ -56,6 +58,7 @@ class Item:
     after: tuple[Item, ...] = ()
     literal = ""  # a plain number, which is written into the op that uses it
     name: Name | None = None
+    path = declared = ""  # see `Name`
     site: Site | None = None
     value: Quantity | None = None
     gradient: Quantity | None = None
@@ -142,16 +145,21 @@ class Items:
                 item.op, item.kind, item.rule = draws[node], uniform.kind, uniform
             if (value := history.values.get(node)) is not None and not node.parts:
                 item.value = self.keeper.keep(value)
-            if node.op is constant and not node.shape and node not in history.roots:
+            name = name_of(node)
+            if name is not None:
+                item.path, item.declared = name.path, name.declared
+            is_number = node.op is constant and not node.shape and not item.declared
+            if is_number and node not in history.roots:
                 item.literal = _literal(node.attrs["value"])
                 continue
-            item.name = name_of(node)
+            item.name = name if name and name.text else None
             if (gradient := history.gradients.get(node)) is not None:
                 item.gradient = self.keeper.keep(gradient)
             if node.after:
                 item.after = tuple(found[n] for n in node.after if not found[n].literal)
-            if not inputs:
+            if not inputs and node.op is not group:
                 item.is_weight = node.op is variable and node.attrs.get("owner", True) is not None
+                item.is_weight |= bool(name and name.declared and name.is_parameter)
                 self.leaves.append(item)
                 continue
             for position, read in enumerate(inputs):

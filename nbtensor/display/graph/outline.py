@@ -52,6 +52,7 @@ class Face(NamedTuple):
     alarm: str = ""  # words, if the first NaN or the error is here
     state: State = State.PLAIN
     colour: str = ""  # of the state
+    look: str = ""  # in a static graph: "placeholder", "variable" or "update"
     item: int = -1  # the number of the node whose card it opens
 
 
@@ -117,3 +118,4 @@ class Outline:
     boxes: tuple[Box, ...]  # each after its sources
     links: tuple[Link, ...]
     notes: tuple[str, ...]  # what was folded, left out or freed
+    whole: bool = False  # it is of a whole static graph, and not of one result

@@ -2,6 +2,7 @@
 
 from nbtensor.display import html, numbers, palette
 from nbtensor.display.graph import wording
+from nbtensor.display.graph.boxes import LOOKS
 from nbtensor.display.graph.heat import CAPTIONS, COLOURS, written
 from nbtensor.display.graph.moments import Mode
 from nbtensor.display.graph.outline import Outline
@@ -36,6 +37,10 @@ def graph_html(picture: Picture, trend: Trend | None, turn: int) -> str:
 
 
 def header_html(outline: Outline) -> str:
+    if outline.whole:
+        return html.header(
+            html.title("Graph", ""), html.badge("static"), aside=html.note(outline.count)
+        )
     badges = ("scalar" if outline.shape == "()" else outline.shape, outline.dtype)
     return html.header(
         html.title(outline.name or "result", f"= {outline.formula}" if outline.formula else ""),
@@ -48,7 +53,10 @@ def header_html(outline: Outline) -> str:
 
 def legend_html(picture: Picture, mode: Mode, measure: str = "") -> str:
     faces = [box.face for box in picture.outline.boxes]
-    keys = []
+    keys = [_look(look) for look in LOOKS if any(face.look == look for face in faces)]
+    if any(link.orders_only for link in picture.outline.links):
+        dashes = f"width:18px;border-top:1.5px dashed {palette.GREY}"
+        keys.append(_entry(f'<span style="{dashes}"></span>', "control dependency"))
     if {face.value for face in faces} - {None, FREED, FAILED}:
         keys.append(_key("value", palette.POSITIVE, palette.NEGATIVE))
     gradients = {face.gradient.text for face in faces if face.gradient}
@@ -164,6 +172,14 @@ def _key(text: str, *colours: str) -> str:
         for colour in colours
     )
     return _entry(swatches, text)
+
+
+def _look(look: str) -> str:
+    colour = LOOKS[look]
+    border = {"placeholder": "1px dashed", "variable": "1px solid", "update": "2px solid"}[look]
+    fill = palette.translucent(colour, 0 if look == "update" else 0.14)
+    box = f"width:14px;height:9px;border-radius:3px;border:{border} {colour};background:{fill}"
+    return _entry(f'<span style="{box}"></span>', look)
 
 
 def _line(text: str, colour: str, weight: int) -> str:

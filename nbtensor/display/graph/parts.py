@@ -56,6 +56,7 @@ class Part:
         self.lag = 0  # of a carried value, in turns
         self.origin: Part = self  # of a carried value, the operation that makes it
         self.parameters = 0  # in one instance
+        self.label = ""  # of a run of leaves that were declared in one scope
 
     @property
     def is_group(self) -> bool:
@@ -181,7 +182,10 @@ class Tree:
 
     def _place_leaves(self, leaves: list[Item]) -> None:
         slots: dict[Hashable, list[Item]] = {}
+        self._place_declared([leaf for leaf in leaves if leaf.declared])
         for leaf in leaves:
+            if leaf.declared:
+                continue
             if not leaf.readers:
                 slots[self.whole, 0, leaf] = [leaf]
                 continue
@@ -206,6 +210,29 @@ class Tree:
                 if _comes_from_outside(leaf, home):
                     home = self.whole
                 homes.setdefault(home, []).append((alike, 0))
+        for home, found in homes.items():
+            self._add_leaves(home, found)
+
+    def _place_declared(self, leaves: list[Item]) -> None:
+        """A static graph's sources stay in their own scopes, and a layer's with that layer."""
+        scopes: dict[tuple[str, ...], Part] = {(): self.whole}
+        for part in self.parts if leaves else ():
+            for span in part.spans.values() if part.role is Role.SCOPE else ():
+                if span.scope is not None:
+                    scopes.setdefault(span.scope.path, part)
+        homes: dict[Part, list[tuple[list[Item], int]]] = {}
+        for leaf in leaves:
+            path = leaf.scope.path[:DEEPEST_SCOPE] if leaf.scope else ()
+            if leaf.declared == "layer variable" and leaf.readers:
+                home = leaf.readers[0][0].part.parent or self.whole
+            elif path not in scopes:  # it holds no operation
+                known = max(n for n in range(len(path)) if path[:n] in scopes)
+                around = _outside_loops(scopes[path[:known]])
+                home = scopes[path] = self._child(around, ("declared", path), Role.RUN)
+                home.label = "/".join(path[known:])
+            else:
+                home = scopes[path]
+            homes.setdefault(_outside_loops(home), []).append(([leaf], 0))
         for home, found in homes.items():
             self._add_leaves(home, found)
 
@@ -293,7 +320,10 @@ def _finished(visit: Stretch, operations: Sequence[Item]) -> Stretch:
     if alone and not any(source.is_weight for source in operations[first.start].inputs):
         return first
     visit.start, visit.stop = first.start, last.stop
-    visit.mark = (visit.scope.kind, _DIGITS.sub("", visit.scope.name), last.mark)
+    # In a static graph, a scope's name is how its nodes are found: `layer1` is not `layer2`.
+    named = operations[first.start].path and not visit.scope.kind
+    name = visit.scope.name if named else _DIGITS.sub("", visit.scope.name)
+    visit.mark = (visit.scope.kind, name, last.mark)
     return visit
 
 
@@ -323,6 +353,12 @@ def _common(parts: list[Part]) -> Part:
     outermost = parts[0].lineage()[0].parent
     assert outermost is not None
     return shared[-1] if shared else outermost
+
+
+def _outside_loops(part: Part) -> Part:
+    while part.loops_inside and part.parent is not None:
+        part = part.parent
+    return part
 
 
 def _comes_from_outside(leaf: Item, home: Part) -> bool:

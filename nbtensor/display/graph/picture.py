@@ -57,6 +57,13 @@ class Picture:
             count += f" · {numbers.count(parameters, 'parameter')}"
         whole = root.inputs and not any(unit.is_group for unit in self._boxes) and not self.loops
         alarms = [f"{survey.fault.kind} in the {survey.fault.phase} pass"] if survey.fault else []
+        if survey.defined:
+            weights = sum(leaf.size for leaf in survey.leaves if leaf.is_weight)
+            count = numbers.count(len(survey.operations), "operation")
+            count += f" · {numbers.count(weights, 'parameter')}" if weights else ""
+        if survey.defined == "graph":
+            boxes, links, notes = tuple(self._boxes.values()), tuple(self._links), self._notes()
+            return Outline("", "", "", "", "", count, (), boxes, links, tuple(notes), whole=True)
         return Outline(
             name=wording.name(root),
             formula=wording.term(root, _LONGEST_FORMULA, expand=True) if whole else "",
@@ -103,6 +110,7 @@ class Picture:
         size, beside = measure_box(unit.role, [face, *fullest])
         function, arguments = self._call(unit, face)
         failed = self.survey.error and item is self.survey.culprit
+        failed = failed or (item is not None and item.op == "group")  # which has no shape either
         return Box(
             number=unit.number,
             role=unit.role,
@@ -127,6 +135,8 @@ class Picture:
             ]
             function = wording.word(item)
             more = [wording.key_text(item.attrs["key"])] if "key" in item.attrs else face.remarks
+            if item.op == "group":
+                sources = [self._places[a] for a, b in self.folding.links if b is unit]
         elif unit.spans:
             span = next(iter(unit.spans.values()))
             kind = wording.tidy(span.scope.kind) if span.scope else "operations"
@@ -149,7 +159,7 @@ class Picture:
 
     def _label(self, source: Part, reader: Part, edge: Edge, moment: Moment | None = None) -> str:
         if edge.position < 0:
-            return "after"
+            return "" if edge.reader.op == "group" else "after"
         item = edge.source
         if not source.is_group:
             item = source.items.get((moment or self.start).turns(source), item)
@@ -202,7 +212,7 @@ class Picture:
                 f"A picture holds {MOST_LINKS} arrows, so the longest "
                 f"{numbers.count(folding.left_out)} are left out."
             )
-        if any(unit.role is Role.RUN for unit in self._boxes):
+        if any(unit.role is Role.RUN and not unit.label for unit in self._boxes):
             yield "Too many to draw one by one: they are folded into runs, in the order they ran."
         if survey.has_freed:
             yield f"Values of more than {TINY} elements were freed; record(keep=True) keeps them."
@@ -210,7 +220,7 @@ class Picture:
             yield "Large parameters show their .grad as it is now."
         if survey.root.gradient and survey.root.size > 1 and not survey.ran_backward:
             yield f"Gradients are those of the sum of {wording.name(survey.root) or 'the result'}."
-        if not survey.operations:
+        if not survey.operations and not survey.defined:
             yield "No operation was recorded. Compute the tensor inside `with nbt.record():`."
-        elif self._all_single and survey.root.shape:
+        elif survey.operations and self._all_single and survey.root.shape:
             yield f"Every value has shape {numbers.shape(survey.root.shape)}."

@@ -31,6 +31,7 @@ class Survey:
     unused: tuple[str, ...]  # parameters that the gradient does not reach
     models: dict[Scope, str]  # the variables that hold the outermost modules
     nbytes: int
+    defined: str = ""  # "graph" for the whole of a static graph, and "part" for a part of one
 
     @property
     def root(self) -> Item:
@@ -78,6 +79,7 @@ def read_graph(
     loops: bool = True,
     with_gradients: bool = False,
     error: str = "",
+    defined: str = "",
 ) -> Survey:
     """Read all that `roots` were computed from. Nodes need have no values.
 
@@ -90,10 +92,11 @@ def read_graph(
         loops: Roll loops up.
         with_gradients: Show the gradients even if `backward()` has not run.
         error: What was raised, if the first root stands for a call that failed.
+        defined: "graph" if these are all the ends of a static graph, and "part" if some.
     """
     with quietly():
         history = History(roots, held)
-        fault = first_fault(history)
+        fault = None if defined else first_fault(history)
         if fault and not fault.certain:
             history.recompute()
             fault = first_fault(history)
@@ -114,9 +117,8 @@ def read_graph(
         roots=items.roots,
         shows_gradients=with_gradients or history.ran_backward,
         ran_backward=history.ran_backward,
-        has_values=any(
-            node in history.values for node in (*roots, *roots[0].inputs[: bool(error)])
-        ),
+        has_values=not defined
+        and any(node in history.values for node in (*roots, *roots[0].inputs[: bool(error)])),
         uses_grad=bool(history.from_grad),
         fault=fault,
         culprit=items.roots[0] if error else culprit,
@@ -124,6 +126,7 @@ def read_graph(
         unused=tuple(name for name in expected if name not in reached and history.root.tracked),
         models=_models(items.leaves),
         nbytes=items.keeper.nbytes + 1000 * (len(items.leaves) + len(items.operations)),
+        defined=defined,
     )
 
 

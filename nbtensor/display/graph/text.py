@@ -8,6 +8,8 @@ from nbtensor.display.graph.outline import Box, Frame, Outline
 
 
 def heading(outline: Outline) -> str:
+    if outline.whole:
+        return "a static graph"
     return " = ".join(part for part in (outline.name, outline.formula) if part) or "a result"
 
 
@@ -26,7 +28,14 @@ def graph_text(outline: Outline, findings: Sequence[str] = ()) -> str:
         )
         for row in rows
     ]
-    first = f"Graph of {heading(outline)} ({outline.count})"
+    for link in outline.links:
+        if link.orders_only and link.target.function != "group":
+            place = outline.boxes.index(link.target)
+            lines[place] = (
+                f"{lines[place].rstrip()}  after {names[outline.boxes.index(link.source)]}"
+            )
+    first = "Static graph" if outline.whole else f"Graph of {heading(outline)}"
+    first += f" ({outline.count})"
     return "\n".join([first, *(f"  {line}".rstrip() for line in lines), *findings, *outline.notes])
 
 
@@ -39,6 +48,7 @@ def _row(box: Box, name: str, names: list[str]) -> tuple[str, ...]:
     if box.is_source or not box.function:
         words = " ".join((face.title, *face.remarks))
         definition = name if face.name else f"{name} = {words}"
+        definition += f" = {face.look}" if face.name and face.look else ""
     else:
         arguments = (names[each] if isinstance(each, int) else each for each in box.arguments)
         definition = f"{name} = {box.function}({', '.join(arguments)})"

@@ -62,6 +62,8 @@ def title(item: Item) -> str:
     if item.op == "index" and item.rule:
         source = name(inputs[0])
         return ("" if "." in source else source) + key_text(item.attrs["key"])
+    if item.declared == "update":
+        return f"update {name(inputs[0])}"
     if item.op == "pick" and item.rule:
         return f"output {item.attrs['part']}"
     if item.op == "put" and item.rule:
@@ -182,6 +184,8 @@ def described(item: Item) -> str:
 def _term(item: Item, room: int, expand: bool) -> _Term | None:
     if item.literal:
         return _Term(item.literal, _SUM if item.literal.startswith(numbers.MINUS) else _ATOM)
+    if item.declared == "update":
+        return None
     if not item.inputs or (item.name and not expand):
         return _Term(name(item)) if item.name else None
     parts, left = [], room - 1  # each level takes a letter at least, which bounds the depth

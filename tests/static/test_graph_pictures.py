@@ -1,0 +1,66 @@
+"""The card of a node, and the picture of a static graph."""
+
+import pytest
+
+import nbtensor as nbt
+from nbtensor import nn, optim
+from nbtensor.display.graph.boxes import LOOKS
+
+
+@pytest.fixture
+def g():
+    with nbt.Graph() as g:
+        x = g.placeholder("<x>", (None, 2))
+        with nbt.scope("parameters"):
+            w = g.variable("w", nbt.random.normal(shape=(2, 1)))
+            count = g.variable("count", nbt.zeros((), nbt.int64))
+        with nbt.scope("layer"):
+            out = g.output("out", x @ w + g.const("c", 3.0))
+        tick = g.assign_add(count, 1)
+        with nbt.scope("learning"), g.control_dependencies(tick):
+            g.group(g.assign_sub(w, out.mean() * w), name="train")
+    return g
+
+
+def card(x):
+    return x._repr_mimebundle_()["text/html"]
+
+
+def test_a_card_says_what_a_node_is(g):
+    assert repr(g["<x>"]) == "placeholder '<x>' <Tensor (batch, 2) float32 cpu>"
+    assert "&lt;x&gt;" in card(g["<x>"]) and "<x>" not in card(g["<x>"])
+    assert "not trained" in card(g["parameters/count"]) and "all 0" in card(g["parameters/count"])
+    assert "layer/matmul (batch, 1), layer/c ()" in card(g["layer/out"])
+    update = card(g["learning/assign_sub"])
+    assert "parameters/w (2, 1)" in update and "assign_add" in update
+
+
+def test_the_picture_tells_the_kinds_of_node_apart(g):
+    view = nbt.show_graph(g, depth=1)
+    lines = [" ".join(line.split()) for line in repr(view).splitlines()]
+    assert lines[0] == "Static graph (9 operations · 2 parameters)"
+    assert "<x> = placeholder (batch, 2)" in lines and "w = variable (2, 1) in parameters" in lines
+    assert "c () in layer value 3" in lines
+    waiting = [line for line in lines if " after " in line]
+    assert len(waiting) == 1 and "mean(out)" in waiting[0]
+    assert not any("random" in line or "uniform" in line for line in lines)
+    assert all(colour in view.svg() and colour in view.dot() for colour in LOOKS.values())
+    assert "stroke-dasharray" in view.svg() and "control dependency" in card(view)
+    assert "<x>" not in view.svg() and view.html()  # which works out every step and card
+
+
+def test_a_node_shows_only_what_it_needs(g):
+    text = repr(nbt.show_graph(g["layer/out"]))
+    assert text.startswith("Graph of out") and "count" not in text
+    assert "empty" in repr(nbt.show_graph(nbt.Graph()))
+    assert "learning" in card(g)
+
+
+def test_a_model_with_its_optimiser_folds_into_a_few_boxes():
+    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 1))
+    with nbt.train_mode():
+        g = nbt.Graph.from_model(model, nbt.ones((2, 3)))
+    optim.Adam(model.parameters()).minimize(g["output"].sum())
+    view = nbt.show_graph(g)
+    assert "29 parameters" in repr(view) and len(repr(view).splitlines()) < 12
+    assert "updates" in view.svg() and "random" not in repr(nbt.show_graph(g, depth=2))
