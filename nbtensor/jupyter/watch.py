@@ -49,6 +49,7 @@ def read_run(board: Board, run: Run) -> None:
     board.backend = run.backend if run.steps else None  # settled only by compiling
     board.steps, board.total_steps, board.seconds = run.steps, run.total_steps, run.seconds
     board.lr, board.pace, board.changes = run.lr, run.pace, tuple(run.changes)
+    board.workers = tuple(run.workers)
     for name, values in list(run.history.items()):
         steps = range(1, len(values) + 1) if name == "loss" else run.evaluated_at
         board.catch_up(name, steps, values)

@@ -176,8 +176,12 @@ class Evaluator:
                     module._pinned = True
 
 
+def rows_at_a_time(inputs: Any) -> int:
+    """How many rows of this array are evaluated as one batch."""
+    return min(max(_ELEMENTS * len(inputs) // max(inputs.size, 1), 1), 1024)
+
+
 def _slices(columns: Columns) -> Iterator[Columns]:
-    count = len(columns[0])
-    rows = min(max(_ELEMENTS * count // max(columns[0].size, 1), 1), 1024)
-    for start in range(0, count, rows):
+    rows = rows_at_a_time(columns[0])
+    for start in range(0, len(columns[0]), rows):
         yield [column[start : start + rows] for column in columns]

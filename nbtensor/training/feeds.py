@@ -90,11 +90,16 @@ def spaced_rows(columns: Columns, most: int, elements: int) -> Columns:
 class ArrayFeed:
     between_epochs = False  # its chunks run on from one epoch into the next
 
-    def __init__(self, columns: Columns, order: RowOrder, dtype: DType) -> None:
+    def __init__(
+        self, columns: Columns, order: RowOrder, dtype: DType, *, remote: bool = False
+    ) -> None:
+        """`remote` columns stand for arrays on a cluster, and are only ever asked for a few rows."""
         self._order, self._dtype = order, dtype
         # A file may be larger than memory, so it is read and converted chunk by chunk.
-        self._on_disk = any(map(_is_mapped, columns))
-        self._columns = columns if self._on_disk else [cast_floats(c, dtype) for c in columns]
+        self.on_disk = any(map(_is_mapped, columns))
+        self._columns = (
+            columns if self.on_disk or remote else [cast_floats(c, dtype) for c in columns]
+        )
         batch_bytes = sum(column.nbytes for column in columns) * order.sizes[0] // len(columns[0])
         self._most_read = max(_CHUNK_BYTES // max(batch_bytes, 1), 1)
         self._sample: list[Columns] = []
@@ -103,10 +108,10 @@ class ArrayFeed:
         self.epochs = self._steps = 0
 
     def take(self, steps: int) -> Chunk | None:
-        steps = min(steps, self._most_read) if self._on_disk else steps
+        steps = min(steps, self._most_read) if self.on_disk else steps
         columns, runs = self._columns, self._order.take(steps)
         self._count(self._steps + steps)
-        if self._on_disk:  # each row once, in the order of the file
+        if self.on_disk:  # each row once, in the order of the file
             wanted = np.concatenate([rows.reshape(-1) for rows in runs])
             wanted, places = np.unique(wanted, return_inverse=True)
             columns = [cast_floats(column[wanted], self._dtype) for column in columns]

@@ -25,6 +25,7 @@ from nbtensor.training.run import LayerHealth, Plot, Run, Setup
 from nbtensor.training.state import Learner
 from nbtensor.training.stepping import Stepper
 from nbtensor.training.stopping import Best, EarlyStopping
+from nbtensor.training.team import Team
 from nbtensor.training.trainer import Trainer
 
 
@@ -49,6 +50,8 @@ def fit(
     pace: float | None = None,
     threads: int | None = None,
     background: bool = False,
+    cluster: Any = None,
+    average_every: int = 1,
 ) -> Run:
     """Train `model`, and return the record of the run.
 
@@ -81,6 +84,10 @@ def fit(
             ignored if the run is neither shown nor in the background.
         threads: How many share each compiled step. None chooses by its size and the cores.
         background: Return after the first step, and train on a thread. See `Run` for the controls.
+        cluster: A `dask.distributed.Client`, whose workers share each batch. The data may then be
+            Dask arrays. `batch_size` is that of the whole batch, and `threads` is for each worker.
+        average_every: On a cluster, let each worker take this many steps by itself, and then
+            average the weights. It spares a slow link, but no longer equals one process.
     """
     _check_arguments(model, loss, optimizer, compile, live, pace)
     if epochs is not None and steps is not None:
@@ -99,13 +106,22 @@ def fit(
             raise ValueError("checkpoint_every needs a file: pass checkpoint='run.safetensors'.")
     if not isinstance(early_stopping, EarlyStopping | None):
         early_stopping = EarlyStopping(positive("early_stopping", early_stopping))
+    average_every = positive("average_every", average_every)
+    if cluster is None and average_every > 1:
+        raise ValueError("average_every is for training on a cluster: pass cluster=client too.")
+    team: Team | None = None
+    if cluster is not None:
+        team = hooks.find("cluster_training")(cluster, average_every)
 
     learner, like = Learner(model, loss, optimizer), optimizer.params[0]
     _check_kind("data", data)
     _check_kind("validation", validation)
     data, validation = _as_pair(data), _as_pair(validation)
     check_same_names(data, validation)
-    feed = _feed(data, like.dtype, (batch_size, shuffle, replacement), resumable=bool(path))
+    order = batch_size, shuffle, replacement
+    remote = team.feed(data, like.dtype, order) if team else None
+    feed = remote or _feed(data, like.dtype, order, resumable=bool(path))
+    validation = team.validation(validation, like.dtype) if team else validation
     evaluator = Evaluator(learner, feed, validation, named_metrics(metrics))
     run = Run(
         history={name: [] for name in ("loss", *evaluator.names)},
@@ -113,12 +129,10 @@ def fit(
         lr=optimizer.lr,
         background=bool(background),
     )
-    labelled = {"y": feed.columns, "The validation data's y": evaluator.columns}
+    labelled = {"y": None if remote else feed.columns, "The validation data's y": evaluator.columns}
     labels = {name: columns[-1] for name, columns in labelled.items() if columns}
-    stepper = Stepper(model, loss, optimizer, compile, run, labels, checked_threads(threads))
-    trainer = Trainer(run, learner, feed, stepper, evaluator, epochs)
-    if early_stopping:
-        trainer.best = Best(early_stopping, evaluator.names, learner, run)
+    threads = checked_threads(threads)
+    best = Best(early_stopping, evaluator.names, learner, run) if early_stopping else None
 
     def layer_health() -> list[LayerHealth]:
         batch = evaluator.small_batch()
@@ -127,10 +141,14 @@ def fit(
     used: dict[Hashable, str] = {id(p._cell): "these parameters" for p in optimizer.params}
     claim(run, used | ({path.resolve(): f"the checkpoint {path}"} if path else {}))
     try:
+        if team:
+            stepper = team.stepper(learner, feed, compile, run, labels, threads)
+        else:
+            stepper = Stepper(model, loss, optimizer, compile, run, labels, threads)
+        trainer = Trainer(run, learner, feed, stepper, evaluator, epochs)
+        trainer.best, trainer.team = best, team
         if path:
-            trainer.checkpoint = Checkpoint(
-                path, checkpoint_every, learner, feed, run, trainer.best
-            )
+            trainer.checkpoint = Checkpoint(path, checkpoint_every, learner, feed, run, best)
             trainer.checkpoint.open()
         watcher = hooks.find("watcher")(live) if live else None
         preview = evaluator.preview() if watcher else None
@@ -141,6 +159,8 @@ def fit(
         )
     except BaseException:
         release(run)
+        if team:
+            team.close()
         raise
     trainer.train(watcher, setup)
     return run

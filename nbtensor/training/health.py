@@ -38,7 +38,7 @@ _CHANNELS_FIRST = ("Conv", "BatchNorm", "GroupNorm", "InstanceNorm")
 def measure(learner: Learner, batch: Sequence[Tensor], *, eager: bool) -> list[LayerHealth]:
     """A report for each layer with weights that are being trained, in the model's order."""
     layers = _layers(learner)
-    with interrupts_deferred(), _no_trace(learner, eager), np.errstate(all="ignore"):
+    with interrupts_deferred(), no_trace(learner, eager), np.errstate(all="ignore"):
         with record(keep=True):
             output = learner.model(*batch[:-1])
             loss = learner.loss(output, batch[-1])
@@ -63,7 +63,7 @@ def measure(learner: Learner, batch: Sequence[Tensor], *, eager: bool) -> list[L
 
 
 @contextmanager
-def _no_trace(learner: Learner, eager: bool) -> Iterator[None]:
+def no_trace(learner: Learner, eager: bool) -> Iterator[None]:
     """Undo all that a pass in training mode does. It always draws the same random numbers."""
     modules = learner.modules.values()
     attributes = [(module, dict(vars(module))) for module in modules if eager]

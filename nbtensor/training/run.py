@@ -21,12 +21,25 @@ class Change(NamedTuple):
     """Something that was done to a run, when it had taken `step` steps.
 
     "lr" and "pace" have the new setting as their value, "step" the number of steps asked for, and
-    "early_stop" the step of the best evaluation. "pause", "resume" and "stop" have None.
+    "early_stop" the step of the best evaluation. "pause", "resume" and "stop" have None, as do
+    "worker lost" and "worker joined".
     """
 
     step: int
     name: str
     value: float | None = None
+
+
+class Worker(NamedTuple):
+    """One worker of a run on a cluster. The times are recent means, in seconds a step."""
+
+    name: str
+    address: str
+    status: Literal["working", "lost", "replaced"] = "working"
+    steps: int = 0
+    rows: int = 0
+    computing: float = 0.0
+    waiting: float = 0.0  # for the exchange, and for slower workers
 
 
 @dataclass(eq=False, repr=False)
@@ -55,6 +68,8 @@ class Run:
         best_step: With early stopping, the step of the best evaluation so far.
         resumed_at: The step of the checkpoint that it resumed from, if it did.
         threads: How many shared each compiled step.
+        workers: On a cluster, each worker's `name`, `address`, `status` ("working", "lost" or
+            "replaced"), `steps`, `rows`, and seconds a step spent `computing` and `waiting`.
     """
 
     history: dict[str, list[float]] = field(default_factory=lambda: {"loss": []})
@@ -73,6 +88,7 @@ class Run:
     best_step: int | None = None
     resumed_at: int | None = None
     threads: int = 1
+    workers: list[Worker] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._controls = Controls()

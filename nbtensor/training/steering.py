@@ -62,6 +62,10 @@ class Steering:
         if self.watcher:
             self.watcher.update(self._run)
 
+    def owed(self) -> int:
+        """The steps that a paused run has been asked to take."""
+        return self._owed
+
     def limits(self) -> Iterator[int]:
         """The most steps that the next chunk may have, for one reason or another."""
         run, total = self._run, self._run.total_steps

@@ -21,11 +21,12 @@ from nbtensor.optim.optimizer import Optimizer
 from nbtensor.training.feeds import Chunk, log
 from nbtensor.training.run import Run
 
-_MOST_COMPILATIONS = 8  # in one run, unless the user insists
-
 
 class Stepper:
     """Takes the steps of one run, and adds their losses to its history."""
+
+    most_compilations = 8  # in one run, unless the user insists
+    stride: int | None = None  # steps in a chunk, if that is not for the clock to decide
 
     def __init__(
         self,
@@ -101,7 +102,7 @@ class Stepper:
 
     def _new_loop(self, feeds: tuple[tuple[Spec, ...], ...]) -> CompiledLoop:
         self._compilations += 1
-        if self._compilations > _MOST_COMPILATIONS and self._compile is not True:
+        if self._compilations > self.most_compilations and self._compile is not True:
             raise CompileError("its batch shapes or its settings keep changing")
         optimizer = self._optimizer
         optimizer._fixed_settings()  # this makes the state

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from nbtensor.arrays.modes import Switch
 from nbtensor.compiler.interrupts import interrupts_deferred
+from nbtensor.graph.errors import ClusterError
 from nbtensor.training import background
 from nbtensor.training.checkpoints import Checkpoint, Place
 from nbtensor.training.divergence import Guard
@@ -17,6 +18,7 @@ from nbtensor.training.state import Learner
 from nbtensor.training.steering import Steering
 from nbtensor.training.stepping import Stepper
 from nbtensor.training.stopping import Best
+from nbtensor.training.team import Team
 
 _CHUNK_SECONDS = 0.06  # long enough to hide moving the state in and out, short enough to answer
 _UNWATCHED = 4  # times as long, if there is no one to answer but an interrupt
@@ -40,6 +42,7 @@ class Trainer:
         self._steering = Steering(run, learner.optimizer)
         self.best: Best | None = None
         self.checkpoint: Checkpoint | None = None
+        self.team: Team | None = None
         self._every: int | None = None  # steps between evaluations; None means at an epoch's end
         if evaluator.names and epochs is None:
             self._every = -(-(run.total_steps or 1) // _EVALUATIONS)
@@ -95,12 +98,15 @@ class Trainer:
                 yield
         except BaseException as error:
             interrupted = isinstance(error, KeyboardInterrupt)
+            cut_off = interrupted or isinstance(error, ClusterError)  # the state itself is sound
+            if isinstance(error, ClusterError) and run.steps and not self._midway:
+                error.args = (f"{error} The model has its weights from step {run.steps:,}.",)
             if not interrupted:
                 run.fault = f"After {run.steps:,} steps, {type(error).__name__}: {error}"
             if run.background:
                 run._controls.error = error
             try:
-                if interrupted and self.checkpoint and not self._midway:
+                if cut_off and self.checkpoint and not self._midway:
                     self.checkpoint.save(self._place)
             finally:
                 self._end("interrupted" if interrupted else "failed")
@@ -114,8 +120,12 @@ class Trainer:
             if self._steering.watcher:
                 self._steering.watcher.finish(run)
         finally:
-            background.release(run)
-            run._controls.end()
+            try:
+                if self.team:  # only now, as the watcher's last look may need rows from it
+                    self.team.close()
+            finally:
+                background.release(run)
+                run._controls.end()
 
     def _loop(self) -> Status:
         run = self._run
@@ -152,7 +162,7 @@ class Trainer:
         run = self._run
         start, compiling, before = time.perf_counter(), run.compile_seconds, run.steps
         self._place = self.checkpoint.place() if self.checkpoint else None
-        if chunk := self._feed.take(min(self._wanted, *self._limits())):
+        if chunk := self._feed.take(min(self._limits())):
             loop = self._stepper.prepare(chunk)
             start += run.compile_seconds - compiling
             with interrupts_deferred():
@@ -174,7 +184,12 @@ class Trainer:
         for every in (self._every, self.checkpoint and self.checkpoint.every):
             if every:
                 yield every - run.steps % every
-        yield from self._steering.limits()
+        if stride := self._stepper.stride:  # the result depends on it, so no clock or view may
+            yield stride - run.steps % stride
+            yield self._steering.owed() or stride
+        else:
+            yield self._wanted
+            yield from self._steering.limits()
 
     def _is_time_to_evaluate(self) -> bool:
         run = self._run

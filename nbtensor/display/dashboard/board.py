@@ -9,7 +9,7 @@ from nbtensor.display.dashboard.axes import room_for
 from nbtensor.display.dashboard.reel import Reel
 from nbtensor.display.dashboard.series import Series, width_for
 from nbtensor.display.dashboard.shots import Shot
-from nbtensor.training.run import Change, LayerHealth, Status
+from nbtensor.training.run import Change, LayerHealth, Status, Worker
 
 VALIDATION = "val_"
 
@@ -47,6 +47,7 @@ class Board:
     by_hand: bool = False  # a loop of the user's own, which may log a new name at any time
     background: bool = False
     changes: Sequence[Change] = ()
+    workers: Sequence[Worker] = ()
     series: dict[str, Series] = field(default_factory=dict)
     shots: Reel[Shot] = field(default_factory=Reel)
     health: Reel[list[LayerHealth]] = field(default_factory=Reel)

@@ -9,6 +9,7 @@ from nbtensor.display.dashboard.controls import control_row
 from nbtensor.display.dashboard.header import header
 from nbtensor.display.dashboard.health import health_panel
 from nbtensor.display.dashboard.replay import replay_panel
+from nbtensor.display.dashboard.workers import workers_panel
 
 MOST_METRICS = 6
 _GAP = 6
@@ -42,9 +43,16 @@ def pieces(board: Board, view: View) -> list[str]:
             f"{side}</div>",
             _ROW + _strip(board, view, metrics),
             f"{worst}</div>",
+            _workers(board),
             *_slow_rows(board, view),
         ]
     return panel.card(rows, alarm=board.status in ("failed", "diverged"))
+
+
+def _workers(board: Board) -> str:
+    if not board.workers:
+        return ""
+    return panel.row(panel.cell(workers_panel(board.workers, ended=board.ended), name="workers"))
 
 
 def _slow_rows(board: Board, view: View) -> tuple[str, str]:

@@ -1,0 +1,95 @@
+"""Cutting batches into shares. It depends on the rows alone, and never on who is there."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nbtensor.arrays import generator
+from nbtensor.cluster.blocks import Blocks
+from nbtensor.cluster.messages import Arrays, Share
+from nbtensor.data.checks import Columns
+from nbtensor.ops.random import GOLDEN
+from nbtensor.training.feeds import Chunk
+
+_FEWEST_ROWS = 2  # in a share: one row has no variance
+
+
+class Sharer:
+    """Attributes:
+    count: Of shares.
+    resident: The arrays that every worker has. Rows of any others travel with their share.
+    blocks: The Dask arrays, if the data is in those. A row then goes to the share that has it.
+    undivided: Whether a share must go through the model at once, for its batch statistics.
+    """
+
+    def __init__(self) -> None:
+        self.count = 1
+        self.resident: Columns | None = None
+        self.blocks: Blocks | None = None
+        self.undivided = False
+
+    def of_batch(self, chunk: Chunk) -> tuple[dict[int, Share], NDArray[Any]]:
+        """The shares of one step, and the place in the batch of each of their rows."""
+        rows = chunk.runs[0][0]
+        shares, order = {}, []
+        for number, places in enumerate(self._places(rows)):
+            if len(places):
+                pieces = self._pieces(places)
+                scale = len(places) / sum(map(len, pieces))
+                shares[number] = self._share(number, chunk, [rows[p] for p in pieces], scale)
+                order += pieces
+        return shares, np.concatenate(order)
+
+    def of_round(self, chunk: Chunk, *, summed: bool) -> dict[int, Share]:
+        """Shares with a piece for each step. A `summed` loss is scaled up to the whole batch."""
+        batches = [rows for run in chunk.runs for rows in run]
+        every = np.concatenate(batches)
+        if self.blocks:
+            owners = self.blocks.owners(every)
+            found = [_evened(every[owners == n], len(batches)) for n in range(self.count)]
+        else:  # a batch that is too short to cut is taken by all
+            cut = [[rows[places] for places in self._places(rows)] for rows in batches]
+            found = [[parts[n % len(parts)] for parts in cut] for n in range(self.count)]
+        return {
+            n: self._share(n, chunk, pieces, len(every) / sum(map(len, pieces)) if summed else 1)
+            for n, pieces in enumerate(found)
+            if pieces
+        }
+
+    def _places(self, rows: NDArray[Any]) -> Arrays:
+        if self.blocks:
+            owners = self.blocks.owners(rows)
+            return [np.flatnonzero(owners == number) for number in range(self.count)]
+        count = max(min(self.count, len(rows) // _FEWEST_ROWS), 1)
+        return np.array_split(np.arange(len(rows)), count)
+
+    def _pieces(self, places: NDArray[Any]) -> Arrays:
+        """A Dask array's shares vary in size from step to step, but code is compiled for few."""
+        if not self.blocks:
+            return [places]
+        if self.undivided:
+            return _evened(places, 1)
+        pieces = []
+        while len(places):
+            size = 4 ** ((len(places).bit_length() - 1) // 2)
+            pieces.append(places[:size])
+            places = places[size:]
+        return pieces
+
+    def _share(self, number: int, chunk: Chunk, pieces: Arrays, scale: float) -> Share:
+        seed = (generator.get_state()[0] + number * GOLDEN) % 2**64
+        if self.blocks or chunk.columns is self.resident:
+            return Share(seed, pieces, None, scale)
+        rows, ends = np.concatenate(pieces), np.cumsum([len(piece) for piece in pieces])
+        pieces = np.split(np.arange(len(rows)), ends[:-1])
+        return Share(seed, pieces, [column[rows] for column in chunk.columns], scale)
+
+
+def _evened(rows: NDArray[Any], count: int) -> Arrays:
+    """So many pieces of one round size, such as 16, 20, 24, 28, 32 or 40. Some rows come twice."""
+    if not len(rows):
+        return []
+    size = max(-(-len(rows) // count), _FEWEST_ROWS)
+    unit = 1 << max(size.bit_length() - 3, 1)
+    return list(np.resize(rows, (count, -(-size // unit) * unit)))
