@@ -4,7 +4,8 @@ Usage: .venv-bench/bin/python scripts/exchange_with_pytorch.py record
        .venv-bench/bin/python scripts/exchange_with_pytorch.py resnet18 model.safetensors
 
 `record` writes the files in tests/io/files that let the tests do without PyTorch. `resnet18` takes
-the weights of timm/resnet18.a1_in1k, and compares the two libraries' outputs.
+the weights of timm/resnet18.a1_in1k, and compares the two libraries' outputs, and those of ONNX
+Runtime on our export.
 """
 
 import sys
@@ -14,6 +15,8 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+import onnx
+import onnxruntime
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -91,10 +94,16 @@ def compare_resnet18(path: str) -> None:
         nbt.save(ours, Path(folder, "back.safetensors"))
         returned.load_state_dict(load_file(Path(folder, "back.safetensors")))
         expected, back = (model(torch.tensor(images)).numpy() for model in (theirs, returned))
+        exported = Path(folder, "resnet18.onnx")
+        nbt.export_onnx(ours, exported, example=images[:1])
+        onnx.checker.check_model(exported, full_check=True)
+        (elsewhere,) = onnxruntime.InferenceSession(exported).run(None, {"x": images})
     found = ours(nbt.tensor(images)).numpy()
     print(f"Scores run from {expected.min():.1f} to {expected.max():.1f}. Largest difference:")
     print(f"  loaded here: {abs(found - expected).max():.1e}")
     print(f"  saved here and loaded by PyTorch: {abs(back - expected).max():.1e}")
+    print(f"  exported and run by ONNX Runtime: {abs(elsewhere - expected).max():.1e}")
+    np.testing.assert_allclose(elsewhere, expected, atol=1e-4)
     np.testing.assert_allclose(found, expected, atol=1e-4)
     np.testing.assert_array_equal(back, expected)
 

@@ -25,6 +25,7 @@ from nbtensor.graph.dtypes import DType, as_dtype, check_cast, default_for, floa
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.shapes import as_shape
 from nbtensor.graph.sizes import Shape, Symbol
+from nbtensor.ops.sources import positions
 
 _PYTHON = (list, tuple, range, int, float, complex)
 _ALIGNMENT, _ALIGNED_FROM = 64, 1 << 16  # in bytes
@@ -218,6 +219,8 @@ def arange(
     numbers: list[Any] = [
         np.asarray(n).item() if isinstance(n, Tensor | np.generic) else n for n in bounds
     ]
+    if any(isinstance(n, Symbol) for n in numbers):
+        return asarray(_free_range(*numbers, device=as_device(device)), dtype)
     whole = all(isinstance(n, int) for n in numbers)
     dtype = default_for("i" if whole else "f") if dtype is None else as_dtype(dtype)
     if whole and dtype.kind in "ui":  # NumPy would count the steps in floats
@@ -226,6 +229,18 @@ def arange(
         first, stride = (np.uint64(n % 2**64) for n in (exact.start, exact.step))
         return tensor(np.arange(len(exact), dtype=np.uint64) * stride + first, dtype, device=device)
     return tensor(np.arange(*numbers, dtype=np.float64), dtype, device=device)
+
+
+def _free_range(start: Any, stop: Any, step: Any, *, device: Device) -> Tensor:
+    """`arange` up to or from the size of a free axis."""
+    if type(step) is not int or not all(isinstance(n, int | Symbol) for n in (start, stop)):
+        raise ShapeError(
+            f"arange: with a free size, as in ({start}, {stop}, {step}), use whole numbers and a "
+            "fixed step. Scale the result afterwards."
+        )
+    like = symbolic_constant(0, (), default_for("i"), device)
+    places = positions(like, shape=(-((start - stop) // step),))
+    return places if (start, step) == (0, 1) else places * step + start
 
 
 def linspace(

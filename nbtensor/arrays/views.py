@@ -11,13 +11,15 @@ from nbtensor.arrays.tensor import Tensor, assemble
 from nbtensor.graph.devices import Array, array_module
 from nbtensor.graph.op import Spec
 from nbtensor.graph.scopes import call_path
-from nbtensor.graph.sizes import Shape, Symbol
+from nbtensor.graph.sizes import Shape, Symbol, symbols_in
 from nbtensor.ops.movement import View, reshape
 
 
 def view(x: Tensor, op: View, attrs: dict[str, Any]) -> Tensor:
     """`x` seen through `op`. As in NumPy, a reshape copies if no strides can describe it."""
     mode = MODE.get()
+    if mode.trace is not None and symbols_in(list(attrs.values())):
+        x = mode.trace.stand_in(x)  # as in table[:length], which no array can stand for
     if op is reshape:
         reshape.infer(Spec(x.shape, x.dtype), **attrs)
         if not _reshapes_in_place(x, attrs["shape"]):

@@ -10,10 +10,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from nbtensor.graph.dtypes import int64
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.op import OUT, Builder, Kind, Op, Spec, Value
 from nbtensor.ops.activations import masked, relu
 from nbtensor.ops.functions import tanh
+from nbtensor.ops.indexing import gather
 from nbtensor.ops.logic import copy
 from nbtensor.ops.matmul import as_rows, linear
 from nbtensor.ops.movement import concat
@@ -94,8 +96,10 @@ class Recurrence(Op):
             builder.constant(np.eye(width), (width, width), drive.dtype),
         )
 
+        places = np.arange(width).reshape(self.gates, hidden)[list(order)].reshape(1, width)
+
         def arranged(rows: Value) -> Value:
-            return concat(*(rows[i * hidden : (i + 1) * hidden] for i in order), axis=0)[None]
+            return gather(rows, builder.constant(places, (1, width), int64))
 
         zeros = builder.constant(0, (width,), drive.dtype)
         biases = [own_bias[0] if own_bias else zeros, zeros if bias is None else bias]

@@ -78,7 +78,8 @@ class Lowering:
             return parts[node.attrs["part"]]
         if node.op in (native, length, pick) or _is_plain_constant(node):
             return self._copy(node, node.op, node.attrs)
-        if any(x.dtype.kind == "c" for x in (node, *node.parts, *node.inputs)):
+        dtypes = [x.dtype for x in (node, *node.inputs)] + [part.dtype for part in node.parts]
+        if any(dtype.kind == "c" for dtype in dtypes):
             return self._copy(node, refused, {"why": "ONNX's ops take no complex numbers"})
         outer, self._builder.out = self._builder.out, node
         try:

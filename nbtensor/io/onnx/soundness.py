@@ -6,7 +6,7 @@ shape rule. A file has been through neither, so without this it could lead a ker
 
 import inspect
 import math
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -46,8 +46,7 @@ def check_node(node: Node) -> None:
     if op is input_:
         require(not inputs, "an input has inputs")
         return
-    arguments = inputs if op.composite else (np, *inputs)
-    _signature(op).bind(*arguments, **node.attrs)
+    _check_call(op, len(inputs), tuple(node.attrs))
     for key, value in node.attrs.items():
         fits = op is variable or _setting_fits(key, value, node)
         require(fits, f"the setting {key}={value!r:.60} makes no sense")
@@ -74,13 +73,15 @@ def check_graph(graph: Definition) -> None:
     require({*setup}.isdisjoint(graph.placeholders), "a variable starts from a placeholder")
 
 
-@cache
-def _signature(op: Op) -> inspect.Signature:
-    return inspect.signature(op.define if op.composite else op.compute)
+@lru_cache(maxsize=1024)
+def _check_call(op: Op, inputs: int, settings: tuple[str, ...]) -> None:
+    """It raises unless the op's kernel takes so many inputs, and these settings."""
+    kernel, count = (op.define, inputs) if op.composite else (op.compute, inputs + 1)
+    inspect.signature(kernel).bind(*range(count), **dict.fromkeys(settings))
 
 
 def _is_whole(value: Any, least: float = -math.inf) -> bool:
-    return isinstance(value, int | np.integer) and value >= least
+    return isinstance(value, int | np.integer) and bool(value >= least)
 
 
 def _is_size(value: Any, least: float = 0) -> bool:
@@ -139,7 +140,7 @@ def _same_spec(a: Any, b: Any) -> bool:
     return bool(a.shape == b.shape and a.dtype == b.dtype)
 
 
-def _operands_fit(node: Node) -> bool:
+def _operands_fit(node: Any) -> bool:
     """The agreements between operands that the op's own shape rule takes for granted."""
     op, inputs = node.op, node.inputs
     if op in (assign, variable):
@@ -165,7 +166,7 @@ def _operands_fit(node: Node) -> bool:
     return op is constant or "stride" not in node.attrs or _window_fits(node)
 
 
-def _window_fits(node: Node) -> bool:
+def _window_fits(node: Any) -> bool:
     op, (first, *others) = node.op, node.inputs
     sliding = {key: node.attrs[key] for key in ("stride", "padding", "dilation")}
     if op is convolution.conv_transpose2d:
