@@ -4,7 +4,12 @@ PYTHON ?= python3
 ARGS ?=
 BENCH ?= training
 
+# How many processes share the tests: `auto` is one for each core, and 0 runs them in turn.
+JOBS ?= auto
+
 BIN := .venv/bin
+PYTEST := pytest --numprocesses $(JOBS) --maxprocesses 8 --dist loadgroup --no-loadscope-reorder
+QUICK := tests/core tests/nn tests/static tests/compiler/test_jit.py tests/training/test_fit.py
 INSTALLED := .venv/.installed
 BENCH_INSTALLED := .venv-bench/.installed
 
@@ -13,7 +18,8 @@ export JUPYTER_PREFER_ENV_PATH := 1
 # Jupyter does not start as root unless told to, and in a container there is often no other user.
 ALLOW_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
 
-.PHONY: help lab setup test lint test-unit test-notebooks test-browser notebooks lock bench
+.PHONY: help lab setup test test-quick lint test-unit test-notebooks test-browser test-install \
+	test-oldest notebooks lock bench
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -24,7 +30,11 @@ lab: setup ## Open JupyterLab on the tutorials
 
 setup: $(INSTALLED) ## Install the locked packages and nbtensor into .venv
 
-test: lint test-unit test-notebooks test-browser ## Run every check
+test: lint ## Run the linters, the tests, the notebooks and the browser tests
+	$(BIN)/$(PYTEST) -m "not install" $(ARGS)
+
+test-quick: setup ## Run the tests of the core, in under a minute
+	$(BIN)/$(PYTEST) -q $(QUICK) $(ARGS)
 
 lint: setup ## Check style, types and layers
 	$(BIN)/ruff check
@@ -33,21 +43,32 @@ lint: setup ## Check style, types and layers
 	$(BIN)/lint-imports --no-logo
 
 test-unit: setup ## Run the tests that need no browser
-	$(BIN)/pytest tests -m "not browser" $(ARGS)
+	$(BIN)/$(PYTEST) tests -m "not browser and not install" $(ARGS)
 
 test-notebooks: setup ## Run the notebooks and compare their text with what is saved
-	$(BIN)/pytest notebooks $(ARGS)
+	$(BIN)/$(PYTEST) notebooks $(ARGS)
 
 test-browser: setup ## Run the tests that drive JupyterLab in Chromium
-	$(BIN)/pytest tests -m browser $(ARGS)
+	$(BIN)/pytest tests/browser -m "not install" $(ARGS)
+
+test-install: setup ## Install from the wheel, from git and as Binder does, and use each
+	$(BIN)/pytest tests/browser -m install $(ARGS)
+
+test-oldest: setup ## Run the unit tests on the oldest NumPy that is allowed, in .venv-oldest
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-oldest
+	$(BIN)/uv pip install --quiet --python .venv-oldest --editable ".[course,dev]" \
+		"$$(sed -n 's/^ *"numpy>=\([0-9.]*\)",$$/numpy==\1.0/p' pyproject.toml)"
+	.venv-oldest/bin/$(PYTEST) tests -m "not browser and not install" $(ARGS)
 
 notebooks: setup ## Run the notebooks and save their outputs
 	$(BIN)/python scripts/run_notebooks.py $(or $(ARGS),notebooks/*.ipynb)
 
-lock: $(BIN)/uv ## Bring requirements.txt in line with pyproject.toml
-	$(BIN)/uv pip compile pyproject.toml --extra lab --extra onnx --extra cluster --extra dev \
-		--universal --python-version 3.11 \
-		--custom-compile-command "make lock" --quiet --output-file requirements.txt $(ARGS)
+LOCK := $(BIN)/uv pip compile pyproject.toml --extra course --custom-compile-command "make lock" --quiet
+
+lock: $(BIN)/uv ## Bring requirements.txt, and Binder's part of it, in line with pyproject.toml
+	$(LOCK) --extra dev --universal --python-version 3.11 --output-file requirements.txt $(ARGS)
+	echo hatchling | $(LOCK) - --constraints requirements.txt --no-annotate --python-platform linux \
+		--python-version 3.12 --output-file binder/requirements.txt
 
 bench: $(BENCH_INSTALLED) ## Time training against PyTorch and JAX, or run BENCH=name
 	.venv-bench/bin/python -m benchmarks.$(BENCH) $(ARGS)

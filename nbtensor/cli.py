@@ -14,6 +14,7 @@ from nbtensor.jupyter import doctor, kernel
 
 # Maps each tutorial to its checksum when it was copied: the proof that a copy is unedited.
 CHECKSUMS = ".nbtensor-checksums.json"
+INDEX = "00-index.ipynb"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -191,10 +192,12 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 def start_jupyterlab(arguments: list[str]) -> None:
-    """Serve from this process until stopped, with JupyterLab's own token and address settings."""
+    """Serve the course from this process until stopped, with JupyterLab's own token and address."""
     # The tutorials need this Python's kernel, even if the user has another one named python3.
     os.environ.setdefault("JUPYTER_PREFER_ENV_PATH", "1")
     from jupyterlab.labapp import LabApp
 
+    if not any("default_url" in argument for argument in arguments):
+        arguments = [*arguments, f"--LabApp.default_url=/lab/tree/{INDEX}"]
     with kernel.offered():
         LabApp.launch_instance(arguments)

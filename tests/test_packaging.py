@@ -84,23 +84,29 @@ def test_the_lock_satisfies_pyproject(python):
         if pin.marker is None or pin.marker.evaluate(environment)
     }
     extras = PROJECT["optional-dependencies"]
-    for wanted in map(Requirement, PROJECT["dependencies"] + extras["lab"] + extras["dev"]):
+    optional = [x for name, xs in extras.items() if "cuda" not in name for x in xs]
+    for wanted in map(Requirement, PROJECT["dependencies"] + optional):
+        if wanted.name == "nbtensor":
+            continue
         version = locked.get(canonicalize_name(wanted.name))
         assert version and version in wanted.specifier, f"{wanted} is not locked: run `make lock`"
 
 
-@pytest.mark.parametrize("name", ["requirements.txt", "benchmarks/requirements.txt"])
+@pytest.mark.parametrize("name", [f"{d}/requirements.txt" for d in (".", "benchmarks", "binder")])
 def test_requirements_are_exact_pins_with_no_address(name):
     assert "://" not in (ROOT / name).read_text()
     for line in requirement_lines(ROOT / name):
         assert re.fullmatch(r"[\w.-]+==[\w.]+( ; .+)?", line)
 
 
-def test_binder_installs_the_lock_and_then_the_project():
-    # Binder may run binder/requirements.txt before the source is there; postBuild comes last.
-    assert requirement_lines(ROOT / "binder/requirements.txt") == ["-r ../requirements.txt"]
-    last_command = requirement_lines(ROOT / "binder/postBuild")[-1]
-    assert re.search(r"pip install .*--no-deps.* \.$", last_command)
+def test_binder_pins_the_tested_versions_and_leaves_the_project_to_post_build():
+    # Binder installs binder/requirements.txt before the source is there.
+    tested = {line.partition(" ;")[0] for line in requirement_lines(ROOT / "requirements.txt")}
+    pins = requirement_lines(ROOT / "binder/requirements.txt")
+    assert set(pins) <= tested, "run `make lock`"
+    assert {"jupyterlab", "ipykernel", "anywidget", "dask"} <= {Requirement(x).name for x in pins}
+    commands = requirement_lines(ROOT / "binder/postBuild")
+    assert any(re.search(r"pip install .*--no-deps.* \.$", command) for command in commands)
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)

@@ -53,13 +53,19 @@ def chromium():
 
 
 @pytest.fixture(scope="session")
-def shared_lab(chromium, tmp_path_factory):
+def browser(chromium):
     expect.set_options(timeout=PATIENCE * 1000 / 2)
-    server = Server(tmp_path_factory.mktemp("lab"))
-    with server.running(), sync_playwright() as playwright:
+    with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=FLAGS)
-        yield Lab(server, browser.new_page(viewport=WINDOW))
+        yield browser
         browser.close()
+
+
+@pytest.fixture(scope="session")
+def shared_lab(browser, tmp_path_factory):
+    server = Server(tmp_path_factory.mktemp("lab"))
+    with server.running(), browser.new_page(viewport=WINDOW) as page:
+        yield Lab(server, page)
 
 
 @pytest.fixture

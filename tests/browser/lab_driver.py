@@ -23,8 +23,9 @@ SETTINGS = {
 class Server:
     """JupyterLab on loopback, with a token, reading and writing only under `home`."""
 
-    def __init__(self, home):
+    def __init__(self, home, program=(sys.executable, "-m", "jupyterlab"), environment=os.environ):
         self.home = home
+        self.program, self.environment = program, environment
         self.root = home / "notebooks"
         self.root.mkdir()
         self.token = secrets.token_hex(16)
@@ -35,7 +36,7 @@ class Server:
         self._write_settings()
         with (self.home / "server.log").open("w") as log:
             process = subprocess.Popen(
-                self._command(), env=self._environment(), stdout=log, stderr=subprocess.STDOUT
+                self._command(), env=self.variables(), cwd=self.home, stdout=log, stderr=log
             )
             try:
                 self.url = self._wait_for_url(process)
@@ -50,7 +51,7 @@ class Server:
 
     def _command(self):
         return [
-            *(sys.executable, "-m", "jupyterlab", "--no-browser", "--expose-app-in-browser"),
+            *(*self.program, "--no-browser", "--expose-app-in-browser"),
             "--ServerApp.ip=127.0.0.1",
             "--ServerApp.port=0",
             "--ServerApp.allow_root=True",
@@ -61,7 +62,7 @@ class Server:
             "--LabApp.extension_manager=readonly",
         ]
 
-    def _environment(self):
+    def variables(self):
         folders = {
             "JUPYTER_CONFIG_DIR": "config",
             "JUPYTER_DATA_DIR": "data",
@@ -71,7 +72,7 @@ class Server:
             "IPYTHONDIR": "ipython",
         }
         private = {name: str(self.home / folder) for name, folder in folders.items()}
-        return {**os.environ, **private, "JUPYTER_TOKEN": self.token}
+        return {**self.environment, **private, "JUPYTER_TOKEN": self.token}
 
     def _write_settings(self):
         for plugin, values in SETTINGS.items():

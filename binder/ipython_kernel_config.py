@@ -1,0 +1,5 @@
+# Loaded by these names, a notebook's own `%load_ext nbtensor` is not told that it comes too late.
+get_config().InteractiveShellApp.extensions = [  # noqa: F821
+    "nbtensor.jupyter.extension",
+    "nbtensor.jupyter.mxnet_fallback",
+]
