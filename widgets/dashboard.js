@@ -7,7 +7,7 @@ import { morph } from "./morph.js";
 import { listenToPointer } from "./pointer.js";
 import { takeOver } from "./takeover.js";
 
-const PIECES = Array.from({ length: 8 }, (_, i) => `piece${i}`);
+const PIECES = Array.from({ length: 9 }, (_, i) => `piece${i}`);
 const UNSEEN_MS = 2000;
 const MOST_REST_MS = 400;
 

@@ -7,7 +7,7 @@ import traitlets
 
 from nbtensor.jupyter import assets
 
-PIECES = 8
+PIECES = 9
 
 
 class DashboardWidget(anywidget.AnyWidget):
@@ -23,7 +23,7 @@ class DashboardWidget(anywidget.AnyWidget):
     host = traitlets.Unicode().tag(sync=True)
     route = traitlets.Dict().tag(sync=True)  # how to reach the kernel; when it changes, say hello
     rescue = traitlets.Dict().tag(sync=True)  # the picture, for a page that has lost the output
-    piece0, piece1, piece2, piece3, piece4, piece5, piece6, piece7 = (
+    piece0, piece1, piece2, piece3, piece4, piece5, piece6, piece7, piece8 = (
         traitlets.Unicode().tag(sync=True) for _ in range(PIECES)
     )
     text = traitlets.Unicode()
