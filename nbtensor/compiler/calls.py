@@ -12,6 +12,7 @@ from nbtensor.arrays.operands import Number
 from nbtensor.arrays.tensor import Tensor, seen_now, wrap
 from nbtensor.arrays.tracing import Trace
 from nbtensor.compiler.bound import routine_between
+from nbtensor.compiler.bystanders import with_second_look
 from nbtensor.compiler.capture import faithfully, refuse_other_devices
 from nbtensor.compiler.guards import Snapshot
 from nbtensor.compiler.routine import Routine, fingerprint, frozen
@@ -47,6 +48,7 @@ class TracedCall:
     reads it.
     """
 
+    @with_second_look
     def __init__(
         self,
         function: Callable[..., Any],

@@ -14,7 +14,8 @@ from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.modes import Switch
 from nbtensor.arrays.tensor import seen_now, symbolic
 from nbtensor.arrays.tracing import Trace
-from nbtensor.compiler.guards import Snapshot, random_states
+from nbtensor.compiler.bystanders import own_draws, with_second_look
+from nbtensor.compiler.guards import Snapshot
 from nbtensor.compiler.routine import Routine, fingerprint
 from nbtensor.graph.devices import CPU, Device
 from nbtensor.graph.errors import REFUSALS, CompileError
@@ -40,6 +41,7 @@ class Capture:
         return {**{slot: cell.buffer for slot, cell in self.cells.items()}, **values}
 
 
+@with_second_look
 def capture(
     step: Step,
     batches: Sequence[Sequence[Spec]],
@@ -68,11 +70,11 @@ def capture(
 @contextmanager
 def faithfully(trace: Trace, *snapshots: Snapshot) -> Iterator[None]:
     """If the block does anything that `trace` does not hold, undo that and refuse."""
-    snapshots = (*snapshots, random_states())
     printed, refusals = _Muffler(sys.stdout), list[CompileError]()
     listening = REFUSALS.set(refusals)
     try:
-        with redirect_stdout(printed):
+        with own_draws() as generators, redirect_stdout(printed):
+            snapshots = (*snapshots, generators)
             yield
         if refusals:
             raise refusals[0]

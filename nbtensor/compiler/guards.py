@@ -20,6 +20,8 @@ from nbtensor.compiler.glance import Glance
 from nbtensor.compiler.user_code import is_users, names_in
 from nbtensor.graph.errors import CompileError
 
+PYTHONS_RANDOM = "Python's random state"
+
 _MOST_OBJECTS = 100_000
 _MOST_BYTES = 64 * 2**20  # of NumPy arrays, which are copied and compared
 _PLAIN = (int, float, complex, str, bytes, type(None), range, np.generic, np.dtype)
@@ -285,9 +287,9 @@ class Snapshot:
         yield from ((f"{name}.{key}", item) for key, item in found.items())
 
 
-def random_states() -> Snapshot:
+def random_states(*, python: bool = True) -> Snapshot:
     """Python's and NumPy's own generators, which any function can reach."""
-    roots: dict[str, object] = {"Python's random state": random.random.__self__}  # type: ignore[attr-defined]
+    roots: dict[str, object] = {PYTHONS_RANDOM: random.random.__self__} if python else {}  # type: ignore[attr-defined]
     if "numpy.random" in sys.modules:
         roots["NumPy's random state"] = np.random.random.__self__  # type: ignore[attr-defined]
     return Snapshot(roots)
