@@ -1,5 +1,6 @@
 """Real Dask clusters on loopback, and a look at what their workers hold."""
 
+import logging
 import time
 from contextlib import contextmanager
 
@@ -8,7 +9,12 @@ from distributed import Client, LocalCluster
 
 # Dask always starts a web server, by default on a fixed port of every interface.
 NO_DASHBOARD = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
-QUIET = {"distributed.worker.profile.enabled": False, "distributed.admin.tick.interval": "500ms"}
+QUIET = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "500ms",
+    "logging": {"distributed": "critical"},
+}
+logging.getLogger("distributed").setLevel(logging.CRITICAL)
 
 
 @contextmanager
@@ -21,7 +27,7 @@ def local_client(workers=2, **options):
             host="127.0.0.1",
             dashboard_address=None,
             scheduler_kwargs=NO_DASHBOARD,
-            silence_logs=50,
+            silence_logs=False,  # it would silence the handlers of `caplog` too
             **options,
         )
     with cluster, Client(cluster, set_as_default=False) as client:
