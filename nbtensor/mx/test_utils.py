@@ -85,7 +85,7 @@ def get_mnist(path: str = "data") -> dict[str, Any]:
     Args:
         path: The folder of the four files. Those that it lacks are fetched.
     """
-    arrays = {}
+    arrays: dict[str, Any] = {}
     for part in ("train", "test"):
         images, labels = data.mnist(path, train=part == "train", download=True)
         arrays |= {f"{part}_data": images, f"{part}_label": labels.astype(np.int8)}
@@ -144,8 +144,8 @@ def _plain(x: Any) -> Any:
     return x.asnumpy() if isinstance(x, BaseArray) else np.asarray(x)
 
 
-def _tolerances(a: Any, b: Any, rtol: float | None, atol: float | None) -> tuple[float, float]:
-    relative, absolute = max(_TOLERANCES.get(x.dtype.name, (0, 0)) for x in (a, b))
+def _tolerances(dtypes: list[Any], rtol: float | None, atol: float | None) -> tuple[float, float]:
+    relative, absolute = max(_TOLERANCES.get(np.dtype(each).name, (0, 0)) for each in dtypes)
     return relative if rtol is None else rtol, absolute if atol is None else atol
 
 
@@ -162,11 +162,11 @@ def almost_equal(
     equal_nan: bool = False,
     use_broadcast: bool = True,
 ) -> bool:
-    """Whether |a - b| <= atol + rtol * |b| everywhere. The defaults go by the dtypes."""
+    """Whether |a - b| <= atol + rtol * |b| everywhere. The defaults are those of float64."""
     a, b = _plain(a), _plain(b)
     if not use_broadcast and a.shape != b.shape:
         raise AssertionError(f"The shapes {a.shape} and {b.shape} differ.")
-    return np.allclose(a, b, *_tolerances(a, b, rtol, atol), equal_nan)
+    return np.allclose(a, b, *_tolerances([np.float64], rtol, atol), equal_nan)
 
 
 def assert_almost_equal(
@@ -179,10 +179,11 @@ def assert_almost_equal(
     use_broadcast: bool = True,
     mismatches: Any = (10, 10),
 ) -> None:
-    """Raise an `AssertionError` that shows the differences, unless `almost_equal` holds."""
+    """`almost_equal`, with defaults that suit the dtypes, or else an `AssertionError`."""
+    a, b = _plain(a), _plain(b)
+    rtol, atol = _tolerances([a.dtype, b.dtype], rtol, atol)
     if not almost_equal(a, b, rtol, atol, equal_nan, use_broadcast):
-        a, b = np.broadcast_arrays(_plain(a), _plain(b))
-        rtol, atol = _tolerances(a, b, rtol, atol)
+        a, b = np.broadcast_arrays(a, b)
         np.testing.assert_allclose(a, b, rtol, atol, equal_nan, f"{names[0]} against {names[1]}")
 
 

@@ -6,6 +6,7 @@ such a module is a class, which refuses only when it is called.
 
 import sys
 from collections.abc import Callable
+from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NamedTuple, NoReturn
@@ -34,8 +35,7 @@ _GAPS = {
     "attribute": _SYMBOLS,
     "callback": _MODULES,
     "contrib": _CONTRIB._replace(
-        submodules="amp autograd io nd ndarray onnx quantization svrg_optimization sym symbol "
-        "tensorboard text"
+        submodules="amp autograd io onnx quantization svrg_optimization sym symbol tensorboard text"
     ),
     "contrib.amp": _Gap("automatic mixed precision", "Cast the model with net.cast('float16')."),
     "contrib.onnx": _ONNX._replace(submodules="mx2onnx onnx2mx"),
@@ -70,7 +70,6 @@ _GAPS = {
     "module": _MODULES._replace(submodules="base_module bucketing_module module"),
     "monitor": _Gap("Monitor", "Use Block.register_forward_hook, or nbtensor.show_graph."),
     "name": _SYMBOLS,
-    "ndarray.contrib": _CONTRIB,
     "ndarray.sparse": _Gap(
         "sparse arrays", "Use dense ones: nd.array(matrix.toarray()) converts a SciPy matrix."
     ),
@@ -116,6 +115,8 @@ class _Missing(type):
 def _member(owner: Any, path: str, gap: _Gap, name: str) -> Any:
     if name.startswith("_"):  # Python and IPython probe for such names
         raise AttributeError(f"mx.{path} has no attribute {name!r}")
+    if path == "contrib" and name in ("nd", "ndarray"):  # the one part of it that is here
+        return import_module("nbtensor.mx.nd.contrib")
     member = _Missing(name, (), {"_path": f"{path}.{name}", "_gap": gap})
     setattr(owner, name, member)
     return member

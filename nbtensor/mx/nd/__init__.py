@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from nbtensor.graph import devices
+from nbtensor.mx.context import synchronize
 from nbtensor.mx.nd import random
 from nbtensor.mx.nd.calling import namespace
 from nbtensor.mx.nd.creation import (
@@ -75,10 +76,20 @@ def onehot_encode(indices: NDArray, out: NDArray) -> Any:
     return _FUNCTIONS["one_hot"](indices, out.shape[1], dtype=out.dtype, out=out)
 
 
+def histogram(a: NDArray, bins: Any = 10, range: Any = None) -> tuple[Any, Any]:
+    """The counts and the edges of the bins. `bins` is their number, or their edges."""
+    counts, edges = _histogram(a, bins, range)
+    in_numpy = range is None and not isinstance(bins, NDArray)  # MXNet's way, hence float32
+    return counts.astype("float32") if in_numpy else counts, edges
+
+
+_histogram, _FUNCTIONS["histogram"] = _FUNCTIONS["histogram"], histogram
+
+
 def waitall() -> None:
     """Wait until all results have been computed. On the CPU they always have."""
     for device in list(devices._GPUS.values()):
-        devices.array_module(device).cuda.Device(device.index).synchronize()
+        synchronize(device)
 
 
 __all__ = [
@@ -109,8 +120,6 @@ __all__ += _FUNCTIONS
 def __getattr__(name: str) -> Any:
     if name in ("contrib", "linalg"):
         return import_module(f"{__name__}.{name}")
-    if name == "image":
-        return import_module("nbtensor.mx.image.operators")
     if name in ("np", "npx"):  # for `F.np` in `hybrid_forward`
         return import_module(f"nbtensor.mx.{name}")
     if name == "image":

@@ -32,7 +32,7 @@ def _functions_of(module: ModuleType) -> dict[str, Any]:
     }
 
 
-_NAMES = {**fallback.FUNCTIONS, **elementwise.FUNCTIONS}
+_NAMES: dict[str, Any] = {**fallback.FUNCTIONS, **elementwise.FUNCTIONS}
 for _module in (creation, elementwise, products, reductions, selecting, shaping):
     _NAMES |= _functions_of(_module)
 _SYNONYMS = {
@@ -59,6 +59,10 @@ __all__ += _NAMES
 def __getattr__(name: str) -> Any:
     elsewhere = " Use NumPy's on x.asnumpy()." if hasattr(numpy, name) else ""
     raise AttributeError(f"mx.np has no attribute {name!r}, as MXNet 1.9 had none.{elsewhere}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
 
 
 globals().update(_NAMES)  # last, as `max`, `sum` and `bool` are among them

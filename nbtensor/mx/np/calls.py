@@ -101,8 +101,18 @@ def adapted(function: Function, name: str | None = None) -> Function:
             raise translated(fault, name) from None
         return wrapped(result, ctx, seen) if out is None else into(out, result, name)
 
+    # What `help` shows. The annotations speak of tensors, which a caller never sees.
+    bare = [p.replace(annotation=p.empty) for p in parameters.values()]
+    call.__signature__ = inspect.Signature(bare)  # type: ignore[attr-defined]
     call.__name__ = call.__qualname__ = name
     return call
+
+
+def on_host(value: Any) -> Any:
+    """`value` with a NumPy copy in place of each tensor."""
+    if type(value) in (list, tuple):
+        return type(value)(map(on_host, value))
+    return value.numpy() if isinstance(value, Tensor) else value
 
 
 def row_major(order: str | None) -> None:

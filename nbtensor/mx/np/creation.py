@@ -37,14 +37,28 @@ def array(object: Any, dtype: Any = None, ctx: Any = None) -> ndarray:
 
 @adapted
 def zeros(shape: Any, dtype: Any = None, order: str = "C", ctx: Any = None) -> Tensor:
-    """An array of zeros."""
+    """An array of zeros.
+
+    Args:
+        shape: One size, or a size for each axis.
+        dtype: float32 by default.
+        order: Only "C", row by row.
+        ctx: Where it lives; by default, the current context.
+    """
     row_major(order)
     return nbt.zeros(shape, dtype_of(dtype), device=device_of(ctx))
 
 
 @adapted
 def ones(shape: Any, dtype: Any = None, order: str = "C", ctx: Any = None) -> Tensor:
-    """An array of ones."""
+    """An array of ones.
+
+    Args:
+        shape: One size, or a size for each axis.
+        dtype: float32 by default.
+        order: Only "C", row by row.
+        ctx: Where it lives; by default, the current context.
+    """
     row_major(order)
     return nbt.ones(shape, dtype_of(dtype), device=device_of(ctx))
 
@@ -134,7 +148,7 @@ def linspace(
     ctx: Any = None,
 ) -> Any:
     """`num` evenly spaced numbers, and their step if `retstep`."""
-    values, step = numpy.linspace(float(start), float(stop), num, endpoint, True, axis=axis)
+    values, step = numpy.linspace(float(start), float(stop), num, endpoint, retstep=True, axis=axis)
     made = _from_host(values, dtype, ctx)
     return (made, float(step)) if retstep else made
 

@@ -27,7 +27,8 @@ def _ufunc(name: str, count: int, rule: Callable[..., Any]) -> Function:
     def function(*args: Any, out: Any = None, **options: Any) -> Any:
         if len(args) != count or options:
             args, out = _sorted_out(name, count, args, out, options)
-        operands, ctx = [], None
+        operands: list[Any] = []
+        ctx = None
         for x in args:
             if isinstance(x, ndarray):
                 operands.append(x._tensor)

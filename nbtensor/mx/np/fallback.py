@@ -9,10 +9,10 @@ import numpy
 
 from nbtensor.arrays.creation import tensor
 from nbtensor.arrays.modes import MODE
-from nbtensor.arrays.tensor import Tensor, seen_now
+from nbtensor.arrays.tensor import seen_now
 from nbtensor.mx.context import Context, as_context, device_of
 from nbtensor.mx.gradients import is_recorded
-from nbtensor.mx.np.calls import unwrapped
+from nbtensor.mx.np.calls import on_host, unwrapped
 from nbtensor.mx.np.multiarray import ndarray
 
 NAMES = """
@@ -35,8 +35,8 @@ def on_numpy(function: Callable[..., Any], name: str | None = None) -> Callable[
         seen: list[ndarray] = []
         if kwargs.get("out") is not None:
             raise TypeError(f"{name} runs on NumPy and has no out=. Assign instead: out[:] = ...")
-        args = _on_host(unwrapped(args, seen))
-        result = function(*args, **{k: _on_host(unwrapped(v, seen)) for k, v in kwargs.items()})
+        args = on_host(unwrapped(args, seen))
+        result = function(*args, **{k: on_host(unwrapped(v, seen)) for k, v in kwargs.items()})
         if (
             MODE.get().recording
             and _has_floats(result)
@@ -66,12 +66,6 @@ def for_numpy(function: Any, args: tuple[Any, ...], options: dict[str, Any]) -> 
         else:
             return ours(*args, **options)
     return on_numpy(function)(*args, **options)
-
-
-def _on_host(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map(_on_host, value))
-    return value.numpy() if isinstance(value, Tensor) else value
 
 
 def _has_floats(result: Any) -> bool:

@@ -132,3 +132,7 @@ def tensorsolve(a: Tensor, b: Tensor, axes: Any = None) -> Tensor:
     if axes is not None:
         a = nbt.moveaxis(a, axes, range(-len(axes), 0))
     return linalg.solve(a.reshape(b.size, -1), nbt.ravel(b)).reshape(a.shape[b.ndim :])
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -9,7 +9,7 @@ from nbtensor import random
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.mx.base import dtype_of
 from nbtensor.mx.context import device_of
-from nbtensor.mx.np.calls import adapted
+from nbtensor.mx.np.calls import adapted, on_host
 
 __all__ = [
     "beta", "chisquare", "choice", "exponential", "gamma", "gumbel", "logistic", "lognormal",
@@ -110,7 +110,7 @@ def shuffle(x: Any) -> None:
 @adapted
 def multinomial(n: int, pvals: Any, size: Any = None, *, ctx: Any = None) -> Tensor:
     """How often each outcome comes up in `n` trials. The last takes the chance that is left."""
-    chances = numpy.array(pvals, numpy.float64)
+    chances = numpy.array(on_host(pvals), numpy.float64)
     if chances.ndim != 1 or not (chances >= 0).all() or chances[:-1].sum() > 1 + 1e-5:
         raise ValueError(f"multinomial: pvals is one row of chances with sum 1, not {chances}.")
     chances[-1] = max(0, 1 - chances[:-1].sum())
@@ -201,3 +201,7 @@ def pareto(a: Any, size: Any = None, ctx: Any = None, out: Any = None) -> Tensor
 def power(a: Any, size: Any = None, *, ctx: Any = None) -> Tensor:
     """Numbers from 0 to 1 whose density is a * x ** (a - 1)."""
     return nbt.exp(-_waits("power", a, size, ctx) / a)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

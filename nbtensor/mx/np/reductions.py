@@ -8,7 +8,7 @@ import nbtensor as nbt
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.shapes import one_axis, some_axes
 from nbtensor.mx.base import dtype_of
-from nbtensor.mx.np.calls import adapted
+from nbtensor.mx.np.calls import adapted, on_host
 from nbtensor.mx.operators import ties
 from nbtensor.mx.operators.table import in_floats
 
@@ -163,7 +163,11 @@ def _ranked(name: str, doc: str) -> Any:
         keepdims: bool = False,
     ) -> Tensor:
         found = getattr(numpy, name)(
-            a.numpy(), numpy.asarray(q, float), axis, method=interpolation, keepdims=keepdims
+            a.numpy(),
+            numpy.asarray(on_host(q), float),
+            axis,
+            method=interpolation,
+            keepdims=keepdims,
         )
         return nbt.tensor(found, a.dtype if a.dtype.kind == "f" else nbt.float32, device=a.device)
 

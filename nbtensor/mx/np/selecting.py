@@ -6,15 +6,15 @@ import numpy
 
 import nbtensor as nbt
 from nbtensor.arrays.tensor import Tensor
-from nbtensor.mx.np.calls import adapted
+from nbtensor.mx.np.calls import adapted, on_host
 
 
 def _whole(indices: Any, like: Tensor) -> Tensor:
     return nbt.asarray(indices).to(like.device).astype(nbt.int64, copy=False)
 
 
-def _on_host(places: Any) -> Any:
-    return places if isinstance(places, slice) else numpy.asarray(places).astype(numpy.int64)
+def _positions(places: Any) -> Any:
+    return places if isinstance(places, slice) else numpy.asarray(on_host(places), int)
 
 
 @adapted
@@ -54,7 +54,7 @@ def where(condition: Any, x: Any = None, y: Any = None) -> Any:
 def delete(arr: Tensor, obj: Any, axis: int | None = None) -> Tensor:
     """Without the elements at these indices."""
     size = arr.size if axis is None else arr.shape[axis]
-    return nbt.take(arr, _whole(numpy.delete(numpy.arange(size), _on_host(obj)), arr), axis)
+    return nbt.take(arr, _whole(numpy.delete(numpy.arange(size), _positions(obj)), arr), axis)
 
 
 @adapted
@@ -64,7 +64,7 @@ def insert(arr: Tensor, obj: Any, values: Any, axis: int | None = None) -> Tenso
     # NumPy inserts the elements' numbers, and those say where each element comes from.
     old = numpy.arange(arr.size).reshape(arr.shape)
     new = arr.size + numpy.arange(values.size).reshape(values.shape)
-    sources = numpy.insert(old, _on_host(obj), new, axis)
+    sources = numpy.insert(old, _positions(obj), new, axis)
     return nbt.take(nbt.concat([arr, values], None), _whole(sources, arr))
 
 

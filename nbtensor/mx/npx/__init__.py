@@ -3,7 +3,6 @@
 from importlib import import_module
 from typing import Any
 
-from nbtensor.mx import nd
 from nbtensor.mx.context import (
     Context,
     cpu,
@@ -13,7 +12,7 @@ from nbtensor.mx.context import (
     gpu_memory_info,
     num_gpus,
 )
-from nbtensor.mx.nd import waitall
+from nbtensor.mx.nd import files, waitall
 from nbtensor.mx.np import ndarray
 from nbtensor.mx.npx import operators
 from nbtensor.mx.npx.operators import arange_like, constraint_check, nonzero, reshape
@@ -28,10 +27,7 @@ __all__ = [
 __all__ += operators.SHARED
 
 _left_out = names_left_out(
-    "npx",
-    "multibox_detection multibox_prior multibox_target roi_pooling",
-    "the operators for object detection",
-    "Write them with mx.np.",
+    "npx", "roi_pooling", "pooling over regions", "Slice each region, and use npx.pooling."
 )
 
 
@@ -45,15 +41,12 @@ def save(file: Any, arr: Any) -> None:
     several = arr.values() if isinstance(arr, dict) else arr if isinstance(arr, list) else [arr]
     if not all(isinstance(x, ndarray) for x in several):
         raise TypeError("npx.save takes an mx.np array, or a list or a dict of them.")
-    nd.save(file, arr)
+    files.save(file, arr)
 
 
 def load(file: Any) -> Any:
     """The list, or the dict, of arrays that `save` wrote to the path `file`."""
-    arrays = nd.load(file)
-    if isinstance(arrays, dict):
-        return {name: x.as_np_ndarray() for name, x in arrays.items()}
-    return [x.as_np_ndarray() for x in arrays]
+    return files.load_as(ndarray, file)
 
 
 def __getattr__(name: str) -> Any:
