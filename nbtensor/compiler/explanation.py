@@ -111,10 +111,11 @@ def explain(subject: Any) -> Explanation:
     `subject` is a run from `fit`, or a function from `jit` that has been called. Its step is timed
     again on a copy of its state, so nothing changes.
     """
+    subject = getattr(subject, "_last_compiled", None) or subject  # of a hybridized Gluon block
     if not hasattr(subject, "_specimen"):
         raise TypeError(
             f"explain takes a run from nbt.fit or a function from nbt.jit, but got "
-            f"{type(subject).__name__}."
+            f"{type(subject).__name__}. A Gluon block must be hybridized, and have run twice."
         )
     specimen = subject._specimen
     if specimen is None or subject.backend == "eager":

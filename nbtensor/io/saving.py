@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.arrays.creation import asarray
+from nbtensor.arrays.nests import unwrapped
 from nbtensor.arrays.tensor import Tensor, wrap
 from nbtensor.graph.devices import CPU, Device, as_device, move
 from nbtensor.graph.dtypes import as_dtype
@@ -101,11 +102,14 @@ def _leaves(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...]
 
 
 def _as_array(value: Any, keys: tuple[str, ...]) -> NDArray[Any]:
+    value = unwrapped(value)
     if isinstance(value, bool | int | float | np.generic | np.ndarray):
         array = np.asarray(value)
         if array.dtype.kind in "buifc":
             return array.astype(as_dtype(array.dtype), copy=False)
-    elif isinstance(value, Tensor) or hasattr(value, "__dlpack__"):
+    elif (
+        isinstance(value, Tensor) or hasattr(value, "__dlpack__") or hasattr(value, "__nbtensor__")
+    ):
         tensor = value if isinstance(value, Tensor) else asarray(value)
         return np.asarray(move(tensor._values("is saved"), CPU))
     raise TypeError(

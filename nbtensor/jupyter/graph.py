@@ -12,7 +12,7 @@ import numpy as np
 from nbtensor.arrays.cell import Cell
 from nbtensor.arrays.failure import failed_node
 from nbtensor.arrays.modes import pause, record
-from nbtensor.arrays.nests import leaves_of
+from nbtensor.arrays.nests import leaves_of, unwrapped
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.display import guard
 from nbtensor.display.graph import Explorer, Name, read_graph
@@ -21,7 +21,13 @@ from nbtensor.graph.membership import nearest_member
 from nbtensor.graph.node import Node
 from nbtensor.jupyter.graph_view import WHAT, GraphView
 from nbtensor.jupyter.names import variables
-from nbtensor.jupyter.rehearsal import leaving_no_trace, stand_in, surroundings, within_reach
+from nbtensor.jupyter.rehearsal import (
+    leaving_no_trace,
+    stand_in,
+    surroundings,
+    unwrapped,
+    within_reach,
+)
 from nbtensor.nn.module import Module, Parameter
 
 if TYPE_CHECKING:
@@ -49,14 +55,14 @@ def show_graph(
         depth: How many levels of scopes to open. By default, as many as fit.
         loops: Draw the body of a loop once, with a slider over its steps.
     """
-    request = Request(depth, loops)
+    request, subject = Request(depth, loops), unwrapped(subject)
     caller = sys._getframe(1)
     namespace = {**caller.f_globals, **caller.f_locals}
     if not examples and (static := _static_graph(subject)) is not None:
         from nbtensor.jupyter.static_graph import view_of_graph
 
         return view_of_graph(*static, Names(namespace).namer(), depth, loops)
-    if isinstance(subject, Tensor):
+    if isinstance(subject := unwrapped(subject), Tensor):
         if examples:
             raise TypeError(
                 f"show_graph: got a tensor and {len(examples)} more. Pass one tensor, or a model "
@@ -90,6 +96,7 @@ class Names:
     """What the variables of a namespace call tensors. Of several names, the first counts."""
 
     def __init__(self, namespace: Mapping[str, object]) -> None:
+        namespace = {name: unwrapped(value) for name, value in dict(namespace).items()}
         self.tensors = [
             (Name(n, isinstance(x, Parameter)), x) for n, x in variables(namespace, Tensor)
         ]
@@ -131,7 +138,8 @@ class Names:
         """For each model, the names of the parameters that it means to learn."""
         names = self._by_cell()
         learnt = (
-            [p._cell for p in model.parameters() if p._cell.attached] for model in self.models
+            [p._cell for _, p in model.named_parameters() if p._cell.attached]
+            for model in self.models
         )
         return [[names[cell].text for cell in cells] for cells in learnt]
 
@@ -213,7 +221,13 @@ def _view_of_call(
             if view := request.of_error(error, names):
                 return view
             raise
-        results = [x for x in leaves_of(returned) if isinstance(x, Tensor)][:_MOST_RESULTS]
+        if isinstance(owner, Module):  # a Gluon block makes its parameters at its first call
+            known = {id(x) for _, x in names.tensors}
+            if any(id(x) not in known for _, x in owner.named_parameters()):
+                names.models.remove(owner)
+                names.add_model("", owner)
+        leaves = map(unwrapped, leaves_of(returned))
+        results = [x for x in leaves if isinstance(x, Tensor)][:_MOST_RESULTS]
         if not results:
             raise TypeError(
                 f"show_graph: the result has type {type(returned).__name__}, and holds no tensor. "
@@ -239,7 +253,7 @@ def _argument_names(
         own = [p.name for p in found.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
     held = [*variables(namespace, Tensor), *variables(namespace, np.ndarray)]
     labels: list[str | None] = []
-    for i, example in enumerate(examples):
+    for i, example in enumerate(map(unwrapped, examples)):
         choices = [*(name for name, x in held if x is example), *own[i : i + 1]]
         labels.append(next((name for name in choices if name not in labels), None))
     return labels

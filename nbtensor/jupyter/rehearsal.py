@@ -13,6 +13,7 @@ import numpy as np
 from nbtensor.arrays.cell import Cell
 from nbtensor.arrays.creation import holds_tensors, tensor
 from nbtensor.arrays.generator import preserved
+from nbtensor.arrays.nests import unwrapped
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.node import make_node
 from nbtensor.nn.module import Module
@@ -23,10 +24,23 @@ _MOST_MEMBERS = 1000  # of one list or dict
 _LARGEST_SHARED = 1_000_000  # elements; memory that NumPy shares can be guarded only by a copy
 
 
+def unwrapped(value: Any) -> Any:
+    """The tensor inside an MXNet array. Anything else as it is."""
+    return value.__nbtensor__() if hasattr(type(value), "__nbtensor__") else value
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(unwrapped(value), Tensor)
+
+
 def stand_in(example: Any) -> Any:
     """Data as a tensor of its own, with no past. Anything else, such as a size, as it is."""
-    if type(example) in (tuple, list) and any(isinstance(each, Tensor) for each in example):
-        return type(example)(stand_in(x) if isinstance(x, Tensor) else x for x in example)
+    if (inside := unwrapped(example)) is not example:
+        return example._wrap(stand_in(inside), example.context)
+    if type(example) in (tuple, list) and any(map(_is_tensor, example)):
+        return type(example)(stand_in(x) if _is_tensor(x) else x for x in example)
+    if (inside := unwrapped(example)) is not example:
+        return example._wrap(stand_in(inside), example.context)
     if isinstance(example, Tensor):
         x = example.detach()
     elif isinstance(example, np.ndarray | np.floating | float):
@@ -43,6 +57,10 @@ def stand_in(example: Any) -> Any:
         node.tracked, node.value = True, x._data
         x._cell.become(node)
     return x
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(unwrapped(value), Tensor)
 
 
 def _are_floats(values: list[Any]) -> bool:
@@ -92,9 +110,9 @@ def _members(value: Any) -> list[object]:
 @contextmanager
 def leaving_no_trace(objects: list[object]) -> Iterator[None]:
     """Put back the random states, and the values and gradients of the tensors among `objects`."""
-    tensors = [x for x in objects if isinstance(x, Tensor)]
+    tensors = [x for x in map(unwrapped, objects) if isinstance(x, Tensor)]
     for module in (each for each in objects if isinstance(each, Module)):
-        tensors += [*module.parameters(), *module.buffers()]
+        tensors += [x for _, x in module._each_tensor_once()]
     undo = [_guard(cell) for cell in {x._cell for x in tensors} if cell.buffer is not None]
     generators = [x.bit_generator for x in objects if isinstance(x, np.random.Generator)]
     states = [generator.state for generator in generators]

@@ -124,7 +124,7 @@ def _branch(key: str, value: Any) -> Branch:
     kind = type(value).__name__
     if not is_module(value):
         return Branch(key, kind, length=len(value))
-    count = sum(_size(parameter) for parameter in value.parameters())
+    count = sum(_size(parameter) for _, parameter in value.named_parameters())
     return Branch(key, kind, value.extra_repr(), len(list(_members(value))), count)
 
 

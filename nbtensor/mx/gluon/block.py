@@ -7,10 +7,8 @@ from typing import Any
 from nbtensor.arrays.modes import MODE
 from nbtensor.arrays.nests import leaves_of
 from nbtensor.mx.arrays import BaseArray
-from nbtensor.mx.base import MXNetError
 from nbtensor.mx.context import Context, current_context
 from nbtensor.mx.gluon.base import Block
-from nbtensor.mx.gluon.parameter import DeferredInitializationError
 from nbtensor.mx.gluon.parameter_dict import ParameterDict
 from nbtensor.mx.gluon.values import face, to_arrays, to_tensors
 
@@ -53,11 +51,9 @@ class HybridBlock(Block):
             with ctx:
                 return self._run(ctx, *args, **kwargs)
         for name, param in self._reg_params.items():
-            try:
-                kwargs[name] = param.data(ctx)
-            except DeferredInitializationError:
+            if param._deferred_init is not None:
                 self._finish_init(args)
-                kwargs[name] = param.data(ctx)
+            kwargs[name] = param.data(ctx)
         return self.hybrid_forward(face("nd"), *args, **kwargs)
 
     def _finish_init(self, args: tuple[Any, ...]) -> None:
@@ -98,9 +94,14 @@ class HybridBlock(Block):
         for child in self._children.values():
             child.hybridize(False)  # it is compiled as a part of this block
 
+    @property
+    def _last_compiled(self) -> Any:
+        """What `nbt.explain` explains."""
+        return self._programs.latest
+
     def export(self, path: str, epoch: int = 0, remove_amp_cast: bool = True) -> None:
         """Not supported, as it writes symbols. The error names the ways that work."""
-        raise MXNetError(
+        raise NotImplementedError(
             "export writes MXNet's symbol files, which are not supported. For the graph with its "
             f"weights, call nbt.export_onnx(net, '{path}.onnx', example=x). For the weights alone, "
             f"call nbt.save(net, '{path}.safetensors') or net.save_parameters('{path}.params')."
@@ -112,6 +113,7 @@ class _Programs:
 
     def __init__(self) -> None:
         self.compiled: dict[tuple[Context, type[BaseArray]], Any] = {}
+        self.latest: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Programs, ()
@@ -127,6 +129,7 @@ class _Programs:
             out = block._run(ctx, *args)
             self.compiled[key] = _compile(block, ctx, kind)
             return _listed(out)
+        self.latest = compiled
         tensors = (first._tensor,) if len(args) == 1 and first is args[0] else to_tensors(args)
         return _listed(to_arrays(compiled(*tensors), kind, ctx))
 
@@ -154,7 +157,7 @@ class SymbolBlock(HybridBlock):
 
     @staticmethod
     def imports(*args: Any, **kwargs: Any) -> Any:
-        raise MXNetError(
+        raise NotImplementedError(
             "SymbolBlock is not supported, as there are no symbols. Build the network from Gluon "
             "blocks and call load_parameters, or open its ONNX file with nbt.Graph.load."
         )

@@ -9,10 +9,10 @@ from typing import Any
 import nbtensor as nbt
 from nbtensor import nn
 from nbtensor.arrays.tensor import Tensor
-from nbtensor.mx.operators.sequences import ctc_loss
 from nbtensor.mx.gluon.nn.layer import Layer
 from nbtensor.mx.gluon.values import computed, require, to_tensors
 from nbtensor.mx.operators.picking import pick
+from nbtensor.mx.operators.sequences import ctc_loss
 from nbtensor.mx.operators.table import places, same_dtype
 from nbtensor.mx.util import is_np_array
 from nbtensor.ops.losses import cross_entropy

@@ -197,13 +197,13 @@ class Parameter:
     def _finish_deferred_init(self) -> None:
         if self._deferred_init is None:
             return
-        if MODE.get().trace:
-            raise CompileError(f"{self.name} has no values before the block's first call")
         require(
             self._has_shape(),
             f"Parameter {self.name!r} cannot be initialized, as its shape is still {self.shape}. "
             "Give the layer its in_units or in_channels, or define infer_shape.",
         )
+        if MODE.get().trace:
+            raise CompileError(f"{self.name} has no values yet; call the block on one batch first")
         self._hold(self._first_values(self._deferred_init), self._contexts)
 
     def _hold(
@@ -324,7 +324,9 @@ class Parameter:
 
     def var(self) -> Any:
         """Not supported, as there are no symbols."""
-        raise MXNetError("Symbols are not supported. Use .data(), and nbt.show_graph to draw.")
+        raise NotImplementedError(
+            "Symbols are not supported. Use .data(), and nbt.show_graph to draw."
+        )
 
 
 class Constant(Parameter):

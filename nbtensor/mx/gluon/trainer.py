@@ -6,7 +6,6 @@ from typing import Any
 
 from nbtensor.arrays.modes import pause
 from nbtensor.io.files import as_path
-from nbtensor.mx.base import MXNetError
 from nbtensor.mx.gluon.parameter import Parameter
 from nbtensor.mx.gluon.parameter_dict import ParameterDict
 from nbtensor.mx.gluon.values import require
@@ -42,7 +41,9 @@ class Trainer:
         ):
             raise ValueError("Trainer takes a list or dict of Parameters: net.collect_params().")
         if "dist" in str(kvstore):
-            raise MXNetError(f"kvstore={kvstore!r} is not supported. See nbt.fit(cluster=...).")
+            raise NotImplementedError(
+                f"kvstore={kvstore!r} is not supported. See nbt.fit(cluster=...)."
+            )
         self._params: list[Parameter] = list(dict.fromkeys(params))
         places = {tuple(param.list_ctx()) for param in self._params}
         require(len(places) < 2, f"The parameters must all be in the same contexts, not {places}.")

@@ -68,9 +68,13 @@ class NAG(_WithMomentum):
     """`SGD` with Nesterov's momentum."""
 
     def _next(self, w: Value, g: Value, state: Any, now: Now) -> Next:
-        step = now.lr * (self._clipped(g) + now.wd * w)
-        moved, state = self._descend(w, step, state, self.momentum)
-        return w + float(self.momentum) * state[0] - step if state else moved, state
+        g, momentum = self._clipped(g), float(self.momentum)
+        step = now.lr * (g + now.wd * w)
+        if not state:
+            return w - step, ()
+        w = w + momentum * (momentum * state[0] - step) - step
+        # MXNet works in place, so the velocity's decay sees the weight that has just moved.
+        return w, (momentum * state[0] - now.lr * (g + now.wd * w),)
 
 
 @register
