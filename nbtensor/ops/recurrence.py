@@ -13,12 +13,14 @@ import numpy as np
 from nbtensor.graph.dtypes import int64
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.op import OUT, Builder, Kind, Op, Spec, Value
+from nbtensor.graph.sizes import Symbol
 from nbtensor.ops.activations import masked, relu
 from nbtensor.ops.functions import tanh
 from nbtensor.ops.indexing import gather
 from nbtensor.ops.logic import copy
 from nbtensor.ops.matmul import as_rows, linear
 from nbtensor.ops.movement import concat
+from nbtensor.ops.through_time import through_time
 
 
 def _gate(x: Value) -> Value:
@@ -71,7 +73,11 @@ class Recurrence(Op):
         raise NotImplementedError
 
     def vjps(self, wrts: list[int], known: list[Value], attrs: dict[str, Any]) -> list[Value]:
-        shares = self.through_time(*known, **attrs)  # one walk back serves all the inputs
+        g, out, *inputs = known
+        if isinstance(inputs[0].shape[0], Symbol):
+            shares = through_time(*g, *out, *inputs, layer=self.name, **attrs)
+        else:
+            shares = self.through_time(*known, **attrs)  # one walk back serves all the inputs
         return [shares[wrt] for wrt in wrts]
 
     def onnx_layer(

@@ -55,6 +55,10 @@ def _twins(contents: Contents, loss: Node, targets: set[Node]) -> dict[Node, Nod
         twin = twins[node] = copy_of(node, tuple(twins[source] for source in node.inputs))
         passes = node.op.differentiable or node.op.name == "pick"
         flows = passes and node not in contents.paused and any(x.tracked for x in twin.inputs)
+        if node.op.name == "through_time" and any(x.tracked for x in twin.inputs):
+            raise GradientError(
+                f"A second derivative through {label(node)} needs a fixed number of steps."
+            )
         if flows and node.dtype.kind == "c":
             raise GradientError(f"No gradient flows through {label(node)}, which is complex.")
         twin.tracked = node in targets or (flows and (bool(node.parts) or node.dtype.kind == "f"))
