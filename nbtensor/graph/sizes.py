@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any, NoReturn, TypeAlias
 
+from nbtensor import hooks
 from nbtensor.graph.errors import ShapeError
 
 
@@ -33,6 +34,8 @@ class Symbol:
     terms: frozenset[tuple[_Product, int]]
 
     def __add__(self, other: Size) -> Size:
+        if isinstance(other, float):
+            return self._as_float() + other
         if not isinstance(other, int | Symbol):
             return NotImplemented
         total = Counter(_terms(self))
@@ -40,6 +43,8 @@ class Symbol:
         return _size(total)
 
     def __mul__(self, other: Size) -> Size:
+        if isinstance(other, float):
+            return self._as_float() * other
         if not isinstance(other, int | Symbol):
             return NotImplemented
         total: Counter[_Product] = Counter()
@@ -55,10 +60,10 @@ class Symbol:
         return self * -1
 
     def __sub__(self, other: Size) -> Size:
-        return self + -other if isinstance(other, int | Symbol) else NotImplemented
+        return self + -other if isinstance(other, int | float | Symbol) else NotImplemented
 
     def __rsub__(self, other: Size) -> Size:
-        return -self + other if isinstance(other, int) else NotImplemented
+        return -self + other if isinstance(other, int | float) else NotImplemented
 
     def __floordiv__(self, other: Size) -> Size:
         return _divide(self, other) if isinstance(other, int | Symbol) else NotImplemented
@@ -72,11 +77,22 @@ class Symbol:
     def __rmod__(self, other: Size) -> Size:
         return other - other // self * self if isinstance(other, int) else NotImplemented
 
-    def __pow__(self, power: int) -> Size:
-        if not isinstance(power, int) or power < 0:
-            self._refuse()
-        product: Size = math.prod([self] * power)
-        return product
+    def __truediv__(self, other: Any) -> Any:
+        return (
+            self._as_float() / other if isinstance(other, int | float | Symbol) else NotImplemented
+        )
+
+    def __rtruediv__(self, other: Any) -> Any:
+        return other / self._as_float() if isinstance(other, int | float) else NotImplemented
+
+    def __pow__(self, power: Any) -> Any:
+        if isinstance(power, int) and power >= 0:
+            return math.prod([self] * power)
+        return self._as_float() ** power if isinstance(power, int | float) else self._refuse()
+
+    def _as_float(self) -> Any:
+        """`1 / batch` is no size any more, but a number that the graph works out as it runs."""
+        return hooks.find("size_as_float")(self)
 
     def _refuse(self, *_: object) -> NoReturn:
         raise ShapeError(
@@ -136,6 +152,14 @@ def symbols_in(value: Any) -> set[str]:
             names.update(atom for atom in atoms if isinstance(atom, str))
             waiting += atoms
     return names
+
+
+def may_be_equal(a: Size, b: Size) -> bool:
+    """Whether the sizes are equal, or may be once bound, as `n` and `n // 2 * 2` are for even n."""
+    if a == b:
+        return True
+    atoms = (atom for product in _terms(a - b) for atom in product)
+    return any(isinstance(atom, _Quotient) for atom in atoms)
 
 
 def _evaluate_atom(atom: str | _Quotient, sizes: Mapping[str, int]) -> int:

@@ -8,7 +8,7 @@ from nbtensor.graph.devices import Array, ArrayModule, Device, move
 from nbtensor.graph.errors import Clash, ShapeError
 from nbtensor.graph.op import Builder, Kind, Op, Spec, Value
 from nbtensor.graph.shapes import broadcast
-from nbtensor.graph.sizes import Shape, Symbol
+from nbtensor.graph.sizes import Shape, Symbol, may_be_equal
 
 
 class View(Op):
@@ -27,7 +27,7 @@ class Reshape(View):
     """The same elements in the same order, under another shape."""
 
     def infer(self, x: Spec, *, shape: Shape) -> Spec:
-        if math.prod(shape) != math.prod(x.shape):
+        if not may_be_equal(math.prod(shape), math.prod(x.shape)):  # binding checks again
             raise ShapeError(
                 f"reshape: shape {x.shape} holds {math.prod(x.shape)} elements but {shape} holds "
                 f"{math.prod(shape)}. Write -1 for one size to have it worked out.",
