@@ -7,10 +7,10 @@ from typing import Any
 from nbtensor.arrays.creation import full
 from nbtensor.arrays.shaping import moveaxis
 from nbtensor.arrays.tensor import Tensor
-from nbtensor.graph.sizes import Shape
+from nbtensor.graph.sizes import Shape, Symbol
 from nbtensor.io.onnx.importing.indexing import padded
 from nbtensor.io.onnx.importing.rules import ALL, Ints, Maybe, Site, chosen, rule
-from nbtensor.io.onnx.importing.sizes import is_negative
+from nbtensor.io.onnx.importing.sizes import Undecided, is_negative
 from nbtensor.io.onnx.importing.windows import Slide, halves, places, settings, slides
 from nbtensor.ops.arithmetic import add
 from nbtensor.ops.convolution import conv2d, conv_transpose2d
@@ -110,6 +110,8 @@ def _conv_transpose(
         if output_shape or auto_pad.startswith("SAME"):
             wanted = output_shape[axis + 2 - x.ndim] if output_shape else stops * slide.stride
             spare = whole - wanted
+            if isinstance(spare, Symbol):
+                raise Undecided(f"its padding depends on the size {stops}")
             before, after = (0, spare) if is_negative(spare) else halves(spare, auto_pad)
         # Beyond the last stop there is only the bias. Our op leaves less than a stride of that.
         beyond = extra - after

@@ -18,18 +18,23 @@ from nbtensor.io.files import FileError
 from nbtensor.io.onnx.importing import support
 from nbtensor.io.onnx.importing.inputs import Inputs
 from nbtensor.io.onnx.importing.protos import opsets_of
+from nbtensor.io.onnx.importing.sizes import check_shape
 from nbtensor.io.onnx.importing.walking import Walker
+from nbtensor.io.onnx.soundness import check_node
 
 _MOST_OPS = 500_000  # of our own, over all attempts
 _MOST_ATTEMPTS = 200
 
 
-class _Counting(Trace):
-    """One ONNX node may become thousands of ours, so they have a limit of their own."""
+class _Inspector(Trace):
+    """Checks each node. One of ONNX's may become thousands, so they have a limit of their own."""
 
     count = 0
 
     def made(self, node: Node) -> None:
+        check_shape(node.shape)
+        # Native code trusts what the functions around an op see to, and the rules go round those.
+        check_node(node)
         self.count += 1
         if self.count > _MOST_OPS:
             raise FileError(f"The model comes to more than {_MOST_OPS:,} ops, which is the limit.")
@@ -50,7 +55,7 @@ def import_model(
     """
     support.check(model)
     inputs = Inputs(model.graph, constants or {}, shapes or {})
-    with Switch(trace=_Counting(), recording=False, keep=False, frame=sys._getframe()):
+    with Switch(trace=_Inspector(), recording=False, keep=False, frame=sys._getframe()):
         # Each clash of shapes that tells us about a free size is worth another attempt.
         for _ in range(_MOST_ATTEMPTS):
             try:

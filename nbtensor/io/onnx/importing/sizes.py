@@ -8,9 +8,11 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from nbtensor.graph.sizes import Size, Symbol
+from nbtensor.graph.sizes import Shape, Size, Symbol
 
 _LONGEST = 600  # characters in the formula of one size
+_MOST_ELEMENTS = 2**32  # in one tensor, not counting its free axes
+_MOST_AXES = 64  # NumPy's limit
 
 
 class Undecided(ValueError):
@@ -29,6 +31,15 @@ def checked(size: Any) -> Any:
     if isinstance(size, Symbol | Ratio) and len(repr(size)) > _LONGEST:
         raise ValueError(f"the formula of a size has grown beyond {_LONGEST} characters")
     return size
+
+
+def check_shape(shape: Shape) -> None:
+    fixed = [size for size in map(checked, shape[:_MOST_AXES]) if not isinstance(size, Symbol)]
+    if len(shape) > _MOST_AXES or math.prod(filter(None, fixed)) > _MOST_ELEMENTS:
+        raise ValueError(
+            f"it would make a tensor of shape {shape[:_MOST_AXES]}, beyond the limit of "
+            f"{_MOST_ELEMENTS:,} elements and {_MOST_AXES} axes"
+        )
 
 
 def least(size: Size) -> float:

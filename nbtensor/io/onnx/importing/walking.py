@@ -4,7 +4,6 @@ Each graph is a generator that yields the graphs inside it, so however deep they
 recurses.
 """
 
-import math
 from collections import ChainMap
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,18 +14,16 @@ from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProt
 
 from nbtensor.arrays.tensor import Tensor, symbolic
 from nbtensor.graph.scopes import SCOPE, Scope
-from nbtensor.graph.sizes import Symbol
+from nbtensor.graph.sizes import symbols_in
 from nbtensor.io.files import FileError
 from nbtensor.io.onnx.importing import protos, support
 from nbtensor.io.onnx.importing.folding import Folder
 from nbtensor.io.onnx.importing.rules import RULES, Site
-from nbtensor.io.onnx.importing.sizes import Undecided, checked
+from nbtensor.io.onnx.importing.sizes import Undecided, check_shape
 from nbtensor.io.onnx.importing.weights import State, Weight
 
 Walk: TypeAlias = Generator[Any, list[Any], list[Any]]
 
-MOST_ELEMENTS = 2**32  # in one tensor, not counting its free axes
-_MOST_AXES = 64  # NumPy's limit
 # What a rule may run into when a file gives it the wrong kind of thing.
 _FAULTS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError)
 
@@ -187,12 +184,7 @@ class Walker:
         """A node's result, checked, and folded if it is a small constant."""
         if not isinstance(value, Tensor):
             return value
-        fixed = [size for size in map(checked, value.shape) if not isinstance(size, Symbol)]
-        if value.ndim > _MOST_AXES or math.prod(filter(None, fixed)) > MOST_ELEMENTS:
-            raise ValueError(
-                f"its result would have shape {value.shape[:_MOST_AXES]}, beyond the limit of "
-                f"{MOST_ELEMENTS:,} elements and {_MOST_AXES} axes"
-            )
+        check_shape(value.shape)
         # A tensor of its own, or a long chain of views would be walked at each reshape.
         return symbolic(self.folder.folded(value)._node())
 
@@ -259,7 +251,8 @@ def _blaming(what: str) -> Iterator[None]:
         raise
     except _FAULTS as fault:
         way_out = ""
-        if isinstance(fault, Undecided):
-            way_out = " Fix that size when loading, with shapes={input: shape}."
+        clash = getattr(fault, "clash", None)
+        if isinstance(fault, Undecided) or (clash and symbols_in(clash.shapes)):
+            way_out = " Fix the free size when loading, with shapes={input: shape}."
         why = str(fault)[:1000].rstrip(".")
         raise FileError(f"Cannot import {what}: {why}.{way_out}") from fault

@@ -1,0 +1,132 @@
+"""Have PyTorch export four tiny networks, for tests/io/test_onnx_from_pytorch.py to import.
+
+Each is written by both of PyTorch's exporters, with a free batch axis. Beside them go PyTorch's
+answers at another batch size, before and after one step of gradient descent.
+It needs torch, onnx and onnxscript:
+
+    .venv-bench/bin/python scripts/export_from_pytorch.py
+"""
+
+import copy
+import math
+from pathlib import Path
+
+import numpy as np
+import onnx
+import torch
+from torch import nn
+
+FOLDER = Path(__file__).parent.parent / "tests" / "io" / "files" / "pytorch_onnx"
+RATE = 0.1
+
+
+class Reader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(7, 3)
+        self.lstm = nn.LSTM(3, 4, num_layers=2, batch_first=True, bidirectional=True)
+        self.head = nn.Linear(8, 3)
+
+    def forward(self, tokens):
+        return self.head(self.lstm(self.words(tokens))[0][:, -1])
+
+
+class Block(nn.Module):
+    """Causal attention, written out as most language models have it."""
+
+    def __init__(self, width, heads):
+        super().__init__()
+        self.heads = heads
+        self.norm = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width)
+        self.out = nn.Linear(width, width)
+
+    def forward(self, x):
+        batch, steps, width = x.shape
+        parts = self.qkv(self.norm(x)).split(width, dim=2)
+        q, k, v = (part.view(batch, steps, self.heads, -1).transpose(1, 2) for part in parts)
+        scores = q @ k.transpose(2, 3) / math.sqrt(width // self.heads)
+        later = torch.ones(steps, steps).tril() == 0
+        mixed = scores.masked_fill(later, -math.inf).softmax(-1) @ v
+        return x + self.out(mixed.transpose(1, 2).reshape(batch, steps, width))
+
+
+class Transformer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(7, 8)
+        self.places = nn.Embedding(16, 8)
+        self.causal = Block(8, 2)
+        self.encoder = nn.TransformerEncoderLayer(8, 2, 12, 0.0, "gelu", batch_first=True)
+        self.head = nn.Linear(8, 3)
+
+    def forward(self, tokens):
+        x = self.words(tokens) + self.places(torch.arange(tokens.shape[1]))
+        return self.head(self.encoder(self.causal(x)).mean(1))
+
+
+def convolutional():
+    return nn.Sequential(
+        *(nn.Conv2d(2, 3, 3, padding=1), nn.BatchNorm2d(3), nn.ReLU(), nn.MaxPool2d(2)),
+        # No exporter can fold this BatchNorm into a convolution.
+        *(nn.BatchNorm2d(3), nn.Conv2d(3, 4, 3, stride=2), nn.ReLU()),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 3)),
+    )
+
+
+def networks():
+    """Each network's name, itself, the input to export it with and the input to test it on."""
+    mlp = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Dropout(0.2), nn.Linear(6, 3))
+    yield "mlp", mlp, torch.randn(2, 4), torch.randn(5, 4)
+    yield "cnn", convolutional(), torch.randn(2, 2, 10, 10), torch.randn(5, 2, 10, 10)
+    yield "lstm", Reader(), torch.randint(7, (2, 4)), torch.randint(7, (5, 4))
+    yield "transformer", Transformer(), torch.randint(7, (2, 4)), torch.randint(7, (5, 4))
+
+
+def export(name, model, example):
+    free = {0: "batch", 1: "steps"} if name == "transformer" else {0: "batch"}
+    names = {"input_names": ["x"], "output_names": ["scores"]}
+    old, new = (FOLDER / f"{name}_{exporter}.onnx" for exporter in ("torchscript", "dynamo"))
+    torch.onnx.export(model, (example,), old, dynamo=False, dynamic_axes={"x": free}, **names)
+    torch.onnx.export(
+        model, (example,), new, dynamic_shapes=(free,), external_data=False, verbose=False, **names
+    )
+    # Stack traces are bulky, and hold the paths of the machine that made them.
+    proto = onnx.load(new)
+    for node in proto.graph.node:
+        kept = [entry for entry in node.metadata_props if not entry.key.endswith("stack_trace")]
+        del node.metadata_props[:]
+        node.metadata_props.extend(kept)
+    del proto.graph.metadata_props[:]
+    onnx.save(proto, new)
+
+
+def after_a_step(model, x):
+    """The scores after one step on the mean of their squares."""
+    model = copy.deepcopy(model)
+    if isinstance(model, nn.Sequential) and isinstance(model[1], nn.BatchNorm2d):
+        # Both exporters fold it into the convolution, whose weights are then the ones that learn.
+        model[0], model[1] = nn.utils.fuse_conv_bn_eval(model[0], model[1]), nn.Identity()
+    model(x).square().mean().backward()
+    torch.optim.SGD(model.parameters(), lr=RATE).step()
+    return model(x)
+
+
+def main():
+    torch.manual_seed(0)
+    FOLDER.mkdir(exist_ok=True)
+    answers = {}
+    for name, model, example, x in networks():
+        # Fresh layers hold equal zeros and ones, which an exporter would store only once.
+        for key, values in model.state_dict().items():
+            if values.is_floating_point():
+                values += 0.3 * torch.rand_like(values) - (0 if "var" in key else 0.1)
+        model.eval()
+        export(name, model, example)
+        found = {"x": x, "scores": model(x), "stepped": after_a_step(model, x)}
+        answers |= {f"{name}_{key}": value.detach().numpy() for key, value in found.items()}
+    np.savez(FOLDER / "answers.npz", **answers)
+
+
+if __name__ == "__main__":
+    main()
