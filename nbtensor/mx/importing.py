@@ -7,6 +7,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from nbtensor.mx.old_habits import restore_ipython
+
 _FACE = "nbtensor.mx"
 # MXNet's packages gather their names from these files. Here such a name means the package itself,
 # unless the face has a module of that name too.
@@ -52,6 +54,7 @@ class _Aliases(MetaPathFinder, Loader):
         # Python hands out whatever stands in sys.modules afterwards. Returning the face from
         # `create_module` would instead overwrite its __spec__.
         name = module.__name__
+        restore_ipython()  # a script may load IPython only after `install()`
         face = sys.modules[name] = _resolve(name) or module
         if name in _FILES:
             vars(face).setdefault("__path__", [])  # only a package is asked for submodules
@@ -70,6 +73,7 @@ def install() -> None:
 
     It comes before any MXNet that is installed. No file changes, and a second call does nothing.
     """
+    restore_ipython()
     if _ALIASES not in sys.meta_path:
         _forget()  # a failed import of MXNet leaves half of its modules behind
         sys.meta_path.insert(0, _ALIASES)
