@@ -21,13 +21,7 @@ from nbtensor.graph.membership import nearest_member
 from nbtensor.graph.node import Node
 from nbtensor.jupyter.graph_view import WHAT, GraphView
 from nbtensor.jupyter.names import variables
-from nbtensor.jupyter.rehearsal import (
-    leaving_no_trace,
-    stand_in,
-    surroundings,
-    unwrapped,
-    within_reach,
-)
+from nbtensor.jupyter.rehearsal import leaving_no_trace, stand_in, surroundings, within_reach
 from nbtensor.nn.module import Module, Parameter
 
 if TYPE_CHECKING:
@@ -55,7 +49,7 @@ def show_graph(
         depth: How many levels of scopes to open. By default, as many as fit.
         loops: Draw the body of a loop once, with a slider over its steps.
     """
-    request, subject = Request(depth, loops), unwrapped(subject)
+    request = Request(depth, loops)
     caller = sys._getframe(1)
     namespace = {**caller.f_globals, **caller.f_locals}
     if not examples and (static := _static_graph(subject)) is not None:
@@ -96,7 +90,6 @@ class Names:
     """What the variables of a namespace call tensors. Of several names, the first counts."""
 
     def __init__(self, namespace: Mapping[str, object]) -> None:
-        namespace = {name: unwrapped(value) for name, value in dict(namespace).items()}
         self.tensors = [
             (Name(n, isinstance(x, Parameter)), x) for n, x in variables(namespace, Tensor)
         ]

@@ -24,23 +24,12 @@ _MOST_MEMBERS = 1000  # of one list or dict
 _LARGEST_SHARED = 1_000_000  # elements; memory that NumPy shares can be guarded only by a copy
 
 
-def unwrapped(value: Any) -> Any:
-    """The tensor inside an MXNet array. Anything else as it is."""
-    return value.__nbtensor__() if hasattr(type(value), "__nbtensor__") else value
-
-
-def _is_tensor(value: Any) -> bool:
-    return isinstance(unwrapped(value), Tensor)
-
-
 def stand_in(example: Any) -> Any:
     """Data as a tensor of its own, with no past. Anything else, such as a size, as it is."""
     if (inside := unwrapped(example)) is not example:
         return example._wrap(stand_in(inside), example.context)
     if type(example) in (tuple, list) and any(map(_is_tensor, example)):
         return type(example)(stand_in(x) if _is_tensor(x) else x for x in example)
-    if (inside := unwrapped(example)) is not example:
-        return example._wrap(stand_in(inside), example.context)
     if isinstance(example, Tensor):
         x = example.detach()
     elif isinstance(example, np.ndarray | np.floating | float):

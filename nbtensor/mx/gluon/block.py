@@ -27,7 +27,7 @@ class HybridBlock(Block):
         self._active = False
         self._programs = _Programs()
 
-    def hybrid_forward(self, F: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+    def hybrid_forward(self, F: Any, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define hybrid_forward(self, F, x).")
 
     def forward(self, x: Any, *args: Any, **kwargs: Any) -> Any:

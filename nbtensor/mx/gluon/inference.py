@@ -33,6 +33,10 @@ def _deconvolution(
     return (num_filter,) if rank == 1 else (x[1], num_filter // num_group, *kernel)
 
 
+def _alike(x: Shape, rank: int, **_: Any) -> Shape:
+    return x[-rank:]
+
+
 # (the data's shape, the parameter's number of axes, the operator's settings) -> its shape, with 0
 # for a size that this does not tell. Any other operator is taken to want equal shapes.
 _RULES: dict[str, Callable[..., Shape]] = {
@@ -57,9 +61,10 @@ class _Unshaped:
     def settled(self, name: str, data: BaseArray, settings: dict[str, Any]) -> BaseArray:
         param = self.param
         if not param._has_shape():
-            rule = _RULES.get(name.replace("_", "").lower(), lambda x, rank, **_: x[-rank:])
+            rule = _RULES.get(name.replace("_", "").lower(), _alike)
             known = param._shape or ()
-            found = rule(data.shape, len(known) or (1 if "bias" in param.name else 99), **settings)
+            rank = len(known) or (1 if param.name.endswith("bias") else max(data.ndim, 2))
+            found = rule(data.shape, rank, **settings)
             pairs = zip(known or found, found, strict=True)
             param.shape = tuple(own if own > 0 else size for own, size in pairs)
         return _blank(param, data._ctx)

@@ -281,7 +281,9 @@ class CosineEmbeddingLoss(_Builtin):
         super().__init__(weight, batch_axis, **kwargs)
         self._margin = margin
 
-    def _loss(self, a: Tensor, b: Tensor, label: Any = None, sample_weight: Any = None) -> Tensor:
+    def _loss(  # type: ignore[override]
+        self, a: Tensor, b: Tensor, label: Tensor, sample_weight: Any = None
+    ) -> Tensor:
         a, label = _like(a, b), label.reshape(-1, 1)
         lengths = nbt.sqrt((a * a).sum(-1) * (b * b).sum(-1))
         cosine = ((a * b).sum(-1) / nbt.maximum(lengths, _TINY)).reshape(-1, 1)
@@ -330,7 +332,7 @@ class CTCLoss(_Builtin):
         super().__init__(weight, label_layout.index("N"), **kwargs)
         self._layout = layout
 
-    def _loss(
+    def _loss(  # type: ignore[override]
         self,
         pred: Tensor,
         label: Tensor,
