@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays.modes import MODE
+from nbtensor.arrays.nests import unwrapped
 from nbtensor.arrays.operands import refuse_mask, symbolic_constant, together
 from nbtensor.arrays.tensor import Tensor, wrap
 from nbtensor.graph.devices import (
@@ -45,8 +46,7 @@ def asarray(
     """Like `tensor`, but shares memory where it can. `copy=False` insists; `copy=True` refuses."""
     if isinstance(obj, Tensor) and dtype is None and device is None and not copy:
         return obj
-    if hasattr(type(obj), "__nbtensor__"):  # an MXNet array, which has a tensor inside
-        obj = obj.__nbtensor__()
+    obj = unwrapped(obj)
     dtype = None if dtype is None else as_dtype(dtype)
     if isinstance(obj, list | tuple) and holds_tensors(obj):
         from nbtensor.arrays.shaping import stack
@@ -107,7 +107,7 @@ def adopt(array: Array) -> Tensor:
 def holds_tensors(items: list[Any] | tuple[Any, ...]) -> bool:
     """Whether there is a tensor anywhere in these nested lists."""
     kinds = set(map(type, items))
-    if any(issubclass(kind, Tensor) for kind in kinds):
+    if any(issubclass(kind, Tensor) or hasattr(kind, "__nbtensor__") for kind in kinds):
         return True
     nested = list in kinds or tuple in kinds
     return nested and any(holds_tensors(item) for item in items if type(item) in (list, tuple))
@@ -146,7 +146,7 @@ def _read(obj: Any, dtype: DType | None) -> Array:
 def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Device | None = None) -> Tensor:
     """A tensor with `fill_value` everywhere."""
     shape, device = as_shape(shape), as_device(device)
-    if isinstance(fill_value, Tensor):
+    if isinstance(fill_value, Tensor | Symbol):
         from nbtensor.arrays.shaping import broadcast_to
 
         return broadcast_to(asarray(fill_value, dtype, device=device), shape).copy()
@@ -276,4 +276,8 @@ def eye(
 ) -> Tensor:
     """Ones on diagonal `k`, zeros elsewhere."""
     dtype = float32 if dtype is None else as_dtype(dtype)
+    sizes: list[Any] = [n_rows, n_rows if n_cols is None else n_cols]
+    if any(isinstance(size, Symbol) for size in sizes):
+        rows, columns = (arange(size, device=device) for size in sizes)
+        return (rows[:, None] + k == columns).astype(dtype)
     return adopt(move(np.eye(n_rows, n_cols, k, dtype), as_device(device)))

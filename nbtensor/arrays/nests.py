@@ -4,6 +4,11 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 
+def unwrapped(value: Any) -> Any:
+    """The tensor inside an MXNet array. Anything else, as it is."""
+    return value.__nbtensor__() if hasattr(type(value), "__nbtensor__") else value
+
+
 def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
     """The same nest with `function` applied to each leaf. A list of plain numbers is one leaf."""
     if isinstance(nest, dict):

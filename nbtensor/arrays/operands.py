@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays.modes import MODE
+from nbtensor.arrays.nests import unwrapped
 from nbtensor.arrays.tensor import Tensor, symbolic, wrap
 from nbtensor.graph.devices import (
     CPU,
@@ -90,12 +91,16 @@ def symbolic_constant(value: Any, shape: tuple[Any, ...], dtype: DType, device: 
     return symbolic(node)
 
 
+def size_as_float(size: Symbol) -> Tensor:
+    return symbolic(symbolic_constant(size, (), float64, CPU)._node(), Number)
+
+
 def _values(operands: tuple[Any, ...]) -> list[Any]:
     return [x if isinstance(x, Tensor) or type(x) in _NUMBER_KINDS else _array(x) for x in operands]
 
 
 def _array(value: Any) -> Any:
-    if is_gpu_array(value):
+    if isinstance(value := unwrapped(value), Tensor) or is_gpu_array(value):
         return value
     if isinstance(value, list | tuple):
         from nbtensor.arrays.creation import holds_tensors, tensor
@@ -169,7 +174,8 @@ def _convert(value: Any, dtype: DType, device: Device) -> Tensor | Array:
     if isinstance(value, Tensor):
         return value if value.dtype == dtype else value.astype(dtype)
     if isinstance(value, Symbol):
-        return symbolic_constant(value, (), dtype, device)
+        made = symbolic_constant(value, (), dtype, device)
+        return symbolic(made._node(), Number) if dtype == float64 else made  # it widens nothing
     if type(value) in _NUMBER_KINDS:
         return dtype.type(value)
     if not value.ndim:

@@ -56,7 +56,7 @@ def show_graph(
         from nbtensor.jupyter.static_graph import view_of_graph
 
         return view_of_graph(*static, Names(namespace).namer(), depth, loops)
-    if isinstance(subject := unwrapped(subject), Tensor):
+    if isinstance(subject, Tensor):
         if examples:
             raise TypeError(
                 f"show_graph: got a tensor and {len(examples)} more. Pass one tensor, or a model "

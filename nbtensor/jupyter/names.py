@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
 from nbtensor.arrays.cell import Cell
+from nbtensor.arrays.nests import unwrapped
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.nn.module import Module
 
@@ -23,9 +24,12 @@ def variables(namespace: Mapping[str, object], kind: type[T]) -> list[tuple[str,
     """The variables that hold a `kind`. Those that the running cell mentions last come first."""
     # A leading underscore marks IPython's own `_` and `_3`. The copy lets other threads assign,
     # and asking `type` first leaves lazy proxies asleep.
+    held = dict(namespace)
+    if kind is Tensor:
+        held = {name: unwrapped(value) for name, value in held.items()}
     found = [
         (name, value)
-        for name, value in dict(namespace).items()
+        for name, value in held.items()
         if issubclass(type(value), kind) and isinstance(value, kind) and not name.startswith("_")
     ]
     mentions = {word: place for place, word in enumerate(re.findall(r"\w+", _running_cell()))}
@@ -46,7 +50,7 @@ def name_of(value: object) -> str | None:
     for name, held in variables(namespace, type(value)):
         if held is value:
             return name
-    if isinstance(value, Tensor):
+    if isinstance(value := unwrapped(value), Tensor):
         named = list(named_tensors(namespace))
         names = [name for name, x in named if x is value]
         names += [f"{name}.grad" for name, x in named if x.grad is value]

@@ -48,10 +48,6 @@ def stand_in(example: Any) -> Any:
     return x
 
 
-def _is_tensor(value: Any) -> bool:
-    return isinstance(unwrapped(value), Tensor)
-
-
 def _are_floats(values: list[Any]) -> bool:
     with suppress(ValueError):  # ragged
         return bool(np.asarray(values).dtype.kind == "f")

@@ -58,7 +58,7 @@ __all__ = [
     "current_context",
     "gpu",
 ]
-__all__ += [*_SUBMODULES, *_LAZY]  # noqa: PLE0604
+__all__ += [*_SUBMODULES, *_LAZY]
 
 
 def __getattr__(name: str) -> Any:

@@ -17,8 +17,9 @@ from nbtensor.arrays.modes import MODE
 from nbtensor.arrays.tensor import Tensor, assemble, seen_now
 from nbtensor.graph.sizes import Shape
 from nbtensor.mx import gradients
-from nbtensor.mx.base import FAULTS, MXNetError, dtype_of, translated
-from nbtensor.mx.context import Context, as_context, context_of, device_of
+from nbtensor.mx.base import FAULTS, Misfit, MXNetError, dtype_of
+from nbtensor.mx.context import Context, as_context, context_of, device_of, synchronize
+from nbtensor.mx.old_habits import convertible
 
 _new = object.__new__
 
@@ -46,6 +47,7 @@ class BaseArray:
         return array
 
     def __nbtensor__(self) -> Tensor:
+        """How cards, graphs and the functions of nbtensor find the tensor."""
         return self._tensor
 
     # What it is
@@ -92,7 +94,7 @@ class BaseArray:
 
     def asnumpy(self) -> np.ndarray[Any, Any]:
         """A copy of the values as a NumPy array."""
-        return self._tensor.numpy()
+        return convertible(self._tensor.numpy())
 
     def asscalar(self) -> Any:
         """The one element, as a NumPy scalar."""
@@ -111,7 +113,7 @@ class BaseArray:
     def wait_to_read(self) -> None:
         """Wait until the values have been computed. On the CPU they always have."""
         if self._ctx.device_type == "gpu" and self._tensor._data is not None:
-            self._tensor._data.device.synchronize()
+            synchronize(self._tensor.device)
 
     wait_to_write = wait_to_read
 
@@ -180,9 +182,14 @@ class BaseArray:
         try:
             if value._cell.device is not target._cell.device:
                 value = value.to(target.device)
+            # In MXNet an unrecorded write changes a result's values, but not its place in the graph.
+            cell = target._cell
+            past = cell.node if cell.tracked and not cell.attached else None
             writing.write(target, value)
+            if past is not None and cell.node is None:
+                cell.become(past)
         except FAULTS as fault:
-            raise translated(fault, "write") from None
+            raise Misfit(str(fault)) from None
 
     # Gradients
 

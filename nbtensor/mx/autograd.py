@@ -144,7 +144,7 @@ def grad(
     create_graph: bool = False,
     train_mode: bool = True,
 ) -> Any:
-    """The gradients of `heads`, as new arrays: one for each variable. No `.grad` changes.
+    """The gradients of `heads`, as a list: an array for each variable. No `.grad` changes.
 
     Args:
         heads: An array or a list of arrays.
@@ -169,8 +169,7 @@ def grad(
             found = core.differentiate(y, ones_like(y) if head is None else head, nodes)
     except GradientError as fault:
         raise MXNetError(str(fault)) from None
-    arrays = [x._wrap(g, x._ctx) for x, g in zip(_listed(variables), found, strict=True)]
-    return arrays[0] if isinstance(variables, BaseArray) else arrays
+    return [x._wrap(g, x._ctx) for x, g in zip(_listed(variables), found, strict=True)]
 
 
 class Function:

@@ -142,6 +142,12 @@ def device_of(ctx: Context) -> Device:
         raise MXNetError(f"Cannot put an array on {ctx}. {advice}") from None
 
 
+def synchronize(device: Device) -> None:
+    """Wait for a GPU. A copy to the host comes after all that was asked of it before."""
+    with devices.using(device):
+        devices.array_module(device).zeros(1).get()
+
+
 def context_of(device: Device) -> Context:
     """The plain context of a device."""
     return CPU_CONTEXT if device is CPU else Context("gpu", device.index)

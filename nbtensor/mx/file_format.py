@@ -78,7 +78,7 @@ class _Reader:
         return shape
 
     def shape(self) -> tuple[int, ...]:
-        return self.sizes(*self.numbers("i", "a shape"))
+        return self.sizes(self.numbers("i", "a shape")[0])
 
     def values(self, flag: int, shape: tuple[int, ...]) -> Values:
         if flag == _BFLOAT16:  # the upper half of a float32
@@ -117,7 +117,7 @@ class _Reader:
         self, storage: int, flag: int, stored: tuple[int, ...], shape: tuple[int, ...]
     ) -> Values:
         """A sparse array, with its zeros filled in."""
-        specs = [(*self.numbers("i", "an index"), self.shape()) for _ in range(storage)]
+        specs = [(self.numbers("i", "an index")[0], self.shape()) for _ in range(storage)]
         values = self.values(flag, stored)
         indices = [self.values(*spec) for spec in specs]
         fits = bool(shape) and all(x.ndim == 1 and x.dtype.kind == "i" for x in indices)
@@ -146,7 +146,7 @@ class _Reader:
         return dense
 
     def name(self) -> str:
-        data = self.take(*self.numbers("Q", "a name"), "a name")  # type: ignore[call-arg]
+        data = self.take(self.numbers("Q", "a name")[0], "a name")
         try:
             return data.decode()
         except UnicodeDecodeError:

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from nbtensor.arrays import gradients, writing
 from nbtensor.arrays.cell import Cell
 from nbtensor.arrays.creation import full, zeros_like
@@ -94,7 +92,7 @@ def _deliver(cell: Cell, gradient: Tensor, add: bool) -> None:
     elif cell.device is CPU and buffer._step is None and MODE.get().trace is None:
         values = buffer._cell.opened()
         if add:
-            np.add(values, gradient._data, out=values)
+            values += gradient._data
         else:
             values[...] = gradient._data
     else:

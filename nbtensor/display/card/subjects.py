@@ -64,6 +64,8 @@ def subject_of(value: object) -> Subject | None:
     kind = type(value)  # asking the value itself would wake a lazy proxy
     if issubclass(kind, Tensor):
         return _ours(value)
+    if hasattr(kind, "__nbtensor__"):
+        return _mxnet(value)
     path = f"{kind.__module__}.{kind.__name__}"
     library = path.partition(".")[0]
     if path in _PLAIN_ARRAYS:
@@ -100,6 +102,13 @@ def _ours(tensor: Any) -> Subject:
         held_bytes=cell.buffer.nbytes,
         gradient=None if gradient is None else as_source(gradient._data),
     )
+
+
+def _mxnet(array: Any) -> Subject:
+    subject = _ours(array.__nbtensor__())
+    # A result is often a view of an array that nobody else has, which is not worth a mention.
+    memory = "owner" if subject.held_bytes == subject.nbytes else subject.memory
+    return replace(subject, name=type(array).__name__, device=str(array.context), memory=memory)
 
 
 def _numpy(array: Any, device: str) -> Subject | None:

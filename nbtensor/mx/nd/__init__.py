@@ -76,11 +76,12 @@ def onehot_encode(indices: NDArray, out: NDArray) -> Any:
     return _FUNCTIONS["one_hot"](indices, out.shape[1], dtype=out.dtype, out=out)
 
 
-def histogram(a: NDArray, bins: Any = 10, range: Any = None) -> tuple[Any, Any]:
+def histogram(a: NDArray, bins: Any = 10, range: Any = None) -> Any:
     """The counts and the edges of the bins. `bins` is their number, or their edges."""
     counts, edges = _histogram(a, bins, range)
-    in_numpy = range is None and not isinstance(bins, NDArray)  # MXNet's way, hence float32
-    return counts.astype("float32") if in_numpy else counts, edges
+    if range is None and not isinstance(bins, NDArray):  # MXNet leaves this case to NumPy
+        return counts.astype("float32"), edges
+    return [counts, edges]
 
 
 _histogram, _FUNCTIONS["histogram"] = _FUNCTIONS["histogram"], histogram

@@ -26,7 +26,7 @@ def made(name: str, ctx: Any, out: Any, make: Callable[[Device], Tensor]) -> NDA
     except FAULTS as fault:
         raise translated(fault, name) from None
     result = NDArray._wrap(tensor if tensor.shape else tensor.reshape(1), ctx)
-    return result if out is None else into(name, out, result)  # type: ignore[no-any-return]
+    return result if out is None else into(name, out, result)
 
 
 def array(source_array: Any, ctx: Context | None = None, dtype: Any = None) -> NDArray:
@@ -97,8 +97,8 @@ def arange(
     """The numbers from `start` up to `stop`, each `repeat` times. One argument is the stop."""
 
     def make(device: Device) -> Tensor:
-        bounds = (0, start, step) if stop is None else (start, stop, step)
-        numbers = nbt.arange(*map(float, bounds), dtype=dtype_of(dtype), device=device)
+        first, last = (0, start) if stop is None else (start, stop)
+        numbers = nbt.arange(float(first), float(last), float(step), dtype_of(dtype), device=device)
         return numbers if repeat == 1 else nbt.repeat(numbers, repeat)
 
     return made("arange", ctx, None, make)
@@ -113,7 +113,7 @@ def linspace(
     dtype: Any = None,
 ) -> NDArray:
     """`num` evenly spaced numbers from `start` to `stop`."""
-    how = {"dtype": dtype_of(dtype), "endpoint": bool(endpoint)}
+    how: Any = {"dtype": dtype_of(dtype), "endpoint": bool(endpoint)}
     return made("linspace", ctx, None, lambda on: nbt.linspace(start, stop, num, device=on, **how))
 
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.arrays import writing
 from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.arrays.views import view
@@ -73,11 +72,10 @@ def write(array: BaseArray, key: Any, value: Any) -> None:
     elif not isinstance(value, Tensor):
         value = asarray(host_array(value, x.dtype))
         value = value.to(x.device)
+    if type(key) is slice and key == _ALL:
+        return array._write(value)
     try:
-        if type(key) is slice and key == _ALL:
-            writing.write(x, value)
-        else:
-            x[_parts(x, key)] = value
+        x[_parts(x, key)] = value
     except ShapeError as fault:
         raise Misfit(str(fault)) from None
 

@@ -26,7 +26,7 @@ def allclose(
 ) -> Tensor:
     """[1] if every element of `a` is close to that of `b`, otherwise [0]."""
     close = nbt.isclose(a, b, rtol=rtol, atol=atol, equal_nan=equal_nan)
-    return close.all().astype(nbt.int32).reshape(1)
+    return close.all().astype(nbt.uint8).reshape(1)
 
 
 @operator("contrib.arange_like")

@@ -59,7 +59,7 @@ _unary("zeros_like", nbt.zeros_like, "Zeros of the same shape and dtype.", exact
 _unary("ones_like", nbt.ones_like, "Ones of the same shape and dtype.", exact=True)
 
 
-@operator("identity", "make_loss")
+@operator()
 def identity(data: Tensor) -> Tensor:
     """A copy."""
     return data.copy()

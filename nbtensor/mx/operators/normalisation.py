@@ -41,7 +41,8 @@ def BatchNorm(
         if axis == 1
         else nbt.moveaxis(data[None] if data.ndim == 1 else data, axis + (data.ndim == 1), 1)
     )
-    batch_norm.infer(x, moving_mean, moving_var, gamma, beta, eps=eps)  # before anything changes
+    operands: Any = x, moving_mean, moving_var, gamma, beta
+    batch_norm.infer(*operands, eps=eps)  # before anything changes
     mean, variance = moving_mean, moving_var
     if is_training() and not use_global_stats:
         axes = (0, *range(2, x.ndim))

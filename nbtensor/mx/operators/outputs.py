@@ -6,8 +6,8 @@ from typing import Any
 import nbtensor as nbt
 from nbtensor.arrays.custom import Function
 from nbtensor.arrays.tensor import Tensor
-from nbtensor.mx.operators.layers import SoftmaxActivation
 from nbtensor.mx.operators.picking import one_hot
+from nbtensor.mx.operators.shaping import flatten
 from nbtensor.mx.operators.table import one_of, operator
 from nbtensor.nn.functions import sigmoid, softmax
 
@@ -59,7 +59,7 @@ def SoftmaxOutput(
         return (
             softmax(x, 1 if multi_output else -1)
             if multi_output or preserve_shape
-            else SoftmaxActivation(x)
+            else softmax(flatten(x)).reshape(x.shape)
         )
 
     def slope(out: Tensor, label: Tensor) -> Tensor:
@@ -82,7 +82,7 @@ def SoftmaxOutput(
     return Output(predict, slope)(data, label)
 
 
-@operator()
+@operator("MakeLoss", "make_loss")
 def MakeLoss(
     data: Tensor, grad_scale: float = 1, valid_thresh: float = 0, normalization: str = "null"
 ) -> Any:

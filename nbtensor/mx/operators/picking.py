@@ -36,7 +36,7 @@ def pick(
         (*before, 1, *after) if keepdims else before + after
     )
     if keepdims:
-        return gather(data, *along(at, axis, shape))  # type: ignore[no-any-return]
+        return gather(data, *along(at, axis, shape))
     lines = along(at, -1, before + after)
     return with_an_axis(gather(data, *lines[:axis], at, *lines[axis:]))
 
@@ -61,7 +61,7 @@ def one_hot(
     whole, dtype = indices.astype(nbt.int64, copy=False), dtype_of(dtype)
     hot = whole[..., None] == positions(whole, shape=as_shape(depth))
     if (on_value, off_value) == (1, 0):
-        return hot.astype(dtype)  # type: ignore[no-any-return]
+        return hot.astype(dtype)
     on, off = (nbt.full((), n, dtype, device=whole.device) for n in (on_value, off_value))
     return nbt.where(hot, on, off)
 
@@ -83,7 +83,7 @@ def gather_nd(data: Tensor, indices: Tensor) -> Tensor:
 def scatter_nd(data: Tensor, indices: Tensor, shape: Any) -> Tensor:
     """Zeros of `shape`, with `data` at [indices[0], indices[1], ...]."""
     blank = nbt.zeros(shape, data.dtype, device=data.device)
-    return scatter(blank, data, *_coordinates(indices, blank.shape))  # type: ignore[no-any-return]
+    return scatter(blank, data, *_coordinates(indices, blank.shape))
 
 
 @operator()

@@ -68,7 +68,7 @@ def norm(
     x = data if out_dtype is None else data.astype(dtype_of(out_dtype), copy=False)
     if ord == 1:
         return sum(abs(x), axis, keepdims)
-    how = {"axis": _axes("norm", x, axis), "keepdims": bool(keepdims)}
+    how: Any = {"axis": _axes("norm", x, axis), "keepdims": bool(keepdims)}
     return with_an_axis(in_floats(lambda x: nbt.linalg.vector_norm(x, **how), x))
 
 

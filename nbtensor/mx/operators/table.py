@@ -75,4 +75,4 @@ def places(indices: Tensor, size: int, mode: str = "clip") -> Tensor:
     whole = indices.astype(int64, copy=False)
     if mode == "raise":
         return whole
-    return whole % size if mode == "wrap" else clip(whole, 0, size - 1)  # type: ignore[no-any-return]
+    return whole % size if mode == "wrap" else clip(whole, 0, size - 1)
