@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from os import PathLike as OsPath
 from typing import Any, TypeVar
 
@@ -13,7 +12,6 @@ from nbtensor.graph.devices import Device, as_device
 from nbtensor.graph.errors import GraphError, ShapeError
 from nbtensor.graph.node import Node
 from nbtensor.graph.sizes import symbol
-from nbtensor.graph.walk import ancestry
 from nbtensor.io.files import FileError, PathLike, as_path
 from nbtensor.ops.recurrence import Recurrence
 from nbtensor.static.graph import Graph
@@ -75,11 +73,7 @@ def save_graph(graph: Graph, path: PathLike, session: Session | None, outputs: A
     if session is not None and getattr(session, "graph", None) is not graph:
         raise GraphError(f"Graph.save: {session!r:.80} is not a session of this graph.")
     working = graph._contents.working_nodes()
-    if session is not None:
-        whole = session._definition()
-        whole = replace(whole, nodes=ancestry([*working, *(v.node for v in whole.variables)]))
-    else:
-        whole = graph._definition()
+    whole = (session or graph)._definition()
     values = _values(whole)
     if len(values) < len(whole.variables):  # other runtimes cannot run the initialisers
         values = _values(Session(graph, seed=0)._definition()) | values
