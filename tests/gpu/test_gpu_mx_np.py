@@ -24,8 +24,8 @@ def results(ctx):
 
 
 def test_results_stay_on_the_gpu_and_equal_the_cpus(gpu):
-    for there, here in zip(results(mx.gpu(0)), results(mx.cpu()), strict=True):
-        assert there.ctx == mx.gpu(0) and there._tensor.device is gpu
+    for there, here in zip(results(mx.gpu(gpu.index)), results(mx.cpu()), strict=True):
+        assert there.ctx == mx.gpu(gpu.index) and there._tensor.device is gpu
         assert_allclose(there.asnumpy(), here.asnumpy(), rtol=1e-5)
 
 

@@ -19,7 +19,8 @@ gluon.parameter gluon.rnn gluon.utils image image.image initializer io lr_schedu
 ndarray.ndarray ndarray.random numpy numpy.linalg numpy.multiarray numpy.random numpy_extension
 numpy_extension.image numpy_extension.random optimizer optimizer.optimizer profiler random runtime
 test_utils util
-callback contrib contrib.ndarray contrib.onnx contrib.text contrib.text.embedding gluon.contrib gluon.contrib.nn
+callback contrib contrib.ndarray contrib.onnx contrib.text contrib.text.embedding
+gluon.contrib gluon.contrib.nn
 gluon.contrib.estimator.event_handler gluon.model_zoo gluon.model_zoo.vision kvstore model module
 ndarray.contrib ndarray.sparse operator recordio symbol visualization
 """

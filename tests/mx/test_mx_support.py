@@ -25,7 +25,6 @@ from nbtensor import data, mx
         ("gluon.model_zoo.vision.resnet18_v2", "load_parameters"),
         ("gluon.contrib.estimator.Estimator", "nbtensor.fit"),
         ("viz.plot_network", "show_graph"),
-        ("npx.roi_pooling", "npx.pooling"),
         ("test_utils.check_numeric_gradient", "gradcheck"),
     ],
 )

@@ -101,7 +101,8 @@ class ndarray(BaseArray):
     # Printing
 
     def _printed(self, show: Callable[[Any], str]) -> str:
-        with numpy.printoptions(legacy="1.25"):  # as the NumPy of MXNet's day
+        formatter = numpy.get_printoptions()["formatter"]  # setting any option would drop it
+        with numpy.printoptions(legacy="1.25", formatter=formatter):  # the NumPy of MXNet's day
             return show(self.asnumpy())
 
     def __repr__(self) -> str:

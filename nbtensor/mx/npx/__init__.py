@@ -15,20 +15,15 @@ from nbtensor.mx.context import (
 from nbtensor.mx.nd import files, waitall
 from nbtensor.mx.np import ndarray
 from nbtensor.mx.npx import operators
-from nbtensor.mx.npx.operators import arange_like, constraint_check, nonzero, reshape
-from nbtensor.mx.unsupported import names_left_out
+from nbtensor.mx.npx.operators import constraint_check, nonzero, reshape
 from nbtensor.mx.util import is_np_array, is_np_shape, reset_np, set_np
 
 __all__ = [
-    "Context", "arange_like", "constraint_check", "cpu", "cpu_pinned", "current_context", "gpu",
+    "Context", "constraint_check", "cpu", "cpu_pinned", "current_context", "gpu",
     "gpu_memory_info", "image", "is_np_array", "is_np_shape", "load", "nonzero", "num_gpus",
     "random", "reset_np", "reshape", "save", "set_np", "waitall",
 ]  # fmt: skip
 __all__ += operators.SHARED
-
-_left_out = names_left_out(
-    "npx", "roi_pooling", "pooling over regions", "Slice each region, and use npx.pooling."
-)
 
 
 def save(file: Any, arr: Any) -> None:
@@ -53,7 +48,7 @@ def __getattr__(name: str) -> Any:
     if name in ("image", "random"):
         return import_module(f"{__name__}.{name}")
     if name not in operators.SHARED:
-        return _left_out(name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     function = globals()[name] = operators.shared(name, operators.SHARED[name])
     return function
 

@@ -1,7 +1,6 @@
 """`nd`'s neural-network operators under `npx`'s names, and the few that only `npx` has."""
 
 import functools
-import math
 from typing import Any
 
 import nbtensor as nbt
@@ -16,6 +15,7 @@ _SAME = """batch_dot cast erf erfinv gamma gammaln gather_nd log_softmax one_hot
 # By the name in `npx`, the name in `nd`.
 SHARED = {name: name for name in _SAME.split()} | {
     "activation": "Activation",
+    "arange_like": "contrib.arange_like",
     "batch_flatten": "flatten",
     "batch_norm": "BatchNorm",
     "convolution": "Convolution",
@@ -30,6 +30,7 @@ SHARED = {name: name for name in _SAME.split()} | {
     "multibox_target": "contrib.MultiBoxTarget",
     "pooling": "Pooling",
     "rnn": "RNN",
+    "roi_pooling": "ROIPooling",
     "sequence_mask": "SequenceMask",
 }
 
@@ -93,22 +94,6 @@ def reshape(
         why = fault if isinstance(fault, ValueError) else "they run past its axes"
         raise MXNetError(f"reshape: the codes {newshape} do not fit {a.shape}: {why}.") from None
     return nbt.reshape(a, shape)
-
-
-@adapted
-def arange_like(
-    data: Tensor,
-    start: float = 0,
-    step: float = 1,
-    repeat: int = 1,
-    ctx: Any = None,
-    axis: int | None = None,
-    out: Any = None,
-) -> Tensor:
-    """Counting numbers in the shape of `data`, or as many as its `axis` is long."""
-    shape = data.shape if axis is None else (data.shape[axis],)
-    steps = nbt.arange(math.prod(shape), device=data.device) // repeat
-    return (start + step * steps).astype(data.dtype).reshape(shape)
 
 
 @adapted
