@@ -1,0 +1,88 @@
+"""Training on Dask arrays, whose rows stay on the workers."""
+
+from functools import partial
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+from cluster_problems import LABELS, VALUES, X, assert_same, network, train
+from distributed import futures_of
+from local_clusters import held, until
+
+import nbtensor as nbt
+from nbtensor import nn
+
+UNEVEN = (40, 0, 3, 1, 35, 24)
+
+
+def chunked(y=LABELS):
+    """The targets are cut elsewhere, and the inputs across their columns too."""
+    return da.from_array(X.astype("float64"), (UNEVEN, (2, 3))), da.from_array(y, 50)
+
+
+def test_uneven_chunks_give_what_one_process_gives(client):
+    settings = {"loss": partial(nn.cross_entropy, weight=[0.2, 1, 5]), "metrics": "accuracy"}
+    shared = train(chunked(), validation=chunked(), cluster=client, **settings)
+    assert_same(shared, train(validation=(X, LABELS), compile=False, **settings))
+    assert shared[0].backend == "llvm"
+    until(lambda: not held(client))
+
+
+@pytest.mark.parametrize("order", [{"shuffle": False}, {"replacement": True}])
+def test_a_loss_that_needs_the_rows_in_their_order(client, order):
+    def loss(output, target):
+        return nn.mse_loss(output[1:] - output[:-1], target[1:] - target[:-1])
+
+    settings = {"loss": loss, "compile": False, **order}
+    shared = train((chunked()[0], VALUES), cluster=client, **settings)
+    assert_same(shared, train((X, VALUES), **settings))
+
+
+def test_persisted_chunks_stay_where_they_are(client):
+    first, second = sorted(client.nthreads())
+    parts = [
+        client.persist(da.from_array(rows, (20, 5)) + 0, workers=[worker])
+        for rows, worker in ((X[:80], first), (X[80:], second))
+    ]
+    until(lambda: all(future.done() for future in futures_of(parts)))
+    places, before = client.who_has(futures_of(parts)), held(client)
+    run, _ = train((da.concatenate(parts), LABELS), cluster=client, compile=False)
+    assert {worker.address: worker.rows for worker in run.workers} == {first: 160, second: 46}
+    assert client.who_has(futures_of(parts)) == places
+    until(lambda: held(client) == before)
+    for future in futures_of(parts):
+        future.release()
+    until(lambda: not held(client))
+
+
+@pytest.mark.parametrize("average_every", [1, 3])
+def test_batch_statistics_and_dropout_on_shares_of_any_size(client, average_every):
+    def make():
+        return network(nn.BatchNorm1d(8), nn.Dropout(0.1))
+
+    settings = {"make": make, "cluster": client, "compile": False, "average_every": average_every}
+    run, model = train(chunked(), batch_size=10, epochs=3, **settings)
+    assert run.status == "finished"
+    assert (model(nbt.tensor(X)).numpy().argmax(1) == LABELS).mean() > 0.8
+
+
+def test_bad_arrays_are_named(client):
+    inputs, labels = chunked()
+    spoilt = X.copy()
+    spoilt[45, 2] = np.nan
+    short = da.from_delayed(dask.delayed(np.zeros)((100, 5)), (103, 5), float)
+    for data, words in [
+        ((da.from_array(spoilt, (40, 5)), labels), r"from row 40: X\[5, 2\] is nan"),
+        ((inputs[labels > 0], labels[labels > 0]), "compute_chunk_sizes"),
+        ((inputs, labels[:-1]), "same number of rows"),
+        ((inputs, labels.astype(str)), "real numbers"),
+        ((short, labels), "differ in their number of rows"),
+        (inputs, r"as \(X, y\)"),
+    ]:
+        with pytest.raises(nbt.DataError, match=words):
+            train(data, cluster=client)
+    with pytest.raises(nbt.LabelError) as caught:
+        train(chunked(np.where(np.arange(103) == 1, 7, LABELS)), cluster=client)
+    assert "raised on worker" in caught.value.__notes__[0]
+    until(lambda: not held(client))

@@ -1,0 +1,180 @@
+"""Workers that die, a scheduler that is lost, and interrupts."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import ExitStack, contextmanager
+
+import dask.array as da
+import pytest
+from cluster_problems import LABELS, X, assert_same, assert_same_weights, network, train
+from distributed import Client
+from local_clusters import held, local_client, until
+
+import nbtensor as nbt
+from nbtensor import nn, optim
+from nbtensor.cluster import connection
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="They send POSIX signals.")
+
+SCHEDULER = """
+import asyncio
+from distributed import Scheduler
+
+async def serve():
+    async with Scheduler(host="127.0.0.1", port=0, dashboard_address="127.0.0.1:0") as s:
+        s.http_server.stop()
+        print(s.address, flush=True)
+        await s.finished()
+
+asyncio.run(serve())
+"""
+WORKER = """
+import asyncio, sys
+from distributed import Worker
+
+async def serve():
+    async with Worker(sys.argv[1], host="127.0.0.1", nthreads=1, name=sys.argv[2]) as w:
+        await w.finished()
+
+asyncio.run(serve())
+"""
+
+
+@contextmanager
+def bare_cluster(count):
+    """A client, the process of its scheduler, and those of workers that have no nanny."""
+    with ExitStack() as stack:
+
+        def start(*arguments):
+            command = [sys.executable, "-c", *arguments]
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+            process = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
+            stack.callback(process.kill)
+            return process
+
+        scheduler = start(SCHEDULER)
+        address = scheduler.stdout.readline().strip()
+        workers = [start(WORKER, address, str(name)) for name in range(count)]
+        client = Client(address, set_as_default=False)
+        stack.callback(client.close, timeout=1)
+        client.wait_for_workers(count, timeout=120)
+        yield client, scheduler, workers
+
+
+def trapped(path, spring):
+    """A network that calls `spring` in the middle of a step on one worker, once `path` exists."""
+    home = os.getpid()
+
+    def trap(x):
+        if os.getpid() != home:
+            try:
+                os.remove(path)
+            except FileNotFoundError:
+                return x
+            spring()
+        return x
+
+    return lambda: network(nn.BatchNorm1d(8), nn.Dropout(0.2), trap)
+
+
+def paused(**settings):
+    run, model = train(background=True, compile=False, pace=1e9, **settings)
+    run.pause(wait=True)
+    run.set(pace=0)
+    return run, model
+
+
+def test_a_worker_dies_in_a_step_and_its_nanny_restarts_it(client, tmp_path, caplog):
+    data = da.from_array(X, (30, 5)), da.from_array(LABELS, 30)
+    make = trapped(tmp_path / "trap", lambda: os.kill(os.getpid(), signal.SIGKILL))
+    settings = {"data": data, "make": make, "steps": 12, "cluster": client}
+    expected = train(compile=False, **settings)
+    before = set(client.nthreads())
+
+    run, model = paused(**settings)
+    (tmp_path / "trap").touch()
+    run.step(3, wait=True)
+    assert "is lost. Training goes on from step 1." in caplog.text
+    until(lambda: len(now := client.nthreads()) == 2 and set(now) != before)
+    time.sleep(0.6)  # the run looks for new workers twice a second
+    run.resume()
+    assert_same((run.wait(120), model), expected, 0)
+    assert sorted(worker.status for worker in run.workers) == ["replaced", "working"]
+    events = [change.name for change in run.changes if change.name.startswith("worker")]
+    assert events == ["worker lost", "worker joined"]
+    until(lambda: not held(client))
+
+
+def test_a_worker_stays_dead_and_then_the_scheduler_is_lost(tmp_path, monkeypatch):
+    with bare_cluster(2) as (client, scheduler, workers):
+
+        def stall():
+            while not (tmp_path / "go on").exists():
+                time.sleep(0.01)
+
+        settings = {"make": trapped(tmp_path / "trap", stall), "cluster": client}
+        expected = train(steps=12, compile=False, **settings)
+        run, model = paused(steps=12, **settings)
+        run.step(4, wait=True)
+        workers[0].kill()
+        run.resume()
+        assert_same((run.wait(120), model), expected, 0)
+        assert [(w.status, w.steps) for w in run.workers] == [("lost", 5), ("working", 12)]
+        assert not held(client)
+
+        # A scheduler that falls silent, while the run waits for a step
+        run, model = paused(steps=12, **settings)
+        with monkeypatch.context() as patch:
+            patch.setattr(connection, "SCHEDULER_SECONDS", 0.1)
+            patch.setattr(connection, "_RELEASE_SECONDS", 0)
+            scheduler.send_signal(signal.SIGSTOP)
+            (tmp_path / "trap").touch()
+            run.resume()
+            with pytest.raises(nbt.ClusterError, match=r"has not answered for 0\.1 s"):
+                run.wait(120)
+        scheduler.send_signal(signal.SIGCONT)
+        (tmp_path / "go on").touch()
+
+        # One that dies
+        run, model = paused(steps=10**6, checkpoint=tmp_path / "run", cluster=client)
+        run.resume()
+        until(lambda: run.steps > 3)
+        scheduler.kill()
+        with pytest.raises(nbt.ClusterError, match="scheduler is lost") as caught:
+            run.wait(connection.SCHEDULER_SECONDS)
+        assert run.status == "failed" and f"weights from step {run.steps:,}." in str(caught.value)
+    assert_same_weights(model, train(steps=run.steps, compile=False)[1], 1e-4)
+    resumed = train(steps=run.steps + 2, checkpoint=tmp_path / "run", compile=False)
+    assert resumed[0].resumed_at == run.steps
+    assert_same(resumed, train(steps=run.steps + 2, compile=False), 1e-4)
+
+
+def test_a_cluster_with_no_workers(monkeypatch):
+    monkeypatch.setattr(connection, "WORKER_SECONDS", 0.1)
+    with local_client(0) as client, pytest.raises(nbt.ClusterError, match="has had no worker"):
+        train(cluster=client)
+    with pytest.raises(nbt.ClusterError, match="the client is closed"):
+        train(cluster=client)
+
+
+@pytest.mark.parametrize("average_every", [1, 10**4])
+def test_an_interrupt_leaves_a_whole_step_and_idle_workers(client, tmp_path, average_every):
+    assert threading.current_thread() is threading.main_thread()
+    home = os.getpid()
+    nbt.random.seed(1)
+    model = trapped(tmp_path / "trap", lambda: os.kill(home, signal.SIGINT))()
+    optimizer = optim.SGD(model.parameters(), lr=0.1)
+    before = model.state_dict()
+    (tmp_path / "trap").touch()
+    settings = {"cluster": client, "average_every": average_every, "compile": False, "live": False}
+    with pytest.raises(KeyboardInterrupt):
+        data = X[:8], LABELS[:8]
+        nbt.fit(model, data, loss=nn.cross_entropy, optimizer=optimizer, steps=10**4, **settings)
+    assert not held(client)
+    assert not any(client.run(lambda dask_worker: len(dask_worker.active_threads)).values())
+    changed = [bool((x != before[name]).any()) for name, x in model.state_dict().items()]
+    assert any(changed) == bool(optimizer.steps)
