@@ -49,7 +49,7 @@ def show_graph(
         depth: How many levels of scopes to open. By default, as many as fit.
         loops: Draw the body of a loop once, with a slider over its steps.
     """
-    request = Request(depth, loops)
+    request, subject = Request(depth, loops), unwrapped(subject)
     caller = sys._getframe(1)
     namespace = {**caller.f_globals, **caller.f_locals}
     if not examples and (static := _static_graph(subject)) is not None:

@@ -24,6 +24,10 @@ _MOST_MEMBERS = 1000  # of one list or dict
 _LARGEST_SHARED = 1_000_000  # elements; memory that NumPy shares can be guarded only by a copy
 
 
+def _is_tensor(value: Any) -> bool:
+    return isinstance(unwrapped(value), Tensor)
+
+
 def stand_in(example: Any) -> Any:
     """Data as a tensor of its own, with no past. Anything else, such as a size, as it is."""
     if (inside := unwrapped(example)) is not example:

@@ -120,6 +120,18 @@ class BaseArray:
     def _repr_mimebundle_(self, **_: object) -> Any:
         return hooks.find("tensor_card")(self)
 
+    def __dlpack__(self, **options: Any) -> Any:
+        return self._tensor.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self._tensor.__dlpack_device__()
+
+    def to_dlpack_for_read(self) -> Tensor:
+        """What another library's `from_dlpack` takes, to share this memory."""
+        return self._tensor
+
+    to_dlpack_for_write = to_dlpack_for_read
+
     # Copies
 
     def astype(self, dtype: Any, copy: bool = True) -> Self:
@@ -182,7 +194,7 @@ class BaseArray:
         try:
             if value._cell.device is not target._cell.device:
                 value = value.to(target.device)
-            # In MXNet an unrecorded write changes a result's values, but not its place in the graph.
+            # In MXNet an unrecorded write changes a result's values, not its place in the graph.
             cell = target._cell
             past = cell.node if cell.tracked and not cell.attached else None
             writing.write(target, value)

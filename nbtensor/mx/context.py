@@ -23,6 +23,11 @@ __all__ = [
 ]
 
 
+class _Current:
+    def __get__(self, *_: object) -> Context:
+        return current_context()
+
+
 class Context:
     """A device and its number. In a `with` block, new arrays go there by default.
 
@@ -36,6 +41,7 @@ class Context:
 
     devtype2str: ClassVar = {1: "cpu", 2: "gpu", 3: "cpu_pinned", 5: "cpu_shared"}
     devstr2type: ClassVar = {name: number for number, name in devtype2str.items()}
+    default_ctx = _Current()
     _known: ClassVar[dict[tuple[str, int], Context]] = {}  # so equal contexts are one object
 
     __slots__ = ("_of_results", "device_id", "device_type")

@@ -199,6 +199,13 @@ def test_functions_of_nbtensor_keep_the_gradient():
     assert nbt.tensor(nd.ones(1, dtype="int32")).dtype == nbt.int32
 
 
+def test_memory_is_shared_through_dlpack():
+    x = nd.zeros(2)
+    nd.from_dlpack(x.to_dlpack_for_write())[0] = 1
+    np.from_dlpack(x)[1] = 2
+    assert values(x) == [1, 2]
+
+
 def test_a_loss_can_be_logged():
     with nbt.live() as plot:
         plot.log(loss=recorded_square()[1])

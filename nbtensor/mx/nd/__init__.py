@@ -62,6 +62,15 @@ def _of_numbers_too(name: str) -> Callable[[Any, Any], Any]:
 
 _FUNCTIONS |= {name: _of_numbers_too(name) for name in BINARY}
 _FUNCTIONS["true_divide"] = _FUNCTIONS["divide"]
+_FUNCTIONS["to_dlpack_for_read"] = _FUNCTIONS["to_dlpack_for_write"] = NDArray.to_dlpack_for_read
+
+
+def power(base: Any, exp: Any) -> Any:
+    """base ** exp"""
+    return _power(base, exp)
+
+
+_power, _FUNCTIONS["power"] = _FUNCTIONS["power"], power
 
 
 def concatenate(arrays: Sequence[NDArray], axis: int = 0, always_copy: bool = True) -> Any:
@@ -121,6 +130,8 @@ __all__ += _FUNCTIONS
 def __getattr__(name: str) -> Any:
     if name in ("contrib", "linalg"):
         return import_module(f"{__name__}.{name}")
+    if name == "op":  # where MXNet keeps the same operators
+        return import_module(__name__)
     if name in ("np", "npx"):  # for `F.np` in `hybrid_forward`
         return import_module(f"nbtensor.mx.{name}")
     if name == "image":

@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from nbtensor.arrays.tensor import Tensor
+import numpy as np
+
+from nbtensor.arrays.modes import MODE
+from nbtensor.arrays.tensor import Tensor, wrap
 from nbtensor.graph.dtypes import float32, float64, int64
 from nbtensor.graph.errors import DTypeError, ShapeError
 from nbtensor.ops.piecewise import clip
@@ -72,6 +75,9 @@ def _wide_enough(x: Tensor) -> Any:
 def places(indices: Tensor, size: int, mode: str = "clip") -> Tensor:
     """Indices of any dtype as whole numbers, with those outside `size` clipped or wrapped."""
     one_of("mode", mode, "clip", "wrap", "raise")
+    data = indices._data
+    if mode == "clip" and type(data) is np.ndarray and MODE.get().plain and size:
+        return wrap(np.minimum(np.maximum(data.astype(int64), 0), size - 1))  # the same, sooner
     whole = indices.astype(int64, copy=False)
     if mode == "raise":
         return whole
