@@ -13,6 +13,8 @@ _PROVIDERS = {
     "tensor_card": ("nbtensor.jupyter.cards", "tensor_bundle"),
     # (module) -> MIME bundle
     "module_tree": ("nbtensor.jupyter.cards", "module_bundle"),
+    # (symbolic size) -> a symbolic Python float
+    "size_as_float": ("nbtensor.arrays.operands", "size_as_float"),
     # (graph) -> MIME bundle
     "static_graph": ("nbtensor.jupyter.static_graph", "graph_bundle"),
     # (run, names, log) -> a matplotlib figure of its history

@@ -126,7 +126,7 @@ def quantile(x: Any, q: Any, /, axis: Axis = None, *, keepdims: bool = False) ->
     The axes of `q`, if it has any, come first in the result.
     """
     lines, shape = _lines("quantile", floats(x), axis, keepdims)
-    shares, count = np.asarray(q, np.float64), lines.shape[-1]
+    shares, count = np.asarray(q, np.float64), int(lines.shape[-1])
     if not ((shares >= 0) & (shares <= 1)).all():
         raise ValueError(f"quantile: q is {q}. Choose from 0 to 1.")
     if count == 0:

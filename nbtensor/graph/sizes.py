@@ -21,7 +21,8 @@ class _Quotient:
     bottom: Size
 
     def __repr__(self) -> str:
-        return f"(({self.top}) // ({self.bottom}))"
+        top, bottom = (n if str(n).isalnum() else f"({n})" for n in (self.top, self.bottom))
+        return f"({top} // {bottom})"
 
 
 _Product: TypeAlias = tuple[str | _Quotient, ...]
@@ -194,7 +195,7 @@ def _divide(top: Size, bottom: Size) -> Size:
         split = {product: divmod(factor, bottom) for product, factor in _terms(top).items()}
         whole = _size({product: a for product, (a, _) in split.items()})
         rest = _size({product: r for product, (_, r) in split.items()})
-        return whole if isinstance(rest, int) else whole + _size({(_Quotient(rest, bottom),): 1})
+        return whole if isinstance(rest, int) else whole + _quotient(rest, bottom)
     if len(divisor := _terms(bottom)) == 1:
         ((atoms, by),) = divisor.items()
         terms, shared = _terms(top), Counter(atoms)
@@ -202,4 +203,13 @@ def _divide(top: Size, bottom: Size) -> Size:
             return _size(
                 {tuple((Counter(p) - shared).elements()): f // by for p, f in terms.items()}
             )
+    return _size({(_Quotient(top, bottom),): 1})
+
+
+def _quotient(top: Symbol, bottom: int) -> Size:
+    """(n // a + c) // b is (n + a*c) // (a*b), so halving again and again stays one division."""
+    inner = [(p, f) for p, f in top.terms if any(isinstance(atom, _Quotient) for atom in p)]
+    match inner:
+        case [((_Quotient(n, int(a)),), 1)] if a > 0 and bottom > 0:
+            return _divide(n + a * (top - _size(dict(inner))), a * bottom)
     return _size({(_Quotient(top, bottom),): 1})

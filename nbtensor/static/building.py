@@ -106,7 +106,7 @@ class Builder(Trace):
             return operands
         return [
             asarray(self.stand_in(x) if isinstance(x, Tensor) else x, device=self.device)
-            if (isinstance(x, Tensor) and type(x) is not Number) or getattr(x, "ndim", 0)
+            if (isinstance(x, Tensor) and type(x) is not Number) or getattr(x, "shape", ()) != ()
             else x
             for x in operands
         ]

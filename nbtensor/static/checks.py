@@ -49,7 +49,7 @@ def node_of(contents: Contents, variable_of: Mapping[Cell, Node], x: Any) -> Nod
 
 def free_shape(name: str, shape: Any) -> Shape:
     """A placeholder's shape, with a symbol for each free axis."""
-    sizes = []
+    sizes: list[Any] = []
     for axis, size in enumerate(shape if isinstance(shape, tuple | list) else [shape]):
         if size is None and shape is not None:
             sizes.append(symbol(f"axis{axis}" if axis else "batch"))
@@ -64,7 +64,7 @@ def free_shape(name: str, shape: Any) -> Shape:
                 f"The placeholder {name!r} cannot have the shape {shape!r}. Give each axis a size, "
                 "None or a name, as in (None, 3) or ('time', 3). A scalar's shape is ()."
             )
-    return tuple(sizes)  # type: ignore[arg-type]
+    return tuple(sizes)
 
 
 def initialiser(contents: Contents, name: str, node: Node) -> None:

@@ -46,7 +46,7 @@ def minimize(optimizer: Optimizer, loss: Tensor, name: str | None) -> Tensor:
 
 def _variables(graph: Graph, optimizer: Optimizer) -> dict[Tensor, Node]:
     """The trainable variable behind each parameter that the graph has."""
-    nodes = {}
+    nodes: dict[Tensor, Node] = {}
     for param in optimizer.params:
         if param._data is None:
             node = graph._variable(param, f"{type(optimizer).__name__}.minimize")
@@ -75,8 +75,8 @@ def _step(
                 value, *state = map(symbolic, olds)
                 value, following = rule.update(value, grads[param], tuple(state))
                 for old, new in zip(olds, (value, *following), strict=True):
-                    if (new := fitted(new, symbolic(old), old.shape)._node()) is not old:
-                        updates.append(builder.update(old, new))
+                    if (made := fitted(new, symbolic(old), old.shape)._node()) is not old:
+                        updates.append(builder.update(old, made))
     return [*updates, builder.update(steps, (symbolic(steps) + 1)._node())]
 
 

@@ -5,13 +5,12 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
 from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.modes import Switch
 from nbtensor.arrays.nests import leaves_of, refilled
 from nbtensor.arrays.tensor import Tensor, symbolic
 from nbtensor.compiler.guards import Snapshot, random_states
+from nbtensor.graph.dtypes import float32
 from nbtensor.graph.errors import GraphError, ShapeError
 from nbtensor.nn.module import Module
 from nbtensor.static.graph import Graph
@@ -77,7 +76,7 @@ def _placeholders(
             x = asarray(value)
         dtype, device = x.dtype, x.device
         if not isinstance(value, Tensor):  # as in an op, an array never widens the weights
-            dtype = (like.dtype if like is not None else np.float32) if dtype.kind == "f" else dtype
+            dtype = (like.dtype if like is not None else float32) if dtype.kind == "f" else dtype
             device = device if like is None else like.device
         rows.extend(x.shape[:1])
         shape = (None, *x.shape[1:]) if batch and x.shape and x.shape[0] == rows[0] else x.shape

@@ -95,7 +95,7 @@ class Session:
         fed, arrays = [], []
         for key, value in feed.items() if feed else ():
             fed.append(node := self._node(key))
-            array = value._data if type(value) is Tensor else value
+            array: Array = value._data if type(value) is Tensor else value
             fits = type(array) is np.ndarray and array.dtype is node.dtype and node.device is CPU
             arrays.append(array if fits else as_feed(node, value))
         key = (wanted, tuple(fed), tuple([array.shape for array in arrays]))
@@ -171,7 +171,7 @@ class Session:
 
     def _node(self, x: Any) -> Node:
         if type(x) is Tensor and x._step is None and x._cell.node in self.graph._contents.names:
-            return x._cell.node  # type: ignore[return-value]
+            return x._cell.node
         return self.graph._node(x)
 
     def _variables(self) -> Store:

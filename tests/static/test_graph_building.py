@@ -70,6 +70,25 @@ def test_sizes_casts_and_several_outputs():
     assert (top.tolist(), where.tolist()) == ([9, 7], [1, 3])
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, n: x * (1 / n) + n / 2,
+        lambda x, n: x * n**-0.5 + (0.5 * n - 1.5) + (2.5 - n) + n / (n + 1),
+        lambda x, n: nbt.eye(n, k=1) @ x,
+        lambda x, n: nbt.full(x.shape, n),
+    ],
+)
+def test_a_free_size_is_used_as_a_python_number_is(use):
+    real = nbt.arange(6.0).reshape(3, 2)
+    with nbt.Graph() as g:
+        x = g.placeholder("x", (None, 2))
+        y = use(x, x.shape[0])
+    found, expected = run(g, y, {x: real}), use(real, 3)
+    assert found.dtype == expected.dtype
+    np.testing.assert_allclose(found, expected, 1e-6)
+
+
 def test_initialisers_run_once_for_each_session():
     with nbt.Graph() as g:
         w = g.variable("w", nbt.random.truncated_normal(1, 0.5, 4000))

@@ -49,6 +49,18 @@ def test_the_picture_tells_the_kinds_of_node_apart(g):
     assert "<x>" not in view.svg() and view.html()  # which works out every step and card
 
 
+def test_a_control_dependency_shows_beside_a_value_between_folded_scopes():
+    with nbt.Graph() as g:
+        w = g.variable("w", 1.0)
+        with nbt.scope("first"):
+            square, update = w * w, g.assign_add(w, 1)
+        with nbt.scope("second"), g.control_dependencies(update):
+            g.output("y", nbt.sin(square) + 1)
+    view = nbt.show_graph(g, depth=0)
+    assert repr(view).splitlines()[-1].endswith("after update")
+    assert "stroke-dasharray" in view.svg() and "dashed" in view.dot()
+
+
 def test_a_node_shows_only_what_it_needs(g):
     text = repr(nbt.show_graph(g["layer/out"]))
     assert text.startswith("Graph of out") and "count" not in text

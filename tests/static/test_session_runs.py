@@ -129,7 +129,7 @@ def test_a_size_needs_a_feed_and_named_axes_may_differ(start):
         both, rows = x.mean() + y.mean(), g.size(x)
     session = start(g)
     assert session.run(both, {x: np.ones(2), y: nbt.ones(5)}).item() == 2
-    with pytest.raises(nbt.GraphError, match="'size' needs the size.*Feed the placeholder 'x'"):
+    with pytest.raises(nbt.GraphError, match=r"'size' needs the size.*Feed the placeholder 'x'"):
         session.run(rows)
     with pytest.raises(nbt.GraphError, match="'x' is fed twice"):
         session.run(rows, {x: [1], "x": [2]})

@@ -6,6 +6,7 @@ from nbtensor.display import html, numbers, palette
 from nbtensor.graph.membership import MEMBERS
 from nbtensor.graph.node import Node
 from nbtensor.graph.sizes import symbols_in
+from nbtensor.graph.walk import ancestry
 
 _MOST_NAMES = 6
 _ROLES = {
@@ -54,8 +55,8 @@ def facts_html(facts: NodeFacts) -> str:
     rows = "".join(
         f'<div style="display:flex;gap:10px;margin-bottom:3px;align-items:baseline">'
         f'<span style="flex:none;width:52px;font-size:11px;opacity:{palette.MUTED}">{label}</span>'
-        f'<span style="{html.MONO};font-size:12px;overflow-wrap:anywhere">{html.escape(text)}</span>'
-        "</div>"
+        f'<span style="{html.MONO};font-size:12px;overflow-wrap:anywhere">'
+        f"{html.escape(text)}</span></div>"
         for label, text in facts.rows
     )
     return rows + html.note(facts.note)
@@ -67,6 +68,8 @@ def _variable_rows(variable: Any) -> list[tuple[str, str]]:
         first = "given values"
     elif start.op.name == "constant" and not getattr(start.attrs["value"], "ndim", 0):
         first = f"all {numbers.number(start.dtype.type(start.attrs['value']).item())}"
+    elif any(node.op.name == "uniform" for node in ancestry([start])):
+        first = "from random numbers"
     else:
         first = f"computed by {_name(start)}"
     role = [_ROLES[variable.role]] if variable.role in _ROLES else []

@@ -49,7 +49,7 @@ def paint_box(box: Box, face: Face, area: Rect, *, align_name: str) -> Piece:
         lower = 0 if panels else _RADIUS
         head = area._replace(height=top - area.y) if panels else area
         piece.path(rounded(head, _RADIUS, _RADIUS, lower, lower), face.heat)
-    name = "" if box.is_source else face.name
+    name = "" if box.is_source or face.name == face.title else face.name
     if (caption := ": ".join(filter(None, (name, face.alarm)))) and not face.turns:
         above, colour = area._replace(y=area.y - 18, height=16), face.alarm and palette.ALARM
         if align_name == "center":

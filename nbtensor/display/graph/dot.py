@@ -51,6 +51,8 @@ def graph_dot(outline: Outline) -> str:
     for link in outline.links:
         style = "dashed" if link.orders_only else None
         graph.edge(names[link.source], names[link.target], label(link.label) or None, style=style)
+        if link.orders and not link.orders_only:
+            graph.edge(names[link.source], names[link.target], style="dashed")
     return str(graph.source)
 
 

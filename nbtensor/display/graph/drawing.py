@@ -75,6 +75,12 @@ class Drawing:
             lead, start, label = self._turn(place, route)
             away = start[0] + 1, start[1]
         colour, width = _ink(flow)
+        if route.link.orders_only:
+            colour, width = palette.LOSS, max(width, 1.4)
+        elif route.link.orders:  # a value passes too, so the dashes run beside its line
+            piece.shapes.append(
+                Shape(_beside(curve, route.tip), "", palette.LOSS, 1.4, dashed=True)
+            )
         line = f"{lead}C{_points(*curve[1:])}" + (f"L{_points(route.tip)}" if flow.backward else "")
         piece.shapes.append(Shape(line, "", colour, width, dashed=route.link.orders_only))
         tip, back = (start, away) if flow.backward else (route.tip, curve[-1])
@@ -106,6 +112,12 @@ class Drawing:
         first = next(each for each in below.routes if each.link.source not in below.boxes)
         label = Rect(0, y - LINE - 2, right, LINE) if route is first else None
         return lead, (end.right, end.middle), label
+
+
+def _beside(curve: list[Point], tip: Point) -> str:
+    angle = math.atan2(tip[1] - curve[0][1], tip[0] - curve[0][0])
+    first, *rest = ((x - 5 * math.sin(angle), y + 5 * math.cos(angle)) for x, y in curve)
+    return f"M{_points(first)}C{_points(*rest)}"
 
 
 def _ink(flow: Flow) -> tuple[str, float]:

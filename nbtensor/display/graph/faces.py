@@ -184,6 +184,10 @@ def _as_declared(face: Face, unit: Part, item: Item | None) -> Face:
     if not unit.is_group:
         kind = item.declared.removeprefix("layer ") if item else ""
         remarks = (kind,) if kind in ("placeholder", "variable") else face.remarks
+        if item and item.op == "group" and face.name:
+            return face._replace(title=face.name, remarks=("group",))
+        if item and unit.role is Role.LEAF and not item.readers:  # no link gives its shape
+            remarks += (numbers.shape(item.shape),)
         return face._replace(look="" if kind == "constant" else kind, remarks=remarks)
     inside = (*unit.contents[Role.LEAF], *unit.contents[Role.OPERATION])
     kinds = [x.declared.removeprefix("layer ") for part in inside for x in part.items.values()]

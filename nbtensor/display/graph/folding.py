@@ -23,10 +23,13 @@ class Folding:
         units = list(visible(tree.whole, self.opened))
         self.unit_of = {part: unit for unit in units for part in unit.walk()}
         links: dict[tuple[Part, Part], Edge] = {}
+        self.ordered: set[tuple[Part, Part]] = set()  # the links that hold a control dependency
         for (source, reader), edge in tree.edges.items():
             ends = self.unit_of[source], self.unit_of[reader]
             if ends[0] is not ends[1]:
                 links.setdefault(ends, edge)
+                if edge.position < 0:
+                    self.ordered.add(ends)
         self.units = _in_reading_order(units, links)
         places = {unit: place for place, unit in enumerate(self.units)}
         shortest = set(sorted(links, key=lambda k: abs(places[k[1]] - places[k[0]]))[:MOST_LINKS])

@@ -104,6 +104,7 @@ class Link:
     target: Box
     label: str
     orders_only: bool = False  # the target runs later, but reads nothing
+    orders: bool = False  # it must run later, whether or not it reads something too
 
 
 @dataclass(frozen=True)

@@ -54,8 +54,8 @@ def header_html(outline: Outline) -> str:
 def legend_html(picture: Picture, mode: Mode, measure: str = "") -> str:
     faces = [box.face for box in picture.outline.boxes]
     keys = [_look(look) for look in LOOKS if any(face.look == look for face in faces)]
-    if any(link.orders_only for link in picture.outline.links):
-        dashes = f"width:18px;border-top:1.5px dashed {palette.GREY}"
+    if any(link.orders for link in picture.outline.links):
+        dashes = f"width:18px;border-top:1.5px dashed {palette.LOSS}"
         keys.append(_entry(f'<span style="{dashes}"></span>', "control dependency"))
     if {face.value for face in faces} - {None, FREED, FAILED}:
         keys.append(_key("value", palette.POSITIVE, palette.NEGATIVE))

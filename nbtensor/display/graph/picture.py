@@ -43,8 +43,7 @@ class Picture:
         # Values that all have the same shape of one element need that said only once.
         self._all_single = len(shapes) == 1 and all(size == 1 for size in shapes.pop())
         self._links = {
-            Link(self._boxes[a], self._boxes[b], self._label(a, b, edge), edge.position < 0): (a, b)
-            for (a, b), edge in self.folding.links.items()
+            self._link(a, b, edge): (a, b) for (a, b), edge in self.folding.links.items()
         }
 
     @cached_property
@@ -65,7 +64,7 @@ class Picture:
             boxes, links, notes = tuple(self._boxes.values()), tuple(self._links), self._notes()
             return Outline("", "", "", "", "", count, (), boxes, links, tuple(notes), whole=True)
         return Outline(
-            name=wording.name(root),
+            name=wording.name(root) or wording.tidy(root.path),
             formula=wording.term(root, _LONGEST_FORMULA, expand=True) if whole else "",
             shape="" if survey.error else numbers.shape(root.shape),
             dtype="" if survey.error else str(root.dtype),
@@ -136,7 +135,7 @@ class Picture:
             function = wording.word(item)
             more = [wording.key_text(item.attrs["key"])] if "key" in item.attrs else face.remarks
             if item.op == "group":
-                sources = [self._places[a] for a, b in self.folding.links if b is unit]
+                sources, more = [self._places[a] for a, b in self.folding.links if b is unit], ()
         elif unit.spans:
             span = next(iter(unit.spans.values()))
             kind = wording.tidy(span.scope.kind) if span.scope else "operations"
@@ -156,6 +155,10 @@ class Picture:
             width, parent = max(map(heading_width, faces)), self._frame(group.parent)
             self._frames[group] = Frame(group.number, faces[0], width, parent)
         return self._frames[group]
+
+    def _link(self, source: Part, reader: Part, edge: Edge) -> Link:
+        ends, label = (self._boxes[source], self._boxes[reader]), self._label(source, reader, edge)
+        return Link(*ends, label, edge.position < 0, (source, reader) in self.folding.ordered)
 
     def _label(self, source: Part, reader: Part, edge: Edge, moment: Moment | None = None) -> str:
         if edge.position < 0:

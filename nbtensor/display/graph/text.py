@@ -29,7 +29,7 @@ def graph_text(outline: Outline, findings: Sequence[str] = ()) -> str:
         for row in rows
     ]
     for link in outline.links:
-        if link.orders_only and link.target.function != "group":
+        if link.orders and link.target.function != "group":
             place = outline.boxes.index(link.target)
             lines[place] = (
                 f"{lines[place].rstrip()}  after {names[outline.boxes.index(link.source)]}"
