@@ -19,7 +19,7 @@ from nbtensor.training.evaluation import rows_at_a_time
 
 
 def dask_arrays(data: Any, what: str) -> list[Any] | None:
-    """(X, y) as Dask arrays that are cut at the same rows, and only there; None if neither is one."""
+    """(X, y) as Dask arrays that are cut only between rows, and alike; None if neither is one."""
     from dask.base import is_dask_collection
 
     if not isinstance(data, tuple | list) or len(data) < 2:

@@ -1,4 +1,4 @@
-"""Other threads, such as Dask's, draw from Python's generator too. That is not the trace's doing."""
+"""Other threads, such as Dask's, draw from Python's generator too. A trace is not to blame."""
 
 import functools
 import random

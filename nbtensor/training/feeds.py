@@ -93,7 +93,7 @@ class ArrayFeed:
     def __init__(
         self, columns: Columns, order: RowOrder, dtype: DType, *, remote: bool = False
     ) -> None:
-        """`remote` columns stand for arrays on a cluster, and are only ever asked for a few rows."""
+        """`remote` columns stand for arrays on a cluster, and are only asked for a few rows."""
         self._order, self._dtype = order, dtype
         # A file may be larger than memory, so it is read and converted chunk by chunk.
         self.on_disk = any(map(_is_mapped, columns))
