@@ -110,3 +110,13 @@ def test_binding_keeps_scopes_calls_and_ordering_edges():
     (earlier,) = bound.after
     assert (earlier.shape, earlier.scope, earlier.calls) == ((2,), first.scope, first.calls)
     assert ancestry([bound]) == [bound.inputs[0], earlier, bound]
+
+
+def test_halving_again_and_again_stays_one_division():
+    size = symbol("n")
+    for _ in range(5):
+        size = (size + 1) // 2
+    assert str(size) == "((n + 31) // 32)"
+    mixed = (symbol("n") // 3 + 2 * symbol("m") - 5) // 4
+    for n in range(30):
+        assert evaluate(mixed, {"n": n, "m": 2}) == (n // 3 - 1) // 4
