@@ -62,6 +62,10 @@ def test_batch_norm_statistics_are_variables_that_are_not_trained(exporter):
     assert frozen == {"4.running_mean", "4.running_var"}
 
 
+def test_a_node_that_the_exporters_optimiser_added_joins_its_neighbours_scope():
+    assert [name for name in load("transformer", "dynamo") if name.startswith("index")] == []
+
+
 def test_a_second_free_axis_stays_free():
     tokens = np.arange(27).reshape(3, 9) % 7
     scores = nbt.Session(load("transformer", "dynamo"), compile=False).run("scores", {"x": tokens})

@@ -79,6 +79,11 @@ ON_FREE_AXES = {
         19,
         "y = AveragePool<kernel_shape=[3,3], strides=[2,2], ceil_mode=1, count_include_pad=1>(x)",
     ),
+    "dilated overhang": (
+        19,
+        """y = AveragePool<kernel_shape=[2,2], strides=[3,3], dilations=[2,2], ceil_mode=1,
+                           count_include_pad=1>(x)""",
+    ),
     "upsample": (9, "y = Upsample(x, scales)"),
     "old resize": (10, 'y = Resize<mode="linear">(x, scales)'),
     "resize": (13, 'y = Resize<mode="cubic">(x, "", scales)'),
@@ -170,6 +175,13 @@ def test_a_reshape_that_fits_only_some_sizes_is_checked_when_it_runs():
     assert ours(graph, {"x": [1, 2, 3, 4]})[0].tolist() == [[1, 2], [3, 4]]
     with pytest.raises(nbt.ShapeError, match=r"shape \(3,\) holds 3 elements"):
         ours(graph, {"x": [1, 2, 3]})
+
+
+def test_a_slice_that_falls_outside_a_free_axis_is_refused_when_it_runs():
+    graph = graph_of(model_of("g (float[N] x) => (y) { y = Slice(x, a, b) }", a=[-5], b=[-4]))
+    assert ours(graph, {"x": np.arange(6)})[0].tolist() == [1]
+    with pytest.raises(nbt.ShapeError, match="With N = 3, the node 'y' cannot run"):
+        ours(graph, {"x": np.arange(3)})
 
 
 def test_a_recurrent_layer_takes_other_activations():

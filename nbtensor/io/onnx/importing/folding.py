@@ -157,7 +157,7 @@ def _with_symbols(node: Node, inputs: list[Known]) -> Any:
 def _settled(result: Any, dtype: DType) -> Known:
     """The result as an array: of `dtype`, if no free size is left in it."""
     items = list(result.flat) if isinstance(result, np.ndarray) else [result]
-    array = np.empty(len(items), object)
+    array: Known = np.empty(len(items), object)
     for place, item in enumerate(items):
         plain = isinstance(item, Ratio) and not any(isinstance(n, Symbol) for n in item)
         array[place] = item.top / item.bottom if plain else sizes.checked(item)

@@ -17,11 +17,11 @@ _SPREADS = [
     ("sqrt", ("add", ("mean", squares), "eps"))
     for squares in (("power", _CENTRED, 2.0), ("multiply", _CENTRED, _CENTRED))
 ]
-_LAYER_NORMS = [
+_LAYER_NORMS: list[Any] = [
     ("add", ("multiply", ("divide", _CENTRED, spread), "weight"), "bias") for spread in _SPREADS
 ]
 _GATE = ("add", ("erf", ("divide", "x", math.sqrt(2))), 1.0)
-_GELUS = [
+_GELUS: list[Any] = [
     ("multiply", ("multiply", "x", _GATE), 0.5),
     ("multiply", ("multiply", "x", 0.5), _GATE),
     ("multiply", "x", ("multiply", _GATE, 0.5)),

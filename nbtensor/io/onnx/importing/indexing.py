@@ -43,6 +43,11 @@ def _from_start(bound: Size, size: Size, low: Size, high: Size) -> Size:
     return high if isinstance(bound - high, int) and bound - high > 0 else bound
 
 
+def _from_end(bound: Size, size: Size) -> Size:
+    back = bound - size
+    return back if isinstance(size, Symbol) and isinstance(back, int) and back < 0 else bound
+
+
 def _sliced(x: Tensor, axis: int, start: Size, end: Size, step: int) -> Tensor:
     size = x.shape[axis]
     if step == 0:
@@ -55,7 +60,9 @@ def _sliced(x: Tensor, axis: int, start: Size, end: Size, step: int) -> Tensor:
         start, end, step = size - 1 - start, size - 1 - end, -step
     if (start, end, step) == (0, size, 1):
         return x
-    return part(x, axis, slice(start, end, None if step == 1 else step))
+    # Written as -3, a bound stops at the start of a short axis. As n - 3, it would wrap round.
+    first, last = (_from_end(bound, size) for bound in (start, end))
+    return part(x, axis, slice(first, last, None if step == 1 else step))
 
 
 @rule("Slice")

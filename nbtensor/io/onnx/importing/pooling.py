@@ -56,9 +56,10 @@ def _max_pool(at: Site, x: Tensor, *, storage_order: int = 0, **sliding: Any) ->
 @rule("AveragePool")
 def _average_pool(at: Site, x: Tensor, *, count_include_pad: int = 0, **sliding: Any) -> Tensor:
     window = _window(x, **sliding)
-    counted = [(0, 0)] * len(window)
+    counted: list[Any] = [(0, 0)] * len(window)
     if count_include_pad:  # but never the room that `ceil_mode` adds
-        counted = [slide.padding for slide in _window(x, **sliding | {"ceil_mode": 0})]
+        sliding["ceil_mode"] = 0
+        counted = [slide.padding for slide in _window(x, **sliding)]
     means = _pooled(avg_pool2d, x, window)
     if counted == [slide.padding for slide in window]:
         return means

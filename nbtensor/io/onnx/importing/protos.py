@@ -4,6 +4,7 @@ import heapq
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, takewhile
 from typing import Any
 
 from numpy.typing import NDArray
@@ -12,7 +13,10 @@ from onnx import AttributeProto, NodeProto, TensorProto, helper, numpy_helper
 from nbtensor.io.files import FileError
 from nbtensor.io.onnx.importing.rules import dtype_of
 
+Modules = list[tuple[str, str]]  # the name of each and, if known, its class; outermost first
+
 _DEEPEST_SCOPE = 32
+_SCOPES, _CLASSES = "pkg.torch.onnx.name_scopes", "pkg.torch.onnx.class_hierarchy"
 
 
 def array_of(tensor: TensorProto) -> NDArray[Any]:
@@ -91,13 +95,31 @@ def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
     return order
 
 
-def scopes_of(node: NodeProto) -> list[tuple[str, str]]:
-    """The name and the class, if known, of each module around a node, outermost first."""
+def scopes_of(nodes: Sequence[NodeProto]) -> list[Modules]:
+    """The modules around each node. One that an optimiser added is in those of its neighbours."""
+    stated = [
+        _stated_modules(n) if _SCOPES in notes_of(n) or "/" in n.name else None for n in nodes
+    ]
+    before, after = (
+        list(accumulate(order, lambda last, own: last if own is None else own))
+        for order in (stated, stated[::-1])
+    )
+    return [
+        [
+            a
+            for a, _ in takewhile(
+                lambda pair: pair[0] == pair[1], zip(x or [], y or [], strict=False)
+            )
+        ]
+        for x, y in zip(before, after[::-1], strict=True)
+    ]
+
+
+def _stated_modules(node: NodeProto) -> Modules:
     notes = notes_of(node)
     # PyTorch's newer exporter lists the modules, from the model itself to the op.
     names, classes = (
-        re.findall(r"'([^']*)'", notes.get(f"pkg.torch.onnx.{key}", ""))[1:-1]
-        for key in ("name_scopes", "class_hierarchy")
+        re.findall(r"'([^']*)'", notes.get(key, ""))[1:-1] for key in (_SCOPES, _CLASSES)
     )
     if names:
         kinds = {name: kind.rpartition(".")[2] for name, kind in zip(names, classes, strict=False)}

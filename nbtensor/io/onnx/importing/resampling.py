@@ -28,7 +28,7 @@ from nbtensor.ops.arithmetic import add, maximum, minimum, multiply
 from nbtensor.ops.logic import bitwise_and, where
 from nbtensor.ops.piecewise import ceil, floor, round_
 
-_NEAREST = {
+_NEAREST: dict[str, Any] = {
     "round_prefer_floor": lambda place: ceil(place - 0.5),
     "round_prefer_ceil": lambda place: floor(place + 0.5),
     "floor": floor,

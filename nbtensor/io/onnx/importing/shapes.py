@@ -54,7 +54,8 @@ def _range(at: Site, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type:
     if step == 0 or not all(isinstance(n, Symbol) or math.isfinite(n) for n in (first, last, step)):
         raise ValueError(f"a step of {step} never gets from {first} to {last}")
     if all(isinstance(n, Symbol) or n == int(n) for n in (first, last, step)):
-        first, last, step = (n if isinstance(n, Symbol) else int(n) for n in (first, last, step))
+        first, last = (n if isinstance(n, Symbol) else int(n) for n in (first, last))
+        step = int(step)
         count = ((last - first) * (1 if step > 0 else -1) + abs(step) - 1) // abs(step)
     else:
         count = math.ceil((at.number(limit) - at.number(start)) / step)

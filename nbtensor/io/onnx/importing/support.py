@@ -6,6 +6,8 @@ from functools import cache
 from typing import Any, TypeAlias
 
 from onnx import FunctionProto, ModelProto, NodeProto, TypeProto, defs, helper
+from onnx.checker import ValidationError
+from onnx.shape_inference import InferenceError
 
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.io.files import FileError
@@ -47,7 +49,7 @@ def local_functions(model: ModelProto) -> dict[Key, FunctionProto]:
 @cache
 def supported_ops() -> frozenset[str]:
     """The ops of ONNX's own domain that have a rule, or that ONNX defines in other ops."""
-    schemas = [schema for schema in defs.get_all_schemas() if not schema.domain]
+    schemas: list[Any] = [schema for schema in defs.get_all_schemas() if not schema.domain]
     defined = {s.name for s in schemas if s.has_function or s.has_context_dependent_function}
     return frozenset(RULES.keys() | defined - _BEYOND)
 
@@ -117,9 +119,12 @@ def standard_function(schema: Any, node: NodeProto, inputs: list[Any], opset: in
     version = max((v for v in versions if v <= opset), default=min(versions))
     if fitted:
         types = [_type_of(x).SerializeToString() for x in inputs]
-        body = schema.get_context_dependent_function_with_opset_version(
-            version, node.SerializeToString(), types
-        )
+        try:
+            body = schema.get_context_dependent_function_with_opset_version(
+                version, node.SerializeToString(), types
+            )
+        except (InferenceError, ValidationError, defs.SchemaError) as fault:
+            raise ValueError(str(fault)) from None
     else:
         body = schema.get_function_with_opset_version(version)
     if not body:

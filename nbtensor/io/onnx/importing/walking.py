@@ -84,11 +84,15 @@ class Walker:
                 f"With its loops written out, the model has more than {support.MOST_NODES:,} "
                 "nodes, which is the limit."
             )
-        for node in protos.in_order(nodes):
+        nodes = protos.in_order(nodes)
+        for node, modules in zip(nodes, protos.scopes_of(nodes), strict=True):
+            scope = place.scope
+            for name, kind in [] if place.caller else modules:
+                scope = self._scope(scope, name, kind)
             label = place.caller or protos.label(node)
             inputs = [_find(place, name, label) if name else None for name in node.input]
             with _blaming(label):
-                results = yield from self._node(node, inputs, place)
+                results = yield from self._node(node, inputs, place, scope)
                 for name, value in zip(node.output, results, strict=False):
                     if name:
                         place.values[name] = self._settled(value)
@@ -96,16 +100,13 @@ class Walker:
                     raise ValueError(f"it has {len(node.output)} outputs, but gives {len(results)}")
         return [_find(place, name, "an output") for name in outputs]
 
-    def _node(self, node: NodeProto, inputs: list[Any], place: Place) -> Walk:
-        op, scope = node.op_type, place.scope
-        for name, kind in [] if place.caller else protos.scopes_of(node):
-            scope = self._scope(scope, name, kind)
-        attributes = _attributes(node, place)
+    def _node(self, node: NodeProto, inputs: list[Any], place: Place, scope: Scope | None) -> Walk:
+        op, attributes = node.op_type, _attributes(node, place)
         if (function := self._functions.get(support.key_of(node))) is not None:
             inner = replace(place, scope=Scope(node.name.rpartition("/")[2] or op, scope, op))
             return (yield self._call(function, inputs, attributes, inner))
         schema = _schema(node, inputs, attributes, place.opset)
-        if op == "Identity" and isinstance(inputs[0], Weight) and place.values.maps[1:] == []:
+        if op == "Identity" and isinstance(inputs[0], Weight) and len(place.values.maps) == 1:
             # So PyTorch's older exporter writes a parameter that happens to equal another.
             return [replace(inputs[0], name=node.output[0], made={})]
         SCOPE.set(scope)
@@ -214,7 +215,7 @@ def _schema(
     """ONNX's description of the op, once the node is seen to fit it."""
     if not defs.has(op := node.op_type, opset):
         raise ValueError(f"opset {opset} has no such op")
-    schema = defs.get_schema(op, opset)
+    schema: Any = defs.get_schema(op, opset)
     if schema.since_version != defs.get_schema(op, max(opset, support.OLDEST_OPSET)).since_version:
         raise ValueError(
             f"its form of opset {opset} is too old. Convert the model to opset "
@@ -224,14 +225,7 @@ def _schema(
         raise ValueError(f"it has {len(inputs)} inputs, but takes {schema.max_input}")
     for position, formal in enumerate(schema.inputs):
         absent = position >= len(inputs) or inputs[position] is None
-        if absent and (
-            formal.option.name == "Single"
-            or (
-                formal.option.name == "Variadic"
-                and position < schema.min_input
-                and formal.min_arity
-            )
-        ):
+        if absent and formal.option.name != "Optional" and position < schema.min_input:
             raise ValueError(f"its input {formal.name} is missing")
     known = schema.attributes
     for name, attribute in attributes.items():
