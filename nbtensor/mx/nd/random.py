@@ -279,3 +279,7 @@ OLD_NAMES |= {
     "sample_multinomial": _sample_multinomial,
     "shuffle": shuffle,
 }
+
+
+def __dir__() -> list[str]:
+    return __all__  # books teach `dir(nd.random)` as the way to see what there is
