@@ -62,7 +62,7 @@ def alarm_badge(text: str) -> str:
 
 def device_badge(device: object) -> str:
     """A hollow circle for the CPU, a filled square on green for a GPU."""
-    if str(device) == "cpu":
+    if str(device).startswith("cpu"):  # MXNet has cpu(1) and cpu_shared(0)
         colour, filled = palette.BORDER, False
         mark = f"width:5px;height:5px;border:1px solid {palette.GREY};border-radius:4px"
     else:

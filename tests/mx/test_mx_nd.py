@@ -11,6 +11,7 @@ from mx_cases import FOLDER, encode, read_cases, same
 import nbtensor as nbt
 import nbtensor.mx as mx
 from nbtensor.compiler import programs
+from nbtensor.display.html import device_badge
 from nbtensor.mx import Context, MXNetError, autograd, nd
 
 GRADIENT_CASES = [case for case in read_cases(FOLDER / "cases_nd.jsonl") if case["area"] == "grad"]
@@ -162,6 +163,7 @@ def test_the_card_keeps_mxnets_text():
     bundle = x._repr_mimebundle_()
     assert bundle["text/plain"] == "\n[[1. 1. 1.]\n [1. 1. 1.]]\n<NDArray 2x3 @cpu(1)>"
     assert "NDArray" in bundle["text/html"] and "cpu(1)" in bundle["text/html"]
+    assert device_badge("cpu(1)") == device_badge("cpu").replace(">cpu<", ">cpu(1)<")
 
 
 def test_the_inspector_takes_arrays():

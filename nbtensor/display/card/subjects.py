@@ -106,8 +106,9 @@ def _ours(tensor: Any) -> Subject:
 
 def _mxnet(array: Any) -> Subject:
     subject = _ours(array.__nbtensor__())
-    # A result is often a view of an array that nobody else has, which is not worth a mention.
-    memory = "owner" if subject.held_bytes == subject.nbytes else subject.memory
+    # A result is often a whole view of a buffer that nobody else has: neither word would be true.
+    whole_view = subject.memory == "view" and subject.held_bytes == subject.nbytes
+    memory = "" if whole_view else subject.memory
     return replace(subject, name=type(array).__name__, device=str(array.context), memory=memory)
 
 
