@@ -323,10 +323,14 @@ class Block(Module):
 
 
 class Described(Block):
-    """A block whose text is its settings, on one line. Its card shows the same."""
+    """A block whose text is its settings, on one line."""
+
+    def _spelled_out(self) -> str:
+        """The settings as Gluon prints them. A card shows `extra_repr`, which may be shorter."""
+        return self.extra_repr()
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.extra_repr()})"
+        return f"{type(self).__name__}({self._spelled_out()})"
 
 
 def mapping(inputs: int, outputs: int) -> str:

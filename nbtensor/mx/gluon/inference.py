@@ -61,7 +61,7 @@ class _Unshaped:
     def settled(self, name: str, data: BaseArray, settings: dict[str, Any]) -> BaseArray:
         param = self.param
         if not param._has_shape():
-            rule = _RULES.get(name.replace("_", "").lower(), _alike)
+            rule: Callable[..., Shape] = _RULES.get(name.replace("_", "").lower(), _alike)
             known = param._shape or ()
             rank = len(known) or (1 if param.name.endswith("bias") else max(data.ndim, 2))
             found = rule(data.shape, rank, **settings)

@@ -24,10 +24,13 @@ class _Norm(Layer):
         for param in self._reg_params.values():
             param.shape = (self._size_of(x, self._kwargs["axis"]),)
 
+    def extra_repr(self) -> str:
+        return str(self.gamma.shape[0]) if self.gamma._has_shape() else ""
+
     def _settings(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self._kwargs.items())
 
-    def extra_repr(self) -> str:
+    def _spelled_out(self) -> str:
         return f"{self._settings()}, in_channels={self.gamma.shape[0]}"
 
 
@@ -80,7 +83,7 @@ class BatchNorm(_Norm):
     ) -> Any:
         return operated("BatchNorm", x, gamma, beta, running_mean, running_var, **self._kwargs)
 
-    def extra_repr(self) -> str:
+    def _spelled_out(self) -> str:
         return f"{self._settings()}, in_channels={self.gamma.shape[0] or None}"
 
 
@@ -162,5 +165,5 @@ class GroupNorm(_Norm):
         groups, eps = self._kwargs["num_groups"], self._kwargs["eps"]
         return operated("GroupNorm", data, gamma, beta, num_groups=groups, eps=eps)
 
-    def extra_repr(self) -> str:
+    def _spelled_out(self) -> str:
         return self._settings()

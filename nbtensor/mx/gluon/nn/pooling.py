@@ -41,6 +41,10 @@ class _Pool(Sliding):
 
     def extra_repr(self) -> str:
         given = self._kwargs
+        return "" if given["global_pool"] else f"size={given['kernel']}, stride={given['stride']}"
+
+    def _spelled_out(self) -> str:
+        given = self._kwargs
         return (
             f"size={given['kernel']}, stride={given['stride']}, padding={given['pad']}, "
             f"ceil_mode={given['pooling_convention'] == 'full'}, "
