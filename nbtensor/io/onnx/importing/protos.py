@@ -4,7 +4,7 @@ import heapq
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate, takewhile
+from itertools import takewhile
 from typing import Any
 
 from numpy.typing import NDArray
@@ -100,19 +100,17 @@ def scopes_of(nodes: Sequence[NodeProto]) -> list[Modules]:
     stated = [
         _stated_modules(n) if _SCOPES in notes_of(n) or "/" in n.name else None for n in nodes
     ]
-    before, after = (
-        list(accumulate(order, lambda last, own: last if own is None else own))
-        for order in (stated, stated[::-1])
-    )
-    return [
-        [
-            a
-            for a, _ in takewhile(
-                lambda pair: pair[0] == pair[1], zip(x or [], y or [], strict=False)
-            )
-        ]
-        for x, y in zip(before, after[::-1], strict=True)
-    ]
+    found = []
+    for before, after in zip(_filled(stated), _filled(stated[::-1])[::-1], strict=True):
+        shared = takewhile(lambda pair: pair[0] == pair[1], zip(before, after, strict=False))
+        found.append([module for module, _ in shared])
+    return found
+
+
+def _filled(stated: list[Modules | None]) -> list[Modules]:
+    """With each gap filled from the left."""
+    last: Modules = []
+    return [last := last if own is None else own for own in stated]
 
 
 def _stated_modules(node: NodeProto) -> Modules:
