@@ -7,6 +7,9 @@ interrupt ends them.
 import asyncio
 import concurrent.futures
 import inspect
+import multiprocessing
+import os
+import signal
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
@@ -41,7 +44,24 @@ def checked_client(cluster: Any, who: str) -> Client:
         raise ClusterError(f"{who}: the client is {cluster.status}. Make a new Client.")
     if cluster.asynchronous:
         raise TypeError(f"{who}: the client is asynchronous. Make it with asynchronous=False.")
+    shield_workers(cluster)
     return cluster
+
+
+def shield_workers(client: Client) -> None:
+    """Have the workers that this process started ignore interrupts. They still end with it.
+
+    Jupyter and terminals interrupt a whole group of processes, and no nanny restarts such a worker.
+    """
+    home = os.getpid()
+
+    def shield() -> None:  # sent by value; it runs on the worker's main thread
+        parent = multiprocessing.parent_process()
+        if parent is not None and parent.pid == home:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    if multiprocessing.active_children():
+        briefly(client, lambda: client.run(shield, on_error="ignore"))
 
 
 def check_scheduler(client: Client) -> None:

@@ -159,6 +159,8 @@ class Crew:
             if len(self.members) < self._size and not is_unfit(address):
                 self._enlist(address, name)
                 self._settled = False
+        if any(member.line is None for member in self.members.values()):
+            connection.shield_workers(self.client)
         self._called_roll = time.monotonic()
 
     def _share_out(self) -> None:

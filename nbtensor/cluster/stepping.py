@@ -73,8 +73,8 @@ class ClusterStepper(Stepper):
             self.prepare(chunk)
         assert self._ready is not None
         (_, apply), self._ready = self._ready, None
-        apply()
         self._roster.note_steps(chunk.steps)
+        apply()
 
     def _briefed(self) -> Briefing:
         """Send the model out, at the start and whenever someone has changed it."""

@@ -30,7 +30,9 @@ def local_client(workers=2, **options):
             silence_logs=False,  # it would silence the handlers of `caplog` too
             **options,
         )
-    with cluster, Client(cluster, set_as_default=False) as client:
+    # On a busy machine a nanny may need longer to restart its worker than Dask would give it.
+    patient = dask.config.set({"distributed.deploy.lost-worker-timeout": "300s"})
+    with patient, cluster, Client(cluster, set_as_default=False) as client:
         cluster.loop.add_callback(cluster.scheduler.http_server.stop)
         yield client
 

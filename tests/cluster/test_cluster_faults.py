@@ -164,9 +164,13 @@ def test_a_cluster_with_no_workers(monkeypatch):
 @pytest.mark.parametrize("average_every", [1, 10**4])
 def test_an_interrupt_leaves_a_whole_step_and_idle_workers(client, tmp_path, average_every):
     assert threading.current_thread() is threading.main_thread()
-    home = os.getpid()
-    nbt.random.seed(1)
-    model = trapped(tmp_path / "trap", lambda: os.kill(home, signal.SIGINT))()
+    home, workers = os.getpid(), client.run(os.getpid)
+
+    def interrupt():  # as Jupyter does it: the kernel, and the workers that it has started
+        for process in (*workers.values(), home):
+            os.kill(process, signal.SIGINT)
+
+    model = trapped(tmp_path / "trap", interrupt)()
     optimizer = optim.SGD(model.parameters(), lr=0.1)
     before = model.state_dict()
     (tmp_path / "trap").touch()
@@ -174,7 +178,7 @@ def test_an_interrupt_leaves_a_whole_step_and_idle_workers(client, tmp_path, ave
     with pytest.raises(KeyboardInterrupt):
         data = X[:8], LABELS[:8]
         nbt.fit(model, data, loss=nn.cross_entropy, optimizer=optimizer, steps=10**4, **settings)
-    assert not held(client)
+    assert client.run(os.getpid) == workers and not held(client)
     assert not any(client.run(lambda dask_worker: len(dask_worker.active_threads)).values())
     changed = [bool((x != before[name]).any()) for name, x in model.state_dict().items()]
     assert any(changed) == bool(optimizer.steps)

@@ -52,7 +52,7 @@ def pieces(board: Board, view: View) -> list[str]:
 def _workers(board: Board) -> str:
     if not board.workers:
         return ""
-    return panel.row(panel.cell(workers_panel(board.workers, ended=board.ended), name="workers"))
+    return panel.row(panel.cell(workers_panel(board.workers, board.status), name="workers"))
 
 
 def _slow_rows(board: Board, view: View) -> tuple[str, str]:

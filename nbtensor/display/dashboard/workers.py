@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from nbtensor.display import html, numbers, palette
 from nbtensor.display.dashboard import panel
-from nbtensor.training.run import Worker
+from nbtensor.training.run import Status, Worker
 
 _ROW_HEIGHT = 20
 _MOST_IN_SIGHT = 8  # the rest are a scroll away
@@ -13,11 +13,12 @@ _COMPUTING = palette.translucent(palette.NEGATIVE, 0.85)
 _WAITING = palette.translucent(palette.GREY, 0.25)
 
 
-def workers_panel(workers: Sequence[Worker], *, ended: bool) -> str:
+def workers_panel(workers: Sequence[Worker], status: Status) -> str:
     active = [worker for worker in workers if worker.status != "lost" and worker.steps]
     longest = max((worker.computing + worker.waiting for worker in active), default=0)
     total = sum(worker.rows for worker in workers)
-    rows = "".join(_row(worker, longest, total, ended) for worker in workers)
+    doing = {"running": "working", "paused": "idle"}.get(status, "done")
+    rows = "".join(_row(worker, longest, total, doing) for worker in workers)
     keys = (
         panel.key(panel.band_mark(_COMPUTING), "computing"),
         panel.key(panel.band_mark(_WAITING), "waiting"),
@@ -41,14 +42,14 @@ def _summary(workers: Sequence[Worker], active: Sequence[Worker]) -> str:
     return words
 
 
-def _row(worker: Worker, longest: float, total: int, ended: bool) -> str:
+def _row(worker: Worker, longest: float, total: int, doing: str) -> str:
     is_lost = worker.status == "lost"
     if is_lost:
         status = html.alarm_badge("lost")
     elif worker.status == "replaced":
         status = html.badge("replaced", palette.GREY)
     else:
-        status = html.note("done" if ended else "working" if worker.steps else "starting")
+        status = html.note("starting" if doing == "working" and not worker.steps else doing)
     shown = not is_lost and worker.steps and longest
     bars = "".join(
         f'<div style="width:{100 * seconds / longest:.1f}%;background:{colour}"></div>'
