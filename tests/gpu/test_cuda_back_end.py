@@ -380,3 +380,14 @@ def test_fit_says_why_it_cannot_compile(cuda):
 def test_jit_runs_eagerly_on_a_gpu(gpu):
     x = nbt.tensor(X, device=gpu)
     np.testing.assert_allclose(nbt.jit(lambda x: x * 2)(x).numpy(), X * 2)
+
+
+@pytest.mark.parametrize("terms", [3, 100])  # one thread sums them, or a team does
+def test_a_lookup_shares_its_kernel_with_a_reduction(cuda, terms):
+    x, table = RNG.normal(size=(7, 4, terms)), RNG.normal(size=(7, 4))
+    square = RNG.integers(-5, 5, (terms, terms))  # cuBLAS leaves integers to our own kernels
+
+    def mixed(x, table, square, ids):
+        return x[ids].sum(2) + table[ids], square[ids] @ square + square[ids % 2]
+
+    assert_as_eager(cuda, mixed, x, table, square, np.array([2, 0, 1, 2, 2]))

@@ -114,16 +114,18 @@ class KernelWriter:
 
         write(f"{kind} total = {literal(Number.of(_neutral(fold.op, dtype), dtype))};")
         first = "threadIdx.x" if team > 1 else "0"
-        write(
-            f"for ({self._index} term = {first}; term < {math.prod(fold.inner)}; term += {team}) {{"
-        )
+        count = math.prod(fold.inner)
+        outside = {access: list(terms) for access, terms in self._terms.items()}
+        write(f"for ({self._index} term = {first}; term < {count}; term += {team}) {{")
         self._count("term", "k", range(len(fold.dims), len(sizes)), sizes)
         term, *factors = map(self._load, fold.operands)
         for factor in factors:
             term = self._named(combined(term, factor, "multiply"), dtype)
         write(f"total = {combined('total', term)};")
         write("}")
+        # What the loop declared ends with it. A gather below has inner axes of its own.
         self._values.clear()
+        self._terms = outside
         if team == 1:
             return "total"
         own, other = "totals[threadIdx.x]", "totals[threadIdx.x + half]"
