@@ -99,18 +99,22 @@ class Tensor(Operand, Methods):
 
     @property
     def shape(self) -> Shape:
+        """The length of each axis."""
         return self._node().shape if self._data is None else self._data.shape
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements."""
         return self._node().dtype if self._data is None else self._data.dtype
 
     @property
     def device(self) -> Device:
+        """Where the elements are kept."""
         return self._cell.device
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
@@ -120,10 +124,12 @@ class Tensor(Operand, Methods):
 
     @property
     def itemsize(self) -> int:
+        """The bytes that one element takes."""
         return self.dtype.itemsize
 
     @property
     def nbytes(self) -> int:
+        """The bytes that all the elements take."""
         return self.size * self.dtype.itemsize
 
     def __len__(self) -> int:

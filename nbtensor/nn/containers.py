@@ -80,6 +80,7 @@ class ModuleDict(Module):
         self.update(modules)
 
     def update(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]]) -> None:
+        """Add these modules, in place of any with the same names."""
         for name, module in dict(modules).items():
             self[name] = module
 
@@ -106,10 +107,13 @@ class ModuleDict(Module):
         return len(self.items())
 
     def keys(self) -> list[str]:
+        """The names, in order."""
         return [name for name, _ in self.items()]
 
     def values(self) -> list[Module]:
+        """The modules, in order."""
         return self.children()
 
     def items(self) -> list[tuple[str, Module]]:
+        """(name, module) pairs, in order."""
         return self.named_children()

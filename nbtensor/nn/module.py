@@ -83,6 +83,7 @@ class Module:
             cls.__init__ = construct  # type: ignore[method-assign]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """What the module computes. Define this, and call the module itself: `model(x)`."""
         raise NotImplementedError(f"{type(self).__name__} must define forward(self, x).")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

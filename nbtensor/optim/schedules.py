@@ -20,6 +20,7 @@ class _Schedule:
         return self.factor(asarray(step, float64))
 
     def factor(self, step: Tensor) -> Tensor:
+        """What the learning rate is multiplied by once `step` steps have been taken."""
         raise NotImplementedError
 
     def _set(self, **settings: Any) -> None:

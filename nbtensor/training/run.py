@@ -55,7 +55,7 @@ class Run:
         evaluated_at: For each evaluation, how many steps had been taken.
         steps: The number of steps taken. A run that resumes from a checkpoint starts above 0.
         total_steps: The number of steps planned, or None if the data does not tell.
-        backend: What really ran: "llvm", "numpy" or "eager".
+        backend: What really ran: "llvm", "cuda", "numpy" or "eager".
         seconds: Wall time spent on training and evaluation, without compiling, pacing or pauses.
         compile_seconds: Wall time spent on tracing and compiling.
         status: "running" or "paused"; then "finished", "stopped" (by `stop`, or early),
