@@ -68,6 +68,7 @@ if TYPE_CHECKING:
         count_nonzero, cumprod, cumsum, cumulative_prod, cumulative_sum, diff, logsumexp, median,
         prod, quantile, std, var,
     )
+    from nbtensor.cluster.sweeping import Sweep, sweep
     from nbtensor.compiler.explanation import explain
     from nbtensor.compiler.jit import jit
     from nbtensor.data.batching import batches
@@ -103,6 +104,7 @@ __all__ = [
     "LabelError",
     "Run",
     "Session",
+    "Sweep",
     "ShapeError",
     "ShapeWarning",
     "Tensor",
@@ -296,6 +298,7 @@ __all__ = [
     "subtract",
     "sum",
     "swapaxes",
+    "sweep",
     "take",
     "take_along_axis",
     "tan",
@@ -345,6 +348,8 @@ _LAZY = {
     "GraphError": "graph.errors",
     "Run": "training.run",
     "Session": "static.session",
+    "Sweep": "cluster.sweeping",
+    "sweep": "cluster.sweeping",
     "batches": "data.batching",
     "export_onnx": "static.files",
     "find_nan": "arrays.faults",

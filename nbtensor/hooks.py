@@ -15,6 +15,8 @@ _PROVIDERS = {
     "module_tree": ("nbtensor.jupyter.cards", "module_bundle"),
     # (symbolic size) -> a symbolic Python float
     "size_as_float": ("nbtensor.arrays.operands", "size_as_float"),
+    # () -> whether a static graph is being built
+    "is_building": ("nbtensor.arrays.modes", "is_building"),
     # (graph) -> MIME bundle
     "static_graph": ("nbtensor.jupyter.static_graph", "graph_bundle"),
     # (run, names, log) -> a matplotlib figure of its history
@@ -27,6 +29,10 @@ _PROVIDERS = {
     "minimize": ("nbtensor.static.minimizing", "minimize"),
     # (client, average_every) -> the Team that trains on its workers
     "cluster_training": ("nbtensor.cluster.training", "ClusterTraining"),
+    # (contents, seed, client) -> the Store of a session whose variables live on workers
+    "split_store": ("nbtensor.cluster.split.store", "SplitStore"),
+    # (ledger) -> the view of a sweep
+    "sweep_view": ("nbtensor.jupyter.sweep_view", "SweepView"),
     # (live) -> the Watcher that suits this front end, or None
     "watcher": ("nbtensor.jupyter.watch", "choose_watcher"),
 }

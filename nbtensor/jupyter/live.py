@@ -22,6 +22,7 @@ from nbtensor.jupyter.loop_steering import LoopSteering, Stopped
 from nbtensor.jupyter.screens import FrameClock, Screen, Speedometer, choose_screen, work_time
 from nbtensor.jupyter.stage import FRAME_SECONDS, later
 from nbtensor.jupyter.watch import Panels, RunWatcher, busy_share
+from nbtensor.training.recording import RECORDER, Recorder
 from nbtensor.training.run import Change, Status
 
 _LAST_STEP = 10**15
@@ -86,6 +87,7 @@ class LivePlot:
         self._used = self._open = False
         self._dashboard = Dashboard(board, view)
         self._screen: Screen | None = None
+        self._recorder: Recorder | None = None  # in a sweep, it takes the screen's place
         self._steering = LoopSteering(board, optimizer)
         self._timer: threading.Timer | None = None
         # `log` does more than take notes only from this time on, or from this step on.
@@ -206,6 +208,9 @@ class LivePlot:
         if screen is not None:
             guard.attempt("the live plot", screen.open)
             self._wake_time = 0.0
+        if self._recorder is not None:
+            self._recorder.follow(self._records.copy, board.total_steps)
+            self._wake_time = 0.0
         self._began = time.monotonic()
         return self
 
@@ -244,8 +249,10 @@ class LivePlot:
     def _claim(self) -> Screen | None:
         if self._used:
             raise RuntimeError("This plot has been used. Call nbt.live() again for a new one.")
-        self._used = True
-        if self._screen is None and (kind := choose_screen()):
+        self._used, self._recorder = True, RECORDER.get()
+        if self._recorder is not None:
+            self._screen = None
+        elif self._screen is None and (kind := choose_screen()):
             self._screen = self._dashboard if kind is Dashboard else kind(self._board)
         return self._screen
 
@@ -260,6 +267,8 @@ class LivePlot:
     # On the loop's thread, as only there is the model at a whole step
 
     def _wake(self) -> None:
+        if self._recorder is not None:
+            return self._recorder.check()
         if self._probe is not None:
             guard.attempt("the layers' health", partial(self._look_at_layers, self._probe))
         self._show(False)

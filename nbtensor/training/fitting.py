@@ -21,6 +21,7 @@ from nbtensor.training.background import claim, release
 from nbtensor.training.checkpoints import Checkpoint
 from nbtensor.training.evaluation import Evaluator, named_metrics
 from nbtensor.training.feeds import ArrayFeed, Feed, IterableFeed, checked_columns
+from nbtensor.training.recording import RECORDER
 from nbtensor.training.run import LayerHealth, Plot, Run, Setup
 from nbtensor.training.state import Learner
 from nbtensor.training.stepping import Stepper
@@ -131,7 +132,8 @@ def fit(
     )
     labelled = {"y": None if remote else feed.columns, "The validation data's y": evaluator.columns}
     labels = {name: columns[-1] for name, columns in labelled.items() if columns}
-    threads = checked_threads(threads)
+    recorder = RECORDER.get()
+    threads = checked_threads(threads) or (recorder.threads if recorder else None)
     best = Best(early_stopping, evaluator.names, learner, run) if early_stopping else None
 
     def layer_health() -> list[LayerHealth]:
@@ -150,9 +152,12 @@ def fit(
         if path:
             trainer.checkpoint = Checkpoint(path, checkpoint_every, learner, feed, run, best)
             trainer.checkpoint.open()
-        watcher = hooks.find("watcher")(live) if live else None
+        watcher = hooks.find("watcher")(live) if live and not recorder else None
         preview = evaluator.preview() if watcher else None
         run.pace = pace if pace and (watcher or background) else None
+        if recorder:
+            restores = bool(early_stopping and early_stopping.restore_best)
+            watcher = recorder.watcher(restores_best=restores)
         count = sum(param.size for param in optimizer.params)
         setup = Setup(
             repr(optimizer), str(like.device), count, preview, learner.loss_name, layer_health

@@ -13,6 +13,7 @@ from nbtensor.training.checkpoints import Checkpoint, Place
 from nbtensor.training.divergence import Guard
 from nbtensor.training.evaluation import Evaluator
 from nbtensor.training.feeds import ArrayFeed, Feed, log
+from nbtensor.training.recording import RECORDER
 from nbtensor.training.run import Change, Run, Setup, Status, Watcher
 from nbtensor.training.state import Learner
 from nbtensor.training.steering import Steering
@@ -86,7 +87,7 @@ class Trainer:
             if self.best and self.best.restore() and self._run.fault:
                 kept = f"of the best evaluation, at step {self._run.best_step:,},"
                 self._run.fault = self._run.fault.replace("from before that step", kept)
-        if self._run.fault:
+        if self._run.fault and not RECORDER.get():  # a sweep has it in its table
             log.warning("nbtensor: training stopped. %s", self._run.fault)
         self._end(status)
 

@@ -4,10 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from nbtensor.display import html, numbers, palette
-from nbtensor.display.dashboard import axes, curves, hover, panel
+from nbtensor.display import html, numbers
+from nbtensor.display.dashboard import overlay, panel
 from nbtensor.display.dashboard.board import VALIDATION, Board, View, reading
-from nbtensor.display.dashboard.chart import Chart
 from nbtensor.display.dashboard.header import duration, top_row
 from nbtensor.display.dashboard.pictures import HUES
 
@@ -24,38 +23,16 @@ def pieces(boards: Mapping[str, Board], view: View) -> list[str]:
     badges = ['<b style="font-size:13px;margin-right:4px">Comparison</b>']
     badges.append(html.badge(numbers.count(len(boards), "run")))
     left_out = [html.note(f"not drawn: {', '.join(rest[:20])}")] if rest else []
+    lines = [
+        overlay.Line(label, board, HUES[number], _STROKES[number % len(_STROKES)][0])
+        for number, (label, board) in enumerate(boards.items())
+    ]
+    last = max(board.steps for board in boards.values())
     with np.errstate(all="ignore"):
-        cells = [panel.cell(_chart(boards, view, n, n == shown[0]), "1 1 380px") for n in shown]
+        charts = [overlay.chart(n, lines, view, last_step=last, main=n == shown[0]) for n in shown]
+    cells = [panel.cell(chart, "1 1 380px") for chart in charts]
     table = panel.row(panel.cell(_table(boards, shown)))
     return panel.card([top_row(badges, left_out), panel.row(*cells), table])
-
-
-def _chart(boards: Mapping[str, Board], view: View, name: str, main: bool) -> str:
-    runs = [
-        (number, label, series)
-        for number, (label, board) in enumerate(boards.items())
-        if (series := board.within(name, view.zoom))
-    ]
-    every = [series for _, _, series in runs]
-    first, last = view.zoom or (0, max(board.steps for board in boards.values()))
-    is_loss = main or name.removeprefix(VALIDATION) == "loss"
-    y = curves.value_axis(name, every, 6, view.log if is_loss else None)
-    chart = Chart(axes.steps(last, 5, first), y, panel.CHART_HEIGHT, left=34, right=16)
-    chart.frame()
-    notes = [hover.Curve(label, HUES[n], series, series.points()) for n, label, series in runs]
-    for _, colour, series, points in notes:
-        if series.thinned:
-            chart.band(points.step, points.low, points.high, palette.translucent(colour, 0.12))
-    for (number, _, _), (_, colour, _, points) in zip(runs, notes, strict=True):
-        dash = _STROKES[number % len(_STROKES)][0]
-        chart.line(points.step, points.smoothed(view.smoothing, log=y.log), colour, 2, dash)
-    curves.mark_bad_values(chart, every)
-    if main:
-        heading = curves.view_heading(view, name, every, y, [])
-    else:
-        heading = panel.heading(curves.title(name), curves.scale_note(every, y))
-    data = hover.data(name, notes) if view.live else {}
-    return heading + chart.markup(f"{name} of {numbers.count(len(runs), 'run')}", **data)
 
 
 def _table(boards: Mapping[str, Board], names: list[str]) -> str:

@@ -76,8 +76,12 @@ def _bar(board: Board) -> str:
         done = min(board.steps / board.total_steps, 1)
     else:
         done = board.status == "finished"
+    return progress_bar(done, ended=board.ended)
+
+
+def progress_bar(done: float, *, ended: bool) -> str:
     # A border with no colour takes that of the text, in either theme.
-    opacity = 0.3 if board.ended else 0.8
+    opacity = 0.3 if ended else 0.8
     return (
         f'<div style="height:3px;background:{palette.DIVIDER}"><div class="nbt-bar" '
         f'style="width:{100 * done:.1f}%;border-top:3px solid;opacity:{opacity}"></div></div>'

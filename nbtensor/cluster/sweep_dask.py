@@ -1,0 +1,201 @@
+"""A sweep's trials as Dask tasks. Dask places them, and runs them again if their worker dies.
+
+`train` and the grid are the result of one task, on which every trial depends. So they travel to a
+worker once, and unlike scattered data they outlive it. Curves come back as Dask's events.
+"""
+
+import asyncio
+import pickle
+import queue
+import threading
+import time
+import uuid
+import warnings
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+from nbtensor.cluster import connection
+from nbtensor.cluster.connection import Client
+from nbtensor.cluster.sweep_results import Ledger, Trial
+from nbtensor.cluster.sweep_trial import Attempt, Outcome, Progress, describe
+from nbtensor.graph.errors import ClusterError
+
+_NAP = 0.1
+_LOOK_SECONDS = 0.5
+# The generators belong to the process, so two trials in it would draw each other's numbers.
+_one_at_a_time = threading.Lock()
+
+
+class ClusterSweep:
+    """Runs `trials` on the workers of `client`, and writes what it hears in the ledger."""
+
+    def __init__(
+        self, client: Client, train: Callable[..., Any], ledger: Ledger, trials: list[Trial]
+    ) -> None:
+        from cloudpickle import dumps
+
+        self._client, self._ledger = client, ledger
+        self._numbers = [trial.number for trial in trials]
+        try:
+            self._job = dumps((train, {t.number: (t.config, t.seed) for t in trials}))
+        except Exception as error:
+            raise ClusterError(
+                f"sweep: train and the grid cannot be sent to the workers: {error}. Keep open "
+                "files, locks and the client out of them, and out of the globals that they use."
+            ) from error
+        self._topic = f"nbtensor-sweep-{uuid.uuid4().hex}"
+        self._inbox: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
+        self._sent: Any = None  # the future of the job
+        self._pending: dict[int, tuple[Any, Future[None]]] = {}
+        self._suspects: dict[int, Outcome] = {}  # whose workers kept dying
+        self._looked_at = self._staffed_at = time.monotonic()
+
+    def run(self) -> None:
+        client, ledger, inbox = self._client, self._ledger, self._inbox
+        try:
+            ledger.workers = len(connection.addresses(client))
+            client.subscribe_topic(self._topic, lambda event: inbox.put((None, event[1])))
+            with warnings.catch_warnings():  # it advises scattering
+                warnings.filterwarnings("ignore", "Sending large graph")
+                key = f"nbtensor-job-{uuid.uuid4().hex}"
+                self._sent = client.submit(bytes, self._job, key=key)
+            self._job = b""
+            self._work_through(self._numbers)
+            # Dask also blames a trial that only waited on such a worker. Alone, it shows which.
+            for number in sorted(self._suspects) if len(self._suspects) > 1 else ():
+                if not ledger.stopping:
+                    ledger.trials[number].status = "waiting"
+                    self._work_through([number])
+        finally:
+            self._tidy_up()
+
+    def _work_through(self, numbers: list[int]) -> None:
+        client, token = self._client, uuid.uuid4().hex
+        keys = [f"nbtensor-trial-{token}-{number:05}" for number in numbers]
+        jobs = [self._sent] * len(numbers)
+        futures = client.map(run_on_worker, jobs, numbers, key=keys, topic=self._topic)
+        for number, future in zip(numbers, futures, strict=True):
+            fetching = self._fetch(number, future)
+            loop = client.loop.asyncio_loop
+            self._pending[number] = future, asyncio.run_coroutine_threadsafe(fetching, loop)
+        while self._pending and not self._ledger.stopping:
+            with suppress(queue.Empty):
+                self._take(*self._inbox.get(timeout=_NAP))
+            self._look()
+
+    async def _fetch(self, number: int, future: Any) -> None:
+        try:
+            self._inbox.put((number, await future))
+        except (Exception, asyncio.CancelledError) as error:
+            self._inbox.put((number, error))
+
+    def _take(self, number: int | None, message: Any) -> None:
+        if number is None:
+            return self._ledger.note(Progress(*message))
+        if isinstance(message, BaseException):
+            connection.addresses(self._client)  # losing the scheduler cancels every future
+            outcome = self._excuse(number, message)
+        else:
+            outcome = _opened(message)
+        self._ledger.settle(number, outcome)
+        self._pending.pop(number)[0].release()
+
+    def _excuse(self, number: int, error: BaseException) -> Outcome:
+        from distributed import KilledWorker
+
+        if self._pending[number][0].cancelled():
+            raise ClusterError("The sweep's tasks were cancelled, as by client.restart().")
+        line, trace = describe(error)
+        outcome = Outcome("failed", error=line, traceback=trace)
+        if isinstance(error, KilledWorker):
+            outcome.error = "Every worker that ran it died. It may have run out of memory."
+            self._suspects[number] = outcome
+        return outcome
+
+    def _look(self) -> None:
+        connection.check_scheduler(self._client)
+        if time.monotonic() - self._looked_at < _LOOK_SECONDS:
+            return
+        self._ledger.workers = len(connection.addresses(self._client))
+        self._looked_at = time.monotonic()
+        if self._ledger.workers:
+            self._staffed_at = self._looked_at
+        elif self._looked_at - self._staffed_at > connection.WORKER_SECONDS:
+            raise ClusterError(
+                f"The cluster has had no worker for {connection.WORKER_SECONDS:g} s. Start some, "
+                "as with cluster.scale(2), and wait for them with client.wait_for_workers(2)."
+            )
+
+    def _tidy_up(self) -> None:
+        """Keep what has arrived, and give up the rest, which stops the trials that are running."""
+        try:
+            for _ in range(self._inbox.qsize()):
+                number, message = self._inbox.get()
+                if not isinstance(message, BaseException):
+                    self._take(number, message)
+        finally:
+            pending, self._pending = list(self._pending.values()), {}
+            for _, fetching in pending:
+                with suppress(RuntimeError):  # the client's loop is closed
+                    fetching.cancel()
+            # The last go first, or the workers would start on them as the first ones stop.
+            futures = [future for future, _ in reversed(pending)]
+            connection.release(self._client, futures + ([self._sent] if self._sent else []))
+            with suppress(Exception):
+                self._client.unsubscribe_topic(self._topic)
+
+
+def run_on_worker(job: bytes, number: int, topic: str) -> Outcome:
+    """One trial, on its own copy of all that `train` refers to."""
+    from cloudpickle import dumps
+    from distributed import Reschedule, get_worker
+
+    worker = get_worker()
+    key = worker.get_current_task()
+
+    def is_unwanted() -> bool:  # Dask cannot stop a thread, and only notes that it would like to
+        task = worker.state.tasks.get(key)
+        closing = worker.status.name in ("closing", "closed", "failed")
+        return closing or task is None or task.state == "cancelled"
+
+    def send(progress: Progress) -> None:
+        worker.log_event(topic, list(progress))
+
+    with _one_at_a_time:
+        if is_unwanted():
+            raise Reschedule
+        try:
+            train, trials = pickle.loads(job)
+        except Exception as error:
+            raise ClusterError(
+                f"A worker cannot load train: {type(error).__name__}: {error}. Install what it "
+                "imports on every worker, or send a module with client.upload_file(path)."
+            ) from None
+        threads = 1 if worker.state.nthreads == 1 else None
+        attempt = Attempt(number, send, is_unwanted, str(worker.name), threads)
+        outcome = attempt.run(train, *trials[number])
+    if outcome.status == "stopped":
+        raise Reschedule  # Dask runs it again only if it is wanted after all
+    try:
+        outcome.result = dumps(outcome.result)
+    except Exception as error:
+        outcome.result = dumps(None)
+        _lose_result(outcome, error)
+    return outcome
+
+
+def _opened(outcome: Outcome) -> Outcome:
+    try:
+        outcome.result = pickle.loads(outcome.result)
+    except Exception as error:
+        outcome.result = None
+        _lose_result(outcome, error)
+    return outcome
+
+
+def _lose_result(outcome: Outcome, error: Exception) -> None:
+    line, outcome.traceback = describe(error)
+    outcome.status = "failed"
+    outcome.error = f"What train returned cannot be sent back ({line}). Return numbers or a model."

@@ -1,0 +1,276 @@
+"""`sweep`: it checks its arguments, and runs the trials here or on a cluster."""
+
+import inspect
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from numbers import Integral
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+
+from nbtensor import hooks
+from nbtensor.arrays import generator
+from nbtensor.cluster import connection
+from nbtensor.cluster.sweep_dask import ClusterSweep
+from nbtensor.cluster.sweep_grid import Config, configurations, same, word
+from nbtensor.cluster.sweep_results import Ledger, SweepStatus, Trial
+from nbtensor.cluster.sweep_trial import Attempt
+from nbtensor.graph.errors import ClusterError
+from nbtensor.training.feeds import log
+from nbtensor.training.recording import RECORDER
+
+Live = bool | Literal["auto"]
+
+
+def sweep(
+    train: Callable[..., Any],
+    grid: Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]],
+    *,
+    cluster: Any = None,
+    metric: str | None = None,
+    maximize: bool | None = None,
+    seed: int | None = None,
+    live: Live = "auto",
+) -> "Sweep":
+    """Call `train(**config)` for each configuration, with all their curves live in one plot.
+
+        results = nbt.sweep(train, {"lr": [0.1, 0.01], "width": [16, 64]}, cluster=client)
+        results.best.config
+
+    A trial that fails keeps its error, and the others go on. After an interrupt or a
+    `ClusterError`, `nbt.Sweep.recover()` gives what had finished.
+
+    Args:
+        train: Whatever `fit` or `live` records in it is plotted. It may return anything; a number,
+            or the numbers in a dict, become metrics too.
+        grid: A dict of lists, for every combination of them, or a list of dicts.
+        cluster: A `dask.distributed.Client`. Without one, the trials take turns in this process.
+        metric: What ranks the trials. By default the first number that `train` returns, or else
+            "val_loss", or else "loss".
+        maximize: Whether more of it is better. By default its name decides, as "accuracy" does.
+        seed: Every trial starts from it, so that only the settings differ. By default it follows
+            from `nbt.random.seed`. A setting called "seed" takes its place.
+        live: "auto" shows the plot in a notebook and a progress bar in a terminal. True shows the
+            bar anywhere else too, and False nothing.
+    """
+    if not callable(train):
+        raise TypeError(f"sweep: train is {train!r:.60}. Pass the function itself, uncalled.")
+    configs = configurations(grid)
+    _check_signature(train, configs)
+    if not isinstance(metric, str | None):
+        raise TypeError(f"sweep: metric is {metric!r:.60}. Give a name, such as 'val_accuracy'.")
+    if not isinstance(maximize, bool | None):
+        raise TypeError(f"sweep: maximize is {maximize!r:.60}. Choose True, False or None.")
+    if seed is None:
+        # Not the caller's own seed: a trial would draw again the numbers that made its data.
+        seed = int(np.random.SeedSequence(generator.get_state()[0]).generate_state(1)[0])
+    elif not _is_seed(seed):
+        raise ValueError(f"sweep: seed is {seed!r:.60}. Give a whole number from 0 to 2**32 - 1.")
+    trials = [
+        Trial(number, config, int(config["seed"] if _is_seed(config.get("seed")) else seed))
+        for number, config in enumerate(configs)
+    ]
+    return Sweep(train, Ledger(trials, metric, maximize)).resume(cluster=cluster, live=live)
+
+
+class Sweep:
+    """What `sweep` returns: its trials, in the order of the grid. It shows itself in a notebook.
+
+    `results[3]` is a trial by its number, and `results[{"lr": 0.1}]` the one with those settings.
+    """
+
+    _cut_off: ClassVar["Sweep | None"] = None
+
+    def __init__(self, train: Callable[..., Any] | None, ledger: Ledger) -> None:
+        self._train, self._ledger = train, ledger
+        self._view: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sweep, (None, self._ledger)  # a copy is only the record
+
+    @property
+    def status(self) -> SweepStatus:
+        """One of "finished", "stopped" (by the button), "interrupted" and "failed"."""
+        return self._ledger.status
+
+    @property
+    def seconds(self) -> float:
+        """How long it ran."""
+        return self._ledger.seconds
+
+    @property
+    def metric(self) -> str:
+        """The name of what ranks the trials."""
+        return self._ledger.goal()[0]
+
+    @property
+    def best(self) -> Trial:
+        """The finished trial with the best `metric`."""
+        if ranked := self.ranked():
+            return ranked[0]
+        raise ValueError(f"The sweep has no best trial. {self._ledger.why_no_best()}")
+
+    def ranked(self) -> list[Trial]:
+        """The finished trials that have a finite `metric`, best first."""
+        return self._ledger.ranked()
+
+    def where(self, /, **settings: Any) -> list[Trial]:
+        """The trials with these settings, as in `results.where(lr=0.1)`."""
+        known = self._ledger.settings
+        for name in settings:
+            if name not in known:
+                raise KeyError(f"The sweep has no setting {name!r}. It has: {', '.join(known)}.")
+        return [
+            trial
+            for trial in self
+            if all(n in trial.config and same(trial.config[n], v) for n, v in settings.items())
+        ]
+
+    def to_dataframe(self) -> Any:
+        """A pandas DataFrame with a row for each trial: its settings, metrics and how it ended.
+
+        A column whose name is taken gets an underscore after it.
+        """
+        import pandas
+
+        ledger, columns = self._ledger, dict[str, list[Any]]()
+        facts = "status", "steps", "seconds", "worker", "error"
+        for name, values in [
+            *((n, [trial.config.get(n) for trial in self]) for n in ledger.settings),
+            *((n, [trial.metrics.get(n, np.nan) for trial in self]) for n in ledger.names()),
+            *((n, [getattr(trial, n) for trial in self]) for n in facts),
+        ]:
+            while name in columns:
+                name += "_"
+            columns[name] = values
+        return pandas.DataFrame(columns).rename_axis("trial")
+
+    @property
+    def widget(self) -> Any:
+        """The same view as an ordinary ipywidget."""
+        return hooks.find("sweep_view")(self._ledger).widget()
+
+    @classmethod
+    def recover(cls) -> "Sweep":
+        """The last sweep that an interrupt or an error kept from returning."""
+        if cls._cut_off is None:
+            raise LookupError("No sweep has been cut off in this process.")
+        return cls._cut_off
+
+    def resume(self, *, cluster: Any = None, live: Live = "auto") -> Self:
+        """Run the trials that were stopped, from their start, and those that never began.
+
+        Args:
+            cluster: As for `sweep`. It need not be the one that the sweep began on.
+            live: As for `sweep`.
+        """
+        if not (isinstance(live, bool) or live == "auto"):
+            raise ValueError(f"sweep: live is {live!r:.60}. Choose 'auto', True or False.")
+        if (train := self._train) is None:
+            raise RuntimeError("A copy of a sweep has no train function. Call nbt.sweep again.")
+        ledger, remote = self._ledger, None
+        left = [trial for trial in self if trial.status in ("waiting", "stopped")]
+        if cluster is not None and left:
+            remote = ClusterSweep(connection.checked_client(cluster, "sweep"), train, ledger, left)
+        for trial in left:
+            trial.status = "waiting"
+        ledger.status, ledger.stopping, ledger.fault, ledger.workers = "running", False, None, None
+        began, shown = time.monotonic() - ledger.seconds, False
+        self._view = hooks.find("sweep_view")(ledger) if live and not RECORDER.get() else None
+        try:
+            shown = self._view is not None and self._view.start(insist=live is True)
+            remote.run() if remote else _run_here(train, ledger, left)
+            ledger.status = "stopped" if any(map(_is_unfinished, left)) else "finished"
+        except BaseException as error:
+            self._keep(error)
+            raise
+        finally:
+            with ledger.lock:
+                ledger.seconds = time.monotonic() - began
+                for trial in left:
+                    trial.status = "stopped" if trial.status == "running" else trial.status
+            if self._view is not None:
+                self._view.finish()
+        if not shown and (failed := [trial for trial in left if trial.status == "failed"]):
+            message = "nbtensor: %s of %s trials failed. The first is %r: %s"
+            log.warning(message, len(failed), len(left), failed[0], failed[0].error)
+        return self
+
+    def _keep(self, error: BaseException) -> None:
+        ledger, Sweep._cut_off = self._ledger, self
+        interrupted = isinstance(error, KeyboardInterrupt)
+        ledger.status = "interrupted" if interrupted else "failed"
+        ledger.fault = None if interrupted else str(error)
+        done = sum(not _is_unfinished(trial) for trial in self)
+        advice = (
+            f"{done:,} of {len(self):,} trials had ended. nbt.Sweep.recover() gives them, and its "
+            "resume() runs the rest."
+        )
+        if isinstance(error, ClusterError):
+            error.args = (f"{error} {advice}",)
+        else:
+            error.add_note(advice)
+
+    def __len__(self) -> int:
+        return len(self._ledger.trials)
+
+    def __iter__(self) -> Iterator[Trial]:
+        return iter(self._ledger.trials)
+
+    def __getitem__(self, key: int | Mapping[str, Any]) -> Trial:
+        if isinstance(key, str):
+            raise TypeError(f"A sweep is indexed by number or by settings, not by {key!r:.60}.")
+        if not isinstance(key, Mapping):
+            return self._ledger.trials[key]
+        if len(found := self.where(**key)) != 1:
+            settings = ", ".join(f"{name}={word(value)}" for name, value in key.items())
+            raise KeyError(f"{len(found)} trials have {settings}. where(...) gives any number.")
+        return found[0]
+
+    def __repr__(self) -> str:
+        counts = ", ".join(f"{count} {status}" for status, count in self._ledger.counts().items())
+        return f"Sweep({counts})"
+
+    def _ipython_display_(self) -> None:
+        if self._view is None or not self._view.is_in_this_cell():
+            self._view = hooks.find("sweep_view")(self._ledger)
+            self._view.display(repr(self))
+
+
+def _run_here(train: Callable[..., Any], ledger: Ledger, trials: list[Trial]) -> None:
+    for trial in trials:
+        if ledger.stopping:
+            return
+        attempt = Attempt(trial.number, ledger.note, lambda: ledger.stopping)
+        try:
+            attempt.run(train, trial.config, trial.seed)
+        finally:
+            ledger.settle(trial.number, attempt.outcome)
+        if outer := RECORDER.get():  # a sweep inside a trial
+            outer.check()
+
+
+def _is_unfinished(trial: Trial) -> bool:
+    return trial.status in ("waiting", "running", "stopped")
+
+
+def _is_seed(value: Any) -> bool:
+    return isinstance(value, Integral) and 0 <= int(value) < 2**32
+
+
+def _check_signature(train: Callable[..., Any], configs: list[Config]) -> None:
+    """Refuse at once what would fail every trial."""
+    try:
+        signature = inspect.signature(train, follow_wrapped=False)
+    except (TypeError, ValueError):  # it does not tell
+        return
+    for config in configs:
+        try:
+            signature.bind(**config)
+            return
+        except TypeError as error:
+            reason = error
+    raise TypeError(
+        f"sweep: train({', '.join(signature.parameters)}) cannot be called with the grid's names "
+        f"({', '.join(config)}): {reason}. Give it an argument for each name."
+    )

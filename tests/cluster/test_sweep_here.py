@@ -1,0 +1,189 @@
+"""Sweeps in this process: grids, records, ranking, seeds and faults."""
+
+import math
+import pickle
+import random
+import sys
+
+import numpy as np
+import pytest
+
+import nbtensor as nbt
+from nbtensor import nn, optim
+from nbtensor.cluster import sweep_grid
+from nbtensor.cluster.sweep_recorder import TrialRecorder
+from nbtensor.training import randomness
+
+X = np.linspace(-1, 1, 32, dtype="float32")[:, None]
+
+
+def fit(lr=0.1, **settings):
+    model = nn.Linear(1, 1)
+    settings = {"steps": 20, "batch_size": 8, "compile": False} | settings
+    optimizer = optim.SGD(model.parameters(), lr=lr)
+    return nbt.fit(model, (X, 3 * X), loss=nn.mse_loss, optimizer=optimizer, **settings)
+
+
+def test_a_dict_gives_its_product_and_a_list_is_taken_as_it_is():
+    results = nbt.sweep(lambda a, b: a * b, {"a": np.array([2, 3]), "b": (n for n in (7, 5))})
+    assert [trial.result for trial in results] == [14, 10, 21, 15]
+    assert results.best is results[1] is results[{"a": 2, "b": 5}]
+    assert [trial.number for trial in results.where(b=7)] == [0, 2]
+    assert (results.status, repr(results)) == ("finished", "Sweep(4 finished)")
+    for settings, words in (({"b": 7}, "2 trials have b=7"), ({"c": 1}, "It has: a, b")):
+        with pytest.raises(KeyError, match=words):
+            results[settings]
+    listed = nbt.sweep(lambda a, b=1: a * b, [{"a": 2}, {"a": 2, "b": 4}, {"a": 2}])
+    assert [trial.result for trial in listed] == [2, 8, 2]
+
+
+@pytest.mark.parametrize(
+    ("grid", "options", "words"),
+    [
+        ({}, {}, "grid is empty"),
+        ({"a": []}, {}, r"grid\['a'\] is empty"),
+        ({"a": "adam"}, {}, r"write \['adam'\]"),
+        ({"a": 0.1}, {}, r"write \[0.1\]"),
+        ({1: [1]}, {}, "must be strings"),
+        ([1], {}, "not a dict"),
+        ("a", {}, "dict of lists"),
+        ({"a": range(10**12)}, {}, "more than 10,000"),
+        ({"b": [1]}, {}, r"train\(a\) cannot be called with the grid's names \(b\)"),
+        ({"a": [1]}, {"seed": -1}, "seed is -1"),
+        ({"a": [1]}, {"metric": min}, "Give a name"),
+        ({"a": [1]}, {"maximize": "max"}, "maximize is 'max'"),
+        ({"a": [1]}, {"live": "on"}, "live is 'on'"),
+        ({"a": [1]}, {"cluster": 4}, "not a dask.distributed.Client"),
+    ],
+)
+def test_bad_arguments_are_refused_before_any_trial(grid, options, words):
+    calls = []
+    with pytest.raises((TypeError, ValueError), match=words):
+        nbt.sweep(lambda a: calls.append(a), grid, **options)
+    assert not calls
+
+
+def test_a_trial_holds_what_fit_records_and_shows_nothing_itself(capsys):
+    def train(lr, live):
+        return fit(lr, validation=(X, 3 * X), live=live, pace=1e6)
+
+    results = nbt.sweep(train, {"lr": [0.01, 0.2], "live": [True, False]})
+    for trial in results:
+        assert trial.history == trial.result.history and trial.steps == 20
+        assert trial.steps_of("val_loss") == trial.result.evaluated_at
+    assert results.metric == "val_loss" and results.best.number == 2
+    assert capsys.readouterr() == ("", "")
+    nbt.random.seed(results.best.seed)
+    assert train(0.2, False).history == results.best.history
+
+
+def test_fits_and_loops_in_one_trial_follow_each_other():
+    def train(steps):
+        fit(steps=steps, live=nbt.live())
+        with nbt.live(steps=2, pace=1e6) as plot:
+            plot.log(loss=0.5)
+            plot.log(loss=0.25, accuracy=0.75)
+        fit(steps=1, background=True).wait()
+
+    (trial,) = nbt.sweep(train, {"steps": [3]})
+    assert trial.steps_of("loss") == [1, 2, 3, 4, 5, 6]
+    assert trial.history["loss"][3:5] == [0.5, 0.25] and trial.steps_of("accuracy") == [5]
+
+
+def test_early_stopping_is_ranked_by_the_weights_that_it_keeps():
+    (trial,) = nbt.sweep(lambda: fit(validation=(X, -3 * X), early_stopping=3), [{}])
+    assert trial.metrics["val_loss"] == min(trial.history["val_loss"])
+    assert trial.metrics["val_loss"] < trial.history["val_loss"][-1]
+
+
+def test_the_metric_and_its_direction():
+    def train(a):
+        return {"test_accuracy": nbt.tensor(a / 4), "size": -a, "note": "text"}
+
+    grid = {"a": [1, 3, math.nan, 2]}
+    assert [trial.number for trial in nbt.sweep(train, grid).ranked()] == [1, 3, 0]
+    assert nbt.sweep(train, grid, maximize=False).best.number == 0
+    assert nbt.sweep(train, grid, metric="size").best.metrics == {"test_accuracy": 0.75, "size": -3}
+    with pytest.raises(ValueError, match=r"metric 'sise'. They have: test_accuracy, size"):
+        _ = nbt.sweep(train, grid, metric="sise").best
+
+
+def test_seeds_depend_on_neither_order_nor_history_and_leave_the_caller_alone():
+    def train(**_):
+        return nbt.random.normal(shape=(1,)).item(), np.random.rand(), random.random()
+
+    before = pickle.dumps(randomness.get_state())
+    first, second = (trial.result for trial in nbt.sweep(train, {"a": [1, 2]}))
+    assert pickle.dumps(randomness.get_state()) == before
+    assert first == second and first[0] != train()[0]
+    assert nbt.sweep(train, {"a": [2]})[0].result == first
+    nbt.random.seed(1)
+    assert nbt.sweep(train, {"a": [2]})[0].result != first
+    repeats = nbt.sweep(train, {"seed": [5, 6]})
+    assert repeats[0].result == nbt.sweep(train, [{}], seed=5)[0].result != repeats[1].result
+
+
+def test_failed_and_diverged_trials_keep_their_reasons_and_the_others_go_on(caplog):
+    def train(lr):
+        if lr == "exit":
+            sys.exit(3)
+        fit(lr or 0.1)
+        1 / lr
+
+    results = nbt.sweep(train, {"lr": [0, "exit", 1e12, 0.1]})
+    assert [trial.status for trial in results] == ["failed", "failed", "diverged", "finished"]
+    assert results[0].error == "ZeroDivisionError: division by zero" and results[0].steps == 20
+    assert "1 / lr" in results[0].traceback and "sweep_trial" not in results[0].traceback
+    assert "the loss is" in results[2].error and results.ranked() == [results[3]]
+    (message,) = caplog.messages
+    assert "2 of 4 trials failed" in message
+    with pytest.raises(ValueError, match=r"No trial has finished. Trial 0: SystemExit: 3"):
+        _ = nbt.sweep(train, {"lr": ["exit"]}).best
+
+
+def test_an_interrupt_keeps_what_has_finished_and_resume_runs_the_rest():
+    calls = []
+
+    def train(lr):
+        calls.append(lr)
+        run = fit(lr)
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        return run.history["loss"][-1]
+
+    grid, before = {"lr": [0.1, 0.2, 0.3]}, pickle.dumps(randomness.get_state())
+    with pytest.raises(KeyboardInterrupt) as caught:
+        nbt.sweep(train, grid)
+    assert "1 of 3 trials had ended" in caught.value.__notes__[0]
+    assert pickle.dumps(randomness.get_state()) == before
+    results = nbt.Sweep.recover()
+    assert results.status == "interrupted"
+    assert [trial.status for trial in results] == ["finished", "stopped", "waiting"]
+    assert results.resume().status == "finished" and calls == [0.1, 0.2, 0.2, 0.3]
+    assert [t.history for t in results] == [t.history for t in nbt.sweep(train, grid)]
+
+
+def test_a_dataframe_and_a_pickled_copy():
+    results = nbt.sweep(lambda steps: fit(steps=steps).steps / 2, {"steps": [2, 4]})
+    frame = pickle.loads(pickle.dumps(results)).to_dataframe()
+    assert list(frame) == [
+        *("steps", "result", "loss", "status", "steps_", "seconds", "worker", "error")
+    ]
+    assert frame["result"].tolist() == [1, 2] and frame.index.name == "trial"
+    assert frame["loss"].tolist() == [trial.history["loss"][-1] for trial in results]
+
+
+def test_a_message_is_small_however_fast_the_trial_is():
+    recorder, values = TrialRecorder(None), [1.0] * 64_000 + [math.nan]
+    recorder.follow(lambda: {"loss": (range(1, len(values) + 1), values)}, None)
+    steps, means = recorder.news()["loss"]
+    assert steps[-1] == 64_001 and means[:-1] == [1] * 31 and math.isnan(means[-1])
+    values.append(2.0)
+    assert recorder.news() == {"loss": ([64_002], [2.0])} and not recorder.news()
+
+
+def test_settings_are_written_without_addresses_and_sorted_by_size():
+    values = [optim.Adam, (64, 0.5), np.zeros((2, 3)), object(), 0.1 + 0.2]
+    words = ["Adam", "(64, 0.5)", "ndarray(2, 3)", "object", "0.3"]
+    assert [sweep_grid.word(value) for value in values] == words
+    assert sorted([None, 10, "a", 9, (9, 2)], key=sweep_grid.order) == [9, (9, 2), 10, None, "a"]

@@ -1,0 +1,183 @@
+"""Sweeps on real worker processes. Each `train` is local to its test, so it is sent by value."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+from local_clusters import held, local_client, until
+
+import nbtensor as nbt
+from nbtensor import hooks, nn, optim
+from nbtensor.cluster import connection
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="They send POSIX signals.")
+
+
+def trainer():
+    x = np.linspace(-1, 1, 32, dtype="float32")[:, None]
+
+    class Net(nn.Module):
+        def __init__(self):
+            self.layers = nn.Sequential(nn.Linear(1, 4), nn.Dropout(0.2), nn.Linear(4, 1))
+
+        def forward(self, x):
+            return self.layers(x)
+
+    def train(lr, steps=12, compile=False):
+        model = Net()
+        optimizer = optim.SGD(model.parameters(), lr=lr * np.random.uniform(0.9, 1))
+        settings = {"steps": steps, "batch_size": 8, "compile": compile}
+        nbt.fit(model, (x, x), loss=nn.mse_loss, optimizer=optimizer, **settings)
+        return model
+
+    return train
+
+
+@contextmanager
+def once(monkeypatch, condition, act):
+    """Call `act(ledger)` on another thread, when the running sweep meets the condition."""
+    ledgers, find = [], hooks.find
+
+    def spying(name):
+        return ledgers.append if name == "sweep_view" else find(name)
+
+    def watch():
+        try:
+            until(lambda: ledgers and condition(ledgers[0].trials))
+        finally:
+            act(ledgers[0])
+
+    with monkeypatch.context() as patch:
+        patch.setattr(hooks, "find", spying)
+        (thread := threading.Thread(target=watch)).start()
+        try:
+            yield
+        finally:
+            thread.join()
+
+
+def histories(results):
+    return [trial.history for trial in results]
+
+
+def test_workers_give_what_this_process_gives(client):
+    train = trainer()
+    grid = [{"lr": 0.1, "compile": True}, {"lr": 0.01}, {"lr": "fast"}, {"lr": 0.2}]
+    there, here = nbt.sweep(train, grid, cluster=client), nbt.sweep(train, grid)
+    assert histories(there) == histories(here) and there.best.number == here.best.number
+    assert [trial.error for trial in there] == [trial.error for trial in here]
+    assert there[2].status == "failed" and "in train" in there[2].traceback
+    assert type(there[0].result) is type(here[0].result)
+    for ours, theirs in zip(here[0].result.parameters(), there[0].result.parameters(), strict=True):
+        np.testing.assert_array_equal(ours.numpy(), theirs.numpy())
+    until(lambda: not held(client))
+
+
+def test_captured_data_travels_once_and_no_trial_sees_the_writes_of_another(client):
+    def sent(dask_worker):
+        return dask_worker.transfer_outgoing_bytes_total
+
+    def train(n):
+        data[0] += 1
+        return data[0]
+
+    data, before = np.zeros(1_500_000), sum(client.run(sent).values())
+    results = nbt.sweep(train, {"n": range(12)}, cluster=client)
+    assert [trial.result for trial in results] == [1] * 12
+    assert sum(client.run(sent).values()) - before < 1.5 * data.nbytes
+
+
+def test_what_cannot_travel_is_named(client):
+    lock = threading.Lock()
+    with pytest.raises(nbt.ClusterError, match=r"cannot be sent to the workers.*lock"):
+        nbt.sweep(lambda: lock, [{}], cluster=client)
+    results = nbt.sweep(lambda n: n or threading.Lock(), {"n": [0, 1]}, cluster=client)
+    assert "cannot be sent back" in results[0].error and results[1].result == 1
+
+
+def test_the_trial_of_a_killed_worker_is_run_again(client, monkeypatch, tmp_path):
+    inner, pid = trainer(), tmp_path / "pid"
+
+    def train(lr):
+        inner(lr)
+        if lr == 0.2 and not pid.exists():
+            pid.write_text(str(os.getpid()))
+            time.sleep(60)
+
+    def kill(_):
+        os.kill(int(pid.read_text()), signal.SIGKILL)
+
+    grid = {"lr": [0.1, 0.2, 0.3, 0.05]}
+    with once(monkeypatch, lambda t: t[1].steps and pid.exists() and pid.read_text(), kill):
+        results = nbt.sweep(train, grid, cluster=client)
+    assert results[1].attempts == 2 and repr(results) == "Sweep(4 finished)"
+    assert histories(results) == histories(nbt.sweep(inner, grid))
+
+
+@pytest.mark.parametrize("how", ["button", "interrupt"])
+def test_stopping_keeps_results_and_leaves_no_task(client, monkeypatch, how):
+    inner = trainer()
+
+    def train(kind):
+        inner(0.1, steps=10**9 if kind == "fit" else 3)
+        while kind == "deaf":
+            time.sleep(0.01)
+
+    def stop(ledger):
+        if how == "button":
+            ledger.stopping = True
+        else:
+            os.kill(os.getpid(), signal.SIGINT)
+
+    def under_way(trials):
+        return sum(trial.status == "running" and trial.steps > 0 for trial in trials) == 2
+
+    kinds = ["quick", "quick", "fit", "deaf" if how == "button" else "fit"]
+    with once(
+        monkeypatch, lambda t: t[0].status == t[1].status == "finished" and under_way(t), stop
+    ):
+        try:
+            results = nbt.sweep(train, {"kind": kinds}, cluster=client)
+        except KeyboardInterrupt:
+            results = nbt.Sweep.recover()
+    assert results.status == {"button": "stopped", "interrupt": "interrupted"}[how]
+    assert [trial.status for trial in results] == ["finished", "finished", "stopped", "stopped"]
+    assert results.best.steps == 3 and results[2].history["loss"]
+    until(lambda: not held(client), 20)
+
+
+def test_threads_of_one_worker_take_turns_and_a_lost_scheduler_keeps_results(monkeypatch):
+    inner, grid = trainer(), {"lr": [0.1, 0.2, 0.3, 0.05]}
+    expected = histories(nbt.sweep(inner, grid))
+    monkeypatch.setenv("ENDLESS", "1")
+
+    def train(lr):
+        while lr == 0.05 and "ENDLESS" in os.environ:
+            time.sleep(0.01)
+        inner(lr)
+
+    with local_client(2, processes=False, protocol="tcp") as client:
+        assert histories(nbt.sweep(inner, grid, cluster=client)) == expected
+
+        def lose(_):
+            client.cluster.loop.add_callback(client.cluster.scheduler.close)
+
+        losing = once(monkeypatch, lambda t: any(one.status == "finished" for one in t), lose)
+        with losing, pytest.raises(nbt.ClusterError, match=r"scheduler is lost.*Sweep.recover\(\)"):
+            nbt.sweep(train, grid, cluster=client)
+    results = nbt.Sweep.recover()
+    assert results.status == "failed" and results.best.history in expected
+    until(lambda: "nbtensor-trial" not in {thread.name for thread in threading.enumerate()})
+    monkeypatch.delenv("ENDLESS")
+    assert histories(results.resume()) == expected
+
+
+def test_a_cluster_with_no_worker_gives_up(monkeypatch):
+    monkeypatch.setattr(connection, "WORKER_SECONDS", 0.1)
+    with local_client(0) as client, pytest.raises(nbt.ClusterError, match=r"no worker for 0.1 s"):
+        nbt.sweep(lambda: 1, [{}], cluster=client)
