@@ -104,3 +104,8 @@ def is_recording() -> bool:
 def is_training() -> bool:
     """Whether training mode is on."""
     return MODE.get().training
+
+
+def is_building() -> bool:
+    """Whether ops are being added to a static graph, or to a model that is being exported."""
+    return (trace := MODE.get().trace) is not None and trace.defines_graph

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, NoReturn, TypeAlias
 
 from nbtensor import hooks
@@ -26,6 +27,7 @@ class _Quotient:
 
 
 _Product: TypeAlias = tuple[str | _Quotient, ...]
+_COMPARE_FORMULAS = {"nbtensor", "numpy", *sys.stdlib_module_names}
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,6 +35,24 @@ class Symbol:
     """A polynomial in named sizes, kept in one normal form so that equal sizes compare equal."""
 
     terms: frozenset[tuple[_Product, int]]
+
+    def __eq__(self, other: object) -> bool:
+        """To the library, whether two formulas are the same. A model that asks means the values."""
+        if isinstance(other, Symbol) and self.terms == other.terms:
+            return True
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if caller.partition(".")[0] in _COMPARE_FORMULAS or not isinstance(other, Real | Symbol):
+            return False
+        if not hooks.find("is_building")():
+            return False
+        if isinstance(other, Symbol) and isinstance(self - other, int):
+            return False
+        if isinstance(other, Real) and other < 0 and is_negative(-self):
+            return False
+        self._refuse()
+
+    def __hash__(self) -> int:
+        return hash(self.terms)
 
     def __add__(self, other: Size) -> Size:
         if isinstance(other, float):
@@ -153,6 +173,11 @@ def symbols_in(value: Any) -> set[str]:
             names.update(atom for atom in atoms if isinstance(atom, str))
             waiting += atoms
     return names
+
+
+def is_negative(size: Size) -> bool:
+    """Whether it is below 0 as it is written, like `-3` or `-(n // 2)` but unlike `3 - n`."""
+    return all(factor < 0 for factor in _terms(size).values())
 
 
 def may_be_equal(a: Size, b: Size) -> bool:

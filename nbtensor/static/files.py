@@ -13,6 +13,8 @@ from nbtensor.graph.errors import GraphError, ShapeError
 from nbtensor.graph.node import Node
 from nbtensor.graph.sizes import symbol
 from nbtensor.io.files import FileError, PathLike, as_path
+from nbtensor.nn.module import Module
+from nbtensor.nn.pinning import none_pinned_to_training
 from nbtensor.ops.recurrence import Recurrence
 from nbtensor.static.graph import Graph
 from nbtensor.static.session import Session
@@ -50,7 +52,9 @@ def export_onnx(
     from nbtensor.io.onnx import graphs
     from nbtensor.io.onnx.lowering import upstream
 
-    with train_mode(False):
+    owner = getattr(model, "__self__", model)
+    modules = owner.modules() if isinstance(owner, Module) else ()
+    with train_mode(False), none_pinned_to_training(modules):
         whole = Graph.from_model(model, example, batch=batch, shapes=shapes)._definition()
         if shapes is None and (shapes := _steps_first(whole)):
             with suppress(ShapeError):

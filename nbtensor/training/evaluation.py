@@ -17,6 +17,7 @@ from nbtensor.data.datasets import Dataset
 from nbtensor.data.loader import Loader
 from nbtensor.graph.errors import DataError, ShapeError
 from nbtensor.nn.losses import l1_loss, mse_loss
+from nbtensor.nn.pinning import none_pinned_to_training
 from nbtensor.training.feeds import Feed, checked_columns, spaced_rows
 from nbtensor.training.run import Preview
 from nbtensor.training.state import Learner
@@ -161,19 +162,13 @@ class Evaluator:
     @contextmanager
     def _inference(self) -> Iterator[None]:
         """Out of training mode, even where that is pinned, and with no random number used up."""
-        pinned = [module for module in self._learner.modules.values() if module._pinned]
         with (
             Switch(recording=False, training=False),
             generator.preserved(),
             np.errstate(all="ignore"),
+            none_pinned_to_training(self._learner.modules.values()),
         ):
-            try:
-                for module in pinned:
-                    module._pinned = False
-                yield
-            finally:
-                for module in pinned:
-                    module._pinned = True
+            yield
 
 
 def rows_at_a_time(inputs: Any) -> int:

@@ -140,6 +140,22 @@ def test_code_that_needs_the_batch_size_is_refused_or_agrees(path, model):
     assert signature(path)[0] == {"x": (2, 3, 4)}
 
 
+def test_a_model_that_is_pinned_to_training_is_exported_for_evaluation(path):
+    model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Dropout(0.5)).train()
+    x = np.arange(12, dtype=np.float32).reshape(4, 3)
+    nbt.export_onnx(model, path, x)
+    assert model[2].training
+    np.testing.assert_allclose(runner(path)(x)[0], model.eval()(x), 1e-5, 1e-6)
+
+
+def test_a_slice_that_overhangs_a_free_axis_fails_as_it_does_in_a_session(path):
+    nbt.export_onnx(lambda x: x[-3:].sum() / x[-3:].shape[0], path, nbt.ones(5))
+    run = runner(path)
+    assert run(np.float32([9, 1, 2, 3]))[0] == 2
+    with pytest.raises(Exception, match="cannot be reshaped"):
+        run(np.float32([1, 2]))
+
+
 def test_a_graph_20000_deep_is_exported_and_loaded(path):
     def deep(x):
         for _ in range(20_000):

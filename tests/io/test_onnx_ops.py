@@ -147,6 +147,7 @@ def gradient(function):
         lambda x: (nbt.sort(x), nbt.cumsum(x, 0), nbt.cumprod(x, 2), nbt.triu(x), x.argmax()),
         lambda x: (nbt.arange(x.shape[0]), nbt.arange(x.shape[2], 1, -2, nbt.float32)),
         written,
+        lambda x: (x[:, :, -x.shape[0] :].mean(2), x[: -(x.shape[0] // 2)].mean(0)),
         lambda x: (pooling.max_pool2d(x, **WIDE), pooling.avg_pool2d(x, **WIDE)),
         gradient(lambda x: nn.max_pool2d(x, 2)),
         gradient(lambda x: nn.avg_pool2d(x, 3, 2, 1)),

@@ -185,3 +185,27 @@ def test_a_very_deep_graph():
         for _ in range(3000):
             y = -y
     assert [v.item() for v in nbt.Session(g).run([y, g.gradients(y, x)], {x: 2})] == [2, 1]
+
+
+@pytest.mark.parametrize(
+    "asks",
+    [
+        lambda x: x.shape[0] == 2,
+        lambda x: x.shape[0] != np.int64(1),
+        lambda x: x.shape == (2, 3),
+        lambda x: x.shape[0] in (1, 2),
+        lambda x: x.shape[0] % 2 == 0,
+        lambda x: x[::2].shape[0] == x.shape[0],
+    ],
+)
+def test_a_model_cannot_branch_on_whether_a_free_size_equals_another(asks):
+    with pytest.raises(nbt.ShapeError, match="cannot be counted or compared"):
+        nbt.Graph.from_model(lambda x: x if asks(x) else -x, nbt.ones((2, 3)))
+
+
+def test_free_sizes_compare_where_the_answer_never_changes():
+    with nbt.Graph() as g:
+        x = g.placeholder("x", (None, 3))
+        assert x.shape == (-x).shape and x[1:].shape[0] != x.shape[0]
+        assert x.shape[0] not in (-1, None)
+    assert x.shape != (2, 3)  # no graph is being built, so nothing can be frozen into one
