@@ -265,6 +265,11 @@ class Optimizer:
         return list(params)
 
     def _checked(self, name: str, value: float, below: float = float("inf")) -> float:
+        if isinstance(value, Tensor) and value._data is None:
+            raise TypeError(
+                f"{type(self).__name__}: {name} is a number, not a node. To change it as a graph "
+                f"trains, set optimizer.{name} between runs, or pass a schedule."
+            )
         if not 0 <= value < below:
             raise ValueError(
                 f"{type(self).__name__}: {name} is {value}. It must be 0 or more, below {below}."

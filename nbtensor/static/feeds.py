@@ -26,8 +26,12 @@ def as_feed(node: Node, value: Any) -> Array:
         )
     try:
         with Switch(trace=None, recording=False):
-            plain = isinstance(value, float | list) and node.dtype.kind in "fc"
-            array: Array = asarray(value, node.dtype if plain else None)._data
+            # Python's floats must not be rounded to float32 on their way to another dtype.
+            plain = isinstance(value, float | complex | list | tuple)
+            exact = plain and node.dtype.kind in "fc"
+            array: Array = asarray(value, node.dtype if exact else None)._data
+            if plain and not exact and array.dtype.kind == "f":
+                array = asarray(value, np.float64)._data
     except (ValueError, TypeError) as error:
         kind = ShapeError if isinstance(error, ShapeError) else DTypeError
         raise kind(f"{sentence(label(node))} cannot be fed {value!r:.60}. {error}") from None

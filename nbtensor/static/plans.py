@@ -46,7 +46,10 @@ class Plan:
             raise _unfed(missing, fetches, given)
         self.reads = [n for n in own if n in contents.variables and n not in self._aliases]
         self.results = [node for node in dict.fromkeys(fetches) if node.op is not group]
-        self.writes = _last_updates(contents, [node for node in own if node.op is assign])
+        updates = [node for node in own if node.op is assign]
+        self.writes = _last_updates(contents, updates)
+        overtaken = {u.inputs[0] for u in updates if self.writes[u.inputs[0]] is not u}
+        self._moved_twice = {v for v in overtaken if contents.variables[v].role == "buffer"}
         # Nothing reads these, but a control dependency asks that they run, and they may fail.
         read = {source for node in own for source in node.inputs}.union(self.results)
         self.checks = [n for n in own if n not in read and n.inputs and n.op is not assign]
@@ -58,6 +61,9 @@ class Plan:
         new: dict[Node, Node] = {}
         sources = {*self.fed, *self.reads}
         origin: dict[Node, Node] = {}
+        # A layer that runs twice moves its buffers on twice. These are the nodes once more, but
+        # reading what its earlier calls wrote; only its updates use them.
+        moved: dict[Node, Node] = {}
         for node in self.nodes:
             if node in sources:
                 attrs = {"shape": evaluate(node.shape, sizes), "dtype": node.dtype}
@@ -65,9 +71,16 @@ class Plan:
             elif node in self._aliases:
                 new[node] = new[self._aliases[node]]
             elif node.op is assign:
-                new[node] = new[node.inputs[1]]
+                variable, value = node.inputs
+                new[node] = new[value]
+                if variable in self._moved_twice:
+                    new[node] = moved[variable] = moved.get(value, new[value])
             else:
                 new[node] = _bound(node, tuple(new[x] for x in node.inputs), sizes)
+                if moved and any(x in moved for x in node.inputs):
+                    inputs = tuple(moved.get(x, new[x]) for x in node.inputs)
+                    moved[node] = _bound(node, inputs, sizes)
+                    origin[moved[node]] = node
             origin.setdefault(new[node], node)
         outputs = (*self.results, *self.checks, *self.writes.values())
         return Work([new[n] for n in (*self.fed, *self.reads)], [new[n] for n in outputs], origin)
@@ -98,18 +111,27 @@ def _last_updates(contents: Contents, updates: list[Node]) -> dict[Node, Node]:
         variable = update.inputs[0]
         earlier = last.get(variable)
         by_layers = contents.variables[variable].role in ("buffer", "draws")
-        if earlier is not None and not by_layers and not _follows(update, earlier):
+        if earlier is not None and not by_layers and _loses(update, earlier):
             raise GraphError(
                 f"This run updates {label(variable)} twice, in {label(earlier)} and in "
-                f"{label(update)}, and one would be lost. Run them one after the other, or make "
-                "the second inside `with graph.control_dependencies(first):` to let it win."
+                f"{label(update)}, and one would be lost: both see its value from before the run. "
+                "Run them one after the other, or compute the second from the result of the first, "
+                "as in graph.assign(w, first + 1)."
             )
         last[variable] = update
     return last
 
 
-def _follows(later: Node, earlier: Node) -> bool:
-    return earlier in ancestry([later], lambda node: node.number > earlier.number)
+def _loses(later: Node, earlier: Node) -> bool:
+    """Whether `later` neither builds on `earlier` nor is plainly meant to overwrite it."""
+    variable, value = later.inputs
+    read, waiting = {value}, [value]
+    for node in waiting:
+        if node is earlier:
+            return False
+        waiting += [source for source in dict.fromkeys(node.inputs) if source not in read]
+        read.update(node.inputs)
+    return variable in read or earlier not in ancestry([later], lambda n: n.number > earlier.number)
 
 
 def _unfed(missing: list[Node], fetches: Sequence[Node], fed: set[Node]) -> GraphError:

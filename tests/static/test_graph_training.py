@@ -148,6 +148,26 @@ def test_dropout_and_batch_statistics_move_on_as_they_do_eagerly(momentum):
     assert graph_steps(resumed, fetches, 2) == graph_steps(session, fetches, 2)
 
 
+@pytest.mark.parametrize(("momentum", "compile"), [(0.1, True), (None, False)])
+def test_batch_statistics_follow_every_call_that_a_run_computes(momentum, compile):
+    norm, twin = (nn.BatchNorm1d(3, momentum=momentum) for _ in range(2))
+    with nbt.Graph() as g, nbt.train_mode():
+        x = g.placeholder("x", (None, 3))
+        calls = [norm(x), norm(3 * x + 10), norm(norm(x - 5) + 1)]
+    session = nbt.Session(g, compile=compile)
+    session.run(calls, {x: X})
+    session.run(calls[1], {x: X})
+    with nbt.train_mode():
+        twin(X), twin(3 * X + 10), twin(twin(X - 5) + 1), twin(3 * X + 10)
+    assert twin.num_batches_tracked.item() == 5
+    assert_same_state(session, norm, twin)
+
+
+def test_a_rate_that_is_a_node_is_refused_with_the_way_out():
+    with nbt.Graph() as g, pytest.raises(TypeError, match=r"set optimizer\.lr between runs"):
+        optim.SGD([g.variable("w", 1.0)], lr=g.placeholder("rate", ()))
+
+
 def test_draws_are_new_at_each_run_and_share_no_dependency():
     with nbt.Graph() as g:
         with g.control_dependencies(g.placeholder("x", ()) + 1):
