@@ -6,6 +6,7 @@ from onnx import TensorProto
 from onnx_text import function, graph_of, model_of
 
 import nbtensor as nbt
+from nbtensor.io.onnx.importing import rules
 
 
 def refused(text, words, opset=18, **initialisers):
@@ -82,8 +83,8 @@ def test_functions_that_double_at_each_level():
     refused(text, "With its functions written out.*The limit is 200,000")
 
 
-def loop(count, condition, start, step):
-    body = f"b (int64 i, bool c, float[2] v) => (on, u) {{ on = Identity(c) u = {step} }}"
+def loop(count, condition, start, step, on="Identity(c)"):
+    body = f"b (int64 i, bool c, float[2] v) => (on, u) {{ on = {on} u = {step} }}"
     return f"Loop<body = {body}>({count}, {condition}, {start})"
 
 
@@ -98,6 +99,23 @@ def loop(count, condition, start, step):
 )
 def test_loops_that_are_too_long(node, words):
     refused(f"g (float[2] x) => (y) {{ y = {node} }}", words, million=10**6, some=4000, yes=True)
+
+
+def test_a_loop_whose_condition_never_turns_false(monkeypatch):
+    monkeypatch.setattr(rules, "_MOST_ROUNDS", 50)
+    node = loop('""', "yes", "x", "Neg(v)", on="And(c, c)")
+    refused(f"g (float[2] x) => (y) {{ y = {node} }}", "51 rounds, and the limit is 50", yes=True)
+
+
+def test_the_first_round_of_a_loop_shows_that_all_will_be_too_many(monkeypatch):
+    made, neg = [], rules.RULES["Neg"]
+    monkeypatch.setitem(rules.RULES, "Neg", lambda *given: made.append(1) or neg(*given))
+    inner = loop('""', "yes", "v", "Neg(v)", on="Less(i, few)")
+    node = loop("some", '""', "x", inner)
+    refused(
+        f"g (float[2] x) => (y) {{ y = {node} }}", "loops written out", some=4000, few=19, yes=True
+    )
+    assert len(made) == 20
 
 
 def test_a_size_that_is_squared_again_and_again():

@@ -66,6 +66,10 @@ def test_a_node_that_the_exporters_optimiser_added_joins_its_neighbours_scope():
     assert [name for name in load("transformer", "dynamo") if name.startswith("index")] == []
 
 
+def test_a_convolution_that_a_batch_norm_was_folded_into_is_called_so():
+    assert "Conv + BatchNorm2d" in nbt.show_graph(load("cnn", "dynamo")).svg()
+
+
 def test_a_second_free_axis_stays_free():
     tokens = np.arange(27).reshape(3, 9) % 7
     scores = nbt.Session(load("transformer", "dynamo"), compile=False).run("scores", {"x": tokens})

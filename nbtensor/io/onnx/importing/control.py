@@ -47,6 +47,12 @@ def _stacked(history: list[list[Tensor]], count: int) -> list[list[Tensor]]:
     return [[items[i] for items in history] for i in range(count)]
 
 
+def _decides(body: GraphProto) -> bool:
+    """Whether a loop's body does more with the condition than hand it on."""
+    copied = {node.output[0]: node.input[0] for node in body.node if node.op_type == "Identity"}
+    return body.input[1].name not in (body.output[0].name, copied.get(body.output[0].name))
+
+
 @rule("Loop")
 def _loop(
     at: Site, most: Maybe = None, going: Maybe = None, *carried: Any, body: GraphProto
@@ -54,7 +60,8 @@ def _loop(
     limit = _ENDLESS if most is None else at.number(most)
     watched, history = going is not None, []
     going = as_constant(True, bool_) if going is None else going
-    times = 1 if limit >= _ENDLESS and watched else len(rounds(limit, "rounds"))
+    may_stop = watched and (_decides(body) or not at.number(going))
+    times = 1 if limit >= _ENDLESS and may_stop else len(rounds(limit, "rounds"))
     for count in itertools.count():
         if count >= limit or (watched and not at.number(going)):
             break

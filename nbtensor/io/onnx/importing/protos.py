@@ -17,6 +17,7 @@ Modules = list[tuple[str, str]]  # the name of each and, if known, its class; ou
 
 _DEEPEST_SCOPE = 32
 _SCOPES, _CLASSES = "pkg.torch.onnx.name_scopes", "pkg.torch.onnx.class_hierarchy"
+_REWRITE = "pkg.onnxscript.rewriter.rule_name"
 
 
 def array_of(tensor: TensorProto) -> NDArray[Any]:
@@ -121,6 +122,10 @@ def _stated_modules(node: NodeProto) -> Modules:
     )
     if names:
         kinds = {name: kind.rpartition(".")[2] for name, kind in zip(names, classes, strict=False)}
+        if names[-1] in kinds and notes.get(_REWRITE, "").startswith("FuseBatchNorm"):
+            kinds[names[-1]] = (
+                f"{node.op_type} + {kinds[names[-1]]}"  # it has only the norm's notes
+            )
         parts = names[-1].split(".")[:_DEEPEST_SCOPE]
         return [(part, kinds.get(".".join(parts[: i + 1]), "")) for i, part in enumerate(parts)]
     # The older one writes "/layer1/layer1.0/conv1/Conv" for an op in model.layer1[0].conv1.

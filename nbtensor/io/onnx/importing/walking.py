@@ -79,11 +79,7 @@ class Walker:
 
     def _body(self, nodes: Sequence[NodeProto], outputs: Sequence[str], place: Place) -> Walk:
         self._nodes += len(nodes) + 1
-        if max(self._nodes, (len(nodes) + 1) * place.times) > support.MOST_NODES:
-            raise FileError(
-                f"With its loops written out, the model has more than {support.MOST_NODES:,} "
-                "nodes, which is the limit."
-            )
+        _within_limit(max(self._nodes, (len(nodes) + 1) * place.times))
         nodes = protos.in_order(nodes)
         for node, modules in zip(nodes, protos.scopes_of(nodes), strict=True):
             scope = place.scope
@@ -150,7 +146,11 @@ class Walker:
                 raise ValueError(f"its inner graph takes {len(names)} inputs, not {len(inputs)}")
             own = self._initialisers(graph) | dict(zip(names, inputs, strict=True))
             inner = replace(place, values=place.values.new_child(own), times=place.times * times)
+            before = self._nodes
             found = yield self._body(graph.node, [out.name for out in graph.output], inner)
+            _within_limit(
+                (self._nodes - before) * inner.times
+            )  # one round shows what all will take
             results = [self._read(value, "", 0) for value in found]
 
     def _call(
@@ -188,6 +188,14 @@ class Walker:
         check_shape(value.shape)
         # A tensor of its own, or a long chain of views would be walked at each reshape.
         return symbolic(self.folder.folded(value)._node())
+
+
+def _within_limit(nodes: int) -> None:
+    if nodes > support.MOST_NODES:
+        raise FileError(
+            f"With its loops written out, the model has more than {support.MOST_NODES:,} "
+            "nodes, which is the limit."
+        )
 
 
 def _find(place: Place, name: str, reader: str) -> Any:
