@@ -13,7 +13,7 @@ from nbtensor.graph.devices import CPU, Array, array_module, device_of, move, us
 from nbtensor.graph.node import TINY, Node
 from nbtensor.graph.op import Kind
 from nbtensor.graph.source import Source, Sources
-from nbtensor.ops.indexing import OnlyAt
+from nbtensor.ops.slicing import OnlyAt
 from nbtensor.ops.sources import constant, pick
 
 _LOG = "A logarithm needs positive input. Use log_softmax or a loss that takes logits, or clip it."

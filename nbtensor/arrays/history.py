@@ -15,8 +15,8 @@ from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import OUT, Spec
 from nbtensor.graph.walk import ancestry
-from nbtensor.ops.indexing import ExceptAt, OnlyAt
 from nbtensor.ops.reductions import sum_to
+from nbtensor.ops.slicing import ExceptAt, OnlyAt
 from nbtensor.ops.sources import constant, pick, variable
 
 

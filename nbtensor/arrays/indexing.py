@@ -16,10 +16,11 @@ from nbtensor.graph.devices import array_module, using
 from nbtensor.graph.dtypes import bool_, int64
 from nbtensor.graph.shapes import broadcast
 from nbtensor.graph.sizes import Symbol
-from nbtensor.ops.indexing import gather, in_range, index, scatter
+from nbtensor.ops.indexing import gather, in_range, scatter
 from nbtensor.ops.logic import where
 from nbtensor.ops.movement import transpose
 from nbtensor.ops.portable import write_at
+from nbtensor.ops.slicing import index
 
 _ALL = slice(None)
 

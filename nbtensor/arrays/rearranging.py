@@ -14,7 +14,7 @@ from nbtensor.arrays.tensor import Axis, Tensor
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.shapes import as_shape, broadcast, one_axis, some_axes
 from nbtensor.graph.sizes import Shape
-from nbtensor.ops.indexing import put
+from nbtensor.ops.slicing import put
 
 _ALL = slice(None)
 _PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")

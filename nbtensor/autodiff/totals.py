@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import Op, Spec, Value
-from nbtensor.ops.indexing import ExceptAt, OnlyAt, index, put
 from nbtensor.ops.reductions import sum_to
+from nbtensor.ops.slicing import ExceptAt, OnlyAt, index, put
 
 
 class Totals:

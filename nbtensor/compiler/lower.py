@@ -22,8 +22,8 @@ from nbtensor.graph.dtypes import DType, float16, int64, uint32
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import OPS
 from nbtensor.graph.walk import ancestry
-from nbtensor.ops.indexing import put
 from nbtensor.ops.movement import concat
+from nbtensor.ops.slicing import put
 
 # Whether the back end has this elementwise op for operands of this dtype.
 HasOp = Callable[[str, DType], bool]

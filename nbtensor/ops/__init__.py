@@ -13,6 +13,7 @@ from nbtensor.ops import (
     movement,
     random,
     reductions,
+    slicing,
     sources,
 )
 
@@ -28,6 +29,7 @@ __all__ = [
     "movement",
     "random",
     "reductions",
+    "slicing",
     "sources",
 ]
 

@@ -1,11 +1,9 @@
-"""Reading and writing parts of an array.
+"""Reading and writing an array at arrays of indices.
 
-A `key` is a tuple of ints, slices and None, one int or slice for each axis. Arrays of indices
-always address the leading axes, one array each; `Tensor` transposes its way there.
+They always address the leading axes, one array each; `Tensor` transposes its way there.
 """
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 from nbtensor.graph.devices import Array, ArrayModule
@@ -13,134 +11,16 @@ from nbtensor.graph.dtypes import int64
 from nbtensor.graph.errors import LabelError, ShapeError
 from nbtensor.graph.op import OUT, Builder, Kind, Op, Spec, Value
 from nbtensor.graph.shapes import broadcast
-from nbtensor.graph.sizes import Shape, Size, Symbol
+from nbtensor.graph.sizes import Shape, Size
 from nbtensor.ops.logic import astype, where
-from nbtensor.ops.movement import View, broadcast_to, reshape
+from nbtensor.ops.movement import broadcast_to, reshape
 from nbtensor.ops.portable import flat_places, sums_at, write_at
 from nbtensor.ops.sources import positions
 
-Key = tuple[Any, ...]
 
-
-# These two gradients differ from zero, or from `g`, in a small part only. They are described and
-# not computed, so that the backward pass can work in place and a loop over rows stays linear.
-@dataclass(frozen=True)
-class OnlyAt:
-    """A gradient that is `g` at `key` and zero elsewhere."""
-
-    g: Value
-    key: Key
-
-
-@dataclass(frozen=True)
-class ExceptAt:
-    """A gradient that is zero at `key` and `g` elsewhere."""
-
-    g: Value
-    key: Key
-
-
-def _length(part: slice, size: Size) -> Size:
-    if not any(isinstance(n, Symbol) for n in (size, part.start, part.stop)):
-        return len(range(*part.indices(size)))
-    step = part.step or 1
-    if step < 0 and (part.start is not None or part.stop is not None):
-        raise ShapeError(f"An axis of symbolic size {size} can be reversed only as a whole.")
-    # Bounds are taken to lie inside the axis; binding the symbols checks that they do.
-    start, stop = (
-        size + n if isinstance(n, int) and n < 0 else n
-        for n in (0 if part.start is None else part.start, size if part.stop is None else part.stop)
-    )
-    length: Size = (stop - start + abs(step) - 1) // abs(step)
-    return length
-
-
-def _bounds(part: slice, size: Size) -> tuple[Size, Size, int]:
-    """The start, stop and step of a slice as ONNX takes them: a far number stands for None."""
-    if _length(part, size) == 0:
-        return 0, 0, 1
-    step = part.step or 1
-    first, last = (0, 2**63 - 1) if step > 0 else (-1, -(2**63))
-    return (
-        first if part.start is None else part.start,
-        last if part.stop is None else part.stop,
-        step,
-    )
-
-
-def _out_of_range(index: Any, axis: int, size: Size) -> IndexError:
+def out_of_range(index: Any, axis: int, size: Size) -> IndexError:
     choice = f"Indices run from {-size} to {size - 1}." if size else "That axis is empty."
     return IndexError(f"Index {index} is out of range for axis {axis} of size {size}. {choice}")
-
-
-class Index(View):
-    """x[key]"""
-
-    def infer(self, x: Spec, *, key: Key) -> Spec:
-        shape: list[Size] = []
-        axes = enumerate(x.shape)
-        for part in key:
-            if part is None:
-                shape.append(1)
-                continue
-            axis, size = next(axes)
-            if isinstance(part, slice):
-                shape.append(_length(part, size))
-            elif isinstance(part, int) and isinstance(size, int) and not -size <= part < size:
-                raise _out_of_range(part, axis, size)
-        return Spec(tuple(shape), x.dtype)
-
-    def compute(self, xp: ArrayModule, x: Array, *, key: Key) -> Array:
-        return x[(*key, ...)]  # the ellipsis makes even one element a view
-
-    def vjp(self, wrt: int, g: Value, out: Value, x: Value, *, key: Key) -> Value:
-        return OnlyAt(g, key)
-
-    def put_back(self, x: Value, seen: Value, *, key: Key) -> Value:
-        return put(x, seen, key=key)
-
-    def onnx(self, builder: Builder, x: Value, *, key: Key) -> Value:
-        parts = [part for part in key if part is not None]
-        if parts and parts[0] == -1 and (last := builder.last_step(x)) is not None:
-            first = key.index(-1)
-            return index(last, key=key[:first] + key[first + 1 :])
-        slices = tuple(part if isinstance(part, slice) else slice(None) for part in parts)
-        cuts = [
-            (*_bounds(part, x.shape[axis]), axis)
-            for axis, part in enumerate(slices)
-            if part != slice(None)
-        ]
-        if cuts:
-            starts, stops, steps, axes = zip(*cuts, strict=True)
-            x = builder.Slice(x, starts, stops, axes, steps, like=self.infer(x, key=slices))
-        for axis, part in reversed(list(enumerate(parts))):
-            if not isinstance(part, slice):
-                like = Spec(x.shape[:axis] + x.shape[axis + 1 :], x.dtype)
-                x = builder.Gather(x, builder.constant(part, (), int64), axis=axis, like=like)
-        kept = [part for part in key if part is None or isinstance(part, slice)]
-        new = tuple(axis for axis, part in enumerate(kept) if part is None)
-        return builder.Unsqueeze(x, new) if new else x
-
-
-class Put(Op):
-    """x with x[key] replaced by `value`, which has that shape."""
-
-    kind = Kind.MOVEMENT
-
-    def infer(self, x: Spec, value: Spec, *, key: Key) -> Spec:
-        return Spec(x.shape, x.dtype)
-
-    def compute(self, xp: ArrayModule, x: Array, value: Array, *, key: Key) -> Array:
-        out = xp.array(x, order="C")
-        out[key] = value
-        return out
-
-    def vjp(self, wrt: int, g: Value, out: Value, x: Value, value: Value, *, key: Key) -> Value:
-        return ExceptAt(g, key) if wrt == 0 else index(g, key=key).copy()
-
-    def onnx(self, builder: Builder, x: Value, value: Value, *, key: Key) -> Value:
-        places = index(positions(x, shape=x.shape), key=key)
-        return onnx_scatter(builder, x, value, places, x.ndim)
 
 
 class InRange(Op):
@@ -154,7 +34,7 @@ class InRange(Op):
     def compute(self, xp: ArrayModule, indices: Array, *, axis: int, size: int) -> Array:
         outside = (indices < -size) | (indices >= size)
         if outside.any():
-            raise _out_of_range(indices[outside][0], axis, size)
+            raise out_of_range(indices[outside][0], axis, size)
         indices = indices.astype(int64)
         return xp.where(indices < 0, indices + size, indices)
 
@@ -325,8 +205,6 @@ class TopK(Op):
         return builder.TopK(x, (k,))
 
 
-index = Index("index")
-put = Put("put")
 in_range = InRange("in_range")
 labels = Labels("labels")
 gather = Gather("gather")

@@ -20,9 +20,10 @@ from nbtensor.graph.shapes import broadcast
 from nbtensor.graph.sizes import Symbol
 from nbtensor.graph.walk import ancestry
 from nbtensor.ops import convolution, pooling, recurrence
-from nbtensor.ops.indexing import ByIndices, gather, index, put, scatter, scatter_add
+from nbtensor.ops.indexing import ByIndices, gather, scatter, scatter_add
 from nbtensor.ops.logic import astype
 from nbtensor.ops.random import random_key, uniform
+from nbtensor.ops.slicing import index, put
 from nbtensor.ops.sources import assign, constant, input_, pick, variable
 from nbtensor.ops.windows import Window
 

@@ -14,8 +14,8 @@ from nbtensor.io.onnx.importing.sizes import Undecided, is_negative
 from nbtensor.io.onnx.importing.windows import Slide, halves, places, settings, slides
 from nbtensor.ops.arithmetic import add
 from nbtensor.ops.convolution import conv2d, conv_transpose2d
-from nbtensor.ops.indexing import put
 from nbtensor.ops.normalisation import by_channel
+from nbtensor.ops.slicing import put
 
 _SLIDING = ("stride", "padding", "dilation")
 
