@@ -35,6 +35,7 @@ class TrialRecorder:
     def __init__(self, threads: int | None) -> None:
         self.threads = threads
         self.cancelled = False
+        self.cut_short = False  # a run in the background was stopped, which raises nothing
         self.curves: dict[str, Curve] = {}
         self.total_steps: int | None = None
         self.fault: str | None = None  # if the last `fit` diverged
@@ -103,6 +104,7 @@ class _FitWatcher:
         if not run.background:
             self._recorder.check()
         elif self._recorder.cancelled:
+            self._recorder.cut_short = True
             run.stop()
 
     def finish(self, run: Run) -> None:

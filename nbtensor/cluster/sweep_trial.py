@@ -101,7 +101,8 @@ class Attempt:
             try:
                 self._inside = threading.get_ident()
                 result = train(**config)
-                self._recorder.check()  # a run in the background stops without raising
+                if self._recorder.cut_short:
+                    raise Cancelled
                 return result
             finally:
                 with self._cutting:

@@ -3,6 +3,7 @@
 import inspect
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from importlib import import_module
 from numbers import Integral
 from typing import Any, ClassVar, Literal, Self
 
@@ -131,19 +132,18 @@ class Sweep:
 
         A column whose name is taken gets an underscore after it.
         """
-        import pandas
-
         ledger, columns = self._ledger, dict[str, list[Any]]()
         facts = "status", "steps", "seconds", "worker", "error"
-        for name, values in [
+        named: list[tuple[str, list[Any]]] = [
             *((n, [trial.config.get(n) for trial in self]) for n in ledger.settings),
             *((n, [trial.metrics.get(n, np.nan) for trial in self]) for n in ledger.names()),
             *((n, [getattr(trial, n) for trial in self]) for n in facts),
-        ]:
+        ]
+        for name, values in named:
             while name in columns:
                 name += "_"
             columns[name] = values
-        return pandas.DataFrame(columns).rename_axis("trial")
+        return import_module("pandas").DataFrame(columns).rename_axis("trial")
 
     @property
     def widget(self) -> Any:

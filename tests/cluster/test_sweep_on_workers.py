@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
+from distributed import Client
 from local_clusters import held, local_client, until
 
 import nbtensor as nbt
@@ -151,29 +152,34 @@ def test_stopping_keeps_results_and_leaves_no_task(client, monkeypatch, how):
     until(lambda: not held(client), 20)
 
 
-def test_threads_of_one_worker_take_turns_and_a_lost_scheduler_keeps_results(monkeypatch):
+def test_workers_in_one_process_take_turns_and_a_lost_scheduler_keeps_results(monkeypatch):
     inner, grid = trainer(), {"lr": [0.1, 0.2, 0.3, 0.05]}
     expected = histories(nbt.sweep(inner, grid))
-    monkeypatch.setenv("ENDLESS", "1")
+    monkeypatch.setenv("TRIALS_BEFORE_HANGING", "1")
 
     def train(lr):
-        while lr == 0.05 and "ENDLESS" in os.environ:
+        while os.environ["TRIALS_BEFORE_HANGING"] == "0":
             time.sleep(0.01)
+        os.environ["TRIALS_BEFORE_HANGING"] = str(int(os.environ["TRIALS_BEFORE_HANGING"]) - 1)
         inner(lr)
 
-    with local_client(2, processes=False, protocol="tcp") as client:
+    with (
+        local_client(2, processes=False, protocol="tcp") as own,
+        Client(own.scheduler.address, set_as_default=False, timeout=1) as client,
+    ):
         assert histories(nbt.sweep(inner, grid, cluster=client)) == expected
 
         def lose(_):
-            client.cluster.loop.add_callback(client.cluster.scheduler.close)
+            own.close()
+            own.cluster.sync(own.cluster.scheduler.close)
 
-        losing = once(monkeypatch, lambda t: any(one.status == "finished" for one in t), lose)
+        losing = once(monkeypatch, lambda t: {"finished", "running"} <= {x.status for x in t}, lose)
         with losing, pytest.raises(nbt.ClusterError, match=r"scheduler is lost.*Sweep.recover\(\)"):
             nbt.sweep(train, grid, cluster=client)
     results = nbt.Sweep.recover()
     assert results.status == "failed" and results.best.history in expected
     until(lambda: "nbtensor-trial" not in {thread.name for thread in threading.enumerate()})
-    monkeypatch.delenv("ENDLESS")
+    monkeypatch.setenv("TRIALS_BEFORE_HANGING", "3")
     assert histories(results.resume()) == expected
 
 

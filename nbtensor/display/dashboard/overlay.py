@@ -58,7 +58,7 @@ def chart(
         if len(points.step) == 1 and y.low <= points.mean[0] <= y.high:
             drawing.dots(points.step, points.mean, colour, 2 * width + 1)
 
-    grey = palette.translucent(palette.GREY, min(0.5, max(0.16, 2 / math.sqrt(len(rest) + 1))))
+    grey = palette.translucent(palette.GREY, min(0.5, max(0.22, 2 / math.sqrt(len(rest) + 1))))
     for series in rest:
         stroke(series, _few_points(series), grey, 1)
     notes = [hover.Curve(line.label, line.colour, s, s.points()) for line, s in runs]
@@ -67,13 +67,13 @@ def chart(
             drawing.band(points.step, points.low, points.high, palette.translucent(colour, 0.12))
     for (line, series), note in reversed(list(zip(runs, notes, strict=True))):
         stroke(series, note.points, line.colour, line.width, line.dash)
-    bad = [series.first_bad[0] for series in every if series.first_bad]
-    if bad:
-        drawing.dots(bad, y.high, palette.ALARM, 6)
 
     keys = list(keys)
-    if bad:
-        keys.append(panel.key(panel.dot_mark(palette.ALARM), "NaN or inf"))
+    if bad := [series.first_bad for series in every if series.first_bad]:
+        drawing.dots([step for step, _ in bad], y.high, palette.ALARM, 6)
+        step, value = bad[0]
+        words = f"{numbers.number(value)} at step {step:,}" if len(bad) == 1 else "NaN or inf"
+        keys.append(panel.key(panel.dot_mark(palette.ALARM), words))
     if off := sum(series.high > y.high or series.low < y.low for series in wild):
         keys.append(panel.key("↑", f"{off:,} off the scale"))
     if main:

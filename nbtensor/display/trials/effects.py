@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from nbtensor.cluster import sweep_grid
 from nbtensor.cluster.sweep_results import Trial
-from nbtensor.display import palette
+from nbtensor.display import numbers, palette
 from nbtensor.display.dashboard import axes, curves, panel
 from nbtensor.display.dashboard.axes import Axis
 from nbtensor.display.dashboard.chart import Chart
@@ -35,11 +35,11 @@ def panels(sheet: Sheet, ranked: list[Trial], colours: dict[int, str]) -> list[s
     y = curves.value_axis(metric, [Series().extended(np.zeros(len(usual)), usual)], 3)
     cells = []
     for name in names:
-        x, places = _places(sheet, name, trials, 64 // max(len(names), 2))
+        x, places = _places(sheet, name, trials, 120 // max(len(names), 2))
         chart = Chart(x, y, _HEIGHT, left=34)
         chart.frame()
         if trials:
-            chart.dots(places, values, palette.translucent(palette.GREY, 0.5), 4.5)
+            chart.dots(places, values, palette.translucent(palette.GREY, 0.6), 4.5)
         for trial, place, value in reversed(list(zip(trials, places, values, strict=True))):
             if trial.number in colours:
                 chart.dots(place, value, colours[trial.number], 7)
@@ -55,21 +55,30 @@ def _places(sheet: Sheet, name: str, trials: list[Trial], room: int) -> tuple[Ax
         for trial, words in zip(sheet.ledger.trials, sheet.words, strict=True)
         if name in words
     }
-    if len(levels) > _MOST_LEVELS and all(
-        isinstance(value, Real) and abs(value) < 1e300 for value in levels.values()
-    ):
+    if len(levels) > _MOST_LEVELS and all(map(_is_number, levels.values())):
         low, high = float(min(levels.values())), float(max(levels.values()))
         wide = low > 0 and high >= 30 * low
         x = axes.logarithmic(low, high, 4) if wide else axes.linear(low, high, 4, margin=0.05)
         return x, np.array([trial.config.get(name, math.nan) for trial in trials], np.float64)
     ordered = sorted(levels, key=lambda word: sweep_grid.order(levels[word]))
-    stride = -(-len(ordered) // _MOST_LEVELS)
-    letters = max(2 * room * stride // len(ordered) - 1, 4)
+    labels = [_label(levels[word], word) for word in ordered]
+    # A word can be cut short, but a number cannot: then only every so many are labelled.
+    figures = [label for w, label in zip(ordered, labels, strict=True) if _is_number(levels[w])]
+    stride = -(-len(labels) * (max([4, *map(len, figures)]) + 1) // room)
+    letters = room * stride // len(labels) - 1
     ticks = tuple(
-        (float(at), word if len(word) <= letters else word[: letters - 1] + "…")
-        for at, word in list(enumerate(ordered))[::stride]
+        (float(at), label if len(label) <= letters else label[: letters - 1] + "…")
+        for at, label in list(enumerate(labels))[::stride]
     )
     index = {word: at for at, word in enumerate(ordered)}
     places = np.array([index.get(sheet.words[t.number].get(name, ""), math.nan) for t in trials])
     jitter = np.array([trial.number * _GOLDEN % 1 - 0.5 for trial in trials])
     return Axis(-0.5, len(ordered) - 0.5, ticks), places + 0.4 * jitter
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and abs(value) < 1e300
+
+
+def _label(value: Any, word: str) -> str:
+    return numbers.number(value) if _is_number(value) and 0 < abs(value) < 1e-3 else word

@@ -20,7 +20,7 @@ def pieces(sheet: Sheet, choice: Choice, view: View) -> list[str]:
     live = view.live and view.heard
     with ledger.lock, np.errstate(all="ignore"):
         rows, ranked = sheet.rows(choice), ledger.ranked()
-        colours = sheet.colours(rows[choice.page * PAGE :][:PAGE], choice.picked)
+        colours = sheet.colours(rows[choice.page * PAGE :][:PAGE], choice.picked, live=view.live)
         many = len(rows) >= _EFFECTS_FROM and ledger.varied and (ranked or not _ended(ledger))
         grid = table.table(sheet, rows, colours, choice, live=live)
         parts = [

@@ -13,6 +13,7 @@ from nbtensor.display.dashboard.pictures import HUES
 
 PAGE = 12  # rows
 _LEADERS = 5  # that have a colour, where there are too many trials for each to have one
+_RUNNING = 3  # that have one too
 _COLOURS = [hue for hue in HUES if hue != "#7F8C9A"]  # grey is for the rest
 _STATUSES = ("finished", "running", "stopped", "diverged", "failed", "waiting")
 
@@ -40,7 +41,7 @@ class Sheet:
             for trial in ledger.trials
         ]
         self._boards: dict[int, tuple[object, int, Board]] = {}
-        self._colours: dict[int, str] = {}
+        self._colours: dict[bool, dict[int, str]] = {}  # of the live view, and of the picture
 
     def board(self, trial: Trial) -> Board:
         """Its curves, thinned. The cost is that of the new values alone."""
@@ -97,26 +98,26 @@ class Sheet:
         if len(rows) <= PAGE or self.ledger.status != "running":
             rows.sort(key=lambda trial: _STATUSES.index(trial.status))
         else:  # or the leaders would push what is running off the page
-            running = [trial for trial in rows if trial.status == "running"][: PAGE // 3]
+            running = [trial for trial in self.ledger.trials if trial.status == "running"]
+            running = running[:_RUNNING]
             rows = [trial for trial in rows if trial not in running]
             rows.sort(key=lambda trial: _STATUSES.index(trial.status))
             rows = running + rows
         return rows if choice.column is None else self._sorted(rows, *self.sorting(choice))
 
-    def colours(self, page: list[Trial], picked: int | None) -> dict[int, str]:
+    def colours(self, page: list[Trial], picked: int | None, *, live: bool) -> dict[int, str]:
         """For the trials that stand out. One keeps its colour for as long as it does."""
         trials = self.ledger.trials
         if len(trials) <= len(_COLOURS):
             return dict(enumerate(_COLOURS[: len(trials)]))
-        drawn = [trial for trial in page if trial.status != "waiting" and trial.metrics]
-        running = [trial.number for trial in drawn if trial.status == "running"][: PAGE // 3]
-        ended = [trial.number for trial in drawn if trial.status != "running"]
-        wanted = [*running, *ended[: _LEADERS - bool(running)]]
+        running = [trial.number for trial in page if trial.status == "running"]
+        ended = [trial.number for trial in page if trial.status != "running" and trial.metrics]
+        wanted = ended[:_LEADERS] + running[:_RUNNING]
         wanted += [picked] if picked is not None and picked not in wanted else []
-        kept = {number: hue for number, hue in self._colours.items() if number in wanted}
+        kept = {n: hue for n, hue in self._colours.get(live, {}).items() if n in wanted}
         free = (hue for hue in _COLOURS if hue not in kept.values())
-        self._colours = {number: kept.get(number) or next(free) for number in wanted}
-        return self._colours
+        self._colours[live] = {number: kept.get(number) or next(free) for number in wanted}
+        return self._colours[live]
 
     def _sorted(self, trials: list[Trial], column: Column, descending: bool) -> list[Trial]:
         keys = {trial.number: _key(trial, column) for trial in trials}

@@ -9,6 +9,7 @@ from nbtensor.display.trials.sheet import PAGE, Choice, Column, Sheet, reading
 _MOST_COLUMNS = 12  # of settings, and again of metrics
 _MOST_LISTED = 300  # rows, in the saved picture
 _LETTER = 7.3  # pixels
+_ROW = "display:flex;gap:8px;height:22px;line-height:22px;padding:0 4px;border-radius:3px"
 _RULE = f"border-bottom:1px solid {palette.DIVIDER}"
 
 
@@ -38,9 +39,6 @@ def table(
     body = f'<div style="overflow-x:auto"><div style="min-width:{width}px">{"".join(lines)}</div>'
     foot = _pager(len(rows), choice.page) if live else _the_rest(sheet, rows, columns)
     return f"{body}</div>{foot}{html.note(left_out) if left_out else ''}"
-
-
-_ROW = "display:flex;gap:8px;height:22px;line-height:22px;padding:0 4px;border-radius:3px"
 
 
 def _columns(sheet: Sheet) -> tuple[list[Column], str]:
@@ -126,7 +124,7 @@ def _status(trial: Trial, is_best: bool) -> str:
             f'margin-right:8px;background:{palette.BORDER}"><span style="display:block;'
             f'width:{100 * done:.0f}%;border-top:4px solid"></span></span>{words}'
         )
-    return html.badge("best", palette.GPU) if is_best else words
+    return html.badge("★ best", palette.GREY) if is_best else words
 
 
 def _pager(count: int, page: int) -> str:
