@@ -1,31 +1,28 @@
 """Everything in Python that a traced function could depend on, or change.
 
 A trace holds only tensor ops, and takes all else for granted: attributes, closures, globals. A
-snapshot notes those, so that it can tell when one has changed and can put it back.
+snapshot finds those, by following references, and sets a watch on each.
 """
 
-import pickle
 import random
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from types import BuiltinMethodType, CellType, FunctionType, MethodType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from nbtensor.arrays.tensor import Tensor
-from nbtensor.compiler.glance import Glance
 from nbtensor.compiler.user_code import is_users, names_in
+from nbtensor.compiler.watches import MISSING, PLAIN, Pickled, Read, Watches, Write
 from nbtensor.graph.errors import CompileError
 
 PYTHONS_RANDOM = "Python's random state"
 
 _MOST_OBJECTS = 100_000
 _MOST_BYTES = 64 * 2**20  # of NumPy arrays, which are copied and compared
-_PLAIN = (int, float, complex, str, bytes, type(None), range, np.generic, np.dtype)
-_MISSING = object()
 # What no trace can repeat, by the module that it comes from, and the words that give it away.
 _OUTSIDE = {
     "time": (
@@ -38,20 +35,11 @@ _OUTSIDE = {
 }
 
 
-class _Watch(NamedTuple):
-    name: str
-    read: Callable[[], Any]
-    write: Callable[[Any], object] | None
-    value: Any
-
-
-class Snapshot:
+class Snapshot(Watches):
     """The state of all that `roots`, by name, refer to."""
 
     def __init__(self, roots: dict[str, object]) -> None:
-        self._watches: list[_Watch] = []
-        self._glance = Glance()  # it covers most watches
-        self._others: list[_Watch] = []
+        super().__init__()
         self._bytes = 0
         self._words: set[str] = set()  # the names that the user's code mentions
         self._words_outside_rules: set[str] = set()
@@ -60,19 +48,8 @@ class Snapshot:
         self._optimizers: list[tuple[str, Any]] = []
         self._outside: set[str] = set()  # the parts of Python that it refers to, such as "time"
         self._modules: dict[ModuleType, set[str]] = {}  # the user's own, with the names watched
-        seen: dict[int, object] = {}
-        waiting = deque(roots.items())
-        while waiting:
-            name, value = waiting.popleft()
-            if not isinstance(value, _PLAIN) and id(value) not in seen:
-                seen[id(value)] = value
-                waiting += self._note(name, value)
-                if len(seen) + len(waiting) > _MOST_OBJECTS:
-                    raise CompileError(
-                        f"it refers to over {_MOST_OBJECTS:,} objects, through {name}"
-                    )
-            if not waiting:
-                waiting += self._module_attributes()
+
+        self._follow(roots)
         for part in self._outside & _OUTSIDE.keys():
             deed, words = _OUTSIDE[part]
             if self._words & set(words.split()):
@@ -81,48 +58,21 @@ class Snapshot:
             self._note_settings(name, optimizer)
         self._glance.remember()
 
-    def holds(self) -> bool:
-        """Whether all is as it was. Nearly always it is the very same objects, which is quick."""
-        if self._glance.unchanged():
-            return not self._others or all(_same(old, read()) for _, read, _, old in self._others)
-        if self.change() is not None:
-            return False
-        self._glance.remember()
-        return True
-
-    def change(self) -> str | None:
-        """The name of something that is no longer as it was."""
-        for name, read, _, old in self._watches:
-            if not _same(old, new := read()):
-                if isinstance(old, dict) and isinstance(new, dict):
-                    keys = [
-                        k
-                        for k in old | new
-                        if not _same(old.get(k, _MISSING), new.get(k, _MISSING))
-                    ]
-                    return f"{name}.{keys[0]}" if keys and isinstance(keys[0], str) else name
-                return name
-        return None
-
-    def restore(self) -> None:
-        for _, read, write, old in self._watches:
-            if write is not None and not _same(old, read()):
-                write(old)
-
-    def _watch(
-        self,
-        name: str,
-        read: Callable[[], Any],
-        write: Callable[[Any], object] | None,
-        views: list[Iterable[object]] | None = None,
-    ) -> Any:
-        """If a glance covers it, give `views`: the containers that it must look into for that."""
-        self._watches.append(watch := _Watch(name, read, write, read()))
-        if views is None:
-            self._others.append(watch)
-        for view in views or ():
-            self._glance.at_contents(view)
-        return watch.value
+    def _follow(self, roots: dict[str, object]) -> None:
+        """Note each object that can be reached from `roots`, once."""
+        seen: dict[int, object] = {}
+        waiting = deque(roots.items())
+        while waiting:
+            name, value = waiting.popleft()
+            if not isinstance(value, PLAIN) and id(value) not in seen:
+                seen[id(value)] = value
+                waiting += self._note(name, value)
+                if len(seen) + len(waiting) > _MOST_OBJECTS:
+                    raise CompileError(
+                        f"it refers to over {_MOST_OBJECTS:,} objects, through {name}"
+                    )
+            if not waiting:
+                waiting += self._module_attributes()
 
     def _note(self, name: str, value: Any) -> Iterable[tuple[str, object]]:
         """Watch `value`, and return what it refers to."""
@@ -169,12 +119,12 @@ class Snapshot:
             refill = partial(_refill, value, value.update)
             items = self._watch(name, partial(dict, value), refill, [value])
             return [
-                (f"{name}[{k!r}]" if isinstance(k, _PLAIN) else name, v) for k, v in items.items()
+                (f"{name}[{k!r}]" if isinstance(k, PLAIN) else name, v) for k, v in items.items()
             ]
         if not isinstance(value, tuple | frozenset):
             fill = value.update if isinstance(value, set) else value.extend
             self._watch(name, partial(list, value), partial(_refill, value, fill), [value])
-        return [(name, item) for item in value if not isinstance(item, _PLAIN)]
+        return [(name, item) for item in value if not isinstance(item, PLAIN)]
 
     def _note_settings(self, name: str, optimizer: Any) -> None:
         """An optimiser's floats are inputs of its step, but constants of any other code."""
@@ -229,7 +179,7 @@ class Snapshot:
         self, prefix: str, variables: dict[str, Any], names: Iterable[str]
     ) -> Iterator[tuple[str, object]]:
         for name in names:
-            read, write = partial(variables.get, name, _MISSING), partial(_put, variables, name)
+            read, write = partial(variables.get, name, MISSING), partial(_put, variables, name)
             yield prefix + name, self._watch(prefix + name, read, write, [])
             self._glance.at_variable(variables, name)
 
@@ -258,32 +208,18 @@ class Snapshot:
         self._outside.add(type(value).__module__)
         if type(value).__module__.partition(".")[0] in ("logging", "IPython", "ipykernel"):
             return  # these lead to all that there is
-        slots = [
-            s
-            for kind in type(value).__mro__
-            for s in vars(kind).get("__slots__", ())
-            if s[:2] != "__"
-        ]
-
-        def attributes() -> dict[str, Any]:
-            return {s: getattr(value, s) for s in slots if hasattr(value, s)} | getattr(
-                value, "__dict__", {}
-            )
-
-        # An optimiser's floats are inputs of the graph, so it says itself what is fixed.
-        fixed = (
-            getattr(value, "_fixed_settings", None)
-            if hasattr(type(value), "_fixed_settings")
-            else None
-        )
-        views: list[Iterable[object]] | None = [getattr(value, "__dict__", {})]
-        if fixed is None:
-            restore = partial(_reset_attributes, value, attributes)
-            found = self._watch(name, attributes, restore, None if slots else views)
-        else:
+        if hasattr(type(value), "_fixed_settings"):
+            # An optimiser's floats are inputs of the graph, so it says itself what is fixed.
             groups = getattr(value, "param_groups", [])
             self._optimizers.append((name, value))
-            found = self._watch(name, fixed, None, [*(views or ()), groups, *groups])
+            views = [getattr(value, "__dict__", {}), groups, *groups]
+            found = self._watch(name, value._fixed_settings, None, views)
+        else:
+            slots = _slots(type(value))
+            read = partial(_attributes, value, slots)
+            write = partial(_reset_attributes, value, read)
+            views = [getattr(value, "__dict__", {})]
+            found = self._watch(name, read, write, None if slots else views)
         yield from ((f"{name}.{key}", item) for key, item in found.items())
 
 
@@ -295,43 +231,19 @@ def random_states(*, python: bool = True) -> Snapshot:
     return Snapshot(roots)
 
 
-def _random_state(value: Any) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
+def _random_state(value: Any) -> tuple[Read, Write] | None:
+    """How to read the state of a random generator, and put it back. None for anything else."""
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return lambda: [value.getstate()], lambda old: value.setstate(old[0])
+        return value.getstate, value.setstate
     if "numpy.random" not in sys.modules:
         return None
     if isinstance(value, np.random.RandomState):
-        return lambda: [_Pickled(value.get_state(legacy=False))], lambda old: value.set_state(
-            old[0].value
-        )
+        state = partial(value.get_state, legacy=False)
+        return lambda: Pickled(state()), lambda old: value.set_state(old.value)
     if isinstance(value, np.random.Generator):
         bits = value.bit_generator
-        return lambda: [_Pickled(bits.state)], lambda old: setattr(bits, "state", old[0].value)
+        return lambda: Pickled(bits.state), lambda old: setattr(bits, "state", old.value)
     return None
-
-
-class _Pickled:
-    """A nest of dicts and arrays that is compared by its contents."""
-
-    def __init__(self, value: Any) -> None:
-        self.value, self.bytes = value, pickle.dumps(value)
-
-
-def _same(old: Any, new: Any, top: bool = True) -> bool:
-    """Plain values are the same if they are equal, and anything else only if it is itself."""
-    if old is new:
-        return True
-    if type(old) is not type(new):
-        return False
-    if top and type(old) is dict:
-        return _same(list(old.items()), list(new.items()))  # a loop over it would see its order
-    if type(old) is tuple or (top and type(old) is list):
-        return len(old) == len(new) and all(
-            _same(a, b, False) for a, b in zip(old, new, strict=True)
-        )
-    if isinstance(old, _Pickled):
-        return bool(old.bytes == new.bytes)
-    return isinstance(old, _PLAIN) and bool(old == new)
 
 
 def _refill(container: Any, fill: Callable[[Any], object], old: Any) -> None:
@@ -340,7 +252,7 @@ def _refill(container: Any, fill: Callable[[Any], object], old: Any) -> None:
 
 
 def _put(variables: dict[str, Any], name: str, value: Any) -> None:
-    if value is _MISSING:
+    if value is MISSING:
         variables.pop(name, None)
     else:
         variables[name] = value
@@ -349,6 +261,16 @@ def _put(variables: dict[str, Any], name: str, value: Any) -> None:
 def _users_module(name: str) -> ModuleType | None:
     module = sys.modules.get(name)
     return module if is_users(getattr(module, "__file__", None)) else None
+
+
+def _slots(kind: type) -> list[str]:
+    names = (name for base in kind.__mro__ for name in vars(base).get("__slots__", ()))
+    return [name for name in names if not name.startswith("__")]
+
+
+def _attributes(owner: object, slots: list[str]) -> dict[str, Any]:
+    in_slots = {name: getattr(owner, name) for name in slots if hasattr(owner, name)}
+    return in_slots | getattr(owner, "__dict__", {})
 
 
 def _class_attributes(kind: type) -> dict[str, Any]:
@@ -369,7 +291,7 @@ def _reset_attributes(
     for name in present.keys() - old.keys():
         delattr(owner, name)
     for name, value in old.items():
-        if present.get(name, _MISSING) is not value:
+        if present.get(name, MISSING) is not value:
             setattr(owner, name, value)
 
 
@@ -377,4 +299,4 @@ def _content(cell: CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:
-        return _MISSING
+        return MISSING
