@@ -101,17 +101,16 @@ class Linear(Op):
     def compute(self, xp: ArrayModule, x: Array, weight: Array, bias: Array = None) -> Array:
         if not x.ndim == weight.ndim == 2 or (bias is not None and bias.shape != weight.shape[:1]):
             self.infer(x, weight, bias)
-            return self.define(x, weight, bias)
+            rows = self.define(as_rows(x), weight, bias)  # one product is quicker than a stack
+            return rows.reshape(*x.shape[:-1], weight.shape[0])
         out = x.dot(weight.T)  # which starts sooner than @, and is quicker on a single column
         if bias is not None:
             out += bias[None] if len(out) == 1 else bias  # equal shapes skip broadcasting
         return out
 
     def define(self, x: Value, weight: Value, bias: Value = None) -> Value:
-        out = as_rows(x) @ weight.T
-        if bias is not None:
-            out = out + bias
-        return out if x.ndim == 2 else reshape(out, shape=(*x.shape[:-1], weight.shape[0]))
+        out = x @ weight.T  # with the axes of `x`, so that the next op can share its kernel
+        return out if bias is None else out + bias
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value, weight: Value, *bias: Value) -> Value:
         if wrt == 0:

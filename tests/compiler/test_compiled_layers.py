@@ -178,3 +178,16 @@ def test_auto_leaves_a_huge_graph_eager(caplog):
     w = nn.Parameter([0.0])
     run = nbt.fit(deep, (np.ones((2, 1)),) * 2, loss=nn.mse_loss, optimizer=optim.SGD([w]))
     assert run.backend == "eager" and "would take long to compile" in caplog.text
+
+
+@pytest.mark.parametrize("shape", [(6, 8), (3, 5, 8), (2, 3, 5, 8)])
+def test_a_linear_layer_shares_its_kernel_with_the_activation(shape):
+    def layer(x, weight, bias):
+        return nn.relu(nn.linear(x, weight, bias))
+
+    rng = np.random.default_rng(0)
+    arrays = [rng.normal(size=size).astype("f") for size in (shape, (32, 8), 32)]
+    (schedule,) = build(layer, arrays)[0].plan.schedules
+    kernels = [[s.op for s in kernel.statements] for kernel in schedule.setup + schedule.body]
+    assert ["add", "add", "maximum"] in kernels  # the product, the bias and the activation
+    assert_same(layer, arrays)
