@@ -8,7 +8,7 @@ import numpy as np
 from numpy import ndarray
 
 from nbtensor.arrays.modes import BEGAN, MODE, Mode
-from nbtensor.arrays.operands import Number, constant_node_attrs, harmonise, symbolic_constant
+from nbtensor.arrays.operands import Number, harmonise, symbolic_constant
 from nbtensor.arrays.slips import WATCHED, check
 from nbtensor.arrays.tensor import Tensor, symbolic, wrap
 from nbtensor.arrays.views import view
@@ -18,7 +18,7 @@ from nbtensor.graph.errors import CompileError, GradientError
 from nbtensor.graph.node import TINY, Node, Saved, make_node
 from nbtensor.graph.op import OUT, Op, Spec
 from nbtensor.graph.scopes import call_path
-from nbtensor.ops.sources import constant, pick
+from nbtensor.ops.sources import constant_node, pick
 
 _ALL = slice(None)
 
@@ -229,8 +229,7 @@ def pick_node(node: Node, part: int) -> Node:
 
 def number_node(number: Array, device: Device) -> Node:
     """The node of a plain number among the operands."""
-    attrs = constant_node_attrs(number, (), number.dtype)
-    node = Node(constant, (), attrs, (), number.dtype, device)
+    node = constant_node(number, (), number.dtype, device)
     node.value = number
     return node
 

@@ -19,11 +19,10 @@ from nbtensor.graph.devices import (
 )
 from nbtensor.graph.dtypes import DType, as_dtype, default_for, float32, float64, int64, promote
 from nbtensor.graph.errors import DeviceError, DTypeError
-from nbtensor.graph.node import make_node
 from nbtensor.graph.op import Op
 from nbtensor.graph.sizes import Symbol
 from nbtensor.ops.logic import Predicate
-from nbtensor.ops.sources import constant
+from nbtensor.ops.sources import constant_node
 
 _NUMBER_KINDS = {bool: "b", int: "i", float: "f", complex: "c", Symbol: "i"}
 
@@ -78,20 +77,16 @@ def ordered(name: str, x: Tensor) -> Tensor:
     return x
 
 
-def constant_node_attrs(value: Any, shape: tuple[Any, ...], dtype: DType) -> dict[str, Any]:
-    return {"shape": shape, "dtype": dtype, "value": value}
-
-
 def symbolic_constant(value: Any, shape: tuple[Any, ...], dtype: DType, device: Device) -> Tensor:
     """A value that is part of the graph. It broadcasts to `shape`."""
-    attrs = constant_node_attrs(move(value, CPU), shape, dtype)
-    node = make_node(constant, (), attrs, device=device)
+    node = constant_node(move(value, CPU), tuple(shape), dtype, device)
     if (trace := MODE.get().trace) is not None:
         trace.made(node)
     return symbolic(node)
 
 
 def size_as_float(size: Symbol) -> Tensor:
+    """A free size as a number of the graph. `Symbol` finds this through `hooks`."""
     return symbolic(symbolic_constant(size, (), float64, CPU)._node(), Number)
 
 

@@ -9,7 +9,6 @@ import numpy as np
 from nbtensor.arrays import generator
 from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.dispatch import apply
-from nbtensor.arrays.generator import preserved as preserved
 from nbtensor.arrays.modes import MODE
 from nbtensor.arrays.tensor import Tensor, wrap
 from nbtensor.graph.devices import CPU, Device, as_device

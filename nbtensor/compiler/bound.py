@@ -23,11 +23,7 @@ def routine_between(inputs: Sequence[Node], outputs: Sequence[Node]) -> Routine:
         new[node] = make_node(reshape, (feeds[-1],), {"shape": node.shape})
     for node in ancestry(outputs, lambda node: node not in new):
         if node not in new:
-            sources = tuple(new[source] for source in node.inputs)
-            new[node] = copy = Node(
-                node.op, sources, node.attrs, node.shape, node.dtype, node.device
-            )
-            copy.parts, copy.scope = node.parts, node.scope
+            new[node] = node.with_inputs(tuple(new[source] for source in node.inputs))
     return Routine(feeds, [new[node] for node in outputs], [])
 
 

@@ -17,11 +17,12 @@ from nbtensor.compiler.capture import faithfully, refuse_other_devices
 from nbtensor.compiler.guards import Snapshot
 from nbtensor.compiler.routine import Routine, fingerprint, frozen
 from nbtensor.compiler.simplify import compute_alike
+from nbtensor.graph.devices import CPU
 from nbtensor.graph.dtypes import float64
 from nbtensor.graph.errors import CompileError
-from nbtensor.graph.node import Node, make_node
+from nbtensor.graph.node import Node
 from nbtensor.graph.walk import ancestry
-from nbtensor.ops.sources import constant, variable
+from nbtensor.ops.sources import constant_node, variable
 
 
 class Gradient(NamedTuple):
@@ -139,7 +140,7 @@ class TracedCall:
 
 
 def _float(value: float) -> Node:
-    return make_node(constant, (), {"shape": (), "dtype": float64, "value": np.float64(value)})
+    return constant_node(np.float64(value), (), float64, CPU)
 
 
 def _recorded(roots: Sequence[Node]) -> list[Node]:

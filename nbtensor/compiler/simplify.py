@@ -16,7 +16,7 @@ from nbtensor.ops.arithmetic import multiply, power
 from nbtensor.ops.elementwise import Elementwise
 from nbtensor.ops.functions import sqrt
 from nbtensor.ops.logic import astype, copy, detach
-from nbtensor.ops.sources import constant, pick, variable
+from nbtensor.ops.sources import constant, constant_node, pick, variable
 
 _HIGHEST_POWER = 8  # to be worked out by multiplying
 
@@ -61,10 +61,9 @@ class _Simplifier:
             return inputs[0][old.attrs["part"]]
         key = (old.op, inputs, frozen_attrs(old.attrs))
         if key not in self._seen:
-            node = Node(old.op, inputs, old.attrs, old.shape, old.dtype, old.device)
+            node = old.with_inputs(inputs)
             outer = self._origin
             self._origin = node.scope = outer or Scope(old.op.name, old.scope)
-            node.parts = old.parts
             self.new[node] = node
             result = self._rewritten(node)
             if isinstance(result, tuple | list):
@@ -97,8 +96,7 @@ class _Simplifier:
 
 
 def _filled(like: Node, number: Any) -> Tensor:
-    attrs = {"shape": like.shape, "dtype": like.dtype, "value": like.dtype.type(number)}
-    return symbolic(Node(constant, (), attrs, like.shape, like.dtype, like.device))
+    return symbolic(constant_node(like.dtype.type(number), like.shape, like.dtype, like.device))
 
 
 def _power(node: Node, x: Tensor, exponent: Any) -> Tensor | None:

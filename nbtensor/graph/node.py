@@ -67,6 +67,12 @@ class Node:
     def ndim(self) -> int:
         return len(self.shape)
 
+    def with_inputs(self, inputs: tuple[Node, ...]) -> Node:
+        """A new node that does the same to other inputs of the same shapes and dtypes."""
+        new = Node(self.op, inputs, self.attrs, self.shape, self.dtype, self.device)
+        new.parts, new.scope = self.parts, self.scope
+        return new
+
     def __repr__(self) -> str:
         return f"<{self.op} node {self.shape} {self.dtype}>"
 

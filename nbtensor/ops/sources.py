@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.graph.devices import Array, ArrayModule
+from nbtensor.graph.devices import Array, ArrayModule, Device
 from nbtensor.graph.dtypes import DType, bool_, int64
+from nbtensor.graph.node import Node
 from nbtensor.graph.op import Builder, Kind, Op, Spec, Value
 from nbtensor.graph.sizes import Shape
 
@@ -104,3 +105,9 @@ positions = Positions("positions")
 pick = Pick("pick")
 assign = Assign("assign")
 group = Group("group")
+
+
+def constant_node(value: Any, shape: Shape, dtype: DType, device: Device) -> Node:
+    """A node for a number, a size or an array on the host, which broadcasts to `shape`."""
+    attrs = {"shape": shape, "dtype": dtype, "value": value}
+    return Node(constant, (), attrs, shape, dtype, device)
