@@ -20,6 +20,8 @@ from nbtensor.graph.scopes import Scope
 
 Dims = tuple[int, ...]
 
+CHECKS = ("in_range", "labels")  # the elementwise ops that can make a step fail
+
 
 class Affine(NamedTuple):
     """offset + steps[0] * i + steps[1] * j + ..., for the loop counters i, j, ..."""
@@ -203,6 +205,17 @@ class Form(Enum):
     SCATTER = "scatter"  # target, with operands[1:] as its inner counters, = or += operands[0]
     TURN = "turn"  # target = operands[0], which has another vector axis
     HOST = "host"  # NumPy computes the node `detail` from the operands
+
+
+def neutral(op: str, dtype: DType) -> Any:
+    """What a fold starts from: the number that changes no sum, maximum or minimum."""
+    if op == "add":
+        return 0
+    if dtype.kind == "f":
+        return -math.inf if op == "maximum" else math.inf
+    if dtype.kind == "b":
+        return op == "minimum"
+    return np.iinfo(dtype).min if op == "maximum" else np.iinfo(dtype).max
 
 
 @dataclass(eq=False)

@@ -6,13 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.compiler.loops import (
-    Access,
-    Buffer,
-    Form,
-    Ramp,
-    Statement,
-)
+from nbtensor.compiler.loops import CHECKS, Access, Buffer, Form, Ramp, Statement
 from nbtensor.compiler.routine import Routine
 from nbtensor.compiler.simplify import number_of, simplify
 from nbtensor.compiler.statements import Writer, filled, fresh, ramp
@@ -30,7 +24,6 @@ HasOp = Callable[[str, DType], bool]
 
 _FOLDS = {"sum": "add", "max": "maximum", "min": "minimum"}
 _LARGE_SIDE = 1024  # of a product that it pays to copy the operands for
-_CHECKS = ("in_range", "labels")
 
 
 @dataclass
@@ -69,7 +62,7 @@ def _is_native(node: Node) -> bool:
 def _is_elementwise(node: Node, has_op: HasOp) -> bool:
     """Whether the back end computes this node in one go. It knows the settings of few ops."""
     name = node.op.name
-    plain = not node.attrs or name in ("astype", *_CHECKS)
+    plain = not node.attrs or name in ("astype", *CHECKS)
     return plain and _in_table(node) and has_op(name, node.inputs[-1].dtype)
 
 
@@ -116,6 +109,7 @@ class _Lowering:
                 statement.after.update(checks)
 
     def _lower(self, node: Node, *inputs: Any) -> Any:
+        """The rule for an op is the method `_move_<name>` or `_compute_<name>`, if there is one."""
         name = node.op.name if _in_table(node) else ""
         if name == "input":
             return self._state(node)
@@ -133,7 +127,7 @@ class _Lowering:
             if name in _FOLDS:
                 return self._reduce(node, *inputs)
             if _is_elementwise(node, self.has_op):
-                check = name in _CHECKS
+                check = name in CHECKS
                 return self.writer.map(name, node.shape, node.dtype, inputs, node.attrs, check)
         return self._host(node, inputs)
 

@@ -124,10 +124,8 @@ class Arena:
             strides = dict(zip(inner, row_major([dims[axis] for axis in inner]), strict=True))
             count = row
             for run in outer:
-                if count * itemsize % (8 * LINE) == 0:
-                    count += (
-                        LINE // itemsize
-                    )  # or the rows would compete for a few of the cache's sets
+                if count * itemsize % (8 * LINE) == 0:  # rows would compete for a few cache sets
+                    count += LINE // itemsize
                 for axis in reversed(run):
                     strides[axis], count = count, count * dims[axis]
             buffer.strides = tuple(strides[axis] for axis in range(len(dims)))

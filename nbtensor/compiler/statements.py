@@ -50,22 +50,17 @@ class Writer:
 
     def add(self, statement: Statement) -> None:
         """Enter a statement after those that write what it reads or use what it overwrites."""
-
-        def wait_for(earlier: Statement, same_place: bool) -> None:
-            if earlier is not statement:
-                statement.after[earlier] = same_place and statement.after.get(earlier, True)
-
         for operand in statement.operands:
             if isinstance(buffer := operand.source, Buffer) and not buffer.steady:
                 if writer := self._writer.get(buffer):
-                    wait_for(writer, operand == writer.target and not _is_table(statement, operand))
+                    _wait(statement, writer, _meets(statement, operand, writer.target))
                 self._readers[buffer].append((statement, operand))
         for target in statement.targets:
             buffer = buffer_of(target)
             if writer := self._writer.get(buffer):
-                wait_for(writer, False)
+                _wait(statement, writer, False)
             for reader, operand in self._readers.pop(buffer, ()):
-                wait_for(reader, operand == target and not _is_table(reader, operand))
+                _wait(statement, reader, _meets(reader, operand, target))
                 buffer.rewritten = not buffer.lasting
             self._writer[buffer], self._age[buffer] = statement, len(self.body)
         statement.origin = self.origin
@@ -79,8 +74,7 @@ class Writer:
         for operand in statement.operands:
             if isinstance(buffer := operand.source, Buffer) and buffer in self._writer:
                 writer = self._writer[buffer]
-                same_place = operand == writer.target and not _is_table(statement, operand)
-                statement.after[writer] = same_place and statement.after.get(writer, True)
+                _wait(statement, writer, _meets(statement, operand, writer.target))
         buffer = buffer_of(statement.target)
         buffer.steady, self._writer[buffer] = True, statement
         self.setup.append(statement)
@@ -204,9 +198,16 @@ class Writer:
         self.add(Statement(Form.SCATTER, op, operands[0].shape, operands, [target], inner))
 
 
-def _is_table(statement: Statement, operand: Access) -> bool:
-    """Whether the statement reads elements of `operand` other than the one at its own point."""
-    return statement.form is Form.HOST or len(operand.shape) > len(statement.dims)
+def _wait(statement: Statement, earlier: Statement, same_loop: bool) -> None:
+    """Put `statement` after `earlier`. They share a loop only if each such call allows it."""
+    if earlier is not statement:
+        statement.after[earlier] = same_loop and statement.after.get(earlier, True)
+
+
+def _meets(reader: Statement, operand: Access, target: Access) -> bool:
+    """Whether, at each point of its loop, `reader` takes just the element that is written there."""
+    reads_others = reader.form is Form.HOST or len(operand.shape) > len(reader.dims)
+    return operand == target and not reads_others
 
 
 def _varying(operands: Sequence[Access], rank: int) -> list[int]:

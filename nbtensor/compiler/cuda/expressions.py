@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.compiler.loops import Number
+from nbtensor.compiler.loops import CHECKS, Number
 from nbtensor.graph.dtypes import DType, float32, uint64
 from nbtensor.ops.random import GOLDEN, MIX32, MIX64
 
@@ -97,7 +97,6 @@ _RULES: dict[str, dict[str, str]] = {
     "random_key": {"u": f"mix64(mix64({{0}} + {GOLDEN:#x}ULL) + {{1}} * {GOLDEN:#x}ULL)"},
     "high_half": {"u": "{0} >> 32"},
 }
-CHECKS = ("in_range", "labels")
 
 
 def c_type(dtype: DType) -> str:

@@ -3,11 +3,19 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
-from nbtensor.compiler.cuda.expressions import CHECKS, c_type, check, expression, literal
+from nbtensor.compiler.cuda.expressions import c_type, check, expression, literal
 from nbtensor.compiler.cuda.products import Axis, merged
-from nbtensor.compiler.loops import Access, Buffer, Form, Kernel, Number, Statement, buffer_of
+from nbtensor.compiler.loops import (
+    CHECKS,
+    Access,
+    Buffer,
+    Form,
+    Kernel,
+    Number,
+    Statement,
+    buffer_of,
+    neutral,
+)
 from nbtensor.graph.dtypes import DType
 
 # The arena starts with two int64: whether a check has failed, and how many steps have succeeded.
@@ -112,7 +120,7 @@ class KernelWriter:
         def combined(a: str, b: str, op: str = fold.op) -> str:
             return expression(op, [a, b], dtype, dtype)
 
-        write(f"{kind} total = {literal(Number.of(_neutral(fold.op, dtype), dtype))};")
+        write(f"{kind} total = {literal(Number.of(neutral(fold.op, dtype), dtype))};")
         first = "threadIdx.x" if team > 1 else "0"
         count = math.prod(fold.inner)
         outside = {access: list(terms) for access, terms in self._terms.items()}
@@ -225,12 +233,3 @@ def _team(points: int, terms: int) -> int:
     if terms < 2 * _WARP or (points >= _PLENTY and terms <= _LONGEST_ALONE):
         return 1
     return min(BLOCK, 1 << (terms // 2).bit_length() - 1)
-
-
-def _neutral(op: str, dtype: DType) -> float:
-    if op == "add":
-        return 0
-    if dtype.kind in "ui":
-        return np.iinfo(dtype).min if op == "maximum" else np.iinfo(dtype).max
-    low, high = (-math.inf, math.inf) if dtype.kind == "f" else (False, True)
-    return low if op == "maximum" else high
