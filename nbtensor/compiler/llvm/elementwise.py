@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nbtensor.compiler.llvm import functions, libm
-from nbtensor.compiler.llvm.ir import Vector
+from nbtensor.compiler.llvm.vector import Vector
 from nbtensor.graph.dtypes import DType, float32, float64, int32, int64, uint32, uint64
 from nbtensor.ops.random import GOLDEN, MIX32, MIX64
 
@@ -123,9 +123,9 @@ def _in_range(indices: Vector, *, size: int, **_: Any) -> tuple[Vector, Vector]:
 def _labels(labels: Vector, *, classes: int, **_: Any) -> tuple[Vector, Vector]:
     whole = labels.astype(int64)
     wrong = whole.view(uint64) >= classes
-    return whole, wrong | whole.astype(labels.dtype).ne(
-        labels
-    ) if labels.dtype.kind == "f" else wrong
+    if labels.dtype.kind == "f":
+        wrong = wrong | whole.astype(labels.dtype).ne(labels)
+    return whole, wrong
 
 
 # Each gives its result and the lanes that are at fault.

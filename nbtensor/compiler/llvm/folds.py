@@ -10,14 +10,12 @@ from collections.abc import Callable, Sequence
 from itertools import product, zip_longest
 from typing import Any
 
-import numpy as np
-
 from nbtensor.compiler.llvm import elementwise
-from nbtensor.compiler.llvm.ir import Count, Vector
+from nbtensor.compiler.llvm.ir import Count
 from nbtensor.compiler.llvm.kernels import KernelWriter, Point, Run, moved
-from nbtensor.compiler.loops import Access, Form, buffer_of
+from nbtensor.compiler.llvm.vector import Vector
+from nbtensor.compiler.loops import Access, Form, buffer_of, neutral
 from nbtensor.compiler.machine import power_of_two
-from nbtensor.graph.dtypes import DType
 
 _IN_FLIGHT = 8  # separate totals that it takes to keep the multipliers busy
 _CACHE = 2**19  # bytes that a core's second-level cache can be counted on to hold
@@ -173,7 +171,7 @@ class FoldWriter(KernelWriter):
             totals = self._totals(points, run)
             if not kernel.dims:
                 return self.statements([corner], [self._across_lanes(totals)])
-            spare = totals[0].like(_neutral(kernel.head.op, target.dtype))
+            spare = totals[0].like(neutral(kernel.head.op, target.dtype))
             sums = self._across_lanes(totals + [spare] * (power_of_two(len(totals)) - len(totals)))
             for i, start in enumerate(starts):
                 pointer, steps = self.address(target, start)
@@ -238,7 +236,7 @@ class FoldWriter(KernelWriter):
             )
 
         dtype = head.target.dtype
-        start = [function.constant(_neutral(head.op, dtype), dtype, run.lanes)] * (count * split)
+        start = [function.constant(neutral(head.op, dtype), dtype, run.lanes)] * (count * split)
         totals = enter([axis for axis in sizes if axis != last], [Count()] * len(points[0]), start)
         while len(totals) > count:
             pairs = zip(totals[:count], totals[count : 2 * count], strict=True)
@@ -273,13 +271,3 @@ class FoldWriter(KernelWriter):
 def _pieces(total: int, size: int) -> list[tuple[int, int]]:
     """(length, how many) for `total` cut into pieces of `size`."""
     return [(size, total // size)] + [(total % size, 1)] * bool(total % size)
-
-
-def _neutral(op: str, dtype: DType) -> Any:
-    if op == "add":
-        return 0
-    if dtype.kind == "f":
-        return -math.inf if op == "maximum" else math.inf
-    if dtype.kind == "b":
-        return op == "minimum"
-    return np.iinfo(dtype).min if op == "maximum" else np.iinfo(dtype).max

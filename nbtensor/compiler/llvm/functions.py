@@ -7,7 +7,7 @@ coefficients, which are listed from the lowest power up.
 import math
 from collections.abc import Sequence
 
-from nbtensor.compiler.llvm.ir import Vector, joined
+from nbtensor.compiler.llvm.vector import Vector, joined
 from nbtensor.graph.dtypes import float32, int32
 
 EXP = (0.49999997, 0.16666543, 0.0416672, 0.008366514, 0.0013882522)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nbtensor.compiler.llvm import elementwise
-from nbtensor.compiler.llvm.ir import Count, Function, Vector, joined
+from nbtensor.compiler.llvm.ir import Count, Function
+from nbtensor.compiler.llvm.vector import Vector, joined
 from nbtensor.compiler.loops import (
     Access,
     Buffer,

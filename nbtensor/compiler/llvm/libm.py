@@ -4,7 +4,8 @@ import ctypes
 import sys
 from functools import cache
 
-from nbtensor.compiler.llvm.ir import Count, Vector
+from nbtensor.compiler.llvm.ir import Count
+from nbtensor.compiler.llvm.vector import Vector
 from nbtensor.graph.dtypes import float64
 
 _SAME = "cos cosh erf exp expm1 log log10 log1p log2 sin sinh tan tanh ceil floor trunc hypot"

@@ -11,9 +11,10 @@ from collections.abc import Hashable, Sequence
 
 from nbtensor.compiler.llvm.barrier import barrier
 from nbtensor.compiler.llvm.folds import FoldWriter
-from nbtensor.compiler.llvm.ir import Count, Function, Vector
+from nbtensor.compiler.llvm.ir import Count, Function
 from nbtensor.compiler.llvm.kernels import FLAG, UNFINISHED, KernelWriter
 from nbtensor.compiler.llvm.turns import TurnWriter
+from nbtensor.compiler.llvm.vector import Vector
 from nbtensor.compiler.loops import Access, Form, Kernel, Statement, buffer_of
 from nbtensor.compiler.machine import Machine
 from nbtensor.compiler.memory import LINE
