@@ -22,7 +22,8 @@ from nbtensor.graph.node import Node
 from nbtensor.jupyter.graph_view import WHAT, GraphView
 from nbtensor.jupyter.names import variables
 from nbtensor.jupyter.rehearsal import leaving_no_trace, stand_in, surroundings, within_reach
-from nbtensor.nn.module import Module, Parameter
+from nbtensor.nn.module import Module
+from nbtensor.nn.parameter import Parameter
 
 if TYPE_CHECKING:
     from nbtensor.static.graph import Graph

@@ -78,7 +78,7 @@ from nbtensor.nn.losses import (
     nll_loss,
     smooth_l1_loss,
 )
-from nbtensor.nn.module import Module, Parameter
+from nbtensor.nn.module import Module
 from nbtensor.nn.normalisation import (
     BatchNorm1d,
     BatchNorm2d,
@@ -88,6 +88,7 @@ from nbtensor.nn.normalisation import (
     group_norm,
     layer_norm,
 )
+from nbtensor.nn.parameter import Parameter
 from nbtensor.nn.pooling import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,

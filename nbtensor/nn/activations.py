@@ -7,7 +7,8 @@ from nbtensor.arrays.elementwise import tanh
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.devices import Device
 from nbtensor.nn import functions
-from nbtensor.nn.module import Configured, Module, Parameter
+from nbtensor.nn.module import Configured, Module
+from nbtensor.nn.parameter import Parameter
 
 
 class _Plain(Module):

@@ -13,7 +13,8 @@ from nbtensor.nn import init
 from nbtensor.nn.functions import check_probability, dropout, linear, softmax
 from nbtensor.nn.inputs import beside
 from nbtensor.nn.layers import Linear
-from nbtensor.nn.module import Configured, Parameter
+from nbtensor.nn.module import Configured
+from nbtensor.nn.parameter import Parameter
 from nbtensor.ops.activations import masked
 from nbtensor.ops.matmul import flipped
 from nbtensor.ops.sources import positions

@@ -18,7 +18,8 @@ from nbtensor.nn.functions import (
     linear,
     padding_row,
 )
-from nbtensor.nn.module import Configured, Module, Parameter
+from nbtensor.nn.module import Configured, Module
+from nbtensor.nn.parameter import Parameter
 
 
 def uniform_parameter(shape: Any, fan_in: int, dtype: Any, device: Device | None) -> Parameter:

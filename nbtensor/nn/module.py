@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
 from inspect import signature
 from reprlib import recursive_repr
@@ -11,54 +10,13 @@ from typing import Any, Self
 
 from nbtensor import hooks
 from nbtensor.arrays.creation import asarray, tensor
-from nbtensor.arrays.modes import MODE, Switch, is_training, pause, train_mode
+from nbtensor.arrays.modes import MODE, is_training, pause, train_mode
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.devices import Device, as_device
 from nbtensor.graph.dtypes import as_dtype
 from nbtensor.graph.errors import CompileError, DTypeError, ShapeError
 from nbtensor.graph.scopes import SCOPE, CallPath, Scope
-
-
-def _outside_graph() -> AbstractContextManager[None]:
-    """Weights have values even if they are made inside `with graph:`."""
-    trace = MODE.get().trace
-    return Switch(trace=None, recording=False) if trace and trace.defines_graph else nullcontext()
-
-
-class Parameter(Tensor):
-    """A tensor that a module learns: a copy of `data`, with its gradient attached."""
-
-    __slots__ = ()
-
-    def __init__(self, data: Any, requires_grad: bool = True) -> None:
-        if isinstance(data, Tensor) and (trace := MODE.get().trace) is not None:
-            data = trace.with_values(data)
-        with _outside_graph():
-            with pause():
-                own = tensor(data)
-            self._cell, self._step, self._data = own._cell, None, own._data
-            self.requires_grad = requires_grad
-
-    @property
-    def requires_grad(self) -> bool:
-        """Set it to False to freeze the parameter: it gets no gradient, so no step moves it."""
-        return super().requires_grad
-
-    @requires_grad.setter
-    def requires_grad(self, wanted: bool) -> None:
-        cell = self._cell
-        if wanted and not cell.attached:
-            self.attach_grad()
-        elif cell.attached and not wanted:
-            if MODE.get().trace:
-                raise CompileError("it freezes a parameter")
-            cell.attached, cell.grad, cell.fresh = False, None, False
-            cell.restart()
-
-    def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """Freeze this parameter (False), or let it learn again."""
-        self.requires_grad = requires_grad
-        return self
+from nbtensor.nn.parameter import Parameter, outside_graph
 
 
 class Module:
@@ -77,7 +35,7 @@ class Module:
 
             @wraps(own)
             def construct(*args: Any, **kwargs: Any) -> None:
-                with _outside_graph():
+                with outside_graph():
                     own(*args, **kwargs)
 
             cls.__init__ = construct  # type: ignore[method-assign]
@@ -88,9 +46,8 @@ class Module:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         caller = getattr(SCOPE.get(), "module", None)
-        return self._forward_in_scope(
-            None if caller is None else caller._name_of(self), args, kwargs
-        )
+        name = None if caller is None else caller._name_of(self)
+        return self._forward_in_scope(name, args, kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         replaces = isinstance(vars(self).get(name), Parameter)

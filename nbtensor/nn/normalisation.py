@@ -14,7 +14,8 @@ from nbtensor.graph.shapes import as_shape
 from nbtensor.graph.sizes import Shape
 from nbtensor.nn.images import Sizes
 from nbtensor.nn.inputs import beside, narrowed, setting, widened
-from nbtensor.nn.module import Configured, Parameter
+from nbtensor.nn.module import Configured
+from nbtensor.nn.parameter import Parameter
 from nbtensor.ops import normalisation
 from nbtensor.ops.normalisation import by_channel
 

@@ -16,7 +16,7 @@ from nbtensor.compiler.interrupts import interrupts_deferred
 from nbtensor.graph.devices import CPU, move
 from nbtensor.graph.node import Node
 from nbtensor.graph.walk import ancestry
-from nbtensor.nn.module import Parameter
+from nbtensor.nn.parameter import Parameter
 from nbtensor.optim import clipping
 from nbtensor.optim.optimizer import Optimizer
 from nbtensor.training import randomness

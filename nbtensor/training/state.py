@@ -11,7 +11,8 @@ from nbtensor.arrays.modes import pause
 from nbtensor.arrays.tensor import Tensor, wrap
 from nbtensor.arrays.writing import write
 from nbtensor.graph.devices import Array, array_module, copied, using
-from nbtensor.nn.module import Module, Parameter
+from nbtensor.nn.module import Module
+from nbtensor.nn.parameter import Parameter
 from nbtensor.optim.optimizer import Optimizer
 
 _MOST_LOOKED_AT = 10_000  # objects, in the search for modules behind a function

@@ -13,7 +13,8 @@ import numpy as np
 from nbtensor.display.card import Subject, subject_of
 from nbtensor.display.card.sources import is_instance
 from nbtensor.display.options import options
-from nbtensor.nn.module import Module, Parameter
+from nbtensor.nn.module import Module
+from nbtensor.nn.parameter import Parameter
 
 _PLAIN = (list, tuple, dict, OrderedDict, defaultdict)
 _DEEPEST = 12

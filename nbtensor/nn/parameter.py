@@ -1,0 +1,53 @@
+"""A tensor that is learned."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Self
+
+from nbtensor.arrays.creation import tensor
+from nbtensor.arrays.modes import MODE, Switch, pause
+from nbtensor.arrays.tensor import Tensor
+from nbtensor.graph.errors import CompileError
+
+
+def outside_graph() -> AbstractContextManager[None]:
+    """Weights have values even if they are made inside `with graph:`."""
+    trace = MODE.get().trace
+    return Switch(trace=None, recording=False) if trace and trace.defines_graph else nullcontext()
+
+
+class Parameter(Tensor):
+    """A tensor that a module learns: a copy of `data`, with its gradient attached."""
+
+    __slots__ = ()
+
+    def __init__(self, data: Any, requires_grad: bool = True) -> None:
+        if isinstance(data, Tensor) and (trace := MODE.get().trace) is not None:
+            data = trace.with_values(data)
+        with outside_graph():
+            with pause():
+                own = tensor(data)
+            self._cell, self._step, self._data = own._cell, None, own._data
+            self.requires_grad = requires_grad
+
+    @property
+    def requires_grad(self) -> bool:
+        """Set it to False to freeze the parameter: it gets no gradient, so no step moves it."""
+        return super().requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        cell = self._cell
+        if wanted and not cell.attached:
+            self.attach_grad()
+        elif cell.attached and not wanted:
+            if MODE.get().trace:
+                raise CompileError("it freezes a parameter")
+            cell.attached, cell.grad, cell.fresh = False, None, False
+            cell.restart()
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze this parameter (False), or let it learn again."""
+        self.requires_grad = requires_grad
+        return self
