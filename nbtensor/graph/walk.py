@@ -1,6 +1,8 @@
 """Walks over the graph. None recurses, as a graph can be far deeper than Python's stack."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import gc
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from operator import attrgetter
 
 from nbtensor.graph.errors import ShapeError
@@ -51,3 +53,15 @@ def bind(roots: Sequence[Node], sizes: Mapping[str, int]) -> list[Node]:
         return new
 
     return rewrite(roots, bound)
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """For making a large graph. All of it stays, so looking for garbage only doubles the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

@@ -159,11 +159,11 @@ def test_a_slice_that_overhangs_a_free_axis_fails_as_it_does_in_a_session(path):
 def test_a_graph_20000_deep_is_exported_and_loaded(path):
     def deep(x):
         for _ in range(20_000):
-            x = x + 1
+            x = -x
         return x
 
     nbt.export_onnx(deep, path, nbt.zeros(2))
-    assert op_types(path) == ["Add"] * 20_000
+    assert op_types(path) == ["Neg"] * 20_000
     assert len(nbt.Graph.load(path).nodes) > 20_000
 
 

@@ -15,7 +15,7 @@ from nbtensor.graph.definition import Definition
 from nbtensor.graph.devices import CPU, Device, gpu
 from nbtensor.graph.errors import DeviceError
 from nbtensor.graph.node import Node
-from nbtensor.graph.walk import ancestry
+from nbtensor.graph.walk import ancestry, uncollected
 from nbtensor.io.files import FileError
 from nbtensor.io.onnx import reading, record, writing
 from nbtensor.io.onnx.emitting import Emitter
@@ -29,6 +29,7 @@ _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticErro
 _MALFORMED_OR_HUGE = (*_MALFORMED, RuntimeError, StopIteration, MemoryError)
 
 
+@uncollected()
 def save(
     path: Path,
     graph: Definition,
@@ -51,7 +52,7 @@ def save(
             warnings.warn(
                 f"{path.name} holds the whole graph, but other runtimes will not find "
                 f"{', '.join(map(repr, lost))} in it, as ONNX lacks some of the ops.",
-                stacklevel=4,
+                stacklevel=5,
             )
         outputs = {name: node for name, node in outputs.items() if able[name]}
     emitter = Emitter(graph.names, graph.placeholders, values, lowering)
@@ -87,6 +88,7 @@ def save(
     writing.write(path, model, stores)
 
 
+@uncollected()
 def load(
     path: Path, device: Device | None, build: Callable[[Definition], Any], **inputs: Any
 ) -> Any:
@@ -102,14 +104,8 @@ def load(
 
             graph = import_model(model, **inputs)
             if device is not None:
-                for node in ancestry(
-                    [
-                        *graph.nodes,
-                        *graph.outputs.values(),
-                        *graph.placeholders,
-                        *(v.node for v in graph.variables),
-                    ]
-                ):
+                sources = [*graph.placeholders, *(v.node for v in graph.variables)]
+                for node in ancestry([*graph.nodes, *graph.outputs.values(), *sources]):
                     node.device = device
             return build(graph)
         return build(record.parsed(text, _fetcher(model), _placer(path, device)))

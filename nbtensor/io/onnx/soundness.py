@@ -49,8 +49,8 @@ def check_node(node: Node) -> None:
         return
     _check_call(op, len(inputs), tuple(node.attrs))
     for key, value in node.attrs.items():
-        fits = op is variable or _setting_fits(key, value, node)
-        require(fits, f"the setting {key}={value!r:.60} makes no sense")
+        if op is not variable and not _setting_fits(key, value, node):
+            raise ValueError(f"the setting {key}={value!r:.60} makes no sense")  # repr is slow
     if op not in (pick, astype) and (meeting := {x.dtype for x in inputs[op.promoted]}):
         require(len(meeting) == 1, "the operands' dtypes differ")
         require(not op.floating or meeting.pop().kind in "fc", "the operands are not floats")
