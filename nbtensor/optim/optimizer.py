@@ -14,7 +14,7 @@ from nbtensor.arrays.writing import write
 from nbtensor.graph.devices import CPU, Array
 from nbtensor.graph.dtypes import float64
 from nbtensor.graph.errors import ShapeError
-from nbtensor.optim import clipping
+from nbtensor.optim import clipping, tracing
 from nbtensor.optim.groups import Group
 from nbtensor.optim.heap import keep_freed_memory
 
@@ -167,8 +167,9 @@ class Optimizer:
         pairs = zip((param, *state), (value, *following), strict=True)
         changes = [(old, new) for old, new in pairs if new is not old]
         # A rule may hand back one of its inputs in another's place, as in (new, previous).
-        olds = {id(old) for old, _ in changes}
-        for old, new in [(o, n.copy() if id(n) in olds else n) for o, n in changes]:
+        overwritten = {id(old) for old, _ in changes}
+        changes = [(old, new.copy() if id(new) in overwritten else new) for old, new in changes]
+        for old, new in changes:
             write(old, new)
         seen_now(param)._cell.fresh = False
 
@@ -341,50 +342,21 @@ class Optimizer:
 
     # Compiling
 
-    def _is_run_time(self, name: str, value: Any) -> bool:
-        """Whether compiled code reads this setting as it runs. An exact 0 switches a term off."""
-        return name == "lr" or (isinstance(value, float) and value != 0)
-
     def _fixed_settings(self) -> dict[str, Any]:
-        """All that compiled code takes for granted about this optimiser."""
-
-        def fixed(name: str, value: Any) -> Any:
-            if type(value) is tuple:
-                return tuple(fixed(name, item) for item in value)
-            return float if self._is_run_time(name, value) else value
-
+        """All that compiled code takes for granted about this optimiser, state included."""
         for rule, params in self._rules():
             for param in params:
                 if param._cell.attached:
                     rule._state_of(param)
-        groups = tuple(
-            tuple((name, fixed(name, value)) for name, value in group.items())
-            for group in self.param_groups
-        )
-        return {name: fixed(name, value) for name, value in vars(self).items()} | {
-            "param_groups": groups
-        }
+        groups = tuple(tuple(tracing.fixed(group).items()) for group in self.param_groups)
+        return tracing.fixed(vars(self)) | {"param_groups": groups}
 
     def _with_symbolic_settings(self, trace: Trace) -> Self:
         """A twin whose float settings are inputs of the graph."""
-
-        def read(holder: dict[str, Any], name: str, *place: int) -> Any:
-            value = holder[name][place[0]] if place else holder[name]
-            if type(value) is tuple and not place:
-                return tuple(read(holder, name, i) for i in range(len(value)))
-            if not self._is_run_time(name, value):
-                return value
-            return trace.setting(
-                name,
-                lambda: holder[name][place[0]] if place else holder[name],
-                nonzero=name != "lr",
-            )
-
         twin = copy.copy(self)
-        vars(twin).update({name: read(vars(self), name) for name in vars(self)})
+        vars(twin).update(tracing.as_inputs(vars(self), trace))
         twin.param_groups = [
-            Group(twin, **{name: read(group, name) for name in group})
-            for group in self.param_groups
+            Group(twin, **tracing.as_inputs(group, trace)) for group in self.param_groups
         ]
         trace.twins.append((twin, dict(vars(twin))))
         return twin
