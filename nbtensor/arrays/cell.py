@@ -30,7 +30,7 @@ class Cell:
     fresh = False  # no optimiser has used `grad` yet
     adds = False  # MXNet's grad_req="add": its backward() always adds to `grad`
 
-    _tidy_at = 16
+    _tidy_at = 16  # loans of views, at which the dead ones are next cleared out
 
     def __init__(self, buffer: Array | None) -> None:
         self.buffer = buffer  # None for a symbolic value, which is only a node

@@ -9,7 +9,7 @@ import numpy as np
 
 from nbtensor.arrays.generator import preserved
 from nbtensor.arrays.modes import pause
-from nbtensor.autodiff.backward import backpropagate
+from nbtensor.autodiff.backward import backpropagate, is_end
 from nbtensor.graph.devices import CPU, Array, array_module, move, using
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.node import Node
@@ -17,7 +17,7 @@ from nbtensor.graph.op import OUT, Spec
 from nbtensor.graph.walk import ancestry
 from nbtensor.ops.reductions import sum_to
 from nbtensor.ops.slicing import ExceptAt, OnlyAt
-from nbtensor.ops.sources import constant, pick, variable
+from nbtensor.ops.sources import constant, pick
 
 
 @contextmanager
@@ -107,7 +107,7 @@ class History:
     def _find_reached(self) -> set[Node]:
         reached = {self.root} if self.root.tracked else set()
         for node in reversed(self.nodes):
-            if node in reached and not _is_end(node):
+            if node in reached and not is_end(node):
                 for source in node.inputs:
                     if source.tracked:
                         reached.add(source)
@@ -158,14 +158,13 @@ class History:
         if head is None:
             head = move(np.ones(root.shape, root.dtype), root.device)
         copies = self._thawed() if thaw else {}
-        ends = {copies.get(node, node) for node in self.reached if _is_end(node)}
+        ends = {copies.get(node, node) for node in self.reached if is_end(node)}
 
         def note(node: Node, g: Array) -> None:
             found[self._originals.get(node, node)] = g.copy()
 
         with suppress(Exception):  # at a freed value, or in a user's rule: keep what came before
-            for _ in backpropagate(copies.get(root, root), head, self, targets=ends, visit=note):
-                pass
+            backpropagate(copies.get(root, root), head, self, targets=ends, visit=note)
         self.gradients |= found
         self.from_grad -= found.keys()
 
@@ -177,11 +176,6 @@ class History:
             twin.inputs, twin.freed = tuple(copies[source] for source in node.inputs), False
             self._originals[twin] = node
         return copies
-
-
-def _is_end(node: Node) -> bool:
-    """Whether the gradient stops here."""
-    return node.op is variable and (not node.inputs or node.attrs["owner"] is not None)
 
 
 def _owner(node: Node) -> Any:

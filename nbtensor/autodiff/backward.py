@@ -1,7 +1,16 @@
 """The backward pass.
 
 Walk the graph from the newest node to the oldest. When a node's turn comes, everything that used it
-has had its turn, so its gradient is complete. Its op's rule then hands a share to each input.
+has had its turn, so its gradient is complete. Its op's rule then hands a share to each input:
+
+    totals[root] = head
+    for node in newest_first(root):
+        g = totals.pop(node)
+        for wrt, source in enumerate(node.inputs):
+            totals[source] += node.op.vjp(wrt, g, node, *node.inputs)
+
+That is all of the mathematics. The rest passes over inputs that need no gradient, frees memory, and
+serves ops with several outputs. As usual, `wrt` is short for "with respect to".
 """
 
 from collections.abc import Callable, Collection
@@ -63,6 +72,8 @@ def backpropagate(
         op, inputs = node.op, node.inputs
         if node.device is not CPU:
             switch_to(node.device)
+
+        # The node's own gradient is complete.
         g, owned = totals.pop(node), node in totals.owned
         if node.parts:
             g = totals.with_zeros(node, g)
@@ -70,14 +81,16 @@ def backpropagate(
             notes[node.number] = g if g.base is None and not owned else g.copy()
         elif visit is not None:
             visit(node, g)
-        if op is variable and (not inputs or inputs[0] not in route or node.attrs["owner"]):
+
+        # It has arrived, or it goes on to the inputs.
+        if op is variable and (is_end(node) or inputs[0] not in route):
             reached.append((node, g, owned))
         elif op is pick:
             totals.add_part(inputs[0], node.attrs["part"], g)
         elif node.freed:
             raise _freed(node)
         else:
-            wrts = []
+            wrts = []  # the inputs that get a share
             for wrt, source in enumerate(inputs):
                 if source in route:
                     wrts.append(wrt)
@@ -96,13 +109,20 @@ def backpropagate(
     return reached
 
 
+def is_end(node: Node) -> bool:
+    """Whether the gradient stops here: at a variable with no past, or one that is attached.
+
+    `attach_grad()` cuts off the past. A variable of `grad` keeps it, for a `grad` further out.
+    """
+    return node.op is variable and (not node.inputs or node.attrs["owner"] is not None)
+
+
 def _route(root: Node, first: int, lenient: bool = False) -> set[Node]:
     """The tracked nodes that lead to `root`, back to the one numbered `first`."""
     waiting = [root] if root.tracked else []
     route = set(waiting)
     for node in waiting:  # which grows as it is walked
-        # attach_grad() cuts off the past.
-        if node.inputs and (node.op is not variable or not node.attrs["owner"]):
+        if node.inputs and not (node.op is variable and is_end(node)):
             for source in node.inputs:
                 if source.tracked and source not in route and source.number >= first:
                     if lenient and source.freed:
@@ -116,8 +136,7 @@ def _route_to(targets: Collection[Node], root: Node) -> set[Node]:
     """The part of the route from `root` that ends at the targets."""
     route: set[Node] = set()
     for node in sorted(_route(root, min(map(_NUMBER, targets), default=0)), key=_NUMBER):
-        attached = node.op is variable and node.attrs["owner"]
-        if node in targets or not (attached or route.isdisjoint(node.inputs)):
+        if node in targets or (not route.isdisjoint(node.inputs) and not is_end(node)):
             route.add(node)
     return route
 

@@ -41,7 +41,7 @@ class Totals:
         owned = g_is_spare and op is not None and op.is_view
         if kind is ExceptAt:
             share, owned = self._clear(node, share, g_is_spare), True
-        if share.shape != node.shape:
+        if share.shape != node.shape:  # the op broadcast this input, so its copies' shares add up
             share, owned = sum_to(share, node.shape), True
         if node not in totals:
             totals[node] = share
@@ -49,10 +49,11 @@ class Totals:
             totals[node] += share
         else:
             totals[node], owned = totals[node] + share, True
-        if owned and self._in_place and node.shape:
+        if owned and self._in_place and node.shape:  # a NumPy scalar cannot be changed in place
             self.owned.add(node)
 
     def _add_at(self, node: Node, share: OnlyAt) -> None:
+        """total[key] += g, with no array of zeros for each share."""
         total, spec = self._totals.get(node), Spec(node.shape, node.dtype)
         if not self._in_place:
             if total is None:
@@ -70,6 +71,7 @@ class Totals:
         self._totals[node][share.key] += share.g
 
     def _clear(self, node: Node, share: ExceptAt, spare: bool) -> Value:
+        """`g` with zeros at the key."""
         if spare:
             share.g[share.key] = 0
             return share.g
