@@ -3,6 +3,8 @@
 // The messages are written out here because JupyterLab's own support for subshells waits for the
 // kernel's description of itself, which a page that was loaded in mid-run does not get.
 
+import { whenKernelEnds } from "./lifetime.js";
+
 const subshells = (globalThis[Symbol.for("nbtensor.subshells")] ??= new WeakMap());
 
 function newId() {
@@ -33,22 +35,6 @@ function subshellOf(kernel) {
   return subshells.get(kernel);
 }
 
-/** Call `react` once, when the kernel restarts or goes. Returns the function that cancels this. */
-function whenKernelEnds(kernel, react) {
-  const cancel = () => {
-    kernel?.statusChanged?.disconnect(check);
-    kernel?.disposed?.disconnect(check);
-  };
-  const check = () => {
-    if (!kernel.isDisposed && !/restarting|dead/.test(kernel.status)) return;
-    cancel();
-    react();
-  };
-  kernel?.statusChanged?.connect(check);
-  kernel?.disposed?.connect(check);
-  return cancel;
-}
-
 /** Resolves to a function that sends one message: at once if it can, or else when the cell ends. */
 async function connect(model) {
   const { name, target, subshell: known } = model.get("route");
@@ -70,4 +56,4 @@ async function connect(model) {
   return (data) => model.send(data);
 }
 
-export { connect, whenKernelEnds };
+export { connect };

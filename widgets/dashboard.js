@@ -1,8 +1,9 @@
 // The live dashboard, comparison and playground. The kernel draws each frame (jupyter/stage.py);
 // this shows it without a flicker, and tells the kernel what is done to it.
 
-import { connect, whenKernelEnds } from "./channel.js";
+import { connect } from "./channel.js";
 import { listenToKnobs, syncKnobs } from "./knobs.js";
+import { whenKernelEnds } from "./lifetime.js";
 import { morph } from "./morph.js";
 import { listenToPointer } from "./pointer.js";
 import { takeOver } from "./takeover.js";

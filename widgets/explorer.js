@@ -2,30 +2,19 @@
 //
 // State: `opening` is the first view, and `host` is the class of the static picture to take over.
 
+import { Asker } from "./asking.js";
 import { ExplorerView } from "./explorer-view.js";
 import { takeOverWhileAlive } from "./takeover.js";
 
 /** Put an explorer in `parent`. Returns the function that puts back what was there. */
 function mountExplorer(model, parent) {
-  const prefix = Math.random().toString(36).slice(2); // every view hears every reply
-  const waiting = new Map();
-  let count = 0;
-  const ask = (question) =>
-    new Promise((resolve) => {
-      const id = `${prefix}-${count++}`;
-      waiting.set(id, resolve);
-      model.send({ ...question, id });
-    });
-  const hear = (reply) => {
-    waiting.get(reply.id)?.(reply);
-    waiting.delete(reply.id);
-  };
-  model.on("msg:custom", hear);
+  const asker = new Asker(model);
+  const ask = (question) => asker.ask(question);
   const still = [...parent.children];
   const view = new ExplorerView(model.get("opening"), ask, { live: true });
   parent.replaceChildren(view.root);
   return () => {
-    model.off("msg:custom", hear);
+    asker.dispose();
     view.dispose();
     parent.replaceChildren(...still);
   };

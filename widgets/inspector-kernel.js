@@ -1,5 +1,7 @@
 // Asking the kernel, and keeping the tiles that it sent. display/inspector/answers.py answers.
 
+import { Asker } from "./asking.js";
+
 const MOST_ASKED = 3; // so that a fast drag leaves no queue of tiles that nobody wants any more
 const MOST_TILES = 300;
 
@@ -9,34 +11,18 @@ const EMPTY = 2; // it holds no good value
 class Kernel {
   /** `onNews` is called when a tile arrives or a question fails. */
   constructor(model, onNews) {
-    this.model = model;
+    this.asker = new Asker(model);
     this.onNews = onNews;
-    this.prefix = Math.random().toString(36).slice(2); // every view hears every reply
-    this.count = 0;
-    this.waiting = new Map();
     this.forget();
-    this.hear = (reply, buffers) => {
-      const resolve = this.waiting.get(reply.id);
-      if (!resolve) return;
-      this.waiting.delete(reply.id);
-      if (reply.error) this.error = reply.error;
-      resolve(reply.error ? null : { ...reply, buffers });
-      if (reply.error) onNews();
-    };
-    model.on("msg:custom", this.hear);
   }
 
   /** Resolves to the reply, or to null if the kernel could not answer. */
-  ask(question) {
-    const id = `${this.prefix}-${this.count++}`;
-    return new Promise((resolve) => {
-      this.waiting.set(id, resolve);
-      try {
-        this.model.send({ ...question, id });
-      } catch {
-        this.hear({ id, error: "The kernel is gone. Run the cell again." });
-      }
-    });
+  async ask(question) {
+    const reply = await this.asker.ask(question);
+    if (!reply.error) return reply;
+    this.error = reply.error;
+    this.onNews();
+    return null;
   }
 
   forget() {
@@ -46,7 +32,7 @@ class Kernel {
   }
 
   dispose() {
-    this.model.off("msg:custom", this.hear);
+    this.asker.dispose();
   }
 
   tile(question) {

@@ -1,6 +1,8 @@
 // Finding the static pictures that a widget takes over. One observer serves all widgets: each has
 // its own copy of this module, so they meet under a global symbol.
 
+import { whenKernelEnds } from "./lifetime.js";
+
 const watch = (globalThis[Symbol.for("nbtensor.takeover")] ??= { scans: new Set() });
 watch.observer ??= new MutationObserver(() => watch.scans.forEach((scan) => scan()));
 
@@ -28,23 +30,19 @@ function takeOver(className, mount) {
 }
 
 /**
- * Take over the model's `host` pictures for as long as its kernel lives: a widget outlives its kernel
- * and its notebook's tab, but then has nobody left to ask. `mount(model, host)` returns its undoing.
+ * Take over the model's `host` pictures for as long as its kernel lives.
+ * `mount(model, host)` returns its undoing.
  */
 function takeOverWhileAlive(model, mount) {
   if (!model.get("host")) return;
   const mounted = [];
   const release = takeOver(model.get("host"), (host) => mounted.push(mount(model, host)));
-  const kernel = model.widget_manager?.kernel;
-  const check = (_, now) => ["restarting", "autorestarting", "dead"].includes(now) && stop();
   const stop = () => {
-    kernel?.statusChanged?.disconnect(check);
-    kernel?.disposed?.disconnect(stop);
+    stopWaiting();
     release();
     mounted.splice(0).forEach((unmount) => unmount());
   };
-  kernel?.statusChanged?.connect(check);
-  kernel?.disposed?.connect(stop);
+  const stopWaiting = whenKernelEnds(model.widget_manager?.kernel, stop);
   return stop;
 }
 

@@ -5,9 +5,10 @@ which is a thread of its own: see widgets/channel.js. Nothing may ever be sent o
 here, as ipykernel would then route its messages to the busy shell.
 """
 
-import sys
 import weakref
 from typing import Any, Protocol
+
+from nbtensor.jupyter.shell import running_shell
 
 TARGET = "nbtensor.control"
 
@@ -41,8 +42,7 @@ def running_cell() -> str | None:
 
 
 def _kernel() -> Any:
-    ipython = sys.modules.get("IPython")
-    return getattr(ipython and ipython.get_ipython(), "kernel", None)
+    return getattr(running_shell(), "kernel", None)
 
 
 def _opened(comm: Any, opening: dict[str, Any]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from nbtensor.display.dashboard import Board, View, comparison
 from nbtensor.jupyter import names
 from nbtensor.jupyter.live import LivePlot
-from nbtensor.jupyter.screens import in_notebook
+from nbtensor.jupyter.shell import in_notebook
 from nbtensor.jupyter.stage import Stage
 from nbtensor.jupyter.watch import read_run
 from nbtensor.training.run import Run

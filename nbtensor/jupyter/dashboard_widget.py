@@ -2,16 +2,16 @@
 
 from typing import Any
 
-import anywidget
 import traitlets
 
 from nbtensor.jupyter import assets
+from nbtensor.jupyter.view_widget import ViewWidget
 
 PIECES = 9
 
 
-class DashboardWidget(anywidget.AnyWidget):
-    """Shows a frame where it is displayed, and in place of any static picture of class `host`.
+class DashboardWidget(ViewWidget):
+    """Shows the frames that a `Stage` draws.
 
     The frame is state and not a message, so a view that comes late still gets the latest one.
     Each piece of it is a trait, so only those that change are sent.
@@ -20,13 +20,11 @@ class DashboardWidget(anywidget.AnyWidget):
     _esm = assets.module("dashboard.js")
     _css = assets.read("dashboard.css")
 
-    host = traitlets.Unicode().tag(sync=True)
     route = traitlets.Dict().tag(sync=True)  # how to reach the kernel; when it changes, say hello
     rescue = traitlets.Dict().tag(sync=True)  # the picture, for a page that has lost the output
     piece0, piece1, piece2, piece3, piece4, piece5, piece6, piece7, piece8 = (
         traitlets.Unicode().tag(sync=True) for _ in range(PIECES)
     )
-    text = traitlets.Unicode()
 
     def __init__(self, pieces: list[str], **traits: Any) -> None:
         super().__init__(**_named(pieces), **traits)
@@ -39,9 +37,6 @@ class DashboardWidget(anywidget.AnyWidget):
         with self.hold_sync():
             for name, piece in _named(pieces).items():
                 setattr(self, name, piece)
-
-    def __repr__(self) -> str:
-        return self.text  # the default holds an address, which differs on every run
 
 
 def _named(pieces: list[str]) -> dict[str, str]:

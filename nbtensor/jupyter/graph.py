@@ -28,7 +28,7 @@ from nbtensor.nn.parameter import Parameter
 if TYPE_CHECKING:
     from nbtensor.static.graph import Graph
 
-_MOST_RESULTS = 8
+MOST_RESULTS = 8
 _LONGEST_ERROR = 600
 
 
@@ -221,7 +221,7 @@ def _view_of_call(
                 names.models.remove(owner)
                 names.add_model("", owner)
         leaves = map(unwrapped, leaves_of(returned))
-        results = [x for x in leaves if isinstance(x, Tensor)][:_MOST_RESULTS]
+        results = [x for x in leaves if isinstance(x, Tensor)][:MOST_RESULTS]
         if not results:
             raise TypeError(
                 f"show_graph: the result has type {type(returned).__name__}, and holds no tensor. "

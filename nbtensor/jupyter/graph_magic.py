@@ -6,12 +6,11 @@ from typing import Any
 from nbtensor.arrays.modes import record
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.walk import ancestry
-from nbtensor.jupyter.graph import Names, Request
+from nbtensor.jupyter.graph import MOST_RESULTS, Names, Request
 from nbtensor.jupyter.graph_view import GraphView
 from nbtensor.jupyter.names import variables
 
 _USAGE = "%%graph takes the names of results, --train, --no-loops and --depth=N"
-_MOST_RESULTS = 8
 
 
 def run_cell(shell: Any, line: str, cell: str) -> GraphView:
@@ -72,4 +71,4 @@ def _ends(tensors: list[Tensor], before: set[Any]) -> list[Tensor]:
     ends.sort(
         key=lambda node: (node.gradients is not None, node.tracked, node.number), reverse=True
     )
-    return [made[node] for node in ends[:_MOST_RESULTS]]
+    return [made[node] for node in ends[:MOST_RESULTS]]

@@ -3,18 +3,16 @@
 import base64
 import gzip
 import json
-import os
-import sys
 import uuid
 from collections import deque
 from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nbtensor.display import guard, html
 from nbtensor.display.graph import Explorer, archive, graph_dot, png_file, svg_file
-from nbtensor.io.files import replacing
+from nbtensor.io.files import PathLike, as_path, replacing
 from nbtensor.jupyter import assets
+from nbtensor.jupyter.shell import in_notebook
 
 if TYPE_CHECKING:
     from nbtensor.jupyter.graph_widget import GraphWidget
@@ -69,9 +67,9 @@ class GraphView:
             f'<script type="module">{assets.module("explorer-file.js")}</script></html>'
         )
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: PathLike) -> None:
         """Write an .svg, .png, .dot or .html file, as the name's ending says."""
-        target = Path(path)
+        target = as_path(path, "save")
         writers: dict[str, Callable[[], str | bytes]] = {
             ".svg": self.svg,
             ".png": self.png,
@@ -96,7 +94,7 @@ class GraphView:
         if self._found is None:
             return None
         picture = self._found.html()
-        if self._hidden is None and _in_kernel():
+        if self._hidden is None and in_notebook():
             self._hidden = guard.attempt("the explorer", lambda: self._new_widget(self._host))
             _open.append((self, self._found.survey.nbytes))
             while len(_open) > KEPT_OPEN or (len(_open) > 1 and _bytes_held() > KEPT_BYTES):
@@ -117,26 +115,17 @@ class GraphView:
         from nbtensor.jupyter.graph_widget import GraphWidget
 
         widget = GraphWidget(host=host, opening=self._explorer.opening(), text=self._text)
-        widget.on_msg(self._reply)
+        widget.answer_with(self._answer, "The graph could not be drawn")
         return widget
 
-    def _reply(self, widget: "GraphWidget", question: dict[str, Any], _: object) -> None:
-        try:
-            reply = self._explorer.answer(question)
-        except Exception as error:  # the browser waits for a reply, and a traceback has no cell
-            reply = {"error": f"The graph could not be drawn: {error!r}"}
-        widget.send(reply | {"id": question.get("id")})
+    def _answer(self, question: dict[str, Any]) -> tuple[dict[str, Any], list[bytes]]:
+        return self._explorer.answer(question), []
 
     def _retire(self) -> None:
         if self._hidden is not None:
-            self._hidden.close()
+            self._hidden.discard()
             self._hidden = None
 
 
 def _bytes_held() -> int:
     return sum(nbytes for _, nbytes in _open)
-
-
-def _in_kernel() -> bool:
-    ipython = sys.modules.get("IPython")
-    return bool(ipython and hasattr(ipython.get_ipython(), "kernel"))

@@ -1,6 +1,5 @@
 """`nbt.show`: a static card, which a widget turns into the inspector while the kernel lives."""
 
-import sys
 import uuid
 from collections import deque
 from collections.abc import Sequence
@@ -17,6 +16,7 @@ from nbtensor.graph.errors import ShapeError
 from nbtensor.jupyter.cards import named_subject
 from nbtensor.jupyter.holding import Hold
 from nbtensor.jupyter.names import name_of
+from nbtensor.jupyter.shell import in_notebook
 
 if TYPE_CHECKING:
     from nbtensor.jupyter.inspector_widget import InspectorWidget
@@ -89,7 +89,7 @@ class Inspector:
         return self._survey.text
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
-        if self._hidden is None and self._survey.state and _in_kernel():
+        if self._hidden is None and self._survey.state and in_notebook():
             self._hidden = guard.attempt("the inspector", lambda: self._new_widget(host=self._host))
             _open.append(self)
             while len(_open) > KEPT_OPEN:
@@ -113,7 +113,7 @@ class Inspector:
 
         found = self._survey
         widget = InspectorWidget(survey=found.state, names=self._names, text=found.text, **state)
-        widget.on_msg(self._reply)
+        widget.answer_with(self._answer, "The array could not be read")
         widget.observe(self._rename, "names")
         return widget
 
@@ -122,28 +122,22 @@ class Inspector:
         for widget in self._widgets():
             widget.names = self._names
 
-    def _reply(self, widget: "InspectorWidget", question: dict[str, Any], _: object) -> None:
-        reply: dict[str, Any] = {}
-        buffers: list[bytes] = []
-        try:
-            subjects = self._hold.subjects()
-            if subjects is None:
-                reply = {"error": _GONE}
-            elif question["ask"] == "refresh":
-                self.refresh()
-            elif subjects[0].shape != self._survey.state["shape"]:
-                reply = {"error": "The array has changed its shape. Run the cell again."}
-            else:
-                reply, buffers = answer(panes_of(subjects), question)
-        except Exception as error:  # the browser waits for a reply, and a traceback has no cell
-            reply = {"error": f"The array could not be read: {error!r}"}
-        widget.send(reply | {"id": question.get("id")}, buffers)
+    def _answer(self, question: dict[str, Any]) -> tuple[dict[str, Any], list[bytes]]:
+        subjects = self._hold.subjects()
+        if subjects is None:
+            return {"error": _GONE}, []
+        if question["ask"] == "refresh":
+            self.refresh()
+            return {}, []
+        if subjects[0].shape != self._survey.state["shape"]:
+            return {"error": "The array has changed its shape. Run the cell again."}, []
+        return answer(panes_of(subjects), question)
 
     def _retire(self) -> None:
         if self in _open:
             _open.remove(self)
         if self._hidden is not None:
-            self._hidden.close()
+            self._hidden.discard()
             self._hidden = None
         if self._placed is None:
             self._hold.loosen()
@@ -189,8 +183,3 @@ def _axis_names(names: Sequence[str] | str, shape: tuple[object, ...]) -> list[s
             f"{numbers.shape(shape)}. Give one for each axis."
         )
     return listed
-
-
-def _in_kernel() -> bool:
-    ipython = sys.modules.get("IPython")
-    return bool(ipython and hasattr(ipython.get_ipython(), "kernel"))

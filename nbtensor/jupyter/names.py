@@ -1,13 +1,13 @@
 """What the user calls an object. Arrays have no names, but the variables that hold them do."""
 
 import re
-import sys
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
 from nbtensor.arrays.cell import Cell
 from nbtensor.arrays.nests import unwrapped
 from nbtensor.arrays.tensor import Tensor
+from nbtensor.jupyter.shell import running_shell
 from nbtensor.nn.module import Module
 
 T = TypeVar("T")
@@ -15,8 +15,7 @@ T = TypeVar("T")
 
 def user_namespace() -> Mapping[str, object]:
     """The variables of the running notebook; none outside IPython."""
-    ipython = sys.modules.get("IPython")
-    shell = ipython.get_ipython() if ipython else None
+    shell = running_shell()
     return shell.user_ns if shell else {}
 
 

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from nbtensor.jupyter.dashboard import Dashboard
 from nbtensor.jupyter.progress import ProgressBar
+from nbtensor.jupyter.shell import in_notebook
 from nbtensor.jupyter.stage import FRAME_SECONDS
 
 DRAWING_SHARE = 0.015  # of the time, at most: a costly frame is drawn less often
@@ -28,11 +29,6 @@ class Screen(Protocol):
 
     def close(self) -> None:
         """Show the final state."""
-
-
-def in_notebook() -> bool:
-    ipython = sys.modules.get("IPython")
-    return bool(ipython and hasattr(ipython.get_ipython(), "kernel"))
 
 
 def choose_screen(*, insist: bool = False) -> type[Dashboard] | type[ProgressBar] | None:

@@ -225,8 +225,7 @@ class Stage:
     def _close_hidden(self) -> None:
         hidden, self._hidden = self._hidden, None
         if hidden is not None:
-            hidden.layout.close()
-            hidden.close()
+            hidden.discard()
 
     def _retire(self) -> None:
         if not self._moving:

@@ -13,7 +13,8 @@ from nbtensor.display.dashboard import View
 from nbtensor.display.trials import page
 from nbtensor.display.trials.sheet import PAGE, Choice, Sheet
 from nbtensor.jupyter.dashboard import Dashboard
-from nbtensor.jupyter.screens import FrameClock, choose_screen, in_notebook, work_time
+from nbtensor.jupyter.screens import FrameClock, choose_screen, work_time
+from nbtensor.jupyter.shell import in_notebook, running_shell
 from nbtensor.jupyter.stage import Stage
 
 _FRAME_SECONDS = 0.15  # trials report no more often
@@ -121,4 +122,4 @@ class SweepView:
 
 
 def _cell_number() -> int:
-    return int(getattr(sys.modules["IPython"].get_ipython(), "execution_count", 0))
+    return int(getattr(running_shell(), "execution_count", 0))

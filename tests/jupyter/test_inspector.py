@@ -108,7 +108,7 @@ def test_a_kept_result_does_not_keep_its_graph():
 
 
 def test_old_inspectors_are_closed(monkeypatch):
-    monkeypatch.setattr(inspector, "_in_kernel", lambda: True)
+    monkeypatch.setattr(inspector, "in_notebook", lambda: True)
     monkeypatch.setattr(inspector, "KEPT_OPEN", 2)
     views = [nbt.show([i]) for i in range(3)]
     widgets = []
@@ -116,6 +116,7 @@ def test_old_inspectors_are_closed(monkeypatch):
         view._repr_mimebundle_()
         widgets.append(view._hidden)
     assert [widget.comm is None for widget in widgets] == [True, False, False]
+    assert [widget.layout.comm is None for widget in widgets] == [True, False, False]
 
 
 def test_a_fault_leaves_text_or_an_answer(monkeypatch):

@@ -395,3 +395,10 @@ def test_a_draw_keeps_the_path_to_its_parameters():
     view = nbt.show_graph(lambda mean: nbt.random.normal(mean, 2.0), [1.0, 2, 3])
     assert lines(view)[1].startswith("%1 = normal (3,)")
     assert "mean (3,) value [1 2 3] gradient [1 1 1]" in lines(view)
+
+
+def test_a_file_can_be_saved_under_the_home_folder(tmp_path, monkeypatch):
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
+    nbt.show_graph(nbt.tanh, 2.0).save("~/graph.dot")
+    assert "tanh" in (tmp_path / "graph.dot").read_text()

@@ -25,7 +25,7 @@ from nbtensor.jupyter.sandbox.experiment import (
     plain_layers,
 )
 from nbtensor.jupyter.sandbox.problems import PROBLEMS
-from nbtensor.jupyter.screens import in_notebook
+from nbtensor.jupyter.shell import in_notebook
 from nbtensor.jupyter.stage import FRAME_SECONDS, Stage, is_number
 
 _SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64, 128)  # that the buttons go through
