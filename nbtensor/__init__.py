@@ -21,13 +21,13 @@ from nbtensor.arrays.elementwise import (
     nan_to_num, negative, nextafter, not_equal, positive, pow, real, reciprocal, remainder, round,
     sign, signbit, sin, sinh, sqrt, square, subtract, tan, tanh, trunc, where,
 )
-from nbtensor.arrays.gradients import grad, value_and_grad
 from nbtensor.arrays.modes import is_recording, is_training, pause, record, train_mode
 from nbtensor.arrays.reductions import all, any, argmax, argmin, max, mean, min, sum, topk
 from nbtensor.arrays.shaping import (
     broadcast_to, concat, concat as concatenate, expand_dims, flatten, matrix_transpose, moveaxis,
     permute_dims, ravel, reshape, squeeze, stack, swapaxes, transpose,
 )
+from nbtensor.arrays.transforms import grad, value_and_grad
 from nbtensor.graph.devices import Device, cpu, gpu, gpus
 from nbtensor.graph.dtypes import (
     bool_ as bool, complex64, complex128, float16, float32, float64, int8, int16, int32, int64,

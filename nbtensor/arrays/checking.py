@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.generator import preserved
-from nbtensor.arrays.gradients import RecordedCall, differentiate, grad
 from nbtensor.arrays.modes import pause
 from nbtensor.arrays.nests import leaves_of, map_leaves, refilled
 from nbtensor.arrays.tensor import Tensor
+from nbtensor.arrays.transforms import RecordedCall, differentiate, grad
 from nbtensor.graph.dtypes import float64
 from nbtensor.graph.errors import DTypeError, GradientError
 

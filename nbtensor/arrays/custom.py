@@ -6,9 +6,10 @@ from time import perf_counter
 from typing import Any
 
 from nbtensor.arrays.creation import asarray, zeros
-from nbtensor.arrays.dispatch import apply, record_op
+from nbtensor.arrays.dispatch import apply
 from nbtensor.arrays.modes import BEGAN, MODE, Switch, pause
 from nbtensor.arrays.nests import leaves_of
+from nbtensor.arrays.recording import record_op
 from nbtensor.arrays.tensor import Tensor, seen_now, wrap
 from nbtensor.graph.devices import Array, ArrayModule, copied
 from nbtensor.graph.dtypes import default_for

@@ -1,4 +1,8 @@
-"""Calling an op on tensors: compute its result and, while recording, add a node to the graph."""
+"""Calling an op on tensors. Every function and operator ends up in `apply`.
+
+It brings the operands to one dtype and device, computes the result on their arrays and, inside
+`record()`, gives that result a node. On symbolic tensors it makes the node alone.
+"""
 
 from collections.abc import Sequence
 from time import perf_counter
@@ -9,16 +13,16 @@ from numpy import ndarray
 
 from nbtensor.arrays.modes import BEGAN, MODE, Mode
 from nbtensor.arrays.operands import Number, harmonise, symbolic_constant
+from nbtensor.arrays.recording import carries_gradient, number_node, pick_node, record_op
 from nbtensor.arrays.slips import WATCHED, check
 from nbtensor.arrays.tensor import Tensor, symbolic, wrap
 from nbtensor.arrays.views import view
-from nbtensor.graph.devices import CPU, Array, Device, array_module, copied, move, using
-from nbtensor.graph.dtypes import DType, bool_, float32
-from nbtensor.graph.errors import CompileError, GradientError
-from nbtensor.graph.node import TINY, Node, Saved, make_node
-from nbtensor.graph.op import OUT, Op, Spec
+from nbtensor.graph.devices import CPU, Array, Device, array_module, copied, using
+from nbtensor.graph.dtypes import DType, float32
+from nbtensor.graph.errors import CompileError
+from nbtensor.graph.node import Node, make_node
+from nbtensor.graph.op import Op
 from nbtensor.graph.scopes import call_path
-from nbtensor.ops.sources import constant_node, pick
 
 _ALL = slice(None)
 
@@ -53,6 +57,7 @@ def apply(op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> Any:
             out = op.compute(np, *arrays, **attrs) if attrs else op.compute(np, *arrays)
     except (ValueError, TypeError, IndexError) as fault:
         raise _explained(fault, op, arrays, attrs) from None
+
     # NumPy hands a transposed operand's layout on. Were it kept, whether a later reshape is a view
     # would depend on history.
     if type(out) is tuple:
@@ -90,7 +95,8 @@ def _ready(op: Op, operands: Sequence[Any]) -> list[Array] | None:
     if dtype is None:
         return None
     if dtype is not float32 and dtype.kind != "f":
-        return None if numbers or op.floating or dtype.kind == "c" else arrays
+        needs_promotion = numbers or op.floating or dtype.kind == "c"
+        return None if needs_promotion else arrays
     return _with_scalars(arrays, dtype) if numbers else arrays
 
 
@@ -114,126 +120,6 @@ def _explained(fault: Exception, op: Op, arrays: list[Array], attrs: dict[str, A
     return fault
 
 
-def record_op(
-    op: Op,
-    operands: Sequence[Any],
-    arrays: list[Array],
-    attrs: dict[str, Any],
-    result: Any,
-    mode: Mode,
-    own_frames: int,
-) -> None:
-    """Give `result` its node, if a gradient can flow through it or everything is to be kept."""
-    keep, tracked = mode.keep, False
-    if op.differentiable:
-        for x in operands:
-            if isinstance(x, Tensor) and x._cell.tracked:
-                tracked = True
-                break
-    several = type(result) is tuple
-    first = result[0] if several else result
-    data, cell = first._data, first._cell
-    dtype = data.dtype
-    if tracked and dtype is not float32 and not several:
-        tracked = _carries_gradient(op, dtype)
-    if keep:
-        seconds = perf_counter() - BEGAN.get()
-    elif not tracked:
-        return
-
-    inputs: list[Node] = []
-    for x in operands:
-        if not isinstance(x, Tensor):
-            inputs.append(number_node(arrays[len(inputs)], cell.device))
-        elif keep or x._step is not None:
-            inputs.append(node_of(x, keep))
-        else:
-            source = x._cell
-            inputs.append(source.node or source.current())
-    node = Node(op, tuple(inputs), attrs, data.shape, dtype, cell.device)
-    node.tracked, node.keep = tracked, keep
-    node.calls = (node.scope and node.scope.calls) or call_path(mode.frame, own_frames)
-    if tracked and op.saves:
-        node.saved = save(node, operands, arrays, result)
-    if several:
-        if keep:
-            node.seconds = seconds
-        return _record_parts(node, result)
-    cell.node, cell.tracked = node, tracked
-    if keep:
-        node.value, node.seconds = data, seconds
-    elif data.size <= TINY:
-        node.value = data  # the cell swaps in a copy before any write
-
-
-def _record_parts(node: Node, results: tuple[Tensor, ...]) -> None:
-    node.shape, node.dtype = (), bool_
-    node.parts = tuple([Spec(result.shape, result.dtype) for result in results])
-    for part, result in enumerate(results):
-        picked = pick_node(node, part)
-        picked.keep = node.keep
-        picked.value = result._data if node.keep or result.size <= TINY else None
-        result._cell.become(picked)
-
-
-def _carries_gradient(op: Op, dtype: DType) -> bool:
-    """Floats do, and whole numbers have none to lose. Complex numbers would lose theirs."""
-    if dtype.kind == "c":
-        raise GradientError(
-            f"{op}: a recorded tensor would become {dtype}, and complex numbers have no gradients. "
-            "Keep the real and imaginary parts in two tensors, or detach() it first."
-        )
-    return dtype.kind == "f"
-
-
-def save(
-    node: Node, operands: Sequence[Any], arrays: Sequence[Array], result: Any
-) -> dict[int, Saved]:
-    """The values that the gradients of the tracked inputs will read."""
-    saved: dict[int, Saved] = {}
-    op = node.op
-    table = op.kept_table
-    for wrt, source in enumerate(node.inputs):
-        if source.tracked:
-            for position in table[wrt] if table else op.kept(wrt, len(arrays)):
-                if position in saved:
-                    continue
-                x = result if position == OUT else operands[position]
-                if isinstance(x, Tensor):
-                    saved[position] = x._cell.lend(x._data, x._step)
-                elif type(x) is tuple:
-                    saved[position] = Saved(tuple([copied(part._data) for part in x]))
-                elif node.device is CPU:
-                    saved[position] = Saved(arrays[position])
-                else:  # a plain number: left on the host, a rule would compute with it there
-                    saved[position] = Saved(move(arrays[position], node.device))
-    return saved
-
-
-def node_of(tensor: Tensor, keep: bool = False) -> Node:
-    """The node of a tensor that has values, with a note of them if they are tiny or to be kept."""
-    node = tensor._node()
-    data: Array = tensor._data
-    if node.value is None and (keep or data.size <= TINY):
-        node.value = copied(data)
-    return node
-
-
-def pick_node(node: Node, part: int) -> Node:
-    """Output number `part` of a node that has several."""
-    picked = make_node(pick, (node,), {"part": part}, device=node.device)
-    picked.tracked = node.tracked and picked.dtype.kind == "f"
-    picked.calls = node.calls
-    return picked
-
-
-def number_node(number: Array, device: Device) -> Node:
-    """The node of a plain number among the operands."""
-    node = constant_node(number, (), number.dtype, device)
-    node.value = number
-    return node
-
-
 def _apply_symbolically(
     op: Op, operands: Sequence[Any], attrs: dict[str, Any], device: Device, mode: Mode
 ) -> Any:
@@ -244,7 +130,7 @@ def _apply_symbolically(
         mode.recording
         and op.differentiable
         and any(source.tracked for source in inputs)
-        and (bool(node.parts) or _carries_gradient(op, node.dtype))
+        and (bool(node.parts) or carries_gradient(op, node.dtype))
     )
     node.calls = call_path(mode.frame, 2)
     picks = [pick_node(node, part) for part in range(len(node.parts))]

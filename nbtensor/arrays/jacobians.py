@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays.creation import asarray, zeros
-from nbtensor.arrays.gradients import RecordedCall, as_result, differentiate, grad
 from nbtensor.arrays.nests import map_leaves, refilled
 from nbtensor.arrays.shaping import stack
 from nbtensor.arrays.tensor import Tensor
+from nbtensor.arrays.transforms import RecordedCall, as_result, differentiate, grad
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.node import Node
 

@@ -11,8 +11,8 @@ import numpy as np
 from numpy import ndarray
 
 from nbtensor.arrays.cell import Cell
-from nbtensor.arrays.dispatch import node_of, number_node, save
 from nbtensor.arrays.modes import MODE
+from nbtensor.arrays.recording import node_of, number_node, save
 from nbtensor.arrays.slips import check
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.devices import CPU

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays.creation import asarray
-from nbtensor.arrays.dispatch import node_of
 from nbtensor.arrays.modes import MODE, Switch
+from nbtensor.arrays.recording import node_of
 from nbtensor.arrays.tensor import Tensor, seen_now, symbolic
 from nbtensor.graph.devices import CPU, Array, copied, using
 from nbtensor.graph.errors import Clash, DeviceError, DTypeError, GradientError, ShapeError

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays.dispatch import apply
-from nbtensor.arrays.gradients import differentiate, grad
 from nbtensor.arrays.modes import Switch
 from nbtensor.arrays.tensor import Tensor, symbolic, wrap
+from nbtensor.arrays.transforms import differentiate, grad
 from nbtensor.compiler.bound import Bound, room_for, routine_between
 from nbtensor.compiler.calls import TracedCall
 from nbtensor.graph.devices import Array

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays.cell import Cell, open_all
-from nbtensor.arrays.dispatch import record_op
 from nbtensor.arrays.modes import MODE, Switch
 from nbtensor.arrays.nests import leaves_of, refilled
+from nbtensor.arrays.recording import record_op
 from nbtensor.arrays.tensor import Tensor, assemble, wrap
 from nbtensor.arrays.writing import write
 from nbtensor.compiler.bound import Bound, room_for

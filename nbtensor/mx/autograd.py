@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from nbtensor.arrays import custom
-from nbtensor.arrays import gradients as core
 from nbtensor.arrays.creation import ones_like
 from nbtensor.arrays.modes import MODE, Switch, is_recording, is_training
 from nbtensor.arrays.tensor import Tensor, seen_now
+from nbtensor.arrays.transforms import differentiate
 from nbtensor.graph.errors import GradientError
 from nbtensor.graph.walk import ancestry
 from nbtensor.mx import gradients
@@ -166,7 +166,7 @@ def grad(
             )
     try:
         with Switch(recording=bool(create_graph)):
-            found = core.differentiate(y, ones_like(y) if head is None else head, nodes)
+            found = differentiate(y, ones_like(y) if head is None else head, nodes)
     except GradientError as fault:
         raise MXNetError(str(fault)) from None
     return [x._wrap(g, x._ctx) for x, g in zip(_listed(variables), found, strict=True)]
