@@ -18,6 +18,7 @@ from nbtensor.graph.walk import ancestry
 # Where a variable comes from: `Graph.variable`, a module, an optimiser (its state, or a setting
 # such as the rate), or the random generator, whose two variables each session sets afresh.
 Role: TypeAlias = Literal["own", "parameter", "buffer", "state", "setting", "seed", "draws"]
+Worker: TypeAlias = int | str  # of a cluster: its number, or its name in Dask
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +45,7 @@ class Definition:
     variables: list[Variable] = field(default_factory=list)
     outputs: dict[str, Node] = field(default_factory=dict)
     paused: set[Node] = field(default_factory=set)  # made under pause(): no gradient passes them
+    workers: dict[Node, Worker] = field(default_factory=dict)  # of the nodes that are placed
 
     @property
     def updates(self) -> list[Node]:

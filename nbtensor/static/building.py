@@ -24,7 +24,8 @@ from nbtensor.graph.op import Op
 from nbtensor.graph.scopes import SCOPE, Scope
 from nbtensor.graph.sizes import Shape
 from nbtensor.graph.walk import ancestry
-from nbtensor.nn.module import Module, Parameter
+from nbtensor.nn.module import Module
+from nbtensor.nn.parameter import Parameter
 from nbtensor.ops.logic import copy
 from nbtensor.ops.movement import to_device
 from nbtensor.ops.sources import assign, group, input_
@@ -113,12 +114,13 @@ class Builder(Trace):
 
     @contextmanager
     def drawing(self) -> Iterator[None]:
-        # All draws share one count, so it belongs to no scope, device or dependency.
+        # All draws share one count, so it belongs to no scope, device, worker or dependency.
         before = self.device, self.dependencies, self._waiting
         self.device, self.dependencies, self._waiting = None, (), []
         token = SCOPE.set(Scope("random", None))
         try:
-            yield
+            with self.contents.placement.on(None):
+                yield
         finally:
             SCOPE.reset(token)
             self.device, self.dependencies, self._waiting = before
@@ -223,6 +225,7 @@ class Builder(Trace):
             yield self._in_call
         finally:
             self._in_call = None
+            self.contents.placement.undecided.clear()
             self.pause_building()
 
     def _capture_all(self, module: Module) -> None:
@@ -230,9 +233,10 @@ class Builder(Trace):
         scope = SCOPE.get()
         outer = scope.parent if scope is not None and scope.module is module else scope
         for name, tensor in module._each_tensor_once():
-            if tensor._data is not None:
+            if tensor._data is not None and tensor._cell not in self.variable_of:
                 role: Role = "parameter" if isinstance(tensor, Parameter) else "buffer"
-                self.capture(tensor._cell, scoped(outer, name), role)
+                node = self.capture(tensor._cell, scoped(outer, name), role)
+                self.contents.placement.undecided.add(node)  # `forward` may choose workers
 
     def _after(self, updates: list[Node], result: Any) -> Any:
         """`result`, with each of its tensors made to depend on all of `updates`."""

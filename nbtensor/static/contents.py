@@ -12,6 +12,7 @@ from nbtensor.graph.node import Node
 from nbtensor.graph.scopes import Scope
 from nbtensor.graph.walk import ancestry
 from nbtensor.ops.sources import input_
+from nbtensor.static.placement import Placement
 
 
 class Contents:
@@ -28,6 +29,7 @@ class Contents:
         self.settings: dict[Node, Callable[[], float]] = {}  # variables that follow an optimiser
         self.constants: list[Node] = []  # those that were given names
         self.folded: list[Node] = []  # expressions that named constants were computed from
+        self.placement = Placement()
         self._repeats: Counter[str] = Counter()
 
     def add(self, node: Node, name: str | None = None, kind: str | None = None) -> None:
@@ -64,6 +66,7 @@ class Contents:
         name = self.unique(wanted)
         self.names[node], self.by_name[name] = name, node
         MEMBERS[node] = Member(self._graph, name, kind or node.op.name)
+        self.placement.place(node)
 
     def unique(self, wanted: str) -> str:
         name = wanted
@@ -86,10 +89,13 @@ class Contents:
     def add_placeholder(self, node: Node, name: str) -> None:
         self.add(node, name, "placeholder")
         self.placeholders[node] = None
+        self.placement.put(node, None)  # a feed goes from the client to each worker that reads it
 
     def add_variable(self, variable: Variable, name: str) -> None:
         self.add(variable.node, name, "variable")
         self.variables[variable.node] = variable
+        if variable.role in ("setting", "seed", "draws"):  # all workers share these
+            self.placement.put(variable.node, None)
 
     def add_output(self, node: Node, name: str) -> None:
         """The node goes by this name from now on, unless it has a name of the user's already."""
@@ -124,6 +130,7 @@ class Contents:
             list(self.variables.values()),
             dict(self.outputs),
             self.paused.intersection(nodes),
+            dict(self.placement.workers),
         )
 
     def fill(self, given: Definition) -> None:
@@ -151,6 +158,7 @@ class Contents:
         self.outputs = {name: new[old] for name, old in given.outputs.items()}
         self.by_name |= self.outputs
         self.paused = {new[old] for old in given.paused if old in new}
+        self.placement.workers = {new[old]: w for old, w in given.workers.items() if old in new}
 
 
 class NoSuchNode(GraphError, KeyError):

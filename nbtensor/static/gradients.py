@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nbtensor.arrays.creation import full, zeros
-from nbtensor.arrays.dispatch import pick_node
+from nbtensor.arrays.recording import pick_node
 from nbtensor.arrays.tensor import Tensor, symbolic
 from nbtensor.autodiff.backward import backpropagate
 from nbtensor.graph.errors import DTypeError, GradientError
@@ -30,16 +30,20 @@ def gradients_of(contents: Contents, loss: Node, targets: Sequence[Node]) -> dic
         return {}
     values, found = _Originals(twins), {}
     scopes: dict[Scope | None, Scope | None] = {None: SCOPE.get()}
+    placement = contents.placement
 
     def visit(twin: Node, g: Tensor) -> None:
         SCOPE.set(_mirrored(twin.scope, scopes))
-        if (node := values.originals[twin]) in wanted:
+        node = values.originals[twin]
+        placement.choice = placement.workers.get(node)  # where the values that its rule reads are
+        if node in wanted:
             found[node] = g
 
     token = SCOPE.set(SCOPE.get())
     try:
-        head = full(loss.shape, 1, loss.dtype, device=loss.device)
-        backpropagate(twins[loss], head, values, visit=visit)
+        with placement.beside(loss):
+            head = full(loss.shape, 1, loss.dtype, device=loss.device)
+            backpropagate(twins[loss], head, values, visit=visit)
     finally:
         SCOPE.reset(token)
     return found

@@ -31,6 +31,7 @@ from nbtensor.static import checks
 from nbtensor.static.building import Builder, handle
 from nbtensor.static.contents import Contents, scoped
 from nbtensor.static.gradients import gradients_of
+from nbtensor.static.placement import checked_worker
 
 if TYPE_CHECKING:
     from nbtensor.static.session import Session
@@ -148,6 +149,7 @@ class Graph:
                 real = asarray(value, dtype)
                 values, shape, device = real.numpy(), real.shape, real.device
             made = symbolic_constant(values, shape, values.dtype, self._builder.device or device)
+        made._node().after = self._builder.dependencies
         self._contents.add(made._node(), name)
         self._contents.constants.append(made._node())
         return made
@@ -160,13 +162,18 @@ class Graph:
             made = symbolic_constant(
                 length, (), np.dtype(np.int64), self._builder.device or node.device
             )
+        made._node().after = self._builder.dependencies
         self._contents.add(made._node(), scoped(SCOPE.get(), "size"))
         return made
 
     def output(self, name: str, x: Tensor) -> Tensor:
         """Give `x` a name, and mark it as a result of the graph. Returns `x`."""
         name = self._contents.unused(SCOPE.get(), name)
-        self._contents.add_output(node := self._node(x), name)
+        node = self._node(x)
+        if not set(node.after).issuperset(self._builder.dependencies):
+            with self._building():  # an older node cannot be made to wait, but its copy can
+                node = symbolic(node).copy()._node()
+        self._contents.add_output(node, name)
         return handle(node)
 
     # Updates
@@ -202,6 +209,16 @@ class Graph:
     def device(self, device: Device) -> AbstractContextManager[None]:
         """Put what is made in this `with` block on `device`. Operands from elsewhere are copied."""
         return self._under("device", as_device(device))
+
+    def worker(self, worker: int | str) -> AbstractContextManager[None]:
+        """Put what is made in this `with` block on a worker of the session's cluster.
+
+        Gradients, optimiser state and updates go with it. A session with no cluster ignores this.
+
+        Args:
+            worker: Its name in Dask, or its number, counting from 0 in the order of the names.
+        """
+        return self._contents.placement.on(checked_worker(worker))
 
     def gradients(self, loss: Tensor | str, variables: Any = None) -> Any:
         """Add the backward graph, in the scope `gradients`, and return the gradients of `loss`.
@@ -336,7 +353,12 @@ class Graph:
     @contextmanager
     def _building(self, *, anywhere: bool = False) -> Iterator[None]:
         """`with self`, for a method. With `anywhere`, ops go where their operands are."""
-        with self, self._under("device", None if anywhere else self._builder.device):
+        placement = self._contents.placement
+        with (
+            self,
+            self._under("device", None if anywhere else self._builder.device),
+            placement.on(... if anywhere else placement.choice),
+        ):
             yield
 
     @contextmanager
@@ -368,7 +390,7 @@ class Graph:
         self, kind: str, variable: Any, rule: Callable[[Tensor], Any], name: str | None
     ) -> Tensor:
         target, name = self._variable(variable, kind), self._name(name, kind)
-        with self._building(), pause():
+        with self._building(), pause(), self._contents.placement.beside(target):
             value = checks.new_value(target, rule, self._builder.device is not None)
             node = self._builder.update(target, self._builder.stand_in(value)._node(), name)
             node.calls = call_path(MODE.get().frame, 1)

@@ -70,7 +70,8 @@ def _step(
     for rule, params in list(now._rules(optimizer._factor())):
         for param in filter(grads.__contains__, params):
             node = nodes[param]
-            with scope(graph._contents.names[node].replace("/", ".")):
+            name = graph._contents.names[node].replace("/", ".")
+            with scope(name), graph._contents.placement.beside(node):
                 olds = [node, *_state(graph, optimizer, rule, param, node)]
                 value, *state = map(symbolic, olds)
                 value, following = rule.update(value, grads[param], tuple(state))

@@ -1,6 +1,6 @@
 """Two ways to do the work of a run. Both read `sources` and, if all goes well, fill `targets`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,12 +17,14 @@ from nbtensor.ops.movement import to_device
 from nbtensor.ops.sources import constant
 from nbtensor.static.plans import Work
 
+Blame = Callable[[Exception, Node], None]
+
 
 class Stepwise:
     """Calls each op's own kernel in turn, with NumPy or CuPy. An error names its node."""
 
-    def __init__(self, work: Work) -> None:
-        self._work = work
+    def __init__(self, work: Work, on_error: Blame | None = None) -> None:
+        self._work, self._on_error = work, on_error or blame
         given = set(work.inputs)
         nodes = [node for node in ancestry(work.outputs) if node not in given]
         self.on_cpu = all(node.device is CPU for node in (*given, *nodes))
@@ -40,7 +42,7 @@ class Stepwise:
                 try:
                     values[node] = _compute(node, [values[source] for source in node.inputs])
                 except Exception as error:
-                    _blame(error, self._work.origin[node])
+                    self._on_error(error, self._work.origin[node])
                     raise
                 for source in spent:
                     del values[source]
@@ -76,7 +78,7 @@ def _compute(node: Node, inputs: list[Any]) -> Any:
         )
 
 
-def _blame(error: Exception, node: Node) -> None:
+def blame(error: Exception, node: Node) -> None:
     """Say in the error which node it came from, and which line defined that."""
     source = Sources().source(node.calls or ())
     where = f"It happened in {label(node)}"

@@ -1,7 +1,7 @@
 """One kind of run, with all that can be worked out beforehand: only copying is left to do."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -9,46 +9,57 @@ from nbtensor.compiler.bound import Bound
 from nbtensor.graph.devices import CPU, Array, array_module, copied, using
 from nbtensor.graph.errors import CompileError
 from nbtensor.graph.node import Node
-from nbtensor.static.plans import Plan, Work
-from nbtensor.static.running import Stepwise, compiled
-from nbtensor.static.variables import Store
+from nbtensor.static.plans import Work
+from nbtensor.static.running import Blame, Stepwise, compiled
+
+
+class Compiling(NamedTuple):
+    patience: int | None  # how many runs go op by op before it compiles; None for all
+    insists: bool  # raise if it cannot be compiled
+    threads: int | None
+
+
+class Run(Protocol):
+    backend: str
+    nbytes: int  # that it keeps between calls
+
+    def __call__(self, feeds: Sequence[Array]) -> list[Array]: ...
 
 
 class LocalRun:
     """Some fetches, for feeds of some shapes, in this process.
 
     Args:
-        plan: What the run needs.
-        work: That, for the sizes of these feeds.
-        store: The variables, which it reads and writes where they lie.
-        patience: How many runs go op by op before it compiles; None for all.
-        insists: Raise if it cannot be compiled.
-        threads: For the native code.
+        work: What to compute.
+        reads: The variables that are its last inputs. The inputs before them are fed.
+        writes: The variables that take its last outputs.
+        results: How many of its first outputs are wanted.
+        compiling: When and how.
+        on_error: Hears of an op that fails. By default the error is made to name the node.
     """
 
     def __init__(
         self,
-        plan: Plan,
         work: Work,
-        store: Store,
-        patience: int | None,
-        insists: bool,
-        threads: int | None,
+        reads: Sequence[Array],
+        writes: Sequence[Array],
+        results: int,
+        compiling: Compiling,
+        on_error: Blame | None = None,
     ) -> None:
-        self._work, self._insists, self._threads = work, insists, threads
-        self._stepwise = Stepwise(work)
-        self._patience = patience
+        self._work, self._stepwise = work, Stepwise(work, on_error)
+        self._patience, self._insists, self._threads = compiling
         self._bound: Bound | None = None
         self.backend = self._stepwise.backend
-        self._feeds = [np.zeros(node.shape, node.dtype) for node in work.inputs[: len(plan.fed)]]
-        kept = [_room(node) for node in work.outputs[: len(plan.results) + len(plan.checks)]]
-        self._results = kept[: len(plan.results)]
-        self._sources = [*self._feeds, *(store.buffers[node] for node in plan.reads)]
-        self._targets = [*kept, *(store.buffers[node] for node in plan.writes)]
+        fed = work.inputs[: len(work.inputs) - len(reads)]
+        self._feeds = [np.zeros(node.shape, node.dtype) for node in fed]
+        kept = [_room(node) for node in work.outputs[: len(work.outputs) - len(writes)]]
+        self._results = kept[:results]
+        self._sources, self._targets = [*self._feeds, *reads], [*kept, *writes]
         self.nbytes = sum(array.nbytes for array in (*self._feeds, *kept))
 
     def __call__(self, feeds: Sequence[Array]) -> list[Array]:
-        """The values of the plan's results. If it fails, no variable changes."""
+        """The values of the results. If it fails, no variable changes."""
         if self._patience is not None:
             self._count_down()
         if self._bound is None:

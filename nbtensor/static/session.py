@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
+from nbtensor import hooks
 from nbtensor.arrays.nests import leaves_of, refilled
 from nbtensor.arrays.tensor import Tensor, wrap
 from nbtensor.compiler.programs import checked_threads
@@ -22,7 +23,7 @@ from nbtensor.static.contents import sentence
 from nbtensor.static.feeds import as_feed, free_sizes
 from nbtensor.static.graph import Graph
 from nbtensor.static.plans import Plan
-from nbtensor.static.runs import LocalRun
+from nbtensor.static.runs import Compiling, Run
 from nbtensor.static.variables import Store
 
 _MOST_RUNS = 32  # kinds of run that are kept ready
@@ -33,7 +34,7 @@ _LARGE, _SEVERAL_SHAPES, _PATIENCE = 3000, 4, 20
 
 
 class _Ready(NamedTuple):
-    run: LocalRun
+    run: Run
     feeds: list[int]  # the places, among all feeds, of those that are needed
     results: list[int | None]  # for each fetch, its place among the results; None for a group
     settings: list[tuple[Array, Callable[[], float]]]
@@ -48,6 +49,8 @@ class Session:
         compile: "auto" runs native code where it can, True raises if it cannot, and False calls
             NumPy for each node.
         threads: For native code. By default it depends on the shapes.
+        cluster: A `dask.distributed.Client`. What `Graph.worker` has placed runs on its workers,
+            and the variables that were placed stay there.
     """
 
     def __init__(
@@ -57,6 +60,7 @@ class Session:
         seed: int | None = None,
         compile: bool | Literal["auto"] = "auto",
         threads: int | None = None,
+        cluster: Any = None,
     ) -> None:
         if not isinstance(graph, Graph):
             raise TypeError(
@@ -68,12 +72,19 @@ class Session:
         self.graph = graph
         self.backend: str | None = None  # what did the last run: "llvm", "numpy" or "cupy"
         self._compile, self._threads = compile, checked_threads(threads)
-        self._store: Store | None = Store(
-            graph._contents, None if seed is None else operator.index(seed)
+        seed = None if seed is None else operator.index(seed)
+        self._store: Store | None = (
+            Store(graph._contents, seed)
+            if cluster is None
+            else hooks.find("split_store")(graph._contents, seed, cluster)
         )
         self._ready: OrderedDict[Hashable, _Ready] = OrderedDict()  # least recently used first
         self._lock = threading.RLock()
-        self._variables()
+        try:
+            self._variables()
+        except BaseException:
+            self.close()
+            raise
 
     def run(self, fetches: Any, feed: Mapping[Any, Any] | None = None) -> Any:
         """Compute `fetches`, and nothing that they do not need.
@@ -119,8 +130,9 @@ class Session:
                 in `model.load_state_dict(session.state_dict(model))`.
         """
         with self._lock:
-            buffers = self._variables().buffers
-            return {name: wrap(copied(buffers[n])) for name, n in self._named(model).items()}
+            store, named = self._variables(), self._named(model)
+            values = store.read(named.values())
+            return {name: wrap(copied(values[node])) for name, node in named.items()}
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Overwrite the variables with `state`. If any does not fit, nothing changes.
@@ -150,8 +162,10 @@ class Session:
     def close(self) -> None:
         """Free the variables and the compiled code. Leaving a `with` block does this."""
         with self._lock:
-            self._store = None
+            store, self._store = self._store, None
             self._ready.clear()
+            if store is not None:
+                store.close()
 
     def __enter__(self) -> Self:
         return self
@@ -165,8 +179,9 @@ class Session:
     def _definition(self) -> Definition:
         """The graph, with the present values of the variables as their first ones."""
         with self._lock:
-            buffers, live = self._variables().buffers, self.graph._contents.settings
-            now = {n: np.array(move(x, CPU)) for n, x in buffers.items() if n not in live}
+            store, contents = self._variables(), self.graph._contents
+            values = store.read(n for n in contents.variables if n not in contents.settings)
+            now = {node: np.array(move(x, CPU)) for node, x in values.items()}
         return self.graph._definition().with_values(now)
 
     def _node(self, x: Any) -> Node:
@@ -205,8 +220,8 @@ class Session:
                 raise GraphError(f"{sentence(label(node))} {fault}. Take it out of the feed.")
         plan = Plan(contents, fetches, fed)
         work = plan.work(free_sizes(contents, plan, fed, shapes))
-        patience = self._patience(plan, fetches)
-        run = LocalRun(plan, work, store, patience, self._compile is True, self._threads)
+        compiling = Compiling(self._patience(plan, fetches), self._compile is True, self._threads)
+        run = store.prepare(plan, work, compiling)
         places = {node: place for place, node in enumerate(plan.results)}
         self._ready[fetches, fed, shapes] = ready = _Ready(
             run,

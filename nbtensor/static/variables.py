@@ -1,6 +1,6 @@
 """Where one session's variables live."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -11,8 +11,9 @@ from nbtensor.graph.devices import CPU, Array, copied, move, using
 from nbtensor.graph.dtypes import uint64
 from nbtensor.graph.node import Node
 from nbtensor.static.contents import Contents
-from nbtensor.static.plans import Plan
+from nbtensor.static.plans import Plan, Work
 from nbtensor.static.running import Stepwise
+from nbtensor.static.runs import Compiling, LocalRun, Run
 
 
 class Store:
@@ -21,16 +22,16 @@ class Store:
     def __init__(self, contents: Contents, seed: int | None) -> None:
         self._contents, self._seed = contents, seed
         self.buffers: dict[Node, Array] = {}
+        self._count = 0  # of the graph's variables, oldest first, that have had their first values
 
     def catch_up(self) -> None:
         """Give their first values to the variables that have none yet."""
-        if len(self.buffers) == len(self._contents.variables):
+        if self._count == len(self._contents.variables):
             return
         fresh: dict[Node, Array] = {}
         computed: dict[Node, Node] = {}
-        for node, variable in list(self._contents.variables.items()):
-            if node in self.buffers:
-                continue
+        written: dict[Node, Array] = {}
+        for node, variable in list(self._contents.variables.items())[self._count :]:
             if isinstance(variable.initial, Node):
                 computed[node] = variable.initial
             elif variable.role in ("seed", "draws"):
@@ -38,18 +39,34 @@ class Store:
             else:
                 fresh[node] = move(np.array(variable.initial, node.dtype, order="C"), node.device)
         if computed:
-            known = self.buffers | fresh
-            values, written = _evaluate(Plan(self._contents, list(computed), (), computed), known)
+            plan = Plan(self._contents, list(computed), (), computed)
+            known = self.read(node for node in plan.reads if node not in fresh) | fresh
+            values, written = _evaluate(plan, known)
             for node, value in zip(computed, values, strict=True):
                 fresh[node] = copied(move(value, node.device))
-            self.buffers |= fresh
-            self.write({node: copied(value) for node, value in written.items()})
-        self.buffers |= fresh
+        self._add(fresh)
+        self._count += len(fresh)
+        self.write({node: copied(value) for node, value in written.items()})
+
+    def read(self, nodes: Iterable[Node]) -> dict[Node, Array]:
+        """The present values. Copy them to keep them."""
+        return {node: self.buffers[node] for node in nodes}
 
     def write(self, values: Mapping[Node, Array]) -> None:
         for node, value in values.items():
             with using(node.device):
                 self.buffers[node][...] = move(value, node.device)
+
+    def prepare(self, plan: Plan, work: Work, compiling: Compiling) -> Run:
+        """A run that reads and writes these variables."""
+        reads, writes = ([self.buffers[n] for n in nodes] for nodes in (plan.reads, plan.writes))
+        return LocalRun(work, reads, writes, len(plan.results), compiling)
+
+    def close(self) -> None:
+        self.buffers = {}
+
+    def _add(self, fresh: Mapping[Node, Array]) -> None:
+        self.buffers |= fresh
 
     def _new_seed(self) -> int:
         if self._seed is not None:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from nbtensor import ops
 from nbtensor.arrays.custom import _Call
-from nbtensor.graph.definition import Definition, Role, Variable
+from nbtensor.graph.definition import Definition, Role, Variable, Worker
 from nbtensor.graph.devices import CPU, Device
 from nbtensor.graph.errors import GradientError
 from nbtensor.graph.node import Node, make_node
@@ -78,6 +78,7 @@ def written(graph: Definition, store: Callable[[NDArray[Any]], str], placed: boo
             "after": [places[source] for source in node.after],
             "scope": _number(node.scope, scopes),
             "gpu": node.device.index if placed and node.device is not CPU else None,
+            "worker": graph.workers.get(node) if placed else None,
             "paused": node in graph.paused or None,
             "function": getattr(node.op, "count", None),
         }
@@ -139,6 +140,8 @@ def parsed(
         graph.names[node] = name
         if entry.get("paused"):
             graph.paused.add(node)
+        if "worker" in entry:
+            graph.workers[node] = _worker(entry["worker"])
     graph.placeholders = [_at(nodes, place) for place in record["placeholders"]]
     graph.variables = [_variable(entry, nodes, fetch) for entry in record["variables"]]
     graph.outputs = {name: _at(nodes, place) for name, place in record["outputs"].items()}
@@ -154,6 +157,13 @@ def _op(entry: dict[str, Any]) -> Op:
         return SavedFunction(name, count)
     require(name in OPS, f"the op {name!r:.100} is unknown. A later nbtensor may have it")
     return OPS[name]
+
+
+def _worker(value: Any) -> Worker:
+    if type(value) is int and value >= 0:
+        return value
+    require(type(value) is str and value != "", f"{value!r:.60} is not a worker")
+    return _text(value)
 
 
 def _scopes(entries: list[Any]) -> list[Scope]:

@@ -1,0 +1,1 @@
+"""`Session(graph, cluster=client)`: one graph, run in parts on the workers that it names."""

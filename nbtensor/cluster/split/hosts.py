@@ -1,0 +1,139 @@
+"""The workers of one session: which one a placement means, and noticing that it has gone."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Awaitable, Callable, Collection, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from nbtensor.cluster import connection
+from nbtensor.cluster.connection import Client
+from nbtensor.cluster.split import shelf
+from nbtensor.graph.definition import Worker
+from nbtensor.graph.errors import ClusterError
+
+
+@dataclass(eq=False)
+class Host:
+    """A worker's post. It outlasts the worker, whose successor starts with an empty shelf."""
+
+    name: str
+    by_name: bool = False  # the graph asks for this name, so no other worker will do
+    address: str = ""
+    actor: Any = None  # the future of its shelf
+    started: bool = False  # that shelf has been seen to exist
+    succeeded: int = 0  # the last turn that did
+    knows: set[int] = field(default_factory=set)  # the parts that it has been sent
+
+    @property
+    def is_bare(self) -> bool:
+        """Its shelf has gone, though a new worker may have the same address."""
+        return self.started and self.actor.status != "finished"
+
+
+class Gone(Exception):
+    def __init__(self, *hosts: Host) -> None:
+        self.hosts = hosts
+
+
+class Hosts:
+    def __init__(self, client: Client) -> None:
+        self.client = client
+        self.all: list[Host] = []
+        self._chosen: dict[Worker, Host] = {}
+        self._numbered: list[str] = []  # a number keeps its meaning while workers come and go
+
+    def of(self, worker: Worker | None) -> Host | None:
+        if worker is not None and worker not in self._chosen:
+            name = self._name(worker)
+            host = next((host for host in self.all if host.name == name), None)
+            if host is None:
+                self.all.append(host := Host(name))
+            host.by_name |= isinstance(worker, str)
+            self._chosen[worker] = host
+        return None if worker is None else self._chosen[worker]
+
+    def staff(self, hosts: Collection[Host]) -> None:
+        """See that each has a worker with a shelf. Usually there is nothing to do."""
+        for host in hosts:
+            if host.actor is None:
+                host.address, host.name = self._find(host)
+                connection.shield_workers(self.client)
+                key = f"nbtensor-shelf-{uuid.uuid4().hex}"
+                where = {"workers": [host.address], "key": key}
+                host.actor = self.client.submit(shelf.Shelf, key, actor=True, **where)
+        for host in hosts:
+            if not host.started:
+                connection.wait_until(self.client, host.actor.done, lambda: self._look(hosts))
+                host.started = host.actor.status != "error"
+            if host.actor.status != "finished":
+                self._look(hosts)
+                error = connection.ask_scheduler(self.client, host.actor.exception)
+                raise ClusterError(
+                    f"Worker {host.name} cannot start on the session: {error!r}. Install the same "
+                    "nbtensor on the scheduler and on every worker."
+                ) from error
+
+    def wait(self, hosts: Collection[Host], work: Callable[[], Awaitable[Any]]) -> Any:
+        """The result of `await work()`, unless one of these hosts is lost first."""
+        try:
+            return connection.wait_for(self.client, work, lambda: self._look(hosts))
+        except (Gone, ClusterError):
+            raise
+        except (Exception, asyncio.CancelledError):
+            self._look(hosts)  # a loss shows itself in many ways
+            raise
+
+    def vacate(self, host: Host) -> None:
+        host.actor.release()
+        host.actor, host.started, host.knows = None, False, set()
+
+    def close(self) -> None:
+        actors = [host.actor for host in self.all if host.actor is not None]
+        self.all, self._chosen, keys = [], {}, [actor.key for actor in actors]
+        try:
+            if keys:
+                run = self.client.run
+                connection.briefly(self.client, lambda: run(shelf.clear, keys, on_error="ignore"))
+        finally:
+            connection.release(self.client, actors)
+
+    def _look(self, hosts: Iterable[Host]) -> None:
+        listed = connection.addresses(self.client)
+        if gone := [host for host in hosts if host.address not in listed or host.is_bare]:
+            raise Gone(*gone)
+
+    def _name(self, worker: Worker) -> str:
+        if isinstance(worker, int) and worker < len(self._numbered):
+            return self._numbered[worker]
+        names = connection.some_workers(self.client)
+        self._numbered += [name for name in names.values() if name not in self._numbered]
+        if isinstance(worker, int) and worker < len(self._numbered):
+            return self._numbered[worker]
+        if isinstance(worker, str) and (worker in names or worker in self._numbered):
+            return names.get(worker, worker)
+        listed = ", ".join(f"{n}: {name!r}" for n, name in enumerate(self._numbered[:12]))
+        raise ClusterError(
+            f"The graph has nodes on worker {worker!r}, but the cluster's workers are {listed}"
+            f"{', …' * (len(self._numbered) > 12)}. Start that worker and wait for it with "
+            "client.wait_for_workers, or place the nodes on one of these."
+        )
+
+    def _find(self, host: Host) -> tuple[str, str]:
+        """The worker of that name, which a nanny keeps; or for a number, one that is free."""
+        deadline = time.monotonic() + connection.WORKER_SECONDS
+        while True:
+            found = {name: at for at, name in connection.worker_names(self.client).items()}
+            taken = {other.name for other in self.all}
+            free = [] if host.by_name else [name for name in found if name not in taken]
+            for name in (host.name, *free):
+                if name in found:
+                    return found[name], name
+            if time.monotonic() > deadline:
+                raise ClusterError(
+                    f"Worker {host.name} is lost, and none has taken its place in "
+                    f"{connection.WORKER_SECONDS:g} s. Start one"
+                    f"{' with that name' * host.by_name}, and try again."
+                )
+            time.sleep(0.1)
