@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from nbtensor.training.recording import Records
-from nbtensor.training.run import Run, Setup
+from nbtensor.training.run import Run
+from nbtensor.training.watching import Setup
 
 Curve = tuple["array[int]", "array[float]"]  # steps and values
 _POINTS_A_MESSAGE = 32  # for each name

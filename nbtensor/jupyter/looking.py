@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 from nbtensor.display.dashboard.reel import FRAMES, Reel
 from nbtensor.jupyter.screens import FrameClock, work_time
 from nbtensor.jupyter.stage import FRAME_SECONDS
+from nbtensor.training.watching import next_frame
 
 T = TypeVar("T")
 
@@ -65,6 +66,5 @@ class Looker(Generic[T]):
             allowed = max(allowed, budget.short)
         for stride in _STRIDES:
             if self._clock.cost * FRAMES / stride <= allowed:
-                number = (step * FRAMES // total // stride + 1) * stride
-                return -(-total * number // FRAMES)
+                return next_frame(step, total, FRAMES // stride)
         return math.inf

@@ -7,6 +7,7 @@ from typing import Any
 
 from nbtensor.display.dashboard import Board
 from nbtensor.training.controls import Controls
+from nbtensor.training.rates import LearningRate
 from nbtensor.training.run import Change
 
 _NAP = 0.05
@@ -18,7 +19,8 @@ class Stopped(BaseException):
 
 class LoopSteering:
     def __init__(self, board: Board, optimizer: Any) -> None:
-        self._board, self._optimizer = board, optimizer
+        self._board = board
+        self._rate = None if optimizer is None else LearningRate(optimizer)
         self._controls = Controls()
         self.changes: list[Change] = []
         self.waited = 0.0  # seconds spent paused or waiting for the pace
@@ -28,10 +30,7 @@ class LoopSteering:
 
     @property
     def lr(self) -> float | None:
-        optimizer = self._optimizer
-        if optimizer is None:
-            return None
-        return float(optimizer.lr if hasattr(optimizer, "lr") else optimizer.param_groups[0]["lr"])
+        return None if self._rate is None else self._rate.get()
 
     @property
     def active(self) -> bool:
@@ -66,14 +65,14 @@ class LoopSteering:
             paused = self._held_from < math.inf
             if (do, paused) in (("pause", True), ("resume", False)):
                 continue
-            if do == "lr" and self._optimizer is None:
+            if do == "lr" and self._rate is None:
                 continue
             self.changes.append(Change(step, do, 1 if do == "step" else value))
             self._anchor = None
             if do == "stop":
                 raise Stopped
-            if do == "lr":
-                self._set_lr(value)
+            if do == "lr" and self._rate is not None:
+                self._rate.set(value)
             elif do == "pace":
                 board.pace = value or None
             elif do == "step":
@@ -89,12 +88,3 @@ class LoopSteering:
             return 0.0
         began, first = self._anchor = self._anchor or (time.monotonic(), step - 1)
         return began + pace * (step - first) / total - time.monotonic()
-
-    def _set_lr(self, lr: float) -> None:
-        """PyTorch has a rate for each group of parameters. They keep their proportions."""
-        optimizer, old = self._optimizer, self.lr
-        if hasattr(optimizer, "lr"):
-            optimizer.lr = lr
-            return
-        for group in optimizer.param_groups:
-            group["lr"] = lr * (group["lr"] / old) if old else lr

@@ -1,0 +1,1 @@
+"""`fit` and its run. It reports to a watcher, and draws nothing."""

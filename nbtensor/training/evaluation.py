@@ -19,8 +19,8 @@ from nbtensor.graph.errors import DataError, ShapeError
 from nbtensor.nn.losses import l1_loss, mse_loss
 from nbtensor.nn.pinning import none_pinned_to_training
 from nbtensor.training.feeds import Feed, checked_columns, spaced_rows
-from nbtensor.training.run import Preview
 from nbtensor.training.state import Learner
+from nbtensor.training.watching import Preview
 
 Metric = Callable[[Tensor, Tensor], Any]
 
@@ -57,10 +57,10 @@ def named_metrics(metrics: Any) -> dict[str, Metric]:
                 f"There is no metric {metric!r}. Choose from {list(_METRICS)}, or pass a function "
                 "of (prediction, target)."
             )
-        if name is None:
-            name = (
-                getattr(metric, "__name__", type(metric).__name__) if callable(metric) else metric
-            )
+        if name is None and callable(metric):
+            name = getattr(metric, "__name__", type(metric).__name__)
+        elif name is None:
+            name = metric
         if name in (*found, "loss", "step", "lr") or str(name).startswith("val_"):
             raise ValueError(
                 f"The name {name!r} is taken, so a metric cannot have it. Name the metrics "
@@ -77,12 +77,8 @@ class Evaluator:
         self, learner: Learner, feed: Feed, validation: Any, metrics: dict[str, Metric]
     ) -> None:
         like = learner.optimizer.params[0]
-        self._learner, self._feed, self._dtype, self._device = (
-            learner,
-            feed,
-            like.dtype,
-            like.device,
-        )
+        self._learner, self._feed = learner, feed
+        self._dtype, self._device = like.dtype, like.device
         self.columns: Columns | None = None
         if isinstance(validation, Dataset):
             validation = Loader(validation, 256, shuffle=False, dtype=like.dtype)

@@ -22,12 +22,13 @@ from nbtensor.training.checkpoints import Checkpoint
 from nbtensor.training.evaluation import Evaluator, named_metrics
 from nbtensor.training.feeds import ArrayFeed, Feed, IterableFeed, checked_columns
 from nbtensor.training.recording import RECORDER
-from nbtensor.training.run import LayerHealth, Plot, Run, Setup
+from nbtensor.training.run import Run
 from nbtensor.training.state import Learner
 from nbtensor.training.stepping import Stepper
 from nbtensor.training.stopping import Best, EarlyStopping
 from nbtensor.training.team import Team
 from nbtensor.training.trainer import Trainer
+from nbtensor.training.watching import LayerHealth, Plot, Setup
 
 
 def fit(

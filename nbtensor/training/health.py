@@ -20,8 +20,8 @@ from nbtensor.nn.parameter import Parameter
 from nbtensor.optim import clipping
 from nbtensor.optim.optimizer import Optimizer
 from nbtensor.training import randomness
-from nbtensor.training.run import LayerHealth
 from nbtensor.training.state import Copies, Learner
+from nbtensor.training.watching import LayerHealth
 
 Idle = tuple[float, Literal["dead", "saturated"]]
 Layer = tuple[str, str]  # its name and its kind

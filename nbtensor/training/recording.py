@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Protocol
 
-from nbtensor.training.run import Watcher
+from nbtensor.training.watching import Watcher
 
 Records = Mapping[str, tuple[Sequence[int], Sequence[float]]]  # steps and values, by name
 

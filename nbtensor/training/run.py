@@ -1,11 +1,11 @@
-"""What a training run has done so far, how to steer it, and how others get to watch it."""
+"""What a training run has done so far, and how to steer it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from numbers import Real
-from typing import Any, Literal, NamedTuple, Protocol, Self, runtime_checkable
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -195,75 +195,3 @@ class Run:
             f", {name}={values[-1]:.3g}" for name, values in self.history.items() if values
         )
         return f"Run({self.status}, steps={self.steps}, backend={self.backend!r}{latest})"
-
-
-@dataclass(frozen=True)
-class Preview:
-    """A bounded sample of the data, on which a watcher may look at the model's predictions."""
-
-    inputs: NDArray[Any]
-    targets: NDArray[Any]
-    held_out: bool  # drawn from the validation data, not the training data
-    total: int  # rows in the data that the sample was drawn from
-    predict: Callable[[NDArray[Any]], NDArray[Any]]  # the current model, out of training mode
-
-
-@dataclass(frozen=True)
-class LayerHealth:
-    """How one layer with weights is learning. A number may be NaN or infinite."""
-
-    name: str  # its path in the model, such as "0" or "encoder.conv1"
-    kind: str  # such as "Linear"
-    gradient: float  # the root mean square of its gradient
-    update: float | None  # the size of the next update over that of the weights; None if they are 0
-    idle: float | None  # the share of its units that are dead or saturated, if they can be
-    idle_kind: Literal["dead", "saturated"] | None
-    hint: str | None  # plain words, if something is off
-
-
-@dataclass(frozen=True)
-class Setup:
-    """The facts about a run that never change, and ways to look at its model.
-
-    `health` and `preview.predict` change nothing. Call them only inside a watcher's methods.
-    `health` costs a few eager steps on a fixed sample, and gives [] while there is no sample.
-    """
-
-    optimizer: str
-    device: str
-    parameters: int
-    preview: Preview | None
-    loss: str = "loss"  # its name, such as "cross_entropy"
-    health: Callable[[], list[LayerHealth]] = list
-
-
-class Watcher(Protocol):
-    """Told about a run between its chunks of steps, when the model is at a whole step.
-
-    `start` comes on the thread that called `fit`, and the others on the one that trains. `update`
-    may come thousands of times a second, so a watcher limits its own drawing. It also comes after
-    every change, and about 20 times a second while the run is paused or waits for its pace.
-
-    A watcher with an attribute `frames = n` gets an `update` at each of `frame_steps(total, n)`,
-    however short the run. If the total is unknown, it gets one at least each time that the steps
-    have grown by 1/n.
-    """
-
-    def start(self, run: Run, setup: Setup) -> None: ...
-
-    def update(self, run: Run) -> None: ...
-
-    def finish(self, run: Run) -> None:
-        """Called once after `start`, however the run ended."""
-
-
-@runtime_checkable
-class Plot(Protocol):
-    """What `nbt.live()` returns, as far as `fit` needs to know it."""
-
-    def _watcher(self) -> Watcher | None: ...
-
-
-def frame_steps(total: int, frames: int) -> list[int]:
-    """So many evenly spaced steps, ending at `total`; every step, if there are not so many."""
-    return sorted({-(-total * number // frames) for number in range(1, frames + 1)})

@@ -6,7 +6,9 @@ from time import perf_counter
 from typing import Any
 
 from nbtensor.optim.optimizer import Optimizer
-from nbtensor.training.run import Change, Run, Watcher
+from nbtensor.training.rates import LearningRate
+from nbtensor.training.run import Change, Run
+from nbtensor.training.watching import Watcher, next_frame
 
 _IDLE_SECONDS = 0.05  # between updates, while nothing happens
 _FRAMES_A_SECOND = 30  # of a paced run
@@ -19,8 +21,7 @@ class Steering:
         self.on_pause: Callable[[], None] = lambda: None
         self._stopped = False
         self._owed = 0  # steps to take although the run is paused
-        self._shares: dict[int, float] = {}  # of `lr`, for the groups that have their own
-        self._note_shares()
+        self._rate = LearningRate(optimizer)
         self.restart_clock()
 
     def restart_clock(self) -> None:
@@ -75,8 +76,7 @@ class Steering:
             yield max(1, int(min(total / run.pace / _FRAMES_A_SECOND, total)))
         if frames := getattr(self.watcher, "frames", 0):
             if total and run.steps < total:
-                number = run.steps * frames // total + 1
-                yield -(-total * number // frames) - run.steps
+                yield next_frame(run.steps, total, frames) - run.steps
             else:
                 yield max(1, run.steps // frames)
 
@@ -109,7 +109,8 @@ class Steering:
         before = run.status, run.lr, run.pace, self._owed, self._stopped
         match name:
             case "lr":
-                self._set_rate(value)
+                self._rate.set(value)
+                run.lr = value
             case "pace":
                 run.pace = value or None
             case "step":
@@ -121,16 +122,3 @@ class Steering:
             case "stop":
                 self._stopped = True
         return before != (run.status, run.lr, run.pace, self._owed, self._stopped)
-
-    def _set_rate(self, lr: float) -> None:
-        """Groups with a rate of their own keep their proportion to it."""
-        if lr != self._optimizer.lr:
-            self._note_shares()
-            self._optimizer.lr = self._run.lr = lr
-            for number, share in self._shares.items():
-                self._optimizer.param_groups[number]["lr"] = share * lr
-
-    def _note_shares(self) -> None:
-        if lr := self._optimizer.lr:
-            groups = enumerate(self._optimizer.param_groups)
-            self._shares = {number: group["lr"] / lr for number, group in groups if "lr" in group}

@@ -14,12 +14,13 @@ from nbtensor.training.divergence import Guard
 from nbtensor.training.evaluation import Evaluator
 from nbtensor.training.feeds import ArrayFeed, Feed, log
 from nbtensor.training.recording import RECORDER
-from nbtensor.training.run import Change, Run, Setup, Status, Watcher
+from nbtensor.training.run import Change, Run, Status
 from nbtensor.training.state import Learner
 from nbtensor.training.steering import Steering
 from nbtensor.training.stepping import Stepper
 from nbtensor.training.stopping import Best
 from nbtensor.training.team import Team
+from nbtensor.training.watching import Setup, Watcher
 
 _CHUNK_SECONDS = 0.06  # long enough to hide moving the state in and out, short enough to answer
 _UNWATCHED = 4  # times as long, if there is no one to answer but an interrupt

@@ -14,7 +14,8 @@ from nbtensor.display.dashboard import Board, View, mistakes, render
 from nbtensor.display.dashboard.confusion import tally
 from nbtensor.display.dashboard.predictions import Scene, choose_kind
 from nbtensor.display.dashboard.verdicts import judge
-from nbtensor.training.run import Change, LayerHealth
+from nbtensor.training.run import Change
+from nbtensor.training.watching import LayerHealth
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -11,7 +11,6 @@ from nbtensor.display.dashboard import Board, axes
 from nbtensor.display.dashboard.curves import value_axis
 from nbtensor.display.dashboard.reel import FRAMES, Reel
 from nbtensor.display.dashboard.series import BUCKETS, Series
-from nbtensor.training.run import frame_steps
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60)
 
@@ -130,7 +129,8 @@ def test_a_whole_reel_has_the_evenly_spaced_steps(total):
     for step in range(total + 1):
         reel.add(step, None)
         assert len(reel.items) <= 2 * FRAMES + 1
-    assert [step for step, _ in reel.items] == [0, *frame_steps(total, FRAMES)]
+    evenly_spaced = sorted({-(-total * number // FRAMES) for number in range(1, FRAMES + 1)})
+    assert [step for step, _ in reel.items] == [0, *evenly_spaced]
 
 
 @pytest.mark.parametrize("total", [None, 10**6])

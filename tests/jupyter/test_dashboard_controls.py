@@ -150,6 +150,20 @@ def test_groups_of_parameters_keep_the_proportions_of_their_rates(cell):
     assert [group["lr"] for group in groups] == pytest.approx([0.5, 0.05])
 
 
+@pytest.mark.parametrize("ours", [True, False])
+def test_groups_keep_their_proportions_in_a_loop_even_through_a_rate_of_zero(cell, ours):
+    layer = nn.Linear(2, 2)
+    groups = [{"params": [layer.weight]}, {"params": [layer.bias], "lr": 0.01}]
+    optimizer = optim.SGD(groups, lr=0.1)
+    if not ours:
+        optimizer = SimpleNamespace(param_groups=[{"lr": 0.1}, {"lr": 0.01}])
+    with nbt.live(optimizer=optimizer) as plot:
+        for lr in (0, 0.5):
+            cell.press("lr", lr)
+            plot.log(loss=1.0)
+            assert [group["lr"] for group in optimizer.param_groups] == pytest.approx([lr, lr / 10])
+
+
 def test_a_loop_gets_the_panels_of_fit(cell):
     model = nn.Sequential(nn.Linear(2, 4), nn.ReLU(), nn.Linear(4, 2))
     model[0].bias[:3] = -100

@@ -16,7 +16,6 @@ import nbtensor as nbt
 from nbtensor import nn, optim
 from nbtensor.compiler import loop
 from nbtensor.training import controls, steering, trainer
-from nbtensor.training.run import frame_steps
 
 either_way = pytest.mark.parametrize("compile", [True, False])
 X, y = blobs()
@@ -184,7 +183,7 @@ def test_a_watcher_sees_every_frame_of_a_short_run(monkeypatch, total, frames):
     seen = []
     Spy(monkeypatch, lambda run: seen.append(run.steps)).frames = frames
     train(steps=total, live=True)
-    wanted = frame_steps(total, frames)
+    wanted = sorted({-(-total * number // frames) for number in range(1, frames + 1)})
     assert set(wanted) <= set(seen) and (len(wanted), wanted[-1]) == (min(total, frames), total)
 
 

@@ -9,7 +9,8 @@ from nbtensor.display.dashboard.axes import room_for
 from nbtensor.display.dashboard.reel import Reel
 from nbtensor.display.dashboard.series import Series, width_for
 from nbtensor.display.dashboard.shots import Shot
-from nbtensor.training.run import Change, LayerHealth, Status, Worker
+from nbtensor.training.run import Change, Status, Worker
+from nbtensor.training.watching import LayerHealth
 
 VALIDATION = "val_"
 
