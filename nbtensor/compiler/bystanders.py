@@ -12,7 +12,8 @@ from typing import Any, ParamSpec, TypeVar
 from nbtensor.compiler.guards import PYTHONS_RANDOM, Snapshot, random_states
 from nbtensor.graph.errors import CompileError
 
-_P, _T = ParamSpec("_P"), TypeVar("_T")
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 _GENERATOR = random.random.__self__  # type: ignore[attr-defined]
 _SECOND_LOOK = ContextVar("nbtensor.second_look", default=False)
 
