@@ -17,7 +17,7 @@ from nbtensor.arrays.modes import MODE
 from nbtensor.arrays.tensor import Tensor, assemble, seen_now
 from nbtensor.graph.sizes import Shape
 from nbtensor.mx import gradients
-from nbtensor.mx.base import FAULTS, Misfit, MXNetError, dtype_of
+from nbtensor.mx.base import FAULTS, MXNetError, MXNetValueError, dtype_of, translated
 from nbtensor.mx.context import Context, as_context, context_of, device_of, synchronize
 from nbtensor.mx.old_habits import convertible
 
@@ -45,6 +45,12 @@ class BaseArray:
         array._tensor = tensor
         array._ctx = ctx or context_of(tensor._cell.device)
         return array
+
+    def _view(self, part: Tensor) -> Self:
+        """An array around a part of this one. As in MXNet, only recording links it to the graph."""
+        array, mode = self._wrap(part, self._ctx), MODE.get()
+        unlinked = part._cell.tracked and not mode.recording and mode.trace is None
+        return array.detach() if unlinked and part._data is not None else array
 
     def __nbtensor__(self) -> Tensor:
         """How cards, graphs and the functions of nbtensor find the tensor."""
@@ -201,7 +207,7 @@ class BaseArray:
             if past is not None and cell.node is None:
                 cell.become(past)
         except FAULTS as fault:
-            raise Misfit(str(fault)) from None
+            raise translated(fault, kind=MXNetValueError) from None
 
     # Gradients
 

@@ -19,8 +19,10 @@ mx_real_t = np.float32
 class MXNetError(RuntimeError):
     """What MXNet raises when an operator, a device or a file refuses."""
 
+    _restates: Exception | None = None  # the core's error, from which a notebook draws the mistake
 
-class Misfit(MXNetError, ValueError):
+
+class MXNetValueError(MXNetError, ValueError):
     """Shapes do not fit. MXNet raises either error, by whether Python or its engine notices."""
 
 
@@ -29,10 +31,12 @@ class Misfit(MXNetError, ValueError):
 FAULTS = (ValueError, TypeError, IndexError, OverflowError, DeviceError, GradientError)
 
 
-def translated(fault: Exception, name: str) -> MXNetError:
+def translated(fault: Exception, name: str = "", kind: type[MXNetError] = MXNetError) -> MXNetError:
     """The core's error as MXNet's, under the name of the operator that the user called."""
     message = str(fault)
-    return MXNetError(message if message.startswith(name) else f"{name}: {message}")
+    error = kind(message if message.startswith(name) else f"{name}: {message}")
+    error._restates = fault
+    return error
 
 
 def dtype_of(dtype: Any) -> DType:

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import zipfile
 
 import numpy as np
 import pytest
@@ -34,6 +35,17 @@ def test_using_what_is_left_out_names_the_alternative(path, alternative):
         thing = getattr(thing, name)
     with pytest.raises(NotImplementedError, match=f"does not support .*{alternative}"):
         thing("x", size=1)
+
+
+def test_a_zip_file_unpacks_only_inside_its_folder(tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    with zipfile.ZipFile(folder / "set.zip", "w") as archive:
+        for name in ("set/a.txt", "../b.txt", str(tmp_path / "c.txt")):
+            archive.writestr(name, "text")
+    # The file is there already, so nothing is fetched.
+    mx.test_utils.get_zip_data(str(folder), "set.zip", str(folder / "set"))
+    assert list(tmp_path.iterdir()) == [folder]
+    assert sorted(file.name for file in folder.rglob("*.txt")) == ["a.txt", "b.txt", "c.txt"]
 
 
 def test_what_is_left_out_can_be_tested_for_and_subclassed():

@@ -10,7 +10,7 @@ from types import FrameType
 from nbtensor.display.mistakes import array_rules, layer_rules
 from nbtensor.display.mistakes.case import Case, Layer, operand_expressions, shape_of
 from nbtensor.display.mistakes.code import Site, called, label
-from nbtensor.display.mistakes.parts import Mistake, Operand
+from nbtensor.display.mistakes.parts import Fix, Mistake, Operand
 from nbtensor.graph.dtypes import float32
 from nbtensor.graph.errors import Clash, ShapeError, ShapeWarning
 from nbtensor.graph.op import Spec
@@ -63,8 +63,11 @@ def explain_error(error: BaseException, cells: Sequence[str] = ()) -> Mistake | 
     if users is not None:
         site = _site(users.tb_frame, users.tb_lasti, cells)
 
+    restated = getattr(error, "_restates", None)  # what the MXNet face made its own error of
     if isinstance(error, ShapeError | ShapeWarning):
         clash = error.clash
+    elif isinstance(restated, ShapeError):
+        clash = restated.clash
     else:
         clash = _foreign_clash(error, site)
         if clash is None:
@@ -82,10 +85,23 @@ def explain_error(error: BaseException, cells: Sequence[str] = ()) -> Mistake | 
             direct = direct and layer.direct and (is_loss or clash.rule in _OF_LAYERS)
         owner = layer if clash.rule in _OF_LAYERS else None
         mistake = RULES[clash.rule](Case(clash, site, owner, direct))
+        if restated is not None:
+            mistake.fixes = _for_mxnet(mistake.fixes, clash.rule)
     mistake.kind, mistake.quote = type(error).__name__, site.quote if site else None
     if layer is not None and layer.path:
         mistake.layer = f"`{layer.path}`"
     return mistake
+
+
+def _for_mxnet(fixes: list[Fix], rule: str) -> list[Fix]:
+    """Without code that is right only for tensors: `nd` has no `@`, and other arguments."""
+    kept = []
+    for fix in fixes:
+        if fix.code is not None and (not fix.code.place or rule in ("concat", "stack")):
+            kept.append(Fix(fix.words.removesuffix(":") + "."))
+        elif "`@`" not in fix.words:
+            kept.append(fix)
+    return kept
 
 
 def explain_warning(

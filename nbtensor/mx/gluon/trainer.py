@@ -54,6 +54,7 @@ class Trainer:
         optimizer.param_dict = dict(enumerate(self._params))
         self._optimizer, self._scale = optimizer, optimizer.rescale_grad
         self._updaters, self._is_joint = [Updater(optimizer)], kvstore is not None
+        self._has_begun = False
 
     @property
     def optimizer(self) -> Optimizer:
@@ -108,6 +109,8 @@ class Trainer:
         return due
 
     def _reduce(self, due: list[tuple[int, list[Any]]]) -> None:
+        if self._is_joint and not self._has_begun:
+            self._begin()
         for _, arrays in due if self._is_joint else ():
             if len(arrays) > 1:
                 with pause():
@@ -115,6 +118,14 @@ class Trainer:
                     total = sum(rest, first)
                     for array in arrays:
                         total.copyto(array.grad)
+
+    def _begin(self) -> None:
+        """All contexts start from the first one's values, even those that are not trained."""
+        self._has_begun = True
+        with pause():
+            for first, *rest in (param._data for param in self._params if param._data):
+                for array in rest:
+                    first.copyto(array)
 
     def _update(self, due: list[tuple[int, list[Any]]], batch_size: float) -> None:
         self._optimizer.rescale_grad = self._scale / float(batch_size)

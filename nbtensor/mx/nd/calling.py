@@ -11,12 +11,8 @@ from nbtensor.mx.arrays import BaseArray
 from nbtensor.mx.base import FAULTS, MXNetError, translated
 from nbtensor.mx.context import Context
 from nbtensor.mx.nd.ndarray import NDArray, refuse_np
-from nbtensor.mx.operators.table import OPERATORS
-
-# Settings that tuned MXNet's engine, or named a symbol. None of them changes a result.
-_IGNORED = frozenset(
-    {"name", "attr", "cudnn_off", "cudnn_tune", "workspace", "forward_stype", "num_args"}
-)
+from nbtensor.mx.operators.flat import kept_in_graph
+from nbtensor.mx.operators.table import OPERATORS, understood
 
 
 def lifted(name: str, operator: Callable[..., Any]) -> Callable[..., Any]:
@@ -28,9 +24,7 @@ def lifted(name: str, operator: Callable[..., Any]) -> Callable[..., Any]:
         inputs: list[NDArray] = []
         operands = [_opened(name, x, inputs) for x in args]
         if settings:
-            settings = {
-                k: _opened(name, v, inputs) for k, v in settings.items() if k not in _IGNORED
-            }
+            settings = {k: _opened(name, v, inputs) for k, v in understood(settings).items()}
         if not inputs:
             raise _not_arrays(name, args)
         try:
@@ -62,7 +56,7 @@ def namespace(prefix: str = "") -> dict[str, Callable[..., Any]]:
 
 
 def _opened(name: str, value: Any, inputs: list[NDArray]) -> Any:
-    if isinstance(value, NDArray):
+    if type(value) is NDArray:
         inputs.append(value)
         return value._tensor
     if isinstance(value, BaseArray):
@@ -82,6 +76,8 @@ def _not_arrays(name: str, args: tuple[Any, ...]) -> Exception:
 
 def _own(result: Tensor, inputs: list[NDArray], ctx: Context) -> NDArray:
     """The result as an array in row-major memory that no input shares."""
+    if not result._cell.tracked:
+        result = kept_in_graph(result, (x._tensor for x in inputs))
     data, cell = result._data, result._cell
     if result._step is not None and (data is None or not data.flags.c_contiguous):
         return NDArray._wrap(result.copy(), ctx)
@@ -94,7 +90,7 @@ def _own(result: Tensor, inputs: list[NDArray], ctx: Context) -> NDArray:
 def into(name: str, out: Any, result: Any) -> Any:
     """Finish a call with `out=`: an array, or a list of them."""
     targets, values = (list(x) if isinstance(x, list | tuple) else [x] for x in (out, result))
-    if len(targets) != len(values) or not all(isinstance(x, NDArray) for x in targets):
+    if len(targets) != len(values) or not all(type(x) is NDArray for x in targets):
         raise MXNetError(f"{name}: out= needs {len(values)} NDArray(s), one for each result.")
     for target, value in zip(targets, values, strict=True):
         if (target.shape, target.dtype) != (value.shape, value.dtype):

@@ -46,7 +46,7 @@ def save(fname: PathLike, data: Any) -> None:
             f"{type(odd[0]).__name__}. Convert data with nd.array(data), and a key with str(key)."
         )
     entries = [Entry(move(x._tensor._values("is saved"), CPU), _gpu_of(x)) for x in arrays]
-    numpy = any(not isinstance(x, NDArray) for x in arrays)
+    numpy = any(type(x) is not NDArray for x in arrays)
     try:
         with replacing(path) as draft, draft.open("wb") as file:
             file_format.write(file, entries, names, numpy=numpy)

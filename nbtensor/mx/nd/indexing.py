@@ -10,7 +10,7 @@ from nbtensor.arrays.views import view
 from nbtensor.graph.dtypes import int64
 from nbtensor.graph.errors import ShapeError
 from nbtensor.mx.arrays import BaseArray
-from nbtensor.mx.base import Misfit, translated
+from nbtensor.mx.base import MXNetValueError, translated
 from nbtensor.ops.slicing import index
 
 _ALL = slice(None)
@@ -77,7 +77,7 @@ def write(array: BaseArray, key: Any, value: Any) -> None:
     try:
         x[_parts(x, key)] = value
     except ShapeError as fault:
-        raise translated(fault, kind=Misfit) from None
+        raise translated(fault, kind=MXNetValueError) from None
 
 
 def host_array(source: Any, dtype: Any) -> np.ndarray[Any, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABCMeta
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -10,10 +11,11 @@ import numpy as np
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.dtypes import float32
 from nbtensor.mx.arrays import BaseArray
-from nbtensor.mx.base import FAULTS, Misfit, MXNetError, numeric_types, translated
+from nbtensor.mx.base import FAULTS, MXNetError, MXNetValueError, numeric_types, translated
 from nbtensor.mx.nd import indexing
 from nbtensor.mx.operators import shaping
 from nbtensor.mx.operators.arithmetic import BINARY
+from nbtensor.mx.operators.flat import kept_in_graph
 
 _new = object.__new__
 _Operator = Callable[["NDArray", Any], "NDArray"]
@@ -31,7 +33,7 @@ def binary(name: str) -> Callable[[Any, Any], NDArray]:
     quiet = np.errstate(all="ignore")(BINARY[name])
 
     def opened(x: Any) -> Any:
-        if isinstance(x, NDArray):
+        if type(x) is NDArray:
             return x._tensor
         if isinstance(x, BaseArray):
             raise refuse_np(name)
@@ -42,10 +44,10 @@ def binary(name: str) -> Callable[[Any, Any], NDArray]:
     def function(lhs: Any, rhs: Any) -> NDArray:
         a, b = opened(lhs), opened(rhs)
         try:
-            result = quiet(a, b)
+            result = kept_in_graph(quiet(a, b), (a, b))
         except FAULTS as fault:
             raise translated(fault, name) from None
-        return NDArray._wrap(result, (lhs if isinstance(lhs, NDArray) else rhs)._ctx._of_results)
+        return NDArray._wrap(result, (lhs if type(lhs) is NDArray else rhs)._ctx._of_results)
 
     return function
 
@@ -97,11 +99,14 @@ def _operators(name: str, quick: str = "") -> tuple[_Operator, _Operator, _Opera
     return forward, backward, in_place
 
 
-class NDArray(BaseArray):
+class NDArray(BaseArray, metaclass=ABCMeta):
     """An n-dimensional array in a context. Make one with `nd.array`, `nd.zeros` and the like.
 
     It has at least one axis: an element or a total has shape (1,), and `asscalar()` gives the
     number. Most functions of `nd` are its methods too.
+
+    As in MXNet, an `np.ndarray` counts as one for `isinstance`, though it has other habits. So the
+    face tells them apart by `type`.
     """
 
     __slots__ = ()
@@ -124,7 +129,7 @@ class NDArray(BaseArray):
 
     def __getitem__(self, key: Any) -> NDArray:
         part = indexing.read(self._tensor, key)
-        return self if part is self._tensor else self._wrap(part, self._ctx)
+        return self if part is self._tensor else self._view(part)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         indexing.write(self, key, value)
@@ -149,16 +154,16 @@ class NDArray(BaseArray):
         if codes is None:
             raise AssertionError("Shape must be provided, as in x.reshape(2, -1).")
         try:
-            return self._wrap(shaping.reshape(self._tensor, codes, reverse), self._ctx)
+            return self._view(shaping.reshape(self._tensor, codes, reverse))
         except FAULTS as fault:
-            raise Misfit(str(fault)) from None
+            raise translated(fault, kind=MXNetValueError) from None
 
     def _reshaped(self, rule: Callable[..., Tensor], inplace: bool, *args: Any) -> NDArray:
         try:
             view = rule(self._tensor, *args)
         except FAULTS as fault:
             raise translated(fault, rule.__name__) from None
-        return self._wrap(view if inplace else view.copy(), self._ctx._of_results)
+        return self._view(view) if inplace else self._wrap(view.copy(), self._ctx._of_results)
 
     def flatten(self, inplace: bool = False) -> NDArray:
         """(n, ...) -> (n, all the rest). A copy, or with `inplace` a view."""

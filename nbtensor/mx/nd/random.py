@@ -47,7 +47,7 @@ def _drawn(
     out: Any,
 ) -> NDArray:
     """rule(*parameters, shape, dtype, device=...) as an array."""
-    arrays = [x for x in given if isinstance(x, NDArray)]
+    arrays = [x for x in given if type(x) is NDArray]
     like = arrays[0] if arrays else out
     ctx = arrays[0]._ctx if arrays else ctx
     dtype = dtype_of(like.dtype if dtype is None and like is not None else dtype)
@@ -58,8 +58,7 @@ def _drawn(
         whole = out.shape if shape is None and out is not None else whole or (1,)
         lined_up = own + (1,) * (len(whole) - len(own))
         parameters = [
-            x._tensor.detach().reshape(lined_up) if isinstance(x, NDArray) else _plain(x)
-            for x in given
+            x._tensor.detach().reshape(lined_up) if type(x) is NDArray else _plain(x) for x in given
         ]
         return rule(*parameters, whole, dtype, device=device).astype(dtype, copy=False)
 

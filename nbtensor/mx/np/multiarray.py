@@ -15,6 +15,7 @@ from nbtensor.graph.dtypes import bool_, float32, int64
 from nbtensor.graph.errors import DeviceError, DTypeError, ShapeError
 from nbtensor.mx.arrays import BaseArray
 from nbtensor.mx.base import translated
+from nbtensor.mx.nd.ndarray import NDArray
 
 _np: Any = import_module("nbtensor.mx.np")  # still loading: its functions need this class
 _Method = Callable[..., Any]
@@ -51,6 +52,7 @@ def _operators(name: str) -> tuple[_Method, _Method, _Method]:
     )
 
 
+@NDArray.register
 class ndarray(BaseArray):
     """An array of `mx.np`. Make one with `np.array`, `np.zeros` and the like."""
 
@@ -147,7 +149,7 @@ class ndarray(BaseArray):
         # MXNet shares memory with a part only if that is one unbroken run of the elements.
         if part._step is not None and part._data is not None and not _is_run(part, self._tensor):
             part = part.copy()
-        return self._wrap(part, self._ctx)
+        return self._view(part)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self._check_writable()

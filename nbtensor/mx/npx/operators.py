@@ -6,9 +6,8 @@ from typing import Any
 import nbtensor as nbt
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.mx.base import FAULTS, MXNetError, translated
-from nbtensor.mx.nd.calling import _IGNORED
 from nbtensor.mx.np.calls import Function, adapted
-from nbtensor.mx.operators.table import OPERATORS, as_tuple
+from nbtensor.mx.operators.table import OPERATORS, as_tuple, understood
 
 _SAME = """batch_dot cast erf erfinv gamma gammaln gather_nd log_softmax one_hot pick relu
     reshape_like shape_array sigmoid slice smooth_l1 softmax topk"""
@@ -42,7 +41,7 @@ def shared(name: str, in_nd: str) -> Function:
     @functools.wraps(operator)
     def function(*args: Any, **settings: Any) -> Any:
         try:
-            return operator(*args, **{k: v for k, v in settings.items() if k not in _IGNORED})
+            return operator(*args, **understood(settings))
         except FAULTS as fault:
             raise translated(fault, name) from None
 
