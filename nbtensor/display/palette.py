@@ -7,6 +7,8 @@ GRADIENT = "#7A45E5"
 ALARM = "#DC2040"  # NaN, infinity and errors: nothing else is red
 GPU = "#12A37F"
 GREY = "#808080"
+WORKERS = ("#14A3A3", "#C650C0", "#7F9E1B", "#5673E8", "#A8734A", "#5F8A9E")
+TRANSFER = "#6F7F95"
 
 
 def channels(colour: str) -> tuple[int, int, int]:

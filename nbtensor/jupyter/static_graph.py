@@ -9,6 +9,7 @@ import numpy as np
 
 from nbtensor.display import guard
 from nbtensor.display.graph import Explorer, Name, read_graph
+from nbtensor.display.graph.placement import CLIENT
 from nbtensor.graph.node import TINY, Node
 from nbtensor.graph.sizes import symbols_in
 from nbtensor.graph.walk import ancestry
@@ -34,7 +35,10 @@ def view_of_graph(
 
     def explorer() -> Explorer:
         shown = _as_shown(contents, roots)
-        names = {new: _name(contents, old, in_notebook) for old, new in shown.items()}
+        names = {
+            new: _placed(contents, old, _name(contents, old, in_notebook))
+            for old, new in shown.items()
+        }
         for node, name in names.items():
             if name and name.declared == "constant" and _is_tiny(node):
                 node.value = constant.compute(np, **node.attrs)
@@ -81,6 +85,14 @@ def _as_shown(contents: Contents, roots: list[Node]) -> dict[Node, Node]:
 
 def _is_tiny(node: Node) -> bool:
     return not symbols_in([node.shape, node.attrs["value"]]) and math.prod(node.shape) <= TINY
+
+
+def _placed(contents: Contents, node: Node, name: Name | None) -> Name | None:
+    """A constant is made wherever it is needed, and a group nowhere."""
+    workers = contents.placement.workers
+    if name is None or not workers or node.op in (constant, group):
+        return name
+    return name._replace(worker=f"worker {workers[node]}" if node in workers else CLIENT)
 
 
 def _name(contents: Contents, node: Node, in_notebook: Namer) -> Name | None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from nbtensor.display import palette
-from nbtensor.display.graph.outline import Box, Face, Frame, Panel, State
+from nbtensor.display.graph.outline import Box, Face, Frame, Panel, Place, State
 from nbtensor.display.graph.parts import Role
 from nbtensor.display.graph.scene import Piece, Rect, Shape, Words, rounded, text_width
 
@@ -36,23 +36,41 @@ def measure_box(role: Role, faces: Sequence[Face]) -> tuple[tuple[int, int], boo
 def heading_width(face: Face) -> int:
     remark = text_width(" · ".join(face.remarks), 11, sans=True)
     pill = _pill_width(face) + 8 if face.turns else 0
-    return _CHEVRON + text_width(face.title) + pill + remark + 12
+    return (
+        _CHEVRON
+        + text_width(face.title)
+        + pill
+        + remark
+        + 12
+        + sum(_tag_width(tag) + 8 for tag in face.tags)
+    )
 
 
-def paint_box(box: Box, face: Face, area: Rect, *, align_name: str) -> Piece:
+def caption_of(box: Box, face: Face) -> str:
+    """What is written just outside a box: the user's name for its result, and any alarm."""
+    name = "" if box.is_source or face.name == face.title else face.name
+    return "" if face.turns else ": ".join(filter(None, (name, face.alarm)))
+
+
+def paint_box(
+    box: Box, face: Face, area: Rect, *, align_name: str, name_at: Rect | None = None
+) -> Piece:
     piece, is_group = Piece(), box.role in _GROUPS
     panels = _panels(face)
     top = area.y + _head_height(face)
     if face.look in ("placeholder", "variable"):
         piece.rect(_inset(area), _RADIUS, palette.translucent(LOOKS[face.look], 0.14))
+    elif tint := _tint(face):
+        piece.rect(_inset(area), _RADIUS, palette.translucent(tint, 0.14))
     if face.heat:
         lower = 0 if panels else _RADIUS
         head = area._replace(height=top - area.y) if panels else area
         piece.path(rounded(head, _RADIUS, _RADIUS, lower, lower), face.heat)
-    name = "" if box.is_source or face.name == face.title else face.name
-    if (caption := ": ".join(filter(None, (name, face.alarm)))) and not face.turns:
+    if caption := caption_of(box, face):
         above, colour = area._replace(y=area.y - 18, height=16), face.alarm and palette.ALARM
-        if align_name == "center":
+        if name_at and text_width(caption) <= name_at.width:
+            above = name_at._replace(x=area.x + name_at.x, y=area.y + name_at.y)
+        elif align_name == "center":
             width = max(area.width, text_width(caption))
             above = above._replace(x=max(0, area.x + (area.width - width) / 2), width=width)
         piece.words.append(Words(caption, above, align=align_name, bold=True, colour=colour))
@@ -74,12 +92,17 @@ def paint_box(box: Box, face: Face, area: Rect, *, align_name: str) -> Piece:
 
 def paint_frame(frame: Frame, face: Face, area: Rect, *, continued: bool) -> Piece:
     piece = Piece()
-    piece.rect(_inset(area), 8, palette.translucent(palette.GREY, 0.05), palette.BORDER)
+    tint = _tint(face)
+    fill = palette.translucent(tint or palette.GREY, 0.05)
+    piece.rect(_inset(area), 8, fill, palette.translucent(tint, 0.7) if tint else palette.BORDER)
     x, y = area.x + 10, area.y + 6
     piece.path(f"M{x:g} {y + 6:g}l4 4l4 -4", stroke=palette.GREY, width=1.6)
     name = Rect(x + _CHEVRON + 1, y, text_width(face.title), 16)
     piece.words.append(Words(face.title, name, align="left", bold=True))
     x = name.right + 8
+    for tag in face.tags:
+        _paint_tag(piece, tag, x, y)
+        x += _tag_width(tag) + 8
     if face.turns:
         _paint_stack(piece, area, 8)
         _paint_pill(piece, face, Rect(x, y - 1, _pill_width(face), 18))
@@ -115,11 +138,31 @@ def _paint_head(piece: Piece, box: Box, face: Face, area: Rect, *, alone: bool) 
         piece.rect(badge, 4, fill, colour)
         piece.words.append(Words(face.device, badge, 11))
         y += _REMARK + 2
+    for tag in face.tags:
+        room = 0 if align == "left" else inner.width - _tag_width(tag)
+        _paint_tag(piece, tag, inner.x + room / 2, y + 1)
+        y += _REMARK + 2
     if face.bar is not None:
         track = Rect(inner.x, y + 4, inner.width, 4)
         piece.rect(track, 2, palette.translucent(palette.GRADIENT, 0.16))
         if face.bar:
             piece.rect(track._replace(width=max(4, face.bar * track.width)), 2, palette.GRADIENT)
+
+
+def _paint_tag(piece: Piece, tag: Place, x: float, y: float) -> None:
+    area = Rect(x, y, _tag_width(tag), _REMARK)
+    piece.rect(area, 4, palette.translucent(tag.colour, 0.28))
+    piece.words.append(Words(tag.name, area, 11))
+
+
+def _tag_width(tag: Place) -> int:
+    return text_width(tag.name, 11) + 10
+
+
+def _tint(face: Face) -> str:
+    """The colour of the worker that has all of it, if one does."""
+    colour = face.places[0].colour if len(face.places) == 1 else ""
+    return "" if colour == palette.GREY else colour
 
 
 def _paint_ring(piece: Piece, box: Box, face: Face, area: Rect) -> None:
@@ -133,6 +176,8 @@ def _paint_ring(piece: Piece, box: Box, face: Face, area: Rect) -> None:
         width, dashed = 2.2 if face.look == "update" else 1.4, face.look == "placeholder"
         outline = rounded(ring, *[_RADIUS] * 4)
         piece.shapes.append(Shape(outline, "", LOOKS[face.look], width, dashed=dashed))
+    elif _tint(face) and box.role is not Role.CARRIED:
+        piece.rect(ring, _RADIUS, stroke=_tint(face), width=1.4)
     elif box.role is Role.CARRIED:
         piece.shapes.append(Shape(rounded(ring, *[_RADIUS] * 4), "", palette.GREY, dashed=True))
     elif box.role in (Role.LEAF, Role.LOOP) or box.is_result:
@@ -207,12 +252,14 @@ def _size(role: Role, face: Face, beside: bool) -> tuple[int, int]:
     widths.append(text_width(face.title) + 2 * _PADDING + (_CHEVRON if role in _GROUPS else 0))
     widths += [text_width(remark, 11, sans=True) + 18 for remark in face.remarks]
     widths.append(text_width(face.device, 11) + 2 * _PADDING)
+    widths += [_tag_width(tag) + 18 for tag in face.tags]
     widths.append(_pill_width(face) + 44 if face.turns else 44)
     return max(widths), max(_BARE, _head_height(face) + sum(heights))
 
 
 def _head_height(face: Face) -> int:
     lines = _REMARK * len(face.remarks) + (_REMARK + 2 if face.device else 0)
+    lines += (_REMARK + 2) * len(face.tags) + 3 * bool(face.tags)
     lines += 0 if face.bar is None else _BAR
     return _TITLE + lines + (2 if lines else 0)
 

@@ -17,6 +17,7 @@ def details_html(survey: Survey, item: Item) -> str:
     facts = [
         _path(survey, item.scope) if item.inputs else "",
         f"t = {', '.join(map(str, item.turns))}" if item.turns else "",
+        f"on {wording.tidy(item.worker)}" if item.worker else "",
         source.place if source else "",
         f"took {written('time', item.seconds)}" if item.seconds else "",
     ]

@@ -30,7 +30,10 @@ def graph_dot(outline: Outline) -> str:
         found = {"value": face.value, "gradient": face.gradient}
         lines = [f"{what} {panel.text}" for what, panel in found.items() if panel]
         name = "" if box.is_source else face.name
-        look = {"label": label(name, heading(face), *face.remarks, face.device, *lines)}
+        where = ", ".join(place.name for place in face.places)
+        look = {"label": label(name, heading(face), *face.remarks, face.device, where, *lines)}
+        if len(face.places) == 1:
+            look["color"] = face.places[0].colour
         if face.look:
             style = {"placeholder": "dashed", "variable": "filled", "update": "bold"}[face.look]
             look |= {"color": LOOKS[face.look], "style": f"rounded,{style}"}
@@ -49,7 +52,7 @@ def graph_dot(outline: Outline) -> str:
     members = [(name, box.frame, node(box)) for box, name in names.items()]
     add_members(graph, members, lambda frame: {"label": frame_label(frame.face)})
     for link in outline.links:
-        style = "dashed" if link.orders_only else None
+        style = "dashed" if link.orders_only else "bold" if link.transfer else None
         graph.edge(names[link.source], names[link.target], label(link.label) or None, style=style)
         if link.orders and not link.orders_only:
             graph.edge(names[link.source], names[link.target], style="dashed")

@@ -7,13 +7,15 @@ from nbtensor.display.graph import panels, wording
 from nbtensor.display.graph.heat import Heat
 from nbtensor.display.graph.items import Item
 from nbtensor.display.graph.moments import Mode, Moment, Sums, item_at
-from nbtensor.display.graph.outline import Face, Panel, State
+from nbtensor.display.graph.outline import Face, Panel, Place, State
 from nbtensor.display.graph.parts import Part, Role, Span
+from nbtensor.display.graph.placement import Placement
 from nbtensor.display.graph.quantities import Quantity
 from nbtensor.display.graph.survey import Survey
 from nbtensor.graph.node import TINY
 
 _FEW = 4
+_MOST_TAGS = 4
 _LAGS = {1: "one step back", 2: "two steps back", 3: "from earlier"}
 
 
@@ -26,13 +28,14 @@ class Faces:
         self._devices_differ = len({item.device for item in everything}) > 1
         self._panel = lru_cache(4096)(panels.panel)
         self._kinds: dict[Part, str] = {}
+        self.placement = Placement(survey)
 
     def box(self, unit: Part, moment: Moment, heat: Heat | None, *, full: bool = False) -> Face:
         """With `full`, as if the backward pass had ended."""
         item = item_at(unit, moment, self.survey.operations)
         face = self._words(unit, item, moment)
         if self.survey.defined:
-            face = _as_declared(face, unit, item)
+            face = self._placed(_as_declared(face, unit, item), unit)
         if item is None:
             return face if unit.is_group else face._replace(value=panels.words("not run"))
         face = face._replace(item=item.number, hint=_hint(item, face.name or face.title))
@@ -62,7 +65,18 @@ class Faces:
         elif group.parameters:
             remarks.append(numbers.count(group.parameters, "param"))
         shown = tuple(remark for remark in remarks if remark not in ("", title))
-        return Face(title, remarks=shown, turns=span.turns if span else 0)
+        face = self._placed(Face(title, remarks=shown, turns=span.turns if span else 0), group)
+        return face if len(face.places) == 1 else face._replace(places=(), tags=())
+
+    def _placed(self, face: Face, part: Part) -> Face:
+        tags = places = self.placement.of(part)
+        frame = part.parent
+        if frame and frame.parent and len(self.placement.of(frame)) == 1:
+            tags = ()
+        elif len(tags) > _MOST_TAGS:
+            rest = Place(f"{len(tags) - _MOST_TAGS + 1:,} more", palette.GREY)
+            tags = (*tags[: _MOST_TAGS - 1], rest)
+        return face._replace(places=places, tags=tags)
 
     def title(self, group: Part, span: Span | None) -> str:
         span = span or next(iter(group.spans.values()), None)

@@ -13,10 +13,11 @@ from nbtensor.display.graph.quantities import Keeper, Quantity
 from nbtensor.graph.node import Node
 from nbtensor.graph.source import Source, Sources
 from nbtensor.ops.activations import dropout
-from nbtensor.ops.indexing import OnlyAt, in_range, index, labels
+from nbtensor.ops.indexing import in_range, labels
 from nbtensor.ops.logic import copy
 from nbtensor.ops.random import uniform
 from nbtensor.ops.recurrence import Recurrence
+from nbtensor.ops.slicing import OnlyAt, index
 from nbtensor.ops.sources import constant, group, pick, positions, variable
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ class Name(NamedTuple):
     is_buffer: bool = False
     path: str = ""  # in a static graph, its full name there; `text` may then be empty
     declared: str = ""  # there: "placeholder", "variable", "layer variable", "constant", "update"
+    worker: str = ""  # there, if it is split: "worker 0" or "client"
 
 
 class Site(NamedTuple):
@@ -58,7 +60,7 @@ class Item:
     after: tuple[Item, ...] = ()
     literal = ""  # a plain number, which is written into the op that uses it
     name: Name | None = None
-    path = declared = ""  # see `Name`
+    path = declared = worker = ""  # see `Name`
     site: Site | None = None
     value: Quantity | None = None
     gradient: Quantity | None = None
@@ -147,7 +149,7 @@ class Items:
                 item.value = self.keeper.keep(value)
             name = name_of(node)
             if name is not None:
-                item.path, item.declared = name.path, name.declared
+                item.path, item.declared, item.worker = name.path, name.declared, name.worker
             is_number = node.op is constant and not node.shape and not item.declared
             if is_number and node not in history.roots:
                 item.literal = _literal(node.attrs["value"])

@@ -35,6 +35,13 @@ class Panel(NamedTuple):
         return any(cell.alarm for row in self.rows for cell in row)
 
 
+class Place(NamedTuple):
+    """A worker of a split graph, or the client."""
+
+    name: str
+    colour: str
+
+
 class Face(NamedTuple):
     """What a box or a frame shows at one moment."""
 
@@ -54,6 +61,8 @@ class Face(NamedTuple):
     colour: str = ""  # of the state
     look: str = ""  # in a static graph: "placeholder", "variable" or "update"
     item: int = -1  # the number of the node whose card it opens
+    places: tuple[Place, ...] = ()  # where it runs, in a split graph
+    tags: tuple[Place, ...] = ()  # those that it names: none that its frame already does
 
 
 class Flow(NamedTuple):
@@ -105,6 +114,7 @@ class Link:
     label: str
     orders_only: bool = False  # the target runs later, but reads nothing
     orders: bool = False  # it must run later, whether or not it reads something too
+    transfer: bool = False  # values go from one place to another; the label gives their size
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from nbtensor.display.graph.trend import TITLE, Trend
 from nbtensor.graph.source import Source
 
 _MOST_NAMES = 6
+_MOST_PLACES = 12
 _CONTEXT = 60  # letters of a long line, on each side of the expression
 
 
@@ -57,6 +58,12 @@ def legend_html(picture: Picture, mode: Mode, measure: str = "") -> str:
     if any(link.orders for link in picture.outline.links):
         dashes = f"width:18px;border-top:1.5px dashed {palette.LOSS}"
         keys.append(_entry(f'<span style="{dashes}"></span>', "control dependency"))
+    places = list(picture.faces.placement.places.values())
+    keys += [_key(place.name, place.colour) for place in places[:_MOST_PLACES]]
+    if len(places) > _MOST_PLACES:
+        keys.append(html.note(f"and {len(places) - _MOST_PLACES:,} more"))
+    if any(link.transfer for link in picture.outline.links):
+        keys.append(_line("transfer, with its size", palette.TRANSFER, 3))
     if {face.value for face in faces} - {None, FREED, FAILED}:
         keys.append(_key("value", palette.POSITIVE, palette.NEGATIVE))
     gradients = {face.gradient.text for face in faces if face.gradient}

@@ -42,6 +42,7 @@ class Picture:
         shapes |= {self.survey.root.shape}
         # Values that all have the same shape of one element need that said only once.
         self._all_single = len(shapes) == 1 and all(size == 1 for size in shapes.pop())
+        self._transfers = faces.placement.transfers(self.folding)
         self._links = {
             self._link(a, b, edge): (a, b) for (a, b), edge in self.folding.links.items()
         }
@@ -158,9 +159,13 @@ class Picture:
 
     def _link(self, source: Part, reader: Part, edge: Edge) -> Link:
         ends, label = (self._boxes[source], self._boxes[reader]), self._label(source, reader, edge)
-        return Link(*ends, label, edge.position < 0, (source, reader) in self.folding.ordered)
+        moves = (source, reader) in self._transfers
+        orders = (source, reader) in self.folding.ordered
+        return Link(*ends, label, edge.position < 0 and not moves, orders, moves)
 
     def _label(self, source: Part, reader: Part, edge: Edge, moment: Moment | None = None) -> str:
+        if size := self._transfers.get((source, reader)):
+            return size
         if edge.position < 0:
             return "" if edge.reader.op == "group" else "after"
         item = edge.source
@@ -217,6 +222,8 @@ class Picture:
             )
         if any(unit.role is Role.RUN and not unit.label for unit in self._boxes):
             yield "Too many to draw one by one: they are folded into runs, in the order they ran."
+        if any(source is reader for source, reader in self._transfers):
+            yield "Open a scope that has several places to see the transfers inside it."
         if survey.has_freed:
             yield f"Values of more than {TINY} elements were freed; record(keep=True) keeps them."
         if survey.uses_grad:

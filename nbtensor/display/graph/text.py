@@ -34,6 +34,12 @@ def graph_text(outline: Outline, findings: Sequence[str] = ()) -> str:
             lines[place] = (
                 f"{lines[place].rstrip()}  after {names[outline.boxes.index(link.source)]}"
             )
+    name_of = dict(zip(outline.boxes, names, strict=True))
+    lines += [
+        f"transfer from {name_of[link.source]} to {name_of[link.target]}: {link.label}"
+        for link in outline.links
+        if link.transfer
+    ]
     first = "Static graph" if outline.whole else f"Graph of {heading(outline)}"
     first += f" ({outline.count})"
     return "\n".join([first, *(f"  {line}".rstrip() for line in lines), *findings, *outline.notes])
@@ -56,6 +62,7 @@ def _row(box: Box, name: str, names: list[str]) -> tuple[str, ...]:
         definition,
         box.shape,
         f"in {'/'.join(map(_frame_name, box.frame.lineage))}" if box.frame else "",
+        f"on {', '.join(place.name for place in face.places)}" if face.places else "",
         f"value {face.value.text}" if face.value else "",
         f"gradient {face.gradient.text}" if face.gradient else "",
     )
