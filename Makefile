@@ -19,7 +19,7 @@ export JUPYTER_PREFER_ENV_PATH := 1
 ALLOW_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
 
 .PHONY: help lab setup test test-quick lint test-unit test-notebooks test-browser test-install \
-	test-oldest notebooks lock bench
+	test-oldest notebooks reference screenshots lock bench
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -62,6 +62,12 @@ test-oldest: setup ## Run the unit tests on the oldest NumPy that is allowed, in
 
 notebooks: setup ## Run the notebooks and save their outputs
 	$(BIN)/python scripts/run_notebooks.py $(or $(ARGS),notebooks/*.ipynb)
+
+reference: setup ## Write docs/reference/ from the docstrings
+	$(BIN)/python scripts/write_reference.py
+
+screenshots: setup ## Take the pictures in docs/images/ again, in JupyterLab
+	$(BIN)/python scripts/take_screenshots.py $(ARGS)
 
 LOCK := $(BIN)/uv pip compile pyproject.toml --extra course --custom-compile-command "make lock" --quiet
 
