@@ -9,8 +9,8 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
-from distributed import Client
 from local_clusters import held, local_client, until
+from test_cluster_faults import bare_cluster
 
 import nbtensor as nbt
 from nbtensor import hooks, nn, optim
@@ -152,35 +152,38 @@ def test_stopping_keeps_results_and_leaves_no_task(client, monkeypatch, how):
     until(lambda: not held(client), 20)
 
 
-def test_workers_in_one_process_take_turns_and_a_lost_scheduler_keeps_results(monkeypatch):
-    inner, grid = trainer(), {"lr": [0.1, 0.2, 0.3, 0.05]}
-    expected = histories(nbt.sweep(inner, grid))
-    monkeypatch.setenv("TRIALS_BEFORE_HANGING", "1")
+def test_trials_in_one_process_do_not_draw_each_others_numbers():
+    def train(n):
+        first = nbt.random.normal(shape=(1,)).item()
+        time.sleep(0.02)
+        return first, nbt.random.normal(shape=(1,)).item()
 
-    def train(lr):
-        while os.environ["TRIALS_BEFORE_HANGING"] == "0":
+    with local_client(2, processes=False, protocol="tcp") as client:
+        results = nbt.sweep(train, {"n": range(6)}, cluster=client)
+    assert {trial.result for trial in results} == {nbt.sweep(train, {"n": [0]})[0].result}
+
+
+def test_a_lost_scheduler_keeps_what_has_finished(monkeypatch, tmp_path):
+    done, home = tmp_path / "done", os.getpid()
+
+    def train(n):
+        while done.exists() and os.getpid() != home:
             time.sleep(0.01)
-        os.environ["TRIALS_BEFORE_HANGING"] = str(int(os.environ["TRIALS_BEFORE_HANGING"]) - 1)
-        inner(lr)
+        done.touch()
+        return n
+
+    def one_has_finished(trials):
+        return any(trial.status == "finished" for trial in trials)
 
     with (
-        local_client(2, processes=False, protocol="tcp") as own,
-        Client(own.scheduler.address, set_as_default=False, timeout=1) as client,
+        bare_cluster(1) as (client, scheduler, _),
+        once(monkeypatch, one_has_finished, lambda _: scheduler.kill()),
+        pytest.raises(nbt.ClusterError, match=r"scheduler is lost.*1 of 3 trials had ended"),
     ):
-        assert histories(nbt.sweep(inner, grid, cluster=client)) == expected
-
-        def lose(_):
-            own.close()
-            own.cluster.sync(own.cluster.scheduler.close)
-
-        losing = once(monkeypatch, lambda t: {"finished", "running"} <= {x.status for x in t}, lose)
-        with losing, pytest.raises(nbt.ClusterError, match=r"scheduler is lost.*Sweep.recover\(\)"):
-            nbt.sweep(train, grid, cluster=client)
+        nbt.sweep(train, {"n": range(3)}, cluster=client)
     results = nbt.Sweep.recover()
-    assert results.status == "failed" and results.best.history in expected
-    until(lambda: "nbtensor-trial" not in {thread.name for thread in threading.enumerate()})
-    monkeypatch.setenv("TRIALS_BEFORE_HANGING", "3")
-    assert histories(results.resume()) == expected
+    assert results.status == "failed" and len(results.ranked()) == 1
+    assert [trial.result for trial in results.resume()] == [0, 1, 2]
 
 
 def test_a_cluster_with_no_worker_gives_up(monkeypatch):
