@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nbtensor.display.dashboard import Board, View, comparison
-from nbtensor.jupyter import names
 from nbtensor.jupyter.live import LivePlot
+from nbtensor.jupyter.names import first_name
 from nbtensor.jupyter.shell import in_notebook
 from nbtensor.jupyter.stage import Stage
 from nbtensor.jupyter.watch import read_run
@@ -65,11 +65,7 @@ class Comparison:
 
 
 def _labelled(runs: list[Any]) -> list[tuple[Any, Any]]:
-    known: dict[int, str] = {}
-    for name, value in dict(names.user_namespace()).items():
-        if not name.startswith("_"):
-            known.setdefault(id(value), name)
-    labels = [known.get(id(run)) for run in runs]
+    labels = [first_name(run) for run in runs]
     if None in labels:  # a lone name is only that of the loop's variable
         labels = [f"run {number}" for number in range(1, len(runs) + 1)]
     return list(zip(labels, runs, strict=True))
@@ -79,9 +75,4 @@ def _board(run: Record) -> Board:
     if isinstance(run, Run):
         read_run(board := Board(), run)
         return board
-    with run._lock:
-        run._read()
-        own = run._board
-        board = Board(own.total_steps, status=own.status, steps=own.steps, seconds=own.seconds)
-        board.series, board.records = dict(own.series), dict(own.records)
-    return board
+    return run._snapshot()

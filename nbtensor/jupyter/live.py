@@ -4,20 +4,16 @@ import math
 import operator
 import threading
 import time
-from collections.abc import Callable
 from functools import partial
 from numbers import Real
 from types import TracebackType
 from typing import Any, Self
 
 from nbtensor.display import guard
-from nbtensor.display.dashboard import Board, View, health
-from nbtensor.display.dashboard.reel import Reel
-from nbtensor.display.dashboard.shots import Shot
+from nbtensor.display.dashboard import Board, View
 from nbtensor.jupyter import drawings, looking, loop_predictions
 from nbtensor.jupyter.dashboard import Dashboard
-from nbtensor.jupyter.looking import Looker
-from nbtensor.jupyter.loop_health import LayerProbe
+from nbtensor.jupyter.loop_panels import LoopPanels
 from nbtensor.jupyter.loop_steering import LoopSteering, Stopped
 from nbtensor.jupyter.screens import FrameClock, Screen, Speedometer, choose_screen, work_time
 from nbtensor.jupyter.stage import FRAME_SECONDS, later
@@ -26,6 +22,11 @@ from nbtensor.training.recording import RECORDER, Recorder
 from nbtensor.training.run import Change, Status
 
 _LAST_STEP = 10**15
+_ENDINGS: dict[object, Status] = {
+    None: "finished",
+    Stopped: "stopped",
+    KeyboardInterrupt: "interrupted",
+}
 
 
 def live(
@@ -92,16 +93,11 @@ class LivePlot:
         self._timer: threading.Timer | None = None
         # `log` does more than take notes only from this time on, or from this step on.
         self._wake_time = self._wake_step = math.inf
-        self._probe = LayerProbe(model) if model is not None and panels.health else None
-        self._shots: Looker[Shot] | None = None
-        self._unseen: tuple[int | None, Callable[[], Shot]] | None = None  # and its step
-        board.shots, board.health = Reel(board.total_steps), Reel(board.total_steps)
+        self._looks = LoopPanels(board, panels, model, self._lock, self._steering.seconds)
         if optimizer is not None:
             board.optimizer = type(optimizer).__name__
         if model is not None:
             board.parameters = sum(math.prod(p.shape) for _, p in model.named_parameters())
-        if self._probe is not None:
-            board.layer_slots = health.slots_for(len(self._probe.layers))
 
     def log(self, /, *, step: int | None = None, **values: Any) -> None:
         """Note some numbers, such as `loss=...`. `val_x` is drawn on the chart of `x`.
@@ -154,16 +150,7 @@ class LivePlot:
             return
         if figure is not None:
             drawings.release(figure)
-        board = self._board
-        self._shots = self._shots or Looker(board.shots, budget, self._lock)
-        # A function gives what is true when it is called, and arrays what was true at this step.
-        self._unseen = None if callable(inputs) or callable(outputs) else step, make
-        if self._shots.is_due(step, time.monotonic()):
-            self._unseen = None
-            if self._shots.step < 0:  # a mistake in the call shows at once, where it was made
-                self._look(self._shots, step, make)
-            else:
-                self._look(self._shots, step, lambda: guard.attempt("the predictions", make))
+        if self._looks.offer(step, make, budget, keeps=not (callable(inputs) or callable(outputs))):
             self._wake_time = 0.0
 
     @property
@@ -196,11 +183,12 @@ class LivePlot:
 
     def __enter__(self) -> Self:
         board, screen = self._board, self._claim()
-        self._health = Looker(board.health, looking.HEALTH, self._lock)
+        self._looks.open()
         self._clock, self._speed, self._drawn = FrameClock(), Speedometer(), (0, 0)
-        self._began, self._open = time.monotonic(), True
+        self._steering.start_clock()
+        self._open = True
         if screen is not self._dashboard:
-            self._probe = None
+            self._looks.let_go()
         else:
             self._dashboard.steer = self._ask
             if callable(self._panels.predictions):
@@ -211,7 +199,7 @@ class LivePlot:
         if self._recorder is not None:
             self._recorder.follow(self._records.copy, board.total_steps)
             self._wake_time = 0.0
-        self._began = time.monotonic()
+        self._steering.start_clock()  # opening the screen is no part of the loop
         return self
 
     def __exit__(
@@ -221,20 +209,18 @@ class LivePlot:
         traceback: TracebackType | None,
     ) -> bool:
         self._open = False
-        board, seconds = self._board, self._seconds()
-        endings: dict[object, Status] = {None: "finished", Stopped: "stopped"}
-        endings[KeyboardInterrupt] = "interrupted"
+        board, seconds = self._board, self._steering.seconds()
         try:
-            self._catch_up_on_predictions(at_once=True)
+            self._looks.look_at_predictions(self._step, at_once=True)
         finally:
             with self._lock:
                 self._cancel_timer()
-                board.status, board.seconds = endings.get(kind, "failed"), seconds
+                board.status, board.seconds = _ENDINGS.get(kind, "failed"), seconds
                 board.speed = self._step / seconds if self._records and seconds > 0 else None
                 guard.attempt("the live plot", self._read)
                 if self._screen is not None:
                     guard.attempt("the live plot", self._screen.close)
-            self._probe = self._unseen = None
+            self._looks.let_go()
         return kind is Stopped
 
     def __repr__(self) -> str:
@@ -245,6 +231,15 @@ class LivePlot:
         screen = self._claim()
         self._board.layer_slots = 0
         return None if screen is None else RunWatcher(self._board, screen, self._panels)
+
+    def _snapshot(self) -> Board:
+        """The curves as they stand now, for `compare`."""
+        with self._lock:
+            self._read()
+            own = self._board
+            board = Board(own.total_steps, status=own.status, steps=own.steps, seconds=own.seconds)
+            board.series, board.records = dict(own.series), dict(own.records)
+        return board
 
     def _claim(self) -> Screen | None:
         if self._used:
@@ -269,49 +264,17 @@ class LivePlot:
     def _wake(self) -> None:
         if self._recorder is not None:
             return self._recorder.check()
-        if self._probe is not None:
-            guard.attempt("the layers' health", partial(self._look_at_layers, self._probe))
+        guard.attempt("the layers' health", partial(self._looks.look_at_layers, self._step))
         self._show(False)
         self._steering.attend(self._step, self._show)
         self._wake_time = self._clock.due
         if self._steering.active:  # checked after the line above, or a request might be missed
             self._wake_time = 0.0
-        marks = [math.inf]
-        if self._probe is not None:
-            marks.append(self._health.mark if self._probe.began_at is None else self._step + 1)
-        if self._shots is not None and callable(self._panels.predictions):
-            marks.append(self._shots.mark)
-        self._wake_step = min(marks)
+        self._wake_step = self._looks.next_step(self._step)
 
     def _show(self, at_once: bool) -> None:
-        self._catch_up_on_predictions(at_once=self._board.status == "paused")
+        self._looks.look_at_predictions(self._step, at_once=self._board.status == "paused")
         self._frame(at_once=at_once)
-
-    def _look(self, looker: Looker[Any], step: int, see: Callable[[], Any]) -> None:
-        looker.look(step, see, self._seconds(), busy_share(self._board))
-
-    def _seconds(self) -> float:
-        return time.monotonic() - self._began - self._steering.waited
-
-    def _look_at_layers(self, probe: LayerProbe) -> None:
-        step, now = self._step, time.monotonic()
-        if probe.began_at is not None and step > probe.began_at:
-            self._look(self._health, step, lambda: probe.measure(step) or None)
-        if probe.began_at is None and (
-            self._health.is_due(step, now) or self._board.status == "paused"
-        ):
-            probe.begin(step)
-
-    def _catch_up_on_predictions(self, *, at_once: bool) -> None:
-        looker, step, drawing = self._shots, self._step, self._panels.predictions
-        if looker is None:
-            return
-        if callable(drawing) and looker.step != step:
-            self._unseen = self._unseen or (None, partial(drawings.shot, drawing))
-        if self._unseen and (at_once or looker.is_due(step, time.monotonic())):
-            (given_at, make), self._unseen = self._unseen, None
-            at = step if given_at is None else given_at
-            self._look(looker, at, lambda: guard.attempt("the predictions", make))
 
     # On that thread, or on a timer's
 
@@ -340,11 +303,11 @@ class LivePlot:
             if len(board.changes) != len(self._steering.changes):
                 self._speed = Speedometer()
             guard.attempt("the live plot", self._read)
-            counts = sum(series.count for series in board.series.values()), len(board.changes)
+            news = sum(series.count for series in board.series.values()) + len(board.changes)
             began = work_time()
-            if self._drawn != (state := (sum(counts), board.shots.version)):
+            if self._drawn != (state := (news, board.shots.version)):
                 self._drawn = state
-                board.seconds = self._seconds()
+                board.seconds = self._steering.seconds()
                 board.speed = self._speed.read(self._step)
                 guard.attempt("the live plot", screen.show)
             guard.attempt("the live plot", screen.tend)

@@ -23,7 +23,8 @@ class LoopSteering:
         self._rate = None if optimizer is None else LearningRate(optimizer)
         self._controls = Controls()
         self.changes: list[Change] = []
-        self.waited = 0.0  # seconds spent paused or waiting for the pace
+        self._began = time.monotonic()
+        self._waited = 0.0  # seconds spent paused or waiting for the pace
         self._held_from = math.inf  # the step at which to hold the loop
         self._anchor: tuple[float, int] | None = None  # the time and step that the pace counts from
         board.lr = board.first_lr = self.lr
@@ -36,6 +37,13 @@ class LoopSteering:
     def active(self) -> bool:
         """Whether `attend` is needed at every step."""
         return bool(self._controls.requests or self._board.pace or self._held_from < math.inf)
+
+    def start_clock(self) -> None:
+        self._began = time.monotonic()
+
+    def seconds(self) -> float:
+        """How long the loop has run, without the time for which it was held."""
+        return time.monotonic() - self._began - self._waited
 
     def ask(self, do: str, value: float | None) -> None:
         """From any thread."""
@@ -55,7 +63,7 @@ class LoopSteering:
                 return
             began = time.monotonic()
             self._controls.sleep(min(wait, _NAP))
-            self.waited += time.monotonic() - began
+            self._waited += time.monotonic() - began
 
     def _obey(self, step: int) -> bool:
         board, requests = self._board, self._controls.requests

@@ -62,6 +62,12 @@ def name_of(value: object) -> str | None:
     return None
 
 
+def first_name(value: object) -> str | None:
+    """The oldest variable that holds `value`, whatever the running cell calls it."""
+    namespace = dict(user_namespace())
+    return next((n for n, held in namespace.items() if held is value and n[:1] != "_"), None)
+
+
 def owner_name(buffer: object) -> str | None:
     """The name of the array that owns `buffer`: a tensor's cell, or that array itself."""
     if not isinstance(buffer, Cell):

@@ -1,1 +1,1 @@
-"""`nbt.playground()`: its data (`samples`), its model (`experiment`) and its controls."""
+"""The playground: its data (`samples`), its model (`experiment`) and its controls (`bench`)."""

@@ -19,7 +19,8 @@ from nbtensor.display.sandbox.sight import Layer
 from nbtensor.graph.devices import CPU, move
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.walk import ancestry
-from nbtensor.jupyter.sandbox.samples import Samples, variable_name
+from nbtensor.jupyter.names import first_name
+from nbtensor.jupyter.sandbox.samples import Samples
 from nbtensor.training.run import Change
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
@@ -137,10 +138,8 @@ class Experiment:
     def code(self) -> str:
         recipe, samples = self.recipe, self.samples
         if recipe.hidden is None:
-            name = variable_name(self.model)
-            model = (
-                [f"model = {name}"] if name not in (None, "model") else ["# `model` is your own."]
-            )
+            name = first_name(self.model)
+            model = ["# `model` is your own." if name in (None, "model") else f"model = {name}"]
         else:
             bend = f"nn.{ACTIVATIONS[recipe.activation].__name__}(),"
             pairs = pairwise((samples.features, *recipe.hidden, self.outputs))

@@ -13,8 +13,8 @@ from nbtensor.display.dashboard.pictures import HUES
 from nbtensor.display.dashboard.predictions import sample_rows
 from nbtensor.display.dashboard.regions import Plane
 from nbtensor.graph.errors import DataError
-from nbtensor.jupyter import names
 from nbtensor.jupyter.loop_predictions import as_array
+from nbtensor.jupyter.names import first_name
 from nbtensor.jupyter.sandbox.problems import PROBLEMS, ROWS
 
 MOST_VALUES = 20_000_000
@@ -198,14 +198,8 @@ def own(data: Any, *, scaled: bool) -> Samples:
     return Samples("your data", X, y.astype(np.float32).reshape(-1, 1), [], source, scaled)
 
 
-def variable_name(value: object) -> str | None:
-    """What the notebook calls this object."""
-    namespace = dict(names.user_namespace())
-    return next((n for n, v in namespace.items() if v is value and not n.startswith("_")), None)
-
-
 def _definition(given_x: object, given_y: object, X: NDArray[Any], y: NDArray[Any]) -> str:
-    if all(known := [variable_name(given_x), variable_name(given_y)]):
+    if all(known := [first_name(given_x), first_name(given_y)]):
         return f"inputs, targets = {known[0]}, {known[1]}"
     if X.size + y.size <= _WRITTEN_OUT:
         return f"inputs = {X.tolist()}\ntargets = {y.tolist()}"

@@ -1,6 +1,5 @@
-"""The playground's controls, and the thread that trains while it plays."""
+"""`playground`: its arguments, and the thread that trains while it plays."""
 
-import math
 import threading
 import time
 from collections.abc import Sequence
@@ -12,11 +11,10 @@ import numpy as np
 
 from nbtensor import nn
 from nbtensor.data.batching import positive
-from nbtensor.display.dashboard import View, regions
-from nbtensor.display.dashboard.predictions import Scene
+from nbtensor.display.dashboard import View
 from nbtensor.display.sandbox import network, page
-from nbtensor.display.sandbox.sight import Choices, Sight
 from nbtensor.jupyter.sandbox import samples
+from nbtensor.jupyter.sandbox.bench import Bench
 from nbtensor.jupyter.sandbox.experiment import (
     ACTIVATIONS,
     OPTIMIZERS,
@@ -24,13 +22,10 @@ from nbtensor.jupyter.sandbox.experiment import (
     Recipe,
     plain_layers,
 )
-from nbtensor.jupyter.sandbox.problems import PROBLEMS
 from nbtensor.jupyter.shell import in_notebook
 from nbtensor.jupyter.stage import FRAME_SECONDS, Stage, is_number
 
-_SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64, 128)  # that the buttons go through
 _MOST_UNITS = 1024
-_MOST_ADDED = 1000
 
 
 def playground(
@@ -101,12 +96,7 @@ class Playground:
     """What `playground()` returns. It shows itself at the end of a cell, and trains on a thread."""
 
     def __init__(self, experiment: Experiment, noise: float) -> None:
-        self._experiment = experiment
-        self._own_samples = None if experiment.samples.name in PROBLEMS else experiment.samples
-        fixed = experiment.recipe.hidden is None
-        self._first_weights = experiment.model.state_dict() if fixed else {}
-        problems = [*(["your data"] if self._own_samples else []), *([] if fixed else PROBLEMS)]
-        self._choices = Choices(problems, list(ACTIVATIONS), list(OPTIMIZERS), noise)
+        self._bench = Bench(experiment, noise)
         self._stage = Stage(repr(self), self._draw, self._act)
         self._lock = self._stage.lock
         self._thread: threading.Thread | None = None  # the one that is to go on training
@@ -114,19 +104,19 @@ class Playground:
     @property
     def model(self) -> nn.Module:
         """The network as it is now. If its layers can be edited, a fresh start makes a new one."""
-        return self._experiment.model
+        return self._bench.experiment.model
 
     @property
     def history(self) -> dict[str, list[float]]:
         """Since the last reset: "loss" for each step, and "val_loss" for every 20th."""
         with self._lock:
-            return {name: list(values) for name, values in self._experiment.history.items()}
+            return {name: list(values) for name, values in self._bench.experiment.history.items()}
 
     @property
     def code(self) -> str:
         """Code that makes this data and this network, and trains it with `fit`."""
         with self._lock:
-            return self._experiment.code()
+            return self._bench.experiment.code()
 
     @property
     def widget(self) -> Any:
@@ -136,7 +126,7 @@ class Playground:
     def play(self) -> None:
         """Train in the background until `pause`."""
         with self._lock:
-            if self._thread is None and not self._experiment.board.fault:
+            if self._thread is None and not self._bench.experiment.board.fault:
                 self._stage.stir()
                 self._thread = threading.Thread(target=self._train, name="playground", daemon=True)
                 self._thread.start()
@@ -152,7 +142,7 @@ class Playground:
         with self._lock:
             self._thread = None
             try:
-                self._experiment.train(count)
+                self._bench.experiment.train(count)
             finally:
                 self._stage.rest()
         return self
@@ -175,8 +165,8 @@ class Playground:
             with self._lock:
                 if self._thread is not threading.current_thread():
                     return
-                experiment = self._experiment
-                owed = owed % 1 + self._choices.speed * FRAME_SECONDS
+                experiment = self._bench.experiment
+                owed = owed % 1 + self._bench.choices.speed * FRAME_SECONDS
                 try:
                     while owed >= 1 and time.monotonic() - began < FRAME_SECONDS:
                         experiment.train(1)
@@ -190,8 +180,6 @@ class Playground:
             # Controls and other cells get their turn.
             time.sleep(max(FRAME_SECONDS - (time.monotonic() - began), 0.01))
 
-    # The controls
-
     def _act(self, do: str, value: Any) -> None:
         with self._lock:
             if do == "resume":
@@ -200,110 +188,17 @@ class Playground:
                 self.pause()
             elif do == "step":
                 self.step()
-            elif self._choose(do, value) or self._edit_points(do, value) or self._edit(do, value):
-                self._stage.changed()
-
-    def _choose(self, do: str, value: Any) -> bool:
-        choices = self._choices
-        if do == "speed" and value in list(page.SPEEDS):
-            choices.speed = value
-        elif do == "brush" and value in range(max(len(self._experiment.samples.labels), 2)):
-            choices.brush = int(value)
-        elif do == "neuron" and (value is None or _is_pair(value)):
-            neuron = value and (int(value[0]), int(value[1]))
-            choices.neuron = None if neuron == choices.neuron else neuron
-        else:
-            return False
-        return True
-
-    def _edit_points(self, do: str, value: Any) -> bool:
-        data, brush = self._experiment.samples, self._choices.brush
-        if do == "undo" and data.added:
-            data.added.pop()
-        elif do == "add" and _is_pair(value) and data.features <= 2:
-            if len(data.added) >= _MOST_ADDED:
-                return False
-            x, y = (float(f"{axis.at(at):.6g}") for axis, at in zip(data.plane, value, strict=True))
-            if data.labels:
-                data.added.append(([x, y][: data.features], brush))
-            elif data.features == 1:
-                data.added.append(([x], y))
             else:
-                end = data.targets.max() if brush else data.targets.min()
-                data.added.append(([x, y], float(f"{end:.6g}")))
-        else:
-            return False
-        self._experiment.note("point" if do == "add" else "undo")
-        return True
-
-    def _edit(self, do: str, value: Any) -> bool:
-        experiment, choices = self._experiment, self._choices
-        recipe, data, hidden = experiment.recipe, experiment.samples, experiment.recipe.hidden
-        if do == "lr" and is_number(value) and value >= 0:
-            experiment.recipe = replace(recipe, lr=float(value))
-            experiment.optimizer.lr = float(value)
-            experiment.note("lr", value)
-            if not experiment.history["loss"]:
-                experiment.board.first_lr = value
-            return True
-        if do == "batch" and value in (*page.BATCHES, recipe.batch_size):
-            experiment.recipe = replace(recipe, batch_size=value)
-            experiment.note("batch", value)
-            return True
-        # The rest start the training afresh.
-        if do == "reset":
-            recipe = replace(recipe, seed=recipe.seed + 1)
-        elif do == "optimizer" and value in choices.optimizers:
-            recipe = replace(recipe, optimizer=value)
-        elif do == "problem" and value in choices.problems:
-            own = self._own_samples if value not in PROBLEMS else None
-            data, choices.brush = own or samples.built_in(value, choices.noise), 0
-            data.added.clear()
-        elif do == "noise" and value in page.NOISES and data.name in PROBLEMS:
-            data, choices.noise = samples.built_in(data.name, value), value
-        elif do == "activation" and value in choices.activations and hidden is not None:
-            recipe = replace(recipe, activation=value)
-        elif do == "layers" and value in (-1, 1) and hidden is not None:
-            more = (*hidden, hidden[-1] if hidden else 4)[: network.MOST_LAYERS]
-            recipe = replace(recipe, hidden=more if value > 0 else hidden[:-1])
-        elif do == "units" and _is_pair(value) and hidden and value[0] in range(len(hidden)):
-            recipe = replace(recipe, hidden=_resized(hidden, int(value[0]), value[1] > 0))
-        else:
-            return False
-        if hidden is None:
-            experiment.model.load_state_dict(self._first_weights)
-        self._experiment = Experiment(data, recipe, experiment.model if hidden is None else None)
-        self._stage.view, choices.neuron = replace(self._stage.view, zoom=None), None
-        return True
+                before = self._bench.experiment
+                changed = self._bench.obey(do, value)
+                if self._bench.experiment is not before:  # the curve that was zoomed is gone
+                    self._stage.view = replace(self._stage.view, zoom=None)
+                if changed:
+                    self._stage.changed()
 
     def _draw(self, view: View) -> list[str]:
-        experiment = self._experiment
-        data, recipe, board = experiment.samples, experiment.recipe, experiment.read()
+        bench = self._bench
+        board = bench.experiment.read()
         board.status = "diverged" if board.fault else "running" if self._thread else "paused"
-        inputs, targets = data.shown()
         with np.errstate(all="ignore"):
-            outputs = data.in_units(experiment.predict(data.model_inputs(inputs)))
-            layers = experiment.layers(data.grid(regions.SIDE))
-            layers[-1] = layers[-1]._replace(values=data.in_units(layers[-1].values))
-            summary = None
-            if data.features > 2:
-                rows, loss = data.shown_rows, experiment.loss.__name__
-                scene = Scene(inputs, targets, rows=rows, noun="row", loss=loss)
-                summary = scene.look(outputs)
-            sight = Sight(
-                *(data.name, data.labels, data.plane, data.on_plane(inputs), targets, outputs),
-                *(len(data.added), layers, summary, recipe.hidden, recipe.activation),
-                *(recipe.optimizer, recipe.batch_size, experiment.code()),
-            )
-            return page.pieces(sight, self._choices, board, view)
-
-
-def _is_pair(value: Any) -> bool:
-    return isinstance(value, list) and len(value) == 2 and all(map(is_number, value))
-
-
-def _resized(hidden: tuple[int, ...], layer: int, grow: bool) -> tuple[int, ...]:
-    size = hidden[layer]
-    beyond = [other for other in _SIZES if (other > size if grow else other < size)]
-    nearest = min(beyond, key=lambda other: math.fabs(other - size), default=size)
-    return (*hidden[:layer], nearest, *hidden[layer + 1 :])
+            return page.pieces(bench.sight(), bench.choices, board, view)
