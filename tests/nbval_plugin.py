@@ -3,12 +3,19 @@
 This is a plugin, named in pyproject.toml, so that notebooks/ holds nothing but tutorials.
 """
 
+import ast
+import re
 from pathlib import Path
 
 import pytest
+from nbval.plugin import IPyNbCell
+from public_features import mentions, named_before
 
 # The tests in each of these share servers that are slow to start. Begun last, they would end last.
 SHARING = ("browser", "cluster")
+
+# `pace=5` slows a run down for someone to watch. Here it is still paced, but only just.
+WATCHING_PACE = re.compile(r"\bpace=[1-9](?![\w.])")
 
 
 def pytest_configure(config):
@@ -25,7 +32,57 @@ def pytest_collectstart(collector):
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the marks
 def pytest_collection_modifyitems(items):
     """A notebook's cells must stay in one process, and so had better a file's tests."""
+    notebooks = {item.parent: place for place, item in enumerate(items) if is_cell(item)}
+    for notebook, last in reversed(notebooks.items()):
+        items.insert(last + 1, Features.from_parent(notebook, name="Features"))
     items.sort(key=lambda item: item.path.parent.name not in SHARING)
     for item in items:
         folder = item.path.parent.name
         item.add_marker(pytest.mark.xdist_group(folder if folder in SHARING else item.path.stem))
+
+
+def is_cell(item):
+    return isinstance(item, IPyNbCell)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item):
+    """Before a cell runs, tell the kernel's witness which features are new in the course."""
+    if not is_cell(item):
+        return
+    notebook, cell = item.parent, item.cell
+    cell.source = WATCHING_PACE.sub("pace=0.2", cell.source)
+    if not notebook.kernel.is_alive():
+        return  # nbval reports it
+    # The earlier cells have the imports.
+    so_far = notebook.nb.cells[: notebook.nb.cells.index(cell) + 1]
+    named = mentions(other.source for other in so_far if other.cell_type == "code")
+    new = {name: named[name] for name in named.keys() - named_before(notebook.path)}
+    ask_witness(notebook, f"expect({new!r})")
+
+
+class Features(pytest.Item):
+    """Follows a notebook's last cell: what it is the first to name must also have been executed."""
+
+    def runtest(self):
+        if missing := ask_witness(self.parent, "missing()"):
+            pytest.fail(f"{self.path.name} names {', '.join(missing)}, but never executes that.")
+
+    def reportinfo(self):
+        return self.path, 0, f"{self.path.name}::{self.name}"
+
+
+def ask_witness(notebook, call):
+    """Call a method of the kernel's `Witness`, leaving no trace in the notebook's namespace."""
+    folder = str(Path(__file__).parent)
+    code = f"import sys; sys.path.append({folder!r}); import public_features; sys.path.pop()"
+    reply = notebook.kernel.kc.execute(
+        f"exec({code!r}, {{}})",
+        silent=True,
+        user_expressions={"answer": f"repr(__import__('public_features').witness().{call})"},
+        reply=True,
+        timeout=notebook.config.option.nbval_cell_timeout,
+    )["content"]
+    answer = reply.get("user_expressions", {}).get("answer", reply)
+    assert answer["status"] == "ok", answer
+    return ast.literal_eval(ast.literal_eval(answer["data"]["text/plain"]))
