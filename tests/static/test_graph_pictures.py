@@ -5,6 +5,8 @@ import pytest
 import nbtensor as nbt
 from nbtensor import nn, optim
 from nbtensor.display.graph.boxes import LOOKS
+from nbtensor.display.graph.layout import lay_out
+from nbtensor.display.graph.parts import Role
 
 
 @pytest.fixture
@@ -76,3 +78,41 @@ def test_a_model_with_its_optimiser_folds_into_a_few_boxes():
     view = nbt.show_graph(g)
     assert "29 parameters" in repr(view) and len(repr(view).splitlines()) < 12
     assert "updates" in view.svg() and "random" not in repr(nbt.show_graph(g, depth=2))
+
+
+def scopes_drawn(g):
+    boxes = nbt.show_graph(g, depth=0)._explorer.first.outline.boxes
+    return sorted(box.face.title for box in boxes if box.role is Role.SCOPE)
+
+
+def test_a_scope_that_is_entered_again_is_one_box_if_the_order_allows():
+    with nbt.Graph() as g:
+        x = g.placeholder("x", (3,))
+        with nbt.scope("loss"):
+            penalty = (x * x).sum()
+        with nbt.scope("net"):
+            out = nbt.tanh(x) + 1
+        with nbt.scope("loss"):  # it needs what came in between
+            loss = out.sum() + penalty
+        with nbt.scope("net"):  # what came in between needs its first visit
+            g.output("other", nbt.exp(out) * 2)
+    assert scopes_drawn(g) == ["loss", "net"]
+    with g, nbt.scope("net"):  # one box would both feed the loss and follow it
+        g.output("last", nbt.sin(loss) / 2)
+    assert scopes_drawn(g) == ["loss", "net", "net"]
+
+
+def test_in_a_downward_picture_a_name_covers_no_label_and_no_box():
+    with nbt.Graph() as g:
+        a, b = (g.placeholder(name, ("batch_size", "sequence_length")) for name in "ab")
+        g.output("last_hidden_state", nbt.exp(a) + g.output("middle", nbt.sin(b)))
+    outline = nbt.show_graph(g)._explorer.first.outline
+    found = lay_out(outline.boxes, outline.links, downward=True)
+    others = [*found.boxes.values(), *(route.label for route in found.routes if route.label)]
+    assert len(found.captions) == 2
+    for box, at in found.captions.items():
+        at = at._replace(x=at.x + found.boxes[box].x, y=at.y + found.boxes[box].y)
+        assert at.x >= 0 and at.right <= found.width
+        for other in others:
+            beside = at.right <= other.x or other.right <= at.x
+            assert beside or at.bottom <= other.y or other.bottom <= at.y

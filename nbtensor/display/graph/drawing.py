@@ -59,8 +59,8 @@ class Drawing:
         align = "left" if self._downward else "center"
         for row in self._rows:
             for box, area in row.boxes.items():
-                face = faces.get(box, box.face)
-                pieces.append(self._once(paint_box, box, face, area, align_name=align))
+                face, at = faces.get(box, box.face), row.captions.get(box)
+                pieces.append(self._once(paint_box, box, face, area, align_name=align, name_at=at))
         return Scene(self.width, self.height, pieces)
 
     def _once(self, paint: Callable[..., Piece], *args: Hashable, **options: object) -> Piece:
@@ -75,6 +75,8 @@ class Drawing:
             lead, start, label = self._turn(place, route)
             away = start[0] + 1, start[1]
         colour, width = _ink(flow)
+        if route.link.transfer:
+            colour, width = palette.TRANSFER if flow.state is State.PLAIN else colour, 2.6
         if route.link.orders_only:
             colour, width = palette.LOSS, max(width, 1.4)
         elif route.link.orders:  # a value passes too, so the dashes run beside its line
@@ -95,7 +97,7 @@ class Drawing:
             now = flow.state is State.NOW
             piece.words.append(Words(flow.amount, area, 11, bold=now, colour=_AMOUNT))
         elif label and flow.label:
-            piece.words.append(Words(flow.label, label, 11))
+            piece.words.append(Words(flow.label, label, 11, bold=route.link.transfer))
         return piece
 
     def _turn(self, place: int, route: Route) -> tuple[str, Point, Rect | None]:
@@ -157,6 +159,7 @@ def _moved(row: Layout, x: float, y: float) -> Layout:
             for link, curve, tip, label in row.routes
         ],
         row.entry and point(row.entry),
+        row.captions,
     )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nbtensor.display.graph.dot import Member, add_members
-from nbtensor.display.graph.labels import labelled
+from nbtensor.display.graph.labels import caption_places, labelled
 from nbtensor.display.graph.outline import Box, Frame, Link
 from nbtensor.display.graph.routes import (
     LINE,
@@ -36,6 +36,7 @@ class Layout:
     frames: dict[Frame, Rect]
     routes: list[Route]
     entry: Point | None  # where the links from a box that is not among `boxes` begin
+    captions: dict[Box, Rect]  # in a downward picture, each from the corner of its box
 
 
 def lay_out(boxes: Sequence[Box], links: Sequence[Link], *, downward: bool = False) -> Layout:
@@ -86,16 +87,22 @@ def lay_out(boxes: Sequence[Box], links: Sequence[Link], *, downward: bool = Fal
             route = direct(route, places) or elbow(route, places, links) or route
         routes.append(route)
     areas = {frame: bounds(objects[name]["bb"]) for name, frame in frames.items()}
+    captions = caption_places(places, areas, routes) if downward else {}
     if downward:
         headings = (Rect(a.x, a.y + 4, frame.width + 12, 20) for frame, a in areas.items())
-        routes = labelled(routes, [*places.values(), *headings])
+        routes = labelled(routes, [*places.values(), *headings, *captions.values()])
+    words = [*captions.values(), *(route.label for route in routes if route.label)]
     return Layout(
-        width=max([round(right - left), *(r.label.right for r in routes if r.label)]),
+        width=max([round(right - left), *(place.right for place in words)]),
         height=round(top - bottom),
         boxes=places,
         frames=areas,
         routes=routes,
         entry=entry,
+        captions={
+            box: at._replace(x=at.x - places[box].x, y=at.y - places[box].y)
+            for box, at in captions.items()
+        },
     )
 
 

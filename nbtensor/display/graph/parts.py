@@ -8,11 +8,12 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from enum import Enum
 from functools import cached_property
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import NamedTuple, TypeVar
 
 from nbtensor.display.graph.items import Item, Items, Turns
 from nbtensor.display.graph.loops import Stretch, rolled
+from nbtensor.display.graph.regrouping import is_one_scope, regrouped
 from nbtensor.graph.scopes import Scope
 
 DEEPEST_SCOPE = 8  # scopes further in count as part of the one at this depth
@@ -103,12 +104,14 @@ class Edge(NamedTuple):
 
 
 class Tree:
-    def __init__(self, items: Items, *, loops: bool = True) -> None:
+    def __init__(self, items: Items, *, loops: bool = True, static: bool = False) -> None:
         self.operations, self._rolls = items.operations, loops
+        if static:
+            _regroup(self.operations)
         self.parts: list[Part] = []
         self.edges: dict[tuple[Part, Part], Edge] = {}
         self.whole = self._new(Role.SCOPE, None)
-        self._fill(self.whole, _visits(self.operations), ())
+        self._fill(self.whole, _visits(self.operations, static), ())
         self._entries = self._find_carried()
         self._place_leaves(items.leaves)
         self._link(items.leaves)
@@ -284,7 +287,14 @@ class Tree:
                     group.parameters += sum(sizes)
 
 
-def _visits(operations: Sequence[Item]) -> list[Stretch]:
+def _regroup(operations: list[Item]) -> None:
+    known: dict[Scope | None, Chain] = {None: ()}
+    operations[:] = regrouped(operations, {item: _chain(item.scope, known) for item in operations})
+    for place, item in enumerate(operations):
+        item.place = place
+
+
+def _visits(operations: Sequence[Item], static: bool) -> list[Stretch]:
     """The operations, nested by the scopes that they ran in."""
     top = Stretch(None, 0, 0)
     stack = [top]
@@ -293,7 +303,8 @@ def _visits(operations: Sequence[Item]) -> list[Stretch]:
     for item in (*operations, None):
         wanted = _chain(item.scope, known) if item else ()
         if wanted is not chain:
-            shared = sum(a is b for a, b in zip(chain, wanted, strict=False))
+            alike = map(is_one_scope if static else is_, chain, wanted)
+            shared = sum(itertools.takewhile(bool, alike))
             if item and _is_slice_of_data(item):
                 wanted = wanted[:shared]  # it only got its node inside the scope that reads it
             while len(stack) > shared + 1:

@@ -1,8 +1,6 @@
 """All that a view knows about a graph. It is read once, and does not change afterwards."""
 
-import gc
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -13,6 +11,7 @@ from nbtensor.display.graph.parts import Tree
 from nbtensor.graph.devices import Array
 from nbtensor.graph.node import TINY, Node
 from nbtensor.graph.scopes import Scope
+from nbtensor.graph.walk import uncollected
 
 
 @dataclass(frozen=True)
@@ -57,19 +56,7 @@ class Survey:
         ]
 
 
-@contextmanager
-def _uncollected() -> Iterator[None]:
-    """All that is made here stays, so looking for garbage would only double the time."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
-@_uncollected()
+@uncollected()
 def read_graph(
     roots: Sequence[Node],
     held: Mapping[Node, Array],
@@ -101,7 +88,7 @@ def read_graph(
             history.recompute()
             fault = first_fault(history)
         items = Items(history, name_of)
-    tree = Tree(items, loops=loops)
+    tree = Tree(items, loops=loops, static=bool(defined))
     culprit = None
     if fault:
         everything = sorted((*items.leaves, *items.operations), key=lambda item: item.number)
