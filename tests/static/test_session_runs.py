@@ -79,6 +79,48 @@ def test_two_updates_of_one_variable_need_an_order(start):
     assert session.run(w).item() == 20
 
 
+def test_an_update_that_would_undo_an_earlier_one_is_refused(start):
+    with nbt.Graph() as g:
+        w = g.variable("w", 5.0)
+        step = g.apply_gradient_descent(w, 1.0, g.const("slope", 4.5))
+        with g.control_dependencies(step):
+            stale = [g.assign(w, nbt.clip(w, -1, 1)), g.assign_add(w, 1)]
+            reset = g.assign(w, 3)
+        clipped = g.assign(w, nbt.clip(step, -1, 1))
+    session = start(g)
+    for update in stale:
+        with pytest.raises(nbt.GraphError, match="from the result of the first"):
+            session.run(update)
+    for update, value in ((clipped, 0.5), (reset, 3)):
+        session.run(update)
+        assert session.run(w).item() == value
+
+
+def test_outputs_constants_and_sizes_wait_for_their_control_dependencies(start, tmp_path):
+    with nbt.Graph() as g:
+        x, count = g.placeholder("x", (None,)), g.variable("count", 0)
+        double = 2 * x
+        with g.control_dependencies(g.assign_add(count, 1)):
+            g.output("y", double), g.const("c", 7), g.size(x)
+    g.save(tmp_path / "g.onnx")
+    for graph in (g, nbt.Graph.load(tmp_path / "g.onnx")):
+        session = start(graph)
+        found = [session.run(name, {"x": [1, 2]}).tolist() for name in ("y", "c", "size")]
+        session.run("multiply", {"x": [1, 2]})
+        assert found == [[2, 4], 7, 2] and session.run("count").item() == 3
+        assert "control dependency" in nbt.show_graph(graph).html()
+
+
+def test_pythons_floats_are_fed_without_rounding():
+    with nbt.Graph() as g:
+        pair, count = g.placeholder("pair", (2,), nbt.float64), g.placeholder("n", (), nbt.int64)
+    session = nbt.Session(g, compile=False)
+    assert session.run(pair, {pair: (0.1, 0.2)}).tolist() == [0.1, 0.2]
+    assert session.run(count, {count: 2.0**24 + 1}).item() == 2**24 + 1
+    with pytest.raises(nbt.DTypeError, match="cannot hold"):
+        session.run(count, {count: 1 + 1e-9})
+
+
 def test_a_failed_run_names_its_node_and_changes_nothing(start):
     with nbt.Graph() as g:
         labels, count = g.placeholder("labels", (None,), nbt.int64), g.variable("count", 0)
