@@ -66,16 +66,20 @@ def _power(a: Any, b: Any) -> Any:
     return wide[0] ** wide[1]  # NumPy would refuse a negative exponent
 
 
+def _array_first(rule: Binary) -> Binary:
+    """A plain number never wins a tie, so maximum(0, x) has the gradient of maximum(x, 0)."""
+    return lambda a, b: rule(a, b) if isinstance(a, Tensor) else rule(b, a)
+
+
 add = _binary("add", lambda a, b: a + b, "lhs + rhs", "add", "plus")
 subtract = _binary("subtract", lambda a, b: a - b, "lhs - rhs", "sub", "minus")
 multiply = _binary("multiply", lambda a, b: a * b, "lhs * rhs", "mul")
 divide = _binary("divide", _divide, "lhs / rhs. For integers, cut towards zero.", "div")
 modulo = _binary("modulo", _modulo, "lhs % rhs, with the sign of rhs; 0 where rhs is 0.", "mod")
 power = _binary("power", _power, "lhs ** rhs", "power")
-maximum = _binary("maximum", ties.maximum, "The larger. In a tie, lhs has the gradient.", "maximum")
-minimum = _binary(
-    "minimum", ties.minimum, "The smaller; in a tie, lhs has the gradient.", "minimum"
-)
+_TIE = "In a tie, the first array has the gradient."
+maximum = _binary("maximum", _array_first(ties.maximum), f"The larger. {_TIE}", "maximum")
+minimum = _binary("minimum", _array_first(ties.minimum), f"The smaller. {_TIE}", "minimum")
 hypot = _binary("hypot", nbt.hypot, "sqrt(lhs**2 + rhs**2)", "hypot")
 for _name, _rule, _doc in (
     ("equal", nbt.equal, "lhs == rhs"),

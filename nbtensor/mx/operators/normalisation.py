@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import nbtensor as nbt
-from nbtensor.arrays.modes import is_training, pause
+from nbtensor.arrays.modes import is_recording, is_training, pause
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.shapes import one_axis
@@ -32,8 +32,8 @@ def BatchNorm(
 ) -> Any:
     """Normalise each channel along `axis`, then scale by `gamma` and shift by `beta`.
 
-    In training mode it uses the batch's mean and biased variance, and the moving ones keep a share
-    `momentum` of their old values. `fix_gamma` takes gamma for 1.
+    In training mode it uses the batch's mean and biased variance. If it is recorded too, the moving
+    ones keep a share `momentum` of their old values. `fix_gamma` takes gamma for 1.
     """
     axis = one_axis("BatchNorm", axis, data.shape)
     x = widened(
@@ -49,9 +49,10 @@ def BatchNorm(
         mean = x.mean(axes)
         centred = x - by_channel(mean, x)
         variance = (centred * centred).mean(axes)
-        with pause():
-            moving_mean += (1 - momentum) * (mean - moving_mean)
-            moving_var += (1 - momentum) * (variance - moving_var)
+        if is_recording():  # MXNet moves them in the backward pass, so never without a record
+            with pause():
+                moving_mean += (1 - momentum) * (mean - moving_mean)
+                moving_var += (1 - momentum) * (variance - moving_var)
     scale = 0 * gamma + 1 if fix_gamma else gamma  # gamma still gets a gradient: zero
     out = narrowed(batch_norm(x, mean, variance, scale, beta, eps=float(eps)), data)
     if axis != 1:
