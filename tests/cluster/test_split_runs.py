@@ -166,6 +166,23 @@ def test_large_values_state_and_a_graph_that_grows(client, tmp_path):
     assert not held(client)
 
 
+def test_a_large_feed_is_sent_once_for_two_parts(client, monkeypatch):
+    g, big, sent = nbt.Graph(), np.ones(300_000, "float32"), []
+    with g:
+        x = g.placeholder("x", big.shape)
+        with g.worker(0):
+            total = x.sum()
+        with g.worker(1):
+            total = total + 1
+        with g.worker(0):
+            total = (x + total).max()
+    scatter = client.scatter
+    monkeypatch.setattr(client, "scatter", lambda x, **how: sent.append(x) or scatter(x, **how))
+    with nbt.Session(g, cluster=client, compile=False) as session:
+        assert session.run(total, {x: big}).item() == 300_002 and len(sent) == 1
+    until(lambda: not held(client))
+
+
 def test_workers_forget_what_the_session_does(client, monkeypatch):
     monkeypatch.setattr(sessions, "_MOST_RUNS", 2)
     session = nbt.Session(network()[0], cluster=client, compile=False)

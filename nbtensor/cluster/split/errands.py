@@ -7,7 +7,7 @@ from typing import Any
 
 from nbtensor.cluster import connection
 from nbtensor.cluster.split.hosts import Gone, Host, Hosts
-from nbtensor.cluster.split.shelf import Failure, Load, Turn, select
+from nbtensor.cluster.split.shelf import Failure, Load, Turn, Values, select
 
 _LARGE = 1 << 20  # bytes; the scheduler would keep more than it should of such a task
 
@@ -19,6 +19,7 @@ class Errand:
         self._hosts, self._client, self._involved = hosts, hosts.client, involved
         self._number, self._parts = number, parts
         self._futures: list[Any] = []
+        self._delivered: dict[tuple[Host, int], Any] = {}
         self._visited: set[Host] = set()
         self.blame: Callable[[Exception, int], None] = lambda error, node: None
 
@@ -43,6 +44,17 @@ class Errand:
 
         self._hosts.wait(self._involved, scatter)
         return self._futures[-1]
+
+    def deliver(self, host: Host, values: Values) -> list[Any]:
+        """As `send`, but a large value goes only once, however many tasks there read it."""
+        small = {number: x for number, x in values.items() if x.nbytes < _LARGE}
+        large = [number for number in values if number not in small]
+        for number in large:
+            if (host, number) not in self._delivered:
+                x = values[number]
+                self._delivered[host, number] = self.send(host, Load({number: x}), x.nbytes)
+        rest = self.send(host, Load(small), sum(x.nbytes for x in small.values()))
+        return [rest, *(self._delivered[host, number] for number in large)]
 
     def gather(self, futures: Sequence[Any]) -> list[Load]:
         if not futures:

@@ -88,9 +88,9 @@ class SplitRun:
                 written |= new
             else:
                 sent = [n.number for n, giver in part.takes.items() if giver not in futures]
-                own = Load({number: here.values[number] for number in sent})
+                own = errand.deliver(part.place, {number: here.values[number] for number in sent})
                 loads = [futures[giver][part.place] for giver in givers]
-                futures[part] = self._submit(errand, part, own, loads)
+                futures[part] = self._submit(errand, part, [*own, *loads])
         hear([part for part, given in futures.items() if None in given])
         for part in futures:
             part.place.knows.add(self.numbers[part])
@@ -98,13 +98,10 @@ class SplitRun:
         results = [move(np.array(here.values[n.number]), n.device) for n, _ in self._cut.results]
         return results, written
 
-    def _submit(
-        self, errand: Errand, part: Part, own: Load, loads: list[Any]
-    ) -> dict[Host | None, Any]:
+    def _submit(self, errand: Errand, part: Part, loads: list[Any]) -> dict[Host | None, Any]:
         host, number, recipe = part.place, self.numbers[part], self._recipes[part]
         told = None if number in host.knows else errand.send(host, recipe, len(recipe.nodes))
-        sent = errand.send(host, own, own.__sizeof__())
-        whole = errand.submit(host, compute, number, told, sent, *loads)
+        whole = errand.submit(host, compute, number, told, *loads)
         # A failure passes down the line, so the client need only hear from the end of it.
         wanted: dict[Host | None, list[int]] = {} if part in self._read else {None: []}
         for node, places in part.gives.items():
