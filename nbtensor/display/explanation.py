@@ -34,8 +34,9 @@ def _card(explanation: "Explanation") -> str:
         share = sum(kernel.seconds for kernel in rest) / explanation.seconds
         count = numbers.count(sum(kernel.count for kernel in rest), "quicker kernel")
         notes += f" Left out: {count}, {numbers.percent(share)} of the time."
+    duration = html.code(numbers.seconds(explanation.seconds))
     return html.card(
-        html.header(*heading, aside=f"<b>{html.code(_duration(explanation.seconds))}</b> a step"),
+        html.header(*heading, aside=f"<b>{duration}</b> a step"),
         f'<table style="border-collapse:collapse;margin:0 0 8px;font-size:12px">{table}</table>'
         + html.note(notes),
     )
@@ -66,12 +67,4 @@ def _line(*cells: str) -> str:
     row = "".join(f'<td style="{_CELL};white-space:nowrap">{cell}</td>' for cell in cells)
     return (
         f'<tr style="background:transparent;border-bottom:1px solid {palette.DIVIDER}">{row}</tr>'
-    )
-
-
-def _duration(seconds: float) -> str:
-    return (
-        f"{numbers.number(seconds * 1e6)} µs"
-        if seconds < 1e-3
-        else f"{numbers.number(seconds * 1e3)} ms"
     )

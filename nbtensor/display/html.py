@@ -77,6 +77,11 @@ def note(text: str) -> str:
     return f'<span style="font-size:11px;opacity:{palette.MUTED}">{escape(text)}</span>'
 
 
+def muted(text: object) -> str:
+    """Muted words of the same size as those round them."""
+    return f'<span style="opacity:{palette.MUTED}">{escape(text)}</span>'
+
+
 def code(text: str) -> str:
     """Numbers or code among words."""
     return f'<span style="{MONO}">{escape(text)}</span>'

@@ -1,7 +1,7 @@
 """How numbers, counts, shapes and sizes are written in every view."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 MINUS = "−"
 MISSING = "–"  # a value that does not exist (yet); never written as 0
@@ -52,6 +52,18 @@ def count(n: int, noun: str = "") -> str:
     if not noun:
         return f"{n:,}"
     return f"{n:,} {noun}{'' if n == 1 else 's'}"
+
+
+def listed(names: Sequence[str], most: int) -> str:
+    """`a, b and 3 more`."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def seconds(duration: float) -> str:
+    """`1.50 s`, `12.3 ms`, `480 µs`."""
+    unit, scale = ("s", 1) if duration >= 1 else ("ms", 1e3) if duration >= 1e-3 else ("µs", 1e6)
+    return f"{number(duration * scale)} {unit}"
 
 
 def percent(share: float) -> str:

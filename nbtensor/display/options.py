@@ -26,7 +26,9 @@ class Options:
         if name not in known:
             raise ValueError(f"There is no option {name!r}. Choose from {', '.join(known)}.")
         limits = known[name].metadata["limits"]
-        setattr(self, name, _switch(name, value) if limits is None else _count(name, value, limits))
+        setattr(
+            self, name, as_switch(name, value) if limits is None else _count(name, value, limits)
+        )
 
     def reset(self) -> None:
         """Put every option back to its default."""
@@ -38,7 +40,8 @@ class Options:
         return [(o.name, getattr(self, o.name), o.metadata["meaning"]) for o in fields(self)]
 
 
-def _switch(name: str, value: object) -> bool:
+def as_switch(name: str, value: object) -> bool:
+    """The value of an option that is on or off."""
     if str(value).lower() not in _SWITCHES:
         raise ValueError(f"The option {name} is on or off, not {value!r}.")
     return _SWITCHES[str(value).lower()]

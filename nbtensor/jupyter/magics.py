@@ -6,10 +6,9 @@ from weakref import WeakKeyDictionary
 
 from nbtensor.arrays import slips
 from nbtensor.display import listings
-from nbtensor.display.options import options
+from nbtensor.display.options import as_switch, options
 from nbtensor.jupyter.mistakes import Explainer
 
-_SWITCHES = {"on": True, "true": True, "off": False, "false": False}
 _MOST_ROWS = 30
 
 _installed: WeakKeyDictionary[Any, "_Additions"] = WeakKeyDictionary()
@@ -121,14 +120,12 @@ class _Additions:
             raise ValueError(
                 f"Give {name} a value, as in %nbtensor {name}={listings.typed(known[name])}."
             )
-        if name not in ("errors", "warnings"):
-            options.set(name, value)
-        elif value.lower() not in _SWITCHES:
-            raise ValueError(f"The option {name} is on or off, not {value!r}.")
-        elif name == "errors":
-            self._explainer.draws = _SWITCHES[value.lower()]
+        if name == "errors":
+            self._explainer.draws = as_switch(name, value)
+        elif name == "warnings":
+            slips.switch(as_switch(name, value))
         else:
-            slips.switch(_SWITCHES[value.lower()])
+            options.set(name, value)
 
     def _publish(self, bundle: dict[str, str]) -> None:
         self._shell.display_pub.publish(bundle)

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from nbtensor.display import html, numbers, palette
-from nbtensor.display.card.reading import Array, all_whole, real
+from nbtensor.display.card.reading import all_whole, real
+from nbtensor.display.card.sources import Array
 from nbtensor.display.card.summary import is_long_vector
 
 _WRAP = 10

@@ -69,7 +69,7 @@ def alarms(card: Card) -> list[str]:
 
 
 def _at_least(summary: Summary) -> str:
-    return "≥ " if isinstance(summary, Overview) and summary.sampled else ""
+    return "≥ " if summary.sampled else ""
 
 
 def _coverage(summary: Summary | None) -> str:

@@ -188,9 +188,9 @@ def histogram_html(
     """The bars with their caption and axis, over the scale of a map that is full at `deepest`."""
     low, high = bars.low, bars.high
     svg = pictures.histogram_svg(bars, deepest, *_HISTOGRAM, colour)
-    left_out = ["zeros"] * bars.without_zeros + ["outliers"] * (
-        low > found.low or high < found.high
-    )
+    left_out = ["zeros"] if bars.without_zeros else []
+    if low > found.low or high < found.high:
+        left_out.append("outliers")
     caption = f"without {' or '.join(left_out)}" if left_out else "distribution"
     caption += " (sampled)" if bars.sampled else ""
     zero = pictures.share(0, low, high) * _HISTOGRAM[0]

@@ -8,8 +8,6 @@ import numpy as np
 
 from nbtensor.display.card.sources import Array, Index, Native, Source
 
-__all__ = ["Array", "Index", "Piece", "all_whole", "index_of", "pieces", "real", "sample"]
-
 A = TypeVar("A", Array, Source)
 
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 from nbtensor.display.card.blocks import Line, LineReader, Map, MapReader
 from nbtensor.display.card.distribution import Histogram, histogram
@@ -26,6 +27,15 @@ class Digits:
 
     values: Array
     statistics: Statistics
+    sampled: ClassVar[bool] = False
+
+    @property
+    def histogram(self) -> Histogram | None:
+        """Its card has none, so it is made only when asked for."""
+        return histogram(self.values, self.statistics)
+
+    def index(self, position: int) -> Index:
+        return index_of(position, self.values.shape)
 
 
 @dataclass(frozen=True)

@@ -43,9 +43,9 @@ def node_facts(node: Node) -> NodeFacts | None:
     elif kind == "group":
         note = "has no value: a run that needs it needs all of these"
     if inputs:
-        rows.append(("reads", _listed([_mention(source) for source in inputs])))
+        rows.append(("reads", numbers.listed([_mention(x) for x in inputs], _MOST_NAMES)))
     if node.after:
-        rows.append(("after", _listed([_name(earlier) for earlier in node.after])))
+        rows.append(("after", numbers.listed([_name(x) for x in node.after], _MOST_NAMES)))
     if free := sorted(symbols_in(node.shape)):
         rows.append(("free", ", ".join(free)))
     return NodeFacts(member.name, kind, tuple(rows), note)
@@ -73,8 +73,8 @@ def _variable_rows(variable: Any) -> list[tuple[str, str]]:
     else:
         first = f"computed by {_name(start)}"
     role = [_ROLES[variable.role]] if variable.role in _ROLES else []
-    return [("is", ", ".join([*role, "trainable" if variable.trainable else "not trained"])),
-            ("starts", first)]  # fmt: skip
+    role.append("trainable" if variable.trainable else "not trained")
+    return [("is", ", ".join(role)), ("starts", first)]
 
 
 def _name(node: Node) -> str:
@@ -84,8 +84,3 @@ def _name(node: Node) -> str:
 
 def _mention(node: Node) -> str:
     return _name(node) if node.parts else f"{_name(node)} {numbers.shape(node.shape)}"
-
-
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + more

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from nbtensor.display import html, numbers, palette
-from nbtensor.display.card.reading import Index
+from nbtensor.display.card.sources import Index
 from nbtensor.display.card.statistics import Statistics
 
 Row = tuple[str, str]  # a label in HTML, and a number

@@ -21,8 +21,7 @@ def written(measure: str, amount: float) -> str:
     if measure == "memory":
         return numbers.byte_size(int(amount))
     if measure == "time":
-        unit, scale = ("s", 1) if amount >= 1 else ("ms", 1e3) if amount >= 1e-3 else ("µs", 1e6)
-        return f"{numbers.number(amount * scale)} {unit}"
+        return numbers.seconds(amount)
     return numbers.number(amount)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from nbtensor.display import numbers, palette
 from nbtensor.display.card.digits import Writer
 from nbtensor.display.card.overview import alarm_text
-from nbtensor.display.card.reading import Array
+from nbtensor.display.card.sources import Array
 from nbtensor.display.card.statistics import measure
 from nbtensor.display.graph.outline import Cell, Panel
 from nbtensor.display.graph.quantities import Quantity

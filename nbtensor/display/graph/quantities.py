@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from nbtensor.display.card import summarise
-from nbtensor.display.card.reading import Array, sample
+from nbtensor.display.card.reading import sample
+from nbtensor.display.card.sources import Array
 from nbtensor.display.card.statistics import Statistics, measure
 from nbtensor.display.card.summary import Summary
 from nbtensor.graph.devices import CPU, move

@@ -8,13 +8,11 @@ import numpy as np
 
 from nbtensor.display import html, numbers
 from nbtensor.display.card import Card, Subject, card_html, summarise, tables
-from nbtensor.display.card.distribution import Histogram, histogram
 from nbtensor.display.card.images import Images
 from nbtensor.display.card.layout import alarms, card_header, panel, sides
 from nbtensor.display.card.overview import alarm_text, histogram_html
-from nbtensor.display.card.reading import index_of
 from nbtensor.display.card.sources import Index, Source
-from nbtensor.display.card.summary import Digits, Overview, Summary
+from nbtensor.display.card.summary import Overview, Summary
 from nbtensor.display.inspector.difference import Difference
 from nbtensor.display.inspector.tiles import SIDE
 
@@ -46,7 +44,7 @@ def _single(subject: Subject) -> Survey:
     found, source = summary.statistics, subject.source
     places = {}
     if found.finite:
-        places = {"min": _index(summary, found.low_at), "max": _index(summary, found.high_at)}
+        places = {"min": summary.index(found.low_at), "max": summary.index(found.high_at)}
     state = _state(source.shape, summary) | {
         "header": card_header(card),
         "facts": _facts(summary, source.kind),
@@ -95,7 +93,7 @@ def _verdict(difference: Summary | None, *pair: Summary | None) -> tuple[str, st
         return "equal", ""
     found = difference.statistics
     compared = found.size - found.masked
-    read = " sampled" if isinstance(difference, Overview) and difference.sampled else ""
+    read = " sampled" if difference.sampled else ""
     if not (differing := compared - found.zeros):
         return f"all {numbers.count(compared)}{read} equal", ""
     verdict = f"{numbers.count(differing)} of {numbers.count(compared)}{read} differ"
@@ -109,7 +107,7 @@ def _verdict(difference: Summary | None, *pair: Summary | None) -> tuple[str, st
             f"{share} times the largest value."
         )
     if found.first_bad_at is not None:
-        where = tables.index_text(_index(difference, found.first_bad_at))
+        where = tables.index_text(difference.index(found.first_bad_at))
         sentences.append(f"The difference holds {alarm_text(found)}, the first at {where}.")
     return verdict, " ".join(sentences)
 
@@ -123,7 +121,7 @@ def _pair_header(cards: list[Card], verdict: str, difference: Summary | None) ->
     for card in cards:
         if card.values and (alarm := alarm_text(card.values.statistics)):
             parts.append(html.alarm_badge(f"{alarm} in {card.name}"))
-    sampled = isinstance(difference, Overview) and difference.sampled
+    sampled = difference and difference.sampled
     return html.header(*parts, aside=html.note("all figures from a sample") if sampled else "")
 
 
@@ -131,7 +129,7 @@ def _line(card: Card) -> str:
     words = [f"{card.name} {numbers.shape(card.shape)} {card.dtype} {card.device}"]
     if card.values and (found := card.values.statistics).finite:
         words.append(f"from {numbers.number(found.low)} to {numbers.number(found.high)}")
-    if isinstance(card.values, Overview) and card.values.sampled:
+    if card.values and card.values.sampled:
         words[-1] += " in a sample"
     return ", ".join([*words, *alarms(card)])
 
@@ -155,32 +153,18 @@ def _state(shape: Index, summary: Summary) -> dict[str, Any]:
 def _pane(title: str, kind: str, *summaries: Summary) -> dict[str, Any]:
     """`depth` is where the colours are deepest; `range` is the height of a line."""
     finite = [summary for summary in summaries if summary.statistics.finite]
-    usual = [_bars(summary) or summary.statistics for summary in finite]
+    usual = [summary.histogram or summary.statistics for summary in finite]
     ends = [float(end) for s in finite for end in (s.statistics.low, s.statistics.high)] or [0.0]
     depth = max((abs(float(end)) for bars in usual for end in (bars.low, bars.high)), default=0)
     return {"title": title, "kind": kind, "depth": depth or 1.0, "range": [min(ends), max(ends)]}
 
 
-def _bars(summary: Summary) -> Histogram | None:
-    if isinstance(summary, Digits):
-        return histogram(summary.values, summary.statistics)
-    return summary.histogram
-
-
 def _facts(summary: Summary, kind: str) -> str:
-    rows = tables.statistics_rows(
-        summary.statistics, kind, is_gradient=False, locate=lambda at: _index(summary, at)
-    )
-    bars = _bars(summary)
+    rows = tables.statistics_rows(summary.statistics, kind, is_gradient=False, locate=summary.index)
+    bars = summary.histogram
     return (histogram_html(bars, summary.statistics) if bars else "") + tables.table(rows)
 
 
 def _farthest(summary: Summary) -> Index:
     found = summary.statistics
-    return _index(summary, found.low_at if -found.low > found.high else found.high_at)
-
-
-def _index(summary: Summary, position: int) -> Index:
-    if isinstance(summary, Digits):
-        return index_of(position, summary.values.shape)
-    return summary.index(position)
+    return summary.index(found.low_at if -found.low > found.high else found.high_at)

@@ -50,18 +50,16 @@ def read_tile(
     for axis, length, step, i in zip(axes, block, steps, place, strict=True):
         if axis is not None:
             key[axis] = slice(i * SIDE * length, (i + 1) * SIDE * length, step)
-    order = -1 if shown != sorted(shown) else 1  # it is read as it lies, and turned afterwards
+    is_turned = shown != sorted(shown)  # it is read as it lies, and turned afterwards
+    tall, wide = (length // step for length, step in zip(block, steps, strict=True))
     with source.working():
         part = source[tuple(key)]
         if block == (1, 1):
             tile = _values(part)
         else:
-            tall, wide = [length // step for length, step in zip(block, steps, strict=True)][
-                ::order
-            ]
-            tile = _blocks(part, (tall, wide), extremes)
-    layers = {name: layer.T if order < 0 else layer for name, layer in tile.layers.items()}
-    return Tile(layers, tile.flags.T if order < 0 else tile.flags, max(steps) > 1)
+            tile = _blocks(part, (wide, tall) if is_turned else (tall, wide), extremes)
+    layers = {name: layer.T if is_turned else layer for name, layer in tile.layers.items()}
+    return Tile(layers, tile.flags.T if is_turned else tile.flags, max(steps) > 1)
 
 
 def _steps(source: Source, axes: tuple[int | None, int], block: Pair) -> list[int]:

@@ -5,80 +5,25 @@ A fix that names a shape has been put through the op's own rule.
 
 import ast
 import math
-from collections.abc import Iterator, Sequence
 
 from nbtensor.display import numbers
 from nbtensor.display.mistakes.case import Case
 from nbtensor.display.mistakes.code import called
+from nbtensor.display.mistakes.mending import (
+    error,
+    mark_from_right,
+    reorientations,
+    reoriented,
+    resize,
+    result,
+)
 from nbtensor.display.mistakes.parts import Fix, Mistake, Operand, Quote
-from nbtensor.graph.dtypes import float32
-from nbtensor.graph.errors import ShapeError
-from nbtensor.graph.op import Op, Spec
 from nbtensor.graph.shapes import broadcast
 from nbtensor.graph.sizes import Shape
 from nbtensor.ops import arithmetic, movement
 from nbtensor.ops.matmul import matmul
 
 _MOST_OPERANDS = 4
-
-
-def result(op: Op, shapes: Sequence[Shape], **attrs: object) -> Shape | None:
-    """The shape that `op` would give, or None if it would refuse."""
-    try:
-        spec = op.infer(*(Spec(shape, float32) for shape in shapes), **attrs)
-    except ShapeError:
-        return None
-    return spec.shape if isinstance(spec, Spec) else None
-
-
-def error(rule: str, operands: list[Operand], sign: str, fixes: Sequence[Fix]) -> Mistake:
-    return Mistake("ShapeError", rule, operands, [sign] * (len(operands) - 1), list(fixes))
-
-
-def mark_from_right(operands: Sequence[Operand], *, skip: int = 0, free: object = 1) -> None:
-    """Mark the axes that differ, paired from the right. A size of `free` goes with any."""
-    for back in range(skip + 1, max(len(x.shape) for x in operands) + 1):
-        present = [x for x in operands if len(x.shape) >= back and x.shape[-back] != free]
-        if len({x.shape[-back] for x in present}) > 1:
-            for x in present:
-                x.marked[len(x.shape) - back] = ""
-
-
-def reorientations(shape: Shape, other: Shape) -> Iterator[tuple[str, str, Shape]]:
-    """Ways to line an array up with `other`: the words, the suffix and the new shape."""
-    if len(shape) == 2:
-        yield "transposing {}:", ".T", shape[::-1]
-    if len(shape) > 2:
-        yield "swapping the last two axes of {}:", ".mT", (*shape[:-2], shape[-1], shape[-2])
-    for start in range(len(other) - len(shape)):
-        if shape and other[start : start + len(shape)] == shape:
-            ones = len(other) - start - len(shape)
-            index = ", ".join([":"] * len(shape) + ["None"] * ones)
-            words = (
-                f"lining {{}} up with axis {start}, by adding {'axes' if ones > 1 else 'an axis'}"
-            )
-            if len(other) == 2:
-                words = "making {} a column, with one value for each row"
-            yield words + ":", f"[{index}]", (*shape, *[1] * ones)
-
-
-def _reoriented(case: Case, op: Op, operands: list[Operand], **attrs: object) -> Iterator[Fix]:
-    """Each change to one of two operands that `op` accepts. The right one is tried first."""
-    for place in (1,) if isinstance(case.node, ast.AugAssign) else (1, 0):
-        x, other = operands[place], operands[1 - place]
-        for words, suffix, shape in reorientations(x.shape, other.shape):
-            shapes = [other.shape, shape] if place else [shape, other.shape]
-            gives = result(op, shapes, **attrs)
-            grows = op is arithmetic.add and gives not in shapes  # that would hide the mistake
-            if gives is not None and not grows and (op is arithmetic.add or suffix[0] == "."):
-                side = ("the left ", "the right ")[place] if x.name == other.name else ""
-                yield Fix(words.format(f"{side}`{x.name}`"), case.suffixed(place, suffix, gives))
-
-
-def _resize(case: Case, place: int, x: Operand, axis: int, size: object, noun: str = "") -> Fix:
-    words = f"giving `{x.name}` " + (f"{size} {noun}" if noun else f"size {size} on axis {axis}")
-    code = case.resized(place, axis, size)
-    return Fix(words + (":" if code else "."), code)
 
 
 def _operands(case: Case, *roles: str) -> list[Operand]:
@@ -89,7 +34,7 @@ def _operands(case: Case, *roles: str) -> list[Operand]:
 def broadcasting(case: Case) -> Mistake:
     operands = _operands(case, "left", "right")
     mark_from_right(operands)
-    fixes = list(_reoriented(case, arithmetic.add, operands)) if len(operands) == 2 else []
+    fixes = list(reoriented(case, arithmetic.add, operands)) if len(operands) == 2 else []
     clashing = [place for place, x in enumerate(operands) if x.marked]
     # The operand with fewer axes, such as a bias, is the likelier to be wrong.
     place = min(reversed(clashing), key=lambda place: len(operands[place].shape))
@@ -98,7 +43,7 @@ def broadcasting(case: Case) -> Mistake:
         (axis,) = x.marked
         back = axis - len(x.shape)
         sizes = [y.shape[back] for y in operands if len(y.shape) + back in y.marked]
-        fixes.append(_resize(case, place, x, axis, next(n for n in sizes if n != x.shape[axis])))
+        fixes.append(resize(case, place, x, axis, next(n for n in sizes if n != x.shape[axis])))
     if [len(x.shape) for x in operands] == [2, 2] and case.call == "multiply":
         gives = result(matmul, case.shapes)
         if gives is not None and isinstance(case.node, ast.BinOp) and case.site:
@@ -117,7 +62,7 @@ def product(case: Case) -> Mistake:
     rows = max(len(b.shape) - 2, 0)
     b.upright = True
     a.marked[len(a.shape) - 1], b.marked[rows] = "columns", "rows"
-    fixes = list(_reoriented(case, matmul, operands))
+    fixes = list(reoriented(case, matmul, operands))
     if len(a.shape) == 1 and b.shape[rows] == 1 and len(b.shape) > 1:
         gives = result(matmul, [(*a.shape, 1), b.shape])
         fixes.append(Fix(f"making `{a.name}` a column:", case.suffixed(0, "[:, None]", gives)))
@@ -130,7 +75,7 @@ def product(case: Case) -> Mistake:
         new = ast.unparse(ast.BinOp(case.node.right, ast.MatMult(), case.node.left))
         other = case.replaced(case.node, new, f"gives {numbers.shape(swapped)}")
         fixes.append(Fix("the other order:", other))
-    fixes.append(_resize(case, 1, b, rows, a.shape[-1], "rows"))
+    fixes.append(resize(case, 1, b, rows, a.shape[-1], "rows"))
     return error(
         f"The columns of `{a.name}` must match the rows of `{b.name}`.", operands, "@", fixes
     )
@@ -150,7 +95,7 @@ def contraction(case: Case) -> Mistake:
     for i, j in zip(*case.detail, strict=False):
         if a.shape[i] != b.shape[j]:
             a.marked[i] = b.marked[j] = ""
-    fixes = list(_reoriented(case, matmul, operands)) if case.call == "dot" else []
+    fixes = list(reoriented(case, matmul, operands)) if case.call == "dot" else []
     fixes.append(Fix("summing over axes of equal size, as many on each side."))
     return error("Axes that are summed against each other must be equal.", operands, "·", fixes)
 
@@ -199,9 +144,9 @@ def concatenation(case: Case) -> Mistake:
             found = found if called(case.node).startswith("concat") else None
             fixes.append(Fix(f"joining along axis {other}{':' if found else '.'}", found))
     if len(shapes) == 2:
-        fixes += _reoriented(case, movement.concat, operands, axis=axis)
+        fixes += reoriented(case, movement.concat, operands, axis=axis)
     wrong = next(i for i, n in enumerate(shapes[odd]) if i != axis and n != shapes[0][i])
-    fixes.append(_resize(case, odd, case.operand(odd, f"part {odd}"), wrong, shapes[0][wrong]))
+    fixes.append(resize(case, odd, case.operand(odd, f"part {odd}"), wrong, shapes[0][wrong]))
     return error(rule, operands, "and", fixes)
 
 

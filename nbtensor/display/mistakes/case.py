@@ -155,9 +155,8 @@ class Case:
             return [x for x in written[:1] if shape_of(self.site.value(x)) in (None, given)]
         known = [shape_of(self.site.value(node)) for node in written]
         pairs = list(zip(known, self.shapes, strict=False))
-        if len(known) == len(self.shapes) == 2 and known == list(self.shapes[::-1]) != [
-            *self.shapes
-        ]:
+        shapes = list(self.shapes)
+        if len(shapes) == 2 and known == shapes[::-1] and known != shapes:
             return [*written[::-1]]  # Python turned a < b into b > a
         if self.call in ("conv2d", "conv_transpose2d", "max_pool2d", "avg_pool2d"):
             return [*written[:1]]  # the op sees other shapes than its caller passed

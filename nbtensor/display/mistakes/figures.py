@@ -118,15 +118,15 @@ def _operand(x: Operand, face: tuple[int, int], size: tuple[int, int], tallest: 
             f'<div style="position:absolute;margin-top:{depth + 2}px;width:{width + 4}px;'
             f'line-height:{height}px;text-align:center;{html.MONO}">{html.escape(x.name)}</div>{box}'
         )
-    leading = _muted(" × ").join(_size(x, axis, " ") for axis in range(len(x.shape) - 2))
+    leading = html.muted(" × ").join(_size(x, axis, " ") for axis in range(len(x.shape) - 2))
     caption = [] if inside else [f'<div style="{html.MONO}">{html.escape(x.name)}</div>']
     if leading:
-        caption.append(f'<div style="{_LABEL}">{_muted("a stack of")} {leading}</div>')
+        caption.append(f'<div style="{_LABEL}">{html.muted("a stack of")} {leading}</div>')
     if x.origin:
         caption.append(
             f'<div style="font-size:11px;opacity:{palette.MUTED}">{sentence(x.origin)}</div>'
         )
-    top = _size(x, across, " ") if x.shape else _muted("scalar")
+    top = _size(x, across, " ") if x.shape else html.muted("scalar")
     spare = tallest - height - depth
     return (
         '<div style="display:flex;align-items:flex-start;gap:5px">'
@@ -150,13 +150,9 @@ def _size(x: Operand, axis: int | None, gap: str) -> str:
     if axis is None:
         return ""
     if axis not in x.marked:
-        return _muted(x.shape[axis])
+        return html.muted(x.shape[axis])
     word = x.marked[axis].removesuffix("s" if x.shape[axis] == 1 else "")
     return chip(x.shape[axis]) + (gap + word if word else "")
-
-
-def _muted(text: object) -> str:
-    return f'<span style="opacity:{palette.MUTED}">{html.escape(text)}</span>'
 
 
 def _box(x: Operand, size: tuple[int, int], cells: tuple[int, int]) -> str:

@@ -4,8 +4,8 @@ import ast
 import math
 
 from nbtensor.display import numbers
-from nbtensor.display.mistakes.array_rules import error, mark_from_right
 from nbtensor.display.mistakes.case import Case, shape_of
+from nbtensor.display.mistakes.mending import error, mark_from_right
 from nbtensor.display.mistakes.parts import Fix, Mistake, Operand, Quote
 from nbtensor.graph.sizes import Shape
 
@@ -33,10 +33,8 @@ def _rebuild(case: Case, words: str, old: object, new: object, *others: object) 
 def linear(case: Case) -> Mistake:
     outputs, inputs = case.shapes[1]
     x, layer = case.operand(0, "input"), _layer(case, (inputs, outputs), "weight.T")
-    layer.marked[0], layer.origin = (
-        "inputs",
-        f"`weight.T`, for {outputs} outputs" * bool(case.layer),
-    )
+    layer.marked[0] = "inputs"
+    layer.origin = f"`weight.T`, for {outputs} outputs" if case.layer else ""
     fixes = []
     if x.shape:
         x.marked[len(x.shape) - 1] = "features"
@@ -194,10 +192,8 @@ def softmax(case: Case) -> Mistake:
     """A softmax across the samples fed a classification loss."""
     axis, loss_name = case.detail
     x = case.operand(0, "scores")
-    x.marked[axis], x.origin = (
-        "samples" if axis == 0 else "",
-        f"`{case.call}` runs along the red axis",
-    )
+    x.marked[axis] = "samples" if axis == 0 else ""
+    x.origin = f"`{case.call}` runs along the red axis"
     code = case.with_axis(-1, f"was {axis}") if case.call in _function(case) else None
     layer = "LogSoftmax" if case.call == "log_softmax" else "Softmax"
     code = code or case.constructed(layer, axis, -1)

@@ -7,10 +7,9 @@ import numpy as np
 
 from nbtensor.display import html, numbers, palette
 from nbtensor.display.card import Card, subject_of
-from nbtensor.display.card.distribution import histogram
 from nbtensor.display.card.layout import alarms, card_body
 from nbtensor.display.card.pictures import spark_svg
-from nbtensor.display.card.summary import Digits, Overview, Summary
+from nbtensor.display.card.summary import Summary
 from nbtensor.display.options import options
 from nbtensor.display.tree.outline import Branch, Leaf, Row, Words, outline
 
@@ -80,13 +79,13 @@ class _Drawing:
 
     def _row(self, row: Row, depth: int) -> str:
         if isinstance(row, Words):
-            return _plain(_line([_key(row.key), _muted(row.text)]))
+            return _plain(_line([_key(row.key), html.muted(row.text)]))
         if isinstance(row, Leaf):
             return self._leaf(row)
         kind = f"{row.kind}({row.detail})" if row.detail else row.kind
         left = [f"<span>{_key(row.key)} {html.escape(kind)}</span>", self.alarm(row)]
         if row.parameters is None:
-            line = _line([*left, _muted(numbers.count(row.length, "item"))])
+            line = _line([*left, html.muted(numbers.count(row.length, "item"))])
         else:
             line = _line(left, self._share(row.parameters))
         if not row.length:
@@ -100,7 +99,7 @@ class _Drawing:
         bar = f'<span style="display:block;height:6px;width:{width}px;background:{palette.BORDER}">'
         return (
             _column(f"{bar}</span>", _BAR)
-            + _column(f"<b>{numbers.count(parameters)}</b> {_muted('parameters')}", _FIGURES)
+            + _column(f"<b>{numbers.count(parameters)}</b> {html.muted('parameters')}", _FIGURES)
             + _column("", _GRADIENT * self._in_grad)
         )
 
@@ -112,7 +111,7 @@ class _Drawing:
         left += [_badge(*fact) for fact in facts.items() if fact not in self._common.items()]
         left += [html.badge(leaf.role)] if leaf.role else []
         left += map(html.alarm_badge, alarms(card))
-        if isinstance(card.values, Overview) and card.values.sampled:
+        if card.values and card.values.sampled:
             left.append(html.note("sampled"))
         right = _figures(card) + _column(_gradient(card), _GRADIENT * self._in_grad)
         line = _line(left, right)
@@ -169,27 +168,24 @@ def _depth_that_fits(root: Branch) -> int:
 def _figures(card: Card) -> str:
     """A small histogram, the range, and the mean and spread."""
     if card.values is None:
-        return _column("", _SPARK[0]) + _column(_muted("no values"), _FIGURES)
+        return _column("", _SPARK[0]) + _column(html.muted("no values"), _FIGURES)
     found = card.values.statistics
     low, high = numbers.number(found.low), numbers.number(found.high)
     if not found.finite:
-        words = _muted("no finite value")
+        words = html.muted("no finite value")
     elif card.dtype == "bool":
-        words = f"{numbers.count(found.finite - found.zeros)} {_muted('true')}"
+        words = f"{numbers.count(found.finite - found.zeros)} {html.muted('true')}"
     elif found.low == found.high:
-        words = low if found.size == 1 else f"{_muted('all')} {low}"
+        words = low if found.size == 1 else f"{html.muted('all')} {low}"
     else:
-        words = f"{low} … {high} {_muted('std')} {numbers.number(found.std)}"
+        words = f"{low} … {high} {html.muted('std')} {numbers.number(found.std)}"
     if card.dtype.startswith("complex"):
-        words = f"{_muted('|z|')} {words}"
+        words = f"{html.muted('|z|')} {words}"
     return _column(_spark(card.values), _SPARK[0]) + _column(words, _FIGURES)
 
 
 def _spark(summary: Summary) -> str:
-    if isinstance(summary, Digits):
-        bars = histogram(summary.values, summary.statistics)
-    else:
-        bars = summary.histogram
+    bars = summary.histogram
     return html.svg_image(spark_svg(bars, _SPARK[1]), *_SPARK, "histogram") if bars else ""
 
 
@@ -197,7 +193,7 @@ def _gradient(card: Card) -> str:
     if card.gradient is None:
         return ""
     norm = numbers.number(card.gradient.statistics.norm)
-    if isinstance(card.gradient, Overview) and card.gradient.sampled:
+    if card.gradient.sampled:
         norm = f"≥ {norm}"
     return f'<span title="norm of the gradient">{html.badge(f"∇ {norm}", palette.GRADIENT)}</span>'
 
@@ -208,10 +204,6 @@ def _badge(fact: str, value: str) -> str:
 
 def _key(text: str) -> str:
     return f"<b>{html.escape(text if len(text) <= 80 else text[:79] + '…')}</b>"
-
-
-def _muted(text: str) -> str:
-    return f'<span style="opacity:{palette.MUTED}">{html.escape(text)}</span>'
 
 
 def _column(content: str, width: int) -> str:
