@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from nbtensor import __version__
+from nbtensor.io.files import FileError, replacing
 from nbtensor.jupyter import doctor, kernel
 
 # Maps each tutorial to its checksum when it was copied: the proof that a copy is unedited.
@@ -124,9 +125,10 @@ def lab(directory: Path, options: list[str]) -> None:
         )
     try:
         report = copy_tutorials(tutorials_folder(), directory)
-    except OSError as error:
+    except (OSError, FileError) as error:
+        why = str(getattr(error, "strerror", None) or error).rstrip(".")
         sys.exit(
-            f"nbtensor lab: cannot put the tutorials in {directory}: {error.strerror or error}. "
+            f"nbtensor lab: cannot put the tutorials in {directory}: {why}. "
             "Name a folder that you can write to: nbtensor lab DIR"
         )
     print(f"The tutorials are in {directory}", *report, sep="\n  ", flush=True)
@@ -163,9 +165,11 @@ def copy_tutorials(source: Path, directory: Path) -> list[str]:
         else:
             report.append(f"kept your {name} (move it away to get a fresh copy)")
             continue
-        write_atomically(copy, latest)
+        with replacing(copy) as draft:
+            draft.write_bytes(latest)
         checksums[name] = checksum(latest)
-        write_atomically(directory / CHECKSUMS, json.dumps(checksums, indent=1).encode())
+        with replacing(directory / CHECKSUMS) as draft:
+            draft.write_text(json.dumps(checksums, indent=1), encoding="utf-8")
     return report
 
 
@@ -180,15 +184,6 @@ def read_checksums(path: Path) -> dict[str, str]:
     except (OSError, ValueError):
         return {}
     return checksums if isinstance(checksums, dict) else {}
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        draft.write_bytes(content)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def start_jupyterlab(arguments: list[str]) -> None:

@@ -125,6 +125,12 @@ def test_a_file_in_the_way_is_named(started, folder, why):
     assert not started
 
 
+def test_a_folder_in_the_place_of_the_checksums_is_named(started):
+    Path("mine", cli.CHECKSUMS).mkdir(parents=True)
+    with pytest.raises(SystemExit, match=r"checksums\.json is a folder"):
+        cli.main(["lab", "mine"])
+
+
 def test_a_read_only_folder_is_refused(started, monkeypatch):
     monkeypatch.setattr(os, "access", lambda path, mode: False)  # chmod would not stop root
     with pytest.raises(SystemExit, match="mine: the folder is read-only"):
@@ -280,6 +286,18 @@ def test_the_doctor_reports_versions_devices_and_the_kernel(data, capsys):
     for part in (f"ok numpy {np.__version__}", "ok cpu", "ok native training", "ok kernel"):
         assert part in said
     assert "ready to use" in said
+
+
+def test_the_doctor_says_what_each_missing_extra_is_for(monkeypatch, capsys):
+    def version(name, real=doctor.metadata.version):
+        return real("absent-one" if name in ("onnx", "dask") else name)
+
+    monkeypatch.setattr(doctor.metadata, "version", version)
+    cli.main(["doctor"])
+    said = " ".join(capsys.readouterr().out.split())
+    assert "-- onnx not installed (for ONNX files)" in said
+    assert "-- dask not installed (for clusters)" in said
+    assert "dask[array,distributed]" in said and "ready to use" in said
 
 
 def test_the_doctor_tells_faults_from_what_is_optional(monkeypatch, capsys):
