@@ -27,6 +27,7 @@ def test_a_saved_notebook_is_clean_and_only_its_timings_and_pictures_may_change(
         "IPython.display.HTML(f'<b>{n}</b>')": "PASSED",
         "print(f'{n} steps')": "FAILED",
         "n": "FAILED",
+        "import nbtensor as nbt; called, uncalled = nbt.ones(1), nbt.zeros": "PASSED",
     }
     path = write_notebook(tmp_path / "sample.ipynb", verdicts)
     saving = python("scripts/run_notebooks.py", path)
@@ -37,6 +38,7 @@ def test_a_saved_notebook_is_clean_and_only_its_timings_and_pictures_may_change(
 
     checking = python("-m", "pytest", "-v", "-c", "pyproject.toml", "-p", "no:cacheprovider", path)
     assert re.findall(r"Cell \d+ (PASSED|FAILED)", checking.stdout) == list(verdicts.values())
+    assert "sample.ipynb names nbtensor.zeros, but never executes that." in checking.stdout
 
 
 def test_a_notebook_that_fails_is_left_as_it_was(tmp_path):
