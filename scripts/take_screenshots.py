@@ -101,7 +101,8 @@ def inspector(lab):
 
 def dashboard(lab):
     notebook = lab.notebook(SETUP + NETWORK, TRAINING)
-    notebook.start()
+    notebook.run(0)
+    notebook.start(1)
     output = notebook.output(1)
     steps = output.locator(".nbt-progress b").first
     expect(steps).to_have_text(re.compile(r"^[7-9]\d\d$"), timeout=PATIENCE * 2000)  # of 1,100
@@ -123,7 +124,9 @@ def mistake(lab):
     notebook = lab.notebook(SETUP, cell)
     notebook.start()
     notebook.wait()
-    return [notebook.output(1).locator(".nbt-card")]
+    card = notebook.output(1).locator(".nbt-card")
+    card.evaluate("card => card.style.marginTop = '20px'")  # keeps the traceback out of the picture
+    return [card]
 
 
 SCENES = {
@@ -138,13 +141,13 @@ def code_above(output):
 
 
 def photograph(lab, parts, path):
-    """Save the rectangle round `parts`, from the first one's left edge, so without prompts."""
+    """Save the page from the first of `parts` to the last, as wide as the first."""
     # Selecting the first cell moves the focus ring and the cell's toolbar out of the picture.
     lab.page.locator(".jp-InputPrompt").first.click()
     lab.page.wait_for_timeout(1000)  # for transitions to end
     boxes = [part.bounding_box() for part in parts]
     left, top = boxes[0]["x"] - MARGIN, boxes[0]["y"] - MARGIN
-    width = max(box["x"] + box["width"] for box in boxes) + MARGIN - left
+    width = boxes[0]["width"] + 2 * MARGIN
     height = max(box["y"] + box["height"] for box in boxes) + MARGIN - top
     png = lab.page.screenshot(clip={"x": left, "y": top, "width": width, "height": height})
     image = Image.open(io.BytesIO(png)).convert("RGB")

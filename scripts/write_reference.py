@@ -20,7 +20,7 @@ FOLDER = Path(__file__).resolve().parents[1] / "docs" / "reference"
 NOTICE = "<!-- `make reference` writes this page. Change the docstrings instead. -->"
 WIDTH = 96
 # Users get these from a function, or subclass them, so their constructors are left out.
-NOT_CONSTRUCTED = {"Function", "Run", "Sweep", "Tensor"}
+NOT_CONSTRUCTED = {"Dataset", "Function", "Module", "Run", "Sweep", "Tensor"}
 
 # For each page: its module, what users call that, and the page of the manual that introduces it.
 PAGES = {
@@ -37,6 +37,8 @@ PAGES = {
 def exports(module):
     """What a module offers, by name, in alphabetical order."""
     names = getattr(module, "__all__", None)
+    if names is None and "__getattr__" in vars(module):  # it stands for a part that is left out
+        return {}
     if names is None:
         own = (n for n, v in vars(module).items() if _home(v) == module.__name__)
         names = [name for name in own if not name.startswith("_")]
@@ -153,10 +155,11 @@ def anchor(name, siblings):
 def describe_class(name, kind, prefix, public, functions):
     blocks = []
     is_error = issubclass(kind, BaseException)
-    if not is_error and name not in NOT_CONSTRUCTED and inspect.isfunction(kind.__init__):
-        blocks.append(f"```\n{signature(f'{prefix}.{name}', kind.__init__, skip_first=True)}\n```")
     if not _is_ours(kind):  # its docstring changes with the other library's releases
         return [f"The same class as `{_home(kind).partition('.')[0]}`'s `{name}`."]
+    if not is_error and name not in NOT_CONSTRUCTED:
+        constructor = kind.__init__ if inspect.isfunction(kind.__init__) else lambda self: None
+        blocks.append(f"```\n{signature(f'{prefix}.{name}', constructor, skip_first=True)}\n```")
     blocks += prose(kind.__doc__)
     if parents := kind.__bases__ if is_error else [b for b in kind.__mro__[1:] if b in public][:1]:
         blocks.append(f"A subclass of {' and '.join(f'`{base.__name__}`' for base in parents)}.")
@@ -164,6 +167,8 @@ def describe_class(name, kind, prefix, public, functions):
     for attribute, member in members(kind, public).items():
         if functions.get(attribute) is member:
             shared.append(f"[`{attribute}`](#{attribute})")
+            continue
+        if not member.__doc__ and attribute != "forward":  # the base class tells all there is
             continue
         call = attribute
         if not isinstance(member, property):
