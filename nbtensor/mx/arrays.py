@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import cache
 from importlib import import_module
+from types import ModuleType
 from typing import Any, Self
 
 import numpy as np
@@ -20,6 +22,7 @@ from nbtensor.mx import gradients
 from nbtensor.mx.base import FAULTS, MXNetError, MXNetValueError, dtype_of, translated
 from nbtensor.mx.context import Context, as_context, context_of, device_of, synchronize
 from nbtensor.mx.old_habits import convertible
+from nbtensor.mx.util import is_np_array
 
 _new = object.__new__
 
@@ -169,11 +172,11 @@ class BaseArray:
 
     def as_nd_ndarray(self) -> Any:
         """The same array, not a copy, as an `nd.NDArray`."""
-        return import_module("nbtensor.mx.nd").NDArray._wrap(self._tensor, self._ctx)
+        return array_kind(False)._wrap(self._tensor, self._ctx)
 
     def as_np_ndarray(self) -> Any:
         """The same array, not a copy, as an `np.ndarray`."""
-        return import_module("nbtensor.mx.np").ndarray._wrap(self._tensor, self._ctx)
+        return array_kind(True)._wrap(self._tensor, self._ctx)
 
     def tostype(self, stype: str) -> Self:
         """A copy, in the one storage type that there is: "default"."""
@@ -257,6 +260,18 @@ class BaseArray:
         cell = Cell(tensor._data)
         cell.device, cell.shared = tensor.device, True
         return self._wrap(assemble(cell, None, tensor._data), self._ctx)
+
+
+@cache
+def face(name: str) -> ModuleType:
+    """`nd` or `np`, which load only when they are needed."""
+    return import_module(f"nbtensor.mx.{name}")
+
+
+def array_kind(numpy_like: bool | None = None) -> type[BaseArray]:
+    """The array class of `np` or of `nd`; by default, the one that `set_np` has chosen."""
+    numpy_like = is_np_array() if numpy_like is None else numpy_like
+    return face("np").ndarray if numpy_like else face("nd").NDArray
 
 
 def _unpickle(kind: type[BaseArray], values: np.ndarray[Any, Any], ctx: Context) -> BaseArray:

@@ -4,7 +4,6 @@ import random
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache
-from importlib import import_module
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 from nbtensor.arrays.creation import asarray
 from nbtensor.data import randomness
 from nbtensor.mx import util
-from nbtensor.mx.arrays import BaseArray
+from nbtensor.mx.arrays import BaseArray, array_kind
 from nbtensor.mx.context import Context, as_context, device_of
 
 T = TypeVar("T")
@@ -21,16 +20,9 @@ T = TypeVar("T")
 _OF_BATCH: ContextVar[Callable[[], random.Random]] = ContextVar("nbtensor.mx.chance")
 
 
-@cache
-def array_class(numpy_like: bool) -> type[BaseArray]:
-    if numpy_like:
-        return import_module("nbtensor.mx.np").ndarray
-    return import_module("nbtensor.mx.nd").NDArray
-
-
 def from_numpy(values: NDArray[Any], ctx: Context | None = None) -> Any:
     """An array of the kind in use, which keeps the dtype and takes over the memory of `values`."""
-    return _made(array_class(util.is_np_array()), values, as_context(ctx))
+    return _made(array_kind(), values, as_context(ctx))
 
 
 def like(model: BaseArray, values: NDArray[Any]) -> Any:

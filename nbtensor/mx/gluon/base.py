@@ -10,12 +10,13 @@ from typing import Any, Self
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.devices import Device
 from nbtensor.graph.scopes import SCOPE
+from nbtensor.mx.arrays import array_kind
 from nbtensor.mx.context import context_of
 from nbtensor.mx.gluon import files
 from nbtensor.mx.gluon.naming import NameScope, new_scope
 from nbtensor.mx.gluon.parameter import Contexts, Parameter
 from nbtensor.mx.gluon.parameter_dict import ParameterDict
-from nbtensor.mx.gluon.values import array_kind, require, to_arrays, to_tensors
+from nbtensor.mx.gluon.values import require, to_arrays, to_tensors
 from nbtensor.nn.module import Module
 
 

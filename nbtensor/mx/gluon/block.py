@@ -6,11 +6,11 @@ from typing import Any
 
 from nbtensor.arrays.modes import MODE
 from nbtensor.arrays.nests import leaves_of
-from nbtensor.mx.arrays import BaseArray
+from nbtensor.mx.arrays import BaseArray, face
 from nbtensor.mx.context import Context, current_context
 from nbtensor.mx.gluon.base import Block
 from nbtensor.mx.gluon.parameter_dict import ParameterDict
-from nbtensor.mx.gluon.values import face, to_arrays, to_tensors
+from nbtensor.mx.gluon.values import to_arrays, to_tensors
 
 __all__ = ["Block", "HybridBlock", "SymbolBlock"]
 

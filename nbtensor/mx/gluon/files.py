@@ -4,10 +4,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nbtensor.arrays.creation import asarray
+from nbtensor.mx.arrays import face
 from nbtensor.mx.base import MXNetError, dtype_of
 from nbtensor.mx.context import CPU_CONTEXT, device_of
 from nbtensor.mx.gluon.parameter import Contexts, Parameter, contexts_of, fits
-from nbtensor.mx.gluon.values import face, require
+from nbtensor.mx.gluon.values import require
 from nbtensor.mx.util import is_np_array
 
 _MOST_NAMED = 8

@@ -8,11 +8,10 @@ from typing import Any
 from nbtensor.arrays.creation import zeros
 from nbtensor.arrays.generator import preserved
 from nbtensor.arrays.modes import Switch
-from nbtensor.mx.arrays import BaseArray
+from nbtensor.mx.arrays import BaseArray, array_kind, face
 from nbtensor.mx.base import dtype_of
 from nbtensor.mx.context import Context, device_of
 from nbtensor.mx.gluon.parameter import Parameter
-from nbtensor.mx.gluon.values import array_kind, face
 
 Shape = tuple[int, ...]
 

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbtensor import nn
 from nbtensor.arrays.creation import asarray, zeros
 from nbtensor.arrays.modes import MODE, pause
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.errors import CompileError
 from nbtensor.mx import gradients, initializer
-from nbtensor.mx.arrays import BaseArray, refuse_sparse
+from nbtensor.mx.arrays import BaseArray, array_kind, refuse_sparse
 from nbtensor.mx.base import MXNetError, dtype_of
 from nbtensor.mx.context import CPU_CONTEXT, Context, as_context, current_context, device_of
-from nbtensor.mx.gluon.values import array_kind, as_array, require
+from nbtensor.mx.gluon.values import as_array, require
 from nbtensor.mx.util import is_np_shape
-from nbtensor.nn import module
 
 Contexts = Context | Sequence[Context] | None
 
@@ -214,7 +214,7 @@ class Parameter:
         with pause():
             for ctx in contexts:
                 there = asarray(values, dtype_of(self._dtype), device=device_of(ctx))
-                tensor = module.Parameter(there, False) if self._differentiable else there.copy()
+                tensor = nn.Parameter(there, False) if self._differentiable else there.copy()
                 tensor._cell.name = self.name
                 arrays.append(kind._wrap(tensor, ctx))
         self._data, self._contexts, self._deferred_init = arrays, list(contexts), None

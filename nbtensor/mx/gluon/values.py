@@ -1,29 +1,15 @@
 """Going between MXNet's arrays and the tensors inside them."""
 
 from collections.abc import Callable
-from functools import cache
-from importlib import import_module
-from types import ModuleType
 from typing import Any
 
 from nbtensor.arrays.nests import map_leaves
 from nbtensor.arrays.tensor import Tensor
-from nbtensor.mx.arrays import BaseArray
+from nbtensor.mx.arrays import BaseArray, face
 from nbtensor.mx.base import FAULTS, translated
 from nbtensor.mx.context import Context
 from nbtensor.mx.operators.table import OPERATORS
 from nbtensor.mx.util import is_np_array
-
-
-@cache
-def face(name: str) -> ModuleType:
-    """`nd` or `np`, which load only when they are needed."""
-    return import_module(f"nbtensor.mx.{name}")
-
-
-def array_kind() -> type[BaseArray]:
-    """The class of the arrays that Gluon makes now."""
-    return face("np").ndarray if is_np_array() else face("nd").NDArray
 
 
 def as_array(values: Any, ctx: Context | None = None) -> BaseArray:

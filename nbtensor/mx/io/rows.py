@@ -9,11 +9,10 @@ from numpy.typing import NDArray
 
 from nbtensor.arrays.creation import asarray
 from nbtensor.io.files import PathLike
-from nbtensor.mx.arrays import BaseArray
+from nbtensor.mx.arrays import BaseArray, array_kind
 from nbtensor.mx.base import MXNetError
 from nbtensor.mx.context import current_context, device_of
 from nbtensor.mx.io.batches import BatchIter, DataBatch, DataDesc
-from nbtensor.mx.loading import array_class
 
 Named = list[tuple[str, BaseArray]]
 Rows = NDArray[np.intp]
@@ -72,7 +71,7 @@ def _as_array(values: Any, dtype: Any) -> BaseArray:
     if isinstance(values, BaseArray):
         return values
     ctx = current_context()
-    return array_class(False)._wrap(asarray(np.array(values, dtype), device=device_of(ctx)), ctx)
+    return array_kind(False)._wrap(asarray(np.array(values, dtype), device=device_of(ctx)), ctx)
 
 
 class NDArrayIter(BatchIter):

@@ -29,7 +29,7 @@ class ZeroGradient(Op):
         return copy(value)
 
     def vjp(self, wrt: int, g: Value, out: Value, *inputs: Value) -> Value:
-        zero = where(False, g, 0).sum()  # not 0 * g, which would pass a NaN on
+        zero = where(g < g, g, 0).sum()  # on the device of g; 0 * g would pass a NaN on
         return broadcast_to(astype(zero, dtype=inputs[wrt].dtype), shape=inputs[wrt].shape)
 
 

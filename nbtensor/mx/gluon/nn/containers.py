@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from nbtensor.mx.arrays import face
 from nbtensor.mx.gluon.base import Described
 from nbtensor.mx.gluon.block import Block, HybridBlock
-from nbtensor.mx.gluon.values import face, require
+from nbtensor.mx.gluon.values import require
 
 
 class _Chain(Block):

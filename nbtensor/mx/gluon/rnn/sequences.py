@@ -5,10 +5,10 @@ from typing import Any
 
 from nbtensor.arrays.creation import zeros
 from nbtensor.arrays.shaping import stack
-from nbtensor.mx.arrays import BaseArray
+from nbtensor.mx.arrays import BaseArray, array_kind
 from nbtensor.mx.base import dtype_of
 from nbtensor.mx.context import as_context, device_of
-from nbtensor.mx.gluon.values import array_kind, computed, operated, require
+from nbtensor.mx.gluon.values import computed, operated, require
 from nbtensor.mx.util import is_np_array
 
 
