@@ -68,7 +68,7 @@ if TYPE_CHECKING:
         count_nonzero, cumprod, cumsum, cumulative_prod, cumulative_sum, diff, logsumexp, median,
         prod, quantile, std, var,
     )
-    from nbtensor.cluster.sweeping import Sweep, sweep
+    from nbtensor.cluster.sweeps.sweeping import Sweep, sweep
     from nbtensor.compiler.explanation import explain
     from nbtensor.compiler.jit import jit
     from nbtensor.data.batching import batches
@@ -348,8 +348,8 @@ _LAZY = {
     "GraphError": "graph.errors",
     "Run": "training.run",
     "Session": "static.session",
-    "Sweep": "cluster.sweeping",
-    "sweep": "cluster.sweeping",
+    "Sweep": "cluster.sweeps.sweeping",
+    "sweep": "cluster.sweeps.sweeping",
     "batches": "data.batching",
     "export_onnx": "static.files",
     "find_nan": "arrays.faults",

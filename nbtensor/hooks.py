@@ -28,7 +28,7 @@ _PROVIDERS = {
     # (optimizer, loss, name) -> the node of a static graph that takes one step
     "minimize": ("nbtensor.static.minimizing", "minimize"),
     # (client, average_every) -> the Team that trains on its workers
-    "cluster_training": ("nbtensor.cluster.training", "ClusterTraining"),
+    "cluster_training": ("nbtensor.cluster.fitting.team", "ClusterTraining"),
     # (contents, seed, client) -> the Store of a session whose variables live on workers
     "split_store": ("nbtensor.cluster.split.store", "SplitStore"),
     # (ledger) -> the view of a sweep

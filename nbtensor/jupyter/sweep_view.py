@@ -7,7 +7,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from nbtensor.cluster.sweep_results import Ledger
+from nbtensor.cluster.sweeps.results import Ledger
 from nbtensor.display import guard, numbers
 from nbtensor.display.dashboard import View
 from nbtensor.display.trials import page

@@ -12,7 +12,7 @@ from local_clusters import held, local_client
 
 import nbtensor as nbt
 from nbtensor import nn, optim
-from nbtensor.cluster.reduction import TRIAL_ROWS, study
+from nbtensor.cluster.fitting.reduction import TRIAL_ROWS, study
 from nbtensor.display.dashboard import Board, render
 from nbtensor.jupyter.watch import read_run
 from nbtensor.training.run import Worker

@@ -10,8 +10,8 @@ import pytest
 
 import nbtensor as nbt
 from nbtensor import nn, optim
-from nbtensor.cluster import sweep_grid
-from nbtensor.cluster.sweep_recorder import TrialRecorder
+from nbtensor.cluster.sweeps.grid import order, word
+from nbtensor.cluster.sweeps.recorder import TrialRecorder
 from nbtensor.training import randomness
 
 X = np.linspace(-1, 1, 32, dtype="float32")[:, None]
@@ -185,5 +185,5 @@ def test_a_message_is_small_however_fast_the_trial_is():
 def test_settings_are_written_without_addresses_and_sorted_by_size():
     values = [optim.Adam, (64, 0.5), np.zeros((2, 3)), object(), 0.1 + 0.2]
     words = ["Adam", "(64, 0.5)", "ndarray(2, 3)", "object", "0.3"]
-    assert [sweep_grid.word(value) for value in values] == words
-    assert sorted([None, 10, "a", 9, (9, 2)], key=sweep_grid.order) == [9, (9, 2), 10, None, "a"]
+    assert [word(value) for value in values] == words
+    assert sorted([None, 10, "a", 9, (9, 2)], key=order) == [9, (9, 2), 10, None, "a"]

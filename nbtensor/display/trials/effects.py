@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nbtensor.cluster import sweep_grid
-from nbtensor.cluster.sweep_results import Trial
+from nbtensor.cluster.sweeps import grid
+from nbtensor.cluster.sweeps.results import Trial
 from nbtensor.display import numbers, palette
 from nbtensor.display.dashboard import axes, curves, panel
 from nbtensor.display.dashboard.axes import Axis
@@ -60,7 +60,7 @@ def _places(sheet: Sheet, name: str, trials: list[Trial], room: int) -> tuple[Ax
         wide = low > 0 and high >= 30 * low
         x = axes.logarithmic(low, high, 4) if wide else axes.linear(low, high, 4, margin=0.05)
         return x, np.array([trial.config.get(name, math.nan) for trial in trials], np.float64)
-    ordered = sorted(levels, key=lambda word: sweep_grid.order(levels[word]))
+    ordered = sorted(levels, key=lambda word: grid.order(levels[word]))
     labels = [_label(levels[word], word) for word in ordered]
     # A word can be cut short, but a number cannot: then only every so many are labelled.
     figures = [label for w, label in zip(ordered, labels, strict=True) if _is_number(levels[w])]

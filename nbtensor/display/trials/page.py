@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nbtensor.cluster.sweep_results import Ledger, Trial
+from nbtensor.cluster.sweeps.results import Ledger, Trial
 from nbtensor.display import html, numbers, palette
 from nbtensor.display.dashboard import View, controls, knobs, overlay, panel
 from nbtensor.display.dashboard.axes import room_for

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from nbtensor.cluster import sweep_grid
-from nbtensor.cluster.sweep_results import Ledger, Trial, more_is_better
+from nbtensor.cluster.sweeps import grid
+from nbtensor.cluster.sweeps.results import Ledger, Trial, more_is_better
 from nbtensor.display import numbers
 from nbtensor.display.dashboard import Board
 from nbtensor.display.dashboard.board import is_share
@@ -37,7 +37,7 @@ class Sheet:
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
         self.words = [
-            {name: sweep_grid.word(value) for name, value in trial.config.items()}
+            {name: grid.word(value) for name, value in trial.config.items()}
             for trial in ledger.trials
         ]
         self._boards: dict[int, tuple[object, int, Board]] = {}
@@ -135,7 +135,7 @@ def reading(name: str, value: float | None) -> str:
 def _key(trial: Trial, column: Column) -> Any:
     kind, name = column
     if kind == "setting":
-        return sweep_grid.order(trial.config[name]) if name in trial.config else None
+        return grid.order(trial.config[name]) if name in trial.config else None
     if kind == "metric":
         value = trial.metrics.get(name, math.nan)
         return None if math.isnan(value) else value

@@ -1,6 +1,6 @@
 """The table of a sweep's trials, a page at a time. In a live view its headers and rows answer."""
 
-from nbtensor.cluster.sweep_results import Trial
+from nbtensor.cluster.sweeps.results import Trial
 from nbtensor.display import html, numbers, palette
 from nbtensor.display.dashboard import knobs, panel
 from nbtensor.display.dashboard.header import duration

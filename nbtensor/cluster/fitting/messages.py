@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.arrays.tensor import Tensor
-from nbtensor.cluster.reduction import Rule
+from nbtensor.cluster.fitting.reduction import Rule
 from nbtensor.data.checks import Columns
 from nbtensor.graph.devices import CPU, move
 from nbtensor.optim.optimizer import Optimizer

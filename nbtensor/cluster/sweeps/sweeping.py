@@ -12,10 +12,10 @@ import numpy as np
 from nbtensor import hooks
 from nbtensor.arrays import generator
 from nbtensor.cluster import connection
-from nbtensor.cluster.sweep_dask import ClusterSweep
-from nbtensor.cluster.sweep_grid import Config, configurations, same, word
-from nbtensor.cluster.sweep_results import Ledger, SweepStatus, Trial
-from nbtensor.cluster.sweep_trial import Attempt
+from nbtensor.cluster.sweeps.grid import Config, configurations, same, word
+from nbtensor.cluster.sweeps.remote import ClusterSweep
+from nbtensor.cluster.sweeps.results import Ledger, SweepStatus, Trial
+from nbtensor.cluster.sweeps.trial import Attempt
 from nbtensor.graph.errors import ClusterError
 from nbtensor.training.feeds import log
 from nbtensor.training.recording import RECORDER

@@ -13,10 +13,10 @@ from nbtensor.arrays import generator
 from nbtensor.arrays.creation import asarray, zeros_like
 from nbtensor.arrays.modes import record
 from nbtensor.arrays.tensor import Tensor
-from nbtensor.cluster import messages
-from nbtensor.cluster.messages import Arrays, Gradient, Job, Result, Share, Weights
-from nbtensor.cluster.reduction import LossGraph, tensors_in, with_tensors
-from nbtensor.cluster.stages import Stage
+from nbtensor.cluster.fitting import messages
+from nbtensor.cluster.fitting.messages import Arrays, Gradient, Job, Result, Share, Weights
+from nbtensor.cluster.fitting.reduction import LossGraph, tensors_in, with_tensors
+from nbtensor.cluster.fitting.stages import Stage
 from nbtensor.data.checks import Columns
 from nbtensor.graph.devices import move
 from nbtensor.graph.errors import GradientError

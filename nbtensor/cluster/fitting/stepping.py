@@ -15,14 +15,14 @@ from numpy.typing import NDArray
 from nbtensor.arrays import generator
 from nbtensor.arrays.modes import record
 from nbtensor.arrays.tensor import Tensor, wrap
-from nbtensor.cluster import messages
-from nbtensor.cluster.briefing import Briefing
-from nbtensor.cluster.crew import Crew
-from nbtensor.cluster.messages import Gradient, Result, Share, Weights
-from nbtensor.cluster.reduction import TRIAL_ROWS, with_tensors
-from nbtensor.cluster.roster import Roster
-from nbtensor.cluster.shares import Sharer
-from nbtensor.cluster.stages import Stage
+from nbtensor.cluster.fitting import messages
+from nbtensor.cluster.fitting.briefing import Briefing
+from nbtensor.cluster.fitting.crew import Crew
+from nbtensor.cluster.fitting.messages import Gradient, Result, Share, Weights
+from nbtensor.cluster.fitting.reduction import TRIAL_ROWS, with_tensors
+from nbtensor.cluster.fitting.roster import Roster
+from nbtensor.cluster.fitting.shares import Sharer
+from nbtensor.cluster.fitting.stages import Stage
 from nbtensor.compiler.loop import CompiledLoop
 from nbtensor.graph.devices import move
 from nbtensor.training.feeds import Chunk, Feed

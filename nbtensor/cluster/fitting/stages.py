@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.arrays.tensor import Tensor
-from nbtensor.cluster.messages import Arrays, Job
+from nbtensor.cluster.fitting.messages import Arrays, Job
 from nbtensor.data.checks import Columns
 from nbtensor.training.feeds import Chunk
 from nbtensor.training.run import Run

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.arrays import generator
-from nbtensor.cluster.blocks import Blocks
-from nbtensor.cluster.messages import Arrays, Share
+from nbtensor.cluster.fitting.blocks import Blocks
+from nbtensor.cluster.fitting.messages import Arrays, Share
 from nbtensor.data.checks import Columns
 from nbtensor.ops.random import GOLDEN
 from nbtensor.training.feeds import Chunk

@@ -7,9 +7,9 @@ import numpy as np
 
 from nbtensor.arrays import generator
 from nbtensor.arrays.tensor import Tensor
-from nbtensor.cluster import messages
-from nbtensor.cluster.messages import Job, Weights
-from nbtensor.cluster.reduction import study
+from nbtensor.cluster.fitting import messages
+from nbtensor.cluster.fitting.messages import Job, Weights
+from nbtensor.cluster.fitting.reduction import study
 from nbtensor.compiler.guards import Snapshot
 from nbtensor.graph.errors import ClusterError, CompileError, GradientError
 from nbtensor.training.health import no_trace

@@ -14,8 +14,8 @@ from typing import Any
 
 from nbtensor.cluster import connection
 from nbtensor.cluster.connection import Client
-from nbtensor.cluster.messages import Parcel
-from nbtensor.cluster.replica import MissingBlock, Replica
+from nbtensor.cluster.fitting.messages import Parcel
+from nbtensor.cluster.fitting.replica import MissingBlock, Replica
 from nbtensor.graph.errors import ClusterError
 
 _ROLL_CALL_SECONDS = 0.5  # between looks for a new worker, while one is missing

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nbtensor.cluster.messages import Job, Parcel, Result, Share, Weights
-from nbtensor.cluster.trainee import Trainee
+from nbtensor.cluster.fitting.messages import Job, Parcel, Result, Share, Weights
+from nbtensor.cluster.fitting.trainee import Trainee
 from nbtensor.compiler.threads import MOST_THREADS
 from nbtensor.data.checks import Columns
 from nbtensor.graph.errors import ClusterError

@@ -18,8 +18,8 @@ import numpy as np
 
 from nbtensor import random as own_random
 from nbtensor.arrays.modes import Switch
-from nbtensor.cluster.sweep_grid import Config
-from nbtensor.cluster.sweep_recorder import Cancelled, Curve, TrialRecorder
+from nbtensor.cluster.sweeps.grid import Config
+from nbtensor.cluster.sweeps.recorder import Cancelled, Curve, TrialRecorder
 from nbtensor.training import randomness
 from nbtensor.training.recording import RECORDER
 

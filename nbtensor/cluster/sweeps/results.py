@@ -7,9 +7,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from nbtensor.cluster.sweep_grid import Config, same, word
-from nbtensor.cluster.sweep_recorder import Curve, new_curve
-from nbtensor.cluster.sweep_trial import Outcome, Progress, TrialStatus
+from nbtensor.cluster.sweeps.grid import Config, same, word
+from nbtensor.cluster.sweeps.recorder import Curve, new_curve
+from nbtensor.cluster.sweeps.trial import Outcome, Progress, TrialStatus
 
 SweepStatus = Literal["running", "finished", "stopped", "interrupted", "failed"]
 

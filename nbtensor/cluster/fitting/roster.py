@@ -1,7 +1,7 @@
 """Keeping `run.workers`, and the run's other facts, up to date with what the workers report."""
 
-from nbtensor.cluster.crew import Crew, Member
-from nbtensor.cluster.messages import Result, Share
+from nbtensor.cluster.fitting.crew import Crew, Member
+from nbtensor.cluster.fitting.messages import Result, Share
 from nbtensor.training.feeds import log
 from nbtensor.training.run import Change, Run, Worker
 

@@ -3,10 +3,10 @@
 from typing import Any
 
 from nbtensor.cluster import connection
-from nbtensor.cluster.blocks import Blocks, Stream, dask_arrays
-from nbtensor.cluster.crew import Crew
-from nbtensor.cluster.shares import Sharer
-from nbtensor.cluster.stepping import ClusterStepper
+from nbtensor.cluster.fitting.blocks import Blocks, Stream, dask_arrays
+from nbtensor.cluster.fitting.crew import Crew
+from nbtensor.cluster.fitting.shares import Sharer
+from nbtensor.cluster.fitting.stepping import ClusterStepper
 from nbtensor.data.batching import RowOrder
 from nbtensor.graph.dtypes import DType
 from nbtensor.training.feeds import ArrayFeed, Feed

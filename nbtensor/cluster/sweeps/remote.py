@@ -18,8 +18,8 @@ from typing import Any
 
 from nbtensor.cluster import connection
 from nbtensor.cluster.connection import Client
-from nbtensor.cluster.sweep_results import Ledger, Trial
-from nbtensor.cluster.sweep_trial import Attempt, Outcome, Progress, describe
+from nbtensor.cluster.sweeps.results import Ledger, Trial
+from nbtensor.cluster.sweeps.trial import Attempt, Outcome, Progress, describe
 from nbtensor.graph.errors import ClusterError
 
 _NAP = 0.1

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from nbtensor.cluster import connection
 from nbtensor.cluster.connection import Client
-from nbtensor.cluster.crew import Crew
+from nbtensor.cluster.fitting.crew import Crew
 from nbtensor.data.batching import cast_floats
 from nbtensor.data.checks import MOST_ROWS, Columns, as_columns, check_finite, names_for
 from nbtensor.graph.dtypes import DType

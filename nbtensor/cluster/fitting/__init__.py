@@ -1,0 +1,1 @@
+"""`fit(cluster=...)`: the workers share each batch, and the client keeps the weights."""

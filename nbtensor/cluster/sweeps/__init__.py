@@ -1,0 +1,1 @@
+"""`sweep`: many configurations, in this process or as tasks on a cluster."""
