@@ -20,8 +20,7 @@ def pieces(boards: Mapping[str, Board], view: View) -> list[str]:
     names = list(dict.fromkeys(name for board in boards.values() for name in board.series))
     names.sort(key=lambda name: (name.removeprefix(VALIDATION) != "loss", name != "loss"))
     shown, rest = names[:_MOST_CHARTS], names[_MOST_CHARTS:]
-    badges = ['<b style="font-size:13px;margin-right:4px">Comparison</b>']
-    badges.append(html.badge(numbers.count(len(boards), "run")))
+    badges = [html.badge(numbers.count(len(boards), "run"))]
     left_out = [html.note(f"not drawn: {', '.join(rest[:20])}")] if rest else []
     lines = [
         overlay.Line(label, board, HUES[number], _STROKES[number % len(_STROKES)][0])
@@ -32,7 +31,7 @@ def pieces(boards: Mapping[str, Board], view: View) -> list[str]:
         charts = [overlay.chart(n, lines, view, last_step=last, main=n == shown[0]) for n in shown]
     cells = [panel.cell(chart, "1 1 380px") for chart in charts]
     table = panel.row(panel.cell(_table(boards, shown)))
-    return panel.card([top_row(badges, left_out), panel.row(*cells), table])
+    return panel.card([top_row("Comparison", badges, left_out), panel.row(*cells), table])
 
 
 def _table(boards: Mapping[str, Board], names: list[str]) -> str:

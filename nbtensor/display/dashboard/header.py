@@ -6,10 +6,11 @@ from nbtensor.display.dashboard.board import Board
 
 
 def header(board: Board) -> str:
-    return top_row(_badges(board), _figures(board)) + _bar(board)
+    return top_row("Training", _badges(board), _figures(board)) + _bar(board)
 
 
-def top_row(badges: list[str], figures: list[str]) -> str:
+def top_row(title: str, badges: list[str], figures: list[str]) -> str:
+    badges = [f'<b style="font-size:13px;margin-right:4px">{title}</b>', *badges]
     # The halves wrap by their fixed bases, never by their content, so the height holds still.
     half = "display:flex;flex-wrap:wrap;align-items:center;height:18px;overflow:hidden;min-width:0"
     return (
@@ -31,7 +32,7 @@ def duration(seconds: float, *, rough: bool = False) -> tuple[str, str]:
 
 
 def _badges(board: Board) -> list[str]:
-    badges = ['<b style="font-size:13px;margin-right:4px">Training</b>']
+    badges = []
     if board.status in ("failed", "diverged"):
         badges.append(html.alarm_badge(board.status))
     if board.status in ("paused", "stopped", "interrupted"):

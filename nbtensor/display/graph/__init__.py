@@ -1,7 +1,7 @@
 """The picture of a computation graph, and the explorer that steps through it.
 
 `read_graph` copies nodes into a `Survey`: items (items.py) in a tree of parts, with loops rolled up
-(parts.py, loops.py). A `Picture` is one way to fold that tree, laid out once and then painted at
+(tree.py, loops.py). A `Picture` is one way to fold that tree, laid out once and then painted at
 any moment of a pass (moments.py, faces.py). An `Explorer` chooses pictures, and writes them as
 text, as static HTML, or as answers for the browser.
 """

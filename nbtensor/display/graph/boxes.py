@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from nbtensor.display import palette
 from nbtensor.display.graph.outline import Box, Face, Frame, Panel, Place, State
-from nbtensor.display.graph.parts import Role
+from nbtensor.display.graph.parts import GROUPS, Role
 from nbtensor.display.graph.scene import Piece, Rect, Shape, Words, rounded, text_width
 
 _RADIUS = 6
@@ -18,7 +18,6 @@ _CHEVRON = 12
 _NARROWEST_CELL = 38
 _EDGE = palette.translucent(palette.GREY, 0.55)
 _PILL = "#4A505A"  # white reads on it, and it stands out in both themes
-_GROUPS = (Role.SCOPE, Role.LOOP, Role.RUN)
 # In a static graph, what is fed is blue. What is kept is amber, and so is what changes it.
 LOOKS = {"placeholder": palette.NEGATIVE, "variable": palette.POSITIVE, "update": palette.LOSS}
 
@@ -55,7 +54,7 @@ def caption_of(box: Box, face: Face) -> str:
 def paint_box(
     box: Box, face: Face, area: Rect, *, align_name: str, name_at: Rect | None = None
 ) -> Piece:
-    piece, is_group = Piece(), box.role in _GROUPS
+    piece, is_group = Piece(), box.role in GROUPS
     panels = _panels(face)
     top = area.y + _head_height(face)
     if face.look in ("placeholder", "variable"):
@@ -118,11 +117,11 @@ def paint_frame(frame: Frame, face: Face, area: Rect, *, continued: bool) -> Pie
 def _paint_head(piece: Piece, box: Box, face: Face, area: Rect, *, alone: bool) -> None:
     head = area._replace(height=area.height if alone else _TITLE)
     inner, align = area, "center"
-    if box.role in _GROUPS:
+    if box.role in GROUPS:
         inner, align = area._replace(x=area.x + 9, width=area.width - 18), "left"
         piece.path(f"M{inner.x + 1:g} {head.middle - 3:g}l4 4l-4 4", stroke=palette.GREY, width=1.6)
         head = Rect(inner.x + _CHEVRON, head.y + 1, inner.width - _CHEVRON, head.height)
-    named = box.is_source or box.role in _GROUPS
+    named = box.is_source or box.role in GROUPS
     bold = named or face.state is State.NOW
     piece.words.append(Words(face.title, head, align=align, bold=bold, hint=face.hint))
     y = area.y + _TITLE - 2
@@ -249,7 +248,7 @@ def _size(role: Role, face: Face, beside: bool) -> tuple[int, int]:
     heights = [_CELL * len(panel.rows) for panel in panels] or [0]
     if beside and len(panels) == 2:
         widths, heights = [2 * max(widths)], [max(heights)]
-    widths.append(text_width(face.title) + 2 * _PADDING + (_CHEVRON if role in _GROUPS else 0))
+    widths.append(text_width(face.title) + 2 * _PADDING + (_CHEVRON if role in GROUPS else 0))
     widths += [text_width(remark, 11, sans=True) + 18 for remark in face.remarks]
     widths.append(text_width(face.device, 11) + 2 * _PADDING)
     widths += [_tag_width(tag) + 18 for tag in face.tags]

@@ -19,11 +19,8 @@ def graph_dot(outline: Outline) -> str:
         escaped = (line.replace("\\", "\\\\").replace("&", "&amp;") for line in lines if line)
         return str(graphviz.nohtml("\\n".join(escaped)))
 
-    def heading(face: Face) -> str:
-        return f"{face.title} × {face.turns}" if face.turns else face.title
-
     def frame_label(face: Face) -> str:
-        return label(heading(face), " · ".join(face.remarks))
+        return label(face.heading, " · ".join(face.remarks))
 
     def node(box: Box) -> dict[str, str]:
         face = box.face
@@ -31,7 +28,7 @@ def graph_dot(outline: Outline) -> str:
         lines = [f"{what} {panel.text}" for what, panel in found.items() if panel]
         name = "" if box.is_source else face.name
         where = ", ".join(place.name for place in face.places)
-        look = {"label": label(name, heading(face), *face.remarks, face.device, where, *lines)}
+        look = {"label": label(name, face.heading, *face.remarks, face.device, where, *lines)}
         if len(face.places) == 1:
             look["color"] = face.places[0].colour
         if face.look:

@@ -2,7 +2,8 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from nbtensor.display.graph.parts import Edge, Part, Role, Tree
+from nbtensor.display.graph.parts import Edge, Part, Role
+from nbtensor.display.graph.tree import Tree
 
 MOST_BOXES = 80
 MOST_LINKS = 140

@@ -133,11 +133,7 @@ def _source(
         ends = [link.target for link in entering]
         frame = _shared_frame(ends if len(ends) > 1 else [entering[0].source, *ends])
         members.append(("entry", frame, {"label": _room(1, 1)}))
-    captioned = {
-        box.frame
-        for box in names
-        if box.face.turns or box.face.alarm or (box.face.name and box.function)
-    }
+    captioned = {box.frame for box in names if box.is_captioned}
 
     def describe(frame: Frame) -> dict[str, str]:
         height = 2 * LINE + 6 if frame in captioned else LINE + 2

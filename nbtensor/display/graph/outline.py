@@ -64,6 +64,10 @@ class Face(NamedTuple):
     places: tuple[Place, ...] = ()  # where it runs, in a split graph
     tags: tuple[Place, ...] = ()  # those that it names: none that its frame already does
 
+    @property
+    def heading(self) -> str:
+        return f"{self.title} × {self.turns}" if self.turns else self.title
+
 
 class Flow(NamedTuple):
     """What a link shows at one moment."""
@@ -105,6 +109,11 @@ class Box:
     @property
     def is_source(self) -> bool:
         return self.role in (Role.LEAF, Role.CARRIED)
+
+    @property
+    def is_captioned(self) -> bool:
+        """Whether something is written or drawn just above it."""
+        return bool(self.face.turns or self.face.alarm or (self.face.name and self.function))
 
 
 @dataclass(frozen=True, eq=False)

@@ -146,8 +146,7 @@ def _without_gradient(survey: Survey) -> list[str]:
 
 
 def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(map(wording.tidy, names[:_MOST_NAMES])) + more
+    return numbers.listed([wording.tidy(name) for name in names], _MOST_NAMES)
 
 
 def _banner(colour: str) -> str:

@@ -1,31 +1,20 @@
-"""The graph as a tree of parts. A loop's body is in it once, and stands for all its turns."""
+"""The parts of a graph's tree. A loop's body is in it once, and stands for all its turns."""
 
 from __future__ import annotations
 
 import itertools
-import re
-from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from enum import Enum
 from functools import cached_property
-from operator import attrgetter, is_
+from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
-from nbtensor.display.graph.items import Item, Items, Turns
-from nbtensor.display.graph.loops import Stretch, rolled
-from nbtensor.display.graph.regrouping import is_one_scope, regrouped
+from nbtensor.display.graph.items import Item, Turns
 from nbtensor.graph.scopes import Scope
 
-DEEPEST_SCOPE = 8  # scopes further in count as part of the one at this depth
-DEEPEST_LOOP = 4
-LONGEST_RUN = 40  # more parts than this side by side are split into runs
-
 _RUNS = 12
-_MOST_LEAVES = 24
-_DIGITS = re.compile(r"\d+")
 
 T = TypeVar("T")
-Chain = tuple[Scope, ...]  # outermost first
 
 
 class Role(Enum):
@@ -35,6 +24,9 @@ class Role(Enum):
     SCOPE = "scope"
     LOOP = "loop"
     RUN = "run"  # a slice of something that is too long and has no structure
+
+
+GROUPS = (Role.SCOPE, Role.LOOP, Role.RUN)
 
 
 class Span(NamedTuple):
@@ -61,7 +53,7 @@ class Part:
 
     @property
     def is_group(self) -> bool:
-        return self.role in (Role.SCOPE, Role.LOOP, Role.RUN)
+        return self.role in GROUPS
 
     def lineage(self) -> list[Part]:
         """The parts from the outermost to this one, without the whole."""
@@ -103,283 +95,22 @@ class Edge(NamedTuple):
     position: int  # -1 if the reader must only run later
 
 
-class Tree:
-    def __init__(self, items: Items, *, loops: bool = True, static: bool = False) -> None:
-        self.operations, self._rolls = items.operations, loops
-        if static:
-            _regroup(self.operations)
-        self.parts: list[Part] = []
-        self.edges: dict[tuple[Part, Part], Edge] = {}
-        self.whole = self._new(Role.SCOPE, None)
-        self._fill(self.whole, _visits(self.operations, static), ())
-        self._entries = self._find_carried()
-        self._place_leaves(items.leaves)
-        self._link(items.leaves)
-        self._count_parameters()
+class Parts:
+    """Makes the parts of one tree, and numbers them."""
 
-    def source_of(self, reader: Item, position: int) -> Part:
-        """The part from which an input of `reader` comes."""
-        source = reader.inputs[position]
-        entry = self._entries.get((reader.part, position)) if reader.turns else None
-        if entry is None:
-            return source.part
-        if source.place >= 0 and (carried := self._carried(source, reader)):
-            return carried
-        is_first_state = source.place < 0 or entry.parent not in source.part.loops
-        return entry if is_first_state and reader.turns[len(entry.loops) - 1] < 2 else source.part
+    def __init__(self) -> None:
+        self.whole = Part(0, Role.SCOPE, None)
+        self.numbered = [self.whole]
 
-    def _new(self, role: Role, parent: Part | None) -> Part:
-        self.parts.append(Part(len(self.parts), role, parent))
-        return self.parts[-1]
-
-    def _child(self, parent: Part, key: Hashable, role: Role) -> Part:
+    def child(self, parent: Part, key: Hashable, role: Role) -> Part:
+        """The part of `parent` that has this key. It is made if there is none yet."""
         if key not in parent.children:
-            parent.children[key] = self._new(role, parent)
+            parent.children[key] = part = Part(len(self.numbered), role, parent)
+            self.numbered.append(part)
         return parent.children[key]
 
-    def _fill(self, parent: Part, run: list[Stretch], turns: Turns) -> None:
-        if self._rolls and len(turns) < DEEPEST_LOOP and parent.role is not Role.RUN:
-            run = rolled(run, self.operations)
-        if len(run) > LONGEST_RUN:
-            run = [Stretch("run", cut[0].start, cut[-1].stop, inside=cut) for cut in _split(run)]
-        seen: dict[Hashable, int] = {}
-        for stretch in run:
-            seen[stretch.mark] = count = seen.get(stretch.mark, 0) + 1
-            key = (stretch.mark, count)
-            if stretch.turns:
-                part = self._child(parent, key, Role.LOOP)
-                part.spans[turns] = Span(stretch.start, stretch.stop, turns=len(stretch.turns))
-                for t, turn in enumerate(stretch.turns):
-                    self._fill(part, turn, (*turns, t))
-            elif stretch.inside:
-                part = self._child(parent, key, Role.SCOPE if stretch.scope else Role.RUN)
-                part.spans[turns] = Span(stretch.start, stretch.stop, stretch.scope)
-                self._fill(part, stretch.inside, turns)
-            else:
-                item = self.operations[stretch.start]
-                item.part, item.turns = self._child(parent, key, Role.OPERATION), turns
-                item.part.items[turns] = item
 
-    def _find_carried(self) -> dict[tuple[Part, int], Part]:
-        """Give each value that crosses from turn to turn a part. Returns them by who reads them."""
-        entries: dict[tuple[Part, int], Part] = {}
-        for reader in self.operations:
-            for position, source in enumerate(reader.inputs if reader.turns else ()):
-                if source.place >= 0 and (carried := self._carried(source, reader)):
-                    carried.items[reader.turns[: len(carried.loops)]] = source
-                    other = entries.setdefault((reader.part, position), carried)
-                    if len(carried.loops) > len(other.loops):
-                        entries[reader.part, position] = carried
-        return entries
-
-    def _carried(self, source: Item, reader: Item) -> Part | None:
-        if source.turns != reader.turns:
-            for depth, loop in enumerate(reader.part.loops[: len(source.turns)]):
-                if source.part.loops[depth] is not loop:
-                    break
-                if lag := min(reader.turns[depth] - source.turns[depth], 3):
-                    part = self._child(loop, (source.part, lag), Role.CARRIED)
-                    part.lag, part.origin = lag, source.part
-                    return part
-        return None
-
-    def _place_leaves(self, leaves: list[Item]) -> None:
-        slots: dict[Hashable, list[Item]] = {}
-        self._place_declared([leaf for leaf in leaves if leaf.declared])
-        for leaf in leaves:
-            if leaf.declared:
-                continue
-            if not leaf.readers:
-                slots[self.whole, 0, leaf] = [leaf]
-                continue
-            first, position = leaf.readers[0]
-            home = _common([reader.part for reader, _ in leaf.readers])
-            last = leaf.readers[-1][0].turns
-            depth = 0
-            while depth < len(home.loops_inside) and first.turns[depth] == last[depth]:
-                depth += 1
-            leaf.turns = first.turns[:depth]
-            slots.setdefault((home, depth, (first.part, position)), []).append(leaf)
-        homes: dict[Part, list[tuple[list[Item], int]]] = {}
-        for (home, depth, _), alike in slots.items():  # type: ignore[misc]
-            leaf = alike[0]
-            if len({each.turns for each in alike}) < len(alike):
-                homes.setdefault(home, []).extend(([each], 0) for each in alike)
-            elif len(alike) > 1:
-                is_data = not leaf.is_weight and not (leaf.name and leaf.name.is_buffer)
-                home = home.loops_inside[depth - 1] if is_data else home
-                homes.setdefault(home, []).append((alike, depth))
-            elif not self._starts_loop(leaf):
-                if _comes_from_outside(leaf, home):
-                    home = self.whole
-                homes.setdefault(home, []).append((alike, 0))
-        for home, found in homes.items():
-            self._add_leaves(home, found)
-
-    def _place_declared(self, leaves: list[Item]) -> None:
-        """A static graph's sources stay in their own scopes, and a layer's with that layer."""
-        scopes: dict[tuple[str, ...], Part] = {(): self.whole}
-        for part in self.parts if leaves else ():
-            for span in part.spans.values() if part.role is Role.SCOPE else ():
-                if span.scope is not None:
-                    scopes.setdefault(span.scope.path, part)
-        homes: dict[Part, list[tuple[list[Item], int]]] = {}
-        for leaf in leaves:
-            path = leaf.scope.path[:DEEPEST_SCOPE] if leaf.scope else ()
-            if leaf.declared == "layer variable" and leaf.readers:
-                home = leaf.readers[0][0].part.parent or self.whole
-            elif path not in scopes:  # it holds no operation
-                known = max(n for n in range(len(path)) if path[:n] in scopes)
-                around = _outside_loops(scopes[path[:known]])
-                home = scopes[path] = self._child(around, ("declared", path), Role.RUN)
-                home.label = "/".join(path[known:])
-            else:
-                home = scopes[path]
-            homes.setdefault(_outside_loops(home), []).append(([leaf], 0))
-        for home, found in homes.items():
-            self._add_leaves(home, found)
-
-    def _starts_loop(self, leaf: Item) -> bool:
-        """A nameless first state needs no box: it is what the loop carries into its first turn."""
-        found = {self._entries.get((reader.part, position)) for reader, position in leaf.readers}
-        if leaf.name or leaf.is_weight or len(found) != 1 or (carried := found.pop()) is None:
-            return False
-        leaf.part, leaf.turns = carried, leaf.readers[0][0].turns[: len(carried.loops)]
-        return True
-
-    def _add_leaves(self, home: Part, found: list[tuple[list[Item], int]]) -> None:
-        if len(found) > _MOST_LEAVES:
-            for cut in _split(found):
-                self._add_leaves(self._child(home, ("leaves", len(home.children)), Role.RUN), cut)
-            return
-        for alike, depth in found:
-            part = self._child(home, ("leaf", len(home.children)), Role.LEAF)
-            part.loops = part.loops[:depth]
-            for leaf in alike:
-                leaf.part, leaf.turns = part, leaf.turns[:depth]
-                part.items[leaf.turns] = leaf
-
-    def _link(self, leaves: list[Item]) -> None:
-        edges = self.edges
-        for reader in self.operations:
-            for position, source in enumerate(reader.inputs):
-                if source.literal:
-                    continue
-                part = self.source_of(reader, position)
-                if (part, reader.part) not in edges:
-                    edges[part, reader.part] = Edge(source, reader, position)
-                turns = reader.turns[: len(part.loops)]
-                if part.role is Role.CARRIED and turns not in part.items:  # its first state
-                    part.items[turns] = source
-                    if source.part is not part:
-                        edges.setdefault((source.part, part), Edge(source, reader, position))
-        for later in (*leaves, *self.operations):
-            for earlier in later.after:
-                edges.setdefault((earlier.part, later.part), Edge(earlier, later, -1))
-
-    def _count_parameters(self) -> None:
-        for part in self.parts:
-            if part.role is Role.LEAF and next(iter(part.items.values())).is_weight:
-                first = next(iter(part.items))
-                for group in part.lineage():
-                    depth = len(group.loops)
-                    sizes = (x.size for t, x in part.items.items() if t[:depth] == first[:depth])
-                    group.parameters += sum(sizes)
-
-
-def _regroup(operations: list[Item]) -> None:
-    known: dict[Scope | None, Chain] = {None: ()}
-    operations[:] = regrouped(operations, {item: _chain(item.scope, known) for item in operations})
-    for place, item in enumerate(operations):
-        item.place = place
-
-
-def _visits(operations: Sequence[Item], static: bool) -> list[Stretch]:
-    """The operations, nested by the scopes that they ran in."""
-    top = Stretch(None, 0, 0)
-    stack = [top]
-    chain: Chain = ()
-    known: dict[Scope | None, Chain] = {None: ()}
-    for item in (*operations, None):
-        wanted = _chain(item.scope, known) if item else ()
-        if wanted is not chain:
-            alike = map(is_one_scope if static else is_, chain, wanted)
-            shared = sum(itertools.takewhile(bool, alike))
-            if item and _is_slice_of_data(item):
-                wanted = wanted[:shared]  # it only got its node inside the scope that reads it
-            while len(stack) > shared + 1:
-                visit = stack.pop()
-                stack[-1].inside.append(_finished(visit, operations))
-            stack += [Stretch(None, 0, 0, scope) for scope in wanted[shared:]]
-            chain = wanted
-        if item:
-            mark = (item.op, item.site and item.site.number)
-            stack[-1].inside.append(Stretch(mark, item.place, item.place + 1))
-    return top.inside
-
-
-def _is_slice_of_data(item: Item) -> bool:
-    borrowed = item.readers and item.site is item.readers[0][0].site
-    return item.op == "index" and bool(borrowed) and not item.flows
-
-
-def _finished(visit: Stretch, operations: Sequence[Item]) -> Stretch:
-    assert visit.scope is not None
-    first, last = visit.inside[0], visit.inside[-1]
-    # A frame round a module that is one op, such as ReLU, would only repeat its name.
-    alone = visit.scope.kind and last.stop - first.start == 1 and not first.inside
-    if alone and not any(source.is_weight for source in operations[first.start].inputs):
-        return first
-    visit.start, visit.stop = first.start, last.stop
-    # In a static graph, a scope's name is how its nodes are found: `layer1` is not `layer2`.
-    named = operations[first.start].path and not visit.scope.kind
-    name = visit.scope.name if named else _DIGITS.sub("", visit.scope.name)
-    visit.mark = (visit.scope.kind, name, last.mark)
-    return visit
-
-
-def _chain(scope: Scope | None, known: dict[Scope | None, Chain]) -> Chain:
-    unknown = []
-    while scope is not None and scope not in known:
-        unknown.append(scope)
-        scope = scope.parent
-    chain = known[scope]
-    for inner in reversed(unknown):
-        chain = known[inner] = (*chain, inner)[:DEEPEST_SCOPE]
-    return chain
-
-
-def _split(run: list[T]) -> list[list[T]]:
-    size = max(_RUNS, -(-len(run) // _RUNS))
-    return [run[start : start + size] for start in range(0, len(run), size)]
-
-
-def _common(parts: list[Part]) -> Part:
-    """The innermost group that holds all of `parts`."""
-    homes = {part.parent for part in parts if part.parent}
-    if len(homes) == 1:
-        return homes.pop()
-    counts = Counter(group for home in homes for group in home.lineage())
-    shared = [group for group, count in counts.items() if count == len(homes)]
-    outermost = parts[0].lineage()[0].parent
-    assert outermost is not None
-    return shared[-1] if shared else outermost
-
-
-def _outside_loops(part: Part) -> Part:
-    while part.loops_inside and part.parent is not None:
-        part = part.parent
-    return part
-
-
-def _comes_from_outside(leaf: Item, home: Part) -> bool:
-    """Data stays outside the frames. Weights, and the odd mask, belong where they are used."""
-    name = leaf.name
-    if name and (name.is_parameter or name.is_buffer):
-        return False
-    if leaf.turns:  # only one turn of a loop reads it
-        return True
-    if leaf.is_weight:
-        spans = (span for group in home.lineage() for span in list(group.spans.values())[:1])
-        return name is not None and any(span.scope and span.scope.kind for span in spans)
-    return name is not None or bool(leaf.readers and leaf.readers[0][0].place == 0)
+def in_runs(row: list[T]) -> list[list[T]]:
+    """Too many things to stand side by side, cut into a few runs."""
+    size = max(_RUNS, -(-len(row) // _RUNS))
+    return [row[start : start + size] for start in range(0, len(row), size)]

@@ -51,16 +51,14 @@ class Picture:
     def outline(self) -> Outline:
         survey, root = self.survey, self.survey.root
         count = numbers.count(len(survey.operations) - bool(survey.error), "operation")
-        if parameters := sum(
-            g.parameters for g in survey.tree.whole.children.values() if g.is_group
-        ):
-            count += f" · {numbers.count(parameters, 'parameter')}"
+        if survey.defined:
+            parameters = sum(leaf.size for leaf in survey.leaves if leaf.is_weight)
+        else:
+            outermost = survey.tree.whole.children.values()
+            parameters = sum(part.parameters for part in outermost if part.is_group)
+        count += f" · {numbers.count(parameters, 'parameter')}" if parameters else ""
         whole = root.inputs and not any(unit.is_group for unit in self._boxes) and not self.loops
         alarms = [f"{survey.fault.kind} in the {survey.fault.phase} pass"] if survey.fault else []
-        if survey.defined:
-            weights = sum(leaf.size for leaf in survey.leaves if leaf.is_weight)
-            count = numbers.count(len(survey.operations), "operation")
-            count += f" · {numbers.count(weights, 'parameter')}" if weights else ""
         if survey.defined == "graph":
             boxes, links, notes = tuple(self._boxes.values()), tuple(self._links), self._notes()
             return Outline("", "", "", "", "", count, (), boxes, links, tuple(notes), whole=True)

@@ -71,9 +71,10 @@ def elbow(route: Route, places: dict[Box, Rect], links: Sequence[Link]) -> Route
         )
         before, after, end = (x - r, y), (x, y + turn), (x, tip[1] - _ARROW * turn / r)
         fits = (end[1] - y) * turn > r * r and sum(k.target is link.target for k in links) == 2
-    captioned = turning.face.turns or turning.face.alarm or (turning.face.name and turning.function)
+    if not fits or turning.is_captioned:
+        return None
     others = [area for box, area in places.items() if box not in (link.source, link.target)]
-    if not fits or captioned or _blocked(start, (x, y), others) or _blocked((x, y), tip, others):
+    if _blocked(start, (x, y), others) or _blocked((x, y), tip, others):
         return None
     curve = [start, start, before, before, (x, y), (x, y), after, after, end, end]
     return Route(link, curve, tip, None)

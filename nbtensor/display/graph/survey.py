@@ -7,7 +7,7 @@ from functools import cached_property
 from nbtensor.arrays.faults import Fault, first_fault
 from nbtensor.arrays.history import History, quietly
 from nbtensor.display.graph.items import Item, Items, Name
-from nbtensor.display.graph.parts import Tree
+from nbtensor.display.graph.tree import Tree
 from nbtensor.graph.devices import Array
 from nbtensor.graph.node import TINY, Node
 from nbtensor.graph.scopes import Scope

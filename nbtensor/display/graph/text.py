@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Sequence
 
-from nbtensor.display.graph.outline import Box, Frame, Outline
+from nbtensor.display.graph.outline import Box, Outline
 
 
 def heading(outline: Outline) -> str:
@@ -45,10 +45,6 @@ def graph_text(outline: Outline, findings: Sequence[str] = ()) -> str:
     return "\n".join([first, *(f"  {line}".rstrip() for line in lines), *findings, *outline.notes])
 
 
-def _frame_name(frame: Frame) -> str:
-    return frame.face.title + (f" × {frame.face.turns}" if frame.face.turns else "")
-
-
 def _row(box: Box, name: str, names: list[str]) -> tuple[str, ...]:
     face = box.face
     if box.is_source or not box.function:
@@ -61,7 +57,7 @@ def _row(box: Box, name: str, names: list[str]) -> tuple[str, ...]:
     return (
         definition,
         box.shape,
-        f"in {'/'.join(map(_frame_name, box.frame.lineage))}" if box.frame else "",
+        f"in {'/'.join(frame.face.heading for frame in box.frame.lineage)}" if box.frame else "",
         f"on {', '.join(place.name for place in face.places)}" if face.places else "",
         f"value {face.value.text}" if face.value else "",
         f"gradient {face.gradient.text}" if face.gradient else "",

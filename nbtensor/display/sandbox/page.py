@@ -32,11 +32,10 @@ def pieces(sight: Sight, choices: Choices, board: Board, view: View) -> list[str
 
 def _header(sight: Sight, board: Board) -> str:
     sizes = " → ".join(str(layer.values.shape[1]) for layer in sight.layers)
-    badges = ['<b style="font-size:13px;margin-right:4px">Playground</b>']
-    badges += [html.alarm_badge("diverged")] if board.fault else []
+    badges = [html.alarm_badge("diverged")] if board.fault else []
     words = sight.problem, sizes, numbers.count(board.parameters or 0, "parameter")
     figures = [panel.figure(numbers.count(board.steps), "step" if board.steps == 1 else "steps")]
-    return top_row(badges + [html.badge(word) for word in words], figures)
+    return top_row("Playground", badges + [html.badge(word) for word in words], figures)
 
 
 def _playing(board: Board, choices: Choices, view: View) -> str:

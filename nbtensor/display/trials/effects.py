@@ -77,7 +77,8 @@ def _places(sheet: Sheet, name: str, trials: list[Trial], room: int) -> tuple[Ax
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, Real) and abs(value) < 1e300
+    size: Any = abs(value) if isinstance(value, Real) else math.inf
+    return bool(size < 1e300)
 
 
 def _label(value: Any, word: str) -> str:

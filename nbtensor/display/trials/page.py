@@ -40,7 +40,7 @@ def _ended(ledger: Ledger) -> bool:
 def _header(ledger: Ledger) -> str:
     counts, total = ledger.counts(), len(ledger.trials)
     done = counts["finished"] + counts["diverged"] + counts["failed"]
-    badges = ['<b style="font-size:13px;margin-right:4px">Sweep</b>']
+    badges = []
     if ledger.status in ("stopped", "interrupted"):
         badges.append(html.badge(ledger.status, palette.GREY))
     badges += [html.alarm_badge(f"{counts[s]:,} {s}") for s in ("failed", "diverged") if counts[s]]
@@ -53,7 +53,8 @@ def _header(ledger: Ledger) -> str:
     figures.append(panel.figure(*duration(ledger.seconds, rough=not _ended(ledger))))
     running = (t for t in ledger.trials if t.status == "running")
     share = done + sum(min(t.steps / t._total_steps, 1) for t in running if t._total_steps)
-    return top_row(badges, figures) + progress_bar(share / total, ended=_ended(ledger))
+    bar = progress_bar(share / total, ended=_ended(ledger))
+    return top_row("Sweep", badges, figures) + bar
 
 
 def _control_row(sheet: Sheet, ranked: list[Trial], view: View) -> str:

@@ -111,7 +111,7 @@ def _status(trial: Trial, is_best: bool) -> str:
         error = html.escape(trial.error[:300])
         words = f'<span title="{error}" style="{html.SANS};font-size:11px">{error}</span>'
         return f"{html.alarm_badge(trial.status)} {words}"
-    notes = [trial.status]
+    notes: list[str] = [trial.status]
     if trial.status == "running" and trial.worker is not None:
         notes = [f"on worker {trial.worker}"]
     if trial.attempts > 1:
