@@ -62,9 +62,12 @@ def backward(y: Tensor, head: Any, retain_graph: bool, accumulate: bool) -> None
 
 
 def gradients_of(
-    y: Tensor, head: Any, retain_graph: bool, *, lenient: bool = False
+    y: Tensor, head: Any, retain_graph: bool, *, lenient: bool = False, lent: bool = False
 ) -> list[tuple[Node, Tensor]]:
-    """The variables behind `y`, each with its gradient. `lenient` is as for `backpropagate`."""
+    """The variables behind `y`, each with its gradient. `lenient` is as for `backpropagate`.
+
+    With `lent`, the gradients may share memory, which spares a caller who only reads them a copy.
+    """
     y = seen_now(y)
     root = y._node()
     if y._data is None and nearest_member(root):
@@ -80,25 +83,26 @@ def gradients_of(
         )
     if head is None and y._data is not None and y.device is CPU:  # the usual case needs no tensor
         ones = np.ones(root.shape, root.dtype) if root.shape else root.dtype.type(1)
-        return _run_back(root, ones, retain_graph, lenient)
+        return _run_back(root, ones, retain_graph, lenient, lent)
     with pause():
         head = ones_like(y) if head is None else _shaped_like(y, head, "The head gradient")
         if y._data is None:
             return _trace_back(root, head, retain_graph)
-        return _run_back(root, copied(head._data), retain_graph, lenient)
+        return _run_back(root, copied(head._data), retain_graph, lenient, lent)
 
 
 @np.errstate(divide="ignore", invalid="ignore")  # the forward pass has warned already
 def _run_back(
-    root: Node, head: Array, retain_graph: bool, lenient: bool
+    root: Node, head: Array, retain_graph: bool, lenient: bool, lent: bool
 ) -> list[tuple[Node, Tensor]]:
-    """Compute the gradients now. Each gets memory of its own, as the user may write to it."""
+    """Compute the gradients now. Unless lent, each gets its own memory, for the user to change."""
     notes: dict[int, Array] = {}
     free = not (retain_graph or root.keep)
     reached = backpropagate(root, head, OnArrays(), free=free, lenient=lenient, notes=notes)
     root.gradients = notes
     return [
-        (x, wrap(g if owned and g.flags.c_contiguous else copied(g))) for x, g, owned in reached
+        (x, wrap(g if (owned or lent) and g.flags.c_contiguous else copied(g)))
+        for x, g, owned in reached
     ]
 
 

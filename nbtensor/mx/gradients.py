@@ -74,7 +74,7 @@ def backward(results: Sequence[Tensor], heads: Sequence[Tensor | None], retain_g
         with Switch(recording=True):
             y = y.copy()
     try:
-        found = gradients.gradients_of(y, head, retain_graph, lenient=True)
+        found = gradients.gradients_of(y, head, retain_graph, lenient=True, lent=True)
     except GradientError as fault:
         raise MXNetError(str(fault)) from None
     served = set()  # an array that was written to between two of its uses has a variable for each
@@ -88,7 +88,8 @@ def backward(results: Sequence[Tensor], heads: Sequence[Tensor | None], retain_g
 def _deliver(cell: Cell, gradient: Tensor, add: bool) -> None:
     buffer, cell.fresh = cell.grad, True
     if buffer is None:
-        cell.grad = gradient
+        with pause():
+            cell.grad = gradient.copy()
     elif cell.device is CPU and buffer._step is None and MODE.get().trace is None:
         values = buffer._cell.opened()
         if add:

@@ -212,3 +212,14 @@ def test_a_loss_can_be_logged():
     with nbt.live() as plot:
         plot.log(loss=recorded_square()[1])
     assert list(plot.history["loss"]) == [5]
+
+
+def test_gradients_never_share_memory():
+    x, y = nd.ones((100, 64)), nd.ones((100, 64))
+    x.attach_grad()
+    y.attach_grad()
+    with autograd.record():
+        z = nd.relu(x + y - nd.arange(64))
+    z.backward()
+    x.grad[:] = 7
+    assert values(z[0, :3]) == [2, 1, 0] and values(y.grad.sum(0)[:3]) == [100, 100, 0]
