@@ -84,9 +84,7 @@ class Graph:
         """
         from nbtensor.static.models import trace_model
 
-        graph = cls()
-        trace_model(graph, model, example, batch, shapes or {})
-        return graph
+        return trace_model(cls, model, example, batch, shapes or {})
 
     # Where values come from
 

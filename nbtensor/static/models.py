@@ -1,48 +1,83 @@
 """`Graph.from_model`: eager code, called once on placeholders."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 
 from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.modes import Switch
 from nbtensor.arrays.nests import leaves_of, refilled
 from nbtensor.arrays.tensor import Tensor, symbolic
-from nbtensor.compiler.guards import Snapshot, random_states
+from nbtensor.compiler.bystanders import own_draws, with_second_look
+from nbtensor.compiler.guards import PYTHONS_RANDOM, Snapshot
 from nbtensor.graph.dtypes import float32
-from nbtensor.graph.errors import GraphError, ShapeError
+from nbtensor.graph.errors import CompileError, GraphError, ShapeError
 from nbtensor.nn.module import Module
 from nbtensor.static.graph import Graph
 
+_G = TypeVar("_G", bound=Graph)
+
 
 def trace_model(
-    graph: Graph, model: Callable[..., Any], example: Any, batch: bool, shapes: Mapping[str, Any]
-) -> None:
+    kind: type[_G], model: Callable[..., Any], example: Any, batch: bool, shapes: Mapping[str, Any]
+) -> _G:
     if not callable(model):
         raise TypeError(f"from_model takes a module or a function, not {type(model).__name__}.")
+    try:
+        return _traced(kind, model, example, batch, shapes)
+    except _Changed as error:
+        raise GraphError(
+            f"from_model: {_name_of(model)} {error}, which a graph cannot do. Keep state in "
+            "buffers, and draw random numbers with nbt.random."
+        ) from None
+
+
+class _Changed(CompileError):
+    """The model changed something that a graph does not hold."""
+
+
+def _name_of(model: Callable[..., Any]) -> str:
+    return getattr(model, "__name__", type(model).__name__)
+
+
+@contextmanager
+def _changing_nothing(model: Callable[..., Any]) -> Iterator[None]:
+    snapshots, ended = [Snapshot({_name_of(model): model})], False
+    try:
+        with own_draws() as generators:
+            snapshots.append(generators)
+            yield
+            ended = True
+    except CompileError:
+        if ended:  # it is `own_draws` that raised it
+            raise _Changed(f"changes {PYTHONS_RANDOM}") from None
+        raise
+    finally:
+        changed = next(filter(None, (each.change() for each in snapshots)), None)
+        for each in snapshots if changed else ():
+            each.restore()
+    if changed:
+        raise _Changed(f"changes {changed}")
+
+
+@with_second_look
+def _traced(
+    kind: type[_G], model: Callable[..., Any], example: Any, batch: bool, shapes: Mapping[str, Any]
+) -> _G:
+    graph, name = kind(), _name_of(model)
     examples = example if type(example) is tuple else (example,)
     arguments = _placeholders(graph, model, examples, batch, shapes)
     if unknown := [name for name in shapes if name not in graph.placeholders]:
         raise GraphError(f"shapes has {unknown}, but the inputs are {list(graph.placeholders)}.")
-    name = getattr(model, "__name__", type(model).__name__)
-    snapshots = Snapshot({name: model}), random_states()
     with graph:
         try:
-            result = graph._builder.call(model, lambda: model(*arguments))
+            with _changing_nothing(model):
+                result = graph._builder.call(model, lambda: model(*arguments))
         except ShapeError as error:
             if batch and "batch" in str(error):
                 error.add_note("The first axis is free. To fix it, pass batch=False.")
             raise
-        finally:
-            changed = next(filter(None, (each.change() for each in snapshots)), None)
-            for each in snapshots if changed else ():
-                each.restore()
-        if changed:
-            raise GraphError(
-                f"from_model: {name} changes {changed}, which a graph cannot do. Keep state in "
-                "buffers, and draw random numbers with nbt.random."
-            )
         results = [graph._builder.stand_in(x) for x in leaves_of(result) if isinstance(x, Tensor)]
     if not results:
         raise TypeError(f"from_model: {name} returned {type(result).__name__}, and no tensor.")
@@ -51,6 +86,7 @@ def trace_model(
         names = list(map(str, result))
     for wanted, x in zip(names, results, strict=True):
         graph._contents.add_output(graph._node(x), graph._contents.unique(wanted))
+    return graph
 
 
 def _placeholders(

@@ -40,3 +40,19 @@ def test_its_draws_do_not_stop_compiling():
 def test_the_functions_own_draws_still_do():
     with pytest.raises(nbt.CompileError, match="changes Python's random state"):
         nbt.jit(lambda x: x if random.uniform(0, 1) < 2 else -x, strict=True)(nbt.ones(1))
+
+
+@pytest.mark.usefixtures("_bystander")
+def test_a_graph_from_a_model_tells_them_apart_too():
+    def disturbed(x):
+        thread = threading.Thread(target=random.random)
+        thread.start()
+        thread.join()
+        return 2 * x
+
+    graph = nbt.Graph.from_model(disturbed, nbt.ones(1))
+    assert nbt.Session(graph).run("output", {"x": [3]}).item() == 6
+    before = random.getstate()
+    with pytest.raises(nbt.GraphError, match="changes Python's random state"):
+        nbt.Graph.from_model(lambda x: x * random.random(), nbt.ones(1))
+    assert random.getstate() == before
