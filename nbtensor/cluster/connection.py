@@ -22,7 +22,7 @@ Client = Any  # a distributed.Client: Dask is imported on first use
 SCHEDULER_SECONDS = 20.0  # of silence, after which the scheduler counts as lost
 WORKER_SECONDS = 30.0  # to wait for a worker, when there is none
 _RELEASE_SECONDS = 5.0
-_LOOK_SECONDS = 0.5  # between looks at the cluster, during a long wait
+LOOK_SECONDS = 0.5  # between looks at the cluster, during a long wait
 _NAP = 0.005
 
 
@@ -85,7 +85,7 @@ def wait_for(
     check_scheduler(client)
     outcome = asyncio.run_coroutine_threadsafe(awaited(), client.loop.asyncio_loop)
     try:
-        while not concurrent.futures.wait([outcome], _LOOK_SECONDS).done:
+        while not concurrent.futures.wait([outcome], LOOK_SECONDS).done:
             check_scheduler(client)
             look() if look else addresses(client)
         return outcome.result()
@@ -97,13 +97,13 @@ def wait_until(
     client: Client, ready: Callable[[], object], look: Callable[[], object] | None = None
 ) -> None:
     """Return once `ready()`, such as `future.done`, is true. `look` is as for `wait_for`."""
-    due = time.monotonic() + _LOOK_SECONDS
+    due = time.monotonic() + LOOK_SECONDS
     while not ready():
         check_scheduler(client)
         time.sleep(_NAP)
         if time.monotonic() > due:
             look() if look else addresses(client)
-            due = time.monotonic() + _LOOK_SECONDS
+            due = time.monotonic() + LOOK_SECONDS
     check_scheduler(client)  # losing it cancels every future, which makes them done
 
 
@@ -139,19 +139,38 @@ def worker_names(client: Client) -> dict[str, str]:
     return dict(sorted(names.items(), key=lambda pair: (len(pair[1]), pair[1])))
 
 
-def some_workers(client: Client, but: Callable[[str], bool] | None = None) -> dict[str, str]:
-    """`worker_names`, once there is a worker. `but` picks addresses to leave out."""
-    deadline = time.monotonic() + WORKER_SECONDS
-    while True:
-        names = {a: name for a, name in worker_names(client).items() if not (but and but(a))}
-        if names:
-            return names
-        if time.monotonic() > deadline:
-            raise ClusterError(
-                f"The cluster has had no worker for {WORKER_SECONDS:g} s. Start some, as with "
-                "cluster.scale(2), and wait for them with client.wait_for_workers(2)."
-            )
+def some_workers(
+    client: Client,
+    but: Callable[[str], bool] = lambda address: False,
+    look: Callable[[], object] = lambda: None,
+) -> dict[str, str]:
+    """`worker_names`, once there is one. `but` picks addresses to leave out; `look` may raise."""
+    since = time.monotonic()
+    while not (names := {a: name for a, name in worker_names(client).items() if not but(a)}):
+        look()
+        check_patience(since)
         time.sleep(0.1)
+    return names
+
+
+def check_patience(since: float) -> None:
+    """Raise if a cluster that has had no worker `since` then has been waited for long enough."""
+    if time.monotonic() - since > WORKER_SECONDS:
+        raise ClusterError(
+            f"The cluster has had no worker for {WORKER_SECONDS:g} s. Start some, as with "
+            "cluster.scale(2), and wait for them with client.wait_for_workers(2)."
+        )
+
+
+def cannot_start(client: Client, actor: Any, worker: str) -> ClusterError:
+    """The error for the future of an actor that could not be made."""
+    cause = ask_scheduler(client, actor.exception)
+    error = ClusterError(
+        f"Worker {worker} cannot start: {cause!r}. Install the same nbtensor on the scheduler and "
+        "on every worker."
+    )
+    error.__cause__ = cause
+    return error
 
 
 def release(client: Client, futures: Iterable[Any]) -> None:

@@ -8,6 +8,10 @@ from typing import Any
 _NAP = 0.1  # seconds; on Windows a wait with no limit cannot be interrupted
 
 
+class StopAsked(Exception):
+    """A stop ended a long wait for a step, which has left no mark."""
+
+
 class Controls:
     """A queue of (name, value), and a way to wait until the run has dealt with them."""
 
@@ -44,6 +48,12 @@ class Controls:
             return self._changed.wait_for(lambda: self.ended, seconds)
 
     # For the thread that trains
+
+    def heed_stop(self) -> None:
+        """Raise if a stop is among the requests, where it stays."""
+        with self._changed:
+            if any(name == "stop" for name, _ in self.requests):
+                raise StopAsked
 
     def settle(self) -> None:
         """Say that every request taken so far has had its effect."""

@@ -32,7 +32,7 @@ class Steering:
         """Obey what was asked, and wait out a pause or the pace. False if the run is to stop."""
         resting = False
         while True:
-            if self._obey():
+            if self.obey():
                 self.report()
             if self._stopped:
                 return False
@@ -88,8 +88,8 @@ class Steering:
         due = time + run.compile_seconds + run.pace * (run.steps - steps) / run.total_steps
         return due - perf_counter()
 
-    def _obey(self) -> bool:
-        """Whether anything changed."""
+    def obey(self) -> bool:
+        """Apply the requests, and say whether anything changed."""
         run, requests = self._run, self._controls.requests
         before = len(run.changes)
         if self._optimizer.lr != run.lr:  # someone set it directly

@@ -10,6 +10,7 @@ from nbtensor.compiler.interrupts import interrupts_deferred
 from nbtensor.graph.errors import ClusterError
 from nbtensor.training import background
 from nbtensor.training.checkpoints import Checkpoint, Place
+from nbtensor.training.controls import StopAsked
 from nbtensor.training.divergence import Guard
 from nbtensor.training.evaluation import Evaluator
 from nbtensor.training.feeds import ArrayFeed, Feed, log
@@ -53,6 +54,7 @@ class Trainer:
         self._evaluation: Iterator[dict[str, float] | None] | None = None  # that is under way
         self._wanted = 1  # steps in the next chunk
         self._place: Place | None = None  # of the last step, while the data is ahead of it
+        self._gave_up = False  # on a chunk, as a stop came while it waited for a cluster
         self._midway = False  # through a chunk, so that there is no state to save
 
     def train(self, watcher: Watcher | None, setup: Setup) -> None:
@@ -84,7 +86,7 @@ class Trainer:
         with self._ending_on_error():
             status = self._loop()
             if self.checkpoint and status != "diverged":
-                self.checkpoint.save()
+                self.checkpoint.save(self._place)
             if self.best and self.best.restore() and self._run.fault:
                 kept = f"of the best evaluation, at step {self._run.best_step:,},"
                 self._run.fault = self._run.fault.replace("from before that step", kept)
@@ -131,7 +133,7 @@ class Trainer:
 
     def _loop(self) -> Status:
         run = self._run
-        while not run.fault:
+        while not (run.fault or self._gave_up):
             due = self._is_time_to_evaluate()
             if not due and self._is_hopeless() and not self._is_done():
                 if not run.changes or run.changes[-1] != (run.steps, "early_stop", run.best_step):
@@ -144,12 +146,17 @@ class Trainer:
                 return "stopped"
             if not due:
                 self._take_chunk()
+            if self._gave_up:
+                break
             if not run.fault and self._is_time_to_evaluate():
                 self._evaluate_a_little()
             if not run.fault:
                 self._steering.report()
                 if self.checkpoint and not self._evaluation:
                     self.checkpoint.save_if_due()
+        if self._gave_up:
+            self._steering.obey()
+            return "stopped"
         return "diverged"
 
     def _is_done(self) -> bool:
@@ -165,7 +172,11 @@ class Trainer:
         start, compiling, before = time.perf_counter(), run.compile_seconds, run.steps
         self._place = self.checkpoint.place() if self.checkpoint else None
         if chunk := self._feed.take(min(self._limits())):
-            loop = self._stepper.prepare(chunk)
+            try:
+                loop = self._stepper.prepare(chunk)
+            except StopAsked:
+                self._gave_up = True
+                return
             start += run.compile_seconds - compiling
             with interrupts_deferred():
                 self._midway, self._place = True, None

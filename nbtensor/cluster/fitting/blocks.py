@@ -1,7 +1,6 @@
 """Training data in Dask arrays. Its rows stay on the workers, and only their numbers travel."""
 
 import math
-import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from nbtensor.cluster import connection
 from nbtensor.cluster.connection import Client
 from nbtensor.cluster.fitting.crew import Crew
+from nbtensor.cluster.sending import new_key
 from nbtensor.data.batching import cast_floats
 from nbtensor.data.checks import MOST_ROWS, Columns, as_columns, check_finite, names_for
 from nbtensor.graph.dtypes import DType
@@ -166,7 +166,7 @@ class Blocks:
             if holder != host:
                 sources = client.compute(parts, workers=[host], allow_other_workers=True)
                 arguments = "The data", start, size, self._dtype, *sources
-                key = f"nbtensor-block-{uuid.uuid4().hex}"
+                key = new_key("block")
                 self._held[block] = (
                     host,
                     client.submit(_checked, *arguments, workers=[host], key=key),

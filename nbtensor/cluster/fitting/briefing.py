@@ -2,16 +2,20 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
 from nbtensor.arrays import generator
 from nbtensor.arrays.tensor import Tensor
+from nbtensor.arrays.views import view
 from nbtensor.cluster.fitting import messages
 from nbtensor.cluster.fitting.messages import Job, Weights
-from nbtensor.cluster.fitting.reduction import study
+from nbtensor.cluster.fitting.reduction import mixes_rows, study
+from nbtensor.cluster.sending import pickled
 from nbtensor.compiler.guards import Snapshot
-from nbtensor.graph.errors import ClusterError, CompileError, GradientError
+from nbtensor.graph.errors import CompileError, GradientError
+from nbtensor.graph.op import OPS
 from nbtensor.training.health import no_trace
 from nbtensor.training.state import Learner
 
@@ -32,17 +36,20 @@ class Briefing:
         optimizes: bool,
     ) -> None:
         model, loss, optimizer = learner.model, learner.loss, learner.optimizer
-        params, buffers = [p for p in optimizer.params if p._cell.attached], learner.buffers
+        params = [param for param in optimizer.params if param._cell.attached]
+        trained = {param._cell for param in params}
+        buffers = [buffer for buffer in learner.buffers if buffer._cell not in trained]  # no views
         if not params:
             raise GradientError("fit: every parameter of the optimiser is frozen. Unfreeze some.")
         before = [buffer.numpy() for buffer in buffers]
         with no_trace(learner, eager=True), np.errstate(all="ignore"):
             rule, self.layout = study(model, loss, trial)
             moved = not all(map(np.array_equal, before, messages.on_host(buffers)))
-        kinds = (kind for module in learner.modules.values() for kind in type(module).__mro__)
-        self.has_batch_statistics = moved or any("BatchNorm" in kind.__name__ for kind in kinds)
+            kinds = (kind for module in learner.modules.values() for kind in type(module).__mro__)
+            self.has_batch_statistics = moved or any("BatchNorm" in k.__name__ for k in kinds)
+            self.mixes_rows = not self.has_batch_statistics and mixes_rows(model, trial)
         self.job = Job(model, loss, optimizer, params, buffers, rule, compile, threads)
-        self.pickled = _pickled(self.job)
+        self.pickled, self._fixed = _packed(self.job)
         self._snapshot: Snapshot | None = None
         self._held = len(optimizer.params)
         roots = {"model": model, "loss": loss, "optimizer": optimizer if optimizes else params}
@@ -53,6 +60,8 @@ class Briefing:
         """Whether something has changed that does not travel with each step."""
         if len(self.job.optimizer.params) != self._held:
             return True
+        if any(_bits(tensor) != bits for tensor, bits in self._fixed):
+            return True
         return self._snapshot is not None and not self._snapshot.holds()
 
     def weights(self) -> Weights:
@@ -60,14 +69,32 @@ class Briefing:
         return Weights(params, [x.numpy() for x in self.job.buffers], generator.get_state()[1])
 
 
-def _pickled(job: Job) -> bytes:
-    """Classes and functions from a notebook or from `__main__` go along by value."""
-    from cloudpickle import dumps
+def _packed(job: Job) -> tuple[bytes, list[tuple[Tensor, bytes]]]:
+    """The pickled job, and the tensors in it that no step brings anew, such as frozen weights."""
+    travelling = {x._cell: x for x in (*job.params, *job.buffers) if x._step is None}
+    state = job.optimizer._named_tensors().values()
+    changing = {x._cell for x in (*job.params, *job.buffers, *state)}
+    fixed = []
 
-    try:
-        return dumps(job)
-    except Exception as error:
-        raise ClusterError(
-            f"The model, the loss and the optimiser cannot be sent to the workers: {error}. Keep "
-            "open files, locks and the client out of them, and out of the globals that they use."
-        ) from error
+    def reducer(x: Any) -> Any:
+        if isinstance(x, Tensor):
+            # Pickled by itself, a view of a weight would be a constant, with no gradient.
+            if (whole := travelling.get(x._cell, x)) is not x:
+                steps = x._step.path() if x._step else []
+                return _view_of, (whole, [(step.op.name, step.attrs) for step in steps])
+            if x._cell not in changing:
+                fixed.append((x, _bits(x)))
+        return None
+
+    return pickled(job, "The model, the loss and the optimiser", reducer), fixed
+
+
+def _view_of(x: Tensor, steps: list[tuple[str, dict[str, Any]]]) -> Tensor:
+    for name, attrs in steps:
+        op: Any = OPS[name]
+        x = view(x, op, attrs)
+    return x
+
+
+def _bits(x: Tensor) -> bytes:
+    return messages.on_host([x])[0].tobytes()

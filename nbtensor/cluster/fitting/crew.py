@@ -6,7 +6,6 @@ moves to another, so the sums, and with them the result, stay the same.
 
 import asyncio
 import time
-import uuid
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from nbtensor.cluster import connection
 from nbtensor.cluster.connection import Client
 from nbtensor.cluster.fitting.messages import Parcel
 from nbtensor.cluster.fitting.replica import MissingBlock, Replica
+from nbtensor.cluster.sending import new_key
 from nbtensor.graph.errors import ClusterError
 
 _ROLL_CALL_SECONDS = 0.5  # between looks for a new worker, while one is missing
@@ -48,6 +48,7 @@ class Crew:
     briefing: What every member is told once, by topic.
     place: Brings each share's data to the address given for it, and waits with the function.
     on_loss: Hears of each member that is lost.
+    heed: Called now and then during a long wait, and may raise to end it.
     """
 
     def __init__(self, client: Client) -> None:
@@ -57,6 +58,7 @@ class Crew:
         self.briefing: dict[str, Message] = {}
         self.place: Callable[[list[str], Callable[[], None]], None] = lambda hosts, look: None
         self.on_loss: Callable[[Member], None] = lambda member: None
+        self.heed: Callable[[], None] = lambda: None
         self._size = 0
         self._settled = False
         self._doubted: dict[str, float] = {}
@@ -114,8 +116,7 @@ class Crew:
     # Who is there
 
     def _enlist(self, address: str, name: str) -> Member:
-        key = f"nbtensor-replica-{uuid.uuid4().hex}"
-        actor = self.client.submit(Replica, actor=True, workers=[address], key=key)
+        actor = self.client.submit(Replica, actor=True, workers=[address], key=new_key("replica"))
         self.members[address] = member = Member(address, name, actor)
         return member
 
@@ -126,6 +127,7 @@ class Crew:
         self.on_loss(member)
 
     def _look(self) -> None:
+        self.heed()
         listed = connection.addresses(self.client)
         if lost := [member for member in self.members.values() if member.address not in listed]:
             raise _Setback(*lost)
@@ -154,7 +156,7 @@ class Crew:
         if self.members:
             names = connection.worker_names(self.client)
         else:
-            names = connection.some_workers(self.client, but=is_unfit)
+            names = connection.some_workers(self.client, is_unfit, self.heed)
         for address, name in names.items():
             if len(self.members) < self._size and not is_unfit(address):
                 self._enlist(address, name)
@@ -177,11 +179,7 @@ class Crew:
         connection.wait_until(client, lambda: all(m.actor.done() for m in members), self._look)
         for member in members:
             if member.actor.status == "error":
-                error = connection.ask_scheduler(client, member.actor.exception)
-                raise ClusterError(
-                    f"Worker {member.name} cannot start on the run: {error!r}. Install the same "
-                    "nbtensor on the scheduler and on every worker."
-                ) from error
+                raise connection.cannot_start(client, member.actor, member.name)
 
         async def connect(member: Member) -> None:
             from distributed.actor import ProxyRPC

@@ -6,7 +6,8 @@ confirmed on a few rows. Any other loss is taken on the client, from the outputs
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -18,7 +19,8 @@ from nbtensor.arrays.shaping import concat
 from nbtensor.arrays.tensor import Tensor, wrap
 from nbtensor.compiler.capture import capture
 from nbtensor.compiler.guards import Snapshot
-from nbtensor.graph.devices import move
+from nbtensor.compiler.interrupts import interrupts_deferred
+from nbtensor.graph.devices import CPU, move
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import Spec
@@ -28,9 +30,9 @@ Rule = Literal["mean", "sum", "weighted", "whole"]
 
 TRIAL_ROWS = 11
 _FIRST_PART = 4
-_MARK = (
-    1009  # rows in a trace: a prime, so that an axis that grows with the batch gives itself away
-)
+_CUTS = slice(_FIRST_PART), slice(_FIRST_PART, None), slice(None)
+# Rows in a trace: a prime, so that an axis that grows with the batch gives itself away.
+_MARK = 1009
 _LINEAR = {"add", "astype", "copy", "divide", "index", "matmul", "mean", "multiply", "negative"}
 _LINEAR |= {"reshape", "subtract", "sum", "transpose"}
 _PRODUCTS = {"divide", "matmul", "multiply"}
@@ -86,6 +88,20 @@ class LossGraph:
                 found.add(node)
         return found
 
+    @contextmanager
+    def with_other_weights(self) -> Iterator[None]:
+        """Stir the weights that the loss reads itself: a penalty on them often starts at 0."""
+        cells = [cell for cell in self._capture.cells.values() if cell.attached]
+        before, noise = [move(cell.buffer, CPU).copy() for cell in cells], np.random.default_rng(0)
+        try:
+            for cell, values in zip(cells, before, strict=True):
+                cell.opened()[...] = move(_stirred(values, noise), cell.device)
+            yield
+        finally:
+            with interrupts_deferred():
+                for cell, values in zip(cells, before, strict=True):
+                    cell.opened()[...] = move(values, cell.device)
+
     def total_weight(self, target: NDArray[Any]) -> float:
         """What a weighted mean divides by: the last sum that depends on the target alone."""
         sums = [n for n in self.nodes if n.op.name == "sum" and math.prod(n.shape) == 1]
@@ -102,18 +118,44 @@ class LossGraph:
 
 def study(model: Any, loss: Any, batch: Sequence[Tensor]) -> tuple[Rule, Layout]:
     """Try the model and the loss on `TRIAL_ROWS` rows, in two parts and whole."""
-    cuts = slice(_FIRST_PART), slice(_FIRST_PART, None), slice(None)
     with record():
-        outputs = [model(*(x[cut] for x in batch[:-1])) for cut in cuts]
+        layout, parts = _tried(model, batch)
+    try:
+        graph = _marked_graph(loss, layout, batch[-1])
+        targets = [batch[-1][cut] for cut in _CUTS]
+        with graph.with_other_weights():
+            rules = [r for r in _possible_rules(graph) if _holds(r, loss, layout, parts, targets)]
+    except Exception:  # the loss cannot be traced
+        rules = []
+    return rules[0] if rules else "whole", layout
+
+
+def mixes_rows(model: Any, batch: Sequence[Tensor]) -> bool:
+    """Whether the outputs for two parts of a batch are seen not to make up those for the whole."""
+
+    def differ(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
+        pairs = ((x.numpy(), y.numpy()) for x, y in zip(ours, theirs, strict=True))
+        return any(
+            abs(x - y).max() > np.finfo(y.dtype).eps ** 0.4 * abs(y).max()  # far above rounding
+            for x, y in pairs
+            if y.dtype.kind == "f" and y.size
+        )
+
+    for training in (True, False):  # dropout hides it in the first
+        with suppress(Exception), record(train=training):  # a model may serve one mode alone
+            layout, parts = _tried(model, batch)
+            whole = tensors_in(layout.example)
+            if not differ(tensors_in(model(*batch[:-1])), whole):
+                return differ(layout.joined(parts, [_FIRST_PART, TRIAL_ROWS - _FIRST_PART]), whole)
+    return False
+
+
+def _tried(model: Any, batch: Sequence[Tensor]) -> tuple[Layout, list[list[Tensor]]]:
+    """The layout of the output for the whole batch, and the outputs for its two parts."""
+    outputs = [model(*(x[cut] for x in batch[:-1])) for cut in _CUTS]
     *parts, whole = ([x.detach() for x in tensors_in(output)] for output in outputs)
     axes = [_axis(*tensors) for tensors in zip(*parts, whole, strict=True)]
-    layout = Layout(with_tensors(outputs[-1], whole), axes)
-    try:
-        rules = _possible_rules(loss, layout, batch[-1])
-        targets = [batch[-1][cut] for cut in cuts]
-        return next(r for r in rules if _holds(r, loss, layout, parts, targets)), layout
-    except Exception:  # no rule holds, or the loss cannot be traced
-        return "whole", layout
+    return Layout(with_tensors(outputs[-1], whole), axes), parts
 
 
 def _axis(first: Tensor, second: Tensor, whole: Tensor) -> int | Literal["mean", "sum"]:
@@ -132,18 +174,21 @@ def _axis(first: Tensor, second: Tensor, whole: Tensor) -> int | Literal["mean",
     return axis
 
 
-def _possible_rules(loss: Any, layout: Layout, target: Tensor) -> list[Rule]:
-    """What the graph allows. A few rows would not show a label that is rare, or a clamp."""
-
+def _marked_graph(loss: Any, layout: Layout, target: Tensor) -> LossGraph:
     def marked(x: Tensor, axis: int | str) -> Spec:
         sizes = (n * _MARK // TRIAL_ROWS if i == axis else n for i, n in enumerate(x.shape))
         return Spec(tuple(sizes), x.dtype)
 
+    specs = list(map(marked, tensors_in(layout.example), layout.axes))
+    return LossGraph(loss, layout.example, specs, marked(target, 0))
+
+
+def _possible_rules(graph: LossGraph) -> list[Rule]:
+    """What the graph allows. A few rows would not show a label that is rare, or a clamp."""
+
     def has_rows(node: Node) -> bool:
         return any(size % _MARK == 0 for spec in (node, *node.parts) for size in spec.shape)
 
-    specs = list(map(marked, tensors_in(layout.example), layout.axes))
-    graph = LossGraph(loss, layout.example, specs, marked(target, 0))
     flat = [node for node in graph.nodes if node in graph.of_batch and not has_rows(node)]
     totals = [node for node in flat if not node.inputs or any(map(has_rows, node.inputs))]
     for node in flat:
@@ -165,11 +210,8 @@ def _holds(
     noise = np.random.default_rng(0)
 
     def stirred(x: Tensor) -> Tensor:
-        """An untrained model says the same of every row. Probabilities stay probabilities."""
-        if x.dtype.kind != "f":
-            return x
-        scale, shift = noise.uniform(0.5, 0.9, x.shape), noise.uniform(0, 0.1, x.shape)
-        return wrap(move(np.asarray(x.numpy() * scale + shift), x.device))
+        """An untrained model says the same of every row."""
+        return wrap(move(_stirred(x.numpy(), noise), x.device)) if x.dtype.kind == "f" else x
 
     def weight(target: Tensor, part: list[Tensor]) -> float:
         if rule != "weighted":
@@ -189,3 +231,9 @@ def _holds(
     first, second = map(weight, targets[:2], parts)
     combined = a + b if rule == "sum" else (a * first + b * second) / (first + second)
     return whole != 0 and math.isclose(combined, whole, rel_tol=1e-9)
+
+
+def _stirred(values: NDArray[Any], noise: np.random.Generator) -> NDArray[Any]:
+    """Other values, in float64. Probabilities stay probabilities."""
+    scale, shift = noise.uniform(0.5, 0.9, values.shape), noise.uniform(0, 0.1, values.shape)
+    return np.asarray(values * scale + shift)

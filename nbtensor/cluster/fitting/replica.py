@@ -1,6 +1,5 @@
 """The Dask actor that a run keeps on each worker: its data, and its copy of the model."""
 
-import pickle
 import threading
 import traceback
 from typing import Any
@@ -10,9 +9,9 @@ from numpy.typing import NDArray
 
 from nbtensor.cluster.fitting.messages import Job, Parcel, Result, Share, Weights
 from nbtensor.cluster.fitting.trainee import Trainee
+from nbtensor.cluster.sending import portable, unpickled
 from nbtensor.compiler.threads import MOST_THREADS
 from nbtensor.data.checks import Columns
-from nbtensor.graph.errors import ClusterError
 
 
 class MissingBlock(Exception):
@@ -39,7 +38,10 @@ class Replica:
         try:
             return Parcel(getattr(self, name)(*arguments))
         except Exception as error:
-            raise _fit_to_travel(error, self._worker.name) from None
+            frames = "".join(traceback.format_tb(error.__traceback__)[-6:])  # which do not travel
+            copy = portable(error)
+            copy.add_note(f"It was raised on worker {self._worker.name}:\n{frames.rstrip()}")
+            raise copy from None
 
     async def dismiss(self, _: Parcel) -> None:
         """A coroutine runs on the worker's event loop, so it is heard in the middle of a call."""
@@ -58,13 +60,7 @@ class Replica:
         self._starts, self._keys = starts, keys
 
     def hold_job(self, pickled: bytes) -> None:
-        try:
-            job: Job = pickle.loads(pickled)
-        except Exception as error:
-            raise ClusterError(
-                f"A worker cannot load the model: {type(error).__name__}: {error}. Install what "
-                "it imports on every worker, or send a module with client.upload_file(path)."
-            ) from None
+        job: Job = unpickled(pickled, "the model")
         threads = job.threads or min(self._worker.state.nthreads, MOST_THREADS)
         self._trainee = Trainee(job._replace(threads=threads), self._find, self._dismissed)
 
@@ -94,16 +90,3 @@ class Replica:
             for target, column in zip(batch, block, strict=True):
                 target[places] = column[rows[places] - self._starts[number]]
         return batch
-
-
-def _fit_to_travel(error: Exception, worker: object) -> Exception:
-    """An error loses its traceback on the way, and not every error can be pickled."""
-    from cloudpickle import dumps
-
-    frames = "".join(traceback.format_tb(error.__traceback__)[-6:])
-    try:
-        error = pickle.loads(dumps(error))
-    except Exception:
-        error = ClusterError(f"{type(error).__name__}: {error}")
-    error.add_note(f"It was raised on worker {worker}:\n{frames.rstrip()}")
-    return error

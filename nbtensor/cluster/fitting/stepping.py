@@ -25,7 +25,7 @@ from nbtensor.cluster.fitting.shares import Sharer
 from nbtensor.cluster.fitting.stages import Stage
 from nbtensor.compiler.loop import CompiledLoop
 from nbtensor.graph.devices import move
-from nbtensor.training.feeds import Chunk, Feed
+from nbtensor.training.feeds import Chunk, Feed, log
 from nbtensor.training.health import no_trace
 from nbtensor.training.run import Run
 from nbtensor.training.state import Learner, put
@@ -62,15 +62,19 @@ class ClusterStepper(Stepper):
         run._excuse = "it ran on a cluster, whose workers keep their compiled code"
 
     def prepare(self, chunk: Chunk) -> None:
-        briefing = self._briefed()
-        if self.stride > 1:
-            self._ready = chunk, self._averaged(chunk, briefing)
-        else:
-            self._ready = chunk, self._synchronous(chunk, briefing)
+        usual, self._crew.heed = self._crew.heed, self._run._controls.heed_stop
+        try:
+            self._fetch(chunk)
+        finally:
+            self._crew.heed = usual
+
+    def _fetch(self, chunk: Chunk) -> None:
+        method = self._averaged if self.stride > 1 else self._synchronous
+        self._ready = chunk, method(chunk, self._briefed())
 
     def take(self, chunk: Chunk, loop: CompiledLoop | None) -> None:
         if self._ready is None or self._ready[0] is not chunk:  # the guard is looking for a NaN
-            self.prepare(chunk)
+            self._fetch(chunk)
         assert self._ready is not None
         (_, apply), self._ready = self._ready, None
         self._roster.note_steps(chunk.steps)
@@ -86,9 +90,15 @@ class ClusterStepper(Stepper):
                 self.forward(*self.batch(sample, rows))  # mistakes are clearest here
             trial, settings = self.batch(sample, rows), (self._compile, self._threads)
             new = Briefing(self._learner, trial, *settings, optimizes=self.stride > 1)
+            if new.mixes_rows and not (self._briefing and self._briefing.mixes_rows):
+                log.warning(
+                    "nbtensor: the model's result for a row depends on the other rows of its "
+                    "batch. A worker sees only its share, so this run will differ from one in a "
+                    "single process. To compare rows over the whole batch, do it in the loss."
+                )
             self._briefing, self._updates = new, {}
             self._crew.briefing["job"] = "hold_job", new.pickled
-            self._sharer.undivided = new.has_batch_statistics
+            self._sharer.undivided = new.has_batch_statistics or new.mixes_rows
             self._run.compile_seconds += time.perf_counter() - start
         return self._briefing
 

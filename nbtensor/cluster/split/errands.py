@@ -1,11 +1,11 @@
 """The tasks of one run, read or write. They count only if all of them succeed."""
 
 import asyncio
-import uuid
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from nbtensor.cluster import connection
+from nbtensor.cluster.sending import new_key
 from nbtensor.cluster.split.hosts import Gone, Host, Hosts
 from nbtensor.cluster.split.shelf import Failure, Load, Turn, Values, select
 
@@ -36,7 +36,7 @@ class Errand:
         """`thing`, as an argument for a task on `host`."""
         if nbytes < _LARGE:
             return thing
-        key = _key("data")
+        key = new_key("data")
 
         async def scatter() -> None:
             sent = await self._client.scatter({key: thing}, workers=[host.address])
@@ -92,10 +92,6 @@ class Errand:
 
     def _submit(self, host: Host, task: Callable[..., Load], *arguments: Any) -> Any:
         connection.check_scheduler(self._client)
-        where = {"workers": [host.address], "key": _key(task.__name__)}
+        where = {"workers": [host.address], "key": new_key(task.__name__)}
         self._futures.append(self._client.submit(task, *arguments, **where))
         return self._futures[-1]
-
-
-def _key(word: str) -> str:
-    return f"nbtensor-{word}-{uuid.uuid4().hex}"

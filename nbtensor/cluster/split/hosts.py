@@ -2,13 +2,13 @@
 
 import asyncio
 import time
-import uuid
 from collections.abc import Awaitable, Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from nbtensor.cluster import connection
 from nbtensor.cluster.connection import Client
+from nbtensor.cluster.sending import new_key
 from nbtensor.cluster.split import shelf
 from nbtensor.graph.definition import Worker
 from nbtensor.graph.errors import ClusterError
@@ -60,7 +60,7 @@ class Hosts:
             if host.actor is None:
                 host.address, host.name = self._find(host)
                 connection.shield_workers(self.client)
-                key = f"nbtensor-shelf-{uuid.uuid4().hex}"
+                key = new_key("shelf")
                 where = {"workers": [host.address], "key": key}
                 host.actor = self.client.submit(shelf.Shelf, key, actor=True, **where)
         for host in hosts:
@@ -69,11 +69,7 @@ class Hosts:
                 host.started = host.actor.status != "error"
             if host.actor.status != "finished":
                 self._look(hosts)
-                error = connection.ask_scheduler(self.client, host.actor.exception)
-                raise ClusterError(
-                    f"Worker {host.name} cannot start on the session: {error!r}. Install the same "
-                    "nbtensor on the scheduler and on every worker."
-                ) from error
+                raise connection.cannot_start(self.client, host.actor, host.name)
 
     def wait(self, hosts: Collection[Host], work: Callable[[], Awaitable[Any]]) -> Any:
         """The result of `await work()`, unless one of these hosts is lost first."""

@@ -4,7 +4,6 @@ A task only sets new values aside. They take effect when a later task brings wor
 run succeeded, so a run that fails anywhere changes nothing anywhere.
 """
 
-import pickle
 import threading
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,9 +12,9 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from nbtensor.cluster.sending import portable
 from nbtensor.cluster.split.packing import unpacked
 from nbtensor.graph.devices import CPU, Array, Device, copied, device_of, move, using
-from nbtensor.graph.errors import ClusterError
 from nbtensor.graph.node import Node
 from nbtensor.static.runs import Compiling, LocalRun
 
@@ -165,14 +164,5 @@ def _at(turn: Turn, act: Callable[[Shelf], Load]) -> Load:
         except Exception as error:
             load = Load(failure=Failure(error, turn.shelf))
     if load.failure is not None and load.failure.error is not None:
-        load.failure = load.failure._replace(error=_portable(load.failure.error))
+        load.failure = load.failure._replace(error=portable(load.failure.error))
     return load
-
-
-def _portable(error: Exception) -> Exception:
-    """A copy that can travel, and that keeps no array alive through its traceback."""
-    try:
-        copy: Exception = pickle.loads(pickle.dumps(error))
-    except Exception:
-        copy = ClusterError(f"{type(error).__name__}: {error}")
-    return copy.with_traceback(None)

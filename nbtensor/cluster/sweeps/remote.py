@@ -9,7 +9,6 @@ import pickle
 import queue
 import threading
 import time
-import uuid
 import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -18,12 +17,12 @@ from typing import Any
 
 from nbtensor.cluster import connection
 from nbtensor.cluster.connection import Client
+from nbtensor.cluster.sending import new_key, pickled, unpickled
 from nbtensor.cluster.sweeps.results import Ledger, Trial
 from nbtensor.cluster.sweeps.trial import Attempt, Outcome, Progress, describe
 from nbtensor.graph.errors import ClusterError
 
 _NAP = 0.1
-_LOOK_SECONDS = 0.5
 # The generators belong to the process, so two trials in it would draw each other's numbers.
 _one_at_a_time = threading.Lock()
 
@@ -34,18 +33,11 @@ class ClusterSweep:
     def __init__(
         self, client: Client, train: Callable[..., Any], ledger: Ledger, trials: list[Trial]
     ) -> None:
-        from cloudpickle import dumps
-
         self._client, self._ledger = client, ledger
         self._numbers = [trial.number for trial in trials]
-        try:
-            self._job = dumps((train, {t.number: (t.config, t.seed) for t in trials}))
-        except Exception as error:
-            raise ClusterError(
-                f"sweep: train and the grid cannot be sent to the workers: {error}. Keep open "
-                "files, locks and the client out of them, and out of the globals that they use."
-            ) from error
-        self._topic = f"nbtensor-sweep-{uuid.uuid4().hex}"
+        settings = {trial.number: (trial.config, trial.seed) for trial in trials}
+        self._job = pickled((train, settings), "sweep: train and the grid")
+        self._topic = new_key("sweep")
         self._inbox: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
         self._sent: Any = None  # the future of the job
         self._pending: dict[int, tuple[Any, Future[None]]] = {}
@@ -59,8 +51,7 @@ class ClusterSweep:
             client.subscribe_topic(self._topic, lambda event: inbox.put((None, event[1])))
             with warnings.catch_warnings():  # it advises scattering
                 warnings.filterwarnings("ignore", "Sending large graph")
-                key = f"nbtensor-job-{uuid.uuid4().hex}"
-                self._sent = client.submit(bytes, self._job, key=key)
+                self._sent = client.submit(bytes, self._job, key=new_key("job"))
             self._job = b""
             self._work_through(self._numbers)
             # Dask also blames a trial that only waited on such a worker. Alone, it shows which.
@@ -72,8 +63,8 @@ class ClusterSweep:
             self._tidy_up()
 
     def _work_through(self, numbers: list[int]) -> None:
-        client, token = self._client, uuid.uuid4().hex
-        keys = [f"nbtensor-trial-{token}-{number:05}" for number in numbers]
+        client, token = self._client, new_key("trial")
+        keys = [f"{token}-{number:05}" for number in numbers]
         jobs = [self._sent] * len(numbers)
         futures = client.map(run_on_worker, jobs, numbers, key=keys, topic=self._topic)
         for number, future in zip(numbers, futures, strict=True):
@@ -116,17 +107,14 @@ class ClusterSweep:
 
     def _look(self) -> None:
         connection.check_scheduler(self._client)
-        if time.monotonic() - self._looked_at < _LOOK_SECONDS:
+        if time.monotonic() - self._looked_at < connection.LOOK_SECONDS:
             return
         self._ledger.workers = len(connection.addresses(self._client))
         self._looked_at = time.monotonic()
         if self._ledger.workers:
             self._staffed_at = self._looked_at
-        elif self._looked_at - self._staffed_at > connection.WORKER_SECONDS:
-            raise ClusterError(
-                f"The cluster has had no worker for {connection.WORKER_SECONDS:g} s. Start some, "
-                "as with cluster.scale(2), and wait for them with client.wait_for_workers(2)."
-            )
+        else:
+            connection.check_patience(self._staffed_at)
 
     def _tidy_up(self) -> None:
         """Keep what has arrived, and give up the rest, which stops the trials that are running."""
@@ -166,13 +154,7 @@ def run_on_worker(job: bytes, number: int, topic: str) -> Outcome:
     with _one_at_a_time:
         if is_unwanted():
             raise Reschedule
-        try:
-            train, trials = pickle.loads(job)
-        except Exception as error:
-            raise ClusterError(
-                f"A worker cannot load train: {type(error).__name__}: {error}. Install what it "
-                "imports on every worker, or send a module with client.upload_file(path)."
-            ) from None
+        train, trials = unpickled(job, "train")
         threads = 1 if worker.state.nthreads == 1 else None
         attempt = Attempt(number, send, is_unwanted, str(worker.name), threads)
         outcome = attempt.run(train, *trials[number])
