@@ -2,67 +2,21 @@
 
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
-from contextlib import ExitStack, contextmanager
 
 import dask.array as da
 import pytest
 from cluster_problems import LABELS, X, assert_same, assert_same_weights, network, train
-from distributed import Client
-from local_clusters import held, local_client, until
+from local_clusters import bare_cluster, held, local_client, until
 
 import nbtensor as nbt
 from nbtensor import nn, optim
 from nbtensor.cluster import connection
+from nbtensor.cluster.fitting import crew
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="They send POSIX signals.")
-
-SCHEDULER = """
-import asyncio
-from distributed import Scheduler
-
-async def serve():
-    async with Scheduler(host="127.0.0.1", port=0, dashboard_address="127.0.0.1:0") as s:
-        s.http_server.stop()
-        print(s.address, flush=True)
-        await s.finished()
-
-asyncio.run(serve())
-"""
-WORKER = """
-import asyncio, sys
-from distributed import Worker
-
-async def serve():
-    async with Worker(sys.argv[1], host="127.0.0.1", nthreads=1, name=sys.argv[2]) as w:
-        await w.finished()
-
-asyncio.run(serve())
-"""
-
-
-@contextmanager
-def bare_cluster(count):
-    """A client, the process of its scheduler, and those of workers that have no nanny."""
-    with ExitStack() as stack:
-
-        def start(*arguments):
-            command = [sys.executable, "-c", *arguments]
-            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-            process = stack.enter_context(subprocess.Popen(command, text=True, **pipes))
-            stack.callback(process.kill)
-            return process
-
-        scheduler = start(SCHEDULER)
-        address = scheduler.stdout.readline().strip()
-        workers = [start(WORKER, address, str(name)) for name in range(count)]
-        client = Client(address, set_as_default=False)
-        stack.callback(client.close, timeout=1)
-        client.wait_for_workers(count, timeout=120)
-        yield client, scheduler, workers
 
 
 def trapped(path, spring):
@@ -88,7 +42,8 @@ def paused(**settings):
     return run, model
 
 
-def test_a_worker_dies_in_a_step_and_its_nanny_restarts_it(client, tmp_path, caplog):
+def test_a_worker_dies_in_a_step_and_its_nanny_restarts_it(client, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(crew, "_ROLL_CALL_SECONDS", 0)
     data = da.from_array(X, (30, 5)), da.from_array(LABELS, 30)
     make = trapped(tmp_path / "trap", lambda: os.kill(os.getpid(), signal.SIGKILL))
     settings = {"data": data, "make": make, "steps": 12, "cluster": client}
@@ -100,7 +55,6 @@ def test_a_worker_dies_in_a_step_and_its_nanny_restarts_it(client, tmp_path, cap
     run.step(3, wait=True)
     assert "is lost. Training goes on from step 1." in caplog.text
     until(lambda: len(now := client.nthreads()) == 2 and set(now) != before)
-    time.sleep(0.6)  # the run looks for new workers twice a second
     run.resume()
     assert_same((run.wait(120), model), expected, 0)
     assert sorted(worker.status for worker in run.workers) == ["replaced", "working"]
@@ -131,12 +85,12 @@ def test_a_worker_stays_dead_and_then_the_scheduler_is_lost(tmp_path, monkeypatc
         with monkeypatch.context() as patch:
             patch.setattr(connection, "SCHEDULER_SECONDS", 0.1)
             patch.setattr(connection, "_RELEASE_SECONDS", 0)
-            scheduler.send_signal(signal.SIGSTOP)
+            os.kill(scheduler.pid, signal.SIGSTOP)
             (tmp_path / "trap").touch()
             run.resume()
             with pytest.raises(nbt.ClusterError, match=r"has not answered for 0\.1 s"):
                 run.wait(120)
-        scheduler.send_signal(signal.SIGCONT)
+        os.kill(scheduler.pid, signal.SIGCONT)
         (tmp_path / "go on").touch()
 
         # One that dies
@@ -151,6 +105,31 @@ def test_a_worker_stays_dead_and_then_the_scheduler_is_lost(tmp_path, monkeypatc
     resumed = train(steps=run.steps + 2, checkpoint=tmp_path / "run", compile=False)
     assert resumed[0].resumed_at == run.steps
     assert_same(resumed, train(steps=run.steps + 2, compile=False), 1e-4)
+
+
+def test_stop_is_heard_while_a_worker_hangs_and_when_none_is_left(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(connection, "WORKER_SECONDS", 1e9)
+    monkeypatch.setattr(connection, "_RELEASE_SECONDS", 0)
+    with bare_cluster(1) as (client, _, (worker,)):
+        # The step that each waits for would end its last epoch.
+        settings = {"data": (X[:64], LABELS[:64]), "epochs": 1}
+        stranded = paused(cluster=client, checkpoint=tmp_path / "run", **settings)
+        make = trapped(tmp_path / "trap", lambda: time.sleep(1e6))
+        hung, _ = paused(make=make, cluster=client, **settings)
+        (tmp_path / "trap").touch()
+        hung.resume()
+        until(lambda: not (tmp_path / "trap").exists())
+        hung.stop()
+        assert (hung.wait(60).status, hung.steps) == ("stopped", 1)
+
+        worker.kill()
+        (run := stranded[0]).resume()
+        until(lambda: "is lost" in caplog.text)
+        run.stop()
+        assert (run.wait(60).status, run.steps, run.changes[-1].name) == ("stopped", 1, "stop")
+    resumed = train(checkpoint=tmp_path / "run", compile=False, **settings)
+    assert resumed[0].resumed_at == 1
+    assert_same(resumed, train(compile=False, **settings))
 
 
 def test_a_cluster_with_no_workers(monkeypatch):

@@ -12,6 +12,7 @@ from local_clusters import held, local_client
 
 import nbtensor as nbt
 from nbtensor import nn, optim
+from nbtensor.cluster.fitting import briefing
 from nbtensor.cluster.fitting.reduction import TRIAL_ROWS, study
 from nbtensor.display.dashboard import Board, render
 from nbtensor.jupyter.watch import read_run
@@ -66,6 +67,80 @@ def test_it_equals_one_process(client, name):
     assert shared[0].backend == "llvm"
     assert [worker.rows for worker in shared[0].workers] == [104, 102]
     assert not held(client)
+
+
+@pytest.mark.parametrize("by_rows", [False, True])
+def test_a_penalty_that_starts_at_zero_counts_once(client, by_rows):
+    def ridge(**settings):
+        model = nn.Linear(5, 3)
+        model.load_state_dict({"weight": np.zeros((3, 5)), "bias": np.zeros(3)})
+
+        def loss(output, target):
+            total = ((output - target) ** 2).sum() + 5 * (model.weight**2).sum()
+            return total / len(target) if by_rows else total
+
+        rule = partial(optim.SGD, lr=0.01)
+        return train((X, VALUES), lambda: model, rule, loss=loss, compile=False, **settings)
+
+    assert_same(ridge(cluster=client), ridge())
+
+
+def test_a_penalty_beside_a_mean_costs_no_second_exchange():
+    model, batch = network(), (nbt.tensor(X[:TRIAL_ROWS]), nbt.tensor(VALUES[:TRIAL_ROWS]))
+    weight, before = model[0].weight, model[0].weight.numpy()
+    assert study(model, lambda p, y: nn.mse_loss(p, y) + (weight**2).sum(), batch)[0] == "mean"
+    np.testing.assert_array_equal(weight.numpy(), before)
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_view_of_a_weight_stays_one(client, compile):
+    class Tied(nn.Linear):
+        def __init__(self):
+            super().__init__(5, 3)
+            self.turned = self.weight.T[:, ::-1]
+
+        def forward(self, x):
+            return super().forward(x) + nbt.tanh(x @ self.turned)
+
+    shared = train(make=Tied, cluster=client, compile=compile)
+    assert_same(shared, train(make=Tied, compile=False))
+
+
+def test_a_frozen_weight_is_sent_again_only_when_it_changes(client, monkeypatch):
+    def steered(**settings):
+        nbt.random.seed(1)
+        model = network()
+
+        def batches():
+            for step in range(6):
+                if step == 3:
+                    model[0].weight[...] = 0.1
+                yield X[:32], LABELS[:32]
+
+        def rule(params):
+            return optim.Adam(list(params)[2:], lr=0.05, schedule=optim.CosineDecay(8))
+
+        return train(batches(), lambda: model, rule, epochs=1, compile=False, **settings)
+
+    sent, pack = [], briefing._packed
+    monkeypatch.setattr(briefing, "_packed", lambda job: sent.append(job) or pack(job))
+    assert_same(steered(cluster=client), steered())
+    assert len(sent) == 2
+
+
+@pytest.mark.parametrize(
+    ("middle", "warnings"),
+    [
+        ([lambda x: x - x.mean(0)], 1),
+        ([nn.Dropout(0.5), partial(nn.softmax, axis=0)], 1),
+        ([nn.Dropout(0.5), lambda x: x + nbt.random.normal(shape=x.shape)], 0),
+        ([nn.LayerNorm(8), nn.Dropout(0.5)], 0),
+        ([nn.BatchNorm1d(8)], 0),
+    ],
+)
+def test_a_model_that_mixes_rows_gets_a_warning(client, caplog, middle, warnings):
+    train(make=partial(network, *middle), steps=2, cluster=client, compile=False)
+    assert caplog.text.count("depends on the other rows") == warnings
 
 
 def test_a_share_whose_rows_all_weigh_nothing(client):

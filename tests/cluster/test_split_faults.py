@@ -7,9 +7,8 @@ import threading
 import time
 
 import pytest
-from local_clusters import held, until
+from local_clusters import bare_cluster, held, until
 from split_problems import counters, shelves, values
-from test_cluster_faults import bare_cluster
 
 import nbtensor as nbt
 from nbtensor.cluster import connection
@@ -101,10 +100,10 @@ def test_a_worker_stays_dead_and_then_the_scheduler_is_lost(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(connection, "SCHEDULER_SECONDS", 0.1)
             patch.setattr(connection, "_RELEASE_SECONDS", 0)
-            scheduler.send_signal(signal.SIGSTOP)
+            os.kill(scheduler.pid, signal.SIGSTOP)
             with pytest.raises(nbt.ClusterError, match=r"has not answered for 0\.1 s"):
                 numbered.run("out", {"x": 3})
-        scheduler.send_signal(signal.SIGCONT)
+        os.kill(scheduler.pid, signal.SIGCONT)
         assert numbered.run("out", {"x": 4}).item() == 8
 
         scheduler.kill()

@@ -7,10 +7,10 @@ import threading
 import time
 from contextlib import contextmanager
 
+import dask
 import numpy as np
 import pytest
-from local_clusters import held, local_client, until
-from test_cluster_faults import bare_cluster
+from local_clusters import bare_cluster, held, local_client, until
 
 import nbtensor as nbt
 from nbtensor import hooks, nn, optim
@@ -118,6 +118,31 @@ def test_the_trial_of_a_killed_worker_is_run_again(client, monkeypatch, tmp_path
         results = nbt.sweep(train, grid, cluster=client)
     assert results[1].attempts == 2 and repr(results) == "Sweep(4 finished)"
     assert histories(results) == histories(nbt.sweep(inner, grid))
+
+
+def test_trials_that_are_blamed_together_are_tried_alone(monkeypatch, tmp_path):
+    def train(n):
+        if n == 0:
+            while not (tmp_path / "both are there").exists():
+                time.sleep(0.01)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return n
+
+    def both_are_there(_):
+        return sum(len(worker.processing) for worker in list(scheduler.workers.values())) == 2
+
+    with dask.config.set({"distributed.scheduler.allowed-failures": 0}), local_client(1) as client:
+        scheduler = client.cluster.scheduler
+        with once(monkeypatch, both_are_there, lambda _: (tmp_path / "both are there").touch()):
+            results = nbt.sweep(train, {"n": [0, 1]}, cluster=client)
+        assert [trial.status for trial in results] == ["failed", "finished"]
+        assert "Every worker that ran it died" in results[0].error and results[1].result == 1
+        assert results[1].error is None
+        deaths = [
+            event for _, event in client.get_events("all") if event["action"] == "remove-worker"
+        ]
+        assert len(deaths) == 2  # once together, and once alone
+        client.wait_for_workers(1, timeout=120)
 
 
 @pytest.mark.parametrize("how", ["button", "interrupt"])

@@ -4,27 +4,17 @@ Examples load extensions, set options and change what `import mxnet` means. A pr
 undoes all that, and forking them from one server pays for the imports only once.
 """
 
-import multiprocessing
 import os
 import sys
 
+import fork_server
+
 PATIENCE = 300  # seconds; only a page that hangs waits this long
-# What several pages need. The server passes over any that it cannot import.
-SHARED_IMPORTS = [
-    *("IPython.core.interactiveshell", "matplotlib.pyplot", "pandas", "sklearn.datasets"),
-    *("dask.distributed", "onnx", "nbtensor.static.files", "nbtensor.training.fitting"),
-    *("nbtensor.jupyter.extension", "nbtensor.jupyter.graph", "nbtensor.jupyter.live"),
-    *("nbtensor.jupyter.watch", "nbtensor.jupyter.dashboard_widget", "nbtensor.mx.gluon.nn"),
-]
 
 
 def run_page(examples, folder):
     """What went wrong, or None. The examples start in an empty folder under `folder`."""
-    can_fork = "forkserver" in multiprocessing.get_all_start_methods()
-    context = multiprocessing.get_context("forkserver" if can_fork else "spawn")
-    if can_fork:
-        context.set_forkserver_preload(SHARED_IMPORTS)
-    process = context.Process(target=_run, args=(examples, folder))
+    process = fork_server.context().Process(target=_run, args=(examples, folder))
     process.start()
     try:
         process.join(PATIENCE)
