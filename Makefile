@@ -15,6 +15,8 @@ BENCH_INSTALLED := .venv-bench/.installed
 
 # The kernel named python3 is the virtual environment's, even if the user has one of that name.
 export JUPYTER_PREFER_ENV_PATH := 1
+# The tests start Python about a hundred times, and each would compile its imports afresh.
+unexport PYTHONDONTWRITEBYTECODE
 # Jupyter does not start as root unless told to, and in a container there is often no other user.
 ALLOW_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
 

@@ -16,6 +16,7 @@ pytestmark = pytest.mark.install
 
 ROOT = Path(__file__).parents[2]
 UV = (sys.executable, "-m", "uv", "--quiet")
+OURS = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "VIRTUAL_ENV")
 FIRST = "01-first-look.ipynb"
 
 
@@ -48,7 +49,7 @@ class Environment:
         run(*UV, "venv", "--seed", "--python", sys.executable, folder)
         for tool in ("git", "sh", "bash", "cp", "mkdir", "uname"):
             (self.bin / tool).symlink_to(shutil.which(tool))
-        inherited = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "VIRTUAL_ENV")}
+        inherited = {k: v for k, v in os.environ.items() if k not in OURS}
         self.variables = inherited | {"PATH": str(self.bin)}
 
     def install(self, *wanted):
