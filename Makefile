@@ -59,7 +59,7 @@ test-install: setup ## Install from the wheel, from git and as Binder does, and 
 test-oldest: setup ## Run the unit tests on the oldest NumPy that is allowed, in .venv-oldest
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-oldest
 	$(BIN)/uv pip install --quiet --python .venv-oldest --editable ".[course,dev]" \
-		"$$(sed -n 's/^ *"numpy>=\([0-9.]*\)",$$/numpy==\1.0/p' pyproject.toml)"
+		"$$(sed -n 's/^ *"numpy>=\([0-9.]*\)".*/numpy==\1/p' pyproject.toml)"
 	.venv-oldest/bin/$(PYTEST) tests -m "not browser and not install" $(ARGS)
 
 notebooks: setup ## Run the notebooks and save their outputs
