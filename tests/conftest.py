@@ -1,5 +1,10 @@
+import atexit
+import gc
+
 import pytest
 from hypothesis import HealthCheck, settings
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
 
 import nbtensor as nbt
 
@@ -17,3 +22,20 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _seeded():
     nbt.random.seed(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _short_collections():
+    """Spare the collector the millions of objects that pytest and earlier files have made."""
+    gc.freeze()
+
+
+@pytest.fixture
+def shell(tmp_path):
+    """A new IPython, in this process."""
+    config = Config({"HistoryManager": {"enabled": False}})
+    shell = InteractiveShell.instance(config=config, ipython_dir=str(tmp_path))
+    atexit.unregister(shell.atexit_operations)  # it would keep every shell, and clear each at exit
+    yield shell
+    shell.cleanup()
+    InteractiveShell.clear_instance()

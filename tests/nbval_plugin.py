@@ -4,6 +4,7 @@ This is a plugin, named in pyproject.toml, so that notebooks/ holds nothing but 
 """
 
 import ast
+import os
 import re
 from pathlib import Path
 
@@ -19,6 +20,9 @@ WATCHING_PACE = re.compile(r"\bpace=[1-9](?![\w.])")
 
 
 def pytest_configure(config):
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or ONNX Runtime reports its use over the network
+    if "PYTEST_XDIST_WORKER" in os.environ:  # the other cores are busy; this reaches the kernels
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     config.option.nbval_sanitize_with = str(Path(__file__).with_name("nbval_sanitize.cfg"))
 
 

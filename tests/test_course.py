@@ -8,9 +8,7 @@ from itertools import pairwise
 
 import pytest
 from IPython.core.inputtransformer2 import TransformerManager
-from IPython.core.interactiveshell import InteractiveShell
 from public_features import COURSE, Witness, cells, mentions, notebooks, public_names
-from traitlets.config import Config
 
 import nbtensor as nbt
 
@@ -38,10 +36,8 @@ def syntax(path):
 
 
 @pytest.fixture
-def magics(tmp_path):
+def magics(shell):
     """Whatever loading the extension adds to a shell."""
-    config = Config({"HistoryManager": {"enabled": False}})
-    shell = InteractiveShell.instance(config=config, ipython_dir=str(tmp_path))
 
     def known():
         table = shell.magics_manager.magics
@@ -51,8 +47,6 @@ def magics(tmp_path):
     nbt.load_ipython_extension(shell)
     yield known() - before
     nbt.unload_ipython_extension(shell)
-    shell.cleanup()
-    InteractiveShell.clear_instance()
 
 
 def test_every_public_feature_is_in_some_notebooks_code(magics):

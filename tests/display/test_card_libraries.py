@@ -7,9 +7,7 @@ from dataclasses import replace
 import counted_cupy
 import numpy as np
 import pytest
-from IPython.core.interactiveshell import InteractiveShell
 from markup import Markup
-from traitlets.config import Config
 
 import nbtensor as nbt
 from nbtensor.arrays.tensor import wrap
@@ -62,15 +60,6 @@ def assert_same_tiles(source, array):
             assert (ours, flags) == (expected, expected_flags)
             for layer, other in zip(layers, expected_layers, strict=True):
                 np.testing.assert_allclose(np.frombuffer(layer), np.frombuffer(other), 1e-5)
-
-
-@pytest.fixture
-def shell(tmp_path):
-    config = Config({"HistoryManager": {"enabled": False}})
-    shell = InteractiveShell.instance(config=config, ipython_dir=str(tmp_path))
-    yield shell
-    shell.cleanup()
-    InteractiveShell.clear_instance()
 
 
 @pytest.fixture

@@ -1,7 +1,5 @@
 import numpy as np
 import pytest
-from IPython.core.interactiveshell import InteractiveShell
-from traitlets.config import Config
 
 import nbtensor as nbt
 from nbtensor.display.guard import DisplayWarning
@@ -10,13 +8,9 @@ from nbtensor.jupyter import cards
 
 
 @pytest.fixture
-def shell(tmp_path):
-    config = Config({"HistoryManager": {"enabled": False}})
-    shell = InteractiveShell.instance(config=config, ipython_dir=str(tmp_path))
+def shell(shell):
     shell.run_cell("import numpy as np, nbtensor as nbt")
-    yield shell
-    shell.cleanup()
-    InteractiveShell.clear_instance()
+    return shell
 
 
 def shown(shell, value):

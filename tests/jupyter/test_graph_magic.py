@@ -1,21 +1,15 @@
 import pytest
 from IPython.core.error import UsageError
-from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
-from traitlets.config import Config
 
 import nbtensor as nbt
 
 
 @pytest.fixture
-def shell(tmp_path):
-    config = Config({"HistoryManager": {"enabled": False}})
-    shell = InteractiveShell.instance(config=config, ipython_dir=str(tmp_path))
+def shell(shell):
     shell.run_cell("%load_ext nbtensor\nimport nbtensor as nbt", store_history=True)
     shell.run_cell("x = nbt.tensor([3.0] * 20); x.attach_grad()", store_history=True)
-    yield shell
-    shell.cleanup()
-    InteractiveShell.clear_instance()
+    return shell
 
 
 def shown(shell, cell):
