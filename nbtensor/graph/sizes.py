@@ -159,7 +159,7 @@ def evaluate(value: Any, sizes: Mapping[str, int]) -> Any:
 
 def symbols_in(value: Any) -> set[str]:
     """The names that `evaluate` needs sizes for."""
-    names, waiting = set(), [value]
+    names, waiting = set[str](), [value]
     while waiting:
         item = waiting.pop()
         if isinstance(item, tuple | list):

@@ -200,7 +200,7 @@ class Crew:
 
     async def _send(self, member: Member, message: Message, method: str = "do") -> Any:
         """What Dask's `Actor` sends, which would go by the default client, and wait for ever."""
-        from distributed.protocol import to_serialize
+        from distributed.protocol.serialize import to_serialize
 
         arguments = [to_serialize(Parcel(message))]
         return await member.line.actor_execute(

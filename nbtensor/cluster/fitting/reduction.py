@@ -187,7 +187,8 @@ def _possible_rules(graph: LossGraph) -> list[Rule]:
     """What the graph allows. A few rows would not show a label that is rare, or a clamp."""
 
     def has_rows(node: Node) -> bool:
-        return any(size % _MARK == 0 for spec in (node, *node.parts) for size in spec.shape)
+        shapes = [node.shape, *(part.shape for part in node.parts)]
+        return any(size % _MARK == 0 for shape in shapes for size in shape)
 
     flat = [node for node in graph.nodes if node in graph.of_batch and not has_rows(node)]
     totals = [node for node in flat if not node.inputs or any(map(has_rows, node.inputs))]

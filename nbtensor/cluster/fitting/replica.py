@@ -82,7 +82,7 @@ class Replica:
         batch: Columns = []
         for number in np.unique(numbers):
             try:
-                block = self._worker.data[self._keys[number]]
+                block: Any = self._worker.data[self._keys[number]]
             except KeyError:
                 raise MissingBlock(number) from None
             batch = batch or [np.empty((len(rows), *c.shape[1:]), c.dtype) for c in block]

@@ -70,7 +70,7 @@ def order(value: Any) -> tuple[int, tuple[float, ...], str]:
 
 def same(a: Any, b: Any) -> bool:
     """Whether two settings are equal. Arrays are so only if they are one object."""
-    if a is b or getattr(a, "shape", ()) or getattr(b, "shape", ()):
+    if a is b or any(getattr(x, "shape", None) for x in (a, b)):
         return a is b
     try:
         if isinstance(a, float) and isinstance(b, float):  # as from np.logspace
