@@ -63,6 +63,29 @@ def test_a_worker_dies_in_a_step_and_its_nanny_restarts_it(client, tmp_path, cap
     until(lambda: not held(client))
 
 
+def test_every_worker_dies_with_its_chunks(client):
+    data = da.from_array(X, (30, 5)) + 0, da.from_array(LABELS, 30)
+    expected = train(data, steps=6, cluster=client, compile=False)
+    run, model = paused(data=data, steps=6, cluster=client)
+    before = client.run(os.getpid)
+    for process in before.values():
+        os.kill(process, signal.SIGKILL)
+    until(lambda: len(now := client.nthreads()) == 2 and now.keys().isdisjoint(before))
+    run.resume()
+    assert_same((run.wait(120), model), expected, 0)
+    until(lambda: not held(client))
+
+
+def test_a_chunk_that_no_worker_may_compute(client, monkeypatch):
+    stranded = client.persist(da.from_array(X, (60, 5)) + 1, resources={"missing": 1})
+    monkeypatch.setattr(connection, "WORKER_SECONDS", 0.1)
+    for settings in ({"data": (stranded, LABELS)}, {"validation": (stranded, LABELS)}):
+        with pytest.raises(nbt.ClusterError, match="no worker that may compute a chunk"):
+            train(cluster=client, compile=False, **settings)
+    client.cancel(stranded)
+    until(lambda: not held(client))
+
+
 def test_a_worker_stays_dead_and_then_the_scheduler_is_lost(tmp_path, monkeypatch):
     with bare_cluster(2) as (client, scheduler, workers):
 

@@ -1,6 +1,7 @@
 """Training data in Dask arrays. Its rows stay on the workers, and only their numbers travel."""
 
 import math
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -108,7 +109,32 @@ def _wait(client: Client, futures: Sequence[Any], look: Callable[[], None] | Non
         states = {future.status for future in futures}
         return states <= {"finished"} or bool(states & {"error", "cancelled"})
 
-    connection.wait_until(client, is_over, look)
+    keys, moving_at = [future.key for future in futures], time.monotonic()
+
+    def is_stranded(dask_scheduler: Any) -> bool:  # Dask would wait for ever
+        waiting = [dask_scheduler.tasks[key] for key in keys if key in dask_scheduler.tasks]
+        seen = set(waiting)
+        for task in waiting:
+            if task.state == "no-worker":
+                return True
+            waiting += (sources := set(task.waiting_on or ()) - seen)
+            seen |= sources
+        return not dask_scheduler.workers
+
+    def look_closely() -> None:
+        nonlocal moving_at
+        if look:
+            look()
+        if not connection.ask_scheduler(client, lambda: client.run_on_scheduler(is_stranded)):
+            moving_at = time.monotonic()
+        elif time.monotonic() - moving_at > connection.WORKER_SECONDS:
+            raise ClusterError(
+                f"For {connection.WORKER_SECONDS:g} s the cluster has had no worker that may "
+                "compute a chunk of the data. Start one, or persist the array without tying it to "
+                "a worker or a resource."
+            )
+
+    connection.wait_until(client, is_over, look_closely)
     for future in futures:
         if future.status == "error":
             raise connection.ask_scheduler(client, future.exception)
@@ -161,18 +187,21 @@ class Blocks:
     def _place(self, hosts: list[str], look: Callable[[], None]) -> None:
         """Dask moves what has to move, and computes again what has been lost."""
         client = self._client
+        # Dask must forget the sources of the blocks that move. It ties each to the worker that
+        # it was first asked for, and after a time with no worker at all it waits for that one.
+        for block, (holder, _) in list(self._held.items()):
+            if holder != hosts[self._owners[block]]:
+                self._held.pop(block)[1].release()
+        connection.addresses(client)  # meanwhile the releases go out, ahead of the new tasks
         for block, (start, size, parts) in enumerate(self._blocks):
-            host, (holder, old) = hosts[self._owners[block]], self._held.get(block, (None, None))
-            if holder != host:
+            if block not in self._held:
+                host = hosts[self._owners[block]]
                 sources = client.compute(parts, workers=[host], allow_other_workers=True)
                 arguments = "The data", start, size, self._dtype, *sources
-                key = new_key("block")
-                self._held[block] = (
-                    host,
-                    client.submit(_checked, *arguments, workers=[host], key=key),
-                )
-                for future in (*sources, *([old] if old else ())):
-                    future.release()
+                future = client.submit(_checked, *arguments, workers=[host], key=new_key("block"))
+                self._held[block] = host, future
+                for source in sources:
+                    source.release()
         futures = [self._held[block][1] for block in range(len(self._blocks))]
         _wait(client, futures, look)
         self._crew.briefing["data"] = "hold_blocks", self._starts, [f.key for f in futures]
