@@ -1,6 +1,7 @@
 """Kinds of fault that autograd libraries are known for, each with its right answer."""
 
 import gc
+import sys
 import threading
 import tracemalloc
 import warnings
@@ -255,7 +256,9 @@ def test_an_index_out_of_range_never_wraps_round(index):
 
 def on_a_small_stack(function):
     """So that recursion in C, such as in freeing a long chain, would crash."""
-    results, usual = [], threading.stack_size(512 * 1024)
+    # Python 3.13 counts on the usual stack: on a small one it crashes in freeing nested lists.
+    size = 0 if sys.version_info[:2] == (3, 13) else 512 * 1024
+    results, usual = [], threading.stack_size(size)
     try:
         thread = threading.Thread(target=lambda: results.append(function()))
         thread.start()

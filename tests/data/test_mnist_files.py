@@ -129,7 +129,7 @@ def test_a_folder_may_hold_unpacked_files(server, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "content", [b"", gzip.compress(idx(PIXELS)), gzip.compress(b"x" * 99)[:15]]
+    "content", [b"", gzip.compress(idx(PIXELS), mtime=0), gzip.compress(b"x" * 99, mtime=0)[:15]]
 )
 def test_a_wrong_file_is_refused_and_left_alone(tmp_path, content):
     (tmp_path / IMAGES).write_bytes(content)

@@ -175,7 +175,7 @@ MANY = "".join(f"{row},{row % 7},{'ab'[row % 2]}\n" for row in range(300))
         ("1,2,a\n1,2,b\n1,b\n", {"target": 0, "ignore": 2}, "line 3, column 3: the row ends"),
         (CLEAN.replace("bird", "bär").encode("cp1252"), {}, "line 5: character 18 .*encoding="),
         (b"PK\x03\x04\x14\x00", {}, "workbook"),
-        (gzip.compress(CLEAN.encode())[:-9], {}, "damaged"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], {}, "damaged"),
         ("", {}, "empty"),
         (HEAD, {}, "no row of numbers"),
         (CLEAN, {"target": "lable"}, r"no column has that name.*\['label'\]"),

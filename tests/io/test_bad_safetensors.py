@@ -55,7 +55,7 @@ BAD = {
     "is empty": b"",
     "zip archive": written(np.savez),
     "NumPy file": written(np.save),
-    "gzip": gzip.compress(GOOD),
+    "gzip": gzip.compress(GOOD, mtime=0),
     "Git LFS pointer": b"version https://git-lfs.example/spec/v1\n",
     "web page": b"<!DOCTYPE html><html>",
     "begins with b'x,y": b"x,y\n1,2\n3,4\n",

@@ -29,7 +29,7 @@ def test_few_examples_are_not_run_and_those_are_python():
     ("code", "complaint"),
     [
         ("assert x == 2", "The example at line 7 failed."),
-        ("x = (", "SyntaxError"),
+        ("x = = 1", "SyntaxError"),
         ("%no_such_magic", "no_such_magic"),
         ("from nbtensor.display import guard\nguard.attempt('it', lambda: 1 / 0)", "not draw"),
     ],
