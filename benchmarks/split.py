@@ -3,14 +3,13 @@
 Usage: python -m benchmarks.split
 """
 
-import logging
+import timeit
 from functools import partial
 
 import numpy as np
-from distributed import Client
 
 import nbtensor as nbt
-from benchmarks.eager import best_times
+from benchmarks.cluster import cluster_of  # it also lets this process and its workers use all cores
 from nbtensor import nn, optim
 
 WIDTH = 1024
@@ -29,8 +28,7 @@ def two_layers(workers: tuple[int, int]) -> nbt.Graph:
 
 
 def main() -> None:
-    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": logging.ERROR}
-    with Client(n_workers=2, threads_per_worker=1, **local) as client:
+    with cluster_of(2) as client:
         sessions = {
             "no cluster": nbt.Session(two_layers((0, 1)), threads=1),
             "one worker": nbt.Session(two_layers((0, 0)), threads=1, cluster=client),
@@ -39,7 +37,9 @@ def main() -> None:
         for batch in (8, 1024):
             feed = {"x": np.random.default_rng(0).normal(size=(batch, WIDTH)).astype("float32")}
             jobs = [partial(session.run, "step", feed) for session in sessions.values()]
-            for name, seconds in zip(sessions, best_times(*jobs, rounds=10), strict=True):
+            # By the wall clock, as the work is done in other processes.
+            rounds = [[timeit.timeit(job, number=1) for job in jobs] for _ in range(10)]
+            for name, seconds in zip(sessions, np.min(rounds, 0), strict=True):
                 print(f"batch {batch:<6}{name:<14}{seconds * 1e3:>8.1f} ms a step")
         for session in sessions.values():
             session.close()
