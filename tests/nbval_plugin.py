@@ -22,7 +22,7 @@ WATCHING_PACE = re.compile(r"\bpace=[1-9](?![\w.])")
 def pytest_configure(config):
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or ONNX Runtime reports its use over the network
     if "PYTEST_XDIST_WORKER" in os.environ:  # the other cores are busy; this reaches the kernels
-        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
     config.option.nbval_sanitize_with = str(Path(__file__).with_name("nbval_sanitize.cfg"))
 
 

@@ -32,11 +32,13 @@ class Stage(NamedTuple):
 
 @cache
 def cores() -> int:
-    """Those that this process may use. A container may allow it fewer than it shows."""
+    """Those that this process may use. A container or the user may allow it fewer than it shows."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     with suppress(OSError, ValueError):
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         count = min(count or 1, int(quota) // int(period))
+    with suppress(KeyError, ValueError):
+        count = min(count or 1, int(os.environ["OMP_NUM_THREADS"]))
     return max(count or 1, 1)
 
 

@@ -133,7 +133,7 @@ def test_failed_and_diverged_trials_keep_their_reasons_and_the_others_go_on(capl
     results = nbt.sweep(train, {"lr": [0, "exit", 1e12, 0.1]})
     assert [trial.status for trial in results] == ["failed", "failed", "diverged", "finished"]
     assert results[0].error == "ZeroDivisionError: division by zero" and results[0].steps == 20
-    assert "1 / lr" in results[0].traceback and "sweep_trial" not in results[0].traceback
+    assert "1 / lr" in results[0].traceback and "trial.py" not in results[0].traceback
     assert "the loss is" in results[2].error and results.ranked() == [results[3]]
     (message,) = caplog.messages
     assert "2 of 4 trials failed" in message
@@ -187,3 +187,10 @@ def test_settings_are_written_without_addresses_and_sorted_by_size():
     words = ["Adam", "(64, 0.5)", "ndarray(2, 3)", "object", "0.3"]
     assert [word(value) for value in values] == words
     assert sorted([None, 10, "a", 9, (9, 2)], key=order) == [9, (9, 2), 10, None, "a"]
+
+
+def test_a_traceback_has_no_paths_of_the_kernel_or_the_library():
+    cell = {"nbt": nbt}
+    exec(compile("def train(n):\n    nbt.zeros(n)", "/x/ipykernel_7/42.py", "exec"), cell)
+    (trial,) = nbt.sweep(cell["train"], {"n": [-1]}, live=False)
+    assert "Cell, line 2, in train" in trial.traceback and 'File "nbtensor' in trial.traceback

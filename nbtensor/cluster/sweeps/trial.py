@@ -3,7 +3,9 @@
 import contextvars
 import ctypes
 import math
+import os
 import random
+import re
 import threading
 import time
 import traceback
@@ -20,9 +22,11 @@ from nbtensor import random as own_random
 from nbtensor.arrays.modes import Switch
 from nbtensor.cluster.sweeps.grid import Config
 from nbtensor.cluster.sweeps.recorder import Cancelled, Curve, TrialRecorder
+from nbtensor.graph.scopes import LIBRARY
 from nbtensor.training import randomness
 from nbtensor.training.recording import RECORDER
 
+_CELL_FILE = re.compile(r'File "[^"]*ipykernel_\d+[^"]*"')  # no such file is there to open
 TrialStatus = Literal["waiting", "running", "finished", "diverged", "failed", "stopped"]
 
 _BEAT_SECONDS = 0.15  # between messages
@@ -154,7 +158,8 @@ def describe(error: BaseException) -> tuple[str, str]:
     while frames is not None and frames.tb_frame.f_code.co_filename == __file__:
         frames = frames.tb_next
     report = traceback.TracebackException(type(error), error, frames)
-    return f"{type(error).__name__}: {report}".removesuffix(": "), "".join(report.format())
+    text = _CELL_FILE.sub("Cell", "".join(report.format())).replace(LIBRARY, f"nbtensor{os.sep}")
+    return f"{type(error).__name__}: {report}".removesuffix(": "), text
 
 
 @contextmanager
