@@ -71,12 +71,13 @@ reference: setup ## Write docs/reference/ from the docstrings
 screenshots: setup ## Take the pictures in docs/images/ again, in JupyterLab
 	$(BIN)/python scripts/take_screenshots.py $(ARGS)
 
-LOCK := $(BIN)/uv pip compile pyproject.toml --extra course --custom-compile-command "make lock" --quiet
+LOCK := $(BIN)/uv pip compile pyproject.toml --extra course --universal --python-version 3.11 \
+	--custom-compile-command "make lock" --quiet
 
 lock: $(BIN)/uv ## Bring requirements.txt, and Binder's part of it, in line with pyproject.toml
-	$(LOCK) --extra dev --universal --python-version 3.11 --output-file requirements.txt $(ARGS)
-	echo hatchling | $(LOCK) - --constraints requirements.txt --no-annotate --python-platform linux \
-		--python-version 3.12 --output-file binder/requirements.txt
+	$(LOCK) --extra dev --output-file requirements.txt $(ARGS)
+	echo hatchling | $(LOCK) - --constraints requirements.txt --no-annotate \
+		--output-file binder/requirements.txt
 
 bench: $(BENCH_INSTALLED) ## Time training against PyTorch and JAX, or run BENCH=name
 	.venv-bench/bin/python -m benchmarks.$(BENCH) $(ARGS)

@@ -103,7 +103,7 @@ def test_binder_pins_the_tested_versions_and_leaves_the_project_to_post_build():
     # Binder installs binder/requirements.txt before the source is there.
     tested = {line.partition(" ;")[0] for line in requirement_lines(ROOT / "requirements.txt")}
     pins = requirement_lines(ROOT / "binder/requirements.txt")
-    assert set(pins) <= tested, "run `make lock`"
+    assert {line.partition(" ;")[0] for line in pins} <= tested, "run `make lock`"
     assert {"jupyterlab", "ipykernel", "anywidget", "dask"} <= {Requirement(x).name for x in pins}
     commands = requirement_lines(ROOT / "binder/postBuild")
     assert any(re.search(r"pip install .*--no-deps.* \.$", command) for command in commands)

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.install
 ROOT = Path(__file__).parents[2]
 UV = (sys.executable, "-m", "uv", "--quiet")
 OURS = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "VIRTUAL_ENV")
+TOOLS = ("git", "sh", "bash", "basename", "cp", "mkdir", "sed", "uname")
 FIRST = "01-first-look.ipynb"
 
 
@@ -47,7 +48,7 @@ class Environment:
     def __init__(self, folder):
         self.bin = folder / "bin"
         run(*UV, "venv", "--seed", "--python", sys.executable, folder)
-        for tool in ("git", "sh", "bash", "cp", "mkdir", "uname"):
+        for tool in TOOLS:
             (self.bin / tool).symlink_to(shutil.which(tool))
         inherited = {k: v for k, v in os.environ.items() if k not in OURS}
         self.variables = inherited | {"PATH": str(self.bin)}
@@ -140,7 +141,7 @@ def test_the_first_notebook_works_in_notebook_7(clone, browser, tmp_path):
 def test_repo2docker_installs_the_pins_and_then_the_project(clone):
     user = ("--user-id", "1000", "--user-name", "jovyan")
     dockerfile = run(sys.executable, "-m", "repo2docker", "--no-build", *user, clone)
-    steps = (r"py-3\.12", r"pip install .*binder/requirements\.txt", "src/ ", "binder/postBuild")
+    steps = (r"py-3(\.|-2e)12", r"pip install .*binder/requirements\.txt", "src/ ", "binder/postBuild")
     places = [list(re.finditer(step, dockerfile))[-1].start() for step in steps]
     assert places == sorted(places)
 
