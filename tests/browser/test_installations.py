@@ -141,7 +141,8 @@ def test_the_first_notebook_works_in_notebook_7(clone, browser, tmp_path):
 def test_repo2docker_installs_the_pins_and_then_the_project(clone):
     user = ("--user-id", "1000", "--user-name", "jovyan")
     dockerfile = run(sys.executable, "-m", "repo2docker", "--no-build", *user, clone)
-    steps = (r"py-3(\.|-2e)12", r"pip install .*binder/requirements\.txt", "src/ ", "binder/postBuild")
+    # The first is part of an escaped file name: the packages for Python 3.12.
+    steps = ("py-2d3-2e12", r"pip install .*binder/requirements\.txt", "src/ ", "binder/postBuild")
     places = [list(re.finditer(step, dockerfile))[-1].start() for step in steps]
     assert places == sorted(places)
 
