@@ -1,19 +1,21 @@
-"""Speed comparisons with PyTorch and JAX. Importing this package confines the process to one core.
+"""Speed comparisons with PyTorch and JAX. Running one confines the process to one core.
 
 It happens here because NumPy, PyTorch and XLA size their thread pools as they load. Set
 BENCHMARK_THREADS to give every contender more cores.
 """
 
 import os
+import sys
 
 THREADS = int(os.environ.get("BENCHMARK_THREADS", "1"))
 
-os.environ.update(
-    OMP_NUM_THREADS=str(THREADS),
-    OPENBLAS_NUM_THREADS=str(THREADS),
-    MKL_NUM_THREADS=str(THREADS),
-    JAX_PLATFORMS="cpu",
-    XLA_FLAGS=f"--xla_cpu_multi_thread_eigen={str(THREADS > 1).lower()}",
-)
-if hasattr(os, "sched_setaffinity"):  # XLA counts the cores that it may run on
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-THREADS:])
+if sys.argv[0] == "-m":  # as in `python -m benchmarks.name`; a test may import the models too
+    os.environ.update(
+        OMP_NUM_THREADS=str(THREADS),
+        OPENBLAS_NUM_THREADS=str(THREADS),
+        MKL_NUM_THREADS=str(THREADS),
+        JAX_PLATFORMS="cpu",
+        XLA_FLAGS=f"--xla_cpu_multi_thread_eigen={str(THREADS > 1).lower()}",
+    )
+    if hasattr(os, "sched_setaffinity"):  # XLA counts the cores that it may run on
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-THREADS:])

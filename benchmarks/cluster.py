@@ -23,7 +23,7 @@ from nbtensor import nn, optim
 GOAL = 1.4
 ROUNDS = 5
 
-# Importing `benchmarks` confines a process to one core, and each worker imports this module too.
+# A benchmark starts confined to one core, and its workers would inherit that.
 if hasattr(os, "sched_setaffinity"):
     os.sched_setaffinity(0, range(os.cpu_count() or 1))
 

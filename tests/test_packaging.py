@@ -116,3 +116,10 @@ def test_a_notebook_is_small_and_holds_no_widget_state_or_times(path):
     assert "widgets" not in notebook["metadata"], "run `make notebooks`"
     for cell in notebook["cells"]:
         assert "execution" not in cell["metadata"], "run `make notebooks`"
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="only Linux confines processes")
+def test_importing_the_benchmarks_models_leaves_the_cores_alone():
+    program = "import os, benchmarks; print(len(os.sched_getaffinity(0)))"
+    said = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT)
+    assert int(said) == len(os.sched_getaffinity(0))
