@@ -15,6 +15,7 @@ from nbtensor import nn, optim
 from nbtensor.arrays.dispatch import apply
 from nbtensor.graph.op import OPS
 from nbtensor.graph.scopes import user_calls
+from nbtensor.graph.source import Sources
 from nbtensor.graph.walk import ancestry
 
 
@@ -432,13 +433,17 @@ def test_a_node_knows_its_scope_and_its_place_in_time():
     "operation", [lambda x: x + x, lambda x: 2 * x, lambda x: x[0], lambda x: nbt.sin(x).mean()]
 )
 def test_a_node_knows_the_users_calls_out_to_the_block(operation):
-    x, line = attached([1.0]), inspect.currentframe().f_lineno
+    x, made, line = attached([1.0]), [], inspect.currentframe().f_lineno
     with nbt.record():
-        first, second, direct = operation(x), operation(x), x - x
-    first, second, direct = (user_calls(y._node().calls) for y in (first, second, direct))
-    assert [call.line for call in first] == [operation.__code__.co_firstlineno, line + 2]
-    assert first[0] == second[0] and first[1] != second[1]
-    assert [(call.file, call.line) for call in direct] == [(__file__, line + 2)]
+        for _ in range(20):  # often enough for Python to specialise the calls, which moves them
+            made += operation(x), operation(x), x - x
+    first, direct = (user_calls(y._node().calls) for y in (made[0], made[2]))
+    assert [call.line for call in first] == [operation.__code__.co_firstlineno, line + 3]
+    assert [(call.file, call.line) for call in direct] == [(__file__, line + 3)]
+    sources = Sources()
+    places = [sources.places(y._node().calls) for y in made]
+    assert places == places[:3] * 20
+    assert places[0][:-1] == places[1][:-1] and places[0][-1] != places[1][-1]
 
 
 def test_layers_in_a_sequential_know_the_users_calls_too():
