@@ -4,8 +4,9 @@ from local_clusters import local_client
 from nbtensor.cluster import connection
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def _shared_client():
+    """Not for the whole run: its threads allocate, which would upset the tests of memory."""
     with local_client() as client:
         yield client
 

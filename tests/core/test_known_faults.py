@@ -303,15 +303,9 @@ def test_a_deep_graph_is_printed_walked_and_copied():
 @pytest.fixture
 def megabytes():
     """Measures what is held, with no help from the garbage collector."""
-
-    def held():
-        # Other threads allocate too, such as a cluster's and the one that brings the next tests.
-        traces = tracemalloc.take_snapshot().traces
-        return sum(x.size for x in traces if any(f.filename == __file__ for f in x.traceback)) / 1e6
-
     gc.disable()
-    tracemalloc.start(25)  # frames, which is enough to reach the test from any op
-    yield held
+    tracemalloc.start()
+    yield lambda: tracemalloc.get_traced_memory()[0] / 1e6
     tracemalloc.stop()
     gc.enable()
 
