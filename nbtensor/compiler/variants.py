@@ -128,9 +128,9 @@ class Variant:
         return True
 
     def __call__(self, leaves: Sequence[Any]) -> Any:
-        if (self._has_effects and self._cannot_write(leaves)) or not self._lock.acquire(False):
+        if (self._has_effects and self._cannot_write(leaves)) or self._lock.locked():
             return FAILED
-        try:
+        with self._lock:  # an interrupt just after `acquire()` would leave it locked for good
             for place, room in self._rooms:
                 room[...] = leaves[place]._data
             if self._floats:
@@ -147,8 +147,6 @@ class Variant:
                 self._record(operands, results)
             if self._has_effects:
                 self._leave_effects(leaves)
-        finally:
-            self._lock.release()
         return results[0] if self._plain_result else self._shaped(results)
 
     def _cannot_write(self, leaves: Sequence[Any]) -> bool:

@@ -3,7 +3,6 @@
 import ctypes
 import os
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any
 
@@ -97,7 +96,8 @@ class NativeRunner:
             order = np.concatenate([order, np.zeros(AHEAD, np.int64)])
         arrays = np.array([array.ctypes.data for array in (*data, *outputs)], np.uint64)
         arguments = (self._address, steps, order.ctypes.data, arrays.ctypes.data, self._host)
-        done = steps and self._call(self._program.functions[number], arguments)
+        alive = (order, arrays, data, outputs)
+        done = steps and self._call(self._program.functions[number], arguments, alive)
         return [output[:done] for output in outputs]
 
     def bind(
@@ -116,7 +116,7 @@ class NativeRunner:
         arguments = (self._address, 1, rows.ctypes.data, arrays.ctypes.data, self._host)
         self._bound = (rows, arrays, data, outputs)  # native code has only their addresses
         if self._program.hosted or len(functions) > 1:
-            return lambda: self._call(functions, arguments) == 1
+            return lambda: self._call(functions, arguments, self._bound) == 1
         # A small step takes little longer than ctypes does to convert arguments: do that once.
         function, flags = (
             _UNCHECKED(ctypes.cast(functions[0], _POINTER).value or 0),
@@ -131,27 +131,21 @@ class NativeRunner:
         vars(call)["runner"] = self  # which keeps the code and the arrays alive
         return call
 
-    def _call(self, functions: list[Any], arguments: tuple[Any, ...]) -> int:
+    def _call(self, functions: list[Any], arguments: tuple[Any, ...], alive: object) -> int:
+        """`alive` holds the arrays that `arguments` point to."""
         if not self._program.hosted:
-            return self._call_threads(functions, arguments)
+            return self._call_threads(functions, arguments, alive)
         with interrupts_deferred():  # one that struck inside a callback would be lost
-            return self._call_threads(functions, arguments)
+            return self._call_threads(functions, arguments, alive)
 
-    def _call_threads(self, functions: list[Any], arguments: tuple[Any, ...]) -> int:
-        first, *others = functions
-        self._arena[FLAG] = 0
-        if not others:
-            return first(*arguments)
-        self._arena[self._program.counts : self._program.clocks] = 0
+    def _call_threads(self, functions: list[Any], arguments: tuple[Any, ...], alive: object) -> int:
+        if len(functions) == 1:
+            self._arena[FLAG] = 0
+            return functions[0](*arguments)
         if (pool := self._pools.get(os.getpid())) is None:
-            pool = self._pools[os.getpid()] = Workers(len(others))
-        running: list[Future[int]] = []
-        try:
-            running += (pool.start(function, *arguments) for function in others)
-            return first(*arguments)
-        finally:
-            self._arena[FLAG] = 1  # releases any thread that the first has left waiting
-            wait(running)
+            counts = slice(self._program.counts, self._program.clocks)
+            pool = self._pools[os.getpid()] = Workers(len(functions) - 1, self._arena, counts)
+        return pool.run(functions, arguments, (self, alive))
 
 
 class _Host:

@@ -1,0 +1,71 @@
+"""The threads of a step, when a call is broken off or Python is on its way out."""
+
+import gc
+import subprocess
+import sys
+import threading
+import time
+
+import pytest
+
+import nbtensor as nbt
+
+START = """
+import faulthandler, random, signal, threading, time
+import nbtensor as nbt
+
+faulthandler.dump_traceback_later(100, exit=True)
+f = nbt.jit(lambda a, b: nbt.tanh(a @ b) @ b, threads={threads})
+a, b = nbt.random.normal(shape=(2, 96, 96))
+expected = f(a, b).tolist()
+"""
+
+INTERRUPTS = """
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+random.seed(0)
+for _ in range(400):
+    try:
+        signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1e-3))
+        while True:
+            f(b, a)
+    except KeyboardInterrupt:
+        assert f(a, b).tolist() == expected and f.backend == "llvm"
+print(True)
+"""
+
+AFTER_THE_END = """
+def late():
+    threading.main_thread().join()
+    print(f(a, b).tolist() == expected)
+
+threading.Thread(target=late).start()
+"""
+
+
+def check_script(text, threads):
+    command = [sys.executable, "-c", START.format(threads=threads) + text]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.stdout == "True\n", done.stderr
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="It needs an interval timer.")
+@pytest.mark.parametrize("threads", [1, 3])
+def test_an_interrupt_at_any_moment_leaves_the_function_compiled_and_right(threads):
+    check_script(INTERRUPTS, threads)
+
+
+def test_a_thread_can_go_on_after_the_main_one_has_ended():
+    check_script(AFTER_THE_END, 2)
+
+
+def test_the_threads_end_with_their_function():
+    before = set(threading.enumerate())
+    f, x = nbt.jit(nbt.matmul, threads=3), nbt.ones((128, 128))
+    f(x, x)
+    started = set(threading.enumerate()) - before
+    del f
+    gc.collect()
+    deadline = time.monotonic() + 30
+    for thread in started:
+        thread.join(deadline - time.monotonic())
+    assert not any(thread.is_alive() for thread in started)
