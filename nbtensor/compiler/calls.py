@@ -75,6 +75,8 @@ class TracedCall:
         for leaf in returned:
             if not isinstance(leaf, Tensor | int | float | complex | str | list | None):
                 raise CompileError(f"it returns an object of class {type(leaf).__name__}")
+        if (kind := _odd_container(self.result)) is not None:
+            raise CompileError(f"it returns an object of class {kind.__name__}")
         # A training step has used its loss up. Any other recorded result must be differentiable.
         spent = {n for n in _recorded(trace.spent) if not (n.op is variable or n.op.is_view)}
         self.differentiable = [y.tracked and spent.isdisjoint(_recorded([y])) for y in self.outputs]
@@ -137,6 +139,16 @@ class TracedCall:
 
     def routine(self, extra: Sequence[Node] = ()) -> Routine:
         return routine_between(self.inputs, [*self.results, *extra])
+
+
+def _odd_container(nest: Any) -> type | None:
+    """A subclass of dict, list or tuple in `nest`, which a call would hand back as a plain one."""
+    if not isinstance(nest, dict | list | tuple):
+        return None
+    if type(nest) not in (dict, list, tuple) and not hasattr(nest, "_fields"):
+        return type(nest)
+    items = nest.values() if isinstance(nest, dict) else nest
+    return next(filter(None, map(_odd_container, items)), None)
 
 
 def _float(value: float) -> Node:

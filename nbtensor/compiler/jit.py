@@ -5,6 +5,7 @@ import logging
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from dataclasses import fields
 from types import MethodType
 from typing import Any
 
@@ -17,7 +18,8 @@ from nbtensor.compiler.capture import excuse_for, reason_for
 from nbtensor.compiler.explanation import Specimen
 from nbtensor.compiler.guards import Snapshot
 from nbtensor.compiler.programs import checked_threads
-from nbtensor.compiler.routine import frozen
+from nbtensor.compiler.routine import Identity, frozen
+from nbtensor.compiler.user_code import is_users_class
 from nbtensor.compiler.variants import FAILED, Variant
 from nbtensor.graph.devices import CPU
 from nbtensor.graph.dtypes import as_dtype, float32
@@ -32,6 +34,7 @@ _CALLS_A_TRACE = 20  # that must follow after those, or tracing costs more than 
 _MOST_RETRIES = 3  # of a function that could not be compiled, when something has changed since
 _NUMPY = (np.ndarray, np.floating)
 _TENSORS = frozenset([Tensor])
+_OWN_KEYS = frozenset([int, bool, str, type(None)])
 _FLAT = (Tensor, np.ndarray, float, int, str, type(None))
 
 
@@ -128,6 +131,20 @@ def _from_numpy(array: Any) -> Tensor | float:
     )
 
 
+def _kind_of(value: Any) -> Hashable:
+    """Equal for arguments that no code could tell apart. A class's own `==` may overlook much."""
+    kind: Any = type(value)
+    if kind in _OWN_KEYS:
+        return kind, value
+    if isinstance(value, tuple | list):
+        return kind, *map(_kind_of, value)
+    if isinstance(value, dict):
+        return kind, *map(_kind_of, value.items())
+    if hasattr(kind, "__dataclass_params__") and kind.__dataclass_params__.frozen:
+        return kind, *(_kind_of(getattr(value, field.name, None)) for field in fields(kind))
+    return kind, Identity(value) if is_users_class(kind) else frozen(value)
+
+
 class _Cache:
     def __init__(self, function: Callable[..., Any], threads: int | None, strict: bool) -> None:
         self._function, self.threads, self.strict = function, threads, strict
@@ -180,9 +197,7 @@ class _Cache:
                 usable = data is not None and cell.device is CPU
                 key += (data.shape, data.dtype, role) if usable else (None,)  # type: ignore[union-attr]
             else:
-                key.append(
-                    float if type(x) is float and not self._bakes_floats else (type(x), frozen(x))
-                )
+                key.append(float if type(x) is float and not self._bakes_floats else _kind_of(x))
         if not flat:
             key.append(repr(map_leaves(lambda _: 0, arguments)))
         return tuple(key)

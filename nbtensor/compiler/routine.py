@@ -65,10 +65,10 @@ def frozen(value: Any) -> Hashable:
         return value.shape, value.dtype, hashlib.blake2b(value.tobytes()).digest()
     if isinstance(value, np.dtype):  # a dtype compares equal to too much, None included
         return np.dtype, value.str
-    return value if isinstance(value, Hashable) else _Identity(value)
+    return value if isinstance(value, Hashable) else Identity(value)
 
 
-class _Identity:
+class Identity:
     def __init__(self, value: object) -> None:
         self.value = value
 
@@ -76,7 +76,7 @@ class _Identity:
         return id(self.value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and other.value is self.value
+        return isinstance(other, Identity) and other.value is self.value
 
 
 def check_feeds(routine: Routine, data: Sequence[NDArray[Any]], rows: NDArray[Any]) -> int:

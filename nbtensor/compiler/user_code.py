@@ -1,6 +1,7 @@
 """Telling the user's code from a library's, and reading which names it uses."""
 
 import dis
+import sys
 import sysconfig
 from functools import cache, lru_cache
 from types import CodeType
@@ -39,3 +40,9 @@ def is_users(file: str | bool | None) -> bool:
         return bool(file)
     libraries = (sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
     return not file.startswith((LIBRARY, "<frozen", *libraries))
+
+
+def is_users_class(kind: type) -> bool:
+    module = sys.modules.get(kind.__module__)
+    in_notebook = kind.__module__ == "__main__" or module is None
+    return in_notebook or is_users(getattr(module, "__file__", None))

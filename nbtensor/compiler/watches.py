@@ -35,10 +35,7 @@ class Watches:
         """Whether all is as it was. Nearly always it is the very same objects, which is quick."""
         if self._glance.unchanged():
             return not self._others or all(_same(old, read()) for _, read, _, old in self._others)
-        if self.change() is not None:
-            return False
-        self._glance.remember()
-        return True
+        return self._glance.remember(lambda: self.change() is None)
 
     def change(self) -> str | None:
         """The name of something that is no longer as it was."""
@@ -69,6 +66,11 @@ class Watches:
             self._glance.at_contents(view)
         return watch.value
 
+    def _watch_object(self, name: str, read: Read, write: Write | None, glanced: bool) -> Any:
+        """`read` gives the object itself. An equal list in its place is another, and unwatched."""
+        rewrite = None if write is None else lambda old: write(old[0])
+        return self._watch(name, lambda: (read(),), rewrite, [] if glanced else None)[0]
+
 
 class Pickled:
     """A nest of dicts and arrays that is compared by its contents."""
@@ -93,6 +95,8 @@ def _same(old: Any, new: Any, top: bool = True) -> bool:
         return len(old) == len(new) and all(_same(a, b, top=False) for a, b in pairs)
     if isinstance(old, Pickled):
         return bool(old.bytes == new.bytes)
+    if isinstance(old, float | complex | np.inexact):  # 0.0 equals -0.0, and NaN nothing
+        return np.asarray(old).tobytes() == np.asarray(new).tobytes()
     return isinstance(old, PLAIN) and bool(old == new)
 
 
@@ -100,6 +104,6 @@ def _changed_key(old: Any, new: Any) -> Any:
     """The first key under which two dicts differ; None if there is none, or they are not dicts."""
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:
-            if not _same(old.get(key, MISSING), new.get(key, MISSING)):
+            if not _same(old.get(key, MISSING), new.get(key, MISSING), top=False):
                 return key
     return None

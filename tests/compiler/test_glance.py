@@ -23,6 +23,7 @@ def world():
         members={1},
         empty={},
         kind=Kind,
+        instance=Kind(),
         holder=SimpleNamespace(x=A),
         cell=CellType(A),
         unset=CellType(),
@@ -37,6 +38,8 @@ def watching(w, native):
     look.at_contents(vars(w.kind).values())
     for holder, name in [(w.holder, "x"), (w.holder, "absent")]:
         look.at_attribute(holder, name)
+    for name in ("__class__", "__dict__"):
+        look.at_attribute(w.instance, name)
     for cell in (w.cell, w.unset):
         look.at_attribute(cell, "cell_contents")
     for name in ("v", "absent"):
@@ -62,6 +65,8 @@ CHANGES = [
     "members.add(2)",
     "empty[0] = None",
     "kind.size = 4",
+    "instance.__class__ = type('Other', (), {})",
+    "instance.__dict__ = {}",
     "holder.x = B",
     "del holder.x",
     "holder.absent = None",
@@ -92,9 +97,10 @@ def test_native_code_leaves_the_counts_of_references_alone():
     look = watching(w, native=True)
     for changed in (False, True):
         w.first[1] = A if changed else B
-        before = list(map(sys.getrefcount, (A, B, w.first, w.holder)))
+        objects = (A, B, w.first, w.holder, w.kind, vars(w.instance))
+        before = list(map(sys.getrefcount, objects))
         assert all(look.unchanged() != changed for _ in range(100))
-        assert list(map(sys.getrefcount, (A, B, w.first, w.holder))) == before
+        assert list(map(sys.getrefcount, objects)) == before
 
 
 def test_without_native_code_the_check_stays_in_python(monkeypatch):

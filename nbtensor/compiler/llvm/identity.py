@@ -23,6 +23,8 @@ class Look(IntEnum):
     VARIABLE = 1  # one entry of a dict
     PAIRS = 2  # each key and value of a dict
     ITEMS = 3  # all that an iterable gives
+    CLASS = 4  # this and the next are attributes too, but need no search
+    DICT = 5
 
 
 class Place(NamedTuple):
@@ -96,9 +98,20 @@ place:
     i64 {Look.VARIABLE:d}, label %variable
     i64 {Look.PAIRS:d}, label %pairs
     i64 {Look.ITEMS:d}, label %items
+    i64 {Look.CLASS:d}, label %class
+    i64 {Look.DICT:d}, label %dict
   ]
+class:
+  %its.class = call ptr {api("PyObject_Type")}(ptr %holder)
+  br label %got
+dict:
+  %its.dict = call ptr {api("PyObject_GenericGetDict")}(ptr %holder, ptr null)
+  br label %got
 attribute:
-  %owned = call ptr {api("PyObject_GenericGetAttr")}(ptr %holder, ptr %name)
+  %value.of = call ptr {api("PyObject_GenericGetAttr")}(ptr %holder, ptr %name)
+  br label %got
+got:
+  %owned = phi ptr [%its.class, %class], [%its.dict, %dict], [%value.of, %attribute]
   %absent = icmp eq ptr %owned, null
   br i1 %absent, label %forget, label %release
 release:
