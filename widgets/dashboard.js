@@ -3,6 +3,7 @@
 
 import { connect } from "./channel.js";
 import { listenToKnobs, syncKnobs } from "./knobs.js";
+import { hearEvenIfLate } from "./late.js";
 import { whenKernelEnds } from "./lifetime.js";
 import { morph } from "./morph.js";
 import { listenToPointer } from "./pointer.js";
@@ -86,6 +87,7 @@ function rescueOutput(model) {
 
 // This runs even though the widget is never displayed.
 function initialize({ model }) {
+  hearEvenIfLate(model);
   if (!model.get("host")) return;
   const views = new Set(); // a notebook may be open in several panes
   const [send, stopGreeting] = greet(model);

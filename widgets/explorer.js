@@ -4,6 +4,7 @@
 
 import { Asker } from "./asking.js";
 import { ExplorerView } from "./explorer-view.js";
+import { hearEvenIfLate } from "./late.js";
 import { takeOverWhileAlive } from "./takeover.js";
 
 /** Put an explorer in `parent`. Returns the function that puts back what was there. */
@@ -22,6 +23,7 @@ function mountExplorer(model, parent) {
 
 // This runs even though the widget is never displayed.
 function initialize({ model }) {
+  hearEvenIfLate(model);
   return takeOverWhileAlive(model, mountExplorer);
 }
 

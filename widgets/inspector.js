@@ -4,6 +4,7 @@
 // `host` is the class of the static picture to take over, and `picture` is that of a placed widget.
 
 import { InspectorView } from "./inspector-view.js";
+import { hearEvenIfLate } from "./late.js";
 import { takeOverWhileAlive } from "./takeover.js";
 
 /** Put an inspector in `parent`. What is there stays in sight until the kernel has answered. */
@@ -20,6 +21,7 @@ function mountInspector(model, parent) {
 
 // This runs even though the widget is never displayed.
 function initialize({ model }) {
+  hearEvenIfLate(model);
   return takeOverWhileAlive(model, mountInspector);
 }
 

@@ -1,5 +1,6 @@
 """What the widgets of all views share."""
 
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,12 @@ class ViewWidget(anywidget.AnyWidget):
     """A view where it is displayed, and in place of any static picture of class `host`."""
 
     host = traitlets.Unicode().tag(sync=True)
+    ident = traitlets.Unicode().tag(sync=True)  # anywidget hides `model_id` from widgets/late.js
     text = traitlets.Unicode()
+
+    def __init__(self, **traits: Any) -> None:
+        ident = uuid.uuid4().hex
+        super().__init__(model_id=ident, ident=ident, **traits)
 
     def answer_with(self, answer: Answer, excuse: str) -> None:
         """Reply to each question of widgets/asking.js. If that fails, send `excuse` and why."""
