@@ -59,3 +59,12 @@ def test_a_network_is_edited_trained_looked_into_and_copied_out(lab):
     box.get_by_role("button", name="Step").click()
     expect(box.locator(".nbt-progress b")).to_have_text("1")
     assert lab.errors == []
+
+
+def test_classes_with_long_names_keep_their_colours(lab):
+    data = "np.arange(60.0).reshape(30, 2), ['setosa', 'versicolor', 'virginica'] * 10"
+    notebook = lab.notebook(f"import numpy as np, nbtensor as nbt\nnbt.playground(({data}))")
+    notebook.run()
+    brush = notebook.output(0).get_by_role("button", name="versicolor")
+    expect(brush).to_be_enabled()
+    assert brush.locator("span").bounding_box()["width"] > 5

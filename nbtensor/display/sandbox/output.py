@@ -108,7 +108,9 @@ def _score(sight: Sight) -> str:
 
 def _brushes(sight: Sight, choices: Choices) -> str:
     names = sight.labels or ([] if sight.on_line else ["low", "high"])
-    parts = [html.note("Click to add a point" + ":" * bool(names))]
+    invitation = html.note("Click to add a point" + ":" * bool(names))
+    yielding = "flex-shrink:1000;overflow:hidden;text-overflow:ellipsis"  # to the classes' names
+    parts = [f'<span style="{yielding}">{invitation}</span>']
     for number, name in enumerate(names):
         mark = panel.dot_mark(pictures.HUES[number])
         parts.append(knobs.toggle(name, "brush", number, on=number == choices.brush, mark=mark))
