@@ -391,10 +391,9 @@ def __getattr__(name: str) -> Any:
     if name in _SUBMODULES:
         return import_module(f"nbtensor.{name}")
     if name not in _LAZY:
-        from nbtensor.arrays.spellings import FUNCTIONS
+        from nbtensor.arrays.spellings import refuse
 
-        way_out = f". Use {FUNCTIONS[name]}." if name in FUNCTIONS else ""
-        raise AttributeError(f"module 'nbtensor' has no attribute {name!r}{way_out}")
+        refuse(__name__, name)
     value = globals()[name] = getattr(import_module(f"nbtensor.{_LAZY[name]}"), name)
     return value
 

@@ -1,5 +1,8 @@
 """Random tensors. One seed gives the same numbers on every back end, eager or compiled."""
 
+import typing as _typing
+
+from nbtensor.arrays import spellings as _spellings
 from nbtensor.arrays.random import normal, randint, seed, uniform
 from nbtensor.arrays.sampling import (
     bernoulli,
@@ -32,3 +35,8 @@ __all__ = [
     "truncated_normal",
     "uniform",
 ]
+
+if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> _typing.NoReturn:
+        _spellings.refuse(__name__, name)

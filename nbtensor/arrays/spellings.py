@@ -1,4 +1,4 @@
-"""PyTorch's names that are spelled otherwise here. Asking for one says what to write instead."""
+"""NumPy's and PyTorch's names that are spelled otherwise here. Each says what to write instead."""
 
 from typing import Any, NoReturn
 
@@ -18,28 +18,45 @@ METHODS = {
     "fill_": "x.fill(value)",
     "float": "x.astype(nbt.float32)",
     "gather": "nbt.take_along_axis(x, indices, axis=axis)",
+    "grad_fn": "nbt.show_graph(x)",
     "long": "x.astype(nbt.int64)",
     "masked_fill": "nbt.where(mask, value, x)",
     "mul_": "x *= y",
     "numel": "x.size",
     "permute": "x.transpose(axes)",
     "pow": "x ** y",
+    "relu": "nn.relu(x)",
     "requires_grad_": "x.attach_grad()",
+    "sigmoid": "nn.sigmoid(x)",
     "softmax": "nn.softmax(x, axis)",
     "split": "nbt.split(x, count, axis), which takes the number of parts and not their size",
+    "t": "x.T",
     "unsqueeze": "nbt.expand_dims(x, axis)",
     "view": "x.reshape(shape)",
     "zero_": "x.fill(0)",
 }
 FUNCTIONS = {
+    "absolute": "nbt.abs",
+    "arccos": "nbt.acos",
+    "arcsin": "nbt.asin",
+    "arctan": "nbt.atan",
+    "arctan2": "nbt.atan2",
     "array": "nbt.tensor",
     "bmm": "a @ b",
     "cat": "nbt.concat",
     "clamp": "nbt.clip",
+    "cuda": "nbt.gpus() and nbt.gpu(0)",
+    "device": "nbt.cpu() or nbt.gpu(0)",
+    "float": "nbt.float32",
     "from_numpy": "nbt.asarray",
     "gather": "nbt.take_along_axis",
+    "identity": "nbt.eye",
+    "long": "nbt.int64",
     "manual_seed": "nbt.random.seed",
+    "mod": "nbt.remainder",
+    "ndarray": "nbt.Tensor",
     "no_grad": "nbt.pause(), or nothing: only nbt.record() records",
+    "percentile": "nbt.quantile, with a share from 0 to 1",
     "power": "nbt.pow",
     "rand": "nbt.random.uniform(shape=shape)",
     "randint": "nbt.random.randint",
@@ -49,7 +66,31 @@ FUNCTIONS = {
     "rsqrt": "x ** -0.5",
     "sigmoid": "nn.sigmoid",
     "softmax": "nn.softmax",
+    "unique": "nbt.unique_values or nbt.unique_counts",
 }
+BY_MODULE = {
+    "nbtensor": FUNCTIONS,
+    "nbtensor.data": {"DataLoader": "nbt.data.Loader", "TensorDataset": "nbt.data.ArrayDataset"},
+    "nbtensor.nn": {
+        "functional": "nn itself, as in nn.relu",
+        "utils": "optim.clip_grad_norm_ to clip gradients",
+    },
+    "nbtensor.optim": {"lr_scheduler": "a schedule, as in schedule=optim.CosineDecay(steps)"},
+    "nbtensor.random": {
+        "default_rng": "nbt.random.seed: there is one generator",
+        "integers": "nbt.random.randint",
+        "rand": FUNCTIONS["rand"],
+        "randn": FUNCTIONS["randn"],
+        "random": FUNCTIONS["rand"],
+    },
+}
+
+
+def refuse(module: str, name: str) -> NoReturn:
+    """The `__getattr__` of a public module, for a name that it lacks."""
+    ours = BY_MODULE[module].get(name)
+    way_out = f". Use {ours}." if ours else ""
+    raise AttributeError(f"module {module!r} has no attribute {name!r}{way_out}")
 
 
 class Absent:

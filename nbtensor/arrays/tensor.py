@@ -158,6 +158,11 @@ class Tensor(Operand, Methods):
         """Whether a gradient can flow to this tensor, or back through it."""
         return seen_now(self)._cell.tracked
 
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        way_out = "x.attach_grad()" if wanted else "x.detach()"
+        raise AttributeError(f"Only a Parameter's requires_grad can be set. Use {way_out}.")
+
     def attach_grad(self) -> None:
         """Have `backward()` leave this tensor's gradient in `.grad`. Its past is forgotten."""
         gradients.attach(self)

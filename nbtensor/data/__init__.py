@@ -1,5 +1,8 @@
 """Datasets, a loader, image transforms, and MNIST."""
 
+import typing as _typing
+
+from nbtensor.arrays import spellings as _spellings
 from nbtensor.data.datasets import ArrayDataset, Dataset
 from nbtensor.data.images import crop, flip, normalize, random_crop, random_flip, resize
 from nbtensor.data.loader import Loader
@@ -20,3 +23,8 @@ __all__ = [
     "resize",
     "rng",
 ]
+
+if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> _typing.NoReturn:
+        _spellings.refuse(__name__, name)

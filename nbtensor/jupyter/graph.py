@@ -214,6 +214,8 @@ def _view_of_call(
         except Exception as error:
             if view := request.of_error(error, names):
                 return view
+            if isinstance(error, TypeError) and not examples:
+                error.add_note("show_graph calls it, so pass its inputs too: show_graph(model, x).")
             raise
         if isinstance(owner, Module):  # a Gluon block makes its parameters at its first call
             known = {id(x) for _, x in names.tensors}

@@ -1,5 +1,8 @@
 """Modules, layers and losses. Layers take PyTorch's names, arguments and weight layouts."""
 
+import typing as _typing
+
+from nbtensor.arrays import spellings as _spellings
 from nbtensor.arrays.elementwise import tanh
 from nbtensor.nn import init
 from nbtensor.nn.activations import (
@@ -229,3 +232,8 @@ __all__ = [
     "softplus",
     "tanh",
 ]
+
+if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> _typing.NoReturn:
+        _spellings.refuse(__name__, name)

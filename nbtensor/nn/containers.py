@@ -20,6 +20,11 @@ class _Numbered(Module):
         return sum(name.isdigit() for name in vars(self))
 
     def __setitem__(self, index: int, layer: Callable[[Any], Any]) -> None:
+        if isinstance(layer, list | tuple):
+            raise TypeError(
+                f"{type(self).__name__}: layer {index} is a {type(layer).__name__}. "
+                "Leave out its brackets, or unpack it, as in nn.Sequential(*layers)."
+            )
         if isinstance(layer, type) or not callable(layer):
             raise TypeError(
                 f"{type(self).__name__}: layer {index} is {layer!r}. Give each layer its brackets, "

@@ -1,5 +1,8 @@
 """Optimisers, schedules for their learning rate, and gradient clipping."""
 
+import typing as _typing
+
+from nbtensor.arrays import spellings as _spellings
 from nbtensor.optim.clipping import clip_grad_norm_, clip_grad_value_
 from nbtensor.optim.optimizer import Optimizer
 from nbtensor.optim.rules import SGD, Adadelta, Adagrad, Adam, AdamW, RMSProp, RMSprop
@@ -34,3 +37,8 @@ __all__ = [
     "clip_grad_norm_",
     "clip_grad_value_",
 ]
+
+if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> _typing.NoReturn:
+        _spellings.refuse(__name__, name)

@@ -258,7 +258,11 @@ class Optimizer:
         self.param_groups.append(Group(self, **own | {"params": list(params.values())}))
 
     def _listed(self, params: Any) -> list[Any]:
-        if isinstance(params, Tensor | Mapping) or hasattr(params, "parameters"):
+        if (
+            isinstance(params, Tensor | Mapping)
+            or callable(params)
+            or hasattr(params, "parameters")
+        ):
             raise TypeError(
                 f"{type(self).__name__} takes a list of tensors or of groups, but got one "
                 f"{type(params).__name__}. Pass model.parameters(), or [x]."

@@ -271,6 +271,11 @@ def test_an_error_that_has_nothing_to_do_with_the_graph_is_raised():
         nbt.show_graph(lambda x, y: x, 2.0)
 
 
+def test_a_model_without_an_example_asks_for_one():
+    with pytest.raises(TypeError, match=r"show_graph\(model, x\)"):
+        nbt.show_graph(nn.Linear(1, 1))
+
+
 def test_a_graph_without_values_shows_symbolic_sizes_and_ordering_edges():
     spec = {"shape": (symbol("n"), 3), "dtype": nbt.float32}
     x, log = (symbolic(make_node(input_, (), {**spec, "name": name})) for name in ("x", "log"))

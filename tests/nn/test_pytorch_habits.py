@@ -2,12 +2,14 @@
 
 import math
 import re
+from importlib import import_module
+from operator import attrgetter
 
 import numpy as np
 import pytest
 
 import nbtensor as nbt
-from nbtensor import nn
+from nbtensor import nn, optim
 from nbtensor.arrays import spellings
 from nbtensor.graph.errors import GradientError, ShapeError
 
@@ -23,11 +25,19 @@ def test_a_method_of_pytorchs_names_ours(name):
 
 
 def test_every_spelling_that_is_offered_exists():
-    names = {"x": nbt.tensor(X), "nbt": nbt, "nn": nn}
-    for advice in [*spellings.METHODS.values(), *spellings.FUNCTIONS.values()]:
-        for owner, name in re.findall(r"\b(x|nbt|nn)\.(\w+)", advice):
-            assert hasattr(names[owner], name), advice
-    assert not any(hasattr(nbt, name) for name in spellings.FUNCTIONS)
+    names = {"x": nbt.tensor(X), "nbt": nbt, "nn": nn, "optim": optim}
+    for table in [spellings.METHODS, *spellings.BY_MODULE.values()]:
+        for owner, path in re.findall(r"\b(x|nbt|nn|optim)\.([\w.]+)", " ".join(table.values())):
+            attrgetter(path)(names[owner])
+
+
+@pytest.mark.parametrize("module", spellings.BY_MODULE)
+def test_a_name_from_another_library_names_ours(module):
+    for name, ours in spellings.BY_MODULE[module].items():
+        with pytest.raises(AttributeError, match=re.escape(ours)):
+            getattr(import_module(module), name)
+    with pytest.raises(AttributeError, match=r"has no attribute 'nothing'$"):
+        import_module(module).nothing  # noqa: B018
 
 
 @pytest.mark.parametrize(
@@ -38,6 +48,9 @@ def test_every_spelling_that_is_offered_exists():
         (lambda: nbt.zeros((2, 3, 4)).transpose(1, 2), ShapeError, "swapaxes"),
         (lambda: nbt.zeros(2).to(nbt.float64), TypeError, "astype"),
         (lambda: setattr(nn.Parameter(X), "data", 0), AttributeError, "x[...] = y"),
+        (lambda: setattr(nbt.ones(1), "requires_grad", True), AttributeError, "x.attach_grad()"),
+        (lambda: nn.Sequential([nn.ReLU()]), TypeError, "nn.Sequential(*layers)"),
+        (lambda: optim.SGD(nn.Linear(1, 1).parameters), TypeError, "model.parameters()"),
     ],
 )
 def test_a_call_of_pytorchs_names_ours(call, error, advice):
