@@ -121,6 +121,11 @@ def test_the_manual_names_only_notebooks_that_exist():
             assert (COURSE / name).is_file(), f"{page.name} names {name}"
 
 
+def test_few_cells_escape_the_comparison_of_their_text():
+    saved = "".join(path.read_text(encoding="utf-8") for path in LESSONS)
+    assert len(re.findall(r"(?i)nbval.(ignore|skip)", saved)) <= 10
+
+
 @each_lesson
 def test_it_asserts_something_and_says_which_extra_it_needs(path):
     nodes = syntax(path)
