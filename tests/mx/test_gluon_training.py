@@ -98,6 +98,17 @@ def test_a_stale_gradient_stops_the_whole_step():
     assert not net.bias.data().asnumpy().any()
 
 
+def test_a_parameter_follows_its_array_to_a_new_gradient_buffer():
+    net, _ = trainer_of("sgd")
+    old = net.bias.grad()
+    with autograd.record():
+        y = net.bias.data() * 5
+    net.bias.data().attach_grad()
+    y.backward()
+    assert_array_equal(net.bias.grad(), [5, 5])
+    assert_array_equal(old, [0, 0])
+
+
 def test_a_trainer_follows_a_cast():
     net, trainer = trainer_of("adam")
     before = train(net, trainer, 1)

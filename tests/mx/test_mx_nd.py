@@ -120,6 +120,14 @@ def test_a_write_after_recording_does_not_change_the_gradient():
     assert values(x.grad) == [2, 4]
 
 
+def test_attaching_again_after_recording_sends_the_gradient_to_the_new_buffer():
+    x, y = recorded_square()
+    old = x.grad
+    x.attach_grad()
+    y.backward()
+    assert values(x.grad) == [2, 4] and values(old) == [0, 0]
+
+
 @pytest.mark.parametrize(
     "case",
     [case for case in GRADIENT_CASES if not any(name in case["id"] for name in NEED_VALUES)],

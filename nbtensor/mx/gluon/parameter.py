@@ -84,6 +84,7 @@ class Parameter:
         self._dtype = dtype
         self._allow_deferred_init, self._differentiable = allow_deferred_init, differentiable
         self._data: list[BaseArray] | None = None
+        self._grads: dict[Context, BaseArray] = {}  # so that `grad()` gives one object each time
         self._contexts: list[Context] = []
         self._deferred_init: _Promise | None = None
         self._grad_req = "null"
@@ -91,6 +92,9 @@ class Parameter:
 
     def __repr__(self) -> str:
         return f"Parameter {self.name} (shape={self.shape}, dtype={self.dtype})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_grads": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -222,6 +226,7 @@ class Parameter:
         self._attach()
 
     def _attach(self) -> None:
+        self._grads = {}
         for array in self._data or ():
             with pause():
                 gradients.attach(array._tensor, self._grad_req)
@@ -252,11 +257,16 @@ class Parameter:
             raise ValueError(f"Parameter {self.name!r} cannot move before it is initialized.")
 
     def cast(self, dtype: Any) -> None:
-        """Convert its values to another dtype."""
+        """Convert its values and its gradient to another dtype."""
         dtype_of(dtype)
         self._dtype = dtype
         if self._data:
+            grads = [array._tensor.grad for array in self._data]
             self._hold(self._data[0]._tensor, self._contexts, type(self._data[0]))
+            with pause():
+                for array, grad in zip(self._data, grads, strict=True):
+                    if grad is not None and (buffer := array._tensor.grad) is not None:
+                        buffer[...] = grad.astype(buffer.dtype)
 
     # Reading
 
@@ -300,7 +310,12 @@ class Parameter:
     def _gradient_of(self, array: BaseArray) -> Any:
         if self._grad_req == "null":
             raise RuntimeError(f"Parameter {self.name!r} has no gradient, as grad_req is 'null'.")
-        return array.grad
+        kept = self._grads.get(array._ctx)
+        if kept is not None and kept._tensor is array._tensor.grad:
+            return kept
+        if (grad := array.grad) is not None:  # attach_grad() and nbt.fit replace the buffer
+            self._grads[array._ctx] = grad
+        return grad
 
     def list_ctx(self) -> list[Context]:
         """The contexts that hold it, or will."""
