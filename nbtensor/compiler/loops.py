@@ -238,6 +238,14 @@ class Statement:
         return self.targets[0]
 
 
+class Blocks(NamedTuple):
+    """How a large matrix product is cut up."""
+
+    rows: int  # the loop axis that runs down a tile
+    shared: int  # the operand that is the same for all rows
+    stretch: int  # of the folded axis
+
+
 @dataclass(eq=False)
 class Kernel:
     """Statements that share one loop. Only the first may be a fold."""
@@ -246,6 +254,7 @@ class Kernel:
     stored: set[Buffer] = field(default_factory=set)  # what else it computes stays in registers
     axis: int | None = None  # the loop axis along which its vectors run
     dot: int | None = None  # the inner axis along which the fold's vectors run instead
+    blocks: Blocks | None = None
 
     @property
     def head(self) -> Statement:

@@ -13,7 +13,7 @@ from typing import Any
 from nbtensor.compiler.llvm import elementwise
 from nbtensor.compiler.llvm.ir import Count
 from nbtensor.compiler.llvm.kernels import KernelWriter, Point, Run, moved
-from nbtensor.compiler.llvm.vector import Vector
+from nbtensor.compiler.llvm.vector import Vector, joined
 from nbtensor.compiler.loops import Access, Form, buffer_of, neutral
 from nbtensor.compiler.machine import power_of_two
 
@@ -55,10 +55,10 @@ class FoldWriter(KernelWriter):
         if rows is None:
             return False
         again = sum(x.nbytes for x in self.kernel.head.operands if not x.varies(rows))
-        streamed = sum(x.nbytes for x in (*self.kernel.head.operands, *self._beside())) - again
+        streamed = sum(x.nbytes for x in (*self.kernel.head.operands, *self.beside())) - again
         return again <= _CACHE < 2 * streamed
 
-    def _beside(self) -> list[Access]:
+    def beside(self) -> list[Access]:
         """What the statements after the fold read and write in memory."""
         kernel = self.kernel
         loads = [s.operands[place] for s, place in kernel.loads() if s.form is Form.MAP]
@@ -89,43 +89,66 @@ class FoldWriter(KernelWriter):
     # Vectors across the results
 
     def _write_tiles(self) -> None:
-        function, (axis, _, lanes), rows = self.function, self.run, self._row_axis()
-        dtype = self.kernel.head.target.dtype
-        height, width = self._tile_shape(rows, self.run, self.machine.vectors_in(self.run.size), 8)
-        parked = function.scratch(height * width * lanes * dtype.itemsize)
-        far = [x for x in self._beside() if x.nbytes > _CACHE // 2]
+        (axis, size, lanes), rows = self.run, self._row_axis()
+        height, width = self.tile_shape(rows, self.run, self.machine.vectors_in(size), 8)
+        itemsize = self.kernel.head.target.dtype.itemsize
+        parked = self.function.scratch(height * width * lanes * itemsize)
 
         def tile(corner: Point, height: int, width: int) -> None:
-            def at(i: Count | int, j: Count | int) -> Point:
-                return moved(moved(corner, rows, i), axis, j)
-
-            def prefetch(i: Count) -> None:
-                for access, j in product(far, range(width)):
-                    function.prefetch(self.address(access, at(i, j * lanes))[0])
-
-            if far:  # these can be on their way from memory while the fold runs
-                function.each(height, 1, prefetch)
-            points = [at(i, j * lanes) for i in range(height) for j in range(width)]
-            totals = self._totals(points, self.run)
-            if len(points) == 1 or len(self.kernel.statements) == 1:
-                for point, total in zip(points, totals, strict=True):
-                    self.statements([point], [total])
-                return
-            # What follows the fold is written once, in a loop. That keeps compiling quick.
-            for place, total in enumerate(totals):
-                function.store(total, function.advance(parked, place * lanes, dtype.itemsize))
-
-            def finish(places: list[tuple[Count, Count]]) -> None:
-                kept = [function.address(parked, p, [width * lanes, 1], dtype) for p in places]
-                self.statements(
-                    [at(*p) for p in places], [function.load(p, dtype, lanes) for p in kept]
-                )
-
-            self.each_group(height, width, lanes, finish)
+            self.prefetch(self.beside(), corner, rows, height, width)
+            starts = [moved(corner, rows, i) for i in range(height)]
+            points = [moved(start, axis, j * lanes) for start in starts for j in range(width)]
+            self.finish(self._totals(points, self.run), parked, corner, rows, height, width)
 
         self._each_tile(rows, height, width, lanes, tile)
 
-    def _tile_shape(self, rows: int | None, run: Run, columns: int, widest: int) -> tuple[int, int]:
+    def prefetch(
+        self, accesses: list[Access], corner: Point, rows: int | None, height: int, width: int
+    ) -> None:
+        """A tile's part of large arrays can be on its way from memory while the fold runs."""
+        axis, _, lanes = self.run
+        far = [x for x in accesses if x.nbytes > _CACHE // 2]
+
+        def row(i: Count) -> None:
+            for access, j in product(far, range(width)):
+                at = moved(moved(corner, rows, i), axis, j * lanes)
+                self.function.prefetch(self.address(access, at)[0])
+
+        if far:
+            self.function.each(height, 1, row)
+
+    def finish(
+        self,
+        totals: list[Vector],
+        parked: str,
+        corner: Point,
+        rows: int | None,
+        height: int,
+        width: int,
+    ) -> None:
+        """The kernel's statements, for a tile whose folds are done."""
+        function, (axis, _, lanes), dtype = self.function, self.run, totals[0].dtype
+
+        def at(i: Count | int, j: Count | int) -> Point:
+            return moved(moved(corner, rows, i), axis, j)
+
+        if len(totals) == 1 or len(self.kernel.statements) == 1:
+            for place, total in enumerate(totals):
+                self.statements([at(place // width, place % width * lanes)], [total])
+            return
+        # What follows the fold is written once, in a loop. That keeps compiling quick.
+        for place, total in enumerate(totals):
+            function.store(total, function.advance(parked, place * lanes, dtype.itemsize))
+
+        def rest(places: list[tuple[Count, Count]]) -> None:
+            kept = [function.address(parked, p, [width * lanes, 1], dtype) for p in places]
+            self.statements(
+                [at(*p) for p in places], [function.load(p, dtype, lanes) for p in kept]
+            )
+
+        self.each_group(height, width, lanes, rest)
+
+    def tile_shape(self, rows: int | None, run: Run, columns: int, widest: int) -> tuple[int, int]:
         """The height and width that get through the work in the fewest cycles."""
         kernel, axis = self.kernel, self.kernel.axis
         row_count = 1 if rows is None else kernel.dims[rows]
@@ -163,7 +186,7 @@ class FoldWriter(KernelWriter):
     def _write_dots(self) -> None:
         kernel, run, rows = self.kernel, self.run_along(self.kernel.dot), self._row_axis()
         target = kernel.head.target
-        height, width = self._tile_shape(rows, run, self.run.size, min(self.run.lanes, 16))
+        height, width = self.tile_shape(rows, run, self.run.size, min(self.run.lanes, 16))
 
         def tile(corner: Point, height: int, width: int) -> None:
             starts = [moved(corner, rows, i) for i in range(height)]
@@ -192,14 +215,19 @@ class FoldWriter(KernelWriter):
     def _across_lanes(self, vectors: list[Vector]) -> Vector:
         """One vector with a lane for each of `vectors`: the fold of its lanes."""
         op, each = self.kernel.head.op, vectors[0].lanes  # lanes that still make up one result
+        half, size = each // 2, each * vectors[0].dtype.itemsize
+        if size == 4 * self.machine.lanes == 32 and len(vectors) >= half:
+            # With AVX it is slow to cross between the halves of a register, so that comes last.
+            evens = [start + i for start in (0, each, half, each + half) for i in range(0, half, 2)]
+            for _ in range(half.bit_length() - 1):
+                vectors = _paired(op, vectors, evens, 1)
+            lows = [start + i for start in (0, each)[: len(vectors)] for i in range(half)]
+            vectors, each = _paired(op, vectors, lows, half), 1
         while len(vectors) > 1 or each > 1:
-            pairs = list(zip_longest(vectors[::2], vectors[1::2]))
-            count = vectors[0].lanes * min(len(vectors), 2)
             if each == 1:
-                vectors = [a.shuffle(range(count), b) for a, b in pairs]
-                continue
-            halves = [[a.shuffle(range(odd, count, 2), b) for odd in (0, 1)] for a, b in pairs]
-            vectors, each = [elementwise.compute(op, pair) for pair in halves], each // 2
+                return joined(vectors)
+            count = vectors[0].lanes * min(len(vectors), 2)
+            vectors, each = _paired(op, vectors, range(0, count, 2), 1), each // 2
         return vectors[0]
 
     # The loop over the folded axes
@@ -266,6 +294,13 @@ class FoldWriter(KernelWriter):
             new = a.times_plus(b[0], total) if b else elementwise.compute(head.op, [total, a])
             results.append(new if mask is None else mask.select(new, total))
         return results
+
+
+def _paired(op: str, vectors: list[Vector], lanes: Sequence[int], apart: int) -> list[Vector]:
+    """One vector for every two: these lanes of the pair, combined with those `apart` further on."""
+    pairs = zip_longest(vectors[::2], vectors[1::2])
+    sides = [[a.shuffle((i + by for i in lanes), b) for by in (0, apart)] for a, b in pairs]
+    return [elementwise.compute(op, pair) for pair in sides]
 
 
 def _pieces(total: int, size: int) -> list[tuple[int, int]]:

@@ -53,9 +53,9 @@ def _scaled(x: Vector, shifted: Vector) -> Vector:
     if x.lanes == 16 and function.machine.has("avx512f"):
         operands = (str(x), str(shifted - _ROUNDER), str(x), "i16 -1", "i32 4")
         return x.named(function.call(x.type, "llvm.x86.avx512.mask.scalef.ps.512", *operands))
-    n = shifted.view(int32) - 0x4B400000
-    half = n >> 1
-    return x * ((half + 127) << 23).view(float32) * ((n - half + 127) << 23).view(float32)
+    both = shifted.view(int32) + 2 * 127  # two biased exponents; _ROUNDER's bits are shifted out
+    half = both >> 1
+    return x * (half << 23).view(float32) * ((both - half) << 23).view(float32)
 
 
 def exp(x: Vector) -> Vector:

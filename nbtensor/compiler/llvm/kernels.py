@@ -74,7 +74,7 @@ class KernelWriter:
                 seen[access] = (len(seen), source.dtype, steps, moves, layout)
             return seen.setdefault(access, source if isinstance(source, Number) else len(seen))
 
-        return (kernel.dims, kernel.axis, kernel.dot), *(
+        return (kernel.dims, kernel.axis, kernel.dot, kernel.blocks), *(
             (
                 s.form,
                 s.op,
@@ -177,7 +177,7 @@ class KernelWriter:
         for statement, value in results:  # last, so that they cannot hold back the loads
             if statement.target.source in self.kernel.stored:
                 for at, part in zip(points, value.split(lanes), strict=False):
-                    self._store(statement, at, part)
+                    self.store(statement, at, part)
 
     def _map(self, statement: Statement, point: Point, operands: list[Vector]) -> Vector:
         if statement.op not in elementwise.CHECKS:
@@ -237,7 +237,7 @@ class KernelWriter:
         places = self._lane_steps(step, run.lanes)
         return self.function.gather(pointer, places, access.dtype, self.lanes_in_use(point, run))
 
-    def _store(self, statement: Statement, point: Point, value: Vector) -> None:
+    def store(self, statement: Statement, point: Point, value: Vector) -> None:
         target, axis = statement.target, self.run.axis
         buffer = buffer_of(target)
         pointer, steps = self.address(target, point)

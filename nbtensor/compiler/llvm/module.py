@@ -10,6 +10,7 @@ import math
 from collections.abc import Hashable, Sequence
 
 from nbtensor.compiler.llvm.barrier import barrier
+from nbtensor.compiler.llvm.blocks import BlockWriter
 from nbtensor.compiler.llvm.folds import FoldWriter
 from nbtensor.compiler.llvm.ir import Count, Function
 from nbtensor.compiler.llvm.kernels import FLAG, UNFINISHED, KernelWriter
@@ -164,7 +165,7 @@ class Module:
         return function.spread(function.call("i64", f"llvm.read{counter}counter"), int64, 1)
 
     def _call(self, caller: Function, kernel: Kernel) -> None:
-        kind = _WRITERS.get(kernel.head.form, KernelWriter)
+        kind = BlockWriter if kernel.blocks else _WRITERS.get(kernel.head.form, KernelWriter)
         writer = kind(kernel, self._machine, self._declarations)
         if (name := self._kernels.get(writer.key)) is None:
             writer.write()

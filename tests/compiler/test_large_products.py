@@ -1,0 +1,89 @@
+"""Products that are cut into blocks, and dot products whose lanes are combined in stages."""
+
+import compiled
+import numpy as np
+import pytest
+from compiled import MACHINES, assert_same, build, run_compiled
+
+import nbtensor as nbt
+from nbtensor.compiler import blocking
+from nbtensor.compiler.llvm import blocks
+
+NARROW = [name for name, machine in MACHINES.items() if machine.lanes < 16]
+
+
+def blocked(function, arrays, target):
+    (schedule,) = build(function, arrays, target)[0].plan.schedules
+    return [kernel.blocks for kernel in schedule.setup + schedule.body if kernel.blocks]
+
+
+def whole_numbers(rng, shape, dtype=np.float32):
+    """Their sums are exact, in any order."""
+    return rng.integers(-3, 4, shape).astype(dtype)
+
+
+@pytest.fixture
+def tiny_blocks(monkeypatch):
+    for name, value in {"_LARGE": 0, "_FEWEST_ROWS": 2, "_LONGEST_STRETCH": 7}.items():
+        monkeypatch.setattr(blocking, name, value)
+    monkeypatch.setattr(blocks, "_BAND", 13)
+    monkeypatch.setattr(compiled.engine, "host_machine", lambda: MACHINES[NARROW[0]])
+
+
+def updated(a, b, c):
+    c -= 2 * (a @ b)
+    return c.sum(axis=-1)
+
+
+FORMS = {
+    "alone": lambda a, b, c: a @ b,
+    "fused": lambda a, b, c: nbt.maximum(a @ b + c, 0),
+    "used twice": lambda a, b, c: ((y := a @ b).mT + 1, y * c),
+    "turned": lambda a, b, c: (a.mT @ c, c @ b.mT),
+    "merged": lambda a, b, c: (a @ b).reshape(-1) + c.reshape(-1),
+    "sliced": lambda a, b, c: a[..., 2:, 1:] @ b[:-1, 1:],
+    "in place": updated,
+}
+
+
+@pytest.mark.parametrize("target", [*NARROW, "threads"])
+@pytest.mark.parametrize("form", FORMS)
+def test_blocks_of_any_size_give_the_exact_product(tiny_blocks, form, target):
+    rng, count = np.random.default_rng(list(FORMS).index(form)), 0
+    for stack, dtype in [((), np.float32), ((2,), np.float32), ((), np.float64)]:
+        m, k, n = rng.integers((17, 3, 17), (45, 30, 45))
+        shapes = (*stack, m, k), (k, n), (*stack, m, n)
+        arrays = [whole_numbers(rng, shape, dtype) for shape in shapes]
+        count = count or len(blocked(FORMS[form], arrays, target))
+        found = run_compiled(FORMS[form], arrays, target)
+        for result, expected in zip(found, compiled.run_eagerly(FORMS[form], arrays), strict=True):
+            np.testing.assert_array_equal(result, expected)
+    assert count
+
+
+@pytest.mark.parametrize("target", NARROW)
+def test_only_large_products_are_cut_up(target):
+    rng = np.random.default_rng(0)
+    a, b = whole_numbers(rng, (401, 530)), whole_numbers(rng, (530, 75))
+    assert [cut.stretch for cut in blocked(nbt.matmul, [a, b], target)] == [177]
+    assert not blocked(nbt.matmul, [a[:60], b[:, :60]], target)
+    np.testing.assert_array_equal(run_compiled(nbt.matmul, [a, b], target)[0], a @ b)
+
+
+def test_a_product_keeps_nothing_of_the_call_before(tiny_blocks):
+    product, ones = nbt.jit(nbt.matmul, strict=True), nbt.ones((21, 21))
+    for _ in range(3):
+        assert nbt.isnan(product(ones * np.nan, ones)).all()
+        assert (product(ones * 2, ones) == 42).all()
+
+
+@pytest.mark.parametrize("target", MACHINES)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int32, np.int64])
+def test_dot_products_come_out_in_order(dtype, target):
+    rng = np.random.default_rng(1)
+    arrays = [whole_numbers(rng, (rows, 61), dtype) for rows in (1, 2, 3, 5, 8, 20)]
+
+    def dots(*arrays):
+        return [y for x in arrays for y in (x.sum(axis=1), x.max(axis=1), x @ arrays[3].T)]
+
+    assert_same(lambda *arrays: tuple(dots(*arrays)), arrays, target, tolerance=0)
