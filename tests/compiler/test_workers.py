@@ -26,8 +26,9 @@ random.seed(0)
 for _ in range(400):
     try:
         signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1e-3))
-        while True:
+        while signal.getitimer(signal.ITIMER_REAL)[0]:
             f(b, a)
+        time.sleep(1)  # ends at once, unless a finaliser has swallowed the interrupt
     except KeyboardInterrupt:
         assert f(a, b).tolist() == expected and f.backend == "llvm"
 print(True)
