@@ -160,7 +160,9 @@ def test_binders_steps_open_the_index_with_the_extension_loaded(clone, browser, 
         shown = page.evaluate(
             """async () => {
                 const { kernel } = jupyterapp.shell.currentWidget.sessionContext.session;
-                const code = "import mxnet, numpy; numpy.ones(3)";
+                const code = `import mxnet, numpy, threadpoolctl
+assert all(pool["num_threads"] == 1 for pool in threadpoolctl.threadpool_info())
+numpy.ones(3)`;
                 const future = kernel.requestExecute({ code }), contents = [];
                 future.onIOPub = message => contents.push(message.content.data?.["text/html"]);
                 await future.done;
