@@ -39,7 +39,7 @@ def clamp(x: Vector, low: float, high: float) -> Vector:
 
 def _reduced(x: Vector) -> tuple[Vector, Vector]:
     """(n + _ROUNDER, r) such that x = n ln 2 + r, with n whole and r small."""
-    x = clamp(x, -104.0, 89.0)  # just past where exp gives 0 and infinity
+    x = (x > 89.0).select(89.0, x)  # just past where exp gives infinity
     shifted = x.times_plus(1 / math.log(2), _ROUNDER)
     n = shifted - _ROUNDER
     return shifted, n.times_plus(-_LN2_LOW, n.times_plus(-_LN2_HIGH, x))
@@ -59,8 +59,10 @@ def _scaled(x: Vector, shifted: Vector) -> Vector:
 
 
 def exp(x: Vector) -> Vector:
-    shifted, r = _reduced(x)
-    return _scaled(polynomial(r, (1.0, 1.0, *EXP)), shifted)
+    # A masked softmax is half zeros, and reaching each by underflow is slow on Intel's processors.
+    vanishes = x < -104.0
+    shifted, r = _reduced(vanishes.select(0, x))
+    return vanishes.select(0, _scaled(polynomial(r, (1.0, 1.0, *EXP)), shifted))
 
 
 def expm1(x: Vector) -> Vector:
