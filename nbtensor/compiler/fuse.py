@@ -82,9 +82,15 @@ class _Group:
             return not self._has_fold and self._needs.get(statement, False)
         if statement.can_fail and any(member.commits for member in self.members):
             return False
-        kin = statement.commits and self._families[statement] is self._families[first]
+        kin = _is_final(statement) and self._families[statement] is self._families[first]
         beside = kin or not statement.dims or not self._operands.isdisjoint(statement.operands)
         return self._needs.get(statement, beside)
+
+
+def _is_final(statement: Statement) -> bool:
+    """Whether it writes state or an output. Nothing waits for it, to draw it into a kernel."""
+    buffer = buffer_of(statement.target)
+    return statement.commits or (buffer.lasting and buffer.dense)
 
 
 def _is_full_result(operand: Access) -> bool:

@@ -191,3 +191,17 @@ def test_a_linear_layer_shares_its_kernel_with_the_activation(shape):
     kernels = [[s.op for s in kernel.statements] for kernel in schedule.setup + schedule.body]
     assert ["add", "add", "maximum"] in kernels  # the product, the bias and the activation
     assert_same(layer, arrays)
+
+
+def test_outputs_are_written_by_the_kernel_that_computes_them():
+    def update(x, weight, velocity):
+        gradient = x.T @ x
+        velocity = 0.9 * velocity + gradient
+        return weight - 0.1 * velocity, velocity, gradient
+
+    rng = np.random.default_rng(0)
+    tensors = [nbt.tensor(rng.normal(size=size)) for size in ((8, 32), (32, 32), (32, 32))]
+    compiled = nbt.jit(update, strict=True)
+    for found, expected in zip(compiled(*tensors), update(*tensors), strict=True):
+        np.testing.assert_allclose(found.numpy(), expected.numpy(), atol=1e-5)
+    assert [kernel.count for kernel in nbt.explain(compiled).kernels] == [1]
