@@ -21,14 +21,18 @@ expected = f(a, b).tolist()
 """
 
 INTERRUPTS = """
+def call_until_interrupted():
+    # A function, since Python 3.13.0 lets an interrupt at a loop's end escape the `try` around it.
+    signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1e-3))
+    while signal.getitimer(signal.ITIMER_REAL)[0]:
+        f(b, a)
+    time.sleep(1)  # ends at once, unless a finaliser has swallowed the interrupt
+
 signal.signal(signal.SIGALRM, signal.default_int_handler)
 random.seed(0)
 for _ in range(400):
     try:
-        signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1e-3))
-        while signal.getitimer(signal.ITIMER_REAL)[0]:
-            f(b, a)
-        time.sleep(1)  # ends at once, unless a finaliser has swallowed the interrupt
+        call_until_interrupted()
     except KeyboardInterrupt:
         assert f(a, b).tolist() == expected and f.backend == "llvm"
 print(True)
