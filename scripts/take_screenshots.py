@@ -17,7 +17,7 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path.insert(0, str(ROOT / "tests" / "browser"))
+sys.path[:0] = str(ROOT / "tests" / "browser"), str(ROOT / "tests")
 
 from conftest import BROWSERS, FLAGS  # noqa: E402
 from lab_driver import PATIENCE, Lab, Server  # noqa: E402

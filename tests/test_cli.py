@@ -3,13 +3,13 @@ import os
 import shlex
 import subprocess
 import sys
-import time
 from http.client import HTTPConnection
 from pathlib import Path
 
 import nbformat
 import numpy as np
 import pytest
+from lab_start import wait_until_listening
 from nbclient import NotebookClient
 
 import nbtensor
@@ -183,12 +183,7 @@ def server(tmp_path):
             stderr=output,
         )
     try:
-        deadline = time.monotonic() + 120
-        while "is running at" not in log.read_text():
-            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
-            time.sleep(0.1)
-        (info,) = (tmp_path / "RUNTIME").glob("jpserver-*.json")
-        yield json.loads(info.read_text())
+        yield wait_until_listening(process, tmp_path / "RUNTIME", log)
     finally:
         process.terminate()
         process.wait(60)

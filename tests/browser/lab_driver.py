@@ -5,10 +5,10 @@ import os
 import secrets
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 
 import nbformat
+from lab_start import wait_until_listening
 
 PATIENCE = 60  # seconds; generous, because only a failing test waits this long
 
@@ -34,12 +34,13 @@ class Server:
     @contextmanager
     def running(self):
         self._write_settings()
-        with (self.home / "server.log").open("w") as log:
+        log = self.home / "server.log"
+        with log.open("w") as output:
             process = subprocess.Popen(
-                self._command(), env=self.variables(), cwd=self.home, stdout=log, stderr=log
+                self._command(), env=self.variables(), cwd=self.home, stdout=output, stderr=output
             )
             try:
-                self.url = self._wait_for_url(process)
+                self.url = wait_until_listening(process, self.home / "runtime", log)["url"]
                 yield self
             finally:
                 process.terminate()  # the server stops its kernels on the way out
@@ -79,15 +80,6 @@ class Server:
             path = self.home / "settings" / f"{plugin.replace(':', '/')}.jupyterlab-settings"
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(values))
-
-    def _wait_for_url(self, process):
-        deadline = time.monotonic() + PATIENCE
-        while process.poll() is None and time.monotonic() < deadline:
-            for path in (self.home / "runtime").glob("jpserver-*.json"):
-                if (text := path.read_text()).endswith("}"):
-                    return json.loads(text)["url"]
-            time.sleep(0.1)
-        raise RuntimeError(f"JupyterLab did not start:\n{(self.home / 'server.log').read_text()}")
 
 
 class Lab:
