@@ -56,13 +56,31 @@ def pytest_runtest_call(item):
         return
     notebook, cell = item.parent, item.cell
     cell.source = WATCHING_PACE.sub("pace=0.2", cell.source)
+    if "differs-on-a-gpu" in cell.metadata.get("tags", ()) and has_gpu():
+        item.options["check"] = False  # the saved text is a CPU's
     if not notebook.kernel.is_alive():
         return  # nbval reports it
+    number_as_saved(notebook, cell)
     # The earlier cells have the imports.
     so_far = notebook.nb.cells[: notebook.nb.cells.index(cell) + 1]
     named = mentions(other.source for other in so_far if other.cell_type == "code")
     new = {name: named[name] for name in named.keys() - named_before(notebook.path)}
     ask_witness(notebook, f"expect({new!r})")
+
+
+def has_gpu():
+    import nbtensor  # late, so that NumPy sees the settings above
+
+    return bool(nbtensor.gpus())
+
+
+def number_as_saved(notebook, cell):
+    """nbval gives all cells one number, so each result would replace the last in `Out`."""
+    if cell.execution_count:
+        shell = "get_ipython()"
+        # Some versions of IPython count a cell before it runs, and others after.
+        change = f"{cell.execution_count} - {shell}.displayhook.prompt_count"
+        notebook.kernel.kc.execute(f"{shell}.execution_count += {change}", silent=True, reply=True)
 
 
 class Features(pytest.Item):

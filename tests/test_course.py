@@ -121,9 +121,15 @@ def test_the_manual_names_only_notebooks_that_exist():
             assert (COURSE / name).is_file(), f"{page.name} names {name}"
 
 
-def test_few_cells_escape_the_comparison_of_their_text():
-    saved = "".join(path.read_text(encoding="utf-8") for path in LESSONS)
-    assert len(re.findall(r"(?i)nbval.(ignore|skip)", saved)) <= 10
+def test_only_sampled_text_escapes_comparison_on_a_cpu():
+    escapes = [
+        path.name
+        for path in LESSONS
+        for _ in re.findall(
+            r"(?i)(?:nbval|pytest.validate).(?:ignore|skip)", path.read_text("utf-8")
+        )
+    ]
+    assert escapes == ["10-transformer.ipynb"]
 
 
 @each_lesson

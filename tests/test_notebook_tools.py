@@ -27,6 +27,7 @@ def test_a_saved_notebook_is_clean_and_only_its_timings_and_pictures_may_change(
         "IPython.display.HTML(f'<b>{n}</b>')": "PASSED",
         "print(f'{n} steps')": "FAILED",
         "n": "FAILED",
+        "sorted(Out)": "PASSED",
         "import nbtensor as nbt; called, uncalled = nbt.ones(1), nbt.zeros": "PASSED",
     }
     path = write_notebook(tmp_path / "sample.ipynb", verdicts)
