@@ -1,4 +1,4 @@
-"""A graph as a compiled function from some arrays, which never move, to others."""
+"""A graph as a compiled function from some arrays to others."""
 
 from collections.abc import Callable, Sequence
 
@@ -12,6 +12,8 @@ from nbtensor.graph.node import Node, make_node
 from nbtensor.graph.walk import ancestry
 from nbtensor.ops.movement import reshape
 from nbtensor.ops.sources import input_
+
+_BYTES_A_CHECK = 2**16  # can be copied in the time that it takes to check one array
 
 
 def routine_between(inputs: Sequence[Node], outputs: Sequence[Node]) -> Routine:
@@ -47,5 +49,21 @@ class Bound:
     ) -> None:
         data = [array[None] for array in sources]
         self.program = program_for([routine], fingerprint([routine]), threads, traces_alike)
-        self.call = self.program.runner().bind(data, [array[None] for array in targets])
+        self._runner = self.program.runner()
+        self._sources, self._targets = data, [array[None] for array in targets]
+        self.call = self._runner.bind(self._sources, self._targets)
         self.specimen = Specimen([routine], self.program.threads, data, dict)
+
+    def pays_to_swap(self, size: int) -> bool:
+        """Whether `call_on` is quicker than copying so many bytes."""
+        return size >= _BYTES_A_CHECK * (len(self._sources) + len(self._targets) + 8)
+
+    def call_on(self, sources: dict[int, Array], targets: dict[int, Array]) -> bool:
+        """Like `call`, with other arrays in some places."""
+        return self._runner.bind(
+            _swapped(self._sources, sources), _swapped(self._targets, targets)
+        )()
+
+
+def _swapped(rows: Sequence[Array], others: dict[int, Array]) -> list[Array]:
+    return [others[place][None] if place in others else row for place, row in enumerate(rows)]

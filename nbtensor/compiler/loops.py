@@ -58,6 +58,7 @@ class Buffer:
     lasting: bool = False  # outlives a step
     steady: bool = False  # the same at every step of a call
     rewritten: bool = False  # written to again after it has been read
+    borrowed: bool = False  # its first cache line holds the address at which to read it
 
     # Runs of axes that must lie in memory like a single one, because something reads them so: the
     # index of the last runs on past its size, and the others' stay at 0.

@@ -17,7 +17,7 @@ from nbtensor.compiler.machine import Machine
 from nbtensor.compiler.vectors import wanted_axis
 
 LINE = 64  # bytes in a cache line
-_SLACK = 4 * LINE  # the last vector of a row may read past it, though no one uses those lanes
+SLACK = 4 * LINE  # the last vector of a row may read past it, though no one uses those lanes
 
 
 def arrange(setup: list[Kernel], body: list[Kernel]) -> tuple[list[Kernel], list[Kernel]]:
@@ -77,7 +77,7 @@ class Arena:
 
     @property
     def size(self) -> int:
-        return self._end + _SLACK
+        return self._end + SLACK
 
     def keep(self, buffer: Buffer) -> None:
         """Give `buffer` a place for good."""
@@ -129,4 +129,4 @@ class Arena:
                 for axis in reversed(run):
                     strides[axis], count = count, count * dims[axis]
             buffer.strides = tuple(strides[axis] for axis in range(len(dims)))
-        buffer.size = -(-count * itemsize // LINE) * LINE
+        buffer.size = -(-count * itemsize // LINE) * LINE + LINE * buffer.borrowed

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nbtensor.compiler.blocking import choose_blocks
+from nbtensor.compiler.borrowing import choose_borrowed
 from nbtensor.compiler.fuse import fuse, mark_stores
 from nbtensor.compiler.loops import Access, Kernel, buffer_of
 from nbtensor.compiler.lower import HasOp, Shared, lower
@@ -56,6 +57,7 @@ def make_plan(
         schedule.setup, schedule.body = arrange(schedule.setup, schedule.body)
         for kernel in schedule.setup + schedule.body:
             choose_blocks(kernel, machine)
+        choose_borrowed(schedule.feeds, schedule.body)
         for output in schedule.outputs:
             arena.keep(buffer_of(output))
         arena.share([buffer_of(feed) for feed in schedule.feeds], schedule.setup + schedule.body)

@@ -25,7 +25,10 @@ FAILED = object()  # nothing was changed, and the call must be made eagerly
 
 
 class Variant:
-    """Captured tensors are read and written where they lie. All else passes through own arrays."""
+    """Captured tensors are read and written where they lie.
+
+    All else passes through own arrays, unless the call moves so much data that it pays to lend it.
+    """
 
     def __init__(
         self,
@@ -93,6 +96,10 @@ class Variant:
         self._has_effects = bool(self._changed)
         self._captured = set(call.trace.captured.values())
         self._rooms: list[tuple[int, Array]] = [(i, x.buffer) for i, x in self._arguments.items()]
+        self._lent = self._worth_lending()
+        if self._lent is not None:
+            for place, room in self._rooms:  # `explain` times the step on these
+                room[...] = leaves[place]._data
         self._changes_arguments = not self._changed.isdisjoint(self._places)
         self._looked_at = list(call.trace.looked_at.items())
 
@@ -116,6 +123,17 @@ class Variant:
             self._copied_in.append((room, lambda leaves: buffer))
         return room
 
+    def _worth_lending(self) -> dict[int, int] | None:
+        """For a call that moves much data, which source each argument is, if it is only read."""
+        cells = map(self._call.trace.captured.get, self._call.inputs)
+        lent = {
+            self._places[cell]: number
+            for number, cell in enumerate(cells)
+            if cell in self._places and cell not in self._call.writes
+        }
+        arrays = [*self._outputs, *(self._sources[number] for number in lent.values())]
+        return lent if self.bound.pays_to_swap(sum(x.nbytes for x in arrays)) else None
+
     def _real(self, cell: Cell, leaves: Sequence[Any]) -> Any:
         return leaves[self._places[cell]]._cell if cell in self._places else cell
 
@@ -131,8 +149,9 @@ class Variant:
         if (self._has_effects and self._cannot_write(leaves)) or self._lock.locked():
             return FAILED
         with self._lock:  # an interrupt just after `acquire()` would leave it locked for good
-            for place, room in self._rooms:
-                room[...] = leaves[place]._data
+            if self._lent is None:
+                for place, room in self._rooms:
+                    room[...] = leaves[place]._data
             if self._floats:
                 for place, holder in self._floats.items():
                     holder.value = leaves[place]
@@ -140,14 +159,31 @@ class Variant:
                 room[...] = read(leaves)
             operands = self._operands(leaves) if self._derivatives else None
             open_all(self._written)
-            if not self.bound.call():
-                return FAILED
-            results = list(map(wrap, map(np.ndarray.copy, self._outputs)))
+            if self._lent is None:
+                if not self.bound.call():
+                    return FAILED
+                results = list(map(wrap, map(np.ndarray.copy, self._outputs)))
+            else:
+                outputs = list(map(np.empty_like, self._outputs))
+                if not self.bound.call_on(self._lend(self._lent, leaves), dict(enumerate(outputs))):
+                    return FAILED
+                results = list(map(wrap, outputs))
             if operands is not None:
                 self._record(operands, results)
             if self._has_effects:
                 self._leave_effects(leaves)
         return results[0] if self._plain_result else self._shaped(results)
+
+    def _lend(self, lent: dict[int, int], leaves: Sequence[Any]) -> dict[int, Array]:
+        """The arguments that can be read where they lie, by source. The rest are copied."""
+        sources = {}
+        for place, room in self._rooms:
+            array = leaves[place]._data
+            if place in lent and isinstance(array, np.ndarray) and array.flags.c_contiguous:
+                sources[lent[place]] = array
+            else:
+                room[...] = array
+        return sources
 
     def _cannot_write(self, leaves: Sequence[Any]) -> bool:
         """The trace took each argument for a tensor apart, which can be written to."""

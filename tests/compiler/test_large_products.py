@@ -24,8 +24,10 @@ def whole_numbers(rng, shape, dtype=np.float32):
 
 @pytest.fixture
 def tiny_blocks(monkeypatch):
-    for name, value in {"_LARGE": 0, "_FEWEST_ROWS": 2, "_LONGEST_STRETCH": 7}.items():
+    for name, value in {"_LARGE": 0, "_LONGEST_STRETCH": 7}.items():
         monkeypatch.setattr(blocking, name, value)
+        monkeypatch.setattr(blocking, f"{name}_FOR_WIDE", value)
+    monkeypatch.setattr(blocking, "_FEWEST_ROWS", 2)
     monkeypatch.setattr(blocks, "_BAND", 13)
     monkeypatch.setattr(compiled.engine, "host_machine", lambda: MACHINES[NARROW[0]])
 
@@ -46,12 +48,14 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("target", [*NARROW, "threads"])
+@pytest.mark.parametrize("target", [*MACHINES, "threads"])
 @pytest.mark.parametrize("form", FORMS)
 def test_blocks_of_any_size_give_the_exact_product(tiny_blocks, form, target):
     rng, count = np.random.default_rng(list(FORMS).index(form)), 0
     for stack, dtype in [((), np.float32), ((2,), np.float32), ((), np.float64)]:
         m, k, n = rng.integers((17, 3, 17), (45, 30, 45))
+        if target not in (*NARROW, "threads"):  # a product that is cut up is two vectors wide
+            m, n = m + 16, n + 16
         shapes = (*stack, m, k), (k, n), (*stack, m, n)
         arrays = [whole_numbers(rng, shape, dtype) for shape in shapes]
         count = count or len(blocked(FORMS[form], arrays, target))
@@ -68,6 +72,15 @@ def test_only_large_products_are_cut_up(target):
     assert [cut.stretch for cut in blocked(nbt.matmul, [a, b], target)] == [177]
     assert not blocked(nbt.matmul, [a[:60], b[:, :60]], target)
     np.testing.assert_array_equal(run_compiled(nbt.matmul, [a, b], target)[0], a @ b)
+
+
+@pytest.mark.skipif(MACHINES["host"].lanes < 16, reason="It needs AVX-512.")
+def test_wide_vectors_cut_up_only_much_larger_products():
+    rng = np.random.default_rng(0)
+    a, b = whole_numbers(rng, (701, 1100)), whole_numbers(rng, (1100, 275))
+    assert [cut.stretch for cut in blocked(nbt.matmul, [a, b], "host")] == [367]
+    assert not blocked(nbt.matmul, [a[:600], b], "host")
+    np.testing.assert_array_equal(run_compiled(nbt.matmul, [a, b])[0], a @ b)
 
 
 def test_a_product_keeps_nothing_of_the_call_before(tiny_blocks):

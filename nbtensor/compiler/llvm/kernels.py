@@ -38,8 +38,15 @@ class Run(NamedTuple):
     lanes: int
 
 
+class Pointer(NamedTuple):
+    """So many bytes into a buffer, or into the arena itself."""
+
+    buffer: Buffer | None
+    offset: int
+
+
 class KernelWriter:
-    """The function takes one pointer for each place in the arena that it uses.
+    """The function takes one pointer for each place in memory that it uses.
 
     So kernels that do the same to different buffers, as in an unrolled loop, share their code.
     """
@@ -48,8 +55,9 @@ class KernelWriter:
         self.kernel, self.machine = kernel, machine
         self.function = Function(machine, declarations)
         self.run = self.run_along(kernel.axis)
-        # Its arguments: places in the arena, and the numbers from which its ramps count.
-        self.offsets: list[int] = [FLAG] if any(s.can_fail for s in kernel.statements) else []
+        # Its arguments: places in memory, and the numbers from which its ramps count.
+        can_fail = any(s.can_fail for s in kernel.statements)
+        self.pointers: list[Pointer] = [Pointer(None, FLAG)] if can_fail else []
         self.numbers: list[int] = []
         self._places: dict[Access, tuple[str, Dims]] = {}
         self.key = self._describe()
@@ -64,8 +72,8 @@ class KernelWriter:
             if access not in seen and (access in in_memory or isinstance(source, Ramp)):
                 offset, steps = access.flat()
                 if isinstance(source, Buffer):
-                    self._places[access] = f"%p{len(self.offsets)}", steps
-                    self.offsets.append(source.offset + offset * source.dtype.itemsize)
+                    self._places[access] = f"%p{len(self.pointers)}", steps
+                    self.pointers.append(Pointer(source, offset * source.dtype.itemsize))
                     layout: Hashable = (source.dims, source.axis, source.dense, tuple(source.glued))
                 else:
                     self._places[access], layout = (f"%n{len(self.numbers)}", steps), None

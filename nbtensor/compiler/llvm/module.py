@@ -13,18 +13,19 @@ from nbtensor.compiler.llvm.barrier import barrier
 from nbtensor.compiler.llvm.blocks import BlockWriter
 from nbtensor.compiler.llvm.folds import FoldWriter
 from nbtensor.compiler.llvm.ir import Count, Function
-from nbtensor.compiler.llvm.kernels import FLAG, UNFINISHED, KernelWriter
+from nbtensor.compiler.llvm.kernels import FLAG, UNFINISHED, KernelWriter, Pointer
 from nbtensor.compiler.llvm.turns import TurnWriter
 from nbtensor.compiler.llvm.vector import Vector
 from nbtensor.compiler.loops import Access, Form, Kernel, Statement, buffer_of
 from nbtensor.compiler.machine import Machine
-from nbtensor.compiler.memory import LINE
+from nbtensor.compiler.memory import LINE, SLACK
 from nbtensor.compiler.plan import Plan, Schedule
 from nbtensor.compiler.threads import Stage, share_out
 from nbtensor.graph.dtypes import int64
 
 AHEAD = 8  # rows of a cache line or more are asked for this early, so `rows` must run that far on
 _LONGEST = 128  # calls in one function: the time to compile it grows faster than its length
+_PAGE = 4096  # bytes in the smallest page of any system
 _WRITERS = {Form.FOLD: FoldWriter, Form.TURN: TurnWriter}
 
 
@@ -93,6 +94,8 @@ class Module:
             return function.advance(data, function.emit(f"mul i64 {number}, {size}"))
 
         def take(counter: Count) -> None:
+            if buffer_of(feed).borrowed:
+                return _borrow(function, buffer_of(feed).offset, row(counter, 0), size)
             if size >= LINE:
                 later = row(counter, AHEAD)
                 for offset in range(0, min(size, 8 * LINE), LINE):
@@ -169,19 +172,44 @@ class Module:
         writer = kind(kernel, self._machine, self._declarations)
         if (name := self._kernels.get(writer.key)) is None:
             writer.write()
-            parameters = [f"ptr %p{place}" for place in range(len(writer.offsets))]
+            parameters = [f"ptr %p{place}" for place in range(len(writer.pointers))]
             parameters += [f"i64 %n{place}" for place in range(len(writer.numbers))]
             name = self._define("void", "kernel", ", ".join(parameters), writer.function.text())
             self._kernels[writer.key] = name
-        places = [caller.emit(f"getelementptr i8, ptr %arena, i64 {n}") for n in writer.offsets]
+        places = [_locate(caller, pointer) for pointer in writer.pointers]
         arguments = [f"ptr {place}" for place in places] + [f"i64 {n}" for n in writer.numbers]
         caller.lines.append(f"call {name}({', '.join(arguments)})")
+
+
+def _locate(function: Function, pointer: Pointer) -> str:
+    buffer, offset = pointer
+    start = "%arena"
+    if buffer is not None and buffer.borrowed:
+        start = function.emit(f"load ptr, ptr {function.advance(start, buffer.offset)}")
+    elif buffer is not None:
+        offset += buffer.offset
+    return function.emit(f"getelementptr i8, ptr {start}, i64 {offset}")
+
+
+def _borrow(function: Function, offset: int, row: str, size: int) -> None:
+    """Leave the address of `row` at `offset` in the arena.
+
+    A last vector may reach past the row. If that could be another page, the row is copied.
+    """
+    last = function.emit(f"ptrtoint ptr {function.advance(row, size - 1)} to i64")
+    in_page = function.emit(f"and i64 {last}, {_PAGE - 1}")
+    safe = function.emit(f"icmp ult i64 {in_page}, {_PAGE - SLACK}")
+    room = function.advance("%arena", offset + LINE)
+    _copy(function, room, row, function.emit(f"select i1 {safe}, i64 0, i64 {size}"))
+    address = function.emit(f"select i1 {safe}, ptr {row}, ptr {room}")
+    function.lines.append(f"store ptr {address}, ptr {function.advance('%arena', offset)}")
 
 
 def _bytes(access: Access) -> int:
     return math.prod(access.shape) * access.dtype.itemsize
 
 
-def _copy(function: Function, target: str, source: str, size: int) -> None:
-    name = "llvm.memcpy.inline.p0.p0.i64" if size <= 16 * LINE else "llvm.memcpy.p0.p0.i64"
+def _copy(function: Function, target: str, source: str, size: int | str) -> None:
+    short = isinstance(size, int) and size <= 16 * LINE
+    name = "llvm.memcpy.inline.p0.p0.i64" if short else "llvm.memcpy.p0.p0.i64"
     function.call("void", name, f"ptr {target}", f"ptr {source}", f"i64 {size}", "i1 false")

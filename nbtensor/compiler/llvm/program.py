@@ -114,9 +114,9 @@ class NativeRunner:
                 raise ShapeError(f"{node} cannot be written to {array.shape} {array.dtype}.")
         arrays = np.array([array.ctypes.data for array in (*data, *outputs)], np.uint64)
         arguments = (self._address, 1, rows.ctypes.data, arrays.ctypes.data, self._host)
-        self._bound = (rows, arrays, data, outputs)  # native code has only their addresses
+        alive = (rows, arrays, data, outputs)  # native code has only their addresses
         if self._program.hosted or len(functions) > 1:
-            return lambda: self._call(functions, arguments, self._bound) == 1
+            return lambda: self._call(functions, arguments, alive) == 1
         # A small step takes little longer than ctypes does to convert arguments: do that once.
         function, flags = (
             _UNCHECKED(ctypes.cast(functions[0], _POINTER).value or 0),
@@ -128,7 +128,7 @@ class NativeRunner:
             flags[FLAG] = 0
             return step() == 1
 
-        vars(call)["runner"] = self  # which keeps the code and the arrays alive
+        vars(call)["keeps"] = self, alive  # the code and the arrays
         return call
 
     def _call(self, functions: list[Any], arguments: tuple[Any, ...], alive: object) -> int:

@@ -1,0 +1,151 @@
+"""Large inputs are read where they lie: rightly, never past their page, and never for good."""
+
+import subprocess
+import sys
+import weakref
+
+import numpy as np
+import pytest
+from compiled import MACHINES, on_each_machine
+from op_cases import as_tuple
+
+import nbtensor as nbt
+from nbtensor.compiler import borrowing, bound, programs, threads
+from nbtensor.compiler.llvm import engine
+from nbtensor.compiler.loops import buffer_of
+
+FORMS = {
+    "itself": lambda a, b: (a, b.T),
+    "elementwise": lambda a, b: a * b + a[0],
+    "turned": lambda a, b: (a.T * 2) @ (b + 1),
+    "product": lambda a, b: a @ b.T,
+    "reduced": lambda a, b: (a.sum(0), a.max(1), b.sum()),
+    "sliced": lambda a, b: a[::-1, 1:] + b[:, :-1],
+    "gathered": lambda a, b: a[abs(b[:, 0]).astype(nbt.int64)],
+    "on NumPy": lambda a, b: (nbt.sort(a), b + 1),
+    "written": lambda a, b: (a.__iadd__(b[::-1]) * 2, b),
+}
+
+
+@pytest.fixture
+def always(monkeypatch):
+    """Borrow whatever its size."""
+    monkeypatch.setattr(borrowing, "_LARGE", 1)
+    monkeypatch.setattr(bound, "_BYTES_A_CHECK", 0)
+    monkeypatch.setattr(programs, "_programs", type(programs._programs)())
+
+
+def borrowed(function):
+    (schedule,) = function._cache.latest.bound.program.plan.schedules
+    return [buffer_of(feed).borrowed for feed in schedule.feeds]
+
+
+def assert_like_eager(compiled, function, make):
+    ours, theirs = make(), make()
+    found, expected = as_tuple(compiled(*ours)), as_tuple(function(*theirs))
+    assert compiled.backend == "llvm"
+    for a, b in zip((*found, *ours), (*expected, *theirs), strict=True):
+        np.testing.assert_array_equal(a.numpy(), b.numpy())
+
+
+@pytest.mark.parametrize("target", [*MACHINES, "threads"])
+@pytest.mark.parametrize("form", FORMS)
+def test_each_call_reads_its_own_arguments(always, monkeypatch, form, target):
+    monkeypatch.setattr(engine, "host_machine", lambda: MACHINES.get(target, MACHINES["host"]))
+    monkeypatch.setattr(threads, "_WORTH_CUTTING", 1)
+    compiled = nbt.jit(FORMS[form], threads=3 if target == "threads" else 1, strict=True)
+    values = np.random.default_rng(0).integers(-3, 4, (3, 2, 19, 37)).astype(np.float32)
+    for pair in values:
+        assert_like_eager(compiled, FORMS[form], lambda pair=pair: list(map(nbt.tensor, pair)))
+    assert any(borrowed(compiled))
+
+
+def test_strided_arguments_and_one_tensor_twice(always):
+    compiled, base = nbt.jit(FORMS["elementwise"], strict=True), nbt.arange(98.0).reshape(7, 14)
+    for pair in [
+        (base[:, :7], base[:, ::2].T),
+        (base[:, 7:].copy(),) * 2,
+        (base[:, 7:], base[:, :7]),
+    ]:
+        assert_like_eager(compiled, FORMS["elementwise"], lambda pair=pair: pair)
+
+
+def test_only_large_inputs_that_numpy_does_not_need_are_borrowed():
+    compiled = nbt.jit(lambda a, b, c: (a + b, nbt.sort(c)), strict=True)
+    compiled(nbt.ones((200, 200)), nbt.ones(200), nbt.ones((200, 200)))
+    assert borrowed(compiled) == [True, False, False]
+
+
+def test_results_are_new_and_nothing_lent_is_kept():
+    double, array = nbt.jit(lambda x: (x, 2 * x), strict=True), np.ones((600, 600), np.float32)
+    first = double(nbt.asarray(array))
+    second = double(nbt.zeros((600, 600)))
+    assert double._cache.latest._lent == {0: 0}
+    first[0][...] = 5
+    assert (array == 1).all() and (first[1] == 2).all() and not second[1].any()
+    traces = [weakref.ref(array), weakref.ref(second[1]._data)]
+    del array, second
+    assert [trace() for trace in traces] == [None, None]
+
+
+def test_a_weight_is_read_as_it_was_before_the_call_wrote_it(always):
+    w = nbt.arange(40.0)
+
+    @nbt.jit(strict=True)
+    def step():
+        w[...] = w[::-1] + w.sum()
+        return w * 1
+
+    expected = w.numpy()
+    for _ in range(3):
+        expected = expected[::-1] + expected.sum()
+        np.testing.assert_array_equal(step().numpy(), expected)
+    assert borrowed(step) == [True]
+
+
+def test_a_call_that_fails_changes_nothing(always):
+    total, table = nbt.zeros(3), nbt.ones((5, 3))
+
+    @nbt.jit(strict=True)
+    def add(table, rows):
+        total[...] = total + table[rows].sum(0)
+
+    add(table, nbt.tensor([0, 1]))
+    with pytest.raises(IndexError):
+        add(table, nbt.tensor([0, 5]))
+    assert total.tolist() == [2, 2, 2]
+
+
+BEFORE_A_CLOSED_PAGE = """
+import ctypes, mmap, sys
+import numpy as np
+import nbtensor as nbt
+from nbtensor.compiler.llvm import engine
+from nbtensor.compiler.machine import Machine
+
+engine.host_machine = lambda: {machine!r}
+end = 512 * mmap.PAGESIZE
+memory = np.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE), np.uint8)
+page = ctypes.c_void_p(memory.ctypes.data + end)
+assert ctypes.CDLL(None).mprotect(page, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+
+f = nbt.jit(lambda x: (x * 2, x.T + 1, x.sum(0), x.sum(1)), strict=True)
+for dtype in (np.float32, np.float64):
+    for gap in range(0, 320, 8):
+        array = memory[: end - gap].view(dtype)[-401 * 417 :].reshape(401, 417)
+        array[...] = gap
+        x = nbt.asarray(array)
+        assert np.shares_memory(x._data, array)
+        values = [nbt.unique_values(y).tolist() for y in f(x)]
+        assert values == [[2 * gap], [gap + 1], [401 * gap], [417 * gap]]
+    assert f._cache.latest._lent == {{0: 0}}
+print(f.backend)
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="It needs mprotect.")
+@on_each_machine
+def test_an_array_may_end_where_memory_does(target):
+    script = BEFORE_A_CLOSED_PAGE.format(machine=MACHINES[target])
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "llvm\n"), done.stderr
