@@ -68,3 +68,22 @@ def test_compiled_code_gives_the_same_values():
 
     x = nbt.arange(6.0).reshape(2, 3)
     assert_allclose(nbt.jit(function, strict=True)(x), function(x), rtol=1e-5)
+
+
+def test_python_numbers_are_not_rounded_to_float32_on_their_way_into_an_array():
+    wide, whole = np.zeros(2, "float64"), np.zeros(2, "int64")
+    wide[:], whole[:] = [0.1, 1e300], [2**24 + 1, 1.5]
+    assert wide.tolist() == [0.1, 1e300] and whole.tolist() == [2**24 + 1, 1]
+    assert np.insert(wide, 1, 0.3).tolist() == [0.1, 0.3, 1e300]
+    assert np.insert(wide, [0, 1], [0.2, 0.3]).tolist() == [0.2, 0.1, 0.3, 1e300]
+
+
+def test_inserted_arrays_keep_their_gradient():
+    doubled = gradient(lambda x: 2 * np.insert(np.zeros(1), 0, [x[1], x[0]]), [1, 2])
+    assert_array_equal(doubled, [2, 2])
+
+
+def test_modulo_zero_is_zero_whatever_the_dividend():
+    values = [numpy.inf, numpy.nan, -1]
+    assert (np.array(values) % 0).tolist() == (np.array(values) % np.zeros(3)).tolist() == [0] * 3
+    assert_array_equal(gradient(lambda x: x % 0, values), [0, 0, 0])

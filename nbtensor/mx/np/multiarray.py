@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy
 
-from nbtensor.arrays.creation import asarray
+from nbtensor.arrays.creation import asarray, holds_tensors
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.dtypes import bool_, float32, int64
 from nbtensor.graph.errors import DeviceError, DTypeError, ShapeError
 from nbtensor.mx.arrays import BaseArray
 from nbtensor.mx.base import translated
+from nbtensor.mx.nd.indexing import host_array
 from nbtensor.mx.nd.ndarray import NDArray
 
 _np: Any = import_module("nbtensor.mx.np")  # still loading: its functions need this class
@@ -158,7 +159,7 @@ class ndarray(BaseArray):
             raise TypeError("Cannot assign an NDArray to an mx.np array. Use x.as_np_ndarray().")
         try:
             if not isinstance(value, int | float):
-                value = asarray(value).to(target.device).astype(target.dtype, copy=False)
+                value = converted_for(target, value)
             elif target.dtype.kind != "f":
                 value = numpy.asarray(value).astype(target.dtype)[()]
             target[self._key(key)] = value
@@ -243,6 +244,13 @@ class ndarray(BaseArray):
     __neg__, __abs__, __invert__, __round__ = map(_method, ("negative", "abs", "invert", "round"))
     __ceil__, __floor__, __trunc__ = map(_method, ("ceil", "floor", "trunc"))
     __hash__ = BaseArray.__hash__
+
+
+def converted_for(target: Tensor, value: Any) -> Tensor:
+    """`value` in the dtype of `target`, and on its device."""
+    if isinstance(value, float) or (isinstance(value, list | tuple) and not holds_tensors(value)):
+        value = host_array(value, target.dtype)  # `asarray` would round it to float32 first
+    return asarray(value).to(target.device).astype(target.dtype, copy=False)
 
 
 def _is_run(part: Tensor, whole: Tensor) -> bool:

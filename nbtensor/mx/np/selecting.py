@@ -7,6 +7,7 @@ import numpy
 import nbtensor as nbt
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.mx.np.calls import adapted, on_host
+from nbtensor.mx.np.multiarray import converted_for
 
 
 def _whole(indices: Any, like: Tensor) -> Tensor:
@@ -60,7 +61,7 @@ def delete(arr: Tensor, obj: Any, axis: int | None = None) -> Tensor:
 @adapted
 def insert(arr: Tensor, obj: Any, values: Any, axis: int | None = None) -> Tensor:
     """With `values` put in before these indices."""
-    values = nbt.asarray(values, device=arr.device).astype(arr.dtype)
+    values = converted_for(arr, values)
     # NumPy inserts the elements' numbers, and those say where each element comes from.
     old = numpy.arange(arr.size).reshape(arr.shape)
     new = arr.size + numpy.arange(values.size).reshape(values.shape)

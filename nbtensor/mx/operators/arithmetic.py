@@ -55,7 +55,9 @@ def _divide(a: Any, b: Any) -> Any:
 
 def _modulo(a: Any, b: Any) -> Any:
     if not isinstance(b, Tensor):
-        return a % b if b else a * 0
+        if b:
+            return a % b
+        b = nbt.zeros_like(a)
     return nbt.where(b == 0, 0, a % nbt.where(b == 0, 1, b))
 
 
