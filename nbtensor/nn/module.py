@@ -298,7 +298,7 @@ class Configured(Module):
             if isinstance(value, Tensor | Module) or value is parameter.empty:
                 continue
             if type(value) is tuple and len(set(value)) == 1:
-                value = value[0]
+                value = value if name.endswith("shape") and len(value) > 1 else value[0]
             text = getattr(value, "__name__", None) or repr(value)
             if parameter.default is parameter.empty:
                 shown.append(text)

@@ -256,3 +256,8 @@ def attend(**masks):
 def test_bad_input_gets_a_clear_error(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+def test_one_number_is_printed_for_all_axes_only_where_it_means_them_all():
+    layers = nn.LayerNorm((4, 4)), nn.LayerNorm(4), nn.Conv2d(1, 2, (3, 3))
+    assert list(map(repr, layers)) == ["LayerNorm((4, 4))", "LayerNorm(4)", "Conv2d(1, 2, 3)"]
