@@ -25,9 +25,9 @@ def names_for(count: int) -> list[str]:
     return [*(f"X{place}" for place in range(1, count)), "y"]
 
 
-def as_columns(arrays: Sequence[Any], what: str) -> Columns:
+def as_columns(arrays: Sequence[Any], what: str, names: list[str] | None = None) -> Columns:
     """The arrays as NumPy's, checked to have rows, and equally many. `what` names the whole."""
-    names = names_for(len(arrays))
+    names = names or names_for(len(arrays))
     columns = [
         _as_array(array, f"{what}: {name}") for name, array in zip(names, arrays, strict=True)
     ]
@@ -47,8 +47,8 @@ def as_columns(arrays: Sequence[Any], what: str) -> Columns:
             "Split it." if len(columns[0]) else "It is empty: check how it was loaded or split."
         )
         raise DataError(
-            f"{what}: X has shape {columns[0].shape}, but must have from 1 to {MOST_ROWS:,} rows. "
-            + way_out
+            f"{what}: {names[0]} has shape {columns[0].shape}, but must have from 1 to "
+            f"{MOST_ROWS:,} rows. {way_out}"
         )
     _check_aligned(arrays, names, what)
     return columns

@@ -110,10 +110,7 @@ def _column(name: str, array: Any) -> Any:
         return list(array)
     if getattr(getattr(array, "dtype", None), "kind", "f") in "OUT" and array.ndim == 1:
         return list(array)
-    try:
-        return as_columns([array], "The dataset")[0]
-    except DataError as error:
-        raise DataError(str(error).replace(": X ", f": {name} ", 1)) from None
+    return as_columns([array], "The dataset", [name])[0]
 
 
 class Mapped(Dataset):

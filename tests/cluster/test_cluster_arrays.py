@@ -77,6 +77,7 @@ def test_bad_arrays_are_named(client):
         ((inputs[labels > 0], labels[labels > 0]), "compute_chunk_sizes"),
         ((inputs, labels[:-1]), "same number of rows"),
         ((inputs, labels.astype(str)), "real numbers"),
+        ((inputs, LABELS.astype(str)), "The data: y holds <U"),
         ((short, labels), "differ in their number of rows"),
         (inputs, r"as \(X, y\)"),
     ]:

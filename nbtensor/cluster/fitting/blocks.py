@@ -34,7 +34,7 @@ def dask_arrays(data: Any, what: str) -> list[Any] | None:
     arrays = []
     for name, x in zip(names_for(len(data)), data, strict=True):
         if not is_dask_collection(x):
-            x = dask.array.from_array(as_columns([x], what)[0], chunks=-1)
+            x = dask.array.from_array(as_columns([x], what, [name])[0], chunks=-1)
         elif not isinstance(x, dask.array.Array):
             raise DataError(
                 f"{what}: {name} is a Dask {type(x).__name__}. Make it an array, as with "
