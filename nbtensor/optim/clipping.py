@@ -47,6 +47,15 @@ def by_value(grads: dict[Tensor, Tensor], limit: Any) -> dict[Tensor, Tensor]:
     return {param: minimum(maximum(g, -limit), limit) for param, g in grads.items()}
 
 
+def limited(grads: dict[Tensor, Tensor], value: Any, norm: Any) -> dict[Tensor, Tensor]:
+    """The gradients under an optimiser's `clip_value` and then its `clip_norm`, if it has them."""
+    if value is not None:
+        grads = by_value(grads, value)
+    if norm is not None and grads:
+        grads, _ = by_norm(grads, norm)
+    return grads
+
+
 def _gradients_to_clip(who: str, params: Any, limit: float) -> dict[Tensor, Tensor]:
     if not isinstance(limit, Tensor) and not limit > 0:
         raise ValueError(f"{who}: the limit is {limit}. It must be above 0.")

@@ -2,7 +2,10 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from numbers import Real
 from typing import Any, Self, TypedDict
+
+import numpy as np
 
 from nbtensor import hooks
 from nbtensor.arrays.creation import asarray, tensor, zeros
@@ -102,10 +105,7 @@ class Optimizer:
         grads = clipping.fresh_gradients(f"{type(self).__name__}.step()", self.params)
         now = self if trace is None else self._with_symbolic_settings(trace)
         with pause():
-            if now.clip_value is not None:
-                grads = clipping.by_value(grads, now.clip_value)
-            if now.clip_norm is not None:
-                grads, _ = clipping.by_norm(grads, now.clip_norm)
+            grads = clipping.limited(grads, now.clip_value, now.clip_norm)
             on_arrays = trace is None and type(self) in ON_ARRAYS
             for rule, params in list(now._rules(self._factor())):
                 for param in params:
@@ -314,7 +314,8 @@ class Optimizer:
         for prefix, holder in self._holders().items():
             for name, value in holder.items():
                 numbers = value if type(value) is tuple else (value,)
-                if not name.startswith("_") and all(isinstance(n, float) for n in numbers):
+                kind = Real if name == "lr" else float | np.floating  # as in `optimizer.lr = 0`
+                if not name.startswith("_") and all(isinstance(n, kind) for n in numbers):
                     state[f"{prefix}.{name}"] = tensor(value, float64)
         return state
 

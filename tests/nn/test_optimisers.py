@@ -164,6 +164,14 @@ def test_a_saved_or_copied_optimiser_carries_on_exactly(kind):
         assert (values(other), other.steps) == (values(first), 6)
 
 
+@pytest.mark.parametrize("lr", [0, 2, np.float32(0.5)])
+def test_a_rate_is_saved_whatever_kind_of_number_it_was_set_to(lr):
+    source, target = (optim.SGD([nn.Parameter(0.0)], lr=0.1) for _ in range(2))
+    source.lr, source.momentum = lr, np.float32(0.25)
+    target.load_state_dict(source.state_dict())
+    assert (target.lr, target.momentum) == (lr, 0.25)
+
+
 def test_another_optimisers_state_is_refused_whole():
     source, target = elaborate(optim.Adadelta), elaborate(optim.Adagrad)
     descend(source)
