@@ -5,7 +5,7 @@ import contextvars
 import threading
 from collections.abc import Callable, Hashable, Mapping
 
-from nbtensor.training.feeds import log
+from nbtensor.training.logs import log
 from nbtensor.training.run import Run
 
 _claims: dict[Hashable, Run] = {}

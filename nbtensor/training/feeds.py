@@ -1,7 +1,6 @@
 """Where `fit` gets its batches: from arrays, many at a time, or from any iterable, one by one."""
 
 import json
-import logging
 import mmap
 import zlib
 from collections import deque
@@ -15,8 +14,7 @@ from nbtensor.data.checks import Columns, as_columns, check_finite, is_table
 from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import DataError
 from nbtensor.training import randomness
-
-log = logging.getLogger("nbtensor")
+from nbtensor.training.logs import log
 
 _SAMPLE_ROWS, _SAMPLE_ELEMENTS = 1000, 1 << 20
 _CHUNK_BYTES = 16 << 20  # read from a file at a time, unless one batch is more

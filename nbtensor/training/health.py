@@ -1,14 +1,13 @@
 """How each layer is learning, measured on a sample with one pass that leaves no trace."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nbtensor.arrays import generator
 from nbtensor.arrays.modes import pause, record
 from nbtensor.arrays.nests import leaves_of
 from nbtensor.arrays.tensor import Tensor
@@ -16,11 +15,9 @@ from nbtensor.compiler.interrupts import interrupts_deferred
 from nbtensor.graph.devices import CPU, move
 from nbtensor.graph.node import Node
 from nbtensor.graph.walk import ancestry
-from nbtensor.nn.parameter import Parameter
 from nbtensor.optim import clipping
 from nbtensor.optim.optimizer import Optimizer
-from nbtensor.training import randomness
-from nbtensor.training.state import Copies, Learner
+from nbtensor.training.state import Learner, no_trace
 from nbtensor.training.watching import LayerHealth
 
 Idle = tuple[float, Literal["dead", "saturated"]]
@@ -62,31 +59,6 @@ def measure(learner: Learner, batch: Sequence[Tensor], *, eager: bool) -> list[L
     return reports
 
 
-@contextmanager
-def no_trace(learner: Learner, eager: bool) -> Iterator[None]:
-    """Undo all that a pass in training mode does. It always draws the same random numbers."""
-    modules = learner.modules.values()
-    attributes = [(module, dict(vars(module))) for module in modules if eager]
-    members = (x for module in modules for _, x in module._members() if isinstance(x, Tensor))
-    copies = Copies({*learner.buffers, *(x for x in members if not isinstance(x, Parameter))})
-    grads = [(x._cell, x._cell.grad, x._cell.fresh) for x in learner.tensors.values()]
-    others = randomness.get_state() if eager else None  # code that compiles draws from no other
-    try:
-        with generator.preserved():
-            generator.set_state((0, 0, 0))
-            learner.forget_gradients()
-            yield
-    finally:
-        copies.restore()
-        for module, old in attributes:
-            vars(module).clear()
-            vars(module).update(old)
-        for cell, grad, fresh in grads:
-            cell.grad, cell.fresh = grad, fresh
-        if others is not None:
-            randomness.set_state(others)
-
-
 def _layers(learner: Learner) -> dict[Layer, list[Tensor]]:
     left = {param for param in learner.optimizer.params if param._cell.attached and param.size}
     layers: dict[Layer, list[Tensor]] = {}
@@ -107,10 +79,7 @@ def _norm(tensors: Sequence[Tensor]) -> float:
 
 def _updates(optimizer: Optimizer, grads: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
     """How far the optimiser would move each parameter. Its rule is pure, so nothing moves."""
-    if optimizer.clip_value is not None:
-        grads = clipping.by_value(grads, optimizer.clip_value)
-    if optimizer.clip_norm is not None and grads:
-        grads, _ = clipping.by_norm(grads, optimizer.clip_norm)
+    grads = clipping.limited(grads, optimizer.clip_value, optimizer.clip_norm)
     with suppress(NotImplementedError):  # it has its own `step`, and no rule
         return {
             param: rule.update(param, grads[param], rule._state_of(param))[0] - param

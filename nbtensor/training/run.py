@@ -172,14 +172,7 @@ class Run:
 
     def to_dataframe(self) -> Any:
         """`to_columns` as a pandas DataFrame, indexed by step."""
-        try:
-            pandas = import_module("pandas")
-        except ImportError:
-            raise ImportError(
-                "to_dataframe needs pandas: pip install pandas. run.to_columns() gives the same "
-                "table as NumPy arrays."
-            ) from None
-        return pandas.DataFrame(self.to_columns()).set_index("step")
+        return import_module("pandas").DataFrame(self.to_columns()).set_index("step")
 
     def plot(self, *names: str, log: bool | None = None) -> Any:
         """A matplotlib figure of the history, or of the named parts of it, with the changes marked.

@@ -1,9 +1,8 @@
 """The tensors that training changes: finding them, copying them and putting them back."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from inspect import getclosurevars
-from types import FunctionType, MethodType
 from typing import Any
 
 from nbtensor.arrays import generator
@@ -14,8 +13,8 @@ from nbtensor.graph.devices import Array, array_module, copied, using
 from nbtensor.nn.module import Module
 from nbtensor.nn.parameter import Parameter
 from nbtensor.optim.optimizer import Optimizer
-
-_MOST_LOOKED_AT = 10_000  # objects, in the search for modules behind a function
+from nbtensor.training import randomness
+from nbtensor.training.discovery import modules_behind
 
 
 class Learner:
@@ -29,7 +28,7 @@ class Learner:
 
     def __init__(self, model: Any, loss: Any, optimizer: Optimizer) -> None:
         self.model, self.loss, self.optimizer = model, loss, optimizer
-        self._roots = dict(_modules_behind(model, ""))
+        self._roots = dict(modules_behind(model))
         self._loss_roots = {"loss.": loss} if isinstance(loss, Module) else {}
         self.modules = {
             (prefix + name).rstrip("."): module
@@ -112,6 +111,31 @@ class Backup:
         generator.set_state(self._random)
 
 
+@contextmanager
+def no_trace(learner: Learner, eager: bool) -> Iterator[None]:
+    """Undo all that a pass in training mode does. It always draws the same random numbers."""
+    modules = learner.modules.values()
+    attributes = [(module, dict(vars(module))) for module in modules if eager]
+    members = (x for module in modules for _, x in module._members() if isinstance(x, Tensor))
+    copies = Copies({*learner.buffers, *(x for x in members if not isinstance(x, Parameter))})
+    grads = [(x._cell, x._cell.grad, x._cell.fresh) for x in learner.tensors.values()]
+    others = randomness.get_state() if eager else None  # code that compiles draws from no other
+    try:
+        with generator.preserved():
+            generator.set_state((0, 0, 0))
+            learner.forget_gradients()
+            yield
+    finally:
+        copies.restore()
+        for module, old in attributes:
+            vars(module).clear()
+            vars(module).update(old)
+        for cell, grad, fresh in grads:
+            cell.grad, cell.fresh = grad, fresh
+        if others is not None:
+            randomness.set_state(others)
+
+
 def put(tensor: Tensor, value: Array) -> None:
     """Write a whole tensor, unrecorded."""
     with pause():
@@ -125,51 +149,3 @@ def _array(tensor: Tensor) -> Array:
 def _tensors_in(roots: dict[str, Module], *, unsaved: bool) -> Iterator[tuple[str, Tensor]]:
     for prefix, root in roots.items():
         yield from ((prefix + n, x) for n, x in root._named_tensors(unsaved=unsaved).items())
-
-
-def _modules_behind(model: Any, prefix: str) -> Iterator[tuple[str, Module]]:
-    """The model itself if it is a module. Otherwise those in its variables and attributes."""
-    waiting, seen, taken = [(prefix, model)], set(), set()
-    for name, value in waiting:
-        if id(value) in seen or len(waiting) > _MOST_LOOKED_AT:
-            continue
-        seen.add(id(value))
-        if isinstance(value, Module):
-            while name in taken:  # two functions may each have a variable of this name
-                name = f"_{name}"
-            taken.add(name)
-            yield name, value
-        else:
-            waiting += [
-                (f"{name}{key}." if key != "" else name, inner)
-                for key, inner in _referred_to(value, value is model)
-                if callable(inner) or _holds_callables(inner)
-            ]
-
-
-def _holds_callables(value: Any) -> bool:
-    items = value.values() if isinstance(value, dict) else value
-    return (
-        isinstance(value, list | tuple | dict) and len(value) < 1000 and any(map(callable, items))
-    )
-
-
-def _referred_to(value: Any, top: bool) -> Iterable[tuple[Any, Any]]:
-    if isinstance(value, dict):
-        return [(key, inner) for key, inner in value.items() if isinstance(key, str | int)]
-    if isinstance(value, list | tuple):
-        return enumerate(value)
-    if isinstance(value, MethodType):
-        owner = value.__self__
-        return [("", owner if isinstance(owner, Module) else getattr(owner, "__dict__", {}))]
-    if isinstance(value, partial):
-        return [("", value.func), *enumerate(value.args), *value.keywords.items()]
-    if isinstance(value, FunctionType):
-        if not top and (value.__module__ or "").startswith(("nbtensor.", "numpy")):
-            return ()
-        try:
-            variables = getclosurevars(value)
-        except ValueError:  # one of them has no value yet
-            return ()
-        return sorted({**variables.globals, **variables.nonlocals}.items(), key=lambda v: v[0])
-    return () if isinstance(value, type) else getattr(value, "__dict__", {}).items()

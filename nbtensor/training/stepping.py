@@ -18,7 +18,8 @@ from nbtensor.graph.devices import CPU
 from nbtensor.graph.errors import CompileError, GradientError, LabelError, ShapeError
 from nbtensor.graph.op import Spec
 from nbtensor.optim.optimizer import Optimizer
-from nbtensor.training.feeds import Chunk, log
+from nbtensor.training.feeds import Chunk
+from nbtensor.training.logs import warn_eager
 from nbtensor.training.run import Run
 
 
@@ -153,7 +154,7 @@ class Stepper:
                 if self.bad_loss is not None:
                     break
         if self._excuse:  # only now is it clear that the code works at all
-            log.warning("nbtensor: the training step runs eagerly, as %s.", self._excuse)
+            warn_eager(self._excuse)
             self._excuse = None
 
     def note(self, losses: list[float]) -> None:

@@ -13,7 +13,8 @@ from nbtensor.training.checkpoints import Checkpoint, Place
 from nbtensor.training.controls import StopAsked
 from nbtensor.training.divergence import Guard
 from nbtensor.training.evaluation import Evaluator
-from nbtensor.training.feeds import ArrayFeed, Feed, log
+from nbtensor.training.feeds import ArrayFeed, Feed
+from nbtensor.training.logs import log
 from nbtensor.training.recording import RECORDER
 from nbtensor.training.run import Change, Run, Status
 from nbtensor.training.state import Learner

@@ -16,8 +16,7 @@ from nbtensor.cluster.sending import pickled
 from nbtensor.compiler.guards import Snapshot
 from nbtensor.graph.errors import CompileError, GradientError
 from nbtensor.graph.op import OPS
-from nbtensor.training.health import no_trace
-from nbtensor.training.state import Learner
+from nbtensor.training.state import Learner, no_trace
 
 
 class Briefing:

@@ -43,12 +43,14 @@ class _Setback(Exception):
 
 
 class Crew:
-    """Attributes:
-    hosts: The member that takes each share.
-    briefing: What every member is told once, by topic.
-    place: Brings each share's data to the address given for it, and waits with the function.
-    on_loss: Hears of each member that is lost.
-    heed: Called now and then during a long wait, and may raise to end it.
+    """The members of one run, and the share that each takes.
+
+    Attributes:
+        hosts: The member that takes each share.
+        briefing: What every member is told once, by topic.
+        place: Brings each share's data to the address given for it, and waits with the function.
+        on_loss: Hears of each member that is lost.
+        heed: Called now and then during a long wait, and may raise to end it.
     """
 
     def __init__(self, client: Client) -> None:

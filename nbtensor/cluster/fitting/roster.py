@@ -2,7 +2,7 @@
 
 from nbtensor.cluster.fitting.crew import Crew, Member
 from nbtensor.cluster.fitting.messages import Result, Share
-from nbtensor.training.feeds import log
+from nbtensor.training.logs import log, warn_eager
 from nbtensor.training.run import Change, Run, Worker
 
 _MEMORY = 10  # exchanges, over which the times are smoothed
@@ -33,7 +33,7 @@ class Roster:
             run.backend, run.threads = result.backend, result.threads
             if result.excuse and not self._excused:
                 self._excused, run._excuse = True, result.excuse
-                log.warning("nbtensor: the training step runs eagerly, as %s.", result.excuse)
+                warn_eager(result.excuse)
         self._rows = rows
         run.compile_seconds += max(compiling.values())
         self._seconds += seconds - max(compiling.values())

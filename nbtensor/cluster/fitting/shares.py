@@ -16,11 +16,13 @@ _FEWEST_ROWS = 2  # in a share: one row has no variance
 
 
 class Sharer:
-    """Attributes:
-    count: Of shares.
-    resident: The arrays that every worker has. Rows of any others travel with their share.
-    blocks: The Dask arrays, if the data is in those. A row then goes to the share that has it.
-    undivided: Whether a share must go through the model at once, for its batch statistics.
+    """Decides which rows of a batch go into which share.
+
+    Attributes:
+        count: Of shares.
+        resident: The arrays that every worker has. Rows of any others travel with their share.
+        blocks: The Dask arrays, if the data is in those. A row then goes to the share that has it.
+        undivided: Whether a share must go through the model at once, for its batch statistics.
     """
 
     def __init__(self) -> None:

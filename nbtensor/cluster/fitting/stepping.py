@@ -25,10 +25,10 @@ from nbtensor.cluster.fitting.shares import Sharer
 from nbtensor.cluster.fitting.stages import Stage
 from nbtensor.compiler.loop import CompiledLoop
 from nbtensor.graph.devices import move
-from nbtensor.training.feeds import Chunk, Feed, log
-from nbtensor.training.health import no_trace
+from nbtensor.training.feeds import Chunk, Feed
+from nbtensor.training.logs import log
 from nbtensor.training.run import Run
-from nbtensor.training.state import Learner, put
+from nbtensor.training.state import Learner, no_trace, put
 from nbtensor.training.stepping import Stepper
 
 

@@ -35,9 +35,11 @@ class Part:
 
 
 class Cut:
-    """Attributes:
-    parts: Each after those that it takes values from.
-    results: The plan's results, with the part that gives each; None if the client has it.
+    """The parts of one run.
+
+    Attributes:
+        parts: Each after those that it takes values from.
+        results: The plan's results, with the part that gives each; None if the client has it.
     """
 
     def __init__(self, plan: Plan, work: Work, place_of: Callable[[Node], Place]) -> None:

@@ -1,7 +1,6 @@
 """The variables of a session on a cluster: which worker has each, and which have been lost."""
 
 import itertools
-import logging
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -21,11 +20,11 @@ from nbtensor.static.contents import Contents
 from nbtensor.static.plans import Plan, Work
 from nbtensor.static.runs import Compiling, Run
 from nbtensor.static.variables import Store
+from nbtensor.training.logs import log
 
 _T = TypeVar("_T")
 _MOST_TRIES = 3
 _MOST_NAMES = 6
-log = logging.getLogger("nbtensor")
 
 
 class SplitStore(Store):

@@ -17,7 +17,7 @@ from nbtensor.cluster.sweeps.remote import ClusterSweep
 from nbtensor.cluster.sweeps.results import Ledger, SweepStatus, Trial
 from nbtensor.cluster.sweeps.trial import Attempt
 from nbtensor.graph.errors import ClusterError
-from nbtensor.training.feeds import log
+from nbtensor.training.logs import log
 from nbtensor.training.recording import RECORDER
 
 Live = bool | Literal["auto"]
