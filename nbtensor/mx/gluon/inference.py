@@ -5,13 +5,12 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
-from nbtensor.arrays.creation import zeros
 from nbtensor.arrays.generator import preserved
 from nbtensor.arrays.modes import Switch
-from nbtensor.mx.arrays import BaseArray, array_kind, face
-from nbtensor.mx.base import dtype_of
-from nbtensor.mx.context import Context, device_of
+from nbtensor.mx.arrays import BaseArray, face
+from nbtensor.mx.context import Context
 from nbtensor.mx.gluon.parameter import Parameter
+from nbtensor.mx.gluon.values import blank
 
 Shape = tuple[int, ...]
 
@@ -98,8 +97,7 @@ class _Watcher:
 
 
 def _blank(param: Parameter, ctx: Context) -> BaseArray:
-    values = zeros(param.shape, dtype_of(param.dtype), device=device_of(ctx))
-    return array_kind()._wrap(values, ctx)
+    return blank(param.shape, param.dtype, ctx)
 
 
 def infer_shapes(block: Any, ctx: Context, args: Sequence[Any]) -> None:

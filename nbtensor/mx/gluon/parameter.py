@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbtensor import nn
-from nbtensor.arrays.creation import asarray, zeros
+from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.modes import MODE, pause
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.errors import CompileError
@@ -17,7 +17,7 @@ from nbtensor.mx import gradients, initializer
 from nbtensor.mx.arrays import BaseArray, array_kind, refuse_sparse
 from nbtensor.mx.base import MXNetError, dtype_of
 from nbtensor.mx.context import CPU_CONTEXT, Context, as_context, current_context, device_of
-from nbtensor.mx.gluon.values import as_array, require
+from nbtensor.mx.gluon.values import as_array, blank, require
 from nbtensor.mx.util import is_np_shape
 
 Contexts = Context | Sequence[Context] | None
@@ -188,7 +188,7 @@ class Parameter:
     def _first_values(self, promise: _Promise) -> Tensor:
         if promise.values is not None:
             return promise.values
-        array = array_kind()._wrap(zeros(self._shape or (), dtype_of(self._dtype)), CPU_CONTEXT)
+        array = blank(self._shape or (), self._dtype, CPU_CONTEXT)
         init, fill = promise.init, promise.default_init
         if not isinstance(init, str | initializer.Initializer):  # Mixed and Load choose by name
             init, fill = None, init

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+from nbtensor.arrays.creation import zeros
 from nbtensor.arrays.nests import map_leaves
 from nbtensor.arrays.tensor import Tensor
-from nbtensor.mx.arrays import BaseArray, face
-from nbtensor.mx.base import FAULTS, translated
-from nbtensor.mx.context import Context
+from nbtensor.mx.arrays import BaseArray, array_kind, face
+from nbtensor.mx.base import FAULTS, dtype_of, translated
+from nbtensor.mx.context import Context, device_of
 from nbtensor.mx.operators.table import OPERATORS
 from nbtensor.mx.util import is_np_array
 
@@ -17,6 +18,11 @@ def as_array(values: Any, ctx: Context | None = None) -> BaseArray:
     if isinstance(values, BaseArray):
         return values
     return face("np" if is_np_array() else "nd").array(values, ctx=ctx)
+
+
+def blank(shape: Any, dtype: Any, ctx: Context) -> BaseArray:
+    """Zeros, as an array of the kind in use."""
+    return array_kind()._wrap(zeros(shape, dtype_of(dtype), device=device_of(ctx)), ctx)
 
 
 def to_arrays(nest: Any, kind: type[BaseArray], ctx: Context | None) -> Any:

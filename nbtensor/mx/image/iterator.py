@@ -10,13 +10,13 @@ from nbtensor.io.files import PathLike
 from nbtensor.mx.base import MXNetError
 from nbtensor.mx.image.augmenters import Augmenter, CreateAugmenter
 from nbtensor.mx.image.files import imread
-from nbtensor.mx.io.batches import BatchIter, DataBatch
-from nbtensor.mx.io.rows import Epochs
+from nbtensor.mx.io.batches import DataBatch
+from nbtensor.mx.io.rows import EpochIter, Epochs, Rows
 from nbtensor.mx.loading import chance, from_numpy
 from nbtensor.mx.unsupported import left_out
 
 
-class ImageIter(BatchIter):
+class ImageIter(EpochIter):
     """Reads, augments and stacks pictures, as float32 of shape (batch, 3, height, width).
 
     Args:
@@ -82,13 +82,6 @@ class ImageIter(BatchIter):
         self._epochs = Epochs(batch_size, last_batch_handle)
         self._begin(afresh=True)
 
-    def reset(self) -> None:
-        self._begin(afresh=False)
-
-    def hard_reset(self) -> None:
-        """Begin a new epoch, and forget the pictures that were to roll over."""
-        self._begin(afresh=True)
-
     def _begin(self, *, afresh: bool) -> None:
         if self.shuffle:
             chance().shuffle(self.seq)
@@ -100,10 +93,7 @@ class ImageIter(BatchIter):
             data = augment(data)
         return data
 
-    def _advance(self) -> DataBatch | None:
-        if (taken := self._epochs.take()) is None:
-            return None
-        rows, pad = taken
+    def _batch(self, rows: Rows, pad: int) -> DataBatch:
         data = np.empty((len(rows), *self.data_shape), np.float32)
         for planes, row in zip(data, rows, strict=True):
             pixels = self.augmentation_transform(imread(self._paths[row])).asnumpy()

@@ -53,6 +53,29 @@ class Epochs:
         return rows, pad
 
 
+class EpochIter(BatchIter):
+    """An iterator over numbered samples: `_begin` orders an epoch, and `_batch` reads some."""
+
+    _epochs: Epochs
+
+    def _begin(self, *, afresh: bool) -> None:
+        raise NotImplementedError
+
+    def _batch(self, rows: Rows, pad: int) -> DataBatch:
+        raise NotImplementedError
+
+    def reset(self) -> None:
+        self._begin(afresh=False)
+
+    def hard_reset(self) -> None:
+        """Begin a new epoch, and forget the samples that were to roll over."""
+        self._begin(afresh=True)
+
+    def _advance(self) -> DataBatch | None:
+        taken = self._epochs.take()
+        return None if taken is None else self._batch(*taken)
+
+
 def _named(arrays: Any, default: str) -> Named:
     if isinstance(arrays, BaseArray | np.ndarray):
         arrays = [arrays]
@@ -74,7 +97,7 @@ def _as_array(values: Any, dtype: Any) -> BaseArray:
     return array_kind(False)._wrap(asarray(np.array(values, dtype), device=device_of(ctx)), ctx)
 
 
-class NDArrayIter(BatchIter):
+class NDArrayIter(EpochIter):
     """Batches of the rows of arrays. NumPy arrays become float32.
 
     Args:
@@ -125,23 +148,10 @@ class NDArrayIter(BatchIter):
             for name, a in named
         ]
 
-    def reset(self) -> None:
-        self._begin(afresh=False)
-
-    def hard_reset(self) -> None:
-        """Begin a new epoch, and forget the samples that were to roll over."""
-        self._begin(afresh=True)
-
     def _begin(self, *, afresh: bool) -> None:
         if self.shuffle:
             self.idx = np.random.permutation(self.num_data)
         self._epochs.begin(self.idx, afresh=afresh)
-
-    def _advance(self) -> DataBatch | None:
-        if (taken := self._epochs.take()) is None:
-            return None
-        rows, pad = taken
-        return self._batch(rows, pad)
 
     def _batch(self, rows: Rows, pad: int) -> DataBatch:
         place = (*(slice(None),) * self._axis, rows)

@@ -15,6 +15,7 @@ from nbtensor.mx.context import CPU_CONTEXT, Context, as_context, device_of
 from nbtensor.mx.nd.calling import into
 from nbtensor.mx.nd.indexing import host_array
 from nbtensor.mx.nd.ndarray import NDArray
+from nbtensor.mx.operators.table import with_an_axis
 
 
 def made(name: str, ctx: Any, out: Any, make: Callable[[Device], Tensor]) -> NDArray:
@@ -25,7 +26,7 @@ def made(name: str, ctx: Any, out: Any, make: Callable[[Device], Tensor]) -> NDA
         tensor = make(device)
     except FAULTS as fault:
         raise translated(fault, name) from None
-    result = NDArray._wrap(tensor if tensor.shape else tensor.reshape(1), ctx)
+    result = NDArray._wrap(with_an_axis(tensor), ctx)
     return result if out is None else into(name, out, result)
 
 
@@ -53,7 +54,7 @@ def array(source_array: Any, ctx: Context | None = None, dtype: Any = None) -> N
                 "Pass numbers, in rows of one length."
             ) from None
         tensor = adopt(move(values.reshape(values.shape or 1), device))
-    return NDArray._wrap(tensor if tensor.shape else tensor.reshape(1), ctx)
+    return NDArray._wrap(with_an_axis(tensor), ctx)
 
 
 def full(

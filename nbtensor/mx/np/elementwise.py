@@ -12,7 +12,7 @@ from nbtensor.mx.base import translated
 from nbtensor.mx.np.calls import ENGINE_FAULTS, Function, adapted, into, unwrapped
 from nbtensor.mx.np.multiarray import ndarray
 from nbtensor.mx.operators import functions as _entered  # noqa: F401
-from nbtensor.mx.operators.arithmetic import BINARY, _number
+from nbtensor.mx.operators.arithmetic import BINARY, array_first, number_in
 from nbtensor.mx.operators.table import OPERATORS, in_floats
 
 _NUMBERS = (int, float, numpy.generic)
@@ -93,17 +93,12 @@ def _in_kind(rule: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
 
     def converted(a: Any, b: Any) -> Any:
         if not isinstance(a, Tensor):
-            a = _number(a, b.dtype)
+            a = number_in(a, b.dtype)
         elif not isinstance(b, Tensor):
-            b = _number(b, a.dtype)
+            b = number_in(b, a.dtype)
         return rule(a, b)
 
     return converted
-
-
-def _array_first(rule: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """In a tie with a number the array has the gradient, on whichever side it stands."""
-    return lambda a, b: rule(a, b) if isinstance(a, Tensor) else rule(b, a)
 
 
 def _rules() -> tuple[dict[str, Any], dict[str, Any]]:
@@ -128,7 +123,7 @@ def _rules() -> tuple[dict[str, Any], dict[str, Any]]:
     }
     shared = "add subtract multiply power hypot"
     binary = {name: _arithmetic(BINARY[name]) for name in shared.split()}
-    binary |= {name: _array_first(_arithmetic(BINARY[name])) for name in ("maximum", "minimum")}
+    binary |= {name: array_first(_arithmetic(BINARY[name])) for name in ("maximum", "minimum")}
     binary |= dict.fromkeys(("mod", "remainder"), _arithmetic(BINARY["modulo"]))
     binary |= dict.fromkeys(("divide", "true_divide"), operator.truediv)
     plain = """equal not_equal less less_equal greater greater_equal bitwise_and bitwise_or

@@ -17,7 +17,7 @@ Binary = Callable[[Any, Any], Any]
 BINARY: dict[str, Binary] = {}  # these take a number on either side, too
 
 
-def _number(value: Any, dtype: DType) -> Any:
+def number_in(value: Any, dtype: DType) -> Any:
     """A number is converted to the array's dtype first, so 2.5 times an integer is 2 times it."""
     if isinstance(value, np.generic):
         value = value.item()
@@ -30,13 +30,13 @@ def _binary(name: str, rule: Binary, doc: str, *broadcasting: str) -> Binary:
     def function(lhs: Any, rhs: Any) -> Any:
         if not isinstance(lhs, Tensor):
             dtype = rhs.dtype
-            lhs = _number(lhs, dtype)
+            lhs = number_in(lhs, dtype)
         elif isinstance(rhs, Tensor):
             dtype = lhs.dtype
             same_dtype(lhs, rhs)
         else:
             dtype = lhs.dtype
-            rhs = _number(rhs, dtype)
+            rhs = number_in(rhs, dtype)
         result = rule(lhs, rhs)
         return result if result.dtype == dtype else result.astype(dtype)
 
@@ -68,7 +68,7 @@ def _power(a: Any, b: Any) -> Any:
     return wide[0] ** wide[1]  # NumPy would refuse a negative exponent
 
 
-def _array_first(rule: Binary) -> Binary:
+def array_first(rule: Binary) -> Binary:
     """A plain number never wins a tie, so maximum(0, x) has the gradient of maximum(x, 0)."""
     return lambda a, b: rule(a, b) if isinstance(a, Tensor) else rule(b, a)
 
@@ -80,8 +80,8 @@ divide = _binary("divide", _divide, "lhs / rhs. For integers, cut towards zero."
 modulo = _binary("modulo", _modulo, "lhs % rhs, with the sign of rhs; 0 where rhs is 0.", "mod")
 power = _binary("power", _power, "lhs ** rhs", "power")
 _TIE = "In a tie, the first array has the gradient."
-maximum = _binary("maximum", _array_first(ties.maximum), f"The larger. {_TIE}", "maximum")
-minimum = _binary("minimum", _array_first(ties.minimum), f"The smaller. {_TIE}", "minimum")
+maximum = _binary("maximum", array_first(ties.maximum), f"The larger. {_TIE}", "maximum")
+minimum = _binary("minimum", array_first(ties.minimum), f"The smaller. {_TIE}", "minimum")
 hypot = _binary("hypot", nbt.hypot, "sqrt(lhs**2 + rhs**2)", "hypot")
 for _name, _rule, _doc in (
     ("equal", nbt.equal, "lhs == rhs"),

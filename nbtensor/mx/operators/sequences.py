@@ -1,5 +1,6 @@
 """Operators on batches of sequences: (steps, batch, ...), each with a length of its own."""
 
+import math
 from typing import Any
 
 import nbtensor as nbt
@@ -81,7 +82,7 @@ def _unpacked(flat: Tensor, widths: list[int], rows: int, hidden: int) -> list[l
     """For each layer and direction: both weights, then both biases. All weights lie first."""
     shapes: list[tuple[int, ...]] = [(rows, n) for width in widths for n in (width, hidden)]
     shapes += [(rows,)] * (2 * len(widths))
-    counts = [shape[0] * (shape[1:] or (1,))[0] for shape in shapes]
+    counts = [math.prod(shape) for shape in shapes]
     if flat.shape != (sum(counts),):
         raise ShapeError(f"the parameters have shape {flat.shape}, but {(sum(counts),)} is needed.")
     parts, start = [], 0

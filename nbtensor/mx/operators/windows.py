@@ -218,10 +218,10 @@ def Pooling(
         ]
         if pool_type == "max":
             return _slide(pooling.max_pool2d, x, window, steps, padding)
+        terms = x**p_value if pool_type == "lp" else x
         if global_pool:
-            means = (x**p_value if pool_type == "lp" else x).mean(range(2, x.ndim), keepdims=True)
+            means = terms.mean(range(2, x.ndim), keepdims=True)
         else:
-            terms = x**p_value if pool_type == "lp" else x
             means = _slide(pooling.avg_pool2d, terms, window, steps, padding)
         if pool_type != "avg":
             total = means * math.prod(window)

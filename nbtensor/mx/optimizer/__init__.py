@@ -11,12 +11,11 @@ from nbtensor.mx.optimizer.adaptive import (
     Nadam,
     RMSProp,
 )
-from nbtensor.mx.optimizer.base import Optimizer
+from nbtensor.mx.optimizer.base import Optimizer, register
 from nbtensor.mx.optimizer.descent import DCASGD, LARS, NAG, SGD, SGLD, Signum
 from nbtensor.mx.optimizer.updater import Updater, get_updater
 
 create = Optimizer.create_optimizer
-register = Optimizer.register
 
 __all__ = [
     "DCASGD", "FTML", "LAMB", "LARS", "NAG", "SGD", "SGLD", "AdaDelta", "AdaGrad", "Adam", "Adamax",

@@ -7,8 +7,7 @@ import numpy as np
 
 from nbtensor.graph.devices import Array
 from nbtensor.graph.op import Value
-from nbtensor.mx.optimizer.base import Now, Rule, held_within
-from nbtensor.mx.optimizer.descent import Next, norm, register
+from nbtensor.mx.optimizer.base import Next, Now, Rule, held_within, norm, register
 from nbtensor.ops.arithmetic import maximum, minimum
 from nbtensor.ops.functions import absolute, sign, sqrt
 from nbtensor.ops.logic import where

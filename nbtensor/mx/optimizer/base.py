@@ -15,9 +15,11 @@ from nbtensor.graph.devices import CPU, Array
 from nbtensor.graph.op import Value
 from nbtensor.mx.arrays import BaseArray
 from nbtensor.ops.arithmetic import maximum, minimum
+from nbtensor.ops.functions import sqrt
 from nbtensor.optim.heap import keep_freed_memory
 
 Kind = TypeVar("Kind", bound="type[Optimizer]")
+Next = tuple[Value, tuple[Value, ...]]  # a weight and its state
 
 
 class Now(NamedTuple):
@@ -152,12 +154,15 @@ class Optimizer:
         return table.get(index, table.get(self.idx2name.get(index), 1.0))
 
 
+register = Optimizer.register
+
+
 class Rule(Optimizer):
     """A built-in optimizer. It is a formula, written in ops, for one parameter: `_next`."""
 
     _parts = 0  # how many arrays of zeros, shaped like the weight, it remembers
 
-    def _next(self, w: Value, g: Value, state: Any, now: Now) -> tuple[Value, tuple[Value, ...]]:
+    def _next(self, w: Value, g: Value, state: Any, now: Now) -> Next:
         """The next weight and state. `g` is rescaled already."""
         raise NotImplementedError
 
@@ -185,6 +190,10 @@ class Rule(Optimizer):
 
 def held_within(x: Value, limit: float | None) -> Value:
     return minimum(maximum(x, -float(limit)), float(limit)) if limit and limit > 0 else x
+
+
+def norm(x: Value) -> Value:
+    return sqrt((x * x).sum())
 
 
 class _Stepper(optim.Optimizer):

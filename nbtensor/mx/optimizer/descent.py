@@ -7,28 +7,20 @@ from nbtensor.arrays.random import normal
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.devices import CPU, Array
 from nbtensor.graph.op import Value
-from nbtensor.mx.optimizer.base import Now, Optimizer, Rule
-from nbtensor.ops.functions import sign, sqrt
+from nbtensor.mx.optimizer.base import Next, Now, Rule, norm, register
+from nbtensor.ops.functions import sign
 from nbtensor.ops.logic import where
-
-Next = tuple[Value, tuple[Value, ...]]
-
-register = Optimizer.register
-
-
-def norm(x: Value) -> Value:
-    return sqrt((x * x).sum())
 
 
 class _WithMomentum(Rule):
+    _parts = 1
+
     def __init__(self, momentum: float = 0.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.momentum = momentum
 
     def create_state(self, index: Any, weight: Any) -> Any:
         return super().create_state(index, weight) if self.momentum else None
-
-    _parts = 1
 
     def _descend(self, w: Value, step: Value, state: Any, momentum: float) -> Next:
         if not state:

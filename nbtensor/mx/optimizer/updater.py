@@ -24,9 +24,7 @@ class Updater:
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
         self.states: dict[Any, Any] = {}
-        self._waiting: set[Any] = (
-            set()
-        )  # states from a file, which are not beside their weights yet
+        self._waiting: set[Any] = set()  # states from a file, not yet beside their weights
 
     def __call__(self, index: Any, grad: Any, weight: Any) -> None:
         if MODE.get().recording:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from nbtensor.mx import initializer
-from nbtensor.mx.gluon.nn.layer import Layer
+from nbtensor.mx.gluon.nn.layer import Layer, Unsaid
 from nbtensor.mx.gluon.values import computed, operated, require
 from nbtensor.nn.functions import sigmoid, silu
 
@@ -40,12 +40,7 @@ class LeakyReLU(Layer):
         return str(self._alpha)
 
 
-class _Unsaid(Layer):
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}(\n\n)"  # Gluon prints these as blocks with no children
-
-
-class PReLU(_Unsaid):
+class PReLU(Unsaid):
     """`LeakyReLU` with a slope that is learned, from 0.25: one in all, or one for each channel."""
 
     def __init__(self, alpha_initializer: Any = None, in_channels: int = 1, **kwargs: Any) -> None:
@@ -61,7 +56,7 @@ class PReLU(_Unsaid):
         self.alpha.shape = (self._size_of(x, 1),)
 
 
-class ELU(_Unsaid):
+class ELU(Unsaid):
     """x where it is positive, `alpha` * (exp(x) - 1) elsewhere."""
 
     def __init__(self, alpha: float = 1.0, **kwargs: Any) -> None:
@@ -72,21 +67,21 @@ class ELU(_Unsaid):
         return operated("LeakyReLU", x, act_type="elu", slope=self._alpha)
 
 
-class SELU(_Unsaid):
+class SELU(Unsaid):
     """`ELU`, scaled so that a standard normal input keeps its mean and variance."""
 
     def hybrid_forward(self, F: Any, x: Any) -> Any:
         return operated("LeakyReLU", x, act_type="selu")
 
 
-class GELU(_Unsaid):
+class GELU(Unsaid):
     """x times the probability that a standard normal number is below x."""
 
     def hybrid_forward(self, F: Any, x: Any) -> Any:
         return operated("LeakyReLU", x, act_type="gelu")
 
 
-class Swish(_Unsaid):
+class Swish(Unsaid):
     """x * sigmoid(`beta` * x)"""
 
     def __init__(self, beta: float = 1.0, **kwargs: Any) -> None:

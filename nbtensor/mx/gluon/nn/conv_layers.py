@@ -9,7 +9,7 @@ from nbtensor.arrays.shaping import moveaxis
 from nbtensor.mx.base import MXNetError
 from nbtensor.mx.gluon.base import mapping
 from nbtensor.mx.gluon.nn.basic_layers import activation_of
-from nbtensor.mx.gluon.nn.layer import Layer
+from nbtensor.mx.gluon.nn.layer import Layer, Unsaid
 from nbtensor.mx.gluon.values import computed, operated, require
 
 Sizes = int | Sequence[int]
@@ -177,7 +177,7 @@ class Conv3DTranspose(_ConvTranspose):
     _rank = 3
 
 
-class ReflectionPad2D(Layer):
+class ReflectionPad2D(Unsaid):
     """Pads images with their mirror images: by one number, or by eight for the four axes."""
 
     def __init__(self, padding: Sizes = 0, **kwargs: Any) -> None:
@@ -189,6 +189,3 @@ class ReflectionPad2D(Layer):
 
     def hybrid_forward(self, F: Any, x: Any) -> Any:
         return operated("pad", x, mode="reflect", pad_width=self._padding)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}(\n\n)"

@@ -19,3 +19,10 @@ class Layer(Described, HybridBlock):
                 f"but needs {rank or f'an axis {axis}, so more'} axes. Is the batch axis missing?"
             )
         return x.shape[axis]
+
+
+class Unsaid(Layer):
+    """A layer that Gluon prints without its settings, as a block with no children."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(\n\n)"

@@ -67,11 +67,11 @@ class RecurrentCell(Block):
         if begin_state is None:
             first = steps[0]
             begin_state = self.begin_state(batch_size=len(first), ctx=first.ctx, dtype=first.dtype)
-        outputs, states = self._unroll(steps, begin_state, layout, merge_outputs, valid_length)
+        outputs, states = self._unroll(steps, begin_state, layout, valid_length)
         return in_form(outputs, axis, merge_outputs), states
 
     def _unroll(
-        self, steps: list[Any], states: list[Any], layout: str, merge: bool | None, lengths: Any
+        self, steps: list[Any], states: list[Any], layout: str, lengths: Any
     ) -> tuple[Any, list[Any]]:
         outputs, history = [], []
         for x in steps:

@@ -57,9 +57,7 @@ class _Stacked(_Several):
             following += own
         return x, following
 
-    def _unroll(
-        self, steps: list[Any], states: list[Any], layout: str, merge: bool | None, lengths: Any
-    ) -> Unrolled:
+    def _unroll(self, steps: list[Any], states: list[Any], layout: str, lengths: Any) -> Unrolled:
         outputs, last = steps, []
         for cell, own in self._shares(states):
             outputs, own = cell.unroll(len(steps), outputs, own, layout, None, lengths)
@@ -96,9 +94,7 @@ class BidirectionalCell(Described, _Several, HybridRecurrentCell):
     def extra_repr(self) -> str:
         return f"forward={self.l_cell}, backward={self.r_cell}"
 
-    def _unroll(
-        self, steps: list[Any], states: list[Any], layout: str, merge: bool | None, lengths: Any
-    ) -> Unrolled:
+    def _unroll(self, steps: list[Any], states: list[Any], layout: str, lengths: Any) -> Unrolled:
         def mirrored(steps: list[Any]) -> list[Any]:
             if lengths is None:
                 return steps[::-1]
@@ -217,9 +213,7 @@ class ResidualCell(ModifierCell):
         output, states = self.base_cell(inputs, states)
         return output + inputs, states
 
-    def _unroll(
-        self, steps: list[Any], states: list[Any], layout: str, merge: bool | None, lengths: Any
-    ) -> Unrolled:
+    def _unroll(self, steps: list[Any], states: list[Any], layout: str, lengths: Any) -> Unrolled:
         outputs, states = self.base_cell.unroll(len(steps), steps, states, layout, False, lengths)
         sums = [output + x for output, x in zip(outputs, steps, strict=True)]
         if lengths is None:

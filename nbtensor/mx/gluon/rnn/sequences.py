@@ -3,12 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from nbtensor.arrays.creation import zeros
 from nbtensor.arrays.shaping import stack
-from nbtensor.mx.arrays import BaseArray, array_kind
-from nbtensor.mx.base import dtype_of
-from nbtensor.mx.context import as_context, device_of
-from nbtensor.mx.gluon.values import computed, operated, require
+from nbtensor.mx.arrays import BaseArray
+from nbtensor.mx.context import as_context
+from nbtensor.mx.gluon.values import blank, computed, operated, require
 from nbtensor.mx.util import is_np_array
 
 
@@ -45,6 +43,4 @@ def new_state(info: dict[str, Any] | None, func: Callable[..., Any] | None, **kw
     if func is not None:
         state = func(**settings)
         return state.as_np_ndarray() if is_np_array() else state
-    ctx = as_context(settings.get("ctx"))
-    values = zeros(settings["shape"], dtype_of(settings.get("dtype")), device=device_of(ctx))
-    return array_kind()._wrap(values, ctx)
+    return blank(settings["shape"], settings.get("dtype"), as_context(settings.get("ctx")))
