@@ -89,6 +89,39 @@ def test_every_product_is_right_and_the_shares_add_up_to_grad(program, turns, ra
     assert number(view.box("x")["words"][-1]) == pytest.approx(expected, rel=0.006)
 
 
+@pytest.mark.parametrize(
+    ("f", "local"),
+    [
+        (lambda x: (2 * x) ** 3, ("108", "3·(2x)²")),
+        (lambda x: (x**2) ** 3, ("243", "3·(x²)²")),
+        (lambda x: (-x) ** 3, ("27", "3·(−x)²")),
+        (lambda x: (x + 1) ** 3, ("48", "3·(x + 1)²")),
+        (lambda x: nbt.abs(x) ** 3, ("27", "3·abs(x)²")),
+        (lambda x: 9 / (2 * x), ("−0.250", "−9 ÷ (2x)²")),
+        (lambda x: 9 / -x, ("−1", "−9 ÷ (−x)²")),
+        (lambda x: 9 / x, ("−1", "−9 ÷ x²")),
+    ],
+)
+def test_a_local_derivative_raises_the_whole_of_its_operand(f, local):
+    view = Driver(nbt.show_graph(f, 3.0)).ask(mode="backward", step=1)
+    assert view.terms("local") == [local]
+
+
+@pytest.mark.parametrize(
+    ("f", "formula"),
+    [
+        (lambda a, b: -(a // b), "−(a // b)"),
+        (lambda a, b: -(a % b * b), "−(a % b × b)"),
+        (lambda a, b: -(a * b), "−a × b"),
+    ],
+)
+def test_a_minus_sign_stays_outside_a_division_that_rounds_down(f, formula):
+    a, b = attached(3.0), attached(2.0)
+    with nbt.record():
+        y = f(a, b)
+    assert repr(nbt.show_graph(y)).startswith(f"Graph of y = {formula} (")
+
+
 def test_a_matrix_product_shows_the_transposed_operand_on_its_side():
     a, b = attached([[1.0, 2.0], [3.0, 4.0]]), attached([[5.0], [6.0]])
     with nbt.record():

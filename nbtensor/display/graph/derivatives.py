@@ -15,7 +15,7 @@ _FORMULAS = {
     "add": ("1", "1"),
     "subtract": ("1", "−1"),
     "multiply": ("{b}", "{a}"),
-    "divide": ("1 ÷ {b}", "−{a} ÷ {b}²"),
+    "divide": ("1 ÷ {b}", "−{a} ÷ {base}²"),
     "negative": ("−1",),
     "exp": ("exp({A})",),
     "log": ("1 ÷ {a}",),
@@ -96,9 +96,12 @@ def _formula(item: Item, position: int) -> str:
     if item.op == "power" and item.inputs[1].literal and item.inputs[1].value:
         lower = float(np.asarray(item.inputs[1].value.array)) - 1
         raised = wording.exponent(f"{lower:.6g}".replace("-", numbers.MINUS))
+        a = a if lower == 1 else wording.base(item.inputs[0])
         return b + ("" if lower == 0 else (a if a.isalpha() else f"·{a}") + raised * (lower != 1))
     formulas = _FORMULAS.get(item.op, ()) if item.rule else ()
-    return formulas[position].format(a=a, b=b, A=bare[0]) if formulas else ""
+    if not formulas:
+        return ""
+    return formulas[position].format(a=a, b=b, A=bare[0], base=wording.base(item.inputs[position]))
 
 
 def _slopes(item: Item, positions: list[int]) -> Any:

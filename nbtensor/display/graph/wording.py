@@ -166,6 +166,13 @@ def enclosed(item: Item) -> str:
     return text if text.replace(".", "_").isidentifier() else f"({text})"
 
 
+def base(item: Item) -> str:
+    """A mention that can be raised to a power: `x`, `sin(x)`, `(2x)`."""
+    text, found = mention(item), _term(item, _LONGEST_MENTION, False)
+    is_loose = found is not None and found.text == text and found.binds < _ATOM
+    return f"({text})" if is_loose or " " in text else text
+
+
 def described(item: Item) -> str:
     """`x = 2`, or `h (32, 16) from −1 to 1`."""
     if item.literal:
@@ -204,7 +211,8 @@ def _combine(item: Item, parts: list[_Term]) -> _Term | None:
     if item.rule is None:  # a user's function, or a call that failed
         return _Term(f"{word(item)}({', '.join(part.text for part in parts)})")
     if op == "negative":
-        return _Term(numbers.MINUS + parts[0].within(_PRODUCT), _SUM)
+        floors = " // " in parts[0].text or " % " in parts[0].text  # −a // b is not −(a // b)
+        return _Term(numbers.MINUS + parts[0].within(_POWER if floors else _PRODUCT), _SUM)
     if op == "index":
         return _Term(parts[0].within(_ATOM) + key_text(item.attrs["key"]))
     if op not in _SIGNS:
