@@ -11,9 +11,9 @@ from nbtensor import nn
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.mx.gluon.nn.layer import Layer
 from nbtensor.mx.gluon.values import computed, require, to_tensors
+from nbtensor.mx.operators.operands import places, same_dtype
 from nbtensor.mx.operators.picking import pick
 from nbtensor.mx.operators.sequences import ctc_loss
-from nbtensor.mx.operators.table import places, same_dtype
 from nbtensor.mx.util import is_np_array
 from nbtensor.ops.losses import cross_entropy
 

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from nbtensor.mx.arrays import BaseArray
+from nbtensor.mx.chance import chance, numpy_chance
 from nbtensor.mx.image import colors, geometry
 from nbtensor.mx.image.geometry import Size
-from nbtensor.mx.loading import chance, like, numpy_chance
+from nbtensor.mx.loading import like
 
 _TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.321], [0.211, -0.523, 0.311]])
 _FROM_YIQ = np.array([[1, 0.956, 0.621], [1, -0.272, -0.647], [1, -1.107, 1.705]])

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from nbtensor.mx.base import MXNetError
+from nbtensor.mx.chance import chance, numpy_chance
 from nbtensor.mx.image import resizing
 from nbtensor.mx.image.operators import picture, whole
 from nbtensor.mx.image.resizing import Pixels
-from nbtensor.mx.loading import chance, delivered, like, numpy_chance
+from nbtensor.mx.loading import delivered, like
 
 Size = Sequence[int]
 Cropped = tuple[Any, tuple[int, int, int, int]]  # the picture, and its (x, y, width, height)

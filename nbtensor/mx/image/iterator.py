@@ -8,11 +8,12 @@ import numpy as np
 
 from nbtensor.io.files import PathLike
 from nbtensor.mx.base import MXNetError
+from nbtensor.mx.chance import chance
 from nbtensor.mx.image.augmenters import Augmenter, CreateAugmenter
 from nbtensor.mx.image.files import imread
 from nbtensor.mx.io.batches import DataBatch
 from nbtensor.mx.io.rows import EpochIter, Epochs, Rows
-from nbtensor.mx.loading import chance, from_numpy
+from nbtensor.mx.loading import from_numpy
 from nbtensor.mx.unsupported import left_out
 
 

@@ -15,7 +15,7 @@ from nbtensor.mx.context import CPU_CONTEXT, Context, as_context, device_of
 from nbtensor.mx.nd.calling import into
 from nbtensor.mx.nd.indexing import host_array
 from nbtensor.mx.nd.ndarray import NDArray
-from nbtensor.mx.operators.table import with_an_axis
+from nbtensor.mx.operators.operands import with_an_axis
 
 
 def made(name: str, ctx: Any, out: Any, make: Callable[[Device], Tensor]) -> NDArray:

@@ -19,8 +19,8 @@ from nbtensor.mx.context import Context
 from nbtensor.mx.nd.calling import lifted
 from nbtensor.mx.nd.creation import made
 from nbtensor.mx.nd.ndarray import NDArray
+from nbtensor.mx.operators.operands import as_tuple
 from nbtensor.mx.operators.picking import pick
-from nbtensor.mx.operators.table import as_tuple
 
 __all__ = [
     "exponential",

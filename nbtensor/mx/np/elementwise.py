@@ -13,7 +13,8 @@ from nbtensor.mx.np.calls import ENGINE_FAULTS, Function, adapted, into, unwrapp
 from nbtensor.mx.np.multiarray import ndarray
 from nbtensor.mx.operators import functions as _entered  # noqa: F401
 from nbtensor.mx.operators.arithmetic import BINARY, array_first, number_in
-from nbtensor.mx.operators.table import OPERATORS, in_floats
+from nbtensor.mx.operators.operands import in_floats
+from nbtensor.mx.operators.table import OPERATORS
 
 _NUMBERS = (int, float, numpy.generic)
 # NumPy's options for every ufunc, of which MXNet takes only the defaults.

@@ -10,7 +10,7 @@ from nbtensor.graph.shapes import one_axis, some_axes
 from nbtensor.mx.base import dtype_of
 from nbtensor.mx.np.calls import adapted, on_host
 from nbtensor.mx.operators import ties
-from nbtensor.mx.operators.table import in_floats
+from nbtensor.mx.operators.operands import in_floats
 
 
 def _in(dtype: Any, a: Any) -> Tensor:

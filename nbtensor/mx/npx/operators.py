@@ -7,7 +7,8 @@ import nbtensor as nbt
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.mx.base import FAULTS, MXNetError, translated
 from nbtensor.mx.np.calls import Function, adapted
-from nbtensor.mx.operators.table import OPERATORS, as_tuple, understood
+from nbtensor.mx.operators.operands import as_tuple
+from nbtensor.mx.operators.table import OPERATORS, understood
 
 _SAME = """batch_dot cast erf erfinv gamma gammaln gather_nd log_softmax one_hot pick relu
     reshape_like shape_array sigmoid slice smooth_l1 softmax topk"""

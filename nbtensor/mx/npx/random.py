@@ -12,7 +12,7 @@ from nbtensor.mx import random as nd_random
 from nbtensor.mx.base import dtype_of
 from nbtensor.mx.context import device_of
 from nbtensor.mx.np.calls import adapted
-from nbtensor.mx.operators.table import as_tuple
+from nbtensor.mx.operators.operands import as_tuple
 
 __all__ = ["bernoulli", "normal_n", "seed", "uniform_n"]
 

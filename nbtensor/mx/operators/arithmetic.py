@@ -11,7 +11,8 @@ from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.dtypes import DType, bool_
 from nbtensor.graph.errors import ShapeError
 from nbtensor.mx.operators import ties
-from nbtensor.mx.operators.table import OPERATORS, operator, same_dtype, same_shape
+from nbtensor.mx.operators.operands import same_dtype, same_shape
+from nbtensor.mx.operators.table import OPERATORS, operator
 
 Binary = Callable[[Any, Any], Any]
 BINARY: dict[str, Binary] = {}  # these take a number on either side, too

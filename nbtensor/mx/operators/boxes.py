@@ -7,7 +7,8 @@ import numpy as np
 import nbtensor as nbt
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.devices import Array
-from nbtensor.mx.operators.table import as_tuple, one_of, operator
+from nbtensor.mx.operators.operands import as_tuple, one_of
+from nbtensor.mx.operators.table import operator
 
 _VARIANCES = (0.1, 0.1, 0.2, 0.2)
 

@@ -7,7 +7,8 @@ from typing import Any
 import nbtensor as nbt
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.mx.base import dtype_of
-from nbtensor.mx.operators.table import in_floats, operator
+from nbtensor.mx.operators.operands import in_floats
+from nbtensor.mx.operators.table import operator
 from nbtensor.ops import activations
 
 

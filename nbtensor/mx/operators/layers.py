@@ -9,9 +9,10 @@ from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.shapes import one_axis, some_axes
 from nbtensor.mx.base import dtype_of
+from nbtensor.mx.operators.operands import as_tuple, one_of, places, same_dtype
 from nbtensor.mx.operators.picking import pick
 from nbtensor.mx.operators.shaping import flatten as as_rows
-from nbtensor.mx.operators.table import as_tuple, one_of, operator, places, same_dtype
+from nbtensor.mx.operators.table import operator
 from nbtensor.nn import functions as nn
 from nbtensor.ops import activations
 from nbtensor.ops.sources import positions

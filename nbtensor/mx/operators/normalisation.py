@@ -8,7 +8,8 @@ from nbtensor.arrays.modes import is_recording, is_training, pause
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.shapes import one_axis
-from nbtensor.mx.operators.table import one_of, operator
+from nbtensor.mx.operators.operands import one_of
+from nbtensor.mx.operators.table import operator
 from nbtensor.nn.inputs import narrowed, widened
 from nbtensor.nn.normalisation import group_norm, layer_norm
 from nbtensor.ops.normalisation import batch_norm, by_channel

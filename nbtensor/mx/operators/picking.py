@@ -7,7 +7,8 @@ from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.shapes import as_shape, one_axis
 from nbtensor.mx.base import dtype_of
-from nbtensor.mx.operators.table import operator, places, with_an_axis
+from nbtensor.mx.operators.operands import places, with_an_axis
+from nbtensor.mx.operators.table import operator
 from nbtensor.ops.indexing import along, gather, in_range, scatter
 from nbtensor.ops.sources import positions
 

@@ -6,7 +6,8 @@ from functools import reduce
 import nbtensor as nbt
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.errors import Clash, ShapeError
-from nbtensor.mx.operators.table import operator, same_dtype, with_an_axis
+from nbtensor.mx.operators.operands import same_dtype, with_an_axis
+from nbtensor.mx.operators.table import operator
 
 
 @operator()

@@ -9,7 +9,8 @@ from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.shapes import one_axis, some_axes
 from nbtensor.mx.base import dtype_of
 from nbtensor.mx.operators import ties
-from nbtensor.mx.operators.table import in_floats, one_of, operator, with_an_axis
+from nbtensor.mx.operators.operands import in_floats, one_of, with_an_axis
+from nbtensor.mx.operators.table import operator
 from nbtensor.ops import reductions
 
 

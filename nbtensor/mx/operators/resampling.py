@@ -9,7 +9,8 @@ import numpy as np
 import nbtensor as nbt
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.errors import ShapeError
-from nbtensor.mx.operators.table import as_tuple, one_of, operator
+from nbtensor.mx.operators.operands import as_tuple, one_of
+from nbtensor.mx.operators.table import operator
 from nbtensor.mx.operators.windows import Deconvolution
 from nbtensor.nn.pooling import adaptive_avg_pool2d
 

@@ -6,8 +6,9 @@ from typing import Any
 import nbtensor as nbt
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.errors import ShapeError
+from nbtensor.mx.operators.operands import one_of, same_dtype
 from nbtensor.mx.operators.picking import pick
-from nbtensor.mx.operators.table import one_of, operator, same_dtype
+from nbtensor.mx.operators.table import operator
 from nbtensor.nn.functions import dropout, linear, log_softmax
 from nbtensor.ops import recurrence
 from nbtensor.ops.sources import positions

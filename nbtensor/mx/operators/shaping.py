@@ -11,7 +11,8 @@ from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.errors import Clash, ShapeError
 from nbtensor.graph.shapes import one_axis, some_axes
 from nbtensor.graph.sizes import Shape, Symbol
-from nbtensor.mx.operators.table import as_tuple, one_of, operator, same_dtype, with_an_axis
+from nbtensor.mx.operators.operands import as_tuple, one_of, same_dtype, with_an_axis
+from nbtensor.mx.operators.table import operator
 
 
 def decoded(old: Shape, codes: Any, reverse: bool = False) -> Shape:

@@ -13,7 +13,8 @@ from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.op import Op
 from nbtensor.mx.operators.layers import check_count, used_bias
-from nbtensor.mx.operators.table import as_tuple, one_of, operator, same_dtype
+from nbtensor.mx.operators.operands import as_tuple, one_of, same_dtype
+from nbtensor.mx.operators.table import operator
 from nbtensor.nn import convolution
 from nbtensor.nn.images import sizes
 from nbtensor.ops import pooling

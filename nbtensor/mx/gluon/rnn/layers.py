@@ -14,7 +14,7 @@ from nbtensor.mx.gluon.nn.layer import Layer
 from nbtensor.mx.gluon.parameter import Parameter
 from nbtensor.mx.gluon.rnn.sequences import new_state
 from nbtensor.mx.gluon.values import computed, require
-from nbtensor.mx.operators.table import same_dtype
+from nbtensor.mx.operators.operands import same_dtype
 
 # The end of a parameter's name in Gluon, and its beginning in the core.
 _CORE_NAMES = {

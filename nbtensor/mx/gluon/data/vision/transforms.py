@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable, Sequence
 from numbers import Real
 from typing import Any
 
+from nbtensor.mx.chance import chance, numpy_chance
 from nbtensor.mx.gluon.block import Block, HybridBlock
 from nbtensor.mx.gluon.data.dataset import takes_batches
 from nbtensor.mx.gluon.nn import Lambda, Sequential
 from nbtensor.mx.image import geometry, operators
 from nbtensor.mx.image.operators import Numbers
-from nbtensor.mx.loading import chance, numpy_chance
 
 __all__ = [
     "Cast",
