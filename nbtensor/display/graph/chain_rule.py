@@ -5,9 +5,9 @@ import numpy as np
 from nbtensor.display import html, numbers, palette
 from nbtensor.display.graph import panels, wording
 from nbtensor.display.graph.derivatives import Local, jacobian, local_derivative
+from nbtensor.display.graph.findings import source_html
 from nbtensor.display.graph.items import Item
 from nbtensor.display.graph.moments import Mode, Moment, Step, add_up
-from nbtensor.display.graph.page import source_html
 from nbtensor.display.graph.picture import Picture
 from nbtensor.display.graph.quantities import Quantity
 

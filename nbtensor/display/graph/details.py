@@ -3,9 +3,9 @@
 from nbtensor.display import html, numbers, palette
 from nbtensor.display.card import Card, card_html
 from nbtensor.display.graph import wording
+from nbtensor.display.graph.findings import source_html
 from nbtensor.display.graph.heat import written
 from nbtensor.display.graph.items import Item
-from nbtensor.display.graph.page import source_html
 from nbtensor.display.graph.quantities import COPY_BYTES
 from nbtensor.display.graph.survey import Survey
 from nbtensor.display.graph.visits import DEEPEST_SCOPE

@@ -8,13 +8,14 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from nbtensor.display.graph import page, wording
+from nbtensor.display.graph import findings, page, wording
 from nbtensor.display.graph.chain_rule import step_html
 from nbtensor.display.graph.details import details_html
 from nbtensor.display.graph.faces import Faces
 from nbtensor.display.graph.folding import first_views, to_depth
 from nbtensor.display.graph.heat import COLOURS
 from nbtensor.display.graph.items import Item, Turns
+from nbtensor.display.graph.legend import legend_html
 from nbtensor.display.graph.moments import Mode, Moment
 from nbtensor.display.graph.parts import Part, Role
 from nbtensor.display.graph.picture import Picture
@@ -65,7 +66,7 @@ class Explorer:
     def text(self) -> str:
         trend, _ = self._first_trend()
         verdict = [trend.verdict] if trend and self.survey.has_values else []
-        return graph_text(self.first.outline, [*page.findings_text(self.survey), *verdict])
+        return graph_text(self.first.outline, [*findings.findings_text(self.survey), *verdict])
 
     def html(self) -> str:
         return page.graph_html(self.first, *self._first_trend())
@@ -79,7 +80,7 @@ class Explorer:
         """What a view needs before it has asked for anything."""
         return {
             "header": page.header_html(self.first.outline),
-            "findings": page.findings_html(self.survey),
+            "findings": findings.findings_html(self.survey),
             "folds": any(part.is_group for part in self.survey.tree.whole.children.values()),
             "name": self.first.outline.name or "graph",
             "reply": self.reply(self.first, self.start),
@@ -140,7 +141,7 @@ class Explorer:
             "size": [scene.width, scene.height],
             "svg": [piece.live_svg for piece in scene.pieces],
             "side": "" if overview else step_html(picture, moment),
-            "legend": page.legend_html(picture, moment.mode, measure if overview else ""),
+            "legend": legend_html(picture, moment.mode, measure if overview else ""),
             "strip": focus and self._strip(picture, focus, moment),
         }
 

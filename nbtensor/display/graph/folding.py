@@ -20,7 +20,7 @@ class Folding:
         self.tree = tree
         wanted = dict.fromkeys(opened)
         self.opened = _within_limit(tree, wanted)
-        self.closed = len(_reachable(tree, wanted)) - len(self.opened)  # to stay within the limit
+        self.closed = len(_reachable(wanted)) - len(self.opened)  # to stay within the limit
         units = list(visible(tree.whole, self.opened))
         self.unit_of = {part: unit for unit in units for part in unit.walk()}
         links: dict[tuple[Part, Part], Edge] = {}
@@ -90,14 +90,14 @@ def _is_one_block(tree: Tree, opened: list[Part]) -> bool:
     return len(groups) == 1 and groups[0].role is Role.SCOPE and not groups[0].loops
 
 
-def _reachable(tree: Tree, opened: Collection[Part]) -> list[Part]:
+def _reachable(opened: Collection[Part]) -> list[Part]:
     return [p for p in opened if p.is_group and all(g in opened for g in p.lineage())]
 
 
 def _within_limit(tree: Tree, wanted: Collection[Part]) -> dict[Part, None]:
     kept: set[Part] = set()
     boxes = len(tree.whole.children)
-    for part in reversed(_reachable(tree, wanted)):
+    for part in reversed(_reachable(wanted)):
         for group in part.lineage():
             if group not in kept:
                 if boxes + len(group.children) - 1 > MOST_BOXES:

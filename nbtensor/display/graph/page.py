@@ -1,21 +1,13 @@
-"""The card round a graph's picture: what it is of, what the colours mean, what was found."""
+"""The card round a graph's picture: its header, and where the findings, legend and plot go."""
 
-from nbtensor.display import html, numbers, palette
-from nbtensor.display.graph import wording
-from nbtensor.display.graph.boxes import LOOKS
-from nbtensor.display.graph.heat import CAPTIONS, COLOURS, written
+from nbtensor.display import html, palette
+from nbtensor.display.graph.findings import findings_html
+from nbtensor.display.graph.legend import legend_html
 from nbtensor.display.graph.moments import Mode
 from nbtensor.display.graph.outline import Outline
-from nbtensor.display.graph.panels import FAILED, FREED, NO_GRADIENT
 from nbtensor.display.graph.picture import Picture
-from nbtensor.display.graph.survey import Survey
 from nbtensor.display.graph.text import heading
 from nbtensor.display.graph.trend import TITLE, Trend
-from nbtensor.graph.source import Source
-
-_MOST_NAMES = 6
-_MOST_PLACES = 12
-_CONTEXT = 60  # letters of a long line, on each side of the expression
 
 
 def graph_html(picture: Picture, trend: Trend | None, turn: int) -> str:
@@ -49,156 +41,4 @@ def header_html(outline: Outline) -> str:
         html.device_badge(outline.device),
         *map(html.alarm_badge, outline.alarms),
         aside=html.note(outline.count),
-    )
-
-
-def legend_html(picture: Picture, mode: Mode, measure: str = "") -> str:
-    faces = [box.face for box in picture.outline.boxes]
-    keys = [_look(look) for look in LOOKS if any(face.look == look for face in faces)]
-    if any(link.orders for link in picture.outline.links):
-        dashes = f"width:18px;border-top:1.5px dashed {palette.LOSS}"
-        keys.append(_entry(f'<span style="{dashes}"></span>', "control dependency"))
-    places = list(picture.faces.placement.places.values())
-    keys += [_key(place.name, place.colour) for place in places[:_MOST_PLACES]]
-    if len(places) > _MOST_PLACES:
-        keys.append(html.note(f"and {len(places) - _MOST_PLACES:,} more"))
-    if any(link.transfer for link in picture.outline.links):
-        keys.append(_line("transfer, with its size", palette.TRANSFER, 3))
-    if {face.value for face in faces} - {None, FREED, FAILED}:
-        keys.append(_key("value", palette.POSITIVE, palette.NEGATIVE))
-    gradients = {face.gradient.text for face in faces if face.gradient}
-    waiting = not picture.survey.shows_gradients and mode is Mode.OVERVIEW
-    if gradients - {NO_GRADIENT.text} or (gradients and mode is Mode.BACKWARD):
-        keys.append(_key("gradient", palette.GRADIENT))
-    if mode is not Mode.OVERVIEW:
-        colour = palette.GRADIENT if mode is Mode.BACKWARD else palette.LOSS
-        keys += [_line("this step", colour, 3), _line("done", colour, 1)]
-        keys += [_line("not reached", palette.GREY, 1), _dash("not known yet")]
-    elif NO_GRADIENT.text in gradients:
-        keys.append(_dash("no gradient until backward()" if waiting else "no gradient"))
-    if measure:
-        keys.append(_scale(picture, measure))
-    elif any(face.bar is not None for face in faces) and not waiting:
-        keys.append(_line("gradient size, log scale", palette.GRADIENT, 4))
-    return "".join([*keys, *map(html.note, picture.outline.notes)])
-
-
-def findings_text(survey: Survey) -> list[str]:
-    found = [f"Failed: {survey.error}"] if survey.error else []
-    if fault := survey.fault:
-        where = f" ({fault.source})" if fault.source else ""
-        found.append(f"{fault.headline}{where}{f': {fault.example}' if fault.example else '.'}")
-    return found + _without_gradient(survey)
-
-
-def findings_html(survey: Survey) -> str:
-    """An error, the first NaN, and parameters that learn nothing."""
-    blocks = []
-    if (culprit := survey.culprit) is not None:
-        fault = None if survey.error else survey.fault
-        source = fault.source if fault else culprit.site and culprit.site.source
-        headline = fault.headline if fault else f"The forward pass failed at {culprit.op}"
-        places = [fault.scope if fault else "", source.place if source else ""]
-        inputs = ", ".join(map(wording.described, culprit.inputs[:4]))
-        details = [survey.error]
-        if fault:
-            details = [": ".join(filter(None, (fault.extent, fault.example)))]
-        details += [f"Inputs: {inputs}" if inputs else "", fault.advice if fault else ""]
-        blocks.append(
-            f'<div class="nbt-fault" style="{_banner(palette.ALARM)}">'
-            '<div style="display:flex;flex-wrap:wrap;gap:0 12px">'
-            f"<b>{html.escape(headline)}</b>{html.note(' · '.join(filter(None, places)))}</div>"
-            + (source_html(source, palette.ALARM) if source else "")
-            + "".join(f'<div style="margin-top:4px">{html.escape(d)}</div>' for d in details if d)
-            + "</div>"
-        )
-    blocks += [
-        f'<div style="{_banner(palette.GRADIENT)}">{html.escape(line)}</div>'
-        for line in _without_gradient(survey)
-    ]
-    return "".join(blocks)
-
-
-def source_html(source: Source, colour: str, context: int = _CONTEXT) -> str:
-    """A line of code, with the op's own expression underlined."""
-    text, start, end = source.text, source.start, source.end
-    if not text:
-        return ""
-    before, own, after = text[:start], text[start:end], text[end:]
-    before = before if len(before) <= context else f"… {before[-context:]}"
-    after = after if len(after) <= context else f"{after[:context]} …"
-    own = own if len(own) <= 4 * context else f"{own[: 2 * context]} … {own[-2 * context :]}"
-    return (
-        f'<div class="nbt-source" style="{html.MONO};font-size:11px;margin-top:6px;padding:5px 8px;'
-        f'border-radius:5px;overflow-wrap:break-word;background:{palette.ZERO}">{html.escape(before)}'
-        f'<span style="border-bottom:2px solid {colour}">{html.escape(own)}</span>'
-        f"{html.escape(after)}</div>"
-    )
-
-
-def _without_gradient(survey: Survey) -> list[str]:
-    found = []
-    if survey.unused:
-        found.append(f"No gradient reaches {_listed(list(survey.unused))}: unused, or detached.")
-    if survey.all_zero:
-        found.append(f"The gradient is all zero for {_listed(survey.all_zero)}.")
-    return found
-
-
-def _listed(names: list[str]) -> str:
-    return numbers.listed([wording.tidy(name) for name in names], _MOST_NAMES)
-
-
-def _banner(colour: str) -> str:
-    return (
-        f"margin-bottom:8px;padding:7px 10px;border-radius:4px;border-left:3px solid {colour};"
-        f"background:{palette.translucent(colour, 0.08)};overflow-wrap:break-word"
-    )
-
-
-def _scale(picture: Picture, measure: str) -> str:
-    ends = picture.heat.range(measure)
-    if ends is None:
-        needs = "times" if measure == "time" else f"{measure} sizes"
-        return html.note(f"No {needs} are known. record(keep=True) keeps them.")
-    pale, deep = (palette.translucent(COLOURS[measure], alpha) for alpha in (0.06, 0.55))
-    ramp = (
-        f"width:48px;height:10px;border-radius:2px;background:linear-gradient(90deg,{pale},{deep})"
-    )
-    low, high = (written(measure, end) for end in ends)
-    return _entry(
-        f'<span style="{ramp}"></span>', f"{CAPTIONS[measure]}, {low} to {high}, log scale"
-    )
-
-
-def _key(text: str, *colours: str) -> str:
-    swatches = "".join(
-        '<span style="width:10px;height:10px;border-radius:2px;'
-        f'background:{palette.translucent(colour, 0.4)}"></span>'
-        for colour in colours
-    )
-    return _entry(swatches, text)
-
-
-def _look(look: str) -> str:
-    colour = LOOKS[look]
-    border = {"placeholder": "1px dashed", "variable": "1px solid", "update": "2px solid"}[look]
-    fill = palette.translucent(colour, 0 if look == "update" else 0.14)
-    box = f"width:14px;height:9px;border-radius:3px;border:{border} {colour};background:{fill}"
-    return _entry(f'<span style="{box}"></span>', look)
-
-
-def _line(text: str, colour: str, weight: int) -> str:
-    look = f"width:16px;height:{weight}px;border-radius:2px;background:{colour}"
-    return _entry(f'<span style="{look}"></span>', text)
-
-
-def _dash(text: str) -> str:
-    return _entry(html.badge(numbers.MISSING), text)
-
-
-def _entry(mark: str, text: str) -> str:
-    return (
-        f'<span style="display:flex;align-items:center;gap:2px">{mark}'
-        f'<span style="margin-left:4px">{html.note(text)}</span></span>'
     )
