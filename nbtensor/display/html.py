@@ -7,6 +7,8 @@ A parameter whose name ends in `text` is escaped here; any other string is HTML 
 
 import base64
 import html
+import io
+from typing import Any
 
 from nbtensor.display import palette
 
@@ -103,6 +105,13 @@ def svg_image(svg: str, width: float, height: float, alt_text: str, style: str =
 def png_image(png: bytes, width: float, height: float, alt_text: str, style: str = "") -> str:
     """A PNG file's bytes as an image."""
     return _image("image/png", png, width, height, alt_text, style)
+
+
+def png_bytes(image: Any, level: int, **options: Any) -> bytes:
+    """A Pillow image as a PNG file, compressed at `level` from 0 to 9."""
+    file = io.BytesIO()
+    image.save(file, "png", compress_level=level, **options)
+    return file.getvalue()
 
 
 def _image(mime: str, data: bytes, width: float, height: float, alt_text: str, style: str) -> str:

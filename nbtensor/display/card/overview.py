@@ -7,9 +7,10 @@ import numpy as np
 from nbtensor.display import html, numbers, palette
 from nbtensor.display.card import pictures
 from nbtensor.display.card.blocks import Line, Map
+from nbtensor.display.card.contact_sheet import Sheet, contact_sheet
 from nbtensor.display.card.digits import Writer, grid
 from nbtensor.display.card.distribution import Histogram
-from nbtensor.display.card.images import Images, Sheet, contact_sheet
+from nbtensor.display.card.images import Images
 from nbtensor.display.card.statistics import Statistics
 from nbtensor.display.card.summary import Closeup, Overview
 from nbtensor.display.card.tables import index_text, statistics_rows, strip, table

@@ -1,11 +1,10 @@
 """The wordless pictures of a large array: heat map, line and histogram."""
 
-import io
 import itertools
 
 import numpy as np
 
-from nbtensor.display import palette
+from nbtensor.display import html, palette
 from nbtensor.display.card.blocks import Line, Map
 from nbtensor.display.card.distribution import Histogram
 from nbtensor.display.card.sources import Array
@@ -50,10 +49,8 @@ def map_png(blocks: Map, cell: tuple[int, int], colour: str | None) -> bytes:
     chosen = np.select(cases, [1, 2, 0, 3 + depth], 3 + _SHADES + depth)
     image = Image.fromarray(chosen.astype(np.uint8).repeat(cell[0], 0).repeat(cell[1], 1))
     image.putpalette([channel for hue, _ in shades for channel in palette.channels(hue)])
-    file = io.BytesIO()
     alphas = bytes(round(255 * alpha) for _, alpha in shades)
-    image.save(file, "png", transparency=alphas, compress_level=3)  # higher takes thrice as long
-    return file.getvalue()
+    return html.png_bytes(image, 3, transparency=alphas)  # a higher level takes thrice as long
 
 
 def line_svg(

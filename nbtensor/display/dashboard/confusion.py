@@ -26,6 +26,12 @@ class Confusion:
     undecided: int  # samples with NaN for a score: they count as wrong, and are in no cell
     threshold: float | None  # for a model with one output
 
+    def score(self) -> str:
+        """For a panel's heading: the share that is right, or how many samples have a NaN."""
+        if self.undecided:
+            return html.alarm_badge(f"{self.undecided:,} NaN")
+        return panel.figure(numbers.percent(self.right), "right")
+
 
 def tally(verdicts: Verdicts) -> Confusion:
     classes, decided = verdicts.classes, verdicts.predicted >= 0
@@ -50,16 +56,13 @@ def matrix_thumbnail(confusion: Confusion) -> str:
 
 def matrix_panel(confusion: Confusion, source: str) -> str:
     right = numbers.percent(confusion.right)
-    aside = panel.figure(right, "right")
-    if confusion.undecided:
-        aside = html.alarm_badge(f"{confusion.undecided:,} NaN")
     caption = "actual class down, predicted across"
     if confusion.threshold is not None:
         caption += f"; 1 is an output over {confusion.threshold:g}"
     if confusion.per_cell > 1:
         caption += f"; {confusion.per_cell} classes a cell"
     return (
-        panel.heading("Confusion", source, aside)
+        panel.heading("Confusion", source, confusion.score())
         + _matrix(confusion).markup(
             f"Confusion matrix of {confusion.classes} classes, {right} right"
         )

@@ -30,7 +30,7 @@ def shaded_png(hues: NDArray[Any], depths: NDArray[Any], least: float = 0.03) ->
     alphas = [0.3, *np.linspace(least, 0.6, _SHADES).tolist() * len(HUES)][:used]
     image = Image.fromarray(pixels)
     image.putpalette(_CHANNELS[: 3 * used])
-    return _encoded(image, transparency=bytes(round(255 * alpha) for alpha in alphas))
+    return html.png_bytes(image, 2, transparency=bytes(round(255 * alpha) for alpha in alphas))
 
 
 def signed_png(values: NDArray[Any], largest: float) -> bytes:
@@ -46,7 +46,7 @@ def sample_png(pixels: NDArray[Any], side: int) -> bytes:
     if (times := side // max(image.size)) > 1:  # browsers blur what they enlarge
         image = image.resize((image.width * times, image.height * times), Image.Resampling.NEAREST)
     image.thumbnail((side, side))
-    return _encoded(image)
+    return html.png_bytes(image, 2)
 
 
 def compact(png: bytes) -> bytes:
@@ -55,7 +55,7 @@ def compact(png: bytes) -> bytes:
 
     image = Image.open(io.BytesIO(png)).convert("RGB")
     image.thumbnail((840, 424))
-    while len(png := _encoded(image.quantize(96, Image.Quantize.FASTOCTREE), 6)) > _LARGEST_FILE:
+    while len(png := _in_few_colours(image, 96)) > _LARGEST_FILE:
         image.thumbnail((image.width * 3 // 4, image.height * 3 // 4))
     return png
 
@@ -65,7 +65,7 @@ def shrunk(png: bytes) -> bytes:
 
     image = Image.open(io.BytesIO(png)).convert("RGB")
     image.thumbnail((120, 60))
-    return _encoded(image.quantize(16, Image.Quantize.FASTOCTREE), 6)
+    return _in_few_colours(image, 16)
 
 
 def thumbnail(png: bytes, alt_text: str) -> str:
@@ -84,7 +84,7 @@ def fitted(png: bytes, height: int) -> str:
     )
 
 
-def _encoded(image: Any, level: int = 2, **options: Any) -> bytes:
-    file = io.BytesIO()
-    image.save(file, "png", compress_level=level, **options)
-    return file.getvalue()
+def _in_few_colours(image: Any, colours: int) -> bytes:
+    from PIL import Image
+
+    return html.png_bytes(image.quantize(colours, Image.Quantize.FASTOCTREE), 6)

@@ -7,11 +7,10 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from nbtensor.display import html, numbers
+from nbtensor.display import numbers
 from nbtensor.display.dashboard import (
     confusion,
     mistakes,
-    panel,
     pictures,
     regions,
     regression,
@@ -113,9 +112,7 @@ class Scene:
     def _regions(self, outputs: NDArray[Any], everywhere: NDArray[Any]) -> Shot:
         judged = verdicts.judge(self.targets, outputs, self._loss)
         chances = verdicts.probabilities(everywhere, judged.threshold).astype(np.float32)
-        aside = panel.figure(numbers.percent(judged.right), "right")
-        if undecided := int((judged.predicted < 0).sum()):
-            aside = html.alarm_badge(f"{undecided:,} NaN")
+        aside = confusion.tally(judged).score()
         samples = self.inputs, judged.actual, judged.predicted != judged.actual
         return Shot(
             partial(regions.class_panel, self._plane, chances, *samples, self._source, aside),
@@ -123,11 +120,8 @@ class Scene:
         )
 
     def _map(self, outputs: NDArray[Any], everywhere: NDArray[Any]) -> Shot:
-        pairs, scale = regression.pair_up(self.targets, outputs), regions.Scale.of(self.targets)
-        aside = panel.figure(numbers.number(pairs.error), "mean error")
-        if pairs.bad:
-            aside = html.alarm_badge(f"{pairs.bad:,} NaN or inf")
-        samples = self.inputs, self.targets
+        aside = regression.pair_up(self.targets, outputs).score()
+        samples, scale = (self.inputs, self.targets), regions.Scale.of(self.targets)
         return Shot(
             partial(regions.value_panel, self._plane, everywhere, *samples, self._source, aside),
             lambda: pictures.thumbnail(scale.png(everywhere, enlarge=False), "The map"),

@@ -72,6 +72,10 @@ class Pairs:
     error: float
     extent: tuple[float, float]
 
+    def score(self) -> str:
+        """For a panel's heading: the mean error, or how many of the model's values are bad."""
+        return _alarm(self.bad) or panel.figure(numbers.number(self.error), "mean error")
+
 
 def pair_up(targets: NDArray[Any], outputs: NDArray[Any]) -> Pairs:
     target, model = _floats(targets), _floats(outputs)
@@ -100,9 +104,8 @@ def scatter_panel(pairs: Pairs, source: str) -> str:
     if drawn < pairs.count:
         source += f", {drawn:,} values drawn"
     error = numbers.number(pairs.error)
-    aside = _alarm(pairs.bad) or panel.figure(error, "mean error")
     picture = chart.markup(f"Predicted against actual values, with a mean error of {error}")
-    return panel.heading("Prediction", source, aside) + picture
+    return panel.heading("Prediction", source, pairs.score()) + picture
 
 
 def _small_chart(x: NDArray[Any], y: NDArray[Any]) -> Chart:

@@ -82,8 +82,7 @@ class _Drawing:
             return _plain(_line([_key(row.key), html.muted(row.text)]))
         if isinstance(row, Leaf):
             return self._leaf(row)
-        kind = f"{row.kind}({row.detail})" if row.detail else row.kind
-        left = [f"<span>{_key(row.key)} {html.escape(kind)}</span>", self.alarm(row)]
+        left = [f"<span>{_key(row.key)} {html.escape(row.title)}</span>", self.alarm(row)]
         if row.parameters is None:
             line = _line([*left, html.muted(numbers.count(row.length, "item"))])
         else:
@@ -122,8 +121,7 @@ class _Drawing:
 
 
 def _header(root: Branch, value: Any, drawing: _Drawing) -> str:
-    kind = f"{root.kind}({root.detail})" if root.detail else root.kind
-    title = html.title(root.key, kind) if root.key else html.title(kind)
+    title = html.title(root.key, root.title) if root.key else html.title(root.title)
     if root.parameters is None:
         facts = [numbers.count(root.length, "item")]
         subjects = [leaf.subject for leaf in root.leaves()]

@@ -52,6 +52,10 @@ class Branch:
     rows: list["Row"] = field(default_factory=list)
 
     @property
+    def title(self) -> str:
+        return f"{self.kind}({self.detail})" if self.detail else self.kind
+
+    @property
     def left_out(self) -> int:
         return self.length - len(self.rows)
 

@@ -132,8 +132,7 @@ def _errors(sheet: Sheet, choice: Choice) -> str:
             groups.setdefault(trial.error, []).append(trial)
     lines = []
     for error, alike in list(groups.items())[:_MOST_ERRORS]:
-        who = ", ".join(str(trial.number) for trial in alike[:6])
-        who += f" and {len(alike) - 6:,} more" * (len(alike) > 6)
+        who = numbers.listed([str(trial.number) for trial in alike], 6)
         words = (
             f'<b style="color:{palette.ALARM}">Trial{"s" * (len(alike) > 1)} {who}</b>'
             f'<span style="margin-left:10px">{html.escape(error[:600])}</span>'
