@@ -80,6 +80,7 @@ class Variant:
             if not (g.replaced and place is None)
         ]
         self._written = [cell for cell in call.writes if cell not in self._places]
+        self._shared = [cell.buffer for cell in self._written if cell.shared]
         targets: list[Array] = [*self._outputs, *(cell.buffer for cell in call.writes)]
         targets += [x._data for _, _, x in left if x is not None]
         if not all(target.flags.c_contiguous for target in targets):
@@ -187,6 +188,8 @@ class Variant:
 
     def _cannot_write(self, leaves: Sequence[Any]) -> bool:
         """The trace took each argument for a tensor apart, which can be written to."""
+        if self._shared and not all(array.flags.writeable for array in self._shared):
+            return True  # its owner has made it read-only since
         for place, _ in self._rooms:
             real = leaves[place]._cell
             if self._changes_arguments or real.shared or real in self._changed:
@@ -268,6 +271,6 @@ def _scratch(node: Node | None) -> Tensor | None:
     """A gradient that each call overwrites. Whoever asks for `.grad` is given a copy."""
     if node is None:
         return None
-    tensor = wrap(np.zeros(node.shape, node.dtype))
+    tensor = wrap(room_for(node))
     tensor._cell.scratch = True
     return tensor

@@ -518,3 +518,22 @@ def test_the_automatic_count_of_threads_keeps_to_omp_num_threads(monkeypatch):
     for setting, expected in [("1", 1), ("0", 1), ("9999", everything), ("many", everything)]:
         monkeypatch.setenv("OMP_NUM_THREADS", setting)
         assert cores() == expected
+
+
+@pytest.mark.parametrize("size", [3, 500_000])
+def test_an_array_that_has_become_read_only_is_not_written(size):
+    array = np.ones(size, np.float32)
+    total = nbt.asarray(array)
+
+    @nbt.jit(strict=True)
+    def add(x):
+        total[...] = total + x
+
+    add(nbt.ones(size))
+    array.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        add(nbt.ones(size))
+    assert (array == 2).all()
+    array.flags.writeable = True
+    add(nbt.ones(size))
+    assert (array == 3).all() and add.backend == "llvm"
