@@ -34,8 +34,8 @@ from nbtensor.graph.dtypes import (
     uint8, uint16, uint32, uint64,
 )
 from nbtensor.graph.errors import (
-    ClusterError, CompileError, DataError, DeviceError, DTypeError, GradientError, LabelError,
-    ShapeError, ShapeWarning,
+    ClusterError, CompileError, DataError, DeviceError, DTypeError, GradientError, GraphError,
+    LabelError, ShapeError, ShapeWarning,
 )
 from nbtensor.graph.scopes import scope
 
@@ -80,7 +80,6 @@ if TYPE_CHECKING:
     from nbtensor.jupyter.compare import compare
     from nbtensor.jupyter.live import live
     from nbtensor.jupyter.sandbox.session import playground
-    from nbtensor.graph.errors import GraphError
     from nbtensor.static.files import export_onnx
     from nbtensor.static.graph import Graph
     from nbtensor.static.session import Session
@@ -338,40 +337,14 @@ __array_api_version__ = "2025.12"
 newaxis = None
 
 # These load their modules on first use, which keeps `import nbtensor` quick.
-_LAZY = {
-    "explain": "compiler.explanation",
-    "jit": "compiler.jit",
-    "EarlyStopping": "training.stopping",
-    "FileError": "io.files",
-    "Function": "arrays.custom",
-    "Graph": "static.graph",
-    "GraphError": "graph.errors",
-    "Run": "training.run",
-    "Session": "static.session",
-    "Sweep": "cluster.sweeps.sweeping",
-    "sweep": "cluster.sweeps.sweeping",
-    "batches": "data.batching",
-    "export_onnx": "static.files",
-    "find_nan": "arrays.faults",
-    "fit": "training.fitting",
-    "gradcheck": "arrays.checking",
-    "hessian": "arrays.jacobians",
-    "jacobian": "arrays.jacobians",
-    "compare": "jupyter.compare",
-    "live": "jupyter.live",
-    "playground": "jupyter.sandbox.session",
-    "load": "io.saving",
-    "load_ipython_extension": "jupyter.extension",
-    "read_table": "data.tables.reading",
-    "show": "jupyter.inspector",
-    "save": "io.saving",
-    "show_graph": "jupyter.graph",
-    "unload_ipython_extension": "jupyter.extension",
-}
 _FAMILIES = {
+    "arrays.checking": "gradcheck",
+    "arrays.custom": "Function",
     "arrays.dlpack": "from_dlpack",
     "arrays.einsum": "einsum",
+    "arrays.faults": "find_nan",
     "arrays.inspection": "__array_namespace_info__ astype can_cast finfo iinfo isdtype result_type",
+    "arrays.jacobians": "hessian jacobian",
     "arrays.matrices": "diag diagonal trace tril triu",
     "arrays.products": "dot kron outer tensordot vecdot",
     "arrays.rearranging": "array_split broadcast_arrays broadcast_shapes flip hstack meshgrid pad "
@@ -382,8 +355,27 @@ _FAMILIES = {
     "unique_values",
     "arrays.statistics": "count_nonzero cumprod cumsum cumulative_prod cumulative_sum diff "
     "logsumexp median prod quantile std var",
+    "cluster.sweeps.sweeping": "Sweep sweep",
+    "compiler.explanation": "explain",
+    "compiler.jit": "jit",
+    "data.batching": "batches",
+    "data.tables.reading": "read_table",
+    "io.files": "FileError",
+    "io.saving": "load save",
+    "jupyter.compare": "compare",
+    "jupyter.extension": "load_ipython_extension unload_ipython_extension",
+    "jupyter.graph": "show_graph",
+    "jupyter.inspector": "show",
+    "jupyter.live": "live",
+    "jupyter.sandbox.session": "playground",
+    "static.files": "export_onnx",
+    "static.graph": "Graph",
+    "static.session": "Session",
+    "training.fitting": "fit",
+    "training.run": "Run",
+    "training.stopping": "EarlyStopping",
 }
-_LAZY |= {name: family for family, names in _FAMILIES.items() for name in names.split()}
+_LAZY = {name: family for family, names in _FAMILIES.items() for name in names.split()}
 _SUBMODULES = ("data", "linalg", "nn", "optim", "random")
 
 
