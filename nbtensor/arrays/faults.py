@@ -9,7 +9,7 @@ import numpy as np
 
 from nbtensor.arrays.history import History, quietly
 from nbtensor.arrays.tensor import Tensor, wrap
-from nbtensor.graph.devices import CPU, Array, array_module, device_of, move, using
+from nbtensor.graph.devices import CPU, Array, array_module, copied, device_of, move, using
 from nbtensor.graph.node import TINY, Node
 from nbtensor.graph.op import Kind
 from nbtensor.graph.source import Source, Sources
@@ -191,7 +191,7 @@ def _fault(
         count=int(bad.sum()),
         shape=array.shape,
         index=index,
-        inputs=tuple(x if x is None else wrap(_own(x)) for x in inputs),
+        inputs=tuple(x if x is None else wrap(copied(x)) for x in inputs),
         example=_example(node, phase, inputs, array, index),
         scope="/".join(node.scope.path) if node.scope else "",
         source=Sources().source(node.calls or ()),
@@ -206,7 +206,7 @@ def _example(node: Node, phase: str, inputs: list[Any], out: Array, index: tuple
     own_shapes = node.op.name == "batch_norm" or not node.op.built_in
     if node.op.kind is not Kind.ELEMENTWISE or own_shapes or not known:
         return ""
-    operands = (np.broadcast_to(move(_own(x), CPU), out.shape)[index] for x in inputs)
+    operands = (np.broadcast_to(move(x, CPU), out.shape)[index] for x in inputs)
     call = f"{node.op}({', '.join(map(_number, operands))})"
     result = _number(out[index])
     return f"{call} = {result}" if phase == "forward" else f"the gradient of {call} is {result}"
@@ -227,11 +227,6 @@ def _number(value: Any) -> str:
 
 def _maker(node: Node) -> Node:
     return node.inputs[0] if node.op is pick else node
-
-
-def _own(array: Array) -> Array:
-    with using(device := device_of(array)):
-        return array_module(device).array(array)
 
 
 def _is_finite(array: Array | None) -> bool:

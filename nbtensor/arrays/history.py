@@ -9,7 +9,7 @@ import numpy as np
 
 from nbtensor.arrays.generator import preserved
 from nbtensor.arrays.modes import pause
-from nbtensor.autodiff.backward import backpropagate, is_end
+from nbtensor.autodiff.backward import backpropagate, is_end, route_from
 from nbtensor.graph.devices import CPU, Array, array_module, move, using
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.node import Node
@@ -45,7 +45,7 @@ class History:
         self.nodes = ancestry(roots)
         self.values: dict[Node, Any] = {}
         self.gradients: dict[Node, Array] = {}
-        self.reached = self._find_reached()  # the nodes that the gradient flows through
+        self.reached = route_from(self.root)  # the nodes that the gradient flows through
         self.ran_backward = self.root.gradients is not None
         self.from_grad: set[Node] = set()  # leaves whose gradient is their `.grad` as it is now
         self._picks: dict[Node, list[Node]] = {}
@@ -103,15 +103,6 @@ class History:
 
     def zeros(self, spec: Spec, like: Node) -> Array:
         return move(np.zeros(spec.shape, spec.dtype), like.device)
-
-    def _find_reached(self) -> set[Node]:
-        reached = {self.root} if self.root.tracked else set()
-        for node in reversed(self.nodes):
-            if node in reached and not is_end(node):
-                for source in node.inputs:
-                    if source.tracked:
-                        reached.add(source)
-        return reached
 
     def _gather_values(self, held: Mapping[Node, Array]) -> None:
         values = self.values

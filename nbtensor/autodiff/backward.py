@@ -64,7 +64,7 @@ def backpropagate(
         notes: Receives, by node number, the gradients that a picture of the graph would show.
         visit: Is shown every node's finished gradient. Give this or `notes`.
     """
-    route = _route(root, 0, lenient) if targets is None else _route_to(targets, root)
+    route = route_from(root, 0, lenient) if targets is None else _route_to(targets, root)
     totals = Totals(values.zeros, values.in_place)
     totals.add(root, head)
     reached = []
@@ -117,7 +117,7 @@ def is_end(node: Node) -> bool:
     return node.op is variable and (not node.inputs or node.attrs["owner"] is not None)
 
 
-def _route(root: Node, first: int, lenient: bool = False) -> set[Node]:
+def route_from(root: Node, first: int = 0, lenient: bool = False) -> set[Node]:
     """The tracked nodes that lead to `root`, back to the one numbered `first`."""
     waiting = [root] if root.tracked else []
     route = set(waiting)
@@ -135,7 +135,7 @@ def _route(root: Node, first: int, lenient: bool = False) -> set[Node]:
 def _route_to(targets: Collection[Node], root: Node) -> set[Node]:
     """The part of the route from `root` that ends at the targets."""
     route: set[Node] = set()
-    for node in sorted(_route(root, min(map(_NUMBER, targets), default=0)), key=_NUMBER):
+    for node in sorted(route_from(root, min(map(_NUMBER, targets), default=0)), key=_NUMBER):
         if node in targets or (not route.isdisjoint(node.inputs) and not is_end(node)):
             route.add(node)
     return route

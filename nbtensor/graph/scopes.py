@@ -72,7 +72,6 @@ def call_path(outermost: FrameType | None, skip: int) -> CallPath:
 class Call(NamedTuple):
     file: str
     line: int | None
-    function: str
     offset: int  # tells apart two calls on one line
 
 
@@ -83,5 +82,5 @@ def user_calls(path: CallPath) -> list[Call]:
         assert isinstance(code, CodeType) and isinstance(offset, int)
         if not code.co_filename.startswith(LIBRARY):
             line = next((n for start, end, n in code.co_lines() if start <= offset < end), None)
-            calls.append(Call(code.co_filename, line, code.co_name, offset))
+            calls.append(Call(code.co_filename, line, offset))
     return calls

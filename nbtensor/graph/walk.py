@@ -24,24 +24,13 @@ def ancestry(roots: Iterable[Node], through: Callable[[Node], bool] | None = Non
     return sorted(seen, key=attrgetter("number"))
 
 
-def rewrite(
-    roots: Sequence[Node], rule: Callable[[Node, tuple[Node, ...], tuple[Node, ...]], Node]
-) -> list[Node]:
-    """A new graph, made by calling rule(old node, new inputs, new ordering edges) oldest first."""
-    new: dict[Node, Node] = {}
-    for node in ancestry(roots):
-        new[node] = rule(
-            node, tuple(new[n] for n in node.inputs), tuple(new[n] for n in node.after)
-        )
-    return [new[root] for root in roots]
-
-
 def bind(roots: Sequence[Node], sizes: Mapping[str, int]) -> list[Node]:
     """The same graph with numbers for its symbolic sizes. Every shape is checked again."""
-
-    def bound(node: Node, inputs: tuple[Node, ...], after: tuple[Node, ...]) -> Node:
+    bound: dict[Node, Node] = {}
+    for node in ancestry(roots):
+        inputs, after = (tuple(bound[n] for n in nodes) for nodes in (node.inputs, node.after))
         attrs = {name: evaluate(value, sizes) for name, value in node.attrs.items()}
-        new = make_node(node.op, inputs, attrs, device=node.device, after=after)
+        new = bound[node] = make_node(node.op, inputs, attrs, device=node.device, after=after)
         new.scope, new.calls, new.tracked = node.scope, node.calls, node.tracked
         promised = evaluate(node.shape, sizes)
         if new.shape != promised or any(size < 0 for size in promised):
@@ -50,9 +39,7 @@ def bind(roots: Sequence[Node], sizes: Mapping[str, int]) -> list[Node]:
                 f"that the graph was built on, which would be {promised}: its inputs have shapes "
                 f"{[source.shape for source in inputs]}. Use larger sizes."
             )
-        return new
-
-    return rewrite(roots, bound)
+    return [bound[root] for root in roots]
 
 
 @contextmanager

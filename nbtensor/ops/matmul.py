@@ -132,7 +132,7 @@ class Linear(Op):
     def onnx(self, builder: Builder, x: Value, weight: Value, *bias: Value) -> Value:
         if x.ndim == 2 and x.dtype.kind == "f":
             return builder.Gemm(x, weight, *bias, transB=1)
-        return x @ weight.T + bias[0] if bias else x @ weight.T
+        return self.define(x, weight, *bias)
 
 
 matmul = Matmul("matmul", onnx="MatMul")
