@@ -189,9 +189,9 @@ def nan_to_num(
     if x.dtype.kind != "f":
         return x.copy()
     largest = float(np.finfo(x.dtype).max)
-    x = where(x == math.inf, largest if posinf is None else posinf, x)
-    x = where(x == -math.inf, -largest if neginf is None else neginf, x)
-    return where(isnan(x), nan, x)
+    result = where(x == math.inf, largest if posinf is None else posinf, x)
+    result = where(x == -math.inf, -largest if neginf is None else neginf, result)
+    return where(isnan(x), nan, result)
 
 
 def isclose(

@@ -38,6 +38,7 @@ class Number(Tensor):
     # A float cannot be changed in place.
     __iadd__, __isub__, __imul__ = Tensor.__add__, Tensor.__sub__, Tensor.__mul__
     __itruediv__, __ipow__ = Tensor.__truediv__, Tensor.__pow__
+    __ifloordiv__, __imod__ = Tensor.__floordiv__, Tensor.__mod__
 
     def __bool__(self) -> bool:
         return self._node().attrs.get("nonzero") or super().__bool__()

@@ -101,11 +101,9 @@ def randint(
 ) -> Tensor:
     """Whole numbers from `low` up to but without `high`. One argument is `high`."""
     low, high = (0, low) if high is None else (low, high)
+    dtype = int64 if dtype is None else as_dtype(dtype)
     if not 0 < (count := operator.index(high) - operator.index(low)) <= 2**48:
         raise ValueError(f"randint: got {low} to {high}. Choose a range of 1 to 2**48 numbers.")
-    if (
-        as_dtype(dtype).kind in "ui"
-        and not np.iinfo(dtype).min <= low < high <= np.iinfo(dtype).max + 1
-    ):
-        raise ValueError(f"randint: {low} to {high} does not fit in {as_dtype(dtype)}. Widen it.")
+    if dtype.kind in "ui" and not np.iinfo(dtype).min <= low < high <= np.iinfo(dtype).max + 1:
+        raise ValueError(f"randint: {low} to {high} does not fit in {dtype}. Widen it.")
     return ((unit(shape, float64, device) * count).astype(int64) + low).astype(dtype, copy=False)

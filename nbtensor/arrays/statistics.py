@@ -73,7 +73,7 @@ def _deviations(name: str, x: Tensor, axis: Axis, correction: float) -> tuple[Te
     x = x.astype(float32) if x.dtype == float16 else x  # its squares would soon overflow
     centred = x - x.mean(axis, keepdims=True)
     freedom = count - correction if correction else count
-    if isinstance(freedom, int | float) and freedom <= 0:
+    if isinstance(freedom, int | float | np.number) and freedom <= 0:
         freedom = math.nan
     return abs(centred) if x.dtype.kind == "c" else centred, freedom
 

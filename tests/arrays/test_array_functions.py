@@ -1,6 +1,7 @@
 """What the op table's examples do not show: dtypes, edges, kinks and refusals."""
 
 import math
+import operator
 import subprocess
 import sys
 
@@ -304,3 +305,26 @@ def test_the_namespace_describes_itself():
     assert list(info.dtypes(kind=("bool", "real floating"))) == ["bool", "float32", "float64"]
     assert (nbt.finfo(Z).eps, nbt.iinfo(nbt.uint8).max) == (2**-23, 255)
     assert nbt.can_cast(nbt.uint8, nbt.int16) and not nbt.can_cast(nbt.int8, nbt.uint64)
+
+
+@pytest.mark.parametrize("spread", [nbt.var, nbt.std])
+@pytest.mark.parametrize("ddof", [3, 5, np.int64(3), np.int64(5), np.float32(5)])
+def test_a_spread_with_no_degrees_of_freedom_is_nan(spread, ddof):
+    assert math.isnan(spread([1.0, 2.0, 3.0], ddof=ddof))
+
+
+def test_nan_to_num_replaces_each_element_once():
+    values, numbers = np.array([INF, -INF, NAN, 1]), {"nan": 7, "posinf": -INF, "neginf": NAN}
+    assert_array_equal(nbt.nan_to_num(values, **numbers).numpy(), [-INF, NAN, 7, 1])
+
+
+@pytest.mark.parametrize(
+    "change", [operator.iadd, operator.isub, operator.imul, operator.itruediv, operator.ipow,
+               operator.ifloordiv, operator.imod],
+)  # fmt: skip
+def test_a_traced_python_float_is_never_changed_in_place(change):
+    with Switch(trace=(trace := Trace())):
+        rate = trace.setting("lr", lambda: 2.5)
+        before = rate._node()
+        assert change(rate, 2) is not rate
+        assert rate._node() is before

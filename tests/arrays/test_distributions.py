@@ -103,3 +103,7 @@ def test_gradients_reach_scales_but_not_concentrations():
 def test_bad_parameters_are_refused(call, words):
     with pytest.raises(ValueError, match=words):
         call()
+
+
+def test_randint_takes_none_for_its_default_dtype():
+    assert random.randint(0, 5, 3, dtype=None).dtype == nbt.int64
