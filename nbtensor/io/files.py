@@ -1,16 +1,22 @@
-"""What all formats share: their error, and writes that happen whole or not at all."""
+"""What all formats share: their error, their checks, and writes that happen whole or not at all."""
 
 import errno
 import glob
 import os
 import shutil
+import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 PathLike = str | os.PathLike[str]
 
+AGAIN = "Copy or download it again"
 _UNPICKLE = (
     "Loading that could run code. If you trust it, convert it where PyTorch is installed: "
     "safetensors.torch.save_file(torch.load(old, weights_only=True), new)"
@@ -42,6 +48,25 @@ def as_path(path: PathLike, call: str) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"{call}: the path is a {type(path).__name__}. Pass a str or a Path.")
     return Path(path).expanduser()
+
+
+def check_is_file(path: Path, wanted: str) -> None:
+    """To open a pipe would be to wait for ever."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise FileError(f"{path} is a folder or a device. Give the name of {wanted}.")
+
+
+def check_version(path: Path, found: str, known: str) -> None:
+    if found != known:
+        raise FileError(
+            f"{path} has format version {found[:20]}, but this nbtensor reads version {known}. "
+            "Upgrade nbtensor."
+        )
+
+
+def with_plain_booleans(array: NDArray[Any]) -> NDArray[Any]:
+    """A byte above 1 in a file would be true, yet differ from True."""
+    return np.asarray(array.view(np.uint8) != 0) if array.dtype == bool else array
 
 
 @contextmanager

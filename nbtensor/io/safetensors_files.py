@@ -5,7 +5,6 @@ plain words what is wrong with a file that the library refuses.
 """
 
 import json
-import stat
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.graph.errors import DTypeError
-from nbtensor.io.files import FileError, other_format, replacing
+from nbtensor.io.files import (
+    AGAIN,
+    FileError,
+    check_is_file,
+    other_format,
+    replacing,
+    with_plain_booleans,
+)
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -47,8 +53,7 @@ def read(path: Path) -> tuple[Arrays, dict[str, str]]:
     """The arrays, with bfloat16 as float32, and the metadata."""
     from safetensors import SafetensorError, safe_open
 
-    if not stat.S_ISREG(path.stat().st_mode):  # to open a pipe would be to wait for ever
-        raise FileError(f"{path} is a folder or a device. Give the name of a .safetensors file.")
+    check_is_file(path, "a .safetensors file")
     path.open("rb").close()  # the library takes any failure to open for a missing file
     try:
         with safe_open(str(path), framework="numpy") as file:
@@ -62,10 +67,7 @@ def read(path: Path) -> tuple[Arrays, dict[str, str]]:
         raise
     except (SafetensorError, ValueError, OverflowError) as error:
         raise FileError(f"{path} {_what_is_wrong(path, error)}.") from None
-    for name, kind in kinds.items():
-        if kind == "BOOL":  # a byte above 1 would be true, yet differ from True
-            arrays[name] = np.asarray(arrays[name].view(np.uint8) != 0)
-    return arrays, metadata
+    return {name: with_plain_booleans(array) for name, array in arrays.items()}, metadata
 
 
 def _check_kinds(path: Path, kinds: dict[str, str]) -> None:
@@ -97,29 +99,29 @@ def _entries(header: bytes) -> dict[str, Any]:
 
 
 def _what_is_wrong(path: Path, error: Exception) -> str:
-    size, again = path.stat().st_size, "Copy or download it again"
+    size = path.stat().st_size
     with path.open("rb") as file:
         start = file.read(_LENGTH + _MOST_EXPLAINED)
     if not size:
-        return f"is empty. {again}"
+        return f"is empty. {AGAIN}"
     if start[_LENGTH : _LENGTH + 1] != b"{":
         if words := other_format(start):
             return f"is not a safetensors file, but {words}"
         if size <= _LENGTH:
-            return f"is cut off: it has only {size} bytes. {again}"
+            return f"is cut off: it has only {size} bytes. {AGAIN}"
         return f"is not a safetensors file: it begins with {start[:16]!r}"
     length = int.from_bytes(start[:_LENGTH], "little")
     if length > _MOST_HEADER:
         return f"is damaged: it claims a header of {length:,} bytes, over the limit of 100 MB"
     if _LENGTH + length > size:
-        return f"is cut off: it has {size:,} bytes, but its header alone takes {length:,}. {again}"
+        return f"is cut off: it has {size:,} bytes, but its header alone takes {length:,}. {AGAIN}"
     try:
         entries = _entries(start[_LENGTH : _LENGTH + length]).values()
         claimed = _LENGTH + length + max((int(e["data_offsets"][1]) for e in entries), default=0)
     except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
         claimed = size
     if claimed > size:
-        return f"is cut off: it has {size:,} bytes, but its header claims {claimed:,}. {again}"
+        return f"is cut off: it has {size:,} bytes, but its header claims {claimed:,}. {AGAIN}"
     if claimed < size:
         return f"is damaged: it has {size:,} bytes, but its header claims only {claimed:,}"
     return f"is damaged: its header makes no sense ({str(error)[:200]})"

@@ -14,7 +14,7 @@ from nbtensor.arrays.tensor import Tensor, wrap
 from nbtensor.graph.devices import CPU, Device, as_device, move
 from nbtensor.graph.dtypes import as_dtype
 from nbtensor.io import safetensors_files
-from nbtensor.io.files import FileError, PathLike, as_path
+from nbtensor.io.files import FileError, PathLike, as_path, check_version
 from nbtensor.io.safetensors_files import Arrays
 from nbtensor.nn.module import Module
 
@@ -72,11 +72,7 @@ def write_nest(path: Path, value: Any, metadata: dict[str, str]) -> None:
 def read_nest(path: Path) -> tuple[Any, dict[str, str]]:
     """An array or dicts of arrays, and the file's metadata."""
     arrays, metadata = safetensors_files.read(path)
-    if (version := metadata.get(_VERSION_KEY, VERSION)) != VERSION:
-        raise FileError(
-            f"{path} has format version {version[:20]}, but this nbtensor reads version {VERSION}. "
-            "Upgrade nbtensor."
-        )
+    check_version(path, metadata.get(_VERSION_KEY, VERSION), VERSION)
     layout = metadata.get(_LAYOUT_KEY)
     if layout == "tensor" and list(arrays) == [_ONLY]:
         return arrays[_ONLY], metadata

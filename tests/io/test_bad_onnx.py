@@ -199,3 +199,13 @@ def test_without_the_extra_the_error_names_it(tmp_path):
     code = "import sys; sys.modules['onnx'] = None; import nbtensor; nbtensor.Graph.load('m.onnx')"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "pip install 'nbtensor[onnx]'" in done.stderr
+
+
+def test_a_safetensors_file_is_known_whatever_the_length_of_its_header(tmp_path):
+    path, first_bytes = tmp_path / "weights.onnx", set()
+    for length in range(1, 257, 8):
+        nbt.save({"w" * length: nbt.ones(3)}, path)
+        first_bytes.add(path.read_bytes()[0])
+        with pytest.raises(nbt.FileError, match=r"but a safetensors file\. Read it with nbt\.load"):
+            nbt.Graph.load(path)
+    assert 8 in first_bytes  # as an ONNX model's is

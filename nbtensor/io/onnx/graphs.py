@@ -7,7 +7,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 from onnx import GraphProto, ModelProto, numpy_helper
 
@@ -16,7 +15,7 @@ from nbtensor.graph.devices import CPU, Device, gpu
 from nbtensor.graph.errors import DeviceError
 from nbtensor.graph.node import Node
 from nbtensor.graph.walk import ancestry, uncollected
-from nbtensor.io.files import FileError
+from nbtensor.io.files import AGAIN, FileError, check_version, with_plain_booleans
 from nbtensor.io.onnx import reading, record, writing
 from nbtensor.io.onnx.emitting import Emitter
 from nbtensor.io.onnx.lowering import Lowering
@@ -125,16 +124,11 @@ def _record(path: Path, model: ModelProto) -> str | None:
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     if metadata.keys().isdisjoint((VERSION_KEY, RECORD_KEY, RECORD_CRC_KEY, FORWARD_CRC_KEY)):
         return None
-    if (version := metadata.get(VERSION_KEY, VERSION)) != VERSION:
-        raise FileError(
-            f"{path} has format version {version[:20]}, but this nbtensor reads version {VERSION}. "
-            "Upgrade nbtensor."
-        )
+    check_version(path, metadata.get(VERSION_KEY, VERSION), VERSION)
     text = metadata.get(RECORD_KEY)
     if not isinstance(text, str) or metadata.get(RECORD_CRC_KEY) != _crc(text.encode()):
         raise FileError(
-            f"{path} is damaged: its record of the graph does not match its checksum. Copy or "
-            "download it again."
+            f"{path} is damaged: its record of the graph does not match its checksum. {AGAIN}."
         )
     if metadata.get(FORWARD_CRC_KEY) != _forward_crc(model.graph):
         warnings.warn(
@@ -164,9 +158,7 @@ def _fetcher(model: ModelProto) -> Callable[[str], NDArray[Any]]:
     def fetch(name: str) -> NDArray[Any]:
         if name not in tensors:
             raise ValueError(f"the tensor {name!r:.100} is missing")
-        array = numpy_helper.to_array(tensors[name])
-        # A byte above 1 would be true, yet differ from True.
-        return np.asarray(array.view(np.uint8) != 0) if array.dtype == bool else array
+        return with_plain_booleans(numpy_helper.to_array(tensors[name]))
 
     return fetch
 

@@ -14,13 +14,12 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, SparseTensorProto, TensorProto
 
-from nbtensor.io.files import FileError, other_format
+from nbtensor.io.files import AGAIN, FileError, check_is_file, other_format
 
 MOST_BYTES = 2**31 - 1  # in one file: protobuf's own limit
 _MOST_SPARSE = 2**28  # elements that a sparse tensor may stand for
 _MOST_REUSE = 4  # times that the tensors may read their data files over, as tied weights do
 _MOST_FIELDS = 100_000  # of the model itself, which are walked just to say what is wrong
-_AGAIN = "Copy or download it again"
 _READABLE = (
     "BOOL INT8 INT16 INT32 INT64 UINT8 UINT16 UINT32 UINT64 FLOAT16 BFLOAT16 FLOAT DOUBLE "
     "COMPLEX64 COMPLEX128"
@@ -33,8 +32,7 @@ class Damage(Exception):
 
 def read(path: Path) -> ModelProto:
     """The model, with its external data in place and every tensor of the size that it claims."""
-    if not stat.S_ISREG(path.stat().st_mode):  # to open a pipe would be to wait for ever
-        raise FileError(f"{path} is a folder or a device. Give the name of an .onnx file.")
+    check_is_file(path, "an .onnx file")
     try:
         model, outside = _parsed(path), _ExternalData(path.parent.resolve())
         tensors = list(_tensors(model))
@@ -58,11 +56,12 @@ def _parsed(path: Path) -> ModelProto:
     with path.open("rb") as file:
         start = file.read(32)
         if not start:
-            raise Damage(f"is empty. {_AGAIN}")
+            raise Damage(f"is empty. {AGAIN}")
+        # This comes first, as the length that such a file begins with may well begin with an 8.
+        if start[8:9] == b"{" and int.from_bytes(start[:8], "little") < size:
+            raise Damage("is not an ONNX file, but a safetensors file. Read it with nbt.load")
         if start[0] != 8:  # a model begins with field 1, its version
             words = other_format(start)
-            if start[8:9] == b"{" and int.from_bytes(start[:8], "little") < size:
-                words = "a safetensors file. Read it with nbt.load"
             raise Damage(
                 f"is not an ONNX file, but {words}"
                 if words
@@ -73,7 +72,7 @@ def _parsed(path: Path) -> ModelProto:
         if (claimed := _claimed_size(file, size)) > MOST_BYTES:
             raise Damage(f"is damaged: it has {size:,} bytes, but claims {claimed:,}")
         if claimed > size:
-            raise Damage(f"is cut off: it has {size:,} bytes, but claims {claimed:,}. {_AGAIN}")
+            raise Damage(f"is cut off: it has {size:,} bytes, but claims {claimed:,}. {AGAIN}")
         file.seek(0)
         try:
             model = ModelProto.FromString(file.read())
@@ -81,7 +80,7 @@ def _parsed(path: Path) -> ModelProto:
             raise Damage("is damaged: its protobuf cannot be read") from None
     if not model.HasField("graph") or not model.opset_import:
         lacking = "opset" if model.HasField("graph") else "graph"
-        raise Damage(f"is cut off, or is not a whole model: it has no {lacking}. {_AGAIN}")
+        raise Damage(f"is cut off, or is not a whole model: it has no {lacking}. {AGAIN}")
     return model
 
 
@@ -185,7 +184,7 @@ class _ExternalData:
         if offset + length > size:
             raise Damage(
                 f"needs {offset + length:,} bytes of {name!r}, which is cut off: it has {size:,}. "
-                f"{_AGAIN}"
+                f"{AGAIN}"
             )
         self._left[path] = self._left.get(path, _MOST_REUSE * size) - length
         if self._left[path] < 0:
