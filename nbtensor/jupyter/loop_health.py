@@ -43,7 +43,7 @@ class LayerProbe:
             weight = _norm(before[name])
             update = _norm(moves) / weight / steps if weight else None
             found.append((name, size, update, _dead(grads[0], self._kinds.get(name, ""))))
-        largest = max((size for _, size, _, _ in found), default=0.0)
+        largest = max((size for _, size, _, _ in found if size < math.inf), default=0.0)
         return [
             LayerHealth(
                 name or "model",
@@ -59,7 +59,14 @@ class LayerProbe:
 
 
 def _norm(tensors: list[Any]) -> float:
-    return math.sqrt(sum(float((tensor * tensor).sum()) for tensor in tensors))
+    return math.sqrt(sum(float((x * x).sum()) for x in map(_roomy, tensors)))
+
+
+def _roomy(x: Any) -> Any:
+    """In float16 the square of 300 is infinite, and that of 1e-4 is 0."""
+    if not str(x.dtype).endswith("float16"):
+        return x
+    return x.float() if hasattr(x, "float") else x.astype("float32")  # the first is PyTorch's
 
 
 def _dead(grad: Any, kind: str) -> float | None:
