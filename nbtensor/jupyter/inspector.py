@@ -81,7 +81,7 @@ class Inspector:
         """Go back to the static card, and let the array go."""
         self._retire()
         if self._placed is not None:
-            self._placed.close()
+            self._placed.discard()
             self._placed = None
         self._hold.loosen()
 

@@ -119,6 +119,13 @@ def test_old_inspectors_are_closed(monkeypatch):
     assert [widget.layout.comm is None for widget in widgets] == [True, False, False]
 
 
+def test_closing_leaves_no_widget_open():
+    view = nbt.show([1.0])
+    widget = view.widget
+    view.close()
+    assert (widget.comm, widget.layout.comm) == (None, None)
+
+
 def test_a_fault_leaves_text_or_an_answer(monkeypatch):
     assert "IndexError" in ask(nbt.show([1.0]), index=[5])["error"]
     monkeypatch.setattr(inspector, "survey", lambda subjects: 1 / 0)
