@@ -9,21 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nbtensor.arrays.cell import Cell
 from nbtensor.arrays.failure import failed_node
 from nbtensor.arrays.modes import pause, record
 from nbtensor.arrays.nests import leaves_of, unwrapped
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.display import guard
 from nbtensor.display.graph import Explorer, Name, read_graph
-from nbtensor.graph.devices import Array
 from nbtensor.graph.membership import nearest_member
 from nbtensor.graph.node import Node
+from nbtensor.jupyter.graph_names import Names, existing_node
 from nbtensor.jupyter.graph_view import WHAT, GraphView
 from nbtensor.jupyter.names import variables
 from nbtensor.jupyter.rehearsal import leaving_no_trace, stand_in, surroundings, within_reach
 from nbtensor.nn.module import Module
-from nbtensor.nn.parameter import Parameter
 
 if TYPE_CHECKING:
     from nbtensor.static.graph import Graph
@@ -87,68 +85,6 @@ def _static_graph(subject: Any) -> tuple[Any, Node | None] | None:
     return (subject, None) if static and isinstance(subject, static.Graph) else None
 
 
-class Names:
-    """What the variables of a namespace call tensors. Of several names, the first counts."""
-
-    def __init__(self, namespace: Mapping[str, object]) -> None:
-        self.tensors = [
-            (Name(n, isinstance(x, Parameter)), x) for n, x in variables(namespace, Tensor)
-        ]
-        self.models: list[Module] = []
-        for name, module in variables(namespace, Module):
-            self.add_model(f"{name}.", module)
-
-    def add_model(self, prefix: str, module: Module) -> None:
-        self.models.append(module)
-        self.tensors += [(Name(prefix + n, True), x) for n, x in module.named_parameters()]
-        self.tensors += [(Name(prefix + n, is_buffer=True), x) for n, x in module.named_buffers()]
-
-    def prefer(self, results: Sequence[Tensor]) -> None:
-        self.tensors.sort(key=lambda named: not any(named[1] is x for x in results))
-
-    def held(self) -> dict[Node, Array]:
-        """The values that the tensors still have, by node."""
-        return {
-            node: x._data for _, x in self.tensors if x._data is not None and (node := _node(x))
-        }
-
-    def namer(self) -> Callable[[Node], Name | None]:
-        by_node = {node: name for name, x in reversed(self.tensors) if (node := _node(x))}
-        by_cell = self._by_cell()
-
-        def name_of(node: Node) -> Name | None:
-            found = by_node.get(node)
-            if found or node.inputs:
-                return found
-            # A parameter has a new node after each update, but the old one still knows its cell.
-            owner, given = node.attrs.get("owner"), node.attrs.get("name")
-            return (by_cell.get(owner()) if owner else None) or (
-                Name(str(given)) if given else None
-            )
-
-        return name_of
-
-    def parameters(self) -> list[list[str]]:
-        """For each model, the names of the parameters that it means to learn."""
-        names = self._by_cell()
-        learnt = (
-            [p._cell for _, p in model.named_parameters() if p._cell.attached]
-            for model in self.models
-        )
-        return [[names[cell].text for cell in cells] for cells in learnt]
-
-    def _by_cell(self) -> dict[Cell | None, Name]:
-        return {x._cell: name for name, x in reversed(self.tensors) if x._step is None}
-
-
-def _node(x: Tensor) -> Node | None:
-    """The node that `x` has already, if any."""
-    if x._step is None:
-        return x._cell.node
-    built = x._step.built
-    return built[1] if built and built[0] is x._cell.node else None
-
-
 @dataclass(frozen=True)
 class Request:
     """How a graph is to be shown."""
@@ -203,7 +139,7 @@ def _view_of_call(
     names.tensors[:0] = Names(given).tensors
     if isinstance(owner := getattr(function, "__self__", function), Module):
         names.add_model("", owner)
-    firsts = {_node(x): name for name, x in Names(given).tensors}
+    firsts = {existing_node(x): name for name, x in Names(given).tensors}
     for node, name in firsts.items():  # which holds even if the call writes to its input
         if node is not None:
             node.attrs["name"] = name.text

@@ -6,7 +6,8 @@ from typing import Any
 from nbtensor.arrays.modes import record
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.walk import ancestry
-from nbtensor.jupyter.graph import MOST_RESULTS, Names, Request
+from nbtensor.jupyter.graph import MOST_RESULTS, Request
+from nbtensor.jupyter.graph_names import Names
 from nbtensor.jupyter.graph_view import GraphView
 from nbtensor.jupyter.names import variables
 
