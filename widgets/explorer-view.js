@@ -206,7 +206,7 @@ class ExplorerView {
     this.drawProgress(state.step, steps);
     this.drawStrip(strip, state.loop);
     this.say(found && (found[1] ? `${found[0]} of ${found[1]}` : "No match"));
-    this.select(reply.selected ?? this.selected, { card: reply.selected === undefined || found });
+    this.select(reply.selected ?? this.selected);
     if (reply.selected !== undefined) this.stage.reveal(".nbt-selected");
     if (this.playing) this.play(state.step < steps);
   }
@@ -263,9 +263,9 @@ class ExplorerView {
   }
 
   /** Ring the box of a part, and show the card of what is in it now. */
-  async select(part, { card = true } = {}) {
+  async select(part) {
     this.$(".nbt-selected")?.classList.remove("nbt-selected");
-    const target = card && this.$(`[data-part="${part}"]`);
+    const target = this.$(`[data-part="${part}"]`);
     const item = target ? Number(target.dataset.item) : -1;
     this.selected = target ? part : null;
     if (target) target.classList.add("nbt-selected");

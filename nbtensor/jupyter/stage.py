@@ -244,9 +244,13 @@ def is_number(value: object) -> TypeGuard[float]:
     return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < math.inf
 
 
+def is_pair(value: object) -> TypeGuard[list[float]]:
+    return isinstance(value, list) and len(value) == 2 and all(map(is_number, value))
+
+
 def _stretch(value: object) -> tuple[int, int] | None:
     """Whole steps round a pair of numbers."""
-    if not (isinstance(value, list) and len(value) == 2 and all(map(is_number, value))):
+    if not is_pair(value):
         return None
     first = min(max(math.floor(min(value)), 0), 10**15)
     return first, min(max(math.ceil(max(value)), first + 2), 10**15 + 2)

@@ -10,7 +10,7 @@ from nbtensor.display.sandbox.sight import Choices, Sight
 from nbtensor.jupyter.sandbox import samples
 from nbtensor.jupyter.sandbox.experiment import ACTIVATIONS, OPTIMIZERS, Experiment
 from nbtensor.jupyter.sandbox.problems import PROBLEMS
-from nbtensor.jupyter.stage import is_number
+from nbtensor.jupyter.stage import is_number, is_pair
 
 _SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64, 128)  # that the buttons go through
 _MOST_ADDED = 1000
@@ -66,8 +66,8 @@ class Bench:
             choices.speed = value
         elif do == "brush" and value in range(max(len(self.experiment.samples.labels), 2)):
             choices.brush = int(value)
-        elif do == "neuron" and (value is None or _is_pair(value)):
-            neuron = value and (int(value[0]), int(value[1]))
+        elif do == "neuron" and (value is None or is_pair(value)):
+            neuron = None if value is None else (int(value[0]), int(value[1]))
             choices.neuron = None if neuron == choices.neuron else neuron
         else:
             return False
@@ -77,7 +77,7 @@ class Bench:
         data, brush = self.experiment.samples, self.choices.brush
         if do == "undo" and data.added:
             data.added.pop()
-        elif do == "add" and _is_pair(value) and data.features <= 2:
+        elif do == "add" and is_pair(value) and data.features <= 2:
             if len(data.added) >= _MOST_ADDED:
                 return False
             x, y = (float(f"{axis.at(at):.6g}") for axis, at in zip(data.plane, value, strict=True))
@@ -126,7 +126,7 @@ class Bench:
         elif do == "layers" and value in (-1, 1) and hidden is not None:
             more = (*hidden, hidden[-1] if hidden else 4)[: network.MOST_LAYERS]
             recipe = replace(recipe, hidden=more if value > 0 else hidden[:-1])
-        elif do == "units" and _is_pair(value) and hidden and value[0] in range(len(hidden)):
+        elif do == "units" and is_pair(value) and hidden and value[0] in range(len(hidden)):
             recipe = replace(recipe, hidden=_resized(hidden, int(value[0]), value[1] > 0))
         else:
             return False
@@ -135,10 +135,6 @@ class Bench:
         self.experiment = Experiment(data, recipe, experiment.model if hidden is None else None)
         choices.neuron = None
         return True
-
-
-def _is_pair(value: Any) -> bool:
-    return isinstance(value, list) and len(value) == 2 and all(map(is_number, value))
 
 
 def _resized(hidden: tuple[int, ...], layer: int, grow: bool) -> tuple[int, ...]:
