@@ -7,7 +7,6 @@ They cover making the output, not its drawing by the browser. A missed budget ma
 """
 
 import sys
-import time
 import tracemalloc
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ import numpy as np
 import treescope
 
 import nbtensor as nbt
+from benchmarks.timing import best_times
 
 Job = Callable[[], str]
 
@@ -52,12 +52,7 @@ def contenders(array: np.ndarray) -> dict[str, Job]:
 
 def measure(title: str, array: np.ndarray, rounds: int) -> dict[str, Cost]:
     jobs = contenders(array)
-    best = dict.fromkeys(jobs, float("inf"))
-    for _ in range(rounds):
-        for name, job in jobs.items():
-            start = time.process_time()
-            job()
-            best[name] = min(best[name], time.process_time() - start)
+    best = dict(zip(jobs, best_times(*jobs.values(), rounds=rounds), strict=True))
     costs = {}
     print(f"\n{title:<32}{'ms':>10}{'output kB':>12}{'memory MB':>12}")
     for name, job in jobs.items():

@@ -9,9 +9,8 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 import tracemalloc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -19,20 +18,8 @@ import numpy as np
 
 import nbtensor as nbt
 from benchmarks.models import build
+from benchmarks.timing import Job, best_times
 from benchmarks.workloads import WORKLOADS, Workload
-
-Job = Callable[[], object]
-
-
-def best_times(*jobs: Job, rounds: int) -> list[float]:
-    """The shortest time of each job, in seconds."""
-    best = [float("inf")] * len(jobs)
-    for _ in range(rounds):
-        for place, job in enumerate(jobs):
-            start = time.process_time()
-            job()
-            best[place] = min(best[place], time.process_time() - start)
-    return best
 
 
 def row(name: str, ours: float, other: float, unit: str, target: float) -> str:

@@ -6,8 +6,9 @@ Usage: python -m benchmarks.sessions
 from importlib.util import find_spec
 
 import nbtensor as nbt
-from benchmarks.eager import Job, best_times, eager_loop
+from benchmarks.eager import eager_loop
 from benchmarks.models import build
+from benchmarks.timing import Job, best_times
 from benchmarks.workloads import WORKLOADS, Workload
 
 

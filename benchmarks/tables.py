@@ -6,8 +6,7 @@ Usage: python -m benchmarks.tables [--rows N] [--repeats N]
 import argparse
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 import nbtensor as nbt
+from benchmarks.timing import best_times
 
 BUDGET = 1.5
 FEATURES = 112
@@ -51,12 +51,6 @@ def files(rows: int) -> Iterator[tuple[str, str, Options, Options]]:
     yield "bar and one-hot", joined(short, " | ", hot), {}, {"header": None}
 
 
-def seconds(read: Callable[[], Any]) -> float:
-    start = time.process_time()
-    read()
-    return time.process_time() - start
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows", type=int, default=100_000)
@@ -73,8 +67,7 @@ def main() -> None:
             shared = slice(FEATURES - 1)  # pandas leaves the last feature joined to the bar
             expected = readers[1]().iloc[:, shared].to_numpy(np.float32)
             np.testing.assert_array_equal(readers[0]().X[:, shared], expected)
-            times = [[seconds(read) for read in readers] for _ in range(options.repeats)]
-            mine, peer = np.min(times, axis=0)
+            mine, peer = best_times(*readers, rounds=options.repeats)
             ratios.append(mine / peer)
             print(f"{name:28} {len(text) / 1e6:4.0f} {mine:8.2f} s {peer:6.2f} s {ratios[-1]:6.2f}")
     if max(ratios) > BUDGET:
