@@ -18,9 +18,10 @@ from nbtensor.compiler.loops import Access, Dims, Number, Statement, buffer_of
 from nbtensor.compiler.routine import Routine, check_feeds
 from nbtensor.graph.devices import CPU, Array, Device, array_module, move, using
 from nbtensor.graph.dtypes import int64, uint8
+from nbtensor.graph.errors import CompileError
 
 OPTIONS = ("--std=c++17",)
-_FAILED, _DONE = 0, 1
+_DONE = 1  # where the arena's status counts the steps that succeeded
 
 
 class CudaProgram:
@@ -99,16 +100,7 @@ class CudaRunner:
     def bind(
         self, data: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]
     ) -> Callable[[], bool]:
-        rows = np.arange(len(data[0]) if data else 0)[None]
-
-        def step() -> bool:
-            results = self.run(0, data, rows)
-            if succeeded := not self._status[_FAILED]:
-                for output, result in zip(outputs, results, strict=True):
-                    output[...] = result[0]
-            return succeeded
-
-        return step
+        raise CompileError("on a GPU only fit(compile=True) compiles")
 
     def _call(self, task: Task) -> Callable[..., object]:
         if isinstance(task, Launch):
