@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from nbtensor.compiler.explanation import Specimen
+from nbtensor.compiler.fingerprints import fingerprint
 from nbtensor.compiler.programs import program_for
-from nbtensor.compiler.routine import Routine, fingerprint
+from nbtensor.compiler.routine import Routine
 from nbtensor.graph.devices import Array
 from nbtensor.graph.node import Node, make_node
 from nbtensor.graph.walk import ancestry

@@ -14,8 +14,9 @@ from nbtensor.arrays.tracing import Trace
 from nbtensor.compiler.bound import routine_between
 from nbtensor.compiler.bystanders import with_second_look
 from nbtensor.compiler.capture import faithfully, refuse_other_devices
+from nbtensor.compiler.fingerprints import fingerprint, frozen
 from nbtensor.compiler.guards import Snapshot
-from nbtensor.compiler.routine import Routine, fingerprint, frozen
+from nbtensor.compiler.routine import Routine
 from nbtensor.compiler.simplify import compute_alike
 from nbtensor.graph.devices import CPU
 from nbtensor.graph.dtypes import float64

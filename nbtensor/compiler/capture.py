@@ -15,8 +15,9 @@ from nbtensor.arrays.modes import Switch
 from nbtensor.arrays.tensor import seen_now, symbolic
 from nbtensor.arrays.tracing import Trace
 from nbtensor.compiler.bystanders import own_draws, with_second_look
+from nbtensor.compiler.fingerprints import fingerprint
 from nbtensor.compiler.guards import Snapshot
-from nbtensor.compiler.routine import Routine, fingerprint
+from nbtensor.compiler.routine import Routine
 from nbtensor.graph.devices import CPU, Device
 from nbtensor.graph.errors import REFUSALS, CompileError
 from nbtensor.graph.node import Node, make_node

@@ -16,9 +16,9 @@ from nbtensor.arrays.nests import leaves_of, map_leaves
 from nbtensor.arrays.tensor import Tensor, wrap
 from nbtensor.compiler.capture import excuse_for, reason_for
 from nbtensor.compiler.explanation import Specimen
+from nbtensor.compiler.fingerprints import Identity, frozen
 from nbtensor.compiler.guards import Snapshot
 from nbtensor.compiler.programs import checked_threads
-from nbtensor.compiler.routine import Identity, frozen
 from nbtensor.compiler.user_code import is_users_class
 from nbtensor.compiler.variants import FAILED, Variant
 from nbtensor.graph.devices import CPU

@@ -1,7 +1,6 @@
-"""A traced function, a key that tells two traces apart, and what a back end makes of one."""
+"""A traced function, and what a back end makes of one."""
 
-import hashlib
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -10,9 +9,6 @@ from numpy.typing import NDArray
 from nbtensor.graph.devices import Array
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.node import Node
-from nbtensor.graph.walk import ancestry
-
-_LABELS = ("name", "owner")  # attributes that change no result
 
 
 class Routine(NamedTuple):
@@ -29,54 +25,6 @@ class Routine(NamedTuple):
     def with_roots(self, roots: list[Node]) -> "Routine":
         feeds, outputs = len(self.feeds), len(self.feeds) + len(self.outputs)
         return Routine(roots[:feeds], roots[feeds:outputs], roots[outputs:])
-
-
-def fingerprint(routines: Sequence[Routine]) -> Hashable:
-    """Equal for routines with the same structure, shapes, dtypes and constants."""
-    return tuple(map(_structure, routines))
-
-
-def _structure(routine: Routine) -> Hashable:
-    places: dict[Node, int] = {}
-    rows = []
-    for node in ancestry(routine.roots):
-        places[node] = len(places)
-        sources = tuple(places[source] for source in node.inputs + node.after)
-        rows.append((node.op, sources, node.device, frozen_attrs(node.attrs)))
-    return tuple(rows), *(tuple(places[node] for node in part) for part in routine)
-
-
-def frozen_attrs(attrs: dict[str, Any]) -> Hashable:
-    return tuple((name, frozen(value)) for name, value in attrs.items() if name not in _LABELS)
-
-
-def frozen(value: Any) -> Hashable:
-    if isinstance(value, tuple | list):
-        return tuple(map(frozen, value))
-    if isinstance(value, dict):
-        return tuple((key, frozen(item)) for key, item in value.items())
-    if isinstance(value, bool):  # or True would be 1
-        return bool, value
-    if isinstance(value, slice):
-        return slice, value.start, value.stop, value.step
-    if isinstance(value, np.generic | float):  # by their bits: NaN is itself, and -0.0 is not 0.0
-        return type(value).__name__, np.asarray(value).tobytes()
-    if isinstance(value, np.ndarray):
-        return value.shape, value.dtype, hashlib.blake2b(value.tobytes()).digest()
-    if isinstance(value, np.dtype):  # a dtype compares equal to too much, None included
-        return np.dtype, value.str
-    return value if isinstance(value, Hashable) else Identity(value)
-
-
-class Identity:
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def __hash__(self) -> int:
-        return id(self.value)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Identity) and other.value is self.value
 
 
 def check_feeds(routine: Routine, data: Sequence[NDArray[Any]], rows: NDArray[Any]) -> int:

@@ -8,7 +8,8 @@ import numpy as np
 from nbtensor.arrays.modes import Switch
 from nbtensor.arrays.tensor import Tensor, symbolic
 from nbtensor.arrays.tracing import Trace
-from nbtensor.compiler.routine import Routine, frozen_attrs
+from nbtensor.compiler.fingerprints import frozen_attrs
+from nbtensor.compiler.routine import Routine
 from nbtensor.graph.node import Node
 from nbtensor.graph.scopes import Scope
 from nbtensor.graph.walk import ancestry

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nbtensor.compiler.fingerprints import frozen
 from nbtensor.compiler.llvm import elementwise
 from nbtensor.compiler.llvm.ir import Count, Function
 from nbtensor.compiler.llvm.vector import Vector, joined
@@ -20,7 +21,6 @@ from nbtensor.compiler.loops import (
     buffer_of,
 )
 from nbtensor.compiler.machine import Machine
-from nbtensor.compiler.routine import frozen
 from nbtensor.compiler.vectors import cycles_of
 from nbtensor.graph.dtypes import bool_, int32, int64, uint64
 
