@@ -253,15 +253,18 @@ def linspace(
     device: Device | None = None,
     endpoint: bool = True,
 ) -> Tensor:
-    """`num` evenly spaced numbers from `start` to `stop`."""
+    """`num` evenly spaced numbers from `start` to `stop`. Integers are rounded down."""
+    whole = dtype is not None and as_dtype(dtype).kind in "ui"
     if isinstance(start, Tensor) or isinstance(stop, Tensor):
         first, last = together("linspace", start, stop)
         way = np.linspace(0, 1, num, endpoint=endpoint).reshape(num, *[1] * (first + last).ndim)
         share = asarray(
             way, first.dtype if first.dtype.kind in "fc" else float32, device=first.device
         )
-        return asarray(first * (1 - share) + last * share, dtype, device=device)
+        between = first * (1 - share) + last * share
+        return asarray(between // 1 if whole else between, dtype, device=device)
     values = np.linspace(start, stop, num, endpoint=endpoint)
+    values = np.floor(values) if whole else values
     return tensor(values, default_for(values.dtype.kind) if dtype is None else dtype, device=device)
 
 

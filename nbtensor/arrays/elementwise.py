@@ -198,7 +198,7 @@ def isclose(
     a: Any, b: Any, /, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Tensor:
     """Whether |a - b| <= atol + rtol * |b|."""
-    a, b = together("isclose", a, b)
+    a, b = together("isclose", a, b, comparing=True)
     if a.dtype.kind not in "fc":
         a, b = a.astype("float64"), b.astype("float64")
     finite = isfinite(b)

@@ -22,6 +22,7 @@ from nbtensor.graph.errors import DeviceError, DTypeError
 from nbtensor.graph.op import Op
 from nbtensor.graph.sizes import Symbol
 from nbtensor.ops.logic import Predicate
+from nbtensor.ops.sorting import IsIn, SearchSorted
 from nbtensor.ops.sources import constant_node
 
 _NUMBER_KINDS = {bool: "b", int: "i", float: "f", complex: "c", Symbol: "i"}
@@ -54,7 +55,7 @@ def harmonise(op: Op, operands: tuple[Any, ...]) -> tuple[list[Any], Device]:
         raise DTypeError(f"{op} is not defined for {dtype}. Take nbt.real(x) or nbt.abs(x) first.")
     if op.floating and dtype.kind not in "fc":
         dtype = float32
-    elif dtype.kind in "ui" and isinstance(op, Predicate):
+    elif dtype.kind in "ui" and isinstance(op, Predicate | IsIn | SearchSorted):
         dtype = _roomy(dtype, values)
     return [
         _convert(value, dtype if position in promoted else _own_dtype(value), device)
@@ -62,12 +63,14 @@ def harmonise(op: Op, operands: tuple[Any, ...]) -> tuple[list[Any], Device]:
     ], device
 
 
-def together(name: str, *operands: Any) -> list[Tensor]:
+def together(name: str, *operands: Any, comparing: bool = False) -> list[Tensor]:
     """The operands as tensors of one dtype, for a function that is made of several ops."""
     from nbtensor.arrays.creation import asarray
 
     values = _values(operands)
     device, dtype = _common_device(name, values), _common_dtype(values)
+    if comparing and dtype.kind in "ui":
+        dtype = _roomy(dtype, values)
     return [asarray(_convert(value, dtype, device), device=device) for value in values]
 
 
@@ -92,10 +95,13 @@ def size_as_float(size: Symbol) -> Tensor:
 
 
 def _values(operands: tuple[Any, ...]) -> list[Any]:
-    return [x if isinstance(x, Tensor) or type(x) in _NUMBER_KINDS else _array(x) for x in operands]
+    return [
+        x if isinstance(x, Tensor) or type(x) in _NUMBER_KINDS else as_operand(x) for x in operands
+    ]
 
 
-def _array(value: Any) -> Any:
+def as_operand(value: Any) -> Any:
+    """A tensor, or an array that has lost no digit of `value`."""
     if isinstance(value := unwrapped(value), Tensor) or is_gpu_array(value):
         return value
     if isinstance(value, list | tuple):

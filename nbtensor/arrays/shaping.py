@@ -8,9 +8,11 @@ import numpy as np
 
 from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.dispatch import apply
+from nbtensor.arrays.operands import as_operand
 from nbtensor.arrays.tensor import Axis, Tensor
 from nbtensor.arrays.views import view
 from nbtensor.arrays.writing import into
+from nbtensor.graph.dtypes import complex128, float64
 from nbtensor.graph.errors import Clash, ShapeError
 from nbtensor.graph.shapes import as_shape, one_axis, some_axes
 from nbtensor.ops import movement
@@ -151,6 +153,12 @@ def stack(arrays: Sequence[Any], /, axis: int = 0, *, out: Tensor | None = None)
 
 def some(name: str, arrays: Sequence[Any]) -> list[Any]:
     """The arrays as operands. NumPy's stay as they are, so that they widen no tensor."""
+    arrays = list(arrays)
+    if any(isinstance(a, Tensor) and a.dtype in (float64, complex128) for a in arrays):
+        # As tensors, Python's floats would be rounded to float32 on the way.
+        arrays = [
+            as_operand(a) if isinstance(a, float | complex | list | tuple) else a for a in arrays
+        ]
     parts = [
         a if type(a) is np.ndarray or isinstance(a, np.generic) else asarray(a) for a in arrays
     ]

@@ -388,6 +388,9 @@ class Tensor(Operand, Methods):
     def __divmod__(self, other: Any) -> tuple[Tensor, Tensor]:
         return self // other, self % other
 
+    def __rdivmod__(self, other: Any) -> tuple[Tensor, Tensor]:
+        return other // self, other % self
+
     def __neg__(self) -> Tensor:
         return apply(arithmetic.negative, (self,), _NO_ATTRS)
 

@@ -85,7 +85,7 @@ class RecordedCall:
         args: Sequence[Any],
         kwargs: dict[str, Any],
     ) -> None:
-        positions = [argnums] if isinstance(argnums, int) else list(argnums)
+        positions = [argnums] if isinstance(argnums, int | np.integer) else list(argnums)
         if any(not -len(args) <= position < len(args) for position in positions):
             raise TypeError(
                 f"{name}: argnums is {argnums}, but the call has {len(args)} positional arguments. "
@@ -97,7 +97,7 @@ class RecordedCall:
                 arguments[position] = map_leaves(lambda x: _variable(name, x), args[position])
             # Both are noted now, as the function may change its lists and write to its tensors.
             chosen = tuple(map_leaves(Tensor._node, arguments[position]) for position in positions)
-            self.wanted = chosen[0] if isinstance(argnums, int) else chosen
+            self.wanted = chosen[0] if isinstance(argnums, int | np.integer) else chosen
             self.variables: list[Node] = leaves_of(chosen)
             self.result = function(*arguments, **kwargs)
 

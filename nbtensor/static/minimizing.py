@@ -63,10 +63,7 @@ def _step(
     builder, updates = graph._builder, []
     steps = builder.capture(optimizer._steps._cell, scoped(SCOPE.get(), "steps"), "state")
     now = optimizer._with_symbolic_settings(builder)
-    if now.clip_value is not None:
-        grads = clipping.by_value(grads, now.clip_value)
-    if now.clip_norm is not None:
-        grads, _ = clipping.by_norm(grads, now.clip_norm)
+    grads = clipping.limited(grads, now.clip_value, now.clip_norm)
     for rule, params in list(now._rules(optimizer._factor())):
         for param in filter(grads.__contains__, params):
             node = nodes[param]

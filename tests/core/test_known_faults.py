@@ -408,3 +408,35 @@ def test_memory_stays_flat_over_training(megabytes):
             garbage = gc.collect()  # which also empties Python's stock of spare objects
             held.append(megabytes())
     assert garbage == 0 and held[1] - held[0] < 0.004
+
+
+# Python's and NumPy's numbers beside tensors
+
+
+@pytest.mark.parametrize("join", ["concat", "stack", "hstack", "vstack"])
+def test_joining_keeps_all_digits_of_python_floats(join):
+    precise, plain = nbt.tensor([1.0, 2.0], nbt.float64), [0.1, 1e300]
+    expected = getattr(np, join)([precise.numpy(), plain])
+    assert getattr(nbt, join)([precise, plain]).tolist() == expected.tolist()
+    assert getattr(nbt, join)([nbt.ones(2), [0.1, 0.2]]).dtype == nbt.float32
+
+
+@pytest.mark.parametrize("number", [300, -1, 44])
+def test_small_integers_can_be_compared_with_any_int(number):
+    pixels = nbt.tensor([0, 44, 255], nbt.uint8)
+    for name in ("isin", "searchsorted", "isclose"):
+        expected = getattr(np, name)(pixels.numpy().astype(int), number)
+        assert getattr(nbt, name)(pixels, number).tolist() == expected.tolist()
+
+
+def test_linspace_rounds_integers_down():
+    assert nbt.linspace(0, -3, 3, dtype=nbt.int64).tolist() == [0, -2, -3]
+    assert nbt.linspace(nbt.tensor(0.0), -3, 3, dtype=nbt.int64).tolist() == [0, -2, -3]
+
+
+def test_divmod_of_a_number_by_a_tensor():
+    assert [x.tolist() for x in divmod(7, nbt.tensor([2, -2]))] == [[3, -4], [1, -1]]
+
+
+def test_argnums_may_be_a_numpy_integer():
+    assert nbt.grad(lambda a, b: a * b, argnums=np.int64(1))(2.0, 3.0).item() == 2

@@ -206,6 +206,8 @@ def test_a_fault_is_named_with_its_place(read, text, options, message):
         ("0,0\n0,1\n1,0\n", {}, [[0, 0], [0, 1], [1, 0]]),
         ("a,b\ncm,kg\n1,2\nend\n", {"skip_lines": [2, 4]}, [[1, 2]]),
         ("9,9\n8,8\n1,2\n", {"skip_lines": 2}, [[1, 2]]),
+        ("9,9\n8,8\n1,2\n", {"skip_lines": np.int64(2)}, [[1, 2]]),
+        ("9,9\n8,8\n1,2\n", {"skip_lines": np.arange(1, 3)}, [[1, 2]]),
         ("a,b\n1,\nNA,4\n5,6\n", {"missing": -1}, [[1, -1], [-1, 4], [5, 6]]),
         ("1,,\n2,3,4\n", {"missing": np.nan}, [[1, np.nan, np.nan], [2, 3, 4]]),
         ("a,b\nTrue,1\nFalse,2\n", {}, [[1, 1], [0, 2]]),

@@ -242,3 +242,19 @@ def test_a_step_through_a_numbered_layer_says_what_kind_it_is():
     net = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 1))
     driver = Driver(nbt.show_graph(net, nbt.ones((4, 2)), depth=1))
     assert driver.ask(mode="backward", step=1).side.startswith("Back through Linear 2 ")
+
+
+@pytest.mark.parametrize(
+    ("product", "formula"),
+    [
+        (lambda v, m: v @ m, "v ⊗ upstream"),
+        (lambda v, m: m @ v, "⊗ local"),
+        (lambda v, m: nn.linear(v, m), "⊗ local"),
+    ],
+)
+def test_the_gradient_of_a_matrix_times_a_vector_is_an_outer_product(product, formula):
+    v, m = attached([1.0, 2.0]), attached([[1.0, 2.0], [3.0, 4.0]])
+    with nbt.record():
+        y = product(v, m).sum()
+    view = Driver(nbt.show_graph(y))
+    assert any(formula in view.side for _ in view.walk("backward"))

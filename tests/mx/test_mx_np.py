@@ -87,3 +87,9 @@ def test_modulo_zero_is_zero_whatever_the_dividend():
     values = [numpy.inf, numpy.nan, -1]
     assert (np.array(values) % 0).tolist() == (np.array(values) % np.zeros(3)).tolist() == [0] * 3
     assert_array_equal(gradient(lambda x: x % 0, values), [0, 0, 0])
+
+
+def test_a_size_or_an_axis_may_be_a_numpy_integer():
+    assert np.broadcast_to(np.ones(1), numpy.int64(3)).shape == (3,)
+    x, weights = np.array([[0, 4], [8, 8]]), np.array([1, 3])
+    assert_array_equal(np.average(x, numpy.int64(1), weights).asnumpy(), [3, 8])

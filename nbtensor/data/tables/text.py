@@ -9,6 +9,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from nbtensor.graph.errors import DataError
 
 _MARKS = (
@@ -113,10 +115,14 @@ def _encoding_of(content: bytes) -> str:
 
 def _without_lines(text: bytes, lines: int | Iterable[int]) -> bytes:
     """Empty the first so many lines, or those listed. The others keep their numbers."""
+    if isinstance(lines, np.ndarray | np.integer):
+        lines = lines.tolist()
     numbers = range(1, lines + 1) if isinstance(lines, int) else list(lines)
     if not numbers and not lines:
         return text
-    if not numbers or not all(isinstance(number, int) and number > 0 for number in numbers):
+    if not numbers or not all(
+        isinstance(number, int | np.integer) and number > 0 for number in numbers
+    ):
         raise ValueError(
             f"skip_lines is {lines!r}. Pass how many to skip at the top, or a list of line "
             "numbers, counted from 1."

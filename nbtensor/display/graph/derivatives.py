@@ -79,15 +79,17 @@ def _of_product(item: Item, position: int) -> Local | None:
         return Local("1", Quantity(np.array(1.0)), remark="summed over the rows")
     other = item.inputs[1 - position]
     name, value, shape = wording.mention(other), other.value, other.shape
-    remark = ""
-    if item.op == "matmul" and len(shape) > 1:
+    sign, remark = "@", ""
+    if len(shape) == len(item.shape) == 1:
+        sign, remark = "⊗", "an outer product"
+    elif item.op == "matmul" and len(shape) > 1:
         name, shape = f"{name}ᵀ", (*shape[:-2], shape[-1], shape[-2])
         if value and value.array is not None:
             value = Quantity(value.array.swapaxes(-1, -2))
     elif position == 1:
         remark = "with the upstream gradient transposed"
     leads = item.op == "matmul" and position == 1
-    return Local(name, value, "" if value else numbers.shape(shape), "@", leads, remark)
+    return Local(name, value, "" if value else numbers.shape(shape), sign, leads, remark)
 
 
 def _formula(item: Item, position: int) -> str:

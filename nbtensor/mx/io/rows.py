@@ -211,7 +211,7 @@ class CSVIter(NDArrayIter):
 
 
 def _rows_of(path: PathLike, shape: int | Sequence[int]) -> NDArray[Any]:
-    sizes = (shape,) if isinstance(shape, int) else tuple(shape)
+    sizes = (shape,) if isinstance(shape, int | np.integer) else tuple(shape)
     try:
         table = np.loadtxt(path, delimiter=",", ndmin=2)
     except (OSError, ValueError) as error:

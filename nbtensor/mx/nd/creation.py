@@ -114,8 +114,13 @@ def linspace(
     dtype: Any = None,
 ) -> NDArray:
     """`num` evenly spaced numbers from `start` to `stop`."""
-    how: Any = {"dtype": dtype_of(dtype), "endpoint": bool(endpoint)}
-    return made("linspace", ctx, None, lambda on: nbt.linspace(start, stop, num, device=on, **how))
+    wanted = dtype_of(dtype)
+
+    def spaced(device: nbt.Device) -> nbt.Tensor:
+        how: Any = {"dtype": nbt.float64, "device": device, "endpoint": bool(endpoint)}
+        return nbt.linspace(start, stop, num, **how).astype(wanted)  # integers round towards zero
+
+    return made("linspace", ctx, None, spaced)
 
 
 def eye(

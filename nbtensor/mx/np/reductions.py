@@ -86,8 +86,8 @@ def average(
     """The weighted average, and with `returned` the total weight too."""
     weights = nbt.ones_like(a) if weights is None else nbt.asarray(weights)
     if weights.shape != a.shape:
-        if not isinstance(axis, int) or weights.shape != (
-            a.shape[one_axis("average", axis, a.shape)],
+        if not isinstance(axis, int | numpy.integer) or weights.shape != (
+            a.shape[one_axis("average", int(axis), a.shape)],
         ):
             raise nbt.ShapeError(
                 f"the weights have shape {weights.shape}. Pass {a.shape}, or an axis and one "

@@ -58,7 +58,7 @@ def squeeze(a: Tensor, axis: Any = None, out: Any = None) -> Tensor:
 def broadcast_to(array: Any, shape: Any) -> Tensor:
     """Repeated to fill `shape`, in which -2 keeps a size."""
     x = nbt.asarray(float(array) if isinstance(array, int) else array)
-    shape = (shape,) if isinstance(shape, int) else tuple(shape)
+    shape = (shape,) if isinstance(shape, int | numpy.integer) else tuple(shape)
     kept = [x.shape[i - len(shape)] if n == -2 else n for i, n in enumerate(shape)]
     return nbt.broadcast_to(x, kept)
 
