@@ -1,5 +1,8 @@
 """Products that are cut into blocks, and dot products whose lanes are combined in stages."""
 
+import subprocess
+import sys
+
 import compiled
 import numpy as np
 import pytest
@@ -100,3 +103,19 @@ def test_dot_products_come_out_in_order(dtype, target):
         return [y for x in arrays for y in (x.sum(axis=1), x.max(axis=1), x @ arrays[3].T)]
 
     assert_same(lambda *arrays: tuple(dots(*arrays)), arrays, target, tolerance=0)
+
+
+ON_A_SMALL_STACK = """
+import threading
+import nbtensor as nbt
+
+product, a, b = nbt.jit(nbt.matmul, threads=1), nbt.ones((2048, 512)), nbt.ones((512, 2048))
+product(a, b)
+threading.stack_size(2**17)
+threading.Thread(target=lambda: print(product(a, b).min().item(), product.backend)).start()
+"""
+
+
+def test_a_large_product_runs_in_a_thread_with_a_small_stack():
+    done = subprocess.run([sys.executable, "-c", ON_A_SMALL_STACK], capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (0, "512.0 llvm\n"), done.stderr

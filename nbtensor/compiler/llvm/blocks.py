@@ -8,24 +8,43 @@ import math
 
 from nbtensor.compiler.llvm.folds import FoldWriter
 from nbtensor.compiler.llvm.ir import Count
-from nbtensor.compiler.llvm.kernels import Point, moved
+from nbtensor.compiler.llvm.kernels import Point, Pointer, moved
 from nbtensor.compiler.llvm.vector import Vector
-from nbtensor.compiler.loops import Blocks
+from nbtensor.compiler.loops import Blocks, Kernel
+from nbtensor.compiler.machine import Machine
+from nbtensor.compiler.memory import LINE
 from nbtensor.graph.dtypes import int64
 
 _BAND = 384  # rows, whose stretches stay in the second-level cache
+_WIDEST = 8  # vectors across a tile
+
+
+def panel_size(kernel: Kernel, machine: Machine) -> int:
+    """The most bytes that its panel can take, in whole cache lines."""
+    if kernel.blocks is None:
+        return 0
+    size = kernel.blocks.stretch * _WIDEST * machine.lanes * kernel.head.target.dtype.itemsize
+    return -(-size // LINE) * LINE
 
 
 class BlockWriter(FoldWriter):
+    """`panel` is an offset in the arena. A thread's stack may be too small to hold one."""
+
+    def __init__(
+        self, kernel: Kernel, machine: Machine, declarations: dict[str, None], panel: int
+    ) -> None:
+        super().__init__(kernel, machine, declarations)
+        self._panel = f"%p{len(self.pointers)}"
+        self.pointers.append(Pointer(None, panel))
+
     def write(self) -> None:
         kernel, function, (axis, size, lanes) = self.kernel, self.function, self.run
         assert kernel.blocks is not None
         self._blocks: Blocks = kernel.blocks
         rows, stretch, (depth,) = self._blocks.rows, self._blocks.stretch, kernel.head.inner
-        height, width = self.tile_shape(rows, self.run, self.machine.vectors_in(size), 8)
+        height, width = self.tile_shape(rows, self.run, self.machine.vectors_in(size), _WIDEST)
         band = height * math.ceil(kernel.dims[rows] / height / math.ceil(kernel.dims[rows] / _BAND))
         vector_bytes = lanes * kernel.head.target.dtype.itemsize
-        self._panel = function.scratch(stretch * width * vector_bytes)
         self._parked = function.scratch(height * width * vector_bytes)
 
         def block(point: Point, length: int, last: bool) -> None:

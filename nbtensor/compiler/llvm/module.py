@@ -10,7 +10,7 @@ import math
 from collections.abc import Hashable, Sequence
 
 from nbtensor.compiler.llvm.barrier import barrier
-from nbtensor.compiler.llvm.blocks import BlockWriter
+from nbtensor.compiler.llvm.blocks import BlockWriter, panel_size
 from nbtensor.compiler.llvm.folds import FoldWriter
 from nbtensor.compiler.llvm.ir import Count, Function
 from nbtensor.compiler.llvm.kernels import FLAG, UNFINISHED, KernelWriter, Pointer
@@ -30,11 +30,14 @@ _WRITERS = {Form.FOLD: FoldWriter, Form.TURN: TurnWriter}
 
 
 class Module:
-    """After the plan's buffers come the threads' counts and, if `timed`, each kernel's ticks."""
+    """After the plan's buffers: the threads' panels and counts and, if `timed`, kernels' ticks."""
 
     def __init__(self, plan: Plan, machine: Machine, timed: bool = False) -> None:
         self._machine, self._threads = machine, plan.threads
-        self.counts = plan.arena_size
+        sizes = (panel_size(k, machine) for s in plan.schedules for k in s.setup + s.body)
+        panel = max(sizes, default=0)
+        self._panels = [plan.arena_size + thread * panel for thread in range(plan.threads)]
+        self.counts = plan.arena_size + plan.threads * panel
         self.clocks = self.counts + plan.threads * LINE
         self._timed = timed
         self._declarations: dict[str, None] = {}
@@ -57,7 +60,7 @@ class Module:
     def _routine(self, number: int, schedule: Schedule, stages: list[Stage], thread: int) -> str:
         function = Function(self._machine, self._declarations)
         for kernel in schedule.setup if thread == 0 else ():
-            self._call(function, kernel)
+            self._call(function, kernel, thread)
         count = len(schedule.feeds) + len(schedule.outputs)
         arrays = [
             function.emit(f"load ptr, ptr {function.advance('%arrays', 8 * place)}")
@@ -152,7 +155,7 @@ class Module:
                 stop_if_failed()
                 self.hosted.append(kernel.head)
             else:
-                self._call(function, pieces[thread])
+                self._call(function, pieces[thread], thread)
                 unchecked |= any(statement.can_fail for statement in kernel.statements)
             if start is not None:
                 place = function.advance("%arena", self.clocks + 8 * len(self.timed))
@@ -167,9 +170,10 @@ class Module:
         counter = "cycle" if self._machine.triple.startswith("x86") else "steady"
         return function.spread(function.call("i64", f"llvm.read{counter}counter"), int64, 1)
 
-    def _call(self, caller: Function, kernel: Kernel) -> None:
-        kind = BlockWriter if kernel.blocks else _WRITERS.get(kernel.head.form, KernelWriter)
-        writer = kind(kernel, self._machine, self._declarations)
+    def _call(self, caller: Function, kernel: Kernel, thread: int) -> None:
+        given = kernel, self._machine, self._declarations
+        kind = _WRITERS.get(kernel.head.form, KernelWriter)
+        writer = BlockWriter(*given, self._panels[thread]) if kernel.blocks else kind(*given)
         if (name := self._kernels.get(writer.key)) is None:
             writer.write()
             parameters = [f"ptr %p{place}" for place in range(len(writer.pointers))]
