@@ -80,7 +80,7 @@ class Variant:
             if not (g.replaced and place is None)
         ]
         self._written = [cell for cell in call.writes if cell not in self._places]
-        self._shared = [cell.buffer for cell in self._written if cell.shared]
+        self._shared: list[Array] = [cell.buffer for cell in self._written if cell.shared]
         targets: list[Array] = [*self._outputs, *(cell.buffer for cell in call.writes)]
         targets += [x._data for _, _, x in left if x is not None]
         if not all(target.flags.c_contiguous for target in targets):
