@@ -76,6 +76,17 @@ def test_every_worker_dies_with_its_chunks(client):
     until(lambda: not held(client))
 
 
+def test_a_worker_that_is_closing_but_still_answers_counts_as_lost(monkeypatch):
+    monkeypatch.setattr(crew, "_DOUBT_SECONDS", 1e9)
+    with local_client(2, processes=False, protocol="tcp") as client:
+        expected = train(steps=6, cluster=client, compile=False)
+        run, model = paused(steps=6, cluster=client)
+        client.cluster.workers[0].executors["actor"].shutdown()  # as `Worker.close` does
+        run.resume()
+        assert_same((run.wait(120), model), expected, 0)
+        assert sorted(worker.status for worker in run.workers) == ["lost", "working"]
+
+
 def test_a_chunk_that_no_worker_may_compute(client, monkeypatch):
     stranded = client.persist(da.from_array(X, (60, 5)) + 1, resources={"missing": 1})
     monkeypatch.setattr(connection, "WORKER_SECONDS", 0.1)

@@ -217,8 +217,7 @@ class Crew:
 
         sent = connection.wait_for(self.client, send_all, self._look)
         replies = dict(zip(messages, sent, strict=True))
-        # A KeyError is from a worker that no longer has the actor.
-        if lost := [m for m, reply in replies.items() if isinstance(reply, OSError | KeyError)]:
+        if lost := [member for member, reply in replies.items() if _tells_of_loss(reply)]:
             connection.addresses(self.client)  # if the scheduler is gone, that is the news
             raise _Setback(*lost)
         for reply in replies.values():
@@ -226,3 +225,11 @@ class Crew:
             if error is not None:
                 raise _Setback() if isinstance(error, MissingBlock) else error
         return {member: reply["result"].content for member, reply in replies.items()}
+
+
+def _tells_of_loss(reply: Any) -> bool:
+    if isinstance(reply, BaseException):
+        return isinstance(reply, OSError | KeyError)  # the worker is gone, or its actor
+    # A worker that is closing still answers for a while, but has stopped its threads.
+    error = reply.get("exception")
+    return isinstance(error, RuntimeError) and str(error).startswith("cannot schedule new futures")
