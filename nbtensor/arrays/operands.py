@@ -21,8 +21,6 @@ from nbtensor.graph.dtypes import DType, as_dtype, default_for, float32, float64
 from nbtensor.graph.errors import DeviceError, DTypeError
 from nbtensor.graph.op import Op
 from nbtensor.graph.sizes import Symbol
-from nbtensor.ops.logic import Predicate
-from nbtensor.ops.sorting import IsIn, SearchSorted
 from nbtensor.ops.sources import constant_node
 
 _NUMBER_KINDS = {bool: "b", int: "i", float: "f", complex: "c", Symbol: "i"}
@@ -55,7 +53,7 @@ def harmonise(op: Op, operands: tuple[Any, ...]) -> tuple[list[Any], Device]:
         raise DTypeError(f"{op} is not defined for {dtype}. Take nbt.real(x) or nbt.abs(x) first.")
     if op.floating and dtype.kind not in "fc":
         dtype = float32
-    elif dtype.kind in "ui" and isinstance(op, Predicate | IsIn | SearchSorted):
+    elif dtype.kind in "ui" and op.compares:
         dtype = _roomy(dtype, values)
     return [
         _convert(value, dtype if position in promoted else _own_dtype(value), device)

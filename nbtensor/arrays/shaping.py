@@ -17,6 +17,8 @@ from nbtensor.graph.errors import Clash, ShapeError
 from nbtensor.graph.shapes import as_shape, one_axis, some_axes
 from nbtensor.ops import movement
 
+_PLAIN = (float, complex, list, tuple)
+
 
 def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
     """The same elements under another shape; one size may be -1.
@@ -154,11 +156,10 @@ def stack(arrays: Sequence[Any], /, axis: int = 0, *, out: Tensor | None = None)
 def some(name: str, arrays: Sequence[Any]) -> list[Any]:
     """The arrays as operands. NumPy's stay as they are, so that they widen no tensor."""
     arrays = list(arrays)
-    if any(isinstance(a, Tensor) and a.dtype in (float64, complex128) for a in arrays):
-        # As tensors, Python's floats would be rounded to float32 on the way.
-        arrays = [
-            as_operand(a) if isinstance(a, float | complex | list | tuple) else a for a in arrays
-        ]
+    plain = [place for place, a in enumerate(arrays) if isinstance(a, _PLAIN)]
+    if plain and any(isinstance(a, Tensor) and a.dtype in (float64, complex128) for a in arrays):
+        for place in plain:  # as tensors, Python's floats would be rounded to float32 on the way
+            arrays[place] = as_operand(arrays[place])
     parts = [
         a if type(a) is np.ndarray or isinstance(a, np.generic) else asarray(a) for a in arrays
     ]

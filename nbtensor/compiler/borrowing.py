@@ -1,6 +1,5 @@
 """Choosing the large inputs that kernels read where they lie, without a copy in the arena."""
 
-import math
 from collections.abc import Sequence
 
 from nbtensor.compiler.loops import Access, Form, Kernel, Statement, buffer_of
@@ -19,7 +18,7 @@ def choose_borrowed(feeds: Sequence[Access], kernels: Sequence[Kernel]) -> None:
     }
     for feed in feeds:
         buffer = buffer_of(feed)
-        large = math.prod(feed.shape) * feed.dtype.itemsize >= _LARGE
+        large = feed.nbytes >= _LARGE
         buffer.borrowed = large and feed.shape[0] == 1 and buffer not in needs_a_copy
 
 

@@ -150,9 +150,6 @@ class Variant:
         if (self._has_effects and self._cannot_write(leaves)) or self._lock.locked():
             return FAILED
         with self._lock:  # an interrupt just after `acquire()` would leave it locked for good
-            if self._lent is None:
-                for place, room in self._rooms:
-                    room[...] = leaves[place]._data
             if self._floats:
                 for place, holder in self._floats.items():
                     holder.value = leaves[place]
@@ -161,6 +158,8 @@ class Variant:
             operands = self._operands(leaves) if self._derivatives else None
             open_all(self._written)
             if self._lent is None:
+                for place, room in self._rooms:
+                    room[...] = leaves[place]._data
                 if not self.bound.call():
                     return FAILED
                 results = list(map(wrap, map(np.ndarray.copy, self._outputs)))

@@ -64,6 +64,8 @@ class Op:
     kind: ClassVar[Kind]
     # Which operands are brought to one dtype first, and whether that must be a float.
     promoted: ClassVar[slice] = slice(None)
+    # It only compares its inputs, so their dtype may widen to hold a Python int.
+    compares: ClassVar[bool] = False
     floating: ClassVar[bool] = False
     # For each input, the positions of the inputs (or OUT) whose values its gradient reads.
     reads: ClassVar[tuple[tuple[int, ...], ...]] = ()

@@ -10,6 +10,7 @@ class Predicate(Elementwise):
     """True or False for each element."""
 
     gives = bool_
+    compares = True
 
 
 class Test(Predicate):

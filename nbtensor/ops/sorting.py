@@ -63,6 +63,7 @@ class SearchSorted(Op):
 
     kind = Kind.GATHER
     takes = "buif"
+    compares = True
 
     def infer(self, line: Spec, values: Spec, *, side: str) -> Spec:
         if len(line.shape) != 1:
@@ -82,6 +83,7 @@ class IsIn(Op):
     """Whether each element is among the `members`."""
 
     kind = Kind.GATHER
+    compares = True
 
     def infer(self, x: Spec, members: Spec) -> Spec:
         return Spec(x.shape, bool_)

@@ -40,7 +40,8 @@ class Server:
                 self._command(), env=self.variables(), cwd=self.home, stdout=output, stderr=output
             )
             try:
-                self.url = wait_until_listening(process, self.home / "runtime", log)["url"]
+                info = wait_until_listening(process, self.home / "runtime", log, PATIENCE)
+                self.url = info["url"]
                 yield self
             finally:
                 process.terminate()  # the server stops its kernels on the way out

@@ -117,8 +117,10 @@ def linspace(
     wanted = dtype_of(dtype)
 
     def spaced(device: nbt.Device) -> nbt.Tensor:
-        how: Any = {"dtype": nbt.float64, "device": device, "endpoint": bool(endpoint)}
-        return nbt.linspace(start, stop, num, **how).astype(wanted)  # integers round towards zero
+        exact = nbt.linspace(
+            start, stop, num, dtype=nbt.float64, device=device, endpoint=bool(endpoint)
+        )
+        return exact.astype(wanted)  # integers round towards zero
 
     return made("linspace", ctx, None, spaced)
 
