@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from functools import partial
 from numbers import Real
 from typing import Any, Literal
 
@@ -16,7 +17,7 @@ from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import DataError
 from nbtensor.io.files import PathLike, as_path
 from nbtensor.optim.optimizer import Optimizer
-from nbtensor.training import health
+from nbtensor.training import health, stale
 from nbtensor.training.background import claim, release
 from nbtensor.training.checkpoints import Checkpoint
 from nbtensor.training.evaluation import Evaluator, named_metrics
@@ -148,11 +149,14 @@ def fit(
             stepper = team.stepper(learner, feed, compile, run, labels, threads)
         else:
             stepper = Stepper(model, loss, optimizer, compile, run, labels, threads)
+        stepper.check_first_loss = partial(stale.check_parameters, learner)
         trainer = Trainer(run, learner, feed, stepper, evaluator, epochs)
         trainer.best, trainer.team = best, team
         if path:
             trainer.checkpoint = Checkpoint(path, checkpoint_every, learner, feed, run, best)
             trainer.checkpoint.open()
+        if trainer.has_steps_left():
+            stale.check_schedule(optimizer)
         watcher = hooks.find("watcher")(live) if live and not recorder else None
         preview = evaluator.preview() if watcher else None
         run.pace = pace if pace and (watcher or background) else None

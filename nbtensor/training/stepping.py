@@ -46,6 +46,7 @@ class Stepper:
         self._loops: dict[tuple[tuple[Spec, ...], ...], CompiledLoop] = {}
         self._compilations = 0
         self._excuse: str | None = None
+        self.check_first_loss: Callable[[Tensor], None] | None = None  # given its whole graph
         self.bad_loss: Tensor | None = None  # not finite: an eager `take` ended at it, unused
 
     def step(self, *batch: Tensor) -> Tensor:
@@ -67,6 +68,9 @@ class Stepper:
             )
         if loss.size != 1:
             raise ShapeError(f"The loss has shape {loss.shape}, not one value. Return its .mean().")
+        if self.check_first_loss:
+            self.check_first_loss(loss)
+            self.check_first_loss = None
         return loss
 
     def learn(self, loss: Tensor) -> None:

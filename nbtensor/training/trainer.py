@@ -70,7 +70,7 @@ class Trainer:
                 self._steering.watcher = watcher
                 watcher.start(run, setup)
             self._steering.restart_clock()
-            if run.resumed_at and (self._is_done() or self._is_hopeless()):
+            if run.resumed_at and not self.has_steps_left():
                 log.warning(
                     "nbtensor: the checkpoint holds a run that ended at step %s, so nothing is "
                     "left to train. Ask for more epochs or steps, or delete it to start afresh.",
@@ -159,6 +159,9 @@ class Trainer:
             self._steering.obey()
             return "stopped"
         return "diverged"
+
+    def has_steps_left(self) -> bool:
+        return not (self._is_done() or self._is_hopeless())
 
     def _is_done(self) -> bool:
         if self._epochs:
