@@ -25,7 +25,7 @@ from nbtensor.graph.devices import (
 from nbtensor.graph.dtypes import DType, as_dtype, check_cast, default_for, float32
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.shapes import as_shape
-from nbtensor.graph.sizes import Shape, Symbol
+from nbtensor.graph.sizes import Shape, Symbol, same_size
 from nbtensor.ops.sources import positions
 
 _PYTHON = (list, tuple, range, int, float, complex)
@@ -240,7 +240,7 @@ def _free_range(start: Any, stop: Any, step: Any, *, device: Device) -> Tensor:
         )
     like = symbolic_constant(0, (), default_for("i"), device)
     places = positions(like, shape=(-((start - stop) // step),))
-    return places if (start, step) == (0, 1) else places * step + start
+    return places if same_size((start, step), (0, 1)) else places * step + start
 
 
 def linspace(

@@ -15,6 +15,7 @@ from nbtensor.graph.devices import Array, ArrayModule, copied
 from nbtensor.graph.dtypes import default_for
 from nbtensor.graph.errors import GradientError, ShapeError
 from nbtensor.graph.op import OUT, Kind, Op, Spec, Value
+from nbtensor.graph.sizes import comparing_formulas
 
 _HARMLESS_READS = {"prints a tensor", "writes to a tensor"}
 
@@ -152,7 +153,7 @@ class _Call(Op):
         reads: set[str] = set()
         with pause() if on_arrays else Switch(reads=reads):
             g, out, inputs = (tuple(map(_own_copy, group)) for group in groups)
-            returned = self.function.backward(
+            returned = comparing_formulas(self.function.backward, on=False)(
                 self.shaped(g), self.shaped(out), *inputs, **self.settings
             )
             shares = self._one_each(returned)

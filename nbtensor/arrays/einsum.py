@@ -12,6 +12,7 @@ from nbtensor.arrays.operands import together
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.arrays.writing import into
 from nbtensor.graph.errors import ShapeError
+from nbtensor.graph.sizes import comparing_formulas
 
 Label: TypeAlias = str | int  # a letter, or one of the ellipsis's axes, counted from the right
 
@@ -29,6 +30,7 @@ class _Term(NamedTuple):
         return self.x.transpose([axis for group in axes for axis in group]).reshape(shape)
 
 
+@comparing_formulas
 def einsum(
     subscripts: str, /, *operands: Any, optimize: Any = True, out: Tensor | None = None
 ) -> Tensor:

@@ -15,7 +15,7 @@ from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.devices import array_module, using
 from nbtensor.graph.dtypes import bool_, int64
 from nbtensor.graph.shapes import broadcast
-from nbtensor.graph.sizes import Symbol
+from nbtensor.graph.sizes import Symbol, same_size
 from nbtensor.ops.indexing import gather, in_range, scatter
 from nbtensor.ops.logic import where
 from nbtensor.ops.movement import transpose
@@ -49,7 +49,12 @@ def read(x: Tensor, key: Any) -> Tensor:
 def write(x: Tensor, key: Any, value: Any) -> None:
     """x[key] = value"""
     parts = _parts(x, key)
-    if len(parts) == 1 and _is_mask(parts[0]) and parts[0].shape == x.shape and _is_scalar(value):
+    if (
+        len(parts) == 1
+        and _is_mask(parts[0])
+        and same_size(parts[0].shape, x.shape)
+        and _is_scalar(value)
+    ):
         # This common case needs no count of the mask, so it can be compiled.
         return writing.write(x, where(parts[0], writing.fitted(value, x, ()), x))
     view, indices, place = _select(x, parts)

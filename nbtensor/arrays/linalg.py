@@ -18,6 +18,7 @@ from nbtensor.arrays.tensor import Axis, Tensor
 from nbtensor.graph.dtypes import float16, float32, real_of
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.shapes import some_axes
+from nbtensor.graph.sizes import same_size
 from nbtensor.ops import decompositions, linalg, statistics
 from nbtensor.ops.reductions import reduced
 
@@ -207,7 +208,7 @@ def vector_norm(x: Any, /, *, axis: Axis = None, keepdims: bool = False, ord: fl
     if ord == 2:
         return reduce(statistics.norm, abs(x) if x.dtype.kind == "c" else x, axis, keepdims)
     sizes = abs(x)
-    if ord == 1 or (ord == math.inf and x.size == 0):
+    if ord == 1 or (ord == math.inf and same_size(x.size, 0)):
         return sizes.sum(axis, keepdims=keepdims)
     if math.isinf(ord):
         return (sizes.max if ord > 0 else sizes.min)(axis, keepdims=keepdims)
@@ -237,7 +238,7 @@ def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: float | str = "fro") 
         sizes = abs(x).sum(-2 if ord in (1, -1) else -1)
     else:
         raise ValueError(f"matrix_norm: ord is {ord!r}. Choose 'fro', 'nuc', ±1, ±2 or ±inf.")
-    if isinstance(ord, str) or sizes.shape[-1] == 0:
+    if isinstance(ord, str) or same_size(sizes.shape[-1], 0):
         result = sizes.sum(-1)
     else:
         result = sizes.max(-1) if ord > 0 else sizes.min(-1)

@@ -9,6 +9,7 @@ from nbtensor.arrays.shaping import moveaxis
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.shapes import some_axes
+from nbtensor.graph.sizes import same_size
 from nbtensor.ops.indexing import gather, scatter
 from nbtensor.ops.movement import broadcast_to
 from nbtensor.ops.sources import positions
@@ -43,7 +44,7 @@ def diagonal(x: Any, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tens
     x, offset = asarray(x), operator.index(offset)
     x = moveaxis(x, some_axes("diagonal", (axis1, axis2), x.shape), (0, 1))
     rows, columns = x.shape[0] - max(-offset, 0), x.shape[1] - max(offset, 0)
-    length = rows if rows == columns and not offset else max(min(rows, columns), 0)
+    length = rows if same_size(rows, columns) and not offset else max(min(rows, columns), 0)
     return moveaxis(gather(x, *_places(x, offset, length)), 0, -1)
 
 

@@ -15,6 +15,7 @@ from nbtensor.arrays.writing import into
 from nbtensor.graph.dtypes import complex128, float64
 from nbtensor.graph.errors import Clash, ShapeError
 from nbtensor.graph.shapes import as_shape, one_axis, some_axes
+from nbtensor.graph.sizes import comparing_formulas, same_size
 from nbtensor.ops import movement
 
 _PLAIN = (float, complex, list, tuple)
@@ -28,7 +29,7 @@ def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
     x, shape = asarray(x), as_shape(shape, free=True)
     if -1 in shape:
         known = math.prod(size for size in shape if size != -1)
-        if shape.count(-1) > 1 or known == 0 or x.size % known != 0:
+        if shape.count(-1) > 1 or same_size(known, 0) or not same_size(x.size % known, 0):
             raise ShapeError(
                 f"reshape: shape {x.shape}, with {x.size} elements, cannot become {shape}. Write "
                 "-1 once at most, beside sizes that divide the number of elements.",
@@ -120,7 +121,7 @@ def expand_dims(x: Any, /, axis: int | Sequence[int] = 0) -> Tensor:
 def squeeze(x: Any, /, axis: Axis = None) -> Tensor:
     """A view without these axes of size 1; by default, without any."""
     x = asarray(x)
-    ones = [place for place, size in enumerate(x.shape) if size == 1]
+    ones = [place for place, size in enumerate(x.shape) if same_size(size, 1)]
     gone = ones if axis is None else some_axes("squeeze", axis, x.shape)
     if not set(gone) <= set(ones):
         raise ShapeError(
@@ -140,12 +141,14 @@ def concat(arrays: Sequence[Any], /, axis: int | None = 0, *, out: Tensor | None
     return into(out, joined)
 
 
+@comparing_formulas
 def stack(arrays: Sequence[Any], /, axis: int = 0, *, out: Tensor | None = None) -> Tensor:
     """Arrays of one shape, side by side along a new axis."""
     parts = some("stack", arrays)
-    if len(shapes := list(dict.fromkeys(part.shape for part in parts))) > 1:
+    first = parts[0].shape
+    if others := [part.shape for part in parts if part.shape != first]:
         raise ShapeError(
-            f"stack: got shapes {shapes[0]} and {shapes[1]}, but all must be the same. To join "
+            f"stack: got shapes {first} and {others[0]}, but all must be the same. To join "
             "arrays along an axis that they have, use concat.",
             clash=Clash("stack", "stack", tuple(part.shape for part in parts)),
         )

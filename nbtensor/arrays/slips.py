@@ -16,7 +16,7 @@ from nbtensor.graph.errors import Clash, ShapeWarning
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import Kind, Op
 from nbtensor.graph.scopes import LIBRARY, user_calls
-from nbtensor.graph.sizes import Shape
+from nbtensor.graph.sizes import Shape, same_size
 
 _CLASS_LOSSES = frozenset({"cross_entropy", "nll_loss", "binary_cross_entropy"})
 WATCHED = _CLASS_LOSSES | {
@@ -56,14 +56,15 @@ def check(op: Op, operands: Sequence[Any]) -> None:
         if len(shape) == 1:
             vector = x
         elif len(shape) == 2:
-            if shape[1] != 1:  # the result was to be a matrix anyway
+            if not same_size(shape[1], 1):  # the result was to be a matrix anyway
                 return
             column = x
         elif shape:
             return
     if column is None or vector is None:
         return
-    if enabled and column.shape[0] == vector.shape[0] and vector.shape[0] not in (0, 1):
+    rows = vector.shape[0]
+    if enabled and same_size(column.shape[0], rows) and (type(rows) is not int or rows > 1):
         _report_square(op, operands, column, vector)
 
 

@@ -17,7 +17,7 @@ from nbtensor.graph.dtypes import bool_, float16, float32, real_of
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.op import Op
 from nbtensor.graph.shapes import one_axis, some_axes
-from nbtensor.graph.sizes import Shape
+from nbtensor.graph.sizes import Shape, same_size
 from nbtensor.ops import scans, statistics
 from nbtensor.ops.reductions import reduced
 
@@ -55,7 +55,7 @@ def logsumexp(
 ) -> Tensor:
     """log(sum(exp(x))), without overflow."""
     x = floats(x)
-    if x.size == 0:
+    if same_size(x.size, 0):
         return into(out, x.sum(axis, keepdims=keepdims) - math.inf)
     if x.dtype == float16:  # its sum would soon overflow
         return into(out, logsumexp(x.astype(float32), axis, keepdims=keepdims).astype(float16))

@@ -11,7 +11,7 @@ from nbtensor.arrays.tensor import Tensor, seen_now, symbolic
 from nbtensor.graph.devices import CPU, Array, copied, using
 from nbtensor.graph.errors import Clash, DeviceError, DTypeError, GradientError, ShapeError
 from nbtensor.graph.node import TINY, Node
-from nbtensor.graph.sizes import Shape
+from nbtensor.graph.sizes import Shape, same_size
 from nbtensor.ops.logic import copy, detach
 from nbtensor.ops.movement import broadcast_to, reshape
 
@@ -31,7 +31,9 @@ def write(target: Tensor, value: Any) -> None:
         )
     # An unrecorded write to a part leaves the rest of the tensor with the history that it has.
     goes_on = cell.tracked and not cell.attached and not cell.current().freed
-    goes_on = goes_on and target._step is not None and target.shape != cell.current().shape
+    goes_on = (
+        goes_on and target._step is not None and not same_size(target.shape, cell.current().shape)
+    )
     if not mode.recording and value._cell.tracked and (goes_on or target._data is None):
         value = detach(value)
 
@@ -97,13 +99,13 @@ def fitted(value: Any, target: Tensor, shape: Shape) -> Tensor:
         )
     tensor: Tensor = value.astype(target.dtype, copy=False)
     given = tensor.shape
-    if given == shape:
+    if same_size(given, shape):
         return tensor
     extra = len(given) - len(shape)
     if extra > 0 and all(size == 1 for size in given[:extra]):
         tensor = reshape(tensor, shape=given[extra:])
     sizes = zip(reversed(tensor.shape), reversed(shape), strict=False)
-    if tensor.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
+    if tensor.ndim > len(shape) or not all(same_size(n, m) or same_size(n, 1) for n, m in sizes):
         raise ShapeError(
             f"A value of shape {given} cannot be written to a place of shape {shape}. "
             "Give it that shape, or one that broadcasts to it.",

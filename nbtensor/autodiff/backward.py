@@ -22,6 +22,7 @@ from nbtensor.graph.devices import CPU, switch_to, switches_devices
 from nbtensor.graph.errors import GradientError
 from nbtensor.graph.node import TINY, Node
 from nbtensor.graph.op import Spec, Value
+from nbtensor.graph.sizes import comparing_formulas
 from nbtensor.ops.movement import to_device
 from nbtensor.ops.sources import pick, variable
 
@@ -41,6 +42,7 @@ class Values(Protocol):
 
 
 @switches_devices
+@comparing_formulas
 def backpropagate(
     root: Node,
     head: Value,

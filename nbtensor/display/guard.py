@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
+from nbtensor.graph.sizes import comparing_formulas
+
 T = TypeVar("T")
 
 _reported: set[tuple[str, type[Exception]]] = set()
@@ -16,7 +18,7 @@ class DisplayWarning(UserWarning):
 def attempt(what: str, draw: Callable[[], T]) -> T | None:
     """`draw()`, or None if it fails. Each kind of fault in `what` is reported once."""
     try:
-        return draw()
+        return comparing_formulas(draw)()
     except Exception as error:
         if (what, type(error)) not in _reported:
             _reported.add((what, type(error)))

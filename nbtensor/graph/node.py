@@ -9,7 +9,7 @@ from nbtensor.graph.devices import CPU, Array, Device
 from nbtensor.graph.dtypes import DType, bool_
 from nbtensor.graph.op import Op, Spec
 from nbtensor.graph.scopes import SCOPE, CallPath
-from nbtensor.graph.sizes import Shape
+from nbtensor.graph.sizes import Shape, comparing_formulas
 
 TINY = 16  # values and gradients of at most this many elements stay on the graph, for drawing
 
@@ -77,6 +77,7 @@ class Node:
         return f"<{self.op} node {self.shape} {self.dtype}>"
 
 
+@comparing_formulas
 def make_node(
     op: Op,
     inputs: tuple[Node, ...] = (),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nbtensor.graph.errors import AxisError, Clash, ShapeError
-from nbtensor.graph.sizes import Shape, Symbol
+from nbtensor.graph.sizes import Shape, Symbol, same_size
 
 
 def as_shape(shape: Any, *, free: bool = False) -> Shape:
@@ -35,9 +35,9 @@ def broadcast(name: str, *shapes: Shape, cores: Sequence[Shape] = ()) -> Shape:
     result = [1] * rank
     for shape in shapes:
         for axis, size in enumerate(shape, rank - len(shape)):
-            if result[axis] == 1:
+            if same_size(result[axis], 1):
                 result[axis] = size
-            elif size not in (1, result[axis]):
+            elif not (same_size(size, result[axis]) or same_size(size, 1)):
                 whole = tuple(map(operator.add, shapes, cores)) if cores else shapes
                 raise ShapeError(
                     f"{name}: shapes {' and '.join(map(str, shapes))} do not broadcast: along axis "

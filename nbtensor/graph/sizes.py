@@ -3,15 +3,51 @@
 from __future__ import annotations
 
 import math
-import sys
+import operator
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import wraps
 from numbers import Integral, Real
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, ParamSpec, TypeAlias, TypeVar
 
 from nbtensor import hooks
 from nbtensor.graph.errors import ShapeError
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_BY_FORMULA = ContextVar("nbtensor.by_formula", default=False)
+
+
+def comparing_formulas(function: Callable[_P, _T], on: bool = True) -> Callable[_P, _T]:
+    """`function`, within which two sizes are equal only if their formulas are.
+
+    Shape rules need that: `n` does not broadcast, although it may turn out to be 1. Anywhere else
+    in a graph under construction, `n == 1` raises, as the answer would be frozen into the graph.
+    """
+
+    @wraps(function)
+    def wrapped(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        token = _BY_FORMULA.set(on)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _BY_FORMULA.reset(token)
+
+    return wrapped
+
+
+_same_formula = comparing_formulas(operator.eq)
+
+
+def same_size(a: Any, b: Any) -> bool:
+    """Whether two sizes, or two shapes, are equal whatever the free sizes turn out to be."""
+    return a == b if type(a) is type(b) is int else _same_formula(a, b)
+
+
+def _comparing_values() -> bool:
+    return not _BY_FORMULA.get() and hooks.find("is_building")()
 
 
 @dataclass(frozen=True, repr=False)
@@ -21,13 +57,21 @@ class _Quotient:
     top: Size
     bottom: Size
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Quotient) and self._formulas() == other._formulas()
+
+    def __hash__(self) -> int:
+        return hash(self._formulas())
+
+    def _formulas(self) -> tuple[object, ...]:
+        return tuple(n.terms if isinstance(n, Symbol) else n for n in (self.top, self.bottom))
+
     def __repr__(self) -> str:
         top, bottom = (n if str(n).isalnum() else f"({n})" for n in (self.top, self.bottom))
         return f"({top} // {bottom})"
 
 
 _Product: TypeAlias = tuple[str | _Quotient, ...]
-_COMPARE_FORMULAS = {"nbtensor", "numpy", *sys.stdlib_module_names}
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,21 +81,19 @@ class Symbol:
     terms: frozenset[tuple[_Product, int]]
 
     def __eq__(self, other: object) -> bool:
-        """To the library, whether two formulas are the same. A model that asks means the values."""
         if isinstance(other, Symbol) and self.terms == other.terms:
             return True
-        caller = sys._getframe(1).f_globals.get("__name__", "")
-        if caller.partition(".")[0] in _COMPARE_FORMULAS or not isinstance(other, Real | Symbol):
-            return False
-        if not hooks.find("is_building")():
+        if not (isinstance(other, Real | Symbol) and _comparing_values()):
             return False
         if isinstance(other, Symbol) and isinstance(self - other, int):
             return False
         if isinstance(other, Real) and other < 0 and is_negative(-self):
             return False
-        self._refuse()
+        self._refuse(other)
 
     def __hash__(self) -> int:
+        if _comparing_values():  # `n in {1, 2}` would be False without ever reaching __eq__
+            self._refuse()
         return hash(self.terms)
 
     def __add__(self, other: Size) -> Size:
@@ -115,10 +157,12 @@ class Symbol:
         """`1 / batch` is no size any more, but a number that the graph works out as it runs."""
         return hooks.find("size_as_float")(self)
 
-    def _refuse(self, *_: object) -> NoReturn:
+    def _refuse(self, other: object = None) -> NoReturn:
+        compared = "compared" if other is None else f"compared with {other}"
         raise ShapeError(
             f"The size {self} is a symbol and has no value until it is bound, so it cannot be "
-            "counted or compared. Use it in shapes and arithmetic, or give that axis a fixed size."
+            f"counted or {compared}. Use it in shapes and arithmetic, or give that axis a fixed "
+            "size."
         )
 
     __int__ = __index__ = __float__ = __bool__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
@@ -182,7 +226,7 @@ def is_negative(size: Size) -> bool:
 
 def may_be_equal(a: Size, b: Size) -> bool:
     """Whether the sizes are equal, or may be once bound, as `n` and `n // 2 * 2` are for even n."""
-    if a == b:
+    if same_size(a, b):
         return True
     atoms = (atom for product in _terms(a - b) for atom in product)
     return any(isinstance(atom, _Quotient) for atom in atoms)
@@ -210,6 +254,7 @@ def _size(terms: Mapping[_Product, int]) -> Size:
     return Symbol(frozenset(kept.items())) if any(kept) else kept.get((), 0)
 
 
+@comparing_formulas
 def _divide(top: Size, bottom: Size) -> Size:
     if top == bottom:
         return 1

@@ -9,6 +9,7 @@ from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.devices import Device
 from nbtensor.graph.errors import DTypeError, ShapeError
 from nbtensor.graph.shapes import broadcast
+from nbtensor.graph.sizes import comparing_formulas
 from nbtensor.nn import init
 from nbtensor.nn.functions import check_probability, dropout, linear, softmax
 from nbtensor.nn.inputs import beside
@@ -194,6 +195,7 @@ class MultiheadAttention(Configured):
         return x.reshape(*x.shape[:2], self.num_heads, width).transpose(0, 2, 1, 3)
 
 
+@comparing_formulas
 def _allowing(name: str, forbidding: Any, like: Tensor, *shapes: tuple[int, ...]) -> Tensor:
     mask = _mask(name, forbidding, like)
     if mask.shape not in shapes:

@@ -11,7 +11,7 @@ from nbtensor.graph.devices import Device
 from nbtensor.graph.dtypes import int64
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.shapes import as_shape
-from nbtensor.graph.sizes import Shape
+from nbtensor.graph.sizes import Shape, same_size
 from nbtensor.nn.images import Sizes
 from nbtensor.nn.inputs import beside, narrowed, setting, widened
 from nbtensor.nn.module import Configured
@@ -89,7 +89,7 @@ def batch_norm(
 
     axes = (0, *range(2, x.ndim))
     count = math.prod(x.shape[axis] for axis in axes)
-    if count in (0, 1):
+    if same_size(count, 0) or same_size(count, 1):
         raise ShapeError(
             f"batch_norm: a batch of shape {x.shape} has {count} value a channel, too few for a "
             "variance. Use larger batches and drop a last batch of one, or use LayerNorm."

@@ -10,6 +10,7 @@ from nbtensor.arrays.creation import ones
 from nbtensor.arrays.shaping import concat
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.op import Op
+from nbtensor.graph.sizes import same_size
 from nbtensor.nn.images import Sizes, as_images, checked, like_input, pair
 from nbtensor.nn.module import Configured
 from nbtensor.ops import pooling
@@ -86,7 +87,7 @@ def _adaptive(op: Op, rank: int, x: Any, output_size: OutputSize) -> Tensor:
         return [(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
 
     height, width = images.shape[2:]
-    if height % rows == 0 and width % columns == 0:
+    if same_size((height % rows, width % columns), (0, 0)):
         return like_input(pool(images, height // rows, width // columns), x, rank)
     # Windows of unequal sizes are pooled one at a time: across first, then down.
     images = concat([pool(images[..., a:b], 1, b - a) for a, b in windows(width, columns)], 3)

@@ -128,6 +128,19 @@ def test_a_copy_learns_by_itself(clone):
     assert (net(x).asscalar(), twin(x).asscalar()) == (2, -1)
 
 
+def test_a_block_may_use_its_free_batch_size_in_shapes():
+    class Centred(gluon.HybridBlock):
+        def hybrid_forward(self, F, x):
+            rows = x.reshape((x.shape[0], -1))
+            total = rows.sum(0, keepdims=True)
+            return rows - F.broadcast_like(total, rows) + total.broadcast_to(rows.shape)
+
+    graph = nbt.Graph.from_model(Centred(), nbt.ones((2, 2, 2)))
+    x = np.arange(12, dtype="float32").reshape(3, 2, 2)
+    (feed,), (result,) = graph.placeholders.values(), graph.outputs.values()
+    assert_array_equal(nbt.Session(graph).run(result, {feed: x}), x.reshape(3, 4))
+
+
 def test_weights_move_on_to_safetensors_and_onnx(tmp_path):
     net = network()
     with pytest.raises(gluon.DeferredInitializationError):

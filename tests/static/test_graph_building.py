@@ -1,6 +1,7 @@
 """Defining a graph: names, shapes, and what is refused."""
 
 import math
+import operator
 
 import numpy as np
 import pytest
@@ -194,6 +195,12 @@ def test_a_very_deep_graph():
         lambda x: x.shape[0] != np.int64(1),
         lambda x: x.shape == (2, 3),
         lambda x: x.shape[0] in (1, 2),
+        lambda x: x.shape[0] in {1, 2},
+        lambda x: {2: True}.get(x.shape[0]),
+        lambda x: np.array_equal(x.shape, (1, 3)),
+        lambda x: operator.eq(x.shape[0], 2),
+        eval("lambda x: x.shape[0] == 2", {"__name__": "code"}),  # a user's code.py
+        eval("lambda x: x.shape[0] == 2", {"__name__": "nbtensor.nn"}),
         lambda x: x.shape[0] % 2 == 0,
         lambda x: x[::2].shape[0] == x.shape[0],
     ],
@@ -201,6 +208,33 @@ def test_a_very_deep_graph():
 def test_a_model_cannot_branch_on_whether_a_free_size_equals_another(asks):
     with pytest.raises(nbt.ShapeError, match="cannot be counted or compared"):
         nbt.Graph.from_model(lambda x: x if asks(x) else -x, nbt.ones((2, 3)))
+
+
+def test_a_custom_gradient_cannot_branch_on_a_free_size():
+    class Double(nbt.Function):
+        def forward(self, x):
+            return 2 * x
+
+        def backward(self, g, out, x):
+            return g if g.shape[0] == 1 else 2 * g
+
+    with nbt.Graph() as g:
+        x = g.placeholder("x", (None, 3))
+        y = Double()(x).sum()
+        with pytest.raises(nbt.ShapeError, match="compared with 1"):
+            g.gradients(y, x)
+
+
+def test_a_graph_with_free_sizes_runs_and_shows_while_it_is_open():
+    with nbt.Graph() as g:
+        x = g.placeholder("x", (None, 1))
+        y = nbt.zeros((x.shape[0], 2))
+        y[:] = x
+        y[:, 1] += x.squeeze()[::-1]
+        assert "batch" in y._repr_mimebundle_()["text/html"]
+        assert "batch" in g._repr_mimebundle_()["text/html"]
+        assert "batch" in nbt.show_graph(y).svg()
+        assert nbt.Session(g).run(y, {x: [[1], [2]]}).tolist() == [[1, 3], [2, 3]]
 
 
 def test_free_sizes_compare_where_the_answer_never_changes():

@@ -9,6 +9,7 @@ from typing import Any
 import nbtensor as nbt
 from nbtensor import nn
 from nbtensor.arrays.tensor import Tensor
+from nbtensor.graph.sizes import same_size
 from nbtensor.mx.gluon.nn.layer import Layer
 from nbtensor.mx.gluon.values import computed, require, to_tensors
 from nbtensor.mx.operators.operands import places, same_dtype
@@ -45,7 +46,7 @@ def _apply_weighting(F: Any, loss: Any, weight: Any = None, sample_weight: Any =
 
 
 def _reshape_like(F: Any, x: Any, y: Any) -> Any:
-    return x if x.shape == y.shape else x.reshape(y.shape)
+    return x if same_size(x.shape, y.shape) else x.reshape(y.shape)
 
 
 def _like(label: Tensor, pred: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays.tensor import Tensor
+from nbtensor.graph.sizes import comparing_formulas
 from nbtensor.mx.arrays import BaseArray
 from nbtensor.mx.base import FAULTS, MXNetError, translated
 from nbtensor.mx.context import Context
@@ -17,7 +18,7 @@ from nbtensor.mx.operators.table import OPERATORS, understood
 
 def lifted(name: str, operator: Callable[..., Any]) -> Callable[..., Any]:
     """The operator as `nd` has it: of arrays, with `out=`, silent about NaN, never a view."""
-    quiet = np.errstate(all="ignore")(operator)
+    quiet = np.errstate(all="ignore")(comparing_formulas(operator))
 
     @functools.wraps(operator)
     def function(*args: Any, out: Any = None, **settings: Any) -> Any:

@@ -9,6 +9,7 @@ import numpy
 
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.errors import DeviceError, DTypeError, GradientError, ShapeError
+from nbtensor.graph.sizes import comparing_formulas
 from nbtensor.mx.arrays import BaseArray
 from nbtensor.mx.base import MXNetError, translated
 from nbtensor.mx.context import Context, as_context
@@ -75,6 +76,7 @@ def adapted(function: Function, name: str | None = None) -> Function:
     parameters = inspect.signature(function).parameters
     places = [p.name for p in parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
     out_at, ctx_at = (places.index(key) if key in places else None for key in ("out", "ctx"))
+    compute = comparing_formulas(function)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -96,7 +98,7 @@ def adapted(function: Function, name: str | None = None) -> Function:
         elif "ctx" in parameters:
             kwargs["ctx"] = ctx
         try:
-            result = function(*given, **kwargs)
+            result = compute(*given, **kwargs)
         except ENGINE_FAULTS as fault:
             raise translated(fault, name) from None
         return wrapped(result, ctx, seen) if out is None else into(out, result, name)

@@ -10,11 +10,12 @@ import nbtensor as nbt
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.errors import Clash, ShapeError
 from nbtensor.graph.shapes import one_axis, some_axes
-from nbtensor.graph.sizes import Shape, Symbol
+from nbtensor.graph.sizes import Shape, Symbol, comparing_formulas, same_size
 from nbtensor.mx.operators.operands import as_tuple, one_of, same_dtype, with_an_axis
 from nbtensor.mx.operators.table import operator
 
 
+@comparing_formulas
 def decoded(old: Shape, codes: Any, reverse: bool = False) -> Shape:
     """The shape that MXNet's codes ask for.
 
@@ -121,7 +122,7 @@ def broadcast_to(data: Tensor, shape: Any) -> Tensor:
     if len(shape) != data.ndim:
         raise ShapeError(f"shape {data.shape} cannot stretch to {shape}. Give both as many axes.")
     sizes = zip(data.shape, shape, strict=True)
-    return nbt.broadcast_to(data, [old if new == 0 else new for old, new in sizes])
+    return nbt.broadcast_to(data, [old if same_size(new, 0) else new for old, new in sizes])
 
 
 @operator("broadcast_axis", "broadcast_axes")
