@@ -2,8 +2,9 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import lru_cache
 from typing import Any
 
@@ -14,30 +15,70 @@ from nbtensor.arrays.modes import MODE
 from nbtensor.arrays.tensor import Tensor, wrap
 from nbtensor.graph.devices import Device, move
 from nbtensor.graph.dtypes import float32, int64, uint64
+from nbtensor.graph.locks import fork_safe
 from nbtensor.ops.random import GOLDEN, MIX64, random_key, uniform, words
 
 SMALL = 128  # elements
 _SHEET = 32  # draws
 _LOW_64 = 2**64 - 1
 
-# They are tensors so that compiled code reads and advances them like any other state.
-_seed = np.array(int.from_bytes(os.urandom(8)), uint64)
-_draws = np.zeros((), uint64)
-_SEED, _DRAWS = wrap(_seed), wrap(_draws)
-# Shuffling counts its own draws, so the order of the data does not depend on the model.
-_shuffles = np.zeros((), uint64)
-_lock = threading.Lock()
-
 State = tuple[int, int, int]
 
 
+class Generator:
+    """The process has one. Work that goes on beside other code has its own: see `using`."""
+
+    def __init__(self, state: State = (0, 0, 0)) -> None:
+        # Shuffling counts its own draws, so the order of the data does not depend on the model.
+        self.seed, self.draws, self.shuffles = (np.array(n, uint64) for n in state)
+        # As tensors, so that compiled code reads and advances them like any other state.
+        self.tensors = wrap(self.seed), wrap(self.draws)
+
+    def follow(self, other: "Generator") -> None:
+        """Draw next what `other` would."""
+        for own, tensor in zip(self.tensors, other.tensors, strict=True):
+            own._cell.opened()[...] = tensor._data
+
+
+SHARED = Generator((int.from_bytes(os.urandom(8)), 0, 0))
+CURRENT: ContextVar[Generator] = ContextVar("nbtensor.generator", default=SHARED)
+_lock = fork_safe(threading.Lock())
+
+
 def get_state() -> State:
-    return int(_seed), int(_draws), int(_shuffles)
+    own = CURRENT.get()
+    return int(own.seed), int(own.draws), int(own.shuffles)
 
 
 def set_state(state: State) -> None:
+    own = CURRENT.get()
     with _lock:
-        _seed[...], _draws[...], _shuffles[...] = state
+        own.seed[...], own.draws[...], own.shuffles[...] = state
+
+
+@contextmanager
+def using(generator: Generator) -> Iterator[None]:
+    """Draw from, and seed, only this generator in the block."""
+    token = CURRENT.set(generator)
+    try:
+        yield
+    finally:
+        CURRENT.reset(token)
+
+
+def seeded_by(numbers: Iterable[int]) -> State:
+    """The start of a sequence that has nothing in common with that of any other numbers."""
+    seed = 0
+    for number in numbers:
+        seed = _mixed((seed ^ number) + GOLDEN)
+    return seed, 0, 0
+
+
+def split() -> Generator:
+    """A generator that carries on from here. The current one goes on with other numbers."""
+    state = get_state()
+    set_state(seeded_by(state))
+    return Generator(state)
 
 
 @contextmanager
@@ -53,9 +94,11 @@ def preserved() -> Iterator[None]:
 def next_key(device: Device) -> Tensor:
     """The key of a new draw."""
     if trace := MODE.get().trace:
+        # In a static graph they only stand for the variables that each session has.
+        seeds, draws = (SHARED if trace.defines_graph else CURRENT.get()).tensors
         with trace.drawing():
-            key: Tensor = random_key(_SEED, _DRAWS)
-            _DRAWS[...] = _DRAWS + 1
+            key: Tensor = random_key(seeds, draws)
+            draws[...] = draws + 1
         return key.to(device)
     seed, draw = _next_draw()
     # This is `random_key` on Python's integers, which are quicker than arrays of one element.
@@ -64,9 +107,10 @@ def next_key(device: Device) -> Tensor:
 
 
 def _next_draw() -> tuple[int, int]:
+    own = CURRENT.get()
     with _lock:
-        seed, draw = _seed.item(), _draws.item()
-        _draws[()] = draw + 1
+        seed, draw = own.seed.item(), own.draws.item()
+        own.draws[()] = draw + 1
     return seed, draw
 
 
@@ -77,7 +121,7 @@ def small_draw(count: int) -> NDArray[np.float32]:
     return numbers.copy()
 
 
-@lru_cache(maxsize=1)
+@lru_cache(maxsize=8)
 def _sheet(seed: int, number: int) -> NDArray[np.float32]:
     """The starts of several draws in a row, which NumPy computes in little more time than one."""
     draws = np.arange(_SHEET, dtype=uint64) + number * _SHEET
@@ -93,10 +137,11 @@ def _mixed(x: int) -> int:
 
 
 def _shuffle_words(draws: int, count: int) -> NDArray[Any]:
+    own = CURRENT.get()
     with _lock:
-        numbers = np.arange(draws, dtype=uint64) + _shuffles
-        _shuffles[...] = _shuffles + draws
-    wide: NDArray[Any] = words(np, random_key(~_seed, numbers), count).astype(uint64)
+        numbers = np.arange(draws, dtype=uint64) + own.shuffles
+        own.shuffles[...] = own.shuffles + draws
+    wide: NDArray[Any] = words(np, random_key(~own.seed, numbers), count).astype(uint64)
     return wide
 
 

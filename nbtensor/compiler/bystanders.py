@@ -5,17 +5,25 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
+
 from nbtensor.compiler.guards import PYTHONS_RANDOM, Snapshot, random_states
 from nbtensor.graph.errors import CompileError
+from nbtensor.graph.locks import COMPILING
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 _GENERATOR = random.random.__self__  # type: ignore[attr-defined]
 _SECOND_LOOK = ContextVar("nbtensor.second_look", default=False)
+
+
+def expect_bystanders() -> None:
+    """In this context take the second look first, as the first undoes other threads' draws too."""
+    _SECOND_LOOK.set(True)
 
 
 def with_second_look(trace: Callable[_P, _T]) -> Callable[_P, _T]:
@@ -44,20 +52,32 @@ def own_draws() -> Iterator[Snapshot]:
     if not _SECOND_LOOK.get():
         yield random_states()
         return
-    before, draws = random.getstate(), []
+    draws = []
 
     def note(frame: Any, event: str, function: Any) -> None:
         is_its = event == "c_call" and getattr(function, "__self__", None) is _GENERATOR
         if is_its and function.__name__ != "getstate":
             draws.append(function)
 
-    previous = sys.getprofile()
-    sys.setprofile(note)
-    try:
-        yield random_states(python=False)
-    finally:
-        sys.setprofile(previous)
-        if draws:
-            random.setstate(before)
-    if draws:
-        raise CompileError(f"it changes {PYTHONS_RANDOM}")
+    with _numpy_reserved():
+        before, numpys, previous = random.getstate(), random_states(python=False), sys.getprofile()
+        sys.setprofile(note)
+        try:
+            yield Snapshot({})
+        finally:
+            sys.setprofile(previous)
+            if draws:
+                random.setstate(before)
+            if changed := numpys.change():
+                numpys.restore()
+    if draws or changed:
+        raise CompileError(f"it changes {changed or PYTHONS_RANDOM}")
+
+
+@contextmanager
+def _numpy_reserved() -> Iterator[None]:
+    """Other threads wait with their draws from NumPy's generator, whose calls cannot be seen."""
+    lock = np.random.get_bit_generator().lock
+    reentrant = isinstance(lock, type(COMPILING))  # it is not in older releases
+    with COMPILING, lock if reentrant else nullcontext():  # no child must inherit it locked
+        yield

@@ -13,6 +13,7 @@ from nbtensor.arrays.transforms import differentiate, grad
 from nbtensor.compiler.bound import Bound, room_for, routine_between
 from nbtensor.compiler.calls import TracedCall
 from nbtensor.graph.devices import Array
+from nbtensor.graph.locks import fork_safe
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import Kind, Op, Value
 from nbtensor.graph.walk import ancestry
@@ -48,7 +49,7 @@ class Derivative:
         self._read = list(filter(is_kept, ancestry(self._results, lambda node: not is_kept(node))))
         self.kept = [node for node in self._read if node not in self.inputs]
         self._bound: Bound | None = None
-        self._lock = threading.Lock()
+        self._lock = fork_safe(threading.Lock())
 
     def run(self, head: Array, inputs: Sequence[Array], kept: dict[Node, Array]) -> list[Array]:
         """The gradient of each wanted input."""

@@ -11,11 +11,12 @@ from nbtensor.compiler.routine import Program, Routine
 from nbtensor.compiler.threads import MOST_THREADS
 from nbtensor.graph.devices import CPU
 from nbtensor.graph.errors import CompileError
+from nbtensor.graph.locks import COMPILING, fork_safe
 from nbtensor.graph.walk import ancestry
 
 _MOST_PROGRAMS = 32
 _programs: OrderedDict[Hashable, Program] = OrderedDict()  # the least recently used first
-_lock = threading.Lock()
+_lock = fork_safe(threading.Lock())
 
 
 def checked_threads(threads: object) -> int | None:
@@ -37,7 +38,8 @@ def program_for(
         # The clock, a file or an iterator inside a library: no snapshot sees those.
         if not traces_alike():
             raise CompileError("it computes something else each time it is called")
-        program = _compile(routines, threads)
+        with COMPILING:
+            program = _compile(routines, threads)
     with _lock:
         _programs[key, threads] = program
         while len(_programs) > _MOST_PROGRAMS:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from nbtensor.arrays import generator
 from nbtensor.arrays.cell import Cell, open_all
 from nbtensor.arrays.modes import MODE, Switch
 from nbtensor.arrays.nests import leaves_of, refilled
@@ -19,6 +20,7 @@ from nbtensor.compiler.derivative import CompiledCall, Derivative
 from nbtensor.compiler.guards import Snapshot
 from nbtensor.graph.devices import Array
 from nbtensor.graph.errors import CompileError
+from nbtensor.graph.locks import fork_safe
 from nbtensor.graph.node import Node
 
 FAILED = object()  # nothing was changed, and the call must be made eagerly
@@ -49,9 +51,12 @@ class Variant:
         for place, holder in self._floats.items():
             holder.value = leaves[place]
 
+        own = generator.Generator()  # it stands for that of whoever calls
+
         def traced(floats: dict[int, Float]) -> TracedCall:
             stand_ins = [{**self._arguments, **floats}.get(i, x) for i, x in enumerate(leaves)]
-            return TracedCall(function, arguments, stand_ins, self.snapshot)
+            with generator.using(own):
+                return TracedCall(function, arguments, stand_ins, self.snapshot)
 
         self._call = call = traced(self._floats)
         if self._floats and not call.generalises(traced({})):
@@ -92,10 +97,11 @@ class Variant:
             threads,
             lambda: call.repeats(traced(self._floats)),
         )
-        self._lock = threading.Lock()
+        self._lock = fork_safe(threading.Lock())
         self._plain_result = isinstance(call.result, Tensor) and not call.numbers[0]
         self._has_effects = bool(self._changed)
         self._captured = set(call.trace.captured.values())
+        self._generator = own if own.tensors[0]._cell in self._captured else None
         self._rooms: list[tuple[int, Array]] = [(i, x.buffer) for i, x in self._arguments.items()]
         self._lent = self._worth_lending()
         if self._lent is not None:
@@ -155,6 +161,8 @@ class Variant:
                     holder.value = leaves[place]
             for room, read in self._copied_in:
                 room[...] = read(leaves)
+            if self._generator:
+                self._generator.follow(generator.CURRENT.get())
             operands = self._operands(leaves) if self._derivatives else None
             open_all(self._written)
             if self._lent is None:
@@ -168,6 +176,8 @@ class Variant:
                 if not self.bound.call_on(self._lend(self._lent, leaves), dict(enumerate(outputs))):
                     return FAILED
                 results = list(map(wrap, outputs))
+            if self._generator:
+                generator.CURRENT.get().draws[...] = self._generator.draws
             if operands is not None:
                 self._record(operands, results)
             if self._has_effects:

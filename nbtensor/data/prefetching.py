@@ -1,5 +1,6 @@
 """Running jobs ahead of their use, on threads."""
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
@@ -22,6 +23,7 @@ class _Workers:
         self._waiting: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._threads: list[threading.Thread] = []
         self._lock = threading.Lock()
+        self.process = os.getpid()
 
     def submit(self, job: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
@@ -59,10 +61,13 @@ def prefetched(jobs: Iterator[Callable[[], T]], workers: int, ahead: int) -> Gen
     """The results of `jobs`, in order. A job's error is raised when its turn comes."""
     pool = _Workers(workers)
     try:
-        futures = deque(map(pool.submit, islice(jobs, ahead)))
-        while futures:
-            result = futures.popleft().result()
-            futures.extend(map(pool.submit, islice(jobs, 1)))
+        begun = deque((job, pool.submit(job)) for job in islice(jobs, ahead))
+        while begun:
+            if pool.process != os.getpid():  # a fork takes no threads
+                pool = _Workers(workers)
+                begun = deque((job, pool.submit(job)) for job, _ in begun)
+            result = begun.popleft()[1].result()
+            begun.extend((job, pool.submit(job)) for job in islice(jobs, 1))
             yield result
     finally:
         pool.stop()

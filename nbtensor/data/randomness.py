@@ -36,7 +36,8 @@ def new_key() -> Key:
 
 
 def run_keyed(key: Key, function: Callable[[], T]) -> T:
-    """Call `function` with the generator of this key, and outside any `record()` of the caller."""
+    """Call `function` with the generators of this key, and outside any `record()` of the caller."""
     context = Context()
     context.run(_SOURCE.set, cache(lambda: np.random.default_rng(key)))
+    context.run(generator.CURRENT.set, generator.Generator(generator.seeded_by(key)))
     return context.run(function)

@@ -5,6 +5,7 @@ import threading
 
 from nbtensor.display import numbers
 from nbtensor.display.dashboard.board import Board, reading
+from nbtensor.graph.locks import fork_safe
 
 
 class ProgressBar:
@@ -12,7 +13,7 @@ class ProgressBar:
 
     def __init__(self, board: Board) -> None:
         self._board = board
-        self.lock = threading.RLock()
+        self.lock = fork_safe(threading.RLock())
 
     def open(self) -> None:
         from tqdm import tqdm

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 from nbtensor.display import guard, html
 from nbtensor.display.dashboard import View
+from nbtensor.graph.locks import fork_safe
 from nbtensor.jupyter import channel
 
 if TYPE_CHECKING:
@@ -45,7 +46,7 @@ class Stage:
     ) -> None:
         self.text, self._draw, self._act = text, draw, act
         self.view = self._first_view = view or View()
-        self.lock = threading.RLock()
+        self.lock = fork_safe(threading.RLock())
         self._name = f"nbt-host-{uuid.uuid4().hex}"
         self._display: Any = None
         self._cell: str | None = None

@@ -32,7 +32,8 @@ from nbtensor.ops.sources import assign, group, input_
 from nbtensor.static.contents import Contents, scoped, sentence
 from nbtensor.static.variables import value_now
 
-_GENERATOR: dict[Cell, Role] = {generator._SEED._cell: "seed", generator._DRAWS._cell: "draws"}
+_SEED, _DRAWS = generator.SHARED.tensors
+_GENERATOR: dict[Cell, Role] = {_SEED._cell: "seed", _DRAWS._cell: "draws"}
 
 
 class _Watched(Cell):

@@ -15,6 +15,7 @@ from nbtensor.compiler.programs import checked_threads
 from nbtensor.graph.definition import Definition
 from nbtensor.graph.devices import CPU, Array, copied, move
 from nbtensor.graph.errors import GraphError, ShapeError
+from nbtensor.graph.locks import fork_safe
 from nbtensor.graph.membership import label
 from nbtensor.graph.node import Node
 from nbtensor.nn.module import Module
@@ -79,7 +80,7 @@ class Session:
             else hooks.find("split_store")(graph._contents, seed, cluster)
         )
         self._ready: OrderedDict[Hashable, _Ready] = OrderedDict()  # least recently used first
-        self._lock = threading.RLock()
+        self._lock = fork_safe(threading.RLock())
         try:
             self._variables()
         except BaseException:

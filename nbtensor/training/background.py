@@ -4,12 +4,16 @@ import atexit
 import contextvars
 import threading
 from collections.abc import Callable, Hashable, Mapping
+from pathlib import Path
 
+from nbtensor.compiler.bystanders import expect_bystanders
+from nbtensor.graph.locks import fork_safe, in_forked_child
+from nbtensor.training.controls import Controls
 from nbtensor.training.logs import log
 from nbtensor.training.run import Run
 
 _claims: dict[Hashable, Run] = {}
-_lock = threading.Lock()
+_lock = fork_safe(threading.Lock())
 
 
 def claim(run: Run, things: Mapping[Hashable, str]) -> None:
@@ -30,10 +34,16 @@ def release(run: Run) -> None:
             del _claims[thing]
 
 
+def is_any_going() -> bool:
+    with _lock:
+        return any(run.background and not run.ended for run in _claims.values())
+
+
 def start(run: Run, work: Callable[[], None]) -> None:
     """Call `work` on a new thread, with this one's context variables as they are now."""
 
     def reporting() -> None:
+        expect_bystanders()
         try:
             work()
         except BaseException:  # the run has kept it for `wait`, which nobody may ever call
@@ -45,6 +55,16 @@ def start(run: Run, work: Callable[[], None]) -> None:
     )
     run._controls.thread = thread
     thread.start()
+
+
+@in_forked_child
+def _leave_to_parent() -> None:
+    """The runs of other threads go on only there. Their files are still theirs."""
+    for thing, run in list(_claims.items()):
+        if run._controls.thread is not threading.current_thread():
+            run.status, run._controls = "stopped", Controls(ended=True)
+            if not isinstance(thing, Path):
+                del _claims[thing]
 
 
 @atexit.register

@@ -3,11 +3,13 @@
 import math
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from functools import partial
 from numbers import Real
 from typing import Any, Literal
 
 from nbtensor import hooks
+from nbtensor.arrays import generator
 from nbtensor.compiler.programs import checked_threads
 from nbtensor.data.batching import Batches, RowOrder, is_columns, positive
 from nbtensor.data.checks import check_same_names
@@ -144,35 +146,36 @@ def fit(
 
     used: dict[Hashable, str] = {id(p._cell): "these parameters" for p in optimizer.params}
     claim(run, used | ({path.resolve(): f"the checkpoint {path}"} if path else {}))
-    try:
-        if team:
-            stepper = team.stepper(learner, feed, compile, run, labels, threads)
-        else:
-            stepper = Stepper(model, loss, optimizer, compile, run, labels, threads)
-        stepper.check_first_loss = partial(stale.check_parameters, learner)
-        trainer = Trainer(run, learner, feed, stepper, evaluator, epochs)
-        trainer.best, trainer.team = best, team
-        if path:
-            trainer.checkpoint = Checkpoint(path, checkpoint_every, learner, feed, run, best)
-            trainer.checkpoint.open()
-        if trainer.has_steps_left():
-            stale.check_schedule(optimizer)
-        watcher = hooks.find("watcher")(live) if live and not recorder else None
-        preview = evaluator.preview() if watcher else None
-        run.pace = pace if pace and (watcher or background) else None
-        if recorder:
-            restores = bool(early_stopping and early_stopping.restore_best)
-            watcher = recorder.watcher(restores_best=restores)
-        count = sum(param.size for param in optimizer.params)
-        setup = Setup(
-            repr(optimizer), str(like.device), count, preview, learner.loss_name, layer_health
-        )
-    except BaseException:
-        release(run)
-        if team:
-            team.close()
-        raise
-    trainer.train(watcher, setup)
+    with generator.using(generator.split()) if background else nullcontext():
+        try:
+            if team:
+                stepper = team.stepper(learner, feed, compile, run, labels, threads)
+            else:
+                stepper = Stepper(model, loss, optimizer, compile, run, labels, threads)
+            stepper.check_first_loss = partial(stale.check_parameters, learner)
+            trainer = Trainer(run, learner, feed, stepper, evaluator, epochs)
+            trainer.best, trainer.team = best, team
+            if path:
+                trainer.checkpoint = Checkpoint(path, checkpoint_every, learner, feed, run, best)
+                trainer.checkpoint.open()
+            if trainer.has_steps_left():
+                stale.check_schedule(optimizer)
+            watcher = hooks.find("watcher")(live) if live and not recorder else None
+            preview = evaluator.preview() if watcher else None
+            run.pace = pace if pace and (watcher or background) else None
+            if recorder:
+                restores = bool(early_stopping and early_stopping.restore_best)
+                watcher = recorder.watcher(restores_best=restores)
+            count = sum(param.size for param in optimizer.params)
+            setup = Setup(
+                repr(optimizer), str(like.device), count, preview, learner.loss_name, layer_health
+            )
+        except BaseException:
+            release(run)
+            if team:
+                team.close()
+            raise
+        trainer.train(watcher, setup)
     return run
 
 

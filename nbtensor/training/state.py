@@ -13,7 +13,7 @@ from nbtensor.graph.devices import Array, array_module, copied, using
 from nbtensor.nn.module import Module
 from nbtensor.nn.parameter import Parameter
 from nbtensor.optim.optimizer import Optimizer
-from nbtensor.training import randomness
+from nbtensor.training import background, randomness
 from nbtensor.training.discovery import modules_behind
 
 
@@ -119,7 +119,9 @@ def no_trace(learner: Learner, eager: bool) -> Iterator[None]:
     members = (x for module in modules for _, x in module._members() if isinstance(x, Tensor))
     copies = Copies({*learner.buffers, *(x for x in members if not isinstance(x, Parameter))})
     grads = [(x._cell, x._cell.grad, x._cell.fresh) for x in learner.tensors.values()]
-    others = randomness.get_state() if eager else None  # code that compiles draws from no other
+    # Code that compiles draws from no other generator. Beside a background run, putting Python's
+    # and NumPy's back would make the other thread draw the same numbers again.
+    others = randomness.get_state() if eager and not background.is_any_going() else None
     try:
         with generator.preserved():
             generator.set_state((0, 0, 0))

@@ -20,6 +20,7 @@ from nbtensor.cluster.fitting.stages import Stage
 from nbtensor.data.checks import Columns
 from nbtensor.graph.devices import move
 from nbtensor.graph.errors import GradientError
+from nbtensor.graph.locks import fork_safe
 from nbtensor.graph.op import Spec
 from nbtensor.optim.clipping import fresh_gradients
 from nbtensor.training.state import put
@@ -28,8 +29,8 @@ Finder = Callable[[Share, NDArray[Any]], tuple[Columns, NDArray[Any]]]
 
 _STEPS_A_CALL = 8  # after which it hears that the run is over
 
-# Workers that are threads of one process share its random generator.
-_turn = threading.Lock()
+# Workers that are threads of one process share Python's and NumPy's random generators.
+_turn = fork_safe(threading.Lock())
 
 
 class Trainee:
@@ -37,6 +38,7 @@ class Trainee:
 
     def __init__(self, job: Job, find: Finder, dismissed: threading.Event) -> None:
         self._job, self._find, self._dismissed = job, find, dismissed
+        self._generator = generator.Generator()
         self._stages = {
             "gradient": Stage(self._gradient, job),
             "outputs": Stage(self._outputs, job),
@@ -51,7 +53,7 @@ class Trainee:
     def work(self, kind: str, weights: Weights, share: Share) -> Result:
         """Do the work of the method `kind` on one share."""
         stage, job = self._stages[kind], self._job
-        with _turn, generator.preserved():
+        with _turn, generator.using(self._generator):
             start, compiling = time.perf_counter(), stage.record.compile_seconds
             values = [*messages.cut_like(weights.params, job.params), *weights.buffers]
             for tensor, value in zip((*job.params, *job.buffers), values, strict=True):

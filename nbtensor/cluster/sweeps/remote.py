@@ -21,10 +21,11 @@ from nbtensor.cluster.sending import new_key, pickled, unpickled
 from nbtensor.cluster.sweeps.results import Ledger, Trial
 from nbtensor.cluster.sweeps.trial import Attempt, Outcome, Progress, describe
 from nbtensor.graph.errors import ClusterError
+from nbtensor.graph.locks import fork_safe
 
 _NAP = 0.1
 # The generators belong to the process, so two trials in it would draw each other's numbers.
-_one_at_a_time = threading.Lock()
+_one_at_a_time = fork_safe(threading.Lock())
 
 
 class ClusterSweep:

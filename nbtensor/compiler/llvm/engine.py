@@ -6,11 +6,14 @@ from typing import Any
 
 from nbtensor.compiler.llvm import libm
 from nbtensor.compiler.machine import Machine
+from nbtensor.graph.locks import COMPILING, HELD_DURING_FORK
 
 
 @cache
 def _binding() -> Any:
-    llvm = import_module("llvmlite.binding")
+    with COMPILING:
+        llvm = import_module("llvmlite.binding")
+        HELD_DURING_FORK.append(llvm.ffi.lib._lock)  # it is also taken to free code, and by Numba
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     for name, address in libm.addresses().items():
