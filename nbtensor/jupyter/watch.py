@@ -108,7 +108,8 @@ class RunWatcher:
         board, screen = self._board, self._screen
         with screen.lock:
             board.optimizer, board.device = setup.optimizer, setup.device
-            board.parameters, board.first_lr, board.by_hand = setup.parameters, run.lr, False
+            board.parameters, board.by_hand = setup.parameters, False
+            board.first_lr = run._first_lr  # of the whole run, if it has been resumed
             board.shots, board.health = Reel(run.total_steps), Reel(run.total_steps)
             read_run(board, run)
         if isinstance(screen, Dashboard):
