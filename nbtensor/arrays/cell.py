@@ -13,6 +13,9 @@ from nbtensor.ops.sources import input_, variable
 if TYPE_CHECKING:
     from nbtensor.arrays.tensor import Tensor
 
+# `Cell.fresh` from `zero_grad()` to the next step. Backward passes then add to `grad`, if any.
+SUMMING = 2
+
 
 class Cell:
     """The buffer never moves. A write changes it in place and gives the cell a new node.
@@ -27,7 +30,7 @@ class Cell:
 
     attached = False  # backward() leaves a gradient here
     grad: Tensor | None = None
-    fresh = False  # no optimiser has used `grad` yet
+    fresh: int = False  # True or SUMMING: no optimiser has used `grad` yet
     adds = False  # MXNet's grad_req="add": its backward() always adds to `grad`
 
     _tidy_at = 16  # loans of views, at which the dead ones are next cleared out
@@ -67,6 +70,10 @@ class Cell:
             source = make_node(variable, (source,), attrs, device=self.device)
             source.tracked = True
         self.become(source)
+
+    def is_summing(self) -> bool:
+        """Whether `zero_grad()` has been called since the last step."""
+        return self.fresh == SUMMING
 
     def lend(self, array: Array, step: Step | None) -> Saved:
         """Let the graph keep `array`, which is the buffer as seen through `step`."""

@@ -1,14 +1,17 @@
 """`attach_grad()` and `backward()`: from a recorded tensor to the `.grad` of those behind it."""
 
+from collections.abc import Iterable
 from typing import Any
+from weakref import ref
 
 import numpy as np
 
-from nbtensor.arrays.cell import Cell
+from nbtensor.arrays.cell import SUMMING, Cell
 from nbtensor.arrays.creation import asarray, ones_like
 from nbtensor.arrays.modes import MODE, pause
 from nbtensor.arrays.rule_values import OnArrays, OnTensors
 from nbtensor.arrays.tensor import Tensor, seen_now, wrap
+from nbtensor.arrays.unused_gradients import UNUSED, Key, TracedUses, UnusedGradients
 from nbtensor.autodiff.backward import backpropagate
 from nbtensor.graph.devices import CPU, Array, copied
 from nbtensor.graph.errors import CompileError, DTypeError, GradientError, ShapeError
@@ -39,12 +42,27 @@ def attach(x: Tensor) -> None:
 
 def set_grad(x: Tensor, value: Any) -> None:
     """x.grad = value. An optimiser takes it for a fresh gradient."""
+    if value is None:
+        return clear([x])
     cell = seen_now(x)._cell
-    if value is not None:
-        if not cell.attached or x._step is not None:
-            raise GradientError("This tensor has no gradient to set. Call attach_grad() first.")
-        value = _shaped_like(x, value, "The gradient")
-    cell.grad, cell.fresh = value, value is not None
+    if not cell.attached or x._step is not None:
+        raise GradientError("This tensor has no gradient to set. Call attach_grad() first.")
+    cell.grad = _shaped_like(x, value, "The gradient")
+    cell.fresh = SUMMING if cell.is_summing() else True
+
+
+def clear(tensors: Iterable[Tensor]) -> None:
+    """`zero_grad()`: drop the gradients, and let backward passes add up until the next step."""
+    cells = [seen_now(x)._cell for x in tensors]
+    for cell in cells:
+        cell.grad, cell.fresh = None, SUMMING
+    unused().cleared(list(map(ref, cells)))
+
+
+def unused() -> UnusedGradients | TracedUses:
+    """The record to tell of what is done with gradients."""
+    trace = MODE.get().trace
+    return UNUSED.gradients if trace is None else trace.gradient_uses
 
 
 def _shaped_like(x: Tensor, value: Any, what: str) -> Tensor:
@@ -116,12 +134,20 @@ def _trace_back(root: Node, head: Tensor, retain_graph: bool) -> list[tuple[Node
 
 def _deliver(found: list[tuple[Node, Tensor]], accumulate: bool) -> None:
     """Set `.grad` on the variables' tensors."""
-    served = set()  # a tensor that was written to between two of its uses has a variable for each
+    # A tensor that was written to between two of its uses has a variable for each.
+    overwritten: set[Key] = set()
+    added: set[Key] = set()
     for leaf, gradient in found:
         owner = leaf.attrs["owner"]
         if owner is not None and (cell := owner()) is not None and cell.attached:
-            if cell in served or (accumulate and cell.fresh and cell.grad is not None):
+            summing = cell.is_summing()
+            adds = summing or accumulate
+            if owner in overwritten or (adds and cell.fresh and cell.grad is not None):
                 with pause():
                     gradient = cell.grad + gradient
-            cell.grad, cell.fresh = gradient, True
-            served.add(cell)
+            cell.grad, cell.fresh = gradient, SUMMING if summing else True
+            (added if adds else overwritten).add(owner)
+    if overwritten:
+        unused().overwritten(overwritten)
+    if added:
+        unused().added(added)

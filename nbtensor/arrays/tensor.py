@@ -141,10 +141,14 @@ class Tensor(Operand, Methods):
 
     @property
     def grad(self) -> Tensor | None:
-        """The gradient that the last `backward()` left here; None before the first."""
+        """The gradient that the last `backward()` left here; None before the first.
+
+        Setting it to None does what `zero_grad()` does, for this tensor.
+        """
         cell = seen_now(self)._cell
         if self._step is not None or (grad := cell.grad) is None:
             return None
+        gradients.unused().read()
         if grad._cell.scratch:
             cell.grad = grad = wrap(grad.numpy())
         return grad
@@ -176,6 +180,7 @@ class Tensor(Operand, Methods):
             head: The gradient of this tensor itself. By default all ones, as if it were summed.
             retain_graph: Keep what the graph saved, so that another pass can follow.
             accumulate: Add to the gradients that no optimiser has used yet; do not overwrite them.
+                From `zero_grad()` to the next `step()`, passes add up anyway.
         """
         gradients.backward(self, head, retain_graph, accumulate)
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.arrays.cell import Cell
+from nbtensor.arrays.cell import SUMMING, Cell
 from nbtensor.arrays.operands import Number
 from nbtensor.arrays.tensor import Tensor, assemble, symbolic
+from nbtensor.arrays.unused_gradients import TracedUses
 from nbtensor.graph.devices import CPU, Device
 from nbtensor.graph.dtypes import DType, float64
 from nbtensor.graph.errors import CompileError
@@ -49,14 +50,20 @@ class _Shadow(Cell):
         self.new_grad = value
 
     @property
-    def fresh(self) -> bool:
+    def fresh(self) -> int:
         return self._look().fresh if self.new_fresh is _UNSET else self.new_fresh
 
     @fresh.setter
-    def fresh(self, value: bool) -> None:
+    def fresh(self, value: int) -> None:
         self.new_fresh = value
 
-    def left(self) -> tuple[bool, Tensor | None, bool] | None:
+    def is_summing(self) -> bool:
+        if self.new_fresh is _UNSET and self._real.fresh != SUMMING:
+            self._trace.not_summing.add(self._real)  # whatever else its gradient is, the code holds
+            return False
+        return super().is_summing()
+
+    def left(self) -> tuple[bool, Tensor | None, int] | None:
         """Whether `.grad` is another tensor, its new value, and `.fresh`; None if untouched."""
         if self.new_grad is not _UNSET:
             return True, self.new_grad, self.fresh
@@ -64,6 +71,11 @@ class _Shadow(Cell):
         if isinstance(old, Tensor) and old._node() not in self._trace.old_gradients:
             return False, old, self.fresh  # it was changed in place, as by clipping
         return None if self.new_fresh is _UNSET else (False, None, self.new_fresh)
+
+
+def _outside(cell: Cell) -> Cell | None:
+    """The real cell behind one that traced code holds. None if that code made it."""
+    return cell._real if isinstance(cell, _Shadow) else None if cell.buffer is None else cell
 
 
 class Trace:
@@ -98,7 +110,9 @@ class Trace:
         self.captured: dict[Node, Cell] = {}
         self.settings: dict[Node, Callable[[], float]] = {}
         # Gradients from before: whether each cell had one and it was fresh, and their nodes.
-        self.looked_at: dict[Cell, tuple[bool, bool]] = {}
+        self.looked_at: dict[Cell, tuple[bool, int]] = {}
+        self.not_summing: set[Cell] = set()  # of these, it relies on no more than that
+        self.gradient_uses = TracedUses(_outside)
         self.old_gradients: dict[Node, Cell] = {}
         self.spent: list[Node] = []  # backward() has passed through these, and freed them
         # Objects that stood in for others, with their attributes as they must stay.
@@ -110,6 +124,7 @@ class Trace:
     def restart(self) -> None:
         """Forget the writes so far, to trace more code. A captured tensor keeps its slot."""
         self._shadows.clear()
+        self.gradient_uses = TracedUses(_outside)
 
     def input(
         self, shape: Shape, dtype: DType, device: Device = CPU, name: str | None = None
@@ -154,7 +169,7 @@ class Trace:
                 nodes.append(make_node(assign, inputs, device=cell.device))
         return nodes
 
-    def gradients_left(self) -> list[tuple[Cell, bool, Tensor | None, bool]]:
+    def gradients_left(self) -> list[tuple[Cell, bool, Tensor | None, int]]:
         """For each captured cell whose gradient the code touched: see `_Shadow.left`."""
         found = ((cell, shadow.left()) for cell, (shadow, _) in list(self._shadows.items()))
         return [(cell, *left) for cell, left in found if left is not None]

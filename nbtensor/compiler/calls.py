@@ -32,7 +32,7 @@ class Gradient(NamedTuple):
     cell: Cell
     replaced: bool
     node: Node | None
-    fresh: bool
+    fresh: int
 
 
 def stand_for(argument: Tensor) -> Cell:

@@ -4,15 +4,17 @@ import threading
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from typing import Any
+from weakref import ref
 
 import numpy as np
 
 from nbtensor.arrays import generator
-from nbtensor.arrays.cell import Cell, open_all
+from nbtensor.arrays.cell import SUMMING, Cell, open_all
 from nbtensor.arrays.modes import MODE, Switch
 from nbtensor.arrays.nests import leaves_of, refilled
 from nbtensor.arrays.recording import record_op
 from nbtensor.arrays.tensor import Tensor, assemble, wrap
+from nbtensor.arrays.unused_gradients import UNUSED
 from nbtensor.arrays.writing import write
 from nbtensor.compiler.bound import Bound, room_for
 from nbtensor.compiler.calls import Float, TracedCall, stand_for
@@ -99,7 +101,8 @@ class Variant:
         )
         self._lock = fork_safe(threading.Lock())
         self._plain_result = isinstance(call.result, Tensor) and not call.numbers[0]
-        self._has_effects = bool(self._changed)
+        self._uses = call.trace.gradient_uses
+        self._has_effects = bool(self._changed or self._uses.events)
         self._captured = set(call.trace.captured.values())
         self._generator = own if own.tensors[0]._cell in self._captured else None
         self._rooms: list[tuple[int, Array]] = [(i, x.buffer) for i, x in self._arguments.items()]
@@ -109,6 +112,10 @@ class Variant:
                 room[...] = leaves[place]._data
         self._changes_arguments = not self._changed.isdisjoint(self._places)
         self._looked_at = list(call.trace.looked_at.items())
+        self._not_summing = [cell for cell in call.trace.not_summing if cell not in self._places]
+        self._not_summing_arguments = [
+            place for cell, place in self._places.items() if cell in call.trace.not_summing
+        ]
 
     def _check_arguments(self, leaves: Sequence[Any]) -> None:
         for gradient in self._call.gradients:
@@ -150,10 +157,18 @@ class Variant:
             real = self._real(cell, leaves)
             if (real.grad is not None, real.fresh) != expected:
                 return False
+        for cell in self._not_summing:
+            if cell.fresh == SUMMING:
+                return False
+        for place in self._not_summing_arguments:  # noqa: SIM110
+            if leaves[place]._cell.fresh == SUMMING:
+                return False
         return True
 
     def __call__(self, leaves: Sequence[Any]) -> Any:
         if (self._has_effects and self._cannot_write(leaves)) or self._lock.locked():
+            return FAILED
+        if self._uses.stepped and UNUSED.gradients.may_refuse(self._uses.stepped):
             return FAILED
         with self._lock:  # an interrupt just after `acquire()` would leave it locked for good
             if self._floats:
@@ -227,6 +242,10 @@ class Variant:
         )
 
     def _leave_effects(self, leaves: Sequence[Any]) -> None:
+        swaps = None
+        if self._changes_arguments:
+            swaps = {ref(cell): ref(leaves[place]._cell) for cell, place in self._places.items()}
+        self._uses.repeat(swaps)
         for cell, gradient, fresh in self._new_gradients:
             cell.grad, cell.fresh = gradient, fresh
         for cell, place, replaced, gradient, fresh in self._gradients:

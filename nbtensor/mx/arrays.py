@@ -232,7 +232,7 @@ class BaseArray:
     @property
     def _fresh_grad(self) -> bool:
         """Whether `backward()` has written the gradient since this was last cleared."""
-        return self._tensor._cell.fresh
+        return bool(self._tensor._cell.fresh)
 
     @_fresh_grad.setter
     def _fresh_grad(self, fresh: bool) -> None:

@@ -9,6 +9,7 @@ from reprlib import recursive_repr
 from typing import Any, Self
 
 from nbtensor import hooks
+from nbtensor.arrays import gradients
 from nbtensor.arrays.creation import asarray, tensor
 from nbtensor.arrays.modes import MODE, is_training, pause, train_mode
 from nbtensor.arrays.tensor import Tensor
@@ -207,7 +208,7 @@ class Module:
     def to(self, device: Any = None, dtype: Any = None) -> Self:
         """Move parameters and buffers to a device, or convert the floats among them, or both.
 
-        They stay the same objects, so an optimiser that holds them carries on. Gradients are lost.
+        They stay the same objects, so an optimiser that holds them carries on. Gradients follow.
         """
         if dtype is None and not isinstance(device, Device | None):
             if isinstance(device, str) and not device.startswith("float"):
@@ -224,16 +225,18 @@ class Module:
             ]
         for old, new in moves:
             if new is not old:
-                attached = old._cell.attached
+                before = old._cell
                 old._cell, old._step, old._data = new._cell, None, new._data
-                if attached:
+                if before.attached:
                     old.attach_grad()
+                    if before.grad is not None:
+                        old._cell.grad = before.grad.detach().astype(old.dtype).to(old.device)
+                old._cell.fresh = before.fresh
         return self
 
     def zero_grad(self) -> None:
-        """Set every parameter's `.grad` to None. Training never needs this."""
-        for parameter in self.parameters():
-            parameter.grad = None
+        """Set every parameter's `.grad` to None. Backward passes then add up, until a step."""
+        gradients.clear(self.parameters())
 
     # Saving
 

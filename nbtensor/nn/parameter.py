@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
+from weakref import ref
 
+from nbtensor.arrays.cell import SUMMING
 from nbtensor.arrays.creation import tensor
 from nbtensor.arrays.modes import MODE, Switch, pause
 from nbtensor.arrays.tensor import Tensor
+from nbtensor.arrays.unused_gradients import UNUSED
 from nbtensor.graph.errors import CompileError
 
 
@@ -44,7 +47,9 @@ class Parameter(Tensor):
         elif cell.attached and not wanted:
             if MODE.get().trace:
                 raise CompileError("it freezes a parameter")
-            cell.attached, cell.grad, cell.fresh = False, None, False
+            cell.attached, cell.grad = False, None
+            cell.fresh = SUMMING if cell.is_summing() else False
+            UNUSED.gradients.cleared([ref(cell)])
             cell.restart()
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:

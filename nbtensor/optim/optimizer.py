@@ -4,10 +4,12 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from numbers import Real
 from typing import Any, Self, TypedDict
+from weakref import ref
 
 import numpy as np
 
 from nbtensor import hooks
+from nbtensor.arrays import gradients
 from nbtensor.arrays.creation import asarray, tensor, zeros
 from nbtensor.arrays.modes import MODE, Switch, pause
 from nbtensor.arrays.operands import Number
@@ -98,6 +100,7 @@ class Optimizer:
     def step(self) -> None:
         """Update each parameter that has a fresh gradient. That uses it up; it stays readable."""
         trace = MODE.get().trace
+        gradients.unused().stepping(ref(param._cell) for param in self.params)
         if trace is None and self._is_plain():
             for param in self.params:
                 self._move_arrays(param, param._cell.grad)
@@ -113,6 +116,8 @@ class Optimizer:
                         rule._move_arrays(param, grads[param])
                     elif param in grads:
                         rule._move(param, grads[param])
+                    elif (cell := seen_now(param)._cell).is_summing():
+                        cell.fresh = False
             if trace is None:
                 self._count_step()
             else:
@@ -132,9 +137,8 @@ class Optimizer:
         return step
 
     def zero_grad(self) -> None:
-        """Set every `.grad` to None. Training never needs this, as `backward()` overwrites."""
-        for param in self.params:
-            param.grad = None
+        """Set every `.grad` to None. Backward passes then add up, until the next `step()`."""
+        gradients.clear(self.params)
 
     @property
     def steps(self) -> int:
@@ -153,7 +157,7 @@ class Optimizer:
             return False
         for param in self.params:
             cell = param._cell
-            if not cell.fresh or cell.device is not CPU:
+            if not cell.fresh or cell.grad is None or cell.device is not CPU:
                 return False
         return self.schedule is None and self.clip_norm is None and self.clip_value is None
 
