@@ -25,11 +25,16 @@ def fresh_gradients(who: str, params: Iterable[Tensor]) -> dict[Tensor, Tensor]:
     return fresh
 
 
+def widened(x: Tensor) -> Tensor:
+    """`x` in float32 if it is float16, in which 1e-8 is 0 and the square of 256 is infinite."""
+    return x.astype(float32) if x.dtype == float16 else x
+
+
 def by_norm(
     grads: dict[Tensor, Tensor], limit: Any, order: float = 2
 ) -> tuple[dict[Tensor, Tensor], Tensor]:
     """The gradients, scaled as one vector to a norm of at most `limit`, and their norm before."""
-    wide = [g.astype(float32) if g.dtype == float16 else g for g in grads.values()]
+    wide = list(map(widened, grads.values()))
     device = wide[0].device
     total: Any = 0
     for g in wide:
@@ -39,12 +44,12 @@ def by_norm(
             total = total + (g * g if order == 2 else abs(g) ** order).sum().to(device)
     norm = total if order == math.inf else sqrt(total) if order == 2 else total ** (1 / order)
     scale = minimum(limit / (norm + 1e-6), 1)
-    scaled = (g * scale.to(g.device) for g in wide)
-    return {p: g.astype(p.dtype, copy=False) for p, g in zip(grads, scaled, strict=True)}, norm
+    scaled = ((g * scale.to(g.device)).astype(g.dtype, copy=False) for g in wide)
+    return dict(zip(grads, scaled, strict=True)), norm
 
 
 def by_value(grads: dict[Tensor, Tensor], limit: Any) -> dict[Tensor, Tensor]:
-    return {param: minimum(maximum(g, -limit), limit) for param, g in grads.items()}
+    return {param: minimum(maximum(widened(g), -limit), limit) for param, g in grads.items()}
 
 
 def limited(grads: dict[Tensor, Tensor], value: Any, norm: Any) -> dict[Tensor, Tensor]:

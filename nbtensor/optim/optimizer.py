@@ -2,24 +2,21 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from numbers import Real
 from typing import Any, Self, TypedDict
 from weakref import ref
 
-import numpy as np
-
 from nbtensor import hooks
 from nbtensor.arrays import gradients
-from nbtensor.arrays.creation import asarray, tensor, zeros
+from nbtensor.arrays.creation import asarray, zeros
 from nbtensor.arrays.modes import MODE, Switch, pause
 from nbtensor.arrays.operands import Number
 from nbtensor.arrays.tensor import Tensor, seen_now, symbolic
 from nbtensor.arrays.tracing import Trace
 from nbtensor.arrays.writing import write
 from nbtensor.graph.devices import CPU, Array
-from nbtensor.graph.dtypes import float64
+from nbtensor.graph.dtypes import float16, float32, float64
 from nbtensor.graph.errors import ShapeError
-from nbtensor.optim import clipping, tracing
+from nbtensor.optim import clipping, saved_settings, tracing
 from nbtensor.optim.groups import Group
 from nbtensor.optim.heap import keep_freed_memory
 
@@ -29,6 +26,7 @@ Schedule = Callable[[Tensor], Any]
 
 # The classes whose `update` is written in ops alone, and so runs on bare arrays too.
 ON_ARRAYS: set[type] = set()
+_NOT_SETTINGS = ("params", "param_groups", "_states", "_steps")
 
 
 class Options(TypedDict, total=False):
@@ -43,7 +41,7 @@ class Optimizer:
     """The base of all optimisers. A subclass gives the rule for one parameter: `update`.
 
     Settings are plain attributes. Floats among them, such as `lr`, may change at any time, also
-    under compiled training.
+    under compiled training. For a float16 parameter, the rule and its state are in float32.
 
     Args:
         params: Tensors, or groups: dicts of "params" and the settings that differ for them.
@@ -127,7 +125,7 @@ class Optimizer:
         """Add a whole step to the static graph of `loss`, and return the node that takes it.
 
         The state becomes variables, of which each session has its own. Float settings, such as
-        `lr`, are read from this optimiser at each run.
+        `lr`, are read from this optimiser at each run. Any other change makes that run raise.
 
         Args:
             loss: A node of a `Graph`. The parameters are its variables, or those of its layers.
@@ -165,9 +163,13 @@ class Optimizer:
         steps = self._steps._cell.opened()
         steps[()] = steps.item() + 1
 
+    def _updated(self, param: Tensor, grad: Tensor, state: State) -> tuple[Tensor, State]:
+        """`update`, in a dtype that can hold `eps` and the square of a gradient."""
+        return self.update(clipping.widened(param), clipping.widened(grad), state)
+
     def _move(self, param: Tensor, grad: Tensor) -> None:
         state = self._state_of(param)
-        value, following = self.update(param, grad, state)
+        value, following = self._updated(param, grad, state)
         pairs = zip((param, *state), (value, *following), strict=True)
         changes = [(old, new) for old, new in pairs if new is not old]
         # A rule may hand back one of its inputs in another's place, as in (new, previous).
@@ -180,6 +182,9 @@ class Optimizer:
     def _move_arrays(self, param: Tensor, grad: Any) -> None:
         """`_move` with no tensors made on the way, which for a small model is most of the time."""
         data: Array = param._data
+        if data.dtype is not float32 and data.dtype == float16:
+            with pause():
+                return self._move(param, grad)
         gradient: Array = grad._data
         state = self._states.get(param)
         first: Array = state[0]._data if state else None
@@ -227,12 +232,13 @@ class Optimizer:
 
     def _state_of(self, param: Tensor) -> State:
         state = self._states.get(param)
+        dtype = float32 if param.dtype == float16 else param.dtype
         if state is None:
             with Switch(trace=None, recording=False):
-                state = tuple(part.copy() for part in self.initial_state(param))
-        elif state and (state[0].dtype != param.dtype or state[0].device is not param.device):
+                state = tuple(part.copy() for part in self.initial_state(clipping.widened(param)))
+        elif state and (state[0].dtype != dtype or state[0].device is not param.device):
             with Switch(trace=None, recording=False):  # the model may have moved, with `to`
-                pairs = zip(state, self.initial_state(param), strict=True)
+                pairs = zip(state, self.initial_state(clipping.widened(param)), strict=True)
                 state = tuple(asarray(old, new.dtype, device=new.device) for old, new in pairs)
         self._states[param] = state
         return state
@@ -313,32 +319,35 @@ class Optimizer:
         return {"setting": vars(self), **groups}
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Copies of all that a run needs to carry on: steps, state and the float settings."""
+        """Copies of all that a run needs to carry on: steps, state and settings."""
         state = {name: part.detach() for name, part in self._named_tensors().items()}
         for prefix, holder in self._holders().items():
             for name, value in holder.items():
-                numbers = value if type(value) is tuple else (value,)
-                kind = Real if name == "lr" else float | np.floating  # as in `optimizer.lr = 0`
-                if not name.startswith("_") and all(isinstance(n, kind) for n in numbers):
-                    state[f"{prefix}.{name}"] = tensor(value, float64)
+                if name not in _NOT_SETTINGS:
+                    state |= saved_settings.encoded(f"{prefix}.{name}", value, self.params)
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Carry on from a `state_dict`. If any of it does not fit, nothing changes."""
-        own, holders, known = self._named_tensors(), self._holders(), self._settings()
+        twin, bad_settings = self._with_settings_from(state)
+        saved = [name for name in state if not name.startswith(("setting.", "group.", "array."))]
+        own = twin._named_tensors()
+        if own.keys() != set(saved):  # a setting, such as amsgrad, may call for other state
+            twin._states = {}
+            own = twin._named_tensors()
         faults = [f"{name} is missing" for name in own if name not in state]
-        values, settings = {}, []
-        for name, value in state.items():
-            prefix, _, setting = name.rpartition(".")
-            if name in own:
-                values[name] = asarray(value, own[name].dtype, device=own[name].device)
-                if values[name].shape != own[name].shape:
-                    faults.append(f"{name} has shape {values[name].shape}, not {own[name].shape}")
-            elif prefix in holders and setting in known:
-                settings.append((holders[prefix], setting, asarray(value, float64).tolist()))
-            else:
-                faults.append(f"{name} is not in this optimiser")
-        if faults:
+        faults += [f"{name} is not in this optimiser" for name in saved if name not in own]
+        values = {
+            name: asarray(state[name], part.dtype, device=part.device)
+            for name, part in own.items()
+            if name in state
+        }
+        faults += [
+            f"{name} has shape {value.shape}, not {own[name].shape}"
+            for name, value in values.items()
+            if value.shape != own[name].shape
+        ]
+        if faults := faults + bad_settings:
             raise ShapeError(
                 f"load_state_dict: {'; '.join(faults[:5])}{'; ...' * (len(faults) > 5)}. Nothing "
                 "was loaded. Build the optimiser as it was when the state was saved."
@@ -346,8 +355,36 @@ class Optimizer:
         with pause():
             for name, value in values.items():
                 write(own[name], value)
-        for holder, setting, value in settings:
-            holder[setting] = tuple(value) if isinstance(value, list) else value
+        self._states.update(twin._states)
+        for holder, new in zip(self._holders().values(), twin._holders().values(), strict=True):
+            for name in holder.keys() - new.keys():
+                del holder[name]
+            holder.update({name: new[name] for name in new if name not in _NOT_SETTINGS})
+
+    def _with_settings_from(self, state: Mapping[str, Any]) -> tuple[Self, list[str]]:
+        """A twin with the settings of a `state_dict`, and what is wrong with those."""
+        twin, faults = copy.copy(self), []
+        twin._states = dict(self._states)
+        # Version 1 left out all but floats, so there a group keeps what the state does not name.
+        whole = "setting.schedule" in state
+        twin.param_groups = [
+            Group(twin, **{"params": group["params"]} if whole else group)
+            for group in self.param_groups
+        ]
+        holders, present = twin._holders(), self._holders()
+        for key in state:
+            prefix, _, name = key.rpartition(".")
+            if not key.startswith(("setting.", "group.")):
+                continue
+            if prefix not in holders or name in _NOT_SETTINGS or not hasattr(self, name):
+                faults.append(f"{key} is not in this optimiser")
+                continue
+            old = present[prefix].get(name, getattr(self, name))
+            try:
+                holders[prefix][name] = saved_settings.decoded(key, state, old, self.params)
+            except ValueError as fault:
+                faults.append(f"{key} {fault}")
+        return twin, faults
 
     # Compiling
 
@@ -360,12 +397,14 @@ class Optimizer:
         groups = tuple(tuple(tracing.fixed(group).items()) for group in self.param_groups)
         return tracing.fixed(vars(self)) | {"param_groups": groups}
 
-    def _with_symbolic_settings(self, trace: Trace) -> Self:
-        """A twin whose float settings are inputs of the graph."""
+    def _with_symbolic_settings(
+        self, trace: Trace, check: Callable[[], None] | None = None
+    ) -> Self:
+        """A twin whose float settings are inputs of the graph. `check` precedes each read."""
         twin = copy.copy(self)
-        vars(twin).update(tracing.as_inputs(vars(self), trace))
+        vars(twin).update(tracing.as_inputs(vars(self), trace, check))
         twin.param_groups = [
-            Group(twin, **tracing.as_inputs(group, trace)) for group in self.param_groups
+            Group(twin, **tracing.as_inputs(group, trace, check)) for group in self.param_groups
         ]
         trace.twins.append((twin, dict(vars(twin))))
         return twin

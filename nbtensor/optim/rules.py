@@ -103,6 +103,11 @@ class Adam(Optimizer):
     def update(self, param: Tensor, grad: Tensor, state: State) -> tuple[Tensor, State]:
         mean, square, mean_weight, square_weight, *peak = state
         beta1, beta2 = self.betas
+        if self.amsgrad and not peak:
+            raise ValueError(
+                f"{type(self).__name__}: amsgrad was switched on, but the largest mean squares so "
+                "far have not been kept. Make a new optimiser with amsgrad=True."
+            )
         if self.weight_decay:
             param, grad = self.decayed(param, grad)
         mean = beta1 * mean + (1 - beta1) * grad

@@ -162,3 +162,6 @@ class Warmup(_Schedule):
     def factor(self, step: Tensor) -> Tensor:
         after = 1 if self.then is None else self.then(maximum(step - self.steps, 0))
         return where(step < self.steps, (step + 1) / self.steps, after)
+
+
+BUILT_IN = {kind.__name__: kind for kind in _Schedule.__subclasses__()}

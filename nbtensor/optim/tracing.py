@@ -22,16 +22,26 @@ def fixed(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {name: built_in(name, value) for name, value in settings.items()}
 
 
-def as_inputs(settings: Mapping[str, Any], trace: Trace) -> dict[str, Any]:
+def as_inputs(
+    settings: Mapping[str, Any], trace: Trace, check: Callable[[], None] | None = None
+) -> dict[str, Any]:
     """The settings with a symbol for each input, which is read from `settings` at every run."""
-    return {name: _setting(settings, name, trace) for name in settings}
+    return {name: _setting(settings, name, trace, check) for name in settings}
 
 
-def _setting(settings: Mapping[str, Any], name: str, trace: Trace) -> Any:
+def _setting(
+    settings: Mapping[str, Any], name: str, trace: Trace, check: Callable[[], None] | None
+) -> Any:
     def symbol(read: Callable[[], Any]) -> Any:
         if not _is_input(name, value := read()):
             return value
-        return trace.setting(name, read, nonzero=name != "lr")
+
+        def checked() -> Any:
+            if check is not None:
+                check()
+            return read()
+
+        return trace.setting(name, checked if check else read, nonzero=name != "lr")
 
     def item(place: int) -> Any:
         return symbol(lambda: settings[name][place])

@@ -1,5 +1,10 @@
 """`Optimizer.minimize`: the optimiser's own rule, with its state in variables of the graph."""
 
+from collections.abc import Callable
+from numbers import Real
+from operator import is_
+from typing import Any
+
 from nbtensor.arrays.modes import pause
 from nbtensor.arrays.tensor import Tensor, symbolic
 from nbtensor.arrays.writing import fitted
@@ -8,8 +13,8 @@ from nbtensor.graph.errors import GradientError, GraphError
 from nbtensor.graph.membership import label, nearest_member
 from nbtensor.graph.node import Node
 from nbtensor.graph.scopes import SCOPE, scope
-from nbtensor.optim import clipping
-from nbtensor.optim.optimizer import Optimizer
+from nbtensor.optim import clipping, tracing
+from nbtensor.optim.optimizer import ON_ARRAYS, Optimizer
 from nbtensor.static.contents import scoped
 from nbtensor.static.gradients import gradients_of
 from nbtensor.static.graph import Graph
@@ -62,7 +67,7 @@ def _step(
 ) -> list[Node]:
     builder, updates = graph._builder, []
     steps = builder.capture(optimizer._steps._cell, scoped(SCOPE.get(), "steps"), "state")
-    now = optimizer._with_symbolic_settings(builder)
+    now = optimizer._with_symbolic_settings(builder, _settings_check(optimizer))
     grads = clipping.limited(grads, now.clip_value, now.clip_norm)
     for rule, params in list(now._rules(optimizer._factor())):
         for param in filter(grads.__contains__, params):
@@ -71,11 +76,53 @@ def _step(
             with scope(name), graph._contents.placement.beside(node):
                 olds = [node, *_state(graph, optimizer, rule, param, node)]
                 value, *state = map(symbolic, olds)
-                value, following = rule.update(value, grads[param], tuple(state))
+                value, following = rule._updated(value, grads[param], tuple(state))
                 for old, new in zip(olds, (value, *following), strict=True):
                     if (made := fitted(new, symbolic(old), old.shape)._node()) is not old:
                         updates.append(builder.update(old, made))
     return [*updates, builder.update(steps, (symbolic(steps) + 1)._node())]
+
+
+def _settings_check(optimizer: Optimizer) -> Callable[[], None]:
+    """The function that raises if a setting has changed in a way that the graph cannot follow."""
+    groups, kind = list(optimizer.param_groups), type(optimizer).__name__
+    takes_zero = type(optimizer) in ON_ARRAYS  # another rule may have branched on a float
+    holders = [vars(optimizer), *groups]
+
+    def settings() -> list[dict[str, Any]]:
+        return [optimizer._settings(), *(group.own for group in groups)]
+
+    def follows(name: str, built_in: Any, now: Any) -> bool:
+        if built_in is float:
+            return isinstance(now, Real) and (bool(now) or takes_zero or name == "lr")
+        if type(built_in) is tuple and isinstance(now, tuple | list) and len(now) == len(built_in):
+            return all(follows(name, *pair) for pair in zip(built_in, now, strict=True))
+        return now is built_in or (isinstance(now, Real | str) and now == built_in)
+
+    first = settings()
+    passed = [list(holder.values()) for holder in holders]
+
+    def check() -> None:
+        present = [list(holder.values()) for holder in holders]
+        if all(map(_identical, present, passed)):
+            return
+        for then, now in zip(first, settings(), strict=True):
+            fixed = tracing.fixed(then)
+            for name in sorted(then.keys() | (now.keys() & first[0].keys())):
+                if name not in then or not follows(name, fixed[name], now.get(name)):
+                    old = then.get(name, first[0].get(name))
+                    raise GraphError(
+                        f"{kind}: {name} was {old!r} when minimize() built the step, and the graph "
+                        f"cannot follow its change to {now.get(name)!r}. Call minimize() again "
+                        "and run the new step, which carries on with the same state."
+                    )
+        passed[:] = present
+
+    return check
+
+
+def _identical(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(map(is_, first, second))
 
 
 def _state(
@@ -84,7 +131,7 @@ def _state(
     """It carries on from where eager steps left it, and a second `minimize` shares it."""
     key = optimizer._steps._cell, node
     if key not in graph._optimizer_state:
-        parts = optimizer._states.get(param) or rule.initial_state(symbolic(node))
+        parts = optimizer._states.get(param) or rule.initial_state(clipping.widened(symbolic(node)))
         graph._optimizer_state[key] = [
             graph._builder.variable(
                 scoped(SCOPE.get(), f"state{place}"),

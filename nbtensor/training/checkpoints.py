@@ -214,6 +214,8 @@ class Checkpoint:
         that has been edited since is meant to change.
         """
         now = self._given
+        # Version 1 left out a setting that was None.
+        given = {name: list(b"null") for name in saved.keys() & now.keys()} | given
         edited = {n for n in now | given if now.get(n) not in (given.get(n), saved.get(n))}
 
         def with_edits(old: dict[str, Any]) -> dict[str, Any]:

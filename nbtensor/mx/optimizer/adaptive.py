@@ -82,7 +82,8 @@ class Adamax(_TwoMoments):
     def _next(self, w: Value, g: Value, state: Any, now: Now) -> Next:
         g = self._clipped(g + now.wd * w)
         mean, peak = _blend(state[0], g, self.beta1), maximum(self.beta2 * state[1], absolute(g))
-        return w - now.lr / (1 - self.beta1**now.t) * mean / peak, (mean, peak)
+        rate = now.lr / (1 - self.beta1**now.t)
+        return w - rate * mean / where(peak > 0, peak, 1), (mean, peak)
 
 
 @register
@@ -210,7 +211,8 @@ class RMSProp(Rule):
         square = _blend(state[0], g * g, self.gamma1)
         if self.centered:
             mean = _blend(state[1], g, self.gamma1)
-            move = self.gamma2 * state[2] - now.lr * g / sqrt(square - mean * mean + self.epsilon)
+            variance = maximum(square - mean * mean, 0)  # rounding can take it below
+            move = self.gamma2 * state[2] - now.lr * g / sqrt(variance + self.epsilon)
             state = square, mean, move
         else:
             move, state = -now.lr * g / sqrt(square + self.epsilon), (square,)

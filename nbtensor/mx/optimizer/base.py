@@ -16,6 +16,7 @@ from nbtensor.graph.op import Value
 from nbtensor.mx.arrays import BaseArray
 from nbtensor.ops.arithmetic import maximum, minimum
 from nbtensor.ops.functions import sqrt
+from nbtensor.optim.clipping import widened
 from nbtensor.optim.heap import keep_freed_memory
 
 Kind = TypeVar("Kind", bound="type[Optimizer]")
@@ -175,9 +176,8 @@ class Rule(Optimizer):
 
     def create_state(self, index: Any, weight: Any) -> Any:
         with pause():
-            parts = [
-                weight._wrap(zeros_like(weight._tensor), weight._ctx) for _ in range(self._parts)
-            ]
+            like = widened(weight._tensor)
+            parts = [weight._wrap(zeros_like(like), weight._ctx) for _ in range(self._parts)]
         return tuple(parts) if len(parts) > 1 else next(iter(parts), None)
 
     def update(self, index: Any, weight: Any, grad: Any, state: Any) -> None:

@@ -130,7 +130,8 @@ class DCASGD(_WithMomentum):
         self.lamda = lamda
 
     def create_state(self, index: Any, weight: Any) -> Any:
-        return Rule.create_state(self, index, weight), weight.copy()
+        velocity = Rule.create_state(self, index, weight)
+        return velocity, weight.astype(velocity.dtype)
 
     def _next(self, w: Value, g: Value, state: Any, now: Now) -> Next:
         g = self._clipped(g)
