@@ -56,18 +56,23 @@ def read(path: Path) -> tuple[Arrays, dict[str, str]]:
     check_is_file(path, "a .safetensors file")
     path.open("rb").close()  # the library takes any failure to open for a missing file
     try:
-        with safe_open(str(path), framework="numpy") as file:
+        # By default it maps the file, whose pages then stay in memory beside their copies.
+        with safe_open(str(path), framework="numpy", backend="pread") as file:
             names = file.keys()
             kinds = {name: file.get_slice(name).get_dtype() for name in names}
             _check_kinds(path, kinds)
             widened = _bfloat16(path) if "BF16" in kinds.values() else {}
-            arrays = {n: widened[n] if n in widened else file.get_tensor(n) for n in names}
-            metadata = file.metadata() or {}
+            arrays = {
+                name: widened[name]
+                if name in widened
+                else with_plain_booleans(file.get_tensor(name))
+                for name in names
+            }
+            return arrays, file.metadata() or {}
     except FileError:
         raise
     except (SafetensorError, ValueError, OverflowError) as error:
         raise FileError(f"{path} {_what_is_wrong(path, error)}.") from None
-    return {name: with_plain_booleans(array) for name, array in arrays.items()}, metadata
 
 
 def _check_kinds(path: Path, kinds: dict[str, str]) -> None:

@@ -70,21 +70,16 @@ def save(
         return names[id(array)]
 
     text = record.written(graph, store, placed=not exporting)
-    model = ModelProto(ir_version=writing.IR_VERSION, producer_name="nbtensor", graph=emitter.graph)
+    model = ModelProto(ir_version=writing.IR_VERSION, producer_name="nbtensor")
     metadata = {
         VERSION_KEY: VERSION,
         RECORD_KEY: text,
         RECORD_CRC_KEY: _crc(text.encode()),
-        FORWARD_CRC_KEY: _forward_crc(model.graph),
+        FORWARD_CRC_KEY: _forward_crc(emitter.graph),
     }
     for key, value in metadata.items():
         model.metadata_props.add(key=key, value=value)
-    stores: list[tuple[GraphProto, writing.Arrays]] = [(model.graph, emitter.arrays)]
-    if others:  # this is ONNX's place for what only training needs, and runtimes pass over it
-        training = model.training_info.add().algorithm
-        training.name = "nbtensor.training"
-        stores.append((training, others))
-    writing.write(path, model, stores)
+    writing.write(path, model, emitter.graph, emitter.arrays, others)
 
 
 @uncollected()
@@ -95,19 +90,19 @@ def load(
 
     Only a translation can follow the options in `inputs`, so with any of them it is always made.
     """
-    model = reading.read(path)
+    model, weights = reading.read(path)
     try:
         text = None if any(inputs.values()) else _record(path, model)
         if text is None:
             from nbtensor.io.onnx.importing import import_model
 
-            graph = import_model(model, **inputs)
+            graph = import_model(model, weights, **inputs)
             if device is not None:
                 sources = [*graph.placeholders, *(v.node for v in graph.variables)]
                 for node in ancestry([*graph.nodes, *graph.outputs.values(), *sources]):
                     node.device = device
             return build(graph)
-        return build(record.parsed(text, _fetcher(model), _placer(path, device)))
+        return build(record.parsed(text, _fetcher(model, weights), _placer(path, device)))
     except FileError as error:
         if str(path) not in str(error):
             error.args = (f"{path}: {error}",)
@@ -150,7 +145,7 @@ def _forward_crc(graph: GraphProto) -> str:
     return _crc(b"".join(parts) + "\n".join(str(out.name) for out in graph.output).encode())
 
 
-def _fetcher(model: ModelProto) -> Callable[[str], NDArray[Any]]:
+def _fetcher(model: ModelProto, weights: writing.Arrays) -> Callable[[str], NDArray[Any]]:
     graphs = [*(info.algorithm for info in model.training_info), model.graph]
     tensors = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
 
@@ -158,7 +153,8 @@ def _fetcher(model: ModelProto) -> Callable[[str], NDArray[Any]]:
     def fetch(name: str) -> NDArray[Any]:
         if name not in tensors:
             raise ValueError(f"the tensor {name!r:.100} is missing")
-        return with_plain_booleans(numpy_helper.to_array(tensors[name]))
+        array = weights[name] if name in weights else numpy_helper.to_array(tensors[name])
+        return with_plain_booleans(array)
 
     return fetch
 

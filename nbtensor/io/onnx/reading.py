@@ -5,16 +5,21 @@ aside for it. The only other files that are opened are plain ones inside the mod
 """
 
 import math
+import os
 import stat
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO
 
+import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
 from onnx import ModelProto, SparseTensorProto, TensorProto
 
 from nbtensor.io.files import AGAIN, FileError, check_is_file, other_format
+from nbtensor.io.onnx import wire
 
 MOST_BYTES = 2**31 - 1  # in one file: protobuf's own limit
 _MOST_SPARSE = 2**28  # elements that a sparse tensor may stand for
@@ -30,54 +35,64 @@ class Damage(Exception):
     """What is wrong with a file, worded to follow its name."""
 
 
-def read(path: Path) -> ModelProto:
-    """The model, with its external data in place and every tensor of the size that it claims."""
+def read(path: Path) -> tuple[ModelProto, dict[str, NDArray[Any]]]:
+    """The model, with every tensor of the size that it claims, and its large weights by name.
+
+    Those are read straight into their arrays, and the model has only their names and shapes.
+    """
     check_is_file(path, "an .onnx file")
-    try:
-        model, outside = _parsed(path), _ExternalData(path.parent.resolve())
-        tensors = list(_tensors(model))
-        places = [(tensor, outside.place(tensor)) for tensor in tensors if _is_external(tensor)]
-        for tensor in tensors:
-            if not _is_external(tensor):
-                _check_size(tensor)
-    except Damage as damage:
-        raise FileError(f"{path} {damage}.") from None
-    for tensor, (source, offset, length) in places:
-        with source.open("rb") as file:
-            file.seek(offset)
-            tensor.raw_data = file.read(length)
-        tensor.ClearField("data_location")
-        tensor.ClearField("external_data")
-    return model
-
-
-def _parsed(path: Path) -> ModelProto:
-    size = path.stat().st_size
     with path.open("rb") as file:
-        start = file.read(32)
-        if not start:
-            raise Damage(f"is empty. {AGAIN}")
-        # This comes first, as the length that such a file begins with may well begin with an 8.
-        if start[8:9] == b"{" and int.from_bytes(start[:8], "little") < size:
-            raise Damage("is not an ONNX file, but a safetensors file. Read it with nbt.load")
-        if start[0] != 8:  # a model begins with field 1, its version
-            words = other_format(start)
-            raise Damage(
-                f"is not an ONNX file, but {words}"
-                if words
-                else f"is not an ONNX file: it begins with {start[:16]!r}"
-            )
-        if size > MOST_BYTES:
-            raise Damage(f"has {size:,} bytes, over the 2 GB that one ONNX file can hold")
-        if (claimed := _claimed_size(file, size)) > MOST_BYTES:
-            raise Damage(f"is damaged: it has {size:,} bytes, but claims {claimed:,}")
-        if claimed > size:
-            raise Damage(f"is cut off: it has {size:,} bytes, but claims {claimed:,}. {AGAIN}")
-        file.seek(0)
+        outside = _ExternalData(path, file)
         try:
-            model = ModelProto.FromString(file.read())
-        except (DecodeError, UnicodeError):
-            raise Damage("is damaged: its protobuf cannot be read") from None
+            model = _parsed(file, outside)
+            tensors = list(_tensors(model))
+            places = {id(each): outside.place(each) for each in tensors if _is_external(each)}
+            for tensor in tensors:
+                if not _is_external(tensor):
+                    _check_size(tensor)
+            weights = {}
+            for graph in (*(info.algorithm for info in model.training_info), model.graph):
+                for tensor in graph.initializer:
+                    weights.pop(tensor.name, None)
+                    if id(tensor) in places and tensor.data_type != TensorProto.BFLOAT16:
+                        kind = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+                        data = outside.read(*places.pop(id(tensor))).view(kind.newbyteorder("<"))
+                        weights[tensor.name] = data.astype(kind, copy=False).reshape(tensor.dims)
+            for tensor in tensors:
+                if id(tensor) in places:
+                    tensor.raw_data = outside.read(*places[id(tensor)]).tobytes()
+                    tensor.ClearField("data_location")
+                    tensor.ClearField("external_data")
+        except Damage as damage:
+            raise FileError(f"{path} {damage}.") from None
+    return model, weights
+
+
+def _parsed(file: BinaryIO, outside: "_ExternalData") -> ModelProto:
+    size = os.fstat(file.fileno()).st_size
+    start = file.read(32)
+    if not start:
+        raise Damage(f"is empty. {AGAIN}")
+    # This comes first, as the length that such a file begins with may well begin with an 8.
+    if start[8:9] == b"{" and int.from_bytes(start[:8], "little") < size:
+        raise Damage("is not an ONNX file, but a safetensors file. Read it with nbt.load")
+    if start[0] != 8:  # a model begins with field 1, its version
+        words = other_format(start)
+        raise Damage(
+            f"is not an ONNX file, but {words}"
+            if words
+            else f"is not an ONNX file: it begins with {start[:16]!r}"
+        )
+    if size > MOST_BYTES:
+        raise Damage(f"has {size:,} bytes, over the 2 GB that one ONNX file can hold")
+    if (claimed := _claimed_size(file, size)) > MOST_BYTES:
+        raise Damage(f"is damaged: it has {size:,} bytes, but claims {claimed:,}")
+    if claimed > size:
+        raise Damage(f"is cut off: it has {size:,} bytes, but claims {claimed:,}. {AGAIN}")
+    try:
+        model = ModelProto.FromString(wire.without_weights(file, size, outside.stand_in))
+    except (DecodeError, UnicodeError):
+        raise Damage("is damaged: its protobuf cannot be read") from None
     if not model.HasField("graph") or not model.opset_import:
         lacking = "opset" if model.HasField("graph") else "graph"
         raise Damage(f"is cut off, or is not a whole model: it has no {lacking}. {AGAIN}")
@@ -86,25 +101,15 @@ def _parsed(path: Path) -> ModelProto:
 
 def _claimed_size(file: BinaryIO, size: int) -> int:
     """Where the outermost fields say that the file ends."""
-
-    def number() -> int:
-        value = 0
-        for shift in range(0, 70, 7):
-            byte = (file.read(1) or b"\0")[0]
-            value |= (byte & 127) << shift
-            if byte < 128:
-                break
-        return value
-
     end = 0
     for _ in range(_MOST_FIELDS):
         if end >= size:
             break
         file.seek(end)
-        kind = number() & 7
+        kind = wire.read_varint(file) & 7
         if kind not in (0, 2):  # a number, or a length and so many bytes: a model has no others
             break
-        short, value = file.tell() == size, number()
+        short, value = file.tell() == size, wire.read_varint(file)
         end = file.tell() + short + (value if kind == 2 else 0)
     return end
 
@@ -163,11 +168,28 @@ def _check_size(tensor: TensorProto) -> None:
 
 
 class _ExternalData:
-    """The files beside a model that hold its large tensors."""
+    """The files beside a model that hold its large tensors. Its own file counts as one."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self._folder, self._own_path, self._own_file = path.parent.resolve(), path, file
+        self._own_name = os.urandom(16).hex()  # which no file can claim
         self._left: dict[Path, int] = {}  # bytes that may still be read
+
+    def stand_in(self, offset: int, length: int) -> bytes:
+        """The fields by which a tensor points to these bytes of the model's own file."""
+        tensor = TensorProto(data_location=TensorProto.EXTERNAL)
+        for key, value in {"location": self._own_name, "offset": offset, "length": length}.items():
+            tensor.external_data.add(key=key, value=str(value))
+        return tensor.SerializeToString()
+
+    def read(self, path: Path, offset: int, length: int) -> NDArray[np.uint8]:
+        # The model's file stays open, in case another takes its name meanwhile.
+        with nullcontext(self._own_file) if path is self._own_path else path.open("rb") as file:
+            file.seek(offset)
+            data = np.fromfile(file, np.uint8, length)
+        if len(data) < length:
+            raise Damage("shrank as it was being read")
+        return data
 
     def place(self, tensor: TensorProto) -> tuple[Path, int, int]:
         """The file, offset and length of the tensor's bytes."""
@@ -192,6 +214,8 @@ class _ExternalData:
         return path, offset, length
 
     def _file(self, name: str) -> tuple[Path, int]:
+        if name == self._own_name:
+            return self._own_path, os.fstat(self._own_file.fileno()).st_size
         outside = Damage(
             f"keeps data in {name[:200]!r}, which leads outside the model's folder. nbtensor does "
             "not read there. Put the data file itself, not a link to it, beside the model"

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from contextvars import copy_context
 from typing import Any
 
+from numpy.typing import NDArray
 from onnx import ModelProto
 
 from nbtensor.arrays.modes import Switch
@@ -42,13 +43,15 @@ class _Inspector(Trace):
 
 def import_model(
     model: ModelProto,
+    arrays: Mapping[str, NDArray[Any]] | None = None,
     *,
     constants: Mapping[str, Any] | None = None,
     shapes: Mapping[str, Any] | None = None,
 ) -> Definition:
-    """What `model` computes, in our own ops. Its external data must be in place.
+    """What `model` computes, in our own ops.
 
     Args:
+        arrays: The values of those initialisers that the model itself does not hold.
         constants: Values for inputs that are to be fixed, not fed. An input that decides a shape,
             such as the axes of a sum, must be.
         shapes: Shapes for inputs, in place of the file's. None leaves an axis free.
@@ -59,7 +62,7 @@ def import_model(
         # Each clash of shapes that tells us about a free size is worth another attempt.
         for _ in range(_MOST_ATTEMPTS):
             try:
-                return copy_context().run(_definition, model, inputs)
+                return copy_context().run(_definition, model, arrays or {}, inputs)
             except FileError as error:
                 if not inputs.learn(error.__cause__):
                     raise
@@ -69,9 +72,9 @@ def import_model(
     )
 
 
-def _definition(model: ModelProto, inputs: Inputs) -> Definition:
+def _definition(model: ModelProto, arrays: Mapping[str, Any], inputs: Inputs) -> Definition:
     SCOPE.set(None)
-    walker, given = Walker(model), inputs.tensors()
+    walker, given = Walker(model, arrays), inputs.tensors()
     results = walker.results(model.graph, given, opsets_of(model).get("", support.OLDEST_OPSET))
     outputs = {}
     for info, result in zip(model.graph.output, results, strict=True):

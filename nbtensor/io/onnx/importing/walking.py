@@ -41,7 +41,8 @@ class Place:
 
 
 class Walker:
-    def __init__(self, model: ModelProto) -> None:
+    def __init__(self, model: ModelProto, arrays: Mapping[str, Any]) -> None:
+        self._graph, self._arrays = model.graph, arrays
         self.folder = Folder()
         self.state = State(self.folder)
         self._functions = support.local_functions(model)
@@ -69,10 +70,10 @@ class Walker:
             if graph.sparse_initializer:
                 raise FileError("The model has sparse initialisers. Export it with dense ones.")
             notes = {info.name: protos.notes_of(info) for info in graph.value_info}
-            found = {}
+            found, read = {}, self._arrays if graph is self._graph else {}
             for tensor in graph.initializer:
                 with _blaming(f"the initialiser {tensor.name[:200]!r}"):
-                    values = protos.array_of(tensor)
+                    values = read[tensor.name] if tensor.name in read else protos.array_of(tensor)
                 found[tensor.name] = Weight(tensor.name, values, notes.get(tensor.name, {}))
             self._weights[id(graph)] = graph, found
         return self._weights[id(graph)][1]
