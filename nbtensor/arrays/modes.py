@@ -16,7 +16,8 @@ class Mode:
     """The state inside one `with` block. It does not change: an inner block gets its own."""
 
     __slots__ = (
-        "frame", "keep", "opener", "outer", "plain", "reads", "recording", "trace", "training",
+        "evaluating", "frame", "keep", "opener", "outer", "plain", "reads", "recording", "trace",
+        "training",
     )  # fmt: skip
 
     def __init__(self, outer: Mode | None = None, opener: Switch | None = None) -> None:
@@ -24,6 +25,8 @@ class Mode:
         self.opener = opener
         self.recording: bool = outer.recording if outer else False
         self.training: bool = outer.training if outer else False
+        # Whether modules that are pinned to training mode follow `training` all the same.
+        self.evaluating: bool = outer.evaluating if outer else False
         self.keep: bool = outer.keep if outer else False
         # If there is a trace, ops make nodes and compute nothing.
         self.trace: Trace | None = outer.trace if outer else None

@@ -189,7 +189,7 @@ class _Cache:
 
     def _key(self, arguments: Any, leaves: Sequence[Any], flat: bool) -> Hashable:
         mode = MODE.get()
-        key: list[Any] = [mode.recording, mode.training]
+        key: list[Any] = [mode.recording, mode.training, mode.evaluating]
         for x in leaves:
             if isinstance(x, Tensor):
                 cell, data = x._cell, x._data

@@ -46,6 +46,7 @@ class Definition:
     outputs: dict[str, Node] = field(default_factory=dict)
     paused: set[Node] = field(default_factory=set)  # made under pause(): no gradient passes them
     workers: dict[Node, Worker] = field(default_factory=dict)  # of the nodes that are placed
+    guesses: set[Node] = field(default_factory=set)  # imported variables: a weight, or a buffer?
 
     @property
     def updates(self) -> list[Node]:

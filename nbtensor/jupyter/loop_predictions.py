@@ -83,7 +83,7 @@ def _on_arrays(model: Callable[[Any], Any], like: Any) -> Callable[[NDArray[Any]
             given = asarray(inputs, dtype, device=weights[0].device)
         elif isinstance(like, Tensor):
             given = asarray(inputs, device=like.device)
-        with Switch(recording=False, training=False), generator.preserved():
+        with Switch(recording=False, training=False, evaluating=True), generator.preserved():
             return as_array(model(given))
 
     return predict

@@ -11,7 +11,7 @@ from typing import Any, Self
 from nbtensor import hooks
 from nbtensor.arrays import gradients
 from nbtensor.arrays.creation import asarray, tensor
-from nbtensor.arrays.modes import MODE, is_training, pause, train_mode
+from nbtensor.arrays.modes import MODE, pause, train_mode
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.devices import Device, as_device
 from nbtensor.graph.dtypes import as_dtype
@@ -68,13 +68,13 @@ class Module:
         token = SCOPE.set(scope := Scope(name or kind, SCOPE.get(), kind, self, calls))
         try:
             if (trace := MODE.get().trace) is not None and trace.defines_graph:
-                with train_mode(self.training):
+                with train_mode(self._mode()):
                     return trace.call(self, lambda: self.forward(*args, **kwargs))
             if self._pinned is None:
                 if len(args) == 1 and not kwargs:  # Python calls quicker with nothing to unpack
                     return self.forward(args[0])
                 return self.forward(*args, **kwargs)
-            with train_mode(self._pinned):
+            with train_mode(self._mode()):
                 return self.forward(*args, **kwargs)
         finally:
             scope.module = None  # the graph keeps the scope, but should not keep the module
@@ -85,7 +85,13 @@ class Module:
     @property
     def training(self) -> bool:
         """Whether this module would run in training mode now."""
-        return is_training() if self._pinned is None else self._pinned
+        return self._mode()
+
+    def _mode(self) -> bool:  # a Gluon block may use the name `training` for a flag of its own
+        mode = MODE.get()
+        if self._pinned is None or (self._pinned and mode.evaluating):
+            return mode.training
+        return self._pinned
 
     def train(self, mode: bool | None = True) -> Self:
         """Pin this module and all inside it to training mode, or out of it. None unpins them."""

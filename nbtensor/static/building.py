@@ -28,6 +28,7 @@ from nbtensor.nn.module import Module
 from nbtensor.nn.parameter import Parameter
 from nbtensor.ops.logic import copy
 from nbtensor.ops.movement import to_device
+from nbtensor.ops.random import random_key
 from nbtensor.ops.sources import assign, group, input_
 from nbtensor.static.contents import Contents, scoped, sentence
 from nbtensor.static.variables import value_now
@@ -99,6 +100,8 @@ class Builder(Trace):
                 if self._in_call is None:
                     self._forget_writes()
             node.after = (*self.dependencies, *follows)
+            if node.op is random_key and MODE.get().training:
+                self.contents.drawn_in_training.add(node)
             if not recording and not node.op.is_view:
                 self.contents.paused.add(node)
         self.contents.add(node)

@@ -26,6 +26,7 @@ class Contents:
         self.variables: dict[Node, Variable] = {}
         self.outputs: dict[str, Node] = {}
         self.paused: set[Node] = set()
+        self.drawn_in_training: set[Node] = set()
         self.settings: dict[Node, Callable[[], float]] = {}  # variables that follow an optimiser
         self.constants: list[Node] = []  # those that were given names
         self.folded: list[Node] = []  # expressions that named constants were computed from

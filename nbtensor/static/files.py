@@ -1,11 +1,15 @@
 """Graphs and models to and from ONNX files."""
 
+import logging
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
+from fnmatch import fnmatchcase
 from os import PathLike as OsPath
 from typing import Any, TypeVar
 
-from nbtensor.arrays.modes import train_mode
+from nbtensor.arrays.modes import Switch
 from nbtensor.arrays.nests import leaves_of
 from nbtensor.graph.definition import Definition
 from nbtensor.graph.devices import Device, as_device
@@ -13,13 +17,12 @@ from nbtensor.graph.errors import GraphError, ShapeError
 from nbtensor.graph.node import Node
 from nbtensor.graph.sizes import symbol
 from nbtensor.io.files import FileError, PathLike, as_path
-from nbtensor.nn.module import Module
-from nbtensor.nn.pinning import none_pinned_to_training
 from nbtensor.ops.recurrence import Recurrence
 from nbtensor.static.graph import Graph
 from nbtensor.static.session import Session
 
 _G = TypeVar("_G", bound=Graph)
+_MOST_LISTED = 12
 
 
 def export_onnx(
@@ -52,9 +55,7 @@ def export_onnx(
     from nbtensor.io.onnx import graphs
     from nbtensor.io.onnx.lowering import upstream
 
-    owner = getattr(model, "__self__", model)
-    modules = owner.modules() if isinstance(owner, Module) else ()
-    with train_mode(False), none_pinned_to_training(modules):
+    with Switch(training=False, evaluating=True):
         whole = Graph.from_model(model, example, batch=batch, shapes=shapes)._definition()
         if shapes is None and (shapes := _steps_first(whole)):
             with suppress(ShapeError):
@@ -72,7 +73,7 @@ def export_onnx(
 def save_graph(graph: Graph, path: PathLike, session: Session | None, outputs: Any) -> None:
     target = as_path(path, "Graph.save")
     from nbtensor.io.onnx import graphs
-    from nbtensor.io.onnx.forward import forward_ends
+    from nbtensor.io.onnx.forward import as_in_training, forward_ends
 
     if session is not None and getattr(session, "graph", None) is not graph:
         raise GraphError(f"Graph.save: {session!r:.80} is not a session of this graph.")
@@ -85,15 +86,85 @@ def save_graph(graph: Graph, path: PathLike, session: Session | None, outputs: A
         ends = {whole.names[node]: node for node in map(graph._node, leaves_of(outputs))}
     else:
         ends = whole.outputs or {whole.names[n]: n for n in forward_ends(whole, working)}
+        training = as_in_training(whole, graph._contents.drawn_in_training)
+        lost = [name for name, node in ends.items() if node in training]
+        ends = {name: node for name, node in ends.items() if node not in training}
+        if lost and (whole.outputs or not ends):
+            warnings.warn(
+                f"{target.name} holds the whole graph, but other runtimes will not find "
+                f"{_listed(lost)} in it, which would behave as in training, with dropout or a "
+                "batch's own statistics. Call the model outside training mode too, or choose what "
+                "they compute with outputs=.",
+                stacklevel=3,
+            )
     graphs.save(target, whole, ends, values, exporting=False, insist=outputs is not None)
 
 
-def load_graph(kind: type[_G], path: PathLike, device: Device | None, **inputs: Any) -> _G:
+def load_graph(
+    kind: type[_G],
+    path: PathLike,
+    device: Device | None,
+    trainable: Mapping[str, bool] | None,
+    **inputs: Any,
+) -> _G:
     source = as_path(path, "Graph.load")
     from nbtensor.io.onnx import graphs
 
-    place = None if device is None else as_device(device)
-    return graphs.load(source, place, kind._from_definition, **inputs)
+    chosen = {} if trainable is None else trainable
+    if not isinstance(chosen, Mapping) or not all(
+        isinstance(name, str) and isinstance(flag, bool) for name, flag in chosen.items()
+    ):
+        raise TypeError(
+            f"Graph.load: trainable is {trainable!r:.80}. Pass a dict such as {{'scale': True}}."
+        )
+    guessed: list[str] = []
+
+    def build(whole: Definition) -> _G:
+        graph = kind._from_definition(whole)
+        pairs = zip(whole.variables, graph.variables, strict=True)
+        guessed.extend(name for variable, name in pairs if variable.node in whole.guesses)
+        return graph
+
+    graph = graphs.load(source, None if device is None else as_device(device), build, **inputs)
+    settled, trained = _choose_trainable(graph, chosen), graph.trainable_variables
+    if guessed := [name for name in guessed if name not in settled]:
+        logging.getLogger("nbtensor").warning(
+            "nbtensor: %s does not say whether these are weights or buffers. Taken as trainable: "
+            "%s. Taken as fixed: %s. This matters only for training; to decide, pass "
+            "trainable={%r: %s} to Graph.load.",
+            source.name,
+            _listed([name for name in guessed if name in trained]),
+            _listed([name for name in guessed if name not in trained]),
+            guessed[0],
+            guessed[0] not in trained,
+        )
+    return graph
+
+
+def _choose_trainable(graph: Graph, chosen: Mapping[str, bool]) -> set[str]:
+    """Returns the names of the variables that `chosen` speaks of."""
+    variables, settled = graph._contents.variables, set[str]()
+    able = {
+        graph._contents.names[node]: node
+        for node, variable in variables.items()
+        if node.dtype.kind == "f" and variable.role in ("own", "parameter", "buffer")
+    }
+    for pattern, flag in chosen.items():
+        names = [pattern] if pattern in able else [n for n in able if fnmatchcase(n, pattern)]
+        if not names:
+            raise GraphError(
+                f"Graph.load: trainable has {pattern!r}, which matches no variable. They are: "
+                f"{_listed(list(able))}."
+            )
+        settled.update(names)
+        for node in map(able.__getitem__, names):
+            variables[node] = replace(variables[node], trainable=flag)
+    return settled
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _MOST_LISTED:,} more" * (len(names) > _MOST_LISTED)
+    return ", ".join(repr(name[:100]) for name in names[:_MOST_LISTED]) + more or "none"
 
 
 def _steps_first(graph: Definition) -> dict[str, Any]:

@@ -301,7 +301,8 @@ class Graph:
             path: The file, usually with the suffix ".onnx".
             session: Save the variables with the values that they have there, not their first ones.
             outputs: The nodes that other runtimes are to compute. By default the graph's
-                `outputs`, or else the last nodes that are no part of the gradients and updates.
+                `outputs`, or else the last nodes that are no part of the gradients and updates,
+                less those that behave as in training, as with dropout.
         """
         from nbtensor.static.files import save_graph
 
@@ -315,6 +316,7 @@ class Graph:
         device: Device | None = None,
         shapes: Mapping[str, Any] | None = None,
         constants: Mapping[str, Any] | None = None,
+        trainable: Mapping[str, bool] | None = None,
     ) -> Self:
         """The graph in an ONNX file, ours or another program's. Loading runs no code.
 
@@ -324,10 +326,12 @@ class Graph:
             shapes: For another program's model, shapes for its inputs, in place of the file's.
             constants: For another program's model, values for inputs that are to be fixed, not
                 fed. An input that decides a shape, such as the axes of a sum, must be.
+            trainable: Whether optimisers may move some variables, by their names or by patterns,
+                as in `{"encoder.*": False, "scale": True}`. The last match counts.
         """
         from nbtensor.static.files import load_graph
 
-        return load_graph(cls, path, device, shapes=shapes, constants=constants)
+        return load_graph(cls, path, device, trainable, shapes=shapes, constants=constants)
 
     def _repr_mimebundle_(self, **_: object) -> Any:
         return hooks.find("static_graph")(self)

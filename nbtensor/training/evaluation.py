@@ -17,7 +17,6 @@ from nbtensor.data.datasets import Dataset
 from nbtensor.data.loader import Loader
 from nbtensor.graph.errors import DataError, ShapeError
 from nbtensor.nn.losses import l1_loss, mse_loss
-from nbtensor.nn.pinning import none_pinned_to_training
 from nbtensor.training.feeds import Feed, checked_columns, spaced_rows
 from nbtensor.training.state import Learner
 from nbtensor.training.watching import Preview
@@ -159,10 +158,9 @@ class Evaluator:
     def _inference(self) -> Iterator[None]:
         """Out of training mode, even where that is pinned, and with no random number used up."""
         with (
-            Switch(recording=False, training=False),
+            Switch(recording=False, training=False, evaluating=True),
             generator.preserved(),
             np.errstate(all="ignore"),
-            none_pinned_to_training(self._learner.modules.values()),
         ):
             yield
 

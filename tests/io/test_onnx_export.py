@@ -6,7 +6,7 @@ import pytest
 from onnx_runtime import op_types, runner, signature
 
 import nbtensor as nbt
-from nbtensor import nn
+from nbtensor import mx, nn
 from nbtensor.arrays.nests import leaves_of
 from nbtensor.io.onnx import writing
 
@@ -140,12 +140,34 @@ def test_code_that_needs_the_batch_size_is_refused_or_agrees(path, model):
     assert signature(path)[0] == {"x": (2, 3, 4)}
 
 
-def test_a_model_that_is_pinned_to_training_is_exported_for_evaluation(path):
+@pytest.mark.parametrize(
+    "wrapped", [lambda m: m, lambda m: lambda x: m(x), lambda m: m.forward, nbt.jit]
+)
+def test_a_model_that_is_pinned_to_training_is_exported_for_evaluation(path, wrapped):
     model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Dropout(0.5)).train()
     x = np.arange(12, dtype=np.float32).reshape(4, 3)
-    nbt.export_onnx(model, path, x)
+    with nbt.train_mode():
+        nbt.export_onnx(wrapped(model), path, x)
     assert model[2].training
     np.testing.assert_allclose(runner(path)(x)[0], model.eval()(x), 1e-5, 1e-6)
+
+
+def test_a_gluon_block_is_exported_for_evaluation(path):
+    net = mx.gluon.nn.HybridSequential()
+    net.add(mx.gluon.nn.BatchNorm(in_channels=3), mx.gluon.nn.Dropout(0.5))
+    net.initialize()
+    net.hybridize()
+    net.train()[1].training = True
+    x = np.arange(12, dtype=np.float32).reshape(4, 3)
+    with mx.autograd.record():
+        nbt.export_onnx(lambda x: net(x), path, x)
+    np.testing.assert_allclose(runner(path)(x)[0], x, 1e-4)
+
+
+def test_dropout_that_is_asked_for_is_exported(path):
+    layer, x = nn.Dropout(0.5).train(), np.ones((100, 4), np.float32)
+    nbt.export_onnx(nbt.train_mode()(lambda x: layer(x)), path, x)
+    assert set(runner(path)(x)[0].flat) == {0, 2}
 
 
 def test_a_slice_that_overhangs_a_free_axis_fails_as_it_does_in_a_session(path):

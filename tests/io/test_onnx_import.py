@@ -270,7 +270,7 @@ def test_only_weights_are_trained():
         """g (float[N, 2] x) => (y) {
             twin = Identity(zeros)
             a = BatchNormalization(x, ones, zeros, zeros, ones)
-            b = Add(a, twin) c = Mul(b, number) d = Add(c, mask) y = Add(d, bias)
+            b = PRelu(a, twin) c = Mul(b, number) d = Add(c, mask) y = Add(d, bias)
         }""",
         ones=np.ones(2, np.float32),
         zeros=np.zeros(2, np.float32),
@@ -282,6 +282,80 @@ def test_only_weights_are_trained():
     graph = graph_of(model)
     assert graph.trainable_variables.keys() == {"ones", "zeros", "twin", "bias"}
     assert len(graph.variables) == 6  # the statistics do not move with the weights that equal them
+
+
+def loaded(model, tmp_path, producer="", **options):
+    model.producer_name = producer
+    onnx.save(model, tmp_path / "m.onnx")
+    return nbt.Graph.load(tmp_path / "m.onnx", **options)
+
+
+def test_without_names_the_use_tells_weights_from_buffers(tmp_path, caplog):
+    model = model_of(
+        """g (float[N, 4] x) => (y) {
+            a = Sub(x, t0) b = Div(a, t1) w = Transpose(t2) c = MatMul(b, w) d = Add(t3, c)
+            s = Mul(d, d) m = ReduceMean<axes=[1]>(s) r = Sqrt(m) n = Div(d, r) e = Mul(t4, n)
+            f = Add(e, t5) h = Mul(f, t6) y = Add(h, t7)
+        }""",
+        13,
+        **{f"t{n}": floats(4, 4) if n == 2 else floats(4) for n in range(8)},
+    )
+    assert list(loaded(model, tmp_path).trainable_variables) == ["t2", "t3", "t4", "t5"]
+    assert "trainable: none. Taken as fixed: 't0', 't1', 't6', 't7'." in caplog.text
+    caplog.clear()
+    graph = loaded(model, tmp_path, trainable={"*": False, "t[67]": True})
+    assert list(graph.trainable_variables) == ["t6", "t7"] and not caplog.text
+    with graph:
+        step = nbt.optim.SGD(graph.variables.values(), lr=1).minimize(graph["y"].sum())
+    session = nbt.Session(graph, compile=False)
+    session.run(step, {"x": floats(1, 4)})
+    assert_allclose(session.run(["t0", "t7"]), [floats(4), floats(4) - 1], atol=1e-6)
+    graph.save(path := tmp_path / "own.onnx")
+    assert list(nbt.Graph.load(path, trainable={"t6": False}).trainable_variables) == ["t7"]
+    with pytest.raises(nbt.GraphError, match=r"'t9', which matches no variable.*'t0'"):
+        nbt.Graph.load(path, trainable={"t9": True})
+    with pytest.raises(TypeError, match="Pass a dict"):
+        nbt.Graph.load(path, trainable=["t0"])
+
+
+ANGLES = np.arange(4)[:, None] / np.array([1, 100])
+TABLES = {
+    "mean": (floats(4), False),
+    "norm.running_var": (floats(4), False),
+    "rope.inv_freq": (floats(4), False),
+    "attn.bias": (np.tri(4), False),
+    "h.bias": (-1e4 * (1 - np.tri(4)), False),
+    "embed_positions.weight": (np.hstack([np.sin(ANGLES), np.cos(ANGLES)]), False),
+    "pos_embed": (floats(4, 4), True),
+    "mask_token": (floats(4), True),
+    "mean.bias": (floats(4), True),
+    "zero.weight": (np.zeros((4, 4)), True),
+    "eye.weight": (np.eye(4), True),
+}
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_names_and_values_tell_weights_from_buffers(name, tmp_path, caplog):
+    values, trained = TABLES[name]
+    model = model_of("g (float[4, 4] x) => (y) { y = Add(x, t) }", **{name: np.float32(values)})
+    model.graph.node[0].input[1] = name
+    graph = loaded(model, tmp_path, "pytorch")
+    assert name in graph.variables and (name in graph.trainable_variables) == trained
+    assert not caplog.text
+
+
+def test_pytorchs_notes_decide_and_equal_biases_come_apart(tmp_path):
+    text = "g (float[N, 2] x) => (y) { a = Add(x, b) c = Add(a, b) d = MatMul(c, w) y = Mul(d, v) }"
+    model = model_of(text, b=np.zeros(2, "f"), w=floats(2, 2), v=floats(2))
+    model.graph.node[0].name, model.graph.node[1].name = "/one/Add", "/two/Add"
+    kind = "pkg.torch.export.graph_signature.InputSpec.kind"
+    for name, key, value in (
+        ("b", kind, "PARAMETER"),
+        ("w", kind, "CONSTANT_TENSOR"),
+        ("v", "pkg.onnxscript.optimizer.folded_from", "['norm.weight', 'val_3']"),
+    ):
+        model.graph.value_info.add(name=name).metadata_props.add(key=key, value=value)
+    assert list(loaded(model, tmp_path, "pytorch").trainable_variables) == ["b", "two.b", "v"]
 
 
 def test_scopes_come_from_the_names_of_nodes():

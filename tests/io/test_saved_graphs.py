@@ -95,13 +95,13 @@ def path(tmp_path):
 @pytest.mark.parametrize("build", [regression, classifier])
 def test_a_graph_comes_back_whole_and_trains_alike(path, build):
     graph = build()
-    graph.save(path)
+    graph.save(path, outputs="loss")
     loaded, first = nbt.Graph.load(path), path.read_bytes()
     assert contents(loaded) == contents(graph)
     assert losses(started(loaded)) == losses(started(graph))
     assert losses(nbt.Session(loaded, seed=1)) == pytest.approx(losses(started(graph)), rel=1e-4)
     assert losses(started(loaded, 2)) != losses(started(loaded))
-    loaded.save(path)
+    loaded.save(path, outputs="loss")
     assert path.read_bytes() == first
     assert runner(path)(X, Y)[-1].shape == ()
 
@@ -121,7 +121,7 @@ def test_with_a_session_training_goes_on_where_it_was(path):
 
 
 def test_a_loaded_graph_can_grow(path):
-    classifier().save(path)
+    classifier().save(path, outputs=[])
     graph = nbt.Graph.load(path)
     assert graph.gradients("loss")["0.weight"].shape == (4, 2)
 
@@ -333,3 +333,44 @@ def test_fuzzed_bytes_load_or_are_refused(path, ours):
         path.write_bytes(data)
         seen.add(outcome(path))
     assert seen == {"<Graph", "refused"}
+
+
+class Noise(nn.Module):
+    def forward(self, x):
+        return x + nbt.random.normal(shape=(3,)) if self.training else x
+
+
+@pytest.mark.parametrize("layer", [nn.Dropout(0.5), nn.BatchNorm1d(3), Noise()], ids=repr)
+def test_other_runtimes_get_training_mode_only_if_asked(path, layer):
+    g, x = nbt.Graph(), np.arange(300, dtype=np.float32).reshape(100, 3)
+    with g:
+        fed = g.placeholder("x", (None, 3))
+        with nbt.train_mode():
+            g.output("learning", layer(fed) * 1)
+            g.output("plain", fed + 1)
+        g.output("guess", layer(fed) * 1)
+    with pytest.warns(UserWarning, match="will not find 'learning' in it"):
+        g.save(path)
+    assert list(signature(path)[1]) == ["plain", "guess"]
+    np.testing.assert_allclose(runner(path)(x)[1], x, 1e-4)
+    assert "learning" in nbt.Graph.load(path).outputs
+    g.save(path, outputs="learning")
+    assert not np.allclose(runner(path)(x)[0], x, 1e-2)
+
+
+def test_large_weights_are_read_from_where_they_lie(path):
+    g, w = nbt.Graph(), np.random.default_rng(0).normal(size=(130, 130)).astype("f")
+    with g:
+        g.output("y", g.placeholder("x", (None, 130)) @ g.variable("w", w))
+        g.variable("unused", w.T.astype("float64"))
+    g.save(path)
+    onnx.checker.check_model(path)
+    (link := path.parent / "elsewhere" / "link.onnx").parent.mkdir()
+    link.symlink_to(path)
+    state = nbt.Session(nbt.Graph.load(link)).state_dict()
+    assert np.array_equal(state["w"], w) and np.array_equal(state["unused"], w.T)
+    model = onnx.load(path)
+    model.graph.initializer[0].dims[0] = 131
+    onnx.save(model, path)
+    with pytest.raises(nbt.FileError, match=r"is damaged.*'w' of shape \(131, 130\)"):
+        nbt.Graph.load(path)

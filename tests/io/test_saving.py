@@ -1,5 +1,7 @@
 import os
 import stat
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -160,3 +162,27 @@ def test_modes_links_and_pipes(path):
     os.mkfifo(pipe := path.with_name("pipe"))
     with pytest.raises(nbt.FileError, match="device"):
         nbt.load(pipe)
+
+
+PEAKS = """
+import sys, nbtensor as nbt
+def peak(call):
+    def read(key):
+        return next(int(line.split()[1]) for line in open("/proc/self/status") if key in line)
+    open("/proc/self/clear_refs", "w").write("5")
+    before = read("VmRSS")
+    call()
+    return (read("VmHWM") - before) / 2**10
+for width in (2, 3600):  # the first round does the imports
+    model, path, x = nbt.nn.Linear(width, width), sys.argv[1], nbt.ones((1, width))
+    calls = (lambda: nbt.save(model, path), lambda: model.load_state_dict(nbt.load(path)),
+             lambda: nbt.export_onnx(model, path, x), lambda: nbt.Graph.load(path))
+    peaks = [peak(call) for call in calls]
+print(max(peaks))
+"""
+
+
+@pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="it reads Linux's peak")
+def test_saving_and_loading_take_at_most_the_size_of_the_file(path):
+    megabytes = float(subprocess.check_output([sys.executable, "-c", PEAKS, path]))
+    assert 0.8 < megabytes / (path.stat().st_size / 2**20) < 1.2

@@ -2,6 +2,7 @@
 
 from nbtensor.graph.definition import Definition
 from nbtensor.graph.node import Node
+from nbtensor.ops.activations import dropout
 from nbtensor.ops.sources import assign, group, pick
 
 
@@ -26,6 +27,16 @@ def forward_ends(graph: Definition, nodes: list[Node]) -> list[Node]:
         elif node.inputs and not node.parts and not _is_spare(node, readers):
             ends.append(node)
     return ends[::-1]
+
+
+def as_in_training(graph: Definition, draws: set[Node]) -> set[Node]:
+    """The nodes that depend on dropout, on `draws`, or on a layer that moves its statistics."""
+    buffers = {variable.node for variable in graph.variables if variable.role == "buffer"}
+    found = draws | {node for node in graph.updates if node.inputs[0] in buffers}
+    for node in graph.nodes:
+        if node.op is dropout or not found.isdisjoint((*node.inputs, *node.after)):
+            found.add(node)
+    return found
 
 
 def _is_spare(node: Node, readers: dict[Node, list[Node]]) -> bool:

@@ -90,11 +90,10 @@ def _definition(model: ModelProto, arrays: Mapping[str, Any], inputs: Inputs) ->
     nodes = ancestry([*outputs.values(), *placeholders])
     for node in nodes:
         node.calls = None  # they all came from one line of the user's, but not from a loop
-    used = set(nodes)
-    variables = [variable for variable in walker.state.variables if variable.node in used]
+    variables, guesses = walker.state.settled(nodes)
     taken = {*names.values(), *outputs}
     for variable in variables:
         if (name := variable.node.attrs["name"]) not in taken:
             names[variable.node] = name
             taken.add(name)
-    return Definition(nodes, names, placeholders, variables, outputs)
+    return Definition(nodes, names, placeholders, variables, outputs, guesses=guesses)

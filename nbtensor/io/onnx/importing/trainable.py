@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import Kind
+from nbtensor.ops.sources import constant
 
 _GENERATED = re.compile(r"onnx::.*|\d+|(val|_v)_\d+")  # PyTorch's names for what it has folded
 # These are matched with the last part of a name, such as "weight" in "mean_head.weight".
@@ -75,15 +76,12 @@ class Uses:
             node = waiting.pop()
             for reader in self._readers[node]:
                 name, others = reader.op.name, [x for x in reader.inputs if x is not node]
-                if name in _LAYERS:
+                fits = {"multiply": _is_normalised, "add": _lacks_a_bias}.get(name)
+                if name in _LAYERS or (is_vector and fits and any(map(fits, others))):
                     return True
                 if _only_moves(reader) and reader not in seen:
                     seen.add(reader)
                     waiting.append(reader)
-                elif is_vector and name == "multiply" and any(map(_is_normalised, others)):
-                    return True
-                elif is_vector and name == "add" and any(map(_lacks_a_bias, others)):
-                    return True
         return False
 
 
@@ -107,6 +105,9 @@ def _is_root(node: Node) -> bool:
 
 def _is_normalised(node: Node) -> bool:
     node = _maker(node)
+    # PyTorch writes a group norm as an instance norm with constant ones and zeros.
+    while node.op.name in ("add", "multiply") and _maker(node.inputs[1]).op is constant:
+        node = _maker(node.inputs[0])
     scaled = node.op.name in ("divide", "multiply") and any(map(_is_root, node.inputs))
     return scaled or node.op.name in _NORMS
 

@@ -43,6 +43,7 @@ class Place:
 class Walker:
     def __init__(self, model: ModelProto, arrays: Mapping[str, Any]) -> None:
         self._graph, self._arrays = model.graph, arrays
+        self._from_pytorch = model.producer_name == "pytorch"
         self.folder = Folder()
         self.state = State(self.folder)
         self._functions = support.local_functions(model)
@@ -74,7 +75,9 @@ class Walker:
             for tensor in graph.initializer:
                 with _blaming(f"the initialiser {tensor.name[:200]!r}"):
                     values = read[tensor.name] if tensor.name in read else protos.array_of(tensor)
-                found[tensor.name] = Weight(tensor.name, values, notes.get(tensor.name, {}))
+                found[tensor.name] = Weight(
+                    tensor.name, values, notes.get(tensor.name, {}), self._from_pytorch
+                )
             self._weights[id(graph)] = graph, found
         return self._weights[id(graph)][1]
 
