@@ -77,7 +77,7 @@ def own_draws() -> Iterator[Snapshot]:
 @contextmanager
 def _numpy_reserved() -> Iterator[None]:
     """Other threads wait with their draws from NumPy's generator, whose calls cannot be seen."""
-    lock = np.random.get_bit_generator().lock
+    lock = np.random.get_bit_generator().lock  # type: ignore[attr-defined]
     reentrant = isinstance(lock, type(COMPILING))  # it is not in older releases
     with COMPILING, lock if reentrant else nullcontext():  # no child must inherit it locked
         yield

@@ -13,6 +13,7 @@ from nbtensor.arrays.modes import Switch
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.data.batching import as_tensors, is_columns
 from nbtensor.data.checks import Columns
+from nbtensor.data.copying import copy_data
 from nbtensor.data.datasets import Dataset
 from nbtensor.data.loader import Loader
 from nbtensor.graph.errors import DataError, ShapeError
@@ -83,7 +84,9 @@ class Evaluator:
             validation = Loader(validation, 256, shuffle=False, dtype=like.dtype)
         elif is_columns(validation) or hasattr(validation, "shape"):
             self.columns = checked_columns(validation, "The validation data", like.dtype)
-        self._validation = list(validation) if isinstance(validation, Iterator) else validation
+        elif isinstance(validation, Iterator):  # it may fill the same arrays again for each batch
+            validation = [*map(copy_data, validation)]
+        self._validation = validation
         self._on_training, self._on_validation = metrics, {}
         if validation is not None:
             every = {"loss": learner.loss, **metrics}

@@ -1,7 +1,6 @@
 """Where `fit` gets its batches: from arrays, many at a time, or from any iterable, one by one."""
 
 import json
-import mmap
 import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Sized
@@ -11,6 +10,7 @@ import numpy as np
 
 from nbtensor.data.batching import RowOrder, Rows, cast_floats
 from nbtensor.data.checks import Columns, as_columns, check_finite, is_table
+from nbtensor.data.copying import mapped_file
 from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import DataError
 from nbtensor.training import randomness
@@ -94,7 +94,7 @@ class ArrayFeed:
         """`remote` columns stand for arrays on a cluster, and are only asked for a few rows."""
         self._order, self._dtype = order, dtype
         # A file may be larger than memory, so it is read and converted chunk by chunk.
-        self.on_disk = any(map(_is_mapped, columns))
+        self.on_disk = any(mapped_file(column) is not None for column in columns)
         self._columns = (
             columns if self.on_disk or remote else [cast_floats(c, dtype) for c in columns]
         )
@@ -254,10 +254,3 @@ def _fingerprint(columns: Columns) -> str:
         with np.errstate(over="ignore"):
             total = zlib.crc32(column.astype("<f4").tobytes(), total)
     return f"{total:08x}"
-
-
-def _is_mapped(array: Any) -> bool:
-    """Whether it looks into a file, also if it has lost the class `memmap` on the way."""
-    while isinstance(array, np.ndarray | memoryview):
-        array = array.base if isinstance(array, np.ndarray) else array.obj
-    return isinstance(array, mmap.mmap)

@@ -13,6 +13,7 @@ from nbtensor.arrays import generator
 from nbtensor.compiler.programs import checked_threads
 from nbtensor.data.batching import Batches, RowOrder, is_columns, positive
 from nbtensor.data.checks import check_same_names
+from nbtensor.data.copying import copy_data
 from nbtensor.data.datasets import Dataset
 from nbtensor.data.loader import Loader
 from nbtensor.graph.dtypes import DType
@@ -88,7 +89,8 @@ def fit(
         pace: Take at least this many seconds, so that the run can be watched or steered. It is
             ignored if the run is neither shown nor in the background.
         threads: How many share each compiled step. None chooses by its size and the cores.
-        background: Return after the first step, and train on a thread. See `Run` for the controls.
+        background: Return after the first step, and train on a thread, with a copy of the data.
+            See `Run` for the controls.
         cluster: A `dask.distributed.Client`, whose workers share each batch. The data may then be
             Dask arrays. `batch_size` is that of the whole batch, and `threads` is for each worker.
         average_every: On a cluster, let each worker take this many steps by itself, and then
@@ -123,6 +125,10 @@ def fit(
     _check_kind("validation", validation)
     data, validation = _as_pair(data), _as_pair(validation)
     check_same_names(data, validation)
+    if background:
+        data, validation = copy_data(
+            (data, validation), {x._cell for x in learner.tensors.values()}
+        )
     order = batch_size, shuffle, replacement
     remote = team.feed(data, like.dtype, order) if team else None
     feed = remote or _feed(data, like.dtype, order, resumable=bool(path))

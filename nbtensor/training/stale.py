@@ -39,7 +39,8 @@ def check_parameters(learner: Learner, loss: Tensor) -> None:
         untrained &= {x._cell for x in learner.weights.values()}
     if old and untrained:
         names = {x._cell: name for name, x in learner.tensors.items()}
-        new = (names.get(cell, f"a tensor of shape {np.shape(cell.buffer)}") for cell in untrained)
+        buffers: dict[Cell, Any] = {cell: cell.buffer for cell in untrained}
+        new = (names.get(cell, f"a tensor of shape {x.shape}") for cell, x in buffers.items())
         raise GradientError(
             f"fit: the optimiser holds parameters that the model does not use, of shape "
             f"{_listed(str(x.shape) for x in old)}, but not {_listed(sorted(new))}, which would "

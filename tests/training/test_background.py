@@ -1,15 +1,22 @@
 """A run in the background and the code beside it leave each other alone."""
 
 import random
+import tempfile
 import threading
+import tracemalloc
+from collections import deque
 
 import numpy as np
+import pandas as pd
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 from problems import Spy, assert_same_run, blobs, classifier, train
 
 import nbtensor as nbt
 from nbtensor import nn
 from nbtensor.compiler import capture
+from nbtensor.data.copying import copy_data, mapped_file
+from nbtensor.mx import gluon
 
 either_way = pytest.mark.parametrize("compile", [True, False])
 X, y = blobs()
@@ -131,3 +138,113 @@ def test_tracing_on_its_thread_undoes_no_draw_of_another(held, monkeypatch):
         thread.join()
     draw()
     assert len(set(found)) == len(found) > 2 and run.backend != "eager"
+
+
+class Rows(nbt.data.Dataset):
+    def __init__(self, X, y):
+        self.parts, self.lock, self.whole = {"X": X, "y": y}, threading.Lock(), self
+
+    def __len__(self):
+        return len(self.parts["y"])
+
+    def __getitem__(self, index):
+        with self.lock:
+            return self.parts["X"][index], self.parts["y"][index]
+
+
+class Slices:
+    __slots__ = ("X", "y")
+
+    def __init__(self, X, y):
+        self.X, self.y = X, y
+
+    def __iter__(self):
+        return ((self.X[n : n + 10], self.y[n : n + 10]) for n in range(0, 50, 10))
+
+
+def torch_loader(X, y):
+    torch = pytest.importorskip("torch")
+    rows = torch.utils.data.TensorDataset(torch.from_numpy(X), torch.from_numpy(y))
+    return torch.utils.data.DataLoader(rows, 10)
+
+
+FORMS = {
+    "arrays": lambda X, y: (X, y),
+    "read-only views": lambda X, y: [np.broadcast_to(X, X.shape), y[::-1]],
+    "tensors": lambda X, y: (nbt.asarray(X), nbt.asarray(y)),
+    "tables": lambda X, y: (pd.DataFrame(X, copy=False), pd.Series(y, copy=False)),
+    "batches": lambda X, y: nbt.batches((X, y), 16),
+    "dataset": lambda X, y: nbt.data.ArrayDataset(X, y).subset(slice(40)).map(lambda *row: row),
+    "own dataset": Rows,
+    "loader": lambda X, y: nbt.data.Loader((X, y), 16, workers=1),
+    "loader of samples": lambda X, y: nbt.data.Loader(list(zip(X, y, strict=True)), 16),
+    "own iterable": Slices,
+    "list": lambda X, y: list(Slices(X, y)),
+    "deque": lambda X, y: deque(Slices(X, y)),
+    "values": lambda X, y: dict(enumerate(Slices(X, y))).values(),
+    "gluon": lambda X, y: gluon.data.DataLoader(gluon.data.ArrayDataset(X, y), 10),
+    "torch": torch_loader,
+}
+
+
+def assert_unreached(held, form, X, y, validation=None):
+    def options():
+        return {"data": form(X, y), "validation": (validation or form)(X, y), "compile": False}
+
+    alone, pair = train(steps=12, **options()), held(**options())
+    X[...], y[...] = 0, 0
+    assert_same_run(finished(pair), alone, 0)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_later_writes_do_not_reach_its_data(held, form):
+    assert_unreached(held, FORMS[form], X.astype("f"), y.copy())
+
+
+def test_nor_a_generator_of_validation_data(held):
+    assert_unreached(held, Slices, X.astype("f"), y.copy(), lambda X, y: iter(Slices(X, y)))
+
+
+def test_nor_a_compiled_run(held):
+    inputs, labels = X.astype("f"), y.tolist()
+    alone, pair = train(steps=12), held(data=(inputs, labels))
+    inputs *= 0
+    labels.reverse()
+    assert_same_run(finished(pair), alone, 0)
+
+
+@pytest.mark.parametrize("mode", ["r+", "c"])
+def test_nor_a_file_that_can_be_written_to(held, tmp_path, mode):
+    np.save(tmp_path / "X.npy", X)
+    assert_unreached(held, FORMS["arrays"], np.load(tmp_path / "X.npy", mode), y.copy())
+
+
+def test_files_and_sliding_windows_take_no_more_memory(tmp_path, monkeypatch):
+    np.save(tmp_path / "long.npy", np.arange(200_000.0))
+    fixed, writable = (np.load(tmp_path / "long.npy", mode) for mode in ("r", "r+"))
+    data = [writable, *(sliding_window_view(x, 100) for x in (writable, np.arange(9000.0)))]
+    tracemalloc.start()
+    copies, peak = copy_data(data), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 400_000 and copy_data(fixed) is fixed and mapped_file(copies[1]) is not None
+    for new, old in zip(copies, data, strict=True):
+        assert not np.may_share_memory(new, old) and np.array_equal(new[::97], old[::97])
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
+    with pytest.raises(nbt.DataError, match=r"1,600,000 bytes.*mmap_mode='r'"):
+        copy_data(writable)
+
+
+def test_its_data_still_sees_the_model_and_keeps_a_log(held):
+    class Curious(Slices):
+        def __iter__(self):
+            self.seen.append((self.weight.sum().item(), self.model[0].weight.sum().item()))
+            return super().__iter__()
+
+    def make():
+        data.model = classifier()
+        data.weight, data.seen = data.model[0].weight[:], []
+        return data.model
+
+    data = Curious(X, y)
+    finished(held(make=make, data=data, compile=False))
+    assert len(set(data.seen)) == 3 and all(view == whole for view, whole in data.seen)
