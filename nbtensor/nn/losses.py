@@ -1,5 +1,7 @@
 """Losses. `reduction` is "mean", "sum", or "none" for one value an element or sample."""
 
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 from nbtensor.arrays.creation import asarray
@@ -13,6 +15,12 @@ from nbtensor.graph.shapes import broadcast
 from nbtensor.nn.inputs import narrowed, setting, widened
 from nbtensor.ops import losses, reductions
 from nbtensor.ops.activations import softplus
+
+# Metrics learn what a loss compares by taking the place of its op. They get the op, the
+# prediction, the target and `ignore_index`, and give what stands for each element's loss.
+STAND_IN: ContextVar[Callable[[Op, Any, Any, int | None], Tensor] | None] = ContextVar(
+    "nbtensor.loss_stand_in", default=None
+)
 
 
 def reduce_loss(each: Tensor, reduction: str) -> Tensor:
@@ -28,6 +36,8 @@ def reduce_loss(each: Tensor, reduction: str) -> Tensor:
 
 
 def _each(op: Op, prediction: Any, target: Any, **attrs: Any) -> Tensor:
+    if stand_in := STAND_IN.get():
+        return stand_in(op, prediction, target, None)
     each: Tensor = apply(op, (prediction, target), attrs)
     return each
 
@@ -166,6 +176,8 @@ def _class_loss(
     smoothing: float,
     reduction: str,
 ) -> Tensor:
+    if stand_in := STAND_IN.get():
+        return reduce_loss(stand_in(op, scores, target, ignored), reduction)
     if isinstance(scores, Tensor) and scores.dtype == float16:  # its sums would soon overflow
         wide = _class_loss(op, widened(scores), target, weight, ignored, smoothing, reduction)
         return narrowed(wide, scores)
