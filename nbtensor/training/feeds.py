@@ -15,6 +15,7 @@ from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import DataError
 from nbtensor.training import randomness
 from nbtensor.training.logs import log
+from nbtensor.training.sampling import Reservoir, random_rows, sample_size, taken
 
 _SAMPLE_ROWS, _SAMPLE_ELEMENTS = 1000, 1 << 20
 _CHUNK_BYTES = 16 << 20  # read from a file at a time, unless one batch is more
@@ -79,10 +80,8 @@ def checked_columns(arrays: Any, what: str, dtype: DType) -> Columns:
 
 def spaced_rows(columns: Columns, most: int, elements: int) -> Columns:
     """A copy of evenly spaced rows: at most so many, with about so many elements of input."""
-    total = len(columns[0])
-    count = min(total, most, max(elements * total // max(columns[0].size, 1), 2))
-    rows = np.linspace(0, total - 1, count).astype(np.int64)
-    return [np.asarray(column[rows]) for column in columns]
+    count = sample_size(columns[0], most, elements)
+    return taken(columns, np.linspace(0, len(columns[0]) - 1, count).astype(np.int64))
 
 
 class ArrayFeed:
@@ -122,14 +121,15 @@ class ArrayFeed:
 
     def sample(self) -> list[Columns]:
         if not self._sample:
-            rows = spaced_rows(self._columns, _SAMPLE_ROWS, _SAMPLE_ELEMENTS)
-            self._sample = [[cast_floats(column, self._dtype) for column in rows]]
+            rows = random_rows(self._columns[0], _SAMPLE_ROWS, _SAMPLE_ELEMENTS)
+            self._sample = [[cast_floats(c, self._dtype) for c in taken(self._columns, rows)]]
         return self._sample
 
     def describe(self) -> dict[str, Any]:
+        spaced = spaced_rows(self._columns, _SAMPLE_ROWS, _SAMPLE_ELEMENTS)
         return {
             "the data's shape": " and ".join(str(column.shape) for column in self._columns),
-            "the data's fingerprint": _fingerprint(self.sample()[0]),
+            "the data's fingerprint": _fingerprint([cast_floats(c, self._dtype) for c in spaced]),
             "the batching": str(self._order),
         }
 
@@ -150,8 +150,8 @@ class IterableFeed:
         self._count = 0  # batches of the latest epoch
         self._opening: dict[str, Any] = {}  # the random state at its start, and its first batch
         self._latest: str | None = None  # the fingerprint of its latest batch
-        self._sample: list[Columns] = []  # the first batches of the run
-        self._room = _SAMPLE_ROWS, _SAMPLE_ELEMENTS
+        self._sample: list[Columns] = []  # of the first epoch, once that is over
+        self._reservoir = Reservoir(_SAMPLE_ROWS, _SAMPLE_ELEMENTS)  # until then
         self.columns: Columns | None = None
         self.per_epoch = len(source) if isinstance(source, Sized) else None
         self.epochs = 0
@@ -161,8 +161,6 @@ class IterableFeed:
         if self.between_epochs:
             self._open()
         if (columns := self._next()) is not None:
-            if (not self.epochs or not self._sample) and min(self._room) > 0:
-                self._keep(spaced_rows(columns, *self._room))
             size = len(columns[0])
             return Chunk(columns, [np.arange(size)[None]], [size])
         if not self._count:
@@ -170,12 +168,14 @@ class IterableFeed:
             raise DataError(
                 f"The data gave no batches{again if self.epochs else '. Check how it was made'}."
             )
+        self._sample = self.sample()
         self.between_epochs, self.epochs = True, self.epochs + 1
         return None
 
     def _open(self) -> None:
         self._opening = {"random": randomness.get_state()} if self._resumable else {}
         self._batches, self._count, self.between_epochs = iter(self._source), 0, False
+        self._reservoir = Reservoir(_SAMPLE_ROWS, _SAMPLE_ELEMENTS)
 
     def _next(self) -> Columns | None:
         for batch in self._batches:
@@ -184,22 +184,20 @@ class IterableFeed:
             if self._resumable:
                 self._latest = _fingerprint(columns)
                 self._opening = {"first": self._latest} | self._opening
+            if not self._sample:
+                self._reservoir.offer(columns)
             self._count += 1
             return columns
         return None
 
-    def _keep(self, batch: Columns) -> None:
-        self._sample.append(batch)
-        self._room = self._room[0] - len(batch[0]), self._room[1] - batch[0].size
-
     def sample(self) -> list[Columns]:
-        return self._sample
+        return self._sample or self._reservoir.sample()
 
     def describe(self) -> dict[str, Any]:
         return {"the batching": f"an iterable of {self.per_epoch or 'uncounted'} batches"}
 
     def position(self) -> dict[str, Any]:
-        counts = {"epochs": self.epochs, "count": self._count, "sampled": len(self._sample)}
+        counts = {"epochs": self.epochs, "count": self._count}
         return {**counts, "ended": self.between_epochs, "latest": self._latest, **self._opening}
 
     def seek(self, position: dict[str, Any], sample: list[Columns]) -> None:
@@ -223,10 +221,13 @@ class IterableFeed:
             if position["ended"]:
                 next(self._batches, None)  # it may have something to do at its end
         self._opening = {"random": position["random"], "first": position["first"]}
+        # Reading the first epoch again has filled the reservoir, but perhaps with other rows.
+        if position["epochs"]:
+            self._sample = sample
+        elif position.get("latest") != self._latest:
+            self._reservoir.adopt(sample)
         self._count, self.epochs = position["count"], position["epochs"]
         self.between_epochs, self._latest = position["ended"], position.get("latest")
-        for batch in sample[: position["sampled"]]:
-            self._keep(batch)
 
     def _reopen(self, position: dict[str, Any]) -> bool:
         """Whether a new epoch starts as that of `position` did."""
