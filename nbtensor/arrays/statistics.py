@@ -1,12 +1,13 @@
 """Products, running totals, spreads and quantiles. `axis=None` means all axes."""
 
+import functools
 import math
 from typing import Any
 
 import numpy as np
 
 from nbtensor.arrays.creation import asarray, full
-from nbtensor.arrays.elementwise import isnan, where
+from nbtensor.arrays.elementwise import add, hypot, isnan, where
 from nbtensor.arrays.operands import together
 from nbtensor.arrays.reductions import accumulating, reduce
 from nbtensor.arrays.shaping import broadcast_to, concat, moveaxis
@@ -67,15 +68,18 @@ def count_nonzero(x: Any, /, axis: Axis = None, *, keepdims: bool = False) -> Te
     return asarray(x, bool_).sum(axis, keepdims=keepdims)
 
 
-def _deviations(name: str, x: Tensor, axis: Axis, correction: float) -> tuple[Tensor, Any]:
-    """Each element's distance from the mean, and the degrees of freedom."""
+def _deviations(op: Op, x: Tensor, axis: Axis, keepdims: bool) -> list[Tensor]:
+    """This measure of the distances from the mean, for each part of a complex or real `x`."""
+    if x.dtype.kind == "c":
+        return [reduce(op, part, axis, keepdims) for part in (x.real, x.imag)]
+    # The squares of float16 would soon overflow.
+    return [reduce(op, x.astype(float32) if x.dtype == float16 else x, axis, keepdims)]
+
+
+def _freedom(name: str, x: Tensor, axis: Axis, correction: float) -> Any:
     count = math.prod(x.shape[i] for i in some_axes(name, axis, x.shape))
-    x = x.astype(float32) if x.dtype == float16 else x  # its squares would soon overflow
-    centred = x - x.mean(axis, keepdims=True)
     freedom = count - correction if correction else count
-    if isinstance(freedom, int | float | np.number) and freedom <= 0:
-        freedom = math.nan
-    return abs(centred) if x.dtype.kind == "c" else centred, freedom
+    return math.nan if isinstance(freedom, int | float | np.number) and freedom <= 0 else freedom
 
 
 def _either(correction: float, ddof: float) -> float:
@@ -96,9 +100,9 @@ def var(
 ) -> Tensor:
     """The variance: the squared deviations, over their count less `correction` (or `ddof`)."""
     x = floats(x)
-    centred, freedom = _deviations("var", x, axis, _either(correction, ddof))
-    result = (centred * centred).sum(axis, keepdims=keepdims) / freedom
-    return into(out, result.astype(real_of(x.dtype), copy=False))
+    freedom = _freedom("var", x, axis, _either(correction, ddof))
+    squares = functools.reduce(add, _deviations(statistics.squared_deviations, x, axis, keepdims))
+    return into(out, (squares / freedom).astype(real_of(x.dtype), copy=False))
 
 
 def std(
@@ -113,11 +117,11 @@ def std(
 ) -> Tensor:
     """The square root of `var`. Where all elements are equal, its gradient is 0."""
     x = floats(x)
-    centred, freedom = _deviations("std", x, axis, _either(correction, ddof))
+    freedom = _freedom("std", x, axis, _either(correction, ddof))
+    norm = functools.reduce(hypot, _deviations(statistics.norm_of_deviations, x, axis, keepdims))
     if not isinstance(freedom, int | float):
-        freedom = asarray(freedom, centred.dtype, device=x.device)
-    result = reduce(statistics.norm, centred, axis, keepdims) / freedom**0.5
-    return into(out, result.astype(real_of(x.dtype), copy=False))
+        freedom = asarray(freedom, norm.dtype, device=x.device)
+    return into(out, (norm / freedom**0.5).astype(real_of(x.dtype), copy=False))
 
 
 def quantile(x: Any, q: Any, /, axis: Axis = None, *, keepdims: bool = False) -> Tensor:

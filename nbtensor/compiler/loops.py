@@ -15,12 +15,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbtensor.graph.dtypes import DType, int64
+from nbtensor.graph.dtypes import DType, float32, int64
 from nbtensor.graph.scopes import Scope
+from nbtensor.ops.summation import LONGEST_CHAIN
 
 Dims = tuple[int, ...]
 
 CHECKS = ("in_range", "labels")  # the elementwise ops that can make a step fail
+_LONGEST_MATRIX_CHAIN = 1024  # training's usual layers keep their totals in registers
 
 
 class Affine(NamedTuple):
@@ -237,6 +239,16 @@ class Statement:
     @property
     def target(self) -> Access:
         return self.targets[0]
+
+    def is_long_sum(self, totals: int) -> bool:
+        """Whether a fold that shares each result's terms among so many totals needs float64."""
+        if self.op != "add" or self.target.dtype != float32:
+            return False
+        # Each of two matrices stays the same along some axis of the result.
+        axes = range(len(self.dims))
+        matrices = not any(all(map(x.varies, axes)) for x in self.operands)
+        terms = math.prod(self.inner)
+        return terms > LONGEST_CHAIN * totals and not (matrices and terms <= _LONGEST_MATRIX_CHAIN)
 
 
 class Blocks(NamedTuple):

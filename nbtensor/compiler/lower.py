@@ -1,23 +1,25 @@
 """From nodes to statements. An op with no rule here is handed back to NumPy."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from nbtensor.compiler.loops import CHECKS, Access, Buffer, Form, Ramp, Statement
+from nbtensor.compiler.loops import CHECKS, Access, Buffer, Dims, Form, Ramp, Statement, affine
 from nbtensor.compiler.routine import Routine
 from nbtensor.compiler.simplify import number_of, simplify
 from nbtensor.compiler.statements import Writer, filled, fresh, ramp
 from nbtensor.compiler.windows import WINDOW_RULES
 from nbtensor.graph.devices import Array
-from nbtensor.graph.dtypes import DType, float16, int64, uint32
+from nbtensor.graph.dtypes import DType, float16, float32, float64, int64, uint32
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import OPS
 from nbtensor.graph.walk import ancestry
 from nbtensor.ops.movement import concat
 from nbtensor.ops.slicing import put
+from nbtensor.ops.summation import LONGEST_CHAIN, LONGEST_MATRIX_PRODUCT
 
 # Whether the back end has this elementwise op for operands of this dtype.
 HasOp = Callable[[str, DType], bool]
@@ -200,10 +202,33 @@ class _Lowering:
     # Ops that compute
 
     def _compute_scatter_add(self, node: Node, value: Access, *indices: Access) -> Access:
-        out = self.writer.own(filled(node.shape, node.dtype, 0))
+        writer, shape, dtype = self.writer, node.shape, node.dtype
+        table, row = shape[: len(indices)], shape[len(indices) :]
+        picked = np.broadcast_shapes(*(index.shape for index in indices))
+        if dtype != float32 or math.prod(picked) <= LONGEST_CHAIN or 0 in value.shape:
+            return self._sums_at(shape, indices, value)
+        # Any number of rows may meet at one place, so they are added in float64.
+        value = self._converted(value, float64)
+        if math.prod(table) <= 4 * math.prod(picked):
+            return self._converted(self._sums_at(shape, indices, value), dtype)
+        # A large table is not worth widening. Rows that meet are added up at the last of them.
+        last = writer.own(filled(table, int64, 0))
+        writer.scatter("copy", last, indices, ramp(picked, int64))
+        leaders = [writer.gather(last, indices, picked)]
+        sums = self._sums_at((math.prod(picked), *row), leaders, value)
+        rows = self._converted(writer.gather(sums, leaders, value.shape), dtype)
+        out = writer.own(filled(shape, dtype, 0))
+        writer.scatter("copy", out, indices, rows)
+        return out
+
+    def _sums_at(self, shape: Dims, indices: Sequence[Access], value: Access) -> Access:
+        out = self.writer.own(filled(shape, value.dtype, 0))
         if 0 not in value.shape:
             self.writer.scatter("add", out, indices, value)
         return out
+
+    def _converted(self, x: Access, dtype: DType) -> Access:
+        return self.writer.map("astype", x.shape, dtype, [x], {"dtype": dtype})
 
     def _compute_uniform(self, node: Node, key: Access) -> Access:
         low = self.writer.map("astype", (), uint32, [key], {"dtype": uint32})
@@ -220,7 +245,27 @@ class _Lowering:
         stack = inner - has_rows - has_columns
         left = [*range(stack - len(a.shape[:-2]), stack + has_rows), inner]
         right = [*range(stack - len(b.shape[:-2]), stack), inner, *[inner - 1] * has_columns]
-        return self.writer.fold("add", [a.placed(full, left), b.placed(full, right)], inner)
+        factors = [a.placed(full, left), b.placed(full, right)]
+        deep = full[-1] > LONGEST_MATRIX_PRODUCT and node.dtype == float32
+        if deep and has_rows and has_columns and min(full[-3:]) > 1:
+            return self._product_in_parts(factors)
+        return self.writer.fold("add", factors, inner)
+
+    def _product_in_parts(self, factors: list[Access]) -> Access:
+        """A stack of shallower products, added up. Blocked kernels and cuBLAS sum in float32."""
+        *outer, depth = factors[0].shape
+        writer, rank, length = self.writer, len(outer), LONGEST_MATRIX_PRODUCT // 2
+        parts, rest = divmod(depth, length)
+        counters = [affine(rank + 2, {axis + 1: 1}) for axis in range(rank)]
+        counters.append(affine(rank + 2, {0: length, rank + 1: 1}))
+        cut = [x.through((parts, *outer, length), counters) for x in factors]
+        stack = writer.fold("add", cut, rank + 1)
+        total = writer.fold("add", [stack.along([*range(1, rank + 1), 0])], rank)
+        if not rest:
+            return total
+        key = [*[slice(None)] * rank, slice(-rest, None)]
+        end = writer.fold("add", [x.sliced(key) for x in factors], rank)
+        return writer.map("add", total.shape, total.dtype, [total, end])
 
     def _reduce(self, node: Node, x: Access) -> Access:
         gone = list(node.attrs["axes"])

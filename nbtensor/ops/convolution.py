@@ -13,11 +13,13 @@ from typing import Any
 import numpy as np
 
 from nbtensor.graph.devices import Array, ArrayModule
+from nbtensor.graph.dtypes import float16
 from nbtensor.graph.errors import Clash, ShapeError
 from nbtensor.graph.op import Builder, Kind, Op, Spec, Value
 from nbtensor.graph.sizes import Shape
 from nbtensor.ops.pooling import unfold
 from nbtensor.ops.reductions import sum_
+from nbtensor.ops.summation import LONGEST_CHAIN, WIDER, product
 from nbtensor.ops.windows import NO_PADDING, Pair, Window, onnx_padded
 
 # The windows are copied out a band of rows at a time: on a CPU, few enough to stay in its cache.
@@ -225,12 +227,15 @@ class Conv2dWeight(Convolution):
         window = Window(kernel, **sliding)
         view = window.view(xp, window.padded(xp, _batch_last(x)))
         images = xp.ascontiguousarray(_batch_last(y))
-        out = xp.zeros((y.shape[1], x.shape[1] // groups, *kernel), x.dtype)
+        bands = list(_bands(xp, view))
+        rounds = x.dtype == float16 or len(bands) > LONGEST_CHAIN
+        dtype = WIDER.get(x.dtype, x.dtype) if rounds else x.dtype
+        out = xp.zeros((y.shape[1], x.shape[1] // groups, *kernel), dtype)
         total = _matrices(out, groups)
-        for band in _bands(xp, view):
+        for band in bands:
             windows = _matrices(view[:, :, :, band], groups, 3)
-            total += _matrices(images[:, band], groups) @ windows.transpose(0, 2, 1)
-        return out
+            total += product(xp, _matrices(images[:, band], groups), windows.transpose(0, 2, 1))
+        return out.astype(x.dtype, copy=False)
 
     def vjp(
         self, wrt: int, g: Value, out: Value, x: Value, y: Value, *, kernel: Pair, **settings: Any

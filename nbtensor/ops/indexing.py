@@ -6,8 +6,10 @@ They always address the leading axes, one array each; `Tensor` transposes its wa
 import math
 from typing import Any
 
+import numpy as np
+
 from nbtensor.graph.devices import Array, ArrayModule
-from nbtensor.graph.dtypes import int64
+from nbtensor.graph.dtypes import float16, int64
 from nbtensor.graph.errors import LabelError, ShapeError
 from nbtensor.graph.op import OUT, Builder, Kind, Op, Spec, Value
 from nbtensor.graph.shapes import broadcast
@@ -16,6 +18,7 @@ from nbtensor.ops.logic import astype, where
 from nbtensor.ops.movement import broadcast_to, reshape
 from nbtensor.ops.portable import flat_places, sums_at, write_at
 from nbtensor.ops.sources import positions
+from nbtensor.ops.summation import LONGEST_CHAIN, WIDER
 
 
 def out_of_range(index: Any, axis: int, size: Size) -> IndexError:
@@ -124,6 +127,12 @@ class Gather(ByIndices):
         return builder.Gather(rows, flat_places(indices, x.shape))
 
 
+def _row_sums(xp: ArrayModule, height: int, width: int, rows: Array, values: Array) -> Array:
+    # `add.at` is many times quicker on single elements of a vector than on anything else.
+    places = rows if width == 1 else (rows[:, None] * width + xp.arange(width)).reshape(-1)
+    return sums_at(xp, height * width, places, values).reshape(height, width)
+
+
 class ScatterAdd(ByIndices):
     """Zeros of `shape`, with `value` added at the indices. Repeated indices add up."""
 
@@ -133,12 +142,21 @@ class ScatterAdd(ByIndices):
         return Spec(shape, value.dtype)
 
     def compute(self, xp: ArrayModule, value: Array, *indices: Array, shape: Shape) -> Array:
-        # `add.at` is many times quicker on single elements of a vector than on anything else.
-        places = flat_places(indices, shape)
-        if (width := math.prod(shape[len(indices) :])) != 1:
-            places = places[..., None] * width + xp.arange(width)
-        value = xp.broadcast_to(value, _gathered(Spec(shape, value.dtype), indices))
-        return sums_at(xp, math.prod(shape), places.reshape(-1), value.reshape(-1)).reshape(shape)
+        dtype, rows = value.dtype, flat_places(indices, shape).reshape(-1)
+        height, width = math.prod(shape[: len(indices)]), math.prod(shape[len(indices) :])
+        value = xp.broadcast_to(value, _gathered(Spec(shape, dtype), indices)).reshape(-1)
+        rounds = dtype == float16 or (dtype in WIDER and rows.size > LONGEST_CHAIN)
+        if rounds and xp is np:  # on a GPU, counting would make the host wait
+            counts = np.bincount(rows.astype(np.intp, copy=False), minlength=1)
+            rounds = counts.max() > (1 if dtype == float16 else LONGEST_CHAIN)
+            if rounds and height > rows.size:  # a large table is not worth widening as a whole
+                used, rows = np.unique(rows, return_inverse=True)
+                out = np.zeros((height, width), dtype)
+                sums = _row_sums(np, used.size, width, rows, value.astype(WIDER[dtype]))
+                out[used] = sums
+                return out.reshape(shape)
+        sums = _row_sums(xp, height, width, rows, value.astype(WIDER[dtype]) if rounds else value)
+        return sums.astype(dtype, copy=False).reshape(shape)
 
     def vjp(self, wrt: int, g: Value, out: Value, value: Value, *at: Value, shape: Shape) -> Value:
         return gather(g, *at)

@@ -15,6 +15,7 @@ from nbtensor.ops.indexing import labels
 from nbtensor.ops.logic import astype, where
 from nbtensor.ops.reductions import sum_
 from nbtensor.ops.sources import positions
+from nbtensor.ops.summation import LONGEST_CHAIN
 
 
 class ElementLoss(FloatFunction):
@@ -169,6 +170,8 @@ class NegativeLogLikelihood(ClassLoss):
 def _is_usual_batch(scores: Value, target: Value) -> bool:
     """NumPy's rows of scores, with class numbers: their kernel needs no one-hot rows."""
     usual = type(scores) is np.ndarray and scores.ndim == 2 and scores.size > 0
+    # NumPy adds up a long row accurately only if it lies in one piece.
+    usual = usual and (scores.flags.c_contiguous or scores.shape[1] <= LONGEST_CHAIN)
     return usual and scores.itemsize > 2 and target.ndim == 1 and target.dtype.kind == "i"
 
 

@@ -12,6 +12,7 @@ from nbtensor.graph.errors import Clash, ShapeError
 from nbtensor.graph.op import Builder, Kind, Op, Spec, Value
 from nbtensor.graph.shapes import broadcast
 from nbtensor.ops.movement import reshape, transpose
+from nbtensor.ops.summation import LONGEST_VECTOR_PRODUCT, product
 
 
 def flipped(x: Value) -> Value:
@@ -56,7 +57,7 @@ class Matmul(Op):
         return Spec((*stack, *a.shape[-2:-1], *columns), a.dtype)
 
     def compute(self, xp: ArrayModule, a: Array, b: Array) -> Array:
-        return xp.matmul(a, b)
+        return product(xp, a, b)
 
     def vjp(self, wrt: int, g: Value, out: Value, a: Value, b: Value) -> Value:
         if b.ndim == 1:
@@ -64,9 +65,9 @@ class Matmul(Op):
         if a.ndim == 1:
             g = g[..., None, :]
         if wrt == 0:
-            grad = g @ (b[None] if b.ndim == 1 else flipped(b))
+            grad = matmul(g, b[None] if b.ndim == 1 else flipped(b))
             return grad[..., 0, :] if a.ndim == 1 else grad
-        grad = (a[:, None] if a.ndim == 1 else flipped(a)) @ g
+        grad = matmul(a[:, None] if a.ndim == 1 else flipped(a), g)
         return grad[..., 0] if b.ndim == 1 else grad
 
 
@@ -103,23 +104,25 @@ class Linear(Op):
             self.infer(x, weight, bias)
             rows = self.define(as_rows(x), weight, bias)  # one product is quicker than a stack
             return rows.reshape(*x.shape[:-1], weight.shape[0])
+        if x.shape[1] > LONGEST_VECTOR_PRODUCT:
+            return self.define(x, weight, bias)
         out = x.dot(weight.T)  # which starts sooner than @, and is quicker on a single column
         if bias is not None:
             out += bias[None] if len(out) == 1 else bias  # equal shapes skip broadcasting
         return out
 
     def define(self, x: Value, weight: Value, bias: Value = None) -> Value:
-        out = x @ weight.T  # with the axes of `x`, so that the next op can share its kernel
+        out = matmul(x, weight.T)  # with the axes of `x`, so that the next op can share its kernel
         return out if bias is None else out + bias
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value, weight: Value, *bias: Value) -> Value:
         if wrt == 0:
-            return g @ weight
-        return as_rows(g).T @ as_rows(x) if wrt == 1 else g
+            return matmul(g, weight)
+        return matmul(as_rows(g).T, as_rows(x)) if wrt == 1 else g
 
     def vjps(self, wrts: list[int], known: list[Value], attrs: dict[str, Any]) -> list[Value]:
         g, _, x, weight = known[:4]
-        if type(g) is not np.ndarray or g.ndim != 2:
+        if type(g) is not np.ndarray or g.ndim != 2 or max(g.shape) > LONGEST_VECTOR_PRODUCT:
             return super().vjps(wrts, known, attrs)
         # The same rule, as NumPy runs it fastest: it even adds up rows best as a product.
         gradients = [g.dot(weight)] if 0 in wrts else []

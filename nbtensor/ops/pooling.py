@@ -16,7 +16,7 @@ from nbtensor.graph.sizes import Shape
 from nbtensor.ops.activations import masked
 from nbtensor.ops.logic import isnan
 from nbtensor.ops.movement import broadcast_to, concat, reshape
-from nbtensor.ops.reductions import argmax
+from nbtensor.ops.reductions import argmax, divided, mean
 from nbtensor.ops.sources import positions
 from nbtensor.ops.windows import NO_PADDING, Window, onnx_padded
 
@@ -115,11 +115,12 @@ class AveragePool(Pooling):
     """The mean of each window. Padding counts as zeros."""
 
     def compute(self, xp: ArrayModule, x: Array, **window: Any) -> Array:
-        return _unfolded(xp, x, Window(**window), 0).mean(0)
+        return mean.compute(xp, _unfolded(xp, x, Window(**window), 0), axes=(0,), keepdims=False)
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value, **window: Any) -> Value:
         places = math.prod(window["kernel"])
-        return fold(broadcast_to(g / places, shape=(places, *g.shape)), size=x.shape[-2:], **window)
+        shares = broadcast_to(divided(g, places), shape=(places, *g.shape))
+        return fold(shares, size=x.shape[-2:], **window)
 
     def onnx(self, builder: Builder, x: Value, **window: Any) -> Value:
         return _onnx_pooled(builder, "AveragePool", x, Window(**window), 0, count_include_pad=1)

@@ -18,7 +18,7 @@ from nbtensor.ops.activations import masked, relu
 from nbtensor.ops.functions import tanh
 from nbtensor.ops.indexing import gather
 from nbtensor.ops.logic import copy
-from nbtensor.ops.matmul import as_rows, linear
+from nbtensor.ops.matmul import as_rows, linear, matmul
 from nbtensor.ops.movement import concat
 from nbtensor.ops.through_time import through_time
 
@@ -150,7 +150,7 @@ class RNN(Recurrence):
             g_h = step @ weight
             steps.append(step)
         g_drive = _stacked(steps[::-1])
-        return g_drive, as_rows(g_drive).T @ as_rows(_before(h, hs)), g_h
+        return g_drive, matmul(as_rows(g_drive).T, as_rows(_before(h, hs))), g_h
 
     def onnx(
         self, builder: Builder, drive: Value, weight: Value, h: Value, *, nonlinearity: str
@@ -202,7 +202,7 @@ class GRU(Recurrence):
         g_new = _stacked(steps[::-1])
         g_drive = concat(g_new * by_reset, g_new * by_update, g_new * by_candidate, axis=2)
         g_recalled = concat(g_new, g_new, g_new, axis=2) * by_recalled
-        return g_drive, as_rows(g_recalled).T @ as_rows(old), g_h, g_recalled
+        return g_drive, matmul(as_rows(g_recalled).T, as_rows(old)), g_h, g_recalled
 
     def onnx(self, builder: Builder, drive: Value, weight: Value, h: Value, bias: Value) -> Value:
         hs, h = self.onnx_layer(builder, drive, weight, [h], (1, 0, 2), bias, linear_before_reset=1)
@@ -261,7 +261,7 @@ class LSTM(Recurrence):
             g_h, g_c = step @ weight, g_c * keep[t]
             steps.append(step)
         g_drive = _stacked(steps[::-1])
-        return g_drive, as_rows(g_drive).T @ as_rows(old), g_h, g_c
+        return g_drive, matmul(as_rows(g_drive).T, as_rows(old)), g_h, g_c
 
     def onnx(self, builder: Builder, drive: Value, weight: Value, h: Value, c: Value) -> Value:
         hs, _, cs = self.onnx_layer(builder, drive, weight, [h, c], (0, 3, 1, 2))

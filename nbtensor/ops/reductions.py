@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 
 from nbtensor.graph.devices import Array, ArrayModule
-from nbtensor.graph.dtypes import int64
+from nbtensor.graph.dtypes import DType, float16, float32, int64
 from nbtensor.graph.errors import DTypeError, ShapeError
 from nbtensor.graph.op import OUT, Builder, Kind, Op, Spec, Value
-from nbtensor.graph.sizes import Shape
+from nbtensor.graph.sizes import Shape, Size
 from nbtensor.ops.logic import astype, isnan, where
 from nbtensor.ops.movement import broadcast_to, reshape
 from nbtensor.ops.sources import positions
+from nbtensor.ops.summation import summed
 
 Axes = tuple[int, ...]
 
@@ -26,6 +27,18 @@ def reduced(shape: Shape, axes: Axes, keepdims: bool) -> Shape:
 def unreduced(result: Value, x: Spec, axes: Axes) -> Value:
     """A reduction's result with its axes of size 1 in place, so that it lines up with `x`."""
     return reshape(result, shape=reduced(x.shape, axes, keepdims=True))
+
+
+def counting(x: Spec) -> DType:
+    """The dtype to count the elements of `x` in: float16 ends at 65,504."""
+    return float32 if x.dtype == float16 else x.dtype
+
+
+def divided(x: Value, count: Size | Value) -> Value:
+    """x / count, where the count may be too large for the dtype of `x`."""
+    if x.dtype == float16:
+        return astype(astype(x, dtype=float32) / count, dtype=float16)
+    return x / count
 
 
 class Reduction(Op):
@@ -45,7 +58,8 @@ class Sum(Reduction):
     """The total, in the input's dtype."""
 
     def compute(self, xp: ArrayModule, x: Array, *, axes: Axes, keepdims: bool) -> Array:
-        return x.sum(axes, x.dtype, keepdims=keepdims)
+        total = summed(xp, x, axes, keepdims)
+        return total if total.dtype is x.dtype else total.astype(x.dtype)
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value, *, axes: Axes, keepdims: bool) -> Value:
         return broadcast_to(unreduced(g, x, axes), shape=x.shape)
@@ -57,16 +71,15 @@ class Mean(Reduction):
     floating = True
 
     def compute(self, xp: ArrayModule, x: Array, *, axes: Axes, keepdims: bool) -> Array:
-        if x.dtype == np.float16:  # its sum would soon overflow
-            return x.mean(axes, keepdims=keepdims)
-        total = x.sum(axes, keepdims=keepdims)
-        return total / (x.size // (total.size or 1))
+        total = summed(xp, x, axes, keepdims)
+        average = total / (x.size // (total.size or 1))
+        return average if total.dtype is x.dtype else average.astype(x.dtype)
 
     def define(self, x: Value, *, axes: Axes, keepdims: bool) -> Value:
         return sum_(x, axes=axes, keepdims=keepdims) / math.prod(x.shape[axis] for axis in axes)
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value, *, axes: Axes, keepdims: bool) -> Value:
-        share = g / math.prod([x.shape[axis] for axis in axes])
+        share = divided(g, math.prod([x.shape[axis] for axis in axes]))
         if isinstance(share, np.generic) and x.shape:  # the usual loss: quicker filled than viewed
             filled = np.empty(x.shape, share.dtype)
             filled.fill(share)
@@ -100,8 +113,8 @@ class Extreme(Selection):
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value, *, axes: Axes, keepdims: bool) -> Value:
         chosen = (x == unreduced(out, x, axes)) | isnan(x)
-        ties = sum_(astype(chosen, dtype=g.dtype), axes=axes, keepdims=True)
-        return where(chosen, unreduced(g, x, axes) / ties, 0)
+        ties = sum_(astype(chosen, dtype=counting(g)), axes=axes, keepdims=True)
+        return where(chosen, divided(unreduced(g, x, axes), ties), 0)
 
 
 class PlaceOfExtreme(Selection):

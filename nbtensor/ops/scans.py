@@ -9,6 +9,7 @@ from nbtensor.graph.op import OUT, Builder, Kind, Op, Spec, Value
 from nbtensor.ops.logic import where
 from nbtensor.ops.movement import concat, transpose
 from nbtensor.ops.sources import positions
+from nbtensor.ops.summation import running_sums
 
 
 def _delayed(x: Value, steps: int, fill: float) -> Value:
@@ -23,12 +24,12 @@ class Scan(Op):
     def infer(self, x: Spec) -> Spec:
         return Spec(x.shape, x.dtype)
 
-    def compute(self, xp: ArrayModule, x: Array) -> Array:
-        return getattr(xp, self.name)(x, axis=-1, dtype=x.dtype)
-
 
 class Cumsum(Scan):
     """Each element plus all before it."""
+
+    def compute(self, xp: ArrayModule, x: Array) -> Array:
+        return running_sums(xp, x)
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
         return cumsum(g[..., ::-1])[..., ::-1]
@@ -41,6 +42,9 @@ class Cumprod(Scan):
     """Each element times all before it."""
 
     reads = ((0, OUT),)
+
+    def compute(self, xp: ArrayModule, x: Array) -> Array:
+        return xp.cumprod(x, axis=-1, dtype=x.dtype)
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
         # From the end backwards, total[i] = g[i] + x[i + 1] * total[i + 1]. Each round below

@@ -8,6 +8,7 @@ from nbtensor.graph.sizes import Shape, Size
 from nbtensor.ops.indexing import ByIndices, gather, onnx_scatter, scatter, scatter_add
 from nbtensor.ops.logic import astype, isnan, where
 from nbtensor.ops.portable import extremes_at
+from nbtensor.ops.reductions import counting, divided
 
 
 class GroupIds(Op):
@@ -52,8 +53,8 @@ class SegmentExtreme(ByIndices):
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value, ids: Value, *, shape: Shape) -> Value:
         chosen = (x == gather(out, ids)) | isnan(x)
-        ties = scatter_add(astype(chosen, dtype=g.dtype), ids, shape=shape)
-        return where(chosen, gather(g, ids) / gather(ties, ids), 0)
+        ties = scatter_add(astype(chosen, dtype=counting(g)), ids, shape=shape)
+        return where(chosen, divided(gather(g, ids), gather(ties, ids)), 0)
 
     def onnx(self, builder: Builder, x: Value, ids: Value, *, shape: Shape) -> Value:
         start = scatter(builder.constant(0, shape, x.dtype), x, ids)  # any row of a segment will do

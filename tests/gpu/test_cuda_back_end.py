@@ -5,6 +5,7 @@ import sys
 from dataclasses import replace
 from functools import cache
 
+import long_sums
 import numpy as np
 import pytest
 import test_compiled_ops as on_cpu
@@ -391,3 +392,15 @@ def test_a_lookup_shares_its_kernel_with_a_reduction(cuda, terms):
         return x[ids].sum(2) + table[ids], square[ids] @ square + square[ids % 2]
 
     assert_as_eager(cuda, mixed, x, table, square, np.array([2, 0, 1, 2, 2]))
+
+
+@pytest.mark.parametrize("name", ["everything", "wide columns", "large table", "products"])
+def test_long_sums_are_accurate(cuda, name):
+    case = long_sums.CASES[name]
+    long_sums.assert_accurate(run_on(cuda, *case), *case)
+    long_sums.assert_accurate(run_compiled(cuda, *case), *case)
+
+
+def test_a_thread_that_adds_many_terms_is_accurate(cuda):
+    case = (lambda x: nbt.broadcast_to(x, (1_000_000, 2)).sum(0), [long_sums.tenths(2)])
+    long_sums.assert_accurate(run_compiled(cuda, *case), *case)

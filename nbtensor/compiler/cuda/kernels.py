@@ -17,13 +17,14 @@ from nbtensor.compiler.loops import (
     neutral,
 )
 from nbtensor.graph.dtypes import DType
+from nbtensor.ops.summation import LONGEST_CHAIN
 
 # The arena starts with two int64: whether a check has failed, and how many steps have succeeded.
 FAILED, DONE = "((long long*)arena)[0]", "((long long*)arena)[1]"
 BLOCK = 256  # threads
 _WARP = 32
 _PLENTY = 1 << 15  # threads, to keep a GPU busy
-_LONGEST_ALONE = 1 << 12  # terms: in a longer float32 sum, one thread's rounding errors would show
+_LONGEST_ALONE = 1 << 12  # terms that one thread adds up, however many points there are
 _ATOMIC = {"float32": "float", "float64": "double", "int32": "unsigned", "uint32": "unsigned"}
 _ATOMIC |= {"int64": "u64", "uint64": "u64"}
 
@@ -121,6 +122,8 @@ class KernelWriter:
             return expression(op, [a, b], dtype, dtype)
 
         write(f"{kind} total = {literal(Number.of(neutral(fold.op, dtype), dtype))};")
+        if long := fold.is_long_sum(team):  # most GPUs are slow in double precision
+            self._lines += ["double earlier = 0;", "unsigned taken = 0;"]
         first = "threadIdx.x" if team > 1 else "0"
         count = math.prod(fold.inner)
         outside = {access: list(terms) for access, terms in self._terms.items()}
@@ -130,7 +133,11 @@ class KernelWriter:
         for factor in factors:
             term = self._named(combined(term, factor, "multiply"), dtype)
         write(f"total = {combined('total', term)};")
+        if long:
+            write(f"if (++taken % {LONGEST_CHAIN // 2} == 0) earlier += total, total = 0;")
         write("}")
+        if long:
+            write("total = (float)(earlier + total);")
         # What the loop declared ends with it. A gather below has inner axes of its own.
         self._values.clear()
         self._terms = outside

@@ -2,7 +2,8 @@
 
 Both work on a tile of results at a time, whose running totals stay in registers, so that each
 element that is loaded serves several of them. The vectors run either across the results, or along
-the axis that is folded away, in which case their lanes are combined at the end.
+the axis that is folded away, in which case their lanes are combined at the end. The totals of
+a long float32 sum are emptied into float64 ones every so often, before their rounding shows.
 """
 
 import math
@@ -16,6 +17,8 @@ from nbtensor.compiler.llvm.kernels import KernelWriter, Point, Run, moved
 from nbtensor.compiler.llvm.vector import Vector, joined
 from nbtensor.compiler.loops import Access, Form, buffer_of, neutral
 from nbtensor.compiler.machine import power_of_two
+from nbtensor.graph.dtypes import float64
+from nbtensor.ops.summation import LONGEST_CHAIN
 
 _IN_FLIGHT = 8  # separate totals that it takes to keep the multipliers busy
 _CACHE = 2**19  # bytes that a core's second-level cache can be counted on to hold
@@ -28,7 +31,7 @@ class FoldWriter(KernelWriter):
         elif self.kernel.axis is not None:
             self._write_tiles()
         else:
-            self.nest((), lambda point: self.statements([point], self._totals([point], self.run)))
+            self.nest((), lambda point: self.statements([point], self._results([point])))
 
     def _registers_each(self, lanes: int) -> int:
         return max(1, self.kernel.head.target.dtype.itemsize * lanes // (4 * self.machine.lanes))
@@ -98,7 +101,7 @@ class FoldWriter(KernelWriter):
             self.prefetch(self.beside(), corner, rows, height, width)
             starts = [moved(corner, rows, i) for i in range(height)]
             points = [moved(start, axis, j * lanes) for start in starts for j in range(width)]
-            self.finish(self._totals(points, self.run), parked, corner, rows, height, width)
+            self.finish(self._results(points), parked, corner, rows, height, width)
 
         self._each_tile(rows, height, width, lanes, tile)
 
@@ -193,9 +196,10 @@ class FoldWriter(KernelWriter):
             points = [moved(start, kernel.axis, j) for start in starts for j in range(width)]
             totals = self._totals(points, run)
             if not kernel.dims:
-                return self.statements([corner], [self._across_lanes(totals)])
+                return self.statements([corner], [self._across_lanes(totals).astype(target.dtype)])
             spare = totals[0].like(neutral(kernel.head.op, target.dtype))
             sums = self._across_lanes(totals + [spare] * (power_of_two(len(totals)) - len(totals)))
+            sums = sums.astype(target.dtype)
             for i, start in enumerate(starts):
                 pointer, steps = self.address(target, start)
                 step = steps[kernel.axis or 0]
@@ -232,15 +236,74 @@ class FoldWriter(KernelWriter):
 
     # The loop over the folded axes
 
+    def _results(self, points: Sequence[Point]) -> list[Vector]:
+        dtype = self.kernel.head.target.dtype
+        return [total.astype(dtype) for total in self._totals(points, self.run)]
+
     def _totals(self, points: Sequence[Point], run: Run) -> list[Vector]:
-        function, head = self.function, self.kernel.head
+        """A vector for each point. Those of a long sum are float64."""
+        head = self.kernel.head
         sizes = dict(enumerate(head.inner, len(head.dims)))
         last = max(reversed(sizes), key=sizes.__getitem__) if run.axis not in sizes else run.axis
         assert last is not None
+        sizes[last] = sizes.pop(last)  # the loops run in this order
         step = run.lanes if last == run.axis else 1
-        rounds, count = sizes[last] // step, len(points)
+        long = head.is_long_sum(min(step, sizes[last]))
+        count = self._vectors_of_results() if long else len(points)
         # With few results, each gets several totals, or every step would wait for the one before.
-        split = max(1, min(_IN_FLIGHT // count, rounds // 2))
+        split = max(1, min(_IN_FLIGHT // count, sizes[last] // step // 2))
+        shift = [Count()] * len(points[0])
+        if long:
+            return self._long_totals(points, run, shift, sizes, split)
+        return self._short_totals(points, run, shift, sizes, split)
+
+    def _vectors_of_results(self) -> int:
+        """Of the whole kernel, so that sharing it out among threads changes no long sum."""
+        across = self.kernel.axis if self.kernel.dot is None else None
+        dims = buffer_of(self.kernel.head.target).dims
+        return math.prod(
+            self.machine.vectors_in(size) if axis == across else size
+            for axis, size in enumerate(dims)
+        )
+
+    def _long_totals(
+        self, points: Sequence[Point], run: Run, shift: Point, sizes: dict[int, int], split: int
+    ) -> list[Vector]:
+        """Short sums over parts of the folded axes, added up in memory: the registers are full."""
+        function, lanes = self.function, run.lanes
+        scratch = function.scratch(len(points) * lanes * float64.itemsize)
+        places = [
+            function.advance(scratch, i * lanes, float64.itemsize) for i in range(len(points))
+        ]
+        for place in places:
+            function.store(function.constant(0, float64, lanes), place)
+
+        def add(shift: Point, sizes: dict[int, int]) -> None:
+            totals = self._short_totals(points, run, shift, sizes, split)
+            for place, total in zip(places, totals, strict=True):
+                function.store(function.load(place, float64, lanes) + total.astype(float64), place)
+
+        def enter(shift: Point, sizes: dict[int, int]) -> None:
+            (axis, size), *others = sizes.items()
+            rest = dict(others)
+            chain = math.prod(-(-n // lanes) if a == run.axis else n for a, n in others)
+            if chain > LONGEST_CHAIN:
+                return function.each(size, 1, lambda k: enter(moved(shift, axis, k), rest))
+            unit = lanes if axis == run.axis else 1
+            length = _even_part(size, LONGEST_CHAIN // chain * unit, unit)
+            function.tiles(size, length, lambda k, n: add(moved(shift, axis, k), {axis: n} | rest))
+
+        enter(shift, sizes)
+        return [function.load(place, float64, lanes) for place in places]
+
+    def _short_totals(
+        self, points: Sequence[Point], run: Run, shift: Point, sizes: dict[int, int], split: int
+    ) -> list[Vector]:
+        """The fold over `sizes` from `shift` on. Each point has `split` totals on the way."""
+        function, head, count = self.function, self.kernel.head, len(points)
+        *outer, last = sizes
+        step = run.lanes if last == run.axis else 1
+        rounds = sizes[last] // step
 
         def innermost(shift: Point, totals: list[Vector]) -> list[Vector]:
             def advance(start: Count, totals: list[Vector], parts: int) -> list[Vector]:
@@ -265,7 +328,7 @@ class FoldWriter(KernelWriter):
 
         dtype = head.target.dtype
         start = [function.constant(neutral(head.op, dtype), dtype, run.lanes)] * (count * split)
-        totals = enter([axis for axis in sizes if axis != last], [Count()] * len(points[0]), start)
+        totals = enter(outer, shift, start)
         while len(totals) > count:
             pairs = zip(totals[:count], totals[count : 2 * count], strict=True)
             totals = totals[2 * count :] + [elementwise.compute(head.op, [a, b]) for a, b in pairs]
@@ -301,6 +364,11 @@ def _paired(op: str, vectors: list[Vector], lanes: Sequence[int], apart: int) ->
     pairs = zip_longest(vectors[::2], vectors[1::2])
     sides = [[a.shuffle((i + by for i in lanes), b) for by in (0, apart)] for a, b in pairs]
     return [elementwise.compute(op, pair) for pair in sides]
+
+
+def _even_part(size: int, most: int, unit: int) -> int:
+    """A multiple of `unit` up to `most`. If it divides `size`, no code is needed for a rest."""
+    return next((n for n in range(most, most // 2, -unit) if size % n == 0), most)
 
 
 def _pieces(total: int, size: int) -> list[tuple[int, int]]:
