@@ -22,6 +22,7 @@ Client = Any  # a distributed.Client: Dask is imported on first use
 SCHEDULER_SECONDS = 20.0  # of silence, after which the scheduler counts as lost
 WORKER_SECONDS = 30.0  # to wait for a worker, when there is none
 _RELEASE_SECONDS = 5.0
+_CONNECT_SECONDS = 2.0
 LOOK_SECONDS = 0.5  # between looks at the cluster, during a long wait
 _NAP = 0.005
 
@@ -160,6 +161,17 @@ def check_patience(since: float) -> None:
             f"The cluster has had no worker for {WORKER_SECONDS:g} s. Start some, as with "
             "cluster.scale(2), and wait for them with client.wait_for_workers(2)."
         )
+
+
+async def line_to(client: Client, address: str) -> Any:
+    """Dask's connection to a worker. A direct one costs less, but a firewall may be in the way."""
+    from distributed.actor import ProxyRPC
+
+    if client.direct_to_workers is not False:
+        with suppress(OSError):
+            await asyncio.wait_for((line := client.rpc(address)).identity(), _CONNECT_SECONDS)
+            return line
+    return ProxyRPC(client.scheduler, address)
 
 
 def cannot_start(client: Client, actor: Any, worker: str) -> ClusterError:

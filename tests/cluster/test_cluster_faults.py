@@ -87,6 +87,16 @@ def test_a_worker_that_is_closing_but_still_answers_counts_as_lost(monkeypatch):
         assert sorted(worker.status for worker in run.workers) == ["lost", "working"]
 
 
+@pytest.mark.parametrize("kind", [RuntimeError, KeyError, OSError])
+def test_a_model_that_raises_what_a_closing_worker_does_has_failed(client, tmp_path, kind):
+    def spring():
+        raise kind("cannot schedule new futures after shutdown")
+
+    (tmp_path / "trap").touch()
+    with pytest.raises(kind, match="cannot schedule new futures"):
+        train(make=trapped(tmp_path / "trap", spring), cluster=client, compile=False)
+
+
 def test_a_chunk_that_no_worker_may_compute(client, monkeypatch):
     stranded = client.persist(da.from_array(X, (60, 5)) + 1, resources={"missing": 1})
     monkeypatch.setattr(connection, "WORKER_SECONDS", 0.1)

@@ -5,10 +5,11 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from local_clusters import bare_cluster, held, until
-from split_problems import counters, shelves, values
+from local_clusters import bare_cluster, held, local_client, until
+from split_problems import FEED, assert_same_state, counters, network, shelves, values
 
 import nbtensor as nbt
 from nbtensor.cluster import connection
@@ -59,6 +60,57 @@ def test_a_worker_dies_in_a_run(client, caplog):
         used.run("step")
         assert values(used) == {"c": 102, "a": 3, "b": 12}
     until(lambda: not held(client))
+
+
+def scale(client, count):
+    client.cluster.scale(count)
+    until(lambda: len(client.cluster.workers) == len(client.nthreads()) == count)
+
+
+def test_workers_that_retire_hand_their_variables_over(caplog):
+    with local_client() as client:
+        graph, settings = network()[0], {"seed": 0, "compile": False}
+        split, alone = (nbt.Session(graph, cluster=c, **settings) for c in (client, None))
+        failed = nbt.Session(counters(), cluster=client, **settings)
+        failed.run("step")
+        with pytest.raises(IndexError):
+            failed.run(["step", "risky"], {"row": 2})
+        for count in (0, 1):  # with none left, the client alone has them
+            for session in (split, alone):
+                session.run("step", FEED)
+            scale(client, count)
+            assert_same_state(split, alone)
+            assert values(failed) == {"c": 101, "a": 2, "b": 11}
+            scale(client, 2)
+        for session in (split, alone):
+            session.run("step", FEED)
+        assert_same_state(split, alone)
+        assert "lost" not in caplog.text
+
+
+def test_a_worker_retires_in_a_run_which_then_counts_once(tmp_path):
+    begun, over = tmp_path / "begun", tmp_path / "over"
+
+    def stall():
+        begun.touch()
+        while not over.exists():
+            time.sleep(0.01)
+
+    with local_client(3, processes=False, protocol="tcp") as client, ThreadPoolExecutor() as pool:
+        client.direct_to_workers = False
+        g = nbt.Graph()
+        with g, g.worker(2):
+            step = g.assign_add(g.variable("w", 0.0), 1.0)
+        session = nbt.Session(g, cluster=client, compile=False)
+        session.run(step)
+        trap(client, "2", stall)
+        try:
+            result = pool.submit(session.run, step)
+            until(begun.exists)
+            client.cluster.scale(2)
+            assert result.result(120).item() == 2 and values(session) == {"w": 2}
+        finally:
+            over.touch()
 
 
 def test_an_interrupt_changes_nothing_and_leaves_no_task(client):

@@ -20,7 +20,6 @@ from nbtensor.graph.errors import ClusterError
 
 _ROLL_CALL_SECONDS = 0.5  # between looks for a new worker, while one is missing
 _DOUBT_SECONDS = 3.0  # for which a worker that failed is passed over, though it is still listed
-_CONNECT_SECONDS = 2.0
 _MOST_SETBACKS = 3  # in one call, beyond one for each worker
 
 Message = tuple[Any, ...]  # a method of `Replica`, and its arguments
@@ -184,17 +183,7 @@ class Crew:
                 raise connection.cannot_start(client, member.actor, member.name)
 
         async def connect(member: Member) -> None:
-            from distributed.actor import ProxyRPC
-
-            # Straight to the worker costs half as much, but a firewall may be in the way.
-            member.line = ProxyRPC(client.scheduler, member.address)
-            if client.direct_to_workers is not False:
-                line = client.rpc(member.address)
-                try:
-                    await asyncio.wait_for(line.identity(), _CONNECT_SECONDS)
-                except OSError:
-                    return
-                member.line = line
+            member.line = await connection.line_to(client, member.address)
 
         connection.wait_for(client, lambda: asyncio.gather(*map(connect, members)), self._look)
 
@@ -221,9 +210,9 @@ class Crew:
             connection.addresses(self.client)  # if the scheduler is gone, that is the news
             raise _Setback(*lost)
         for reply in replies.values():
-            error = reply if isinstance(reply, BaseException) else reply.get("exception")
-            if error is not None:
-                raise _Setback() if isinstance(error, MissingBlock) else error
+            answer = reply if isinstance(reply, BaseException) else reply["result"].content
+            if isinstance(answer, BaseException):
+                raise _Setback() if isinstance(answer, MissingBlock) else answer
         return {member: reply["result"].content for member, reply in replies.items()}
 
 
@@ -231,5 +220,4 @@ def _tells_of_loss(reply: Any) -> bool:
     if isinstance(reply, BaseException):
         return isinstance(reply, OSError | KeyError)  # the worker is gone, or its actor
     # A worker that is closing still answers for a while, but has stopped its threads.
-    error = reply.get("exception")
-    return isinstance(error, RuntimeError) and str(error).startswith("cannot schedule new futures")
+    return "exception" in reply

@@ -33,7 +33,10 @@ class Replica:
         self._trainee: Any = None
 
     def do(self, parcel: Parcel) -> Parcel:
-        """Call the method that the parcel names, on the worker's thread for actors."""
+        """Call the method that the parcel names, on the worker's thread for actors.
+
+        An error comes back as the result, so that it cannot be taken for one of Dask's own.
+        """
         name, *arguments = parcel.content
         try:
             return Parcel(getattr(self, name)(*arguments))
@@ -41,7 +44,7 @@ class Replica:
             frames = "".join(traceback.format_tb(error.__traceback__)[-6:])  # which do not travel
             copy = portable(error)
             copy.add_note(f"It was raised on worker {self._worker.name}:\n{frames.rstrip()}")
-            raise copy from None
+            return Parcel(copy)
 
     async def dismiss(self, _: Parcel) -> None:
         """A coroutine runs on the worker's event loop, so it is heard in the middle of a call."""

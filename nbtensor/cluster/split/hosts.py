@@ -3,8 +3,10 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakValueDictionary
 
 from nbtensor.cluster import connection
 from nbtensor.cluster.connection import Client
@@ -25,11 +27,29 @@ class Host:
     started: bool = False  # that shelf has been seen to exist
     succeeded: int = 0  # the last turn that did
     knows: set[int] = field(default_factory=set)  # the parts that it has been sent
+    handover: shelf.Handover | None = None  # from that shelf, if its worker has retired
 
     @property
     def is_bare(self) -> bool:
         """Its shelf has gone, though a new worker may have the same address."""
         return self.started and self.actor.status != "finished"
+
+
+_BY_SHELF: WeakValueDictionary[str, Host] = WeakValueDictionary()
+
+
+async def _fetch_handover(event: tuple[float, dict[str, str]]) -> None:
+    """Dask calls it, on the client's event loop, for each shelf of a worker that is closing."""
+    key = event[1]["shelf"]
+    if (host := _BY_SHELF.get(key)) is None:  # another client's
+        return
+    with suppress(Exception):  # the worker was killed first, which the next run will notice
+        client, address = host.actor.client, host.address
+        line = await connection.line_to(client, address)
+        reply = await line.actor_execute(function="hand_over", actor=key, args=[host.succeeded])
+        if key in _BY_SHELF:
+            host.handover = reply["result"]
+        await client.run(shelf.clear, [key], workers=[address])  # only now may it go
 
 
 class Gone(Exception):
@@ -43,6 +63,7 @@ class Hosts:
         self.all: list[Host] = []
         self._chosen: dict[Worker, Host] = {}
         self._numbered: list[str] = []  # a number keeps its meaning while workers come and go
+        client.subscribe_topic(shelf.RETIRING, _fetch_handover)
 
     def of(self, worker: Worker | None) -> Host | None:
         if worker is not None and worker not in self._chosen:
@@ -63,6 +84,7 @@ class Hosts:
                 key = new_key("shelf")
                 where = {"workers": [host.address], "key": key}
                 host.actor = self.client.submit(shelf.Shelf, key, actor=True, **where)
+                _BY_SHELF[key] = host
         for host in hosts:
             if not host.started:
                 connection.wait_until(self.client, host.actor.done, lambda: self._look(hosts))
@@ -82,8 +104,9 @@ class Hosts:
             raise
 
     def vacate(self, host: Host) -> None:
+        del _BY_SHELF[host.actor.key]
         host.actor.release()
-        host.actor, host.started, host.knows = None, False, set()
+        host.actor, host.started, host.knows, host.handover = None, False, set(), None
 
     def close(self) -> None:
         actors = [host.actor for host in self.all if host.actor is not None]

@@ -4,10 +4,12 @@ A task only sets new values aside. They take effect when a later task brings wor
 run succeeded, so a run that fails anywhere changes nothing anywhere.
 """
 
+import asyncio
 import threading
+import time
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -21,6 +23,8 @@ from nbtensor.static.runs import Compiling, LocalRun
 Values = dict[int, Array]  # by the client's number for the node
 
 SHELVES: "WeakValueDictionary[str, Shelf]" = WeakValueDictionary()
+RETIRING = "nbtensor-retiring"  # Dask's topic on which a closing worker calls for its clients
+_HANDOVER_SECONDS = 60.0
 
 
 class Failure(NamedTuple):
@@ -91,10 +95,27 @@ class Routine:
         return Load(given, backends), dict(zip(recipe.writes, made[len(given) :], strict=True))
 
 
+@dataclass
+class Handover:
+    """What a shelf had when its worker closed."""
+
+    aside: Values
+    turn: int
+    variables: Values
+
+    def values(self, succeeded: int) -> Values:
+        return self.variables | self.aside if self.turn == succeeded else self.variables
+
+
 class Shelf:
     """It is a Dask actor, which is never spilled or copied, and goes when its client does."""
 
     def __init__(self, key: str) -> None:
+        from distributed import get_worker
+
+        self.worker = get_worker()
+        self.worker.plugins.setdefault(RETIRING, _Retirement())
+        self.retired = False
         self.variables: Values = {}
         self.routines: dict[int, Routine] = {}
         self.aside: Values = {}
@@ -110,8 +131,32 @@ class Shelf:
                 else:  # in place, as compiled code knows the address
                     with using(device_of(value)):
                         self.variables[number][...] = value
-        self.aside, self.turn = {}, turn.number
+        self.turn = turn.number  # in this order, for `hand_over`
+        self.aside = {}
         self.routines = {n: routine for n, routine in self.routines.items() if n in turn.parts}
+
+    async def hand_over(self, succeeded: int) -> Handover:
+        """It runs on the event loop, and does not wait for a part, which can no longer succeed."""
+        self.retired = True
+        aside, turn, variables = self.aside.copy(), self.turn, self.variables.copy()
+        if turn == succeeded:  # time is short, so nothing travels twice
+            aside, variables = {}, variables | aside
+        aside, variables = ({n: move(x, CPU) for n, x in xs.items()} for xs in (aside, variables))
+        return Handover(aside, turn, variables)
+
+
+class _Retirement:
+    """A plugin that keeps a closing worker until each client has fetched its variables."""
+
+    async def teardown(self, worker: Any) -> None:
+        def keys() -> list[str]:
+            return [key for key, shelf in list(SHELVES.items()) if shelf.worker is worker]
+
+        for key in keys():
+            worker.log_event(RETIRING, {"shelf": key})
+        deadline = time.monotonic() + _HANDOVER_SECONDS
+        while keys() and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
 
 
 def compute(turn: Turn, part: int, recipe: Recipe | None, *loads: Load) -> Load:
@@ -163,6 +208,8 @@ def _at(turn: Turn, act: Callable[[Shelf], Load]) -> Load:
             load = act(shelf)
         except Exception as error:
             load = Load(failure=Failure(error, turn.shelf))
+    if shelf.retired:
+        return Load(failure=Failure(None, turn.shelf))
     if load.failure is not None and load.failure.error is not None:
         load.failure = load.failure._replace(error=portable(load.failure.error))
     return load

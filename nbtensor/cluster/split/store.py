@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -37,20 +38,23 @@ class SplitStore(Store):
         self._runs: WeakSet[SplitRun] = WeakSet()
         self._placed: dict[Node, Host] = {}
         self._untouched: set[Node] = set()  # they still equal what the graph itself holds
-        self._owed: set[Node] = set()  # of those, the ones that went with a worker
-        self._lost: dict[Node, str] = {}  # the others that did, with its name
+        self._owed: dict[Node, Array] = {}  # their worker has gone, and the client has the values
+        self._lost: dict[Node, str] = {}  # the others that went with a worker, with its name
         for worker in dict.fromkeys(contents.placement.workers.values()):
             self._hosts.of(worker)  # a worker that is not there is refused at once
 
     def read(self, nodes: Iterable[Node]) -> dict[Node, Array]:
         nodes = list(nodes)
-        shares = self._by_host(nodes)
+
+        def shares() -> dict[Host, list[Node]]:
+            return self._by_host(node for node in nodes if node not in self._owed)
 
         def get(errand: Errand) -> list[shelf.Load]:
-            asked = {host: [node.number for node in share] for host, share in shares.items()}
+            asked = {host: [node.number for node in share] for host, share in shares().items()}
             return errand.gather([errand.submit(h, shelf.get, ns) for h, ns in asked.items()])
 
         found = {n: x for load in self._try(shares, nodes, get) for n, x in load.values.items()}
+        found |= {n.number: np.asarray(move(x, CPU), n.dtype) for n, x in self._owed.items()}
         return {
             node: move(found[node.number], node.device)
             if node in self._placed
@@ -61,7 +65,7 @@ class SplitStore(Store):
     def write(self, values: Mapping[Node, Array]) -> None:
         own = {node: value for node, value in values.items() if node not in self._placed}
         shares = self._by_host(values)
-        self._try(shares, (), _putting(shares, values), lambda _: self._wrote(values, own))
+        self._try(lambda: shares, (), _putting(shares, values), lambda _: self._wrote(values, own))
 
     def prepare(self, plan: Plan, work: Work, compiling: Compiling) -> Run:
         inner = set(plan.nodes).difference(plan.fed)
@@ -75,6 +79,7 @@ class SplitStore(Store):
 
     def close(self) -> None:
         super().close()
+        self._owed = {}
         self._hosts.close()
 
     def _host_of(self, node: Node) -> Host | None:
@@ -98,7 +103,7 @@ class SplitStore(Store):
         super().write(own)
         for node in nodes:
             self._untouched.discard(node)
-            self._owed.discard(node)
+            self._owed.pop(node, None)
             self._lost.pop(node, None)
 
     def _perform(self, run: SplitRun, feeds: Sequence[Array]) -> list[Array]:
@@ -106,29 +111,27 @@ class SplitStore(Store):
             new, writes = outcome[1], run.plan.writes
             self._wrote(writes, {node: new[node.number] for node in writes if node.number in new})
 
-        return self._try(
-            run.hosts, run.plan.reads, lambda errand: run.attempt(errand, feeds, self.buffers), keep
-        )[0]
+        attempt = partial(run.attempt, feeds=feeds, buffers=self.buffers)
+        return self._try(lambda: run.hosts, run.plan.reads, attempt, keep)[0]
 
     def _try(
         self,
-        hosts: Collection[Host],
+        needed: Callable[[], Collection[Host]],
         reads: Collection[Node],
         act: Callable[[Errand], _T],
         keep: Callable[[_T], None] = lambda outcome: None,
     ) -> _T:
-        """Do something with these hosts, again if one is lost, unless `reads` are lost with it."""
+        """Do something with these hosts, again if one goes, unless `reads` are lost with it."""
         for tries in itertools.count():
             if self._lost and not self._lost.keys().isdisjoint(reads):
                 raise self._loss()
             if tries == _MOST_TRIES:
                 break
             try:
-                self._hosts.staff(hosts)
-                if owed := [node for node in self._owed if self._placed[node] in hosts]:
-                    first = {node: self._contents.variables[node].initial for node in owed}
-                    self._once(hosts, _putting(self._by_host(owed), first), lambda _: None)
-                    self._owed.difference_update(owed)
+                self._hosts.staff(hosts := needed())
+                if owed := {n: x for n, x in self._owed.items() if self._placed[n] in hosts}:
+                    self._once(hosts, _putting(self._by_host(owed), owed), lambda _: None)
+                    self._owed = {n: x for n, x in self._owed.items() if n not in owed}
                 return self._once(hosts, act, keep)
             except Gone as gone:
                 for host in gone.hosts:
@@ -156,11 +159,18 @@ class SplitStore(Store):
 
     def _bury(self, host: Host) -> None:
         with interrupts_deferred():
-            held = {node for node, holder in self._placed.items() if holder is host}
-            self._owed |= held & self._untouched
-            self._lost |= dict.fromkeys(held - self._untouched, host.name)
+            handover = host.handover
+            handed = handover.values(host.succeeded) if handover else {}
+            for node in [node for node, holder in self._placed.items() if holder is host]:
+                if node.number in handed:
+                    self._owed[node] = handed[node.number]
+                elif node in self._untouched:
+                    self._owed[node] = self._contents.variables[node].initial
+                elif node not in self._owed:
+                    self._lost[node] = host.name
             self._hosts.vacate(host)
-        log.warning("nbtensor: worker %s is lost.", host.name)
+        if handover is None:
+            log.warning("nbtensor: worker %s is lost.", host.name)
 
     def _loss(self) -> ClusterError:
         names = [name for node, name in self._contents.names.items() if node in self._lost]
