@@ -106,7 +106,7 @@ class Batches:
     def __init__(
         self, data: Any, order: tuple[int | None, bool, bool, bool], dtype: DType, device: Device
     ) -> None:
-        self._single = not is_columns(data)
+        self._source, self._single = data, not is_columns(data)
         self.columns = as_columns([data] if self._single else data, "The data")
         self._order, self._dtype, self._device = order, dtype, device
         self._length = self.new_order().per_epoch

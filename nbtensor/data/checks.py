@@ -71,19 +71,6 @@ def _check_aligned(arrays: Sequence[Any], names: list[str], what: str) -> None:
             )
 
 
-def check_same_names(training: Any, validation: Any) -> None:
-    """Columns go to the model by position, so two tables must have them in one order."""
-    if isinstance(training, tuple | list) and isinstance(validation, tuple | list):
-        for ours, theirs in zip(training, validation, strict=False):
-            if is_table(ours) and is_table(theirs):
-                for place, (a, b) in enumerate(zip(ours.columns, theirs.columns, strict=False)):
-                    if a != b:
-                        raise DataError(
-                            f"Column {place} is {a!r} in the data but {b!r} in the validation "
-                            "data. Give both the same columns, as with X_val[X.columns]."
-                        )
-
-
 def _table_values(table: Any, name: str) -> NDArray[Any]:
     """A DataFrame's numbers. Column by column, as mixed dtypes would meet as Python objects."""
     parts = []

@@ -57,7 +57,7 @@ class Loader:
         dtype: Any = float32,
         device: Device | None = None,
     ) -> None:
-        self.dataset = as_dataset(data)
+        self.dataset, self._source = as_dataset(data), data
         for name, function in (("transform", transform), ("collate", collate)):
             if function is not None and not callable(function):
                 raise TypeError(f"{name} is {function!r}. Pass one function, or None.")

@@ -130,11 +130,20 @@ class LivePlot:
         elif self._timer is None and self._screen is not None:
             self._frame_later()
 
-    def predictions(self, inputs: Any, targets: Any = None, outputs: Any = None) -> None:
+    def predictions(
+        self,
+        inputs: Any,
+        targets: Any = None,
+        outputs: Any = None,
+        *,
+        loss: Any = None,
+    ) -> None:
         """Show the model at this step. Calls that come faster than they can be drawn are skipped.
 
         plot.predictions(X, y, model)      # or its outputs; decision regions need the model
         plot.predictions(figure)           # or a function that draws on the axes it gets
+
+        `loss`, written with nbtensor, tells logits from probabilities, and which label is padding.
         """
         if not self._open:
             raise _outside("predictions")
@@ -145,7 +154,7 @@ class LivePlot:
         else:
             loop_predictions.check(inputs, targets, outputs)
             budget = looking.HANDED_OVER
-            make = partial(loop_predictions.shot, inputs, targets, outputs)
+            make = partial(loop_predictions.shot, inputs, targets, outputs, loss)
         if self._screen is not self._dashboard or self._panels.predictions is False:
             return
         if figure is not None:

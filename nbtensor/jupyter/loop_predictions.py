@@ -11,9 +11,12 @@ from nbtensor.arrays import generator
 from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.modes import Switch
 from nbtensor.arrays.tensor import Tensor
+from nbtensor.data.batching import as_tensors
 from nbtensor.display.dashboard.predictions import Scene, sample_rows
 from nbtensor.display.dashboard.shots import Shot
+from nbtensor.graph.devices import CPU
 from nbtensor.nn.module import Module
+from nbtensor.training.comparison import Comparison, Loss, compare
 
 
 def check(inputs: Any, targets: Any, outputs: Any) -> None:
@@ -31,10 +34,19 @@ def check(inputs: Any, targets: Any, outputs: Any) -> None:
         raise ValueError(f"plot.predictions needs one row for each sample in all of them: {rows}.")
 
 
-def shot(inputs: Any, targets: Any, outputs: Any) -> Shot:
+def shot(inputs: Any, targets: Any, outputs: Any, loss: Loss | None) -> Shot:
     total = len(inputs)
     rows = sample_rows(total, _rows(inputs, np.arange(1)).size)
-    scene = Scene(_rows(inputs, rows), _rows(targets, rows), rows=rows, total=total)
+
+    def compared(outputs: NDArray[Any], targets: NDArray[Any]) -> Comparison | None:
+        if loss is None:
+            return Comparison(outputs, targets)
+        with Switch(recording=False, training=False), generator.preserved():
+            return compare(loss, *as_tensors([outputs, targets.copy()], outputs.dtype, CPU))
+
+    scene = Scene(
+        _rows(inputs, rows), _rows(targets, rows), rows=rows, total=total, compare=compared
+    )
     model = _on_arrays(outputs, inputs) if callable(outputs) else _rows(outputs, rows)
     if (found := scene.look(model)) is None:
         shape = (model(scene.inputs) if callable(model) else model).shape

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from nbtensor.display import guard
 from nbtensor.display.dashboard import Board, health, shots
 from nbtensor.display.dashboard.predictions import Scene, sample_rows
@@ -127,7 +125,7 @@ class RunWatcher:
         if not isinstance(wanted, bool):
             budget, look = looking.OWN_DRAWING, lambda: drawings.shot(wanted)
         elif wanted and preview is not None:
-            scene = _scene(preview, setup.loss)
+            scene = _scene(preview)
             budget, look = looking.PREDICTIONS, lambda: scene.look(preview.predict)
         else:
             return
@@ -191,13 +189,12 @@ def busy_share(board: Board) -> float:
     return min(1.0, board.seconds / max(board.steps, 1) * board.total_steps / board.pace)
 
 
-def _scene(preview: Preview, loss: str) -> Scene:
-    count = len(preview.inputs)
-    chosen = sample_rows(count, preview.inputs[:1].size)
-    rows = np.linspace(0, preview.total - 1, count).astype(np.int64)[chosen]
+def _scene(preview: Preview) -> Scene:
+    chosen = sample_rows(len(preview.inputs), preview.inputs[:1].size)
+    rows, compare = preview.rows[chosen], preview.compare
     noun = "validation row" if preview.held_out else "training row"
     inputs, targets = preview.inputs[chosen], preview.targets[chosen]
-    return Scene(inputs, targets, rows=rows, total=preview.total, noun=noun, loss=loss)
+    return Scene(inputs, targets, rows=rows, total=preview.total, noun=noun, compare=compare)
 
 
 def _steer(run: Run, do: str, value: float | None) -> None:

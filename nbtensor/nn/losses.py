@@ -17,8 +17,8 @@ from nbtensor.ops import losses, reductions
 from nbtensor.ops.activations import softplus
 
 # Metrics learn what a loss compares by taking the place of its op. They get the op, the
-# prediction, the target and `ignore_index`, and give what stands for each element's loss.
-STAND_IN: ContextVar[Callable[[Op, Any, Any, int | None], Tensor] | None] = ContextVar(
+# prediction, the target and `ignore_index`, and give what stands for each element's loss, or None.
+STAND_IN: ContextVar[Callable[[Op, Any, Any, int | None], Tensor | None] | None] = ContextVar(
     "nbtensor.loss_stand_in", default=None
 )
 
@@ -36,8 +36,10 @@ def reduce_loss(each: Tensor, reduction: str) -> Tensor:
 
 
 def _each(op: Op, prediction: Any, target: Any, **attrs: Any) -> Tensor:
-    if stand_in := STAND_IN.get():
-        return stand_in(op, prediction, target, None)
+    if (stand_in := STAND_IN.get()) and (
+        given := stand_in(op, prediction, target, None)
+    ) is not None:
+        return given
     each: Tensor = apply(op, (prediction, target), attrs)
     return each
 
@@ -176,8 +178,10 @@ def _class_loss(
     smoothing: float,
     reduction: str,
 ) -> Tensor:
-    if stand_in := STAND_IN.get():
-        return reduce_loss(stand_in(op, scores, target, ignored), reduction)
+    if (stand_in := STAND_IN.get()) and (
+        given := stand_in(op, scores, target, ignored)
+    ) is not None:
+        return reduce_loss(given, reduction)
     if isinstance(scores, Tensor) and scores.dtype == float16:  # its sums would soon overflow
         wide = _class_loss(op, widened(scores), target, weight, ignored, smoothing, reduction)
         return narrowed(wide, scores)

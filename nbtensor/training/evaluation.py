@@ -1,8 +1,10 @@
 """Measuring a model, without disturbing its training."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -16,70 +18,38 @@ from nbtensor.data.checks import Columns
 from nbtensor.data.copying import copy_data
 from nbtensor.data.datasets import Dataset
 from nbtensor.data.loader import Loader
-from nbtensor.graph.errors import DataError, ShapeError
-from nbtensor.nn.losses import l1_loss, mse_loss
+from nbtensor.graph.errors import DataError
+from nbtensor.training.comparison import Comparison, compare
 from nbtensor.training.feeds import Feed, checked_columns, spaced_rows
-from nbtensor.training.state import Learner
+from nbtensor.training.measuring import Measurement
+from nbtensor.training.metrics import Metric
+from nbtensor.training.outputs import TRIAL_ROWS, Layout, joins_badly, parts_of, tensors_in, tried
+from nbtensor.training.sampling import random_rows, taken
+from nbtensor.training.state import Learner, no_trace
 from nbtensor.training.watching import Preview
 
-Metric = Callable[[Tensor, Tensor], Any]
-
 _ELEMENTS = 1 << 18  # of input, evaluated at a time
+_OUTPUT_ELEMENTS = 1 << 22  # the same of output, which for a language model is far larger
 _PREVIEW_ROWS, _PREVIEW_ELEMENTS = 1000, 1 << 22
 _HEALTH_ROWS, _HEALTH_ELEMENTS = 256, 1 << 16
 
 
-def accuracy(scores: Tensor, target: Tensor) -> Tensor:
-    """The share of samples whose highest score is their class. One score counts as a logit."""
-    if scores.ndim == 1 or scores.shape[-1] == 1:
-        guess, truth = scores.reshape(-1) > 0, target.reshape(-1) > 0.5
-    else:
-        guess = scores.argmax(-1)
-        truth = target.argmax(-1) if target.shape == scores.shape else target
-    if guess.shape != truth.shape:
-        raise ShapeError(
-            f"accuracy: the scores have shape {scores.shape} but the target has shape "
-            f"{target.shape}. Pass one class number, or one one-hot row, for each row of scores."
-        )
-    return (guess == truth).astype("float64").mean()
-
-
-_METRICS: dict[str, Metric] = {"accuracy": accuracy, "mae": l1_loss, "mse": mse_loss}
-
-
-def named_metrics(metrics: Any) -> dict[str, Metric]:
-    """From names and functions, or from a dict of them."""
-    given = [metrics] if isinstance(metrics, str) or callable(metrics) else metrics or ()
-    found: dict[str, Metric] = {}
-    for name, metric in given.items() if isinstance(given, dict) else ((None, m) for m in given):
-        if not callable(metric) and metric not in _METRICS:
-            raise ValueError(
-                f"There is no metric {metric!r}. Choose from {list(_METRICS)}, or pass a function "
-                "of (prediction, target)."
-            )
-        if name is None and callable(metric):
-            name = getattr(metric, "__name__", type(metric).__name__)
-        elif name is None:
-            name = metric
-        if name in (*found, "loss", "step", "lr") or str(name).startswith("val_"):
-            raise ValueError(
-                f"The name {name!r} is taken, so a metric cannot have it. Name the metrics "
-                "yourself, as in metrics={'error': function}."
-            )
-        found[str(name)] = metric if callable(metric) else _METRICS[metric]
-    return found
+class Slices:
+    """The base of batches that are mere slices of long arrays, and so may be cut further."""
 
 
 class Evaluator:
     """Measures on the validation data, and on a sample of the training data."""
 
     def __init__(
-        self, learner: Learner, feed: Feed, validation: Any, metrics: dict[str, Metric]
+        self, learner: Learner, feed: Feed, validation: Any, metrics: dict[str, Metric | str]
     ) -> None:
         like = learner.optimizer.params[0]
         self._learner, self._feed = learner, feed
         self._dtype, self._device = like.dtype, like.device
         self.columns: Columns | None = None
+        self._may_cut = isinstance(validation, Dataset | Slices)
+        self._most_rows: dict[tuple[Any, ...], int] = {}  # at a time, by the shapes of a row
         if isinstance(validation, Dataset):
             validation = Loader(validation, 256, shuffle=False, dtype=like.dtype)
         elif is_columns(validation) or hasattr(validation, "shape"):
@@ -106,25 +76,71 @@ class Evaluator:
             yield None if unfinished else found
 
     def _work(self, found: dict[str, float]) -> Iterator[None]:
-        """Each metric's mean over the batches, weighted by their sizes. It yields after each."""
-        sample = (batch for columns in self._feed.sample() for batch in _slices(columns))
-        for metrics, batches in (
-            (self._on_training, sample),
-            (self._on_validation, self._held_out()),
-        ):
-            totals, count = dict.fromkeys(metrics, 0.0), 0
-            for batch in batches if metrics else ():
-                *inputs, target = self._tensors(batch)
-                output = self._learner.model(*inputs)
-                for name, metric in metrics.items():
-                    totals[name] += float(metric(output, target)) * len(target)
-                count += len(target)
-                yield
-            if metrics and not count:
-                raise DataError("The validation data gave no batches. Check how it was made.")
-            found.update({name: total / count for name, total in totals.items()})
+        """It yields after each batch."""
+        if self._on_training:
+            sample = (batch for columns in self._feed.sample() for batch in _slices(columns))
+            found |= yield from self._measured(self._on_training, self._cut(sample))
+        if self._on_validation:
+            batches = self.held_out()
+            batches = self._cut(batches) if self.columns or self._may_cut else batches
+            found |= yield from self._measured(self._on_validation, batches)
 
-    def _held_out(self) -> Iterable[Columns]:
+    def _measured(
+        self, metrics: dict[str, Metric | str], batches: Iterable[Columns]
+    ) -> Generator[None, None, dict[str, float]]:
+        measurement = None
+        for batch in batches:
+            *inputs, target = self._tensors(batch)
+            output = self._learner.model(*inputs)
+            if measurement is None:
+                layout = partial(self._layout, [np.array(column) for column in batch], output)
+                measurement = Measurement(metrics, self._learner.loss, layout)
+            measurement.add(output, target)
+            yield
+        if measurement is None:
+            raise DataError("The validation data gave no batches. Check how it was made.")
+        return measurement.values()
+
+    def _layout(self, batch: Columns, output: Any) -> Layout:
+        """Where the rows are in the output for this batch. If in doubt, the model is tried."""
+        model, rows, tensors = self._learner.model, len(batch[0]), tensors_in(output)
+        for part in parts_of(output):
+            if not isinstance(part, Tensor | Real | str | None):
+                raise DataError(
+                    f"The model returns a {type(part).__name__}, and those of two batches cannot "
+                    "be joined for an evaluation. Return tensors: alone, or in a tuple, a dict or "
+                    "a dataclass."
+                )
+        if all(x.shape[:1] == (rows,) != x.shape[1:2] for x in tensors):
+            return Layout(output, [0] * len(tensors))
+        trial = self._tensors(taken(batch, np.arange(TRIAL_ROWS) % rows))
+        with no_trace(self._learner, eager=True):
+            layout, parts = tried(model, trial)
+            whole_batch = any(isinstance(axis, str) for axis in layout.axes)
+            inexact = whole_batch and joins_badly(model, trial, layout, parts)
+        if inexact:
+            raise DataError(
+                "The model returns a figure of its whole batch that is neither a mean nor a sum "
+                "over the rows, so an evaluation would depend on the batching. Return one value "
+                "for each row, and combine them in the loss."
+            )
+        return layout
+
+    def _cut(self, batches: Iterable[Columns]) -> Iterator[Columns]:
+        for batch in batches:
+            yield from _slices(batch, self._rows_for(batch[:-1]))
+
+    def _rows_for(self, inputs: Columns) -> int:
+        """How many such rows give an output of bounded size."""
+        shapes = tuple(column.shape[1:] for column in inputs)
+        if shapes not in self._most_rows:
+            with self._inference(), no_trace(self._learner, eager=True):
+                output = self._learner.model(*self._tensors(taken(inputs, np.zeros(2, int))))
+            size = sum(x.size for x in tensors_in(output))
+            self._most_rows[shapes] = max(2 * _OUTPUT_ELEMENTS // max(size, 1), 2)
+        return self._most_rows[shapes]
+
+    def held_out(self) -> Iterable[Columns]:
         if self.columns is not None:
             yield from _slices(self.columns)
         else:
@@ -135,18 +151,25 @@ class Evaluator:
         """Rows of the training data for a recorded pass; none before an iterable's first batch."""
         if not (sample := self._feed.sample()):
             return ()
-        shapes = [[column.shape[1:] for column in batch] for batch in sample]
-        alike = [batch for batch, shape in zip(sample, shapes, strict=True) if shape == shapes[0]]
-        columns = alike[0] if len(alike) == 1 else [*map(np.concatenate, zip(*alike, strict=True))]
+        columns = max(sample, key=lambda batch: len(batch[0]))
         return self._tensors(spaced_rows(columns, _HEALTH_ROWS, _HEALTH_ELEMENTS))
 
     def preview(self) -> Preview | None:
-        """Evenly spaced rows, held out if there are any."""
+        """Random rows, held out if there are any."""
         columns = self.columns or self._feed.columns
         if columns is None or len(columns) != 2:
             return None
-        inputs, targets = spaced_rows(columns, _PREVIEW_ROWS, _PREVIEW_ELEMENTS)
-        return Preview(inputs, targets, self.columns is not None, len(columns[0]), self._predict)
+        most = _PREVIEW_ROWS
+        with suppress(Exception):  # a model that cannot run is for the first step to explain
+            most = min(most, self._rows_for(columns[:1]))
+        rows = random_rows(columns[0], most, _PREVIEW_ELEMENTS)
+        inputs, targets = taken(columns, rows)
+        held_out, total = self.columns is not None, len(columns[0])
+        return Preview(inputs, targets, rows, held_out, total, self._predict, self._compare)
+
+    def _compare(self, outputs: NDArray[Any], targets: NDArray[Any]) -> Comparison | None:
+        with self._inference():
+            return compare(self._learner.loss, *self._tensors([outputs, targets]))
 
     def _predict(self, inputs: NDArray[Any]) -> NDArray[Any]:
         with self._inference():
@@ -173,7 +196,7 @@ def rows_at_a_time(inputs: Any) -> int:
     return min(max(_ELEMENTS * len(inputs) // max(inputs.size, 1), 1), 1024)
 
 
-def _slices(columns: Columns) -> Iterator[Columns]:
-    rows = rows_at_a_time(columns[0])
+def _slices(columns: Columns, rows: int | None = None) -> Iterator[Columns]:
+    rows = rows or rows_at_a_time(columns[0])
     for start in range(0, len(columns[0]), rows):
         yield [column[start : start + rows] for column in columns]

@@ -12,10 +12,10 @@ from nbtensor import hooks
 from nbtensor.arrays import generator
 from nbtensor.compiler.programs import checked_threads
 from nbtensor.data.batching import Batches, RowOrder, is_columns, positive
-from nbtensor.data.checks import check_same_names
 from nbtensor.data.copying import copy_data
 from nbtensor.data.datasets import Dataset
 from nbtensor.data.loader import Loader
+from nbtensor.data.matching import matched
 from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import DataError
 from nbtensor.io.files import PathLike, as_path
@@ -23,8 +23,9 @@ from nbtensor.optim.optimizer import Optimizer
 from nbtensor.training import health, stale
 from nbtensor.training.background import claim, release
 from nbtensor.training.checkpoints import Checkpoint
-from nbtensor.training.evaluation import Evaluator, named_metrics
+from nbtensor.training.evaluation import Evaluator
 from nbtensor.training.feeds import ArrayFeed, Feed, IterableFeed, checked_columns
+from nbtensor.training.metrics import named_metrics
 from nbtensor.training.recording import RECORDER
 from nbtensor.training.run import Run
 from nbtensor.training.state import Learner
@@ -78,7 +79,8 @@ def fit(
         replacement: Draw every row of every batch afresh.
         validation: Held-out data, evaluated after each epoch, or 50 times in a run of `steps`.
         metrics: What to measure then, there and on a sample of the training data: "accuracy",
-            "mse", "mae" or functions of (prediction, target).
+            "f1", "precision", "recall", "auc", "mae", "mse", "rmse", "r2", or functions of
+            (prediction, target). Each is that of all the rows together, not a mean over batches.
         early_stopping: End after this many evaluations with no lower validation loss, and go back
             to the best weights. `nbt.EarlyStopping` has more choices.
         checkpoint: A file that the run is saved to as it goes, and resumes from if it exists.
@@ -124,7 +126,7 @@ def fit(
     _check_kind("data", data)
     _check_kind("validation", validation)
     data, validation = _as_pair(data), _as_pair(validation)
-    check_same_names(data, validation)
+    validation = matched(validation, data)
     if background:
         data, validation = copy_data(
             (data, validation), {x._cell for x in learner.tensors.values()}
@@ -173,9 +175,7 @@ def fit(
                 restores = bool(early_stopping and early_stopping.restore_best)
                 watcher = recorder.watcher(restores_best=restores)
             count = sum(param.size for param in optimizer.params)
-            setup = Setup(
-                repr(optimizer), str(like.device), count, preview, learner.loss_name, layer_health
-            )
+            setup = Setup(repr(optimizer), str(like.device), count, preview, layer_health)
         except BaseException:
             release(run)
             if team:

@@ -8,10 +8,11 @@ from typing import Literal
 
 from nbtensor.data.batching import positive
 from nbtensor.graph.devices import Array, copied, move
+from nbtensor.training.metrics import higher_is_better
 from nbtensor.training.run import Run
 from nbtensor.training.state import Learner, put
 
-_MODES = {"loss": "min", "mse": "min", "mae": "min", "accuracy": "max"}
+_MODES = {True: "max", False: "min", None: None}
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class EarlyStopping:
 
     @property
     def _mode(self) -> str | None:
-        return self.mode or _MODES.get(self.monitor.removeprefix("val_"))
+        return self.mode or _MODES[higher_is_better(self.monitor)]
 
 
 class Best:

@@ -6,6 +6,7 @@ from typing import Any, Literal, Protocol, runtime_checkable
 
 from numpy.typing import NDArray
 
+from nbtensor.training.comparison import Compare, Comparison
 from nbtensor.training.run import Run
 
 
@@ -15,9 +16,11 @@ class Preview:
 
     inputs: NDArray[Any]
     targets: NDArray[Any]
+    rows: NDArray[Any]  # their numbers in the data
     held_out: bool  # drawn from the validation data, not the training data
     total: int  # rows in the data that the sample was drawn from
     predict: Callable[[NDArray[Any]], NDArray[Any]]  # the current model, out of training mode
+    compare: Compare = Comparison  # outputs and targets, as the loss takes them
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,6 @@ class Setup:
     device: str
     parameters: int
     preview: Preview | None
-    loss: str = "loss"  # its name, such as "cross_entropy"
     health: Callable[[], list[LayerHealth]] = list
 
 

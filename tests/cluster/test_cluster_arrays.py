@@ -9,6 +9,7 @@ import pytest
 from cluster_problems import LABELS, VALUES, X, assert_same, network, train
 from distributed import futures_of
 from local_clusters import held, until
+from sklearn.metrics import f1_score
 
 import nbtensor as nbt
 from nbtensor import nn
@@ -27,6 +28,17 @@ def test_uneven_chunks_give_what_one_process_gives(client):
     assert_same(shared, train(validation=(X, LABELS), compile=False, **settings))
     assert shared[0].backend == "llvm"
     until(lambda: not held(client))
+
+
+def test_validation_in_chunks_is_measured_as_a_whole(client):
+    rows = np.argsort(LABELS).repeat(25)  # sorted by class, and more than one slice
+    held_out, loss = (X[rows], LABELS[rows]), partial(nn.cross_entropy, weight=[0.2, 1, 5])
+    chunks = tuple(da.from_array(x, 700) for x in held_out)
+    run, model = train(validation=chunks, cluster=client, loss=loss, metrics="f1")
+    scores = model(nbt.tensor(held_out[0], "float32"))
+    assert run.history["val_loss"][-1] == pytest.approx(loss(scores, held_out[1]).item(), rel=1e-5)
+    f1 = f1_score(held_out[1], scores.numpy().argmax(1), average="macro")
+    assert run.history["val_f1"][-1] == pytest.approx(f1)
 
 
 @pytest.mark.parametrize("order", [{"shuffle": False}, {"replacement": True}])

@@ -13,9 +13,10 @@ from local_clusters import held, local_client
 import nbtensor as nbt
 from nbtensor import nn, optim
 from nbtensor.cluster.fitting import briefing
-from nbtensor.cluster.fitting.reduction import TRIAL_ROWS, study
+from nbtensor.cluster.fitting.reduction import study
 from nbtensor.display.dashboard import Board, render
 from nbtensor.jupyter.watch import read_run
+from nbtensor.training.outputs import TRIAL_ROWS
 from nbtensor.training.run import Worker
 
 WEIGHTS = np.array([0.2, 1, 5], "float32")

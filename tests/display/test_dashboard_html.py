@@ -13,7 +13,8 @@ from PIL import Image
 from nbtensor.display.dashboard import Board, View, mistakes, render
 from nbtensor.display.dashboard.confusion import tally
 from nbtensor.display.dashboard.predictions import Scene, choose_kind
-from nbtensor.display.dashboard.verdicts import judge
+from nbtensor.training import verdicts
+from nbtensor.training.comparison import Comparison
 from nbtensor.training.run import Change
 from nbtensor.training.watching import LayerHealth
 
@@ -122,6 +123,11 @@ def test_the_prediction_panel_is_chosen_from_the_data(inputs, targets, outputs, 
         assert "NaN" in with_predictions(inputs, targets, outputs * np.nan).text
 
 
+def judge(targets, outputs, form=None):
+    comparison = Comparison(outputs, targets, form)
+    return verdicts.judge(comparison, verdicts.thresholds(comparison)[0])
+
+
 def test_confusion_has_actual_classes_as_rows():
     actual, scores = np.array([0, 0, 1, 2, 2]), np.eye(3)[[0, 1, 1, 0, 2]]
     scores[-1] = np.nan
@@ -149,10 +155,10 @@ def test_errors_are_measured_per_sample_whatever_the_shapes():
     assert "0.250 mean error" in with_predictions(WIDE, 3 * X[:, 0], 3 * X - 0.25).text
 
 
-def test_the_name_of_the_loss_settles_that_small_outputs_are_logits():
+def test_the_loss_settles_that_small_outputs_are_logits():
     outputs = np.array([[0.1], [0.2]])
-    assert judge(np.ones(2), outputs, "binary_cross_entropy_with_logits").right == 1
-    assert judge(np.ones(2), outputs, "binary_cross_entropy").right == 0
+    assert judge(np.ones(2), outputs, "logits").right == 1
+    assert judge(np.ones(2), outputs, "probabilities").right == 0
 
 
 def test_decision_regions_lie_where_the_model_puts_them():

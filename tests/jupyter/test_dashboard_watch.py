@@ -44,7 +44,9 @@ class Terminal(io.StringIO):
 
 def train(watcher, losses, clock, predict=lambda x: x, seconds=0.001):
     run = Run(total_steps=len(losses), backend="llvm")
-    watcher.start(run, Setup("Adam", "cpu", 2, Preview(X, 2 * X, False, len(X), predict)))
+    watcher.start(
+        run, Setup("Adam", "cpu", 2, Preview(X, 2 * X, np.arange(len(X)), False, len(X), predict))
+    )
     for loss in losses:
         run.history["loss"].append(loss)
         run.steps += 1

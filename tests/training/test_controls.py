@@ -116,7 +116,8 @@ def test_pace_spreads_a_shown_run_over_frames(monkeypatch, clock):
     shown = train(steps=300, pace=20, live=True)
     assert sorted(set(seen)) == [*range(1, 301)]
     assert clock[0] - shown[0].compile_seconds == pytest.approx(20)
-    assert spy.setup.preview.predict(X).shape == (50, 3) and spy.setup.loss == "cross_entropy"
+    assert spy.setup.preview.predict(X).shape == (50, 3)
+    assert spy.setup.preview.compare(spy.setup.preview.predict(X), y).form == "softmax"
     assert_same_run(shown, plain, 0)
 
 

@@ -45,8 +45,8 @@ def test_what_counts_as_better(options, best, last):
 
 
 def test_a_metric_of_ones_own_needs_a_mode():
-    with pytest.raises(ValueError, match=r"mode='min' or mode='max'.*'val_f1'"):
-        nbt.EarlyStopping(monitor="val_f1")
+    with pytest.raises(ValueError, match=r"mode='min' or mode='max'.*'val_bleu'"):
+        nbt.EarlyStopping(monitor="val_bleu")
     rule = nbt.EarlyStopping(monitor="val_accuracy")
     run, _ = train(epochs=9, validation=(X, y), metrics="accuracy", early_stopping=rule)
     assert run.best_step == run.evaluated_at[np.argmax(run.history["val_accuracy"])]

@@ -253,7 +253,7 @@ def changed(array, place, value):
         ({"epochs": 1, "steps": 1}, ValueError, "one of them"),
         ({"epochs": 0}, ValueError, "epochs is 0"),
         ({"batch_size": 2.5}, ValueError, "batch_size is 2.5"),
-        ({"metrics": ["f1"]}, ValueError, "'f1'.*accuracy"),
+        ({"metrics": ["bleu"]}, ValueError, "'bleu'.*accuracy"),
         ({"metrics": {"loss": nn.mse_loss}}, ValueError, "'loss' is taken"),
         ({"metrics": [lambda p, t: 0, lambda p, t: 1]}, ValueError, "'<lambda>' is taken"),
         ({"early_stopping": 3}, ValueError, "'val_loss'.*validation="),

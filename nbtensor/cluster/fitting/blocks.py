@@ -16,7 +16,7 @@ from nbtensor.data.batching import cast_floats
 from nbtensor.data.checks import MOST_ROWS, Columns, as_columns, check_finite, names_for
 from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import ClusterError, DataError
-from nbtensor.training.evaluation import rows_at_a_time
+from nbtensor.training.evaluation import Slices, rows_at_a_time
 
 
 def dask_arrays(data: Any, what: str) -> list[Any] | None:
@@ -222,7 +222,7 @@ class Column:
         return self._blocks.read(self._number, rows)
 
 
-class Stream:
+class Stream(Slices):
     """Held-out Dask arrays as batches. The client has one block at a time."""
 
     def __init__(self, client: Client, arrays: list[Any], dtype: DType) -> None:
@@ -230,7 +230,7 @@ class Stream:
         self._rows = rows_at_a_time(arrays[0])
 
     def __iter__(self) -> Iterator[Columns]:
-        """The batches are those of a NumPy array, as a weighted mean depends on them."""
+        """The batches are those of a NumPy array, whatever the chunks."""
         left: Columns = []
         for start, size, parts in self._blocks:
             new = _checked("The validation data", start, size, self._dtype, *self._fetched(parts))

@@ -8,63 +8,37 @@ confirmed on a few rows. Any other loss is taken on the client, from the outputs
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.arrays.modes import Switch, record
-from nbtensor.arrays.nests import leaves_of, map_leaves
-from nbtensor.arrays.shaping import concat
 from nbtensor.arrays.tensor import Tensor, wrap
 from nbtensor.compiler.capture import capture
 from nbtensor.compiler.guards import Snapshot
 from nbtensor.compiler.interrupts import interrupts_deferred
 from nbtensor.graph.devices import CPU, move
-from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import Spec
 from nbtensor.graph.walk import ancestry
+from nbtensor.training.outputs import (
+    CUTS,
+    TRIAL_ROWS,
+    Layout,
+    joins_badly,
+    tensors_in,
+    tried,
+    with_tensors,
+)
 
 Rule = Literal["mean", "sum", "weighted", "whole"]
 
-TRIAL_ROWS = 11
-_FIRST_PART = 4
-_CUTS = slice(_FIRST_PART), slice(_FIRST_PART, None), slice(None)
 # Rows in a trace: a prime, so that an axis that grows with the batch gives itself away.
 _MARK = 1009
 _LINEAR = {"add", "astype", "copy", "divide", "index", "matmul", "mean", "multiply", "negative"}
 _LINEAR |= {"reshape", "subtract", "sum", "transpose"}
 _PRODUCTS = {"divide", "matmul", "multiply"}
-
-
-def tensors_in(output: Any) -> list[Tensor]:
-    return [leaf for leaf in leaves_of(output) if isinstance(leaf, Tensor)]
-
-
-def with_tensors(output: Any, tensors: Sequence[Any]) -> Any:
-    """The same output of a model, with others in the place of its tensors."""
-    supply = iter(tensors)
-    return map_leaves(lambda x: next(supply) if isinstance(x, Tensor) else x, output)
-
-
-class Layout(NamedTuple):
-    """Where the rows are in a model's output."""
-
-    example: Any
-    axes: list[int | Literal["mean", "sum"]]  # by tensor; one with no rows is a mean or a sum
-
-    def joined(self, parts: Sequence[Sequence[Tensor]], rows: Sequence[int]) -> list[Tensor]:
-        """The output for a whole batch, from those for its parts, which have so many rows."""
-        whole = []
-        for axis, tensors in zip(self.axes, zip(*parts, strict=True), strict=True):
-            if isinstance(axis, int):
-                whole.append(concat(tensors, axis=axis))
-            else:
-                shares = [count / sum(rows) if axis == "mean" else 1 for count in rows]
-                first, *others = (x * share for x, share in zip(tensors, shares, strict=True))
-                whole.append(sum(others, first))
-        return whole
 
 
 class LossGraph:
@@ -119,10 +93,10 @@ class LossGraph:
 def study(model: Any, loss: Any, batch: Sequence[Tensor]) -> tuple[Rule, Layout]:
     """Try the model and the loss on `TRIAL_ROWS` rows, in two parts and whole."""
     with record():
-        layout, parts = _tried(model, batch)
+        layout, parts = tried(model, batch)
     try:
         graph = _marked_graph(loss, layout, batch[-1])
-        targets = [batch[-1][cut] for cut in _CUTS]
+        targets = [batch[-1][cut] for cut in CUTS]
         with graph.with_other_weights():
             rules = [r for r in _possible_rules(graph) if _holds(r, loss, layout, parts, targets)]
     except Exception:  # the loss cannot be traced
@@ -133,45 +107,12 @@ def study(model: Any, loss: Any, batch: Sequence[Tensor]) -> tuple[Rule, Layout]
 def mixes_rows(model: Any, batch: Sequence[Tensor]) -> bool:
     """Whether the outputs for two parts of a batch are seen not to make up those for the whole."""
 
-    def differ(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
-        pairs = ((x.numpy(), y.numpy()) for x, y in zip(ours, theirs, strict=True))
-        return any(
-            abs(x - y).max() > np.finfo(y.dtype).eps ** 0.4 * abs(y).max()  # far above rounding
-            for x, y in pairs
-            if y.dtype.kind == "f" and y.size
-        )
-
     for training in (True, False):  # dropout hides it in the first
         with suppress(Exception), record(train=training):  # a model may serve one mode alone
-            layout, parts = _tried(model, batch)
-            whole = tensors_in(layout.example)
-            if not differ(tensors_in(model(*batch[:-1])), whole):
-                return differ(layout.joined(parts, [_FIRST_PART, TRIAL_ROWS - _FIRST_PART]), whole)
+            layout, parts = tried(model, batch)
+            if (found := joins_badly(model, batch, layout, parts)) is not None:
+                return found
     return False
-
-
-def _tried(model: Any, batch: Sequence[Tensor]) -> tuple[Layout, list[list[Tensor]]]:
-    """The layout of the output for the whole batch, and the outputs for its two parts."""
-    outputs = [model(*(x[cut] for x in batch[:-1])) for cut in _CUTS]
-    *parts, whole = ([x.detach() for x in tensors_in(output)] for output in outputs)
-    axes = [_axis(*tensors) for tensors in zip(*parts, whole, strict=True)]
-    return Layout(with_tensors(outputs[-1], whole), axes), parts
-
-
-def _axis(first: Tensor, second: Tensor, whole: Tensor) -> int | Literal["mean", "sum"]:
-    grown = [axis for axis, size in enumerate(first.shape) if size != whole.shape[axis]]
-    if not grown:
-        a, b, both = (x.numpy().astype(np.float64) for x in (first, second, whole))
-        mean = (a * _FIRST_PART + b * (TRIAL_ROWS - _FIRST_PART)) / TRIAL_ROWS
-        return "sum" if abs(a + b - both).sum() < abs(mean - both).sum() else "mean"
-    axis = grown[0]
-    if len(grown) > 1 or first.shape[axis] * TRIAL_ROWS != whole.shape[axis] * _FIRST_PART:
-        raise ShapeError(
-            f"The model gives shape {first.shape} for {_FIRST_PART} rows but {whole.shape} for "
-            f"{TRIAL_ROWS}, so its batch cannot be shared among workers. Return one result for "
-            "each row, and compare the rows with each other in the loss."
-        )
-    return axis
 
 
 def _marked_graph(loss: Any, layout: Layout, target: Tensor) -> LossGraph:

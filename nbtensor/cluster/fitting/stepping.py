@@ -19,7 +19,6 @@ from nbtensor.cluster.fitting import messages
 from nbtensor.cluster.fitting.briefing import Briefing
 from nbtensor.cluster.fitting.crew import Crew
 from nbtensor.cluster.fitting.messages import Gradient, Result, Share, Weights
-from nbtensor.cluster.fitting.reduction import TRIAL_ROWS, with_tensors
 from nbtensor.cluster.fitting.roster import Roster
 from nbtensor.cluster.fitting.shares import Sharer
 from nbtensor.cluster.fitting.stages import Stage
@@ -27,6 +26,7 @@ from nbtensor.compiler.loop import CompiledLoop
 from nbtensor.graph.devices import move
 from nbtensor.training.feeds import Chunk, Feed
 from nbtensor.training.logs import log
+from nbtensor.training.outputs import TRIAL_ROWS, with_tensors
 from nbtensor.training.run import Run
 from nbtensor.training.state import Learner, no_trace, put
 from nbtensor.training.stepping import Stepper

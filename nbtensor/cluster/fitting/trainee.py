@@ -15,7 +15,7 @@ from nbtensor.arrays.modes import record
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.cluster.fitting import messages
 from nbtensor.cluster.fitting.messages import Arrays, Gradient, Job, Result, Share, Weights
-from nbtensor.cluster.fitting.reduction import LossGraph, tensors_in, with_tensors
+from nbtensor.cluster.fitting.reduction import LossGraph
 from nbtensor.cluster.fitting.stages import Stage
 from nbtensor.data.checks import Columns
 from nbtensor.graph.devices import move
@@ -23,6 +23,7 @@ from nbtensor.graph.errors import GradientError
 from nbtensor.graph.locks import fork_safe
 from nbtensor.graph.op import Spec
 from nbtensor.optim.clipping import fresh_gradients
+from nbtensor.training.outputs import tensors_in, with_tensors
 from nbtensor.training.state import put
 
 Finder = Callable[[Share, NDArray[Any]], tuple[Columns, NDArray[Any]]]

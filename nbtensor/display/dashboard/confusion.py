@@ -10,7 +10,7 @@ from nbtensor.display import html, numbers, palette
 from nbtensor.display.dashboard import panel, pictures
 from nbtensor.display.dashboard.axes import Axis
 from nbtensor.display.dashboard.chart import Chart
-from nbtensor.display.dashboard.verdicts import Verdicts
+from nbtensor.training.verdicts import Verdicts
 
 MOST_CELLS = 50  # along a side; further classes share cells
 _MOST_WITH_COUNTS = 14
@@ -24,7 +24,7 @@ class Confusion:
     per_cell: int  # how many classes share a row or a column
     right: float  # the share of all samples
     undecided: int  # samples with NaN for a score: they count as wrong, and are in no cell
-    threshold: float | None  # for a model with one output
+    threshold: float | None  # if each output is a yes or a no
 
     def score(self) -> str:
         """For a panel's heading: the share that is right, or how many samples have a NaN."""

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from nbtensor.display import html, numbers, palette
 from nbtensor.display.dashboard import panel, pictures
-from nbtensor.display.dashboard.verdicts import Verdicts
+from nbtensor.training.verdicts import Verdicts
 
 HEIGHT = 84
 MOST = 10
@@ -26,10 +26,18 @@ class Mistake:
 
 def worst(verdicts: Verdicts) -> tuple[list[Mistake], int]:
     """The few whose own class got the least probability, and how many there are in all."""
-    wrong = np.flatnonzero((verdicts.predicted != verdicts.actual) & (verdicts.predicted >= 0))
-    first = wrong[np.argsort(-verdicts.doubt[wrong], kind="stable")[:MOST]].tolist()
-    actual, predicted, confidence = verdicts.actual, verdicts.predicted, verdicts.confidence
-    found = [Mistake(i, int(actual[i]), int(predicted[i]), float(confidence[i])) for i in first]
+    actual, predicted, chances = verdicts.actual, verdicts.predicted, verdicts.chances
+    wrong = np.flatnonzero((predicted != actual) & (predicted >= 0))
+    first = wrong[np.argsort(chances[wrong, actual[wrong]], kind="stable")[:MOST]].tolist()
+    found = [
+        Mistake(
+            int(verdicts.places[i]),
+            int(actual[i]),
+            int(predicted[i]),
+            float(chances[i, predicted[i]]),
+        )
+        for i in first
+    ]
     return found, len(wrong)
 
 

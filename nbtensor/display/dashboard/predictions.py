@@ -8,15 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.display import numbers
-from nbtensor.display.dashboard import (
-    confusion,
-    mistakes,
-    pictures,
-    regions,
-    regression,
-    verdicts,
-)
+from nbtensor.display.dashboard import confusion, mistakes, pictures, regions, regression
 from nbtensor.display.dashboard.shots import Shot
+from nbtensor.training import verdicts
+from nbtensor.training.comparison import Compare, Comparison
 
 Kind = Literal["curve", "regions", "map", "confusion", "scatter"]
 Predict = Callable[[NDArray[Any]], NDArray[Any]]
@@ -33,8 +28,22 @@ def sample_rows(count: int, row_size: int) -> NDArray[Any]:
     return np.sort(np.random.default_rng(0).choice(count, most, replace=False))
 
 
+def _judged(comparison: Comparison | None) -> verdicts.Verdicts | None:
+    """None unless the targets are classes. Fractions are that only under a loss for classes."""
+    if comparison is None or not (ways := verdicts.thresholds(comparison)):
+        return None
+    if not comparison.of_classes and (comparison.targets % 1).any():
+        return None
+    return verdicts.judge(comparison, ways[0])
+
+
 def choose_kind(
-    inputs: NDArray[Any], targets: NDArray[Any], outputs: NDArray[Any], *, anywhere: bool = False
+    inputs: NDArray[Any],
+    targets: NDArray[Any],
+    outputs: NDArray[Any],
+    compare: Compare = Comparison,
+    *,
+    anywhere: bool = False,
 ) -> Kind | None:
     """None if the outputs cannot be set against the targets.
 
@@ -44,9 +53,10 @@ def choose_kind(
         return None
     plane = anywhere and inputs.shape[1:] == (2,) and inputs.dtype.kind == "f"
     plane = plane and outputs.ndim <= 2
-    if verdicts.suits(targets, outputs):
-        few = outputs.size <= len(pictures.HUES) * len(outputs)
-        return "regions" if plane and few else "confusion"
+    if judged := _judged(compare(outputs, targets)):
+        one_a_row = len(judged.all_scores) == len(judged.actual) == len(inputs)
+        few = judged.classes <= len(pictures.HUES)
+        return "regions" if plane and one_a_row and few else "confusion"
     if outputs.size != targets.size:
         return None
     if targets.size == len(targets) and (plane or inputs.size == len(targets)):
@@ -65,9 +75,9 @@ class Scene:
         rows: NDArray[Any] | None = None,
         total: int | None = None,
         noun: str = "row",
-        loss: str = "",
+        compare: Compare = Comparison,
     ) -> None:
-        self.inputs, self.targets, self._loss = inputs, targets, loss
+        self.inputs, self.targets, self._compare = inputs, targets, compare
         self._rows = np.arange(len(targets)) if rows is None else rows
         whole = numbers.count(total or len(targets), noun)
         self._source = whole if total in (None, len(targets)) else f"{len(targets):,} of {whole}"
@@ -78,7 +88,9 @@ class Scene:
         inputs, targets, source = self.inputs, self.targets, self._source
         with np.errstate(all="ignore"):  # the panel marks a NaN; a warning would move it down
             outputs = np.asarray(model(inputs)) if callable(model) else model
-            kind = self._kind or choose_kind(inputs, targets, outputs, anywhere=callable(model))
+            kind = self._kind or choose_kind(
+                inputs, targets, outputs, self._compare, anywhere=callable(model)
+            )
             self._kind = kind
             if kind == "curve":
                 return Shot(
@@ -86,21 +98,32 @@ class Scene:
                     partial(regression.curve_thumbnail, inputs, targets, outputs),
                 )
             if kind == "scatter":
-                pairs = regression.pair_up(targets, outputs)
+                found = self._compare(outputs, targets)
+                counted = targets != (
+                    np.nan if not found or found.padding is None else found.padding
+                )
+                pairs = regression.pair_up(
+                    targets[counted], outputs.reshape(targets.shape)[counted]
+                )
                 return Shot(
                     partial(regression.scatter_panel, pairs, source),
                     partial(regression.scatter_thumbnail, pairs),
                 )
             if kind == "confusion":
-                return self._classes(verdicts.judge(targets, outputs, self._loss))
+                return self._classes(self._judged(outputs))
             if kind is None or not callable(model):
                 return None
             everywhere = np.asarray(model(self._grid))
             return (self._map if kind == "map" else self._regions)(outputs, everywhere)
 
+    def _judged(self, outputs: NDArray[Any]) -> verdicts.Verdicts:
+        judged = _judged(self._compare(outputs, self.targets))
+        assert judged  # as the targets have not changed
+        return judged
+
     def _classes(self, judged: verdicts.Verdicts) -> Shot:
         counts, draw_mistakes = confusion.tally(judged), None
-        if len(judged.actual) == len(self.inputs):  # one class a sample, and not a sequence
+        if len(judged.all_scores) == len(self.inputs):  # one class a sample, and not a sequence
             found, count = mistakes.worst(judged)
             draw_mistakes = partial(mistakes.mistakes_panel, found, count, self._rows, self._images)
         return Shot(
@@ -110,8 +133,10 @@ class Scene:
         )
 
     def _regions(self, outputs: NDArray[Any], everywhere: NDArray[Any]) -> Shot:
-        judged = verdicts.judge(self.targets, outputs, self._loss)
-        chances = verdicts.probabilities(everywhere, judged.threshold).astype(np.float32)
+        judged = self._judged(outputs)
+        on_grid = self._compare(everywhere, self.targets[:1].repeat(len(everywhere), axis=0))
+        assert on_grid
+        chances = verdicts.probabilities(on_grid.scores, judged.threshold).astype(np.float32)
         aside = confusion.tally(judged).score()
         samples = self.inputs, judged.actual, judged.predicted != judged.actual
         return Shot(

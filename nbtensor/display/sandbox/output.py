@@ -3,10 +3,12 @@
 import numpy as np
 
 from nbtensor.display import html, numbers, palette
-from nbtensor.display.dashboard import knobs, panel, pictures, regions, verdicts
+from nbtensor.display.dashboard import knobs, panel, pictures, regions
 from nbtensor.display.dashboard.chart import INK, Chart
 from nbtensor.display.sandbox.network import HEIGHT, neuron_name, reach
 from nbtensor.display.sandbox.sight import Choices, Sight
+from nbtensor.training import verdicts
+from nbtensor.training.comparison import Comparison
 
 _FOOTER = 24
 _DOT = palette.translucent(palette.GREY, 0.6)
@@ -100,7 +102,7 @@ def _score(sight: Sight) -> str:
     if bad := int((~np.isfinite(sight.outputs)).any(axis=1).sum()):
         return html.alarm_badge(f"{bad:,} NaN or inf")
     if sight.labels:
-        right = verdicts.judge(sight.targets, sight.outputs, "logits").right
+        right = verdicts.judge(Comparison(sight.outputs, sight.targets), _threshold(sight)).right
         return panel.figure(numbers.percent(right), "right")
     error = float(np.abs(sight.outputs - sight.targets).mean())
     return panel.figure(numbers.number(error), "mean error")

@@ -1,6 +1,7 @@
 """The playground's present set-up, and what each control does to it."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from nbtensor.display.dashboard import regions
@@ -11,6 +12,7 @@ from nbtensor.jupyter.sandbox import samples
 from nbtensor.jupyter.sandbox.experiment import ACTIVATIONS, OPTIMIZERS, Experiment
 from nbtensor.jupyter.sandbox.problems import PROBLEMS
 from nbtensor.jupyter.stage import is_number, is_pair
+from nbtensor.training.comparison import Comparison
 
 _SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64, 128)  # that the buttons go through
 _MOST_ADDED = 1000
@@ -36,7 +38,8 @@ class Bench:
         layers[-1] = layers[-1]._replace(values=data.in_units(layers[-1].values))
         summary = None
         if data.features > 2:
-            scene = Scene(inputs, targets, rows=data.shown_rows, loss=experiment.loss.__name__)
+            compare = partial(Comparison, form="logits" if data.labels else "probabilities")
+            scene = Scene(inputs, targets, rows=data.shown_rows, compare=compare)
             summary = scene.look(outputs)
         return Sight(
             problem=data.name,
