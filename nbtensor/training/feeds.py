@@ -41,6 +41,15 @@ class Chunk(NamedTuple):
             start, stop = start - len(rows), stop - len(rows)
         return self._replace(runs=runs)
 
+    def in_memory(self, dtype: DType) -> "Chunk":
+        """With only the rows that it uses, each read once, in the order of the data."""
+        wanted = np.concatenate([rows.reshape(-1) for rows in self.runs])
+        wanted, places = np.unique(wanted, return_inverse=True)
+        columns = [cast_floats(column[wanted], dtype) for column in self.columns]
+        parts = np.split(places, np.cumsum([rows.size for rows in self.runs[:-1]], dtype=int))
+        runs = [new.reshape(old.shape) for new, old in zip(parts, self.runs, strict=True)]
+        return Chunk(columns, runs, self.sizes)
+
 
 class Feed(Protocol):
     per_epoch: int | None  # None if the data does not tell
@@ -106,15 +115,9 @@ class ArrayFeed:
 
     def take(self, steps: int) -> Chunk | None:
         steps = min(steps, self._most_read) if self.on_disk else steps
-        columns, runs = self._columns, self._order.take(steps)
+        chunk = Chunk(self._columns, self._order.take(steps), self._order.sizes)
         self._count(self._steps + steps)
-        if self.on_disk:  # each row once, in the order of the file
-            wanted = np.concatenate([rows.reshape(-1) for rows in runs])
-            wanted, places = np.unique(wanted, return_inverse=True)
-            columns = [cast_floats(column[wanted], self._dtype) for column in columns]
-            parts = np.split(places, np.cumsum([rows.size for rows in runs[:-1]], dtype=int))
-            runs = [new.reshape(old.shape) for new, old in zip(parts, runs, strict=True)]
-        return Chunk(columns, runs, self._order.sizes)
+        return chunk.in_memory(self._dtype) if self.on_disk else chunk
 
     def _count(self, steps: int) -> None:
         self._steps, self.epochs = steps, steps // self._order.per_epoch

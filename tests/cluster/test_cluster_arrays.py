@@ -69,14 +69,21 @@ def test_persisted_chunks_stay_where_they_are(client):
 
 
 @pytest.mark.parametrize("average_every", [1, 3])
-def test_batch_statistics_and_dropout_on_shares_of_any_size(client, average_every):
+def test_batch_statistics_do_not_depend_on_the_chunks(client, average_every):
     def make():
         return network(nn.BatchNorm1d(8), nn.Dropout(0.1))
 
+    data = X[np.argsort(LABELS)], np.sort(LABELS)  # each worker holds other classes
     settings = {"make": make, "cluster": client, "compile": False, "average_every": average_every}
-    run, model = train(chunked(), batch_size=10, epochs=3, **settings)
-    assert run.status == "finished"
-    assert (model(nbt.tensor(X)).numpy().argmax(1) == LABELS).mean() > 0.8
+    assert_same(train([da.from_array(x, 52) for x in data], **settings), train(data, **settings), 0)
+
+
+@pytest.mark.parametrize("compile", [True, False])
+def test_a_model_that_mixes_rows_gets_whole_batches(client, compile):
+    settings = {"make": lambda: network(lambda x: x - x.mean(0)), "compile": compile}
+    run, model = train(chunked(), cluster=client, **settings)
+    assert_same((run, model), train(**settings))
+    assert run.backend == ("llvm" if compile else "eager")
 
 
 def test_bad_arrays_are_named(client):

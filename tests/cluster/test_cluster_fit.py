@@ -129,19 +129,81 @@ def test_a_frozen_weight_is_sent_again_only_when_it_changes(client, monkeypatch)
     assert len(sent) == 2
 
 
+def gated():
+    class Gated(nn.Module):
+        def __init__(self):
+            self.gate = nn.Parameter(0.0)
+
+        def forward(self, x):
+            return x + self.gate * (x - x.mean(0))
+
+    return [Gated()]
+
+
+def annealed():
+    class Annealed(nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return x / max(self.calls - 3, 1)
+
+    return [Annealed()]
+
+
+def own_generator():
+    rng = np.random.default_rng(0)
+    return [lambda x: x + rng.normal(size=x.shape).astype("f")]
+
+
+def global_generator():
+    np.random.seed(0)
+    return [lambda x: x + np.random.normal(size=x.shape).astype("f")]
+
+
 @pytest.mark.parametrize(
-    ("middle", "warnings"),
+    ("middle", "why"),
     [
-        ([lambda x: x - x.mean(0)], 1),
-        ([nn.Dropout(0.5), partial(nn.softmax, axis=0)], 1),
-        ([nn.Dropout(0.5), lambda x: x + nbt.random.normal(shape=x.shape)], 0),
-        ([nn.LayerNorm(8), nn.Dropout(0.5)], 0),
-        ([nn.BatchNorm1d(8)], 0),
+        (lambda: [lambda x: x - x.mean(0)], "the other rows"),
+        (lambda: [nn.Dropout(0.5), partial(nn.softmax, axis=0)], "the other rows"),
+        (lambda: [nn.BatchNorm1d(8), partial(nn.softmax, axis=0)], "the other rows"),
+        (gated, "the other rows"),
+        (annealed, "calls"),
+        (own_generator, "rng"),
+        (global_generator, "random state"),
     ],
 )
-def test_a_model_that_mixes_rows_gets_a_warning(client, caplog, middle, warnings):
-    train(make=partial(network, *middle), steps=2, cluster=client, compile=False)
-    assert caplog.text.count("depends on the other rows") == warnings
+def test_a_model_that_cannot_be_shared_trains_here(client, caplog, middle, why):
+    settings = {"make": lambda: network(*middle()), "compile": False}
+    assert_same(train(cluster=client, **settings), train(**settings), 0)
+    assert caplog.text.count("not on the cluster") == 1 and why in caplog.text
+
+
+def cached():
+    table = {}
+    return [lambda x: x * table.setdefault(x.shape, nbt.ones(x.shape))]
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda: [nn.Dropout(0.5), lambda x: x + nbt.random.normal(shape=x.shape)],
+        lambda: [nn.LayerNorm(8), nn.Dropout(0.5)],
+        lambda: [nn.BatchNorm1d(8)],
+        lambda: [nn.BatchNorm1d(8).train()],
+        lambda: [nbt.jit(nn.Linear(8, 8))],
+        lambda: [lambda x: x[:, None], nn.LSTM(8, 8, batch_first=True), lambda x: x[0][:, 0]],
+        cached,
+    ],
+)
+def test_other_models_are_shared(client, caplog, middle):
+    run, _ = train(make=lambda: network(*middle()), steps=2, cluster=client, compile=False)
+    assert [worker.rows for worker in run.workers] == [32, 32] and not caplog.text
+
+
+def test_batch_statistics_never_come_from_a_few_rows_of_a_batch(client):
+    settings = {"make": lambda: network(nn.BatchNorm1d(8)), "batch_size": 8, "compile": False}
+    assert_same(train(cluster=client, **settings), train(**settings))
 
 
 def test_a_share_whose_rows_all_weigh_nothing(client):

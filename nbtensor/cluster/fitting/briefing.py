@@ -1,22 +1,25 @@
 """The model as it is sent to the workers, and telling when it must be sent again."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
 from nbtensor.arrays import generator
+from nbtensor.arrays.modes import Switch
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.arrays.views import view
 from nbtensor.cluster.fitting import messages
 from nbtensor.cluster.fitting.messages import Job, Weights
 from nbtensor.cluster.fitting.reduction import mixes_rows, study
 from nbtensor.cluster.sending import pickled
-from nbtensor.compiler.guards import Snapshot
+from nbtensor.compiler.guards import Snapshot, random_states
+from nbtensor.compiler.interrupts import interrupts_deferred
+from nbtensor.graph.devices import move
 from nbtensor.graph.errors import CompileError, GradientError
 from nbtensor.graph.op import OPS
-from nbtensor.training.state import Learner, no_trace
+from nbtensor.training.state import Copies, Learner, no_trace, put
 
 
 class Briefing:
@@ -46,7 +49,9 @@ class Briefing:
             moved = not all(map(np.array_equal, before, messages.on_host(buffers)))
             kinds = (kind for module in learner.modules.values() for kind in type(module).__mro__)
             self.has_batch_statistics = moved or any("BatchNorm" in k.__name__ for k in kinds)
-            self.mixes_rows = not self.has_batch_statistics and mixes_rows(model, trial)
+            modes = [False] if self.has_batch_statistics else [True, False]
+            with _zeros_filled(params), Switch(evaluating=self.has_batch_statistics):
+                self.mixes_rows = mixes_rows(model, trial, modes)
         self.job = Job(model, loss, optimizer, params, buffers, rule, compile, threads)
         self.pickled, self._fixed = _packed(self.job)
         self._snapshot: Snapshot | None = None
@@ -66,6 +71,38 @@ class Briefing:
     def weights(self) -> Weights:
         params = messages.end_to_end(messages.on_host(self.job.params))
         return Weights(params, [x.numpy() for x in self.job.buffers], generator.get_state()[1])
+
+
+def changed_state(learner: Learner, forward: Callable[[], object]) -> str | None:
+    """The name of something in Python that each pass changes, such as a counter or a generator."""
+
+    def snapshot() -> Snapshot:
+        with suppress(CompileError):  # some code cannot be watched
+            return Snapshot({"model": learner.model, "loss": learner.loss})
+        return Snapshot({})
+
+    with no_trace(learner, eager=True), np.errstate(all="ignore"):
+        first = snapshot()
+        try:
+            forward()  # the first pass may fill a cache
+            later, generators = snapshot(), random_states()
+            forward()
+            return later.change() or generators.change()
+        finally:
+            first.restore()
+
+
+@contextmanager
+def _zeros_filled(params: Sequence[Tensor]) -> Iterator[None]:
+    """A weight that starts at 0 would hide all that comes before it."""
+    zeros, noise = Copies(x for x in params if not x.numpy().any()), np.random.default_rng(0)
+    try:
+        for x, _ in zeros.pairs:
+            put(x, move(np.asarray(noise.normal(0, 0.1, x.shape), x.dtype), x.device))
+        yield
+    finally:
+        with interrupts_deferred():
+            zeros.restore()
 
 
 def _packed(job: Job) -> tuple[bytes, list[tuple[Tensor, bytes]]]:

@@ -51,7 +51,7 @@ class Share(NamedTuple):
     seed: int
     pieces: Arrays  # the numbers of their rows
     columns: Columns | None = None  # what those number, if not the data that the worker has
-    scale: float = 1.0  # on the loss
+    scale: float = 1.0  # on the loss of a worker's own steps
     heads: list[Arrays] | None = None  # for each piece, the gradients of the model's outputs
 
     def __reduce__(self) -> tuple[Any, ...]:  # each array would be a frame of the message

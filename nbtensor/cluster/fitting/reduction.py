@@ -104,10 +104,10 @@ def study(model: Any, loss: Any, batch: Sequence[Tensor]) -> tuple[Rule, Layout]
     return rules[0] if rules else "whole", layout
 
 
-def mixes_rows(model: Any, batch: Sequence[Tensor]) -> bool:
+def mixes_rows(model: Any, batch: Sequence[Tensor], modes: Sequence[bool]) -> bool:
     """Whether the outputs for two parts of a batch are seen not to make up those for the whole."""
 
-    for training in (True, False):  # dropout hides it in the first
+    for training in modes:  # dropout hides it in training
         with suppress(Exception), record(train=training):  # a model may serve one mode alone
             layout, parts = tried(model, batch)
             if (found := joins_badly(model, batch, layout, parts)) is not None:

@@ -13,6 +13,7 @@ from nbtensor.ops.random import GOLDEN
 from nbtensor.training.feeds import Chunk
 
 _FEWEST_ROWS = 2  # in a share: one row has no variance
+_FEWEST_FOR_STATISTICS = 16  # with fewer, batch normalisation adds more noise than it removes
 
 
 class Sharer:
@@ -21,15 +22,21 @@ class Sharer:
     Attributes:
         count: Of shares.
         resident: The arrays that every worker has. Rows of any others travel with their share.
-        blocks: The Dask arrays, if the data is in those. A row then goes to the share that has it.
-        undivided: Whether a share must go through the model at once, for its batch statistics.
+        blocks: The Dask arrays, if the data is in those.
+        has_statistics: Whether the model has batch statistics. They need a fair sample of the
+            batch, which the rows of one worker's chunks may not be.
     """
 
     def __init__(self) -> None:
         self.count = 1
         self.resident: Columns | None = None
         self.blocks: Blocks | None = None
-        self.undivided = False
+        self.has_statistics = False
+
+    @property
+    def owning(self) -> Blocks | None:
+        """The blocks, if each row goes to the share that has it."""
+        return None if self.has_statistics else self.blocks
 
     def of_batch(self, chunk: Chunk) -> tuple[dict[int, Share], NDArray[Any]]:
         """The shares of one step, and the place in the batch of each of their rows."""
@@ -38,8 +45,7 @@ class Sharer:
         for number, places in enumerate(self._places(rows)):
             if len(places):
                 pieces = self._pieces(places)
-                scale = len(places) / sum(map(len, pieces))
-                shares[number] = self._share(number, chunk, [rows[p] for p in pieces], scale)
+                shares[number] = self._share(number, chunk, [rows[p] for p in pieces], 1)
                 order += pieces
         return shares, np.concatenate(order)
 
@@ -47,8 +53,8 @@ class Sharer:
         """Shares with a piece for each step. A `summed` loss is scaled up to the whole batch."""
         batches = [rows for run in chunk.runs for rows in run]
         every = np.concatenate(batches)
-        if self.blocks:
-            owners = self.blocks.owners(every)
+        if self.owning:
+            owners = self.owning.owners(every)
             found = [_evened(every[owners == n], len(batches)) for n in range(self.count)]
         else:  # a batch that is too short to cut is taken by all
             cut = [[rows[places] for places in self._places(rows)] for rows in batches]
@@ -60,18 +66,17 @@ class Sharer:
         }
 
     def _places(self, rows: NDArray[Any]) -> Arrays:
-        if self.blocks:
-            owners = self.blocks.owners(rows)
+        if self.owning:
+            owners = self.owning.owners(rows)
             return [np.flatnonzero(owners == number) for number in range(self.count)]
-        count = max(min(self.count, len(rows) // _FEWEST_ROWS), 1)
+        fewest = _FEWEST_FOR_STATISTICS if self.has_statistics else _FEWEST_ROWS
+        count = max(min(self.count, len(rows) // fewest), 1)
         return np.array_split(np.arange(len(rows)), count)
 
     def _pieces(self, places: NDArray[Any]) -> Arrays:
         """A Dask array's shares vary in size from step to step, but code is compiled for few."""
-        if not self.blocks:
+        if not self.owning:
             return [places]
-        if self.undivided:
-            return _evened(places, 1)
         pieces = []
         while len(places):
             size = 4 ** ((len(places).bit_length() - 1) // 2)
@@ -81,7 +86,7 @@ class Sharer:
 
     def _share(self, number: int, chunk: Chunk, pieces: Arrays, scale: float) -> Share:
         seed = (generator.get_state()[0] + number * GOLDEN) % 2**64
-        if self.blocks or chunk.columns is self.resident:
+        if self.owning or chunk.columns is self.resident:
             return Share(seed, pieces, None, scale)
         rows, ends = np.concatenate(pieces), np.cumsum([len(piece) for piece in pieces])
         pieces = np.split(np.arange(len(rows)), ends[:-1])

@@ -16,7 +16,7 @@ from nbtensor.arrays import generator
 from nbtensor.arrays.modes import record
 from nbtensor.arrays.tensor import Tensor, wrap
 from nbtensor.cluster.fitting import messages
-from nbtensor.cluster.fitting.briefing import Briefing
+from nbtensor.cluster.fitting.briefing import Briefing, changed_state
 from nbtensor.cluster.fitting.crew import Crew
 from nbtensor.cluster.fitting.messages import Gradient, Result, Share, Weights
 from nbtensor.cluster.fitting.roster import Roster
@@ -28,7 +28,7 @@ from nbtensor.training.feeds import Chunk, Feed
 from nbtensor.training.logs import log
 from nbtensor.training.outputs import TRIAL_ROWS, with_tensors
 from nbtensor.training.run import Run
-from nbtensor.training.state import Learner, no_trace, put
+from nbtensor.training.state import Learner, put
 from nbtensor.training.stepping import Stepper
 
 
@@ -58,49 +58,72 @@ class ClusterStepper(Stepper):
         self._roster = Roster(run, crew)
         self._briefing: Briefing | None = None
         self._updates: dict[bytes, Stage] = {}  # by the parameters that have a gradient
-        self._ready: tuple[Chunk, Callable[[], None]] | None = None
+        self._ready: tuple[Chunk, Callable[[CompiledLoop | None], None]] | None = None
+        self._alone = False  # the model cannot be shared, so the client takes the steps
         run._excuse = "it ran on a cluster, whose workers keep their compiled code"
 
-    def prepare(self, chunk: Chunk) -> None:
+    def prepare(self, chunk: Chunk) -> CompiledLoop | None:
         usual, self._crew.heed = self._crew.heed, self._run._controls.heed_stop
         try:
             self._fetch(chunk)
         finally:
             self._crew.heed = usual
+        return super().prepare(chunk) if self._alone else None
 
     def _fetch(self, chunk: Chunk) -> None:
-        method = self._averaged if self.stride > 1 else self._synchronous
-        self._ready = chunk, method(chunk, self._briefed())
+        briefing, given = self._briefed(), chunk
+        if self._sharer.blocks and not (briefing and self._sharer.owning):
+            chunk = chunk.in_memory(self._optimizer.params[0].dtype)
+        if briefing is None:
+            self._ready = given, partial(super().take, chunk)
+            return
+        apply = (self._averaged if self.stride > 1 else self._synchronous)(chunk, briefing)
+
+        def adopt(_: CompiledLoop | None) -> None:
+            self._roster.note_steps(chunk.steps)
+            apply()
+
+        self._ready = given, adopt
 
     def take(self, chunk: Chunk, loop: CompiledLoop | None) -> None:
         if self._ready is None or self._ready[0] is not chunk:  # the guard is looking for a NaN
             self._fetch(chunk)
         assert self._ready is not None
-        (_, apply), self._ready = self._ready, None
-        self._roster.note_steps(chunk.steps)
-        apply()
+        (_, finish), self._ready = self._ready, None
+        finish(loop)
 
-    def _briefed(self) -> Briefing:
-        """Send the model out, at the start and whenever someone has changed it."""
-        if self._briefing is None or self._briefing.is_stale():
-            start, (sample, *_) = time.perf_counter(), self._feed.sample()
-            rows = np.linspace(0, len(sample[0]) - 1, TRIAL_ROWS).astype(np.int64)
-            self._learner.refresh()
-            with no_trace(self._learner, eager=True), np.errstate(all="ignore"):
-                self.forward(*self.batch(sample, rows))  # mistakes are clearest here
-            trial, settings = self.batch(sample, rows), (self._compile, self._threads)
-            new = Briefing(self._learner, trial, *settings, optimizes=self.stride > 1)
-            if new.mixes_rows and not (self._briefing and self._briefing.mixes_rows):
-                log.warning(
-                    "nbtensor: the model's result for a row depends on the other rows of its "
-                    "batch. A worker sees only its share, so this run will differ from one in a "
-                    "single process. To compare rows over the whole batch, do it in the loss."
-                )
-            self._briefing, self._updates = new, {}
-            self._crew.briefing["job"] = "hold_job", new.pickled
-            self._sharer.undivided = new.has_batch_statistics or new.mixes_rows
+    def _briefed(self) -> Briefing | None:
+        """Send the model out, at the start and after each change. None if it cannot be shared."""
+        if not self._alone and (self._briefing is None or self._briefing.is_stale()):
+            start = time.perf_counter()
+            if why := self._brief():
+                log.warning("nbtensor: fit trains in this process, not on the cluster: %s", why)
+                self._alone, self._briefing, self._run._excuse = True, None, None
             self._run.compile_seconds += time.perf_counter() - start
         return self._briefing
+
+    def _brief(self) -> str | None:
+        """Why the workers would compute something else than one process does, if they would."""
+        sample = self._feed.sample()[0]
+        rows = np.linspace(0, len(sample[0]) - 1, TRIAL_ROWS).astype(np.int64)
+        self._learner.refresh()
+        # Mistakes are clearest in this pass.
+        if name := changed_state(self._learner, lambda: self.forward(*self.batch(sample, rows))):
+            return (
+                f"each pass changes {name}, of which every worker would have its own. Keep state "
+                "in buffers, draw from nbt.random, and return what the loss needs."
+            )
+        trial, settings = self.batch(sample, rows), (self._compile, self._threads)
+        new = Briefing(self._learner, trial, *settings, optimizes=self.stride > 1)
+        if new.mixes_rows:
+            return (
+                "the model's result for a row depends on the other rows of its batch, and a worker "
+                "would see only its share. Compare the rows in the loss."
+            )
+        self._briefing, self._updates = new, {}
+        self._crew.briefing["job"] = "hold_job", new.pickled
+        self._sharer.has_statistics = new.has_batch_statistics
+        return None
 
     def _ask(self, kind: str, shares: dict[int, Share], weights: Weights) -> dict[int, Result]:
         start = time.perf_counter()
@@ -140,8 +163,7 @@ class ClusterStepper(Stepper):
         results = self._ask("outputs", shares, weights)
         pieces = [piece for result in results.values() for piece in result.value]
         parts = [[_leaf(array, params[0]) for array in piece[:-1]] for piece in pieces]
-        # Back in the order of the batch, and without the rows that came twice.
-        rows = np.unique(order, return_index=True)[1]
+        rows = np.argsort(order)  # back in the order of the batch
         (target,) = self.batch([np.concatenate([piece[-1] for piece in pieces])], rows)
         with generator.preserved(), np.errstate(all="ignore"):
             _set_draws(max(result.draws for result in results.values()))

@@ -78,7 +78,7 @@ class Trainee:
         for piece in share.pieces:
             columns, rows = self._find(share, piece)
             loss, *rest = stage.on_rows(columns, rows)
-            found.append((self._weight(columns, rows) * share.scale, loss.item(), rest))
+            found.append((self._weight(columns, rows), loss.item(), rest))
         return _total(found)
 
     def _gradient(self, *batch: Tensor) -> tuple[Tensor, ...]:
