@@ -26,6 +26,8 @@ class Cell:
     shared = False  # something outside may write to the buffer unseen
     borrowed = False  # an array that was passed to one op as it was
     scratch = False  # compiled code will overwrite it, so a user is given a copy
+    stands_in = False  # in traced code, for a cell from outside
+    originals: tuple[Tensor, ...] = ()  # what `grad` copied, to make this argument
     name: str | None = None
 
     attached = False  # backward() leaves a gradient here
@@ -70,6 +72,12 @@ class Cell:
             source = make_node(variable, (source,), attrs, device=self.device)
             source.tracked = True
         self.become(source)
+
+    def has_history(self) -> bool:
+        """Whether a gradient that arrives here goes on to other tensors."""
+        if self.attached:
+            return self.node is not None and self.node.retainer is not None
+        return self.tracked
 
     def is_summing(self) -> bool:
         """Whether `zero_grad()` has been called since the last step."""

@@ -1,5 +1,6 @@
 """Checking a gradient against finite differences."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -49,10 +50,12 @@ def gradcheck(
         for place, leaf in enumerate(given):
             if _is_float(leaf):
                 inputs[place] = asarray(leaf, float64).detach()
+                inputs[place]._cell.originals = (leaf,) if isinstance(leaf, Tensor) else ()
     if not inputs:
         raise DTypeError("gradcheck: no argument holds floats. Call gradcheck(f, x), with floats.")
     names = [_name(place, owners) for place in inputs]
 
+    @functools.wraps(function)
     def flat(xs: list[Tensor]) -> list[Tensor]:
         moved = dict(zip(inputs, xs, strict=True))
         with preserved():
@@ -138,6 +141,7 @@ def _worst(
     """The derivative that is furthest out of tolerance, in words; None if all are within it."""
     call = RecordedCall("gradcheck", function, 0, (point,), {})
     results: list[Tensor] = call.result
+    call.refuse_originals(results)
     if result_names is None:
         several = len(results) > 1
         result_names = [f"result {i}" if several else "the result" for i in range(len(results))]

@@ -12,7 +12,7 @@ from nbtensor.arrays.modes import MODE, pause
 from nbtensor.arrays.rule_values import OnArrays, OnTensors
 from nbtensor.arrays.tensor import Tensor, seen_now, wrap
 from nbtensor.arrays.unused_gradients import UNUSED, Key, TracedUses, UnusedGradients
-from nbtensor.autodiff.backward import backpropagate
+from nbtensor.autodiff.backward import backpropagate, is_spent
 from nbtensor.graph.devices import CPU, Array, copied
 from nbtensor.graph.errors import CompileError, DTypeError, GradientError, ShapeError
 from nbtensor.graph.membership import nearest_member
@@ -21,7 +21,23 @@ from nbtensor.ops.sources import variable
 
 
 def attach(x: Tensor) -> None:
-    """Make `x` a leaf whose gradient `backward()` fills in."""
+    """Have `backward()` fill in the gradient of `x`, and go on to what it was computed from."""
+    if x._cell.stands_in:
+        raise CompileError("it attaches a gradient to a tensor from outside")
+    if x._cell.attached and x._step is None and not x._cell.has_history():
+        return
+    past = x._node() if x._cell.tracked else None
+    trace = MODE.get().trace
+    if past and trace and any(past.number <= root.number for root in trace.spent):
+        raise CompileError("it attaches a gradient to a result from before a backward pass")
+    make_leaf(x)
+    if past is not None and not is_spent(past):
+        past.retainer = ref(x._cell)
+        x._cell.become(past)
+
+
+def make_leaf(x: Tensor) -> None:
+    """Have `backward()` fill in the gradient of `x`, and stop there."""
     if x.dtype.kind != "f":
         raise DTypeError(
             f"Only floats have gradients, but this tensor is {x.dtype}. Write its numbers as "
@@ -138,7 +154,7 @@ def _deliver(found: list[tuple[Node, Tensor]], accumulate: bool) -> None:
     overwritten: set[Key] = set()
     added: set[Key] = set()
     for leaf, gradient in found:
-        owner = leaf.attrs["owner"]
+        owner = leaf.retainer or leaf.attrs["owner"]
         if owner is not None and (cell := owner()) is not None and cell.attached:
             summing = cell.is_summing()
             adds = summing or accumulate

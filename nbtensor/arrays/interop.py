@@ -1,4 +1,4 @@
-"""Handing a tensor's values out: to NumPy, `copy` and `pickle`."""
+"""Handing a tensor's values out: to `float`, NumPy, `copy` and `pickle`."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.arrays.creation import asarray
-from nbtensor.arrays.modes import MODE
+from nbtensor.arrays.modes import MODE, is_building
 from nbtensor.arrays.tensor import Tensor, assemble
 from nbtensor.graph.devices import CPU, Device
 from nbtensor.graph.errors import DeviceError, GradientError
@@ -23,6 +23,17 @@ def keep_gradient(x: Tensor, why: str) -> None:
         raise GradientError(f"A recorded tensor of shape {x.shape} would lose its gradient: {why}")
 
 
+def to_number(x: Tensor) -> Any:
+    """float(x), which `math.exp(x)` and `array[0] = x` call unseen."""
+    number = x.item()
+    keep_gradient(
+        x,
+        "it was turned into a Python number, as by float(), math.exp or a write to a NumPy array. "
+        "Use nbtensor's functions, such as nbt.exp, or x.item() if no gradient is wanted.",
+    )
+    return number
+
+
 def on_host(x: Tensor) -> NDArray[Any]:
     """The tensor's own array, for NumPy to read."""
     data = x._values("hands a tensor to NumPy")
@@ -36,8 +47,8 @@ def to_numpy(x: Tensor, dtype: Any, copy: bool | None) -> NDArray[Any]:
     data = on_host(x)
     keep_gradient(
         x,
-        "it was handed to NumPy. Use nbtensor's function of that name, or x.numpy() if no "
-        "gradient is wanted.",
+        "it was handed to NumPy. Use nbtensor's function of that name or, if no gradient is "
+        "wanted, x.numpy() or x.item().",
     )
     if copy is not False:
         return np.array(data, dtype)
@@ -45,8 +56,22 @@ def to_numpy(x: Tensor, dtype: Any, copy: bool | None) -> NDArray[Any]:
     return np.asarray(data.view(), dtype, copy=False)
 
 
+def duplicate(x: Tensor) -> Tensor:
+    """`copy.copy` and `copy.deepcopy`."""
+    is_weight_for_graph = is_building() and x._data is not None
+    if not is_weight_for_graph and is_recorded(x):
+        if x._cell.attached and x._step is None:
+            keep_gradient(
+                x,
+                "copy.copy and copy.deepcopy give it a .grad of its own. Use x.copy() to let the "
+                "gradient flow back, or copy inside `with nbt.pause():` for one that learns apart.",
+            )
+        return x.copy()
+    return _restore(*reduce(x)[1])
+
+
 def reduce(x: Tensor) -> tuple[Any, ...]:
-    """A copied or pickled tensor keeps its values and its attachment, but not its history."""
+    """A pickled tensor keeps its values and its attachment, but not its history."""
     attached = x._cell.attached and x._step is None
     return _restore, (type(x), x.numpy(), x.device, attached, x._cell.name)
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays.creation import asarray, zeros
-from nbtensor.arrays.nests import map_leaves, refilled
+from nbtensor.arrays.nests import leaves_of, map_leaves, refilled
 from nbtensor.arrays.shaping import stack
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.arrays.transforms import RecordedCall, as_result, differentiate, grad
@@ -27,11 +27,9 @@ def jacobian(function: Callable[..., Any], argnums: int | Sequence[int] = 0) -> 
     @functools.wraps(function)
     def derivatives(*args: Any, **kwargs: Any) -> Any:
         call = RecordedCall("jacobian", function, argnums, args, kwargs)
-
-        def of_result(y: Any) -> Any:
-            return refilled(call.wanted, _blocks(as_result("jacobian", y), call.variables))
-
-        return map_leaves(of_result, call.result)
+        results = map_leaves(lambda y: as_result("jacobian", y), call.result)
+        call.refuse_originals(leaves_of(results))
+        return map_leaves(lambda y: refilled(call.wanted, _blocks(y, call.variables)), results)
 
     return derivatives
 

@@ -35,6 +35,7 @@ METHODS = {
     "view": "x.reshape(shape)",
     "zero_": "x.fill(0)",
 }
+_WRITES = ("add_", "copy_", "data", "fill_", "mul_", "zero_")
 FUNCTIONS = {
     "absolute": "nbt.abs",
     "arccos": "nbt.acos",
@@ -98,6 +99,11 @@ class Absent:
 
     def __init__(self, name: str) -> None:
         self.__doc__ = f"A tensor has no attribute {name!r}. Use {METHODS[name]}."
+        if name in _WRITES:
+            self.__doc__ += (
+                " A state_dict() and x.detach() are copies: to change a model, write to its own "
+                "parameters, or hand the changed dict to model.load_state_dict()."
+            )
 
     def __get__(self, tensor: Any, kind: type | None = None) -> NoReturn:
         raise AttributeError(self.__doc__)

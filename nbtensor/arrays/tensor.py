@@ -168,7 +168,11 @@ class Tensor(Operand, Methods):
         raise AttributeError(f"Only a Parameter's requires_grad can be set. Use {way_out}.")
 
     def attach_grad(self) -> None:
-        """Have `backward()` leave this tensor's gradient in `.grad`. Its past is forgotten."""
+        """Have `backward()` leave this tensor's gradient in `.grad`.
+
+        A recorded tensor keeps its history, so the gradient also goes on to the tensors before it.
+        To stop it here, attach to `x.detach()`.
+        """
         gradients.attach(self)
 
     def backward(
@@ -250,13 +254,13 @@ class Tensor(Operand, Methods):
         return bool(self.item())
 
     def __float__(self) -> float:
-        return float(self.item())
+        return float(interop.to_number(self))
 
     def __int__(self) -> int:
         return int(self.item())
 
     def __complex__(self) -> complex:
-        return complex(self.item())
+        return complex(interop.to_number(self))
 
     def __round__(self, digits: int | None = None) -> Any:
         return round(self.item()) if digits is None else self.round(digits)
@@ -301,6 +305,12 @@ class Tensor(Operand, Methods):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return interop.reduce(self)
+
+    def __copy__(self) -> Tensor:
+        return interop.duplicate(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return interop.duplicate(self)
 
     # Showing
 

@@ -24,6 +24,8 @@ _UNSET: Any = object()
 class _Shadow(Cell):
     """Its `.grad` and `.fresh` are the real cell's until traced code sets them."""
 
+    stands_in = True
+
     def __init__(self, real: Cell, trace: "Trace") -> None:
         super().__init__(None)
         self.device, self.name, self.attached = real.device, real.name, real.attached
@@ -113,6 +115,7 @@ class Trace:
         self.looked_at: dict[Cell, tuple[bool, int]] = {}
         self.not_summing: set[Cell] = set()  # of these, it relies on no more than that
         self.gradient_uses = TracedUses(_outside)
+        self.ignored: set[Cell | None] = set()  # `grad` was taken by these, and no result used them
         self.old_gradients: dict[Node, Cell] = {}
         self.spent: list[Node] = []  # backward() has passed through these, and freed them
         # Objects that stood in for others, with their attributes as they must stay.
@@ -141,13 +144,16 @@ class Trace:
         self.settings[node] = read
         return symbolic(node, Number)
 
+    def note_ignored(self, tensor: Tensor) -> None:
+        self.ignored.add(_outside(tensor._cell))
+
     def stand_in(self, tensor: Tensor) -> Tensor:
         """The symbolic tensor that takes the place of `tensor`."""
         cell = tensor._cell
         if cell.buffer is None:
             return tensor
         if cell not in self._shadows:
-            if cell.tracked and not cell.attached:
+            if cell.has_history():
                 raise CompileError("it uses a tensor that was recorded outside it")
             if (source := self._sources.get(cell)) is None:
                 source = self.input(cell.buffer.shape, cell.buffer.dtype, cell.device, cell.name)

@@ -4,7 +4,9 @@ Each call records the function on variables of its own, and runs the backward pa
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,8 +18,9 @@ from nbtensor.arrays.rule_values import OnArrays, OnTensors
 from nbtensor.arrays.tensor import Tensor, seen_now, symbolic, wrap
 from nbtensor.autodiff.backward import backpropagate
 from nbtensor.graph.devices import copied
-from nbtensor.graph.errors import DTypeError
+from nbtensor.graph.errors import DTypeError, GradientError
 from nbtensor.graph.node import TINY, Node, make_node
+from nbtensor.graph.walk import ancestry
 from nbtensor.ops.sources import variable
 
 
@@ -29,6 +32,8 @@ def grad(
     That argument is a tensor, or a list, tuple or dict of tensors, and its gradient has the same
     structure. Several `argnums` give a tuple. A result that is not a scalar is summed. No `.grad`
     changes. The gradient can be differentiated again, as in `grad(grad(f))`.
+
+    `function` is given a copy of the argument. If it uses the original instead, the call raises.
 
     With `has_aux`, `function` returns (result, anything else), and so does the new function:
     (gradient, anything else).
@@ -63,7 +68,10 @@ def value_and_grad(
                 f"else), but it returned a {type(call.result).__name__}."
             )
         y = as_result("grad", call.result[0] if has_aux else call.result)
-        gradients = refilled(call.wanted, differentiate(y, ones_like(y), call.variables))
+        unreached: list[Node] = []
+        gradients = refilled(call.wanted, differentiate(y, ones_like(y), call.variables, unreached))
+        if unreached:
+            call.refuse_originals([y])
         value = (y, call.result[1]) if has_aux else y
         return value if MODE.get().recording else map_leaves(_without_past, value), gradients
 
@@ -91,15 +99,55 @@ class RecordedCall:
                 f"{name}: argnums is {argnums}, but the call has {len(args)} positional arguments. "
                 "Pass the ones to differentiate by position."
             )
-        arguments = list(args)
+        arguments, copies = list(args), {}
+
+        def copy_of(value: Any) -> Tensor:
+            x = _variable(name, value)
+            if isinstance(value, Tensor):  # a `grad` further out hands its originals on to this one
+                x._cell.originals = (value, *value._cell.originals)
+                if value._cell.originals:
+                    value._cell.originals = ()
+            copies[x._node()] = x._cell
+            return x
+
         with Switch(recording=True):
             for position in sorted({position % len(args) for position in positions}):
-                arguments[position] = map_leaves(lambda x: _variable(name, x), args[position])
+                arguments[position] = map_leaves(copy_of, args[position])
             # Both are noted now, as the function may change its lists and write to its tensors.
             chosen = tuple(map_leaves(Tensor._node, arguments[position]) for position in positions)
             self.wanted = chosen[0] if isinstance(argnums, int | np.integer) else chosen
             self.variables: list[Node] = leaves_of(chosen)
             self.result = function(*arguments, **kwargs)
+        self._name, self._function, self._copies = name, function, copies
+        self._passed = arguments, kwargs
+
+    def refuse_originals(self, results: Sequence[Tensor]) -> None:
+        """Raise if `results` came from an original and not its copy, whose gradient would be 0."""
+        first = min((node.number for node in self._copies), default=0)
+        nodes = [y._node() for y in results]
+        used = set(ancestry(nodes, lambda node: node.number > first and node not in self._copies))
+        # Ops on a tensor with no gradient leave no node, but the function may still name it.
+        named = _named_by(self._function) if used.isdisjoint(self._copies) else set()
+        passed = set(map(id, leaves_of(self._passed)))
+        for node in self._copies.keys() - used:
+            for x in self._copies[node].originals:
+                if (trace := MODE.get().trace) is not None:
+                    trace.note_ignored(x)  # the original of a compiled call's argument is outside
+                if id(x) not in passed and (id(x) in named or seen_now(x)._node() in used):
+                    raise GradientError(
+                        f"{self._name}: the function ignores its argument of shape {x.shape} and "
+                        "uses the original tensor, so the derivative would be 0. Compute the "
+                        "result from the argument. For a model's parameters, use record() and "
+                        "backward(). If 0 is meant, pass x.detach()."
+                    )
+
+
+def _named_by(function: Callable[..., Any]) -> set[int]:
+    """The ids of the global and enclosed values that a plain function refers to."""
+    with suppress(TypeError, ValueError, RecursionError):  # not a function, an unset name, a cycle
+        outside = inspect.getclosurevars(inspect.unwrap(function))
+        return set(map(id, leaves_of([dict(outside.nonlocals), dict(outside.globals)])))
+    return set()
 
 
 def _variable(name: str, value: Any) -> Tensor:
@@ -142,8 +190,13 @@ def as_result(name: str, value: Any) -> Tensor:
 
 
 @np.errstate(divide="ignore", invalid="ignore")
-def differentiate(y: Tensor, head: Tensor, variables: list[Node]) -> list[Tensor]:
-    """The gradient of `y` at each variable; zeros if it does not depend on one. Frees nothing."""
+def differentiate(
+    y: Tensor, head: Tensor, variables: list[Node], unreached: list[Node] | None = None
+) -> list[Tensor]:
+    """The gradient of `y` at each variable. Frees nothing.
+
+    A variable that `y` does not depend on gets zeros, and is added to `unreached`.
+    """
     as_graph = MODE.get().recording or y._data is None
     start, values = (head, OnTensors()) if as_graph else (head._data, OnArrays())
     found = {x: g for x, g, _ in backpropagate(y._node(), start, values, targets=set(variables))}
@@ -151,6 +204,8 @@ def differentiate(y: Tensor, head: Tensor, variables: list[Node]) -> list[Tensor
     for x in variables:
         if x not in found:
             gradients.append(zeros(x.shape, x.dtype, device=x.device))
+            if unreached is not None:
+                unreached.append(x)
         else:
             gradients.append(found[x].copy() if as_graph else wrap(copied(found[x])))
     return gradients

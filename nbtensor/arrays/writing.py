@@ -134,6 +134,6 @@ def _written(target: Tensor, value: Node, tracked: bool) -> Node:
         for step in reversed(target._step.path() if target._step else []):
             whole = base if step.before is None else step.before.node(base)
             seen = step.op.put_back(symbolic(whole), seen, **step.attrs)
-        if seen._node() is value and target._data is not None:
-            seen = copy(seen)  # two tensors with one node could not be told apart in a picture
+        if seen._node() is value and (target._data is not None or value.tracked):
+            seen = copy(seen)  # two tensors with one node would share a picture and a `.grad`
         return seen._node()

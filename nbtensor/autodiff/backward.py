@@ -56,6 +56,8 @@ def backpropagate(
 ) -> list[tuple[Node, Value, bool]]:
     """For each variable reached: (variable, gradient, whether nothing else refers to it).
 
+    Without `targets`, the same for each node on the way that has a `retainer`.
+
     Args:
         root: The node to differentiate.
         head: The gradient of `root` itself.
@@ -87,7 +89,11 @@ def backpropagate(
         # It has arrived, or it goes on to the inputs.
         if op is variable and (is_end(node) or inputs[0] not in route):
             reached.append((node, g, owned))
-        elif op is pick:
+            continue
+        if node.retainer is not None and targets is None:
+            owned = False
+            reached.append((node, g, owned))
+        if op is pick:
             totals.add_part(inputs[0], node.attrs["part"], g)
         elif node.freed:
             raise _freed(node)
@@ -114,9 +120,16 @@ def backpropagate(
 def is_end(node: Node) -> bool:
     """Whether the gradient stops here: at a variable with no past, or one that is attached.
 
-    `attach_grad()` cuts off the past. A variable of `grad` keeps it, for a `grad` further out.
+    A variable of `grad` keeps its past, for a `grad` further out.
     """
     return node.op is variable and (not node.inputs or node.attrs["owner"] is not None)
+
+
+def is_spent(node: Node) -> bool:
+    """Whether a backward pass has freed this result, or the one that it is a view or part of."""
+    while node.op.is_view or node.op is pick:
+        node = node.inputs[0]
+    return node.freed
 
 
 def route_from(root: Node, first: int = 0, lenient: bool = False) -> set[Node]:

@@ -73,6 +73,8 @@ class TracedCall:
                 for cell, replaced, grad, fresh in trace.gradients_left()
             ]
         self.returned = returned
+        if any(x._cell.attached and not x._cell.stands_in for x in tensors):
+            raise CompileError("it returns a tensor that it attached a gradient to")
         for leaf in returned:
             if not isinstance(leaf, Tensor | int | float | complex | str | list | None):
                 raise CompileError(f"it returns an object of class {type(leaf).__name__}")

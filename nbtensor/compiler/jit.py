@@ -193,7 +193,7 @@ class _Cache:
         for x in leaves:
             if isinstance(x, Tensor):
                 cell, data = x._cell, x._data
-                role = cell.tracked and ("leaf" if cell.attached and x._step is None else "result")
+                role = cell.tracked and ("result" if x._step or cell.has_history() else "leaf")
                 usable = data is not None and cell.device is CPU
                 key += (data.shape, data.dtype, role) if usable else (None,)  # type: ignore[union-attr]
             else:

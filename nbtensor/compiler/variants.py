@@ -118,10 +118,14 @@ class Variant:
         ]
 
     def _check_arguments(self, leaves: Sequence[Any]) -> None:
+        trace = self._call.trace
+        for cell, place in self._places.items():
+            if cell in trace.ignored and leaves[place]._cell in trace.captured.values():
+                raise CompileError("it differentiates by an argument, but uses the original tensor")
         for gradient in self._call.gradients:
             if (place := self._places.get(gradient.cell)) is not None:
                 tensor = leaves[place]
-                if not tensor._cell.attached or tensor._step is not None:
+                if not tensor._cell.attached or tensor._step or tensor._cell.has_history():
                     raise CompileError("it calls backward() through an argument that was recorded")
 
     def _source(self, node: Node) -> Array:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nbtensor.arrays.interop import keep_gradient
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.devices import CPU, move
 from nbtensor.graph.errors import DataError
@@ -87,6 +88,7 @@ def _as_array(value: Any, name: str) -> NDArray[Any]:
             'predict, as in read_table(path, target="label"), or leave the None out.'
         )
     if isinstance(value, Tensor):
+        keep_gradient(value, "it is used as data. Index it, as in x[rows], or pass x.detach().")
         value = value._values("is used as data")
     if is_table(value):
         return _table_values(value, name)

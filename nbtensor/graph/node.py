@@ -30,7 +30,8 @@ class Node:
 
     __slots__ = (
         "__weakref__", "after", "attrs", "calls", "device", "dtype", "freed", "gradients", "inputs",
-        "keep", "number", "op", "parts", "saved", "scope", "seconds", "shape", "tracked", "value",
+        "keep", "number", "op", "parts", "retainer", "saved", "scope", "seconds", "shape",
+        "tracked", "value",
     )  # fmt: skip
 
     seconds: float  # how long the op took; set only under record(keep=True)
@@ -62,6 +63,7 @@ class Node:
         self.saved: dict[int, Saved] | None = None  # for the gradient rule, by position
         self.freed = False  # backward() has passed through and dropped `saved`
         self.gradients: dict[int, Array] | None = None  # from a backward() here, by node number
+        self.retainer: Any = None  # weakly, the cell that wants the gradient which passes through
 
     @property
     def ndim(self) -> int:

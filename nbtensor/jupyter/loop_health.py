@@ -59,7 +59,7 @@ class LayerProbe:
 
 
 def _norm(tensors: list[Any]) -> float:
-    return math.sqrt(sum(float((x * x).sum()) for x in map(_roomy, tensors)))
+    return math.sqrt(sum((x * x).sum().item() for x in map(_roomy, tensors)))
 
 
 def _roomy(x: Any) -> Any:

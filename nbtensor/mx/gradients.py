@@ -8,11 +8,11 @@ from nbtensor.arrays.creation import full, zeros_like
 from nbtensor.arrays.modes import MODE, Switch, pause
 from nbtensor.arrays.shaping import concat
 from nbtensor.arrays.tensor import Tensor, seen_now
+from nbtensor.autodiff.backward import is_spent
 from nbtensor.graph.devices import CPU
 from nbtensor.graph.errors import GradientError
-from nbtensor.graph.node import Node
 from nbtensor.mx.base import MXNetError
-from nbtensor.ops.sources import pick, variable
+from nbtensor.ops.sources import variable
 
 
 def attach(x: Tensor, grad_req: str = "write", buffer: Tensor | None = None) -> None:
@@ -20,7 +20,7 @@ def attach(x: Tensor, grad_req: str = "write", buffer: Tensor | None = None) -> 
     if grad_req not in ("write", "add", "null"):
         raise KeyError(f"grad_req is 'write', 'add' or 'null', not {grad_req!r}")
     if x.dtype.kind == "f":
-        gradients.attach(x)
+        gradients.make_leaf(x)
     cell = x._cell
     if grad_req == "null":
         cell.attached = cell.tracked = False
@@ -33,13 +33,7 @@ def attach(x: Tensor, grad_req: str = "write", buffer: Tensor | None = None) -> 
 
 def is_recorded(x: Tensor) -> bool:
     """Whether `x` is a variable, or a result whose graph no `backward()` has used up."""
-    return x._cell.tracked and not _is_spent(x._cell.current())
-
-
-def _is_spent(node: Node) -> bool:
-    while node.op.is_view or node.op is pick:
-        node = node.inputs[0]
-    return node.freed
+    return x._cell.tracked and not is_spent(x._cell.current())
 
 
 def joined(
@@ -79,7 +73,7 @@ def backward(results: Sequence[Tensor], heads: Sequence[Tensor | None], retain_g
         raise MXNetError(str(fault)) from None
     served = set()  # an array that was written to between two of its uses has a variable for each
     for leaf, gradient in found:
-        owner = leaf.attrs["owner"]
+        owner = leaf.retainer or leaf.attrs["owner"]
         if owner is not None and (cell := owner()) is not None and cell.attached:
             _deliver(cell, gradient, cell.adds or cell in served)
             served.add(cell)

@@ -253,7 +253,7 @@ class Module:
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Overwrite parameters and buffers with `state`. If any does not fit, nothing changes.
 
-        With `strict=False`, names that only one side has are passed over.
+        With `strict=False`, names that only one side has are passed over, unless none matches.
         """
         own = self._named_tensors()
         values = {
@@ -261,6 +261,7 @@ class Module:
             for name in own
             if name in state
         }
+        strict = strict or bool(own and state and not values)
         faults = [f"{name} is missing" for name in own if strict and name not in state]
         faults += [f"{name} is not in the model" for name in state if strict and name not in own]
         faults += [

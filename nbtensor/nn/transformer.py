@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+from nbtensor.arrays.modes import pause
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.devices import Device
 from nbtensor.nn.attention import MultiheadAttention
@@ -117,7 +118,8 @@ class TransformerDecoderLayer(_Layer):
 
 class _Stack(Module):
     def __init__(self, layer: Module, num_layers: int, norm: Module | None) -> None:
-        self.layers = ModuleList(copy.deepcopy(layer) for _ in range(num_layers))
+        with pause():
+            self.layers = ModuleList(copy.deepcopy(layer) for _ in range(num_layers))
         self.norm = norm
 
     def _through(self, x: Any, *args: Any, **kwargs: Any) -> Tensor:

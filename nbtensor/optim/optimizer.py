@@ -256,6 +256,13 @@ class Optimizer:
             if not isinstance(param, Tensor) or param.dtype.kind != "f":
                 kind = getattr(param, "dtype", "") if isinstance(param, Tensor) else type(param)
                 raise TypeError(f"{name} takes float tensors, but got {kind}. Use nn.Parameter.")
+            is_own = param._cell.attached and param._step is None
+            if param._data is not None and param._cell.tracked and not is_own:
+                raise ValueError(
+                    f"{name}: the tensor of shape {param.shape} is a view of another, or was "
+                    "computed from one, so it gets no .grad. Pass that parameter itself, or make a "
+                    "new one with nn.Parameter(x)."
+                )
         if taken := [param.shape for param in self.params if id(param) in params]:
             raise ValueError(
                 f"{name}: a parameter of shape {taken[0]} is in two groups. Leave it in one."

@@ -140,11 +140,13 @@ class Session:
 
         Args:
             state: Values by name. The state of optimisers and of the generator may be left out.
-            strict: Refuse if there are names that only one side has.
+            strict: Refuse if there are names that only one side has. If no name matches,
+                the state is refused anyway.
         """
         own, variables = self._named(None), self.graph._contents.variables
         needed = [n for n in own if variables[own[n]].role in ("own", "parameter", "buffer")]
         values = {own[name]: as_feed(own[name], state[name]) for name in own if name in state}
+        strict = strict or bool(own and state and not values)
         faults = [f"{name} is missing" for name in needed if strict and name not in state]
         faults += [f"{name} is not in the graph" for name in state if strict and name not in own]
         faults += [

@@ -282,10 +282,10 @@ def test_backward_inside_record_leaves_plain_gradients():
     assert (x.grad.item(), x.grad.requires_grad) == (12, False)
 
 
-def test_attaching_forgets_the_past():
+def test_attaching_to_a_detached_tensor_stops_the_gradient():
     x = attached(3.0)
     with nbt.record():
-        h = x * x
+        h = (x * x).detach()
         h.attach_grad()
         y = h * x
     y.backward()

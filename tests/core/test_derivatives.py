@@ -76,14 +76,14 @@ def test_a_function_may_write_to_its_argument():
     assert (nbt.grad(function)(x).tolist(), x.tolist()) == ([3, 3], [2, 3])
 
 
-def test_attaching_inside_grad_cuts_the_past_eager_or_traced():
+def test_attaching_inside_grad_keeps_the_past_eager_or_traced():
     def function(x):
         h = x * x
         h.attach_grad()
         return h * x
 
-    assert nbt.grad(function)(3.0).item() == 9
-    assert run_traced(lambda: [nbt.grad(function)(3.0)]) == [9]
+    assert nbt.grad(function)(3.0).item() == 27
+    assert run_traced(lambda: [nbt.grad(function)(3.0)]) == [27]
 
 
 @pytest.mark.parametrize(
