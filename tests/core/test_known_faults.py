@@ -399,12 +399,12 @@ def test_filling_rows_never_copies_the_whole(megabytes):
 def test_memory_stays_flat_over_training(megabytes):
     model, data = nn.Sequential(nn.Linear(3, 3), nn.Dropout(0.1), nn.Tanh()), nbt.ones((8, 3))
     optimizer, held = optim.Adam(model.parameters()), []
-    for step in range(600):
+    for step in range(700):
         with nbt.record():
             loss = nn.mse_loss(model(data[:4]), data[4:])
         loss.backward()
         optimizer.step()
-        if step in (199, 599):
+        if step in (299, 699):  # by the first, the cache of random numbers is full
             garbage = gc.collect()  # which also empties Python's stock of spare objects
             held.append(megabytes())
     assert garbage == 0 and held[1] - held[0] < 0.004
