@@ -119,8 +119,8 @@ class Variant:
 
     def _check_arguments(self, leaves: Sequence[Any]) -> None:
         trace = self._call.trace
-        for cell, place in self._places.items():
-            if cell in trace.ignored and leaves[place]._cell in trace.captured.values():
+        for cell, number in self._places.items():
+            if cell in trace.ignored and leaves[number]._cell in trace.captured.values():
                 raise CompileError("it differentiates by an argument, but uses the original tensor")
         for gradient in self._call.gradients:
             if (place := self._places.get(gradient.cell)) is not None:
