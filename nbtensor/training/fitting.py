@@ -144,7 +144,8 @@ def fit(
     )
     labelled = {"y": None if remote else feed.columns, "The validation data's y": evaluator.columns}
     labels = {name: columns[-1] for name, columns in labelled.items() if columns}
-    recorder = RECORDER.get()
+    if (recorder := RECORDER.get()) and path:
+        recorder.use_checkpoint(path.resolve())
     threads = checked_threads(threads) or (recorder.threads if recorder else None)
     best = Best(early_stopping, evaluator.names, learner, run) if early_stopping else None
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Protocol
 
 from nbtensor.training.watching import Watcher
@@ -17,6 +18,9 @@ class Recorder(Protocol):
 
     def follow(self, read: Callable[[], Records], total_steps: int | None) -> None:
         """Keep reading these records, which only grow."""
+
+    def use_checkpoint(self, path: Path) -> None:
+        """Raise if the file is another trial's."""
 
     def check(self) -> None:
         """Raise if the trial is to stop."""

@@ -4,12 +4,13 @@ import math
 import pickle
 import random
 import sys
+from functools import cache, partial
 
 import numpy as np
 import pytest
 
 import nbtensor as nbt
-from nbtensor import nn, optim
+from nbtensor import mx, nn, optim
 from nbtensor.cluster.sweeps.grid import order, word
 from nbtensor.cluster.sweeps.recorder import TrialRecorder
 from nbtensor.training import randomness
@@ -27,7 +28,7 @@ def fit(lr=0.1, **settings):
 def test_a_dict_gives_its_product_and_a_list_is_taken_as_it_is():
     results = nbt.sweep(lambda a, b: a * b, {"a": np.array([2, 3]), "b": (n for n in (7, 5))})
     assert [trial.result for trial in results] == [14, 10, 21, 15]
-    assert results.best is results[1] is results[{"a": 2, "b": 5}]
+    assert results.rank_by(maximize=False).best is results[1] is results[{"a": 2, "b": 5}]
     assert [trial.number for trial in results.where(b=7)] == [0, 2]
     assert (results.status, repr(results)) == ("finished", "Sweep(4 finished)")
     for settings, words in (({"b": 7}, "2 trials have b=7"), ({"c": 1}, "It has: a, b")):
@@ -103,9 +104,160 @@ def test_the_metric_and_its_direction():
     grid = {"a": [1, 3, math.nan, 2]}
     assert [trial.number for trial in nbt.sweep(train, grid).ranked()] == [1, 3, 0]
     assert nbt.sweep(train, grid, maximize=False).best.number == 0
-    assert nbt.sweep(train, grid, metric="size").best.metrics == {"test_accuracy": 0.75, "size": -3}
+    assert nbt.sweep(train, grid, metric="size", maximize=False).best.metrics == {
+        "test_accuracy": 0.75,
+        "size": -3,
+    }
     with pytest.raises(ValueError, match=r"metric 'sise'. They have: test_accuracy, size"):
         _ = nbt.sweep(train, grid, metric="sise").best
+
+
+@pytest.mark.parametrize("name", ["result", "score", "accuracy_gap", "neg_loss", "error"])
+def test_the_direction_of_a_metric_of_ones_own_is_never_guessed(name):
+    results = nbt.sweep(lambda a: a if name == "result" else {name: a}, {"a": [0.3, 0.9, 0.1]})
+    for ask in (lambda: results.best, results.ranked):
+        with pytest.raises(ValueError, match=f"Is a higher {name} better.*maximize=True.*rank_by"):
+            ask()
+    assert results.rank_by(maximize=True).best.number == 1
+    assert [trial.number for trial in results.rank_by(maximize=False).ranked()] == [2, 0, 1]
+
+
+def test_ranking_by_another_metric_forgets_the_direction():
+    results = nbt.sweep(lambda a: {"own": a, "val_rmse": a}, {"a": [2, 1, 3]}, maximize=True)
+    assert (results.best.number, results.rank_by("val_rmse").best.number) == (2, 1)
+
+
+def test_one_lucky_batch_does_not_make_the_best_trial():
+    def train(losses):
+        fit(steps=200)
+        with nbt.live() as plot:
+            for loss in losses:
+                plot.log(loss=loss)
+
+    results = nbt.sweep(train, {"losses": [[9] * 27 + [3, 3, 0], [9] * 27 + [1, 1, 1]]})
+    assert [trial.metrics["loss"] for trial in results] == [2, 1] and results.best.number == 1
+
+
+def normalised():
+    model = nn.Sequential(nn.BatchNorm1d(1), nn.Linear(1, 1))
+    model[1].weight[...], model[1].bias[...] = 0.5, 0
+    return model, optim.Adam(model.parameters())
+
+
+def by_fit(model, optimizer, lr, compile=False):
+    optimizer.lr, settings = lr, {"steps": 5, "loss": nn.mse_loss, "compile": compile}
+    nbt.fit(model, (X, 3 * X + 1), optimizer=optimizer, shuffle=False, **settings)
+    return model
+
+
+def by_hand(model, _, lr):
+    with nbt.record():
+        loss = nn.mse_loss(model(X + 1), 3 * X)
+    loss.backward()
+    for weight in model.parameters():
+        weight.numpy()
+        weight -= lr * weight.grad
+    return model
+
+
+def values(model):
+    return {name: x.tolist() for name, x in model.state_dict().items()}
+
+
+@pytest.mark.parametrize("train", [by_fit, partial(by_fit, compile=True), by_hand])
+@pytest.mark.parametrize("where", ["closure", "global", "grid"])
+def test_each_trial_starts_from_the_weights_that_were_made_outside(train, where):
+    (model, optimizer), grid = normalised(), {"lr": [0.3, 0.01]}
+    before, cell = values(model), {"train": train, "both": {"of them": [model, optimizer]}}
+    exec(compile("f = lambda lr: train(*both['of them'], lr)", "cell.py", "exec"), cell)
+    if where == "grid":
+        results = nbt.sweep(
+            lambda both, lr: train(*both, lr), {"both": [(model, optimizer)]} | grid
+        )
+    else:
+        closure = lambda lr: train(model, optimizer, lr)  # noqa: E731
+        results = nbt.sweep(cell["f"] if where == "global" else closure, grid)
+    fresh = nbt.sweep(lambda lr: train(*normalised(), lr), grid)
+    assert [values(t.result) for t in results] == [values(t.result) for t in fresh]
+    assert values(model) == before != values(results[1].result) and optimizer.steps == 0
+
+
+def test_bare_weights_and_sessions_are_put_back_and_other_tensors_are_not():
+    w, scores, g = nbt.ones(2), nbt.zeros(3), nbt.Graph()
+    w.attach_grad()
+    with g:
+        tick = g.assign_add(g.variable("count", 0), 1)
+    session = nbt.Session(g, compile=False)
+
+    def train(n):
+        w[...] = w * n
+        scores[n - 1] = session.run(tick)
+        return 6 // (n - 2), w[0]
+
+    results = nbt.sweep(train, {"n": [3, 2, 1]}, live=False)
+    assert [trial.result[1].item() for trial in results if trial.result] == [3, 1]
+    assert w.tolist() == [1, 1] and scores.tolist() == [1, 1, 1]
+
+
+def test_a_session_starts_each_trial_with_its_optimisers_state():
+    g = nbt.Graph()
+    with g:
+        optimizer = optim.Adam([w := g.variable("w", 1.0)])
+        step = optimizer.minimize(w**2)
+    session = nbt.Session(g, compile=False)
+
+    def train(lr):
+        optimizer.lr = lr
+        session.run(step)
+        return session.run(w).item()
+
+    results = nbt.sweep(train, {"lr": [0.5, 0.25]})
+    assert [trial.result for trial in results] == pytest.approx([0.5, 0.75])
+
+
+def test_weights_are_found_behind_jit():
+    model, optimizer = normalised()
+
+    @nbt.jit
+    def step(x):
+        with nbt.record():
+            loss = nn.mse_loss(model(x), x)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    def train(n):
+        return [step(nbt.tensor(X)).item() for _ in range(3)]
+
+    first, second = (trial.result for trial in nbt.sweep(train, {"n": [0, 1]}))
+    assert first == second and first[-1] < first[0]
+
+
+def test_weights_that_an_earlier_trial_made_are_refused():
+    def gluon(lr):
+        with mx.autograd.record():
+            loss = net(mx.nd.array(X + 1))
+        loss.backward()
+        mx.gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": lr}).step(1)
+
+    net, made, kept = mx.gluon.nn.Dense(1), cache(normalised), []
+    net.initialize()
+    for train in (gluon, lambda lr: by_fit(*made(), lr)):
+        first, second = nbt.sweep(train, {"lr": [0.1, 0.2]}, live=False)
+        assert (first.status, second.status) == ("finished", "failed")
+        assert "an earlier trial had made" in second.error
+    results = nbt.sweep(lambda lr: kept.append(by_fit(*normalised(), lr)), {"lr": [0.1, 0.2]})
+    assert repr(results) == "Sweep(2 finished)"
+
+
+def test_a_checkpoint_belongs_to_one_trial(tmp_path):
+    grid = {"lr": [0.1, 0.2, 0.3]}
+    apart = [nbt.sweep(lambda lr: fit(lr, checkpoint=tmp_path / str(lr)), grid) for _ in range(2)]
+    assert [trial.result.resumed_at for trial in apart[1]] == [20] * 3
+    results = nbt.sweep(lambda lr: fit(lr, steps=int(lr * 200), checkpoint=tmp_path / "one"), grid)
+    assert [trial.status for trial in results] == ["finished", "failed", "failed"]
+    assert all("Trial 0 also uses the checkpoint" in results[n].error for n in (1, 2))
+    assert fit(checkpoint=tmp_path / "one").history == results[0].history == apart[0][0].history
 
 
 def test_seeds_depend_on_neither_order_nor_history_and_leave_the_caller_alone():

@@ -93,6 +93,19 @@ def test_captured_data_travels_once_and_no_trial_sees_the_writes_of_another(clie
     assert sum(client.run(sent).values()) - before < 1.5 * data.nbytes
 
 
+def test_trials_that_share_a_checkpoint_all_fail(client, tmp_path):
+    def train(name):
+        model, x = nbt.nn.Linear(1, 1), np.ones((4, 1), "f")
+        settings = {"optimizer": nbt.optim.SGD(model.parameters(), lr=0.1), "compile": False}
+        nbt.fit(
+            model, (x, x), loss=nbt.nn.mse_loss, steps=2, checkpoint=tmp_path / name, **settings
+        )
+
+    results = nbt.sweep(train, {"name": ["a", "b", "a", "a"]}, cluster=client)
+    assert [trial.status for trial in results] == ["failed", "finished", "failed", "failed"]
+    assert all("also uses the checkpoint" in trial.error for trial in results.where(name="a"))
+
+
 def test_what_cannot_travel_is_named(client):
     lock = threading.Lock()
     with pytest.raises(nbt.ClusterError, match=r"cannot be sent to the workers.*lock"):
@@ -205,7 +218,7 @@ def test_a_lost_scheduler_keeps_what_has_finished(monkeypatch, tmp_path):
         once(monkeypatch, one_has_finished, lambda _: scheduler.kill()),
         pytest.raises(nbt.ClusterError, match=r"scheduler is lost.*1 of 3 trials had ended"),
     ):
-        nbt.sweep(train, {"n": range(3)}, cluster=client)
+        nbt.sweep(train, {"n": range(3)}, cluster=client, maximize=True)
     results = nbt.Sweep.recover()
     assert results.status == "failed" and len(results.ranked()) == 1
     assert [trial.result for trial in results.resume()] == [0, 1, 2]

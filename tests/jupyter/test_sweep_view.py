@@ -118,6 +118,35 @@ def test_a_run_that_is_only_slow_stays_on_the_scale(cell):
     assert "1" in axis_labels(cell.pictures[-1]["text/html"])
 
 
+@pytest.mark.parametrize("blown", [2, 7])
+def test_a_result_that_blew_up_has_a_row_of_its_own(cell, blown):
+    losses = [1e19 * (n + 1) if n < blown else n / 10 for n in range(10)]
+    nbt.sweep(lambda n: {"loss": losses[n]}, {"n": range(10)})
+    row, *scale = axis_labels(cell.pictures[-1]["text/html"])
+    assert row == "≥1e19" and max(map(float, scale)) < 1
+    dots = [len(set(re.findall(rb"M\d+ [\d.]+h0", image))) for image in cell.saved.images()]
+    assert dots == [blown, 10 - blown]
+
+
+def test_no_trial_is_starred_until_the_direction_is_known(cell):
+    results = nbt.sweep(lambda n: n, {"n": [2, 3, 1]})
+    assert "Is a higher result better?" in cell.saved.text and "best" not in cell.saved.text
+    assert order(now(cell, "hello")) == [0, 1, 2]
+    results.rank_by(maximize=True)._ipython_display_()
+    assert "Highest result" in cell.saved.text and order(now(cell, "hello")) == [1, 0, 2]
+
+
+def test_every_error_is_written_out_once_under_the_table(cell):
+    def train(n):
+        if n:
+            raise ValueError(f"{n} is a width that the number of heads does not divide")
+        logged([math.nan])
+
+    results = nbt.sweep(train, {"n": range(6)})
+    assert [cell.saved.words.count(trial.error) for trial in results] == [1] * 6
+    assert "3 other errors" in cell.saved.words
+
+
 def test_two_hundred_trials_make_a_small_picture(cell):
     grid = {"lr": [10 ** (-n / 10) for n in range(50)], "kind": [None, "b", (1, 2), min]}
     results = nbt.sweep(lambda lr, kind: logged([1 + lr, lr]), grid, live=False)
@@ -130,5 +159,5 @@ def test_trials_with_nothing_to_draw_and_a_terminal(cell, monkeypatch, capsys):
     nbt.sweep(lambda n: None, {"n": range(10)})
     assert "No trial has a metric" in cell.saved.text and not cell.saved.images()
     monkeypatch.undo()
-    nbt.sweep(lambda n: n, {"n": [3, 2]}, live=True)
+    nbt.sweep(lambda n: n, {"n": [3, 2]}, maximize=False, live=True)
     assert re.search(r"Sweep.*2/2.*best result=2", capsys.readouterr().err)

@@ -4,6 +4,7 @@ import threading
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
@@ -21,6 +22,13 @@ class Cancelled(BaseException):
 
 def new_curve() -> Curve:
     return array("q"), array("d")
+
+
+def shared_checkpoint(path: Path, other: int) -> str:
+    return (
+        f"Trial {other} also uses the checkpoint {path}. Give each trial a file of its own, with "
+        'every setting in its name, as in checkpoint=f"run-{lr}-{width}.safetensors".'
+    )
 
 
 @dataclass(eq=False)
@@ -42,6 +50,8 @@ class TrialRecorder:
         self.fault: str | None = None  # if the last `fit` diverged
         self.restored: dict[str, float] = {}  # the values of the weights that it went back to
         self.runs: list[Run] = []  # that are under way
+        self.checkpoints: list[Path] = []
+        self.taken: dict[Path, int] = {}  # the checkpoints of earlier trials, with their numbers
         self._sources: list[_Source] = []
         self._sent: dict[str, int] = {}
         self._lock = threading.RLock()
@@ -56,6 +66,19 @@ class TrialRecorder:
             self._sources.append(_Source(read, steps))
             self.total_steps = total_steps and steps + total_steps
             self.fault, self.restored = None, {}
+
+    def use_checkpoint(self, path: Path) -> None:
+        if path in self.taken and path.exists():
+            raise ValueError(shared_checkpoint(path, self.taken[path]))
+        self.checkpoints.append(path)
+
+    def settled_loss(self) -> dict[str, float]:
+        """The mean over the last run's last tenth. One batch's loss is too noisy to rank by."""
+        counts = [source.taken["loss"] for source in self._sources if "loss" in source.taken]
+        if not counts:
+            return {}
+        tail = self.curves["loss"][1][-max(counts[-1] // 10, 1) :]
+        return {"loss": sum(tail) / len(tail)}
 
     def check(self) -> None:
         if self.cancelled:

@@ -5,18 +5,17 @@ import re
 import threading
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from nbtensor.cluster.sweeps.grid import Config, same, word
-from nbtensor.cluster.sweeps.recorder import Curve, new_curve
+from nbtensor.cluster.sweeps.recorder import Curve, new_curve, shared_checkpoint
 from nbtensor.cluster.sweeps.trial import Outcome, Progress, TrialStatus
+from nbtensor.training.metrics import higher_is_better
 
 SweepStatus = Literal["running", "finished", "stopped", "interrupted", "failed"]
 
-_MORE_IS_BETTER = {
-    *("acc", "accuracy", "auc", "bleu", "dice", "f1", "iou", "precision", "r2", "recall"),
-    *("return", "reward", "score"),
-}
+_SPLIT = re.compile(r"^(train|training|test|valid|validation)_")
 
 
 @dataclass(eq=False, repr=False)
@@ -29,6 +28,7 @@ class Trial:
         seed: What the generators of nbtensor, NumPy and Python were seeded with.
         status: "waiting" or "running"; then "finished", "diverged", "failed" or "stopped".
         metrics: The last value of all that it recorded, and the numbers that `train` returned.
+            "loss" is the mean over the last tenth of the steps.
         result: What `train` returned.
         error: If it failed or diverged, a line that says why.
         traceback: If it failed, where.
@@ -80,7 +80,8 @@ class Ledger:
     """All that is known of a sweep. Hold `lock` to read it while the sweep runs."""
 
     def __init__(self, trials: list[Trial], metric: str | None, maximize: bool | None) -> None:
-        self.trials, self._metric, self._maximize = trials, metric, maximize
+        self.trials = trials
+        self.rank_by(metric, maximize)
         self.status: SweepStatus = "running"
         self.fault: str | None = None
         self.seconds = 0.0
@@ -94,6 +95,7 @@ class Ledger:
             for name in self.settings
             if not all(name in t.config and same(t.config[name], first.get(name)) for t in trials)
         ]
+        self.checkpoints: dict[Path, int] = {}  # with the trial that each belongs to
         self._returned: dict[int, tuple[str, ...]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -133,6 +135,21 @@ class Ledger:
             trial.result, trial.error = outcome.result, outcome.error
             trial.traceback, trial.status = outcome.traceback, outcome.status
             self._returned[number] = outcome.returned
+            for path in outcome.checkpoints:
+                other, self.checkpoints[path] = self.checkpoints.get(path, number), number
+                # Workers know nothing of each other, so either may have resumed from the other.
+                if other != number and outcome.worker is not None:
+                    for one, by in ((trial, other), (self.trials[other], number)):
+                        one.status, one.error = "failed", shared_checkpoint(path, by)
+
+    def rank_by(self, metric: str | None, maximize: bool | None) -> None:
+        if not isinstance(metric, str | None):
+            raise TypeError(
+                f"sweep: metric is {metric!r:.60}. Give a name, such as 'val_accuracy'."
+            )
+        if not isinstance(maximize, bool | None):
+            raise TypeError(f"sweep: maximize is {maximize!r:.60}. Choose True, False or None.")
+        self._metric, self._maximize = metric, maximize
 
     # Reading
 
@@ -146,17 +163,23 @@ class Ledger:
         likely = [name for name in ("val_loss", "loss") if name in recorded]
         return list(dict.fromkeys([*returned, *likely, *recorded]))
 
-    def goal(self) -> tuple[str, bool]:
-        """The metric that ranks the trials, and whether more of it is better."""
+    def goal(self) -> tuple[str, bool | None]:
+        """The metric that ranks the trials, and whether more of it is better, if that is known."""
         metric = self._metric or next(iter(self.names()), "loss")
-        return metric, more_is_better(metric) if self._maximize is None else self._maximize
+        return metric, direction(metric) if self._maximize is None else self._maximize
+
+    def scored(self) -> list[Trial]:
+        """The finished trials that have a finite value."""
+        metric = self.goal()[0]
+        finished = (trial for trial in self.trials if trial.status == "finished")
+        return [trial for trial in finished if math.isfinite(trial.metrics.get(metric, math.nan))]
 
     def ranked(self) -> list[Trial]:
-        """The finished trials that have a finite value, best first. Ties keep the grid's order."""
+        """Those, best first, or none if that is not known. Ties keep the grid's order."""
         metric, maximize = self.goal()
-        finished = (trial for trial in self.trials if trial.status == "finished")
-        scored = [t for t in finished if math.isfinite(t.metrics.get(metric, math.nan))]
-        return sorted(scored, key=lambda trial: trial.metrics[metric], reverse=maximize)
+        if maximize is None:
+            return []
+        return sorted(self.scored(), key=lambda trial: trial.metrics[metric], reverse=maximize)
 
     def why_no_best(self) -> str:
         metric, names = self.goal()[0], self.names()
@@ -167,9 +190,14 @@ class Ledger:
             return "No trial has a metric. In train, call nbt.fit or plot.log, or return a number."
         if metric not in names:
             return f"No trial has the metric {metric!r}. They have: {', '.join(names)}."
+        if self.scored():
+            return (
+                f"Is a higher {metric} better? Pass maximize=True or False to sweep, or afterwards "
+                "to results.rank_by()."
+            )
         return f"No finished trial has a finite {metric}."
 
 
-def more_is_better(name: str) -> bool:
-    words = re.split(r"[^a-z0-9]+", name.lower())
-    return not _MORE_IS_BETTER.isdisjoint(words) and {"loss", "error"}.isdisjoint(words)
+def direction(name: str) -> bool | None:
+    """Whether more is better, for the loss or one of `fit`'s metrics on any part of the data."""
+    return higher_is_better(_SPLIT.sub("", name))

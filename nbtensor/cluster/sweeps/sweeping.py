@@ -16,6 +16,7 @@ from nbtensor.cluster.sweeps.grid import Config, configurations, same, word
 from nbtensor.cluster.sweeps.remote import ClusterSweep
 from nbtensor.cluster.sweeps.results import Ledger, SweepStatus, Trial
 from nbtensor.cluster.sweeps.trial import Attempt
+from nbtensor.cluster.sweeps.weights import weights_in
 from nbtensor.graph.errors import ClusterError
 from nbtensor.training.logs import log
 from nbtensor.training.recording import RECORDER
@@ -43,12 +44,14 @@ def sweep(
 
     Args:
         train: Whatever `fit` or `live` records in it is plotted. It may return anything; a number,
-            or the numbers in a dict, become metrics too.
+            or the numbers in a dict, become metrics too. Weights that were made outside it are put
+            back after each trial.
         grid: A dict of lists, for every combination of them, or a list of dicts.
         cluster: A `dask.distributed.Client`. Without one, the trials take turns in this process.
         metric: What ranks the trials. By default the first number that `train` returns, or else
             "val_loss", or else "loss".
-        maximize: Whether more of it is better. By default its name decides, as "accuracy" does.
+        maximize: Whether more of it is better. It is needed for all but the loss and the metrics
+            that `fit` knows by name, and can be given afterwards to `rank_by`.
         seed: Every trial starts from it, so that only the settings differ. By default it follows
             from `nbt.random.seed`. A setting called "seed" takes its place.
         live: "auto" shows the plot in a notebook and a progress bar in a terminal. True shows the
@@ -58,10 +61,6 @@ def sweep(
         raise TypeError(f"sweep: train is {train!r:.60}. Pass the function itself, uncalled.")
     configs = configurations(grid)
     _check_signature(train, configs)
-    if not isinstance(metric, str | None):
-        raise TypeError(f"sweep: metric is {metric!r:.60}. Give a name, such as 'val_accuracy'.")
-    if not isinstance(maximize, bool | None):
-        raise TypeError(f"sweep: maximize is {maximize!r:.60}. Choose True, False or None.")
     if seed is None:
         # Not the caller's own seed: a trial would draw again the numbers that made its data.
         seed = int(np.random.SeedSequence(generator.get_state()[0]).generate_state(1)[0])
@@ -107,13 +106,26 @@ class Sweep:
     @property
     def best(self) -> Trial:
         """The finished trial with the best `metric`."""
-        if ranked := self.ranked():
+        if ranked := self._ledger.ranked():
             return ranked[0]
         raise ValueError(f"The sweep has no best trial. {self._ledger.why_no_best()}")
 
     def ranked(self) -> list[Trial]:
         """The finished trials that have a finite `metric`, best first."""
+        if self._ledger.goal()[1] is None and self._ledger.scored():
+            raise ValueError(f"The trials cannot be ranked yet. {self._ledger.why_no_best()}")
         return self._ledger.ranked()
+
+    def rank_by(self, metric: str | None = None, *, maximize: bool | None = None) -> Self:
+        """Change how the trials are ranked, as in `results.rank_by(maximize=True).best`.
+
+        Args:
+            metric: As for `sweep`. By default it stays as it is.
+            maximize: As for `sweep`.
+        """
+        self._ledger.rank_by(self.metric if metric is None else metric, maximize)
+        self._view = None  # so that it is shown afresh, even in the cell that ran it
+        return self
 
     def where(self, /, **settings: Any) -> list[Trial]:
         """The trials with these settings, as in `results.where(lr=0.1)`."""
@@ -238,12 +250,15 @@ class Sweep:
 
 
 def _run_here(train: Callable[..., Any], ledger: Ledger, trials: list[Trial]) -> None:
+    older = weights_in(train, [trial.config for trial in trials])
     for trial in trials:
         if ledger.stopping:
             return
-        attempt = Attempt(trial.number, ledger.note, lambda: ledger.stopping)
+        attempt = Attempt(
+            trial.number, ledger.note, lambda: ledger.stopping, checkpoints=ledger.checkpoints
+        )
         try:
-            attempt.run(train, trial.config, trial.seed)
+            attempt.run(train, trial.config, trial.seed, older)
         finally:
             ledger.settle(trial.number, attempt.outcome)
         if outer := RECORDER.get():  # a sweep inside a trial

@@ -13,7 +13,9 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from numbers import Real
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -22,11 +24,13 @@ from nbtensor import random as own_random
 from nbtensor.arrays.modes import Switch
 from nbtensor.cluster.sweeps.grid import Config
 from nbtensor.cluster.sweeps.recorder import Cancelled, Curve, TrialRecorder
+from nbtensor.cluster.sweeps.weights import Found, weights_in, with_weights_put_back
 from nbtensor.graph.scopes import LIBRARY
 from nbtensor.training import randomness
 from nbtensor.training.recording import RECORDER
 
 _CELL_FILE = re.compile(r'File "[^"]*ipykernel_\d+[^"]*"')  # no such file is there to open
+_FOLDER = os.path.dirname(__file__)
 TrialStatus = Literal["waiting", "running", "finished", "diverged", "failed", "stopped"]
 
 _BEAT_SECONDS = 0.15  # between messages
@@ -53,6 +57,7 @@ class Outcome:
     curves: dict[str, Curve] | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     returned: tuple[str, ...] = ()  # the names of the metrics that `train` returned
+    checkpoints: tuple[Path, ...] = ()
     result: Any = None
     error: str | None = None
     traceback: str | None = None
@@ -68,23 +73,31 @@ class Attempt:
         is_unwanted: Callable[[], bool],
         worker: str | None = None,
         threads: int | None = None,
+        checkpoints: Mapping[Path, int] | None = None,
     ) -> None:
         self._number, self._send, self._is_unwanted = number, send, is_unwanted
         self._recorder = TrialRecorder(threads)
+        self._recorder.taken = {p: n for p, n in (checkpoints or {}).items() if n != number}
         self._over = threading.Event()
         self._inside: int | None = None  # the thread, for as long as it may be cut off
         self._cutting = threading.Lock()
         self.outcome = Outcome("stopped", uuid.uuid4().hex, worker)
 
-    def run(self, train: Callable[..., Any], config: Config, seed: int) -> Outcome:
-        """Only an interrupt is raised. Even then, `outcome` has the curves so far."""
+    def run(
+        self, train: Callable[..., Any], config: Config, seed: int, older: Found | None = None
+    ) -> Outcome:
+        """Only an interrupt is raised. Even then, `outcome` has the curves so far.
+
+        `older` is the weights that there were before the first trial, if this process saw it.
+        """
         outcome, self._began = self.outcome, time.perf_counter()
         self._tell()
         beat = threading.Thread(target=self._beat, name="nbtensor-trial", daemon=True)
         beat.start()
         try:
             with _seeded(seed):
-                outcome.result = contextvars.copy_context().run(self._call, train, config)
+                call = partial(contextvars.copy_context().run, self._call, train, config)
+                outcome.result = with_weights_put_back(call, weights_in(train, config), older)
             outcome.status = "finished"
         except Cancelled:
             pass
@@ -143,10 +156,11 @@ class Attempt:
         outcome.seconds, outcome.curves = time.perf_counter() - self._began, recorder.curves
         returned = _numbers_in(outcome.result)
         last = {name: values[-1] for name, (_, values) in recorder.curves.items()}
-        outcome.metrics, outcome.returned = last | recorder.restored | returned, tuple(returned)
+        outcome.metrics = last | recorder.settled_loss() | recorder.restored | returned
+        outcome.returned, outcome.checkpoints = tuple(returned), tuple(recorder.checkpoints)
         if outcome.status == "finished":
             fault = recorder.fault
-            if not fault and not math.isfinite(loss := outcome.metrics.get("loss", 0)):
+            if not fault and not math.isfinite(loss := (last | returned).get("loss", 0)):
                 fault = f"The last loss is {'NaN' if math.isnan(loss) else loss}."
             if fault:
                 outcome.status, outcome.error = "diverged", fault
@@ -155,7 +169,7 @@ class Attempt:
 def describe(error: BaseException) -> tuple[str, str]:
     """An error in a line, and with its traceback from `train` down. Text can always be sent."""
     frames = error.__traceback__
-    while frames is not None and frames.tb_frame.f_code.co_filename == __file__:
+    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(_FOLDER):
         frames = frames.tb_next
     report = traceback.TracebackException(type(error), error, frames)
     text = _CELL_FILE.sub("Cell", "".join(report.format())).replace(LIBRARY, f"nbtensor{os.sep}")

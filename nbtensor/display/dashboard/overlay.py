@@ -75,7 +75,8 @@ def chart(
         words = f"{numbers.number(value)} at step {step:,}" if len(bad) == 1 else "NaN or inf"
         keys.append(panel.key(panel.dot_mark(palette.ALARM), words))
     if off := sum(series.high > y.high or series.low < y.low for series in wild):
-        keys.append(panel.key("↑", f"{off:,} off the scale"))
+        arrow = "↑" if any(series.high > y.high for series in wild) else "↓"
+        keys.append(panel.key(arrow, f"{off:,} off the scale"))
     if main:
         heading = curves.view_heading(view, name, fitted, y, keys)
     else:
@@ -85,7 +86,7 @@ def chart(
 
 
 def _is_loss(name: str) -> bool:
-    return name.rpartition("_")[2] in ("loss", "mse", "mae", "error")
+    return name.rpartition("_")[2] in ("loss", "mse", "rmse", "mae", "error")
 
 
 def _without_blow_ups(name: str, every: list[Series]) -> tuple[list[Series], set[Series]]:

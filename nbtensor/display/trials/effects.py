@@ -1,6 +1,7 @@
 """The ranking metric against each setting: a dot for each finished trial."""
 
 import math
+from dataclasses import replace
 from numbers import Real
 from typing import Any
 
@@ -19,33 +20,63 @@ from nbtensor.display.trials.sheet import Sheet
 _MOST_PANELS = 4
 _MOST_LEVELS = 6  # of a numeric setting, before it gets a true axis
 _MOST_DOTS = 1000
-_HEIGHT = 104
+_HEIGHT, _ROW, _LABELS = 88, 24, 16  # pixels: in all, for what is off the scale, and for x
+_OFF_THE_SCALE = palette.translucent(palette.ALARM, 0.1)
 _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly, and the same in every frame
 
 
-def panels(sheet: Sheet, ranked: list[Trial], colours: dict[int, str]) -> list[str]:
+def panels(sheet: Sheet, scored: list[Trial], colours: dict[int, str]) -> list[str]:
     ledger = sheet.ledger
-    names, metric = ledger.varied[:_MOST_PANELS], ledger.goal()[0]
-    every = -(-len(ranked) // _MOST_DOTS)
-    trials = [t for rank, t in enumerate(ranked) if t.number in colours or rank % every == 0]
+    names, (metric, maximize) = ledger.varied[:_MOST_PANELS], ledger.goal()
+    every = -(-len(scored) // _MOST_DOTS)
+    trials = [t for rank, t in enumerate(scored) if t.number in colours or rank % every == 0]
     values = np.array([trial.metrics[metric] for trial in trials])
-    # A value this far from the middle has blown up, and stays at the edge.
-    middle = np.median(np.abs(values)) if trials else 0
-    usual = values[np.abs(values) <= 1000 * middle] if middle else values
-    y = curves.value_axis(metric, [Series().extended(np.zeros(len(usual)), usual)], 3)
+    limit = _largest_usual(values, maximize)
+    usual, above, below = np.abs(values) <= limit, values > limit, values < -limit
+    y = curves.value_axis(metric, [Series().extended(np.zeros(usual.sum()), values[usual])], 3)
+    # What has blown up gets a row of its own. At the scale's edge it would pass for a good run.
+    rows = [(usual, y, _HEIGHT - _ROW * (int(above.any()) + int(below.any())))]
+    if above.any():
+        rows.insert(0, (above, _row("≥", values[above].min()), _ROW))
+    if below.any():
+        rows.append((below, _row("≤", values[below].max()), _ROW))
+    left = max(Chart(y, axis, _ROW, left=34).left for _, axis, _ in rows)
     cells = []
     for name in names:
         x, places = _places(sheet, name, trials, 120 // max(len(names), 2))
-        chart = Chart(x, y, _HEIGHT, left=34)
-        chart.frame()
-        if trials:
-            chart.dots(places, values, palette.translucent(palette.GREY, 0.6), 4.5)
-        for trial, place, value in reversed(list(zip(trials, places, values, strict=True))):
-            if trial.number in colours:
-                chart.dots(place, value, colours[trial.number], 7)
-        markup = panel.heading(name, f"and {metric}") + chart.markup(f"{metric} against {name}")
+        markup = panel.heading(name, f"and {metric}")
+        for chosen, axis, height in rows:
+            last = chosen is rows[-1][0]
+            chart = Chart(
+                x if last else replace(x, ticks=()), axis, height + _LABELS * last, left=left
+            )
+            if axis is not y:
+                chart.boxes(x.low, axis.low, x.high, axis.high, _OFF_THE_SCALE)
+            chart.frame(grid=axis is y)
+            heights = values if axis is y else np.zeros(len(values))
+            chart.dots(places[chosen], heights[chosen], palette.translucent(palette.GREY, 0.6), 4.5)
+            for at in reversed(np.flatnonzero(chosen)):
+                if colour := colours.get(trials[at].number):
+                    chart.dots(places[at], heights[at], colour, 7)
+            markup += chart.markup(f"{metric} against {name}" + ", off the scale" * (axis is not y))
         cells.append(panel.cell(markup, "1 1 220px", "effect"))
     return cells
+
+
+def _largest_usual(values: NDArray[Any], maximize: bool | None) -> float:
+    """A value that is larger than this, either way, has blown up."""
+    sizes = np.sort(np.abs(values[values != 0]))
+    if not sizes.size:
+        return 0
+    middle = float(sizes[(len(sizes) - 1) // 2])
+    # Most may have blown up. Where less is better, the best one tells.
+    return 1000 * (
+        min(middle, max(abs(values.min()), sizes[0], 1)) if maximize is False else middle
+    )
+
+
+def _row(sign: str, nearest: float) -> Axis:
+    return Axis(-1, 1, ((0, sign + numbers.number(nearest)),))
 
 
 def _places(sheet: Sheet, name: str, trials: list[Trial], room: int) -> tuple[Axis, NDArray[Any]]:

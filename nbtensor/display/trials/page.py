@@ -11,7 +11,7 @@ from nbtensor.display.trials import effects, table
 from nbtensor.display.trials.sheet import PAGE, Choice, Sheet, reading
 
 _MOST_CURVES = 250
-_MOST_ERRORS = 3
+_MOST_ERRORS, _MOST_FOLDED = 3, 30
 _EFFECTS_FROM = 10  # trials; with fewer, the table says it all
 
 
@@ -21,12 +21,13 @@ def pieces(sheet: Sheet, choice: Choice, view: View) -> list[str]:
     with ledger.lock, np.errstate(all="ignore"):
         rows, ranked = sheet.rows(choice), ledger.ranked()
         colours = sheet.colours(rows[choice.page * PAGE :][:PAGE], choice.picked, live=view.live)
-        many = len(rows) >= _EFFECTS_FROM and ledger.varied and (ranked or not _ended(ledger))
+        scored = ranked or ledger.scored()
+        many = len(rows) >= _EFFECTS_FROM and ledger.varied and (scored or not _ended(ledger))
         grid = table.table(sheet, rows, colours, choice, live=live)
         parts = [
             _header(ledger) + _control_row(sheet, ranked, view),
             _charts(sheet, rows, colours, choice, view),
-            panel.row(*effects.panels(sheet, ranked, colours)) if many else "",
+            panel.row(*effects.panels(sheet, scored, colours)) if many else "",
             panel.row(panel.cell(grid, name="trials")),
             _errors(sheet, choice),
         ]
@@ -124,25 +125,33 @@ def _charts(
 
 
 def _errors(sheet: Sheet, choice: Choice) -> str:
-    """That of the trial that is picked; or else the failures, those that are alike together."""
+    """That of the trial that is picked; or else all, failures first, those alike together."""
     trials, groups = sheet.ledger.trials, dict[str, list[Trial]]()
     picked = None if choice.picked is None else trials[choice.picked]
-    for trial in [picked] if picked and picked.error else trials:
-        if trial.error and (trial.status == "failed" or trial is picked):
+    failures_first = sorted(trials, key=lambda trial: trial.status != "failed")
+    for trial in [picked] if picked and picked.error else failures_first:
+        if trial.error:
             groups.setdefault(trial.error, []).append(trial)
     lines = []
-    for error, alike in list(groups.items())[:_MOST_ERRORS]:
+    for error, alike in list(groups.items())[:_MOST_FOLDED]:
         who = numbers.listed([str(trial.number) for trial in alike], 6)
+        text = error[:600] + "…" * (len(error) > 600)
         words = (
             f'<b style="color:{palette.ALARM}">Trial{"s" * (len(alike) > 1)} {who}</b>'
-            f'<span style="margin-left:10px">{html.escape(error[:600])}</span>'
+            f'<span style="margin-left:10px">{html.escape(text)}</span>'
         )
-        if trace := alike[0].traceback:
+        if len(lines) < _MOST_ERRORS and (trace := alike[0].traceback):
             words = (
                 f'<details{" open" * (alike[0] is picked)}><summary style="cursor:pointer">{words}'
                 f"</summary>{table.listing(trace[-4000:])}</details>"
             )
         lines.append(f'<div style="margin:0 4px 4px">{words}</div>')
+    if len(groups) > _MOST_FOLDED:
+        lines.append(html.note(f"and {len(groups) - _MOST_FOLDED:,} more in to_dataframe()"))
     if len(groups) > _MOST_ERRORS:
-        lines.append(html.note(f"and {numbers.count(len(groups) - _MOST_ERRORS, 'other error')}"))
+        more = html.note(numbers.count(len(groups) - _MOST_ERRORS, "other error"))
+        lines[_MOST_ERRORS:] = [
+            f'<details style="margin:0 4px"><summary style="cursor:pointer">{more}</summary>'
+            f"{''.join(lines[_MOST_ERRORS:])}</details>"
+        ]
     return panel.row(panel.cell("".join(lines), name="errors")) if lines else ""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from nbtensor.cluster.sweeps import grid
-from nbtensor.cluster.sweeps.results import Ledger, Trial, more_is_better
+from nbtensor.cluster.sweeps.results import Ledger, Trial, direction
 from nbtensor.display import numbers
 from nbtensor.display.dashboard import Board
 from nbtensor.display.dashboard.board import is_share
@@ -77,6 +77,8 @@ class Sheet:
         if choice.column is not None:
             return choice.column, choice.descending
         metric, maximize = self.ledger.goal()
+        if maximize is None:  # any other order would look like a ranking
+            return Column("fact", "trial"), False
         return Column("metric", metric), maximize
 
     def sorted_by(self, choice: Choice, column: Column) -> Choice:
@@ -85,10 +87,10 @@ class Sheet:
         if column == before:
             descending = not descending
         elif column == self.sorting(Choice())[0]:
-            descending = self.ledger.goal()[1]
+            descending = self.sorting(Choice())[1]
         else:
             descending = column == ("fact", "status") or (
-                column.kind == "metric" and more_is_better(column.name)
+                column.kind == "metric" and direction(column.name) is True
             )
         return Choice(column, descending, 0, choice.picked)
 

@@ -108,9 +108,9 @@ def _text(sheet: Sheet, trial: Trial, column: Column) -> str:
 
 def _status(trial: Trial, is_best: bool) -> str:
     if trial.error:
-        error = html.escape(trial.error[:300])
-        words = f'<span title="{error}" style="{html.SANS};font-size:11px">{error}</span>'
-        return f"{html.alarm_badge(trial.status)} {words}"
+        # There is no room for the words here. They are under the table.
+        error = html.escape(trial.error[:600])
+        return f'<span title="{error}">{html.alarm_badge(trial.status)}</span>'
     notes: list[str] = [trial.status]
     if trial.status == "running" and trial.worker is not None:
         notes = [f"on worker {trial.worker}"]

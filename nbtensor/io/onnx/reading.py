@@ -50,7 +50,7 @@ def read(path: Path) -> tuple[ModelProto, dict[str, NDArray[Any]]]:
             for tensor in tensors:
                 if not _is_external(tensor):
                     _check_size(tensor)
-            weights = {}
+            weights: dict[str, NDArray[Any]] = {}
             for graph in (*(info.algorithm for info in model.training_info), model.graph):
                 for tensor in graph.initializer:
                     weights.pop(tensor.name, None)

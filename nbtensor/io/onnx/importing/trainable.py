@@ -48,7 +48,7 @@ def is_fixed_table(values: NDArray[Any]) -> bool:
     rows = values.reshape(-1, values.shape[-1])[: min(_ROWS, values.shape[-2])].astype(np.float64)
     if len(rows) < 3:
         return False
-    triangles = (np.tri(*rows.shape, k, dtype=bool) for k in (-1, 0))
+    triangles = (np.tri(len(rows), rows.shape[1], k, dtype=bool) for k in (-1, 0))
     if any(len({*rows[t]}) == len({*rows[~t]}) == 1 for t in triangles if len({*rows[0]}) <= 2):
         return bool(rows.min() < rows.max())
     with np.errstate(all="ignore"):
