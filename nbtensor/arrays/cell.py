@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from typing import TYPE_CHECKING, Any
 
+from nbtensor.arrays.retention import SMALL, THREAD
 from nbtensor.graph.devices import CPU, Array, Device, array_module, copied
 from nbtensor.graph.node import TINY, Node, Saved, make_node
 from nbtensor.ops.movement import View
@@ -53,8 +54,12 @@ class Cell:
             attrs = {"shape": shape, "dtype": dtype, "name": self.name, "owner": weakref.ref(self)}
             node = Node(variable if attached else input_, (), attrs, shape, dtype, self.device)
             node.tracked = attached
+            if self.shared:
+                attrs["shared"] = True
             if buffer.size <= TINY:
                 node.value = copied(buffer)
+            elif not attached:
+                THREAD.recent.retain(node, buffer)
             self.node = node
         return self.node
 
@@ -88,6 +93,8 @@ class Cell:
         if self.shared:
             saved = Saved(array)
             self._copy_out({step: saved})
+            if self.borrowed and step is None and self.node and array.nbytes > SMALL:
+                THREAD.recent.retain(self.node, saved.array)  # the array itself may not last
             return saved
         if step is None:
             self.loan = saved = self.loan or Saved(array)
@@ -109,8 +116,13 @@ class Cell:
         buffer: Array = self.buffer
         if buffer is None:
             return
-        if node is not None and node.value is self.buffer:
-            node.value = copied(buffer)
+        if node is not None:
+            if node.value is buffer:
+                node.value = copied(buffer)
+            if node.retained is not None and node.retained() is buffer:
+                node.retained = None
+                if buffer.nbytes <= SMALL:
+                    THREAD.recent.retain(node, copied(buffer))
         whole = None
         if self.loan is not None:
             # Let go of it. If it is still there afterwards, the graph has it.
@@ -146,6 +158,8 @@ class Cell:
         """Before the buffer is handed to someone who may write to it."""
         self.call_in_loans()
         self.shared = True
+        if self.node is not None and not self.node.inputs:
+            self.node.attrs["shared"] = True
 
 
 def open_all(cells: list[Cell]) -> None:

@@ -2,17 +2,20 @@
 
 import cmath
 import math
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
 
 from nbtensor.arrays.history import History, quietly
 from nbtensor.arrays.tensor import Tensor, wrap
+from nbtensor.autodiff.backward import is_end
 from nbtensor.graph.devices import CPU, Array, array_module, copied, device_of, move, using
 from nbtensor.graph.node import TINY, Node
 from nbtensor.graph.op import Kind
 from nbtensor.graph.source import Source, Sources
+from nbtensor.graph.walk import ancestry
 from nbtensor.ops.slicing import OnlyAt
 from nbtensor.ops.sources import constant, pick
 
@@ -48,7 +51,11 @@ _NOT_TAKEN = (
     "where() drops it from the result, but not from the gradient. Make the input safe first: "
     "where(ok, {0}(where(ok, x, 1)), 0)."
 )
-_UNSURE = "Earlier values were freed, so it may have begun before. Use record(keep=True)."
+_HEAD = "Check the gradient that was passed to backward()."
+_UNSURE = (
+    "The values that would tell were freed, or have changed since. Call find_nan before "
+    "backward(), or compute it again inside record(keep=True)."
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,26 +63,42 @@ class Fault:
     """The first NaN or infinity. Print it for a report."""
 
     phase: Literal["forward", "backward"]
-    op: str  # "input" or "variable" if it came from outside
+    op: str | None  # "input" or "variable" if it came from outside; None if it cannot be told
     kind: Literal["NaN", "inf"]
     count: int  # of the elements that are not finite
     shape: tuple[int, ...]  # of the value, or of the gradient that the op handed back
     index: tuple[int, ...]  # of the first of them
     inputs: tuple[Tensor | None, ...] = field(compare=False)  # copies; None for what was freed
     example: str  # that element worked out, such as `log(-1) = NaN`
-    scope: str
+    scope: str  # the layer's path as in `state_dict`, or outside any layer the named scopes
+    layer: str  # its class
     source: Source | None
     advice: str
-    certain: bool  # False if values before it were freed
     number: int  # of the node
+    summed: bool = False  # the shares of a gradient were finite, but not their sum
+
+    @property
+    def certain(self) -> bool:
+        """Whether its origin is known. If not, the other facts are of where it is first seen."""
+        return self.op is not None
+
+    @property
+    def place(self) -> str:
+        """`blocks.1 (Linear)`."""
+        both = self.scope and self.layer
+        return f"{self.scope} ({self.layer})" if both else self.scope or self.layer
 
     @property
     def headline(self) -> str:
         what = f"The first {'NaN' if self.kind == 'NaN' else 'infinity'}"
         if not self.certain:
-            return f"{what} still in sight is at {self.op}, in the {self.phase} pass"
+            what = "A NaN" if self.kind == "NaN" else "An infinity"
+            return f"{what} arose by the end of the {self.phase} pass, but its op cannot be told"
+        if self.summed:
+            whose = f"the gradient of {self.op}" if self.inputs else "a parameter's gradient"
+            return f"{what} came from adding up {whose}, in the backward pass"
         if not self.inputs and self.phase == "backward":
-            return f"{what} came from adding up a parameter's gradient, in the backward pass"
+            return f"{what} came in with the head gradient"
         if not self.inputs:
             return f"{what} came in with {'a parameter' if self.op == 'variable' else 'an input'}"
         return f"{what} came from {self.op}, in the {self.phase} pass"
@@ -89,7 +112,7 @@ class Fault:
 
     def __repr__(self) -> str:
         lines = [f"{self.source}: {self.source.text}"] if self.source else []
-        lines += [f"in {self.scope}"] if self.scope else []
+        lines += [f"in {self.place}"] if self.place else []
         lines += [": ".join(filter(None, (self.extent, self.example)))]
         lines += [f"input {i}: {_described(x)}" for i, x in enumerate(self.inputs[:4])]
         return "\n  ".join(filter(None, [f"{self.headline}.", *lines, self.advice]))
@@ -100,7 +123,9 @@ def find_nan(y: Tensor) -> Fault | None:
 
     `y` is a recorded tensor, before or after `backward()`. No `.grad` changes. Values that the
     graph has freed are computed again where their inputs are unchanged; `record(keep=True)` makes
-    that needless. A mask of minus infinity is taken to be meant.
+    that needless. If the op at fault cannot be told, `.op` is None.
+
+    A mask of minus infinity is taken to be meant.
     """
     if not isinstance(y, Tensor):
         raise TypeError(
@@ -115,14 +140,28 @@ def find_nan(y: Tensor) -> Fault | None:
 
 
 def first_fault(history: History) -> Fault | None:
-    """The first fault among the values and gradients that `history` knows."""
-    return _forward(history) or _backward(history)
+    """The origin of what spoils a result, or else a gradient; or else a harmless one."""
+    if fault := _forward(history, _spoiled(history, history.roots)):
+        return fault
+    if found := _backward(history):
+        # A rule that reads a NaN hands one back, but did not make it.
+        node, fault = found
+        read = [node, *node.inputs, *history.picks(node)]
+        return (fault.certain and _forward(history, _spoiled(history, read))) or fault
+    return _forward(history, history.nodes)
 
 
-def _forward(history: History) -> Fault | None:
+def _spoiled(history: History, ends: Iterable[Node]) -> list[Node]:
+    """The nodes from which a NaN or an infinity may have come, unbroken, to one of `ends`."""
+    values = history.values
+    bad = [node for node in ends if not node.parts and not _is_finite(values.get(node))]
+    return ancestry(bad, lambda x: bool(x.parts) or x not in values or not _is_finite(values[x]))
+
+
+def _forward(history: History, nodes: list[Node]) -> Fault | None:
     values = history.values
     meant: dict[Node, None] = {}  # masks, and the infinities that they lead to
-    for node in history.nodes:
+    for node in nodes:
         value = values.get(node)
         if value is None or node.parts or _is_finite(value):
             continue
@@ -152,23 +191,44 @@ def _forward_advice(history: History, node: Node, follows_mask: bool) -> str:
     return _FORWARD_ADVICE.get(op.name, _OVERFLOW.format(node.dtype))
 
 
-def _backward(history: History) -> Fault | None:
-    bad = {node for node, g in history.gradients.items() if not _is_finite(g)}
+def _backward(history: History) -> tuple[Node, Fault] | None:
+    """Follow the bad gradients from the parameters up to the rules that made them."""
+    gradients = history.gradients
+    bad = {node for node, g in gradients.items() if not _is_finite(g)}
     if not bad:
         return None
-    for node in reversed(history.nodes):
-        if node in bad:  # though no one share was: their sum overflowed, or they were freed
-            readers = [n for n in history.reached if node in n.inputs]
-            known = all(history.shares(n, [n.inputs.index(node)]) for n in readers)
-            advice = _EXPLOSION.format(node.dtype)
-            return _fault(history, "backward", node, history.gradients[node], advice, known)
-        wrts = [wrt for wrt, source in enumerate(node.inputs) if source in bad]
-        for share in (wrts and node in history.reached and history.shares(node, wrts)) or ():
-            share = share.g if type(share) is OnlyAt else share
-            if not _is_finite(share):
-                advice = _BACKWARD_ADVICE.get(node.op.name, _EXPLOSION.format(share.dtype))
-                return _fault(history, "backward", node, share, advice)
-    return None
+    readers: dict[Node, list[tuple[Node, int]]] = {}
+    for node in history.reached:
+        for wrt, source in enumerate(node.inputs):
+            readers.setdefault(source, []).append((node, wrt))
+    waiting = [node for node in bad if is_end(node)] or list(bad)
+    seen = set(waiting)
+    origins: dict[Node, Array | None] = {}  # each with its bad share; None if it is the sum
+    for node in waiting:  # which grows as it is walked
+        explained = False
+        for reader, wrt in readers.get(node, ()):
+            shares = history.shares(reader, [wrt])
+            share = shares and (shares[0].g if type(shares[0]) is OnlyAt else shares[0])
+            if shares and _is_finite(share):
+                continue
+            explained = True
+            above = bad.intersection(history.picks(reader) if reader.parts else [reader])
+            if shares and not above:
+                origins[reader] = share
+            waiting += above - seen
+            seen |= above
+        if not explained:
+            origins[node] = None
+    node = max(origins or seen, key=lambda each: each.number)
+    if (share := origins.get(node)) is not None:
+        advice = _BACKWARD_ADVICE.get(node.op.name, _EXPLOSION.format(share.dtype))
+        advice = advice if node.op.built_in else _INSIDE.format(node.op.name)
+        return node, _fault(history, "backward", node, share, advice)
+    advice = _EXPLOSION.format(node.dtype)
+    fault = _fault(history, "backward", node, gradients[node], advice, bool(origins))
+    if node is history.root:
+        return node, replace(fault, op="input", inputs=(), example="", advice=_HEAD)
+    return node, replace(fault, example="", summed=fault.certain)
 
 
 def _fault(
@@ -184,19 +244,22 @@ def _fault(
     index = tuple(int(i) for i in np.unravel_index(bad.argmax(), array.shape))
     inputs = [None if x.parts else history.values.get(x) for x in node.inputs]
     certain = certain and (phase == "backward" or all(x is not None for x in inputs))
+    path, layer = node.scope.layer if node.scope and certain else ("", "")
+    if node.scope and certain and not layer:
+        path = "/".join(node.scope.path)
     return Fault(
         phase=phase,
-        op=node.op.name,
+        op=node.op.name if certain else None,
         kind="NaN" if np.isnan(array[index]) else "inf",
         count=int(bad.sum()),
         shape=array.shape,
         index=index,
-        inputs=tuple(x if x is None else wrap(copied(x)) for x in inputs),
-        example=_example(node, phase, inputs, array, index),
-        scope="/".join(node.scope.path) if node.scope else "",
-        source=Sources().source(node.calls or ()),
+        inputs=tuple(x if x is None else wrap(copied(x)) for x in inputs if certain),
+        example=_example(node, phase, inputs, array, index) if certain else "",
+        scope=path,
+        layer=layer,
+        source=Sources().source(node.calls or ()) if certain else None,
         advice=advice if certain else _UNSURE,
-        certain=certain,
         number=node.number,
     )
 
@@ -217,12 +280,17 @@ def _described(x: Tensor | None) -> str:
         return "freed"
     array = x.numpy()
     if array.size <= 1 or array.dtype.kind == "c":
-        return _number(array.item()) if array.size == 1 else f"shape {x.shape}"
+        return _number(array.flat[0]) if array.size == 1 else f"shape {x.shape}"
     return f"shape {x.shape}, from {_number(array.min())} to {_number(array.max())}"
 
 
 def _number(value: Any) -> str:
-    return f"{value + 0:.3g}".replace("nan", "NaN")
+    """Three digits, or all if those would pass for another whole number, as in arcsin(1) = NaN."""
+    text = f"{value + 0:.3g}"
+    short = math.nan if value.dtype.kind == "c" else float(text)
+    if short.is_integer() and abs(short) < 1e10 and short != float(value):
+        text = np.format_float_positional(value, trim="-") if value % 1 else str(int(value))
+    return text.replace("nan", "NaN")
 
 
 def _maker(node: Node) -> Node:

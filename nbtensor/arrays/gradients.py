@@ -9,6 +9,7 @@ import numpy as np
 from nbtensor.arrays.cell import SUMMING, Cell
 from nbtensor.arrays.creation import asarray, ones_like
 from nbtensor.arrays.modes import MODE, pause
+from nbtensor.arrays.retention import THREAD, note_float_error
 from nbtensor.arrays.rule_values import OnArrays, OnTensors
 from nbtensor.arrays.tensor import Tensor, seen_now, wrap
 from nbtensor.arrays.unused_gradients import UNUSED, Key, TracedUses, UnusedGradients
@@ -125,19 +126,23 @@ def gradients_of(
         return _run_back(root, copied(head._data), retain_graph, lenient, lent)
 
 
-@np.errstate(divide="ignore", invalid="ignore")  # the forward pass has warned already
+@np.errstate(divide="call", invalid="call", call=note_float_error)  # which does not warn
 def _run_back(
     root: Node, head: Array, retain_graph: bool, lenient: bool, lent: bool
 ) -> list[tuple[Node, Tensor]]:
     """Compute the gradients now. Unless lent, each gets its own memory, for the user to change."""
     notes: dict[int, Array] = {}
     free = not (retain_graph or root.keep)
+    recent = THREAD.recent
+    inputs = recent.before_backward()
     reached = backpropagate(root, head, OnArrays(), free=free, lenient=lenient, notes=notes)
     root.gradients = notes
-    return [
+    found = [
         (x, wrap(g if (owned or lent) and g.flags.c_contiguous else copied(g)))
         for x, g, owned in reached
     ]
+    recent.after_backward(root, found, inputs)
+    return found
 
 
 def _trace_back(root: Node, head: Tensor, retain_graph: bool) -> list[tuple[Node, Tensor]]:

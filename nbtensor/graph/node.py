@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from typing import Any
 
 from nbtensor.graph.devices import CPU, Array, Device
@@ -29,12 +30,13 @@ class Node:
     """What was computed, from what. That never changes; only the notes at the end come and go."""
 
     __slots__ = (
-        "__weakref__", "after", "attrs", "calls", "device", "dtype", "freed", "gradients", "inputs",
-        "keep", "number", "op", "parts", "retainer", "saved", "scope", "seconds", "shape",
-        "tracked", "value",
+        "__weakref__", "after", "attrs", "calls", "delivered", "device", "dtype", "freed",
+        "gradients", "inputs", "keep", "number", "op", "parts", "retained", "retainer", "saved",
+        "scope", "seconds", "shape", "tracked", "value",
     )  # fmt: skip
 
     seconds: float  # how long the op took; set only under record(keep=True)
+    delivered: list[tuple[Node, weakref.ref[Saved]]]  # the larger gradients; set by backward() here
 
     def __init__(
         self,
@@ -59,6 +61,7 @@ class Node:
         self.tracked = False  # a gradient can flow through this node
 
         self.value: Array | None = None  # kept if tiny, or under record(keep=True)
+        self.retained: weakref.ref[Array] | None = None  # the value of a leaf that is not tiny
         self.keep = False  # made under record(keep=True)
         self.saved: dict[int, Saved] | None = None  # for the gradient rule, by position
         self.freed = False  # backward() has passed through and dropped `saved`

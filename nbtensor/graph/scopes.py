@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -24,6 +25,7 @@ class Scope:
     kind: str = ""  # the class of the module that opened it, if one did
     module: Any = None  # the innermost module that is running, until the scope closes
     calls: CallPath | None = None  # that of every op inside, if it is known to call no user's code
+    is_member: bool = False  # `name` is the module's path within the module that called it
 
     @property
     def path(self) -> tuple[str, ...]:
@@ -32,6 +34,20 @@ class Scope:
             names.append(scope.name)
             scope = scope.parent
         return tuple(reversed(names))
+
+    @property
+    def layer(self) -> tuple[str, str]:
+        """The path and the class of the innermost module that the outermost one holds.
+
+        The path is as in the `state_dict` of the outermost, whose own is empty.
+        """
+        modules: list[Scope] = []
+        scope: Scope | None = self
+        while scope is not None:
+            modules[:0] = [scope] if scope.kind else []
+            scope = scope.parent
+        held = [*modules[:1], *takewhile(lambda module: module.is_member, modules[1:])]
+        return ".".join(module.name for module in held[1:]), held[-1].kind if held else ""
 
 
 SCOPE: ContextVar[Scope | None] = ContextVar("nbtensor.scope", default=None)

@@ -36,6 +36,7 @@ def show_graph(
     *examples: Any,
     depth: int | None = None,
     loops: bool = True,
+    **keywords: Any,
 ) -> GraphView:
     """Explore how a tensor was computed, or what a model or function does with example inputs.
 
@@ -47,10 +48,16 @@ def show_graph(
         examples: The arguments of the model or function.
         depth: How many levels of scopes to open. By default, as many as fit.
         loops: Draw the body of a loop once, with a slider over its steps.
+        keywords: Further arguments of the model or function, which it is given by name.
     """
     request, subject = Request(depth, loops), unwrapped(subject)
     caller = sys._getframe(1)
     namespace = {**caller.f_globals, **caller.f_locals}
+    if keywords and (isinstance(subject, Tensor) or not callable(subject)):
+        raise TypeError(
+            f"show_graph: {next(iter(keywords))}= is no option; those are depth= and loops=. Other "
+            f"keywords are passed on to a model or function, not to a {type(subject).__name__}."
+        )
     if not examples and (static := _static_graph(subject)) is not None:
         from nbtensor.jupyter.static_graph import view_of_graph
 
@@ -71,7 +78,7 @@ def show_graph(
             f"show_graph: a {type(subject).__name__} has no graph. Pass a tensor that was computed "
             "inside `with nbt.record():`, or a model or function and then its inputs."
         )
-    return _view_of_call(subject, examples, namespace, request)
+    return _view_of_call(subject, examples, keywords, namespace, request)
 
 
 def _static_graph(subject: Any) -> tuple[Any, Node | None] | None:
@@ -128,13 +135,21 @@ class Request:
 def _view_of_call(
     function: Callable[..., Any],
     examples: Sequence[Any],
+    keywords: Mapping[str, Any],
     namespace: Mapping[str, object],
     request: Request,
 ) -> GraphView:
+    parameters = _parameters(function)
     with pause():
         arguments = [stand_in(example) for example in examples]
-    labels = _argument_names(function, examples, namespace)
+        by_name = {
+            key: x if _is_setting(x, parameters.get(key)) else stand_in(x)
+            for key, x in keywords.items()
+        }
+    labels = _argument_names(parameters, examples, namespace)
     given = {name: x for name, x in zip(labels, arguments, strict=True) if name}
+    for key, x in by_name.items():
+        given[key if key not in given else f"{key} (keyword)"] = x
     names = Names({**namespace, **surroundings(function)})
     names.tensors[:0] = Names(given).tensors
     if isinstance(owner := getattr(function, "__self__", function), Module):
@@ -143,14 +158,14 @@ def _view_of_call(
     for node, name in firsts.items():  # which holds even if the call writes to its input
         if node is not None:
             node.attrs["name"] = name.text
-    with leaving_no_trace([*within_reach(function, *arguments), *names.models]):
+    with leaving_no_trace([*within_reach(function, *arguments, by_name), *names.models]):
         try:
             with record(train=False, keep=True), np.errstate(all="ignore"):
-                returned = function(*arguments)
+                returned = function(*arguments, **by_name)
         except Exception as error:
             if view := request.of_error(error, names):
                 return view
-            if isinstance(error, TypeError) and not examples:
+            if isinstance(error, TypeError) and not examples and not keywords:
                 error.add_note("show_graph calls it, so pass its inputs too: show_graph(model, x).")
             raise
         if isinstance(owner, Module):  # a Gluon block makes its parameters at its first call
@@ -175,14 +190,26 @@ def _view_of_call(
         return request.of_results(results, names, with_gradients=True)
 
 
+def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    with suppress(TypeError, ValueError):  # not every callable has a signature
+        called = function.forward if isinstance(function, Module) else function
+        return inspect.signature(called).parameters
+    return {}
+
+
+def _is_setting(value: Any, parameter: inspect.Parameter | None) -> bool:
+    """A plain float such as `scale=0.5` stays one, unless the function cannot do without it."""
+    required = parameter is not None and parameter.default is parameter.empty
+    return isinstance(value, float) and not required
+
+
 def _argument_names(
-    function: Callable[..., Any], examples: Sequence[Any], namespace: Mapping[str, object]
+    parameters: Mapping[str, inspect.Parameter],
+    examples: Sequence[Any],
+    namespace: Mapping[str, object],
 ) -> list[str | None]:
     """For each example, the variable that holds it, or else the parameter that receives it."""
-    own: list[str] = []
-    with suppress(TypeError, ValueError):  # not every callable has a signature
-        found = inspect.signature(function.forward if isinstance(function, Module) else function)
-        own = [p.name for p in found.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    own = [p.name for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
     held = [*variables(namespace, Tensor), *variables(namespace, np.ndarray)]
     labels: list[str | None] = []
     for i, example in enumerate(map(unwrapped, examples)):

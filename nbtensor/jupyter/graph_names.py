@@ -32,11 +32,11 @@ class Names:
         self.tensors.sort(key=lambda named: not any(named[1] is x for x in results))
 
     def held(self) -> dict[Node, Array]:
-        """The values that the tensors still have, by node."""
+        """The values that the tensors still have, by node. Shared memory may have changed."""
         return {
             node: x._data
             for _, x in self.tensors
-            if x._data is not None and (node := existing_node(x))
+            if x._data is not None and not x._cell.shared and (node := existing_node(x))
         }
 
     def namer(self) -> Callable[[Node], Name | None]:

@@ -65,7 +65,8 @@ class Module:
     ) -> Any:
         """`forward`, in a scope that bears the name by which the caller knows this module."""
         kind = type(self).__name__
-        token = SCOPE.set(scope := Scope(name or kind, SCOPE.get(), kind, self, calls))
+        scope = Scope(name or kind, SCOPE.get(), kind, self, calls, name is not None)
+        token = SCOPE.set(scope)
         try:
             if (trace := MODE.get().trace) is not None and trace.defines_graph:
                 with train_mode(self._mode()):
@@ -111,10 +112,19 @@ class Module:
             yield from _named(name, value)
 
     def _name_of(self, child: Module) -> str | None:
+        """The path from this module to `child`, such as `blocks.1`."""
         for name, value in vars(self).items():
             if value is child:
                 return name
-        return next((name for name, member in self._members() if member is child), None)
+        for name, value in vars(self).items():
+            if isinstance(value, Module):  # such as a ModuleList, which is never called itself
+                for key, item in vars(value).items():
+                    if item is child:
+                        return f"{name}.{key}"
+        found = next((name for name, member in self._members() if member is child), None)
+        if found or next(child._members(), None) is None:  # `nn.ReLU()(x)` is not worth a search
+            return found
+        return next((path for path, module in self.named_modules()[1:] if module is child), None)
 
     def named_children(self) -> list[tuple[str, Module]]:
         """The modules directly inside this one."""

@@ -101,7 +101,7 @@ class Guard:
 
     def _report(self, what: str, fault: Fault | None, cause: str | None = None) -> str:
         if fault is not None:
-            cause = fault.headline + (f", in {fault.scope}" if fault.scope else "")
+            cause = fault.headline + (f", in {fault.place}" if fault.place else "")
             cause += f" ({fault.source.place})" if fault.source else ""
             cause += f": {fault.example}" if fault.example else ""
         cause = cause or "Taken again eagerly, the step stays finite, so no op can be named"

@@ -1,3 +1,5 @@
+import weakref
+
 import numpy as np
 import pytest
 
@@ -101,10 +103,113 @@ def test_it_does_not_guess_when_the_inputs_have_changed_since():
     w = attached(-np.ones(100))
     with nbt.record():
         y = nbt.log(w * 2).sum()
-    y.backward()
     w[...] = 1
+    y.backward()
     fault = nbt.find_nan(y)
-    assert not fault.certain and "record(keep=True)" in str(fault)
+    assert fault.op is None and not fault.certain and "record(keep=True)" in str(fault)
+
+
+def rnn_loss(weight, steps, spoil):
+    """Its first state is held by nothing but the graph."""
+    with nbt.record():
+        h = nbt.zeros((steps.shape[1], len(weight)))
+        for t, x in enumerate(steps):
+            h = nbt.tanh(h @ weight + x @ weight.T)
+            h = h + spoil(h * h, t == 5)
+        return h.sum()
+
+
+@pytest.mark.parametrize("batch", [8, 2000])
+@pytest.mark.parametrize("as_numpy", [False, True])
+@pytest.mark.parametrize("then", ["nothing", "clip", "step", "another pass"])
+@pytest.mark.parametrize(
+    ("spoil", "phase", "op"),
+    [
+        (lambda square, now: nbt.sqrt((square + 1) * (not now)), "backward", "sqrt"),
+        (lambda square, now: nbt.log(square + 1 - 3 * now), "forward", "log"),
+    ],
+)
+def test_it_finds_the_op_in_a_loop_after_backward(batch, as_numpy, then, spoil, phase, op):
+    rng = np.random.default_rng(0)
+    weight = nn.Parameter(rng.normal(0, 0.3, (16, 16)).astype("float32"))
+    steps = rng.normal(size=(12, batch, 16)).astype("float32")
+    steps = steps if as_numpy else nbt.tensor(steps)
+    loss = rnn_loss(weight, steps, spoil)
+    before = nbt.find_nan(loss)
+    loss.backward()
+    if then == "clip":
+        weight.grad[...] = 0
+    elif then == "step":
+        nbt.optim.SGD([weight], lr=0.1).step()
+    elif then == "another pass":
+        rnn_loss(weight, steps, lambda square, now: square).backward()
+    fault = nbt.find_nan(loss)
+    assert (fault.phase, fault.op, fault.number) == (phase, op, before.number)
+
+
+def test_a_nan_from_another_loss_is_not_laid_on_this_one():
+    w = attached(np.zeros(100))
+    with nbt.record():
+        good, bad = (w * 2).sum(), nbt.sqrt(w).sum()
+    good.backward()
+    bad.backward()
+    assert nbt.find_nan(good) is None and nbt.find_nan(bad).op == "sqrt"
+
+
+def test_an_array_that_was_changed_since_is_not_blamed():
+    w, x = attached(np.ones(100)), np.ones(100)
+    with nbt.record():
+        y = (w * x).sum()
+    y.backward()
+    x[3] = np.nan
+    assert nbt.find_nan(y) is None
+
+
+def test_a_small_batch_does_not_keep_its_data_set_alive():
+    w, data = attached(np.ones(20, "float32")), np.ones((10_000, 20), "float32")
+    with nbt.record():
+        y = (w * data[:8]).sum()
+    y.backward()
+    alive = weakref.ref(data)
+    del data
+    assert alive() is None
+
+
+def test_only_the_last_pass_that_met_a_nan_holds_its_inputs():
+    w, losses, inputs = attached(np.ones(50_000)), [], []
+    for _ in range(3):
+        with nbt.record():
+            x = -nbt.ones_like(w)
+            losses.append(nbt.log(w * x).sum())
+        inputs.append(weakref.ref(x._data))
+        del x
+        losses[-1].backward()
+    assert [x() is not None for x in inputs] == [False, False, True]
+    losses.clear()
+    assert inputs[-1]() is None
+
+
+@pytest.mark.parametrize("path", ["blocks.1", "heads.b.0", "plain.0", "inner.blocks.0"])
+def test_a_layer_is_named_by_its_prefix_in_the_state_dict(path):
+    class Net(nn.Module):
+        def __init__(self, inner=None):
+            self.blocks = nn.ModuleList([nn.Linear(3, 3), nn.Linear(3, 3)])
+            self.heads = nn.ModuleDict({"b": nn.Sequential(nn.Linear(3, 3))})
+            self.plain, self.inner = [nn.Linear(3, 3)], inner
+
+        def forward(self, x):
+            for layer in (*self.blocks, self.heads["b"], *self.plain, self.inner.blocks[0]):
+                with nbt.scope("mine"):
+                    x = layer(nn.Softplus()(x) + 1)
+            return x
+
+    net = Net(Net())
+    assert f"{path}.weight" in net.state_dict()
+    dict(net.named_parameters())[f"{path}.weight"][...] = 3e38
+    with nbt.record():
+        loss = net(nbt.ones((2, 3))).sum()
+    fault = nbt.find_nan(loss)
+    assert fault.scope == path and f"in {path} (Linear)" in str(fault)
 
 
 def test_looking_uses_up_no_random_number_and_moves_no_statistic():

@@ -404,7 +404,7 @@ def test_memory_stays_flat_over_training(megabytes):
             loss = nn.mse_loss(model(data[:4]), data[4:])
         loss.backward()
         optimizer.step()
-        if step in (299, 699):  # by the first, the cache of random numbers is full
+        if step in (299, 699):  # the cache of random numbers is full after 256 draws
             garbage = gc.collect()  # which also empties Python's stock of spare objects
             held.append(megabytes())
     assert garbage == 0 and held[1] - held[0] < 0.004

@@ -96,6 +96,66 @@ def test_links_say_which_operand_they_are_where_that_matters():
     assert "1st" not in svg_words(nbt.show_graph(lambda a: (a + 1) * (a + 2), 2.0).svg())
 
 
+@pytest.mark.parametrize("then", ["clip", "clear", "another pass", "accumulate", "step"])
+def test_the_gradient_is_that_of_this_loss_whatever_becomes_of_grad(then):
+    w = attached(np.full((5, 5), 2.0, "float32"))
+
+    def loss_of(scale):
+        with nbt.record():
+            return ((nbt.full((4, 5), scale) @ w) ** 2).sum()
+
+    if then == "accumulate":
+        loss_of(3.0).backward()
+    loss = loss_of(1.0)
+    loss.backward(accumulate=then == "accumulate")
+    if then == "clip":
+        nbt.optim.clip_grad_norm_([w], 1.0)
+    elif then == "clear":
+        w.grad = None
+    elif then == "another pass":
+        loss_of(3.0).backward()
+    elif then == "step":
+        nbt.optim.SGD([w], lr=0.1).step()
+    (line,) = (line for line in lines(nbt.show_graph(loss)) if line.startswith("w "))
+    assert line.endswith("gradient norm 400")  # 25 elements of 2 * 10 * 4
+
+
+def test_what_has_changed_and_cannot_be_computed_again_is_not_shown():
+    w, x = attached(np.full((5, 5), 2.0, "float32")), nbt.ones((4, 5))
+    with nbt.record():
+        loss = ((x @ w) ** 2).sum()
+    loss.backward()
+    nbt.optim.clip_grad_norm_([w], 1.0)
+    nbt.optim.SGD([w], lr=0.1).step()
+    assert "w (5, 5) value not kept gradient not kept" in lines(nbt.show_graph(loss))
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_shared_memory_shows_the_values_that_were_used(keep):
+    w, array = attached(np.ones(2, "float32")), np.zeros(2, "float32")
+    x = nbt.asarray(array, copy=False)
+    losses = []
+    for value in (3, 7):
+        array[:] = value
+        with nbt.record(keep=keep):
+            losses.append((w * x).sum())
+    for loss, used, other in zip(losses, "37", "73", strict=True):
+        (line,) = (line for line in lines(nbt.show_graph(loss)) if line.startswith("x "))
+        shown = line.partition(")")[2]
+        assert used in shown and other not in shown
+
+
+def test_a_model_is_given_its_keyword_inputs():
+    def masked(x, *, mask, scale=1.0):
+        return nbt.where(mask, x * scale, 0).sum()
+
+    view = nbt.show_graph(masked, nbt.ones(2), mask=nbt.tensor([True, False]), scale=0.5)
+    assert lines(view)[0].startswith("Graph of masked = sum(where(mask, x × 0.5, 0))")
+    assert "value 0.500" in lines(view)[-1]
+    with pytest.raises(TypeError, match="dept= is no option"):
+        nbt.show_graph(nbt.ones(2), dept=2)
+
+
 def test_a_model_and_its_loss_carry_the_users_names_even_after_a_step():
     net, data, labels = mlp(), attached(np.ones((8, 6), "float32")), nbt.arange(8) % 5
     with nbt.record():
@@ -105,7 +165,9 @@ def test_a_model_and_its_loss_carry_the_users_names_even_after_a_step():
     view = nbt.show_graph(loss, depth=2)
     norm = np.linalg.norm(net[0].weight.grad.numpy())
     assert lines(view)[0] == "Graph of loss (6 operations · 245 parameters)"
-    assert lines(view)[2] == f"net.0.weight (20, 6) in net/0 gradient norm {norm:#.3g}"
+    assert (
+        lines(view)[2] == f"net.0.weight (20, 6) in net/0 value not kept gradient norm {norm:#.3g}"
+    )
     assert "%1 = linear(data, net.0.weight, net.0.bias) (8, 20) in net/0 value freed" in lines(view)
     assert "%3 = dropout(%2, p=0.5) (8, 20) in net value freed" in lines(view)
     assert {"net", "weight", "bias", "labels", "relu", "(8, 20)"} <= set(svg_words(view.svg()))

@@ -52,7 +52,8 @@ def _cards(survey: Survey, item: Item) -> str:
         known = {"value": (item.value, values), "gradient": (item.gradient, gradient)}
         for what, (quantity, summary) in list(known.items())[: 1 + item.flows]:
             if quantity is None:
-                notes.append(f"Its {what} was freed; record(keep=True) keeps it.")
+                fate = "was freed" if item.inputs else "in this computation was not kept"
+                notes.append(f"Its {what} {fate}; record(keep=True) keeps it.")
             elif summary is None:
                 size, budget = numbers.number(quantity.norm), numbers.byte_size(COPY_BYTES)
                 notes.append(f"Its {what} has norm {size}. A view keeps {budget} of numbers.")

@@ -100,9 +100,10 @@ class Faces:
         if item is self.survey.culprit and self.survey.error:
             return panels.FAILED
         if item.value is None:
-            # A leaf's tensor may well have its values still, so "freed" would mislead.
-            freed = item.inputs and item.size > TINY and self.survey.has_values
-            return panels.FREED if freed else None
+            if item.size <= TINY or not self.survey.has_values:
+                return None
+            # A leaf's tensor may well have values still, so "freed" would mislead.
+            return panels.FREED if item.inputs else panels.NOT_KEPT if item.is_weight else None
         panel = self.panel(item.value, is_gradient=False)
         waiting = moment.mode is Mode.FORWARD and item.place >= moment.frontier
         return panels.blank(panel) if waiting else panel
@@ -110,6 +111,8 @@ class Faces:
     def gradient(self, item: Item, moment: Moment, *, full: bool) -> tuple[Panel | None, str]:
         """The panel, and a footnote if more shares are to come."""
         if item.gradient is None:
+            if item.is_weight and item.flows and self.survey.ran_backward:
+                return panels.NOT_KEPT, ""
             tiny = 0 < item.size <= TINY and item.value and not self.survey.error
             return panels.NO_GRADIENT if item.is_weight and tiny else None, ""
         panel = self.panel(item.gradient, is_gradient=True)
@@ -190,6 +193,8 @@ class Faces:
         if not (inside if unit.is_group else item is culprit and unit is culprit.part):
             return face
         words = "failed here" if self.survey.error or not fault else f"first {fault.kind}"
+        if fault and not fault.certain and not self.survey.error:
+            words = f"{fault.kind} seen here"
         return face._replace(alarm=words)
 
 

@@ -24,8 +24,9 @@ def findings_html(survey: Survey) -> str:
         fault = None if survey.error else survey.fault
         source = fault.source if fault else culprit.site and culprit.site.source
         headline = fault.headline if fault else f"The forward pass failed at {culprit.op}"
-        places = [fault.scope if fault else "", source.place if source else ""]
-        inputs = ", ".join(map(wording.described, culprit.inputs[:4]))
+        places = [fault.place if fault else "", source.place if source else ""]
+        blamed = culprit.inputs[:4] if fault is None or fault.certain else ()
+        inputs = ", ".join(map(wording.described, blamed))
         details = [survey.error]
         if fault:
             details = [": ".join(filter(None, (fault.extent, fault.example)))]

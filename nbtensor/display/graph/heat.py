@@ -14,8 +14,6 @@ from nbtensor.display.graph.survey import Survey
 COLOURS = {"gradient": palette.GRADIENT, "memory": palette.NEGATIVE, "time": palette.LOSS}
 CAPTIONS = {"gradient": "gradient size", "memory": "memory", "time": "time"}
 
-_WEIGHTS_READ = 500  # a group with more is judged by the gradient of its result
-
 
 def written(measure: str, amount: float) -> str:
     if measure == "memory":
@@ -40,9 +38,9 @@ class Heat:
             # A weight that every turn shares has one gradient, which says nothing of this turn.
             leaves = self._leaves(unit, moment)
             weights = [x for x in leaves if x.is_weight and len(x.turns) >= len(unit.loops)]
-            known = [each.gradient.norm for each in weights[:_WEIGHTS_READ] if each.gradient]
-            if weights and len(known) == len(weights):
-                return math.hypot(*known)
+            if weights := [x for x in weights if x.flows]:
+                known = [each.gradient.norm for each in weights if each.gradient]
+                return math.hypot(*known) if len(known) == len(weights) else None
             return item.gradient.norm if item.gradient else None
         span = moment.span(unit)
         if measure == "time":

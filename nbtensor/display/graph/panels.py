@@ -23,6 +23,7 @@ def words(text: str) -> Panel:
 
 
 FREED = words("freed")
+NOT_KEPT = words("not kept")
 NO_GRADIENT = words(numbers.MISSING)
 FAILED = Panel(((Cell("error", palette.ALARM_FILL, alarm=True),),), "error")
 
@@ -90,14 +91,13 @@ def _nested(texts: list[str], shape: tuple[int, ...]) -> str:
 
 def _digest(quantity: Quantity, colour: str | None, calm: bool) -> Panel:
     found = quantity.statistics
-    remark = " (sampled)" if found.size < quantity.size else ""
     if bad := alarm_text(found):
-        cell = Cell(bad + remark, palette.ZERO if calm else palette.ALARM_FILL, alarm=not calm)
+        cell = Cell(bad, palette.ZERO if calm else palette.ALARM_FILL, alarm=not calm)
     elif colour:
         norm = numbers.number(quantity.norm)
-        cell = Cell(f"norm {norm}{remark}", palette.translucent(colour, _DEPTH))
+        cell = Cell(f"norm {norm}", palette.translucent(colour, _DEPTH))
     else:
         low, high = numbers.number(found.low), numbers.number(found.high)
         span = f"all {low}" if found.low == found.high else f"{low} … {high}"
-        cell = Cell(span + remark, palette.translucent(palette.POSITIVE, _DEPTH))
+        cell = Cell(span, palette.translucent(palette.POSITIVE, _DEPTH))
     return Panel(((cell,),), cell.text)

@@ -224,8 +224,8 @@ class Picture:
             yield "Open a scope that has several places to see the transfers inside it."
         if survey.has_freed:
             yield f"Values of more than {TINY} elements were freed; record(keep=True) keeps them."
-        if survey.uses_grad:
-            yield "Large parameters show their .grad as it is now."
+        if survey.has_changed:
+            yield "What is “not kept” has changed since, and could not be computed again."
         if survey.root.gradient and survey.root.size > 1 and not survey.ran_backward:
             yield f"Gradients are those of the sum of {wording.name(survey.root) or 'the result'}."
         if not survey.operations and not survey.defined:

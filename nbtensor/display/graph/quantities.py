@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from nbtensor.display.card import summarise
-from nbtensor.display.card.reading import sample
 from nbtensor.display.card.sources import Array
 from nbtensor.display.card.statistics import Statistics, measure
 from nbtensor.display.card.summary import Summary
@@ -14,7 +13,6 @@ from nbtensor.graph.devices import CPU, move
 from nbtensor.graph.node import TINY
 
 COPY_BYTES = 32 * 2**20  # of all the copies in one view, tiny arrays apart
-READ_LIMIT = 1_000_000  # a larger array is sampled
 
 _MOST_SUMMARIES = 48
 
@@ -31,10 +29,9 @@ class Quantity:
 
     @property
     def statistics(self) -> Statistics:
-        """Of at most `READ_LIMIT` elements."""
         if self._statistics is None:
             assert self.array is not None
-            self._statistics = measure(move(sample(self.array, READ_LIMIT)[0], CPU))
+            self._statistics = measure(self.array)
         return self._statistics
 
     @property
@@ -49,7 +46,7 @@ class Quantity:
             elif (found := self.statistics).finite < found.size:
                 self._norm = math.nan if found.nans else math.inf
             else:
-                self._norm = found.norm * math.sqrt(self.size / found.size)
+                self._norm = found.norm
         return self._norm
 
     def summary(self, *, images: bool) -> Summary | None:
@@ -61,8 +58,7 @@ class Quantity:
         assert self.array is not None
         self._statistics = self.statistics
         if with_summary:
-            read = move(sample(self.array, READ_LIMIT)[0], CPU)
-            self._summary = summarise(read, images=False) if read.size == self.size else None
+            self._summary = summarise(self.array, images=False)
         self.array = None
 
 

@@ -23,7 +23,6 @@ class Survey:
     shows_gradients: bool  # False before backward(): they are known, but wait to be stepped to
     ran_backward: bool
     has_values: bool  # a graph that was only defined has none, and so has freed none
-    uses_grad: bool  # some leaves show their `.grad` as it is now
     fault: Fault | None
     culprit: Item | None  # where the fault, or the error, is
     error: str
@@ -42,6 +41,15 @@ class Survey:
         return self.has_values and any(
             item.size > TINY and (item.value is None or (item.flows and item.gradient is None))
             for item in self.operations
+        )
+
+    @cached_property
+    def has_changed(self) -> bool:
+        """Whether any parameter's value or gradient is no longer to be had."""
+        return self.has_values and any(
+            leaf.is_weight
+            and (leaf.value is None or (self.ran_backward and leaf.flows and not leaf.gradient))
+            for leaf in self.leaves
         )
 
     @cached_property
@@ -84,7 +92,7 @@ def read_graph(
     with quietly():
         history = History(roots, held)
         fault = None if defined else first_fault(history)
-        if fault and not fault.certain:
+        if (fault and not fault.certain) or (history.ran_backward and history.lacks_leaf_gradients):
             history.recompute()
             fault = first_fault(history)
         items = Items(history, name_of)
@@ -106,7 +114,6 @@ def read_graph(
         ran_backward=history.ran_backward,
         has_values=not defined
         and any(node in history.values for node in (*roots, *roots[0].inputs[: bool(error)])),
-        uses_grad=bool(history.from_grad),
         fault=fault,
         culprit=items.roots[0] if error else culprit,
         error=error,

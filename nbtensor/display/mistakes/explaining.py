@@ -143,7 +143,7 @@ def _layer(frames: list[FrameType], inner: int, site: Site | None) -> Layer | No
             path = label(site.node.func)
     for (outer, given), (module, taken) in itertools.pairwise(calls):
         name = outer._name_of(module) or ""
-        path += f"[{name}]" if name.isdigit() else f".{name}"
+        path += "".join(f"[{part}]" if part.isdigit() else f".{part}" for part in name.split("."))
         direct = direct and given[0] is taken[0]
         if isinstance(outer, Sequential) and name.isdigit() and int(name):
             before = outer[int(name) - 1]

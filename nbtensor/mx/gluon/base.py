@@ -288,7 +288,7 @@ class Block(Module):
         for name, block in self._children.items():
             if block is child:
                 return name
-        return None
+        return super()._name_of(child)
 
     def _by_path(self) -> dict[str, Parameter]:
         return {path + n: p for path, block in self._walk() for n, p in block._own_params().items()}
