@@ -1,35 +1,41 @@
 """A run in one file, from which it carries on as if it had never been broken off.
 
-The file is safetensors. Arrays are in the groups "model", "other", "best", "optimizer", "sample"
-and "run", and all else is JSON in the metadata. docs/saving.md describes it.
+The file is safetensors. Arrays are in the groups "model", "other", "best", "optimizer", "sample",
+"state" and "run", and all else is JSON in the metadata. docs/saving.md describes it.
 """
 
 import json
 import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from nbtensor.arrays.tensor import Tensor
+from nbtensor.data.checks import Columns
 from nbtensor.graph.devices import CPU, move
 from nbtensor.io.files import FileError, remove_leftovers, scratch_beside
 from nbtensor.io.saving import read_nest, write_nest
-from nbtensor.training import randomness
-from nbtensor.training.feeds import Feed
+from nbtensor.training import computation, digests, lineage, randomness
+from nbtensor.training.evaluation import Evaluator
+from nbtensor.training.feeds import DataChangedError, Feed
+from nbtensor.training.python_state import PythonState
 from nbtensor.training.run import Change, Run
-from nbtensor.training.state import Learner, put
+from nbtensor.training.state import Copies, Learner, no_trace, put
 from nbtensor.training.stopping import Best
 
-VERSION = "1"
+VERSION = "2"
 _VERSION_KEY, _RECORD_KEY, _SUM_KEY = "nbtensor.checkpoint", "nbtensor.run", "nbtensor.crc32"
 
 _SECONDS = 10.0  # between saves
 _MOST_SHARE = 0.02  # of the run's time, for saving
 _MOST_LISTED = 6
 _WAY_OUT = "The file is untouched. Give checkpoint= another path, or delete it to start afresh."
+_WEIGHTS_ALONE = "For its weights alone, use model.load_state_dict(nbt.load(path)['model'])"
+_OTHER_DATA = "the training data has changed"
 
 Groups = dict[str, dict[str, Any]]  # of arrays
 Place = dict[str, Any]  # in the data and in the random numbers
@@ -42,6 +48,7 @@ class Checkpoint:
         every: int | None,
         learner: Learner,
         feed: Feed,
+        evaluator: Evaluator,
         run: Run,
         best: Best | None,
     ) -> None:
@@ -50,6 +57,17 @@ class Checkpoint:
         self._given = _settings(learner.optimizer.state_dict())  # by the user's code
         self._saved = self._progress()
         self._due = time.monotonic() + _SECONDS
+        self._evaluator, self._state = evaluator, PythonState(learner)
+        if self._state.iterators:
+            raise ValueError(
+                f"fit: {self._state.iterators[0]} is an iterator, whose position no checkpoint can "
+                "hold, so the run could not resume. Count in an attribute and index with that, or "
+                "leave out checkpoint=."
+            )
+        # Taken now, as a cluster may be gone when the last save is made.
+        self._checksums = {"data": feed.checksum(), "validation": self._validation_checksum()}
+        self._rows = feed.example() if feed.columns else None
+        self.origin = lineage.new_origin(learner)
 
     # Saving
 
@@ -73,7 +91,10 @@ class Checkpoint:
         history = {
             f"history.{n}": np.array(values) for n, values in enumerate(run.history.values())
         }
+        state: dict[str, Any] = {}
+        changed = self._state.save(state)
         groups = {
+            "state": state,
             "model": _arrays(learner.weights),
             "other": _arrays(learner.others),
             "best": {name: move(x, CPU) for name, x in best.weights.items()} if best else {},
@@ -86,6 +107,10 @@ class Checkpoint:
         record = {
             **self._identity(),
             **(place or self.place()),
+            "checksums": self._checksums,
+            "computation": computation.measure(learner, self._example()),
+            "state": changed,
+            "origin": self.origin,
             "history": list(run.history),
             "seconds": run.seconds,
             "changes": run.changes,
@@ -103,6 +128,14 @@ class Checkpoint:
     def _progress(self) -> tuple[int, ...]:
         run = self._run
         return run.steps, len(run.evaluated_at), len(run.changes), self._feed.epochs
+
+    def _example(self) -> Columns:
+        return self._rows or self._feed.example()
+
+    def _validation_checksum(self) -> int:
+        dtype = self._learner.optimizer.params[0].dtype
+        with no_trace(self._learner, eager=True):
+            return digests.total(digests.of_rows(x, dtype) for x in self._evaluator.held_out())
 
     def _identity(self) -> dict[str, Any]:
         """What must be the same for a run to be the same one."""
@@ -130,7 +163,9 @@ class Checkpoint:
         with scratch_beside(self.path):  # better to learn now than after an hour that it is locked
             pass
         if found:
-            self._load(*found)
+            with self._undone_on_error():
+                self._load_training(*found)
+            self._load_run(*found)
         remove_leftovers(self.path)
 
     def _read(self) -> tuple[Groups, dict[str, Any]]:
@@ -141,13 +176,15 @@ class Checkpoint:
         version, text = metadata.get(_VERSION_KEY), metadata.get(_RECORD_KEY, "")
         if version is None:
             raise self._refusal("holds tensors but no run, so it is for nbt.load")
-        if version != VERSION:
+        if version not in ("1", VERSION):
             raise self._refusal(
-                f"has format version {version[:20]}, but this nbtensor reads version {VERSION}"
+                f"has format version {version[:20]}, but this nbtensor reads up to {VERSION}"
             )
         try:
             if metadata[_SUM_KEY] == _checksum(groups, text):
-                return groups, json.loads(text)
+                # Version 1 does not say what the model had been through.
+                origin = {"id": metadata[_SUM_KEY], "values": {}, "training": {}}
+                return groups, {"origin": origin, "checksums": {}, "state": []} | json.loads(text)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             pass
         raise self._refusal("is damaged: its contents do not match its checksum")
@@ -167,14 +204,47 @@ class Checkpoint:
         faults = _differences(record["setup"], mine["setup"])
         if record["trained"] != mine["trained"]:
             faults.append("the optimiser holds other parameters, or has them in another order")
+        checksums = record["checksums"].get("data"), self._checksums["data"]
+        if not faults and None not in checksums and checksums[0] != checksums[1]:
+            faults.append(_OTHER_DATA)
         if faults:
+            raise self._refusal(f"is of another run: {_listed(faults)}. {_WEIGHTS_ALONE}")
+        if lost := lineage.at_risk(
+            self._learner, record["origin"], [saved, groups.get("best", {})]
+        ):
             raise self._refusal(
-                f"is of another run: {_listed(faults)}. For its weights alone, use "
-                "model.load_state_dict(nbt.load(path)['model'])"
+                f"would roll the model back: {', '.join(lost[:_MOST_LISTED])} "
+                f"{'has' if len(lost) == 1 else 'have'} been trained or changed outside that run. "
+                "To go back to it all the same, build the model and its optimiser again"
             )
 
-    def _load(self, groups: Groups, record: dict[str, Any]) -> None:
-        learner, run, best = self._learner, self._run, self._best
+    @contextmanager
+    def _undone_on_error(self) -> Iterator[None]:
+        """Some differences show only once the checkpoint's weights are in place."""
+        learner, random = self._learner, randomness.get_state()
+        tensors, optimizer = Copies(learner.tensors.values()), learner.optimizer.state_dict()
+        try:
+            yield
+        except BaseException:
+            tensors.restore()
+            learner.optimizer.load_state_dict(optimizer)
+            self._state.undo()
+            randomness.set_state(random)
+            raise
+
+    @contextmanager
+    def _other_model(self) -> Iterator[None]:
+        tensors = Copies(self._learner.optimizer.params)
+        try:
+            for tensor, value in tensors.pairs:
+                put(tensor, value * 0)
+            yield
+        finally:
+            tensors.restore()
+
+    def _load_training(self, groups: Groups, record: dict[str, Any]) -> None:
+        """All that the next step depends on."""
+        learner = self._learner
         saved = _settings(groups["optimizer"])
         settings, given = self._merged(saved, record["given"])
         state = {name: x for name, x in groups["optimizer"].items() if name not in saved}
@@ -182,10 +252,29 @@ class Checkpoint:
             learner.optimizer.load_state_dict(state | settings)
         except ValueError as error:
             raise self._refusal(f"is of another optimiser ({error})") from None
-        self._given = given
+        self._given, self.origin = given, record["origin"]
         for name, value in {**groups.get("model", {}), **groups.get("other", {})}.items():
             put(learner.tensors[name], move(value, learner.tensors[name].device))
+        sample: dict[int, list[Any]] = {}
+        parts = groups.get("sample", {})
+        for batch, column in sorted(tuple(map(int, name.split("."))) for name in parts):
+            sample.setdefault(batch, []).append(parts[f"{batch}.{column}"])
+        try:
+            self._feed.seek(record["data"], list(sample.values()), self._other_model)
+        except DataChangedError:
+            raise self._refusal(f"is of another run: {_OTHER_DATA}. {_WEIGHTS_ALONE}") from None
+        self._state.load(record["state"], groups.get("state", {}))
+        randomness.set_state(record["random"])
+        if "computation" in record:
+            if faults := computation.differences(record["computation"], learner, self._example()):
+                raise self._refusal(
+                    f"is of another computation. With the same weights and rows, "
+                    f"{_listed(faults)}. {_WEIGHTS_ALONE}"
+                )
+            randomness.set_state(record["random"])
 
+    def _load_run(self, groups: Groups, record: dict[str, Any]) -> None:
+        learner, run, best = self._learner, self._run, self._best
         for number, name in enumerate(record["history"]):
             run.history[name] += groups["run"][f"history.{number}"].tolist()
         run.evaluated_at += groups["run"]["evaluated_at"].tolist()
@@ -193,17 +282,29 @@ class Checkpoint:
         run.steps = run.resumed_at = len(run.history["loss"])
         run.seconds, run._first_lr = record["seconds"], record["first_lr"]
         run.lr = learner.optimizer.lr
-        if run.lr != saved.get("setting.lr"):
+        if run.lr != _settings(groups["optimizer"]).get("setting.lr"):
             run.changes.append(Change(run.steps, "lr", run.lr))
         if best and record["best"] and record["best"]["criterion"] == best.criterion:
             run.best_step, best.weights = record["best"]["step"], groups.get("best", {})
-        sample: dict[int, list[Any]] = {}
-        parts = groups.get("sample", {})
-        for batch, column in sorted(tuple(map(int, name.split("."))) for name in parts):
-            sample.setdefault(batch, []).append(parts[f"{batch}.{column}"])
-        self._feed.seek(record["data"], list(sample.values()))
-        randomness.set_state(record["random"])
         self._saved = self._progress()
+        now = self._checksums["validation"]
+        # Data that is different at each reading is not new.
+        if record["checksums"].get("validation", now) != now == self._validation_checksum():
+            self._forget_scores()
+
+    def _forget_scores(self) -> None:
+        """Those on other validation data stay in the history, but are no longer to be beaten."""
+        run = self._run
+        run.changes.append(Change(run.steps, "new validation"))
+        run.best_step = None
+        if self._best:
+            self._best.weights = {}
+        if run.evaluated_at[-1:] == [run.steps]:  # so that it is made again
+            for values in (
+                run.evaluated_at,
+                *(run.history[name] for name in self._evaluator.names),
+            ):
+                values.pop()
 
     def _merged(
         self, saved: dict[str, Any], given: dict[str, Any]

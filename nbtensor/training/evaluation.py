@@ -143,7 +143,7 @@ class Evaluator:
     def held_out(self) -> Iterable[Columns]:
         if self.columns is not None:
             yield from _slices(self.columns)
-        else:
+        elif self._validation is not None:
             for batch in self._validation:
                 yield checked_columns(batch, "A validation batch", self._dtype)
 

@@ -1,24 +1,37 @@
 """Where `fit` gets its batches: from arrays, many at a time, or from any iterable, one by one."""
 
 import json
+import math
 import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from nbtensor.data.batching import RowOrder, Rows, cast_floats
 from nbtensor.data.checks import Columns, as_columns, check_finite, is_table
+from nbtensor.data.collating import parts_of
 from nbtensor.data.copying import mapped_file
+from nbtensor.data.loader import Loader
 from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import DataError
-from nbtensor.training import randomness
+from nbtensor.training import digests, randomness
 from nbtensor.training.logs import log
 from nbtensor.training.sampling import Reservoir, random_rows, sample_size, taken
 
 _SAMPLE_ROWS, _SAMPLE_ELEMENTS = 1000, 1 << 20
+_CHECKED_ROWS = 256  # of a dataset, at a time
 _CHUNK_BYTES = 16 << 20  # read from a file at a time, unless one batch is more
+
+
+# A block in which the model has other weights, for data that may depend on them.
+OtherModel = Callable[[], AbstractContextManager[None]]
+
+
+class DataChangedError(Exception):
+    """An iterable repeats itself, but does not give the rows that a checkpoint was trained on."""
 
 
 class Chunk(NamedTuple):
@@ -66,10 +79,16 @@ class Feed(Protocol):
     def describe(self) -> dict[str, Any]:
         """What tells this data from other data, in words for a message."""
 
+    def checksum(self) -> int | None:
+        """Of every row. None if they are not at hand, and so can only be compared by `seek`."""
+
+    def example(self) -> Columns:
+        """A batch that is the same each time that the run is resumed."""
+
     def position(self) -> dict[str, Any]:
         """How far it has come."""
 
-    def seek(self, position: dict[str, Any], sample: list[Columns]) -> None:
+    def seek(self, position: dict[str, Any], sample: list[Columns], other: OtherModel) -> None:
         """Carry on from a `position`, with the sample of that time. It may use random numbers."""
 
 
@@ -97,10 +116,15 @@ class ArrayFeed:
     between_epochs = False  # its chunks run on from one epoch into the next
 
     def __init__(
-        self, columns: Columns, order: RowOrder, dtype: DType, *, remote: bool = False
+        self,
+        columns: Columns,
+        order: RowOrder,
+        dtype: DType,
+        *,
+        remote: Callable[[], int] | None = None,
     ) -> None:
-        """`remote` columns stand for arrays on a cluster, and are only asked for a few rows."""
-        self._order, self._dtype = order, dtype
+        """Columns on a cluster are only asked for a few rows, and `remote` gives their checksum."""
+        self._order, self._dtype, self._remote = order, dtype, remote
         # A file may be larger than memory, so it is read and converted chunk by chunk.
         self.on_disk = any(mapped_file(column) is not None for column in columns)
         self._columns = (
@@ -136,10 +160,16 @@ class ArrayFeed:
             "the batching": str(self._order),
         }
 
+    def checksum(self) -> int | None:
+        return self._remote() if self._remote else digests.of_rows(self._columns, self._dtype, 0)
+
+    def example(self) -> Columns:
+        return spaced_rows(self._columns, min(self._order.sizes[0], _SAMPLE_ROWS), _CHUNK_BYTES)
+
     def position(self) -> dict[str, Any]:
         return {"steps": self._steps, "order": self._order.position()}
 
-    def seek(self, position: dict[str, Any], sample: list[Columns]) -> None:
+    def seek(self, position: dict[str, Any], sample: list[Columns], other: OtherModel) -> None:
         self._count(position["steps"])
         self._order.seek(*position["order"])
 
@@ -153,6 +183,9 @@ class IterableFeed:
         self._count = 0  # batches of the latest epoch
         self._opening: dict[str, Any] = {}  # the random state at its start, and its first batch
         self._latest: str | None = None  # the fingerprint of its latest batch
+        self._passes = 0  # that have been begun in this process
+        self._first_epoch: dict[str, Any] = {}  # its opening, and the count and checksum so far
+        self._layout: list[Any] = []  # of the run's first batch
         self._sample: list[Columns] = []  # of the first epoch, once that is over
         self._reservoir = Reservoir(_SAMPLE_ROWS, _SAMPLE_ELEMENTS)  # until then
         self.columns: Columns | None = None
@@ -176,9 +209,18 @@ class IterableFeed:
         return None
 
     def _open(self) -> None:
-        self._opening = {"random": randomness.get_state()} if self._resumable else {}
+        if self._resumable:
+            self._opening = {"random": randomness.get_state(), "counters": self._counters()}
+        if not self.epochs:
+            self._first_epoch = self._opening | {"count": 0, "checksum": 0}
+        self._passes += 1
         self._batches, self._count, self.between_epochs = iter(self._source), 0, False
         self._reservoir = Reservoir(_SAMPLE_ROWS, _SAMPLE_ELEMENTS)
+
+    def _counters(self) -> dict[str, Any]:
+        """The numbers that the iterable keeps, such as that of its epoch."""
+        attributes = getattr(self._source, "__dict__", {})
+        return {name: value for name, value in attributes.items() if type(value) is int}
 
     def _next(self) -> Columns | None:
         for batch in self._batches:
@@ -187,9 +229,14 @@ class IterableFeed:
             if self._resumable:
                 self._latest = _fingerprint(columns)
                 self._opening = {"first": self._latest} | self._opening
+                self._layout = self._layout or [_layout(column) for column in columns]
             if not self._sample:
                 self._reservoir.offer(columns)
             self._count += 1
+            if self._resumable and not self.epochs:
+                sums = self._first_epoch["checksum"], digests.of_rows(columns, self._dtype)
+                news = {"count": self._count, "checksum": digests.total(sums)}
+                self._first_epoch = self._first_epoch | news
             return columns
         return None
 
@@ -199,21 +246,47 @@ class IterableFeed:
     def describe(self) -> dict[str, Any]:
         return {"the batching": f"an iterable of {self.per_epoch or 'uncounted'} batches"}
 
+    def checksum(self) -> int | None:
+        """An epoch of a loader may leave rows out."""
+        if type(self._source) is not Loader:
+            return None
+        dataset, sums = self._source.dataset, []
+        for first in range(0, len(dataset), _CHECKED_ROWS):
+            rows = np.arange(first, min(first + _CHECKED_ROWS, len(dataset)))
+            if (batch := dataset._stacked(rows)) is None:
+                return None
+            sums.append(digests.of_rows([*parts_of(batch).values()], self._dtype, first))
+        return digests.total(sums)
+
+    def example(self) -> Columns:
+        """Made up, as the batches may never come again, and are to stay out of the file."""
+        return [
+            np.ones(shape, dtype) if whole else digests.fractions(math.prod(shape)).reshape(shape)
+            for shape, dtype, whole in self._layout
+        ]
+
     def position(self) -> dict[str, Any]:
         counts = {"epochs": self.epochs, "count": self._count}
-        return {**counts, "ended": self.between_epochs, "latest": self._latest, **self._opening}
+        latest = {"ended": self.between_epochs, "latest": self._latest, **self._opening}
+        return {**counts, **latest, "first epoch": self._first_epoch, "layout": self._layout}
 
-    def seek(self, position: dict[str, Any], sample: list[Columns]) -> None:
+    def seek(self, position: dict[str, Any], sample: list[Columns], other: OtherModel) -> None:
         """An iterable cannot be rewound, so the latest epoch is read again up to where it was."""
         earlier = position["epochs"] - position["ended"]
         once_only = isinstance(self._source, Iterator)
-        same = self._reopen(position) and self._catch_up(position)
-        if not same and earlier and not once_only:
+        first, same = position.get("first epoch"), False
+        # An iterable that has been used in this process has counted on already.
+        counters = position["counters"] if first and first["counters"] == self._counters() else None
+        if first and not once_only:
+            matches = self._check_first_epoch(first, bool(position["epochs"]), other)
+            same = matches and not earlier and self._latest == position["latest"]
+        same = same or (self._reopen(position, counters) and self._catch_up(position))
+        if not same and self._passes <= earlier and not once_only:
             # It has a state of its own, such as a generator that shuffles. Bring that up to date.
             deque(self._batches, maxlen=0)
-            for _ in range(earlier - 1):
+            for _ in range(earlier - self._passes):
                 deque(self._source, maxlen=0)
-            same = self._reopen(position) and self._catch_up(position)
+            same = self._reopen(position, counters) and self._catch_up(position)
         if not same:
             log.warning(
                 "nbtensor: the data gives other batches than before the checkpoint, so the run "
@@ -223,20 +296,42 @@ class IterableFeed:
             self._catch_up(position)
             if position["ended"]:
                 next(self._batches, None)  # it may have something to do at its end
-        self._opening = {"random": position["random"], "first": position["first"]}
+        self._opening = {key: position.get(key) for key in ("random", "first", "counters")}
+        self._layout = position.get("layout", self._layout)
         # Reading the first epoch again has filled the reservoir, but perhaps with other rows.
         if position["epochs"]:
-            self._sample = sample
+            self._sample, self._first_epoch = sample, first or {}
         elif position.get("latest") != self._latest:
             self._reservoir.adopt(sample)
         self._count, self.epochs = position["count"], position["epochs"]
         self.between_epochs, self._latest = position["ended"], position.get("latest")
 
-    def _reopen(self, position: dict[str, Any]) -> bool:
+    def _check_first_epoch(self, first: dict[str, Any], whole: bool, other: OtherModel) -> bool:
+        """Whether it has the same rows, in any order. If not, raise, unless it never repeats."""
+
+        def checksum(between: Callable[[], None]) -> Any:
+            randomness.set_state(first["random"])
+            self._open()
+            while (whole or self._count < first["count"]) and self._next() is not None:
+                between()
+            return self._first_epoch["checksum"]
+
+        counters, again = self._counters(), None
+        if (found := checksum(lambda: None)) == first["checksum"]:
+            return True
+        # The steps drew random numbers and moved the weights, which the batches may depend on.
+        with other(), suppress(Exception):
+            again = checksum(randomness.advance)
+        if again == found and counters in (first["counters"], self._counters()):
+            raise DataChangedError
+        return False
+
+    def _reopen(self, position: dict[str, Any], counters: dict[str, Any] | None) -> bool:
         """Whether a new epoch starts as that of `position` did."""
         randomness.set_state(position["random"])
         self._open()
-        return self._next() is not None and self._opening["first"] == position["first"]
+        counted = counters in (None, self._opening["counters"])
+        return self._next() is not None and self._opening["first"] == position["first"] and counted
 
     def _catch_up(self, position: dict[str, Any]) -> bool:
         """Read on to `position`. False if the batch there shows that the data has changed."""
@@ -249,6 +344,11 @@ class IterableFeed:
             pass
         # A batch from a global generator proves nothing, as the steps drew from it in between.
         return position.get("latest") in (None, self._latest) or random_state() != before
+
+
+def _layout(column: Any) -> list[Any]:
+    """Its shape and dtype, and whether it holds whole numbers, as labels and tokens are."""
+    return [column.shape, column.dtype.name, column.dtype.kind != "f" or not (column % 1).any()]
 
 
 def _fingerprint(columns: Columns) -> str:

@@ -20,7 +20,7 @@ from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import DataError
 from nbtensor.io.files import PathLike, as_path
 from nbtensor.optim.optimizer import Optimizer
-from nbtensor.training import health, stale
+from nbtensor.training import health, lineage, stale
 from nbtensor.training.background import claim, release
 from nbtensor.training.checkpoints import Checkpoint
 from nbtensor.training.evaluation import Evaluator
@@ -165,7 +165,8 @@ def fit(
             trainer = Trainer(run, learner, feed, stepper, evaluator, epochs)
             trainer.best, trainer.team = best, team
             if path:
-                trainer.checkpoint = Checkpoint(path, checkpoint_every, learner, feed, run, best)
+                parts = learner, feed, evaluator, run, best
+                trainer.checkpoint = Checkpoint(path, checkpoint_every, *parts)
                 trainer.checkpoint.open()
             if trainer.has_steps_left():
                 stale.check_schedule(optimizer)
@@ -182,6 +183,7 @@ def fit(
             if team:
                 team.close()
             raise
+        lineage.note_training(learner, run.total_steps or epochs or 1)
         trainer.train(watcher, setup)
     return run
 

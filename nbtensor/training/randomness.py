@@ -1,6 +1,10 @@
-"""The state of every global generator: ours, Python's and NumPy's. It can be written as JSON."""
+"""The state of every global generator: ours, Python's, NumPy's and, if it is loaded, PyTorch's.
+
+It can be written as JSON.
+"""
 
 import random
+import sys
 from typing import Any
 
 import numpy as np
@@ -11,11 +15,14 @@ RandomState = dict[str, Any]
 
 
 def get_state() -> RandomState:
-    return {
+    state = {
         "nbtensor": generator.get_state(),
         "python": random.getstate(),
         "numpy": np.random.get_state(legacy=False),
     }
+    if torch := _torch():  # its DataLoader shuffles with it
+        state["torch"] = torch.get_rng_state().numpy().tobytes().hex()
+    return state
 
 
 def set_state(state: RandomState) -> None:
@@ -23,3 +30,15 @@ def set_state(state: RandomState) -> None:
     random.setstate((version, tuple(words), spare))
     np.random.set_state(state["numpy"])
     generator.set_state(tuple(state["nbtensor"]))
+    if "torch" in state and (torch := _torch()):
+        torch.set_rng_state(torch.frombuffer(bytearray.fromhex(state["torch"]), dtype=torch.uint8))
+
+
+def advance() -> None:
+    """Draw from each generator that a training step may draw from."""
+    random.random(), np.random.random(), generator.small_draw(1)
+
+
+def _torch() -> Any:
+    torch = sys.modules.get("torch")
+    return torch if hasattr(torch, "get_rng_state") else None

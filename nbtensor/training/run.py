@@ -22,7 +22,7 @@ class Change(NamedTuple):
 
     "lr" and "pace" have the new setting as their value, "step" the number of steps asked for, and
     "early_stop" the step of the best evaluation. "pause", "resume" and "stop" have None, as do
-    "worker lost" and "worker joined".
+    "new validation", "worker lost" and "worker joined".
     """
 
     step: int

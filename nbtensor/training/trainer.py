@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from nbtensor.arrays.modes import Switch
 from nbtensor.compiler.interrupts import interrupts_deferred
 from nbtensor.graph.errors import ClusterError
-from nbtensor.training import background
+from nbtensor.training import background, lineage
 from nbtensor.training.checkpoints import Checkpoint, Place
 from nbtensor.training.controls import StopAsked
 from nbtensor.training.divergence import Guard
@@ -122,6 +122,8 @@ class Trainer:
         try:
             run.status = status
             self._learner.forget_gradients()  # compiled steps leave none either
+            if self.checkpoint:
+                lineage.note_end(self._learner, self.checkpoint.origin)
             if self._steering.watcher:
                 self._steering.watcher.finish(run)
         finally:

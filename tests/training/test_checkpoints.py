@@ -144,8 +144,11 @@ def test_a_function_is_saved_with_all_that_it_trains(path):
 
 
 def test_data_that_does_not_repeat_itself_is_reported(monkeypatch, caplog, path):
-    stopped_at(monkeypatch, 7, path, "list")
-    assert train(path, "list", data=[(X[:10] + 1, y[:10])] * 5)[0].steps == 20
+    def unseeded():
+        return nbt.data.Loader((X, y), 10, transform=np.random.default_rng().normal)
+
+    stopped_at(monkeypatch, 7, path, data=unseeded())
+    assert train(path, data=unseeded())[0].steps == 20
     assert "other batches than before" in caplog.text
 
 
@@ -198,7 +201,7 @@ def test_a_checkpoint_of_something_else_is_refused(path, options, words):
         (lambda data: b"", "is empty"),
         (lambda data: data[:-1] + bytes([data[-1] ^ 1]), "checksum"),
         (lambda data: data.replace(b'first_lr\\":0.05', b'first_lr\\":0.06'), "checksum"),
-        (lambda data: data.replace(b'checkpoint":"1"', b'checkpoint":"2"'), "format version 2"),
+        (lambda data: data.replace(b'checkpoint":"2"', b'checkpoint":"3"'), "format version 3"),
         (lambda data: data.replace(b"nbtensor.checkpoint", b"nbtensor.something_"), "no run"),
     ],
 )
@@ -237,3 +240,16 @@ def test_version_1_still_resumes(path, kind):
     whole, _ = train(None, kind, **options)
     assert (run.resumed_at, run.changes) == (7, [(7, "stop", None)])
     np.testing.assert_allclose(run.history["loss"], whole.history["loss"], 1e-3)
+    assert train(path, kind, epochs=5, **options)[0].resumed_at == 20
+    with pytest.raises(nbt.FileError, match="another computation"):
+        train(path, kind, loss=partial(nn.cross_entropy, label_smoothing=0.1), **options)
+
+
+def test_version_2_resumes_under_another_release(path):
+    """The file was written at step 7 of this run, by version 0. Never write it again."""
+    shutil.copy(Path(__file__).with_name("files") / "checkpoint-v2.safetensors", path)
+    with pytest.raises(nbt.FileError, match="another computation"):
+        train(path, loss=partial(nn.cross_entropy, label_smoothing=0.1))
+    run, _ = train(path, seed=1)
+    assert run.resumed_at == 7 and not run.changes
+    np.testing.assert_allclose(run.history["loss"], train(None)[0].history["loss"], 1e-3)

@@ -16,6 +16,7 @@ from nbtensor.data.batching import cast_floats
 from nbtensor.data.checks import MOST_ROWS, Columns, as_columns, check_finite, names_for
 from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import ClusterError, DataError
+from nbtensor.training import digests
 from nbtensor.training.evaluation import Slices, rows_at_a_time
 
 
@@ -179,6 +180,20 @@ class Blocks:
         wanted = {int(owner): rows[owners == owner] for owner in np.unique(owners)}
         parts = self._crew.ask("read", wanted, column)
         return np.concatenate(list(parts.values()))[np.argsort(np.argsort(owners, kind="stable"))]
+
+    def checksum(self) -> int:
+        """That of the same rows in NumPy arrays. Each worker sums its own."""
+        client = self._client
+        self.read(0, self._starts[:1])  # this has the blocks placed
+        futures = [
+            client.submit(digests.of_rows, future, self._dtype, self._blocks[n][0], pure=False)
+            for n, (_, future) in self._held.items()
+        ]
+        try:
+            _wait(client, futures)
+            return digests.total(connection.wait_for(client, lambda: client.gather(futures)))
+        finally:
+            connection.release(client, futures)
 
     def close(self) -> None:
         held, self._held = self._held, {}

@@ -27,7 +27,8 @@ class ClusterTraining:
             return None
         self._sharer.blocks = blocks = Blocks(self._crew, arrays, dtype)
         columns: list[Any] = blocks.columns
-        return ArrayFeed(columns, RowOrder(len(arrays[0]), *order, False), dtype, remote=True)
+        rows = RowOrder(len(arrays[0]), *order, False)
+        return ArrayFeed(columns, rows, dtype, remote=blocks.checksum)
 
     def validation(self, data: Any, dtype: DType) -> Any:
         arrays = dask_arrays(data, "The validation data")
