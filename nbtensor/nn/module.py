@@ -8,6 +8,8 @@ from inspect import signature
 from reprlib import recursive_repr
 from typing import Any, Self
 
+import numpy as np
+
 from nbtensor import hooks
 from nbtensor.arrays import gradients
 from nbtensor.arrays.creation import asarray, tensor
@@ -279,6 +281,11 @@ class Module:
             for name, value in values.items()
             if value.shape != own[name].shape
         ]
+        first: dict[int, str] = {}
+        for name, value in values.items() if not faults else ():
+            other = first.setdefault(id(own[name]), name)
+            if other != name and not np.array_equal(value.numpy(), values[other].numpy(), True):
+                faults.append(f"{other} and {name} differ, but are one tensor in the model")
         if faults:
             raise ShapeError(
                 f"load_state_dict: {'; '.join(faults)}. Nothing was loaded. Build the model as it "

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays.tensor import Tensor
+from nbtensor.compiler.interrupts import interrupts_deferred
 from nbtensor.data.checks import Columns
 from nbtensor.graph.devices import CPU, move
 from nbtensor.io.files import FileError, remove_leftovers, scratch_beside
@@ -68,6 +69,7 @@ class Checkpoint:
         self._checksums = {"data": feed.checksum(), "validation": self._validation_checksum()}
         self._rows = feed.example() if feed.columns else None
         self.origin = lineage.new_origin(learner)
+        self._header = _header(path)
 
     # Saving
 
@@ -121,7 +123,11 @@ class Checkpoint:
         text = json.dumps(record, default=lambda x: x.tolist(), separators=(",", ":"))
         groups = {name: group for name, group in groups.items() if group}
         metadata = {_VERSION_KEY: VERSION, _RECORD_KEY: text, _SUM_KEY: _checksum(groups, text)}
-        write_nest(self.path, groups, metadata)
+        if _header(self.path) not in (self._header, None):
+            raise self._refusal("has been written by another process during this run")
+        with interrupts_deferred():
+            write_nest(self.path, groups, metadata)
+            self._header = _header(self.path)
         self._saved, now = self._progress(), time.monotonic()
         self._due = now + max(_SECONDS, (now - start) / _MOST_SHARE)
 
@@ -204,6 +210,10 @@ class Checkpoint:
         faults = _differences(record["setup"], mine["setup"])
         if record["trained"] != mine["trained"]:
             faults.append("the optimiser holds other parameters, or has them in another order")
+        for name in lineage.constants(self._learner, record["origin"], saved):
+            now = move(self._learner.others[name]._data, CPU)
+            if not np.allclose(saved[name], now, atol=1e-6, equal_nan=True):
+                faults.append(f"{name} has other values")
         checksums = record["checksums"].get("data"), self._checksums["data"]
         if not faults and None not in checksums and checksums[0] != checksums[1]:
             faults.append(_OTHER_DATA)
@@ -300,11 +310,9 @@ class Checkpoint:
         if self._best:
             self._best.weights = {}
         if run.evaluated_at[-1:] == [run.steps]:  # so that it is made again
-            for values in (
-                run.evaluated_at,
-                *(run.history[name] for name in self._evaluator.names),
-            ):
-                values.pop()
+            run.evaluated_at.pop()
+            for name in self._evaluator.names:
+                run.history[name].pop()
 
     def _merged(
         self, saved: dict[str, Any], given: dict[str, Any]
@@ -344,6 +352,14 @@ def _checksum(groups: Groups, text: str) -> str:
             total = zlib.crc32(f"{group}/{name}".encode(), total)
             total = zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, total)
     return f"{total:08x}"
+
+
+def _header(path: Path) -> int | None:
+    """It holds the checksum, and so tells one save from another. None if there is no file."""
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return zlib.crc32(file.read(min(int.from_bytes(file.read(8), "little"), 100_000_000)))
 
 
 def _described(arrays: Mapping[str, Any]) -> dict[str, str]:

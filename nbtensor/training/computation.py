@@ -8,11 +8,12 @@ These are compared only under the same version, as another may use other ops for
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nbtensor import __version__
 from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.modes import Switch, record
 from nbtensor.arrays.nests import leaves_of
@@ -64,7 +65,7 @@ def measure(learner: Learner, rows: Columns) -> Computation:
         steps = np.linspace(0, learner.optimizer.steps - 1, _SCHEDULE_STEPS).round()
         factors = (asarray(schedule(asarray(step, float64)), float64) for step in steps)
         results["the schedule of the steps so far"] = [factor.item() for factor in factors]
-    return {"results": results, "ops": ops, "library": f"{__version__} on {like.device}"}
+    return {"results": results, "ops": ops, "library": f"{_library()} on {like.device}"}
 
 
 def differences(saved: Computation, learner: Learner, rows: Columns) -> list[str]:
@@ -98,6 +99,14 @@ def _faults(there: Computation, here: Computation, share: float) -> dict[str, st
             values = f"is {old[0]:.5g} there but {new[0]:.5g} here" if part == "the loss" else None
             faults[part] = f"{part} {values or 'differs'}"
     return faults
+
+
+@cache
+def _library() -> int:
+    """It tells this nbtensor from any other, also between releases."""
+    return zlib.crc32(
+        b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py"))))
+    )
 
 
 def _close(old: list[float], new: list[float], share: float, amount: float) -> bool:

@@ -17,7 +17,7 @@ from nbtensor.arrays.tensor import Tensor
 from nbtensor.graph.devices import CPU, move
 from nbtensor.training.state import Learner
 
-# A run's "id", and by parameter the "values" that it began with and the "training" before it.
+# A run's "id", and by tensor the "values" that it began with and the "training" before it.
 Origin = dict[str, Any]
 
 _TRAINING: WeakKeyDictionary[Cell, int] = WeakKeyDictionary()
@@ -37,7 +37,7 @@ def note_end(learner: Learner, origin: Origin) -> None:
 
 
 def new_origin(learner: Learner) -> Origin:
-    values = {name: _checksum(param._data) for name, param in _parameters(learner).items()}
+    values = {name: _checksum(tensor._data) for name, tensor in learner.tensors.items()}
     return {"id": uuid4().hex, "values": values, "training": _training(learner)}
 
 
@@ -54,6 +54,15 @@ def at_risk(learner: Learner, origin: Origin, saved: Sequence[Mapping[str, Any]]
             if _checksum(param._data) not in (left, origin["values"].get(name), *in_file):
                 found.append(name)
     return found
+
+
+def constants(learner: Learner, origin: Origin, saved: Mapping[str, Any]) -> list[str]:
+    """The buffers outside the model's `state_dict` that the run never changed.
+
+    They are settings, such as a loss's class weights, and so must not be overwritten unseen.
+    """
+    names = learner.others.keys() - _parameters(learner).keys()
+    return sorted(name for name in names if origin["values"].get(name) == _checksum(saved[name]))
 
 
 def _training(learner: Learner) -> dict[str, int]:

@@ -41,6 +41,17 @@ def test_validation_in_chunks_is_measured_as_a_whole(client):
     assert run.history["val_f1"][-1] == pytest.approx(f1)
 
 
+def test_a_checkpoint_compares_every_row_wherever_it_lies(client, tmp_path):
+    settings = {"checkpoint": tmp_path / "run", "compile": False}
+    train(validation=(X, LABELS), steps=2, **settings)
+    run, _ = train(chunked(), validation=chunked(), cluster=client, steps=3, **settings)
+    assert (run.resumed_at, run.changes) == (2, [])
+    (labels := LABELS.copy())[-2] = (LABELS[-2] + 1) % 3
+    with pytest.raises(nbt.FileError, match="is of another run"):
+        train(chunked(labels), validation=chunked(), cluster=client, **settings)
+    until(lambda: not held(client))
+
+
 @pytest.mark.parametrize("order", [{"shuffle": False}, {"replacement": True}])
 def test_a_loss_that_needs_the_rows_in_their_order(client, order):
     def loss(output, target):

@@ -66,6 +66,8 @@ def test_tied_weights_are_saved_under_each_name(path):
     (twin := build()).load_state_dict(nbt.load(path))
     assert list(nbt.load(path)) == ["0.weight", "1.weight"]
     assert twin[0].weight is twin[1].weight and (twin[0].weight == model[0].weight).all()
+    with pytest.raises(nbt.ShapeError, match=r"0\.weight and 1\.weight differ"):
+        twin.load_state_dict(nbt.load(path) | {"1.weight": nbt.zeros((5, 2))})
 
 
 def test_all_that_does_not_fit_is_listed_and_nothing_is_loaded(path):

@@ -65,6 +65,13 @@ def test_the_buttons_steer_fit(cell):
     assert "lr 0.1 → 0.02" in cell.saved.words
 
 
+def test_a_resumed_run_keeps_its_marks(cell, tmp_path):
+    for lr, steps in ((0.1, 16), (0.02, 32)):
+        fit(lr, steps=steps, checkpoint=tmp_path / "run", live=False)
+    fit(0.02, checkpoint=tmp_path / "run")
+    assert "lr 0.1 → 0.02" in cell.saved.words
+
+
 @pytest.mark.parametrize("value", [None, "x", -1, math.nan, [1], [0, math.inf], {"a": 1}, True])
 def test_a_control_with_a_senseless_value_does_nothing(cell, value):
     with nbt.live(optimizer=(optimizer := SimpleNamespace(lr=0.1))) as plot:

@@ -95,6 +95,13 @@ def test_another_loss_or_schedule_is_refused(path, old, new):
     assert fit(Net(), path, epochs=3, **old).resumed_at == 10
 
 
+def test_a_loss_is_not_given_its_old_class_weights(path):
+    fit(Net(), path, loss=nn.CrossEntropyLoss(weight=[1.0, 2, 3]))
+    loss = nn.CrossEntropyLoss(weight=[1.0, 2, 4])
+    assert_refused("loss.weight has other values", Net(), path, loss=loss)
+    assert fit(Net(), path, loss=nn.CrossEntropyLoss(weight=[1.0, 2, 3])).resumed_at == 10
+
+
 def test_a_schedule_may_change_for_the_steps_to_come(path):
     fit(Net(), path)
     assert fit(Net(), path, epochs=4, schedule=optim.MultiStepDecay([15])).steps == 20
@@ -258,6 +265,18 @@ def test_a_model_resumes_from_wherever_its_own_run_left_it(path):
     assert fit(model, path, **options).resumed_at == 5
     model.load_state_dict(start)
     assert fit(model, path, **options).resumed_at == 10
+
+
+def test_what_another_process_has_saved_is_not_overwritten(path, tmp_path):
+    fit(Net(), other := tmp_path / "other")
+
+    def batches():
+        yield X, y
+        path.write_bytes(other.read_bytes())
+
+    with pytest.raises(nbt.FileError, match="written by another process"):
+        fit(Net(), path, batches(), epochs=1)
+    assert path.read_bytes() == other.read_bytes()
 
 
 # State in Python

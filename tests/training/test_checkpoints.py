@@ -246,7 +246,7 @@ def test_version_1_still_resumes(path, kind):
 
 
 def test_version_2_resumes_under_another_release(path):
-    """The file was written at step 7 of this run, by version 0. Never write it again."""
+    """The file was written at step 7 of this run. Never write it again."""
     shutil.copy(Path(__file__).with_name("files") / "checkpoint-v2.safetensors", path)
     with pytest.raises(nbt.FileError, match="another computation"):
         train(path, loss=partial(nn.cross_entropy, label_smoothing=0.1))
