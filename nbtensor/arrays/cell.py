@@ -121,7 +121,7 @@ class Cell:
                 node.value = copied(buffer)
             if node.retained is not None and node.retained() is buffer:
                 node.retained = None
-                if buffer.nbytes <= SMALL:
+                if self.buffer.nbytes <= SMALL:  # type: ignore[union-attr]
                     THREAD.recent.retain(node, copied(buffer))
         whole = None
         if self.loan is not None:

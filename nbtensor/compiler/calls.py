@@ -7,15 +7,13 @@ import numpy as np
 
 from nbtensor.arrays.cell import Cell
 from nbtensor.arrays.modes import Switch
-from nbtensor.arrays.nests import leaves_of, refilled
+from nbtensor.arrays.nests import leaves_of, map_leaves, refilled
 from nbtensor.arrays.operands import Number
 from nbtensor.arrays.tensor import Tensor, seen_now, wrap
-from nbtensor.arrays.tracing import Trace
 from nbtensor.compiler.bound import routine_between
-from nbtensor.compiler.bystanders import with_second_look
-from nbtensor.compiler.capture import faithfully, refuse_other_devices
-from nbtensor.compiler.fingerprints import fingerprint, frozen
-from nbtensor.compiler.guards import Snapshot
+from nbtensor.compiler.capture import faithfully, new_trace, refuse_other_devices
+from nbtensor.compiler.fingerprints import Identity, fingerprint, frozen
+from nbtensor.compiler.guards import Guard
 from nbtensor.compiler.routine import Routine
 from nbtensor.compiler.simplify import compute_alike
 from nbtensor.graph.devices import CPU
@@ -50,19 +48,22 @@ class TracedCall:
     reads it.
     """
 
-    @with_second_look
     def __init__(
         self,
         function: Callable[..., Any],
         arguments: Any,
         leaves: Sequence[Any],
-        snapshot: Snapshot,
+        guard: Guard,
+        patient: bool,
     ) -> None:
-        self.trace = trace = Trace()
+        self.trace = trace = new_trace(patient)
         with Switch(trace=trace, keep=False):
             args, kwargs = refilled(arguments, map(self._symbol, leaves))
-            with faithfully(trace, snapshot, Snapshot({"an argument": (args, kwargs)})):
+            given = _layout((args, kwargs))
+            with faithfully(trace, guard):
                 self.result = function(*args, **kwargs)
+                if _layout((args, kwargs)) != given:  # these containers are the trace's own
+                    raise CompileError("it changes an argument")
             returned = leaves_of(self.result)
             tensors = [seen_now(x) for x in returned if isinstance(x, Tensor)]
             self.outputs = [x._node() for x in tensors]
@@ -142,6 +143,13 @@ class TracedCall:
 
     def routine(self, extra: Sequence[Node] = ()) -> Routine:
         return routine_between(self.inputs, [*self.results, *extra])
+
+
+def _layout(nest: Any) -> object:
+    """Equal for the same containers with the very same leaves, of which the same are recorded."""
+    leaves = leaves_of(nest)
+    recorded = [x._cell.tracked for x in leaves if isinstance(x, Tensor)]
+    return map_leaves(Identity, nest), list(map(Identity, leaves)), recorded
 
 
 def _odd_container(nest: Any) -> type | None:

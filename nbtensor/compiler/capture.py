@@ -1,9 +1,7 @@
 """Tracing a step so that nothing is frozen silently."""
 
-import sys
-import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +12,8 @@ from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.modes import Switch
 from nbtensor.arrays.tensor import seen_now, symbolic
 from nbtensor.arrays.tracing import Trace
-from nbtensor.compiler.bystanders import own_draws, with_second_look
 from nbtensor.compiler.fingerprints import fingerprint
-from nbtensor.compiler.guards import Snapshot
+from nbtensor.compiler.guards import Guard
 from nbtensor.compiler.routine import Routine
 from nbtensor.graph.devices import CPU, Device
 from nbtensor.graph.errors import REFUSALS, CompileError
@@ -27,6 +24,32 @@ from nbtensor.ops.logic import where
 from nbtensor.ops.sources import assign
 
 Step = Callable[..., Any]  # tensors -> a tensor or a tuple of tensors
+
+_MOST_OPS = 10_000  # in a trace that is compiled without the user insisting
+
+
+class TooLargeError(CompileError):
+    """Compiling the trace would take long."""
+
+
+class _LimitedTrace(Trace):
+    _ops = 0
+
+    def restart(self) -> None:
+        super().restart()
+        self._ops = 0
+
+    def made(self, node: Node) -> None:
+        self._ops += 1
+        if self._ops > _MOST_OPS:
+            raise TooLargeError(
+                f"it has over {_MOST_OPS:,} operations, which would take long to compile"
+            )
+
+
+def new_trace(patient: bool) -> Trace:
+    """Unless `patient`, it stops the traced code as soon as it has grown too large."""
+    return Trace() if patient else _LimitedTrace()
 
 
 @dataclass
@@ -42,21 +65,21 @@ class Capture:
         return {**{slot: cell.buffer for slot, cell in self.cells.items()}, **values}
 
 
-@with_second_look
 def capture(
     step: Step,
     batches: Sequence[Sequence[Spec]],
-    snapshot: Snapshot,
+    guard: Guard,
     decaying: set[Cell],
     device: Device = CPU,
+    patient: bool = True,
 ) -> Capture:
     """Trace `step` once for each list of feeds. If that changes anything, undo it and refuse.
 
     Denormals are flushed to zero as they are written to the cells in `decaying`. The feeds arrive
     on `device`.
     """
-    trace = Trace()
-    with faithfully(trace, snapshot):
+    trace = new_trace(patient)
+    with faithfully(trace, guard):
         routines = [_routine(step, feeds, trace, decaying, device) for feeds in batches]
     if device is CPU:
         refuse_other_devices([root for routine in routines for root in routine.roots])
@@ -69,46 +92,25 @@ def capture(
 
 
 @contextmanager
-def faithfully(trace: Trace, *snapshots: Snapshot) -> Iterator[None]:
+def faithfully(trace: Trace, guard: Guard) -> Iterator[None]:
     """If the block does anything that `trace` does not hold, undo that and refuse."""
-    printed, refusals = _Muffler(sys.stdout), list[CompileError]()
+    refusals: list[CompileError] = []
     listening = REFUSALS.set(refusals)
     try:
-        with own_draws() as generators, redirect_stdout(printed):
-            snapshots = (*snapshots, generators)
+        with guard.observing():
             yield
         if refusals:
             raise refusals[0]
-        for each in snapshots:
-            if (name := each.change()) is not None:
-                raise CompileError(f"it changes {name}")
+        if (name := guard.change()) is not None:
+            raise CompileError(f"it changes {name}")
     except BaseException:
-        for each in snapshots:
-            each.restore()
+        guard.restore()
         raise
     finally:
         REFUSALS.reset(listening)
-    if printed.heard:
-        raise CompileError("it prints")
     for twin, before in trace.twins:
         if changed := [name for name, value in vars(twin).items() if before.get(name) is not value]:
             raise CompileError(f"it changes {type(twin).__name__}.{changed[0]}")
-
-
-class _Muffler:
-    """Holds back what this thread prints, and passes on what any other does."""
-
-    def __init__(self, stream: Any) -> None:
-        self._stream, self._thread, self.heard = stream, threading.get_ident(), False
-
-    def write(self, text: str) -> int:
-        if threading.get_ident() != self._thread:
-            return self._stream.write(text)
-        self.heard |= bool(text)
-        return len(text)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
 
 
 def refuse_other_devices(roots: Sequence[Node]) -> None:

@@ -4,7 +4,6 @@ import functools
 import logging
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
 from dataclasses import fields
 from types import MethodType
 from typing import Any
@@ -14,12 +13,12 @@ import numpy as np
 from nbtensor.arrays.modes import MODE
 from nbtensor.arrays.nests import leaves_of, map_leaves
 from nbtensor.arrays.tensor import Tensor, wrap
-from nbtensor.compiler.capture import excuse_for, reason_for
+from nbtensor.compiler.capture import TooLargeError, excuse_for, reason_for
 from nbtensor.compiler.explanation import Specimen
 from nbtensor.compiler.fingerprints import Identity, frozen
-from nbtensor.compiler.guards import Snapshot
+from nbtensor.compiler.guards import Guard
 from nbtensor.compiler.programs import checked_threads
-from nbtensor.compiler.user_code import is_users_class
+from nbtensor.compiler.purity import is_standard, is_trusted
 from nbtensor.compiler.variants import FAILED, Variant
 from nbtensor.graph.devices import CPU
 from nbtensor.graph.dtypes import as_dtype, float32
@@ -142,14 +141,15 @@ def _kind_of(value: Any) -> Hashable:
         return kind, *map(_kind_of, value.items())
     if hasattr(kind, "__dataclass_params__") and kind.__dataclass_params__.frozen:
         return kind, *(_kind_of(getattr(value, field.name, None)) for field in fields(kind))
-    return kind, Identity(value) if is_users_class(kind) else frozen(value)
+    is_known = is_trusted(kind.__module__) or is_standard(kind.__module__)
+    return kind, frozen(value) if is_known else Identity(value)
 
 
 class _Cache:
     def __init__(self, function: Callable[..., Any], threads: int | None, strict: bool) -> None:
         self._function, self.threads, self.strict = function, threads, strict
         # Where it could not be compiled: how things stood then, or None if that is final.
-        self._variants: OrderedDict[Hashable, list[Variant] | Snapshot | None] = OrderedDict()
+        self._variants: OrderedDict[Hashable, list[Variant] | Guard | None] = OrderedDict()
         self._retries = 0
         self._bakes_floats = False
         self._calls = self._traces = 0
@@ -169,17 +169,18 @@ class _Cache:
                 return None, None
             known, self._retries = [], self._retries + 1
         for variant in known:
-            if variant.fits(leaves) and variant.snapshot.holds():
+            if variant.fits(leaves) and variant.guard.holds():
                 return variant, None
+        guards: list[Guard] = []  # one for each attempt
         try:
-            variant = self._trace(arguments, leaves)
+            variant = self._trace(arguments, leaves, guards)
         except Exception as error:
             if self.strict:
                 why = reason_for(error)
                 raise CompileError(f"The function cannot be compiled: {why}.") from error
             # Whatever it was, the eager call shows whether it is a mistake.
             why = excuse_for(error)
-            self._remember(key, self._present_state(leaves))
+            self._remember(key, guards[-1] if guards and self._retries < _MOST_RETRIES else None)
             self.excuse, new = why, why not in self._excuses
             self._excuses.add(why)
             return None, why if new else None
@@ -202,30 +203,34 @@ class _Cache:
             key.append(repr(map_leaves(lambda _: 0, arguments)))
         return tuple(key)
 
-    def _trace(self, arguments: Any, leaves: Sequence[Any]) -> Variant:
+    def _trace(self, arguments: Any, leaves: Sequence[Any], guards: list[Guard]) -> Variant:
         self._traces += 1
         if (self._traces - _FREE_TRACES) * _CALLS_A_TRACE > self._calls and not self.strict:
             raise CompileError("its arguments' shapes, or the values it refers to, keep changing")
         for x in leaves:
             if isinstance(x, Tensor) and (x.device is not CPU or x._data is None):
                 raise CompileError(f"an argument is on {x.device} or has no values")
-        if not self._bakes_floats and float in map(type, leaves):
-            try:
-                return Variant(self._function, arguments, leaves, False, self.threads)
-            except Exception:  # Python may need the number, to branch on or to hand to `math`
-                variant = Variant(self._function, arguments, leaves, True, self.threads)
-                self._bakes_floats = True
-                return variant
-        return Variant(self._function, arguments, leaves, self._bakes_floats, self.threads)
+        function, others = self._function, tuple(x for x in leaves if not isinstance(x, Tensor))
+        name = getattr(function, "__name__", type(function).__name__)
 
-    def _present_state(self, leaves: Sequence[Any]) -> Snapshot | None:
-        if self._retries < _MOST_RETRIES:
-            with suppress(CompileError):
-                others = tuple(x for x in leaves if not isinstance(x, Tensor))
-                return Snapshot({"function": self._function, "arguments": others})
-        return None
+        def attempt(bakes_floats: bool) -> Variant:
+            guards.append(guard := Guard({name: function, "an argument": others}))
+            return Variant(
+                function, arguments, leaves, bakes_floats, self.threads, guard, self.strict
+            )
 
-    def _remember(self, key: Hashable, variants: list[Variant] | Snapshot | None) -> None:
+        if self._bakes_floats or float not in map(type, leaves):
+            return attempt(self._bakes_floats)
+        try:
+            return attempt(False)
+        except TooLargeError:
+            raise
+        except Exception:  # Python may need the number, to branch on or to hand to `math`
+            variant = attempt(True)
+            self._bakes_floats = True
+            return variant
+
+    def _remember(self, key: Hashable, variants: list[Variant] | Guard | None) -> None:
         self._variants[key] = variants
         while len(self._variants) > _MOST_KINDS:
             self._variants.popitem(last=False)

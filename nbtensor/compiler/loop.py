@@ -10,14 +10,10 @@ from numpy.typing import NDArray
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.compiler.capture import Step, capture
 from nbtensor.compiler.explanation import Specimen
-from nbtensor.compiler.guards import Snapshot
+from nbtensor.compiler.guards import Guard
 from nbtensor.compiler.programs import program_for
 from nbtensor.graph.devices import CPU, Device, move, using
-from nbtensor.graph.errors import CompileError
 from nbtensor.graph.op import Spec
-from nbtensor.graph.walk import ancestry
-
-_MOST_NODES = 10_000
 
 
 class CompiledLoop:
@@ -45,11 +41,10 @@ class CompiledLoop:
         patient: bool = True,
         device: Device = CPU,
     ) -> None:
-        self._snapshot = Snapshot(roots)
-        arguments = (step, batches, self._snapshot, {tensor._cell for tensor in decaying}, device)
+        self._guard = Guard(roots)
+        cells = {tensor._cell for tensor in decaying}
+        arguments = (step, batches, self._guard, cells, device, patient)
         self._capture = found = capture(*arguments)
-        if not patient and (size := len(ancestry(found.routines[0].roots))) > _MOST_NODES:
-            raise CompileError(f"it has {size:,} operations, which would take long to compile")
 
         def traces_alike() -> bool:
             again = capture(*arguments)
@@ -64,7 +59,7 @@ class CompiledLoop:
 
     def is_stale(self) -> bool:
         """Whether something that the trace took for granted has changed."""
-        return not self._snapshot.holds()
+        return not self._guard.holds()
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -35,7 +35,7 @@ def program_for(
     with _lock:
         program = _programs.pop((key, threads), None)
     if program is None:
-        # The clock, a file or an iterator inside a library: no snapshot sees those.
+        # A last check, for what no guard sees: a generator that seeds itself, or an `id()`.
         if not traces_alike():
             raise CompileError("it computes something else each time it is called")
         with COMPILING:

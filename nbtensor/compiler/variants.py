@@ -19,7 +19,7 @@ from nbtensor.arrays.writing import write
 from nbtensor.compiler.bound import Bound, room_for
 from nbtensor.compiler.calls import Float, TracedCall, stand_for
 from nbtensor.compiler.derivative import CompiledCall, Derivative
-from nbtensor.compiler.guards import Snapshot
+from nbtensor.compiler.guards import Guard
 from nbtensor.graph.devices import Array
 from nbtensor.graph.errors import CompileError
 from nbtensor.graph.locks import fork_safe
@@ -41,10 +41,11 @@ class Variant:
         leaves: Sequence[Any],
         bakes_floats: bool,
         threads: int | None,
+        guard: Guard,
+        patient: bool,
     ) -> None:
         self._name = getattr(function, "__name__", type(function).__name__)
-        others = tuple(x for x in leaves if not isinstance(x, Tensor))
-        self.snapshot = Snapshot({self._name: function, "an argument": others})
+        self.guard = guard
         self._arguments = {i: stand_for(x) for i, x in enumerate(leaves) if isinstance(x, Tensor)}
         self._floats = {
             i: Float() for i, x in enumerate(leaves) if type(x) is float and not bakes_floats
@@ -58,7 +59,7 @@ class Variant:
         def traced(floats: dict[int, Float]) -> TracedCall:
             stand_ins = [{**self._arguments, **floats}.get(i, x) for i, x in enumerate(leaves)]
             with generator.using(own):
-                return TracedCall(function, arguments, stand_ins, self.snapshot)
+                return TracedCall(function, arguments, stand_ins, guard, patient)
 
         self._call = call = traced(self._floats)
         if self._floats and not call.generalises(traced({})):

@@ -9,8 +9,8 @@ from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.modes import Switch
 from nbtensor.arrays.nests import leaves_of, refilled
 from nbtensor.arrays.tensor import Tensor, symbolic
-from nbtensor.compiler.bystanders import own_draws, with_second_look
-from nbtensor.compiler.guards import PYTHONS_RANDOM, Snapshot
+from nbtensor.compiler.guards import Guard
+from nbtensor.compiler.snapshot import Snapshot
 from nbtensor.graph.dtypes import float32
 from nbtensor.graph.errors import CompileError, GraphError, ShapeError
 from nbtensor.nn.module import Module
@@ -24,47 +24,6 @@ def trace_model(
 ) -> _G:
     if not callable(model):
         raise TypeError(f"from_model takes a module or a function, not {type(model).__name__}.")
-    try:
-        return _traced(kind, model, example, batch, shapes)
-    except _Changed as error:
-        raise GraphError(
-            f"from_model: {_name_of(model)} {error}, which a graph cannot do. Keep state in "
-            "buffers, and draw random numbers with nbt.random."
-        ) from None
-
-
-class _Changed(CompileError):
-    """The model changed something that a graph does not hold."""
-
-
-def _name_of(model: Callable[..., Any]) -> str:
-    return getattr(model, "__name__", type(model).__name__)
-
-
-@contextmanager
-def _changing_nothing(model: Callable[..., Any]) -> Iterator[None]:
-    snapshots, ended = [Snapshot({_name_of(model): model})], False
-    try:
-        with own_draws() as generators:
-            snapshots.append(generators)
-            yield
-            ended = True
-    except CompileError:
-        if ended:  # it is `own_draws` that raised it
-            raise _Changed(f"changes {PYTHONS_RANDOM}") from None
-        raise
-    finally:
-        changed = next(filter(None, (each.change() for each in snapshots)), None)
-        for each in snapshots if changed else ():
-            each.restore()
-    if changed:
-        raise _Changed(f"changes {changed}")
-
-
-@with_second_look
-def _traced(
-    kind: type[_G], model: Callable[..., Any], example: Any, batch: bool, shapes: Mapping[str, Any]
-) -> _G:
     graph, name = kind(), _name_of(model)
     examples = example if type(example) is tuple else (example,)
     arguments = _placeholders(graph, model, examples, batch, shapes)
@@ -87,6 +46,43 @@ def _traced(
     for wanted, x in zip(names, results, strict=True):
         graph._contents.add_output(graph._node(x), graph._contents.unique(wanted))
     return graph
+
+
+class _DrawGuard(Guard):
+    """It stops the model at a random draw alone. Whatever else it reads becomes a constant."""
+
+    drawn_from: str | None = None
+
+    def _cannot_watch(self, reason: str) -> None:
+        pass
+
+    def _found_shared_generator(self, name: str) -> None:
+        self.drawn_from = name
+        super()._found_shared_generator(name)
+
+
+def _name_of(model: Callable[..., Any]) -> str:
+    return getattr(model, "__name__", type(model).__name__)
+
+
+@contextmanager
+def _changing_nothing(model: Callable[..., Any]) -> Iterator[None]:
+    roots: dict[str, object] = {_name_of(model): model}
+    snapshot, guard = Snapshot(roots), _DrawGuard(roots)
+    try:
+        with guard.observing():
+            yield
+    except CompileError:
+        if not guard.drawn_from:
+            raise
+    finally:
+        if changed := snapshot.change():
+            snapshot.restore()
+    if changed := changed or guard.drawn_from:
+        raise GraphError(
+            f"from_model: {_name_of(model)} changes {changed}, which a graph cannot do. Keep state "
+            "in buffers, and draw random numbers with nbt.random."
+        )
 
 
 def _placeholders(

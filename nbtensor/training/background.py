@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 
-from nbtensor.compiler.bystanders import expect_bystanders
 from nbtensor.graph.locks import fork_safe, in_forked_child
 from nbtensor.training.controls import Controls
 from nbtensor.training.logs import log
@@ -43,7 +42,6 @@ def start(run: Run, work: Callable[[], None]) -> None:
     """Call `work` on a new thread, with this one's context variables as they are now."""
 
     def reporting() -> None:
-        expect_bystanders()
         try:
             work()
         except BaseException:  # the run has kept it for `wait`, which nobody may ever call

@@ -3,6 +3,7 @@
 It can be written as JSON.
 """
 
+import pickle
 import random
 import sys
 from typing import Any
@@ -32,6 +33,13 @@ def set_state(state: RandomState) -> None:
     generator.set_state(tuple(state["nbtensor"]))
     if "torch" in state and (torch := _torch()):
         torch.set_rng_state(torch.frombuffer(bytearray.fromhex(state["torch"]), dtype=torch.uint8))
+
+
+def changed_since(state: RandomState) -> str | None:
+    """The name of another library's generator that has been drawn from."""
+    now, names = get_state(), {"python": "Python", "numpy": "NumPy", "torch": "PyTorch"}
+    drawn = (key for key in names if pickle.dumps(now.get(key)) != pickle.dumps(state.get(key)))
+    return next((f"{names[key]}'s random state" for key in drawn), None)
 
 
 def advance() -> None:

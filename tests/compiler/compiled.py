@@ -9,7 +9,7 @@ from op_cases import as_tuple
 import nbtensor as nbt
 from nbtensor.compiler import threads
 from nbtensor.compiler.capture import capture
-from nbtensor.compiler.guards import Snapshot
+from nbtensor.compiler.guards import Guard
 from nbtensor.compiler.llvm import engine
 from nbtensor.compiler.llvm.program import NativeProgram
 from nbtensor.compiler.replay import ReplayProgram
@@ -28,7 +28,11 @@ on_each_back_end = pytest.mark.parametrize("target", [*MACHINES, "threads", "num
 def build(function, arrays, target="host"):
     """The program for `function(*tensors)`, and the capture that holds those tensors."""
     tensors = [nbt.tensor(array) for array in arrays]
-    found = capture(lambda: as_tuple(function(*tensors)), [[]], Snapshot({}), set())
+
+    def step():
+        return as_tuple(function(*tensors))
+
+    found = capture(step, [[]], Guard({"step": step}), set())
     if target == "numpy":
         return ReplayProgram(found.routines), found, tensors
     if target == "threads":

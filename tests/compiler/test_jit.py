@@ -294,14 +294,15 @@ def test_bad_input():
         nbt.explain(same)
 
 
-def test_what_another_thread_prints_during_a_trace_is_not_lost(capsys):
+def test_work_for_another_thread_is_done_at_every_call(capsys):
+    @nbt.jit
     def f(x):
         with ThreadPoolExecutor(1) as pool:
             pool.submit(print, "meanwhile")
         return x + 1
 
-    jit(f)(nbt.ones(2))
-    assert "meanwhile" in capsys.readouterr().out
+    f(nbt.ones(2)), f(nbt.ones(2))
+    assert capsys.readouterr().out == "meanwhile\n" * 2
 
 
 class Settings(NamedTuple):

@@ -1,31 +1,28 @@
-"""Another thread may use Python's generator while a function is traced."""
+"""Another thread may use Python's or NumPy's generator while a function is traced."""
 
 import random
 import threading
 
+import numpy as np
 import pytest
 
 import nbtensor as nbt
 from nbtensor import nn, optim
-from nbtensor.compiler import capture
+from nbtensor.compiler.guards import Guard
 
 
 @pytest.fixture
 def _bystander(monkeypatch):
     """A thread that is sure to draw in the middle of every trace."""
-    muffle = capture.redirect_stdout
+    observing = Guard.observing
 
-    def disturbed(stream):
-        thread = threading.Thread(target=random.random)
+    def disturbed(guard):
+        thread = threading.Thread(target=lambda: (random.random(), np.random.rand()))
         thread.start()
         thread.join()
-        return muffle(stream)
+        return observing(guard)
 
-    monkeypatch.setattr(capture, "redirect_stdout", disturbed)
-    done = threading.Event()
-    threading.Thread(target=done.wait).start()
-    yield
-    done.set()
+    monkeypatch.setattr(Guard, "observing", disturbed)
 
 
 @pytest.mark.usefixtures("_bystander")
@@ -44,14 +41,11 @@ def test_the_functions_own_draws_still_do():
 
 @pytest.mark.usefixtures("_bystander")
 def test_a_graph_from_a_model_tells_them_apart_too():
-    def disturbed(x):
-        thread = threading.Thread(target=random.random)
-        thread.start()
-        thread.join()
-        return 2 * x
-
-    graph = nbt.Graph.from_model(disturbed, nbt.ones(1))
+    graph = nbt.Graph.from_model(lambda x: 2 * x, nbt.ones(1))
     assert nbt.Session(graph).run("output", {"x": [3]}).item() == 6
+
+
+def test_a_graph_from_a_model_refuses_a_draw_before_it_is_made():
     before = random.getstate()
     with pytest.raises(nbt.GraphError, match="changes Python's random state"):
         nbt.Graph.from_model(lambda x: x * random.random(), nbt.ones(1))

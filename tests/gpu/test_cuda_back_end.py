@@ -24,7 +24,7 @@ from nbtensor.compiler.capture import capture
 from nbtensor.compiler.cuda import program as back_end
 from nbtensor.compiler.cuda.module import Launch
 from nbtensor.compiler.cuda.products import Product
-from nbtensor.compiler.guards import Snapshot
+from nbtensor.compiler.guards import Guard
 from nbtensor.compiler.loop import CompiledLoop
 from nbtensor.compiler.loops import Statement
 from nbtensor.graph.devices import CPU, move
@@ -76,7 +76,7 @@ def test_nvrtc_is_there_and_finds_faults():
 
 def traced(device, function, arrays):
     tensors = [nbt.tensor(array, device=device) for array in arrays]
-    return capture(lambda: as_tuple(function(*tensors)), [[]], Snapshot({}), set(), device), tensors
+    return capture(lambda: as_tuple(function(*tensors)), [[]], Guard({}), set(), device), tensors
 
 
 def run_compiled(device, function, arrays):
@@ -340,7 +340,7 @@ def test_the_benchmarks_models_compile_whole(stand_in, name):
 
     optimizer._fixed_settings()
     feeds = [Spec(part[0].shape, part[0].dtype) for part in workload.batches()]
-    program = back_end.CudaProgram(capture(step, [feeds], Snapshot({}), set(), gpu).routines, gpu)
+    program = back_end.CudaProgram(capture(step, [feeds], Guard({}), set(), gpu).routines, gpu)
     assert tasks(program, Launch) and not tasks(program, Statement)
 
 

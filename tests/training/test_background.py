@@ -1,5 +1,6 @@
 """A run in the background and the code beside it leave each other alone."""
 
+import contextlib
 import random
 import tempfile
 import threading
@@ -14,7 +15,7 @@ from problems import Spy, assert_same_run, blobs, classifier, train
 
 import nbtensor as nbt
 from nbtensor import nn
-from nbtensor.compiler import capture
+from nbtensor.compiler.guards import Guard
 from nbtensor.data.copying import copy_data, mapped_file
 from nbtensor.mx import gluon
 
@@ -124,15 +125,17 @@ def test_tracing_on_its_thread_undoes_no_draw_of_another(held, monkeypatch):
     def draw():
         found.extend([random.random(), np.random.random()])
 
-    def traced(*arguments):
+    @contextlib.contextmanager
+    def traced(guard):
+        with observing(guard):
+            yield
         threads.append(threading.Thread(target=draw))
         threads[-1].start()
         threads[-1].join(0.05)
-        return routine(*arguments)
 
-    found, threads, routine = [], [], capture._routine
+    found, threads, observing = [], [], Guard.observing
     pair = held(data=[(X[:8], y[:8])] * 3 + [(X[:7], y[:7])], steps=4)
-    monkeypatch.setattr(capture, "_routine", traced)
+    monkeypatch.setattr(Guard, "observing", traced)
     run, _ = finished(pair)
     for thread in threads:
         thread.join()

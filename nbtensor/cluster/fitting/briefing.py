@@ -14,11 +14,12 @@ from nbtensor.cluster.fitting import messages
 from nbtensor.cluster.fitting.messages import Job, Weights
 from nbtensor.cluster.fitting.reduction import mixes_rows, study
 from nbtensor.cluster.sending import pickled
-from nbtensor.compiler.guards import Snapshot, random_states
 from nbtensor.compiler.interrupts import interrupts_deferred
+from nbtensor.compiler.snapshot import Snapshot
 from nbtensor.graph.devices import move
 from nbtensor.graph.errors import CompileError, GradientError
 from nbtensor.graph.op import OPS
+from nbtensor.training import randomness
 from nbtensor.training.state import Copies, Learner, no_trace, put
 
 
@@ -85,9 +86,9 @@ def changed_state(learner: Learner, forward: Callable[[], object]) -> str | None
         first = snapshot()
         try:
             forward()  # the first pass may fill a cache
-            later, generators = snapshot(), random_states()
+            later, generators = snapshot(), randomness.get_state()
             forward()
-            return later.change() or generators.change()
+            return later.change() or randomness.changed_since(generators)
         finally:
             first.restore()
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from nbtensor.arrays.modes import Switch, record
 from nbtensor.arrays.tensor import Tensor, wrap
 from nbtensor.compiler.capture import capture
-from nbtensor.compiler.guards import Snapshot
+from nbtensor.compiler.guards import Guard
 from nbtensor.compiler.interrupts import interrupts_deferred
 from nbtensor.graph.devices import CPU, move
 from nbtensor.graph.node import Node
@@ -49,7 +49,7 @@ class LossGraph:
             with record():
                 return loss(with_tensors(example, feeds[:-1]), feeds[-1])
 
-        self._capture = capture(function, [[*outputs, target]], Snapshot({"loss": loss}), set())
+        self._capture = capture(function, [[*outputs, target]], Guard({"loss": loss}), set())
         (routine,) = self._capture.routines
         *self.outputs, self.target = routine.feeds
         self.nodes = ancestry(routine.outputs)

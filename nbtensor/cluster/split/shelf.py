@@ -113,7 +113,7 @@ class Shelf:
     def __init__(self, key: str) -> None:
         from distributed import get_worker
 
-        self.worker = get_worker()
+        self.worker: Any = get_worker()
         self.worker.plugins.setdefault(RETIRING, _Retirement())
         self.retired = False
         self.variables: Values = {}

@@ -3,16 +3,18 @@
 import copy
 import gc
 import sys
+import sysconfig
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from nbtensor.arrays.tensor import Tensor
-from nbtensor.compiler.user_code import is_users, is_users_class, names_in
 from nbtensor.graph.devices import array_module
 from nbtensor.graph.errors import GraphError
+from nbtensor.graph.scopes import LIBRARY
 from nbtensor.nn.module import Module
+from nbtensor.training.python_state import _names_in
 from nbtensor.training.state import put
 
 # The packages whose objects are looked into, beside the user's. Others could lead anywhere.
@@ -63,6 +65,21 @@ def _parts(value: Any) -> list[Any]:
     return gc.get_referents(value) if followed else []
 
 
+@cache
+def is_users(file: str | bool | None) -> bool:
+    """Whether code from this file is the user's: not ours, not Python's and not a library's."""
+    if not isinstance(file, str):
+        return bool(file)
+    libraries = (sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
+    return not file.startswith((LIBRARY, "<frozen", *libraries))
+
+
+def is_users_class(kind: type) -> bool:
+    module = sys.modules.get(kind.__module__)
+    in_notebook = kind.__module__ == "__main__" or module is None
+    return in_notebook or is_users(getattr(module, "__file__", None))
+
+
 def _comes_from(kind: type, *packages: str) -> bool:
     return any(str(base.__module__).startswith(packages) for base in kind.__mro__)
 
@@ -70,11 +87,11 @@ def _comes_from(kind: type, *packages: str) -> bool:
 def _used_by(function: FunctionType) -> Iterator[Any]:
     yield from (function.__closure__, function.__defaults__, function.__kwdefaults__)
     if is_users(function.__code__.co_filename):
-        names = names_in(function.__code__)
-        for value in map(function.__globals__.get, names.globals):
+        variables, words = _names_in(function.__code__)
+        for value in map(function.__globals__.get, variables):
             yield value
             if isinstance(value, ModuleType) and is_users(vars(value).get("__file__")):
-                yield from map(vars(value).get, names.words)
+                yield from map(vars(value).get, words)
 
 
 def with_weights_put_back(run: Callable[[], Any], found: Found, older: Found | None) -> Any:

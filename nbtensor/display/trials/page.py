@@ -132,7 +132,7 @@ def _errors(sheet: Sheet, choice: Choice) -> str:
     for trial in [picked] if picked and picked.error else failures_first:
         if trial.error:
             groups.setdefault(trial.error, []).append(trial)
-    lines = []
+    lines: list[str] = []
     for error, alike in list(groups.items())[:_MOST_FOLDED]:
         who = numbers.listed([str(trial.number) for trial in alike], 6)
         text = error[:600] + "…" * (len(error) > 600)
