@@ -13,13 +13,20 @@ function fixedText(value, decimals) {
   if (Number.isNaN(value)) return "NaN";
   if (!Number.isFinite(value)) return value > 0 ? "inf" : "−inf";
   if (value === 0) return "0";
-  if (decimals !== null) return trueMinus(value.toFixed(decimals));
-  return trueMinus(value.toExponential(2).replace(/\.?0*e\+?/, "e"));
+  if (decimals === null) return isWhole(value) ? trueMinus(String(value)) : numberText(value);
+  const text = value.toFixed(decimals === 0 && Math.abs(value) < 10 && !isWhole(value) ? 1 : decimals);
+  if (Number(text)) return trueMinus(text);
+  const digit = Number(value.toPrecision(1)); // too small for this grid, but not 0
+  return Math.abs(digit) < 1e-4 ? scientific(digit) : trueMinus(String(digit));
 }
+
+const isWhole = (value) => Number.isInteger(value) && Math.abs(value) < 1e15;
+const scientific = (value) => trueMinus(value.toExponential(2).replace(/\.?0*e\+?/, "e"));
 
 /** One number to 3 significant digits. */
 function numberText(value) {
   const decimals = Number.isFinite(value) ? sharedDecimals(Math.abs(value)) : 0;
+  if (decimals === null) return scientific(value);
   return fixedText(value, decimals && Number.isInteger(value) ? 0 : decimals);
 }
 

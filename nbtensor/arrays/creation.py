@@ -10,6 +10,7 @@ from nbtensor.arrays.modes import MODE
 from nbtensor.arrays.nests import unwrapped
 from nbtensor.arrays.operands import refuse_mask, symbolic_constant, together
 from nbtensor.arrays.tensor import Tensor, wrap
+from nbtensor.arrays.traced_array import TracedArray
 from nbtensor.graph.devices import (
     CPU,
     Array,
@@ -46,7 +47,7 @@ def asarray(
     """Like `tensor`, but shares memory where it can. `copy=False` insists; `copy=True` refuses."""
     if isinstance(obj, Tensor) and dtype is None and device is None and not copy:
         return obj
-    obj = unwrapped(obj)
+    obj = obj.tensor if type(obj) is TracedArray else unwrapped(obj)
     dtype = None if dtype is None else as_dtype(dtype)
     if isinstance(obj, list | tuple) and holds_tensors(obj):
         from nbtensor.arrays.shaping import stack

@@ -11,7 +11,7 @@ import numpy as np
 from nbtensor.arrays.generator import preserved
 from nbtensor.arrays.modes import pause
 from nbtensor.autodiff.backward import backpropagate, is_end, route_from
-from nbtensor.graph.devices import CPU, Array, array_module, move, using
+from nbtensor.graph.devices import CPU, Array, array_module, copied, move, using
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import OUT, Spec
 from nbtensor.graph.walk import ancestry
@@ -190,7 +190,7 @@ class History:
             found[self._originals.get(node, node)] = g.copy()
 
         with suppress(Exception):  # at a freed value, or in a user's rule: keep what came before
-            backpropagate(copies.get(root, root), head.copy(), self, targets=ends, visit=note)
+            backpropagate(copies.get(root, root), copied(head), self, targets=ends, visit=note)
         self.gradients = found | self.gradients
 
     def _thawed(self) -> dict[Node, Node]:

@@ -73,6 +73,8 @@ def duplicate(x: Tensor) -> Tensor:
 def reduce(x: Tensor) -> tuple[Any, ...]:
     """A pickled tensor keeps its values and its attachment, but not its history."""
     attached = x._cell.attached and x._step is None
+    if not attached and x._data is not None:
+        keep_gradient(x, "it was pickled. Pickle x.detach() if no gradient is wanted.")
     return _restore, (type(x), x.numpy(), x.device, attached, x._cell.name)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from nbtensor.arrays.modes import MODE
 from nbtensor.arrays.nests import unwrapped
 from nbtensor.arrays.tensor import Tensor, symbolic, wrap
+from nbtensor.arrays.traced_array import TracedArray
 from nbtensor.graph.devices import (
     CPU,
     Array,
@@ -33,6 +34,7 @@ class Number(Tensor):
     """
 
     __slots__ = ()
+    _is_number = True
 
     # A float cannot be changed in place.
     __iadd__, __isub__, __imul__ = Tensor.__add__, Tensor.__sub__, Tensor.__mul__
@@ -100,7 +102,7 @@ def _values(operands: tuple[Any, ...]) -> list[Any]:
 
 def as_operand(value: Any) -> Any:
     """A tensor, or an array that has lost no digit of `value`."""
-    if isinstance(value := unwrapped(value), Tensor) or is_gpu_array(value):
+    if isinstance(value := unwrapped(value), Tensor | TracedArray) or is_gpu_array(value):
         return value
     if isinstance(value, list | tuple):
         from nbtensor.arrays.creation import holds_tensors, tensor
@@ -126,7 +128,7 @@ def refuse_mask(value: Any) -> None:
 
 def _common_device(name: str, values: list[Any]) -> Device:
     found = {
-        x.device if isinstance(x, Tensor) else device_of(x): None
+        x.device if isinstance(x, Tensor) else CPU if type(x) is TracedArray else device_of(x): None
         for x in values
         if (isinstance(x, Tensor) and type(x) is not Number) or len(getattr(x, "shape", ()))
     }
@@ -171,6 +173,8 @@ def _own_dtype(value: Any) -> DType:
 
 
 def _convert(value: Any, dtype: DType, device: Device) -> Tensor | Array:
+    if type(value) is TracedArray:
+        value = value.tensor
     if isinstance(value, Tensor):
         return value if value.dtype == dtype else value.astype(dtype)
     if isinstance(value, Symbol):

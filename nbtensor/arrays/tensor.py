@@ -72,6 +72,7 @@ class Tensor(Operand, Methods):
     _cell: Cell
     _step: Step | None
     _data: Array | None  # None while the tensor is symbolic
+    _is_number = False  # it stands for a Python float
 
     def __init__(self, *_: object) -> None:
         raise TypeError("Make a tensor with nbt.tensor(data), nbt.zeros(shape) or the like.")

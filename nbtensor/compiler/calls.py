@@ -10,6 +10,7 @@ from nbtensor.arrays.modes import Switch
 from nbtensor.arrays.nests import leaves_of, map_leaves, refilled
 from nbtensor.arrays.operands import Number
 from nbtensor.arrays.tensor import Tensor, seen_now, wrap
+from nbtensor.arrays.traced_array import TracedArray
 from nbtensor.compiler.bound import routine_between
 from nbtensor.compiler.capture import faithfully, new_trace, refuse_other_devices
 from nbtensor.compiler.fingerprints import Identity, fingerprint, frozen
@@ -58,7 +59,7 @@ class TracedCall:
     ) -> None:
         self.trace = trace = new_trace(patient)
         with Switch(trace=trace, keep=False):
-            args, kwargs = refilled(arguments, map(self._symbol, leaves))
+            args, kwargs = refilled(arguments, map(self._symbol, leaves, leaves_of(arguments)))
             given = _layout((args, kwargs))
             with faithfully(trace, guard):
                 self.result = function(*args, **kwargs)
@@ -77,6 +78,8 @@ class TracedCall:
         if any(x._cell.attached and not x._cell.stands_in for x in tensors):
             raise CompileError("it returns a tensor that it attached a gradient to")
         for leaf in returned:
+            if type(leaf) is TracedArray:
+                raise CompileError("it returns a NumPy array")
             if not isinstance(leaf, Tensor | int | float | complex | str | list | None):
                 raise CompileError(f"it returns an object of class {type(leaf).__name__}")
         if (kind := _odd_container(self.result)) is not None:
@@ -92,11 +95,12 @@ class TracedCall:
         sources = (*trace.captured, *trace.settings, *trace.old_gradients)
         self.inputs = [node for node in sources if node in used]
 
-    def _symbol(self, leaf: Any) -> Any:
+    def _symbol(self, leaf: Any, given: Any) -> Any:
         if isinstance(leaf, Cell):
             tensor = wrap(leaf.buffer)
             tensor._cell = leaf
-            return self.trace.stand_in(tensor)
+            tensor = self.trace.stand_in(tensor)
+            return tensor if isinstance(given, Tensor) else TracedArray(tensor, type(given))
         return self.trace.setting("argument", leaf.read) if isinstance(leaf, Float) else leaf
 
     def repeats(self, other: "TracedCall") -> bool:
@@ -176,4 +180,4 @@ class Float:
     value = 0.0
 
     def read(self) -> float:
-        return self.value
+        return float(self.value)

@@ -113,8 +113,8 @@ class Guard(Snapshot):
         self._refusal = self._refusal or f"it changes {name}"
 
     def _attribute_events(self, kind: type, name: str) -> tuple[Hashable, ...]:
-        if not isinstance(name, str) or name.startswith("__"):
-            return ()
+        if not isinstance(name, str) or name.startswith("__") or not name.isidentifier():
+            return ()  # no code looks up the "0" of a Sequential by name
         if any(name in _names_in(base) for base in kind.__mro__ if is_trusted(base.__module__)):
             return ()  # trusted code is not observed
         if name.startswith("_"):  # only the class's own module would compute a private name

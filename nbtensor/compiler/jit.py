@@ -10,18 +10,18 @@ from typing import Any
 
 import numpy as np
 
+from nbtensor.arrays.cell import Cell
 from nbtensor.arrays.modes import MODE
 from nbtensor.arrays.nests import leaves_of, map_leaves
-from nbtensor.arrays.tensor import Tensor, wrap
+from nbtensor.arrays.tensor import Tensor, assemble
 from nbtensor.compiler.capture import TooLargeError, excuse_for, reason_for
 from nbtensor.compiler.explanation import Specimen
 from nbtensor.compiler.fingerprints import Identity, frozen
 from nbtensor.compiler.guards import Guard
 from nbtensor.compiler.programs import checked_threads
 from nbtensor.compiler.purity import is_standard, is_trusted
-from nbtensor.compiler.variants import FAILED, Variant
+from nbtensor.compiler.variants import FAILED, FLOATS, Variant
 from nbtensor.graph.devices import CPU
-from nbtensor.graph.dtypes import as_dtype, float32
 from nbtensor.graph.errors import CompileError
 
 log = logging.getLogger("nbtensor")
@@ -31,7 +31,7 @@ _MOST_EACH = 4  # variants for one kind, which differ in the gradients that they
 _FREE_TRACES = 16
 _CALLS_A_TRACE = 20  # that must follow after those, or tracing costs more than it gains
 _MOST_RETRIES = 3  # of a function that could not be compiled, when something has changed since
-_NUMPY = (np.ndarray, np.floating)
+_DTYPES = "?bhilqBHILQefdFD"  # the characters of those that a tensor can have
 _TENSORS = frozenset([Tensor])
 _OWN_KEYS = frozenset([int, bool, str, type(None)])
 _FLAT = (Tensor, np.ndarray, float, int, str, type(None))
@@ -41,7 +41,7 @@ def jit(function: Any = None, /, *, threads: int | None = None, strict: bool = F
     """Compile `function`. It can be used as a decorator, with or without these settings.
 
     The result does what `function` does, a training step with `backward()` and `optimizer.step()`
-    included. NumPy arrays among the arguments are copied to tensors, with floats as float32.
+    included.
 
     Args:
         function: Any function of tensors, or a module.
@@ -89,12 +89,11 @@ class Compiled:
         return {"function": self.function}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        given: Sequence[Any] = args
-        leaves, flat = given, True
+        leaves: Sequence[Any] = args
+        flat = True
         if kwargs or not _TENSORS.issuperset(map(type, args)):
             flat = not kwargs and all([isinstance(x, _FLAT) for x in args])  # noqa: C419
-            given = args if flat else leaves_of((args, kwargs))
-            leaves = [_from_numpy(x) if isinstance(x, _NUMPY) else x for x in given]
+            leaves = list(map(_as_leaf, args if flat else leaves_of((args, kwargs))))
         cache, excuse = self._cache, None
         if MODE.get().plain:  # not inside another trace, nor where every op is to be looked at
             variant, excuse = cache.variant((args, kwargs), leaves, flat)
@@ -102,32 +101,25 @@ class Compiled:
                 self.backend, cache.latest = variant.bound.program.backend, variant
                 return result
             self.backend = "eager"
-        if any(x is not y for x, y in zip(given, leaves, strict=True)):
-            args, kwargs = _with_tensors((args, kwargs))
         result = self.function(*args, **kwargs)
         if excuse:  # only now is it clear that the code works at all
             log.warning("nbtensor: %r runs eagerly, as %s.", self, excuse)
         return result
 
 
-def _with_tensors(nest: Any) -> Any:
-    """Only what holds NumPy arrays is rebuilt, so that the function can change any other list."""
-    if isinstance(nest, _NUMPY):
-        return _from_numpy(nest)
-    if not any(isinstance(leaf, _NUMPY) for leaf in leaves_of(nest)):
-        return nest
-    if isinstance(nest, dict):
-        return {name: _with_tensors(item) for name, item in nest.items()}
-    items = map(_with_tensors, nest)
-    return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
+class _Array(Tensor):
+    """A NumPy argument, in the same memory."""
+
+    __slots__ = ()
 
 
-def _from_numpy(array: Any) -> Tensor | float:
-    if isinstance(array, np.floating):
-        return float(array)
-    return wrap(
-        np.array(array, float32 if array.dtype.kind == "f" else as_dtype(array.dtype), order="C")
-    )
+def _as_leaf(value: Any) -> Any:
+    is_array = type(value) in (np.ndarray, np.memmap)
+    if not (is_array and value.dtype.isnative and value.dtype.char in _DTYPES):
+        return value
+    cell = Cell(array := np.asarray(value))
+    cell.shared = True
+    return assemble(cell, None, array, _Array)
 
 
 def _kind_of(value: Any) -> Hashable:
@@ -195,10 +187,12 @@ class _Cache:
             if isinstance(x, Tensor):
                 cell, data = x._cell, x._data
                 role = cell.tracked and ("result" if x._step or cell.has_history() else "leaf")
+                role = "array" if type(x) is _Array else role
                 usable = data is not None and cell.device is CPU
                 key += (data.shape, data.dtype, role) if usable else (None,)  # type: ignore[union-attr]
             else:
-                key.append(float if type(x) is float and not self._bakes_floats else _kind_of(x))
+                free = type(x) in FLOATS and not self._bakes_floats
+                key.append(type(x) if free else _kind_of(x))
         if not flat:
             key.append(repr(map_leaves(lambda _: 0, arguments)))
         return tuple(key)
@@ -219,7 +213,7 @@ class _Cache:
                 function, arguments, leaves, bakes_floats, self.threads, guard, self.strict
             )
 
-        if self._bakes_floats or float not in map(type, leaves):
+        if self._bakes_floats or FLOATS.isdisjoint(map(type, leaves)):
             return attempt(self._bakes_floats)
         try:
             return attempt(False)

@@ -37,7 +37,7 @@ class Observer:
         self._listener = listener
         self._trusted: dict[int, CodeType] = {}  # by id, as equal code may be from another module
         self._unreported: dict[object, tuple[object, dict[int, list[Lookup]]]] = {}
-        self._importing = False
+        self._suspended = False
         self._other: Any = None  # the trace function that was set before
         self._tracer = self._on_call
         self.missed_events = False
@@ -54,18 +54,20 @@ class Observer:
         finally:
             self.missed_events |= sys.gettrace() is not self._tracer
             sys.settrace(self._other)
-            self._importing = False
+            self._suspended = False
             if collects:
                 gc.enable()
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> _Tracer | None:
         other = None if self._other is None else self._pass_on(self._other, frame, event, argument)
-        if id(code := frame.f_code) in self._trusted or self._importing:
+        if id(code := frame.f_code) in self._trusted or self._suspended:
             return other
         module = _module_of(frame)
-        if module in _IMPORTERS:  # a module's own code runs once, under eager code too
-            self._importing = True
-            return self._local(other, self._on_importer)
+        # A module's own code runs once, and a warning is shown once, under eager code too.
+        is_service = module == "warnings" or package_of(module).startswith("cupy")
+        if module in _IMPORTERS or (is_service and _serves_trusted_code(frame)):
+            self._suspended = True
+            return self._local(other, self._resume)
         if is_trusted(module):
             self._trusted[id(code)] = code
             self._listener.on_call(code, frame.f_globals)
@@ -100,9 +102,9 @@ class Observer:
         frame.f_trace_opcodes, frame.f_trace_lines = True, other is not None
         return tracer
 
-    def _on_importer(self, frame: FrameType, event: str) -> None:
+    def _resume(self, frame: FrameType, event: str) -> None:
         if event == "return":
-            self._importing = False
+            self._suspended = False
             self._listener.on_import()
 
     def _local(self, other: _Tracer | None, on_event: Callable[[FrameType, str], None]) -> _Tracer:

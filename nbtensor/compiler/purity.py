@@ -26,13 +26,16 @@ _PURE_STANDARD = {
     *("reprlib", "statistics", "string", "struct", "textwrap", "types", "typing", "weakref"),
     "weakrefset",
 }
-_PURE_FUNCTIONS = frozenset(["posix.fspath", "nt.fspath", "sys.intern", "sys.exc_info"])
+_PURE_FUNCTIONS = frozenset(
+    ["posix.fspath", "nt.fspath", "posix._path_normpath", "sys.intern", "sys.exc_info"]
+)
 _IMPURE_FUNCTIONS = {
     "print": "it prints",
     "input": "it asks for input",
     "breakpoint": "it starts the debugger",
     "open": "it opens a file",
     "fromfile": "it opens a file",
+    "stat": "it looks at a file",
     **{
         name: f"it calls {name}(), which hides the variables that it uses"
         for name in ("globals", "eval", "exec", "__import__", "import_module")

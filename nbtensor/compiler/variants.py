@@ -25,6 +25,7 @@ from nbtensor.graph.errors import CompileError
 from nbtensor.graph.locks import fork_safe
 from nbtensor.graph.node import Node
 
+FLOATS = frozenset([float, np.float32, np.float64])  # arguments that are inputs of the graph
 FAILED = object()  # nothing was changed, and the call must be made eagerly
 
 
@@ -48,7 +49,7 @@ class Variant:
         self.guard = guard
         self._arguments = {i: stand_for(x) for i, x in enumerate(leaves) if isinstance(x, Tensor)}
         self._floats = {
-            i: Float() for i, x in enumerate(leaves) if type(x) is float and not bakes_floats
+            i: Float() for i, x in enumerate(leaves) if type(x) in FLOATS and not bakes_floats
         }
         self._places = {cell: place for place, cell in self._arguments.items()}
         for place, holder in self._floats.items():

@@ -9,6 +9,7 @@ MISSING = "–"  # a value that does not exist (yet); never written as 0
 _DIGITS = 3
 _SMALLEST_FIXED = 1e-3
 _LARGEST_FIXED = 1e6
+_LARGEST_WHOLE = 1e15
 
 
 def number(value: float) -> str:
@@ -17,8 +18,18 @@ def number(value: float) -> str:
         return "NaN" if math.isnan(value) else _true_minus(str(float(value)))
     if value == 0:
         return "0"
-    decimals = shared_decimals(abs(value))
-    return fixed(value, 0 if decimals and value == int(value) else decimals)
+    if (decimals := shared_decimals(abs(value))) is None:
+        return _scientific(value)
+    return fixed(value, 0 if value == int(value) else decimals)
+
+
+def exact(value: float) -> str:
+    """As `number`, but a whole number, which may be an id or a time, keeps all its digits."""
+    return integer(int(value)) if _is_whole(value) else number(value)
+
+
+def _is_whole(value: float) -> bool:
+    return abs(value) < _LARGEST_WHOLE and value == int(value)
 
 
 def shared_decimals(largest: float) -> int | None:
@@ -36,8 +47,16 @@ def fixed(value: float, decimals: int | None) -> str:
     """One number of a grid, with the `shared_decimals` of that grid."""
     if value == 0 or not math.isfinite(value):
         return number(value)
-    if decimals is not None:
-        return _true_minus(f"{value:.{decimals}f}")
+    if decimals is None:
+        return exact(value)
+    if decimals == 0 and abs(value) < 10 and value != int(value):
+        decimals = 1
+    if float(text := f"{value:.{decimals}f}"):
+        return _true_minus(text)
+    return _true_minus(f"{value:.1g}".replace("e-0", "e-"))  # too small for this grid, but not 0
+
+
+def _scientific(value: float) -> str:
     mantissa, _, exponent = f"{value:.{_DIGITS - 1}e}".partition("e")
     return _true_minus(f"{mantissa.rstrip('0').rstrip('.')}e{int(exponent)}")
 

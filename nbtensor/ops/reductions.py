@@ -51,6 +51,8 @@ class Reduction(Op):
     def onnx(self, builder: Builder, x: Value, *, axes: Axes, keepdims: bool) -> Value:
         if not axes:  # to ONNX, that would mean all of them
             return self(x[None], axes=(0,), keepdims=False)
+        if not self.onnx_name:
+            return self.define(x, axes=axes, keepdims=keepdims)
         return builder.call(self.onnx_name, x, axes, keepdims=keepdims)
 
 

@@ -18,6 +18,7 @@ LONGEST_VECTOR_PRODUCT, LONGEST_MATRIX_PRODUCT = 2**12, 2**15
 WIDER: dict[DType, DType] = {float16: float64, float32: float64, complex64: complex128}
 
 _BLOCK = 32  # terms in each of the short sums
+_NARROW = 1024  # elements of a product, below which BLAS may keep just one total for each
 _WIDE_ROW = 128  # elements, from which on NumPy adds whole rows at full speed
 
 
@@ -78,6 +79,8 @@ def product(xp: ArrayModule, a: Array, b: Array) -> Array:
         return xp.matmul(a, b)  # which raises
     rows, columns = left.shape[-2], right.shape[-1]
     longest = LONGEST_VECTOR_PRODUCT if 1 in (rows, columns) else LONGEST_MATRIX_PRODUCT
+    if min(rows, columns) > 1 and rows * columns < _NARROW:
+        longest = 4 * LONGEST_CHAIN
     if a.dtype == complex64:  # each term is several products, and fewer fit in a register
         longest //= 4
     if depth <= longest:

@@ -397,7 +397,7 @@ def test_mistakes_are_named(client, monkeypatch):
         train(make=locked, cluster=client)
     with pytest.raises(nbt.LabelError, match=r"y\[102\] is 3"):
         train((X, np.append(LABELS[:-1], 3)), cluster=client)
-    with pytest.raises(nbt.ShapeError, match="cannot be shared among workers"):
+    with pytest.raises(nbt.ShapeError, match="cannot be taken in parts"):
         train(make=lambda: network(lambda x: x[1:]), loss=lambda p, y: p.sum(), cluster=client)
     assert not held(client)
     monkeypatch.setitem(sys.modules, "distributed", None)

@@ -57,9 +57,9 @@ UNWATCHED = [
         "save = lambda k: nbt.save({'k': nbt.tensor(k)}, 'k.safetensors'); save(2.0)",
         "save(5.0)",
         "nbt.load('k.safetensors')['k']",
-        "opens a file",
+        "looks at a file",
     ),
-    ("", "os.mkdir('k')", "5 if os.path.exists('k') else 2", "stat"),
+    ("", "os.mkdir('k')", "5 if os.path.exists('k') else 2", "looks at a file"),
     (
         "c = sqlite3.connect(':memory:'); c.execute('pragma user_version = 2')",
         "c.execute('pragma user_version = 5')",

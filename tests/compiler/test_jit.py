@@ -388,7 +388,52 @@ def test_an_optimisers_settings_outside_its_step():
 def test_a_float_argument_behaves_as_a_float(function):
     f = jit(function)
     for a in (2.5, np.float64(1.5)):
-        same(f(a), function(float(a)))
+        same(f(a), function(a))
+
+
+@pytest.mark.parametrize(
+    ("function", "compiles"),
+    [
+        (lambda a, t: t * (a[1] - a[0]), True),
+        (lambda a, t: t.astype("float64") + a, True),
+        (lambda a, t: a.reshape(1, -1) / 255 * t, True),
+        (lambda a, t: nbt.exp(a - a[0]) + nbt.tensor(a), True),
+        (lambda a, t: nbt.where(a > a[0], t, 0), True),
+        (lambda a, t: t * (2 if isinstance(a, np.ndarray) else 3), True),
+        (lambda a, t: nn.mse_loss(t, a.astype(float) - a[0]), True),
+        (lambda a, t: a[1] - a[0], False),
+        (lambda a, t: t * (a - a.mean()), False),
+        (lambda a, t: t * np.diff(a), False),
+        (lambda a, t: t * np.sqrt(a), False),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["float64", "float32", "int64"])
+def test_a_numpy_argument_gives_what_it_gives_eagerly(function, compiles, dtype):
+    f, t = nbt.jit(function), nbt.tensor([1.0, 2.0])
+    for a in (np.array([1, 2], dtype), np.array([1_700_000_001, 1_700_000_060], dtype)):
+        found, expected = f(a, t), function(a, t)
+        assert (type(found), found.dtype) == (type(expected), expected.dtype)
+        assert_allclose(found, expected, 1e-6)
+    assert (f.backend != "eager") == compiles
+
+
+def test_writes_reach_a_numpy_argument():
+    def with_numpy(a):
+        a += 1
+
+    def through_a_tensor(a):
+        nbt.asarray(a)[0] = 5
+
+    a = np.zeros(2)
+    nbt.jit(with_numpy)(a), jit(through_a_tensor)(a)
+    assert a.tolist() == [5, 1]
+
+
+def test_a_step_on_numpy_batches_is_compiled():
+    table, ids, labels = nn.Embedding(5, 3), np.array([4, 0]), np.array([2, 1])
+    rows = nbt.arange(5)
+    f = lambda ids, labels: nn.cross_entropy(table(ids), labels) + rows[ids].sum()  # noqa: E731
+    same(jit(f)(ids, labels), f(ids, labels))
 
 
 def test_lists_of_booleans_and_of_integers_are_told_apart():

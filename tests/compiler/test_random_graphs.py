@@ -1,5 +1,6 @@
 """Compiled against eager on random programs with odd sizes."""
 
+import copy
 import math
 import os
 import random
@@ -31,6 +32,9 @@ class Program:
         return np.asarray(values.uniform(-1, 1, shape), self.dtype)
 
     def __call__(self, *tensors):
+        return copy.copy(self).play(tensors)  # compiled code may not change its attributes
+
+    def play(self, tensors):
         self.choice, self.values = random.Random(self.seed), np.random.default_rng(self.seed)
         self.pool = list(tensors)
         moves = [getattr(self, name) for name in dir(self) if name.startswith("move_")]

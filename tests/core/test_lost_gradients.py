@@ -3,6 +3,7 @@
 import cmath
 import copy
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -273,3 +274,11 @@ def test_loading_a_part_needs_one_name_that_matches():
 def test_the_advice_for_a_write_says_how_to_reach_the_model():
     with pytest.raises(AttributeError, match=r"x\[...\] = y.*copies.*load_state_dict"):
         nn.Linear(1, 1).state_dict()["weight"].copy_(nbt.ones((1, 1)))
+
+
+def test_pickling_a_recorded_result_is_refused():
+    w = nn.Parameter(2.0)
+    with nbt.record():
+        assert pickle.loads(pickle.dumps(w)).requires_grad
+        with pytest.raises(nbt.GradientError, match="pickled"):
+            pickle.dumps(w * w)

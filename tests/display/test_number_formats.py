@@ -37,6 +37,19 @@ def test_a_grid_shares_the_decimals_of_its_largest_value():
     assert [numbers.fixed(v, decimals) for v in (2.24, -0.4, 0.0)] == ["2.24", "−0.40", "0"]
 
 
+@pytest.mark.parametrize(
+    ("values", "texts"),
+    [
+        ([1000, 0.4, -0.3, 0.002, 12.6], ["1000", "0.4", "−0.3", "0.002", "13"]),
+        ([2.5, 1e-7, -0.004], ["2.50", "1e−7", "−0.004"]),
+        ([123456789.0, 7.0, 0.5], ["123456789", "7", "0.500"]),
+    ],
+)
+def test_a_grid_turns_no_number_into_0_and_shortens_no_id(values, texts):
+    decimals = numbers.shared_decimals(max(values))
+    assert [numbers.fixed(value, decimals) for value in values] == texts
+
+
 def test_counts_shapes_shares_and_bytes():
     assert numbers.count(16_777_216) == "16,777,216"
     assert [numbers.count(n, "value") for n in (1, 2)] == ["1 value", "2 values"]

@@ -76,7 +76,11 @@ def test_nvrtc_is_there_and_finds_faults():
 
 def traced(device, function, arrays):
     tensors = [nbt.tensor(array, device=device) for array in arrays]
-    return capture(lambda: as_tuple(function(*tensors)), [[]], Guard({}), set(), device), tensors
+
+    def step():
+        return as_tuple(function(*tensors))
+
+    return capture(step, [[]], Guard({"step": step}), set(), device), tensors
 
 
 def run_compiled(device, function, arrays):
@@ -278,7 +282,8 @@ def counting_loop(device):
         counts[index] = counts[index] + nbt.cumsum(nbt.random.uniform(1, 1, (1,), device=device))
         return counts.sum()
 
-    return CompiledLoop(step, [[Spec((1,), np.dtype("int64"))]], {}, device=device), counts, steps
+    feeds = [[Spec((1,), np.dtype("int64"))]]
+    return CompiledLoop(step, feeds, {"step": step}, device=device), counts, steps
 
 
 @pytest.mark.parametrize("index", [4, -5, 2**40, -(2**63)])
@@ -340,7 +345,9 @@ def test_the_benchmarks_models_compile_whole(stand_in, name):
 
     optimizer._fixed_settings()
     feeds = [Spec(part[0].shape, part[0].dtype) for part in workload.batches()]
-    program = back_end.CudaProgram(capture(step, [feeds], Guard({}), set(), gpu).routines, gpu)
+    program = back_end.CudaProgram(
+        capture(step, [feeds], Guard({"step": step}), set(), gpu).routines, gpu
+    )
     assert tasks(program, Launch) and not tasks(program, Statement)
 
 

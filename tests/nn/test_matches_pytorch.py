@@ -27,8 +27,9 @@ def converter(dtype):
 def loaded(module, dtype):
     module.to(dtype)
     if not type(module).__name__.endswith("Loss"):
-        state = module.state_dict()
-        module.load_state_dict({name: cases.start_of(name, x.shape) for name, x in state.items()})
+        tensors = module._named_tensors()
+        last = {x: name for name, x in tensors.items()}  # PyTorch loads tied weights in turn
+        module.load_state_dict({n: cases.start_of(last[x], x.shape) for n, x in tensors.items()})
     return module
 
 

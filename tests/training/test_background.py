@@ -1,6 +1,5 @@
 """A run in the background and the code beside it leave each other alone."""
 
-import contextlib
 import random
 import tempfile
 import threading
@@ -125,17 +124,15 @@ def test_tracing_on_its_thread_undoes_no_draw_of_another(held, monkeypatch):
     def draw():
         found.extend([random.random(), np.random.random()])
 
-    @contextlib.contextmanager
     def traced(guard):
-        with observing(guard):
-            yield
         threads.append(threading.Thread(target=draw))
         threads[-1].start()
-        threads[-1].join(0.05)
+        threads[-1].join()
+        return change(guard)
 
-    found, threads, observing = [], [], Guard.observing
+    found, threads, change = [], [], Guard.change
     pair = held(data=[(X[:8], y[:8])] * 3 + [(X[:7], y[:7])], steps=4)
-    monkeypatch.setattr(Guard, "observing", traced)
+    monkeypatch.setattr(Guard, "change", traced)
     run, _ = finished(pair)
     for thread in threads:
         thread.join()

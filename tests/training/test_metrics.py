@@ -399,11 +399,11 @@ def test_the_confusion_matrix_agrees_with_the_curve(outputs, targets, loss, monk
 
 
 def test_the_mean_error_of_the_dashboard_leaves_padding_out():
-    outputs, targets = np.zeros((9, 3)), np.tile([2.5, 3.5, -1], (9, 1))
+    outputs, targets = np.zeros((9, 3)), np.tile([2.5, 4, -1], (9, 1))
     shot = loop_predictions.shot(
         outputs, targets, outputs, lambda p, y: (abs(p - y) * (y >= 0)).sum()
     )
-    assert ">3.00<" in shot.panel
+    assert ">3.25<" in shot.panel
 
 
 # Tables

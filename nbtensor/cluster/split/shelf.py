@@ -113,8 +113,9 @@ class Shelf:
     def __init__(self, key: str) -> None:
         from distributed import get_worker
 
-        self.worker: Any = get_worker()
-        self.worker.plugins.setdefault(RETIRING, _Retirement())
+        self.worker = get_worker()
+        plugins: dict[str, Any] = self.worker.plugins
+        plugins.setdefault(RETIRING, _Retirement())
         self.retired = False
         self.variables: Values = {}
         self.routines: dict[int, Routine] = {}

@@ -39,7 +39,7 @@ class Writer:
             sign = "" if imaginary.startswith(numbers.MINUS) else "+"
             return f"{self.text(value.real)}{sign}{imaginary}j"
         if abs(value) > self.largest:
-            return numbers.number(value)
+            return numbers.exact(value)
         return numbers.fixed(value, self.decimals)
 
     def width(self, values: Array) -> float:

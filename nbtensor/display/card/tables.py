@@ -34,7 +34,7 @@ def statistics_rows(
         return f"{name} {html.code(index_text(locate(position)))}"
 
     def extreme(value: float) -> str:
-        return numbers.integer(value) if isinstance(value, int) else numbers.number(value)
+        return numbers.integer(value) if isinstance(value, int) else numbers.exact(value)
 
     rows = [
         (label("min", found.low_at), extreme(found.low)),

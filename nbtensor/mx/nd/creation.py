@@ -99,7 +99,9 @@ def arange(
 
     def make(device: Device) -> Tensor:
         first, last = (0, start) if stop is None else (start, stop)
-        numbers = nbt.arange(float(first), float(last), float(step), dtype_of(dtype), device=device)
+        whole = dtype_of(dtype).kind in "iu" and all(n == int(n) for n in (first, last, step))
+        first, last, stride = map(int if whole else float, (first, last, step))
+        numbers = nbt.arange(first, last, stride, dtype_of(dtype), device=device)
         return numbers if repeat == 1 else nbt.repeat(numbers, repeat)
 
     return made("arange", ctx, None, make)

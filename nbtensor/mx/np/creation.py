@@ -130,6 +130,8 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, ctx: 
     step = 1 if step is None else step
     if step == 0:
         raise ZeroDivisionError("arange: the step cannot be 0.")
+    if dtype_of(dtype).kind in "iu" and all(n == int(n) for n in (start, stop, step)):
+        return _from_host(numpy.arange(int(start), int(stop), int(step)), dtype, ctx)
     count = len(numpy.arange(float(start), float(stop), float(step)))
     # MXNet steps in the result's own dtype, so its rounding shows.
     first, stride = numpy.array([float(start), float(step)]).astype(dtype_of(dtype))

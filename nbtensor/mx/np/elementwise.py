@@ -13,7 +13,7 @@ from nbtensor.mx.np.calls import ENGINE_FAULTS, Function, adapted, into, unwrapp
 from nbtensor.mx.np.multiarray import ndarray
 from nbtensor.mx.operators import functions as _entered  # noqa: F401
 from nbtensor.mx.operators.arithmetic import BINARY, array_first, number_in
-from nbtensor.mx.operators.operands import in_floats
+from nbtensor.mx.operators.operands import clipped
 from nbtensor.mx.operators.table import OPERATORS
 
 _NUMBERS = (int, float, numpy.generic)
@@ -154,7 +154,7 @@ def clip(a: Any, a_min: float | None, a_max: float | None, out: Any = None) -> A
         raise ValueError("clip: pass a lower bound, an upper bound or both.")
     if not isinstance(a, Tensor):
         return numpy.clip(a, a_min, a_max)
-    return in_floats(lambda x: nbt.clip(x, a_min, a_max), a)
+    return clipped(a, a_min, a_max)
 
 
 def nan_to_num(

@@ -65,8 +65,10 @@ def _modulo(a: Any, b: Any) -> Any:
 def _power(a: Any, b: Any) -> Any:
     if (a if isinstance(a, Tensor) else b).dtype.kind == "f":
         return a**b
-    wide = [x.astype(nbt.float64) if isinstance(x, Tensor) else float(x) for x in (a, b)]
-    return wide[0] ** wide[1]  # NumPy would refuse a negative exponent
+    if (a if isinstance(a, Tensor) else b).dtype.kind == "b":
+        a, b = (x.astype(nbt.int64) if isinstance(x, Tensor) else int(x) for x in (a, b))
+    whole = a ** abs(b)  # NumPy would refuse a negative exponent, which leaves only 1 and -1
+    return nbt.where((b < 0) & (abs(a) != 1), 0, whole)
 
 
 def array_first(rule: Binary) -> Binary:

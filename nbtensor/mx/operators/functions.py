@@ -7,7 +7,7 @@ from typing import Any
 import nbtensor as nbt
 from nbtensor.arrays.tensor import Tensor
 from nbtensor.mx.base import dtype_of
-from nbtensor.mx.operators.operands import in_floats
+from nbtensor.mx.operators.operands import clipped, in_floats
 from nbtensor.mx.operators.table import operator
 from nbtensor.ops import activations
 
@@ -28,11 +28,19 @@ def _cbrt(x: Tensor) -> Tensor:
 
 
 def _round(x: Tensor) -> Tensor:
+    if x.dtype.kind != "f":
+        return x.copy()
     whole = nbt.trunc(x)
     return nbt.where(abs(x - whole) >= 0.5, whole + nbt.sign(x), whole)
 
 
+def _relu(x: Tensor) -> Any:
+    return activations.relu(x) if x.dtype.kind == "f" else x * (x > 0)
+
+
 def _rint(x: Tensor) -> Tensor:
+    if x.dtype.kind != "f":
+        return x.copy()
     below, above = nbt.floor(x), nbt.ceil(x)
     return nbt.where(x - below <= above - x, below, above)
 
@@ -44,15 +52,15 @@ for _name in ("sin", "cos", "tan", "sinh", "cosh", "tanh"):
 for _name in ("abs", "sign", "negative", "square", "floor", "ceil", "trunc"):
     _unary(_name, getattr(nbt, _name), f"{_name}(x) of each element.", exact=True)
 _unary("fix", nbt.trunc, "The next whole number towards zero.", exact=True)
-_unary("round", _round, "The nearest whole number. A half goes away from zero.")
-_unary("rint", _rint, "The nearest whole number. A half goes down.")
+_unary("round", _round, "The nearest whole number. A half goes away from zero.", exact=True)
+_unary("rint", _rint, "The nearest whole number. A half goes down.", exact=True)
 _unary("reciprocal", lambda x: 1 / x, "1 / x")
 _unary("rsqrt", lambda x: 1 / nbt.sqrt(x), "1 / sqrt(x)")
 _unary("cbrt", _cbrt, "The cube root.")
 _unary("rcbrt", lambda x: 1 / _cbrt(x), "1 / cbrt(x)")
 _unary("degrees", lambda x: x * (180 / math.pi), "Radians as degrees.")
 _unary("radians", lambda x: x * (math.pi / 180), "Degrees as radians.")
-_unary("relu", activations.relu, "max(x, 0)")
+_unary("relu", _relu, "max(x, 0)", exact=True)
 _unary("sigmoid", activations.sigmoid, "1 / (1 + exp(-x))")
 _unary("softsign", lambda x: x / (1 + abs(x)), "x / (1 + |x|)")
 _unary("logical_not", lambda x: (x == 0).astype(x.dtype), "1 where x is 0, else 0.", exact=True)
@@ -81,7 +89,7 @@ def cast(data: Tensor, dtype: Any) -> Tensor:
 @operator()
 def clip(data: Tensor, a_min: float, a_max: float) -> Tensor:
     """The values, kept from `a_min` to `a_max`. On a bound itself, the gradient still passes."""
-    return in_floats(lambda x: nbt.clip(x, float(a_min), float(a_max)), data)
+    return clipped(data, a_min, a_max)
 
 
 @operator()

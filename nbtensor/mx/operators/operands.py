@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from nbtensor.arrays import elementwise
 from nbtensor.arrays.modes import MODE
 from nbtensor.arrays.tensor import Tensor, wrap
 from nbtensor.graph.dtypes import float32, float64, int64
@@ -50,6 +51,16 @@ def in_floats(function: Callable[[Tensor], Any], x: Tensor) -> Tensor:
     dtype = x.dtype
     result: Tensor = function(x if dtype.kind == "f" else x.astype(_wide_enough(x)))
     return result.astype(dtype, copy=False)
+
+
+def clipped(x: Tensor, low: Any, high: Any) -> Tensor:
+    """None is no bound. For integers the bounds are cut to whole numbers, and no digit is lost."""
+    if x.dtype.kind not in "iu":
+        bounds = [n if n is None or isinstance(n, Tensor) else float(n) for n in (low, high)]
+        return in_floats(lambda x: elementwise.clip(x, *bounds), x)
+    limits = np.iinfo(x.dtype)
+    low, high = (n if n is None else int(min(max(n, limits.min), limits.max)) for n in (low, high))
+    return elementwise.clip(x, low, high)
 
 
 def _wide_enough(x: Tensor) -> Any:
