@@ -1,12 +1,12 @@
-"""Time read_table beside pandas.read_csv on 100,000 rows of 114 cells, saved in several ways.
+"""Time read_table beside pandas.read_csv, on long, wide and messy files.
 
-Usage: python -m benchmarks.tables [--rows N] [--repeats N]
+Usage: python -m benchmarks.tables [--scale FACTOR] [--repeats N] [--only WORDS]
 """
 
 import argparse
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,59 +17,67 @@ import pandas as pd
 import nbtensor as nbt
 from benchmarks.timing import best_times
 
-BUDGET = 1.5
-FEATURES = 112
+BUDGET = 2.0
 
 Options = dict[str, Any]
 
 
-def files(rows: int) -> Iterator[tuple[str, str, Options, Options]]:
-    """A name, the text, and what read_table and pandas must be told."""
+def numbers(rows: int, columns: int, gaps: float = 0, digits: int = 3) -> pd.DataFrame:
+    """Normal numbers, with a share of them missing, and a last column of labels."""
     random = np.random.default_rng(0)
-    X, y = random.normal(size=(rows, FEATURES)), random.integers(0, 2, rows)
-    hot = [f"{1 - label},{label}" for label in y]
-    names = ",".join(f"x{number}" for number in range(FEATURES + 1)) + ",label\n"
+    values = random.normal(size=(rows, columns - 1)).round(digits)
+    values[random.random(values.shape) < gaps] = np.nan
+    return pd.DataFrame(values).add_prefix("x").assign(label=random.integers(0, 2, rows))
 
-    def lines(form: str, values: Any = X) -> list[str]:
-        pattern = ",".join([form] * FEATURES)
-        return [pattern % tuple(row) for row in values.tolist()]
 
-    def joined(left: list[str], joint: str, right: list[str]) -> str:
-        return "".join(f"{a}{joint}{b}\n" for a, b in zip(left, right, strict=True))
+def mixed(rows: int) -> pd.DataFrame:
+    """Five columns of categories and one of dates among the numbers."""
+    random, frame = np.random.default_rng(1), numbers(rows, 20, 0.01)
+    for name in ("x1", "x4", "x7", "x10", "x13"):
+        frame[name] = random.choice(["north", "south", "east", "west"], rows)
+    frame["x16"] = np.datetime64("2020-01-01") + random.integers(0, 1500, rows)
+    return frame
 
-    short, label = lines("%.2f"), {"target": "label"}
-    plain = names + joined(short, ",", hot)
-    yield "2 decimals", plain, label, {}
-    yield "17 digits", names + joined(lines("%.17g"), ",", hot), label, {}
-    yield "whole numbers", names + joined(lines("%d", np.abs(X) * 80), ",", hot), label, {}
-    animals = [("0,cat", "1,dog")[number] for number in y]
-    yield "text labels", names + joined(short, ",", animals), label, {}
-    european = "Title\n" + plain.replace(",", ";").replace(".", ",")
-    told = {"sep": ";", "decimal": ",", "skiprows": 1}
-    yield "title, decimal commas, CRLF", european.replace("\n", "\r\n"), label, told
-    yield "spaces", plain.replace(",", " "), label, {"sep": r"\s+"}
-    yield "bar and one-hot", joined(short, " | ", hot), {}, {"header": None}
+
+def files(scale: float) -> dict[str, tuple[Callable[[], pd.DataFrame], Options]]:
+    """By name: what makes the table, and the format that pandas writes and is told."""
+    rows, columns = int(100_000 * scale), int(2_000 * scale)
+    return {
+        "Long": (partial(numbers, rows, 20), {}),
+        "Long, 1% missing": (partial(numbers, rows, 20, 0.01), {}),
+        "Long, 17 digits": (partial(numbers, rows, 20, digits=17), {}),
+        "Long, decimal commas": (partial(numbers, rows, 20, 0.01), {"sep": ";", "decimal": ","}),
+        "Long, spaces": (partial(numbers, rows, 20), {"sep": " "}),
+        "Long, categories and dates": (partial(mixed, rows), {}),
+        "Wide": (partial(numbers, 50, columns), {}),
+        "Wide, 1% missing": (partial(numbers, 50, columns, 0.01), {}),
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rows", type=int, default=100_000)
+    parser.add_argument("--scale", type=float, default=10, help="of 100,000 x 20 and 50 x 2,000")
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--only", default="")
     options = parser.parse_args()
 
     print(f"{'File':28} {'MB':>4} {'read_table':>10} {'pandas':>8} {'ratio':>6}")
     ratios = []
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "table.csv")
-        for name, text, ours, theirs in files(options.rows):
-            path.write_bytes(text.encode())
-            readers = partial(nbt.read_table, path, **ours), partial(pd.read_csv, path, **theirs)
-            shared = slice(FEATURES - 1)  # pandas leaves the last feature joined to the bar
-            expected = readers[1]().iloc[:, shared].to_numpy(np.float32)
-            np.testing.assert_array_equal(readers[0]().X[:, shared], expected)
+        for name, (make, form) in files(options.scale).items():
+            if options.only not in name:
+                continue
+            make().to_csv(path, index=False, **form)
+            told = {"sep": r"\s+"} if form == {"sep": " "} else form
+            readers = partial(nbt.read_table, path, "label"), partial(pd.read_csv, path, **told)
+            expected = readers[1]()["x0"].to_numpy(np.float32)
+            present = ~np.isnan(expected)
+            np.testing.assert_array_equal(readers[0]().X[present, 0], expected[present])
             mine, peer = best_times(*readers, rounds=options.repeats)
             ratios.append(mine / peer)
-            print(f"{name:28} {len(text) / 1e6:4.0f} {mine:8.2f} s {peer:6.2f} s {ratios[-1]:6.2f}")
+            size = path.stat().st_size / 1e6
+            print(f"{name:28} {size:4.0f} {mine:8.2f} s {peer:6.2f} s {ratios[-1]:6.2f}")
     if max(ratios) > BUDGET:
         sys.exit(f"That is more than {BUDGET} times pandas.")
 

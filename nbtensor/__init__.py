@@ -84,6 +84,7 @@ if TYPE_CHECKING:
     from nbtensor.static.graph import Graph
     from nbtensor.static.session import Session
     from nbtensor.training.fitting import fit
+    from nbtensor.training.predicting import Predictor
     from nbtensor.training.run import Run
     from nbtensor.training.stopping import EarlyStopping
 
@@ -101,6 +102,7 @@ __all__ = [
     "Graph",
     "GraphError",
     "LabelError",
+    "Predictor",
     "Run",
     "Session",
     "ShapeError",
@@ -372,6 +374,7 @@ _FAMILIES = {
     "static.graph": "Graph",
     "static.session": "Session",
     "training.fitting": "fit",
+    "training.predicting": "Predictor",
     "training.run": "Run",
     "training.stopping": "EarlyStopping",
 }

@@ -13,6 +13,8 @@ _PROVIDERS = {
     "tensor_card": ("nbtensor.jupyter.cards", "tensor_bundle"),
     # (module) -> MIME bundle
     "module_tree": ("nbtensor.jupyter.cards", "module_bundle"),
+    # (table) -> MIME bundle
+    "table_card": ("nbtensor.display.table_card", "table_bundle"),
     # (symbolic size) -> a symbolic Python float
     "size_as_float": ("nbtensor.arrays.operands", "size_as_float"),
     # () -> whether a static graph is being built

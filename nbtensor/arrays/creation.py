@@ -8,7 +8,7 @@ import numpy as np
 
 from nbtensor.arrays.modes import MODE
 from nbtensor.arrays.nests import unwrapped
-from nbtensor.arrays.operands import refuse_mask, symbolic_constant, together
+from nbtensor.arrays.operands import as_numpy, refuse_mask, symbolic_constant, together
 from nbtensor.arrays.tensor import Tensor, wrap
 from nbtensor.arrays.traced_array import TracedArray
 from nbtensor.graph.devices import (
@@ -130,7 +130,7 @@ def _read(obj: Any, dtype: DType | None) -> Array:
     refuse_mask(obj)
     python = isinstance(obj, _PYTHON) and not isinstance(obj, np.generic)
     try:
-        array = np.asarray(obj)
+        array = as_numpy(obj)
     except ValueError as error:
         raise ShapeError(
             f"These lists do not form an array ({error}). Give every row the same length."

@@ -110,7 +110,7 @@ def as_operand(value: Any) -> Any:
         if holds_tensors(value):
             return tensor(value)
     refuse_mask(value)
-    array = np.asarray(value)
+    array = as_numpy(value)
     if array.dtype.kind == "O":
         raise DTypeError(
             f"Expected a tensor, an array or numbers, but got {type(value).__name__} "
@@ -118,6 +118,17 @@ def as_operand(value: Any) -> Any:
         )
     as_dtype(array.dtype)
     return array
+
+
+def as_numpy(value: Any) -> Array:
+    """`np.asarray`, which would make Python objects of a DataFrame with flags beside numbers."""
+    if hasattr(value, "iloc") and hasattr(value, "columns"):
+        dtypes = [getattr(dtype, "numpy_dtype", dtype) for dtype in value.dtypes]
+        if dtypes and all(isinstance(d, np.dtype) and d.kind in "buif" for d in dtypes):
+            gaps = bool(value.isna().any(axis=None))
+            common = np.result_type(*dtypes, *[np.float16] * gaps)
+            return value.to_numpy(common, na_value=np.nan) if gaps else value.to_numpy(common)
+    return np.asarray(value)
 
 
 def refuse_mask(value: Any) -> None:

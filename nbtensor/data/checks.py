@@ -122,9 +122,9 @@ def _as_array(value: Any, name: str) -> NDArray[Any]:
     return array
 
 
-def check_finite(columns: Columns, what: str, dtype: Any) -> None:
+def check_finite(columns: Columns, what: str, dtype: Any, names: list[str] | None = None) -> None:
     """Refuse NaN, infinity, and numbers that would become infinite as `dtype`."""
-    for name, column in zip(names_for(len(columns)), columns, strict=True):
+    for name, column in zip(names or names_for(len(columns)), columns, strict=True):
         if column.dtype.kind != "f" or not column.size:
             continue
         rows = max(1, _BLOCK * len(column) // column.size)
@@ -136,6 +136,6 @@ def check_finite(columns: Columns, what: str, dtype: Any) -> None:
                 place = (start + first, *rest)
                 beyond = f", too large for {dtype}" if np.isfinite(column[place]) else ""
                 raise DataError(
-                    f"{what}: {name}{list(place)} is {column[place]}{beyond}. One such value ruins "
-                    "every weight. Drop those rows, or fill them in, as with np.nan_to_num."
+                    f"{what}: {name}{list(place)} is {column[place]}{beyond}. No model can use "
+                    "such a value. Drop those rows, or fill them in, as with np.nan_to_num."
                 )

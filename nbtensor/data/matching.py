@@ -1,8 +1,9 @@
 """Making validation data mean what the training data means: the same columns and class numbers."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nbtensor.data.batching import Batches
 from nbtensor.data.checks import is_table
@@ -10,26 +11,25 @@ from nbtensor.data.labelled import Labelled
 from nbtensor.data.loader import Loader
 from nbtensor.graph.errors import DataError
 
+if TYPE_CHECKING:
+    from nbtensor.data.tables.encoding import Encoding
+
 Names = list[Any]
 
 
 def matched(validation: Any, training: Any) -> Any:
     """`validation`, with the order of columns and the class numbers of `training`."""
-    ours, theirs = (
-        x._source if isinstance(x, Loader | Batches) else x for x in (training, validation)
-    )
+    ours, theirs = source_of(training), source_of(validation)
     if not (isinstance(ours, Labelled) and isinstance(theirs, Labelled)):
-        _check_same_order(_column_names(ours), _column_names(theirs))
+        _check_same_order(column_names(ours), column_names(theirs))
         return validation
     X, y = theirs
     if ours.y is None or y is None:  # the check of the arrays says so
         return validation
     if hasattr(ours, "columns") and hasattr(theirs, "columns"):
-        if (places := _places("columns", ours.columns, theirs.columns)) is not None:
-            X = X[:, places]
-        if (
-            places := _places("targets", *(vars(x)["targets"] for x in (ours, theirs)))
-        ) is not None:
+        X = inputs_like(theirs, vars(ours)["encoding"], "validation table")
+        targets = (vars(x)["targets"] for x in (ours, theirs))
+        if (places := _places("targets", *targets, what="validation table")) is not None:
             y = y[:, places] if y.ndim > 1 else y
     if ours.classes != theirs.classes:
         y = _renumbered(y, ours.classes, theirs.classes)
@@ -44,7 +44,31 @@ def matched(validation: Any, training: Any) -> Any:
     return X, y
 
 
-def _places(what: str, ours: Names, theirs: Names) -> list[int] | None:
+def source_of(data: Any) -> Any:
+    """The data that a loader's batches are taken from."""
+    return data._source if isinstance(data, Loader | Batches) else data
+
+
+def inputs_like(table: Any, training: "Encoding", what: str) -> NDArray[Any]:
+    """The X of a table, with the columns of the training table. Its numbers must mean the same."""
+    places = _places("columns", training.columns, table.columns, what=what)
+    first = {training.name_of(column): column for column in training.features}
+    summaries = [summary for summary in table.summary if summary.encoded]
+    if places is None:
+        by_place = {s.encoded.position: s for s in summaries}
+        ordered = (by_place[column.position].name for column in table.encoding.features)
+        first = dict(zip(ordered, training.features, strict=False))
+    for summary in summaries:
+        ours, theirs = first.get(summary.name), summary.encoded
+        if ours and (difference := ours.difference(theirs, gaps=summary.missing > 0)):
+            raise DataError(
+                f"The column {summary.name!r} {difference} in the {what} than in the training "
+                "table, so its numbers would mean something else. Read it with like=train."
+            )
+    return table.X if places is None else table.X[:, places]
+
+
+def _places(kind: str, ours: Names, theirs: Names, *, what: str) -> list[int] | None:
     """Where each of ours is among theirs. None if they can go by position."""
     nameless = all(isinstance(name, int) for name in (*ours, *theirs))
     if ours == theirs or (nameless and len(ours) == len(theirs)):
@@ -52,9 +76,9 @@ def _places(what: str, ours: Names, theirs: Names) -> list[int] | None:
     unclear = [n for n in ours if isinstance(n, int) or (ours.count(n), theirs.count(n)) != (1, 1)]
     if unclear:
         raise DataError(
-            f"The training table has the {what} {ours!s:.200} and the validation table has "
+            f"The training table has the {kind} {ours!s:.200} and the {what} has "
             f"{theirs!s:.200}, so {unclear[0]!r} has no one match. Give both files the same "
-            "header. To go by position, pass validation=(table.X, table.y)."
+            "header, and read the second with like=train. To go by position, pass its arrays."
         )
     return [theirs.index(name) for name in ours]
 
@@ -74,7 +98,7 @@ def _renumbered(y: Any, ours: Names | None, theirs: Names | None) -> Any:
     return np.array([numbers.get(name, -1) for name in theirs], y.dtype)[y]
 
 
-def _column_names(data: Any) -> list[Names]:
+def column_names(data: Any) -> list[Names]:
     """For each array of (X, y), those that it has."""
     if isinstance(data, Labelled):
         names = getattr(data, "columns", [])

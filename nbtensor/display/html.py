@@ -8,6 +8,7 @@ A parameter whose name ends in `text` is escaped here; any other string is HTML 
 import base64
 import html
 import io
+from collections.abc import Sequence
 from typing import Any
 
 from nbtensor.display import palette
@@ -95,6 +96,15 @@ def row(*blocks: str, gap: int = 16, align: str = "flex-start") -> str:
         f'<div style="display:flex;flex-wrap:wrap;align-items:{align};gap:12px {gap}px">'
         f"{''.join(blocks)}</div>"
     )
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """Rows of HTML cells, flush left and with no rules."""
+    cell = '<td style="padding:2px 14px 2px 0;text-align:left;white-space:nowrap">{}</td>'
+    body = "".join(
+        f'<tr style="background:transparent">{"".join(map(cell.format, row))}</tr>' for row in rows
+    )
+    return f'<table style="border-collapse:collapse;margin:0;font-size:12px">{body}</table>'
 
 
 def svg_image(svg: str, width: float, height: float, alt_text: str, style: str = "") -> str:

@@ -55,7 +55,10 @@ def options_bundle(options: Sequence[tuple[str, object, str]]) -> dict[str, str]
     header = html.header(
         html.title("%nbtensor"), aside=html.note("change with name=value, or reset")
     )
-    return {"text/plain": "\n".join(_columns(rows)), "text/html": html.card(header, _table(cells))}
+    return {
+        "text/plain": "\n".join(_columns(rows)),
+        "text/html": html.card(header, html.table(cells)),
+    }
 
 
 def typed(value: object) -> str:
@@ -87,15 +90,7 @@ def _census_html(census: Census, shown: list[Entry], notes: list[str]) -> str:
         )
     totals = [html.badge(f"{size} on {device}") for device, size in _totals(census)]
     below = "".join(f'<div style="margin-top:8px">{html.escape(note)}</div>' for note in notes)
-    return html.card(html.header(html.title(_count(census)), *totals), _table(rows) + below)
-
-
-def _table(rows: Sequence[Sequence[str]]) -> str:
-    cell = '<td style="padding:2px 14px 2px 0;text-align:left;white-space:nowrap">{}</td>'
-    body = "".join(
-        f'<tr style="background:transparent">{"".join(map(cell.format, row))}</tr>' for row in rows
-    )
-    return f'<table style="border-collapse:collapse;margin:0;font-size:12px">{body}</table>'
+    return html.card(html.header(html.title(_count(census)), *totals), html.table(rows) + below)
 
 
 def _columns(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -69,7 +69,7 @@ class Evaluator:
         work, random = self._work(found), generator.get_state()
         while True:
             deadline = time.perf_counter() + seconds
-            with self._inference():
+            with inference():
                 generator.set_state(random)  # so that no result depends on where a spell ends
                 unfinished = any(time.perf_counter() > deadline for _ in work)
                 random = generator.get_state()
@@ -134,7 +134,7 @@ class Evaluator:
         """How many such rows give an output of bounded size."""
         shapes = tuple(column.shape[1:] for column in inputs)
         if shapes not in self._most_rows:
-            with self._inference(), no_trace(self._learner, eager=True):
+            with inference(), no_trace(self._learner, eager=True):
                 output = self._learner.model(*self._tensors(taken(inputs, np.zeros(2, int))))
             size = sum(x.size for x in tensors_in(output))
             self._most_rows[shapes] = max(2 * _OUTPUT_ELEMENTS // max(size, 1), 2)
@@ -168,11 +168,11 @@ class Evaluator:
         return Preview(inputs, targets, rows, held_out, total, self._predict, self._compare)
 
     def _compare(self, outputs: NDArray[Any], targets: NDArray[Any]) -> Comparison | None:
-        with self._inference():
+        with inference():
             return compare(self._learner.loss, *self._tensors([outputs, targets]))
 
     def _predict(self, inputs: NDArray[Any]) -> NDArray[Any]:
-        with self._inference():
+        with inference():
             model = self._learner.model
             parts = [model(*self._tensors(batch)).numpy() for batch in _slices([inputs])]
         return np.concatenate(parts)
@@ -180,15 +180,16 @@ class Evaluator:
     def _tensors(self, columns: Columns) -> tuple[Tensor, ...]:
         return as_tensors([np.array(column) for column in columns], self._dtype, self._device)
 
-    @contextmanager
-    def _inference(self) -> Iterator[None]:
-        """Out of training mode, even where that is pinned, and with no random number used up."""
-        with (
-            Switch(recording=False, training=False, evaluating=True),
-            generator.preserved(),
-            np.errstate(all="ignore"),
-        ):
-            yield
+
+@contextmanager
+def inference() -> Iterator[None]:
+    """Out of training mode, even where that is pinned, and with no random number used up."""
+    with (
+        Switch(recording=False, training=False, evaluating=True),
+        generator.preserved(),
+        np.errstate(all="ignore"),
+    ):
+        yield
 
 
 def rows_at_a_time(inputs: Any) -> int:

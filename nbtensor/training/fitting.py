@@ -26,6 +26,7 @@ from nbtensor.training.checkpoints import Checkpoint
 from nbtensor.training.evaluation import Evaluator
 from nbtensor.training.feeds import ArrayFeed, Feed, IterableFeed, checked_columns
 from nbtensor.training.metrics import named_metrics
+from nbtensor.training.predicting import predictor_of
 from nbtensor.training.recording import RECORDER
 from nbtensor.training.run import Run
 from nbtensor.training.state import Learner
@@ -185,6 +186,8 @@ def fit(
             raise
         lineage.note_training(learner, run.total_steps or epochs or 1)
         trainer.train(watcher, setup)
+    # Only now has an iterable given a batch.
+    run._predictor = predictor_of(learner, data, feed.sample())
     return run
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from numbers import Real
-from typing import Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,9 @@ from numpy.typing import NDArray
 from nbtensor import hooks
 from nbtensor.data.batching import positive
 from nbtensor.training.controls import Controls
+
+if TYPE_CHECKING:
+    from nbtensor.training.predicting import Kind, Predictor
 
 Status = Literal["running", "paused", "finished", "stopped", "diverged", "interrupted", "failed"]
 
@@ -96,11 +99,13 @@ class Run:
         # For `explain`: the compiled step, or why there is none.
         self._specimen: object = None
         self._excuse: str | None = None
+        self._predictor: Predictor | None = None
 
     def __getstate__(self) -> dict[str, Any]:
+        state = vars(self) | {"_predictor": None}
         if self._specimen is None:
-            return vars(self)
-        return vars(self) | {"_specimen": None, "_excuse": "a copy of a run holds no compiled step"}
+            return state
+        return state | {"_specimen": None, "_excuse": "a copy of a run holds no compiled step"}
 
     # Steering
 
@@ -137,6 +142,22 @@ class Run:
         if self._controls.error is not None:
             raise self._controls.error
         return self
+
+    # Predicting
+
+    @property
+    def predictor(self) -> "Predictor":
+        """The model with its table's encoding and classes, to `save` as one file."""
+        if self._predictor is None:
+            raise ValueError(
+                "This run holds no model: it is a copy, or took no batch. To keep a model with its "
+                "encoding, call run.predictor.save(path) on the run that fit returned."
+            )
+        return self._predictor
+
+    def predict(self, *inputs: Any, kind: "Kind" = "outputs") -> Any:
+        """The model's "outputs", "classes" or "probabilities". See `Predictor.predict`."""
+        return self.predictor._predict(inputs, kind)
 
     # Reading
 

@@ -12,7 +12,8 @@ from numpy.testing import assert_array_equal
 
 import nbtensor as nbt
 from nbtensor import nn, optim
-from nbtensor.data.tables import rows
+from nbtensor.data.tables import parsing
+from nbtensor.data.tables import text as table_text
 
 HEAD = "width,height,weight,label\n"
 BODY = "1.5,2.25,1200.5,cat\n-0.125,3,15000,dog\n4.75,0.5,980,cat\n2,1.125,2500.25,bird\n"
@@ -20,17 +21,12 @@ CLEAN = HEAD + BODY
 X = np.float32([[1.5, 2.25, 1200.5], [-0.125, 3, 15000], [4.75, 0.5, 980], [2, 1.125, 2500.25]])
 
 
-@pytest.fixture(params=["whole", "blocks", "cells"])
+@pytest.fixture(params=["whole", "blocks"])
 def read(request, tmp_path, monkeypatch):
-    """Each way of reading the rows must give the same arrays and the same errors."""
-    quickly = rows.RowReader._quickly
-
-    def limited(self, text, start, infer=False):
-        return None if infer or request.param == "cells" else quickly(self, text, start)
-
-    if request.param != "whole":
-        monkeypatch.setattr(rows, "_BLOCK_BYTES", 24)
-        monkeypatch.setattr(rows.RowReader, "_quickly", limited)
+    """However the rows are cut into blocks, they must give the same arrays and the same errors."""
+    if request.param == "blocks":
+        monkeypatch.setattr(table_text, "_BLOCK_LENGTH", 24)
+        monkeypatch.setattr(table_text, "_BLOCK_LINES", 13)
 
     def read(content, *args, **options):
         path = tmp_path / "table.csv"
@@ -108,6 +104,8 @@ def test_every_form_gives_the_clean_files_arrays(read, form, text, target):
         "-0,58;1,14 | 0;1\n2;3,5 | 1;0\n",
         '"-0.58","1.14 | 0","1"\n"2","3.5 | 1","0"\n',
         "Title\n\na,b | no,yes\n-0.58,1.14 | 0,1\n2,3.5 | 1,0\n",
+        "2 inputs | 2 outputs\n-0.58,1.14 | 0,1\n2,3.5 |1,0\n",
+        "2 inputs | 2 outputs\n-0.58 1.14 | 0 1\n2 3.5 | 1 0\n",
         "a,b,no,yes\n-0.58,1.14 | 0,1\n2,3.5 | 1,0\n",
     ],
 )
@@ -124,13 +122,12 @@ MANY = "".join(f"{row},{row % 7},{'ab'[row % 2]}\n" for row in range(300))
     "text, options, message",
     [
         (CLEAN.replace("0.5,980", "x,980"), {}, r"line 4, column 2 \('height'\): 'x' is not a num"),
-        (CLEAN.replace("0.5,980", ",980"), {}, "line 4, column 2 .*missing"),
-        (CLEAN.replace("980", "NaN"), {}, "line 4, column 3 .*missing"),
-        (CLEAN.replace("980", "inf"), {}, "line 4, column 3 .*beyond"),
+        (CLEAN.replace("980", "NaN"), {"target": 2}, "line 4, column 3 .*target is missing"),
+        (CLEAN.replace("980", "inf"), {}, "line 4, column 3 .*inf"),
         (CLEAN.replace("980", "1e39"), {}, "line 4, column 3 .*range of float32"),
         (CLEAN.replace("980", "9_80"), {}, "line 4, column 3 .*not a number"),
-        (CLEAN.replace("980", "9\x0080"), {}, "line 4, column 3 .*not a number"),
-        (CLEAN.replace("980", '"1,980.5"'), {}, "line 4, column 3 .*thousands=','"),
+        (CLEAN.replace("980", "9\x0080"), {}, "line 4: .*NUL"),
+        (CLEAN.replace("980", '"1,980"'), {}, "line 4, column 3 .*thousands=','"),
         (CLEAN.replace("980", "1,980"), {}, "line 4, column 5: the row ends after cell 5"),
         (CLEAN.replace("1.5,", "7,1.5,"), {}, "line 2, column"),
         (CLEAN.replace(",bird", ""), {}, "line 5, column 4: the row ends after cell 3"),
@@ -169,18 +166,19 @@ MANY = "".join(f"{row},{row % 7},{'ab'[row % 2]}\n" for row in range(300))
         ('"a" "b"\n"1" 0.5 7\n"2" 1.5 8\n', {}, "line 1, column 3: there are 2 names"),
         ("size\n1,5\n2,25\n", {}, "line 2, column 1: .*decimal=','"),
         ("a,b\n1,12 kg\n2,15 kg\n", {}, "line 2, column 2 .*neither a number nor"),
-        ("a,b\n1,5%\n2,7%\n", {}, "line 2, column 2 .*'5%' is not a number"),
+        ("a,b\n1,5%\n2,7\n", {}, "line 3, column 2 .*'7' is not in the unit"),
+        ("a\tb\n980\t1\n1.234\t0\n", {}, "line 3, column 1 .*thousands='.' or decimal='.'"),
         ("1,2 | 0,1\n1,2 | 0,1\n1 | 2,0,1\n", {}, "line 3, column 3: .*bar after 1"),
         ("1,2 | 0,1\n1,2 | 0,1\n1,2,0,1\n", {}, "line 3, column 3: .*no bar"),
         ("1,2,a\n1,2,b\n1,b\n", {"target": 0, "ignore": 2}, "line 3, column 3: the row ends"),
         (CLEAN.replace("bird", "bär").encode("cp1252"), {}, "line 5: character 18 .*encoding="),
         (b"PK\x03\x04\x14\x00", {}, "workbook"),
+        (b"\xd0\xcf\x11\xe0\x00\x00", {}, "not text.*xlsx"),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-9], {}, "damaged"),
         ("", {}, "empty"),
-        (HEAD, {}, "no row of numbers"),
+        (HEAD, {}, "no rows below"),
         (CLEAN, {"target": "lable"}, r"no column has that name.*\['label'\]"),
         (CLEAN, {"target": 4}, "4 columns"),
-        (CLEAN, {"target": None}, "line 2, column 4 .*make its column the target"),
         (BODY, {"target": "label"}, "no header"),
         ("a,a,b\n1,2,3\n", {"target": "a"}, r"columns at \[0, 1\]"),
     ],
@@ -244,19 +242,37 @@ def test_options_settle_what_the_file_does_not(read, text, options, expected):
         ('"a,b"\n"1,5"\n', {}, "line 2.*two numbers", {"decimal": ","}, [[1.5]]),
         ("a,b;;\n1,5;;\n", {}, "line 2.*two numbers", {"decimal": ","}, [[1.5]]),
         ("1,5\t2 | 0,1\n3\t4 | 1,0\n", {}, "column 3.*two", {"decimal": ","}, [[1.5, 2], [3, 4]]),
+        ("1,5\n2,25\n", {}, "line 1.*two numbers or one", {"decimal": ","}, [[1.5], [2.25]]),
+        ("1,07\n", {}, "line 1.*two numbers or one", {"header": False}, [[1, 7]]),
+        ("0,1\n5,7\n9,4\n3,8\n", {}, "line 1.*header=", {"header": True}, [[5, 7], [9, 4], [3, 8]]),
+        ("3,8,20\n.5,.1,.2\n", {}, "line 1.*header=", {"header": True}, [[0.5, 0.1, 0.2]]),
+        (
+            "a,b\n1,5\n2,1\n4,2\n7,8\n",
+            {},
+            "line 5.*sum",
+            {"skip_lines": [5]},
+            [[1, 5], [2, 1], [4, 2]],
+        ),
+        (
+            "a,b\n1,5\n2,1\n4,2\n7,8\n",
+            {},
+            "line 5.*sum",
+            {"skip_lines": []},
+            [[1, 5], [2, 1], [4, 2], [7, 8]],
+        ),
         ("a,w\n1,5kg\n", {"target": 1}, "line 2.*5kg", {"classes": ["5kg"]}, [[1]]),
     ],
 )
 def test_a_file_with_two_readings_is_asked_about(read, text, options, message, way_out, expected):
     with pytest.raises(nbt.DataError, match=message):
         read(text, **options)
-    assert read(text, **options, **way_out).X.tolist() == expected
+    assert_array_equal(read(text, **options, **way_out).X, np.float32(expected))
 
 
 def test_a_large_table_is_read_by_pandas_alone(tmp_path, monkeypatch):
-    monkeypatch.delattr(rows, "_blocks")
+    monkeypatch.delattr(parsing.Parser, "_checked_rows")
     values = np.random.default_rng(0).integers(-999, 999, (20_000, 72)) / 8
-    path = tmp_path / "large.csv"  # over 5 MB, which pandas reads on several cores
+    path = tmp_path / "large.csv"  # of several blocks
     for joint, head in [(",", ""), (",", "x," * 71 + "y"), (",", "Title\n"), (" | ", "")]:
         np.savetxt(path, values, ",".join(["%g"] * 70) + joint + "%g,%g", header=head, comments="")
         features, targets = nbt.read_table(path, [-2, -1])
@@ -318,9 +334,13 @@ def test_a_spoilt_cell_is_read_as_python_would_or_refused(cell, row, column, hea
     except nbt.DataError as error:
         assert "line" in str(error)
         return
-    expected = X.copy()
-    expected[row, column] = float(cell.replace('"', ""))
-    assert_array_equal(table.X, expected)
+    expected, written = X.copy(), cell.replace('"', "").strip().strip("'")
+    if written.strip():
+        expected[row, column] = float(written)
+    else:
+        expected[row, column] = np.delete(X[:, column], row).mean(dtype=np.float64)
+        expected = np.insert(expected, column + 1, np.arange(4) == row, axis=1)
+    assert_array_equal(table.X.astype(np.float32), expected)
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""`read_table`: from bytes to text, to a dialect, to a layout, to rows, to arrays."""
+"""`read_table`: from text to a dialect, a layout, cells, columns of a kind, and arrays."""

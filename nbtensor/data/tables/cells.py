@@ -1,23 +1,49 @@
-"""What one cell holds."""
+"""What one cell holds, and how numbers are spelled."""
 
 import re
-from dataclasses import dataclass
-from functools import cached_property
+import unicodedata
+from decimal import Decimal
+from typing import NamedTuple
 
-_MISSING = {"", "?", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null"}
-_WORDS = {"true": 1.0, "false": 0.0}
+_NOT_THERE = "? na n/a n.a. #n/a <na> nan -nan nat null"
+_SHEET_ERRORS = "#div/0! #value! #ref! #name? #num! #null! #spill! #calc!"
+MISSING = frozenset(["", *_NOT_THERE.split(), *_SHEET_ERRORS.split()])
+_WORDS = {"true": "1", "false": "0"}
 _FIGURE = re.compile(r"[\W_]*(\d[\d\W_]*(e[-+]?\d+)?|inf|infinity)", re.IGNORECASE)
-_GROUPED = re.compile(
-    r"[-+−]?[1-9]\d{0,2}(?P<mark>[.,'’ \xa0\u202f])\d{3}((?P=mark)\d{3})*([.,]\d*)?"
+_PLAIN = str.maketrans("−–’\xa0\u202f\u2009", "--'   ")
+_CURRENCY = r"[A-Z]{0,2}[$€£¥₹₩₽]|USD|EUR|GBP|CHF"
+_AMOUNT = re.compile(
+    rf"(?P<sign>[-+(]?)(?:(?P<currency>{_CURRENCY}) ?(?P<inner>[-(]?))?"
+    r"(?P<digits>(?:\d+|[1-9]\d{0,2}(?P<mark>[.,' ])(?:\d\d(?P=mark))*\d{3}(?:(?P=mark)\d{3})*)"
+    r"(?:[.,]\d*)?|[.,]\d+)(?P<exponent>[eE][-+]?\d{1,4})?"
+    rf" ?(?P<unit>%|{_CURRENCY}|(?!st|nd|rd|th)°?[^\W\d_]{{1,4}})?(?P<close>\)?)"
 )
 
 
+def tidy(cell: str) -> str:
+    """Without the spaces and single quotes around it."""
+    cell = cell.strip()
+    if len(cell) > 1 and cell[0] == cell[-1] == "'":
+        cell = cell[1:-1].strip()
+    return cell if cell.isascii() else unicodedata.normalize("NFC", cell)
+
+
+def plain(name: str) -> str:
+    """Without the differences that people overlook."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def likeness(label: str) -> str:
+    """What two spellings of one label share. Short ones stay apart: "a" and "A" are letters."""
+    return plain(label).strip(".*") if len(label) > 2 else label
+
+
 def is_missing(cell: str) -> bool:
-    return cell.lower() in _MISSING
+    return cell.lower() in MISSING
 
 
 def is_figure(cell: str) -> bool:
-    """Whether the cell is meant as a number, in any spelling: 1.5, 1.234,5, (3), 5%."""
+    """Whether it is digits and signs, as a number or a date is: 1.5, (3), 5%, 2024-01-05."""
     return bool(_FIGURE.fullmatch(cell)) or cell.lower() in _WORDS
 
 
@@ -25,49 +51,51 @@ def is_word(cell: str) -> bool:
     return not is_figure(cell) and not is_missing(cell)
 
 
-def grouping_mark(cell: str) -> str | None:
-    """The mark between thousands, if the cell can be read as having one."""
-    match = _GROUPED.fullmatch(cell)
-    return match["mark"] if match else None
+class Amount(NamedTuple):
+    """A number as it is written. "($1,250.50)" has the sign "-", "1,250.50" and the unit "$"."""
+
+    sign: str
+    digits: str
+    exponent: str
+    unit: str
+
+    @property
+    def has_letters(self) -> bool:
+        return self.unit[-1:].isalpha() and not re.fullmatch(_CURRENCY, self.unit)
+
+    @property
+    def open_mark(self) -> str | None:
+        """The mark in 1,234 or 1.234, which may part thousands or decimals."""
+        match = re.fullmatch(r"[1-9]\d{0,2}([.,])\d{3}", self.digits)
+        return match[1] if match and not self.exponent else None
+
+    @property
+    def decimal(self) -> str | None:
+        """The decimal mark of the table, if this number shows it."""
+        marks = re.sub(r"[^.,]", "", self.digits)
+        if not marks or self.open_mark:
+            return None
+        return marks[-1] if marks.count(marks[-1]) == 1 else ".,".replace(marks[-1], "")
+
+    def value(self, decimal: str) -> float | None:
+        """None if the marks do not fit a table with this decimal mark."""
+        whole, _, fraction = self.digits.partition(decimal)
+        if not whole.isdigit() and whole:
+            if not re.fullmatch(r"[1-9]\d{0,2}(\D)(\d\d\1)*\d{3}(\1\d{3})*", whole):
+                return None
+            whole = re.sub(r"\D", "", whole)
+        if fraction and not fraction.isdigit():
+            return None
+        text = f"{self.sign}{whole}.{fraction}{self.exponent}"
+        return float(Decimal(text).scaleb(-2) if self.unit == "%" else text)
 
 
-@dataclass(frozen=True)
-class Spelling:
-    """How a file writes its numbers."""
-
-    decimal: str
-    thousands: str | None
-
-    @cached_property
-    def _pattern(self) -> re.Pattern[str]:
-        point, whole = re.escape(self.decimal), r"\d+"
-        if self.thousands:
-            whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:{self._marks}\d{{3}})+)"
-        return re.compile(rf"[-+]?(?:{whole}(?:{point}\d*)?|{point}\d+)(?:[eE][-+]?\d+)?")
-
-    @cached_property
-    def _marks(self) -> str:
-        mark = self.thousands or ""
-        return "[ \xa0\u202f]" if mark.isspace() else re.escape(mark)
-
-    def number(self, cell: str) -> float | None:
-        cell = cell.replace("−", "-")
-        if not self._pattern.fullmatch(cell):
-            return _WORDS.get(cell.lower())
-        if self.thousands:
-            cell = re.sub(self._marks, "", cell)
-        return float(cell.replace(",", "."))
-
-    def objection(self, cell: str) -> str | None:
-        """Why a cell is not a number here, if it would be one in another spelling."""
-        mark = grouping_mark(cell)
-        if mark and mark not in (self.decimal, self.thousands):
-            mark = " " if mark.isspace() else mark
-            return f"If {mark!r} separates thousands, pass thousands={mark!r}."
-        other = "," if self.decimal == "." else "."
-        if Spelling(other, None).number(cell) is not None:
-            return (
-                f"This table's decimal mark is {self.decimal!r}. Use one mark throughout, or pass "
-                f"decimal={other!r}."
-            )
+def amount(cell: str) -> Amount | None:
+    match = _AMOUNT.fullmatch(_WORDS.get(cell.lower()) or cell.translate(_PLAIN))
+    if not match:
         return None
+    sign, currency, unit = match["sign"] + (match["inner"] or ""), match["currency"], match["unit"]
+    if len(sign) > 1 or (sign == "(") != bool(match["close"]) or (currency and unit):
+        return None
+    sign = sign.replace("(", "-")  # as accountants write a loss
+    return Amount(sign, match["digits"], match["exponent"] or "", currency or unit or "")

@@ -16,16 +16,14 @@ from nbtensor.graph.errors import DeviceError
 from nbtensor.graph.node import Node
 from nbtensor.graph.walk import ancestry, uncollected
 from nbtensor.io.files import AGAIN, FileError, check_version, with_plain_booleans
-from nbtensor.io.onnx import reading, record, writing
+from nbtensor.io.onnx import reading, writing
 from nbtensor.io.onnx.emitting import Emitter
 from nbtensor.io.onnx.lowering import Lowering
+from nbtensor.io.record import graphs as record
 
 VERSION = "1"  # of the record
 VERSION_KEY, RECORD_KEY = "nbtensor.version", "nbtensor.graph"
 RECORD_CRC_KEY, FORWARD_CRC_KEY = "nbtensor.crc32", "nbtensor.forward_crc32"
-# What reading something malformed may raise, before a check of ours gets to it.
-_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
-_MALFORMED_OR_HUGE = (*_MALFORMED, RuntimeError, StopIteration, MemoryError)
 
 
 @uncollected()
@@ -91,7 +89,7 @@ def load(
     Only a translation can follow the options in `inputs`, so with any of them it is always made.
     """
     model, weights = reading.read(path)
-    try:
+    with record.reading(path):
         text = None if any(inputs.values()) else _record(path, model)
         if text is None:
             from nbtensor.io.onnx.importing import import_model
@@ -103,15 +101,6 @@ def load(
                     node.device = device
             return build(graph)
         return build(record.parsed(text, _fetcher(model, weights), _placer(path, device)))
-    except FileError as error:
-        if str(path) not in str(error):
-            error.args = (f"{path}: {error}",)
-        raise
-    except DeviceError:
-        raise
-    except _MALFORMED_OR_HUGE as error:
-        cause = str(error)[:400] if type(error) is ValueError else f"{error!r:.400}"
-        raise FileError(f"{path} is damaged: {cause.rstrip('.')}.") from error
 
 
 def _record(path: Path, model: ModelProto) -> str | None:

@@ -21,7 +21,7 @@ from nbtensor.io.onnx.importing.inputs import Inputs
 from nbtensor.io.onnx.importing.protos import opsets_of
 from nbtensor.io.onnx.importing.sizes import check_shape
 from nbtensor.io.onnx.importing.walking import Walker
-from nbtensor.io.onnx.soundness import check_node
+from nbtensor.io.record.soundness import check_node
 
 _MOST_OPS = 500_000  # of our own, over all attempts
 _MOST_ATTEMPTS = 200

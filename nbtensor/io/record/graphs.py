@@ -1,12 +1,14 @@
-"""Our own graph as JSON, which travels in the metadata of an ONNX model.
+"""Writing and parsing the record, which travels in an ONNX model and in a predictor's file.
 
 ONNX has no updates, control dependencies, scopes or devices, and knows our ops only in pieces. The
 record has them all. It names ops from the table and holds plain settings, but never code.
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any, get_args
 
 from numpy.typing import NDArray
@@ -15,16 +17,35 @@ from nbtensor import ops
 from nbtensor.arrays.custom import _Call
 from nbtensor.graph.definition import Definition, Role, Variable, Worker
 from nbtensor.graph.devices import CPU, Device
-from nbtensor.graph.errors import GradientError
+from nbtensor.graph.errors import DeviceError, GradientError
 from nbtensor.graph.node import Node, make_node
 from nbtensor.graph.op import OPS, Kind, Op, Spec, Value
 from nbtensor.graph.scopes import Scope
 from nbtensor.io.files import FileError
-from nbtensor.io.onnx import settings
-from nbtensor.io.onnx.soundness import check_graph, check_node, require
+from nbtensor.io.record import settings
+from nbtensor.io.record.soundness import check_graph, check_node, require
 from nbtensor.ops.sources import input_
 
 _MOST_SCOPES = 1000  # inside each other
+# What reading something malformed may raise, before a check of ours gets to it.
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError)
+_MALFORMED_OR_HUGE = (*_MALFORMED, RuntimeError, StopIteration, MemoryError)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Whatever goes wrong in the block is the fault of this file."""
+    try:
+        yield
+    except FileError as error:
+        if str(path) not in str(error):
+            error.args = (f"{path}: {error}",)
+        raise
+    except DeviceError:
+        raise
+    except _MALFORMED_OR_HUGE as error:
+        cause = str(error)[:400] if type(error) is ValueError else f"{error!r:.400}"
+        raise FileError(f"{path} is damaged: {cause.rstrip('.')}.") from error
 
 
 class SavedFunction(Op):

@@ -1,0 +1,1 @@
+"""Our own graph as JSON, for the metadata of a file."""

@@ -1,0 +1,328 @@
+"""What read_table makes of categories, dates, amounts and gaps, and reading with like=."""
+
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import nbtensor as nbt
+from nbtensor.data.tables import encoding
+
+SALES = """\
+order_id,customer,shop,day,price,discount,weight,returned
+101,"Ash, A",north,2023-01-15,"$1,250.50",12%,2.5,no
+102,"Birch, B",south,2023-06-02,$80.00,0%,,yes
+103,"Cedar, C",north,2023-11-30,$15.25,5%,1.5,no
+104,"Dogwood, D",,2024-02-29,($20.00),2.5%,#DIV/0!,no
+105,"Elm, E",east,2024-03-04,$999.99,50%,5,yes
+"""
+
+
+def read(text, *args, **options):
+    return nbt.read_table(io.StringIO(text), *args, **options)
+
+
+def named(table):
+    return dict(zip(table.columns, table.X.T.tolist(), strict=True))
+
+
+def column(*cells, name="a", **options):
+    """The table of one column, beside a target."""
+    rows = "".join(f'"{cell}",{row % 2}\n' for row, cell in enumerate(cells))
+    return read(f"{name},y\n{rows}", None if "like" in options else "y", **options)
+
+
+def test_a_messy_table_becomes_numbers():
+    table = read(SALES, "returned")
+    found = named(table)
+    assert list(found) == [
+        *("shop=east", "shop=north", "shop=south", "shop missing"),
+        *("day", "day year sin", "day year cos", "day week sin", "day week cos"),
+        *("price", "discount", "weight", "weight missing"),
+    ]
+    assert found["shop=north"] == [1, 0, 1, 0, 0] and found["shop missing"] == [0, 0, 0, 1, 0]
+    assert found["price"] == pytest.approx([1250.5, 80, 15.25, -20, 999.99])
+    assert found["discount"] == pytest.approx([0.12, 0, 0.05, 0.025, 0.5])
+    assert found["weight"] == [2.5, 3, 1.5, 3, 5] and found["weight missing"] == [0, 1, 0, 1, 0]
+    days = pd.read_csv(io.StringIO(SALES), parse_dates=["day"])["day"]
+    elapsed = (days - days[0]).dt.days
+    assert_allclose(found["day"], (elapsed - elapsed.mean()) / elapsed.std(ddof=0), 1e-6)
+    assert_allclose(found["day week sin"], np.sin(days.dt.day_of_week / 7 * 2 * np.pi), atol=1e-6)
+    assert_allclose(found["day year cos"], np.cos(days.dt.day_of_year / 365 * 2 * np.pi), atol=0.04)
+    assert (table.y.tolist(), table.classes) == ([0, 1, 0, 0, 1], ["no", "yes"])
+
+
+def test_the_text_tells_what_was_done_with_each_column():
+    lines = [line.split("  ") for line in str(read(SALES, "returned")).splitlines()]
+    assert [[cell.strip() for cell in line if cell] for line in lines[2:]] == [
+        ["order_id", "id", "101 to 105", "0%", "left out"],
+        ["customer", "text", "Ash, A, Birch, B, Cedar, C, … (5)", "0%", "left out"],
+        ["shop", "category", "north, south, east", "20%", "one-hot; gaps flagged"],
+        [
+            *("day", "date", "2023-01-15 to 2024-03-04", "0%"),
+            "standardised; sine and cosine of the year, week",
+        ],
+        ["price", "number", "-20 to 1250.5 $", "0%", "as it is"],
+        ["discount", "number", "0 to 0.5", "0%", "divided by 100"],
+        ["weight", "number", "1.5 to 5", "40%", "gaps filled with 3 and flagged"],
+        ["returned", "category", "no, yes", "0%", "target"],
+    ]
+
+
+def typed():
+    frame = pd.read_csv(io.StringIO(SALES), parse_dates=["day"], na_values="#DIV/0!")
+    return frame.assign(
+        price=[1250.5, 80, 15.25, -20, 999.99], discount=[0.12, 0, 0.05, 0.025, 0.5]
+    )
+
+
+def saved(method, **options):
+    file = io.BytesIO()
+    getattr(typed(), method)(file, **options)
+    return io.BytesIO(file.getvalue())
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        typed,
+        lambda: typed().convert_dtypes(),
+        lambda: typed().astype({"shop": "category", "returned": "category"}),
+        lambda: pd.read_csv(io.StringIO(SALES)),
+        lambda: saved("to_parquet"),
+        lambda: saved("to_excel", index=False),
+        lambda: saved("to_excel", startrow=2, startcol=1, index=False),
+        lambda: saved("to_excel"),
+        lambda: saved("to_csv", sep=";", decimal=",", date_format="%d.%m.%Y", encoding="utf-8-sig"),
+        lambda: saved("to_csv", sep="\t", date_format="%m/%d/%y", encoding="utf-16", na_rep="#N/A"),
+        lambda: saved("to_csv", date_format="%d-%b-%y", lineterminator="\r\n", index=False),
+        lambda: saved("to_csv", date_format="%A, %B %d, %Y", index=False),
+        lambda: saved("to_csv", date_format="%m/%d/%Y 12:00:00 AM", index=False),
+    ],
+)
+@pytest.mark.parametrize("like", [False, True])
+def test_however_it_was_saved_it_gives_the_same_arrays(source, like):
+    clean = read(SALES, "returned")
+    table = nbt.read_table(source(), "returned", like=clean if like else None)
+    assert (table.columns, table.classes) == (clean.columns, clean.classes)
+    assert_array_equal(table.X, clean.X, strict=True)
+    assert_array_equal(table.y, clean.y, strict=True)
+
+
+def test_a_dataframe_is_left_as_it_was():
+    frame = typed()
+    nbt.read_table(frame, "returned", scale=True)
+    pd.testing.assert_frame_equal(frame, typed())
+
+
+def test_a_workbook_with_several_sheets_is_asked_about(tmp_path):
+    with pd.ExcelWriter(path := tmp_path / "book.xlsx") as book:
+        pd.DataFrame({"a": [1, 2]}).to_excel(book, sheet_name="Notes", index=False)
+        pd.DataFrame({"a": [3, 4]}).to_excel(book, sheet_name="Data", index=False)
+    with pytest.raises(nbt.DataError, match=r"\['Notes', 'Data'\].*sheet="):
+        nbt.read_table(path)
+    assert nbt.read_table(path, sheet="Data").X.tolist() == [[3], [4]]
+
+
+@pytest.mark.parametrize(
+    "cells, expected",
+    [
+        (["1,250.50", "3"], [1250.5, 3]),
+        (["$1,250", "-$3", "$-4"], [1250, -3, -4]),
+        (["1.250,50 €", "3,00 €"], [1250.5, 3]),
+        (["1 250,5", "1\xa0000"], [1250.5, 1000]),
+        (["1'250.5", "12,34,567"], [1250.5, 1234567]),
+        (["12.5 kg", "3 kg"], [12.5, 3]),
+        (["'1.5'", "'2'"], [1.5, 2]),
+        (["TRUE", "false"], [1, 0]),
+    ],
+)
+def test_amounts(cells, expected):
+    assert column(*cells).X[:, 0].tolist() == expected
+
+
+@pytest.mark.parametrize(
+    "cells, line",
+    [
+        (["1", "2", "l", "1"], 4),
+        (["0", "1"] * 50 + ["O"], 102),
+        (["1.5", "2.5x", "3"], 3),
+        (["12", "12x", "13"], 3),
+        ([*map(str, range(30)), *["unknown"] * 40], 32),
+        (["$5", "€5", "$6"], 3),
+        (["1.5 kg", "300 g", "2 kg"], 3),
+        (["2024-01-05", "2024-13-45", "2024-01-07"], 3),
+        (["25/01/2024", "26/01/2024", "01/27/2024"], 4),
+    ],
+)
+def test_a_slip_is_an_error_and_makes_no_categories(cells, line):
+    with pytest.raises(nbt.DataError, match=rf"line {line}, column 1 \('a'\)"):
+        column(*cells)
+
+
+@pytest.mark.parametrize(
+    "cells, categories",
+    [
+        (["0", "1", "3+"] * 3, ["0", "1", "3+"]),
+        (["1st", "2nd", "1st"], ["1st", "2nd"]),
+        (["10-19", "20-29", "10-19"], ["10-19", "20-29"]),
+        (["2019-20", "2010-11", "2010-11"], ["2010-11", "2019-20"]),
+        (["EU", "NA", "EU", "AS"], ["AS", "EU", "NA"]),
+        (["Male", "male ", "Male", "None"], ["Male", "None"]),
+    ],
+)
+def test_categories(cells, categories):
+    table = column(*cells)
+    assert table.columns == [f"a={category}" for category in categories]
+    assert (table.X.sum(axis=1) == 1).all()
+
+
+def test_options_settle_a_columns_kind():
+    assert column("01", "1", "01", categories="a").columns == ["a=01", "a=1"]
+    assert column("1", "-", "-999", "3", na_values=["-", -999]).X[:, 0].tolist() == [1, 2, 2, 3]
+    assert column(*"vwxyz", features="a").X.tolist() == np.eye(5).tolist()
+    assert column("7", "9", name="id", features="id").X.tolist() == [[7], [9]]
+    assert column("7", "7", name="shop_id").X.tolist() == [[7], [7]]
+    with pytest.raises(nbt.DataError, match=r"none is left.*'a': 'text'.*features="):
+        column(*"vwxyz")
+
+
+def test_day_and_month_are_not_guessed():
+    with pytest.raises(nbt.DataError, match=r"line 3.*'01/02/2024'.*day_first=True"):
+        column("01/01/2024", "01/02/2024")
+    for day_first, last in [(True, "2024-02-01"), (False, "2024-01-02")]:
+        table = column("01/01/2024", "01/02/2024", day_first=day_first)
+        assert table.summary[0].range == f"2024-01-01 to {last}"
+    both = read("from,to\n01/02/2024,13/02/2024\n02/02/2024,14/02/2024\n")
+    assert both.summary[0].range == "2024-02-01 to 2024-02-02"
+    train = column("01/02/2024", "13/02/2024")
+    assert column("01/02/2024", like=train).X[0].tolist() == train.X[0].tolist()
+
+
+def test_times_of_day():
+    table = column("6:00 AM", "12:00", "6:00 pm", "00:00:00")
+    assert_allclose(table.X[:, 1:], [[1, 0], [0, -1], [-1, 0], [0, 1]], atol=1e-6)
+    zones = column("2024-01-05T12:00:00Z", "5 Jan 2024 17:30+05:30", "2024-01-06 00:00")
+    assert zones.X[0].tolist() == zones.X[1].tolist() != zones.X[2].tolist()
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ("1700000001", "1700000060"),
+        ("1e-50", "0.5"),
+        ("1000000.01", "1000000.02"),
+        ("16777217", "0"),
+    ],
+)
+def test_no_number_is_changed_by_float32(cells):
+    table = column(*cells)
+    assert table.X[:, 0].tolist() == [*map(float, cells)]
+    assert "float64" in table.summary[0].treatment
+    assert_allclose(np.abs(column(*cells, scale=True).X), np.ones((2, 1), np.float32), strict=True)
+
+
+def test_labels_that_are_written_as_names_stay_apart():
+    table = read("a,y\n1,01\n2,1\n3,001\n", "y")
+    assert (table.y.tolist(), table.classes) == ([1, 2, 0], ["001", "01", "1"])
+    table = read("0.5,'-1'\n1.5,'1'\n", -1)
+    assert (table.y.tolist(), table.classes) == ([0, 1], ["-1", "1"])
+    assert read("a,y\n1,01\n2,02\n", "y").y.tolist() == [1, 2]
+
+
+def test_rows_without_a_target_are_dropped_only_if_asked():
+    text = "a,b,y\n1,u,cat\n2,w,\n3,v,dog\n"
+    with pytest.raises(nbt.DataError, match=r"line 3.*1 of 3 rows.*drop_unlabelled=True"):
+        read(text, "y")
+    table = read(text, "y", drop_unlabelled=True)
+    assert named(table) == {"a": [1, 3], "b=u": [1, 0], "b=v": [0, 1]}
+    assert "1 of 3 rows" in table.summary[-1].treatment
+
+
+CODES = """\
+saved,deck,name,age,ticket,fare,berth
+0,3,"Ash, A",30,B/7 1001,8.5,
+1,1,"Birch, B",41,QD 2002,60.25,D12
+1,3,"Cedar, C",19,XY/3. 3003,9.75,
+1,1,"Dogwood, D",33,4004,48.5,D40
+0,3,"Elm, E",52,5005,7.5,
+0,3,"Fir, F",27,6006,8.25,
+"""
+
+
+@pytest.mark.parametrize("header", [None, True])
+@pytest.mark.parametrize("target", [0, "saved"])
+def test_codes_and_gaps_do_not_move_the_header(target, header):
+    assert named(read(CODES, target, header=header))["age"] == [30, 41, 19, 33, 52, 27]
+
+
+@pytest.mark.parametrize("head", ["", "size,colour,fit\n", "Shirts\n\nsize,colour,fit\n"])
+def test_a_table_of_words_alone(head):
+    table = read(head + "small,red,no\nlarge,blue,yes\nsmall,blue,yes\n" * 3, -1)
+    assert table.X.shape == (9, 4) and table.y.tolist() == [0, 1, 1] * 3
+
+
+def test_a_word_and_years_are_a_header():
+    table = read("land,2019,2020,2021\nA,1,2,3\nA,5,4,6\n", -1)
+    assert (table.columns, table.y.tolist()) == (["land=A", "2019", "2020"], [3, 6])
+
+
+def test_an_encoding_past_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(encoding, "MOST_ADDED", 19)
+    with pytest.raises(nbt.DataError, match=r"20 values.*limit of 19.*'shop': 3.*ignore="):
+        read(SALES, "returned")
+
+
+# Reading one table like another
+
+
+def test_like_takes_the_columns_by_name_with_the_first_tables_figures():
+    train = read(SALES, "returned", scale=True)
+    assert_allclose(train.X[:, train.columns.index("price")].std(), 1, 1e-6)
+    frame = pd.read_csv(io.StringIO(SALES)).iloc[[4, 1], ::-1].rename(columns=str.upper)
+    test = read(frame.assign(extra=1).to_csv(index=False), like=train)
+    assert_array_equal(test.X, train.X[[4, 1]], strict=True)
+    assert (test.y.tolist(), test.classes, test.columns) == ([1, 1], train.classes, train.columns)
+    for without in (frame.drop(columns=["RETURNED", "CUSTOMER"]), frame.assign(RETURNED=None)):
+        X, y = nbt.read_table(without, like=train)
+        assert y is None and (X == test.X).all()
+
+
+def test_like_without_a_header_goes_by_position():
+    train = read("a,1,u\nb,2,v\na,3,u\n", 1)
+    assert read("b,7,u\n", like=train).y.tolist() == [7]
+    assert read("b,u\n", like=train).X.tolist() == [[0, 1, 1, 0]]
+    with pytest.raises(nbt.DataError, match="4 columns, but the first table had 3"):
+        read("b,7,u,9\n", like=train)
+
+
+def test_like_counts_unseen_categories_and_fills_new_gaps():
+    train = read("a,b,y\nnorth,1,0\nsouth,3,1\n", "y")
+    test = read("a,b\nnorht,\nSOUTH,5\nnorht,1\n", like=train)
+    assert test.X.tolist() == [[0, 0, 2], [0, 1, 5], [0, 0, 1]]
+    assert test.unseen == {"a": {"norht": 2}}
+    assert "2 of 3 rows: 'norht' (nearly 'north')" in str(test)
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        ("a,b,y\n5%,u,Cat\n", "line 2, column 3 .*'Cat'.*nearly 'cat'"),
+        ("a,b,y\n5%,u,fish\n", r"'fish' is not among the classes \['cat', 'dog'\]"),
+        ("a,y\n5%,cat\n", "first table is 'b', but no column has that name"),
+        ("a,b\nu,u\n", "line 2, column 1 .*not a number"),
+        ("a,b\n12,u\n", "unit is '', but in the first table it was '%'"),
+    ],
+)
+def test_what_is_not_like_the_first_table_is_named(text, message):
+    with pytest.raises(nbt.DataError, match=message):
+        read(text, like=read("a,b,y\n5%,u,cat\n9%,v,dog\n", "y"))
+
+
+def test_like_leaves_no_choice_to_make():
+    train = column("1", "2")
+    with pytest.raises(ValueError, match="like= settles scale"):
+        column("1", "2", like=train, scale=True)
+    assert encoding.Encoding.from_json(train.encoding.to_json()) == train.encoding
