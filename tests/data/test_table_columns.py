@@ -171,12 +171,20 @@ def test_a_slip_is_an_error_and_makes_no_categories(cells, line):
         (["2019-20", "2010-11", "2010-11"], ["2010-11", "2019-20"]),
         (["EU", "NA", "EU", "AS"], ["AS", "EU", "NA"]),
         (["Male", "male ", "Male", "None"], ["Male", "None"]),
+        (["No", "no", "YES", "No", "Yes", "Yes"], ["No", "Yes"]),
+        (["aa", "Aa", "AA", "Aa"], ["AA", "Aa", "aa"]),
     ],
 )
 def test_categories(cells, categories):
     table = column(*cells)
     assert table.columns == [f"a={category}" for category in categories]
     assert (table.X.sum(axis=1) == 1).all()
+
+
+@pytest.mark.parametrize("case", [str, str.lower, str.upper, str.swapcase])
+def test_the_order_of_categories_does_not_depend_on_their_case(case):
+    table = column(*map(case, ["Yes", "maybe", "No", "b", "Yes"]))
+    assert table.X.argmax(axis=1).tolist() == [3, 1, 2, 0, 3]
 
 
 def test_options_settle_a_columns_kind():

@@ -34,8 +34,8 @@ def plain(name: str) -> str:
 
 
 def likeness(label: str) -> str:
-    """What two spellings of one label share. Short ones stay apart: "a" and "A" are letters."""
-    return plain(label).strip(".*") if len(label) > 2 else label
+    """What two spellings of one label share. Short codes, such as Aa and AA, stay apart."""
+    return plain(label).strip(".*") if len(label) > 2 or label.lower() == "no" else label
 
 
 def is_missing(cell: str) -> bool:

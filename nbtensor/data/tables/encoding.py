@@ -116,9 +116,9 @@ def is_free_text(name: str, counts: Counter[str]) -> bool:
 
 
 def categories_of(counts: Counter[str]) -> tuple[str, ...]:
-    """Sorted. Spellings that differ only in case or spaces are one, under the most common."""
+    """Sorted, whatever their case. Spellings of one category go under the most common."""
     spellings = {likeness(cell): cell for cell in reversed(counts)}
-    return tuple(sorted(spellings.values()))
+    return tuple(spellings[key] for key in sorted(spellings, key=lambda key: (key.lower(), key)))
 
 
 class Matched(NamedTuple):
