@@ -14,6 +14,7 @@ import tempfile
 from pathlib import Path
 
 from PIL import Image
+import nbformat
 from playwright.sync_api import expect, sync_playwright
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -119,6 +120,15 @@ def playground(lab):
     return [code_above(output), output]
 
 
+def table(lab):
+    course = nbformat.read(ROOT / "notebooks" / "33-a-real-table.ipynb", 4)
+    setup, writing = [cell.source for cell in course.cells if cell.cell_type == "code"][:2]
+    reading = 'nbt.read_table("customers.csv", target="Left", scale=True)'
+    notebook = lab.notebook(f"{setup}\n{writing}", reading)
+    notebook.run()
+    return [code_above(notebook.output(1)), notebook.output(1)]
+
+
 def mistake(lab):
     cell = "h = nbt.ones((32, 112))\nW = nbt.random.normal(0, 1, (30, 20))\nout = h @ W"
     notebook = lab.notebook(SETUP, cell)
@@ -130,7 +140,8 @@ def mistake(lab):
 
 
 SCENES = {
-    scene.__name__: scene for scene in (explorer, cards, inspector, dashboard, playground, mistake)
+    scene.__name__: scene
+    for scene in (explorer, cards, inspector, dashboard, playground, table, mistake)
 }
 
 
