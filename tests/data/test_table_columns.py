@@ -153,6 +153,10 @@ def test_amounts(cells, expected):
         ([*map(str, range(30)), *["unknown"] * 40], 32),
         (["$5", "€5", "$6"], 3),
         (["1.5 kg", "300 g", "2 kg"], 3),
+        (["5", "-", "7", "-", "-", "8"], 3),
+        (["2024-01-05", "10:30", "2024-01-07"], 3),
+        (["10:30", "2024-01-05", "11:00"], 3),
+        (["10:30", "1O:45", "11:00", "11:15"], 3),
         (["2024-01-05", "2024-13-45", "2024-01-07"], 3),
         (["25/01/2024", "26/01/2024", "01/27/2024"], 4),
     ],
@@ -172,6 +176,7 @@ def test_a_slip_is_an_error_and_makes_no_categories(cells, line):
         (["EU", "NA", "EU", "AS"], ["AS", "EU", "NA"]),
         (["Male", "male ", "Male", "None"], ["Male", "None"]),
         (["No", "no", "YES", "No", "Yes", "Yes"], ["No", "Yes"]),
+        (["***", "****", "***"], ["***", "****"]),
         (["aa", "Aa", "AA", "Aa"], ["AA", "Aa", "aa"]),
     ],
 )
@@ -207,6 +212,26 @@ def test_day_and_month_are_not_guessed():
     assert both.summary[0].range == "2024-02-01 to 2024-02-02"
     train = column("01/02/2024", "13/02/2024")
     assert column("01/02/2024", like=train).X[0].tolist() == train.X[0].tolist()
+
+
+def test_short_years_and_months():
+    assert column("13/01/65", "31/12/49").summary[0].range == "1965-01-13 to 2049-12-31"
+    assert column("1-Jan-50", "5 Sept 2060").summary[0].range == "1950-01-01 to 2060-09-05"
+
+
+def test_an_id_may_have_a_gap_or_come_twice():
+    rows = "".join(f"{key},1.5\n" for key in [*range(100, 130), 100, ""])
+    assert read("id,a\n" + rows).columns == ["a"]
+
+
+def test_a_dataframe_may_hold_lists_or_have_numbers_as_names():
+    assert nbt.read_table(pd.DataFrame({"a": range(5), "b": [[n] for n in range(5)]})).columns == [
+        "a"
+    ]
+    frame = pd.DataFrame([[10, 11, 12, 13]]).drop(columns=0)
+    with pytest.raises(nbt.DataError, match=r"target is 2.*position or.*name.*'2'"):
+        nbt.read_table(frame, 2)
+    assert [nbt.read_table(frame, target).y[0] for target in ("2", -1)] == [12, 13]
 
 
 def test_times_of_day():
@@ -247,6 +272,13 @@ def test_rows_without_a_target_are_dropped_only_if_asked():
     table = read(text, "y", drop_unlabelled=True)
     assert named(table) == {"a": [1, 3], "b=u": [1, 0], "b=v": [0, 1]}
     assert "1 of 3 rows" in table.summary[-1].treatment
+
+
+def test_missing_fills_a_target_only_if_its_row_is_not_to_be_dropped():
+    text = "a,y\n1,\n,2.5\n"
+    assert read(text, "y", missing=0).summary[1].treatment == "target; gaps filled with 0"
+    X, y = read(text, "y", missing=0, drop_unlabelled=True)
+    assert (X.tolist(), y.tolist()) == ([[0]], [2.5])
 
 
 CODES = """\
@@ -327,6 +359,21 @@ def test_like_counts_unseen_categories_and_fills_new_gaps():
 def test_what_is_not_like_the_first_table_is_named(text, message):
     with pytest.raises(nbt.DataError, match=message):
         read(text, like=read("a,b,y\n5%,u,cat\n9%,v,dog\n", "y"))
+
+
+def test_like_takes_one_row_of_a_column_of_percentages():
+    train = column("50%", "90%")
+    for cell, value in [("", 0.7), ("0", 0), ("0.01", 0.01), ("1", 1), ("2%", 0.02)]:
+        assert column(cell, like=train).X[0, 0] == pytest.approx(value)
+    with pytest.raises(nbt.DataError, match="unit is ''"):
+        column("2", like=train)
+
+
+def test_like_knows_a_category_however_few_rows_show_it():
+    assert column("2.0", like=column("1", "2", categories="a")).X.tolist() == [[0, 1]]
+    test = column("NA", like=column("EU", "NA"))
+    assert test.X.tolist() == [[0, 1]] and test.summary[0].missing == 0
+    assert "'m' (nearly 'M')" in str(column("m", like=column("M", "F")))
 
 
 def test_like_leaves_no_choice_to_make():

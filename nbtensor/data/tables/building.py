@@ -125,16 +125,17 @@ class Builder:
         )
 
     def _without_unlabelled(self, y: NDArray[np.int64] | None) -> NDArray[np.int64] | None:
-        cells, places = self.cells, self.roles.targets
-        if y is None and self.options["missing"] is not None:
-            return None
+        cells, places, drop = self.cells, self.roles.targets, self.options["drop_unlabelled"]
         gaps = np.isnan(cells.numbers[places]) if y is None else y[None] < 0
         unlabelled = np.asarray(gaps.any(axis=0))
         if not unlabelled.any():
             return y
         row, count = int(unlabelled.argmax()), f"{unlabelled.sum():,} of {len(unlabelled):,} rows"
         place = places[gaps[:, row].argmax()]
-        if not self.options["drop_unlabelled"] or unlabelled.all():
+        if y is None and self.options["missing"] is not None and not drop:
+            self._note(place, f"gaps filled with {self.options['missing']:g}")
+            return None
+        if not drop or unlabelled.all():
             cause = f"the {'target' if y is None else 'label'} is missing, as in {count} in all"
             raise cells.fault(row, place, f"{cause}. Pass drop_unlabelled=True to leave them out.")
         self._note(place, f"missing in {count}, which were dropped")
@@ -213,15 +214,19 @@ class Builder:
         usual = self.like.options if self.like else {}
         numbers = [p for p in places if self.kinds.get(p, "number") == "number"]
         self.values.read_numbers(numbers + numeric_targets, usual.get("decimal"))
-        moments = [p for p in places if self.kinds.get(p) in ("date", "time")]
+        moments = {p: self.kinds[p] for p in places if self.kinds.get(p) in ("date", "time")}
         self.values.read_dates(moments, usual.get("day_first"))
         for place, column in zip(places, self.like.features if self.like else (), strict=False):
-            if (unit := self.values.units.get(place, "")) != column.unit:
+            unit, sizes = self.values.units.get(place, ""), np.abs(self.cells.numbers[place])
+            if unit != column.unit and (sizes > 0).any():
                 # A spreadsheet holds 12% as 0.12, but a person may leave the sign out.
-                ratio = np.nanmedian([*self.cells.numbers[place], np.nan]) / (column.fill or np.nan)
-                if (unit and column.unit) or ("%" in unit + column.unit and not 0.1 < ratio < 10):
+                pair = (np.nanmean(sizes), abs(column.fill) or np.nan)
+                signed, bare = pair if unit else pair[::-1]
+                is_share = bare < 10 * signed and bare <= max(1, 2 * signed)
+                if (unit and column.unit) or ("%" in unit + column.unit and not is_share):
                     cause = f"the unit is {unit!r}, but in the first table it was {column.unit!r}"
-                    raise self.cells.fault(0, place, f"{cause}. Write both alike.")
+                    row = int(np.argmax(sizes > 0))
+                    raise self.cells.fault(row, place, f"{cause}. Write both alike.")
 
     def _learn(self, places: list[int]) -> tuple[Column, ...]:
         cells, fill, columns = self.cells, self.options["missing"], []
@@ -331,6 +336,7 @@ class Builder:
                 missing = 0 if role == "target" else 1 - found.total() / rows
             if column and place in matched:
                 notes = [*notes, *_category_notes(matched[place], column)]
+                missing = float(matched[place].missing.mean())
             summary.append(
                 Summary(name, kind, role, missing, low, high, counts, distinct, column, (*notes,))
             )

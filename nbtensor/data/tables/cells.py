@@ -35,7 +35,11 @@ def plain(name: str) -> str:
 
 def likeness(label: str) -> str:
     """What two spellings of one label share. Short codes, such as Aa and AA, stay apart."""
-    return plain(label).strip(".*") if len(label) > 2 or label.lower() == "no" else label
+    if len(label) <= 2 and label.lower() != "no":
+        return label
+    if label.endswith(".0") and label[:-2].lstrip("-").isdigit():  # as pandas writes beside gaps
+        return label[:-2]
+    return plain(label).strip(".*") or label
 
 
 def is_missing(cell: str) -> bool:

@@ -8,6 +8,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 DAY = 86400
+_YEAR_2050, _CENTURY = 29220 * DAY, 36525 * DAY
 _SHAPE = re.compile(
     r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
     r"(?P<date>\d{1,4}[-/.] ?\d\d?(?:[-/.] ?\d{1,4})?"
@@ -30,25 +31,31 @@ def looks_like_dates(cells: list[str]) -> bool:
     return 2 * sum(bool(cell and _SHAPE.fullmatch(cell)) for cell in cells) >= len(cells) > 0
 
 
-def seconds(cells: list[str]) -> NDArray[np.float64]:
+def seconds(cells: list[str], kind: str) -> NDArray[np.float64]:
     """(2, cells): the readings with the day first and with the month first, or else NaN."""
-    if all(len(cell) > 9 and cell[4] == "-" for cell in cells if cell):
+    if kind == "date" and all(len(cell) > 9 and cell[4] == "-" for cell in cells if cell):
         with suppress(ValueError):
             return np.stack([_since_1970(pd.to_datetime(cells, format="ISO8601", utc=True))] * 2)
     matches = [_SHAPE.fullmatch(cell) if cell else None for cell in cells]
     codes, dates = pd.factorize(pd.Index([(m and m["date"]) or "" for m in matches], dtype=object))
     dates = dates.str.replace(r"\W+", " ", regex=True).str.strip()
-    days = np.stack([_days(dates, order) for order in ("%d %m", "%m %d")])
+    dates = dates.str.replace(r"(?i)\bsept\b", "Sep", regex=True)
+    if kind == "time":
+        days = np.stack([np.where(dates == "", 0, np.nan)] * 2)
+    else:
+        days = np.stack([_days(dates, order) for order in ("%d %m", "%m %d")])
     return days[:, codes] + [_time_of_day(match) if match else np.nan for match in matches]
 
 
 def _days(dates: pd.Index, order: str) -> NDArray[np.float64]:
-    found = np.where(dates == "", 0, np.nan)  # a time of day alone
+    found = np.full(len(dates), np.nan)
     for form in (*_UNAMBIGUOUS, f"{order} %Y", f"{order} %y"):
         if (left := np.isnan(found)).any():
             found[left] = _since_1970(
                 pd.to_datetime(dates[left], format=form, errors="coerce", utc=True)
             )
+            if form.endswith("%y"):  # 50 is 1950, as on Windows; pandas goes up to 2068
+                found[left & (found >= _YEAR_2050)] -= _CENTURY
     return found
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.data.tables import dates
-from nbtensor.data.tables.cells import MISSING, likeness
+from nbtensor.data.tables.cells import MISSING, likeness, plain
 from nbtensor.data.tables.parsing import Cells, Words
 from nbtensor.graph.errors import DataError
 
@@ -93,7 +93,8 @@ class Encoding:
 def is_id(name: str, values: NDArray[np.float64]) -> bool:
     """Whether a column of numbers only tells the rows apart, by its name and its values."""
     if _ID.fullmatch(name):
-        return len(values) > 1 and (values % 1 == 0).all() and len(np.unique(values)) == len(values)
+        values = values[values == values]  # a gap, or a row entered twice, leaves it an id
+        return bool((values % 1 == 0).all()) and len(np.unique(values)) > max(1, 0.9 * len(values))
     counts = bool(name and _ROW_NUMBER.fullmatch(name))
     return counts and len(values) > 2 and bool((np.abs(np.diff(np.sort(values))) == 1).all())
 
@@ -145,8 +146,8 @@ def match(words: Words, categories: tuple[str, ...], na_values: frozenset[str]) 
 
 def nearest(cell: str, known: tuple[str, ...]) -> str | None:
     """The label or category that this is probably a misspelling of."""
-    spellings = {likeness(label): label for label in known}
-    close = difflib.get_close_matches(likeness(cell), spellings, 1, 0.65)
+    spellings = {plain(label): label for label in known}
+    close = difflib.get_close_matches(plain(cell), spellings, 1, 0.65)
     return spellings[close[0]] if close else None
 
 
@@ -176,7 +177,7 @@ def encode(
     fill, center, scale, flagged = np.array([columns[k][2:6] for k in numeric]).reshape(-1, 4).T
     scaled = np.flatnonzero((center != 0) | (scale != 1))
     sources, firsts, lasts = np.array(places)[numeric], starts[numeric], starts[1:][numeric] - 1
-    plain = _as_slice(firsts)
+    spots = _as_slice(firsts)
     others = [(p, c, s) for p, c, s in zip(places, columns, starts, strict=False) if any(c[6:8])]
     step = max(64, _BLOCK // X.shape[1])
     offsets = np.arange(step) * X.shape[1]  # of each row in a block
@@ -186,7 +187,7 @@ def encode(
         values[which, row] = fill[which]
         values[scaled] = (values[scaled] - center[scaled, None]) / scale[scaled, None]
         part[row, lasts[which]] = flagged[which]
-        part[:, plain] = values.T
+        part[:, spots] = values.T
         for place, column, start in others:
             if column.categories:
                 codes = matched[place].codes[rows]

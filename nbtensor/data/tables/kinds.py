@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from nbtensor.data.tables import dates
-from nbtensor.data.tables.cells import MISSING, Amount, amount, is_figure
+from nbtensor.data.tables.cells import MISSING, Amount, amount
 from nbtensor.data.tables.parsing import Cells, Words
 
 _FEW = 10  # distinct numbers that may be levels, as in 0, 1, 2, 3+
@@ -61,14 +61,18 @@ class Values:
             cell for cell in counts if cell not in amounts and not (amounts and cell == "None")
         ]
         if len(others) > len(amounts) and dates.looks_like_dates(others[:_EXAMINED]):
-            read = ~np.isnan(dates.seconds(others[:_EXAMINED])).all(axis=0)
-            if read.mean() >= (1 if len(others[0]) < 8 else 0.5):  # 2019-20 is no faulty month
-                return "time" if re.match(r"\d\d?:", others[0]) else "date"
+            for kind in ("date", "time"):
+                read = ~np.isnan(dates.seconds(others[:_EXAMINED], kind)).all(axis=0)
+                short = kind == "date" and len(others[0]) < 8  # 2019-20 is no faulty month
+                if read.mean() >= (1 if short else 0.5):
+                    return kind
         odd, rows = sum(counts[cell] for cell in others), sum(counts.values())
         if any(not found.digits.isdigit() for found in amounts.values()):
             is_text = 2 * odd > rows and len(others) > 2
         elif len(others) > 2:  # codes, such as 4004 among B/7 1001
             is_text = 10 * odd >= rows
+        elif len(amounts) > 1 and not any(cell.strip("-–—.") for cell in others):
+            is_text = False  # a dash may stand for 0 or for no value, but is no level
         else:  # levels, such as 3+ beside 0, 1 and 2
             is_text = len(amounts) <= _FEW and (2 * odd > rows or odd >= max(3, rows / 50))
         return "text" if is_text or (others and not amounts) else "number"
@@ -128,16 +132,17 @@ class Values:
 
     def _not_a(self, kind: str, cell: str, column: int) -> str:
         name = self.cells.names[column] or column
-        cause = f"{cell!r:.60} is not a {kind}. Correct it, or pass "
-        if not is_figure(cell) or len(cell) < 3:
-            cause += f"na_values={cell!r:.60} if it stands for no value, or "
-        return f"{cause}categories={name!r} if the column holds categories."
+        return (
+            f"{cell!r:.60} is not a {kind}. Correct it, or pass na_values={cell!r:.60} if it "
+            f"stands for no value, or categories={name!r} if the column holds categories."
+        )
 
-    def read_dates(self, columns: list[int], usual_order: bool | None) -> None:
+    def read_dates(self, columns: dict[int, str], usual_order: bool | None) -> None:
+        """`columns` has each one's kind: "date" or "time"."""
         text = {column: self.cells.words(column) for column in columns}
         readings = {
             column: dates.seconds(
-                ["" if self.is_missing(cell) else cell for cell in words.distinct]
+                ["" if self.is_missing(cell) else cell for cell in words.distinct], columns[column]
             )
             for column, words in text.items()
         }
@@ -157,7 +162,7 @@ class Values:
                 if self.is_missing(cell := words.distinct[place]):
                     continue
                 if np.isnan(other[place]):
-                    cause = self._not_a("date", cell, column)
+                    cause = self._not_a(columns[column], cell, column)
                 elif self.day_first is None:
                     cause = (
                         f"in {cell!r} the day may come first, or the month, and no other date "

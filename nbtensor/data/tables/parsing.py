@@ -64,7 +64,10 @@ Coded = tuple[NDArray[np.intp], list[str]]  # as in `Words`, but a cell may be l
 
 
 def _coded(values: Any, decimal: str) -> Coded:
-    codes, distinct = pd.factorize(values)
+    try:
+        codes, distinct = pd.factorize(values)
+    except TypeError:  # lists, as Parquet can hold
+        codes, distinct = pd.factorize(values.map(str, na_action="ignore"))
     cells = [v if type(v) is str else _spelled(v, decimal) for v in distinct.tolist()]
     return codes % (len(cells) + 1), [*cells, ""]  # a NaN had the code -1
 

@@ -119,6 +119,7 @@ def read_table(
     try:
         with _opened(source, encoding, sheet) as (content, known_delimiter):
             if isinstance(content, pd.DataFrame):
+                _refuse_numbers_as_names(content.columns, choices)
                 cells = frame_cells(content)
                 roles = find(cells.names, None)
                 declared = {p for p, kind in enumerate(content.dtypes) if kind.name == "category"}
@@ -207,6 +208,17 @@ def _opened(source: Any, encoding: str | None, sheet: Any) -> Iterator[tuple[Any
                 yield files.as_text(file, encoding), None
     except (EOFError, UnicodeError, gzip.BadGzipFile, lzma.LZMAError, zlib.error) as error:
         raise DataError(f"The file is damaged ({error}). Copy it again.") from None
+
+
+def _refuse_numbers_as_names(names: pd.Index, choices: dict[str, Any]) -> None:
+    """A DataFrame's column may be called 3, and stand elsewhere than at 3."""
+    moved = {n for place, n in enumerate(names) if isinstance(n, Integral) and n != place}
+    for argument, choice in choices.items():
+        for number in (c for c in as_list(choice) if isinstance(c, Integral) and c in moved):
+            raise DataError(
+                f"{argument} is {number}, which may be a position or a column's name. Pass the "
+                f"name as text, such as '{number}'."
+            )
 
 
 def _roles(
