@@ -139,8 +139,11 @@ def _apply_symbolically(
             mode.trace.made(each)
     if picks:
         return tuple(map(symbolic, picks))
-    tensors = [type(x) for x in operands if isinstance(x, Tensor)]
-    return symbolic(node, Number if set(tensors) == {Number} else Tensor)
+    if {type(x) for x in operands if isinstance(x, Tensor)} != {Number}:
+        return symbolic(node)
+    if mode.trace is not None and not mode.trace.defines_graph:
+        mode.trace.numbers.append(node)
+    return symbolic(node, Number)
 
 
 def symbolic_node(x: Any, device: Device, mode: Mode) -> Node:

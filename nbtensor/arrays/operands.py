@@ -44,6 +44,18 @@ class Number(Tensor):
     def __bool__(self) -> bool:
         return self._node().attrs.get("nonzero") or super().__bool__()
 
+    def __hash__(self) -> int:
+        """A float is found in a dict or a set by its value. A static graph's node is itself."""
+        trace = MODE.get().trace
+        return id(self) if trace is None or trace.defines_graph else hash(self.item())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        """Python rounds the exact decimal value, so that 0.15 gives 0.1 and not NumPy's 0.2."""
+        trace = MODE.get().trace
+        if trace is None or trace.defines_graph:
+            return super().__round__(digits)
+        return round(self.item(), digits)
+
 
 def harmonise(op: Op, operands: tuple[Any, ...]) -> tuple[list[Any], Device]:
     """The operands as tensors or NumPy scalars of the dtypes that `op` wants, and their device."""

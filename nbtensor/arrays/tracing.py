@@ -111,6 +111,7 @@ class Trace:
     def __init__(self) -> None:
         self.captured: dict[Node, Cell] = {}
         self.settings: dict[Node, Callable[[], float]] = {}
+        self.numbers: list[Node] = []  # what Python would compute itself, from floats alone
         # Gradients from before: whether each cell had one and it was fresh, and their nodes.
         self.looked_at: dict[Cell, tuple[bool, int]] = {}
         self.not_summing: set[Cell] = set()  # of these, it relies on no more than that

@@ -19,6 +19,7 @@ from nbtensor.arrays.writing import write
 from nbtensor.compiler.bound import Bound, room_for
 from nbtensor.compiler.calls import Float, TracedCall, stand_for
 from nbtensor.compiler.derivative import CompiledCall, Derivative
+from nbtensor.compiler.floats import FloatCheck
 from nbtensor.compiler.guards import Guard
 from nbtensor.graph.devices import Array
 from nbtensor.graph.errors import CompileError
@@ -65,6 +66,8 @@ class Variant:
         self._call = call = traced(self._floats)
         if self._floats and not call.generalises(traced({})):
             raise CompileError("it needs the value of a float")
+        has_float32 = np.float32 in map(type, leaves)
+        self._float_check = FloatCheck(call.trace, has_float32) if self._floats else None
         self._changed = {*call.writes, *(gradient.cell for gradient in call.gradients)}
         self._check_arguments(leaves)
         self._derivatives = {
@@ -180,6 +183,8 @@ class Variant:
             if self._floats:
                 for place, holder in self._floats.items():
                     holder.value = leaves[place]
+                if self._float_check and not self._float_check.passes():
+                    return FAILED
             for room, read in self._copied_in:
                 room[...] = read(leaves)
             if self._generator:

@@ -583,3 +583,53 @@ def test_an_array_that_has_become_read_only_is_not_written(size):
     array.flags.writeable = True
     add(nbt.ones(size))
     assert (array == 3).all() and add.backend == "llvm"
+
+
+@pytest.mark.parametrize(
+    ("formula", "bad", "error"),
+    [
+        (lambda a: 1 / a, 0.0, ZeroDivisionError),
+        (lambda a: 1 / (1 / abs(a - 1)), 1.0, ZeroDivisionError),
+        (lambda a: 7 // a, 0.0, ZeroDivisionError),
+        (lambda a: 7 % a, 0.0, ZeroDivisionError),
+        (lambda a: a**-2, 0.0, ZeroDivisionError),
+        (lambda a: 10**a, 400.0, OverflowError),
+    ],
+)
+def test_arithmetic_among_floats_raises_as_python_does(formula, bad, error):
+    total = nbt.zeros(2)
+
+    @jit
+    def add(a):
+        total[...] += formula(a)
+
+    add(2.0)
+    with pytest.raises(error):
+        add(bad)
+    add(3.0)
+    assert add.backend == "llvm"
+    assert_allclose(total.numpy(), formula(2.0) + formula(3.0), 1e-6)
+
+
+def test_arithmetic_among_floats_gives_what_python_does():
+    def guarded(x, a):
+        try:
+            return x * (1 / a)
+        except ZeroDivisionError:
+            return x
+
+    x = nbt.ones(2)
+    for function, values in [
+        (guarded, (2.0, 0.0, 4.0)),
+        (lambda x, a: x * a**0.5, (4.0, -4.0, 9.0)),
+        (lambda x, a: x * (1 / a), (2.0, math.inf)),
+        (lambda x, a: x * ((a > 1) + (a > 2)), (0.5, 1.5, 2.5)),
+        (lambda x, a: x * {2.0: 5}.get(a, 1), (0.5, 2.0)),
+        (lambda x, a: x * (a in {2.0, 3.0}), (0.5, 2.0)),
+        (lambda x, a: x * round(a, 1), (0.5, 0.15)),
+        (lambda x, a: x * (a + 1 - a), np.float32([0, 1e8])),
+    ]:
+        compiled = jit(function)
+        for a in values:
+            same(compiled(x, a), function(x, a))
+        assert compiled.backend == "llvm"
