@@ -5,8 +5,10 @@ Each call records the function on variables of its own, and runs the backward pa
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,8 @@ from nbtensor.graph.errors import DTypeError, GradientError
 from nbtensor.graph.node import TINY, Node, make_node
 from nbtensor.graph.walk import ancestry
 from nbtensor.ops.sources import variable
+
+_MOST_NAMED = 10_000  # objects that are searched for an original, the nearest first
 
 
 def grad(
@@ -143,11 +147,31 @@ class RecordedCall:
 
 
 def _named_by(function: Callable[..., Any]) -> set[int]:
-    """The ids of the global and enclosed values that a plain function refers to."""
-    with suppress(TypeError, ValueError, RecursionError):  # not a function, an unset name, a cycle
-        outside = inspect.getclosurevars(inspect.unwrap(function))
-        return set(map(id, leaves_of([dict(outside.nonlocals), dict(outside.globals)])))
-    return set()
+    """The ids of what a function refers to, also through the helpers and models that it names."""
+    seen: dict[int, Any] = {}  # the values are kept, so that no id is used again
+    waiting: deque[Any] = deque([inspect.unwrap(function)])
+    while waiting and len(seen) < _MOST_NAMED:
+        if id(value := waiting.popleft()) not in seen:
+            seen[id(value)] = value
+            waiting.extend(islice(_parts_of(value), _MOST_NAMED))
+    return set(seen)
+
+
+def _parts_of(value: Any) -> Iterable[Any]:
+    if isinstance(value, list | tuple | dict):
+        return value.values() if isinstance(value, dict) else value
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    if inspect.ismethod(value):
+        return value.__func__, value.__self__
+    if inspect.isfunction(value):
+        if value.__globals__.get("__package__") == __package__:
+            return [getattr(value, "__wrapped__", None)]  # our wrappers hold originals, unused
+        with suppress(ValueError):  # an unset name
+            outside = inspect.getclosurevars(value)
+            return [*outside.nonlocals.values(), *outside.globals.values()]
+    is_model = callable(value) and not isinstance(value, type)
+    return getattr(value, "__dict__", {}).values() if is_model else ()
 
 
 def _variable(name: str, value: Any) -> Tensor:

@@ -215,6 +215,23 @@ def test_using_the_original_for_the_argument_is_refused(transform, original):
         transform(function)(argument)
 
 
+@pytest.mark.parametrize("through", ["helper", "frozen model"])
+def test_an_original_without_a_gradient_is_found_behind_what_the_function_names(through):
+    model, plain = nn.Sequential(nn.Linear(1, 1)), nbt.ones(1)
+    model.requires_grad_(False)
+
+    def helper():
+        return plain**2
+
+    function, argument = {
+        "helper": (lambda _: helper(), plain),
+        "frozen model": (lambda _: model(plain), model[0].weight),
+    }[through]
+    with pytest.raises(nbt.GradientError, match="ignores its argument"):
+        nbt.grad(function)(argument)
+    assert nbt.grad(function)(argument.detach()) == 0
+
+
 def test_gradcheck_does_not_pass_a_function_that_ignores_its_argument():
     model, x = nn.Linear(1, 1).to("float64"), nbt.ones(1, nbt.float64)
     with pytest.raises(nbt.GradientError, match="ignores its argument"):
