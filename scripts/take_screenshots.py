@@ -13,8 +13,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from PIL import Image
 import nbformat
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 ROOT = Path(__file__).resolve().parents[1]

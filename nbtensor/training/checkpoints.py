@@ -7,7 +7,7 @@ The file is safetensors. Arrays are in the groups "model", "other", "best", "opt
 import json
 import time
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -160,7 +160,7 @@ class Checkpoint:
 
     # Resuming
 
-    def open(self) -> None:
+    def open(self, is_at_end: Callable[[], bool]) -> None:
         """Resume, if there is a file. If it does not fit, raise, with nothing changed."""
         found = self._read() if self.path.exists() else None
         if found:
@@ -171,7 +171,9 @@ class Checkpoint:
         if found:
             with self._undone_on_error():
                 self._load_training(*found)
-            self._load_run(*found)
+                self._load_run(*found)
+                if is_at_end():
+                    self._check_settings(found[1]["given"])
         remove_leftovers(self.path)
 
     def _read(self) -> tuple[Groups, dict[str, Any]]:
@@ -226,6 +228,16 @@ class Checkpoint:
                 f"would roll the model back: {', '.join(lost[:_MOST_LISTED])} "
                 f"{'has' if len(lost) == 1 else 'have'} been trained or changed outside that run. "
                 "To go back to it all the same, build the model and its optimiser again"
+            )
+
+    def _check_settings(self, before: dict[str, Any]) -> None:
+        """With no step left to take, an edited setting would pass for the cause of old results."""
+        edited = [name for name, value in before.items() if self._given.get(name) != value]
+        if edited:
+            names = [name.removeprefix("setting.") for name in edited]
+            raise self._refusal(
+                f"holds a run that ended with another {_listed(names)}. To train on with the new "
+                "settings, ask for more epochs or steps"
             )
 
     @contextmanager

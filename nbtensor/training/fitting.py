@@ -168,7 +168,7 @@ def fit(
             if path:
                 parts = learner, feed, evaluator, run, best
                 trainer.checkpoint = Checkpoint(path, checkpoint_every, *parts)
-                trainer.checkpoint.open()
+                trainer.checkpoint.open(trainer.is_at_end)
             if trainer.has_steps_left():
                 stale.check_schedule(optimizer)
             watcher = hooks.find("watcher")(live) if live and not recorder else None

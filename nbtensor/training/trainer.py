@@ -165,6 +165,14 @@ class Trainer:
     def has_steps_left(self) -> bool:
         return not (self._is_done() or self._is_hopeless())
 
+    def is_at_end(self) -> bool:
+        """No step is left, and no later stage of the program has taken the run past its end."""
+        if self._epochs:
+            is_past = self._feed.epochs > self._epochs
+        else:
+            is_past = self._run.steps > (self._run.total_steps or 0)
+        return not (is_past or self.has_steps_left())
+
     def _is_done(self) -> bool:
         if self._epochs:
             return self._feed.epochs >= self._epochs

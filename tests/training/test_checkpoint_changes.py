@@ -395,3 +395,35 @@ def test_state_that_no_file_can_hold_is_refused_if_it_matters(path):
     path.unlink()
     fit(make(lambda _: 0), path)
     assert fit(make(lambda _: 0), path).resumed_at == 10
+
+
+# The optimiser's settings
+
+
+def sgd(model, **settings):
+    return {"optimizer": optim.SGD(model.parameters(), **settings)}
+
+
+@pytest.mark.parametrize("edit", [{"lr": 0.5}, {"weight_decay": 0.1}])
+def test_an_ended_run_does_not_pass_for_one_with_other_settings(path, edit):
+    fit(Net(), path)
+    model, settings = Net(), {"lr": 0.05} | edit
+    assert_refused(f"ended with another {next(iter(edit))}", model, path, **sgd(model, **settings))
+    assert fit(model, path, epochs=3, **sgd(model, **settings)).steps == 15
+
+
+def test_an_ended_run_with_a_schedule_of_ones_own_is_loaded(path):
+    fit(Net(), path, schedule=lambda step: 0.9**step)
+    assert fit(Net(), path, schedule=lambda step: 0.9**step).resumed_at == 10
+
+
+def test_a_program_of_two_stages_can_be_run_again(path):
+    def program():
+        model = Net()
+        given = sgd(model, lr=0.05)
+        fit(model, path, **given)
+        given["optimizer"].lr = 0.01
+        fit(model, path, epochs=3, **given)
+        return values(model)
+
+    assert program() == program()
