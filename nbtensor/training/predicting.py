@@ -161,6 +161,11 @@ class Predictor:
     def _by_name(self, data: Any, place: int) -> Any:
         """The input at `place`, with the columns that it had in training."""
         is_path = isinstance(data, str | os.PathLike) or hasattr(data, "read")
+        if self.encoding and hasattr(data, "keys") and not is_table(data):
+            raise DataError(
+                f"predict got a {type(data).__name__}. Pass a DataFrame, which for one row is "
+                "frame.iloc[[0]] or pd.DataFrame([row])."
+            )
         if self.encoding and (is_table(data) or is_path):
             from nbtensor.data.tables.reading import read_table
 

@@ -2,7 +2,6 @@
 
 import json
 import zlib
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -88,7 +87,7 @@ def load(kind: type[_P], path: PathLike, model: Any, device: Device | None) -> _
         if model is None and saved["graph"] is None:
             raise FileError("it was saved with graph=False, so pass a model to load it into.")
         predictor = kind(
-            _function(record.parsed(saved["graph"], fetch, lambda _: place))
+            _SavedModel(record.parsed(saved["graph"], fetch, lambda _: place))
             if model is None
             else model,
             saved["classes"],
@@ -107,6 +106,8 @@ def load(kind: type[_P], path: PathLike, model: Any, device: Device | None) -> _
 
 
 def _traced(predictor: Predictor) -> Definition:
+    if isinstance(predictor.model, _SavedModel):
+        return predictor.model.graph._definition()
     try:
         with Switch(training=False, evaluating=True):
             example = predictor._tensors(predictor._example)
@@ -119,20 +120,21 @@ def _traced(predictor: Predictor) -> Definition:
         raise
 
 
-def _function(definition: Definition) -> Callable[..., Any]:
+class _SavedModel:
     """The graph as a model. It runs on NumPy, as the model did, and so gives the same digits."""
-    graph = Graph._from_definition(definition)
-    session, names = Session(graph, seed=0, compile=False), list(graph.outputs)
-    fetches: Any = graph.outputs
-    if names == ["output"]:
-        fetches = fetches["output"]
-    elif names == [f"output{place}" for place in range(len(names))]:
-        fetches = tuple(fetches.values())
 
-    def model(*inputs: Tensor) -> Any:
-        return session.run(fetches, dict(zip(graph.placeholders, inputs, strict=True)))
+    def __init__(self, definition: Definition) -> None:
+        self.graph = graph = Graph._from_definition(definition)
+        self._session, names = Session(graph, seed=0, compile=False), list(graph.outputs)
+        self._fetches: Any = graph.outputs
+        if names == ["output"]:
+            self._fetches = graph.outputs["output"]
+        elif names == [f"output{place}" for place in range(len(names))]:
+            self._fetches = tuple(graph.outputs.values())
 
-    return model
+    def __call__(self, *inputs: Tensor) -> Any:
+        feeds = dict(zip(self.graph.placeholders, inputs, strict=True))
+        return self._session.run(self._fetches, feeds)
 
 
 def _same(a: NDArray[Any], b: NDArray[Any]) -> bool:

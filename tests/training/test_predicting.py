@@ -193,6 +193,19 @@ def test_a_new_process_predicts_the_same_from_the_file_alone(run, pets, tmp_path
     assert sum(x.size for x in saved.get("constants", {}).values()) < 8  # no weight is there twice
 
 
+def test_a_loaded_predictor_can_be_saved_again(run, pets, tmp_path):
+    run.predictor.save(path := tmp_path / "p.safetensors")
+    nbt.Predictor.load(path).save(path)
+    np.testing.assert_array_equal(nbt.Predictor.load(path).predict(pets), run.predict(pets))
+
+
+def test_one_row_is_asked_for_as_a_frame(run, pets):
+    for row in (pets.iloc[0], pets.iloc[0].to_dict()):
+        with pytest.raises(nbt.DataError, match=r"pd.DataFrame\(\[row\]\)"):
+            run.predict(row)
+        np.testing.assert_array_equal(run.predict(pd.DataFrame([row])), run.predict(pets[:1]))
+
+
 class Branching(nn.Linear):
     def forward(self, x):
         return super().forward(x if x.sum().item() > 0 else -x)

@@ -35,12 +35,13 @@ class Names:
     def __init__(self, names: list[str]) -> None:
         self.names = names
         self._exact: dict[str, list[int]] = defaultdict(list)
+        self._alike: dict[str, list[int]] = defaultdict(list)
         for place, name in enumerate(names):
             self._exact[name].append(place)
+            self._alike[plain(name)].append(place)
 
     def matches(self, name: str) -> list[int]:
-        wanted = plain(name)
-        return self._exact.get(name) or [p for p, n in enumerate(self.names) if plain(n) == wanted]
+        return self._exact.get(name) or self._alike[plain(name)]
 
     def find(self, choices: Any, argument: str) -> list[int]:
         return [self._find(choice, argument) for choice in as_list(choices)]
