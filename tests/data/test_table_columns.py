@@ -117,6 +117,14 @@ def test_a_dataframe_is_left_as_it_was():
     pd.testing.assert_frame_equal(frame, typed())
 
 
+def test_a_workbooks_own_numbers_are_never_taken_for_thousands(tmp_path):
+    frame = pd.DataFrame({"a": [1.234, 2, 3.125], "b": ["1,5", "2,5", "3,5"]})
+    frame.to_excel(path := tmp_path / "book.xlsx", index=False)
+    with pytest.raises(nbt.DataError, match=r"line 2.*one mark throughout"):
+        nbt.read_table(path)
+    assert_allclose(nbt.read_table(path, ignore="b").X[:, 0], frame["a"], 1e-7)
+
+
 def test_a_workbook_with_several_sheets_is_asked_about(tmp_path):
     with pd.ExcelWriter(path := tmp_path / "book.xlsx") as book:
         pd.DataFrame({"a": [1, 2]}).to_excel(book, sheet_name="Notes", index=False)

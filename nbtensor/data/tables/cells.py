@@ -28,6 +28,15 @@ def tidy(cell: str) -> str:
     return cell if cell.isascii() else unicodedata.normalize("NFC", cell)
 
 
+def spelled(value: object, decimal: str = ".") -> str:
+    """A value as a cell. A fraction has not three decimals, which could be taken for thousands."""
+    if not isinstance(value, float):
+        return str(value)
+    if value.is_integer():
+        return str(int(value))
+    return re.sub(r"\.\d{3}$", r"\g<0>0", str(value)).replace(".", decimal)
+
+
 def plain(name: str) -> str:
     """Without the differences that people overlook."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from nbtensor.data.tables.cells import MISSING, is_missing, tidy
+from nbtensor.data.tables.cells import MISSING, is_missing, spelled, tidy
 from nbtensor.data.tables.dialect import BAR, SPACES, Dialect
 from nbtensor.data.tables.layout import Layout
 from nbtensor.data.tables.text import Block, TableError, count, fault
@@ -68,7 +68,7 @@ def _coded(values: Any, decimal: str) -> Coded:
         codes, distinct = pd.factorize(values)
     except TypeError:  # lists, as Parquet can hold
         codes, distinct = pd.factorize(values.map(str, na_action="ignore"))
-    cells = [v if type(v) is str else _spelled(v, decimal) for v in distinct.tolist()]
+    cells = [v if type(v) is str else spelled(v, decimal) for v in distinct.tolist()]
     return codes % (len(cells) + 1), [*cells, ""]  # a NaN had the code -1
 
 
@@ -79,16 +79,6 @@ def _joined(parts: list[Coded]) -> Words:
     each = np.split(places[written], np.cumsum([len(cells) for _, cells in parts])[:-1])
     codes = np.concatenate([new[old] for new, (old, _) in zip(each, parts, strict=True)])
     return Words(distinct.tolist(), codes, quoted)
-
-
-def _spelled(value: Any, decimal: str) -> str:
-    if isinstance(value, float) and decimal == "," and not value.is_integer():
-        return f"{value:.17E}".replace(".", ",")
-    if isinstance(value, float):  # the exponent tells that the point parts no thousands
-        return (
-            str(int(value)) if value.is_integer() else re.sub(r"\.\d{3}$", r"\g<0>0", repr(value))
-        )
-    return str(value)
 
 
 def _split(frame: pd.DataFrame, decimal: str) -> tuple[NDArray[np.float64], dict[int, Coded]]:

@@ -10,6 +10,7 @@ from typing import IO, NamedTuple
 import numpy as np
 import pandas as pd
 
+from nbtensor.data.tables.cells import spelled
 from nbtensor.graph.errors import DataError
 
 # Small enough to stay in the cache, and long enough to outweigh pandas' cost for each column.
@@ -102,4 +103,4 @@ def sheet_text(content: bytes, sheet: str | int | None) -> IO[str]:
         if len(filled) > 1:
             raise DataError(f"The workbook has the sheets {list(filled)}. Choose one with sheet=.")
         found = next(iter(filled.values()), pd.DataFrame())
-    return io.StringIO(found.to_csv(header=False, index=False), newline=None)
+    return io.StringIO(found.map(spelled).to_csv(header=False, index=False), newline=None)
