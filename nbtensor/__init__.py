@@ -7,7 +7,7 @@ from importlib import import_module
 from math import e, inf, nan, pi
 from typing import TYPE_CHECKING, Any
 
-from nbtensor.arrays import Tensor
+from nbtensor.core import Tensor
 from nbtensor.arrays.creation import (
     arange, asarray, empty, empty_like, eye, full, full_like, linspace, ones, ones_like, tensor,
     zeros, zeros_like,
@@ -21,13 +21,13 @@ from nbtensor.arrays.elementwise import (
     nan_to_num, negative, nextafter, not_equal, positive, pow, real, reciprocal, remainder, round,
     sign, signbit, sin, sinh, sqrt, square, subtract, tan, tanh, trunc, where,
 )
-from nbtensor.arrays.modes import is_recording, is_training, pause, record, train_mode
+from nbtensor.core.modes import is_recording, is_training, pause, record, train_mode
 from nbtensor.arrays.reductions import all, any, argmax, argmin, max, mean, min, sum, topk
 from nbtensor.arrays.shaping import (
     broadcast_to, concat, concat as concatenate, expand_dims, flatten, matrix_transpose, moveaxis,
     permute_dims, ravel, reshape, squeeze, stack, swapaxes, transpose,
 )
-from nbtensor.arrays.transforms import grad, value_and_grad
+from nbtensor.transforms.grad import grad, value_and_grad
 from nbtensor.graph.devices import Device, cpu, gpu, gpus
 from nbtensor.graph.dtypes import (
     bool_ as bool, complex64, complex128, float16, float32, float64, int8, int16, int32, int64,
@@ -41,16 +41,16 @@ from nbtensor.graph.scopes import scope
 
 if TYPE_CHECKING:
     from nbtensor import data, linalg, nn, optim, random
-    from nbtensor.arrays.checking import gradcheck
-    from nbtensor.arrays.custom import Function
-    from nbtensor.arrays.dlpack import from_dlpack
+    from nbtensor.debug.gradcheck import gradcheck
+    from nbtensor.transforms.custom import Function
+    from nbtensor.core.dlpack import from_dlpack
     from nbtensor.arrays.einsum import einsum
-    from nbtensor.arrays.faults import find_nan
+    from nbtensor.debug.find_nan import find_nan
     from nbtensor.arrays.inspection import (
         __array_namespace_info__ as __array_namespace_info__, astype, can_cast, finfo, iinfo,
         isdtype, result_type,
     )
-    from nbtensor.arrays.jacobians import hessian, jacobian
+    from nbtensor.transforms.jacobians import hessian, jacobian
     from nbtensor.arrays.matrices import diag, diagonal, trace, tril, triu
     from nbtensor.arrays.products import dot, kron, outer, tensordot, vecdot
     from nbtensor.arrays.rearranging import (
@@ -340,13 +340,13 @@ newaxis = None
 
 # These load their modules on first use, which keeps `import nbtensor` quick.
 _FAMILIES = {
-    "arrays.checking": "gradcheck",
-    "arrays.custom": "Function",
-    "arrays.dlpack": "from_dlpack",
+    "debug.gradcheck": "gradcheck",
+    "transforms.custom": "Function",
+    "core.dlpack": "from_dlpack",
     "arrays.einsum": "einsum",
-    "arrays.faults": "find_nan",
+    "debug.find_nan": "find_nan",
     "arrays.inspection": "__array_namespace_info__ astype can_cast finfo iinfo isdtype result_type",
-    "arrays.jacobians": "hessian jacobian",
+    "transforms.jacobians": "hessian jacobian",
     "arrays.matrices": "diag diagonal trace tril triu",
     "arrays.products": "dot kron outer tensordot vecdot",
     "arrays.rearranging": "array_split broadcast_arrays broadcast_shapes flip hstack meshgrid pad "
@@ -386,7 +386,7 @@ def __getattr__(name: str) -> Any:
     if name in _SUBMODULES:
         return import_module(f"nbtensor.{name}")
     if name not in _LAZY:
-        from nbtensor.arrays.spellings import refuse
+        from nbtensor.core.name_hints import refuse
 
         refuse(__name__, name)
     value = globals()[name] = getattr(import_module(f"nbtensor.{_LAZY[name]}"), name)

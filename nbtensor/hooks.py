@@ -16,9 +16,9 @@ _PROVIDERS = {
     # (table) -> MIME bundle
     "table_card": ("nbtensor.display.table_card", "table_bundle"),
     # (symbolic size) -> a symbolic Python float
-    "size_as_float": ("nbtensor.arrays.operands", "size_as_float"),
+    "size_as_float": ("nbtensor.core.operands", "size_as_float"),
     # () -> whether a static graph is being built
-    "is_building": ("nbtensor.arrays.modes", "is_building"),
+    "is_building": ("nbtensor.core.modes", "is_building"),
     # (graph) -> MIME bundle
     "static_graph": ("nbtensor.jupyter.static_graph", "graph_bundle"),
     # (run, names, log) -> a matplotlib figure of its history
@@ -30,7 +30,7 @@ _PROVIDERS = {
     # (optimizer, loss, name) -> the node of a static graph that takes one step
     "minimize": ("nbtensor.static.minimizing", "minimize"),
     # (client, average_every) -> the Team that trains on its workers
-    "cluster_training": ("nbtensor.cluster.fitting.team", "ClusterTraining"),
+    "cluster_training": ("nbtensor.cluster.fitting.backend", "ClusterTraining"),
     # (contents, seed, client) -> the Store of a session whose variables live on workers
     "split_store": ("nbtensor.cluster.split.store", "SplitStore"),
     # (ledger) -> the view of a sweep

@@ -2,7 +2,6 @@
 
 import typing as _typing
 
-from nbtensor.arrays import spellings as _spellings
 from nbtensor.arrays.random import normal, randint, seed, uniform
 from nbtensor.arrays.sampling import (
     bernoulli,
@@ -17,6 +16,7 @@ from nbtensor.arrays.sampling import (
     shuffle,
     truncated_normal,
 )
+from nbtensor.core import name_hints as _spellings
 
 __all__ = [
     "bernoulli",

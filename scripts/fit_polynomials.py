@@ -1,4 +1,4 @@
-"""Fit the coefficients in nbtensor/compiler/llvm/functions.py, and print them.
+"""Fit the coefficients in nbtensor/compiler/backends/llvm/functions.py, and print them.
 
 Each fit is weighted least squares on the relative error. The weights grow where the error is
 largest (Lawson's method), which leads to the fit whose worst error is smallest.

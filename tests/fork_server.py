@@ -12,7 +12,7 @@ IMPORTS = [
     *("dask.distributed", "onnx", "nbtensor.static.files", "nbtensor.training.fitting"),
     *("nbtensor.jupyter.extension", "nbtensor.jupyter.graph", "nbtensor.jupyter.live"),
     *("nbtensor.jupyter.watch", "nbtensor.jupyter.dashboard_widget", "nbtensor.mx.gluon.nn"),
-    *("dask.array", "nbtensor.cluster.fitting.team", "nbtensor.cluster.split.store"),
+    *("dask.array", "nbtensor.cluster.fitting.backend", "nbtensor.cluster.split.store"),
     *("nbtensor.cluster.sweeps.sweeping", "llvmlite.binding", "llvmlite.ir"),
     *("distributed.http.worker.prometheus", "distributed.http.scheduler.prometheus", "pytest"),
 ]

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.arrays.modes import MODE
-from nbtensor.arrays.nests import unwrapped
-from nbtensor.arrays.operands import as_numpy, refuse_mask, symbolic_constant, together
-from nbtensor.arrays.tensor import Tensor, wrap
-from nbtensor.arrays.traced_array import TracedArray
+from nbtensor.capture.traced_array import TracedArray
+from nbtensor.core.modes import MODE
+from nbtensor.core.nests import unwrapped
+from nbtensor.core.operands import as_numpy, refuse_mask, symbolic_constant, together
+from nbtensor.core.tensor import Tensor, wrap
 from nbtensor.graph.devices import (
     CPU,
     Array,

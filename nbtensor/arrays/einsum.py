@@ -8,9 +8,9 @@ from collections.abc import Collection
 from typing import Any, NamedTuple, TypeAlias
 
 from nbtensor.arrays.matrices import diagonal
-from nbtensor.arrays.operands import together
-from nbtensor.arrays.tensor import Tensor
-from nbtensor.arrays.writing import into
+from nbtensor.core.operands import together
+from nbtensor.core.tensor import Tensor
+from nbtensor.core.writing import into
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.sizes import comparing_formulas
 

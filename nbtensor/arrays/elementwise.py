@@ -7,10 +7,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from nbtensor.arrays.creation import asarray, zeros_like
-from nbtensor.arrays.dispatch import apply
-from nbtensor.arrays.operands import together
-from nbtensor.arrays.tensor import Tensor
-from nbtensor.arrays.writing import into
+from nbtensor.core.dispatch import apply
+from nbtensor.core.operands import together
+from nbtensor.core.tensor import Tensor
+from nbtensor.core.writing import into
 from nbtensor.graph.dtypes import bool_
 from nbtensor.graph.op import Op
 from nbtensor.ops import arithmetic, complex_numbers, functions, logic, piecewise, trigonometry

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays.creation import asarray
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph import dtypes
 from nbtensor.graph.devices import CPU, Device, as_device, gpus
 from nbtensor.graph.dtypes import DType, as_dtype, promote, real_of

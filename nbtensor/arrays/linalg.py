@@ -9,12 +9,12 @@ import numpy as np
 from nbtensor.arrays import matrices, products
 from nbtensor.arrays.creation import asarray, eye
 from nbtensor.arrays.elementwise import conj, sign, where
-from nbtensor.arrays.interop import keep_gradient
-from nbtensor.arrays.operands import together
 from nbtensor.arrays.reductions import reduce
 from nbtensor.arrays.shaping import broadcast_to, moveaxis
 from nbtensor.arrays.statistics import floats
-from nbtensor.arrays.tensor import Axis, Tensor
+from nbtensor.core.interop import keep_gradient
+from nbtensor.core.operands import together
+from nbtensor.core.tensor import Axis, Tensor
 from nbtensor.graph.dtypes import float16, float32, real_of
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.shapes import some_axes

@@ -6,7 +6,7 @@ from typing import Any
 from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.elementwise import where
 from nbtensor.arrays.shaping import moveaxis
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.shapes import some_axes
 from nbtensor.graph.sizes import same_size

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays import elementwise
-from nbtensor.arrays.interop import is_recorded, keep_gradient, on_host
-from nbtensor.arrays.modes import MODE
-from nbtensor.arrays.tensor import Tensor
-from nbtensor.arrays.writing import into
+from nbtensor.core.interop import is_recorded, keep_gradient, on_host
+from nbtensor.core.modes import MODE
+from nbtensor.core.tensor import Tensor
+from nbtensor.core.writing import into
 from nbtensor.graph.errors import DeviceError
 
 # NumPy's name for ours, where they differ.

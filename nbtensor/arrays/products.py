@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from nbtensor.arrays.elementwise import conj
-from nbtensor.arrays.operands import together
 from nbtensor.arrays.shaping import moveaxis, stack
-from nbtensor.arrays.tensor import Tensor
-from nbtensor.arrays.writing import into
+from nbtensor.core.operands import together
+from nbtensor.core.tensor import Tensor
+from nbtensor.core.writing import into
 from nbtensor.graph.errors import Clash, ShapeError
 from nbtensor.graph.shapes import one_axis, some_axes
 

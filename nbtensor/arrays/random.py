@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.arrays import generator
 from nbtensor.arrays.creation import asarray
-from nbtensor.arrays.dispatch import apply
-from nbtensor.arrays.modes import MODE
-from nbtensor.arrays.tensor import Tensor, wrap
+from nbtensor.core import generator
+from nbtensor.core.dispatch import apply
+from nbtensor.core.modes import MODE
+from nbtensor.core.tensor import Tensor, wrap
 from nbtensor.graph.devices import CPU, Device, as_device
 from nbtensor.graph.dtypes import DType, as_dtype, float16, float32, float64, int64
 from nbtensor.graph.errors import CompileError, DTypeError, ShapeError

@@ -3,10 +3,10 @@
 from typing import Any
 
 from nbtensor.arrays.creation import asarray
-from nbtensor.arrays.dispatch import apply
-from nbtensor.arrays.operands import ordered
-from nbtensor.arrays.tensor import Axis, Tensor
-from nbtensor.arrays.writing import into
+from nbtensor.core.dispatch import apply
+from nbtensor.core.operands import ordered
+from nbtensor.core.tensor import Axis, Tensor
+from nbtensor.core.writing import into
 from nbtensor.graph.dtypes import bool_, int64, uint64
 from nbtensor.graph.op import Op
 from nbtensor.graph.shapes import one_axis, some_axes

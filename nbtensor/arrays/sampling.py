@@ -9,12 +9,12 @@ import numpy as np
 from nbtensor.arrays import random
 from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.elementwise import erf, exp, log, log1p, logaddexp, maximum, sqrt, where
-from nbtensor.arrays.interop import keep_gradient
 from nbtensor.arrays.random import layout, unit
 from nbtensor.arrays.selecting import take
 from nbtensor.arrays.shaping import broadcast_to
 from nbtensor.arrays.sorting import argsort, searchsorted
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.interop import keep_gradient
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import Device
 from nbtensor.graph.dtypes import float32, float64
 from nbtensor.graph.errors import ShapeError

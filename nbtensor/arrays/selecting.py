@@ -7,10 +7,10 @@ import numpy as np
 
 from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.elementwise import maximum
-from nbtensor.arrays.operands import ordered
 from nbtensor.arrays.reductions import accumulating
-from nbtensor.arrays.tensor import Tensor
-from nbtensor.arrays.writing import into
+from nbtensor.core.operands import ordered
+from nbtensor.core.tensor import Tensor
+from nbtensor.core.writing import into
 from nbtensor.graph.devices import array_module, using
 from nbtensor.graph.dtypes import as_dtype, bool_, float16, float32, int64
 from nbtensor.graph.errors import DTypeError, ShapeError

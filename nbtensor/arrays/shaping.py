@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays.creation import asarray
-from nbtensor.arrays.dispatch import apply
-from nbtensor.arrays.operands import as_operand
-from nbtensor.arrays.tensor import Axis, Tensor
-from nbtensor.arrays.views import view
-from nbtensor.arrays.writing import into
+from nbtensor.core.dispatch import apply
+from nbtensor.core.operands import as_operand
+from nbtensor.core.tensor import Axis, Tensor
+from nbtensor.core.views import view
+from nbtensor.core.writing import into
 from nbtensor.graph.dtypes import complex128, float64
 from nbtensor.graph.errors import Clash, ShapeError
 from nbtensor.graph.shapes import as_shape, one_axis, some_axes

@@ -3,10 +3,10 @@
 from typing import Any, Literal, NamedTuple
 
 from nbtensor.arrays.creation import asarray
-from nbtensor.arrays.dispatch import apply
-from nbtensor.arrays.operands import ordered
 from nbtensor.arrays.shaping import moveaxis
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.dispatch import apply
+from nbtensor.core.operands import ordered
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import array_module, using
 from nbtensor.graph.dtypes import int64
 from nbtensor.graph.op import Op

@@ -8,12 +8,12 @@ import numpy as np
 
 from nbtensor.arrays.creation import asarray, full
 from nbtensor.arrays.elementwise import add, hypot, isnan, where
-from nbtensor.arrays.operands import together
 from nbtensor.arrays.reductions import accumulating, reduce
 from nbtensor.arrays.shaping import broadcast_to, concat, moveaxis
 from nbtensor.arrays.sorting import sort
-from nbtensor.arrays.tensor import Axis, Tensor
-from nbtensor.arrays.writing import into
+from nbtensor.core.operands import together
+from nbtensor.core.tensor import Axis, Tensor
+from nbtensor.core.writing import into
 from nbtensor.graph.dtypes import bool_, float16, float32, real_of
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.op import Op

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from nbtensor.capture.fingerprints import fingerprint
 from nbtensor.compiler.explanation import Specimen
-from nbtensor.compiler.fingerprints import fingerprint
 from nbtensor.compiler.programs import program_for
 from nbtensor.compiler.routine import Routine
 from nbtensor.graph.devices import Array

@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.arrays.dispatch import apply
-from nbtensor.arrays.modes import Switch
-from nbtensor.arrays.tensor import Tensor, symbolic, wrap
-from nbtensor.arrays.transforms import differentiate, grad
+from nbtensor.capture.calls import TracedCall
 from nbtensor.compiler.bound import Bound, room_for, routine_between
-from nbtensor.compiler.calls import TracedCall
+from nbtensor.core.dispatch import apply
+from nbtensor.core.modes import Switch
+from nbtensor.core.tensor import Tensor, symbolic, wrap
 from nbtensor.graph.devices import Array
 from nbtensor.graph.locks import fork_safe
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import Kind, Op, Value
 from nbtensor.graph.walk import ancestry
 from nbtensor.ops.sources import constant, pick, variable
+from nbtensor.transforms.grad import differentiate, grad
 
 
 class Derivative:

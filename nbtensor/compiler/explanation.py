@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbtensor import hooks
-from nbtensor.compiler.llvm import engine
-from nbtensor.compiler.llvm.program import NativeProgram
-from nbtensor.compiler.loops import Dims, Form, Kernel
+from nbtensor.compiler.backends.llvm import engine
+from nbtensor.compiler.backends.llvm.program import NativeProgram
+from nbtensor.compiler.ir import Dims, Form, Kernel
 from nbtensor.compiler.routine import Routine
 from nbtensor.graph.devices import CPU, Array
 from nbtensor.graph.walk import ancestry

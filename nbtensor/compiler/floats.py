@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.arrays.tracing import Trace
+from nbtensor.capture.tracing import Trace
 from nbtensor.graph.errors import CompileError
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import Op

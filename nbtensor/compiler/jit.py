@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.arrays.cell import Cell
-from nbtensor.arrays.modes import MODE
-from nbtensor.arrays.nests import leaves_of, map_leaves
-from nbtensor.arrays.tensor import Tensor, assemble
-from nbtensor.compiler.capture import TooLargeError, excuse_for, reason_for
+from nbtensor.capture.checked import TooLargeError, excuse_for, reason_for
+from nbtensor.capture.fingerprints import Identity, frozen
+from nbtensor.capture.guards.guard import Guard
+from nbtensor.capture.guards.purity import is_standard, is_trusted
 from nbtensor.compiler.explanation import Specimen
-from nbtensor.compiler.fingerprints import Identity, frozen
-from nbtensor.compiler.guards import Guard
 from nbtensor.compiler.programs import checked_threads
-from nbtensor.compiler.purity import is_standard, is_trusted
 from nbtensor.compiler.variants import FAILED, FLOATS, Variant
+from nbtensor.core.modes import MODE
+from nbtensor.core.nests import leaves_of, map_leaves
+from nbtensor.core.storage import Cell
+from nbtensor.core.tensor import Tensor, assemble
 from nbtensor.graph.devices import CPU
 from nbtensor.graph.errors import CompileError
 

@@ -4,11 +4,11 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 
-from nbtensor.compiler.llvm import engine
-from nbtensor.compiler.llvm.program import NativeProgram
-from nbtensor.compiler.replay import ReplayProgram
+from nbtensor.compiler.backends.llvm import engine
+from nbtensor.compiler.backends.llvm.program import NativeProgram
+from nbtensor.compiler.backends.numpy import ReplayProgram
+from nbtensor.compiler.passes.threads import MOST_THREADS
 from nbtensor.compiler.routine import Program, Routine
-from nbtensor.compiler.threads import MOST_THREADS
 from nbtensor.graph.devices import CPU
 from nbtensor.graph.errors import CompileError
 from nbtensor.graph.locks import COMPILING, fork_safe
@@ -52,7 +52,7 @@ def _compile(routines: Sequence[Routine], threads: int | None) -> Program:
     if len(gpus) > 1:
         raise CompileError(f"it computes on {' and '.join(sorted(map(str, gpus)))}")
     if gpus:
-        from nbtensor.compiler.cuda.program import CudaProgram
+        from nbtensor.compiler.backends.cuda.program import CudaProgram
 
         return CudaProgram(routines, *gpus)
     if engine.is_available():

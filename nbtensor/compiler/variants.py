@@ -8,19 +8,19 @@ from weakref import ref
 
 import numpy as np
 
-from nbtensor.arrays import generator
-from nbtensor.arrays.cell import SUMMING, Cell, open_all
-from nbtensor.arrays.modes import MODE, Switch
-from nbtensor.arrays.nests import leaves_of, refilled
-from nbtensor.arrays.recording import record_op
-from nbtensor.arrays.tensor import Tensor, assemble, wrap
-from nbtensor.arrays.unused_gradients import UNUSED
-from nbtensor.arrays.writing import write
+from nbtensor.capture.calls import Float, TracedCall, stand_for
+from nbtensor.capture.guards.guard import Guard
 from nbtensor.compiler.bound import Bound, room_for
-from nbtensor.compiler.calls import Float, TracedCall, stand_for
 from nbtensor.compiler.derivative import CompiledCall, Derivative
 from nbtensor.compiler.floats import FloatCheck
-from nbtensor.compiler.guards import Guard
+from nbtensor.core import generator
+from nbtensor.core.modes import MODE, Switch
+from nbtensor.core.nests import leaves_of, refilled
+from nbtensor.core.recording import record_op
+from nbtensor.core.storage import SUMMING, Cell, open_all
+from nbtensor.core.tensor import Tensor, assemble, wrap
+from nbtensor.core.unused_gradients import UNUSED
+from nbtensor.core.writing import write
 from nbtensor.graph.devices import Array
 from nbtensor.graph.errors import CompileError
 from nbtensor.graph.locks import fork_safe

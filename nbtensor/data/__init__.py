@@ -2,7 +2,7 @@
 
 import typing as _typing
 
-from nbtensor.arrays import spellings as _spellings
+from nbtensor.core import name_hints as _spellings
 from nbtensor.data.datasets import ArrayDataset, Dataset
 from nbtensor.data.images import crop, flip, normalize, random_crop, random_flip, resize
 from nbtensor.data.loader import Loader

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nbtensor.arrays import generator
-from nbtensor.arrays.tensor import Tensor, wrap
+from nbtensor.core import generator
+from nbtensor.core.tensor import Tensor, wrap
 from nbtensor.data.checks import as_columns
 from nbtensor.graph.devices import Device, as_device, move
 from nbtensor.graph.dtypes import DType, as_dtype, float32

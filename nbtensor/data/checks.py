@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nbtensor.arrays.interop import keep_gradient
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.interop import keep_gradient
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import CPU, move
 from nbtensor.graph.errors import DataError
 

@@ -12,8 +12,8 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from nbtensor.arrays.cell import Cell
-from nbtensor.arrays.tensor import Tensor, wrap
+from nbtensor.core.storage import Cell
+from nbtensor.core.tensor import Tensor, wrap
 from nbtensor.graph.errors import DataError
 
 _PLAIN = frozenset({bool, int, float, str, bytes, type(None)})

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nbtensor.arrays import generator
+from nbtensor.core import generator
 from nbtensor.data.checks import as_columns, names_for
 from nbtensor.graph.errors import DataError
 

@@ -10,7 +10,7 @@ from typing import Any, Concatenate, Literal, ParamSpec
 import numpy as np
 from numpy.typing import NDArray
 
-from nbtensor.arrays.tensor import Tensor, wrap
+from nbtensor.core.tensor import Tensor, wrap
 from nbtensor.data.randomness import rng
 from nbtensor.graph.devices import move
 from nbtensor.graph.errors import DTypeError, ShapeError

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from nbtensor.arrays import generator
+from nbtensor.core import generator
 
 T = TypeVar("T")
 Key = tuple[int, ...]

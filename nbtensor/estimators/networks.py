@@ -17,13 +17,13 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from nbtensor import nn, optim
-from nbtensor.arrays import generator
 from nbtensor.arrays.creation import asarray
+from nbtensor.core import generator
 from nbtensor.data.batching import positive
 from nbtensor.graph.errors import ShapeError
-from nbtensor.training.evaluation import inference, rows_at_a_time
+from nbtensor.training.evaluation.evaluator import inference, rows_at_a_time
+from nbtensor.training.evaluation.links import Link
 from nbtensor.training.fitting import fit
-from nbtensor.training.links import Link
 
 _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "sigmoid": nn.Sigmoid, "gelu": nn.GELU}
 _FLOATS = [np.float64, np.float32]

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.arrays.creation import asarray
-from nbtensor.arrays.nests import unwrapped
-from nbtensor.arrays.tensor import Tensor, wrap
+from nbtensor.core.nests import unwrapped
+from nbtensor.core.tensor import Tensor, wrap
 from nbtensor.graph.devices import CPU, Device, as_device, move
 from nbtensor.graph.dtypes import as_dtype
 from nbtensor.io import safetensors_files

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.display import guard
 from nbtensor.display.card import Subject, card_html, subject_of
 from nbtensor.display.card.sources import as_source

@@ -10,8 +10,8 @@ from itertools import islice
 from types import FunctionType, ModuleType
 from typing import Any
 
-from nbtensor.arrays.cell import Cell
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.storage import Cell
+from nbtensor.core.tensor import Tensor
 from nbtensor.display import numbers
 from nbtensor.display.card import Subject, subject_of
 from nbtensor.display.listings import Census, Entry

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nbtensor.arrays.failure import failed_node
-from nbtensor.arrays.modes import pause, record
-from nbtensor.arrays.nests import leaves_of, unwrapped
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.modes import pause, record
+from nbtensor.core.nests import leaves_of, unwrapped
+from nbtensor.core.tensor import Tensor
+from nbtensor.debug.failed_op import failed_node
 from nbtensor.display import guard
 from nbtensor.display.graph import Explorer, Name, read_graph
 from nbtensor.graph.membership import nearest_member

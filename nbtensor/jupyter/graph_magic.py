@@ -3,8 +3,8 @@
 import ast
 from typing import Any
 
-from nbtensor.arrays.modes import record
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.modes import record
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.walk import ancestry
 from nbtensor.jupyter.graph import MOST_RESULTS, Request
 from nbtensor.jupyter.graph_names import Names

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from nbtensor.arrays.cell import Cell
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.storage import Cell
+from nbtensor.core.tensor import Tensor
 from nbtensor.display.graph import Name
 from nbtensor.graph.devices import Array
 from nbtensor.graph.node import Node

@@ -18,7 +18,7 @@ from nbtensor.jupyter.loop_steering import LoopSteering, Stopped
 from nbtensor.jupyter.screens import FrameClock, Screen, Speedometer, choose_screen, work_time
 from nbtensor.jupyter.stage import FRAME_SECONDS, later
 from nbtensor.jupyter.watch import Panels, RunWatcher, busy_share
-from nbtensor.training.recording import RECORDER, Recorder
+from nbtensor.training.monitor.recording import RECORDER, Recorder
 from nbtensor.training.run import Change, Status
 
 _LAST_STEP = 10**15

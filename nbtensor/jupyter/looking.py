@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 from nbtensor.display.dashboard.reel import FRAMES, Reel
 from nbtensor.jupyter.screens import FrameClock, work_time
 from nbtensor.jupyter.stage import FRAME_SECONDS
-from nbtensor.training.watching import next_frame
+from nbtensor.training.monitor.watching import next_frame
 
 T = TypeVar("T")
 

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nbtensor.arrays import generator
 from nbtensor.arrays.creation import asarray
-from nbtensor.arrays.modes import Switch
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core import generator
+from nbtensor.core.modes import Switch
+from nbtensor.core.tensor import Tensor
 from nbtensor.data.batching import as_tensors
 from nbtensor.display.dashboard.predictions import Scene, sample_rows
 from nbtensor.display.dashboard.shots import Shot
 from nbtensor.graph.devices import CPU
 from nbtensor.nn.module import Module
-from nbtensor.training.comparison import Comparison, Loss, compare
+from nbtensor.training.evaluation.comparison import Comparison, Loss, compare
 
 
 def check(inputs: Any, targets: Any, outputs: Any) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from nbtensor.display.dashboard import Board
-from nbtensor.training.controls import Controls
-from nbtensor.training.rates import LearningRate
+from nbtensor.training.monitor.controls import Controls
+from nbtensor.training.monitor.rates import LearningRate
 from nbtensor.training.run import Change
 
 _NAP = 0.05

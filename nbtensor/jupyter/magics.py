@@ -4,7 +4,7 @@ import re
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from nbtensor.arrays import slips
+from nbtensor.debug import shape_warnings
 from nbtensor.display import listings
 from nbtensor.display.options import as_switch, options
 from nbtensor.jupyter.mistakes import Explainer
@@ -101,7 +101,11 @@ class _Additions:
         return [
             *options.describe(),
             ("errors", self._explainer.draws, "draw shape errors and warnings"),
-            ("warnings", slips.enabled, "warn of likely slips in broadcasting and softmax"),
+            (
+                "warnings",
+                shape_warnings.enabled,
+                "warn of likely slips in broadcasting and softmax",
+            ),
         ]
 
     def _values(self) -> dict[str, object]:
@@ -123,7 +127,7 @@ class _Additions:
         if name == "errors":
             self._explainer.draws = as_switch(name, value)
         elif name == "warnings":
-            slips.switch(as_switch(name, value))
+            shape_warnings.switch(as_switch(name, value))
         else:
             options.set(name, value)
 

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
-from nbtensor.arrays.cell import Cell
-from nbtensor.arrays.nests import unwrapped
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.nests import unwrapped
+from nbtensor.core.storage import Cell
+from nbtensor.core.tensor import Tensor
 from nbtensor.jupyter.shell import running_shell
 from nbtensor.nn.module import Module
 

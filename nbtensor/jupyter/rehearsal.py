@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.arrays.cell import Cell
 from nbtensor.arrays.creation import holds_tensors, tensor
-from nbtensor.arrays.generator import preserved
-from nbtensor.arrays.nests import unwrapped
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.generator import preserved
+from nbtensor.core.nests import unwrapped
+from nbtensor.core.storage import Cell
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.node import make_node
 from nbtensor.nn.module import Module
 from nbtensor.ops.sources import variable

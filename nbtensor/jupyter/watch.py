@@ -13,8 +13,8 @@ from nbtensor.jupyter import drawings, looking
 from nbtensor.jupyter.dashboard import Dashboard
 from nbtensor.jupyter.looking import Looker
 from nbtensor.jupyter.screens import FrameClock, Screen, Speedometer, choose_screen, work_time
+from nbtensor.training.monitor.watching import Preview, Setup, Watcher
 from nbtensor.training.run import Run
-from nbtensor.training.watching import Preview, Setup, Watcher
 
 _CANNOT = "The model could not be run."
 _TENDING_SECONDS = 0.25

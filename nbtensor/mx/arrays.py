@@ -12,11 +12,11 @@ from typing import Any, Self
 import numpy as np
 
 from nbtensor import hooks
-from nbtensor.arrays import writing
-from nbtensor.arrays.cell import Cell
 from nbtensor.arrays.creation import asarray
-from nbtensor.arrays.modes import MODE
-from nbtensor.arrays.tensor import Tensor, assemble, seen_now
+from nbtensor.core import writing
+from nbtensor.core.modes import MODE
+from nbtensor.core.storage import Cell
+from nbtensor.core.tensor import Tensor, assemble, seen_now
 from nbtensor.graph.sizes import Shape
 from nbtensor.mx import gradients
 from nbtensor.mx.base import FAULTS, MXNetError, MXNetValueError, dtype_of, translated

@@ -6,16 +6,16 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-from nbtensor.arrays import custom
 from nbtensor.arrays.creation import ones_like
-from nbtensor.arrays.modes import MODE, Switch, is_recording, is_training
-from nbtensor.arrays.tensor import Tensor, seen_now
-from nbtensor.arrays.transforms import differentiate
+from nbtensor.core.modes import MODE, Switch, is_recording, is_training
+from nbtensor.core.tensor import Tensor, seen_now
 from nbtensor.graph.errors import GradientError
 from nbtensor.graph.walk import ancestry
 from nbtensor.mx import gradients
 from nbtensor.mx.arrays import BaseArray
 from nbtensor.mx.base import MXNetError
+from nbtensor.transforms import custom
+from nbtensor.transforms.grad import differentiate
 
 __all__ = [
     "Function",

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from nbtensor.arrays import gradients, writing
-from nbtensor.arrays.cell import Cell
 from nbtensor.arrays.creation import full, zeros_like
-from nbtensor.arrays.modes import MODE, Switch, pause
 from nbtensor.arrays.shaping import concat
-from nbtensor.arrays.tensor import Tensor, seen_now
-from nbtensor.autodiff.backward import is_spent
+from nbtensor.core import gradients, writing
+from nbtensor.core.backward import is_spent
+from nbtensor.core.modes import MODE, Switch, pause
+from nbtensor.core.storage import Cell
+from nbtensor.core.tensor import Tensor, seen_now
 from nbtensor.graph.devices import CPU
 from nbtensor.graph.errors import GradientError
 from nbtensor.mx.base import MXNetError

@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from nbtensor.arrays.random import normal, uniform
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 
 __all__ = [
     "Bilinear", "Constant", "InitDesc", "Initializer", "LSTMBias", "Load", "MSRAPrelu", "Mixed",

@@ -2,8 +2,8 @@
 
 import typing as _typing
 
-from nbtensor.arrays import spellings as _spellings
 from nbtensor.arrays.elementwise import tanh
+from nbtensor.core import name_hints as _spellings
 from nbtensor.nn import init
 from nbtensor.nn.activations import (
     ELU,

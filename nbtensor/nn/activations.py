@@ -4,7 +4,7 @@ from typing import Any
 
 from nbtensor.arrays.creation import full
 from nbtensor.arrays.elementwise import tanh
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import Device
 from nbtensor.nn import functions
 from nbtensor.nn.module import Configured, Module

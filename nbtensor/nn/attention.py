@@ -5,7 +5,7 @@ from typing import Any
 
 from nbtensor.arrays.creation import asarray, zeros
 from nbtensor.arrays.elementwise import where
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import Device
 from nbtensor.graph.errors import DTypeError, ShapeError
 from nbtensor.graph.shapes import broadcast

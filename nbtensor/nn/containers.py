@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from nbtensor.arrays.modes import MODE
+from nbtensor.core.modes import MODE
 from nbtensor.graph.scopes import call_path
 from nbtensor.nn.module import Module
 

@@ -3,9 +3,9 @@
 import math
 from typing import Any, ClassVar
 
-from nbtensor.arrays.dispatch import apply
 from nbtensor.arrays.rearranging import pad
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.dispatch import apply
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import Device
 from nbtensor.graph.errors import ShapeError
 from nbtensor.nn.images import Sizes, as_images, checked, like_input, pair, sizes

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.nn import losses
 from nbtensor.nn.module import Configured
 

@@ -3,11 +3,11 @@
 from typing import Any
 
 from nbtensor.arrays.creation import asarray
-from nbtensor.arrays.dispatch import apply
 from nbtensor.arrays.elementwise import unary, where
-from nbtensor.arrays.modes import is_training
 from nbtensor.arrays.random import unit
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.dispatch import apply
+from nbtensor.core.modes import is_training
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import float16, float32
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.op import Op

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nbtensor.arrays.creation import asarray
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.errors import ShapeError
 
 Sizes = int | Sequence[int]  # one for all axes, or one for each

@@ -7,8 +7,8 @@ import numpy as np
 
 from nbtensor.arrays import random
 from nbtensor.arrays.creation import asarray, eye
-from nbtensor.arrays.modes import pause
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.modes import pause
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import float64
 from nbtensor.graph.errors import ShapeError
 

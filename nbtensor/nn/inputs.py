@@ -3,8 +3,8 @@
 from typing import Any
 
 from nbtensor.arrays.creation import asarray
-from nbtensor.arrays.interop import keep_gradient
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.interop import keep_gradient
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import float16, float32
 
 

@@ -4,9 +4,9 @@ import math
 from typing import Any
 
 from nbtensor.arrays.creation import asarray
-from nbtensor.arrays.modes import pause
 from nbtensor.arrays.random import normal, uniform
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.modes import pause
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import Device
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.shapes import as_shape, one_axis

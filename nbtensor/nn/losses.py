@@ -5,9 +5,9 @@ from contextvars import ContextVar
 from typing import Any
 
 from nbtensor.arrays.creation import asarray
-from nbtensor.arrays.dispatch import apply
 from nbtensor.arrays.elementwise import exp, where
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.dispatch import apply
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import float16
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.op import Op

@@ -11,10 +11,10 @@ from typing import Any, Self
 import numpy as np
 
 from nbtensor import hooks
-from nbtensor.arrays import gradients
 from nbtensor.arrays.creation import asarray, tensor
-from nbtensor.arrays.modes import MODE, pause, train_mode
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core import gradients
+from nbtensor.core.modes import MODE, pause, train_mode
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import Device, as_device
 from nbtensor.graph.dtypes import as_dtype
 from nbtensor.graph.errors import CompileError, DTypeError, ShapeError

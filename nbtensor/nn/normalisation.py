@@ -4,9 +4,9 @@ import math
 from typing import Any, ClassVar
 
 from nbtensor.arrays.creation import asarray, full, ones, zeros
-from nbtensor.arrays.dispatch import apply
-from nbtensor.arrays.modes import is_training, pause
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.dispatch import apply
+from nbtensor.core.modes import is_training, pause
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import Device
 from nbtensor.graph.dtypes import int64
 from nbtensor.graph.errors import ShapeError

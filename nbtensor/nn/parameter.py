@@ -6,11 +6,11 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 from weakref import ref
 
-from nbtensor.arrays.cell import SUMMING
 from nbtensor.arrays.creation import tensor
-from nbtensor.arrays.modes import MODE, Switch, pause
-from nbtensor.arrays.tensor import Tensor
-from nbtensor.arrays.unused_gradients import UNUSED
+from nbtensor.core.modes import MODE, Switch, pause
+from nbtensor.core.storage import SUMMING
+from nbtensor.core.tensor import Tensor
+from nbtensor.core.unused_gradients import UNUSED
 from nbtensor.graph.errors import CompileError
 
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 from nbtensor.arrays.creation import ones
 from nbtensor.arrays.shaping import concat
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.op import Op
 from nbtensor.graph.sizes import same_size
 from nbtensor.nn.images import Sizes, as_images, checked, like_input, pair

@@ -4,8 +4,8 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from nbtensor.arrays.modes import pause
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.modes import pause
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import Device
 from nbtensor.nn.attention import MultiheadAttention
 from nbtensor.nn.containers import ModuleList

@@ -2,7 +2,7 @@
 
 import typing as _typing
 
-from nbtensor.arrays import spellings as _spellings
+from nbtensor.core import name_hints as _spellings
 from nbtensor.optim.clipping import clip_grad_norm_, clip_grad_value_
 from nbtensor.optim.optimizer import Optimizer
 from nbtensor.optim.rules import SGD, Adadelta, Adagrad, Adam, AdamW, RMSProp, RMSprop

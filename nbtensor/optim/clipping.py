@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from nbtensor.arrays.elementwise import maximum, minimum, sqrt
-from nbtensor.arrays.modes import MODE, pause
-from nbtensor.arrays.tensor import Tensor, seen_now
+from nbtensor.core.modes import MODE, pause
+from nbtensor.core.tensor import Tensor, seen_now
 from nbtensor.graph.dtypes import float16, float32
 from nbtensor.graph.errors import GradientError
 

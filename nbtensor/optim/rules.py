@@ -6,7 +6,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from nbtensor.arrays.creation import full_like, zeros, zeros_like
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import Array
 from nbtensor.graph.dtypes import DType
 from nbtensor.ops.arithmetic import maximum

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays.creation import asarray, tensor
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.optim import schedules
 
 _CODE = {"code": None}  # in the place of a function, or of another object that is not data

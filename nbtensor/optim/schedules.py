@@ -9,7 +9,7 @@ from typing import Any
 
 from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.elementwise import cos, maximum, minimum, sqrt, where
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import float64
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from nbtensor.arrays.tracing import Trace
+from nbtensor.capture.tracing import Trace
 
 
 def _is_input(name: str, value: Any) -> bool:

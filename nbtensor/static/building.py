@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.arrays import generator
-from nbtensor.arrays.cell import Cell
 from nbtensor.arrays.creation import asarray
-from nbtensor.arrays.modes import MODE, Switch
-from nbtensor.arrays.nests import leaves_of, map_leaves
-from nbtensor.arrays.operands import Number
-from nbtensor.arrays.tensor import Tensor, assemble, symbolic
-from nbtensor.arrays.tracing import Trace
+from nbtensor.capture.tracing import Trace
+from nbtensor.core import generator
+from nbtensor.core.modes import MODE, Switch
+from nbtensor.core.nests import leaves_of, map_leaves
+from nbtensor.core.operands import Number
+from nbtensor.core.storage import Cell
+from nbtensor.core.tensor import Tensor, assemble, symbolic
 from nbtensor.graph.definition import Role, Variable
 from nbtensor.graph.devices import CPU, Array, Device, device_of, move
 from nbtensor.graph.dtypes import DType, float64

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays.creation import asarray
-from nbtensor.arrays.modes import Switch
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.modes import Switch
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import Array, move, using
 from nbtensor.graph.errors import DTypeError, GraphError, ShapeError
 from nbtensor.graph.membership import label

@@ -9,8 +9,8 @@ from fnmatch import fnmatchcase
 from os import PathLike as OsPath
 from typing import Any, TypeVar
 
-from nbtensor.arrays.modes import Switch
-from nbtensor.arrays.nests import leaves_of
+from nbtensor.core.modes import Switch
+from nbtensor.core.nests import leaves_of
 from nbtensor.graph.definition import Definition
 from nbtensor.graph.devices import Device, as_device
 from nbtensor.graph.errors import GraphError, ShapeError

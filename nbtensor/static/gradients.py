@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from nbtensor.arrays.creation import full, zeros
-from nbtensor.arrays.recording import pick_node
-from nbtensor.arrays.tensor import Tensor, symbolic
-from nbtensor.autodiff.backward import backpropagate
+from nbtensor.core.backward import backpropagate
+from nbtensor.core.recording import pick_node
+from nbtensor.core.tensor import Tensor, symbolic
 from nbtensor.graph.errors import DTypeError, GradientError
 from nbtensor.graph.membership import label
 from nbtensor.graph.node import Node

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from nbtensor import hooks
-from nbtensor.arrays.cell import Cell
 from nbtensor.arrays.creation import asarray, zeros
-from nbtensor.arrays.modes import MODE, Switch, pause
-from nbtensor.arrays.nests import leaves_of, refilled
-from nbtensor.arrays.operands import symbolic_constant
-from nbtensor.arrays.tensor import Tensor, symbolic
+from nbtensor.core.modes import MODE, Switch, pause
+from nbtensor.core.nests import leaves_of, refilled
+from nbtensor.core.operands import symbolic_constant
+from nbtensor.core.storage import Cell
+from nbtensor.core.tensor import Tensor, symbolic
 from nbtensor.graph.definition import Definition
 from nbtensor.graph.devices import CPU, Device, as_device
 from nbtensor.graph.dtypes import as_dtype, float32

@@ -6,11 +6,11 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from nbtensor.arrays.creation import asarray
-from nbtensor.arrays.modes import Switch
-from nbtensor.arrays.nests import leaves_of, refilled
-from nbtensor.arrays.tensor import Tensor, symbolic
-from nbtensor.compiler.guards import Guard
-from nbtensor.compiler.snapshot import Snapshot
+from nbtensor.capture.guards.guard import Guard
+from nbtensor.capture.guards.snapshot import Snapshot
+from nbtensor.core.modes import Switch
+from nbtensor.core.nests import leaves_of, refilled
+from nbtensor.core.tensor import Tensor, symbolic
 from nbtensor.graph.dtypes import float32
 from nbtensor.graph.errors import CompileError, GraphError, ShapeError
 from nbtensor.nn.module import Module

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.arrays.modes import Switch
 from nbtensor.compiler.bound import Bound, routine_between
 from nbtensor.compiler.interrupts import interrupts_deferred
+from nbtensor.core.modes import Switch
 from nbtensor.graph.devices import CPU, Array, array_module, copied, using
 from nbtensor.graph.membership import label
 from nbtensor.graph.node import Node

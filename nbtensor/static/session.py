@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 
 from nbtensor import hooks
-from nbtensor.arrays.nests import leaves_of, refilled
-from nbtensor.arrays.tensor import Tensor, wrap
 from nbtensor.compiler.programs import checked_threads
+from nbtensor.core.nests import leaves_of, refilled
+from nbtensor.core.tensor import Tensor, wrap
 from nbtensor.graph.definition import Definition
 from nbtensor.graph.devices import CPU, Array, copied, move
 from nbtensor.graph.errors import GraphError, ShapeError
@@ -21,10 +21,10 @@ from nbtensor.graph.node import Node
 from nbtensor.nn.module import Module
 from nbtensor.ops.sources import group
 from nbtensor.static.contents import sentence
+from nbtensor.static.executor import Compiling, Run
 from nbtensor.static.feeds import as_feed, free_sizes
 from nbtensor.static.graph import Graph
 from nbtensor.static.plans import Plan
-from nbtensor.static.runs import Compiling, Run
 from nbtensor.static.variables import Store
 
 _MOST_RUNS = 32  # kinds of run that are kept ready

@@ -4,16 +4,16 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from nbtensor.arrays import generator
-from nbtensor.arrays.modes import Switch
-from nbtensor.arrays.tensor import Tensor, wrap
+from nbtensor.core import generator
+from nbtensor.core.modes import Switch
+from nbtensor.core.tensor import Tensor, wrap
 from nbtensor.graph.devices import CPU, Array, copied, move, using
 from nbtensor.graph.dtypes import uint64
 from nbtensor.graph.node import Node
 from nbtensor.static.contents import Contents
+from nbtensor.static.executor import Compiling, LocalRun, Run
 from nbtensor.static.plans import Plan, Work
 from nbtensor.static.running import Stepwise
-from nbtensor.static.runs import Compiling, LocalRun, Run
 
 
 class Store:

@@ -7,10 +7,10 @@ import math
 
 import numpy as np
 
-from nbtensor.arrays.faults import Fault, find_nan
-from nbtensor.arrays.modes import Switch
-from nbtensor.arrays.tensor import Tensor
-from nbtensor.compiler.loop import CompiledLoop
+from nbtensor.compiler.train_loop import CompiledLoop
+from nbtensor.core.modes import Switch
+from nbtensor.core.tensor import Tensor
+from nbtensor.debug.find_nan import Fault, find_nan
 from nbtensor.training.feeds import Chunk
 from nbtensor.training.run import Run
 from nbtensor.training.state import Backup, Learner

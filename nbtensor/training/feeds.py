@@ -17,9 +17,10 @@ from nbtensor.data.copying import mapped_file
 from nbtensor.data.loader import Loader
 from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import DataError
-from nbtensor.training import digests, randomness
+from nbtensor.training import randomness
+from nbtensor.training.checkpoints import digests
+from nbtensor.training.evaluation.sampling import Reservoir, random_rows, sample_size, taken
 from nbtensor.training.logs import log
-from nbtensor.training.sampling import Reservoir, random_rows, sample_size, taken
 
 _SAMPLE_ROWS, _SAMPLE_ELEMENTS = 1000, 1 << 20
 _CHECKED_ROWS = 256  # of a dataset, at a time

@@ -9,8 +9,8 @@ from numbers import Real
 from typing import Any, Literal
 
 from nbtensor import hooks
-from nbtensor.arrays import generator
 from nbtensor.compiler.programs import checked_threads
+from nbtensor.core import generator
 from nbtensor.data.batching import Batches, RowOrder, is_columns, positive
 from nbtensor.data.copying import copy_data
 from nbtensor.data.datasets import Dataset
@@ -20,21 +20,23 @@ from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import DataError
 from nbtensor.io.files import PathLike, as_path
 from nbtensor.optim.optimizer import Optimizer
-from nbtensor.training import health, lineage, stale
+from nbtensor.training import stale
 from nbtensor.training.background import claim, release
-from nbtensor.training.checkpoints import Checkpoint
-from nbtensor.training.evaluation import Evaluator
+from nbtensor.training.checkpoints import lineage
+from nbtensor.training.checkpoints.files import Checkpoint
+from nbtensor.training.evaluation.evaluator import Evaluator
+from nbtensor.training.evaluation.metrics import named_metrics
 from nbtensor.training.feeds import ArrayFeed, Feed, IterableFeed, checked_columns
-from nbtensor.training.metrics import named_metrics
+from nbtensor.training.monitor import health
+from nbtensor.training.monitor.recording import RECORDER
+from nbtensor.training.monitor.watching import LayerHealth, Plot, Setup
 from nbtensor.training.predicting import predictor_of
-from nbtensor.training.recording import RECORDER
 from nbtensor.training.run import Run
 from nbtensor.training.state import Learner
 from nbtensor.training.stepping import Stepper
 from nbtensor.training.stopping import Best, EarlyStopping
 from nbtensor.training.team import Team
 from nbtensor.training.trainer import Trainer
-from nbtensor.training.watching import LayerHealth, Plot, Setup
 
 
 def fit(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.data.batching import as_tensors
 from nbtensor.data.checks import Columns, as_columns, check_finite, is_table
 from nbtensor.data.datasets import Dataset
@@ -20,11 +20,11 @@ from nbtensor.graph.devices import Device
 from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import DataError
 from nbtensor.io.files import PathLike
-from nbtensor.training.comparison import Loss, compare
-from nbtensor.training.evaluation import inference, rows_at_a_time
+from nbtensor.training.evaluation.comparison import Loss, compare
+from nbtensor.training.evaluation.evaluator import inference, rows_at_a_time
+from nbtensor.training.evaluation.links import Link, find_link
+from nbtensor.training.evaluation.outputs import tensors_in, with_tensors
 from nbtensor.training.feeds import spaced_rows
-from nbtensor.training.links import Link, find_link
-from nbtensor.training.outputs import tensors_in, with_tensors
 from nbtensor.training.state import Learner
 
 if TYPE_CHECKING:

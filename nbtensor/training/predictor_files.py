@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.arrays.creation import asarray
-from nbtensor.arrays.modes import Switch
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.modes import Switch
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.definition import Definition
 from nbtensor.graph.devices import Device, as_device
 from nbtensor.graph.errors import CompileError, GraphError, ShapeError
@@ -19,7 +19,7 @@ from nbtensor.io.saving import read_nest, write_nest
 from nbtensor.nn.module import Module
 from nbtensor.static.graph import Graph
 from nbtensor.static.session import Session
-from nbtensor.training.links import Link
+from nbtensor.training.evaluation.links import Link
 from nbtensor.training.predicting import Predictor
 
 VERSION = "1"

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.arrays import generator
+from nbtensor.core import generator
 
 RandomState = dict[str, Any]
 

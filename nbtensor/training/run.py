@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from nbtensor import hooks
 from nbtensor.data.batching import positive
-from nbtensor.training.controls import Controls
+from nbtensor.training.monitor.controls import Controls
 
 if TYPE_CHECKING:
     from nbtensor.training.predicting import Kind, Predictor

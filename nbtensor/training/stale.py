@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.arrays.cell import Cell
 from nbtensor.arrays.creation import asarray
-from nbtensor.arrays.modes import MODE
-from nbtensor.arrays.tensor import Tensor, seen_now
+from nbtensor.core.modes import MODE
+from nbtensor.core.storage import Cell
+from nbtensor.core.tensor import Tensor, seen_now
 from nbtensor.graph.dtypes import float64
 from nbtensor.graph.errors import GradientError
 from nbtensor.graph.walk import ancestry

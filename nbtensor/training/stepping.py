@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays.creation import zeros
-from nbtensor.arrays.modes import Switch, record
-from nbtensor.arrays.tensor import Tensor
-from nbtensor.compiler.capture import reason_for
-from nbtensor.compiler.loop import CompiledLoop
+from nbtensor.capture.checked import reason_for
+from nbtensor.compiler.train_loop import CompiledLoop
+from nbtensor.core.modes import Switch, record
+from nbtensor.core.tensor import Tensor
 from nbtensor.data.batching import Rows, as_tensors
 from nbtensor.data.checks import Columns
 from nbtensor.graph.devices import CPU

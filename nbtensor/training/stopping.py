@@ -8,7 +8,7 @@ from typing import Literal
 
 from nbtensor.data.batching import positive
 from nbtensor.graph.devices import Array, copied, move
-from nbtensor.training.metrics import higher_is_better
+from nbtensor.training.evaluation.metrics import higher_is_better
 from nbtensor.training.run import Run
 from nbtensor.training.state import Learner, put
 

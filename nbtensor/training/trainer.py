@@ -5,24 +5,25 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from nbtensor.arrays.modes import Switch
 from nbtensor.compiler.interrupts import interrupts_deferred
+from nbtensor.core.modes import Switch
 from nbtensor.graph.errors import ClusterError
-from nbtensor.training import background, lineage
-from nbtensor.training.checkpoints import Checkpoint, Place
-from nbtensor.training.controls import StopAsked
+from nbtensor.training import background
+from nbtensor.training.checkpoints import lineage
+from nbtensor.training.checkpoints.files import Checkpoint, Place
 from nbtensor.training.divergence import Guard
-from nbtensor.training.evaluation import Evaluator
+from nbtensor.training.evaluation.evaluator import Evaluator
 from nbtensor.training.feeds import ArrayFeed, Feed
 from nbtensor.training.logs import log
-from nbtensor.training.recording import RECORDER
+from nbtensor.training.monitor.controls import StopAsked
+from nbtensor.training.monitor.recording import RECORDER
+from nbtensor.training.monitor.steering import Steering
+from nbtensor.training.monitor.watching import Setup, Watcher
 from nbtensor.training.run import Change, Run, Status
 from nbtensor.training.state import Learner
-from nbtensor.training.steering import Steering
 from nbtensor.training.stepping import Stepper
 from nbtensor.training.stopping import Best
 from nbtensor.training.team import Team
-from nbtensor.training.watching import Setup, Watcher
 
 _CHUNK_SECONDS = 0.06  # long enough to hide moving the state in and out, short enough to answer
 _UNWATCHED = 4  # times as long, if there is no one to answer but an interrupt

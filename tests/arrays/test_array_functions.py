@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import nbtensor as nbt
-from nbtensor.arrays.methods import Methods
-from nbtensor.arrays.modes import Switch
-from nbtensor.arrays.tensor import symbolic
-from nbtensor.arrays.tracing import Trace
+from nbtensor.capture.tracing import Trace
+from nbtensor.core.methods import Methods
+from nbtensor.core.modes import Switch
+from nbtensor.core.tensor import symbolic
 from nbtensor.graph.sizes import symbol
 
 INF, NAN = math.inf, math.nan
@@ -30,7 +30,7 @@ def test_every_public_function_exists_and_says_what_it_does(module):
 def test_rare_families_load_on_first_use():
     code = "import sys, nbtensor; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "nbtensor.arrays.tensor" in loaded
+    assert "nbtensor.core.tensor" in loaded
     assert not {"nbtensor.ops.linalg", "nbtensor.arrays.einsum", "numpy.ma"} & set(loaded)
 
 

@@ -9,8 +9,8 @@ from scipy import stats
 
 import nbtensor as nbt
 from nbtensor import random
-from nbtensor.arrays.modes import Switch
-from nbtensor.arrays.tracing import Trace
+from nbtensor.capture.tracing import Trace
+from nbtensor.core.modes import Switch
 
 N = 20_000
 CONTINUOUS = [

@@ -63,7 +63,7 @@ def shelves(client):
     """For each worker by name, each shelf's numbers of variables and of compiled parts."""
 
     def look(dask_worker):
-        from nbtensor.cluster.split.shelf import SHELVES
+        from nbtensor.cluster.split.worker_store import SHELVES
 
         found = [(len({*s.variables, *s.aside}), len(s.routines)) for s in SHELVES.values()]
         return dask_worker.name, found

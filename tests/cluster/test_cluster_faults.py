@@ -14,7 +14,7 @@ from local_clusters import bare_cluster, held, local_client, until
 import nbtensor as nbt
 from nbtensor import nn, optim
 from nbtensor.cluster import connection
-from nbtensor.cluster.fitting import crew
+from nbtensor.cluster.fitting import worker_pool as crew
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="They send POSIX signals.")
 

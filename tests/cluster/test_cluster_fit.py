@@ -12,11 +12,11 @@ from local_clusters import held, local_client
 
 import nbtensor as nbt
 from nbtensor import nn, optim
-from nbtensor.cluster.fitting import briefing
+from nbtensor.cluster.fitting import model_sync as briefing
 from nbtensor.cluster.fitting.reduction import study
 from nbtensor.display.dashboard import Board, render
 from nbtensor.jupyter.watch import read_run
-from nbtensor.training.outputs import TRIAL_ROWS
+from nbtensor.training.evaluation.outputs import TRIAL_ROWS
 from nbtensor.training.run import Worker
 
 WEIGHTS = np.array([0.2, 1, 5], "float32")

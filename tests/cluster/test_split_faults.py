@@ -25,7 +25,7 @@ def trap(client, name, spring):
     """That worker calls `spring` once, when it has computed its next part."""
 
     def lay():
-        from nbtensor.cluster.split.shelf import Routine
+        from nbtensor.cluster.split.worker_store import Routine
 
         call = Routine.__call__
 

@@ -7,12 +7,12 @@ import pytest
 from op_cases import as_tuple
 
 import nbtensor as nbt
-from nbtensor.compiler import threads
-from nbtensor.compiler.capture import capture
-from nbtensor.compiler.guards import Guard
-from nbtensor.compiler.llvm import engine
-from nbtensor.compiler.llvm.program import NativeProgram
-from nbtensor.compiler.replay import ReplayProgram
+from nbtensor.capture.checked import capture
+from nbtensor.capture.guards.guard import Guard
+from nbtensor.compiler.backends.llvm import engine
+from nbtensor.compiler.backends.llvm.program import NativeProgram
+from nbtensor.compiler.backends.numpy import ReplayProgram
+from nbtensor.compiler.passes import threads
 
 HOST = engine.host_machine()
 MACHINES = {"host": HOST}

@@ -10,9 +10,10 @@ from compiled import MACHINES, on_each_machine
 from op_cases import as_tuple
 
 import nbtensor as nbt
-from nbtensor.compiler import borrowing, bound, programs, threads
-from nbtensor.compiler.llvm import engine
-from nbtensor.compiler.loops import buffer_of
+from nbtensor.compiler import bound, programs
+from nbtensor.compiler.backends.llvm import engine
+from nbtensor.compiler.ir import buffer_of
+from nbtensor.compiler.passes import borrowing, threads
 
 FORMS = {
     "itself": lambda a, b: (a, b.T),
@@ -120,7 +121,7 @@ BEFORE_A_CLOSED_PAGE = """
 import ctypes, mmap, sys
 import numpy as np
 import nbtensor as nbt
-from nbtensor.compiler.llvm import engine
+from nbtensor.compiler.backends.llvm import engine
 from nbtensor.compiler.machine import Machine
 
 engine.host_machine = lambda: {machine!r}

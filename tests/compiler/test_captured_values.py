@@ -14,7 +14,8 @@ import pytest
 
 import nbtensor as nbt
 from nbtensor import nn, optim
-from nbtensor.compiler import glance, variants
+from nbtensor.capture.guards import identity
+from nbtensor.compiler import variants
 from nbtensor.graph.errors import CompileError
 
 
@@ -87,7 +88,7 @@ def test_a_change_is_seen(case):
     f, x = nbt.jit(variables["f"], strict=True), nbt.ones(1)
     for change in ["pass", *changes]:
         exec(change, variables)
-        for _ in range(glance._CHECKS_IN_PYTHON + 2):
+        for _ in range(identity._CHECKS_IN_PYTHON + 2):
             assert str(f(x).item()) == str(f.function(x).item())
 
 
@@ -112,7 +113,7 @@ def test_variables_that_are_looked_up_by_name_are_refused(function):
 
 
 def test_a_change_by_another_thread_during_a_check_is_not_taken_in():
-    items, look = [2], glance.Glance()
+    items, look = [2], identity.Glance()
     look.at_contents(items)
     assert look.remember(lambda: items.append(5) is None)
     assert not look.unchanged()

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import nbtensor as nbt
 from nbtensor import nn, optim
 from nbtensor.compiler import plan
-from nbtensor.compiler.llvm.program import NativeProgram
+from nbtensor.compiler.backends.llvm.program import NativeProgram
 
 
 def sliding_layer(choice):

@@ -10,11 +10,11 @@ from op_cases import all_cases, as_tuple
 
 import nbtensor as nbt
 from nbtensor import nn
-from nbtensor.compiler.llvm import engine
-from nbtensor.compiler.llvm.elementwise import has_op
-from nbtensor.compiler.llvm.module import Module
-from nbtensor.compiler.loop import CompiledLoop
+from nbtensor.compiler.backends.llvm import engine
+from nbtensor.compiler.backends.llvm.elementwise import has_op
+from nbtensor.compiler.backends.llvm.module import Module
 from nbtensor.compiler.plan import make_plan
+from nbtensor.compiler.train_loop import CompiledLoop
 from nbtensor.graph.op import OPS, Spec
 
 CASES = all_cases()

@@ -10,9 +10,9 @@ import pytest
 
 import nbtensor as nbt
 from nbtensor import nn, optim
-from nbtensor.arrays import generator
 from nbtensor.compiler import programs
-from nbtensor.compiler.llvm import engine
+from nbtensor.compiler.backends.llvm import engine
+from nbtensor.core import generator
 from nbtensor.training import background
 
 pytestmark = [

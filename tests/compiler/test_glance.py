@@ -4,8 +4,8 @@ from types import CellType, SimpleNamespace
 
 import pytest
 
-from nbtensor.compiler import glance
-from nbtensor.compiler.llvm import identity
+from nbtensor.capture.guards import identity as glance
+from nbtensor.compiler.backends.llvm import identity
 
 A, B = [1.0], [1.0]  # equal, but not the same
 

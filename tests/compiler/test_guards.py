@@ -11,7 +11,7 @@ import pytest
 
 import nbtensor as nbt
 from nbtensor import nn, optim
-from nbtensor.compiler import capture
+from nbtensor.capture import checked as capture
 
 IMPORTS = """
 import collections, contextlib, copy, dataclasses, datetime, enum, functools, itertools, json

@@ -17,8 +17,9 @@ from numpy.testing import assert_allclose
 
 import nbtensor as nbt
 from nbtensor import nn, optim
-from nbtensor.compiler import programs, threads, variants
-from nbtensor.compiler.llvm import engine
+from nbtensor.compiler import programs, variants
+from nbtensor.compiler.backends.llvm import engine
+from nbtensor.compiler.passes import threads
 from nbtensor.graph.op import OPS
 
 jit = nbt.jit(strict=True)

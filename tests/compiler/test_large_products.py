@@ -9,8 +9,8 @@ import pytest
 from compiled import MACHINES, assert_same, build, run_compiled
 
 import nbtensor as nbt
-from nbtensor.compiler import blocking
-from nbtensor.compiler.llvm import blocks
+from nbtensor.compiler.backends.llvm import blocks
+from nbtensor.compiler.passes import blocking
 
 NARROW = [name for name, machine in MACHINES.items() if machine.lanes < 16]
 

@@ -8,7 +8,7 @@ import pytest
 
 import nbtensor as nbt
 from nbtensor import nn, optim
-from nbtensor.compiler.guards import Guard
+from nbtensor.capture.guards.guard import Guard
 
 
 @pytest.fixture

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from nbtensor.arrays.modes import Switch
-from nbtensor.arrays.tensor import seen_now
-from nbtensor.arrays.tracing import Trace
+from nbtensor.capture.tracing import Trace
+from nbtensor.core.modes import Switch
+from nbtensor.core.tensor import seen_now
 from nbtensor.graph.walk import ancestry
 
 

@@ -5,8 +5,8 @@ import pytest
 from op_cases import all_cases, as_tuple
 
 import nbtensor as nbt
-from nbtensor.arrays.modes import Switch
-from nbtensor.arrays.tracing import Trace
+from nbtensor.capture.tracing import Trace
+from nbtensor.core.modes import Switch
 from nbtensor.graph.op import OPS
 from nbtensor.graph.walk import ancestry
 

@@ -9,7 +9,7 @@ from graph_runner import run_traced
 from numpy.testing import assert_array_equal
 
 import nbtensor as nbt
-from nbtensor.arrays import generator
+from nbtensor.core import generator
 
 COUNT = 2**16
 

@@ -6,7 +6,7 @@ import pytest
 
 import nbtensor as nbt
 from nbtensor import nn, optim
-from nbtensor.arrays import slips
+from nbtensor.debug import shape_warnings
 from nbtensor.graph.errors import ShapeWarning
 
 pytestmark = pytest.mark.filterwarnings("error::nbtensor.graph.errors.ShapeWarning")
@@ -14,9 +14,9 @@ pytestmark = pytest.mark.filterwarnings("error::nbtensor.graph.errors.ShapeWarni
 
 @pytest.fixture(autouse=True)
 def _afresh():
-    slips.switch(True)
+    shape_warnings.switch(True)
     yield
-    slips.switch(True)
+    shape_warnings.switch(True)
 
 
 def attached(*shape):
@@ -113,7 +113,7 @@ def test_they_can_be_switched_off_or_made_errors():
     for _ in range(2):  # an error does not count as the line's one warning
         with pytest.raises(ShapeWarning):
             slip()
-    slips.switch(False)
+    shape_warnings.switch(False)
     assert not warned(slip)
 
 

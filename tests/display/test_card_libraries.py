@@ -10,7 +10,7 @@ import pytest
 from markup import Markup
 
 import nbtensor as nbt
-from nbtensor.arrays.tensor import wrap
+from nbtensor.core.tensor import wrap
 from nbtensor.display.card import card_html, subject_of, summarise
 from nbtensor.display.card.sources import JaxSource, Source, TorchSource, as_source
 from nbtensor.display.card.text import values_text

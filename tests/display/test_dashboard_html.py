@@ -13,10 +13,10 @@ from PIL import Image
 from nbtensor.display.dashboard import Board, View, mistakes, render
 from nbtensor.display.dashboard.confusion import tally
 from nbtensor.display.dashboard.predictions import Scene, choose_kind
-from nbtensor.training import verdicts
-from nbtensor.training.comparison import Comparison
+from nbtensor.training.evaluation import class_predictions
+from nbtensor.training.evaluation.comparison import Comparison
+from nbtensor.training.monitor.watching import LayerHealth
 from nbtensor.training.run import Change
-from nbtensor.training.watching import LayerHealth
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -125,7 +125,7 @@ def test_the_prediction_panel_is_chosen_from_the_data(inputs, targets, outputs, 
 
 def judge(targets, outputs, form=None):
     comparison = Comparison(outputs, targets, form)
-    return verdicts.judge(comparison, verdicts.thresholds(comparison)[0])
+    return class_predictions.judge(comparison, class_predictions.thresholds(comparison)[0])
 
 
 def test_confusion_has_actual_classes_as_rows():

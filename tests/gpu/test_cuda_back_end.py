@@ -19,14 +19,14 @@ import nbtensor as nbt
 from benchmarks.models import build
 from benchmarks.workloads import WORKLOADS
 from nbtensor import nn, optim
-from nbtensor.arrays import generator
-from nbtensor.compiler.capture import capture
-from nbtensor.compiler.cuda import program as back_end
-from nbtensor.compiler.cuda.module import Launch
-from nbtensor.compiler.cuda.products import Product
-from nbtensor.compiler.guards import Guard
-from nbtensor.compiler.loop import CompiledLoop
-from nbtensor.compiler.loops import Statement
+from nbtensor.capture.checked import capture
+from nbtensor.capture.guards.guard import Guard
+from nbtensor.compiler.backends.cuda import program as back_end
+from nbtensor.compiler.backends.cuda.module import Launch
+from nbtensor.compiler.backends.cuda.products import Product
+from nbtensor.compiler.ir import Statement
+from nbtensor.compiler.train_loop import CompiledLoop
+from nbtensor.core import generator
 from nbtensor.graph.devices import CPU, move
 from nbtensor.graph.errors import CompileError
 from nbtensor.graph.op import OPS, Spec

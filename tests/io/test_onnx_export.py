@@ -7,7 +7,7 @@ from onnx_runtime import op_types, runner, signature
 
 import nbtensor as nbt
 from nbtensor import mx, nn
-from nbtensor.arrays.nests import leaves_of
+from nbtensor.core.nests import leaves_of
 from nbtensor.io.onnx import writing
 
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from nbtensor.arrays import slips
+from nbtensor.debug import shape_warnings
 
 
 class Notebook:
@@ -33,7 +33,7 @@ def opened(folder):
     config = Config({"HistoryManager": {"enabled": False}, "InteractiveShell": {"xmode": "Plain"}})
     shell = InteractiveShell.instance(config=config, ipython_dir=str(folder))
     notebook = Notebook(shell)
-    slips.switch(True)
+    shape_warnings.switch(True)
     notebook.run(
         "%load_ext nbtensor\nimport numpy as np, nbtensor as nbt\nfrom nbtensor import nn, ones"
     )

@@ -18,8 +18,8 @@ from nbtensor.display import guard
 from nbtensor.jupyter import assets, dashboard, stage
 from nbtensor.jupyter.live import live
 from nbtensor.jupyter.watch import choose_watcher
+from nbtensor.training.monitor.watching import Preview, Setup
 from nbtensor.training.run import Run
-from nbtensor.training.watching import Preview, Setup
 
 X = np.linspace(0, 1, 20)[:, None]
 

@@ -7,7 +7,7 @@ import pytest
 from IPython.core.error import UsageError
 from notebook_shell import opened
 
-from nbtensor.arrays import slips
+from nbtensor.debug import shape_warnings
 from nbtensor.display.options import options
 from nbtensor.jupyter import census
 
@@ -89,11 +89,11 @@ def test_listing_wakes_no_object_and_escapes_names(notebook):
 
 def test_options_are_set_shown_and_reset(notebook):
     notebook.run("%nbtensor digits = 50 images=off errors=off warnings=off")
-    assert (options.digits, options.images, slips.enabled) == (50, False, False)
+    assert (options.digits, options.images, shape_warnings.enabled) == (50, False, False)
     assert re.search(r"digits +50 ", notebook.text("%nbtensor"))
     assert notebook.run("ones(2) + ones(3)") and not notebook.shown
     notebook.run("%nbtensor reset")
-    assert (options.digits, options.images, slips.enabled) == (200, True, True)
+    assert (options.digits, options.images, shape_warnings.enabled) == (200, True, True)
     assert notebook.run("ones(2) + ones(3)") and notebook.shown
 
 
@@ -124,7 +124,7 @@ def test_unloading_restores_everything(notebook):
             [(dict(f.type_printers), dict(f.deferred_printers)) for f in formatters],
             warnings.showwarning,
             options.describe(),
-            slips.enabled,
+            shape_warnings.enabled,
         )
 
     notebook.run("%unload_ext nbtensor")

@@ -12,7 +12,7 @@ from PIL import Image
 
 import nbtensor as nbt
 from nbtensor import nn
-from nbtensor.arrays.tensor import symbolic
+from nbtensor.core.tensor import symbolic
 from nbtensor.display.graph import archive, picture, quantities
 from nbtensor.display.guard import DisplayWarning
 from nbtensor.graph.node import make_node

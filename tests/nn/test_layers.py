@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 import nbtensor as nbt
 from nbtensor import nn
-from nbtensor.arrays.modes import Switch
-from nbtensor.arrays.tensor import symbolic
-from nbtensor.arrays.tracing import Trace
+from nbtensor.capture.tracing import Trace
+from nbtensor.core.modes import Switch
+from nbtensor.core.tensor import symbolic
 from nbtensor.graph.sizes import symbol
 from nbtensor.ops import convolution
 

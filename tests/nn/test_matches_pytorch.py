@@ -8,8 +8,8 @@ import twin_cases as cases
 
 import nbtensor as nbt
 from nbtensor import nn, optim
-from nbtensor.arrays.modes import Switch
-from nbtensor.arrays.tracing import Trace
+from nbtensor.capture.tracing import Trace
+from nbtensor.core.modes import Switch
 
 precisions = pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-9), ("float32", 1e-4)])
 

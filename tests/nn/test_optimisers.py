@@ -9,8 +9,8 @@ import pytest
 
 import nbtensor as nbt
 from nbtensor import nn, optim
-from nbtensor.arrays.modes import Switch
-from nbtensor.arrays.tracing import Trace
+from nbtensor.capture.tracing import Trace
+from nbtensor.core.modes import Switch
 from nbtensor.graph.walk import ancestry
 
 KINDS = [optim.SGD, optim.Adam, optim.AdamW, optim.RMSProp, optim.Adagrad, optim.Adadelta]

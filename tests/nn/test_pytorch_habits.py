@@ -10,30 +10,30 @@ import pytest
 
 import nbtensor as nbt
 from nbtensor import nn, optim
-from nbtensor.arrays import spellings
+from nbtensor.core import name_hints
 from nbtensor.graph.errors import GradientError, ShapeError
 
 X = [[-2.0, 3.0]]
 
 
-@pytest.mark.parametrize("name", spellings.METHODS)
+@pytest.mark.parametrize("name", name_hints.METHODS)
 def test_a_method_of_pytorchs_names_ours(name):
     x = nbt.tensor(X)
-    with pytest.raises(AttributeError, match=re.escape(spellings.METHODS[name])):
+    with pytest.raises(AttributeError, match=re.escape(name_hints.METHODS[name])):
         getattr(x, name)
     assert name not in dir(x)
 
 
 def test_every_spelling_that_is_offered_exists():
     names = {"x": nbt.tensor(X), "nbt": nbt, "nn": nn, "optim": optim}
-    for table in [spellings.METHODS, *spellings.BY_MODULE.values()]:
+    for table in [name_hints.METHODS, *name_hints.BY_MODULE.values()]:
         for owner, path in re.findall(r"\b(x|nbt|nn|optim)\.([\w.]+)", " ".join(table.values())):
             attrgetter(path)(names[owner])
 
 
-@pytest.mark.parametrize("module", spellings.BY_MODULE)
+@pytest.mark.parametrize("module", name_hints.BY_MODULE)
 def test_a_name_from_another_library_names_ours(module):
-    for name, ours in spellings.BY_MODULE[module].items():
+    for name, ours in name_hints.BY_MODULE[module].items():
         with pytest.raises(AttributeError, match=re.escape(ours)):
             getattr(import_module(module), name)
     with pytest.raises(AttributeError, match=r"has no attribute 'nothing'$"):

@@ -7,7 +7,7 @@ import pytest
 
 import nbtensor as nbt
 from nbtensor import nn
-from nbtensor.compiler.llvm import engine
+from nbtensor.compiler.backends.llvm import engine
 from nbtensor.static import session as sessions
 
 

@@ -14,7 +14,7 @@ from problems import Spy, assert_same_run, blobs, classifier, train
 
 import nbtensor as nbt
 from nbtensor import nn
-from nbtensor.compiler.guards import Guard
+from nbtensor.capture.guards.guard import Guard
 from nbtensor.data.copying import copy_data, mapped_file
 from nbtensor.mx import gluon
 

@@ -13,8 +13,8 @@ from resumable import X, y
 
 import nbtensor as nbt
 from nbtensor import nn, optim
-from nbtensor.arrays import generator
-from nbtensor.training import digests
+from nbtensor.core import generator
+from nbtensor.training.checkpoints import digests
 
 
 @pytest.fixture

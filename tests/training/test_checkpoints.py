@@ -16,7 +16,8 @@ from resumable import DATA, X, train, y
 
 import nbtensor as nbt
 from nbtensor import nn, optim
-from nbtensor.training import checkpoints, feeds
+from nbtensor.training import feeds
+from nbtensor.training.checkpoints import files as checkpoints
 
 either_way = pytest.mark.parametrize("compile", [True, False])
 

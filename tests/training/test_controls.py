@@ -14,8 +14,9 @@ from problems import Spy, assert_same_run, blobs, classifier, train
 
 import nbtensor as nbt
 from nbtensor import nn, optim
-from nbtensor.compiler import loop
-from nbtensor.training import controls, steering, trainer
+from nbtensor.compiler import train_loop as loop
+from nbtensor.training import trainer
+from nbtensor.training.monitor import controls, steering
 
 either_way = pytest.mark.parametrize("compile", [True, False])
 X, y = blobs()

@@ -10,8 +10,9 @@ from problems import Spy, assert_same_run, blobs, classifier, train
 
 import nbtensor as nbt
 from nbtensor import nn, optim
-from nbtensor.compiler import loop, programs
-from nbtensor.compiler.llvm import engine
+from nbtensor.compiler import programs
+from nbtensor.compiler import train_loop as loop
+from nbtensor.compiler.backends.llvm import engine
 from nbtensor.training import fitting
 
 either_way = pytest.mark.parametrize("compile", [True, False])

@@ -14,8 +14,8 @@ from nbtensor import nn, optim
 from nbtensor.data import ArrayDataset, Loader
 from nbtensor.display.dashboard.predictions import Scene
 from nbtensor.jupyter import loop_predictions
-from nbtensor.training import measuring
-from nbtensor.training import metrics as named
+from nbtensor.training.evaluation import measuring
+from nbtensor.training.evaluation import metrics as named
 
 rng = np.random.default_rng(0)
 ROWS = 2500  # more than are evaluated at a time
@@ -251,7 +251,7 @@ def test_a_fault_in_a_metric_is_not_taken_for_a_lack_of_room(huge):
 
 @pytest.mark.parametrize("kind", [tuple, lambda pair: ArrayDataset(*pair)])
 def test_memory_is_bounded_for_a_language_model(kind, monkeypatch):
-    monkeypatch.setattr("nbtensor.training.evaluation._OUTPUT_ELEMENTS", 1 << 16)
+    monkeypatch.setattr("nbtensor.training.evaluation.evaluator._OUTPUT_ELEMENTS", 1 << 16)
     monkeypatch.setattr(measuring, "FEW_BYTES", 1 << 18)
     tokens, model = rng.integers(500, size=(1000, 20)), nn.Embedding(500, 500)  # 40 MB of scores
     options = {"loss": nn.CrossEntropyLoss(ignore_index=0), "steps": 1, "batch_size": 2}

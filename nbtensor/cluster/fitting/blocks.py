@@ -10,14 +10,14 @@ from numpy.typing import NDArray
 
 from nbtensor.cluster import connection
 from nbtensor.cluster.connection import Client
-from nbtensor.cluster.fitting.crew import Crew
+from nbtensor.cluster.fitting.worker_pool import Crew
 from nbtensor.cluster.sending import new_key
 from nbtensor.data.batching import cast_floats
 from nbtensor.data.checks import MOST_ROWS, Columns, as_columns, check_finite, names_for
 from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import ClusterError, DataError
-from nbtensor.training import digests
-from nbtensor.training.evaluation import Slices, rows_at_a_time
+from nbtensor.training.checkpoints import digests
+from nbtensor.training.evaluation.evaluator import Slices, rows_at_a_time
 
 
 def dask_arrays(data: Any, what: str) -> list[Any] | None:

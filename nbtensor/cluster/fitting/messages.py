@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nbtensor.arrays.tensor import Tensor
 from nbtensor.cluster.fitting.reduction import Rule
+from nbtensor.core.tensor import Tensor
 from nbtensor.data.checks import Columns
 from nbtensor.graph.devices import CPU, move
 from nbtensor.optim.optimizer import Optimizer

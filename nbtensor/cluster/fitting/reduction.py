@@ -13,16 +13,16 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from nbtensor.arrays.modes import Switch, record
-from nbtensor.arrays.tensor import Tensor, wrap
-from nbtensor.compiler.capture import capture
-from nbtensor.compiler.guards import Guard
+from nbtensor.capture.checked import capture
+from nbtensor.capture.guards.guard import Guard
 from nbtensor.compiler.interrupts import interrupts_deferred
+from nbtensor.core.modes import Switch, record
+from nbtensor.core.tensor import Tensor, wrap
 from nbtensor.graph.devices import CPU, move
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import Spec
 from nbtensor.graph.walk import ancestry
-from nbtensor.training.outputs import (
+from nbtensor.training.evaluation.outputs import (
     CUTS,
     TRIAL_ROWS,
     Layout,

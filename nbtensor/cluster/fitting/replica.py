@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.cluster.fitting.messages import Job, Parcel, Result, Share, Weights
-from nbtensor.cluster.fitting.trainee import Trainee
+from nbtensor.cluster.fitting.worker_model import Trainee
 from nbtensor.cluster.sending import portable, unpickled
-from nbtensor.compiler.threads import MOST_THREADS
+from nbtensor.compiler.passes.threads import MOST_THREADS
 from nbtensor.data.checks import Columns
 
 

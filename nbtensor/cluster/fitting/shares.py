@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nbtensor.arrays import generator
 from nbtensor.cluster.fitting.blocks import Blocks
 from nbtensor.cluster.fitting.messages import Arrays, Share
+from nbtensor.core import generator
 from nbtensor.data.checks import Columns
 from nbtensor.ops.random import GOLDEN
 from nbtensor.training.feeds import Chunk

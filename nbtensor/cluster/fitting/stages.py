@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nbtensor.arrays.tensor import Tensor
 from nbtensor.cluster.fitting.messages import Arrays, Job
+from nbtensor.core.tensor import Tensor
 from nbtensor.data.checks import Columns
 from nbtensor.training.feeds import Chunk
 from nbtensor.training.run import Run

@@ -12,21 +12,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nbtensor.arrays import generator
-from nbtensor.arrays.modes import record
-from nbtensor.arrays.tensor import Tensor, wrap
 from nbtensor.cluster.fitting import messages
-from nbtensor.cluster.fitting.briefing import Briefing, changed_state
-from nbtensor.cluster.fitting.crew import Crew
 from nbtensor.cluster.fitting.messages import Gradient, Result, Share, Weights
-from nbtensor.cluster.fitting.roster import Roster
+from nbtensor.cluster.fitting.model_sync import Briefing, changed_state
 from nbtensor.cluster.fitting.shares import Sharer
 from nbtensor.cluster.fitting.stages import Stage
-from nbtensor.compiler.loop import CompiledLoop
+from nbtensor.cluster.fitting.worker_pool import Crew
+from nbtensor.cluster.fitting.worker_stats import Roster
+from nbtensor.compiler.train_loop import CompiledLoop
+from nbtensor.core import generator
+from nbtensor.core.modes import record
+from nbtensor.core.tensor import Tensor, wrap
 from nbtensor.graph.devices import move
+from nbtensor.training.evaluation.outputs import TRIAL_ROWS, with_tensors
 from nbtensor.training.feeds import Chunk, Feed
 from nbtensor.training.logs import log
-from nbtensor.training.outputs import TRIAL_ROWS, with_tensors
 from nbtensor.training.run import Run
 from nbtensor.training.state import Learner, put
 from nbtensor.training.stepping import Stepper

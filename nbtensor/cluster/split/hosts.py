@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 from nbtensor.cluster import connection
 from nbtensor.cluster.connection import Client
 from nbtensor.cluster.sending import new_key
-from nbtensor.cluster.split import shelf
+from nbtensor.cluster.split import worker_store
 from nbtensor.graph.definition import Worker
 from nbtensor.graph.errors import ClusterError
 
@@ -27,7 +27,7 @@ class Host:
     started: bool = False  # that shelf has been seen to exist
     succeeded: int = 0  # the last turn that did
     knows: set[int] = field(default_factory=set)  # the parts that it has been sent
-    handover: shelf.Handover | None = None  # from that shelf, if its worker has retired
+    handover: worker_store.Handover | None = None  # from that shelf, if its worker has retired
 
     @property
     def is_bare(self) -> bool:
@@ -49,7 +49,7 @@ async def _fetch_handover(event: tuple[float, dict[str, str]]) -> None:
         reply = await line.actor_execute(function="hand_over", actor=key, args=[host.succeeded])
         if key in _BY_SHELF:
             host.handover = reply["result"]
-        await client.run(shelf.clear, [key], workers=[address])  # only now may it go
+        await client.run(worker_store.clear, [key], workers=[address])  # only now may it go
 
 
 class Gone(Exception):
@@ -63,7 +63,7 @@ class Hosts:
         self.all: list[Host] = []
         self._chosen: dict[Worker, Host] = {}
         self._numbered: list[str] = []  # a number keeps its meaning while workers come and go
-        client.subscribe_topic(shelf.RETIRING, _fetch_handover)
+        client.subscribe_topic(worker_store.RETIRING, _fetch_handover)
 
     def of(self, worker: Worker | None) -> Host | None:
         if worker is not None and worker not in self._chosen:
@@ -83,7 +83,7 @@ class Hosts:
                 connection.shield_workers(self.client)
                 key = new_key("shelf")
                 where = {"workers": [host.address], "key": key}
-                host.actor = self.client.submit(shelf.Shelf, key, actor=True, **where)
+                host.actor = self.client.submit(worker_store.Shelf, key, actor=True, **where)
                 _BY_SHELF[key] = host
         for host in hosts:
             if not host.started:
@@ -114,7 +114,9 @@ class Hosts:
         try:
             if keys:
                 run = self.client.run
-                connection.briefly(self.client, lambda: run(shelf.clear, keys, on_error="ignore"))
+                connection.briefly(
+                    self.client, lambda: run(worker_store.clear, keys, on_error="ignore")
+                )
         finally:
             connection.release(self.client, actors)
 

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.cluster.split.errands import Errand
 from nbtensor.cluster.split.hosts import Host
 from nbtensor.cluster.split.packing import packed
 from nbtensor.cluster.split.parts import Cut, Part
-from nbtensor.cluster.split.shelf import Load, Recipe, Routine, Values, compute
+from nbtensor.cluster.split.tasks import Errand
+from nbtensor.cluster.split.worker_store import Load, Recipe, Routine, Values, compute
 from nbtensor.graph.devices import CPU, Array, move
 from nbtensor.graph.node import Node
+from nbtensor.static.executor import Compiling
 from nbtensor.static.plans import Plan, Work
 from nbtensor.static.running import blame
-from nbtensor.static.runs import Compiling
 
 _numbers = itertools.count()
 _SLOWEST_FIRST = ("cupy", "numpy", "llvm")

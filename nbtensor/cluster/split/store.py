@@ -9,17 +9,17 @@ from weakref import WeakSet
 import numpy as np
 
 from nbtensor.cluster import connection
-from nbtensor.cluster.split import shelf
-from nbtensor.cluster.split.errands import Errand
+from nbtensor.cluster.split import worker_store
 from nbtensor.cluster.split.hosts import Gone, Host, Hosts
 from nbtensor.cluster.split.running import SplitRun
+from nbtensor.cluster.split.tasks import Errand
 from nbtensor.compiler.interrupts import interrupts_deferred
 from nbtensor.graph.devices import CPU, Array, move
 from nbtensor.graph.errors import ClusterError
 from nbtensor.graph.node import Node
 from nbtensor.static.contents import Contents
+from nbtensor.static.executor import Compiling, Run
 from nbtensor.static.plans import Plan, Work
-from nbtensor.static.runs import Compiling, Run
 from nbtensor.static.variables import Store
 from nbtensor.training.logs import log
 
@@ -49,9 +49,11 @@ class SplitStore(Store):
         def shares() -> dict[Host, list[Node]]:
             return self._by_host(node for node in nodes if node not in self._owed)
 
-        def get(errand: Errand) -> list[shelf.Load]:
+        def get(errand: Errand) -> list[worker_store.Load]:
             asked = {host: [node.number for node in share] for host, share in shares().items()}
-            return errand.gather([errand.submit(h, shelf.get, ns) for h, ns in asked.items()])
+            return errand.gather(
+                [errand.submit(h, worker_store.get, ns) for h, ns in asked.items()]
+            )
 
         found = {n: x for load in self._try(shares, nodes, get) for n, x in load.values.items()}
         found |= {n.number: np.asarray(move(x, CPU), n.dtype) for n, x in self._owed.items()}
@@ -107,7 +109,7 @@ class SplitStore(Store):
             self._lost.pop(node, None)
 
     def _perform(self, run: SplitRun, feeds: Sequence[Array]) -> list[Array]:
-        def keep(outcome: tuple[list[Array], shelf.Values]) -> None:
+        def keep(outcome: tuple[list[Array], worker_store.Values]) -> None:
             new, writes = outcome[1], run.plan.writes
             self._wrote(writes, {node: new[node.number] for node in writes if node.number in new})
 
@@ -188,9 +190,13 @@ def _putting(
     def put(errand: Errand) -> object:
         futures = []
         for host, nodes in shares.items():
-            load = shelf.Load({n.number: np.asarray(move(values[n], CPU), n.dtype) for n in nodes})
+            load = worker_store.Load(
+                {n.number: np.asarray(move(values[n], CPU), n.dtype) for n in nodes}
+            )
             sent = errand.send(host, load, load.__sizeof__())
-            futures.append(errand.submit(host, shelf.put, [node.device for node in nodes], sent))
+            futures.append(
+                errand.submit(host, worker_store.put, [node.device for node in nodes], sent)
+            )
         return errand.gather(futures)
 
     return put

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from nbtensor.training.recording import Records
+from nbtensor.training.monitor.recording import Records
+from nbtensor.training.monitor.watching import Setup
 from nbtensor.training.run import Run
-from nbtensor.training.watching import Setup
 
 Curve = tuple["array[int]", "array[float]"]  # steps and values
 _POINTS_A_MESSAGE = 32  # for each name

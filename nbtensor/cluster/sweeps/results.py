@@ -11,7 +11,7 @@ from typing import Any, Literal
 from nbtensor.cluster.sweeps.grid import Config, same, word
 from nbtensor.cluster.sweeps.recorder import Curve, new_curve, shared_checkpoint
 from nbtensor.cluster.sweeps.trial import Outcome, Progress, TrialStatus
-from nbtensor.training.metrics import higher_is_better
+from nbtensor.training.evaluation.metrics import higher_is_better
 
 SweepStatus = Literal["running", "finished", "stopped", "interrupted", "failed"]
 

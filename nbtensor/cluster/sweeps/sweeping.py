@@ -10,16 +10,16 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 
 from nbtensor import hooks
-from nbtensor.arrays import generator
 from nbtensor.cluster import connection
 from nbtensor.cluster.sweeps.grid import Config, configurations, same, word
 from nbtensor.cluster.sweeps.remote import ClusterSweep
 from nbtensor.cluster.sweeps.results import Ledger, SweepStatus, Trial
 from nbtensor.cluster.sweeps.trial import Attempt
 from nbtensor.cluster.sweeps.weights import weights_in
+from nbtensor.core import generator
 from nbtensor.graph.errors import ClusterError
 from nbtensor.training.logs import log
-from nbtensor.training.recording import RECORDER
+from nbtensor.training.monitor.recording import RECORDER
 
 Live = bool | Literal["auto"]
 

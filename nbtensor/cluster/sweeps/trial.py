@@ -21,13 +21,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from nbtensor import random as own_random
-from nbtensor.arrays.modes import Switch
 from nbtensor.cluster.sweeps.grid import Config
 from nbtensor.cluster.sweeps.recorder import Cancelled, Curve, TrialRecorder
 from nbtensor.cluster.sweeps.weights import Found, weights_in, with_weights_put_back
+from nbtensor.core.modes import Switch
 from nbtensor.graph.scopes import LIBRARY
 from nbtensor.training import randomness
-from nbtensor.training.recording import RECORDER
+from nbtensor.training.monitor.recording import RECORDER
 
 _CELL_FILE = re.compile(r'File "[^"]*ipykernel_\d+[^"]*"')  # no such file is there to open
 _FOLDER = os.path.dirname(__file__)

@@ -9,12 +9,12 @@ from functools import cache, partial
 from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import array_module
 from nbtensor.graph.errors import GraphError
 from nbtensor.graph.scopes import LIBRARY
 from nbtensor.nn.module import Module
-from nbtensor.training.python_state import _names_in
+from nbtensor.training.checkpoints.python_state import _names_in
 from nbtensor.training.state import put
 
 # The packages whose objects are looked into, beside the user's. Others could lead anywhere.
@@ -59,7 +59,9 @@ def _parts(value: Any) -> list[Any]:
     if issubclass(kind, type):
         users = filter(is_users_class, value.__mro__)
         return [part for base in users for part in vars(base).values()]
-    if _comes_from(kind, "nbtensor.compiler.", "nbtensor.static."):  # graphs hold only stand-ins
+    if _comes_from(
+        kind, "nbtensor.compiler.", "nbtensor.capture.", "nbtensor.static."
+    ):  # graphs hold only stand-ins
         return [getattr(value, "__wrapped__", None)]
     followed = str(kind.__module__).partition(".")[0] in _FOLLOWED or is_users_class(kind)
     return gc.get_referents(value) if followed else []

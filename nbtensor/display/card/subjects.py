@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.display.card.layout import Card
 from nbtensor.display.card.sources import (
     JaxSource,

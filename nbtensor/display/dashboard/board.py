@@ -9,8 +9,8 @@ from nbtensor.display.dashboard.axes import room_for
 from nbtensor.display.dashboard.reel import Reel
 from nbtensor.display.dashboard.series import Series, width_for
 from nbtensor.display.dashboard.shots import Shot
+from nbtensor.training.monitor.watching import LayerHealth
 from nbtensor.training.run import Change, Status, Worker
-from nbtensor.training.watching import LayerHealth
 
 VALIDATION = "val_"
 

@@ -10,7 +10,7 @@ from nbtensor.display import html, numbers, palette
 from nbtensor.display.dashboard import panel, pictures
 from nbtensor.display.dashboard.axes import Axis
 from nbtensor.display.dashboard.chart import Chart
-from nbtensor.training.verdicts import Verdicts
+from nbtensor.training.evaluation.class_predictions import Verdicts
 
 MOST_CELLS = 50  # along a side; further classes share cells
 _MOST_WITH_COUNTS = 14

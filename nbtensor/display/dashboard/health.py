@@ -11,7 +11,7 @@ from nbtensor.display.dashboard import axes, marks, panel
 from nbtensor.display.dashboard.axes import Axis
 from nbtensor.display.dashboard.board import Board, View
 from nbtensor.display.dashboard.chart import Chart
-from nbtensor.training.watching import LayerHealth
+from nbtensor.training.monitor.watching import LayerHealth
 
 _IN_A_ROW = 5
 _CHART_HEIGHT = 46

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from nbtensor.display import html, numbers, palette
 from nbtensor.display.dashboard import panel, pictures
-from nbtensor.training.verdicts import Verdicts
+from nbtensor.training.evaluation.class_predictions import Verdicts
 
 HEIGHT = 84
 MOST = 10

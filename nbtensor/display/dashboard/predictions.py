@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from nbtensor.display import numbers
 from nbtensor.display.dashboard import confusion, mistakes, pictures, regions, regression
 from nbtensor.display.dashboard.shots import Shot
-from nbtensor.training import verdicts
-from nbtensor.training.comparison import Compare, Comparison
+from nbtensor.training.evaluation import class_predictions
+from nbtensor.training.evaluation.comparison import Compare, Comparison
 
 Kind = Literal["curve", "regions", "map", "confusion", "scatter"]
 Predict = Callable[[NDArray[Any]], NDArray[Any]]
@@ -28,13 +28,13 @@ def sample_rows(count: int, row_size: int) -> NDArray[Any]:
     return np.sort(np.random.default_rng(0).choice(count, most, replace=False))
 
 
-def _judged(comparison: Comparison | None) -> verdicts.Verdicts | None:
+def _judged(comparison: Comparison | None) -> class_predictions.Verdicts | None:
     """None unless the targets are classes. Fractions are that only under a loss for classes."""
-    if comparison is None or not (ways := verdicts.thresholds(comparison)):
+    if comparison is None or not (ways := class_predictions.thresholds(comparison)):
         return None
     if not comparison.of_classes and (comparison.targets % 1).any():
         return None
-    return verdicts.judge(comparison, ways[0])
+    return class_predictions.judge(comparison, ways[0])
 
 
 def choose_kind(
@@ -116,12 +116,12 @@ class Scene:
             everywhere = np.asarray(model(self._grid))
             return (self._map if kind == "map" else self._regions)(outputs, everywhere)
 
-    def _judged(self, outputs: NDArray[Any]) -> verdicts.Verdicts:
+    def _judged(self, outputs: NDArray[Any]) -> class_predictions.Verdicts:
         judged = _judged(self._compare(outputs, self.targets))
         assert judged  # as the targets have not changed
         return judged
 
-    def _classes(self, judged: verdicts.Verdicts) -> Shot:
+    def _classes(self, judged: class_predictions.Verdicts) -> Shot:
         counts, draw_mistakes = confusion.tally(judged), None
         if len(judged.all_scores) == len(self.inputs):  # one class a sample, and not a sequence
             found, count = mistakes.worst(judged)
@@ -136,7 +136,9 @@ class Scene:
         judged = self._judged(outputs)
         on_grid = self._compare(everywhere, self.targets[:1].repeat(len(everywhere), axis=0))
         assert on_grid
-        chances = verdicts.probabilities(on_grid.scores, judged.threshold).astype(np.float32)
+        chances = class_predictions.probabilities(on_grid.scores, judged.threshold).astype(
+            np.float32
+        )
         aside = confusion.tally(judged).score()
         samples = self.inputs, judged.actual, judged.predicted != judged.actual
         return Shot(

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbtensor.arrays import random, sampling
-from nbtensor.arrays.history import History
+from nbtensor.debug.history import History
 from nbtensor.display import numbers
 from nbtensor.display.graph.quantities import Keeper, Quantity
 from nbtensor.graph.node import Node

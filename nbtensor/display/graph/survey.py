@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from nbtensor.arrays.faults import Fault, first_fault
-from nbtensor.arrays.history import History, quietly
+from nbtensor.debug.find_nan import Fault, first_fault
+from nbtensor.debug.history import History, quietly
 from nbtensor.display.graph.items import Item, Items, Name
 from nbtensor.display.graph.tree import Tree
 from nbtensor.graph.devices import Array

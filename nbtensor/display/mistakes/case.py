@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.display import numbers
 from nbtensor.display.card import subject_of
 from nbtensor.display.mistakes.code import Site, called, label

@@ -46,7 +46,16 @@ _INSTALLED = (LIBRARY, *(sysconfig.get_path(kind) for kind in ("stdlib", "pureli
 # Code that computes operands of its own, so that the op's are not those on the user's line.
 _INDIRECT = tuple(
     LIBRARY + name.replace("/", os.sep)
-    for name in ("training", "compiler", "autodiff", "jupyter", "arrays/gradients", "arrays/einsum")
+    for name in (
+        "training",
+        "compiler",
+        "jupyter",
+        "capture",
+        "core/backward",
+        "core/totals",
+        "core/gradients",
+        "arrays/einsum",
+    )
 )
 
 

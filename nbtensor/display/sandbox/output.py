@@ -7,8 +7,8 @@ from nbtensor.display.dashboard import knobs, panel, pictures, regions
 from nbtensor.display.dashboard.chart import INK, Chart
 from nbtensor.display.sandbox.network import HEIGHT, neuron_name, reach
 from nbtensor.display.sandbox.sight import Choices, Sight
-from nbtensor.training import verdicts
-from nbtensor.training.comparison import Comparison
+from nbtensor.training.evaluation import class_predictions
+from nbtensor.training.evaluation.comparison import Comparison
 
 _FOOTER = 24
 _DOT = palette.translucent(palette.GREY, 0.6)
@@ -57,7 +57,9 @@ def _on_plane(sight: Sight, neuron: tuple[int, int] | None) -> Chart:
         larger = regions.enlarged(values.reshape(regions.SIDE, regions.SIDE))
         png = pictures.signed_png(larger, 1.3 * reach(values))
     elif sight.labels:
-        png = regions.class_png(verdicts.probabilities(outputs, _threshold(sight)), enlarge=True)
+        png = regions.class_png(
+            class_predictions.probabilities(outputs, _threshold(sight)), enlarge=True
+        )
     else:
         png = scale.png(outputs, enlarge=True)
     chart.backdrop(png, "The response at each point")
@@ -79,7 +81,7 @@ def _on_line(sight: Sight, neuron: tuple[int, int] | None) -> Chart:
     along = np.linspace(x.low, x.high, len(outputs))
     if sight.labels:
         regions.class_dots(chart, np.column_stack([points, sight.targets]), sight.targets)
-        chances = verdicts.probabilities(outputs, _threshold(sight))
+        chances = class_predictions.probabilities(outputs, _threshold(sight))
         outputs = chances @ np.arange(chances.shape[1])  # the class to expect
     else:
         chart.dots(points, sight.targets.ravel(), _DOT, 4)
@@ -102,7 +104,9 @@ def _score(sight: Sight) -> str:
     if bad := int((~np.isfinite(sight.outputs)).any(axis=1).sum()):
         return html.alarm_badge(f"{bad:,} NaN or inf")
     if sight.labels:
-        right = verdicts.judge(Comparison(sight.outputs, sight.targets), _threshold(sight)).right
+        right = class_predictions.judge(
+            Comparison(sight.outputs, sight.targets), _threshold(sight)
+        ).right
         return panel.figure(numbers.percent(right), "right")
     error = float(np.abs(sight.outputs - sight.targets).mean())
     return panel.figure(numbers.number(error), "mean error")

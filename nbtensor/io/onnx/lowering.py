@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.arrays.modes import Switch
-from nbtensor.arrays.tracing import Trace
+from nbtensor.capture.tracing import Trace
+from nbtensor.core.modes import Switch
 from nbtensor.graph.dtypes import float64
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.node import Node

@@ -14,7 +14,6 @@ from typing import Any, get_args
 from numpy.typing import NDArray
 
 from nbtensor import ops
-from nbtensor.arrays.custom import _Call
 from nbtensor.graph.definition import Definition, Role, Variable, Worker
 from nbtensor.graph.devices import CPU, Device
 from nbtensor.graph.errors import DeviceError, GradientError
@@ -25,6 +24,7 @@ from nbtensor.io.files import FileError
 from nbtensor.io.record import settings
 from nbtensor.io.record.soundness import check_graph, check_node, require
 from nbtensor.ops.sources import input_
+from nbtensor.transforms.custom import _Call
 
 _MOST_SCOPES = 1000  # inside each other
 # What reading something malformed may raise, before a check of ours gets to it.

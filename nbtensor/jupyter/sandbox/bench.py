@@ -12,7 +12,7 @@ from nbtensor.jupyter.sandbox import samples
 from nbtensor.jupyter.sandbox.experiment import ACTIVATIONS, OPTIMIZERS, Experiment
 from nbtensor.jupyter.sandbox.problems import PROBLEMS
 from nbtensor.jupyter.stage import is_number, is_pair
-from nbtensor.training.comparison import Comparison
+from nbtensor.training.evaluation.comparison import Comparison
 
 _SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 64, 128)  # that the buttons go through
 _MOST_ADDED = 1000

@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor import nn, optim, random
-from nbtensor.arrays import generator
 from nbtensor.arrays.creation import asarray
-from nbtensor.arrays.modes import Switch, record
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core import generator
+from nbtensor.core.modes import Switch, record
+from nbtensor.core.tensor import Tensor
 from nbtensor.display.dashboard import Board
 from nbtensor.display.sandbox.sight import Layer
 from nbtensor.graph.devices import CPU, move

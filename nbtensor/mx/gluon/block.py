@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from nbtensor.arrays.modes import MODE
-from nbtensor.arrays.nests import leaves_of
+from nbtensor.core.modes import MODE
+from nbtensor.core.nests import leaves_of
 from nbtensor.mx.arrays import BaseArray, face
 from nbtensor.mx.context import Context, current_context
 from nbtensor.mx.gluon.base import Block

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
-from nbtensor.arrays.generator import preserved
-from nbtensor.arrays.modes import Switch
+from nbtensor.core.generator import preserved
+from nbtensor.core.modes import Switch
 from nbtensor.mx.arrays import BaseArray, face
 from nbtensor.mx.context import Context
 from nbtensor.mx.gluon.parameter import Parameter

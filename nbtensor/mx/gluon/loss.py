@@ -8,7 +8,7 @@ from typing import Any
 
 import nbtensor as nbt
 from nbtensor import nn
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.sizes import same_size
 from nbtensor.mx.gluon.nn.layer import Layer
 from nbtensor.mx.gluon.values import computed, require, to_tensors

@@ -10,8 +10,8 @@ import numpy as np
 
 from nbtensor import nn
 from nbtensor.arrays.creation import asarray
-from nbtensor.arrays.modes import MODE, pause
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.modes import MODE, pause
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.errors import CompileError
 from nbtensor.mx import gradients, initializer
 from nbtensor.mx.arrays import BaseArray, array_kind, refuse_sparse

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-from nbtensor.arrays.modes import pause
+from nbtensor.core.modes import pause
 from nbtensor.io.files import as_path
 from nbtensor.mx.gluon.parameter import Parameter
 from nbtensor.mx.gluon.parameter_dict import ParameterDict

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays.elementwise import minimum, sqrt
-from nbtensor.arrays.modes import pause
+from nbtensor.core.modes import pause
 from nbtensor.io.files import replacing
 from nbtensor.mx.context import Context
 from nbtensor.mx.gluon.values import as_array, require

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from nbtensor.arrays.creation import zeros
-from nbtensor.arrays.nests import map_leaves
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.nests import map_leaves
+from nbtensor.core.tensor import Tensor
 from nbtensor.mx.arrays import BaseArray, array_kind, face
 from nbtensor.mx.base import FAULTS, dtype_of, translated
 from nbtensor.mx.context import Context, device_of

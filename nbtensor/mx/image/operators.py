@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays.creation import asarray
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.data.randomness import rng
 from nbtensor.graph.dtypes import float32
 from nbtensor.mx.arrays import BaseArray

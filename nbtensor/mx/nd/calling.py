@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.sizes import comparing_formulas
 from nbtensor.mx.arrays import BaseArray
 from nbtensor.mx.base import FAULTS, MXNetError, translated

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from nbtensor.arrays.nests import leaves_of, map_leaves, refilled
+from nbtensor.core.nests import leaves_of, map_leaves, refilled
 from nbtensor.mx import nd
 from nbtensor.mx.nd.calling import namespace
 

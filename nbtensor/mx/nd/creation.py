@@ -7,7 +7,7 @@ import numpy as np
 
 import nbtensor as nbt
 from nbtensor.arrays.creation import adopt
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import Device, is_gpu_array, move
 from nbtensor.mx.arrays import BaseArray, refuse_sparse
 from nbtensor.mx.base import FAULTS, dtype_of, translated

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import float32
 from nbtensor.mx.arrays import BaseArray
 from nbtensor.mx.base import FAULTS, MXNetError, MXNetValueError, numeric_types, translated

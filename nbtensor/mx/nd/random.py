@@ -11,7 +11,7 @@ import numpy as np
 
 import nbtensor as nbt
 from nbtensor.arrays import random, sampling
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import CPU, Device
 from nbtensor.graph.shapes import as_shape
 from nbtensor.mx.base import MXNetError, dtype_of

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy
 
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.errors import DeviceError, DTypeError, GradientError, ShapeError
 from nbtensor.graph.sizes import comparing_formulas
 from nbtensor.mx.arrays import BaseArray

@@ -6,7 +6,7 @@ from typing import Any
 import numpy
 
 import nbtensor as nbt
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.mx.arrays import BaseArray
 from nbtensor.mx.base import dtype_of
 from nbtensor.mx.context import as_context, device_of

@@ -7,7 +7,7 @@ from typing import Any
 import numpy
 
 import nbtensor as nbt
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.mx.base import translated
 from nbtensor.mx.np.calls import ENGINE_FAULTS, Function, adapted, into, unwrapped
 from nbtensor.mx.np.multiarray import ndarray

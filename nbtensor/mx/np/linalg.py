@@ -8,7 +8,7 @@ import numpy
 
 import nbtensor as nbt
 from nbtensor import linalg
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.mx.np.calls import adapted
 from nbtensor.mx.np.fallback import on_numpy
 

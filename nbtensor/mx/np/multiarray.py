@@ -10,7 +10,7 @@ from typing import Any
 import numpy
 
 from nbtensor.arrays.creation import asarray, holds_tensors
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import bool_, float32, int64
 from nbtensor.graph.errors import DeviceError, DTypeError, ShapeError
 from nbtensor.mx.arrays import BaseArray

@@ -6,7 +6,7 @@ import numpy
 
 import nbtensor as nbt
 from nbtensor import random
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.mx.base import dtype_of
 from nbtensor.mx.context import device_of
 from nbtensor.mx.np.calls import adapted, on_host

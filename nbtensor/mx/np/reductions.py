@@ -5,7 +5,7 @@ from typing import Any
 import numpy
 
 import nbtensor as nbt
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.shapes import one_axis, some_axes
 from nbtensor.mx.base import dtype_of
 from nbtensor.mx.np.calls import adapted, on_host

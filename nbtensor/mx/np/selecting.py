@@ -5,7 +5,7 @@ from typing import Any
 import numpy
 
 import nbtensor as nbt
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.mx.np.calls import adapted, on_host
 from nbtensor.mx.np.multiarray import converted_for
 

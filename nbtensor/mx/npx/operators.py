@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 import nbtensor as nbt
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.mx.base import FAULTS, MXNetError, translated
 from nbtensor.mx.np.calls import Function, adapted
 from nbtensor.mx.operators.operands import as_tuple

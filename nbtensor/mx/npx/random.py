@@ -6,7 +6,7 @@ import numpy
 
 import nbtensor as nbt
 from nbtensor import nn, random
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.mx import np
 from nbtensor.mx import random as nd_random
 from nbtensor.mx.base import dtype_of

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import nbtensor as nbt
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import DType, bool_
 from nbtensor.graph.errors import ShapeError
 from nbtensor.mx.operators import ties

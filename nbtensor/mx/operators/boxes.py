@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 import nbtensor as nbt
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import Array
 from nbtensor.mx.operators.operands import as_tuple, one_of
 from nbtensor.mx.operators.table import operator

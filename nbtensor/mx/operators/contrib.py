@@ -3,7 +3,7 @@
 from typing import Any
 
 import nbtensor as nbt
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.shapes import one_axis, some_axes
 from nbtensor.mx.operators.table import OPERATORS, operator
 

@@ -7,8 +7,8 @@ trainer finds them fresh.
 from collections.abc import Iterable
 from typing import Any
 
-from nbtensor.arrays.modes import MODE
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.modes import MODE
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.op import Kind, Op, Spec, Value
 from nbtensor.mx.gradients import is_recorded
 from nbtensor.ops.logic import astype, copy, where

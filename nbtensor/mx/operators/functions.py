@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import nbtensor as nbt
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.mx.base import dtype_of
 from nbtensor.mx.operators.operands import clipped, in_floats
 from nbtensor.mx.operators.table import operator

@@ -3,9 +3,9 @@
 from typing import Any
 
 import nbtensor as nbt
-from nbtensor.arrays.modes import is_training
 from nbtensor.arrays.random import unit
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.modes import is_training
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.shapes import one_axis, some_axes
 from nbtensor.mx.base import dtype_of

@@ -7,7 +7,7 @@ import numpy as np
 
 import nbtensor as nbt
 from nbtensor.arrays import linalg
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.errors import ShapeError
 from nbtensor.mx.operators.operands import same_dtype, with_an_axis
 from nbtensor.mx.operators.table import operator

@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 import nbtensor as nbt
-from nbtensor.arrays.modes import is_recording, is_training, pause
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.modes import is_recording, is_training, pause
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.shapes import one_axis
 from nbtensor.mx.operators.operands import one_of

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays import elementwise
-from nbtensor.arrays.modes import MODE
-from nbtensor.arrays.tensor import Tensor, wrap
+from nbtensor.core.modes import MODE
+from nbtensor.core.tensor import Tensor, wrap
 from nbtensor.graph.dtypes import float32, float64, int64
 from nbtensor.graph.errors import DTypeError, ShapeError
 from nbtensor.ops.piecewise import clip

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import nbtensor as nbt
-from nbtensor.arrays.custom import Function
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.mx.operators.operands import one_of
 from nbtensor.mx.operators.picking import one_hot
 from nbtensor.mx.operators.shaping import flatten
 from nbtensor.mx.operators.table import operator
 from nbtensor.nn.functions import sigmoid, softmax
+from nbtensor.transforms.custom import Function
 
 
 class Output(Function):

@@ -3,7 +3,7 @@
 from typing import Any
 
 import nbtensor as nbt
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.shapes import as_shape, one_axis
 from nbtensor.mx.base import dtype_of

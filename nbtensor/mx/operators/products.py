@@ -4,7 +4,7 @@ import math
 from functools import reduce
 
 import nbtensor as nbt
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.errors import Clash, ShapeError
 from nbtensor.mx.operators.operands import same_dtype, with_an_axis
 from nbtensor.mx.operators.table import operator

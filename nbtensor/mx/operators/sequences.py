@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 import nbtensor as nbt
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.errors import ShapeError
 from nbtensor.mx.operators.operands import one_of, same_dtype
 from nbtensor.mx.operators.picking import pick

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import nbtensor as nbt
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.errors import Clash, ShapeError
 from nbtensor.graph.shapes import one_axis, some_axes
 from nbtensor.graph.sizes import Shape, Symbol, comparing_formulas, same_size

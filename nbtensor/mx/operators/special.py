@@ -3,7 +3,7 @@
 import math
 
 import nbtensor as nbt
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.mx.operators.table import operator
 
 _SHIFT = 10  # from here up, four terms of Stirling's series are good to 1e-12

@@ -1,7 +1,7 @@
 """One step of an optimiser as an operator: it gives the new weight, and changes the state."""
 
 import nbtensor as nbt
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.mx.operators.table import operator
 
 

@@ -9,7 +9,7 @@ from functools import reduce
 from typing import Any
 
 import nbtensor as nbt
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.op import Op
 from nbtensor.mx.operators.layers import check_count, used_bias

@@ -9,8 +9,8 @@ import numpy as np
 
 from nbtensor import optim
 from nbtensor.arrays.creation import zeros_like
-from nbtensor.arrays.modes import MODE, pause
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.modes import MODE, pause
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import CPU, Array
 from nbtensor.graph.op import Value
 from nbtensor.mx.arrays import BaseArray

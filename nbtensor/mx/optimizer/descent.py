@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from nbtensor.arrays.random import normal
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import CPU, Array
 from nbtensor.graph.op import Value
 from nbtensor.mx.optimizer.base import Next, Now, Rule, norm, register

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays.creation import tensor
-from nbtensor.arrays.modes import MODE, pause
+from nbtensor.core.modes import MODE, pause
 from nbtensor.io import safetensors_files
 from nbtensor.io.files import FileError
 from nbtensor.mx.arrays import BaseArray

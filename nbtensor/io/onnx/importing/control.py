@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from onnx import GraphProto
 
 from nbtensor.arrays.shaping import stack
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import bool_, int64
 from nbtensor.io.onnx.importing.folding import as_constant
 from nbtensor.io.onnx.importing.rules import Ints, Maybe, Site, part, rounds, rule

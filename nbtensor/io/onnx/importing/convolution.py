@@ -6,7 +6,7 @@ from typing import Any
 
 from nbtensor.arrays.creation import full
 from nbtensor.arrays.shaping import moveaxis
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.sizes import Shape, Symbol
 from nbtensor.io.onnx.importing.indexing import padded
 from nbtensor.io.onnx.importing.rules import ALL, Ints, Maybe, Site, chosen, rule

@@ -4,7 +4,7 @@ import math
 from functools import reduce
 from typing import Any
 
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import float64
 from nbtensor.io.onnx.importing.idioms import recognised
 from nbtensor.io.onnx.importing.rules import Maybe, Rule, Site, cast, chosen, dtype_of, rule

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.arrays.tensor import Tensor, symbolic
+from nbtensor.core.tensor import Tensor, symbolic
 from nbtensor.graph.node import Node
 from nbtensor.ops.activations import gelu, silu
 from nbtensor.ops.normalisation import layer_norm

@@ -7,7 +7,7 @@ from nbtensor.arrays.creation import full
 from nbtensor.arrays.reductions import topk
 from nbtensor.arrays.selecting import take
 from nbtensor.arrays.statistics import prod
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import int64
 from nbtensor.graph.sizes import Size, Symbol
 from nbtensor.io.onnx.importing.rules import (

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, ValueInfoProto
 
-from nbtensor.arrays.tensor import Tensor, symbolic
+from nbtensor.core.tensor import Tensor, symbolic
 from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import Clash, ShapeError
 from nbtensor.graph.shapes import as_shape

@@ -8,9 +8,9 @@ from typing import Any
 from numpy.typing import NDArray
 from onnx import ModelProto
 
-from nbtensor.arrays.modes import Switch
-from nbtensor.arrays.tensor import Tensor
-from nbtensor.arrays.tracing import Trace
+from nbtensor.capture.tracing import Trace
+from nbtensor.core.modes import Switch
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.definition import Definition
 from nbtensor.graph.node import Node
 from nbtensor.graph.scopes import SCOPE

@@ -5,7 +5,7 @@ from typing import Any
 
 from nbtensor.arrays.creation import full
 from nbtensor.arrays.shaping import broadcast_to
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import float16, float32
 from nbtensor.io.onnx.importing.rules import Maybe, Site, cast, chosen, rule
 from nbtensor.ops.functions import sqrt

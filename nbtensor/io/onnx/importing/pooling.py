@@ -6,7 +6,7 @@ from typing import Any
 from nbtensor.arrays.creation import full
 from nbtensor.arrays.selecting import take_along_axis
 from nbtensor.arrays.shaping import moveaxis, stack
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.op import Op
 from nbtensor.io.onnx.importing.indexing import padded
 from nbtensor.io.onnx.importing.rules import Maybe, Site, cast, counting, rule

@@ -1,7 +1,7 @@
 """Matrix products."""
 
 from nbtensor.arrays.einsum import einsum
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.io.onnx.importing.rules import Maybe, Site, cast, rule
 from nbtensor.ops.linalg import det
 from nbtensor.ops.matmul import linear

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays.selecting import take
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import DType, float32, float64, int32, uint8
 from nbtensor.io.onnx.importing.convolution import conv
 from nbtensor.io.onnx.importing.rules import Maybe, Site, cast, counting, dtype_of, lined_up, rule

@@ -6,7 +6,7 @@ from typing import Any
 
 from nbtensor.arrays.creation import full
 from nbtensor.arrays.shaping import concat, stack
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import int64
 from nbtensor.io.onnx.importing.indexing import reversed_up_to
 from nbtensor.io.onnx.importing.rules import (

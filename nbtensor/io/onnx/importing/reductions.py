@@ -8,7 +8,7 @@ import numpy as np
 from nbtensor.arrays import reductions, shaping, statistics
 from nbtensor.arrays.creation import full
 from nbtensor.arrays.rearranging import flip
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import DType, float64
 from nbtensor.graph.shapes import some_axes
 from nbtensor.io.onnx.importing.indexing import padded

@@ -8,7 +8,7 @@ from typing import Any
 
 from nbtensor.arrays.selecting import take
 from nbtensor.arrays.shaping import moveaxis
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import float64, int64
 from nbtensor.graph.sizes import Size, Symbol
 from nbtensor.io.onnx.importing.folding import as_constant

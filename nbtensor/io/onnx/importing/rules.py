@@ -10,7 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import DType, int64
 from nbtensor.graph.shapes import one_axis
 from nbtensor.graph.sizes import Shape, Size, Symbol

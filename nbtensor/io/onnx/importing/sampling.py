@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from nbtensor.arrays.creation import full
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import bool_, float32, float64
 from nbtensor.graph.shapes import as_shape
 from nbtensor.io.onnx.importing.rules import Ints, Maybe, Site, cast, dtype_of, rule

@@ -3,7 +3,7 @@
 from typing import Any
 
 from nbtensor.arrays.shaping import concat, stack
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import int64
 from nbtensor.io.onnx.importing.folding import as_constant
 from nbtensor.io.onnx.importing.rules import Maybe, Site, part, rounds, rule

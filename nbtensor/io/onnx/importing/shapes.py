@@ -8,7 +8,7 @@ import numpy as np
 
 from nbtensor.arrays import matrices, rearranging, shaping
 from nbtensor.arrays.creation import full
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import float32, int64
 from nbtensor.graph.shapes import as_shape, broadcast
 from nbtensor.graph.sizes import Size, Symbol

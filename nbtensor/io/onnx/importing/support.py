@@ -9,7 +9,7 @@ from onnx import FunctionProto, ModelProto, NodeProto, TypeProto, defs, helper
 from onnx.checker import ValidationError
 from onnx.shape_inference import InferenceError
 
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.io.files import FileError
 from nbtensor.io.onnx.importing import (  # noqa: F401  (each fills in its part of the table)
     control,

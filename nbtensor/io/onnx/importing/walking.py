@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto, defs
 
-from nbtensor.arrays.tensor import Tensor, symbolic
+from nbtensor.core.tensor import Tensor, symbolic
 from nbtensor.graph.scopes import SCOPE, Scope
 from nbtensor.graph.sizes import symbols_in
 from nbtensor.io.files import FileError

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from nbtensor.arrays.tensor import Tensor, symbolic
+from nbtensor.core.tensor import Tensor, symbolic
 from nbtensor.graph.definition import Role, Variable
 from nbtensor.graph.dtypes import DType, uint64
 from nbtensor.graph.node import Node, make_node

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.mx.gluon.base import Described, mapping
 from nbtensor.mx.gluon.block import Block, HybridBlock
 from nbtensor.mx.gluon.rnn.sequences import as_steps, by_length, in_form, new_state

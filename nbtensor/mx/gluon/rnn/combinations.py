@@ -5,7 +5,7 @@ from typing import Any
 
 from nbtensor.arrays.creation import ones_like
 from nbtensor.arrays.elementwise import where
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.mx.gluon.base import Described, indented
 from nbtensor.mx.gluon.rnn.cells import HybridRecurrentCell, RecurrentCell
 from nbtensor.mx.gluon.rnn.sequences import as_steps, as_whole, by_length, in_form

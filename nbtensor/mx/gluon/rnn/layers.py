@@ -6,7 +6,7 @@ from typing import Any
 from nbtensor import nn
 from nbtensor.arrays.elementwise import clip, isnan, tanh, where
 from nbtensor.arrays.shaping import stack
-from nbtensor.arrays.tensor import Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import int64
 from nbtensor.mx.arrays import BaseArray
 from nbtensor.mx.gluon.base import mapping

@@ -1,1 +1,0 @@
-"""Reverse-mode differentiation: the chain rule, applied to a graph from its end to its start."""

@@ -1,0 +1,1 @@
+"""Guards tell whether a trace still stands for the function that it was taken from."""

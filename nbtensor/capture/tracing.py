@@ -1,0 +1,191 @@
+"""Running code on symbolic tensors, to get its graph and compute nothing."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from nbtensor.core.operands import Number
+from nbtensor.core.storage import SUMMING, Cell
+from nbtensor.core.tensor import Tensor, assemble, symbolic
+from nbtensor.core.unused_gradients import TracedUses
+from nbtensor.graph.devices import CPU, Device
+from nbtensor.graph.dtypes import DType, float64
+from nbtensor.graph.errors import CompileError
+from nbtensor.graph.node import Node, make_node
+from nbtensor.graph.op import Op
+from nbtensor.graph.sizes import Shape
+from nbtensor.ops.sources import assign, input_
+
+_UNSET: Any = object()
+
+
+class _Shadow(Cell):
+    """Its `.grad` and `.fresh` are the real cell's until traced code sets them."""
+
+    stands_in = True
+
+    def __init__(self, real: Cell, trace: "Trace") -> None:
+        super().__init__(None)
+        self.device, self.name, self.attached = real.device, real.name, real.attached
+        self._real, self._trace = real, trace
+        self.new_grad = self.new_fresh = self._old_grad = _UNSET
+
+    def _look(self) -> Cell:
+        self._trace.looked_at[self._real] = (self._real.grad is not None, self._real.fresh)
+        return self._real
+
+    @property
+    def grad(self) -> Tensor | None:
+        if self.new_grad is not _UNSET:
+            return self.new_grad
+        if self._old_grad is _UNSET:
+            self._old_grad = None
+            if (real := self._look().grad) is not None:
+                node = self._trace.input(real.shape, real.dtype, real.device)
+                self._trace.old_gradients[node], self._old_grad = self._real, symbolic(node)
+        return self._old_grad
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        self.new_grad = value
+
+    @property
+    def fresh(self) -> int:
+        return self._look().fresh if self.new_fresh is _UNSET else self.new_fresh
+
+    @fresh.setter
+    def fresh(self, value: int) -> None:
+        self.new_fresh = value
+
+    def is_summing(self) -> bool:
+        if self.new_fresh is _UNSET and self._real.fresh != SUMMING:
+            self._trace.not_summing.add(self._real)  # whatever else its gradient is, the code holds
+            return False
+        return super().is_summing()
+
+    def left(self) -> tuple[bool, Tensor | None, int] | None:
+        """Whether `.grad` is another tensor, its new value, and `.fresh`; None if untouched."""
+        if self.new_grad is not _UNSET:
+            return True, self.new_grad, self.fresh
+        old = self._old_grad
+        if isinstance(old, Tensor) and old._node() not in self._trace.old_gradients:
+            return False, old, self.fresh  # it was changed in place, as by clipping
+        return None if self.new_fresh is _UNSET else (False, None, self.new_fresh)
+
+
+def _outside(cell: Cell) -> Cell | None:
+    """The real cell behind one that traced code holds. None if that code made it."""
+    return cell._real if isinstance(cell, _Shadow) else None if cell.buffer is None else cell
+
+
+class Trace:
+    """What traced code took from outside. Use it with `Switch(trace=...)`.
+
+    A real tensor that the code touches is left as it is. A symbolic *shadow* of its cell takes
+    the reads, the writes and the gradient instead.
+    """
+
+    defines_graph = False  # it is that of `with graph:`, which fills in the five methods below
+
+    def made(self, node: Node) -> None:
+        """Take note of a new node."""
+
+    def placed(self, op: Op, operands: Sequence[Any]) -> Sequence[Any]:
+        """The operands, on the device where `op` is to run."""
+        return operands
+
+    def drawing(self) -> AbstractContextManager[None]:
+        """Surrounds the ops that make the key of a random draw."""
+        return nullcontext()
+
+    def call(self, function: Any, run: Callable[[], Any]) -> Any:
+        """`run()`, which is a call of the module or function `function`."""
+        return run()
+
+    def with_values(self, tensor: Tensor) -> Tensor:
+        """What a new parameter starts from."""
+        return tensor
+
+    def __init__(self) -> None:
+        self.captured: dict[Node, Cell] = {}
+        self.settings: dict[Node, Callable[[], float]] = {}
+        self.numbers: list[Node] = []  # what Python would compute itself, from floats alone
+        # Gradients from before: whether each cell had one and it was fresh, and their nodes.
+        self.looked_at: dict[Cell, tuple[bool, int]] = {}
+        self.not_summing: set[Cell] = set()  # of these, it relies on no more than that
+        self.gradient_uses = TracedUses(_outside)
+        self.ignored: set[Cell | None] = set()  # `grad` was taken by these, and no result used them
+        self.old_gradients: dict[Node, Cell] = {}
+        self.spent: list[Node] = []  # backward() has passed through these, and freed them
+        # Objects that stood in for others, with their attributes as they must stay.
+        self.twins: list[tuple[object, dict[str, object]]] = []
+        self._shadows: dict[Cell, tuple[_Shadow, Node]] = {}  # each with its first node
+        self._sources: dict[Cell, Node] = {}
+        self._slots = 0
+
+    def restart(self) -> None:
+        """Forget the writes so far, to trace more code. A captured tensor keeps its slot."""
+        self._shadows.clear()
+        self.gradient_uses = TracedUses(_outside)
+
+    def input(
+        self, shape: Shape, dtype: DType, device: Device = CPU, name: str | None = None
+    ) -> Node:
+        """A value that is supplied when the graph runs."""
+        attrs = {"shape": shape, "dtype": dtype, "name": name, "slot": self._slots}
+        self._slots += 1
+        return make_node(input_, (), attrs, device=device)
+
+    def setting(self, name: str, read: Callable[[], float], *, nonzero: bool = False) -> Tensor:
+        """A Python float that is read again whenever the graph runs."""
+        node = self.input((), float64, name=name)
+        node.attrs["nonzero"] = nonzero
+        self.settings[node] = read
+        return symbolic(node, Number)
+
+    def note_ignored(self, tensor: Tensor) -> None:
+        self.ignored.add(_outside(tensor._cell))
+
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        """The symbolic tensor that takes the place of `tensor`."""
+        cell = tensor._cell
+        if cell.buffer is None:
+            return tensor
+        if cell not in self._shadows:
+            if cell.has_history():
+                raise CompileError("it uses a tensor that was recorded outside it")
+            if (source := self._sources.get(cell)) is None:
+                source = self.input(cell.buffer.shape, cell.buffer.dtype, cell.device, cell.name)
+                self.captured[source], self._sources[cell] = cell, source
+            shadow = _Shadow(cell, self)
+            shadow.restart(source)
+            self._shadows[cell] = (shadow, shadow.current())
+        return assemble(self._shadows[cell][0], tensor._step, None)
+
+    def assignments(self) -> list[Node]:
+        """An `assign` node for each captured tensor that the code wrote to."""
+        nodes = []
+        for cell, (shadow, first) in self._shadows.items():
+            if shadow.current() is not first:
+                self._refuse_aliases(cell)
+                if shadow.tracked and not shadow.attached:
+                    raise CompileError("it keeps a recorded value in a tensor from outside")
+                inputs = (self._sources[cell], shadow.current())
+                nodes.append(make_node(assign, inputs, device=cell.device))
+        return nodes
+
+    def gradients_left(self) -> list[tuple[Cell, bool, Tensor | None, int]]:
+        """For each captured cell whose gradient the code touched: see `_Shadow.left`."""
+        found = ((cell, shadow.left()) for cell, (shadow, _) in list(self._shadows.items()))
+        return [(cell, *left) for cell, left in found if left is not None]
+
+    def _refuse_aliases(self, cell: Cell) -> None:
+        if cell.device is CPU and not cell.buffer.flags.writeable:  # type: ignore[union-attr]
+            raise CompileError("it writes to a read-only tensor")
+        if cell.shared and cell.device is CPU:
+            for other in self._shadows:
+                near = other is not cell and other.shared and other.device is CPU
+                if near and np.may_share_memory(cell.buffer, other.buffer):
+                    raise CompileError("it writes to a tensor that shares its memory with another")

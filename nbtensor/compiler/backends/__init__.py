@@ -1,0 +1,1 @@
+"""What runs a plan: machine code, CUDA kernels, or NumPy."""

@@ -1,0 +1,183 @@
+"""Running compiled code. No data reaches it before its shapes, dtypes and rows are checked."""
+
+import ctypes
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nbtensor.compiler.backends.llvm import barrier, engine
+from nbtensor.compiler.backends.llvm.elementwise import has_op
+from nbtensor.compiler.backends.llvm.kernels import FLAG, UNFINISHED
+from nbtensor.compiler.backends.llvm.module import AHEAD, Module
+from nbtensor.compiler.backends.llvm.workers import Workers
+from nbtensor.compiler.interrupts import interrupts_deferred
+from nbtensor.compiler.ir import Access, Number, buffer_of
+from nbtensor.compiler.machine import Machine
+from nbtensor.compiler.passes.memory import LINE
+from nbtensor.compiler.plan import make_plan
+from nbtensor.compiler.routine import Routine, check_feeds, room_for_outputs
+from nbtensor.graph.devices import Array
+from nbtensor.graph.errors import ShapeError
+
+_HOST = ctypes.CFUNCTYPE(None, ctypes.c_int32)
+_POINTER = ctypes.c_void_p
+_ROUTINE = ctypes.CFUNCTYPE(ctypes.c_int64, _POINTER, ctypes.c_int64, _POINTER, _POINTER, _HOST)
+_UNCHECKED = ctypes.CFUNCTYPE(ctypes.c_int64)  # it passes C values on as they are
+
+
+class NativeProgram:
+    """Machine code for some routines. It holds no state, so any number of runners can share it."""
+
+    backend = "llvm"
+
+    def __init__(
+        self,
+        routines: Sequence[Routine],
+        machine: Machine | None = None,
+        threads: int | None = 1,
+        timed: bool = False,
+    ) -> None:
+        machine = machine or engine.host_machine()
+        self.routines = routines
+        self.plan = make_plan(routines, machine, has_op, threads if barrier.is_available() else 1)
+        self.threads = self.plan.threads
+        module = Module(self.plan, machine, timed)
+        self.hosted, self.timed = module.hosted, module.timed
+        self.counts, self.clocks, self.arena_size = module.counts, module.clocks, module.arena_size
+        self._engine = engine.load(module.text, machine)
+        self.functions = [
+            [
+                _ROUTINE(self._engine.get_function_address(f"routine{number}_{thread}"))
+                for thread in range(self.threads)
+            ]
+            for number in range(len(routines))
+        ]
+
+    def runner(self) -> "NativeRunner":
+        return NativeRunner(self)
+
+
+class NativeRunner:
+    """An arena for a program, with the state in the layouts that its kernels like."""
+
+    def __init__(self, program: NativeProgram) -> None:
+        self._program = program
+        memory = np.zeros(program.arena_size + LINE, np.uint8)
+        self._arena = memory[-memory.ctypes.data % LINE :]
+        self._address = self._arena.ctypes.data
+        shared = program.plan.shared
+        self._state = {slot: _view(self._arena, access) for slot, access in shared.state.items()}
+        for place, values in shared.constants:
+            _view(self._arena, place)[...] = values
+        self._pools: dict[int, Workers] = {}  # by process: a fork takes no threads
+        self._host = _HOST(_Host(program, self._arena))
+
+    def load(self, state: Mapping[int, Array]) -> None:
+        for slot, view in self._state.items():
+            view[...] = state[slot]
+
+    def ticks(self) -> list[int]:
+        """For a program that is timed, how long each kernel has taken so far."""
+        return self._arena[self._program.clocks : self._program.arena_size].view(np.int64).tolist()
+
+    def read(self, slot: int) -> Array:
+        return self._state.get(slot)
+
+    def run(self, number: int, data: Sequence[NDArray[Any]], rows: NDArray[Any]) -> list[Array]:
+        routine = self._program.routines[number]
+        steps = check_feeds(routine, data, rows)
+        outputs = room_for_outputs(routine, steps)
+        order = np.ascontiguousarray(rows).reshape(-1)
+        if any(array[:1].nbytes >= LINE for array in data):  # such rows are fetched ahead
+            order = np.concatenate([order, np.zeros(AHEAD, np.int64)])
+        arrays = np.array([array.ctypes.data for array in (*data, *outputs)], np.uint64)
+        arguments = (self._address, steps, order.ctypes.data, arrays.ctypes.data, self._host)
+        alive = (order, arrays, data, outputs)
+        done = steps and self._call(self._program.functions[number], arguments, alive)
+        return [output[:done] for output in outputs]
+
+    def bind(
+        self, data: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]
+    ) -> Callable[[], bool]:
+        routine, functions = self._program.routines[0], self._program.functions[0]
+        rows = np.zeros(1 + AHEAD, np.int64)
+        check_feeds(routine, data, rows[None, :1])
+        for node, array in zip(routine.outputs, outputs, strict=True):
+            if (array.shape, array.dtype) != (
+                (1, *node.shape),
+                node.dtype,
+            ) or not array.flags.carray:
+                raise ShapeError(f"{node} cannot be written to {array.shape} {array.dtype}.")
+        arrays = np.array([array.ctypes.data for array in (*data, *outputs)], np.uint64)
+        arguments = (self._address, 1, rows.ctypes.data, arrays.ctypes.data, self._host)
+        alive = (rows, arrays, data, outputs)  # native code has only their addresses
+        if self._program.hosted or len(functions) > 1:
+            return lambda: self._call(functions, arguments, alive) == 1
+        # A small step takes little longer than ctypes does to convert arguments: do that once.
+        function, flags = (
+            _UNCHECKED(ctypes.cast(functions[0], _POINTER).value or 0),
+            self._arena.data,
+        )
+        step = partial(function, *map(_POINTER, arguments[:-1]), None)
+
+        def call() -> bool:
+            flags[FLAG] = 0
+            return step() == 1
+
+        vars(call)["keeps"] = self, alive  # the code and the arrays
+        return call
+
+    def _call(self, functions: list[Any], arguments: tuple[Any, ...], alive: object) -> int:
+        """`alive` holds the arrays that `arguments` point to."""
+        if not self._program.hosted:
+            return self._call_threads(functions, arguments, alive)
+        with interrupts_deferred():  # one that struck inside a callback would be lost
+            return self._call_threads(functions, arguments, alive)
+
+    def _call_threads(self, functions: list[Any], arguments: tuple[Any, ...], alive: object) -> int:
+        if len(functions) == 1:
+            self._arena[FLAG] = 0
+            return functions[0](*arguments)
+        if (pool := self._pools.get(os.getpid())) is None:
+            counts = slice(self._program.counts, self._program.clocks)
+            pool = self._pools[os.getpid()] = Workers(len(functions) - 1, self._arena, counts)
+        return pool.run(functions, arguments, (self, alive))
+
+
+class _Host:
+    """Computes the statements that have no native code, on NumPy views of the arena."""
+
+    def __init__(self, program: NativeProgram, arena: NDArray[Any]) -> None:
+        self._arena = arena
+        self._work = [
+            (s.detail, [_view(arena, x) for x in s.operands], [_view(arena, x) for x in s.targets])
+            for s in program.hosted
+        ]
+        for _, operands, _ in self._work:
+            for operand in operands:
+                operand.flags.writeable = False
+
+    def __call__(self, number: int) -> None:
+        node, operands, targets = self._work[number]
+        try:
+            with np.errstate(all="ignore"):  # as silent as native code
+                result = node.op.compute(np, *operands, **node.attrs)
+            for target, value in zip(targets, result if node.parts else [result], strict=True):
+                target[...] = value
+        except BaseException:  # it cannot cross native code; the caller meets it again, eagerly
+            return
+        self._arena[UNFINISHED] = 0
+
+
+def _view(arena: NDArray[Any], access: Access) -> NDArray[Any]:
+    if isinstance(access.source, Number):
+        return np.broadcast_to(access.source.value, access.shape)
+    if 0 in access.shape:
+        return np.empty(access.shape, access.dtype)
+    (offset, steps), size = access.flat(), access.dtype.itemsize
+    start = buffer_of(access).offset + offset * size
+    return np.ndarray(access.shape, access.dtype, arena, start, [step * size for step in steps])

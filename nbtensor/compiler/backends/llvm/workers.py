@@ -1,0 +1,99 @@
+"""The threads that help with a step. Between calls they sleep.
+
+An interrupt can strike between any two lines here. It would leave the locks of `threading` and
+`concurrent.futures` held for good, so the threads talk only through `SimpleQueue`, which is atomic.
+"""
+
+import ctypes
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nbtensor.compiler.backends.llvm.kernels import FLAG
+
+
+class Workers:
+    """They are kept off the caller's core.
+
+    Linux likes to wake a thread on the core of the one that woke it. The two would then take turns
+    there for some milliseconds, with other cores idle.
+    """
+
+    def __init__(self, count: int, arena: NDArray[np.uint8], counts: slice) -> None:
+        self._arena, self._counts = arena, counts
+        self._inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(count)]
+        self._busy = False
+        self._avoided: int | None = None
+        self._elsewhere: set[int] = set()
+        pins = hasattr(os, "sched_setaffinity")
+        self._core = getattr(ctypes.PyDLL(None), "sched_getcpu", None) if pins else None
+        # The threads get no reference to this object, so that they end when it goes.
+        weakref.finalize(self, _dismiss, self._inboxes).atexit = False
+        self._threads = [
+            threading.Thread(target=_serve, args=(inbox,), name="nbtensor", daemon=True)
+            for inbox in self._inboxes
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def run(
+        self, functions: Sequence[Callable[..., int]], arguments: tuple[Any, ...], alive: object
+    ) -> int:
+        """Call one function on each thread, the first on this. `alive` is kept until all end."""
+        if self._busy:  # a second interrupt broke off the wait below
+            self._settle()
+        self._keep_away()
+        self._arena[FLAG] = self._arena[self._counts] = 0
+        done: SimpleQueue[None] = SimpleQueue()
+        self._busy = True
+        try:
+            for inbox, function in zip(self._inboxes, functions[1:], strict=True):
+                inbox.put((done, function, arguments, alive))
+            steps = functions[0](*arguments)
+            self._arena[FLAG] = 1  # releases any thread that the first has left waiting
+            for _ in self._inboxes:
+                done.get()
+        except BaseException:
+            self._settle()
+            raise
+        self._busy = False
+        return steps
+
+    def _settle(self) -> None:
+        """Wait until no thread has work left, whichever of them were given some."""
+        self._arena[FLAG] = 1
+        done: SimpleQueue[None] = SimpleQueue()
+        for inbox in self._inboxes:
+            inbox.put((done, int, (), None))
+        for _ in self._inboxes:
+            done.get()
+        self._busy = False
+
+    def _keep_away(self) -> None:
+        if self._core is not None and (core := self._core()) != self._avoided:
+            self._avoided = core
+            self._elsewhere.update(os.sched_getaffinity(0))
+            self._elsewhere.discard(core)
+            for thread in self._threads if self._elsewhere else ():
+                with suppress(OSError):
+                    os.sched_setaffinity(thread.native_id or 0, self._elsewhere)
+
+
+def _serve(inbox: SimpleQueue[Any]) -> None:
+    while (job := inbox.get()) is not None:
+        done, function, arguments, _ = job
+        function(*arguments)
+        del job, function, arguments, _  # a sleeping thread keeps nothing alive
+        done.put(None)
+
+
+def _dismiss(inboxes: list[SimpleQueue[Any]]) -> None:
+    for inbox in inboxes:
+        inbox.put(None)

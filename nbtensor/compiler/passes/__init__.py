@@ -1,0 +1,1 @@
+"""From a graph to a plan: statements, kernels, vectors, memory and threads."""

@@ -1,0 +1,292 @@
+"""From nodes to statements. An op with no rule here is handed back to NumPy."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from nbtensor.compiler.ir import CHECKS, Access, Buffer, Dims, Form, Ramp, Statement, affine
+from nbtensor.compiler.passes.simplify import number_of, simplify
+from nbtensor.compiler.passes.statements import Writer, filled, fresh, ramp
+from nbtensor.compiler.passes.windows import WINDOW_RULES
+from nbtensor.compiler.routine import Routine
+from nbtensor.graph.devices import Array
+from nbtensor.graph.dtypes import DType, float16, float32, float64, int64, uint32
+from nbtensor.graph.node import Node
+from nbtensor.graph.op import OPS
+from nbtensor.graph.walk import ancestry
+from nbtensor.ops.movement import concat
+from nbtensor.ops.slicing import put
+from nbtensor.ops.summation import LONGEST_CHAIN, LONGEST_MATRIX_PRODUCT
+
+# Whether the back end has this elementwise op for operands of this dtype.
+HasOp = Callable[[str, DType], bool]
+
+_FOLDS = {"sum": "add", "max": "maximum", "min": "minimum"}
+_LARGE_SIDE = 1024  # of a product that it pays to copy the operands for
+
+
+@dataclass
+class Lowered:
+    """One routine as statements."""
+
+    setup: list[Statement]
+    body: list[Statement]
+    feeds: list[Access]
+    outputs: list[Access]
+
+
+@dataclass
+class Shared:
+    """What the routines of a program have in common."""
+
+    assigned: set[int]  # the slots that some routine writes to
+    state: dict[int, Access] = field(default_factory=dict)  # by slot
+    constants: list[tuple[Access, Array]] = field(default_factory=list)
+
+
+def lower(routines: Sequence[Routine], has_op: HasOp) -> tuple[list[Lowered], Shared]:
+    def expands(node: Node) -> bool:
+        return _is_native(node) and not _is_elementwise(node, has_op)
+
+    shared = Shared({node.inputs[0].attrs["slot"] for r in routines for node in r.assigns})
+    return [_Lowering(simplify(r, expands), shared, has_op).run() for r in routines], shared
+
+
+def _is_native(node: Node) -> bool:
+    """Whether the machine computes in the dtypes of this node. Any dtype can be moved about."""
+    dtypes = [x.dtype for x in (node, *node.inputs)] + [part.dtype for part in node.parts]
+    return all(dtype.kind in "buif" and dtype != float16 for dtype in dtypes)
+
+
+def _is_elementwise(node: Node, has_op: HasOp) -> bool:
+    """Whether the back end computes this node in one go. It knows the settings of few ops."""
+    name = node.op.name
+    plain = not node.attrs or name in ("astype", *CHECKS)
+    return plain and _in_table(node) and has_op(name, node.inputs[-1].dtype)
+
+
+def _in_table(node: Node) -> bool:
+    """A user's own function may have any name."""
+    return OPS.get(node.op.name) is node.op
+
+
+class _Lowering:
+    def __init__(self, routine: Routine, shared: Shared, has_op: HasOp) -> None:
+        self.routine, self.shared, self.has_op = routine, shared, has_op
+        self.writer = Writer()
+        self.values: dict[Node, Any] = {}  # an access, or a list for several outputs
+        self.nodes = ancestry(routine.roots)
+        self.spare = _overwritable(self.nodes, routine.roots)
+
+    def run(self) -> Lowered:
+        routine, writer, values = self.routine, self.writer, self.values
+        assigns = set(routine.assigns)
+        for node in routine.feeds:
+            values[node] = fresh(node.shape, node.dtype, dense=True)
+        for node in self.nodes:
+            if node not in values and node not in assigns:
+                writer.origin = node.scope
+                values[node] = self._lower(node, *(values[source] for source in node.inputs))
+        writer.origin = None
+        outputs = [writer.own(values[n], dense=True, lasting=True) for n in routine.outputs]
+        self._commit()
+        return Lowered(writer.setup, writer.body, [values[node] for node in routine.feeds], outputs)
+
+    def _commit(self) -> None:
+        """State changes last, and only when nothing can fail any more."""
+        writer, changes = self.writer, []
+        for node in self.routine.assigns:
+            state, value = (self.values[source] for source in node.inputs)
+            old_state = isinstance(value.source, Buffer) and value.source.lasting
+            if value != state:
+                changes.append((state, writer.copy(value) if old_state else value))
+        for state, value in changes:
+            writer.paste(state, value, commits=True)
+        checks = dict.fromkeys((s for s in writer.body if s.can_fail), False)
+        for statement in writer.body:
+            if statement.commits:
+                statement.after.update(checks)
+
+    def _lower(self, node: Node, *inputs: Any) -> Any:
+        """The rule for an op is the method `_move_<name>` or `_compute_<name>`, if there is one."""
+        name = node.op.name if _in_table(node) else ""
+        if name == "input":
+            return self._state(node)
+        if name == "pick":
+            return inputs[0][node.attrs["part"]]
+        if 0 in node.shape:
+            return filled(node.shape, node.dtype, 0)
+        if moves := getattr(self, f"_move_{name}", None):
+            return moves(node, *inputs) or self._host(node, inputs)
+        if _is_native(node):
+            if computes := getattr(self, f"_compute_{name}", None):
+                return computes(node, *inputs) or self._host(node, inputs)
+            if name in WINDOW_RULES and not any(0 in x.shape for x in inputs):
+                return WINDOW_RULES[name](self.writer, node.shape, *inputs, **node.attrs)
+            if name in _FOLDS:
+                return self._reduce(node, *inputs)
+            if _is_elementwise(node, self.has_op):
+                check = name in CHECKS
+                return self.writer.map(name, node.shape, node.dtype, inputs, node.attrs, check)
+        return self._host(node, inputs)
+
+    def _state(self, node: Node) -> Access:
+        slot, shared = node.attrs["slot"], self.shared
+        if 0 in node.shape:
+            return filled(node.shape, node.dtype, 0)
+        if slot not in shared.state:
+            steady = slot not in shared.assigned
+            shared.state[slot] = fresh(node.shape, node.dtype, lasting=True, steady=steady)
+        return shared.state[slot]
+
+    def _host(self, node: Node, inputs: Sequence[Access]) -> Any:
+        specs = node.parts or (node,)
+        results = [fresh(spec.shape, spec.dtype, dense=True) for spec in specs]
+        operands = [self.writer.copy(x) if isinstance(x.source, Ramp) else x for x in inputs]
+        self.writer.add(
+            Statement(Form.HOST, node.op.name, (), operands, results, detail=node, can_fail=True)
+        )
+        return results if node.parts else results[0]
+
+    # Ops that only move elements
+
+    def _move_constant(self, node: Node) -> Access:
+        if (number := number_of(node)) is not None:
+            return filled(node.shape, node.dtype, number)
+        array = np.asarray(node.attrs["value"], node.dtype)
+        place = fresh(array.shape, node.dtype, lasting=True, steady=True)
+        self.shared.constants.append((place, array))
+        return place.stretched(node.shape)
+
+    def _move_positions(self, node: Node, like: Access) -> Access:
+        return ramp(node.shape, int64)
+
+    def _move_reshape(self, node: Node, x: Access) -> Access:
+        return self.writer.reshape(x, node.shape)
+
+    def _move_transpose(self, node: Node, x: Access) -> Access:
+        return x.along(node.attrs["axes"])
+
+    def _move_broadcast_to(self, node: Node, x: Access) -> Access:
+        return x.stretched(node.shape)
+
+    def _move_index(self, node: Node, x: Access) -> Access:
+        return x.sliced(node.attrs["key"])
+
+    def _move_put(self, node: Node, x: Access, value: Access) -> Access:
+        # Writing over a value that is needed no more keeps a loop that fills rows linear.
+        out = x if node in self.spare else self.writer.own(x)
+        self.writer.paste(out.sliced(node.attrs["key"]), value)
+        return out
+
+    def _move_concat(self, node: Node, *parts: Access) -> Access:
+        out, axis, start = fresh(node.shape, node.dtype), node.attrs["axis"], 0
+        for part in parts:
+            key = [slice(None)] * node.ndim
+            key[axis] = slice(start, start := start + part.shape[axis])
+            self.writer.paste(out.sliced(key), part)
+        return out
+
+    def _move_gather(self, node: Node, x: Access, *indices: Access) -> Access | None:
+        return None if 0 in x.shape else self.writer.gather(x, indices, node.shape)
+
+    def _move_scatter(self, node: Node, x: Access, value: Access, *indices: Access) -> Access:
+        out = self.writer.own(x)
+        if 0 not in value.shape:
+            self.writer.scatter("copy", out, indices, value)
+        return out
+
+    # Ops that compute
+
+    def _compute_scatter_add(self, node: Node, value: Access, *indices: Access) -> Access:
+        writer, shape, dtype = self.writer, node.shape, node.dtype
+        table, row = shape[: len(indices)], shape[len(indices) :]
+        picked = np.broadcast_shapes(*(index.shape for index in indices))
+        if dtype != float32 or math.prod(picked) <= LONGEST_CHAIN or 0 in value.shape:
+            return self._sums_at(shape, indices, value)
+        # Any number of rows may meet at one place, so they are added in float64.
+        value = self._converted(value, float64)
+        if math.prod(table) <= 4 * math.prod(picked):
+            return self._converted(self._sums_at(shape, indices, value), dtype)
+        # A large table is not worth widening. Rows that meet are added up at the last of them.
+        last = writer.own(filled(table, int64, 0))
+        writer.scatter("copy", last, indices, ramp(picked, int64))
+        leaders = [writer.gather(last, indices, picked)]
+        sums = self._sums_at((math.prod(picked), *row), leaders, value)
+        rows = self._converted(writer.gather(sums, leaders, value.shape), dtype)
+        out = writer.own(filled(shape, dtype, 0))
+        writer.scatter("copy", out, indices, rows)
+        return out
+
+    def _sums_at(self, shape: Dims, indices: Sequence[Access], value: Access) -> Access:
+        out = self.writer.own(filled(shape, value.dtype, 0))
+        if 0 not in value.shape:
+            self.writer.scatter("add", out, indices, value)
+        return out
+
+    def _converted(self, x: Access, dtype: DType) -> Access:
+        return self.writer.map("astype", x.shape, dtype, [x], {"dtype": dtype})
+
+    def _compute_uniform(self, node: Node, key: Access) -> Access:
+        low = self.writer.map("astype", (), uint32, [key], {"dtype": uint32})
+        high = self.writer.map("high_half", (), uint32, [key])
+        operands = [low, high, ramp(node.shape, uint32)]
+        return self.writer.map("uniform", node.shape, node.dtype, operands, node.attrs)
+
+    def _compute_matmul(self, node: Node, a: Access, b: Access) -> Access:
+        full, inner = (*node.shape, a.shape[-1]), node.ndim
+        if min(len(a.shape), len(b.shape)) > 1 and min(full[-3:]) >= _LARGE_SIDE:
+            # Rows that lie a power of two apart evict each other from the cache; ours are padded.
+            a, b = (self.writer.own(x) if getattr(x.source, "dense", False) else x for x in (a, b))
+        has_rows, has_columns = len(a.shape) > 1, len(b.shape) > 1
+        stack = inner - has_rows - has_columns
+        left = [*range(stack - len(a.shape[:-2]), stack + has_rows), inner]
+        right = [*range(stack - len(b.shape[:-2]), stack), inner, *[inner - 1] * has_columns]
+        factors = [a.placed(full, left), b.placed(full, right)]
+        deep = full[-1] > LONGEST_MATRIX_PRODUCT and node.dtype == float32
+        if deep and has_rows and has_columns and min(full[-3:]) > 1:
+            return self._product_in_parts(factors)
+        return self.writer.fold("add", factors, inner)
+
+    def _product_in_parts(self, factors: list[Access]) -> Access:
+        """A stack of shallower products, added up. Blocked kernels and cuBLAS sum in float32."""
+        *outer, depth = factors[0].shape
+        writer, rank, length = self.writer, len(outer), LONGEST_MATRIX_PRODUCT // 2
+        parts, rest = divmod(depth, length)
+        counters = [affine(rank + 2, {axis + 1: 1}) for axis in range(rank)]
+        counters.append(affine(rank + 2, {0: length, rank + 1: 1}))
+        cut = [x.through((parts, *outer, length), counters) for x in factors]
+        stack = writer.fold("add", cut, rank + 1)
+        total = writer.fold("add", [stack.along([*range(1, rank + 1), 0])], rank)
+        if not rest:
+            return total
+        key = [*[slice(None)] * rank, slice(-rest, None)]
+        end = writer.fold("add", [x.sliced(key) for x in factors], rank)
+        return writer.map("add", total.shape, total.dtype, [total, end])
+
+    def _reduce(self, node: Node, x: Access) -> Access:
+        gone = list(node.attrs["axes"])
+        kept = [axis for axis in range(len(x.shape)) if axis not in gone]
+        out = self.writer.fold(_FOLDS[node.op.name], [x.along(kept + gone)], len(kept))
+        return out.placed(node.shape, kept) if node.attrs["keepdims"] else out
+
+
+def _overwritable(nodes: list[Node], roots: list[Node]) -> set[Node]:
+    """The `put` nodes whose first input is another's buffer that nothing reads afterwards."""
+    last_use = dict.fromkeys(roots, float("inf"))
+    for node in reversed(nodes):
+        # These may be lowered to another look at their input's buffer.
+        looks = node.op.is_view or node.op.name in (*_FOLDS, *WINDOW_RULES)
+        until = last_use.get(node, node.number) if looks else node.number
+        for source in node.inputs:
+            last_use[source] = max(last_use.get(source, 0), until)
+    return {
+        node
+        for node in nodes
+        if node.op is put
+        and node.inputs[0].op in (put, concat)
+        and last_use[node.inputs[0]] == node.number
+    }

@@ -1,0 +1,132 @@
+"""Giving every buffer its strides and its place in one arena."""
+
+import math
+from collections.abc import Sequence
+
+from nbtensor.compiler.ir import (
+    Access,
+    Buffer,
+    Form,
+    Kernel,
+    Statement,
+    affine,
+    buffer_of,
+    row_major,
+)
+from nbtensor.compiler.machine import Machine
+from nbtensor.compiler.passes.vectors import wanted_axis
+
+LINE = 64  # bytes in a cache line
+SLACK = 4 * LINE  # the last vector of a row may read past it, though no one uses those lanes
+
+
+def arrange(setup: list[Kernel], body: list[Kernel]) -> tuple[list[Kernel], list[Kernel]]:
+    """Add the kernels that bring operands into the layouts that their readers want."""
+    turned: dict[tuple[Buffer, int], Buffer] = {}
+    new_setup: list[Kernel] = []
+    new_body: list[Kernel] = []
+    for kernels, done in ((setup, new_setup), (body, new_body)):
+        for kernel in kernels:
+            for statement, position in kernel.loads():
+                operand, along = statement.operands[position], wanted_axis(kernel, statement)
+                buffer = buffer_of(operand)
+                axis = None if along is None else operand.follows(along)
+                if axis is None or axis == buffer.axis or buffer.rewritten:
+                    continue
+                if (buffer, axis) not in turned:
+                    turn = _turn(buffer, axis)
+                    (new_setup if buffer.steady else done).append(turn)
+                    turned[buffer, axis] = buffer_of(turn.head.target)
+                statement.operands[position] = operand._replace(source=turned[buffer, axis])
+            done += _apart(kernel)
+    return new_setup, new_body
+
+
+def _turn(buffer: Buffer, axis: int) -> Kernel:
+    copy = Buffer(buffer.dims, buffer.dtype, steady=buffer.steady, glued=buffer.glued, axis=axis)
+    ends = [run[-1] for run in buffer.runs()]
+    shape = tuple(map(buffer.length, buffer.runs()))
+    at = tuple(
+        affine(len(shape), {ends.index(a): 1} if a in ends else {}) for a in range(len(buffer.dims))
+    )
+    turn = Statement(
+        Form.TURN, "turn", shape, [Access(buffer, shape, at)], [Access(copy, shape, at)]
+    )
+    return Kernel([turn], {copy}, ends.index(axis))
+
+
+def _apart(kernel: Kernel) -> list[Kernel]:
+    """Dot products do not come out as whole vectors, so what follows them runs separately."""
+    if kernel.dot is None or len(kernel.statements) == 1 or not kernel.dims:
+        return [kernel]
+    sums = buffer_of(kernel.head.target)
+    if sums not in kernel.stored:
+        sums.axis, sums.glued = kernel.axis, []
+    return [
+        Kernel([kernel.head], {sums}, kernel.axis, kernel.dot),
+        Kernel(kernel.statements[1:], kernel.stored - {sums}, kernel.axis),
+    ]
+
+
+class Arena:
+    """Hands out offsets. Buffers that are never needed at the same time share their memory."""
+
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._end = LINE  # the first line holds the flag that a failed check sets
+
+    @property
+    def size(self) -> int:
+        return self._end + SLACK
+
+    def keep(self, buffer: Buffer) -> None:
+        """Give `buffer` a place for good."""
+        if buffer.offset < 0:
+            self._shape(buffer)
+            buffer.offset, self._end = self._end, self._end + buffer.size
+
+    def share(self, feeds: Sequence[Buffer], kernels: Sequence[Kernel]) -> None:
+        """Give the buffers of one routine their places."""
+        uses = [list(feeds)]
+        uses += [[*k.reads(), *map(buffer_of, k.stores())] for k in kernels]
+        last = {buffer: time for time, buffers in enumerate(uses) for buffer in buffers}
+        for buffer in last:
+            if buffer.lasting or buffer.steady:
+                self.keep(buffer)
+        start, live = self._end, list[Buffer]()
+        for time, buffers in enumerate(uses):
+            for buffer in buffers:
+                if buffer.offset < 0:
+                    self._shape(buffer)
+                    self._fit(buffer, live, start)
+            live = [buffer for buffer in live if last[buffer] > time]
+
+    def _fit(self, buffer: Buffer, live: list[Buffer], start: int) -> None:
+        """Put `buffer` in the first gap among the live ones, which are sorted by offset."""
+        place = 0
+        while place < len(live) and live[place].offset - start < buffer.size:
+            start = live[place].offset + live[place].size
+            place += 1
+        buffer.offset = start
+        live.insert(place, buffer)
+        self._end = max(self._end, start + buffer.size)
+
+    def _shape(self, buffer: Buffer) -> None:
+        dims, itemsize = buffer.dims, buffer.dtype.itemsize
+        if buffer.dense or not dims:
+            buffer.strides, count = row_major(dims), math.prod(dims)
+        else:
+            buffer.axis = buffer.last_axis() if buffer.axis is None else buffer.axis
+            (inner,) = (run for run in buffer.runs() if buffer.axis in run)
+            outer = [run for run in reversed(buffer.runs()) if run != inner]
+            lanes = self._machine.lanes_for(buffer.length(inner))
+            row = -(-buffer.length(inner) // lanes) * lanes
+            strides = dict(zip(inner, row_major([dims[axis] for axis in inner]), strict=True))
+            count = row
+            for run in outer:
+                if count * itemsize % (8 * LINE) == 0:  # rows would compete for a few cache sets
+                    count += LINE // itemsize
+                for axis in reversed(run):
+                    strides[axis], count = count, count * dims[axis]
+            buffer.strides = tuple(strides[axis] for axis in range(len(dims)))
+        buffer.size = -(-count * itemsize // LINE) * LINE + LINE * buffer.borrowed

@@ -1,0 +1,223 @@
+"""Writing statements, and keeping track of which must wait for which."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from nbtensor.compiler.ir import (
+    Access,
+    Affine,
+    Buffer,
+    Dims,
+    Form,
+    Number,
+    Ramp,
+    Statement,
+    buffer_of,
+    row_major,
+)
+from nbtensor.compiler.passes.reshaping import reshaped, unmerged
+from nbtensor.graph.dtypes import DType
+from nbtensor.graph.scopes import Scope
+
+
+def fresh(shape: Dims, dtype: DType, **traits: bool) -> Access:
+    """All of a new buffer."""
+    dims = tuple(size for size in shape if size != 1)
+    return Access.whole(Buffer(dims, dtype, **traits), shape)  # type: ignore[arg-type]
+
+
+def filled(shape: Dims, dtype: DType, value: Any) -> Access:
+    return Access(Number.of(value, dtype), shape)
+
+
+def ramp(shape: Dims, dtype: DType) -> Access:
+    """0, 1, 2, ... in row-major order."""
+    steps = (0 if size == 1 else step for size, step in zip(shape, row_major(shape), strict=True))
+    return Access(Ramp(dtype), shape, (Affine(0, tuple(steps)),))
+
+
+class Writer:
+    """Each method takes arrays as accesses, and returns its result as one."""
+
+    def __init__(self) -> None:
+        self.setup: list[Statement] = []  # run once for many steps
+        self.body: list[Statement] = []
+        self.origin: Scope | None = None  # of the statements that come next
+        self._writer: dict[Buffer, Statement] = {}
+        self._readers: dict[Buffer, list[tuple[Statement, Access]]] = defaultdict(list)
+        self._age: dict[Buffer, int] = {}
+
+    def add(self, statement: Statement) -> None:
+        """Enter a statement after those that write what it reads or use what it overwrites."""
+        for operand in statement.operands:
+            if isinstance(buffer := operand.source, Buffer) and not buffer.steady:
+                if writer := self._writer.get(buffer):
+                    _wait(statement, writer, _meets(statement, operand, writer.target))
+                self._readers[buffer].append((statement, operand))
+        for target in statement.targets:
+            buffer = buffer_of(target)
+            if writer := self._writer.get(buffer):
+                _wait(statement, writer, False)
+            for reader, operand in self._readers.pop(buffer, ()):
+                _wait(statement, reader, _meets(reader, operand, target))
+                buffer.rewritten = not buffer.lasting
+            self._writer[buffer], self._age[buffer] = statement, len(self.body)
+        statement.origin = self.origin
+        self.body.append(statement)
+
+    def _compute(self, statement: Statement) -> None:
+        """Enter a statement that fills a new buffer. If nothing in it changes, it runs once."""
+        sources = [a.source for a in statement.operands if isinstance(a.source, Buffer)]
+        if statement.can_fail or not all(source.steady for source in sources):
+            return self.add(statement)
+        for operand in statement.operands:
+            if isinstance(buffer := operand.source, Buffer) and buffer in self._writer:
+                writer = self._writer[buffer]
+                _wait(statement, writer, _meets(statement, operand, writer.target))
+        buffer = buffer_of(statement.target)
+        buffer.steady, self._writer[buffer] = True, statement
+        self.setup.append(statement)
+
+    def _order(self, axes: list[int], operands: Sequence[Access]) -> list[int]:
+        """`axes` in the order of the newest operand that has them all, so that the two can fuse."""
+        best, age = axes, -1
+        for operand in operands:
+            if isinstance(buffer := operand.source, Buffer) and self._age.get(buffer, -1) > age:
+                places = {operand.spans(axis): axis for axis in axes}
+                if len(places) == len(axes) and set(places) == set(range(len(buffer.dims))):
+                    best, age = [places[a] for a in range(len(axes))], self._age[buffer]
+        return best
+
+    def _result(self, shape: Dims, axes: list[int], dtype: DType) -> tuple[Access, Access]:
+        """A buffer over these axes of `shape`: as its writer sees it, and as its readers do."""
+        target = fresh(tuple(shape[axis] for axis in axes), dtype)
+        return target, target.placed(shape, axes)
+
+    def map(
+        self,
+        op: str,
+        shape: Dims,
+        dtype: DType,
+        operands: Sequence[Access],
+        detail: Any = None,
+        can_fail: bool = False,
+    ) -> Access:
+        """An elementwise op. It is computed once along any axis on which no operand varies."""
+        operands = [operand.stretched(shape) for operand in operands]
+        # Looping over merged axes one by one, as their writer did, lets the two share a kernel.
+        newest = max(operands, key=lambda x: self._age.get(x.source, -1))  # type: ignore[arg-type]
+        if (fine := unmerged(newest)) != shape and newest.source in self._age:
+            parts = [self.reshape(operand, fine) for operand in operands]
+            return self.reshape(self.map(op, fine, dtype, parts, detail, can_fail), shape)
+        axes = self._order(_varying(operands, len(shape)), operands)
+        target, result = self._result(shape, axes, dtype)
+        looped = [operand.along(axes) for operand in operands]
+        self._compute(
+            Statement(Form.MAP, op, target.shape, looped, [target], (), detail, can_fail=can_fail)
+        )
+        return result
+
+    def copy(self, value: Access) -> Access:
+        return self.map("copy", value.shape, value.dtype, [value])
+
+    def fold(self, op: str, operands: Sequence[Access], rank: int) -> Access:
+        """The product of the operands, combined by `op` over all axes after the first `rank`."""
+        full, dtype = operands[0].shape, operands[0].dtype
+        shape = full[:rank]
+        if 0 in full:
+            return filled(shape, dtype, 0)
+        inner = [axis for axis in range(rank, len(full)) if full[axis] != 1]
+        if not inner:
+            factors = [operand.along(range(rank)) for operand in operands]
+            return self.map("multiply", shape, dtype, factors) if factors[1:] else factors[0]
+        axes = _varying(operands, rank)
+        target, result = self._result(shape, axes, dtype)
+        looped = [operand.along(axes + inner) for operand in operands]
+        sizes = tuple(full[axis] for axis in inner)
+        self._compute(Statement(Form.FOLD, op, target.shape, looped, [target], sizes))
+        return result
+
+    def paste(self, place: Access, value: Access, commits: bool = False) -> None:
+        """place[...] = value"""
+        if 0 in place.shape:
+            return
+        value = value.stretched(place.shape)
+        if value.source is place.source:  # the two may overlap
+            value = self.copy(value)
+        axes = self._order(_varying([place], len(place.shape)), [value])
+        target = place.along(axes)
+        self.add(
+            Statement(
+                Form.MAP, "copy", target.shape, [value.along(axes)], [target], commits=commits
+            )
+        )
+
+    def own(self, value: Access, **traits: bool) -> Access:
+        """`value` in a buffer of its own, in which every element has a place."""
+        place = fresh(value.shape, value.dtype, **traits)
+        self.paste(place, value)
+        return place
+
+    def reshape(self, value: Access, shape: Dims) -> Access:
+        result = reshaped(value, shape) or reshaped(self.own(value), shape)
+        assert result is not None
+        return result
+
+    def padded(self, value: Access, shape: Dims, key: Sequence[slice], fill: Any) -> Access:
+        """`value` at `key` in an array of `shape`, the rest of which is filled once and for all."""
+        if value.shape == shape:
+            return value
+        canvas = fresh(shape, value.dtype, lasting=True)
+        whole = Access.whole(buffer_of(canvas))
+        filler = filled(whole.shape, value.dtype, fill)
+        self.setup.append(Statement(Form.MAP, "copy", whole.shape, [filler], [whole]))
+        self.paste(canvas.sliced(key), value)
+        return canvas
+
+    def gather(self, table: Access, indices: Sequence[Access], shape: Dims) -> Access:
+        """table[indices], where the indices address the leading axes."""
+        table = table if isinstance(table.source, Buffer) else self.own(table)
+        table, indices = _by_index(table, indices, shape)
+        axes = _varying([table, *indices], len(shape))
+        target, result = self._result(shape, axes, table.dtype)
+        operands = [table.along([*axes, *range(len(shape), len(table.shape))])]
+        operands += [index.along(axes) for index in indices]
+        inner = table.shape[len(shape) :]
+        self._compute(Statement(Form.GATHER, "gather", target.shape, operands, [target], inner))
+        return result
+
+    def scatter(self, op: str, place: Access, indices: Sequence[Access], value: Access) -> None:
+        """place[indices] = value, or += value if `op` is "add", in row-major order."""
+        shape = value.shape
+        place, indices = _by_index(place, indices, shape)
+        axes = [axis for axis, size in enumerate(shape) if size != 1]
+        target = place.along([*axes, *range(len(shape), len(place.shape))])
+        operands = [operand.along(axes) for operand in (value, *indices)]
+        inner = place.shape[len(shape) :]
+        self.add(Statement(Form.SCATTER, op, operands[0].shape, operands, [target], inner))
+
+
+def _wait(statement: Statement, earlier: Statement, same_loop: bool) -> None:
+    """Put `statement` after `earlier`. They share a loop only if each such call allows it."""
+    if earlier is not statement:
+        statement.after[earlier] = same_loop and statement.after.get(earlier, True)
+
+
+def _meets(reader: Statement, operand: Access, target: Access) -> bool:
+    """Whether, at each point of its loop, `reader` takes just the element that is written there."""
+    reads_others = reader.form is Form.HOST or len(operand.shape) > len(reader.dims)
+    return operand == target and not reads_others
+
+
+def _varying(operands: Sequence[Access], rank: int) -> list[int]:
+    return [axis for axis in range(rank) if any(operand.varies(axis) for operand in operands)]
+
+
+def _by_index(table: Access, indices: Sequence[Access], shape: Dims) -> tuple[Access, list[Access]]:
+    """All in a loop over `shape`, the shape of table[indices]. The indexed axes become inner."""
+    count, rank = len(indices), len(shape)
+    picked = rank - (len(table.shape) - count)
+    places = [*range(rank, rank + count), *range(picked, rank)]
+    looped = [index.stretched(shape[:picked]).placed(shape, range(picked)) for index in indices]
+    return table.placed((*shape, *table.shape[:count]), places), looped

@@ -1,0 +1,187 @@
+"""Choosing the axis along which each kernel's vectors run, and with it each buffer's layout.
+
+Vectors along a layer of 20 units waste 12 of 32 lanes; along the batch they waste none. But a
+kernel must then find its operands laid out that way, or have them turned first. All this is given
+a rough cost in cycles, and the kernels take turns at improving their choice until none can.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from nbtensor.compiler.ir import Access, Buffer, Form, Kernel, Statement, buffer_of
+from nbtensor.compiler.machine import Machine
+
+# Cycles for one vector, where it is more than half a cycle.
+_SLOW = {"divide": 5, "sqrt": 8, "uniform": 8, "exp": 7, "log": 12, "log1p": 16, "tanh": 9}
+_LANE_BY_LANE = 1.5  # cycles for each element that is not loaded or stored beside its neighbours
+
+
+def cycles_of(statement: Statement) -> float:
+    """For one vector of an elementwise statement."""
+    return _SLOW.get(statement.op, 0.5)
+
+
+class _Choice(NamedTuple):
+    axis: int | None
+    dot: int | None
+    cycles: float  # if every buffer has the axis that it wants
+    # The axis that each buffer should have, and the cycles that going lane by lane would take.
+    reads: list[tuple[Buffer, int, float]]
+    writes: list[tuple[Buffer, int, float]]
+
+
+def choose_vectors(kernels: Sequence[tuple[Kernel, float]], machine: Machine) -> None:
+    """Set `axis` and `dot` on kernels that run this often, and `axis` on their buffers."""
+    choices = {kernel: list(_choices(kernel, often, machine)) for kernel, often in kernels}
+    weight: Counter[int] = Counter()
+    for kernel, often in kernels:
+        for size in kernel.dims:
+            weight[size] += round(often * math.prod(kernel.dims))
+
+    # Changing one kernel at a time cannot turn a whole chain of them, so start from several ends.
+    starts: list[Callable[[Kernel, _Choice], bool]] = [
+        lambda kernel, choice: choice.dot is None and choice.axis == len(kernel.dims) - 1,
+        lambda kernel, choice: True,
+        *(_along(size) for size, _ in weight.most_common(2)),
+    ]
+    best = min((_Search(choices, start, machine) for start in starts), key=_Search.improve)
+    for kernel, choice in best.chosen.items():
+        kernel.axis, kernel.dot = choice.axis, choice.dot
+        for buffer in (*kernel.reads(), *kernel.stored):
+            buffer.axis = best.axis_of(buffer)
+
+
+def _along(size: int) -> Callable[[Kernel, _Choice], bool]:
+    def fits(kernel: Kernel, choice: _Choice) -> bool:
+        axis = choice.axis if choice.dot is None else choice.dot
+        return axis is not None and (kernel.dims + kernel.head.inner)[axis] == size
+
+    return fits
+
+
+def wanted_axis(kernel: Kernel, statement: Statement) -> int | None:
+    """The loop axis along which this statement loads its operands."""
+    return kernel.dot if statement.form is Form.FOLD and kernel.dot is not None else kernel.axis
+
+
+def _choices(kernel: Kernel, often: float, machine: Machine) -> Iterator[_Choice]:
+    head, rank = kernel.head, len(kernel.dims)
+    axes: list[int | None] = list(range(rank))
+    if head.form is Form.SCATTER:  # two lanes of one vector must not meet at one place
+        axes = [a for a in range(rank) if not any(i.varies(a) for i in head.operands[1:])]
+    dots: list[int | None] = [None]
+    if head.form is Form.FOLD:
+        dots += range(rank, rank + len(head.inner))
+    loads, stores = kernel.loads(), kernel.stores()
+    for axis in axes or [None]:
+        for dot in dots:
+            kernel.axis, kernel.dot = axis, dot
+            cycles = kernel_cycles(kernel, machine)
+            reads: list[tuple[Buffer, int, float]] = []
+            writes: list[tuple[Buffer, int, float]] = []
+            used = [(s.operands[place], wanted_axis(kernel, s), reads) for s, place in loads]
+            for access, along, wishes in used + [(target, axis, writes) for target in stores]:
+                if along is not None and access.varies(along):
+                    slowly = _LANE_BY_LANE * _elements(access)
+                    if (source_axis := access.follows(along)) is None:
+                        cycles += slowly
+                    elif len(buffer_of(access).dims) > 1:
+                        wishes.append((buffer_of(access), source_axis, often * slowly))
+            yield _Choice(axis, dot, often * cycles, reads, writes)
+
+
+def _elements(access: Access) -> float:
+    """How many are loaded. Along an axis on which they stay the same, a tile shares them."""
+    return math.prod(n if access.varies(a) else max(n / 4, 1) for a, n in enumerate(access.shape))
+
+
+def kernel_cycles(kernel: Kernel, machine: Machine) -> float:
+    def vectors(dims: tuple[int, ...], axis: int | None) -> int:
+        return math.prod(machine.vectors_in(n) if a == axis else n for a, n in enumerate(dims))
+
+    head, dims = kernel.head, kernel.dims
+    each = sum(map(cycles_of, kernel.statements)) + len(kernel.stored)
+    cycles = vectors(dims, kernel.axis) * each
+    if head.form is Form.FOLD:
+        if kernel.dot is None:
+            return cycles + 0.5 * vectors(dims + head.inner, kernel.axis)
+        return cycles + 0.6 * vectors(dims + head.inner, kernel.dot) + 2 * math.prod(dims) + 12
+    for statement in kernel.statements:
+        indices = statement.operands[1:] if statement.form is Form.GATHER else []
+        if kernel.axis is not None and any(index.varies(kernel.axis) for index in indices):
+            cycles += _LANE_BY_LANE * math.prod(dims)
+    return cycles
+
+
+class _Search:
+    def __init__(
+        self,
+        choices: dict[Kernel, list[_Choice]],
+        start: Callable[[Kernel, _Choice], bool],
+        machine: Machine,
+    ) -> None:
+        self._choices, self._machine = choices, machine
+        self._reads: dict[Buffer, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+        self._writes: dict[Buffer, dict[int, float]] = defaultdict(lambda: defaultdict(float))
+        self.chosen: dict[Kernel, _Choice] = {}
+        for kernel, options in choices.items():
+            self.chosen[kernel] = min(options, key=lambda c: (not start(kernel, c), c.cycles))
+            self._count(self.chosen[kernel], 1)
+
+    def improve(self) -> float:
+        """Change choices while that helps. Returns the cycles that are left."""
+        waiting = [kernel for kernel, options in self._choices.items() if len(options) > 1]
+        while any([self._reconsider(kernel) for kernel in waiting]):  # noqa: C419
+            waiting.reverse()
+        buffers = dict.fromkeys((*self._reads, *self._writes))
+        return sum(c.cycles for c in self.chosen.values()) + sum(map(self._friction, buffers))
+
+    def axis_of(self, buffer: Buffer) -> int | None:
+        """A buffer is laid out for those who write it, or failing that for those who read it."""
+        if not buffer.dense:
+            for wishes in (self._writes.get(buffer), self._reads.get(buffer)):
+                if wishes and max(wishes.values()) > 1e-6:
+                    return max(wishes, key=wishes.__getitem__)
+        return buffer.last_axis()
+
+    def _count(self, choice: _Choice, sign: int) -> None:
+        for wishes, totals in ((choice.reads, self._reads), (choice.writes, self._writes)):
+            for buffer, axis, slowly in wishes:
+                totals[buffer][axis] += sign * slowly
+
+    def _reconsider(self, kernel: Kernel) -> bool:
+        options, present = self._choices[kernel], self.chosen[kernel]
+        touched = dict.fromkeys(wish[0] for c in options for wish in c.reads + c.writes)
+
+        def cycles(choice: _Choice) -> float:
+            self._count(choice, 1)
+            total = choice.cycles + sum(map(self._friction, touched))
+            self._count(choice, -1)
+            return total - 1e-3 * (choice is present)
+
+        self._count(present, -1)
+        self.chosen[kernel] = min(options, key=cycles)
+        self._count(self.chosen[kernel], 1)
+        return self.chosen[kernel] is not present
+
+    def _friction(self, buffer: Buffer) -> float:
+        """The cycles lost by those who want this buffer laid out another way."""
+        if buffer.steady:
+            return 0.0
+        own = self.axis_of(buffer)
+        lost = sum(slowly for axis, slowly in self._writes[buffer].items() if axis != own)
+        for axis, slowly in self._reads[buffer].items():
+            if axis != own and own is not None:
+                lost += min(slowly, turning_cycles(buffer, own, axis, self._machine))
+        return lost
+
+
+def turning_cycles(buffer: Buffer, old: int, new: int, machine: Machine) -> float:
+    """To copy a buffer that lies along axis `old` into one that lies along `new`."""
+    if buffer.rewritten:
+        return math.inf
+    lengths = {run[-1]: buffer.length(run) for run in buffer.runs()}
+    sizes = (machine.vectors_in(n) if a in (old, new) else n for a, n in lengths.items())
+    return 20 + math.prod(sizes) * machine.lanes * 5

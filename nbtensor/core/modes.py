@@ -1,0 +1,114 @@
+"""Whether operations are being recorded, trained or traced. Each thread and task has its own."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import ContextDecorator
+from contextvars import ContextVar
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from nbtensor.capture.tracing import Trace
+
+
+class Mode:
+    """The state inside one `with` block. It does not change: an inner block gets its own."""
+
+    __slots__ = (
+        "evaluating", "frame", "keep", "opener", "outer", "plain", "reads", "recording", "trace",
+        "training",
+    )  # fmt: skip
+
+    def __init__(self, outer: Mode | None = None, opener: Switch | None = None) -> None:
+        self.outer = outer
+        self.opener = opener
+        self.recording: bool = outer.recording if outer else False
+        self.training: bool = outer.training if outer else False
+        # Whether modules that are pinned to training mode follow `training` all the same.
+        self.evaluating: bool = outer.evaluating if outer else False
+        self.keep: bool = outer.keep if outer else False
+        # If there is a trace, ops make nodes and compute nothing.
+        self.trace: Trace | None = outer.trace if outer else None
+        # Where recording began: call paths stop there.
+        self.frame: FrameType | None = outer.frame if outer else None
+        # If someone wants to know, the ways in which Python took values out of the graph.
+        self.reads: set[str] | None = outer.reads if outer else None
+        self.plain = True  # neither tracing nor keeping
+
+
+_IDLE = Mode()
+MODE: ContextVar[Mode] = ContextVar("nbtensor.mode", default=_IDLE)
+# Under keep=True, when the running op began.
+BEGAN: ContextVar[float] = ContextVar("nbtensor.began", default=0.0)
+
+
+class Switch(ContextDecorator):
+    """Changes some fields of the mode for a `with` block, or for each call of a function.
+
+    It remembers nothing itself, so one switch can serve several threads and tasks at once.
+    """
+
+    def __init__(self, **changes: Any) -> None:
+        self._changes = changes
+
+    def __enter__(self) -> None:
+        mode = Mode(MODE.get(), self)
+        for name, value in self._changes.items():
+            setattr(mode, name, value)
+        if mode.recording and mode.frame is None:
+            mode.frame = sys._getframe(1)
+        mode.plain = mode.trace is None and not mode.keep
+        MODE.set(mode)
+
+    def __exit__(self, *_: object) -> None:
+        # A generator can leave its block late, or never. That must not disturb a later block.
+        mode = MODE.get()
+        while mode.outer is not None:
+            if mode.opener is self:
+                MODE.set(mode.outer)
+                return
+            mode = mode.outer
+
+
+def record(train: bool = True, *, keep: bool = False) -> Switch:
+    """Record the operations in a `with` block, so that `backward()` can differentiate them.
+
+    Args:
+        train: Run the block in training mode, in which dropout drops.
+        keep: Keep every value and gradient on the graph, to look at. This costs their memory.
+    """
+    if keep:
+        return Switch(recording=True, training=_flag("record", train), keep=True)
+    return Switch(recording=True, training=_flag("record", train))
+
+
+def train_mode(train: bool = True) -> Switch:
+    """Switch training mode on, or off, for a `with` block. Recording stays as it is."""
+    return Switch(training=_flag("train_mode", train))
+
+
+def _flag(name: str, train: bool) -> bool:
+    if callable(train):
+        raise TypeError(f"{name} got a function in place of True or False. Write @nbt.{name}().")
+    return bool(train)
+
+
+def pause() -> Switch:
+    """Record nothing in a `with` block, even inside `record()`. Training mode stays as it is."""
+    return Switch(recording=False, keep=False)
+
+
+def is_recording() -> bool:
+    """Whether operations are being recorded."""
+    return MODE.get().recording
+
+
+def is_training() -> bool:
+    """Whether training mode is on."""
+    return MODE.get().training
+
+
+def is_building() -> bool:
+    """Whether ops are being added to a static graph, or to a model that is being exported."""
+    return (trace := MODE.get().trace) is not None and trace.defines_graph

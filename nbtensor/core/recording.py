@@ -1,0 +1,140 @@
+"""Recording an op that has just been computed: its node, and what its gradient will read."""
+
+from collections.abc import Sequence
+from time import perf_counter
+from typing import Any
+
+from nbtensor.core.modes import BEGAN, Mode
+from nbtensor.core.tensor import Tensor
+from nbtensor.graph.devices import CPU, Array, Device, copied, move
+from nbtensor.graph.dtypes import DType, bool_, float32
+from nbtensor.graph.errors import GradientError
+from nbtensor.graph.node import TINY, Node, Saved, make_node
+from nbtensor.graph.op import OUT, Op, Spec
+from nbtensor.graph.scopes import call_path
+from nbtensor.ops.sources import constant_node, pick
+
+
+def record_op(
+    op: Op,
+    operands: Sequence[Any],
+    arrays: list[Array],
+    attrs: dict[str, Any],
+    result: Any,
+    mode: Mode,
+    own_frames: int,
+) -> None:
+    """Give `result` its node, if a gradient can flow through it or everything is to be kept.
+
+    `arrays` are the operands' values. `own_frames` is how many calls, this one included, to leave
+    out of the node's call path. Every recorded op comes through here, so few helpers are called.
+    """
+    keep, tracked = mode.keep, False
+    if op.differentiable:
+        for x in operands:
+            if isinstance(x, Tensor) and x._cell.tracked:
+                tracked = True
+                break
+    several = type(result) is tuple
+    first = result[0] if several else result
+    data, cell = first._data, first._cell
+    dtype = data.dtype
+    if tracked and dtype is not float32 and not several:
+        tracked = carries_gradient(op, dtype)
+    if keep:
+        seconds = perf_counter() - BEGAN.get()
+    elif not tracked:
+        return
+
+    inputs: list[Node] = []
+    for x in operands:
+        if not isinstance(x, Tensor):
+            inputs.append(number_node(arrays[len(inputs)], cell.device))
+        elif keep or x._step is not None:
+            inputs.append(node_of(x, keep))
+        else:
+            source = x._cell  # `node_of`, for a whole tensor
+            inputs.append(source.node or source.current())
+    node = Node(op, tuple(inputs), attrs, data.shape, dtype, cell.device)
+    node.tracked, node.keep = tracked, keep
+    node.calls = (node.scope and node.scope.calls) or call_path(mode.frame, own_frames)
+    if tracked and op.saves:
+        node.saved = save(node, operands, arrays, result)
+    if several:
+        if keep:
+            node.seconds = seconds
+        return _record_parts(node, result)
+    cell.node, cell.tracked = node, tracked
+    if keep:
+        node.value, node.seconds = data, seconds
+    elif data.size <= TINY:
+        node.value = data  # the cell swaps in a copy before any write
+
+
+def _record_parts(node: Node, results: tuple[Tensor, ...]) -> None:
+    """A node with several outputs has no value of its own. Each result is a `pick` from it."""
+    node.shape, node.dtype = (), bool_
+    node.parts = tuple([Spec(result.shape, result.dtype) for result in results])
+    for part, result in enumerate(results):
+        picked = pick_node(node, part)
+        picked.keep = node.keep
+        picked.value = result._data if node.keep or result.size <= TINY else None
+        result._cell.become(picked)
+
+
+def carries_gradient(op: Op, dtype: DType) -> bool:
+    """Floats do, and whole numbers have none to lose. Complex numbers would lose theirs."""
+    if dtype.kind == "c":
+        raise GradientError(
+            f"{op}: a recorded tensor would become {dtype}, and complex numbers have no gradients. "
+            "Keep the real and imaginary parts in two tensors, or detach() it first."
+        )
+    return dtype.kind == "f"
+
+
+def save(
+    node: Node, operands: Sequence[Any], arrays: Sequence[Array], result: Any
+) -> dict[int, Saved]:
+    """The values that the gradients of the tracked inputs will read."""
+    saved: dict[int, Saved] = {}
+    op = node.op
+    table = op.kept_table  # empty if the op must be asked
+    for wrt, source in enumerate(node.inputs):
+        if source.tracked:
+            for position in table[wrt] if table else op.kept(wrt, len(arrays)):
+                if position in saved:
+                    continue
+                x = result if position == OUT else operands[position]
+                if isinstance(x, Tensor):
+                    saved[position] = x._cell.lend(x._data, x._step)
+                elif type(x) is tuple:  # the results of an op that has several
+                    saved[position] = Saved(tuple([copied(part._data) for part in x]))
+                elif node.device is CPU:
+                    saved[position] = Saved(arrays[position])
+                else:  # a plain number: left on the host, a rule would compute with it there
+                    saved[position] = Saved(move(arrays[position], node.device))
+    return saved
+
+
+def node_of(tensor: Tensor, keep: bool = False) -> Node:
+    """The node of a tensor that has values, with a note of them if they are tiny or to be kept."""
+    node = tensor._node()
+    data: Array = tensor._data
+    if node.value is None and (keep or data.size <= TINY):
+        node.value = copied(data)
+    return node
+
+
+def pick_node(node: Node, part: int) -> Node:
+    """Output number `part` of a node that has several."""
+    picked = make_node(pick, (node,), {"part": part}, device=node.device)
+    picked.tracked = node.tracked and picked.dtype.kind == "f"
+    picked.calls = node.calls
+    return picked
+
+
+def number_node(number: Array, device: Device) -> Node:
+    """The node of a plain number among the operands."""
+    node = constant_node(number, (), number.dtype, device)
+    node.value = number
+    return node

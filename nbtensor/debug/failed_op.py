@@ -1,0 +1,71 @@
+"""The node that an operation would have made, had it not raised. It is read from the traceback."""
+
+from types import CodeType, FrameType
+from typing import Any
+
+from nbtensor.core.dispatch import apply
+from nbtensor.core.tensor import Tensor
+from nbtensor.core.views import view
+from nbtensor.graph.dtypes import bool_
+from nbtensor.graph.node import Node
+from nbtensor.graph.op import Kind, Op
+from nbtensor.graph.scopes import Scope
+from nbtensor.ops.indexing import in_range, labels
+
+
+class Failed(Op):
+    """Stands for the call that raised."""
+
+    kind = Kind.MOVEMENT
+    built_in = False
+
+
+def failed_node(error: BaseException) -> tuple[Node, list[Tensor]] | None:
+    """The node of the call that raised `error`, and its operands. None if it had no tensors."""
+    frames: list[tuple[FrameType, int]] = []
+    entry = error.__traceback__
+    while entry is not None:
+        frames.append((entry.tb_frame, entry.tb_lasti))
+        entry = entry.tb_next
+    name, operands = _call([frame for frame, _ in frames[1:] or frames])
+    if not operands:
+        return None
+    inputs = tuple(x._node() for x in operands)
+    node = Node(Failed(name), inputs, {}, (), bool_, inputs[0].device)
+    calls: list[CodeType | int] = []
+    for frame, offset in reversed(frames):
+        calls += [frame.f_code, offset]
+    node.calls, node.scope = calls, _scope([frame for frame, _ in frames])
+    return node, operands
+
+
+def _call(frames: list[FrameType]) -> tuple[str, list[Tensor]]:
+    """The op that was being applied, or else the innermost function that holds a result."""
+    for frame in reversed(frames):
+        if frame.f_code is apply.__code__ or frame.f_code is view.__code__:
+            names = frame.f_locals
+            if names["op"] not in (in_range, labels):  # these see only the indices
+                return names["op"].name, _tensors(names.get("operands") or [names["x"]])
+    holders = [(frame, found) for frame in frames if (found := _held(frame))]
+    recorded = [(f, found) for f, found in holders if any(x._cell.tracked for x in found)]
+    if not holders:
+        return "", []
+    frame, found = (recorded or holders)[-1]
+    if frame.f_locals is frame.f_globals:  # a notebook has many: take the newest
+        return "error", [max(found, key=lambda x: getattr(x._cell.node, "number", -1))]
+    return frame.f_code.co_name.strip("_"), found
+
+
+def _held(frame: FrameType) -> list[Tensor]:
+    values = (value for name, value in frame.f_locals.items() if not name.startswith("_"))
+    return list({id(x): x for x in _tensors(values)}.values())
+
+
+def _tensors(values: Any) -> list[Tensor]:
+    return [x for x in values if isinstance(x, Tensor)]
+
+
+def _scope(frames: list[FrameType]) -> Scope | None:
+    """The scope of the innermost module. It has closed by now, but the module's call holds it."""
+    held = (value for frame in reversed(frames) for value in frame.f_locals.values())
+    return next((value for value in held if type(value) is Scope), None)

@@ -1,0 +1,84 @@
+"""Whether loading a checkpoint would throw away training that the model has had from elsewhere.
+
+Each parameter remembers, for as long as it lives, how much `fit` has trained it, and the values
+with which it left each checkpointed run. Going back from those loses nothing.
+"""
+
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+from uuid import uuid4
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from nbtensor.core.storage import Cell
+from nbtensor.core.tensor import Tensor
+from nbtensor.graph.devices import CPU, move
+from nbtensor.training.state import Learner
+
+# A run's "id", and by tensor the "values" that it began with and the "training" before it.
+Origin = dict[str, Any]
+
+_TRAINING: WeakKeyDictionary[Cell, int] = WeakKeyDictionary()
+_LEFT_WITH: WeakKeyDictionary[Cell, dict[str, int]] = WeakKeyDictionary()  # by the run's id
+
+
+def note_training(learner: Learner, steps: int) -> None:
+    """`steps` are those asked for, which are the same each time that a program is run."""
+    for param in learner.optimizer.params:
+        if param._cell.attached:
+            _TRAINING[param._cell] = _TRAINING.get(param._cell, 0) + steps
+
+
+def note_end(learner: Learner, origin: Origin) -> None:
+    for param in _parameters(learner).values():
+        _LEFT_WITH.setdefault(param._cell, {})[origin["id"]] = _checksum(param._data)
+
+
+def new_origin(learner: Learner) -> Origin:
+    values = {name: _checksum(tensor._data) for name, tensor in learner.tensors.items()}
+    return {"id": uuid4().hex, "values": values, "training": _training(learner)}
+
+
+def at_risk(learner: Learner, origin: Origin, saved: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The parameters whose training would be lost. `saved` are the weights in the file.
+
+    A program that trains in stages comes to each with as much training as it did the first time.
+    """
+    found, training = [], _training(learner)
+    for name, param in _parameters(learner).items():
+        left = _LEFT_WITH.get(param._cell, {}).get(origin["id"])
+        if left is not None or training[name] > origin["training"].get(name, training[name]):
+            in_file = (_checksum(weights[name]) for weights in saved if name in weights)
+            if _checksum(param._data) not in (left, origin["values"].get(name), *in_file):
+                found.append(name)
+    return found
+
+
+def constants(learner: Learner, origin: Origin, saved: Mapping[str, Any]) -> list[str]:
+    """The buffers outside the model's `state_dict` that the run never changed.
+
+    They are settings, such as a loss's class weights, and so must not be overwritten unseen.
+    """
+    names = learner.others.keys() - _parameters(learner).keys()
+    return sorted(name for name in names if origin["values"].get(name) == _checksum(saved[name]))
+
+
+def _training(learner: Learner) -> dict[str, int]:
+    """A loop of the user's shows in the optimiser's count, or in a gradient that was used."""
+    stepped = dict.fromkeys((p._cell for p in learner.optimizer.params), learner.optimizer.steps)
+    cells = {name: param._cell for name, param in _parameters(learner).items()}
+    return {
+        name: _TRAINING.get(cell) or stepped.get(cell) or int(not (cell.grad is None or cell.fresh))
+        for name, cell in cells.items()
+    }
+
+
+def _parameters(learner: Learner) -> dict[str, Tensor]:
+    buffers = set(learner.buffers)
+    return {name: tensor for name, tensor in learner.tensors.items() if tensor not in buffers}
+
+
+def _checksum(array: Any) -> int:
+    return zlib.crc32(np.ascontiguousarray(move(array, CPU)).reshape(-1).view(np.uint8).data)

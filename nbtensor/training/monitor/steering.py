@@ -1,0 +1,124 @@
+"""The training thread's side of the controls: it obeys, waits, and keeps the watcher told."""
+
+import math
+from collections.abc import Callable, Iterator
+from time import perf_counter
+from typing import Any
+
+from nbtensor.optim.optimizer import Optimizer
+from nbtensor.training.monitor.rates import LearningRate
+from nbtensor.training.monitor.watching import Watcher, next_frame
+from nbtensor.training.run import Change, Run
+
+_IDLE_SECONDS = 0.05  # between updates, while nothing happens
+_FRAMES_A_SECOND = 30  # of a paced run
+
+
+class Steering:
+    def __init__(self, run: Run, optimizer: Optimizer) -> None:
+        self._run, self._controls, self._optimizer = run, run._controls, optimizer
+        self.watcher: Watcher | None = None
+        self.on_pause: Callable[[], None] = lambda: None
+        self._stopped = False
+        self._owed = 0  # steps to take although the run is paused
+        self._rate = LearningRate(optimizer)
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        """Measure the pace from here."""
+        self._origin = perf_counter() - self._run.compile_seconds, self._run.steps
+
+    def may_go_on(self) -> bool:
+        """Obey what was asked, and wait out a pause or the pace. False if the run is to stop."""
+        resting = False
+        while True:
+            if self.obey():
+                self.report()
+            if self._stopped:
+                return False
+            if self._run.status != "paused":
+                self._controls.settle()
+                if (wait := self._time_ahead()) <= 0:
+                    return True
+            elif self._owed:
+                return True
+            else:
+                if not resting:
+                    self.on_pause()
+                resting, wait = True, math.inf
+                self._controls.settle()
+            self._controls.sleep(min(wait, _IDLE_SECONDS))
+            if wait > _IDLE_SECONDS:
+                self.report()
+
+    def keep_pace(self) -> None:
+        """Wait for the time of the last step to pass, unless anything is asked."""
+        if self._run.status == "running" and (wait := self._time_ahead()) > 0:
+            self._controls.sleep(wait)
+
+    def took(self, steps: int) -> None:
+        self._owed = max(self._owed - steps, 0)
+
+    def report(self) -> None:
+        if self.watcher:
+            self.watcher.update(self._run)
+
+    def owed(self) -> int:
+        """The steps that a paused run has been asked to take."""
+        return self._owed
+
+    def limits(self) -> Iterator[int]:
+        """The most steps that the next chunk may have, for one reason or another."""
+        run, total = self._run, self._run.total_steps
+        if self._owed:
+            yield self._owed
+        elif run.pace and total:
+            yield max(1, int(min(total / run.pace / _FRAMES_A_SECOND, total)))
+        if frames := getattr(self.watcher, "frames", 0):
+            if total and run.steps < total:
+                yield next_frame(run.steps, total, frames) - run.steps
+            else:
+                yield max(1, run.steps // frames)
+
+    def _time_ahead(self) -> float:
+        run = self._run
+        if not (run.pace and run.total_steps):
+            return 0.0
+        time, steps = self._origin
+        due = time + run.compile_seconds + run.pace * (run.steps - steps) / run.total_steps
+        return due - perf_counter()
+
+    def obey(self) -> bool:
+        """Apply the requests, and say whether anything changed."""
+        run, requests = self._run, self._controls.requests
+        before = len(run.changes)
+        if self._optimizer.lr != run.lr:  # someone set it directly
+            run.lr = self._optimizer.lr
+            run.changes.append(Change(run.steps, "lr", run.lr))
+        while requests and not self._stopped:
+            name, value = requests.popleft()
+            if self._apply(name, value):
+                run.changes.append(Change(run.steps, name, value))
+                if name in ("pace", "resume"):
+                    self.restart_clock()
+        return len(run.changes) > before
+
+    def _apply(self, name: str, value: Any) -> bool:
+        """Whether the request made a difference."""
+        run = self._run
+        before = run.status, run.lr, run.pace, self._owed, self._stopped
+        match name:
+            case "lr":
+                self._rate.set(value)
+                run.lr = value
+            case "pace":
+                run.pace = value or None
+            case "step":
+                run.status, self._owed = "paused", self._owed + value
+            case "pause":
+                run.status, self._owed = "paused", 0
+            case "resume":
+                run.status, self._owed = "running", 0
+            case "stop":
+                self._stopped = True
+        return before != (run.status, run.lr, run.pace, self._owed, self._stopped)
