@@ -77,7 +77,7 @@ def asarray(
     elif copy or MODE.get().trace:
         array, shares = _copy(array), False
     result = adopt(array if shares or array.flags.c_contiguous else _copy(array))
-    result._cell.shared = shares
+    result._storage.shared = shares
     return result
 
 

@@ -52,7 +52,7 @@ def einsum(
         terms.append(_multiplied(a, b, needed, sizes))
     x, labels = _summed(terms[0], result)
     x = x.transpose([labels.index(label) for label in result])
-    return into(out, x.copy() if x._cell is tensors[0]._cell else x)
+    return into(out, x.copy() if x._storage is tensors[0]._storage else x)
 
 
 def _parse(subscripts: str, tensors: list[Tensor]) -> tuple[list[_Term], list[Label]]:

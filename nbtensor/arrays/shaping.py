@@ -37,7 +37,7 @@ def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
             )
         shape = tuple(x.size // known if size == -1 else size for size in shape)
     result = view(x.copy() if copy else x, movement.reshape, {"shape": shape})
-    if copy is False and result._cell is not x._cell:
+    if copy is False and result._storage is not x._storage:
         raise ValueError(
             f"reshape: this view of shape {x.shape} must be copied to get shape {shape}. Leave out "
             "copy=False."

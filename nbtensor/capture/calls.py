@@ -15,7 +15,7 @@ from nbtensor.compiler.routine import Routine
 from nbtensor.core.modes import Switch
 from nbtensor.core.nests import leaves_of, map_leaves, refilled
 from nbtensor.core.operands import Number
-from nbtensor.core.storage import Cell
+from nbtensor.core.storage import Storage
 from nbtensor.core.tensor import Tensor, seen_now, wrap
 from nbtensor.graph.devices import CPU
 from nbtensor.graph.dtypes import float64
@@ -26,26 +26,26 @@ from nbtensor.ops.sources import constant_node, variable
 
 
 class Gradient(NamedTuple):
-    """What a call leaves in a cell's `.grad`."""
+    """What a call leaves in a storage's `.grad`."""
 
-    cell: Cell
+    storage: Storage
     replaced: bool
     node: Node | None
     fresh: int
 
 
-def stand_for(argument: Tensor) -> Cell:
-    """A cell of the tracer's own, into which each call copies this argument."""
-    cell = wrap(np.zeros(argument.shape, argument.dtype))._cell
-    cell.attached = cell.tracked = argument._cell.tracked
-    cell.grad, cell.fresh = argument._cell.grad, argument._cell.fresh
-    return cell
+def stand_for(argument: Tensor) -> Storage:
+    """A storage of the tracer's own, into which each call copies this argument."""
+    storage = wrap(np.zeros(argument.shape, argument.dtype))._storage
+    storage.attached = storage.tracked = argument._storage.tracked
+    storage.grad, storage.fresh = argument._storage.grad, argument._storage.fresh
+    return storage
 
 
 class TracedCall:
     """`function(*args, **kwargs)`, where `arguments` is (args, kwargs).
 
-    `leaves` are the arguments' leaves, with a cell for each tensor and a float as a function that
+    `leaves` are the arguments' leaves, with a storage per tensor and a float as a function that
     reads it.
     """
 
@@ -71,11 +71,11 @@ class TracedCall:
             self.numbers = [type(x) is Number for x in tensors]
             self.writes = {trace.captured[n.inputs[0]]: n.inputs[1] for n in trace.assignments()}
             self.gradients = [
-                Gradient(cell, replaced, None if grad is None else seen_now(grad)._node(), fresh)
-                for cell, replaced, grad, fresh in trace.gradients_left()
+                Gradient(storage, replaced, None if grad is None else seen_now(grad)._node(), fresh)
+                for storage, replaced, grad, fresh in trace.gradients_left()
             ]
         self.returned = returned
-        if any(x._cell.attached and not x._cell.stands_in for x in tensors):
+        if any(x._storage.attached and not x._storage.stands_in for x in tensors):
             raise CompileError("it returns a tensor that it attached a gradient to")
         for leaf in returned:
             if type(leaf) is TracedArray:
@@ -96,9 +96,9 @@ class TracedCall:
         self.inputs = [node for node in sources if node in used]
 
     def _symbol(self, leaf: Any, given: Any) -> Any:
-        if isinstance(leaf, Cell):
+        if isinstance(leaf, Storage):
             tensor = wrap(leaf.buffer)
-            tensor._cell = leaf
+            tensor._storage = leaf
             tensor = self.trace.stand_in(tensor)
             return tensor if isinstance(given, Tensor) else TracedArray(tensor, type(given))
         return self.trace.setting("argument", leaf.read) if isinstance(leaf, Float) else leaf
@@ -118,8 +118,8 @@ class TracedCall:
         """
         ours, theirs = self.trace, baked.trace
         settings = [node for node in ours.settings if node.attrs["name"] != "argument"]
-        cells = [*ours.captured.values(), *ours.old_gradients.values()]
-        if cells != [*theirs.captured.values(), *theirs.old_gradients.values()]:
+        storages = [*ours.captured.values(), *ours.old_gradients.values()]
+        if storages != [*theirs.captured.values(), *theirs.old_gradients.values()]:
             return False
         if len(settings) != len(theirs.settings) or len(self.returned) != len(baked.returned):
             return False
@@ -152,7 +152,7 @@ class TracedCall:
 def _layout(nest: Any) -> object:
     """Equal for the same containers with the very same leaves, of which the same are recorded."""
     leaves = leaves_of(nest)
-    recorded = [x._cell.tracked for x in leaves if isinstance(x, Tensor)]
+    recorded = [x._storage.tracked for x in leaves if isinstance(x, Tensor)]
     return map_leaves(Identity, nest), list(map(Identity, leaves)), recorded
 
 

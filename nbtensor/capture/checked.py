@@ -13,7 +13,7 @@ from nbtensor.capture.guards.guard import Guard
 from nbtensor.capture.tracing import Trace
 from nbtensor.compiler.routine import Routine
 from nbtensor.core.modes import Switch
-from nbtensor.core.storage import Cell
+from nbtensor.core.storage import Storage
 from nbtensor.core.tensor import seen_now, symbolic
 from nbtensor.graph.devices import CPU, Device
 from nbtensor.graph.errors import REFUSALS, CompileError
@@ -56,26 +56,26 @@ def new_trace(patient: bool) -> Trace:
 class Capture:
     routines: list[Routine]
     key: Hashable
-    cells: dict[int, Cell]  # the captured tensors, by slot
+    storages: dict[int, Storage]  # the captured tensors, by slot
     settings: dict[int, Callable[[], float]]
 
     def state(self) -> dict[int, Any]:
         """The present value of every input that is not a feed."""
         values = {slot: float(read()) for slot, read in self.settings.items()}
-        return {**{slot: cell.buffer for slot, cell in self.cells.items()}, **values}
+        return {**{slot: storage.buffer for slot, storage in self.storages.items()}, **values}
 
 
 def capture(
     step: Step,
     batches: Sequence[Sequence[Spec]],
     guard: Guard,
-    decaying: set[Cell],
+    decaying: set[Storage],
     device: Device = CPU,
     patient: bool = True,
 ) -> Capture:
     """Trace `step` once for each list of feeds. If that changes anything, undo it and refuse.
 
-    Denormals are flushed to zero as they are written to the cells in `decaying`. The feeds arrive
+    Denormals are flushed to zero when written to the storages in `decaying`. The feeds arrive
     on `device`.
     """
     trace = new_trace(patient)
@@ -86,7 +86,7 @@ def capture(
     return Capture(
         routines,
         fingerprint(routines),
-        {node.attrs["slot"]: cell for node, cell in trace.captured.items()},
+        {node.attrs["slot"]: storage for node, storage in trace.captured.items()},
         {node.attrs["slot"]: read for node, read in trace.settings.items()},
     )
 
@@ -133,7 +133,7 @@ def reason_for(error: Exception) -> str:
 
 
 def _routine(
-    step: Step, specs: Sequence[Spec], trace: Trace, decaying: set[Cell], device: Device
+    step: Step, specs: Sequence[Spec], trace: Trace, decaying: set[Storage], device: Device
 ) -> Routine:
     trace.restart()
     feeds = [trace.input(spec.shape, spec.dtype, device) for spec in specs]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor.core.operands import Number
-from nbtensor.core.storage import SUMMING, Cell
+from nbtensor.core.storage import SUMMING, Storage
 from nbtensor.core.tensor import Tensor, assemble, symbolic
 from nbtensor.core.unused_gradients import TracedUses
 from nbtensor.graph.devices import CPU, Device
@@ -21,18 +21,18 @@ from nbtensor.ops.sources import assign, input_
 _UNSET: Any = object()
 
 
-class _Shadow(Cell):
-    """Its `.grad` and `.fresh` are the real cell's until traced code sets them."""
+class _Shadow(Storage):
+    """Its `.grad` and `.fresh` are the real storage's until traced code sets them."""
 
     stands_in = True
 
-    def __init__(self, real: Cell, trace: "Trace") -> None:
+    def __init__(self, real: Storage, trace: "Trace") -> None:
         super().__init__(None)
         self.device, self.name, self.attached = real.device, real.name, real.attached
         self._real, self._trace = real, trace
         self.new_grad = self.new_fresh = self._old_grad = _UNSET
 
-    def _look(self) -> Cell:
+    def _look(self) -> Storage:
         self._trace.looked_at[self._real] = (self._real.grad is not None, self._real.fresh)
         return self._real
 
@@ -75,15 +75,21 @@ class _Shadow(Cell):
         return None if self.new_fresh is _UNSET else (False, None, self.new_fresh)
 
 
-def _outside(cell: Cell) -> Cell | None:
-    """The real cell behind one that traced code holds. None if that code made it."""
-    return cell._real if isinstance(cell, _Shadow) else None if cell.buffer is None else cell
+def _outside(storage: Storage) -> Storage | None:
+    """The real storage behind one that traced code holds. None if that code made it."""
+    return (
+        storage._real
+        if isinstance(storage, _Shadow)
+        else None
+        if storage.buffer is None
+        else storage
+    )
 
 
 class Trace:
     """What traced code took from outside. Use it with `Switch(trace=...)`.
 
-    A real tensor that the code touches is left as it is. A symbolic *shadow* of its cell takes
+    A real tensor that the code touches is left as it is. A symbolic *shadow* of its storage takes
     the reads, the writes and the gradient instead.
     """
 
@@ -109,20 +115,22 @@ class Trace:
         return tensor
 
     def __init__(self) -> None:
-        self.captured: dict[Node, Cell] = {}
+        self.captured: dict[Node, Storage] = {}
         self.settings: dict[Node, Callable[[], float]] = {}
         self.numbers: list[Node] = []  # what Python would compute itself, from floats alone
-        # Gradients from before: whether each cell had one and it was fresh, and their nodes.
-        self.looked_at: dict[Cell, tuple[bool, int]] = {}
-        self.not_summing: set[Cell] = set()  # of these, it relies on no more than that
+        # Gradients from before: whether each storage had one and it was fresh, and their nodes.
+        self.looked_at: dict[Storage, tuple[bool, int]] = {}
+        self.not_summing: set[Storage] = set()  # of these, it relies on no more than that
         self.gradient_uses = TracedUses(_outside)
-        self.ignored: set[Cell | None] = set()  # `grad` was taken by these, and no result used them
-        self.old_gradients: dict[Node, Cell] = {}
+        self.ignored: set[Storage | None] = (
+            set()
+        )  # `grad` was taken by these, and no result used them
+        self.old_gradients: dict[Node, Storage] = {}
         self.spent: list[Node] = []  # backward() has passed through these, and freed them
         # Objects that stood in for others, with their attributes as they must stay.
         self.twins: list[tuple[object, dict[str, object]]] = []
-        self._shadows: dict[Cell, tuple[_Shadow, Node]] = {}  # each with its first node
-        self._sources: dict[Cell, Node] = {}
+        self._shadows: dict[Storage, tuple[_Shadow, Node]] = {}  # each with its first node
+        self._sources: dict[Storage, Node] = {}
         self._slots = 0
 
     def restart(self) -> None:
@@ -146,46 +154,48 @@ class Trace:
         return symbolic(node, Number)
 
     def note_ignored(self, tensor: Tensor) -> None:
-        self.ignored.add(_outside(tensor._cell))
+        self.ignored.add(_outside(tensor._storage))
 
     def stand_in(self, tensor: Tensor) -> Tensor:
         """The symbolic tensor that takes the place of `tensor`."""
-        cell = tensor._cell
-        if cell.buffer is None:
+        storage = tensor._storage
+        if storage.buffer is None:
             return tensor
-        if cell not in self._shadows:
-            if cell.has_history():
+        if storage not in self._shadows:
+            if storage.has_history():
                 raise CompileError("it uses a tensor that was recorded outside it")
-            if (source := self._sources.get(cell)) is None:
-                source = self.input(cell.buffer.shape, cell.buffer.dtype, cell.device, cell.name)
-                self.captured[source], self._sources[cell] = cell, source
-            shadow = _Shadow(cell, self)
+            if (source := self._sources.get(storage)) is None:
+                source = self.input(
+                    storage.buffer.shape, storage.buffer.dtype, storage.device, storage.name
+                )
+                self.captured[source], self._sources[storage] = storage, source
+            shadow = _Shadow(storage, self)
             shadow.restart(source)
-            self._shadows[cell] = (shadow, shadow.current())
-        return assemble(self._shadows[cell][0], tensor._step, None)
+            self._shadows[storage] = (shadow, shadow.current())
+        return assemble(self._shadows[storage][0], tensor._step, None)
 
     def assignments(self) -> list[Node]:
         """An `assign` node for each captured tensor that the code wrote to."""
         nodes = []
-        for cell, (shadow, first) in self._shadows.items():
+        for storage, (shadow, first) in self._shadows.items():
             if shadow.current() is not first:
-                self._refuse_aliases(cell)
+                self._refuse_aliases(storage)
                 if shadow.tracked and not shadow.attached:
                     raise CompileError("it keeps a recorded value in a tensor from outside")
-                inputs = (self._sources[cell], shadow.current())
-                nodes.append(make_node(assign, inputs, device=cell.device))
+                inputs = (self._sources[storage], shadow.current())
+                nodes.append(make_node(assign, inputs, device=storage.device))
         return nodes
 
-    def gradients_left(self) -> list[tuple[Cell, bool, Tensor | None, int]]:
-        """For each captured cell whose gradient the code touched: see `_Shadow.left`."""
-        found = ((cell, shadow.left()) for cell, (shadow, _) in list(self._shadows.items()))
-        return [(cell, *left) for cell, left in found if left is not None]
+    def gradients_left(self) -> list[tuple[Storage, bool, Tensor | None, int]]:
+        """For each captured storage whose gradient the code touched: see `_Shadow.left`."""
+        found = ((storage, shadow.left()) for storage, (shadow, _) in list(self._shadows.items()))
+        return [(storage, *left) for storage, left in found if left is not None]
 
-    def _refuse_aliases(self, cell: Cell) -> None:
-        if cell.device is CPU and not cell.buffer.flags.writeable:  # type: ignore[union-attr]
+    def _refuse_aliases(self, storage: Storage) -> None:
+        if storage.device is CPU and not storage.buffer.flags.writeable:  # type: ignore[union-attr]
             raise CompileError("it writes to a read-only tensor")
-        if cell.shared and cell.device is CPU:
+        if storage.shared and storage.device is CPU:
             for other in self._shadows:
-                near = other is not cell and other.shared and other.device is CPU
-                if near and np.may_share_memory(cell.buffer, other.buffer):
+                near = other is not storage and other.shared and other.device is CPU
+                if near and np.may_share_memory(storage.buffer, other.buffer):
                     raise CompileError("it writes to a tensor that shares its memory with another")

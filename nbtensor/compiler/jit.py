@@ -19,7 +19,7 @@ from nbtensor.compiler.programs import checked_threads
 from nbtensor.compiler.variants import FAILED, FLOATS, Variant
 from nbtensor.core.modes import MODE
 from nbtensor.core.nests import leaves_of, map_leaves
-from nbtensor.core.storage import Cell
+from nbtensor.core.storage import Storage
 from nbtensor.core.tensor import Tensor, assemble
 from nbtensor.graph.devices import CPU
 from nbtensor.graph.errors import CompileError
@@ -117,9 +117,9 @@ def _as_leaf(value: Any) -> Any:
     is_array = type(value) in (np.ndarray, np.memmap)
     if not (is_array and value.dtype.isnative and value.dtype.char in _DTYPES):
         return value
-    cell = Cell(array := np.asarray(value))
-    cell.shared = True
-    return assemble(cell, None, array, _Array)
+    storage = Storage(array := np.asarray(value))
+    storage.shared = True
+    return assemble(storage, None, array, _Array)
 
 
 def _kind_of(value: Any) -> Hashable:
@@ -185,10 +185,12 @@ class _Cache:
         key: list[Any] = [mode.recording, mode.training, mode.evaluating]
         for x in leaves:
             if isinstance(x, Tensor):
-                cell, data = x._cell, x._data
-                role = cell.tracked and ("result" if x._step or cell.has_history() else "leaf")
+                storage, data = x._storage, x._data
+                role = storage.tracked and (
+                    "result" if x._step or storage.has_history() else "leaf"
+                )
                 role = "array" if type(x) is _Array else role
-                usable = data is not None and cell.device is CPU
+                usable = data is not None and storage.device is CPU
                 key += (data.shape, data.dtype, role) if usable else (None,)  # type: ignore[union-attr]
             else:
                 free = type(x) in FLOATS and not self._bakes_floats

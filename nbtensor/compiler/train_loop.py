@@ -42,13 +42,13 @@ class CompiledLoop:
         device: Device = CPU,
     ) -> None:
         self._guard = Guard(roots)
-        cells = {tensor._cell for tensor in decaying}
-        arguments = (step, batches, self._guard, cells, device, patient)
+        storages = {tensor._storage for tensor in decaying}
+        arguments = (step, batches, self._guard, storages, device, patient)
         self._capture = found = capture(*arguments)
 
         def traces_alike() -> bool:
             again = capture(*arguments)
-            return (again.key, again.cells) == (found.key, found.cells)
+            return (again.key, again.storages) == (found.key, found.storages)
 
         program = program_for(found.routines, found.key, threads, traces_alike)
         self.threads = program.threads
@@ -64,7 +64,7 @@ class CompiledLoop:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Inside this block the loop has the state, and `run` may be called."""
-        cells = self._capture.cells
+        storages = self._capture.storages
         self._runner.load(self._capture.state())
         try:
             with np.errstate(all="ignore"):
@@ -72,8 +72,8 @@ class CompiledLoop:
         finally:
             for slot in self._written:
                 if (value := self._runner.read(slot)) is not None:
-                    with using(device := cells[slot].device):
-                        cells[slot].opened()[...] = move(value, device)
+                    with using(device := storages[slot].device):
+                        storages[slot].opened()[...] = move(value, device)
 
     def run(self, number: int, data: Sequence[NDArray[Any]], rows: NDArray[Any]) -> list[Any]:
         """A step on `data[rows[0]]`, then on `data[rows[1]]`, ...; the outputs of them all.

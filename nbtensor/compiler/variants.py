@@ -17,7 +17,7 @@ from nbtensor.core import generator
 from nbtensor.core.modes import MODE, Switch
 from nbtensor.core.nests import leaves_of, refilled
 from nbtensor.core.recording import record_op
-from nbtensor.core.storage import SUMMING, Cell, open_all
+from nbtensor.core.storage import SUMMING, Storage, open_all
 from nbtensor.core.tensor import Tensor, assemble, wrap
 from nbtensor.core.unused_gradients import UNUSED
 from nbtensor.core.writing import write
@@ -52,7 +52,7 @@ class Variant:
         self._floats = {
             i: Float() for i, x in enumerate(leaves) if type(x) in FLOATS and not bakes_floats
         }
-        self._places = {cell: place for place, cell in self._arguments.items()}
+        self._places = {storage: place for place, storage in self._arguments.items()}
         for place, holder in self._floats.items():
             holder.value = leaves[place]
 
@@ -68,7 +68,7 @@ class Variant:
             raise CompileError("it needs the value of a float")
         has_float32 = np.float32 in map(type, leaves)
         self._float_check = FloatCheck(call.trace, has_float32) if self._floats else None
-        self._changed = {*call.writes, *(gradient.cell for gradient in call.gradients)}
+        self._changed = {*call.writes, *(gradient.storage for gradient in call.gradients)}
         self._check_arguments(leaves)
         self._derivatives = {
             number: Derivative(call, output, threads)
@@ -81,19 +81,19 @@ class Variant:
         self._sources = list(map(self._source, call.inputs))
         self._outputs = list(map(room_for, call.outputs))
         self._kept = {node: room_for(node) for node in kept}
-        left = [(g, self._places.get(g.cell), _scratch(g.node)) for g in call.gradients]
+        left = [(g, self._places.get(g.storage), _scratch(g.node)) for g in call.gradients]
         # Nearly all gradients simply replace those of captured tensors.
         self._new_gradients = [
-            (g.cell, x, g.fresh) for g, place, x in left if g.replaced and place is None
+            (g.storage, x, g.fresh) for g, place, x in left if g.replaced and place is None
         ]
         self._gradients = [
-            (g.cell, place, g.replaced, x, g.fresh)
+            (g.storage, place, g.replaced, x, g.fresh)
             for g, place, x in left
             if not (g.replaced and place is None)
         ]
-        self._written = [cell for cell in call.writes if cell not in self._places]
-        self._shared: list[Array] = [cell.buffer for cell in self._written if cell.shared]
-        targets: list[Array] = [*self._outputs, *(cell.buffer for cell in call.writes)]
+        self._written = [storage for storage in call.writes if storage not in self._places]
+        self._shared: list[Array] = [storage.buffer for storage in self._written if storage.shared]
+        targets: list[Array] = [*self._outputs, *(storage.buffer for storage in call.writes)]
         targets += [x._data for _, _, x in left if x is not None]
         if not all(target.flags.c_contiguous for target in targets):
             raise CompileError("it writes to a tensor that shares a strided array")
@@ -109,7 +109,7 @@ class Variant:
         self._uses = call.trace.gradient_uses
         self._has_effects = bool(self._changed or self._uses.events)
         self._captured = set(call.trace.captured.values())
-        self._generator = own if own.tensors[0]._cell in self._captured else None
+        self._generator = own if own.tensors[0]._storage in self._captured else None
         self._rooms: list[tuple[int, Array]] = [(i, x.buffer) for i, x in self._arguments.items()]
         self._lent = self._worth_lending()
         if self._lent is not None:
@@ -117,20 +117,22 @@ class Variant:
                 room[...] = leaves[place]._data
         self._changes_arguments = not self._changed.isdisjoint(self._places)
         self._looked_at = list(call.trace.looked_at.items())
-        self._not_summing = [cell for cell in call.trace.not_summing if cell not in self._places]
+        self._not_summing = [
+            storage for storage in call.trace.not_summing if storage not in self._places
+        ]
         self._not_summing_arguments = [
-            place for cell, place in self._places.items() if cell in call.trace.not_summing
+            place for storage, place in self._places.items() if storage in call.trace.not_summing
         ]
 
     def _check_arguments(self, leaves: Sequence[Any]) -> None:
         trace = self._call.trace
-        for cell, number in self._places.items():
-            if cell in trace.ignored and leaves[number]._cell in trace.captured.values():
+        for storage, number in self._places.items():
+            if storage in trace.ignored and leaves[number]._storage in trace.captured.values():
                 raise CompileError("it differentiates by an argument, but uses the original tensor")
         for gradient in self._call.gradients:
-            if (place := self._places.get(gradient.cell)) is not None:
+            if (place := self._places.get(gradient.storage)) is not None:
                 tensor = leaves[place]
-                if not tensor._cell.attached or tensor._step or tensor._cell.has_history():
+                if not tensor._storage.attached or tensor._step or tensor._storage.has_history():
                     raise CompileError("it calls backward() through an argument that was recorded")
 
     def _source(self, node: Node) -> Array:
@@ -148,29 +150,29 @@ class Variant:
 
     def _worth_lending(self) -> dict[int, int] | None:
         """For a call that moves much data, which source each argument is, if it is only read."""
-        cells = map(self._call.trace.captured.get, self._call.inputs)
+        storages = map(self._call.trace.captured.get, self._call.inputs)
         lent = {
-            self._places[cell]: number
-            for number, cell in enumerate(cells)
-            if cell in self._places and cell not in self._call.writes
+            self._places[storage]: number
+            for number, storage in enumerate(storages)
+            if storage in self._places and storage not in self._call.writes
         }
         arrays = [*self._outputs, *(self._sources[number] for number in lent.values())]
         return lent if self.bound.pays_to_swap(sum(x.nbytes for x in arrays)) else None
 
-    def _real(self, cell: Cell, leaves: Sequence[Any]) -> Any:
-        return leaves[self._places[cell]]._cell if cell in self._places else cell
+    def _real(self, storage: Storage, leaves: Sequence[Any]) -> Any:
+        return leaves[self._places[storage]]._storage if storage in self._places else storage
 
     def fits(self, leaves: Sequence[Any]) -> bool:
         """Whether the gradients that the trace looked at are, or are not, there again."""
-        for cell, expected in self._looked_at:
-            real = self._real(cell, leaves)
+        for storage, expected in self._looked_at:
+            real = self._real(storage, leaves)
             if (real.grad is not None, real.fresh) != expected:
                 return False
-        for cell in self._not_summing:
-            if cell.fresh == SUMMING:
+        for storage in self._not_summing:
+            if storage.fresh == SUMMING:
                 return False
         for place in self._not_summing_arguments:  # noqa: SIM110
-            if leaves[place]._cell.fresh == SUMMING:
+            if leaves[place]._storage.fresh == SUMMING:
                 return False
         return True
 
@@ -226,15 +228,15 @@ class Variant:
         if self._shared and not all(array.flags.writeable for array in self._shared):
             return True  # its owner has made it read-only since
         for place, _ in self._rooms:
-            real = leaves[place]._cell
+            real = leaves[place]._storage
             if self._changes_arguments or real.shared or real in self._changed:
                 break
         else:
             return False
-        seen: dict[Cell, Cell] = {}
+        seen: dict[Storage, Storage] = {}
         for place, own in self._arguments.items():
             tensor = leaves[place]
-            real = tensor._cell
+            real = tensor._storage
             twin = real if real in self._captured else seen.setdefault(real, own)
             if twin is not own and (twin in self._changed or own in self._changed):
                 return True
@@ -244,23 +246,25 @@ class Variant:
                 return True
         return False
 
-    def _overlaps(self, real: Cell, own: Cell, leaves: Sequence[Any]) -> bool:
-        others = (cell for cell in self._captured if cell is not own)
+    def _overlaps(self, real: Storage, own: Storage, leaves: Sequence[Any]) -> bool:
+        others = (storage for storage in self._captured if storage is not own)
         return any(
-            np.may_share_memory(real.buffer, self._real(cell, leaves).buffer)
-            for cell in others
-            if own in self._call.writes or cell in self._call.writes
+            np.may_share_memory(real.buffer, self._real(storage, leaves).buffer)
+            for storage in others
+            if own in self._call.writes or storage in self._call.writes
         )
 
     def _leave_effects(self, leaves: Sequence[Any]) -> None:
         swaps = None
         if self._changes_arguments:
-            swaps = {ref(cell): ref(leaves[place]._cell) for cell, place in self._places.items()}
+            swaps = {
+                ref(storage): ref(leaves[place]._storage) for storage, place in self._places.items()
+            }
         self._uses.repeat(swaps)
-        for cell, gradient, fresh in self._new_gradients:
-            cell.grad, cell.fresh = gradient, fresh
-        for cell, place, replaced, gradient, fresh in self._gradients:
-            real = cell if place is None else leaves[place]._cell
+        for storage, gradient, fresh in self._new_gradients:
+            storage.grad, storage.fresh = gradient, fresh
+        for storage, place, replaced, gradient, fresh in self._gradients:
+            real = storage if place is None else leaves[place]._storage
             real.fresh = fresh
             if replaced:  # an argument may be another tensor next time, so it gets its own copy
                 real.grad = None if gradient is None else wrap(gradient.numpy())
@@ -269,21 +273,25 @@ class Variant:
                     write(real.grad, gradient)
         if len(self._written) < len(self._call.writes):
             with Switch(recording=False):
-                for place, cell in self._arguments.items():
-                    if cell in self._call.writes:
-                        write(leaves[place], wrap(cell.buffer))
+                for place, storage in self._arguments.items():
+                    if storage in self._call.writes:
+                        write(leaves[place], wrap(storage.buffer))
 
     def _operands(self, leaves: Sequence[Any]) -> dict[Node, Tensor]:
         """The call's inputs as tensors, which keep the values that they have now."""
         operands = {}
         for node, array in zip(self._call.inputs, self._sources, strict=True):
-            cell = self._call.trace.captured.get(node)
-            if cell in self._places:
-                tensor = leaves[self._places[cell]]
+            storage = self._call.trace.captured.get(node)
+            if storage in self._places:
+                tensor = leaves[self._places[storage]]
             else:
-                tensor = wrap(array.copy()) if cell is None else assemble(cell, None, cell.buffer)
+                tensor = (
+                    wrap(array.copy())
+                    if storage is None
+                    else assemble(storage, None, storage.buffer)
+                )
             with Switch(recording=True):
-                operands[node] = tensor.copy() if cell in self._call.writes else tensor
+                operands[node] = tensor.copy() if storage in self._call.writes else tensor
         return operands
 
     def _record(self, operands: dict[Node, Tensor], results: list[Tensor]) -> None:
@@ -291,7 +299,7 @@ class Variant:
         for number, derivative in self._derivatives.items():
             inputs = [operands[node] for node in derivative.inputs]
             for place, node in enumerate(derivative.inputs):
-                if inputs[place]._cell.tracked and node not in derivative.wanted:
+                if inputs[place]._storage.tracked and node not in derivative.wanted:
                     inputs[place] = inputs[place].detach()
             op = CompiledCall(self._name, derivative, kept)
             record_op(op, inputs, [x._data for x in inputs], {}, results[number], MODE.get(), 4)
@@ -311,5 +319,5 @@ def _scratch(node: Node | None) -> Tensor | None:
     if node is None:
         return None
     tensor = wrap(room_for(node))
-    tensor._cell.scratch = True
+    tensor._storage.scratch = True
     return tensor

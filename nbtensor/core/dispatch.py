@@ -152,7 +152,7 @@ def symbolic_node(x: Any, device: Device, mode: Mode) -> Node:
         return number_node(x, device)
     if x._data is None:
         return x._node()
-    if x._cell.borrowed:
+    if x._storage.borrowed:
         return symbolic_constant(x._data.copy(), x.shape, x.dtype, device)._node()
     if mode.trace is None:
         raise CompileError(

@@ -24,7 +24,7 @@ def export(x: Tensor, copy: bool | None, **options: Any) -> Any:
     if copy is None and any(stride < 0 for stride in data.strides):
         data = data.copy()  # PyTorch would abort the whole process, and JAX refuses
     elif not copy:
-        x._cell.share()
+        x._storage.share()
     return data.__dlpack__(copy=copy, **options)
 
 

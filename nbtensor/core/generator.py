@@ -37,7 +37,7 @@ class Generator:
     def follow(self, other: "Generator") -> None:
         """Draw next what `other` would."""
         for own, tensor in zip(self.tensors, other.tensors, strict=True):
-            own._cell.opened()[...] = tensor._data
+            own._storage.opened()[...] = tensor._data
 
 
 SHARED = Generator((int.from_bytes(os.urandom(8)), 0, 0))

@@ -11,7 +11,7 @@ from nbtensor.core.backward import backpropagate, is_spent
 from nbtensor.core.modes import MODE, pause
 from nbtensor.core.retention import THREAD, note_float_error
 from nbtensor.core.rule_values import OnArrays, OnTensors
-from nbtensor.core.storage import SUMMING, Cell
+from nbtensor.core.storage import SUMMING, Storage
 from nbtensor.core.tensor import Tensor, seen_now, wrap
 from nbtensor.core.unused_gradients import UNUSED, Key, TracedUses, UnusedGradients
 from nbtensor.graph.devices import CPU, Array, copied
@@ -23,18 +23,18 @@ from nbtensor.ops.sources import variable
 
 def attach(x: Tensor) -> None:
     """Have `backward()` fill in the gradient of `x`, and go on to what it was computed from."""
-    if x._cell.stands_in:
+    if x._storage.stands_in:
         raise CompileError("it attaches a gradient to a tensor from outside")
-    if x._cell.attached and x._step is None and not x._cell.has_history():
+    if x._storage.attached and x._step is None and not x._storage.has_history():
         return
-    past = x._node() if x._cell.tracked else None
+    past = x._node() if x._storage.tracked else None
     trace = MODE.get().trace
     if past and trace and any(past.number <= root.number for root in trace.spent):
         raise CompileError("it attaches a gradient to a result from before a backward pass")
     make_leaf(x)
     if past is not None and not is_spent(past):
-        past.retainer = ref(x._cell)
-        x._cell.become(past)
+        past.retainer = ref(x._storage)
+        x._storage.become(past)
 
 
 def make_leaf(x: Tensor) -> None:
@@ -48,32 +48,32 @@ def make_leaf(x: Tensor) -> None:
         raise CompileError("it attaches a gradient to a tensor from outside")
     source = x._node() if x._data is None else None
     if x._step is not None:
-        # The view gets a cell of its own on the same memory. Neither sees the other's writes.
-        x._cell.share()
-        cell = Cell(x._data)
-        cell.device, cell.shared = x.device, True
-        x._cell, x._step = cell, None
-    x._cell.attached = True
-    x._cell.restart(source)
+        # The view gets a storage of its own on the same memory. Neither sees the other's writes.
+        x._storage.share()
+        storage = Storage(x._data)
+        storage.device, storage.shared = x.device, True
+        x._storage, x._step = storage, None
+    x._storage.attached = True
+    x._storage.restart(source)
 
 
 def set_grad(x: Tensor, value: Any) -> None:
     """x.grad = value. An optimiser takes it for a fresh gradient."""
     if value is None:
         return clear([x])
-    cell = seen_now(x)._cell
-    if not cell.attached or x._step is not None:
+    storage = seen_now(x)._storage
+    if not storage.attached or x._step is not None:
         raise GradientError("This tensor has no gradient to set. Call attach_grad() first.")
-    cell.grad = _shaped_like(x, value, "The gradient")
-    cell.fresh = SUMMING if cell.is_summing() else True
+    storage.grad = _shaped_like(x, value, "The gradient")
+    storage.fresh = SUMMING if storage.is_summing() else True
 
 
 def clear(tensors: Iterable[Tensor]) -> None:
     """`zero_grad()`: drop the gradients, and let backward passes add up until the next step."""
-    cells = [seen_now(x)._cell for x in tensors]
-    for cell in cells:
-        cell.grad, cell.fresh = None, SUMMING
-    unused().cleared(list(map(ref, cells)))
+    storages = [seen_now(x)._storage for x in tensors]
+    for storage in storages:
+        storage.grad, storage.fresh = None, SUMMING
+    unused().cleared(list(map(ref, storages)))
 
 
 def unused() -> UnusedGradients | TracedUses:
@@ -160,13 +160,13 @@ def _deliver(found: list[tuple[Node, Tensor]], accumulate: bool) -> None:
     added: set[Key] = set()
     for leaf, gradient in found:
         owner = leaf.retainer or leaf.attrs["owner"]
-        if owner is not None and (cell := owner()) is not None and cell.attached:
-            summing = cell.is_summing()
+        if owner is not None and (storage := owner()) is not None and storage.attached:
+            summing = storage.is_summing()
             adds = summing or accumulate
-            if owner in overwritten or (adds and cell.fresh and cell.grad is not None):
+            if owner in overwritten or (adds and storage.fresh and storage.grad is not None):
                 with pause():
-                    gradient = cell.grad + gradient
-            cell.grad, cell.fresh = gradient, SUMMING if summing else True
+                    gradient = storage.grad + gradient
+            storage.grad, storage.fresh = gradient, SUMMING if summing else True
             (added if adds else overwritten).add(owner)
     if overwritten:
         unused().overwritten(overwritten)

@@ -67,14 +67,14 @@ def write(x: Tensor, key: Any, value: Any) -> None:
     value = writing.fitted(value, x, tuple(shape[axis] for axis in order))
     value = transpose(value, axes=tuple(map(order.index, range(len(order)))))
     mode = MODE.get()
-    if mode.recording or mode.trace or x._cell.tracked or view._data is None:
+    if mode.recording or mode.trace or x._storage.tracked or view._data is None:
         return writing.write(view, scatter(view, value, *indices))
     writing.check_writable(view)
-    x._cell.call_in_loans()
+    x._storage.call_in_loans()
     with using(x.device):
         at = tuple(i._data for i in indices)
         write_at(array_module(x.device), view._data, at, value._values("writes to a tensor"))
-    x._cell.become(None)
+    x._storage.become(None)
 
 
 def _order(rank: int, made: int, place: int) -> tuple[int, ...]:

@@ -52,7 +52,7 @@ def to_numpy(x: Tensor, dtype: Any, copy: bool | None) -> NDArray[Any]:
     )
     if copy is not False:
         return np.array(data, dtype)
-    x._cell.share()
+    x._storage.share()
     return np.asarray(data.view(), dtype, copy=False)
 
 
@@ -60,7 +60,7 @@ def duplicate(x: Tensor) -> Tensor:
     """`copy.copy` and `copy.deepcopy`."""
     is_weight_for_graph = is_building() and x._data is not None
     if not is_weight_for_graph and is_recorded(x):
-        if x._cell.attached and x._step is None:
+        if x._storage.attached and x._step is None:
             keep_gradient(
                 x,
                 "copy.copy and copy.deepcopy give it a .grad of its own. Use x.copy() to let the "
@@ -72,18 +72,18 @@ def duplicate(x: Tensor) -> Tensor:
 
 def reduce(x: Tensor) -> tuple[Any, ...]:
     """A pickled tensor keeps its values and its attachment, but not its history."""
-    attached = x._cell.attached and x._step is None
+    attached = x._storage.attached and x._step is None
     if not attached and x._data is not None:
         keep_gradient(x, "it was pickled. Pickle x.detach() if no gradient is wanted.")
-    return _restore, (type(x), x.numpy(), x.device, attached, x._cell.name)
+    return _restore, (type(x), x.numpy(), x.device, attached, x._storage.name)
 
 
 def _restore(
     kind: type, values: NDArray[Any], device: Device, attached: bool, name: str | None
 ) -> Tensor:
     plain = asarray(values, device=device, copy=True)
-    x = assemble(plain._cell, None, plain._data, kind)
-    x._cell.name = name
+    x = assemble(plain._storage, None, plain._data, kind)
+    x._storage.name = name
     if attached:
         x.attach_grad()
     return x

@@ -210,5 +210,5 @@ def _convert(value: Any, dtype: DType, device: Device) -> Tensor | Array:
     with using(device):
         converted = array_module(device).asarray(value, dtype)
     borrowed = wrap(converted)
-    borrowed._cell.shared = borrowed._cell.borrowed = True
+    borrowed._storage.shared = borrowed._storage.borrowed = True
     return borrowed

@@ -32,12 +32,12 @@ def record_op(
     keep, tracked = mode.keep, False
     if op.differentiable:
         for x in operands:
-            if isinstance(x, Tensor) and x._cell.tracked:
+            if isinstance(x, Tensor) and x._storage.tracked:
                 tracked = True
                 break
     several = type(result) is tuple
     first = result[0] if several else result
-    data, cell = first._data, first._cell
+    data, storage = first._data, first._storage
     dtype = data.dtype
     if tracked and dtype is not float32 and not several:
         tracked = carries_gradient(op, dtype)
@@ -49,13 +49,13 @@ def record_op(
     inputs: list[Node] = []
     for x in operands:
         if not isinstance(x, Tensor):
-            inputs.append(number_node(arrays[len(inputs)], cell.device))
+            inputs.append(number_node(arrays[len(inputs)], storage.device))
         elif keep or x._step is not None:
             inputs.append(node_of(x, keep))
         else:
-            source = x._cell  # `node_of`, for a whole tensor
+            source = x._storage  # `node_of`, for a whole tensor
             inputs.append(source.node or source.current())
-    node = Node(op, tuple(inputs), attrs, data.shape, dtype, cell.device)
+    node = Node(op, tuple(inputs), attrs, data.shape, dtype, storage.device)
     node.tracked, node.keep = tracked, keep
     node.calls = (node.scope and node.scope.calls) or call_path(mode.frame, own_frames)
     if tracked and op.saves:
@@ -64,11 +64,11 @@ def record_op(
         if keep:
             node.seconds = seconds
         return _record_parts(node, result)
-    cell.node, cell.tracked = node, tracked
+    storage.node, storage.tracked = node, tracked
     if keep:
         node.value, node.seconds = data, seconds
     elif data.size <= TINY:
-        node.value = data  # the cell swaps in a copy before any write
+        node.value = data  # the storage swaps in a copy before any write
 
 
 def _record_parts(node: Node, results: tuple[Tensor, ...]) -> None:
@@ -79,7 +79,7 @@ def _record_parts(node: Node, results: tuple[Tensor, ...]) -> None:
         picked = pick_node(node, part)
         picked.keep = node.keep
         picked.value = result._data if node.keep or result.size <= TINY else None
-        result._cell.become(picked)
+        result._storage.become(picked)
 
 
 def carries_gradient(op: Op, dtype: DType) -> bool:
@@ -106,7 +106,7 @@ def save(
                     continue
                 x = result if position == OUT else operands[position]
                 if isinstance(x, Tensor):
-                    saved[position] = x._cell.lend(x._data, x._step)
+                    saved[position] = x._storage.lend(x._data, x._step)
                 elif type(x) is tuple:  # the results of an op that has several
                     saved[position] = Saved(tuple([copied(part._data) for part in x]))
                 elif node.device is CPU:

@@ -69,7 +69,7 @@ class Recent:
         for leaf, gradient in found:
             data: Array = gradient._data
             if data.size > TINY:
-                gradient._cell.loan = loan = Saved(data)
+                gradient._storage.loan = loan = Saved(data)
                 loans.append((leaf, ref(loan)))
         loss: Any = root.value
         bad = loss is not None and root.device is CPU and not root.shape and not math.isfinite(loss)
@@ -106,9 +106,9 @@ def _copied_parameters(found: list[tuple[Node, Tensor]]) -> list[Array | None]:
     """Copies for the variables to refer to, since an optimiser is about to overwrite them."""
     buffers = {}
     for leaf, _ in found:
-        cell = (owner := leaf.attrs["owner"]) and owner()
-        if cell and cell.node is leaf and leaf.value is None and not cell.shared:
-            buffers[leaf] = cell.buffer
+        storage = (owner := leaf.attrs["owner"]) and owner()
+        if storage and storage.node is leaf and leaf.value is None and not storage.shared:
+            buffers[leaf] = storage.buffer
     if sum(buffer.nbytes for buffer in buffers.values()) > _PARAMETERS_TOTAL:
         return []
     copies = {leaf: copied(buffer) for leaf, buffer in buffers.items()}

@@ -53,6 +53,8 @@ class OnTensors:
         if array is None:
             return symbolic(node)
         tensor = wrap(array)
-        tensor._cell.become(node)
-        tensor._cell.shared = True  # the array may still be lent by a tensor that is written later
+        tensor._storage.become(node)
+        tensor._storage.shared = (
+            True  # the array may still be lent by a tensor that is written later
+        )
         return tensor

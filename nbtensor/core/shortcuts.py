@@ -12,7 +12,7 @@ from numpy import ndarray
 
 from nbtensor.core.modes import MODE
 from nbtensor.core.recording import node_of, number_node, save
-from nbtensor.core.storage import Cell
+from nbtensor.core.storage import Storage
 from nbtensor.core.tensor import Tensor
 from nbtensor.debug.shape_warnings import check
 from nbtensor.graph.devices import CPU
@@ -60,15 +60,15 @@ def _quick(op: Op, general: _Operator, *, reflected: bool) -> _Operator:
         elif not out.flags.c_contiguous:
             out = out.copy()
         result = _new(Tensor)
-        result._cell = cell = Cell(out)
+        result._storage = storage = Storage(out)
         result._step = None
         result._data = out
 
-        if mode.recording and (x._cell.tracked or (is_tensor and y._cell.tracked)):
+        if mode.recording and (x._storage.tracked or (is_tensor and y._storage.tracked)):
             if is_tensor:
                 inputs = (
-                    (x._step is None and x._cell.node) or node_of(x),
-                    (y._step is None and y._cell.node) or node_of(y),
+                    (x._step is None and x._storage.node) or node_of(x),
+                    (y._step is None and y._storage.node) or node_of(y),
                 )
             else:
                 b = dtype.type(b)
@@ -76,8 +76,8 @@ def _quick(op: Op, general: _Operator, *, reflected: bool) -> _Operator:
                     inputs = (number_node(b, CPU), node_of(x))
                 else:
                     inputs = (node_of(x), number_node(b, CPU))
-            cell.node = node = Node(op, inputs, _NO_ATTRS, out.shape, dtype, CPU)
-            cell.tracked = node.tracked = True
+            storage.node = node = Node(op, inputs, _NO_ATTRS, out.shape, dtype, CPU)
+            storage.tracked = node.tracked = True
             if out.size <= TINY:
                 node.value = out
             caller = _frame(1)

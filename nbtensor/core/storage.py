@@ -14,12 +14,12 @@ from nbtensor.ops.sources import input_, variable
 if TYPE_CHECKING:
     from nbtensor.core.tensor import Tensor
 
-# `Cell.fresh` from `zero_grad()` to the next step. Backward passes then add to `grad`, if any.
+# `Storage.fresh` from `zero_grad()` to the next step. Backward passes then add to `grad`, if any.
 SUMMING = 2
 
 
-class Cell:
-    """The buffer never moves. A write changes it in place and gives the cell a new node.
+class Storage:
+    """The buffer never moves. A write changes it in place and gives the storage a new node.
 
     The graph borrows from the buffer and copies nothing. Whoever writes calls the loans in first.
     """
@@ -27,7 +27,7 @@ class Cell:
     shared = False  # something outside may write to the buffer unseen
     borrowed = False  # an array that was passed to one op as it was
     scratch = False  # compiled code will overwrite it, so a user is given a copy
-    stands_in = False  # in traced code, for a cell from outside
+    stands_in = False  # in traced code, for a storage from outside
     originals: tuple[Tensor, ...] = ()  # what `grad` copied, to make this argument
     name: str | None = None
 
@@ -162,15 +162,15 @@ class Cell:
             self.node.attrs["shared"] = True
 
 
-def open_all(cells: list[Cell]) -> None:
+def open_all(storages: list[Storage]) -> None:
     """`opened()` for each. A compiled step finds them open already, and is spared the calls."""
-    for cell in cells:
-        if cell.node is not None or cell.loan is not None:
-            cell.opened()
+    for storage in storages:
+        if storage.node is not None or storage.loan is not None:
+            storage.opened()
 
 
 class Step:
-    """One view op on the way from a cell to a tensor that looks into it."""
+    """One view op on the way from a storage to a tensor that looks into it."""
 
     __slots__ = ("attrs", "before", "built", "op")
 
@@ -178,17 +178,17 @@ class Step:
         self.before = before
         self.op = op
         self.attrs = attrs
-        self.built: tuple[Node, Node] | None = None  # a node of the cell, and this view of it
+        self.built: tuple[Node, Node] | None = None  # a node of the storage, and this view of it
 
     def path(self) -> list[Step]:
-        """The steps from the cell up to this one."""
+        """The steps from the storage up to this one."""
         steps: list[Step] = [self]
         while (before := steps[-1].before) is not None:
             steps.append(before)
         return steps[::-1]
 
     def node(self, base: Node) -> Node:
-        """The node of this view, when the cell's node is `base`."""
+        """The node of this view, when the storage's node is `base`."""
         node, missing = base, []
         step: Step | None = self
         while step is not None:

@@ -16,7 +16,7 @@ from nbtensor import hooks
 from nbtensor.core import name_hints
 from nbtensor.core.methods import Methods
 from nbtensor.core.modes import MODE
-from nbtensor.core.storage import Cell, Step
+from nbtensor.core.storage import Step, Storage
 from nbtensor.graph.devices import CPU, Array, Device, as_device, device_of, is_gpu_array, move
 from nbtensor.graph.dtypes import DType, as_dtype, check_cast
 from nbtensor.graph.errors import CompileError, GraphError, ShapeError
@@ -64,12 +64,12 @@ def _operators(op: Op) -> tuple[_Operator, _Operator, _Operator]:
 class Tensor(Operand, Methods):
     """An n-dimensional array on a device. Make one with `nbt.tensor`, `nbt.zeros` and the like.
 
-    A tensor is a cell, which it shares with its views, and the steps that lead from that cell to
+    A tensor is a storage, which it shares with its views, and the steps that lead from there to
     the part that it shows.
     """
 
-    __slots__ = ("__weakref__", "_cell", "_data", "_step")
-    _cell: Cell
+    __slots__ = ("__weakref__", "_data", "_step", "_storage")
+    _storage: Storage
     _step: Step | None
     _data: Array | None  # None while the tensor is symbolic
     _is_number = False  # it stands for a Python float
@@ -79,7 +79,7 @@ class Tensor(Operand, Methods):
 
     def _node(self) -> Node:
         """The node of the present value."""
-        base = self._cell.node or self._cell.current()
+        base = self._storage.node or self._storage.current()
         return base if self._step is None else self._step.node(base)
 
     def _values(self, use: str) -> Array:
@@ -92,7 +92,7 @@ class Tensor(Operand, Methods):
                     "them with nbt.Session(graph).run(...); to choose by them, use nbt.where."
                 )
             raise CompileError(f"it {use}, and a tensor has no values while it is being traced")
-        if mode.reads is not None and self._cell.tracked:
+        if mode.reads is not None and self._storage.tracked:
             mode.reads.add(use)
         return self._data
 
@@ -111,7 +111,7 @@ class Tensor(Operand, Methods):
     @property
     def device(self) -> Device:
         """Where the elements are kept."""
-        return self._cell.device
+        return self._storage.device
 
     @property
     def ndim(self) -> int:
@@ -146,12 +146,12 @@ class Tensor(Operand, Methods):
 
         Setting it to None does what `zero_grad()` does, for this tensor.
         """
-        cell = seen_now(self)._cell
-        if self._step is not None or (grad := cell.grad) is None:
+        storage = seen_now(self)._storage
+        if self._step is not None or (grad := storage.grad) is None:
             return None
         gradients.unused().read()
-        if grad._cell.scratch:
-            cell.grad = grad = wrap(grad.numpy())
+        if grad._storage.scratch:
+            storage.grad = grad = wrap(grad.numpy())
         return grad
 
     @grad.setter
@@ -161,7 +161,7 @@ class Tensor(Operand, Methods):
     @property
     def requires_grad(self) -> bool:
         """Whether a gradient can flow to this tensor, or back through it."""
-        return seen_now(self)._cell.tracked
+        return seen_now(self)._storage.tracked
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
@@ -424,10 +424,12 @@ for _name in name_hints.METHODS:
     setattr(Tensor, _name, name_hints.Absent(_name))
 
 
-def assemble(cell: Cell, step: Step | None, data: Array | None, kind: type = Tensor) -> Tensor:
+def assemble(
+    storage: Storage, step: Step | None, data: Array | None, kind: type = Tensor
+) -> Tensor:
     """A tensor from its parts."""
     tensor: Tensor = object.__new__(kind)
-    tensor._cell, tensor._step, tensor._data = cell, step, data
+    tensor._storage, tensor._step, tensor._data = storage, step, data
     return tensor
 
 
@@ -435,21 +437,21 @@ def wrap(array: Array) -> Tensor:
     """A tensor that takes `array` as its buffer."""
     if type(array) is np.ndarray:
         tensor = _new(Tensor)  # as `assemble` would, but every op comes through here
-        tensor._cell, tensor._step, tensor._data = Cell(array), None, array
+        tensor._storage, tensor._step, tensor._data = Storage(array), None, array
         return tensor
     if isinstance(array, np.generic):  # what NumPy returns in place of a 0-d array
         return wrap(np.asarray(array))
-    cell = Cell(array)
-    cell.device = device_of(array)
-    return assemble(cell, None, array)
+    storage = Storage(array)
+    storage.device = device_of(array)
+    return assemble(storage, None, array)
 
 
 def symbolic(node: Node, kind: type = Tensor) -> Tensor:
     """A tensor that stands for `node` and has no values."""
-    cell = Cell(None)
-    cell.device = node.device
-    cell.become(node)
-    return assemble(cell, None, None, kind)
+    storage = Storage(None)
+    storage.device = node.device
+    storage.become(node)
+    return assemble(storage, None, None, kind)
 
 
 def seen_now(tensor: Tensor) -> Tensor:

@@ -9,10 +9,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 from weakref import ref
 
-from nbtensor.core.storage import Cell
+from nbtensor.core.storage import Storage
 from nbtensor.graph.errors import CompileError, GradientError
 
-Key = ref[Cell]  # weak, so that no model is kept alive
+Key = ref[Storage]  # weak, so that no model is kept alive
 
 _MOST_STEPS = 3  # in a row; fewer happen to anyone who runs a notebook's cells by hand
 
@@ -82,10 +82,10 @@ UNUSED = _PerThread()
 class TracedUses:
     """What traced code did with gradients, for each call of the compiled code to repeat.
 
-    `outside` gives the real cell that a traced one stands for, if there is one.
+    `outside` gives the real storage that a traced one stands for, if there is one.
     """
 
-    def __init__(self, outside: Callable[[Any], Cell | None]) -> None:
+    def __init__(self, outside: Callable[[Any], Storage | None]) -> None:
         self._outside, self._alone = outside, UnusedGradients()
         self.events: list[tuple[Callable[[UnusedGradients, Any], None], frozenset[Key]]] = []
         self.stepped: set[Key] = set()
@@ -113,13 +113,15 @@ class TracedUses:
         self._note(UnusedGradients.stepping, real)
 
     def repeat(self, swaps: Mapping[Key, Key] | None) -> None:
-        """Tell this thread's record. `swaps` gives the cells of this call's arguments."""
+        """Tell this thread's record. `swaps` gives the storages of this call's arguments."""
         unused = UNUSED.gradients
         for tell, keys in self.events:
             tell(unused, [swaps.get(key, key) for key in keys] if swaps else keys)
 
     def _real(self, keys: Iterable[Key]) -> frozenset[Key]:
-        return frozenset(ref(cell) for key in keys if (cell := self._outside(key())) is not None)
+        return frozenset(
+            ref(storage) for key in keys if (storage := self._outside(key())) is not None
+        )
 
     def _note(self, tell: Callable[[UnusedGradients, Any], None], keys: frozenset[Key]) -> None:
         tell(self._alone, keys)

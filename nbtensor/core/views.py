@@ -1,4 +1,4 @@
-"""Tensors that look into the cell of another."""
+"""Tensors that look into the storage of another."""
 
 from typing import Any
 
@@ -27,15 +27,15 @@ def view(x: Tensor, op: View, attrs: dict[str, Any]) -> Tensor:
     data = x._data
     if data is not None:
         try:
-            data = op.compute(array_module(x._cell.device), data, **attrs)
+            data = op.compute(array_module(x._storage.device), data, **attrs)
         except (ValueError, IndexError) as error:
             fault, data = error, None
         if data is None:
             op.infer(x, **attrs)  # it explains the fault better than NumPy does
             raise fault
-    result = assemble(x._cell, Step(x._step, op, attrs), data)
+    result = assemble(x._storage, Step(x._step, op, attrs), data)
     # The node could wait until it is needed, but only now are its scope and its source line known.
-    if data is None or (mode.recording and not mode.trace and (x._cell.tracked or mode.keep)):
+    if data is None or (mode.recording and not mode.trace and (x._storage.tracked or mode.keep)):
         result._node().calls = call_path(mode.frame, 2)
         if mode.trace is not None:
             mode.trace.made(result._node())
@@ -51,7 +51,7 @@ def _reshapes_in_place(x: Tensor, shape: Shape) -> bool:
         steps = x._step.path() if x._step else []
         if all(step.op is reshape for step in steps):
             return True
-        whole = x._cell.current().shape
+        whole = x._storage.current().shape
         if any(isinstance(size, Symbol) for size in (*whole, *x.shape, *shape)):
             return False
         layout = _layout(whole, tuple(int(np.prod(whole[i + 1 :])) for i in range(len(whole))))

@@ -1,4 +1,4 @@
-"""Writing into a tensor. The buffer changes in place, and the cell gets a new node."""
+"""Writing into a tensor. The buffer changes in place, and the storage gets a new node."""
 
 from typing import Any
 
@@ -22,37 +22,39 @@ def write(target: Tensor, value: Any) -> None:
     check_writable(target)
     target = seen_now(target)
     value = seen_now(fitted(value, target, target.shape))
-    cell = target._cell
-    if cell.attached and mode.recording:
+    storage = target._storage
+    if storage.attached and mode.recording:
         raise GradientError(
             f"A tensor of shape {target.shape} has a gradient attached, so it cannot be written to "
             "while recording: its .grad would be of a value that is gone. Write to x.copy(), or "
             "write outside nbt.record()."
         )
     # An unrecorded write to a part leaves the rest of the tensor with the history that it has.
-    goes_on = cell.tracked and not cell.attached and not cell.current().freed
+    goes_on = storage.tracked and not storage.attached and not storage.current().freed
     goes_on = (
-        goes_on and target._step is not None and not same_size(target.shape, cell.current().shape)
+        goes_on
+        and target._step is not None
+        and not same_size(target.shape, storage.current().shape)
     )
-    if not mode.recording and value._cell.tracked and (goes_on or target._data is None):
+    if not mode.recording and value._storage.tracked and (goes_on or target._data is None):
         value = detach(value)
 
     if target._data is None:
         node = _written(target, value._node(), mode.recording or goes_on)
-        cell.restart(node) if cell.attached else cell.become(node)
+        storage.restart(node) if storage.attached else storage.become(node)
         return
     new = None
-    if goes_on or (mode.recording and (cell.tracked or value._cell.tracked or mode.keep)):
+    if goes_on or (mode.recording and (storage.tracked or value._storage.tracked or mode.keep)):
         new = _written(target, node_of(value, mode.keep), True)
-    cell.call_in_loans()
+    storage.call_in_loans()
     data = value._values("writes to a tensor")
-    if cell.device is CPU:
+    if storage.device is CPU:
         target._data[...] = data
     else:
-        with using(cell.device):  # unlike NumPy, CuPy may take no care if the two overlap
-            target._data[...] = data.copy() if value._cell is cell or cell.shared else data
-    cell.become(new)
-    buffer: Array = cell.buffer
+        with using(storage.device):  # unlike NumPy, CuPy may take no care if the two overlap
+            target._data[...] = data.copy() if value._storage is storage or storage.shared else data
+    storage.become(new)
+    buffer: Array = storage.buffer
     if new is not None and new.value is None and (mode.keep or buffer.size <= TINY):
         new.value = copied(buffer)
 
@@ -127,8 +129,8 @@ def check_writable(target: Tensor) -> None:
 
 
 def _written(target: Tensor, value: Node, tracked: bool) -> Node:
-    """The node of the target's whole cell, once `value` has been written to the target."""
-    base = target._cell.current()
+    """The node of the target's whole storage, once `value` has been written to the target."""
+    base = target._storage.current()
     with Switch(recording=tracked):
         seen = symbolic(value)
         for step in reversed(target._step.path() if target._step else []):

@@ -12,14 +12,14 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from nbtensor.core.storage import Cell
+from nbtensor.core.storage import Storage
 from nbtensor.core.tensor import Tensor, wrap
 from nbtensor.graph.errors import DataError
 
 _PLAIN = frozenset({bool, int, float, str, bytes, type(None)})
 
 
-def copy_data(data: Any, shared: Collection[Cell] = ()) -> Any:
+def copy_data(data: Any, shared: Collection[Storage] = ()) -> Any:
     """`data` with copies of its arrays and lists, also those inside datasets and loaders.
 
     Unlike `deepcopy`, it shares all else: functions, models, open files, and the `shared` tensors.
@@ -38,7 +38,7 @@ def copy_data(data: Any, shared: Collection[Cell] = ()) -> Any:
         return any(visit(part) is not part for part in parts)
 
     def copied(x: Any) -> Any:
-        if isinstance(x, Tensor) and x._cell in shared:
+        if isinstance(x, Tensor) and x._storage in shared:
             return x
         if type(x) is Tensor:
             return wrap(visit(x._values("is used as data")))

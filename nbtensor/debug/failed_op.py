@@ -47,12 +47,12 @@ def _call(frames: list[FrameType]) -> tuple[str, list[Tensor]]:
             if names["op"] not in (in_range, labels):  # these see only the indices
                 return names["op"].name, _tensors(names.get("operands") or [names["x"]])
     holders = [(frame, found) for frame in frames if (found := _held(frame))]
-    recorded = [(f, found) for f, found in holders if any(x._cell.tracked for x in found)]
+    recorded = [(f, found) for f, found in holders if any(x._storage.tracked for x in found)]
     if not holders:
         return "", []
     frame, found = (recorded or holders)[-1]
     if frame.f_locals is frame.f_globals:  # a notebook has many: take the newest
-        return "error", [max(found, key=lambda x: getattr(x._cell.node, "number", -1))]
+        return "error", [max(found, key=lambda x: getattr(x._storage.node, "number", -1))]
     return frame.f_code.co_name.strip("_"), found
 
 

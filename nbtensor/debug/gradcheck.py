@@ -50,7 +50,7 @@ def gradcheck(
         for place, leaf in enumerate(given):
             if _is_float(leaf):
                 inputs[place] = asarray(leaf, float64).detach()
-                inputs[place]._cell.originals = (leaf,) if isinstance(leaf, Tensor) else ()
+                inputs[place]._storage.originals = (leaf,) if isinstance(leaf, Tensor) else ()
     if not inputs:
         raise DTypeError("gradcheck: no argument holds floats. Call gradcheck(f, x), with floats.")
     names = [_name(place, owners) for place in inputs]

@@ -119,8 +119,12 @@ class History:
             if value is None and node.retained:
                 value = node.retained()
             if not node.inputs and node not in held:
-                cell = _owner(node)
-                live = cell.buffer if cell and cell.node is node and not cell.borrowed else None
+                storage = _owner(node)
+                live = (
+                    storage.buffer
+                    if storage and storage.node is node and not storage.borrowed
+                    else None
+                )
                 if node.attrs.get("shared"):
                     if value is None or live is None or value is live or not _same(value, live):
                         doubtful[node] = [x for x in (value, live) if x is not None]
@@ -220,7 +224,7 @@ def _same(a: Array, b: Array) -> bool:
 
 
 def _owner(node: Node) -> Any:
-    """The cell of a leaf, if it is still alive."""
+    """The storage of a leaf, if it is still alive."""
     owner = None if node.inputs else node.attrs.get("owner")
     return owner and owner()
 

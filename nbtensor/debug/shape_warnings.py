@@ -71,7 +71,7 @@ def check(op: Op, operands: Sequence[Any]) -> None:
 
 
 def _report_square(op: Op, operands: Sequence[Any], column: Any, vector: Any) -> None:
-    if isinstance(column, Tensor) and column._cell is getattr(vector, "_cell", None):
+    if isinstance(column, Tensor) and column._storage is getattr(vector, "_storage", None):
         return  # x[:, None] - x asks for all pairs
     frame: Any = sys._getframe()
     while frame is not None and frame.f_code.co_filename in _MESSENGERS:
@@ -92,7 +92,7 @@ def _report_square(op: Op, operands: Sequence[Any], column: Any, vector: Any) ->
 def _check_scores(op: Op, scores: Any) -> None:
     if not isinstance(scores, Tensor) or scores._step is not None or not enabled:
         return
-    node = scores._cell.node
+    node = scores._storage.node
     if node is None or (softmax := _softmax_behind(node)) is None:
         return
     axis, last = softmax.attrs["axis"], len(softmax.shape) - 1

@@ -10,7 +10,7 @@ from itertools import islice
 from types import FunctionType, ModuleType
 from typing import Any
 
-from nbtensor.core.storage import Cell
+from nbtensor.core.storage import Storage
 from nbtensor.core.tensor import Tensor
 from nbtensor.display import numbers
 from nbtensor.display.card import Subject, subject_of
@@ -63,8 +63,8 @@ class _Counter:
         for root, name, array, subject in found:
             self.entries.setdefault(root, []).append(self._entry(name, array, subject, keeper))
         for root, name, array, _ in found:
-            if isinstance(array, Tensor) and array._cell.node is not None:
-                self.entries[root] += self._graph(name, array._cell.node, keeper)
+            if isinstance(array, Tensor) and array._storage.node is not None:
+                self.entries[root] += self._graph(name, array._storage.node, keeper)
 
     def _arrays(self, root: str, value: object) -> Iterator[tuple[str, object, Subject]]:
         waiting, budget = deque([(root, value, 0)]), MOST_OBJECTS
@@ -92,7 +92,7 @@ class _Counter:
     def _entry(self, name: str, array: object, subject: Subject, keeper: str) -> Entry:
         memory = _memory(array if subject.buffer is None else subject.buffer)
         size = getattr(memory, "nbytes", subject.held_bytes)
-        if isinstance(array, Tensor) and not array._cell.shared:
+        if isinstance(array, Tensor) and not array._storage.shared:
             size = subject.held_bytes  # without the few bytes that align it
         kind = type(array).__module__.partition(".")[0].replace("jaxlib", "jax")
         facts = name, kind, numbers.shape(subject.shape), subject.dtype, subject.device
@@ -125,7 +125,7 @@ class _Counter:
 
 def _memory(array: Any) -> Any:
     """The array that owns the memory."""
-    array = array.buffer if isinstance(array, Cell) else array
+    array = array.buffer if isinstance(array, Storage) else array
     while hasattr(getattr(array, "base", None), "base"):
         array = array.base
     return array

@@ -186,7 +186,7 @@ def _view_of_call(
         names.tensors += [
             (Name(f"{label}[{i}]" if several else label), x) for i, x in enumerate(results)
         ]
-        results.sort(key=lambda x: not x._cell.tracked)
+        results.sort(key=lambda x: not x._storage.tracked)
         return request.of_results(results, names, with_gradients=True)
 
 

@@ -28,7 +28,7 @@ def run_cell(shell: Any, line: str, cell: str) -> GraphView:
     request = Request(int(depths[-1]) if depths else None, "--no-loops" not in words)
 
     namespace = shell.user_ns
-    before = {x._cell.node for _, x in variables(namespace, Tensor)}
+    before = {x._storage.node for _, x in variables(namespace, Tensor)}
     statements, expression = _compiled(shell, f"%%graph {line}".rstrip(), cell)
     try:
         with record(train="--train" in words, keep=True):
@@ -65,7 +65,7 @@ def _compiled(shell: Any, first_line: str, cell: str) -> tuple[Any, Any]:
 
 def _ends(tensors: list[Tensor], before: set[Any]) -> list[Tensor]:
     """The new tensors that no other was computed from. One that backward() ran on comes first."""
-    made = {x._node(): x for x in tensors if x._cell.node and x._cell.node not in before}
+    made = {x._node(): x for x in tensors if x._storage.node and x._storage.node not in before}
     made = {node: x for node, x in made.items() if node.inputs}
     used = set(ancestry(source for node in made for source in node.inputs))
     ends = [node for node in made if node not in used or node.gradients is not None]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from nbtensor.core.storage import Cell
+from nbtensor.core.storage import Storage
 from nbtensor.core.tensor import Tensor
 from nbtensor.display.graph import Name
 from nbtensor.graph.devices import Array
@@ -36,7 +36,7 @@ class Names:
         return {
             node: x._data
             for _, x in self.tensors
-            if x._data is not None and not x._cell.shared and (node := existing_node(x))
+            if x._data is not None and not x._storage.shared and (node := existing_node(x))
         }
 
     def namer(self) -> Callable[[Node], Name | None]:
@@ -59,18 +59,18 @@ class Names:
         """For each model, the names of the parameters that it means to learn."""
         names = self._by_cell()
         learnt = (
-            [p._cell for _, p in model.named_parameters() if p._cell.attached]
+            [p._storage for _, p in model.named_parameters() if p._storage.attached]
             for model in self.models
         )
         return [[names[cell].text for cell in cells] for cells in learnt]
 
-    def _by_cell(self) -> dict[Cell | None, Name]:
-        return {x._cell: name for name, x in reversed(self.tensors) if x._step is None}
+    def _by_cell(self) -> dict[Storage | None, Name]:
+        return {x._storage: name for name, x in reversed(self.tensors) if x._step is None}
 
 
 def existing_node(x: Tensor) -> Node | None:
     """The node that `x` has already, if any."""
     if x._step is None:
-        return x._cell.node
+        return x._storage.node
     built = x._step.built
-    return built[1] if built and built[0] is x._cell.node else None
+    return built[1] if built and built[0] is x._storage.node else None

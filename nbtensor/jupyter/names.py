@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import TypeVar
 
 from nbtensor.core.nests import unwrapped
-from nbtensor.core.storage import Cell
+from nbtensor.core.storage import Storage
 from nbtensor.core.tensor import Tensor
 from nbtensor.jupyter.shell import running_shell
 from nbtensor.nn.module import Module
@@ -70,10 +70,10 @@ def first_name(value: object) -> str | None:
 
 def owner_name(buffer: object) -> str | None:
     """The name of the array that owns `buffer`: a tensor's cell, or that array itself."""
-    if not isinstance(buffer, Cell):
+    if not isinstance(buffer, Storage):
         return name_of(buffer)
     owners = (
-        name for name, x in named_tensors(user_namespace()) if x._cell is buffer and not x._step
+        name for name, x in named_tensors(user_namespace()) if x._storage is buffer and not x._step
     )
     return next(owners, None)
 

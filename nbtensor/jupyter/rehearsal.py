@@ -13,7 +13,7 @@ import numpy as np
 from nbtensor.arrays.creation import holds_tensors, tensor
 from nbtensor.core.generator import preserved
 from nbtensor.core.nests import unwrapped
-from nbtensor.core.storage import Cell
+from nbtensor.core.storage import Storage
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.node import make_node
 from nbtensor.nn.module import Module
@@ -48,7 +48,7 @@ def stand_in(example: Any) -> Any:
         attrs = {"shape": x.shape, "dtype": x.dtype, "name": None, "owner": None}
         node = make_node(variable, (), attrs, device=x.device)
         node.tracked, node.value = True, x._data
-        x._cell.become(node)
+        x._storage.become(node)
     return x
 
 
@@ -102,7 +102,7 @@ def leaving_no_trace(objects: list[object]) -> Iterator[None]:
     tensors = [x for x in map(unwrapped, objects) if isinstance(x, Tensor)]
     for module in (each for each in objects if isinstance(each, Module)):
         tensors += [x for _, x in module._each_tensor_once()]
-    undo = [_guard(cell) for cell in {x._cell for x in tensors} if cell.buffer is not None]
+    undo = [_guard(cell) for cell in {x._storage for x in tensors} if cell.buffer is not None]
     generators = [x.bit_generator for x in objects if isinstance(x, np.random.Generator)]
     states = [generator.state for generator in generators]
     python_state, numpy_state = random.getstate(), np.random.get_state()
@@ -118,7 +118,7 @@ def leaving_no_trace(objects: list[object]) -> Iterator[None]:
             restore()
 
 
-def _guard(cell: Cell) -> Callable[[], None]:
+def _guard(cell: Storage) -> Callable[[], None]:
     """The function that puts `cell` back as it is now. A loan is copied only on a write."""
     buffer: Any = cell.buffer
     loan = None if cell.shared and buffer.size > _LARGEST_SHARED else cell.lend(buffer, None)

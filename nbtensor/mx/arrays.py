@@ -15,7 +15,7 @@ from nbtensor import hooks
 from nbtensor.arrays.creation import asarray
 from nbtensor.core import writing
 from nbtensor.core.modes import MODE
-from nbtensor.core.storage import Cell
+from nbtensor.core.storage import Storage
 from nbtensor.core.tensor import Tensor, assemble, seen_now
 from nbtensor.graph.sizes import Shape
 from nbtensor.mx import gradients
@@ -46,13 +46,13 @@ class BaseArray:
         """An array around `tensor`, not a copy. By default its device names the context."""
         array = _new(cls)
         array._tensor = tensor
-        array._ctx = ctx or context_of(tensor._cell.device)
+        array._ctx = ctx or context_of(tensor._storage.device)
         return array
 
     def _view(self, part: Tensor) -> Self:
         """An array around a part of this one. As in MXNet, only recording links it to the graph."""
         array, mode = self._wrap(part, self._ctx), MODE.get()
-        unlinked = part._cell.tracked and not mode.recording and mode.trace is None
+        unlinked = part._storage.tracked and not mode.recording and mode.trace is None
         return array.detach() if unlinked and part._data is not None else array
 
     def __nbtensor__(self) -> Tensor:
@@ -201,14 +201,14 @@ class BaseArray:
         self._check_writable()
         target = self._tensor
         try:
-            if value._cell.device is not target._cell.device:
+            if value._storage.device is not target._storage.device:
                 value = value.to(target.device)
             # In MXNet an unrecorded write changes a result's values, not its place in the graph.
-            cell = target._cell
-            past = cell.node if cell.tracked and not cell.attached else None
+            storage = target._storage
+            past = storage.node if storage.tracked and not storage.attached else None
             writing.write(target, value)
-            if past is not None and cell.node is None:
-                cell.become(past)
+            if past is not None and storage.node is None:
+                storage.become(past)
         except FAULTS as fault:
             raise translated(fault, kind=MXNetValueError) from None
 
@@ -232,11 +232,11 @@ class BaseArray:
     @property
     def _fresh_grad(self) -> bool:
         """Whether `backward()` has written the gradient since this was last cleared."""
-        return bool(self._tensor._cell.fresh)
+        return bool(self._tensor._storage.fresh)
 
     @_fresh_grad.setter
     def _fresh_grad(self, fresh: bool) -> None:
-        self._tensor._cell.fresh = bool(fresh)
+        self._tensor._storage.fresh = bool(fresh)
 
     def backward(
         self, out_grad: BaseArray | None = None, retain_graph: bool = False, train_mode: bool = True
@@ -256,10 +256,10 @@ class BaseArray:
         tensor = self._tensor
         if tensor._data is None or MODE.get().trace:
             return self._wrap(tensor.detach(), self._ctx)
-        tensor._cell.share()  # neither cell sees the other's writes
-        cell = Cell(tensor._data)
-        cell.device, cell.shared = tensor.device, True
-        return self._wrap(assemble(cell, None, tensor._data), self._ctx)
+        tensor._storage.share()  # neither storage sees the other's writes
+        storage = Storage(tensor._data)
+        storage.device, storage.shared = tensor.device, True
+        return self._wrap(assemble(storage, None, tensor._data), self._ctx)
 
 
 @cache

@@ -7,7 +7,7 @@ from nbtensor.arrays.shaping import concat
 from nbtensor.core import gradients, writing
 from nbtensor.core.backward import is_spent
 from nbtensor.core.modes import MODE, Switch, pause
-from nbtensor.core.storage import Cell
+from nbtensor.core.storage import Storage
 from nbtensor.core.tensor import Tensor, seen_now
 from nbtensor.graph.devices import CPU
 from nbtensor.graph.errors import GradientError
@@ -21,19 +21,19 @@ def attach(x: Tensor, grad_req: str = "write", buffer: Tensor | None = None) -> 
         raise KeyError(f"grad_req is 'write', 'add' or 'null', not {grad_req!r}")
     if x.dtype.kind == "f":
         gradients.make_leaf(x)
-    cell = x._cell
+    storage = x._storage
     if grad_req == "null":
-        cell.attached = cell.tracked = False
-        cell.restart(x._node() if x._data is None else None)
-        cell.grad = None
+        storage.attached = storage.tracked = False
+        storage.restart(x._node() if x._data is None else None)
+        storage.grad = None
     else:
-        cell.grad = zeros_like(x) if buffer is None else buffer
-    cell.adds, cell.fresh = grad_req == "add", False
+        storage.grad = zeros_like(x) if buffer is None else buffer
+    storage.adds, storage.fresh = grad_req == "add", False
 
 
 def is_recorded(x: Tensor) -> bool:
     """Whether `x` is a variable, or a result whose graph no `backward()` has used up."""
-    return x._cell.tracked and not is_spent(x._cell.current())
+    return x._storage.tracked and not is_spent(x._storage.current())
 
 
 def joined(
@@ -74,18 +74,18 @@ def backward(results: Sequence[Tensor], heads: Sequence[Tensor | None], retain_g
     served = set()  # an array that was written to between two of its uses has a variable for each
     for leaf, gradient in found:
         owner = leaf.retainer or leaf.attrs["owner"]
-        if owner is not None and (cell := owner()) is not None and cell.attached:
-            _deliver(cell, gradient, cell.adds or cell in served)
-            served.add(cell)
+        if owner is not None and (storage := owner()) is not None and storage.attached:
+            _deliver(storage, gradient, storage.adds or storage in served)
+            served.add(storage)
 
 
-def _deliver(cell: Cell, gradient: Tensor, add: bool) -> None:
-    buffer, cell.fresh = cell.grad, True
+def _deliver(storage: Storage, gradient: Tensor, add: bool) -> None:
+    buffer, storage.fresh = storage.grad, True
     if buffer is None:
         with pause():
-            cell.grad = gradient.copy()
-    elif cell.device is CPU and buffer._step is None and MODE.get().trace is None:
-        values = buffer._cell.opened()
+            storage.grad = gradient.copy()
+    elif storage.device is CPU and buffer._step is None and MODE.get().trace is None:
+        values = buffer._storage.opened()
         if add:
             values += gradient._data
         else:

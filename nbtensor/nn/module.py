@@ -243,13 +243,13 @@ class Module:
             ]
         for old, new in moves:
             if new is not old:
-                before = old._cell
-                old._cell, old._step, old._data = new._cell, None, new._data
+                before = old._storage
+                old._storage, old._step, old._data = new._storage, None, new._data
                 if before.attached:
                     old.attach_grad()
                     if before.grad is not None:
-                        old._cell.grad = before.grad.detach().astype(old.dtype).to(old.device)
-                old._cell.fresh = before.fresh
+                        old._storage.grad = before.grad.detach().astype(old.dtype).to(old.device)
+                old._storage.fresh = before.fresh
         return self
 
     def zero_grad(self) -> None:

@@ -31,7 +31,7 @@ class Parameter(Tensor):
         with outside_graph():
             with pause():
                 own = tensor(data)
-            self._cell, self._step, self._data = own._cell, None, own._data
+            self._storage, self._step, self._data = own._storage, None, own._data
             self.requires_grad = requires_grad
 
     @property
@@ -41,16 +41,16 @@ class Parameter(Tensor):
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
-        cell = self._cell
-        if wanted and not cell.attached:
+        storage = self._storage
+        if wanted and not storage.attached:
             self.attach_grad()
-        elif cell.attached and not wanted:
+        elif storage.attached and not wanted:
             if MODE.get().trace:
                 raise CompileError("it freezes a parameter")
-            cell.attached, cell.grad = False, None
-            cell.fresh = SUMMING if cell.is_summing() else False
-            UNUSED.gradients.cleared([ref(cell)])
-            cell.restart()
+            storage.attached, storage.grad = False, None
+            storage.fresh = SUMMING if storage.is_summing() else False
+            UNUSED.gradients.cleared([ref(storage)])
+            storage.restart()
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Freeze this parameter (False), or let it learn again."""

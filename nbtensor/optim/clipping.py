@@ -14,11 +14,11 @@ from nbtensor.graph.errors import GradientError
 def fresh_gradients(who: str, params: Iterable[Tensor]) -> dict[Tensor, Tensor]:
     """The gradients that no optimiser has used yet, by parameter. There must be some."""
     traced = MODE.get().trace is not None
-    cells = {param: (seen_now(param) if traced else param)._cell for param in params}
-    fresh = {param: c.grad for param, c in cells.items() if c.fresh and c.grad is not None}
+    storages = {param: (seen_now(param) if traced else param)._storage for param in params}
+    fresh = {param: c.grad for param, c in storages.items() if c.fresh and c.grad is not None}
     if not fresh:
         raise GradientError(
-            f"{who}: none of its {len(cells)} parameters has a fresh gradient. Call "
+            f"{who}: none of its {len(storages)} parameters has a fresh gradient. Call "
             "loss.backward() before each step, and check that these are the parameters of the "
             "model in use, and not all frozen."
         )

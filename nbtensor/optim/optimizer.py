@@ -98,10 +98,10 @@ class Optimizer:
     def step(self) -> None:
         """Update each parameter that has a fresh gradient. That uses it up; it stays readable."""
         trace = MODE.get().trace
-        gradients.unused().stepping(ref(param._cell) for param in self.params)
+        gradients.unused().stepping(ref(param._storage) for param in self.params)
         if trace is None and self._is_plain():
             for param in self.params:
-                self._move_arrays(param, param._cell.grad)
+                self._move_arrays(param, param._storage.grad)
             return self._count_step()
         grads = clipping.fresh_gradients(f"{type(self).__name__}.step()", self.params)
         now = self if trace is None else self._with_symbolic_settings(trace)
@@ -110,12 +110,12 @@ class Optimizer:
             on_arrays = trace is None and type(self) in ON_ARRAYS
             for rule, params in list(now._rules(self._factor())):
                 for param in params:
-                    if on_arrays and param in grads and param._cell.device is CPU:
+                    if on_arrays and param in grads and param._storage.device is CPU:
                         rule._move_arrays(param, grads[param])
                     elif param in grads:
                         rule._move(param, grads[param])
-                    elif (cell := seen_now(param)._cell).is_summing():
-                        cell.fresh = False
+                    elif (storage := seen_now(param)._storage).is_summing():
+                        storage.fresh = False
             if trace is None:
                 self._count_step()
             else:
@@ -154,13 +154,13 @@ class Optimizer:
         if type(self) not in ON_ARRAYS or [len(group) for group in self.param_groups] != [1]:
             return False
         for param in self.params:
-            cell = param._cell
-            if not cell.fresh or cell.grad is None or cell.device is not CPU:
+            storage = param._storage
+            if not storage.fresh or storage.grad is None or storage.device is not CPU:
                 return False
         return self.schedule is None and self.clip_norm is None and self.clip_value is None
 
     def _count_step(self) -> None:
-        steps = self._steps._cell.opened()
+        steps = self._steps._storage.opened()
         steps[()] = steps.item() + 1
 
     def _updated(self, param: Tensor, grad: Tensor, state: State) -> tuple[Tensor, State]:
@@ -177,7 +177,7 @@ class Optimizer:
         changes = [(old, new.copy() if id(new) in overwritten else new) for old, new in changes]
         for old, new in changes:
             write(old, new)
-        seen_now(param)._cell.fresh = False
+        seen_now(param)._storage.fresh = False
 
     def _move_arrays(self, param: Tensor, grad: Any) -> None:
         """`_move` with no tensors made on the way, which for a small model is most of the time."""
@@ -192,10 +192,10 @@ class Optimizer:
             state = self._state_of(param)
         arrays = []
         for part in state:
-            arrays.append(part._cell.opened())
-        cell = param._cell
-        self._update_in_place(cell.opened(), gradient, arrays)
-        cell.fresh = False
+            arrays.append(part._storage.opened())
+        storage = param._storage
+        self._update_in_place(storage.opened(), gradient, arrays)
+        storage.fresh = False
 
     def _update_in_place(self, param: Array, grad: Array, state: Any) -> None:
         value, following = self.update(param, grad, state)
@@ -256,8 +256,8 @@ class Optimizer:
             if not isinstance(param, Tensor) or param.dtype.kind != "f":
                 kind = getattr(param, "dtype", "") if isinstance(param, Tensor) else type(param)
                 raise TypeError(f"{name} takes float tensors, but got {kind}. Use nn.Parameter.")
-            is_own = param._cell.attached and param._step is None
-            if param._data is not None and param._cell.tracked and not is_own:
+            is_own = param._storage.attached and param._step is None
+            if param._data is not None and param._storage.tracked and not is_own:
                 raise ValueError(
                     f"{name}: the tensor of shape {param.shape} is a view of another, or was "
                     "computed from one, so it gets no .grad. Pass that parameter itself, or make a "
@@ -399,7 +399,7 @@ class Optimizer:
         """All that compiled code takes for granted about this optimiser, state included."""
         for rule, params in self._rules():
             for param in params:
-                if param._cell.attached:
+                if param._storage.attached:
                     rule._state_of(param)
         groups = tuple(tuple(tracing.fixed(group).items()) for group in self.param_groups)
         return tracing.fixed(vars(self)) | {"param_groups": groups}

@@ -12,7 +12,7 @@ from nbtensor.core import generator
 from nbtensor.core.modes import MODE, Switch
 from nbtensor.core.nests import leaves_of, map_leaves
 from nbtensor.core.operands import Number
-from nbtensor.core.storage import Cell
+from nbtensor.core.storage import Storage
 from nbtensor.core.tensor import Tensor, assemble, symbolic
 from nbtensor.graph.definition import Role, Variable
 from nbtensor.graph.devices import CPU, Array, Device, device_of, move
@@ -34,11 +34,11 @@ from nbtensor.static.contents import Contents, scoped, sentence
 from nbtensor.static.variables import value_now
 
 _SEED, _DRAWS = generator.SHARED.tensors
-_GENERATOR: dict[Cell, Role] = {_SEED._cell: "seed", _DRAWS._cell: "draws"}
+_GENERATOR: dict[Storage, Role] = {_SEED._storage: "seed", _DRAWS._storage: "draws"}
 
 
-class _Watched(Cell):
-    """A symbolic cell that reports each write, and may refuse it."""
+class _Watched(Storage):
+    """A symbolic storage that reports each write, and may refuse it."""
 
     def __init__(self, node: Node, on_write: Callable[[Node, Node], None]) -> None:
         super().__init__(None)
@@ -78,8 +78,8 @@ class Builder(Trace):
         self.contents = contents
         self.device: Device | None = None  # set by `Graph.device`
         self.dependencies: tuple[Node, ...] = ()  # set by `Graph.control_dependencies`
-        self.variable_of: dict[Cell, Node] = {}  # for each real tensor that was used
-        self._watched: dict[Cell, _Watched] = {}
+        self.variable_of: dict[Storage, Node] = {}  # for each real tensor that was used
+        self._watched: dict[Storage, _Watched] = {}
         self._waiting: list[Node] = []  # updates on which nothing depends yet
         self._drawn: list[Node] = []  # the same, of the generator's count
         self._in_call: list[Node] | None = None  # all updates since the outermost layer began
@@ -158,36 +158,38 @@ class Builder(Trace):
     # Real tensors
 
     def stand_in(self, tensor: Tensor) -> Tensor:
-        cell = tensor._cell
-        if cell.buffer is None:
+        storage = tensor._storage
+        if storage.buffer is None:
             return tensor
-        if cell not in self._watched:
-            self._watched[cell] = _Watched(self.capture(cell), self._written)
-        return assemble(self._watched[cell], tensor._step, None)
+        if storage not in self._watched:
+            self._watched[storage] = _Watched(self.capture(storage), self._written)
+        return assemble(self._watched[storage], tensor._step, None)
 
-    def capture(self, cell: Cell, name: str | None = None, role: Role | None = None) -> Node:
+    def capture(self, storage: Storage, name: str | None = None, role: Role | None = None) -> Node:
         """The variable for a real tensor. It starts from the values that the tensor has now."""
-        if cell not in self.variable_of:
-            if cell in _GENERATOR:
-                name, role = f"random/{_GENERATOR[cell]}", _GENERATOR[cell]
-            role = role or ("parameter" if cell.attached else "buffer")
-            name = name or scoped(SCOPE.get(), cell.name or role.replace("buffer", "tensor"))
-            device = device_of(cell.buffer)
-            if self.device is not None and cell not in _GENERATOR:
+        if storage not in self.variable_of:
+            if storage in _GENERATOR:
+                name, role = f"random/{_GENERATOR[storage]}", _GENERATOR[storage]
+            role = role or ("parameter" if storage.attached else "buffer")
+            name = name or scoped(SCOPE.get(), storage.name or role.replace("buffer", "tensor"))
+            device = device_of(storage.buffer)
+            if self.device is not None and storage not in _GENERATOR:
                 device = self.device
-            self.variable_of[cell] = self.variable(name, cell.buffer, device, cell.attached, role)
-        return self.variable_of[cell]
+            self.variable_of[storage] = self.variable(
+                name, storage.buffer, device, storage.attached, role
+            )
+        return self.variable_of[storage]
 
     def with_values(self, tensor: Tensor) -> Tensor:
         return tensor if tensor._data is not None else value_now(self.contents, tensor._node())
 
     def resume_drawing(self) -> None:
         """In a graph that was loaded, new random draws follow on from those that it has."""
-        cells = {role: cell for cell, role in _GENERATOR.items()}
+        storages = {role: storage for storage, role in _GENERATOR.items()}
         for node, variable in self.contents.variables.items():
-            if (cell := cells.get(variable.role)) is not None:
-                self.variable_of[cell] = node
-                self._watched[cell] = watched = _Watched(node, self._written)
+            if (storage := storages.get(variable.role)) is not None:
+                self.variable_of[storage] = node
+                self._watched[storage] = watched = _Watched(node, self._written)
                 for each in ancestry(self.contents.names):
                     if each.op is assign and each.inputs[0] is node:
                         watched.node = each.inputs[1]
@@ -203,8 +205,8 @@ class Builder(Trace):
 
     def _forget_writes(self) -> None:
         """From here on, reads see the values from before the run again. Draws go on counting."""
-        for cell, watched in self._watched.items():
-            if cell not in _GENERATOR:
+        for storage, watched in self._watched.items():
+            if storage not in _GENERATOR:
                 watched.node = watched.source
 
     def pause_building(self) -> None:
@@ -237,9 +239,9 @@ class Builder(Trace):
         scope = SCOPE.get()
         outer = scope.parent if scope is not None and scope.module is module else scope
         for name, tensor in module._each_tensor_once():
-            if tensor._data is not None and tensor._cell not in self.variable_of:
+            if tensor._data is not None and tensor._storage not in self.variable_of:
                 role: Role = "parameter" if isinstance(tensor, Parameter) else "buffer"
-                node = self.capture(tensor._cell, scoped(outer, name), role)
+                node = self.capture(tensor._storage, scoped(outer, name), role)
                 self.contents.placement.undecided.add(node)  # `forward` may choose workers
 
     def _after(self, updates: list[Node], result: Any) -> Any:

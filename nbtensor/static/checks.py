@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.arrays.creation import asarray
-from nbtensor.core.storage import Cell
+from nbtensor.core.storage import Storage
 from nbtensor.core.tensor import Tensor, symbolic
 from nbtensor.core.writing import fitted
 from nbtensor.graph.dtypes import DType
@@ -22,7 +22,7 @@ from nbtensor.static.contents import Contents, sentence
 from nbtensor.static.variables import value_now
 
 
-def node_of(contents: Contents, variable_of: Mapping[Cell, Node], x: Any) -> Node:
+def node_of(contents: Contents, variable_of: Mapping[Storage, Node], x: Any) -> Node:
     """The node that a name, a symbolic tensor or a layer's parameter stands for."""
     if isinstance(x, str | Node):
         node = contents.find(x) if isinstance(x, str) else x
@@ -36,7 +36,7 @@ def node_of(contents: Contents, variable_of: Mapping[Cell, Node], x: Any) -> Nod
         raise TypeError(f"Expected a node of the graph or its name, but got {x!r:.60}.")
     if x._data is None:
         node = x._node()
-    elif (variable := variable_of.get(x._cell)) is not None:
+    elif (variable := variable_of.get(x._storage)) is not None:
         node = variable if x._step is None else x._step.node(variable)
     else:
         raise GraphError(

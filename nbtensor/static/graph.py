@@ -15,7 +15,7 @@ from nbtensor.arrays.creation import asarray, zeros
 from nbtensor.core.modes import MODE, Switch, pause
 from nbtensor.core.nests import leaves_of, refilled
 from nbtensor.core.operands import symbolic_constant
-from nbtensor.core.storage import Cell
+from nbtensor.core.storage import Storage
 from nbtensor.core.tensor import Tensor, symbolic
 from nbtensor.graph.definition import Definition
 from nbtensor.graph.devices import CPU, Device, as_device
@@ -48,7 +48,7 @@ class Graph:
         self._contents = Contents(weakref.ref(self))
         self._builder = Builder(self._contents)
         self._blocks: list[Switch] = []
-        self._optimizer_state: dict[tuple[Cell, Node], list[Node]] = {}
+        self._optimizer_state: dict[tuple[Storage, Node], list[Node]] = {}
 
     def __enter__(self) -> Self:
         frame = MODE.get().frame or sys._getframe(1)
@@ -281,7 +281,7 @@ class Graph:
             return isinstance(x, str) and x in self._contents.by_name
         if x._data is None:
             return x._node() in self._contents.names
-        return x._cell in self._builder.variable_of
+        return x._storage in self._builder.variable_of
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.nodes)

@@ -57,8 +57,8 @@ def _variables(graph: Graph, optimizer: Optimizer) -> dict[Tensor, Node]:
             node = graph._variable(param, f"{type(optimizer).__name__}.minimize")
             if graph._contents.variables[node].trainable and node not in nodes.values():
                 nodes[param] = node
-        elif param._cell.attached and param._cell in graph._builder.variable_of:
-            nodes[param] = graph._builder.variable_of[param._cell]
+        elif param._storage.attached and param._storage in graph._builder.variable_of:
+            nodes[param] = graph._builder.variable_of[param._storage]
     return nodes
 
 
@@ -66,7 +66,7 @@ def _step(
     graph: Graph, optimizer: Optimizer, nodes: dict[Tensor, Node], grads: dict[Tensor, Tensor]
 ) -> list[Node]:
     builder, updates = graph._builder, []
-    steps = builder.capture(optimizer._steps._cell, scoped(SCOPE.get(), "steps"), "state")
+    steps = builder.capture(optimizer._steps._storage, scoped(SCOPE.get(), "steps"), "state")
     now = optimizer._with_symbolic_settings(builder, _settings_check(optimizer))
     grads = clipping.limited(grads, now.clip_value, now.clip_norm)
     for rule, params in list(now._rules(optimizer._factor())):
@@ -129,7 +129,7 @@ def _state(
     graph: Graph, optimizer: Optimizer, rule: Optimizer, param: Tensor, node: Node
 ) -> list[Node]:
     """It carries on from where eager steps left it, and a second `minimize` shares it."""
-    key = optimizer._steps._cell, node
+    key = optimizer._steps._storage, node
     if key not in graph._optimizer_state:
         parts = optimizer._states.get(param) or rule.initial_state(clipping.widened(symbolic(node)))
         graph._optimizer_state[key] = [

@@ -188,8 +188,8 @@ class Session:
         return self.graph._definition().with_values(now)
 
     def _node(self, x: Any) -> Node:
-        if type(x) is Tensor and x._step is None and x._cell.node in self.graph._contents.names:
-            return x._cell.node
+        if type(x) is Tensor and x._step is None and x._storage.node in self.graph._contents.names:
+            return x._storage.node
         return self.graph._node(x)
 
     def _variables(self) -> Store:
@@ -207,7 +207,7 @@ class Session:
             raise TypeError(f"state_dict takes a module or nothing, not {type(model).__name__}.")
         # A graph that was loaded has never met the model, so there the names must agree.
         met = self.graph._builder.variable_of
-        found = {n: met.get(x._cell, own.get(n)) for n, x in model._named_tensors().items()}
+        found = {n: met.get(x._storage, own.get(n)) for n, x in model._named_tensors().items()}
         if missing := [name for name, node in found.items() if node is None]:
             raise GraphError(
                 f"The graph has no variable for the model's {', '.join(missing)}. Pass the model "

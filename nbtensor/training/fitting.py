@@ -132,7 +132,7 @@ def fit(
     validation = matched(validation, data)
     if background:
         data, validation = copy_data(
-            (data, validation), {x._cell for x in learner.tensors.values()}
+            (data, validation), {x._storage for x in learner.tensors.values()}
         )
     order = batch_size, shuffle, replacement
     remote = team.feed(data, like.dtype, order) if team else None
@@ -156,7 +156,7 @@ def fit(
         batch = evaluator.small_batch()
         return health.measure(learner, batch, eager=run.backend == "eager") if batch else []
 
-    used: dict[Hashable, str] = {id(p._cell): "these parameters" for p in optimizer.params}
+    used: dict[Hashable, str] = {id(p._storage): "these parameters" for p in optimizer.params}
     claim(run, used | ({path.resolve(): f"the checkpoint {path}"} if path else {}))
     with generator.using(generator.split()) if background else nullcontext():
         try:

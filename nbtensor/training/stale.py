@@ -7,7 +7,7 @@ import numpy as np
 
 from nbtensor.arrays.creation import asarray
 from nbtensor.core.modes import MODE
-from nbtensor.core.storage import Cell
+from nbtensor.core.storage import Storage
 from nbtensor.core.tensor import Tensor, seen_now
 from nbtensor.graph.dtypes import float64
 from nbtensor.graph.errors import GradientError
@@ -33,14 +33,14 @@ def check_parameters(learner: Learner, loss: Tensor) -> None:
     used = _variables_behind(loss)
     # A frozen tensor is no variable, so only a module can tell that it does not use one.
     can_tell = isinstance(learner.model, Module)
-    old = [x for x in loose if x._cell not in used and (can_tell or x._cell.attached)]
-    untrained = used - {param._cell for param in params}
+    old = [x for x in loose if x._storage not in used and (can_tell or x._storage.attached)]
+    untrained = used - {param._storage for param in params}
     if can_tell:  # the loss may have weights that are not meant to learn
-        untrained &= {x._cell for x in learner.weights.values()}
+        untrained &= {x._storage for x in learner.weights.values()}
     if old and untrained:
-        names = {x._cell: name for name, x in learner.tensors.items()}
-        buffers: dict[Cell, Any] = {cell: cell.buffer for cell in untrained}
-        new = (names.get(cell, f"a tensor of shape {x.shape}") for cell, x in buffers.items())
+        names = {x._storage: name for name, x in learner.tensors.items()}
+        buffers: dict[Storage, Any] = {storage: storage.buffer for storage in untrained}
+        new = (names.get(storage, f"a tensor of shape {x.shape}") for storage, x in buffers.items())
         raise GradientError(
             f"fit: the optimiser holds parameters that the model does not use, of shape "
             f"{_listed(str(x.shape) for x in old)}, but not {_listed(sorted(new))}, which would "
@@ -49,18 +49,18 @@ def check_parameters(learner: Learner, loss: Tensor) -> None:
         )
 
 
-def _variables_behind(loss: Tensor) -> set[Cell]:
-    """The cells that `loss.backward()` would leave a gradient in."""
-    trace, cells = MODE.get().trace, set[Cell]()
+def _variables_behind(loss: Tensor) -> set[Storage]:
+    """The storages that `loss.backward()` would leave a gradient in."""
+    trace, storages = MODE.get().trace, set[Storage]()
     for node in ancestry([seen_now(loss)._node()], lambda node: node.tracked):
         if node.op is variable and node.tracked:
             if trace:
-                cell = trace.captured.get(node.inputs[0]) if node.inputs else None
+                storage = trace.captured.get(node.inputs[0]) if node.inputs else None
             else:
-                cell = node.attrs["owner"] and node.attrs["owner"]()
-            if cell is not None:
-                cells.add(cell)
-    return cells
+                storage = node.attrs["owner"] and node.attrs["owner"]()
+            if storage is not None:
+                storages.add(storage)
+    return storages
 
 
 def _listed(words: Iterable[str]) -> str:

@@ -65,11 +65,14 @@ class Learner:
 
     def changing(self) -> list[Tensor]:
         """The parameters and buffers that a step may write to."""
-        return [*(param for param in self.optimizer.params if param._cell.attached), *self.buffers]
+        return [
+            *(param for param in self.optimizer.params if param._storage.attached),
+            *self.buffers,
+        ]
 
     def forget_gradients(self) -> None:
         for tensor in self.tensors.values():
-            tensor._cell.grad, tensor._cell.fresh = None, False
+            tensor._storage.grad, tensor._storage.fresh = None, False
 
 
 class Copies:
@@ -118,7 +121,7 @@ def no_trace(learner: Learner, eager: bool) -> Iterator[None]:
     attributes = [(module, dict(vars(module))) for module in modules if eager]
     members = (x for module in modules for _, x in module._members() if isinstance(x, Tensor))
     copies = Copies({*learner.buffers, *(x for x in members if not isinstance(x, Parameter))})
-    grads = [(x._cell, x._cell.grad, x._cell.fresh) for x in learner.tensors.values()]
+    grads = [(x._storage, x._storage.grad, x._storage.fresh) for x in learner.tensors.values()]
     # Code that compiles draws from no other generator. Beside a background run, putting Python's
     # and NumPy's back would make the other thread draw the same numbers again.
     others = randomness.get_state() if eager and not background.is_any_going() else None
@@ -132,8 +135,8 @@ def no_trace(learner: Learner, eager: bool) -> Iterator[None]:
         for module, old in attributes:
             vars(module).clear()
             vars(module).update(old)
-        for cell, grad, fresh in grads:
-            cell.grad, cell.fresh = grad, fresh
+        for storage, grad, fresh in grads:
+            storage.grad, storage.fresh = grad, fresh
         if others is not None:
             randomness.set_state(others)
 

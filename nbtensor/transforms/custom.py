@@ -117,7 +117,7 @@ class _Call(Op):
             )
         with pause():
             y = asarray(value)
-            lost, y = seen_now(y)._cell.tracked, y.detach()
+            lost, y = seen_now(y)._storage.tracked, y.detach()
         if lost and MODE.get().recording:
             raise GradientError(
                 f"{self}.forward uses a tensor that has a gradient but is not one of its inputs, "

@@ -83,7 +83,7 @@ def value_and_grad(
 
 
 def _without_past(value: Any) -> Any:
-    return value.detach() if isinstance(value, Tensor) and value._cell.tracked else value
+    return value.detach() if isinstance(value, Tensor) and value._storage.tracked else value
 
 
 class RecordedCall:
@@ -108,10 +108,10 @@ class RecordedCall:
         def copy_of(value: Any) -> Tensor:
             x = _variable(name, value)
             if isinstance(value, Tensor):  # a `grad` further out hands its originals on to this one
-                x._cell.originals = (value, *value._cell.originals)
-                if value._cell.originals:
-                    value._cell.originals = ()
-            copies[x._node()] = x._cell
+                x._storage.originals = (value, *value._storage.originals)
+                if value._storage.originals:
+                    value._storage.originals = ()
+            copies[x._node()] = x._storage
             return x
 
         with Switch(recording=True):
@@ -186,8 +186,8 @@ def _variable(name: str, value: Any) -> Tensor:
         raise DTypeError(
             f"{name}: only floats have gradients, but the argument is {x.dtype}. Write 2.0, not 2."
         )
-    past = (x._node(),) if x._data is None or x._cell.tracked else ()
-    attrs = {"shape": x.shape, "dtype": x.dtype, "name": x._cell.name, "owner": None}
+    past = (x._node(),) if x._data is None or x._storage.tracked else ()
+    attrs = {"shape": x.shape, "dtype": x.dtype, "name": x._storage.name, "owner": None}
     node = make_node(variable, past, attrs, device=x.device)
     node.tracked = True
     if x._data is None:
@@ -195,7 +195,7 @@ def _variable(name: str, value: Any) -> Tensor:
     data = copied(x._data)
     node.value = data if data.size <= TINY else None
     tensor = wrap(data)
-    tensor._cell.become(node)
+    tensor._storage.become(node)
     return tensor
 
 

@@ -45,11 +45,11 @@ def run_compiled(function, arrays, target="host"):
     """The results and then the arguments, after one call. None if the step failed."""
     program, found, tensors = build(function, arrays, target)
     runner = program.runner()
-    runner.load({slot: cell.buffer for slot, cell in found.cells.items()})
+    runner.load({slot: storage.buffer for slot, storage in found.storages.items()})
     with np.errstate(all="ignore"):
         outputs = runner.run(0, [], np.zeros((1, 0), int))
-    after = {cell: runner.read(slot) for slot, cell in found.cells.items()}
-    arguments = [x.numpy() if after.get(x._cell) is None else after[x._cell] for x in tensors]
+    after = {storage: runner.read(slot) for slot, storage in found.storages.items()}
+    arguments = [x.numpy() if after.get(x._storage) is None else after[x._storage] for x in tensors]
     return [output[0] for output in outputs] + arguments if len(outputs[0]) else None
 
 

@@ -90,8 +90,11 @@ def run_compiled(device, function, arrays):
     runner = back_end.CudaProgram(found.routines, device).runner()
     runner.load(found.state())
     outputs = runner.run(0, [], np.zeros((1, 0), int))
-    after = {cell: runner.read(slot) for slot, cell in found.cells.items()}
-    left = [x.numpy() if after.get(x._cell) is None else move(after[x._cell], CPU) for x in tensors]
+    after = {storage: runner.read(slot) for slot, storage in found.storages.items()}
+    left = [
+        x.numpy() if after.get(x._storage) is None else move(after[x._storage], CPU)
+        for x in tensors
+    ]
     return [output[0] for output in outputs] + left if len(outputs[0]) else None
 
 

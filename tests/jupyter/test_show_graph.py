@@ -383,7 +383,7 @@ def test_each_format_is_saved_by_its_ending(tmp_path):
 )
 def test_names_stay_text(name):
     x = attached(1.0)
-    x._cell.name = name
+    x._storage.name = name
     with nbt.record(), nbt.scope(name):
         y = x * 2
     del x

@@ -161,7 +161,7 @@ def test_a_stray_pass_now_and_then_is_allowed(run):
 def test_an_unused_gradient_keeps_no_tensor_alive():
     p = nn.Parameter(0.0)
     pass_back([p], 1), pass_back([p], 1)
-    cell = weakref.ref(p._cell)
+    cell = weakref.ref(p._storage)
     del p
     gc.collect()
     assert cell() is None

@@ -111,7 +111,9 @@ REASONS = {
     "into a Python number": with_factor(swallow_the_refusal),
     "by a mask": with_factor(lambda m, s: s[s > 0].sum()),
     "prints": with_factor(lambda m, s: print("step") or 1),
-    "something else each time": with_factor(lambda m, s: id(s._cell) + nbt.zeros((), "int64") > 0),
+    "something else each time": with_factor(
+        lambda m, s: id(s._storage) + nbt.zeros((), "int64") > 0
+    ),
     "reads the clock": with_factor(lambda m, s: time.time() > 0),
     "of class SystemRandom": with_factor(
         lambda m, s: secrets.randbits(60) + nbt.zeros((), "int64") >= 0

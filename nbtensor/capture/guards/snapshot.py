@@ -217,9 +217,11 @@ class Snapshot(Watches):
         """Watch `value`, and reach for what it refers to."""
         kind, parts = type(value), list[object]()
         if issubclass(kind, Tensor):  # its values are inputs of the graph
-            self._watch(name, lambda: [value._cell, value._step, value._cell.tracked], None, [])
-            self._glance.at_attribute(value, "_cell")
-            self._glance.at_attribute(value._cell, "tracked")
+            self._watch(
+                name, lambda: [value._storage, value._step, value._storage.tracked], None, []
+            )
+            self._glance.at_attribute(value, "_storage")
+            self._glance.at_attribute(value._storage, "tracked")
         elif issubclass(kind, _CONTAINERS):
             for label, item in self._note_container(name, value):
                 self._reach(label, item)

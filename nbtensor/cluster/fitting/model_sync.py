@@ -39,9 +39,11 @@ class Briefing:
         optimizes: bool,
     ) -> None:
         model, loss, optimizer = learner.model, learner.loss, learner.optimizer
-        params = [param for param in optimizer.params if param._cell.attached]
-        trained = {param._cell for param in params}
-        buffers = [buffer for buffer in learner.buffers if buffer._cell not in trained]  # no views
+        params = [param for param in optimizer.params if param._storage.attached]
+        trained = {param._storage for param in params}
+        buffers = [
+            buffer for buffer in learner.buffers if buffer._storage not in trained
+        ]  # no views
         if not params:
             raise GradientError("fit: every parameter of the optimiser is frozen. Unfreeze some.")
         before = [buffer.numpy() for buffer in buffers]
@@ -108,18 +110,18 @@ def _zeros_filled(params: Sequence[Tensor]) -> Iterator[None]:
 
 def _packed(job: Job) -> tuple[bytes, list[tuple[Tensor, bytes]]]:
     """The pickled job, and the tensors in it that no step brings anew, such as frozen weights."""
-    travelling = {x._cell: x for x in (*job.params, *job.buffers) if x._step is None}
+    travelling = {x._storage: x for x in (*job.params, *job.buffers) if x._step is None}
     state = job.optimizer._named_tensors().values()
-    changing = {x._cell for x in (*job.params, *job.buffers, *state)}
+    changing = {x._storage for x in (*job.params, *job.buffers, *state)}
     fixed = []
 
     def reducer(x: Any) -> Any:
         if isinstance(x, Tensor):
             # Pickled by itself, a view of a weight would be a constant, with no gradient.
-            if (whole := travelling.get(x._cell, x)) is not x:
+            if (whole := travelling.get(x._storage, x)) is not x:
                 steps = x._step.path() if x._step else []
                 return _view_of, (whole, [(step.op.name, step.attrs) for step in steps])
-            if x._cell not in changing:
+            if x._storage not in changing:
                 fixed.append((x, _bits(x)))
         return None
 

@@ -65,16 +65,19 @@ class LossGraph:
     @contextmanager
     def with_other_weights(self) -> Iterator[None]:
         """Stir the weights that the loss reads itself: a penalty on them often starts at 0."""
-        cells = [cell for cell in self._capture.cells.values() if cell.attached]
-        before, noise = [move(cell.buffer, CPU).copy() for cell in cells], np.random.default_rng(0)
+        storages = [storage for storage in self._capture.storages.values() if storage.attached]
+        before, noise = (
+            [move(storage.buffer, CPU).copy() for storage in storages],
+            np.random.default_rng(0),
+        )
         try:
-            for cell, values in zip(cells, before, strict=True):
-                cell.opened()[...] = move(_stirred(values, noise), cell.device)
+            for storage, values in zip(storages, before, strict=True):
+                storage.opened()[...] = move(_stirred(values, noise), storage.device)
             yield
         finally:
             with interrupts_deferred():
-                for cell, values in zip(cells, before, strict=True):
-                    cell.opened()[...] = move(values, cell.device)
+                for storage, values in zip(storages, before, strict=True):
+                    storage.opened()[...] = move(values, storage.device)
 
     def total_weight(self, target: NDArray[Any]) -> float:
         """What a weighted mean divides by: the last sum that depends on the target alone."""

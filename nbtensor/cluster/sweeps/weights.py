@@ -38,7 +38,7 @@ def weights_in(*roots: Any) -> Found:
             waiting += filter(gc.is_tracked, gc.get_referents(value))
             continue
         if issubclass(kind, Tensor) or (torch and issubclass(kind, torch.Tensor)):
-            trained = value._cell.attached if isinstance(value, Tensor) else value.requires_grad
+            trained = value._storage.attached if isinstance(value, Tensor) else value.requires_grad
             own, parts = [value] if trained else [], []
         elif issubclass(kind, Module):
             own, parts = [x for _, x in value._each_tensor_once()], _parts(value)
@@ -127,10 +127,10 @@ def with_weights_put_back(run: Callable[[], Any], found: Found, older: Found | N
 def _saved(x: Any) -> tuple[Callable[[], bool], Callable[[], Any]]:
     """A function that tells whether `x` may have changed since, and one that puts it back."""
     if isinstance(x, Tensor):
-        old = x._cell.lend(x._data, x._step)  # copied only if it is written to
+        old = x._storage.lend(x._data, x._step)  # copied only if it is written to
         held, equal = old.array, partial(array_module(x.device).array_equal, equal_nan=True)
         return (
-            lambda: (old.array is not held or x._cell.shared) and not equal(old.array, x._data),
+            lambda: (old.array is not held or x._storage.shared) and not equal(old.array, x._data),
             lambda: put(x, old.array),
         )
     if hasattr(x, "load_state_dict"):

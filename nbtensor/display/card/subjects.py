@@ -78,7 +78,7 @@ def subject_of(value: object) -> Subject | None:
 
 
 def _ours(tensor: Any) -> Subject:
-    data, cell, gradient = tensor._data, tensor._cell, tensor.grad
+    data, cell, gradient = tensor._data, tensor._storage, tensor.grad
     is_view = tensor._step is not None
     subject = Subject(
         type(tensor).__name__,

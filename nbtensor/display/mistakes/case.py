@@ -172,7 +172,7 @@ class Case:
             if self.layer.before is not None:
                 return f"from `{type(self.layer.before).__name__}`"
         found = self.site.definition(node) if self.site else None
-        if isinstance(value, Tensor) and value._cell.node is not None:
+        if isinstance(value, Tensor) and value._storage.node is not None:
             made = value._node()
             if made.inputs and made.op.name != "variable":
                 name = called(found[1]) if found and made.op.is_view else ""

@@ -161,7 +161,7 @@ class Builder:
 def on_host(node: Node) -> Tensor:
     """A symbolic tensor for `node` that can meet any other, as a model has no devices."""
     tensor = symbolic(node)
-    tensor._cell.device = CPU
+    tensor._storage.device = CPU
     return tensor
 
 

@@ -219,7 +219,7 @@ class Parameter:
             for ctx in contexts:
                 there = asarray(values, dtype_of(self._dtype), device=device_of(ctx))
                 tensor = nn.Parameter(there, False) if self._differentiable else there.copy()
-                tensor._cell.name = self.name
+                tensor._storage.name = self.name
                 arrays.append(kind._wrap(tensor, ctx))
         self._data, self._contexts, self._deferred_init = arrays, list(contexts), None
         self._shape = values.shape
@@ -231,7 +231,7 @@ class Parameter:
             with pause():
                 gradients.attach(array._tensor, self._grad_req)
             if self._grad_req == "null":
-                array._tensor._cell.grad = None
+                array._tensor._storage.grad = None
 
     def set_data(self, data: Any) -> None:
         """Overwrite its values, in every context."""

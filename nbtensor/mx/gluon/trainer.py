@@ -96,7 +96,7 @@ class Trainer:
                 continue
             arrays, fresh = param.list_data(), False
             for array in arrays:
-                if array._tensor._cell.fresh:
+                if array._tensor._storage.fresh:
                     fresh = True
                 elif not ignore_stale_grad:
                     raise UserWarning(
@@ -133,7 +133,7 @@ class Trainer:
             first = arrays[0]
             if self._is_joint or first._fresh_grad:
                 self._updaters[0](index, first.grad, first)
-            first._tensor._cell.fresh = False
+            first._tensor._storage.fresh = False
             for place, array in enumerate(arrays[1:], 1):
                 if self._is_joint:
                     with pause():

@@ -46,7 +46,7 @@ def computed(name: str, function: Callable[..., Any], *arrays: Any, **settings: 
         result = function(*[to_tensors(x) if x is not None else x for x in arrays], **settings)
     except FAULTS as fault:
         raise translated(fault, name) from None
-    if isinstance(result, Tensor) and result._cell is first._tensor._cell:
+    if isinstance(result, Tensor) and result._storage is first._tensor._storage:
         result = result.copy()  # so that a write to the result leaves the input alone
     return to_arrays(result, type(first), first._ctx._of_results)
 

@@ -77,13 +77,13 @@ def _not_arrays(name: str, args: tuple[Any, ...]) -> Exception:
 
 def _own(result: Tensor, inputs: list[NDArray], ctx: Context) -> NDArray:
     """The result as an array in row-major memory that no input shares."""
-    if not result._cell.tracked:
+    if not result._storage.tracked:
         result = kept_in_graph(result, (x._tensor for x in inputs))
-    data, cell = result._data, result._cell
+    data, storage = result._data, result._storage
     if result._step is not None and (data is None or not data.flags.c_contiguous):
         return NDArray._wrap(result.copy(), ctx)
     for x in inputs:
-        if x._tensor._cell is cell:
+        if x._tensor._storage is storage:
             return NDArray._wrap(result.copy(), ctx)
     return NDArray._wrap(result, ctx)
 

@@ -68,7 +68,7 @@ def write(array: BaseArray, key: Any, value: Any) -> None:
     array._check_writable()
     if isinstance(value, BaseArray):
         value = value._tensor
-        value = value if value._cell.device is x._cell.device else value.to(x.device)
+        value = value if value._storage.device is x._storage.device else value.to(x.device)
     elif not isinstance(value, Tensor):
         value = asarray(host_array(value, x.dtype))
         value = value.to(x.device)

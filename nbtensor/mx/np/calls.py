@@ -45,7 +45,7 @@ def unwrapped(value: Any, seen: list[ndarray]) -> Any:
 def wrapped(result: Any, ctx: Context, seen: list[ndarray]) -> Any:
     """`result` with an array in place of each tensor. No function of MXNet's returns a view."""
     if isinstance(result, Tensor):
-        if result._step is not None or any(result._cell is x._tensor._cell for x in seen):
+        if result._step is not None or any(result._storage is x._tensor._storage for x in seen):
             result = result.copy()
         return ndarray._wrap(result, ctx)
     if isinstance(result, list | tuple):

@@ -38,7 +38,7 @@ zero_gradient = ZeroGradient("zero_gradient")
 
 def kept_in_graph(result: Tensor, operands: Iterable[Any]) -> Tensor:
     """An operator's result, joined to its recorded operands if no gradient joins it already."""
-    if result._cell.tracked or not MODE.get().recording or result.dtype.kind != "f":
+    if result._storage.tracked or not MODE.get().recording or result.dtype.kind != "f":
         return result
     sources = [x for x in operands if isinstance(x, Tensor) and is_recorded(x)]
     return zero_gradient(result, *sources) if sources else result

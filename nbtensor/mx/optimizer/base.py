@@ -217,7 +217,7 @@ class _Stepper(optim.Optimizer):
 
     def move(self, param: Tensor, grad: Tensor, state: Any) -> None:
         self._states[param] = given = tuple([part._tensor for part in state])
-        on_arrays = param._cell.device is CPU and MODE.get().trace is None
+        on_arrays = param._storage.device is CPU and MODE.get().trace is None
         if on_arrays and all([x._step is None for x in (param, *given)]):  # noqa: C419
             self._move_arrays(param, grad)
         else:

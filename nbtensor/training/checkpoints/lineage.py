@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from nbtensor.core.storage import Cell
+from nbtensor.core.storage import Storage
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import CPU, move
 from nbtensor.training.state import Learner
@@ -20,20 +20,20 @@ from nbtensor.training.state import Learner
 # A run's "id", and by tensor the "values" that it began with and the "training" before it.
 Origin = dict[str, Any]
 
-_TRAINING: WeakKeyDictionary[Cell, int] = WeakKeyDictionary()
-_LEFT_WITH: WeakKeyDictionary[Cell, dict[str, int]] = WeakKeyDictionary()  # by the run's id
+_TRAINING: WeakKeyDictionary[Storage, int] = WeakKeyDictionary()
+_LEFT_WITH: WeakKeyDictionary[Storage, dict[str, int]] = WeakKeyDictionary()  # by the run's id
 
 
 def note_training(learner: Learner, steps: int) -> None:
     """`steps` are those asked for, which are the same each time that a program is run."""
     for param in learner.optimizer.params:
-        if param._cell.attached:
-            _TRAINING[param._cell] = _TRAINING.get(param._cell, 0) + steps
+        if param._storage.attached:
+            _TRAINING[param._storage] = _TRAINING.get(param._storage, 0) + steps
 
 
 def note_end(learner: Learner, origin: Origin) -> None:
     for param in _parameters(learner).values():
-        _LEFT_WITH.setdefault(param._cell, {})[origin["id"]] = _checksum(param._data)
+        _LEFT_WITH.setdefault(param._storage, {})[origin["id"]] = _checksum(param._data)
 
 
 def new_origin(learner: Learner) -> Origin:
@@ -48,7 +48,7 @@ def at_risk(learner: Learner, origin: Origin, saved: Sequence[Mapping[str, Any]]
     """
     found, training = [], _training(learner)
     for name, param in _parameters(learner).items():
-        left = _LEFT_WITH.get(param._cell, {}).get(origin["id"])
+        left = _LEFT_WITH.get(param._storage, {}).get(origin["id"])
         if left is not None or training[name] > origin["training"].get(name, training[name]):
             in_file = (_checksum(weights[name]) for weights in saved if name in weights)
             if _checksum(param._data) not in (left, origin["values"].get(name), *in_file):
@@ -67,11 +67,13 @@ def constants(learner: Learner, origin: Origin, saved: Mapping[str, Any]) -> lis
 
 def _training(learner: Learner) -> dict[str, int]:
     """A loop of the user's shows in the optimiser's count, or in a gradient that was used."""
-    stepped = dict.fromkeys((p._cell for p in learner.optimizer.params), learner.optimizer.steps)
-    cells = {name: param._cell for name, param in _parameters(learner).items()}
+    stepped = dict.fromkeys((p._storage for p in learner.optimizer.params), learner.optimizer.steps)
+    storages = {name: param._storage for name, param in _parameters(learner).items()}
     return {
-        name: _TRAINING.get(cell) or stepped.get(cell) or int(not (cell.grad is None or cell.fresh))
-        for name, cell in cells.items()
+        name: _TRAINING.get(storage)
+        or stepped.get(storage)
+        or int(not (storage.grad is None or storage.fresh))
+        for name, storage in storages.items()
     }
 
 

@@ -60,7 +60,7 @@ def measure(learner: Learner, batch: Sequence[Tensor], *, eager: bool) -> list[L
 
 
 def _layers(learner: Learner) -> dict[Layer, list[Tensor]]:
-    left = {param for param in learner.optimizer.params if param._cell.attached and param.size}
+    left = {param for param in learner.optimizer.params if param._storage.attached and param.size}
     layers: dict[Layer, list[Tensor]] = {}
     for name, tensor in learner.tensors.items():
         if tensor in left:
@@ -92,7 +92,7 @@ def _updates(optimizer: Optimizer, grads: dict[Tensor, Tensor]) -> dict[Tensor, 
 
 def _idle_units(output: Any, layers: dict[Layer, list[Tensor]]) -> dict[Layer, Idle]:
     """For each layer, the first activation that follows it."""
-    owners = {param._cell.node: layer for layer, params in layers.items() for param in params}
+    owners = {param._storage.node: layer for layer, params in layers.items() for param in params}
     ends = [x._node() for x in leaves_of(output) if isinstance(x, Tensor)]
     latest: dict[Node, tuple[int, Layer]] = {}  # the last layer on the way to each node, and when
     found: dict[Layer, Idle] = {}
