@@ -13,7 +13,7 @@ from nbtensor.core.tensor import Tensor
 from nbtensor.core.writing import into
 from nbtensor.graph.dtypes import bool_
 from nbtensor.graph.op import Op
-from nbtensor.ops import arithmetic, complex_numbers, functions, logic, piecewise, trigonometry
+from nbtensor.ops import arithmetic, functions, logic, piecewise
 from nbtensor.ops import matmul as products
 
 
@@ -87,18 +87,18 @@ erf = unary(functions.erf)
 
 sin = unary(functions.sin)
 cos = unary(functions.cos)
-tan = unary(trigonometry.tan)
-asin = unary(trigonometry.arcsin, "asin")
-acos = unary(trigonometry.arccos, "acos")
-atan = unary(trigonometry.arctan, "atan")
-atan2 = binary(trigonometry.arctan2, "atan2")
-hypot = binary(trigonometry.hypot, doc="sqrt(x1**2 + x2**2), without overflow on the way.")
-sinh = unary(trigonometry.sinh)
-cosh = unary(trigonometry.cosh)
+tan = unary(functions.tan)
+asin = unary(functions.arcsin, "asin")
+acos = unary(functions.arccos, "acos")
+atan = unary(functions.arctan, "atan")
+atan2 = binary(functions.arctan2, "atan2")
+hypot = binary(functions.hypot, doc="sqrt(x1**2 + x2**2), without overflow on the way.")
+sinh = unary(functions.sinh)
+cosh = unary(functions.cosh)
 tanh = unary(functions.tanh)
-asinh = unary(trigonometry.arcsinh, "asinh")
-acosh = unary(trigonometry.arccosh, "acosh")
-atanh = unary(trigonometry.arctanh, "atanh")
+asinh = unary(functions.arcsinh, "asinh")
+acosh = unary(functions.arccosh, "acosh")
+atanh = unary(functions.arctanh, "atanh")
 
 abs = unary(functions.absolute)
 sign = unary(functions.sign)
@@ -217,16 +217,16 @@ def allclose(
 def real(x: Any, /) -> Tensor:
     """A copy of the real part."""
     x = asarray(x)
-    return complex_numbers.real(x) if x.dtype.kind == "c" else x.copy()
+    return functions.real(x) if x.dtype.kind == "c" else x.copy()
 
 
 def imag(x: Any, /) -> Tensor:
     """A copy of the imaginary part."""
     x = asarray(x)
-    return complex_numbers.imag(x) if x.dtype.kind == "c" else zeros_like(x)
+    return functions.imag(x) if x.dtype.kind == "c" else zeros_like(x)
 
 
 def conj(x: Any, /, *, out: Tensor | None = None) -> Tensor:
     """The complex conjugate."""
     x = asarray(x)
-    return into(out, complex_numbers.conjugate(x) if x.dtype.kind == "c" else x.copy())
+    return into(out, functions.conjugate(x) if x.dtype.kind == "c" else x.copy())

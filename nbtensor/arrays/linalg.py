@@ -19,7 +19,7 @@ from nbtensor.graph.dtypes import float16, float32, real_of
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.shapes import some_axes
 from nbtensor.graph.sizes import same_size
-from nbtensor.ops import decompositions, linalg, statistics
+from nbtensor.ops import linalg, statistics
 from nbtensor.ops.reductions import reduced
 
 
@@ -149,7 +149,7 @@ def matrix_power(x: Any, n: int, /) -> Tensor:
 
 def cholesky(x: Any, /, *, upper: bool = False) -> Tensor:
     """The lower triangle L for which L @ L.T is the symmetric, positive definite x."""
-    lower = decompositions.cholesky(_symmetric(decompositions.cholesky, x))
+    lower = linalg.cholesky(_symmetric(linalg.cholesky, x))
     return conj(lower.mT) if upper else lower
 
 
@@ -157,24 +157,24 @@ def qr(x: Any, /, mode: Literal["reduced", "complete"] = "reduced") -> QR:
     """Orthonormal columns Q and an upper triangle R for which Q @ R is x."""
     if mode not in ("reduced", "complete"):
         raise ValueError(f"qr: mode is {mode!r}. Choose 'reduced' or 'complete'.")
-    return QR(*decompositions.qr(_matrix(x), mode=mode))
+    return QR(*linalg.qr(_matrix(x), mode=mode))
 
 
 def eigh(x: Any, /) -> Eigen:
     """The rising eigenvalues of the symmetric x, and its eigenvectors as columns."""
-    return Eigen(*decompositions.eigh(_symmetric(decompositions.eigh, x)))
+    return Eigen(*linalg.eigh(_symmetric(linalg.eigh, x)))
 
 
 def eigvalsh(x: Any, /) -> Tensor:
     """The rising eigenvalues of the symmetric x."""
-    return decompositions.eigvalsh(_symmetric(decompositions.eigvalsh, x))
+    return linalg.eigvalsh(_symmetric(linalg.eigvalsh, x))
 
 
 def eig(x: Any, /) -> Eigen:
     """The complex eigenvalues and eigenvectors of any square matrix. They have no gradient."""
     x = _matrix(x)
     keep_gradient(x, "eig gives complex numbers, which have none. Use eigh, or pass x.detach().")
-    return Eigen(*decompositions.eig(x))
+    return Eigen(*linalg.eig(x))
 
 
 def eigvals(x: Any, /) -> Tensor:
@@ -184,12 +184,12 @@ def eigvals(x: Any, /) -> Tensor:
 
 def svd(x: Any, /, full_matrices: bool = True) -> SVD:
     """Orthonormal U, falling S and orthonormal Vh for which U @ diag(S) @ Vh is x."""
-    return SVD(*decompositions.svd(_matrix(x), full_matrices=bool(full_matrices)))
+    return SVD(*linalg.svd(_matrix(x), full_matrices=bool(full_matrices)))
 
 
 def svdvals(x: Any, /) -> Tensor:
     """The singular values, largest first."""
-    return decompositions.svdvals(_matrix(x))
+    return linalg.svdvals(_matrix(x))
 
 
 # Norms

@@ -17,7 +17,7 @@ from nbtensor.graph.errors import DTypeError, ShapeError
 from nbtensor.graph.op import Op
 from nbtensor.graph.shapes import as_shape, broadcast, one_axis
 from nbtensor.graph.sizes import Shape
-from nbtensor.ops import segments
+from nbtensor.ops import indexing
 from nbtensor.ops.indexing import along, gather, in_range, scatter_add
 from nbtensor.ops.movement import broadcast_to
 from nbtensor.ops.sources import positions
@@ -77,7 +77,7 @@ def _ids(name: str, ids: Tensor, count: Any) -> tuple[Tensor, Any]:
     if count is None:
         count = max(operator.index(ids.max()) + 1, 0) if ids.size else 0
     (count,) = as_shape(count)
-    return segments.group_ids(ids, count=count, name=name), count
+    return indexing.group_ids(ids, count=count, name=name), count
 
 
 def one_hot(labels: Any, /, num_classes: int | None = None, dtype: Any = float32) -> Tensor:
@@ -124,9 +124,9 @@ def _extreme(op: Op, x: Any, segment_ids: Any, count: int | None) -> Tensor:
 
 def segment_max(x: Any, segment_ids: Any, /, num_segments: int | None = None) -> Tensor:
     """Like `segment_sum`, but the largest. An empty segment gives 0; ties share the gradient."""
-    return _extreme(segments.segment_max, x, segment_ids, num_segments)
+    return _extreme(indexing.segment_max, x, segment_ids, num_segments)
 
 
 def segment_min(x: Any, segment_ids: Any, /, num_segments: int | None = None) -> Tensor:
     """Like `segment_sum`, but the smallest. An empty segment gives 0; ties share the gradient."""
-    return _extreme(segments.segment_min, x, segment_ids, num_segments)
+    return _extreme(indexing.segment_min, x, segment_ids, num_segments)

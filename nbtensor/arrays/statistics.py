@@ -19,7 +19,7 @@ from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.op import Op
 from nbtensor.graph.shapes import one_axis, some_axes
 from nbtensor.graph.sizes import Shape, same_size
-from nbtensor.ops import scans, statistics
+from nbtensor.ops import reductions, statistics
 from nbtensor.ops.reductions import reduced
 
 
@@ -48,7 +48,7 @@ def prod(
 ) -> Tensor:
     """The product. Booleans and integers are multiplied in 64 bits."""
     lines, shape = _lines("prod", accumulating(x, dtype), axis, keepdims)
-    return into(out, scans.prod(lines).reshape(shape))
+    return into(out, reductions.prod(lines).reshape(shape))
 
 
 def logsumexp(
@@ -168,14 +168,14 @@ def cumsum(
     x: Any, /, axis: int | None = None, dtype: Any = None, *, out: Tensor | None = None
 ) -> Tensor:
     """Each element plus all before it. `axis=None` flattens first."""
-    return into(out, _scan(scans.cumsum, accumulating(x, dtype), axis))
+    return into(out, _scan(reductions.cumsum, accumulating(x, dtype), axis))
 
 
 def cumprod(
     x: Any, /, axis: int | None = None, dtype: Any = None, *, out: Tensor | None = None
 ) -> Tensor:
     """Each element times all before it. `axis=None` flattens first."""
-    return into(out, _scan(scans.cumprod, accumulating(x, dtype), axis))
+    return into(out, _scan(reductions.cumprod, accumulating(x, dtype), axis))
 
 
 def cumulative_sum(
@@ -183,7 +183,7 @@ def cumulative_sum(
 ) -> Tensor:
     """`cumsum` along an axis. `include_initial` puts a 0 first."""
     return _standard_scan(
-        scans.cumsum, accumulating(x, dtype), axis, 0 if include_initial else None
+        reductions.cumsum, accumulating(x, dtype), axis, 0 if include_initial else None
     )
 
 
@@ -192,7 +192,7 @@ def cumulative_prod(
 ) -> Tensor:
     """`cumprod` along an axis. `include_initial` puts a 1 first."""
     initial = 1 if include_initial else None
-    return _standard_scan(scans.cumprod, accumulating(x, dtype), axis, initial)
+    return _standard_scan(reductions.cumprod, accumulating(x, dtype), axis, initial)
 
 
 def diff(x: Any, /, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tensor:

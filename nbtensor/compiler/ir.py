@@ -17,7 +17,7 @@ import numpy as np
 
 from nbtensor.graph.dtypes import DType, float32, int64
 from nbtensor.graph.scopes import Scope
-from nbtensor.ops.summation import LONGEST_CHAIN
+from nbtensor.ops.kernels import LONGEST_CHAIN
 
 Dims = tuple[int, ...]
 

@@ -17,9 +17,9 @@ from nbtensor.graph.dtypes import bool_, int64
 from nbtensor.graph.shapes import broadcast
 from nbtensor.graph.sizes import Symbol, same_size
 from nbtensor.ops.indexing import gather, in_range, scatter
+from nbtensor.ops.kernels import write_at
 from nbtensor.ops.logic import where
 from nbtensor.ops.movement import transpose
-from nbtensor.ops.portable import write_at
 from nbtensor.ops.slicing import index
 
 _ALL = slice(None)

@@ -24,7 +24,7 @@ from nbtensor.graph.membership import label, nearest_member
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import Op, Operand
 from nbtensor.graph.sizes import Shape, Symbol
-from nbtensor.ops import arithmetic, complex_numbers, logic, movement
+from nbtensor.ops import arithmetic, functions, logic, movement
 from nbtensor.ops.functions import absolute
 from nbtensor.ops.matmul import matmul
 
@@ -363,7 +363,7 @@ class Tensor(Operand, Methods):
     @property
     def real(self) -> Tensor:
         """The real part: a copy, or this tensor itself if it is real."""
-        return complex_numbers.real(self) if self.dtype.kind == "c" else self
+        return functions.real(self) if self.dtype.kind == "c" else self
 
     @property
     def imag(self) -> Tensor:

@@ -14,7 +14,7 @@ from nbtensor.core.tensor import Tensor, wrap
 from nbtensor.data.randomness import rng
 from nbtensor.graph.devices import move
 from nbtensor.graph.errors import DTypeError, ShapeError
-from nbtensor.nn.images import Sizes, pair
+from nbtensor.nn.inputs import Sizes, pair
 
 P = ParamSpec("P")
 Images = NDArray[Any]

@@ -3,7 +3,7 @@
 import typing as _typing
 
 from nbtensor.arrays.elementwise import tanh
-from nbtensor.core import name_hints as _spellings
+from nbtensor.core import name_hints as _name_hints
 from nbtensor.nn import init
 from nbtensor.nn.activations import (
     ELU,
@@ -23,6 +23,22 @@ from nbtensor.nn.activations import (
     Softmax,
     Softplus,
     Tanh,
+    elu,
+    gelu,
+    glu,
+    hardtanh,
+    leaky_relu,
+    log_softmax,
+    logsigmoid,
+    mish,
+    prelu,
+    relu,
+    relu6,
+    selu,
+    sigmoid,
+    silu,
+    softmax,
+    softplus,
 )
 from nbtensor.nn.attention import MultiheadAttention, scaled_dot_product_attention
 from nbtensor.nn.containers import ModuleDict, ModuleList, Sequential
@@ -36,7 +52,20 @@ from nbtensor.nn.convolution import (
     conv_transpose1d,
     conv_transpose2d,
 )
-from nbtensor.nn.criteria import (
+from nbtensor.nn.layers import (
+    Dropout,
+    Dropout2d,
+    Embedding,
+    Flatten,
+    Identity,
+    Linear,
+    Unflatten,
+    dropout,
+    dropout2d,
+    embedding,
+    linear,
+)
+from nbtensor.nn.losses import (
     BCELoss,
     BCEWithLogitsLoss,
     CrossEntropyLoss,
@@ -46,31 +75,6 @@ from nbtensor.nn.criteria import (
     MSELoss,
     NLLLoss,
     SmoothL1Loss,
-)
-from nbtensor.nn.functions import (
-    dropout,
-    dropout2d,
-    elu,
-    embedding,
-    gelu,
-    glu,
-    hardtanh,
-    leaky_relu,
-    linear,
-    log_softmax,
-    logsigmoid,
-    mish,
-    prelu,
-    relu,
-    relu6,
-    selu,
-    sigmoid,
-    silu,
-    softmax,
-    softplus,
-)
-from nbtensor.nn.layers import Dropout, Dropout2d, Embedding, Flatten, Identity, Linear, Unflatten
-from nbtensor.nn.losses import (
     binary_cross_entropy,
     binary_cross_entropy_with_logits,
     cross_entropy,
@@ -236,4 +240,4 @@ __all__ = [
 if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
 
     def __getattr__(name: str) -> _typing.NoReturn:
-        _spellings.refuse(__name__, name)
+        _name_hints.refuse(__name__, name)

@@ -1,14 +1,116 @@
-"""The activation functions as layers. `inplace` is accepted, as in PyTorch, and does nothing."""
+"""Activations, as functions and as layers. `inplace` is accepted, and does nothing."""
 
 from typing import Any
 
-from nbtensor.arrays.creation import full
-from nbtensor.arrays.elementwise import tanh
+from nbtensor.arrays.creation import asarray, full
+from nbtensor.arrays.elementwise import tanh, unary, where
+from nbtensor.core.dispatch import apply
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import Device
-from nbtensor.nn import functions
+from nbtensor.graph.dtypes import float16
+from nbtensor.graph.errors import ShapeError
+from nbtensor.graph.op import Op
+from nbtensor.graph.shapes import one_axis
+from nbtensor.nn.inputs import as_tensor_like, downcast, fixed_number, upcast
 from nbtensor.nn.module import Configured, Module
 from nbtensor.nn.parameter import Parameter
+from nbtensor.ops import activations
+from nbtensor.ops.normalisation import by_channel
+
+relu = unary(activations.relu)
+sigmoid = unary(activations.sigmoid)
+silu = unary(activations.silu)
+mish = unary(activations.mish)
+
+
+def leaky_relu(x: Any, negative_slope: float = 0.01) -> Tensor:
+    """x where it is positive, negative_slope * x elsewhere."""
+    slope = fixed_number("negative_slope", negative_slope)
+    out: Tensor = apply(activations.leaky_relu, (x,), {"slope": slope})
+    return out
+
+
+def prelu(x: Any, weight: Any) -> Tensor:
+    """`leaky_relu` with a slope that can be learned: one in all, or one a channel (axis 1)."""
+    tensor, slopes = as_tensor_like(x, weight), as_tensor_like(weight, x)
+    if slopes.shape not in ((), (1,), tensor.shape[1:2]):
+        raise ShapeError(
+            f"prelu: the input has shape {tensor.shape} and the weight {slopes.shape}. Pass one "
+            "slope, or one for each channel on axis 1."
+        )
+    slopes = slopes.reshape(()) if slopes.size == 1 else by_channel(slopes, tensor)
+    return where(tensor > 0, tensor, slopes * tensor)
+
+
+def elu(x: Any, alpha: float = 1.0) -> Tensor:
+    """x where it is positive, alpha * (exp(x) - 1) elsewhere."""
+    out: Tensor = apply(activations.elu, (x,), {"alpha": fixed_number("alpha", alpha)})
+    return out
+
+
+def selu(x: Any) -> Tensor:
+    """`elu`, scaled so that a standard normal input keeps its mean and variance."""
+    return 1.0507009873554805 * elu(x, 1.6732632423543772)
+
+
+def gelu(x: Any, approximate: str = "none") -> Tensor:
+    """x times the probability that a standard normal number is below x."""
+    if approximate not in ("none", "tanh"):
+        raise ValueError(f"gelu: approximate is {approximate!r}. Choose 'none' or 'tanh'.")
+    op = activations.gelu if approximate == "none" else activations.gelu_tanh
+    out: Tensor = apply(op, (x,), {})
+    return out
+
+
+def hardtanh(x: Any, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
+    """x, held between `min_val` and `max_val`."""
+    if not min_val <= max_val:
+        raise ValueError(f"hardtanh: min_val {min_val} is above max_val {max_val}. Swap them.")
+    bounds = {"low": fixed_number("min_val", min_val), "high": fixed_number("max_val", max_val)}
+    out: Tensor = apply(activations.hardtanh, (x,), bounds)
+    return out
+
+
+def relu6(x: Any) -> Tensor:
+    """x, held between 0 and 6."""
+    return hardtanh(x, 0, 6)
+
+
+def softplus(x: Any, beta: float = 1.0) -> Tensor:
+    """log(1 + exp(beta * x)) / beta"""
+    plain = not isinstance(beta, Tensor) and beta == 1
+    out: Tensor = apply(activations.softplus, (x if plain else beta * asarray(x),), {})
+    return out if plain else out / beta
+
+
+def logsigmoid(x: Any) -> Tensor:
+    """log(sigmoid(x)), without rounding small probabilities to zero on the way."""
+    return -softplus(-1.0 * asarray(x))
+
+
+def glu(x: Any, axis: int = -1) -> Tensor:
+    """a * sigmoid(b), where a and b are the two halves of x along `axis`."""
+    tensor = asarray(x)
+    axis = one_axis("glu", axis, tensor.shape)
+    half, before = tensor.shape[axis] // 2, (slice(None),) * axis
+    if 2 * half != tensor.shape[axis]:
+        raise ShapeError(f"glu: axis {axis} of shape {tensor.shape} is odd. It must split in two.")
+    return tensor[(*before, slice(half))] * sigmoid(tensor[(*before, slice(half, None))])
+
+
+def _along(op: Op, x: Tensor, axis: int) -> Tensor:
+    wide = upcast(x) if x.dtype == float16 else x  # its sum would soon overflow
+    return downcast(op(wide, axis=one_axis(op.name, axis, x.shape)), x)
+
+
+def softmax(x: Any, axis: int = -1) -> Tensor:
+    """exp(x), scaled to add up to 1 along `axis`."""
+    return _along(activations.softmax, asarray(x), axis)
+
+
+def log_softmax(x: Any, axis: int = -1) -> Tensor:
+    """log(softmax(x)), without rounding small probabilities to zero on the way."""
+    return _along(activations.log_softmax, asarray(x), axis)
 
 
 class _Plain(Module):
@@ -20,14 +122,14 @@ class ReLU(_Plain):
     """max(x, 0)"""
 
     def forward(self, x: Any) -> Tensor:
-        return functions.relu(x)
+        return relu(x)
 
 
 class ReLU6(_Plain):
     """x, held between 0 and 6."""
 
     def forward(self, x: Any) -> Tensor:
-        return functions.relu6(x)
+        return relu6(x)
 
 
 class LeakyReLU(Module):
@@ -37,7 +139,7 @@ class LeakyReLU(Module):
         self.negative_slope = negative_slope
 
     def forward(self, x: Any) -> Tensor:
-        return functions.leaky_relu(x, self.negative_slope)
+        return leaky_relu(x, self.negative_slope)
 
     def extra_repr(self) -> str:
         return str(self.negative_slope)
@@ -57,7 +159,7 @@ class PReLU(Configured):
         self.weight = Parameter(full(num_parameters, float(init), dtype, device=device))
 
     def forward(self, x: Any) -> Tensor:
-        return functions.prelu(x, self.weight)
+        return prelu(x, self.weight)
 
 
 class ELU(Configured):
@@ -67,14 +169,14 @@ class ELU(Configured):
         self.alpha = alpha
 
     def forward(self, x: Any) -> Tensor:
-        return functions.elu(x, self.alpha)
+        return elu(x, self.alpha)
 
 
 class SELU(_Plain):
     """An ELU, scaled so that a standard normal input keeps its mean and variance."""
 
     def forward(self, x: Any) -> Tensor:
-        return functions.selu(x)
+        return selu(x)
 
 
 class GELU(Configured):
@@ -84,35 +186,35 @@ class GELU(Configured):
         self.approximate = approximate
 
     def forward(self, x: Any) -> Tensor:
-        return functions.gelu(x, self.approximate)
+        return gelu(x, self.approximate)
 
 
 class SiLU(_Plain):
     """x * sigmoid(x)"""
 
     def forward(self, x: Any) -> Tensor:
-        return functions.silu(x)
+        return silu(x)
 
 
 class Mish(_Plain):
     """x * tanh(softplus(x))"""
 
     def forward(self, x: Any) -> Tensor:
-        return functions.mish(x)
+        return mish(x)
 
 
 class Sigmoid(Module):
     """1 / (1 + exp(-x))"""
 
     def forward(self, x: Any) -> Tensor:
-        return functions.sigmoid(x)
+        return sigmoid(x)
 
 
 class LogSigmoid(Module):
     """log(sigmoid(x))"""
 
     def forward(self, x: Any) -> Tensor:
-        return functions.logsigmoid(x)
+        return logsigmoid(x)
 
 
 class Tanh(Module):
@@ -129,7 +231,7 @@ class Hardtanh(Configured):
         self.min_val, self.max_val = min_val, max_val
 
     def forward(self, x: Any) -> Tensor:
-        return functions.hardtanh(x, self.min_val, self.max_val)
+        return hardtanh(x, self.min_val, self.max_val)
 
 
 class Softplus(Configured):
@@ -139,7 +241,7 @@ class Softplus(Configured):
         self.beta = beta
 
     def forward(self, x: Any) -> Tensor:
-        return functions.softplus(x, self.beta)
+        return softplus(x, self.beta)
 
 
 class _AlongAxis(Module):
@@ -154,18 +256,18 @@ class Softmax(_AlongAxis):
     """exp(x), scaled to add up to 1 along the axis `dim`."""
 
     def forward(self, x: Any) -> Tensor:
-        return functions.softmax(x, self.dim)
+        return softmax(x, self.dim)
 
 
 class LogSoftmax(_AlongAxis):
     """log(softmax(x)) along the axis `dim`."""
 
     def forward(self, x: Any) -> Tensor:
-        return functions.log_softmax(x, self.dim)
+        return log_softmax(x, self.dim)
 
 
 class GLU(_AlongAxis):
     """a * sigmoid(b), where a and b are the two halves of x along the axis `dim`."""
 
     def forward(self, x: Any) -> Tensor:
-        return functions.glu(x, self.dim)
+        return glu(x, self.dim)

@@ -11,9 +11,9 @@ from nbtensor.graph.errors import DTypeError, ShapeError
 from nbtensor.graph.shapes import broadcast
 from nbtensor.graph.sizes import comparing_formulas
 from nbtensor.nn import init
-from nbtensor.nn.functions import check_probability, dropout, linear, softmax
-from nbtensor.nn.inputs import beside
-from nbtensor.nn.layers import Linear
+from nbtensor.nn.activations import softmax
+from nbtensor.nn.inputs import as_tensor_like
+from nbtensor.nn.layers import Linear, check_probability, dropout, linear
 from nbtensor.nn.module import Configured
 from nbtensor.nn.parameter import Parameter
 from nbtensor.ops.activations import masked
@@ -76,7 +76,7 @@ def scaled_dot_product_attention(
         is_causal: Let query i see keys 0 to i only.
         scale: By default 1 / sqrt(width).
     """
-    query, key, value = [beside(x, query, key, value) for x in (query, key, value)]
+    query, key, value = [as_tensor_like(x, query, key, value) for x in (query, key, value)]
     flat = min(query.ndim, key.ndim, value.ndim) < 2
     if flat or query.shape[-1] != key.shape[-1] or key.shape[-2] != value.shape[-2]:
         raise ShapeError(
@@ -147,7 +147,7 @@ class MultiheadAttention(Configured):
         `key_padding_mask` is (batch, keys). `attn_mask` is (queries, keys), or has batch * heads
         before those. Unless they are averaged, the weights have an axis for the heads too.
         """
-        inputs = [beside(x, self.out_proj.weight) for x in (query, key, value)]
+        inputs = [as_tensor_like(x, self.out_proj.weight) for x in (query, key, value)]
         batched = inputs[0].ndim == 3
         q, k, v = (self._heads(part, x) for part, x in enumerate(self._batch_first(inputs)))
         batch, heads, queries, _ = q.shape

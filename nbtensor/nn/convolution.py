@@ -8,8 +8,7 @@ from nbtensor.core.dispatch import apply
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import Device
 from nbtensor.graph.errors import ShapeError
-from nbtensor.nn.images import Sizes, as_images, checked, like_input, pair, sizes
-from nbtensor.nn.inputs import beside
+from nbtensor.nn.inputs import Sizes, as_images, as_tensor_like, checked, like_input, pair, sizes
 from nbtensor.nn.layers import uniform_parameter
 from nbtensor.nn.module import Configured
 from nbtensor.ops import convolution
@@ -48,7 +47,7 @@ def _settings(name: str, window: Window, groups: int) -> dict[str, Any]:
 
 
 def _operands(name: str, rank: int, x: Tensor, weight: Any, bias: Any) -> list[Any]:
-    weight = beside(weight, x)
+    weight = as_tensor_like(weight, x)
     if weight.ndim != rank + 2:
         raise ShapeError(f"{name}: the weight has shape {weight.shape}. It needs {rank + 2} axes.")
     return [as_images(x, rank), as_images(weight, rank), *([] if bias is None else [bias])]
@@ -56,7 +55,7 @@ def _operands(name: str, rank: int, x: Tensor, weight: Any, bias: Any) -> list[A
 
 def _convolve(rank: int, x: Any, weight: Any, bias: Any, groups: int, *sliding: Any) -> Tensor:
     name = f"conv{rank}d"
-    x = checked(name, beside(x, weight), rank)
+    x = checked(name, as_tensor_like(x, weight), rank)
     operands = _operands(name, rank, x, weight, bias)
     window = _window(name, rank, operands[1].shape[-rank:], *sliding)
     return like_input(apply(convolution.conv2d, operands, _settings(name, window, groups)), x, rank)
@@ -66,7 +65,7 @@ def _spread(
     rank: int, x: Any, weight: Any, bias: Any, groups: int, output_padding: Sizes, *sliding: Any
 ) -> Tensor:
     name = f"conv_transpose{rank}d"
-    x = checked(name, beside(x, weight), rank)
+    x = checked(name, as_tensor_like(x, weight), rank)
     operands = _operands(name, rank, x, weight, bias)
     window = _window(name, rank, operands[1].shape[-rank:], *sliding)
     extra = pair(name, "output_padding", output_padding, rank, 0)
@@ -205,7 +204,7 @@ class _Conv(_Filters):
     def forward(self, x: Any) -> Tensor:
         name, rank, padding = type(self).__name__, self.rank, self.padding
         if self.padding_mode != "zeros":
-            x = checked(name, beside(x, self.weight), rank)
+            x = checked(name, as_tensor_like(x, self.weight), rank)
             window = _window(name, rank, self.kernel_size, self.stride, padding, self.dilation)
             widths = ((0, 0),) * (x.ndim - rank) + window.padding[-rank:]
             x, padding = pad(x, widths, mode=_PAD_MODES[self.padding_mode]), 0

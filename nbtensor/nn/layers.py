@@ -1,25 +1,67 @@
-"""The layers of a dense network."""
+"""The layers of a dense network, as functions and as modules."""
 
 import math
 from typing import Any
 
 from nbtensor.arrays.creation import asarray
-from nbtensor.arrays.random import normal, uniform
-from nbtensor.core.modes import pause
+from nbtensor.arrays.random import normal, uniform, unit
+from nbtensor.core.dispatch import apply
+from nbtensor.core.modes import is_training, pause
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import Device
+from nbtensor.graph.dtypes import float32
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.shapes import as_shape, one_axis
-from nbtensor.nn.functions import (
-    check_probability,
-    dropout,
-    dropout2d,
-    embedding,
-    linear,
-    padding_row,
-)
+from nbtensor.nn.inputs import fixed_number
 from nbtensor.nn.module import Configured, Module
 from nbtensor.nn.parameter import Parameter
+from nbtensor.ops import activations, matmul
+from nbtensor.ops.indexing import embedding as look_up
+
+
+def linear(x: Any, weight: Any, bias: Any = None) -> Tensor:
+    """x @ weight.T + bias"""
+    out: Tensor = apply(matmul.linear, (x, weight) if bias is None else (x, weight, bias), {})
+    return out
+
+
+def padding_row(padding_idx: int | None, rows: int) -> int | None:
+    if padding_idx is not None and not -rows <= padding_idx < rows:
+        raise ValueError(f"embedding: padding_idx is {padding_idx}. Choose one of {rows} rows.")
+    return None if padding_idx is None else padding_idx % rows
+
+
+def embedding(ids: Any, weight: Any, padding_idx: int | None = None) -> Tensor:
+    """weight[ids]: (...) -> (..., width). The row `padding_idx` gets no gradient."""
+    table = asarray(weight)
+    ids = ids if isinstance(ids, Tensor) else asarray(ids, device=table.device)
+    out: Tensor = look_up(table, ids, padding=padding_row(padding_idx, len(table)))
+    return out
+
+
+def check_probability(p: float) -> float:
+    if not 0 <= p <= 1:
+        raise ValueError(f"Dropout: p is {p}. It is the share to drop, from 0 to 1.")
+    return fixed_number("p", p)
+
+
+def dropout(x: Any, p: float = 0.5, training: bool | None = None) -> Tensor:
+    """In training mode, zero each element with probability `p` and scale up the rest."""
+    tensor, p = asarray(x), check_probability(p)
+    if p and (is_training() if training is None else training):
+        tensor = activations.dropout(tensor, unit(tensor.shape, float32, tensor.device), p=p)
+    return tensor
+
+
+def dropout2d(x: Any, p: float = 0.5, training: bool | None = None) -> Tensor:
+    """`dropout` of whole channels: (..., channels, height, width)."""
+    tensor, p = asarray(x), check_probability(p)
+    if tensor.ndim < 3:
+        raise ShapeError(f"dropout2d: got shape {tensor.shape}. Pass (..., channels, h, w).")
+    if p and (is_training() if training is None else training):
+        noise = unit((*tensor.shape[:-2], 1, 1), float32, tensor.device)
+        tensor = activations.dropout(tensor, noise, p=p)
+    return tensor
 
 
 def uniform_parameter(shape: Any, fan_in: int, dtype: Any, device: Device | None) -> Parameter:

@@ -12,7 +12,8 @@ from nbtensor.graph.dtypes import float16
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.op import Op
 from nbtensor.graph.shapes import broadcast
-from nbtensor.nn.inputs import narrowed, setting, widened
+from nbtensor.nn.inputs import downcast, fixed_number, upcast
+from nbtensor.nn.module import Configured
 from nbtensor.ops import losses, reductions
 from nbtensor.ops.activations import softplus
 
@@ -75,7 +76,7 @@ def huber_loss(
     """Half the squared error up to `delta`, and a straight line beyond: outliers pull no harder."""
     if not delta > 0:
         raise ValueError(f"huber_loss: delta is {delta}. It must be above 0.")
-    each = _each(losses.huber_loss, prediction, target, delta=setting("delta", delta))
+    each = _each(losses.huber_loss, prediction, target, delta=fixed_number("delta", delta))
     return reduce_loss(each, reduction)
 
 
@@ -85,7 +86,7 @@ def smooth_l1_loss(
     """The absolute error, with its corner rounded within `beta`: huber_loss / beta."""
     if not beta >= 0:
         raise ValueError(f"smooth_l1_loss: beta is {beta}. It must be 0 or more.")
-    if (beta := setting("beta", beta)) == 0:
+    if (beta := fixed_number("beta", beta)) == 0:
         return l1_loss(prediction, target, reduction=reduction)
     return huber_loss(prediction, target, reduction=reduction, delta=beta) / beta
 
@@ -183,8 +184,8 @@ def _class_loss(
     ) is not None:
         return reduce_loss(given, reduction)
     if isinstance(scores, Tensor) and scores.dtype == float16:  # its sums would soon overflow
-        wide = _class_loss(op, widened(scores), target, weight, ignored, smoothing, reduction)
-        return narrowed(wide, scores)
+        wide = _class_loss(op, upcast(scores), target, weight, ignored, smoothing, reduction)
+        return downcast(wide, scores)
     if weight is None and ignored is None and not smoothing:
         return reduce_loss(_each(op, scores, target), reduction)
 
@@ -213,3 +214,100 @@ def _class_loss(
         return reduce_loss(each, reduction)
     total = (rows * counts).sum()
     return each.sum() / where(total == 0, 1, total)
+
+
+class _Criterion(Configured):
+    """A loss as a module, which remembers its settings. Weights among those are buffers."""
+
+    def __init__(self, loss: Callable[..., Tensor], **settings: Any) -> None:
+        self._loss, self._settings = loss, tuple(settings)
+        for name, value in settings.items():
+            if name.endswith("weight"):
+                self.register_buffer(name, value)
+            else:
+                setattr(self, name, value)
+
+    def forward(self, prediction: Any, target: Any) -> Tensor:
+        settings = {name: getattr(self, name) for name in self._settings}
+        return self._loss(prediction, target, **settings)
+
+
+class MSELoss(_Criterion):
+    """The squared error: see `mse_loss`."""
+
+    def __init__(self, *, reduction: str = "mean") -> None:
+        super().__init__(mse_loss, reduction=reduction)
+
+
+class L1Loss(_Criterion):
+    """The absolute error: see `l1_loss`."""
+
+    def __init__(self, *, reduction: str = "mean") -> None:
+        super().__init__(l1_loss, reduction=reduction)
+
+
+class HuberLoss(_Criterion):
+    """Squared near the target and straight far from it: see `huber_loss`."""
+
+    def __init__(self, reduction: str = "mean", delta: float = 1.0) -> None:
+        super().__init__(huber_loss, reduction=reduction, delta=delta)
+
+
+class SmoothL1Loss(_Criterion):
+    """The absolute error with a rounded corner: see `smooth_l1_loss`."""
+
+    def __init__(self, *, reduction: str = "mean", beta: float = 1.0) -> None:
+        super().__init__(smooth_l1_loss, reduction=reduction, beta=beta)
+
+
+class KLDivLoss(_Criterion):
+    """How far log-probabilities are from a target distribution: see `kl_div`."""
+
+    def __init__(self, *, reduction: str = "mean", log_target: bool = False) -> None:
+        super().__init__(kl_div, reduction=reduction, log_target=log_target)
+
+
+class BCELoss(_Criterion):
+    """For probabilities of yes or no: see `binary_cross_entropy`."""
+
+    def __init__(self, weight: Any = None, *, reduction: str = "mean") -> None:
+        super().__init__(binary_cross_entropy, weight=weight, reduction=reduction)
+
+
+class BCEWithLogitsLoss(_Criterion):
+    """For scores of yes or no: see `binary_cross_entropy_with_logits`."""
+
+    def __init__(
+        self, weight: Any = None, *, reduction: str = "mean", pos_weight: Any = None
+    ) -> None:
+        loss = binary_cross_entropy_with_logits
+        super().__init__(loss, weight=weight, reduction=reduction, pos_weight=pos_weight)
+
+
+class NLLLoss(_Criterion):
+    """For log-probabilities of classes: see `nll_loss`."""
+
+    def __init__(
+        self, weight: Any = None, *, ignore_index: int | None = None, reduction: str = "mean"
+    ) -> None:
+        super().__init__(nll_loss, weight=weight, ignore_index=ignore_index, reduction=reduction)
+
+
+class CrossEntropyLoss(_Criterion):
+    """For scores of classes: see `cross_entropy`."""
+
+    def __init__(
+        self,
+        weight: Any = None,
+        *,
+        ignore_index: int | None = None,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+    ) -> None:
+        super().__init__(
+            cross_entropy,
+            weight=weight,
+            ignore_index=ignore_index,
+            reduction=reduction,
+            label_smoothing=label_smoothing,
+        )

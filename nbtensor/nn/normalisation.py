@@ -12,8 +12,7 @@ from nbtensor.graph.dtypes import int64
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.shapes import as_shape
 from nbtensor.graph.sizes import Shape, same_size
-from nbtensor.nn.images import Sizes
-from nbtensor.nn.inputs import beside, narrowed, setting, widened
+from nbtensor.nn.inputs import Sizes, as_tensor_like, downcast, fixed_number, upcast
 from nbtensor.nn.module import Configured
 from nbtensor.nn.parameter import Parameter
 from nbtensor.ops import normalisation
@@ -32,23 +31,23 @@ def layer_norm(
     x: Any, normalized_shape: Sizes, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Tensor:
     """Normalise each sample along its last axes, whose shape is `normalized_shape`."""
-    x, shape = beside(x, weight), as_shape(normalized_shape)
+    x, shape = as_tensor_like(x, weight), as_shape(normalized_shape)
     if not shape or x.shape[-len(shape) :] != shape or getattr(weight, "shape", shape) != shape:
         raise ShapeError(
             f"layer_norm: normalized_shape is {shape}, but the input has shape {x.shape}. The "
             "input's shape must end with it, and a weight must have it."
         )
-    wide = widened(x)
+    wide = upcast(x)
     operands = (wide, *_affine(weight, bias, shape, wide))
-    return narrowed(apply(normalisation.layer_norm, operands, {"eps": setting("eps", eps)}), x)
+    return downcast(apply(normalisation.layer_norm, operands, {"eps": fixed_number("eps", eps)}), x)
 
 
 def group_norm(
     x: Any, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5
 ) -> Tensor:
     """Normalise each group of channels of each sample: (batch, channels, ...)."""
-    x = beside(x, weight)
-    weight, bias = (None if each is None else beside(each, x) for each in (weight, bias))
+    x = as_tensor_like(x, weight)
+    weight, bias = (None if each is None else as_tensor_like(each, x) for each in (weight, bias))
     shapes = {each.shape for each in (weight, bias) if each is not None}
     if x.ndim < 2 or num_groups < 1 or x.shape[1] % num_groups or shapes - {x.shape[1:2]}:
         raise ShapeError(
@@ -77,15 +76,15 @@ def batch_norm(
     In training mode it uses the batch's own statistics, and moves the running ones `momentum` of
     the way towards them. Otherwise it uses the running ones, if there are any.
     """
-    x = beside(x, weight, running_mean)
-    wide = widened(x)
-    affine, attrs = _affine(weight, bias, x.shape[1:2], wide), {"eps": setting("eps", eps)}
+    x = as_tensor_like(x, weight, running_mean)
+    wide = upcast(x)
+    affine, attrs = _affine(weight, bias, x.shape[1:2], wide), {"eps": fixed_number("eps", eps)}
     running = [each for each in (running_mean, running_var) if each is not None]
     checked: list[Any] = [x, *map(asarray, (*running, *affine))]
     normalisation.batch_norm.infer(*checked, eps=eps)  # before the running statistics change
     training = is_training() if training is None else training
     if len(running) == 2 and not training:
-        return narrowed(apply(normalisation.batch_norm, (wide, *running, *affine), attrs), x)
+        return downcast(apply(normalisation.batch_norm, (wide, *running, *affine), attrs), x)
 
     axes = (0, *range(2, x.ndim))
     count = math.prod(x.shape[axis] for axis in axes)
@@ -103,7 +102,7 @@ def batch_norm(
         if running_var is not None:
             unbiased = variance * count / (count - 1)
             running_var += momentum * (unbiased - running_var)
-    return narrowed(apply(normalisation.batch_norm, (wide, mean, variance, *affine), attrs), x)
+    return downcast(apply(normalisation.batch_norm, (wide, mean, variance, *affine), attrs), x)
 
 
 class LayerNorm(Configured):
@@ -180,7 +179,7 @@ class _BatchNorm(Configured):
             self.register_buffer(name, start if track_running_stats else None)
 
     def forward(self, x: Any) -> Tensor:
-        x = beside(x, self.weight, self.running_mean)
+        x = as_tensor_like(x, self.weight, self.running_mean)
         if x.ndim not in self.ranks:
             raise ShapeError(
                 f"{type(self).__name__} takes {' or '.join(map(str, self.ranks))} axes, batch and "
@@ -190,7 +189,7 @@ class _BatchNorm(Configured):
         seen = self.num_batches_tracked
         momentum: Any = self.momentum
         if momentum is None:  # every batch so far counts equally
-            momentum = 0.0 if seen is None else 1 / (seen + 1).astype(widened(x).dtype)
+            momentum = 0.0 if seen is None else 1 / (seen + 1).astype(upcast(x).dtype)
         running = (self.running_mean, self.running_var)
         out = batch_norm(x, *running, self.weight, self.bias, self.training, momentum, self.eps)
         if self.training and seen is not None:

@@ -11,7 +11,7 @@ from nbtensor.arrays.shaping import concat
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.op import Op
 from nbtensor.graph.sizes import same_size
-from nbtensor.nn.images import Sizes, as_images, checked, like_input, pair
+from nbtensor.nn.inputs import Sizes, as_images, checked, like_input, pair
 from nbtensor.nn.module import Configured
 from nbtensor.ops import pooling
 from nbtensor.ops.windows import NO_PADDING, Pair, Window

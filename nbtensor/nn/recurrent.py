@@ -9,10 +9,8 @@ from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import Device
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.sizes import Shape
-from nbtensor.nn.functions import check_probability, dropout, linear
-from nbtensor.nn.images import sizes
-from nbtensor.nn.inputs import beside
-from nbtensor.nn.layers import uniform_parameter
+from nbtensor.nn.inputs import as_tensor_like, sizes
+from nbtensor.nn.layers import check_probability, dropout, linear, uniform_parameter
 from nbtensor.nn.module import Configured
 from nbtensor.ops import recurrence
 from nbtensor.ops.indexing import gather, in_range
@@ -60,7 +58,7 @@ class _Recurrent(Configured):
         return next(value for name, value in vars(self).items() if name.startswith("weight"))
 
     def _checked_input(self, x: Any, rank: int, axes: str) -> Tensor:
-        tensor = beside(x, self._first_weight())
+        tensor = as_tensor_like(x, self._first_weight())
         if tensor.ndim not in (rank - 1, rank) or tensor.shape[-1] != self.input_size:
             raise ShapeError(
                 f"{type(self).__name__} takes shape ({axes}, {self.input_size}), with or without "
@@ -76,7 +74,7 @@ class _Recurrent(Configured):
         if given is None:
             return [zeros(shape, like.dtype, device=like.device)] * count
         paired = count == 2 and isinstance(given, tuple | list)
-        parts = [beside(part, like) for part in (given if paired else [given])]
+        parts = [as_tensor_like(part, like) for part in (given if paired else [given])]
         if [part.shape for part in parts] != [shape] * count:
             wanted = "a pair (h, c), each of" if count == 2 else "one tensor of"
             raise ShapeError(

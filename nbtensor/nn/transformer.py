@@ -7,10 +7,10 @@ from typing import Any
 from nbtensor.core.modes import pause
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import Device
+from nbtensor.nn.activations import gelu, relu
 from nbtensor.nn.attention import MultiheadAttention
 from nbtensor.nn.containers import ModuleList
-from nbtensor.nn.functions import gelu, relu
-from nbtensor.nn.inputs import beside
+from nbtensor.nn.inputs import as_tensor_like
 from nbtensor.nn.layers import Dropout, Linear
 from nbtensor.nn.module import Module
 from nbtensor.nn.normalisation import LayerNorm
@@ -89,7 +89,7 @@ class TransformerEncoderLayer(_Layer):
         is_causal: bool = False,
     ) -> Tensor:
         attend = _attending(self.self_attn, None, src_mask, src_key_padding_mask, is_causal)
-        x = self._add(beside(src, self.linear1.weight), attend, self.norm1)
+        x = self._add(as_tensor_like(src, self.linear1.weight), attend, self.norm1)
         return self._add(x, self._feed_forward, self.norm2)
 
 
@@ -111,7 +111,7 @@ class TransformerDecoderLayer(_Layer):
         recall = _attending(
             self.multihead_attn, memory, memory_mask, memory_key_padding_mask, memory_is_causal
         )
-        x = self._add(beside(tgt, self.linear1.weight), attend, self.norm1)
+        x = self._add(as_tensor_like(tgt, self.linear1.weight), attend, self.norm1)
         x = self._add(x, recall, self.norm2)
         return self._add(x, self._feed_forward, self.norm3)
 

@@ -1,4 +1,4 @@
-"""The bends that go between the layers of a network. None of them overflows."""
+"""The nonlinearities that go between the layers of a network. None of them overflows."""
 
 import math
 

@@ -2,7 +2,7 @@
 
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.op import OUT, Builder, Value
-from nbtensor.ops import portable
+from nbtensor.ops import kernels
 from nbtensor.ops.elementwise import Analytic, Elementwise
 from nbtensor.ops.functions import log
 from nbtensor.ops.logic import astype, isinf, where
@@ -80,7 +80,7 @@ class FloorDivide(Elementwise):
     checks_itself = False
 
     def compute(self, xp: ArrayModule, a: Array, b: Array) -> Array:
-        return portable.floor_divide(xp, a, b)
+        return kernels.floor_divide(xp, a, b)
 
     def vjp(self, wrt: int, g: Value, out: Value, a: Value, b: Value) -> Value:
         return 0 * g
@@ -102,7 +102,7 @@ class Remainder(Elementwise):
     reads = ((), (0, 1))
 
     def compute(self, xp: ArrayModule, a: Array, b: Array) -> Array:
-        return portable.remainder(xp, a, b)
+        return kernels.remainder(xp, a, b)
 
     def vjp(self, wrt: int, g: Value, out: Value, a: Value, b: Value) -> Value:
         return g if wrt == 0 else -g * floor_divide(a, b)

@@ -17,9 +17,9 @@ from nbtensor.graph.dtypes import float16
 from nbtensor.graph.errors import Clash, ShapeError
 from nbtensor.graph.op import Builder, Kind, Op, Spec, Value
 from nbtensor.graph.sizes import Shape
+from nbtensor.ops.kernels import LONGEST_CHAIN, WIDER, product
 from nbtensor.ops.pooling import unfold
 from nbtensor.ops.reductions import sum_
-from nbtensor.ops.summation import LONGEST_CHAIN, WIDER, product
 from nbtensor.ops.windows import NO_PADDING, Pair, Window, onnx_padded
 
 # The windows are copied out a band of rows at a time: on a CPU, few enough to stay in its cache.

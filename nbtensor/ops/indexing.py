@@ -1,6 +1,7 @@
-"""Reading and writing an array at arrays of indices.
+"""Reading and writing an array at arrays of indices: gathers, scatters, embeddings and segments.
 
-They always address the leading axes, one array each; `Tensor` transposes its way there.
+They always address the leading axes, one array each; `Tensor` transposes its way there. A segment
+is the rows that share a number, as the edges of a graph do that reach one node.
 """
 
 import math
@@ -10,15 +11,16 @@ import numpy as np
 
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import float16, int64
-from nbtensor.graph.errors import LabelError, ShapeError
+from nbtensor.graph.errors import DTypeError, LabelError, ShapeError
 from nbtensor.graph.op import OUT, Builder, Kind, Op, Spec, Value
 from nbtensor.graph.shapes import broadcast
 from nbtensor.graph.sizes import Shape, Size
-from nbtensor.ops.logic import astype, where
+from nbtensor.ops.activations import masked
+from nbtensor.ops.kernels import LONGEST_CHAIN, WIDER, extremes_at, flat_places, sums_at, write_at
+from nbtensor.ops.logic import astype, isnan, where
 from nbtensor.ops.movement import broadcast_to, reshape
-from nbtensor.ops.portable import flat_places, sums_at, write_at
+from nbtensor.ops.reductions import counting, divided
 from nbtensor.ops.sources import positions
-from nbtensor.ops.summation import LONGEST_CHAIN, WIDER
 
 
 def out_of_range(index: Any, axis: int, size: Size) -> IndexError:
@@ -229,3 +231,99 @@ gather = Gather("gather")
 scatter_add = ScatterAdd("scatter_add")
 scatter = Scatter("scatter")
 topk = TopK("topk")
+
+
+class Embedding(Op):
+    """table[ids]: (...) -> (..., width). The row `padding`, if there is one, gets no gradient."""
+
+    kind = Kind.GATHER
+    promoted = slice(1)
+    reads = ((1,), ())
+
+    def infer(self, table: Spec, ids: Spec, *, padding: int | None) -> Spec:
+        if ids.dtype.kind not in "ui":
+            raise DTypeError(
+                f"embedding: ids are whole numbers, but these are {ids.dtype}. Convert them with "
+                ".astype(nbt.int64)."
+            )
+        if len(table.shape) != 2:
+            raise ShapeError(f"embedding: the weight has shape {table.shape}. Pass (rows, width).")
+        return Spec((*ids.shape, table.shape[1]), table.dtype)
+
+    def compute(self, xp: ArrayModule, table: Array, ids: Array, *, padding: int | None) -> Array:
+        ids, rows = xp.asarray(ids), table.shape[0]
+        if (outside := (ids < 0) | (ids >= rows)).any():
+            raise LabelError(
+                f"embedding: the id {ids[outside][0]} is not one of the table's {rows} rows. "
+                f"Number the tokens 0 to {rows - 1}, or make num_embeddings larger."
+            )
+        return gather(table, ids)
+
+    def define(self, table: Value, ids: Value, *, padding: int | None) -> Value:
+        return gather(table, labels(ids, classes=table.shape[0]))
+
+    def vjp(
+        self, wrt: int, g: Value, out: Value, table: Value, ids: Value, *, padding: int | None
+    ) -> Value:
+        ids = labels(ids, classes=table.shape[0])
+        if padding is not None:
+            g = masked((ids != padding)[..., None], g)
+        return scatter_add(g, ids, shape=table.shape)
+
+
+embedding = Embedding("embedding")
+
+
+class GroupIds(Op):
+    """Numbers of groups, checked to be below `count`. `name` says who is asking."""
+
+    kind = Kind.ELEMENTWISE
+
+    def infer(self, ids: Spec, *, count: Size, name: str) -> Spec:
+        return Spec(ids.shape, int64)
+
+    def compute(self, xp: ArrayModule, ids: Array, *, count: int, name: str) -> Array:
+        outside = (ids < 0) | (ids >= count)
+        if outside.any():
+            raise LabelError(
+                f"{name}: got the number {ids[outside][0]}, but there are {count} groups. Number "
+                "them from 0, and pass a count that is above the largest number."
+            )
+        return ids.astype(int64)
+
+    def onnx(self, builder: Builder, ids: Value, *, count: Size, name: str) -> Value:
+        return astype(ids, dtype=int64)
+
+
+class SegmentExtreme(ByIndices):
+    """The largest, or smallest, of the rows with each id; 0 if none. Ties share the gradient."""
+
+    promoted = slice(1)
+    takes = "uif"
+
+    def __init__(self, name: str, kernel: str) -> None:
+        super().__init__(name)
+        self.kernel = kernel
+
+    def infer(self, x: Spec, ids: Spec, *, shape: Shape) -> Spec:
+        return Spec(shape, x.dtype)
+
+    def compute(self, xp: ArrayModule, x: Array, ids: Array, *, shape: Shape) -> Array:
+        return extremes_at(xp, self.kernel, shape, ids, x)
+
+    def kept(self, wrt: int, count: int) -> tuple[int, ...]:
+        return (0, 1, OUT)
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value, ids: Value, *, shape: Shape) -> Value:
+        chosen = (x == gather(out, ids)) | isnan(x)
+        ties = scatter_add(astype(chosen, dtype=counting(g)), ids, shape=shape)
+        return where(chosen, divided(gather(g, ids), gather(ties, ids)), 0)
+
+    def onnx(self, builder: Builder, x: Value, ids: Value, *, shape: Shape) -> Value:
+        start = scatter(builder.constant(0, shape, x.dtype), x, ids)  # any row of a segment will do
+        return onnx_scatter(builder, start, x, ids, 1, self.kernel[:3])
+
+
+group_ids = GroupIds("group_ids")
+segment_max = SegmentExtreme("segment_max", "maximum")
+segment_min = SegmentExtreme("segment_min", "minimum")

@@ -12,10 +12,10 @@ from nbtensor.ops.arithmetic import maximum
 from nbtensor.ops.elementwise import FloatFunction
 from nbtensor.ops.functions import absolute, exp, log, log1p, sign
 from nbtensor.ops.indexing import labels
+from nbtensor.ops.kernels import LONGEST_CHAIN
 from nbtensor.ops.logic import astype, where
 from nbtensor.ops.reductions import sum_
 from nbtensor.ops.sources import positions
-from nbtensor.ops.summation import LONGEST_CHAIN
 
 
 class ElementLoss(FloatFunction):

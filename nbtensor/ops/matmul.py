@@ -11,8 +11,8 @@ from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import Clash, ShapeError
 from nbtensor.graph.op import Builder, Kind, Op, Spec, Value
 from nbtensor.graph.shapes import broadcast
+from nbtensor.ops.kernels import LONGEST_VECTOR_PRODUCT, product
 from nbtensor.ops.movement import reshape, transpose
-from nbtensor.ops.summation import LONGEST_VECTOR_PRODUCT, product
 
 
 def flipped(x: Value) -> Value:

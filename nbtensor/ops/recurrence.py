@@ -12,7 +12,7 @@ import numpy as np
 
 from nbtensor.graph.dtypes import int64
 from nbtensor.graph.errors import ShapeError
-from nbtensor.graph.op import OUT, Builder, Kind, Op, Spec, Value
+from nbtensor.graph.op import OPS, OUT, Builder, Kind, Op, Spec, Value
 from nbtensor.graph.sizes import Symbol
 from nbtensor.ops.activations import masked, relu
 from nbtensor.ops.functions import tanh
@@ -20,7 +20,6 @@ from nbtensor.ops.indexing import gather
 from nbtensor.ops.logic import copy
 from nbtensor.ops.matmul import as_rows, linear, matmul
 from nbtensor.ops.movement import concat
-from nbtensor.ops.through_time import through_time
 
 
 def _gate(x: Value) -> Value:
@@ -134,9 +133,9 @@ class RNN(Recurrence):
     gates = 1
 
     def define(self, drive: Value, weight: Value, h: Value, *, nonlinearity: str) -> Value:
-        bend, across, hs = tanh if nonlinearity == "tanh" else relu, copy(weight.T), []
+        activation, across, hs = tanh if nonlinearity == "tanh" else relu, copy(weight.T), []
         for t in range(drive.shape[0]):
-            h = bend(drive[t] + h @ across)
+            h = activation(drive[t] + h @ across)
             hs.append(h)
         return _stacked(hs), h
 
@@ -277,3 +276,37 @@ class LSTM(Recurrence):
 rnn = RNN("rnn")
 gru = GRU("gru")
 lstm = LSTM("lstm")
+
+
+def _apart(layer: str, values: tuple[Any, ...]) -> tuple[Any, Any, tuple[Any, ...]]:
+    results = 3 if layer == "lstm" else 2
+    return values[:results], values[results : 2 * results], values[2 * results :]
+
+
+class ThroughTime(Op):
+    """(*gradients of a layer's results, *those results, *its inputs) -> each input's gradient.
+
+    It stands for the backward loop while the number of steps is a symbol, and is written out once
+    that is bound.
+    """
+
+    kind = Kind.MATMUL
+    floating = True
+
+    def infer(self, *values: Spec, layer: str, **attrs: str) -> list[Spec]:
+        gradients, results, inputs = _apart(layer, values)
+        wanted = [spec.shape for spec in OPS[layer].infer(*inputs, **attrs)]  # type: ignore[union-attr]
+        last = inputs[1].shape[:1] if layer == "gru" else inputs[2].shape
+        if [x.shape for x in (*gradients, *results)] != wanted * 2 or inputs[-1].shape != last:
+            raise ShapeError(f"{self}: shapes {[x.shape for x in values]} do not fit {layer}.")
+        # The gradient of a GRU's bias comes for each step and sample, to be summed.
+        like = (*inputs[:3], inputs[0]) if layer == "gru" else inputs
+        return [Spec(x.shape, x.dtype) for x in like]
+
+    def define(self, *values: Value, layer: str, **attrs: str) -> Value:
+        gradients, results, inputs = _apart(layer, values)
+        recurrence: Any = OPS[layer]
+        return tuple(recurrence.through_time(gradients, results, *inputs, **attrs))
+
+
+through_time = ThroughTime("through_time")

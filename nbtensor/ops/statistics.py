@@ -7,11 +7,10 @@ import numpy as np
 
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.op import OUT, Builder, Value
-from nbtensor.ops.functions import exp, log, sqrt
+from nbtensor.ops.functions import exp, log, over_length, sqrt
 from nbtensor.ops.logic import isfinite, where
 from nbtensor.ops.movement import reshape
 from nbtensor.ops.reductions import Axes, Reduction, Selection, max_, mean, sum_, unreduced
-from nbtensor.ops.trigonometry import over_length
 
 _TINY_SPREAD = 3e-3  # of the mean, which may itself be off by 6e-6
 

@@ -1,7 +1,7 @@
 import numpy as np
 
 import nbtensor as nbt
-from nbtensor.ops import decompositions
+from nbtensor.ops import linalg
 from nbtensor.ops.linalg import cofactors
 from op_cases import case, real
 
@@ -91,7 +91,7 @@ CASES = [
         for full in (False, True)
     ),
     *(both("svdvals", lambda la, x: la.svdvals(x), steady(*shape)) for shape in SHAPES),
-    case("unless", lambda x: decompositions.unless(x, x > 99, why=""), np.copy, real(3)),
+    case("unless", lambda x: linalg.unless(x, x > 99, why=""), np.copy, real(3)),
     both("norm", lambda la, x: la.norm(x), real(2, 3, 4)),
     *(
         both("abs", lambda la, x, p=p: la.vector_norm(x, axis=(0, 2), ord=p), real(2, 3, 4))

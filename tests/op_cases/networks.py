@@ -63,9 +63,9 @@ def fold(places):
     return np.einsum("ijnrs,ijrshw->nhw", places.reshape(3, 2, -1, *STOPS), incidence(places.dtype))
 
 
-def rnn(bend):
+def rnn(activation):
     def run(drive, w, h):
-        hs = [h := bend(x + h @ w.T) for x in drive]
+        hs = [h := activation(x + h @ w.T) for x in drive]
         return np.stack(hs), h
 
     return run
@@ -199,10 +199,10 @@ CASES = [
         case(
             "rnn",
             with_settings(recurrence.rnn, nonlinearity=name),
-            rnn(bend),
+            rnn(activation),
             *(real(4, 2, 3), real(3, 3), real(2, 3)),
         )
-        for name, bend in [("tanh", np.tanh), ("relu", lambda x: np.maximum(x, 0))]
+        for name, activation in [("tanh", np.tanh), ("relu", lambda x: np.maximum(x, 0))]
     ),
     case("gru", recurrence.gru, gru, real(4, 2, 9), real(9, 3), real(2, 3), real(9)),
     case("lstm", recurrence.lstm, lstm, real(4, 2, 12), real(12, 3), real(2, 3), real(2, 3)),

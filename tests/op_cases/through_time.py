@@ -1,7 +1,6 @@
 import numpy as np
 
-from nbtensor.ops.recurrence import rnn
-from nbtensor.ops.through_time import through_time
+from nbtensor.ops.recurrence import rnn, through_time
 from op_cases import between, case, real
 
 

@@ -17,9 +17,9 @@ from nbtensor.graph.dtypes import DType, float16, float32, float64, int64, uint3
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import OPS
 from nbtensor.graph.walk import ancestry
+from nbtensor.ops.kernels import LONGEST_CHAIN, LONGEST_MATRIX_PRODUCT
 from nbtensor.ops.movement import concat
 from nbtensor.ops.slicing import put
-from nbtensor.ops.summation import LONGEST_CHAIN, LONGEST_MATRIX_PRODUCT
 
 # Whether the back end has this elementwise op for operands of this dtype.
 HasOp = Callable[[str, DType], bool]

@@ -25,8 +25,8 @@ from nbtensor.mx.nd.ndarray import NDArray, binary
 from nbtensor.mx.operators.arithmetic import BINARY
 
 _FAMILIES = """
-    arithmetic boxes contrib functions layers linalg normalisation outputs picking products
-    reductions resampling sequences shaping special updates windows
+    arithmetic boxes contrib functions layers linalg normalisation outputs picking
+    reductions resampling sequences shaping updates windows
 """
 for _family in _FAMILIES.split():
     import_module(f"nbtensor.mx.operators.{_family}")

@@ -12,7 +12,7 @@ from nbtensor.mx.arrays import BaseArray
 from nbtensor.mx.base import FAULTS, MXNetError, translated
 from nbtensor.mx.context import Context
 from nbtensor.mx.nd.ndarray import NDArray, refuse_np
-from nbtensor.mx.operators.flat import kept_in_graph
+from nbtensor.mx.operators.gradients import kept_in_graph
 from nbtensor.mx.operators.table import OPERATORS, understood
 
 

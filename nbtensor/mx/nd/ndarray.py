@@ -15,7 +15,7 @@ from nbtensor.mx.base import FAULTS, MXNetError, MXNetValueError, numeric_types,
 from nbtensor.mx.nd import indexing
 from nbtensor.mx.operators import shaping
 from nbtensor.mx.operators.arithmetic import BINARY
-from nbtensor.mx.operators.flat import kept_in_graph
+from nbtensor.mx.operators.gradients import kept_in_graph
 
 _new = object.__new__
 _Operator = Callable[["NDArray", Any], "NDArray"]

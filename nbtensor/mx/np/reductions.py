@@ -9,7 +9,7 @@ from nbtensor.core.tensor import Tensor
 from nbtensor.graph.shapes import one_axis, some_axes
 from nbtensor.mx.base import dtype_of
 from nbtensor.mx.np.calls import adapted, on_host
-from nbtensor.mx.operators import ties
+from nbtensor.mx.operators import gradients
 from nbtensor.mx.operators.operands import in_floats
 
 
@@ -103,14 +103,14 @@ def average(
 def max(a: Tensor, axis: Any = None, keepdims: bool = False, out: Any = None) -> Any:
     """The largest element. Every one of a tie gets the whole gradient."""
     a = nbt.asarray(a)
-    return ties.max_(a, axes=some_axes("max", axis, a.shape), keepdims=bool(keepdims))
+    return gradients.max_(a, axes=some_axes("max", axis, a.shape), keepdims=bool(keepdims))
 
 
 @adapted
 def min(a: Tensor, axis: Any = None, keepdims: bool = False, out: Any = None) -> Any:
     """The smallest element. Every one of a tie gets the whole gradient."""
     a = nbt.asarray(a)
-    return ties.min_(a, axes=some_axes("min", axis, a.shape), keepdims=bool(keepdims))
+    return gradients.min_(a, axes=some_axes("min", axis, a.shape), keepdims=bool(keepdims))
 
 
 @adapted

@@ -10,7 +10,7 @@ import nbtensor as nbt
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import DType, bool_
 from nbtensor.graph.errors import ShapeError
-from nbtensor.mx.operators import ties
+from nbtensor.mx.operators import gradients
 from nbtensor.mx.operators.operands import same_dtype, same_shape
 from nbtensor.mx.operators.table import OPERATORS, operator
 
@@ -83,8 +83,8 @@ divide = _binary("divide", _divide, "lhs / rhs. For integers, cut towards zero."
 modulo = _binary("modulo", _modulo, "lhs % rhs, with the sign of rhs; 0 where rhs is 0.", "mod")
 power = _binary("power", _power, "lhs ** rhs", "power")
 _TIE = "In a tie, the first array has the gradient."
-maximum = _binary("maximum", array_first(ties.maximum), f"The larger. {_TIE}", "maximum")
-minimum = _binary("minimum", array_first(ties.minimum), f"The smaller. {_TIE}", "minimum")
+maximum = _binary("maximum", array_first(gradients.maximum), f"The larger. {_TIE}", "maximum")
+minimum = _binary("minimum", array_first(gradients.minimum), f"The smaller. {_TIE}", "minimum")
 hypot = _binary("hypot", nbt.hypot, "sqrt(lhs**2 + rhs**2)", "hypot")
 for _name, _rule, _doc in (
     ("equal", nbt.equal, "lhs == rhs"),

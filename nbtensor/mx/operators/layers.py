@@ -3,6 +3,7 @@
 from typing import Any
 
 import nbtensor as nbt
+from nbtensor import nn
 from nbtensor.arrays.random import unit
 from nbtensor.core.modes import is_training
 from nbtensor.core.tensor import Tensor
@@ -13,7 +14,7 @@ from nbtensor.mx.operators.operands import as_tuple, one_of, places, same_dtype
 from nbtensor.mx.operators.picking import pick
 from nbtensor.mx.operators.shaping import flatten as as_rows
 from nbtensor.mx.operators.table import operator
-from nbtensor.nn import functions as nn
+from nbtensor.nn.layers import check_probability
 from nbtensor.ops import activations
 from nbtensor.ops.sources import positions
 
@@ -94,7 +95,7 @@ def LeakyReLU(
 def Dropout(data: Tensor, p: float = 0.5, mode: str = "training", axes: Any = ()) -> Tensor:
     """In "training" mode, or "always": zero a share `p`, the same all along `axes`; scale up."""
     one_of("mode", mode, "training", "always")
-    p = nn.check_probability(p)
+    p = check_probability(p)
     if not p or not (mode == "always" or is_training()):
         return data
     shared = some_axes("Dropout", as_tuple(axes), data.shape)

@@ -10,7 +10,7 @@ from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.shapes import one_axis
 from nbtensor.mx.operators.operands import one_of
 from nbtensor.mx.operators.table import operator
-from nbtensor.nn.inputs import narrowed, widened
+from nbtensor.nn.inputs import downcast, upcast
 from nbtensor.nn.normalisation import group_norm, layer_norm
 from nbtensor.ops.normalisation import batch_norm, by_channel
 
@@ -37,7 +37,7 @@ def BatchNorm(
     ones keep a share `momentum` of their old values. `fix_gamma` takes gamma for 1.
     """
     axis = one_axis("BatchNorm", axis, data.shape)
-    x = widened(
+    x = upcast(
         data
         if axis == 1
         else nbt.moveaxis(data[None] if data.ndim == 1 else data, axis + (data.ndim == 1), 1)
@@ -55,7 +55,7 @@ def BatchNorm(
                 moving_mean += (1 - momentum) * (mean - moving_mean)
                 moving_var += (1 - momentum) * (variance - moving_var)
     scale = 0 * gamma + 1 if fix_gamma else gamma  # gamma still gets a gradient: zero
-    out = narrowed(batch_norm(x, mean, variance, scale, beta, eps=float(eps)), data)
+    out = downcast(batch_norm(x, mean, variance, scale, beta, eps=float(eps)), data)
     if axis != 1:
         out = out[0] if data.ndim == 1 else nbt.moveaxis(out, 1, axis)
     return [out, mean, 1 / nbt.sqrt(variance + eps)] if output_mean_var else out

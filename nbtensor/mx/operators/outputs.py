@@ -9,7 +9,7 @@ from nbtensor.mx.operators.operands import one_of
 from nbtensor.mx.operators.picking import one_hot
 from nbtensor.mx.operators.shaping import flatten
 from nbtensor.mx.operators.table import operator
-from nbtensor.nn.functions import sigmoid, softmax
+from nbtensor.nn.activations import sigmoid, softmax
 from nbtensor.transforms.custom import Function
 
 
@@ -26,11 +26,11 @@ class Output(Function):
         return self.slope(out, label), None
 
 
-def _regression(name: str, predict: Callable[..., Tensor], bend: Any, doc: str) -> None:
+def _regression(name: str, predict: Callable[..., Tensor], slope: Any, doc: str) -> None:
     @operator(name)
     def function(data: Tensor, label: Tensor, grad_scale: float = 1) -> Any:
         scale = grad_scale * len(data) / data.size
-        layer = Output(predict, lambda out, label: bend(out - label) * scale)
+        layer = Output(predict, lambda out, label: slope(out - label) * scale)
         return layer(data, label.reshape(data.shape))
 
     function.__doc__ = doc

@@ -8,7 +8,7 @@ from nbtensor.core.tensor import Tensor
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.shapes import one_axis, some_axes
 from nbtensor.mx.base import dtype_of
-from nbtensor.mx.operators import ties
+from nbtensor.mx.operators import gradients
 from nbtensor.mx.operators.operands import in_floats, one_of, with_an_axis
 from nbtensor.mx.operators.table import operator
 from nbtensor.ops import reductions
@@ -54,8 +54,8 @@ def _ignoring_nan(rule: Callable[..., Any], neutral: int) -> Callable[..., Any]:
 sum = _reduction(reductions.sum_, "The total", "sum", "sum_axis")
 mean = _reduction(_mean, "The average", "mean")
 prod = _reduction(_prod, "The product", "prod")
-max = _reduction(ties.max_, "The largest element", "max", "max_axis")
-min = _reduction(ties.min_, "The smallest element", "min", "min_axis")
+max = _reduction(gradients.max_, "The largest element", "max", "max_axis")
+min = _reduction(gradients.min_, "The smallest element", "min", "min_axis")
 nansum = _reduction(_ignoring_nan(reductions.sum_, 0), "The total of all but NaN", "nansum")
 nanprod = _reduction(_ignoring_nan(_prod, 1), "The product of all but NaN", "nanprod")
 

@@ -9,7 +9,8 @@ from nbtensor.graph.errors import ShapeError
 from nbtensor.mx.operators.operands import one_of, same_dtype
 from nbtensor.mx.operators.picking import pick
 from nbtensor.mx.operators.table import operator
-from nbtensor.nn.functions import dropout, linear, log_softmax
+from nbtensor.nn.activations import log_softmax
+from nbtensor.nn.layers import dropout, linear
 from nbtensor.ops import recurrence
 from nbtensor.ops.sources import positions
 

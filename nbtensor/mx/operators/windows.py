@@ -16,7 +16,7 @@ from nbtensor.mx.operators.layers import check_count, used_bias
 from nbtensor.mx.operators.operands import as_tuple, one_of, same_dtype
 from nbtensor.mx.operators.table import operator
 from nbtensor.nn import convolution
-from nbtensor.nn.images import sizes
+from nbtensor.nn.inputs import sizes
 from nbtensor.ops import pooling
 from nbtensor.ops.normalisation import by_channel
 from nbtensor.ops.windows import Window

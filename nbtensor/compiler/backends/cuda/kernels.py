@@ -17,7 +17,7 @@ from nbtensor.compiler.ir import (
     neutral,
 )
 from nbtensor.graph.dtypes import DType
-from nbtensor.ops.summation import LONGEST_CHAIN
+from nbtensor.ops.kernels import LONGEST_CHAIN
 
 # The arena starts with two int64: whether a check has failed, and how many steps have succeeded.
 FAILED, DONE = "((long long*)arena)[0]", "((long long*)arena)[1]"

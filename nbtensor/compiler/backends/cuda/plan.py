@@ -16,10 +16,9 @@ from nbtensor.graph.devices import CPU
 from nbtensor.graph.errors import CompileError
 from nbtensor.graph.node import Node
 from nbtensor.graph.walk import ancestry
-from nbtensor.ops.indexing import labels
+from nbtensor.ops.indexing import group_ids, labels
 from nbtensor.ops.linalg import OnMatrices
 from nbtensor.ops.movement import to_device
-from nbtensor.ops.segments import group_ids
 
 _ALIGNMENT = 64  # bytes
 # Their `compute` makes the host wait for the GPU: to check values, or inside a sort.

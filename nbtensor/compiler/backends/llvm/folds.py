@@ -18,7 +18,7 @@ from nbtensor.compiler.backends.llvm.vector import Vector, joined
 from nbtensor.compiler.ir import Access, Form, buffer_of, neutral
 from nbtensor.compiler.machine import power_of_two
 from nbtensor.graph.dtypes import float64
-from nbtensor.ops.summation import LONGEST_CHAIN
+from nbtensor.ops.kernels import LONGEST_CHAIN
 
 _IN_FLIGHT = 8  # separate totals that it takes to keep the multipliers busy
 _CACHE = 2**19  # bytes that a core's second-level cache can be counted on to hold

@@ -1,6 +1,8 @@
-"""If, Loop and Scan. Our graphs have no control flow, so a branch is chosen or a loop written out.
+"""If, Loop and Scan, and the lists of tensors that they pass around.
 
-These rules are generators: they yield a `Run` of an inner graph, and are sent its results.
+Our graphs have no control flow, so a branch is chosen or a loop written out. Those rules are
+generators: they yield a `Run` of an inner graph, and are sent its results. Lists exist only while
+importing, so their lengths must be known then.
 """
 
 import itertools
@@ -9,11 +11,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 from onnx import GraphProto
 
-from nbtensor.arrays.shaping import stack
+from nbtensor.arrays.shaping import concat, stack
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import bool_, int64
 from nbtensor.io.onnx.importing.folding import as_constant
 from nbtensor.io.onnx.importing.rules import Ints, Maybe, Site, part, rounds, rule
+from nbtensor.io.onnx.importing.shapes import pieces
 from nbtensor.io.onnx.importing.sizes import Undecided
 from nbtensor.ops.logic import where
 
@@ -99,3 +102,49 @@ def _scan(
     collected = _stacked(history, len(body.output) - len(carried))
     ways = zip(collected, scan_output_axes or none, scan_output_directions or none, strict=False)
     return *carried, *(stack(items[::-1] if back else items, axis) for items, axis, back in ways)
+
+
+@rule("SequenceConstruct", "SequenceEmpty")
+def _construct(at: Site, *items: Tensor, dtype: int = 1) -> list[Tensor]:
+    return list(items)
+
+
+@rule("SequenceAt")
+def _at(at: Site, items: list[Tensor], place: Tensor) -> Tensor:
+    return items[at.number(place)]
+
+
+@rule("SequenceInsert")
+def _insert(at: Site, items: list[Tensor], item: Tensor, place: Maybe = None) -> list[Tensor]:
+    cut = len(rounds(len(items), "items")) if place is None else at.number(place)
+    return [*items[:cut], item, *items[cut:]]
+
+
+@rule("SequenceErase")
+def _erase(at: Site, items: list[Tensor], place: Maybe = None) -> list[Tensor]:
+    left = items.copy()
+    del left[-1 if place is None else at.number(place)]
+    return left
+
+
+@rule("SequenceLength")
+def _length(at: Site, items: list[Tensor]) -> Tensor:
+    return as_constant(len(items), int64)
+
+
+@rule("ConcatFromSequence")
+def _concat(at: Site, items: list[Tensor], *, axis: int, new_axis: int = 0) -> Tensor:
+    return stack(items, axis) if new_axis else concat(items, axis)
+
+
+@rule("SplitToSequence")
+def _split(
+    at: Site, x: Tensor, split: Maybe = None, *, axis: int = 0, keepdims: int = 1
+) -> list[Tensor]:
+    axis = at.axis(axis, x)
+    if split is not None and split.shape:
+        return pieces(x, axis, at.sizes(split))
+    each = 1 if split is None else at.number(split)
+    starts = [i * each for i in rounds((x.shape[axis] + each - 1) // each, "parts")]
+    keys: list[Any] = [slice(start, start + each) for start in starts]
+    return [part(x, axis, key) for key in (starts if split is None and not keepdims else keys)]

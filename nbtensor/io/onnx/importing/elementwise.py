@@ -9,7 +9,7 @@ from nbtensor.graph.dtypes import float64
 from nbtensor.io.onnx.importing.idioms import recognised
 from nbtensor.io.onnx.importing.rules import Maybe, Rule, Site, cast, chosen, dtype_of, rule
 from nbtensor.io.onnx.importing.sizes import Ratio, least
-from nbtensor.ops import arithmetic, functions, logic, piecewise, trigonometry
+from nbtensor.ops import arithmetic, functions, logic, piecewise
 from nbtensor.ops.activations import (
     elu,
     gelu,
@@ -29,10 +29,10 @@ _OF_ONE: dict[str, Rule] = {
     "Abs": functions.absolute, "Neg": arithmetic.negative, "Sign": functions.sign,
     "Exp": functions.exp, "Expm1": functions.expm1, "Log": functions.log, "Log1p": functions.log1p,
     "Sqrt": functions.sqrt, "Erf": functions.erf, "Reciprocal": lambda x: 1 / x,
-    "Sin": functions.sin, "Cos": functions.cos, "Tan": trigonometry.tan,
-    "Asin": trigonometry.arcsin, "Acos": trigonometry.arccos, "Atan": trigonometry.arctan,
-    "Sinh": trigonometry.sinh, "Cosh": trigonometry.cosh, "Tanh": functions.tanh,
-    "Asinh": trigonometry.arcsinh, "Acosh": trigonometry.arccosh, "Atanh": trigonometry.arctanh,
+    "Sin": functions.sin, "Cos": functions.cos, "Tan": functions.tan,
+    "Asin": functions.arcsin, "Acos": functions.arccos, "Atan": functions.arctan,
+    "Sinh": functions.sinh, "Cosh": functions.cosh, "Tanh": functions.tanh,
+    "Asinh": functions.arcsinh, "Acosh": functions.arccosh, "Atanh": functions.arctanh,
     "Floor": piecewise.floor, "Ceil": piecewise.ceil,
     "Round": lambda x: piecewise.round_(x, decimals=0),
     "Not": logic.invert, "BitwiseNot": logic.invert, "IsNaN": logic.isnan,

@@ -25,10 +25,17 @@ from nbtensor.io.onnx.importing.rules import (
 from nbtensor.io.onnx.importing.shapes import reshaped
 from nbtensor.io.onnx.importing.sizes import is_negative
 from nbtensor.ops.arithmetic import maximum, minimum
-from nbtensor.ops.embedding import embedding
-from nbtensor.ops.indexing import along, gather, in_range, scatter, scatter_add
+from nbtensor.ops.indexing import (
+    along,
+    embedding,
+    gather,
+    in_range,
+    scatter,
+    scatter_add,
+    segment_max,
+    segment_min,
+)
 from nbtensor.ops.logic import where
-from nbtensor.ops.segments import segment_max, segment_min
 from nbtensor.ops.slicing import put
 
 _FAR = 10**9  # exporters write "to the end" as some huge number

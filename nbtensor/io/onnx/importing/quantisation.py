@@ -7,8 +7,8 @@ import numpy as np
 from nbtensor.arrays.selecting import take
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import DType, float32, float64, int32, uint8
-from nbtensor.io.onnx.importing.convolution import conv
 from nbtensor.io.onnx.importing.rules import Maybe, Site, cast, counting, dtype_of, lined_up, rule
+from nbtensor.io.onnx.importing.windows import conv
 from nbtensor.ops.normalisation import by_channel
 from nbtensor.ops.piecewise import clip, round_
 

@@ -1,4 +1,4 @@
-"""Ops that combine the elements along some axes."""
+"""Ops that combine the elements along some axes: reductions and matrix products."""
 
 import math
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 
 from nbtensor.arrays import reductions, shaping, statistics
 from nbtensor.arrays.creation import full
+from nbtensor.arrays.einsum import einsum
 from nbtensor.arrays.rearranging import flip
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import DType, float64
@@ -14,10 +15,11 @@ from nbtensor.graph.shapes import some_axes
 from nbtensor.io.onnx.importing.indexing import padded
 from nbtensor.io.onnx.importing.rules import Ints, Maybe, Rule, Site, cast, counting, lined_up, rule
 from nbtensor.io.onnx.importing.shapes import reshaped
-from nbtensor.ops import scans
 from nbtensor.ops.activations import log_softmax, softmax
 from nbtensor.ops.functions import log
-from nbtensor.ops.reductions import reduced
+from nbtensor.ops.linalg import det
+from nbtensor.ops.matmul import linear
+from nbtensor.ops.reductions import cumprod, cumsum, reduced
 from nbtensor.ops.statistics import norm
 
 
@@ -85,7 +87,7 @@ def _running(at: Site, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: 
     x = shaping.moveaxis(flip(x, along) if reverse else x, along, -1)
     if exclusive:
         x = padded(x, [(1, 0)], 0 if at.op == "CumSum" else 1)[..., :-1]
-    x = shaping.moveaxis(scans.cumsum(x) if at.op == "CumSum" else scans.cumprod(x), -1, along)
+    x = shaping.moveaxis(cumsum(x) if at.op == "CumSum" else cumprod(x), -1, along)
     return flip(x, along) if reverse else x
 
 
@@ -105,3 +107,45 @@ def _shares(at: Site, x: Tensor, *, axis: int | None = None) -> Tensor:
     axis = at.axis(1 if axis is None else axis, x)
     merged = reshaped(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
     return reshaped(_SHARES[at.op](merged, axis=axis), x.shape)
+
+
+_MOST_OPERANDS = 32
+
+
+@rule("MatMul")
+def _matmul(at: Site, a: Tensor, b: Tensor) -> Tensor:
+    return a @ b
+
+
+@rule("Gemm")
+def _gemm(
+    at: Site,
+    a: Tensor,
+    b: Tensor,
+    c: Maybe = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    if b.ndim != 2:
+        raise ValueError(f"its second input has shape {b.shape}, but must be a matrix")
+    a, c = a.mT if transA and a.ndim > 1 else a, c if beta else None
+    if transB and alpha == beta == 1 and c is not None and c.shape == b.shape[:1]:
+        return linear(a, b, c)
+    out: Tensor = linear(a, b) if transB else a @ b
+    out = out if alpha == 1 else alpha * out
+    return cast(out if c is None else out + (c if beta == 1 else beta * c), a.dtype)
+
+
+@rule("Einsum")
+def _einsum(at: Site, *operands: Tensor, equation: str) -> Tensor:
+    if len(operands) > _MOST_OPERANDS:
+        raise ValueError(f"it has {len(operands):,} operands, and the limit is {_MOST_OPERANDS}")
+    return einsum(equation, *operands)
+
+
+@rule("Det")
+def _det(at: Site, x: Tensor) -> Tensor:
+    return det(x)

@@ -11,21 +11,18 @@ from onnx.shape_inference import InferenceError
 
 from nbtensor.core.tensor import Tensor
 from nbtensor.io.files import FileError
-from nbtensor.io.onnx.importing import (  # noqa: F401  (each fills in its part of the table)
+from nbtensor.io.onnx.importing import (  # noqa: F401 (they fill the table)
     control,
-    convolution,
     elementwise,
     indexing,
     normalisation,
-    pooling,
-    products,
     quantisation,
     recurrence,
     reductions,
     resampling,
     sampling,
-    sequences,
     shapes,
+    windows,
 )
 from nbtensor.io.onnx.importing.protos import domain_of, opsets_of, with_inner
 from nbtensor.io.onnx.importing.rules import RULES

@@ -1,29 +1,30 @@
 """Gluon's layers."""
 
 from nbtensor.mx.gluon.block import Block, HybridBlock, SymbolBlock
-from nbtensor.mx.gluon.nn.activations import ELU, GELU, SELU, Activation, LeakyReLU, PReLU, Swish
-from nbtensor.mx.gluon.nn.basic_layers import Dense, Dropout, Embedding, Flatten
+from nbtensor.mx.gluon.nn.basic_layers import (
+    ELU,
+    GELU,
+    SELU,
+    Activation,
+    Dense,
+    Dropout,
+    Embedding,
+    Flatten,
+    LeakyReLU,
+    PReLU,
+    Swish,
+)
 from nbtensor.mx.gluon.nn.containers import HybridLambda, HybridSequential, Lambda, Sequential
 from nbtensor.mx.gluon.nn.conv_layers import (
+    AvgPool1D,
+    AvgPool2D,
+    AvgPool3D,
     Conv1D,
     Conv1DTranspose,
     Conv2D,
     Conv2DTranspose,
     Conv3D,
     Conv3DTranspose,
-    ReflectionPad2D,
-)
-from nbtensor.mx.gluon.nn.normalisation import (
-    BatchNorm,
-    BatchNormReLU,
-    GroupNorm,
-    InstanceNorm,
-    LayerNorm,
-)
-from nbtensor.mx.gluon.nn.pooling import (
-    AvgPool1D,
-    AvgPool2D,
-    AvgPool3D,
     GlobalAvgPool1D,
     GlobalAvgPool2D,
     GlobalAvgPool3D,
@@ -33,6 +34,14 @@ from nbtensor.mx.gluon.nn.pooling import (
     MaxPool1D,
     MaxPool2D,
     MaxPool3D,
+    ReflectionPad2D,
+)
+from nbtensor.mx.gluon.nn.normalisation import (
+    BatchNorm,
+    BatchNormReLU,
+    GroupNorm,
+    InstanceNorm,
+    LayerNorm,
 )
 
 __all__ = [

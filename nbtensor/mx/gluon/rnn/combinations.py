@@ -7,10 +7,16 @@ from nbtensor.arrays.creation import ones_like
 from nbtensor.arrays.elementwise import where
 from nbtensor.core.tensor import Tensor
 from nbtensor.mx.gluon.base import Described, indented
-from nbtensor.mx.gluon.rnn.cells import HybridRecurrentCell, RecurrentCell
-from nbtensor.mx.gluon.rnn.sequences import as_steps, as_whole, by_length, in_form
+from nbtensor.mx.gluon.rnn.cells import (
+    HybridRecurrentCell,
+    RecurrentCell,
+    as_steps,
+    as_whole,
+    by_length,
+    in_form,
+)
 from nbtensor.mx.gluon.values import computed, operated, require
-from nbtensor.nn.functions import dropout
+from nbtensor.nn.layers import dropout
 
 Unrolled = tuple[Any, list[Any]]
 

@@ -12,7 +12,7 @@ from nbtensor.mx.arrays import BaseArray
 from nbtensor.mx.gluon.base import mapping
 from nbtensor.mx.gluon.nn.layer import Layer
 from nbtensor.mx.gluon.parameter import Parameter
-from nbtensor.mx.gluon.rnn.sequences import new_state
+from nbtensor.mx.gluon.rnn.cells import new_state
 from nbtensor.mx.gluon.values import computed, require
 from nbtensor.mx.operators.operands import same_dtype
 
