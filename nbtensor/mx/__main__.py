@@ -1,4 +1,4 @@
-"""`python -m nbtensor.mx script.py args`: run a program with `import mxnet` giving the face."""
+"""`python -m nbtensor.mx script.py args`: run a program in which `import mxnet` is this."""
 
 import os
 import runpy

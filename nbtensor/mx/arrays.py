@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import cache
-from importlib import import_module
-from types import ModuleType
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
-from nbtensor import hooks
-from nbtensor.arrays.creation import asarray
+from nbtensor import hooks, mx
+from nbtensor.arrays.creation import asarray, zeros
 from nbtensor.core import writing
 from nbtensor.core.modes import MODE
 from nbtensor.core.storage import Storage
@@ -21,10 +19,44 @@ from nbtensor.graph.sizes import Shape
 from nbtensor.mx import gradients
 from nbtensor.mx.base import FAULTS, MXNetError, MXNetValueError, dtype_of, translated
 from nbtensor.mx.context import Context, as_context, context_of, device_of, synchronize
-from nbtensor.mx.old_habits import convertible
 from nbtensor.mx.util import is_np_array
 
 _new = object.__new__
+
+
+class OneNumber(np.ndarray[Any, Any]):
+    """What `asnumpy()` gives for one element: a NumPy array that `float` and `int` still take.
+
+    A sum in `nd` has shape (1,), and programs print it with `"%f" % loss.asnumpy()`. From NumPy 2.4
+    on, only an array with no axes converts.
+    """
+
+    def __float__(self) -> float:
+        return float(self._number())
+
+    def __int__(self) -> int:
+        return int(self._number())
+
+    def _number(self) -> Any:
+        return self.item() if self.size == 1 else np.asarray(self)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        plain = np.asarray(array)
+        return plain[()] if return_scalar or not plain.ndim else convertible(plain)
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+    def __reduce__(self) -> Any:
+        return np.asarray(self).__reduce__()  # a file should open without nbtensor
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.__reduce__()
+
+
+def convertible(values: NDArray[Any]) -> NDArray[Any]:
+    """The same values, which convert to a Python number if there is only one."""
+    return values.view(OneNumber) if values.size == 1 and values.ndim else values
 
 
 class BaseArray:
@@ -262,16 +294,22 @@ class BaseArray:
         return self._wrap(assemble(storage, None, tensor._data), self._ctx)
 
 
-@cache
-def face(name: str) -> ModuleType:
-    """`nd` or `np`, which load only when they are needed."""
-    return import_module(f"nbtensor.mx.{name}")
-
-
 def array_kind(numpy_like: bool | None = None) -> type[BaseArray]:
     """The array class of `np` or of `nd`; by default, the one that `set_np` has chosen."""
     numpy_like = is_np_array() if numpy_like is None else numpy_like
-    return face("np").ndarray if numpy_like else face("nd").NDArray
+    return mx.np.ndarray if numpy_like else mx.nd.NDArray
+
+
+def as_array(values: Any, ctx: Context | None = None) -> BaseArray:
+    """An array as it is, and anything else as a new one."""
+    if isinstance(values, BaseArray):
+        return values
+    return (mx.np if is_np_array() else mx.nd).array(values, ctx=ctx)
+
+
+def blank(shape: Any, dtype: Any, ctx: Context) -> BaseArray:
+    """Zeros, as an array of the kind in use."""
+    return array_kind()._wrap(zeros(shape, dtype_of(dtype), device=device_of(ctx)), ctx)
 
 
 def _unpickle(kind: type[BaseArray], values: np.ndarray[Any, Any], ctx: Context) -> BaseArray:

@@ -39,6 +39,12 @@ def translated(fault: Exception, name: str = "", kind: type[MXNetError] = MXNetE
     return error
 
 
+def require(holds: object, message: str) -> None:
+    """Raise what MXNet raises for a bad argument, which it checks with `assert`."""
+    if not holds:
+        raise AssertionError(message)
+
+
 def dtype_of(dtype: Any) -> DType:
     """What a `dtype=` argument means to MXNet: None is float32, and Python's `float` float64."""
     return float32 if dtype is None else as_dtype(np.dtype(dtype))

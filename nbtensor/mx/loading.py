@@ -1,11 +1,17 @@
-"""Arrays from NumPy values, as loaders, iterators and image functions make them."""
+"""What loaders and image functions share: arrays from NumPy values, and random numbers."""
 
-from typing import Any
+import random
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import cache
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.arrays.creation import asarray
+from nbtensor.data import randomness
+from nbtensor.mx import util
 from nbtensor.mx.arrays import BaseArray, array_kind
 from nbtensor.mx.context import Context, as_context, device_of
 
@@ -29,3 +35,31 @@ def _made(kind: type[BaseArray], values: NDArray[Any], ctx: Context) -> BaseArra
 def delivered(result: Any, out: Any) -> Any:
     """An operator's result, by way of its `out=` argument if it was given one."""
     return result if out is None else result.copyto(out)
+
+
+T = TypeVar("T")
+
+_BATCH_RNG: ContextVar[Callable[[], random.Random]] = ContextVar("nbtensor.mx.batch_rng")
+
+
+def python_rng() -> Any:
+    """What `mx.image` draws from: Python's `random`, but in a worker the batch's own generator."""
+    source = _BATCH_RNG.get(None)
+    return source() if source else random
+
+
+def numpy_rng() -> Any:
+    """The same for the functions that draw from `numpy.random`."""
+    return randomness.rng() if _BATCH_RNG.get(None) else np.random
+
+
+def as_worker(key: randomness.Key, function: Callable[[], T]) -> Callable[[], T]:
+    """A job for any thread. Its random numbers depend only on `key`."""
+    shapes, arrays = util.is_np_shape(), util.is_np_array()
+
+    def prepared() -> T:
+        _BATCH_RNG.set(cache(lambda: random.Random(repr(key))))
+        with util.np_shape(shapes), util.np_array(arrays):
+            return function()
+
+    return lambda: randomness.run_keyed(key, prepared)

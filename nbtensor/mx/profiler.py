@@ -38,7 +38,7 @@ def resume(profile_process: str = "worker") -> None:
 
 
 def _rows() -> list[dict[str, Any]]:
-    """Calls and milliseconds for each public function of the face."""
+    """Calls and milliseconds for each public function of `mx`."""
     return [
         {"name": code.co_qualname, "count": entry.callcount, "total": 1e3 * entry.totaltime}
         | {"avg": 1e3 * entry.totaltime / entry.callcount}

@@ -1,4 +1,4 @@
-"""The parts of MXNet that the face leaves out. They import; using one says what to use instead.
+"""The parts of MXNet that are left out. They import; using one says what to use instead.
 
 Old programs import much that they never call, and test for it with `isinstance`. So every name in
 such a module is a class, which refuses only when it is called.
@@ -151,7 +151,7 @@ def names_left_out(path: str, names: str, what: str, instead: str) -> Callable[[
 
 
 def top_level(name: str) -> Any:
-    """What `mx.<name>` is, for a name that the face does not have."""
+    """What `mx.<name>` is, for a name that is not implemented."""
     path = _SHORT.get(name, name)
     if name == "AttrScope":
         return left_out("attribute").AttrScope

@@ -1,4 +1,4 @@
-"""The face gives the answers that real MXNet gave, on a machine with no GPU."""
+"""`mx` gives the answers that real MXNet gave, on a machine with no GPU."""
 
 import pytest
 from mx_cases import FOLDER, check, read_cases

@@ -1,4 +1,4 @@
-"""`import mxnet` gives the face when it is asked to, and only then."""
+"""`import mxnet` gives `nbtensor.mx` when it is asked to, and only then."""
 
 import importlib
 import subprocess
@@ -49,12 +49,12 @@ def installed_mxnet(tmp_path, monkeypatch):
     return make
 
 
-def test_importing_the_face_shadows_nothing(installed_mxnet):
+def test_importing_mx_shadows_nothing(installed_mxnet):
     installed_mxnet("theirs = True")
     assert mx.nd.NDArray and importlib.import_module("mxnet").theirs
 
 
-def test_every_submodule_is_the_faces_own_object():
+def test_every_submodule_is_our_own_object():
     mx.install()
     mx.install()
     assert importlib.import_module("mxnet") is mx

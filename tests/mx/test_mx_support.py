@@ -1,4 +1,4 @@
-"""The parts that are left out, and the small modules round the edge of the face."""
+"""The parts that are left out, and the small modules round the edge of `mx`."""
 
 import json
 import threading

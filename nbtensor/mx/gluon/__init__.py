@@ -5,8 +5,12 @@ from typing import Any
 
 from nbtensor.mx.gluon import nn
 from nbtensor.mx.gluon.block import Block, HybridBlock, SymbolBlock
-from nbtensor.mx.gluon.parameter import Constant, DeferredInitializationError, Parameter
-from nbtensor.mx.gluon.parameter_dict import ParameterDict
+from nbtensor.mx.gluon.parameter import (
+    Constant,
+    DeferredInitializationError,
+    Parameter,
+    ParameterDict,
+)
 from nbtensor.mx.gluon.trainer import Trainer
 from nbtensor.mx.unsupported import left_out
 

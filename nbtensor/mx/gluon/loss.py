@@ -10,8 +10,9 @@ import nbtensor as nbt
 from nbtensor import nn
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.sizes import same_size
+from nbtensor.mx.base import require
 from nbtensor.mx.gluon.nn.layer import Layer
-from nbtensor.mx.gluon.values import computed, require, to_tensors
+from nbtensor.mx.lifting import computed, to_tensors
 from nbtensor.mx.operators.operands import places, same_dtype
 from nbtensor.mx.operators.picking import pick
 from nbtensor.mx.operators.sequences import ctc_loss

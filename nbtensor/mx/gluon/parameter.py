@@ -1,9 +1,9 @@
-"""A Gluon parameter: a name and a shape at first, and later an array in each context."""
+"""Gluon's parameters: one, a dict of them by name, and their `.params` files."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, Sequence, ValuesView
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +13,10 @@ from nbtensor.arrays.creation import asarray
 from nbtensor.core.modes import MODE, pause
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.errors import CompileError
-from nbtensor.mx import gradients, initializer
-from nbtensor.mx.arrays import BaseArray, array_kind, refuse_sparse
-from nbtensor.mx.base import MXNetError, dtype_of
+from nbtensor.mx import gradients, initializer, nd
+from nbtensor.mx.arrays import BaseArray, array_kind, as_array, blank, refuse_sparse
+from nbtensor.mx.base import MXNetError, dtype_of, require
 from nbtensor.mx.context import CPU_CONTEXT, Context, as_context, current_context, device_of
-from nbtensor.mx.gluon.values import as_array, blank, require
 from nbtensor.mx.util import is_np_shape
 
 Contexts = Context | Sequence[Context] | None
@@ -356,9 +355,259 @@ class Constant(Parameter):
         return f"Constant {self.name} (shape={self.shape}, dtype={self.dtype})"
 
 
-def __getattr__(name: str) -> Any:
-    if name == "ParameterDict":  # MXNet has it here
-        from nbtensor.mx.gluon.parameter_dict import ParameterDict
+class ParameterDict:
+    """Parameters by name, as `block.params` and `collect_params()` give them.
 
-        return ParameterDict
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    Args:
+        prefix: What `get` puts before each name.
+        shared: Another such dict, in which `get` looks before it makes a new parameter.
+    """
+
+    def __init__(self, prefix: str = "", shared: ParameterDict | None = None) -> None:
+        self._prefix, self._shared = prefix, shared
+        self._params: dict[str, Parameter] = {}
+
+    def __repr__(self) -> str:
+        lines = "\n".join(f"  {param}" for param in self.values())
+        return f"{self._prefix}{' ' * bool(self._prefix)}(\n{lines}\n)"
+
+    def __getitem__(self, name: str) -> Parameter:
+        return self._params[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._params)
+
+    def items(self) -> ItemsView[str, Parameter]:
+        return self._params.items()
+
+    def keys(self) -> KeysView[str]:
+        return self._params.keys()
+
+    def values(self) -> ValuesView[Parameter]:
+        return self._params.values()
+
+    @property
+    def prefix(self) -> str:
+        return self._prefix
+
+    def _find(self, name: str) -> Parameter | None:
+        if name not in self._params and self._shared and name in self._shared._params:
+            self._params[name] = self._shared[name]
+        return self._params.get(name)
+
+    def get(self, name: str, **kwargs: Any) -> Parameter:
+        """The parameter called `prefix + name`, which is made if it is not there or shared.
+
+        Args:
+            name: Without the prefix.
+            kwargs: Those of `Parameter`. They must agree with one that exists.
+        """
+        name = self._prefix + name
+        if (param := self._find(name)) is None:
+            param = self._params[name] = Parameter(name, **kwargs)
+            return param
+        for setting, wanted in kwargs.items():
+            present = getattr(param, setting, None)
+            if present is None:
+                setattr(param, setting, wanted)
+                continue
+            if setting == "shape" and wanted is not None:
+                wanted = tuple(np.atleast_1d(wanted).tolist())
+                if len(wanted) == len(present):  # each side fills in what the other does not know
+                    pairs = list(zip(wanted, present, strict=True))
+                    wanted = tuple(a if a > 0 else b for a, b in pairs)
+                    if all(b <= 0 or a <= 0 or a == b for a, b in pairs):
+                        param._shape = present = wanted
+            elif setting == "dtype":
+                wanted, present = np.dtype(wanted), np.dtype(present)
+            require(
+                wanted is None or wanted == present,
+                f"Parameter {name!r} exists with {setting} {present}, but {wanted} is asked for. "
+                "Blocks that share a parameter must agree about it.",
+            )
+        return param
+
+    def get_constant(self, name: str, value: Any = None) -> Parameter:
+        """The constant called `prefix + name`, which is made from `value` if it is not there."""
+        name = self._prefix + name
+        if (param := self._find(name)) is None:
+            if value is None:
+                raise KeyError(f"There is no constant called {name!r}. Pass its value to make it.")
+            param = self._params[name] = Constant(name, value)
+        elif value is not None:
+            same = isinstance(param, Constant) and np.array_equal(param.value, as_array(value))
+            require(same, f"{name!r} exists, and is not a constant with this value. Rename it.")
+        return param
+
+    def update(self, other: ParameterDict | Mapping[str, Parameter]) -> None:
+        """Add the parameters of `other`."""
+        for name, param in other.items():
+            require(
+                self._params.get(name, param) is param,
+                f"Two different parameters are called {name!r}. Give their blocks other prefixes.",
+            )
+        self._params.update(other.items())
+
+    def initialize(
+        self,
+        init: Any = None,
+        ctx: Contexts = None,
+        verbose: bool = False,
+        force_reinit: bool = False,
+    ) -> None:
+        """Initialize each parameter. The arguments are those of `Block.initialize`."""
+        init = initializer.create("uniform" if init is None else init)
+        if verbose:
+            init.set_verbosity(True)
+        for param in self.values():
+            param.initialize(None, ctx, init, force_reinit)
+
+    def zero_grad(self) -> None:
+        """Set every gradient to zeros."""
+        for param in self.values():
+            param.zero_grad()
+
+    def reset_ctx(self, ctx: Contexts) -> None:
+        """Move every parameter to another context, or to several."""
+        for param in self.values():
+            param.reset_ctx(ctx)
+
+    def list_ctx(self) -> list[Context]:
+        """The contexts that hold any of the parameters."""
+        return list(dict.fromkeys(ctx for param in self.values() for ctx in param.list_ctx()))
+
+    def setattr(self, name: str, value: Any) -> None:
+        """Set an attribute of every parameter, such as "grad_req" or "lr_mult"."""
+        for param in self.values():
+            setattr(param, name, value)
+
+    def save(self, filename: str, strip_prefix: str = "") -> None:
+        """Write a `.params` file with the full names, less `strip_prefix`."""
+        if strays := [name for name in self if not name.startswith(strip_prefix)]:
+            raise ValueError(
+                f"{strays[0]!r} does not begin with {strip_prefix!r}. Make child blocks inside "
+                "name_scope(), or use save_parameters."
+            )
+        save_file(filename, {name.removeprefix(strip_prefix): p for name, p in self.items()})
+
+    def load(
+        self,
+        filename: str,
+        ctx: Contexts = None,
+        allow_missing: bool = False,
+        ignore_extra: bool = False,
+        restore_prefix: str = "",
+        cast_dtype: bool = False,
+        dtype_source: str = "current",
+    ) -> None:
+        """Read a file of full names, less `restore_prefix`. See `Block.load_parameters`."""
+        options = (allow_missing, ignore_extra, restore_prefix, filename, cast_dtype, dtype_source)
+        self.load_dict(read_file(filename), ctx, *options)
+
+    def load_dict(
+        self,
+        param_dict: Mapping[str, Any],
+        ctx: Contexts = None,
+        allow_missing: bool = False,
+        ignore_extra: bool = False,
+        restore_prefix: str = "",
+        filename: str | None = None,
+        cast_dtype: bool = False,
+        dtype_source: str = "current",
+    ) -> None:
+        """As `load`, from a dict of arrays."""
+        arrays = {restore_prefix + plain_name(name): x for name, x in param_dict.items()}
+        source = str(filename or "the dict")
+        check_names(self._params, arrays, source, allow_missing, ignore_extra, AssertionError)
+        load_values(self._params, arrays, ctx, cast_dtype, dtype_source)
+
+
+# Files. A load that does not fit changes nothing.
+
+_MOST_NAMED = 8
+
+
+def save_file(filename: Any, params: Mapping[str, Parameter]) -> None:
+    arrays = {name: param._reduce() for name, param in params.items()}
+    nd.save(filename, {name: array_kind()._wrap(x._tensor) for name, x in arrays.items()})
+
+
+def read_file(filename: Any) -> dict[str, Any]:
+    arrays = nd.files.load_as(array_kind(), filename)
+    if len(arrays) and not isinstance(arrays, dict):
+        raise MXNetError(f"{filename} holds a list of arrays with no names. Read it with nd.load.")
+    return dict(arrays)
+
+
+def plain_name(name: str) -> str:
+    """Without the mark that MXNet's `export` puts before it."""
+    return name[4:] if name.startswith(("arg:", "aux:")) else name
+
+
+def _listed(names: Iterable[str]) -> str:
+    names = list(names)
+    return ", ".join([*map(repr, names[:_MOST_NAMED]), *["..."] * (len(names) > _MOST_NAMED)])
+
+
+def check_names(
+    params: Mapping[str, Parameter],
+    arrays: Mapping[str, Any],
+    source: str,
+    allow_missing: bool,
+    ignore_extra: bool,
+    error_for_extra: type[Exception],
+) -> None:
+    """Raise unless both sides have the same names. A shared parameter needs only one of its own."""
+    served = {param for name, param in params.items() if name in arrays}
+    missing = [name for name, param in params.items() if param not in served]
+    require(
+        allow_missing or not missing,
+        f"Parameter {_listed(missing)} is missing in {source}, which holds {_listed(arrays)}. "
+        "Build the network as it was when it was saved, or pass allow_missing=True.",
+    )
+    if not ignore_extra and (extra := [name for name in arrays if name not in params]):
+        raise error_for_extra(
+            f"Parameter {_listed(extra)} of {source} is not present in the block, which has "
+            f"{_listed(params)}. Build it as it was when it was saved, or pass ignore_extra=True."
+        )
+
+
+def load_values(
+    params: Mapping[str, Parameter],
+    arrays: Mapping[str, Any],
+    ctx: Contexts,
+    cast_dtype: bool,
+    dtype_source: str,
+) -> None:
+    """Give each parameter the array of its name, if there is one."""
+    require(
+        dtype_source in ("current", "saved"),
+        f"dtype_source is {dtype_source!r}. Choose 'current' or 'saved'.",
+    )
+    contexts = None if ctx is None else contexts_of(ctx)
+    for each in contexts or ():
+        device_of(each)
+    pairs = [(params[name], asarray(x)) for name, x in arrays.items() if name in params]
+    for param, saved in pairs:
+        failed = f"Failed loading Parameter {param.name!r}"
+        require(
+            fits(param._shape, saved.shape),
+            f"{failed}: its shape is {param.shape}, but the saved one is {saved.shape}.",
+        )
+        require(
+            cast_dtype or saved.dtype == dtype_of(param.dtype),
+            f"{failed}: it is {dtype_of(param.dtype)}, but the saved one is {saved.dtype}. Pass "
+            "cast_dtype=True to convert.",
+        )
+        require(
+            not contexts or not param._contexts or set(contexts) == set(param._contexts),
+            f"{failed} on {contexts}: it was initialized on {param._contexts}. Leave out ctx, "
+            "or call reset_ctx first.",
+        )
+    for param, saved in pairs:
+        if dtype_source == "saved" and saved.dtype != dtype_of(param.dtype):
+            param.cast(saved.dtype.type)
+        if param._data is None:
+            param._hold(saved, param._contexts or contexts or [CPU_CONTEXT])
+        else:
+            param.set_data(saved)

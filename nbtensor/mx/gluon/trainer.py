@@ -6,9 +6,8 @@ from typing import Any
 
 from nbtensor.core.modes import pause
 from nbtensor.io.files import as_path
-from nbtensor.mx.gluon.parameter import Parameter
-from nbtensor.mx.gluon.parameter_dict import ParameterDict
-from nbtensor.mx.gluon.values import require
+from nbtensor.mx.base import require
+from nbtensor.mx.gluon.parameter import Parameter, ParameterDict
 from nbtensor.mx.optimizer import Optimizer, Updater, create
 
 

@@ -14,8 +14,9 @@ import numpy as np
 from nbtensor.arrays.elementwise import minimum, sqrt
 from nbtensor.core.modes import pause
 from nbtensor.io.files import replacing
+from nbtensor.mx.arrays import as_array
+from nbtensor.mx.base import require
 from nbtensor.mx.context import Context
-from nbtensor.mx.gluon.values import as_array, require
 from nbtensor.mx.util import is_np_array
 
 __all__ = ["check_sha1", "clip_global_norm", "download", "split_and_load", "split_data"]

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from nbtensor.mx.arrays import BaseArray
-from nbtensor.mx.chance import chance, numpy_chance
 from nbtensor.mx.image import colors, geometry
 from nbtensor.mx.image.geometry import Size
-from nbtensor.mx.loading import like
+from nbtensor.mx.loading import like, numpy_rng, python_rng
 
 _TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.321], [0.211, -0.523, 0.311]])
 _FROM_YIQ = np.array([[1, 0.956, 0.621], [1, -0.272, -0.647], [1, -1.107, 1.705]])
@@ -69,7 +68,7 @@ class RandomOrderAug(SequentialAug):
 
     def _steps(self) -> Sequence[Augmenter]:
         steps = list(self.ts)
-        chance().shuffle(steps)
+        python_rng().shuffle(steps)
         return steps
 
 
@@ -123,7 +122,7 @@ class RandomSizedCropAug(Augmenter):
 
 def _stretch(src: Any, gray: Any, most: float) -> Any:
     """Move the pixels, in place, away from `gray` or towards it by a random factor."""
-    factor = 1 + chance().uniform(-most, most)
+    factor = 1 + python_rng().uniform(-most, most)
     src *= factor
     src += _beside(src, (1 - factor) * gray)
     return src
@@ -137,7 +136,7 @@ class BrightnessJitterAug(Augmenter):
         self.brightness = brightness
 
     def __call__(self, src: Any) -> Any:
-        src *= 1 + chance().uniform(-self.brightness, self.brightness)
+        src *= 1 + python_rng().uniform(-self.brightness, self.brightness)
         return src
 
 
@@ -173,7 +172,7 @@ class HueJitterAug(Augmenter):
         self.hue = hue
 
     def __call__(self, src: Any) -> Any:
-        angle = math.pi * chance().uniform(-self.hue, self.hue)
+        angle = math.pi * python_rng().uniform(-self.hue, self.hue)
         cos, sin = math.cos(angle), math.sin(angle)
         return _mixed(
             src, _FROM_YIQ @ np.array([[1, 0, 0], [0, cos, -sin], [0, sin, cos]]) @ _TO_YIQ
@@ -197,7 +196,7 @@ class LightingAug(Augmenter):
         self.alphastd, self.eigval, self.eigvec = alphastd, eigval, eigvec
 
     def __call__(self, src: Any) -> Any:
-        strengths = numpy_chance().normal(0, self.alphastd, 3) * np.asarray(self.eigval)
+        strengths = numpy_rng().normal(0, self.alphastd, 3) * np.asarray(self.eigval)
         src += _beside(src, np.asarray(self.eigvec) @ strengths)
         return src
 
@@ -224,14 +223,14 @@ class RandomGrayAug(_Sometimes):
     """Make all three channels gray, with probability `p`."""
 
     def __call__(self, src: Any) -> Any:
-        return _mixed(src, np.tile(_GRAY, (3, 1))) if chance().random() < self.p else src
+        return _mixed(src, np.tile(_GRAY, (3, 1))) if python_rng().random() < self.p else src
 
 
 class HorizontalFlipAug(_Sometimes):
     """Mirror left to right, with probability `p`."""
 
     def __call__(self, src: Any) -> Any:
-        return like(src, src.asnumpy()[:, ::-1]) if chance().random() < self.p else src
+        return like(src, src.asnumpy()[:, ::-1]) if python_rng().random() < self.p else src
 
 
 class CastAug(Augmenter):

@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 
 from nbtensor.mx.base import MXNetError
-from nbtensor.mx.chance import chance, numpy_chance
 from nbtensor.mx.image import resizing
 from nbtensor.mx.image.operators import picture, whole
 from nbtensor.mx.image.resizing import Pixels
-from nbtensor.mx.loading import delivered, like
+from nbtensor.mx.loading import delivered, like, numpy_rng, python_rng
 
 Size = Sequence[int]
 Cropped = tuple[Any, tuple[int, int, int, int]]  # the picture, and its (x, y, width, height)
@@ -38,7 +37,7 @@ def scaled(src: Any, size: Size, interp: int) -> Any:
         trend = np.sign(np.subtract(size, _size(src))).sum()
         interp = {2: resizing.BICUBIC, -2: resizing.AREA}.get(trend, resizing.BILINEAR)
     elif interp == 10:
-        interp = chance().randint(0, 4)
+        interp = python_rng().randint(0, 4)
     elif interp not in range(5):
         raise ValueError(f"interp is {interp!r}. Choose from 0 to 4, 9 and 10.")
     return imresize(src, size[0], size[1], interp)
@@ -76,7 +75,7 @@ def fixed_crop(
 
 def _placed(src: Any, window: Size, size: Size, interp: int, *, centred: bool) -> Cropped:
     spare = [full - part for full, part in zip(_size(src), window, strict=True)]
-    x, y = (room // 2 if centred else chance().randint(0, room) for room in spare)
+    x, y = (room // 2 if centred else python_rng().randint(0, room) for room in spare)
     box = x, y, window[0], window[1]
     return fixed_crop(src, *box, size, interp), box
 
@@ -114,8 +113,8 @@ def random_size_crop(
     area = area if min_area is None else min_area
     shares = (area, 1.0) if isinstance(area, Real) else area
     for _ in range(_ATTEMPTS):
-        pixels = chance().uniform(*shares) * (width * height)
-        shape = math.exp(chance().uniform(*map(math.log, ratio)))
+        pixels = python_rng().uniform(*shares) * (width * height)
+        shape = math.exp(python_rng().uniform(*map(math.log, ratio)))
         window = round(math.sqrt(pixels * shape)), round(math.sqrt(pixels / shape))
         if 0 < window[0] <= width and 0 < window[1] <= height:
             return _placed(src, window, size, interp, centred=False)
@@ -217,5 +216,5 @@ def random_rotate(
 ) -> Any:
     """`imrotate` by an angle between the two limits, drawn for each picture."""
     low, high = angle_limits
-    angles = numpy_chance().uniform(low, high, len(src) if src.ndim == 4 else None)
+    angles = numpy_rng().uniform(low, high, len(src) if src.ndim == 4 else None)
     return imrotate(src, angles, zoom_in, zoom_out)

@@ -8,12 +8,10 @@ import numpy as np
 
 from nbtensor.io.files import PathLike
 from nbtensor.mx.base import MXNetError
-from nbtensor.mx.chance import chance
 from nbtensor.mx.image.augmenters import Augmenter, CreateAugmenter
 from nbtensor.mx.image.files import imread
-from nbtensor.mx.io.batches import DataBatch
-from nbtensor.mx.io.rows import EpochIter, Epochs, Rows
-from nbtensor.mx.loading import from_numpy
+from nbtensor.mx.io import DataBatch, EpochIter, Epochs, Rows
+from nbtensor.mx.loading import from_numpy, python_rng
 from nbtensor.mx.unsupported import left_out
 
 
@@ -85,7 +83,7 @@ class ImageIter(EpochIter):
 
     def _begin(self, *, afresh: bool) -> None:
         if self.shuffle:
-            chance().shuffle(self.seq)
+            python_rng().shuffle(self.seq)
         self._epochs.begin(np.array(self.seq, np.intp), afresh=afresh)
 
     def augmentation_transform(self, data: Any) -> Any:

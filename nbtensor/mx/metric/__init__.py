@@ -10,8 +10,8 @@ from nbtensor.mx.metric.base import (
     np,
     register,
 )
-from nbtensor.mx.metric.classes import F1, MCC, PCC, Accuracy, TopKAccuracy
-from nbtensor.mx.metric.errors import (
+from nbtensor.mx.metric.classification import F1, MCC, PCC, Accuracy, TopKAccuracy
+from nbtensor.mx.metric.regression import (
     MAE,
     MSE,
     RMSE,

@@ -11,11 +11,10 @@ from nbtensor.data import randomness
 from nbtensor.data.prefetching import prefetched
 from nbtensor.mx.arrays import BaseArray
 from nbtensor.mx.base import FAULTS, MXNetError, translated
-from nbtensor.mx.chance import as_worker
 from nbtensor.mx.context import Context, cpu_pinned, cpu_shared, device_of
 from nbtensor.mx.gluon.data.dataset import stacked
 from nbtensor.mx.gluon.data.sampler import BatchSampler, RandomSampler, SequentialSampler
-from nbtensor.mx.loading import from_numpy
+from nbtensor.mx.loading import as_worker, from_numpy
 
 _UNEVEN = "Resize or pad the samples, or pass a batchify_fn that does."
 

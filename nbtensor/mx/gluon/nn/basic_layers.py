@@ -4,9 +4,10 @@ import math
 from typing import Any
 
 from nbtensor.mx import initializer
-from nbtensor.mx.gluon.base import mapping
+from nbtensor.mx.base import require
+from nbtensor.mx.gluon.block import mapping
 from nbtensor.mx.gluon.nn.layer import Layer, Unsaid
-from nbtensor.mx.gluon.values import computed, operated, require
+from nbtensor.mx.lifting import computed, operated
 from nbtensor.nn.activations import sigmoid, silu
 
 

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from nbtensor.mx.arrays import face
-from nbtensor.mx.gluon.base import Described
-from nbtensor.mx.gluon.block import Block, HybridBlock
-from nbtensor.mx.gluon.values import require
+from nbtensor.mx import nd
+from nbtensor.mx.base import require
+from nbtensor.mx.gluon.block import Block, Described, HybridBlock
 
 
 class _Chain(Block):
@@ -50,7 +49,7 @@ class HybridSequential(_Chain, HybridBlock):
 
 def _checked(function: Any) -> Any:
     if isinstance(function, str):
-        require(hasattr(face("nd"), function), f"nd has no function called {function!r}.")
+        require(hasattr(nd, function), f"nd has no function called {function!r}.")
     elif not callable(function):
         raise ValueError(f"Pass a function or the name of one in nd, not {function!r}.")
     return function
@@ -70,7 +69,7 @@ class Lambda(_OfFunction):
 
     def forward(self, *args: Any) -> Any:
         function = self._function
-        return (getattr(face("nd"), function) if isinstance(function, str) else function)(*args)
+        return (getattr(nd, function) if isinstance(function, str) else function)(*args)
 
 
 class HybridLambda(_OfFunction, HybridBlock):

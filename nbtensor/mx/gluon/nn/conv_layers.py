@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from nbtensor.arrays.shaping import moveaxis
-from nbtensor.mx.base import MXNetError
-from nbtensor.mx.gluon.base import mapping
+from nbtensor.mx.base import MXNetError, require
+from nbtensor.mx.gluon.block import mapping
 from nbtensor.mx.gluon.nn.basic_layers import activation_of
 from nbtensor.mx.gluon.nn.layer import Layer, Unsaid
-from nbtensor.mx.gluon.values import computed, operated, require
+from nbtensor.mx.lifting import computed, operated
 
 Sizes = int | Sequence[int]
 

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from nbtensor.mx.gluon.base import Described
-from nbtensor.mx.gluon.block import HybridBlock
+from nbtensor.mx.gluon.block import Described, HybridBlock
 from nbtensor.mx.gluon.parameter import Parameter
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor.mx.gluon.nn.layer import Layer
-from nbtensor.mx.gluon.values import operated
+from nbtensor.mx.lifting import operated
 
 
 class _Norm(Layer):

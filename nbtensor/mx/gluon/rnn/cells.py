@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 
 from nbtensor.arrays.shaping import stack
 from nbtensor.core.tensor import Tensor
-from nbtensor.mx.arrays import BaseArray
+from nbtensor.mx.arrays import BaseArray, blank
+from nbtensor.mx.base import require
 from nbtensor.mx.context import as_context
-from nbtensor.mx.gluon.base import Described, mapping
-from nbtensor.mx.gluon.block import Block, HybridBlock
-from nbtensor.mx.gluon.values import blank, computed, operated, require
+from nbtensor.mx.gluon.block import Block, Described, HybridBlock, mapping
+from nbtensor.mx.lifting import computed, operated
 from nbtensor.mx.util import is_np_array
 from nbtensor.ops import recurrence
 

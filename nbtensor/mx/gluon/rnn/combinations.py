@@ -6,7 +6,8 @@ from typing import Any
 from nbtensor.arrays.creation import ones_like
 from nbtensor.arrays.elementwise import where
 from nbtensor.core.tensor import Tensor
-from nbtensor.mx.gluon.base import Described, indented
+from nbtensor.mx.base import require
+from nbtensor.mx.gluon.block import Described, indented
 from nbtensor.mx.gluon.rnn.cells import (
     HybridRecurrentCell,
     RecurrentCell,
@@ -15,7 +16,7 @@ from nbtensor.mx.gluon.rnn.cells import (
     by_length,
     in_form,
 )
-from nbtensor.mx.gluon.values import computed, operated, require
+from nbtensor.mx.lifting import computed, operated
 from nbtensor.nn.layers import dropout
 
 Unrolled = tuple[Any, list[Any]]

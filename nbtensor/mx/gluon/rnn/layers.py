@@ -9,11 +9,12 @@ from nbtensor.arrays.shaping import stack
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import int64
 from nbtensor.mx.arrays import BaseArray
-from nbtensor.mx.gluon.base import mapping
+from nbtensor.mx.base import require
+from nbtensor.mx.gluon.block import mapping
 from nbtensor.mx.gluon.nn.layer import Layer
 from nbtensor.mx.gluon.parameter import Parameter
 from nbtensor.mx.gluon.rnn.cells import new_state
-from nbtensor.mx.gluon.values import computed, require
+from nbtensor.mx.lifting import computed
 from nbtensor.mx.operators.operands import same_dtype
 
 # The end of a parameter's name in Gluon, and its beginning in the core.

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable, Sequence
 from numbers import Real
 from typing import Any
 
-from nbtensor.mx.chance import chance, numpy_chance
 from nbtensor.mx.gluon.block import Block, HybridBlock
 from nbtensor.mx.gluon.data.dataset import takes_batches
 from nbtensor.mx.gluon.nn import Lambda, Sequential
 from nbtensor.mx.image import geometry, operators
 from nbtensor.mx.image.operators import Numbers
+from nbtensor.mx.loading import numpy_rng, python_rng
 
 __all__ = [
     "Cast",
@@ -69,7 +69,7 @@ class RandomApply(Sequential):
         self.transforms, self.p = transforms, p
 
     def forward(self, x: Any) -> Any:
-        return self.transforms(x) if chance().random() < self.p else x
+        return self.transforms(x) if python_rng().random() < self.p else x
 
 
 class _Operator(HybridBlock):
@@ -213,7 +213,7 @@ class RandomRotation(Block):
         self._settings, self._p = (angle_limits, zoom_in, zoom_out), rotate_with_proba
 
     def forward(self, x: Any) -> Any:
-        turn = numpy_chance().random() < self._p
+        turn = numpy_rng().random() < self._p
         return geometry.random_rotate(x, *self._settings) if turn else x
 
 

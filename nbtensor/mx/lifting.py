@@ -3,26 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from nbtensor.arrays.creation import zeros
 from nbtensor.core.nests import map_leaves
 from nbtensor.core.tensor import Tensor
-from nbtensor.mx.arrays import BaseArray, array_kind, face
-from nbtensor.mx.base import FAULTS, dtype_of, translated
-from nbtensor.mx.context import Context, device_of
+from nbtensor.mx.arrays import BaseArray
+from nbtensor.mx.base import FAULTS, translated
+from nbtensor.mx.context import Context
 from nbtensor.mx.operators.table import OPERATORS
-from nbtensor.mx.util import is_np_array
-
-
-def as_array(values: Any, ctx: Context | None = None) -> BaseArray:
-    """An array as it is, and anything else as a new one."""
-    if isinstance(values, BaseArray):
-        return values
-    return face("np" if is_np_array() else "nd").array(values, ctx=ctx)
-
-
-def blank(shape: Any, dtype: Any, ctx: Context) -> BaseArray:
-    """Zeros, as an array of the kind in use."""
-    return array_kind()._wrap(zeros(shape, dtype_of(dtype), device=device_of(ctx)), ctx)
 
 
 def to_arrays(nest: Any, kind: type[BaseArray], ctx: Context | None) -> Any:
@@ -53,11 +39,4 @@ def computed(name: str, function: Callable[..., Any], *arrays: Any, **settings: 
 
 def operated(name: str, *arrays: Any, **settings: Any) -> Any:
     """`computed`, with MXNet's operator of this name."""
-    face("nd")  # which fills the table
     return computed(name, OPERATORS[name], *arrays, **settings)
-
-
-def require(holds: object, message: str) -> None:
-    """Raise what MXNet raises for a bad argument, which it checks with `assert`."""
-    if not holds:
-        raise AssertionError(message)

@@ -7,10 +7,10 @@ from typing import Any
 
 from nbtensor.core.generator import preserved
 from nbtensor.core.modes import Switch
-from nbtensor.mx.arrays import BaseArray, face
+from nbtensor.mx import nd
+from nbtensor.mx.arrays import BaseArray, blank
 from nbtensor.mx.context import Context
 from nbtensor.mx.gluon.parameter import Parameter
-from nbtensor.mx.gluon.values import blank
 
 Shape = tuple[int, ...]
 
@@ -107,7 +107,7 @@ def infer_shapes(block: Any, ctx: Context, args: Sequence[Any]) -> None:
     cause = None
     try:
         with Switch(recording=False, training=False, keep=False), preserved():
-            block.hybrid_forward(_Watcher(face("nd")), *args, **given)
+            block.hybrid_forward(_Watcher(nd), *args, **given)
     except Exception as error:  # once the shapes are known, the real call shows any mistake
         cause = error
     if unknown := [param for param in params.values() if not param._has_shape()]:
