@@ -26,7 +26,7 @@ import json, time
 import numpy as np
 import nbtensor as nbt
 from nbtensor import nn, optim
-from nbtensor.jupyter.watch import RunWatcher
+from nbtensor.jupyter.dashboard.fit import RunWatcher
 
 rng = np.random.default_rng(0)
 line = np.linspace(-3, 3, 1000, dtype="float32")[:, None]
@@ -81,7 +81,7 @@ FIT_SECONDS = 5
 
 
 class FrontEnd:
-    """Runs cells, and answers a dashboard as widgets/channel.js does."""
+    """Runs cells, and answers a dashboard as widgets/dashboard/channel.js does."""
 
     def __init__(self) -> None:
         self._manager, self._client = start_new_kernel()

@@ -75,11 +75,11 @@ if TYPE_CHECKING:
     from nbtensor.data.tables.reading import read_table
     from nbtensor.io.files import FileError
     from nbtensor.io.saving import load, save
-    from nbtensor.jupyter.graph import show_graph
+    from nbtensor.jupyter.explorer.show import show_graph
     from nbtensor.jupyter.inspector import show
-    from nbtensor.jupyter.compare import compare
-    from nbtensor.jupyter.live import live
-    from nbtensor.jupyter.sandbox.session import playground
+    from nbtensor.jupyter.dashboard.compare import compare
+    from nbtensor.jupyter.dashboard.live import live
+    from nbtensor.jupyter.playground.session import playground
     from nbtensor.static.files import export_onnx
     from nbtensor.static.graph import Graph
     from nbtensor.static.session import Session
@@ -364,12 +364,12 @@ _FAMILIES = {
     "data.tables.reading": "read_table",
     "io.files": "FileError",
     "io.saving": "load save",
-    "jupyter.compare": "compare",
+    "jupyter.dashboard.compare": "compare",
     "jupyter.extension": "load_ipython_extension unload_ipython_extension",
-    "jupyter.graph": "show_graph",
+    "jupyter.explorer.show": "show_graph",
     "jupyter.inspector": "show",
-    "jupyter.live": "live",
-    "jupyter.sandbox.session": "playground",
+    "jupyter.dashboard.live": "live",
+    "jupyter.playground.session": "playground",
     "static.files": "export_onnx",
     "static.graph": "Graph",
     "static.session": "Session",

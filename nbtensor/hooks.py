@@ -10,9 +10,9 @@ from typing import Any
 
 _PROVIDERS = {
     # (tensor) -> MIME bundle
-    "tensor_card": ("nbtensor.jupyter.cards", "tensor_bundle"),
+    "tensor_card": ("nbtensor.jupyter.card", "tensor_bundle"),
     # (module) -> MIME bundle
-    "module_tree": ("nbtensor.jupyter.cards", "module_bundle"),
+    "module_tree": ("nbtensor.jupyter.card", "module_bundle"),
     # (table) -> MIME bundle
     "table_card": ("nbtensor.display.table_card", "table_bundle"),
     # (symbolic size) -> a symbolic Python float
@@ -20,7 +20,7 @@ _PROVIDERS = {
     # () -> whether a static graph is being built
     "is_building": ("nbtensor.core.modes", "is_building"),
     # (graph) -> MIME bundle
-    "static_graph": ("nbtensor.jupyter.static_graph", "graph_bundle"),
+    "static_graph": ("nbtensor.jupyter.explorer.static", "graph_bundle"),
     # (run, names, log) -> a matplotlib figure of its history
     "run_figure": ("nbtensor.display.run_figure", "run_figure"),
     # (explanation) -> MIME bundle
@@ -34,9 +34,9 @@ _PROVIDERS = {
     # (contents, seed, client) -> the Store of a session whose variables live on workers
     "split_store": ("nbtensor.cluster.split.store", "SplitStore"),
     # (ledger) -> the view of a sweep
-    "sweep_view": ("nbtensor.jupyter.sweep_view", "SweepView"),
+    "sweep_view": ("nbtensor.jupyter.sweep", "SweepView"),
     # (live) -> the Watcher that suits this front end, or None
-    "watcher": ("nbtensor.jupyter.watch", "choose_watcher"),
+    "watcher": ("nbtensor.jupyter.dashboard.fit", "choose_watcher"),
 }
 
 

@@ -10,8 +10,12 @@ METHOD = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods()
 IMPORTS = [
     *("IPython.core.interactiveshell", "matplotlib.pyplot", "pandas", "sklearn.datasets"),
     *("dask.distributed", "onnx", "nbtensor.static.files", "nbtensor.training.fitting"),
-    *("nbtensor.jupyter.extension", "nbtensor.jupyter.graph", "nbtensor.jupyter.live"),
-    *("nbtensor.jupyter.watch", "nbtensor.jupyter.dashboard_widget", "nbtensor.mx.gluon.nn"),
+    *(
+        "nbtensor.jupyter.extension",
+        "nbtensor.jupyter.explorer.show",
+        "nbtensor.jupyter.dashboard.live",
+    ),
+    *("nbtensor.jupyter.dashboard.fit", "nbtensor.jupyter.widgets", "nbtensor.mx.gluon.nn"),
     *("dask.array", "nbtensor.cluster.fitting.backend", "nbtensor.cluster.split.store"),
     *("nbtensor.cluster.sweeps.sweeping", "llvmlite.binding", "llvmlite.ir"),
     *("distributed.http.worker.prometheus", "distributed.http.scheduler.prometheus", "pytest"),

@@ -28,6 +28,11 @@ def exact(value: float) -> str:
     return integer(int(value)) if _is_whole(value) else number(value)
 
 
+def setting(value: float) -> str:
+    """A setting, such as a learning rate, as someone would type it."""
+    return f"{value:.3g}" if 1e-3 <= value < 1e3 else number(value)
+
+
 def _is_whole(value: float) -> bool:
     return abs(value) < _LARGEST_WHOLE and value == int(value)
 

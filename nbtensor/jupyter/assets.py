@@ -1,5 +1,6 @@
 """The JavaScript and CSS of the widgets."""
 
+import posixpath
 import re
 from functools import cache
 from pathlib import Path
@@ -8,12 +9,12 @@ _PACKAGE = Path(__file__).parent.parent
 # A wheel holds the files inside the package; a checkout has them beside it.
 FOLDERS = (_PACKAGE / "_static", _PACKAGE.parent / "widgets")
 
-_IMPORT = re.compile(r'^import \{[^}]*\} from "\./([\w.-]+)";\n', re.MULTILINE)
+_IMPORT = re.compile(r'^import \{[^}]*\} from "([\w./-]+)";\n', re.MULTILINE)
 _EXPORT = re.compile(r"^export \{[^}]*\};\n", re.MULTILINE)
 
 
 def read(name: str) -> str:
-    """The text of one file."""
+    """The text of one file, by its path under widgets/."""
     for folder in FOLDERS:
         if (folder / name).is_file():
             return (folder / name).read_text(encoding="utf-8")
@@ -34,7 +35,7 @@ def module(name: str) -> str:
         if name not in sources:
             source = read(name)
             for imported in _IMPORT.findall(source):
-                add(imported)
+                add(posixpath.normpath(posixpath.join(posixpath.dirname(name), imported)))
             sources[name] = _EXPORT.sub("", _IMPORT.sub("", source))
 
     add(name)

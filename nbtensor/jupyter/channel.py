@@ -1,8 +1,8 @@
 """How a click reaches a kernel that is busy running a cell.
 
 A widget's own messages wait for the cell to end. So the browser opens a second comm on a subshell,
-which is a thread of its own: see widgets/channel.js. Nothing may ever be sent on that comm from
-here, as ipykernel would then route its messages to the busy shell.
+which is a thread of its own: see widgets/dashboard/channel.js. Nothing may ever be sent on that
+comm from here, as ipykernel would then route its messages to the busy shell.
 """
 
 import weakref

@@ -137,7 +137,7 @@ def _graph_layout() -> str:
 
 def _widgets() -> str:
     import_module("anywidget")
-    assets.module("dashboard.js")
+    assets.module("dashboard/index.js")
     return "anywidget and the scripts load"
 
 

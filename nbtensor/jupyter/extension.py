@@ -7,7 +7,7 @@ import numpy as np
 
 from nbtensor.display import guard
 from nbtensor.jupyter import magics as additions
-from nbtensor.jupyter.cards import device_array_text, foreign_html
+from nbtensor.jupyter.card import device_array_text, foreign_html
 
 Printer = Callable[..., Any]
 
@@ -67,7 +67,7 @@ def load_ipython_extension(shell: Any) -> None:
 
     def graph(line: str, cell: str) -> Any:
         """Run the cell with its values kept, and explore the graph of what it computed."""
-        from nbtensor.jupyter.graph_magic import run_cell
+        from nbtensor.jupyter.explorer.show import run_cell
 
         return run_cell(shell, line, cell)
 

@@ -1,6 +1,7 @@
 """`nbt.show`: a static card, which a widget turns into the inspector while the kernel lives."""
 
 import uuid
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,18 +14,21 @@ from nbtensor.display.card import Subject, subject_of
 from nbtensor.display.inspector import Survey, answer, panes_of, survey
 from nbtensor.display.tree import is_module
 from nbtensor.graph.errors import ShapeError
-from nbtensor.jupyter.cards import named_subject
-from nbtensor.jupyter.holding import Hold
-from nbtensor.jupyter.names import name_of
-from nbtensor.jupyter.shell import in_notebook
+from nbtensor.jupyter.card import named_subject
+from nbtensor.jupyter.shell import in_notebook, name_of
 
 if TYPE_CHECKING:
-    from nbtensor.jupyter.inspector_widget import InspectorWidget
+    from nbtensor.jupyter.widgets import InspectorWidget
 
 KEPT_OPEN = 32  # older inspectors go back to their static cards
 _GONE = "The array is gone. Run the cell again."
 
 _open: deque["Inspector"] = deque()
+
+KEPT_BYTES = 256 << 20  # in all
+
+_small: list["Hold"] = []
+_large: list["Hold"] = []  # at most one
 
 
 def show(a: Any, b: Any = None, *, names: Sequence[str] | str | None = None) -> "Inspector":
@@ -45,6 +49,44 @@ def show(a: Any, b: Any = None, *, names: Sequence[str] | str | None = None) -> 
         subjects = [replace(x, name=label) for x, label in zip(subjects, labels, strict=True)]
     axes = None if names is None else _axis_names(names, subjects[0].shape)
     return Inspector(Hold(arrays, subjects, named=all(known)), axes)
+
+
+class Hold:
+    """The arrays of one inspector. `named` says that variables keep them all alive."""
+
+    def __init__(self, arrays: Sequence[object], subjects: Sequence[Subject], *, named: bool):
+        self._arrays = [weakref.ref(array) for array in arrays]
+        self._labels = [(subject.name, subject.memory) for subject in subjects]
+        self._bytes = sum(subject.held_bytes for subject in subjects)
+        # Without its buffer, a subject keeps the values but not the graph that made them.
+        self._kept: list[Subject] | None = [replace(x, buffer=None) for x in subjects]
+        if self._bytes <= KEPT_BYTES:
+            _small.append(self)
+            while sum(hold._bytes for hold in _small) > KEPT_BYTES:
+                _small[0].loosen()
+        elif named:
+            self._kept = None
+        else:
+            for hold in [*_large]:
+                hold.loosen()
+            _large.append(self)
+
+    def subjects(self) -> list[Subject] | None:
+        """The arrays as they are now; None once one of them is gone."""
+        subjects = []
+        for i, (array, (name, memory)) in enumerate(zip(self._arrays, self._labels, strict=True)):
+            subject = subject_of(array()) or (self._kept[i] if self._kept else None)
+            if subject is None:
+                return None
+            subjects.append(replace(subject, name=name, memory=memory))
+        return subjects
+
+    def loosen(self) -> None:
+        """From now on the arrays last only while something else holds them."""
+        self._kept = None
+        for holds in (_small, _large):
+            if self in holds:
+                holds.remove(self)
 
 
 class Inspector:
@@ -109,7 +151,7 @@ class Inspector:
         return [widget for widget in (self._hidden, self._placed) if widget is not None]
 
     def _new_widget(self, **state: str) -> "InspectorWidget":
-        from nbtensor.jupyter.inspector_widget import InspectorWidget
+        from nbtensor.jupyter.widgets import InspectorWidget
 
         found = self._survey
         widget = InspectorWidget(survey=found.state, names=self._names, text=found.text, **state)

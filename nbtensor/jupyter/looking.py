@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
 from nbtensor.display.dashboard.reel import FRAMES, Reel
-from nbtensor.jupyter.screens import FrameClock, work_time
-from nbtensor.jupyter.stage import FRAME_SECONDS
-from nbtensor.training.monitor.watching import next_frame
+from nbtensor.jupyter.dashboard.screens import FrameClock, work_time
+from nbtensor.jupyter.live_output import FRAME_SECONDS
+from nbtensor.training.monitor.watcher import next_frame
 
 T = TypeVar("T")
 

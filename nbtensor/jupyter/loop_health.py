@@ -7,7 +7,7 @@ step to the next, and a unit is dead if no weight that leads to it has any gradi
 import math
 from typing import Any
 
-from nbtensor.training.monitor.watching import LayerHealth
+from nbtensor.training.monitor.watcher import LayerHealth
 
 _TOO_LARGE, _TOO_SMALL, _MOSTLY, _VANISHING = 0.1, 1e-7, 0.5, 1e-4
 

@@ -12,12 +12,13 @@ from typing import Any
 
 from nbtensor.display import guard
 from nbtensor.display.dashboard import Board, health
+from nbtensor.display.dashboard.predictions import Shot
 from nbtensor.display.dashboard.reel import Reel
-from nbtensor.display.dashboard.shots import Shot
-from nbtensor.jupyter import drawings, looking
+from nbtensor.jupyter import looking
+from nbtensor.jupyter.dashboard import predictions
+from nbtensor.jupyter.dashboard.fit import Panels, busy_share
 from nbtensor.jupyter.looking import Budget, Looker
 from nbtensor.jupyter.loop_health import LayerProbe
-from nbtensor.jupyter.watch import Panels, busy_share
 
 
 class LoopPanels:
@@ -69,7 +70,7 @@ class LoopPanels:
         if looker is None:
             return
         if self._drawing is not None and looker.step != step:
-            self._unseen = self._unseen or (None, partial(drawings.shot, self._drawing))
+            self._unseen = self._unseen or (None, partial(predictions.from_drawing, self._drawing))
         if self._unseen and (at_once or looker.is_due(step, time.monotonic())):
             (given_at, make), self._unseen = self._unseen, None
             at = step if given_at is None else given_at

@@ -7,7 +7,7 @@ from typing import Any
 
 from nbtensor.display.dashboard import Board
 from nbtensor.training.monitor.controls import Controls
-from nbtensor.training.monitor.rates import LearningRate
+from nbtensor.training.monitor.steering import LearningRate
 from nbtensor.training.run import Change
 
 _NAP = 0.05

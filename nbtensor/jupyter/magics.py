@@ -54,7 +54,7 @@ class _Additions:
         %tensors w* net*  those whose names match
         %tensors --free   first forget all outputs: Out, _, __, ___ and _N
         """
-        from nbtensor.jupyter.census import take_census
+        from nbtensor.jupyter.live_arrays import take_census
 
         words = line.partition("#")[0].split()
         flags = {word for word in words if word.startswith("-")}

@@ -28,8 +28,7 @@ from nbtensor.training.evaluation.evaluator import Evaluator
 from nbtensor.training.evaluation.metrics import named_metrics
 from nbtensor.training.feeds import ArrayFeed, Feed, IterableFeed, checked_columns
 from nbtensor.training.monitor import health
-from nbtensor.training.monitor.recording import RECORDER
-from nbtensor.training.monitor.watching import LayerHealth, Plot, Setup
+from nbtensor.training.monitor.watcher import RECORDER, LayerHealth, Plot, Setup
 from nbtensor.training.predicting import predictor_of
 from nbtensor.training.run import Run
 from nbtensor.training.state import Learner

@@ -16,9 +16,8 @@ from nbtensor.training.evaluation.evaluator import Evaluator
 from nbtensor.training.feeds import ArrayFeed, Feed
 from nbtensor.training.logs import log
 from nbtensor.training.monitor.controls import StopAsked
-from nbtensor.training.monitor.recording import RECORDER
 from nbtensor.training.monitor.steering import Steering
-from nbtensor.training.monitor.watching import Setup, Watcher
+from nbtensor.training.monitor.watcher import RECORDER, Setup, Watcher
 from nbtensor.training.run import Change, Run, Status
 from nbtensor.training.state import Learner
 from nbtensor.training.stepping import Stepper

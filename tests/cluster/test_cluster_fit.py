@@ -15,7 +15,7 @@ from nbtensor import nn, optim
 from nbtensor.cluster.fitting import model_sync as briefing
 from nbtensor.cluster.fitting.reduction import study
 from nbtensor.display.dashboard import Board, render
-from nbtensor.jupyter.watch import read_run
+from nbtensor.jupyter.dashboard.fit import read_run
 from nbtensor.training.evaluation.outputs import TRIAL_ROWS
 from nbtensor.training.run import Worker
 

@@ -13,8 +13,7 @@ from hypothesis.extra.numpy import array_shapes
 from nbtensor.display.card import subject_of
 from nbtensor.display.card.sources import Source, as_source
 from nbtensor.display.inspector import answer, panes_of, survey, tiles
-from nbtensor.display.inspector.answers import next_bad
-from nbtensor.display.inspector.tiles import BAD, EMPTY, read_tile
+from nbtensor.display.inspector.tiles import BAD, EMPTY, next_bad, read_tile
 
 
 def compare(a, b):

@@ -4,7 +4,7 @@ import pytest
 import nbtensor as nbt
 from nbtensor.display.guard import DisplayWarning
 from nbtensor.display.options import options
-from nbtensor.jupyter import cards
+from nbtensor.jupyter import card
 
 
 @pytest.fixture
@@ -92,7 +92,7 @@ def test_a_tensor_has_its_card_without_the_extension(shell):
 
 
 def test_a_fault_in_the_card_leaves_the_text(shell, monkeypatch):
-    monkeypatch.setattr(cards, "card_html", lambda card: 1 / 0)
+    monkeypatch.setattr(card, "card_html", lambda card: 1 / 0)
     tensor = nbt.tensor([1.0])
     with pytest.warns(DisplayWarning, match="ZeroDivisionError"):
         assert shown(shell, tensor) == {"text/plain": repr(tensor)}

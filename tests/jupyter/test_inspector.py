@@ -8,14 +8,14 @@ import pytest
 
 import nbtensor as nbt
 from nbtensor.display.guard import DisplayWarning
-from nbtensor.jupyter import holding, inspector
+from nbtensor.jupyter import inspector
 
 
 @pytest.fixture(autouse=True)
 def _small_budget(monkeypatch):
-    monkeypatch.setattr(holding, "KEPT_BYTES", 1000)
-    monkeypatch.setattr(holding, "_small", [])
-    monkeypatch.setattr(holding, "_large", [])
+    monkeypatch.setattr(inspector, "KEPT_BYTES", 1000)
+    monkeypatch.setattr(inspector, "_small", [])
+    monkeypatch.setattr(inspector, "_large", [])
 
 
 def ask(view, question="values", index=(0,)):
@@ -78,7 +78,7 @@ def test_one_large_temporary_is_kept_and_a_view_counts_as_its_buffer():
 
 def test_deleting_a_large_variable_frees_it():
     namespace = {"big": np.ones(500)}
-    with mock.patch("nbtensor.jupyter.names.user_namespace", lambda: namespace):
+    with mock.patch("nbtensor.jupyter.shell.user_namespace", lambda: namespace):
         view = nbt.show(namespace["big"])
     assert ask(view) == {"texts": ["1.0"]}
     watcher = weakref.ref(namespace.pop("big"))

@@ -9,7 +9,7 @@ from notebook_shell import opened
 
 from nbtensor.debug import shape_warnings
 from nbtensor.display.options import options
-from nbtensor.jupyter import census
+from nbtensor.jupyter import live_arrays
 
 pytestmark = pytest.mark.filterwarnings("error::nbtensor.display.guard.DisplayWarning")
 
@@ -74,7 +74,7 @@ def test_many_arrays_share_a_row_until_asked_for(notebook):
 
 
 def test_a_huge_container_is_cut_short_and_says_so(notebook, monkeypatch):
-    monkeypatch.setattr(census, "MOST_OBJECTS", 10)
+    monkeypatch.setattr(live_arrays, "MOST_OBJECTS", 10)
     assert "look through them all: long" in notebook.text("long = list(range(11))\n%tensors")
 
 

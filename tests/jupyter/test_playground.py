@@ -6,7 +6,7 @@ from notebook_cell import Cell
 
 import nbtensor as nbt
 from nbtensor import nn
-from nbtensor.jupyter.sandbox.problems import PROBLEMS
+from nbtensor.jupyter.playground.problems import PROBLEMS
 
 pytestmark = pytest.mark.filterwarnings("error::nbtensor.display.guard.DisplayWarning")
 

@@ -4,9 +4,9 @@ import pytest
 
 import nbtensor as nbt
 from nbtensor import nn, optim
-from nbtensor.display.graph.boxes import LOOKS
-from nbtensor.display.graph.layout import lay_out
-from nbtensor.display.graph.parts import Role
+from nbtensor.display.explorer.boxes import LOOKS
+from nbtensor.display.explorer.layout import lay_out
+from nbtensor.display.explorer.parts import Role
 
 
 @pytest.fixture

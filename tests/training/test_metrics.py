@@ -13,7 +13,7 @@ import nbtensor as nbt
 from nbtensor import nn, optim
 from nbtensor.data import ArrayDataset, Loader
 from nbtensor.display.dashboard.predictions import Scene
-from nbtensor.jupyter import loop_predictions
+from nbtensor.jupyter.dashboard import predictions
 from nbtensor.training.evaluation import measuring
 from nbtensor.training.evaluation import metrics as named
 
@@ -395,12 +395,12 @@ def test_the_confusion_matrix_agrees_with_the_curve(outputs, targets, loss, monk
     preview = spy.setup.preview
     scene = Scene(preview.inputs, preview.targets, compare=preview.compare)
     assert right in scene.look(preview.predict).panel
-    assert right in loop_predictions.shot(outputs, targets, outputs, loss).panel
+    assert right in predictions.from_arrays(outputs, targets, outputs, loss).panel
 
 
 def test_the_mean_error_of_the_dashboard_leaves_padding_out():
     outputs, targets = np.zeros((9, 3)), np.tile([2.5, 4, -1], (9, 1))
-    shot = loop_predictions.shot(
+    shot = predictions.from_arrays(
         outputs, targets, outputs, lambda p, y: (abs(p - y) * (y >= 0)).sum()
     )
     assert ">3.25<" in shot.panel

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from nbtensor.training.monitor.recording import Records
-from nbtensor.training.monitor.watching import Setup
+from nbtensor.training.monitor.watcher import Records, Setup
 from nbtensor.training.run import Run
 
 Curve = tuple["array[int]", "array[float]"]  # steps and values

@@ -19,7 +19,7 @@ from nbtensor.cluster.sweeps.weights import weights_in
 from nbtensor.core import generator
 from nbtensor.graph.errors import ClusterError
 from nbtensor.training.logs import log
-from nbtensor.training.monitor.recording import RECORDER
+from nbtensor.training.monitor.watcher import RECORDER
 
 Live = bool | Literal["auto"]
 

@@ -27,7 +27,7 @@ from nbtensor.cluster.sweeps.weights import Found, weights_in, with_weights_put_
 from nbtensor.core.modes import Switch
 from nbtensor.graph.scopes import LIBRARY
 from nbtensor.training import randomness
-from nbtensor.training.monitor.recording import RECORDER
+from nbtensor.training.monitor.watcher import RECORDER
 
 _CELL_FILE = re.compile(r'File "[^"]*ipykernel_\d+[^"]*"')  # no such file is there to open
 _FOLDER = os.path.dirname(__file__)

@@ -4,6 +4,7 @@ A library is never imported here: whoever holds one of its arrays has imported i
 """
 
 import contextlib
+import itertools
 import math
 import sys
 from collections.abc import Iterator
@@ -220,3 +221,23 @@ def kind_of(dtype: Any) -> str:
     name = str(dtype).removeprefix("torch.")
     starts = {"bool": "b", "int": "i", "uint": "u", "float": "f", "bfloat": "f", "complex": "c"}
     return next((kind for start, kind in starts.items() if name.startswith(start)), "V")
+
+
+def values_text(source: Source, **style: Any) -> str:
+    """As `np.array2string` writes the array, given the same `style`."""
+    settings = np.get_printoptions()
+    edge = settings["edgeitems"]
+    with source.working():
+        if source.size <= settings["threshold"]:
+            return np.array2string(source.fetch(), **style)
+        # One more value than is printed stays in the middle of a long axis, to become the "...".
+        cuts = [
+            [slice(0, edge + 1), slice(size - edge, size)] if size > 2 * edge else [slice(None)]
+            for size in source.shape
+        ]
+        corners = np.empty([len(cut) for cut in cuts], object)
+        for place in itertools.product(*map(range, corners.shape)):
+            corners[place] = source[
+                tuple(cut[i] for cut, i in zip(cuts, place, strict=True))
+            ].fetch()
+    return np.array2string(np.block(corners.tolist()), threshold=0, **style)

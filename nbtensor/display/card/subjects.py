@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor.core.tensor import Tensor
-from nbtensor.display.card.layout import Card
+from nbtensor.display.card.page import Card, NodeFacts, node_facts
 from nbtensor.display.card.sources import (
     JaxSource,
     Source,
@@ -16,7 +16,6 @@ from nbtensor.display.card.sources import (
     kind_of,
 )
 from nbtensor.display.card.summary import is_numeric, summarise
-from nbtensor.display.card.symbolic import NodeFacts, node_facts
 
 # Other subclasses mean more than their numbers (a unit, say), which a card would leave out.
 _PLAIN_ARRAYS = {

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from nbtensor.display.card.blocks import Line, LineReader, Map, MapReader
-from nbtensor.display.card.distribution import Histogram, histogram
 from nbtensor.display.card.images import Images, find_images
 from nbtensor.display.card.reading import index_of, sample
 from nbtensor.display.card.sources import Array, Index, Native, Source, as_source, kind_of
-from nbtensor.display.card.statistics import Statistics, measure
+from nbtensor.display.card.statistics import Histogram, Statistics, histogram, measure
 from nbtensor.display.options import options
 
 SAMPLE_SIZE = 4_000_000  # of an array that is too large to read

@@ -3,7 +3,7 @@
 The live view and the saved picture are the same markup, so a panel is written once.
 """
 
-from nbtensor.display.dashboard.board import Board, View
-from nbtensor.display.dashboard.layout import pieces, render
+from nbtensor.display.dashboard.page import pieces, render
+from nbtensor.display.dashboard.state import Board, View
 
 __all__ = ["Board", "View", "pieces", "render"]

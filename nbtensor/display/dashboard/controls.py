@@ -1,28 +1,97 @@
-"""The row that steers a run. Once it has ended, and in a picture, the row holds words instead."""
+"""The controls of a live view. Using one sends `{do, value}` to the kernel.
 
+The saved picture has none of them, so they work by widgets/dashboard/controls.js and style.css.
+"""
+
+import json
 import math
+from collections.abc import Mapping
+from typing import Any
 
 from nbtensor.display import html, numbers, palette
-from nbtensor.display.dashboard import knobs, marks
-from nbtensor.display.dashboard.board import Board, View
 
-_PACES: dict[float, str] = {0: "full speed", 5: "5 s", 15: "15 s", 60: "1 min", 300: "5 min"}
+_ICONS = {
+    "pause": "M2 1h2.4v8H2zM5.6 1H8v8H5.6z",
+    "resume": "M2 1l7 4-7 4z",
+    "step": "M1 1l6 4-6 4zM7.4 1H9v8H7.4z",
+    "stop": "M1.5 1.5h7v7h-7z",
+    "reset": "M9 1L3 5l6 4zM1 1h1.6v8H1z",
+}
 
 
-def control_row(board: Board, view: View) -> str:
-    if board.ended:
-        parts = [_ending(board)]
-    elif view.silent or not view.live:
-        parts = [_buttons(board, False) if view.live else "", words(_advice(board, view))]
-    else:
-        parts = [_buttons(board, view.heard)]
-        if board.lr is not None:
-            parts.append(learning_rate(board.lr, board.first_lr, view.heard))
-        if board.total_steps:
-            parts.append(_pace(board.pace or 0, view.heard))
-        if board.steps and not _bad_values(board):
-            parts.append(f'<span class="nbt-aside">{html.note("no NaN or inf so far")}</span>')
-    return bar(*parts)
+def sends(do: str, value: object = None) -> str:
+    """The attributes that make any element send a message when it is clicked."""
+    return f'data-do="{do}" data-value="{html.escape(json.dumps(value))}"'
+
+
+def button(
+    text: str,
+    do: str,
+    value: object = None,
+    *,
+    kind: str = "",
+    enabled: bool = True,
+    hint: str = "",
+    mark: str = "",
+) -> str:
+    icon = f'<svg viewBox="0 0 10 10"><path d="{_ICONS[do]}"/></svg>' if do in _ICONS else mark
+    named = f' title="{html.escape(hint)}" aria-label="{html.escape(hint)}"' if hint else ""
+    return (
+        f'<button type="button" class="nbt-button {kind}" {sends(do, value)}{named}'
+        f"{_off(enabled)}>{icon}{html.escape(text)}</button>"
+    )
+
+
+def toggle(text: str, do: str, value: object, *, on: bool, hint: str = "", mark: str = "") -> str:
+    """A small button that shows whether it is in force."""
+    markup = button(text, do, value, kind="nbt-small", hint=hint, mark=mark)
+    return markup.replace("<button", f'<button aria-pressed="{str(on).lower()}"', 1)
+
+
+def slider(
+    do: str,
+    name: str,
+    value: float,
+    low: float,
+    high: float,
+    step: float,
+    *,
+    width: int | None,
+    word: str = "",
+    enabled: bool = True,
+    power: bool = False,
+) -> str:
+    """It sends as it moves. With `power` it sends ten to its value, once it is let go."""
+    return (
+        f'{html.note(word) if word else ""}<input type="range" aria-label="{name}" '
+        f'data-do="{do}"{" data-power" * power} min="{low:g}" max="{high:g}" step="{step:g}" '
+        f'value="{value:g}" style="width:{f"{width}px" if width else "100%"}"{_off(enabled)}>'
+    )
+
+
+def number_box(do: str, name: str, value: float, *, enabled: bool = True) -> str:
+    return (
+        f'<input type="text" inputmode="decimal" class="nbt-box" aria-label="{name}" '
+        f'data-do="{do}" value="{value:.3g}"{_off(enabled)}>'
+    )
+
+
+def menu(
+    do: str, name: str, options: Mapping[Any, str], chosen: object, *, enabled: bool = True
+) -> str:
+    entries = "".join(
+        f'<option value="{html.escape(json.dumps(value))}"{" selected" * (value == chosen)}>'
+        f"{html.escape(text)}</option>"
+        for value, text in options.items()
+    )
+    return f'<select aria-label="{name}" data-do="{do}"{_off(enabled)}>{entries}</select>'
+
+
+def group(*parts: str, gap: int = 6) -> str:
+    return (
+        f'<span style="display:flex;flex:none;align-items:center;gap:{gap}px;white-space:nowrap">'
+        f"{''.join(parts)}</span>"
+    )
 
 
 def bar(*parts: str) -> str:
@@ -38,54 +107,12 @@ def learning_rate(lr: float, first: float | None, enabled: bool) -> str:
     middle = round(math.log10(first or 1e-3))
     low, high = middle - 2, middle + 2
     at = min(max(math.log10(lr) if lr > 0 else low, low), high)
-    ends = [html.note(marks.setting(10.0**power)) for power in (low, high)]
-    slider = knobs.slider(
+    ends = [html.note(numbers.setting(10.0**power)) for power in (low, high)]
+    track = slider(
         "lr", "Learning rate slider", at, low, high, 0.05, width=110, enabled=enabled, power=True
     )
-    box = knobs.number_box("lr", "Learning rate", lr, enabled=enabled)
-    return knobs.group("<span>Learning rate</span>", ends[0], slider, ends[1], box)
-
-
-def _buttons(board: Board, enabled: bool) -> str:
-    first = "resume" if board.status == "paused" else "pause"
-    return knobs.group(
-        knobs.button(first.title(), first, kind="nbt-main", enabled=enabled),
-        knobs.button("Step", "step", enabled=enabled),
-        knobs.button("Stop", "stop", enabled=enabled),
-    )
-
-
-def _pace(pace: float, enabled: bool) -> str:
-    paces: dict[float, str] = {pace: f"{pace:g} s", **_PACES}
-    options = dict(sorted(paces.items()))
-    label = '<span title="The least time that the whole run takes">Pace</span>'
-    return knobs.group(label, knobs.menu("pace", "Pace", options, pace, enabled=enabled))
-
-
-def _advice(board: Board, view: View) -> str:
-    if not view.silent:
-        return _rate(board)
-    if board.background:
-        return "This front end has no buttons. Use run.pause(), step(), resume(), stop() and set()."
-    way = "Interrupt it to stop." if board.by_hand else "Pass background=True to steer the run."
-    return f"This front end cannot reach a running cell. {way}"
-
-
-def _ending(board: Board) -> str:
-    if board.fault:
-        return words(board.fault, alarm=True)
-    facts = [f"{board.status.title()} after {numbers.count(board.steps, 'step')}", _rate(board)]
-    if board.steps and not _bad_values(board):
-        facts.append("no NaN or inf")
-    return words(" · ".join(filter(None, facts)))
-
-
-def _rate(board: Board) -> str:
-    return "" if board.lr is None else f"learning rate {marks.setting(board.lr)}"
-
-
-def _bad_values(board: Board) -> bool:
-    return any(series.first_bad for series in board.series.values())
+    box = number_box("lr", "Learning rate", lr, enabled=enabled)
+    return group("<span>Learning rate</span>", ends[0], track, ends[1], box)
 
 
 def words(text: str, *, alarm: bool = False) -> str:
@@ -95,3 +122,7 @@ def words(text: str, *, alarm: bool = False) -> str:
         f'<div title="{html.escape(text)}" style="max-height:32px;overflow-y:auto;{style}">'
         f"{html.escape(text)}</div>"
     )
+
+
+def _off(enabled: bool) -> str:
+    return "" if enabled else " disabled"

@@ -1,15 +1,20 @@
-"""The charts of a quantity against the step: the loss, and each metric."""
+"""The charts of the loss and each metric, with the changes that were made to the run."""
 
+import base64
+import json
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from nbtensor.display import numbers, palette
-from nbtensor.display.dashboard import axes, hover, knobs, marks, panel
+from nbtensor.display.dashboard import axes, controls, panel
 from nbtensor.display.dashboard.axes import Axis
-from nbtensor.display.dashboard.board import Board, View, is_share, reading
 from nbtensor.display.dashboard.chart import INK, Chart
-from nbtensor.display.dashboard.series import Series
+from nbtensor.display.dashboard.series import Points, Series
+from nbtensor.display.dashboard.state import Board, View, is_share, reading
+from nbtensor.training.run import Change
 
 _LOG_FROM = 30  # the ratio of greatest to least at which a linear scale hides the later values
 _MOST_DIAMONDS = 40
@@ -17,6 +22,13 @@ _BAND = palette.translucent(palette.POSITIVE, 0.22)
 _GREY_BAND = palette.translucent(palette.GREY, 0.22)
 _FAINT = palette.translucent(palette.POSITIVE, 0.45)
 _BOLD = "font-size:11px;font-weight:bold"
+
+_LINES = 4  # of labels, under one another
+_LABEL_WIDTH = 0.36  # of the chart, at the most
+_MOST_LABELS = 40
+_ORDER = {"lr": 0, "early_stop": 1, "stop": 1, "pace": 2}  # which get a label first
+
+_MOST_CHANGES = 50
 
 
 def main_panel(board: Board, view: View, name: str, height: int = panel.CHART_HEIGHT) -> str:
@@ -67,11 +79,13 @@ def view_heading(view: View, name: str, series: list[Series], y: Axis, keys: lis
     if not (view.live and view.heard):
         return panel.heading(title(name), note, *keys)
     tools = [
-        knobs.toggle("log", "log", not y.log, on=y.log, hint="Log scale"),
-        knobs.slider("smoothing", "Smoothing", view.smoothing, 0, 1, 0.05, width=56, word="smooth"),
-        knobs.toggle("reset zoom", "zoom", None, on=False) if view.zoom else "",
+        controls.toggle("log", "log", not y.log, on=y.log, hint="Log scale"),
+        controls.slider(
+            "smoothing", "Smoothing", view.smoothing, 0, 1, 0.05, width=56, word="smooth"
+        ),
+        controls.toggle("reset zoom", "zoom", None, on=False) if view.zoom else "",
     ]
-    return panel.heading(title(name), note.partition(", ")[2], *keys, tools=knobs.group(*tools))
+    return panel.heading(title(name), note.partition(", ")[2], *keys, tools=controls.group(*tools))
 
 
 def step_axis(board: Board, view: View, most: int) -> Axis:
@@ -121,7 +135,7 @@ def _chart(board: Board, view: View, name: str, x: Axis, y: Axis, height: int) -
         chart.line(points.step, points.smoothed(view.smoothing, log=y.log), palette.LOSS, 1.75)
         if math.isfinite(training.last):
             chart.dots(training.last_step, training.last, palette.LOSS, 5)
-        notes.append(hover.Curve(name, palette.LOSS, training, points))
+        notes.append(Curve(name, palette.LOSS, training, points))
     if validation and validation.count:
         points = validation.points()
         if validation.thinned:
@@ -131,8 +145,8 @@ def _chart(board: Board, view: View, name: str, x: Axis, y: Axis, height: int) -
             chart.line(points.step, points.mean, INK, 1.25)
         if sparse:
             chart.diamonds(points.step, points.mean, 4 if height > 100 else 3)
-        notes.append(hover.Curve(f"val_{name}", "", validation, points))
-    marks.draw(chart, board, view, labelled=height > 150)
+        notes.append(Curve(f"val_{name}", "", validation, points))
+    mark_changes(chart, board, view, labelled=height > 150)
     mark_bad_values(chart, _present(training, validation))
     if x.ticks:
         _label_latest(chart, name, training, validation)
@@ -141,7 +155,7 @@ def _chart(board: Board, view: View, name: str, x: Axis, y: Axis, height: int) -
         for kind, series in (("training", training), ("validation", validation))
         if series
     )
-    data = hover.data(name, notes, board.changes) if view.live else {}
+    data = hover_data(name, notes, board.changes) if view.live else {}
     return chart.markup(f"{name} up to step {board.steps:,}: {latest or 'no values yet'}", **data)
 
 
@@ -181,3 +195,67 @@ def _validation_mark(series: Series) -> str:
 
 def _present(*series: Series | None) -> list[Series]:
     return [one for one in series if one]
+
+
+def mark_changes(chart: Chart, board: Board, view: View, *, labelled: bool) -> None:
+    """A dashed line at each change, and a solid one at the step that is being replayed."""
+    x = chart.x
+    shown = [change for change in board.changes if x.low <= change.step <= x.high]
+    if shown:
+        places = {round(400 * (c.step - x.low) / (x.high - x.low)): c.step for c in shown}
+        chart.dashes(list(places.values()))
+    if view.replay is not None and x.low <= view.replay <= x.high:
+        chart.rules(view.replay, palette.NEGATIVE)
+    if labelled and shown:
+        _label_changes(chart, board)
+
+
+def _change_text(change: Change, before: float | None = None) -> str:
+    name, value = change.name, change.value
+    if name == "lr" and value is not None:
+        return "lr " + " → ".join(
+            numbers.setting(rate) for rate in (before, value) if rate is not None
+        )
+    if name == "pace":
+        return f"pace {value:g} s" if value else "full speed"
+    if name == "early_stop":
+        return "early stop" if value is None else f"early stop, best at {value:,.0f}"
+    return name if value in (None, 1) else f"{name} {value:g}"
+
+
+def _label_changes(chart: Chart, board: Board) -> None:
+    """Label as many as fit. The rest are named under the pointer."""
+    rate, labels = board.first_lr, []
+    for change in board.changes:
+        if chart.x.low <= change.step <= chart.x.high:
+            labels.append((change, _change_text(change, rate)))
+        rate = change.value if change.name == "lr" else rate
+    labels.sort(key=lambda label: (_ORDER.get(label[0].name, 3), -label[0].step))
+    taken: list[list[tuple[float, float]]] = [[] for _ in range(_LINES)]
+    for change, text in labels[:_MOST_LABELS]:
+        at, width = float(chart.x.place(change.step)), min(0.03 + 0.018 * len(text), _LABEL_WIDTH)
+        after = at + width <= 1.1
+        low, high = (at, at + width) if after else (at - width, at)
+        for line, spans in enumerate(taken):
+            if all(high <= start or end <= low for start, end in spans):
+                spans.append((low, high))
+                chart.label(text, change.step, 10 + 12 * line, "after" if after else "before")
+                break
+
+
+class Curve(NamedTuple):
+    label: str
+    colour: str
+    series: Series
+    points: Points
+
+
+def hover_data(name: str, curves: list[Curve], changes: Sequence[Change] = ()) -> dict[str, str]:
+    """Rows of (step, mean, low, high, bad) travel as bytes: JSON is slow, and has no NaN."""
+    entries = []
+    for label, colour, series, points in curves:
+        table = np.column_stack([points.step, points.mean, points.low, points.high, points.bad])
+        rows = base64.b64encode(table.astype("<f8").tobytes()).decode()
+        entries.append([label, colour, is_share(name, series.low, series.high), rows])
+    notes = [[change.step, _change_text(change)] for change in changes[-_MOST_CHANGES:]]
+    return {"curves": json.dumps(entries), "notes": json.dumps(notes)}

@@ -1,12 +1,14 @@
-"""The top of the dashboard: what is being trained, how far it is, and how fast."""
+"""The top of the dashboard: what is being trained, how far it is, and the row that steers it."""
 
 from nbtensor.display import html, numbers, palette
-from nbtensor.display.dashboard import panel
-from nbtensor.display.dashboard.board import Board
+from nbtensor.display.dashboard import controls, panel
+from nbtensor.display.dashboard.state import Board, View
+
+_PACES: dict[float, str] = {0: "full speed", 5: "5 s", 15: "15 s", 60: "1 min", 300: "5 min"}
 
 
 def header(board: Board) -> str:
-    return top_row("Training", _badges(board), _figures(board)) + _bar(board)
+    return top_row("Training", _badges(board), _figures(board)) + _progress(board)
 
 
 def top_row(title: str, badges: list[str], figures: list[str]) -> str:
@@ -72,7 +74,7 @@ def _figures(board: Board) -> list[str]:
     return figures
 
 
-def _bar(board: Board) -> str:
+def _progress(board: Board) -> str:
     if board.total_steps:
         done = min(board.steps / board.total_steps, 1)
     else:
@@ -87,3 +89,61 @@ def progress_bar(done: float, *, ended: bool) -> str:
         f'<div style="height:3px;background:{palette.DIVIDER}"><div class="nbt-bar" '
         f'style="width:{100 * done:.1f}%;border-top:3px solid;opacity:{opacity}"></div></div>'
     )
+
+
+def control_row(board: Board, view: View) -> str:
+    if board.ended:
+        parts = [_ending(board)]
+    elif view.silent or not view.live:
+        parts = [_buttons(board, False) if view.live else "", controls.words(_advice(board, view))]
+    else:
+        parts = [_buttons(board, view.heard)]
+        if board.lr is not None:
+            parts.append(controls.learning_rate(board.lr, board.first_lr, view.heard))
+        if board.total_steps:
+            parts.append(_pace(board.pace or 0, view.heard))
+        if board.steps and not _bad_values(board):
+            parts.append(f'<span class="nbt-aside">{html.note("no NaN or inf so far")}</span>')
+    return controls.bar(*parts)
+
+
+def _buttons(board: Board, enabled: bool) -> str:
+    first = "resume" if board.status == "paused" else "pause"
+    return controls.group(
+        controls.button(first.title(), first, kind="nbt-main", enabled=enabled),
+        controls.button("Step", "step", enabled=enabled),
+        controls.button("Stop", "stop", enabled=enabled),
+    )
+
+
+def _pace(pace: float, enabled: bool) -> str:
+    paces: dict[float, str] = {pace: f"{pace:g} s", **_PACES}
+    options = dict(sorted(paces.items()))
+    label = '<span title="The least time that the whole run takes">Pace</span>'
+    return controls.group(label, controls.menu("pace", "Pace", options, pace, enabled=enabled))
+
+
+def _advice(board: Board, view: View) -> str:
+    if not view.silent:
+        return _rate(board)
+    if board.background:
+        return "This front end has no buttons. Use run.pause(), step(), resume(), stop() and set()."
+    way = "Interrupt it to stop." if board.by_hand else "Pass background=True to steer the run."
+    return f"This front end cannot reach a running cell. {way}"
+
+
+def _ending(board: Board) -> str:
+    if board.fault:
+        return controls.words(board.fault, alarm=True)
+    facts = [f"{board.status.title()} after {numbers.count(board.steps, 'step')}", _rate(board)]
+    if board.steps and not _bad_values(board):
+        facts.append("no NaN or inf")
+    return controls.words(" · ".join(filter(None, facts)))
+
+
+def _rate(board: Board) -> str:
+    return "" if board.lr is None else f"learning rate {numbers.setting(board.lr)}"
+
+
+def _bad_values(board: Board) -> bool:
+    return any(series.first_bad for series in board.series.values())

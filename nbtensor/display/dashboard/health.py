@@ -7,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.display import html, numbers, palette
-from nbtensor.display.dashboard import axes, marks, panel
+from nbtensor.display.dashboard import axes, curves, panel
 from nbtensor.display.dashboard.axes import Axis
-from nbtensor.display.dashboard.board import Board, View
 from nbtensor.display.dashboard.chart import Chart
-from nbtensor.training.monitor.watching import LayerHealth
+from nbtensor.display.dashboard.state import Board, View
+from nbtensor.training.monitor.watcher import LayerHealth
 
 _IN_A_ROW = 5
 _CHART_HEIGHT = 46
@@ -90,14 +90,14 @@ def _chart(
     chart.band(steps, np.full(len(steps), y.low), sizes, _FILL)
     chart.line(steps, sizes, palette.GRADIENT, 1.5)
     chart.dots(step, sizes[steps.index(step)], palette.GRADIENT, 5)
-    marks.draw(chart, board, view, labelled=False)
+    curves.mark_changes(chart, board, view, labelled=False)
     return chart.markup(f"The gradient size of layer {layer.name}")
 
 
 def _facts(layer: LayerHealth) -> str:
     facts = []
     if layer.update is not None:
-        facts.append(f"update {marks.setting(float(f'{layer.update:.2g}'))}")
+        facts.append(f"update {numbers.setting(float(f'{layer.update:.2g}'))}")
     if layer.idle is not None:
         facts.append(f"{100 * layer.idle:.0f}% {layer.idle_kind}")
     meaning = "The size of an update over that of the weights, and the share of idle units"

@@ -1,6 +1,7 @@
 """What the model says about a sample of the data, in the panel that suits that data."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Literal
 
@@ -8,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.display import numbers
-from nbtensor.display.dashboard import confusion, mistakes, pictures, regions, regression
-from nbtensor.display.dashboard.shots import Shot
+from nbtensor.display.dashboard import classification, panel, pictures, regions, regression
 from nbtensor.training.evaluation import class_predictions
 from nbtensor.training.evaluation.comparison import Compare, Comparison
 
@@ -18,6 +18,40 @@ Predict = Callable[[NDArray[Any]], NDArray[Any]]
 
 _MOST_ROWS, _LEAST_ROWS = 1000, 100
 _ELEMENTS = 200_000  # of input, in one look
+
+
+@dataclass(eq=False)
+class Shot:
+    """Its functions hold a small summary, and never the model or all of its outputs."""
+
+    draw_panel: Callable[[], str]
+    draw_thumbnail: Callable[[], str] = str
+    draw_mistakes: Callable[[], str] | None = None
+
+    @cached_property
+    def panel(self) -> str:
+        return self.draw_panel()
+
+    @cached_property
+    def thumbnail(self) -> str:
+        return self.draw_thumbnail()
+
+    @cached_property
+    def mistakes(self) -> str | None:
+        return self.draw_mistakes() if self.draw_mistakes else None
+
+
+def placeholder(text: str) -> Shot:
+    """Words in place of predictions."""
+    return Shot(lambda: panel.heading("Prediction") + panel.message(text))
+
+
+def of_picture(png: bytes) -> Shot:
+    """The user's own drawing."""
+    return Shot(
+        lambda: panel.heading("Prediction") + pictures.fitted(png, panel.CHART_HEIGHT),
+        lambda: pictures.fitted(pictures.shrunk(png), pictures.THUMBNAIL_HEIGHT),
+    )
 
 
 def sample_rows(count: int, row_size: int) -> NDArray[Any]:
@@ -122,13 +156,15 @@ class Scene:
         return judged
 
     def _classes(self, judged: class_predictions.Verdicts) -> Shot:
-        counts, draw_mistakes = confusion.tally(judged), None
+        counts, draw_mistakes = classification.tally(judged), None
         if len(judged.all_scores) == len(self.inputs):  # one class a sample, and not a sequence
-            found, count = mistakes.worst(judged)
-            draw_mistakes = partial(mistakes.mistakes_panel, found, count, self._rows, self._images)
+            found, count = classification.worst_mistakes(judged)
+            draw_mistakes = partial(
+                classification.mistakes_panel, found, count, self._rows, self._images
+            )
         return Shot(
-            partial(confusion.matrix_panel, counts, self._source),
-            partial(confusion.matrix_thumbnail, counts),
+            partial(classification.matrix_panel, counts, self._source),
+            partial(classification.matrix_thumbnail, counts),
             draw_mistakes,
         )
 
@@ -139,7 +175,7 @@ class Scene:
         chances = class_predictions.probabilities(on_grid.scores, judged.threshold).astype(
             np.float32
         )
-        aside = confusion.tally(judged).score()
+        aside = classification.tally(judged).score()
         samples = self.inputs, judged.actual, judged.predicted != judged.actual
         return Shot(
             partial(regions.class_panel, self._plane, chances, *samples, self._source, aside),
@@ -164,4 +200,4 @@ class Scene:
 
     @cached_property
     def _images(self) -> NDArray[Any] | None:
-        return mistakes.as_images(self.inputs)
+        return classification.as_images(self.inputs)

@@ -7,9 +7,8 @@ import ast
 import math
 
 from nbtensor.display import numbers
-from nbtensor.display.mistakes.case import Case
-from nbtensor.display.mistakes.code import called
-from nbtensor.display.mistakes.mending import (
+from nbtensor.display.mistakes.case import (
+    Case,
     error,
     mark_from_right,
     reorientations,
@@ -17,6 +16,7 @@ from nbtensor.display.mistakes.mending import (
     resize,
     result,
 )
+from nbtensor.display.mistakes.code import called
 from nbtensor.display.mistakes.parts import Fix, Mistake, Operand, Quote
 from nbtensor.graph.shapes import broadcast
 from nbtensor.graph.sizes import Shape

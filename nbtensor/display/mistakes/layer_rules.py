@@ -4,8 +4,7 @@ import ast
 import math
 
 from nbtensor.display import numbers
-from nbtensor.display.mistakes.case import Case, shape_of
-from nbtensor.display.mistakes.mending import error, mark_from_right
+from nbtensor.display.mistakes.case import Case, error, mark_from_right, shape_of
 from nbtensor.display.mistakes.parts import Fix, Mistake, Operand, Quote
 from nbtensor.graph.sizes import Shape
 

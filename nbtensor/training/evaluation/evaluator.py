@@ -32,7 +32,7 @@ from nbtensor.training.evaluation.outputs import (
 )
 from nbtensor.training.evaluation.sampling import random_rows, taken
 from nbtensor.training.feeds import Feed, checked_columns, spaced_rows
-from nbtensor.training.monitor.watching import Preview
+from nbtensor.training.monitor.watcher import Preview
 from nbtensor.training.state import Learner, no_trace
 
 _ELEMENTS = 1 << 18  # of input, evaluated at a time

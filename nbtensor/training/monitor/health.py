@@ -17,7 +17,7 @@ from nbtensor.graph.node import Node
 from nbtensor.graph.walk import ancestry
 from nbtensor.optim import clipping
 from nbtensor.optim.optimizer import Optimizer
-from nbtensor.training.monitor.watching import LayerHealth
+from nbtensor.training.monitor.watcher import LayerHealth
 from nbtensor.training.state import Learner, no_trace
 
 Idle = tuple[float, Literal["dead", "saturated"]]

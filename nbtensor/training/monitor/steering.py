@@ -6,8 +6,7 @@ from time import perf_counter
 from typing import Any
 
 from nbtensor.optim.optimizer import Optimizer
-from nbtensor.training.monitor.rates import LearningRate
-from nbtensor.training.monitor.watching import Watcher, next_frame
+from nbtensor.training.monitor.watcher import Watcher, next_frame
 from nbtensor.training.run import Change, Run
 
 _IDLE_SECONDS = 0.05  # between updates, while nothing happens
@@ -122,3 +121,34 @@ class Steering:
             case "stop":
                 self._stopped = True
         return before != (run.status, run.lr, run.pace, self._owed, self._stopped)
+
+
+class LearningRate:
+    """Groups with a rate of their own keep their proportion to it, even on a way through 0."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer = optimizer
+        self._shares: dict[int, float] = {}  # by the number of the group
+        self._note_shares()
+
+    def get(self) -> float:
+        """PyTorch has rates only in its groups, so the first stands for all."""
+        optimizer = self._optimizer
+        return float(optimizer.lr if hasattr(optimizer, "lr") else optimizer.param_groups[0]["lr"])
+
+    def set(self, lr: float) -> None:
+        optimizer = self._optimizer
+        if lr == self.get():
+            return
+        self._note_shares()
+        if hasattr(optimizer, "lr"):
+            optimizer.lr = lr
+        elif not self._shares:  # it has been 0 from the start
+            self._shares = dict.fromkeys(range(len(optimizer.param_groups)), 1.0)
+        for number, share in self._shares.items():
+            optimizer.param_groups[number]["lr"] = share * lr
+
+    def _note_shares(self) -> None:
+        if lr := self.get():
+            groups = enumerate(getattr(self._optimizer, "param_groups", ()))
+            self._shares = {number: group["lr"] / lr for number, group in groups if "lr" in group}

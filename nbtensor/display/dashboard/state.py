@@ -1,0 +1,138 @@
+"""All that a dashboard shows. The cost of drawing it does not grow with the run."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from nbtensor.display import numbers
+from nbtensor.display.dashboard.axes import room_for
+from nbtensor.display.dashboard.predictions import Shot
+from nbtensor.display.dashboard.reel import Reel
+from nbtensor.display.dashboard.series import Series, width_for
+from nbtensor.training.monitor.watcher import LayerHealth
+from nbtensor.training.run import Change, Status, Worker
+
+VALIDATION = "val_"
+
+
+@dataclass(frozen=True)
+class View:
+    """How someone has chosen to look at a board."""
+
+    live: bool = False  # a script is present, so draw the controls
+    heard: bool = False  # what they send reaches the kernel now
+    silent: bool = False  # nothing has come for so long that nothing will
+    smoothing: float = 0.0
+    log: bool | None = None  # the scale of the main chart; None lets the values decide
+    zoom: tuple[int, int] | None = None  # the first and last step on show
+    replay: int | None = None  # the step whose predictions are shown, if not the latest
+
+
+@dataclass(eq=False)
+class Board:
+    """The state of a run at one moment. What is not known is None, and is left out."""
+
+    total_steps: int | None = None
+    optimizer: str | None = None
+    device: str | None = None
+    parameters: int | None = None
+    backend: str | None = None
+    status: Status = "running"
+    steps: int = 0
+    seconds: float = 0.0
+    speed: float | None = None  # steps a second
+    lr: float | None = None
+    first_lr: float | None = None
+    pace: float | None = None
+    fault: str | None = None
+    by_hand: bool = False  # a loop of the user's own, which may log a new name at any time
+    background: bool = False
+    changes: Sequence[Change] = ()
+    workers: Sequence[Worker] = ()
+    series: dict[str, Series] = field(default_factory=dict)
+    shots: Reel[Shot] = field(default_factory=Reel)
+    health: Reel[list[LayerHealth]] = field(default_factory=Reel)
+    layer_slots: int = 0  # how many layers have room; it is fixed, so that the height is
+    drawn: dict[str, tuple[object, str]] = field(default_factory=dict)  # rows, and what they show
+    records: dict[str, tuple[Sequence[int], Sequence[float]]] = field(default_factory=dict)
+    _far_off: bool = False  # the planned end is more than ten minutes away
+    _zoomed: dict[str, tuple[tuple[int, int], Series]] = field(default_factory=dict)
+
+    @property
+    def ended(self) -> bool:
+        return self.status not in ("running", "paused")
+
+    @property
+    def horizon(self) -> int:
+        """The last step on the charts: the planned one, unless that would squash the curve."""
+        total, steps = self.total_steps, self.steps
+        if self.ended and steps:
+            return steps
+        if total is None or steps > total:
+            return room_for(steps)
+        return min(room_for(steps), total) if self._far_off else total
+
+    def catch_up(self, name: str, steps: Sequence[int], values: Sequence[float]) -> None:
+        """Take in what is new of a growing record. `values[i]` belongs to `steps[i]`."""
+        if self.seconds > 2 and 300 * self.steps < (self.total_steps or 0):
+            self._far_off = True
+        series = self.series.get(name)
+        # Buckets that were made for a far longer run would blur this one.
+        wanted = width_for(self.horizon)
+        widest = 1 if self.ended and wanted == 1 else 4 * wanted  # an early end shows every step
+        if series is None or series.width > widest:
+            series = Series.planned(self.horizon)
+        new = slice(series.count, min(len(steps), len(values)))
+        self.series[name] = series.extended(steps[new], values[new])
+        self.records[name] = steps, values
+
+    def within(self, name: str, zoom: tuple[int, int] | None) -> Series | None:
+        """A series, or a stretch of it gathered afresh, so that zooming in shows single steps."""
+        if zoom is None or name not in self.series:
+            return self.series.get(name)
+        (steps, values), known = self.records[name], self.series[name].count
+        window, series = self._zoomed.get(name, (None, None))
+        if series is None or window != zoom:
+            series = Series.planned(zoom[1] - zoom[0], origin=zoom[0])
+        start = bisect_left(steps, zoom[0], 0, known) + series.count
+        new = slice(start, bisect_right(steps, zoom[1], 0, known))
+        series = series.extended(steps[new], values[new])
+        self._zoomed[name] = zoom, series
+        return series
+
+    def quantities(self) -> list[str]:
+        """The names of the charts, the loss first. `x` and `val_x` share one."""
+        names = dict.fromkeys(name.removeprefix(VALIDATION) for name in self.series)
+        return sorted(names, key=lambda name: name != "loss") or ["loss"]
+
+    def pair(
+        self, quantity: str, zoom: tuple[int, int] | None = None
+    ) -> tuple[Series | None, Series | None]:
+        """A quantity on the training data, and on the validation data."""
+        return self.within(quantity, zoom), self.within(VALIDATION + quantity, zoom)
+
+    def text(self) -> str:
+        """Only what never changes: nbval compares a display's first text with its last."""
+        words = ["Training"]
+        if self.parameters is not None:
+            words.append(numbers.count(self.parameters, "parameter"))
+        if self.optimizer:
+            words.append(f"with {self.optimizer}")
+        if self.device:
+            words.append(f"on {self.device}")
+        if self.total_steps is not None:
+            words.append(f"for {numbers.count(self.total_steps, 'step')}")
+        return " ".join(words)
+
+
+def reading(name: str, series: Series) -> str:
+    """The latest value of a series as people say it: an accuracy is a percentage."""
+    if not series.count:
+        return numbers.MISSING
+    if is_share(name, series.low, series.high) and 0 <= series.last <= 1:
+        return numbers.percent(series.last)
+    return numbers.number(series.last)
+
+
+def is_share(name: str, low: float, high: float) -> bool:
+    return name.rpartition("_")[2] in ("accuracy", "acc") and low >= 0 and high <= 1

@@ -1,0 +1,297 @@
+"""What each box and frame says at a given step, and on which worker it runs."""
+
+import math
+from collections.abc import Iterable
+from functools import lru_cache
+
+from nbtensor.display import numbers, palette
+from nbtensor.display.explorer import panels, wording
+from nbtensor.display.explorer.folding import Folding
+from nbtensor.display.explorer.heat import Heat
+from nbtensor.display.explorer.items import Item, Quantity
+from nbtensor.display.explorer.outline import Face, Panel, Place, State
+from nbtensor.display.explorer.parts import Part, Role, Span
+from nbtensor.display.explorer.snapshot import Survey
+from nbtensor.display.explorer.steps import Mode, Moment, Sums, item_at
+from nbtensor.graph.node import TINY
+from nbtensor.graph.sizes import Symbol
+
+_FEW = 4
+_MOST_TAGS = 4
+_LAGS = {1: "one step back", 2: "two steps back", 3: "from earlier"}
+
+CLIENT = "client"
+
+
+class Faces:
+    def __init__(self, survey: Survey) -> None:
+        self.survey, self.sums = survey, Sums()
+        everything = (*survey.leaves, *survey.operations)
+        # In a real model, a table of one layer's biases would be the largest thing in sight.
+        self._most_digits = TINY if all(item.size <= TINY for item in everything) else _FEW
+        self._devices_differ = len({item.device for item in everything}) > 1
+        self._panel = lru_cache(4096)(panels.number_panel)
+        self._kinds: dict[Part, str] = {}
+        self.placement = Placement(survey)
+
+    def box(self, unit: Part, moment: Moment, heat: Heat | None, *, full: bool = False) -> Face:
+        """With `full`, as if the backward pass had ended."""
+        item = item_at(unit, moment, self.survey.operations)
+        face = self._words(unit, item, moment)
+        if self.survey.defined:
+            face = self._placed(_as_declared(face, unit, item), unit)
+        if item is None:
+            return face if unit.is_group else face._replace(value=panels.word_panel("not run"))
+        face = face._replace(item=item.number, hint=_hint(item, face.name or face.title))
+        if self._devices_differ:
+            face = face._replace(device=str(item.device))
+        value = self.value(item, moment)
+        gradient, footnote = self.gradient(item, moment, full=full)
+        if unit.is_group and item.size != 1:
+            value = next((p for p in (value, gradient) if p and p.alarm), None)
+            value, gradient, footnote = value and panels.alarm_panel(value), None, ""
+            face = face._replace(bar=heat.bar(unit, moment, full=full) if heat else None)
+        elif item.size > self._most_digits and _says_little(unit, item):
+            value, gradient = (p if p and p.alarm else None for p in (value, gradient))
+            footnote = ""
+        face = face._replace(value=value, gradient=gradient, footnote=footnote)
+        if moment.step and moment.step.unit is unit:
+            colour = palette.GRADIENT if moment.mode is Mode.BACKWARD else palette.LOSS
+            face = face._replace(state=State.NOW, colour=colour)
+        return self._with_alarm(face, unit, item, moment)
+
+    def frame(self, group: Part, moment: Moment) -> Face:
+        span = moment.span(group)
+        title = "loop" if group.role is Role.LOOP else self.title(group, span)
+        remarks = [wording.tidy(span.scope.kind)] if span and span.scope else []
+        if group.role is Role.LOOP:
+            remarks = [f"t = {moment.turn(group, moment.turns(group))}"]
+        elif group.parameters:
+            remarks.append(numbers.count(group.parameters, "param"))
+        shown = tuple(remark for remark in remarks if remark not in ("", title))
+        face = self._placed(Face(title, remarks=shown, turns=span.turns if span else 0), group)
+        return face if len(face.places) == 1 else face._replace(places=(), tags=())
+
+    def _placed(self, face: Face, part: Part) -> Face:
+        tags = places = self.placement.of(part)
+        frame = part.parent
+        if frame and frame.parent and len(self.placement.of(frame)) == 1:
+            tags = ()
+        elif len(tags) > _MOST_TAGS:
+            rest = Place(f"{len(tags) - _MOST_TAGS + 1:,} more", palette.GREY)
+            tags = (*tags[: _MOST_TAGS - 1], rest)
+        return face._replace(places=places, tags=tags)
+
+    def title(self, group: Part, span: Span | None) -> str:
+        span = span or next(iter(group.spans.values()), None)
+        if span is None:
+            return wording.tidy(group.label) or numbers.count(
+                len(group.contents[Role.LEAF]), "input"
+            )
+        if span.scope:
+            return wording.tidy(self.survey.models.get(span.scope, span.scope.name))
+        if group.role is Role.RUN:
+            return f"{span.start + 1:,} to {span.stop:,}"
+        scopes = [part for part in group.children.values() if part.role is Role.SCOPE]
+        if len(scopes) != 1:
+            return "loop"
+        first, last = (
+            self.title(scopes[0], next(end(scopes[0].spans.values()))) for end in (iter, reversed)
+        )
+        return first if first == last else "loop"
+
+    def value(self, item: Item, moment: Moment) -> Panel | None:
+        if item is self.survey.culprit and self.survey.error:
+            return panels.FAILED
+        if item.value is None:
+            if item.size <= TINY or not self.survey.has_values:
+                return None
+            # A leaf's tensor may well have values still, so "freed" would mislead.
+            return panels.FREED if item.inputs else panels.NOT_KEPT if item.is_weight else None
+        panel = self.panel(item.value, is_gradient=False)
+        waiting = moment.mode is Mode.FORWARD and item.place >= moment.frontier
+        return panels.blank_panel(panel) if waiting else panel
+
+    def gradient(self, item: Item, moment: Moment, *, full: bool) -> tuple[Panel | None, str]:
+        """The panel, and a footnote if more shares are to come."""
+        if item.gradient is None:
+            if item.is_weight and item.flows and self.survey.ran_backward:
+                return panels.NOT_KEPT, ""
+            tiny = 0 < item.size <= TINY and item.value and not self.survey.error
+            return panels.NO_GRADIENT if item.is_weight and tiny else None, ""
+        panel = self.panel(item.gradient, is_gradient=True)
+        if full or (moment.mode is Mode.OVERVIEW and self.survey.shows_gradients):
+            return panel, ""
+        if moment.mode is not Mode.BACKWARD:
+            return panels.blank_panel(panel), ""
+        paths = item.paths
+        done = sum(reader.place >= moment.frontier for reader, _ in paths)
+        if done == len(paths):
+            return panel, ""
+        if done == 0:
+            return panels.blank_panel(panel), ""
+        total = self.sums.so_far(item, done)
+        partial = self.panel(total, is_gradient=True) if total else panels.word_panel("adding up")
+        return partial, "so far"
+
+    def panel(self, quantity: Quantity, *, is_gradient: bool) -> Panel:
+        calm = not self.survey.fault
+        return self._panel(quantity, self._most_digits, is_gradient=is_gradient, calm=calm)
+
+    def _words(self, unit: Part, item: Item | None, moment: Moment) -> Face:
+        if unit.is_group:
+            span = moment.span(unit)
+            title = self.title(unit, span)
+            remarks = tuple(r for r in self._describe(unit, span) if r and r != title)
+            name = wording.name(item) if item else ""
+            return Face(title, name, remarks, turns=(span and span.turns) or _steps_inside(unit))
+        last = next(reversed(unit.items.values()))
+        shown = item or last
+        if unit.role is Role.CARRIED:
+            made = next(reversed(unit.origin.items.values()))
+            if shown.part is unit.origin:
+                return Face(wording.name(made) or wording.word(made), remarks=(_LAGS[unit.lag],))
+            title = wording.name(shown) or wording.name(made) or wording.word(made)
+            return Face(title, remarks=("at the start",))
+        if unit.role is Role.LEAF:
+            name = wording.name(shown)
+            return Face(self._within(name, unit) or wording.word(shown), name)
+        # A variable that a loop assigns to holds only the last turn's value.
+        name = wording.name(shown) or wording.name(last)
+        turns = shown.steps if shown.steps > 1 else 0
+        return Face(wording.title(shown), name, tuple(wording.settings(shown)), turns=turns)
+
+    def _describe(self, group: Part, span: Span | None) -> list[str]:
+        if span is None:
+            return [numbers.count(group.parameters, "param")] if group.parameters else []
+        if group not in self._kinds:
+            inner = (next(iter(part.items.values())) for part in group.contents[Role.OPERATION])
+            kinds = [wording.word(item) for item in {item.op: item for item in inner}.values()]
+            kinds = [kind for kind in kinds if kind not in wording.PLUMBING] or kinds
+            self._kinds[group] = ", ".join(kinds[:2] if len(kinds) > 3 else kinds)
+            self._kinds[group] += ", …" if len(kinds) > 3 else ""
+        what = span.scope.kind if span.scope and span.scope.kind else self._kinds[group]
+        size = numbers.count(span.stop - span.start, "operation")
+        return [
+            wording.tidy(what),
+            numbers.count(group.parameters, "param") if group.parameters else size,
+        ]
+
+    def _within(self, name: str, leaf: Part) -> str:
+        """`layer1.weight` is just `weight` inside the frame of `layer1`."""
+        scopes = [
+            next(iter(g.spans.values())).scope for g in leaf.lineage() if g.role is Role.SCOPE
+        ]
+        path, _, last = name.rpartition(".")
+        scope = scopes[-1] if scopes else None
+        return last if scope and (scope.kind or path.rpartition(".")[2] == scope.name) else name
+
+    def _with_alarm(self, face: Face, unit: Part, item: Item, moment: Moment) -> Face:
+        culprit, fault = self.survey.culprit, self.survey.fault
+        if culprit is None:
+            return face
+        span = moment.span(unit)
+        inside = unit in culprit.part.lineage() and (
+            culprit.place < 0 or (span is not None and span.start <= culprit.place < span.stop)
+        )
+        if not (inside if unit.is_group else item is culprit and unit is culprit.part):
+            return face
+        words = "failed here" if self.survey.error or not fault else f"first {fault.kind}"
+        if fault and not fault.certain and not self.survey.error:
+            words = f"{fault.kind} seen here"
+        return face._replace(alarm=words)
+
+
+def _as_declared(face: Face, unit: Part, item: Item | None) -> Face:
+    """In a static graph, a source says what kind it is, and a folded scope that it updates."""
+    if not unit.is_group:
+        kind = item.declared.removeprefix("layer ") if item else ""
+        remarks = (kind,) if kind in ("placeholder", "variable") else face.remarks
+        if item and item.op == "group" and face.name:
+            return face._replace(title=face.name, remarks=("group",))
+        if item and unit.role is Role.LEAF and not item.readers:  # no link gives its shape
+            remarks += (numbers.shape(item.shape),)
+        return face._replace(look="" if kind == "constant" else kind, remarks=remarks)
+    inside = (*unit.contents[Role.LEAF], *unit.contents[Role.OPERATION])
+    kinds = [x.declared.removeprefix("layer ") for part in inside for x in part.items.values()]
+    if updates := kinds.count("update"):
+        remarks = (*face.remarks[:-1], numbers.count(updates, "update"))
+        return face._replace(look="update", remarks=remarks)
+    if len(set(kinds)) == 1 and kinds[0] in ("placeholder", "variable"):
+        remarks = (numbers.count(len(kinds), kinds[0]), *face.remarks)
+        return face._replace(look=kinds[0], remarks=remarks)
+    return face
+
+
+def _says_little(unit: Part, item: Item) -> bool:
+    """The range of the data is in its card, and that of a view is that of its input again."""
+    return bool(item.rule and item.rule.is_view) or (unit.role is Role.LEAF and not item.is_weight)
+
+
+def _steps_inside(group: Part) -> int:
+    """Of a layer such as LSTM, whose loop is inside one op."""
+    own = (part for part in group.children.values() if part.role is Role.OPERATION)
+    steps = max((next(iter(part.items.values())).steps for part in own), default=0)
+    return steps if steps > 1 else 0
+
+
+def _hint(item: Item, what: str) -> str:
+    """What the pointer reveals: the full name, shape, dtype, device and the line of code."""
+    what = wording.tidy(item.path) or what
+    hint = (
+        what
+        if item.several
+        else f"{what}: {numbers.shape(item.shape)} {item.dtype} on {item.device}"
+    )
+    source = item.site and item.site.source
+    if source and source.text.isprintable():
+        hint += f"\nline {source.line}{': ' if source.text else ''}{source.text[:100]}"
+    return hint
+
+
+class Placement:
+    def __init__(self, survey: Survey) -> None:
+        self._survey = survey
+        names = {item.worker for item in (*survey.leaves, *survey.operations)} - {""}
+        workers = sorted(names - {CLIENT}, key=lambda name: (len(name), name))
+        self.places = {
+            name: Place(wording.tidy(name), palette.WORKERS[number % len(palette.WORKERS)])
+            for number, name in enumerate(workers)
+        }
+        if workers and CLIENT in names:
+            self.places[CLIENT] = Place(CLIENT, palette.GREY)
+        self._known: dict[Part, tuple[Place, ...]] = {}
+
+    def of(self, part: Part) -> tuple[Place, ...]:
+        """Every place that has something of `part`."""
+        if self.places and part not in self._known:
+            names = {item.worker for inner in part.walk() for item in inner.items.values()}
+            self._known[part] = tuple(p for name, p in self.places.items() if name in names)
+        return self._known.get(part, ())
+
+    def transfers(self, folding: Folding) -> dict[tuple[Part, Part], str]:
+        """For each link on which values change place, their size. Each goes to a place once."""
+        moved: dict[tuple[Part, Part], list[Item]] = {}
+        arrived: set[tuple[Item, str]] = set()
+        for reader in self._survey.operations if self.places else ():
+            for position, source in enumerate(reader.inputs):
+                crosses = source.worker and reader.worker and source.worker != reader.worker
+                if crosses and (source, reader.worker) not in arrived:
+                    arrived.add((source, reader.worker))
+                    part = self._survey.tree.source_of(reader, position)
+                    ends = folding.unit_of[part], folding.unit_of[reader.part]
+                    moved.setdefault(ends, []).append(source)
+        return {ends: _transfer_size(items) for ends, items in moved.items()}
+
+
+def _transfer_size(items: Iterable[Item]) -> str:
+    """`1.5 KiB`, or with a free axis `128 B × batch`."""
+    total = sum(math.prod(item.shape) * item.dtype.itemsize for item in items)
+    if not isinstance(total, Symbol):
+        return numbers.byte_size(total)
+    terms = sorted(total.terms, key=lambda term: (-len(term[0]), str(term[0])))
+    words = [
+        ("− " if n < 0 else "+ ") + " × ".join([numbers.byte_size(abs(n)), *map(str, axes)])
+        for axes, n in terms
+    ]
+    return " ".join(words).removeprefix("+ ")

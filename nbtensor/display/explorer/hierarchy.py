@@ -1,0 +1,229 @@
+"""Building the hierarchy of parts from a graph's items, and finding what passes between them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable
+
+from nbtensor.display.explorer.items import Item, Items, Turns
+from nbtensor.display.explorer.nesting import DEEPEST_SCOPE, Stretch, regroup, rolled, visits
+from nbtensor.display.explorer.parts import Edge, Part, Parts, Role, Span, in_runs
+
+DEEPEST_LOOP = 4
+LONGEST_RUN = 40  # more parts than this side by side are split into runs
+
+_MOST_LEAVES = 24
+
+Entries = dict[tuple[Part, int], Part]  # carried values, by the part and position that read them
+Alike = tuple[list[Item], int]  # the leaves of one part, and how many loops they differ by
+
+
+class Tree:
+    def __init__(self, items: Items, *, loops: bool = True, static: bool = False) -> None:
+        self.operations, self._rolls = items.operations, loops
+        if static:
+            regroup(self.operations)
+        self._made = Parts()
+        self.parts, self.whole = self._made.numbered, self._made.whole
+        self.edges: dict[tuple[Part, Part], Edge] = {}
+        self._fill(self.whole, visits(self.operations, static), ())
+        self._entries = self._find_carried()
+        place_leaves(self._made, items.leaves, self._entries)
+        self._link(items.leaves)
+        self._count_parameters()
+
+    def source_of(self, reader: Item, position: int) -> Part:
+        """The part from which an input of `reader` comes."""
+        source = reader.inputs[position]
+        entry = self._entries.get((reader.part, position)) if reader.turns else None
+        if entry is None:
+            return source.part
+        if source.place >= 0 and (carried := self._carried(source, reader)):
+            return carried
+        is_first_state = source.place < 0 or entry.parent not in source.part.loops
+        return entry if is_first_state and reader.turns[len(entry.loops) - 1] < 2 else source.part
+
+    def _fill(self, parent: Part, run: list[Stretch], turns: Turns) -> None:
+        if self._rolls and len(turns) < DEEPEST_LOOP and parent.role is not Role.RUN:
+            run = rolled(run, self.operations)
+        if len(run) > LONGEST_RUN:
+            run = [Stretch("run", cut[0].start, cut[-1].stop, inside=cut) for cut in in_runs(run)]
+        seen: dict[Hashable, int] = {}
+        for stretch in run:
+            seen[stretch.mark] = count = seen.get(stretch.mark, 0) + 1
+            key = (stretch.mark, count)
+            if stretch.turns:
+                part = self._made.child(parent, key, Role.LOOP)
+                part.spans[turns] = Span(stretch.start, stretch.stop, turns=len(stretch.turns))
+                for t, turn in enumerate(stretch.turns):
+                    self._fill(part, turn, (*turns, t))
+            elif stretch.inside:
+                part = self._made.child(parent, key, Role.SCOPE if stretch.scope else Role.RUN)
+                part.spans[turns] = Span(stretch.start, stretch.stop, stretch.scope)
+                self._fill(part, stretch.inside, turns)
+            else:
+                item = self.operations[stretch.start]
+                item.part, item.turns = self._made.child(parent, key, Role.OPERATION), turns
+                item.part.items[turns] = item
+
+    def _find_carried(self) -> dict[tuple[Part, int], Part]:
+        """Give each value that crosses from turn to turn a part. Returns them by who reads them."""
+        entries: dict[tuple[Part, int], Part] = {}
+        for reader in self.operations:
+            for position, source in enumerate(reader.inputs if reader.turns else ()):
+                if source.place >= 0 and (carried := self._carried(source, reader)):
+                    carried.items[reader.turns[: len(carried.loops)]] = source
+                    other = entries.setdefault((reader.part, position), carried)
+                    if len(carried.loops) > len(other.loops):
+                        entries[reader.part, position] = carried
+        return entries
+
+    def _carried(self, source: Item, reader: Item) -> Part | None:
+        if source.turns != reader.turns:
+            for depth, loop in enumerate(reader.part.loops[: len(source.turns)]):
+                if source.part.loops[depth] is not loop:
+                    break
+                if lag := min(reader.turns[depth] - source.turns[depth], 3):
+                    part = self._made.child(loop, (source.part, lag), Role.CARRIED)
+                    part.lag, part.origin = lag, source.part
+                    return part
+        return None
+
+    def _link(self, leaves: list[Item]) -> None:
+        edges = self.edges
+        for reader in self.operations:
+            for position, source in enumerate(reader.inputs):
+                if source.literal:
+                    continue
+                part = self.source_of(reader, position)
+                if (part, reader.part) not in edges:
+                    edges[part, reader.part] = Edge(source, reader, position)
+                turns = reader.turns[: len(part.loops)]
+                if part.role is Role.CARRIED and turns not in part.items:  # its first state
+                    part.items[turns] = source
+                    if source.part is not part:
+                        edges.setdefault((source.part, part), Edge(source, reader, position))
+        for later in (*leaves, *self.operations):
+            for earlier in later.after:
+                edges.setdefault((earlier.part, later.part), Edge(earlier, later, -1))
+
+    def _count_parameters(self) -> None:
+        for part in self.parts:
+            if part.role is Role.LEAF and next(iter(part.items.values())).is_weight:
+                first = next(iter(part.items))
+                for group in part.lineage():
+                    depth = len(group.loops)
+                    sizes = (x.size for t, x in part.items.items() if t[:depth] == first[:depth])
+                    group.parameters += sum(sizes)
+
+
+def place_leaves(parts: Parts, leaves: list[Item], entries: Entries) -> None:
+    """Give each leaf its part. Leaves that a loop reads in one place, turn by turn, share one."""
+    slots: dict[tuple[Part, int, Hashable], list[Item]] = {}
+    _place_declared(parts, [leaf for leaf in leaves if leaf.declared])
+    for leaf in leaves:
+        if leaf.declared:
+            continue
+        if not leaf.readers:
+            slots[parts.whole, 0, leaf] = [leaf]
+            continue
+        first, position = leaf.readers[0]
+        home = _common([reader.part for reader, _ in leaf.readers])
+        last = leaf.readers[-1][0].turns
+        depth = 0
+        while depth < len(home.loops_inside) and first.turns[depth] == last[depth]:
+            depth += 1
+        leaf.turns = first.turns[:depth]
+        slots.setdefault((home, depth, (first.part, position)), []).append(leaf)
+    homes: dict[Part, list[Alike]] = {}
+    for (home, depth, _), alike in slots.items():
+        leaf = alike[0]
+        if len({each.turns for each in alike}) < len(alike):
+            homes.setdefault(home, []).extend(([each], 0) for each in alike)
+        elif len(alike) > 1:
+            is_data = not leaf.is_weight and not (leaf.name and leaf.name.is_buffer)
+            home = home.loops_inside[depth - 1] if is_data else home
+            homes.setdefault(home, []).append((alike, depth))
+        elif not _starts_loop(leaf, entries):
+            if _comes_from_outside(leaf, home):
+                home = parts.whole
+            homes.setdefault(home, []).append((alike, 0))
+    for home, found in homes.items():
+        _add_leaves(parts, home, found)
+
+
+def _place_declared(parts: Parts, leaves: list[Item]) -> None:
+    """A static graph's sources stay in their own scopes, and a layer's with that layer."""
+    scopes: dict[tuple[str, ...], Part] = {(): parts.whole}
+    for part in parts.numbered if leaves else ():
+        for span in part.spans.values() if part.role is Role.SCOPE else ():
+            if span.scope is not None:
+                scopes.setdefault(span.scope.path, part)
+    homes: dict[Part, list[Alike]] = {}
+    for leaf in leaves:
+        path = leaf.scope.path[:DEEPEST_SCOPE] if leaf.scope else ()
+        if leaf.declared == "layer variable" and leaf.readers:
+            home = leaf.readers[0][0].part.parent or parts.whole
+        elif path not in scopes:  # it holds no operation
+            known = max(n for n in range(len(path)) if path[:n] in scopes)
+            around = _outside_loops(scopes[path[:known]])
+            home = scopes[path] = parts.child(around, ("declared", path), Role.RUN)
+            home.label = "/".join(path[known:])
+        else:
+            home = scopes[path]
+        homes.setdefault(_outside_loops(home), []).append(([leaf], 0))
+    for home, found in homes.items():
+        _add_leaves(parts, home, found)
+
+
+def _starts_loop(leaf: Item, entries: Entries) -> bool:
+    """A nameless first state needs no box: it is what the loop carries into its first turn."""
+    found = {entries.get((reader.part, position)) for reader, position in leaf.readers}
+    if leaf.name or leaf.is_weight or len(found) != 1 or (carried := found.pop()) is None:
+        return False
+    leaf.part, leaf.turns = carried, leaf.readers[0][0].turns[: len(carried.loops)]
+    return True
+
+
+def _add_leaves(parts: Parts, home: Part, found: list[Alike]) -> None:
+    if len(found) > _MOST_LEAVES:
+        for cut in in_runs(found):
+            _add_leaves(parts, parts.child(home, ("leaves", len(home.children)), Role.RUN), cut)
+        return
+    for alike, depth in found:
+        part = parts.child(home, ("leaf", len(home.children)), Role.LEAF)
+        part.loops = part.loops[:depth]
+        for leaf in alike:
+            leaf.part, leaf.turns = part, leaf.turns[:depth]
+            part.items[leaf.turns] = leaf
+
+
+def _common(parts: list[Part]) -> Part:
+    """The innermost group that holds all of `parts`."""
+    homes = {part.parent for part in parts if part.parent}
+    if len(homes) == 1:
+        return homes.pop()
+    counts = Counter(group for home in homes for group in home.lineage())
+    shared = [group for group, count in counts.items() if count == len(homes)]
+    outermost = parts[0].lineage()[0].parent
+    assert outermost is not None
+    return shared[-1] if shared else outermost
+
+
+def _outside_loops(part: Part) -> Part:
+    while part.loops_inside and part.parent is not None:
+        part = part.parent
+    return part
+
+
+def _comes_from_outside(leaf: Item, home: Part) -> bool:
+    """Data stays outside the frames. Weights, and the odd mask, belong where they are used."""
+    name = leaf.name
+    if name and (name.is_parameter or name.is_buffer):
+        return False
+    if leaf.turns:  # only one turn of a loop reads it
+        return True
+    if leaf.is_weight:
+        spans = (span for group in home.lineage() for span in list(group.spans.values())[:1])
+        return name is not None and any(span.scope and span.scope.kind for span in spans)
+    return name is not None or bool(leaf.readers and leaf.readers[0][0].place == 0)

@@ -1,0 +1,159 @@
+"""Where the parts of a sweep's view go."""
+
+import numpy as np
+
+from nbtensor.cluster.sweeps.results import Ledger, Trial
+from nbtensor.display import html, numbers, palette
+from nbtensor.display.dashboard import View, comparison, controls, panel
+from nbtensor.display.dashboard.axes import room_for
+from nbtensor.display.dashboard.header import duration, progress_bar, top_row
+from nbtensor.display.sweep import effects, table
+from nbtensor.display.sweep.state import PAGE, Choice, Sheet, reading
+
+_MOST_CURVES = 250
+_MOST_ERRORS, _MOST_FOLDED = 3, 30
+_EFFECTS_FROM = 10  # trials; with fewer, the table says it all
+
+
+def pieces(sheet: Sheet, choice: Choice, view: View) -> list[str]:
+    ledger = sheet.ledger
+    live = view.live and view.heard
+    with ledger.lock, np.errstate(all="ignore"):
+        rows, ranked = sheet.rows(choice), ledger.ranked()
+        colours = sheet.colours(rows[choice.page * PAGE :][:PAGE], choice.picked, live=view.live)
+        scored = ranked or ledger.scored()
+        many = len(rows) >= _EFFECTS_FROM and ledger.varied and (scored or not _ended(ledger))
+        grid = table.table(sheet, rows, colours, choice, live=live)
+        parts = [
+            _header(ledger) + _control_row(sheet, ranked, view),
+            _charts(sheet, rows, colours, choice, view),
+            panel.row(*effects.panels(sheet, scored, colours)) if many else "",
+            panel.row(panel.cell(grid, name="trials")),
+            _errors(sheet, choice),
+        ]
+    return panel.card(parts, alarm=ledger.status == "failed")
+
+
+def _ended(ledger: Ledger) -> bool:
+    return ledger.status != "running"
+
+
+def _header(ledger: Ledger) -> str:
+    counts, total = ledger.counts(), len(ledger.trials)
+    done = counts["finished"] + counts["diverged"] + counts["failed"]
+    badges = []
+    if ledger.status in ("stopped", "interrupted"):
+        badges.append(html.badge(ledger.status, palette.GREY))
+    badges += [html.alarm_badge(f"{counts[s]:,} {s}") for s in ("failed", "diverged") if counts[s]]
+    place = "this process" if ledger.workers is None else numbers.count(ledger.workers, "worker")
+    badges.append(html.badge(place))
+    unit = f"of {numbers.count(total, 'trial')}" if done < total else "trial" + "s" * (total > 1)
+    figures = [panel.figure(numbers.count(done), unit)]
+    if counts["running"]:
+        figures.append(panel.figure(numbers.count(counts["running"]), "running"))
+    figures.append(panel.figure(*duration(ledger.seconds, rough=not _ended(ledger))))
+    running = (t for t in ledger.trials if t.status == "running")
+    share = done + sum(min(t.steps / t._total_steps, 1) for t in running if t._total_steps)
+    bar = progress_bar(share / total, ended=_ended(ledger))
+    return top_row("Sweep", badges, figures) + bar
+
+
+def _control_row(sheet: Sheet, ranked: list[Trial], view: View) -> str:
+    ledger, parts = sheet.ledger, []
+    if view.live and not _ended(ledger):
+        parts.append(controls.button("Stop", "stop", enabled=view.heard and not ledger.stopping))
+    if ledger.status in ("interrupted", "failed"):
+        advice = "nbt.Sweep.recover() gives these results, and its resume() runs the rest."
+        words = f"{ledger.fault or 'Interrupted.'} {advice}"
+        parts.append(controls.words(words, alarm=ledger.fault is not None))
+    elif ranked:
+        best, (metric, maximize) = ranked[0], ledger.goal()
+        word = ("Highest " if maximize else "Lowest ") + metric + " so far" * (not _ended(ledger))
+        value = panel.figure(reading(metric, best.metrics[metric]))
+        parts.append(
+            f'<span style="{panel.CLIPPED}">{html.escape(word)} '
+            f'<span style="margin:0 12px 0 4px">{value}'
+            f"</span>{html.note(f'trial {best.number}')}"
+            f'<span style="margin-left:12px">{html.code(sheet.label(best))}</span></span>'
+        )
+    elif _ended(ledger) or ledger.counts()["finished"]:
+        parts.append(controls.words(ledger.why_no_best()[:500]))
+    else:
+        idle = ledger.workers == 0
+        parts.append(controls.words("Waiting for a worker" if idle else "No trial has ended yet"))
+    if view.silent:
+        parts.append(controls.words("This front end has no buttons. Interrupt the cell to stop."))
+    return controls.bar(*parts)
+
+
+def _charts(
+    sheet: Sheet, rows: list[Trial], colours: dict[int, str], choice: Choice, view: View
+) -> str:
+    ledger = sheet.ledger
+    drawn = [trial for trial in rows if trial._curves]
+    recorded = dict.fromkeys(name for trial in drawn for name in trial._curves)
+    if not recorded and (_ended(ledger) or ledger.counts()["finished"]):
+        return ""
+    wanted = ["loss", choice.column.name if choice.column else "", ledger.goal()[0], "val_loss"]
+    names = list(dict.fromkeys([*filter(recorded.__contains__, wanted), *recorded]))[:2] or ["loss"]
+
+    lines = []
+    for trial in sorted(drawn, key=lambda trial: trial.number != choice.picked):
+        if colour := colours.get(trial.number):
+            width = 3 if trial.number == choice.picked else 1.75
+            if choice.picked not in (None, trial.number):
+                colour = palette.translucent(colour, 0.35)
+            label = f"{trial.number}: {sheet.label(trial)}"[:60]
+            lines.append(comparison.Line(label, sheet.board(trial), colour, width=width))
+    rest = [trial for trial in ledger.trials if trial._curves and trial.number not in colours]
+    crowd = [sheet.board(trial) for trial in rest[:: -(-len(rest) // _MOST_CURVES) or 1]]
+    some = f"{len(crowd):,} of " * (len(crowd) < len(rest))
+    grey = panel.line_mark(palette.translucent(palette.GREY, 0.45))
+    keys = [panel.key(grey, some + numbers.count(len(rest), "other"))] if rest else []
+
+    last = max((trial.steps for trial in drawn), default=0)
+    for trial in drawn:
+        if trial.status == "running":  # the planned end, unless that would squash the curves
+            total = trial._total_steps or 0
+            near = trial.steps <= total <= 300 * max(last, 1)
+            last = max(last, total if near else room_for(trial.steps))
+    cells = [
+        comparison.overlay_chart(
+            name, lines, view, last_step=last, main=main, crowd=crowd, keys=keys * main
+        )
+        for name, main in zip(names, (True, False), strict=False)
+    ]
+    return panel.row(*(panel.cell(cell, "1 1 380px", "curves") for cell in cells))
+
+
+def _errors(sheet: Sheet, choice: Choice) -> str:
+    """That of the trial that is picked; or else all, failures first, those alike together."""
+    trials, groups = sheet.ledger.trials, dict[str, list[Trial]]()
+    picked = None if choice.picked is None else trials[choice.picked]
+    failures_first = sorted(trials, key=lambda trial: trial.status != "failed")
+    for trial in [picked] if picked and picked.error else failures_first:
+        if trial.error:
+            groups.setdefault(trial.error, []).append(trial)
+    lines: list[str] = []
+    for error, alike in list(groups.items())[:_MOST_FOLDED]:
+        who = numbers.listed([str(trial.number) for trial in alike], 6)
+        text = error[:600] + "…" * (len(error) > 600)
+        words = (
+            f'<b style="color:{palette.ALARM}">Trial{"s" * (len(alike) > 1)} {who}</b>'
+            f'<span style="margin-left:10px">{html.escape(text)}</span>'
+        )
+        if len(lines) < _MOST_ERRORS and (trace := alike[0].traceback):
+            words = (
+                f'<details{" open" * (alike[0] is picked)}><summary style="cursor:pointer">{words}'
+                f"</summary>{table.listing(trace[-4000:])}</details>"
+            )
+        lines.append(f'<div style="margin:0 4px 4px">{words}</div>')
+    if len(groups) > _MOST_FOLDED:
+        lines.append(html.note(f"and {len(groups) - _MOST_FOLDED:,} more in to_dataframe()"))
+    if len(groups) > _MOST_ERRORS:
+        more = html.note(numbers.count(len(groups) - _MOST_ERRORS, "other error"))
+        lines[_MOST_ERRORS:] = [
+            f'<details style="margin:0 4px"><summary style="cursor:pointer">{more}</summary>'
+            f"{''.join(lines[_MOST_ERRORS:])}</details>"
+        ]
+    return panel.row(panel.cell("".join(lines), name="errors")) if lines else ""

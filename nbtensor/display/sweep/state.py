@@ -1,0 +1,150 @@
+"""What the view of a sweep keeps between frames, and how its rows are ordered and coloured."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from nbtensor.cluster.sweeps import grid
+from nbtensor.cluster.sweeps.results import Ledger, Trial, direction
+from nbtensor.display import numbers
+from nbtensor.display.dashboard import Board
+from nbtensor.display.dashboard.pictures import HUES
+from nbtensor.display.dashboard.state import is_share
+
+PAGE = 12  # rows
+_LEADERS = 5  # that have a colour, where there are too many trials for each to have one
+_RUNNING = 3  # that have one too
+_COLOURS = [hue for hue in HUES if hue != "#7F8C9A"]  # grey is for the rest
+_STATUSES = ("finished", "running", "stopped", "diverged", "failed", "waiting")
+
+
+class Column(NamedTuple):
+    kind: Literal["fact", "setting", "metric"]
+    name: str
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How someone has chosen to look at the table."""
+
+    column: Column | None = None  # None is the sweep's own ranking
+    descending: bool = False
+    page: int = 0
+    picked: int | None = None
+
+
+class Sheet:
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.words = [
+            {name: grid.word(value) for name, value in trial.config.items()}
+            for trial in ledger.trials
+        ]
+        self._boards: dict[int, tuple[object, int, Board]] = {}
+        self._colours: dict[bool, dict[int, str]] = {}  # of the live view, and of the picture
+
+    def board(self, trial: Trial) -> Board:
+        """Its curves, thinned. The cost is that of the new values alone."""
+        curves = trial._curves
+        known, count, board = self._boards.get(trial.number, (None, 0, None))
+        if board is None or known is not curves:
+            board, count = Board(), -1
+        if count != (now := sum(len(values) for _, values in curves.values())):
+            running = trial.status == "running"
+            board.status = "running" if running else "finished"
+            board.steps, board.total_steps = trial.steps, trial._total_steps
+            for name, (steps, values) in curves.items():
+                board.catch_up(name, steps, values)
+            self._boards[trial.number] = curves, now, board
+        return board
+
+    def label(self, trial: Trial) -> str:
+        words = self.words[trial.number]
+        return ", ".join(f"{name}={words[name]}" for name in self.ledger.varied if name in words)
+
+    def columns(self) -> list[Column]:
+        ledger = self.ledger
+        names = ledger.names()
+        names.sort(key=ledger.goal()[0].__ne__)
+        return [
+            Column("fact", "trial"),
+            *(Column("setting", name) for name in ledger.varied or ledger.settings),
+            *(Column("metric", name) for name in names),
+            *(Column("fact", name) for name in ("steps", "time", "status")),
+        ]
+
+    def sorting(self, choice: Choice) -> tuple[Column, bool]:
+        if choice.column is not None:
+            return choice.column, choice.descending
+        metric, maximize = self.ledger.goal()
+        if maximize is None:  # any other order would look like a ranking
+            return Column("fact", "trial"), False
+        return Column("metric", metric), maximize
+
+    def sorted_by(self, choice: Choice, column: Column) -> Choice:
+        """After a click on a header: the best first or, if it was already sorted, the reverse."""
+        before, descending = self.sorting(choice)
+        if column == before:
+            descending = not descending
+        elif column == self.sorting(Choice())[0]:
+            descending = self.sorting(Choice())[1]
+        else:
+            descending = column == ("fact", "status") or (
+                column.kind == "metric" and direction(column.name) is True
+            )
+        return Choice(column, descending, 0, choice.picked)
+
+    def rows(self, choice: Choice) -> list[Trial]:
+        """Ties are in the sweep's own order. What has no value comes last, either way."""
+        rows = self._sorted(self.ledger.trials, *self.sorting(Choice()))
+        if len(rows) <= PAGE or self.ledger.status != "running":
+            rows.sort(key=lambda trial: _STATUSES.index(trial.status))
+        else:  # or the leaders would push what is running off the page
+            running = [trial for trial in self.ledger.trials if trial.status == "running"]
+            running = running[:_RUNNING]
+            rows = [trial for trial in rows if trial not in running]
+            rows.sort(key=lambda trial: _STATUSES.index(trial.status))
+            rows = running + rows
+        return rows if choice.column is None else self._sorted(rows, *self.sorting(choice))
+
+    def colours(self, page: list[Trial], picked: int | None, *, live: bool) -> dict[int, str]:
+        """For the trials that stand out. One keeps its colour for as long as it does."""
+        trials = self.ledger.trials
+        if len(trials) <= len(_COLOURS):
+            return dict(enumerate(_COLOURS[: len(trials)]))
+        running = [trial.number for trial in page if trial.status == "running"]
+        ended = [trial.number for trial in page if trial.status != "running" and trial.metrics]
+        wanted = ended[:_LEADERS] + running[:_RUNNING]
+        wanted += [picked] if picked is not None and picked not in wanted else []
+        kept = {n: hue for n, hue in self._colours.get(live, {}).items() if n in wanted}
+        free = (hue for hue in _COLOURS if hue not in kept.values())
+        self._colours[live] = {number: kept.get(number) or next(free) for number in wanted}
+        return self._colours[live]
+
+    def _sorted(self, trials: list[Trial], column: Column, descending: bool) -> list[Trial]:
+        keys = {trial.number: _key(trial, column) for trial in trials}
+        known = [trial for trial in trials if keys[trial.number] is not None]
+        known.sort(key=lambda trial: keys[trial.number], reverse=descending)
+        return known + [trial for trial in trials if keys[trial.number] is None]
+
+
+def reading(name: str, value: float | None) -> str:
+    if value is None:
+        return numbers.MISSING
+    return numbers.percent(value) if is_share(name, value, value) else numbers.number(value)
+
+
+def _key(trial: Trial, column: Column) -> Any:
+    kind, name = column
+    if kind == "setting":
+        return grid.order(trial.config[name]) if name in trial.config else None
+    if kind == "metric":
+        value = trial.metrics.get(name, math.nan)
+        return None if math.isnan(value) else value
+    if name == "trial":
+        return trial.number
+    if trial.status == "waiting":
+        return None
+    if name == "status":
+        return _STATUSES.index(trial.status)
+    return trial.steps if name == "steps" else trial.seconds

@@ -1,0 +1,1 @@
+"""The dashboard in a notebook, for `fit`, `live` and `compare`."""

@@ -1,0 +1,77 @@
+"""`nbt.compare`: several runs on the same charts."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from nbtensor.display.dashboard import Board, View, comparison
+from nbtensor.jupyter.dashboard.fit import read_run
+from nbtensor.jupyter.dashboard.live import LivePlot
+from nbtensor.jupyter.live_output import Stage
+from nbtensor.jupyter.shell import first_name, in_notebook
+from nbtensor.training.run import Run
+
+Record = Run | LivePlot
+
+
+def compare(
+    runs: Mapping[Any, Record] | Iterable[Record], *, log: bool | None = None
+) -> "Comparison":
+    """Overlay the curves of some runs as they stand now, over a table of their last values.
+
+    Args:
+        runs: What `fit` or `live` returned: a dict by label, or a list, which is labelled with the
+            names of the variables that hold them.
+        log: Whether the loss has a log scale. By default its values decide.
+    """
+    if not isinstance(runs, Iterable) or isinstance(runs, str):
+        raise TypeError(f"compare got {runs!r:.60}. Pass a list or a dict, as in compare([a, b]).")
+    pairs = list(runs.items()) if isinstance(runs, Mapping) else _labelled(list(runs))
+    if not 1 <= len(pairs) <= comparison.MOST_RUNS:
+        raise ValueError(f"compare got {len(pairs):,} runs. Pass 1 to {comparison.MOST_RUNS}.")
+    boards: dict[str, Board] = {}
+    for key, run in pairs:
+        label = str(key)
+        if not isinstance(run, Record):
+            raise TypeError(f"compare: {label} is {run!r:.60}. Pass what fit or live returned.")
+        boards[f"{label} ({len(boards) + 1})" if label in boards else label] = _board(run)
+    return Comparison(boards, View(log=log))
+
+
+class Comparison:
+    """What `compare` returns. It shows itself at the end of a cell."""
+
+    def __init__(self, boards: dict[str, Board], view: View) -> None:
+        self._boards, self._view = boards, view
+
+    @property
+    def widget(self) -> Any:
+        """The same view as an ordinary ipywidget."""
+        return self._stage().widget(instead=False)
+
+    def __repr__(self) -> str:
+        return f"Comparison({', '.join(self._boards)})"
+
+    def _ipython_display_(self) -> None:
+        if not in_notebook():
+            return print(self)
+        stage = self._stage()
+        stage.open()
+        stage.rest()
+
+    def _stage(self) -> Stage:
+        boards = self._boards
+        return Stage(repr(self), lambda view: comparison.pieces(boards, view), view=self._view)
+
+
+def _labelled(runs: list[Any]) -> list[tuple[Any, Any]]:
+    labels = [first_name(run) for run in runs]
+    if None in labels:  # a lone name is only that of the loop's variable
+        labels = [f"run {number}" for number in range(1, len(runs) + 1)]
+    return list(zip(labels, runs, strict=True))
+
+
+def _board(run: Record) -> Board:
+    if isinstance(run, Run):
+        read_run(board := Board(), run)
+        return board
+    return run._snapshot()

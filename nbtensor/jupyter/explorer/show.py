@@ -1,0 +1,283 @@
+"""`show_graph` and `%%graph`: run what is asked for, and explore how it was computed."""
+
+import ast
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from nbtensor.core.modes import pause, record
+from nbtensor.core.nests import leaves_of, unwrapped
+from nbtensor.core.tensor import Tensor
+from nbtensor.debug.failed_op import failed_node
+from nbtensor.display import guard
+from nbtensor.display.explorer import Explorer, Name, read_graph
+from nbtensor.graph.membership import nearest_member
+from nbtensor.graph.node import Node
+from nbtensor.graph.walk import ancestry
+from nbtensor.jupyter.explorer.names import Names, existing_node
+from nbtensor.jupyter.explorer.view import WHAT, GraphView
+from nbtensor.jupyter.rehearsal import leaving_no_trace, stand_in, surroundings, within_reach
+from nbtensor.jupyter.shell import variables
+from nbtensor.nn.module import Module
+
+if TYPE_CHECKING:
+    from nbtensor.static.graph import Graph
+
+MOST_RESULTS = 8
+_LONGEST_ERROR = 600
+
+_USAGE = "%%graph takes the names of results, --train, --no-loops and --depth=N"
+
+
+def show_graph(
+    subject: "Tensor | Graph | Callable[..., Any] | BaseException",
+    /,
+    *examples: Any,
+    depth: int | None = None,
+    loops: bool = True,
+    **keywords: Any,
+) -> GraphView:
+    """Explore how a tensor was computed, or what a model or function does with example inputs.
+
+    Args:
+        subject: A tensor computed inside `record()`, before or after `backward()`; or a model or
+            function, which is run once, out of training mode, on copies of `examples`; or an
+            error that an operation raised, for the graph up to that operation; or a static
+            `Graph`, or one of its nodes, for what that node needs.
+        examples: The arguments of the model or function.
+        depth: How many levels of scopes to open. By default, as many as fit.
+        loops: Draw the body of a loop once, with a slider over its steps.
+        keywords: Further arguments of the model or function, which it is given by name.
+    """
+    request, subject = Request(depth, loops), unwrapped(subject)
+    caller = sys._getframe(1)
+    namespace = {**caller.f_globals, **caller.f_locals}
+    if keywords and (isinstance(subject, Tensor) or not callable(subject)):
+        raise TypeError(
+            f"show_graph: {next(iter(keywords))}= is no option; those are depth= and loops=. Other "
+            f"keywords are passed on to a model or function, not to a {type(subject).__name__}."
+        )
+    if not examples and (static := _static_graph(subject)) is not None:
+        from nbtensor.jupyter.explorer.static import view_of_graph
+
+        return view_of_graph(*static, Names(namespace).namer(), depth, loops)
+    if isinstance(subject, Tensor):
+        if examples:
+            raise TypeError(
+                f"show_graph: got a tensor and {len(examples)} more. Pass one tensor, or a model "
+                "or function and then its inputs."
+            )
+        return request.of_results([subject], Names(namespace))
+    if isinstance(subject, BaseException):
+        if view := request.of_error(subject, Names(namespace)):
+            return view
+        raise TypeError(f"show_graph: no tensor had a part in {subject!r}, so it has no graph.")
+    if not callable(subject):
+        raise TypeError(
+            f"show_graph: a {type(subject).__name__} has no graph. Pass a tensor that was computed "
+            "inside `with nbt.record():`, or a model or function and then its inputs."
+        )
+    return _view_of_call(subject, examples, keywords, namespace, request)
+
+
+def _static_graph(subject: Any) -> tuple[Any, Node | None] | None:
+    """The `Graph` that `subject` is, or is a node of; and that node."""
+    if isinstance(subject, Tensor) and subject._data is None:
+        member = nearest_member(node := subject._node())
+        if member is not None and (graph := member.graph()) is not None:
+            graph._contents.adopt(node)
+            return graph, node
+    static = sys.modules.get("nbtensor.static.graph")  # if it is not loaded, there is no graph
+    return (subject, None) if static and isinstance(subject, static.Graph) else None
+
+
+@dataclass(frozen=True)
+class Request:
+    """How a graph is to be shown."""
+
+    depth: int | None = None
+    loops: bool = True
+
+    def __post_init__(self) -> None:
+        if self.depth is not None and (type(self.depth) is not int or self.depth < 0):
+            raise ValueError(
+                f"show_graph: depth is {self.depth!r}. Pass 0, 1, 2, ... or leave it out."
+            )
+
+    def of_results(self, results: Sequence[Tensor], names: Names, **options: Any) -> GraphView:
+        """The gradients are those of the first result."""
+        roots = list(dict.fromkeys(x._node() for x in results))
+        return self._view(roots, results, names, **options)
+
+    def of_error(self, error: BaseException, names: Names) -> GraphView | None:
+        """The graph up to the call that raised `error`; None if no tensor had a part in it."""
+        if (found := failed_node(error)) is None:
+            return None
+        message = f"{type(error).__name__}: {error}"[:_LONGEST_ERROR]
+        message = "".join(c if c.isprintable() else " " for c in message)
+        return self._view([found[0]], found[1], names, error=message)
+
+    def _view(
+        self, roots: list[Node], tensors: Sequence[Tensor], names: Names, **options: Any
+    ) -> GraphView:
+        def explorer() -> Explorer:
+            names.prefer(tensors)
+            held = names.held() | {x._node(): x._data for x in tensors if x._data is not None}
+            survey = read_graph(
+                roots, held, names.namer(), models=names.parameters(), loops=self.loops, **options
+            )
+            return Explorer(survey, self.depth)
+
+        return GraphView(guard.attempt(WHAT, explorer), f"Graph of {roots[0]!r}")
+
+
+def _view_of_call(
+    function: Callable[..., Any],
+    examples: Sequence[Any],
+    keywords: Mapping[str, Any],
+    namespace: Mapping[str, object],
+    request: Request,
+) -> GraphView:
+    parameters = _parameters(function)
+    with pause():
+        arguments = [stand_in(example) for example in examples]
+        by_name = {
+            key: x if _is_setting(x, parameters.get(key)) else stand_in(x)
+            for key, x in keywords.items()
+        }
+    labels = _argument_names(parameters, examples, namespace)
+    given = {name: x for name, x in zip(labels, arguments, strict=True) if name}
+    for key, x in by_name.items():
+        given[key if key not in given else f"{key} (keyword)"] = x
+    names = Names({**namespace, **surroundings(function)})
+    names.tensors[:0] = Names(given).tensors
+    if isinstance(owner := getattr(function, "__self__", function), Module):
+        names.add_model("", owner)
+    firsts = {existing_node(x): name for name, x in Names(given).tensors}
+    for node, name in firsts.items():  # which holds even if the call writes to its input
+        if node is not None:
+            node.attrs["name"] = name.text
+    with leaving_no_trace([*within_reach(function, *arguments, by_name), *names.models]):
+        try:
+            with record(train=False, keep=True), np.errstate(all="ignore"):
+                returned = function(*arguments, **by_name)
+        except Exception as error:
+            if view := request.of_error(error, names):
+                return view
+            if isinstance(error, TypeError) and not examples and not keywords:
+                error.add_note("show_graph calls it, so pass its inputs too: show_graph(model, x).")
+            raise
+        if isinstance(owner, Module):  # a Gluon block makes its parameters at its first call
+            known = {id(x) for _, x in names.tensors}
+            if any(id(x) not in known for _, x in owner.named_parameters()):
+                names.models.remove(owner)
+                names.add_model("", owner)
+        leaves = map(unwrapped, leaves_of(returned))
+        results = [x for x in leaves if isinstance(x, Tensor)][:MOST_RESULTS]
+        if not results:
+            raise TypeError(
+                f"show_graph: the result has type {type(returned).__name__}, and holds no tensor. "
+                "Give the call tensors, arrays or floats (2.0, not 2)."
+            )
+        label = getattr(function, "__name__", "")
+        label = label if label.isidentifier() and label != "forward" else "output"
+        several = len(results) > 1
+        names.tensors += [
+            (Name(f"{label}[{i}]" if several else label), x) for i, x in enumerate(results)
+        ]
+        results.sort(key=lambda x: not x._storage.tracked)
+        return request.of_results(results, names, with_gradients=True)
+
+
+def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    with suppress(TypeError, ValueError):  # not every callable has a signature
+        called = function.forward if isinstance(function, Module) else function
+        return inspect.signature(called).parameters
+    return {}
+
+
+def _is_setting(value: Any, parameter: inspect.Parameter | None) -> bool:
+    """A plain float such as `scale=0.5` stays one, unless the function cannot do without it."""
+    required = parameter is not None and parameter.default is parameter.empty
+    return isinstance(value, float) and not required
+
+
+def _argument_names(
+    parameters: Mapping[str, inspect.Parameter],
+    examples: Sequence[Any],
+    namespace: Mapping[str, object],
+) -> list[str | None]:
+    """For each example, the variable that holds it, or else the parameter that receives it."""
+    own = [p.name for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    held = [*variables(namespace, Tensor), *variables(namespace, np.ndarray)]
+    labels: list[str | None] = []
+    for i, example in enumerate(map(unwrapped, examples)):
+        choices = [*(name for name, x in held if x is example), *own[i : i + 1]]
+        labels.append(next((name for name in choices if name not in labels), None))
+    return labels
+
+
+def run_cell(shell: Any, line: str, cell: str) -> GraphView:
+    """Run `cell` in the user's namespace, inside `record(keep=True)`."""
+    from IPython.core.error import UsageError
+    from IPython.display import display
+
+    words = line.partition("#")[0].split()
+    depths = [word[8:] for word in words if word.startswith("--depth=") and word[8:].isdecimal()]
+    wanted = [word for word in words if word.isidentifier()]
+    known = {"--train", "--no-loops", *wanted, *(f"--depth={depth}" for depth in depths)}
+    if unknown := [word for word in words if word not in known]:
+        raise UsageError(f"{_USAGE}, but got {unknown[0]!r}.")
+    request = Request(int(depths[-1]) if depths else None, "--no-loops" not in words)
+
+    namespace = shell.user_ns
+    before = {x._storage.node for _, x in variables(namespace, Tensor)}
+    statements, expression = _compiled(shell, f"%%graph {line}".rstrip(), cell)
+    try:
+        with record(train="--train" in words, keep=True):
+            exec(statements, shell.user_global_ns, namespace)
+            last = expression and eval(expression, shell.user_global_ns, namespace)
+    except Exception as error:
+        if view := request.of_error(error, Names(namespace)):
+            display(view)
+        raise
+
+    if missing := [name for name in wanted if not isinstance(namespace.get(name), Tensor)]:
+        raise UsageError(f"%%graph: {missing[0]} is not a tensor. Name one that the cell computes.")
+    results = [namespace[name] for name in wanted]
+    if not results and isinstance(last, Tensor) and last._node().inputs:
+        results = [last]
+    results = results or _ends([x for _, x in variables(namespace, Tensor)], before)
+    if not results:
+        raise UsageError("%%graph: the cell computed no tensor. Assign one, or end with one.")
+    return request.of_results(results, Names(namespace))
+
+
+def _compiled(shell: Any, first_line: str, cell: str) -> tuple[Any, Any]:
+    """The statements, and the last if it is an expression. Lines keep their numbers in the cell."""
+    source = "\n" + shell.transform_cell(cell)
+    count = len(shell.history_manager.input_hist_raw) - 1
+    file = shell.compile.cache(source, count, raw_code=f"{first_line}\n{cell} ")
+    tree = ast.parse(source, file)
+    last = None
+    if tree.body and isinstance(statement := tree.body[-1], ast.Expr):
+        last = compile(ast.Expression(statement.value), file, "eval")
+        tree.body.pop()
+    return compile(tree, file, "exec"), last
+
+
+def _ends(tensors: list[Tensor], before: set[Any]) -> list[Tensor]:
+    """The new tensors that no other was computed from. One that backward() ran on comes first."""
+    made = {x._node(): x for x in tensors if x._storage.node and x._storage.node not in before}
+    made = {node: x for node, x in made.items() if node.inputs}
+    used = set(ancestry(source for node in made for source in node.inputs))
+    ends = [node for node in made if node not in used or node.gradients is not None]
+    ends.sort(
+        key=lambda node: (node.gradients is not None, node.tracked, node.number), reverse=True
+    )
+    return [made[node] for node in ends[:MOST_RESULTS]]

@@ -1,0 +1,131 @@
+"""What `show_graph` returns: a static picture, which a widget turns into the explorer."""
+
+import base64
+import gzip
+import json
+import uuid
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from nbtensor.display import guard, html
+from nbtensor.display.explorer import Explorer, archive, graph_dot, png_file, svg_file
+from nbtensor.io.files import PathLike, as_path, replacing
+from nbtensor.jupyter import assets
+from nbtensor.jupyter.shell import in_notebook
+
+if TYPE_CHECKING:
+    from nbtensor.jupyter.widgets import GraphWidget
+
+# Past either limit, the oldest explorers go back to their static pictures.
+KEPT_OPEN = 32
+KEPT_BYTES = 256 * 2**20
+WHAT = "a graph"
+
+_open: deque[tuple["GraphView", int]] = deque()
+
+
+class GraphView:
+    """A graph as it was when `show_graph` was called. It keeps no tensor alive."""
+
+    def __init__(self, explorer: Explorer | None, summary: str) -> None:
+        self._found = explorer
+        self._text = (explorer and guard.attempt(WHAT, explorer.text)) or summary
+        self._host = f"nbt-host-{uuid.uuid4().hex}"
+        self._hidden: GraphWidget | None = None  # takes the static picture over
+        self._placed: GraphWidget | None = None  # the user's to display
+
+    @property
+    def widget(self) -> "GraphWidget":
+        """The same view as an ordinary ipywidget."""
+        if self._placed is None:
+            self._placed = self._new_widget(host="")
+        return self._placed
+
+    def svg(self) -> str:
+        """The first view as the text of an SVG file."""
+        return svg_file(self._explorer.scenes(), self._title)
+
+    def png(self) -> bytes:
+        """The first view as the bytes of a PNG file."""
+        return png_file(self._explorer.scenes())
+
+    def dot(self) -> str:
+        """The first view in Graphviz's DOT language."""
+        return graph_dot(self._explorer.first.outline)
+
+    def html(self) -> str:
+        """One HTML file that steps, slides, pans and zooms with no kernel and no network."""
+        answers = json.dumps(archive(self._explorer), allow_nan=False).encode()
+        packed = base64.b64encode(gzip.compress(answers, 6, mtime=0)).decode()
+        return (
+            '<!doctype html><html lang="en"><meta charset="utf-8">'
+            '<meta name="viewport" content="width=device-width">'
+            f"<title>{html.escape(self._title)}</title>"
+            f"<style>:root{{color-scheme:light dark}}{assets.read('explorer/style.css')}</style>"
+            f'<body><div id="graph" data-archive="{packed}">{self._explorer.html()}</div>'
+            f'<script type="module">{assets.module("explorer/file.js")}</script></html>'
+        )
+
+    def save(self, path: PathLike) -> None:
+        """Write an .svg, .png, .dot or .html file, as the name's ending says."""
+        target = as_path(path, "save")
+        writers: dict[str, Callable[[], str | bytes]] = {
+            ".svg": self.svg,
+            ".png": self.png,
+            ".dot": self.dot,
+            ".html": self.html,
+        }
+        if target.suffix.lower() not in writers:
+            raise ValueError(
+                f"save: {target.name!r} names no format. End it in {', '.join(writers)}."
+            )
+        content = writers[target.suffix.lower()]()
+        with replacing(target) as draft:
+            draft.write_bytes(content.encode() if isinstance(content, str) else content)
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        return guard.bundle(WHAT, self._text, self._static_html)
+
+    def _static_html(self) -> str | None:
+        if self._found is None:
+            return None
+        picture = self._found.html()
+        if self._hidden is None and in_notebook():
+            self._hidden = guard.attempt("the explorer", lambda: self._new_widget(self._host))
+            _open.append((self, self._found.survey.nbytes))
+            while len(_open) > KEPT_OPEN or (len(_open) > 1 and _bytes_held() > KEPT_BYTES):
+                _open.popleft()[0]._retire()
+        return f'<div class="{self._host}">{picture}</div>'
+
+    @property
+    def _title(self) -> str:
+        return self._text.partition("\n")[0]
+
+    @property
+    def _explorer(self) -> Explorer:
+        if self._found is None:
+            raise RuntimeError("This graph could not be read; show_graph's warning says why.")
+        return self._found
+
+    def _new_widget(self, host: str) -> "GraphWidget":
+        from nbtensor.jupyter.widgets import GraphWidget
+
+        widget = GraphWidget(host=host, opening=self._explorer.opening(), text=self._text)
+        widget.answer_with(self._answer, "The graph could not be drawn")
+        return widget
+
+    def _answer(self, question: dict[str, Any]) -> tuple[dict[str, Any], list[bytes]]:
+        return self._explorer.answer(question), []
+
+    def _retire(self) -> None:
+        if self._hidden is not None:
+            self._hidden.discard()
+            self._hidden = None
+
+
+def _bytes_held() -> int:
+    return sum(nbytes for _, nbytes in _open)

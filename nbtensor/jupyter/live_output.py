@@ -1,0 +1,257 @@
+"""A cell's output that moves and answers: a static picture, which a widget takes over.
+
+The dashboard, the comparison and the playground each give a stage a function that draws them.
+"""
+
+import contextvars
+import math
+import threading
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeGuard
+
+from nbtensor.display import guard, html
+from nbtensor.display.dashboard import View
+from nbtensor.graph.locks import fork_safe
+from nbtensor.jupyter import channel
+
+if TYPE_CHECKING:
+    from nbtensor.jupyter.widgets import DashboardWidget
+
+FRAME_SECONDS = 1 / 15  # with the static picture, this stays under 20 messages a second
+# Until a browser answers, the static picture may be all that anyone sees. After that it is only
+# for saving, and replacing it would disturb a hand on a slider.
+REFRESH_SECONDS, SAVING_SECONDS = 1.0, 10.0
+SILENCE_SECONDS = 4.0
+_CALL_SECONDS = 2.0  # between tries to reach a page that has been loaded again, at first
+KEPT_LIVE = 12  # outputs at rest; older ones go back to being pictures
+_at_rest: deque["Stage"] = deque()
+
+
+class Stage:
+    """Any thread may call it. Hold `lock` while changing what `draw` reads.
+
+    `act(do, value)` gets the messages that are not about the view, on the thread that brings them.
+    """
+
+    def __init__(
+        self,
+        text: str,
+        draw: Callable[[View], list[str]],
+        act: Callable[[str, Any], None] | None = None,
+        view: View | None = None,
+    ) -> None:
+        self.text, self._draw, self._act = text, draw, act
+        self.view = self._first_view = view or View()
+        self.lock = fork_safe(threading.RLock())
+        self._name = f"nbt-host-{uuid.uuid4().hex}"
+        self._display: Any = None
+        self._cell: str | None = None
+        self._hidden: DashboardWidget | None = None  # takes the picture over
+        self._placed: DashboardWidget | None = None  # the user's to display
+        self._moving = False
+        self._timer: threading.Timer | None = None
+        self._saving: threading.Timer | None = None
+        self._opened_at = self._shown_at = self._refreshed_at = self._heard_at = -math.inf
+        self._left_at: float | None = None  # when the page went away, if it has not come back
+        self._called_at = -math.inf
+        self._rescuing = False  # the page that shows the output is not the one that ran the cell
+
+    # Showing
+
+    def open(self, *, again: bool = False) -> None:
+        """Put the picture in the running cell, unless the user has taken the widget.
+
+        With `again` it is put there anyway, and any earlier picture of it comes alive too.
+        """
+        from IPython.display import display
+
+        with self.lock:
+            self._moving = True
+            self.view = replace(self.view, heard=False)  # the kernel may be busy now
+            if self._placed is not None and not again:
+                self._placed.route = {**self._placed.route, "call": uuid.uuid4().hex}
+            else:
+                self._display = display(self.picture(), raw=True, display_id=self._name)
+                self._cell = channel.running_cell()
+                self._replace_hidden()
+            self._opened_at = self._refreshed_at = time.monotonic()
+
+    def show(self) -> None:
+        """Send a frame: now, or as soon as the rate allows."""
+        with self.lock:
+            wait = self._shown_at + FRAME_SECONDS - time.monotonic()
+            if wait <= 0:
+                self._send()
+            elif self._timer is None:
+                self._timer = later(wait, self._send)
+
+    def tend(self) -> None:
+        """What must be done now and then while it moves, whether or not there is a new frame."""
+        now, view = time.monotonic(), self.view
+        with self.lock:
+            if not (view.heard or view.silent) and now - self._opened_at > SILENCE_SECONDS:
+                self.view = replace(self.view, silent=True)
+                self.show()
+            if self._left_at is not None and self._display is not None:
+                # A new page cannot ask a busy kernel for its widgets, but it does take new ones.
+                if now - self._called_at > _CALL_SECONDS + min((now - self._left_at) / 20, 30):
+                    self._called_at = now
+                    self._replace_hidden()
+            elif now - max(self._refreshed_at, self._heard_at) >= (
+                SAVING_SECONDS if view.heard else REFRESH_SECONDS
+            ):
+                self._refresh()
+
+    def rest(self) -> None:
+        """Show the present state, and make it the picture that is saved."""
+        with self.lock:
+            self._moving = False
+            self.view = replace(self.view, silent=False)
+            self._send()
+            self._refresh()
+        if self._hidden is not None and self not in _at_rest:
+            _at_rest.append(self)
+        while len(_at_rest) > KEPT_LIVE:
+            _at_rest.popleft()._retire()
+
+    def stir(self) -> None:
+        """It is about to move again."""
+        self._moving = True
+
+    def changed(self) -> None:
+        """What is drawn has changed. If it is at rest, the saved picture follows in a moment."""
+        with self.lock:
+            if self._saving is not None:
+                self._saving.cancel()
+            self._saving = None if self._moving else later(REFRESH_SECONDS, self._refresh)
+
+    def picture(self) -> dict[str, str]:
+        """The static picture. It never shows a passing zoom or replay."""
+        with self.lock:
+            markup = "".join(self._pieces(replace(self._first_view, silent=self.view.silent)))
+        return {"text/plain": self.text, "text/html": f'<div class="{self._name}">{markup}</div>'}
+
+    def widget(self, *, instead: bool) -> "DashboardWidget":
+        """An ordinary widget, which may be shown `instead` of the cell's own picture."""
+        with self.lock:
+            if self._placed is None:
+                self._placed = self._new_widget(host="")
+                if instead and self._display is not None:
+                    empty = {"text/plain": self.text, "text/html": "<div></div>"}
+                    self._display.update(empty, raw=True)
+                    self._display = None  # closing a widget as it loads is an error, so it waits
+            return self._placed
+
+    # Listening
+
+    def receive(self, message: object) -> None:
+        if isinstance(message, dict) and isinstance(do := message.get("do"), str):
+            guard.attempt("the answer to a control", lambda: self._obey(do, message.get("value")))
+
+    def _obey(self, do: str, value: Any) -> None:
+        now = self._heard_at = time.monotonic()
+        with self.lock:
+            view = self.view
+            if do == "hello":
+                self.view, self._left_at = replace(view, heard=True, silent=False), None
+                self._rescue()
+            elif do == "goodbye":
+                self.view, self._rescuing = replace(view, heard=self._placed is not None), True
+                self._opened_at = math.inf  # its silence says nothing about the next page
+                self._left_at, self._called_at = now if self._moving else None, now
+                self._rescue()
+            elif do == "log" and isinstance(value, bool):
+                self.view = replace(view, log=value)
+            elif do == "smoothing" and is_number(value) and 0 <= value <= 1:
+                self.view = replace(view, smoothing=value)
+            elif do == "zoom":
+                self.view = replace(view, zoom=_stretch(value))
+        if self._act is not None:
+            self._act(do, value)
+        self.show()
+
+    # The parts
+
+    def _pieces(self, view: View) -> list[str]:
+        return guard.attempt("the dashboard", lambda: self._draw(view)) or [html.escape(self.text)]
+
+    def _send(self) -> None:
+        with self.lock:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer, self._shown_at = None, time.monotonic()
+            hidden = None if self._display is None else self._hidden
+            widgets = [widget for widget in (hidden, self._placed) if widget is not None]
+            if widgets and (self._left_at is None or not self._moving or self._placed):
+                pieces = self._pieces(replace(self.view, live=True))
+                for widget in widgets:
+                    widget.show(pieces)
+
+    def _refresh(self) -> None:
+        self._refreshed_at = time.monotonic()
+        if self._display is not None:
+            self._display.update(self.picture(), raw=True)
+            self._rescue()
+
+    def _rescue(self) -> None:
+        if self._hidden is not None:
+            self._hidden.rescue = self._rescue_state()
+
+    def _rescue_state(self) -> dict[str, Any]:
+        """A page hears of updates only to the outputs that it saw arrive. Others go this way."""
+        if not self._rescuing or self._display is None:
+            return {}
+        return {"cell": self._cell, "data": self.picture(), "add": self._left_at is not None}
+
+    def _new_widget(self, **traits: Any) -> "DashboardWidget":
+        from nbtensor.jupyter.widgets import DashboardWidget
+
+        pieces = self._pieces(replace(self.view, live=True))
+        route = channel.listen(self._name, self)
+        widget = DashboardWidget(pieces, route=route, text=self.text, **traits)
+        widget.on_msg(lambda _, message, buffers: self.receive(message))
+        return widget
+
+    def _replace_hidden(self) -> None:
+        self._close_hidden()
+        self._hidden = guard.attempt(
+            "the live dashboard",
+            lambda: self._new_widget(host=self._name, rescue=self._rescue_state()),
+        )
+
+    def _close_hidden(self) -> None:
+        hidden, self._hidden = self._hidden, None
+        if hidden is not None:
+            hidden.discard()
+
+    def _retire(self) -> None:
+        if not self._moving:
+            self._close_hidden()
+
+
+def later(seconds: float, call: Callable[[], None]) -> threading.Timer:
+    # The context tells the kernel which cell the output belongs to.
+    timer = threading.Timer(seconds, contextvars.copy_context().run, [call])
+    timer.daemon = True
+    timer.start()
+    return timer
+
+
+def is_number(value: object) -> TypeGuard[float]:
+    return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < math.inf
+
+
+def is_pair(value: object) -> TypeGuard[list[float]]:
+    return isinstance(value, list) and len(value) == 2 and all(map(is_number, value))
+
+
+def _stretch(value: object) -> tuple[int, int] | None:
+    """Whole steps round a pair of numbers."""
+    if not is_pair(value):
+        return None
+    first = min(max(math.floor(min(value)), 0), 10**15)
+    return first, min(max(math.ceil(max(value)), first + 2), 10**15 + 2)

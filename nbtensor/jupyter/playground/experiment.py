@@ -1,0 +1,203 @@
+"""One model learning one set of samples, a step at a time."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nbtensor import nn, optim, random
+from nbtensor.arrays.creation import asarray
+from nbtensor.core import generator
+from nbtensor.core.modes import Switch, record
+from nbtensor.core.tensor import Tensor
+from nbtensor.display.dashboard import Board
+from nbtensor.display.playground.state import Layer
+from nbtensor.graph.devices import CPU, move
+from nbtensor.graph.errors import ShapeError
+from nbtensor.graph.walk import ancestry
+from nbtensor.jupyter.playground.samples import Samples
+from nbtensor.jupyter.shell import first_name
+from nbtensor.training.run import Change
+
+ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
+    "tanh": nn.Tanh,
+    "relu": nn.ReLU,
+    "sigmoid": nn.Sigmoid,
+    "leaky_relu": nn.LeakyReLU,
+    "gelu": nn.GELU,
+    "linear": nn.Identity,
+}
+OPTIMIZERS: dict[str, Callable[..., optim.Optimizer]] = {"Adam": optim.Adam, "SGD": optim.SGD}
+# The ops whose outputs are neurons.
+_BENDS = {"tanh", "relu", "sigmoid", "leaky_relu", "gelu", "elu", "silu", "softplus", "sin"}
+_EVALUATE_EVERY = 20
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`hidden` is None for a model of the user's whose layers cannot be edited."""
+
+    hidden: tuple[int, ...] | None
+    activation: str
+    optimizer: str
+    lr: float
+    batch_size: int | None
+    seed: int
+
+
+def plain_layers(model: nn.Module) -> tuple[tuple[int, ...], str] | None:
+    """The hidden sizes and the activation, if the playground could have built this model."""
+    layers = list(model) if type(model) is nn.Sequential else []
+    linear, between = layers[::2], layers[1::2]
+    if len(layers) % 2 and all(type(one) is nn.Linear and one.bias is not None for one in linear):
+        for name, make in ACTIVATIONS.items():
+            if all(type(one) is make and repr(one) == repr(make()) for one in between):
+                return tuple(one.weight.shape[0] for one in linear[:-1]), name
+    return None
+
+
+class Experiment:
+    """Trains `model` if it is given, and otherwise the one that the recipe describes."""
+
+    def __init__(self, samples: Samples, recipe: Recipe, model: nn.Module | None = None) -> None:
+        self.samples, self.recipe = samples, recipe
+        self.model = self._build() if model is None else model
+        self._like = self.model.parameters()[0]
+        self.outputs = self._count_outputs()
+        self.loss: Callable[..., Tensor] = nn.cross_entropy if samples.labels else nn.mse_loss
+        if samples.labels and self.outputs == 1:
+            self.loss = nn.binary_cross_entropy_with_logits
+        self.optimizer = OPTIMIZERS[recipe.optimizer](self.model.parameters(), lr=recipe.lr)
+        self._rng = np.random.default_rng(recipe.seed)
+        self.history: dict[str, list[float]] = {"loss": [], "val_loss": []}
+        self._evaluated_at: list[int] = []
+        count = sum(param.size for param in self.model.parameters())
+        self.board = Board(parameters=count, status="paused", first_lr=recipe.lr)
+
+    def train(self, steps: int) -> None:
+        """Stops for good at a loss that is not finite."""
+        board, losses = self.board, self.history["loss"]
+        with np.errstate(all="ignore"):
+            for _ in range(0 if board.fault else steps):
+                x, y = self._tensors(*self.samples.batch(self.recipe.batch_size, self._rng))
+                with record():
+                    loss = self.loss(self.model(x), y)
+                losses.append(loss.item())
+                if not math.isfinite(losses[-1]):
+                    board.fault = (
+                        f"The loss is {losses[-1]} at step {len(losses):,}. "
+                        "Lower the learning rate, and reset."
+                    )
+                    break
+                loss.backward()
+                self.optimizer.step()
+                if len(losses) % _EVALUATE_EVERY == 0:
+                    self._evaluate()
+
+    def note(self, name: str, value: float | None = None) -> None:
+        """Mark a change on the curve."""
+        if steps := len(self.history["loss"]):
+            self.board.changes = (*self.board.changes, Change(steps, name, value))
+
+    def read(self) -> Board:
+        board, history = self.board, self.history
+        board.steps, board.lr = len(history["loss"]), self.recipe.lr
+        board.catch_up("loss", range(1, board.steps + 1), history["loss"])
+        if self._evaluated_at:
+            board.catch_up("val_loss", self._evaluated_at, history["val_loss"])
+        return board
+
+    def predict(self, inputs: NDArray[Any]) -> NDArray[Any]:
+        with Switch(recording=False, training=False):
+            return self.model(self._tensor(inputs)).numpy().reshape(len(inputs), -1)
+
+    def layers(self, inputs: NDArray[Any]) -> list[Layer]:
+        """What each layer's neurons give for these inputs, from the inputs to the outputs."""
+        found, x = [Layer(inputs, None)], self._tensor(inputs)
+        if type(self.model) is not nn.Sequential or type(self.model[0]) is not nn.Linear:
+            with record(train=False, keep=True):
+                output = self.model(x)
+            for node in ancestry([output._node()])[:-1]:
+                if node.op.name in _BENDS and node.shape[:-1] == (len(inputs),):
+                    found.append(Layer(np.asarray(move(node.value, CPU)), None))
+            return [*found, Layer(output.numpy().reshape(len(inputs), -1), None)]
+        with Switch(recording=False, training=False):
+            for layer in self.model:
+                x = layer(x)
+                values = x.numpy().reshape(len(inputs), -1)
+                if isinstance(layer, nn.Linear):
+                    found.append(Layer(values, layer.weight.numpy()))
+                else:
+                    found[-1] = Layer(values, found[-1].weights)
+        return found
+
+    def code(self) -> str:
+        recipe, samples = self.recipe, self.samples
+        if recipe.hidden is None:
+            name = first_name(self.model)
+            model = ["# `model` is your own." if name in (None, "model") else f"model = {name}"]
+        else:
+            bend = f"nn.{ACTIVATIONS[recipe.activation].__name__}(),"
+            pairs = pairwise((samples.features, *recipe.hidden, self.outputs))
+            lines = [f"    nn.Linear({n}, {m}), {bend}" for n, m in pairs]
+            lines[-1] = lines[-1].removesuffix(f" {bend}")
+            model = [f"nbt.random.seed({recipe.seed})", "model = nn.Sequential(", *lines, ")"]
+        data = samples.code()
+        if self.loss is nn.binary_cross_entropy_with_logits:
+            data.insert(-2, 'targets = targets.astype("float32")[:, None]')
+        steps = max(1000, round(len(self.history["loss"]), -3))  # the text must hold still
+        return "\n".join(
+            [
+                *("import numpy as np", "import nbtensor as nbt", "from nbtensor import nn, optim"),
+                *("", *model),
+                f"optimizer = optim.{recipe.optimizer}(model.parameters(), lr={recipe.lr!r})",
+                *("", *data, ""),
+                "run = nbt.fit(",
+                f"    model, training, loss=nn.{self.loss.__name__}, optimizer=optimizer,",
+                f"    steps={steps}, batch_size={recipe.batch_size}, validation=validation,",
+                ")",
+            ]
+        )
+
+    def _build(self) -> nn.Module:
+        recipe, samples = self.recipe, self.samples
+        sizes = samples.features, *(recipe.hidden or ()), len(samples.labels) or 1
+        layers: list[nn.Module] = []
+        with generator.preserved():  # the notebook's own random numbers go on as they would have
+            random.seed(recipe.seed)
+            for n, m in pairwise(sizes):
+                layers += [nn.Linear(n, m), ACTIVATIONS[recipe.activation]()]
+        return nn.Sequential(*layers[:-1])
+
+    def _count_outputs(self) -> int:
+        samples = self.samples
+        count = int(self.predict(samples.model_inputs(samples.inputs[:2])).shape[1])
+        wanted = len(samples.labels) or 1
+        if count != wanted and (count, wanted) != (1, 2):
+            kind = f"{wanted} classes" if samples.labels else "one value a row"
+            raise ShapeError(
+                f"playground: the model has {count} outputs, but y has {kind}. "
+                f"End the model with nn.Linear(..., {wanted})."
+            )
+        return count
+
+    def _evaluate(self) -> None:
+        samples, rows = self.samples, self.samples.validation
+        if rows.size:
+            inputs, targets = samples.inputs[rows], samples.targets[rows]
+            x, y = self._tensors(samples.model_inputs(inputs), samples.model_targets(targets))
+            with Switch(recording=False, training=False):
+                self.history["val_loss"].append(self.loss(self.model(x), y).item())
+            self._evaluated_at.append(len(self.history["loss"]))
+
+    def _tensors(self, inputs: NDArray[Any], targets: NDArray[Any]) -> tuple[Tensor, Tensor]:
+        if self.loss is nn.cross_entropy:
+            return self._tensor(inputs), asarray(targets, device=self._like.device)
+        return self._tensor(inputs), self._tensor(targets.reshape(-1, 1))
+
+    def _tensor(self, values: NDArray[Any]) -> Tensor:
+        return asarray(values, self._like.dtype, device=self._like.device)

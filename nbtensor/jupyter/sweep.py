@@ -1,0 +1,124 @@
+"""Showing a sweep: a live card in a notebook, a bar on a terminal."""
+
+import contextvars
+import sys
+import threading
+import time
+from dataclasses import replace
+from typing import Any
+
+from nbtensor.cluster.sweeps.results import Ledger
+from nbtensor.display import guard, numbers
+from nbtensor.display.dashboard import View
+from nbtensor.display.sweep import page
+from nbtensor.display.sweep.state import PAGE, Choice, Sheet
+from nbtensor.jupyter.dashboard.screens import Dashboard, FrameClock, choose_screen, work_time
+from nbtensor.jupyter.live_output import Stage
+from nbtensor.jupyter.shell import in_notebook, running_shell
+
+_FRAME_SECONDS = 0.15  # trials report no more often
+_DRAWING_SHARE = 0.05
+
+
+class SweepView:
+    """It draws on a thread of its own, as the caller's may be busy with a trial."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger, self._choice = ledger, Choice()
+        self._sheet: Sheet | None = None
+        # Only what never changes: nbval compares a display's first text with its last.
+        text = f"Sweep of {numbers.count(len(ledger.trials), 'trial')}"
+        text += f" over {', '.join(ledger.varied)}" if ledger.varied else ""
+        self._stage = Stage(text, self._draw, self._act)
+        self._bar: Any = None
+        self._cell: int | None = None
+        self._thread: threading.Thread | None = None
+        self._over = threading.Event()
+
+    def start(self, *, insist: bool) -> bool:
+        """Follow the sweep until `finish`. Returns whether its errors will be seen."""
+        if (kind := choose_screen(insist=insist)) is None:
+            return False
+        if kind is Dashboard:
+            self._cell = _cell_number()
+            guard.attempt("the sweep", self._stage.open)
+        else:
+            from tqdm import tqdm
+
+            total = len(self._ledger.trials)
+            self._bar = tqdm(desc="Sweep", total=total, unit=" trials", file=sys.stderr)
+        # The context tells the kernel which cell the output belongs to.
+        run = contextvars.copy_context().run
+        self._thread = threading.Thread(target=run, args=[self._follow], daemon=True)
+        self._thread.start()
+        return kind is Dashboard
+
+    def finish(self) -> None:
+        self._over.set()
+        if self._thread is not None:
+            self._thread.join()
+        if self._bar is not None:
+            self._frame()
+            self._bar.close()
+        elif self._cell is not None:
+            guard.attempt("the sweep", self._stage.rest)
+
+    def display(self, text: str) -> None:
+        if not in_notebook():
+            return print(text)
+        self._stage.open()
+        self._stage.rest()
+
+    def is_in_this_cell(self) -> bool:
+        """Whether the running cell shows it already."""
+        return self._cell is not None and self._cell == _cell_number()
+
+    def widget(self) -> Any:
+        return self._stage.widget(instead=False)
+
+    def _follow(self) -> None:
+        ledger, clock = self._ledger, FrameClock(_DRAWING_SHARE, _FRAME_SECONDS)
+        began = time.monotonic() - ledger.seconds
+        while not self._over.wait(max(clock.due - time.monotonic(), 0)):
+            with ledger.lock:
+                if ledger.status == "running":
+                    ledger.seconds = time.monotonic() - began
+            start = work_time()
+            guard.attempt("the sweep", self._frame)
+            clock.drew(work_time() - start)
+
+    def _frame(self) -> None:
+        if self._bar is None:
+            self._stage.show()
+            self._stage.tend()
+            return
+        ledger = self._ledger
+        with ledger.lock:
+            counts, metric, ranked = ledger.counts(), ledger.goal()[0], ledger.ranked()
+        words = [f"{counts[bad]} {bad}" for bad in ("failed", "diverged") if counts[bad]]
+        words += [f"best {metric}={trial.metrics[metric]:.3g}" for trial in ranked[:1]]
+        self._bar.set_postfix_str(", ".join(words), refresh=False)
+        self._bar.update(counts["finished"] + counts["diverged"] + counts["failed"] - self._bar.n)
+
+    def _draw(self, view: View) -> list[str]:
+        self._sheet = self._sheet or Sheet(self._ledger)
+        return page.pieces(self._sheet, self._choice if view.live else Choice(), view)
+
+    def _act(self, do: str, value: Any) -> None:
+        ledger, sheet = self._ledger, self._sheet
+        with self._stage.lock, ledger.lock:
+            choice, count = self._choice, len(ledger.trials)
+            if do == "stop":
+                ledger.stopping = True
+            elif do == "sort" and sheet is not None:
+                for column in sheet.columns():
+                    if list(column) == value:
+                        self._choice = sheet.sorted_by(choice, column)
+            elif do == "page" and type(value) is int and 0 <= value * PAGE < count:
+                self._choice = replace(choice, page=value)
+            elif do == "pick" and type(value) is int and 0 <= value < count:
+                self._choice = replace(choice, picked=None if value == choice.picked else value)
+
+
+def _cell_number() -> int:
+    return int(getattr(running_shell(), "execution_count", 0))

@@ -1,0 +1,107 @@
+"""How others get to watch a run: what they are told, and when."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Protocol, runtime_checkable
+
+from numpy.typing import NDArray
+
+from nbtensor.training.evaluation.comparison import Compare, Comparison
+from nbtensor.training.run import Run
+
+Records = Mapping[str, tuple[Sequence[int], Sequence[float]]]  # steps and values, by name
+
+
+@dataclass(frozen=True)
+class Preview:
+    """A bounded sample of the data, on which a watcher may look at the model's predictions."""
+
+    inputs: NDArray[Any]
+    targets: NDArray[Any]
+    rows: NDArray[Any]  # their numbers in the data
+    held_out: bool  # drawn from the validation data, not the training data
+    total: int  # rows in the data that the sample was drawn from
+    predict: Callable[[NDArray[Any]], NDArray[Any]]  # the current model, out of training mode
+    compare: Compare = Comparison  # outputs and targets, as the loss takes them
+
+
+@dataclass(frozen=True)
+class LayerHealth:
+    """How one layer with weights is learning. A number may be NaN or infinite."""
+
+    name: str  # its path in the model, such as "0" or "encoder.conv1"
+    kind: str  # such as "Linear"
+    gradient: float  # the root mean square of its gradient
+    update: float | None  # the size of the next update over that of the weights; None if they are 0
+    idle: float | None  # the share of its units that are dead or saturated, if they can be
+    idle_kind: Literal["dead", "saturated"] | None
+    hint: str | None  # plain words, if something is off
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The facts about a run that never change, and ways to look at its model.
+
+    `health` and `preview.predict` change nothing. Call them only inside a watcher's methods.
+    `health` costs a few eager steps on a fixed sample, and gives [] while there is no sample.
+    """
+
+    optimizer: str
+    device: str
+    parameters: int
+    preview: Preview | None
+    health: Callable[[], list[LayerHealth]] = list
+
+
+class Watcher(Protocol):
+    """Told about a run between its chunks of steps, when the model is at a whole step.
+
+    `start` comes on the thread that called `fit`, and the others on the one that trains. `update`
+    may come thousands of times a second, so a watcher limits its own drawing. It also comes after
+    every change, and about 20 times a second while the run is paused or waits for its pace.
+
+    A watcher with an attribute `frames = n` gets an `update` at each step that `next_frame` gives,
+    however short the run. If the total is unknown, it gets one at least each time that the steps
+    have grown by 1/n.
+    """
+
+    def start(self, run: Run, setup: Setup) -> None: ...
+
+    def update(self, run: Run) -> None: ...
+
+    def finish(self, run: Run) -> None:
+        """Called once after `start`, however the run ended."""
+
+
+@runtime_checkable
+class Plot(Protocol):
+    """What `nbt.live()` returns, as far as `fit` needs to know it."""
+
+    def _watcher(self) -> Watcher | None: ...
+
+
+def next_frame(step: int, total: int, frames: int) -> int:
+    """The first after `step` of so many evenly spaced steps, of which the last is `total`."""
+    number = step * frames // total + 1
+    return -(-total * number // frames)
+
+
+class Recorder(Protocol):
+    threads: int | None  # for a compiled step, if `fit` is not told
+
+    def watcher(self, *, restores_best: bool) -> Watcher:
+        """For one call of `fit`."""
+
+    def follow(self, read: Callable[[], Records], total_steps: int | None) -> None:
+        """Keep reading these records, which only grow."""
+
+    def use_checkpoint(self, path: Path) -> None:
+        """Raise if the file is another trial's."""
+
+    def check(self) -> None:
+        """Raise if the trial is to stop."""
+
+
+RECORDER: ContextVar[Recorder | None] = ContextVar("nbtensor.recorder", default=None)

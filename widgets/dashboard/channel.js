@@ -1,0 +1,59 @@
+// Sending to a kernel that is busy running a cell: see jupyter/channel.py.
+//
+// The messages are written out here because JupyterLab's own support for subshells waits for the
+// kernel's description of itself, which a page that was loaded in mid-run does not get.
+
+import { whenKernelEnds } from "../shared/kernel.js";
+
+const subshells = (globalThis[Symbol.for("nbtensor.subshells")] ??= new WeakMap());
+
+function newId() {
+  return [...crypto.getRandomValues(new Uint32Array(4))].map((n) => n.toString(16)).join("");
+}
+
+function kernelMessage(kernel, channel, type, content, subshell) {
+  const header = {
+    date: new Date().toISOString(),
+    msg_id: newId(),
+    msg_type: type,
+    session: kernel.clientId,
+    username: kernel.username,
+    version: "5.5",
+    ...(subshell && { subshell_id: subshell }),
+  };
+  return { channel, header, parent_header: {}, metadata: {}, content, buffers: [] };
+}
+
+/** One subshell serves all the widgets of a kernel, until that restarts. */
+function subshellOf(kernel) {
+  if (!subshells.has(kernel)) {
+    const request = kernelMessage(kernel, "control", "create_subshell_request", {});
+    const reply = kernel.sendControlMessage(request, true).done;
+    subshells.set(kernel, reply.then(({ content }) => content.subshell_id));
+    whenKernelEnds(kernel, () => subshells.delete(kernel));
+  }
+  return subshells.get(kernel);
+}
+
+/** Resolves to a function that sends one message: at once if it can, or else when the cell ends. */
+async function connect(model) {
+  const { name, target, subshell: known } = model.get("route");
+  const kernel = model.widget_manager?.kernel;
+  try {
+    const subshell = target && kernel?.sendControlMessage && (known ?? (await subshellOf(kernel)));
+    if (subshell) {
+      const comm_id = newId();
+      const post = (type, content) => {
+        const message = kernelMessage(kernel, "shell", type, { comm_id, ...content }, subshell);
+        if (!kernel.isDisposed) kernel.sendShellMessage(message, false, true);
+      };
+      post("comm_open", { target_name: target, data: { name } });
+      return (data) => post("comm_msg", { data });
+    }
+  } catch (error) {
+    console.warn("nbtensor: the controls must wait for the cell to end.", error);
+  }
+  return (data) => model.send(data);
+}
+
+export { connect };

@@ -1,0 +1,141 @@
+// The live dashboard, comparison and playground. The kernel draws each frame (jupyter/stage.py);
+// this shows it without a flicker, and tells the kernel what is done to it.
+
+import { connect } from "./channel.js";
+import { listenToKnobs, syncKnobs } from "./controls.js";
+import { hearEvenIfLate } from "../shared/late.js";
+import { whenKernelEnds } from "../shared/kernel.js";
+import { morph } from "../shared/morph.js";
+import { listenToPointer } from "./pointer.js";
+import { takeOver } from "../shared/takeover.js";
+
+const PIECES = Array.from({ length: 9 }, (_, i) => `piece${i}`);
+const UNSEEN_MS = 2000;
+const MOST_REST_MS = 400;
+
+function createView(model, send) {
+  const view = document.createElement("div");
+  const frame = view.appendChild(document.createElement("div"));
+  view.className = "nbt-live";
+  listenToKnobs(view, send);
+  const followPointer = listenToPointer(view, send);
+  view.draw = () => {
+    morph(frame, PIECES.map((name) => model.get(name)).join(""));
+    syncKnobs(view);
+    followPointer();
+  };
+  view.draw();
+  return view;
+}
+
+/** Say hello, which tells the kernel that it can be heard. Returns `send`, and how to stop. */
+function greet(model) {
+  let post = null;
+  const connected = connect(model).then((found) => (post = found));
+  const send = (message) => (post ? post(message) : connected.then(() => post(message)));
+  const hello = () => send({ do: "hello" });
+  const goodbye = () => send({ do: "goodbye" });
+  hello();
+  model.on("change:route", hello);
+  addEventListener("pagehide", goodbye);
+  const stop = () => {
+    model.off("change:route", hello);
+    removeEventListener("pagehide", goodbye);
+  };
+  return [send, stop];
+}
+
+/**
+ * Call `draw` when pieces have changed. Returns the function that stops this.
+ *
+ * After a frame the browser rests for twice as long as it took to paint it. So a slow one skips
+ * frames, and never falls behind the kernel.
+ */
+function onFrames(model, draw) {
+  let wanted = false;
+  let resting = false;
+  const paint = () => {
+    const began = performance.now();
+    wanted = false;
+    setTimeout(() => setTimeout(wake, Math.min(2 * (performance.now() - began), MOST_REST_MS)));
+    draw();
+  };
+  const wake = () => {
+    resting = wanted;
+    if (wanted) requestAnimationFrame(paint);
+  };
+  const schedule = () => {
+    wanted = true;
+    if (!resting) wake();
+  };
+  for (const name of PIECES) model.on(`change:${name}`, schedule);
+  return () => PIECES.forEach((name) => model.off(`change:${name}`, schedule));
+}
+
+/** After a page reload, keep the cell's output up to date, so that it is there and gets saved. */
+function rescueOutput(model) {
+  const { cell: id, data, add } = model.get("rescue");
+  const cells = [...(model.widget_manager?.context?.model?.cells ?? [])];
+  const outputs = data && cells.find((cell) => cell.id === id)?.outputs;
+  if (!outputs) return;
+  const texts = outputs.toJSON().map((output) => String(output.data?.["text/html"]));
+  const index = texts.findIndex((text) => text.includes(model.get("host")));
+  const output = { output_type: "display_data", data, metadata: {} };
+  if (index >= 0) outputs.set(index, output);
+  else if (add) outputs.add(output);
+}
+
+// This runs even though the widget is never displayed.
+function initialize({ model }) {
+  hearEvenIfLate(model);
+  if (!model.get("host")) return;
+  const views = new Set(); // a notebook may be open in several panes
+  const [send, stopGreeting] = greet(model);
+  const rescue = () => rescueOutput(model);
+  model.on("change:rescue", rescue);
+  rescue();
+
+  let focused = null;
+  const release = takeOver(model.get("host"), (host) => {
+    // Each refresh of the static picture brings a new host. The view that it displaced moves in.
+    const view = [...views].find((view) => !view.isConnected) ?? createView(model, send);
+    if (!views.has(view)) view.addEventListener("focusin", ({ target }) => (focused = target));
+    views.add(view);
+    view.picture = host.querySelector(".nbt-live")?.picture ?? [...host.childNodes];
+    host.replaceChildren(view);
+    if (document.activeElement === document.body) focused?.focus({ preventScroll: true });
+  });
+
+  // What trains only to be watched can stop once its output has been cleared.
+  let seenAt = performance.now();
+  let told = false;
+  const stopDrawing = onFrames(model, () => {
+    for (const view of views) view.draw();
+    const unseen = ![...views].some((view) => view.isConnected);
+    if (unseen && performance.now() - seenAt < UNSEEN_MS) return;
+    seenAt = performance.now();
+    if (unseen && views.size && !told) send({ do: "unseen" });
+    told = unseen;
+  });
+
+  // With no kernel behind them the controls would be dead, so the static picture comes back.
+  const stop = () => {
+    for (const end of [stopGreeting, stopDrawing, release, stopWaiting]) end();
+    model.off("change:rescue", rescue);
+    for (const view of views) view.replaceWith(...view.picture);
+    views.clear();
+  };
+  const stopWaiting = whenKernelEnds(model.widget_manager?.kernel, stop);
+  return stop;
+}
+
+function render({ model, el }) {
+  const [send, stopGreeting] = greet(model);
+  const view = createView(model, send);
+  const stopDrawing = onFrames(model, view.draw);
+  el.classList.add("nbt-dashboard-widget");
+  el.append(view);
+  return () => [stopGreeting, stopDrawing].forEach((end) => end());
+}
+
+export default { initialize, render };
