@@ -9,9 +9,9 @@ from nbtensor.capture.checked import faithfully, new_trace, refuse_other_devices
 from nbtensor.capture.fingerprints import Identity, fingerprint, frozen
 from nbtensor.capture.guards.guard import Guard
 from nbtensor.capture.traced_array import TracedArray
+from nbtensor.compiler.backends.interface import Routine
 from nbtensor.compiler.bound import routine_between
 from nbtensor.compiler.passes.simplify import compute_alike
-from nbtensor.compiler.routine import Routine
 from nbtensor.core.modes import Switch
 from nbtensor.core.nests import leaves_of, map_leaves, refilled
 from nbtensor.core.operands import Number

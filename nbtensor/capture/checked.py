@@ -11,7 +11,7 @@ from nbtensor.arrays.creation import asarray
 from nbtensor.capture.fingerprints import fingerprint
 from nbtensor.capture.guards.guard import Guard
 from nbtensor.capture.tracing import Trace
-from nbtensor.compiler.routine import Routine
+from nbtensor.compiler.backends.interface import Routine
 from nbtensor.core.modes import Switch
 from nbtensor.core.storage import Storage
 from nbtensor.core.tensor import seen_now, symbolic

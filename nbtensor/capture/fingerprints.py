@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.compiler.routine import Routine
+from nbtensor.compiler.backends.interface import Routine
 from nbtensor.graph.node import Node
 from nbtensor.graph.walk import ancestry
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from nbtensor.capture.fingerprints import fingerprint
-from nbtensor.compiler.explanation import Specimen
+from nbtensor.compiler.backends.interface import Routine
+from nbtensor.compiler.explanation import ProfileInput
 from nbtensor.compiler.programs import program_for
-from nbtensor.compiler.routine import Routine
 from nbtensor.graph.devices import Array
 from nbtensor.graph.node import Node, make_node
 from nbtensor.graph.walk import ancestry
@@ -53,7 +53,7 @@ class Bound:
         self._runner = self.program.runner()
         self._sources, self._targets = data, [array[None] for array in targets]
         self.call = self._runner.bind(self._sources, self._targets)
-        self.specimen = Specimen([routine], self.program.threads, data, dict)
+        self.profile_input = ProfileInput([routine], self.program.threads, data, dict)
 
     def pays_to_swap(self, size: int) -> bool:
         """Whether `call_on` is quicker than copying so many bytes."""

@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbtensor import hooks
-from nbtensor.compiler.backends.llvm import engine
+from nbtensor import hooks, native
+from nbtensor.compiler.backends.interface import Routine
 from nbtensor.compiler.backends.llvm.program import NativeProgram
 from nbtensor.compiler.ir import Dims, Form, Kernel
-from nbtensor.compiler.routine import Routine
 from nbtensor.graph.devices import CPU, Array
 from nbtensor.graph.walk import ancestry
 
@@ -24,7 +23,7 @@ _MOST_STEPS = 1000  # in a round
 _LISTED = 40
 
 
-class Specimen(NamedTuple):
+class ProfileInput(NamedTuple):
     """Enough to run a compiled step again, on state of its own."""
 
     routines: Sequence[Routine]
@@ -112,22 +111,24 @@ def explain(subject: Any) -> Explanation:
     again on a copy of its state, so nothing changes.
     """
     subject = getattr(subject, "_last_compiled", None) or subject  # of a hybridized Gluon block
-    if not hasattr(subject, "_specimen"):
+    if not hasattr(subject, "_profile_input"):
         raise TypeError(
             f"explain takes a run from nbt.fit or a function from nbt.jit, but got "
             f"{type(subject).__name__}. A Gluon block must be hybridized, and have run twice."
         )
-    specimen = subject._specimen
-    if specimen is None or subject.backend == "eager":
-        return Explanation("eager", subject._excuse or "no step has been compiled")
-    on_cpu = all(node.device is CPU for node in ancestry(specimen.routines[0].roots))
-    if subject.backend != "llvm" or not on_cpu or not engine.is_available():
+    profile_input = subject._profile_input
+    if profile_input is None or subject.backend == "eager":
+        return Explanation("eager", subject._fallback_reason or "no step has been compiled")
+    on_cpu = all(node.device is CPU for node in ancestry(profile_input.routines[0].roots))
+    if subject.backend != "llvm" or not on_cpu or not native.is_available():
         return Explanation(subject.backend, "only the kernels of llvm can be timed")
 
     # Reading the clock would slow a tiny step down, so its whole time is taken without.
-    seconds, _ = _measure(NativeProgram(specimen.routines, threads=specimen.threads), specimen)
-    program = NativeProgram(specimen.routines, threads=specimen.threads, timed=True)
-    _, ticks = _measure(program, specimen)
+    seconds, _ = _measure(
+        NativeProgram(profile_input.routines, threads=profile_input.threads), profile_input
+    )
+    program = NativeProgram(profile_input.routines, threads=profile_input.threads, timed=True)
+    _, ticks = _measure(program, profile_input)
     counts, shares = Counter[Fused](), Counter[Fused]()
     for kernel, spent in zip(
         program.timed[: len(program.plan.schedules[0].body)], ticks, strict=False
@@ -139,14 +140,18 @@ def explain(subject: Any) -> Explanation:
     return Explanation("llvm", None, program.threads, tuple(kernels), seconds)
 
 
-def _measure(program: NativeProgram, specimen: Specimen) -> tuple[float, list[int]]:
+def _measure(program: NativeProgram, profile_input: ProfileInput) -> tuple[float, list[int]]:
     """The seconds of a step, and the ticks of each kernel, in the quietest of a few rounds."""
-    runner, steps, size = program.runner(), 1, len(specimen.batch[0]) if specimen.batch else 0
+    runner, steps, size = (
+        program.runner(),
+        1,
+        len(profile_input.batch[0]) if profile_input.batch else 0,
+    )
     rounds = []
     for _ in range(_ROUNDS):
-        runner.load(specimen.state())
+        runner.load(profile_input.state())
         before, start = np.array(runner.ticks()), time.perf_counter()
-        runner.run(0, specimen.batch, np.tile(np.arange(size, dtype=np.int64), (steps, 1)))
+        runner.run(0, profile_input.batch, np.tile(np.arange(size, dtype=np.int64), (steps, 1)))
         each = (time.perf_counter() - start) / steps
         rounds.append((each, (runner.ticks() - before).tolist()))
         steps = min(math.ceil(_ROUND_SECONDS / each), _MOST_STEPS)
@@ -162,7 +167,7 @@ def _described(kernel: Kernel) -> Fused:
     scope = origins[0].parent if origins else None
     axis = kernel.axis if kernel.dot is None else kernel.dot
     return Fused(
-        tuple(ops) or ("change of layout" if head.form is Form.TURN else "copy",),
+        tuple(ops) or ("change of layout" if head.form is Form.TRANSPOSE else "copy",),
         ".".join(scope.path) if scope else "",
         head.target.shape if head.form is Form.HOST else kernel.dims,
         head.inner if head.form is Form.FOLD else (),

@@ -86,14 +86,14 @@ class Buffer:
         return not any(axis in run[:-1] for run in self.glued)
 
 
-class Number(NamedTuple):
+class Scalar(NamedTuple):
     """A constant, kept as its bytes so that NaN equals itself."""
 
     dtype: DType
     bits: bytes
 
     @classmethod
-    def of(cls, value: Any, dtype: DType) -> Number:
+    def of(cls, value: Any, dtype: DType) -> Scalar:
         return cls(dtype, np.asarray(value, dtype).tobytes())
 
     @property
@@ -110,7 +110,7 @@ class Ramp(NamedTuple):
 class Access(NamedTuple):
     """source[at], for every point of a loop over `shape`."""
 
-    source: Buffer | Number | Ramp
+    source: Buffer | Scalar | Ramp
     shape: Dims
     at: tuple[Affine, ...] = ()  # an index for each axis of the source
 
@@ -206,7 +206,7 @@ class Form(Enum):
     FOLD = "fold"  # target = the product of the operands, combined by op over the inner axes
     GATHER = "gather"  # target = operands[0], with the other operands as its inner counters
     SCATTER = "scatter"  # target, with operands[1:] as its inner counters, = or += operands[0]
-    TURN = "turn"  # target = operands[0], which has another vector axis
+    TRANSPOSE = "transpose"  # target = operands[0], which has another vector axis
     HOST = "host"  # NumPy computes the node `detail` from the operands
 
 
@@ -251,7 +251,7 @@ class Statement:
         return terms > LONGEST_CHAIN * totals and not (matrices and terms <= _LONGEST_MATRIX_CHAIN)
 
 
-class Blocks(NamedTuple):
+class Blocking(NamedTuple):
     """How a large matrix product is cut up."""
 
     rows: int  # the loop axis that runs down a tile
@@ -267,7 +267,7 @@ class Kernel:
     stored: set[Buffer] = field(default_factory=set)  # what else it computes stays in registers
     axis: int | None = None  # the loop axis along which its vectors run
     dot: int | None = None  # the inner axis along which the fold's vectors run instead
-    blocks: Blocks | None = None
+    blocks: Blocking | None = None
 
     @property
     def head(self) -> Statement:

@@ -14,7 +14,7 @@ from nbtensor.capture.checked import TooLargeError, excuse_for, reason_for
 from nbtensor.capture.fingerprints import Identity, frozen
 from nbtensor.capture.guards.guard import Guard
 from nbtensor.capture.guards.purity import is_standard, is_trusted
-from nbtensor.compiler.explanation import Specimen
+from nbtensor.compiler.explanation import ProfileInput
 from nbtensor.compiler.programs import checked_threads
 from nbtensor.compiler.variants import FAILED, FLOATS, Variant
 from nbtensor.core.modes import MODE
@@ -76,13 +76,13 @@ class Compiled:
         return Compiled, (self.function, self._cache.threads, self._cache.strict)
 
     @property
-    def _specimen(self) -> Specimen | None:
+    def _profile_input(self) -> ProfileInput | None:
         latest = self._cache.latest
-        return None if latest is None or self.backend == "eager" else latest.bound.specimen
+        return None if latest is None or self.backend == "eager" else latest.bound.profile_input
 
     @property
-    def _excuse(self) -> str | None:
-        return self._cache.excuse
+    def _fallback_reason(self) -> str | None:
+        return self._cache.fallback_reason
 
     def _fixed_settings(self) -> dict[str, Any]:
         """Inside other compiled code, this is no more than its function."""
@@ -94,16 +94,16 @@ class Compiled:
         if kwargs or not _TENSORS.issuperset(map(type, args)):
             flat = not kwargs and all([isinstance(x, _FLAT) for x in args])  # noqa: C419
             leaves = list(map(_as_leaf, args if flat else leaves_of((args, kwargs))))
-        cache, excuse = self._cache, None
+        cache, fallback_reason = self._cache, None
         if MODE.get().plain:  # not inside another trace, nor where every op is to be looked at
-            variant, excuse = cache.variant((args, kwargs), leaves, flat)
+            variant, fallback_reason = cache.variant((args, kwargs), leaves, flat)
             if variant is not None and (result := variant(leaves)) is not FAILED:
                 self.backend, cache.latest = variant.bound.program.backend, variant
                 return result
             self.backend = "eager"
         result = self.function(*args, **kwargs)
-        if excuse:  # only now is it clear that the code works at all
-            log.warning("nbtensor: %r runs eagerly, as %s.", self, excuse)
+        if fallback_reason:  # only now is it clear that the code works at all
+            log.warning("nbtensor: %r runs eagerly, as %s.", self, fallback_reason)
         return result
 
 
@@ -146,7 +146,7 @@ class _Cache:
         self._bakes_floats = False
         self._calls = self._traces = 0
         self._excuses: set[str] = set()
-        self.excuse: str | None = None
+        self.fallback_reason: str | None = None
         self.latest: Variant | None = None
 
     def variant(
@@ -173,7 +173,7 @@ class _Cache:
             # Whatever it was, the eager call shows whether it is a mistake.
             why = excuse_for(error)
             self._remember(key, guards[-1] if guards and self._retries < _MOST_RETRIES else None)
-            self.excuse, new = why, why not in self._excuses
+            self.fallback_reason, new = why, why not in self._excuses
             self._excuses.add(why)
             return None, why if new else None
         others = [other for other in known if not other.fits(leaves)][: _MOST_EACH - 1]

@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from nbtensor.compiler.backends.interface import Routine
 from nbtensor.compiler.ir import Access, Kernel, buffer_of
-from nbtensor.compiler.machine import Machine
 from nbtensor.compiler.passes.blocking import choose_blocks
-from nbtensor.compiler.passes.borrowing import choose_borrowed
 from nbtensor.compiler.passes.fuse import fuse, mark_stores
 from nbtensor.compiler.passes.lower import HasOp, Shared, lower
-from nbtensor.compiler.passes.memory import Arena, arrange
+from nbtensor.compiler.passes.memory import Arena, arrange, choose_borrowed
 from nbtensor.compiler.passes.threads import cores, threads_worth_using
 from nbtensor.compiler.passes.vectors import choose_vectors
-from nbtensor.compiler.routine import Routine
+from nbtensor.native import Machine
 
 _SELDOM = 0.05  # how often the other routines, and all set-up, count as running beside the first
 

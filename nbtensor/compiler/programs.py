@@ -4,11 +4,11 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 
-from nbtensor.compiler.backends.llvm import engine
+from nbtensor import native
+from nbtensor.compiler.backends.interface import Program, Routine
 from nbtensor.compiler.backends.llvm.program import NativeProgram
 from nbtensor.compiler.backends.numpy import ReplayProgram
 from nbtensor.compiler.passes.threads import MOST_THREADS
-from nbtensor.compiler.routine import Program, Routine
 from nbtensor.graph.devices import CPU
 from nbtensor.graph.errors import CompileError
 from nbtensor.graph.locks import COMPILING, fork_safe
@@ -55,6 +55,6 @@ def _compile(routines: Sequence[Routine], threads: int | None) -> Program:
         from nbtensor.compiler.backends.cuda.program import CudaProgram
 
         return CudaProgram(routines, *gpus)
-    if engine.is_available():
+    if native.is_available():
         return NativeProgram(routines, threads=threads)
     return ReplayProgram(routines)

@@ -37,7 +37,7 @@ _SEED, _DRAWS = generator.SHARED.tensors
 _GENERATOR: dict[Storage, Role] = {_SEED._storage: "seed", _DRAWS._storage: "draws"}
 
 
-class _Watched(Storage):
+class _WatchedStorage(Storage):
     """A symbolic storage that reports each write, and may refuse it."""
 
     def __init__(self, node: Node, on_write: Callable[[Node, Node], None]) -> None:
@@ -53,7 +53,11 @@ class _Watched(Storage):
 
 def handle(node: Node) -> Tensor:
     """The user's tensor for a node. A write would only make it stand for another node."""
-    return assemble(_Watched(node, _refuse), None, None) if node.op is input_ else symbolic(node)
+    return (
+        assemble(_WatchedStorage(node, _refuse), None, None)
+        if node.op is input_
+        else symbolic(node)
+    )
 
 
 def _refuse(source: Node, _: Node) -> None:
@@ -64,7 +68,7 @@ def _refuse(source: Node, _: Node) -> None:
     )
 
 
-class Builder(Trace):
+class GraphTrace(Trace):
     """Layers write to their buffers, and a random draw to the generator's count.
 
     Each such write becomes an update, on which the next op depends, or failing that the result of
@@ -79,7 +83,7 @@ class Builder(Trace):
         self.device: Device | None = None  # set by `Graph.device`
         self.dependencies: tuple[Node, ...] = ()  # set by `Graph.control_dependencies`
         self.variable_of: dict[Storage, Node] = {}  # for each real tensor that was used
-        self._watched: dict[Storage, _Watched] = {}
+        self._watched: dict[Storage, _WatchedStorage] = {}
         self._waiting: list[Node] = []  # updates on which nothing depends yet
         self._drawn: list[Node] = []  # the same, of the generator's count
         self._in_call: list[Node] | None = None  # all updates since the outermost layer began
@@ -162,7 +166,7 @@ class Builder(Trace):
         if storage.buffer is None:
             return tensor
         if storage not in self._watched:
-            self._watched[storage] = _Watched(self.capture(storage), self._written)
+            self._watched[storage] = _WatchedStorage(self.capture(storage), self._written)
         return assemble(self._watched[storage], tensor._step, None)
 
     def capture(self, storage: Storage, name: str | None = None, role: Role | None = None) -> Node:
@@ -189,7 +193,7 @@ class Builder(Trace):
         for node, variable in self.contents.variables.items():
             if (storage := storages.get(variable.role)) is not None:
                 self.variable_of[storage] = node
-                self._watched[storage] = watched = _Watched(node, self._written)
+                self._watched[storage] = watched = _WatchedStorage(node, self._written)
                 for each in ancestry(self.contents.names):
                     if each.op is assign and each.inputs[0] is node:
                         watched.node = each.inputs[1]

@@ -1,18 +1,22 @@
-"""The nodes of one graph, with their names."""
+"""The nodes of one graph, with their names and the workers that they are placed on."""
 
 import difflib
+import operator
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from types import EllipsisType
 from typing import Any
 
-from nbtensor.graph.definition import Definition, Variable
+from nbtensor.graph.definition import Definition, Variable, Worker
 from nbtensor.graph.errors import GraphError
 from nbtensor.graph.membership import MEMBERS, Member, label
 from nbtensor.graph.node import Node
 from nbtensor.graph.scopes import Scope
 from nbtensor.graph.walk import ancestry
-from nbtensor.ops.sources import input_
-from nbtensor.static.placement import Placement
+from nbtensor.ops.sources import assign, group, input_, pick
+
+Choice = Worker | EllipsisType | None  # None is the client, and ... is wherever the operands are
 
 
 class Contents:
@@ -37,17 +41,17 @@ class Contents:
         """Enter `node`, and all behind it that is not here yet. A taken name is numbered."""
         if node in self.names:
             return
-        new = self.strangers([*node.inputs, *node.after])
+        new = self.missing_nodes([*node.inputs, *node.after])
         for each in new:
             self._enter(each, scoped(each.scope, each.op.name))
         self._enter(node, name or scoped(node.scope, node.op.name), kind)
 
     def adopt(self, node: Node) -> None:
         """Enter a node that the user hands over, which may be from anywhere."""
-        if self.strangers([node]):
+        if self.missing_nodes([node]):
             self.add(node)
 
-    def strangers(self, roots: Iterable[Node]) -> list[Node]:
+    def missing_nodes(self, roots: Iterable[Node]) -> list[Node]:
         """The nodes behind `roots` that are not here yet. All must be free to join."""
         found = [n for n in ancestry(roots, lambda n: n not in self.names) if n not in self.names]
         for node in reversed(found):
@@ -181,3 +185,60 @@ def scoped(scope: Scope | None, name: str) -> str:
 
 def sentence(text: str) -> str:
     return text[:1].upper() + text[1:]
+
+
+class Placement:
+    """Which worker each node is for. It is settled when the node is made."""
+
+    def __init__(self) -> None:
+        self.workers: dict[Node, Worker] = {}  # any other node is the client's
+        self.choice: Choice = ...  # for the nodes that are made next
+        self.undecided: set[Node] = set()  # a module's variables, until its call first uses them
+
+    @contextmanager
+    def on(self, choice: Choice) -> Iterator[None]:
+        before, self.choice = self.choice, choice
+        try:
+            yield
+        finally:
+            self.choice = before
+
+    def beside(self, node: Node) -> AbstractContextManager[None]:
+        """A block in which new nodes go where `node` is."""
+        return self.on(self.workers.get(node))
+
+    def place(self, node: Node) -> None:
+        if node.op is assign or node.op is pick:
+            self._decide(node.inputs[:1], self.choice)
+            self.put(node, self.workers.get(node.inputs[0]))
+        elif node.op is not group:
+            self.put(node, self._by_operands(node) if self.choice is ... else self.choice)
+            self._decide(node.inputs, self.workers.get(node))
+
+    def put(self, node: Node, choice: Choice) -> None:
+        if choice is None or choice is ...:
+            self.workers.pop(node, None)
+        else:
+            self.workers[node] = choice
+
+    def _by_operands(self, node: Node) -> Worker | None:
+        """With a variable if there is one, so that weights do not travel."""
+        placed = [source for source in node.inputs if source in self.workers]
+        return self.workers[min(placed, key=lambda x: x.op is not input_)] if placed else None
+
+    def _decide(self, variables: tuple[Node, ...], choice: Choice) -> None:
+        for variable in self.undecided.intersection(variables):
+            self.undecided.remove(variable)
+            if choice is not ...:
+                self.put(variable, choice)
+
+
+def checked_worker(worker: Any) -> Worker:
+    if isinstance(worker, str) and worker:
+        return str(worker)
+    if hasattr(worker, "__index__") and not isinstance(worker, bool) and worker >= 0:
+        return operator.index(worker)
+    raise GraphError(
+        f"A worker is known by a number from 0 or by its name in Dask, not by {worker!r:.60}. "
+        "Write graph.worker(0) or graph.worker('name'), and graph.device for a device."
+    )

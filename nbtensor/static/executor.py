@@ -19,14 +19,14 @@ class Compiling(NamedTuple):
     threads: int | None
 
 
-class Run(Protocol):
+class Executor(Protocol):
     backend: str
     nbytes: int  # that it keeps between calls
 
     def __call__(self, feeds: Sequence[Array]) -> list[Array]: ...
 
 
-class LocalRun:
+class LocalExecutor:
     """Some fetches, for feeds of some shapes, in this process.
 
     Args:

@@ -73,7 +73,6 @@ def export_onnx(
 def save_graph(graph: Graph, path: PathLike, session: Session | None, outputs: Any) -> None:
     target = as_path(path, "Graph.save")
     from nbtensor.io.onnx import graphs
-    from nbtensor.io.onnx.forward import as_in_training, forward_ends
 
     if session is not None and getattr(session, "graph", None) is not graph:
         raise GraphError(f"Graph.save: {session!r:.80} is not a session of this graph.")
@@ -85,8 +84,8 @@ def save_graph(graph: Graph, path: PathLike, session: Session | None, outputs: A
     if outputs is not None:
         ends = {whole.names[node]: node for node in map(graph._node, leaves_of(outputs))}
     else:
-        ends = whole.outputs or {whole.names[n]: n for n in forward_ends(whole, working)}
-        training = as_in_training(whole, graph._contents.drawn_in_training)
+        ends = whole.outputs or {whole.names[n]: n for n in graphs.forward_ends(whole, working)}
+        training = graphs.as_in_training(whole, graph._contents.drawn_in_training)
         lost = [name for name, node in ends.items() if node in training]
         ends = {name: node for name, node in ends.items() if node not in training}
         if lost and (whole.outputs or not ends):

@@ -25,16 +25,16 @@ def gradients_of(contents: Contents, loss: Node, targets: Sequence[Node]) -> dic
                 f"Only floats have gradients, but {label(node)} is {node.dtype}. Write 2.0, not 2, "
                 "or convert it with .astype(nbt.float32)."
             )
-    wanted, twins = set(targets), _twins(contents, loss, set(targets))
-    if not twins[loss].tracked:
+    wanted, copies = set(targets), _tracked_copies(contents, loss, set(targets))
+    if not copies[loss].tracked:
         return {}
-    values, found = _Originals(twins), {}
+    values, found = _Originals(copies), {}
     scopes: dict[Scope | None, Scope | None] = {None: SCOPE.get()}
     placement = contents.placement
 
-    def visit(twin: Node, g: Tensor) -> None:
-        SCOPE.set(_mirrored(twin.scope, scopes))
-        node = values.originals[twin]
+    def visit(copy: Node, g: Tensor) -> None:
+        SCOPE.set(_mirrored(copy.scope, scopes))
+        node = values.originals[copy]
         placement.choice = placement.workers.get(node)  # where the values that its rule reads are
         if node in wanted:
             found[node] = g
@@ -43,34 +43,34 @@ def gradients_of(contents: Contents, loss: Node, targets: Sequence[Node]) -> dic
     try:
         with placement.beside(loss):
             head = full(loss.shape, 1, loss.dtype, device=loss.device)
-            backpropagate(twins[loss], head, values, visit=visit)
+            backpropagate(copies[loss], head, values, visit=visit)
     finally:
         SCOPE.reset(token)
     return found
 
 
-def _twins(contents: Contents, loss: Node, targets: set[Node]) -> dict[Node, Node]:
+def _tracked_copies(contents: Contents, loss: Node, targets: set[Node]) -> dict[Node, Node]:
     """A copy of the graph in which just the way from the targets to the loss is tracked.
 
     So any node can be a target, though nobody knew that when it was made.
     """
-    twins: dict[Node, Node] = {}
+    copies: dict[Node, Node] = {}
     for node in ancestry([loss]):
-        twin = twins[node] = copy_of(node, tuple(twins[source] for source in node.inputs))
+        copy = copies[node] = copy_of(node, tuple(copies[source] for source in node.inputs))
         passes = node.op.differentiable or node.op.name == "pick"
-        flows = passes and node not in contents.paused and any(x.tracked for x in twin.inputs)
-        if node.op.name == "through_time" and any(x.tracked for x in twin.inputs):
+        flows = passes and node not in contents.paused and any(x.tracked for x in copy.inputs)
+        if node.op.name == "through_time" and any(x.tracked for x in copy.inputs):
             raise GradientError(
                 f"A second derivative through {label(node)} needs a fixed number of steps."
             )
         if flows and node.dtype.kind == "c":
             raise GradientError(f"No gradient flows through {label(node)}, which is complex.")
-        twin.tracked = node in targets or (flows and (bool(node.parts) or node.dtype.kind == "f"))
+        copy.tracked = node in targets or (flows and (bool(node.parts) or node.dtype.kind == "f"))
         if not flows:
-            twin.inputs, twin.op = (), variable
-        if twin.op is variable:
-            twin.attrs = {"owner": None}
-    return twins
+            copy.inputs, copy.op = (), variable
+        if copy.op is variable:
+            copy.attrs = {"owner": None}
+    return copies
 
 
 def _mirrored(scope: Scope | None, known: dict[Scope | None, Scope | None]) -> Scope | None:
@@ -89,8 +89,8 @@ class _Originals:
 
     in_place = False
 
-    def __init__(self, twins: dict[Node, Node]) -> None:
-        self.originals = {twin: node for node, twin in twins.items()}
+    def __init__(self, copies: dict[Node, Node]) -> None:
+        self.originals = {copy: node for node, copy in copies.items()}
 
     def recall(self, node: Node, wrts: list[int], known: list[Any]) -> None:
         node = self.originals[node]

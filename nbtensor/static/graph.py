@@ -28,10 +28,9 @@ from nbtensor.graph.shapes import one_axis
 from nbtensor.io.files import PathLike
 from nbtensor.ops.sources import group
 from nbtensor.static import checks
-from nbtensor.static.building import Builder, handle
-from nbtensor.static.contents import Contents, scoped
+from nbtensor.static.building import GraphTrace, handle
+from nbtensor.static.contents import Contents, checked_worker, scoped
 from nbtensor.static.gradients import gradients_of
-from nbtensor.static.placement import checked_worker
 
 if TYPE_CHECKING:
     from nbtensor.static.session import Session
@@ -46,7 +45,7 @@ class Graph:
 
     def __init__(self) -> None:
         self._contents = Contents(weakref.ref(self))
-        self._builder = Builder(self._contents)
+        self._builder = GraphTrace(self._contents)
         self._blocks: list[Switch] = []
         self._optimizer_state: dict[tuple[Storage, Node], list[Node]] = {}
 

@@ -21,11 +21,10 @@ from nbtensor.graph.node import Node
 from nbtensor.nn.module import Module
 from nbtensor.ops.sources import group
 from nbtensor.static.contents import sentence
-from nbtensor.static.executor import Compiling, Run
-from nbtensor.static.feeds import as_feed, free_sizes
+from nbtensor.static.executor import Compiling, Executor
 from nbtensor.static.graph import Graph
-from nbtensor.static.plans import Plan
-from nbtensor.static.variables import Store
+from nbtensor.static.plans import RunPlan, as_feed, free_sizes
+from nbtensor.static.variables import VariableStore
 
 _MOST_RUNS = 32  # kinds of run that are kept ready
 _MOST_BYTES = 1 << 30  # in their copies of feeds and results
@@ -34,8 +33,8 @@ _MOST_BYTES = 1 << 30  # in their copies of feeds and results
 _LARGE, _SEVERAL_SHAPES, _PATIENCE = 3000, 4, 20
 
 
-class _Ready(NamedTuple):
-    run: Run
+class _Prepared(NamedTuple):
+    run: Executor
     feeds: list[int]  # the places, among all feeds, of those that are needed
     results: list[int | None]  # for each fetch, its place among the results; None for a group
     settings: list[tuple[Array, Callable[[], float]]]
@@ -74,12 +73,14 @@ class Session:
         self.backend: str | None = None  # what did the last run: "llvm", "numpy" or "cupy"
         self._compile, self._threads = compile, checked_threads(threads)
         seed = None if seed is None else operator.index(seed)
-        self._store: Store | None = (
-            Store(graph._contents, seed)
+        self._store: VariableStore | None = (
+            VariableStore(graph._contents, seed)
             if cluster is None
             else hooks.find("split_store")(graph._contents, seed, cluster)
         )
-        self._ready: OrderedDict[Hashable, _Ready] = OrderedDict()  # least recently used first
+        self._prepared: OrderedDict[Hashable, _Prepared] = (
+            OrderedDict()
+        )  # least recently used first
         self._lock = fork_safe(threading.RLock())
         try:
             self._variables()
@@ -112,15 +113,15 @@ class Session:
             arrays.append(array if fits else as_feed(node, value))
         key = (wanted, tuple(fed), tuple([array.shape for array in arrays]))
         with self._lock:
-            if (ready := self._ready.get(key)) is None:
-                ready = self._prepare(*key)
-            self._ready.move_to_end(key)
-            for buffer, read in ready.settings:
+            if (prepared := self._prepared.get(key)) is None:
+                prepared = self._prepare(*key)
+            self._prepared.move_to_end(key)
+            for buffer, read in prepared.settings:
                 buffer[()] = read()
-            values = ready.run([arrays[place] for place in ready.feeds])
-            self.backend = ready.run.backend
+            values = prepared.run([arrays[place] for place in prepared.feeds])
+            self.backend = prepared.run.backend
         tensors = [wrap(value) for value in values]
-        results = [None if place is None else tensors[place] for place in ready.results]
+        results = [None if place is None else tensors[place] for place in prepared.results]
         return results[0] if single else refilled(fetches, results)
 
     def state_dict(self, model: Module | None = None) -> dict[str, Tensor]:
@@ -166,7 +167,7 @@ class Session:
         """Free the variables and the compiled code. Leaving a `with` block does this."""
         with self._lock:
             store, self._store = self._store, None
-            self._ready.clear()
+            self._prepared.clear()
             if store is not None:
                 store.close()
 
@@ -192,10 +193,10 @@ class Session:
             return x._storage.node
         return self.graph._node(x)
 
-    def _variables(self) -> Store:
+    def _variables(self) -> VariableStore:
         if self._store is None:
             raise GraphError("This session is closed, and its variables are gone. Make a new one.")
-        self._store.catch_up()
+        self._store.initialize()
         return self._store
 
     def _named(self, model: Module | None) -> dict[str, Node]:
@@ -215,18 +216,18 @@ class Session:
             )
         return {name: node for name, node in found.items() if node is not None}
 
-    def _prepare(self, fetches: Sequence[Node], fed: Sequence[Node], shapes: Any) -> _Ready:
+    def _prepare(self, fetches: Sequence[Node], fed: Sequence[Node], shapes: Any) -> _Prepared:
         contents, store = self.graph._contents, self._variables()
         for place, node in enumerate(fed):
             if node.op is group or node in fed[:place]:
                 fault = "has no value, so it cannot be fed" if node.op is group else "is fed twice"
                 raise GraphError(f"{sentence(label(node))} {fault}. Take it out of the feed.")
-        plan = Plan(contents, fetches, fed)
+        plan = RunPlan(contents, fetches, fed)
         work = plan.work(free_sizes(contents, plan, fed, shapes))
         compiling = Compiling(self._patience(plan, fetches), self._compile is True, self._threads)
         run = store.prepare(plan, work, compiling)
         places = {node: place for place, node in enumerate(plan.results)}
-        self._ready[fetches, fed, shapes] = ready = _Ready(
+        self._prepared[fetches, fed, shapes] = prepared = _Prepared(
             run,
             [fed.index(node) for node in plan.fed],
             [places.get(node) for node in fetches],
@@ -236,14 +237,15 @@ class Session:
                 if n in contents.settings
             ],
         )
-        while len(self._ready) > _MOST_RUNS or (
-            len(self._ready) > 1 and sum(r.run.nbytes for r in self._ready.values()) > _MOST_BYTES
+        while len(self._prepared) > _MOST_RUNS or (
+            len(self._prepared) > 1
+            and sum(r.run.nbytes for r in self._prepared.values()) > _MOST_BYTES
         ):
-            self._ready.popitem(last=False)
-        return ready
+            self._prepared.popitem(last=False)
+        return prepared
 
-    def _patience(self, plan: Plan, fetches: Sequence[Node]) -> int | None:
+    def _patience(self, plan: RunPlan, fetches: Sequence[Node]) -> int | None:
         if self._compile != "auto":
             return 0 if self._compile else None
-        shapes = sum(key[0] == fetches for key in self._ready)  # type: ignore[index]
+        shapes = sum(key[0] == fetches for key in self._prepared)  # type: ignore[index]
         return _PATIENCE if len(plan.nodes) > _LARGE or shapes >= _SEVERAL_SHAPES else 0

@@ -11,12 +11,12 @@ from nbtensor.graph.devices import CPU, Array, copied, move, using
 from nbtensor.graph.dtypes import uint64
 from nbtensor.graph.node import Node
 from nbtensor.static.contents import Contents
-from nbtensor.static.executor import Compiling, LocalRun, Run
-from nbtensor.static.plans import Plan, Work
+from nbtensor.static.executor import Compiling, Executor, LocalExecutor
+from nbtensor.static.plans import RunPlan, Work
 from nbtensor.static.running import Stepwise
 
 
-class Store:
+class VariableStore:
     """A buffer for each variable, on its device. It never moves, so native code can use it."""
 
     def __init__(self, contents: Contents, seed: int | None) -> None:
@@ -24,7 +24,7 @@ class Store:
         self.buffers: dict[Node, Array] = {}
         self._count = 0  # of the graph's variables, oldest first, that have had their first values
 
-    def catch_up(self) -> None:
+    def initialize(self) -> None:
         """Give their first values to the variables that have none yet."""
         if self._count == len(self._contents.variables):
             return
@@ -39,7 +39,7 @@ class Store:
             else:
                 fresh[node] = move(np.array(variable.initial, node.dtype, order="C"), node.device)
         if computed:
-            plan = Plan(self._contents, list(computed), (), computed)
+            plan = RunPlan(self._contents, list(computed), (), computed)
             known = self.read(node for node in plan.reads if node not in fresh) | fresh
             values, written = _evaluate(plan, known)
             for node, value in zip(computed, values, strict=True):
@@ -57,10 +57,10 @@ class Store:
             with using(node.device):
                 self.buffers[node][...] = move(value, node.device)
 
-    def prepare(self, plan: Plan, work: Work, compiling: Compiling) -> Run:
+    def prepare(self, plan: RunPlan, work: Work, compiling: Compiling) -> Executor:
         """A run that reads and writes these variables."""
         reads, writes = ([self.buffers[n] for n in nodes] for nodes in (plan.reads, plan.writes))
-        return LocalRun(work, reads, writes, len(plan.results), compiling)
+        return LocalExecutor(work, reads, writes, len(plan.results), compiling)
 
     def close(self) -> None:
         self.buffers = {}
@@ -78,13 +78,13 @@ class Store:
 def value_now(contents: Contents, node: Node) -> Tensor:
     """What `node` would be in a new session, with nothing fed."""
     contents.adopt(node)
-    plan, store = Plan(contents, [node], ()), Store(contents, None)
+    plan, store = RunPlan(contents, [node], ()), VariableStore(contents, None)
     if plan.reads:
-        store.catch_up()
+        store.initialize()
     return wrap(copied(_evaluate(plan, store.buffers)[0][0]))
 
 
-def _evaluate(plan: Plan, known: Mapping[Node, Array]) -> tuple[list[Array], dict[Node, Array]]:
+def _evaluate(plan: RunPlan, known: Mapping[Node, Array]) -> tuple[list[Array], dict[Node, Array]]:
     """The results of a plan that is fed nothing, and what it would write."""
     outputs = Stepwise(plan.work({})).compute([known[node] for node in plan.reads])
     written = outputs[len(outputs) - len(plan.writes) :]

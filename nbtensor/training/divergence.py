@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from nbtensor.compiler.train_loop import CompiledLoop
+from nbtensor.compiler.loop import CompiledLoop
 from nbtensor.core.modes import Switch
 from nbtensor.core.tensor import Tensor
 from nbtensor.debug.find_nan import Fault, find_nan

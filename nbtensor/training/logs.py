@@ -5,5 +5,5 @@ import logging
 log = logging.getLogger("nbtensor")
 
 
-def warn_eager(excuse: str) -> None:
-    log.warning("nbtensor: the training step runs eagerly, as %s.", excuse)
+def warn_eager(fallback_reason: str) -> None:
+    log.warning("nbtensor: the training step runs eagerly, as %s.", fallback_reason)

@@ -97,15 +97,18 @@ class Run:
         self._controls = Controls()
         self._first_lr = self.lr
         # For `explain`: the compiled step, or why there is none.
-        self._specimen: object = None
-        self._excuse: str | None = None
+        self._profile_input: object = None
+        self._fallback_reason: str | None = None
         self._predictor: Predictor | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         state = vars(self) | {"_predictor": None}
-        if self._specimen is None:
+        if self._profile_input is None:
             return state
-        return state | {"_specimen": None, "_excuse": "a copy of a run holds no compiled step"}
+        return state | {
+            "_profile_input": None,
+            "_fallback_reason": "a copy of a run holds no compiled step",
+        }
 
     # Steering
 

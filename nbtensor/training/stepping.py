@@ -9,7 +9,7 @@ import numpy as np
 
 from nbtensor.arrays.creation import zeros
 from nbtensor.capture.checked import reason_for
-from nbtensor.compiler.train_loop import CompiledLoop
+from nbtensor.compiler.loop import CompiledLoop
 from nbtensor.core.modes import Switch, record
 from nbtensor.core.tensor import Tensor
 from nbtensor.data.batching import Rows, as_tensors
@@ -45,7 +45,7 @@ class Stepper:
         self._labels = labels  # all the targets, by name, until they have been checked
         self._loops: dict[tuple[tuple[Spec, ...], ...], CompiledLoop] = {}
         self._compilations = 0
-        self._excuse: str | None = None
+        self._fallback_reason: str | None = None
         self.check_first_loss: Callable[[Tensor], None] | None = None  # given its whole graph
         self.bad_loss: Tensor | None = None  # not finite: an eager `take` ended at it, unused
 
@@ -84,7 +84,10 @@ class Stepper:
     def prepare(self, chunk: Chunk) -> CompiledLoop | None:
         """The compiled loop for this chunk, or None to run it eagerly."""
         if self._compile == "auto" and self._optimizer.params[0].device is not CPU:
-            self._compile, self._run._excuse = False, "on a GPU, only compile=True compiles"
+            self._compile, self._run._fallback_reason = (
+                False,
+                "on a GPU, only compile=True compiles",
+            )
         if not self._compile:
             return None
         feeds = tuple(
@@ -122,8 +125,8 @@ class Stepper:
             raise CompileError(
                 f"The training step cannot be compiled: {why}. With compile='auto' it runs eagerly."
             ) from error
-        self._compile, self._run.backend, self._excuse = False, "eager", why
-        self._run.threads, self._run._excuse = 1, why
+        self._compile, self._run.backend, self._fallback_reason = False, "eager", why
+        self._run.threads, self._run._fallback_reason = 1, why
 
     def take(self, chunk: Chunk, loop: CompiledLoop | None) -> None:
         runs, self.bad_loss = chunk.runs[::-1], None  # the next one last
@@ -141,7 +144,7 @@ class Stepper:
             while runs:
                 rows = runs.pop()
                 (losses,) = loop.run(chunk.sizes.index(rows.shape[1]), chunk.columns, rows)
-                self._run._specimen = loop.specimen
+                self._run._profile_input = loop.profile_input
                 self.note(losses.reshape(-1).tolist())
                 if len(losses) < len(rows):
                     return runs.append(rows[len(losses) :])
@@ -157,9 +160,9 @@ class Stepper:
                 self.note([value])
                 if self.bad_loss is not None:
                     break
-        if self._excuse:  # only now is it clear that the code works at all
-            warn_eager(self._excuse)
-            self._excuse = None
+        if self._fallback_reason:  # only now is it clear that the code works at all
+            warn_eager(self._fallback_reason)
+            self._fallback_reason = None
 
     def note(self, losses: list[float]) -> None:
         self._run.history["loss"] += losses

@@ -59,13 +59,13 @@ def assert_same_state(session, other):
         np.testing.assert_allclose(value.numpy(), theirs[name].numpy(), 1e-3, 1e-4, err_msg=name)
 
 
-def shelves(client):
-    """For each worker by name, each shelf's numbers of variables and of compiled parts."""
+def stores(client):
+    """For each worker by name, each store's numbers of variables and of compiled parts."""
 
     def look(dask_worker):
-        from nbtensor.cluster.split.worker_store import SHELVES
+        from nbtensor.cluster.split.worker_store import STORES
 
-        found = [(len({*s.variables, *s.aside}), len(s.routines)) for s in SHELVES.values()]
+        found = [(len({*s.variables, *s.pending}), len(s.parts)) for s in STORES.values()]
         return dask_worker.name, found
 
     return dict(client.run(look).values())

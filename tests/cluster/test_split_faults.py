@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from local_clusters import bare_cluster, held, local_client, until
-from split_problems import FEED, assert_same_state, counters, network, shelves, values
+from split_problems import FEED, assert_same_state, counters, network, stores, values
 
 import nbtensor as nbt
 from nbtensor.cluster import connection
@@ -25,17 +25,17 @@ def trap(client, name, spring):
     """That worker calls `spring` once, when it has computed its next part."""
 
     def lay():
-        from nbtensor.cluster.split.worker_store import Routine
+        from nbtensor.cluster.split.worker_store import LoadedPart
 
-        call = Routine.__call__
+        call = LoadedPart.__call__
 
         def trapped(*arguments):
-            Routine.__call__ = call
+            LoadedPart.__call__ = call
             result = call(*arguments)
             spring()
             return result
 
-        Routine.__call__ = trapped
+        LoadedPart.__call__ = trapped
 
     client.run(lay, workers=[address(client, name)])
 
@@ -126,12 +126,12 @@ def test_an_interrupt_changes_nothing_and_leaves_no_task(client):
         trap(client, "0", interrupt)
         with pytest.raises(KeyboardInterrupt):
             session.run(["step", "risky"], {"row": 0})
-        assert all(key.startswith("nbtensor-shelf") for key in held(client))
+        assert all(key.startswith("nbtensor-store") for key in held(client))
         assert not any(client.run(lambda dask_worker: len(dask_worker.active_threads)).values())
         assert values(session) == {"c": 100, "a": 1, "b": 10}
         session.run("step")
         assert values(session) == {"c": 101, "a": 2, "b": 11}
-    assert client.run(os.getpid) == workers and shelves(client) == {0: [], 1: []}
+    assert client.run(os.getpid) == workers and stores(client) == {0: [], 1: []}
 
 
 def test_a_worker_stays_dead_and_then_the_scheduler_is_lost(monkeypatch):

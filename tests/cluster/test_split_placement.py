@@ -9,8 +9,8 @@ from split_problems import FEED, assert_same_state, network
 
 import nbtensor as nbt
 from nbtensor import nn
-from nbtensor.cluster.split.parts import Cut
-from nbtensor.static.plans import Plan
+from nbtensor.cluster.split.parts import Partition
+from nbtensor.static.plans import RunPlan
 
 
 def places(g):
@@ -20,8 +20,8 @@ def places(g):
 
 def cut(g, fetches, **sizes):
     contents = g._contents
-    plan = Plan(contents, [g._node(x) for x in fetches], contents.placeholders)
-    return Cut(plan, plan.work(sizes), contents.placement.workers.get).parts
+    plan = RunPlan(contents, [g._node(x) for x in fetches], contents.placeholders)
+    return Partition(plan, plan.work(sizes), contents.placement.workers.get).parts
 
 
 def test_gradients_state_and_updates_go_with_their_scope():

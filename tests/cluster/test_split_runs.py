@@ -5,7 +5,7 @@ import gc
 import numpy as np
 import pytest
 from local_clusters import held, until
-from split_problems import FEED, LABELS, X, assert_same_state, counters, network, shelves, values
+from split_problems import FEED, LABELS, X, assert_same_state, counters, network, stores, values
 
 import nbtensor as nbt
 from nbtensor import nn, optim
@@ -34,12 +34,12 @@ def test_training_is_compiled_and_equals_a_local_run(client):
             assert_same_run(split, local, ["loss", "step", "hidden"], FEED)
         assert split.backend == "llvm"
         assert_same_state(split, local)
-        kept = shelves(client)
+        kept = stores(client)
         placed = g._contents.placement.workers
         for worker in (0, 1):
             count = sum(placed.get(node) == worker for node in g._contents.variables)
             assert kept[worker][0][0] == count >= 6
-    assert shelves(client) == {0: [], 1: []} and not held(client)
+    assert stores(client) == {0: [], 1: []} and not held(client)
 
 
 def test_free_axes_gradients_and_a_fed_node(client):
@@ -162,7 +162,7 @@ def test_large_values_state_and_a_graph_that_grows(client, tmp_path):
         g.save(tmp_path / "g.onnx", session=session)
     with nbt.Session(nbt.Graph.load(tmp_path / "g.onnx"), cluster=client) as session:
         assert session.state_dict()["later"].tolist() == [0, 0, 5]
-        assert shelves(client) == {0: [(1, 0)], 1: [(1, 0)]}
+        assert stores(client) == {0: [(1, 0)], 1: [(1, 0)]}
     assert not held(client)
 
 
@@ -188,10 +188,10 @@ def test_workers_forget_what_the_session_does(client, monkeypatch):
     session = nbt.Session(network()[0], cluster=client, compile=False)
     for rows in range(2, 7):
         session.run("hidden", {"x": X[:rows]})
-    assert shelves(client)[0][0][1] == 2
+    assert stores(client)[0][0][1] == 2
     del session  # never closed
     gc.collect()
-    until(lambda: not held(client) and shelves(client) == {0: [], 1: []})
+    until(lambda: not held(client) and stores(client) == {0: [], 1: []})
 
 
 def test_a_worker_that_is_not_there_is_refused(client):

@@ -7,19 +7,19 @@ import pytest
 from op_cases import as_tuple
 
 import nbtensor as nbt
+from nbtensor import native
 from nbtensor.capture.checked import capture
 from nbtensor.capture.guards.guard import Guard
-from nbtensor.compiler.backends.llvm import engine
 from nbtensor.compiler.backends.llvm.program import NativeProgram
 from nbtensor.compiler.backends.numpy import ReplayProgram
 from nbtensor.compiler.passes import threads
 
-HOST = engine.host_machine()
+HOST = native.host_machine()
 MACHINES = {"host": HOST}
 if HOST.triple.startswith("x86"):
-    MACHINES["sse2"] = engine.describe(HOST.triple, "x86-64", "+sse2")
+    MACHINES["sse2"] = native.describe(HOST.triple, "x86-64", "+sse2")
 if HOST.has("avx512f"):
-    MACHINES["avx2"] = engine.describe(HOST.triple, "haswell", "+avx,+avx2,+fma")
+    MACHINES["avx2"] = native.describe(HOST.triple, "haswell", "+avx,+avx2,+fma")
 
 on_each_machine = pytest.mark.parametrize("target", MACHINES)
 on_each_back_end = pytest.mark.parametrize("target", [*MACHINES, "threads", "numpy"])

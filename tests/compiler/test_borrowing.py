@@ -10,10 +10,10 @@ from compiled import MACHINES, on_each_machine
 from op_cases import as_tuple
 
 import nbtensor as nbt
+from nbtensor import native
 from nbtensor.compiler import bound, programs
-from nbtensor.compiler.backends.llvm import engine
 from nbtensor.compiler.ir import buffer_of
-from nbtensor.compiler.passes import borrowing, threads
+from nbtensor.compiler.passes import memory, threads
 
 FORMS = {
     "itself": lambda a, b: (a, b.T),
@@ -31,7 +31,7 @@ FORMS = {
 @pytest.fixture
 def always(monkeypatch):
     """Borrow whatever its size."""
-    monkeypatch.setattr(borrowing, "_LARGE", 1)
+    monkeypatch.setattr(memory, "_WORTH_BORROWING", 1)
     monkeypatch.setattr(bound, "_BYTES_A_CHECK", 0)
     monkeypatch.setattr(programs, "_programs", type(programs._programs)())
 
@@ -52,7 +52,7 @@ def assert_like_eager(compiled, function, make):
 @pytest.mark.parametrize("target", [*MACHINES, "threads"])
 @pytest.mark.parametrize("form", FORMS)
 def test_each_call_reads_its_own_arguments(always, monkeypatch, form, target):
-    monkeypatch.setattr(engine, "host_machine", lambda: MACHINES.get(target, MACHINES["host"]))
+    monkeypatch.setattr(native, "host_machine", lambda: MACHINES.get(target, MACHINES["host"]))
     monkeypatch.setattr(threads, "_WORTH_CUTTING", 1)
     compiled = nbt.jit(FORMS[form], threads=3 if target == "threads" else 1, strict=True)
     values = np.random.default_rng(0).integers(-3, 4, (3, 2, 19, 37)).astype(np.float32)
@@ -121,10 +121,10 @@ BEFORE_A_CLOSED_PAGE = """
 import ctypes, mmap, sys
 import numpy as np
 import nbtensor as nbt
-from nbtensor.compiler.backends.llvm import engine
-from nbtensor.compiler.machine import Machine
+from nbtensor import native
+from nbtensor.native import Machine
 
-engine.host_machine = lambda: {machine!r}
+native.host_machine = lambda: {machine!r}
 end = 512 * mmap.PAGESIZE
 memory = np.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE), np.uint8)
 page = ctypes.c_void_p(memory.ctypes.data + end)

@@ -9,12 +9,11 @@ from compiled import assert_same, build, on_each_back_end, on_each_machine, run_
 from op_cases import all_cases, as_tuple
 
 import nbtensor as nbt
-from nbtensor import nn
-from nbtensor.compiler.backends.llvm import engine
+from nbtensor import native, nn
 from nbtensor.compiler.backends.llvm.elementwise import has_op
-from nbtensor.compiler.backends.llvm.module import Module
+from nbtensor.compiler.backends.llvm.module import LlvmModule
+from nbtensor.compiler.loop import CompiledLoop
 from nbtensor.compiler.plan import make_plan
-from nbtensor.compiler.train_loop import CompiledLoop
 from nbtensor.graph.op import OPS, Spec
 
 CASES = all_cases()
@@ -216,15 +215,15 @@ def test_the_code_for_aarch64_compiles():
 
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    machine = engine.describe("aarch64-unknown-linux-gnu", "generic", "+neon")
+    machine = native.describe("aarch64-unknown-linux-gnu", "generic", "+neon")
 
     def step(x, w, y):
         return nn.cross_entropy(nn.dropout(nbt.tanh(nn.linear(x, w)), 0.5, training=True), y)
 
     arrays = [np.ones((70, 50), "f"), np.ones((3, 50), "f"), np.zeros(70, int)]
     routines = build(nbt.value_and_grad(step, 1), arrays)[1].routines
-    module, target = engine.prepare(
-        Module(make_plan(routines, machine, has_op), machine).text, machine
+    module, target = native.prepare(
+        LlvmModule(make_plan(routines, machine, has_op), machine).text, machine
     )
     assert "fmla" in target.emit_assembly(module)
 

@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 import nbtensor as nbt
-from nbtensor import nn, optim
+from nbtensor import native, nn, optim
 from nbtensor.compiler import programs
-from nbtensor.compiler.backends.llvm import engine
 from nbtensor.core import generator
 from nbtensor.training import background
 
@@ -59,7 +58,7 @@ def hold():
 
 
 @pytest.mark.parametrize(
-    "lock", [lambda: engine._binding().ffi.lib._lock, lambda: programs.COMPILING]
+    "lock", [lambda: native._binding().ffi.lib._lock, lambda: programs.COMPILING]
 )
 def test_a_fork_waits_for_a_compilation(hold, lock):
     hold(lock(), seconds=0.2)

@@ -5,7 +5,7 @@ from types import CellType, SimpleNamespace
 import pytest
 
 from nbtensor.capture.guards import identity as glance
-from nbtensor.compiler.backends.llvm import identity
+from nbtensor.capture.guards import native_check
 
 A, B = [1.0], [1.0]  # equal, but not the same
 
@@ -104,7 +104,7 @@ def test_native_code_leaves_the_counts_of_references_alone():
 
 
 def test_without_native_code_the_check_stays_in_python(monkeypatch):
-    monkeypatch.setattr(identity, "_compiled", lambda: None)
+    monkeypatch.setattr(native_check, "_compiled", lambda: None)
     w = world()
     look = watching(w, native=False)
     assert all(look.unchanged() for _ in range(50))

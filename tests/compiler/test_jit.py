@@ -16,9 +16,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import nbtensor as nbt
-from nbtensor import nn, optim
+from nbtensor import native, nn, optim
 from nbtensor.compiler import programs, variants
-from nbtensor.compiler.backends.llvm import engine
 from nbtensor.compiler.passes import threads
 from nbtensor.graph.op import OPS
 
@@ -40,7 +39,7 @@ def leaf(*shape):
 @pytest.fixture(params=["llvm", "numpy"])
 def backend(request, monkeypatch):
     if request.param == "numpy":
-        monkeypatch.setattr(engine, "is_available", lambda: False)
+        monkeypatch.setattr(native, "is_available", lambda: False)
         monkeypatch.setattr(programs, "_programs", type(programs._programs)())
     return request.param
 

@@ -32,7 +32,7 @@ def tiny_blocks(monkeypatch):
         monkeypatch.setattr(blocking, f"{name}_FOR_WIDE", value)
     monkeypatch.setattr(blocking, "_FEWEST_ROWS", 2)
     monkeypatch.setattr(blocks, "_BAND", 13)
-    monkeypatch.setattr(compiled.engine, "host_machine", lambda: MACHINES[NARROW[0]])
+    monkeypatch.setattr(compiled.native, "host_machine", lambda: MACHINES[NARROW[0]])
 
 
 def updated(a, b, c):

@@ -22,10 +22,10 @@ from nbtensor import nn, optim
 from nbtensor.capture.checked import capture
 from nbtensor.capture.guards.guard import Guard
 from nbtensor.compiler.backends.cuda import program as back_end
-from nbtensor.compiler.backends.cuda.module import Launch
 from nbtensor.compiler.backends.cuda.products import Product
+from nbtensor.compiler.backends.cuda.program import Launch
 from nbtensor.compiler.ir import Statement
-from nbtensor.compiler.train_loop import CompiledLoop
+from nbtensor.compiler.loop import CompiledLoop
 from nbtensor.core import generator
 from nbtensor.graph.devices import CPU, move
 from nbtensor.graph.errors import CompileError
@@ -306,7 +306,7 @@ def test_a_step_that_is_broken_off_leaves_no_half_changed_state(cuda):
         raise KeyboardInterrupt
 
     loop, counts, steps = counting_loop(cuda)
-    _, _, body, _ = loop._runner._scripts[0]
+    _, _, body, _ = loop._runner._launches[0]
     body[-1] = interrupt
     with pytest.raises(KeyboardInterrupt), loop.running():
         loop.run(0, [np.arange(4)], np.zeros((1, 1), int))

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import nbtensor as nbt
-from nbtensor import nn
-from nbtensor.compiler.backends.llvm import engine
+from nbtensor import native, nn
 from nbtensor.static import session as sessions
 
 
@@ -185,14 +184,14 @@ def test_runs_are_compiled_and_few_are_kept(monkeypatch):
     for rows in range(1, 12):
         assert session.run(total, {"x": np.ones(rows)}).item() == rows
         backends.append(session.backend)
-    assert backends == ["llvm"] * 4 + ["numpy"] * 7 and len(session._ready) == 6
+    assert backends == ["llvm"] * 4 + ["numpy"] * 7 and len(session._prepared) == 6
     for _ in range(25):
         assert session.run(total, {"x": np.ones(11)}).item() == 11
     assert session.backend == "llvm"
 
 
 def test_without_llvmlite_it_runs_on_numpy(monkeypatch):
-    monkeypatch.setattr(engine, "is_available", lambda: False)
+    monkeypatch.setattr(native, "is_available", lambda: False)
     g = nbt.Graph()
     tick, session = g.assign_add(g.variable("w", [0.0] * 7), 0.375), nbt.Session(g)
     session.run(tick)

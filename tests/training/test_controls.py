@@ -14,7 +14,7 @@ from problems import Spy, assert_same_run, blobs, classifier, train
 
 import nbtensor as nbt
 from nbtensor import nn, optim
-from nbtensor.compiler import train_loop as loop
+from nbtensor.compiler import loop
 from nbtensor.training import trainer
 from nbtensor.training.monitor import controls, steering
 

@@ -9,10 +9,8 @@ import pytest
 from problems import Spy, assert_same_run, blobs, classifier, train
 
 import nbtensor as nbt
-from nbtensor import nn, optim
-from nbtensor.compiler import programs
-from nbtensor.compiler import train_loop as loop
-from nbtensor.compiler.backends.llvm import engine
+from nbtensor import native, nn, optim
+from nbtensor.compiler import loop, programs
 from nbtensor.training import fitting
 
 either_way = pytest.mark.parametrize("compile", [True, False])
@@ -76,7 +74,7 @@ def test_the_curve_is_fitted(seed):
 
 
 def test_without_llvmlite_the_graph_replays_on_numpy(monkeypatch):
-    monkeypatch.setattr(engine, "is_available", lambda: False)
+    monkeypatch.setattr(native, "is_available", lambda: False)
     monkeypatch.setattr(programs, "_programs", type(programs._programs)())
     replayed = train(epochs=3)
     assert replayed[0].backend == "numpy"

@@ -6,7 +6,7 @@ from itertools import chain
 from operator import is_
 from typing import Any
 
-from nbtensor.compiler.backends.llvm.identity import MISSING, Look, Place, native_check
+from nbtensor.capture.guards.native_check import MISSING, Look, Place, native_check
 
 _CHECKS_IN_PYTHON = 16  # before native code is worth setting up
 _QUICKER = {"__class__": Look.CLASS, "__dict__": Look.DICT}

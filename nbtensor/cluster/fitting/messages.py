@@ -82,7 +82,7 @@ class Result(NamedTuple):
     compile_seconds: float
     backend: str
     threads: int
-    excuse: str | None  # for running eagerly
+    fallback_reason: str | None  # for running eagerly
 
 
 def on_host(tensors: Sequence[Tensor]) -> Arrays:

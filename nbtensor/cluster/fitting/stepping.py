@@ -16,10 +16,10 @@ from nbtensor.cluster.fitting import messages
 from nbtensor.cluster.fitting.messages import Gradient, Result, Share, Weights
 from nbtensor.cluster.fitting.model_sync import Briefing, changed_state
 from nbtensor.cluster.fitting.shares import Sharer
-from nbtensor.cluster.fitting.stages import Stage
+from nbtensor.cluster.fitting.step_parts import StepPart
 from nbtensor.cluster.fitting.worker_pool import Crew
 from nbtensor.cluster.fitting.worker_stats import Roster
-from nbtensor.compiler.train_loop import CompiledLoop
+from nbtensor.compiler.loop import CompiledLoop
 from nbtensor.core import generator
 from nbtensor.core.modes import record
 from nbtensor.core.tensor import Tensor, wrap
@@ -57,10 +57,10 @@ class ClusterStepper(Stepper):
         self.stride = stride
         self._roster = Roster(run, crew)
         self._briefing: Briefing | None = None
-        self._updates: dict[bytes, Stage] = {}  # by the parameters that have a gradient
+        self._updates: dict[bytes, StepPart] = {}  # by the parameters that have a gradient
         self._ready: tuple[Chunk, Callable[[CompiledLoop | None], None]] | None = None
         self._alone = False  # the model cannot be shared, so the client takes the steps
-        run._excuse = "it ran on a cluster, whose workers keep their compiled code"
+        run._fallback_reason = "it ran on a cluster, whose workers keep their compiled code"
 
     def prepare(self, chunk: Chunk) -> CompiledLoop | None:
         usual, self._crew.heed = self._crew.heed, self._run._controls.heed_stop
@@ -98,7 +98,7 @@ class ClusterStepper(Stepper):
             start = time.perf_counter()
             if why := self._brief():
                 log.warning("nbtensor: fit trains in this process, not on the cluster: %s", why)
-                self._alone, self._briefing, self._run._excuse = True, None, None
+                self._alone, self._briefing, self._run._fallback_reason = True, None, None
             self._run.compile_seconds += time.perf_counter() - start
         return self._briefing
 
@@ -185,7 +185,9 @@ class ClusterStepper(Stepper):
         gradient = _sum([own, *(result.value for result in results.values())])
         return {n: result._replace(draws=draws) for n, result in results.items()}, gradient
 
-    def _update_for(self, reached: NDArray[Any], values: NDArray[Any], briefing: Briefing) -> Stage:
+    def _update_for(
+        self, reached: NDArray[Any], values: NDArray[Any], briefing: Briefing
+    ) -> StepPart:
         """The optimiser's step, compiled. It skips a parameter that no gradient has reached."""
         params, optimizer = briefing.job.params, self._optimizer
 
@@ -199,7 +201,7 @@ class ClusterStepper(Stepper):
 
         if (stage := self._updates.get(reached.tobytes())) is None:
             job = briefing.job._replace(model=None, loss=None, threads=None)
-            stage = self._updates[reached.tobytes()] = Stage(update, job)
+            stage = self._updates[reached.tobytes()] = StepPart(update, job)
             stage.prepare(Chunk([values[None]], [], [1]))
             self._run.compile_seconds += stage.record.compile_seconds
         return stage

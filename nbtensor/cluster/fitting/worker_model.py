@@ -13,7 +13,7 @@ from nbtensor.arrays.creation import asarray, zeros_like
 from nbtensor.cluster.fitting import messages
 from nbtensor.cluster.fitting.messages import Arrays, Gradient, Job, Result, Share, Weights
 from nbtensor.cluster.fitting.reduction import LossGraph
-from nbtensor.cluster.fitting.stages import Stage
+from nbtensor.cluster.fitting.step_parts import StepPart
 from nbtensor.core import generator
 from nbtensor.core.modes import record
 from nbtensor.core.tensor import Tensor
@@ -41,10 +41,10 @@ class Trainee:
         self._job, self._find, self._dismissed = job, find, dismissed
         self._generator = generator.Generator()
         self._stages = {
-            "gradient": Stage(self._gradient, job),
-            "outputs": Stage(self._outputs, job),
-            "pulled_back": Stage(self._pulled_back, job),
-            "steps": Stage(self._step, job),
+            "gradient": StepPart(self._gradient, job),
+            "outputs": StepPart(self._outputs, job),
+            "pulled_back": StepPart(self._pulled_back, job),
+            "steps": StepPart(self._step, job),
         }
         self._scale = asarray(1, job.params[0].dtype, device=job.params[0].device)
         self._width = 0  # how many of the arguments of `_pulled_back` are the model's inputs
@@ -68,12 +68,19 @@ class Trainee:
         seconds = time.perf_counter() - start - compiling
         buffers = [buffer.numpy() for buffer in job.buffers]
         return Result(
-            value, buffers, draws, seconds, compiling, run.backend, run.threads, run._excuse
+            value,
+            buffers,
+            draws,
+            seconds,
+            compiling,
+            run.backend,
+            run.threads,
+            run._fallback_reason,
         )
 
     # A loss that is taken on the worker
 
-    def gradient(self, stage: Stage, share: Share) -> Gradient:
+    def gradient(self, stage: StepPart, share: Share) -> Gradient:
         found = []
         for piece in share.pieces:
             columns, rows = self._find(share, piece)
@@ -124,7 +131,7 @@ class Trainee:
 
     # A loss that is taken on the client
 
-    def outputs(self, stage: Stage, share: Share) -> list[Arrays]:
+    def outputs(self, stage: StepPart, share: Share) -> list[Arrays]:
         """For each piece, the model's outputs and then the target."""
         found = []
         for piece in share.pieces:
@@ -137,7 +144,7 @@ class Trainee:
             output = self._job.model(*inputs)
         return tuple(x.detach() for x in tensors_in(output))
 
-    def pulled_back(self, stage: Stage, share: Share) -> Gradient:
+    def pulled_back(self, stage: StepPart, share: Share) -> Gradient:
         """It runs the model again, with the same random numbers, and then backwards."""
         found = []
         for piece, heads in zip(share.pieces, share.heads or (), strict=True):
@@ -158,7 +165,7 @@ class Trainee:
 
     # Whole steps, between averages
 
-    def steps(self, stage: Stage, share: Share) -> tuple[Any, ...]:
+    def steps(self, stage: StepPart, share: Share) -> tuple[Any, ...]:
         """A step for each piece. Gives their losses, the weights, and the optimiser's state."""
         job, losses = self._job, []
         put(self._scale, move(np.asarray(share.scale, self._scale.dtype), self._scale.device))

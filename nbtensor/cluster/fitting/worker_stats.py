@@ -16,7 +16,7 @@ class Roster:
         self._rows: dict[Member, int] = {}
         self._busy: dict[Member, float] = {}
         self._seconds = 0.0
-        self._excused = False
+        self._warned = False
         crew.on_loss = self._lose
         self._enter()
 
@@ -31,9 +31,9 @@ class Roster:
             rows[host] += sum(map(len, shares[number].pieces))
             self._busy[host] = self._busy.get(host, 0) + result.seconds
             run.backend, run.threads = result.backend, result.threads
-            if result.excuse and not self._excused:
-                self._excused, run._excuse = True, result.excuse
-                warn_eager(result.excuse)
+            if result.fallback_reason and not self._warned:
+                self._warned, run._fallback_reason = True, result.fallback_reason
+                warn_eager(result.fallback_reason)
         self._rows = rows
         run.compile_seconds += max(compiling.values())
         self._seconds += seconds - max(compiling.values())

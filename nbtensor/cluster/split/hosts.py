@@ -18,41 +18,41 @@ from nbtensor.graph.errors import ClusterError
 
 @dataclass(eq=False)
 class Host:
-    """A worker's post. It outlasts the worker, whose successor starts with an empty shelf."""
+    """A place for a worker. One that replaces a lost worker starts with an empty store."""
 
     name: str
     by_name: bool = False  # the graph asks for this name, so no other worker will do
     address: str = ""
-    actor: Any = None  # the future of its shelf
-    started: bool = False  # that shelf has been seen to exist
-    succeeded: int = 0  # the last turn that did
-    knows: set[int] = field(default_factory=set)  # the parts that it has been sent
-    handover: worker_store.Handover | None = None  # from that shelf, if its worker has retired
+    actor: Any = None  # the future of its store
+    started: bool = False  # that store has been seen to exist
+    succeeded: int = 0  # the last transaction that did
+    known_parts: set[int] = field(default_factory=set)  # the parts that it has been sent
+    handover: worker_store.Handover | None = None  # from that store, if its worker has retired
 
     @property
-    def is_bare(self) -> bool:
-        """Its shelf has gone, though a new worker may have the same address."""
+    def has_lost_store(self) -> bool:
+        """Its store has gone, though a new worker may have the same address."""
         return self.started and self.actor.status != "finished"
 
 
-_BY_SHELF: WeakValueDictionary[str, Host] = WeakValueDictionary()
+_BY_STORE: WeakValueDictionary[str, Host] = WeakValueDictionary()
 
 
 async def _fetch_handover(event: tuple[float, dict[str, str]]) -> None:
-    """Dask calls it, on the client's event loop, for each shelf of a worker that is closing."""
-    key = event[1]["shelf"]
-    if (host := _BY_SHELF.get(key)) is None:  # another client's
+    """Dask calls it, on the client's event loop, for each store of a worker that is closing."""
+    key = event[1]["store"]
+    if (host := _BY_STORE.get(key)) is None:  # another client's
         return
     with suppress(Exception):  # the worker was killed first, which the next run will notice
         client, address = host.actor.client, host.address
         line = await connection.line_to(client, address)
         reply = await line.actor_execute(function="hand_over", actor=key, args=[host.succeeded])
-        if key in _BY_SHELF:
+        if key in _BY_STORE:
             host.handover = reply["result"]
         await client.run(worker_store.clear, [key], workers=[address])  # only now may it go
 
 
-class Gone(Exception):
+class WorkerLost(Exception):
     def __init__(self, *hosts: Host) -> None:
         self.hosts = hosts
 
@@ -75,38 +75,40 @@ class Hosts:
             self._chosen[worker] = host
         return None if worker is None else self._chosen[worker]
 
-    def staff(self, hosts: Collection[Host]) -> None:
-        """See that each has a worker with a shelf. Usually there is nothing to do."""
+    def start_stores(self, hosts: Collection[Host]) -> None:
+        """See that each has a worker with a store. Usually there is nothing to do."""
         for host in hosts:
             if host.actor is None:
                 host.address, host.name = self._find(host)
                 connection.shield_workers(self.client)
-                key = new_key("shelf")
+                key = new_key("store")
                 where = {"workers": [host.address], "key": key}
-                host.actor = self.client.submit(worker_store.Shelf, key, actor=True, **where)
-                _BY_SHELF[key] = host
+                host.actor = self.client.submit(worker_store.WorkerStore, key, actor=True, **where)
+                _BY_STORE[key] = host
         for host in hosts:
             if not host.started:
-                connection.wait_until(self.client, host.actor.done, lambda: self._look(hosts))
+                connection.wait_until(
+                    self.client, host.actor.done, lambda: self._check_alive(hosts)
+                )
                 host.started = host.actor.status != "error"
             if host.actor.status != "finished":
-                self._look(hosts)
+                self._check_alive(hosts)
                 raise connection.cannot_start(self.client, host.actor, host.name)
 
     def wait(self, hosts: Collection[Host], work: Callable[[], Awaitable[Any]]) -> Any:
         """The result of `await work()`, unless one of these hosts is lost first."""
         try:
-            return connection.wait_for(self.client, work, lambda: self._look(hosts))
-        except (Gone, ClusterError):
+            return connection.wait_for(self.client, work, lambda: self._check_alive(hosts))
+        except (WorkerLost, ClusterError):
             raise
         except (Exception, asyncio.CancelledError):
-            self._look(hosts)  # a loss shows itself in many ways
+            self._check_alive(hosts)  # a loss shows itself in many ways
             raise
 
-    def vacate(self, host: Host) -> None:
-        del _BY_SHELF[host.actor.key]
+    def release_store(self, host: Host) -> None:
+        del _BY_STORE[host.actor.key]
         host.actor.release()
-        host.actor, host.started, host.knows, host.handover = None, False, set(), None
+        host.actor, host.started, host.known_parts, host.handover = None, False, set(), None
 
     def close(self) -> None:
         actors = [host.actor for host in self.all if host.actor is not None]
@@ -120,10 +122,10 @@ class Hosts:
         finally:
             connection.release(self.client, actors)
 
-    def _look(self, hosts: Iterable[Host]) -> None:
+    def _check_alive(self, hosts: Iterable[Host]) -> None:
         listed = connection.addresses(self.client)
-        if gone := [host for host in hosts if host.address not in listed or host.is_bare]:
-            raise Gone(*gone)
+        if gone := [host for host in hosts if host.address not in listed or host.has_lost_store]:
+            raise WorkerLost(*gone)
 
     def _name(self, worker: Worker) -> str:
         if isinstance(worker, int) and worker < len(self._numbered):

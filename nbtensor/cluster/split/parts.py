@@ -10,9 +10,9 @@ from nbtensor.graph.op import Kind
 from nbtensor.graph.walk import ancestry
 from nbtensor.ops.logic import copy
 from nbtensor.ops.sources import constant, pick
-from nbtensor.static.plans import Plan, Work
+from nbtensor.static.plans import RunPlan, Work
 
-Place = Hashable  # None is the client
+Location = Hashable  # None is the client
 _LIGHT = (Kind.SOURCE, Kind.ELEMENTWISE, Kind.MOVEMENT)
 
 
@@ -34,7 +34,7 @@ class Part:
         return [*self.gives, *self.writes, *self.checks]
 
 
-class Cut:
+class Partition:
     """The parts of one run.
 
     Attributes:
@@ -42,7 +42,7 @@ class Cut:
         results: The plan's results, with the part that gives each; None if the client has it.
     """
 
-    def __init__(self, plan: Plan, work: Work, place_of: Callable[[Node], Place]) -> None:
+    def __init__(self, plan: RunPlan, work: Work, place_of: Callable[[Node], Location]) -> None:
         self._variables = dict(zip(work.inputs[len(plan.fed) :], plan.reads, strict=True))
         results = work.outputs[: len(plan.results)]
         checks = work.outputs[len(results) : len(results) + len(plan.checks)]
@@ -54,13 +54,13 @@ class Cut:
         }
         nodes = ancestry([*results, *checks, *writes])
         origin, fed = work.origin | writes, set(work.inputs[: len(plan.fed)])
-        self._places: dict[Node, Place] = {}
+        self._places: dict[Node, Location] = {}
         for node in nodes:
             self._places[node] = None if node in fed else place_of(origin[node])
             if node.op is pick:
                 self._places[node] = self._places[node.inputs[0]]
-        self._at_hand = fed | {n for n in self._variables if self._places.get(n) is None}
-        self._part_of = self._share_out(nodes, {*results, *checks, *writes})
+        self._on_client = fed | {n for n in self._variables if self._places.get(n) is None}
+        self._part_of = self._assign_parts(nodes, {*results, *checks, *writes})
         for node, part in self._part_of.items():
             if node in self._variables:
                 part.reads[node] = self._variables[node]
@@ -78,7 +78,7 @@ class Cut:
 
     def _bring(self, node: Node, part: Part) -> None:
         giver = self._part_of.get(node)
-        if node in self._at_hand:
+        if node in self._on_client:
             part.takes[node] = None
         elif node in self._variables and self._places[node] == part.place:
             part.reads[node] = self._variables[node]
@@ -86,7 +86,7 @@ class Cut:
             part.takes[node] = giver
             giver.gives.setdefault(node, set()).add(part.place)
 
-    def _share_out(self, nodes: Sequence[Node], ends: Collection[Node]) -> dict[Node, Part]:
+    def _assign_parts(self, nodes: Sequence[Node], ends: Collection[Node]) -> dict[Node, Part]:
         """A part is what one place does in one round, and a transfer takes a round.
 
         Heavy nodes run as early as they can, so that places work side by side. Light ones wait
@@ -102,9 +102,9 @@ class Cut:
                 if source.op is not constant and (crosses or source not in self._variables):
                     earliest[node] = max(earliest[node], earliest[maker] + crosses)
                     readers[maker].append(node)
-        needed = {_maker(node) for node in (*ends, *readers)} - self._at_hand
+        needed = {_maker(node) for node in (*ends, *readers)} - self._on_client
         rounds: dict[Node, int] = {}
-        parts: dict[Place, dict[int, Part]] = defaultdict(dict)
+        parts: dict[Location, dict[int, Part]] = defaultdict(dict)
         for node in sorted(needed, key=lambda n: (earliest[n], n.number), reverse=True):
             own, first = parts[places[node]], earliest[node]
             limits = [rounds[r] - (places[r] != places[node]) for r in readers.get(node, ())]

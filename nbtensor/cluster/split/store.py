@@ -10,17 +10,17 @@ import numpy as np
 
 from nbtensor.cluster import connection
 from nbtensor.cluster.split import worker_store
-from nbtensor.cluster.split.hosts import Gone, Host, Hosts
-from nbtensor.cluster.split.running import SplitRun
-from nbtensor.cluster.split.tasks import Errand
+from nbtensor.cluster.split.executor import SplitExecutor
+from nbtensor.cluster.split.hosts import Host, Hosts, WorkerLost
+from nbtensor.cluster.split.transactions import Transaction
 from nbtensor.compiler.interrupts import interrupts_deferred
 from nbtensor.graph.devices import CPU, Array, move
 from nbtensor.graph.errors import ClusterError
 from nbtensor.graph.node import Node
 from nbtensor.static.contents import Contents
-from nbtensor.static.executor import Compiling, Run
-from nbtensor.static.plans import Plan, Work
-from nbtensor.static.variables import Store
+from nbtensor.static.executor import Compiling, Executor
+from nbtensor.static.plans import RunPlan, Work
+from nbtensor.static.variables import VariableStore
 from nbtensor.training.logs import log
 
 _T = TypeVar("_T")
@@ -28,17 +28,17 @@ _MOST_TRIES = 3
 _MOST_NAMES = 6
 
 
-class SplitStore(Store):
+class SplitStore(VariableStore):
     """`buffers` has only the variables that were placed on no worker."""
 
     def __init__(self, contents: Contents, seed: int | None, cluster: Any) -> None:
         super().__init__(contents, seed)
         self._hosts = Hosts(connection.checked_client(cluster, "Session"))
-        self._turns = itertools.count(1)
-        self._runs: WeakSet[SplitRun] = WeakSet()
+        self._transactions = itertools.count(1)
+        self._runs: WeakSet[SplitExecutor] = WeakSet()
         self._placed: dict[Node, Host] = {}
         self._untouched: set[Node] = set()  # they still equal what the graph itself holds
-        self._owed: dict[Node, Array] = {}  # their worker has gone, and the client has the values
+        self._to_restore: dict[Node, Array] = {}  # their worker has gone; the client has them
         self._lost: dict[Node, str] = {}  # the others that went with a worker, with its name
         for worker in dict.fromkeys(contents.placement.workers.values()):
             self._hosts.of(worker)  # a worker that is not there is refused at once
@@ -47,16 +47,20 @@ class SplitStore(Store):
         nodes = list(nodes)
 
         def shares() -> dict[Host, list[Node]]:
-            return self._by_host(node for node in nodes if node not in self._owed)
+            return self._by_host(node for node in nodes if node not in self._to_restore)
 
-        def get(errand: Errand) -> list[worker_store.Load]:
+        def get(transaction: Transaction) -> list[worker_store.Payload]:
             asked = {host: [node.number for node in share] for host, share in shares().items()}
-            return errand.gather(
-                [errand.submit(h, worker_store.get, ns) for h, ns in asked.items()]
+            return transaction.gather(
+                [transaction.submit(h, worker_store.get, ns) for h, ns in asked.items()]
             )
 
-        found = {n: x for load in self._try(shares, nodes, get) for n, x in load.values.items()}
-        found |= {n.number: np.asarray(move(x, CPU), n.dtype) for n, x in self._owed.items()}
+        found = {
+            n: x
+            for payload in self._with_retries(shares, nodes, get)
+            for n, x in payload.values.items()
+        }
+        found |= {n.number: np.asarray(move(x, CPU), n.dtype) for n, x in self._to_restore.items()}
         return {
             node: move(found[node.number], node.device)
             if node in self._placed
@@ -67,13 +71,15 @@ class SplitStore(Store):
     def write(self, values: Mapping[Node, Array]) -> None:
         own = {node: value for node, value in values.items() if node not in self._placed}
         shares = self._by_host(values)
-        self._try(lambda: shares, (), _putting(shares, values), lambda _: self._wrote(values, own))
+        self._with_retries(
+            lambda: shares, (), _write_action(shares, values), lambda _: self._wrote(values, own)
+        )
 
-    def prepare(self, plan: Plan, work: Work, compiling: Compiling) -> Run:
+    def prepare(self, plan: RunPlan, work: Work, compiling: Compiling) -> Executor:
         inner = set(plan.nodes).difference(plan.fed)
         if not any(map(self._host_of, inner)):
             return super().prepare(plan, work, compiling)
-        run = SplitRun(plan, work, self._host_of, compiling, self._perform)
+        run = SplitExecutor(plan, work, self._host_of, compiling, self._perform)
         if not run.hosts:  # such as a group of nothing
             return super().prepare(plan, work, compiling)
         self._runs.add(run)
@@ -81,7 +87,7 @@ class SplitStore(Store):
 
     def close(self) -> None:
         super().close()
-        self._owed = {}
+        self._to_restore = {}
         self._hosts.close()
 
     def _host_of(self, node: Node) -> Host | None:
@@ -105,22 +111,22 @@ class SplitStore(Store):
         super().write(own)
         for node in nodes:
             self._untouched.discard(node)
-            self._owed.pop(node, None)
+            self._to_restore.pop(node, None)
             self._lost.pop(node, None)
 
-    def _perform(self, run: SplitRun, feeds: Sequence[Array]) -> list[Array]:
+    def _perform(self, run: SplitExecutor, feeds: Sequence[Array]) -> list[Array]:
         def keep(outcome: tuple[list[Array], worker_store.Values]) -> None:
             new, writes = outcome[1], run.plan.writes
             self._wrote(writes, {node: new[node.number] for node in writes if node.number in new})
 
         attempt = partial(run.attempt, feeds=feeds, buffers=self.buffers)
-        return self._try(lambda: run.hosts, run.plan.reads, attempt, keep)[0]
+        return self._with_retries(lambda: run.hosts, run.plan.reads, attempt, keep)[0]
 
-    def _try(
+    def _with_retries(
         self,
         needed: Callable[[], Collection[Host]],
         reads: Collection[Node],
-        act: Callable[[Errand], _T],
+        act: Callable[[Transaction], _T],
         keep: Callable[[_T], None] = lambda outcome: None,
     ) -> _T:
         """Do something with these hosts, again if one goes, unless `reads` are lost with it."""
@@ -130,47 +136,47 @@ class SplitStore(Store):
             if tries == _MOST_TRIES:
                 break
             try:
-                self._hosts.staff(hosts := needed())
-                if owed := {n: x for n, x in self._owed.items() if self._placed[n] in hosts}:
-                    self._once(hosts, _putting(self._by_host(owed), owed), lambda _: None)
-                    self._owed = {n: x for n, x in self._owed.items() if n not in owed}
-                return self._once(hosts, act, keep)
-            except Gone as gone:
+                self._hosts.start_stores(hosts := needed())
+                if owed := {n: x for n, x in self._to_restore.items() if self._placed[n] in hosts}:
+                    self._transact(hosts, _write_action(self._by_host(owed), owed), lambda _: None)
+                    self._to_restore = {n: x for n, x in self._to_restore.items() if n not in owed}
+                return self._transact(hosts, act, keep)
+            except WorkerLost as gone:
                 for host in gone.hosts:
-                    self._bury(host)
+                    self._handle_loss(host)
         raise ClusterError(
             f"A worker was lost in each of {_MOST_TRIES} tries, and no variable has changed. "
             "The run may use more memory than a worker has: look at client.get_worker_logs()."
         )
 
-    def _once(
-        self, hosts: Collection[Host], act: Callable[[Errand], _T], keep: Callable[[_T], None]
+    def _transact(
+        self, hosts: Collection[Host], act: Callable[[Transaction], _T], keep: Callable[[_T], None]
     ) -> _T:
         parts = frozenset(number for run in self._runs for number in run.numbers.values())
         for host in hosts:
-            host.knows &= parts
-        errand = Errand(self._hosts, hosts, next(self._turns), parts)
+            host.known_parts &= parts
+        transaction = Transaction(self._hosts, hosts, next(self._transactions), parts)
         try:
-            outcome = act(errand)
+            outcome = act(transaction)
             with interrupts_deferred():
-                errand.commit()
+                transaction.commit()
                 keep(outcome)
             return outcome
         finally:
-            errand.abandon()
+            transaction.abandon()
 
-    def _bury(self, host: Host) -> None:
+    def _handle_loss(self, host: Host) -> None:
         with interrupts_deferred():
             handover = host.handover
             handed = handover.values(host.succeeded) if handover else {}
             for node in [node for node, holder in self._placed.items() if holder is host]:
                 if node.number in handed:
-                    self._owed[node] = handed[node.number]
+                    self._to_restore[node] = handed[node.number]
                 elif node in self._untouched:
-                    self._owed[node] = self._contents.variables[node].initial
-                elif node not in self._owed:
+                    self._to_restore[node] = self._contents.variables[node].initial
+                elif node not in self._to_restore:
                     self._lost[node] = host.name
-            self._hosts.vacate(host)
+            self._hosts.release_store(host)
         if handover is None:
             log.warning("nbtensor: worker %s is lost.", host.name)
 
@@ -184,19 +190,19 @@ class SplitStore(Store):
         )
 
 
-def _putting(
+def _write_action(
     shares: Mapping[Host, list[Node]], values: Mapping[Node, Array]
-) -> Callable[[Errand], object]:
-    def put(errand: Errand) -> object:
+) -> Callable[[Transaction], object]:
+    def put(transaction: Transaction) -> object:
         futures = []
         for host, nodes in shares.items():
-            load = worker_store.Load(
+            payload = worker_store.Payload(
                 {n.number: np.asarray(move(values[n], CPU), n.dtype) for n in nodes}
             )
-            sent = errand.send(host, load, load.__sizeof__())
+            sent = transaction.send(host, payload, payload.__sizeof__())
             futures.append(
-                errand.submit(host, worker_store.put, [node.device for node in nodes], sent)
+                transaction.submit(host, worker_store.put, [node.device for node in nodes], sent)
             )
-        return errand.gather(futures)
+        return transaction.gather(futures)
 
     return put

@@ -1,6 +1,6 @@
 """The worker's side: a session's variables and compiled parts, and the tasks that use them.
 
-A task only sets new values aside. They take effect when a later task brings word that the whole
+A task leaves its new values pending. They take effect when a later task reports that the whole
 run succeeded, so a run that fails anywhere changes nothing anywhere.
 """
 
@@ -18,23 +18,23 @@ from nbtensor.cluster.sending import portable
 from nbtensor.cluster.split.packing import unpacked
 from nbtensor.graph.devices import CPU, Array, Device, copied, device_of, move, using
 from nbtensor.graph.node import Node
-from nbtensor.static.executor import Compiling, LocalRun
+from nbtensor.static.executor import Compiling, LocalExecutor
 
 Values = dict[int, Array]  # by the client's number for the node
 
-SHELVES: "WeakValueDictionary[str, Shelf]" = WeakValueDictionary()
+STORES: "WeakValueDictionary[str, WorkerStore]" = WeakValueDictionary()
 RETIRING = "nbtensor-retiring"  # Dask's topic on which a closing worker calls for its clients
 _HANDOVER_SECONDS = 60.0
 
 
 class Failure(NamedTuple):
-    error: Exception | None  # None if the worker no longer has the session's shelf
-    shelf: str
+    error: Exception | None  # None if the worker no longer has the session's store
+    store: str
     node: int | None = None  # the op that raised it
 
 
 @dataclass
-class Load:
+class Payload:
     """What a task gives. A failure is a value too, or Dask would log a user's slip as a crash."""
 
     values: Values = field(default_factory=dict)
@@ -46,17 +46,17 @@ class Load:
 
 
 @dataclass
-class Turn:
+class Ticket:
     """What each task is told."""
 
-    shelf: str
+    store: str
     number: int
-    succeeded: int  # the last turn on this shelf that did
+    succeeded: int  # the last transaction on this store that did
     parts: frozenset[int]  # that the session still keeps ready
 
 
 @dataclass
-class Recipe:
+class PartMessage:
     """A part, as a worker is told it once."""
 
     nodes: bytes
@@ -68,46 +68,51 @@ class Recipe:
     compiling: Compiling
 
 
-class Routine:
+class LoadedPart:
     """A part that is ready to run, on a worker or on the client."""
 
-    def __init__(self, recipe: Recipe, variables: Mapping[int, Array]) -> None:
-        work, rows = unpacked(recipe.nodes)
+    def __init__(self, message: PartMessage, variables: Mapping[int, Array]) -> None:
+        work, rows = unpacked(message.nodes)
 
         def note(error: Exception, node: Node) -> None:
-            vars(error)["nbtensor_node"] = recipe.numbers[rows[node]]
+            vars(error)["nbtensor_node"] = message.numbers[rows[node]]
 
-        self._recipe, self._inputs = recipe, work.inputs
-        reads, count = [variables[n] for n in recipe.reads], len(recipe.gives) + len(recipe.writes)
-        self._run = LocalRun(work, reads, [], count, recipe.compiling, note)
+        self._message, self._inputs = message, work.inputs
+        reads, count = (
+            [variables[n] for n in message.reads],
+            len(message.gives) + len(message.writes),
+        )
+        self._run = LocalExecutor(work, reads, [], count, message.compiling, note)
 
-    def __call__(self, loads: Collection[Load], shelf: str) -> tuple[Load, Values]:
+    def __call__(self, payloads: Collection[Payload], store: str) -> tuple[Payload, Values]:
         """What it gives, and the new values of its variables."""
-        recipe = self._recipe
-        known = {number: array for load in loads for number, array in load.values.items()}
-        pairs = zip(recipe.takes, self._inputs, strict=False)
+        message = self._message
+        known = {number: array for payload in payloads for number, array in payload.values.items()}
+        pairs = zip(message.takes, self._inputs, strict=False)
         try:
             made = self._run([move(known[number], node.device) for number, node in pairs])
         except Exception as error:
-            return Load(failure=Failure(error, shelf, vars(error).pop("nbtensor_node", None))), {}
-        given = {n: move(x, CPU) for n, x in zip(recipe.gives, made, strict=False)}
-        backends = frozenset({self._run.backend}).union(*(load.backends for load in loads))
-        return Load(given, backends), dict(zip(recipe.writes, made[len(given) :], strict=True))
+            return Payload(
+                failure=Failure(error, store, vars(error).pop("nbtensor_node", None))
+            ), {}
+        given = {n: move(x, CPU) for n, x in zip(message.gives, made, strict=False)}
+        backends = frozenset({self._run.backend}).union(*(payload.backends for payload in payloads))
+        return Payload(given, backends), dict(zip(message.writes, made[len(given) :], strict=True))
 
 
 @dataclass
 class Handover:
-    """What a shelf had when its worker closed."""
+    """What a store had when its worker closed."""
 
-    aside: Values
-    turn: int
+    pending: Values
+    transaction: int
     variables: Values
 
     def values(self, succeeded: int) -> Values:
-        return self.variables | self.aside if self.turn == succeeded else self.variables
+        return self.variables | self.pending if self.transaction == succeeded else self.variables
 
 
-class Shelf:
+class WorkerStore:
     """It is a Dask actor, which is never spilled or copied, and goes when its client does."""
 
     def __init__(self, key: str) -> None:
@@ -118,32 +123,38 @@ class Shelf:
         plugins.setdefault(RETIRING, _Retirement())
         self.retired = False
         self.variables: Values = {}
-        self.routines: dict[int, Routine] = {}
-        self.aside: Values = {}
-        self.turn = 0
+        self.parts: dict[int, LoadedPart] = {}
+        self.pending: Values = {}
+        self.transaction = 0
         self.lock = threading.Lock()
-        SHELVES[key] = self
+        STORES[key] = self
 
-    def begin(self, turn: Turn) -> None:
-        if self.turn == turn.succeeded:
-            for number, value in self.aside.items():
+    def begin(self, ticket: Ticket) -> None:
+        if self.transaction == ticket.succeeded:
+            for number, value in self.pending.items():
                 if number not in self.variables:
                     self.variables[number] = value
                 else:  # in place, as compiled code knows the address
                     with using(device_of(value)):
                         self.variables[number][...] = value
-        self.turn = turn.number  # in this order, for `hand_over`
-        self.aside = {}
-        self.routines = {n: routine for n, routine in self.routines.items() if n in turn.parts}
+        self.transaction = ticket.number  # in this order, for `hand_over`
+        self.pending = {}
+        self.parts = {n: part for n, part in self.parts.items() if n in ticket.parts}
 
     async def hand_over(self, succeeded: int) -> Handover:
         """It runs on the event loop, and does not wait for a part, which can no longer succeed."""
         self.retired = True
-        aside, turn, variables = self.aside.copy(), self.turn, self.variables.copy()
-        if turn == succeeded:  # time is short, so nothing travels twice
-            aside, variables = {}, variables | aside
-        aside, variables = ({n: move(x, CPU) for n, x in xs.items()} for xs in (aside, variables))
-        return Handover(aside, turn, variables)
+        pending, transaction, variables = (
+            self.pending.copy(),
+            self.transaction,
+            self.variables.copy(),
+        )
+        if transaction == succeeded:  # time is short, so nothing travels twice
+            pending, variables = {}, variables | pending
+        pending, variables = (
+            {n: move(x, CPU) for n, x in xs.items()} for xs in (pending, variables)
+        )
+        return Handover(pending, transaction, variables)
 
 
 class _Retirement:
@@ -151,66 +162,72 @@ class _Retirement:
 
     async def teardown(self, worker: Any) -> None:
         def keys() -> list[str]:
-            return [key for key, shelf in list(SHELVES.items()) if shelf.worker is worker]
+            return [key for key, store in list(STORES.items()) if store.worker is worker]
 
         for key in keys():
-            worker.log_event(RETIRING, {"shelf": key})
+            worker.log_event(RETIRING, {"store": key})
         deadline = time.monotonic() + _HANDOVER_SECONDS
         while keys() and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
 
 
-def compute(turn: Turn, part: int, recipe: Recipe | None, *loads: Load) -> Load:
-    def act(shelf: Shelf) -> Load:
-        if recipe is not None and part not in shelf.routines:
-            shelf.routines[part] = Routine(recipe, shelf.variables)
-        load, new = shelf.routines[part](loads, turn.shelf)
-        shelf.aside |= new
-        return load
+def compute(ticket: Ticket, part: int, message: PartMessage | None, *payloads: Payload) -> Payload:
+    def act(store: WorkerStore) -> Payload:
+        if message is not None and part not in store.parts:
+            store.parts[part] = LoadedPart(message, store.variables)
+        payload, new = store.parts[part](payloads, ticket.store)
+        store.pending |= new
+        return payload
 
-    return next((Load(failure=x.failure) for x in loads if x.failure), None) or _at(turn, act)
-
-
-def put(turn: Turn, devices: list[Device], load: Load) -> Load:
-    def act(shelf: Shelf) -> Load:
-        for (number, value), device in zip(load.values.items(), devices, strict=True):
-            shelf.aside[number] = move(np.array(value, order="C"), device)
-        return Load()
-
-    return _at(turn, act)
-
-
-def get(turn: Turn, numbers: list[int]) -> Load:
-    return _at(
-        turn, lambda shelf: Load({n: move(copied(shelf.variables[n]), CPU) for n in numbers})
+    return next((Payload(failure=x.failure) for x in payloads if x.failure), None) or _at(
+        ticket, act
     )
 
 
-def select(load: Load, numbers: list[int]) -> Load:
+def put(ticket: Ticket, devices: list[Device], payload: Payload) -> Payload:
+    def act(store: WorkerStore) -> Payload:
+        for (number, value), device in zip(payload.values.items(), devices, strict=True):
+            store.pending[number] = move(np.array(value, order="C"), device)
+        return Payload()
+
+    return _at(ticket, act)
+
+
+def get(ticket: Ticket, numbers: list[int]) -> Payload:
+    return _at(
+        ticket, lambda store: Payload({n: move(copied(store.variables[n]), CPU) for n in numbers})
+    )
+
+
+def select(payload: Payload, numbers: list[int]) -> Payload:
     """Only these values need to travel."""
-    return load if load.failure else replace(load, values={n: load.values[n] for n in numbers})
+    return (
+        payload
+        if payload.failure
+        else replace(payload, values={n: payload.values[n] for n in numbers})
+    )
 
 
 def clear(keys: Collection[str]) -> None:
     for key in keys:
-        if (shelf := SHELVES.pop(key, None)) is not None:
-            shelf.variables, shelf.routines, shelf.aside = {}, {}, {}
+        if (store := STORES.pop(key, None)) is not None:
+            store.variables, store.parts, store.pending = {}, {}, {}
 
 
-def _at(turn: Turn, act: Callable[[Shelf], Load]) -> Load:
-    if (shelf := SHELVES.get(turn.shelf)) is None:
-        return Load(failure=Failure(None, turn.shelf))
-    with shelf.lock:
-        if turn.number < shelf.turn:  # left over from an interrupted run, so nobody is waiting
-            return Load(failure=Failure(None, turn.shelf))
-        if turn.number > shelf.turn:
-            shelf.begin(turn)
+def _at(ticket: Ticket, act: Callable[[WorkerStore], Payload]) -> Payload:
+    if (store := STORES.get(ticket.store)) is None:
+        return Payload(failure=Failure(None, ticket.store))
+    with store.lock:
+        if ticket.number < store.transaction:  # left over from an interrupted run
+            return Payload(failure=Failure(None, ticket.store))
+        if ticket.number > store.transaction:
+            store.begin(ticket)
         try:
-            load = act(shelf)
+            payload = act(store)
         except Exception as error:
-            load = Load(failure=Failure(error, turn.shelf))
-    if shelf.retired:
-        return Load(failure=Failure(None, turn.shelf))
-    if load.failure is not None and load.failure.error is not None:
-        load.failure = load.failure._replace(error=portable(load.failure.error))
-    return load
+            payload = Payload(failure=Failure(error, ticket.store))
+    if store.retired:
+        return Payload(failure=Failure(None, ticket.store))
+    if payload.failure is not None and payload.failure.error is not None:
+        payload.failure = payload.failure._replace(error=portable(payload.failure.error))
+    return payload

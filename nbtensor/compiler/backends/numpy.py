@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nbtensor.compiler.backends.interface import Routine, check_feeds, room_for_outputs
 from nbtensor.compiler.passes.simplify import simplify
-from nbtensor.compiler.routine import Routine, check_feeds, room_for_outputs
 from nbtensor.graph.devices import Array
 from nbtensor.graph.node import Node
 from nbtensor.graph.walk import ancestry
@@ -27,7 +27,7 @@ class ReplayProgram:
 
 class ReplayRunner:
     def __init__(self, routines: list[Routine]) -> None:
-        self._scripts = [_Script(routine) for routine in routines]
+        self._launches = [_Script(routine) for routine in routines]
         self._state: dict[int, Array] = {}
 
     def load(self, state: Mapping[int, Array]) -> None:
@@ -49,7 +49,7 @@ class ReplayRunner:
         return call
 
     def run(self, number: int, data: Sequence[NDArray[Any]], rows: NDArray[Any]) -> list[Array]:
-        script = self._scripts[number]
+        script = self._launches[number]
         outputs = room_for_outputs(script.routine, check_feeds(script.routine, data, rows))
         for step, chosen in enumerate(rows):
             try:

@@ -2,8 +2,8 @@
 
 import math
 
-from nbtensor.compiler.ir import Blocks, Form, Kernel, buffer_of
-from nbtensor.compiler.machine import Machine
+from nbtensor.compiler.ir import Blocking, Form, Kernel, buffer_of
+from nbtensor.native import Machine
 
 _LARGE = 2**18  # bytes in the two operands of one product
 _FEWEST_ROWS = 48  # among which the cost of copying a panel is shared
@@ -32,7 +32,7 @@ def choose_blocks(kernel: Kernel, machine: Machine) -> None:
     if size <= large or head.dims[rows] < _FEWEST_ROWS or head.dims[axis] < 2 * machine.lanes:
         return
     stretches = math.ceil(depth / longest)
-    kernel.blocks = Blocks(rows, shared, math.ceil(depth / stretches))
+    kernel.blocks = Blocking(rows, shared, math.ceil(depth / stretches))
     if stretches > 1 and (sums := buffer_of(head.target)) not in kernel.stored:
         sums.axis, sums.glued = axis, []
         kernel.stored = kernel.stored | {sums}

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from nbtensor.compiler.backends.interface import Routine
 from nbtensor.compiler.ir import CHECKS, Access, Buffer, Dims, Form, Ramp, Statement, affine
 from nbtensor.compiler.passes.simplify import number_of, simplify
 from nbtensor.compiler.passes.statements import Writer, filled, fresh, ramp
 from nbtensor.compiler.passes.windows import WINDOW_RULES
-from nbtensor.compiler.routine import Routine
 from nbtensor.graph.devices import Array
 from nbtensor.graph.dtypes import DType, float16, float32, float64, int64, uint32
 from nbtensor.graph.node import Node

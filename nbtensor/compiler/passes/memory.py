@@ -13,16 +13,17 @@ from nbtensor.compiler.ir import (
     buffer_of,
     row_major,
 )
-from nbtensor.compiler.machine import Machine
 from nbtensor.compiler.passes.vectors import wanted_axis
+from nbtensor.native import Machine
 
 LINE = 64  # bytes in a cache line
 SLACK = 4 * LINE  # the last vector of a row may read past it, though no one uses those lanes
+_WORTH_BORROWING = 2**15  # bytes. A smaller copy is cheap, and leaves values in the nearest cache.
 
 
 def arrange(setup: list[Kernel], body: list[Kernel]) -> tuple[list[Kernel], list[Kernel]]:
     """Add the kernels that bring operands into the layouts that their readers want."""
-    turned: dict[tuple[Buffer, int], Buffer] = {}
+    transposed: dict[tuple[Buffer, int], Buffer] = {}
     new_setup: list[Kernel] = []
     new_body: list[Kernel] = []
     for kernels, done in ((setup, new_setup), (body, new_body)):
@@ -33,29 +34,29 @@ def arrange(setup: list[Kernel], body: list[Kernel]) -> tuple[list[Kernel], list
                 axis = None if along is None else operand.follows(along)
                 if axis is None or axis == buffer.axis or buffer.rewritten:
                     continue
-                if (buffer, axis) not in turned:
-                    turn = _turn(buffer, axis)
-                    (new_setup if buffer.steady else done).append(turn)
-                    turned[buffer, axis] = buffer_of(turn.head.target)
-                statement.operands[position] = operand._replace(source=turned[buffer, axis])
-            done += _apart(kernel)
+                if (buffer, axis) not in transposed:
+                    transpose = _transposing(buffer, axis)
+                    (new_setup if buffer.steady else done).append(transpose)
+                    transposed[buffer, axis] = buffer_of(transpose.head.target)
+                statement.operands[position] = operand._replace(source=transposed[buffer, axis])
+            done += _split_after_dot(kernel)
     return new_setup, new_body
 
 
-def _turn(buffer: Buffer, axis: int) -> Kernel:
+def _transposing(buffer: Buffer, axis: int) -> Kernel:
     copy = Buffer(buffer.dims, buffer.dtype, steady=buffer.steady, glued=buffer.glued, axis=axis)
     ends = [run[-1] for run in buffer.runs()]
     shape = tuple(map(buffer.length, buffer.runs()))
     at = tuple(
         affine(len(shape), {ends.index(a): 1} if a in ends else {}) for a in range(len(buffer.dims))
     )
-    turn = Statement(
-        Form.TURN, "turn", shape, [Access(buffer, shape, at)], [Access(copy, shape, at)]
+    transpose = Statement(
+        Form.TRANSPOSE, "transpose", shape, [Access(buffer, shape, at)], [Access(copy, shape, at)]
     )
-    return Kernel([turn], {copy}, ends.index(axis))
+    return Kernel([transpose], {copy}, ends.index(axis))
 
 
-def _apart(kernel: Kernel) -> list[Kernel]:
+def _split_after_dot(kernel: Kernel) -> list[Kernel]:
     """Dot products do not come out as whole vectors, so what follows them runs separately."""
     if kernel.dot is None or len(kernel.statements) == 1 or not kernel.dims:
         return [kernel]
@@ -130,3 +131,31 @@ class Arena:
                     strides[axis], count = count, count * dims[axis]
             buffer.strides = tuple(strides[axis] for axis in range(len(dims)))
         buffer.size = -(-count * itemsize // LINE) * LINE + LINE * buffer.borrowed
+
+
+def choose_borrowed(feeds: Sequence[Access], kernels: Sequence[Kernel]) -> None:
+    """Choose the large inputs that kernels read where they lie, without a copy in the arena.
+
+    A feed of several rows is gathered from all over the data, so only single rows qualify.
+    """
+    needs_a_copy = {
+        statement.operands[position].source
+        for kernel in kernels
+        for statement, position in kernel.loads()
+        if statement.form is Form.HOST or _needs_alignment(kernel, statement, position)
+    }
+    for feed in feeds:
+        buffer = buffer_of(feed)
+        large = feed.nbytes >= _WORTH_BORROWING
+        buffer.borrowed = large and feed.shape[0] == 1 and buffer not in needs_a_copy
+
+
+def _needs_alignment(kernel: Kernel, statement: Statement, position: int) -> bool:
+    """Whether a product loads the same vectors again and again.
+
+    NumPy does not start an array on a cache line, so each of those loads could touch two.
+    """
+    operand, along = statement.operands[position], wanted_axis(kernel, statement)
+    if statement.form is not Form.FOLD or kernel.blocks or along is None:
+        return False
+    return operand.varies(along) and not all(map(operand.varies, range(len(kernel.dims))))

@@ -7,7 +7,7 @@ import numpy as np
 
 from nbtensor.capture.fingerprints import frozen_attrs
 from nbtensor.capture.tracing import Trace
-from nbtensor.compiler.routine import Routine
+from nbtensor.compiler.backends.interface import Routine
 from nbtensor.core.modes import Switch
 from nbtensor.core.tensor import Tensor, symbolic
 from nbtensor.graph.node import Node

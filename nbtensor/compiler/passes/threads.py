@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nbtensor.compiler.ir import Access, Buffer, Form, Kernel, affine, buffer_of
-from nbtensor.compiler.machine import Machine
 from nbtensor.compiler.passes.vectors import kernel_cycles
+from nbtensor.native import Machine
 
 MOST_THREADS = 256
 _WORTH_CUTTING = 8_000  # cycles in a piece of a kernel
@@ -24,10 +24,10 @@ _BYTES_A_CYCLE = 16  # that reach a core from outside its own caches
 _BYTES_BETWEEN_CORES = 4  # in a cycle, from a cache of another core
 
 
-class Stage(NamedTuple):
+class ParallelKernel(NamedTuple):
     kernel: Kernel
     pieces: list[Kernel]  # one for each of the first so many threads
-    waits: bool  # all threads must have finished the earlier stages
+    waits: bool  # all threads must have finished the earlier kernels
 
 
 @cache
@@ -49,9 +49,9 @@ def threads_worth_using(kernels: Sequence[Kernel], machine: Machine, most: int) 
     return 1 if hosted else max(1, min(most, int(shareable // _WORTH_A_THREAD)))
 
 
-def share_out(kernels: Sequence[Kernel], machine: Machine, threads: int) -> list[Stage]:
+def parallelize(kernels: Sequence[Kernel], machine: Machine, threads: int) -> list[ParallelKernel]:
     """The buffers must have their places in the arena by now."""
-    stages = []
+    parallel = []
     # What has been read and written since the last wait, and whether by other threads too.
     reads: dict[Buffer, bool] = {}
     writes: dict[Buffer, bool] = {}
@@ -73,8 +73,8 @@ def share_out(kernels: Sequence[Kernel], machine: Machine, threads: int) -> list
         for buffers, seen in ((kernel.reads(), reads), (written, writes)):
             seen.update({buffer: shared or seen.get(buffer, False) for buffer in buffers})
         unchecked |= any(statement.can_fail for statement in kernel.statements)
-        stages.append(Stage(kernel, pieces, waits))
-    return stages
+        parallel.append(ParallelKernel(kernel, pieces, waits))
+    return parallel
 
 
 def _clash(buffers: Sequence[Buffer], earlier: dict[Buffer, bool], shared: bool) -> bool:
@@ -111,7 +111,7 @@ def _cut(
 
     def length(axis: int) -> int:
         """Of a piece. One that ends inside a vector would store over the start of the next."""
-        vectors = axis == kernel.axis or kernel.head.form is Form.TURN
+        vectors = axis == kernel.axis or kernel.head.form is Form.TRANSPOSE
         unit = machine.lanes if vectors else 1
         return min(math.ceil(kernel.dims[axis] / unit / parts) * unit, kernel.dims[axis])
 

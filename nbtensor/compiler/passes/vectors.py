@@ -1,8 +1,8 @@
 """Choosing the axis along which each kernel's vectors run, and with it each buffer's layout.
 
 Vectors along a layer of 20 units waste 12 of 32 lanes; along the batch they waste none. But a
-kernel must then find its operands laid out that way, or have them turned first. All this is given
-a rough cost in cycles, and the kernels take turns at improving their choice until none can.
+kernel must then find its operands laid out that way, or have them transposed first. All this is
+given a rough cost in cycles, and the kernels take turns at improving their choice until none can.
 """
 
 import math
@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from nbtensor.compiler.ir import Access, Buffer, Form, Kernel, Statement, buffer_of
-from nbtensor.compiler.machine import Machine
+from nbtensor.native import Machine
 
 # Cycles for one vector, where it is more than half a cycle.
 _SLOW = {"divide": 5, "sqrt": 8, "uniform": 8, "exp": 7, "log": 12, "log1p": 16, "tanh": 9}
@@ -82,13 +82,13 @@ def _choices(kernel: Kernel, often: float, machine: Machine) -> Iterator[_Choice
             reads: list[tuple[Buffer, int, float]] = []
             writes: list[tuple[Buffer, int, float]] = []
             used = [(s.operands[place], wanted_axis(kernel, s), reads) for s, place in loads]
-            for access, along, wishes in used + [(target, axis, writes) for target in stores]:
+            for access, along, preferences in used + [(target, axis, writes) for target in stores]:
                 if along is not None and access.varies(along):
                     slowly = _LANE_BY_LANE * _elements(access)
                     if (source_axis := access.follows(along)) is None:
                         cycles += slowly
                     elif len(buffer_of(access).dims) > 1:
-                        wishes.append((buffer_of(access), source_axis, often * slowly))
+                        preferences.append((buffer_of(access), source_axis, often * slowly))
             yield _Choice(axis, dot, often * cycles, reads, writes)
 
 
@@ -136,19 +136,19 @@ class _Search:
         while any([self._reconsider(kernel) for kernel in waiting]):  # noqa: C419
             waiting.reverse()
         buffers = dict.fromkeys((*self._reads, *self._writes))
-        return sum(c.cycles for c in self.chosen.values()) + sum(map(self._friction, buffers))
+        return sum(c.cycles for c in self.chosen.values()) + sum(map(self._layout_cost, buffers))
 
     def axis_of(self, buffer: Buffer) -> int | None:
         """A buffer is laid out for those who write it, or failing that for those who read it."""
         if not buffer.dense:
-            for wishes in (self._writes.get(buffer), self._reads.get(buffer)):
-                if wishes and max(wishes.values()) > 1e-6:
-                    return max(wishes, key=wishes.__getitem__)
+            for preferences in (self._writes.get(buffer), self._reads.get(buffer)):
+                if preferences and max(preferences.values()) > 1e-6:
+                    return max(preferences, key=preferences.__getitem__)
         return buffer.last_axis()
 
     def _count(self, choice: _Choice, sign: int) -> None:
-        for wishes, totals in ((choice.reads, self._reads), (choice.writes, self._writes)):
-            for buffer, axis, slowly in wishes:
+        for preferences, totals in ((choice.reads, self._reads), (choice.writes, self._writes)):
+            for buffer, axis, slowly in preferences:
                 totals[buffer][axis] += sign * slowly
 
     def _reconsider(self, kernel: Kernel) -> bool:
@@ -157,7 +157,7 @@ class _Search:
 
         def cycles(choice: _Choice) -> float:
             self._count(choice, 1)
-            total = choice.cycles + sum(map(self._friction, touched))
+            total = choice.cycles + sum(map(self._layout_cost, touched))
             self._count(choice, -1)
             return total - 1e-3 * (choice is present)
 
@@ -166,7 +166,7 @@ class _Search:
         self._count(self.chosen[kernel], 1)
         return self.chosen[kernel] is not present
 
-    def _friction(self, buffer: Buffer) -> float:
+    def _layout_cost(self, buffer: Buffer) -> float:
         """The cycles lost by those who want this buffer laid out another way."""
         if buffer.steady:
             return 0.0
@@ -174,11 +174,11 @@ class _Search:
         lost = sum(slowly for axis, slowly in self._writes[buffer].items() if axis != own)
         for axis, slowly in self._reads[buffer].items():
             if axis != own and own is not None:
-                lost += min(slowly, turning_cycles(buffer, own, axis, self._machine))
+                lost += min(slowly, transposing_cycles(buffer, own, axis, self._machine))
         return lost
 
 
-def turning_cycles(buffer: Buffer, old: int, new: int, machine: Machine) -> float:
+def transposing_cycles(buffer: Buffer, old: int, new: int, machine: Machine) -> float:
     """To copy a buffer that lies along axis `old` into one that lies along `new`."""
     if buffer.rewritten:
         return math.inf

@@ -4,6 +4,5 @@ plan         the kernels, the layout of the arena, and what cannot be compiled
 products     finds the folds that are plain matrix products, for cuBLAS
 expressions  the elementwise ops in C++
 kernels      one kernel as one function
-module       a whole program, and the launches that make up a step
-program      compiles and launches it through CuPy
+program      a whole program and the launches that make up a step, run through CuPy
 """

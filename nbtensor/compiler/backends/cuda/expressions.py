@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.compiler.ir import CHECKS, Number
+from nbtensor.compiler.ir import CHECKS, Scalar
 from nbtensor.graph.dtypes import DType, float32, uint64
 from nbtensor.ops.random import GOLDEN, MIX32, MIX64
 
@@ -103,7 +103,7 @@ def c_type(dtype: DType) -> str:
     return _TYPES[dtype.name]
 
 
-def literal(number: Number) -> str:
+def literal(number: Scalar) -> str:
     dtype, value = number.dtype, number.value
     if dtype.itemsize == 16:
         low, high = np.frombuffer(number.bits, uint64)
@@ -140,7 +140,7 @@ def expression(name: str, operands: Sequence[str], takes: DType, gives: DType) -
         text = _uniform(*operands, dtype=gives)
     elif rule := _rule(name, takes):
         unsigned = "u64" if takes.itemsize == 8 else "unsigned"
-        infinity = literal(Number.of(math.inf, takes)) if takes.kind == "f" else ""
+        infinity = literal(Scalar.of(math.inf, takes)) if takes.kind == "f" else ""
         text = rule.format(*operands, f=suffix, u=unsigned, t=c_type(takes), inf=infinity)
     else:
         text = f"{_LIBRARY[name]}{suffix}({', '.join(operands)})"

@@ -11,7 +11,7 @@ from nbtensor.compiler.ir import (
     Buffer,
     Form,
     Kernel,
-    Number,
+    Scalar,
     Statement,
     buffer_of,
     neutral,
@@ -29,7 +29,7 @@ _ATOMIC = {"float32": "float", "float64": "double", "int32": "unsigned", "uint32
 _ATOMIC |= {"int64": "u64", "uint64": "u64"}
 
 
-class KernelWriter:
+class CudaKernelWriter:
     """The function takes the arena, and the offset of each place in it that it uses.
 
     So kernels that do the same to different buffers, as in an unrolled loop, share their code.
@@ -45,7 +45,7 @@ class KernelWriter:
             access: []
             for statement in kernel.statements
             for access in (*statement.operands, *statement.targets)
-            if not isinstance(access.source, Number)
+            if not isinstance(access.source, Scalar)
         }
         sizes = [math.prod(x.shape) for x in self._terms]
         sizes += [math.prod(x.source.dims) for x in self._terms if isinstance(x.source, Buffer)]
@@ -121,7 +121,7 @@ class KernelWriter:
         def combined(a: str, b: str, op: str = fold.op) -> str:
             return expression(op, [a, b], dtype, dtype)
 
-        write(f"{kind} total = {literal(Number.of(neutral(fold.op, dtype), dtype))};")
+        write(f"{kind} total = {literal(Scalar.of(neutral(fold.op, dtype), dtype))};")
         if long := fold.is_long_sum(team):  # most GPUs are slow in double precision
             self._lines += ["double earlier = 0;", "unsigned taken = 0;"]
         first = "threadIdx.x" if team > 1 else "0"
@@ -205,7 +205,7 @@ class KernelWriter:
 
     def _load(self, access: Access) -> str:
         if access not in self._values:
-            if isinstance(access.source, Number):  # by name: `x % 0` would not compile
+            if isinstance(access.source, Scalar):  # by name: `x % 0` would not compile
                 value = literal(access.source)
             elif isinstance(access.source, Buffer):
                 value = self._element(access)

@@ -5,17 +5,17 @@ from collections.abc import Iterator, Sequence
 
 from nbtensor.compiler.backends.cuda.expressions import has_op
 from nbtensor.compiler.backends.cuda.products import as_product
+from nbtensor.compiler.backends.interface import Routine
 from nbtensor.compiler.ir import Buffer, Form, Kernel, buffer_of, row_major
-from nbtensor.compiler.machine import Machine
 from nbtensor.compiler.passes.fuse import fuse, mark_stores
 from nbtensor.compiler.passes.lower import lower
 from nbtensor.compiler.passes.memory import Arena
 from nbtensor.compiler.plan import Plan, Schedule
-from nbtensor.compiler.routine import Routine
 from nbtensor.graph.devices import CPU
 from nbtensor.graph.errors import CompileError
 from nbtensor.graph.node import Node
 from nbtensor.graph.walk import ancestry
+from nbtensor.native import Machine
 from nbtensor.ops.indexing import group_ids, labels
 from nbtensor.ops.linalg import OnMatrices
 from nbtensor.ops.movement import to_device

@@ -4,24 +4,108 @@ So it cannot stop at a step that fails. A failed check sets a flag in the arena 
 then on the kernels that would change the state do nothing.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nbtensor.compiler.backends.cuda.module import Launch, Module, Task
+from nbtensor.compiler.backends.cuda.expressions import PRELUDE, c_type
+from nbtensor.compiler.backends.cuda.kernels import (
+    BLOCK,
+    DONE,
+    FAILED,
+    CudaKernelWriter,
+    function_text,
+)
 from nbtensor.compiler.backends.cuda.plan import make_plan
-from nbtensor.compiler.backends.cuda.products import Product
-from nbtensor.compiler.ir import Access, Dims, Number, Statement, buffer_of
-from nbtensor.compiler.routine import Routine, check_feeds
+from nbtensor.compiler.backends.cuda.products import Product, as_product
+from nbtensor.compiler.backends.interface import Routine, check_feeds
+from nbtensor.compiler.ir import Access, Dims, Form, Kernel, Scalar, Statement, buffer_of
+from nbtensor.compiler.plan import Plan
 from nbtensor.graph.devices import CPU, Array, Device, array_module, move, using
 from nbtensor.graph.dtypes import int64, uint8
 from nbtensor.graph.errors import CompileError
 
 OPTIONS = ("--std=c++17",)
 _DONE = 1  # where the arena's status counts the steps that succeeded
+
+
+class Launch(NamedTuple):
+    name: str
+    blocks: int
+    threads: int
+    offsets: Sequence[int] = ()  # its arguments after the arena
+
+
+Task: TypeAlias = Launch | Product | Statement  # for a kernel of ours, for cuBLAS, or for CuPy
+
+
+class Launches(NamedTuple):
+    setup: list[Task]
+    take: Launch  # (arena, step, rows, *data) copies a batch in
+    body: list[Task]
+    give: Launch  # (arena, step, *outputs) copies the results out, and counts the step
+
+
+class CudaModule:
+    def __init__(self, plan: Plan) -> None:
+        self._names: dict[str, str] = {}  # of each function, by the rest of its text
+        self.launches = [
+            Launches(
+                list(map(self._task, schedule.setup)),
+                self._take(schedule.feeds),
+                list(map(self._task, schedule.body)),
+                self._give(schedule.outputs),
+            )
+            for schedule in plan.schedules
+        ]
+        functions = [f'extern "C" __global__ void {n}{rest}' for rest, n in self._names.items()]
+        self.text = "\n\n".join([PRELUDE, *functions]) + "\n"
+
+    def _define(self, text: str) -> str:
+        return self._names.setdefault(text, f"kernel{len(self._names)}")
+
+    def _task(self, kernel: Kernel) -> Task:
+        if kernel.head.form is Form.HOST:
+            return kernel.head
+        if product := as_product(kernel.head):
+            return product
+        writer = CudaKernelWriter(kernel)
+        return Launch(self._define(writer.text()), writer.blocks, writer.threads, writer.offsets)
+
+    def _take(self, feeds: list[Access]) -> Launch:
+        lines = []
+        for number, feed in enumerate(feeds):
+            if count := math.prod(feed.shape):
+                batch, width = feed.shape[0], count // feed.shape[0]
+                source = (
+                    f"array{number}[rows[step * {batch} + i / {width}] * {width} + i % {width}]"
+                )
+                lines.append(f"if (i < {count}) {_element(feed)} = {source};")
+        return self._copier(feeds, ["const long long* rows"], lines)
+
+    def _give(self, outputs: list[Access]) -> Launch:
+        lines = [f"if ({FAILED}) return;", f"if (i == 0) {DONE} = step + 1;"]
+        for number, output in enumerate(outputs):
+            if count := math.prod(output.shape):
+                lines.append(
+                    f"if (i < {count}) array{number}[step * {count} + i] = {_element(output)};"
+                )
+        return self._copier(outputs, [], lines)
+
+    def _copier(self, places: list[Access], more: list[str], lines: list[str]) -> Launch:
+        arrays = [f"{c_type(x.dtype)}* array{number}" for number, x in enumerate(places)]
+        start = f"const long long i = (long long)blockIdx.x * {BLOCK} + threadIdx.x;"
+        text = function_text(["char* arena", "long long step", *more, *arrays], [start, *lines])
+        longest = max([1, *(math.prod(x.shape) for x in places)])
+        return Launch(self._define(text), -(-longest // BLOCK), BLOCK)
+
+
+def _element(dense: Access) -> str:
+    return f"(({c_type(dense.dtype)}*)(arena + {buffer_of(dense).offset}))[i]"
 
 
 class CudaProgram:
@@ -33,7 +117,7 @@ class CudaProgram:
     def __init__(self, routines: Sequence[Routine], device: Device) -> None:
         self.routines, self.device = routines, device
         self.plan = make_plan(routines)
-        self.module = Module(self.plan)
+        self.module = CudaModule(self.plan)
 
     def runner(self) -> "CudaRunner":
         with using(self.device):
@@ -54,14 +138,14 @@ class CudaRunner:
         self._torn = False  # a step was broken off, and may have changed half of the state
         for place, values in shared.constants:
             self._view(place)[...] = move(values, self._device)
-        self._scripts = [
+        self._launches = [
             (
                 list(map(self._call, setup)),
                 self._call(take),
                 list(map(self._call, body)),
                 self._call(give),
             )
-            for setup, take, body, give in program.module.scripts
+            for setup, take, body, give in program.module.launches
         ]
 
     def load(self, state: Mapping[int, Array]) -> None:
@@ -80,7 +164,7 @@ class CudaRunner:
         if data and rows.size < len(data[0]):  # send only the rows that are used
             data = [array[rows.reshape(-1)] for array in data]
             rows = np.arange(rows.size)
-        setup, take, body, give = self._scripts[number]
+        setup, take, body, give = self._launches[number]
         with using(self._device):
             inputs = [move(x, self._device) for x in (np.ascontiguousarray(rows, int64), *data)]
             outputs = [self._xp.empty((steps, *y.shape), y.dtype) for y in routine.outputs]
@@ -126,7 +210,7 @@ class CudaRunner:
         return compute
 
     def _view(self, access: Access) -> Array:
-        if isinstance(access.source, Number):
+        if isinstance(access.source, Scalar):
             return self._xp.broadcast_to(self._xp.asarray(access.source.value), access.shape)
         if 0 in access.shape:
             return self._xp.empty(access.shape, access.dtype)

@@ -10,10 +10,10 @@ from nbtensor.compiler.backends.llvm.folds import FoldWriter
 from nbtensor.compiler.backends.llvm.ir import Count
 from nbtensor.compiler.backends.llvm.kernels import Point, Pointer, moved
 from nbtensor.compiler.backends.llvm.vector import Vector
-from nbtensor.compiler.ir import Blocks, Kernel
-from nbtensor.compiler.machine import Machine
+from nbtensor.compiler.ir import Blocking, Kernel
 from nbtensor.compiler.passes.memory import LINE
 from nbtensor.graph.dtypes import int64
+from nbtensor.native import Machine
 
 _BAND = 384  # rows, whose stretches stay in the second-level cache
 _WIDEST = 8  # vectors across a tile
@@ -40,7 +40,7 @@ class BlockWriter(FoldWriter):
     def write(self) -> None:
         kernel, function, (axis, size, lanes) = self.kernel, self.function, self.run
         assert kernel.blocks is not None
-        self._blocks: Blocks = kernel.blocks
+        self._blocks: Blocking = kernel.blocks
         rows, stretch, (depth,) = self._blocks.rows, self._blocks.stretch, kernel.head.inner
         height, width = self.tile_shape(rows, self.run, self.machine.vectors_in(size), _WIDEST)
         band = height * math.ceil(kernel.dims[rows] / height / math.ceil(kernel.dims[rows] / _BAND))

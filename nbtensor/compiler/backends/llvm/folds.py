@@ -13,11 +13,11 @@ from typing import Any
 
 from nbtensor.compiler.backends.llvm import elementwise
 from nbtensor.compiler.backends.llvm.ir import Count
-from nbtensor.compiler.backends.llvm.kernels import KernelWriter, Point, Run, moved
+from nbtensor.compiler.backends.llvm.kernels import KernelWriter, Point, VectorAxis, moved
 from nbtensor.compiler.backends.llvm.vector import Vector, joined
 from nbtensor.compiler.ir import Access, Form, buffer_of, neutral
-from nbtensor.compiler.machine import power_of_two
 from nbtensor.graph.dtypes import float64
+from nbtensor.native import power_of_two
 from nbtensor.ops.kernels import LONGEST_CHAIN
 
 _IN_FLIGHT = 8  # separate totals that it takes to keep the multipliers busy
@@ -151,7 +151,9 @@ class FoldWriter(KernelWriter):
 
         self.each_group(height, width, lanes, rest)
 
-    def tile_shape(self, rows: int | None, run: Run, columns: int, widest: int) -> tuple[int, int]:
+    def tile_shape(
+        self, rows: int | None, run: VectorAxis, columns: int, widest: int
+    ) -> tuple[int, int]:
         """The height and width that get through the work in the fewest cycles."""
         kernel, axis = self.kernel, self.kernel.axis
         row_count = 1 if rows is None else kernel.dims[rows]
@@ -240,7 +242,7 @@ class FoldWriter(KernelWriter):
         dtype = self.kernel.head.target.dtype
         return [total.astype(dtype) for total in self._totals(points, self.run)]
 
-    def _totals(self, points: Sequence[Point], run: Run) -> list[Vector]:
+    def _totals(self, points: Sequence[Point], run: VectorAxis) -> list[Vector]:
         """A vector for each point. Those of a long sum are float64."""
         head = self.kernel.head
         sizes = dict(enumerate(head.inner, len(head.dims)))
@@ -267,7 +269,12 @@ class FoldWriter(KernelWriter):
         )
 
     def _long_totals(
-        self, points: Sequence[Point], run: Run, shift: Point, sizes: dict[int, int], split: int
+        self,
+        points: Sequence[Point],
+        run: VectorAxis,
+        shift: Point,
+        sizes: dict[int, int],
+        split: int,
     ) -> list[Vector]:
         """Short sums over parts of the folded axes, added up in memory: the registers are full."""
         function, lanes = self.function, run.lanes
@@ -297,7 +304,12 @@ class FoldWriter(KernelWriter):
         return [function.load(place, float64, lanes) for place in places]
 
     def _short_totals(
-        self, points: Sequence[Point], run: Run, shift: Point, sizes: dict[int, int], split: int
+        self,
+        points: Sequence[Point],
+        run: VectorAxis,
+        shift: Point,
+        sizes: dict[int, int],
+        split: int,
     ) -> list[Vector]:
         """The fold over `sizes` from `shift` on. Each point has `split` totals on the way."""
         function, head, count = self.function, self.kernel.head, len(points)
@@ -335,7 +347,7 @@ class FoldWriter(KernelWriter):
         return totals
 
     def _step(
-        self, points: Sequence[Point], shift: Point, totals: list[Vector], run: Run
+        self, points: Sequence[Point], shift: Point, totals: list[Vector], run: VectorAxis
     ) -> list[Vector]:
         head = self.kernel.head
         loaded: dict[tuple[int, tuple[Count, ...]], Vector] = {}

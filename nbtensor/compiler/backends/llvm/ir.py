@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbtensor.compiler.backends.llvm.vector import Vector, element_type
-from nbtensor.compiler.machine import Machine
 from nbtensor.graph.dtypes import DType, bool_, uint8
+from nbtensor.native import Machine
 
 
 def _literal(value: Any, dtype: DType) -> str:

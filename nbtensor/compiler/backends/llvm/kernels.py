@@ -7,7 +7,7 @@ import numpy as np
 
 from nbtensor.capture.fingerprints import frozen
 from nbtensor.compiler.backends.llvm import elementwise
-from nbtensor.compiler.backends.llvm.ir import Count, Function
+from nbtensor.compiler.backends.llvm.ir import Count, Function, in_memory
 from nbtensor.compiler.backends.llvm.vector import Vector, joined
 from nbtensor.compiler.ir import (
     Access,
@@ -15,14 +15,14 @@ from nbtensor.compiler.ir import (
     Dims,
     Form,
     Kernel,
-    Number,
     Ramp,
+    Scalar,
     Statement,
     buffer_of,
 )
-from nbtensor.compiler.machine import Machine
 from nbtensor.compiler.passes.vectors import cycles_of
 from nbtensor.graph.dtypes import bool_, int32, int64, uint64
+from nbtensor.native import Machine
 
 Point = Sequence[Count]  # a counter for each loop axis
 FLAG = 0  # the offset in the arena of the byte that a failed check sets
@@ -30,7 +30,7 @@ UNFINISHED = 1  # and of the one that stays set unless NumPy has finished its st
 _LONG_CHAIN = 5  # cycles for a vector, from which on several are computed side by side
 
 
-class Run(NamedTuple):
+class VectorAxis(NamedTuple):
     """The direction of the vectors: along loop axis `axis`, which has `size` elements."""
 
     axis: int | None
@@ -80,7 +80,7 @@ class KernelWriter:
                     self.numbers.append(offset)
                 moves = tuple(part.steps for part in access.at)
                 seen[access] = (len(seen), source.dtype, steps, moves, layout)
-            return seen.setdefault(access, source if isinstance(source, Number) else len(seen))
+            return seen.setdefault(access, source if isinstance(source, Scalar) else len(seen))
 
         return (kernel.dims, kernel.axis, kernel.dot, kernel.blocks), *(
             (
@@ -96,9 +96,9 @@ class KernelWriter:
             for s in kernel.statements
         )
 
-    def run_along(self, axis: int | None) -> Run:
+    def run_along(self, axis: int | None) -> VectorAxis:
         size = 1 if axis is None else (self.kernel.dims + self.kernel.head.inner)[axis]
-        return Run(axis, size, self.machine.lanes_for(size))
+        return VectorAxis(axis, size, self.machine.lanes_for(size))
 
     def write(self) -> None:
         """The loops of a kernel that has no fold."""
@@ -203,7 +203,7 @@ class KernelWriter:
         start, steps = self._places[access]
         return self.function.address(start, point, steps, access.dtype), steps
 
-    def mask(self, point: Point, run: Run) -> Vector | None:
+    def mask(self, point: Point, run: VectorAxis) -> Vector | None:
         """The lanes that lie inside the axis; None if all do. The others hold anything at all."""
         if run.axis is None or run.size % run.lanes == 0:
             return None
@@ -217,15 +217,15 @@ class KernelWriter:
         few = (left_now < run.lanes).select(left_now, run.lanes).astype(int32)
         return function.constants(range(run.lanes), int32) < few.shuffle([0] * run.lanes)
 
-    def lanes_in_use(self, point: Point, run: Run) -> Vector:
+    def lanes_in_use(self, point: Point, run: VectorAxis) -> Vector:
         return self.mask(point, run) or self.function.constant(True, bool_, run.lanes)
 
     def _lane_steps(self, step: int, lanes: int) -> Vector:
         return self.function.constants((lane * step for lane in range(lanes)), int64)
 
-    def load(self, access: Access, point: Point, run: Run) -> Vector:
+    def load(self, access: Access, point: Point, run: VectorAxis) -> Vector:
         function, source = self.function, access.source
-        if isinstance(source, Number):
+        if isinstance(source, Scalar):
             return function.constant(source.value, source.dtype, run.lanes)
         if isinstance(source, Ramp):
             number, steps = self._places[access]
@@ -236,7 +236,9 @@ class KernelWriter:
             return first + function.constants(lanes.astype(source.dtype), source.dtype)
         return self._load_at(*self.address(access, point), access, point, run)
 
-    def _load_at(self, pointer: str, steps: Dims, access: Access, point: Point, run: Run) -> Vector:
+    def _load_at(
+        self, pointer: str, steps: Dims, access: Access, point: Point, run: VectorAxis
+    ) -> Vector:
         step = 0 if run.axis is None else steps[run.axis]
         if step == 0:
             return self.function.load_one(pointer, access.dtype, run.lanes)
@@ -305,3 +307,41 @@ class KernelWriter:
 
 def moved(point: Point, axis: int | None, by: Count | int) -> Point:
     return [counter.plus(by) if a == axis else counter for a, counter in enumerate(point)]
+
+
+class TransposeWriter(KernelWriter):
+    """Copies a buffer into another layout, one square of elements at a time."""
+
+    def write(self) -> None:
+        function, head = self.function, self.kernel.head
+        source, target, dtype = head.operands[0], head.target, in_memory(head.target.dtype)
+        old, new = self.run_along(source.flat().steps.index(1)), self.run
+
+        def square(corner: Point, rows: int, columns: int) -> None:
+            vectors = [
+                function.load(self.address(source, moved(corner, new.axis, i))[0], dtype, old.lanes)
+                for i in range(rows)
+            ]
+            side = max(old.lanes, new.lanes)
+            vectors += [vectors[0].like(0)] * (side - rows)
+            vectors = [x.shuffle([lane % old.lanes for lane in range(side)]) for x in vectors]
+            # Taking the even lanes of each pair, then the odd, log2(side) times, transposes.
+            for _ in range(side.bit_length() - 1):
+                pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
+                vectors = [
+                    a.shuffle(range(odd, 2 * side, 2), b) for odd in (0, 1) for a, b in pairs
+                ]
+            for j in range(columns):
+                place = self.address(target, moved(corner, old.axis, j))[0]
+                function.store(vectors[j].shuffle(range(new.lanes)), place)
+
+        def plane(point: Point) -> None:
+            def band(top: Count, rows: int) -> None:
+                left = moved(point, new.axis, top)
+                function.tiles(
+                    old.size, old.lanes, lambda j, n: square(moved(left, old.axis, j), rows, n)
+                )
+
+            function.tiles(new.size, new.lanes, band)
+
+        self.nest([a for a in range(len(head.dims)) if a not in (old.axis, new.axis)], plane)

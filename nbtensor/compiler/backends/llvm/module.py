@@ -9,27 +9,32 @@ Only the first thread runs what can fail.
 import math
 from collections.abc import Hashable, Sequence
 
-from nbtensor.compiler.backends.llvm.barrier import barrier
 from nbtensor.compiler.backends.llvm.blocks import BlockWriter, panel_size
 from nbtensor.compiler.backends.llvm.folds import FoldWriter
 from nbtensor.compiler.backends.llvm.ir import Count, Function
-from nbtensor.compiler.backends.llvm.kernels import FLAG, UNFINISHED, KernelWriter, Pointer
-from nbtensor.compiler.backends.llvm.turns import TurnWriter
+from nbtensor.compiler.backends.llvm.kernels import (
+    FLAG,
+    UNFINISHED,
+    KernelWriter,
+    Pointer,
+    TransposeWriter,
+)
 from nbtensor.compiler.backends.llvm.vector import Vector
+from nbtensor.compiler.backends.llvm.workers import barrier
 from nbtensor.compiler.ir import Access, Form, Kernel, Statement, buffer_of
-from nbtensor.compiler.machine import Machine
 from nbtensor.compiler.passes.memory import LINE, SLACK
-from nbtensor.compiler.passes.threads import Stage, share_out
+from nbtensor.compiler.passes.threads import ParallelKernel, parallelize
 from nbtensor.compiler.plan import Plan, Schedule
 from nbtensor.graph.dtypes import int64
+from nbtensor.native import Machine
 
 AHEAD = 8  # rows of a cache line or more are asked for this early, so `rows` must run that far on
 _LONGEST = 128  # calls in one function: the time to compile it grows faster than its length
 _PAGE = 4096  # bytes in the smallest page of any system
-_WRITERS = {Form.FOLD: FoldWriter, Form.TURN: TurnWriter}
+_WRITERS = {Form.FOLD: FoldWriter, Form.TRANSPOSE: TransposeWriter}
 
 
-class Module:
+class LlvmModule:
     """After the plan's buffers: the threads' panels and counts and, if `timed`, kernels' ticks."""
 
     def __init__(self, plan: Plan, machine: Machine, timed: bool = False) -> None:
@@ -47,8 +52,8 @@ class Module:
         self.timed: list[Kernel] = []
         parts = [barrier(machine, plan.threads, self.counts)] if plan.threads > 1 else []
         for number, schedule in enumerate(plan.schedules):
-            stages = share_out(schedule.body, machine, plan.threads)
-            parts += [self._routine(number, schedule, stages, t) for t in range(plan.threads)]
+            parallel = parallelize(schedule.body, machine, plan.threads)
+            parts += [self._routine(number, schedule, parallel, t) for t in range(plan.threads)]
         kernels = [f"define internal {name}{rest}" for rest, name in self._functions.items()]
         self.text = "\n".join([*self._declarations, *kernels, *parts])
         self.arena_size = self.clocks + 8 * len(self.timed)
@@ -57,7 +62,9 @@ class Module:
         text = f"({arguments}) nounwind {body}"
         return self._functions.setdefault(text, f"{result} @{name}{len(self._functions)}")
 
-    def _routine(self, number: int, schedule: Schedule, stages: list[Stage], thread: int) -> str:
+    def _routine(
+        self, number: int, schedule: Schedule, parallel: list[ParallelKernel], thread: int
+    ) -> str:
         function = Function(self._machine, self._declarations)
         for kernel in schedule.setup if thread == 0 else ():
             self._call(function, kernel, thread)
@@ -66,7 +73,7 @@ class Module:
             function.emit(f"load ptr, ptr {function.advance('%arrays', 8 * place)}")
             for place in range(count)
         ]
-        body = self._step(stages, thread)
+        body = self._step(parallel, thread)
 
         def step(counter: Count) -> None:
             for feed, data in zip(schedule.feeds, arrays, strict=False):
@@ -109,17 +116,17 @@ class Module:
         if size:
             function.each(stop - start, 1, lambda counter: take(counter.plus(start)))
 
-    def _step(self, stages: Sequence[Stage], thread: int) -> str:
+    def _step(self, parallel: Sequence[ParallelKernel], thread: int) -> str:
         """A function that runs this thread's pieces in turn, and tells whether the step failed."""
-        if len(stages) <= _LONGEST:
-            return self._stretch(stages, thread)
+        if len(parallel) <= _LONGEST:
+            return self._stretch(parallel, thread)
         function = Function(self._machine, self._declarations)
-        for start in range(0, len(stages), _LONGEST):
-            stretch = self._stretch(stages[start : start + _LONGEST], thread)
+        for start in range(0, len(parallel), _LONGEST):
+            stretch = self._stretch(parallel[start : start + _LONGEST], thread)
             function.return_if(function.emit(f"call {stretch}(ptr %arena, ptr %host)"), "i1 true")
         return self._define("i1", "step", "ptr %arena, ptr %host", function.text("i1 false"))
 
-    def _stretch(self, stages: Sequence[Stage], thread: int) -> str:
+    def _stretch(self, parallel: Sequence[ParallelKernel], thread: int) -> str:
         function = Function(self._machine, self._declarations)
         flag = function.advance("%arena", FLAG)
 
@@ -135,7 +142,7 @@ class Module:
 
         wait()
         unchecked = False
-        for kernel, pieces, waits in stages:
+        for kernel, pieces, waits in parallel:
             start = self._now(function) if self._timed and thread == 0 else None
             if waits:
                 wait()

@@ -9,19 +9,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nbtensor.compiler.backends.llvm import barrier, engine
+from nbtensor import native
+from nbtensor.compiler.backends.interface import Routine, check_feeds, room_for_outputs
+from nbtensor.compiler.backends.llvm import libm
 from nbtensor.compiler.backends.llvm.elementwise import has_op
 from nbtensor.compiler.backends.llvm.kernels import FLAG, UNFINISHED
-from nbtensor.compiler.backends.llvm.module import AHEAD, Module
-from nbtensor.compiler.backends.llvm.workers import Workers
+from nbtensor.compiler.backends.llvm.module import AHEAD, LlvmModule
+from nbtensor.compiler.backends.llvm.workers import Workers, has_barrier
 from nbtensor.compiler.interrupts import interrupts_deferred
-from nbtensor.compiler.ir import Access, Number, buffer_of
-from nbtensor.compiler.machine import Machine
+from nbtensor.compiler.ir import Access, Scalar, buffer_of
 from nbtensor.compiler.passes.memory import LINE
 from nbtensor.compiler.plan import make_plan
-from nbtensor.compiler.routine import Routine, check_feeds, room_for_outputs
 from nbtensor.graph.devices import Array
 from nbtensor.graph.errors import ShapeError
+from nbtensor.native import Machine
 
 _HOST = ctypes.CFUNCTYPE(None, ctypes.c_int32)
 _POINTER = ctypes.c_void_p
@@ -41,14 +42,15 @@ class NativeProgram:
         threads: int | None = 1,
         timed: bool = False,
     ) -> None:
-        machine = machine or engine.host_machine()
+        machine = machine or native.host_machine()
         self.routines = routines
-        self.plan = make_plan(routines, machine, has_op, threads if barrier.is_available() else 1)
+        self.plan = make_plan(routines, machine, has_op, threads if has_barrier() else 1)
         self.threads = self.plan.threads
-        module = Module(self.plan, machine, timed)
+        module = LlvmModule(self.plan, machine, timed)
         self.hosted, self.timed = module.hosted, module.timed
         self.counts, self.clocks, self.arena_size = module.counts, module.clocks, module.arena_size
-        self._engine = engine.load(module.text, machine)
+        symbols = {libm.PREFIX + name: address for name, address in libm.addresses().items()}
+        self._engine = native.load(module.text, machine, symbols)
         self.functions = [
             [
                 _ROUTINE(self._engine.get_function_address(f"routine{number}_{thread}"))
@@ -174,7 +176,7 @@ class _Host:
 
 
 def _view(arena: NDArray[Any], access: Access) -> NDArray[Any]:
-    if isinstance(access.source, Number):
+    if isinstance(access.source, Scalar):
         return np.broadcast_to(access.source.value, access.shape)
     if 0 in access.shape:
         return np.empty(access.shape, access.dtype)

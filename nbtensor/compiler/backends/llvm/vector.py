@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from nbtensor.compiler.machine import power_of_two
 from nbtensor.graph.dtypes import DType, bool_
+from nbtensor.native import power_of_two
 
 if TYPE_CHECKING:
     from nbtensor.compiler.backends.llvm.ir import Function

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbtensor.compiler.backends.llvm import engine
+from nbtensor import native
 
 MISSING = object()
 
@@ -51,9 +51,9 @@ def _compiled() -> tuple[Any, Callable[..., bool]] | None:
     locked = sys.implementation.name == "cpython" and not sysconfig.get_config_var(
         "Py_GIL_DISABLED"
     )
-    if not (locked and sys.maxsize > 2**32 and engine.is_available()):
+    if not (locked and sys.maxsize > 2**32 and native.is_available()):
         return None
-    loaded = engine.load(_text(), engine.host_machine())
+    loaded = native.load(_text(), native.host_machine())
     return loaded, ctypes.PYFUNCTYPE(ctypes.c_bool)(loaded.get_function_address("unchanged"))
 
 

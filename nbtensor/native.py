@@ -1,12 +1,38 @@
-"""The only module that speaks to llvmlite: from LLVM's language to machine code in memory."""
+"""The processor, and the only door to llvmlite: from LLVM's language to machine code in memory."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from typing import Any
 
-from nbtensor.compiler.backends.llvm import libm
-from nbtensor.compiler.machine import Machine
 from nbtensor.graph.locks import COMPILING, HELD_DURING_FORK
+
+
+def power_of_two(count: int) -> int:
+    """The smallest that is at least `count`."""
+    return 1 << (count - 1).bit_length()
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The facts about a processor that shape the code."""
+
+    triple: str
+    cpu: str
+    features: str
+    lanes: int  # of float32 in a vector register
+    registers: int
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    def lanes_for(self, size: int) -> int:
+        """The vector length for an axis of this size: a short one needs no full register."""
+        return min(self.lanes, power_of_two(size))
+
+    def vectors_in(self, size: int) -> int:
+        return -(-size // self.lanes)
 
 
 @cache
@@ -16,8 +42,6 @@ def _binding() -> Any:
         HELD_DURING_FORK.append(llvm.ffi.lib._lock)  # it is also taken to free code, and by Numba
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    for name, address in libm.addresses().items():
-        llvm.add_symbol(libm.PREFIX + name, address)
     return llvm
 
 
@@ -59,8 +83,13 @@ def prepare(text: str, machine: Machine) -> tuple[Any, Any]:
     return module, target
 
 
-def load(text: str, machine: Machine) -> Any:
-    """An engine that holds the machine code for as long as it is kept."""
+def load(text: str, machine: Machine, symbols: Mapping[str, int] | None = None) -> Any:
+    """An engine that holds the machine code for as long as it is kept.
+
+    `symbols` has the address of each outside function that the code may call.
+    """
+    for name, address in (symbols or {}).items():
+        _binding().add_symbol(name, address)
     engine = _binding().create_mcjit_compiler(*prepare(text, machine))
     engine.finalize_object()
     return engine

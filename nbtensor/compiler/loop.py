@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from nbtensor.capture.checked import Step, capture
 from nbtensor.capture.guards.guard import Guard
-from nbtensor.compiler.explanation import Specimen
+from nbtensor.compiler.explanation import ProfileInput
 from nbtensor.compiler.programs import program_for
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import CPU, Device, move, using
@@ -52,7 +52,7 @@ class CompiledLoop:
 
         program = program_for(found.routines, found.key, threads, traces_alike)
         self.threads = program.threads
-        self.specimen: Specimen | None = None  # for `explain`, once a step has been taken
+        self.profile_input: ProfileInput | None = None  # for `explain`, once a step has been taken
         self.backend = program.backend
         self._runner = program.runner()
         self._written = {n.inputs[0].attrs["slot"] for r in found.routines for n in r.assigns}
@@ -80,9 +80,9 @@ class CompiledLoop:
 
         A step that fails changes nothing, and the outputs end before it. Run it eagerly to see why.
         """
-        if self.specimen is None and number == 0:
+        if self.profile_input is None and number == 0:
             batch = [array[rows[0]] for array in data]
-            self.specimen = Specimen(
+            self.profile_input = ProfileInput(
                 self._capture.routines, self.threads, batch, self._capture.state
             )
         return self._runner.run(number, data, rows)

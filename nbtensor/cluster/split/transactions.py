@@ -6,13 +6,13 @@ from typing import Any
 
 from nbtensor.cluster import connection
 from nbtensor.cluster.sending import new_key
-from nbtensor.cluster.split.hosts import Gone, Host, Hosts
-from nbtensor.cluster.split.worker_store import Failure, Load, Turn, Values, select
+from nbtensor.cluster.split.hosts import Host, Hosts, WorkerLost
+from nbtensor.cluster.split.worker_store import Failure, Payload, Ticket, Values, select
 
 _LARGE = 1 << 20  # bytes; the scheduler would keep more than it should of such a task
 
 
-class Errand:
+class Transaction:
     def __init__(
         self, hosts: Hosts, involved: Collection[Host], number: int, parts: frozenset[int]
     ) -> None:
@@ -23,14 +23,14 @@ class Errand:
         self._visited: set[Host] = set()
         self.blame: Callable[[Exception, int], None] = lambda error, node: None
 
-    def submit(self, host: Host, task: Callable[..., Load], *arguments: Any) -> Any:
-        """The future of a task that uses the host's shelf."""
+    def submit(self, host: Host, task: Callable[..., Payload], *arguments: Any) -> Any:
+        """The future of a task that uses the host's store."""
         self._visited.add(host)
-        turn = Turn(host.actor.key, self._number, host.succeeded, self._parts)
-        return self._submit(host, task, turn, *arguments)
+        ticket = Ticket(host.actor.key, self._number, host.succeeded, self._parts)
+        return self._submit(host, task, ticket, *arguments)
 
-    def select(self, host: Host, load: Any, numbers: list[int]) -> Any:
-        return self._submit(host, select, load, numbers)
+    def select(self, host: Host, payload: Any, numbers: list[int]) -> Any:
+        return self._submit(host, select, payload, numbers)
 
     def send(self, host: Host, thing: Any, nbytes: int) -> Any:
         """`thing`, as an argument for a task on `host`."""
@@ -52,26 +52,26 @@ class Errand:
         for number in large:
             if (host, number) not in self._delivered:
                 x = values[number]
-                self._delivered[host, number] = self.send(host, Load({number: x}), x.nbytes)
-        rest = self.send(host, Load(small), sum(x.nbytes for x in small.values()))
+                self._delivered[host, number] = self.send(host, Payload({number: x}), x.nbytes)
+        rest = self.send(host, Payload(small), sum(x.nbytes for x in small.values()))
         return [rest, *(self._delivered[host, number] for number in large)]
 
-    def gather(self, futures: Sequence[Any]) -> list[Load]:
+    def gather(self, futures: Sequence[Any]) -> list[Payload]:
         if not futures:
             return []
-        loads: list[Load] = self._hosts.wait(
+        payloads: list[Payload] = self._hosts.wait(
             self._involved, lambda: asyncio.gather(*(future.result() for future in futures))
         )
-        for load in loads:
-            self.check(load.failure)
-        return loads
+        for payload in payloads:
+            self.check(payload.failure)
+        return payloads
 
     def check(self, failure: Failure | None) -> None:
         if failure is None:
             return
-        host = next((h for h in self._involved if h.actor.key == failure.shelf), None)
+        host = next((h for h in self._involved if h.actor.key == failure.store), None)
         if failure.error is None:
-            raise Gone(*filter(None, [host]))
+            raise WorkerLost(*filter(None, [host]))
         if failure.node is not None:
             self.blame(failure.error, failure.node)
         if host is not None:
@@ -79,7 +79,7 @@ class Errand:
         raise failure.error
 
     def commit(self) -> None:
-        """From now on every task tells its shelf that this errand succeeded."""
+        """From now on every task tells its store that this transaction succeeded."""
         for host in self._visited:
             host.succeeded = self._number
         for future in self._futures:
@@ -90,7 +90,7 @@ class Errand:
         """Drop what is left, and wait a little for any task that has already begun."""
         connection.release(self._client, self._futures)
 
-    def _submit(self, host: Host, task: Callable[..., Load], *arguments: Any) -> Any:
+    def _submit(self, host: Host, task: Callable[..., Payload], *arguments: Any) -> Any:
         connection.check_scheduler(self._client)
         where = {"workers": [host.address], "key": new_key(task.__name__)}
         self._futures.append(self._client.submit(task, *arguments, **where))

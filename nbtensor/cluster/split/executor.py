@@ -9,20 +9,20 @@ import numpy as np
 
 from nbtensor.cluster.split.hosts import Host
 from nbtensor.cluster.split.packing import packed
-from nbtensor.cluster.split.parts import Cut, Part
-from nbtensor.cluster.split.tasks import Errand
-from nbtensor.cluster.split.worker_store import Load, Recipe, Routine, Values, compute
+from nbtensor.cluster.split.parts import Part, Partition
+from nbtensor.cluster.split.transactions import Transaction
+from nbtensor.cluster.split.worker_store import LoadedPart, PartMessage, Payload, Values, compute
 from nbtensor.graph.devices import CPU, Array, move
 from nbtensor.graph.node import Node
 from nbtensor.static.executor import Compiling
-from nbtensor.static.plans import Plan, Work
+from nbtensor.static.plans import RunPlan, Work
 from nbtensor.static.running import blame
 
 _numbers = itertools.count()
 _SLOWEST_FIRST = ("cupy", "numpy", "llvm")
 
 
-class SplitRun:
+class SplitExecutor:
     """Some fetches, for feeds of some shapes.
 
     Args:
@@ -35,18 +35,18 @@ class SplitRun:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: RunPlan,
         work: Work,
         host_of: Callable[[Node], Host | None],
         compiling: Compiling,
-        perform: Callable[["SplitRun", Sequence[Array]], list[Array]],
+        perform: Callable[["SplitExecutor", Sequence[Array]], list[Array]],
     ) -> None:
         self.plan, self.backend, self._work, self._perform = plan, "numpy", work, perform
-        self._cut = cut = Cut(plan, work, host_of)
+        self._partition = cut = Partition(plan, work, host_of)
         self.numbers = {part: next(_numbers) for part in cut.parts}
         self.hosts: set[Host] = {part.place for part in cut.parts} - {None}
-        self._recipes = {part: _recipe(part, compiling) for part in cut.parts}
-        self._own: dict[Part, Routine] = {}
+        self._messages = {part: _message(part, compiling) for part in cut.parts}
+        self._own: dict[Part, LoadedPart] = {}
         self._read = {giver for part in cut.parts for giver in part.takes.values()}
         ends = [node for part in cut.parts for node in (*part.takes, *part.outputs)]
         self.nbytes = sum(math.prod(node.shape) * node.dtype.itemsize for node in ends)
@@ -55,53 +55,63 @@ class SplitRun:
         return self._perform(self, feeds)
 
     def attempt(
-        self, errand: Errand, feeds: Sequence[Array], buffers: Mapping[Node, Array]
+        self, transaction: Transaction, feeds: Sequence[Array], buffers: Mapping[Node, Array]
     ) -> tuple[list[Array], Values]:
         """The results, and new values for the client's own variables."""
-        errand.blame = self._blame
+        transaction.blame = self._blame
         sources = [*feeds, *(buffers.get(variable) for variable in self.plan.reads)]
         pairs = zip(self._work.inputs, sources, strict=True)
-        here = Load({node.number: move(x, CPU) for node, x in pairs if x is not None})
+        here = Payload({node.number: move(x, CPU) for node, x in pairs if x is not None})
         futures: dict[Part, dict[Host | None, Any]] = {}  # of what it gives to each place
-        heard: set[Part] = set()
+        gathered: set[Part] = set()
         written: Values = {}
 
-        def hear(givers: list[Part]) -> None:
-            news = [part for part in dict.fromkeys(givers) if part not in heard]
-            for load in errand.gather([futures[part][None] for part in news]):
-                absorb(load)
-            heard.update(news)
+        def gather_from(givers: list[Part]) -> None:
+            missing = [part for part in dict.fromkeys(givers) if part not in gathered]
+            for payload in transaction.gather([futures[part][None] for part in missing]):
+                absorb(payload)
+            gathered.update(missing)
 
-        def absorb(load: Load) -> None:
-            here.values |= load.values
-            here.backends |= load.backends
+        def absorb(payload: Payload) -> None:
+            here.values |= payload.values
+            here.backends |= payload.backends
 
-        for part in self._cut.parts:
+        for part in self._partition.parts:
             givers = [g for g in dict.fromkeys(part.takes.values()) if g in futures]
             if part.place is None:
-                hear(givers)
+                gather_from(givers)
                 if part not in self._own:
-                    self._own[part] = Routine(self._recipes[part], {})
-                load, new = self._own[part]([here], "")
-                errand.check(load.failure)
-                absorb(load)
+                    self._own[part] = LoadedPart(self._messages[part], {})
+                payload, new = self._own[part]([here], "")
+                transaction.check(payload.failure)
+                absorb(payload)
                 written |= new
             else:
                 sent = [n.number for n, giver in part.takes.items() if giver not in futures]
-                own = errand.deliver(part.place, {number: here.values[number] for number in sent})
-                loads = [futures[giver][part.place] for giver in givers]
-                futures[part] = self._submit(errand, part, [*own, *loads])
-        hear([part for part, given in futures.items() if None in given])
+                own = transaction.deliver(
+                    part.place, {number: here.values[number] for number in sent}
+                )
+                payloads = [futures[giver][part.place] for giver in givers]
+                futures[part] = self._submit(transaction, part, [*own, *payloads])
+        gather_from([part for part, given in futures.items() if None in given])
         for part in futures:
-            part.place.knows.add(self.numbers[part])
+            part.place.known_parts.add(self.numbers[part])
         self.backend = min(here.backends, key=_SLOWEST_FIRST.index)
-        results = [move(np.array(here.values[n.number]), n.device) for n, _ in self._cut.results]
+        results = [
+            move(np.array(here.values[n.number]), n.device) for n, _ in self._partition.results
+        ]
         return results, written
 
-    def _submit(self, errand: Errand, part: Part, loads: list[Any]) -> dict[Host | None, Any]:
-        host, number, recipe = part.place, self.numbers[part], self._recipes[part]
-        told = None if number in host.knows else errand.send(host, recipe, len(recipe.nodes))
-        whole = errand.submit(host, compute, number, told, *loads)
+    def _submit(
+        self, transaction: Transaction, part: Part, payloads: list[Any]
+    ) -> dict[Host | None, Any]:
+        host, number, message = part.place, self.numbers[part], self._messages[part]
+        told = (
+            None
+            if number in host.known_parts
+            else transaction.send(host, message, len(message.nodes))
+        )
+        whole = transaction.submit(host, compute, number, told, *payloads)
         # A failure passes down the line, so the client need only hear from the end of it.
         wanted: dict[Host | None, list[int]] = {} if part in self._read else {None: []}
         for node, places in part.gives.items():
@@ -110,7 +120,7 @@ class SplitRun:
         return {
             place: whole
             if place is host or len(numbers) == len(part.gives)
-            else errand.select(host, whole, numbers)
+            else transaction.select(host, whole, numbers)
             for place, numbers in wanted.items()
         }
 
@@ -120,8 +130,8 @@ class SplitRun:
                 blame(error, original)
 
 
-def _recipe(part: Part, compiling: Compiling) -> Recipe:
+def _message(part: Part, compiling: Compiling) -> PartMessage:
     data, nodes = packed(part.inputs, part.outputs)
     lists = nodes, part.takes, part.reads.values(), part.gives, part.writes.values()
     numbers, takes, reads, gives, writes = ([node.number for node in each] for each in lists)
-    return Recipe(data, numbers, takes, reads, gives, writes, compiling)
+    return PartMessage(data, numbers, takes, reads, gives, writes, compiling)

@@ -16,7 +16,7 @@ from nbtensor.training.stepping import Stepper
 _ONE_ROW = np.zeros(1, np.int64)
 
 
-class Stage(Stepper):
+class StepPart(Stepper):
     """Calls `function`, from tensors to a tuple of tensors. `record` tells how that went."""
 
     most_compilations = 16  # the shares of a Dask array come in several sizes
