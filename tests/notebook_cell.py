@@ -45,7 +45,7 @@ class Cell:
         monkeypatch.setattr(DashboardWidget, "__init__", made)
         monkeypatch.setattr(DashboardWidget, "show", shown)
         monkeypatch.setattr(guard, "_reported", set())
-        monkeypatch.setattr(live_output, "_at_rest", deque())
+        monkeypatch.setattr(live_output, "_idle", deque())
 
     @property
     def saved(self):

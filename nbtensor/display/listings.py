@@ -15,7 +15,7 @@ _BAR = 64
 
 
 @dataclass(frozen=True)
-class Entry:
+class ArrayEntry:
     """One array, or `count` of them."""
 
     name: str
@@ -30,20 +30,20 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Census:
-    entries: list[Entry]  # the largest first
+class ArrayListing:
+    entries: list[ArrayEntry]  # the largest first
     cut_short: list[str]  # the variables that hold too many objects to look through
 
 
-def census_bundle(census: Census, most: int | None) -> dict[str, str]:
+def arrays_bundle(listing: ArrayListing, most: int | None) -> dict[str, str]:
     """The `most` largest entries, and a summary of all."""
-    shown, notes = census.entries[:most], _footnotes(census, most)
+    shown, notes = listing.entries[:most], _footnotes(listing, most)
     if not shown:
         return {"text/plain": "\n".join(["No live arrays.", *notes])}
     rows = [(x.name, _shape(x), x.dtype, x.device, x.kind, _memory(x), _remarks(x)) for x in shown]
-    totals = ", ".join(f"{size} on {device}" for device, size in _totals(census))
-    text = "\n".join([f"{_count(census)}: {totals}", *_columns([_HEADINGS, *rows]), *notes])
-    return guard.bundle("the list of arrays", text, lambda: _census_html(census, shown, notes))
+    totals = ", ".join(f"{size} on {device}" for device, size in _totals(listing))
+    text = "\n".join([f"{_count(listing)}: {totals}", *_columns([_HEADINGS, *rows]), *notes])
+    return guard.bundle("the list of arrays", text, lambda: _arrays_html(listing, shown, notes))
 
 
 def options_bundle(options: Sequence[tuple[str, object, str]]) -> dict[str, str]:
@@ -66,7 +66,7 @@ def typed(value: object) -> str:
     return ("on" if value else "off") if isinstance(value, bool) else str(value)
 
 
-def _census_html(census: Census, shown: list[Entry], notes: list[str]) -> str:
+def _arrays_html(listing: ArrayListing, shown: list[ArrayEntry], notes: list[str]) -> str:
     largest = max(shown[0].held, 1)
     rows = [[html.note(heading) for heading in (*_HEADINGS, "")]]
     for x in shown:
@@ -88,9 +88,9 @@ def _census_html(census: Census, shown: list[Entry], notes: list[str]) -> str:
                 f'<div style="white-space:normal">{keeper} {html.note(x.note)}</div>',
             ]
         )
-    totals = [html.badge(f"{size} on {device}") for device, size in _totals(census)]
+    totals = [html.badge(f"{size} on {device}") for device, size in _totals(listing)]
     below = "".join(f'<div style="margin-top:8px">{html.escape(note)}</div>' for note in notes)
-    return html.card(html.header(html.title(_count(census)), *totals), html.table(rows) + below)
+    return html.card(html.header(html.title(_count(listing)), *totals), html.table(rows) + below)
 
 
 def _columns(rows: Sequence[Sequence[str]]) -> list[str]:
@@ -98,41 +98,41 @@ def _columns(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
-def _count(census: Census) -> str:
-    return numbers.count(sum(x.count for x in census.entries), "array")
+def _count(listing: ArrayListing) -> str:
+    return numbers.count(sum(x.count for x in listing.entries), "array")
 
 
-def _totals(census: Census) -> list[tuple[str, str]]:
+def _totals(listing: ArrayListing) -> list[tuple[str, str]]:
     totals: Counter[str] = Counter()
-    for x in census.entries:
+    for x in listing.entries:
         totals[x.device] += x.held
     return [(device, numbers.byte_size(size)) for device, size in sorted(totals.items())]
 
 
-def _shape(x: Entry) -> str:
+def _shape(x: ArrayEntry) -> str:
     if x.count == 1 and x.shape:
         return x.shape
     return f"{x.count:,} × {x.shape}" if x.shape else numbers.count(x.count, "array")
 
 
-def _memory(x: Entry) -> str:
+def _memory(x: ArrayEntry) -> str:
     return numbers.byte_size(x.held) if x.held or not x.note else numbers.MISSING
 
 
-def _remarks(x: Entry) -> str:
+def _remarks(x: ArrayEntry) -> str:
     return "; ".join(filter(None, (_KEEPERS[x.keeper][0] if x.keeper else "", x.note)))
 
 
-def _footnotes(census: Census, most: int | None) -> list[str]:
+def _footnotes(listing: ArrayListing, most: int | None) -> list[str]:
     notes = []
-    if most is not None and (rest := census.entries[most:]):
+    if most is not None and (rest := listing.entries[most:]):
         size = numbers.byte_size(sum(x.held for x in rest))
         notes.append(
             f"Left out: {numbers.count(len(rest), 'row')}, {size}. %tensors --all has them."
         )
     for keeper, (words, way_out) in _KEEPERS.items():
-        if held := sum(x.held for x in census.entries if x.keeper == keeper):
+        if held := sum(x.held for x in listing.entries if x.keeper == keeper):
             notes.append(f"{numbers.byte_size(held)} is {words}: {way_out}.")
-    if census.cut_short:
-        notes.append(f"Too many objects to look through them all: {', '.join(census.cut_short)}.")
+    if listing.cut_short:
+        notes.append(f"Too many objects to look through them all: {', '.join(listing.cut_short)}.")
     return notes

@@ -26,7 +26,7 @@ from nbtensor.nn.parameter import Parameter
 
 _PLAIN = (list, tuple, dict, OrderedDict, defaultdict)
 _DEEPEST = 12
-_GLANCE = 200  # how many items are looked at to tell whether a collection holds arrays
+_MOST_CHECKED = 200  # how many items are looked at to tell whether a collection holds arrays
 
 Member = tuple[str, object]
 
@@ -49,7 +49,7 @@ class Leaf:
 
 
 @dataclass
-class Words:
+class TextRow:
     """Anything that is only named: a number, a string, or an array that is listed elsewhere."""
 
     key: str
@@ -83,7 +83,7 @@ class Branch:
                 yield row
 
 
-Row = Leaf | Words | Branch
+Row = Leaf | TextRow | Branch
 
 
 def is_module(value: object) -> bool:
@@ -93,12 +93,14 @@ def is_module(value: object) -> bool:
 
 def holds_arrays(value: object) -> bool:
     """Whether `value` is a plain collection with an array among its first items, at any depth."""
-    waiting, looks = deque([value] if _is_collection(value) else []), _GLANCE
-    while waiting and looks > 0:
+    waiting, left = deque([value] if _is_collection(value) else []), _MOST_CHECKED
+    while waiting and left > 0:
         holder: Any = waiting.popleft()
         # A share for each, or a long list of lists would use up the glance on its top level.
-        for item in islice(holder.values() if isinstance(holder, dict) else holder, _GLANCE // 4):
-            looks -= 1
+        for item in islice(
+            holder.values() if isinstance(holder, dict) else holder, _MOST_CHECKED // 4
+        ):
+            left -= 1
             if _is_collection(item):
                 waiting.append(item)
             elif subject_of(item):
@@ -121,7 +123,7 @@ def outline(value: object, name: str) -> Branch:
             row = _row(key, member, holder, seen.get(id(member)))
             if isinstance(row, Branch):
                 waiting.append((row, member, place, depth + 1))
-            if not isinstance(row, Words) and not (isinstance(row, Branch) and row.length == 0):
+            if not isinstance(row, TextRow) and not (isinstance(row, Branch) and row.length == 0):
                 seen[id(member)] = place
             branch.rows.append(row)
             room -= 1
@@ -130,7 +132,7 @@ def outline(value: object, name: str) -> Branch:
 
 def _row(key: str, value: object, holder: object, seen_as: str | None) -> Row:
     if seen_as is not None:
-        return Words(key, f"the same as {seen_as}")
+        return TextRow(key, f"the same as {seen_as}")
     if subject := subject_of(value):
         if not is_module(holder) or subject.attached:
             return Leaf(key, subject)
@@ -138,7 +140,7 @@ def _row(key: str, value: object, holder: object, seen_as: str | None) -> Row:
         return Leaf(key, subject, "frozen" if is_parameter else "buffer")
     if is_module(value) or holds_arrays(value):
         return _branch(key, value)
-    return Words(key, str(value) if isinstance(value, np.number) else _brief(value))
+    return TextRow(key, str(value) if isinstance(value, np.number) else _brief(value))
 
 
 def _branch(key: str, value: Any) -> Branch:
@@ -188,32 +190,32 @@ def tree_html(value: Any, name: str = "") -> str:
     """The tree of a module, or of a collection that holds arrays."""
     root = outline(value, name)
     with np.errstate(all="ignore"):
-        drawing = _Drawing(root)
-        body = f'<div style="{html.MONO};min-width:620px">{drawing.rows(root, 0)}</div>'
-        header = _header(root, value, drawing)
+        renderer = _Renderer(root)
+        body = f'<div style="{html.MONO};min-width:620px">{renderer.rows(root, 0)}</div>'
+        header = _header(root, value, renderer)
     return f'<div style="max-width:860px">{html.card(header, body, wide=True)}</div>'
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _ReadArray:
     card: Card
     body: str  # empty if it does not fit the budget
 
 
-class _Drawing:
+class _Renderer:
     """Reads the arrays of a tree within one budget of values and of bytes, and draws its rows."""
 
     def __init__(self, root: Branch) -> None:
         self._root = root
         leaves = list(root.leaves())
         limit = _limit_for_each(leaves)
-        self.readings: dict[int, _Reading] = {}
+        self.readings: dict[int, _ReadArray] = {}
         room = _CARD_BYTES
         for leaf in leaves:
             card = leaf.subject.card(read_limit=limit, images=root.parameters is None)
             body = card_body(card) if room > 0 else ""
             room -= len(body)
-            self.readings[id(leaf)] = _Reading(card, body)
+            self.readings[id(leaf)] = _ReadArray(card, body)
         self._open_leaves = root.parameters is None and len(leaves) <= _FEW_ARRAYS
         self._open_depth = _depth_that_fits(root)
         self._in_grad = any(reading.card.gradient for reading in self.readings.values())
@@ -240,7 +242,7 @@ class _Drawing:
         return "".join(rows)
 
     def _row(self, row: Row, depth: int) -> str:
-        if isinstance(row, Words):
+        if isinstance(row, TextRow):
             return _plain(_line([_key(row.key), html.muted(row.text)]))
         if isinstance(row, Leaf):
             return self._leaf(row)
@@ -282,7 +284,7 @@ class _Drawing:
         return _fold(line, body, is_open=self._open_leaves)
 
 
-def _header(root: Branch, value: Any, drawing: _Drawing) -> str:
+def _header(root: Branch, value: Any, renderer: _Renderer) -> str:
     title = html.title(root.key, root.title) if root.key else html.title(root.title)
     if root.parameters is None:
         facts = [numbers.count(root.length, "item")]
@@ -295,10 +297,10 @@ def _header(root: Branch, value: Any, drawing: _Drawing) -> str:
         facts += [f"{numbers.count(frozen)} frozen"] if frozen else []
         more = ""
     size = sum(subject.nbytes or 0 for subject in subjects)
-    badges = [*map(html.badge, facts), *drawing.badges()]
+    badges = [*map(html.badge, facts), *renderer.badges()]
     badges += [html.badge(more + numbers.byte_size(size))] if size else []
     aside = "rows not shown were not read" if _is_cut(root) else ""
-    return html.header(title, *badges, drawing.alarm(root), aside=aside and html.note(aside))
+    return html.header(title, *badges, renderer.alarm(root), aside=aside and html.note(aside))
 
 
 def _is_cut(branch: Branch) -> bool:

@@ -18,7 +18,7 @@ OK, ABSENT, BROKEN = "ok", "--", "FAIL"  # only the last is a fault
 _EXTRAS = {"lab": "nbtensor lab and the tutorials", "onnx": "ONNX files", "cluster": "clusters"}
 
 
-class Finding(NamedTuple):
+class Check(NamedTuple):
     state: str
     subject: str
     detail: str
@@ -37,8 +37,8 @@ def examine() -> tuple[str, bool]:
             _kernel(),
         ],
     }
-    findings = [finding for section in sections.values() for finding in section]
-    width = max(len(finding.subject) for finding in findings)
+    checks = [check for section in sections.values() for check in section]
+    width = max(len(check.subject) for check in checks)
     lines = [
         f"nbtensor {nbt.__version__}, in {Path(nbt.__file__).parent}",
         f"Python {platform.python_version()}, at {sys.executable}",
@@ -47,10 +47,10 @@ def examine() -> tuple[str, bool]:
     for title, section in sections.items():
         lines += ["", title, *(f"  {x.state:<5}{x.subject:<{width}}  {x.detail}" for x in section)]
 
-    faults = [finding.subject for finding in findings if finding.state == BROKEN]
+    faults = [check.subject for check in checks if check.state == BROKEN]
     lines += ["", f"Not in order: {', '.join(faults)}." if faults else "nbtensor is ready to use."]
     for state, words in ((BROKEN, "To mend it:"), (ABSENT, "To add what is optional:")):
-        if wanted := [x.install for x in findings if x.state == state and x.install]:
+        if wanted := [x.install for x in checks if x.state == state and x.install]:
             lines += [words, f"    {pip_install(*wanted)}"]
     return "\n".join(lines), not faults
 
@@ -59,11 +59,11 @@ def pip_install(*requirements: str) -> str:
     return shlex.join([sys.executable, "-m", "pip", "install", *requirements])
 
 
-def _packages() -> Iterator[Finding]:
+def _packages() -> Iterator[Check]:
     try:
         requirements = metadata.requires("nbtensor") or []
     except metadata.PackageNotFoundError:
-        yield Finding(BROKEN, "nbtensor", "not installed: run pip install . in its folder")
+        yield Check(BROKEN, "nbtensor", "not installed: run pip install . in its folder")
         return
     for requirement in requirements:
         wanted, _, marker = (part.strip() for part in requirement.partition(";"))
@@ -75,34 +75,34 @@ def _packages() -> Iterator[Finding]:
         try:
             version = metadata.version(name)
         except metadata.PackageNotFoundError:
-            yield Finding(lacking, name, f"not installed{use}", wanted)
+            yield Check(lacking, name, f"not installed{use}", wanted)
             continue
         if least and _release(version) < _release(least[1]):
-            yield Finding(lacking, name, f"{version}, but {least[1]} is needed{use}", wanted)
+            yield Check(lacking, name, f"{version}, but {least[1]} is needed{use}", wanted)
         else:
-            yield Finding(OK, name, version)
+            yield Check(OK, name, version)
 
 
 def _release(version: str) -> list[int]:
     return [int(part) for part in re.findall(r"\d+", version)[:3]]
 
 
-def _devices() -> Iterator[Finding]:
+def _devices() -> Iterator[Check]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    yield Finding(OK, "cpu", f"{platform.machine()}, {cores} core{'s' * (cores != 1)}")
+    yield Check(OK, "cpu", f"{platform.machine()}, {cores} core{'s' * (cores != 1)}")
     try:
         nbt.gpu()
     except nbt.DeviceError as error:
-        yield Finding(ABSENT, "gpu", str(error))
+        yield Check(ABSENT, "gpu", str(error))
     for device in nbt.gpus():
         yield _tried(str(device), lambda device=device: _gpu(device))  # type: ignore[misc]
 
 
-def _tried(subject: str, trial: Callable[[], str]) -> Finding:
+def _tried(subject: str, trial: Callable[[], str]) -> Check:
     try:
-        return Finding(OK, subject, trial())
+        return Check(OK, subject, trial())
     except Exception as error:
-        return Finding(BROKEN, subject, f"{type(error).__name__}: {' '.join(str(error).split())}")
+        return Check(BROKEN, subject, f"{type(error).__name__}: {' '.join(str(error).split())}")
 
 
 def _gpu(device: nbt.Device) -> str:
@@ -141,13 +141,13 @@ def _widgets() -> str:
     return "anywidget and the scripts load"
 
 
-def _kernel() -> Finding:
+def _kernel() -> Check:
     try:
         from jupyter_core.paths import jupyter_path
     except ImportError:
-        return Finding(ABSENT, "kernel", "Jupyter is not installed for this Python")
+        return Check(ABSENT, "kernel", "Jupyter is not installed for this Python")
     for parent in jupyter_path("kernels"):
         for spec in sorted(Path(parent).glob("*/kernel.json")):
             if kernel.python_of(spec.parent) == sys.executable:
-                return Finding(OK, "kernel", str(spec.parent))
-    return Finding(ABSENT, "kernel", "not registered for this Python: nbtensor install-kernel")
+                return Check(OK, "kernel", str(spec.parent))
+    return Check(ABSENT, "kernel", "not registered for this Python: nbtensor install-kernel")

@@ -11,7 +11,7 @@ import numpy as np
 
 from nbtensor.display import guard, html, numbers
 from nbtensor.display.card import Subject, subject_of
-from nbtensor.display.inspector import Survey, answer, panes_of, survey
+from nbtensor.display.inspector import Inspection, answer, inspect_arrays, panes_of
 from nbtensor.display.tree import is_module
 from nbtensor.graph.errors import ShapeError
 from nbtensor.jupyter.card import named_subject
@@ -27,8 +27,8 @@ _open: deque["Inspector"] = deque()
 
 KEPT_BYTES = 256 << 20  # in all
 
-_small: list["Hold"] = []
-_large: list["Hold"] = []  # at most one
+_small: list["RetainedArrays"] = []
+_large: list["RetainedArrays"] = []  # at most one
 
 
 def show(a: Any, b: Any = None, *, names: Sequence[str] | str | None = None) -> "Inspector":
@@ -48,10 +48,10 @@ def show(a: Any, b: Any = None, *, names: Sequence[str] | str | None = None) -> 
         labels = labels if labels[0] != labels[1] else ["first", "second"]
         subjects = [replace(x, name=label) for x, label in zip(subjects, labels, strict=True)]
     axes = None if names is None else _axis_names(names, subjects[0].shape)
-    return Inspector(Hold(arrays, subjects, named=all(known)), axes)
+    return Inspector(RetainedArrays(arrays, subjects, named=all(known)), axes)
 
 
-class Hold:
+class RetainedArrays:
     """The arrays of one inspector. `named` says that variables keep them all alive."""
 
     def __init__(self, arrays: Sequence[object], subjects: Sequence[Subject], *, named: bool):
@@ -62,13 +62,13 @@ class Hold:
         self._kept: list[Subject] | None = [replace(x, buffer=None) for x in subjects]
         if self._bytes <= KEPT_BYTES:
             _small.append(self)
-            while sum(hold._bytes for hold in _small) > KEPT_BYTES:
-                _small[0].loosen()
+            while sum(retained._bytes for retained in _small) > KEPT_BYTES:
+                _small[0].release()
         elif named:
             self._kept = None
         else:
-            for hold in [*_large]:
-                hold.loosen()
+            for retained in [*_large]:
+                retained.release()
             _large.append(self)
 
     def subjects(self) -> list[Subject] | None:
@@ -81,24 +81,24 @@ class Hold:
             subjects.append(replace(subject, name=name, memory=memory))
         return subjects
 
-    def loosen(self) -> None:
+    def release(self) -> None:
         """From now on the arrays last only while something else holds them."""
         self._kept = None
-        for holds in (_small, _large):
-            if self in holds:
-                holds.remove(self)
+        for kept in (_small, _large):
+            if self in kept:
+                kept.remove(self)
 
 
 class Inspector:
     """What `nbt.show` returns. End a cell with it, or place its `widget` in a layout."""
 
-    def __init__(self, hold: Hold, names: list[str] | None) -> None:
-        self._hold = hold
+    def __init__(self, retained: RetainedArrays, names: list[str] | None) -> None:
+        self._retained = retained
         self._host = f"nbt-host-{uuid.uuid4().hex}"
         self._hidden: InspectorWidget | None = None  # takes the static picture over
         self._placed: InspectorWidget | None = None  # the user's to display
-        self._survey = self._read()
-        self._names = names or list(self._survey.state.get("names", ()))
+        self._inspection = self._read()
+        self._names = names or list(self._inspection.metadata.get("names", ()))
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -109,15 +109,17 @@ class Inspector:
     def widget(self) -> "InspectorWidget":
         """The same view as an ordinary ipywidget."""
         if self._placed is None:
-            self._placed = self._new_widget(picture=self._survey.html)
+            self._placed = self._new_widget(picture=self._inspection.html)
         return self._placed
 
     def refresh(self) -> None:
         """Read the array again, after it was changed in place."""
-        self._survey = self._read()
+        self._inspection = self._read()
         for widget in self._widgets():
             # The browser must drop its tiles even if no figure has changed.
-            widget.survey = self._survey.state and self._survey.state | {"id": uuid.uuid4().hex}
+            widget.metadata = self._inspection.metadata and self._inspection.metadata | {
+                "id": uuid.uuid4().hex
+            }
 
     def close(self) -> None:
         """Go back to the static card, and let the array go."""
@@ -125,27 +127,27 @@ class Inspector:
         if self._placed is not None:
             self._placed.discard()
             self._placed = None
-        self._hold.loosen()
+        self._retained.release()
 
     def __repr__(self) -> str:
-        return self._survey.text
+        return self._inspection.text
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
-        if self._hidden is None and self._survey.state and in_notebook():
+        if self._hidden is None and self._inspection.metadata and in_notebook():
             self._hidden = guard.attempt("the inspector", lambda: self._new_widget(host=self._host))
             _open.append(self)
             while len(_open) > KEPT_OPEN:
                 _open[0]._retire()
-        picture = f'<div class="{self._host}">{self._survey.html}</div>'
-        return {"text/plain": self._survey.text, "text/html": picture}
+        picture = f'<div class="{self._host}">{self._inspection.html}</div>'
+        return {"text/plain": self._inspection.text, "text/html": picture}
 
-    def _read(self) -> Survey:
-        subjects = self._hold.subjects()
+    def _read(self) -> Inspection:
+        subjects = self._retained.subjects()
         if subjects is None:
-            return Survey(html.note(_GONE), _GONE, {})
+            return Inspection(html.note(_GONE), _GONE, {})
         text = f"Inspector of {subjects[0].name} {numbers.shape(subjects[0].shape)}"
-        found = guard.attempt("the inspector", lambda: survey(subjects))
-        return found or Survey(html.code(text), text, {})
+        found = guard.attempt("the inspector", lambda: inspect_arrays(subjects))
+        return found or Inspection(html.code(text), text, {})
 
     def _widgets(self) -> list["InspectorWidget"]:
         return [widget for widget in (self._hidden, self._placed) if widget is not None]
@@ -153,8 +155,10 @@ class Inspector:
     def _new_widget(self, **state: str) -> "InspectorWidget":
         from nbtensor.jupyter.widgets import InspectorWidget
 
-        found = self._survey
-        widget = InspectorWidget(survey=found.state, names=self._names, text=found.text, **state)
+        found = self._inspection
+        widget = InspectorWidget(
+            metadata=found.metadata, names=self._names, text=found.text, **state
+        )
         widget.answer_with(self._answer, "The array could not be read")
         widget.observe(self._rename, "names")
         return widget
@@ -165,13 +169,13 @@ class Inspector:
             widget.names = self._names
 
     def _answer(self, question: dict[str, Any]) -> tuple[dict[str, Any], list[bytes]]:
-        subjects = self._hold.subjects()
+        subjects = self._retained.subjects()
         if subjects is None:
             return {"error": _GONE}, []
         if question["ask"] == "refresh":
             self.refresh()
             return {}, []
-        if subjects[0].shape != self._survey.state["shape"]:
+        if subjects[0].shape != self._inspection.metadata["shape"]:
             return {"error": "The array has changed its shape. Run the cell again."}, []
         return answer(panes_of(subjects), question)
 
@@ -182,7 +186,7 @@ class Inspector:
             self._hidden.discard()
             self._hidden = None
         if self._placed is None:
-            self._hold.loosen()
+            self._retained.release()
 
 
 def _as_array(value: Any) -> Any:

@@ -14,7 +14,7 @@ from nbtensor.core.storage import Storage
 from nbtensor.core.tensor import Tensor
 from nbtensor.display import numbers
 from nbtensor.display.card import Subject, subject_of
-from nbtensor.display.listings import Census, Entry
+from nbtensor.display.listings import ArrayEntry, ArrayListing
 from nbtensor.graph.devices import device_of
 from nbtensor.graph.node import TINY, Node
 from nbtensor.graph.walk import ancestry
@@ -27,9 +27,9 @@ _PLAIN = (int, float, complex, str, bytes, type(None), type, ModuleType, Functio
 _TORCH_TABLES = ("_parameters", "_buffers", "_modules")
 
 
-def take_census(
+def find_live_arrays(
     namespace: Mapping[str, Any], patterns: Sequence[str] = (), *, grouped: bool = True
-) -> Census:
+) -> ArrayListing:
     """Memory is counted once, for the first that holds it: variables come before `Out`."""
     counter = _Counter()
     roots = [(n, value) for n, value in dict(namespace).items() if not _HISTORY.fullmatch(n)]
@@ -45,12 +45,12 @@ def take_census(
         if patterns:
             found = [x for x in found if any(_matches(x.name, pattern) for pattern in patterns)]
         entries += _merged(root, found) if grouped and len(found) > _MOST_LISTED else found
-    return Census(sorted(entries, key=lambda entry: -entry.held), counter.cut_short)
+    return ArrayListing(sorted(entries, key=lambda entry: -entry.held), counter.cut_short)
 
 
 class _Counter:
     def __init__(self) -> None:
-        self.entries: dict[str, list[Entry]] = {}  # by the variable that leads to them
+        self.entries: dict[str, list[ArrayEntry]] = {}  # by the variable that leads to them
         self.cut_short: list[str] = []
         # These keep the objects too, so that no id is used twice while we count.
         self._seen: dict[int, object] = {}
@@ -89,7 +89,7 @@ class _Counter:
                     if not issubclass(type(member), _PLAIN)
                 ]
 
-    def _entry(self, name: str, array: object, subject: Subject, keeper: str) -> Entry:
+    def _entry(self, name: str, array: object, subject: Subject, keeper: str) -> ArrayEntry:
         memory = _memory(array if subject.buffer is None else subject.buffer)
         size = getattr(memory, "nbytes", subject.held_bytes)
         if isinstance(array, Tensor) and not array._storage.shared:
@@ -97,12 +97,12 @@ class _Counter:
         kind = type(array).__module__.partition(".")[0].replace("jaxlib", "jax")
         facts = name, kind, numbers.shape(subject.shape), subject.dtype, subject.device
         if id(memory) in self._holders:
-            return Entry(*facts, 0, f"shares memory with {self._holders[id(memory)][0]}")
+            return ArrayEntry(*facts, 0, f"shares memory with {self._holders[id(memory)][0]}")
         self._holders[id(memory)] = name, memory
         is_part = (subject.nbytes or 0) < 0.99 * size
-        return Entry(*facts, size, "a view that keeps a larger array" * is_part, keeper)
+        return ArrayEntry(*facts, size, "a view that keeps a larger array" * is_part, keeper)
 
-    def _graph(self, name: str, root: Node, keeper: str) -> list[Entry]:
+    def _graph(self, name: str, root: Node, keeper: str) -> list[ArrayEntry]:
         """What the recorded graph behind a tensor holds, and nothing else does."""
         nodes = set(ancestry([root], lambda node: node not in self._nodes)) - self._nodes
         self._nodes |= nodes
@@ -116,7 +116,7 @@ class _Counter:
                         held.setdefault(str(device_of(memory)), []).append(memory.nbytes)
         note = "kept by record(keep=True)" if root.keep else "saved for backward()"
         return [
-            Entry(
+            ArrayEntry(
                 f"graph of {name}", "nbtensor", "", "", device, sum(sizes), note, keeper, len(sizes)
             )
             for device, sizes in held.items()
@@ -178,7 +178,7 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(name, pattern) or (name + ".").startswith((f"{pattern}.", f"{pattern}["))
 
 
-def _merged(root: str, entries: list[Entry]) -> list[Entry]:
+def _merged(root: str, entries: list[ArrayEntry]) -> list[ArrayEntry]:
     """One row for each device."""
     rows = []
     for device in dict.fromkeys(entry.device for entry in entries):

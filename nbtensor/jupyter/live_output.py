@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from nbtensor.display import guard, html
-from nbtensor.display.dashboard import View
+from nbtensor.display.dashboard import ViewOptions
 from nbtensor.graph.locks import fork_safe
 from nbtensor.jupyter import channel
 
@@ -28,10 +28,10 @@ REFRESH_SECONDS, SAVING_SECONDS = 1.0, 10.0
 SILENCE_SECONDS = 4.0
 _CALL_SECONDS = 2.0  # between tries to reach a page that has been loaded again, at first
 KEPT_LIVE = 12  # outputs at rest; older ones go back to being pictures
-_at_rest: deque["Stage"] = deque()
+_idle: deque["LiveOutput"] = deque()
 
 
-class Stage:
+class LiveOutput:
     """Any thread may call it. Hold `lock` while changing what `draw` reads.
 
     `act(do, value)` gets the messages that are not about the view, on the thread that brings them.
@@ -40,19 +40,19 @@ class Stage:
     def __init__(
         self,
         text: str,
-        draw: Callable[[View], list[str]],
+        draw: Callable[[ViewOptions], list[str]],
         act: Callable[[str, Any], None] | None = None,
-        view: View | None = None,
+        view: ViewOptions | None = None,
     ) -> None:
         self.text, self._draw, self._act = text, draw, act
-        self.view = self._first_view = view or View()
+        self.view = self._first_view = view or ViewOptions()
         self.lock = fork_safe(threading.RLock())
         self._name = f"nbt-host-{uuid.uuid4().hex}"
         self._display: Any = None
         self._cell: str | None = None
         self._hidden: DashboardWidget | None = None  # takes the picture over
         self._placed: DashboardWidget | None = None  # the user's to display
-        self._moving = False
+        self._active = False
         self._timer: threading.Timer | None = None
         self._saving: threading.Timer | None = None
         self._opened_at = self._shown_at = self._refreshed_at = self._heard_at = -math.inf
@@ -70,7 +70,7 @@ class Stage:
         from IPython.display import display
 
         with self.lock:
-            self._moving = True
+            self._active = True
             self.view = replace(self.view, heard=False)  # the kernel may be busy now
             if self._placed is not None and not again:
                 self._placed.route = {**self._placed.route, "call": uuid.uuid4().hex}
@@ -89,7 +89,7 @@ class Stage:
             elif self._timer is None:
                 self._timer = later(wait, self._send)
 
-    def tend(self) -> None:
+    def maintain(self) -> None:
         """What must be done now and then while it moves, whether or not there is a new frame."""
         now, view = time.monotonic(), self.view
         with self.lock:
@@ -106,28 +106,28 @@ class Stage:
             ):
                 self._refresh()
 
-    def rest(self) -> None:
+    def set_idle(self) -> None:
         """Show the present state, and make it the picture that is saved."""
         with self.lock:
-            self._moving = False
+            self._active = False
             self.view = replace(self.view, silent=False)
             self._send()
             self._refresh()
-        if self._hidden is not None and self not in _at_rest:
-            _at_rest.append(self)
-        while len(_at_rest) > KEPT_LIVE:
-            _at_rest.popleft()._retire()
+        if self._hidden is not None and self not in _idle:
+            _idle.append(self)
+        while len(_idle) > KEPT_LIVE:
+            _idle.popleft()._retire()
 
-    def stir(self) -> None:
+    def set_active(self) -> None:
         """It is about to move again."""
-        self._moving = True
+        self._active = True
 
     def changed(self) -> None:
         """What is drawn has changed. If it is at rest, the saved picture follows in a moment."""
         with self.lock:
             if self._saving is not None:
                 self._saving.cancel()
-            self._saving = None if self._moving else later(REFRESH_SECONDS, self._refresh)
+            self._saving = None if self._active else later(REFRESH_SECONDS, self._refresh)
 
     def picture(self) -> dict[str, str]:
         """The static picture. It never shows a passing zoom or replay."""
@@ -150,9 +150,9 @@ class Stage:
 
     def receive(self, message: object) -> None:
         if isinstance(message, dict) and isinstance(do := message.get("do"), str):
-            guard.attempt("the answer to a control", lambda: self._obey(do, message.get("value")))
+            guard.attempt("the answer to a control", lambda: self._handle(do, message.get("value")))
 
-    def _obey(self, do: str, value: Any) -> None:
+    def _handle(self, do: str, value: Any) -> None:
         now = self._heard_at = time.monotonic()
         with self.lock:
             view = self.view
@@ -162,21 +162,21 @@ class Stage:
             elif do == "goodbye":
                 self.view, self._rescuing = replace(view, heard=self._placed is not None), True
                 self._opened_at = math.inf  # its silence says nothing about the next page
-                self._left_at, self._called_at = now if self._moving else None, now
+                self._left_at, self._called_at = now if self._active else None, now
                 self._rescue()
             elif do == "log" and isinstance(value, bool):
                 self.view = replace(view, log=value)
             elif do == "smoothing" and is_number(value) and 0 <= value <= 1:
                 self.view = replace(view, smoothing=value)
             elif do == "zoom":
-                self.view = replace(view, zoom=_stretch(value))
+                self.view = replace(view, zoom=_step_range(value))
         if self._act is not None:
             self._act(do, value)
         self.show()
 
     # The parts
 
-    def _pieces(self, view: View) -> list[str]:
+    def _pieces(self, view: ViewOptions) -> list[str]:
         return guard.attempt("the dashboard", lambda: self._draw(view)) or [html.escape(self.text)]
 
     def _send(self) -> None:
@@ -186,7 +186,7 @@ class Stage:
             self._timer, self._shown_at = None, time.monotonic()
             hidden = None if self._display is None else self._hidden
             widgets = [widget for widget in (hidden, self._placed) if widget is not None]
-            if widgets and (self._left_at is None or not self._moving or self._placed):
+            if widgets and (self._left_at is None or not self._active or self._placed):
                 pieces = self._pieces(replace(self.view, live=True))
                 for widget in widgets:
                     widget.show(pieces)
@@ -229,7 +229,7 @@ class Stage:
             hidden.discard()
 
     def _retire(self) -> None:
-        if not self._moving:
+        if not self._active:
             self._close_hidden()
 
 
@@ -249,7 +249,7 @@ def is_pair(value: object) -> TypeGuard[list[float]]:
     return isinstance(value, list) and len(value) == 2 and all(map(is_number, value))
 
 
-def _stretch(value: object) -> tuple[int, int] | None:
+def _step_range(value: object) -> tuple[int, int] | None:
     """Whole steps round a pair of numbers."""
     if not is_pair(value):
         return None

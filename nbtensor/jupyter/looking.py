@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
-from nbtensor.display.dashboard.reel import FRAMES, Reel
+from nbtensor.display.dashboard.reel import FRAMES, Snapshots
 from nbtensor.jupyter.dashboard.screens import FrameClock, work_time
 from nbtensor.jupyter.live_output import FRAME_SECONDS
 from nbtensor.training.monitor.watcher import next_frame
@@ -33,8 +33,8 @@ HANDED_OVER, OWN_DRAWING = Budget(0.03, 0.5, 0.25, math.inf), Budget(0.1, 3, 3, 
 class Looker(Generic[T]):
     """Fills a reel: at evenly spaced steps while that is cheap, and as often as time allows."""
 
-    def __init__(self, reel: Reel[T], budget: Budget, lock: threading.RLock) -> None:
-        self._reel, self._budget, self._lock = reel, budget, lock
+    def __init__(self, snapshots: Snapshots[T], budget: Budget, lock: threading.RLock) -> None:
+        self._reel, self._budget, self._lock = snapshots, budget, lock
         self._clock = FrameClock(budget.share, budget.gap)
         self._spent = 0.0
         self.step = -1  # of the last look

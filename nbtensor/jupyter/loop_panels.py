@@ -11,9 +11,9 @@ from functools import partial
 from typing import Any
 
 from nbtensor.display import guard
-from nbtensor.display.dashboard import Board, health
-from nbtensor.display.dashboard.predictions import Shot
-from nbtensor.display.dashboard.reel import Reel
+from nbtensor.display.dashboard import DashboardState, health
+from nbtensor.display.dashboard.predictions import Prediction
+from nbtensor.display.dashboard.reel import Snapshots
 from nbtensor.jupyter import looking
 from nbtensor.jupyter.dashboard import predictions
 from nbtensor.jupyter.dashboard.fit import Panels, busy_share
@@ -26,7 +26,7 @@ class LoopPanels:
 
     def __init__(
         self,
-        board: Board,
+        board: DashboardState,
         wanted: Panels,
         model: Any,
         lock: threading.RLock,
@@ -35,9 +35,9 @@ class LoopPanels:
         self._board, self._lock, self._seconds = board, lock, seconds
         self._drawing = wanted.predictions if callable(wanted.predictions) else None
         self._probe = LayerProbe(model) if model is not None and wanted.health else None
-        self._shots: Looker[Shot] | None = None
-        self._unseen: tuple[int | None, Callable[[], Shot]] | None = None  # and its step
-        board.shots, board.health = Reel(board.total_steps), Reel(board.total_steps)
+        self._shots: Looker[Prediction] | None = None
+        self._unseen: tuple[int | None, Callable[[], Prediction]] | None = None  # and its step
+        board.predictions, board.health = Snapshots(board.total_steps), Snapshots(board.total_steps)
         if self._probe is not None:
             board.layer_slots = health.slots_for(len(self._probe.layers))
 
@@ -48,12 +48,14 @@ class LoopPanels:
         """Hold the model and the data no longer."""
         self._probe = self._unseen = None
 
-    def offer(self, step: int, make: Callable[[], Shot], budget: Budget, *, keeps: bool) -> bool:
+    def offer(
+        self, step: int, make: Callable[[], Prediction], budget: Budget, *, keeps: bool
+    ) -> bool:
         """Make this shot if one is due, and say so. Otherwise it waits, until a later one comes.
 
         One of arrays `keeps` what was true at this step. One of a function is of when it is made.
         """
-        looker = self._shots = self._shots or Looker(self._board.shots, budget, self._lock)
+        looker = self._shots = self._shots or Looker(self._board.predictions, budget, self._lock)
         if not looker.is_due(step, time.monotonic()):
             self._unseen = step if keeps else None, make
             return False

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from nbtensor.display.dashboard import Board
+from nbtensor.display.dashboard import DashboardState
 from nbtensor.training.monitor.controls import Controls
 from nbtensor.training.monitor.steering import LearningRate
 from nbtensor.training.run import Change
@@ -18,7 +18,7 @@ class Stopped(BaseException):
 
 
 class LoopSteering:
-    def __init__(self, board: Board, optimizer: Any) -> None:
+    def __init__(self, board: DashboardState, optimizer: Any) -> None:
         self._board = board
         self._rate = None if optimizer is None else LearningRate(optimizer)
         self._controls = Controls()

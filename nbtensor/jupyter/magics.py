@@ -54,7 +54,7 @@ class _Additions:
         %tensors w* net*  those whose names match
         %tensors --free   first forget all outputs: Out, _, __, ___ and _N
         """
-        from nbtensor.jupyter.live_arrays import take_census
+        from nbtensor.jupyter.live_arrays import find_live_arrays
 
         words = line.partition("#")[0].split()
         flags = {word for word in words if word.startswith("-")}
@@ -64,8 +64,10 @@ class _Additions:
             self._forget_outputs()
         everything = "--all" in flags
         patterns = [word for word in words if word not in flags]
-        census = take_census(self._shell.user_ns, patterns, grouped=not (everything or patterns))
-        self._publish(listings.census_bundle(census, None if everything else _MOST_ROWS))
+        listing = find_live_arrays(
+            self._shell.user_ns, patterns, grouped=not (everything or patterns)
+        )
+        self._publish(listings.arrays_bundle(listing, None if everything else _MOST_ROWS))
 
     def _forget_outputs(self) -> None:
         if self._shell.displayhook.do_full_cache:

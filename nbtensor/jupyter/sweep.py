@@ -9,11 +9,11 @@ from typing import Any
 
 from nbtensor.cluster.sweeps.results import Ledger
 from nbtensor.display import guard, numbers
-from nbtensor.display.dashboard import View
+from nbtensor.display.dashboard import ViewOptions
 from nbtensor.display.sweep import page
-from nbtensor.display.sweep.state import PAGE, Choice, Sheet
+from nbtensor.display.sweep.state import PAGE, SweepState, TableOptions
 from nbtensor.jupyter.dashboard.screens import Dashboard, FrameClock, choose_screen, work_time
-from nbtensor.jupyter.live_output import Stage
+from nbtensor.jupyter.live_output import LiveOutput
 from nbtensor.jupyter.shell import in_notebook, running_shell
 
 _FRAME_SECONDS = 0.15  # trials report no more often
@@ -24,12 +24,12 @@ class SweepView:
     """It draws on a thread of its own, as the caller's may be busy with a trial."""
 
     def __init__(self, ledger: Ledger) -> None:
-        self._ledger, self._choice = ledger, Choice()
-        self._sheet: Sheet | None = None
+        self._ledger, self._options = ledger, TableOptions()
+        self._state: SweepState | None = None
         # Only what never changes: nbval compares a display's first text with its last.
         text = f"Sweep of {numbers.count(len(ledger.trials), 'trial')}"
         text += f" over {', '.join(ledger.varied)}" if ledger.varied else ""
-        self._stage = Stage(text, self._draw, self._act)
+        self._output = LiveOutput(text, self._draw, self._act)
         self._bar: Any = None
         self._cell: int | None = None
         self._thread: threading.Thread | None = None
@@ -41,7 +41,7 @@ class SweepView:
             return False
         if kind is Dashboard:
             self._cell = _cell_number()
-            guard.attempt("the sweep", self._stage.open)
+            guard.attempt("the sweep", self._output.open)
         else:
             from tqdm import tqdm
 
@@ -61,20 +61,20 @@ class SweepView:
             self._frame()
             self._bar.close()
         elif self._cell is not None:
-            guard.attempt("the sweep", self._stage.rest)
+            guard.attempt("the sweep", self._output.set_idle)
 
     def display(self, text: str) -> None:
         if not in_notebook():
             return print(text)
-        self._stage.open()
-        self._stage.rest()
+        self._output.open()
+        self._output.set_idle()
 
     def is_in_this_cell(self) -> bool:
         """Whether the running cell shows it already."""
         return self._cell is not None and self._cell == _cell_number()
 
     def widget(self) -> Any:
-        return self._stage.widget(instead=False)
+        return self._output.widget(instead=False)
 
     def _follow(self) -> None:
         ledger, clock = self._ledger, FrameClock(_DRAWING_SHARE, _FRAME_SECONDS)
@@ -89,8 +89,8 @@ class SweepView:
 
     def _frame(self) -> None:
         if self._bar is None:
-            self._stage.show()
-            self._stage.tend()
+            self._output.show()
+            self._output.maintain()
             return
         ledger = self._ledger
         with ledger.lock:
@@ -100,24 +100,24 @@ class SweepView:
         self._bar.set_postfix_str(", ".join(words), refresh=False)
         self._bar.update(counts["finished"] + counts["diverged"] + counts["failed"] - self._bar.n)
 
-    def _draw(self, view: View) -> list[str]:
-        self._sheet = self._sheet or Sheet(self._ledger)
-        return page.pieces(self._sheet, self._choice if view.live else Choice(), view)
+    def _draw(self, view: ViewOptions) -> list[str]:
+        self._state = self._state or SweepState(self._ledger)
+        return page.pieces(self._state, self._options if view.live else TableOptions(), view)
 
     def _act(self, do: str, value: Any) -> None:
-        ledger, sheet = self._ledger, self._sheet
-        with self._stage.lock, ledger.lock:
-            choice, count = self._choice, len(ledger.trials)
+        ledger, state = self._ledger, self._state
+        with self._output.lock, ledger.lock:
+            options, count = self._options, len(ledger.trials)
             if do == "stop":
                 ledger.stopping = True
-            elif do == "sort" and sheet is not None:
-                for column in sheet.columns():
+            elif do == "sort" and state is not None:
+                for column in state.columns():
                     if list(column) == value:
-                        self._choice = sheet.sorted_by(choice, column)
+                        self._options = state.sorted_by(options, column)
             elif do == "page" and type(value) is int and 0 <= value * PAGE < count:
-                self._choice = replace(choice, page=value)
+                self._options = replace(options, page=value)
             elif do == "pick" and type(value) is int and 0 <= value < count:
-                self._choice = replace(choice, picked=None if value == choice.picked else value)
+                self._options = replace(options, picked=None if value == options.picked else value)
 
 
 def _cell_number() -> int:

@@ -83,7 +83,7 @@ def _named(pieces: list[str]) -> dict[str, str]:
     return dict(zip((f"piece{number}" for number in range(PIECES)), padded, strict=True))
 
 
-class GraphWidget(ViewWidget):
+class ExplorerWidget(ViewWidget):
     _esm = assets.module("explorer/index.js")
     _css = assets.read("explorer/style.css")
 
@@ -95,5 +95,5 @@ class InspectorWidget(ViewWidget):
     _css = assets.read("inspector/style.css")
 
     picture = traitlets.Unicode().tag(sync=True)  # shown until the kernel first answers
-    survey = traitlets.Dict().tag(sync=True)
+    metadata = traitlets.Dict().tag(sync=True)
     names = traitlets.List(traitlets.Unicode()).tag(sync=True)

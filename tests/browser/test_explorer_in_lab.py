@@ -51,7 +51,7 @@ def button(view, name):
 
 
 def box(view, label):
-    return view.locator(f'.nbt-sheet g:has(rect[data-label="{label}"])')
+    return view.locator(f'.nbt-picture g:has(rect[data-label="{label}"])')
 
 
 def words(view, label):
@@ -129,7 +129,7 @@ def test_the_slider_of_a_loop_shows_the_gradient_of_each_step(lab):
     notebook.run()
     expected = float(notebook.output(0).inner_text())
     view = notebook.output(1).locator(".nbt-explorer")
-    expect(view.locator(".nbt-sheet")).to_contain_text("× 200")
+    expect(view.locator(".nbt-picture")).to_contain_text("× 200")
     expect(view.locator(".nbt-facts")).to_contain_text("The gradient shrinks")
     slider = view.get_by_label("Step of the loop")
     area = slider.bounding_box()
@@ -153,7 +153,7 @@ def test_a_narrow_window_holds_the_picture_and_keeps_the_controls_in_a_row(lab):
     view, loop = (notebook.output(i).locator(".nbt-explorer") for i in (0, 2))
     button(view, "Backward").click()
     expect(view.locator(".nbt-count")).to_have_text("step 0 of 11")
-    canvas, sheet = (view.locator(name).bounding_box() for name in (".nbt-canvas", ".nbt-sheet"))
+    canvas, sheet = (view.locator(name).bounding_box() for name in (".nbt-canvas", ".nbt-picture"))
     assert canvas["x"] <= sheet["x"] <= canvas["x"] + canvas["width"] - sheet["width"]
     assert button(view, "Fit").bounding_box()["y"] == button(view, "Step").bounding_box()["y"]
     plot, facts = (loop.locator(name).bounding_box() for name in (".nbt-plot", ".nbt-facts"))
@@ -166,7 +166,7 @@ def test_scopes_open_search_finds_and_the_nan_is_gone_to(lab):
     view = notebook.output(0).locator(".nbt-explorer")
     expect(view.locator(".nbt-fault")).to_contain_text("The first NaN came from log")
     view.locator("[data-open]").click()
-    expect(view.locator(".nbt-sheet text", has_text='<b>"x"</b>').first).to_be_visible()
+    expect(view.locator(".nbt-picture text", has_text='<b>"x"</b>').first).to_be_visible()
     view.locator("[data-close]").first.click(position={"x": 20, "y": 10})
     expect(view.locator("[data-part]")).to_have_count(2)
     view.get_by_label("Find a node").press_sequentially("bias")

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
 
 from nbtensor.display.card import subject_of
-from nbtensor.display.card.sources import Source, as_source
-from nbtensor.display.inspector import answer, panes_of, survey, tiles
+from nbtensor.display.card.sources import ArraySource, as_source
+from nbtensor.display.inspector import answer, inspect_arrays, panes_of, tiles
 from nbtensor.display.inspector.tiles import BAD, EMPTY, next_bad, read_tile
 
 
 def compare(a, b):
-    return survey([subject_of(np.asanyarray(a)), subject_of(np.asanyarray(b))])
+    return inspect_arrays([subject_of(np.asanyarray(a)), subject_of(np.asanyarray(b))])
 
 
 @given(array_shapes(max_dims=4, max_side=9), st.data())
@@ -38,7 +38,7 @@ def test_a_tile_describes_its_blocks_whatever_the_axes(shape, data):
     rows, columns = 1 if down is None else shape[down], shape[across]
     top = data.draw(st.integers(0, (rows - 1) // (2 * tall)))
     left = data.draw(st.integers(0, (columns - 1) // (2 * wide)))
-    with mock.patch.object(tiles, "SIDE", 2), mock.patch.object(Source, "piece", 3):
+    with mock.patch.object(tiles, "SIDE", 2), mock.patch.object(ArraySource, "slab_size", 3):
         axes, place = (down, across), (top, left)
         tile = read_tile(as_source(array), axes, index, (tall, wide), place, extremes=extremes)
     starts = range(0, rows, tall)[2 * top :][:2], range(0, columns, wide)[2 * left :][:2]
@@ -58,7 +58,7 @@ def test_a_tile_describes_its_blocks_whatever_the_axes(shape, data):
 
 
 def test_a_huge_slice_is_sampled_from_afar_and_exact_from_close_by():
-    source = Source(np.broadcast_to(np.arange(50_000.0), (50_000, 50_000)))
+    source = ArraySource(np.broadcast_to(np.arange(50_000.0), (50_000, 50_000)))
     far = read_tile(source, (0, 1), (0, 0), (512, 512), (0, 0), extremes=False)
     near = read_tile(source, (0, 1), (0, 0), (2, 2), (3, 5), extremes=False)
     assert far.sampled and not near.sampled
@@ -72,9 +72,9 @@ def test_the_search_visits_every_bad_value_in_turn_and_wraps_round():
     places = [(0, 0), (7, 49), (8, 0), (39, 49)]
     for place, value in zip(places, [np.nan, np.inf, np.nan, -np.inf], strict=True):
         array[place] = value
-    with mock.patch.object(Source, "piece", 100):
-        assert [next_bad(Source(array), place) for place in places] == [*places[1:], places[0]]
-    assert next_bad(Source(np.zeros(5)), (2,)) is None
+    with mock.patch.object(ArraySource, "slab_size", 100):
+        assert [next_bad(ArraySource(array), place) for place in places] == [*places[1:], places[0]]
+    assert next_bad(ArraySource(np.zeros(5)), (2,)) is None
     assert next_bad(as_source(np.ma.masked_invalid(array)), (0, 0)) is None
 
 
@@ -102,7 +102,7 @@ def test_all_that_is_sent_is_strict_json_or_binary(dtype, shape):
         other = np.resize(np.array(values[::-1], dtype), shape)
         for subjects in ([subject_of(array)], [subject_of(array), subject_of(other)]):
             with np.errstate(all="raise"):
-                state = survey(subjects).state
+                state = inspect_arrays(subjects).metadata
                 json.dumps(state, allow_nan=False)
                 assert bool(state) == (array.size > 0 and array.ndim > 0)
                 for ask in ("tile", "values", "bad") if state else ():
@@ -142,7 +142,7 @@ def test_the_difference_is_never_made_whole():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert "1 of 9,000,000 differ" in found.text
-    assert found.state["places"] == {"largest difference": (2000, 17)}
+    assert found.metadata["places"] == {"largest difference": (2000, 17)}
     assert peak < a.nbytes / 4
 
 
@@ -151,4 +151,7 @@ def test_the_difference_is_never_made_whole():
     [((500,), [None, 0]), ((500, 1), [None, 0]), ((4, 5, 6, 1), [1, 2]), ((20, 30, 3), [0, 1])],
 )
 def test_it_opens_on_the_axes_that_matter(shape, axes):
-    assert survey([subject_of(np.random.default_rng(0).random(shape))]).state["axes"] == axes
+    assert (
+        inspect_arrays([subject_of(np.random.default_rng(0).random(shape))]).metadata["axes"]
+        == axes
+    )

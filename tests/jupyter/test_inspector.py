@@ -60,9 +60,9 @@ def test_refresh_reads_what_was_written():
     view = nbt.show(x)
     x[0] = nbt.nan
     assert ask(view) == {"texts": ["NaN"]}
-    assert not view.widget.survey["bad"]
+    assert not view.widget.metadata["bad"]
     ask(view, "refresh")
-    assert view.widget.survey["bad"]
+    assert view.widget.metadata["bad"]
 
 
 def test_the_latest_small_arrays_are_kept_and_older_ones_let_go():
@@ -128,6 +128,6 @@ def test_closing_leaves_no_widget_open():
 
 def test_a_fault_leaves_text_or_an_answer(monkeypatch):
     assert "IndexError" in ask(nbt.show([1.0]), index=[5])["error"]
-    monkeypatch.setattr(inspector, "survey", lambda subjects: 1 / 0)
+    monkeypatch.setattr(inspector, "inspect_arrays", lambda subjects: 1 / 0)
     with pytest.warns(DisplayWarning, match="ZeroDivisionError"):
         assert repr(nbt.show([1.0])) == "Inspector of ndarray (1,)"

@@ -82,7 +82,7 @@ def test_a_model_with_its_optimiser_folds_into_a_few_boxes():
 
 def scopes_drawn(g):
     boxes = nbt.show_graph(g, depth=0)._explorer.first.outline.boxes
-    return sorted(box.face.title for box in boxes if box.role is Role.SCOPE)
+    return sorted(box.content.title for box in boxes if box.role is Role.SCOPE)
 
 
 def test_a_scope_that_is_entered_again_is_one_box_if_the_order_allows():

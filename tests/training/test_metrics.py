@@ -12,7 +12,7 @@ from sklearn import metrics as sk
 import nbtensor as nbt
 from nbtensor import nn, optim
 from nbtensor.data import ArrayDataset, Loader
-from nbtensor.display.dashboard.predictions import Scene
+from nbtensor.display.dashboard.predictions import PredictionPlotter
 from nbtensor.jupyter.dashboard import predictions
 from nbtensor.training.evaluation import measuring
 from nbtensor.training.evaluation import metrics as named
@@ -393,17 +393,17 @@ def test_the_confusion_matrix_agrees_with_the_curve(outputs, targets, loss, monk
     spy, outputs, targets = Spy(monkeypatch), outputs[::5], targets[::5]
     right = f"{measured(outputs, targets, loss, 'accuracy', live=True)['val_accuracy']:.1%} right"
     preview = spy.setup.preview
-    scene = Scene(preview.inputs, preview.targets, compare=preview.compare)
-    assert right in scene.look(preview.predict).panel
+    plotter = PredictionPlotter(preview.inputs, preview.targets, compare=preview.compare)
+    assert right in plotter.plot(preview.predict).panel
     assert right in predictions.from_arrays(outputs, targets, outputs, loss).panel
 
 
 def test_the_mean_error_of_the_dashboard_leaves_padding_out():
     outputs, targets = np.zeros((9, 3)), np.tile([2.5, 4, -1], (9, 1))
-    shot = predictions.from_arrays(
+    prediction = predictions.from_arrays(
         outputs, targets, outputs, lambda p, y: (abs(p - y) * (y >= 0)).sum()
     )
-    assert ">3.25<" in shot.panel
+    assert ">3.25<" in prediction.panel
 
 
 # Tables

@@ -1,8 +1,8 @@
-// The controls that display/dashboard/knobs.py draws. Each names its message in `data-do`.
+// The controls that display/dashboard/controls.py draws. Each names its message in `data-do`.
 
 const SLIDING_MS = 70; // between the messages of a slider in motion
 
-function listenToKnobs(view, send) {
+function listenToControls(view, send) {
   let waiting = null;
   let timer = null;
   const sendSoon = (message) => {
@@ -17,10 +17,10 @@ function listenToKnobs(view, send) {
   };
 
   view.addEventListener("click", ({ target }) => {
-    const knob = target.closest("[data-do][data-value]");
-    if (!knob || knob.disabled) return;
-    if ("copy" in knob.dataset) copyCode(view, knob);
-    else send({ do: knob.dataset.do, value: JSON.parse(knob.dataset.value) });
+    const control = target.closest("[data-do][data-value]");
+    if (!control || control.disabled) return;
+    if ("copy" in control.dataset) copyCode(view, control);
+    else send({ do: control.dataset.do, value: JSON.parse(control.dataset.value) });
   });
   view.addEventListener("input", ({ target }) => {
     if (target.type !== "range") return;
@@ -58,7 +58,7 @@ function powerOfTen(exponent) {
 }
 
 /** A field that has been used ignores its attributes. Follow them again, unless it is in use. */
-function syncKnobs(view) {
+function syncControls(view) {
   for (const input of view.querySelectorAll("input")) {
     if (input === document.activeElement || input.heldUntil > performance.now()) continue;
     if (input.value !== input.defaultValue) input.value = input.defaultValue;
@@ -82,4 +82,4 @@ async function copyCode(view, button) {
   button.textContent = "Copied";
 }
 
-export { listenToKnobs, syncKnobs };
+export { listenToControls, syncControls };

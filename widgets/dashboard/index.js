@@ -1,8 +1,8 @@
-// The live dashboard, comparison and playground. The kernel draws each frame (jupyter/stage.py);
+// The live dashboard, comparison and playground. The kernel draws each frame (jupyter/live_output.py);
 // this shows it without a flicker, and tells the kernel what is done to it.
 
 import { connect } from "./channel.js";
-import { listenToKnobs, syncKnobs } from "./controls.js";
+import { listenToControls, syncControls } from "./controls.js";
 import { hearEvenIfLate } from "../shared/late.js";
 import { whenKernelEnds } from "../shared/kernel.js";
 import { morph } from "../shared/morph.js";
@@ -17,11 +17,11 @@ function createView(model, send) {
   const view = document.createElement("div");
   const frame = view.appendChild(document.createElement("div"));
   view.className = "nbt-live";
-  listenToKnobs(view, send);
+  listenToControls(view, send);
   const followPointer = listenToPointer(view, send);
   view.draw = () => {
     morph(frame, PIECES.map((name) => model.get(name)).join(""));
-    syncKnobs(view);
+    syncControls(view);
     followPointer();
   };
   view.draw();

@@ -1,7 +1,7 @@
 // The pointer on a chart: values under it, a drag to zoom, and a click to add a point.
 //
 // A chart says where its axes lie in `data-frame`, and holds its numbers in `data-curves`: see
-// display/dashboard/hover.py.
+// display/dashboard/curves.py.
 
 const LEAST_DRAG = 5; // pixels
 const COLUMNS = 5; // step, mean, low, high, bad

@@ -8,14 +8,14 @@ const LEGIBLE = 0.72; // the first view is never scaled down further than this
 const INSET = 6;
 const ZOOMS = [0.1, 4];
 
-class Stage {
+class Canvas {
   /** `onClick` is given the data of what was clicked. */
   constructor(element, onClick) {
     this.element = element;
     this.size = [1, 1];
     this.view = { x: 0, y: 0, scale: 1 };
     this.moved = false; // by the user, who then keeps that view when the window changes
-    this.sheet = element.querySelector(".nbt-sheet");
+    this.picture = element.querySelector(".nbt-picture");
     this.resizes = new ResizeObserver(() => {
       if (element.clientWidth !== this.width && !this.moved) this.settle();
     });
@@ -28,10 +28,10 @@ class Stage {
     this.resizes.disconnect();
   }
 
-  show(pieces, size, { refit, stepping }) {
+  show(graphics, size, { refit, stepping }) {
     this.size = size;
     this.tallest = stepping ? TALLEST.stepping : TALLEST.browsing;
-    morph(this.sheet, svgOf(pieces, size));
+    morph(this.picture, svgOf(graphics, size));
     if (refit) this.settle();
   }
 
@@ -67,7 +67,7 @@ class Stage {
 
   /** Pan just far enough to bring the element that `selector` finds into sight. */
   reveal(selector) {
-    const box = this.sheet.querySelector(selector)?.getBoundingClientRect();
+    const box = this.picture.querySelector(selector)?.getBoundingClientRect();
     if (!box) return;
     const frame = this.element.getBoundingClientRect();
     const shift = (start, end, from, to) =>
@@ -79,7 +79,7 @@ class Stage {
 
   /** The picture as it is now, as the text of a file. */
   file() {
-    const svg = this.sheet.firstChild.cloneNode(true);
+    const svg = this.picture.firstChild.cloneNode(true);
     svg.querySelectorAll("rect").forEach((target) => target.remove());
     svg.setAttribute("style", "background:#fff;color:#1F2328;font-family:Menlo,Consolas,monospace");
     return new XMLSerializer().serializeToString(svg);
@@ -87,7 +87,7 @@ class Stage {
 
   move(x, y, scale) {
     this.view = { x, y, scale };
-    this.sheet.style.transform = `translate(${x}px, ${y}px) scale(${scale})`;
+    this.picture.style.transform = `translate(${x}px, ${y}px) scale(${scale})`;
   }
 
   press(down, onClick) {
@@ -123,9 +123,9 @@ class Stage {
   }
 }
 
-function svgOf(pieces, [width, height]) {
+function svgOf(graphics, [width, height]) {
   const size = `width="${width}" height="${height}" viewBox="0 0 ${width} ${height}"`;
-  return `<svg ${size} fill="none">${pieces.join("")}</svg>`;
+  return `<svg ${size} fill="none">${graphics.join("")}</svg>`;
 }
 
-export { Stage, svgOf };
+export { Canvas, svgOf };

@@ -1,4 +1,4 @@
-// The explorer in a saved HTML file. Its answers were worked out by display/graph/archive.py.
+// The explorer in a saved HTML file. Its answers were worked out by display/explorer/explorer.py.
 
 import { ExplorerView } from "./view.js";
 

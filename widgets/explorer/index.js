@@ -1,21 +1,21 @@
-// The graph explorer. The kernel lays out and paints; display/graph/explorer.py answers.
+// The graph explorer. The kernel lays out and paints; display/explorer/explorer.py answers.
 //
 // State: `opening` is the first view, and `host` is the class of the static picture to take over.
 
-import { Asker } from "../shared/requests.js";
+import { Requester } from "../shared/requests.js";
 import { ExplorerView } from "./view.js";
 import { hearEvenIfLate } from "../shared/late.js";
 import { takeOverWhileAlive } from "../shared/takeover.js";
 
 /** Put an explorer in `parent`. Returns the function that puts back what was there. */
 function mountExplorer(model, parent) {
-  const asker = new Asker(model);
-  const ask = (question) => asker.ask(question);
+  const requester = new Requester(model);
+  const ask = (question) => requester.ask(question);
   const still = [...parent.children];
   const view = new ExplorerView(model.get("opening"), ask, { live: true });
   parent.replaceChildren(view.root);
   return () => {
-    asker.dispose();
+    requester.dispose();
     view.dispose();
     parent.replaceChildren(...still);
   };

@@ -1,6 +1,6 @@
 // The explorer's controls. All HTML and SVG in a reply was escaped by the Python that wrote it.
 
-import { Stage, svgOf } from "./canvas.js";
+import { Canvas, svgOf } from "./canvas.js";
 import { morph } from "../shared/morph.js";
 
 const MOST_MARKS = 24; // a longer pass has a plain bar
@@ -45,7 +45,7 @@ const TEMPLATE = `
 <div class="nbt-main">
   <div class="nbt-left">
     <div class="nbt-canvas">
-      <div class="nbt-sheet"></div>
+      <div class="nbt-picture"></div>
       <span class="nbt-message" role="status"></span>
       <span class="nbt-zoom">
         <button data-do="out" aria-label="Zoom out">−</button>
@@ -87,7 +87,7 @@ class ExplorerView {
     for (const button of root.querySelectorAll(".nbt-browsing button")) {
       button.hidden = !(live && opening.folds);
     }
-    this.stage = new Stage(this.$(".nbt-canvas"), (data) => this.clickPicture(data));
+    this.canvas = new Canvas(this.$(".nbt-canvas"), (data) => this.clickPicture(data));
     this.listen();
     this.play(false);
     this.draw(opening.reply);
@@ -99,7 +99,7 @@ class ExplorerView {
 
   dispose() {
     this.play(false);
-    this.stage.dispose();
+    this.canvas.dispose();
   }
 
   listen() {
@@ -136,9 +136,9 @@ class ExplorerView {
       first: () => step(() => 0),
       last: () => step(() => this.reply.steps),
       play: () => this.reply.steps > 0 && this.play(!this.playing),
-      in: () => this.stage.zoom(1.25),
-      out: () => this.stage.zoom(0.8),
-      fit: () => this.stage.fit(),
+      in: () => this.canvas.zoom(1.25),
+      out: () => this.canvas.zoom(0.8),
+      fit: () => this.canvas.fit(),
       shut: () => this.select(null),
       save: () => this.save(),
     };
@@ -198,16 +198,16 @@ class ExplorerView {
     morph(this.$(".nbt-legend"), reply.legend);
     const refolded = String(before?.open) !== String(state.open);
     const resized = (before?.mode === "overview") !== (state.mode === "overview");
-    this.stage.show(reply.svg, reply.size, {
+    this.canvas.show(reply.svg, reply.size, {
       refit: refolded || resized || !before,
       stepping: state.mode !== "overview",
     });
-    this.stage.reveal('[data-state="now"]');
+    this.canvas.reveal('[data-state="now"]');
     this.drawProgress(state.step, steps);
     this.drawStrip(strip, state.loop);
     this.say(found && (found[1] ? `${found[0]} of ${found[1]}` : "No match"));
     this.select(reply.selected ?? this.selected);
-    if (reply.selected !== undefined) this.stage.reveal(".nbt-selected");
+    if (reply.selected !== undefined) this.canvas.reveal(".nbt-selected");
     if (this.playing) this.play(state.step < steps);
   }
 
@@ -293,12 +293,12 @@ class ExplorerView {
     const box = found.at(nth % found.length);
     this.say(box ? `${found.indexOf(box) + 1} of ${found.length}` : wanted && "No match");
     this.select(box ? Number(box.dataset.part) : null);
-    this.stage.reveal(".nbt-selected");
+    this.canvas.reveal(".nbt-selected");
   }
 
   save() {
     const link = document.createElement("a");
-    link.href = URL.createObjectURL(new Blob([this.stage.file()], { type: "image/svg+xml" }));
+    link.href = URL.createObjectURL(new Blob([this.canvas.file()], { type: "image/svg+xml" }));
     link.download = `${this.name}.svg`;
     link.click();
     setTimeout(() => URL.revokeObjectURL(link.href), 10000);

@@ -13,7 +13,7 @@ function element(tag, className, properties = {}, ...children) {
 
 /** Everything that has both a button and a key: [label, key, description, action, isOn]. */
 function commandsOf(view) {
-  const { places, bad, image, shape } = view.survey;
+  const { places, bad, image, shape } = view.metadata;
   const keys = { min: "l", max: "h", "largest difference": "d" };
   const zooms = [
     ["−", "-", "Zoom out", () => view.zoom(0.5)],
@@ -35,13 +35,13 @@ function commandsOf(view) {
     looks.push(["extremes", "e", "Colour each block by its extreme, not its mean", ...toggle("extremes")]);
   }
   if (image) looks.push(["picture", "p", "Draw as a picture", ...toggle("asPicture")]);
-  looks.push(["refresh", "r", "Read the array again", () => view.kernel.ask({ ask: "refresh" })]);
+  looks.push(["refresh", "r", "Read the array again", () => view.tiles.ask({ ask: "refresh" })]);
   return [zooms, jumps, looks];
 }
 
 /** Fill `view.root`. Returns the elements that change, and `sync`, which updates the controls. */
 function buildControls(view) {
-  const { survey } = view;
+  const { metadata } = view;
   const syncs = [];
   const button = (label, description, action, isOn) => {
     const node = element("button", "", { type: "button", title: description, onclick: action }, label);
@@ -57,41 +57,41 @@ function buildControls(view) {
   toolbar.append(...groups.map((buttons) => element("span", "nbt-group", {}, ...buttons)));
 
   const axes = element("div", "nbt-axes");
-  survey.shape.forEach((size, axis) => axes.append(axisControls(view, axis, size, button, syncs)));
+  metadata.shape.forEach((size, axis) => axes.append(axisControls(view, axis, size, button, syncs)));
 
-  const stage = element("div", "nbt-stage", { tabIndex: 0, role: "application" });
-  stage.ariaLabel = `Array inspector. ${keyHint(survey)}`;
-  stage.onkeydown = (event) => pressKey(view, commands.flat(), event);
-  const panes = survey.panes.map(({ title }) => {
+  const surface = element("div", "nbt-panes", { tabIndex: 0, role: "application" });
+  surface.ariaLabel = `Array inspector. ${keyHint(metadata)}`;
+  surface.onkeydown = (event) => pressKey(view, commands.flat(), event);
+  const panes = metadata.panes.map(({ title }) => {
     const canvas = element("canvas", "");
     const legend = element("div", "nbt-legend");
     const caption = title ? [element("div", "nbt-caption", {}, title)] : [];
-    stage.append(element("div", "nbt-pane", {}, ...caption, canvas, legend));
-    followPointer(view, canvas, stage);
+    surface.append(element("div", "nbt-pane", {}, ...caption, canvas, legend));
+    followPointer(view, canvas, surface);
     return { canvas, legend };
   });
-  const facts = survey.facts ? [element("div", "nbt-facts", { innerHTML: survey.facts })] : [];
+  const facts = metadata.facts ? [element("div", "nbt-facts", { innerHTML: metadata.facts })] : [];
   const readout = element("span", "nbt-readout", { role: "status" });
   const note = element("span", "nbt-note");
-  view.root.innerHTML = survey.header;
+  view.root.innerHTML = metadata.header;
   view.root.append(
     element(
       "div",
       "nbt-body",
       {},
-      ...(survey.remark ? [element("div", "", {}, survey.remark)] : []),
+      ...(metadata.remark ? [element("div", "", {}, metadata.remark)] : []),
       toolbar,
-      element("div", "nbt-middle", {}, stage, ...facts),
+      element("div", "nbt-middle", {}, surface, ...facts),
       element("div", "nbt-status", {}, readout, note),
       axes,
-      element("div", "nbt-note", {}, keyHint(survey)),
+      element("div", "nbt-note", {}, keyHint(metadata)),
     ),
   );
   // JupyterLab cuts and deletes cells at single keys, unless the focused element itself says no.
   for (const node of view.root.querySelectorAll("button, input, [tabindex]")) {
     node.dataset.lmSuppressShortcuts = "true";
   }
-  return { stage, panes, readout, note, sync: () => syncs.forEach((sync) => sync()) };
+  return { surface, panes, readout, note, sync: () => syncs.forEach((sync) => sync()) };
 }
 
 function axisControls(view, axis, size, button, syncs) {
@@ -146,7 +146,7 @@ function pressKey(view, commands, event) {
   actions[event.key]();
 }
 
-function followPointer(view, canvas, stage) {
+function followPointer(view, canvas, surface) {
   const point = (event) => {
     const box = canvas.getBoundingClientRect();
     return [event.clientX - box.x - view.margin.left, event.clientY - box.y - view.margin.top];
@@ -159,7 +159,7 @@ function followPointer(view, canvas, stage) {
   };
   canvas.onmousedown = (event) => {
     event.preventDefault(); // or the notebook takes the focus for its cell
-    stage.focus({ preventScroll: true });
+    surface.focus({ preventScroll: true });
   };
   canvas.onpointermove = (event) => {
     const [x, y] = point(event);
@@ -179,7 +179,7 @@ function followPointer(view, canvas, stage) {
   canvas.ondblclick = (event) => view.zoom(event.shiftKey ? 0.25 : 4, view.pointer ?? point(event));
   canvas.onwheel = (event) => {
     // Until the inspector is clicked, the wheel scrolls the notebook past it.
-    if (!event.ctrlKey && document.activeElement !== stage) return;
+    if (!event.ctrlKey && document.activeElement !== surface) return;
     event.preventDefault();
     const pixels = event.deltaY * (event.deltaMode ? 30 : 1);
     // A wheel event rounds its position to a pixel, which from afar is many cells.

@@ -1,6 +1,6 @@
 // The array inspector. The kernel keeps the array and sends the tiles that are looked at.
 //
-// State: `survey` describes the array (display/inspector/survey.py), `names` are its axes' names,
+// State: `metadata` describes the array (display/inspector/page.py), `names` are its axes' names,
 // `host` is the class of the static picture to take over, and `picture` is that of a placed widget.
 
 import { InspectorView } from "./view.js";
@@ -9,7 +9,7 @@ import { takeOverWhileAlive } from "../shared/takeover.js";
 
 /** Put an inspector in `parent`. What is there stays in sight until the kernel has answered. */
 function mountInspector(model, parent) {
-  if (!model.get("survey").shape) return () => {};
+  if (!model.get("metadata").shape) return () => {};
   const still = [...parent.children];
   const view = new InspectorView(model, () => still.forEach((node) => node.remove()));
   parent.append(view.root);

@@ -30,15 +30,15 @@ function numberText(value) {
   return fixedText(value, decimals && Number.isInteger(value) ? 0 : decimals);
 }
 
-/** The function that writes cell `i` of `sheet`. Values beyond `depth` set no one's decimals. */
-function cellWriter(sheet, kind, depth) {
-  if (kind === "b") return (i) => (sheet.values[i] ? "True" : "False");
-  const usual = sheet.values.filter((value) => Math.abs(value) <= depth);
+/** The function that writes cell `i` of `grid`. Values beyond `depth` set no one's decimals. */
+function cellWriter(grid, kind, depth) {
+  if (kind === "b") return (i) => (grid.values[i] ? "True" : "False");
+  const usual = grid.values.filter((value) => Math.abs(value) <= depth);
   let decimals = sharedDecimals(usual.reduce((most, value) => Math.max(most, Math.abs(value)), 0));
-  if (decimals && !sheet.imag && usual.every(Number.isInteger)) decimals = 0;
+  if (decimals && !grid.imag && usual.every(Number.isInteger)) decimals = 0;
   const write = (value) => (Math.abs(value) > depth ? numberText(value) : fixedText(value, decimals));
-  if (!sheet.imag) return (i) => write(sheet.values[i]);
-  return (i) => `${write(sheet.real[i])}${sheet.imag[i] < 0 ? "" : "+"}${write(sheet.imag[i])}j`;
+  if (!grid.imag) return (i) => write(grid.values[i]);
+  return (i) => `${write(grid.real[i])}${grid.imag[i] < 0 ? "" : "+"}${write(grid.imag[i])}j`;
 }
 
 export { cellWriter, numberText };

@@ -14,12 +14,12 @@ const rgba = (hue, alpha) => `rgba(${hue},${alpha})`;
 const hueOf = (value) => (value === 0 ? GREY : value > 0 ? POSITIVE : NEGATIVE);
 
 /**
- * `scene` has the `viewport`, the `margin` for the axes, the pane's `facts`, its `sheets` (three
+ * `scene` has the `viewport`, the `margin` for the axes, the pane's `facts`, its `grids` (three
  * for a colour picture), the `depth` at which colours are full, a `picture` scale or null, the
  * `marks` to name, the `cursor` and the `hover` cell.
  */
 function paintPane(canvas, scene) {
-  const { viewport, margin, sheets } = scene;
+  const { viewport, margin, grids } = scene;
   const ratio = window.devicePixelRatio || 1;
   canvas.style.height = `${viewport.height + margin.top + 1}px`;
   canvas.width = Math.round((viewport.width + margin.left) * ratio);
@@ -35,8 +35,8 @@ function paintPane(canvas, scene) {
   pen.beginPath();
   pen.rect(0, 0, right, bottom);
   pen.clip();
-  if (sheets) {
-    const isDetailed = viewport.showsDigits && sheets[0].block.every((side) => side === 1);
+  if (grids) {
+    const isDetailed = viewport.showsDigits && grids[0].block.every((side) => side === 1);
     if (viewport.isLine) paintLine(pen, scene, isDetailed, ink);
     else if (isDetailed) paintDigits(pen, scene, ink);
     else paintMap(pen, scene);
@@ -51,19 +51,19 @@ function paintPane(canvas, scene) {
   if (scene.cursor) outlineCell(pen, viewport, scene.cursor, ink, 2);
 }
 
-/** Call `visit(i, x, y, width, height)` for each block of `sheet`. */
-function eachBlock(sheet, viewport, visit) {
-  const [tall, wide] = sheet.block;
+/** Call `visit(i, x, y, width, height)` for each block of `grid`. */
+function eachBlock(grid, viewport, visit) {
+  const [tall, wide] = grid.block;
   const { cellWidth, cellHeight } = viewport;
-  const [x, y] = [viewport.x(sheet.left * wide), viewport.y(sheet.top * tall)];
+  const [x, y] = [viewport.x(grid.left * wide), viewport.y(grid.top * tall)];
   const [width, height] = [wide * cellWidth, tall * cellHeight];
-  for (let i = 0; i < sheet.flags.length; i++) {
-    visit(i, x + (i % sheet.columns) * width, y + Math.floor(i / sheet.columns) * height, width, height);
+  for (let i = 0; i < grid.flags.length; i++) {
+    visit(i, x + (i % grid.columns) * width, y + Math.floor(i / grid.columns) * height, width, height);
   }
 }
 
-function paintMap(pen, { viewport, sheets, depth, picture }) {
-  const [{ values, flags, rows, columns, top, left, block }] = sheets;
+function paintMap(pen, { viewport, grids, depth, picture }) {
+  const [{ values, flags, rows, columns, top, left, block }] = grids;
   const image = new ImageData(columns, rows);
   const put = (i, hue, alpha) => {
     image.data.set(hue, 4 * i);
@@ -73,7 +73,7 @@ function paintMap(pen, { viewport, sheets, depth, picture }) {
   values.forEach((value, i) => {
     if (flags[i] & BAD) put(i, ALARM, 1);
     else if (flags[i] & EMPTY) put(i, GREY, 0);
-    else if (picture) put(i, [0, 1, 2].map((c) => light(sheets[c % sheets.length].values[i])), 1);
+    else if (picture) put(i, [0, 1, 2].map((c) => light(grids[c % grids.length].values[i])), 1);
     else put(i, hueOf(value), value === 0 ? 0.13 : 0.04 + 0.76 * Math.min(1, Math.abs(value) / depth));
   });
   const bitmap = new OffscreenCanvas(columns, rows);
@@ -85,15 +85,15 @@ function paintMap(pen, { viewport, sheets, depth, picture }) {
 
 function paintDigits(pen, scene, ink) {
   const { viewport, facts } = scene;
-  const [sheet] = scene.sheets;
-  const write = cellWriter(sheet, facts.kind, facts.depth);
-  eachBlock(sheet, viewport, (i, x, y, width, height) => {
+  const [grid] = scene.grids;
+  const write = cellWriter(grid, facts.kind, facts.depth);
+  eachBlock(grid, viewport, (i, x, y, width, height) => {
     paintCell(pen, scene, i, write, ink, [x + 1, y + 1, width - 2, height - 2]);
   });
 }
 
-function paintCell(pen, { viewport, sheets, facts }, i, write, ink, [x, y, width, height]) {
-  const [{ values, flags }, { depth }] = [sheets[0], facts];
+function paintCell(pen, { viewport, grids, facts }, i, write, ink, [x, y, width, height]) {
+  const [{ values, flags }, { depth }] = [grids[0], facts];
   const [value, isBad, isMasked] = [values[i], flags[i] & BAD, flags[i] === EMPTY];
   const alpha = value === 0 ? 0.07 : 0.06 + 0.46 * Math.min(1, Math.abs(value) / depth);
   pen.fillStyle = isBad ? rgba(ALARM, 0.22) : rgba(hueOf(value), isMasked ? 0 : alpha);
@@ -130,16 +130,16 @@ function lineScale({ viewport, facts }) {
 
 function paintLine(pen, scene, isDetailed, ink) {
   const { viewport, facts } = scene;
-  const [sheet] = scene.sheets;
+  const [grid] = scene.grids;
   const { y, base } = lineScale(scene);
-  const write = isDetailed && cellWriter(sheet, facts.kind, facts.depth);
+  const write = isDetailed && cellWriter(grid, facts.kind, facts.depth);
   pen.fillStyle = rgba(GREY, 0.3);
   pen.fillRect(0, base, viewport.width, 1);
-  eachBlock(sheet, viewport, (i, x, _, width, height) => {
+  eachBlock(grid, viewport, (i, x, _, width, height) => {
     const gap = width > 6 ? 1 : 0;
     const [start, end] = [Math.round(x) + gap, Math.round(x + width) - gap];
-    if (!(sheet.flags[i] & EMPTY)) {
-      const ends = sheet.lows ? [y(sheet.highs[i]), y(sheet.lows[i])] : [y(sheet.values[i]), base];
+    if (!(grid.flags[i] & EMPTY)) {
+      const ends = grid.lows ? [y(grid.highs[i]), y(grid.lows[i])] : [y(grid.values[i]), base];
       const [top, bottom] = [Math.min(...ends) - 0.5, Math.max(...ends) + 0.5];
       const middle = Math.max(top, Math.min(bottom, y(0)));
       pen.fillStyle = rgba(POSITIVE, 0.8);
@@ -147,7 +147,7 @@ function paintLine(pen, scene, isDetailed, ink) {
       pen.fillStyle = rgba(NEGATIVE, 0.8);
       pen.fillRect(start, middle, end - start, bottom - middle);
     }
-    if (sheet.flags[i] & BAD) {
+    if (grid.flags[i] & BAD) {
       pen.fillStyle = rgba(ALARM, 1);
       pen.fillRect(x + width / 2 - 1, 0, 2, height - (isDetailed ? 26 : 0));
     }
@@ -157,7 +157,7 @@ function paintLine(pen, scene, isDetailed, ink) {
 
 function paintMarks(pen, scene, ink, right) {
   const { viewport, marks } = scene;
-  const [sheet] = scene.sheets;
+  const [grid] = scene.grids;
   const ring = (x, y, radius, colour, thickness) => {
     pen.strokeStyle = colour;
     pen.lineWidth = thickness;
@@ -167,8 +167,8 @@ function paintMarks(pen, scene, ink, right) {
   };
   if (viewport.isLine || scene.picture) return;
   let rings = 0;
-  eachBlock(sheet, viewport, (i, x, y, width, height) => {
-    if (sheet.flags[i] & BAD && rings++ < MOST_RINGS && width < 12) {
+  eachBlock(grid, viewport, (i, x, y, width, height) => {
+    if (grid.flags[i] & BAD && rings++ < MOST_RINGS && width < 12) {
       ring(x + width / 2, y + height / 2, 7, rgba(ALARM, 1), 2);
     }
   });
@@ -227,9 +227,9 @@ function paintAxes(pen, scene, ink) {
   pen.globalAlpha = 1;
 }
 
-/** The size at which the colours of a sheet of means are full, as `full_depth` finds it. */
-function sheetDepth(sheets) {
-  const sizes = Float64Array.from(sheets.flatMap(({ values }) => [...values]), Math.abs)
+/** The size at which the colours of a grid of means are full, as `full_depth` finds it. */
+function gridDepth(grids) {
+  const sizes = Float64Array.from(grids.flatMap(({ values }) => [...values]), Math.abs)
     .filter((size) => size > 0)
     .sort();
   if (!sizes.length) return 1;
@@ -237,4 +237,4 @@ function sheetDepth(sheets) {
   return sizes.at(-1) / 2 <= most ? sizes.at(-1) : most;
 }
 
-export { paintPane, sheetDepth };
+export { paintPane, gridDepth };

@@ -1,6 +1,6 @@
-// Asking the kernel, and keeping the tiles that it sent. display/inspector/answers.py answers.
+// Asking the kernel, and keeping the tiles that it sent. display/inspector/tiles.py answers.
 
-import { Asker } from "../shared/requests.js";
+import { Requester } from "../shared/requests.js";
 
 const MOST_ASKED = 3; // so that a fast drag leaves no queue of tiles that nobody wants any more
 const MOST_TILES = 300;
@@ -8,17 +8,17 @@ const MOST_TILES = 300;
 const BAD = 1; // the block holds a NaN or an infinity
 const EMPTY = 2; // it holds no good value
 
-class Kernel {
+class TileCache {
   /** `onNews` is called when a tile arrives or a question fails. */
   constructor(model, onNews) {
-    this.asker = new Asker(model);
+    this.requester = new Requester(model);
     this.onNews = onNews;
     this.forget();
   }
 
   /** Resolves to the reply, or to null if the kernel could not answer. */
   async ask(question) {
-    const reply = await this.asker.ask(question);
+    const reply = await this.requester.ask(question);
     if (!reply.error) return reply;
     this.error = reply.error;
     this.onNews();
@@ -32,7 +32,7 @@ class Kernel {
   }
 
   dispose() {
-    this.asker.dispose();
+    this.requester.dispose();
   }
 
   tile(question) {
@@ -55,7 +55,7 @@ class Kernel {
   }
 
   /** The blocks of `area` in one piece; null, for now, if a tile of it has yet to come. */
-  sheet(slice, area, side) {
+  grid(slice, area, side) {
     const { top, left, rows, columns, block } = area;
     const parts = [];
     for (let i = Math.floor(top / side); i * side < top + rows; i++) {
@@ -64,18 +64,18 @@ class Kernel {
       }
     }
     if (parts.some(([, , tile]) => !tile)) return null;
-    const sheet = { ...area, sampled: parts.some(([, , tile]) => tile.sampled) };
+    const grid = { ...area, sampled: parts.some(([, , tile]) => tile.sampled) };
     for (const [y, x, { shape, layers }] of parts) {
       const [first, last] = [Math.max(0, -x), Math.min(shape[1], columns - x)];
       for (const [name, layer] of Object.entries(layers)) {
-        sheet[name] ??= new layer.constructor(rows * columns);
+        grid[name] ??= new layer.constructor(rows * columns);
         for (let row = Math.max(0, -y); row < Math.min(shape[0], rows - y); row++) {
           const start = row * shape[1];
-          sheet[name].set(layer.subarray(start + first, start + last), (row + y) * columns + x + first);
+          grid[name].set(layer.subarray(start + first, start + last), (row + y) * columns + x + first);
         }
       }
     }
-    return sheet;
+    return grid;
   }
 }
 
@@ -87,4 +87,4 @@ function decodeTile({ shape, layers: names, sampled, buffers }) {
   return { shape, layers, sampled };
 }
 
-export { BAD, EMPTY, Kernel };
+export { BAD, EMPTY, TileCache };

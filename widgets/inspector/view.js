@@ -1,9 +1,9 @@
 // One inspector on the page: where it is looking, and the drawing of that.
 
 import { buildControls, element } from "./controls.js";
-import { EMPTY, Kernel } from "./tiles.js";
+import { EMPTY, TileCache } from "./tiles.js";
 import { numberText } from "./numbers.js";
-import { paintPane, sheetDepth } from "./paint.js";
+import { paintPane, gridDepth } from "./paint.js";
 import { Viewport, clamp } from "./viewport.js";
 
 class InspectorView {
@@ -11,15 +11,15 @@ class InspectorView {
   constructor(model, onReady) {
     this.model = model;
     this.onReady = onReady;
-    this.survey = model.get("survey");
+    this.metadata = model.get("metadata");
     this.redraw = () => (this.frame ??= requestAnimationFrame(() => this.draw()));
-    this.kernel = new Kernel(model, this.redraw);
+    this.tiles = new TileCache(model, this.redraw);
     // The cursor, and with it the slice. A comparison opens on a slice where the arrays differ.
-    const { shape, axes, places } = this.survey;
+    const { shape, axes, places } = this.metadata;
     const differing = places["largest difference"];
     this.index = shape.map((_, axis) => (differing && !axes.includes(axis) ? differing[axis] : 0));
     this.extremes = false;
-    this.asPicture = Boolean(this.survey.image);
+    this.asPicture = Boolean(this.metadata.image);
     this.pointer = null;
     this.root = element("div", "nbt-inspector nbt-unready mathjax_ignore tex2jax_ignore");
     // A canvas does not follow the theme by itself. JupyterLab hides the page for one frame of it.
@@ -28,18 +28,18 @@ class InspectorView {
     this.resizes = new ResizeObserver(this.redraw);
     this.resizes.observe(this.root);
     this.parts = buildControls(this);
-    this.setAxes(...this.survey.axes);
+    this.setAxes(...this.metadata.axes);
     this.reread = () => {
-      if (!model.get("survey").shape) return;
+      if (!model.get("metadata").shape) return;
       const hadFocus = this.root.contains(document.activeElement);
-      this.survey = model.get("survey");
-      this.kernel.forget();
-      this.exact = this.sheetsKey = null;
+      this.metadata = model.get("metadata");
+      this.tiles.forget();
+      this.exact = this.gridsKey = null;
       this.parts = buildControls(this);
-      if (hadFocus) this.parts.stage.focus({ preventScroll: true });
+      if (hadFocus) this.parts.surface.focus({ preventScroll: true });
       this.draw();
     };
-    model.on("change:survey", this.reread);
+    model.on("change:metadata", this.reread);
     model.on("change:names", this.redraw);
   }
 
@@ -47,29 +47,29 @@ class InspectorView {
     cancelAnimationFrame(this.frame);
     this.resizes.disconnect();
     this.themes.disconnect();
-    this.kernel.dispose();
-    this.model.off("change:survey", this.reread);
+    this.tiles.dispose();
+    this.model.off("change:metadata", this.reread);
     this.model.off("change:names", this.redraw);
   }
 
   // Axes
 
   setAxes(down, across) {
-    const { shape, panes } = this.survey;
+    const { shape, panes } = this.metadata;
     [this.down, this.across] = [down, across];
     const widest = panes.some(({ kind }) => kind === "c") ? 120 : 64;
     const rows = down === null ? null : shape[down];
     this.viewport = new Viewport(rows, shape[across], widest, panes.length > 1 ? 288 : 384);
     this.margin = { top: 16, left: 10 + 6 * (rows === null ? 7 : String(rows - 1).length) };
     if (!this.others.includes(this.sliding)) this.sliding = this.others[0];
-    this.sheets = this.sheetsKey = null;
+    this.grids = this.gridsKey = null;
     this.redraw();
   }
 
   /** The axes that can be slid through. */
   get others() {
     const isOther = (size, axis) => size > 1 && axis !== this.down && axis !== this.across;
-    return this.survey.shape.flatMap((size, axis) => (isOther(size, axis) ? [axis] : []));
+    return this.metadata.shape.flatMap((size, axis) => (isOther(size, axis) ? [axis] : []));
   }
 
   /** Choosing the axis that already runs down lets go of it, which leaves a line. */
@@ -78,7 +78,7 @@ class InspectorView {
     if (side === "across") this.setAxes(axis === down ? across : down, axis);
     else if (axis === down) this.setAxes(null, across);
     else if (axis !== across) this.setAxes(axis, across);
-    else if (this.survey.shape.length > 1) this.setAxes(axis, down ?? (axis === 0 ? 1 : 0));
+    else if (this.metadata.shape.length > 1) this.setAxes(axis, down ?? (axis === 0 ? 1 : 0));
   }
 
   transpose() {
@@ -108,7 +108,7 @@ class InspectorView {
   }
 
   moveTo(axis, i) {
-    this.index = this.index.with(axis, clamp(i, 0, this.survey.shape[axis] - 1));
+    this.index = this.index.with(axis, clamp(i, 0, this.metadata.shape[axis] - 1));
     if (this.others.includes(axis)) this.sliding = axis;
     else this.showCursor();
     this.redraw();
@@ -161,8 +161,8 @@ class InspectorView {
   }
 
   async nextBad() {
-    const last = this.survey.shape.map((size) => size - 1); // the search wraps round from there
-    const reply = await this.kernel.ask({ ask: "bad", index: this.hasCursor ? this.index : last });
+    const last = this.metadata.shape.map((size) => size - 1); // the search wraps round from there
+    const reply = await this.tiles.ask({ ask: "bad", index: this.hasCursor ? this.index : last });
     if (reply?.index) this.jump(reply.index);
   }
 
@@ -175,66 +175,66 @@ class InspectorView {
 
   /** Black and white, if the slice is to be drawn as a picture. */
   get picture() {
-    const { image, axes } = this.survey;
+    const { image, axes } = this.metadata;
     const isUpright = axes.includes(this.down) && axes.includes(this.across);
     return image && this.asPicture && isUpright && !this.viewport.showsDigits ? image.scale : null;
   }
 
-  /** Fetch what is in sight. Until all of it has come, the last sheets stay, so nothing flickers. */
-  loadSheets() {
-    const { down, across, viewport, picture, survey } = this;
+  /** Fetch what is in sight. Until all of it has come, the last grids stay, so nothing flickers. */
+  loadGrids() {
+    const { down, across, viewport, picture, metadata } = this;
     const { area } = viewport;
     const isSingle = area.block.every((side) => side === 1);
     const extremes = !isSingle && (this.extremes || viewport.isLine);
     const index = this.indexOf([0, 0]);
-    const channel = picture ? survey.image.channel : null;
+    const channel = picture ? metadata.image.channel : null;
     const indices = channel === null ? [index] : [0, 1, 2].map((c) => index.with(channel, c));
     const key = JSON.stringify([area, indices, extremes, picture]);
-    if (key === this.sheetsKey) return true;
-    const sheets = survey.panes.map((_, pane) =>
-      indices.map((index) => this.kernel.sheet({ pane, down, across, index, extremes }, area, survey.side)),
+    if (key === this.gridsKey) return true;
+    const grids = metadata.panes.map((_, pane) =>
+      indices.map((index) => this.tiles.grid({ pane, down, across, index, extremes }, area, metadata.side)),
     );
-    if (sheets.flat().includes(null)) return false;
+    if (grids.flat().includes(null)) return false;
     // Means are far smaller than the values, so they get a scale of their own. A and b share theirs.
-    const firsts = sheets.map(([sheet]) => sheet);
-    const depthOf = (pane) => sheetDepth(pane < 2 ? firsts.slice(0, 2) : [firsts[2]]);
-    this.depths = survey.panes.map(({ depth }, pane) => (isSingle || extremes ? depth : depthOf(pane)));
-    [this.sheets, this.sheetsKey, this.sheetsPicture] = [sheets, key, picture];
+    const firsts = grids.map(([grid]) => grid);
+    const depthOf = (pane) => gridDepth(pane < 2 ? firsts.slice(0, 2) : [firsts[2]]);
+    this.depths = metadata.panes.map(({ depth }, pane) => (isSingle || extremes ? depth : depthOf(pane)));
+    [this.grids, this.gridsKey, this.gridsPicture] = [grids, key, picture];
     return true;
   }
 
   draw() {
     cancelAnimationFrame(this.frame);
     this.frame = null;
-    const { viewport, margin, parts, survey } = this;
+    const { viewport, margin, parts, metadata } = this;
     const width = parts.panes[0].canvas.clientWidth;
     if (!width) return; // out of sight; the resize that brings it back redraws
     viewport.resize(width - margin.left);
     viewport.smallestBlock = this.picture ? 1.5 : 2.5;
-    const isLoaded = this.loadSheets();
+    const isLoaded = this.loadGrids();
     const hover = this.pointer && viewport.cellAt(...this.pointer);
     const isInSlice = (index) => this.indexOf(this.cellOf(index)).every((i, axis) => i === index[axis]);
-    const places = Object.entries(survey.places).filter(([, index]) => isInSlice(index));
+    const places = Object.entries(metadata.places).filter(([, index]) => isInSlice(index));
     const marks = places.map(([word, index]) => [word, this.cellOf(index)]);
     parts.panes.forEach(({ canvas, legend }, pane) => {
       const scene = {
         viewport,
         margin,
         hover,
-        facts: survey.panes[pane],
-        sheets: this.sheets?.[pane],
+        facts: metadata.panes[pane],
+        grids: this.grids?.[pane],
         depth: this.depths?.[pane],
-        picture: this.sheetsPicture,
-        marks: pane === survey.panes.length - 1 && survey.panes[pane].kind !== "b" ? marks : [],
+        picture: this.gridsPicture,
+        marks: pane === metadata.panes.length - 1 && metadata.panes[pane].kind !== "b" ? marks : [],
         cursor: this.hasCursor && this.cellOf(this.index),
       };
       paintPane(canvas, scene);
       this.writeLegend(legend, scene);
     });
     const isRead = this.writeReadout(hover ? this.indexOf(hover) : this.index);
-    parts.note.textContent = this.kernel.error ?? this.explanation(isLoaded);
+    parts.note.textContent = this.tiles.error ?? this.explanation(isLoaded);
     parts.sync();
-    this.root.ariaBusy = String(!(isLoaded && isRead) && !this.kernel.error);
+    this.root.ariaBusy = String(!(isLoaded && isRead) && !this.tiles.error);
     this.root.classList.toggle("nbt-stale", !isLoaded);
     if (isLoaded && this.root.classList.contains("nbt-unready")) {
       this.root.classList.remove("nbt-unready");
@@ -255,16 +255,16 @@ class InspectorView {
   writeReadout(index) {
     const names = this.model.get("names");
     const key = index.join();
-    if (this.exact?.key !== key && !this.isAsking && !this.kernel.error) {
+    if (this.exact?.key !== key && !this.isAsking && !this.tiles.error) {
       this.isAsking = true;
-      this.kernel.ask({ ask: "values", index }).then((reply) => {
+      this.tiles.ask({ ask: "values", index }).then((reply) => {
         [this.isAsking, this.exact] = [false, reply && { key, texts: reply.texts }];
         this.redraw();
       });
     }
     const isExact = this.exact?.key === key;
     const place = index.map((i, axis) => (names[axis] ? `${names[axis]} ${i}` : i)).join(", ");
-    const values = this.survey.panes.map(({ title }, pane) => {
+    const values = this.metadata.panes.map(({ title }, pane) => {
       const text = isExact ? this.exact.texts[pane] : this.roughText(pane, this.cellOf(index));
       return element("span", "", {}, title ? ` ${title} = ` : " = ", element("b", "", {}, text));
     });
@@ -275,20 +275,20 @@ class InspectorView {
   }
 
   roughText(pane, [row, column]) {
-    const [sheet, colour] = this.sheets?.[pane] ?? [];
-    const isSingle = sheet?.block.every((side) => side === 1);
-    if (!isSingle || colour || sheet.imag || this.root.classList.contains("nbt-stale")) return "…";
-    const [y, x] = [row - sheet.top, column - sheet.left];
-    if (y < 0 || x < 0 || y >= sheet.rows || x >= sheet.columns) return "…";
-    const i = y * sheet.columns + x;
-    return sheet.flags[i] === EMPTY ? "masked" : numberText(sheet.values[i]);
+    const [grid, colour] = this.grids?.[pane] ?? [];
+    const isSingle = grid?.block.every((side) => side === 1);
+    if (!isSingle || colour || grid.imag || this.root.classList.contains("nbt-stale")) return "…";
+    const [y, x] = [row - grid.top, column - grid.left];
+    if (y < 0 || x < 0 || y >= grid.rows || x >= grid.columns) return "…";
+    const i = y * grid.columns + x;
+    return grid.flags[i] === EMPTY ? "masked" : numberText(grid.values[i]);
   }
 
   explanation(isLoaded) {
     if (!isLoaded) return "Waiting for the kernel…";
-    const [[{ block, sampled }]] = this.sheets;
+    const [[{ block, sampled }]] = this.grids;
     const values = sampled ? "values, from a sample" : "values";
-    const sizes = this.survey.panes[0].kind === "c" ? "Drawn by size, |z|. " : "";
+    const sizes = this.metadata.panes[0].kind === "c" ? "Drawn by size, |z|. " : "";
     if (block.every((side) => side === 1)) return sizes;
     const [tall, wide] = block.map((side) => side.toLocaleString("en"));
     if (this.viewport.isLine) return `${sizes}The band spans each run of ${wide} ${values}.`;

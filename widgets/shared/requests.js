@@ -1,6 +1,6 @@
-// Questions to the kernel, and their replies: see `answer_with` in jupyter/view_widget.py.
+// Questions to the kernel, and their replies: see `answer_with` in jupyter/widgets.py.
 
-class Asker {
+class Requester {
   constructor(model) {
     this.model = model;
     this.prefix = Math.random().toString(36).slice(2); // every view hears every reply
@@ -31,4 +31,4 @@ class Asker {
   }
 }
 
-export { Asker };
+export { Requester };

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nbtensor.display.card.reading import Piece
+from nbtensor.display.card.reading import Slab
 from nbtensor.display.card.sources import Array, Index, Native
 
 _MAP_SIDE = 128
@@ -15,8 +15,8 @@ _LINE_POINTS = 400
 Pair = tuple[int, int]
 
 
-class Blocks:
-    """Reads the pieces of a matrix into blocks. Only the blocks leave the array's device."""
+class BlockReader:
+    """Reads the slabs of a matrix into blocks. Only the blocks leave the array's device."""
 
     def __init__(self, shape: Pair, block: Pair) -> None:
         self.shape, self.block = shape, block
@@ -29,39 +29,39 @@ class Blocks:
         """Which blocks hold no good value."""
         return self._left_out >= self._sizes
 
-    def add(self, piece: Piece) -> None:
-        if piece.good is not None:
-            source = piece.source
-            place, counts = self._fold(piece, source.cast(~piece.good, "float32"), source.xp.sum)
+    def add(self, slab: Slab) -> None:
+        if slab.good is not None:
+            source = slab.source
+            place, counts = self._fold(slab, source.cast(~slab.good, "float32"), source.xp.sum)
             self._left_out[place] += counts
-            if piece.masked is not None:
-                counts = self._fold(piece, source.cast(piece.bad(), "float32"), source.xp.sum)[1]
+            if slab.masked is not None:
+                counts = self._fold(slab, source.cast(slab.bad(), "float32"), source.xp.sum)[1]
             self.bad[place] |= counts > 0
 
     def _fold(
-        self, piece: Piece, values: Native, reduce: Callable[..., Native]
+        self, slab: Slab, values: Native, reduce: Callable[..., Native]
     ) -> tuple[tuple[slice, ...], Array]:
-        """The blocks that `piece` touches, and its `values` reduced within each."""
-        tile = values.reshape(-1, min(piece.size, self.shape[1]))
+        """The blocks that `slab` touches, and its `values` reduced within each."""
+        tile = values.reshape(-1, min(slab.size, self.shape[1]))
         place = []
-        for axis, start in enumerate(divmod(piece.start, self.shape[1])):
+        for axis, start in enumerate(divmod(slab.start, self.shape[1])):
             block = self.block[axis]
             place.append(slice(start // block, (start + tile.shape[axis] - 1) // block + 1))
             if block > 1:
                 parts = [reduce(runs, axis + 1) for runs in _runs(tile, axis, start, block)]
-                tile = parts[0] if len(parts) == 1 else piece.source.xp.concatenate(parts, axis)
-        return tuple(place), piece.source.host(tile).astype(np.float64)
+                tile = parts[0] if len(parts) == 1 else slab.source.xp.concatenate(parts, axis)
+        return tuple(place), slab.source.host(tile).astype(np.float64)
 
 
-class Means(Blocks):
+class Means(BlockReader):
     def __init__(self, shape: Pair, block: Pair) -> None:
         super().__init__(shape, block)
         self._shares = np.zeros(self._sizes.shape)  # sums over block sizes, which cannot overflow
 
-    def add(self, piece: Piece) -> None:
-        super().add(piece)
-        place, sums = self._fold(piece, piece.floats, piece.source.xp.sum)
-        self._shares[place] += sums / self._sizes[place] * piece.unit
+    def add(self, slab: Slab) -> None:
+        super().add(slab)
+        place, sums = self._fold(slab, slab.floats, slab.source.xp.sum)
+        self._shares[place] += sums / self._sizes[place] * slab.unit
 
     def means(self) -> Array:
         """The mean of each block's good values; 0 where it has none."""
@@ -69,24 +69,24 @@ class Means(Blocks):
         return np.nan_to_num(means)  # rounding may carry the largest floats over the top
 
 
-class Extremes(Blocks):
+class Extremes(BlockReader):
     def __init__(self, shape: Pair, block: Pair) -> None:
         super().__init__(shape, block)
         self._lows = np.full(self._sizes.shape, np.inf)
         self._highs = -self._lows
 
-    def add(self, piece: Piece) -> None:
-        super().add(piece)
-        xp = piece.source.xp
+    def add(self, slab: Slab) -> None:
+        super().add(slab)
+        xp = slab.source.xp
         ends = (
             (self._lows, xp.amin, np.minimum, np.inf),
             (self._highs, xp.amax, np.maximum, -np.inf),
         )
         for kept, reduce, merge, loser in ends:
-            values = piece.floats
-            values = values if piece.good is None else xp.where(piece.good, values, loser)
-            place, found = self._fold(piece, values, reduce)
-            kept[place] = merge(kept[place], found * piece.unit)
+            values = slab.floats
+            values = values if slab.good is None else xp.where(slab.good, values, loser)
+            place, found = self._fold(slab, values, reduce)
+            kept[place] = merge(kept[place], found * slab.unit)
 
     def ends(self) -> tuple[Array, Array]:
         """The lowest and the highest good value of each block; NaN where it has none."""
@@ -94,7 +94,7 @@ class Extremes(Blocks):
 
 
 @dataclass(frozen=True)
-class Map:
+class HeatMap:
     """An array laid out as a matrix, its first `split` axes being the rows."""
 
     split: int
@@ -110,7 +110,7 @@ class Map:
 
 
 @dataclass(frozen=True)
-class Line:
+class Envelope:
     """A vector as the lowest and highest good value of each run; NaN where a run has none."""
 
     run: int
@@ -119,7 +119,7 @@ class Line:
     bad: Array
 
 
-class MapReader(Means):
+class HeatMapReader(Means):
     """Makes the map of an array with several axes."""
 
     def __init__(self, shape: Index) -> None:
@@ -130,20 +130,20 @@ class MapReader(Means):
         rows, columns = sides(self._split)
         super().__init__((rows, columns), (-(-rows // _MAP_SIDE), -(-columns // _MAP_SIDE)))
 
-    def picture(self) -> Map:
-        return Map(self._split, self.shape, self.block, self.means(), self.bad, self.empty)
+    def picture(self) -> HeatMap:
+        return HeatMap(self._split, self.shape, self.block, self.means(), self.bad, self.empty)
 
 
-class LineReader(Extremes):
+class EnvelopeReader(Extremes):
     """Makes the envelope of an array with one long axis."""
 
     def __init__(self, shape: Index) -> None:
         size = math.prod(shape)
         super().__init__((1, size), (1, -(-size // _LINE_POINTS)))
 
-    def picture(self) -> Line:
+    def picture(self) -> Envelope:
         lows, highs = self.ends()
-        return Line(self.block[1], lows[0], highs[0], self.bad[0])
+        return Envelope(self.block[1], lows[0], highs[0], self.bad[0])
 
 
 def _lengths(size: int, block: int) -> Array:

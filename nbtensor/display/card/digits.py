@@ -18,7 +18,7 @@ _BAD = f"border:2px solid {palette.ALARM};font-weight:bold;background:{palette.A
 _CHARACTER = 7.25  # the width of a digit, in pixels
 
 
-class Writer:
+class DigitWriter:
     """Writes and tints the values of one array alike, but for outliers beyond `largest`."""
 
     def __init__(self, values: Array, colour: str | None, largest: float, pad: int = 8) -> None:
@@ -63,7 +63,7 @@ class Writer:
         )
 
 
-def digits_html(values: Array, writer: Writer) -> str:
+def digits_html(values: Array, writer: DigitWriter) -> str:
     """A whole small array: one grid, a wrapped vector, or a grid for each slice."""
     if values.ndim == 0:
         return grid(values.reshape(1, 1), writer, None, None)
@@ -87,7 +87,7 @@ def digits_html(values: Array, writer: Writer) -> str:
 
 def grid(
     rows: Iterable[Array],
-    writer: Writer,
+    writer: DigitWriter,
     row_labels: Sequence[object] | None,
     column_labels: Sequence[object] | None,
     *,

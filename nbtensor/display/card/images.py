@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nbtensor.display import html
-from nbtensor.display.card.sources import Array, Index, Source
+from nbtensor.display.card.sources import Array, ArraySource, Index
 from nbtensor.display.card.statistics import Statistics
 
 _SMALLEST_SIDE = 8
@@ -15,7 +15,7 @@ _LARGEST_TILE = 224
 _ORDER = "batch", "height", "width", "channel"
 
 _PALETTE_SAMPLE = 3000
-_SHEET = 544, 224  # the room that the images are enlarged to fill
+_MONTAGE = 544, 224  # the room that the images are enlarged to fill
 _COLUMNS = 1, 2, 4, 8, 12, 16
 _GAP = 4
 _CLEAR = 255  # the palette's entry for the gaps between images
@@ -31,7 +31,7 @@ class Images:
     has_alpha: bool  # whether a fourth channel was blended in
 
 
-def find_images(source: Source, found: Statistics) -> Images | None:
+def find_images(source: ArraySource, found: Statistics) -> Images | None:
     """The first images of `source`, if its shape and values suggest that it holds any."""
     if source.kind == "c" or found.finite < found.size or found.low == found.high:
         return None
@@ -77,7 +77,7 @@ def _read_axes(shape: Index, *, signed: bool) -> tuple[str, ...] | None:
     return ("batch", "height", "width") if shape[1] == shape[2] else None
 
 
-def _scale(source: Source, found: Statistics) -> tuple[float, float]:
+def _scale(source: ArraySource, found: Statistics) -> tuple[float, float]:
     """The usual range of a picture if the values fill much of it, and otherwise their own."""
     white = 255 if source.kind == "u" else 1
     usual = found.low >= 0 and white / 2 <= found.high <= white
@@ -85,7 +85,7 @@ def _scale(source: Source, found: Statistics) -> tuple[float, float]:
 
 
 @dataclass(frozen=True)
-class Sheet:
+class Montage:
     png: bytes
     width: float
     height: float
@@ -93,7 +93,7 @@ class Sheet:
     rows: int
 
 
-def contact_sheet(images: Images) -> Sheet:
+def montage_of(images: Images) -> Montage:
     """The images in rows, enlarged here because a browser would blur them."""
     from PIL import Image
 
@@ -102,20 +102,20 @@ def contact_sheet(images: Images) -> Sheet:
     tall, wide = height * zoom + _GAP, width * zoom + _GAP
     rows = -(-count // columns)
     indexed, colours = _index_colours(images.pixels.reshape(-1, width, channels))
-    sheet = np.full((rows * tall, columns * wide), _CLEAR, np.uint8)
+    montage = np.full((rows * tall, columns * wide), _CLEAR, np.uint8)
     for i, picture in enumerate(indexed.reshape(count, height, width)):
         top, left = i // columns * tall, i % columns * wide
         enlarged = picture.repeat(zoom, 0).repeat(zoom, 1)
-        sheet[top : top + tall - _GAP, left : left + wide - _GAP] = enlarged
-    image = Image.fromarray(sheet)
+        montage[top : top + tall - _GAP, left : left + wide - _GAP] = enlarged
+    image = Image.fromarray(montage)
     image.putpalette(colours)
     png = html.png_bytes(image, 4, transparency=_CLEAR)
-    return Sheet(png, image.width / 2, image.height / 2, columns, rows)
+    return Montage(png, image.width / 2, image.height / 2, columns, rows)
 
 
 def _arrange(count: int, height: int, width: int) -> tuple[int, int]:
     """The largest zoom that fits, and its columns. The sheet has two pixels to the screen's one."""
-    room_across, room_down = (2 * side for side in _SHEET)
+    room_across, room_down = (2 * side for side in _MONTAGE)
     choices = []
     for columns in {min(count, n) for n in _COLUMNS}:
         across = (room_across // columns - _GAP) // width

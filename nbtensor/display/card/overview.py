@@ -6,9 +6,9 @@ import math
 import numpy as np
 
 from nbtensor.display import html, numbers, palette
-from nbtensor.display.card.blocks import Line, Map
-from nbtensor.display.card.digits import Writer, grid
-from nbtensor.display.card.images import Images, Sheet, contact_sheet
+from nbtensor.display.card.blocks import Envelope, HeatMap
+from nbtensor.display.card.digits import DigitWriter, grid
+from nbtensor.display.card.images import Images, Montage, montage_of
 from nbtensor.display.card.sources import Array
 from nbtensor.display.card.statistics import Histogram, Statistics
 from nbtensor.display.card.summary import Closeup, Overview
@@ -25,7 +25,7 @@ _LINE, _COMPACT_LINE = (320, 150), (300, 80)
 _HISTOGRAM = 180, 52
 _MOST_RINGS = 8
 _CLOSEUP = 365  # the room for its grid in a narrow window, or beside a line
-_LOW_SHEET = 160  # under this, a column of statistics would leave the card half empty
+_LOW_MONTAGE = 160  # under this, a column of statistics would leave the card half empty
 _AXIS = f"{html.MONO};font-size:10px;opacity:{palette.MUTED};white-space:nowrap"
 
 
@@ -50,7 +50,7 @@ def full_depth(values: Array) -> float:
     return largest if largest / 2 <= most else most
 
 
-def map_png(blocks: Map, cell: tuple[int, int], colour: str | None) -> bytes:
+def map_png(blocks: HeatMap, cell: tuple[int, int], colour: str | None) -> bytes:
     """The heat map at `cell` pixels a block. Browsers blur what they enlarge, so we enlarge it."""
     from PIL import Image
 
@@ -69,7 +69,7 @@ def map_png(blocks: Map, cell: tuple[int, int], colour: str | None) -> bytes:
 
 
 def line_svg(
-    line: Line, low: float, high: float, width: int, height: int, colour: str | None
+    line: Envelope, low: float, high: float, width: int, height: int, colour: str | None
 ) -> str:
     """The band between each run's lowest and highest value, broken where none is finite."""
 
@@ -167,12 +167,12 @@ def overview_html(summary: Overview, colour: str | None, *, compact: bool) -> st
     if found.low == found.high and found.finite == found.size and summary.kind != "c":
         return _constant(summary, colour)
     deepest = None
-    if isinstance(summary.picture, Map):
+    if isinstance(summary.picture, HeatMap):
         deepest = full_depth(summary.picture.means)
         picture = _map(summary, summary.picture, colour, _COMPACT_MAP if compact else _MAP)
     elif isinstance(summary.picture, Images):
-        sheet = contact_sheet(summary.picture)
-        picture = _images(summary.picture, sheet)
+        montage = montage_of(summary.picture)
+        picture = _images(summary.picture, montage)
     else:
         picture = _line(summary, summary.picture, colour, _COMPACT_LINE if compact else _LINE)
     rows = statistics_rows(found, summary.kind, is_gradient=bool(colour), locate=summary.index)
@@ -182,19 +182,19 @@ def overview_html(summary: Overview, colour: str | None, *, compact: bool) -> st
     closeup = [_closeup(summary, summary.closeup, colour)] if summary.closeup else []
     remark = [html.note(text)] if (text := _explain(summary)) else []
     if isinstance(summary.picture, Images):
-        widest = max(360, round(sheet.width) + 20)
-        if sheet.height < _LOW_SHEET:
+        widest = max(360, round(montage.width) + 20)
+        if montage.height < _LOW_MONTAGE:
             return html.row(_stack(widest, picture, *remark, strip(rows)), *bars)
         return html.row(_stack(widest, picture, *remark), _stack(200, table(rows), *bars))
     if not compact:
         details = _stack(
-            520 if isinstance(summary.picture, Map) else 390,
+            520 if isinstance(summary.picture, HeatMap) else 390,
             *closeup,
             html.row(*bars, table(rows), gap=24),
             *remark,
         )
         return html.row(picture, details, gap=24)
-    if isinstance(summary.picture, Map):
+    if isinstance(summary.picture, HeatMap):
         return _stack(400, html.row(picture, _stack(200, *bars, table(rows))), *closeup, *remark)
     return _stack(400, picture, html.row(*bars, table(rows)), *closeup, *remark)
 
@@ -217,11 +217,11 @@ def _constant(summary: Overview, colour: str | None) -> str:
     found = summary.statistics
     value = np.array([[found.low]], bool if summary.kind == "b" else None)
     words = html.note("every value read is" if summary.sampled else "every value is")
-    cell = grid(value, Writer(value, colour, found.largest), None, None)
+    cell = grid(value, DigitWriter(value, colour, found.largest), None, None)
     return html.row(words, cell, gap=6, align="center")
 
 
-def _map(summary: Overview, blocks: Map, colour: str | None, side: int) -> str:
+def _map(summary: Overview, blocks: HeatMap, colour: str | None, side: int) -> str:
     square = min(_LARGEST_BLOCK, side // max(blocks.means.shape))
     tall, wide = (max(square, min(_THINNEST_MAP // n, 24)) for n in blocks.means.shape)
     height, width = blocks.means.shape[0] * tall, blocks.means.shape[1] * wide
@@ -247,7 +247,7 @@ def _map(summary: Overview, blocks: Map, colour: str | None, side: int) -> str:
     return _with_axes(image + "".join(marks), _ticks(rows, height), _ticks(columns, width))
 
 
-def _line(summary: Overview, line: Line, colour: str | None, size: tuple[int, int]) -> str:
+def _line(summary: Overview, line: Envelope, colour: str | None, size: tuple[int, int]) -> str:
     found = summary.statistics
     low, high = (found.low, found.high) if found.finite else (0, 0)
     svg = line_svg(line, low, high, *size, colour)
@@ -256,12 +256,12 @@ def _line(summary: Overview, line: Line, colour: str | None, size: tuple[int, in
     return _with_axes(image, ends, _ticks(math.prod(summary.shape), size[0]))
 
 
-def _images(images: Images, sheet: Sheet) -> str:
+def _images(images: Images, montage: Montage) -> str:
     shrinking = "max-width:100%;height:auto"
-    image = html.png_image(sheet.png, sheet.width, sheet.height, "the images", shrinking)
+    image = html.png_image(montage.png, montage.width, montage.height, "the images", shrinking)
     if images.total == 1:
         return image
-    starts = "".join(f"<span>{row * sheet.columns}</span>" for row in range(sheet.rows))
+    starts = "".join(f"<span>{row * montage.columns}</span>" for row in range(montage.rows))
     return (
         '<div style="display:flex;gap:5px"><div style="display:flex;'
         f'flex-direction:column;justify-content:space-around;text-align:right;{_AXIS}">{starts}'
@@ -345,7 +345,7 @@ def _closeup(summary: Overview, closeup: Closeup, colour: str | None) -> str:
     rows = range(closeup.corner[0], closeup.corner[0] + len(values))
     columns = range(closeup.corner[-1], closeup.corner[-1] + values.shape[1])
     usual = max(abs(bars.low), abs(bars.high)) if bars else found.largest
-    writer = Writer(values, colour, usual, pad=4)
+    writer = DigitWriter(values, colour, usual, pad=4)
     labels = rows if closeup.values.ndim == 2 else None
     room = _CLOSEUP - (6 * len(str(rows[-1])) + 6 if labels else 0)
     column = max(writer.width(values), 6.1 * len(str(columns[-1])) + 10)
@@ -385,7 +385,7 @@ def _explain(summary: Overview) -> str:
             sentences.append("The fourth channel is opacity, over white.")
         if picture.step > 1:
             sentences.append(f"Shown at 1/{picture.step} size.")
-    elif isinstance(picture, Line):
+    elif isinstance(picture, Envelope):
         if picture.run > 1:
             sentences.append(f"The band spans each run of {picture.run:,}{read} values.")
     else:

@@ -8,7 +8,7 @@ import numpy as np
 
 from nbtensor.display import html, numbers, palette
 from nbtensor.display.card import tables
-from nbtensor.display.card.digits import Writer, digits_html
+from nbtensor.display.card.digits import DigitWriter, digits_html
 from nbtensor.display.card.overview import alarm_text, overview_html
 from nbtensor.display.card.summary import Digits, Overview, Summary, is_long_vector
 from nbtensor.graph.membership import MEMBERS
@@ -199,7 +199,7 @@ def panel(summary: Summary, colour: str | None, *, paired: bool) -> str:
     if not isinstance(summary, Digits):
         return overview_html(summary, colour, compact=paired)
     values, found = summary.values, summary.statistics
-    digits = digits_html(values, Writer(values, colour, found.largest))
+    digits = digits_html(values, DigitWriter(values, colour, found.largest))
     if values.size == 1:
         return digits
     rows = tables.statistics_rows(found, values.dtype.kind, is_gradient=colour is not None)

@@ -6,24 +6,24 @@ from typing import TypeVar
 
 import numpy as np
 
-from nbtensor.display.card.sources import Array, Index, Native, Source
+from nbtensor.display.card.sources import Array, ArraySource, Index, Native
 
-A = TypeVar("A", Array, Source)
+A = TypeVar("A", Array, ArraySource)
 
 
-class Piece:
+class Slab:
     """A stretch of an array's values in C order, and the few facts that every reader needs.
 
     A value is good if it is finite and not masked. `good` is None where all are.
     """
 
-    def __init__(self, source: Source, start: int) -> None:
+    def __init__(self, source: ArraySource, start: int) -> None:
         self.source, self.start, self.size = source, start, source.size
         self.values, self.masked = source.flat()
         self.good: Native | None = None
         self.count = self.size  # of good values
         self._find_extremes(self.values)
-        # A NaN or an infinity would be an extreme, so a clean piece needs no further look.
+        # A NaN or an infinity would be an extreme, so a clean slab needs no further look.
         if self.masked is not None or not (math.isfinite(self.low) and math.isfinite(self.high)):
             self._set_aside()
         floats = source.floats(self.values)
@@ -36,11 +36,11 @@ class Piece:
         self.floats = floats if self.unit == 1 else floats / self.unit
 
     def first(self, chosen: Native) -> int:
-        """The place in this piece of the first value that is `chosen`."""
+        """The place in this slab of the first value that is `chosen`."""
         return int(self.source.cast(chosen, "uint8").argmax())
 
     def bad(self) -> Native:
-        """Which values are NaN or infinite. Only for a piece that is not all good."""
+        """Which values are NaN or infinite. Only for a slab that is not all good."""
         assert self.good is not None
         return ~self.good if self.masked is None else ~(self.good | self.masked)
 
@@ -61,19 +61,19 @@ class Piece:
         self.low_at, self.high_at = max(self.low_at, first), max(self.high_at, first)
 
 
-def pieces(source: Source, first: int = 0) -> Iterator[Piece]:
-    """The pieces from the one that holds position `first`.
+def slabs(source: ArraySource, first: int = 0) -> Iterator[Slab]:
+    """The slabs from the one that holds position `first`.
 
-    However the axes are split into rows and columns, a piece is whole rows or part of one row.
+    However the axes are split into rows and columns, a slab is whole rows or part of one row.
     """
     start = 0
-    for part in _split(source, source.piece):
+    for part in _split(source, source.slab_size):
         if start + part.size > first:
-            yield Piece(part, start)
+            yield Slab(part, start)
         start += part.size
 
 
-def _split(source: Source, most: int) -> Iterator[Source]:
+def _split(source: ArraySource, most: int) -> Iterator[ArraySource]:
     if source.size <= most:
         yield source
     elif step := most // (source.size // source.shape[0]):

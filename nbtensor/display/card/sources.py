@@ -21,10 +21,12 @@ _ROW = 2048  # values are summed in rows this long, which keeps float32 accurate
 _FEW = 1 << 15  # so few values that float64 costs nothing
 
 
-class Source:
+class ArraySource:
     """A NumPy array. `xp` offers the few functions that all four libraries spell alike."""
 
-    piece = 1 << 19  # values read at a time: enough to hide Python's cost, and still in the cache
+    slab_size = (
+        1 << 19
+    )  # values read at a time: enough to hide Python's cost, and still in the cache
 
     def __init__(self, array: Native) -> None:
         self.array = array
@@ -110,16 +112,16 @@ class Source:
         return sum(total) + float(rest.sum()), sum(squares) + float(rest @ rest)
 
 
-class MaskedSource(Source):
+class MaskedSource(ArraySource):
     def numbers(self) -> tuple[Native, Native | None]:
         mask = np.ma.getmask(self.array)
         return np.asarray(self.array.data), np.asarray(mask) if mask.any() else None
 
 
-class DeviceSource(Source):
+class DeviceSource(ArraySource):
     """An array that may be on an accelerator, where each answer costs a round trip."""
 
-    piece = 1 << 22
+    slab_size = 1 << 22
 
     def sums(self, values: Native) -> tuple[float, float]:
         return float(values.sum()), float((values * values).sum())
@@ -136,7 +138,7 @@ class CupySource(DeviceSource):
             yield
 
     def fetch(self) -> Array:
-        return Source(self.array.get()).fetch()
+        return ArraySource(self.array.get()).fetch()
 
     def host(self, result: Native) -> Array:
         return result.get()
@@ -148,7 +150,7 @@ class JaxSource(DeviceSource):
         return self.array.__array_namespace__()
 
     def fetch(self) -> Array:
-        return Source(np.asarray(self.array)).fetch()
+        return ArraySource(np.asarray(self.array)).fetch()
 
     def cast(self, values: Native, dtype: str) -> Native:
         # Unless the user has asked for it, JAX has no 64-bit dtype.
@@ -161,7 +163,7 @@ class TorchSource(DeviceSource):
     def __init__(self, array: Native) -> None:
         super().__init__(array)
         if array.device.type == "cpu":
-            self.piece = Source.piece
+            self.slab_size = ArraySource.slab_size
 
     @property
     def xp(self) -> Any:
@@ -197,15 +199,15 @@ class TorchSource(DeviceSource):
         return values.sort().values
 
 
-def as_source(array: Source | Native) -> Source:
+def as_source(array: ArraySource | Native) -> ArraySource:
     """A source as it is, or one for a NumPy or CuPy array."""
-    if isinstance(array, Source):
+    if isinstance(array, ArraySource):
         return array
     if is_instance(array, "cupy", "ndarray"):
         return CupySource(array)
     if is_instance(array, "numpy.ma", "MaskedArray"):
         return MaskedSource(array)
-    return Source(np.asarray(array))
+    return ArraySource(np.asarray(array))
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -223,7 +225,7 @@ def kind_of(dtype: Any) -> str:
     return next((kind for start, kind in starts.items() if name.startswith(start)), "V")
 
 
-def values_text(source: Source, **style: Any) -> str:
+def values_text(source: ArraySource, **style: Any) -> str:
     """As `np.array2string` writes the array, given the same `style`."""
     settings = np.get_printoptions()
     edge = settings["edgeitems"]

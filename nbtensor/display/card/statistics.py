@@ -6,8 +6,8 @@ from typing import Protocol
 
 import numpy as np
 
-from nbtensor.display.card.reading import Piece, pieces, sample
-from nbtensor.display.card.sources import Array, Native, Source, as_source, kind_of
+from nbtensor.display.card.reading import Slab, sample, slabs
+from nbtensor.display.card.sources import Array, ArraySource, Native, as_source, kind_of
 
 _HISTOGRAM_SAMPLE = 100_000
 
@@ -51,56 +51,56 @@ class Statistics:
         return math.hypot(self.mean, self.std) * math.sqrt(self.finite)
 
 
-class Reader(Protocol):
-    def add(self, piece: Piece) -> None: ...
+class SlabReader(Protocol):
+    def add(self, slab: Slab) -> None: ...
 
 
-def measure(array: Source | Native, *readers: Reader) -> Statistics:
+def measure(array: ArraySource | Native, *readers: SlabReader) -> Statistics:
     """Statistics of all of an array that is not empty, in one pass, which `readers` share."""
     source = as_source(array)
     found = Statistics(source.size)
     seen = 0
     with source.working():
-        for piece in pieces(source):
-            if piece.good is not None:
-                _count_left_out(found, piece)
-            if piece.count:
-                _take_range(found, piece)
-                _take_moments(found, seen, piece)
-                seen += piece.count
+        for slab in slabs(source):
+            if slab.good is not None:
+                _count_left_out(found, slab)
+            if slab.count:
+                _take_range(found, slab)
+                _take_moments(found, seen, slab)
+                seen += slab.count
             for reader in readers:
-                reader.add(piece)
+                reader.add(slab)
     return found
 
 
-def _count_left_out(found: Statistics, piece: Piece) -> None:
-    xp = piece.source.xp
-    masked = 0 if piece.masked is None else int(xp.count_nonzero(piece.masked))
+def _count_left_out(found: Statistics, slab: Slab) -> None:
+    xp = slab.source.xp
+    masked = 0 if slab.masked is None else int(xp.count_nonzero(slab.masked))
     found.masked += masked
-    if bad_count := piece.size - piece.count - masked:
-        bad = piece.bad()
-        nans = int(xp.count_nonzero(xp.isnan(piece.values) & bad))
+    if bad_count := slab.size - slab.count - masked:
+        bad = slab.bad()
+        nans = int(xp.count_nonzero(xp.isnan(slab.values) & bad))
         found.nans += nans
         found.infinities += bad_count - nans
         if found.first_bad_at is None:
-            found.first_bad_at = piece.start + piece.first(bad)
+            found.first_bad_at = slab.start + slab.first(bad)
 
 
-def _take_range(found: Statistics, piece: Piece) -> None:
-    if piece.low < found.low:
-        found.low, found.low_at = piece.low, piece.start + piece.low_at
-    if piece.high > found.high:
-        found.high, found.high_at = piece.high, piece.start + piece.high_at
-    if piece.low <= 0 <= piece.high:
-        zeros = piece.values == 0
-        zeros = zeros if piece.masked is None else zeros & ~piece.masked
-        found.zeros += int(piece.source.xp.count_nonzero(zeros))
+def _take_range(found: Statistics, slab: Slab) -> None:
+    if slab.low < found.low:
+        found.low, found.low_at = slab.low, slab.start + slab.low_at
+    if slab.high > found.high:
+        found.high, found.high_at = slab.high, slab.start + slab.high_at
+    if slab.low <= 0 <= slab.high:
+        zeros = slab.values == 0
+        zeros = zeros if slab.masked is None else zeros & ~slab.masked
+        found.zeros += int(slab.source.xp.count_nonzero(zeros))
 
 
-def _take_moments(found: Statistics, seen: int, piece: Piece) -> None:
-    """Fold `piece` into the mean and spread of the `seen` values before it."""
-    mean, std = _moments(piece)
-    new = piece.count / (seen + piece.count)
+def _take_moments(found: Statistics, seen: int, slab: Slab) -> None:
+    """Fold `slab` into the mean and spread of the `seen` values before it."""
+    mean, std = _moments(slab)
+    new = slab.count / (seen + slab.count)
     old = 1 - new
     between = math.sqrt(old * new)
     found.std = math.hypot(
@@ -109,19 +109,19 @@ def _take_moments(found: Statistics, seen: int, piece: Piece) -> None:
     found.mean = mean if mean == found.mean else old * found.mean + new * mean
 
 
-def _moments(piece: Piece) -> tuple[float, float]:
-    if piece.low == piece.high:
-        return float(piece.low), 0.0
-    source, values = piece.source, piece.floats
-    mean, square = (total / piece.count for total in source.sums(values))
+def _moments(slab: Slab) -> tuple[float, float]:
+    if slab.low == slab.high:
+        return float(slab.low), 0.0
+    source, values = slab.source, slab.floats
+    mean, square = (total / slab.count for total in source.sums(values))
     variance = square - mean * mean
     if variance < mean * mean / 100:  # most digits cancelled, so measure again from near the mean
         origin = source.beside([mean], values)
         values = values - origin
-        values = values if piece.good is None else source.xp.where(piece.good, values, 0)
-        shift, square = (total / piece.count for total in source.sums(values))
+        values = values if slab.good is None else source.xp.where(slab.good, values, 0)
+        shift, square = (total / slab.count for total in source.sums(values))
         mean, variance = float(origin[0]) + shift, square - shift * shift
-    return piece.unit * mean, piece.unit * math.sqrt(max(variance, 0))
+    return slab.unit * mean, slab.unit * math.sqrt(max(variance, 0))
 
 
 @dataclass(frozen=True)
@@ -136,7 +136,7 @@ class Histogram:
     outlier_at: int | None  # the position of the farthest
 
 
-def histogram(array: Source | Native, found: Statistics) -> Histogram | None:
+def histogram(array: ArraySource | Native, found: Statistics) -> Histogram | None:
     """The distribution of an array, binned on its device. None if all its values are equal."""
     if not found.low < found.high:
         return None
@@ -164,7 +164,7 @@ def histogram(array: Source | Native, found: Statistics) -> Histogram | None:
     return Histogram(counts, low, high, read.size < source.size, without_zeros, outlier_at)
 
 
-def _all_whole(source: Source, values: Native, found: Statistics) -> bool:
+def _all_whole(source: ArraySource, values: Native, found: Statistics) -> bool:
     exact = 2**24 if values.itemsize == 4 else 2**53
     if found.largest > exact or found.low % 1 or found.high % 1:
         return False
@@ -172,7 +172,7 @@ def _all_whole(source: Source, values: Native, found: Statistics) -> bool:
 
 
 def _without_outliers(
-    source: Source, values: Native, found: Statistics
+    source: ArraySource, values: Native, found: Statistics
 ) -> tuple[float, float, int | None]:
     """The range of the sorted `values` that are no outliers, and the farthest one that is."""
     if len(values) < _FEWEST or source.kind == "b":

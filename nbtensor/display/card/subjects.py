@@ -8,8 +8,8 @@ import numpy as np
 from nbtensor.core.tensor import Tensor
 from nbtensor.display.card.page import Card, NodeFacts, node_facts
 from nbtensor.display.card.sources import (
+    ArraySource,
     JaxSource,
-    Source,
     TorchSource,
     as_source,
     is_instance,
@@ -37,13 +37,13 @@ class Subject:
     dtype: str
     device: str
     nbytes: int | None  # None if there are no values
-    source: Source | None
+    source: ArraySource | None
     memory: str = ""  # "owner", "view" or "shared"; JAX does not tell
     buffer: object = None  # the same object for an owner and all its views
     held_bytes: int = 0  # what keeping it alive costs: a view keeps all its buffer
     attached: bool = False
     recorded: bool = False
-    gradient: Source | None = None
+    gradient: ArraySource | None = None
     node: NodeFacts | None = None
 
     def card(self, *, read_limit: int | None = None, images: bool = True) -> Card:
@@ -163,12 +163,12 @@ def _is_dense(tensor: Any) -> bool:
     return plain and kind_of(tensor.dtype) in "biufc"
 
 
-def _torch_source(tensor: Any) -> Source | None:
+def _torch_source(tensor: Any) -> ArraySource | None:
     if tensor.is_meta:
         return None
     tensor = tensor.detach()
     try:
-        return Source(tensor.numpy())  # the same memory
+        return ArraySource(tensor.numpy())  # the same memory
     except (TypeError, RuntimeError):  # another device, or a dtype that NumPy lacks
         return TorchSource(tensor)
 
@@ -185,6 +185,6 @@ def _jax(array: Any) -> Subject | None:
         str(array.dtype),
         f"{device} +{len(others)}" if others else device,
         array.nbytes,
-        Source(np.asarray(array)) if on_host else JaxSource(array),
+        ArraySource(np.asarray(array)) if on_host else JaxSource(array),
         held_bytes=array.nbytes,
     )

@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
-from nbtensor.display.card.blocks import Line, LineReader, Map, MapReader
+from nbtensor.display.card.blocks import Envelope, EnvelopeReader, HeatMap, HeatMapReader
 from nbtensor.display.card.images import Images, find_images
 from nbtensor.display.card.reading import index_of, sample
-from nbtensor.display.card.sources import Array, Index, Native, Source, as_source, kind_of
+from nbtensor.display.card.sources import Array, ArraySource, Index, Native, as_source, kind_of
 from nbtensor.display.card.statistics import Histogram, Statistics, histogram, measure
 from nbtensor.display.options import options
 
@@ -54,7 +54,7 @@ class Overview:
     kind: str  # NumPy's letter for the dtype
     steps: Index  # between the values read, along each axis
     statistics: Statistics
-    picture: Map | Line | Images
+    picture: HeatMap | Envelope | Images
     histogram: Histogram | None
     closeup: Closeup | None
 
@@ -76,7 +76,7 @@ def is_numeric(array: Native) -> bool:
 
 
 def summarise(
-    array: Source | Native, *, images: bool = True, read_limit: int | None = None
+    array: ArraySource | Native, *, images: bool = True, read_limit: int | None = None
 ) -> Summary | None:
     """What the card of a numeric array shows; None if it is empty.
 
@@ -92,7 +92,7 @@ def summarise(
         return _overview(source, images and options.images, read_limit)
 
 
-def values_to_read(source: Source, limit: int | None = None) -> tuple[Source, Index]:
+def values_to_read(source: ArraySource, limit: int | None = None) -> tuple[ArraySource, Index]:
     """All of `source`, or a sample if it has more than `limit` values; and the steps taken."""
     limit = limit or options.read_limit
     return sample(source, limit if source.size <= limit else min(limit, SAMPLE_SIZE))
@@ -124,10 +124,10 @@ def _fits_as_digits(shape: Index) -> bool:
     )
 
 
-def _overview(source: Source, images: bool, read_limit: int | None) -> Overview:
+def _overview(source: ArraySource, images: bool, read_limit: int | None) -> Overview:
     read, steps = values_to_read(source, read_limit)
     is_line = max(source.shape) == source.size
-    reader = LineReader(read.shape) if is_line else MapReader(read.shape)
+    reader = EnvelopeReader(read.shape) if is_line else HeatMapReader(read.shape)
     found = measure(read, reader)
     bars = histogram(read, found)
     odd_at = found.first_bad_at
@@ -141,7 +141,7 @@ def _overview(source: Source, images: bool, read_limit: int | None) -> Overview:
     )
 
 
-def _closeup(source: Source, index: Index) -> Closeup:
+def _closeup(source: ArraySource, index: Index) -> Closeup:
     sizes = source.shape[-2:]
     lengths = (3, 7)[-len(sizes) :]
     corner = tuple(

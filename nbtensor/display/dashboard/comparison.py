@@ -15,7 +15,13 @@ from nbtensor.display.dashboard.chart import Chart
 from nbtensor.display.dashboard.header import duration, top_row
 from nbtensor.display.dashboard.pictures import HUES
 from nbtensor.display.dashboard.series import Points, Series
-from nbtensor.display.dashboard.state import VALIDATION, Board, View, is_share, reading
+from nbtensor.display.dashboard.state import (
+    VALIDATION,
+    DashboardState,
+    ViewOptions,
+    is_share,
+    reading,
+)
 
 MOST_RUNS = len(HUES)
 _MOST_CHARTS = 6
@@ -28,37 +34,37 @@ _CROWD_POINTS = 40
 _crowd_points: WeakKeyDictionary[Series, Points] = WeakKeyDictionary()
 
 
-def pieces(boards: Mapping[str, Board], view: View) -> list[str]:
-    names = list(dict.fromkeys(name for board in boards.values() for name in board.series))
+def pieces(states: Mapping[str, DashboardState], view: ViewOptions) -> list[str]:
+    names = list(dict.fromkeys(name for state in states.values() for name in state.series))
     names.sort(key=lambda name: (name.removeprefix(VALIDATION) != "loss", name != "loss"))
     shown, rest = names[:_MOST_CHARTS], names[_MOST_CHARTS:]
-    badges = [html.badge(numbers.count(len(boards), "run"))]
+    badges = [html.badge(numbers.count(len(states), "run"))]
     left_out = [html.note(f"not drawn: {', '.join(rest[:20])}")] if rest else []
     lines = [
-        Line(label, board, HUES[number], _STROKES[number % len(_STROKES)][0])
-        for number, (label, board) in enumerate(boards.items())
+        RunLine(label, state, HUES[number], _STROKES[number % len(_STROKES)][0])
+        for number, (label, state) in enumerate(states.items())
     ]
-    last = max(board.steps for board in boards.values())
+    last = max(state.steps for state in states.values())
     with np.errstate(all="ignore"):
         charts = [overlay_chart(n, lines, view, last_step=last, main=n == shown[0]) for n in shown]
     cells = [panel.cell(chart, "1 1 380px") for chart in charts]
-    table = panel.row(panel.cell(_table(boards, shown)))
+    table = panel.row(panel.cell(_table(states, shown)))
     return panel.card([top_row("Comparison", badges, left_out), panel.row(*cells), table])
 
 
-def _table(boards: Mapping[str, Board], names: list[str]) -> str:
+def _table(states: Mapping[str, DashboardState], names: list[str]) -> str:
     lines = [_line("", [html.note(word) for word in ("steps", "time", *names)])]
-    for number, (label, board) in enumerate(boards.items()):
+    for number, (label, state) in enumerate(states.items()):
         name = panel.line_mark(HUES[number], _STROKES[number % len(_STROKES)][1])
         name += f" <b>{html.escape(label)}</b> "
-        if board.status in ("diverged", "failed"):
-            name += html.alarm_badge(board.status)
-        elif board.status != "finished":
-            name += html.badge(board.status)
+        if state.status in ("diverged", "failed"):
+            name += html.alarm_badge(state.status)
+        elif state.status != "finished":
+            name += html.badge(state.status)
         values = [
-            reading(n, board.series[n]) if n in board.series else numbers.MISSING for n in names
+            reading(n, state.series[n]) if n in state.series else numbers.MISSING for n in names
         ]
-        facts = [numbers.count(board.steps), " ".join(duration(board.seconds)), *values]
+        facts = [numbers.count(state.steps), " ".join(duration(state.seconds)), *values]
         lines.append(_line(name, [html.code(fact) for fact in facts]))
     return "".join(lines)
 
@@ -74,9 +80,9 @@ def _line(name: str, values: list[str]) -> str:
     )
 
 
-class Line(NamedTuple):
+class RunLine(NamedTuple):
     label: str
-    board: Board
+    state: DashboardState
     colour: str
     dash: str = ""
     width: float = 2
@@ -84,17 +90,17 @@ class Line(NamedTuple):
 
 def overlay_chart(
     name: str,
-    lines: Sequence[Line],
-    view: View,
+    lines: Sequence[RunLine],
+    view: ViewOptions,
     *,
     last_step: int,
     main: bool,
-    crowd: Sequence[Board] = (),
+    crowd: Sequence[DashboardState] = (),
     keys: Sequence[str] = (),
 ) -> str:
     """A heading and a chart. The `crowd` is drawn in grey, behind the lines."""
-    runs = [(line, s) for line in lines if (s := line.board.within(name, view.zoom)) and s.count]
-    rest = [s for board in crowd if (s := board.within(name, view.zoom)) and s.count]
+    runs = [(line, s) for line in lines if (s := line.state.within(name, view.zoom)) and s.count]
+    rest = [s for state in crowd if (s := state.within(name, view.zoom)) and s.count]
     every = [series for _, series in runs] + rest
     fitted, wild = _without_blow_ups(name, every)
     y = curves.value_axis(name, fitted, 6, view.log if main or _is_loss(name) else None)
@@ -114,7 +120,7 @@ def overlay_chart(
     grey = palette.translucent(palette.GREY, min(0.5, max(0.22, 2 / math.sqrt(len(rest) + 1))))
     for series in rest:
         stroke(series, _few_points(series), grey, 1)
-    notes = [curves.Curve(line.label, line.colour, s, s.points()) for line, s in runs]
+    notes = [curves.HoverCurve(line.label, line.colour, s, s.points()) for line, s in runs]
     for _, colour, series, points in notes if len(every) <= _MOST_BANDS else ():
         if series.thinned and series not in wild:
             chart.band(points.step, points.low, points.high, palette.translucent(colour, 0.12))

@@ -13,7 +13,7 @@ from nbtensor.display.dashboard import axes, controls, panel
 from nbtensor.display.dashboard.axes import Axis
 from nbtensor.display.dashboard.chart import INK, Chart
 from nbtensor.display.dashboard.series import Points, Series
-from nbtensor.display.dashboard.state import Board, View, is_share, reading
+from nbtensor.display.dashboard.state import DashboardState, ViewOptions, is_share, reading
 from nbtensor.training.run import Change
 
 _LOG_FROM = 30  # the ratio of greatest to least at which a linear scale hides the later values
@@ -31,9 +31,11 @@ _ORDER = {"lr": 0, "early_stop": 1, "stop": 1, "pace": 2}  # which get a label f
 _MOST_CHANGES = 50
 
 
-def main_panel(board: Board, view: View, name: str, height: int = panel.CHART_HEIGHT) -> str:
+def main_panel(
+    state: DashboardState, view: ViewOptions, name: str, height: int = panel.CHART_HEIGHT
+) -> str:
     """The large chart, with a legend and the controls of the view."""
-    training, validation = board.pair(name, view.zoom)
+    training, validation = state.pair(name, view.zoom)
     shown = _present(training, validation)
     y = value_axis(name, shown, 6, view.log)
     keys = []
@@ -45,35 +47,39 @@ def main_panel(board: Board, view: View, name: str, height: int = panel.CHART_HE
     if training and training.thinned:
         words = "min to max" if view.live else f"min to max of {training.width:,} steps"
         keys.append(panel.key(panel.band_mark(_BAND), words))
-    chart = _chart(board, view, name, step_axis(board, view, 6), y, height)
+    chart = _chart(state, view, name, step_axis(state, view, 6), y, height)
     return view_heading(view, name, shown, y, keys) + chart
 
 
-def small_panel(board: Board, view: View, name: str, height: int, step_labels: int) -> str:
+def small_panel(
+    state: DashboardState, view: ViewOptions, name: str, height: int, step_labels: int
+) -> str:
     """A metric's chart. It shares the legend of the large one."""
-    training, validation = board.pair(name, view.zoom)
+    training, validation = state.pair(name, view.zoom)
     shown = _present(training, validation)
     y = value_axis(name, shown, 3 if height < 100 else 5)
     notes = ["" if training else "validation", scale_note(shown, y)]
     heading = panel.heading(title(name), ", ".join(filter(None, notes)))
-    return heading + _chart(board, view, name, step_axis(board, view, step_labels), y, height)
+    return heading + _chart(state, view, name, step_axis(state, view, step_labels), y, height)
 
 
-def spark_panel(board: Board, view: View, name: str, height: int) -> str:
+def spark_panel(state: DashboardState, view: ViewOptions, name: str, height: int) -> str:
     """A metric in little room: no steps under it, and its latest value in the heading."""
-    training, validation = board.pair(name, view.zoom)
+    training, validation = state.pair(name, view.zoom)
     y = value_axis(name, _present(training, validation), 3)
     latest = [
         panel.figure(reading(name, series), unit)
         for series, unit in ((training, ""), (validation, "val"))
         if series
     ]
-    x = step_axis(board, view, 3)
+    x = step_axis(state, view, 3)
     heading = panel.heading(title(name), "log" if y.log else "", *latest)
-    return heading + _chart(board, view, name, Axis(x.low, x.high), y, height)
+    return heading + _chart(state, view, name, Axis(x.low, x.high), y, height)
 
 
-def view_heading(view: View, name: str, series: list[Series], y: Axis, keys: list[str]) -> str:
+def view_heading(
+    view: ViewOptions, name: str, series: list[Series], y: Axis, keys: list[str]
+) -> str:
     """The heading of a main chart. Where they can work, it has the controls of scale and zoom."""
     note = scale_note(series, y)
     if not (view.live and view.heard):
@@ -88,10 +94,10 @@ def view_heading(view: View, name: str, series: list[Series], y: Axis, keys: lis
     return panel.heading(title(name), note.partition(", ")[2], *keys, tools=controls.group(*tools))
 
 
-def step_axis(board: Board, view: View, most: int) -> Axis:
+def step_axis(state: DashboardState, view: ViewOptions, most: int) -> Axis:
     if view.zoom:
         return axes.steps(view.zoom[1], most, view.zoom[0])
-    return axes.steps(board.horizon, most)
+    return axes.steps(state.horizon, most)
 
 
 def value_axis(name: str, series: list[Series], most: int, log: bool | None = None) -> Axis:
@@ -119,11 +125,13 @@ def title(name: str) -> str:
     return name.capitalize() if name in ("loss", "accuracy") else name
 
 
-def _chart(board: Board, view: View, name: str, x: Axis, y: Axis, height: int) -> str:
-    training, validation = board.pair(name, view.zoom)
+def _chart(
+    state: DashboardState, view: ViewOptions, name: str, x: Axis, y: Axis, height: int
+) -> str:
+    training, validation = state.pair(name, view.zoom)
     chart = Chart(x, y, height, left=34, right=52 if x.ticks else 0)
-    if board.steps < x.high:
-        chart.boxes(board.steps, y.low, x.high, y.high, palette.translucent(palette.GREY, 0.05))
+    if state.steps < x.high:
+        chart.boxes(state.steps, y.low, x.high, y.high, palette.translucent(palette.GREY, 0.05))
     chart.frame()
     notes = []
     if training and training.count:
@@ -135,7 +143,7 @@ def _chart(board: Board, view: View, name: str, x: Axis, y: Axis, height: int) -
         chart.line(points.step, points.smoothed(view.smoothing, log=y.log), palette.LOSS, 1.75)
         if math.isfinite(training.last):
             chart.dots(training.last_step, training.last, palette.LOSS, 5)
-        notes.append(Curve(name, palette.LOSS, training, points))
+        notes.append(HoverCurve(name, palette.LOSS, training, points))
     if validation and validation.count:
         points = validation.points()
         if validation.thinned:
@@ -145,8 +153,8 @@ def _chart(board: Board, view: View, name: str, x: Axis, y: Axis, height: int) -
             chart.line(points.step, points.mean, INK, 1.25)
         if sparse:
             chart.diamonds(points.step, points.mean, 4 if height > 100 else 3)
-        notes.append(Curve(f"val_{name}", "", validation, points))
-    mark_changes(chart, board, view, labelled=height > 150)
+        notes.append(HoverCurve(f"val_{name}", "", validation, points))
+    mark_changes(chart, state, view, labelled=height > 150)
     mark_bad_values(chart, _present(training, validation))
     if x.ticks:
         _label_latest(chart, name, training, validation)
@@ -155,8 +163,8 @@ def _chart(board: Board, view: View, name: str, x: Axis, y: Axis, height: int) -
         for kind, series in (("training", training), ("validation", validation))
         if series
     )
-    data = hover_data(name, notes, board.changes) if view.live else {}
-    return chart.markup(f"{name} up to step {board.steps:,}: {latest or 'no values yet'}", **data)
+    data = hover_data(name, notes, state.changes) if view.live else {}
+    return chart.markup(f"{name} up to step {state.steps:,}: {latest or 'no values yet'}", **data)
 
 
 def mark_bad_values(chart: Chart, series: list[Series]) -> None:
@@ -197,17 +205,17 @@ def _present(*series: Series | None) -> list[Series]:
     return [one for one in series if one]
 
 
-def mark_changes(chart: Chart, board: Board, view: View, *, labelled: bool) -> None:
+def mark_changes(chart: Chart, state: DashboardState, view: ViewOptions, *, labelled: bool) -> None:
     """A dashed line at each change, and a solid one at the step that is being replayed."""
     x = chart.x
-    shown = [change for change in board.changes if x.low <= change.step <= x.high]
+    shown = [change for change in state.changes if x.low <= change.step <= x.high]
     if shown:
         places = {round(400 * (c.step - x.low) / (x.high - x.low)): c.step for c in shown}
         chart.dashes(list(places.values()))
     if view.replay is not None and x.low <= view.replay <= x.high:
         chart.rules(view.replay, palette.NEGATIVE)
     if labelled and shown:
-        _label_changes(chart, board)
+        _label_changes(chart, state)
 
 
 def _change_text(change: Change, before: float | None = None) -> str:
@@ -223,10 +231,10 @@ def _change_text(change: Change, before: float | None = None) -> str:
     return name if value in (None, 1) else f"{name} {value:g}"
 
 
-def _label_changes(chart: Chart, board: Board) -> None:
+def _label_changes(chart: Chart, state: DashboardState) -> None:
     """Label as many as fit. The rest are named under the pointer."""
-    rate, labels = board.first_lr, []
-    for change in board.changes:
+    rate, labels = state.first_lr, []
+    for change in state.changes:
         if chart.x.low <= change.step <= chart.x.high:
             labels.append((change, _change_text(change, rate)))
         rate = change.value if change.name == "lr" else rate
@@ -243,14 +251,16 @@ def _label_changes(chart: Chart, board: Board) -> None:
                 break
 
 
-class Curve(NamedTuple):
+class HoverCurve(NamedTuple):
     label: str
     colour: str
     series: Series
     points: Points
 
 
-def hover_data(name: str, curves: list[Curve], changes: Sequence[Change] = ()) -> dict[str, str]:
+def hover_data(
+    name: str, curves: list[HoverCurve], changes: Sequence[Change] = ()
+) -> dict[str, str]:
     """Rows of (step, mean, low, high, bad) travel as bytes: JSON is slow, and has no NaN."""
     entries = []
     for label, colour, series, points in curves:

@@ -2,13 +2,13 @@
 
 from nbtensor.display import html, numbers, palette
 from nbtensor.display.dashboard import controls, panel
-from nbtensor.display.dashboard.state import Board, View
+from nbtensor.display.dashboard.state import DashboardState, ViewOptions
 
 _PACES: dict[float, str] = {0: "full speed", 5: "5 s", 15: "15 s", 60: "1 min", 300: "5 min"}
 
 
-def header(board: Board) -> str:
-    return top_row("Training", _badges(board), _figures(board)) + _progress(board)
+def header(state: DashboardState) -> str:
+    return top_row("Training", _badges(state), _figures(state)) + _progress(state)
 
 
 def top_row(title: str, badges: list[str], figures: list[str]) -> str:
@@ -33,53 +33,53 @@ def duration(seconds: float, *, rough: bool = False) -> tuple[str, str]:
     return (f"{seconds:.3g}", "s") if seconds >= 0.1 else (f"{1000 * seconds:.0f}", "ms")
 
 
-def _badges(board: Board) -> list[str]:
+def _badges(state: DashboardState) -> list[str]:
     badges = []
-    if board.status in ("failed", "diverged"):
-        badges.append(html.alarm_badge(board.status))
-    if board.status in ("paused", "stopped", "interrupted"):
-        badges.append(html.badge(board.status, palette.GREY))
-    if nans := sum(series.nans for series in board.series.values()):
+    if state.status in ("failed", "diverged"):
+        badges.append(html.alarm_badge(state.status))
+    if state.status in ("paused", "stopped", "interrupted"):
+        badges.append(html.badge(state.status, palette.GREY))
+    if nans := sum(series.nans for series in state.series.values()):
         badges.append(html.alarm_badge(f"{nans:,} NaN"))
-    if infinities := sum(series.infinities for series in board.series.values()):
+    if infinities := sum(series.infinities for series in state.series.values()):
         badges.append(html.alarm_badge(f"{infinities:,} inf"))
-    if board.optimizer:
-        name = html.badge(board.optimizer.partition("(")[0])  # its settings would fill the row
+    if state.optimizer:
+        name = html.badge(state.optimizer.partition("(")[0])  # its settings would fill the row
         badges.append(
-            f'<span style="display:flex" title="{html.escape(board.optimizer)}">{name}</span>'
+            f'<span style="display:flex" title="{html.escape(state.optimizer)}">{name}</span>'
         )
-    if board.device:
-        badges.append(html.device_badge(board.device))
-    if board.backend:
-        badges.append(html.badge(board.backend))
-    if board.parameters is not None:
-        badges.append(html.badge(numbers.count(board.parameters, "parameter")))
+    if state.device:
+        badges.append(html.device_badge(state.device))
+    if state.backend:
+        badges.append(html.badge(state.backend))
+    if state.parameters is not None:
+        badges.append(html.badge(numbers.count(state.parameters, "parameter")))
     return badges
 
 
-def _figures(board: Board) -> list[str]:
-    total, speed = board.total_steps, board.speed
-    unit = "step" if board.steps == 1 else "steps"
-    if total is not None and board.steps < total:
+def _figures(state: DashboardState) -> list[str]:
+    total, speed = state.total_steps, state.speed
+    unit = "step" if state.steps == 1 else "steps"
+    if total is not None and state.steps < total:
         unit = f"of {numbers.count(total, 'step')}"
-    figures = [panel.figure(numbers.count(board.steps), unit)]
-    if speed and board.status != "paused":
+    figures = [panel.figure(numbers.count(state.steps), unit)]
+    if speed and state.status != "paused":
         rate = f"{float(f'{speed:.3g}'):,.0f}" if speed >= 100 else numbers.number(speed)
         figures.append(panel.figure(rate, "steps/s"))
-    if board.status == "running" and speed and total is not None and board.steps < total:
-        time, unit = duration((total - board.steps) / speed, rough=True)
+    if state.status == "running" and speed and total is not None and state.steps < total:
+        time, unit = duration((total - state.steps) / speed, rough=True)
         figures.append(panel.figure(time, f"{unit} left"))
-    elif board.steps:
-        figures.append(panel.figure(*duration(board.seconds, rough=board.status == "running")))
+    elif state.steps:
+        figures.append(panel.figure(*duration(state.seconds, rough=state.status == "running")))
     return figures
 
 
-def _progress(board: Board) -> str:
-    if board.total_steps:
-        done = min(board.steps / board.total_steps, 1)
+def _progress(state: DashboardState) -> str:
+    if state.total_steps:
+        done = min(state.steps / state.total_steps, 1)
     else:
-        done = board.status == "finished"
-    return progress_bar(done, ended=board.ended)
+        done = state.status == "finished"
+    return progress_bar(done, ended=state.ended)
 
 
 def progress_bar(done: float, *, ended: bool) -> str:
@@ -91,24 +91,24 @@ def progress_bar(done: float, *, ended: bool) -> str:
     )
 
 
-def control_row(board: Board, view: View) -> str:
-    if board.ended:
-        parts = [_ending(board)]
+def control_row(state: DashboardState, view: ViewOptions) -> str:
+    if state.ended:
+        parts = [_ending(state)]
     elif view.silent or not view.live:
-        parts = [_buttons(board, False) if view.live else "", controls.words(_advice(board, view))]
+        parts = [_buttons(state, False) if view.live else "", controls.words(_advice(state, view))]
     else:
-        parts = [_buttons(board, view.heard)]
-        if board.lr is not None:
-            parts.append(controls.learning_rate(board.lr, board.first_lr, view.heard))
-        if board.total_steps:
-            parts.append(_pace(board.pace or 0, view.heard))
-        if board.steps and not _bad_values(board):
+        parts = [_buttons(state, view.heard)]
+        if state.lr is not None:
+            parts.append(controls.learning_rate(state.lr, state.first_lr, view.heard))
+        if state.total_steps:
+            parts.append(_pace(state.pace or 0, view.heard))
+        if state.steps and not _bad_values(state):
             parts.append(f'<span class="nbt-aside">{html.note("no NaN or inf so far")}</span>')
     return controls.bar(*parts)
 
 
-def _buttons(board: Board, enabled: bool) -> str:
-    first = "resume" if board.status == "paused" else "pause"
+def _buttons(state: DashboardState, enabled: bool) -> str:
+    first = "resume" if state.status == "paused" else "pause"
     return controls.group(
         controls.button(first.title(), first, kind="nbt-main", enabled=enabled),
         controls.button("Step", "step", enabled=enabled),
@@ -123,27 +123,27 @@ def _pace(pace: float, enabled: bool) -> str:
     return controls.group(label, controls.menu("pace", "Pace", options, pace, enabled=enabled))
 
 
-def _advice(board: Board, view: View) -> str:
+def _advice(state: DashboardState, view: ViewOptions) -> str:
     if not view.silent:
-        return _rate(board)
-    if board.background:
+        return _rate(state)
+    if state.background:
         return "This front end has no buttons. Use run.pause(), step(), resume(), stop() and set()."
-    way = "Interrupt it to stop." if board.by_hand else "Pass background=True to steer the run."
+    way = "Interrupt it to stop." if state.own_loop else "Pass background=True to steer the run."
     return f"This front end cannot reach a running cell. {way}"
 
 
-def _ending(board: Board) -> str:
-    if board.fault:
-        return controls.words(board.fault, alarm=True)
-    facts = [f"{board.status.title()} after {numbers.count(board.steps, 'step')}", _rate(board)]
-    if board.steps and not _bad_values(board):
+def _ending(state: DashboardState) -> str:
+    if state.fault:
+        return controls.words(state.fault, alarm=True)
+    facts = [f"{state.status.title()} after {numbers.count(state.steps, 'step')}", _rate(state)]
+    if state.steps and not _bad_values(state):
         facts.append("no NaN or inf")
     return controls.words(" · ".join(filter(None, facts)))
 
 
-def _rate(board: Board) -> str:
-    return "" if board.lr is None else f"learning rate {numbers.setting(board.lr)}"
+def _rate(state: DashboardState) -> str:
+    return "" if state.lr is None else f"learning rate {numbers.setting(state.lr)}"
 
 
-def _bad_values(board: Board) -> bool:
-    return any(series.first_bad for series in board.series.values())
+def _bad_values(state: DashboardState) -> bool:
+    return any(series.first_bad for series in state.series.values())

@@ -10,7 +10,7 @@ from nbtensor.display import html, numbers, palette
 from nbtensor.display.dashboard import axes, curves, panel
 from nbtensor.display.dashboard.axes import Axis
 from nbtensor.display.dashboard.chart import Chart
-from nbtensor.display.dashboard.state import Board, View
+from nbtensor.display.dashboard.state import DashboardState, ViewOptions
 from nbtensor.training.monitor.watcher import LayerHealth
 
 _IN_A_ROW = 5
@@ -25,16 +25,16 @@ def slots_for(layers: int) -> int:
     return min(layers or _IN_A_ROW, 2 * _IN_A_ROW)
 
 
-def health_panel(board: Board, view: View) -> str:
-    lines = -(-board.layer_slots // _IN_A_ROW)
+def health_panel(state: DashboardState, view: ViewOptions) -> str:
+    lines = -(-state.layer_slots // _IN_A_ROW)
     height = lines * (_TILE_HEIGHT + _GAP) - _GAP
-    if not board.health.items:
-        words = "Not measured." if board.ended else "Waiting for a gradient."
+    if not state.health.items:
+        words = "Not measured." if state.ended else "Waiting for a gradient."
         return panel.heading("Layers") + panel.message(words, height) + _hints([])
-    step, layers = board.health.items[board.health.index(view.replay)]
-    shown = _chosen(layers, board.layer_slots)
-    steps = [step for step, _ in board.health.items]
-    readings = [{layer.name: layer.gradient for layer in all_} for _, all_ in board.health.items]
+    step, layers = state.health.items[state.health.index(view.replay)]
+    shown = _chosen(layers, state.layer_slots)
+    steps = [step for step, _ in state.health.items]
+    readings = [{layer.name: layer.gradient for layer in all_} for _, all_ in state.health.items]
     sizes = np.array([[one.get(layer.name, np.nan) for one in readings] for layer in shown])
     sizes[np.isinf(sizes)] = np.nan
     positive = sizes[sizes > 0]
@@ -44,7 +44,7 @@ def health_panel(board: Board, view: View) -> str:
     columns = -(-len(shown) // lines)
     tiles = "".join(
         f'<div style="width:{(100 - 2.5 * (columns - 1)) / columns - 0.01:.2f}%">'
-        f"{_title(layer)}{_chart(board, view, x, y, steps, row, step, layer)}{_facts(layer)}</div>"
+        f"{_title(layer)}{_chart(state, view, x, y, steps, row, step, layer)}{_facts(layer)}</div>"
         for layer, row in zip(shown, sizes, strict=True)
     )
     note = f"gradient size (rms) on one log scale, steps {steps[0]:,} to {steps[-1]:,}"
@@ -76,8 +76,8 @@ def _title(layer: LayerHealth) -> str:
 
 
 def _chart(
-    board: Board,
-    view: View,
+    state: DashboardState,
+    view: ViewOptions,
     x: Axis,
     y: Axis,
     steps: list[int],
@@ -90,7 +90,7 @@ def _chart(
     chart.band(steps, np.full(len(steps), y.low), sizes, _FILL)
     chart.line(steps, sizes, palette.GRADIENT, 1.5)
     chart.dots(step, sizes[steps.index(step)], palette.GRADIENT, 5)
-    curves.mark_changes(chart, board, view, labelled=False)
+    curves.mark_changes(chart, state, view, labelled=False)
     return chart.markup(f"The gradient size of layer {layer.name}")
 
 

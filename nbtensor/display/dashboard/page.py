@@ -7,7 +7,7 @@ from nbtensor.display.dashboard import classification, controls, curves, panel
 from nbtensor.display.dashboard.header import control_row, header
 from nbtensor.display.dashboard.health import health_panel
 from nbtensor.display.dashboard.pictures import THUMBNAIL_HEIGHT
-from nbtensor.display.dashboard.state import Board, View
+from nbtensor.display.dashboard.state import DashboardState, ViewOptions
 from nbtensor.display.dashboard.workers import workers_panel
 
 MOST_METRICS = 6
@@ -17,19 +17,23 @@ _ROW = panel.row().removesuffix("</div>")  # a row may span two pieces
 _THUMBNAILS = 9
 
 
-def render(board: Board, view: View | None = None) -> str:
+def render(state: DashboardState, view: ViewOptions | None = None) -> str:
     """The whole dashboard. By default it needs no script and survives the sanitizer."""
-    return "".join(pieces(board, view or View()))
+    return "".join(pieces(state, view or ViewOptions()))
 
 
-def pieces(board: Board, view: View) -> list[str]:
+def pieces(state: DashboardState, view: ViewOptions) -> list[str]:
     """The dashboard in a fixed number of pieces, of which most stay the same for many frames."""
-    main, *metrics = board.quantities()
+    main, *metrics = state.quantities()
     with np.errstate(all="ignore"):
-        shot = board.shots.items[board.shots.index(view.replay)][1] if board.shots.items else None
-        loss = curves.main_panel(board, view, main)
-        if metrics and (board.by_hand or not shot):  # a late name must take no height
-            stack = panel.cell(_stack(board, view, metrics), "2 1 0px")
+        prediction = (
+            state.predictions.items[state.predictions.index(view.replay)][1]
+            if state.predictions.items
+            else None
+        )
+        loss = curves.main_panel(state, view, main)
+        if metrics and (state.own_loop or not prediction):  # a late name must take no height
+            stack = panel.cell(_stack(state, view, metrics), "2 1 0px")
             charts = (
                 '<div style="display:flex;flex:5 1 400px;min-width:0">'
                 f"{panel.cell(loss, '3 1 0px', 'loss')}{stack}</div>"
@@ -37,51 +41,55 @@ def pieces(board: Board, view: View) -> list[str]:
             metrics = []
         else:
             charts = panel.cell(loss, "3 1 400px", "loss")
-        side = panel.cell(shot.panel, "2 1 300px", "prediction") if shot else ""
-        worst = panel.cell(shot.mistakes, "2 1 300px", "mistakes") if shot and shot.mistakes else ""
+        side = panel.cell(prediction.panel, "2 1 300px", "prediction") if prediction else ""
+        worst = (
+            panel.cell(prediction.mistakes, "2 1 300px", "mistakes")
+            if prediction and prediction.mistakes
+            else ""
+        )
         rows = [
-            header(board) + control_row(board, view) + _ROW + charts,
+            header(state) + control_row(state, view) + _ROW + charts,
             f"{side}</div>",
-            _ROW + _strip(board, view, metrics),
+            _ROW + _strip(state, view, metrics),
             f"{worst}</div>",
-            _workers(board),
-            *_slow_rows(board, view),
+            _workers(state),
+            *_slow_rows(state, view),
         ]
-    return panel.card(rows, alarm=board.status in ("failed", "diverged"))
+    return panel.card(rows, alarm=state.status in ("failed", "diverged"))
 
 
-def _workers(board: Board) -> str:
-    if not board.workers:
+def _workers(state: DashboardState) -> str:
+    if not state.workers:
         return ""
-    return panel.row(panel.cell(workers_panel(board.workers, board.status), name="workers"))
+    return panel.row(panel.cell(workers_panel(state.workers, state.status), name="workers"))
 
 
-def _slow_rows(board: Board, view: View) -> tuple[str, str]:
+def _slow_rows(state: DashboardState, view: ViewOptions) -> tuple[str, str]:
     """The layers and the replay, drawn again only if they would differ."""
     rows = []
-    for name, draw, reel, wanted in (
-        ("layers", health_panel, board.health, board.layer_slots),
-        ("replay", replay_panel, board.shots, board.shots.items),
+    for name, draw, snapshots, wanted in (
+        ("layers", health_panel, state.health, state.layer_slots),
+        ("replay", replay_panel, state.predictions, state.predictions.items),
     ):
-        key = reel.version, view, len(board.changes), board.ended
-        if wanted and board.drawn.get(name, (None,))[0] != key:
-            board.drawn[name] = key, panel.row(panel.cell(draw(board, view), name=name))
-        rows.append(board.drawn[name][1] if wanted else "")
+        key = snapshots.version, view, len(state.changes), state.ended
+        if wanted and state.drawn.get(name, (None,))[0] != key:
+            state.drawn[name] = key, panel.row(panel.cell(draw(state, view), name=name))
+        rows.append(state.drawn[name][1] if wanted else "")
     return rows[0], rows[1]
 
 
-def _strip(board: Board, view: View, metrics: list[str]) -> str:
+def _strip(state: DashboardState, view: ViewOptions, metrics: list[str]) -> str:
     """Metrics in a row of their own."""
     shown, rest = _first_few(metrics)
     alone = len(shown) == 1
     panels = [
-        curves.small_panel(board, view, name, classification.STRIP_HEIGHT, 6 if alone else 3)
+        curves.small_panel(state, view, name, classification.STRIP_HEIGHT, 6 if alone else 3)
         for name in shown
     ]
     return "".join(panel.cell(one, "3 1 400px" if alone else "1 1 240px") for one in panels + rest)
 
 
-def _stack(board: Board, view: View, metrics: list[str]) -> str:
+def _stack(state: DashboardState, view: ViewOptions, metrics: list[str]) -> str:
     """Metrics in a grid as high as the large chart."""
     shown, rest = _first_few(metrics)
     columns = 1 if len(metrics) <= 2 else 2
@@ -89,9 +97,9 @@ def _stack(board: Board, view: View, metrics: list[str]) -> str:
     whole = panel.HEADING_HEIGHT + panel.CHART_HEIGHT
     height = (whole + _GAP) // rows - _GAP - panel.HEADING_HEIGHT
     if columns == 1:
-        width, panels = "100%", [curves.small_panel(board, view, name, height, 3) for name in shown]
+        width, panels = "100%", [curves.small_panel(state, view, name, height, 3) for name in shown]
     else:
-        width, panels = "47%", [curves.spark_panel(board, view, name, height) for name in shown]
+        width, panels = "47%", [curves.spark_panel(state, view, name, height) for name in shown]
     return (
         f'<div style="display:flex;flex-wrap:wrap;justify-content:space-between;row-gap:{_GAP}px;'
         f'height:{whole}px">'
@@ -110,23 +118,23 @@ def _first_few(metrics: list[str]) -> tuple[list[str], list[str]]:
     return shown, [panel.heading(f"{len(rest):,} more", "not drawn") + listing]
 
 
-def replay_panel(board: Board, view: View) -> str:
-    items, usable = board.shots.items, view.live and view.heard
-    current = board.shots.index(view.replay)
+def replay_panel(state: DashboardState, view: ViewOptions) -> str:
+    items, usable = state.predictions.items, view.live and view.heard
+    current = state.predictions.index(view.replay)
     chosen = (
         np.linspace(0, len(items) - 1, min(len(items), _THUMBNAILS)).round().astype(int).tolist()
     )
     nearest = min(chosen, key=lambda index: abs(index - current))
     thumbnails, labels = [], []
     for index in chosen:
-        step, shot = items[index]
+        step, prediction = items[index]
         sends = f" {controls.sends('replay', index)}" if usable else ""
         # A border with no colour takes that of the text.
         border = "1px solid" if index == nearest else f"1px solid {palette.DIVIDER}"
         thumbnails.append(
             f'<div class="nbt-thumbnail"{sends} style="height:{THUMBNAIL_HEIGHT}px;padding:2px;'
             f"margin:0 4px;border:{border};border-radius:6px;background:{palette.ZERO};"
-            f'overflow:hidden">{shot.thumbnail}</div>'
+            f'overflow:hidden">{prediction.thumbnail}</div>'
         )
         weight = "font-weight:bold" if index == current else f"opacity:{palette.MUTED}"
         labels.append(f'<span style="{weight}">{"step " * (index == 0)}{step:,}</span>')
@@ -137,7 +145,7 @@ def replay_panel(board: Board, view: View) -> str:
         note = "drag to see the model at an earlier step"
         if view.replay is not None:
             note = f"the model at step {items[current][0]:,}"
-        word = "Latest" if board.ended else "Live"
+        word = "Latest" if state.ended else "Live"
         aside = controls.toggle(word, "replay", None, on=view.replay is None)
         track = controls.slider("replay", "Replay", current, 0, len(items) - 1, 1, width=None)
     return (

@@ -21,7 +21,7 @@ _ELEMENTS = 200_000  # of input, in one look
 
 
 @dataclass(eq=False)
-class Shot:
+class Prediction:
     """Its functions hold a small summary, and never the model or all of its outputs."""
 
     draw_panel: Callable[[], str]
@@ -41,14 +41,14 @@ class Shot:
         return self.draw_mistakes() if self.draw_mistakes else None
 
 
-def placeholder(text: str) -> Shot:
+def placeholder(text: str) -> Prediction:
     """Words in place of predictions."""
-    return Shot(lambda: panel.heading("Prediction") + panel.message(text))
+    return Prediction(lambda: panel.heading("Prediction") + panel.message(text))
 
 
-def of_picture(png: bytes) -> Shot:
+def of_picture(png: bytes) -> Prediction:
     """The user's own drawing."""
-    return Shot(
+    return Prediction(
         lambda: panel.heading("Prediction") + pictures.fitted(png, panel.CHART_HEIGHT),
         lambda: pictures.fitted(pictures.shrunk(png), pictures.THUMBNAIL_HEIGHT),
     )
@@ -98,7 +98,7 @@ def choose_kind(
     return "scatter"
 
 
-class Scene:
+class PredictionPlotter:
     """A sample of the data. `rows` are its numbers among `total` rows, which `noun` names."""
 
     def __init__(
@@ -117,7 +117,7 @@ class Scene:
         self._source = whole if total in (None, len(targets)) else f"{len(targets):,} of {whole}"
         self._kind: Kind | None = None
 
-    def look(self, model: Predict | NDArray[Any]) -> Shot | None:
+    def plot(self, model: Predict | NDArray[Any]) -> Prediction | None:
         """Ask the model, or take its outputs for these inputs. None if no panel suits them."""
         inputs, targets, source = self.inputs, self.targets, self._source
         with np.errstate(all="ignore"):  # the panel marks a NaN; a warning would move it down
@@ -127,7 +127,7 @@ class Scene:
             )
             self._kind = kind
             if kind == "curve":
-                return Shot(
+                return Prediction(
                     partial(regression.curve_panel, inputs, targets, outputs, source),
                     partial(regression.curve_thumbnail, inputs, targets, outputs),
                 )
@@ -139,7 +139,7 @@ class Scene:
                 pairs = regression.pair_up(
                     targets[counted], outputs.reshape(targets.shape)[counted]
                 )
-                return Shot(
+                return Prediction(
                     partial(regression.scatter_panel, pairs, source),
                     partial(regression.scatter_thumbnail, pairs),
                 )
@@ -155,20 +155,20 @@ class Scene:
         assert judged  # as the targets have not changed
         return judged
 
-    def _classes(self, judged: class_predictions.Verdicts) -> Shot:
+    def _classes(self, judged: class_predictions.Verdicts) -> Prediction:
         counts, draw_mistakes = classification.tally(judged), None
         if len(judged.all_scores) == len(self.inputs):  # one class a sample, and not a sequence
             found, count = classification.worst_mistakes(judged)
             draw_mistakes = partial(
                 classification.mistakes_panel, found, count, self._rows, self._images
             )
-        return Shot(
+        return Prediction(
             partial(classification.matrix_panel, counts, self._source),
             partial(classification.matrix_thumbnail, counts),
             draw_mistakes,
         )
 
-    def _regions(self, outputs: NDArray[Any], everywhere: NDArray[Any]) -> Shot:
+    def _regions(self, outputs: NDArray[Any], everywhere: NDArray[Any]) -> Prediction:
         judged = self._judged(outputs)
         on_grid = self._compare(everywhere, self.targets[:1].repeat(len(everywhere), axis=0))
         assert on_grid
@@ -177,15 +177,15 @@ class Scene:
         )
         aside = classification.tally(judged).score()
         samples = self.inputs, judged.actual, judged.predicted != judged.actual
-        return Shot(
+        return Prediction(
             partial(regions.class_panel, self._plane, chances, *samples, self._source, aside),
             lambda: pictures.thumbnail(regions.class_png(chances, enlarge=False), "The regions"),
         )
 
-    def _map(self, outputs: NDArray[Any], everywhere: NDArray[Any]) -> Shot:
+    def _map(self, outputs: NDArray[Any], everywhere: NDArray[Any]) -> Prediction:
         aside = regression.pair_up(self.targets, outputs).score()
         samples, scale = (self.inputs, self.targets), regions.Scale.of(self.targets)
-        return Shot(
+        return Prediction(
             partial(regions.value_panel, self._plane, everywhere, *samples, self._source, aside),
             lambda: pictures.thumbnail(scale.png(everywhere, enlarge=False), "The map"),
         )

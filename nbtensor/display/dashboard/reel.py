@@ -7,7 +7,7 @@ T = TypeVar("T")
 FRAMES = 24  # in a run that reaches its planned end; up to twice as many in any other
 
 
-class Reel(Generic[T]):
+class Snapshots(Generic[T]):
     """Keeps the first item in each stretch of steps, and doubles the stretches when it is full."""
 
     def __init__(self, total: int | None = None) -> None:

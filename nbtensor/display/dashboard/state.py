@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from nbtensor.display import numbers
 from nbtensor.display.dashboard.axes import room_for
-from nbtensor.display.dashboard.predictions import Shot
-from nbtensor.display.dashboard.reel import Reel
+from nbtensor.display.dashboard.predictions import Prediction
+from nbtensor.display.dashboard.reel import Snapshots
 from nbtensor.display.dashboard.series import Series, width_for
 from nbtensor.training.monitor.watcher import LayerHealth
 from nbtensor.training.run import Change, Status, Worker
@@ -16,7 +16,7 @@ VALIDATION = "val_"
 
 
 @dataclass(frozen=True)
-class View:
+class ViewOptions:
     """How someone has chosen to look at a board."""
 
     live: bool = False  # a script is present, so draw the controls
@@ -29,7 +29,7 @@ class View:
 
 
 @dataclass(eq=False)
-class Board:
+class DashboardState:
     """The state of a run at one moment. What is not known is None, and is left out."""
 
     total_steps: int | None = None
@@ -45,13 +45,13 @@ class Board:
     first_lr: float | None = None
     pace: float | None = None
     fault: str | None = None
-    by_hand: bool = False  # a loop of the user's own, which may log a new name at any time
+    own_loop: bool = False  # a loop of the user's own, which may log a new name at any time
     background: bool = False
     changes: Sequence[Change] = ()
     workers: Sequence[Worker] = ()
     series: dict[str, Series] = field(default_factory=dict)
-    shots: Reel[Shot] = field(default_factory=Reel)
-    health: Reel[list[LayerHealth]] = field(default_factory=Reel)
+    predictions: Snapshots[Prediction] = field(default_factory=Snapshots)
+    health: Snapshots[list[LayerHealth]] = field(default_factory=Snapshots)
     layer_slots: int = 0  # how many layers have room; it is fixed, so that the height is
     drawn: dict[str, tuple[object, str]] = field(default_factory=dict)  # rows, and what they show
     records: dict[str, tuple[Sequence[int], Sequence[float]]] = field(default_factory=dict)

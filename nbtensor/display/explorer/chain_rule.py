@@ -12,7 +12,7 @@ from nbtensor.display.explorer import panels, wording
 from nbtensor.display.explorer.items import Item, Quantity
 from nbtensor.display.explorer.page import source_html
 from nbtensor.display.explorer.picture import Picture
-from nbtensor.display.explorer.steps import Mode, Moment, Step, add_up
+from nbtensor.display.explorer.steps import Cursor, PassStep, ViewMode, add_up
 from nbtensor.graph.op import Kind
 from nbtensor.ops.reductions import sum_to
 
@@ -52,18 +52,18 @@ class Local(NamedTuple):
     remark: str = ""
 
 
-def step_html(picture: Picture, moment: Moment) -> str:
-    step, survey = moment.step, picture.survey
+def step_html(picture: Picture, cursor: Cursor) -> str:
+    step, snapshot = cursor.step, picture.snapshot
     if step is None:
-        return _opening(picture, moment.mode)
-    item, backward = survey.operations[step.stop - 1], moment.mode is Mode.BACKWARD
+        return _opening(picture, cursor.mode)
+    item, backward = snapshot.operations[step.stop - 1], cursor.mode is ViewMode.BACKWARD
     title = wording.title(item)
     if step.unit.is_group:
-        span = moment.span(step.unit)
-        title = picture.faces.title(step.unit, span)
+        span = cursor.span(step.unit)
+        title = picture.describer.title(step.unit, span)
         if title.isdigit() and span and span.scope and span.scope.kind:  # in a Sequential
             title = f"{wording.tidy(span.scope.kind)} {title}"
-    turns = ", ".join(map(str, moment.turns(step.unit)))
+    turns = ", ".join(map(str, cursor.turns(step.unit)))
     source = item.site.source if item.site and not step.unit.is_group else None
     head = (
         f"<header><b>{'Back' if backward else 'Forward'} through <samp>{html.escape(title)}</samp>"
@@ -73,13 +73,13 @@ def step_html(picture: Picture, moment: Moment) -> str:
     head += (
         source_html(source, palette.GRADIENT if backward else palette.LOSS, 12) if source else ""
     )
-    body = _backward(picture, moment, step) if backward else _forward(picture, step)
+    body = _backward(picture, cursor, step) if backward else _forward(picture, step)
     return head + body + (_remark(_FREED) if "nbt-freed" in body else "")
 
 
-def _opening(picture: Picture, mode: Mode) -> str:
-    name = wording.name(picture.survey.root) or "the result"
-    if mode is Mode.FORWARD:
+def _opening(picture: Picture, mode: ViewMode) -> str:
+    name = wording.name(picture.snapshot.root) or "the result"
+    if mode is ViewMode.FORWARD:
         words = "Only the inputs are known. Each step computes one value from those before it."
     elif not picture.passes.backward:
         words = f"No gradient flows back from {name}. Call attach_grad(), then record."
@@ -94,20 +94,20 @@ def _opening(picture: Picture, mode: Mode) -> str:
     )
 
 
-def _inputs(picture: Picture, step: Step) -> dict[Item, list[tuple[Item, int]]]:
+def _inputs(picture: Picture, step: PassStep) -> dict[Item, list[tuple[Item, int]]]:
     """What the step reads from outside itself, each with its readers."""
     found: dict[Item, list[tuple[Item, int]]] = {}
-    for reader in picture.survey.operations[step.start : step.stop]:
+    for reader in picture.snapshot.operations[step.start : step.stop]:
         for position, source in enumerate(reader.inputs):
             if source.place < step.start and not (source.literal and step.unit.is_group):
                 found.setdefault(source, []).append((reader, position))
     return dict(sorted(found.items(), key=lambda pair: step.unit.is_group and pair[0].is_weight))
 
 
-def _forward(picture: Picture, step: Step) -> str:
-    item, inputs = picture.survey.operations[step.stop - 1], list(_inputs(picture, step))
-    if item is picture.survey.culprit and picture.survey.error:
-        return f"<p>{html.escape(picture.survey.error)}</p>"
+def _forward(picture: Picture, step: PassStep) -> str:
+    item, inputs = picture.snapshot.operations[step.stop - 1], list(_inputs(picture, step))
+    if item is picture.snapshot.culprit and picture.snapshot.error:
+        return f"<p>{html.escape(picture.snapshot.error)}</p>"
     tiles = [_value("input", x, "nbt-input") for x in inputs[:_MOST_INPUTS]]
     tiles += [_sign("→"), _value("result", item, "nbt-result")]
     return f'<div class="nbt-sum">{"".join(tiles)}</div>{_more(len(inputs))}'
@@ -119,14 +119,14 @@ def _value(label: str, item: Item, kind: str) -> str:
     return _tile(label, item.value, caption, kind, words)
 
 
-def _backward(picture: Picture, moment: Moment, step: Step) -> str:
-    item = picture.survey.operations[step.stop - 1]
+def _backward(picture: Picture, cursor: Cursor, step: PassStep) -> str:
+    item = picture.snapshot.operations[step.stop - 1]
     inputs = {
         source: flowing
         for source, edges in _inputs(picture, step).items()
         if source.flows and (flowing := [edge for edge in edges if edge[0].flows])
     }
-    by = f"∂{wording.name(picture.survey.root) or 'y'}/∂{wording.enclosed(item)}"
+    by = f"∂{wording.name(picture.snapshot.root) or 'y'}/∂{wording.enclosed(item)}"
     words = "several" if item.several else ""
     upstream = _tile("upstream", item.gradient, by, "nbt-upstream", words)
     blocks = []
@@ -144,11 +144,13 @@ def _backward(picture: Picture, moment: Moment, step: Step) -> str:
         blocks.append(_product(upstream, local, contribution, source))
         blocks.append(_example(item, local, contribution))
     joins = [x for x in list(inputs)[:_MOST_INPUTS] if len(x.paths) > len(inputs[x])]
-    return "".join([*blocks, _more(len(inputs)), *(_ledger(picture, moment, x) for x in joins[:2])])
+    return "".join(
+        [*blocks, _more(len(inputs)), *(_contributions(picture, cursor, x) for x in joins[:2])]
+    )
 
 
-def _has_one_result(picture: Picture, step: Step) -> bool:
-    inside = picture.survey.operations[step.start : step.stop - 1]
+def _has_one_result(picture: Picture, step: PassStep) -> bool:
+    inside = picture.snapshot.operations[step.start : step.stop - 1]
     return not any(reader.place >= step.stop for item in inside for reader, _ in item.paths[:1])
 
 
@@ -173,26 +175,28 @@ def _example(item: Item, local: Local, contribution: Quantity | None) -> str:
     return _remark(f"largest, at {list(index)}: {g} × {slope} = {product}")
 
 
-def _ledger(picture: Picture, moment: Moment, source: Item) -> str:
+def _contributions(picture: Picture, cursor: Cursor, source: Item) -> str:
     """How the shares of the gradient of `source` add up."""
     paths, name = source.paths, wording.mention(source)
-    done = sum(reader.place >= moment.frontier for reader, _ in paths)
+    done = sum(reader.place >= cursor.frontier for reader, _ in paths)
     first = max(0, min(done - 1 - _MOST_PATHS // 2, len(paths) - _MOST_PATHS))
     shown = paths[first : first + _MOST_PATHS]
     rows = [_row(f"{first:,} earlier", "", "")] if first else []
     for reader, position in shown:
-        number = picture.passes.number_of(Mode.BACKWARD, reader.place)
+        number = picture.passes.number_of(ViewMode.BACKWARD, reader.place)
         share = reader.share(position)
-        when = "now" if number == moment.number else f"step {number:,}"
-        kind = "nbt-now" if number == moment.number else "nbt-later" * (number > moment.number)
+        when = "now" if number == cursor.number else f"step {number:,}"
+        kind = "nbt-now" if number == cursor.number else "nbt-later" * (number > cursor.number)
         via = f"via <samp>{html.escape(wording.mention(reader))}</samp>, {when}"
         rows.append(_row(via, panels.amount_text(share.amount) if share else "freed", kind))
     if later := len(paths) - first - len(shown):
         rows.append(_row(f"{later:,} later", "", "nbt-later"))
-    so_far, total = (_brief(x) for x in (picture.faces.sums.so_far(source, done), source.gradient))
+    so_far, total = (
+        _brief(x) for x in (picture.describer.sums.so_far(source, done), source.gradient)
+    )
     sums = f"<b>{so_far}</b> {html.note('so far,')} {total} {html.note('at the end')}"
     sums = f"<b>{total}</b> {html.note('in all')}" if done == len(paths) else sums
-    by = f"∂{wording.name(picture.survey.root) or 'y'}/∂{wording.enclosed(source)}"
+    by = f"∂{wording.name(picture.snapshot.root) or 'y'}/∂{wording.enclosed(source)}"
     caption = f"The gradient of {name} adds up over {len(paths):,} paths"
     return (
         f'<div class="nbt-ledger">{html.note(caption)}'

@@ -9,10 +9,10 @@ from nbtensor.display.explorer import panels, wording
 from nbtensor.display.explorer.folding import Folding
 from nbtensor.display.explorer.heat import Heat
 from nbtensor.display.explorer.items import Item, Quantity
-from nbtensor.display.explorer.outline import Face, Panel, Place, State
+from nbtensor.display.explorer.outline import BoxContent, Panel, StepStatus, WorkerTag
 from nbtensor.display.explorer.parts import Part, Role, Span
-from nbtensor.display.explorer.snapshot import Survey
-from nbtensor.display.explorer.steps import Mode, Moment, Sums, item_at
+from nbtensor.display.explorer.snapshot import GraphSnapshot
+from nbtensor.display.explorer.steps import Cursor, Sums, ViewMode, item_at
 from nbtensor.graph.node import TINY
 from nbtensor.graph.sizes import Symbol
 
@@ -23,64 +23,72 @@ _LAGS = {1: "one step back", 2: "two steps back", 3: "from earlier"}
 CLIENT = "client"
 
 
-class Faces:
-    def __init__(self, survey: Survey) -> None:
-        self.survey, self.sums = survey, Sums()
-        everything = (*survey.leaves, *survey.operations)
+class Describer:
+    def __init__(self, snapshot: GraphSnapshot) -> None:
+        self.snapshot, self.sums = snapshot, Sums()
+        everything = (*snapshot.leaves, *snapshot.operations)
         # In a real model, a table of one layer's biases would be the largest thing in sight.
         self._most_digits = TINY if all(item.size <= TINY for item in everything) else _FEW
         self._devices_differ = len({item.device for item in everything}) > 1
         self._panel = lru_cache(4096)(panels.number_panel)
         self._kinds: dict[Part, str] = {}
-        self.placement = Placement(survey)
+        self.placement = WorkerTags(snapshot)
 
-    def box(self, unit: Part, moment: Moment, heat: Heat | None, *, full: bool = False) -> Face:
+    def box(
+        self, unit: Part, cursor: Cursor, heat: Heat | None, *, full: bool = False
+    ) -> BoxContent:
         """With `full`, as if the backward pass had ended."""
-        item = item_at(unit, moment, self.survey.operations)
-        face = self._words(unit, item, moment)
-        if self.survey.defined:
-            face = self._placed(_as_declared(face, unit, item), unit)
+        item = item_at(unit, cursor, self.snapshot.operations)
+        content = self._words(unit, item, cursor)
+        if self.snapshot.defined:
+            content = self._placed(_as_declared(content, unit, item), unit)
         if item is None:
-            return face if unit.is_group else face._replace(value=panels.word_panel("not run"))
-        face = face._replace(item=item.number, hint=_hint(item, face.name or face.title))
+            return (
+                content if unit.is_group else content._replace(value=panels.word_panel("not run"))
+            )
+        content = content._replace(
+            item=item.number, hint=_hint(item, content.name or content.title)
+        )
         if self._devices_differ:
-            face = face._replace(device=str(item.device))
-        value = self.value(item, moment)
-        gradient, footnote = self.gradient(item, moment, full=full)
+            content = content._replace(device=str(item.device))
+        value = self.value(item, cursor)
+        gradient, footnote = self.gradient(item, cursor, full=full)
         if unit.is_group and item.size != 1:
             value = next((p for p in (value, gradient) if p and p.alarm), None)
             value, gradient, footnote = value and panels.alarm_panel(value), None, ""
-            face = face._replace(bar=heat.bar(unit, moment, full=full) if heat else None)
+            content = content._replace(bar=heat.bar(unit, cursor, full=full) if heat else None)
         elif item.size > self._most_digits and _says_little(unit, item):
             value, gradient = (p if p and p.alarm else None for p in (value, gradient))
             footnote = ""
-        face = face._replace(value=value, gradient=gradient, footnote=footnote)
-        if moment.step and moment.step.unit is unit:
-            colour = palette.GRADIENT if moment.mode is Mode.BACKWARD else palette.LOSS
-            face = face._replace(state=State.NOW, colour=colour)
-        return self._with_alarm(face, unit, item, moment)
+        content = content._replace(value=value, gradient=gradient, footnote=footnote)
+        if cursor.step and cursor.step.unit is unit:
+            colour = palette.GRADIENT if cursor.mode is ViewMode.BACKWARD else palette.LOSS
+            content = content._replace(state=StepStatus.NOW, colour=colour)
+        return self._with_alarm(content, unit, item, cursor)
 
-    def frame(self, group: Part, moment: Moment) -> Face:
-        span = moment.span(group)
+    def frame(self, group: Part, cursor: Cursor) -> BoxContent:
+        span = cursor.span(group)
         title = "loop" if group.role is Role.LOOP else self.title(group, span)
         remarks = [wording.tidy(span.scope.kind)] if span and span.scope else []
         if group.role is Role.LOOP:
-            remarks = [f"t = {moment.turn(group, moment.turns(group))}"]
+            remarks = [f"t = {cursor.turn(group, cursor.turns(group))}"]
         elif group.parameters:
             remarks.append(numbers.count(group.parameters, "param"))
         shown = tuple(remark for remark in remarks if remark not in ("", title))
-        face = self._placed(Face(title, remarks=shown, turns=span.turns if span else 0), group)
-        return face if len(face.places) == 1 else face._replace(places=(), tags=())
+        content = self._placed(
+            BoxContent(title, remarks=shown, turns=span.turns if span else 0), group
+        )
+        return content if len(content.places) == 1 else content._replace(places=(), tags=())
 
-    def _placed(self, face: Face, part: Part) -> Face:
+    def _placed(self, content: BoxContent, part: Part) -> BoxContent:
         tags = places = self.placement.of(part)
         frame = part.parent
         if frame and frame.parent and len(self.placement.of(frame)) == 1:
             tags = ()
         elif len(tags) > _MOST_TAGS:
-            rest = Place(f"{len(tags) - _MOST_TAGS + 1:,} more", palette.GREY)
+            rest = WorkerTag(f"{len(tags) - _MOST_TAGS + 1:,} more", palette.GREY)
             tags = (*tags[: _MOST_TAGS - 1], rest)
-        return face._replace(places=places, tags=tags)
+        return content._replace(places=places, tags=tags)
 
     def title(self, group: Part, span: Span | None) -> str:
         span = span or next(iter(group.spans.values()), None)
@@ -89,7 +97,7 @@ class Faces:
                 len(group.contents[Role.LEAF]), "input"
             )
         if span.scope:
-            return wording.tidy(self.survey.models.get(span.scope, span.scope.name))
+            return wording.tidy(self.snapshot.models.get(span.scope, span.scope.name))
         if group.role is Role.RUN:
             return f"{span.start + 1:,} to {span.stop:,}"
         scopes = [part for part in group.children.values() if part.role is Role.SCOPE]
@@ -100,32 +108,32 @@ class Faces:
         )
         return first if first == last else "loop"
 
-    def value(self, item: Item, moment: Moment) -> Panel | None:
-        if item is self.survey.culprit and self.survey.error:
+    def value(self, item: Item, cursor: Cursor) -> Panel | None:
+        if item is self.snapshot.culprit and self.snapshot.error:
             return panels.FAILED
         if item.value is None:
-            if item.size <= TINY or not self.survey.has_values:
+            if item.size <= TINY or not self.snapshot.has_values:
                 return None
             # A leaf's tensor may well have values still, so "freed" would mislead.
             return panels.FREED if item.inputs else panels.NOT_KEPT if item.is_weight else None
         panel = self.panel(item.value, is_gradient=False)
-        waiting = moment.mode is Mode.FORWARD and item.place >= moment.frontier
+        waiting = cursor.mode is ViewMode.FORWARD and item.place >= cursor.frontier
         return panels.blank_panel(panel) if waiting else panel
 
-    def gradient(self, item: Item, moment: Moment, *, full: bool) -> tuple[Panel | None, str]:
+    def gradient(self, item: Item, cursor: Cursor, *, full: bool) -> tuple[Panel | None, str]:
         """The panel, and a footnote if more shares are to come."""
         if item.gradient is None:
-            if item.is_weight and item.flows and self.survey.ran_backward:
+            if item.is_weight and item.flows and self.snapshot.ran_backward:
                 return panels.NOT_KEPT, ""
-            tiny = 0 < item.size <= TINY and item.value and not self.survey.error
+            tiny = 0 < item.size <= TINY and item.value and not self.snapshot.error
             return panels.NO_GRADIENT if item.is_weight and tiny else None, ""
         panel = self.panel(item.gradient, is_gradient=True)
-        if full or (moment.mode is Mode.OVERVIEW and self.survey.shows_gradients):
+        if full or (cursor.mode is ViewMode.OVERVIEW and self.snapshot.shows_gradients):
             return panel, ""
-        if moment.mode is not Mode.BACKWARD:
+        if cursor.mode is not ViewMode.BACKWARD:
             return panels.blank_panel(panel), ""
         paths = item.paths
-        done = sum(reader.place >= moment.frontier for reader, _ in paths)
+        done = sum(reader.place >= cursor.frontier for reader, _ in paths)
         if done == len(paths):
             return panel, ""
         if done == 0:
@@ -135,31 +143,35 @@ class Faces:
         return partial, "so far"
 
     def panel(self, quantity: Quantity, *, is_gradient: bool) -> Panel:
-        calm = not self.survey.fault
+        calm = not self.snapshot.fault
         return self._panel(quantity, self._most_digits, is_gradient=is_gradient, calm=calm)
 
-    def _words(self, unit: Part, item: Item | None, moment: Moment) -> Face:
+    def _words(self, unit: Part, item: Item | None, cursor: Cursor) -> BoxContent:
         if unit.is_group:
-            span = moment.span(unit)
+            span = cursor.span(unit)
             title = self.title(unit, span)
             remarks = tuple(r for r in self._describe(unit, span) if r and r != title)
             name = wording.name(item) if item else ""
-            return Face(title, name, remarks, turns=(span and span.turns) or _steps_inside(unit))
+            return BoxContent(
+                title, name, remarks, turns=(span and span.turns) or _steps_inside(unit)
+            )
         last = next(reversed(unit.items.values()))
         shown = item or last
         if unit.role is Role.CARRIED:
             made = next(reversed(unit.origin.items.values()))
             if shown.part is unit.origin:
-                return Face(wording.name(made) or wording.word(made), remarks=(_LAGS[unit.lag],))
+                return BoxContent(
+                    wording.name(made) or wording.word(made), remarks=(_LAGS[unit.lag],)
+                )
             title = wording.name(shown) or wording.name(made) or wording.word(made)
-            return Face(title, remarks=("at the start",))
+            return BoxContent(title, remarks=("at the start",))
         if unit.role is Role.LEAF:
             name = wording.name(shown)
-            return Face(self._within(name, unit) or wording.word(shown), name)
+            return BoxContent(self._within(name, unit) or wording.word(shown), name)
         # A variable that a loop assigns to holds only the last turn's value.
         name = wording.name(shown) or wording.name(last)
         turns = shown.steps if shown.steps > 1 else 0
-        return Face(wording.title(shown), name, tuple(wording.settings(shown)), turns=turns)
+        return BoxContent(wording.title(shown), name, tuple(wording.settings(shown)), turns=turns)
 
     def _describe(self, group: Part, span: Span | None) -> list[str]:
         if span is None:
@@ -186,41 +198,43 @@ class Faces:
         scope = scopes[-1] if scopes else None
         return last if scope and (scope.kind or path.rpartition(".")[2] == scope.name) else name
 
-    def _with_alarm(self, face: Face, unit: Part, item: Item, moment: Moment) -> Face:
-        culprit, fault = self.survey.culprit, self.survey.fault
+    def _with_alarm(
+        self, content: BoxContent, unit: Part, item: Item, cursor: Cursor
+    ) -> BoxContent:
+        culprit, fault = self.snapshot.culprit, self.snapshot.fault
         if culprit is None:
-            return face
-        span = moment.span(unit)
+            return content
+        span = cursor.span(unit)
         inside = unit in culprit.part.lineage() and (
             culprit.place < 0 or (span is not None and span.start <= culprit.place < span.stop)
         )
         if not (inside if unit.is_group else item is culprit and unit is culprit.part):
-            return face
-        words = "failed here" if self.survey.error or not fault else f"first {fault.kind}"
-        if fault and not fault.certain and not self.survey.error:
+            return content
+        words = "failed here" if self.snapshot.error or not fault else f"first {fault.kind}"
+        if fault and not fault.certain and not self.snapshot.error:
             words = f"{fault.kind} seen here"
-        return face._replace(alarm=words)
+        return content._replace(alarm=words)
 
 
-def _as_declared(face: Face, unit: Part, item: Item | None) -> Face:
+def _as_declared(content: BoxContent, unit: Part, item: Item | None) -> BoxContent:
     """In a static graph, a source says what kind it is, and a folded scope that it updates."""
     if not unit.is_group:
         kind = item.declared.removeprefix("layer ") if item else ""
-        remarks = (kind,) if kind in ("placeholder", "variable") else face.remarks
-        if item and item.op == "group" and face.name:
-            return face._replace(title=face.name, remarks=("group",))
+        remarks = (kind,) if kind in ("placeholder", "variable") else content.remarks
+        if item and item.op == "group" and content.name:
+            return content._replace(title=content.name, remarks=("group",))
         if item and unit.role is Role.LEAF and not item.readers:  # no link gives its shape
             remarks += (numbers.shape(item.shape),)
-        return face._replace(look="" if kind == "constant" else kind, remarks=remarks)
+        return content._replace(look="" if kind == "constant" else kind, remarks=remarks)
     inside = (*unit.contents[Role.LEAF], *unit.contents[Role.OPERATION])
     kinds = [x.declared.removeprefix("layer ") for part in inside for x in part.items.values()]
     if updates := kinds.count("update"):
-        remarks = (*face.remarks[:-1], numbers.count(updates, "update"))
-        return face._replace(look="update", remarks=remarks)
+        remarks = (*content.remarks[:-1], numbers.count(updates, "update"))
+        return content._replace(look="update", remarks=remarks)
     if len(set(kinds)) == 1 and kinds[0] in ("placeholder", "variable"):
-        remarks = (numbers.count(len(kinds), kinds[0]), *face.remarks)
-        return face._replace(look=kinds[0], remarks=remarks)
-    return face
+        remarks = (numbers.count(len(kinds), kinds[0]), *content.remarks)
+        return content._replace(look=kinds[0], remarks=remarks)
+    return content
 
 
 def _says_little(unit: Part, item: Item) -> bool:
@@ -249,20 +263,20 @@ def _hint(item: Item, what: str) -> str:
     return hint
 
 
-class Placement:
-    def __init__(self, survey: Survey) -> None:
-        self._survey = survey
-        names = {item.worker for item in (*survey.leaves, *survey.operations)} - {""}
+class WorkerTags:
+    def __init__(self, snapshot: GraphSnapshot) -> None:
+        self._survey = snapshot
+        names = {item.worker for item in (*snapshot.leaves, *snapshot.operations)} - {""}
         workers = sorted(names - {CLIENT}, key=lambda name: (len(name), name))
         self.places = {
-            name: Place(wording.tidy(name), palette.WORKERS[number % len(palette.WORKERS)])
+            name: WorkerTag(wording.tidy(name), palette.WORKERS[number % len(palette.WORKERS)])
             for number, name in enumerate(workers)
         }
         if workers and CLIENT in names:
-            self.places[CLIENT] = Place(CLIENT, palette.GREY)
-        self._known: dict[Part, tuple[Place, ...]] = {}
+            self.places[CLIENT] = WorkerTag(CLIENT, palette.GREY)
+        self._known: dict[Part, tuple[WorkerTag, ...]] = {}
 
-    def of(self, part: Part) -> tuple[Place, ...]:
+    def of(self, part: Part) -> tuple[WorkerTag, ...]:
         """Every place that has something of `part`."""
         if self.places and part not in self._known:
             names = {item.worker for inner in part.walk() for item in inner.items.values()}
@@ -278,7 +292,7 @@ class Placement:
                 crosses = source.worker and reader.worker and source.worker != reader.worker
                 if crosses and (source, reader.worker) not in arrived:
                     arrived.add((source, reader.worker))
-                    part = self._survey.tree.source_of(reader, position)
+                    part = self._survey.hierarchy.source_of(reader, position)
                     ends = folding.unit_of[part], folding.unit_of[reader.part]
                     moved.setdefault(ends, []).append(source)
         return {ends: _transfer_size(items) for ends, items in moved.items()}

@@ -7,9 +7,17 @@ from collections.abc import Callable, Hashable, Mapping
 from nbtensor.display import palette
 from nbtensor.display.explorer.boxes import paint_box, paint_frame
 from nbtensor.display.explorer.layout import Layout, arrange
-from nbtensor.display.explorer.outline import Box, Face, Flow, Frame, Link, Outline, State
+from nbtensor.display.explorer.outline import (
+    Box,
+    BoxContent,
+    Flow,
+    Frame,
+    Link,
+    Outline,
+    StepStatus,
+)
 from nbtensor.display.explorer.routing import LINE, Point, Route, along
-from nbtensor.display.explorer.scene import Piece, Rect, Scene, Shape, Words, text_width
+from nbtensor.display.explorer.scene import Graphic, Rect, Scene, Shape, Text, text_width
 
 _MARGIN = 8
 _NAME = 16  # room for a name above the top box, and for a footnote beneath the lowest
@@ -32,60 +40,64 @@ class Drawing:
         self.width = max(row.width for row in rows) + 2 * self._side
         self.height = end - _GUTTER + _NAME + 2
         self._rows = [_moved(row, self._side, y) for row, y in zip(rows, self._tops, strict=True)]
-        self._pieces: dict[Hashable, Piece] = {}
+        self._graphics: dict[Hashable, Graphic] = {}
 
     def scene(
         self,
-        faces: Mapping[Box | Frame, Face] | None = None,
+        contents: Mapping[Box | Frame, BoxContent] | None = None,
         flows: Mapping[Link, Flow] | None = None,
     ) -> Scene:
         """With no faces and flows, the outline's own."""
-        faces, flows = faces or {}, flows or {}
-        if len(self._pieces) > _REMEMBERED:
-            self._pieces.clear()
-        pieces, begun = [], set[Frame]()
+        contents, flows = contents or {}, flows or {}
+        if len(self._graphics) > _REMEMBERED:
+            self._graphics.clear()
+        graphics, begun = [], set[Frame]()
         for row in self._rows:
             for frame, area in row.frames.items():
-                face = faces.get(frame, frame.face)
-                pieces.append(self._once(paint_frame, frame, face, area, continued=frame in begun))
+                content = contents.get(frame, frame.content)
+                graphics.append(
+                    self._once(paint_frame, frame, content, area, continued=frame in begun)
+                )
             begun.update(row.frames)
         for place, row in enumerate(self._rows):
             for route in row.routes:
                 flow = flows.get(route.link) or Flow(route.link.label)
-                if (route.link, flow) not in self._pieces:
-                    self._pieces[route.link, flow] = self._paint_link(route, flow, place)
-                pieces.append(self._pieces[route.link, flow])
+                if (route.link, flow) not in self._graphics:
+                    self._graphics[route.link, flow] = self._paint_link(route, flow, place)
+                graphics.append(self._graphics[route.link, flow])
         align = "left" if self._downward else "center"
         for row in self._rows:
             for box, area in row.boxes.items():
-                face, at = faces.get(box, box.face), row.captions.get(box)
-                pieces.append(self._once(paint_box, box, face, area, align_name=align, name_at=at))
-        return Scene(self.width, self.height, pieces)
+                content, at = contents.get(box, box.content), row.captions.get(box)
+                graphics.append(
+                    self._once(paint_box, box, content, area, align_name=align, name_at=at)
+                )
+        return Scene(self.width, self.height, graphics)
 
-    def _once(self, paint: Callable[..., Piece], *args: Hashable, **options: object) -> Piece:
-        if args not in self._pieces:
-            self._pieces[args] = paint(*args, **options)
-        return self._pieces[args]
+    def _once(self, paint: Callable[..., Graphic], *args: Hashable, **options: object) -> Graphic:
+        if args not in self._graphics:
+            self._graphics[args] = paint(*args, **options)
+        return self._graphics[args]
 
-    def _paint_link(self, route: Route, flow: Flow, place: int) -> Piece:
-        piece, curve, label = Piece(), route.curve, route.label
+    def _paint_link(self, route: Route, flow: Flow, place: int) -> Graphic:
+        graphic, curve, label = Graphic(), route.curve, route.label
         lead, start, away = f"M{_points(curve[0])}", curve[0], _first_step(curve)
         if route.link.source not in self._rows[place].boxes:
             lead, start, label = self._turn(place, route)
             away = start[0] + 1, start[1]
         colour, width = _ink(flow)
         if route.link.transfer:
-            colour, width = palette.TRANSFER if flow.state is State.PLAIN else colour, 2.6
+            colour, width = palette.TRANSFER if flow.state is StepStatus.PLAIN else colour, 2.6
         if route.link.orders_only:
             colour, width = palette.LOSS, max(width, 1.4)
         elif route.link.orders:  # a value passes too, so the dashes run beside its line
-            piece.shapes.append(
+            graphic.shapes.append(
                 Shape(_beside(curve, route.tip), "", palette.LOSS, 1.4, dashed=True)
             )
         line = f"{lead}C{_points(*curve[1:])}" + (f"L{_points(route.tip)}" if flow.backward else "")
-        piece.shapes.append(Shape(line, "", colour, width, dashed=route.link.orders_only))
+        graphic.shapes.append(Shape(line, "", colour, width, dashed=route.link.orders_only))
         tip, back = (start, away) if flow.backward else (route.tip, curve[-1])
-        piece.path(_arrowhead(tip, back, 7.5 + width), colour)
+        graphic.path(_arrowhead(tip, back, 7.5 + width), colour)
         if flow.amount:
             (x, y), room = route.tip, text_width(flow.amount, 11)
             if abs(x - curve[-1][0]) < abs(y - curve[-1][1]):  # it arrives from above or below
@@ -93,11 +105,11 @@ class Drawing:
             else:
                 area = Rect(max(0, x - room - 6), y - LINE - 3, room, LINE)
             area = label or area
-            now = flow.state is State.NOW
-            piece.words.append(Words(flow.amount, area, 11, bold=now, colour=_AMOUNT))
+            now = flow.state is StepStatus.NOW
+            graphic.words.append(Text(flow.amount, area, 11, bold=now, colour=_AMOUNT))
         elif label and flow.label:
-            piece.words.append(Words(flow.label, label, 11, bold=route.link.transfer))
-        return piece
+            graphic.words.append(Text(flow.label, label, 11, bold=route.link.transfer))
+        return graphic
 
     def _turn(self, place: int, route: Route) -> tuple[str, Point, Rect | None]:
         """The way from the end of the row above, back along the gutter, to the start of this."""
@@ -122,9 +134,9 @@ def _beside(curve: list[Point], tip: Point) -> str:
 
 
 def _ink(flow: Flow) -> tuple[str, float]:
-    if flow.state is State.NOW:
+    if flow.state is StepStatus.NOW:
         return palette.GRADIENT if flow.backward else palette.LOSS, 2.4
-    if flow.state is State.DONE:
+    if flow.state is StepStatus.DONE:
         return _DONE if flow.backward else "#DDA54A", 1.5
     return _LINK, 1
 

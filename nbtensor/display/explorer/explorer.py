@@ -10,7 +10,7 @@ from typing import Any
 
 from nbtensor.display.explorer import page, wording
 from nbtensor.display.explorer.chain_rule import step_html
-from nbtensor.display.explorer.content import Faces
+from nbtensor.display.explorer.content import Describer
 from nbtensor.display.explorer.folding import first_views, to_depth
 from nbtensor.display.explorer.heat import COLOURS
 from nbtensor.display.explorer.items import Item, Turns
@@ -19,8 +19,8 @@ from nbtensor.display.explorer.page import details_html, legend_html
 from nbtensor.display.explorer.parts import Part, Role
 from nbtensor.display.explorer.picture import Picture
 from nbtensor.display.explorer.scene import Scene
-from nbtensor.display.explorer.snapshot import Survey
-from nbtensor.display.explorer.steps import Mode, Moment, item_at
+from nbtensor.display.explorer.snapshot import GraphSnapshot
+from nbtensor.display.explorer.steps import Cursor, ViewMode, item_at
 from nbtensor.display.explorer.text import graph_text
 from nbtensor.display.explorer.trend import AREA, Trend, trend_of
 
@@ -39,19 +39,19 @@ MOST_CARDS = 120
 class Explorer:
     """`depth` is how many levels of scopes the first view opens; by default, as many as fit."""
 
-    def __init__(self, survey: Survey, depth: int | None = None) -> None:
-        self.survey, self._depth, self._faces = survey, depth, Faces(survey)
+    def __init__(self, snapshot: GraphSnapshot, depth: int | None = None) -> None:
+        self.snapshot, self._depth, self._describer = snapshot, depth, Describer(snapshot)
         self._pictures: dict[frozenset[Part], Picture] = {}
         self._trends: dict[tuple[Part, Turns], Trend | None] = {}
-        self.start = Moment(turn_of=_turns_of(survey.culprit) if survey.culprit else {})
+        self.start = Cursor(turn_of=_turns_of(snapshot.culprit) if snapshot.culprit else {})
 
     @cached_property
     def first(self) -> Picture:
         """The first view: as open as fits the cell, and open round any fault."""
-        tree, culprit = self.survey.tree, self.survey.culprit
+        hierarchy, culprit = self.snapshot.hierarchy, self.snapshot.culprit
         if self._depth is not None:
-            return self.picture(to_depth(tree, self._depth))
-        views, around = first_views(tree), culprit.part.lineage()[:-1] if culprit else []
+            return self.picture(to_depth(hierarchy, self._depth))
+        views, around = first_views(hierarchy), culprit.part.lineage()[:-1] if culprit else []
         for opened in views[:-1][:_MOST_TRIES]:
             picture = self.picture([*opened, *around])
             if picture.drawing.width <= WIDTH + 50 and picture.drawing.height <= _TALLEST:
@@ -63,13 +63,13 @@ class Explorer:
         if key not in self._pictures:
             if len(self._pictures) >= _MOST_PICTURES:
                 del self._pictures[next(iter(self._pictures))]
-            self._pictures[key] = Picture(self._faces, opened, self.start)
+            self._pictures[key] = Picture(self._describer, opened, self.start)
         return self._pictures[key]
 
     def text(self) -> str:
         trend, _ = self._first_trend()
-        verdict = [trend.verdict] if trend and self.survey.has_values else []
-        return graph_text(self.first.outline, [*page.findings_text(self.survey), *verdict])
+        verdict = [trend.verdict] if trend and self.snapshot.has_values else []
+        return graph_text(self.first.outline, [*page.findings_text(self.snapshot), *verdict])
 
     def html(self) -> str:
         return page.graph_html(self.first, *self._first_trend())
@@ -83,8 +83,8 @@ class Explorer:
         """What a view needs before it has asked for anything."""
         return {
             "header": page.header_html(self.first.outline),
-            "findings": page.findings_html(self.survey),
-            "folds": any(part.is_group for part in self.survey.tree.whole.children.values()),
+            "findings": page.findings_html(self.snapshot),
+            "folds": any(part.is_group for part in self.snapshot.hierarchy.whole.children.values()),
             "name": self.first.outline.name or "graph",
             "reply": self.reply(self.first, self.start),
         }
@@ -92,13 +92,13 @@ class Explorer:
     def answer(self, request: Mapping[str, Any]) -> Json:
         """The card of an item, or else the view in the state asked for, after any `action`."""
         if "card" in request:
-            return {"html": details_html(self.survey, self._items[request["card"]])}
-        parts = self.survey.tree.parts
+            return {"html": details_html(self.snapshot, self._items[request["card"]])}
+        parts = self.snapshot.hierarchy.parts
         picture = self.picture([parts[number] for number in request["open"]])
-        mode, measure = Mode(request["mode"]), request["colour"]
+        mode, measure = ViewMode(request["mode"]), request["colour"]
         focus = None if request["loop"] is None else parts[request["loop"]]
         turn_of = {parts[int(number)]: turn for number, turn in request["turns"].items()}
-        step = picture.passes.moment(mode, request["step"]).step
+        step = picture.passes.cursor(mode, request["step"]).step
         place = step.start if step else None
         extra: Json = {}
         action, argument = request.get("action") or ("", 0)
@@ -106,90 +106,92 @@ class Explorer:
             picture = self.picture(self._opened(picture, action, argument))
         elif action == "seek" and focus is not None:
             turn_of[focus] = argument
-            place = self.place_of_turn(focus, Moment(turn_of=turn_of), mode)
+            place = self.place_of_turn(focus, Cursor(turn_of=turn_of), mode)
         elif action in ("find", "fault"):
             item, extra = self._fault() if action == "fault" else self._find(*request["action"][1])
             if item is not None:
                 opened = [*picture.folding.opened, *extra.pop("reveal")]
                 picture, place = self.picture(opened), item.place if item.inputs else None
                 turn_of |= _turns_of(item)
-                mode = extra.pop("mode", Mode.OVERVIEW)
+                mode = extra.pop("mode", ViewMode.OVERVIEW)
                 extra["selected"] = picture.folding.unit_of.get(item.part, item.part).number
-        moment = Moment(turn_of=turn_of)
-        if mode is not Mode.OVERVIEW:
+        cursor = Cursor(turn_of=turn_of)
+        if mode is not ViewMode.OVERVIEW:
             number = 0 if place is None else picture.passes.number_of(mode, place)
-            moment = picture.passes.moment(mode, number)
-        return self.reply(picture, moment, measure if measure in COLOURS else "", focus) | extra
+            cursor = picture.passes.cursor(mode, number)
+        return self.reply(picture, cursor, measure if measure in COLOURS else "", focus) | extra
 
     def reply(
-        self, picture: Picture, moment: Moment, measure: str = "", focus: Part | None = None
+        self, picture: Picture, cursor: Cursor, measure: str = "", focus: Part | None = None
     ) -> Json:
-        overview = moment.mode is Mode.OVERVIEW
-        scene = picture.scene(moment, measure if overview else "")
+        overview = cursor.mode is ViewMode.OVERVIEW
+        scene = picture.scene(cursor, measure if overview else "")
         loops = self.loops(picture)
-        around = [loop for loop in moment.step.unit.loops if loop in loops] if moment.step else []
+        around = [loop for loop in cursor.step.unit.loops if loop in loops] if cursor.step else []
         if focus not in (around or loops):
             focus = next(iter(around or loops), None)
         state = {
             "open": [part.number for part in picture.folding.opened],
-            "mode": moment.mode.value,
-            "step": moment.number,
+            "mode": cursor.mode.value,
+            "step": cursor.number,
             "colour": measure,
             "loop": focus and focus.number,
-            "turns": {str(loop.number): turn for loop, turn in moment.turn_of.items()},
+            "turns": {str(loop.number): turn for loop, turn in cursor.turn_of.items()},
         }
         return {
             "state": state,
-            "steps": len(picture.passes.steps(moment.mode)),
+            "steps": len(picture.passes.steps(cursor.mode)),
             "size": [scene.width, scene.height],
-            "svg": [piece.live_svg for piece in scene.pieces],
-            "side": "" if overview else step_html(picture, moment),
-            "legend": legend_html(picture, moment.mode, measure if overview else ""),
-            "strip": focus and self._strip(picture, focus, moment),
+            "svg": [graphic.live_svg for graphic in scene.graphics],
+            "side": "" if overview else step_html(picture, cursor),
+            "legend": legend_html(picture, cursor.mode, measure if overview else ""),
+            "strip": focus and self._strip(picture, focus, cursor),
         }
 
     def loops(self, picture: Picture) -> list[Part]:
         """Those that have a plot, the longest first."""
-        recurrences = (part for part in self._recurrences if self.survey.has_values)
+        recurrences = (part for part in self._recurrences if self.snapshot.has_values)
         return sorted((*picture.loops, *recurrences), key=_length, reverse=True)[:_MOST_TABS]
 
-    def place_of_turn(self, loop: Part, moment: Moment, mode: Mode) -> int | None:
+    def place_of_turn(self, loop: Part, cursor: Cursor, mode: ViewMode) -> int | None:
         """The operation with which a pass begins the moment's turn of `loop`."""
-        spans = [span for part in loop.children.values() if (span := moment.span(part))]
-        spans = spans or [span for span in [moment.span(loop)] if span]
+        spans = [span for part in loop.children.values() if (span := cursor.span(part))]
+        spans = spans or [span for span in [cursor.span(loop)] if span]
         if not spans:
             return None
         return (
-            max(s.stop for s in spans) - 1 if mode is Mode.BACKWARD else min(s.start for s in spans)
+            max(s.stop for s in spans) - 1
+            if mode is ViewMode.BACKWARD
+            else min(s.start for s in spans)
         )
 
-    def trend(self, loop: Part, moment: Moment) -> tuple[Trend | None, int]:
+    def trend(self, loop: Part, cursor: Cursor) -> tuple[Trend | None, int]:
         """The plot of `loop`, and the turn that is marked on it."""
-        outer = moment.turns(loop)
+        outer = cursor.turns(loop)
         if (loop, outer) not in self._trends:
-            self._trends[loop, outer] = trend_of(loop, moment, self._faces)
+            self._trends[loop, outer] = trend_of(loop, cursor, self._describer)
         if (trend := self._trends[loop, outer]) is None:
             return None, 0
         last = len(trend.norms) - 1
         if loop.role is Role.LOOP:
-            return trend, moment.turn(loop, outer)
-        return trend, min(moment.turn_of.get(loop, last), last)
+            return trend, cursor.turn(loop, outer)
+        return trend, min(cursor.turn_of.get(loop, last), last)
 
     def _first_trend(self) -> tuple[Trend | None, int]:
         loops = self.loops(self.first)
         return self.trend(loops[0], self.start) if loops else (None, 0)
 
-    def _strip(self, picture: Picture, loop: Part, moment: Moment) -> Json | None:
-        trend, turn = self.trend(loop, moment)
+    def _strip(self, picture: Picture, loop: Part, cursor: Cursor) -> Json | None:
+        trend, turn = self.trend(loop, cursor)
         if trend is None:
             return None
         scene = trend.scene(turn)
-        others = ((part, self.trend(part, moment)[0]) for part in self.loops(picture))
-        steps = loop in picture.folding.opened or moment.mode is Mode.OVERVIEW
+        others = ((part, self.trend(part, cursor)[0]) for part in self.loops(picture))
+        steps = loop in picture.folding.opened or cursor.mode is ViewMode.OVERVIEW
         return {
             "size": [scene.width, scene.height],
             "track": [AREA.x, AREA.width],
-            "svg": [piece.live_svg for piece in scene.pieces],
+            "svg": [graphic.live_svg for graphic in scene.graphics],
             "facts": trend.facts(turn),
             "turn": turn,
             "turns": len(trend.norms),
@@ -198,22 +200,22 @@ class Explorer:
         }
 
     def _opened(self, picture: Picture, action: str, number: int) -> list[Part]:
-        tree = self.survey.tree
+        hierarchy = self.snapshot.hierarchy
         if action == "open all":
-            return to_depth(tree, len(tree.parts))
+            return to_depth(hierarchy, len(hierarchy.parts))
         if action == "close all":
             return []
         others = [part for part in picture.folding.opened if part.number != number]
-        return [*others, tree.parts[number]] if action == "open" else others
+        return [*others, hierarchy.parts[number]] if action == "open" else others
 
     def _find(self, text: str, nth: int) -> tuple[Item | None, Json]:
         wanted, found = text.strip().casefold(), []
-        for part in self.survey.tree.whole.walk() if wanted else ():
+        for part in self.snapshot.hierarchy.whole.walk() if wanted else ():
             if part.role is Role.SCOPE:
                 for span in part.spans.values():
-                    names = f"{self._faces.title(part, span)}\n{span.scope and span.scope.kind}"
+                    names = f"{self._describer.title(part, span)}\n{span.scope and span.scope.kind}"
                     if wanted in names.casefold():
-                        found.append((part, self.survey.operations[span.stop - 1]))
+                        found.append((part, self.snapshot.operations[span.stop - 1]))
                         break
             elif part.role in (Role.LEAF, Role.OPERATION):
                 first = next(iter(part.items.values()))
@@ -231,21 +233,21 @@ class Explorer:
         return item, {"found": [nth % len(found) + 1, len(found)], "reveal": part.lineage()[:-1]}
 
     def _fault(self) -> tuple[Item | None, Json]:
-        culprit, fault = self.survey.culprit, self.survey.fault
+        culprit, fault = self.snapshot.culprit, self.snapshot.fault
         if culprit is None:
             return None, {}
-        mode = Mode(fault.phase) if fault and not self.survey.error else Mode.FORWARD
+        mode = ViewMode(fault.phase) if fault and not self.snapshot.error else ViewMode.FORWARD
         reveal = culprit.part.lineage()[:-1]
-        return culprit, {"reveal": reveal, "mode": mode if culprit.inputs else Mode.OVERVIEW}
+        return culprit, {"reveal": reveal, "mode": mode if culprit.inputs else ViewMode.OVERVIEW}
 
     @cached_property
     def _items(self) -> dict[int, Item]:
-        return {item.number: item for item in (*self.survey.leaves, *self.survey.operations)}
+        return {item.number: item for item in (*self.snapshot.leaves, *self.snapshot.operations)}
 
     @cached_property
     def _recurrences(self) -> list[Part]:
         return list(
-            dict.fromkeys(x.part for x in self.survey.operations if x.several and x.steps > 1)
+            dict.fromkeys(x.part for x in self.snapshot.operations if x.several and x.steps > 1)
         )
 
 
@@ -271,11 +273,11 @@ def archive(explorer: Explorer) -> Json:
         return str(texts.setdefault(value, len(texts))) if isinstance(value, str) else value
 
     tables: dict[str, list[Any]] = {}
-    for mode in (Mode.FORWARD, Mode.BACKWARD):
+    for mode in (ViewMode.FORWARD, ViewMode.BACKWARD):
         numbers = list(range(len(picture.passes.steps(mode)) + 1))
         numbers[MOST_STEPS // 2 : -MOST_STEPS // 2] = []
-        moments = (picture.passes.moment(mode, number) for number in numbers)
-        tables[mode.value] = [[m.number, packed(explorer.reply(picture, m))] for m in moments]
+        cursors = (picture.passes.cursor(mode, number) for number in numbers)
+        tables[mode.value] = [[m.number, packed(explorer.reply(picture, m))] for m in cursors]
     overviews = [explorer.start]
     loops: list[Part | None] = [*explorer.loops(picture)] or [None]
     for loop in loops:
@@ -283,7 +285,7 @@ def archive(explorer: Explorer) -> Json:
         last = len(trend.norms) - 1 if trend else 0
         turns = sorted({round(i * last / (MOST_TURNS - 1)) for i in range(MOST_TURNS)})
         at = {
-            t: Moment(turn_of={**explorer.start.turn_of, **({loop: t} if loop else {})})
+            t: Cursor(turn_of={**explorer.start.turn_of, **({loop: t} if loop else {})})
             for t in turns
         }
         overviews += at.values()
@@ -292,12 +294,12 @@ def archive(explorer: Explorer) -> Json:
             tables[f"overview {key} {measure}"] = [
                 [t, packed(explorer.reply(picture, m, measure, loop))] for t, m in at.items()
             ]
-        for mode in (Mode.FORWARD, Mode.BACKWARD) if loop else ():
+        for mode in (ViewMode.FORWARD, ViewMode.BACKWARD) if loop else ():
             places = {t: loop and explorer.place_of_turn(loop, m, mode) for t, m in at.items()}
             tables[f"seek {key} {mode.value}"] = [
                 [t, picture.passes.number_of(mode, place or 0)] for t, place in places.items()
             ]
-    operations = explorer.survey.operations
+    operations = explorer.snapshot.operations
     shown = (item_at(unit, m, operations) for m in overviews for unit in picture.folding.units)
     items = list(dict.fromkeys(item for item in shown if item))[:MOST_CARDS]
     cards = {item.number: explorer.answer({"card": item.number}) for item in items}

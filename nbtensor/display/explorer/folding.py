@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from nbtensor.display.explorer.hierarchy import Tree
+from nbtensor.display.explorer.hierarchy import Hierarchy
 from nbtensor.display.explorer.parts import Edge, Part, Role
 
 MOST_BOXES = 80
@@ -16,16 +16,16 @@ class Folding:
     If those are too many, groups are closed again, the last of `opened` last.
     """
 
-    def __init__(self, tree: Tree, opened: Sequence[Part]) -> None:
-        self.tree = tree
+    def __init__(self, hierarchy: Hierarchy, opened: Sequence[Part]) -> None:
+        self.hierarchy = hierarchy
         wanted = dict.fromkeys(opened)
-        self.opened = _within_limit(tree, wanted)
+        self.opened = _within_limit(hierarchy, wanted)
         self.closed = len(_reachable(wanted)) - len(self.opened)  # to stay within the limit
-        units = list(visible(tree.whole, self.opened))
+        units = list(visible(hierarchy.whole, self.opened))
         self.unit_of = {part: unit for unit in units for part in unit.walk()}
         links: dict[tuple[Part, Part], Edge] = {}
         self.ordered: set[tuple[Part, Part]] = set()  # the links that hold a control dependency
-        for (source, reader), edge in tree.edges.items():
+        for (source, reader), edge in hierarchy.edges.items():
             ends = self.unit_of[source], self.unit_of[reader]
             if ends[0] is not ends[1]:
                 links.setdefault(ends, edge)
@@ -46,10 +46,10 @@ def visible(group: Part, opened: Collection[Part]) -> Iterator[Part]:
             yield child
 
 
-def to_depth(tree: Tree, depth: int, *, loops: bool = True) -> list[Part]:
+def to_depth(hierarchy: Hierarchy, depth: int, *, loops: bool = True) -> list[Part]:
     """The groups that open `depth` levels of scopes, innermost first. A loop is not a level."""
     found: list[Part] = []
-    waiting = [(tree.whole, depth)]
+    waiting = [(hierarchy.whole, depth)]
     for group, left in waiting:
         for child in group.children.values():
             if child.role is Role.LOOP and loops:
@@ -64,29 +64,29 @@ def to_depth(tree: Tree, depth: int, *, loops: bool = True) -> list[Part]:
     return found[::-1]
 
 
-def first_views(tree: Tree) -> list[list[Part]]:
+def first_views(hierarchy: Hierarchy) -> list[list[Part]]:
     """Ways to open the graph that have few enough boxes, from the most open to the least."""
     for loops in (True, False):
         found: list[list[Part]] = []
         for depth in range(64):
-            opened = to_depth(tree, depth, loops=loops)
-            units = list(visible(tree.whole, set(opened)))
+            opened = to_depth(hierarchy, depth, loops=loops)
+            units = list(visible(hierarchy.whole, set(opened)))
             if len(units) > EASY_BOXES or (found and len(opened) == len(found[0])):
                 break
-            if found and _is_one_block(tree, found[0]):
+            if found and _is_one_block(hierarchy, found[0]):
                 found.clear()
             found.insert(0, opened)
-        if found and not (loops and _is_one_block(tree, found[0])):
+        if found and not (loops and _is_one_block(hierarchy, found[0])):
             break
-    if not found or _is_one_block(tree, found[0]):  # more boxes are better than a single one
-        depth = next(d for d in range(64) if not _is_one_block(tree, to_depth(tree, d)))
-        return [to_depth(tree, depth)]
+    if not found or _is_one_block(hierarchy, found[0]):  # more boxes are better than a single one
+        depth = next(d for d in range(64) if not _is_one_block(hierarchy, to_depth(hierarchy, d)))
+        return [to_depth(hierarchy, depth)]
     return found
 
 
-def _is_one_block(tree: Tree, opened: list[Part]) -> bool:
+def _is_one_block(hierarchy: Hierarchy, opened: list[Part]) -> bool:
     """Whether one closed scope, such as a whole model, is the only group in sight."""
-    groups = [unit for unit in visible(tree.whole, set(opened)) if unit.is_group]
+    groups = [unit for unit in visible(hierarchy.whole, set(opened)) if unit.is_group]
     return len(groups) == 1 and groups[0].role is Role.SCOPE and not groups[0].loops
 
 
@@ -94,9 +94,9 @@ def _reachable(opened: Collection[Part]) -> list[Part]:
     return [p for p in opened if p.is_group and all(g in opened for g in p.lineage())]
 
 
-def _within_limit(tree: Tree, wanted: Collection[Part]) -> dict[Part, None]:
+def _within_limit(hierarchy: Hierarchy, wanted: Collection[Part]) -> dict[Part, None]:
     kept: set[Part] = set()
-    boxes = len(tree.whole.children)
+    boxes = len(hierarchy.whole.children)
     for part in reversed(_reachable(wanted)):
         for group in part.lineage():
             if group not in kept:

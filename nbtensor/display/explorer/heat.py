@@ -8,8 +8,8 @@ from functools import cached_property
 from nbtensor.display import numbers, palette
 from nbtensor.display.explorer.items import Item
 from nbtensor.display.explorer.parts import Part, Role
-from nbtensor.display.explorer.snapshot import Survey
-from nbtensor.display.explorer.steps import Mode, Moment, item_at
+from nbtensor.display.explorer.snapshot import GraphSnapshot
+from nbtensor.display.explorer.steps import Cursor, ViewMode, item_at
 
 COLOURS = {"gradient": palette.GRADIENT, "memory": palette.NEGATIVE, "time": palette.LOSS}
 CAPTIONS = {"gradient": "gradient size", "memory": "memory", "time": "time"}
@@ -26,26 +26,28 @@ def written(measure: str, amount: float) -> str:
 class Heat:
     """The scales are logarithmic, and hold the boxes at all of `samples`, so they stay put."""
 
-    def __init__(self, survey: Survey, units: Sequence[Part], samples: Sequence[Moment]) -> None:
-        self._survey, self._units, self._samples = survey, units, samples
+    def __init__(
+        self, snapshot: GraphSnapshot, units: Sequence[Part], samples: Sequence[Cursor]
+    ) -> None:
+        self._survey, self._units, self._samples = snapshot, units, samples
         self._ranges: dict[str, tuple[float, float] | None] = {}
 
-    def amount(self, measure: str, unit: Part, moment: Moment) -> float | None:
-        item = item_at(unit, moment, self._survey.operations)
+    def amount(self, measure: str, unit: Part, cursor: Cursor) -> float | None:
+        item = item_at(unit, cursor, self._survey.operations)
         if item is None or (unit.role is Role.CARRIED and measure != "gradient"):
             return None
         if measure == "gradient":
             # A weight that every turn shares has one gradient, which says nothing of this turn.
-            leaves = self._leaves(unit, moment)
+            leaves = self._leaves(unit, cursor)
             weights = [x for x in leaves if x.is_weight and len(x.turns) >= len(unit.loops)]
             if weights := [x for x in weights if x.flows]:
                 known = [each.gradient.norm for each in weights if each.gradient]
                 return math.hypot(*known) if len(known) == len(weights) else None
             return item.gradient.norm if item.gradient else None
-        span = moment.span(unit)
+        span = cursor.span(unit)
         if measure == "time":
             return (span and self._seconds[span.stop] - self._seconds[span.start]) or None
-        leaves = self._leaves(unit, moment) if span else [item]
+        leaves = self._leaves(unit, cursor) if span else [item]
         held = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
         return held + (self._bytes[span.stop] - self._bytes[span.start] if span else 0) or None
 
@@ -64,19 +66,19 @@ class Heat:
         low, high = math.log(ends[0]) - 1, math.log(ends[1])
         return max(0.02, min(1.0, (math.log(amount) - low) / (high - low)))
 
-    def bar(self, unit: Part, moment: Moment, *, full: bool) -> float | None:
+    def bar(self, unit: Part, cursor: Cursor, *, full: bool) -> float | None:
         """A folded group's bar, which is empty until the backward pass has been through it."""
-        amount, span = self.amount("gradient", unit, moment), moment.span(unit)
+        amount, span = self.amount("gradient", unit, cursor), cursor.span(unit)
         if amount is None or span is None:
             return None
-        if moment.mode is Mode.OVERVIEW:
+        if cursor.mode is ViewMode.OVERVIEW:
             reached = self._survey.shows_gradients
         else:
-            reached = moment.mode is Mode.BACKWARD and moment.has_done(span.start, span.stop)
+            reached = cursor.mode is ViewMode.BACKWARD and cursor.has_done(span.start, span.stop)
         return round(self.share("gradient", amount), 3) if reached or full else 0.0
 
-    def _leaves(self, group: Part, moment: Moment) -> list[Item]:
-        turns = moment.turns(group)
+    def _leaves(self, group: Part, cursor: Cursor) -> list[Item]:
+        turns = cursor.turns(group)
         return [
             leaf
             for part in (group.contents[Role.LEAF] if group.is_group else ())

@@ -18,7 +18,7 @@ Entries = dict[tuple[Part, int], Part]  # carried values, by the part and positi
 Alike = tuple[list[Item], int]  # the leaves of one part, and how many loops they differ by
 
 
-class Tree:
+class Hierarchy:
     def __init__(self, items: Items, *, loops: bool = True, static: bool = False) -> None:
         self.operations, self._rolls = items.operations, loops
         if static:
@@ -128,28 +128,28 @@ def place_leaves(parts: Parts, leaves: list[Item], entries: Entries) -> None:
             slots[parts.whole, 0, leaf] = [leaf]
             continue
         first, position = leaf.readers[0]
-        home = _common([reader.part for reader, _ in leaf.readers])
+        owner = _common([reader.part for reader, _ in leaf.readers])
         last = leaf.readers[-1][0].turns
         depth = 0
-        while depth < len(home.loops_inside) and first.turns[depth] == last[depth]:
+        while depth < len(owner.loops_inside) and first.turns[depth] == last[depth]:
             depth += 1
         leaf.turns = first.turns[:depth]
-        slots.setdefault((home, depth, (first.part, position)), []).append(leaf)
-    homes: dict[Part, list[Alike]] = {}
-    for (home, depth, _), alike in slots.items():
+        slots.setdefault((owner, depth, (first.part, position)), []).append(leaf)
+    owners: dict[Part, list[Alike]] = {}
+    for (owner, depth, _), alike in slots.items():
         leaf = alike[0]
         if len({each.turns for each in alike}) < len(alike):
-            homes.setdefault(home, []).extend(([each], 0) for each in alike)
+            owners.setdefault(owner, []).extend(([each], 0) for each in alike)
         elif len(alike) > 1:
             is_data = not leaf.is_weight and not (leaf.name and leaf.name.is_buffer)
-            home = home.loops_inside[depth - 1] if is_data else home
-            homes.setdefault(home, []).append((alike, depth))
+            owner = owner.loops_inside[depth - 1] if is_data else owner
+            owners.setdefault(owner, []).append((alike, depth))
         elif not _starts_loop(leaf, entries):
-            if _comes_from_outside(leaf, home):
-                home = parts.whole
-            homes.setdefault(home, []).append((alike, 0))
-    for home, found in homes.items():
-        _add_leaves(parts, home, found)
+            if _comes_from_outside(leaf, owner):
+                owner = parts.whole
+            owners.setdefault(owner, []).append((alike, 0))
+    for owner, found in owners.items():
+        _add_leaves(parts, owner, found)
 
 
 def _place_declared(parts: Parts, leaves: list[Item]) -> None:
@@ -159,21 +159,21 @@ def _place_declared(parts: Parts, leaves: list[Item]) -> None:
         for span in part.spans.values() if part.role is Role.SCOPE else ():
             if span.scope is not None:
                 scopes.setdefault(span.scope.path, part)
-    homes: dict[Part, list[Alike]] = {}
+    owners: dict[Part, list[Alike]] = {}
     for leaf in leaves:
         path = leaf.scope.path[:DEEPEST_SCOPE] if leaf.scope else ()
         if leaf.declared == "layer variable" and leaf.readers:
-            home = leaf.readers[0][0].part.parent or parts.whole
+            owner = leaf.readers[0][0].part.parent or parts.whole
         elif path not in scopes:  # it holds no operation
             known = max(n for n in range(len(path)) if path[:n] in scopes)
             around = _outside_loops(scopes[path[:known]])
-            home = scopes[path] = parts.child(around, ("declared", path), Role.RUN)
-            home.label = "/".join(path[known:])
+            owner = scopes[path] = parts.child(around, ("declared", path), Role.RUN)
+            owner.label = "/".join(path[known:])
         else:
-            home = scopes[path]
-        homes.setdefault(_outside_loops(home), []).append(([leaf], 0))
-    for home, found in homes.items():
-        _add_leaves(parts, home, found)
+            owner = scopes[path]
+        owners.setdefault(_outside_loops(owner), []).append(([leaf], 0))
+    for owner, found in owners.items():
+        _add_leaves(parts, owner, found)
 
 
 def _starts_loop(leaf: Item, entries: Entries) -> bool:
@@ -185,13 +185,13 @@ def _starts_loop(leaf: Item, entries: Entries) -> bool:
     return True
 
 
-def _add_leaves(parts: Parts, home: Part, found: list[Alike]) -> None:
+def _add_leaves(parts: Parts, owner: Part, found: list[Alike]) -> None:
     if len(found) > _MOST_LEAVES:
         for cut in in_runs(found):
-            _add_leaves(parts, parts.child(home, ("leaves", len(home.children)), Role.RUN), cut)
+            _add_leaves(parts, parts.child(owner, ("leaves", len(owner.children)), Role.RUN), cut)
         return
     for alike, depth in found:
-        part = parts.child(home, ("leaf", len(home.children)), Role.LEAF)
+        part = parts.child(owner, ("leaf", len(owner.children)), Role.LEAF)
         part.loops = part.loops[:depth]
         for leaf in alike:
             leaf.part, leaf.turns = part, leaf.turns[:depth]
@@ -200,11 +200,11 @@ def _add_leaves(parts: Parts, home: Part, found: list[Alike]) -> None:
 
 def _common(parts: list[Part]) -> Part:
     """The innermost group that holds all of `parts`."""
-    homes = {part.parent for part in parts if part.parent}
-    if len(homes) == 1:
-        return homes.pop()
-    counts = Counter(group for home in homes for group in home.lineage())
-    shared = [group for group, count in counts.items() if count == len(homes)]
+    owners = {part.parent for part in parts if part.parent}
+    if len(owners) == 1:
+        return owners.pop()
+    counts = Counter(group for owner in owners for group in owner.lineage())
+    shared = [group for group, count in counts.items() if count == len(owners)]
     outermost = parts[0].lineage()[0].parent
     assert outermost is not None
     return shared[-1] if shared else outermost
@@ -216,7 +216,7 @@ def _outside_loops(part: Part) -> Part:
     return part
 
 
-def _comes_from_outside(leaf: Item, home: Part) -> bool:
+def _comes_from_outside(leaf: Item, owner: Part) -> bool:
     """Data stays outside the frames. Weights, and the odd mask, belong where they are used."""
     name = leaf.name
     if name and (name.is_parameter or name.is_buffer):
@@ -224,6 +224,6 @@ def _comes_from_outside(leaf: Item, home: Part) -> bool:
     if leaf.turns:  # only one turn of a loop reads it
         return True
     if leaf.is_weight:
-        spans = (span for group in home.lineage() for span in list(group.spans.values())[:1])
+        spans = (span for group in owner.lineage() for span in list(group.spans.values())[:1])
         return name is not None and any(span.scope and span.scope.kind for span in spans)
     return name is not None or bool(leaf.readers and leaf.readers[0][0].place == 0)

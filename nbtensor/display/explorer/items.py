@@ -72,7 +72,7 @@ class Quantity:
         """What its card shows. None if it is empty, or if not even that was kept."""
         return self._summary if self.array is None else summarise(self.array, images=images)
 
-    def let_go(self, *, with_summary: bool) -> None:
+    def drop_array(self, *, with_summary: bool) -> None:
         """Keep the figures and drop the array."""
         assert self.array is not None
         self._statistics = self.statistics
@@ -82,7 +82,7 @@ class Quantity:
 
 
 @dataclass
-class Keeper:
+class CopyBudget:
     """Makes the quantities of one view. None refers to the array that it was made from."""
 
     nbytes: int = 0
@@ -94,7 +94,7 @@ class Keeper:
             return Quantity(np.array(array if type(array) is np.ndarray else move(array, CPU)))
         quantity = Quantity(array)
         self.summaries += 1
-        quantity.let_go(with_summary=self.summaries <= _MOST_SUMMARIES)
+        quantity.drop_array(with_summary=self.summaries <= _MOST_SUMMARIES)
         return quantity
 
 
@@ -113,7 +113,7 @@ class Name(NamedTuple):
     worker: str = ""  # there, if it is split: "worker 0" or "client"
 
 
-class Site(NamedTuple):
+class CallSite(NamedTuple):
     """One place in the program, with the calls that led to it."""
 
     number: int
@@ -121,7 +121,7 @@ class Site(NamedTuple):
     source: Source | None
 
 
-class Share(NamedTuple):
+class GradientShare(NamedTuple):
     """What one reader adds to a gradient: to all of it, or to the part at `key`."""
 
     amount: Quantity
@@ -135,10 +135,12 @@ class Item:
     literal = ""  # a plain number, which is written into the op that uses it
     name: Name | None = None
     path = declared = worker = ""  # see `Name`
-    site: Site | None = None
+    site: CallSite | None = None
     value: Quantity | None = None
     gradient: Quantity | None = None
-    shares: dict[int, Share] | None = None  # by position, for inputs that have other readers too
+    shares: dict[int, GradientShare] | None = (
+        None  # by position, for inputs that have other readers too
+    )
     seconds: float | None = None
     through_time: list[Quantity] | None = None  # a fused recurrence's gradient at each step
     place = -1  # among the operations
@@ -174,13 +176,13 @@ class Item:
         """The readers that hand a gradient back, in the order in which they do."""
         return [edge for edge in reversed(self.readers) if edge[0].flows] if self.flows else []
 
-    def share(self, position: int) -> Share | None:
+    def share(self, position: int) -> GradientShare | None:
         """What this op adds to the gradient of an input, if that is known."""
         if self.shares and position in self.shares:
             return self.shares[position]
         source = self.inputs[position]
         alone = source.gradient and len(source.readers) == 1
-        return Share(source.gradient) if alone and source.gradient else None
+        return GradientShare(source.gradient) if alone and source.gradient else None
 
 
 class Items:
@@ -189,9 +191,9 @@ class Items:
     def __init__(self, history: History, name_of: Callable[[Node], Name | None]) -> None:
         self.leaves: list[Item] = []
         self.operations: list[Item] = []
-        self.keeper = Keeper()
+        self.budget = CopyBudget()
         self._sources = Sources()
-        self._sites: dict[object, Site] = {}
+        self._sites: dict[object, CallSite] = {}
         found = self._copy(history, name_of)
         self.roots = [found[root] for root in history.roots]
         for node, item in found.items():
@@ -220,7 +222,7 @@ class Items:
             if node in draws:
                 item.op, item.kind, item.rule = draws[node], uniform.kind, uniform
             if (value := history.values.get(node)) is not None and not node.parts:
-                item.value = self.keeper.keep(value)
+                item.value = self.budget.keep(value)
             name = name_of(node)
             if name is not None:
                 item.path, item.declared, item.worker = name.path, name.declared, name.worker
@@ -230,7 +232,7 @@ class Items:
                 continue
             item.name = name if name and name.text else None
             if (gradient := history.gradients.get(node)) is not None:
-                item.gradient = self.keeper.keep(gradient)
+                item.gradient = self.budget.keep(gradient)
             if node.after:
                 item.after = tuple(found[n] for n in node.after if not found[n].literal)
             if not inputs and node.op is not group:
@@ -245,10 +247,10 @@ class Items:
             self.operations.append(item)
         return found
 
-    def _site(self, calls: Any) -> Site:
+    def _site(self, calls: Any) -> CallSite:
         places = self._sources.places(calls)
         if (site := self._sites.get(places)) is None:
-            site = Site(len(self._sites), tuple(calls[::-2]), self._sources.source(calls))
+            site = CallSite(len(self._sites), tuple(calls[::-2]), self._sources.source(calls))
             self._sites[places] = site
         return site
 
@@ -260,9 +262,11 @@ class Items:
             if source.flows and (len(source.readers) > 1 or (recurrent and wrt == 0))
         ]
         if wrts and (found := history.shares(node, wrts)):
-            keep = self.keeper.keep
+            keep = self.budget.keep
             item.shares = {
-                wrt: Share(keep(s.g), s.key) if type(s) is OnlyAt else Share(keep(s))
+                wrt: GradientShare(keep(s.g), s.key)
+                if type(s) is OnlyAt
+                else GradientShare(keep(s))
                 for wrt, s in zip(wrts, found, strict=True)
             }
             if recurrent and wrts[0] == 0:

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from nbtensor.display.explorer.outline import Box, Frame, Link, Outline
 from nbtensor.display.explorer.routing import (
     LINE,
+    BoxStack,
     Point,
     Route,
-    Stack,
     caption_places,
     direct,
     elbow,
@@ -54,7 +54,7 @@ def lay_out(boxes: Sequence[Box], links: Sequence[Link], *, downward: bool = Fal
     """Place `boxes`, and the `links` into them, from left to right or downward."""
     import pygraphviz
 
-    stacks = [Stack(box) for box in boxes] if downward else find_stacks(boxes, links)
+    stacks = [BoxStack(box) for box in boxes] if downward else find_stacks(boxes, links)
     names = {stack.top: f"n{place}" for place, stack in enumerate(stacks)}
     hung = [link for stack in stacks for link in stack.hung]
     links = [link for link in links if link.target in names and link not in hung]
@@ -118,7 +118,7 @@ def lay_out(boxes: Sequence[Box], links: Sequence[Link], *, downward: bool = Fal
 
 
 def _source(
-    stacks: list[Stack],
+    stacks: list[BoxStack],
     names: dict[Box, str],
     links: Sequence[Link],
     level: Sequence[Link],
@@ -173,7 +173,7 @@ def _source(
     return graph.source, frames
 
 
-def _running_sums(stacks: list[Stack], links: Sequence[Link]) -> list[Link]:
+def _running_sums(stacks: list[BoxStack], links: Sequence[Link]) -> list[Link]:
     """The links of a + b + c + ..., whose boxes go in one column, as a sum does on paper."""
     into, out_of = Counter(k.target for k in links), Counter(k.source for k in links)
     sums = {
@@ -184,7 +184,7 @@ def _running_sums(stacks: list[Stack], links: Sequence[Link]) -> list[Link]:
     found = [k for k in links if {k.source, k.target} <= sums and out_of[k.source] == 1]
     chained = Counter(link.target for link in found)
     unlabelled = not any(link.label for link in links)
-    return [k for k in found if unlabelled and chained[k.target] == 1 and not k.target.face.name]
+    return [k for k in found if unlabelled and chained[k.target] == 1 and not k.target.content.name]
 
 
 def _shared_frame(boxes: list[Box]) -> Frame | None:
@@ -193,7 +193,7 @@ def _shared_frame(boxes: list[Box]) -> Frame | None:
     return shared[-1] if shared else None
 
 
-def _shape(stack: Stack) -> str:
+def _shape(stack: BoxStack) -> str:
     """A label as large as the stack. Links meet it level with the top box."""
     (width, height), top = stack.size, stack.top.size[1]
     return _room(width, top, height - top) if stack.hung else _room(width, top)
@@ -215,7 +215,7 @@ def arrange(outline: Outline) -> tuple[list[Layout], bool]:
     whole = lay_out(boxes, links)
     if whole.width <= WIDTH:
         return [whole], False
-    parts = _balanced(boxes, _waists(outline), whole)
+    parts = _balanced(boxes, _cut_points(outline), whole)
     rows = [lay_out(part, links) for part in parts] if len(parts) > 1 else [whole]
     widest = max(row.width for row in rows)
     if widest > WIDTH:
@@ -225,7 +225,7 @@ def arrange(outline: Outline) -> tuple[list[Layout], bool]:
     return rows, False
 
 
-def _waists(outline: Outline) -> list[int]:
+def _cut_points(outline: Outline) -> list[int]:
     """The places where a row may end: all that crosses comes from the last box before them."""
     places = {box: place for place, box in enumerate(outline.boxes)}
     blocked: set[int] = set()
@@ -240,7 +240,7 @@ def _waists(outline: Outline) -> list[int]:
     ]
 
 
-def _balanced(boxes: Sequence[Box], waists: list[int], whole: Layout) -> list[Sequence[Box]]:
+def _balanced(boxes: Sequence[Box], cut_points: list[int], whole: Layout) -> list[Sequence[Box]]:
     """The fewest rows that fit, and of those the ones that are most alike in width."""
 
     def cost(start: int, stop: int) -> float:
@@ -250,11 +250,11 @@ def _balanced(boxes: Sequence[Box], waists: list[int], whole: Layout) -> list[Se
         frame = boxes[stop - 1].frame
         cut = set(frame.lineage if frame else ()) if stop < len(boxes) else set()
         cut &= set(after.lineage if cut and (after := boxes[stop].frame) else ())
-        breaks = sum(3 if each.face.turns else 0.1 for each in cut)  # a loop is best seen whole
+        breaks = sum(3 if each.content.turns else 0.1 for each in cut)  # a loop is best seen whole
         return 1 + breaks + (width / WIDTH) ** 2 / 2 + (10 + too_wide if too_wide else 0)
 
     best: dict[int, tuple[float, list[int]]] = {0: (0, [0])}
-    for stop in [*waists, len(boxes)]:
+    for stop in [*cut_points, len(boxes)]:
         best[stop] = min(
             (total + cost(start, stop), [*cuts, stop]) for start, (total, cuts) in best.items()
         )

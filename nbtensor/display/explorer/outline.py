@@ -9,7 +9,7 @@ from typing import NamedTuple
 from nbtensor.display.explorer.parts import Role
 
 
-class State(Enum):
+class StepStatus(Enum):
     """Where a box or a link stands in the pass that is being stepped through."""
 
     PLAIN = "plain"
@@ -17,7 +17,7 @@ class State(Enum):
     NOW = "now"
 
 
-class Cell(NamedTuple):
+class PanelCell(NamedTuple):
     text: str
     fill: str
     muted: bool = False
@@ -27,7 +27,7 @@ class Cell(NamedTuple):
 class Panel(NamedTuple):
     """A value or a gradient: as rows of cells, and as one line of text."""
 
-    rows: tuple[tuple[Cell, ...], ...]
+    rows: tuple[tuple[PanelCell, ...], ...]
     text: str
 
     @property
@@ -35,14 +35,14 @@ class Panel(NamedTuple):
         return any(cell.alarm for row in self.rows for cell in row)
 
 
-class Place(NamedTuple):
+class WorkerTag(NamedTuple):
     """A worker of a split graph, or the client."""
 
     name: str
     colour: str
 
 
-class Face(NamedTuple):
+class BoxContent(NamedTuple):
     """What a box or a frame shows at one moment."""
 
     title: str
@@ -57,12 +57,12 @@ class Face(NamedTuple):
     heat: str = ""  # a fill behind the title
     footnote: str = ""
     alarm: str = ""  # words, if the first NaN or the error is here
-    state: State = State.PLAIN
+    state: StepStatus = StepStatus.PLAIN
     colour: str = ""  # of the state
     look: str = ""  # in a static graph: "placeholder", "variable" or "update"
     item: int = -1  # the number of the node whose card it opens
-    places: tuple[Place, ...] = ()  # where it runs, in a split graph
-    tags: tuple[Place, ...] = ()  # those that it names: none that its frame already does
+    places: tuple[WorkerTag, ...] = ()  # where it runs, in a split graph
+    tags: tuple[WorkerTag, ...] = ()  # those that it names: none that its frame already does
 
     @property
     def heading(self) -> str:
@@ -73,7 +73,7 @@ class Flow(NamedTuple):
     """What a link shows at one moment."""
 
     label: str
-    state: State = State.PLAIN
+    state: StepStatus = StepStatus.PLAIN
     backward: bool = False
     amount: str = ""  # of the gradient that it hands back
 
@@ -83,7 +83,7 @@ class Frame:
     """An open group, drawn round its boxes."""
 
     number: int  # of its part
-    face: Face
+    content: BoxContent
     width: int  # of its heading
     parent: Frame | None
 
@@ -97,7 +97,7 @@ class Frame:
 class Box:
     number: int  # of its part
     role: Role
-    face: Face  # in the first view
+    content: BoxContent  # in the first view
     size: tuple[int, int]  # enough for every moment
     beside: bool  # the gradient is beside the value, and not beneath it
     frame: Frame | None = None
@@ -113,7 +113,9 @@ class Box:
     @property
     def is_captioned(self) -> bool:
         """Whether something is written or drawn just above it."""
-        return bool(self.face.turns or self.face.alarm or (self.face.name and self.function))
+        return bool(
+            self.content.turns or self.content.alarm or (self.content.name and self.function)
+        )
 
 
 @dataclass(frozen=True, eq=False)

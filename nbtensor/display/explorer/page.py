@@ -10,8 +10,8 @@ from nbtensor.display.explorer.nesting import DEEPEST_SCOPE
 from nbtensor.display.explorer.outline import Outline
 from nbtensor.display.explorer.panels import FAILED, FREED, NO_GRADIENT
 from nbtensor.display.explorer.picture import Picture
-from nbtensor.display.explorer.snapshot import Survey
-from nbtensor.display.explorer.steps import Mode
+from nbtensor.display.explorer.snapshot import GraphSnapshot
+from nbtensor.display.explorer.steps import ViewMode
 from nbtensor.display.explorer.text import heading
 from nbtensor.display.explorer.trend import TITLE, Trend
 from nbtensor.graph.scopes import Scope
@@ -28,10 +28,10 @@ def graph_html(picture: Picture, trend: Trend | None, turn: int) -> str:
     outline = picture.outline
     image = picture.drawing.scene().html(f"computation graph of {heading(outline)}")
     body = (
-        f"{findings_html(picture.survey)}"
+        f"{findings_html(picture.snapshot)}"
         f'<div style="overflow-x:auto;overflow-y:hidden">{image}</div>'
         '<div style="display:flex;flex-wrap:wrap;align-items:center;gap:4px 16px;margin-top:4px">'
-        f"{legend_html(picture, Mode.OVERVIEW)}</div>"
+        f"{legend_html(picture, ViewMode.OVERVIEW)}</div>"
     )
     if trend:
         facts = f'<div style="flex:1;min-width:200px;max-width:320px">{trend.facts(turn)}</div>'
@@ -57,25 +57,25 @@ def header_html(outline: Outline) -> str:
     )
 
 
-def findings_text(survey: Survey) -> list[str]:
-    found = [f"Failed: {survey.error}"] if survey.error else []
-    if fault := survey.fault:
+def findings_text(snapshot: GraphSnapshot) -> list[str]:
+    found = [f"Failed: {snapshot.error}"] if snapshot.error else []
+    if fault := snapshot.fault:
         where = f" ({fault.source})" if fault.source else ""
         found.append(f"{fault.headline}{where}{f': {fault.example}' if fault.example else '.'}")
-    return found + _without_gradient(survey)
+    return found + _without_gradient(snapshot)
 
 
-def findings_html(survey: Survey) -> str:
+def findings_html(snapshot: GraphSnapshot) -> str:
     """An error, the first NaN, and parameters that learn nothing."""
     blocks = []
-    if (culprit := survey.culprit) is not None:
-        fault = None if survey.error else survey.fault
+    if (culprit := snapshot.culprit) is not None:
+        fault = None if snapshot.error else snapshot.fault
         source = fault.source if fault else culprit.site and culprit.site.source
         headline = fault.headline if fault else f"The forward pass failed at {culprit.op}"
         places = [fault.place if fault else "", source.place if source else ""]
         blamed = culprit.inputs[:4] if fault is None or fault.certain else ()
         inputs = ", ".join(map(wording.described, blamed))
-        details = [survey.error]
+        details = [snapshot.error]
         if fault:
             details = [": ".join(filter(None, (fault.extent, fault.example)))]
         details += [f"Inputs: {inputs}" if inputs else "", fault.advice if fault else ""]
@@ -89,7 +89,7 @@ def findings_html(survey: Survey) -> str:
         )
     blocks += [
         f'<div style="{_banner(palette.GRADIENT)}">{html.escape(line)}</div>'
-        for line in _without_gradient(survey)
+        for line in _without_gradient(snapshot)
     ]
     return "".join(blocks)
 
@@ -111,12 +111,12 @@ def source_html(source: Source, colour: str, context: int = _CONTEXT) -> str:
     )
 
 
-def _without_gradient(survey: Survey) -> list[str]:
+def _without_gradient(snapshot: GraphSnapshot) -> list[str]:
     found = []
-    if survey.unused:
-        found.append(f"No gradient reaches {_listed(list(survey.unused))}: unused, or detached.")
-    if survey.all_zero:
-        found.append(f"The gradient is all zero for {_listed(survey.all_zero)}.")
+    if snapshot.unused:
+        found.append(f"No gradient reaches {_listed(list(snapshot.unused))}: unused, or detached.")
+    if snapshot.all_zero:
+        found.append(f"The gradient is all zero for {_listed(snapshot.all_zero)}.")
     return found
 
 
@@ -131,33 +131,33 @@ def _banner(colour: str) -> str:
     )
 
 
-def legend_html(picture: Picture, mode: Mode, measure: str = "") -> str:
-    faces = [box.face for box in picture.outline.boxes]
-    keys = [_look(look) for look in LOOKS if any(face.look == look for face in faces)]
+def legend_html(picture: Picture, mode: ViewMode, measure: str = "") -> str:
+    contents = [box.content for box in picture.outline.boxes]
+    keys = [_look(look) for look in LOOKS if any(content.look == look for content in contents)]
     if any(link.orders for link in picture.outline.links):
         dashes = f"width:18px;border-top:1.5px dashed {palette.LOSS}"
         keys.append(_entry(f'<span style="{dashes}"></span>', "control dependency"))
-    places = list(picture.faces.placement.places.values())
+    places = list(picture.describer.placement.places.values())
     keys += [_key(place.name, place.colour) for place in places[:_MOST_PLACES]]
     if len(places) > _MOST_PLACES:
         keys.append(html.note(f"and {len(places) - _MOST_PLACES:,} more"))
     if any(link.transfer for link in picture.outline.links):
         keys.append(_line("transfer, with its size", palette.TRANSFER, 3))
-    if {face.value for face in faces} - {None, FREED, FAILED}:
+    if {content.value for content in contents} - {None, FREED, FAILED}:
         keys.append(_key("value", palette.POSITIVE, palette.NEGATIVE))
-    gradients = {face.gradient.text for face in faces if face.gradient}
-    waiting = not picture.survey.shows_gradients and mode is Mode.OVERVIEW
-    if gradients - {NO_GRADIENT.text} or (gradients and mode is Mode.BACKWARD):
+    gradients = {content.gradient.text for content in contents if content.gradient}
+    waiting = not picture.snapshot.shows_gradients and mode is ViewMode.OVERVIEW
+    if gradients - {NO_GRADIENT.text} or (gradients and mode is ViewMode.BACKWARD):
         keys.append(_key("gradient", palette.GRADIENT))
-    if mode is not Mode.OVERVIEW:
-        colour = palette.GRADIENT if mode is Mode.BACKWARD else palette.LOSS
+    if mode is not ViewMode.OVERVIEW:
+        colour = palette.GRADIENT if mode is ViewMode.BACKWARD else palette.LOSS
         keys += [_line("this step", colour, 3), _line("done", colour, 1)]
         keys += [_line("not reached", palette.GREY, 1), _dash("not known yet")]
     elif NO_GRADIENT.text in gradients:
         keys.append(_dash("no gradient until backward()" if waiting else "no gradient"))
     if measure:
         keys.append(_scale(picture, measure))
-    elif any(face.bar is not None for face in faces) and not waiting:
+    elif any(content.bar is not None for content in contents) and not waiting:
         keys.append(_line("gradient size, log scale", palette.GRADIENT, 4))
     return "".join([*keys, *map(html.note, picture.outline.notes)])
 
@@ -210,10 +210,10 @@ def _entry(mark: str, text: str) -> str:
     )
 
 
-def details_html(survey: Survey, item: Item) -> str:
+def details_html(snapshot: GraphSnapshot, item: Item) -> str:
     source = item.site.source if item.site else None
     facts = [
-        _scope_path(survey, item.scope) if item.inputs else "",
+        _scope_path(snapshot, item.scope) if item.inputs else "",
         f"t = {', '.join(map(str, item.turns))}" if item.turns else "",
         f"on {wording.tidy(item.worker)}" if item.worker else "",
         source.place if source else "",
@@ -226,27 +226,27 @@ def details_html(survey: Survey, item: Item) -> str:
         f"<header><b>{html.escape(what)}</b>{html.note(' · '.join(filter(None, facts)))}</header>"
     )
     head += source_html(source, palette.GREY) if source else ""
-    return f'{head}<div class="nbt-cards">{_cards(survey, item)}</div>'
+    return f'{head}<div class="nbt-cards">{_cards(snapshot, item)}</div>'
 
 
-def _scope_path(survey: Survey, scope: Scope | None) -> str:
+def _scope_path(snapshot: GraphSnapshot, scope: Scope | None) -> str:
     names: list[str] = []
     while scope is not None and len(names) < DEEPEST_SCOPE:
-        names.insert(0, wording.tidy(survey.models.get(scope, scope.name)))
+        names.insert(0, wording.tidy(snapshot.models.get(scope, scope.name)))
         scope = scope.parent
     return "/".join(names)
 
 
-def _cards(survey: Survey, item: Item) -> str:
-    if item is survey.culprit and survey.error:
-        return html.escape(survey.error)
+def _cards(snapshot: GraphSnapshot, item: Item) -> str:
+    if item is snapshot.culprit and snapshot.error:
+        return html.escape(snapshot.error)
     if item.several:
         return html.note("It has several outputs. Click one of them for its values.")
     name = wording.name(item) or wording.mention(item)
     values = item.value.summary(images=not item.is_weight) if item.value else None
     gradient = item.gradient.summary(images=False) if item.gradient else None
     notes = []
-    if survey.has_values and item.size:
+    if snapshot.has_values and item.size:
         known = {"value": (item.value, values), "gradient": (item.gradient, gradient)}
         for what, (quantity, summary) in list(known.items())[: 1 + item.flows]:
             if quantity is None:
@@ -255,11 +255,11 @@ def _cards(survey: Survey, item: Item) -> str:
             elif summary is None:
                 size, budget = numbers.number(quantity.norm), numbers.byte_size(COPY_BYTES)
                 notes.append(f"Its {what} has norm {size}. A view keeps {budget} of numbers.")
-    if gradient and not survey.ran_backward:
+    if gradient and not snapshot.ran_backward:
         notes.append("The gradient is what backward() would give. No .grad has changed.")
     about = item.shape, str(item.dtype), str(item.device)
     nbytes = item.size * item.dtype.itemsize
-    if values or not survey.has_values:
+    if values or not snapshot.has_values:
         known_bytes = nbytes if values else None
         card = card_html(Card(name, *about, known_bytes, values, bool(gradient), gradient))
     elif gradient:

@@ -5,12 +5,12 @@ import cmath
 import numpy as np
 
 from nbtensor.display import numbers, palette
-from nbtensor.display.card.digits import Writer
+from nbtensor.display.card.digits import DigitWriter
 from nbtensor.display.card.overview import alarm_text
 from nbtensor.display.card.sources import Array
 from nbtensor.display.card.statistics import measure
 from nbtensor.display.explorer.items import Quantity
-from nbtensor.display.explorer.outline import Cell, Panel
+from nbtensor.display.explorer.outline import Panel, PanelCell
 from nbtensor.graph.node import TINY
 
 _LONGEST_SIDE = 6
@@ -19,19 +19,19 @@ _DEPTH = 0.22  # of the tint behind a number that has no neighbours to be compar
 
 
 def word_panel(text: str) -> Panel:
-    return Panel(((Cell(text, palette.ZERO, muted=True),),), text)
+    return Panel(((PanelCell(text, palette.ZERO, muted=True),),), text)
 
 
 FREED = word_panel("freed")
 NOT_KEPT = word_panel("not kept")
 NO_GRADIENT = word_panel(numbers.MISSING)
-FAILED = Panel(((Cell("error", palette.ALARM_FILL, alarm=True),),), "error")
+FAILED = Panel(((PanelCell("error", palette.ALARM_FILL, alarm=True),),), "error")
 
 
 def alarm_panel(of: Panel) -> Panel:
     """One word for what is wrong in a panel."""
     word = "NaN" if "NaN" in of.text else "inf" if "inf" in of.text else of.text
-    return Panel(((Cell(word, palette.ALARM_FILL, alarm=True),),), word)
+    return Panel(((PanelCell(word, palette.ALARM_FILL, alarm=True),),), word)
 
 
 def blank_panel(like: Panel) -> Panel:
@@ -50,7 +50,7 @@ def number_panel(
     with np.errstate(all="ignore"):
         if quantity.size <= most_digits and quantity.array is not None:
             return _digits(quantity.array, colour, calm)
-        return _digest(quantity, colour, calm)
+        return _summary_panel(quantity, colour, calm)
 
 
 def amount_text(quantity: Quantity) -> str:
@@ -63,17 +63,17 @@ def amount_text(quantity: Quantity) -> str:
 
 def _digits(values: Array, colour: str | None, calm: bool) -> Panel:
     largest = measure(values).largest
-    writer = Writer(values, colour, largest)
+    writer = DigitWriter(values, colour, largest)
 
-    def cell(value: complex) -> Cell:
+    def cell(value: complex) -> PanelCell:
         text = writer.text(value)
         if not cmath.isfinite(value):
-            return Cell(text, palette.ZERO if calm else palette.ALARM_FILL, alarm=not calm)
+            return PanelCell(text, palette.ZERO if calm else palette.ALARM_FILL, alarm=not calm)
         size = abs(value) if isinstance(value, complex) else value
         if values.size > 1 or size == 0:
-            return Cell(text, palette.tint(size, largest, colour), muted=size == 0)
+            return PanelCell(text, palette.tint(size, largest, colour), muted=size == 0)
         hue = colour or (palette.POSITIVE if size > 0 else palette.NEGATIVE)
-        return Cell(text, palette.translucent(hue, _DEPTH))
+        return PanelCell(text, palette.translucent(hue, _DEPTH))
 
     cells = [cell(value) for value in values.reshape(-1).tolist()]
     columns = values.shape[-1] if values.ndim else 1
@@ -89,15 +89,15 @@ def _nested(texts: list[str], shape: tuple[int, ...]) -> str:
     return texts[0]
 
 
-def _digest(quantity: Quantity, colour: str | None, calm: bool) -> Panel:
+def _summary_panel(quantity: Quantity, colour: str | None, calm: bool) -> Panel:
     found = quantity.statistics
     if bad := alarm_text(found):
-        cell = Cell(bad, palette.ZERO if calm else palette.ALARM_FILL, alarm=not calm)
+        cell = PanelCell(bad, palette.ZERO if calm else palette.ALARM_FILL, alarm=not calm)
     elif colour:
         norm = numbers.number(quantity.norm)
-        cell = Cell(f"norm {norm}", palette.translucent(colour, _DEPTH))
+        cell = PanelCell(f"norm {norm}", palette.translucent(colour, _DEPTH))
     else:
         low, high = numbers.number(found.low), numbers.number(found.high)
         span = f"all {low}" if found.low == found.high else f"{low} … {high}"
-        cell = Cell(span, palette.translucent(palette.POSITIVE, _DEPTH))
+        cell = PanelCell(span, palette.translucent(palette.POSITIVE, _DEPTH))
     return Panel(((cell,),), cell.text)

@@ -27,7 +27,7 @@ _LABEL_GAP = 5
 
 
 @dataclass(frozen=True)
-class Stack:
+class BoxStack:
     """What Graphviz places as one node."""
 
     top: Box
@@ -56,7 +56,7 @@ class Stack:
         return sum(_slot(link) + _LEAF_GAP for link in self.hung) - _LEAF_GAP
 
 
-def find_stacks(boxes: Sequence[Box], links: Sequence[Link]) -> list[Stack]:
+def find_stacks(boxes: Sequence[Box], links: Sequence[Link]) -> list[BoxStack]:
     """Hang each leaf that one op alone reads under that op, if one other link leads into it."""
     readers = Counter(link.source for link in links)
     into = defaultdict(list)
@@ -76,7 +76,7 @@ def find_stacks(boxes: Sequence[Box], links: Sequence[Link]) -> list[Stack]:
         if len(hung) == len(into[box]):
             hung = hung[1:]
         suits = len(into[box]) - len(hung) == 1 and len(hung) <= _MOST_HUNG
-        stacks[box] = Stack(box, tuple(hung) if suits else ())
+        stacks[box] = BoxStack(box, tuple(hung) if suits else ())
     beneath = {link.source for stack in stacks.values() for link in stack.hung}
     return [stack for box, stack in stacks.items() if box not in beneath]
 
@@ -206,7 +206,7 @@ def caption_places(
     points = [point for route in routes for point in (*along(route.curve), route.tip)]
     found: dict[Box, Rect] = {}
     for box, area in boxes.items():
-        if not (caption := caption_of(box, box.face)):
+        if not (caption := caption_of(box, box.content)):
             continue
         width, around = text_width(caption), box.frame.lineage if box.frame else ()
         lefts = (area.right + 2 * _LABEL_GAP, area.x - 2 * _LABEL_GAP - width)

@@ -43,7 +43,7 @@ class Rect(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Words:
+class Text:
     """One line of text within `area`."""
 
     text: str
@@ -89,11 +89,11 @@ class Shape(NamedTuple):
 
 
 @dataclass
-class Piece:
+class Graphic:
     """What is drawn as one: a box, a link or a frame. It is not changed once it is in a scene."""
 
     shapes: list[Shape] = field(default_factory=list)  # back to front
-    words: list[Words] = field(default_factory=list)
+    words: list[Text] = field(default_factory=list)
     targets: list[tuple[Rect, dict[str, object], str]] = field(default_factory=list)
 
     def path(self, d: str, fill: str = "", stroke: str = "", width: float = 1) -> None:
@@ -133,14 +133,14 @@ class Piece:
 class Scene:
     width: float
     height: float
-    pieces: list[Piece]
+    graphics: list[Graphic]
 
     @property
-    def words(self) -> list[Words]:
-        return [words for piece in self.pieces for words in piece.words]
+    def words(self) -> list[Text]:
+        return [words for graphic in self.graphics for words in graphic.words]
 
     def html(self, alt_text: str) -> str:
-        shapes = "".join(shape.svg() for piece in self.pieces for shape in piece.shapes)
+        shapes = "".join(shape.svg() for graphic in self.graphics for shape in graphic.shapes)
         document = _document(self.width, self.height, shapes)
         image = html.svg_image(document, self.width, self.height, alt_text, "max-width:none")
         return (
@@ -154,8 +154,8 @@ def svg_file(scenes: Sequence[Scene], title_text: str) -> str:
     """The scenes, one beneath the other, as a file that stands alone: dark words on white."""
     body, top = [], 0.0
     for scene in scenes:
-        pieces = "".join(piece.svg for piece in scene.pieces)
-        body.append(f'<g transform="translate(0 {top:g})">{pieces}</g>')
+        graphics = "".join(graphic.svg for graphic in scene.graphics)
+        body.append(f'<g transform="translate(0 {top:g})">{graphics}</g>')
         top += scene.height
     return _document(
         max(scene.width for scene in scenes),
@@ -188,7 +188,7 @@ def _document(width: float, height: float, body: str) -> str:
     )
 
 
-def _svg_words(words: Words) -> str:
+def _svg_words(words: Text) -> str:
     x, y = words.anchor
     anchor = {"left": "start", "center": "middle", "right": "end"}[words.align]
     return (
@@ -198,7 +198,7 @@ def _svg_words(words: Words) -> str:
     )
 
 
-def _html_words(words: Words) -> str:
+def _html_words(words: Text) -> str:
     area = words.area
     style = (
         f"position:absolute;left:{area.x:.0f}px;top:{area.middle - 8:.0f}px;"
@@ -211,7 +211,7 @@ def _html_words(words: Words) -> str:
     return f'<span style="{style}"{hint}>{html.escape(words.text)}</span>'
 
 
-def _emphasis(words: Words) -> str:
+def _emphasis(words: Text) -> str:
     return (
         (";font-weight:bold" if words.bold else "")
         + (f";opacity:{palette.MUTED}" if words.muted else "")
@@ -233,7 +233,7 @@ def png_file(scenes: Sequence[Scene]) -> bytes:
     for scene in scenes:
         place = Affine2D().scale(1, -1).translate(0, top).scale(scale)
         top -= scene.height
-        for shape in (shape for piece in scene.pieces for shape in piece.shapes):
+        for shape in (shape for graphic in scene.graphics for shape in graphic.shapes):
             look: dict[str, Any] = {"fc": shape.fill or "none", "ec": shape.stroke or "none"}
             look |= {"lw": shape.width, "ls": (0, (4, 3)) if shape.dashed else "-"}
             figure.add_artist(PathPatch(_path(shape.d), transform=place, **look))

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from nbtensor.debug.find_nan import Fault, first_fault
 from nbtensor.debug.history import History, quietly
-from nbtensor.display.explorer.hierarchy import Tree
+from nbtensor.display.explorer.hierarchy import Hierarchy
 from nbtensor.display.explorer.items import Item, Items, Name
 from nbtensor.graph.devices import Array
 from nbtensor.graph.node import TINY, Node
@@ -15,8 +15,8 @@ from nbtensor.graph.walk import uncollected
 
 
 @dataclass(frozen=True)
-class Survey:
-    tree: Tree
+class GraphSnapshot:
+    hierarchy: Hierarchy
     leaves: list[Item]
     operations: list[Item]
     roots: list[Item]  # gradients are those of the first
@@ -75,7 +75,7 @@ def read_graph(
     with_gradients: bool = False,
     error: str = "",
     defined: str = "",
-) -> Survey:
+) -> GraphSnapshot:
     """Read all that `roots` were computed from. Nodes need have no values.
 
     Args:
@@ -96,7 +96,7 @@ def read_graph(
             history.recompute()
             fault = first_fault(history)
         items = Items(history, name_of)
-    tree = Tree(items, loops=loops, static=bool(defined))
+    hierarchy = Hierarchy(items, loops=loops, static=bool(defined))
     culprit = None
     if fault:
         everything = sorted((*items.leaves, *items.operations), key=lambda item: item.number)
@@ -105,8 +105,8 @@ def read_graph(
     reached = {leaf.name.text for leaf in items.leaves if leaf.name and leaf.flows}
     present = {leaf.name.text for leaf in items.leaves if leaf.name}
     expected = {name: None for names in models if not present.isdisjoint(names) for name in names}
-    return Survey(
-        tree=tree,
+    return GraphSnapshot(
+        hierarchy=hierarchy,
         leaves=items.leaves,
         operations=items.operations,
         roots=items.roots,
@@ -119,7 +119,7 @@ def read_graph(
         error=error,
         unused=tuple(name for name in expected if name not in reached and history.root.tracked),
         models=_models(items.leaves),
-        nbytes=items.keeper.nbytes + 1000 * (len(items.leaves) + len(items.operations)),
+        nbytes=items.budget.nbytes + 1000 * (len(items.leaves) + len(items.operations)),
         defined=defined,
     )
 

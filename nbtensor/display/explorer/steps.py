@@ -13,17 +13,17 @@ from typing import NamedTuple
 import numpy as np
 
 from nbtensor.display.explorer.folding import Folding
-from nbtensor.display.explorer.items import Item, Quantity, Share, Turns
+from nbtensor.display.explorer.items import GradientShare, Item, Quantity, Turns
 from nbtensor.display.explorer.parts import Part, Role, Span
 
 
-class Mode(Enum):
+class ViewMode(Enum):
     OVERVIEW = "overview"
     FORWARD = "forward"
     BACKWARD = "backward"
 
 
-class Step(NamedTuple):
+class PassStep(NamedTuple):
     """One box's work in one turn: operations `start` to `stop`."""
 
     unit: Part
@@ -32,11 +32,11 @@ class Step(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Moment:
-    mode: Mode = Mode.OVERVIEW
+class Cursor:
+    mode: ViewMode = ViewMode.OVERVIEW
     turn_of: Mapping[Part, int] = field(default_factory=dict)  # by loop; by default its last
     number: int = 0  # of the step; 0 is before the first
-    step: Step | None = None
+    step: PassStep | None = None
     frontier: int = 0  # operations before this have run forward; those from it on, backward
 
     def turns(self, part: Part) -> Turns:
@@ -51,7 +51,9 @@ class Moment:
         if loop in self.turn_of:
             return min(self.turn_of[loop], span.turns - 1)
         return (
-            0 if self.mode is not Mode.OVERVIEW and self.frontier <= span.start else span.turns - 1
+            0
+            if self.mode is not ViewMode.OVERVIEW and self.frontier <= span.start
+            else span.turns - 1
         )
 
     def span(self, part: Part) -> Span | None:
@@ -59,63 +61,63 @@ class Moment:
 
     def has_done(self, start: int, stop: int) -> bool:
         """Whether the pass is through with these operations."""
-        if self.mode is Mode.OVERVIEW:
+        if self.mode is ViewMode.OVERVIEW:
             return True
-        return stop <= self.frontier if self.mode is Mode.FORWARD else start >= self.frontier
+        return stop <= self.frontier if self.mode is ViewMode.FORWARD else start >= self.frontier
 
 
 class Passes:
     """The steps of the forward and the backward pass, one for each box in each turn."""
 
     def __init__(self, folding: Folding) -> None:
-        self._folding, self._operations = folding, folding.tree.operations
+        self._folding, self._operations = folding, folding.hierarchy.operations
 
     @cached_property
-    def forward(self) -> list[Step]:
+    def forward(self) -> list[PassStep]:
         steps, place = [], 0
         while place < len(self._operations):
             item = self._operations[place]
             unit = self._folding.unit_of[item.part]
             stop = unit.spans[item.turns[: len(unit.loops)]].stop if unit.is_group else place + 1
-            steps.append(Step(unit, place, stop))
+            steps.append(PassStep(unit, place, stop))
             place = stop
         return steps
 
     @cached_property
-    def backward(self) -> list[Step]:
+    def backward(self) -> list[PassStep]:
         flowing = [0, *itertools.accumulate(item.flows for item in self._operations)]
         return [step for step in reversed(self.forward) if flowing[step.stop] > flowing[step.start]]
 
-    def steps(self, mode: Mode) -> list[Step]:
-        if mode is Mode.OVERVIEW:
+    def steps(self, mode: ViewMode) -> list[PassStep]:
+        if mode is ViewMode.OVERVIEW:
             return []
-        return self.forward if mode is Mode.FORWARD else self.backward
+        return self.forward if mode is ViewMode.FORWARD else self.backward
 
-    def number_of(self, mode: Mode, place: int) -> int:
+    def number_of(self, mode: ViewMode, place: int) -> int:
         """The step that passes the operation at `place`, or else the next one."""
         steps = self.steps(mode)
-        if mode is Mode.FORWARD:
+        if mode is ViewMode.FORWARD:
             found = bisect.bisect_right(steps, place, key=lambda step: step.stop)
         else:
             found = bisect.bisect_left(steps, -place, key=lambda step: -step.start)
         return min(found + 1, len(steps))
 
-    def moment(self, mode: Mode, number: int) -> Moment:
+    def cursor(self, mode: ViewMode, number: int) -> Cursor:
         """Just after step `number`."""
         number = max(0, min(number, len(self.steps(mode))))
         if number == 0:
-            return Moment(mode, frontier=0 if mode is Mode.FORWARD else len(self._operations))
+            return Cursor(mode, frontier=0 if mode is ViewMode.FORWARD else len(self._operations))
         step = self.steps(mode)[number - 1]
         turn_of = dict(zip(step.unit.loops, self._operations[step.start].turns, strict=False))
-        frontier = step.stop if mode is Mode.FORWARD else step.start
-        return Moment(mode, turn_of, number, step, frontier)
+        frontier = step.stop if mode is ViewMode.FORWARD else step.start
+        return Cursor(mode, turn_of, number, step, frontier)
 
 
-def item_at(part: Part, moment: Moment, operations: list[Item]) -> Item | None:
+def item_at(part: Part, cursor: Cursor, operations: list[Item]) -> Item | None:
     """What a box shows: its own item, or a group's last result. None if this turn has none."""
     if not part.is_group:
-        return part.items.get(moment.turns(part))
-    span = moment.span(part)
+        return part.items.get(cursor.turns(part))
+    span = cursor.span(part)
     return operations[span.stop - 1] if span else None
 
 
@@ -153,7 +155,7 @@ class Sums:
 
 
 def add_up(
-    item: Item, shares: list[Share | None], start: Quantity | None = None
+    item: Item, shares: list[GradientShare | None], start: Quantity | None = None
 ) -> Quantity | None:
     """The sum of some shares of the gradient of `item`, in its whole shape."""
     if start is None and len(shares) == 1 and shares[0] and shares[0].key is None:

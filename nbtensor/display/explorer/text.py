@@ -7,7 +7,7 @@ from typing import Any
 
 from nbtensor.display import palette
 from nbtensor.display.explorer.boxes import LOOKS
-from nbtensor.display.explorer.outline import Box, Face, Frame, Outline
+from nbtensor.display.explorer.outline import Box, BoxContent, Frame, Outline
 
 Member = tuple[str, Frame | None, dict[str, str]]  # a DOT node's name, frame and attributes
 
@@ -20,7 +20,7 @@ def heading(outline: Outline) -> str:
 
 def graph_text(outline: Outline, findings: Sequence[str] = ()) -> str:
     counter = itertools.count(1)
-    names = [box.face.name or f"%{next(counter)}" for box in outline.boxes]
+    names = [box.content.name or f"%{next(counter)}" for box in outline.boxes]
     seen: Counter[str] = Counter()
     for place, name in enumerate(names):  # a tensor that was written to has had several values
         names[place] += "′" * seen[name]
@@ -51,21 +51,21 @@ def graph_text(outline: Outline, findings: Sequence[str] = ()) -> str:
 
 
 def _row(box: Box, name: str, names: list[str]) -> tuple[str, ...]:
-    face = box.face
+    content = box.content
     if box.is_source or not box.function:
-        words = " ".join((face.title, *face.remarks))
-        definition = name if face.name else f"{name} = {words}"
-        definition += f" = {face.look}" if face.name and face.look else ""
+        words = " ".join((content.title, *content.remarks))
+        definition = name if content.name else f"{name} = {words}"
+        definition += f" = {content.look}" if content.name and content.look else ""
     else:
         arguments = (names[each] if isinstance(each, int) else each for each in box.arguments)
         definition = f"{name} = {box.function}({', '.join(arguments)})"
     return (
         definition,
         box.shape,
-        f"in {'/'.join(frame.face.heading for frame in box.frame.lineage)}" if box.frame else "",
-        f"on {', '.join(place.name for place in face.places)}" if face.places else "",
-        f"value {face.value.text}" if face.value else "",
-        f"gradient {face.gradient.text}" if face.gradient else "",
+        f"in {'/'.join(frame.content.heading for frame in box.frame.lineage)}" if box.frame else "",
+        f"on {', '.join(place.name for place in content.places)}" if content.places else "",
+        f"value {content.value.text}" if content.value else "",
+        f"gradient {content.gradient.text}" if content.gradient else "",
     )
 
 
@@ -78,23 +78,25 @@ def graph_dot(outline: Outline) -> str:
         escaped = (line.replace("\\", "\\\\").replace("&", "&amp;") for line in lines if line)
         return str(graphviz.nohtml("\\n".join(escaped)))
 
-    def frame_label(face: Face) -> str:
-        return label(face.heading, " · ".join(face.remarks))
+    def frame_label(content: BoxContent) -> str:
+        return label(content.heading, " · ".join(content.remarks))
 
     def node(box: Box) -> dict[str, str]:
-        face = box.face
-        found = {"value": face.value, "gradient": face.gradient}
+        content = box.content
+        found = {"value": content.value, "gradient": content.gradient}
         lines = [f"{what} {panel.text}" for what, panel in found.items() if panel]
-        name = "" if box.is_source else face.name
-        where = ", ".join(place.name for place in face.places)
-        look = {"label": label(name, face.heading, *face.remarks, face.device, where, *lines)}
-        if len(face.places) == 1:
-            look["color"] = face.places[0].colour
-        if face.look:
-            style = {"placeholder": "dashed", "variable": "filled", "update": "bold"}[face.look]
-            look |= {"color": LOOKS[face.look], "style": f"rounded,{style}"}
-            look["fillcolor"] = palette.translucent(LOOKS[face.look], 0.14)
-        if face.alarm or any(panel and panel.alarm for panel in found.values()):
+        name = "" if box.is_source else content.name
+        where = ", ".join(place.name for place in content.places)
+        look = {
+            "label": label(name, content.heading, *content.remarks, content.device, where, *lines)
+        }
+        if len(content.places) == 1:
+            look["color"] = content.places[0].colour
+        if content.look:
+            style = {"placeholder": "dashed", "variable": "filled", "update": "bold"}[content.look]
+            look |= {"color": LOOKS[content.look], "style": f"rounded,{style}"}
+            look["fillcolor"] = palette.translucent(LOOKS[content.look], 0.14)
+        if content.alarm or any(panel and panel.alarm for panel in found.values()):
             look["color"] = palette.ALARM
         return {**look, "penwidth": "1.5"} if box.is_source else look
 
@@ -106,7 +108,7 @@ def graph_dot(outline: Outline) -> str:
     )
     names = {box: f"n{place}" for place, box in enumerate(outline.boxes)}
     members = [(name, box.frame, node(box)) for box, name in names.items()]
-    add_members(graph, members, lambda frame: {"label": frame_label(frame.face)})
+    add_members(graph, members, lambda frame: {"label": frame_label(frame.content)})
     for link in outline.links:
         style = "dashed" if link.orders_only else "bold" if link.transfer else None
         graph.edge(names[link.source], names[link.target], label(link.label) or None, style=style)

@@ -8,11 +8,11 @@ import numpy as np
 
 from nbtensor.display import html, numbers, palette
 from nbtensor.display.explorer import wording
-from nbtensor.display.explorer.content import Faces
+from nbtensor.display.explorer.content import Describer
 from nbtensor.display.explorer.items import Item
 from nbtensor.display.explorer.parts import Part, Role
-from nbtensor.display.explorer.scene import Piece, Rect, Scene, Words
-from nbtensor.display.explorer.steps import Moment, turn_items
+from nbtensor.display.explorer.scene import Graphic, Rect, Scene, Text
+from nbtensor.display.explorer.steps import Cursor, turn_items
 
 WIDTH, HEIGHT = 560, 122
 AREA = Rect(52, 30, WIDTH - 64, 66)  # of the curve; the slider runs along its lower edge
@@ -53,20 +53,20 @@ class Trend:
         return f"The gradient {change} about {factor} times on its way back to t = {first}."
 
     def scene(self, turn: int) -> Scene:
-        knob, x = Piece(), self._across(turn)
+        marker, x = Graphic(), self._across(turn)
         if (y := self._down(self.norms[turn])) is not None:
-            knob.path(f"M{x:.1f} {y:.1f}V{AREA.bottom}", stroke=palette.GREY)
-            knob.circle(x, y, 3, palette.GRADIENT)
-        knob.circle(x, AREA.bottom, 6, "#FFFFFF", "#4A505A")
+            marker.path(f"M{x:.1f} {y:.1f}V{AREA.bottom}", stroke=palette.GREY)
+            marker.circle(x, y, 3, palette.GRADIENT)
+        marker.circle(x, AREA.bottom, 6, "#FFFFFF", "#4A505A")
         last, y = len(self.norms) - 1, AREA.bottom + 9
         left = min(max(x - 25, 0), WIDTH - 37)
-        knob.words.append(Words(str(turn), Rect(left, y, 50, 14), 11, bold=True))
+        marker.words.append(Text(str(turn), Rect(left, y, 50, 14), 11, bold=True))
         if x > AREA.x + 56:
-            knob.words.append(Words("t = 0", Rect(AREA.x, y, 50, 14), 10, "left", muted=True))
+            marker.words.append(Text("t = 0", Rect(AREA.x, y, 50, 14), 10, "left", muted=True))
         if x < AREA.right - 56:
             end = Rect(AREA.right - 50, y, 50, 14)
-            knob.words.append(Words(str(last), end, 10, "right", muted=True))
-        return Scene(WIDTH, HEIGHT, [self._plot, knob])
+            marker.words.append(Text(str(last), end, 10, "right", muted=True))
+        return Scene(WIDTH, HEIGHT, [self._plot, marker])
 
     def facts(self, turn: int) -> str:
         """HTML for the side of the plot."""
@@ -101,28 +101,30 @@ class Trend:
         return AREA.bottom - (AREA.height * (math.log10(norm) - low) / (high - low) if norm else 0)
 
     @cached_property
-    def _plot(self) -> Piece:
-        piece, (low, high) = Piece(), self._powers
-        piece.words.append(Words(TITLE, Rect(0, 2, 300, 16), 12, "left", bold=True, sans=True))
+    def _plot(self) -> Graphic:
+        graphic, (low, high) = Graphic(), self._powers
+        graphic.words.append(Text(TITLE, Rect(0, 2, 300, 16), 12, "left", bold=True, sans=True))
         known = any(norm is not None for norm in self.norms)
         for power in range(high, low, -math.ceil((high - low) / 3)) if known else ():
             y = round(AREA.bottom - AREA.height * (power - low) / (high - low)) + 0.5
-            piece.path(f"M{AREA.x} {y}H{AREA.right}", stroke=palette.DIVIDER)
+            graphic.path(f"M{AREA.x} {y}H{AREA.right}", stroke=palette.DIVIDER)
             text = f"{10.0**power:g}" if abs(power) < 3 else f"1e{numbers.integer(power)}"
-            piece.words.append(Words(text, Rect(0, y - 7, AREA.x - 6, 14), 10, "right", muted=True))
+            graphic.words.append(
+                Text(text, Rect(0, y - 7, AREA.x - 6, 14), 10, "right", muted=True)
+            )
         points, bad = self._points()
         if points:
             line = "L".join(f"{x:.1f} {y:.1f}" for x, y in points)
             under = f"M{line}V{AREA.bottom}H{points[0][0]:.1f}z"
-            piece.path(under, palette.translucent(palette.GRADIENT, 0.13))
-            piece.path(f"M{line}", stroke=palette.GRADIENT, width=1.6)
+            graphic.path(under, palette.translucent(palette.GRADIENT, 0.13))
+            graphic.path(f"M{line}", stroke=palette.GRADIENT, width=1.6)
         if bad:
             band = Rect(bad[0], AREA.y, max(2, bad[-1] - bad[0]), AREA.height)
-            piece.rect(band, 0, palette.ALARM_FILL)
+            graphic.rect(band, 0, palette.ALARM_FILL)
             words = Rect(min(band.x + 4, WIDTH - 80), AREA.y, 80, 16)
-            piece.words.append(Words("NaN or inf", words, 11, "left", bold=True))
-        piece.rect(Rect(AREA.x, AREA.bottom - 1.5, AREA.width, 3), 1.5, palette.BORDER)
-        return piece
+            graphic.words.append(Text("NaN or inf", words, 11, "left", bold=True))
+        graphic.rect(Rect(AREA.x, AREA.bottom - 1.5, AREA.width, 3), 1.5, palette.BORDER)
+        return graphic
 
     def _points(self) -> tuple[list[tuple[float, float]], list[float]]:
         """The curve, with each column's highest and lowest point; and where it has no value."""
@@ -136,9 +138,9 @@ class Trend:
         return points, bad
 
 
-def trend_of(part: Part, moment: Moment, faces: Faces) -> Trend | None:
+def trend_of(part: Part, cursor: Cursor, describer: Describer) -> Trend | None:
     """Of a loop or a recurrence; None if it did not run in these turns of the loops round it."""
-    outer = moment.turns(part)
+    outer = cursor.turns(part)
     if part.role is Role.LOOP:
         if outer not in part.spans:
             return None
@@ -146,7 +148,7 @@ def trend_of(part: Part, moment: Moment, faces: Faces) -> Trend | None:
         last = next((item for item in reversed(items) if item), None)
         if last is None:
             return None
-        name = faces.title(part, part.spans[outer])
+        name = describer.title(part, part.spans[outer])
         name = wording.name(last) or (wording.word(last) if name == "loop" else name)
         return Trend(name, last.shape, [_norm(item) for item in items], last.flows)
     if (item := part.items.get(outer)) is None:

@@ -100,11 +100,11 @@ def order_is_unclear(item: Item) -> bool:
 
 
 def key_text(key: Sequence[Any]) -> str:
-    def part(piece: Any) -> str:
-        if not isinstance(piece, slice):
-            return str(piece)
-        ends = ":".join("" if end is None else str(end) for end in (piece.start, piece.stop))
-        return ends if piece.step in (None, 1) else f"{ends}:{piece.step}"
+    def part(entry: Any) -> str:
+        if not isinstance(entry, slice):
+            return str(entry)
+        ends = ":".join("" if end is None else str(end) for end in (entry.start, entry.stop))
+        return ends if entry.step in (None, 1) else f"{ends}:{entry.step}"
 
     parts = list(map(part, key))
     while len(parts) > 1 and parts[-1] == ":":

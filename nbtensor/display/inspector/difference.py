@@ -1,4 +1,4 @@
-"""`a - b` as an array that is worked out a piece at a time, and never exists whole."""
+"""`a - b` as an array that is worked out a slab at a time, and never exists whole."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,21 +6,23 @@ from typing import Any, Self
 
 import numpy as np
 
-from nbtensor.display.card.sources import Array, Native, Source, as_source
+from nbtensor.display.card.sources import Array, ArraySource, Native, as_source
 
 
-class Difference(Source):
+class Difference(ArraySource):
     """Equal values differ by 0, even two NaN or two infinities of one sign.
 
     Arrays that share a library and a device are compared there, and any others on the host.
     """
 
-    def __init__(self, a: Source, b: Source) -> None:
+    def __init__(self, a: ArraySource, b: ArraySource) -> None:
         super().__init__(a.array)
         self._a, self._b = a, b
         self._together = type(a) is type(b) and a.array.device == b.array.device
-        self._home = a if self._together else Source(np.empty(0))
-        self.piece = max(1, min(a.piece, b.piece) // 4)  # a piece needs several wide copies
+        self._home = a if self._together else ArraySource(np.empty(0))
+        self.slab_size = max(
+            1, min(a.slab_size, b.slab_size) // 4
+        )  # a slab needs several wide copies
 
     @property
     def xp(self) -> Any:

@@ -11,51 +11,51 @@ from nbtensor.display.card import Card, Subject, card_html, summarise, tables
 from nbtensor.display.card.images import Images
 from nbtensor.display.card.overview import alarm_text, histogram_html
 from nbtensor.display.card.page import alarms, card_header, panel, sides
-from nbtensor.display.card.sources import Index, Source
+from nbtensor.display.card.sources import ArraySource, Index
 from nbtensor.display.card.summary import Overview, Summary
 from nbtensor.display.inspector.difference import Difference
 from nbtensor.display.inspector.tiles import SIDE
 
 
 @dataclass(frozen=True)
-class Survey:
+class Inspection:
     html: str
     text: str
-    state: dict[str, Any]  # strict JSON; empty if there is nothing to move about in
+    metadata: dict[str, Any]  # strict JSON; empty if there is nothing to move about in
 
 
-def panes_of(subjects: Sequence[Subject]) -> list[Source]:
+def panes_of(subjects: Sequence[Subject]) -> list[ArraySource]:
     """What is drawn: one array, or two and their difference."""
     sources = [subject.source for subject in subjects if subject.source is not None]
     return [*sources, Difference(*sources)] if len(sources) == 2 else sources
 
 
-def survey(subjects: Sequence[Subject]) -> Survey:
+def inspect_arrays(subjects: Sequence[Subject]) -> Inspection:
     """Read one array, or two of one shape."""
     with np.errstate(all="ignore"):
         return _single(subjects[0]) if len(subjects) == 1 else _pair(*subjects)
 
 
-def _single(subject: Subject) -> Survey:
+def _single(subject: Subject) -> Inspection:
     card = subject.card()
     summary, text = card.values, f"Inspector of {_line(card)}"
     if summary is None or not card.shape or subject.source is None:
-        return Survey(card_html(card), text, {})
+        return Inspection(card_html(card), text, {})
     found, source = summary.statistics, subject.source
     places = {}
     if found.finite:
         places = {"min": summary.index(found.low_at), "max": summary.index(found.high_at)}
-    state = _state(source.shape, summary) | {
+    metadata = _first_axes(source.shape, summary) | {
         "header": card_header(card),
         "facts": _facts(summary, source.kind),
         "panes": [_pane("", source.kind, summary)],
         "places": places,
         "bad": found.bad > 0,
     }
-    return Survey(card_html(card), text, state)
+    return Inspection(card_html(card), text, metadata)
 
 
-def _pair(a: Subject, b: Subject) -> Survey:
+def _pair(a: Subject, b: Subject) -> Inspection:
     cards = [subject.card(images=False) for subject in (a, b)]
     panes = panes_of([a, b])
     first, second = (card.values for card in cards)
@@ -64,16 +64,16 @@ def _pair(a: Subject, b: Subject) -> Survey:
     text = "\n".join([f"Comparison: {verdict}. {detail}".strip(), *map(_line, cards)])
     header = _pair_header(cards, verdict, difference)
     if first is None or second is None or difference is None:
-        return Survey(html.card(header, html.note("empty")), text, {})
+        return Inspection(html.card(header, html.note("empty")), text, {})
     summaries = first, second, difference
     titles = a.name, b.name, f"{a.name} {numbers.MINUS} {b.name}"
     panels = [(t, panel(s, None, paired=True)) for t, s in zip(titles, summaries, strict=True)]
     remark = f'<div style="margin-bottom:8px">{html.escape(detail)}</div>' if detail else ""
     picture = html.card(header, remark + sides(*panels))
     if not a.shape:
-        return Survey(picture, text, {})
+        return Inspection(picture, text, {})
     found = difference.statistics
-    state = _state(panes[0].shape, difference) | {
+    metadata = _first_axes(panes[0].shape, difference) | {
         "header": header,
         "remark": detail,
         "panes": [
@@ -84,7 +84,7 @@ def _pair(a: Subject, b: Subject) -> Survey:
         "places": {"largest difference": _farthest(difference)} if found.largest else {},
         "bad": any(summary.statistics.bad for summary in summaries),
     }
-    return Survey(picture, text, state)
+    return Inspection(picture, text, metadata)
 
 
 def _verdict(difference: Summary | None, *pair: Summary | None) -> tuple[str, str]:
@@ -134,20 +134,20 @@ def _line(card: Card) -> str:
     return ", ".join([*words, *alarms(card)])
 
 
-def _state(shape: Index, summary: Summary) -> dict[str, Any]:
+def _first_axes(shape: Index, summary: Summary) -> dict[str, Any]:
     """The axes to start on: an image's height and width, or else the last two that are not 1."""
-    state: dict[str, Any] = {"shape": shape, "side": SIDE, "names": [""] * len(shape)}
+    metadata: dict[str, Any] = {"shape": shape, "side": SIDE, "names": [""] * len(shape)}
     if isinstance(summary, Overview) and isinstance(images := summary.picture, Images):
         axes = images.axes
         has_colour = "channel" in axes and shape[axes.index("channel")] >= 3
         channel = axes.index("channel") if has_colour else None
-        return state | {
+        return metadata | {
             "names": axes,
             "axes": [axes.index("height"), axes.index("width")],
             "image": {"channel": channel, "scale": [float(end) for end in images.scale]},
         }
     long = [axis for axis, size in enumerate(shape) if size > 1] or [len(shape) - 1]
-    return state | {"axes": [None, *long][-2:], "image": None}
+    return metadata | {"axes": [None, *long][-2:], "image": None}
 
 
 def _pane(title: str, kind: str, *summaries: Summary) -> dict[str, Any]:

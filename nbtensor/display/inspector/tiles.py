@@ -9,8 +9,8 @@ import numpy as np
 
 from nbtensor.display import numbers
 from nbtensor.display.card.blocks import Extremes, Means, Pair
-from nbtensor.display.card.reading import pieces, real
-from nbtensor.display.card.sources import Array, Index, Source
+from nbtensor.display.card.reading import real, slabs
+from nbtensor.display.card.sources import Array, ArraySource, Index
 from nbtensor.display.card.summary import SAMPLE_SIZE, sampled_index, values_to_read
 from nbtensor.display.options import options
 
@@ -35,7 +35,7 @@ class Tile:
 
 
 def read_tile(
-    source: Source,
+    source: ArraySource,
     axes: tuple[int | None, int],
     index: Index,
     block: Pair,
@@ -67,7 +67,7 @@ def read_tile(
     return Tile(layers, tile.flags.T if is_turned else tile.flags, max(steps) > 1)
 
 
-def _steps(source: Source, axes: tuple[int | None, int], block: Pair) -> list[int]:
+def _steps(source: ArraySource, axes: tuple[int | None, int], block: Pair) -> list[int]:
     """Steps that keep a tile within a sample's size, and still land in every block."""
     sizes = [
         1 if axis is None else min(source.shape[axis], SIDE * length)
@@ -80,7 +80,7 @@ def _steps(source: Source, axes: tuple[int | None, int], block: Pair) -> list[in
     return steps
 
 
-def _values(part: Source) -> Tile:
+def _values(part: ArraySource) -> Tile:
     fetched = part.fetch().reshape(-1, part.shape[-1])
     masked, values = np.ma.getmaskarray(fetched), np.asarray(fetched)
     layers = {"values": real(values)}
@@ -90,11 +90,11 @@ def _values(part: Source) -> Tile:
     return Tile(layers, flags)
 
 
-def _blocks(part: Source, block: Pair, extremes: bool) -> Tile:
+def _blocks(part: ArraySource, block: Pair, extremes: bool) -> Tile:
     shape = part.size // part.shape[-1], part.shape[-1]
     reader = Extremes(shape, block) if extremes else Means(shape, block)
-    for piece in pieces(part):
-        reader.add(piece)
+    for slab in slabs(part):
+        reader.add(slab)
     if isinstance(reader, Means):
         layers = {"values": reader.means()}
     else:
@@ -103,7 +103,7 @@ def _blocks(part: Source, block: Pair, extremes: bool) -> Tile:
     return Tile(layers, BAD * reader.bad + EMPTY * reader.empty)
 
 
-def answer(panes: Sequence[Source], question: Message) -> tuple[Message, list[bytes]]:
+def answer(panes: Sequence[ArraySource], question: Message) -> tuple[Message, list[bytes]]:
     """Strict JSON and its buffers. Values travel as bytes or as text, for JSON has no NaN."""
     index = tuple(question["index"])
     match question["ask"]:
@@ -129,7 +129,7 @@ def answer(panes: Sequence[Source], question: Message) -> tuple[Message, list[by
     raise ValueError(f"The inspector asked for {question['ask']!r}, which has no answer.")
 
 
-def next_bad(source: Source, after: Index) -> Index | None:
+def next_bad(source: ArraySource, after: Index) -> Index | None:
     """The index of the next NaN or infinity in C order, wrapping round at the end."""
     with source.working():
         read, steps = values_to_read(source)
@@ -137,17 +137,17 @@ def next_bad(source: Source, after: Index) -> Index | None:
         for i, step, size in zip(after, steps, read.shape, strict=True):
             start = start * size + i // step
         for first in (start + 1, 0):
-            for piece in pieces(read, first):
-                if piece.good is not None:
-                    skipped = max(0, first - piece.start)
-                    bad = piece.bad()[skipped:]
+            for slab in slabs(read, first):
+                if slab.good is not None:
+                    skipped = max(0, first - slab.start)
+                    bad = slab.bad()[skipped:]
                     if bool(bad.any()):
-                        position = piece.start + skipped + piece.first(bad)
+                        position = slab.start + skipped + slab.first(bad)
                         return sampled_index(position, source.shape, steps)
     return None
 
 
-def _exact_text(source: Source, index: Index) -> str:
+def _exact_text(source: ArraySource, index: Index) -> str:
     with source.working():
         value = source[index].fetch()[()]
     if not isinstance(value, np.generic):

@@ -17,7 +17,7 @@ from nbtensor.display.mistakes.case import (
     result,
 )
 from nbtensor.display.mistakes.code import called
-from nbtensor.display.mistakes.parts import Fix, Mistake, Operand, Quote
+from nbtensor.display.mistakes.parts import DrawnOperand, Fix, Mistake, Quote
 from nbtensor.graph.shapes import broadcast
 from nbtensor.graph.sizes import Shape
 from nbtensor.ops import arithmetic, movement
@@ -26,7 +26,7 @@ from nbtensor.ops.matmul import matmul
 _MOST_OPERANDS = 4
 
 
-def _operands(case: Case, *roles: str) -> list[Operand]:
+def _operands(case: Case, *roles: str) -> list[DrawnOperand]:
     roles = roles if len(roles) == len(case.shapes) else ()
     return [case.operand(i, roles[i] if roles else f"array {i}") for i in range(len(case.shapes))]
 
@@ -100,7 +100,7 @@ def contraction(case: Case) -> Mistake:
     return error("Axes that are summed against each other must be equal.", operands, "·", fixes)
 
 
-def _parts(case: Case, free: int | None) -> tuple[list[Operand], int]:
+def _parts(case: Case, free: int | None) -> tuple[list[DrawnOperand], int]:
     """The parts worth drawing, marked where they differ from the first, and the first such."""
     first = case.shapes[0]
 
@@ -171,7 +171,7 @@ def reshaping(case: Case) -> Mistake:
     total, known = math.prod(old), math.prod(size for size in new if size != -1)
     x = case.operand(0, "array")
     x.origin = f"{_count(total)} elements"
-    wanted = Operand("new shape", new, f"{_count(known)} elements")
+    wanted = DrawnOperand("new shape", new, f"{_count(known)} elements")
     wanted.marked = {axis: "" for axis, size in enumerate(new) if size != -1}
     rule = "A reshape keeps the number of elements."
     if -1 in new:
@@ -267,7 +267,7 @@ def square(case: Case) -> Mistake:
         Fix("pairing each sample with its own:", case.suffixed(place, "[:, None]", (n, 1))),
         Fix("saying that you mean all pairs:", case.suffixed(place, "[None]", (n, n))),
     ]
-    out = Operand("result", broadcast(case.call, *case.shapes), marked={1: ""})
+    out = DrawnOperand("result", broadcast(case.call, *case.shapes), marked={1: ""})
     signs = [case.sign] * (len(operands) - 1) + ["→"]
     rule = "This pairs every sample with every other."
     return Mistake("ShapeWarning", rule, [*operands, out], signs, fixes)

@@ -8,8 +8,8 @@ from typing import Any
 from nbtensor.core.tensor import Tensor
 from nbtensor.display import numbers
 from nbtensor.display.card import subject_of
-from nbtensor.display.mistakes.code import Site, called, label
-from nbtensor.display.mistakes.parts import Fix, Mistake, Operand, Quote
+from nbtensor.display.mistakes.code import CodeLocation, called, label
+from nbtensor.display.mistakes.parts import DrawnOperand, Fix, Mistake, Quote
 from nbtensor.graph.dtypes import float32
 from nbtensor.graph.errors import Clash, ShapeError
 from nbtensor.graph.op import Op, Spec
@@ -25,7 +25,7 @@ _SIGNS = {
 
 
 @dataclass
-class Layer:
+class RunningLayer:
     """The built-in layer that was running."""
 
     module: Module
@@ -36,7 +36,9 @@ class Layer:
 
 
 class Case:
-    def __init__(self, clash: Clash, site: Site | None, layer: Layer | None, direct: bool) -> None:
+    def __init__(
+        self, clash: Clash, site: CodeLocation | None, layer: RunningLayer | None, direct: bool
+    ) -> None:
         """`direct` says that the operands are those that the user's line passed."""
         self.call, self.shapes, self.detail = clash.call, clash.shapes, clash.detail
         self.site, self.layer = site, layer
@@ -52,11 +54,13 @@ class Case:
     def expression(self, place: int) -> ast.expr | None:
         return self._written[place] if place < len(self._written) else None
 
-    def operand(self, place: int, role: str, shape: Shape | None = None) -> Operand:
+    def operand(self, place: int, role: str, shape: Shape | None = None) -> DrawnOperand:
         """An operand under the user's name for it, or else under `role`."""
         node = self.expression(place)
         name = (label(node) if node else "") or role
-        return Operand(name, self.shapes[place] if shape is None else shape, self._origin(place))
+        return DrawnOperand(
+            name, self.shapes[place] if shape is None else shape, self._origin(place)
+        )
 
     def suffixed(self, place: int, suffix: str, gives: Shape | None = None) -> Quote:
         """The user's line with `suffix` on an operand; a bare example if that is not on it."""
@@ -186,7 +190,7 @@ class Case:
         return f"from line {line}" if script is self.site.script else f"from {script.place(line)}"
 
 
-def operand_expressions(site: Site, node: ast.AST | None) -> list[ast.expr]:
+def operand_expressions(site: CodeLocation, node: ast.AST | None) -> list[ast.expr]:
     """What an operation works on, in the order in which an op takes it."""
     match node:
         case ast.BinOp(left=left, right=right) | ast.Compare(left=left, comparators=[right]):
@@ -232,11 +236,11 @@ def result(op: Op, shapes: Sequence[Shape], **attrs: object) -> Shape | None:
     return spec.shape if isinstance(spec, Spec) else None
 
 
-def error(rule: str, operands: list[Operand], sign: str, fixes: Sequence[Fix]) -> Mistake:
+def error(rule: str, operands: list[DrawnOperand], sign: str, fixes: Sequence[Fix]) -> Mistake:
     return Mistake("ShapeError", rule, operands, [sign] * (len(operands) - 1), list(fixes))
 
 
-def mark_from_right(operands: Sequence[Operand], *, skip: int = 0, free: object = 1) -> None:
+def mark_from_right(operands: Sequence[DrawnOperand], *, skip: int = 0, free: object = 1) -> None:
     """Mark the axes that differ, paired from the right. A size of `free` goes with any."""
     for back in range(skip + 1, max(len(x.shape) for x in operands) + 1):
         present = [x for x in operands if len(x.shape) >= back and x.shape[-back] != free]
@@ -263,7 +267,7 @@ def reorientations(shape: Shape, other: Shape) -> Iterator[tuple[str, str, Shape
             yield words + ":", f"[{index}]", (*shape, *[1] * ones)
 
 
-def reoriented(case: Case, op: Op, operands: list[Operand], **attrs: object) -> Iterator[Fix]:
+def reoriented(case: Case, op: Op, operands: list[DrawnOperand], **attrs: object) -> Iterator[Fix]:
     """Each change to one of two operands that `op` accepts. The right one is tried first."""
     for place in (1,) if isinstance(case.node, ast.AugAssign) else (1, 0):
         x, other = operands[place], operands[1 - place]
@@ -276,7 +280,7 @@ def reoriented(case: Case, op: Op, operands: list[Operand], **attrs: object) -> 
                 yield Fix(words.format(f"{side}`{x.name}`"), case.suffixed(place, suffix, gives))
 
 
-def resize(case: Case, place: int, x: Operand, axis: int, size: object, noun: str = "") -> Fix:
+def resize(case: Case, place: int, x: DrawnOperand, axis: int, size: object, noun: str = "") -> Fix:
     words = f"giving `{x.name}` " + (f"{size} {noun}" if noun else f"size {size} on axis {axis}")
     code = case.resized(place, axis, size)
     return Fix(words + (":" if code else "."), code)

@@ -23,7 +23,7 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _ATOMS = (ast.Name, ast.Attribute, ast.Call, ast.Subscript)
 
 
-class Script:
+class SourceFile:
     """A cell or a file."""
 
     def __init__(self, file: str) -> None:
@@ -83,14 +83,14 @@ class Script:
         return self.replaced(node, f"({self.written(node)}){suffix}", comment)
 
 
-class Site:
+class CodeLocation:
     """The place where the user's code was, and its variables there."""
 
     def __init__(
         self, code: CodeType, offset: int, variables: Mapping[str, object], cells: Sequence[str]
     ) -> None:
         """`cells` are the files of the notebook's cells, oldest first."""
-        self.script = script = Script(code.co_filename)
+        self.script = script = SourceFile(code.co_filename)
         self.variables = variables
         self._cells = cells if code.co_filename in cells else ()
         self._locals = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
@@ -112,10 +112,10 @@ class Site:
         self.node = max(found, key=script.span, default=None)
         self.quote = script.quote(*(script.span(self.node) if self.node else span))
 
-    def scripts(self) -> Iterator[Script]:
+    def scripts(self) -> Iterator[SourceFile]:
         """This code, then the notebook's other cells from the latest back."""
         yield self.script
-        yield from (Script(file) for file in reversed(self._cells) if file != self.script.file)
+        yield from (SourceFile(file) for file in reversed(self._cells) if file != self.script.file)
 
     def value(self, node: ast.AST | None) -> object:
         """What a variable, an attribute or an item holds; None if finding out would run code."""
@@ -132,7 +132,7 @@ class Site:
                     return items[key]
         return None
 
-    def definition(self, node: ast.AST | None) -> tuple[Script, ast.expr] | None:
+    def definition(self, node: ast.AST | None) -> tuple[SourceFile, ast.expr] | None:
         """The latest plain assignment to a variable or an attribute, before this place."""
         if not isinstance(node, ast.Name | ast.Attribute):
             return None

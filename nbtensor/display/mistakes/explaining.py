@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from types import FrameType
 
 from nbtensor.display.mistakes import array_rules, layer_rules
-from nbtensor.display.mistakes.case import Case, Layer, operand_expressions, shape_of
-from nbtensor.display.mistakes.code import Site, called, label
-from nbtensor.display.mistakes.parts import Fix, Mistake, Operand
+from nbtensor.display.mistakes.case import Case, RunningLayer, operand_expressions, shape_of
+from nbtensor.display.mistakes.code import CodeLocation, called, label
+from nbtensor.display.mistakes.parts import DrawnOperand, Fix, Mistake
 from nbtensor.graph.dtypes import float32
 from nbtensor.graph.errors import Clash, ShapeError, ShapeWarning
 from nbtensor.graph.op import Spec
@@ -124,18 +124,22 @@ def explain_warning(
         frame = frame.f_back
     # A softmax has run by now, and its variables may hold other things.
     is_running = frame is not None and warning.clash.rule == "square"
-    site = _site(frame, offset, cells) if frame and is_running else Site(code, offset, {}, cells)
+    site = (
+        _site(frame, offset, cells)
+        if frame and is_running
+        else CodeLocation(code, offset, {}, cells)
+    )
     direct = is_running or "softmax" in called(site.node) or warning.clash.rule == "square"
     mistake = RULES[warning.clash.rule](Case(warning.clash, site, None, direct))
     mistake.quote = site.quote
     return mistake
 
 
-def _site(frame: FrameType, offset: int, cells: Sequence[str]) -> Site:
-    return Site(frame.f_code, offset, {**frame.f_globals, **frame.f_locals}, cells)
+def _site(frame: FrameType, offset: int, cells: Sequence[str]) -> CodeLocation:
+    return CodeLocation(frame.f_code, offset, {**frame.f_globals, **frame.f_locals}, cells)
 
 
-def _layer(frames: list[FrameType], inner: int, site: Site | None) -> Layer | None:
+def _layer(frames: list[FrameType], inner: int, site: CodeLocation | None) -> RunningLayer | None:
     """The innermost module that ran below the user's code, which ends before `frames[inner]`."""
     calls = [
         (frame.f_locals["self"], frame.f_locals.get("args") or (None,))
@@ -160,20 +164,20 @@ def _layer(frames: list[FrameType], inner: int, site: Site | None) -> Layer | No
             before = None
     if path[:1] in ("[", "."):
         path = type(calls[0][0]).__name__ + path
-    return Layer(calls[-1][0], path, calls[-1][1][0], before, direct)
+    return RunningLayer(calls[-1][0], path, calls[-1][1][0], before, direct)
 
 
-def _named_arrays(site: Site | None) -> tuple[list[Operand], list[str]]:
+def _named_arrays(site: CodeLocation | None) -> tuple[list[DrawnOperand], list[str]]:
     """The arrays on the user's line, for an error that does not say which its operands were."""
     operands = [
-        Operand(label(node) or "array", shape)
+        DrawnOperand(label(node) or "array", shape)
         for node in (operand_expressions(site, site.node) if site else ())
         if site and (shape := shape_of(site.value(node))) is not None
     ][:4]
     return operands, ["and"] * (len(operands) - 1)
 
 
-def _foreign_clash(error: BaseException, site: Site | None) -> Clash | None:
+def _foreign_clash(error: BaseException, site: CodeLocation | None) -> Clash | None:
     """Our rule's objection to an operator that failed on another library's arrays."""
     is_refusal = isinstance(error, ValueError | RuntimeError | TypeError)
     if site is None or not is_refusal or not isinstance(site.node, ast.BinOp | ast.AugAssign):

@@ -5,18 +5,18 @@ import math
 
 from nbtensor.display import numbers
 from nbtensor.display.mistakes.case import Case, error, mark_from_right, shape_of
-from nbtensor.display.mistakes.parts import Fix, Mistake, Operand, Quote
+from nbtensor.display.mistakes.parts import DrawnOperand, Fix, Mistake, Quote
 from nbtensor.graph.sizes import Shape
 
 
-def _layer(case: Case, shape: Shape, otherwise: str) -> Operand:
+def _layer(case: Case, shape: Shape, otherwise: str) -> DrawnOperand:
     """The other operand, which is the layer's if there is one."""
     if case.layer is None:
-        return Operand(otherwise, shape)
-    return Operand(type(case.layer.module).__name__, shape)
+        return DrawnOperand(otherwise, shape)
+    return DrawnOperand(type(case.layer.module).__name__, shape)
 
 
-def _input(case: Case) -> Operand:
+def _input(case: Case) -> DrawnOperand:
     """The input as the user passed it, before any axes were added for the op."""
     value = case.layer.input if case.layer else case.site and case.site.value(case.expression(0))
     return case.operand(0, "input", shape_of(value))
@@ -89,7 +89,7 @@ def _function(case: Case) -> str:
 def window(case: Case) -> Mistake:
     size, span = case.shapes
     x = case.operand(0, "input")
-    x.origin, kernel = "one channel", Operand("window", span)
+    x.origin, kernel = "one channel", DrawnOperand("window", span)
     lack = 0
     for axis, (n, needed, padding) in enumerate(zip(size, span, case.detail, strict=True)):
         if isinstance(n, int) and n + sum(padding) < needed:
@@ -122,7 +122,7 @@ def ending(case: Case) -> Mistake:
     return mistake
 
 
-def _mark_from_left(a: Operand, b: Operand) -> None:
+def _mark_from_left(a: DrawnOperand, b: DrawnOperand) -> None:
     for x, other in ((a, b), (b, a)):
         x.upright = True
         for axis, size in enumerate(x.shape):
@@ -130,7 +130,7 @@ def _mark_from_left(a: Operand, b: Operand) -> None:
                 x.marked[axis] = ""
 
 
-def _same_samples(a: Operand, b: Operand) -> list[Fix]:
+def _same_samples(a: DrawnOperand, b: DrawnOperand) -> list[Fix]:
     if not (a.shape and b.shape) or a.shape[0] == b.shape[0]:
         return []
     a.marked[0] = b.marked[0] = "samples"

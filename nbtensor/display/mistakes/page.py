@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from nbtensor.display import html, numbers, palette
-from nbtensor.display.mistakes.parts import Fix, Mistake, Operand, Quote
+from nbtensor.display.mistakes.parts import DrawnOperand, Fix, Mistake, Quote
 from nbtensor.graph.sizes import Shape
 
 _MOST_FIXES = 2
@@ -112,7 +112,7 @@ def chip(text: object, fill: str = palette.ALARM_FILL) -> str:
     return f'<b style="padding:1px 4px;border-radius:4px;background:{fill}">{html.escape(text)}</b>'
 
 
-def shape_html(x: Operand) -> str:
+def shape_html(x: DrawnOperand) -> str:
     sizes = [chip(n) if axis in x.marked else html.escape(n) for axis, n in enumerate(x.shape)]
     return f"({', '.join(sizes)}{',' * (len(sizes) == 1)})"
 
@@ -123,23 +123,23 @@ def sentence(text: str) -> str:
     return "".join(html.code(part) if i % 2 else html.escape(part) for i, part in enumerate(parts))
 
 
-def figure(operands: Sequence[Operand], signs: Sequence[str]) -> str:
+def figure(operands: Sequence[DrawnOperand], signs: Sequence[str]) -> str:
     """The operands in a row, with the signs between them."""
-    faces = [_face(x) for x in operands]
-    sizes = _scaled(faces)
+    fronts = [_front(x) for x in operands]
+    sizes = _scaled(fronts)
     tallest = max(height + _depth(x) for x, (_, height) in zip(operands, sizes, strict=True))
     blocks = []
-    for place, (x, face, size) in enumerate(zip(operands, faces, sizes, strict=True)):
+    for place, (x, front, size) in enumerate(zip(operands, fronts, sizes, strict=True)):
         if place:
             blocks.append(
                 f'<div style="{html.MONO};font-size:14px;margin-top:20px;line-height:{tallest}px">'
                 f"{html.escape(signs[place - 1])}</div>"
             )
-        blocks.append(_operand(x, face, size, tallest))
+        blocks.append(_operand(x, front, size, tallest))
     return html.row(*blocks, gap=14)
 
 
-def alignment(operands: Sequence[Operand]) -> str:
+def alignment(operands: Sequence[DrawnOperand]) -> str:
     """The shapes one above another, flush right, as broadcasting pairs them."""
     rank = max(len(x.shape) for x in operands)
     muted = f"opacity:{palette.MUTED};font-size:10px"
@@ -160,7 +160,7 @@ def alignment(operands: Sequence[Operand]) -> str:
     )
 
 
-def _axes(x: Operand) -> tuple[int | None, int | None]:
+def _axes(x: DrawnOperand) -> tuple[int | None, int | None]:
     """The axes that run down and across the front of the box."""
     rank = len(x.shape)
     if rank == 1:
@@ -168,7 +168,7 @@ def _axes(x: Operand) -> tuple[int | None, int | None]:
     return (rank - 2, rank - 1) if rank else (None, None)
 
 
-def _face(x: Operand) -> tuple[int, int]:
+def _front(x: DrawnOperand) -> tuple[int, int]:
     shape: Shape = x.drawn or x.shape
     rows, columns = (1 if axis is None else shape[axis] for axis in _axes(x))
     return (
@@ -177,31 +177,31 @@ def _face(x: Operand) -> tuple[int, int]:
     )
 
 
-def _scaled(faces: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+def _scaled(fronts: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
     """The width and height of each. Equal sizes get equal lengths, whichever way they run."""
-    high, wide = (max(1, *sizes) for sizes in zip(*faces, strict=True))
+    high, wide = (max(1, *sizes) for sizes in zip(*fronts, strict=True))
     power = 1 if max(high, wide) <= _MOST_CELLS else 0.7  # keeps small sizes apart beside huge ones
-    widest = _WIDEST if len(faces) < 3 else _TALLEST
+    widest = _WIDEST if len(fronts) < 3 else _TALLEST
     unit = min(_CELL, _TALLEST / high**power, widest / wide**power)
     least = 4 if power == 1 else _THINNEST
     return [
         (max(least, round(unit * columns**power)), max(least, round(unit * rows**power)))
-        for rows, columns in faces
+        for rows, columns in fronts
     ]
 
 
-def _depth(x: Operand) -> int:
+def _depth(x: DrawnOperand) -> int:
     return 2 * _STEP if len(x.shape) > 2 else 0
 
 
-def _operand(x: Operand, face: tuple[int, int], size: tuple[int, int], tallest: int) -> str:
+def _operand(x: DrawnOperand, front: tuple[int, int], size: tuple[int, int], tallest: int) -> str:
     down, across = _axes(x)
     width, height = size
     depth = _depth(x)
-    has_grid = max(face) <= _MOST_CELLS and min(size) >= 8 * min(face) and x.drawn is None
+    has_grid = max(front) <= _MOST_CELLS and min(size) >= 8 * min(front) and x.drawn is None
     inside = not has_grid and 7.3 * len(x.name) + 8 <= width and height >= 18
     box = html.svg_image(
-        _box(x, size, face if has_grid else (1, 1)),
+        _box(x, size, front if has_grid else (1, 1)),
         width + depth + 4,
         height + depth + 4,
         f"{x.name}, of shape {x.shape}",
@@ -240,7 +240,7 @@ def _anchor(down: int | None) -> str:
     return "center" if down is None else "flex-start"
 
 
-def _size(x: Operand, axis: int | None, gap: str) -> str:
+def _size(x: DrawnOperand, axis: int | None, gap: str) -> str:
     if axis is None:
         return ""
     if axis not in x.marked:
@@ -249,7 +249,7 @@ def _size(x: Operand, axis: int | None, gap: str) -> str:
     return chip(x.shape[axis]) + (gap + word if word else "")
 
 
-def _box(x: Operand, size: tuple[int, int], cells: tuple[int, int]) -> str:
+def _box(x: DrawnOperand, size: tuple[int, int], cells: tuple[int, int]) -> str:
     (width, height), (rows, columns), depth = size, cells, _depth(x)
     down, across = _axes(x)
     grey, red = f'stroke="{palette.GREY}"', f'stroke="{palette.ALARM}"'
@@ -263,9 +263,9 @@ def _box(x: Operand, size: tuple[int, int], cells: tuple[int, int]) -> str:
         parts.append(f'<path d="{"".join(grid)}" {grey} stroke-opacity=".3"/>')
     stack_clashes = any(axis < len(x.shape) - 2 for axis in x.marked)
     for shift in range(_STEP, depth + 1, _STEP):
-        sheet = f"M{shift} {_STEP - shift}v-{_STEP}h{width}v{height}h-{_STEP}"
+        behind = f"M{shift} {_STEP - shift}v-{_STEP}h{width}v{height}h-{_STEP}"
         look = f'{red} stroke-width="1.5"' if stack_clashes else f'{grey} stroke-opacity=".55"'
-        parts.append(f'<path d="{sheet}" {look}/>')
+        parts.append(f'<path d="{behind}" {look}/>')
     edges = f"M0 0v{height}" * (down in x.marked) + f"M0 0h{width}" * (across in x.marked)
     if edges:
         parts.append(f'<path d="{edges}" {red} stroke-width="3"/>')

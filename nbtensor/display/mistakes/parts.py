@@ -31,7 +31,7 @@ class Fix:
 
 
 @dataclass
-class Operand:
+class DrawnOperand:
     name: str
     shape: Shape
     origin: str = ""
@@ -44,7 +44,7 @@ class Operand:
 class Mistake:
     kind: str  # such as "ShapeError"
     rule: str  # the sentence that the code goes against
-    operands: list[Operand]
+    operands: list[DrawnOperand]
     signs: list[str]  # what stands between the operands
     fixes: list[Fix] = field(default_factory=list)
     aligned: bool = False  # the axes pair up from the right, which a table shows best

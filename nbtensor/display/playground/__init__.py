@@ -1,1 +1,1 @@
-"""The playground's picture: a `Sight` is its summary, and `page.pieces` draws one."""
+"""The playground's picture: `page.pieces` draws a `PlaygroundState`."""

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from nbtensor.display import html, numbers, palette
 from nbtensor.display.dashboard import controls, panel, pictures
 from nbtensor.display.dashboard.regions import SIDE
-from nbtensor.display.playground.state import Choices, Layer, Sight
+from nbtensor.display.playground.state import Choices, LayerValues, PlaygroundState
 
 HEIGHT = 320
 MOST_LAYERS = 6  # hidden ones
@@ -18,8 +18,8 @@ _LEVELS = 6  # of thickness
 _WIDTH = 1000  # of the drawing, which is stretched to fit
 
 
-def network_panel(sight: Sight, choices: Choices, usable: bool) -> str:
-    layers, hidden = sight.layers, sight.hidden
+def network_panel(state: PlaygroundState, choices: Choices, usable: bool) -> str:
+    layers, hidden = state.layers, state.hidden
     shown = [*range(min(len(layers) - 1, MOST_LAYERS + 1)), len(layers) - 1]
     editable = usable and hidden is not None
     parts = []
@@ -35,13 +35,13 @@ def network_panel(sight: Sight, choices: Choices, usable: bool) -> str:
         for place, top in enumerate(_tops(count)):
             chosen = choices.neuron == (number, place)
             sends = controls.sends("neuron", [number, place]) if usable else ""
-            name = neuron_name(sight, number, place)
+            name = neuron_name(state, number, place)
             parts.append(
                 f'<div class="nbt-neuron" title="{html.escape(name)}" {sends} style="'
                 f"position:absolute;left:{left:.1f}%;top:{top:.0f}px;"
                 f"margin-left:-{_TILE // 2 + 1}px;"
                 f"border:1px solid {'' if chosen else palette.BORDER};border-radius:4px;"
-                f'overflow:hidden">{_tile(values[:, place], sight.on_line, name)}</div>'
+                f'overflow:hidden">{_tile(values[:, place], state.on_line, name)}</div>'
             )
         if count > _MOST_NEURONS:
             parts.append(_centred(html.note(f"+{count - _MOST_NEURONS:,}"), left, HEIGHT - 18))
@@ -63,13 +63,13 @@ def network_panel(sight: Sight, choices: Choices, usable: bool) -> str:
     )
 
 
-def neuron_name(sight: Sight, layer: int, place: int) -> str:
+def neuron_name(state: PlaygroundState, layer: int, place: int) -> str:
     if layer == 0:
         return f"Input {place + 1}"
-    if layer < len(sight.layers) - 1:
+    if layer < len(state.layers) - 1:
         return f"Neuron {place + 1} of layer {layer}"
-    several = sight.layers[-1].values.shape[1] > 1
-    return f"Score of class {sight.labels[place]}" if several else "Output"
+    several = state.layers[-1].values.shape[1] > 1
+    return f"Score of class {state.labels[place]}" if several else "Output"
 
 
 def reach(values: NDArray[Any]) -> float:
@@ -93,7 +93,7 @@ def _tile(values: NDArray[Any], on_line: bool, name: str) -> str:
     return html.svg_image(svg, _TILE, _TILE, name, style)
 
 
-def _weights(layers: list[Layer], shown: list[int]) -> str:
+def _weights(layers: list[LayerValues], shown: list[int]) -> str:
     """One image for each gap, so that its lines end at the tiles however wide the cell is."""
     images = []
     for column, number in enumerate(shown[1:], 1):

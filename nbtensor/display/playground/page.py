@@ -5,11 +5,19 @@ from collections.abc import Iterable
 import numpy as np
 
 from nbtensor.display import html, numbers, palette
-from nbtensor.display.dashboard import Board, View, controls, curves, panel, pictures, regions
+from nbtensor.display.dashboard import (
+    DashboardState,
+    ViewOptions,
+    controls,
+    curves,
+    panel,
+    pictures,
+    regions,
+)
 from nbtensor.display.dashboard.chart import INK, Chart
 from nbtensor.display.dashboard.header import top_row
 from nbtensor.display.playground.network import HEIGHT, network_panel, neuron_name, reach
-from nbtensor.display.playground.state import Choices, Sight
+from nbtensor.display.playground.state import Choices, PlaygroundState
 from nbtensor.training.evaluation import class_predictions
 from nbtensor.training.evaluation.comparison import Comparison
 
@@ -22,36 +30,40 @@ _FOOTER = 24
 _DOT = palette.translucent(palette.GREY, 0.6)
 
 
-def pieces(sight: Sight, choices: Choices, board: Board, view: View) -> list[str]:
+def pieces(
+    state: PlaygroundState, choices: Choices, progress: DashboardState, view: ViewOptions
+) -> list[str]:
     usable = view.live and view.heard
     middle = panel.row(
-        panel.cell(network_panel(sight, choices, usable), "3 1 420px", "network"),
-        panel.cell(output_panel(sight, choices, usable), "2 1 320px", "output"),
+        panel.cell(network_panel(state, choices, usable), "3 1 420px", "network"),
+        panel.cell(output_panel(state, choices, usable), "2 1 320px", "output"),
     )
-    opening, code = panel.row("\0", panel.cell(_code(sight, view), "2 1 320px", "code")).split("\0")
-    loss = panel.cell(curves.main_panel(board, view, "loss", _LOW_HEIGHT), "3 1 420px", "loss")
+    opening, code = panel.row("\0", panel.cell(_code(state, view), "2 1 320px", "code")).split("\0")
+    loss = panel.cell(curves.main_panel(progress, view, "loss", _LOW_HEIGHT), "3 1 420px", "loss")
     rule = f'<div style="border-top:1px solid {palette.DIVIDER}"></div>'
-    bars = rule + _playing(board, choices, view) + rule + _settings(sight, choices, view)
+    bars = rule + _playing(progress, choices, view) + rule + _settings(state, choices, view)
     return panel.card(
-        [_header(sight, board), bars, middle, opening + loss, code], alarm=board.ended
+        [_header(state, progress), bars, middle, opening + loss, code], alarm=progress.ended
     )
 
 
-def _header(sight: Sight, board: Board) -> str:
-    sizes = " → ".join(str(layer.values.shape[1]) for layer in sight.layers)
-    badges = [html.alarm_badge("diverged")] if board.fault else []
-    words = sight.problem, sizes, numbers.count(board.parameters or 0, "parameter")
-    figures = [panel.figure(numbers.count(board.steps), "step" if board.steps == 1 else "steps")]
+def _header(state: PlaygroundState, progress: DashboardState) -> str:
+    sizes = " → ".join(str(layer.values.shape[1]) for layer in state.layers)
+    badges = [html.alarm_badge("diverged")] if progress.fault else []
+    words = state.problem, sizes, numbers.count(progress.parameters or 0, "parameter")
+    figures = [
+        panel.figure(numbers.count(progress.steps), "step" if progress.steps == 1 else "steps")
+    ]
     return top_row("Playground", badges + [html.badge(word) for word in words], figures)
 
 
-def _playing(board: Board, choices: Choices, view: View) -> str:
-    lr, on = board.lr or 0.0, view.heard
-    fault = controls.words(board.fault, alarm=True) if board.fault else ""
+def _playing(progress: DashboardState, choices: Choices, view: ViewOptions) -> str:
+    lr, on = progress.lr or 0.0, view.heard
+    fault = controls.words(progress.fault, alarm=True) if progress.fault else ""
     if not view.live:
         hint = "Run the cell in JupyterLab to play. Elsewhere, display its .widget."
         return controls.bar(fault or controls.words(hint))
-    word, do = ("Pause", "pause") if board.status == "running" else ("Play", "resume")
+    word, do = ("Pause", "pause") if progress.status == "running" else ("Play", "resume")
     buttons = controls.group(
         controls.button(word, do, kind="nbt-main", enabled=on and not fault),
         controls.button("Step", "step", enabled=on and not fault),
@@ -62,15 +74,15 @@ def _playing(board: Board, choices: Choices, view: View) -> str:
     return controls.bar(buttons, controls.learning_rate(lr, 0.01, on), last)
 
 
-def _settings(sight: Sight, choices: Choices, view: View) -> str:
-    editable, built_in = sight.hidden is not None, sight.problem != "your data"
-    batches = sorted({*BATCHES, sight.batch_size}, key=lambda size: size or float("inf"))
+def _settings(state: PlaygroundState, choices: Choices, view: ViewOptions) -> str:
+    editable, built_in = state.hidden is not None, state.problem != "your data"
+    batches = sorted({*BATCHES, state.batch_size}, key=lambda size: size or float("inf"))
     menus: list[tuple[str, str, Iterable[object], object, bool]] = [
-        ("Data", "problem", choices.problems or [sight.problem], sight.problem, True),
+        ("Data", "problem", choices.problems or [state.problem], state.problem, True),
         ("Noise", "noise", sorted({*NOISES, choices.noise}), choices.noise, built_in),
-        ("Activation", "activation", choices.activations, sight.activation, editable),
-        ("Optimiser", "optimizer", choices.optimizers, sight.optimizer, True),
-        ("Batch", "batch", batches, sight.batch_size, True),
+        ("Activation", "activation", choices.activations, state.activation, editable),
+        ("Optimiser", "optimizer", choices.optimizers, state.optimizer, True),
+        ("Batch", "batch", batches, state.batch_size, True),
     ]
     parts = []
     for name, do, options, chosen, applies in menus:
@@ -83,43 +95,43 @@ def _settings(sight: Sight, choices: Choices, view: View) -> str:
     return controls.bar(*parts)
 
 
-def _code(sight: Sight, view: View) -> str:
+def _code(state: PlaygroundState, view: ViewOptions) -> str:
     copy = controls.toggle("Copy", "copy", None, on=False).replace("<button", "<button data-copy")
     return (
         panel.heading("Code", "this set-up, for nbt.fit", copy if view.live else "")
         + f'<pre style="height:{_LOW_HEIGHT}px;box-sizing:border-box;margin:0;padding:6px 8px;'
         f"overflow:auto;border-radius:6px;background:{palette.ZERO};white-space:pre;{html.MONO};"
-        f'font-size:10px;line-height:13px">{html.escape(sight.code)}</pre>'
+        f'font-size:10px;line-height:13px">{html.escape(state.code)}</pre>'
     )
 
 
-def output_panel(sight: Sight, choices: Choices, usable: bool) -> str:
-    neuron, layers = choices.neuron, sight.layers
+def output_panel(state: PlaygroundState, choices: Choices, usable: bool) -> str:
+    neuron, layers = choices.neuron, state.layers
     if neuron and not (
         0 <= neuron[0] < len(layers) and 0 <= neuron[1] < layers[neuron[0]].values.shape[1]
     ):
         neuron = None
-    if sight.summary and not neuron:
+    if state.summary and not neuron:
         return (
             f'<div style="height:{HEIGHT + panel.HEADING_HEIGHT}px;overflow:hidden">'
-            f"{sight.summary.panel}"
-            f'<div style="margin-top:4px">{sight.summary.mistakes or ""}</div></div>'
+            f"{state.summary.panel}"
+            f'<div style="margin-top:4px">{state.summary.mistakes or ""}</div></div>'
         )
-    chart = _on_line(sight, neuron) if sight.on_line else _on_plane(sight, neuron)
+    chart = _on_line(state, neuron) if state.on_line else _on_plane(state, neuron)
     if neuron:
         values = layers[neuron[0]].values[:, neuron[1]]
         span = " to ".join(numbers.number(float(end)) for end in (values.min(), values.max()))
         back = controls.toggle("show output", "neuron", None, on=False) if usable else ""
-        heading = panel.heading(neuron_name(sight, *neuron), span, back)
+        heading = panel.heading(neuron_name(state, *neuron), span, back)
     else:
-        heading = panel.heading("Output", numbers.count(len(sight.points), "point"), _score(sight))
+        heading = panel.heading("Output", numbers.count(len(state.points), "point"), _score(state))
     footer, data = "", {}
-    if sight.summary:
+    if state.summary:
         footer = html.note("on the plane of the data's two principal components")
     elif usable:
-        footer, data = _brushes(sight, choices), {"click": "add"}
-    elif sight.labels:
-        footer = "".join(map(panel.key, map(panel.dot_mark, pictures.HUES), sight.labels))
+        footer, data = _brushes(state, choices), {"click": "add"}
+    elif state.labels:
+        footer = "".join(map(panel.key, map(panel.dot_mark, pictures.HUES), state.labels))
     return (
         heading
         + chart.markup("The data, over what the model makes of it", **data)
@@ -128,76 +140,76 @@ def output_panel(sight: Sight, choices: Choices, usable: bool) -> str:
     )
 
 
-def _on_plane(sight: Sight, neuron: tuple[int, int] | None) -> Chart:
-    chart, outputs = sight.plane.chart(HEIGHT - _FOOTER), sight.layers[-1].values
-    scale = regions.Scale.of(sight.targets)
+def _on_plane(state: PlaygroundState, neuron: tuple[int, int] | None) -> Chart:
+    chart, outputs = state.plane.chart(HEIGHT - _FOOTER), state.layers[-1].values
+    scale = regions.Scale.of(state.targets)
     if neuron:
-        values = sight.layers[neuron[0]].values[:, neuron[1]]
+        values = state.layers[neuron[0]].values[:, neuron[1]]
         larger = regions.enlarged(values.reshape(regions.SIDE, regions.SIDE))
         png = pictures.signed_png(larger, 1.3 * reach(values))
-    elif sight.labels:
+    elif state.labels:
         png = regions.class_png(
-            class_predictions.probabilities(outputs, _threshold(sight)), enlarge=True
+            class_predictions.probabilities(outputs, _threshold(state)), enlarge=True
         )
     else:
         png = scale.png(outputs, enlarge=True)
     chart.backdrop(png, "The response at each point")
-    if sight.labels:
-        regions.class_dots(chart, sight.points, sight.targets)
+    if state.labels:
+        regions.class_dots(chart, state.points, state.targets)
     else:
-        regions.value_dots(chart, sight.points, scale.signed(sight.targets))
-    if sight.added:
-        x, y = sight.points[-sight.added :].T
+        regions.value_dots(chart, state.points, scale.signed(state.targets))
+    if state.added:
+        x, y = state.points[-state.added :].T
         chart.dots(x, y, INK, 2)
     return chart
 
 
-def _on_line(sight: Sight, neuron: tuple[int, int] | None) -> Chart:
-    x, y = sight.plane
+def _on_line(state: PlaygroundState, neuron: tuple[int, int] | None) -> Chart:
+    x, y = state.plane
     chart = Chart(x.named("x = "), y, HEIGHT - _FOOTER, left=20)
     chart.frame()
-    outputs, points = sight.layers[-1].values, sight.points[:, 0]
+    outputs, points = state.layers[-1].values, state.points[:, 0]
     along = np.linspace(x.low, x.high, len(outputs))
-    if sight.labels:
-        regions.class_dots(chart, np.column_stack([points, sight.targets]), sight.targets)
-        chances = class_predictions.probabilities(outputs, _threshold(sight))
+    if state.labels:
+        regions.class_dots(chart, np.column_stack([points, state.targets]), state.targets)
+        chances = class_predictions.probabilities(outputs, _threshold(state))
         outputs = chances @ np.arange(chances.shape[1])  # the class to expect
     else:
-        chart.dots(points, sight.targets.ravel(), _DOT, 4)
-    if sight.added:
-        chart.dots(points[-sight.added :], sight.targets.ravel()[-sight.added :], INK, 6)
+        chart.dots(points, state.targets.ravel(), _DOT, 4)
+    if state.added:
+        chart.dots(points[-state.added :], state.targets.ravel()[-state.added :], INK, 6)
     chart.line(along, outputs.ravel(), _DOT if neuron else INK, 2)
     if neuron:  # it has no units, so it is stretched to fill the chart
-        values = sight.layers[neuron[0]].values[:, neuron[1]]
+        values = state.layers[neuron[0]].values[:, neuron[1]]
         chart.line(
             along, y.low + (y.high - y.low) * (0.5 + 0.48 * values / reach(values)), palette.LOSS, 2
         )
     return chart
 
 
-def _threshold(sight: Sight) -> float | None:
-    return 0.0 if sight.outputs.shape[1] == 1 else None
+def _threshold(state: PlaygroundState) -> float | None:
+    return 0.0 if state.outputs.shape[1] == 1 else None
 
 
-def _score(sight: Sight) -> str:
-    if bad := int((~np.isfinite(sight.outputs)).any(axis=1).sum()):
+def _score(state: PlaygroundState) -> str:
+    if bad := int((~np.isfinite(state.outputs)).any(axis=1).sum()):
         return html.alarm_badge(f"{bad:,} NaN or inf")
-    if sight.labels:
+    if state.labels:
         right = class_predictions.judge(
-            Comparison(sight.outputs, sight.targets), _threshold(sight)
+            Comparison(state.outputs, state.targets), _threshold(state)
         ).right
         return panel.figure(numbers.percent(right), "right")
-    error = float(np.abs(sight.outputs - sight.targets).mean())
+    error = float(np.abs(state.outputs - state.targets).mean())
     return panel.figure(numbers.number(error), "mean error")
 
 
-def _brushes(sight: Sight, choices: Choices) -> str:
-    names = sight.labels or ([] if sight.on_line else ["low", "high"])
+def _brushes(state: PlaygroundState, choices: Choices) -> str:
+    names = state.labels or ([] if state.on_line else ["low", "high"])
     invitation = html.note("Click to add a point" + ":" * bool(names))
     yielding = "flex-shrink:1000;overflow:hidden;text-overflow:ellipsis"  # to the classes' names
     parts = [f'<span style="{yielding}">{invitation}</span>']
     for number, name in enumerate(names):
         mark = panel.dot_mark(pictures.HUES[number])
         parts.append(controls.toggle(name, "brush", number, on=number == choices.brush, mark=mark))
-    undo = controls.button("Undo", "undo", kind="nbt-small", enabled=sight.added > 0)
+    undo = controls.button("Undo", "undo", kind="nbt-small", enabled=state.added > 0)
     return "".join(parts) + f'<span style="margin-left:auto">{undo}</span>'

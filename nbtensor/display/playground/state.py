@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from nbtensor.display.dashboard.predictions import Shot
+from nbtensor.display.dashboard.predictions import Prediction
 from nbtensor.display.dashboard.regions import Plane
 
 
-class Layer(NamedTuple):
+class LayerValues(NamedTuple):
     values: NDArray[Any]  # (points of the grid, neurons)
     weights: NDArray[Any] | None  # (neurons, neurons of the layer before), if they are known
 
@@ -28,7 +28,7 @@ class Choices:
 
 
 @dataclass(frozen=True, eq=False)
-class Sight:
+class PlaygroundState:
     problem: str
     labels: list[str]  # of the classes; empty for values
     plane: Plane
@@ -36,8 +36,8 @@ class Sight:
     targets: NDArray[Any]
     outputs: NDArray[Any]
     added: int  # how many of the last points were added by hand
-    layers: list[Layer]  # from the inputs to the outputs
-    summary: Shot | None  # in place of the plane, for more than two features
+    layers: list[LayerValues]  # from the inputs to the outputs
+    summary: Prediction | None  # in place of the plane, for more than two features
     hidden: tuple[int, ...] | None  # None if the layers cannot be edited
     activation: str
     optimizer: str

@@ -15,7 +15,7 @@ from nbtensor.display.dashboard import axes, curves, panel
 from nbtensor.display.dashboard.axes import Axis
 from nbtensor.display.dashboard.chart import Chart
 from nbtensor.display.dashboard.series import Series
-from nbtensor.display.sweep.state import Sheet
+from nbtensor.display.sweep.state import SweepState
 
 _MOST_PANELS = 4
 _MOST_LEVELS = 6  # of a numeric setting, before it gets a true axis
@@ -25,8 +25,8 @@ _OFF_THE_SCALE = palette.translucent(palette.ALARM, 0.1)
 _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly, and the same in every frame
 
 
-def panels(sheet: Sheet, scored: list[Trial], colours: dict[int, str]) -> list[str]:
-    ledger = sheet.ledger
+def panels(state: SweepState, scored: list[Trial], colours: dict[int, str]) -> list[str]:
+    ledger = state.ledger
     names, (metric, maximize) = ledger.varied[:_MOST_PANELS], ledger.goal()
     every = -(-len(scored) // _MOST_DOTS)
     trials = [t for rank, t in enumerate(scored) if t.number in colours or rank % every == 0]
@@ -43,7 +43,7 @@ def panels(sheet: Sheet, scored: list[Trial], colours: dict[int, str]) -> list[s
     left = max(Chart(y, axis, _ROW, left=34).left for _, axis, _ in rows)
     cells = []
     for name in names:
-        x, places = _places(sheet, name, trials, 120 // max(len(names), 2))
+        x, places = _places(state, name, trials, 120 // max(len(names), 2))
         markup = panel.heading(name, f"and {metric}")
         for chosen, axis, height in rows:
             last = chosen is rows[-1][0]
@@ -79,11 +79,13 @@ def _row(sign: str, nearest: float) -> Axis:
     return Axis(-1, 1, ((0, sign + numbers.number(nearest)),))
 
 
-def _places(sheet: Sheet, name: str, trials: list[Trial], room: int) -> tuple[Axis, NDArray[Any]]:
+def _places(
+    state: SweepState, name: str, trials: list[Trial], room: int
+) -> tuple[Axis, NDArray[Any]]:
     """An axis over the whole grid, with `room` letters for its labels, and where trials lie."""
     levels = {
         words[name]: trial.config[name]
-        for trial, words in zip(sheet.ledger.trials, sheet.words, strict=True)
+        for trial, words in zip(state.ledger.trials, state.words, strict=True)
         if name in words
     }
     if len(levels) > _MOST_LEVELS and all(map(_is_number, levels.values())):
@@ -102,7 +104,7 @@ def _places(sheet: Sheet, name: str, trials: list[Trial], room: int) -> tuple[Ax
         for at, label in list(enumerate(labels))[::stride]
     )
     index = {word: at for at, word in enumerate(ordered)}
-    places = np.array([index.get(sheet.words[t.number].get(name, ""), math.nan) for t in trials])
+    places = np.array([index.get(state.words[t.number].get(name, ""), math.nan) for t in trials])
     jitter = np.array([trial.number * _GOLDEN % 1 - 0.5 for trial in trials])
     return Axis(-0.5, len(ordered) - 0.5, ticks), places + 0.4 * jitter
 

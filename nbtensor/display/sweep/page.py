@@ -4,32 +4,32 @@ import numpy as np
 
 from nbtensor.cluster.sweeps.results import Ledger, Trial
 from nbtensor.display import html, numbers, palette
-from nbtensor.display.dashboard import View, comparison, controls, panel
+from nbtensor.display.dashboard import ViewOptions, comparison, controls, panel
 from nbtensor.display.dashboard.axes import room_for
 from nbtensor.display.dashboard.header import duration, progress_bar, top_row
 from nbtensor.display.sweep import effects, table
-from nbtensor.display.sweep.state import PAGE, Choice, Sheet, reading
+from nbtensor.display.sweep.state import PAGE, SweepState, TableOptions, reading
 
 _MOST_CURVES = 250
 _MOST_ERRORS, _MOST_FOLDED = 3, 30
 _EFFECTS_FROM = 10  # trials; with fewer, the table says it all
 
 
-def pieces(sheet: Sheet, choice: Choice, view: View) -> list[str]:
-    ledger = sheet.ledger
+def pieces(state: SweepState, options: TableOptions, view: ViewOptions) -> list[str]:
+    ledger = state.ledger
     live = view.live and view.heard
     with ledger.lock, np.errstate(all="ignore"):
-        rows, ranked = sheet.rows(choice), ledger.ranked()
-        colours = sheet.colours(rows[choice.page * PAGE :][:PAGE], choice.picked, live=view.live)
+        rows, ranked = state.rows(options), ledger.ranked()
+        colours = state.colours(rows[options.page * PAGE :][:PAGE], options.picked, live=view.live)
         scored = ranked or ledger.scored()
         many = len(rows) >= _EFFECTS_FROM and ledger.varied and (scored or not _ended(ledger))
-        grid = table.table(sheet, rows, colours, choice, live=live)
+        grid = table.table(state, rows, colours, options, live=live)
         parts = [
-            _header(ledger) + _control_row(sheet, ranked, view),
-            _charts(sheet, rows, colours, choice, view),
-            panel.row(*effects.panels(sheet, scored, colours)) if many else "",
+            _header(ledger) + _control_row(state, ranked, view),
+            _charts(state, rows, colours, options, view),
+            panel.row(*effects.panels(state, scored, colours)) if many else "",
             panel.row(panel.cell(grid, name="trials")),
-            _errors(sheet, choice),
+            _errors(state, options),
         ]
     return panel.card(parts, alarm=ledger.status == "failed")
 
@@ -58,8 +58,8 @@ def _header(ledger: Ledger) -> str:
     return top_row("Sweep", badges, figures) + bar
 
 
-def _control_row(sheet: Sheet, ranked: list[Trial], view: View) -> str:
-    ledger, parts = sheet.ledger, []
+def _control_row(state: SweepState, ranked: list[Trial], view: ViewOptions) -> str:
+    ledger, parts = state.ledger, []
     if view.live and not _ended(ledger):
         parts.append(controls.button("Stop", "stop", enabled=view.heard and not ledger.stopping))
     if ledger.status in ("interrupted", "failed"):
@@ -74,7 +74,7 @@ def _control_row(sheet: Sheet, ranked: list[Trial], view: View) -> str:
             f'<span style="{panel.CLIPPED}">{html.escape(word)} '
             f'<span style="margin:0 12px 0 4px">{value}'
             f"</span>{html.note(f'trial {best.number}')}"
-            f'<span style="margin-left:12px">{html.code(sheet.label(best))}</span></span>'
+            f'<span style="margin-left:12px">{html.code(state.label(best))}</span></span>'
         )
     elif _ended(ledger) or ledger.counts()["finished"]:
         parts.append(controls.words(ledger.why_no_best()[:500]))
@@ -87,26 +87,30 @@ def _control_row(sheet: Sheet, ranked: list[Trial], view: View) -> str:
 
 
 def _charts(
-    sheet: Sheet, rows: list[Trial], colours: dict[int, str], choice: Choice, view: View
+    state: SweepState,
+    rows: list[Trial],
+    colours: dict[int, str],
+    options: TableOptions,
+    view: ViewOptions,
 ) -> str:
-    ledger = sheet.ledger
+    ledger = state.ledger
     drawn = [trial for trial in rows if trial._curves]
     recorded = dict.fromkeys(name for trial in drawn for name in trial._curves)
     if not recorded and (_ended(ledger) or ledger.counts()["finished"]):
         return ""
-    wanted = ["loss", choice.column.name if choice.column else "", ledger.goal()[0], "val_loss"]
+    wanted = ["loss", options.column.name if options.column else "", ledger.goal()[0], "val_loss"]
     names = list(dict.fromkeys([*filter(recorded.__contains__, wanted), *recorded]))[:2] or ["loss"]
 
     lines = []
-    for trial in sorted(drawn, key=lambda trial: trial.number != choice.picked):
+    for trial in sorted(drawn, key=lambda trial: trial.number != options.picked):
         if colour := colours.get(trial.number):
-            width = 3 if trial.number == choice.picked else 1.75
-            if choice.picked not in (None, trial.number):
+            width = 3 if trial.number == options.picked else 1.75
+            if options.picked not in (None, trial.number):
                 colour = palette.translucent(colour, 0.35)
-            label = f"{trial.number}: {sheet.label(trial)}"[:60]
-            lines.append(comparison.Line(label, sheet.board(trial), colour, width=width))
+            label = f"{trial.number}: {state.label(trial)}"[:60]
+            lines.append(comparison.RunLine(label, state.progress(trial), colour, width=width))
     rest = [trial for trial in ledger.trials if trial._curves and trial.number not in colours]
-    crowd = [sheet.board(trial) for trial in rest[:: -(-len(rest) // _MOST_CURVES) or 1]]
+    crowd = [state.progress(trial) for trial in rest[:: -(-len(rest) // _MOST_CURVES) or 1]]
     some = f"{len(crowd):,} of " * (len(crowd) < len(rest))
     grey = panel.line_mark(palette.translucent(palette.GREY, 0.45))
     keys = [panel.key(grey, some + numbers.count(len(rest), "other"))] if rest else []
@@ -126,10 +130,10 @@ def _charts(
     return panel.row(*(panel.cell(cell, "1 1 380px", "curves") for cell in cells))
 
 
-def _errors(sheet: Sheet, choice: Choice) -> str:
+def _errors(state: SweepState, options: TableOptions) -> str:
     """That of the trial that is picked; or else all, failures first, those alike together."""
-    trials, groups = sheet.ledger.trials, dict[str, list[Trial]]()
-    picked = None if choice.picked is None else trials[choice.picked]
+    trials, groups = state.ledger.trials, dict[str, list[Trial]]()
+    picked = None if options.picked is None else trials[options.picked]
     failures_first = sorted(trials, key=lambda trial: trial.status != "failed")
     for trial in [picked] if picked and picked.error else failures_first:
         if trial.error:

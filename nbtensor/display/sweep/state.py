@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from nbtensor.cluster.sweeps import grid
 from nbtensor.cluster.sweeps.results import Ledger, Trial, direction
 from nbtensor.display import numbers
-from nbtensor.display.dashboard import Board
+from nbtensor.display.dashboard import DashboardState
 from nbtensor.display.dashboard.pictures import HUES
 from nbtensor.display.dashboard.state import is_share
 
@@ -18,85 +18,85 @@ _COLOURS = [hue for hue in HUES if hue != "#7F8C9A"]  # grey is for the rest
 _STATUSES = ("finished", "running", "stopped", "diverged", "failed", "waiting")
 
 
-class Column(NamedTuple):
+class TableColumn(NamedTuple):
     kind: Literal["fact", "setting", "metric"]
     name: str
 
 
 @dataclass(frozen=True)
-class Choice:
+class TableOptions:
     """How someone has chosen to look at the table."""
 
-    column: Column | None = None  # None is the sweep's own ranking
+    column: TableColumn | None = None  # None is the sweep's own ranking
     descending: bool = False
     page: int = 0
     picked: int | None = None
 
 
-class Sheet:
+class SweepState:
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
         self.words = [
             {name: grid.word(value) for name, value in trial.config.items()}
             for trial in ledger.trials
         ]
-        self._boards: dict[int, tuple[object, int, Board]] = {}
+        self._progress: dict[int, tuple[object, int, DashboardState]] = {}
         self._colours: dict[bool, dict[int, str]] = {}  # of the live view, and of the picture
 
-    def board(self, trial: Trial) -> Board:
+    def progress(self, trial: Trial) -> DashboardState:
         """Its curves, thinned. The cost is that of the new values alone."""
         curves = trial._curves
-        known, count, board = self._boards.get(trial.number, (None, 0, None))
-        if board is None or known is not curves:
-            board, count = Board(), -1
+        known, count, progress = self._progress.get(trial.number, (None, 0, None))
+        if progress is None or known is not curves:
+            progress, count = DashboardState(), -1
         if count != (now := sum(len(values) for _, values in curves.values())):
             running = trial.status == "running"
-            board.status = "running" if running else "finished"
-            board.steps, board.total_steps = trial.steps, trial._total_steps
+            progress.status = "running" if running else "finished"
+            progress.steps, progress.total_steps = trial.steps, trial._total_steps
             for name, (steps, values) in curves.items():
-                board.catch_up(name, steps, values)
-            self._boards[trial.number] = curves, now, board
-        return board
+                progress.catch_up(name, steps, values)
+            self._progress[trial.number] = curves, now, progress
+        return progress
 
     def label(self, trial: Trial) -> str:
         words = self.words[trial.number]
         return ", ".join(f"{name}={words[name]}" for name in self.ledger.varied if name in words)
 
-    def columns(self) -> list[Column]:
+    def columns(self) -> list[TableColumn]:
         ledger = self.ledger
         names = ledger.names()
         names.sort(key=ledger.goal()[0].__ne__)
         return [
-            Column("fact", "trial"),
-            *(Column("setting", name) for name in ledger.varied or ledger.settings),
-            *(Column("metric", name) for name in names),
-            *(Column("fact", name) for name in ("steps", "time", "status")),
+            TableColumn("fact", "trial"),
+            *(TableColumn("setting", name) for name in ledger.varied or ledger.settings),
+            *(TableColumn("metric", name) for name in names),
+            *(TableColumn("fact", name) for name in ("steps", "time", "status")),
         ]
 
-    def sorting(self, choice: Choice) -> tuple[Column, bool]:
-        if choice.column is not None:
-            return choice.column, choice.descending
+    def sorting(self, options: TableOptions) -> tuple[TableColumn, bool]:
+        if options.column is not None:
+            return options.column, options.descending
         metric, maximize = self.ledger.goal()
         if maximize is None:  # any other order would look like a ranking
-            return Column("fact", "trial"), False
-        return Column("metric", metric), maximize
+            return TableColumn("fact", "trial"), False
+        return TableColumn("metric", metric), maximize
 
-    def sorted_by(self, choice: Choice, column: Column) -> Choice:
+    def sorted_by(self, options: TableOptions, column: TableColumn) -> TableOptions:
         """After a click on a header: the best first or, if it was already sorted, the reverse."""
-        before, descending = self.sorting(choice)
+        before, descending = self.sorting(options)
         if column == before:
             descending = not descending
-        elif column == self.sorting(Choice())[0]:
-            descending = self.sorting(Choice())[1]
+        elif column == self.sorting(TableOptions())[0]:
+            descending = self.sorting(TableOptions())[1]
         else:
             descending = column == ("fact", "status") or (
                 column.kind == "metric" and direction(column.name) is True
             )
-        return Choice(column, descending, 0, choice.picked)
+        return TableOptions(column, descending, 0, options.picked)
 
-    def rows(self, choice: Choice) -> list[Trial]:
+    def rows(self, options: TableOptions) -> list[Trial]:
         """Ties are in the sweep's own order. What has no value comes last, either way."""
-        rows = self._sorted(self.ledger.trials, *self.sorting(Choice()))
+        rows = self._sorted(self.ledger.trials, *self.sorting(TableOptions()))
         if len(rows) <= PAGE or self.ledger.status != "running":
             rows.sort(key=lambda trial: _STATUSES.index(trial.status))
         else:  # or the leaders would push what is running off the page
@@ -105,7 +105,7 @@ class Sheet:
             rows = [trial for trial in rows if trial not in running]
             rows.sort(key=lambda trial: _STATUSES.index(trial.status))
             rows = running + rows
-        return rows if choice.column is None else self._sorted(rows, *self.sorting(choice))
+        return rows if options.column is None else self._sorted(rows, *self.sorting(options))
 
     def colours(self, page: list[Trial], picked: int | None, *, live: bool) -> dict[int, str]:
         """For the trials that stand out. One keeps its colour for as long as it does."""
@@ -121,7 +121,7 @@ class Sheet:
         self._colours[live] = {number: kept.get(number) or next(free) for number in wanted}
         return self._colours[live]
 
-    def _sorted(self, trials: list[Trial], column: Column, descending: bool) -> list[Trial]:
+    def _sorted(self, trials: list[Trial], column: TableColumn, descending: bool) -> list[Trial]:
         keys = {trial.number: _key(trial, column) for trial in trials}
         known = [trial for trial in trials if keys[trial.number] is not None]
         known.sort(key=lambda trial: keys[trial.number], reverse=descending)
@@ -134,7 +134,7 @@ def reading(name: str, value: float | None) -> str:
     return numbers.percent(value) if is_share(name, value, value) else numbers.number(value)
 
 
-def _key(trial: Trial, column: Column) -> Any:
+def _key(trial: Trial, column: TableColumn) -> Any:
     kind, name = column
     if kind == "setting":
         return grid.order(trial.config[name]) if name in trial.config else None

@@ -4,7 +4,7 @@ from nbtensor.cluster.sweeps.results import Trial
 from nbtensor.display import html, numbers, palette
 from nbtensor.display.dashboard import controls, panel
 from nbtensor.display.dashboard.header import duration
-from nbtensor.display.sweep.state import PAGE, Choice, Column, Sheet, reading
+from nbtensor.display.sweep.state import PAGE, SweepState, TableColumn, TableOptions, reading
 
 _MOST_COLUMNS = 12  # of settings, and again of metrics
 _MOST_LISTED = 300  # rows, in the saved picture
@@ -14,35 +14,40 @@ _RULE = f"border-bottom:1px solid {palette.DIVIDER}"
 
 
 def table(
-    sheet: Sheet, rows: list[Trial], colours: dict[int, str], choice: Choice, *, live: bool
+    state: SweepState,
+    rows: list[Trial],
+    colours: dict[int, str],
+    options: TableOptions,
+    *,
+    live: bool,
 ) -> str:
-    columns, left_out = _columns(sheet)
-    sorting, best = sheet.sorting(choice), next(iter(sheet.ledger.ranked()), None)
-    styles = [_style(sheet, column) for column in columns]
+    columns, left_out = _columns(state)
+    sorting, best = state.sorting(options), next(iter(state.ledger.ranked()), None)
+    styles = [_style(state, column) for column in columns]
     heads = [_head(column, sorting, live) for column in columns]
     lines = [_line(heads, styles, f'class="nbt-heads" style="{_ROW};{_RULE}"')]
-    goal = Column("metric", sheet.ledger.goal()[0])
-    for trial in rows[choice.page * PAGE :][:PAGE]:
-        cells = [html.escape(_text(sheet, trial, column)) for column in columns]
+    goal = TableColumn("metric", state.ledger.goal()[0])
+    for trial in rows[options.page * PAGE :][:PAGE]:
+        cells = [html.escape(_text(state, trial, column)) for column in columns]
         colour = colours.get(trial.number, palette.translucent(palette.GREY, 0.45))
         cells[0] = f"{panel.line_mark(colour)} {cells[0]}"
         cells[-1] = _status(trial, trial is best)
         if trial is best and goal in columns:
             cells[columns.index(goal)] = f"<b>{cells[columns.index(goal)]}</b>"
         look = f"{_ROW};{html.MONO}" + f";opacity:{palette.MUTED}" * (trial.status == "waiting")
-        look += f";background:{palette.BADGE}" * (trial.number == choice.picked)
+        look += f";background:{palette.BADGE}" * (trial.number == options.picked)
         sends = controls.sends("pick", trial.number) if live else ""
         lines.append(_line(cells, styles, f'class="nbt-trial" style="{look}" {sends}'))
     if len(rows) > PAGE:  # a short last page keeps the buttons in their place
         lines += ['<div style="height:22px"></div>'] * (PAGE + 1 - len(lines))
-    width = sum(_width(sheet, column) + 8 for column in columns)
+    width = sum(_width(state, column) + 8 for column in columns)
     body = f'<div style="overflow-x:auto"><div style="min-width:{width}px">{"".join(lines)}</div>'
-    foot = _pager(len(rows), choice.page) if live else _the_rest(sheet, rows, columns)
+    foot = _pager(len(rows), options.page) if live else _the_rest(state, rows, columns)
     return f"{body}</div>{foot}{html.note(left_out) if left_out else ''}"
 
 
-def _columns(sheet: Sheet) -> tuple[list[Column], str]:
-    columns = sheet.columns()
+def _columns(state: SweepState) -> tuple[list[TableColumn], str]:
+    columns = state.columns()
     extra = [
         column
         for kind in ("setting", "metric")
@@ -52,17 +57,17 @@ def _columns(sheet: Sheet) -> tuple[list[Column], str]:
     return [column for column in columns if column not in extra], words
 
 
-def _width(sheet: Sheet, column: Column) -> int:
+def _width(state: SweepState, column: TableColumn) -> int:
     if column.kind == "fact":
         return {"trial": 56, "status": 150}.get(column.name, 64)
     letters = max(len(column.name) + 1, 8)
     if column.kind == "setting":
-        letters = max(len(column.name) + 1, *(len(w.get(column.name, "")) for w in sheet.words))
+        letters = max(len(column.name) + 1, *(len(w.get(column.name, "")) for w in state.words))
     return round(_LETTER * min(max(letters, 4), 24)) + 6
 
 
-def _style(sheet: Sheet, column: Column) -> str:
-    width = _width(sheet, column)
+def _style(state: SweepState, column: TableColumn) -> str:
+    width = _width(state, column)
     if column == ("fact", "status"):
         return f"flex:14 0 {width}px;padding-left:16px;{panel.CLIPPED}"
     if column == ("fact", "trial"):
@@ -75,7 +80,7 @@ def _line(cells: list[str], styles: list[str], attributes: str) -> str:
     return f"<div {attributes}>{''.join(spans)}</div>"
 
 
-def _head(column: Column, sorting: tuple[Column, bool], live: bool) -> str:
+def _head(column: TableColumn, sorting: tuple[TableColumn, bool], live: bool) -> str:
     name = html.escape(column.name)
     if column == sorting[0]:
         words = f'<b style="font-size:11px">{name} {"↓" if sorting[1] else "↑"}</b>'
@@ -91,10 +96,10 @@ def _head(column: Column, sorting: tuple[Column, bool], live: bool) -> str:
     )
 
 
-def _text(sheet: Sheet, trial: Trial, column: Column) -> str:
+def _text(state: SweepState, trial: Trial, column: TableColumn) -> str:
     kind, name = column
     if kind == "setting":
-        return sheet.words[trial.number].get(name, numbers.MISSING)
+        return state.words[trial.number].get(name, numbers.MISSING)
     if name == "trial" and kind == "fact":
         return str(trial.number)
     if trial.status == "waiting" and column != ("fact", "status"):
@@ -145,15 +150,15 @@ def _pager(count: int, page: int) -> str:
     )
 
 
-def _the_rest(sheet: Sheet, rows: list[Trial], columns: list[Column]) -> str:
+def _the_rest(state: SweepState, rows: list[Trial], columns: list[TableColumn]) -> str:
     """With no script to turn the pages, the other rows are plain text, folded away."""
     if len(rows) <= PAGE:
         return ""
     words = numbers.count(len(rows) - PAGE, "more trial")
-    if sheet.ledger.status == "running":
+    if state.ledger.status == "running":
         return f'<div style="margin:6px 4px 0">{html.note(words)}</div>'
     texts = [[column.name for column in columns]]
-    texts += [[_text(sheet, t, column) for column in columns] for t in rows[PAGE:_MOST_LISTED]]
+    texts += [[_text(state, t, column) for column in columns] for t in rows[PAGE:_MOST_LISTED]]
     widths = [max(map(len, column)) for column in zip(*texts, strict=True)]
     lines = ["   ".join(map(str.rjust, line, widths)) for line in texts]
     if len(rows) > _MOST_LISTED:

@@ -3,19 +3,19 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from nbtensor.display.dashboard import Board, View, comparison
+from nbtensor.display.dashboard import DashboardState, ViewOptions, comparison
 from nbtensor.jupyter.dashboard.fit import read_run
 from nbtensor.jupyter.dashboard.live import LivePlot
-from nbtensor.jupyter.live_output import Stage
+from nbtensor.jupyter.live_output import LiveOutput
 from nbtensor.jupyter.shell import first_name, in_notebook
 from nbtensor.training.run import Run
 
-Record = Run | LivePlot
+Compared = Run | LivePlot
 
 
 def compare(
-    runs: Mapping[Any, Record] | Iterable[Record], *, log: bool | None = None
-) -> "Comparison":
+    runs: Mapping[Any, Compared] | Iterable[Compared], *, log: bool | None = None
+) -> "RunComparison":
     """Overlay the curves of some runs as they stand now, over a table of their last values.
 
     Args:
@@ -28,25 +28,25 @@ def compare(
     pairs = list(runs.items()) if isinstance(runs, Mapping) else _labelled(list(runs))
     if not 1 <= len(pairs) <= comparison.MOST_RUNS:
         raise ValueError(f"compare got {len(pairs):,} runs. Pass 1 to {comparison.MOST_RUNS}.")
-    boards: dict[str, Board] = {}
+    states: dict[str, DashboardState] = {}
     for key, run in pairs:
         label = str(key)
-        if not isinstance(run, Record):
+        if not isinstance(run, Compared):
             raise TypeError(f"compare: {label} is {run!r:.60}. Pass what fit or live returned.")
-        boards[f"{label} ({len(boards) + 1})" if label in boards else label] = _board(run)
-    return Comparison(boards, View(log=log))
+        states[f"{label} ({len(states) + 1})" if label in states else label] = _state(run)
+    return RunComparison(states, ViewOptions(log=log))
 
 
-class Comparison:
+class RunComparison:
     """What `compare` returns. It shows itself at the end of a cell."""
 
-    def __init__(self, boards: dict[str, Board], view: View) -> None:
-        self._boards, self._view = boards, view
+    def __init__(self, states: dict[str, DashboardState], view: ViewOptions) -> None:
+        self._boards, self._view = states, view
 
     @property
     def widget(self) -> Any:
         """The same view as an ordinary ipywidget."""
-        return self._stage().widget(instead=False)
+        return self._output().widget(instead=False)
 
     def __repr__(self) -> str:
         return f"Comparison({', '.join(self._boards)})"
@@ -54,13 +54,13 @@ class Comparison:
     def _ipython_display_(self) -> None:
         if not in_notebook():
             return print(self)
-        stage = self._stage()
-        stage.open()
-        stage.rest()
+        output = self._output()
+        output.open()
+        output.set_idle()
 
-    def _stage(self) -> Stage:
-        boards = self._boards
-        return Stage(repr(self), lambda view: comparison.pieces(boards, view), view=self._view)
+    def _output(self) -> LiveOutput:
+        states = self._boards
+        return LiveOutput(repr(self), lambda view: comparison.pieces(states, view), view=self._view)
 
 
 def _labelled(runs: list[Any]) -> list[tuple[Any, Any]]:
@@ -70,8 +70,8 @@ def _labelled(runs: list[Any]) -> list[tuple[Any, Any]]:
     return list(zip(labels, runs, strict=True))
 
 
-def _board(run: Record) -> Board:
+def _state(run: Compared) -> DashboardState:
     if isinstance(run, Run):
-        read_run(board := Board(), run)
-        return board
+        read_run(state := DashboardState(), run)
+        return state
     return run._snapshot()

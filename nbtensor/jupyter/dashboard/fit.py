@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbtensor.display import guard
-from nbtensor.display.dashboard import Board, health, predictions
-from nbtensor.display.dashboard.predictions import Scene, sample_rows
-from nbtensor.display.dashboard.reel import FRAMES, Reel
+from nbtensor.display.dashboard import DashboardState, health, predictions
+from nbtensor.display.dashboard.predictions import PredictionPlotter, sample_rows
+from nbtensor.display.dashboard.reel import FRAMES, Snapshots
 from nbtensor.jupyter import looking
 from nbtensor.jupyter.dashboard.predictions import from_drawing
 from nbtensor.jupyter.dashboard.screens import (
@@ -44,12 +44,12 @@ def choose_watcher(live: Any) -> Watcher | None:
     if hasattr(live, "_watcher"):
         return live._watcher()
     if live and (kind := choose_screen(insist=live is True)):
-        board = Board()
+        board = DashboardState()
         return RunWatcher(board, kind(board), Panels())
     return None
 
 
-def read_run(board: Board, run: Run) -> None:
+def read_run(board: DashboardState, run: Run) -> None:
     """Bring a board up to date. The cost is that of the new steps alone."""
     board.status, board.fault, board.background = run.status, run.fault, run.background
     board.backend = run.backend if run.steps else None  # settled only by compiling
@@ -64,7 +64,7 @@ def read_run(board: Board, run: Run) -> None:
 class RunWatcher:
     """Draws at a bounded rate and cost. No fault of its own ever stops the training."""
 
-    def __init__(self, board: Board, screen: Screen, panels: Panels) -> None:
+    def __init__(self, board: DashboardState, screen: Screen, panels: Panels) -> None:
         self._board, self._screen, self._panels = board, screen, panels
         self.frames = FRAMES if isinstance(screen, Dashboard) else None
         self._looks: list[tuple[Looker[Any], Callable[[], Any]]] = []
@@ -96,7 +96,7 @@ class RunWatcher:
             self._draw(run, self._screen.show)
         if now - self._tended_at > _TENDING_SECONDS:
             self._tended_at = now
-            guard.attempt("the training's progress", self._screen.tend)
+            guard.attempt("the training's progress", self._screen.maintain)
 
     def finish(self, run: Run) -> None:
         looks = [] if run.status == "failed" else self._looks
@@ -113,9 +113,9 @@ class RunWatcher:
         board, screen = self._board, self._screen
         with screen.lock:
             board.optimizer, board.device = setup.optimizer, setup.device
-            board.parameters, board.by_hand = setup.parameters, False
+            board.parameters, board.own_loop = setup.parameters, False
             board.first_lr = run._first_lr  # of the whole run, if it has been resumed
-            board.shots, board.health = Reel(run.total_steps), Reel(run.total_steps)
+            board.predictions, board.health = Snapshots(run.total_steps), Snapshots(run.total_steps)
             read_run(board, run)
         if isinstance(screen, Dashboard):
             screen.steer = lambda do, value: _steer(run, do, value)
@@ -128,31 +128,33 @@ class RunWatcher:
 
     def _watch_predictions(self, run: Run, setup: Setup) -> None:
         wanted, preview = self._panels.predictions, setup.preview
-        look: Callable[[], predictions.Shot | None]
+        look: Callable[[], predictions.Prediction | None]
         if not isinstance(wanted, bool):
             budget, look = looking.OWN_DRAWING, lambda: from_drawing(wanted)
         elif wanted and preview is not None:
-            scene = _scene(preview)
-            budget, look = looking.PREDICTIONS, lambda: scene.look(preview.predict)
+            plotter = _plotter(preview)
+            budget, look = looking.PREDICTIONS, lambda: plotter.plot(preview.predict)
         else:
             return
 
-        def see() -> predictions.Shot | None:
+        def see() -> predictions.Prediction | None:
             return guard.attempt("the predictions", look) or predictions.placeholder(_CANNOT)
 
-        looker = Looker(self._board.shots, budget, self._screen.lock)
+        looker = Looker(self._board.predictions, budget, self._screen.lock)
         self._look_first("the predictions", looker, run.steps, look)
-        if self._board.shots.items:
+        if self._board.predictions.items:
             self._looks.append((looker, see))
 
     def _watch_health(self, run: Run, setup: Setup) -> None:
         def see() -> Any:
             return guard.attempt("the layers' health", setup.health) or None
 
-        reel = self._board.health
-        looker = Looker(reel, looking.HEALTH, self._screen.lock)
+        snapshots = self._board.health
+        looker = Looker(snapshots, looking.HEALTH, self._screen.lock)
         self._look_first("the layers' health", looker, run.steps, lambda: setup.health() or None)
-        self._board.layer_slots = health.slots_for(len(reel.items[0][1]) if reel.items else 0)
+        self._board.layer_slots = health.slots_for(
+            len(snapshots.items[0][1]) if snapshots.items else 0
+        )
         self._looks.append((looker, see))
 
     def _look_first(
@@ -187,7 +189,7 @@ class RunWatcher:
         return min(max((board.seconds - self._seconds) / max(worked, 0.01), 1), _MOST_CROWDED)
 
 
-def busy_share(board: Board) -> float:
+def busy_share(board: DashboardState) -> float:
     """How much of its time a run spends on training, and not on waiting for its pace."""
     if board.status == "paused":
         return 0.0
@@ -196,12 +198,14 @@ def busy_share(board: Board) -> float:
     return min(1.0, board.seconds / max(board.steps, 1) * board.total_steps / board.pace)
 
 
-def _scene(preview: Preview) -> Scene:
+def _plotter(preview: Preview) -> PredictionPlotter:
     chosen = sample_rows(len(preview.inputs), preview.inputs[:1].size)
     rows, compare = preview.rows[chosen], preview.compare
     noun = "validation row" if preview.held_out else "training row"
     inputs, targets = preview.inputs[chosen], preview.targets[chosen]
-    return Scene(inputs, targets, rows=rows, total=preview.total, noun=noun, compare=compare)
+    return PredictionPlotter(
+        inputs, targets, rows=rows, total=preview.total, noun=noun, compare=compare
+    )
 
 
 def _steer(run: Run, do: str, value: float | None) -> None:

@@ -10,7 +10,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from nbtensor.display import guard
-from nbtensor.display.dashboard import Board, View
+from nbtensor.display.dashboard import DashboardState, ViewOptions
 from nbtensor.jupyter import looking
 from nbtensor.jupyter.dashboard import predictions
 from nbtensor.jupyter.dashboard.fit import Panels, RunWatcher, busy_share
@@ -80,15 +80,17 @@ def live(
         )
     if not (isinstance(smoothing, Real) and 0 <= smoothing <= 1):
         raise ValueError(f"live: smoothing is {smoothing!r}. Give a number from 0 to 1.")
-    board = Board(total_steps=steps, pace=pace or None, by_hand=True)
-    view = View(smoothing=float(smoothing), log=None if log is None else bool(log))
+    board = DashboardState(total_steps=steps, pace=pace or None, own_loop=True)
+    view = ViewOptions(smoothing=float(smoothing), log=None if log is None else bool(log))
     return LivePlot(board, view, Panels(predictions, health), model, optimizer)
 
 
 class LivePlot:
     """What `live()` returns. Logging takes notes, and a few times a second draws them."""
 
-    def __init__(self, board: Board, view: View, panels: Panels, model: Any, optimizer: Any):
+    def __init__(
+        self, board: DashboardState, view: ViewOptions, panels: Panels, model: Any, optimizer: Any
+    ):
         self._board, self._panels = board, panels
         self._records: dict[str, tuple[list[int], list[float]]] = {}
         self._step = 1
@@ -195,7 +197,7 @@ class LivePlot:
             self._read()
             if self._screen is None and not self._board.ended:
                 self._screen = self._dashboard
-            return self._dashboard.stage.widget(instead=not self._board.ended)
+            return self._dashboard.output.widget(instead=not self._board.ended)
 
     def __enter__(self) -> Self:
         board, screen = self._board, self._claim()
@@ -248,12 +250,14 @@ class LivePlot:
         self._board.layer_slots = 0
         return None if screen is None else RunWatcher(self._board, screen, self._panels)
 
-    def _snapshot(self) -> Board:
+    def _snapshot(self) -> DashboardState:
         """The curves as they stand now, for `compare`."""
         with self._lock:
             self._read()
             own = self._board
-            board = Board(own.total_steps, status=own.status, steps=own.steps, seconds=own.seconds)
+            board = DashboardState(
+                own.total_steps, status=own.status, steps=own.steps, seconds=own.seconds
+            )
             board.series, board.records = dict(own.series), dict(own.records)
         return board
 
@@ -321,17 +325,17 @@ class LivePlot:
             guard.attempt("the live plot", self._read)
             news = sum(series.count for series in board.series.values()) + len(board.changes)
             began = work_time()
-            if self._drawn != (state := (news, board.shots.version)):
+            if self._drawn != (state := (news, board.predictions.version)):
                 self._drawn = state
                 board.seconds = self._steering.seconds()
                 board.speed = self._speed.read(self._step)
                 guard.attempt("the live plot", screen.show)
-            guard.attempt("the live plot", screen.tend)
+            guard.attempt("the live plot", screen.maintain)
             self._clock.drew(work_time() - began, busy=busy_share(board))
 
     def _read(self) -> None:
         board = self._board
-        if board.by_hand:
+        if board.own_loop:
             records = self._records.copy()
             board.steps = max((steps[-1] for steps, _ in records.values()), default=0)
             for name, (steps, values) in records.items():

@@ -15,7 +15,7 @@ from nbtensor.core.modes import Switch
 from nbtensor.core.tensor import Tensor
 from nbtensor.data.batching import as_tensors
 from nbtensor.display.dashboard import pictures, predictions
-from nbtensor.display.dashboard.predictions import Scene, Shot, sample_rows
+from nbtensor.display.dashboard.predictions import Prediction, PredictionPlotter, sample_rows
 from nbtensor.graph.devices import CPU
 from nbtensor.nn.module import Module
 from nbtensor.training.evaluation.comparison import Comparison, Loss, compare
@@ -39,7 +39,7 @@ def check_arrays(inputs: Any, targets: Any, outputs: Any) -> None:
         raise ValueError(f"plot.predictions needs one row for each sample in all of them: {rows}.")
 
 
-def from_arrays(inputs: Any, targets: Any, outputs: Any, loss: Loss | None) -> Shot:
+def from_arrays(inputs: Any, targets: Any, outputs: Any, loss: Loss | None) -> Prediction:
     total = len(inputs)
     rows = sample_rows(total, _rows(inputs, np.arange(1)).size)
 
@@ -49,15 +49,15 @@ def from_arrays(inputs: Any, targets: Any, outputs: Any, loss: Loss | None) -> S
         with Switch(recording=False, training=False), generator.preserved():
             return compare(loss, *as_tensors([outputs, targets.copy()], outputs.dtype, CPU))
 
-    scene = Scene(
+    plotter = PredictionPlotter(
         _rows(inputs, rows), _rows(targets, rows), rows=rows, total=total, compare=compared
     )
     model = _on_arrays(outputs, inputs) if callable(outputs) else _rows(outputs, rows)
-    if (found := scene.look(model)) is None:
-        shape = (model(scene.inputs) if callable(model) else model).shape
+    if (found := plotter.plot(model)) is None:
+        shape = (model(plotter.inputs) if callable(model) else model).shape
         raise ValueError(
             f"plot.predictions: no panel sets outputs of shape {(total, *shape[1:])} against "
-            f"targets of shape {(total, *scene.targets.shape[1:])}. Pass an output for each "
+            f"targets of shape {(total, *plotter.targets.shape[1:])}. Pass an output for each "
             "target, or a score for each class, or draw a matplotlib figure."
         )
     return found
@@ -132,7 +132,7 @@ def release_figure(figure: Any) -> None:
         pyplot.close(figure)
 
 
-def from_drawing(drawing: Any) -> predictions.Shot:
+def from_drawing(drawing: Any) -> predictions.Prediction:
     """From a figure, a function of axes to draw on, or a function that returns a figure."""
     figure = figure_of(drawing) or _call(drawing)
     release_figure(figure)

@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from nbtensor.display import numbers
-from nbtensor.display.dashboard import Board, View, pieces
+from nbtensor.display.dashboard import DashboardState, ViewOptions, pieces
 from nbtensor.display.dashboard.state import reading
 from nbtensor.graph.locks import fork_safe
-from nbtensor.jupyter.live_output import FRAME_SECONDS, Stage, is_number
+from nbtensor.jupyter.live_output import FRAME_SECONDS, LiveOutput, is_number
 from nbtensor.jupyter.shell import in_notebook
 
 DRAWING_SHARE = 0.015  # of the time, at most: a costly frame is drawn less often
@@ -30,7 +30,7 @@ class Screen(Protocol):
 
     def show(self) -> None: ...
 
-    def tend(self) -> None:
+    def maintain(self) -> None:
         """Called now and then, also when there is nothing new to show."""
 
     def close(self) -> None:
@@ -40,33 +40,33 @@ class Screen(Protocol):
 class Dashboard:
     """Shows a board in a notebook, and passes what is asked of the run to `steer`."""
 
-    def __init__(self, board: Board, view: View | None = None) -> None:
-        self._board = board
-        self.stage = Stage(board.text(), lambda view: pieces(board, view), self._act, view)
-        self.lock = self.stage.lock
+    def __init__(self, state: DashboardState, view: ViewOptions | None = None) -> None:
+        self._state = state
+        self.output = LiveOutput(state.text(), lambda view: pieces(state, view), self._act, view)
+        self.lock = self.output.lock
         self.steer: Steer | None = None
 
     def open(self) -> None:
-        self.stage.text = self._board.text()
-        self.stage.open()
+        self.output.text = self._state.text()
+        self.output.open()
 
     def show(self) -> None:
-        self.stage.show()
+        self.output.show()
 
-    def tend(self) -> None:
-        self.stage.tend()
+    def maintain(self) -> None:
+        self.output.maintain()
 
     def close(self) -> None:
         self.steer = None
-        self.stage.rest()
+        self.output.set_idle()
 
     def _act(self, do: str, value: Any) -> None:
         if do == "replay":
             with self.lock:
-                items = self._board.shots.items
+                items = self._state.predictions.items
                 earlier = is_number(value) and 0 <= value < len(items) - 1
                 step = items[int(value)][0] if earlier else None
-                self.stage.view = replace(self.stage.view, replay=step)
+                self.output.view = replace(self.output.view, replay=step)
         elif (steer := self.steer) is not None:
             if do in ("pause", "resume", "step", "stop"):
                 steer(do, None)
@@ -77,8 +77,8 @@ class Dashboard:
 class ProgressBar:
     """Shows the steps, the speed, the time left and the latest values, on standard error."""
 
-    def __init__(self, board: Board) -> None:
-        self._board = board
+    def __init__(self, state: DashboardState) -> None:
+        self._state = state
         self.lock = fork_safe(threading.RLock())
 
     def open(self) -> None:
@@ -86,8 +86,8 @@ class ProgressBar:
 
         self._bar = tqdm(
             desc="Training",
-            total=self._board.total_steps,
-            initial=self._board.steps,
+            total=self._state.total_steps,
+            initial=self._state.steps,
             unit=" steps",
             file=sys.stderr,
             dynamic_ncols=True,
@@ -96,14 +96,14 @@ class ProgressBar:
         )
 
     def show(self) -> None:
-        board = self._board
-        words = [f"{name}={reading(name, s)}" for name, s in board.series.items() if s.count]
-        if board.status not in ("running", "finished"):
-            words.insert(0, board.status)
+        state = self._state
+        words = [f"{name}={reading(name, s)}" for name, s in state.series.items() if s.count]
+        if state.status not in ("running", "finished"):
+            words.insert(0, state.status)
         self._bar.set_postfix_str(", ".join(words).replace(numbers.MINUS, "-"), refresh=False)
-        self._bar.update(board.steps - self._bar.n)
+        self._bar.update(state.steps - self._bar.n)
 
-    def tend(self) -> None:
+    def maintain(self) -> None:
         pass
 
     def close(self) -> None:

@@ -12,7 +12,7 @@ from nbtensor.nn.module import Module
 from nbtensor.nn.parameter import Parameter
 
 
-class Names:
+class TensorNames:
     """What the variables of a namespace call tensors. Of several names, the first counts."""
 
     def __init__(self, namespace: Mapping[str, object]) -> None:

@@ -19,7 +19,7 @@ from nbtensor.display.explorer import Explorer, Name, read_graph
 from nbtensor.graph.membership import nearest_member
 from nbtensor.graph.node import Node
 from nbtensor.graph.walk import ancestry
-from nbtensor.jupyter.explorer.names import Names, existing_node
+from nbtensor.jupyter.explorer.names import TensorNames, existing_node
 from nbtensor.jupyter.explorer.view import WHAT, GraphView
 from nbtensor.jupyter.rehearsal import leaving_no_trace, stand_in, surroundings, within_reach
 from nbtensor.jupyter.shell import variables
@@ -65,16 +65,16 @@ def show_graph(
     if not examples and (static := _static_graph(subject)) is not None:
         from nbtensor.jupyter.explorer.static import view_of_graph
 
-        return view_of_graph(*static, Names(namespace).namer(), depth, loops)
+        return view_of_graph(*static, TensorNames(namespace).namer(), depth, loops)
     if isinstance(subject, Tensor):
         if examples:
             raise TypeError(
                 f"show_graph: got a tensor and {len(examples)} more. Pass one tensor, or a model "
                 "or function and then its inputs."
             )
-        return request.of_results([subject], Names(namespace))
+        return request.of_results([subject], TensorNames(namespace))
     if isinstance(subject, BaseException):
-        if view := request.of_error(subject, Names(namespace)):
+        if view := request.of_error(subject, TensorNames(namespace)):
             return view
         raise TypeError(f"show_graph: no tensor had a part in {subject!r}, so it has no graph.")
     if not callable(subject):
@@ -109,12 +109,14 @@ class Request:
                 f"show_graph: depth is {self.depth!r}. Pass 0, 1, 2, ... or leave it out."
             )
 
-    def of_results(self, results: Sequence[Tensor], names: Names, **options: Any) -> GraphView:
+    def of_results(
+        self, results: Sequence[Tensor], names: TensorNames, **options: Any
+    ) -> GraphView:
         """The gradients are those of the first result."""
         roots = list(dict.fromkeys(x._node() for x in results))
         return self._view(roots, results, names, **options)
 
-    def of_error(self, error: BaseException, names: Names) -> GraphView | None:
+    def of_error(self, error: BaseException, names: TensorNames) -> GraphView | None:
         """The graph up to the call that raised `error`; None if no tensor had a part in it."""
         if (found := failed_node(error)) is None:
             return None
@@ -123,15 +125,15 @@ class Request:
         return self._view([found[0]], found[1], names, error=message)
 
     def _view(
-        self, roots: list[Node], tensors: Sequence[Tensor], names: Names, **options: Any
+        self, roots: list[Node], tensors: Sequence[Tensor], names: TensorNames, **options: Any
     ) -> GraphView:
         def explorer() -> Explorer:
             names.prefer(tensors)
             held = names.held() | {x._node(): x._data for x in tensors if x._data is not None}
-            survey = read_graph(
+            snapshot = read_graph(
                 roots, held, names.namer(), models=names.parameters(), loops=self.loops, **options
             )
-            return Explorer(survey, self.depth)
+            return Explorer(snapshot, self.depth)
 
         return GraphView(guard.attempt(WHAT, explorer), f"Graph of {roots[0]!r}")
 
@@ -154,11 +156,11 @@ def _view_of_call(
     given = {name: x for name, x in zip(labels, arguments, strict=True) if name}
     for key, x in by_name.items():
         given[key if key not in given else f"{key} (keyword)"] = x
-    names = Names({**namespace, **surroundings(function)})
-    names.tensors[:0] = Names(given).tensors
+    names = TensorNames({**namespace, **surroundings(function)})
+    names.tensors[:0] = TensorNames(given).tensors
     if isinstance(owner := getattr(function, "__self__", function), Module):
         names.add_model("", owner)
-    firsts = {existing_node(x): name for name, x in Names(given).tensors}
+    firsts = {existing_node(x): name for name, x in TensorNames(given).tensors}
     for node, name in firsts.items():  # which holds even if the call writes to its input
         if node is not None:
             node.attrs["name"] = name.text
@@ -243,7 +245,7 @@ def run_cell(shell: Any, line: str, cell: str) -> GraphView:
             exec(statements, shell.user_global_ns, namespace)
             last = expression and eval(expression, shell.user_global_ns, namespace)
     except Exception as error:
-        if view := request.of_error(error, Names(namespace)):
+        if view := request.of_error(error, TensorNames(namespace)):
             display(view)
         raise
 
@@ -255,7 +257,7 @@ def run_cell(shell: Any, line: str, cell: str) -> GraphView:
     results = results or _ends([x for _, x in variables(namespace, Tensor)], before)
     if not results:
         raise UsageError("%%graph: the cell computed no tensor. Assign one, or end with one.")
-    return request.of_results(results, Names(namespace))
+    return request.of_results(results, TensorNames(namespace))
 
 
 def _compiled(shell: Any, first_line: str, cell: str) -> tuple[Any, Any]:

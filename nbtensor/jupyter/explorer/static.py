@@ -43,8 +43,8 @@ def view_of_graph(
             if name and name.declared == "constant" and _is_tiny(node):
                 node.value = constant.compute(np, **node.attrs)
         whole = "graph" if root is None else "part"
-        survey = read_graph([shown[n] for n in roots], {}, names.get, loops=loops, defined=whole)
-        return Explorer(survey, depth)
+        snapshot = read_graph([shown[n] for n in roots], {}, names.get, loops=loops, defined=whole)
+        return Explorer(snapshot, depth)
 
     return GraphView(guard.attempt(WHAT, explorer), repr(graph))
 

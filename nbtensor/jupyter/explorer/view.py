@@ -15,7 +15,7 @@ from nbtensor.jupyter import assets
 from nbtensor.jupyter.shell import in_notebook
 
 if TYPE_CHECKING:
-    from nbtensor.jupyter.widgets import GraphWidget
+    from nbtensor.jupyter.widgets import ExplorerWidget
 
 # Past either limit, the oldest explorers go back to their static pictures.
 KEPT_OPEN = 32
@@ -32,11 +32,11 @@ class GraphView:
         self._found = explorer
         self._text = (explorer and guard.attempt(WHAT, explorer.text)) or summary
         self._host = f"nbt-host-{uuid.uuid4().hex}"
-        self._hidden: GraphWidget | None = None  # takes the static picture over
-        self._placed: GraphWidget | None = None  # the user's to display
+        self._hidden: ExplorerWidget | None = None  # takes the static picture over
+        self._placed: ExplorerWidget | None = None  # the user's to display
 
     @property
-    def widget(self) -> "GraphWidget":
+    def widget(self) -> "ExplorerWidget":
         """The same view as an ordinary ipywidget."""
         if self._placed is None:
             self._placed = self._new_widget(host="")
@@ -96,7 +96,7 @@ class GraphView:
         picture = self._found.html()
         if self._hidden is None and in_notebook():
             self._hidden = guard.attempt("the explorer", lambda: self._new_widget(self._host))
-            _open.append((self, self._found.survey.nbytes))
+            _open.append((self, self._found.snapshot.nbytes))
             while len(_open) > KEPT_OPEN or (len(_open) > 1 and _bytes_held() > KEPT_BYTES):
                 _open.popleft()[0]._retire()
         return f'<div class="{self._host}">{picture}</div>'
@@ -111,10 +111,10 @@ class GraphView:
             raise RuntimeError("This graph could not be read; show_graph's warning says why.")
         return self._found
 
-    def _new_widget(self, host: str) -> "GraphWidget":
-        from nbtensor.jupyter.widgets import GraphWidget
+    def _new_widget(self, host: str) -> "ExplorerWidget":
+        from nbtensor.jupyter.widgets import ExplorerWidget
 
-        widget = GraphWidget(host=host, opening=self._explorer.opening(), text=self._text)
+        widget = ExplorerWidget(host=host, opening=self._explorer.opening(), text=self._text)
         widget.answer_with(self._answer, "The graph could not be drawn")
         return widget
 

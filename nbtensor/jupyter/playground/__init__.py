@@ -1,1 +1,1 @@
-"""The playground: its data (`samples`), its model (`experiment`) and its controls (`bench`)."""
+"""The playground's data (samples.py), model (experiment.py) and controls (session.py)."""

@@ -14,8 +14,8 @@ from nbtensor.arrays.creation import asarray
 from nbtensor.core import generator
 from nbtensor.core.modes import Switch, record
 from nbtensor.core.tensor import Tensor
-from nbtensor.display.dashboard import Board
-from nbtensor.display.playground.state import Layer
+from nbtensor.display.dashboard import DashboardState
+from nbtensor.display.playground.state import LayerValues
 from nbtensor.graph.devices import CPU, move
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.walk import ancestry
@@ -33,12 +33,22 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 }
 OPTIMIZERS: dict[str, Callable[..., optim.Optimizer]] = {"Adam": optim.Adam, "SGD": optim.SGD}
 # The ops whose outputs are neurons.
-_BENDS = {"tanh", "relu", "sigmoid", "leaky_relu", "gelu", "elu", "silu", "softplus", "sin"}
+_ACTIVATION_OPS = {
+    "tanh",
+    "relu",
+    "sigmoid",
+    "leaky_relu",
+    "gelu",
+    "elu",
+    "silu",
+    "softplus",
+    "sin",
+}
 _EVALUATE_EVERY = 20
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ExperimentConfig:
     """`hidden` is None for a model of the user's whose layers cannot be edited."""
 
     hidden: tuple[int, ...] | None
@@ -63,32 +73,34 @@ def plain_layers(model: nn.Module) -> tuple[tuple[int, ...], str] | None:
 class Experiment:
     """Trains `model` if it is given, and otherwise the one that the recipe describes."""
 
-    def __init__(self, samples: Samples, recipe: Recipe, model: nn.Module | None = None) -> None:
-        self.samples, self.recipe = samples, recipe
+    def __init__(
+        self, samples: Samples, config: ExperimentConfig, model: nn.Module | None = None
+    ) -> None:
+        self.samples, self.config = samples, config
         self.model = self._build() if model is None else model
         self._like = self.model.parameters()[0]
         self.outputs = self._count_outputs()
         self.loss: Callable[..., Tensor] = nn.cross_entropy if samples.labels else nn.mse_loss
         if samples.labels and self.outputs == 1:
             self.loss = nn.binary_cross_entropy_with_logits
-        self.optimizer = OPTIMIZERS[recipe.optimizer](self.model.parameters(), lr=recipe.lr)
-        self._rng = np.random.default_rng(recipe.seed)
+        self.optimizer = OPTIMIZERS[config.optimizer](self.model.parameters(), lr=config.lr)
+        self._rng = np.random.default_rng(config.seed)
         self.history: dict[str, list[float]] = {"loss": [], "val_loss": []}
         self._evaluated_at: list[int] = []
         count = sum(param.size for param in self.model.parameters())
-        self.board = Board(parameters=count, status="paused", first_lr=recipe.lr)
+        self.progress = DashboardState(parameters=count, status="paused", first_lr=config.lr)
 
     def train(self, steps: int) -> None:
         """Stops for good at a loss that is not finite."""
-        board, losses = self.board, self.history["loss"]
+        progress, losses = self.progress, self.history["loss"]
         with np.errstate(all="ignore"):
-            for _ in range(0 if board.fault else steps):
-                x, y = self._tensors(*self.samples.batch(self.recipe.batch_size, self._rng))
+            for _ in range(0 if progress.fault else steps):
+                x, y = self._tensors(*self.samples.batch(self.config.batch_size, self._rng))
                 with record():
                     loss = self.loss(self.model(x), y)
                 losses.append(loss.item())
                 if not math.isfinite(losses[-1]):
-                    board.fault = (
+                    progress.fault = (
                         f"The loss is {losses[-1]} at step {len(losses):,}. "
                         "Lower the learning rate, and reset."
                     )
@@ -101,51 +113,51 @@ class Experiment:
     def note(self, name: str, value: float | None = None) -> None:
         """Mark a change on the curve."""
         if steps := len(self.history["loss"]):
-            self.board.changes = (*self.board.changes, Change(steps, name, value))
+            self.progress.changes = (*self.progress.changes, Change(steps, name, value))
 
-    def read(self) -> Board:
-        board, history = self.board, self.history
-        board.steps, board.lr = len(history["loss"]), self.recipe.lr
-        board.catch_up("loss", range(1, board.steps + 1), history["loss"])
+    def read(self) -> DashboardState:
+        progress, history = self.progress, self.history
+        progress.steps, progress.lr = len(history["loss"]), self.config.lr
+        progress.catch_up("loss", range(1, progress.steps + 1), history["loss"])
         if self._evaluated_at:
-            board.catch_up("val_loss", self._evaluated_at, history["val_loss"])
-        return board
+            progress.catch_up("val_loss", self._evaluated_at, history["val_loss"])
+        return progress
 
     def predict(self, inputs: NDArray[Any]) -> NDArray[Any]:
         with Switch(recording=False, training=False):
             return self.model(self._tensor(inputs)).numpy().reshape(len(inputs), -1)
 
-    def layers(self, inputs: NDArray[Any]) -> list[Layer]:
+    def layers(self, inputs: NDArray[Any]) -> list[LayerValues]:
         """What each layer's neurons give for these inputs, from the inputs to the outputs."""
-        found, x = [Layer(inputs, None)], self._tensor(inputs)
+        found, x = [LayerValues(inputs, None)], self._tensor(inputs)
         if type(self.model) is not nn.Sequential or type(self.model[0]) is not nn.Linear:
             with record(train=False, keep=True):
                 output = self.model(x)
             for node in ancestry([output._node()])[:-1]:
-                if node.op.name in _BENDS and node.shape[:-1] == (len(inputs),):
-                    found.append(Layer(np.asarray(move(node.value, CPU)), None))
-            return [*found, Layer(output.numpy().reshape(len(inputs), -1), None)]
+                if node.op.name in _ACTIVATION_OPS and node.shape[:-1] == (len(inputs),):
+                    found.append(LayerValues(np.asarray(move(node.value, CPU)), None))
+            return [*found, LayerValues(output.numpy().reshape(len(inputs), -1), None)]
         with Switch(recording=False, training=False):
             for layer in self.model:
                 x = layer(x)
                 values = x.numpy().reshape(len(inputs), -1)
                 if isinstance(layer, nn.Linear):
-                    found.append(Layer(values, layer.weight.numpy()))
+                    found.append(LayerValues(values, layer.weight.numpy()))
                 else:
-                    found[-1] = Layer(values, found[-1].weights)
+                    found[-1] = LayerValues(values, found[-1].weights)
         return found
 
     def code(self) -> str:
-        recipe, samples = self.recipe, self.samples
-        if recipe.hidden is None:
+        config, samples = self.config, self.samples
+        if config.hidden is None:
             name = first_name(self.model)
             model = ["# `model` is your own." if name in (None, "model") else f"model = {name}"]
         else:
-            bend = f"nn.{ACTIVATIONS[recipe.activation].__name__}(),"
-            pairs = pairwise((samples.features, *recipe.hidden, self.outputs))
-            lines = [f"    nn.Linear({n}, {m}), {bend}" for n, m in pairs]
-            lines[-1] = lines[-1].removesuffix(f" {bend}")
-            model = [f"nbt.random.seed({recipe.seed})", "model = nn.Sequential(", *lines, ")"]
+            activation = f"nn.{ACTIVATIONS[config.activation].__name__}(),"
+            pairs = pairwise((samples.features, *config.hidden, self.outputs))
+            lines = [f"    nn.Linear({n}, {m}), {activation}" for n, m in pairs]
+            lines[-1] = lines[-1].removesuffix(f" {activation}")
+            model = [f"nbt.random.seed({config.seed})", "model = nn.Sequential(", *lines, ")"]
         data = samples.code()
         if self.loss is nn.binary_cross_entropy_with_logits:
             data.insert(-2, 'targets = targets.astype("float32")[:, None]')
@@ -154,23 +166,23 @@ class Experiment:
             [
                 *("import numpy as np", "import nbtensor as nbt", "from nbtensor import nn, optim"),
                 *("", *model),
-                f"optimizer = optim.{recipe.optimizer}(model.parameters(), lr={recipe.lr!r})",
+                f"optimizer = optim.{config.optimizer}(model.parameters(), lr={config.lr!r})",
                 *("", *data, ""),
                 "run = nbt.fit(",
                 f"    model, training, loss=nn.{self.loss.__name__}, optimizer=optimizer,",
-                f"    steps={steps}, batch_size={recipe.batch_size}, validation=validation,",
+                f"    steps={steps}, batch_size={config.batch_size}, validation=validation,",
                 ")",
             ]
         )
 
     def _build(self) -> nn.Module:
-        recipe, samples = self.recipe, self.samples
-        sizes = samples.features, *(recipe.hidden or ()), len(samples.labels) or 1
+        config, samples = self.config, self.samples
+        sizes = samples.features, *(config.hidden or ()), len(samples.labels) or 1
         layers: list[nn.Module] = []
         with generator.preserved():  # the notebook's own random numbers go on as they would have
-            random.seed(recipe.seed)
+            random.seed(config.seed)
             for n, m in pairwise(sizes):
-                layers += [nn.Linear(n, m), ACTIVATIONS[recipe.activation]()]
+                layers += [nn.Linear(n, m), ACTIVATIONS[config.activation]()]
         return nn.Sequential(*layers[:-1])
 
     def _count_outputs(self) -> int:

@@ -38,8 +38,8 @@ class Samples:
         count, features = self.inputs.shape
         share = count // 5 if count >= _HELD_OUT_FROM else 0
         self.held_out = np.random.default_rng(0).permutation(count) < share
-        self._x_scale = _moments(self.inputs) if self.scaled else (0, 1)
-        self._y_scale = _moments(self.targets) if self.scaled and not self.labels else (0, 1)
+        self._x_scale = _mean_and_std(self.inputs) if self.scaled else (0, 1)
+        self._y_scale = _mean_and_std(self.targets) if self.scaled and not self.labels else (0, 1)
         self._training = np.flatnonzero(~self.held_out)
         self.shown_rows = self._training[sample_rows(len(self._training), features)]
         held = np.flatnonzero(self.held_out)
@@ -206,6 +206,6 @@ def _definition(given_x: object, given_y: object, X: NDArray[Any], y: NDArray[An
     return "inputs, targets = X, y  # the data that the playground was given"
 
 
-def _moments(values: NDArray[Any]) -> tuple[Any, Any]:
+def _mean_and_std(values: NDArray[Any]) -> tuple[Any, Any]:
     spread = values.std(axis=0)
     return values.mean(axis=0), np.where(spread, spread, 1)

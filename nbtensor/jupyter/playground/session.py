@@ -12,17 +12,17 @@ import numpy as np
 
 from nbtensor import nn
 from nbtensor.data.batching import positive
-from nbtensor.display.dashboard import View, regions
-from nbtensor.display.dashboard.predictions import Scene
+from nbtensor.display.dashboard import ViewOptions, regions
+from nbtensor.display.dashboard.predictions import PredictionPlotter
 from nbtensor.display.playground import network, page
-from nbtensor.display.playground.state import Choices, Sight
-from nbtensor.jupyter.live_output import FRAME_SECONDS, Stage, is_number, is_pair
+from nbtensor.display.playground.state import Choices, PlaygroundState
+from nbtensor.jupyter.live_output import FRAME_SECONDS, LiveOutput, is_number, is_pair
 from nbtensor.jupyter.playground import samples
 from nbtensor.jupyter.playground.experiment import (
     ACTIVATIONS,
     OPTIMIZERS,
     Experiment,
-    Recipe,
+    ExperimentConfig,
     plain_layers,
 )
 from nbtensor.jupyter.playground.problems import PROBLEMS
@@ -88,60 +88,62 @@ def playground(
             "argument, as in playground((X, y))."
         )
     size = None if batch_size is None else positive("batch_size", batch_size)
-    recipe = Recipe(tuple(map(int, hidden)), activation, optimizer, float(lr), size, seed)
+    config = ExperimentConfig(tuple(map(int, hidden)), activation, optimizer, float(lr), size, seed)
     if model is not None:
-        layers, bend = plain_layers(model) or (None, activation)
-        recipe = replace(recipe, hidden=layers, activation=bend)
+        layers, activation = plain_layers(model) or (None, activation)
+        config = replace(config, hidden=layers, activation=activation)
     if isinstance(data, str):
         found = samples.built_in(data, noise)
     else:
         found = samples.own(data, scaled=model is None)
-    return Playground(Experiment(found, recipe, model), noise)
+    return Playground(Experiment(found, config, model), noise)
 
 
 class Playground:
     """What `playground()` returns. It shows itself at the end of a cell, and trains on a thread."""
 
     def __init__(self, experiment: Experiment, noise: float) -> None:
-        self._bench = Bench(experiment, noise)
-        self._stage = Stage(repr(self), self._draw, self._act)
-        self._lock = self._stage.lock
+        self._controller = Controller(experiment, noise)
+        self._output = LiveOutput(repr(self), self._draw, self._act)
+        self._lock = self._output.lock
         self._thread: threading.Thread | None = None  # the one that is to go on training
 
     @property
     def model(self) -> nn.Module:
         """The network as it is now. If its layers can be edited, a fresh start makes a new one."""
-        return self._bench.experiment.model
+        return self._controller.experiment.model
 
     @property
     def history(self) -> dict[str, list[float]]:
         """Since the last reset: "loss" for each step, and "val_loss" for every 20th."""
         with self._lock:
-            return {name: list(values) for name, values in self._bench.experiment.history.items()}
+            return {
+                name: list(values) for name, values in self._controller.experiment.history.items()
+            }
 
     @property
     def code(self) -> str:
         """Code that makes this data and this network, and trains it with `fit`."""
         with self._lock:
-            return self._bench.experiment.code()
+            return self._controller.experiment.code()
 
     @property
     def widget(self) -> Any:
         """The same view as an ordinary ipywidget."""
-        return self._stage.widget(instead=False)
+        return self._output.widget(instead=False)
 
     def play(self) -> None:
         """Train in the background until `pause`."""
         with self._lock:
-            if self._thread is None and not self._bench.experiment.board.fault:
-                self._stage.stir()
+            if self._thread is None and not self._controller.experiment.progress.fault:
+                self._output.set_active()
                 self._thread = threading.Thread(target=self._train, name="playground", daemon=True)
                 self._thread.start()
 
     def pause(self) -> None:
         with self._lock:
             self._thread = None
-            self._stage.rest()
+            self._output.set_idle()
 
     def step(self, count: int = 1) -> Self:
         """Pause, and take this many steps."""
@@ -149,9 +151,9 @@ class Playground:
         with self._lock:
             self._thread = None
             try:
-                self._bench.experiment.train(count)
+                self._controller.experiment.train(count)
             finally:
-                self._stage.rest()
+                self._output.set_idle()
         return self
 
     def __repr__(self) -> str:
@@ -161,9 +163,9 @@ class Playground:
         if not in_notebook():
             return print(self)
         with self._lock:
-            self._stage.open(again=True)
+            self._output.open(again=True)
             if self._thread is None:
-                self._stage.rest()
+                self._output.set_idle()
 
     def _train(self) -> None:
         owed = 0.0  # steps
@@ -172,18 +174,18 @@ class Playground:
             with self._lock:
                 if self._thread is not threading.current_thread():
                     return
-                experiment = self._bench.experiment
-                owed = owed % 1 + self._bench.choices.speed * FRAME_SECONDS
+                experiment = self._controller.experiment
+                owed = owed % 1 + self._controller.choices.speed * FRAME_SECONDS
                 try:
                     while owed >= 1 and time.monotonic() - began < FRAME_SECONDS:
                         experiment.train(1)
                         owed -= 1
                 except Exception as error:  # of the user's model; a thread has nowhere to raise it
-                    experiment.board.fault = f"Training failed: {error!r}"
-                if experiment.board.fault:
+                    experiment.progress.fault = f"Training failed: {error!r}"
+                if experiment.progress.fault:
                     return self.pause()
-                self._stage.show()
-                self._stage.tend()
+                self._output.show()
+                self._output.maintain()
             # Controls and other cells get their turn.
             time.sleep(max(FRAME_SECONDS - (time.monotonic() - began), 0.01))
 
@@ -196,35 +198,35 @@ class Playground:
             elif do == "step":
                 self.step()
             else:
-                before = self._bench.experiment
-                changed = self._bench.obey(do, value)
-                if self._bench.experiment is not before:  # the curve that was zoomed is gone
-                    self._stage.view = replace(self._stage.view, zoom=None)
+                before = self._controller.experiment
+                changed = self._controller.handle(do, value)
+                if self._controller.experiment is not before:  # the curve that was zoomed is gone
+                    self._output.view = replace(self._output.view, zoom=None)
                 if changed:
-                    self._stage.changed()
+                    self._output.changed()
 
-    def _draw(self, view: View) -> list[str]:
-        bench = self._bench
-        board = bench.experiment.read()
-        board.status = "diverged" if board.fault else "running" if self._thread else "paused"
+    def _draw(self, view: ViewOptions) -> list[str]:
+        controller = self._controller
+        progress = controller.experiment.read()
+        progress.status = "diverged" if progress.fault else "running" if self._thread else "paused"
         with np.errstate(all="ignore"):
-            return page.pieces(bench.sight(), bench.choices, board, view)
+            return page.pieces(controller.state(), controller.choices, progress, view)
 
 
-class Bench:
+class Controller:
     """Holds the experiment that is on show. Starting afresh puts another in its place."""
 
     def __init__(self, experiment: Experiment, noise: float) -> None:
         self.experiment = experiment
         self._own_samples = None if experiment.samples.name in PROBLEMS else experiment.samples
-        fixed = experiment.recipe.hidden is None
+        fixed = experiment.config.hidden is None
         self._first_weights = experiment.model.state_dict() if fixed else {}
         problems = [*(["your data"] if self._own_samples else []), *([] if fixed else PROBLEMS)]
         self.choices = Choices(problems, list(ACTIVATIONS), list(OPTIMIZERS), noise)
 
-    def sight(self) -> Sight:
+    def state(self) -> PlaygroundState:
         experiment = self.experiment
-        data, recipe = experiment.samples, experiment.recipe
+        data, config = experiment.samples, experiment.config
         inputs, targets = data.shown()
         outputs = data.in_units(experiment.predict(data.model_inputs(inputs)))
         layers = experiment.layers(data.grid(regions.SIDE))
@@ -232,9 +234,9 @@ class Bench:
         summary = None
         if data.features > 2:
             compare = partial(Comparison, form="logits" if data.labels else "probabilities")
-            scene = Scene(inputs, targets, rows=data.shown_rows, compare=compare)
-            summary = scene.look(outputs)
-        return Sight(
+            plotter = PredictionPlotter(inputs, targets, rows=data.shown_rows, compare=compare)
+            summary = plotter.plot(outputs)
+        return PlaygroundState(
             problem=data.name,
             labels=data.labels,
             plane=data.plane,
@@ -244,14 +246,14 @@ class Bench:
             added=len(data.added),
             layers=layers,
             summary=summary,
-            hidden=recipe.hidden,
-            activation=recipe.activation,
-            optimizer=recipe.optimizer,
-            batch_size=recipe.batch_size,
+            hidden=config.hidden,
+            activation=config.activation,
+            optimizer=config.optimizer,
+            batch_size=config.batch_size,
             code=experiment.code(),
         )
 
-    def obey(self, do: str, value: Any) -> bool:
+    def handle(self, do: str, value: Any) -> bool:
         """Whether the message changed anything. One that no control could have sent does not."""
         kinds = self._choose, self._edit_points, self._tune, self._start_afresh
         return any(kind(do, value) for kind in kinds)
@@ -290,27 +292,27 @@ class Bench:
         return True
 
     def _tune(self, do: str, value: Any) -> bool:
-        experiment, recipe = self.experiment, self.experiment.recipe
+        experiment, config = self.experiment, self.experiment.config
         if do == "lr" and is_number(value) and value >= 0:
-            experiment.recipe = replace(recipe, lr=float(value))
+            experiment.config = replace(config, lr=float(value))
             experiment.optimizer.lr = float(value)
             experiment.note("lr", value)
             if not experiment.history["loss"]:
-                experiment.board.first_lr = value
+                experiment.progress.first_lr = value
             return True
-        if do == "batch" and value in (*page.BATCHES, recipe.batch_size):
-            experiment.recipe = replace(recipe, batch_size=value)
+        if do == "batch" and value in (*page.BATCHES, config.batch_size):
+            experiment.config = replace(config, batch_size=value)
             experiment.note("batch", value)
             return True
         return False
 
     def _start_afresh(self, do: str, value: Any) -> bool:
         experiment, choices = self.experiment, self.choices
-        recipe, data, hidden = experiment.recipe, experiment.samples, experiment.recipe.hidden
+        config, data, hidden = experiment.config, experiment.samples, experiment.config.hidden
         if do == "reset":
-            recipe = replace(recipe, seed=recipe.seed + 1)
+            config = replace(config, seed=config.seed + 1)
         elif do == "optimizer" and value in choices.optimizers:
-            recipe = replace(recipe, optimizer=value)
+            config = replace(config, optimizer=value)
         elif do == "problem" and value in choices.problems:
             own = self._own_samples if value not in PROBLEMS else None
             data, choices.brush = own or samples.built_in(value, choices.noise), 0
@@ -318,17 +320,17 @@ class Bench:
         elif do == "noise" and value in page.NOISES and data.name in PROBLEMS:
             data, choices.noise = samples.built_in(data.name, value), value
         elif do == "activation" and value in choices.activations and hidden is not None:
-            recipe = replace(recipe, activation=value)
+            config = replace(config, activation=value)
         elif do == "layers" and value in (-1, 1) and hidden is not None:
             more = (*hidden, hidden[-1] if hidden else 4)[: network.MOST_LAYERS]
-            recipe = replace(recipe, hidden=more if value > 0 else hidden[:-1])
+            config = replace(config, hidden=more if value > 0 else hidden[:-1])
         elif do == "units" and is_pair(value) and hidden and value[0] in range(len(hidden)):
-            recipe = replace(recipe, hidden=_resized(hidden, int(value[0]), value[1] > 0))
+            config = replace(config, hidden=_resized(hidden, int(value[0]), value[1] > 0))
         else:
             return False
         if hidden is None:
             experiment.model.load_state_dict(self._first_weights)
-        self.experiment = Experiment(data, recipe, experiment.model if hidden is None else None)
+        self.experiment = Experiment(data, config, experiment.model if hidden is None else None)
         choices.neuron = None
         return True
 

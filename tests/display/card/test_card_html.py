@@ -124,10 +124,10 @@ def test_a_batch_of_images_is_drawn_as_images_in_either_channel_order(order):
     page = Markup(draw(batch.transpose(order)))
     assert "The first 64 of 100 images." in page.text
     assert "black is 0 and white is 255" in page.text
-    sheet = Image.open(io.BytesIO(page.images()[0])).convert("RGB")
-    tile = sheet.width // 16
+    montage = Image.open(io.BytesIO(page.images()[0])).convert("RGB")
+    tile = montage.width // 16
     spots = [(0.25, 0.25), (0.25, 0.75), (1.25, 0.25), (1.75, 0.25)]
-    colours = [sheet.getpixel((int(x * tile), int(y * tile))) for x, y in spots]
+    colours = [montage.getpixel((int(x * tile), int(y * tile))) for x, y in spots]
     assert colours == [(255, 0, 0), (0, 0, 0), (0, 0, 0), (0, 0, 255)]
 
 
@@ -155,9 +155,9 @@ def test_small_images_are_enlarged_to_fill_the_sheet(shape):
 def test_an_rgba_image_is_drawn_over_white(dtype, white):
     image = np.zeros((16, 16, 4), dtype)
     image[..., 0] = image[:12, :, 3] = white
-    sheet = sheet_of(image)
-    spots = [(10, 10), (10, sheet.height - 10)]
-    assert [sheet.getpixel(spot) for spot in spots] == [(255, 0, 0), (255, 255, 255)]
+    montage = sheet_of(image)
+    spots = [(10, 10), (10, montage.height - 10)]
+    assert [montage.getpixel(spot) for spot in spots] == [(255, 0, 0), (255, 255, 255)]
 
 
 def test_four_features_are_not_taken_for_rgba():

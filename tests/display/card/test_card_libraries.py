@@ -12,8 +12,14 @@ from display.markup import Markup
 import nbtensor as nbt
 from nbtensor.core.tensor import wrap
 from nbtensor.display.card import card_html, subject_of, summarise
-from nbtensor.display.card.sources import JaxSource, Source, TorchSource, as_source, values_text
-from nbtensor.display.inspector import answer, panes_of, survey
+from nbtensor.display.card.sources import (
+    ArraySource,
+    JaxSource,
+    TorchSource,
+    as_source,
+    values_text,
+)
+from nbtensor.display.inspector import answer, inspect_arrays, panes_of
 from nbtensor.display.tree import tree_html
 
 
@@ -55,7 +61,7 @@ def assert_same_tiles(source, array):
             question = {"ask": "tile", "pane": 0, "down": 1, "across": 0, "index": [0, 0]}
             question |= {"block": block, "place": [0, 0], "extremes": extremes}
             ours, (flags, *layers) = answer([source], question)
-            expected, (expected_flags, *expected_layers) = answer([Source(array)], question)
+            expected, (expected_flags, *expected_layers) = answer([ArraySource(array)], question)
             assert (ours, flags) == (expected, expected_flags)
             for layer, other in zip(layers, expected_layers, strict=True):
                 np.testing.assert_allclose(np.frombuffer(layer), np.frombuffer(other), 1e-5)
@@ -91,7 +97,7 @@ def test_only_the_summary_of_a_gpu_array_is_copied(shell, cupy, shape, kind):
 def test_a_gpu_array_is_compared_with_one_on_the_host(cupy):
     array = SAMPLES["bad"]
     subjects = [subject_of(cupy.ndarray(array)), subject_of(array + 1)]
-    assert "38,998 of 39,000 differ. The largest difference is 1," in survey(subjects).text
+    assert "38,998 of 39,000 differ. The largest difference is 1," in inspect_arrays(subjects).text
     reply = answer(panes_of(subjects), {"ask": "values", "index": [100, 7]})[0]
     assert reply["texts"] == ["NaN", "NaN", "0.0"]
 

@@ -12,7 +12,7 @@ from hypothesis.extra.numpy import array_shapes
 from numpy.testing import assert_allclose, assert_array_equal
 
 from nbtensor.display.card import blocks, summarise
-from nbtensor.display.card.sources import Source
+from nbtensor.display.card.sources import ArraySource
 from nbtensor.display.card.statistics import histogram, measure
 from nbtensor.display.card.summary import SAMPLE_SIZE
 
@@ -33,7 +33,7 @@ piece_sizes = st.sampled_from([1, 5, 16, 1000])
 
 @given(awkward_arrays(), piece_sizes)
 def test_statistics_match_numpy_however_the_array_is_cut(array, piece):
-    with mock.patch.object(Source, "piece", piece):
+    with mock.patch.object(ArraySource, "slab_size", piece):
         found = measure(array)
     flat = array.ravel()
     finite, bad = flat[np.isfinite(flat)], np.flatnonzero(~np.isfinite(flat))
@@ -49,8 +49,11 @@ def test_statistics_match_numpy_however_the_array_is_cut(array, piece):
 
 @given(awkward_arrays(min_dims=2), piece_sizes)
 def test_a_map_holds_the_mean_of_every_block(array, piece):
-    with mock.patch.object(Source, "piece", piece), mock.patch.object(blocks, "_MAP_SIDE", 3):
-        reader = blocks.MapReader(array.shape)
+    with (
+        mock.patch.object(ArraySource, "slab_size", piece),
+        mock.patch.object(blocks, "_MAP_SIDE", 3),
+    ):
+        reader = blocks.HeatMapReader(array.shape)
         measure(array, reader)
     found = reader.picture()
     matrix, (tall, wide) = array.reshape(found.shape), found.block
@@ -126,7 +129,7 @@ def test_a_summary_does_not_keep_its_array_alive(shape):
 @given(awkward_arrays(), piece_sizes)
 def test_masked_values_are_counted_and_nothing_else(array, piece):
     masked = np.ma.array(array, mask=np.random.default_rng(1).random(array.shape) < 0.3)
-    with mock.patch.object(Source, "piece", piece):
+    with mock.patch.object(ArraySource, "slab_size", piece):
         found = measure(masked)
     seen = masked.compressed()
     finite = seen[np.isfinite(seen)]

@@ -10,9 +10,9 @@ import pytest
 from display.markup import Markup
 from PIL import Image
 
-from nbtensor.display.dashboard import Board, View, classification, render
+from nbtensor.display.dashboard import DashboardState, ViewOptions, classification, render
 from nbtensor.display.dashboard.classification import tally
-from nbtensor.display.dashboard.predictions import Scene, choose_kind
+from nbtensor.display.dashboard.predictions import PredictionPlotter, choose_kind
 from nbtensor.training.evaluation import class_predictions
 from nbtensor.training.evaluation.comparison import Comparison
 from nbtensor.training.monitor.watcher import LayerHealth
@@ -26,16 +26,16 @@ LABELS = np.arange(30) % 3
 
 
 def board_of(history, **facts):
-    board = Board(**facts)
+    state = DashboardState(**facts)
     for name, values in history.items():
-        board.steps = max(board.steps, len(values))
-        board.catch_up(name, range(1, len(values) + 1), values)
-    return board
+        state.steps = max(state.steps, len(values))
+        state.catch_up(name, range(1, len(values) + 1), values)
+    return state
 
 
-def picture(board):
+def picture(state):
     """The markup, after checking that its images are well formed and hold only real numbers."""
-    markup = Markup(render(board))
+    markup = Markup(render(state))
     assert markup.tags <= {"div", "span", "b", "img"}
     for image in markup.images():
         if not image.startswith(b"\x89PNG"):
@@ -45,19 +45,21 @@ def picture(board):
 
 
 def with_predictions(inputs, targets, outputs, total=None):
-    board = board_of({"loss": [1.0]})
-    board.shots.add(1, Scene(inputs, targets, total=total, noun="validation row").look(outputs))
-    return picture(board)
+    state = board_of({"loss": [1.0]})
+    state.predictions.add(
+        1, PredictionPlotter(inputs, targets, total=total, noun="validation row").plot(outputs)
+    )
+    return picture(state)
 
 
 def test_the_header_gives_the_facts_the_progress_and_the_time_left():
     facts = {"optimizer": "Adam", "device": "cpu", "parameters": 8513, "backend": "llvm"}
-    board = board_of({"loss": [1.0] * 2400}, total_steps=3000, speed=148.0, **facts)
-    assert picture(board).text.startswith(
+    state = board_of({"loss": [1.0] * 2400}, total_steps=3000, speed=148.0, **facts)
+    assert picture(state).text.startswith(
         "Training Adam cpu llvm 8,513 parameters 2,400 of 3,000 steps 148 steps/s 4 s left"
     )
-    assert "width:80.0%" in render(board)
-    assert board.text() == "Training 8,513 parameters with Adam on cpu for 3,000 steps"
+    assert "width:80.0%" in render(state)
+    assert state.text() == "Training 8,513 parameters with Adam on cpu for 3,000 steps"
 
 
 def test_the_latest_values_are_written_out():
@@ -186,8 +188,10 @@ def test_a_plane_is_drawn_for_values_and_for_a_model_that_gives_nan(classes):
 
 def test_the_worst_mistakes_come_first_with_their_rows_in_the_data():
     scores = np.log([[0.9, 0.1], [0.4, 0.6], [0.01, 0.99], [0.3, 0.7]])
-    scene = Scene(WIDE[:4], np.array([0, 0, 0, 1]), rows=np.array([5, 15, 25, 35]), total=40)
-    assert Markup(scene.look(scores).mistakes).text.endswith("row 25 0→1 99.0% row 15 0→1 60.0%")
+    plotter = PredictionPlotter(
+        WIDE[:4], np.array([0, 0, 0, 1]), rows=np.array([5, 15, 25, 35]), total=40
+    )
+    assert Markup(plotter.plot(scores).mistakes).text.endswith("row 25 0→1 99.0% row 15 0→1 60.0%")
 
 
 @pytest.mark.parametrize(
@@ -198,8 +202,8 @@ def test_mistakes_are_pictures_where_the_inputs_are_images(shape, shown):
     rng = np.random.default_rng(0)
     inputs = rng.random((30, *[1] * len(shape))) + 0.1 * rng.random((30, *shape))
     assert classification.as_images(inputs).shape == (30, *shown)
-    shot = Scene(inputs, LABELS).look(np.eye(3)[(LABELS + 1) % 3])
-    assert len(Markup(shot.mistakes).images()) == classification.MOST_MISTAKES
+    prediction = PredictionPlotter(inputs, LABELS).plot(np.eye(3)[(LABELS + 1) % 3])
+    assert len(Markup(prediction.mistakes).images()) == classification.MOST_MISTAKES
 
 
 def test_a_table_with_a_square_number_of_columns_is_no_image():
@@ -208,44 +212,44 @@ def test_a_table_with_a_square_number_of_columns_is_no_image():
 
 def test_changes_are_named_on_the_curve():
     changes = [Change(20, "lr", 0.001), Change(60, "lr", 1e-5), Change(60, "pause")]
-    board = board_of({"loss": [1.0] * 100}, changes=changes, first_lr=0.005)
-    assert {"lr 0.005 → 0.001", "lr 0.001 → 1e−5", "pause"} <= set(picture(board).words)
+    state = board_of({"loss": [1.0] * 100}, changes=changes, first_lr=0.005)
+    assert {"lr 0.005 → 0.001", "lr 0.001 → 1e−5", "pause"} <= set(picture(state).words)
 
 
 def test_a_run_that_diverged_early_shows_its_fault_and_its_few_steps():
     facts = {"total_steps": 10**6, "fault": "At step 3 <exp> overflowed."}
-    board = board_of({"loss": [1.0]}, **facts)
-    board.status, board.steps = "diverged", 3
-    board.catch_up("loss", range(1, 4), [1.0, 50.0, math.inf])
-    assert {"diverged", facts["fault"], "inf at step 3"} <= set(picture(board).words)
-    assert board.series["loss"].points().step.tolist() == [1, 2, 3]
+    state = board_of({"loss": [1.0]}, **facts)
+    state.status, state.steps = "diverged", 3
+    state.catch_up("loss", range(1, 4), [1.0, 50.0, math.inf])
+    assert {"diverged", facts["fault"], "inf at step 3"} <= set(picture(state).words)
+    assert state.series["loss"].points().step.tolist() == [1, 2, 3]
 
 
 def test_a_far_off_end_does_not_squash_the_curve():
-    board = board_of({"loss": [1.0] * 900}, total_steps=10**9, seconds=3.0)
-    assert (board.horizon, board.series["loss"].width) == (1000, 7)
+    state = board_of({"loss": [1.0] * 900}, total_steps=10**9, seconds=3.0)
+    assert (state.horizon, state.series["loss"].width) == (1000, 7)
 
 
 def test_a_layer_with_a_hint_is_among_the_few_that_are_drawn():
-    board = board_of({"loss": [1.0]}, layer_slots=10)
+    state = board_of({"loss": [1.0]}, layer_slots=10)
     hints = {17: "Most <b>units</b> are dead."}
     layers = [
         LayerHealth(f"L{i}", "Linear", 0.5, 0.002, 0.25, "dead", hints.get(i)) for i in range(40)
     ]
-    board.health.add(1, layers)
-    markup = picture(board)
+    state.health.add(1, layers)
+    markup = picture(state)
     assert {"L0", "⚠ L17", "L39", f"Layer L17: {hints[17]}"} <= set(markup.words)
     assert "10 of 40 layers" in markup.text and "update 0.002 · 25% dead" in markup.text
 
 
 @pytest.mark.parametrize(
     ("facts", "advice"),
-    [({}, "background=True"), ({"by_hand": True}, "Interrupt"), ({"background": True}, "pause()")],
+    [({}, "background=True"), ({"own_loop": True}, "Interrupt"), ({"background": True}, "pause()")],
 )
 def test_buttons_that_cannot_be_heard_are_off_and_say_why(facts, advice):
-    board = board_of({"loss": [1.0]}, **facts)
+    state = board_of({"loss": [1.0]}, **facts)
     for live in (True, False):
-        markup = Markup(render(board, View(live=live, silent=True)))
+        markup = Markup(render(state, ViewOptions(live=live, silent=True)))
         buttons = [attributes for tag, attributes in markup.elements if tag == "button"]
         assert advice in markup.text
         assert ["disabled" in button for button in buttons] == [True] * 3 * live

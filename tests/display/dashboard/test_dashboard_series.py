@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nbtensor.display.dashboard import Board, axes
+from nbtensor.display.dashboard import DashboardState, axes
 from nbtensor.display.dashboard.curves import value_axis
-from nbtensor.display.dashboard.reel import FRAMES, Reel
+from nbtensor.display.dashboard.reel import FRAMES, Snapshots
 from nbtensor.display.dashboard.series import BUCKETS, Series
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60)
@@ -96,10 +96,13 @@ def test_steps_are_labelled_in_whole_round_numbers():
 
 
 def test_zooming_in_shows_single_steps_and_follows_the_run():
-    board, values = Board(total_steps=100_000), np.random.default_rng(0).random(100_000).tolist()
+    state, values = (
+        DashboardState(total_steps=100_000),
+        np.random.default_rng(0).random(100_000).tolist(),
+    )
     for steps in (50_020, 100_000):
-        board.catch_up("loss", range(1, steps + 1), values)
-        points = board.within("loss", (50_000, 50_100)).points()
+        state.catch_up("loss", range(1, steps + 1), values)
+        points = state.within("loss", (50_000, 50_100)).points()
         assert points.step.tolist() == list(range(50_000, min(steps, 50_100) + 1))
         assert points.mean.tolist() == values[49_999 : min(steps, 50_100)]
     labels = [label for _, label in axes.steps(5_000_100, 3, 5_000_000).ticks]
@@ -125,7 +128,7 @@ def test_any_positive_values_can_have_a_log_scale(values):
 
 @pytest.mark.parametrize("total", [5, 100, 3000, 7001])
 def test_a_whole_reel_has_the_evenly_spaced_steps(total):
-    reel = Reel(total)
+    reel = Snapshots(total)
     for step in range(total + 1):
         reel.add(step, None)
         assert len(reel.items) <= 2 * FRAMES + 1
@@ -135,7 +138,7 @@ def test_a_whole_reel_has_the_evenly_spaced_steps(total):
 
 @pytest.mark.parametrize("total", [None, 10**6])
 def test_a_reel_cut_short_is_still_full_and_even(total):
-    reel = Reel(total)
+    reel = Snapshots(total)
     for step in range(5000):
         reel.add(step, None)
     gaps = np.diff([step for step, _ in reel.items])

@@ -51,10 +51,10 @@ class Driver:
     def boxes(self):
         """For each box, its data attributes, and its words as `words`."""
         found = []
-        for piece in map(ElementTree.fromstring, self.reply["svg"]):
-            for target in piece.iterfind("rect[@data-part]"):
+        for graphic in map(ElementTree.fromstring, self.reply["svg"]):
+            for target in graphic.iterfind("rect[@data-part]"):
                 data = {name.removeprefix("data-"): text for name, text in target.items()}
-                found.append(data | {"words": [text.text for text in piece.iter("text")]})
+                found.append(data | {"words": [text.text for text in graphic.iter("text")]})
         return found
 
     def box(self, label):

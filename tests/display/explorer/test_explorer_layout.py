@@ -16,8 +16,8 @@ from nbtensor.display.explorer.layout import WIDTH, arrange, lay_out
 
 def outline_of(result, depth=None):
     root = result._node()
-    survey = read_graph([root], {root: result._data}, lambda node: None)
-    return Explorer(survey, depth).first.outline
+    snapshot = read_graph([root], {root: result._data}, lambda node: None)
+    return Explorer(snapshot, depth).first.outline
 
 
 @st.composite

@@ -165,7 +165,7 @@ def test_a_fused_lstm_has_the_plot_of_a_loop():
     view = Driver(nbt.show_graph(lambda x: lstm(x)[0][-1].sum(), x))
     (trend, _) = view.explorer._first_trend()
     # A step's input reaches the gates through this matrix, which is how to check them.
-    (op,) = (item for item in view.explorer.survey.operations if item.op == "lstm")
+    (op,) = (item for item in view.explorer.snapshot.operations if item.op == "lstm")
     gates = np.stack([step.array for step in op.through_time])
     expected = nbt.grad(lambda x: lstm(x)[0][-1].sum())(x).numpy()
     np.testing.assert_allclose(gates @ lstm.weight_ih_l0.numpy(), expected, atol=1e-6)
@@ -235,7 +235,7 @@ def recursive(x, depth=9):
 def test_no_graph_has_too_many_boxes_to_lay_out(function, remark):
     view = Driver(nbt.show_graph(function, nbt.ones(1))).do("open all")
     folding = view.explorer.picture(
-        [view.explorer.survey.tree.parts[n] for n in view.reply["state"]["open"]]
+        [view.explorer.snapshot.hierarchy.parts[n] for n in view.reply["state"]["open"]]
     ).folding
     assert len(view.boxes) <= MOST_BOXES and len(folding.links) <= MOST_LINKS
     assert remark in view.reply["legend"]

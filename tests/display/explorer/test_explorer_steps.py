@@ -231,7 +231,7 @@ def test_every_op_can_be_stepped_through_to_the_gradient_that_backward_gives(cas
         assert box["item"] == "-1" or view.card(box)
     for mode in ("forward", "backward"):
         assert all("through" in view.side for _ in view.walk(mode))
-    found = {leaf.number: leaf.gradient for leaf in view.explorer.survey.leaves}
+    found = {leaf.number: leaf.gradient for leaf in view.explorer.snapshot.leaves}
     if y.requires_grad and y._node().inputs:
         y.backward()
     for x in (x for x in inputs if x.grad is not None):

@@ -280,17 +280,17 @@ def test_bad_settings_are_named(bad):
 def test_a_page_that_left_is_sent_new_widgets_until_one_answers(cell, monkeypatch):
     now = [100.0]
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
-    view = live_output.Stage("text", lambda view: ["picture"])
+    view = live_output.LiveOutput("text", lambda view: ["picture"])
     view.open()
     cell.press("goodbye")
     for _ in range(2):
         now[0] += 5
-        view.tend()
+        view.maintain()
     assert [widget.comm is None for widget in cell.widgets] == [True, True, False]
     assert cell.widgets[-1].rescue["add"] and "picture" in str(cell.widgets[-1].rescue["data"])
     cell.press("hello")
     now[0] += 5
-    view.tend()
+    view.maintain()
     assert len(cell.widgets) == 3 and not cell.widgets[-1].rescue["add"]
 
 

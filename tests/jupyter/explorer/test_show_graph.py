@@ -354,7 +354,7 @@ def test_a_graph_without_values_shows_symbolic_sizes_and_ordering_edges():
 def test_arrays_past_the_budget_are_summarised_and_not_copied(monkeypatch):
     monkeypatch.setattr(items, "COPY_BYTES", 0)
     view = nbt.show_graph(lambda x: (x * x + x).sum(), np.arange(400.0))
-    ops = view._explorer.survey.operations
+    ops = view._explorer.snapshot.operations
     assert [item.value.array is None for item in ops] == [True, True, False]
     assert "value 0 … 159600 gradient norm 20" in lines(view)[3]
     assert "400 values read" in view._explorer.answer({"card": ops[0].number})["html"]
