@@ -16,7 +16,7 @@ _PROVIDERS = {
     # (table) -> MIME bundle
     "table_card": ("nbtensor.display.table_card", "table_bundle"),
     # (symbolic size) -> a symbolic Python float
-    "size_as_float": ("nbtensor.core.operands", "size_as_float"),
+    "size_as_float": ("nbtensor.core.tensor", "size_as_float"),
     # () -> whether a static graph is being built
     "is_building": ("nbtensor.core.modes", "is_building"),
     # (graph) -> MIME bundle

@@ -27,7 +27,7 @@ from nbtensor.arrays.linalg import (
     trace,
     vector_norm,
 )
-from nbtensor.arrays.products import cross, tensordot, vecdot
+from nbtensor.arrays.matrices import cross, tensordot, vecdot
 from nbtensor.arrays.shaping import matrix_transpose
 
 __all__ = [

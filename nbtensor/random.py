@@ -2,8 +2,7 @@
 
 import typing as _typing
 
-from nbtensor.arrays.random import normal, randint, seed, uniform
-from nbtensor.arrays.sampling import (
+from nbtensor.arrays.random import (
     bernoulli,
     beta,
     categorical,
@@ -12,9 +11,13 @@ from nbtensor.arrays.sampling import (
     gamma,
     gumbel,
     multivariate_normal,
+    normal,
     permutation,
+    randint,
+    seed,
     shuffle,
     truncated_normal,
+    uniform,
 )
 from nbtensor.core import name_hints as _spellings
 

@@ -166,7 +166,7 @@ def describe_class(name, kind, prefix, public, functions):
         blocks.append(f"A subclass of {' and '.join(f'`{base.__name__}`' for base in parents)}.")
     shared = []
     for attribute, member in members(kind, public).items():
-        if functions.get(attribute) is member:
+        if attribute in functions and member.__doc__ == f"See `nbt.{attribute}`.":
             shared.append(f"[`{attribute}`](#{attribute})")
             continue
         if not member.__doc__ and attribute != "forward":  # the base class tells all there is

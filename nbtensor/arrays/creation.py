@@ -6,11 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.capture.traced_array import TracedArray
 from nbtensor.core.modes import MODE
 from nbtensor.core.nests import unwrapped
-from nbtensor.core.operands import as_numpy, refuse_mask, symbolic_constant, together
-from nbtensor.core.tensor import Tensor, wrap
+from nbtensor.core.operands import (
+    ArrayStandIn,
+    as_numpy,
+    common_device,
+    common_dtype,
+    comparison_dtype,
+    refuse_mask,
+)
+from nbtensor.core.tensor import Tensor, as_operands, converted, symbolic_constant, wrap
 from nbtensor.graph.devices import (
     CPU,
     Array,
@@ -47,7 +53,7 @@ def asarray(
     """Like `tensor`, but shares memory where it can. `copy=False` insists; `copy=True` refuses."""
     if isinstance(obj, Tensor) and dtype is None and device is None and not copy:
         return obj
-    obj = obj.tensor if type(obj) is TracedArray else unwrapped(obj)
+    obj = obj.tensor if isinstance(obj, ArrayStandIn) else unwrapped(obj)
     dtype = None if dtype is None else as_dtype(dtype)
     if isinstance(obj, list | tuple) and holds_tensors(obj):
         from nbtensor.arrays.shaping import stack
@@ -79,6 +85,15 @@ def asarray(
     result = adopt(array if shares or array.flags.c_contiguous else _copy(array))
     result._storage.shared = shares
     return result
+
+
+def together(name: str, *operands: Any, comparing: bool = False) -> list[Tensor]:
+    """The operands as tensors of one dtype, for a function that is made of several ops."""
+    values = as_operands(operands)
+    device, dtype = common_device(name, values), common_dtype(values)
+    if comparing and dtype.kind in "ui":
+        dtype = comparison_dtype(dtype, values)
+    return [asarray(converted(value, dtype, device), device=device) for value in values]
 
 
 def _blank(shape: Shape, dtype: DType, allocate: Any) -> Array:

@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any, NamedTuple, TypeAlias
 
+from nbtensor.arrays.creation import together
 from nbtensor.arrays.matrices import diagonal
-from nbtensor.core.operands import together
+from nbtensor.arrays.writing import into
 from nbtensor.core.tensor import Tensor
-from nbtensor.core.writing import into
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.sizes import comparing_formulas
 

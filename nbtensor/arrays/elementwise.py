@@ -6,15 +6,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from nbtensor.arrays.creation import asarray, zeros_like
-from nbtensor.core.dispatch import apply
-from nbtensor.core.operands import together
-from nbtensor.core.tensor import Tensor
-from nbtensor.core.writing import into
+from nbtensor.arrays.creation import asarray, together, zeros_like
+from nbtensor.arrays.writing import into
+from nbtensor.core.tensor import Tensor, apply
 from nbtensor.graph.dtypes import bool_
 from nbtensor.graph.op import Op
 from nbtensor.ops import arithmetic, functions, logic, piecewise
 from nbtensor.ops import matmul as products
+
+FORWARDS_OPERANDS = True  # see core/shape_warnings.py
 
 
 class Unary(Protocol):

@@ -6,18 +6,17 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from nbtensor.arrays import matrices, products
-from nbtensor.arrays.creation import asarray, eye
+from nbtensor.arrays import matrices
+from nbtensor.arrays.creation import asarray, eye, together
 from nbtensor.arrays.elementwise import conj, sign, where
 from nbtensor.arrays.reductions import reduce
 from nbtensor.arrays.shaping import broadcast_to, moveaxis
 from nbtensor.arrays.statistics import floats
-from nbtensor.core.interop import keep_gradient
-from nbtensor.core.operands import together
-from nbtensor.core.tensor import Axis, Tensor
+from nbtensor.core.gradients import keep_gradient
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import float16, float32, real_of
 from nbtensor.graph.errors import ShapeError
-from nbtensor.graph.shapes import some_axes
+from nbtensor.graph.shapes import Axis, some_axes
 from nbtensor.graph.sizes import same_size
 from nbtensor.ops import linalg, statistics
 from nbtensor.ops.reductions import reduced
@@ -275,4 +274,4 @@ def outer(x1: Any, x2: Any, /) -> Tensor:
     a, b = together("outer", x1, x2)
     if a.ndim != 1 or b.ndim != 1:
         raise ShapeError(f"outer: got shapes {a.shape} and {b.shape}. Pass two vectors.")
-    return products.outer(a, b)
+    return matrices.outer(a, b)

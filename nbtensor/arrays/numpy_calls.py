@@ -14,11 +14,14 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays import elementwise
-from nbtensor.core.interop import is_recorded, keep_gradient, on_host
+from nbtensor.arrays.interop import on_host
+from nbtensor.arrays.writing import into
+from nbtensor.core.gradients import is_recorded, keep_gradient
 from nbtensor.core.modes import MODE
 from nbtensor.core.tensor import Tensor
-from nbtensor.core.writing import into
 from nbtensor.graph.errors import DeviceError
+
+FORWARDS_OPERANDS = True  # see core/shape_warnings.py
 
 # NumPy's name for ours, where they differ.
 _RENAMED = {
@@ -40,15 +43,13 @@ _RENAMED = {
 _SAME = {
     "einsum": "einsum",
     "elementwise": "clip imag nan_to_num real round where",
-    "matrices": "diag diagonal trace tril triu",
-    "products": "cross dot kron outer tensordot vecdot",
+    "matrices": "cross diag diagonal dot kron outer tensordot trace tril triu vecdot",
     "rearranging": "array_split broadcast_arrays flip hstack meshgrid pad repeat roll split tile "
     "unstack vstack",
     "reductions": "max mean min sum",
-    "selecting": "take take_along_axis",
+    "selecting": "sort take take_along_axis",
     "shaping": "broadcast_to concat expand_dims matrix_transpose moveaxis ravel reshape squeeze "
     "stack swapaxes transpose",
-    "sorting": "sort",
     "statistics": "cumprod cumsum cumulative_prod cumulative_sum diff median prod quantile std var",
 }
 _MODULES = {name: module for module, names in _SAME.items() for name in names.split()}

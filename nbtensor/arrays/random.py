@@ -7,14 +7,17 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays.creation import asarray
+from nbtensor.arrays.elementwise import erf, exp, log, log1p, logaddexp, maximum, sqrt, where
+from nbtensor.arrays.selecting import argsort, searchsorted, take
+from nbtensor.arrays.shaping import broadcast_to
 from nbtensor.core import generator
-from nbtensor.core.dispatch import apply
+from nbtensor.core.gradients import keep_gradient
 from nbtensor.core.modes import MODE
-from nbtensor.core.tensor import Tensor, wrap
+from nbtensor.core.tensor import Tensor, apply, wrap
 from nbtensor.graph.devices import CPU, Device, as_device
 from nbtensor.graph.dtypes import DType, as_dtype, float16, float32, float64, int64
 from nbtensor.graph.errors import CompileError, DTypeError, ShapeError
-from nbtensor.graph.shapes import as_shape, broadcast
+from nbtensor.graph.shapes import as_shape, broadcast, one_axis
 from nbtensor.graph.sizes import Shape
 from nbtensor.ops import functions
 from nbtensor.ops import random as ops
@@ -107,3 +110,179 @@ def randint(
     if dtype.kind in "ui" and not np.iinfo(dtype).min <= low < high <= np.iinfo(dtype).max + 1:
         raise ValueError(f"randint: {low} to {high} does not fit in {dtype}. Widen it.")
     return ((unit(shape, float64, device) * count).astype(int64) + low).astype(dtype, copy=False)
+
+
+_GAMMA_TRIES = 12  # each succeeds with a chance above 0.95, so all fail less than once in 2**51
+_NEWTON_STEPS = 6  # enough for float64 at the ends of the range, where it is slowest
+
+
+def _check(name: str, value: Any, rule: str, holds: Any) -> None:
+    """Refuse a bad parameter. A tensor that is being traced has no values to look at."""
+    if not (isinstance(holds, Tensor) and holds._data is None) and not bool(holds.all()):
+        raise ValueError(f"{name}: {rule}, but got {np.array2string(asarray(value).numpy())}.")
+
+
+def _open_unit(shape: Any, device: Device | None) -> Tensor:
+    """float64 in (0, 1), so that its logarithm is finite."""
+    return maximum(unit(shape, float64, device), 2.0**-54)
+
+
+def bernoulli(
+    p: Any = 0.5, shape: Any = None, dtype: Any = float32, *, device: Device | None = None
+) -> Tensor:
+    """1 with probability `p`, otherwise 0."""
+    shape, device, (p,) = layout("bernoulli", shape, device, p)
+    _check("bernoulli", p, "p runs from 0 to 1", np.logical_and(p >= 0, p <= 1))
+    return (unit(shape, float64, device) < p).astype(dtype, copy=False)
+
+
+def exponential(
+    scale: Any = 1.0, shape: Any = None, dtype: Any = None, *, device: Device | None = None
+) -> Tensor:
+    """Waiting times with mean `scale`."""
+    shape, device, (scale,) = layout("exponential", shape, device, scale)
+    _check("exponential", scale, "the scale is 0 or more", np.greater_equal(scale, 0))
+    return -log1p(-unit(shape, dtype, device)) * scale
+
+
+def truncated_normal(
+    loc: Any = 0.0,
+    scale: Any = 1.0,
+    shape: Any = None,
+    dtype: Any = None,
+    *,
+    device: Device | None = None,
+) -> Tensor:
+    """Normal numbers, but none further than two times `scale` from `loc`."""
+    shape, device, (loc, scale) = layout("truncated_normal", shape, device, loc, scale)
+    _check("truncated_normal", scale, "the scale is 0 or more", np.greater_equal(scale, 0))
+    # Solve erf(z) = p by Newton's method. It never overshoots from here, as erf only flattens.
+    p = (2 * unit(shape, float64, device) - 1) * math.erf(math.sqrt(2))
+    z = p * (math.sqrt(math.pi) / 2) * (1 + p * p * (math.pi / 12))
+    for _ in range(_NEWTON_STEPS):
+        z = z + (p - erf(z)) * exp(z * z) * (math.sqrt(math.pi) / 2)
+    return (math.sqrt(2) * z).astype(float_dtype(dtype)) * scale + loc
+
+
+def gumbel(
+    loc: Any = 0.0,
+    scale: Any = 1.0,
+    shape: Any = None,
+    dtype: Any = None,
+    *,
+    device: Device | None = None,
+) -> Tensor:
+    """The noise that, added to logits, makes their argmax a sample."""
+    shape, device, (loc, scale) = layout("gumbel", shape, device, loc, scale)
+    _check("gumbel", scale, "the scale is 0 or more", np.greater_equal(scale, 0))
+    return (-log(-log(_open_unit(shape, device)))).astype(float_dtype(dtype)) * scale + loc
+
+
+def _log_gamma(name: str, a: Any, shape: Any, device: Device | None) -> Tensor:
+    """The logarithm of a gamma variate, by Marsaglia and Tsang's method."""
+    a = asarray(a, float64, device=device)
+    keep_gradient(a, f"{name} has no gradient for its concentration. Pass a.detach().")
+    _check(name, a, "a concentration is above 0", a > 0)
+    d = a + 2 / 3  # they need a concentration above 1, so draw for a + 1 and correct it below
+    found = log(d)
+    for _ in range(_GAMMA_TRIES):
+        z = normal(shape=shape, dtype=float64, device=device)
+        root = 1 + z / sqrt(9 * d)
+        log_v = 3 * log(where(root > 0, root, 1))
+        bound = z * z / 2 + d * (1 - exp(log_v) + log_v)
+        found = where((root > 0) & (log(_open_unit(shape, device)) < bound), log(d) + log_v, found)
+    return found + log(_open_unit(shape, device)) / a
+
+
+def gamma(
+    a: Any, scale: Any = 1.0, shape: Any = None, dtype: Any = None, *, device: Device | None = None
+) -> Tensor:
+    """Numbers from a gamma distribution with concentration `a` and mean a * scale."""
+    shape, device, (a, scale) = layout("gamma", shape, device, a, scale)
+    _check("gamma", scale, "the scale is 0 or more", np.greater_equal(scale, 0))
+    return exp(_log_gamma("gamma", a, shape, device)).astype(float_dtype(dtype)) * scale
+
+
+def beta(
+    a: Any, b: Any, shape: Any = None, dtype: Any = None, *, device: Device | None = None
+) -> Tensor:
+    """Numbers from 0 to 1 from a beta distribution, with mean a / (a + b)."""
+    shape, device, (a, b) = layout("beta", shape, device, a, b)
+    x, y = (_log_gamma("beta", each, shape, device) for each in (a, b))
+    return exp(x - logaddexp(x, y)).astype(float_dtype(dtype))
+
+
+def multivariate_normal(mean: Any, cov: Any, shape: Any = ()) -> Tensor:
+    """(*shape, n): normal vectors with this mean and this positive definite covariance."""
+    from nbtensor.arrays.linalg import cholesky
+
+    mean, cov = asarray(mean), asarray(cov)
+    if mean.ndim != 1 or cov.shape != mean.shape * 2:
+        raise ShapeError(
+            f"multivariate_normal: the mean has shape {mean.shape} and the covariance "
+            f"{cov.shape}. Pass (n,) and (n, n)."
+        )
+    root = cholesky(cov)
+    z = normal(shape=(*as_shape(shape), mean.size), dtype=root.dtype, device=root.device)
+    return mean + z @ root.T
+
+
+def categorical(logits: Any, shape: Any = None) -> Tensor:
+    """Class numbers, drawn with the probabilities softmax(logits) along the last axis."""
+    logits = asarray(logits).detach()
+    one_axis("categorical", -1, logits.shape)
+    rule = "each line needs a finite logit, and no NaN"
+    _check("categorical", logits, rule, logits.max(-1) > -math.inf)
+    if shape is not None:
+        logits = broadcast_to(logits, (*as_shape(shape), logits.shape[-1]))
+    return (logits + gumbel(shape=logits.shape, dtype=float64, device=logits.device)).argmax(-1)
+
+
+def permutation(x: Any, axis: int = 0, *, device: Device | None = None) -> Tensor:
+    """A copy of `x` in random order along `axis`. A number stands for `arange(x)`."""
+    if isinstance(x, int | np.integer):
+        return argsort(unit(x, float64, device))
+    x = asarray(x, device=device)
+    count = x.shape[one_axis("permutation", axis, x.shape)]
+    return take(x, argsort(unit(count, float64, x.device)), axis)
+
+
+def shuffle(x: Tensor, axis: int = 0) -> None:
+    """Put `x` in random order along `axis`, in place."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"shuffle takes a tensor, not {type(x).__name__}. Use permutation.")
+    x[...] = permutation(x, axis)
+
+
+def choice(
+    x: Any, shape: Any = (), replace: bool = True, p: Any = None, *, device: Device | None = None
+) -> Tensor:
+    """Rows of `x`, picked evenly or in proportion to `p`. A number stands for `arange(x)`."""
+    number = isinstance(x, int | np.integer)
+    x = operator.index(x) if number else asarray(x, device=device)
+    device = device or next((t.device for t in (x, p) if isinstance(t, Tensor)), None)
+    count, shape = x if number else len(x), as_shape(shape)
+    wanted = math.prod(shape)
+    if count < (1 if replace else wanted):
+        raise ValueError(f"choice: cannot pick {wanted} from {count} with replace={replace}.")
+    if p is not None:
+        places = _weighted(asarray(p, float64, device=device).detach(), count, wanted, replace)
+    elif replace:
+        places = randint(count, shape=wanted, device=device)
+    else:
+        places = permutation(count, device=device)[:wanted].copy()
+    return places.reshape(shape) if number else x[places.reshape(shape)]
+
+
+def _weighted(p: Tensor, count: int, wanted: int, replace: bool) -> Tensor:
+    if p.shape != (count,):
+        raise ShapeError(f"choice: p has shape {p.shape}. Pass one weight for each of {count}.")
+    _check("choice", p, "weights are finite, and 0 or more", (p >= 0) & (p < math.inf))
+    needed = 1 if replace else wanted
+    _check("choice", p, f"at least {needed} weights must be above 0", (p > 0).sum() >= needed)
+    if replace:
+        edges = p.cumsum()
+        return searchsorted(edges / edges[-1], unit(wanted, float64, p.device), "right")
+    # Each runs a race at its own speed, and the first to arrive are taken.
+    speeds = where(p > 0, p / -log(_open_unit(count, p.device)), -1)
+    return argsort(speeds, descending=True)[:wanted].copy()

@@ -10,9 +10,9 @@ import numpy as np
 from nbtensor.arrays.creation import asarray, full
 from nbtensor.arrays.selecting import take, whole_numbers
 from nbtensor.arrays.shaping import broadcast_to, concat, some
-from nbtensor.core.tensor import Axis, Tensor
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.errors import ShapeError
-from nbtensor.graph.shapes import as_shape, broadcast, one_axis, some_axes
+from nbtensor.graph.shapes import Axis, as_shape, broadcast, one_axis, some_axes
 from nbtensor.graph.sizes import Shape
 from nbtensor.ops.slicing import put
 

@@ -3,13 +3,12 @@
 from typing import Any
 
 from nbtensor.arrays.creation import asarray
-from nbtensor.core.dispatch import apply
+from nbtensor.arrays.writing import into
 from nbtensor.core.operands import ordered
-from nbtensor.core.tensor import Axis, Tensor
-from nbtensor.core.writing import into
+from nbtensor.core.tensor import Tensor, apply
 from nbtensor.graph.dtypes import bool_, int64, uint64
 from nbtensor.graph.op import Op
-from nbtensor.graph.shapes import one_axis, some_axes
+from nbtensor.graph.shapes import Axis, one_axis, some_axes
 from nbtensor.ops import indexing, reductions
 
 _WIDEST = {"b": int64, "i": int64, "u": uint64}

@@ -7,14 +7,11 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays.creation import asarray
-from nbtensor.core.dispatch import apply
-from nbtensor.core.operands import as_operand
-from nbtensor.core.tensor import Axis, Tensor
-from nbtensor.core.views import view
-from nbtensor.core.writing import into
+from nbtensor.arrays.writing import into
+from nbtensor.core.tensor import Tensor, apply, as_operand, view
 from nbtensor.graph.dtypes import complex128, float64
 from nbtensor.graph.errors import Clash, ShapeError
-from nbtensor.graph.shapes import as_shape, one_axis, some_axes
+from nbtensor.graph.shapes import Axis, as_shape, one_axis, some_axes
 from nbtensor.graph.sizes import comparing_formulas, same_size
 from nbtensor.ops import movement
 

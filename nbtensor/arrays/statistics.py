@@ -6,18 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.arrays.creation import asarray, full
+from nbtensor.arrays.creation import asarray, full, together
 from nbtensor.arrays.elementwise import add, hypot, isnan, where
 from nbtensor.arrays.reductions import accumulating, reduce
+from nbtensor.arrays.selecting import sort
 from nbtensor.arrays.shaping import broadcast_to, concat, moveaxis
-from nbtensor.arrays.sorting import sort
-from nbtensor.core.operands import together
-from nbtensor.core.tensor import Axis, Tensor
-from nbtensor.core.writing import into
+from nbtensor.arrays.writing import into
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import bool_, float16, float32, real_of
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.op import Op
-from nbtensor.graph.shapes import one_axis, some_axes
+from nbtensor.graph.shapes import Axis, one_axis, some_axes
 from nbtensor.graph.sizes import Shape, same_size
 from nbtensor.ops import reductions, statistics
 from nbtensor.ops.reductions import reduced

@@ -12,11 +12,11 @@ from nbtensor.capture.traced_array import TracedArray
 from nbtensor.compiler.backends.interface import Routine
 from nbtensor.compiler.bound import routine_between
 from nbtensor.compiler.passes.simplify import compute_alike
+from nbtensor.core.base import seen_now
 from nbtensor.core.modes import Switch
 from nbtensor.core.nests import leaves_of, map_leaves, refilled
-from nbtensor.core.operands import Number
 from nbtensor.core.storage import Storage
-from nbtensor.core.tensor import Tensor, seen_now, wrap
+from nbtensor.core.tensor import Number, Tensor, wrap
 from nbtensor.graph.devices import CPU
 from nbtensor.graph.dtypes import float64
 from nbtensor.graph.errors import CompileError

@@ -12,9 +12,10 @@ from nbtensor.capture.fingerprints import fingerprint
 from nbtensor.capture.guards.guard import Guard
 from nbtensor.capture.tracing import Trace
 from nbtensor.compiler.backends.interface import Routine
+from nbtensor.core.base import seen_now
 from nbtensor.core.modes import Switch
 from nbtensor.core.storage import Storage
-from nbtensor.core.tensor import seen_now, symbolic
+from nbtensor.core.tensor import symbolic
 from nbtensor.graph.devices import CPU, Device
 from nbtensor.graph.errors import REFUSALS, CompileError
 from nbtensor.graph.node import Node, make_node

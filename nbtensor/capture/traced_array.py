@@ -10,6 +10,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from nbtensor.arrays.creation import asarray
+from nbtensor.core.operands import ArrayStandIn
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.errors import CompileError
 
@@ -26,8 +28,6 @@ def _refuse(use: str) -> Callable[..., NoReturn]:
 
 def _operators(function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
     def apply(*operands: Any) -> Any:
-        from nbtensor.arrays.creation import asarray
-
         if any(isinstance(x, Tensor) and not x._is_number for x in operands):
             return NotImplemented  # the tensor's own operator takes over
         examples = [_example(x) for x in operands]
@@ -50,10 +50,11 @@ def _dtype_of(x: Any) -> Any:
     return x.dtype if type(x) is TracedArray else np.asarray(x).dtype
 
 
-class TracedArray:
+class TracedArray(ArrayStandIn):
     """`tensor` has its values, and `kind` is the class that it claims to be."""
 
-    __slots__ = ("kind", "tensor")
+    __slots__ = ("kind",)
+    tensor: Tensor
     __array_ufunc__ = None  # so that `array + x` comes to `__radd__`
 
     def __init__(self, tensor: Tensor, kind: type) -> None:

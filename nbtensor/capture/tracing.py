@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.core.operands import Number
+from nbtensor.core.backward import backpropagate
+from nbtensor.core.higher_order import OnTensors
 from nbtensor.core.storage import SUMMING, Storage
-from nbtensor.core.tensor import Tensor, assemble, symbolic
+from nbtensor.core.tensor import Number, Tensor, assemble, symbolic
 from nbtensor.core.unused_gradients import TracedUses
 from nbtensor.graph.devices import CPU, Device
 from nbtensor.graph.dtypes import DType, float64
@@ -77,13 +78,9 @@ class _Shadow(Storage):
 
 def _outside(storage: Storage) -> Storage | None:
     """The real storage behind one that traced code holds. None if that code made it."""
-    return (
-        storage._real
-        if isinstance(storage, _Shadow)
-        else None
-        if storage.buffer is None
-        else storage
-    )
+    if isinstance(storage, _Shadow):
+        return storage._real
+    return None if storage.buffer is None else storage
 
 
 class Trace:
@@ -122,9 +119,8 @@ class Trace:
         self.looked_at: dict[Storage, tuple[bool, int]] = {}
         self.not_summing: set[Storage] = set()  # of these, it relies on no more than that
         self.gradient_uses = TracedUses(_outside)
-        self.ignored: set[Storage | None] = (
-            set()
-        )  # `grad` was taken by these, and no result used them
+        # `grad` was taken by these, and no result used them.
+        self.ignored: set[Storage | None] = set()
         self.old_gradients: dict[Node, Storage] = {}
         self.spent: list[Node] = []  # backward() has passed through these, and freed them
         # Objects that stood in for others, with their attributes as they must stay.
@@ -152,6 +148,13 @@ class Trace:
         node.attrs["nonzero"] = nonzero
         self.settings[node] = read
         return symbolic(node, Number)
+
+    def backward(self, root: Node, head: Tensor, retain_graph: bool) -> list[tuple[Node, Tensor]]:
+        """Add a backward pass to the graph. Gives the variables, each with its gradient."""
+        found = [(x, g.copy()) for x, g, _ in backpropagate(root, head, OnTensors())]
+        if not retain_graph:
+            self.spent.append(root)
+        return found
 
     def note_ignored(self, tensor: Tensor) -> None:
         self.ignored.add(_outside(tensor._storage))

@@ -8,9 +8,8 @@ import numpy as np
 
 from nbtensor.capture.calls import TracedCall
 from nbtensor.compiler.bound import Bound, room_for, routine_between
-from nbtensor.core.dispatch import apply
 from nbtensor.core.modes import Switch
-from nbtensor.core.tensor import Tensor, symbolic, wrap
+from nbtensor.core.tensor import Tensor, apply, symbolic, wrap
 from nbtensor.graph.devices import Array
 from nbtensor.graph.locks import fork_safe
 from nbtensor.graph.node import Node

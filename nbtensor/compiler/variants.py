@@ -8,6 +8,7 @@ from weakref import ref
 
 import numpy as np
 
+from nbtensor.arrays.writing import write
 from nbtensor.capture.calls import Float, TracedCall, stand_for
 from nbtensor.capture.guards.guard import Guard
 from nbtensor.compiler.bound import Bound, room_for
@@ -20,7 +21,6 @@ from nbtensor.core.recording import record_op
 from nbtensor.core.storage import SUMMING, Storage, open_all
 from nbtensor.core.tensor import Tensor, assemble, wrap
 from nbtensor.core.unused_gradients import UNUSED
-from nbtensor.core.writing import write
 from nbtensor.graph.devices import Array
 from nbtensor.graph.errors import CompileError
 from nbtensor.graph.locks import fork_safe

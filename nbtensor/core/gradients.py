@@ -1,27 +1,89 @@
-"""`attach_grad()` and `backward()`: from a recorded tensor to the `.grad` of those behind it."""
+"""The two ends of `backward()`: starting the pass, and leaving its results in `.grad`."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
 from weakref import ref
 
 import numpy as np
 
-from nbtensor.arrays.creation import asarray, ones_like
-from nbtensor.core.backward import backpropagate, is_spent
+from nbtensor.core.backward import OnArrays, backpropagate, is_spent
+from nbtensor.core.base import TensorBase, TensorT, seen_now
 from nbtensor.core.modes import MODE, pause
-from nbtensor.core.retention import THREAD, note_float_error
-from nbtensor.core.rule_values import OnArrays, OnTensors
+from nbtensor.core.retention import THREAD, Gradients, note_float_error
 from nbtensor.core.storage import SUMMING, Storage
-from nbtensor.core.tensor import Tensor, seen_now, wrap
 from nbtensor.core.unused_gradients import UNUSED, Key, TracedUses, UnusedGradients
-from nbtensor.graph.devices import CPU, Array, copied
-from nbtensor.graph.errors import CompileError, DTypeError, GradientError, ShapeError
+from nbtensor.graph.devices import Array, copied
+from nbtensor.graph.errors import CompileError, DTypeError, GradientError
 from nbtensor.graph.membership import nearest_member
 from nbtensor.graph.node import Node
 from nbtensor.ops.sources import variable
 
 
-def attach(x: Tensor) -> None:
+def root_of(y: TensorBase) -> Node:
+    """The node at which a backward pass from `y` starts."""
+    root = y._node()
+    if y._data is None and nearest_member(root):
+        raise GradientError(
+            "backward() computes gradients now, but this is a node of a static graph. Add them "
+            "with graph.gradients(loss, variables), or a whole step with optimizer.minimize(loss)."
+        )
+    if not root.tracked or root.op is variable:
+        raise GradientError(
+            f"backward(): this {y.dtype} tensor of shape {y.shape} was not recorded, so there is "
+            "nothing to differentiate. Call x.attach_grad() on the inputs (parameters have it "
+            "already), and compute the result, as floats, inside `with nbt.record():`."
+        )
+    return root
+
+
+@np.errstate(divide="call", invalid="call", call=note_float_error)  # which does not warn
+def run_backward(
+    root: Node,
+    head: Array,
+    wrap: Callable[[Array], TensorT],
+    retain_graph: bool,
+    lenient: bool,
+    lent: bool,
+) -> list[tuple[Node, TensorT]]:
+    """The variables behind `root`, each with its gradient, of which `wrap` makes a tensor.
+
+    Unless `lent`, each gradient gets its own memory, for the user to change.
+    """
+    notes: dict[int, Array] = {}
+    free = not (retain_graph or root.keep)
+    recent = THREAD.recent
+    inputs = recent.before_backward()
+    reached = backpropagate(root, head, OnArrays(), free=free, lenient=lenient, notes=notes)
+    root.gradients = notes
+    found = [
+        (x, wrap(g if (owned or lent) and g.flags.c_contiguous else copied(g)))
+        for x, g, owned in reached
+    ]
+    recent.after_backward(root, found, inputs)
+    return found
+
+
+def deliver(found: Gradients, accumulate: bool) -> None:
+    """Set `.grad` on the variables' tensors."""
+    # A tensor that was written to between two of its uses has a variable for each.
+    overwritten: set[Key] = set()
+    added: set[Key] = set()
+    for leaf, gradient in found:
+        owner = leaf.retainer or leaf.attrs["owner"]
+        if owner is not None and (storage := owner()) is not None and storage.attached:
+            summing = storage.is_summing()
+            adds = summing or accumulate
+            if owner in overwritten or (adds and storage.fresh and storage.grad is not None):
+                with pause():
+                    gradient = storage.grad + gradient
+            storage.grad, storage.fresh = gradient, SUMMING if summing else True
+            (added if adds else overwritten).add(owner)
+    if overwritten:
+        unused().overwritten(overwritten)
+    if added:
+        unused().added(added)
+
+
+def attach(x: TensorBase) -> None:
     """Have `backward()` fill in the gradient of `x`, and go on to what it was computed from."""
     if x._storage.stands_in:
         raise CompileError("it attaches a gradient to a tensor from outside")
@@ -37,7 +99,7 @@ def attach(x: Tensor) -> None:
         x._storage.become(past)
 
 
-def make_leaf(x: Tensor) -> None:
+def make_leaf(x: TensorBase) -> None:
     """Have `backward()` fill in the gradient of `x`, and stop there."""
     if x.dtype.kind != "f":
         raise DTypeError(
@@ -57,18 +119,7 @@ def make_leaf(x: Tensor) -> None:
     x._storage.restart(source)
 
 
-def set_grad(x: Tensor, value: Any) -> None:
-    """x.grad = value. An optimiser takes it for a fresh gradient."""
-    if value is None:
-        return clear([x])
-    storage = seen_now(x)._storage
-    if not storage.attached or x._step is not None:
-        raise GradientError("This tensor has no gradient to set. Call attach_grad() first.")
-    storage.grad = _shaped_like(x, value, "The gradient")
-    storage.fresh = SUMMING if storage.is_summing() else True
-
-
-def clear(tensors: Iterable[Tensor]) -> None:
+def clear(tensors: Iterable[TensorBase]) -> None:
     """`zero_grad()`: drop the gradients, and let backward passes add up until the next step."""
     storages = [seen_now(x)._storage for x in tensors]
     for storage in storages:
@@ -82,93 +133,12 @@ def unused() -> UnusedGradients | TracedUses:
     return UNUSED.gradients if trace is None else trace.gradient_uses
 
 
-def _shaped_like(x: Tensor, value: Any, what: str) -> Tensor:
-    tensor = asarray(value, x.dtype, device=x.device)
-    if tensor.shape != x.shape:
-        raise ShapeError(
-            f"{what} has shape {tensor.shape} but its tensor has shape {x.shape}. They must match."
-        )
-    return tensor
+def is_recorded(x: TensorBase) -> bool:
+    """Whether what is computed from `x` now should have a gradient."""
+    return MODE.get().recording and seen_now(x)._storage.tracked
 
 
-def backward(y: Tensor, head: Any, retain_graph: bool, accumulate: bool) -> None:
-    """Leave the gradient of `y` on every attached tensor that it was computed from."""
-    _deliver(gradients_of(y, head, retain_graph), accumulate)
-
-
-def gradients_of(
-    y: Tensor, head: Any, retain_graph: bool, *, lenient: bool = False, lent: bool = False
-) -> list[tuple[Node, Tensor]]:
-    """The variables behind `y`, each with its gradient. `lenient` is as for `backpropagate`.
-
-    With `lent`, the gradients may share memory, which spares a caller who only reads them a copy.
-    """
-    y = seen_now(y)
-    root = y._node()
-    if y._data is None and nearest_member(root):
-        raise GradientError(
-            "backward() computes gradients now, but this is a node of a static graph. Add them "
-            "with graph.gradients(loss, variables), or a whole step with optimizer.minimize(loss)."
-        )
-    if not root.tracked or root.op is variable:
-        raise GradientError(
-            f"backward(): this {y.dtype} tensor of shape {y.shape} was not recorded, so there is "
-            "nothing to differentiate. Call x.attach_grad() on the inputs (parameters have it "
-            "already), and compute the result, as floats, inside `with nbt.record():`."
-        )
-    if head is None and y._data is not None and y.device is CPU:  # the usual case needs no tensor
-        ones = np.ones(root.shape, root.dtype) if root.shape else root.dtype.type(1)
-        return _run_back(root, ones, retain_graph, lenient, lent)
-    with pause():
-        head = ones_like(y) if head is None else _shaped_like(y, head, "The head gradient")
-        if y._data is None:
-            return _trace_back(root, head, retain_graph)
-        return _run_back(root, copied(head._data), retain_graph, lenient, lent)
-
-
-@np.errstate(divide="call", invalid="call", call=note_float_error)  # which does not warn
-def _run_back(
-    root: Node, head: Array, retain_graph: bool, lenient: bool, lent: bool
-) -> list[tuple[Node, Tensor]]:
-    """Compute the gradients now. Unless lent, each gets its own memory, for the user to change."""
-    notes: dict[int, Array] = {}
-    free = not (retain_graph or root.keep)
-    recent = THREAD.recent
-    inputs = recent.before_backward()
-    reached = backpropagate(root, head, OnArrays(), free=free, lenient=lenient, notes=notes)
-    root.gradients = notes
-    found = [
-        (x, wrap(g if (owned or lent) and g.flags.c_contiguous else copied(g)))
-        for x, g, owned in reached
-    ]
-    recent.after_backward(root, found, inputs)
-    return found
-
-
-def _trace_back(root: Node, head: Tensor, retain_graph: bool) -> list[tuple[Node, Tensor]]:
-    """Add the gradients to a graph that has no values yet."""
-    found = [(x, g.copy()) for x, g, _ in backpropagate(root, head, OnTensors())]
-    if (trace := MODE.get().trace) is not None and not retain_graph:
-        trace.spent.append(root)
-    return found
-
-
-def _deliver(found: list[tuple[Node, Tensor]], accumulate: bool) -> None:
-    """Set `.grad` on the variables' tensors."""
-    # A tensor that was written to between two of its uses has a variable for each.
-    overwritten: set[Key] = set()
-    added: set[Key] = set()
-    for leaf, gradient in found:
-        owner = leaf.retainer or leaf.attrs["owner"]
-        if owner is not None and (storage := owner()) is not None and storage.attached:
-            summing = storage.is_summing()
-            adds = summing or accumulate
-            if owner in overwritten or (adds and storage.fresh and storage.grad is not None):
-                with pause():
-                    gradient = storage.grad + gradient
-            storage.grad, storage.fresh = gradient, SUMMING if summing else True
-            (added if adds else overwritten).add(owner)
-    if overwritten:
-        unused().overwritten(overwritten)
-    if added:
-        unused().added(added)
+def keep_gradient(x: TensorBase, why: str) -> None:
+    """Raise if `x` has a gradient to lose. `why` names the cause and the way out."""
+    if is_recorded(x):
+        raise GradientError(f"A recorded tensor of shape {x.shape} would lose its gradient: {why}")

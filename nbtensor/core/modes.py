@@ -6,10 +6,10 @@ import sys
 from contextlib import ContextDecorator
 from contextvars import ContextVar
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
-if TYPE_CHECKING:
-    from nbtensor.capture.tracing import Trace
+# What is told of the ops of traced code. It is described in capture/tracing.py.
+Tracer: TypeAlias = Any
 
 
 class Mode:
@@ -29,7 +29,7 @@ class Mode:
         self.evaluating: bool = outer.evaluating if outer else False
         self.keep: bool = outer.keep if outer else False
         # If there is a trace, ops make nodes and compute nothing.
-        self.trace: Trace | None = outer.trace if outer else None
+        self.trace: Tracer | None = outer.trace if outer else None
         # Where recording began: call paths stop there.
         self.frame: FrameType | None = outer.frame if outer else None
         # If someone wants to know, the ways in which Python took values out of the graph.

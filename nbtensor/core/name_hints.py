@@ -2,40 +2,6 @@
 
 from typing import Any, NoReturn
 
-METHODS = {
-    "add_": "x += y",
-    "chunk": "nbt.array_split(x, count, axis)",
-    "clamp": "x.clip(low, high)",
-    "clone": "x.copy()",
-    "contiguous": "x itself: every function takes any layout",
-    "copy_": "x[...] = y",
-    "cpu": "x.to(nbt.cpu())",
-    "cuda": "x.to(nbt.gpu(0))",
-    "data": "x itself: outside nbt.record(), x -= y and x[...] = y are not recorded",
-    "dim": "x.ndim",
-    "double": "x.astype(nbt.float64)",
-    "expand": "nbt.broadcast_to(x, shape)",
-    "fill_": "x.fill(value)",
-    "float": "x.astype(nbt.float32)",
-    "gather": "nbt.take_along_axis(x, indices, axis=axis)",
-    "grad_fn": "nbt.show_graph(x)",
-    "long": "x.astype(nbt.int64)",
-    "masked_fill": "nbt.where(mask, value, x)",
-    "mul_": "x *= y",
-    "numel": "x.size",
-    "permute": "x.transpose(axes)",
-    "pow": "x ** y",
-    "relu": "nn.relu(x)",
-    "requires_grad_": "x.attach_grad()",
-    "sigmoid": "nn.sigmoid(x)",
-    "softmax": "nn.softmax(x, axis)",
-    "split": "nbt.split(x, count, axis), which takes the number of parts and not their size",
-    "t": "x.T",
-    "unsqueeze": "nbt.expand_dims(x, axis)",
-    "view": "x.reshape(shape)",
-    "zero_": "x.fill(0)",
-}
-_WRITES = ("add_", "copy_", "data", "fill_", "mul_", "zero_")
 FUNCTIONS = {
     "absolute": "nbt.abs",
     "arccos": "nbt.acos",
@@ -97,9 +63,12 @@ def refuse(module: str, name: str) -> NoReturn:
 class Absent:
     """Stands where a method is missing. A `__getattr__` would slow down every other attribute."""
 
-    def __init__(self, name: str) -> None:
-        self.__doc__ = f"A tensor has no attribute {name!r}. Use {METHODS[name]}."
-        if name in _WRITES:
+    def __init__(self, ours: str, *, writes: bool = False) -> None:
+        self.ours, self._writes = ours, writes
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.__doc__ = f"A tensor has no attribute {name!r}. Use {self.ours}."
+        if self._writes:
             self.__doc__ += (
                 " A state_dict() and x.detach() are copies: to change a model, write to its own "
                 "parameters, or hand the changed dict to model.load_state_dict()."
@@ -110,3 +79,49 @@ class Absent:
 
     def __set__(self, tensor: Any, value: Any) -> NoReturn:
         raise AttributeError(self.__doc__)
+
+
+class AbsentMethods:
+    """PyTorch's methods that `Tensor` lacks."""
+
+    __slots__ = ()
+
+    add_ = Absent("x += y", writes=True)
+    chunk = Absent("nbt.array_split(x, count, axis)")
+    clamp = Absent("x.clip(low, high)")
+    clone = Absent("x.copy()")
+    contiguous = Absent("x itself: every function takes any layout")
+    copy_ = Absent("x[...] = y", writes=True)
+    cpu = Absent("x.to(nbt.cpu())")
+    cuda = Absent("x.to(nbt.gpu(0))")
+    data = Absent(
+        "x itself: outside nbt.record(), x -= y and x[...] = y are not recorded", writes=True
+    )
+    dim = Absent("x.ndim")
+    double = Absent("x.astype(nbt.float64)")
+    expand = Absent("nbt.broadcast_to(x, shape)")
+    fill_ = Absent("x.fill(value)", writes=True)
+    float = Absent("x.astype(nbt.float32)")
+    gather = Absent("nbt.take_along_axis(x, indices, axis=axis)")
+    grad_fn = Absent("nbt.show_graph(x)")
+    long = Absent("x.astype(nbt.int64)")
+    masked_fill = Absent("nbt.where(mask, value, x)")
+    mul_ = Absent("x *= y", writes=True)
+    numel = Absent("x.size")
+    permute = Absent("x.transpose(axes)")
+    pow = Absent("x ** y")
+    relu = Absent("nn.relu(x)")
+    requires_grad_: Any = Absent("x.attach_grad()")  # which a Parameter has
+    sigmoid = Absent("nn.sigmoid(x)")
+    softmax = Absent("nn.softmax(x, axis)")
+    split = Absent("nbt.split(x, count, axis), which takes the number of parts and not their size")
+    t = Absent("x.T")
+    unsqueeze = Absent("nbt.expand_dims(x, axis)")
+    view = Absent("x.reshape(shape)")
+    zero_ = Absent("x.fill(0)", writes=True)
+
+    def __dir__(self) -> list[str]:
+        return [n for n in super().__dir__() if n not in METHODS or hasattr(type(self), n)]
+
+
+METHODS = {name: x.ours for name, x in vars(AbsentMethods).items() if isinstance(x, Absent)}

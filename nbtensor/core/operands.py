@@ -1,126 +1,135 @@
-"""Bringing the operands of an op to one device and one dtype."""
+"""The device and the dtypes in which the operands of an op meet. Nothing is converted here."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
-from nbtensor.capture.traced_array import TracedArray
-from nbtensor.core.modes import MODE
-from nbtensor.core.nests import unwrapped
-from nbtensor.core.tensor import Tensor, symbolic, wrap
-from nbtensor.graph.devices import (
-    CPU,
-    Array,
-    Device,
-    array_module,
-    device_of,
-    is_gpu_array,
-    move,
-    using,
-)
+from nbtensor.core.base import TensorBase, TensorT
+from nbtensor.graph.devices import CPU, Array, Device, device_of
 from nbtensor.graph.dtypes import DType, as_dtype, default_for, float32, float64, int64, promote
 from nbtensor.graph.errors import DeviceError, DTypeError
 from nbtensor.graph.op import Op
 from nbtensor.graph.sizes import Symbol
-from nbtensor.ops.sources import constant_node
 
-_NUMBER_KINDS = {bool: "b", int: "i", float: "f", complex: "c", Symbol: "i"}
-
-
-class Number(Tensor):
-    """A symbolic Python float, such as a learning rate that may change after compiling.
-
-    Like a Python float it is a float64 among its own kind, and never widens a tensor.
-    """
-
-    __slots__ = ()
-    _is_number = True
-
-    # A float cannot be changed in place.
-    __iadd__, __isub__, __imul__ = Tensor.__add__, Tensor.__sub__, Tensor.__mul__
-    __itruediv__, __ipow__ = Tensor.__truediv__, Tensor.__pow__
-    __ifloordiv__, __imod__ = Tensor.__floordiv__, Tensor.__mod__
-
-    def __bool__(self) -> bool:
-        return self._node().attrs.get("nonzero") or super().__bool__()
-
-    def __hash__(self) -> int:
-        """A float is found in a dict or a set by its value. A static graph's node is itself."""
-        trace = MODE.get().trace
-        return id(self) if trace is None or trace.defines_graph else hash(self.item())
-
-    def __round__(self, digits: int | None = None) -> Any:
-        """Python rounds the exact decimal value, so that 0.15 gives 0.1 and not NumPy's 0.2."""
-        trace = MODE.get().trace
-        if trace is None or trace.defines_graph:
-            return super().__round__(digits)
-        return round(self.item(), digits)
+NUMBER_KINDS = {bool: "b", int: "i", float: "f", complex: "c", Symbol: "i"}
+_ALL = slice(None)
 
 
-def harmonise(op: Op, operands: tuple[Any, ...]) -> tuple[list[Any], Device]:
-    """The operands as tensors or NumPy scalars of the dtypes that `op` wants, and their device."""
-    values = _values(operands)
-    device = _common_device(op.name, values)
+class ArrayStandIn:
+    """What traced code holds in place of a NumPy array. Its dtype counts as an array's."""
+
+    __slots__ = ("tensor",)
+    tensor: Any
+
+
+def ready_arrays(op: Op, operands: Sequence[Any]) -> list[Array] | None:
+    """The operands' arrays if, as is usual, they are on the CPU and need no other dtype."""
+    arrays: list[Any] = []
+    dtype, mixed, numbers = None, False, False
+    for x in operands:
+        if isinstance(x, TensorBase):
+            data = x._data
+            if type(data) is not ndarray:
+                return None
+            if dtype is None:
+                dtype = data.dtype
+            elif data.dtype is not dtype:
+                mixed = True
+            arrays.append(data)
+        elif (type(x) is float or type(x) is int) and op.promoted == _ALL:
+            numbers = True
+            arrays.append(x)
+        else:
+            return None
+    if mixed:  # such as scores and labels
+        if numbers or len(meeting := {array.dtype for array in arrays[op.promoted]}) != 1:
+            return None
+        (dtype,) = meeting
+    if dtype is None:
+        return None
+    if dtype is not float32 and dtype.kind != "f":
+        needs_promotion = numbers or op.floating or dtype.kind == "c"
+        return None if needs_promotion else arrays
+    return _with_scalars(arrays, dtype) if numbers else arrays
+
+
+def _with_scalars(arrays: list[Any], dtype: DType) -> list[Array]:
+    return [x if type(x) is ndarray else dtype.type(x) for x in arrays]
+
+
+def operand_dtypes(op: Op, values: list[Any]) -> list[DType]:
+    """The dtype in which `op` wants each of these tensors, arrays and numbers."""
     promoted = range(len(values))[op.promoted]
-    dtype = _common_dtype([values[position] for position in promoted])
+    dtype = common_dtype([values[position] for position in promoted])
     if dtype.kind == "c" and "c" not in getattr(op, "takes", "c"):
         raise DTypeError(f"{op} is not defined for {dtype}. Take nbt.real(x) or nbt.abs(x) first.")
     if op.floating and dtype.kind not in "fc":
         dtype = float32
     elif dtype.kind in "ui" and op.compares:
-        dtype = _roomy(dtype, values)
-    return [
-        _convert(value, dtype if position in promoted else _own_dtype(value), device)
-        for position, value in enumerate(values)
-    ], device
+        dtype = comparison_dtype(dtype, values)
+    return [dtype if position in promoted else _own_dtype(x) for position, x in enumerate(values)]
 
 
-def together(name: str, *operands: Any, comparing: bool = False) -> list[Tensor]:
-    """The operands as tensors of one dtype, for a function that is made of several ops."""
-    from nbtensor.arrays.creation import asarray
+def common_device(name: str, values: list[Any]) -> Device:
+    """The one device of the operands. Numbers are at home anywhere. `name` says who is asking."""
+    found = {
+        x.device if isinstance(x, TensorBase) else device_of(x): None
+        for x in values
+        if (isinstance(x, TensorBase) and not x._is_number) or len(getattr(x, "shape", ()))
+    }
+    if len(found) > 1:
+        first, second, *_ = found
+        raise DeviceError(
+            f"{name}: one operand is on {first} and another on {second}. Move one first, with "
+            "x.to(device), or nbt.tensor(array, device=...) for an array."
+        )
+    return next(iter(found), CPU)
 
-    values = _values(operands)
-    device, dtype = _common_device(name, values), _common_dtype(values)
-    if comparing and dtype.kind in "ui":
-        dtype = _roomy(dtype, values)
-    return [asarray(_convert(value, dtype, device), device=device) for value in values]
+
+def common_dtype(values: list[Any]) -> DType:
+    """The dtype in which these tensors, arrays and numbers meet."""
+    tensors, arrays, numbers = [], [], []
+    for x in values:
+        if isinstance(x, TensorBase):
+            if x._is_number and x.dtype.kind == "f":
+                numbers.append("f")
+            else:
+                tensors.append(x.dtype)
+        elif type(x) in NUMBER_KINDS:
+            numbers.append(NUMBER_KINDS[type(x)])
+        else:
+            arrays.append(x.dtype)
+    if not tensors and any(isinstance(x, TensorBase) for x in values):
+        return float64
+    return promote(tensors, arrays, numbers)
 
 
-def ordered(name: str, x: Tensor) -> Tensor:
+def comparison_dtype(dtype: DType, values: list[Any]) -> DType:
+    """A dtype for comparing that holds the Python ints too, as in `pixels < 256`."""
+    for choice in (dtype, int64):
+        limits = np.iinfo(choice)
+        fits = all(limits.min <= x <= limits.max for x in values if type(x) is int)
+        if fits and np.can_cast(dtype, choice):
+            return choice
+    return float64
+
+
+def _own_dtype(value: Any) -> DType:
+    kind = NUMBER_KINDS.get(type(value))
+    return as_dtype(value.dtype) if kind is None else default_for(kind)
+
+
+def ordered(name: str, x: TensorT) -> TensorT:
     """`x`, if its elements can be put in order."""
     if x.dtype.kind == "c":
         raise DTypeError(f"{name}: complex numbers have no order. Take nbt.abs(x) or nbt.real(x).")
     return x
 
 
-def symbolic_constant(value: Any, shape: tuple[Any, ...], dtype: DType, device: Device) -> Tensor:
-    """A value that is part of the graph. It broadcasts to `shape`."""
-    node = constant_node(move(value, CPU), tuple(shape), dtype, device)
-    if (trace := MODE.get().trace) is not None:
-        trace.made(node)
-    return symbolic(node)
-
-
-def size_as_float(size: Symbol) -> Tensor:
-    """A free size as a number of the graph. `Symbol` finds this through `hooks`."""
-    return symbolic(symbolic_constant(size, (), float64, CPU)._node(), Number)
-
-
-def _values(operands: tuple[Any, ...]) -> list[Any]:
-    return [
-        x if isinstance(x, Tensor) or type(x) in _NUMBER_KINDS else as_operand(x) for x in operands
-    ]
-
-
-def as_operand(value: Any) -> Any:
-    """A tensor, or an array that has lost no digit of `value`."""
-    if isinstance(value := unwrapped(value), Tensor | TracedArray) or is_gpu_array(value):
-        return value
-    if isinstance(value, list | tuple):
-        from nbtensor.arrays.creation import holds_tensors, tensor
-
-        if holds_tensors(value):
-            return tensor(value)
+def as_array(value: Any) -> Array:
+    """`value` as a NumPy array that has lost no digit of it."""
     refuse_mask(value)
     array = as_numpy(value)
     if array.dtype.kind == "O":
@@ -147,68 +156,3 @@ def refuse_mask(value: Any) -> None:
     # The first test spares most programs the import of numpy.ma.
     if hasattr(value, "_mask") and np.ma.is_masked(value):
         raise DTypeError("A tensor has no mask. Fill the masked values first, with .filled(value).")
-
-
-def _common_device(name: str, values: list[Any]) -> Device:
-    found = {
-        x.device if isinstance(x, Tensor) else CPU if type(x) is TracedArray else device_of(x): None
-        for x in values
-        if (isinstance(x, Tensor) and type(x) is not Number) or len(getattr(x, "shape", ()))
-    }
-    if len(found) > 1:
-        first, second, *_ = found
-        raise DeviceError(
-            f"{name}: one operand is on {first} and another on {second}. Move one first, with "
-            "x.to(device), or nbt.tensor(array, device=...) for an array."
-        )
-    return next(iter(found), CPU)
-
-
-def _common_dtype(values: list[Any]) -> DType:
-    tensors, arrays, numbers = [], [], []
-    for x in values:
-        if type(x) is Number and x.dtype.kind == "f":
-            numbers.append("f")
-        elif isinstance(x, Tensor):
-            tensors.append(x.dtype)
-        elif type(x) in _NUMBER_KINDS:
-            numbers.append(_NUMBER_KINDS[type(x)])
-        else:
-            arrays.append(x.dtype)
-    if not tensors and any(type(x) is Number for x in values):
-        return float64
-    return promote(tensors, arrays, numbers)
-
-
-def _roomy(dtype: DType, values: list[Any]) -> DType:
-    """A dtype for comparing that holds the Python ints too, as in `pixels < 256`."""
-    for choice in (dtype, int64):
-        limits = np.iinfo(choice)
-        fits = all(limits.min <= x <= limits.max for x in values if type(x) is int)
-        if fits and np.can_cast(dtype, choice):
-            return choice
-    return float64
-
-
-def _own_dtype(value: Any) -> DType:
-    kind = _NUMBER_KINDS.get(type(value))
-    return as_dtype(value.dtype) if kind is None else default_for(kind)
-
-
-def _convert(value: Any, dtype: DType, device: Device) -> Tensor | Array:
-    if type(value) is TracedArray:
-        value = value.tensor
-    if isinstance(value, Tensor):
-        return value if value.dtype == dtype else value.astype(dtype)
-    if isinstance(value, Symbol):
-        made = symbolic_constant(value, (), dtype, device)
-        return symbolic(made._node(), Number) if dtype == float64 else made  # it widens nothing
-    if type(value) in _NUMBER_KINDS:
-        return dtype.type(value)
-    if not value.ndim:
-        return dtype.type(move(value, CPU))
-    with using(device):
-        converted = array_module(device).asarray(value, dtype)
-    borrowed = wrap(converted)
-    borrowed._storage.shared = borrowed._storage.borrowed = True
-    return borrowed

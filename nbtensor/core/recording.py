@@ -1,17 +1,18 @@
-"""Recording an op that has just been computed: its node, and what its gradient will read."""
+"""Recording an op: its node, and the values that its gradient will read."""
 
 from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
-from nbtensor.core.modes import BEGAN, Mode
-from nbtensor.core.tensor import Tensor
+from nbtensor.core.base import TensorBase
+from nbtensor.core.modes import BEGAN, MODE, Mode, Tracer
 from nbtensor.graph.devices import CPU, Array, Device, copied, move
 from nbtensor.graph.dtypes import DType, bool_, float32
-from nbtensor.graph.errors import GradientError
+from nbtensor.graph.errors import CompileError, GradientError
 from nbtensor.graph.node import TINY, Node, Saved, make_node
 from nbtensor.graph.op import OUT, Op, Spec
 from nbtensor.graph.scopes import call_path
+from nbtensor.graph.sizes import Shape
 from nbtensor.ops.sources import constant_node, pick
 
 
@@ -32,7 +33,7 @@ def record_op(
     keep, tracked = mode.keep, False
     if op.differentiable:
         for x in operands:
-            if isinstance(x, Tensor) and x._storage.tracked:
+            if isinstance(x, TensorBase) and x._storage.tracked:
                 tracked = True
                 break
     several = type(result) is tuple
@@ -40,7 +41,7 @@ def record_op(
     data, storage = first._data, first._storage
     dtype = data.dtype
     if tracked and dtype is not float32 and not several:
-        tracked = carries_gradient(op, dtype)
+        tracked = _carries_gradient(op, dtype)
     if keep:
         seconds = perf_counter() - BEGAN.get()
     elif not tracked:
@@ -48,7 +49,7 @@ def record_op(
 
     inputs: list[Node] = []
     for x in operands:
-        if not isinstance(x, Tensor):
+        if not isinstance(x, TensorBase):
             inputs.append(number_node(arrays[len(inputs)], storage.device))
         elif keep or x._step is not None:
             inputs.append(node_of(x, keep))
@@ -71,7 +72,7 @@ def record_op(
         node.value = data  # the storage swaps in a copy before any write
 
 
-def _record_parts(node: Node, results: tuple[Tensor, ...]) -> None:
+def _record_parts(node: Node, results: tuple[TensorBase, ...]) -> None:
     """A node with several outputs has no value of its own. Each result is a `pick` from it."""
     node.shape, node.dtype = (), bool_
     node.parts = tuple([Spec(result.shape, result.dtype) for result in results])
@@ -82,7 +83,56 @@ def _record_parts(node: Node, results: tuple[Tensor, ...]) -> None:
         result._storage.become(picked)
 
 
-def carries_gradient(op: Op, dtype: DType) -> bool:
+def record_symbolic(
+    op: Op, operands: Sequence[Any], attrs: dict[str, Any], device: Device, mode: Mode
+) -> list[Node]:
+    """The node of each result of an op that is not computed."""
+    inputs = tuple(_symbolic_node(x, device, mode) for x in operands)
+    node = make_node(op, inputs, attrs, device=attrs.get("device", device))
+    node.tracked = (
+        mode.recording
+        and op.differentiable
+        and any(source.tracked for source in inputs)
+        and (bool(node.parts) or _carries_gradient(op, node.dtype))
+    )
+    node.calls = call_path(mode.frame, 3)
+    picks = [pick_node(node, part) for part in range(len(node.parts))]
+    if mode.trace is not None:
+        for each in (node, *picks):
+            mode.trace.made(each)
+    return picks or [node]
+
+
+def _symbolic_node(x: Any, device: Device, mode: Mode) -> Node:
+    """The node that stands for a tensor or a NumPy scalar in a graph without values."""
+    if not isinstance(x, TensorBase):
+        return number_node(x, device)
+    if x._data is None:
+        return x._node()
+    if x._storage.borrowed:
+        return symbolic_constant_node(x._data.copy(), x.shape, x.dtype, device)
+    return current_trace().stand_in(x)._node()
+
+
+def current_trace() -> Tracer:
+    """The trace, for work on symbolic tensors that cannot be done without one."""
+    if (trace := MODE.get().trace) is None:
+        raise CompileError(
+            "A symbolic tensor met a tensor with values. If it is a node of a static graph, do "
+            "this inside `with graph:`. If it is left over from tracing, compute it again."
+        )
+    return trace
+
+
+def symbolic_constant_node(value: Any, shape: Shape, dtype: DType, device: Device) -> Node:
+    """A value that is part of the graph. It broadcasts to `shape`."""
+    node = constant_node(move(value, CPU), tuple(shape), dtype, device)
+    if (trace := MODE.get().trace) is not None:
+        trace.made(node)
+    return node
+
+
+def _carries_gradient(op: Op, dtype: DType) -> bool:
     """Floats do, and whole numbers have none to lose. Complex numbers would lose theirs."""
     if dtype.kind == "c":
         raise GradientError(
@@ -105,7 +155,7 @@ def save(
                 if position in saved:
                     continue
                 x = result if position == OUT else operands[position]
-                if isinstance(x, Tensor):
+                if isinstance(x, TensorBase):
                     saved[position] = x._storage.lend(x._data, x._step)
                 elif type(x) is tuple:  # the results of an op that has several
                     saved[position] = Saved(tuple([copied(part._data) for part in x]))
@@ -116,7 +166,7 @@ def save(
     return saved
 
 
-def node_of(tensor: Tensor, keep: bool = False) -> Node:
+def node_of(tensor: TensorBase, keep: bool = False) -> Node:
     """The node of a tensor that has values, with a note of them if they are tiny or to be kept."""
     node = tensor._node()
     data: Array = tensor._data

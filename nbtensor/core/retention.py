@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 import threading
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary, ref
 
 import numpy as np
@@ -18,8 +18,7 @@ import numpy as np
 from nbtensor.graph.devices import CPU, Array, copied
 from nbtensor.graph.node import TINY, Node, Saved
 
-if TYPE_CHECKING:
-    from nbtensor.core.tensor import Tensor
+Gradients: TypeAlias = list[tuple[Node, Any]]  # variables, each with its gradient as a tensor
 
 SMALL = 2**16  # bytes: an input of no more is held
 
@@ -60,9 +59,7 @@ class Recent:
         self.large.clear()
         return large
 
-    def after_backward(
-        self, root: Node, found: list[tuple[Node, Tensor]], large: list[Array | None]
-    ) -> None:
+    def after_backward(self, root: Node, found: Gradients, large: list[Array | None]) -> None:
         """Note the gradients that a pass from `root` gave, without keeping them alive."""
         # A loan ends when its tensor is written to or dropped, so while it lasts it is still true.
         root.delivered = loans = []
@@ -91,7 +88,7 @@ def note_float_error(kind: str, flag: int) -> None:
     THREAD.recent.met_float_error = True
 
 
-def _keep_bad_gradient(root: Node, found: list[tuple[Node, Tensor]]) -> bool:
+def _keep_bad_gradient(root: Node, found: Gradients) -> bool:
     """Whether any gradient is not finite. The smallest such stays on the graph, as proof."""
     arrays: list[tuple[Node, Array]] = [(x, g._data) for x, g in found if x.device is CPU]
     for leaf, g in sorted(arrays, key=lambda pair: pair[1].size):
@@ -102,7 +99,7 @@ def _keep_bad_gradient(root: Node, found: list[tuple[Node, Tensor]]) -> bool:
     return False
 
 
-def _copied_parameters(found: list[tuple[Node, Tensor]]) -> list[Array | None]:
+def _copied_parameters(found: Gradients) -> list[Array | None]:
     """Copies for the variables to refer to, since an optimiser is about to overwrite them."""
     buffers = {}
     for leaf, _ in found:

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from nbtensor.core.retention import SMALL, THREAD
 from nbtensor.graph.devices import CPU, Array, Device, array_module, copied
 from nbtensor.graph.node import TINY, Node, Saved, make_node
 from nbtensor.ops.movement import View
 from nbtensor.ops.sources import input_, variable
-
-if TYPE_CHECKING:
-    from nbtensor.core.tensor import Tensor
 
 # `Storage.fresh` from `zero_grad()` to the next step. Backward passes then add to `grad`, if any.
 SUMMING = 2
@@ -28,11 +25,11 @@ class Storage:
     borrowed = False  # an array that was passed to one op as it was
     scratch = False  # compiled code will overwrite it, so a user is given a copy
     stands_in = False  # in traced code, for a storage from outside
-    originals: tuple[Tensor, ...] = ()  # what `grad` copied, to make this argument
+    originals: tuple[Any, ...] = ()  # the tensors that `grad` copied, to make this argument
     name: str | None = None
 
     attached = False  # backward() leaves a gradient here
-    grad: Tensor | None = None
+    grad: Any = None  # a tensor
     fresh: int = False  # True or SUMMING: no optimiser has used `grad` yet
     adds = False  # MXNet's grad_req="add": its backward() always adds to `grad`
 
@@ -44,7 +41,7 @@ class Storage:
         self.node: Node | None = None  # None: nothing recorded led to the present value
         self.tracked = False  # a gradient can flow back from the present value
         self.loan: Saved | None = None  # the whole buffer, as all who borrowed it see it
-        self._view_loans: dict[Step, weakref.ref[Saved]] | None = None
+        self._view_loans: dict[ViewStep, weakref.ref[Saved]] | None = None
 
     def current(self) -> Node:
         """The node of the present value. A value with no past gets a leaf."""
@@ -88,7 +85,7 @@ class Storage:
         """Whether `zero_grad()` has been called since the last step."""
         return self.fresh == SUMMING
 
-    def lend(self, array: Array, step: Step | None) -> Saved:
+    def lend(self, array: Array, step: ViewStep | None) -> Saved:
         """Let the graph keep `array`, which is the buffer as seen through `step`."""
         if self.shared:
             saved = Saved(array)
@@ -129,7 +126,7 @@ class Storage:
             left, self.loan = weakref.ref(self.loan), None
             whole = left()
         if whole is not None or self._view_loans is not None:
-            loans: dict[Step | None, Saved | None] = {None: whole}
+            loans: dict[ViewStep | None, Saved | None] = {None: whole}
             loans.update((step, loan()) for step, loan in (self._view_loans or {}).items())
             self._view_loans = None
             self._copy_out({step: saved for step, saved in loans.items() if saved is not None})
@@ -141,7 +138,7 @@ class Storage:
             self.node, self.tracked = None, self.attached
         return self.buffer
 
-    def _copy_out(self, loans: dict[Step | None, Saved]) -> None:
+    def _copy_out(self, loans: dict[ViewStep | None, Saved]) -> None:
         """Copy each part, or the whole buffer once if that is less."""
         buffer: Array = self.buffer
         if sum(saved.array.size for saved in loans.values()) <= buffer.size:
@@ -169,20 +166,20 @@ def open_all(storages: list[Storage]) -> None:
             storage.opened()
 
 
-class Step:
+class ViewStep:
     """One view op on the way from a storage to a tensor that looks into it."""
 
     __slots__ = ("attrs", "before", "built", "op")
 
-    def __init__(self, before: Step | None, op: View, attrs: dict[str, Any]) -> None:
+    def __init__(self, before: ViewStep | None, op: View, attrs: dict[str, Any]) -> None:
         self.before = before
         self.op = op
         self.attrs = attrs
         self.built: tuple[Node, Node] | None = None  # a node of the storage, and this view of it
 
-    def path(self) -> list[Step]:
+    def path(self) -> list[ViewStep]:
         """The steps from the storage up to this one."""
-        steps: list[Step] = [self]
+        steps: list[ViewStep] = [self]
         while (before := steps[-1].before) is not None:
             steps.append(before)
         return steps[::-1]
@@ -190,7 +187,7 @@ class Step:
     def node(self, base: Node) -> Node:
         """The node of this view, when the storage's node is `base`."""
         node, missing = base, []
-        step: Step | None = self
+        step: ViewStep | None = self
         while step is not None:
             if step.built is not None and step.built[0] is base:
                 node = step.built[1]

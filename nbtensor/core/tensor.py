@@ -1,45 +1,231 @@
-"""The tensor: an array that can remember how it was computed."""
+"""The tensor, and what happens when an op is called on one.
+
+Every function and operator ends up in `apply`. It brings the operands to one dtype and device,
+computes the result on their arrays and, inside `record()`, gives that result a node. On symbolic
+tensors it makes the node alone. Only + - * / have a way round it: `_fast_path`.
+
+`Tensor` calls `apply` and `apply` makes tensors, which is why they share a file.
+"""
 
 from __future__ import annotations
 
-import math
-import operator
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
-from importlib import import_module
+import sys
+from collections.abc import Callable, Sequence
+from time import perf_counter
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy import ndarray
 
-from nbtensor import hooks
-from nbtensor.core import name_hints
-from nbtensor.core.methods import Methods
-from nbtensor.core.modes import MODE
-from nbtensor.core.storage import Step, Storage
-from nbtensor.graph.devices import CPU, Array, Device, as_device, device_of, is_gpu_array, move
-from nbtensor.graph.dtypes import DType, as_dtype, check_cast
-from nbtensor.graph.errors import CompileError, GraphError, ShapeError
-from nbtensor.graph.membership import label, nearest_member
-from nbtensor.graph.node import Node
-from nbtensor.graph.op import Op, Operand
-from nbtensor.graph.sizes import Shape, Symbol
-from nbtensor.ops import arithmetic, functions, logic, movement
+from nbtensor.core import gradients, shape_warnings
+from nbtensor.core.base import reshapes_in_place, seen_now
+from nbtensor.core.methods import Methods, arrays
+from nbtensor.core.modes import BEGAN, MODE, Mode, pause
+from nbtensor.core.nests import unwrapped
+from nbtensor.core.operands import (
+    NUMBER_KINDS,
+    ArrayStandIn,
+    as_array,
+    common_device,
+    operand_dtypes,
+    ready_arrays,
+)
+from nbtensor.core.recording import (
+    current_trace,
+    node_of,
+    number_node,
+    record_op,
+    record_symbolic,
+    save,
+    symbolic_constant_node,
+)
+from nbtensor.core.storage import SUMMING, Storage, ViewStep
+from nbtensor.graph.devices import (
+    CPU,
+    Array,
+    Device,
+    array_module,
+    as_device,
+    copied,
+    device_of,
+    is_gpu_array,
+    move,
+    using,
+)
+from nbtensor.graph.dtypes import DType, as_dtype, check_cast, float32, float64
+from nbtensor.graph.errors import FailedCall, GradientError, ShapeError
+from nbtensor.graph.node import TINY, Node
+from nbtensor.graph.op import Op, Operand, Spec
+from nbtensor.graph.scopes import SCOPE, call_path
+from nbtensor.graph.sizes import Shape, Symbol, symbols_in
+from nbtensor.ops import arithmetic, logic, movement
 from nbtensor.ops.functions import absolute
 from nbtensor.ops.matmul import matmul
 
-Axis: TypeAlias = int | Sequence[int] | None
+FORWARDS_OPERANDS = True  # see core/shape_warnings.py
 _OPERANDS = (Operand, int, float, complex, np.ndarray, np.generic, list, tuple, Symbol)
-_API_VERSIONS = (None, "2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 _NO_ATTRS: dict[str, Any] = {}
-_new = object.__new__
 _Operator: TypeAlias = Callable[["Tensor", Any], "Tensor"]
+_new, _mode, _frame = object.__new__, MODE.get, sys._getframe
 
 
-@cache
-def _family(name: str) -> Any:
-    """A module beside this one that loads on first use."""
-    return import_module(f"nbtensor.arrays.{name}")
+# Calling an op
+
+
+def apply(op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> Any:
+    """The result of `op` as a tensor, or a tuple of tensors if it has several."""
+    if op.is_view:
+        return view(operands[0], op, attrs)  # type: ignore[arg-type]
+    mode, device = MODE.get(), CPU
+    try:
+        if mode.recording and op.name in shape_warnings.WATCHED:
+            shape_warnings.check(op, operands)
+
+        # Bring the operands to one dtype and device.
+        values = ready_arrays(op, operands) if mode.plain else None
+        if values is None:
+            if mode.trace is not None:
+                operands = mode.trace.placed(op, operands)
+            operands, device = _promoted(op, operands)
+            values = [x._data if isinstance(x, Tensor) else x for x in operands]
+            if mode.trace is not None or any(value is None for value in values):
+                return _apply_symbolically(op, operands, attrs, device, mode)
+            if mode.keep:
+                BEGAN.set(perf_counter())
+
+        # Compute.
+        try:
+            if device is not CPU:
+                out = _compute_on_gpu(op, values, attrs, device)
+            elif op.ufunc is not None:
+                out = op.ufunc(*values)
+            else:
+                if not op.checks_itself:
+                    op.infer(*values, **attrs)
+                out = op.compute(np, *values, **attrs) if attrs else op.compute(np, *values)
+        except (ValueError, TypeError, IndexError) as fault:
+            raise _explained(fault, op, values, attrs) from None
+
+        # NumPy hands a transposed operand's layout on. Were it kept, whether a later reshape is a
+        # view would depend on history.
+        if type(out) is tuple:
+            result: Any = tuple([wrap(x if x.flags.c_contiguous else copied(x)) for x in out])
+        else:
+            result = wrap(out if out.flags.c_contiguous else copied(out))
+
+        # Record.
+        if mode.recording:
+            record_op(op, operands, values, attrs, result, mode, 3)
+        return result
+    except Exception as error:
+        FailedCall.note(error, op, operands, SCOPE.get())
+        raise
+
+
+def view(x: Tensor, op: movement.View, attrs: dict[str, Any]) -> Tensor:
+    """`x` seen through `op`. As in NumPy, a reshape copies if no strides can describe it."""
+    mode = MODE.get()
+    try:
+        if mode.trace is not None and symbols_in(list(attrs.values())):
+            x = mode.trace.stand_in(x)  # as in table[:length], which no array can stand for
+        if op is movement.reshape:
+            op.infer(Spec(x.shape, x.dtype), **attrs)
+            if not reshapes_in_place(x, attrs["shape"]):
+                x = x.copy()
+        data = x._data
+        if data is not None:
+            try:
+                data = op.compute(array_module(x._storage.device), data, **attrs)
+            except (ValueError, IndexError) as fault:
+                raise _explained(fault, op, [x], attrs) from None
+        result = assemble(x._storage, ViewStep(x._step, op, attrs), data)
+        # The node could wait until it is needed, but only now are its scope and source line known.
+        recorded = mode.recording and not mode.trace and (x._storage.tracked or mode.keep)
+        if recorded or data is None:
+            result._node().calls = call_path(mode.frame, 2)
+            if mode.trace is not None:
+                mode.trace.made(result._node())
+        return result
+    except Exception as error:
+        FailedCall.note(error, op, (x,), SCOPE.get())
+        raise
+
+
+def _promoted(op: Op, operands: Sequence[Any]) -> tuple[list[Any], Device]:
+    """The operands as tensors or NumPy scalars of the dtypes that `op` wants, and their device."""
+    values = as_operands(operands)
+    device = common_device(op.name, values)
+    dtypes = operand_dtypes(op, values)
+    return [converted(x, dtypes[place], device) for place, x in enumerate(values)], device
+
+
+def as_operands(values: Sequence[Any]) -> list[Any]:
+    """Each as a tensor or an array, but for Python's numbers, which have no dtype yet."""
+    return [
+        x if isinstance(x, Tensor) or type(x) in NUMBER_KINDS else as_operand(x) for x in values
+    ]
+
+
+def as_operand(value: Any) -> Any:
+    """A tensor, or an array that has lost no digit of `value`."""
+    if isinstance(value := unwrapped(value), (Tensor, ArrayStandIn)) or is_gpu_array(value):
+        return value
+    if isinstance(value, list | tuple) and arrays.creation.holds_tensors(value):
+        return arrays.creation.tensor(value)
+    return as_array(value)
+
+
+def converted(value: Any, dtype: DType, device: Device) -> Tensor | Array:
+    """An operand as a tensor or a NumPy scalar of this dtype."""
+    if isinstance(value, Tensor):
+        return value if value.dtype == dtype else value.astype(dtype)
+    if isinstance(value, ArrayStandIn):
+        return converted(value.tensor, dtype, device)
+    if isinstance(value, Symbol):
+        made = symbolic_constant(value, (), dtype, device)
+        return symbolic(made._node(), Number) if dtype == float64 else made  # it widens nothing
+    if type(value) in NUMBER_KINDS:
+        return dtype.type(value)
+    if not value.ndim:
+        return dtype.type(move(value, CPU))
+    with using(device):
+        borrowed = wrap(array_module(device).asarray(value, dtype))
+    borrowed._storage.shared = borrowed._storage.borrowed = True
+    return borrowed
+
+
+def _compute_on_gpu(op: Op, values: list[Array], attrs: dict[str, Any], device: Device) -> Any:
+    op.infer(*values, **attrs)
+    xp = array_module(device)
+    with using(device):
+        return op.compute(xp, *map(xp.asarray, values), **attrs)
+
+
+def _explained(fault: Exception, op: Op, values: list[Array], attrs: dict[str, Any]) -> Exception:
+    """What the op's shape rule objects to, which it puts better than NumPy does."""
+    try:
+        op.infer(*values, **attrs)
+    except (ValueError, TypeError, IndexError) as objection:
+        return objection
+    return fault
+
+
+def _apply_symbolically(
+    op: Op, operands: Sequence[Any], attrs: dict[str, Any], device: Device, mode: Mode
+) -> Any:
+    """Make the node and compute nothing."""
+    nodes = record_symbolic(op, operands, attrs, device, mode)
+    if nodes[0].op is not op:  # they pick out its several results
+        return tuple(map(symbolic, nodes))
+    (node,) = nodes
+    if {type(x) for x in operands if isinstance(x, Tensor)} != {Number}:
+        return symbolic(node)
+    if mode.trace is not None and not mode.trace.defines_graph:
+        mode.trace.numbers.append(node)
+    return symbolic(node, Number)
+
+
+# Operators
 
 
 def _operators(op: Op) -> tuple[_Operator, _Operator, _Operator]:
@@ -56,87 +242,98 @@ def _operators(op: Op) -> tuple[_Operator, _Operator, _Operator]:
         return NotImplemented
 
     def in_place(self: Tensor, other: Any) -> Tensor:
-        return writing.update(self, apply(op, (self, other), _NO_ATTRS), op.name)
+        return arrays.writing.update(self, apply(op, (self, other), _NO_ATTRS), op.name)
 
     return forward, reflected, in_place
 
 
-class Tensor(Operand, Methods):
-    """An n-dimensional array on a device. Make one with `nbt.tensor`, `nbt.zeros` and the like.
+def _fast_operators(op: Op) -> tuple[_Operator, _Operator, _Operator]:
+    """As `_operators`, with the fast path in front."""
+    forward, reflected, in_place = _operators(op)
+    return _fast_path(op, forward), _fast_path(op, reflected, reflected=True), in_place
 
-    A tensor is a storage, which it shares with its views, and the steps that lead from there to
-    the part that it shows.
+
+def _fast_path(op: Op, general: _Operator, *, reflected: bool = False) -> _Operator:
+    """`apply` in one function, for a CPU float tensor with its like or a number.
+
+    On small tensors Python's overhead is the cost, and this takes a quarter of the time. It gives
+    the same result and the same graph as `general`, which gets every other case.
     """
+    kernel = getattr(np, op.name)
 
-    __slots__ = ("__weakref__", "_data", "_step", "_storage")
-    _storage: Storage
-    _step: Step | None
-    _data: Array | None  # None while the tensor is symbolic
-    _is_number = False  # it stands for a Python float
+    def method(x: Tensor, y: Any) -> Any:
+        a, mode = x._data, _mode()
+        if type(a) is not ndarray or mode.trace is not None or mode.keep:
+            return general(x, y)
+        dtype = a.dtype
+        if dtype is not float32 and dtype is not float64:
+            return general(x, y)
+        if is_tensor := isinstance(y, Tensor):
+            b = y._data
+            if reflected or type(b) is not ndarray or b.dtype is not dtype:
+                return general(x, y)
+            if a.ndim != b.ndim and a.size == b.size and mode.recording:
+                shape_warnings.check(op, (x, y))
+        elif type(y) is float or type(y) is int:
+            b = y
+        else:
+            return general(x, y)
+
+        # Compute.
+        try:
+            out = kernel(b, a) if reflected else kernel(a, b)
+        except ValueError:
+            out = None
+        if type(out) is not ndarray:
+            if out is None:
+                return general(x, y)  # which explains the fault
+            out = np.asarray(out)
+        elif not out.flags.c_contiguous:
+            out = out.copy()
+        result = _new(Tensor)
+        result._storage = storage = Storage(out)
+        result._step = None
+        result._data = out
+
+        # Record, as `record_op` does.
+        if mode.recording and (x._storage.tracked or (is_tensor and y._storage.tracked)):
+            if is_tensor:
+                inputs = (
+                    (x._step is None and x._storage.node) or node_of(x),
+                    (y._step is None and y._storage.node) or node_of(y),
+                )
+            else:
+                b = dtype.type(b)
+                if reflected:
+                    inputs = (number_node(b, CPU), node_of(x))
+                else:
+                    inputs = (node_of(x), number_node(b, CPU))
+            storage.node = node = Node(op, inputs, _NO_ATTRS, out.shape, dtype, CPU)
+            storage.tracked = node.tracked = True
+            if out.size <= TINY:
+                node.value = out
+            caller = _frame(1)
+            if caller is mode.frame:
+                node.calls = (caller.f_code, caller.f_lasti)
+            else:
+                node.calls = call_path(mode.frame, 1)
+            if op.saves:
+                operands, values = ((y, x), (b, a)) if reflected else ((x, y), (a, b))
+                node.saved = save(node, operands, values, result)
+        return result
+
+    return method
+
+
+class Tensor(Methods["Tensor"]):
+    """An n-dimensional array on a device. Make one with `nbt.tensor`, `nbt.zeros` and the like."""
+
+    __slots__ = ()
+    __module__ = "nbtensor"  # the name that pickles hold
+    _apply = staticmethod(apply)  # for `Op.__call__`
 
     def __init__(self, *_: object) -> None:
         raise TypeError("Make a tensor with nbt.tensor(data), nbt.zeros(shape) or the like.")
-
-    def _node(self) -> Node:
-        """The node of the present value."""
-        base = self._storage.node or self._storage.current()
-        return base if self._step is None else self._step.node(base)
-
-    def _values(self, use: str) -> Array:
-        """The array itself, for Python to look at. That is what a compiled function cannot do."""
-        mode = MODE.get()
-        if self._data is None or (mode.trace is not None and not mode.trace.defines_graph):
-            if self._data is None and nearest_member(node := self._node()):
-                raise GraphError(
-                    f"This code {use}, but {label(node)} has no values until its graph runs. Get "
-                    "them with nbt.Session(graph).run(...); to choose by them, use nbt.where."
-                )
-            raise CompileError(f"it {use}, and a tensor has no values while it is being traced")
-        if mode.reads is not None and self._storage.tracked:
-            mode.reads.add(use)
-        return self._data
-
-    # What it is
-
-    @property
-    def shape(self) -> Shape:
-        """The length of each axis."""
-        return self._node().shape if self._data is None else self._data.shape
-
-    @property
-    def dtype(self) -> DType:
-        """The type of the elements."""
-        return self._node().dtype if self._data is None else self._data.dtype
-
-    @property
-    def device(self) -> Device:
-        """Where the elements are kept."""
-        return self._storage.device
-
-    @property
-    def ndim(self) -> int:
-        """The number of axes."""
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        """The number of elements."""
-        return math.prod(self.shape)
-
-    @property
-    def itemsize(self) -> int:
-        """The bytes that one element takes."""
-        return self.dtype.itemsize
-
-    @property
-    def nbytes(self) -> int:
-        """The bytes that all the elements take."""
-        return self.size * self.dtype.itemsize
-
-    def __len__(self) -> int:
-        if not self.shape:
-            raise TypeError("A scalar tensor has no length. Use .item() for its value.")
-        return operator.index(self.shape[0])
 
     # Gradients
 
@@ -156,7 +353,13 @@ class Tensor(Operand, Methods):
 
     @grad.setter
     def grad(self, value: Any) -> None:
-        gradients.set_grad(self, value)
+        if value is None:
+            return gradients.clear([self])
+        storage = seen_now(self)._storage
+        if not storage.attached or self._step is not None:
+            raise GradientError("This tensor has no gradient to set. Call attach_grad() first.")
+        storage.grad = _shaped_like(self, value, "The gradient")
+        storage.fresh = SUMMING if storage.is_summing() else True  # as after a backward pass
 
     @property
     def requires_grad(self) -> bool:
@@ -187,35 +390,13 @@ class Tensor(Operand, Methods):
             accumulate: Add to the gradients that no optimiser has used yet; do not overwrite them.
                 From `zero_grad()` to the next `step()`, passes add up anyway.
         """
-        gradients.backward(self, head, retain_graph, accumulate)
+        gradients.deliver(gradients_of(self, head, retain_graph), accumulate)
 
     def detach(self) -> Tensor:
         """A copy through which no gradient flows."""
         return apply(logic.detach, (self,), _NO_ATTRS)
 
     # Conversions
-
-    def numpy(self) -> NDArray[Any]:
-        """A copy of the values as a NumPy array."""
-        data = self._values("calls .numpy()")
-        array: NDArray[Any] = data.copy() if self.device is CPU else move(data, CPU)
-        return array
-
-    to_numpy = numpy  # the name that matplotlib looks for
-
-    def item(self) -> Any:
-        """The one element as a Python number."""
-        data = self._values("turns a tensor into a Python number")
-        if data.size != 1:
-            raise ShapeError(
-                f"Only a tensor of one element is a number, but this one has shape {self.shape}. "
-                "Reduce it first, as with .sum(), or use .tolist()."
-            )
-        return data.item()
-
-    def tolist(self) -> Any:
-        """The values as nested lists."""
-        return self._values("calls .tolist()").tolist()
 
     def copy(self) -> Tensor:
         """The same values in memory of their own. Gradients flow through."""
@@ -228,7 +409,7 @@ class Tensor(Operand, Methods):
             return self.copy() if copy else self
         check_cast(self.dtype, dtype)
         if dtype.kind == "c":
-            interop.keep_gradient(self, "none flows through complex numbers. Pass x.detach().")
+            gradients.keep_gradient(self, "none flows through complex numbers. Pass x.detach().")
         return apply(logic.astype, (self,), {"dtype": dtype})
 
     def to(self, device: Device) -> Tensor:
@@ -247,143 +428,12 @@ class Tensor(Operand, Methods):
             raise ValueError("to_device: tensors use the current stream. Leave out stream=.")
         return self.to(device)
 
-    def __bool__(self) -> bool:
-        if self._values("branches on the value of a tensor").size != 1:
-            raise ShapeError(
-                f"A tensor of shape {self.shape} is neither true nor false. Use .any() or .all()."
-            )
-        return bool(self.item())
-
-    def __float__(self) -> float:
-        return float(interop.to_number(self))
-
-    def __int__(self) -> int:
-        return int(self.item())
-
-    def __complex__(self) -> complex:
-        return complex(interop.to_number(self))
-
-    def __round__(self, digits: int | None = None) -> Any:
-        return round(self.item()) if digits is None else self.round(digits)
-
-    def __index__(self) -> int:
-        if self.dtype.kind not in "ui" or self.shape:
-            raise TypeError(f"Only an integer scalar is an index, not {self.dtype} {self.shape}.")
-        return int(self)
-
-    # Other libraries
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
-        return interop.to_numpy(self, dtype, copy)
-
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        return _family("numpy_calls").call_ufunc(ufunc, method, inputs, options)
-
-    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
-        return _family("numpy_calls").call_function(function, types, args, options)
-
-    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
-        if api_version not in _API_VERSIONS:
-            raise ValueError(
-                f"Array API version {api_version!r} is not one of {_API_VERSIONS[1:]}."
-            )
-        return import_module("nbtensor")
-
-    def __dlpack__(
-        self,
-        /,
-        *,
-        stream: Any = None,
-        max_version: Any = None,
-        dl_device: Any = None,
-        copy: bool | None = None,
-    ) -> Any:
-        options = {"stream": stream, "max_version": max_version, "dl_device": dl_device}
-        return import_module("nbtensor.core.dlpack").export(self, copy, **options)
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return import_module("nbtensor.core.dlpack").place(self)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return interop.reduce(self)
-
-    def __copy__(self) -> Tensor:
-        return interop.duplicate(self)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return interop.duplicate(self)
-
-    # Showing
-
-    def __repr__(self) -> str:
-        return printing.describe(self)
-
-    def __dir__(self) -> list[str]:
-        kind = type(self)
-        return [n for n in super().__dir__() if n not in name_hints.METHODS or hasattr(kind, n)]
-
-    def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec else repr(self)
-
-    def _repr_mimebundle_(self, **_: object) -> Any:
-        return hooks.find("tensor_card")(self)
-
-    # Parts and shapes
-
-    def __getitem__(self, key: Any) -> Tensor:
-        return indexing.read(self, key)
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        indexing.write(self, key, value)
-
-    def __iter__(self) -> Iterator[Tensor]:
-        return (self[row] for row in range(len(self)))
-
-    def __contains__(self, value: Any) -> bool:
-        return bool(apply(logic.equal, (self, value), _NO_ATTRS).any())
-
-    def reshape(self, *shape: Any) -> Tensor:
-        """The same elements under another shape; one size may be -1. A view if it can be."""
-        return shaping.reshape(self, shape[0] if len(shape) == 1 else shape)
-
-    def transpose(self, *axes: Any) -> Tensor:
-        """A view with the axes in this order; by default, reversed."""
-        return shaping.transpose(self, axes[0] if len(axes) == 1 else axes or None)
-
-    @property
-    def T(self) -> Tensor:
-        """A view with the axes reversed."""
-        return shaping.transpose(self)
-
-    @property
-    def mT(self) -> Tensor:
-        """A view with the last two axes swapped."""
-        return shaping.matrix_transpose(self)
-
-    @property
-    def real(self) -> Tensor:
-        """The real part: a copy, or this tensor itself if it is real."""
-        return functions.real(self) if self.dtype.kind == "c" else self
-
-    @property
-    def imag(self) -> Tensor:
-        """A copy of the imaginary part."""
-        return _family("elementwise").imag(self)
-
-    def fill(self, value: Any) -> None:
-        """Write `value` everywhere."""
-        writing.write(self, value)
-
-    def sort(self, axis: int = -1) -> None:
-        """Sort in place, as in NumPy. `nbt.sort` gives a new tensor."""
-        writing.write(self, _family("sorting").sort(self, operator.index(axis)))
-
     # Operators
 
-    __add__, __radd__, __iadd__ = _operators(arithmetic.add)
-    __sub__, __rsub__, __isub__ = _operators(arithmetic.subtract)
-    __mul__, __rmul__, __imul__ = _operators(arithmetic.multiply)
-    __truediv__, __rtruediv__, __itruediv__ = _operators(arithmetic.divide)
+    __add__, __radd__, __iadd__ = _fast_operators(arithmetic.add)
+    __sub__, __rsub__, __isub__ = _fast_operators(arithmetic.subtract)
+    __mul__, __rmul__, __imul__ = _fast_operators(arithmetic.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _fast_operators(arithmetic.divide)
     __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(arithmetic.floor_divide)
     __mod__, __rmod__, __imod__ = _operators(arithmetic.remainder)
     __pow__, __rpow__, __ipow__ = _operators(arithmetic.power)
@@ -419,13 +469,45 @@ class Tensor(Operand, Methods):
     def __invert__(self) -> Tensor:
         return apply(logic.invert, (self,), _NO_ATTRS)
 
+    def __contains__(self, value: Any) -> bool:
+        return bool(apply(logic.equal, (self, value), _NO_ATTRS).any())
 
-for _name in name_hints.METHODS:
-    setattr(Tensor, _name, name_hints.Absent(_name))
+
+def gradients_of(
+    y: Tensor, head: Any, retain_graph: bool, *, lenient: bool = False, lent: bool = False
+) -> list[tuple[Node, Tensor]]:
+    """The variables behind `y`, each with its gradient. `lenient` is as for `backpropagate`.
+
+    With `lent`, the gradients may share memory, which spares a caller who only reads them a copy.
+    """
+    y = seen_now(y)
+    root = gradients.root_of(y)
+    if head is None and y._data is not None and y.device is CPU:  # the usual case needs no tensor
+        start = np.ones(root.shape, root.dtype) if root.shape else root.dtype.type(1)
+        return gradients.run_backward(root, start, wrap, retain_graph, lenient, lent)
+    with pause():
+        if head is None:
+            head = arrays.creation.ones_like(y)
+        head = _shaped_like(y, head, "The head gradient")
+        if y._data is None:
+            return current_trace().backward(root, head, retain_graph)
+        return gradients.run_backward(root, copied(head._data), wrap, retain_graph, lenient, lent)
+
+
+def _shaped_like(x: Tensor, value: Any, what: str) -> Tensor:
+    tensor = arrays.creation.asarray(value, x.dtype, device=x.device)
+    if tensor.shape != x.shape:
+        raise ShapeError(
+            f"{what} has shape {tensor.shape} but its tensor has shape {x.shape}. They must match."
+        )
+    return tensor
+
+
+# Making tensors
 
 
 def assemble(
-    storage: Storage, step: Step | None, data: Array | None, kind: type = Tensor
+    storage: Storage, step: ViewStep | None, data: Array | None, kind: type = Tensor
 ) -> Tensor:
     """A tensor from its parts."""
     tensor: Tensor = object.__new__(kind)
@@ -454,14 +536,41 @@ def symbolic(node: Node, kind: type = Tensor) -> Tensor:
     return assemble(storage, None, None, kind)
 
 
-def seen_now(tensor: Tensor) -> Tensor:
-    """The tensor itself, or its symbolic stand-in while code is being traced."""
-    trace = MODE.get().trace
-    return tensor if trace is None else trace.stand_in(tensor)
+def symbolic_constant(value: Any, shape: Shape, dtype: DType, device: Device) -> Tensor:
+    """A value that is part of the graph. It broadcasts to `shape`."""
+    return symbolic(symbolic_constant_node(value, shape, dtype, device))
 
 
-from nbtensor.arrays import shaping  # noqa: E402
-from nbtensor.core import gradients, indexing, interop, printing, writing  # noqa: E402
-from nbtensor.core.dispatch import apply  # noqa: E402
+def size_as_float(size: Symbol) -> Tensor:
+    """A free size as a number of the graph. `Symbol` finds this through `hooks`."""
+    return symbolic(symbolic_constant(size, (), float64, CPU)._node(), Number)
 
-Tensor._apply = staticmethod(apply)  # type: ignore[method-assign]
+
+class Number(Tensor):
+    """A symbolic Python float, such as a learning rate that may change after compiling.
+
+    Like a Python float it is a float64 among its own kind, and never widens a tensor.
+    """
+
+    __slots__ = ()
+    _is_number = True
+
+    # A float cannot be changed in place.
+    __iadd__, __isub__, __imul__ = Tensor.__add__, Tensor.__sub__, Tensor.__mul__
+    __itruediv__, __ipow__ = Tensor.__truediv__, Tensor.__pow__
+    __ifloordiv__, __imod__ = Tensor.__floordiv__, Tensor.__mod__
+
+    def __bool__(self) -> bool:
+        return self._node().attrs.get("nonzero") or super().__bool__()
+
+    def __hash__(self) -> int:
+        """A float is found in a dict or a set by its value. A static graph's node is itself."""
+        trace = MODE.get().trace
+        return id(self) if trace is None or trace.defines_graph else hash(self.item())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        """Python rounds the exact decimal value, so that 0.15 gives 0.1 and not NumPy's 0.2."""
+        trace = MODE.get().trace
+        if trace is None or trace.defines_graph:
+            return super().__round__(digits)
+        return round(self.item(), digits)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nbtensor.core.interop import keep_gradient
+from nbtensor.core.gradients import keep_gradient
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import CPU, move
 from nbtensor.graph.errors import DataError

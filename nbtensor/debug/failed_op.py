@@ -1,12 +1,11 @@
-"""The node that an operation would have made, had it not raised. It is read from the traceback."""
+"""The node that an operation would have made, had it not raised."""
 
 from types import CodeType, FrameType
 from typing import Any
 
-from nbtensor.core.dispatch import apply
 from nbtensor.core.tensor import Tensor
-from nbtensor.core.views import view
 from nbtensor.graph.dtypes import bool_
+from nbtensor.graph.errors import FailedCall
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import Kind, Op
 from nbtensor.graph.scopes import Scope
@@ -27,7 +26,13 @@ def failed_node(error: BaseException) -> tuple[Node, list[Tensor]] | None:
     while entry is not None:
         frames.append((entry.tb_frame, entry.tb_lasti))
         entry = entry.tb_next
-    name, operands = _call([frame for frame, _ in frames[1:] or frames])
+    # The checks of indices see only those, and not what they index.
+    call = next((c for c in FailedCall.of(error) if c.op not in (in_range, labels)), None)
+    if call is not None:
+        name, operands, scope = call.op.name, _tensors(call.operands), call.scope
+    else:
+        name, operands = _last_holder([frame for frame, _ in frames[1:] or frames])
+        scope = _scope([frame for frame, _ in frames])
     if not operands:
         return None
     inputs = tuple(x._node() for x in operands)
@@ -35,17 +40,12 @@ def failed_node(error: BaseException) -> tuple[Node, list[Tensor]] | None:
     calls: list[CodeType | int] = []
     for frame, offset in reversed(frames):
         calls += [frame.f_code, offset]
-    node.calls, node.scope = calls, _scope([frame for frame, _ in frames])
+    node.calls, node.scope = calls, scope
     return node, operands
 
 
-def _call(frames: list[FrameType]) -> tuple[str, list[Tensor]]:
-    """The op that was being applied, or else the innermost function that holds a result."""
-    for frame in reversed(frames):
-        if frame.f_code is apply.__code__ or frame.f_code is view.__code__:
-            names = frame.f_locals
-            if names["op"] not in (in_range, labels):  # these see only the indices
-                return names["op"].name, _tensors(names.get("operands") or [names["x"]])
+def _last_holder(frames: list[FrameType]) -> tuple[str, list[Tensor]]:
+    """If no op raised: the innermost function that holds a result, as a debugger would show it."""
     holders = [(frame, found) for frame in frames if (found := _held(frame))]
     recorded = [(f, found) for f, found in holders if any(x._storage.tracked for x in found)]
     if not holders:

@@ -1,5 +1,6 @@
 """The errors that nbtensor raises. Each is also the built-in error that NumPy users would catch."""
 
+from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -11,6 +12,27 @@ class Clash(NamedTuple):
     call: str  # the op that checked it
     shapes: tuple[tuple[Any, ...], ...]  # of the operands, in order
     detail: Any = None  # what else the rule goes by, such as the axis of a concat
+
+
+class FailedCall(NamedTuple):
+    """The call of an op that an error came out of, from which a notebook draws the graph."""
+
+    op: Any
+    operands: tuple[Any, ...]
+    scope: Any
+
+    @classmethod
+    def note(cls, error: BaseException, op: Any, operands: Iterable[Any], scope: Any) -> None:
+        """Add a call to those that `error` has come out of."""
+        vars(error)["failed_calls"] = (*cls.of(error), cls(op, tuple(operands), scope))
+
+    @staticmethod
+    def of(error: BaseException) -> "list[FailedCall]":
+        """The calls that `error` came out of, innermost first."""
+        return [call for call in vars(error).get("failed_calls", ()) if call]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()  # an error that is sent to another process leaves its tensors behind
 
 
 class ShapeError(ValueError):

@@ -66,9 +66,7 @@ class Node:
         self.saved: dict[int, Saved] | None = None  # for the gradient rule, by position
         self.freed = False  # backward() has passed through and dropped `saved`
         self.gradients: dict[int, Array] | None = None  # from a backward() here, by node number
-        self.retainer: Any = (
-            None  # weakly, the storage that wants the gradient which passes through
-        )
+        self.retainer: Any = None  # weakly, the storage that wants the gradient at this node
 
     @property
     def ndim(self) -> int:

@@ -2,10 +2,12 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from nbtensor.graph.errors import AxisError, Clash, ShapeError
 from nbtensor.graph.sizes import Shape, Symbol, same_size
+
+Axis: TypeAlias = int | Sequence[int] | None
 
 
 def as_shape(shape: Any, *, free: bool = False) -> Shape:

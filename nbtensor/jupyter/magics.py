@@ -4,7 +4,7 @@ import re
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from nbtensor.debug import shape_warnings
+from nbtensor.core import shape_warnings
 from nbtensor.display import listings
 from nbtensor.display.options import as_switch, options
 from nbtensor.jupyter.mistakes import Explainer

@@ -10,11 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor import hooks, mx
+from nbtensor.arrays import writing
 from nbtensor.arrays.creation import asarray, zeros
-from nbtensor.core import writing
+from nbtensor.core.base import seen_now
 from nbtensor.core.modes import MODE
 from nbtensor.core.storage import Storage
-from nbtensor.core.tensor import Tensor, assemble, seen_now
+from nbtensor.core.tensor import Tensor, assemble
 from nbtensor.graph.sizes import Shape
 from nbtensor.mx import gradients
 from nbtensor.mx.base import FAULTS, MXNetError, MXNetValueError, dtype_of, translated

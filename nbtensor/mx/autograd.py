@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from nbtensor.arrays.creation import ones_like
+from nbtensor.core.base import seen_now
 from nbtensor.core.modes import MODE, Switch, is_recording, is_training
-from nbtensor.core.tensor import Tensor, seen_now
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.errors import GradientError
 from nbtensor.graph.walk import ancestry
 from nbtensor.mx import gradients

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 
+from nbtensor.arrays import writing
 from nbtensor.arrays.creation import full, zeros_like
 from nbtensor.arrays.shaping import concat
-from nbtensor.core import gradients, writing
+from nbtensor.core import gradients
 from nbtensor.core.backward import is_spent
+from nbtensor.core.base import seen_now
 from nbtensor.core.modes import MODE, Switch, pause
 from nbtensor.core.storage import Storage
-from nbtensor.core.tensor import Tensor, seen_now
+from nbtensor.core.tensor import Tensor, gradients_of
 from nbtensor.graph.devices import CPU
 from nbtensor.graph.errors import GradientError
 from nbtensor.mx.base import MXNetError
@@ -68,7 +70,7 @@ def backward(results: Sequence[Tensor], heads: Sequence[Tensor | None], retain_g
         with Switch(recording=True):
             y = y.copy()
     try:
-        found = gradients.gradients_of(y, head, retain_graph, lenient=True, lent=True)
+        found = gradients_of(y, head, retain_graph, lenient=True, lent=True)
     except GradientError as fault:
         raise MXNetError(str(fault)) from None
     served = set()  # an array that was written to between two of its uses has a variable for each

@@ -4,8 +4,7 @@ from typing import Any
 
 from nbtensor.arrays.creation import asarray, full
 from nbtensor.arrays.elementwise import tanh, unary, where
-from nbtensor.core.dispatch import apply
-from nbtensor.core.tensor import Tensor
+from nbtensor.core.tensor import Tensor, apply
 from nbtensor.graph.devices import Device
 from nbtensor.graph.dtypes import float16
 from nbtensor.graph.errors import ShapeError

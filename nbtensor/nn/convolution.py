@@ -4,8 +4,7 @@ import math
 from typing import Any, ClassVar
 
 from nbtensor.arrays.rearranging import pad
-from nbtensor.core.dispatch import apply
-from nbtensor.core.tensor import Tensor
+from nbtensor.core.tensor import Tensor, apply
 from nbtensor.graph.devices import Device
 from nbtensor.graph.errors import ShapeError
 from nbtensor.nn.inputs import Sizes, as_images, as_tensor_like, checked, like_input, pair, sizes

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nbtensor.arrays.creation import asarray
-from nbtensor.core.interop import keep_gradient
+from nbtensor.core.gradients import keep_gradient
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import float16, float32
 from nbtensor.graph.errors import ShapeError

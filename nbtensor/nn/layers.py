@@ -5,9 +5,8 @@ from typing import Any
 
 from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.random import normal, uniform, unit
-from nbtensor.core.dispatch import apply
 from nbtensor.core.modes import is_training, pause
-from nbtensor.core.tensor import Tensor
+from nbtensor.core.tensor import Tensor, apply
 from nbtensor.graph.devices import Device
 from nbtensor.graph.dtypes import float32
 from nbtensor.graph.errors import ShapeError

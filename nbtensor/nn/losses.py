@@ -6,8 +6,7 @@ from typing import Any
 
 from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.elementwise import exp, where
-from nbtensor.core.dispatch import apply
-from nbtensor.core.tensor import Tensor
+from nbtensor.core.tensor import Tensor, apply
 from nbtensor.graph.dtypes import float16
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.op import Op

@@ -4,9 +4,8 @@ import math
 from typing import Any, ClassVar
 
 from nbtensor.arrays.creation import asarray, full, ones, zeros
-from nbtensor.core.dispatch import apply
 from nbtensor.core.modes import is_training, pause
-from nbtensor.core.tensor import Tensor
+from nbtensor.core.tensor import Tensor, apply
 from nbtensor.graph.devices import Device
 from nbtensor.graph.dtypes import int64
 from nbtensor.graph.errors import ShapeError

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from nbtensor.arrays.elementwise import maximum, minimum, sqrt
+from nbtensor.core.base import seen_now
 from nbtensor.core.modes import MODE, pause
-from nbtensor.core.tensor import Tensor, seen_now
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import float16, float32
 from nbtensor.graph.errors import GradientError
 

@@ -7,12 +7,12 @@ from weakref import ref
 
 from nbtensor import hooks
 from nbtensor.arrays.creation import asarray, zeros
+from nbtensor.arrays.writing import write
 from nbtensor.capture.tracing import Trace
 from nbtensor.core import gradients
+from nbtensor.core.base import seen_now
 from nbtensor.core.modes import MODE, Switch, pause
-from nbtensor.core.operands import Number
-from nbtensor.core.tensor import Tensor, seen_now, symbolic
-from nbtensor.core.writing import write
+from nbtensor.core.tensor import Number, Tensor, symbolic
 from nbtensor.graph.devices import CPU, Array
 from nbtensor.graph.dtypes import float16, float32, float64
 from nbtensor.graph.errors import ShapeError

@@ -11,9 +11,8 @@ from nbtensor.capture.tracing import Trace
 from nbtensor.core import generator
 from nbtensor.core.modes import MODE, Switch
 from nbtensor.core.nests import leaves_of, map_leaves
-from nbtensor.core.operands import Number
 from nbtensor.core.storage import Storage
-from nbtensor.core.tensor import Tensor, assemble, symbolic
+from nbtensor.core.tensor import Number, Tensor, assemble, symbolic
 from nbtensor.graph.definition import Role, Variable
 from nbtensor.graph.devices import CPU, Array, Device, device_of, move
 from nbtensor.graph.dtypes import DType, float64

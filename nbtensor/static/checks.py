@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.arrays.creation import asarray
+from nbtensor.arrays.writing import fitted
 from nbtensor.core.storage import Storage
 from nbtensor.core.tensor import Tensor, symbolic
-from nbtensor.core.writing import fitted
 from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import DeviceError, DTypeError, GraphError, ShapeError
 from nbtensor.graph.membership import label

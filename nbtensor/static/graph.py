@@ -14,9 +14,8 @@ from nbtensor import hooks
 from nbtensor.arrays.creation import asarray, zeros
 from nbtensor.core.modes import MODE, Switch, pause
 from nbtensor.core.nests import leaves_of, refilled
-from nbtensor.core.operands import symbolic_constant
 from nbtensor.core.storage import Storage
-from nbtensor.core.tensor import Tensor, symbolic
+from nbtensor.core.tensor import Tensor, symbolic, symbolic_constant
 from nbtensor.graph.definition import Definition
 from nbtensor.graph.devices import CPU, Device, as_device
 from nbtensor.graph.dtypes import as_dtype, float32

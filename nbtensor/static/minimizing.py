@@ -5,9 +5,9 @@ from numbers import Real
 from operator import is_
 from typing import Any
 
+from nbtensor.arrays.writing import fitted
 from nbtensor.core.modes import pause
 from nbtensor.core.tensor import Tensor, symbolic
-from nbtensor.core.writing import fitted
 from nbtensor.graph.devices import CPU
 from nbtensor.graph.errors import GradientError, GraphError
 from nbtensor.graph.membership import label, nearest_member

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays.creation import asarray
+from nbtensor.core.base import seen_now
 from nbtensor.core.modes import MODE
 from nbtensor.core.storage import Storage
-from nbtensor.core.tensor import Tensor, seen_now
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import float64
 from nbtensor.graph.errors import GradientError
 from nbtensor.graph.walk import ancestry

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from nbtensor.arrays.writing import write
 from nbtensor.core import generator
 from nbtensor.core.modes import pause
 from nbtensor.core.tensor import Tensor, wrap
-from nbtensor.core.writing import write
 from nbtensor.graph.devices import Array, array_module, copied, using
 from nbtensor.nn.module import Module
 from nbtensor.nn.parameter import Parameter

@@ -6,11 +6,11 @@ from time import perf_counter
 from typing import Any
 
 from nbtensor.arrays.creation import asarray, zeros
-from nbtensor.core.dispatch import apply
+from nbtensor.core.base import seen_now
 from nbtensor.core.modes import BEGAN, MODE, Switch, pause
 from nbtensor.core.nests import leaves_of
 from nbtensor.core.recording import record_op
-from nbtensor.core.tensor import Tensor, seen_now, wrap
+from nbtensor.core.tensor import Tensor, apply, wrap
 from nbtensor.graph.devices import Array, ArrayModule, copied
 from nbtensor.graph.dtypes import default_for
 from nbtensor.graph.errors import GradientError, ShapeError

@@ -1,4 +1,4 @@
-"""`grad`: from a function to the function that gives its gradient.
+"""`grad`, `jacobian` and `hessian`: from a function to the function that gives its derivatives.
 
 Each call records the function on variables of its own, and runs the backward pass to just those.
 """
@@ -14,18 +14,22 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays.creation import asarray, ones_like, zeros
-from nbtensor.core.backward import backpropagate
+from nbtensor.arrays.shaping import stack
+from nbtensor.core.backward import OnArrays, backpropagate
+from nbtensor.core.base import seen_now
+from nbtensor.core.higher_order import OnTensors
 from nbtensor.core.modes import MODE, Switch
 from nbtensor.core.nests import leaves_of, map_leaves, refilled
-from nbtensor.core.rule_values import OnArrays, OnTensors
-from nbtensor.core.tensor import Tensor, seen_now, symbolic, wrap
+from nbtensor.core.tensor import Tensor, symbolic, wrap
 from nbtensor.graph.devices import copied
-from nbtensor.graph.errors import DTypeError, GradientError
+from nbtensor.graph.errors import DTypeError, GradientError, ShapeError
 from nbtensor.graph.node import TINY, Node, make_node
 from nbtensor.graph.walk import ancestry
 from nbtensor.ops.sources import variable
 
+MOST_ELEMENTS = 2**28  # in a Jacobian: a gigabyte of float32
 _MOST_NAMED = 10_000  # objects that are searched for an original, the nearest first
+_OUR_WRAPPERS = ("nbtensor.transforms", "nbtensor.debug")  # theirs hold originals, unused
 
 
 def grad(
@@ -165,8 +169,8 @@ def _parts_of(value: Any) -> Iterable[Any]:
     if inspect.ismethod(value):
         return value.__func__, value.__self__
     if inspect.isfunction(value):
-        if value.__globals__.get("__package__") == __package__:
-            return [getattr(value, "__wrapped__", None)]  # our wrappers hold originals, unused
+        if value.__globals__.get("__package__") in _OUR_WRAPPERS:
+            return [getattr(value, "__wrapped__", None)]
         with suppress(ValueError):  # an unset name
             outside = inspect.getclosurevars(value)
             return [*outside.nonlocals.values(), *outside.globals.values()]
@@ -233,3 +237,49 @@ def differentiate(
         else:
             gradients.append(found[x].copy() if as_graph else wrap(copied(found[x])))
     return gradients
+
+
+def jacobian(function: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
+    """The function that gives every derivative of `function`, in shape (*result.shape, *x.shape).
+
+    If the result is a list, tuple or dict, so is the Jacobian. In the place of each result it has
+    what `grad` would give: a tensor, or the structure of the arguments.
+    """
+
+    @functools.wraps(function)
+    def derivatives(*args: Any, **kwargs: Any) -> Any:
+        call = RecordedCall("jacobian", function, argnums, args, kwargs)
+        results = map_leaves(lambda y: as_result("jacobian", y), call.result)
+        call.refuse_originals(leaves_of(results))
+        return map_leaves(lambda y: refilled(call.wanted, _blocks(y, call.variables)), results)
+
+    return derivatives
+
+
+def hessian(function: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
+    """The function that gives the second derivatives of `function`, in shape (*x.shape, *x.shape).
+
+    As in `grad`, a result that is not a scalar is summed.
+    """
+    return jacobian(grad(function, argnums), argnums)
+
+
+def _blocks(y: Tensor, variables: list[Node]) -> list[Tensor]:
+    """The Jacobian of `y` at each variable."""
+    columns = sum(int(np.prod(x.shape)) for x in variables)
+    if y.size * columns > MOST_ELEMENTS:
+        raise ShapeError(
+            f"jacobian: {y.size:,} results by {columns:,} inputs make more than {MOST_ELEMENTS:,} "
+            "derivatives. For their product with a vector v, take the grad of (f(x) * v).sum()."
+        )
+    if y.size == 0:
+        return [zeros((*y.shape, *x.shape), x.dtype, device=x.device) for x in variables]
+    rows = []
+    for place in np.ndindex(y.shape):
+        head = np.zeros(y.shape, y.dtype)
+        head[place] = 1
+        rows.append(differentiate(y, asarray(head, device=y.device), variables))
+    return [
+        stack([row[i] for row in rows]).reshape((*y.shape, *x.shape))
+        for i, x in enumerate(variables)
+    ]

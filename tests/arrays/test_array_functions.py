@@ -1,5 +1,6 @@
 """What the op table's examples do not show: dtypes, edges, kinks and refusals."""
 
+import inspect
 import math
 import operator
 import subprocess
@@ -34,9 +35,23 @@ def test_rare_families_load_on_first_use():
     assert not {"nbtensor.ops.linalg", "nbtensor.arrays.einsum", "numpy.ma"} & set(loaded)
 
 
-@pytest.mark.parametrize("name", [name for name in vars(Methods) if name[0] != "_"])
-def test_a_method_is_the_function_of_its_name(name):
-    assert getattr(nbt.ones(2), name).__func__ is getattr(nbt, name)
+FORWARDING = [name for name, f in vars(Methods).items() if f.__doc__ == f"See `nbt.{name}`."]
+
+
+@pytest.mark.parametrize("name", FORWARDING)
+def test_a_method_is_the_function_of_its_name(name, monkeypatch):
+    function, x = getattr(nbt, name), nbt.ones(2)
+    signature = inspect.signature(function)
+    _, *theirs = signature.parameters.values()
+    ours = inspect.signature(getattr(x, name)).parameters.values()
+    assert [(p.name, p.kind, p.default) for p in ours] == [
+        (p.name, p.kind, p.default) for p in theirs
+    ]
+    monkeypatch.setattr(f"{function.__module__}.{name}", signature.bind)
+    positional = [p.name for p in theirs if p.kind is not p.KEYWORD_ONLY]
+    keywords = {p.name: p.name for p in theirs if p.kind is p.KEYWORD_ONLY}
+    first, *others = getattr(x, name)(*positional, **keywords).arguments.values()
+    assert first is x and others == [p.name for p in theirs]
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,8 @@
 import numpy as np
 
 from nbtensor.capture.tracing import Trace
+from nbtensor.core.base import seen_now
 from nbtensor.core.modes import Switch
-from nbtensor.core.tensor import seen_now
 from nbtensor.graph.walk import ancestry
 
 

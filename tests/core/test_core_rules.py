@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 
 import nbtensor as nbt
 from nbtensor import nn, optim
-from nbtensor.core.dispatch import apply
+from nbtensor.core.tensor import apply
 from nbtensor.graph.op import OPS
 from nbtensor.graph.scopes import user_calls
 from nbtensor.graph.source import Sources

@@ -6,7 +6,7 @@ import pytest
 
 import nbtensor as nbt
 from nbtensor import nn, optim
-from nbtensor.debug import shape_warnings
+from nbtensor.core import shape_warnings
 from nbtensor.graph.errors import ShapeWarning
 
 pytestmark = pytest.mark.filterwarnings("error::nbtensor.graph.errors.ShapeWarning")

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-from nbtensor.debug import shape_warnings
+from nbtensor.core import shape_warnings
 
 
 class Notebook:

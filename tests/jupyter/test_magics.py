@@ -7,7 +7,7 @@ import pytest
 from IPython.core.error import UsageError
 from notebook_shell import opened
 
-from nbtensor.debug import shape_warnings
+from nbtensor.core import shape_warnings
 from nbtensor.display.options import options
 from nbtensor.jupyter import live_arrays
 

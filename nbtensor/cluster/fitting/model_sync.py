@@ -14,8 +14,7 @@ from nbtensor.cluster.sending import pickled
 from nbtensor.compiler.interrupts import interrupts_deferred
 from nbtensor.core import generator
 from nbtensor.core.modes import Switch
-from nbtensor.core.tensor import Tensor
-from nbtensor.core.views import view
+from nbtensor.core.tensor import Tensor, view
 from nbtensor.graph.devices import move
 from nbtensor.graph.errors import CompileError, GradientError
 from nbtensor.graph.op import OPS

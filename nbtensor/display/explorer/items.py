@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from nbtensor.arrays import random, sampling
+from nbtensor.arrays import random
 from nbtensor.debug.history import History
 from nbtensor.display import numbers
 from nbtensor.display.card import summarise
@@ -33,7 +33,7 @@ _MOST_SUMMARIES = 48
 
 Turns = tuple[int, ...]  # which turn it is of each enclosing loop, outermost first
 
-_SAMPLERS = {random.__file__, sampling.__file__}
+_SAMPLERS = {random.__file__}
 
 
 class Quantity:

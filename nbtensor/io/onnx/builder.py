@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.core.operands import symbolic_constant
-from nbtensor.core.tensor import Tensor, symbolic
+from nbtensor.core.tensor import Tensor, symbolic, symbolic_constant
 from nbtensor.graph.devices import CPU
 from nbtensor.graph.dtypes import DType, bool_, float16, float32, int32, int64, uint32, uint64
 from nbtensor.graph.node import Node, make_node

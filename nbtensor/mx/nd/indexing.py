@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays.creation import asarray
-from nbtensor.core.tensor import Tensor
-from nbtensor.core.views import view
+from nbtensor.core.tensor import Tensor, view
 from nbtensor.graph.dtypes import int64
 from nbtensor.graph.errors import ShapeError
 from nbtensor.mx.arrays import BaseArray

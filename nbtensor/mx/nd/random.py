@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import nbtensor as nbt
-from nbtensor.arrays import random, sampling
+from nbtensor.arrays import random
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import CPU, Device
 from nbtensor.graph.shapes import as_shape
@@ -121,7 +121,7 @@ def exponential(
     out: NDArray | None = None,
 ) -> NDArray:
     """Waiting times with mean `scale`."""
-    return _drawn("exponential", sampling.exponential, [scale], shape, dtype, ctx, out)
+    return _drawn("exponential", random.exponential, [scale], shape, dtype, ctx, out)
 
 
 def gamma(
@@ -133,7 +133,7 @@ def gamma(
     out: NDArray | None = None,
 ) -> NDArray:
     """Numbers from a gamma distribution with concentration `alpha` and mean alpha * beta."""
-    return _drawn("gamma", sampling.gamma, [alpha, beta], shape, dtype, ctx, out)
+    return _drawn("gamma", random.gamma, [alpha, beta], shape, dtype, ctx, out)
 
 
 def _counts(rate: Any, shape: Any, dtype: Any, *, device: Device) -> Tensor:
@@ -144,7 +144,7 @@ def _counts(rate: Any, shape: Any, dtype: Any, *, device: Device) -> Tensor:
 
 
 def _mixed_counts(a: Any, scale: Any, shape: Any, dtype: Any, *, device: Device) -> Tensor:
-    rates = sampling.gamma(a, scale, shape, nbt.float64, device=device)
+    rates = random.gamma(a, scale, shape, nbt.float64, device=device)
     return _counts(rates, shape, dtype, device=device)
 
 
@@ -200,7 +200,7 @@ def _multinomial(data: Tensor, shape: Any, get_prob: bool, dtype: Any) -> Any:
 
 
 _sample_classes = lifted("multinomial", _multinomial)
-_shuffled = lifted("shuffle", sampling.permutation)
+_shuffled = lifted("shuffle", random.permutation)
 
 
 def multinomial(

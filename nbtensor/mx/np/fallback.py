@@ -8,8 +8,8 @@ from typing import Any
 import numpy
 
 from nbtensor.arrays.creation import tensor
+from nbtensor.core.base import seen_now
 from nbtensor.core.modes import MODE
-from nbtensor.core.tensor import seen_now
 from nbtensor.mx.context import Context, as_context, device_of
 from nbtensor.mx.gradients import is_recorded
 from nbtensor.mx.np.calls import on_host, unwrapped

@@ -10,8 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from nbtensor.core.operands import symbolic_constant
-from nbtensor.core.tensor import Tensor
+from nbtensor.core.tensor import Tensor, symbolic_constant
 from nbtensor.graph.devices import CPU
 from nbtensor.graph.dtypes import DType
 from nbtensor.graph.node import Node

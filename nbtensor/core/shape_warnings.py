@@ -1,6 +1,9 @@
 """Two mistakes that raise no error, but train the wrong thing. Each is reported once a line.
 
 The checks read only shapes and nodes, so they work the same on traced code.
+
+Library code broadcasts on purpose, and is not reported. A module that only passes the user's
+operands on says so with `FORWARDS_OPERANDS = True`, and then its caller is judged instead.
 """
 
 import os
@@ -11,7 +14,7 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
-from nbtensor.core.tensor import Tensor
+from nbtensor.core.base import TensorBase
 from nbtensor.graph.errors import Clash, ShapeWarning
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import Kind, Op
@@ -24,14 +27,6 @@ WATCHED = _CLASS_LOSSES | {
     "minimum", "equal", "not_equal", "less", "less_equal", "greater", "greater_equal", "where",
 }  # fmt: skip
 
-# These pass the user's operands on as they are. Other library code broadcasts on purpose.
-_MESSENGERS = frozenset(
-    os.path.join(LIBRARY, *f"{name}.py".split("/"))
-    for name in (
-        "debug/shape_warnings", "core/dispatch", "core/shortcuts", "core/tensor",
-        "arrays/elementwise", "arrays/numpy_calls",
-    )
-)  # fmt: skip
 _MOST_STEPS = 8  # between a softmax and its loss
 
 _reported: set[tuple[str, int]] = set()
@@ -46,7 +41,7 @@ def switch(on: bool) -> None:
 
 
 def check(op: Op, operands: Sequence[Any]) -> None:
-    """Warn if this use of a `WATCHED` op looks like a slip."""
+    """Warn if this use of a `WATCHED` op looks like a mistake."""
     if op.name in _CLASS_LOSSES:
         _check_scores(op, operands[0])
         return
@@ -71,10 +66,10 @@ def check(op: Op, operands: Sequence[Any]) -> None:
 
 
 def _report_square(op: Op, operands: Sequence[Any], column: Any, vector: Any) -> None:
-    if isinstance(column, Tensor) and column._storage is getattr(vector, "_storage", None):
+    if isinstance(column, TensorBase) and column._storage is getattr(vector, "_storage", None):
         return  # x[:, None] - x asks for all pairs
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_code.co_filename in _MESSENGERS:
+    frame: Any = sys._getframe(2)  # the caller of `check`
+    while frame is not None and frame.f_globals.get("FORWARDS_OPERANDS"):
         frame = frame.f_back
     if frame is None or frame.f_code.co_filename.startswith(LIBRARY):
         return
@@ -90,7 +85,7 @@ def _report_square(op: Op, operands: Sequence[Any], column: Any, vector: Any) ->
 
 
 def _check_scores(op: Op, scores: Any) -> None:
-    if not isinstance(scores, Tensor) or scores._step is not None or not enabled:
+    if not isinstance(scores, TensorBase) or scores._step is not None or not enabled:
         return
     node = scores._storage.node
     if node is None or (softmax := _softmax_behind(node)) is None:

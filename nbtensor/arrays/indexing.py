@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbtensor.arrays import writing
 from nbtensor.arrays.creation import asarray
-from nbtensor.core import writing
 from nbtensor.core.modes import MODE
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import array_module, using

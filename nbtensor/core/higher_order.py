@@ -1,31 +1,15 @@
-"""The two kinds of value that gradient rules run on. Each is a `Values` for `backpropagate`."""
+"""The backward pass on tensors, for a gradient that is to be differentiated again or compiled."""
 
 from typing import Any
 
-import numpy as np
-
-from nbtensor.arrays.creation import zeros
+from nbtensor.core.backward import OnArrays
+from nbtensor.core.modes import MODE
 from nbtensor.core.recording import pick_node
-from nbtensor.core.tensor import Tensor, symbolic, wrap
-from nbtensor.graph.devices import CPU, Array
+from nbtensor.core.tensor import Tensor, symbolic, symbolic_constant, wrap
+from nbtensor.graph.devices import Array
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import OUT, Spec
-
-
-class OnArrays:
-    """Runs the rules on bare arrays: fastest, but the gradient has no graph."""
-
-    in_place = True
-
-    def recall(self, node: Node, wrts: list[int], known: list[Any]) -> None:
-        assert node.saved is not None
-        for position, saved in node.saved.items():
-            known[position + 2] = saved.array  # OUT is -1, so the result lands in place 1
-
-    def zeros(self, spec: Spec, like: Node) -> Array:
-        if like.device is CPU:
-            return np.zeros(spec.shape, spec.dtype)
-        return zeros(spec.shape, spec.dtype, device=like.device)._data
+from nbtensor.graph.sizes import symbols_in
 
 
 class OnTensors:
@@ -47,14 +31,14 @@ class OnTensors:
         return [self._tensor(pick_node(source, part), each) for part, each in enumerate(arrays)]
 
     def zeros(self, spec: Spec, like: Node) -> Tensor:
-        return zeros(spec.shape, spec.dtype, device=like.device)
+        if MODE.get().trace or symbols_in(spec.shape):
+            return symbolic_constant(spec.dtype.type(0), spec.shape, spec.dtype, like.device)
+        return wrap(OnArrays().zeros(spec, like))
 
     def _tensor(self, node: Node, array: Array | None) -> Tensor:
         if array is None:
             return symbolic(node)
         tensor = wrap(array)
         tensor._storage.become(node)
-        tensor._storage.shared = (
-            True  # the array may still be lent by a tensor that is written later
-        )
+        tensor._storage.shared = True  # it may still be lent by a tensor that is written later
         return tensor

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays.creation import asarray
+from nbtensor.core.base import seen_now
 from nbtensor.core.modes import MODE, Switch
 from nbtensor.core.recording import node_of
-from nbtensor.core.tensor import Tensor, seen_now, symbolic
+from nbtensor.core.tensor import Tensor, symbolic
 from nbtensor.graph.devices import CPU, Array, copied, using
 from nbtensor.graph.errors import Clash, DeviceError, DTypeError, GradientError, ShapeError
 from nbtensor.graph.node import TINY, Node
