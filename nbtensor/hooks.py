@@ -27,8 +27,6 @@ _PROVIDERS = {
     "explanation": ("nbtensor.display.explanation", "explanation_bundle"),
     # () -> None, once `import mxnet` gives nbtensor.mx
     "install_mxnet": ("nbtensor.mx.importing", "install"),
-    # (optimizer, loss, name) -> the node of a static graph that takes one step
-    "minimize": ("nbtensor.static.minimizing", "minimize"),
     # (client, average_every) -> the Team that trains on its workers
     "cluster_training": ("nbtensor.cluster.fitting.backend", "ClusterTraining"),
     # (contents, seed, client) -> the Store of a session whose variables live on workers

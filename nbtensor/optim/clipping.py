@@ -8,34 +8,33 @@ from nbtensor.arrays.elementwise import maximum, minimum, sqrt
 from nbtensor.core.base import seen_now
 from nbtensor.core.modes import MODE, pause
 from nbtensor.core.tensor import Tensor
-from nbtensor.graph.dtypes import float16, float32
 from nbtensor.graph.errors import GradientError
+from nbtensor.optim.updates import upcast
 
 
 def fresh_gradients(who: str, params: Iterable[Tensor]) -> dict[Tensor, Tensor]:
     """The gradients that no optimiser has used yet, by parameter. There must be some."""
     traced = MODE.get().trace is not None
-    storages = {param: (seen_now(param) if traced else param)._storage for param in params}
-    fresh = {param: c.grad for param, c in storages.items() if c.fresh and c.grad is not None}
+    fresh, count = {}, 0
+    for param in params:
+        storage = (seen_now(param) if traced else param)._storage
+        if storage.fresh and (grad := storage.grad) is not None:
+            fresh[param] = grad
+        count += 1
     if not fresh:
         raise GradientError(
-            f"{who}: none of its {len(storages)} parameters has a fresh gradient. Call "
+            f"{who}: none of its {count} parameters has a fresh gradient. Call "
             "loss.backward() before each step, and check that these are the parameters of the "
             "model in use, and not all frozen."
         )
     return fresh
 
 
-def widened(x: Tensor) -> Tensor:
-    """`x` in float32 if it is float16, in which 1e-8 is 0 and the square of 256 is infinite."""
-    return x.astype(float32) if x.dtype == float16 else x
-
-
 def by_norm(
     grads: dict[Tensor, Tensor], limit: Any, order: float = 2
 ) -> tuple[dict[Tensor, Tensor], Tensor]:
     """The gradients, scaled as one vector to a norm of at most `limit`, and their norm before."""
-    wide = list(map(widened, grads.values()))
+    wide = list(map(upcast, grads.values()))
     device = wide[0].device
     total: Any = 0
     for g in wide:
@@ -50,15 +49,18 @@ def by_norm(
 
 
 def by_value(grads: dict[Tensor, Tensor], limit: Any) -> dict[Tensor, Tensor]:
-    return {param: minimum(maximum(widened(g), -limit), limit) for param, g in grads.items()}
+    return {param: minimum(maximum(upcast(g), -limit), limit) for param, g in grads.items()}
 
 
 def limited(grads: dict[Tensor, Tensor], value: Any, norm: Any) -> dict[Tensor, Tensor]:
     """The gradients under an optimiser's `clip_value` and then its `clip_norm`, if it has them."""
-    if value is not None:
-        grads = by_value(grads, value)
-    if norm is not None and grads:
-        grads, _ = by_norm(grads, norm)
+    if value is None and norm is None:
+        return grads
+    with pause():
+        if value is not None:
+            grads = by_value(grads, value)
+        if norm is not None and grads:
+            grads, _ = by_norm(grads, norm)
     return grads
 
 

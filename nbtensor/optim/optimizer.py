@@ -1,11 +1,10 @@
-"""What all optimisers share: the loop over parameters, their state, and the write."""
+"""What all optimisers share: the loop over parameters, their state, and their settings."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self, TypedDict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, Self, TypedDict
 from weakref import ref
 
-from nbtensor import hooks
 from nbtensor.arrays.creation import asarray, zeros
 from nbtensor.arrays.writing import write
 from nbtensor.capture.tracing import Trace
@@ -13,19 +12,16 @@ from nbtensor.core import gradients
 from nbtensor.core.base import seen_now
 from nbtensor.core.modes import MODE, Switch, pause
 from nbtensor.core.tensor import Number, Tensor, symbolic
-from nbtensor.graph.devices import CPU, Array
-from nbtensor.graph.dtypes import float16, float32, float64
-from nbtensor.graph.errors import ShapeError
+from nbtensor.graph.dtypes import float64
+from nbtensor.graph.errors import GraphError, ShapeError
+from nbtensor.graph.membership import nearest_member
 from nbtensor.optim import clipping, saved_settings, tracing
-from nbtensor.optim.groups import Group
-from nbtensor.optim.heap import keep_freed_memory
+from nbtensor.optim.updates import apply_update, is_state_for, keep_freed_memory, upcast
 
 State = tuple[Tensor, ...]
 Params = Iterable[Tensor] | Iterable[Mapping[str, Any]]
 Schedule = Callable[[Tensor], Any]
 
-# The classes whose `update` is written in ops alone, and so runs on bare arrays too.
-ON_ARRAYS: set[type] = set()
 _NOT_SETTINGS = ("params", "param_groups", "_states", "_steps")
 
 
@@ -35,6 +31,24 @@ class Options(TypedDict, total=False):
     schedule: Schedule | None
     clip_norm: float | None
     clip_value: float | None
+
+
+class Group(dict[str, Any]):
+    """The "params" of a group, and the settings in which it differs from its optimiser.
+
+    Reading any other setting gives the optimiser's, so `optimizer.lr = ...` still reaches it.
+    """
+
+    def __init__(self, optimizer: object = None, /, **entries: Any) -> None:
+        super().__init__(entries)
+        self._optimizer = optimizer
+
+    def __missing__(self, name: str) -> Any:
+        return vars(self._optimizer)[name]
+
+    @property
+    def own(self) -> dict[str, Any]:
+        return {name: value for name, value in self.items() if name != "params"}
 
 
 class Optimizer:
@@ -50,6 +64,14 @@ class Optimizer:
         clip_norm: Scale the gradients down, together, to at most this norm before each step.
         clip_value: Hold each element of each gradient within ± this, before `clip_norm`.
     """
+
+    _built_in: ClassVar[bool] = False
+
+    def __init_subclass__(cls, *, built_in: bool = False, **options: Any) -> None:
+        # A built-in rule is written in ops alone, so it runs on bare arrays too. A subclass may
+        # call what only tensors have, and so does not inherit the mark.
+        super().__init_subclass__(**options)
+        cls._built_in = built_in
 
     def __init__(
         self,
@@ -99,26 +121,13 @@ class Optimizer:
         """Update each parameter that has a fresh gradient. That uses it up; it stays readable."""
         trace = MODE.get().trace
         gradients.unused().stepping(ref(param._storage) for param in self.params)
-        if trace is None and self._is_plain():
-            for param in self.params:
-                self._move_arrays(param, param._storage.grad)
-            return self._count_step()
-        grads = clipping.fresh_gradients(f"{type(self).__name__}.step()", self.params)
-        now = self if trace is None else self._with_symbolic_settings(trace)
-        with pause():
-            grads = clipping.limited(grads, now.clip_value, now.clip_norm)
-            on_arrays = trace is None and type(self) in ON_ARRAYS
-            for rule, params in list(now._rules(self._factor())):
-                for param in params:
-                    if on_arrays and param in grads and param._storage.device is CPU:
-                        rule._move_arrays(param, grads[param])
-                    elif param in grads:
-                        rule._move(param, grads[param])
-                    elif (storage := seen_now(param)._storage).is_summing():
-                        storage.fresh = False
-            if trace is None:
-                self._count_step()
-            else:
+        if trace is not None or not self._shortcut():
+            self._update_all(trace)
+        if trace is None:
+            steps = self._steps._storage.opened()
+            steps[()] = steps.item() + 1
+        else:
+            with pause():
                 self._steps += 1
 
     def minimize(self, loss: Tensor, *, name: str | None = None) -> Tensor:
@@ -131,7 +140,15 @@ class Optimizer:
             loss: A node of a `Graph`. The parameters are its variables, or those of its layers.
             name: For the new node.
         """
-        step: Tensor = hooks.find("minimize")(self, loss, name)
+        is_symbolic = isinstance(loss, Tensor) and loss._data is None
+        member = nearest_member(loss._node()) if is_symbolic else None
+        if member is None or (graph := member.graph()) is None:
+            raise GraphError(
+                f"{type(self).__name__}.minimize adds a step to a static graph, but the loss is no "
+                "node of one. Compute it inside `with graph:`, or call loss.backward() and "
+                "optimizer.step()."
+            )
+        step: Tensor = graph._minimize(self, loss, name)
         return step
 
     def zero_grad(self) -> None:
@@ -146,100 +163,68 @@ class Optimizer:
     @property
     def current_lr(self) -> float:
         """The rate of the next step, for the first group: `lr` times the schedule's factor."""
-        rule, _ = next(self._rules(self._factor()))
+        rule, _ = self._rules(self._factor())[0]
         return float(rule.lr)
 
-    def _is_plain(self) -> bool:
-        """Whether this step is a built-in rule on every parameter, on the CPU, and nothing more."""
-        if type(self) not in ON_ARRAYS or [len(group) for group in self.param_groups] != [1]:
-            return False
-        for param in self.params:
-            storage = param._storage
-            if not storage.fresh or storage.grad is None or storage.device is not CPU:
-                return False
-        return self.schedule is None and self.clip_norm is None and self.clip_value is None
+    def _update_all(self, trace: Trace | None) -> None:
+        grads = clipping.fresh_gradients(f"{type(self).__name__}.step()", self.params)
+        now = self if trace is None else self._with_symbolic_settings(trace)
+        grads = clipping.limited(grads, now.clip_value, now.clip_norm)
+        on_arrays = self._built_in and trace is None
+        for rule, params in now._rules(self._factor()):
+            for param in params:
+                if (grad := grads.get(param)) is not None:
+                    apply_update(rule.update, param, grad, rule._state_of(param), on_arrays)
+                elif (storage := seen_now(param)._storage).is_summing():
+                    storage.fresh = False
 
-    def _count_step(self) -> None:
-        steps = self._steps._storage.opened()
-        steps[()] = steps.item() + 1
-
-    def _updated(self, param: Tensor, grad: Tensor, state: State) -> tuple[Tensor, State]:
-        """`update`, in a dtype that can hold `eps` and the square of a gradient."""
-        return self.update(clipping.widened(param), clipping.widened(grad), state)
-
-    def _move(self, param: Tensor, grad: Tensor) -> None:
-        state = self._state_of(param)
-        value, following = self._updated(param, grad, state)
-        pairs = zip((param, *state), (value, *following), strict=True)
-        changes = [(old, new) for old, new in pairs if new is not old]
-        # A rule may hand back one of its inputs in another's place, as in (new, previous).
-        overwritten = {id(old) for old, _ in changes}
-        changes = [(old, new.copy() if id(new) in overwritten else new) for old, new in changes]
-        for old, new in changes:
-            write(old, new)
-        seen_now(param)._storage.fresh = False
-
-    def _move_arrays(self, param: Tensor, grad: Any) -> None:
-        """`_move` with no tensors made on the way, which for a small model is most of the time."""
-        data: Array = param._data
-        if data.dtype is not float32 and data.dtype == float16:
-            with pause():
-                return self._move(param, grad)
-        gradient: Array = grad._data
-        state = self._states.get(param)
-        first: Array = state[0]._data if state else None
-        if not state or type(first) is not type(data) or first.dtype is not data.dtype:
-            state = self._state_of(param)
-        arrays = []
-        for part in state:
-            arrays.append(part._storage.opened())
-        storage = param._storage
-        self._update_in_place(storage.opened(), gradient, arrays)
-        storage.fresh = False
-
-    def _update_in_place(self, param: Array, grad: Array, state: Any) -> None:
-        value, following = self.update(param, grad, state)
-        for old, new in zip((param, *state), (value, *following), strict=True):
-            if new is not old:
-                old[...] = new
+    def _shortcut(self) -> bool:
+        """Do what `_update_all` would in a quicker way, if there is one. Only SGD has one."""
+        return False
 
     def _factor(self) -> Any:
         """The schedule's factor as a Python float or, while tracing, the symbol for one."""
         if self.schedule is None:
             return None
-        factor = asarray(self.schedule(self._steps.copy()), float64).reshape(())
+        with pause():
+            factor = asarray(self.schedule(self._steps.copy()), float64).reshape(())
         return symbolic(seen_now(factor)._node(), Number) if MODE.get().trace else factor.item()
 
-    def _rules(self, factor: Any = None) -> Iterator[tuple[Self, list[Tensor]]]:
+    def _rules(self, factor: Any = None) -> list[tuple[Self, list[Tensor]]]:
         """For each group, this optimiser under that group's settings, and its parameters."""
+        rules = []
         for group in self.param_groups:
-            if len(group) == 1 and factor is None:
-                yield self, group["params"]
-                continue
-            known = self._settings().keys() - Options.__optional_keys__
-            if unknown := group.own.keys() - known:
-                raise ValueError(
-                    f"{type(self).__name__}: a group cannot set {sorted(unknown)}. It can set "
-                    f"{sorted(known)}."
-                )
-            rule = copy.copy(self)
-            vars(rule).update(group.own)
-            if factor is not None:
+            rule = self if len(group) == 1 and factor is None else self._for_group(group, factor)
+            rules.append((rule, group["params"]))
+        return rules
+
+    def _for_group(self, group: Group, factor: Any) -> Self:
+        known = self._settings().keys() - Options.__optional_keys__
+        if unknown := group.own.keys() - known:
+            raise ValueError(
+                f"{type(self).__name__}: a group cannot set {sorted(unknown)}. It can set "
+                f"{sorted(known)}."
+            )
+        rule = copy.copy(self)
+        vars(rule).update(group.own)
+        if factor is not None:
+            with pause():
                 rule.lr = rule.lr * factor
-            if (trace := MODE.get().trace) is not None:
-                trace.twins.append((rule, dict(vars(rule))))
-            yield rule, group["params"]
+        if (trace := MODE.get().trace) is not None:
+            trace.twins.append((rule, dict(vars(rule))))
+        return rule
 
     def _state_of(self, param: Tensor) -> State:
-        state = self._states.get(param)
-        dtype = float32 if param.dtype == float16 else param.dtype
-        if state is None:
-            with Switch(trace=None, recording=False):
-                state = tuple(part.copy() for part in self.initial_state(clipping.widened(param)))
-        elif state and (state[0].dtype != dtype or state[0].device is not param.device):
-            with Switch(trace=None, recording=False):  # the model may have moved, with `to`
-                pairs = zip(state, self.initial_state(clipping.widened(param)), strict=True)
-                state = tuple(asarray(old, new.dtype, device=new.device) for old, new in pairs)
+        old = self._states.get(param)
+        if old is not None and (not old or is_state_for(old[0], param)):
+            return old
+        with Switch(trace=None, recording=False):
+            first = self.initial_state(upcast(param))
+            if old is None:
+                state = tuple(part.copy() for part in first)
+            else:  # the model has moved, with `to`
+                pairs = zip(old, first, strict=True)
+                state = tuple(asarray(x, like.dtype, device=like.device) for x, like in pairs)
         self._states[param] = state
         return state
 

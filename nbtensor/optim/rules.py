@@ -1,30 +1,20 @@
 """The optimisers. Each follows PyTorch's formula of the same name."""
 
-from functools import lru_cache
-from typing import Any, Unpack
-
-import numpy as np
+from typing import Unpack
 
 from nbtensor.arrays.creation import full_like, zeros, zeros_like
 from nbtensor.core.tensor import Tensor
-from nbtensor.graph.devices import Array
-from nbtensor.graph.dtypes import DType
 from nbtensor.ops.arithmetic import maximum
 from nbtensor.ops.functions import sqrt
-from nbtensor.optim.optimizer import ON_ARRAYS, Optimizer, Options, Params, State
+from nbtensor.optim.optimizer import Optimizer, Options, Params, State
+from nbtensor.optim.updates import iadd, imul, isub, sgd_shortcut
 
 
 def _scalar(like: Tensor) -> Tensor:
     return zeros((), like.dtype, device=like.device)
 
 
-@lru_cache(maxsize=8)
-def _as_arrays(first: float, second: float, dtype: DType) -> tuple[Array, Array]:
-    """NumPy takes longer to convert a Python float than to multiply a small array by it."""
-    return np.array(first, dtype), np.array(second, dtype)
-
-
-class SGD(Optimizer):
+class SGD(Optimizer, built_in=True):
     """Gradient descent: velocity = momentum * velocity + grad; param -= lr * velocity."""
 
     def __init__(
@@ -50,24 +40,23 @@ class SGD(Optimizer):
         if self.weight_decay:
             grad = grad + self.weight_decay * param
         if self.momentum:
-            velocity = self.momentum * velocity + grad
+            velocity = iadd(imul(velocity, self.momentum), grad)
             grad = grad + self.momentum * velocity if self.nesterov else velocity
-        return param - self.lr * grad, (velocity,)
+        return isub(param, self.lr * grad), (velocity,)
 
-    def _update_in_place(self, param: Array, grad: Array, state: Any) -> None:
-        lr, momentum = self.lr, self.momentum
-        if self.weight_decay or self.nesterov or not type(lr) is type(momentum) is float:
-            return super()._update_in_place(param, grad, state)
-        rate, decay = _as_arrays(lr, momentum, param.dtype)
-        if momentum:  # so little arithmetic that copying the results would double the time
-            velocity = state[0]
-            velocity *= decay
-            velocity += grad
-            grad = velocity
-        param -= rate * grad
+    def _shortcut(self) -> bool:
+        groups, lr, momentum = self.param_groups, self.lr, self.momentum
+        return (
+            self._built_in
+            and not (self.weight_decay or self.nesterov)
+            and self.schedule is self.clip_norm is self.clip_value is None
+            and len(groups) == len(groups[0]) == 1  # with no settings of its own
+            and type(lr) is type(momentum) is float
+            and sgd_shortcut(self.params, self._states, lr, momentum)
+        )
 
 
-class Adam(Optimizer):
+class Adam(Optimizer, built_in=True):
     """Steps by the running mean of the gradient over the root of its running mean square.
 
     With `amsgrad`, it divides by the largest mean square so far.
@@ -110,19 +99,19 @@ class Adam(Optimizer):
             )
         if self.weight_decay:
             param, grad = self.decayed(param, grad)
-        mean = beta1 * mean + (1 - beta1) * grad
-        used = square = beta2 * square + (1 - beta2) * (grad * grad)
+        mean = iadd(imul(mean, beta1), (1 - beta1) * grad)
+        used = square = iadd(imul(square, beta2), (1 - beta2) * (grad * grad))
         if self.amsgrad:
             used = peak[0] = maximum(peak[0], square)
         # Both means start at 0, which biases them. The same mean of ones, 1 - beta**t, undoes that.
         mean_weight = beta1 * mean_weight + (1 - beta1)
         square_weight = beta2 * square_weight + (1 - beta2)
         spread = sqrt(used) * (1 / sqrt(square_weight)) + self.eps
-        value = param - (self.lr / mean_weight) * mean / spread
+        value = isub(param, (self.lr / mean_weight) * mean / spread)
         return value, (mean, square, mean_weight, square_weight, *peak)
 
 
-class AdamW(Adam):
+class AdamW(Adam, built_in=True):
     """Adam, but weight decay shrinks the weights directly and not through the gradient."""
 
     def __init__(
@@ -141,7 +130,7 @@ class AdamW(Adam):
         return param * (1 - self.lr * self.weight_decay), grad
 
 
-class RMSprop(Optimizer):
+class RMSprop(Optimizer, built_in=True):
     """Steps by the gradient over the root of its running mean square, or variance if `centered`."""
 
     def __init__(
@@ -169,17 +158,17 @@ class RMSprop(Optimizer):
         square, mean, velocity = state
         if self.weight_decay:
             grad = grad + self.weight_decay * param
-        spread = square = self.alpha * square + (1 - self.alpha) * (grad * grad)
+        spread = square = iadd(imul(square, self.alpha), (1 - self.alpha) * (grad * grad))
         if self.centered:
             mean = self.alpha * mean + (1 - self.alpha) * grad
             spread = maximum(square - mean * mean, 0)  # rounding can take it below
         move = grad / (sqrt(spread) + self.eps)
         if self.momentum:
             move = velocity = self.momentum * velocity + move
-        return param - self.lr * move, (square, mean, velocity)
+        return isub(param, self.lr * move), (square, mean, velocity)
 
 
-class Adagrad(Optimizer):
+class Adagrad(Optimizer, built_in=True):
     """Steps by the gradient over the root of the sum of all its squares so far."""
 
     def __init__(
@@ -205,12 +194,12 @@ class Adagrad(Optimizer):
         total, steps = state
         if self.weight_decay:
             grad = grad + self.weight_decay * param
-        total = total + grad * grad
+        total = iadd(total, grad * grad)
         rate = self.lr / (1 + steps * self.lr_decay)
-        return param - rate * grad / (sqrt(total) + self.eps), (total, steps + 1)
+        return isub(param, rate * grad / (sqrt(total) + self.eps)), (total, steps + 1)
 
 
-class Adadelta(Optimizer):
+class Adadelta(Optimizer, built_in=True):
     """Scales the gradient by the size of recent moves over the size of recent gradients."""
 
     def __init__(
@@ -237,8 +226,7 @@ class Adadelta(Optimizer):
         square = self.rho * square + (1 - self.rho) * (grad * grad)
         move = sqrt(moved + self.eps) / sqrt(square + self.eps) * grad
         moved = self.rho * moved + (1 - self.rho) * (move * move)
-        return param - self.lr * move, (square, moved)
+        return isub(param, self.lr * move), (square, moved)
 
 
 RMSProp = RMSprop
-ON_ARRAYS.update((SGD, Adam, AdamW, RMSprop, Adagrad, Adadelta))

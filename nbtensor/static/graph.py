@@ -26,10 +26,12 @@ from nbtensor.graph.scopes import SCOPE, call_path, scope
 from nbtensor.graph.shapes import one_axis
 from nbtensor.io.files import PathLike
 from nbtensor.ops.sources import group
+from nbtensor.optim.optimizer import Optimizer
 from nbtensor.static import checks
 from nbtensor.static.building import GraphTrace, handle
 from nbtensor.static.contents import Contents, checked_worker, scoped
 from nbtensor.static.gradients import gradients_of
+from nbtensor.static.minimizing import minimize
 
 if TYPE_CHECKING:
     from nbtensor.static.session import Session
@@ -395,6 +397,10 @@ class Graph:
             node = self._builder.update(target, self._builder.stand_in(value)._node(), name)
             node.calls = call_path(MODE.get().frame, 1)
         return symbolic(node)
+
+    def _minimize(self, optimizer: Optimizer, loss: Tensor, name: str | None) -> Tensor:
+        """What `optimizer.minimize(loss)` asks of the graph that holds `loss`."""
+        return minimize(self, optimizer, loss, name)
 
     def _group(self, nodes: Sequence[Node], name: str | None, default: str) -> Tensor:
         node = make_node(group, after=tuple(dict.fromkeys((*self._builder.dependencies, *nodes))))

@@ -1,36 +1,33 @@
 """`Optimizer.minimize`: the optimiser's own rule, with its state in variables of the graph."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from numbers import Real
 from operator import is_
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nbtensor.arrays.writing import fitted
 from nbtensor.core.modes import pause
 from nbtensor.core.tensor import Tensor, symbolic
 from nbtensor.graph.devices import CPU
 from nbtensor.graph.errors import GradientError, GraphError
-from nbtensor.graph.membership import label, nearest_member
+from nbtensor.graph.membership import label
 from nbtensor.graph.node import Node
 from nbtensor.graph.scopes import SCOPE, scope
 from nbtensor.optim import clipping, tracing
-from nbtensor.optim.optimizer import ON_ARRAYS, Optimizer
+from nbtensor.optim.optimizer import Optimizer
+from nbtensor.optim.updates import upcast
 from nbtensor.static.contents import scoped
 from nbtensor.static.gradients import gradients_of
-from nbtensor.static.graph import Graph
+
+if TYPE_CHECKING:
+    from nbtensor.static.graph import Graph
 
 
-def minimize(optimizer: Optimizer, loss: Tensor, name: str | None) -> Tensor:
+def minimize(graph: Graph, optimizer: Optimizer, loss: Tensor, name: str | None) -> Tensor:
     """A group of the updates that make one step."""
     kind = type(optimizer).__name__
-    is_symbolic = isinstance(loss, Tensor) and loss._data is None
-    member = nearest_member(loss._node()) if is_symbolic else None
-    if member is None or (graph := member.graph()) is None:
-        raise GraphError(
-            f"{kind}.minimize adds a step to a static graph, but the loss is no node of one. "
-            "Compute it inside `with graph:`, or call loss.backward() and optimizer.step()."
-        )
-    assert isinstance(graph, Graph)
     if name is not None:
         graph._contents.unused(SCOPE.get(), name)
     with graph._building(anywhere=True):
@@ -69,14 +66,14 @@ def _step(
     steps = builder.capture(optimizer._steps._storage, scoped(SCOPE.get(), "steps"), "state")
     now = optimizer._with_symbolic_settings(builder, _settings_check(optimizer))
     grads = clipping.limited(grads, now.clip_value, now.clip_norm)
-    for rule, params in list(now._rules(optimizer._factor())):
+    for rule, params in now._rules(optimizer._factor()):
         for param in filter(grads.__contains__, params):
             node = nodes[param]
             name = graph._contents.names[node].replace("/", ".")
             with scope(name), graph._contents.placement.beside(node):
                 olds = [node, *_state(graph, optimizer, rule, param, node)]
                 value, *state = map(symbolic, olds)
-                value, following = rule._updated(value, grads[param], tuple(state))
+                value, following = rule.update(upcast(value), upcast(grads[param]), tuple(state))
                 for old, new in zip(olds, (value, *following), strict=True):
                     if (made := fitted(new, symbolic(old), old.shape)._node()) is not old:
                         updates.append(builder.update(old, made))
@@ -86,7 +83,7 @@ def _step(
 def _settings_check(optimizer: Optimizer) -> Callable[[], None]:
     """The function that raises if a setting has changed in a way that the graph cannot follow."""
     groups, kind = list(optimizer.param_groups), type(optimizer).__name__
-    takes_zero = type(optimizer) in ON_ARRAYS  # another rule may have branched on a float
+    takes_zero = optimizer._built_in  # another rule may have branched on a float
     holders = [vars(optimizer), *groups]
 
     def settings() -> list[dict[str, Any]]:
@@ -131,7 +128,7 @@ def _state(
     """It carries on from where eager steps left it, and a second `minimize` shares it."""
     key = optimizer._steps._storage, node
     if key not in graph._optimizer_state:
-        parts = optimizer._states.get(param) or rule.initial_state(clipping.widened(symbolic(node)))
+        parts = optimizer._states.get(param) or rule.initial_state(upcast(symbolic(node)))
         graph._optimizer_state[key] = [
             graph._builder.variable(
                 scoped(SCOPE.get(), f"state{place}"),

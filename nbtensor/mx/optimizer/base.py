@@ -1,29 +1,27 @@
-"""MXNet's optimizer interface: settings, counts and multipliers, over the core's stepping."""
+"""MXNet's optimizer interface: settings, counts and multipliers. `optim` does the stepping."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from nbtensor import optim
-from nbtensor.arrays.creation import zeros_like
-from nbtensor.core.modes import MODE, pause
-from nbtensor.core.tensor import Tensor
-from nbtensor.graph.devices import CPU, Array
+from nbtensor.arrays.creation import asarray, zeros_like
+from nbtensor.core.modes import MODE, Switch, pause
 from nbtensor.graph.op import Value
 from nbtensor.mx.arrays import BaseArray
 from nbtensor.ops.arithmetic import maximum, minimum
-from nbtensor.ops.functions import sqrt
-from nbtensor.optim.clipping import widened
-from nbtensor.optim.heap import keep_freed_memory
+from nbtensor.optim.updates import apply_update, iadd, is_state_for, keep_freed_memory, upcast
 
 Kind = TypeVar("Kind", bound="type[Optimizer]")
 Next = tuple[Value, tuple[Value, ...]]  # a weight and its state
 
 
-class Now(NamedTuple):
+@dataclass(slots=True)
+class Update:
     """What differs from one update to the next, and between parameters."""
 
     lr: float
@@ -159,70 +157,42 @@ register = Optimizer.register
 
 
 class Rule(Optimizer):
-    """A built-in optimizer. It is a formula, written in ops, for one parameter: `_next`."""
+    """A built-in optimizer. It is a formula for one parameter, `_next`, which `optim` applies.
+
+    It cannot derive from `optim.Optimizer`, which owns its parameters and their states: MXNet's
+    `update` is handed both at each call.
+    """
 
     _parts = 0  # how many arrays of zeros, shaped like the weight, it remembers
 
-    def _next(self, w: Value, g: Value, state: Any, now: Now) -> Next:
-        """The next weight and state. `g` is rescaled already."""
+    def _next(self, now: Update, w: Value, g: Value, state: Any) -> Next:
+        """The next weight and state, written in ops so that it runs on bare arrays too."""
         raise NotImplementedError
 
-    def _in_place(self, w: Array, g: Array, state: Any, now: Now) -> bool:
-        """The same on NumPy arrays, with fewer passes and `g` not rescaled; False if it cannot."""
-        return False
-
-    def _clipped(self, g: Value) -> Value:
-        return held_within(g, self.clip_gradient)
+    def _gradient(self, g: Value, w: Value = None, wd: float = 0.0) -> Value:
+        """`g` rescaled, plus `wd * w` in the rules that decay before they clip, and clipped."""
+        g = g * float(self.rescale_grad)
+        return clipped(iadd(g, wd * w) if wd else g, self.clip_gradient)
 
     def create_state(self, index: Any, weight: Any) -> Any:
         with pause():
-            like = widened(weight._tensor)
+            like = upcast(weight._tensor)
             parts = [weight._wrap(zeros_like(like), weight._ctx) for _ in range(self._parts)]
         return tuple(parts) if len(parts) > 1 else next(iter(parts), None)
 
     def update(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
         self._update_count(index)
         lr, wd = float(self._get_lr(index)), float(self._get_wd(index))
-        now = Now(lr, wd, self._index_update_count[index], self.idx2name.get(index, ""))
-        parts = () if state is None else (state,) if isinstance(state, BaseArray) else state
-        _Stepper(self, now).move(weight._tensor, grad._tensor, parts)
+        now = Update(lr, wd, self._index_update_count[index], self.idx2name.get(index, ""))
+        param, tensors, on_arrays = weight._tensor, [], MODE.get().trace is None
+        for part in () if state is None else (state,) if isinstance(state, BaseArray) else state:
+            if not is_state_for(part._tensor, param):  # the weight was cast, or has moved
+                with Switch(trace=None, recording=False):
+                    part._tensor = asarray(part._tensor, upcast(param).dtype, device=param.device)
+            tensors.append(part._tensor)
+            on_arrays = on_arrays and part._tensor._step is None
+        apply_update(partial(self._next, now), param, grad._tensor, tensors, on_arrays)
 
 
-def held_within(x: Value, limit: float | None) -> Value:
+def clipped(x: Value, limit: float | None) -> Value:
     return minimum(maximum(x, -float(limit)), float(limit)) if limit and limit > 0 else x
-
-
-def norm(x: Value) -> Value:
-    return sqrt((x * x).sum())
-
-
-class _Stepper(optim.Optimizer):
-    """A rule as one of the core's optimisers, which does the writing.
-
-    MXNet hands over the parameter and its state at each update, so this serves only one.
-    """
-
-    def __init__(self, rule: Rule, now: Now) -> None:
-        self._rule, self._now, self._states = rule, now, {}
-
-    def initial_state(self, param: Tensor) -> tuple[Tensor, ...]:
-        return (zeros_like(param),) * len(self._states[param])
-
-    def update(self, param: Tensor, grad: Tensor, state: Any) -> tuple[Tensor, tuple[Tensor, ...]]:
-        return self._rule._next(param, grad * float(self._rule.rescale_grad), state, self._now)
-
-    def _update_in_place(self, param: Array, grad: Array, state: Any) -> None:
-        if not self._rule._in_place(param, grad, state, self._now):
-            super()._update_in_place(param, grad, state)
-
-    def move(self, param: Tensor, grad: Tensor, state: Any) -> None:
-        self._states[param] = given = tuple([part._tensor for part in state])
-        on_arrays = param._storage.device is CPU and MODE.get().trace is None
-        if on_arrays and all([x._step is None for x in (param, *given)]):  # noqa: C419
-            self._move_arrays(param, grad)
-        else:
-            with pause():
-                self._move(param, grad)
-        if (kept := self._states[param]) is not given:  # the weight was cast, or has moved
-            for part, tensor in zip(state, kept, strict=True):
-                part._tensor = tensor
