@@ -1,4 +1,4 @@
-"""The one way for a lower layer to reach a higher one.
+"""The one way for a lower layer to reach a view or a cluster.
 
 A tensor must show its card, and `fit` its dashboard, although both sit below the code that draws.
 They ask for it here by name, and its module is imported only then.
@@ -15,18 +15,12 @@ _PROVIDERS = {
     "module_tree": ("nbtensor.jupyter.card", "module_bundle"),
     # (table) -> MIME bundle
     "table_card": ("nbtensor.display.table_card", "table_bundle"),
-    # (symbolic size) -> a symbolic Python float
-    "size_as_float": ("nbtensor.core.tensor", "size_as_float"),
-    # () -> whether a static graph is being built
-    "is_building": ("nbtensor.core.modes", "is_building"),
     # (graph) -> MIME bundle
     "static_graph": ("nbtensor.jupyter.explorer.static", "graph_bundle"),
     # (run, names, log) -> a matplotlib figure of its history
     "run_figure": ("nbtensor.display.run_figure", "run_figure"),
     # (explanation) -> MIME bundle
     "explanation": ("nbtensor.display.explanation", "explanation_bundle"),
-    # () -> None, once `import mxnet` gives nbtensor.mx
-    "install_mxnet": ("nbtensor.mx.importing", "install"),
     # (client, average_every) -> the Team that trains on its workers
     "cluster_training": ("nbtensor.cluster.fitting.backend", "ClusterTraining"),
     # (contents, seed, client) -> the Store of a session whose variables live on workers

@@ -16,7 +16,7 @@ from nbtensor.core.modes import MODE
 from nbtensor.core.tensor import Tensor, apply, wrap
 from nbtensor.graph.devices import CPU, Device, as_device
 from nbtensor.graph.dtypes import DType, as_dtype, float16, float32, float64, int64
-from nbtensor.graph.errors import CompileError, DTypeError, ShapeError
+from nbtensor.graph.errors import DTypeError, ShapeError, refusal
 from nbtensor.graph.shapes import as_shape, broadcast, one_axis
 from nbtensor.graph.sizes import Shape
 from nbtensor.ops import functions
@@ -26,7 +26,7 @@ from nbtensor.ops import random as ops
 def seed(seed: int) -> None:
     """Restart the generator. Any integer will do; it is taken modulo 2**64."""
     if MODE.get().trace:
-        raise CompileError("it seeds the random generator")
+        raise refusal("it seeds the random generator")
     generator.set_state((operator.index(seed) % 2**64, 0, 0))
 
 

@@ -15,15 +15,19 @@ _WIDEST = {"b": int64, "i": int64, "u": uint64}
 
 
 def reduce(op: Op, x: Any, axis: Axis, keepdims: bool) -> Tensor:
-    x = ordered(op.name, asarray(x)) if isinstance(op, reductions.Selection) else asarray(x)
-    axes = tuple(sorted(some_axes(op.name, axis, x.shape)))
+    x = x if isinstance(x, Tensor) else asarray(x)
+    if isinstance(op, reductions.Selection):
+        ordered(op.name, x)
+    axes = some_axes(op.name, axis, x.shape)
+    if axis is not None and len(axes) > 1:
+        axes = tuple(sorted(axes))
     result: Tensor = apply(op, (x,), {"axes": axes, "keepdims": bool(keepdims)})
     return result
 
 
 def accumulating(x: Any, dtype: Any) -> Tensor:
     """`x` in the dtype to add it up in: by default, 64 bits for booleans and integers."""
-    tensor = asarray(x)
+    tensor = x if isinstance(x, Tensor) else asarray(x)
     if dtype is None:
         dtype = _WIDEST.get(tensor.dtype.kind)
     return tensor if dtype is None else tensor.astype(dtype, copy=False)

@@ -100,7 +100,7 @@ def fitted(value: Any, target: Tensor, shape: Shape) -> Tensor:
             f"The tensor is on {target.device} but the value written to it is on {value.device}. "
             f"Move the value first, with .to(device) or nbt.tensor(array, device=...)."
         )
-    tensor: Tensor = value.astype(target.dtype, copy=False)
+    tensor: Tensor = value if value.dtype == target.dtype else value.astype(target.dtype)
     given = tensor.shape
     if same_size(given, shape):
         return tensor

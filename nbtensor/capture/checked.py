@@ -17,7 +17,7 @@ from nbtensor.core.modes import Switch
 from nbtensor.core.storage import Storage
 from nbtensor.core.tensor import symbolic
 from nbtensor.graph.devices import CPU, Device
-from nbtensor.graph.errors import REFUSALS, CompileError
+from nbtensor.graph.errors import REFUSALS, CompileError, refusal
 from nbtensor.graph.node import Node, make_node
 from nbtensor.graph.op import Spec
 from nbtensor.graph.walk import ancestry
@@ -43,8 +43,9 @@ class _LimitedTrace(Trace):
     def made(self, node: Node) -> None:
         self._ops += 1
         if self._ops > _MOST_OPS:
-            raise TooLargeError(
-                f"it has over {_MOST_OPS:,} operations, which would take long to compile"
+            raise refusal(
+                f"it has over {_MOST_OPS:,} operations, which would take long to compile",
+                TooLargeError,
             )
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from nbtensor.arrays.creation import asarray
 from nbtensor.core.operands import ArrayStandIn
 from nbtensor.core.tensor import Tensor
-from nbtensor.graph.errors import CompileError
+from nbtensor.graph.errors import refusal
 
 _FACTS = ("shape", "dtype", "ndim", "size", "itemsize", "nbytes")
 _VIEWS = ("reshape", "transpose", "swapaxes", "squeeze", "ravel", "flatten", "copy")
@@ -21,7 +21,7 @@ _VIEWS = ("reshape", "transpose", "swapaxes", "squeeze", "ravel", "flatten", "co
 
 def _refuse(use: str) -> Callable[..., NoReturn]:
     def refuse(*_: Any, **__: Any) -> NoReturn:
-        raise CompileError(f"it {use} a NumPy array among its arguments")
+        raise refusal(f"it {use} a NumPy array among its arguments")
 
     return refuse
 

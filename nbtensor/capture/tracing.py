@@ -13,7 +13,7 @@ from nbtensor.core.tensor import Number, Tensor, assemble, symbolic
 from nbtensor.core.unused_gradients import TracedUses
 from nbtensor.graph.devices import CPU, Device
 from nbtensor.graph.dtypes import DType, float64
-from nbtensor.graph.errors import CompileError
+from nbtensor.graph.errors import refusal
 from nbtensor.graph.node import Node, make_node
 from nbtensor.graph.op import Op
 from nbtensor.graph.sizes import Shape
@@ -166,7 +166,7 @@ class Trace:
             return tensor
         if storage not in self._shadows:
             if storage.has_history():
-                raise CompileError("it uses a tensor that was recorded outside it")
+                raise refusal("it uses a tensor that was recorded outside it")
             if (source := self._sources.get(storage)) is None:
                 source = self.input(
                     storage.buffer.shape, storage.buffer.dtype, storage.device, storage.name
@@ -184,7 +184,7 @@ class Trace:
             if shadow.current() is not first:
                 self._refuse_aliases(storage)
                 if shadow.tracked and not shadow.attached:
-                    raise CompileError("it keeps a recorded value in a tensor from outside")
+                    raise refusal("it keeps a recorded value in a tensor from outside")
                 inputs = (self._sources[storage], shadow.current())
                 nodes.append(make_node(assign, inputs, device=storage.device))
         return nodes
@@ -196,9 +196,9 @@ class Trace:
 
     def _refuse_aliases(self, storage: Storage) -> None:
         if storage.device is CPU and not storage.buffer.flags.writeable:  # type: ignore[union-attr]
-            raise CompileError("it writes to a read-only tensor")
+            raise refusal("it writes to a read-only tensor")
         if storage.shared and storage.device is CPU:
             for other in self._shadows:
                 near = other is not storage and other.shared and other.device is CPU
                 if near and np.may_share_memory(storage.buffer, other.buffer):
-                    raise CompileError("it writes to a tensor that shares its memory with another")
+                    raise refusal("it writes to a tensor that shares its memory with another")

@@ -178,7 +178,11 @@ class AttributesBackup(EntriesBackup):
     def _attributes(self) -> dict[str, Any]:
         owner, names = self._owner, self._names
         if issubclass(type(owner), type):  # Python adds these two when it first needs them
-            names = vars(owner).keys() - {"__slotnames__", "__annotations__"} if names is None else names
+            names = (
+                vars(owner).keys() - {"__slotnames__", "__annotations__"}
+                if names is None
+                else names
+            )
             return {name: value for name, value in vars(owner).items() if name in names}
         if names is None:
             return references.attributes(owner)

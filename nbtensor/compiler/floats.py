@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor.capture.tracing import Trace
-from nbtensor.graph.errors import CompileError
+from nbtensor.graph.errors import refusal
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import Op
 from nbtensor.graph.walk import ancestry
@@ -38,7 +38,7 @@ class FloatCheck:
 
     def __init__(self, trace: Trace, has_float32: bool) -> None:
         if any(_differs(n, has_float32) and _of_arguments(n, trace) for n in trace.numbers):
-            raise CompileError("it needs the value of a float")
+            raise refusal("it needs the value of a float")
         risky = [n for n in trace.numbers if n.op in _PARTIAL and _of_arguments(n, trace)]
         self._steps = [(node, _function(node, trace)) for node in ancestry(risky)]
 

@@ -2,6 +2,7 @@
 
 Each file imports only from those listed before it.
 
+    nests             lists, tuples and dicts of tensors
     modes             whether ops are being recorded or traced
     retention         the values that stay on a graph after backward(), for its picture
     storage           a buffer, and the node that tells how it was computed
@@ -17,7 +18,6 @@ Each file imports only from those listed before it.
     tensor            `apply`, the operators, and Tensor itself
     higher_order      the backward pass on tensors, so that a gradient is a graph too
     generator         the state of the random generator
-    nests             lists, tuples and dicts of tensors
 
 To follow `x * y` and `backward()`, read tensor, recording, gradients and backward, in that order.
 """

@@ -12,7 +12,7 @@ from nbtensor.core.modes import MODE
 from nbtensor.core.storage import Storage, ViewStep
 from nbtensor.graph.devices import CPU, Array, Device, move
 from nbtensor.graph.dtypes import DType
-from nbtensor.graph.errors import CompileError, GraphError, ShapeError
+from nbtensor.graph.errors import GraphError, ShapeError, refusal
 from nbtensor.graph.membership import label, nearest_member
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import Operand
@@ -45,7 +45,7 @@ class TensorBase(Operand):
                     f"This code {use}, but {label(node)} has no values until its graph runs. Get "
                     "them with nbt.Session(graph).run(...); to choose by them, use nbt.where."
                 )
-            raise CompileError(f"it {use}, and a tensor has no values while it is being traced")
+            raise refusal(f"it {use}, and a tensor has no values while it is being traced")
         if mode.reads is not None and self._storage.tracked:
             mode.reads.add(use)
         return self._data

@@ -12,7 +12,7 @@ from nbtensor.core.retention import THREAD, Gradients, note_float_error
 from nbtensor.core.storage import SUMMING, Storage
 from nbtensor.core.unused_gradients import UNUSED, Key, TracedUses, UnusedGradients
 from nbtensor.graph.devices import Array, copied
-from nbtensor.graph.errors import CompileError, DTypeError, GradientError
+from nbtensor.graph.errors import DTypeError, GradientError, refusal
 from nbtensor.graph.membership import nearest_member
 from nbtensor.graph.node import Node
 from nbtensor.ops.sources import variable
@@ -86,13 +86,13 @@ def deliver(found: Gradients, accumulate: bool) -> None:
 def attach(x: TensorBase) -> None:
     """Have `backward()` fill in the gradient of `x`, and go on to what it was computed from."""
     if x._storage.stands_in:
-        raise CompileError("it attaches a gradient to a tensor from outside")
+        raise refusal("it attaches a gradient to a tensor from outside")
     if x._storage.attached and x._step is None and not x._storage.has_history():
         return
     past = x._node() if x._storage.tracked else None
     trace = MODE.get().trace
     if past and trace and any(past.number <= root.number for root in trace.spent):
-        raise CompileError("it attaches a gradient to a result from before a backward pass")
+        raise refusal("it attaches a gradient to a result from before a backward pass")
     make_leaf(x)
     if past is not None and not is_spent(past):
         past.retainer = ref(x._storage)
@@ -107,7 +107,7 @@ def make_leaf(x: TensorBase) -> None:
             "2.0, not 2, or convert it with .astype(nbt.float32)."
         )
     if x._data is not None and MODE.get().trace:
-        raise CompileError("it attaches a gradient to a tensor from outside")
+        raise refusal("it attaches a gradient to a tensor from outside")
     source = x._node() if x._data is None else None
     if x._step is not None:
         # The view gets a storage of its own on the same memory. Neither sees the other's writes.

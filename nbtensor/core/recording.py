@@ -8,7 +8,7 @@ from nbtensor.core.base import TensorBase
 from nbtensor.core.modes import BEGAN, MODE, Mode, Tracer
 from nbtensor.graph.devices import CPU, Array, Device, copied, move
 from nbtensor.graph.dtypes import DType, bool_, float32
-from nbtensor.graph.errors import CompileError, GradientError
+from nbtensor.graph.errors import GradientError, refusal
 from nbtensor.graph.node import TINY, Node, Saved, make_node
 from nbtensor.graph.op import OUT, Op, Spec
 from nbtensor.graph.scopes import call_path
@@ -117,7 +117,7 @@ def _symbolic_node(x: Any, device: Device, mode: Mode) -> Node:
 def current_trace() -> Tracer:
     """The trace, for work on symbolic tensors that cannot be done without one."""
     if (trace := MODE.get().trace) is None:
-        raise CompileError(
+        raise refusal(
             "A symbolic tensor met a tensor with values. If it is a node of a static graph, do "
             "this inside `with graph:`. If it is left over from tracing, compute it again."
         )

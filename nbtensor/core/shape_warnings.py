@@ -18,8 +18,9 @@ from nbtensor.core.base import TensorBase
 from nbtensor.graph.errors import Clash, ShapeWarning
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import Kind, Op
-from nbtensor.graph.scopes import LIBRARY, user_calls
+from nbtensor.graph.scopes import LIBRARY
 from nbtensor.graph.sizes import Shape, same_size
+from nbtensor.graph.source import user_calls
 
 _CLASS_LOSSES = frozenset({"cross_entropy", "nll_loss", "binary_cross_entropy"})
 WATCHED = _CLASS_LOSSES | {
@@ -132,9 +133,7 @@ def _warn(message: str, clash: Clash, frame: FrameType, cause: Node | None = Non
     warning.clash, warning.call = clash, (frame.f_code, frame.f_lasti)
     file, line = frame.f_code.co_filename, frame.f_lineno
     if cause is not None and (path := cause.calls) and (calls := user_calls(path)):
-        file, line = calls[0].file, calls[0].line or 0
-        codes: Sequence[Any] = path[::2]
-        warning.call = next(code for code in codes if code.co_filename == file), calls[0].offset
+        file, line, warning.call = calls[0].file, calls[0].line, calls[0]
     # Python's own record of what it has shown is wiped by each cell, and by each new filter.
     if (file, line) not in _reported:
         module = frame.f_globals.get("__name__") or "<unknown>"

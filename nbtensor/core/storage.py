@@ -31,7 +31,6 @@ class Storage:
     attached = False  # backward() leaves a gradient here
     grad: Any = None  # a tensor
     fresh: int = False  # True or SUMMING: no optimiser has used `grad` yet
-    adds = False  # MXNet's grad_req="add": its backward() always adds to `grad`
 
     _tidy_at = 16  # loans of views, at which the dead ones are next cleared out
 

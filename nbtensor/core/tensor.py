@@ -20,7 +20,7 @@ from numpy import ndarray
 from nbtensor.core import gradients, shape_warnings
 from nbtensor.core.base import reshapes_in_place, seen_now
 from nbtensor.core.methods import Methods, arrays
-from nbtensor.core.modes import BEGAN, MODE, Mode, pause
+from nbtensor.core.modes import BEGAN, MODE, Mode, is_building, pause
 from nbtensor.core.nests import unwrapped
 from nbtensor.core.operands import (
     NUMBER_KINDS,
@@ -57,7 +57,7 @@ from nbtensor.graph.errors import FailedCall, GradientError, ShapeError
 from nbtensor.graph.node import TINY, Node
 from nbtensor.graph.op import Op, Operand, Spec
 from nbtensor.graph.scopes import SCOPE, call_path
-from nbtensor.graph.sizes import Shape, Symbol, symbols_in
+from nbtensor.graph.sizes import Engine, Shape, Symbol, symbols_in
 from nbtensor.ops import arithmetic, logic, movement
 from nbtensor.ops.functions import absolute
 from nbtensor.ops.matmul import matmul
@@ -170,7 +170,7 @@ def as_operand(value: Any) -> Any:
     """A tensor, or an array that has lost no digit of `value`."""
     if isinstance(value := unwrapped(value), (Tensor, ArrayStandIn)) or is_gpu_array(value):
         return value
-    if isinstance(value, list | tuple) and arrays.creation.holds_tensors(value):
+    if isinstance(value, (list, tuple)) and arrays.creation.holds_tensors(value):
         return arrays.creation.tensor(value)
     return as_array(value)
 
@@ -182,8 +182,8 @@ def converted(value: Any, dtype: DType, device: Device) -> Tensor | Array:
     if isinstance(value, ArrayStandIn):
         return converted(value.tensor, dtype, device)
     if isinstance(value, Symbol):
-        made = symbolic_constant(value, (), dtype, device)
-        return symbolic(made._node(), Number) if dtype == float64 else made  # it widens nothing
+        node = symbolic_constant_node(value, (), dtype, device)
+        return symbolic(node, Number if dtype == float64 else Tensor)  # it widens nothing
     if type(value) in NUMBER_KINDS:
         return dtype.type(value)
     if not value.ndim:
@@ -541,9 +541,13 @@ def symbolic_constant(value: Any, shape: Shape, dtype: DType, device: Device) ->
     return symbolic(symbolic_constant_node(value, shape, dtype, device))
 
 
-def size_as_float(size: Symbol) -> Tensor:
-    """A free size as a number of the graph. `Symbol` finds this through `hooks`."""
-    return symbolic(symbolic_constant(size, (), float64, CPU)._node(), Number)
+def symbol(name: str) -> Symbol:
+    """A size that is known only by its name, for the shape of a symbolic tensor."""
+    return Symbol(frozenset({((name,), 1)}), Engine(is_building, _size_as_float))
+
+
+def _size_as_float(size: Symbol) -> Tensor:
+    return symbolic(symbolic_constant_node(size, (), float64, CPU), Number)
 
 
 class Number(Tensor):

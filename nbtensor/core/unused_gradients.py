@@ -10,7 +10,7 @@ from typing import Any
 from weakref import ref
 
 from nbtensor.core.storage import Storage
-from nbtensor.graph.errors import CompileError, GradientError
+from nbtensor.graph.errors import GradientError, refusal
 
 Key = ref[Storage]  # weak, so that no model is kept alive
 
@@ -106,7 +106,7 @@ class TracedUses:
     def stepping(self, keys: Iterable[Key]) -> None:
         real = self._real(keys)
         if not self._alone._lost.isdisjoint(real):  # a compiled loop could not count its steps
-            raise CompileError(
+            raise refusal(
                 "it overwrites a gradient that nothing has used; backward(accumulate=True) adds"
             )
         self.stepped |= real

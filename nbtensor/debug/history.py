@@ -120,11 +120,8 @@ class History:
                 value = node.retained()
             if not node.inputs and node not in held:
                 storage = _owner(node)
-                live = (
-                    storage.buffer
-                    if storage and storage.node is node and not storage.borrowed
-                    else None
-                )
+                is_live = storage and storage.node is node and not storage.borrowed
+                live = storage.buffer if is_live else None
                 if node.attrs.get("shared"):
                     if value is None or live is None or value is live or not _same(value, live):
                         doubtful[node] = [x for x in (value, live) if x is not None]

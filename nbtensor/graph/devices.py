@@ -16,6 +16,7 @@ Array: TypeAlias = Any  # a NumPy or CuPy array, or a NumPy scalar
 ArrayModule: TypeAlias = Any  # numpy or cupy, by custom called `xp`
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+_NO_DEVICE = 100  # cudaErrorNoDevice
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,7 +77,7 @@ def _count_gpus() -> int:
             "nvidia-smi shows, or use nbt.cpu()."
         ) from error
     except RuntimeError as error:
-        if "cudaErrorNoDevice" in str(error):
+        if getattr(error, "status", None) == _NO_DEVICE:
             raise DeviceError(
                 f"CuPy is installed and has a driver, but finds no GPU ({error}). Check nvidia-smi "
                 "and CUDA_VISIBLE_DEVICES, or use nbt.cpu()."

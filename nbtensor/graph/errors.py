@@ -85,11 +85,14 @@ class GraphError(ValueError):
 class CompileError(RuntimeError):
     """Code cannot be compiled without changing what it does."""
 
-    def __init__(self, *args: object) -> None:
-        super().__init__(*args)
-        if (refusals := REFUSALS.get()) is not None:
-            refusals.append(self)
-
 
 # Traced code may catch a refusal and go on another way, so whoever traces it collects them here.
 REFUSALS: ContextVar[list[CompileError] | None] = ContextVar("nbtensor.refusals", default=None)
+
+
+def refusal(reason: str, kind: type[CompileError] = CompileError) -> CompileError:
+    """The error to raise into traced code. The tracer learns of it even if that code catches it."""
+    error = kind(reason)
+    if (refusals := REFUSALS.get()) is not None:
+        refusals.append(error)
+    return error

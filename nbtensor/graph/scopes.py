@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import takewhile
 from types import CodeType, FrameType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _OUTER_CALLS = range(47)  # a call path is cut off after this many, so its cost has a limit
@@ -83,20 +83,3 @@ def call_path(outermost: FrameType | None, skip: int) -> CallPath:
         path.append(frame.f_code)
         path.append(frame.f_lasti)
     return tuple(path)  # which, unlike a list, the garbage collector soon learns to pass over
-
-
-class Call(NamedTuple):
-    file: str
-    line: int | None
-    offset: int  # tells apart two calls on one line
-
-
-def user_calls(path: CallPath) -> list[Call]:
-    """The calls of `path` that are in the user's code, innermost first."""
-    calls = []
-    for code, offset in zip(path[::2], path[1::2], strict=True):
-        assert isinstance(code, CodeType) and isinstance(offset, int)
-        if not code.co_filename.startswith(LIBRARY):
-            line = next((n for start, end, n in code.co_lines() if start <= offset < end), None)
-            calls.append(Call(code.co_filename, line, offset))
-    return calls

@@ -10,9 +10,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import wraps
 from numbers import Integral, Real
-from typing import Any, NoReturn, ParamSpec, TypeAlias, TypeVar
+from typing import Any, NamedTuple, NoReturn, ParamSpec, TypeAlias, TypeVar
 
-from nbtensor import hooks
 from nbtensor.graph.errors import ShapeError
 
 _P = ParamSpec("_P")
@@ -46,8 +45,11 @@ def same_size(a: Any, b: Any) -> bool:
     return a == b if type(a) is type(b) is int else _same_formula(a, b)
 
 
-def _comparing_values() -> bool:
-    return not _BY_FORMULA.get() and hooks.find("is_building")()
+class Engine(NamedTuple):
+    """What a symbol needs from the tensors whose shapes it is in. `symbol` in core/ supplies it."""
+
+    is_building: Callable[[], bool]  # whether a static graph is under construction
+    as_float: Callable[[Symbol], Any]  # the size as a number that the graph works out as it runs
 
 
 @dataclass(frozen=True, repr=False)
@@ -79,11 +81,12 @@ class Symbol:
     """A polynomial in named sizes, kept in one normal form so that equal sizes compare equal."""
 
     terms: frozenset[tuple[_Product, int]]
+    engine: Engine
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Symbol) and self.terms == other.terms:
             return True
-        if not (isinstance(other, Real | Symbol) and _comparing_values()):
+        if not (isinstance(other, Real | Symbol) and self._comparing_values()):
             return False
         if isinstance(other, Symbol) and isinstance(self - other, int):
             return False
@@ -92,7 +95,7 @@ class Symbol:
         self._refuse(other)
 
     def __hash__(self) -> int:
-        if _comparing_values():  # `n in {1, 2}` would be False without ever reaching __eq__
+        if self._comparing_values():  # `n in {1, 2}` would be False without ever reaching __eq__
             self._refuse()
         return hash(self.terms)
 
@@ -103,7 +106,7 @@ class Symbol:
             return NotImplemented
         total = Counter(_terms(self))
         total.update(_terms(other))
-        return _size(total)
+        return _size(total, self.engine)
 
     def __mul__(self, other: Size) -> Size:
         if isinstance(other, float):
@@ -114,7 +117,7 @@ class Symbol:
         for left, a in self.terms:
             for right, b in _terms(other).items():
                 total[tuple(sorted(left + right, key=str))] += a * b
-        return _size(total)
+        return _size(total, self.engine)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -129,10 +132,12 @@ class Symbol:
         return -self + other if isinstance(other, int | float) else NotImplemented
 
     def __floordiv__(self, other: Size) -> Size:
-        return _divide(self, other) if isinstance(other, int | Symbol) else NotImplemented
+        return (
+            _divide(self, other, self.engine) if isinstance(other, int | Symbol) else NotImplemented
+        )
 
     def __rfloordiv__(self, other: Size) -> Size:
-        return _divide(other, self) if isinstance(other, int) else NotImplemented
+        return _divide(other, self, self.engine) if isinstance(other, int) else NotImplemented
 
     def __mod__(self, other: Size) -> Size:
         return self - self // other * other if isinstance(other, int | Symbol) else NotImplemented
@@ -154,8 +159,10 @@ class Symbol:
         return self._as_float() ** power if isinstance(power, int | float) else self._refuse()
 
     def _as_float(self) -> Any:
-        """`1 / batch` is no size any more, but a number that the graph works out as it runs."""
-        return hooks.find("size_as_float")(self)
+        return self.engine.as_float(self)  # `1 / batch` is no size any more
+
+    def _comparing_values(self) -> bool:
+        return not _BY_FORMULA.get() and self.engine.is_building()
 
     def _refuse(self, other: object = None) -> NoReturn:
         compared = "compared" if other is None else f"compared with {other}"
@@ -177,11 +184,6 @@ class Symbol:
 
 Size: TypeAlias = int | Symbol
 Shape: TypeAlias = tuple[Any, ...]  # of Size; Any spares code for eager tensors a cast at each use
-
-
-def symbol(name: str) -> Symbol:
-    """A size that is known only by its name."""
-    return Symbol(frozenset({((name,), 1)}))
 
 
 def evaluate(value: Any, sizes: Mapping[str, int]) -> Any:
@@ -249,13 +251,13 @@ def _terms(size: Size) -> dict[_Product, int]:
     return dict(size.terms) if isinstance(size, Symbol) else {(): size}
 
 
-def _size(terms: Mapping[_Product, int]) -> Size:
+def _size(terms: Mapping[_Product, int], engine: Engine) -> Size:
     kept = {product: factor for product, factor in terms.items() if factor}
-    return Symbol(frozenset(kept.items())) if any(kept) else kept.get((), 0)
+    return Symbol(frozenset(kept.items()), engine) if any(kept) else kept.get((), 0)
 
 
 @comparing_formulas
-def _divide(top: Size, bottom: Size) -> Size:
+def _divide(top: Size, bottom: Size, engine: Engine) -> Size:
     if top == bottom:
         return 1
     if top == 0:
@@ -263,17 +265,16 @@ def _divide(top: Size, bottom: Size) -> Size:
     if isinstance(bottom, int):
         # (a * bottom + rest) // bottom is a + rest // bottom, so that (n + 2) // 2 is n // 2 + 1.
         split = {product: divmod(factor, bottom) for product, factor in _terms(top).items()}
-        whole = _size({product: a for product, (a, _) in split.items()})
-        rest = _size({product: r for product, (_, r) in split.items()})
+        whole = _size({product: a for product, (a, _) in split.items()}, engine)
+        rest = _size({product: r for product, (_, r) in split.items()}, engine)
         return whole if isinstance(rest, int) else whole + _quotient(rest, bottom)
     if len(divisor := _terms(bottom)) == 1:
         ((atoms, by),) = divisor.items()
         terms, shared = _terms(top), Counter(atoms)
         if all(factor % by == 0 and shared <= Counter(p) for p, factor in terms.items()):
-            return _size(
-                {tuple((Counter(p) - shared).elements()): f // by for p, f in terms.items()}
-            )
-    return _size({(_Quotient(top, bottom),): 1})
+            left = {tuple((Counter(p) - shared).elements()): f // by for p, f in terms.items()}
+            return _size(left, engine)
+    return _size({(_Quotient(top, bottom),): 1}, engine)
 
 
 def _quotient(top: Symbol, bottom: int) -> Size:
@@ -281,5 +282,5 @@ def _quotient(top: Symbol, bottom: int) -> Size:
     inner = [(p, f) for p, f in top.terms if any(isinstance(atom, _Quotient) for atom in p)]
     match inner:
         case [((_Quotient(n, int(a)),), 1)] if a > 0 and bottom > 0:
-            return _divide(n + a * (top - _size(dict(inner))), a * bottom)
-    return _size({(_Quotient(top, bottom),): 1})
+            return (n + a * (top - _size(dict(inner), top.engine))) // (a * bottom)
+    return _size({(_Quotient(top, bottom),): 1}, top.engine)

@@ -5,12 +5,37 @@ import os
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from types import CodeType
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from nbtensor.graph.scopes import LIBRARY, CallPath
 
 Position: TypeAlias = tuple[Any, Any, Any, Any]  # first and last line, first and last column
+
+
+def position(code: CodeType, offset: int) -> Position:
+    """Where in its file the instruction at this bytecode offset was written."""
+    return next(islice(code.co_positions(), max(offset, 0) // 2, None))
+
+
+class Call(NamedTuple):
+    code: CodeType
+    offset: int  # tells apart two calls on one line
+
+    @property
+    def file(self) -> str:
+        return self.code.co_filename
+
+    @property
+    def line(self) -> int:
+        return position(self.code, self.offset)[0] or 0
+
+
+def user_calls(path: CallPath) -> list[Call]:
+    """The calls of `path` that are in the user's code, innermost first."""
+    calls = (Call(code, offset) for code, offset in _calls(path))
+    return [call for call in calls if not call.file.startswith(LIBRARY)]
 
 
 @dataclass(frozen=True)
@@ -86,6 +111,7 @@ class Sources:
         return Source(code.co_filename, line, text, start, end)
 
     def _position(self, code: CodeType, offset: int) -> Position:
+        """As `position`, from a table: one long cell may have made thousands of nodes."""
         if id(code) not in self._tables:  # which also keeps the code, and so its id
             self._tables[id(code)] = code, list(code.co_positions())
         return self._tables[id(code)][1][offset // 2]

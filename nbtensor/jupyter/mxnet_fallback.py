@@ -11,8 +11,6 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from nbtensor import hooks
-
 
 class _Fallback(MetaPathFinder, Loader):
     def __init__(self) -> None:
@@ -27,7 +25,9 @@ class _Fallback(MetaPathFinder, Loader):
         self._trying = True
         try:
             if not _real_one_imports():
-                hooks.find("install_mxnet")()
+                from nbtensor.mx.importing import install
+
+                install()
                 import_module("mxnet")
         finally:
             self._trying = False

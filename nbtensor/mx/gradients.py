@@ -1,6 +1,7 @@
 """MXNet's way with gradients, on tensors: each variable has one buffer, which is written again."""
 
 from collections.abc import Sequence
+from weakref import WeakSet
 
 from nbtensor.arrays import writing
 from nbtensor.arrays.creation import full, zeros_like
@@ -16,6 +17,8 @@ from nbtensor.graph.errors import GradientError
 from nbtensor.mx.base import MXNetError
 from nbtensor.ops.sources import variable
 
+_ADDING: WeakSet[Storage] = WeakSet()  # grad_req="add": backward() always adds to their `grad`
+
 
 def attach(x: Tensor, grad_req: str = "write", buffer: Tensor | None = None) -> None:
     """Make `x` a variable whose gradient goes to `buffer`, by default new zeros."""
@@ -30,7 +33,11 @@ def attach(x: Tensor, grad_req: str = "write", buffer: Tensor | None = None) -> 
         storage.grad = None
     else:
         storage.grad = zeros_like(x) if buffer is None else buffer
-    storage.adds, storage.fresh = grad_req == "add", False
+    storage.fresh = False
+    if grad_req == "add":
+        _ADDING.add(storage)
+    else:
+        _ADDING.discard(storage)
 
 
 def is_recorded(x: Tensor) -> bool:
@@ -77,7 +84,7 @@ def backward(results: Sequence[Tensor], heads: Sequence[Tensor | None], retain_g
     for leaf, gradient in found:
         owner = leaf.retainer or leaf.attrs["owner"]
         if owner is not None and (storage := owner()) is not None and storage.attached:
-            _deliver(storage, gradient, storage.adds or storage in served)
+            _deliver(storage, gradient, storage in _ADDING or storage in served)
             served.add(storage)
 
 

@@ -17,7 +17,7 @@ from nbtensor.core.modes import MODE, pause, train_mode
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import Device, as_device
 from nbtensor.graph.dtypes import as_dtype
-from nbtensor.graph.errors import CompileError, DTypeError, ShapeError
+from nbtensor.graph.errors import DTypeError, ShapeError, refusal
 from nbtensor.graph.scopes import SCOPE, CallPath, Scope
 from nbtensor.nn.parameter import Parameter, outside_graph
 
@@ -235,7 +235,7 @@ class Module:
         if dtype is not None and as_dtype(dtype).kind != "f":
             raise DTypeError(f"A module's weights are floats, not {as_dtype(dtype)}.")
         if MODE.get().trace:
-            raise CompileError("it moves or converts a module")
+            raise refusal("it moves or converts a module")
         with pause():
             moves = [
                 (old, asarray(old, dtype if old.dtype.kind == "f" else None, device=device))

@@ -11,7 +11,7 @@ from nbtensor.core.modes import MODE, Switch, pause
 from nbtensor.core.storage import SUMMING
 from nbtensor.core.tensor import Tensor
 from nbtensor.core.unused_gradients import UNUSED
-from nbtensor.graph.errors import CompileError
+from nbtensor.graph.errors import refusal
 
 
 def outside_graph() -> AbstractContextManager[None]:
@@ -46,7 +46,7 @@ class Parameter(Tensor):
             self.attach_grad()
         elif storage.attached and not wanted:
             if MODE.get().trace:
-                raise CompileError("it freezes a parameter")
+                raise refusal("it freezes a parameter")
             storage.attached, storage.grad = False, None
             storage.fresh = SUMMING if storage.is_summing() else False
             UNUSED.gradients.cleared([ref(storage)])

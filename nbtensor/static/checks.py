@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.writing import fitted
 from nbtensor.core.storage import Storage
-from nbtensor.core.tensor import Tensor, symbolic
+from nbtensor.core.tensor import Tensor, symbol, symbolic
 from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import DeviceError, DTypeError, GraphError, ShapeError
 from nbtensor.graph.membership import label
 from nbtensor.graph.node import Node
-from nbtensor.graph.sizes import Shape, Symbol, symbol
+from nbtensor.graph.sizes import Shape, Symbol
 from nbtensor.graph.walk import ancestry
 from nbtensor.ops.sources import constant, input_
 from nbtensor.static.contents import Contents, sentence

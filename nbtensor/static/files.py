@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 
 from nbtensor.core.modes import Switch
 from nbtensor.core.nests import leaves_of
+from nbtensor.core.tensor import symbol
 from nbtensor.graph.definition import Definition
 from nbtensor.graph.devices import Device, as_device
 from nbtensor.graph.errors import GraphError, ShapeError
 from nbtensor.graph.node import Node
-from nbtensor.graph.sizes import symbol
 from nbtensor.io.files import FileError, PathLike, as_path
 from nbtensor.ops.recurrence import Recurrence
 from nbtensor.static.graph import Graph

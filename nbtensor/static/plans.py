@@ -7,12 +7,12 @@ import numpy as np
 
 from nbtensor.arrays.creation import asarray
 from nbtensor.core.modes import Switch
-from nbtensor.core.tensor import Tensor
+from nbtensor.core.tensor import Tensor, symbol
 from nbtensor.graph.devices import Array, move, using
 from nbtensor.graph.errors import DTypeError, GraphError, ShapeError
 from nbtensor.graph.membership import label
 from nbtensor.graph.node import Node, make_node
-from nbtensor.graph.sizes import Shape, Symbol, evaluate, symbol, symbols_in
+from nbtensor.graph.sizes import Shape, Symbol, evaluate, symbols_in
 from nbtensor.graph.walk import ancestry
 from nbtensor.ops.sources import assign, group, input_
 from nbtensor.static.contents import Contents, sentence

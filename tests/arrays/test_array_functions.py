@@ -16,8 +16,7 @@ import nbtensor as nbt
 from nbtensor.capture.tracing import Trace
 from nbtensor.core.methods import Methods
 from nbtensor.core.modes import Switch
-from nbtensor.core.tensor import symbolic
-from nbtensor.graph.sizes import symbol
+from nbtensor.core.tensor import symbol, symbolic
 
 INF, NAN = math.inf, math.nan
 

@@ -14,8 +14,7 @@ import nbtensor as nbt
 from nbtensor import nn, optim
 from nbtensor.core.tensor import apply
 from nbtensor.graph.op import OPS
-from nbtensor.graph.scopes import user_calls
-from nbtensor.graph.source import Sources
+from nbtensor.graph.source import Sources, user_calls
 from nbtensor.graph.walk import ancestry
 
 

@@ -12,9 +12,9 @@ import nbtensor as nbt
 from nbtensor import nn
 from nbtensor.capture.tracing import Trace
 from nbtensor.core.modes import Switch
-from nbtensor.core.tensor import symbolic
+from nbtensor.core.tensor import symbol, symbolic
 from nbtensor.graph.node import make_node
-from nbtensor.graph.sizes import evaluate, symbol
+from nbtensor.graph.sizes import evaluate
 from nbtensor.graph.walk import ancestry, bind
 from nbtensor.ops.functions import exp
 from nbtensor.ops.sources import input_

@@ -25,13 +25,15 @@ def test_without_cupy_the_error_says_what_to_install(monkeypatch):
 @pytest.mark.parametrize(
     ("status", "advice"),
     [
-        ("cudaErrorInsufficientDriver: CUDA driver version is", "no working NVIDIA driver"),
-        ("cudaErrorNoDevice: no CUDA-capable device is detected", "finds no GPU.*CUDA_VISIBLE"),
+        (35, "no working NVIDIA driver"),
+        (100, "finds no GPU.*CUDA_VISIBLE"),
     ],
 )
 def test_the_error_tells_no_driver_from_no_gpu(stand_in, monkeypatch, status, advice):
     def fail():
-        raise RuntimeError(status)
+        error = RuntimeError("cudaError")
+        error.status = status  # as on CuPy's CUDARuntimeError
+        raise error
 
     monkeypatch.setattr(cupy.cuda.runtime, "getDeviceCount", fail)
     assert_refused(advice)

@@ -9,8 +9,7 @@ import nbtensor as nbt
 from nbtensor import nn
 from nbtensor.capture.tracing import Trace
 from nbtensor.core.modes import Switch
-from nbtensor.core.tensor import symbolic
-from nbtensor.graph.sizes import symbol
+from nbtensor.core.tensor import symbol, symbolic
 from nbtensor.ops import convolution
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -12,7 +12,7 @@ from types import CodeType
 from typing import Any
 
 from nbtensor.display.mistakes.parts import Quote
-from nbtensor.graph.source import Source
+from nbtensor.graph.source import Source, position
 
 Expression = ast.expr | ast.stmt | ast.keyword
 
@@ -96,8 +96,8 @@ class CodeLocation:
         self._locals = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
         self.quote: Quote | None = None
         self.node: Any = None  # the operation
-        position = next(itertools.islice(code.co_positions(), max(offset, 0) // 2, None))
-        self.line, last, start, end = position[0] or 0, *position[1:]
+        first, last, start, end = position(code, offset)
+        self.line = first or 0
         if not (last and 0 < self.line <= last <= len(script.lines)):
             return
         span = script.offset(self.line, start or 0), script.offset(last, end or len(script.text))

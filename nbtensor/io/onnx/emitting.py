@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import GraphProto, ValueInfoProto, helper
 
+from nbtensor.core.tensor import symbol
 from nbtensor.graph.dtypes import DType
 from nbtensor.graph.node import Node
-from nbtensor.graph.sizes import Shape, Symbol, symbol
+from nbtensor.graph.sizes import Shape, Symbol
 from nbtensor.io.files import FileError
 from nbtensor.io.onnx.builder import length
 from nbtensor.io.onnx.lowering import Lowering, refused, upstream

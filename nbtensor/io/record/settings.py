@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nbtensor.core.tensor import symbol
 from nbtensor.graph.devices import Device
 from nbtensor.graph.dtypes import DType
-from nbtensor.graph.sizes import Size, Symbol, symbol
+from nbtensor.graph.sizes import Size, Symbol
 
 _DTYPES = {
     name: np.dtype(name)

@@ -12,7 +12,7 @@ from nbtensor import nn
 from nbtensor.arrays.creation import asarray
 from nbtensor.core.modes import MODE, pause
 from nbtensor.core.tensor import Tensor
-from nbtensor.graph.errors import CompileError
+from nbtensor.graph.errors import refusal
 from nbtensor.mx import gradients, initializer, nd
 from nbtensor.mx.arrays import BaseArray, array_kind, as_array, blank, refuse_sparse
 from nbtensor.mx.base import MXNetError, dtype_of, require
@@ -206,7 +206,7 @@ class Parameter:
             "Give the layer its in_units or in_channels, or define infer_shape.",
         )
         if MODE.get().trace:
-            raise CompileError(f"{self.name} has no values yet; call the block on one batch first")
+            raise refusal(f"{self.name} has no values yet; call the block on one batch first")
         self._hold(self._first_values(self._deferred_init), self._contexts)
 
     def _hold(

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nbtensor.core.tensor import Tensor, symbolic
+from nbtensor.core.tensor import Tensor, symbol, symbolic
 from nbtensor.graph.node import Node
-from nbtensor.graph.sizes import evaluate, symbol, symbols_in
+from nbtensor.graph.sizes import evaluate, symbols_in
 from nbtensor.graph.walk import ancestry
 from nbtensor.static.graph import Graph
 from nbtensor.static.session import Session

@@ -12,11 +12,10 @@ from PIL import Image
 
 import nbtensor as nbt
 from nbtensor import nn
-from nbtensor.core.tensor import symbolic
+from nbtensor.core.tensor import symbol, symbolic
 from nbtensor.display.explorer import archive, items, picture
 from nbtensor.display.guard import DisplayWarning
 from nbtensor.graph.node import make_node
-from nbtensor.graph.sizes import symbol
 from nbtensor.jupyter.explorer import show
 from nbtensor.ops.sources import input_
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, ValueInfoProto
 
-from nbtensor.core.tensor import Tensor, symbolic
+from nbtensor.core.tensor import Tensor, symbol, symbolic
 from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import Clash, ShapeError
 from nbtensor.graph.shapes import as_shape
-from nbtensor.graph.sizes import Shape, Size, Symbol, symbol
+from nbtensor.graph.sizes import Shape, Size, Symbol
 from nbtensor.io.files import FileError
 from nbtensor.io.onnx.importing.folding import as_constant
 from nbtensor.io.onnx.importing.rules import dtype_of
