@@ -9,7 +9,8 @@ JOBS ?= auto
 
 BIN := .venv/bin
 PYTEST := pytest --numprocesses $(JOBS) --maxprocesses 8 --dist loadgroup --no-loadscope-reorder
-QUICK := tests/core tests/nn tests/static tests/compiler/test_jit.py tests/training/test_fit.py
+QUICK := tests/core tests/ops tests/graph tests/transforms tests/debug \
+	tests/nn tests/static tests/compiler/test_jit.py tests/training/test_fit.py
 INSTALLED := .venv/.installed
 BENCH_INSTALLED := .venv-bench/.installed
 

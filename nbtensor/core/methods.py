@@ -1,7 +1,8 @@
 """The methods of `Tensor` that only call a function in arrays/: `x.sum(0)` is `nbt.sum(x, 0)`.
 
 Those functions are built on `Tensor`, so this is the core's one way up. It imports only the empty
-package, and writes `arrays.reductions.sum`, which loads that module on its first use.
+package, and writes `arrays.reductions.sum`, which loads that module on its first use. tensor.py
+borrows this `arrays` to finish `x += y`, and to make tensors of lists.
 """
 
 import operator

@@ -256,8 +256,8 @@ def _fast_operators(op: Op) -> tuple[_Operator, _Operator, _Operator]:
 def _fast_path(op: Op, general: _Operator, *, reflected: bool = False) -> _Operator:
     """`apply` in one function, for a CPU float tensor with its like or a number.
 
-    On small tensors Python's overhead is the cost, and this takes a quarter of the time. It gives
-    the same result and the same graph as `general`, which gets every other case.
+    On small tensors Python's overhead is the cost, and this spares most of it. It gives the
+    same result and the same graph as `general`, which gets every other case.
     """
     kernel = getattr(np, op.name)
 

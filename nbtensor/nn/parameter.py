@@ -24,6 +24,7 @@ class Parameter(Tensor):
     """A tensor that a module learns: a copy of `data`, with its gradient attached."""
 
     __slots__ = ()
+    __module__ = "nbtensor.nn"  # the name that pickles hold
 
     def __init__(self, data: Any, requires_grad: bool = True) -> None:
         if isinstance(data, Tensor) and (trace := MODE.get().trace) is not None:

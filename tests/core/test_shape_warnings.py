@@ -37,7 +37,7 @@ def line_of(function):
 
 
 @pytest.mark.parametrize(
-    "slip",
+    "mistake",
     [
         lambda p, y: nbt.subtract(p, y),
         lambda p, y: p - y,
@@ -50,11 +50,11 @@ def line_of(function):
         lambda p, y: nbt.where(y > 0, p, 0),
     ],
 )
-def test_a_column_against_a_vector_warns_once_at_the_users_line(slip):
-    (warning,) = warned(slip, attached(4, 1), nbt.ones(4))
-    assert (warning.filename, warning.lineno) == (__file__, line_of(slip))
+def test_a_column_against_a_vector_warns_once_at_the_users_line(mistake):
+    (warning,) = warned(mistake, attached(4, 1), nbt.ones(4))
+    assert (warning.filename, warning.lineno) == (__file__, line_of(mistake))
     assert "broadcast to (4, 4)" in str(warning.message)
-    assert not warned(slip, attached(5, 1), nbt.ones(5))
+    assert not warned(mistake, attached(5, 1), nbt.ones(5))
 
 
 @pytest.mark.parametrize(
@@ -106,15 +106,15 @@ def test_only_a_softmax_across_the_samples_of_a_classification_warns(count, loss
 
 
 def test_they_can_be_switched_off_or_made_errors():
-    def slip():
+    def mistake():
         with nbt.record():
             return attached(4, 1) - np.ones(4)
 
     for _ in range(2):  # an error does not count as the line's one warning
         with pytest.raises(ShapeWarning):
-            slip()
+            mistake()
     shape_warnings.switch(False)
-    assert not warned(slip)
+    assert not warned(mistake)
 
 
 def fit(model, y, loss, compile):

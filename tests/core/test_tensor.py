@@ -3,6 +3,8 @@
 import asyncio
 import inspect
 import operator
+import pickle
+import pickletools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +15,7 @@ from numpy.testing import assert_array_equal
 import nbtensor as nbt
 from nbtensor import nn, optim
 from nbtensor.core.tensor import apply
+from nbtensor.graph.errors import FailedCall
 from nbtensor.graph.op import OPS
 from nbtensor.graph.source import Sources, user_calls
 from nbtensor.graph.walk import ancestry
@@ -78,7 +81,7 @@ def test_only_floats_have_gradients():
 @pytest.mark.parametrize("name", ["add", "subtract", "multiply", "divide"])
 @pytest.mark.parametrize("recording", [nbt.record(), nbt.record(keep=True), nbt.pause()])
 @pytest.mark.parametrize("shape", [(), (3, 2), (5, 5)])
-def test_the_shortcut_for_arithmetic_changes_nothing(name, recording, shape):
+def test_the_fast_path_for_arithmetic_changes_nothing(name, recording, shape):
     sign = getattr(
         operator, {"subtract": "sub", "multiply": "mul", "divide": "truediv"}.get(name, name)
     )
@@ -452,3 +455,30 @@ def test_layers_in_a_sequential_know_the_users_calls_too():
     nodes = y._node().inputs[0], y._node()
     found = [[call.line for call in user_calls(node.calls)] for node in nodes]
     assert found == [[line + 2], [line, line + 2]]
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [(nbt.tensor, "nbtensor Tensor"), (nn.Parameter, "nbtensor.nn Parameter")]
+)
+def test_a_pickle_names_only_the_public_class(kind, name):
+    x = kind([1.0, 2.0])
+    named = {arg for op, arg, _ in pickletools.genops(pickle.dumps(x, 2)) if op.name == "GLOBAL"}
+    assert {each for each in named if each.startswith("nbtensor")} == {name}
+    for protocol in range(pickle.HIGHEST_PROTOCOL + 1):
+        copy = pickle.loads(pickle.dumps(x, protocol))
+        assert (type(copy), copy.tolist()) == (type(x), [1, 2])
+        assert copy.requires_grad == x.requires_grad
+
+
+@pytest.mark.parametrize(
+    ("name", "fail"), [("matmul", lambda x: x @ nbt.ones(3)), ("reshape", lambda x: x.reshape(3))]
+)
+def test_an_error_carries_its_call_but_not_into_a_pickle(name, fail):
+    with nbt.record(), nbt.scope("block"):
+        x = attached([1.0, 2.0]) * 2
+        with pytest.raises(nbt.ShapeError) as caught:
+            fail(x)
+        sent = pickle.loads(pickle.dumps(caught.value))
+    (call,) = FailedCall.of(caught.value)
+    assert (call.op.name, call.scope.path) == (name, ("block",)) and call.operands[0] is x
+    assert FailedCall.of(sent) == [] and str(sent) == str(caught.value)
