@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,6 +66,7 @@ class BaseArray:
     __slots__ = ("__weakref__", "_ctx", "_tensor")
     _tensor: Tensor
     _ctx: Context
+    _numpy_like: ClassVar[bool]  # whether it belongs to `np`, or else to `nd`
 
     __array_priority__ = 1000.0  # so that `np.float32(2) * x` comes here
     stype = "default"  # no array is sparse
@@ -120,6 +121,12 @@ class BaseArray:
 
     def __len__(self) -> int:
         return len(self._tensor)
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[row] for row in range(len(self)))
+
+    def __getitem__(self, key: Any) -> Self:
+        raise NotImplementedError  # the two interfaces index differently
 
     def __hash__(self) -> int:
         return id(self) // 16
@@ -223,7 +230,7 @@ class BaseArray:
 
     def _check_writable(self) -> None:
         """MXNet's rule: while recording, nothing that is part of the graph may be overwritten."""
-        if MODE.get().recording and gradients.is_recorded(seen_now(self._tensor)):
+        if MODE.get().recording and gradients.is_in_graph(seen_now(self._tensor)):
             raise MXNetError(
                 "In-place operations (+=, -=, x[:] = ..., out=) on a recorded array are not "
                 "supported while recording. Write x = x + y, and so on, to get a new array."
@@ -311,6 +318,15 @@ def as_array(values: Any, ctx: Context | None = None) -> BaseArray:
 def blank(shape: Any, dtype: Any, ctx: Context) -> BaseArray:
     """Zeros, as an array of the kind in use."""
     return array_kind()._wrap(zeros(shape, dtype_of(dtype), device=device_of(ctx)), ctx)
+
+
+def host_array(source: Any, dtype: Any) -> np.ndarray[Any, Any]:
+    """Numbers, arrays or nested lists of either as a new NumPy array, converted as C would."""
+    with np.errstate(all="ignore"):
+        values = np.asarray(source)
+        if values.dtype.kind not in "buif":
+            return np.array(source, dtype)  # raises for what is not a number
+        return values.astype(dtype, order="C")
 
 
 def _unpickle(kind: type[BaseArray], values: np.ndarray[Any, Any], ctx: Context) -> BaseArray:

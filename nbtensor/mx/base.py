@@ -4,9 +4,10 @@ import os
 from typing import Any
 
 import numpy as np
+from numpy.linalg import LinAlgError
 
 from nbtensor.graph.dtypes import DType, as_dtype, float32
-from nbtensor.graph.errors import DeviceError, GradientError
+from nbtensor.graph.errors import DeviceError, DTypeError, GradientError, ShapeError
 
 __all__ = ["MXNetError", "data_dir", "integer_types", "numeric_types", "string_types"]
 
@@ -28,7 +29,9 @@ class MXNetValueError(MXNetError, ValueError):
 
 # What the core raises where MXNet's engine would raise its one error. A `CompileError` is not
 # among them: it is a message to the compiler.
-FAULTS = (ValueError, TypeError, IndexError, OverflowError, DeviceError, GradientError)
+ENGINE_FAULTS = (ShapeError, DTypeError, DeviceError, GradientError, IndexError, LinAlgError)
+# The engine also checks an operator's settings. In `np`, MXNet's Python raises these as we do.
+FAULTS = (*ENGINE_FAULTS, ValueError, TypeError, OverflowError)
 
 
 def translated(fault: Exception, name: str = "", kind: type[MXNetError] = MXNetError) -> MXNetError:

@@ -40,7 +40,7 @@ def attach(x: Tensor, grad_req: str = "write", buffer: Tensor | None = None) -> 
         _ADDING.discard(storage)
 
 
-def is_recorded(x: Tensor) -> bool:
+def is_in_graph(x: Tensor) -> bool:
     """Whether `x` is a variable, or a result whose graph no `backward()` has used up."""
     return x._storage.tracked and not is_spent(x._storage.current())
 
@@ -50,7 +50,7 @@ def joined(
 ) -> tuple[Tensor, Tensor | None]:
     """Several results and their head gradients as one of each, so that one pass serves them all."""
     for y, head in zip(results, heads, strict=True):
-        if not is_recorded(seen_now(y)):
+        if not is_in_graph(seen_now(y)):
             raise MXNetError(
                 f"Cannot differentiate this array of shape {y.shape}: it is not in a computational "
                 "graph. Call attach_grad() on the inputs and compute it inside autograd.record(). "

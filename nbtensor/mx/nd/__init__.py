@@ -7,7 +7,6 @@ from typing import Any
 from nbtensor.graph import devices
 from nbtensor.mx.context import synchronize
 from nbtensor.mx.nd import random
-from nbtensor.mx.nd.calling import namespace
 from nbtensor.mx.nd.creation import (
     arange,
     array,
@@ -21,27 +20,8 @@ from nbtensor.mx.nd.creation import (
     zeros,
 )
 from nbtensor.mx.nd.files import load, load_frombuffer, save
-from nbtensor.mx.nd.ndarray import NDArray, binary
+from nbtensor.mx.nd.ndarray import FUNCTIONS, NDArray, binary
 from nbtensor.mx.operators.arithmetic import BINARY
-
-_FAMILIES = """
-    arithmetic boxes contrib functions layers linalg normalisation outputs picking
-    reductions resampling sequences shaping updates windows
-"""
-for _family in _FAMILIES.split():
-    import_module(f"nbtensor.mx.operators.{_family}")
-_FUNCTIONS = namespace() | random.OLD_NAMES
-
-_METHODS = """
-    abs arccos arccosh arcsin arcsinh arctan arctanh argmax argmax_channel argmin argsort
-    broadcast_axes cbrt ceil clip cos cosh degrees depth_to_space diag exp expm1 fix flip floor log
-    log10 log1p log2 log_softmax max mean min nanprod nansum norm one_hot ones_like pad pick prod
-    radians rcbrt reciprocal relu repeat reshape_like rint round rsqrt shape_array sigmoid sign sin
-    sinh size_array slice slice_axis slice_like softmax softmin sort space_to_depth split split_v2
-    sqrt square sum swapaxes take tan tanh tile topk transpose trunc zeros_like
-"""
-for _name in _METHODS.split():
-    setattr(NDArray, _name, _FUNCTIONS[_name])
 
 
 def _of_numbers_too(name: str) -> Callable[[Any, Any], Any]:
@@ -60,40 +40,32 @@ def _of_numbers_too(name: str) -> Callable[[Any, Any], Any]:
     return function
 
 
-_FUNCTIONS |= {name: _of_numbers_too(name) for name in BINARY}
-_FUNCTIONS["true_divide"] = _FUNCTIONS["divide"]
-_FUNCTIONS["to_dlpack_for_read"] = _FUNCTIONS["to_dlpack_for_write"] = NDArray.to_dlpack_for_read
+_ARITHMETIC = {name: _of_numbers_too(name) for name in BINARY}
 
 
 def power(base: Any, exp: Any) -> Any:
     """base ** exp"""
-    return _power(base, exp)
-
-
-_power, _FUNCTIONS["power"] = _FUNCTIONS["power"], power
+    return _ARITHMETIC["power"](base, exp)
 
 
 def concatenate(arrays: Sequence[NDArray], axis: int = 0, always_copy: bool = True) -> Any:
     """The arrays of a list, end to end along `axis`."""
     if len(arrays) == 1 and not always_copy:
         return arrays[0]
-    return _FUNCTIONS["concat"](*arrays, dim=axis)
+    return FUNCTIONS["concat"](*arrays, dim=axis)
 
 
 def onehot_encode(indices: NDArray, out: NDArray) -> Any:
     """`one_hot`, into the rows of `out`."""
-    return _FUNCTIONS["one_hot"](indices, out.shape[1], dtype=out.dtype, out=out)
+    return FUNCTIONS["one_hot"](indices, out.shape[1], dtype=out.dtype, out=out)
 
 
 def histogram(a: NDArray, bins: Any = 10, range: Any = None) -> Any:
     """The counts and the edges of the bins. `bins` is their number, or their edges."""
-    counts, edges = _histogram(a, bins, range)
+    counts, edges = FUNCTIONS["histogram"](a, bins, range)
     if range is None and not isinstance(bins, NDArray):  # MXNet leaves this case to NumPy
         return counts.astype("float32"), edges
     return [counts, edges]
-
-
-_histogram, _FUNCTIONS["histogram"] = _FUNCTIONS["histogram"], histogram
 
 
 def waitall() -> None:
@@ -102,29 +74,16 @@ def waitall() -> None:
         synchronize(device)
 
 
+_NAMES = FUNCTIONS | random.OLD_NAMES | _ARITHMETIC | {"histogram": histogram, "power": power}
+_NAMES["true_divide"] = _NAMES["divide"]
+_NAMES["to_dlpack_for_read"] = _NAMES["to_dlpack_for_write"] = NDArray.to_dlpack_for_read
+
 __all__ = [
-    "NDArray",
-    "arange",
-    "array",
-    "concatenate",
-    "contrib",
-    "empty",
-    "eye",
-    "from_dlpack",
-    "from_numpy",
-    "full",
-    "linalg",
-    "linspace",
-    "load",
-    "load_frombuffer",
-    "onehot_encode",
-    "ones",
-    "random",
-    "save",
-    "waitall",
-    "zeros",
-]
-__all__ += _FUNCTIONS
+    "NDArray", "arange", "array", "concatenate", "contrib", "empty", "eye", "from_dlpack",
+    "from_numpy", "full", "linalg", "linspace", "load", "load_frombuffer", "onehot_encode", "ones",
+    "random", "save", "waitall", "zeros",
+]  # fmt: skip
+__all__ += _NAMES
 
 
 def __getattr__(name: str) -> Any:
@@ -141,4 +100,4 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(f"module 'nbtensor.mx.nd' has no attribute {name!r}")
 
 
-globals().update(_FUNCTIONS)  # last, as `max`, `sum` and `slice` are among them
+globals().update(_NAMES)  # last, as `max`, `sum` and `slice` are among them

@@ -5,9 +5,9 @@ from typing import Any
 
 from nbtensor.core.nests import leaves_of, map_leaves, refilled
 from nbtensor.mx import nd
-from nbtensor.mx.nd.calling import namespace
+from nbtensor.mx.lifting import lift_operators
 
-globals().update(_FUNCTIONS := namespace("contrib"))
+globals().update(_FUNCTIONS := lift_operators("contrib"))
 __all__ = ["cond", "foreach", "while_loop"]
 __all__ += _FUNCTIONS
 

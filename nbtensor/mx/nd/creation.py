@@ -9,11 +9,10 @@ import nbtensor as nbt
 from nbtensor.arrays.creation import adopt
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import Device, is_gpu_array, move
-from nbtensor.mx.arrays import BaseArray, refuse_sparse
+from nbtensor.mx.arrays import BaseArray, host_array, refuse_sparse
 from nbtensor.mx.base import FAULTS, dtype_of, translated
 from nbtensor.mx.context import CPU_CONTEXT, Context, as_context, device_of
-from nbtensor.mx.nd.calling import into
-from nbtensor.mx.nd.indexing import host_array
+from nbtensor.mx.lifting import into
 from nbtensor.mx.nd.ndarray import NDArray
 from nbtensor.mx.operators.operands import with_an_axis
 
@@ -27,7 +26,7 @@ def made(name: str, ctx: Any, out: Any, make: Callable[[Device], Tensor]) -> NDA
     except FAULTS as fault:
         raise translated(fault, name) from None
     result = NDArray._wrap(with_an_axis(tensor), ctx)
-    return result if out is None else into(name, out, result)
+    return result if out is None else into(out, result, name, numpy_like=False)
 
 
 def array(source_array: Any, ctx: Context | None = None, dtype: Any = None) -> NDArray:

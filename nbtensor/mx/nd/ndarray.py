@@ -1,55 +1,113 @@
-"""The array of `nd`. Its methods that are operators, such as `sum`, are added by the package."""
+"""`NDArray`, the array of `nd`: its indexing, its arithmetic and its methods."""
 
 from __future__ import annotations
 
 from abc import ABCMeta
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
-from nbtensor.core.tensor import Tensor
-from nbtensor.graph.dtypes import float32
-from nbtensor.mx.arrays import BaseArray
-from nbtensor.mx.base import FAULTS, MXNetError, MXNetValueError, numeric_types, translated
-from nbtensor.mx.nd import indexing
+from nbtensor.arrays.creation import asarray
+from nbtensor.core.tensor import Tensor, view
+from nbtensor.graph.dtypes import float32, int64
+from nbtensor.graph.errors import ShapeError
+from nbtensor.mx.arrays import BaseArray, host_array
+from nbtensor.mx.base import FAULTS, MXNetError, MXNetValueError, translated
+from nbtensor.mx.lifting import lift_elementwise, lift_operators
 from nbtensor.mx.operators import shaping
 from nbtensor.mx.operators.arithmetic import BINARY
-from nbtensor.mx.operators.gradients import kept_in_graph
+from nbtensor.ops.slicing import index
 
+FUNCTIONS = lift_operators()
+# Those of them that are also methods, as they are.
+_METHODS = """
+    abs arccos arccosh arcsin arcsinh arctan arctanh argmax argmax_channel argmin argsort
+    broadcast_axes cbrt ceil clip cos cosh degrees depth_to_space diag exp expm1 fix flip floor log
+    log10 log1p log2 log_softmax max mean min nanprod nansum norm one_hot ones_like pad pick prod
+    radians rcbrt reciprocal relu repeat reshape_like rint round rsqrt shape_array sigmoid sign sin
+    sinh size_array slice slice_axis slice_like softmax softmin sort space_to_depth split split_v2
+    sqrt square sum swapaxes take tan tanh tile topk transpose trunc zeros_like
+"""
+
+_ALL = slice(None)
 _new = object.__new__
 _Operator = Callable[["NDArray", Any], "NDArray"]
 
 
-def refuse_np(name: str) -> TypeError:
-    return TypeError(
-        f"{name} belongs to mx.nd, but got an mx.np array. Use the function of mx.np or npx, or "
-        "convert the array with .as_nd_ndarray()."
-    )
+# x[key] follows NumPy's rules, except as to scalars, views and float indices.
+
+
+def _part(x: Tensor, part: Any) -> Any:
+    """Every array in a key holds positions, whatever its dtype: none is a mask."""
+    if isinstance(part, BaseArray | Tensor | np.ndarray | list | tuple | range):
+        if isinstance(part, list | tuple):
+            part = [each.asscalar() if isinstance(each, BaseArray) else each for each in part]
+        return asarray(part).astype(int64, copy=False).to(x.device)
+    if isinstance(part, float | str | np.floating):
+        raise ValueError(f"An NDArray cannot be indexed by {part!r}. Convert it with int(...).")
+    return part
+
+
+def _parts(x: Tensor, key: Any) -> tuple[Any, ...]:
+    return tuple([_part(x, part) for part in (key if type(key) is tuple else (key,))])
+
+
+def _read_part(x: Tensor, key: Any) -> Tensor:
+    """A view if the part lies in one piece in memory; otherwise a copy."""
+    shape = x.shape
+    if type(key) is slice and key == _ALL:
+        return x
+    if type(key) is int and len(shape) > 1:  # a row, as in every loop over an array
+        return view(x, index, {"key": (key, *[_ALL] * (len(shape) - 1))})
+    parts = _parts(x, key)
+    if len(parts) == len(shape) and all(isinstance(part, int | np.integer) for part in parts):
+        return view(x, index, {"key": (*map(int, parts), None)})
+    part = x[parts]
+    if part._step is None or _in_one_piece(part):
+        return part if part.shape else part.reshape(1)
+    return part.copy()
+
+
+def _in_one_piece(part: Tensor) -> bool:
+    if part._data is not None:
+        return bool(part._data.flags.c_contiguous)
+    # With no memory to look at: whole axes on the right, then one range, then single places.
+    step = part._step
+    if step is None or step.op is not index:
+        return False
+    whole = part._node().inputs[0].shape
+    key = [each for each in step.attrs["key"] if each is not None]
+    cuts = [range(n)[k] if type(k) is slice else range(1) for k, n in zip(key, whole, strict=True)]
+    while cuts and cuts[-1] == range(whole[len(cuts) - 1]):
+        cuts.pop()
+    return all(len(cut) == 1 for cut in cuts[:-1]) and all(cut.step == 1 for cut in cuts[-1:])
+
+
+def _write_part(array: BaseArray, key: Any, value: Any) -> None:
+    """array[key] = value. The value is converted to the array's dtype and context."""
+    x = array._tensor
+    array._check_writable()
+    if isinstance(value, BaseArray):
+        value = value._tensor
+        value = value if value._storage.device is x._storage.device else value.to(x.device)
+    elif not isinstance(value, Tensor):
+        value = asarray(host_array(value, x.dtype))
+        value = value.to(x.device)
+    if type(key) is slice and key == _ALL:
+        return array._write(value)
+    try:
+        x[_parts(x, key)] = value
+    except ShapeError as fault:
+        raise translated(fault, kind=MXNetValueError) from None
+
+
+# Arithmetic
 
 
 def binary(name: str) -> Callable[[Any, Any], NDArray]:
     """The function of two operands `name`, of which one may be a number."""
-    quiet = np.errstate(all="ignore")(BINARY[name])
-
-    def opened(x: Any) -> Any:
-        if type(x) is NDArray:
-            return x._tensor
-        if isinstance(x, BaseArray):
-            raise refuse_np(name)
-        if not isinstance(x, (*numeric_types, Tensor)):
-            raise TypeError(f"type {type(x)} not supported by {name}. Convert it with nd.array(x).")
-        return x
-
-    def function(lhs: Any, rhs: Any) -> NDArray:
-        a, b = opened(lhs), opened(rhs)
-        try:
-            result = kept_in_graph(quiet(a, b), (a, b))
-        except FAULTS as fault:
-            raise translated(fault, name) from None
-        return NDArray._wrap(result, (lhs if type(lhs) is NDArray else rhs)._ctx._of_results)
-
-    return function
+    return lift_elementwise(BINARY[name], name, numpy_like=False)
 
 
 def _quick(kernel: Callable[[Any, Any], Tensor], general: _Operator) -> _Operator:
@@ -99,21 +157,24 @@ def _operators(name: str, quick: str = "") -> tuple[_Operator, _Operator, _Opera
     return forward, backward, in_place
 
 
-class NDArray(BaseArray, metaclass=ABCMeta):
+# The base class that holds `_METHODS`, since a class body cannot loop over names.
+_Operators: Any = type(
+    "_Operators", (), {"__slots__": ()} | {name: FUNCTIONS[name] for name in _METHODS.split()}
+)
+
+
+class NDArray(BaseArray, _Operators, metaclass=ABCMeta):
     """An n-dimensional array in a context. Make one with `nd.array`, `nd.zeros` and the like.
 
     It has at least one axis: an element or a total has shape (1,), and `asscalar()` gives the
     number. Most functions of `nd` are its methods too.
 
-    As in MXNet, an `np.ndarray` counts as one for `isinstance`, though it has other habits. So the
-    face tells them apart by `type`.
+    As in MXNet, an `np.ndarray` counts as one for `isinstance`, though it behaves differently. So
+    this package tells them apart by `type` or `_numpy_like`.
     """
 
     __slots__ = ()
-
-    if TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any: ...
+    _numpy_like = False
 
     def __repr__(self) -> str:
         values = "(no values yet)" if self._tensor._data is None else self.asnumpy()
@@ -128,14 +189,11 @@ class NDArray(BaseArray, metaclass=ABCMeta):
     # Parts
 
     def __getitem__(self, key: Any) -> NDArray:
-        part = indexing.read(self._tensor, key)
+        part = _read_part(self._tensor, key)
         return self if part is self._tensor else self._view(part)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        indexing.write(self, key, value)
-
-    def __iter__(self) -> Iterator[NDArray]:
-        return (self[row] for row in range(len(self)))
+        _write_part(self, key, value)
 
     def slice_assign(self, rhs: Any, begin: Any, end: Any, step: Any) -> NDArray:
         """Write `rhs` to the part that `slice(begin, end, step)` would give."""
@@ -160,10 +218,10 @@ class NDArray(BaseArray, metaclass=ABCMeta):
 
     def _reshaped(self, rule: Callable[..., Tensor], inplace: bool, *args: Any) -> NDArray:
         try:
-            view = rule(self._tensor, *args)
+            part = rule(self._tensor, *args)
         except FAULTS as fault:
             raise translated(fault, rule.__name__) from None
-        return self._view(view) if inplace else self._wrap(view.copy(), self._ctx._of_results)
+        return self._view(part) if inplace else self._wrap(part.copy(), self._ctx._of_results)
 
     def flatten(self, inplace: bool = False) -> NDArray:
         """(n, ...) -> (n, all the rest). A copy, or with `inplace` a view."""

@@ -5,7 +5,8 @@ of their elements. Without `shape`, one is.
 """
 
 from collections.abc import Callable
-from typing import Any
+from inspect import Parameter, Signature
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,126 +15,60 @@ from nbtensor.arrays import random
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import CPU, Device
 from nbtensor.graph.shapes import as_shape
-from nbtensor.mx.base import MXNetError, dtype_of
-from nbtensor.mx.context import Context
-from nbtensor.mx.nd.calling import lifted
+from nbtensor.mx.base import dtype_of
+from nbtensor.mx.lifting import Function, lift
 from nbtensor.mx.nd.creation import made
 from nbtensor.mx.nd.ndarray import NDArray
 from nbtensor.mx.operators.operands import as_tuple
 from nbtensor.mx.operators.picking import pick
 
-__all__ = [
-    "exponential",
-    "gamma",
-    "generalized_negative_binomial",
-    "multinomial",
-    "negative_binomial",
-    "normal",
-    "poisson",
-    "randint",
-    "randn",
-    "shuffle",
-    "uniform",
-]
+_OPTIONS = ("shape", "dtype", "ctx", "out", "name")
+_OLD_OPTIONS = ("shape", "ctx", "dtype", "out", "name")  # the order in `nd.random_...`
+_REQUIRED = Parameter.empty
 
 
-def _drawn(
-    name: str,
-    rule: Callable[..., Tensor],
-    given: list[Any],
-    shape: Any,
-    dtype: Any,
-    ctx: Any,
-    out: Any,
-) -> NDArray:
-    """rule(*parameters, shape, dtype, device=...) as an array."""
-    arrays = [x for x in given if type(x) is NDArray]
-    like = arrays[0] if arrays else out
-    ctx = arrays[0]._ctx if arrays else ctx
-    dtype = dtype_of(like.dtype if dtype is None and like is not None else dtype)
-
-    def make(device: Device) -> Tensor:
-        own = arrays[0].shape if arrays else ()
-        whole = own + as_shape(as_tuple(shape))
-        whole = out.shape if shape is None and out is not None else whole or (1,)
-        lined_up = own + (1,) * (len(whole) - len(own))
-        parameters = [
-            x._tensor.detach().reshape(lined_up) if type(x) is NDArray else _plain(x) for x in given
-        ]
-        return rule(*parameters, whole, dtype, device=device).astype(dtype, copy=False)
-
-    return made(name, ctx, out, make)
+class _Distribution(NamedTuple):
+    draw: Callable[..., Tensor]  # (*parameters, shape, dtype, device=...)
+    parameters: dict[str, Any]  # with their defaults
+    doc: str
+    dtype: str = "float32"
 
 
-def _plain(number: Any) -> Any:
-    return number.item() if isinstance(number, np.generic) else number
+def _sampler(name: str, of: _Distribution, options: tuple[str, ...] = _OPTIONS) -> Function:
+    """The function that takes a distribution's parameters, and then these options."""
+    defaults = of.parameters | dict.fromkeys(options)
+    signature = Signature(
+        [Parameter(key, Parameter.POSITIONAL_OR_KEYWORD, default=x) for key, x in defaults.items()]
+    )
+
+    def sampler(*args: Any, **settings: Any) -> NDArray:
+        given = defaults | signature.bind(*args, **settings).arguments
+        parameters = [given[key] for key in of.parameters]
+        shape, dtype, ctx, out = given["shape"], given["dtype"], given["ctx"], given["out"]
+        arrays = [x for x in parameters if type(x) is NDArray]
+        like = arrays[0] if arrays else out
+        if dtype is None:
+            dtype = of.dtype if like is None else like.dtype
+        dtype, own = dtype_of(dtype), arrays[0].shape if arrays else ()
+
+        def make(device: Device) -> Tensor:
+            whole = own + as_shape(as_tuple(shape))
+            whole = out.shape if shape is None and out is not None else whole or (1,)
+            lined_up = own + (1,) * (len(whole) - len(own))
+            values = [_parameter(x, lined_up) for x in parameters]
+            return of.draw(*values, whole, dtype, device=device).astype(dtype, copy=False)
+
+        return made(name, arrays[0]._ctx if arrays else ctx, out, make)
+
+    sampler.__name__ = sampler.__qualname__ = name
+    sampler.__doc__, sampler.__signature__ = of.doc, signature  # type: ignore[attr-defined]
+    return sampler
 
 
-def uniform(
-    low: Any = 0,
-    high: Any = 1,
-    shape: Any = None,
-    dtype: Any = None,
-    ctx: Context | None = None,
-    out: NDArray | None = None,
-    name: str | None = None,
-) -> NDArray:
-    """Numbers spread evenly from `low` up to `high`."""
-    return _drawn("uniform", random.uniform, [low, high], shape, dtype, ctx, out)
-
-
-def normal(
-    loc: Any = 0,
-    scale: Any = 1,
-    shape: Any = None,
-    dtype: Any = None,
-    ctx: Context | None = None,
-    out: NDArray | None = None,
-    name: str | None = None,
-) -> NDArray:
-    """Numbers from a normal distribution with mean `loc` and standard deviation `scale`."""
-    return _drawn("normal", random.normal, [loc, scale], shape, dtype, ctx, out)
-
-
-def randn(*shape: int, loc: Any = 0, scale: Any = 1, **where: Any) -> NDArray:
-    """`normal`, with the sizes as separate arguments."""
-    return normal(loc, scale, shape or None, **where)
-
-
-def randint(
-    low: int,
-    high: int,
-    shape: Any = None,
-    dtype: Any = None,
-    ctx: Context | None = None,
-    out: NDArray | None = None,
-) -> NDArray:
-    """Whole numbers from `low` up to but without `high`; int32 by default."""
-    dtype = "int32" if dtype is None and out is None else dtype
-    return _drawn("randint", random.randint, [low, high], shape, dtype, ctx, out)
-
-
-def exponential(
-    scale: Any = 1,
-    shape: Any = None,
-    dtype: Any = None,
-    ctx: Context | None = None,
-    out: NDArray | None = None,
-) -> NDArray:
-    """Waiting times with mean `scale`."""
-    return _drawn("exponential", random.exponential, [scale], shape, dtype, ctx, out)
-
-
-def gamma(
-    alpha: Any = 1,
-    beta: Any = 1,
-    shape: Any = None,
-    dtype: Any = None,
-    ctx: Context | None = None,
-    out: NDArray | None = None,
-) -> NDArray:
-    """Numbers from a gamma distribution with concentration `alpha` and mean alpha * beta."""
-    return _drawn("gamma", random.gamma, [alpha, beta], shape, dtype, ctx, out)
+def _parameter(x: Any, shape: tuple[int, ...]) -> Any:
+    if type(x) is NDArray:
+        return x._tensor.detach().reshape(shape)
+    return x.item() if isinstance(x, np.generic) else x
 
 
 def _counts(rate: Any, shape: Any, dtype: Any, *, device: Device) -> Tensor:
@@ -143,46 +78,53 @@ def _counts(rate: Any, shape: Any, dtype: Any, *, device: Device) -> Tensor:
     return nbt.tensor(counts, dtype, device=device)
 
 
-def _mixed_counts(a: Any, scale: Any, shape: Any, dtype: Any, *, device: Device) -> Tensor:
-    rates = random.gamma(a, scale, shape, nbt.float64, device=device)
+def _failures(k: Any, p: Any, shape: Any, dtype: Any, *, device: Device) -> Tensor:
+    rates = random.gamma(k, (1 - p) / p, shape, nbt.float64, device=device)
     return _counts(rates, shape, dtype, device=device)
 
 
-def poisson(
-    lam: Any = 1,
-    shape: Any = None,
-    dtype: Any = None,
-    ctx: Context | None = None,
-    out: NDArray | None = None,
-) -> NDArray:
-    """Counts of events that come at the rate `lam`, as floats."""
-    return _drawn("poisson", _counts, [lam], shape, dtype, ctx, out)
-
-
-def negative_binomial(
-    k: Any = 1,
-    p: Any = 1,
-    shape: Any = None,
-    dtype: Any = None,
-    ctx: Context | None = None,
-    out: NDArray | None = None,
-) -> NDArray:
-    """Counts of failures before `k` successes, each of which has the chance `p`."""
-    return _drawn("negative_binomial", _mixed_counts, [k, (1 - p) / p], shape, dtype, ctx, out)
-
-
-def generalized_negative_binomial(
-    mu: Any = 1,
-    alpha: Any = 1,
-    shape: Any = None,
-    dtype: Any = None,
-    ctx: Context | None = None,
-    out: NDArray | None = None,
-) -> NDArray:
-    """Counts with mean `mu` and variance mu + alpha * mu**2."""
+def _dispersed(mu: Any, alpha: Any, shape: Any, dtype: Any, *, device: Device) -> Tensor:
     alpha = alpha + (alpha == 0) * 1e-12  # in the limit, a Poisson distribution
-    given = [1 / alpha, mu * alpha]
-    return _drawn("generalized_negative_binomial", _mixed_counts, given, shape, dtype, ctx, out)
+    rates = random.gamma(1 / alpha, mu * alpha, shape, nbt.float64, device=device)
+    return _counts(rates, shape, dtype, device=device)
+
+
+def _by_rate(lam: Any, shape: Any, dtype: Any, *, device: Device) -> Tensor:
+    return random.exponential(1 / lam, shape, dtype, device=device)
+
+
+_DISTRIBUTIONS = {
+    "uniform": _Distribution(
+        random.uniform, {"low": 0, "high": 1}, "Numbers spread evenly from `low` up to `high`."
+    ),
+    "normal": _Distribution(
+        random.normal, {"loc": 0, "scale": 1}, "Normal numbers of mean `loc` and deviation `scale`."
+    ),
+    "exponential": _Distribution(random.exponential, {"scale": 1}, "Waits with mean `scale`."),
+    "gamma": _Distribution(
+        random.gamma, {"alpha": 1, "beta": 1}, "Gamma numbers of shape `alpha` and scale `beta`."
+    ),
+    "poisson": _Distribution(_counts, {"lam": 1}, "Counts of events at the rate `lam`, as floats."),
+    "negative_binomial": _Distribution(
+        _failures, {"k": 1, "p": 1}, "Counts of failures before `k` successes of probability `p`."
+    ),
+    "generalized_negative_binomial": _Distribution(
+        _dispersed, {"mu": 1, "alpha": 1}, "Counts with mean `mu` and variance mu + alpha * mu**2."
+    ),
+}
+_RANDINT = _Distribution(
+    random.randint,
+    {"low": _REQUIRED, "high": _REQUIRED},
+    "Whole numbers from `low` up to but without `high`; int32 by default.",
+    "int32",
+)
+_NAMES = {name: _sampler(name, of) for name, of in _DISTRIBUTIONS.items()}
+randint = _sampler("randint", _RANDINT)
+
+
+def randn(*shape: int, loc: Any = 0, scale: Any = 1, **where: Any) -> Any:
+    """`normal`, with the sizes as separate arguments."""
+    return _NAMES["normal"](loc, scale, shape or None, **where)
 
 
 def _multinomial(data: Tensor, shape: Any, get_prob: bool, dtype: Any) -> Any:
@@ -199,8 +141,8 @@ def _multinomial(data: Tensor, shape: Any, get_prob: bool, dtype: Any) -> Any:
     return [found, nbt.log(chances).reshape(whole)]
 
 
-_sample_classes = lifted("multinomial", _multinomial)
-_shuffled = lifted("shuffle", random.permutation)
+_sample_classes = lift(_multinomial, "multinomial", "nd")
+_shuffled = lift(random.permutation, "shuffle", "nd")
 
 
 def multinomial(
@@ -226,29 +168,6 @@ def _like(draw: Callable[..., NDArray]) -> Callable[..., NDArray]:
     return function
 
 
-def _by_rate(lam: Any = 1, *args: Any, **settings: Any) -> NDArray:
-    """Waiting times with mean 1 / lam."""
-    return exponential(1 / lam, *args, **settings)
-
-
-def _old(draw: Callable[..., NDArray], count: int) -> Callable[..., NDArray]:
-    """The function as `nd.random_...` has it, with the context before the dtype."""
-
-    def function(*args: Any, **settings: Any) -> NDArray:
-        if len(args) > count + 4:
-            raise MXNetError(f"{draw.__name__} takes at most {count + 4} arguments by position.")
-        rest = dict(zip(("shape", "ctx", "dtype", "out"), args[count:], strict=False))
-        return draw(*args[:count], **rest, **settings)
-
-    function.__doc__ = draw.__doc__
-    return function
-
-
-def _sample_normal(mu: NDArray, sigma: NDArray, *args: Any, **settings: Any) -> NDArray:
-    """`normal`, for arrays of means and standard deviations."""
-    return normal(mu, sigma, *args, **settings)
-
-
 def _sample_multinomial(
     data: NDArray, shape: Any = None, get_prob: bool = False, dtype: Any = "int32", out: Any = None
 ) -> Any:
@@ -256,28 +175,28 @@ def _sample_multinomial(
     return multinomial(data, shape, get_prob, out, dtype)
 
 
-# What `nd` itself has from before there was `nd.random`.
-OLD_NAMES: dict[str, Callable[..., Any]] = {}
-for _name, _draw, _count in (
-    ("uniform", uniform, 2),
-    ("normal", normal, 2),
-    ("gamma", gamma, 2),
-    ("exponential", _by_rate, 1),
-    ("poisson", poisson, 1),
-    ("negative_binomial", negative_binomial, 2),
-    ("generalized_negative_binomial", generalized_negative_binomial, 2),
-):
-    OLD_NAMES |= {f"random_{_name}": _old(_draw, _count), f"sample_{_name}": _draw}
-    globals()[f"{_name}_like"] = _like(_draw)
-    __all__ += [f"{_name}_like"]
+# What `nd` itself has from before there was `nd.random`. There an exponential has a rate.
+OLD_NAMES: dict[str, Function] = {}
+_OLD_EXPONENTIAL = _Distribution(_by_rate, {"lam": 1}, "Waits with mean 1 / lam.")
+for _name, _of in (_DISTRIBUTIONS | {"exponential": _OLD_EXPONENTIAL}).items():
+    OLD_NAMES[f"random_{_name}"] = _sampler(_name, _of, _OLD_OPTIONS)
+    OLD_NAMES[f"sample_{_name}"] = _sampler(_name, _of)
+    _NAMES[f"{_name}_like"] = _like(OLD_NAMES[f"sample_{_name}"])
+_OLD_NORMAL = _Distribution(
+    random.normal, {"mu": _REQUIRED, "sigma": _REQUIRED}, "`normal`, for arrays of parameters."
+)
 OLD_NAMES |= {
     "normal": OLD_NAMES["random_normal"],
     "uniform": OLD_NAMES["random_uniform"],
-    "random_randint": _old(randint, 2),
-    "sample_normal": _sample_normal,
+    "random_randint": _sampler("randint", _RANDINT, _OLD_OPTIONS),
+    "sample_normal": _sampler("normal", _OLD_NORMAL),
     "sample_multinomial": _sample_multinomial,
     "shuffle": shuffle,
 }
+
+globals().update(_NAMES)
+__all__ = ["multinomial", "randint", "randn", "shuffle"]
+__all__ += _NAMES
 
 
 def __dir__() -> list[str]:

@@ -6,21 +6,8 @@ from typing import Any
 
 import numpy
 
-# The class comes first, as every function needs it.
+from nbtensor.mx.np import creation, elementwise, fallback, linalg, random, reductions, shaping
 from nbtensor.mx.np.multiarray import ndarray
-
-# isort: split
-from nbtensor.mx.np import (
-    creation,
-    elementwise,
-    fallback,
-    linalg,
-    products,
-    random,
-    reductions,
-    selecting,
-    shaping,
-)
 
 
 def _functions_of(module: ModuleType) -> dict[str, Any]:
@@ -32,8 +19,9 @@ def _functions_of(module: ModuleType) -> dict[str, Any]:
     }
 
 
-_NAMES: dict[str, Any] = {**fallback.FUNCTIONS, **elementwise.FUNCTIONS}
-for _module in (creation, elementwise, products, reductions, selecting, shaping):
+_NAMES: dict[str, Any] = fallback.FUNCTIONS | elementwise.FUNCTIONS
+_NAMES |= reductions.FUNCTIONS | shaping.FUNCTIONS
+for _module in (creation, elementwise, reductions, shaping):
     _NAMES |= _functions_of(_module)
 _SYNONYMS = {
     "amax": "max",

@@ -10,8 +10,8 @@ from nbtensor.core.tensor import Tensor
 from nbtensor.mx.arrays import BaseArray
 from nbtensor.mx.base import dtype_of
 from nbtensor.mx.context import as_context, device_of
-from nbtensor.mx.np.calls import adapted, row_major
-from nbtensor.mx.np.multiarray import ndarray
+from nbtensor.mx.lifting import lift
+from nbtensor.mx.np.multiarray import ndarray, row_major
 
 
 def _from_host(values: Any, dtype: Any, ctx: Any) -> Tensor:
@@ -35,7 +35,7 @@ def array(object: Any, dtype: Any = None, ctx: Any = None) -> ndarray:
     return ndarray._wrap(nbt.tensor(values, device=device_of(ctx)), ctx)
 
 
-@adapted
+@lift
 def zeros(shape: Any, dtype: Any = None, order: str = "C", ctx: Any = None) -> Tensor:
     """An array of zeros.
 
@@ -49,7 +49,7 @@ def zeros(shape: Any, dtype: Any = None, order: str = "C", ctx: Any = None) -> T
     return nbt.zeros(shape, dtype_of(dtype), device=device_of(ctx))
 
 
-@adapted
+@lift
 def ones(shape: Any, dtype: Any = None, order: str = "C", ctx: Any = None) -> Tensor:
     """An array of ones.
 
@@ -68,7 +68,7 @@ def empty(shape: Any, dtype: Any = None, order: str = "C", ctx: Any = None) -> A
     return zeros(shape, dtype, order, ctx)
 
 
-@adapted
+@lift
 def full(
     shape: Any,
     fill_value: Any,
@@ -86,7 +86,7 @@ def full(
     return nbt.full(shape, numpy.asarray(fill_value).astype(dtype), dtype, device=device_of(ctx))
 
 
-@adapted
+@lift
 def full_like(
     a: Any, fill_value: Any, dtype: Any = None, order: str = "C", ctx: Any = None, out: Any = None
 ) -> Tensor:
@@ -116,13 +116,13 @@ def empty_like(
     return zeros(prototype.shape if shape is None else shape, dtype, order, prototype.ctx)
 
 
-@adapted
+@lift
 def copy(a: Any, out: Any = None) -> Tensor:
     """The same values in memory of their own. Gradients flow through."""
     return nbt.asarray(a).copy()
 
 
-@adapted
+@lift
 def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, ctx: Any = None) -> Any:
     """The numbers from `start` up to, but without, `stop`."""
     if stop is None:
@@ -138,7 +138,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None, ctx: 
     return _from_host(first + stride * numpy.arange(count).astype(first.dtype), dtype, ctx)
 
 
-@adapted
+@lift
 def linspace(
     start: float,
     stop: float,
@@ -155,7 +155,7 @@ def linspace(
     return (made, float(step)) if retstep else made
 
 
-@adapted
+@lift
 def logspace(
     start: float,
     stop: float,
@@ -170,7 +170,7 @@ def logspace(
     return _from_host(numpy.logspace(start, stop, num, endpoint, base, axis=axis), dtype, ctx)
 
 
-@adapted
+@lift
 def eye(N: int, M: int | None = None, k: int = 0, dtype: Any = None, ctx: Any = None) -> Tensor:
     """A matrix with ones on its `k`th diagonal."""
     return nbt.eye(N, M, k, dtype_of(dtype), device=device_of(ctx))
@@ -181,7 +181,7 @@ def identity(n: int, dtype: Any = None, ctx: Any = None) -> Any:
     return eye(n, dtype=dtype, ctx=ctx)
 
 
-@adapted
+@lift
 def indices(dimensions: Any, dtype: Any = numpy.int32, ctx: Any = None) -> Tensor:
     """For each axis of a grid, the index along it of every point."""
     return _from_host(numpy.indices(dimensions), dtype or numpy.int32, ctx)
@@ -192,7 +192,7 @@ def _window(taper: Callable[[int], Any]) -> Callable[..., Any]:
         return _from_host(taper(M), dtype, ctx)
 
     window.__doc__ = f"The {taper.__name__} window of `M` points."
-    return adapted(window, taper.__name__)
+    return lift(window, taper.__name__)
 
 
 blackman, hamming, hanning = map(_window, (numpy.blackman, numpy.hamming, numpy.hanning))

@@ -8,54 +8,31 @@ import numpy
 
 import nbtensor as nbt
 from nbtensor.core.tensor import Tensor
-from nbtensor.mx.base import translated
-from nbtensor.mx.np.calls import ENGINE_FAULTS, Function, adapted, into, unwrapped
+from nbtensor.mx.lifting import Function, lift, lift_elementwise
 from nbtensor.mx.np.multiarray import ndarray
-from nbtensor.mx.operators import functions as _entered  # noqa: F401
 from nbtensor.mx.operators.arithmetic import BINARY, array_first, number_in
 from nbtensor.mx.operators.operands import clipped
 from nbtensor.mx.operators.table import OPERATORS
 
-_NUMBERS = (int, float, numpy.generic)
 # NumPy's options for every ufunc, of which MXNet takes only the defaults.
 _DEFAULTS = {"where": True, "casting": "same_kind", "order": "K", "dtype": None, "subok": True}
 
 
 def _ufunc(name: str, count: int, rule: Callable[..., Any]) -> Function:
     """`rule` for arrays and numbers. Of plain numbers alone, the result is NumPy's."""
-    quiet = numpy.errstate(all="ignore")(rule)
+    lifted = lift_elementwise(rule, name, numpy_like=True)
 
     def function(*args: Any, out: Any = None, **options: Any) -> Any:
         if len(args) != count or options:
-            args, out = _sorted_out(name, count, args, out, options)
-        operands: list[Any] = []
-        ctx = None
-        for x in args:
-            if isinstance(x, ndarray):
-                operands.append(x._tensor)
-                ctx = ctx or x._ctx._of_results
-            elif isinstance(x, _NUMBERS):
-                operands.append(x.item() if isinstance(x, numpy.generic) else x)
-            else:
-                unwrapped(x, [])  # an NDArray has an error of its own
-                raise TypeError(
-                    f"{name} takes mx.np arrays and numbers, but got a {type(x).__module__}."
-                    f"{type(x).__name__}. Convert it with mx.np.array(x)."
-                )
-        if ctx is None:
-            return getattr(numpy, name)(*args)
-        try:
-            result = quiet(*operands)
-        except ENGINE_FAULTS as fault:
-            raise translated(fault, name) from None
-        return ndarray._wrap(result, ctx) if out is None else into(out, result, name)
+            args, out = _operands_and_out(name, count, args, out, options)
+        return lifted(*args, out=out)
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"`{name}({'x' if count == 1 else 'x1, x2'}, out=None)`, element by element."
     return function
 
 
-def _sorted_out(
+def _operands_and_out(
     name: str, count: int, args: tuple[Any, ...], out: Any, options: dict[str, Any]
 ) -> tuple[tuple[Any, ...], Any]:
     """The operands and `out`, from a call that names the first or does not name the second."""
@@ -141,13 +118,13 @@ FUNCTIONS = {
 }
 
 
-@adapted
+@lift
 def around(x: Any, decimals: int = 0, out: Any = None) -> Any:
     """Rounded to this many decimals. A half goes to the even neighbour."""
     return nbt.round(x, decimals) if isinstance(x, Tensor) else numpy.round(x, decimals)
 
 
-@adapted
+@lift
 def clip(a: Any, a_min: float | None, a_max: float | None, out: Any = None) -> Any:
     """The values, kept within these bounds. None is no bound."""
     if a_min is None and a_max is None:
@@ -170,4 +147,4 @@ def nan_to_num(
     return _finite(x, nan=nan, posinf=posinf, neginf=neginf, out=None if copy else x)
 
 
-_finite = adapted(nbt.nan_to_num)
+_finite = lift(nbt.nan_to_num)

@@ -10,10 +10,11 @@ import numpy
 from nbtensor.arrays.creation import tensor
 from nbtensor.core.base import seen_now
 from nbtensor.core.modes import MODE
+from nbtensor.mx.arrays import BaseArray
 from nbtensor.mx.context import Context, as_context, device_of
-from nbtensor.mx.gradients import is_recorded
-from nbtensor.mx.np.calls import on_host, unwrapped
-from nbtensor.mx.np.multiarray import ndarray
+from nbtensor.mx.gradients import is_in_graph
+from nbtensor.mx.lifting import unwrap
+from nbtensor.mx.np.multiarray import ndarray, on_host
 
 NAMES = """
 allclose apply_along_axis apply_over_axes argpartition argwhere array_equal array_equiv choose
@@ -32,15 +33,16 @@ def on_numpy(function: Callable[..., Any], name: str | None = None) -> Callable[
     name = name or function.__name__
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        seen: list[ndarray] = []
+        seen: list[BaseArray] = []
         if kwargs.get("out") is not None:
             raise TypeError(f"{name} runs on NumPy and has no out=. Assign instead: out[:] = ...")
-        args = on_host(unwrapped(args, seen))
-        result = function(*args, **{k: on_host(unwrapped(v, seen)) for k, v in kwargs.items()})
+        args = on_host(unwrap(args, name, True, seen))
+        kwargs = {key: on_host(unwrap(x, name, True, seen)) for key, x in kwargs.items()}
+        result = function(*args, **kwargs)
         if (
             MODE.get().recording
             and _has_floats(result)
-            and any(is_recorded(seen_now(x._tensor)) for x in seen)
+            and any(is_in_graph(seen_now(x._tensor)) for x in seen)
         ):
             raise ValueError(
                 f"{name} runs on NumPy and has no gradient. Call it outside autograd.record(), or "

@@ -9,7 +9,7 @@ import numpy
 import nbtensor as nbt
 from nbtensor import linalg
 from nbtensor.core.tensor import Tensor
-from nbtensor.mx.np.calls import adapted
+from nbtensor.mx.lifting import lift
 from nbtensor.mx.np.fallback import on_numpy
 
 __all__ = [
@@ -22,7 +22,7 @@ cond, lstsq = on_numpy(numpy.linalg.cond), on_numpy(numpy.linalg.lstsq)
 matrix_rank = on_numpy(numpy.linalg.matrix_rank)
 
 
-@adapted
+@lift
 def norm(x: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Tensor:
     """The norm of a vector or a matrix; by default, the root of the sum of all squares."""
     return linalg.norm(x, float(ord) if ord in ("inf", "-inf") else ord, axis, keepdims)
@@ -35,98 +35,98 @@ def _symmetric(a: Tensor, triangle: str = "L") -> Tensor:
     return nbt.tril(lower) + nbt.tril(lower, -1).mT
 
 
-@adapted
+@lift
 def cholesky(a: Tensor) -> Tensor:
     """The lower triangle L for which L @ L.T is `a`."""
     return linalg.cholesky(_symmetric(a))
 
 
-@adapted
+@lift
 def det(a: Tensor) -> Tensor:
     """The determinant."""
     return linalg.det(a)
 
 
-@adapted
+@lift
 def slogdet(a: Tensor) -> list[Tensor]:
     """The determinant's sign, and the logarithm of its size."""
     return list(linalg.slogdet(a))
 
 
-@adapted
+@lift
 def inv(a: Tensor) -> Tensor:
     """The inverse."""
     return linalg.inv(a)
 
 
-@adapted
+@lift
 def pinv(a: Tensor, rcond: Any = 1e-15, hermitian: bool = False) -> Tensor:
     """The pseudo-inverse. Singular values below `rcond` times the largest count as zero."""
     return linalg.pinv(a, rtol=rcond)
 
 
-@adapted
+@lift
 def solve(a: Tensor, b: Tensor) -> Tensor:
     """The x for which a @ x is `b`. With one axis fewer than `a`, `b` holds vectors."""
     return linalg.solve(a, b[..., None])[..., 0] if b.ndim == a.ndim - 1 else linalg.solve(a, b)
 
 
-@adapted
+@lift
 def svd(a: Tensor) -> Any:
     """(u, s, v), for which `a` is u @ diag(s) @ v."""
     return linalg.svd(a, full_matrices=False)
 
 
-@adapted
+@lift
 def qr(a: Tensor, mode: str = "reduced") -> Any:
     """(q, r): orthonormal columns and an upper triangle, whose product is `a`."""
     return linalg.qr(a)[1] if mode == "r" else linalg.qr(a, mode)  # type: ignore[arg-type]
 
 
-@adapted
+@lift
 def eig(a: Tensor) -> tuple[Tensor, ...]:
     """The eigenvalues, and the eigenvectors as columns."""
     return tuple(part.real for part in linalg.eig(a.detach()))
 
 
-@adapted
+@lift
 def eigvals(a: Tensor) -> Tensor:
     """The eigenvalues."""
     return linalg.eigvals(a.detach()).real
 
 
-@adapted
+@lift
 def eigh(a: Tensor, UPLO: str = "L") -> Any:
     """The eigenvalues, rising, and the eigenvectors of a symmetric matrix."""
     return linalg.eigh(_symmetric(a, UPLO))
 
 
-@adapted
+@lift
 def eigvalsh(a: Tensor, UPLO: str = "L") -> Tensor:
     """The eigenvalues, rising, of a symmetric matrix."""
     return linalg.eigvalsh(_symmetric(a, UPLO))
 
 
-@adapted
+@lift
 def matrix_power(a: Tensor, n: int) -> Tensor:
     """A matrix to a whole power."""
     return linalg.matrix_power(a, n)
 
 
-@adapted
+@lift
 def multi_dot(arrays: Any, *, out: Any = None) -> Any:
     """The product of several matrices."""
     return functools.reduce(nbt.dot, arrays)
 
 
-@adapted
+@lift
 def tensorinv(a: Tensor, ind: int = 2) -> Tensor:
     """The inverse with respect to `tensordot` over `ind` axes."""
     inverse = linalg.inv(a.reshape(math.prod(a.shape[ind:]), -1))
     return inverse.reshape(a.shape[ind:] + a.shape[:ind])
 
 
-@adapted
+@lift
 def tensorsolve(a: Tensor, b: Tensor, axes: Any = None) -> Tensor:
     """The x for which tensordot(a, x, x.ndim) is `b`, once `axes` of `a` are moved to its end."""
     if axes is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
@@ -13,9 +13,8 @@ from nbtensor.arrays.creation import asarray, holds_tensors
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import bool_, float32, int64
 from nbtensor.graph.errors import DeviceError, DTypeError, ShapeError
-from nbtensor.mx.arrays import BaseArray
+from nbtensor.mx.arrays import BaseArray, host_array
 from nbtensor.mx.base import translated
-from nbtensor.mx.nd.indexing import host_array
 from nbtensor.mx.nd.ndarray import NDArray
 
 _np: Any = import_module("nbtensor.mx.np")  # still loading: its functions need this class
@@ -58,6 +57,7 @@ class ndarray(BaseArray):
     """An array of `mx.np`. Make one with `np.array`, `np.zeros` and the like."""
 
     __slots__ = ()
+    _numpy_like = True
 
     @property
     def dtype(self) -> Any:
@@ -166,9 +166,6 @@ class ndarray(BaseArray):
         except (ShapeError, DTypeError, DeviceError) as fault:
             raise translated(fault, "assignment") from None
 
-    def __iter__(self) -> Iterator[ndarray]:
-        return (self[row] for row in range(len(self)))
-
     def __contains__(self, value: Any) -> bool:
         return bool((self == value).any())
 
@@ -189,7 +186,7 @@ class ndarray(BaseArray):
 
     def copy(self, order: str = "C") -> ndarray:
         """The same values in memory of their own."""
-        _np.calls.row_major(order)
+        row_major(order)
         return super().copy()
 
     def reshape(self, *shape: Any, order: str = "C") -> Any:
@@ -251,6 +248,21 @@ def converted_for(target: Tensor, value: Any) -> Tensor:
     if isinstance(value, float) or (isinstance(value, list | tuple) and not holds_tensors(value)):
         value = host_array(value, target.dtype)  # `asarray` would round it to float32 first
     return asarray(value).to(target.device).astype(target.dtype, copy=False)
+
+
+def on_host(value: Any) -> Any:
+    """`value` with a NumPy copy in place of each tensor."""
+    if type(value) in (list, tuple):
+        return type(value)(map(on_host, value))
+    return value.numpy() if isinstance(value, Tensor) else value
+
+
+def row_major(order: str | None) -> None:
+    """Refuse an `order=` that asks for another layout."""
+    if order not in ("C", None):
+        raise NotImplementedError(
+            f"mx.np has only order='C', but got {order!r}. Transpose instead."
+        )
 
 
 def _is_run(part: Tensor, whole: Tensor) -> bool:

@@ -9,7 +9,8 @@ from nbtensor import random
 from nbtensor.core.tensor import Tensor
 from nbtensor.mx.base import dtype_of
 from nbtensor.mx.context import device_of
-from nbtensor.mx.np.calls import adapted, on_host
+from nbtensor.mx.lifting import lift
+from nbtensor.mx.np.multiarray import on_host
 
 __all__ = [
     "beta", "chisquare", "choice", "exponential", "gamma", "gumbel", "logistic", "lognormal",
@@ -31,7 +32,7 @@ def _waits(name: str, a: Any, size: Any, ctx: Any) -> Tensor:
     return random.exponential(shape=_shape(size, a), device=device_of(ctx))
 
 
-@adapted
+@lift
 def uniform(
     low: Any = 0.0,
     high: Any = 1.0,
@@ -44,7 +45,7 @@ def uniform(
     return random.uniform(low, high, size, dtype_of(dtype), device=device_of(ctx))
 
 
-@adapted
+@lift
 def normal(
     loc: Any = 0.0,
     scale: Any = 1.0,
@@ -67,7 +68,7 @@ def randn(*size: int, **kwargs: Any) -> Any:
     return normal(size=size, **kwargs)
 
 
-@adapted
+@lift
 def lognormal(
     mean: Any = 0.0,
     sigma: Any = 1.0,
@@ -80,7 +81,7 @@ def lognormal(
     return nbt.exp(random.normal(mean, sigma, size, dtype_of(dtype), device=device_of(ctx)))
 
 
-@adapted
+@lift
 def randint(
     low: int,
     high: int | None = None,
@@ -94,7 +95,7 @@ def randint(
     return random.randint(low, high, _shape(size), dtype, device=device_of(ctx))
 
 
-@adapted
+@lift
 def choice(
     a: Any, size: Any = None, replace: bool = True, p: Any = None, ctx: Any = None, out: Any = None
 ) -> Tensor:
@@ -107,7 +108,7 @@ def shuffle(x: Any) -> None:
     x._write(random.permutation(x._tensor))
 
 
-@adapted
+@lift
 def multinomial(n: int, pvals: Any, size: Any = None, *, ctx: Any = None) -> Tensor:
     """How often each outcome comes up in `n` trials. The last takes the chance that is left."""
     chances = numpy.array(on_host(pvals), numpy.float64)
@@ -120,7 +121,7 @@ def multinomial(n: int, pvals: Any, size: Any = None, *, ctx: Any = None) -> Ten
     return nbt.tensor(counts, nbt.int64, device=device_of(ctx))
 
 
-@adapted
+@lift
 def multivariate_normal(
     mean: Tensor, cov: Tensor, size: Any = None, check_valid: Any = None, tol: Any = None
 ) -> Tensor:
@@ -131,13 +132,13 @@ def multivariate_normal(
     return mean + (nbt.linalg.cholesky(cov) @ noise)[..., 0]
 
 
-@adapted
+@lift
 def exponential(scale: Any = 1.0, size: Any = None, ctx: Any = None, out: Any = None) -> Tensor:
     """Waiting times with mean `scale`."""
     return random.exponential(scale, size, device=device_of(ctx))
 
 
-@adapted
+@lift
 def gamma(
     shape: Any,
     scale: Any = 1.0,
@@ -150,7 +151,7 @@ def gamma(
     return random.gamma(shape, scale, size, dtype_of(dtype), device=device_of(ctx))
 
 
-@adapted
+@lift
 def beta(a: Any, b: Any, size: Any = None, dtype: Any = None, ctx: Any = None) -> Tensor:
     """Beta numbers, from 0 to 1, with mean a / (a + b)."""
     return random.beta(a, b, size, dtype_of(dtype), device=device_of(ctx))
@@ -161,7 +162,7 @@ def chisquare(df: Any, size: Any = None, dtype: Any = None, ctx: Any = None) -> 
     return gamma(df / 2, 2.0, size, dtype, ctx)
 
 
-@adapted
+@lift
 def gumbel(
     loc: Any = 0.0, scale: Any = 1.0, size: Any = None, ctx: Any = None, out: Any = None
 ) -> Tensor:
@@ -169,7 +170,7 @@ def gumbel(
     return random.gumbel(loc, scale, size, device=device_of(ctx))
 
 
-@adapted
+@lift
 def logistic(
     loc: Any = 0.0, scale: Any = 1.0, size: Any = None, ctx: Any = None, out: Any = None
 ) -> Tensor:
@@ -179,25 +180,25 @@ def logistic(
     return (first - second) * scale + loc
 
 
-@adapted
+@lift
 def rayleigh(scale: Any = 1.0, size: Any = None, ctx: Any = None, out: Any = None) -> Tensor:
     """The lengths of normal vectors in the plane."""
     return nbt.sqrt(2 * _waits("rayleigh", scale, size, ctx)) * scale
 
 
-@adapted
+@lift
 def weibull(a: Any, size: Any = None, ctx: Any = None, out: Any = None) -> Tensor:
     """Waiting times to the power 1 / a."""
     return _waits("weibull", a, size, ctx) ** (1 / a)
 
 
-@adapted
+@lift
 def pareto(a: Any, size: Any = None, ctx: Any = None, out: Any = None) -> Tensor:
     """Numbers from 0 up, whose tail falls as the power `a`."""
     return nbt.expm1(_waits("pareto", a, size, ctx) / a)
 
 
-@adapted
+@lift
 def power(a: Any, size: Any = None, *, ctx: Any = None) -> Tensor:
     """Numbers from 0 to 1 whose density is a * x ** (a - 1)."""
     return nbt.exp(-_waits("power", a, size, ctx) / a)

@@ -1,4 +1,4 @@
-"""Totals and statistics. The order of the arguments is MXNet's, which is not always NumPy's."""
+"""Totals, statistics and products. The arguments are in MXNet's order, not always NumPy's."""
 
 from typing import Any
 
@@ -8,9 +8,26 @@ import nbtensor as nbt
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.shapes import one_axis, some_axes
 from nbtensor.mx.base import dtype_of
-from nbtensor.mx.np.calls import adapted, on_host
+from nbtensor.mx.lifting import lift, lift_table
+from nbtensor.mx.np.multiarray import on_host
 from nbtensor.mx.operators import gradients
 from nbtensor.mx.operators.operands import in_floats
+
+FUNCTIONS = lift_table(
+    all=lambda a, axis=None, keepdims=False, out=None: nbt.all(a, axis, keepdims=keepdims),
+    any=lambda a, axis=None, keepdims=False, out=None: nbt.any(a, axis, keepdims=keepdims),
+    argmax=lambda a, axis=None, out=None: nbt.argmax(a, axis),
+    argmin=lambda a, axis=None, out=None: nbt.argmin(a, axis),
+    diff=lambda a, n=1, axis=-1, prepend=None, append=None: nbt.diff(a, n, axis, prepend, append),
+    dot=lambda a, b, out=None: nbt.dot(a, b),
+    matmul=lambda a, b, out=None: nbt.matmul(a, b),
+    tensordot=lambda a, b, axes=2: nbt.tensordot(a, b, axes),
+    outer=lambda a, b: nbt.outer(nbt.ravel(a), nbt.ravel(b)),
+    vdot=lambda a, b: nbt.dot(nbt.ravel(a), nbt.ravel(b)),
+    trace=lambda a, offset=0, axis1=0, axis2=1, out=None: nbt.trace(
+        a, offset, axis1, axis2, a.dtype
+    ),
+)
 
 
 def _in(dtype: Any, a: Any) -> Tensor:
@@ -20,7 +37,7 @@ def _in(dtype: Any, a: Any) -> Tensor:
     return x.astype(own if dtype is None else dtype_of(dtype), copy=False)
 
 
-@adapted
+@lift
 def sum(
     a: Any,
     axis: Any = None,
@@ -35,7 +52,7 @@ def sum(
     return (total if initial is None else total + initial).astype(x.dtype, copy=False)
 
 
-@adapted
+@lift
 def prod(
     a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False
 ) -> Tensor:
@@ -44,14 +61,14 @@ def prod(
     return nbt.prod(x, axis, dtype=x.dtype, keepdims=keepdims)
 
 
-@adapted
+@lift
 def cumsum(a: Any, axis: int | None = None, dtype: Any = None, out: Any = None) -> Tensor:
     """The running total; of the flattened array if `axis` is None."""
     x = _in(dtype, a)
     return nbt.cumsum(x, axis, x.dtype)
 
 
-@adapted
+@lift
 def mean(
     a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: bool = False
 ) -> Tensor:
@@ -73,13 +90,13 @@ def _spread(rule: Any, doc: str) -> Any:
         return in_floats(lambda x: rule(x, axis, ddof=ddof, keepdims=keepdims), _in(dtype, a))
 
     spread.__doc__ = doc
-    return adapted(spread, rule.__name__)
+    return lift(spread, rule.__name__)
 
 
 std, var = _spread(nbt.std, "The standard deviation."), _spread(nbt.var, "The variance.")
 
 
-@adapted
+@lift
 def average(
     a: Tensor, axis: Any = None, weights: Any = None, returned: bool = False, out: Any = None
 ) -> Any:
@@ -99,51 +116,21 @@ def average(
     return [result, total.astype(a.dtype, copy=False)] if returned else result
 
 
-@adapted
+@lift
 def max(a: Tensor, axis: Any = None, keepdims: bool = False, out: Any = None) -> Any:
     """The largest element. Every one of a tie gets the whole gradient."""
     a = nbt.asarray(a)
     return gradients.max_(a, axes=some_axes("max", axis, a.shape), keepdims=bool(keepdims))
 
 
-@adapted
+@lift
 def min(a: Tensor, axis: Any = None, keepdims: bool = False, out: Any = None) -> Any:
     """The smallest element. Every one of a tie gets the whole gradient."""
     a = nbt.asarray(a)
     return gradients.min_(a, axes=some_axes("min", axis, a.shape), keepdims=bool(keepdims))
 
 
-@adapted
-def all(a: Tensor, axis: Any = None, keepdims: bool = False, out: Any = None) -> Tensor:
-    """Whether no element is zero."""
-    return nbt.all(a, axis, keepdims=keepdims)
-
-
-@adapted
-def any(a: Tensor, axis: Any = None, keepdims: bool = False, out: Any = None) -> Tensor:
-    """Whether some element is not zero."""
-    return nbt.any(a, axis, keepdims=keepdims)
-
-
-@adapted
-def argmax(a: Tensor, axis: int | None = None, out: Any = None) -> Tensor:
-    """The int64 index of the largest element."""
-    return nbt.argmax(a, axis)
-
-
-@adapted
-def argmin(a: Tensor, axis: int | None = None, out: Any = None) -> Tensor:
-    """The int64 index of the smallest element."""
-    return nbt.argmin(a, axis)
-
-
-@adapted
-def diff(a: Tensor, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
-    """The differences between neighbours, taken `n` times."""
-    return nbt.diff(a, n, axis, prepend, append)
-
-
-@adapted
+@lift
 def ediff1d(ary: Tensor, to_end: Any = None, to_begin: Any = None) -> Tensor:
     """The differences in the flattened array, between two optional ends."""
     parts = (to_begin, nbt.diff(nbt.ravel(ary)), to_end)
@@ -172,7 +159,28 @@ def _ranked(name: str, doc: str) -> Any:
         return nbt.tensor(found, a.dtype if a.dtype.kind == "f" else nbt.float32, device=a.device)
 
     ranked.__doc__ = f"The value below which {doc} of the elements lie. It has no gradient."
-    return adapted(ranked, name)
+    return lift(ranked, name)
 
 
 quantile, percentile = _ranked("quantile", "the share `q`"), _ranked("percentile", "`q` per cent")
+
+
+@lift
+def inner(a: Tensor, b: Tensor) -> Tensor:
+    """The sum of products over the last axis of each."""
+    return nbt.tensordot(a, b, ([-1], [-1])) if a.ndim and b.ndim else a * b
+
+
+@lift
+def einsum(subscripts: str, *operands: Tensor, optimize: Any = False, out: Any = None) -> Tensor:
+    """A sum of products in Einstein's notation, such as "ij,jk->ik"."""
+    return nbt.einsum(subscripts, *operands)
+
+
+@lift
+def polyval(p: Any, x: Any) -> Tensor:
+    """The polynomial with the coefficients `p`, highest power first, at `x`."""
+    value = nbt.zeros_like(nbt.asarray(x))
+    for coefficient in p:
+        value = value * x + coefficient
+    return value

@@ -11,7 +11,7 @@ from nbtensor.mx import np
 from nbtensor.mx import random as nd_random
 from nbtensor.mx.base import dtype_of
 from nbtensor.mx.context import device_of
-from nbtensor.mx.np.calls import adapted
+from nbtensor.mx.lifting import lift
 from nbtensor.mx.operators.operands import as_tuple
 
 __all__ = ["bernoulli", "normal_n", "seed", "uniform_n"]
@@ -22,7 +22,7 @@ def seed(seed: int, ctx: Any = "all") -> None:
     nd_random.seed(seed, ctx)
 
 
-@adapted
+@lift
 def bernoulli(
     prob: Any = None,
     logit: Any = None,

@@ -11,7 +11,7 @@ from typing import Any
 from nbtensor.core.modes import MODE
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.op import OUT, Kind, Op, Spec, Value
-from nbtensor.mx.gradients import is_recorded
+from nbtensor.mx.gradients import is_in_graph
 from nbtensor.ops import arithmetic, reductions
 from nbtensor.ops.elementwise import Elementwise
 from nbtensor.ops.logic import astype, copy, where
@@ -44,7 +44,7 @@ def kept_in_graph(result: Tensor, operands: Iterable[Any]) -> Tensor:
     """An operator's result, joined to its recorded operands if no gradient joins it already."""
     if result._storage.tracked or not MODE.get().recording or result.dtype.kind != "f":
         return result
-    sources = [x for x in operands if isinstance(x, Tensor) and is_recorded(x)]
+    sources = [x for x in operands if isinstance(x, Tensor) and is_in_graph(x)]
     return zero_gradient(result, *sources) if sources else result
 
 
