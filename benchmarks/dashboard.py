@@ -26,7 +26,7 @@ import json, time
 import numpy as np
 import nbtensor as nbt
 from nbtensor import nn, optim
-from nbtensor.jupyter.dashboard.fit import RunWatcher
+from nbtensor.jupyter.dashboard.fit import FitMonitor
 
 rng = np.random.default_rng(0)
 line = np.linspace(-3, 3, 1000, dtype="float32")[:, None]
@@ -49,7 +49,7 @@ def counted(method):
     return call
 
 for name in ("start", "update", "finish"):
-    setattr(RunWatcher, name, counted(getattr(RunWatcher, name)))
+    setattr(FitMonitor, name, counted(getattr(FitMonitor, name)))
 
 def clocks():
     return np.array([time.perf_counter(), time.process_time(), time.thread_time() - watching])

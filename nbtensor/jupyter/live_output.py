@@ -17,11 +17,11 @@ from nbtensor.display import guard, html
 from nbtensor.display.dashboard import ViewOptions
 from nbtensor.graph.locks import fork_safe
 from nbtensor.jupyter import channel
+from nbtensor.training.monitor.probes import FRAME_SECONDS
 
 if TYPE_CHECKING:
     from nbtensor.jupyter.widgets import DashboardWidget
 
-FRAME_SECONDS = 1 / 15  # with the static picture, this stays under 20 messages a second
 # Until a browser answers, the static picture may be all that anyone sees. After that it is only
 # for saving, and replacing it would disturb a hand on a slider.
 REFRESH_SECONDS, SAVING_SECONDS = 1.0, 10.0

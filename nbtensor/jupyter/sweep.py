@@ -12,9 +12,10 @@ from nbtensor.display import guard, numbers
 from nbtensor.display.dashboard import ViewOptions
 from nbtensor.display.sweep import page
 from nbtensor.display.sweep.state import PAGE, SweepState, TableOptions
-from nbtensor.jupyter.dashboard.screens import Dashboard, FrameClock, choose_screen, work_time
+from nbtensor.jupyter.dashboard.screens import Dashboard, choose_screen
 from nbtensor.jupyter.live_output import LiveOutput
 from nbtensor.jupyter.shell import in_notebook, running_shell
+from nbtensor.training.monitor.probes import Throttle, work_time
 
 _FRAME_SECONDS = 0.15  # trials report no more often
 _DRAWING_SHARE = 0.05
@@ -77,15 +78,15 @@ class SweepView:
         return self._output.widget(instead=False)
 
     def _follow(self) -> None:
-        ledger, clock = self._ledger, FrameClock(_DRAWING_SHARE, _FRAME_SECONDS)
+        ledger, throttle = self._ledger, Throttle(_DRAWING_SHARE, _FRAME_SECONDS)
         began = time.monotonic() - ledger.seconds
-        while not self._over.wait(max(clock.due - time.monotonic(), 0)):
+        while not self._over.wait(max(throttle.due - time.monotonic(), 0)):
             with ledger.lock:
                 if ledger.status == "running":
                     ledger.seconds = time.monotonic() - began
             start = work_time()
             guard.attempt("the sweep", self._frame)
-            clock.drew(work_time() - start)
+            throttle.spent(work_time() - start)
 
     def _frame(self) -> None:
         if self._bar is None:

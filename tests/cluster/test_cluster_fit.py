@@ -15,7 +15,6 @@ from nbtensor import nn, optim
 from nbtensor.cluster.fitting import model_sync as briefing
 from nbtensor.cluster.fitting.reduction import study
 from nbtensor.display.dashboard import DashboardState, render
-from nbtensor.jupyter.dashboard.fit import read_run
 from nbtensor.training.evaluation.outputs import TRIAL_ROWS
 from nbtensor.training.run import Worker
 
@@ -409,7 +408,8 @@ def test_the_dashboard_has_a_row_for_each_worker(client):
     run, _ = train(cluster=client)
     assert all(worker.computing > 0 and worker.waiting > 0 for worker in run.workers)
     run.workers.append(Worker("<b>x", "tcp://<i>", "lost"))
-    read_run(state := DashboardState(), run)
+    state = DashboardState()
+    state.read(run)
     page = render(state)
     assert page.count('class="nbt-worker"') == 3 and "2 of 3" in page and ">lost<" in page
     assert "&lt;b&gt;x" in page and "<i>" not in page

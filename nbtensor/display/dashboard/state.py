@@ -7,17 +7,18 @@ from dataclasses import dataclass, field
 from nbtensor.display import numbers
 from nbtensor.display.dashboard.axes import room_for
 from nbtensor.display.dashboard.predictions import Prediction
-from nbtensor.display.dashboard.reel import Snapshots
 from nbtensor.display.dashboard.series import Series, width_for
-from nbtensor.training.monitor.watcher import LayerHealth
-from nbtensor.training.run import Change, Status, Worker
+from nbtensor.training.monitor.monitor import LoopRun
+from nbtensor.training.monitor.probes import Snapshots
+from nbtensor.training.monitor.watcher import LayerHealth, Setup
+from nbtensor.training.run import Change, Run, Status, Worker
 
 VALIDATION = "val_"
 
 
 @dataclass(frozen=True)
 class ViewOptions:
-    """How someone has chosen to look at a board."""
+    """How someone has chosen to look at a dashboard."""
 
     live: bool = False  # a script is present, so draw the controls
     heard: bool = False  # what they send reaches the kernel now
@@ -30,7 +31,7 @@ class ViewOptions:
 
 @dataclass(eq=False)
 class DashboardState:
-    """The state of a run at one moment. What is not known is None, and is left out."""
+    """The state of a run at one step. What is not known is None, and is left out."""
 
     total_steps: int | None = None
     optimizer: str | None = None
@@ -71,6 +72,24 @@ class DashboardState:
         if total is None or steps > total:
             return room_for(steps)
         return min(room_for(steps), total) if self._far_off else total
+
+    def describe(self, run: Run, setup: Setup) -> None:
+        """Take in what is known before a run starts."""
+        self.optimizer, self.device = setup.optimizer, setup.device
+        self.parameters, self.own_loop = setup.parameters, isinstance(run, LoopRun)
+        self.first_lr = run._first_lr  # of the whole run, if it has been resumed
+        self.read(run)
+
+    def read(self, run: Run, speed: float | None = None) -> None:
+        """Catch up with a run. The cost is that of the new steps alone."""
+        self.status, self.fault, self.background = run.status, run.fault, run.background
+        self.backend = run.backend if run.steps else None  # settled only by compiling
+        self.steps, self.total_steps, self.seconds = run.steps, run.total_steps, run.seconds
+        self.speed = run.steps / run.seconds if run.ended and run.seconds else speed
+        self.lr, self.pace, self.changes = run.lr, run.pace, tuple(run.changes)
+        self.workers = tuple(run.workers)
+        for name, values in list(run.history.items()):
+            self.catch_up(name, run.steps_of(name), values)
 
     def catch_up(self, name: str, steps: Sequence[int], values: Sequence[float]) -> None:
         """Take in what is new of a growing record. `values[i]` belongs to `steps[i]`."""

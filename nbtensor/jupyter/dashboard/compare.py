@@ -4,7 +4,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nbtensor.display.dashboard import DashboardState, ViewOptions, comparison
-from nbtensor.jupyter.dashboard.fit import read_run
 from nbtensor.jupyter.dashboard.live import LivePlot
 from nbtensor.jupyter.live_output import LiveOutput
 from nbtensor.jupyter.shell import first_name, in_notebook
@@ -41,7 +40,7 @@ class RunComparison:
     """What `compare` returns. It shows itself at the end of a cell."""
 
     def __init__(self, states: dict[str, DashboardState], view: ViewOptions) -> None:
-        self._boards, self._view = states, view
+        self._states, self._view = states, view
 
     @property
     def widget(self) -> Any:
@@ -49,7 +48,7 @@ class RunComparison:
         return self._output().widget(instead=False)
 
     def __repr__(self) -> str:
-        return f"Comparison({', '.join(self._boards)})"
+        return f"Comparison({', '.join(self._states)})"
 
     def _ipython_display_(self) -> None:
         if not in_notebook():
@@ -59,7 +58,7 @@ class RunComparison:
         output.set_idle()
 
     def _output(self) -> LiveOutput:
-        states = self._boards
+        states = self._states
         return LiveOutput(repr(self), lambda view: comparison.pieces(states, view), view=self._view)
 
 
@@ -71,7 +70,6 @@ def _labelled(runs: list[Any]) -> list[tuple[Any, Any]]:
 
 
 def _state(run: Compared) -> DashboardState:
-    if isinstance(run, Run):
-        read_run(state := DashboardState(), run)
-        return state
-    return run._snapshot()
+    state = DashboardState()
+    state.read(run if isinstance(run, Run) else run._shown_run())
+    return state

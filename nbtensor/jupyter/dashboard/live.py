@@ -10,25 +10,28 @@ from types import TracebackType
 from typing import Any, Self
 
 from nbtensor.display import guard
-from nbtensor.display.dashboard import DashboardState, ViewOptions
-from nbtensor.jupyter import looking
+from nbtensor.display.dashboard import ViewOptions
+from nbtensor.display.dashboard.health import slots_for
+from nbtensor.display.dashboard.predictions import Prediction
 from nbtensor.jupyter.dashboard import predictions
-from nbtensor.jupyter.dashboard.fit import Panels, RunWatcher, busy_share
-from nbtensor.jupyter.dashboard.screens import (
-    Dashboard,
-    FrameClock,
-    Screen,
-    Speedometer,
-    choose_screen,
-    work_time,
-)
-from nbtensor.jupyter.live_output import FRAME_SECONDS, later
-from nbtensor.jupyter.loop_panels import LoopPanels
-from nbtensor.jupyter.loop_steering import LoopSteering, Stopped
-from nbtensor.training.monitor.watcher import RECORDER, Recorder
-from nbtensor.training.run import Change, Status
+from nbtensor.jupyter.dashboard.fit import FitMonitor, Panels
+from nbtensor.jupyter.dashboard.screens import Dashboard, attempt, choose_screen
+from nbtensor.jupyter.live_output import later
+from nbtensor.training.monitor import probes
+from nbtensor.training.monitor.health import LoopHealth
+from nbtensor.training.monitor.monitor import LoopRun, Monitor, Screen
+from nbtensor.training.monitor.probes import FRAME_SECONDS, ChangeProbe, Probe, Snapshots
+from nbtensor.training.monitor.steering import LearningRate, Steering
+from nbtensor.training.monitor.watcher import RECORDER, LayerHealth, Recorder, Setup
+from nbtensor.training.run import Change, Run, Status
 
 _LAST_STEP = 10**15
+
+
+class Stopped(BaseException):
+    """Leaves the block of `nbt.live()`, which ends it quietly. `except Exception` lets it pass."""
+
+
 _ENDINGS: dict[object, Status] = {
     None: "finished",
     Stopped: "stopped",
@@ -80,33 +83,40 @@ def live(
         )
     if not (isinstance(smoothing, Real) and 0 <= smoothing <= 1):
         raise ValueError(f"live: smoothing is {smoothing!r}. Give a number from 0 to 1.")
-    board = DashboardState(total_steps=steps, pace=pace or None, own_loop=True)
+    run = LoopRun(steps, LearningRate(optimizer).get(), pace or None)
     view = ViewOptions(smoothing=float(smoothing), log=None if log is None else bool(log))
-    return LivePlot(board, view, Panels(predictions, health), model, optimizer)
+    return LivePlot(run, Dashboard(view), Panels(predictions, health), model, optimizer)
 
 
 class LivePlot:
     """What `live()` returns. Logging takes notes, and a few times a second draws them."""
 
     def __init__(
-        self, board: DashboardState, view: ViewOptions, panels: Panels, model: Any, optimizer: Any
-    ):
-        self._board, self._panels = board, panels
-        self._records: dict[str, tuple[list[int], list[float]]] = {}
+        self, run: LoopRun, dashboard: Dashboard, panels: Panels, model: Any, optimizer: Any
+    ) -> None:
+        self._run, self._dashboard, self._panels = run, dashboard, panels
+        self._records, self._requests = run.records, run._controls.requests
+        self._steering = Steering(run, optimizer)
         self._step = 1
         self._used = self._open = False
-        self._dashboard = Dashboard(board, view)
+        self._began = 0.0
+        self._steered_at: int | None = None  # the step
         self._screen: Screen | None = None
-        self._recorder: Recorder | None = None  # in a sweep, it takes the screen's place
-        self._steering = LoopSteering(board, optimizer)
+        self._monitor: Monitor | None = None
+        self._fit: FitMonitor | None = None  # if the plot is given to `fit`, and not to a loop
+        self._recorder: Recorder | None = None  # in a sweep, it takes the monitor's place
+        self._predictions: Probe[Prediction] | None = None
+        self._health = LoopHealth(model) if model is not None and panels.health else None
         self._timer: threading.Timer | None = None
-        # `log` does more than take notes only from this time on, or from this step on.
+        # `log` does more than take notes only from this time on, from this step on, or if asked.
         self._wake_time = self._wake_step = math.inf
-        self._looks = LoopPanels(board, panels, model, self._lock, self._steering.seconds)
-        if optimizer is not None:
-            board.optimizer = type(optimizer).__name__
-        if model is not None:
-            board.parameters = sum(math.prod(p.shape) for _, p in model.named_parameters())
+
+        name = None if optimizer is None else type(optimizer).__name__
+        sizes = None if model is None else [math.prod(p.shape) for _, p in model.named_parameters()]
+        self._setup = Setup(name, None, None if sizes is None else sum(sizes))
+        dashboard.describe(run, self._setup)
+        if self._health is not None:
+            dashboard.state.layer_slots = slots_for(len(self._health.layers))
 
     def log(self, /, *, step: int | None = None, **values: Any) -> None:
         """Note some numbers, such as `loss=...`. `val_x` is drawn on the chart of `x`.
@@ -133,11 +143,12 @@ class LivePlot:
                 records[name][1].append(value)
             else:
                 records[name] = [at], [value]
+                self._run.history[name] = records[name][1]
         self._step = at
-        if at >= self._wake_step or time.monotonic() >= self._wake_time:
+        if at >= self._wake_step or self._requests or time.monotonic() >= self._wake_time:
             self._wake()
-        elif self._timer is None and self._screen is not None:
-            self._frame_later()
+        elif self._timer is None and self._monitor is not None:
+            self._draw_later(self._monitor)
 
     def predictions(
         self,
@@ -156,36 +167,43 @@ class LivePlot:
         """
         if not self._open:
             raise _outside("predictions")
-        step = self._step if self._records else 0
         figure, alone = predictions.figure_of(inputs), targets is None and outputs is None
         if alone and (figure is not None or callable(inputs)):
-            budget, make = looking.OWN_DRAWING, partial(predictions.from_drawing, inputs)
+            budget, plot = probes.OWN_DRAWING, partial(predictions.from_drawing, inputs)
         else:
             predictions.check_arrays(inputs, targets, outputs)
-            budget = looking.HANDED_OVER
-            make = partial(predictions.from_arrays, inputs, targets, outputs, loss)
-        if self._screen is not self._dashboard or self._panels.predictions is False:
+            budget = probes.HANDED_OVER
+            plot = partial(predictions.from_arrays, inputs, targets, outputs, loss)
+        monitor, wanted = self._monitor, self._panels.predictions is not False
+        if monitor is None or self._screen is not self._dashboard or not wanted:
             return
         if figure is not None:
             predictions.release_figure(figure)
-        if self._looks.offer(step, make, budget, keeps=not (callable(inputs) or callable(outputs))):
-            self._wake_time = 0.0
+        run, probe = self._catch_up(), self._predictions or self._probe_predictions(monitor, budget)
+        if probe.last_step is None:  # a mistake in the call shows at once, where it was made
+            probe.take(run, plot)
+        else:
+            # Arrays are of this step. A function shows the model as it is when it is called.
+            step = None if callable(inputs) or callable(outputs) else run.steps
+            probe.offer(partial(guard.attempt, "the predictions", plot), step)
+            probe.poll(run, monitor.busy(run))
+        if self._timer is None:
+            self._draw_later(monitor)
 
     @property
     def history(self) -> dict[str, list[float]]:
         """Every value logged so far, by name."""
-        records = self._records or self._board.records
-        return {name: list(values) for name, (_, values) in records.items()}
+        return {name: list(values) for name, values in list(self._shown_run().history.items())}
 
     @property
     def changes(self) -> list[Change]:
         """What was done with the controls, as (step, name, value)."""
-        return list(self._steering.changes or self._board.changes)
+        return list(self._shown_run().changes)
 
     @property
     def status(self) -> Status:
         """It is "stopped" if the Stop button ended the block."""
-        return self._board.status
+        return self._shown_run().status
 
     @property
     def widget(self) -> Any:
@@ -193,31 +211,27 @@ class LivePlot:
 
         Taken before the block ends, it replaces the picture that the cell would show and save.
         """
-        with self._dashboard.lock:
-            self._read()
-            if self._screen is None and not self._board.ended:
-                self._screen = self._dashboard
-            return self._dashboard.output.widget(instead=not self._board.ended)
+        dashboard, run = self._dashboard, self._shown_run()
+        with dashboard.lock:
+            dashboard.read(run, dashboard.state.speed)
+            if not self._used:
+                self._screen = dashboard
+            return dashboard.output.widget(instead=not run.ended)
 
     def __enter__(self) -> Self:
-        board, screen = self._board, self._claim()
-        self._looks.open()
-        self._clock, self._speed, self._drawn = FrameClock(), Speedometer(), (0, 0)
-        self._steering.start_clock()
-        self._open = True
-        if screen is not self._dashboard:
-            self._looks.let_go()
-        else:
-            self._dashboard.steer = self._ask
-            if callable(self._panels.predictions):
-                guard.attempt("the predictions", lambda: self.predictions(self._panels.predictions))
+        run, screen = self._run, self._claim()
+        run.lr = self._steering.rate.get()
         if screen is not None:
-            guard.attempt("the live plot", screen.open)
+            self._monitor = self._steering.watcher = monitor = Monitor(screen, attempt)
+            if screen is self._dashboard:
+                self._add_probes(monitor)
+            monitor.start(run, self._setup)
+        elif self._recorder is not None:
+            self._recorder.follow(self._records.copy, run.total_steps)
+        if self._monitor or self._recorder:
             self._wake_time = 0.0
-        if self._recorder is not None:
-            self._recorder.follow(self._records.copy, board.total_steps)
-            self._wake_time = 0.0
-        self._steering.start_clock()  # opening the screen is no part of the loop
+        self._health = None  # it holds the model
+        self._open, self._began = True, time.monotonic()
         return self
 
     def __exit__(
@@ -226,40 +240,28 @@ class LivePlot:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> bool:
-        self._open = False
-        board, seconds = self._board, self._steering.seconds()
-        try:
-            self._looks.look_at_predictions(self._step, at_once=True)
-        finally:
-            with self._lock:
-                self._cancel_timer()
-                board.status, board.seconds = _ENDINGS.get(kind, "failed"), seconds
-                board.speed = self._step / seconds if self._records and seconds > 0 else None
-                guard.attempt("the live plot", self._read)
-                if self._screen is not None:
-                    guard.attempt("the live plot", self._screen.close)
-            self._looks.let_go()
+        with self._lock:
+            run, self._open = self._catch_up(), False
+            run.lr = self._steering.rate.get()
+            if self._timer is not None:
+                self._timer.cancel()
+        run.status, self._predictions = _ENDINGS.get(kind, "failed"), None
+        run._controls.end()
+        if self._monitor is not None:
+            self._monitor.finish(run)
         return kind is Stopped
 
     def __repr__(self) -> str:
-        return f"LivePlot({', '.join(self._records or self._board.records)})"
+        return f"LivePlot({', '.join(self._shown_run().history)})"
 
-    def _watcher(self) -> RunWatcher | None:
-        """`fit` fills the board in place of a loop."""
-        screen = self._claim()
-        self._board.layer_slots = 0
-        return None if screen is None else RunWatcher(self._board, screen, self._panels)
+    def _watcher(self) -> FitMonitor | None:
+        """`fit` fills the dashboard in place of a loop."""
+        if (screen := self._claim()) is not None:
+            self._fit = FitMonitor(screen, self._panels)
+        return self._fit
 
-    def _snapshot(self) -> DashboardState:
-        """The curves as they stand now, for `compare`."""
-        with self._lock:
-            self._read()
-            own = self._board
-            board = DashboardState(
-                own.total_steps, status=own.status, steps=own.steps, seconds=own.seconds
-            )
-            board.series, board.records = dict(own.series), dict(own.records)
-        return board
+    def _shown_run(self) -> Run:
+        return (self._fit and self._fit.run) or self._catch_up()
 
     def _claim(self) -> Screen | None:
         if self._used:
@@ -268,79 +270,88 @@ class LivePlot:
         if self._recorder is not None:
             self._screen = None
         elif self._screen is None and (kind := choose_screen()):
-            self._screen = self._dashboard if kind is Dashboard else kind(self._board)
+            self._screen = self._dashboard if kind is Dashboard else kind()
         return self._screen
 
-    @property
-    def _lock(self) -> threading.RLock:
-        return self._dashboard.lock
-
-    def _ask(self, do: str, value: float | None) -> None:
-        self._steering.ask(do, value)
-        self._wake_time = 0.0
+    def _catch_up(self) -> LoopRun:
+        """Bring the run up to date with what `log`, for speed, leaves out."""
+        run = self._run
+        if self._open:
+            run.steps = self._step if self._records else 0
+            run.seconds = time.monotonic() - self._began - self._steering.waited
+        return run
 
     # On the loop's thread, as only there is the model at a whole step
 
-    def _wake(self) -> None:
-        if self._recorder is not None:
-            return self._recorder.check()
-        guard.attempt("the layers' health", partial(self._looks.look_at_layers, self._step))
-        self._show(False)
-        self._steering.attend(self._step, self._show)
-        self._wake_time = self._clock.due
-        if self._steering.active:  # checked after the line above, or a request might be missed
-            self._wake_time = 0.0
-        self._wake_step = self._looks.next_step(self._step)
+    def _add_probes(self, monitor: Monitor) -> None:
+        run, state = self._run, self._dashboard.state
+        if callable(drawing := self._panels.predictions):
+            plot = partial(predictions.from_drawing, drawing)
+            measure = partial(guard.attempt, "the predictions", plot)
+            self._probe_predictions(monitor, probes.OWN_DRAWING, measure).take(run, measure)
+        if (health := self._health) is not None:
 
-    def _show(self, at_once: bool) -> None:
-        self._looks.look_at_predictions(self._step, at_once=self._board.status == "paused")
-        self._frame(at_once=at_once)
+            def end(steps: int) -> list[LayerHealth] | None:
+                return (
+                    guard.attempt("the layers' health", partial(health.end, steps, run.lr)) or None
+                )
+
+            state.health = Snapshots(run.total_steps)
+            begin = partial(guard.attempt, "the layers' health", health.begin)
+            monitor.probes.append(ChangeProbe(state.health, probes.HEALTH, self._lock, begin, end))
+
+    def _probe_predictions(
+        self,
+        monitor: Monitor,
+        budget: probes.Budget,
+        measure: probes.Measure[Prediction] | None = None,
+    ) -> Probe[Prediction]:
+        snapshots = self._dashboard.state.predictions = Snapshots(self._run.total_steps)
+        self._predictions = Probe(snapshots, budget, self._lock, measure)
+        monitor.probes.append(self._predictions)
+        return self._predictions
+
+    def _wake(self) -> None:
+        """What `fit` does between two chunks of steps."""
+        if self._recorder is not None:
+            self._recorder.check()
+        if (monitor := self._monitor) is None:
+            return
+        run, steering = self._catch_up(), self._steering
+        if self._steered_at is None:  # a loop may start at any step
+            steering.restart_clock(taken=1)
+        else:
+            steering.took(run.steps - self._steered_at)
+        self._steered_at = run.steps
+        run.lr = steering.rate.get()  # so that the steps of a scheduler are not marked as changes
+        monitor.update(run)
+        if not steering.may_go_on():
+            raise Stopped
+        self._wake_time = 0.0 if run.pace or run.status == "paused" else monitor.next_time
+        self._wake_step = monitor.next_step
+        if self._timer is None and monitor.is_behind(run):
+            self._draw_later(monitor)
 
     # On that thread, or on a timer's
 
-    def _frame_later(self) -> None:
+    @property
+    def _lock(self) -> threading.RLock:
+        return (self._screen or self._dashboard).lock
+
+    def _draw_later(self, monitor: Monitor) -> None:
         """Have a thread draw the last values, in case the loop logs no more for a while."""
-        wait = self._clock.due + FRAME_SECONDS - time.monotonic()
-        self._timer = later(wait, partial(self._frame, timed=True))
+        if (wait := monitor.next_time + FRAME_SECONDS - time.monotonic()) < math.inf:
+            with self._lock:
+                self._timer = later(wait, partial(self._draw_if_behind, monitor))
 
-    def _cancel_timer(self) -> None:
-        timer, self._timer = self._timer, None
-        if timer is not None:
-            timer.cancel()
-
-    def _frame(self, *, at_once: bool = False, timed: bool = False) -> None:
-        board, screen = self._board, self._screen
+    def _draw_if_behind(self, monitor: Monitor) -> None:
         with self._lock:
-            now = time.monotonic()
-            if timed:
-                self._timer = None
-            if not self._open or screen is None:
-                return
-            if now < self._clock.due and not at_once:
-                if self._timer is None:
-                    self._frame_later()
-                return
-            if len(board.changes) != len(self._steering.changes):
-                self._speed = Speedometer()
-            guard.attempt("the live plot", self._read)
-            news = sum(series.count for series in board.series.values()) + len(board.changes)
-            began = work_time()
-            if self._drawn != (state := (news, board.predictions.version)):
-                self._drawn = state
-                board.seconds = self._steering.seconds()
-                board.speed = self._speed.read(self._step)
-                guard.attempt("the live plot", screen.show)
-            guard.attempt("the live plot", screen.maintain)
-            self._clock.drew(work_time() - began, busy=busy_share(board))
-
-    def _read(self) -> None:
-        board = self._board
-        if board.own_loop:
-            records = self._records.copy()
-            board.steps = max((steps[-1] for steps, _ in records.values()), default=0)
-            for name, (steps, values) in records.items():
-                board.catch_up(name, steps, values)
-            board.lr, board.changes = self._steering.lr, tuple(self._steering.changes)
+            self._timer = None
+            if self._open and monitor.is_behind(run := self._catch_up()):
+                if time.monotonic() < monitor.next_time:
+                    self._draw_later(monitor)
+                else:
+                    monitor.draw(run)
 
 
 def _outside(method: str) -> RuntimeError:

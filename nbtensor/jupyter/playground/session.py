@@ -16,7 +16,7 @@ from nbtensor.display.dashboard import ViewOptions, regions
 from nbtensor.display.dashboard.predictions import PredictionPlotter
 from nbtensor.display.playground import network, page
 from nbtensor.display.playground.state import Choices, PlaygroundState
-from nbtensor.jupyter.live_output import FRAME_SECONDS, LiveOutput, is_number, is_pair
+from nbtensor.jupyter.live_output import LiveOutput, is_number, is_pair
 from nbtensor.jupyter.playground import samples
 from nbtensor.jupyter.playground.experiment import (
     ACTIVATIONS,
@@ -28,6 +28,7 @@ from nbtensor.jupyter.playground.experiment import (
 from nbtensor.jupyter.playground.problems import PROBLEMS
 from nbtensor.jupyter.shell import in_notebook
 from nbtensor.training.evaluation.comparison import Comparison
+from nbtensor.training.monitor.probes import FRAME_SECONDS
 
 _MOST_UNITS = 1024
 

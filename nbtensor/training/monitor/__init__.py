@@ -1,1 +1,7 @@
-"""Watching and steering a training run."""
+"""Watching and steering a run, for `fit` and for a loop under `nbt.live()` alike.
+
+Both keep a `Run`. Between two steps they call `Steering` (steering.py), which applies the requests
+that are waiting (controls.py), and they update a `Watcher` (watcher.py). The watcher that shows a
+run is the `Monitor` (monitor.py). It decides when to draw, and when to let its probes (probes.py)
+measure the model's predictions or the health of its layers (health.py).
+"""

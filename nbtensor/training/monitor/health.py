@@ -1,8 +1,13 @@
-"""How each layer is learning, measured on a sample with one pass that leaves no trace."""
+"""How each layer is learning: two ways to measure that, and one set of thresholds and hints.
+
+`fit` has the model, the loss and a sample, so `measure` makes an extra pass that leaves no trace.
+Of a loop of the user's own only the weights and gradients can be seen, which `LoopHealth` reads.
+"""
 
 import math
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -23,13 +28,58 @@ from nbtensor.training.state import Learner, no_trace
 Idle = tuple[float, Literal["dead", "saturated"]]
 Layer = tuple[str, str]  # its name and its kind
 
+# What gets a hint
+_TOO_IDLE = 0.6  # a sound ReLU layer has up to half of its units off on a narrow input
+_TOO_FAST, _TOO_SLOW = 0.3, 1e-7  # an update, over the weights
+_VANISHING = 1e-4  # a gradient, over the largest layer's
+
+# What counts as an idle unit
 _RANGES = {"tanh": (-1.0, 1.0), "sigmoid": (0.0, 1.0)}
 _EDGE = 0.01  # of the range, at each end; the slope there is under 4% of its peak
 _MOSTLY = 0.9  # of the sample
-_FEWEST_VALUES = 8  # from which to call a unit idle
-_TOO_IDLE = 0.6  # a sound ReLU layer has up to half of its units off on a narrow input
-_TOO_FAST, _TOO_SLOW, _VANISHING = 0.3, 1e-7, 1e-4
+_FEWEST_VALUES = 8
 _CHANNELS_FIRST = ("Conv", "BatchNorm", "GroupNorm", "InstanceNorm")
+
+
+def _with_hints(layers: list[LayerHealth], lr: float | None) -> list[LayerHealth]:
+    largest = max((layer.gradient for layer in layers if layer.gradient < math.inf), default=0)
+    return [replace(layer, hint=_hint(layer, largest, lr)) for layer in layers]
+
+
+def _hint(layer: LayerHealth, largest: float, lr: float | None) -> str | None:
+    """`largest` is the largest layer's gradient, and `lr` the learning rate if it is known."""
+    gradient, update = layer.gradient, layer.update
+    if not math.isfinite(gradient):
+        return "Its gradient is not finite. Lower the learning rate, or scale the data."
+    if layer.idle_kind and (layer.idle or 0) >= _TOO_IDLE:
+        way_out = {
+            "dead": "Lower the learning rate, or try LeakyReLU.",
+            "saturated": "Scale the inputs, or start from smaller weights.",
+        }
+        return f"{layer.idle:.0%} of its units are {layer.idle_kind}. {way_out[layer.idle_kind]}"
+    if update is not None and update > _TOO_FAST:
+        return f"One step changes its weights by {update:.0%}. Lower the learning rate."
+    if not gradient and largest:
+        return "No gradient reaches it. Look for dead units or a detach() after it."
+    if gradient < _VANISHING * largest:
+        return "Its gradient is vanishing. Try ReLU, normalisation or fewer layers."
+    if gradient and update is not None and update < _TOO_SLOW and lr != 0:
+        return "Its weights hardly move. If the loss is still high, raise the learning rate."
+    return None
+
+
+def _norm(tensors: Sequence[Any]) -> float:
+    return math.sqrt(sum((x * x).sum().item() for x in map(_upcast, tensors)))
+
+
+def _upcast(x: Any) -> Any:
+    """In float16 the square of 300 is infinite, and that of 1e-4 is 0."""
+    if isinstance(x, Tensor):
+        return x.detach().astype("float64")
+    return x.float() if x.itemsize < 4 else x  # PyTorch has no float64 on some devices
+
+
+# With an extra pass
 
 
 def measure(learner: Learner, batch: Sequence[Tensor], *, eager: bool) -> list[LayerHealth]:
@@ -44,19 +94,14 @@ def measure(learner: Learner, batch: Sequence[Tensor], *, eager: bool) -> list[L
         grads = {p: p.grad for ps in layers.values() for p in ps if p.grad is not None}
         with pause():
             updates = _updates(learner.optimizer, grads)
-        found = {}
+        found = []
         for layer, params in layers.items():
             size, weight = sum(p.size for p in params), _norm(params)
             gradient = _norm([grads[p] for p in params if p in grads]) / math.sqrt(size)
             moves = [updates[p] for p in params if p in updates]
-            found[layer] = gradient, _norm(moves) / weight if weight and updates else None
-    largest = max((gradient for gradient, _ in found.values() if gradient < math.inf), default=0)
-    reports = []
-    for layer, (gradient, update) in found.items():
-        share, kind = idle.get(layer, (None, None))
-        hint = _hint(gradient, largest, update, idle.get(layer), learner.optimizer)
-        reports.append(LayerHealth(*layer, gradient, update, share, kind, hint))
-    return reports
+            update = _norm(moves) / weight if weight and updates else None
+            found.append(LayerHealth(*layer, gradient, update, *idle.get(layer, (None, None))))
+    return _with_hints(found, learner.optimizer.current_lr)
 
 
 def _layers(learner: Learner) -> dict[Layer, list[Tensor]]:
@@ -71,10 +116,6 @@ def _layers(learner: Learner) -> dict[Layer, list[Tensor]]:
             kind = type(learner.modules.get(path, tensor)).__name__
             layers.setdefault((path or kind, kind), []).append(tensor)
     return layers
-
-
-def _norm(tensors: Sequence[Tensor]) -> float:
-    return math.sqrt(sum(float(np.square(x.numpy(), dtype=np.float64).sum()) for x in tensors))
 
 
 def _updates(optimizer: Optimizer, grads: dict[Tensor, Tensor]) -> dict[Tensor, Tensor]:
@@ -120,23 +161,45 @@ def _idle(op: str, units: NDArray[Any]) -> Idle:
     return float((flat.mean(0) >= _MOSTLY).mean()), "saturated"
 
 
-def _hint(
-    gradient: float, largest: float, update: float | None, idle: Idle | None, optimizer: Optimizer
-) -> str | None:
-    if not math.isfinite(gradient):
-        return "Its gradient is not finite. Lower the learning rate, or scale the data."
-    if idle and idle[0] >= _TOO_IDLE:
-        way_out = {
-            "dead": "Lower the learning rate, or try LeakyReLU.",
-            "saturated": "Scale the inputs, or start from smaller weights.",
-        }
-        return f"{idle[0]:.0%} of its units are {idle[1]}. {way_out[idle[1]]}"
-    if update is not None and update > _TOO_FAST:
-        return f"One step changes its weights by {update:.0%}. Lower the learning rate."
-    if not gradient and largest:
-        return "No gradient reaches it. Look for dead units or a detach() after it."
-    if gradient < _VANISHING * largest:
-        return "Its gradient is vanishing. Try ReLU, normalisation or fewer layers."
-    if gradient and update is not None and update < _TOO_SLOW and optimizer.current_lr:
-        return "Its weights hardly move. If the loss is still high, raise the learning rate."
-    return None
+# From outside a loop
+
+
+class LoopHealth:
+    """Reads a module of ours or of PyTorch: `begin` at one step, and `end` at a later one.
+
+    An update is the change in between, and a unit is dead if none of its weights has a gradient.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.layers: dict[str, list[Any]] = {}
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                self.layers.setdefault(name.rpartition(".")[0], []).append(parameter)
+        self._kinds = {name: type(module).__name__ for name, module in model.named_modules()}
+        self._before: dict[str, list[Any]] = {}
+
+    def begin(self) -> None:
+        # PyTorch's `detach` shares the values, and the product copies them.
+        self._before = {name: [p.detach() * 1 for p in ps] for name, ps in self.layers.items()}
+
+    def end(self, steps: int, lr: float | None = None) -> list[LayerHealth]:
+        """A report for each layer that has a gradient now, `steps` steps after `begin`."""
+        before, self._before = self._before, {}
+        found = []
+        for name, params in self.layers.items():
+            if not (grads := [p.grad.detach() for p in params if p.grad is not None]):
+                continue
+            kind, weight = self._kinds.get(name, ""), _norm(before[name])
+            gradient = _norm(grads) / math.sqrt(sum(math.prod(grad.shape) for grad in grads) or 1)
+            moves = [p.detach() - old for p, old in zip(params, before[name], strict=True)]
+            update = _norm(moves) / weight / steps if weight else None
+            idle = _without_gradient(grads[0], kind) or (None, None)
+            found.append(LayerHealth(name or "model", kind, gradient, update, *idle))
+        return _with_hints(found, lr)
+
+
+def _without_gradient(grad: Any, kind: str) -> Idle | None:
+    if not kind.startswith(("Linear", "Conv")) or "Transpose" in kind or grad.ndim < 2:
+        return None
+    units = grad.shape[0]
+    return int((abs(grad).reshape(units, -1).sum(1) == 0).sum()) / units, "dead"

@@ -1,12 +1,12 @@
-"""The training thread's side of the controls: it obeys, waits, and keeps the watcher told."""
+"""The training thread's side of the controls: it obeys, waits, and updates the watcher."""
 
 import math
 from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
 
-from nbtensor.optim.optimizer import Optimizer
-from nbtensor.training.monitor.watcher import Watcher, next_frame
+from nbtensor.training.monitor.probes import next_frame
+from nbtensor.training.monitor.watcher import Watcher
 from nbtensor.training.run import Change, Run
 
 _IDLE_SECONDS = 0.05  # between updates, while nothing happens
@@ -14,22 +14,25 @@ _FRAMES_A_SECOND = 30  # of a paced run
 
 
 class Steering:
-    def __init__(self, run: Run, optimizer: Optimizer) -> None:
-        self._run, self._controls, self._optimizer = run, run._controls, optimizer
+    """`optimizer` is ours or PyTorch's, or None if there is no learning rate to steer."""
+
+    def __init__(self, run: Run, optimizer: Any) -> None:
+        self._run, self._controls = run, run._controls
         self.watcher: Watcher | None = None
         self.on_pause: Callable[[], None] = lambda: None
+        self.waited = 0.0  # seconds spent paused, or waiting for the pace
         self._stopped = False
         self._owed = 0  # steps to take although the run is paused
-        self._rate = LearningRate(optimizer)
+        self.rate = LearningRate(optimizer)
         self.restart_clock()
 
-    def restart_clock(self) -> None:
-        """Measure the pace from here."""
-        self._origin = perf_counter() - self._run.compile_seconds, self._run.steps
+    def restart_clock(self, *, taken: int = 0) -> None:
+        """Measure the pace from here. The last `taken` steps have still to wait for their time."""
+        self._origin = perf_counter() - self._run.compile_seconds, self._run.steps - taken
 
     def may_go_on(self) -> bool:
         """Obey what was asked, and wait out a pause or the pace. False if the run is to stop."""
-        resting = False
+        was_paused = False
         while True:
             if self.obey():
                 self.report()
@@ -42,11 +45,13 @@ class Steering:
             elif self._owed:
                 return True
             else:
-                if not resting:
+                if not was_paused:
                     self.on_pause()
-                resting, wait = True, math.inf
+                was_paused, wait = True, math.inf
                 self._controls.settle()
+            began = perf_counter()
             self._controls.sleep(min(wait, _IDLE_SECONDS))
+            self.waited += perf_counter() - began
             if wait > _IDLE_SECONDS:
                 self.report()
 
@@ -91,8 +96,8 @@ class Steering:
         """Apply the requests, and say whether anything changed."""
         run, requests = self._run, self._controls.requests
         before = len(run.changes)
-        if self._optimizer.lr != run.lr:  # someone set it directly
-            run.lr = self._optimizer.lr
+        if (lr := self.rate.get()) != run.lr:  # someone set it directly
+            run.lr = lr
             run.changes.append(Change(run.steps, "lr", run.lr))
         while requests and not self._stopped:
             name, value = requests.popleft()
@@ -107,8 +112,8 @@ class Steering:
         run = self._run
         before = run.status, run.lr, run.pace, self._owed, self._stopped
         match name:
-            case "lr":
-                self._rate.set(value)
+            case "lr" if run.lr is not None:
+                self.rate.set(value)
                 run.lr = value
             case "pace":
                 run.pace = value or None
@@ -131,9 +136,10 @@ class LearningRate:
         self._shares: dict[int, float] = {}  # by the number of the group
         self._note_shares()
 
-    def get(self) -> float:
+    def get(self) -> float | None:
         """PyTorch has rates only in its groups, so the first stands for all."""
-        optimizer = self._optimizer
+        if (optimizer := self._optimizer) is None:
+            return None
         return float(optimizer.lr if hasattr(optimizer, "lr") else optimizer.param_groups[0]["lr"])
 
     def set(self, lr: float) -> None:

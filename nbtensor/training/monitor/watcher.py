@@ -37,7 +37,7 @@ class LayerHealth:
     update: float | None  # the size of the next update over that of the weights; None if they are 0
     idle: float | None  # the share of its units that are dead or saturated, if they can be
     idle_kind: Literal["dead", "saturated"] | None
-    hint: str | None  # plain words, if something is off
+    hint: str | None = None  # plain words, if something is off
 
 
 @dataclass(frozen=True)
@@ -48,10 +48,10 @@ class Setup:
     `health` costs a few eager steps on a fixed sample, and gives [] while there is no sample.
     """
 
-    optimizer: str
-    device: str
-    parameters: int
-    preview: Preview | None
+    optimizer: str | None  # None for what a loop of the user's own does not tell
+    device: str | None
+    parameters: int | None
+    preview: Preview | None = None
     health: Callable[[], list[LayerHealth]] = list
 
 
@@ -62,9 +62,9 @@ class Watcher(Protocol):
     may come thousands of times a second, so a watcher limits its own drawing. It also comes after
     every change, and about 20 times a second while the run is paused or waits for its pace.
 
-    A watcher with an attribute `frames = n` gets an `update` at each step that `next_frame` gives,
-    however short the run. If the total is unknown, it gets one at least each time that the steps
-    have grown by 1/n.
+    A watcher with an attribute `frames = n` gets an `update` at n evenly spaced steps, however
+    short the run. If the total is unknown, it gets one at least each time that the steps have
+    grown by 1/n.
     """
 
     def start(self, run: Run, setup: Setup) -> None: ...
@@ -82,13 +82,9 @@ class Plot(Protocol):
     def _watcher(self) -> Watcher | None: ...
 
 
-def next_frame(step: int, total: int, frames: int) -> int:
-    """The first after `step` of so many evenly spaced steps, of which the last is `total`."""
-    number = step * frames // total + 1
-    return -(-total * number // frames)
-
-
 class Recorder(Protocol):
+    """Inside a trial of a sweep, `fit` and `live` show nothing, and report to this."""
+
     threads: int | None  # for a compiled step, if `fit` is not told
 
     def watcher(self, *, restores_best: bool) -> Watcher:

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from nbtensor.display.dashboard import DashboardState, axes
 from nbtensor.display.dashboard.curves import value_axis
-from nbtensor.display.dashboard.reel import FRAMES, Snapshots
 from nbtensor.display.dashboard.series import BUCKETS, Series
+from nbtensor.training.monitor.probes import FRAMES, Snapshots
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60)
 

@@ -13,7 +13,8 @@ from notebook_cell import Cell
 import nbtensor as nbt
 from nbtensor import nn, optim
 from nbtensor.display.dashboard import comparison
-from nbtensor.jupyter import live_output, looking
+from nbtensor.jupyter import live_output
+from nbtensor.training.monitor import controls, probes, steering
 
 pytestmark = pytest.mark.filterwarnings("error::nbtensor.display.guard.DisplayWarning")
 
@@ -24,7 +25,7 @@ SIDES = (PLANE[:, 0] > 0).astype(int)
 
 @pytest.fixture
 def cell(monkeypatch):
-    monkeypatch.setattr(looking, "work_time", lambda: 0.0)  # no look is skipped for its cost
+    monkeypatch.setattr(probes, "work_time", lambda: 0.0)  # no snapshot is skipped for its cost
     return Cell(monkeypatch)
 
 
@@ -96,7 +97,7 @@ def test_a_run_that_ends_early_is_drawn_step_by_step(cell):
     with nbt.live(steps=300) as plot:
         for loss in (1.0, 1e3, 1e9, 1e30, math.inf):
             plot.log(loss=loss)
-    assert plot._board.series["loss"].points().step.tolist() == [1, 2, 3, 4, 5]
+    assert plot._dashboard.state.series["loss"].points().step.tolist() == [1, 2, 3, 4, 5]
 
 
 def test_fit_names_what_live_may_be():
@@ -149,6 +150,29 @@ def test_pause_holds_a_loop_and_stop_leaves_its_block(cell):
     assert plot.changes == [(5, "pause", None), (5, "lr", 0.5), (5, "step", 1), (6, "stop", None)]
 
 
+def test_a_scheduler_in_a_loop_is_shown_but_not_marked(cell):
+    with nbt.live(steps=5, optimizer=(optimizer := SimpleNamespace(lr=0.1)), pace=1e-3) as plot:
+        for _ in range(5):
+            optimizer.lr /= 2
+            plot.log(loss=1.0)
+    assert plot.changes == [] and "learning rate 0.00313" in cell.saved.text
+
+
+@pytest.mark.parametrize("first", [1, 901])
+def test_a_loop_keeps_its_pace_from_whatever_step_it_starts_at(cell, monkeypatch, first):
+    now = [0.0]
+
+    def sleep(self, seconds):
+        now[0] += seconds + 1e-9
+
+    monkeypatch.setattr(steering, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(controls.Controls, "sleep", sleep)
+    with nbt.live(steps=1000, pace=10) as plot:
+        for step in range(first, first + 100):
+            plot.log(loss=1.0, step=step)
+    assert now[0] == pytest.approx(1.0, rel=1e-3)
+
+
 def test_groups_of_parameters_keep_the_proportions_of_their_rates(cell):
     groups = [{"lr": 0.1}, {"lr": 0.01}]
     with nbt.live(optimizer=SimpleNamespace(param_groups=groups)) as plot:
@@ -183,9 +207,9 @@ def test_a_loop_gets_the_panels_of_fit(cell):
             optimizer.step()
             plot.log(loss=loss)
             plot.predictions(PLANE, SIDES, model)
-    for words in ("22 parameters", "Decision regions 40 rows", "75% dead", "Layer 0: Most units"):
+    for words in ("22 parameters", "Decision regions 40 rows", "75% dead", "Layer 0: 75% of its"):
         assert words in cell.saved.text
-    last = plot._board.health.items[-1][1][-1]
+    last = plot._dashboard.state.health.items[-1][1][-1]
     gradient, weights = (
         np.concatenate([part(p).numpy().ravel() for p in model[2].parameters()])
         for part in (lambda p: p.grad, lambda p: p)
