@@ -11,6 +11,7 @@ from nbtensor.arrays.creation import asarray
 from nbtensor.capture.fingerprints import fingerprint
 from nbtensor.capture.guards.guard import Guard
 from nbtensor.capture.tracing import Trace
+from nbtensor.capture.undo import restoring
 from nbtensor.compiler.backends.interface import Routine
 from nbtensor.core.base import seen_now
 from nbtensor.core.modes import Switch
@@ -99,15 +100,13 @@ def faithfully(trace: Trace, guard: Guard) -> Iterator[None]:
     refusals: list[CompileError] = []
     listening = REFUSALS.set(refusals)
     try:
-        with guard.observing():
-            yield
-        if refusals:
-            raise refusals[0]
-        if (name := guard.change()) is not None:
-            raise CompileError(f"it changes {name}")
-    except BaseException:
-        guard.restore()
-        raise
+        with restoring([guard], only_on_error=True):
+            with guard.observing():
+                yield
+            if refusals:
+                raise refusals[0]
+            if (name := guard.change()) is not None:
+                raise CompileError(f"it changes {name}")
     finally:
         REFUSALS.reset(listening)
     for twin, before in trace.twins:

@@ -12,12 +12,14 @@ Checkpoints store state under these paths, so the names of members are part of t
 """
 
 import gc
+import inspect
 import struct
 import sys
 import sysconfig
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import cache, lru_cache, partial
 from types import (
     BuiltinMethodType,
@@ -49,7 +51,7 @@ Member = tuple[str | int | None, Any]  # None: it has no name that another proce
 
 _LIBRARY_DEPTH = 2  # steps into the objects of another library, which could lead anywhere
 _KEYS = (type(None), bool, int, float, str)  # that can be part of a path
-_SEQUENCES = (list, tuple, deque)
+_CONTAINERS: tuple[Any, ...] = (list, tuple, dict, deque, set, frozenset)
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     MethodType: ("__self__", "__func__"),
     BuiltinMethodType: ("__self__",),
@@ -59,7 +61,6 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
 }
-WRAPPERS = tuple(_WRAPPERS)
 HUBS = ("logging", "IPython", "ipykernel")  # the objects of these packages lead to all there is
 _TRACERS = ("nbtensor.capture.", "nbtensor.compiler.", "nbtensor.static.")
 
@@ -122,14 +123,14 @@ class Walker:
             for key, member in self.members(found.value) if members is None else members:
                 if type(member) not in _KEYS:
                     home = _home(member) if depth else None
-                    is_back = not depth or is_ours(home) or self.is_users(home)
+                    is_back = home is not None and (is_ours(home) or self.is_users(home))
                     self.reach(f"{found.path}.{key}", member, 0 if is_back else depth)
 
     def members(self, value: Any) -> Iterable[Member]:
         """What `value` refers to directly."""
         kind = type(value)  # `isinstance` would wake a lazy proxy
-        if kind in (*_SEQUENCES, dict):
-            return _contents(value)
+        if kind in _CONTAINERS:
+            return _items(value)
         if kind is Variables:
             return [(name, value.namespace.get(name, MISSING)) for name in value.names]
         if kind is FunctionType:
@@ -144,7 +145,13 @@ class Walker:
             return [(name, member) for name, member in found if callable(member)]
         if self.is_users(kind.__module__) or self._adopts(kind):
             found.append(("class", kind))
-        return [*_contents(value), *found]
+        if issubclass(kind, _CONTAINERS):
+            return [*_items(value), *found]
+        if issubclass(kind, tuple(_WRAPPERS)):
+            return [*wrapped(value), *found]
+        if is_trusted(kind.__module__) and has_hidden_state(kind):  # as a cache or an iterator has
+            found += [(None, part) for part in gc.get_referents(value)]
+        return found
 
     def is_users(self, module: str | None) -> bool:
         """Whether this module is neither ours, nor Python's, nor that of another library."""
@@ -210,7 +217,7 @@ def attribute(owner: object, name: str) -> Any:
 def attributes(owner: object) -> dict[str, Any]:
     """A copy of what is in its slots and in its dict."""
     in_slots = ((name, attribute(owner, name)) for name in slots(type(owner)))
-    return {name: x for name, x in in_slots if x is not MISSING} | entries(own_dict(owner))
+    return entries(own_dict(owner)) | {name: x for name, x in in_slots if x is not MISSING}
 
 
 def slots(kind: type) -> list[str]:
@@ -230,8 +237,16 @@ def closure(function: FunctionType) -> dict[str, CellType]:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
+def outer_variables(function: Callable[..., Any]) -> dict[str, Any]:
+    """The variables outside a function or a method that its own body names."""
+    with suppress(TypeError, ValueError):  # it is neither, or a variable has no value yet
+        found = inspect.getclosurevars(function)
+        return {**found.globals, **found.nonlocals}
+    return {}
+
+
 def wrapped(wrapper: object) -> list[Member]:
-    """The parts of one of `WRAPPERS`, such as a method's function and its object."""
+    """The parts of a method, a partial, a property or the like."""
     names = next(names for kind, names in _WRAPPERS.items() if issubclass(type(wrapper), kind))
     return [(name, attribute(wrapper, name)) for name in names]
 
@@ -254,24 +269,16 @@ def names_in(code: CodeType) -> tuple[list[str], list[str]]:
     return sorted(variables), sorted(words)
 
 
-def _contents(value: Any) -> Iterable[Member]:
-    """What it holds other than in attributes."""
-    kind = type(value)
-    for base in (*_SEQUENCES, dict, set, frozenset):
-        if issubclass(kind, base):
-            if base.__len__(value) > MOST_OBJECTS:
-                return []
-            if base is not dict:
-                items = list(base.__iter__(value))
-                return enumerate(items) if base in _SEQUENCES else [(None, x) for x in items]
-            pairs = entries(value).items()
-            keys: list[Member] = [(None, key) for key, _ in pairs if type(key) not in _KEYS]
-            return [(str(key) if type(key) in _KEYS else None, x) for key, x in pairs] + keys
-    if issubclass(kind, WRAPPERS):
-        return wrapped(value)
-    if is_trusted(kind.__module__) and has_hidden_state(kind):  # such as a cache or an iterator
-        return [(None, part) for part in gc.get_referents(value)]
-    return []
+def _items(container: Any) -> Iterable[Member]:
+    base = next(base for base in _CONTAINERS if issubclass(type(container), base))
+    if base.__len__(container) > MOST_OBJECTS:
+        return []
+    if base is dict:
+        pairs = entries(container).items()
+        keys: list[Member] = [(None, key) for key, _ in pairs if type(key) not in _KEYS]
+        return [(str(key) if type(key) in _KEYS else None, x) for key, x in pairs] + keys
+    items = list(base.__iter__(container))
+    return [(None, item) for item in items] if base in (set, frozenset) else enumerate(items)
 
 
 # Whose code it is

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
+from types import CellType
 from typing import Any
 
 import numpy as np
@@ -23,13 +24,15 @@ import numpy as np
 from nbtensor.capture import references
 from nbtensor.capture.references import MISSING, PLAIN, Variables, attribute, entries, own_dict
 from nbtensor.core import generator
+from nbtensor.core.storage import Storage
 from nbtensor.core.tensor import Tensor
-from nbtensor.graph.devices import CPU, Array, array_module, move, using
+from nbtensor.graph.devices import CPU, Array, move, using
 
 Read = Callable[[], Any]
 Write = Callable[[Any], object]
 
 _LARGEST_SHARED = 1_000_000  # elements; memory that NumPy shares can be backed up only by a copy
+_ADDED_BY_PYTHON = ("__slotnames__", "__annotations__")  # to a class, when it first needs them
 
 
 class Backup:
@@ -40,6 +43,10 @@ class Backup:
 
     def restore(self) -> None:
         raise NotImplementedError
+
+    def changed_keys(self) -> list[Any]:
+        """The entries or attributes that differ, if it has any."""
+        return []
 
 
 @contextmanager
@@ -56,7 +63,7 @@ def restoring(things: Iterable[object], *, only_on_error: bool = False) -> Itera
                 backup.restore()
 
 
-def back_up(thing: Any) -> "ValueBackup":
+def back_up(thing: Any) -> Backup:
     """Of a tensor, an array, a generator or a container; of anything else, its attributes."""
     kind = type(thing)
     if issubclass(kind, Tensor):
@@ -84,7 +91,9 @@ def tensors_and_generators(*roots: object) -> list[object]:
                 found.append(value)
         elif is_generator(value):
             found.append(value)
-    return found
+        elif hasattr(type(value), "_each_tensor_once"):  # a module's lie behind no limit
+            found += [x for _, x in value._each_tensor_once() if x._data is not None]
+    return list({id(x): x for x in found}.values())
 
 
 def global_generators() -> list[object]:
@@ -108,6 +117,13 @@ def overwrite(tensor: Tensor, value: Array) -> None:
         data[...] = value
 
 
+def put_entry(mapping: dict[Any, Any], key: Any, value: Any) -> None:
+    if value is MISSING:
+        mapping.pop(key, None)
+    else:
+        mapping[key] = value
+
+
 # The kinds of backup
 
 
@@ -125,7 +141,6 @@ class ValueBackup(Backup):
             self.write(self.value)
 
     def changed_keys(self) -> list[Any]:
-        """Those under which two dicts differ."""
         old, new = self.value, self.read()
         if not (isinstance(old, dict) and isinstance(new, dict)):
             return []
@@ -143,10 +158,7 @@ class EntriesBackup(ValueBackup):
             super().__init__(lambda: {k: mapping[k] for k in keys if k in mapping}, self._put_all)
 
     def put(self, key: Any, value: Any) -> None:
-        if value is MISSING:
-            self._mapping.pop(key, None)
-        else:
-            self._mapping[key] = value
+        put_entry(self._mapping, key, value)
 
     def _put_all(self, old: dict[Any, Any]) -> None:
         present = self.read()
@@ -158,7 +170,7 @@ class EntriesBackup(ValueBackup):
 class AttributesBackup(EntriesBackup):
     """Of an object, a class or a closure's cell; or of some of its attributes.
 
-    They are written past any `__setattr__`, which might refuse them or do more.
+    An object's are written past its `__setattr__`, which might refuse them or do more.
     """
 
     def __init__(self, owner: Any, names: Iterable[str] | None = None) -> None:
@@ -166,10 +178,10 @@ class AttributesBackup(EntriesBackup):
         ValueBackup.__init__(self, self._attributes, self._put_all)
 
     def put(self, key: str, value: Any) -> None:
-        owner = self._owner
-        base: Any = type if issubclass(type(owner), type) else object
-        if base is object and not hasattr(type(owner), key) and type(owner).__dictoffset__:
-            EntriesBackup(own_dict(owner), ()).put(key, value)
+        owner, kind = self._owner, type(self._owner)
+        base = kind if issubclass(kind, type) else object
+        if base is object and kind is not CellType and key not in references.slots(kind):
+            put_entry(own_dict(owner), key, value)
         elif value is not MISSING:
             base.__setattr__(owner, key, value)
         elif key in self.read():
@@ -177,19 +189,19 @@ class AttributesBackup(EntriesBackup):
 
     def _attributes(self) -> dict[str, Any]:
         owner, names = self._owner, self._names
-        if issubclass(type(owner), type):  # Python adds these two when it first needs them
-            names = (
-                vars(owner).keys() - {"__slotnames__", "__annotations__"}
-                if names is None
-                else names
-            )
-            return {name: value for name, value in vars(owner).items() if name in names}
+        if issubclass(type(owner), type):
+            found = {k: v for k, v in vars(owner).items() if k not in _ADDED_BY_PYTHON}
+            return found if names is None else {k: found[k] for k in names if k in found}
         if names is None:
             return references.attributes(owner)
         return {name: x for name in names if (x := attribute(owner, name)) is not MISSING}
 
 
 class RandomBackup(ValueBackup):
+    """Of a random generator."""
+
+    write: Write
+
     def __init__(self, source: object) -> None:
         accessors = _state_of(source)
         assert accessors is not None
@@ -199,15 +211,16 @@ class RandomBackup(ValueBackup):
     def has_changed(self) -> bool:
         return pickle.dumps(self.read()) != self._pickled
 
+    def changed_keys(self) -> list[Any]:
+        return []
 
-class ArrayBackup(ValueBackup):
+
+class ArrayBackup(Backup):
     """Of a NumPy array, bit for bit."""
 
     def __init__(self, array: np.ndarray[Any, Any]) -> None:
         self._array, self._bytes = array, np.ndarray.tobytes(array)
         self._shape, self._dtype = array.shape, array.dtype
-        self.read = partial(np.array, array)
-        self.write = lambda values: np.copyto(np.asarray(array), values, "unsafe")
 
     def has_changed(self) -> bool:
         array = self._array
@@ -223,18 +236,17 @@ class ArrayBackup(ValueBackup):
             array[...] = np.frombuffer(self._bytes, array.dtype).reshape(array.shape)
 
 
-class TensorBackup(ValueBackup):
+class TensorBackup(Backup):
     """Of a tensor's values, gradient and history. The values are copied only on a write."""
 
     def __init__(self, tensor: Tensor) -> None:
         storage = tensor._storage
-        self._tensor, self._view = tensor, (storage, tensor._step, tensor._data)
+        self._tensor = tensor
+        self._view: tuple[Storage, Any, Array] = storage, tensor._step, tensor._data
         self._loan = storage.lend(tensor._data, tensor._step)
         self._gradient = storage.grad, storage.fresh, storage.attached
         self._node = storage.node
         self._had_value = self._node is not None and self._node.value is not None
-        self.read = lambda: np.array(move(tensor._data, CPU))
-        self.write = partial(overwrite, tensor)
 
     def has_changed(self) -> bool:
         """Its gradient does not count."""
@@ -253,12 +265,11 @@ class TensorBackup(ValueBackup):
             node.value = None  # the copy that keep=True left
 
     def _was_written(self) -> bool:
-        storage, _, data = self._view
-        if self._loan.array is data:
+        storage, _, new = self._view
+        if (old := self._loan.array) is new:
             return False
         with using(storage.device):
-            equal = array_module(storage.device).array_equal
-            return not equal(self._loan.array, data, equal_nan=data.dtype.kind in "fc")
+            return bool(((old != new) & ((old == old) | (new == new))).any())  # NaN equals NaN
 
 
 class StateDictBackup(Backup):
@@ -297,7 +308,8 @@ def _state_of(value: Any) -> tuple[Read, Write] | None:
     """How to read the state of a random generator, and put it back. None for anything else."""
     kind = type(value)
     if kind is generator.Generator:
-        return value.get_state, value.set_state
+        in_use = generator.using(value)  # as a decorator
+        return in_use(generator.get_state), in_use(generator.set_state)
     if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
         return value.getstate, value.setstate
     if (numpys := sys.modules.get("numpy.random")) is not None:
@@ -306,7 +318,8 @@ def _state_of(value: Any) -> tuple[Read, Write] | None:
         if issubclass(kind, numpys.Generator):
             bits = value.bit_generator
             return lambda: bits.state, partial(setattr, bits, "state")
-    if kind is getattr(torch := sys.modules.get("torch"), "Generator", None):
+    torch: Any = sys.modules.get("torch")
+    if kind is getattr(torch, "Generator", None):
         return lambda: value.get_state().numpy(), lambda x: value.set_state(torch.from_numpy(x))
     return None
 

@@ -13,7 +13,7 @@ import numpy as np
 from nbtensor.capture.checked import TooLargeError, excuse_for, reason_for
 from nbtensor.capture.fingerprints import Identity, frozen
 from nbtensor.capture.guards.guard import Guard
-from nbtensor.capture.guards.purity import is_standard, is_trusted
+from nbtensor.capture.references import is_standard, is_trusted
 from nbtensor.compiler.explanation import ProfileInput
 from nbtensor.compiler.programs import checked_threads
 from nbtensor.compiler.variants import FAILED, FLOATS, Variant

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from nbtensor.arrays.creation import asarray
 from nbtensor.capture.guards.guard import Guard
 from nbtensor.capture.guards.snapshot import Snapshot
+from nbtensor.capture.undo import restoring
 from nbtensor.core.modes import Switch
 from nbtensor.core.nests import leaves_of, refilled
 from nbtensor.core.tensor import Tensor, symbolic
@@ -69,16 +70,15 @@ def _name_of(model: Callable[..., Any]) -> str:
 def _changing_nothing(model: Callable[..., Any]) -> Iterator[None]:
     roots: dict[str, object] = {_name_of(model): model}
     snapshot, guard = Snapshot(roots), _DrawGuard(roots)
-    try:
-        with guard.observing():
-            yield
-    except CompileError:
-        if not guard.drawn_from:
-            raise
-    finally:
-        if changed := snapshot.change():
-            snapshot.restore()
-    if changed := changed or guard.drawn_from:
+    with restoring([snapshot]):
+        try:
+            with guard.observing():
+                yield
+        except CompileError:
+            if not guard.drawn_from:
+                raise
+        changed = snapshot.change() or guard.drawn_from
+    if changed:
         raise GraphError(
             f"from_model: {_name_of(model)} changes {changed}, which a graph cannot do. Keep state "
             "in buffers, and draw random numbers with nbt.random."

@@ -7,16 +7,52 @@ import math
 
 import numpy as np
 
+from nbtensor.capture.undo import Backup, overwrite, restoring
 from nbtensor.compiler.loop import CompiledLoop
+from nbtensor.core import generator
 from nbtensor.core.modes import Switch
 from nbtensor.core.tensor import Tensor
 from nbtensor.debug.find_nan import Fault, find_nan
+from nbtensor.graph.devices import Array, array_module, copied, using
 from nbtensor.training.feeds import Chunk
 from nbtensor.training.run import Run
-from nbtensor.training.state import Backup, Learner
+from nbtensor.training.state import Learner
 from nbtensor.training.stepping import Stepper
 
 _ADVICE = "Lower the learning rate, or scale the data to about ±1."
+
+
+class _StepBackup(Backup):
+    """Of all that steps change. It copies at once, as they write to nearly all of it."""
+
+    def __init__(self, learner: Learner) -> None:
+        self._optimizer = optimizer = learner.optimizer
+        self._states = dict(optimizer._states)
+        self._weights = _copies(learner.changing())
+        self._rest = _copies([optimizer._steps, *(x for xs in self._states.values() for x in xs)])
+        self._random = generator.get_state()
+
+    def ruined(self) -> Tensor | None:
+        """A parameter or buffer that was finite, and no longer is."""
+        for tensor, old in self._weights:
+            if old.dtype.kind == "f":
+                isfinite = array_module(tensor.device).isfinite
+                with using(tensor.device):
+                    if not isfinite(tensor._data).all() and isfinite(old).all():
+                        return tensor
+        return None
+
+    def restore(self) -> None:
+        for param in self._optimizer._states.keys() - self._states.keys():
+            del self._optimizer._states[param]
+        for tensor, old in (*self._weights, *self._rest):
+            overwrite(tensor, old)
+        generator.set_state(self._random)
+
+
+def _copies(tensors: list[Tensor]) -> list[tuple[Tensor, Array]]:
+    arrays: list[Array] = [tensor._data for tensor in tensors]
+    return list(zip(tensors, map(copied, arrays), strict=True))
 
 
 class Guard:
@@ -29,7 +65,7 @@ class Guard:
         That step still counts, so that its loss is in the history.
         """
         run = self._run
-        start, backup = run.steps, Backup(self._learner)
+        start, backup = run.steps, _StepBackup(self._learner)
         self._stepper.take(chunk, loop)
         if self._is_sound(start, backup):
             return None
@@ -46,12 +82,12 @@ class Guard:
         self._stepper.note([losses[run.steps - start]])
         return self._explain(culprit)
 
-    def _is_sound(self, start: int, backup: Backup) -> bool:
+    def _is_sound(self, start: int, backup: _StepBackup) -> bool:
         losses = self._run.history["loss"][start:]
         finite = math.isfinite(sum(losses)) or all(map(math.isfinite, losses))  # a sum can overflow
         return finite and backup.ruined() is None
 
-    def _undo(self, start: int, backup: Backup) -> None:
+    def _undo(self, start: int, backup: _StepBackup) -> None:
         backup.restore()
         del self._run.history["loss"][start:]
         self._run.steps = start
@@ -59,7 +95,7 @@ class Guard:
     def _advance(self, chunk: Chunk, loop: CompiledLoop | None) -> Chunk:
         """Take the sound steps of a chunk that has a bad one, and return that one."""
         while chunk.steps > 1:
-            start, backup = self._run.steps, Backup(self._learner)
+            start, backup = self._run.steps, _StepBackup(self._learner)
             half = chunk.part(0, chunk.steps // 2)
             self._stepper.take(half, loop)
             if self._is_sound(start, backup):
@@ -74,18 +110,15 @@ class Guard:
 
         Gives the op at fault, the tensor that it ruins, and whether the forward pass does that.
         """
-        stepper, backup = self._stepper, Backup(self._learner)
-        try:
-            with Switch(keep=True), np.errstate(all="ignore"):
-                loss = stepper.forward(*stepper.batch(culprit.columns, culprit.runs[0][0]))
-                fault = find_nan(loss)
-                in_forward = backup.ruined()
-                stepper.learn(loss)
+        stepper, backup = self._stepper, _StepBackup(self._learner)
+        with restoring([backup]), Switch(keep=True), np.errstate(all="ignore"):
+            loss = stepper.forward(*stepper.batch(culprit.columns, culprit.runs[0][0]))
+            fault = find_nan(loss)
+            in_forward = backup.ruined()
+            stepper.learn(loss)
             if in_forward is not None:
                 return fault, in_forward, True
             return fault, backup.ruined(), False
-        finally:
-            backup.restore()
 
     def _explain(self, culprit: Chunk) -> str:
         learner = self._learner

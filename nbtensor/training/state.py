@@ -1,20 +1,27 @@
-"""The tensors that training changes: finding them, copying them and putting them back."""
+"""What is being trained: finding its modules and tensors, and naming them."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
+from types import FunctionType, MethodType
 from typing import Any
 
-from nbtensor.arrays.writing import write
+from nbtensor.capture.references import (
+    MOST_OBJECTS,
+    Member,
+    Walker,
+    outer_variables,
+    own_dict,
+    package_of,
+)
+from nbtensor.capture.undo import global_generators, restoring
 from nbtensor.core import generator
-from nbtensor.core.modes import pause
-from nbtensor.core.tensor import Tensor, wrap
-from nbtensor.graph.devices import Array, array_module, copied, using
+from nbtensor.core.tensor import Tensor
 from nbtensor.nn.module import Module
 from nbtensor.nn.parameter import Parameter
 from nbtensor.optim.optimizer import Optimizer
-from nbtensor.training import background, randomness
-from nbtensor.training.discovery import modules_behind
+from nbtensor.training import background
 
 
 class Learner:
@@ -28,7 +35,7 @@ class Learner:
 
     def __init__(self, model: Any, loss: Any, optimizer: Optimizer) -> None:
         self.model, self.loss, self.optimizer = model, loss, optimizer
-        self._roots = dict(modules_behind(model))
+        self._roots = modules_behind(model)
         self._loss_roots = {"loss.": loss} if isinstance(loss, Module) else {}
         self.modules = {
             (prefix + name).rstrip("."): module
@@ -74,81 +81,61 @@ class Learner:
         for tensor in self.tensors.values():
             tensor._storage.grad, tensor._storage.fresh = None, False
 
-
-class Copies:
-    """The values that some tensors have now."""
-
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self.pairs: list[tuple[Tensor, Array]] = [(x, copied(_array(x))) for x in tensors]
-
-    def restore(self) -> None:
-        for tensor, value in self.pairs:
-            put(tensor, value)
-
-
-class Backup:
-    """All that steps change, so that they can be undone."""
-
-    def __init__(self, learner: Learner) -> None:
-        self._optimizer = optimizer = learner.optimizer
-        self._states = dict(optimizer._states)
-        self._weights = Copies(learner.changing())
-        self._rest = Copies([optimizer._steps, *(x for xs in self._states.values() for x in xs)])
-        self._random = generator.get_state()
-
-    def ruined(self) -> Tensor | None:
-        """A parameter or buffer that was finite, and no longer is."""
-        for tensor, old in self._weights.pairs:
-            if old.dtype.kind == "f":
-                isfinite = array_module(tensor.device).isfinite
-                with using(tensor.device):
-                    if not isfinite(tensor._data).all() and isfinite(old).all():
-                        return tensor
-        return None
-
-    def restore(self) -> None:
-        for param in self._optimizer._states.keys() - self._states.keys():
-            del self._optimizer._states[param]
-        self._weights.restore()
-        self._rest.restore()
-        generator.set_state(self._random)
-
-
-@contextmanager
-def no_trace(learner: Learner, eager: bool) -> Iterator[None]:
-    """Undo all that a pass in training mode does. It always draws the same random numbers."""
-    modules = learner.modules.values()
-    attributes = [(module, dict(vars(module))) for module in modules if eager]
-    members = (x for module in modules for _, x in module._members() if isinstance(x, Tensor))
-    copies = Copies({*learner.buffers, *(x for x in members if not isinstance(x, Parameter))})
-    grads = [(x._storage, x._storage.grad, x._storage.fresh) for x in learner.tensors.values()]
-    # Code that compiles draws from no other generator. Beside a background run, putting Python's
-    # and NumPy's back would make the other thread draw the same numbers again.
-    others = randomness.get_state() if eager and not background.is_any_going() else None
-    try:
-        with generator.preserved():
+    @contextmanager
+    def dry_run(self, *, eager: bool = True) -> Iterator[None]:
+        """Undo all that a pass in training mode does. It always draws the same random numbers."""
+        modules = self.modules.values()
+        members = (x for module in modules for _, x in module._members() if isinstance(x, Tensor))
+        tensors = [x for x in {*self.tensors.values(), *members} if x._data is not None]
+        # Code that compiles sets no attribute, and draws from no other generator. Beside a
+        # background run, putting Python's and NumPy's back would repeat the other thread's draws.
+        is_alone = eager and not background.is_any_going()
+        generators = global_generators() if is_alone else [generator.CURRENT.get()]
+        with restoring([*tensors, *(modules if eager else ()), *generators]):
             generator.set_state((0, 0, 0))
-            learner.forget_gradients()
+            self.forget_gradients()
             yield
-    finally:
-        copies.restore()
-        for module, old in attributes:
-            vars(module).clear()
-            vars(module).update(old)
-        for storage, grad, fresh in grads:
-            storage.grad, storage.fresh = grad, fresh
-        if others is not None:
-            randomness.set_state(others)
 
 
-def put(tensor: Tensor, value: Array) -> None:
-    """Write a whole tensor, unrecorded."""
-    with pause():
-        write(tensor, wrap(value))
+def modules_behind(model: Any) -> dict[str, Module]:
+    """The model itself if it is a module. Otherwise those in its variables and attributes.
+
+    Each is under the prefix of its weights' names, such as "net.". Files hold those names.
+    """
+    modules: dict[str, Module] = {}
+    walker = Walker({"": model})
+    for path, value, _ in islice(walker, MOST_OBJECTS):
+        if isinstance(value, Module):
+            while path in modules:  # two functions may each have a variable of this name
+                path = f"_{path}"
+            modules[path] = value
+        else:
+            for name, member in _named_members(value, walker, is_model=value is model):
+                if name is not None and _leads_to_callables(member):
+                    walker.reach(f"{path}{name}." if name != "" else path, member)
+    return modules
 
 
-def _array(tensor: Tensor) -> Array:
-    return tensor._data
+def _named_members(value: Any, walker: Walker, is_model: bool) -> Iterable[Member]:
+    """By the names that the user's code has for them: a wrapper or a closure's cell adds none."""
+    if isinstance(value, MethodType):
+        owner = value.__self__
+        return [("", owner if isinstance(owner, Module) else own_dict(owner))]
+    if isinstance(value, partial):
+        return [("", value.func), *enumerate(value.args), *value.keywords.items()]
+    if isinstance(value, FunctionType):
+        is_followed = is_model or package_of(value.__module__) not in ("nbtensor", "numpy")
+        return sorted(outer_variables(value).items()) if is_followed else ()
+    if isinstance(value, list | tuple | dict):
+        return [(name, member) for name, member in walker.members(value) if name != "class"]
+    return () if isinstance(value, type) else own_dict(value).items()
+
+
+def _leads_to_callables(value: Any) -> bool:
+    if not isinstance(value, list | tuple | dict):
+        return callable(value)
+    items = value.values() if isinstance(value, dict) else value
+    return callable(value) or (len(value) <= MOST_OBJECTS and any(map(callable, items)))
 
 
 def _tensors_in(roots: dict[str, Module], *, unsaved: bool) -> Iterator[tuple[str, Tensor]]:

@@ -6,11 +6,12 @@ from collections.abc import Collection
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
+from nbtensor.capture.undo import overwrite
 from nbtensor.data.batching import positive
-from nbtensor.graph.devices import Array, copied, move
+from nbtensor.graph.devices import Array, copied
 from nbtensor.training.evaluation.metrics import higher_is_better
 from nbtensor.training.run import Run
-from nbtensor.training.state import Learner, put
+from nbtensor.training.state import Learner
 
 _MODES = {True: "max", False: "min", None: None}
 
@@ -86,7 +87,7 @@ class Best:
         self._learner.refresh()
         for name, value in self.weights.items():
             tensor = self._learner.tensors[name]
-            put(tensor, move(value, tensor.device))
+            overwrite(tensor, value)
         return bool(self.weights)
 
     def _waited(self) -> int:

@@ -182,6 +182,15 @@ def test_each_trial_starts_from_the_weights_that_were_made_outside(train, where)
     assert values(model) == before != values(results[1].result) and optimizer.steps == 0
 
 
+def test_weights_are_put_back_if_a_trial_converts_the_model():
+    model, _ = normalised()
+    before = values(model)
+    results = nbt.sweep(
+        lambda lr: values(by_hand(model.to(nbt.float64), None, lr)), {"lr": [0.1, 0.1]}
+    )
+    assert results[0].result == results[1].result != before == values(model)
+
+
 def test_bare_weights_and_sessions_are_put_back_and_other_tensors_are_not():
     w, scores, g = nbt.ones(2), nbt.zeros(3), nbt.Graph()
     w.attach_grad()

@@ -15,6 +15,8 @@ import nbtensor as nbt
 from nbtensor import nn, optim
 from nbtensor.core import generator
 from nbtensor.training.checkpoints import digests
+from nbtensor.training.checkpoints.python_state import PythonState
+from nbtensor.training.state import Learner
 
 
 @pytest.fixture
@@ -378,6 +380,29 @@ def test_state_outside_buffers_is_saved(path, kind):
 
     run(path, 1), run(path, 2)
     assert run(path, 4) == run(None, 4)
+
+
+def test_the_keys_of_state_are_those_of_version_2():
+    def state_of(model):
+        return PythonState(Learner(model, nn.cross_entropy, optim.SGD(model.parameters(), 0.1)))
+
+    for make, key in [
+        (STATEFUL["number"], ["model", "held"]),
+        (STATEFUL["list"], ["model.held", None]),
+        (STATEFUL["Generator"], ["model.act.draw.cell_contents.__self__", None]),
+        (with_closure, ["model.act.calls", "cell_contents"]),
+        (with_global, ["model.act", "CALLS"]),
+        (with_class_attribute, ["model.class", "calls"]),
+    ]:
+        state = state_of(model := make())
+        with nbt.record():
+            model(X)
+        assert [record[1][:2] for record in state.save({})] == [key]
+
+    model = Net()
+    model.far, model.near = [[near := SimpleNamespace(count=[0])]], near
+    state_of(model).load([["tuple", ["model.far.0.0.count", None, ["list", [7], 0]], 0]], {})
+    assert near.count == [7]
 
 
 def test_an_iterator_is_refused_before_any_training(path):

@@ -14,10 +14,12 @@ from functools import cache
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
-from nbtensor.capture.guards.lookups import ANY_NAME, Lookup, nested_in
 from nbtensor.capture.guards.observer import Observer
-from nbtensor.capture.guards.purity import effect_of_call, is_ours, is_trusted
+from nbtensor.capture.guards.purity import effect_of_call
 from nbtensor.capture.guards.snapshot import PYTHONS_RANDOM, Snapshot, code_of, is_patch
+from nbtensor.capture.lookups import ANY_NAME, Lookup, nested_in
+from nbtensor.capture.references import is_ours, is_trusted
+from nbtensor.capture.undo import ValueBackup
 from nbtensor.core.nests import leaves_of, unwrapped
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.errors import CompileError
@@ -141,14 +143,14 @@ class Guard(Snapshot):
             ):
                 function.cache_clear()  # eager code could not use these
                 self._cannot_watch(f"it fills the cache of {name} with tensors")
-                self._watch(name, lambda f=function: f.cache_info().currsize, None)  # type: ignore[misc]
+                self._watch(name, ValueBackup(lambda f=function: f.cache_info().currsize))  # type: ignore[misc]
                 continue
             self._watch_cache(name, function, kept)
             self._reach(name, tuple(kept))
             self._work()
 
     def _watch_cache(self, name: str, function: Any, kept: list[object]) -> None:
-        self._watch(name, lambda: {*map(id, kept)} <= {*map(id, _cached(function))}, None)
+        self._watch(name, ValueBackup(lambda: {*map(id, kept)} <= {*map(id, _cached(function))}))
 
     def _check_closures(self) -> None:
         """A frame shows its globals, but a closure is watched only if its function was found."""

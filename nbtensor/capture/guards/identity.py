@@ -1,4 +1,4 @@
-"""A quick look at many places in Python, to see that each still holds the very same object."""
+"""Checking that many places in Python each still hold the very same object."""
 
 import sys
 from collections.abc import Callable, Iterable
@@ -6,13 +6,16 @@ from itertools import chain
 from operator import is_
 from typing import Any
 
-from nbtensor.capture.guards.native_check import MISSING, Look, Place, native_check
+from nbtensor.capture.guards.native_check import Access, Place, native_check
+from nbtensor.capture.references import MISSING, attribute
 
 _CHECKS_IN_PYTHON = 16  # before native code is worth setting up
-_QUICKER = {"__class__": Look.CLASS, "__dict__": Look.DICT}
+_QUICKER = {"__class__": Access.CLASS, "__dict__": Access.DICT}
 
 
-class Glance:
+class IdentityCheck:
+    """Name the places, call `remember`, and ask `unchanged()` from then on."""
+
     def __init__(self) -> None:
         self._places: list[Place] = []
         self._checks = 0
@@ -20,17 +23,17 @@ class Glance:
 
     def at_contents(self, container: Iterable[object]) -> None:
         if type(container).__iter__ is dict.__iter__:
-            self._places.append(Place(Look.PAIRS, container))
+            self._places.append(Place(Access.PAIRS, container))
         elif isinstance(container, dict):  # it keeps an order of its own
-            self._places += (Place(Look.ITEMS, x) for x in (container.keys(), container.values()))
+            self._places += (Place(Access.ITEMS, x) for x in (container.keys(), container.values()))
         else:
-            self._places.append(Place(Look.ITEMS, container))
+            self._places.append(Place(Access.ITEMS, container))
 
     def at_attribute(self, holder: object, name: str) -> None:
-        self._places.append(Place(_QUICKER.get(name, Look.ATTRIBUTE), holder, sys.intern(name)))
+        self._places.append(Place(_QUICKER.get(name, Access.ATTRIBUTE), holder, sys.intern(name)))
 
     def at_variable(self, variables: dict[str, Any], name: str) -> None:
-        self._places.append(Place(Look.VARIABLE, variables, name))
+        self._places.append(Place(Access.VARIABLE, variables, name))
 
     def remember(self, is_right: Callable[[], bool] = lambda: True) -> bool:
         """If `is_right()`, `unchanged()` compares from now on with what is there at this moment.
@@ -54,20 +57,13 @@ class Glance:
 
     def _objects(self) -> list[object]:
         objects: list[object] = []
-        for look, holder, name in self._places:
-            if look in (Look.ATTRIBUTE, Look.CLASS, Look.DICT):
-                objects.append(_attribute(holder, name))
-            elif look is Look.VARIABLE:
+        for access, holder, name in self._places:
+            if access in (Access.ATTRIBUTE, Access.CLASS, Access.DICT):
+                objects.append(attribute(holder, name))
+            elif access is Access.VARIABLE:
                 objects.append(holder.get(name, MISSING))
             else:
-                pairs = look is Look.PAIRS
+                pairs = access is Access.PAIRS
                 objects += chain.from_iterable(list(dict.items(holder))) if pairs else holder
                 objects.append(MISSING)  # marks the end, or an item could pass to the next holder
         return objects
-
-
-def _attribute(holder: object, name: str) -> object:
-    try:
-        return object.__getattribute__(holder, name)
-    except (AttributeError, ValueError):  # an empty closure cell raises the second
-        return MISSING

@@ -1,6 +1,11 @@
-"""Native code that checks a few hundred Python objects for identity in about a microsecond.
+"""The identity check as machine code. This is a hack, and all of it is in this file.
 
-It runs with the interpreter's lock held, and calls only CPython's stable interface.
+Each call of compiled code first checks a few hundred Python objects. In Python that takes longer
+than a small step does: with this file such a step takes about 7 microseconds, and without it 165.
+
+The code is written in LLVM's language. It is given addresses from `id()`, runs with the
+interpreter's lock held, and reads no object's memory: it calls only CPython's stable interface.
+Where that is not enough (another interpreter, no lock, no llvmlite), the check stays in Python.
 """
 
 import ctypes
@@ -14,11 +19,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbtensor import native
+from nbtensor.capture.references import MISSING
 
-MISSING = object()
 
-
-class Look(IntEnum):
+class Access(IntEnum):
     ATTRIBUTE = 0
     VARIABLE = 1  # one entry of a dict
     PAIRS = 2  # each key and value of a dict
@@ -28,7 +32,7 @@ class Look(IntEnum):
 
 
 class Place(NamedTuple):
-    look: Look
+    access: Access
     holder: Any
     name: str = ""
 
@@ -38,7 +42,7 @@ def native_check(places: Sequence[Place], seen: list[object]) -> Callable[[], bo
     if (compiled := _compiled()) is None:
         return None
     # An address of 0 ends the objects. It matches none, so the code cannot run on past it.
-    rows = [word for look, holder, name in places for word in (look, id(holder), id(name))]
+    rows = [word for access, holder, name in places for word in (access, id(holder), id(name))]
     table = np.array([len(rows), *rows, *map(id, seen), 0], np.uint64)
     check = partial(compiled[1], ctypes.c_void_p(table.ctypes.data))
     vars(check)["alive"] = (table, tuple(places), seen)  # native code has only their addresses
@@ -89,17 +93,17 @@ test:
   %finished = icmp eq ptr %row, %objects
   br i1 %finished, label %same, label %place
 place:
-  %look = load i64, ptr %row
+  %access = load i64, ptr %row
   %holder.room = getelementptr i64, ptr %row, i64 1
   %holder = load ptr, ptr %holder.room
   %name.room = getelementptr i64, ptr %row, i64 2
   %name = load ptr, ptr %name.room
-  switch i64 %look, label %attribute [
-    i64 {Look.VARIABLE:d}, label %variable
-    i64 {Look.PAIRS:d}, label %pairs
-    i64 {Look.ITEMS:d}, label %items
-    i64 {Look.CLASS:d}, label %class
-    i64 {Look.DICT:d}, label %dict
+  switch i64 %access, label %attribute [
+    i64 {Access.VARIABLE:d}, label %variable
+    i64 {Access.PAIRS:d}, label %pairs
+    i64 {Access.ITEMS:d}, label %items
+    i64 {Access.CLASS:d}, label %class
+    i64 {Access.DICT:d}, label %dict
   ]
 class:
   %its.class = call ptr {api("PyObject_Type")}(ptr %holder)

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any, Protocol
 
-from nbtensor.capture.guards.lookups import Lookup, lookups_in
-from nbtensor.capture.guards.purity import is_standard, is_trusted, package_of
+from nbtensor.capture.lookups import Lookup, lookups_in
+from nbtensor.capture.references import is_standard, is_trusted, package_of
 
 _Tracer = Callable[[FrameType, str, Any], Any]
 _IMPORTERS = ("importlib._bootstrap", "_frozen_importlib")

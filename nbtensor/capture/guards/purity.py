@@ -5,27 +5,16 @@ import decimal
 import operator
 import re
 import struct
-import sys
-import sysconfig
 import threading
 import types
-from functools import cache
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 
-from nbtensor.capture.guards.lookups import Kind, Lookup, lookups_in
-from nbtensor.capture.guards.values import PLAIN
+from nbtensor.capture.lookups import Kind, Lookup, lookups_in
+from nbtensor.capture.references import PLAIN, is_ours, is_standard, is_trusted, package_of
 
-# Their results depend on their arguments alone, but for the exceptions below.
-_PURE_STANDARD = {
-    *("abc", "array", "bisect", "builtins", "cmath", "collections", "contextlib", "contextvars"),
-    *("copy", "copyreg", "dataclasses", "decimal", "enum", "fractions", "functools", "hashlib"),
-    *("heapq", "inspect", "itertools", "json", "keyword", "math", "numbers", "operator", "re"),
-    *("reprlib", "statistics", "string", "struct", "textwrap", "types", "typing", "weakref"),
-    "weakrefset",
-}
 _PURE_FUNCTIONS = frozenset(
     ["posix.fspath", "nt.fspath", "posix._path_normpath", "sys.intern", "sys.exc_info"]
 )
@@ -63,34 +52,7 @@ _IMMUTABLE = (
     *(types.MemberDescriptorType, types.GetSetDescriptorType, types.ClassMethodDescriptorType),
     *(type(threading.Lock()), type(threading.RLock())),  # no value comes out of a lock
 )
-_POINTER = struct.calcsize("P")
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # in a class's `__flags__`
-
-
-def package_of(module: object) -> str:
-    return module.partition(".")[0] if isinstance(module, str) else ""
-
-
-def is_ours(module: object) -> bool:
-    return package_of(module) == "nbtensor"
-
-
-@cache
-def is_standard(module: str | None) -> bool:
-    """Whether this module is Python's own, and not one of the user's that has such a name."""
-    file = getattr(sys.modules.get(package := package_of(module)), "__file__", None)
-    folders = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "platstdlib"))
-    is_source = file is not None and file.endswith(".py")
-    return package in sys.stdlib_module_names and (not is_source or str(file).startswith(folders))
-
-
-@cache
-def is_trusted(module: str | None) -> bool:
-    """Whether the code of this module is known to keep no state that a result depends on."""
-    package = package_of(module)
-    return package in ("nbtensor", "numpy") or (
-        package.lstrip("_") in _PURE_STANDARD and is_standard(module)
-    )
 
 
 def is_immutable(value: object) -> bool:
@@ -109,14 +71,6 @@ def is_foreign_array(kind: type) -> bool:
 def is_native(kind: type) -> bool:
     """Whether this class is written in C."""
     return bool(kind.__flags__ & _IMMUTABLE_TYPE or not kind.__flags__ & _HEAP_TYPE)
-
-
-def has_hidden_state(kind: type, slots: int) -> bool:
-    """Whether its instances are larger than their attributes, as those of a C extension are."""
-    pointers = slots + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
-    return (
-        bool(kind.__itemsize__) or kind.__basicsize__ > object.__basicsize__ + pointers * _POINTER
-    )
 
 
 def effect_of_native(function: Any) -> str | None:

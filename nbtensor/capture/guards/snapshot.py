@@ -13,11 +13,10 @@ import operator
 import os
 import random
 import sys
-import sysconfig
 import threading
 import weakref
 from array import ArrayType
-from collections import OrderedDict, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
@@ -29,7 +28,6 @@ from types import (
     CodeType,
     FunctionType,
     MappingProxyType,
-    MemberDescriptorType,
     MethodType,
     MethodWrapperType,
     ModuleType,
@@ -38,10 +36,35 @@ from typing import Any
 
 import numpy as np
 
+from nbtensor.capture import references
 from nbtensor.capture.guards import purity
-from nbtensor.capture.guards.lookups import ANY_NAME, Kind, Lookup, lookups_in, nested_in
-from nbtensor.capture.guards.purity import is_immutable, is_ours, is_trusted
-from nbtensor.capture.guards.values import MISSING, PLAIN, Pickled, Read, Watches, Write
+from nbtensor.capture.guards.identity import IdentityCheck
+from nbtensor.capture.guards.purity import is_immutable
+from nbtensor.capture.lookups import ANY_NAME, Kind, Lookup, lookups_in, nested_in
+from nbtensor.capture.references import (
+    MISSING,
+    MOST_BYTES,
+    MOST_OBJECTS,
+    PLAIN,
+    Walker,
+    attribute,
+    derives_from_ours,
+    is_ours,
+    is_standard,
+    is_trusted,
+    own_dict,
+    package_of,
+)
+from nbtensor.capture.undo import (
+    AttributesBackup,
+    Backup,
+    Read,
+    ValueBackup,
+    Write,
+    back_up,
+    is_generator,
+    put_entry,
+)
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.errors import CompileError
 from nbtensor.graph.scopes import LIBRARY
@@ -49,10 +72,9 @@ from nbtensor.graph.scopes import LIBRARY
 PYTHONS_RANDOM = "Python's random state"
 _NUMPYS_RANDOM = "NumPy's random state"
 
-_MOST_OBJECTS = 100_000
-_MOST_BYTES = 64 * 2**20  # of NumPy arrays, which are copied and compared
 _CONTAINERS = (dict, list, set, deque, bytearray, tuple, frozenset)
 _METHODS = (FunctionType, property, staticmethod, classmethod)
+_WRAPPERS = (MethodType, partial, property, staticmethod, classmethod)
 _CLOCKS = (datetime.date, np.datetime64)
 _MEMOIZED: type = type(cache(len))
 # These show what a dict holds, and only the garbage collector can tell which dict.
@@ -64,7 +86,7 @@ _WINDOWS: tuple[type, ...] = (
 )
 
 
-class Snapshot(Watches):
+class Snapshot(Backup):
     """The state of all that `roots`, by name, refer to, as far as it can be watched.
 
     It runs nothing, so it supposes that each function runs from end to end, unless that function
@@ -72,9 +94,11 @@ class Snapshot(Watches):
     """
 
     def __init__(self, roots: dict[str, object]) -> None:
-        super().__init__()
+        self._walker = Walker(roots)
+        self._watches: list[tuple[str, Backup]] = []
+        self._identities = IdentityCheck()  # it covers most watches
+        self._others: list[Backup] = []
         self._bytes = 0
-        self._seen: dict[int, object] = {}
         self._tasks: deque[Callable[[], object]] = deque()
         # What the code has done: names of attributes, ids of code, and such. And what awaits each.
         self._events: set[Hashable] = set()
@@ -86,9 +110,29 @@ class Snapshot(Watches):
         self._functions: set[int] = set()  # the ids of their code
         self._rules: set[int] = set()  # likewise, of `update` in the user's optimisers
         self._in_rule = False
-        for name, value in roots.items():
-            self._reach(name, value)
         self._work()
+
+    def holds(self) -> bool:
+        """Whether all is as it was. Nearly always it is the very same objects, which is quick."""
+        if self._identities.unchanged():
+            return not self._others or not any(backup.has_changed() for backup in self._others)
+        return self._identities.remember(lambda: self.change() is None)
+
+    def has_changed(self) -> bool:
+        return not self.holds()
+
+    def change(self) -> str | None:
+        """The name of something that is no longer as it was."""
+        for name, backup in self._watches:
+            if backup.has_changed():
+                key = next(iter(backup.changed_keys()), None)
+                return f"{name}.{key}" if isinstance(key, str) else name
+        return None
+
+    def restore(self) -> None:
+        """Put back all that has changed, as far as it can be written."""
+        for _, backup in self._watches:
+            backup.restore()
 
     # What a Guard does differently
 
@@ -103,7 +147,7 @@ class Snapshot(Watches):
         return ()
 
     def _found_function(self, function: FunctionType) -> None:
-        if not function.__code__.co_filename.startswith(_installed()):
+        if self._walker.is_users(function.__globals__.get("__name__")):
             self._suppose(function.__code__, function.__globals__)
 
     def _found_cache(self, name: str, function: Any) -> None:
@@ -134,18 +178,40 @@ class Snapshot(Watches):
 
     def _reach(self, name: str, value: object, events: Iterable[Hashable] = ()) -> None:
         if type(value) not in PLAIN and value is not MISSING:
-            self._when(events, lambda: self._visit(name, value))
+            self._when(events, partial(self._walker.reach, name, value))
 
     def _work(self) -> None:
-        while self._tasks:
+        while True:
+            for name, value, _ in self._walker:
+                self._note(name, value)
+                if self._walker.count + len(self._tasks) > MOST_OBJECTS:
+                    raise CompileError(
+                        f"it refers to over {MOST_OBJECTS:,} objects, through {name}"
+                    )
+            if not self._tasks:
+                return
             self._tasks.popleft()()
 
-    def _visit(self, name: str, value: object) -> None:
-        if id(value) not in self._seen:
-            self._seen[id(value)] = value
-            self._note(name, value)
-            if len(self._seen) + len(self._tasks) > _MOST_OBJECTS:
-                raise CompileError(f"it refers to over {_MOST_OBJECTS:,} objects, through {name}")
+    # Watches
+
+    def _watch(self, name: str, backup: Backup, views: list[Iterable[object]] | None = None) -> Any:
+        """If the identity check covers it, give `views`: the containers that it must look into.
+
+        Returns the value that is watched, if it is a plain one.
+        """
+        self._watches.append((name, backup))
+        if views is None:
+            self._others.append(backup)
+        for view in views or ():
+            self._identities.at_contents(view)
+        return backup.value if isinstance(backup, ValueBackup) else None
+
+    def _watch_object(self, name: str, read: Read, write: Write | None, covered: bool) -> Any:
+        """`read` gives the object itself. An equal list in its place is another, and unwatched."""
+        rewrite = None if write is None else lambda old: write(old[0])
+        return self._watch(name, ValueBackup(lambda: (read(),), rewrite), [] if covered else None)[
+            0
+        ]
 
     # Names
 
@@ -165,7 +231,7 @@ class Snapshot(Watches):
         elif kind is Kind.IMPORT:
             with suppress(ImportError):  # the statement itself will raise it
                 name = resolve_name(name, variables.get("__package__"))
-                self._imports |= {name, purity.package_of(name)}
+                self._imports |= {name, package_of(name)}
             self._note_imports()
         else:
             if name not in self._events:
@@ -182,9 +248,9 @@ class Snapshot(Watches):
     ) -> None:
         if (id(variables), name) not in self._variables:
             self._variables.add((id(variables), name))
-            read, write = partial(variables.get, name, MISSING), partial(_put, variables, name)
-            self._watch_object(label, read, write if undo else None, glanced=True)
-            self._glance.at_variable(variables, name)
+            read, write = partial(variables.get, name, MISSING), partial(put_entry, variables, name)
+            self._watch_object(label, read, write if undo else None, covered=True)
+            self._identities.at_variable(variables, name)
 
     def _note_imports(self) -> None:
         for name in self._imports:
@@ -203,11 +269,11 @@ class Snapshot(Watches):
         elif is_trusted(prefix):  # it may yet load the attribute, so a Guard watches it afterwards
             self._reach(f"{prefix}.{name}", variables.get(name))
         elif name == ANY_NAME:
-            for key, value in self._watch(prefix, variables.copy, None, [variables]).items():
+            for key, value in self._watch(prefix, ValueBackup(variables.copy), [variables]).items():
                 if not (key.startswith("__") or isinstance(value, ModuleType)):
                     self._reach(f"{prefix}.{key}", value)
         else:
-            if name in variables or not purity.is_standard(prefix):
+            if name in variables or not is_standard(prefix):
                 self._note_variable(f"{prefix}.{name}", variables, name)
             self._reach(f"{prefix}.{name}", variables.get(name, variables.get("__getattr__")))
 
@@ -218,10 +284,10 @@ class Snapshot(Watches):
         kind, parts = type(value), list[object]()
         if issubclass(kind, Tensor):  # its values are inputs of the graph
             self._watch(
-                name, lambda: [value._storage, value._step, value._storage.tracked], None, []
+                name, ValueBackup(lambda: [value._storage, value._step, value._storage.tracked]), []
             )
-            self._glance.at_attribute(value, "_storage")
-            self._glance.at_attribute(value._storage, "tracked")
+            self._identities.at_attribute(value, "_storage")
+            self._identities.at_attribute(value._storage, "tracked")
         elif issubclass(kind, _CONTAINERS):
             for label, item in self._note_container(name, value):
                 self._reach(label, item)
@@ -235,24 +301,18 @@ class Snapshot(Watches):
             self._note_subclass(name, value)
             parts = list(value.flat) if value.dtype == object else []
         elif issubclass(kind, ArrayType):
-            self._watch(name, value.tobytes, partial(_refill_bytes, value))
+            self._watch(name, back_up(value))
         elif issubclass(kind, (*_WINDOWS, slice)):
             parts = gc.get_referents(value)
         elif issubclass(kind, weakref.ref | ContextVar):
             read = partial(value.get, MISSING) if kind is ContextVar else value
-            parts = [self._watch_object(name, read, None, glanced=False)]
+            parts = [self._watch_object(name, read, None, covered=False)]
         elif kind in (BuiltinMethodType, MethodWrapperType):
             self._note_native_function(name, value)
         elif kind is FunctionType:
             self._note_function(value)
-        elif kind is MethodType:
-            parts = [value.__func__, value.__self__]
-        elif issubclass(kind, partial):
-            parts = [value.func, value.args, value.keywords]
-        elif issubclass(kind, property):
-            parts = [value.fget, value.fset, value.fdel]
-        elif issubclass(kind, staticmethod | classmethod):
-            parts = [value.__func__]
+        elif issubclass(kind, _WRAPPERS):
+            parts = [part for _, part in references.wrapped(value)]
         elif kind is _MEMOIZED:
             parts = [value.__wrapped__]
             self._found_cache(name, value)
@@ -274,8 +334,8 @@ class Snapshot(Watches):
             self._found_shared_generator(PYTHONS_RANDOM)
         elif _is_numpys_generator(value):
             self._found_shared_generator(_NUMPYS_RANDOM)
-        elif generator := _random_state(value):
-            self._watch(name, *generator)
+        elif is_generator(value) and not is_ours(kind.__module__):  # ours holds tensors
+            self._watch(name, back_up(value))
         elif value is sys.stdout or value is sys.stderr:
             self._cannot_watch("it prints")
         elif value is os.environ or value is getattr(os, "environb", None):
@@ -284,13 +344,9 @@ class Snapshot(Watches):
             self._cannot_watch(
                 f"it uses {name}, of class {kind.__name__}, whose values cannot be watched"
             )
-        elif issubclass(kind, threading.local) or not purity.has_hidden_state(
-            kind, len(_slots(kind))
-        ):
+        elif issubclass(kind, threading.local) or not references.has_hidden_state(kind):
             self._note_instance(name, value)
-        elif not (
-            callable(value) and purity.package_of(getattr(value, "__module__", 0)) == "numpy"
-        ):
+        elif not (callable(value) and package_of(getattr(value, "__module__", 0)) == "numpy"):
             what = "an iterator" if issubclass(kind, Iterator) else f"of class {kind.__name__}"
             self._cannot_watch(f"it uses {name}, {what}, whose state cannot be watched")
 
@@ -298,48 +354,31 @@ class Snapshot(Watches):
         """Watch which objects it holds, and return them."""
         is_new = (id(value), "") not in self._variables
         self._variables.add((id(value), ""))
+        if is_new and not isinstance(value, tuple | frozenset):
+            self._watch(name, back_up(value), [value])
         if isinstance(value, dict):
-            if is_new:
-                refill = partial(_refill, value, partial(_update, value))
-                self._watch(name, partial(_entries, value), refill, [value])
-            items = _entries(value)
+            items = references.entries(value)
             others = [*items, value.default_factory] if isinstance(value, defaultdict) else items
             return [
                 (f"{name}[{k!r}]" if isinstance(k, PLAIN) else name, v)
                 for k, v in items.items()
                 if type(v) not in PLAIN
             ] + [(name, other) for other in others if type(other) not in PLAIN]
-        if is_new and not isinstance(value, tuple | frozenset):
-            fill = value.update if isinstance(value, set) else value.extend
-            self._watch(name, partial(list, value), partial(_refill, value, fill), [value])
         return [(name, item) for item in value if type(item) not in PLAIN]
 
     def _note_subclass(self, name: str, value: Any) -> None:
         kind = type(value)
-        if not purity.is_native(kind) and (
-            not is_trusted(kind.__module__) or _attributes(value, [])
-        ):
+        if not purity.is_native(kind) and (not is_trusted(kind.__module__) or own_dict(value)):
             self._note_instance(name, value)
 
     def _note_array(self, name: str, array: np.ndarray[Any, Any]) -> None:
         self._bytes += array.nbytes
-        if self._bytes > _MOST_BYTES:
+        if self._bytes > MOST_BYTES:
             raise CompileError(
-                f"it refers to over {_MOST_BYTES >> 20} MiB of NumPy arrays, such as {name}, "
+                f"it refers to over {MOST_BYTES >> 20} MiB of NumPy arrays, such as {name}, "
                 "which would have to be watched for changes (make them tensors)"
             )
-
-        first = np.ndarray.tobytes(array)
-
-        def read() -> list[Any]:
-            in_place = array.flags.c_contiguous and array.dtype.kind in "biufc"
-            same = in_place and first.startswith(array.data)  # which compares without a copy
-            return [array.shape, array.dtype, first if same else np.ndarray.tobytes(array)]
-
-        def write(old: list[Any]) -> None:
-            np.asarray(array)[...] = np.frombuffer(old[2], array.dtype).reshape(array.shape)
-
-        self._watch(name, read, None if array.dtype.hasobject else write)
+        self._watch(name, back_up(array))
 
     def _note_native_function(self, name: str, function: Any) -> None:
         owner = function.__self__
@@ -355,12 +394,14 @@ class Snapshot(Watches):
 
     def _note_function(self, function: FunctionType) -> None:
         code, name = function.__code__, function.__name__
-        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        cells = references.closure(function)
         for key, value in vars(function).items():  # `registry` is that of `singledispatch`
             self._reach(f"{name}.{key}", value, () if key in ("__wrapped__", "registry") else [key])
         if is_trusted(function.__globals__.get("__name__")):
             for key, cell in cells.items():
-                if callable(content := _content(cell)):  # it may be the user's, behind a decorator
+                if callable(
+                    content := attribute(cell, "cell_contents")
+                ):  # it may be the user's, behind a decorator
                     self._reach(key, content)
             return
         self._functions.add(id(code))
@@ -379,14 +420,15 @@ class Snapshot(Watches):
                 self._reach(name, value)
 
     def _note_cell(self, name: str, cell: CellType) -> None:
-        write = partial(setattr, cell, "cell_contents")
-        self._reach(name, self._watch_object(name, partial(_content, cell), write, glanced=True))
-        self._glance.at_attribute(cell, "cell_contents")
+        read = partial(attribute, cell, "cell_contents")
+        write = partial(AttributesBackup(cell, ["cell_contents"]).put, "cell_contents")
+        self._reach(name, self._watch_object(name, read, write, covered=True))
+        self._identities.at_attribute(cell, "cell_contents")
 
     def _note_attribute(self, name: str, holder: object, part: str) -> None:
         read = partial(object.__getattribute__, holder, part)
-        self._watch_object(name, read, None, glanced=True)
-        self._glance.at_attribute(holder, part)
+        self._watch_object(name, read, None, covered=True)
+        self._identities.at_attribute(holder, part)
 
     def _note_callable_class(self, kind: type) -> None:
         self._note_class(kind)
@@ -406,9 +448,9 @@ class Snapshot(Watches):
             elif is_trusted(base.__module__) or purity.is_native(base):
                 continue
             else:
-                read = partial(_class_attributes, base)
-                write = partial(_reset_attributes, base, read)
-                found = self._watch(base.__name__, read, write, gc.get_referents(vars(base)))
+                found = self._watch(
+                    base.__name__, AttributesBackup(base), gc.get_referents(vars(base))
+                )
             for key, value in found.items():
                 # Python calls a special method by itself, and a function waits until it runs.
                 at_once = isinstance(value, _METHODS) or (key.startswith("__") and callable(value))
@@ -419,21 +461,19 @@ class Snapshot(Watches):
     def _note_instance(self, name: str, value: Any) -> None:
         self._note_class(kind := type(value))
         self._note_attribute(name, value, "__class__")
-        if purity.package_of(kind.__module__) in ("logging", "IPython", "ipykernel"):
-            # These lead to all that there is, and a call of any of their methods is refused.
+        if package_of(kind.__module__) in references.HUBS:
+            # A call of any of their methods is refused.
             return self._note_variable(f"{name}.level", getattr(value, "__dict__", {}), "level")
         if hasattr(kind, "_fixed_settings"):
             found = self._note_settings(name, value)
         else:
-            slots = _slots(kind)
-            read = partial(_attributes, value, slots)
-            write = partial(_reset_attributes, value, read)
-            views: list[Iterable[object]] = [_own_dict(value)]
-            glanced = not (slots or isinstance(value, threading.local))
-            found = self._watch(name, read, write, views if glanced else None)
-            if glanced and kind.__dictoffset__:
+            covered = not (references.slots(kind) or isinstance(value, threading.local))
+            found = self._watch(
+                name, AttributesBackup(value), [own_dict(value)] if covered else None
+            )
+            if covered and kind.__dictoffset__:
                 self._note_attribute(name, value, "__dict__")
-        is_module = _derives_from_ours(kind)
+        is_module = derives_from_ours(kind)
         for key, item in found.items():
             events = self._attribute_events(kind, key)
             (self._reach_members if is_module else self._reach)(f"{name}.{key}", item, events)
@@ -441,7 +481,7 @@ class Snapshot(Watches):
     def _reach_members(self, name: str, value: Any, events: tuple[Hashable, ...]) -> None:
         """A module finds its tensors and layers itself, in lists and dicts too, by no name."""
         kind = type(value)
-        if issubclass(kind, Tensor) or (hasattr(kind, "_members") and _derives_from_ours(kind)):
+        if issubclass(kind, Tensor) or (hasattr(kind, "_members") and derives_from_ours(kind)):
             return self._reach(name, value)
         self._reach(name, value, events)
         key = id(value), ANY_NAME
@@ -453,20 +493,20 @@ class Snapshot(Watches):
     def _note_settings(self, name: str, value: Any) -> Any:
         """An optimiser's floats are inputs of its step, so it says itself what is fixed."""
         groups = getattr(value, "param_groups", [])
-        holders = [_own_dict(value), *groups]
+        holders = [own_dict(value), *groups]
         if groups:  # compiled code reads its floats from these very groups
-            self._watch(name, lambda: [value.param_groups, *value.param_groups], None, [])
+            self._watch(name, ValueBackup(lambda: [value.param_groups, *value.param_groups]), [])
             bases = [base for base in type(value).__mro__ if not is_trusted(base.__module__)]
             self._rules.update(id(code_of(vars(base).get("update"))) for base in bases)
 
             def watch_floats() -> None:
                 for holder in holders:
-                    self._watch(name, partial(dict, holder), holder.update, [])
+                    self._watch(name, ValueBackup(partial(dict, holder), holder.update), [])
 
             floats = [key for key, item in holders[0].items() if isinstance(item, float | tuple)]
             names = (*floats, "param_groups", "current_lr")
             self._when([("setting", key) for key in names], watch_floats)
-        return self._watch(name, value._fixed_settings, None, [groups, *holders])
+        return self._watch(name, ValueBackup(value._fixed_settings), [groups, *holders])
 
 
 def _has_attribute(module: ModuleType, name: str) -> bool:
@@ -479,15 +519,6 @@ def _is_numpys_generator(value: object) -> bool:
     variables = getattr(sys.modules.get("numpy.random.mtrand"), "__dict__", {})
     names = ("_rand", "seed", "sample", "ranf", "get_bit_generator", "set_bit_generator")
     return any(value is variables.get(name) for name in names)
-
-
-@cache
-def _installed() -> tuple[str, ...]:
-    return "<frozen", *(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
-
-
-def _derives_from_ours(kind: type) -> bool:
-    return any(is_ours(base.__module__) for base in kind.__mro__)
 
 
 def code_of(method: Any) -> Any:
@@ -510,90 +541,3 @@ def is_patch(member: Any) -> bool:
         and hasattr(type(member), "__get__")
         and not is_immutable(member)
     )
-
-
-def _own_dict(owner: object) -> dict[str, Any]:
-    """Found without running a `__getattr__` of the user's."""
-    try:
-        variables: dict[str, Any] = (
-            vars(owner)
-            if isinstance(owner, threading.local)
-            else object.__getattribute__(owner, "__dict__")
-        )
-    except AttributeError:
-        return {}
-    return variables
-
-
-def _entries(mapping: dict[Any, Any]) -> dict[Any, Any]:
-    return dict(mapping.items() if isinstance(mapping, OrderedDict) else dict.items(mapping))
-
-
-def _update(mapping: dict[Any, Any], entries: dict[Any, Any]) -> None:
-    for key, value in entries.items():  # a Counter's `update` would add
-        mapping[key] = value
-
-
-def _random_state(value: Any) -> tuple[Read, Write] | None:
-    """How to read the state of a random generator, and put it back. None for anything else."""
-    if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
-        return value.getstate, value.setstate
-    if "numpy.random" not in sys.modules:
-        return None
-    if isinstance(value, np.random.RandomState):
-        state = partial(value.get_state, legacy=False)
-        return lambda: Pickled(state()), lambda old: value.set_state(old.value)
-    if isinstance(value, np.random.Generator):
-        bits = value.bit_generator
-        return lambda: Pickled(bits.state), lambda old: setattr(bits, "state", old.value)
-    return None
-
-
-def _refill(container: Any, fill: Callable[[Any], object], old: Any) -> None:
-    container.clear()
-    fill(old)
-
-
-def _refill_bytes(array: "ArrayType[Any]", old: bytes) -> None:
-    array[:] = ArrayType(array.typecode, old)
-
-
-def _put(variables: dict[str, Any], name: str, value: Any) -> None:
-    if value is MISSING:
-        variables.pop(name, None)
-    else:
-        variables[name] = value
-
-
-def _slots(kind: type) -> list[str]:
-    """By their descriptors, as `__slots__` may be one string, and has private names unmangled."""
-    bases = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
-    return [k for base in bases for k, v in base.items() if isinstance(v, MemberDescriptorType)]
-
-
-def _attributes(owner: object, slots: list[str]) -> dict[str, Any]:
-    in_slots = {name: getattr(owner, name) for name in slots if hasattr(owner, name)}
-    return in_slots | _own_dict(owner)
-
-
-def _class_attributes(kind: type) -> dict[str, Any]:
-    """Without those that Python adds by itself when it first needs them."""
-    return {k: v for k, v in vars(kind).items() if k not in ("__slotnames__", "__annotations__")}
-
-
-def _reset_attributes(
-    owner: object, read: Callable[[], dict[str, Any]], old: dict[str, Any]
-) -> None:
-    present = read()
-    for name in present.keys() - old.keys():
-        delattr(owner, name)
-    for name, value in old.items():
-        if present.get(name, MISSING) is not value:
-            setattr(owner, name, value)
-
-
-def _content(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return MISSING

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor.capture.guards.snapshot import Snapshot
+from nbtensor.capture.undo import overwrite, restoring
 from nbtensor.cluster.fitting import messages
 from nbtensor.cluster.fitting.messages import Job, Weights
 from nbtensor.cluster.fitting.reduction import mixes_rows, study
@@ -15,11 +16,10 @@ from nbtensor.compiler.interrupts import interrupts_deferred
 from nbtensor.core import generator
 from nbtensor.core.modes import Switch
 from nbtensor.core.tensor import Tensor, view
-from nbtensor.graph.devices import move
 from nbtensor.graph.errors import CompileError, GradientError
 from nbtensor.graph.op import OPS
 from nbtensor.training import randomness
-from nbtensor.training.state import Copies, Learner, no_trace, put
+from nbtensor.training.state import Learner
 
 
 class Briefing:
@@ -46,7 +46,7 @@ class Briefing:
         if not params:
             raise GradientError("fit: every parameter of the optimiser is frozen. Unfreeze some.")
         before = [buffer.numpy() for buffer in buffers]
-        with no_trace(learner, eager=True), np.errstate(all="ignore"):
+        with learner.dry_run(), np.errstate(all="ignore"):
             rule, self.layout = study(model, loss, trial)
             moved = not all(map(np.array_equal, before, messages.on_host(buffers)))
             kinds = (kind for module in learner.modules.values() for kind in type(module).__mro__)
@@ -83,28 +83,21 @@ def changed_state(learner: Learner, forward: Callable[[], object]) -> str | None
             return Snapshot({"model": learner.model, "loss": learner.loss})
         return Snapshot({})
 
-    with no_trace(learner, eager=True), np.errstate(all="ignore"):
-        first = snapshot()
-        try:
-            forward()  # the first pass may fill a cache
-            later, generators = snapshot(), randomness.get_state()
-            forward()
-            return later.change() or randomness.changed_since(generators)
-        finally:
-            first.restore()
+    with learner.dry_run(), restoring([snapshot()]), np.errstate(all="ignore"):
+        forward()  # the first pass may fill a cache
+        later, generators = snapshot(), randomness.get_state()
+        forward()
+        return later.change() or randomness.changed_since(generators)
 
 
 @contextmanager
 def _zeros_filled(params: Sequence[Tensor]) -> Iterator[None]:
     """A weight that starts at 0 would hide all that comes before it."""
-    zeros, noise = Copies(x for x in params if not x.numpy().any()), np.random.default_rng(0)
-    try:
-        for x, _ in zeros.pairs:
-            put(x, move(np.asarray(noise.normal(0, 0.1, x.shape), x.dtype), x.device))
+    zeros, noise = [x for x in params if not x.numpy().any()], np.random.default_rng(0)
+    with interrupts_deferred(), restoring(zeros):
+        for x in zeros:
+            overwrite(x, np.asarray(noise.normal(0, 0.1, x.shape), x.dtype))
         yield
-    finally:
-        with interrupts_deferred():
-            zeros.restore()
 
 
 def _packed(job: Job) -> tuple[bytes, list[tuple[Tensor, bytes]]]:

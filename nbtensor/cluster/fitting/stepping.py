@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nbtensor.capture.undo import overwrite
 from nbtensor.cluster.fitting import messages
 from nbtensor.cluster.fitting.messages import Gradient, Result, Share, Weights
 from nbtensor.cluster.fitting.model_sync import Briefing, changed_state
@@ -28,7 +29,7 @@ from nbtensor.training.evaluation.outputs import TRIAL_ROWS, with_tensors
 from nbtensor.training.feeds import Chunk, Feed
 from nbtensor.training.logs import log
 from nbtensor.training.run import Run
-from nbtensor.training.state import Learner, put
+from nbtensor.training.state import Learner
 from nbtensor.training.stepping import Stepper
 
 
@@ -220,9 +221,9 @@ class ClusterStepper(Stepper):
             self._adopt(shares, results, briefing)
             values = messages.cut_like(average(weights), job.params)
             for param, value in zip(job.params, values, strict=True):
-                put(param, move(value, param.device))
+                overwrite(param, value)
             for name, part in job.optimizer._named_tensors().items():
-                put(part, move(average([state[name] for state in states]), part.device))
+                overwrite(part, average([state[name] for state in states]))
             self.note(np.average(losses, axis=0, weights=_sizes(shares)).tolist())
 
         return apply
@@ -233,7 +234,7 @@ class ClusterStepper(Stepper):
         """Take over the buffers, such as running statistics, and the count of random draws."""
         for number, buffer in enumerate(briefing.job.buffers):
             values = [result.buffers[number] for result in results.values()]
-            put(buffer, move(messages.average(values, _sizes(shares)), buffer.device))
+            overwrite(buffer, messages.average(values, _sizes(shares)))
         _set_draws(max(result.draws for result in results.values()))
 
 

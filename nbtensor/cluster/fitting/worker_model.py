@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.arrays.creation import asarray, zeros_like
+from nbtensor.capture.undo import overwrite
 from nbtensor.cluster.fitting import messages
 from nbtensor.cluster.fitting.messages import Arrays, Gradient, Job, Result, Share, Weights
 from nbtensor.cluster.fitting.reduction import LossGraph
@@ -18,13 +19,11 @@ from nbtensor.core import generator
 from nbtensor.core.modes import record
 from nbtensor.core.tensor import Tensor
 from nbtensor.data.checks import Columns
-from nbtensor.graph.devices import move
 from nbtensor.graph.errors import GradientError
 from nbtensor.graph.locks import fork_safe
 from nbtensor.graph.op import Spec
 from nbtensor.optim.clipping import fresh_gradients
 from nbtensor.training.evaluation.outputs import tensors_in, with_tensors
-from nbtensor.training.state import put
 
 Finder = Callable[[Share, NDArray[Any]], tuple[Columns, NDArray[Any]]]
 
@@ -58,7 +57,7 @@ class Trainee:
             start, compiling = time.perf_counter(), stage.record.compile_seconds
             values = [*messages.cut_like(weights.params, job.params), *weights.buffers]
             for tensor, value in zip((*job.params, *job.buffers), values, strict=True):
-                put(tensor, move(value, tensor.device))
+                overwrite(tensor, value)
             if weights.optimizer is not None:
                 job.optimizer.load_state_dict(weights.optimizer)
             generator.set_state((share.seed, weights.draws, 0))
@@ -168,7 +167,7 @@ class Trainee:
     def steps(self, stage: StepPart, share: Share) -> tuple[Any, ...]:
         """A step for each piece. Gives their losses, the weights, and the optimiser's state."""
         job, losses = self._job, []
-        put(self._scale, move(np.asarray(share.scale, self._scale.dtype), self._scale.device))
+        overwrite(self._scale, np.asarray(share.scale, self._scale.dtype))
         for _, alike in groupby(share.pieces, len):
             while not self._dismissed.is_set() and (pieces := list(islice(alike, _STEPS_A_CALL))):
                 columns, rows = self._find(share, np.concatenate(pieces))

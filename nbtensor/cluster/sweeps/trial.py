@@ -21,12 +21,12 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from nbtensor import random as own_random
+from nbtensor.capture.undo import global_generators, restoring
 from nbtensor.cluster.sweeps.grid import Config
 from nbtensor.cluster.sweeps.recorder import Cancelled, Curve, TrialRecorder
 from nbtensor.cluster.sweeps.weights import Found, weights_in, with_weights_put_back
 from nbtensor.core.modes import Switch
 from nbtensor.graph.scopes import LIBRARY
-from nbtensor.training import randomness
 from nbtensor.training.monitor.watcher import RECORDER
 
 _CELL_FILE = re.compile(r'File "[^"]*ipykernel_\d+[^"]*"')  # no such file is there to open
@@ -178,14 +178,11 @@ def describe(error: BaseException) -> tuple[str, str]:
 
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
-    state = randomness.get_state()
-    try:
+    with restoring(global_generators()):
         own_random.seed(seed)
         random.seed(seed)
         np.random.seed(seed)
         yield
-    finally:
-        randomness.set_state(state)
 
 
 def _numbers_in(result: Any) -> dict[str, float]:

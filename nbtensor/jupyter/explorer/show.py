@@ -10,6 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nbtensor.arrays.creation import holds_tensors, tensor
+from nbtensor.capture.references import outer_variables
+from nbtensor.capture.undo import global_generators, restoring, tensors_and_generators
 from nbtensor.core.modes import pause, record
 from nbtensor.core.nests import leaves_of, unwrapped
 from nbtensor.core.tensor import Tensor
@@ -17,13 +20,13 @@ from nbtensor.debug.failed_op import failed_node
 from nbtensor.display import guard
 from nbtensor.display.explorer import Explorer, Name, read_graph
 from nbtensor.graph.membership import nearest_member
-from nbtensor.graph.node import Node
+from nbtensor.graph.node import Node, make_node
 from nbtensor.graph.walk import ancestry
 from nbtensor.jupyter.explorer.names import TensorNames, existing_node
 from nbtensor.jupyter.explorer.view import WHAT, GraphView
-from nbtensor.jupyter.rehearsal import leaving_no_trace, stand_in, surroundings, within_reach
 from nbtensor.jupyter.shell import variables
 from nbtensor.nn.module import Module
+from nbtensor.ops.sources import variable
 
 if TYPE_CHECKING:
     from nbtensor.static.graph import Graph
@@ -147,16 +150,16 @@ def _view_of_call(
 ) -> GraphView:
     parameters = _parameters(function)
     with pause():
-        arguments = [stand_in(example) for example in examples]
+        arguments = [_stand_in(example) for example in examples]
         by_name = {
-            key: x if _is_setting(x, parameters.get(key)) else stand_in(x)
+            key: x if _is_setting(x, parameters.get(key)) else _stand_in(x)
             for key, x in keywords.items()
         }
     labels = _argument_names(parameters, examples, namespace)
     given = {name: x for name, x in zip(labels, arguments, strict=True) if name}
     for key, x in by_name.items():
         given[key if key not in given else f"{key} (keyword)"] = x
-    names = TensorNames({**namespace, **surroundings(function)})
+    names = TensorNames({**namespace, **outer_variables(function)})
     names.tensors[:0] = TensorNames(given).tensors
     if isinstance(owner := getattr(function, "__self__", function), Module):
         names.add_model("", owner)
@@ -164,7 +167,8 @@ def _view_of_call(
     for node, name in firsts.items():  # which holds even if the call writes to its input
         if node is not None:
             node.attrs["name"] = name.text
-    with leaving_no_trace([*within_reach(function, *arguments, by_name), *names.models]):
+    state = tensors_and_generators(function, arguments, by_name, names.models)
+    with restoring([*state, *global_generators()]):
         try:
             with record(train=False, keep=True), np.errstate(all="ignore"):
                 returned = function(*arguments, **by_name)
@@ -283,3 +287,37 @@ def _ends(tensors: list[Tensor], before: set[Any]) -> list[Tensor]:
         key=lambda node: (node.gradients is not None, node.tracked, node.number), reverse=True
     )
     return [made[node] for node in ends[:MOST_RESULTS]]
+
+
+def _is_tensor(value: Any) -> bool:
+    return isinstance(unwrapped(value), Tensor)
+
+
+def _stand_in(example: Any) -> Any:
+    """Data as a tensor of its own, with no past. Anything else, such as a size, as it is."""
+    if (inside := unwrapped(example)) is not example:
+        return example._wrap(_stand_in(inside), example.context)
+    if type(example) in (tuple, list) and any(map(_is_tensor, example)):
+        return type(example)(_stand_in(x) if _is_tensor(x) else x for x in example)
+    if isinstance(example, Tensor):
+        x = example.detach()
+    elif isinstance(example, np.ndarray | np.floating | float):
+        # As an operand, a float64 array would not have widened the model either.
+        x = tensor(example, np.float32 if np.asarray(example).dtype == np.float64 else None)
+    elif isinstance(example, list) and not holds_tensors(example) and _are_floats(example):
+        x = tensor(example)
+    else:
+        return example
+    if x.dtype.kind == "f" and x._data is not None:
+        # It has a gradient but no owner, so it may still be written to.
+        attrs = {"shape": x.shape, "dtype": x.dtype, "name": None, "owner": None}
+        node = make_node(variable, (), attrs, device=x.device)
+        node.tracked, node.value = True, x._data
+        x._storage.become(node)
+    return x
+
+
+def _are_floats(values: list[Any]) -> bool:
+    with suppress(ValueError):  # ragged
+        return bool(np.asarray(values).dtype.kind == "f")
+    return False

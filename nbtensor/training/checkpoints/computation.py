@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays.creation import asarray
+from nbtensor.capture.undo import restoring
 from nbtensor.compiler.interrupts import interrupts_deferred
 from nbtensor.core.modes import Switch, record
 from nbtensor.core.nests import leaves_of
@@ -29,7 +30,7 @@ from nbtensor.graph.walk import ancestry
 from nbtensor.training import randomness
 from nbtensor.training.checkpoints import digests
 from nbtensor.training.checkpoints.python_state import PythonState
-from nbtensor.training.state import Learner, no_trace
+from nbtensor.training.state import Learner
 
 Parts = dict[str, list[float]]
 Computation = dict[str, Any]  # "results" and "ops", which are Parts, and the "library"
@@ -116,17 +117,14 @@ def _close(old: list[float], new: list[float], share: float, amount: float) -> b
 
 @contextmanager
 def _undone(learner: Learner) -> Iterator[None]:
-    state = PythonState(learner)
     with (
         interrupts_deferred(),
-        no_trace(learner, eager=True),
+        restoring([PythonState(learner)]),
+        learner.dry_run(),
         Switch(recording=False, training=False),
         np.errstate(all="ignore"),
     ):
-        try:
-            yield
-        finally:
-            state.undo()
+        yield
 
 
 def _summary(nest: Any) -> list[float]:

@@ -8,12 +8,13 @@ import json
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from nbtensor.capture.undo import StateDictBackup, global_generators, overwrite, restoring
 from nbtensor.compiler.interrupts import interrupts_deferred
 from nbtensor.core.tensor import Tensor
 from nbtensor.data.checks import Columns
@@ -26,7 +27,7 @@ from nbtensor.training.checkpoints.python_state import PythonState
 from nbtensor.training.evaluation.evaluator import Evaluator
 from nbtensor.training.feeds import DataChangedError, Feed
 from nbtensor.training.run import Change, Run
-from nbtensor.training.state import Copies, Learner, no_trace, put
+from nbtensor.training.state import Learner
 from nbtensor.training.stopping import Best
 
 VERSION = "2"
@@ -141,7 +142,7 @@ class Checkpoint:
 
     def _validation_checksum(self) -> int:
         dtype = self._learner.optimizer.params[0].dtype
-        with no_trace(self._learner, eager=True):
+        with self._learner.dry_run():
             return digests.total(digests.of_rows(x, dtype) for x in self._evaluator.held_out())
 
     def _identity(self) -> dict[str, Any]:
@@ -241,29 +242,18 @@ class Checkpoint:
                 "settings, ask for more epochs or steps"
             )
 
-    @contextmanager
-    def _undone_on_error(self) -> Iterator[None]:
+    def _undone_on_error(self) -> AbstractContextManager[None]:
         """Some differences show only once the checkpoint's weights are in place."""
-        learner, random = self._learner, randomness.get_state()
-        tensors, optimizer = Copies(learner.tensors.values()), learner.optimizer.state_dict()
-        try:
-            yield
-        except BaseException:
-            tensors.restore()
-            learner.optimizer.load_state_dict(optimizer)
-            self._state.undo()
-            randomness.set_state(random)
-            raise
+        learner = self._learner
+        things = [*learner.tensors.values(), StateDictBackup(learner.optimizer), self._state]
+        return restoring([*things, *global_generators()], only_on_error=True)
 
     @contextmanager
     def _other_model(self) -> Iterator[None]:
-        tensors = Copies(self._learner.optimizer.params)
-        try:
-            for tensor, value in tensors.pairs:
-                put(tensor, value * 0)
+        with restoring(params := self._learner.optimizer.params):
+            for param in params:
+                overwrite(param, np.zeros(param.shape, param.dtype))
             yield
-        finally:
-            tensors.restore()
 
     def _load_training(self, groups: Groups, record: dict[str, Any]) -> None:
         """All that the next step depends on."""
@@ -277,7 +267,7 @@ class Checkpoint:
             raise self._refusal(f"is of another optimiser ({error})") from None
         self._given, self.origin = given, record["origin"]
         for name, value in {**groups.get("model", {}), **groups.get("other", {})}.items():
-            put(learner.tensors[name], move(value, learner.tensors[name].device))
+            overwrite(learner.tensors[name], value)
         sample: dict[int, list[Any]] = {}
         parts = groups.get("sample", {})
         for batch, column in sorted(tuple(map(int, name.split("."))) for name in parts):

@@ -33,7 +33,7 @@ from nbtensor.training.evaluation.outputs import (
 from nbtensor.training.evaluation.sampling import random_rows, taken
 from nbtensor.training.feeds import Feed, checked_columns, spaced_rows
 from nbtensor.training.monitor.watcher import Preview
-from nbtensor.training.state import Learner, no_trace
+from nbtensor.training.state import Learner
 
 _ELEMENTS = 1 << 18  # of input, evaluated at a time
 _OUTPUT_ELEMENTS = 1 << 22  # the same of output, which for a language model is far larger
@@ -121,7 +121,7 @@ class Evaluator:
         if all(x.shape[:1] == (rows,) != x.shape[1:2] for x in tensors):
             return Layout(output, [0] * len(tensors))
         trial = self._tensors(taken(batch, np.arange(TRIAL_ROWS) % rows))
-        with no_trace(self._learner, eager=True):
+        with self._learner.dry_run():
             layout, parts = tried(model, trial)
             whole_batch = any(isinstance(axis, str) for axis in layout.axes)
             inexact = whole_batch and joins_badly(model, trial, layout, parts)
@@ -141,7 +141,7 @@ class Evaluator:
         """How many such rows give an output of bounded size."""
         shapes = tuple(column.shape[1:] for column in inputs)
         if shapes not in self._most_rows:
-            with inference(), no_trace(self._learner, eager=True):
+            with inference(), self._learner.dry_run():
                 output = self._learner.model(*self._tensors(taken(inputs, np.zeros(2, int))))
             size = sum(x.size for x in tensors_in(output))
             self._most_rows[shapes] = max(2 * _OUTPUT_ELEMENTS // max(size, 1), 2)

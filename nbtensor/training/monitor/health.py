@@ -23,7 +23,7 @@ from nbtensor.graph.walk import ancestry
 from nbtensor.optim import clipping
 from nbtensor.optim.optimizer import Optimizer
 from nbtensor.training.monitor.watcher import LayerHealth
-from nbtensor.training.state import Learner, no_trace
+from nbtensor.training.state import Learner
 
 Idle = tuple[float, Literal["dead", "saturated"]]
 Layer = tuple[str, str]  # its name and its kind
@@ -85,7 +85,7 @@ def _upcast(x: Any) -> Any:
 def measure(learner: Learner, batch: Sequence[Tensor], *, eager: bool) -> list[LayerHealth]:
     """A report for each layer with weights that are being trained, in the model's order."""
     layers = _layers(learner)
-    with interrupts_deferred(), no_trace(learner, eager), np.errstate(all="ignore"):
+    with interrupts_deferred(), learner.dry_run(eager=eager), np.errstate(all="ignore"):
         with record(keep=True):
             output = learner.model(*batch[:-1])
             loss = learner.loss(output, batch[-1])

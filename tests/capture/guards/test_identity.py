@@ -4,8 +4,7 @@ from types import CellType, SimpleNamespace
 
 import pytest
 
-from nbtensor.capture.guards import identity as glance
-from nbtensor.capture.guards import native_check
+from nbtensor.capture.guards import identity, native_check
 
 A, B = [1.0], [1.0]  # equal, but not the same
 
@@ -32,23 +31,23 @@ def world():
 
 
 def watching(w, native):
-    look = glance.Glance()
+    check = identity.IdentityCheck()
     for container in (w.first, w.second, w.table, w.ordered, w.queue, w.members, w.empty):
-        look.at_contents(container)
-    look.at_contents(vars(w.kind).values())
+        check.at_contents(container)
+    check.at_contents(vars(w.kind).values())
     for holder, name in [(w.holder, "x"), (w.holder, "absent")]:
-        look.at_attribute(holder, name)
+        check.at_attribute(holder, name)
     for name in ("__class__", "__dict__"):
-        look.at_attribute(w.instance, name)
+        check.at_attribute(w.instance, name)
     for cell in (w.cell, w.unset):
-        look.at_attribute(cell, "cell_contents")
+        check.at_attribute(cell, "cell_contents")
     for name in ("v", "absent"):
-        look.at_variable(w.variables, name)
-    look.remember()
-    in_python = look.unchanged
-    assert all(look.unchanged() for _ in range(glance._CHECKS_IN_PYTHON if native else 1))
-    assert (look.unchanged is not in_python) == native
-    return look
+        check.at_variable(w.variables, name)
+    check.remember()
+    in_python = check.unchanged
+    assert all(check.unchanged() for _ in range(identity._CHECKS_IN_PYTHON if native else 1))
+    assert (check.unchanged is not in_python) == native
+    return check
 
 
 CHANGES = [
@@ -83,30 +82,30 @@ CHANGES = [
 @pytest.mark.parametrize("change", CHANGES)
 def test_every_change_is_seen(change, native):
     w = world()
-    look = watching(w, native)
+    check = watching(w, native)
     w.variables["other"] = B
-    assert look.unchanged()
+    assert check.unchanged()
     exec(change, {"A": A, "B": B}, vars(w))
-    assert not look.unchanged()
-    look.remember()
-    assert look.unchanged()
+    assert not check.unchanged()
+    check.remember()
+    assert check.unchanged()
 
 
 def test_native_code_leaves_the_counts_of_references_alone():
     w = world()
-    look = watching(w, native=True)
+    check = watching(w, native=True)
     for changed in (False, True):
         w.first[1] = A if changed else B
         objects = (A, B, w.first, w.holder, w.kind, vars(w.instance))
         before = list(map(sys.getrefcount, objects))
-        assert all(look.unchanged() != changed for _ in range(100))
+        assert all(check.unchanged() != changed for _ in range(100))
         assert list(map(sys.getrefcount, objects)) == before
 
 
 def test_without_native_code_the_check_stays_in_python(monkeypatch):
     monkeypatch.setattr(native_check, "_compiled", lambda: None)
     w = world()
-    look = watching(w, native=False)
-    assert all(look.unchanged() for _ in range(50))
+    check = watching(w, native=False)
+    assert all(check.unchanged() for _ in range(50))
     w.first.pop()
-    assert not look.unchanged()
+    assert not check.unchanged()

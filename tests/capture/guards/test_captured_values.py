@@ -113,10 +113,10 @@ def test_variables_that_are_looked_up_by_name_are_refused(function):
 
 
 def test_a_change_by_another_thread_during_a_check_is_not_taken_in():
-    items, look = [2], identity.Glance()
-    look.at_contents(items)
-    assert look.remember(lambda: items.append(5) is None)
-    assert not look.unchanged()
+    items, check = [2], identity.IdentityCheck()
+    check.at_contents(items)
+    assert check.remember(lambda: items.append(5) is None)
+    assert not check.unchanged()
 
 
 class ByHand(optim.SGD):
