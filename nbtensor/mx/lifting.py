@@ -31,6 +31,8 @@ Function = Callable[..., Any]
 
 _SEVERAL = (list, tuple)
 _NOT_ARRAYS = (list, tuple, int, float, type(None))  # passed for an array by mistake
+# NumPy's options for every ufunc, of which MXNet takes only the defaults.
+_UFUNC = {"where": True, "casting": "same_kind", "order": "K", "dtype": None, "subok": True}
 
 
 def lift(
@@ -108,13 +110,15 @@ def lift_table(**rows: Function) -> dict[str, Function]:
     return table
 
 
-def lift_elementwise(rule: Function, name: str, numpy_like: bool) -> Function:
+def lift_elementwise(rule: Function, name: str, count: int, numpy_like: bool) -> Function:
     """A leaner `lift` for arithmetic, which takes only arrays and numbers and gives no view."""
     compute = np.errstate(all="ignore")(rule)
     faults = ENGINE_FAULTS if numpy_like else FAULTS
     others = numeric_types if numpy_like else (*numeric_types, Tensor)
 
-    def lifted(*args: Any, out: Any = None) -> Any:
+    def lifted(*args: Any, out: Any = None, **options: Any) -> Any:
+        if len(args) != count or options:
+            args, out = _operands_and_out(name, count, args, out, options)
         operands: list[Any] = []
         first = None
         for x in args:
@@ -135,7 +139,24 @@ def lift_elementwise(rule: Function, name: str, numpy_like: bool) -> Function:
         result = first._wrap(tensor, first._ctx._of_results)
         return result if out is None else into(out, result, name, numpy_like)
 
+    lifted.__name__ = lifted.__qualname__ = name
     return lifted
+
+
+def _operands_and_out(
+    name: str, count: int, args: tuple[Any, ...], out: Any, options: dict[str, Any]
+) -> tuple[tuple[Any, ...], Any]:
+    """The operands and `out`, from a call that names the first or does not name the second."""
+    names = ("x",) if count == 1 else ("x1", "x2")
+    args += tuple(options.pop(key) for key in names[len(args) :] if key in options)
+    if len(args) not in (count, count + 1):
+        raise TypeError(f"{name} takes {count} operand(s) and `out`, but got {len(args)}.")
+    for key, value in options.items():
+        if key not in _UFUNC:
+            raise TypeError(f"{name} has no argument {key!r}.")
+        if value is not _UFUNC[key] and not (isinstance(value, str) and value == _UFUNC[key]):
+            raise NotImplementedError(f"{name}: {key}={value!r} is not supported. Leave it out.")
+    return args[:count], args[count] if len(args) > count else out
 
 
 def unwrap(value: Any, name: str, numpy_like: bool, inputs: list[BaseArray]) -> Any:
@@ -186,15 +207,19 @@ def into(out: Any, result: Any, name: str, numpy_like: bool) -> Any:
             raise _wrong_out(name, len(results), numpy_like)
         old, new = target._tensor, array._tensor
         if old.shape != new.shape:
-            raise MXNetError(f"{name}: the result has shape {new.shape}, but out= has {old.shape}.")
+            raise _misfit(name, f"has shape {new.shape}", f"has {old.shape}")
         if old.dtype != new.dtype:
             if not numpy_like:
-                raise MXNetError(f"{name}: the result is {new.dtype}, but out= is {old.dtype}.")
+                raise _misfit(name, f"is {new.dtype}", f"is {old.dtype}")
             new = new.astype(old.dtype)
         pairs.append((target, new))
     for target, new in pairs:
         target._write(new)
     return targets[0] if numpy_like and len(targets) == 1 else out
+
+
+def _misfit(name: str, result: str, out: str) -> MXNetError:
+    return MXNetError(f"{name}: the result {result}, but out= {out}. They must match.")
 
 
 def _wrong_out(name: str, count: int, numpy_like: bool) -> Exception:

@@ -107,7 +107,7 @@ def _write_part(array: BaseArray, key: Any, value: Any) -> None:
 
 def binary(name: str) -> Callable[[Any, Any], NDArray]:
     """The function of two operands `name`, of which one may be a number."""
-    return lift_elementwise(BINARY[name], name, numpy_like=False)
+    return lift_elementwise(BINARY[name], name, 2, numpy_like=False)
 
 
 def _quick(kernel: Callable[[Any, Any], Tensor], general: _Operator) -> _Operator:

@@ -37,12 +37,18 @@ class _Distribution(NamedTuple):
 def _sampler(name: str, of: _Distribution, options: tuple[str, ...] = _OPTIONS) -> Function:
     """The function that takes a distribution's parameters, and then these options."""
     defaults = of.parameters | dict.fromkeys(options)
+    needed = {key for key, x in defaults.items() if x is _REQUIRED}
     signature = Signature(
         [Parameter(key, Parameter.POSITIONAL_OR_KEYWORD, default=x) for key, x in defaults.items()]
     )
 
     def sampler(*args: Any, **settings: Any) -> NDArray:
-        given = defaults | signature.bind(*args, **settings).arguments
+        given = dict(zip(defaults, args, strict=False), **settings)
+        if len(given) != len(args) + len(settings) or not needed <= given.keys() <= defaults.keys():
+            raise TypeError(
+                f"{name} takes {signature}, but got {len(args)} by position and {list(settings)}."
+            )
+        given = defaults | given
         parameters = [given[key] for key in of.parameters]
         shape, dtype, ctx, out = given["shape"], given["dtype"], given["ctx"], given["out"]
         arrays = [x for x in parameters if type(x) is NDArray]

@@ -14,38 +14,11 @@ from nbtensor.mx.operators.arithmetic import BINARY, array_first, number_in
 from nbtensor.mx.operators.operands import clipped
 from nbtensor.mx.operators.table import OPERATORS
 
-# NumPy's options for every ufunc, of which MXNet takes only the defaults.
-_DEFAULTS = {"where": True, "casting": "same_kind", "order": "K", "dtype": None, "subok": True}
 
-
-def _ufunc(name: str, count: int, rule: Callable[..., Any]) -> Function:
-    """`rule` for arrays and numbers. Of plain numbers alone, the result is NumPy's."""
-    lifted = lift_elementwise(rule, name, numpy_like=True)
-
-    def function(*args: Any, out: Any = None, **options: Any) -> Any:
-        if len(args) != count or options:
-            args, out = _operands_and_out(name, count, args, out, options)
-        return lifted(*args, out=out)
-
-    function.__name__ = function.__qualname__ = name
+def _ufunc(name: str, count: int, rule: Function) -> Function:
+    function = lift_elementwise(rule, name, count, numpy_like=True)
     function.__doc__ = f"`{name}({'x' if count == 1 else 'x1, x2'}, out=None)`, element by element."
     return function
-
-
-def _operands_and_out(
-    name: str, count: int, args: tuple[Any, ...], out: Any, options: dict[str, Any]
-) -> tuple[tuple[Any, ...], Any]:
-    """The operands and `out`, from a call that names the first or does not name the second."""
-    names = ("x",) if count == 1 else ("x1", "x2")
-    args += tuple(options.pop(key) for key in names[len(args) :] if key in options)
-    if len(args) not in (count, count + 1):
-        raise TypeError(f"{name} takes {count} operand(s) and `out`, but got {len(args)}.")
-    for key, value in options.items():
-        if key not in _DEFAULTS:
-            raise TypeError(f"{name} has no argument {key!r}.")
-        if value is not _DEFAULTS[key] and not (isinstance(value, str) and value == _DEFAULTS[key]):
-            raise NotImplementedError(f"{name}: {key}={value!r} is not supported. Leave it out.")
-    return args[:count], args[count] if len(args) > count else out
 
 
 def _counted(x: Any) -> Any:
