@@ -12,7 +12,7 @@ _PROVIDERS = {
     # (tensor) -> MIME bundle
     "tensor_card": ("nbtensor.jupyter.card", "tensor_bundle"),
     # (module) -> MIME bundle
-    "module_tree": ("nbtensor.jupyter.card", "module_bundle"),
+    "module_tree": ("nbtensor.jupyter.tree", "module_bundle"),
     # (table) -> MIME bundle
     "table_card": ("nbtensor.display.table_card", "table_bundle"),
     # (graph) -> MIME bundle

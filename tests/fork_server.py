@@ -10,11 +10,8 @@ METHOD = "forkserver" if "forkserver" in multiprocessing.get_all_start_methods()
 IMPORTS = [
     *("IPython.core.interactiveshell", "matplotlib.pyplot", "pandas", "sklearn.datasets"),
     *("dask.distributed", "onnx", "nbtensor.static.files", "nbtensor.training.fitting"),
-    *(
-        "nbtensor.jupyter.extension",
-        "nbtensor.jupyter.explorer.show",
-        "nbtensor.jupyter.dashboard.live",
-    ),
+    *("nbtensor.jupyter.extension", "nbtensor.jupyter.explorer.show"),
+    "nbtensor.jupyter.dashboard.live",
     *("nbtensor.jupyter.dashboard.fit", "nbtensor.jupyter.widgets", "nbtensor.mx.gluon.nn"),
     *("dask.array", "nbtensor.cluster.fitting.backend", "nbtensor.cluster.split.store"),
     *("nbtensor.cluster.sweeps.sweeping", "llvmlite.binding", "llvmlite.ir"),

@@ -11,7 +11,12 @@ from display.markup import Markup
 
 from nbtensor.display import guard
 from nbtensor.jupyter import live_output
-from nbtensor.jupyter.widgets import DashboardWidget
+from nbtensor.jupyter.widgets import PIECES, DashboardWidget
+
+
+def frame_of(widget):
+    """The HTML that the browser would show."""
+    return "".join(getattr(widget, f"piece{number}") for number in range(PIECES))
 
 
 class Cell:
@@ -36,7 +41,7 @@ class Cell:
             json.dumps(widget.get_state(), allow_nan=False)
             with self.changed:
                 if widget in self.widgets:
-                    self.frames.append(widget.markup)
+                    self.frames.append(frame_of(widget))
                 self.changed.notify_all()
 
         shell = SimpleNamespace(kernel=None, user_ns=self.namespace)

@@ -96,7 +96,7 @@ def holds_arrays(value: object) -> bool:
     waiting, left = deque([value] if _is_collection(value) else []), _MOST_CHECKED
     while waiting and left > 0:
         holder: Any = waiting.popleft()
-        # A share for each, or a long list of lists would use up the glance on its top level.
+        # A share for each, or a long list of lists would use them all up on its top level.
         for item in islice(
             holder.values() if isinstance(holder, dict) else holder, _MOST_CHECKED // 4
         ):

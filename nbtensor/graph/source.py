@@ -3,7 +3,7 @@
 import linecache
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from types import CodeType
@@ -30,6 +30,17 @@ class Call(NamedTuple):
     @property
     def line(self) -> int:
         return position(self.code, self.offset)[0] or 0
+
+
+def cell_numbers() -> Mapping[str, int]:
+    """The number of each cell that IPython has run, by the name of its file.
+
+    This is the one use of a private table of IPython's, which has no public way to list the cells.
+    Should the table go, places are given by file and line, and nothing else is lost.
+    """
+    ipython = sys.modules.get("IPython")
+    compiler = getattr(ipython and ipython.get_ipython(), "compile", None)
+    return getattr(compiler, "_filename_map", {})
 
 
 def user_calls(path: CallPath) -> list[Call]:
@@ -60,9 +71,7 @@ class Source:
 
     @property
     def _cell(self) -> int | None:
-        ipython = sys.modules.get("IPython")
-        compiler = getattr(ipython and ipython.get_ipython(), "compile", None)
-        return getattr(compiler, "_filename_map", {}).get(self.file)
+        return cell_numbers().get(self.file)
 
 
 class Sources:

@@ -1,4 +1,4 @@
-"""Cards and trees as a notebook's outputs, under the names that the notebook knows them by."""
+"""A card as a notebook's output, under the name that the notebook knows its array by."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,24 +8,12 @@ from nbtensor.display import guard
 from nbtensor.display.card import Subject, card_html, subject_of
 from nbtensor.display.card.sources import as_source, values_text
 from nbtensor.display.options import options
-from nbtensor.display.tree import holds_arrays, is_module, tree_html
 from nbtensor.jupyter.shell import name_of, owner_name
-from nbtensor.nn.module import Module
 
 
 def tensor_bundle(tensor: Tensor) -> dict[str, str]:
     """The MIME bundle of a tensor: its text and its card."""
-    return guard.bundle("a tensor's card", repr(tensor), lambda: _card(tensor))
-
-
-def module_bundle(module: Module) -> dict[str, str]:
-    """The MIME bundle of a module: its text and its tree."""
-    return guard.bundle("a module's tree", repr(module), lambda: _tree(module))
-
-
-def foreign_html(value: object) -> str | None:
-    """The card or the tree of what cannot draw itself; None if it is to look as it always did."""
-    return guard.attempt("a card", lambda: _card(value) or _tree(value))
+    return guard.bundle("a tensor's card", repr(tensor), lambda: named_card(tensor))
 
 
 def device_array_text(array: Any) -> str:
@@ -47,12 +35,7 @@ def named_subject(value: object) -> Subject | None:
     )
 
 
-def _card(value: object) -> str | None:
+def named_card(value: object) -> str | None:
+    """None unless `value` is shown as a card."""
     subject = named_subject(value) if options.cards else None
     return None if subject is None else card_html(subject.card())
-
-
-def _tree(value: object) -> str | None:
-    if options.trees and (is_module(value) or holds_arrays(value)):
-        return tree_html(value, name_of(value) or "")
-    return None

@@ -22,7 +22,7 @@ class Check(NamedTuple):
     state: str
     subject: str
     detail: str
-    install: str = ""  # the requirement that would mend it
+    install: str = ""  # the requirement that would fix it
 
 
 def examine() -> tuple[str, bool]:

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from nbtensor.display import guard
-from nbtensor.jupyter import magics as additions
-from nbtensor.jupyter.card import device_array_text, foreign_html
+from nbtensor.jupyter import magics
+from nbtensor.jupyter.card import device_array_text, named_card
+from nbtensor.jupyter.tree import named_tree
 
 Printer = Callable[..., Any]
 
@@ -36,7 +37,7 @@ class _HtmlPrinter(_Ours):
     def __call__(self, value: Any) -> Any:
         # IPython stops looking once it has found a printer, so do what it would have done.
         draws_itself = hasattr(type(value), "_repr_html_")
-        if not draws_itself and (markup := foreign_html(value)):
+        if not draws_itself and (markup := _card_or_tree(value)):
             return markup
         if self.displaced:
             return self.displaced(value)
@@ -72,24 +73,28 @@ def load_ipython_extension(shell: Any) -> None:
         return run_cell(shell, line, cell)
 
     shell.register_magic_function(graph, "cell")
-    additions.install(shell)
+    magics.install(shell)
 
 
 def unload_ipython_extension(shell: Any) -> None:
     """Put back what loading replaced, unless another extension has replaced ours since."""
-    additions.remove(shell)
-    magics = shell.magics_manager.magics["cell"]
-    if getattr(magics.get("graph"), "__module__", None) == __name__:
-        del magics["graph"]
+    magics.remove(shell)
+    table = shell.magics_manager.magics["cell"]
+    if getattr(table.get("graph"), "__module__", None) == __name__:
+        del table["graph"]
     for mime, name, _ in _PRINTERS:
         formatter = shell.display_formatter.formatters[mime]
         # IPython files a printer under the type's name until it first meets the type.
-        for table in (formatter.type_printers, formatter.deferred_printers):
-            for key, printer in list(table.items()):
+        for printers in (formatter.type_printers, formatter.deferred_printers):
+            for key, printer in list(printers.items()):
                 if isinstance(printer, _Ours) and _path(key) == name:
-                    del table[key]
+                    del printers[key]
                     if printer.displaced:
-                        table[key] = printer.displaced
+                        printers[key] = printer.displaced
+
+
+def _card_or_tree(value: object) -> str | None:
+    return guard.attempt("a card", lambda: named_card(value) or named_tree(value))
 
 
 def _path(key: type | tuple[str, str]) -> str:

@@ -1,6 +1,6 @@
 """A cell's output that moves and answers: a static picture, which a widget takes over.
 
-The dashboard, the comparison and the playground each give a stage a function that draws them.
+The dashboard, the comparison and the playground each give it a function that draws them.
 """
 
 import contextvars

@@ -1,4 +1,9 @@
-"""Drawing shape errors and warnings in a notebook. The traceback is left as it is."""
+"""Drawing shape errors and warnings in a notebook. The traceback is left as it is.
+
+IPython has an event for errors but none for warnings. So while the extension is loaded, this file,
+and no other, replaces `warnings.showwarning`. Every other kind of warning goes on to the function
+that was there before, and unloading puts that one back.
+"""
 
 import sys
 import warnings
@@ -7,6 +12,7 @@ from typing import Any
 
 from nbtensor.display import guard
 from nbtensor.graph.errors import ShapeWarning
+from nbtensor.graph.source import cell_numbers
 
 
 class Explainer:
@@ -46,7 +52,7 @@ class Explainer:
         from nbtensor.display.mistakes import mistake_html, mistake_text
 
         def draw() -> dict[str, str] | None:
-            numbers = getattr(self._shell.compile, "_filename_map", {})
+            numbers = cell_numbers()
             mistake = explain(sorted(numbers, key=numbers.__getitem__))
             if mistake is None:
                 return None

@@ -19,9 +19,7 @@ class ViewWidget(anywidget.AnyWidget):
     """A view where it is displayed, and in place of any static picture of class `host`."""
 
     host = traitlets.Unicode().tag(sync=True)
-    ident = traitlets.Unicode().tag(
-        sync=True
-    )  # anywidget hides `model_id` from widgets/shared/late.js
+    ident = traitlets.Unicode().tag(sync=True)  # `model_id`, which anywidget hides from late.js
     text = traitlets.Unicode()
 
     def __init__(self, **traits: Any) -> None:
@@ -50,10 +48,11 @@ class ViewWidget(anywidget.AnyWidget):
 
 
 class DashboardWidget(ViewWidget):
-    """Shows the frames that a `Stage` draws.
+    """Shows the frames that a `LiveOutput` draws.
 
     The frame is state and not a message, so a view that comes late still gets the latest one.
-    Each piece of it is a trait, so only those that change are sent.
+    Each piece of it is a trait of its own, because ipywidgets sends a trait whole: in one list,
+    every point of the loss would bring the unchanged images of all the other panels with it.
     """
 
     _esm = assets.module("dashboard/index.js")
@@ -67,10 +66,6 @@ class DashboardWidget(ViewWidget):
 
     def __init__(self, pieces: list[str], **traits: Any) -> None:
         super().__init__(**_named(pieces), **traits)
-
-    @property
-    def markup(self) -> str:
-        return "".join(getattr(self, name) for name in _named([]))
 
     def show(self, pieces: list[str]) -> None:
         with self.hold_sync():

@@ -28,11 +28,11 @@ run = train(labels, 3, nn.cross_entropy, validation=(x, labels), metrics=["accur
 RECORDER = """() => {
     window.seen = {heights: new Set(), counts: new Set(), ends: []};
     const look = () => {
-        const boards = document.querySelectorAll(".nbt-dashboard");
-        if (boards.length) {
-            seen.counts.add(boards.length);
-            seen.heights.add(boards[0].offsetHeight);
-            const svg = atob(boards[0].querySelector("img").src.split(",")[1]);
+        const dashboards = document.querySelectorAll(".nbt-dashboard");
+        if (dashboards.length) {
+            seen.counts.add(dashboards.length);
+            seen.heights.add(dashboards[0].offsetHeight);
+            const svg = atob(dashboards[0].querySelector("img").src.split(",")[1]);
             const line = svg.match(/([\\d.]+) [\\d.]+h0" fill="none" stroke="#C97C00"/);
             if (line && +line[1] !== seen.ends.at(-1)) seen.ends.push(+line[1]);
         }
@@ -98,7 +98,7 @@ def test_the_saved_notebook_shows_the_final_pictures(lab, trusted, theme):
     curve = "run = train(x**2, 1, nn.mse_loss, steps=2000, pace=1)"
     notebook = lab.notebook(SETUP, curve, CLASSES.format("steps=1000"))
     notebook.run()
-    boxes = "board => [...board.querySelectorAll('*')].map(e => [e.offsetTop, e.offsetLeft])"
+    boxes = "view => [...view.querySelectorAll('*')].map(e => [e.offsetTop, e.offsetLeft])"
     expect(notebook.output(1)).to_contain_text("2,000 steps")
     for cell in notebook.save().cells[1:]:
         assert [set(output.data) for output in cell.outputs] == [{"text/plain", "text/html"}]

@@ -153,8 +153,10 @@ def test_a_narrow_window_holds_the_picture_and_keeps_the_controls_in_a_row(lab):
     view, loop = (notebook.output(i).locator(".nbt-explorer") for i in (0, 2))
     button(view, "Backward").click()
     expect(view.locator(".nbt-count")).to_have_text("step 0 of 11")
-    canvas, sheet = (view.locator(name).bounding_box() for name in (".nbt-canvas", ".nbt-picture"))
-    assert canvas["x"] <= sheet["x"] <= canvas["x"] + canvas["width"] - sheet["width"]
+    canvas, picture = (
+        view.locator(name).bounding_box() for name in (".nbt-canvas", ".nbt-picture")
+    )
+    assert canvas["x"] <= picture["x"] <= canvas["x"] + canvas["width"] - picture["width"]
     assert button(view, "Fit").bounding_box()["y"] == button(view, "Step").bounding_box()["y"]
     plot, facts = (loop.locator(name).bounding_box() for name in (".nbt-plot", ".nbt-facts"))
     assert facts["x"] > plot["x"] + plot["width"]

@@ -99,9 +99,9 @@ def assert_the_first_notebook_works(page):
     shown = page.locator(".jp-Notebook:visible")
     expect(shown.locator(".jp-OutputArea-output")).to_have_count(0)
     command(page, "notebook:run-all-cells")
-    board = shown.locator(".nbt-dashboard").first
-    board.get_by_role("button", name="Pause").click()
-    board.get_by_role("button", name="Resume").click()
+    dashboard = shown.locator(".nbt-dashboard").first
+    dashboard.get_by_role("button", name="Pause").click()
+    dashboard.get_by_role("button", name="Resume").click()
     expect(shown.locator(".jp-OutputArea-output").last).to_contain_text(
         "at least 96%: True", timeout=2 * PATIENCE * 1000
     )

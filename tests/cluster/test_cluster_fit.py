@@ -14,7 +14,7 @@ import nbtensor as nbt
 from nbtensor import nn, optim
 from nbtensor.cluster.fitting import model_sync as briefing
 from nbtensor.cluster.fitting.reduction import study
-from nbtensor.display.dashboard import DashboardState, render
+from nbtensor.display.dashboard import DashboardState, ViewOptions, pieces
 from nbtensor.training.evaluation.outputs import TRIAL_ROWS
 from nbtensor.training.run import Worker
 
@@ -410,6 +410,6 @@ def test_the_dashboard_has_a_row_for_each_worker(client):
     run.workers.append(Worker("<b>x", "tcp://<i>", "lost"))
     state = DashboardState()
     state.read(run)
-    page = render(state)
+    page = "".join(pieces(state, ViewOptions()))
     assert page.count('class="nbt-worker"') == 3 and "2 of 3" in page and ">lost<" in page
     assert "&lt;b&gt;x" in page and "<i>" not in page

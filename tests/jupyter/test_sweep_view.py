@@ -8,7 +8,7 @@ import time
 
 import pytest
 from display.markup import Markup
-from notebook_cell import Cell
+from notebook_cell import Cell, frame_of
 
 import nbtensor as nbt
 
@@ -37,7 +37,7 @@ def now(cell, do, value=None):
     cell.press(do, value)
     time.sleep(0.08)  # frames are spaced out
     cell.press("hello")
-    return Markup(cell.widgets[-1].markup)
+    return Markup(frame_of(cell.widgets[-1]))
 
 
 def test_one_card_sorts_turns_pages_and_shows_errors_as_text(cell, capsys):
@@ -62,7 +62,7 @@ def test_one_card_sorts_turns_pages_and_shows_errors_as_text(cell, capsys):
         assert order(now(cell, do, value)) == [2, 1, 0]
     assert ("details", {"open": None}) in now(cell, "pick", 7).elements
     assert order(now(cell, "sort", ["metric", "loss"]))[0] == 5
-    assert "rate=5" in Markup(results.widget.markup).words
+    assert "rate=5" in Markup(frame_of(results.widget)).words
 
 
 def test_curves_are_live_and_stop_keeps_what_has_finished(cell):

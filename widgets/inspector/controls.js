@@ -29,14 +29,14 @@ function commandsOf(view) {
   ]);
   if (bad) jumps.unshift(["NaN, inf", "n", "Jump to the next NaN or infinity", () => view.nextBad()]);
   const toggle = (name) => [() => view.toggle(name), () => view[name]];
-  const looks = [];
+  const options = [];
   if (shape.length > 1) {
-    looks.push(["transpose", "t", "Swap the two axes", () => view.transpose()]);
-    looks.push(["extremes", "e", "Colour each block by its extreme, not its mean", ...toggle("extremes")]);
+    options.push(["transpose", "t", "Swap the two axes", () => view.transpose()]);
+    options.push(["extremes", "e", "Colour each block by its extreme, not its mean", ...toggle("extremes")]);
   }
-  if (image) looks.push(["picture", "p", "Draw as a picture", ...toggle("asPicture")]);
-  looks.push(["refresh", "r", "Read the array again", () => view.tiles.ask({ ask: "refresh" })]);
-  return [zooms, jumps, looks];
+  if (image) options.push(["picture", "p", "Draw as a picture", ...toggle("asPicture")]);
+  options.push(["refresh", "r", "Read the array again", () => view.tiles.ask({ ask: "refresh" })]);
+  return [zooms, jumps, options];
 }
 
 /** Fill `view.root`. Returns the elements that change, and `sync`, which updates the controls. */

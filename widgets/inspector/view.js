@@ -146,9 +146,9 @@ class InspectorView {
     const { viewport } = this;
     const [row, column] = this.cellOf(this.index);
     const [x, y] = [viewport.x(column + 0.5), viewport.y(row + 0.5)];
-    const inSight = this.hasCursor && x >= 0 && y >= 0 && x <= viewport.width && y <= viewport.height;
+    const visible = this.hasCursor && x >= 0 && y >= 0 && x <= viewport.width && y <= viewport.height;
     const right = Math.min(viewport.width, viewport.x(viewport.columns));
-    viewport.zoom(factor, ...(point ?? (inSight ? [x, y] : [right / 2, viewport.height / 2])));
+    viewport.zoom(factor, ...(point ?? (visible ? [x, y] : [right / 2, viewport.height / 2])));
     this.redraw();
   }
 

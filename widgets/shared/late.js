@@ -1,5 +1,9 @@
+// A workaround, and the one place where we use private parts of ipywidgets.
+//
 // anywidget gives a module two seconds to load. On a page too busy for that it still starts the
-// widget, but drops every message from the kernel for good, so the controls would be dead.
+// widget, but drops every message from the kernel for good, so the controls would be dead. It has
+// no setting for the limit. So we go round it, to the `_handle_comm_msg` that its model inherits.
+// If that method goes, this does nothing, and tests/browser/test_slow_browser.py fails.
 
 /** If this widget came too late, have ipywidgets' own handler take its messages. */
 async function hearEvenIfLate(model) {

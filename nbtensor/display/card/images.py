@@ -114,7 +114,7 @@ def montage_of(images: Images) -> Montage:
 
 
 def _arrange(count: int, height: int, width: int) -> tuple[int, int]:
-    """The largest zoom that fits, and its columns. The sheet has two pixels to the screen's one."""
+    """The largest zoom that fits, and its columns. The file has two pixels to the screen's one."""
     room_across, room_down = (2 * side for side in _MONTAGE)
     choices = []
     for columns in {min(count, n) for n in _COLUMNS}:

@@ -1,4 +1,4 @@
-"""Arrays of any library behind one small face, so that each is measured where it lives.
+"""Arrays of any library behind one small interface, so that each is measured where it lives.
 
 A library is never imported here: whoever holds one of its arrays has imported it already.
 """

@@ -1,9 +1,9 @@
-"""The training dashboard: a `DashboardState` is its small summary, and `render` draws one as HTML.
+"""The training dashboard: a `DashboardState` is its small summary, and `pieces` draws one as HTML.
 
 The live view and the saved picture are the same markup, so a panel is written once.
 """
 
-from nbtensor.display.dashboard.page import pieces, render
+from nbtensor.display.dashboard.page import pieces
 from nbtensor.display.dashboard.state import DashboardState, ViewOptions
 
-__all__ = ["DashboardState", "ViewOptions", "pieces", "render"]
+__all__ = ["DashboardState", "ViewOptions", "pieces"]

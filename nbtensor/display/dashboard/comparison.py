@@ -20,7 +20,7 @@ from nbtensor.display.dashboard.state import (
     DashboardState,
     ViewOptions,
     is_share,
-    reading,
+    latest_text,
 )
 
 MOST_RUNS = len(HUES)
@@ -62,7 +62,7 @@ def _table(states: Mapping[str, DashboardState], names: list[str]) -> str:
         elif state.status != "finished":
             name += html.badge(state.status)
         values = [
-            reading(n, state.series[n]) if n in state.series else numbers.MISSING for n in names
+            latest_text(n, state.series[n]) if n in state.series else numbers.MISSING for n in names
         ]
         facts = [numbers.count(state.steps), " ".join(duration(state.seconds)), *values]
         lines.append(_line(name, [html.code(fact) for fact in facts]))

@@ -13,7 +13,7 @@ from nbtensor.display.dashboard import axes, controls, panel
 from nbtensor.display.dashboard.axes import Axis
 from nbtensor.display.dashboard.chart import INK, Chart
 from nbtensor.display.dashboard.series import Points, Series
-from nbtensor.display.dashboard.state import DashboardState, ViewOptions, is_share, reading
+from nbtensor.display.dashboard.state import DashboardState, ViewOptions, is_share, latest_text
 from nbtensor.training.run import Change
 
 _LOG_FROM = 30  # the ratio of greatest to least at which a linear scale hides the later values
@@ -68,7 +68,7 @@ def spark_panel(state: DashboardState, view: ViewOptions, name: str, height: int
     training, validation = state.pair(name, view.zoom)
     y = value_axis(name, _present(training, validation), 3)
     latest = [
-        panel.figure(reading(name, series), unit)
+        panel.figure(latest_text(name, series), unit)
         for series, unit in ((training, ""), (validation, "val"))
         if series
     ]
@@ -159,7 +159,7 @@ def _chart(
     if x.ticks:
         _label_latest(chart, name, training, validation)
     latest = ", ".join(
-        f"{kind} {reading(name, series)}"
+        f"{kind} {latest_text(name, series)}"
         for kind, series in (("training", training), ("validation", validation))
         if series
     )
@@ -185,7 +185,7 @@ def _label_latest(chart: Chart, name: str, *pair: Series | None) -> None:
     labels = []
     for series, colour in zip(pair, (f";color:{palette.LOSS}", ""), strict=True):
         if series and math.isfinite(series.last):
-            labels.append((float(chart.down(series.last)), reading(name, series), colour))
+            labels.append((float(chart.down(series.last)), latest_text(name, series), colour))
     labels.sort()
     tops = [top for top, _, _ in labels]
     if len(tops) == 2 and tops[1] - tops[0] < 13:

@@ -17,13 +17,11 @@ _ROW = panel.row().removesuffix("</div>")  # a row may span two pieces
 _THUMBNAILS = 9
 
 
-def render(state: DashboardState, view: ViewOptions | None = None) -> str:
-    """The whole dashboard. By default it needs no script and survives the sanitizer."""
-    return "".join(pieces(state, view or ViewOptions()))
-
-
 def pieces(state: DashboardState, view: ViewOptions) -> list[str]:
-    """The dashboard in a fixed number of pieces, of which most stay the same for many frames."""
+    """The dashboard in a fixed number of pieces, of which most stay the same for many frames.
+
+    Unless the view is live, it needs no script and survives the sanitizer.
+    """
     main, *metrics = state.quantities()
     with np.errstate(all="ignore"):
         prediction = (

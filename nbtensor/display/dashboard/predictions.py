@@ -17,7 +17,7 @@ Kind = Literal["curve", "regions", "map", "confusion", "scatter"]
 Predict = Callable[[NDArray[Any]], NDArray[Any]]
 
 _MOST_ROWS, _LEAST_ROWS = 1000, 100
-_ELEMENTS = 200_000  # of input, in one look
+_ELEMENTS = 200_000  # of input, in one snapshot
 
 
 @dataclass(eq=False)
@@ -55,7 +55,7 @@ def of_picture(png: bytes) -> Prediction:
 
 
 def sample_rows(count: int, row_size: int) -> NDArray[Any]:
-    """Which of `count` rows to look at. Large rows cost more, so fewer are taken."""
+    """Which of `count` rows to show. Large rows cost more, so fewer are taken."""
     most = min(max(_ELEMENTS // max(row_size, 1), _LEAST_ROWS), _MOST_ROWS)
     if count <= most:
         return np.arange(count)

@@ -144,8 +144,15 @@ class DashboardState:
         return " ".join(words)
 
 
-def reading(name: str, series: Series) -> str:
-    """The latest value of a series as people say it: an accuracy is a percentage."""
+def metric_text(name: str, value: float | None) -> str:
+    """A value as people say it: an accuracy is a percentage."""
+    if value is None:
+        return numbers.MISSING
+    return numbers.percent(value) if is_share(name, value, value) else numbers.number(value)
+
+
+def latest_text(name: str, series: Series) -> str:
+    """The same for the latest value of a series, which is a percentage only if all are."""
     if not series.count:
         return numbers.MISSING
     if is_share(name, series.low, series.high) and 0 <= series.last <= 1:

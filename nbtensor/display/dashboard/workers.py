@@ -7,7 +7,7 @@ from nbtensor.display.dashboard import panel
 from nbtensor.training.run import Status, Worker
 
 _ROW_HEIGHT = 20
-_MOST_IN_SIGHT = 8  # the rest are a scroll away
+_MOST_VISIBLE = 8  # the rest are a scroll away
 _MOSTLY_WAITING = 0.5
 _COMPUTING = palette.translucent(palette.NEGATIVE, 0.85)
 _WAITING = palette.translucent(palette.GREY, 0.25)
@@ -23,7 +23,7 @@ def workers_panel(workers: Sequence[Worker], status: Status) -> str:
         panel.key(panel.band_mark(_COMPUTING), "computing"),
         panel.key(panel.band_mark(_WAITING), "waiting"),
     )
-    height = _ROW_HEIGHT * min(len(workers), _MOST_IN_SIGHT)
+    height = _ROW_HEIGHT * min(len(workers), _MOST_VISIBLE)
     return (
         panel.heading("Workers", _summary(workers, active), *keys)
         + f'<div style="height:{height}px;overflow:auto">{rows}</div>'

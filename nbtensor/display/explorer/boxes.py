@@ -19,7 +19,11 @@ _NARROWEST_CELL = 38
 _EDGE = palette.translucent(palette.GREY, 0.55)
 _PILL = "#4A505A"  # white reads on it, and it stands out in both themes
 # In a static graph, what is fed is blue. What is kept is amber, and so is what changes it.
-LOOKS = {"placeholder": palette.NEGATIVE, "variable": palette.POSITIVE, "update": palette.LOSS}
+KIND_COLOURS = {
+    "placeholder": palette.NEGATIVE,
+    "variable": palette.POSITIVE,
+    "update": palette.LOSS,
+}
 
 
 def measure_box(role: Role, contents: Sequence[BoxContent]) -> tuple[tuple[int, int], bool]:
@@ -57,8 +61,8 @@ def paint_box(
     graphic, is_group = Graphic(), box.role in GROUPS
     panels = _panels(content)
     top = area.y + _head_height(content)
-    if content.look in ("placeholder", "variable"):
-        graphic.rect(_inset(area), _RADIUS, palette.translucent(LOOKS[content.look], 0.14))
+    if content.kind in ("placeholder", "variable"):
+        graphic.rect(_inset(area), _RADIUS, palette.translucent(KIND_COLOURS[content.kind], 0.14))
     elif tint := _tint(content):
         graphic.rect(_inset(area), _RADIUS, palette.translucent(tint, 0.14))
     if content.heat:
@@ -179,10 +183,10 @@ def _paint_ring(graphic: Graphic, box: Box, content: BoxContent, area: Rect) -> 
         graphic.rect(
             ring, _RADIUS, stroke=palette.ALARM if content.alarm else content.colour, width=2
         )
-    elif content.look:
-        width, dashed = 2.2 if content.look == "update" else 1.4, content.look == "placeholder"
+    elif content.kind:
+        width, dashed = 2.2 if content.kind == "update" else 1.4, content.kind == "placeholder"
         outline = rounded(ring, *[_RADIUS] * 4)
-        graphic.shapes.append(Shape(outline, "", LOOKS[content.look], width, dashed=dashed))
+        graphic.shapes.append(Shape(outline, "", KIND_COLOURS[content.kind], width, dashed=dashed))
     elif _tint(content) and box.role is not Role.CARRIED:
         graphic.rect(ring, _RADIUS, stroke=_tint(content), width=1.4)
     elif box.role is Role.CARRIED:
@@ -194,7 +198,7 @@ def _paint_ring(graphic: Graphic, box: Box, content: BoxContent, area: Rect) -> 
 
 
 def _paint_stack(graphic: Graphic, area: Rect, r: int) -> None:
-    """The edges of two more sheets behind a loop."""
+    """The edges of two more boxes behind a loop."""
     for shift in (3, 6):
         right, bottom = area.right + shift - 0.5, area.bottom + shift - 0.5
         graphic.path(

@@ -225,15 +225,15 @@ def _as_declared(content: BoxContent, unit: Part, item: Item | None) -> BoxConte
             return content._replace(title=content.name, remarks=("group",))
         if item and unit.role is Role.LEAF and not item.readers:  # no link gives its shape
             remarks += (numbers.shape(item.shape),)
-        return content._replace(look="" if kind == "constant" else kind, remarks=remarks)
+        return content._replace(kind="" if kind == "constant" else kind, remarks=remarks)
     inside = (*unit.contents[Role.LEAF], *unit.contents[Role.OPERATION])
     kinds = [x.declared.removeprefix("layer ") for part in inside for x in part.items.values()]
     if updates := kinds.count("update"):
         remarks = (*content.remarks[:-1], numbers.count(updates, "update"))
-        return content._replace(look="update", remarks=remarks)
+        return content._replace(kind="update", remarks=remarks)
     if len(set(kinds)) == 1 and kinds[0] in ("placeholder", "variable"):
         remarks = (numbers.count(len(kinds), kinds[0]), *content.remarks)
-        return content._replace(look=kinds[0], remarks=remarks)
+        return content._replace(kind=kinds[0], remarks=remarks)
     return content
 
 
@@ -265,7 +265,7 @@ def _hint(item: Item, what: str) -> str:
 
 class WorkerTags:
     def __init__(self, snapshot: GraphSnapshot) -> None:
-        self._survey = snapshot
+        self._snapshot = snapshot
         names = {item.worker for item in (*snapshot.leaves, *snapshot.operations)} - {""}
         workers = sorted(names - {CLIENT}, key=lambda name: (len(name), name))
         self.places = {
@@ -287,12 +287,12 @@ class WorkerTags:
         """For each link on which values change place, their size. Each goes to a place once."""
         moved: dict[tuple[Part, Part], list[Item]] = {}
         arrived: set[tuple[Item, str]] = set()
-        for reader in self._survey.operations if self.places else ():
+        for reader in self._snapshot.operations if self.places else ():
             for position, source in enumerate(reader.inputs):
                 crosses = source.worker and reader.worker and source.worker != reader.worker
                 if crosses and (source, reader.worker) not in arrived:
                     arrived.add((source, reader.worker))
-                    part = self._survey.hierarchy.source_of(reader, position)
+                    part = self._snapshot.hierarchy.source_of(reader, position)
                     ends = folding.unit_of[part], folding.unit_of[reader.part]
                     moved.setdefault(ends, []).append(source)
         return {ends: _transfer_size(items) for ends, items in moved.items()}

@@ -30,7 +30,7 @@ _LINK, _DONE, _AMOUNT = "#969696", "#A584F0", "#8757EE"
 
 
 class Drawing:
-    """An outline with its places worked out, to be painted with any faces."""
+    """An outline with its places worked out, to be painted with any contents."""
 
     def __init__(self, outline: Outline) -> None:
         rows, self._downward = arrange(outline)
@@ -47,7 +47,7 @@ class Drawing:
         contents: Mapping[Box | Frame, BoxContent] | None = None,
         flows: Mapping[Link, Flow] | None = None,
     ) -> Scene:
-        """With no faces and flows, the outline's own."""
+        """With no contents and flows, the outline's own."""
         contents, flows = contents or {}, flows or {}
         if len(self._graphics) > _REMEMBERED:
             self._graphics.clear()

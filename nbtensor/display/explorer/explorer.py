@@ -154,7 +154,7 @@ class Explorer:
         return sorted((*picture.loops, *recurrences), key=_length, reverse=True)[:_MOST_TABS]
 
     def place_of_turn(self, loop: Part, cursor: Cursor, mode: ViewMode) -> int | None:
-        """The operation with which a pass begins the moment's turn of `loop`."""
+        """The operation with which a pass begins the cursor's turn of `loop`."""
         spans = [span for part in loop.children.values() if (span := cursor.span(part))]
         spans = spans or [span for span in [cursor.span(loop)] if span]
         if not spans:

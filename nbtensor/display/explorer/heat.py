@@ -29,11 +29,11 @@ class Heat:
     def __init__(
         self, snapshot: GraphSnapshot, units: Sequence[Part], samples: Sequence[Cursor]
     ) -> None:
-        self._survey, self._units, self._samples = snapshot, units, samples
+        self._snapshot, self._units, self._samples = snapshot, units, samples
         self._ranges: dict[str, tuple[float, float] | None] = {}
 
     def amount(self, measure: str, unit: Part, cursor: Cursor) -> float | None:
-        item = item_at(unit, cursor, self._survey.operations)
+        item = item_at(unit, cursor, self._snapshot.operations)
         if item is None or (unit.role is Role.CARRIED and measure != "gradient"):
             return None
         if measure == "gradient":
@@ -72,7 +72,7 @@ class Heat:
         if amount is None or span is None:
             return None
         if cursor.mode is ViewMode.OVERVIEW:
-            reached = self._survey.shows_gradients
+            reached = self._snapshot.shows_gradients
         else:
             reached = cursor.mode is ViewMode.BACKWARD and cursor.has_done(span.start, span.stop)
         return round(self.share("gradient", amount), 3) if reached or full else 0.0
@@ -88,12 +88,12 @@ class Heat:
 
     @cached_property
     def _seconds(self) -> list[float]:
-        return [0, *itertools.accumulate(item.seconds or 0 for item in self._survey.operations)]
+        return [0, *itertools.accumulate(item.seconds or 0 for item in self._snapshot.operations)]
 
     @cached_property
     def _bytes(self) -> list[int]:
         sizes = (
             0 if item.rule and item.rule.is_view else item.size * item.dtype.itemsize
-            for item in self._survey.operations
+            for item in self._snapshot.operations
         )
         return [0, *itertools.accumulate(sizes)]

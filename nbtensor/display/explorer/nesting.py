@@ -104,11 +104,13 @@ def _weights(turn: list[Stretch], operations: Sequence[Item]) -> list[Item]:
 
 def _like_layers(turns: list[list[Stretch]], operations: Sequence[Item]) -> tuple[int, int]:
     """The longest run of turns that do the same with weights of the same shapes."""
-    looks = (
+    signatures = (
         ([stretch.mark for stretch in turn], [w.shape for w in _weights(turn, operations)])
         for turn in turns
     )
-    ends = itertools.accumulate((len(list(run)) for _, run in itertools.groupby(looks)), initial=0)
+    ends = itertools.accumulate(
+        (len(list(run)) for _, run in itertools.groupby(signatures)), initial=0
+    )
     return max(itertools.pairwise(ends), key=lambda run: run[1] - run[0])
 
 

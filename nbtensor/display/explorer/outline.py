@@ -1,4 +1,4 @@
-"""What a picture of a graph says. Boxes, frames and links are fixed; their faces change."""
+"""What a picture of a graph says. Boxes, frames and links are fixed; their content changes."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class WorkerTag(NamedTuple):
 
 
 class BoxContent(NamedTuple):
-    """What a box or a frame shows at one moment."""
+    """What a box or a frame shows at one step."""
 
     title: str
     name: str = ""  # the user's name for a leaf or a result, in full
@@ -59,7 +59,7 @@ class BoxContent(NamedTuple):
     alarm: str = ""  # words, if the first NaN or the error is here
     state: StepStatus = StepStatus.PLAIN
     colour: str = ""  # of the state
-    look: str = ""  # in a static graph: "placeholder", "variable" or "update"
+    kind: str = ""  # in a static graph: "placeholder", "variable" or "update"
     item: int = -1  # the number of the node whose card it opens
     places: tuple[WorkerTag, ...] = ()  # where it runs, in a split graph
     tags: tuple[WorkerTag, ...] = ()  # those that it names: none that its frame already does
@@ -70,7 +70,7 @@ class BoxContent(NamedTuple):
 
 
 class Flow(NamedTuple):
-    """What a link shows at one moment."""
+    """What a link shows at one step."""
 
     label: str
     state: StepStatus = StepStatus.PLAIN
@@ -98,7 +98,7 @@ class Box:
     number: int  # of its part
     role: Role
     content: BoxContent  # in the first view
-    size: tuple[int, int]  # enough for every moment
+    size: tuple[int, int]  # enough for every step
     beside: bool  # the gradient is beside the value, and not beneath it
     frame: Frame | None = None
     is_result: bool = False

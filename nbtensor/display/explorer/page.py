@@ -3,7 +3,7 @@
 from nbtensor.display import html, numbers, palette
 from nbtensor.display.card import Card, card_html
 from nbtensor.display.explorer import wording
-from nbtensor.display.explorer.boxes import LOOKS
+from nbtensor.display.explorer.boxes import KIND_COLOURS
 from nbtensor.display.explorer.heat import CAPTIONS, COLOURS, written
 from nbtensor.display.explorer.items import COPY_BYTES, Item
 from nbtensor.display.explorer.nesting import DEEPEST_SCOPE
@@ -133,7 +133,11 @@ def _banner(colour: str) -> str:
 
 def legend_html(picture: Picture, mode: ViewMode, measure: str = "") -> str:
     contents = [box.content for box in picture.outline.boxes]
-    keys = [_look(look) for look in LOOKS if any(content.look == look for content in contents)]
+    keys = [
+        _kind_key(kind)
+        for kind in KIND_COLOURS
+        if any(content.kind == kind for content in contents)
+    ]
     if any(link.orders for link in picture.outline.links):
         dashes = f"width:18px;border-top:1.5px dashed {palette.LOSS}"
         keys.append(_entry(f'<span style="{dashes}"></span>', "control dependency"))
@@ -186,12 +190,12 @@ def _key(text: str, *colours: str) -> str:
     return _entry(swatches, text)
 
 
-def _look(look: str) -> str:
-    colour = LOOKS[look]
-    border = {"placeholder": "1px dashed", "variable": "1px solid", "update": "2px solid"}[look]
-    fill = palette.translucent(colour, 0 if look == "update" else 0.14)
+def _kind_key(kind: str) -> str:
+    colour = KIND_COLOURS[kind]
+    border = {"placeholder": "1px dashed", "variable": "1px solid", "update": "2px solid"}[kind]
+    fill = palette.translucent(colour, 0 if kind == "update" else 0.14)
     box = f"width:14px;height:9px;border-radius:3px;border:{border} {colour};background:{fill}"
-    return _entry(f'<span style="{box}"></span>', look)
+    return _entry(f'<span style="{box}"></span>', kind)
 
 
 def _line(text: str, colour: str, weight: int) -> str:

@@ -1,4 +1,4 @@
-"""The parts of a graph's tree. A loop's body is in it once, and stands for all its turns."""
+"""The parts of a graph's hierarchy. A loop's body is in it once, and stands for all its turns."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ class Part:
 
     @cached_property
     def contents(self) -> dict[Role, list[Part]]:
-        """What `walk` gives, by role. Ask only once the tree is complete."""
+        """What `walk` gives, by role. Ask only once the hierarchy is complete."""
         found: dict[Role, list[Part]] = {role: [] for role in Role}
         for role, parts in itertools.groupby(self.walk(), attrgetter("role")):
             found[role] += parts
@@ -96,7 +96,7 @@ class Edge(NamedTuple):
 
 
 class Parts:
-    """Makes the parts of one tree, and numbers them."""
+    """Makes the parts of one hierarchy, and numbers them."""
 
     def __init__(self) -> None:
         self.whole = Part(0, Role.SCOPE, None)

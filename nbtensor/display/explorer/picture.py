@@ -1,4 +1,4 @@
-"""One way to fold a graph: its outline, and its scene at any moment."""
+"""One way to fold a graph: its outline, and its scene at any step."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -32,7 +32,7 @@ _ORDINALS = ("1st", "2nd", "3rd")
 
 
 class Picture:
-    """`start` is the moment that the outline shows."""
+    """`start` is the cursor that the outline shows."""
 
     def __init__(self, describer: Describer, opened: Sequence[Part], start: Cursor) -> None:
         self.describer, self.snapshot, self.start = describer, describer.snapshot, start

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from nbtensor.display import palette
-from nbtensor.display.explorer.boxes import LOOKS
+from nbtensor.display.explorer.boxes import KIND_COLOURS
 from nbtensor.display.explorer.outline import Box, BoxContent, Frame, Outline
 
 Member = tuple[str, Frame | None, dict[str, str]]  # a DOT node's name, frame and attributes
@@ -55,7 +55,7 @@ def _row(box: Box, name: str, names: list[str]) -> tuple[str, ...]:
     if box.is_source or not box.function:
         words = " ".join((content.title, *content.remarks))
         definition = name if content.name else f"{name} = {words}"
-        definition += f" = {content.look}" if content.name and content.look else ""
+        definition += f" = {content.kind}" if content.name and content.kind else ""
     else:
         arguments = (names[each] if isinstance(each, int) else each for each in box.arguments)
         definition = f"{name} = {box.function}({', '.join(arguments)})"
@@ -92,10 +92,10 @@ def graph_dot(outline: Outline) -> str:
         }
         if len(content.places) == 1:
             look["color"] = content.places[0].colour
-        if content.look:
-            style = {"placeholder": "dashed", "variable": "filled", "update": "bold"}[content.look]
-            look |= {"color": LOOKS[content.look], "style": f"rounded,{style}"}
-            look["fillcolor"] = palette.translucent(LOOKS[content.look], 0.14)
+        if content.kind:
+            style = {"placeholder": "dashed", "variable": "filled", "update": "bold"}[content.kind]
+            look |= {"color": KIND_COLOURS[content.kind], "style": f"rounded,{style}"}
+            look["fillcolor"] = palette.translucent(KIND_COLOURS[content.kind], 0.14)
         if content.alarm or any(panel and panel.alarm for panel in found.values()):
             look["color"] = palette.ALARM
         return {**look, "penwidth": "1.5"} if box.is_source else look

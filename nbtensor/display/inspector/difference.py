@@ -19,14 +19,14 @@ class Difference(ArraySource):
         super().__init__(a.array)
         self._a, self._b = a, b
         self._together = type(a) is type(b) and a.array.device == b.array.device
-        self._home = a if self._together else ArraySource(np.empty(0))
+        self._library = a if self._together else ArraySource(np.empty(0))
         self.slab_size = max(
             1, min(a.slab_size, b.slab_size) // 4
         )  # a slab needs several wide copies
 
     @property
     def xp(self) -> Any:
-        return self._home.xp
+        return self._library.xp
 
     @property
     def kind(self) -> str:
@@ -62,22 +62,22 @@ class Difference(ArraySource):
     # Arithmetic is done as the arrays' own library does it.
 
     def floats(self, values: Native) -> Native:
-        return self._home.floats(values)
+        return self._library.floats(values)
 
     def cast(self, values: Native, dtype: str) -> Native:
-        return self._home.cast(values, dtype)
+        return self._library.cast(values, dtype)
 
     def host(self, result: Native) -> Array:
-        return self._home.host(result)
+        return self._library.host(result)
 
     def beside(self, values: list[float], like: Native) -> Native:
-        return self._home.beside(values, like)
+        return self._library.beside(values, like)
 
     def sort(self, values: Native) -> Native:
-        return self._home.sort(values)
+        return self._library.sort(values)
 
     def sums(self, values: Native) -> tuple[float, float]:
-        return self._home.sums(values)
+        return self._library.sums(values)
 
     def _real(self, values: Native) -> Native:
-        return self._home._real(values)
+        return self._library._real(values)

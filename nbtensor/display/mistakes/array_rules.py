@@ -1,4 +1,4 @@
-"""For each rule about arrays: which axes broke it, and what would mend it.
+"""For each rule about arrays: which axes broke it, and what would fix it.
 
 A fix that names a shape has been put through the op's own rule.
 """

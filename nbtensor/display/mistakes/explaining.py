@@ -72,7 +72,7 @@ def explain_error(error: BaseException, cells: Sequence[str] = ()) -> Mistake | 
     if users is not None:
         site = _site(users.tb_frame, users.tb_lasti, cells)
 
-    restated = getattr(error, "_restates", None)  # what the MXNet face made its own error of
+    restated = getattr(error, "_restates", None)  # what nbtensor.mx made its own error of
     if isinstance(error, ShapeError | ShapeWarning):
         clash = error.clash
     elif isinstance(restated, ShapeError):

@@ -1,4 +1,4 @@
-"""For each rule about layers and losses: which axes broke it, and what would mend it."""
+"""For each rule about layers and losses: which axes broke it, and what would fix it."""
 
 import ast
 import math

@@ -13,7 +13,7 @@ _SILENCE = "Shown once for this line. `%nbtensor warnings=off` turns these warni
 
 _WIDEST, _TALLEST, _THINNEST, _CELL = 200, 104, 14, 22
 _MOST_CELLS = 12  # along an axis, for a grid to be drawn
-_STEP = 5  # between the sheets of a stack
+_STEP = 5  # between the matrices of a stack
 _SYMBOLIC = 32  # the length at which to draw a size that is a symbol
 _LABEL = f"{html.MONO};font-size:11px;white-space:nowrap"
 

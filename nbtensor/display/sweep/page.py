@@ -7,8 +7,9 @@ from nbtensor.display import html, numbers, palette
 from nbtensor.display.dashboard import ViewOptions, comparison, controls, panel
 from nbtensor.display.dashboard.axes import room_for
 from nbtensor.display.dashboard.header import duration, progress_bar, top_row
+from nbtensor.display.dashboard.state import metric_text
 from nbtensor.display.sweep import effects, table
-from nbtensor.display.sweep.state import PAGE, SweepState, TableOptions, reading
+from nbtensor.display.sweep.state import PAGE, SweepState, TableOptions
 
 _MOST_CURVES = 250
 _MOST_ERRORS, _MOST_FOLDED = 3, 30
@@ -69,7 +70,7 @@ def _control_row(state: SweepState, ranked: list[Trial], view: ViewOptions) -> s
     elif ranked:
         best, (metric, maximize) = ranked[0], ledger.goal()
         word = ("Highest " if maximize else "Lowest ") + metric + " so far" * (not _ended(ledger))
-        value = panel.figure(reading(metric, best.metrics[metric]))
+        value = panel.figure(metric_text(metric, best.metrics[metric]))
         parts.append(
             f'<span style="{panel.CLIPPED}">{html.escape(word)} '
             f'<span style="margin:0 12px 0 4px">{value}'

@@ -6,10 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 from nbtensor.cluster.sweeps import grid
 from nbtensor.cluster.sweeps.results import Ledger, Trial, direction
-from nbtensor.display import numbers
 from nbtensor.display.dashboard import DashboardState
 from nbtensor.display.dashboard.pictures import HUES
-from nbtensor.display.dashboard.state import is_share
 
 PAGE = 12  # rows
 _LEADERS = 5  # that have a colour, where there are too many trials for each to have one
@@ -126,12 +124,6 @@ class SweepState:
         known = [trial for trial in trials if keys[trial.number] is not None]
         known.sort(key=lambda trial: keys[trial.number], reverse=descending)
         return known + [trial for trial in trials if keys[trial.number] is None]
-
-
-def reading(name: str, value: float | None) -> str:
-    if value is None:
-        return numbers.MISSING
-    return numbers.percent(value) if is_share(name, value, value) else numbers.number(value)
 
 
 def _key(trial: Trial, column: TableColumn) -> Any:

@@ -4,7 +4,8 @@ from nbtensor.cluster.sweeps.results import Trial
 from nbtensor.display import html, numbers, palette
 from nbtensor.display.dashboard import controls, panel
 from nbtensor.display.dashboard.header import duration
-from nbtensor.display.sweep.state import PAGE, SweepState, TableColumn, TableOptions, reading
+from nbtensor.display.dashboard.state import metric_text
+from nbtensor.display.sweep.state import PAGE, SweepState, TableColumn, TableOptions
 
 _MOST_COLUMNS = 12  # of settings, and again of metrics
 _MOST_LISTED = 300  # rows, in the saved picture
@@ -105,7 +106,7 @@ def _text(state: SweepState, trial: Trial, column: TableColumn) -> str:
     if trial.status == "waiting" and column != ("fact", "status"):
         return ""
     if kind == "metric":
-        return reading(name, trial.metrics.get(name))
+        return metric_text(name, trial.metrics.get(name))
     if name == "steps":
         return numbers.count(trial.steps) if trial.steps else numbers.MISSING
     return " ".join(duration(trial.seconds)) if name == "time" else trial.status

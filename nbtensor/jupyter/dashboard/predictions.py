@@ -107,7 +107,7 @@ def _on_arrays(model: Callable[[Any], Any], like: Any) -> Callable[[NDArray[Any]
 
 
 def _through_pytorch(model: Any, inputs: Any) -> NDArray[Any]:
-    """Out of training mode, so that looking moves no batch statistics and drops nothing out."""
+    """Out of training mode, so that this moves no batch statistics and drops nothing out."""
     training = [module for module in getattr(model, "modules", list)() if module.training]
     try:
         for module in training:

@@ -8,7 +8,7 @@ from typing import Any
 
 from nbtensor.display import guard, numbers
 from nbtensor.display.dashboard import DashboardState, ViewOptions, pieces
-from nbtensor.display.dashboard.state import reading
+from nbtensor.display.dashboard.state import latest_text
 from nbtensor.graph.locks import fork_safe
 from nbtensor.jupyter.live_output import LiveOutput, is_number
 from nbtensor.jupyter.shell import in_notebook
@@ -90,7 +90,7 @@ class ProgressBar:
 
     def show(self) -> None:
         state = self._state
-        words = [f"{name}={reading(name, s)}" for name, s in state.series.items() if s.count]
+        words = [f"{name}={latest_text(name, s)}" for name, s in state.series.items() if s.count]
         if state.status not in ("running", "finished"):
             words.insert(0, state.status)
         self._bar.set_postfix_str(", ".join(words).replace(numbers.MINUS, "-"), refresh=False)

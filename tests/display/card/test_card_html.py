@@ -140,13 +140,13 @@ def test_images_of_noise_stay_small(shape):
     assert len(html.encode()) < 150_000
 
 
-def sheet_of(array):
+def montage_of(array):
     return Image.open(io.BytesIO(Markup(draw(array)).images()[0])).convert("RGB")
 
 
 @pytest.mark.parametrize("shape", [(24, 8, 8), (5, 3, 32, 32), (60, 200, 3), (16, 16, 1)])
-def test_small_images_are_enlarged_to_fill_the_sheet(shape):
-    width, height = (side / 2 for side in sheet_of(np.random.default_rng(0).random(shape)).size)
+def test_small_images_are_enlarged_to_fill_the_montage(shape):
+    width, height = (side / 2 for side in montage_of(np.random.default_rng(0).random(shape)).size)
     assert width <= 544 and height <= 224
     assert width > 480 or height > 200
 
@@ -155,7 +155,7 @@ def test_small_images_are_enlarged_to_fill_the_sheet(shape):
 def test_an_rgba_image_is_drawn_over_white(dtype, white):
     image = np.zeros((16, 16, 4), dtype)
     image[..., 0] = image[:12, :, 3] = white
-    montage = sheet_of(image)
+    montage = montage_of(image)
     spots = [(10, 10), (10, montage.height - 10)]
     assert [montage.getpixel(spot) for spot in spots] == [(255, 0, 0), (255, 255, 255)]
 

@@ -10,7 +10,7 @@ import pytest
 from display.markup import Markup
 from PIL import Image
 
-from nbtensor.display.dashboard import DashboardState, ViewOptions, classification, render
+from nbtensor.display.dashboard import DashboardState, ViewOptions, classification, pieces
 from nbtensor.display.dashboard.classification import tally
 from nbtensor.display.dashboard.predictions import PredictionPlotter, choose_kind
 from nbtensor.training.evaluation import class_predictions
@@ -25,7 +25,11 @@ WIDE = np.zeros((30, 4))
 LABELS = np.arange(30) % 3
 
 
-def board_of(history, **facts):
+def render(state, view=None):
+    return "".join(pieces(state, view or ViewOptions()))
+
+
+def state_of(history, **facts):
     state = DashboardState(**facts)
     for name, values in history.items():
         state.steps = max(state.steps, len(values))
@@ -45,7 +49,7 @@ def picture(state):
 
 
 def with_predictions(inputs, targets, outputs, total=None):
-    state = board_of({"loss": [1.0]})
+    state = state_of({"loss": [1.0]})
     state.predictions.add(
         1, PredictionPlotter(inputs, targets, total=total, noun="validation row").plot(outputs)
     )
@@ -54,7 +58,7 @@ def with_predictions(inputs, targets, outputs, total=None):
 
 def test_the_header_gives_the_facts_the_progress_and_the_time_left():
     facts = {"optimizer": "Adam", "device": "cpu", "parameters": 8513, "backend": "llvm"}
-    state = board_of({"loss": [1.0] * 2400}, total_steps=3000, speed=148.0, **facts)
+    state = state_of({"loss": [1.0] * 2400}, total_steps=3000, speed=148.0, **facts)
     assert picture(state).text.startswith(
         "Training Adam cpu llvm 8,513 parameters 2,400 of 3,000 steps 148 steps/s 4 s left"
     )
@@ -64,41 +68,41 @@ def test_the_header_gives_the_facts_the_progress_and_the_time_left():
 
 def test_the_latest_values_are_written_out():
     history = {"loss": [9, 0.0278], "val_loss": [8, 0.0369], "val_accuracy": [0.1, 0.975]}
-    assert {"0.0278", "0.0369", "97.5%", "log scale"} <= set(picture(board_of(history)).words)
+    assert {"0.0278", "0.0369", "97.5%", "log scale"} <= set(picture(state_of(history)).words)
 
 
 def test_nan_and_infinity_are_named():
-    words = picture(board_of({"loss": [1.0, math.nan, math.inf, 3.0]})).words
+    words = picture(state_of({"loss": [1.0, math.nan, math.inf, 3.0]})).words
     assert {"1 NaN", "1 inf", "NaN at step 2", "3"} <= set(words)
 
 
 def test_a_zero_on_a_log_scale_is_owned_up_to():
-    assert "log scale, 0 at the bottom" in picture(board_of({"loss": [10, 0.01, 0]})).words
+    assert "log scale, 0 at the bottom" in picture(state_of({"loss": [10, 0.01, 0]})).words
 
 
 @pytest.mark.parametrize(
     "values", [[], [0.0], [5.0] * 9, [math.nan], [-1.7e308, 1.7e308] * 400, [5e-324, 1e308]]
 )
 def test_odd_curves_are_drawn(values):
-    assert len(picture(board_of({"loss": values, "val_accuracy": values})).images()) == 2
+    assert len(picture(state_of({"loss": values, "val_accuracy": values})).images()) == 2
 
 
 def test_names_stay_text():
     name = '<img src=x onerror="alert`1`">'
-    markup = picture(board_of({"loss": [1.0], name: [2.0]}, optimizer=name))
+    markup = picture(state_of({"loss": [1.0], name: [2.0]}, optimizer=name))
     assert markup.words.count(name) == 2
     assert not any("onerror" in attributes for _, attributes in markup.elements)
 
 
 def test_metrics_that_do_not_fit_are_listed():
-    markup = picture(board_of({"loss": [1.0]} | {f"m{i}": [1.0] for i in range(8)}))
+    markup = picture(state_of({"loss": [1.0]} | {f"m{i}": [1.0] for i in range(8)}))
     assert len(markup.images()) == 6
     assert "3 more not drawn m5, m6, m7" in markup.text
 
 
 def test_a_million_steps_make_a_small_picture():
     noise = np.random.default_rng(0).random(1_000_000)
-    assert len(render(board_of({"loss": noise, "val_loss": noise}))) < 50_000
+    assert len(render(state_of({"loss": noise, "val_loss": noise}))) < 50_000
 
 
 @pytest.mark.parametrize(
@@ -212,13 +216,13 @@ def test_a_table_with_a_square_number_of_columns_is_no_image():
 
 def test_changes_are_named_on_the_curve():
     changes = [Change(20, "lr", 0.001), Change(60, "lr", 1e-5), Change(60, "pause")]
-    state = board_of({"loss": [1.0] * 100}, changes=changes, first_lr=0.005)
+    state = state_of({"loss": [1.0] * 100}, changes=changes, first_lr=0.005)
     assert {"lr 0.005 → 0.001", "lr 0.001 → 1e−5", "pause"} <= set(picture(state).words)
 
 
 def test_a_run_that_diverged_early_shows_its_fault_and_its_few_steps():
     facts = {"total_steps": 10**6, "fault": "At step 3 <exp> overflowed."}
-    state = board_of({"loss": [1.0]}, **facts)
+    state = state_of({"loss": [1.0]}, **facts)
     state.status, state.steps = "diverged", 3
     state.catch_up("loss", range(1, 4), [1.0, 50.0, math.inf])
     assert {"diverged", facts["fault"], "inf at step 3"} <= set(picture(state).words)
@@ -226,12 +230,12 @@ def test_a_run_that_diverged_early_shows_its_fault_and_its_few_steps():
 
 
 def test_a_far_off_end_does_not_squash_the_curve():
-    state = board_of({"loss": [1.0] * 900}, total_steps=10**9, seconds=3.0)
+    state = state_of({"loss": [1.0] * 900}, total_steps=10**9, seconds=3.0)
     assert (state.horizon, state.series["loss"].width) == (1000, 7)
 
 
 def test_a_layer_with_a_hint_is_among_the_few_that_are_drawn():
-    state = board_of({"loss": [1.0]}, layer_slots=10)
+    state = state_of({"loss": [1.0]}, layer_slots=10)
     hints = {17: "Most <b>units</b> are dead."}
     layers = [
         LayerHealth(f"L{i}", "Linear", 0.5, 0.002, 0.25, "dead", hints.get(i)) for i in range(40)
@@ -247,7 +251,7 @@ def test_a_layer_with_a_hint_is_among_the_few_that_are_drawn():
     [({}, "background=True"), ({"own_loop": True}, "Interrupt"), ({"background": True}, "pause()")],
 )
 def test_buttons_that_cannot_be_heard_are_off_and_say_why(facts, advice):
-    state = board_of({"loss": [1.0]}, **facts)
+    state = state_of({"loss": [1.0]}, **facts)
     for live in (True, False):
         markup = Markup(render(state, ViewOptions(live=live, silent=True)))
         buttons = [attributes for tag, attributes in markup.elements if tag == "button"]

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from nbtensor.display.dashboard import DashboardState, axes
 from nbtensor.display.dashboard.curves import value_axis
 from nbtensor.display.dashboard.series import BUCKETS, Series
-from nbtensor.training.monitor.probes import FRAMES, Snapshots
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60)
 
@@ -124,22 +123,3 @@ def test_smoothing_calms_noise_without_lag_and_keeps_gaps():
 def test_any_positive_values_can_have_a_log_scale(values):
     axis = value_axis("loss", [series_of(values)], 6, log=True)
     assert axis.log and 0 < axis.low < max(values) < axis.high and axis.ticks
-
-
-@pytest.mark.parametrize("total", [5, 100, 3000, 7001])
-def test_a_whole_reel_has_the_evenly_spaced_steps(total):
-    reel = Snapshots(total)
-    for step in range(total + 1):
-        reel.add(step, None)
-        assert len(reel.items) <= 2 * FRAMES + 1
-    evenly_spaced = sorted({-(-total * number // FRAMES) for number in range(1, FRAMES + 1)})
-    assert [step for step, _ in reel.items] == [0, *evenly_spaced]
-
-
-@pytest.mark.parametrize("total", [None, 10**6])
-def test_a_reel_cut_short_is_still_full_and_even(total):
-    reel = Snapshots(total)
-    for step in range(5000):
-        reel.add(step, None)
-    gaps = np.diff([step for step, _ in reel.items])
-    assert len(gaps) >= FRAMES and np.ptp(gaps[:-1]) <= 1 and gaps.sum() == 4999

@@ -10,7 +10,7 @@ import threading
 
 import numpy as np
 import pytest
-from problems import Spy, assert_same_run, blobs, classifier, train
+from training.problems import Spy, assert_same_run, blobs, classifier, train
 
 import nbtensor as nbt
 from nbtensor import nn, optim

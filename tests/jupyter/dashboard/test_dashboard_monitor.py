@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import IPython
 import numpy as np
 import pytest
-from notebook_cell import Cell
+from notebook_cell import Cell, frame_of
 
 import nbtensor as nbt
 from nbtensor.display import guard
@@ -232,14 +232,14 @@ def test_a_widget_taken_first_is_the_only_view(cell):
     with plot:
         plot.log(loss=0.123)
     assert cell.displays == []
-    assert widget is plot.widget and ">0.123<" in widget.markup
+    assert widget is plot.widget and ">0.123<" in frame_of(widget)
     assert repr(widget) == "Training for 1 step"
 
 
 def test_a_widget_taken_afterwards_leaves_the_picture(cell):
     with live() as plot:
         plot.log(loss=0.123)
-    assert ">0.123<" in plot.widget.markup and "0.123" in cell.saved.words
+    assert ">0.123<" in frame_of(plot.widget) and "0.123" in cell.saved.words
 
 
 def test_assets_come_from_the_package_first(tmp_path, monkeypatch):

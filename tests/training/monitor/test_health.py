@@ -2,7 +2,7 @@ import random
 
 import numpy as np
 import pytest
-from problems import Spy, assert_same_run, blobs, train
+from training.problems import Spy, assert_same_run, blobs, train
 
 import nbtensor as nbt
 from nbtensor import nn, optim
