@@ -71,21 +71,27 @@ def _count_gpus() -> int:
         return int(_cupy().cuda.runtime.getDeviceCount())
     except ImportError as error:
         missing = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
-        raise DeviceError(
+        raise _no_gpu(
             f"A GPU needs CuPy, which {'is not installed' if missing else 'fails to import'}. "
             "Install 'nbtensor[cuda12]' or 'nbtensor[cuda13]', to match the CUDA version that "
-            "nvidia-smi shows, or use nbt.cpu()."
+            "nvidia-smi shows"
         ) from error
     except RuntimeError as error:
         if getattr(error, "status", None) == _NO_DEVICE:
-            raise DeviceError(
+            raise _no_gpu(
                 f"CuPy is installed and has a driver, but finds no GPU ({error}). Check nvidia-smi "
-                "and CUDA_VISIBLE_DEVICES, or use nbt.cpu()."
+                "and CUDA_VISIBLE_DEVICES"
             ) from error
-        raise DeviceError(
+        raise _no_gpu(
             f"CuPy is installed but finds no working NVIDIA driver ({error}). Install or update "
-            "the driver, or use nbt.cpu()."
+            "the driver"
         ) from error
+
+
+def _no_gpu(reason: str) -> DeviceError:
+    error = DeviceError(f"{reason}, or use nbt.cpu().")
+    error.no_gpu_reason = reason
+    return error
 
 
 def _cupy() -> ArrayModule:

@@ -61,6 +61,8 @@ class DTypeError(TypeError):
 class DeviceError(RuntimeError):
     """A device is missing, or tensors on different devices met."""
 
+    no_gpu_reason: str | None = None  # why no GPU at all can be used, and how to mend that
+
 
 class ClusterError(RuntimeError):
     """A cluster has lost its scheduler, its workers or its data, or cannot run the code."""

@@ -144,8 +144,8 @@ def device_of(ctx: Context) -> Device:
     try:
         return devices.gpu(ctx.device_id)
     except DeviceError as error:
-        advice = str(error).replace("nbt.cpu()", "mx.cpu()")
-        raise MXNetError(f"Cannot put an array on {ctx}. {advice}") from None
+        why = f"{error.no_gpu_reason}, or use mx.cpu()." if error.no_gpu_reason else error
+        raise MXNetError(f"Cannot put an array on {ctx}. {why}") from None
 
 
 def synchronize(device: Device) -> None:

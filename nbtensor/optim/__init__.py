@@ -2,7 +2,7 @@
 
 import typing as _typing
 
-from nbtensor.core import name_hints as _spellings
+from nbtensor.core import name_hints as _name_hints
 from nbtensor.optim.clipping import clip_grad_norm_, clip_grad_value_
 from nbtensor.optim.optimizer import Optimizer
 from nbtensor.optim.rules import SGD, Adadelta, Adagrad, Adam, AdamW, RMSProp, RMSprop
@@ -41,4 +41,4 @@ __all__ = [
 if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
 
     def __getattr__(name: str) -> _typing.NoReturn:
-        _spellings.refuse(__name__, name)
+        _name_hints.refuse(__name__, name)

@@ -15,7 +15,7 @@ from nbtensor.core.tensor import Number, Tensor, symbolic
 from nbtensor.graph.dtypes import float64
 from nbtensor.graph.errors import GraphError, ShapeError
 from nbtensor.graph.membership import nearest_member
-from nbtensor.optim import clipping, saved_settings, tracing
+from nbtensor.optim import clipping, saved_settings
 from nbtensor.optim.updates import apply_update, is_state_for, keep_freed_memory, upcast
 
 State = tuple[Tensor, ...]
@@ -386,17 +386,65 @@ class Optimizer:
             for param in params:
                 if param._storage.attached:
                     rule._state_of(param)
-        groups = tuple(tuple(tracing.fixed(group).items()) for group in self.param_groups)
-        return tracing.fixed(vars(self)) | {"param_groups": groups}
+        groups = tuple(tuple(fixed_settings(group).items()) for group in self.param_groups)
+        return fixed_settings(vars(self)) | {"param_groups": groups}
 
     def _with_symbolic_settings(
         self, trace: Trace, check: Callable[[], None] | None = None
     ) -> Self:
         """A twin whose float settings are inputs of the graph. `check` precedes each read."""
         twin = copy.copy(self)
-        vars(twin).update(tracing.as_inputs(vars(self), trace, check))
+        vars(twin).update(_as_inputs(vars(self), trace, check))
         twin.param_groups = [
-            Group(twin, **tracing.as_inputs(group, trace, check)) for group in self.param_groups
+            Group(twin, **_as_inputs(group, trace, check)) for group in self.param_groups
         ]
         trace.twins.append((twin, dict(vars(twin))))
         return twin
+
+
+# Settings in compiled code. Floats such as `lr` are its inputs, and all others are built in.
+
+
+def _is_input(name: str, value: Any) -> bool:
+    """An exact 0 is built in, as it switches a term off."""
+    return name == "lr" or (isinstance(value, float) and value != 0)
+
+
+def fixed_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings with `float` for each input. Compiled code holds while this stays the same."""
+
+    def built_in(name: str, value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(built_in(name, item) for item in value)
+        return float if _is_input(name, value) else value
+
+    return {name: built_in(name, value) for name, value in settings.items()}
+
+
+def _as_inputs(
+    settings: Mapping[str, Any], trace: Trace, check: Callable[[], None] | None = None
+) -> dict[str, Any]:
+    """The settings with a symbol for each input, which is read from `settings` at every run."""
+    return {name: _setting(settings, name, trace, check) for name in settings}
+
+
+def _setting(
+    settings: Mapping[str, Any], name: str, trace: Trace, check: Callable[[], None] | None
+) -> Any:
+    def symbol(read: Callable[[], Any]) -> Any:
+        if not _is_input(name, value := read()):
+            return value
+
+        def checked() -> Any:
+            if check is not None:
+                check()
+            return read()
+
+        return trace.setting(name, checked if check else read, nonzero=name != "lr")
+
+    def item(place: int) -> Any:
+        return symbol(lambda: settings[name][place])
+
+    if type(settings[name]) is tuple:  # such as Adam's betas
+        return tuple(map(item, range(len(settings[name]))))
+    return symbol(lambda: settings[name])

@@ -49,7 +49,8 @@ class SGD(Optimizer, built_in=True):
         return (
             self._built_in
             and not (self.weight_decay or self.nesterov)
-            and self.schedule is self.clip_norm is self.clip_value is None
+            and self.schedule is None
+            and self.clip_norm is self.clip_value is None
             and len(groups) == len(groups[0]) == 1  # with no settings of its own
             and type(lr) is type(momentum) is float
             and sgd_shortcut(self.params, self._states, lr, momentum)

@@ -15,8 +15,8 @@ from nbtensor.graph.errors import GradientError, GraphError
 from nbtensor.graph.membership import label
 from nbtensor.graph.node import Node
 from nbtensor.graph.scopes import SCOPE, scope
-from nbtensor.optim import clipping, tracing
-from nbtensor.optim.optimizer import Optimizer
+from nbtensor.optim import clipping
+from nbtensor.optim.optimizer import Optimizer, fixed_settings
 from nbtensor.optim.updates import upcast
 from nbtensor.static.contents import scoped
 from nbtensor.static.gradients import gradients_of
@@ -104,7 +104,7 @@ def _settings_check(optimizer: Optimizer) -> Callable[[], None]:
         if all(map(_identical, present, passed)):
             return
         for then, now in zip(first, settings(), strict=True):
-            fixed = tracing.fixed(then)
+            fixed = fixed_settings(then)
             for name in sorted(then.keys() | (now.keys() & first[0].keys())):
                 if name not in then or not follows(name, fixed[name], now.get(name)):
                     old = then.get(name, first[0].get(name))

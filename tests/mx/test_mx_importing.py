@@ -15,8 +15,9 @@ from nbtensor.jupyter import kernel, mxnet_fallback
 SUBMODULES = """
 autograd base context engine gluon gluon.block gluon.data gluon.data.dataset gluon.data.vision
 gluon.data.vision.datasets gluon.data.vision.transforms gluon.loss gluon.nn gluon.nn.basic_layers
-gluon.parameter gluon.rnn gluon.utils image image.image initializer io lr_scheduler metric ndarray
-ndarray.ndarray ndarray.random numpy numpy.linalg numpy.multiarray numpy.random numpy_extension
+gluon.parameter gluon.rnn gluon.utils image image.image initializer io io.io lr_scheduler metric
+ndarray ndarray.ndarray ndarray.linalg ndarray.random numpy numpy.linalg numpy.multiarray
+numpy.random numpy_extension
 numpy_extension.image numpy_extension.random optimizer optimizer.optimizer profiler random runtime
 test_utils util
 callback contrib contrib.ndarray contrib.onnx contrib.text contrib.text.embedding

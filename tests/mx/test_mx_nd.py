@@ -1,6 +1,7 @@
 """`nd` beyond the recorded cases: everyday idioms, the compiler, and the rest of nbtensor."""
 
 import re
+import sys
 import threading
 from collections import OrderedDict
 
@@ -87,6 +88,20 @@ def test_errors_name_the_way_out(call, kind, words):
         call()
 
 
+def test_a_missing_gpu_is_explained_in_mxnets_names(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(MXNetError, match=r"on gpu\(0\).*needs CuPy.*, or use mx\.cpu\(\)\.$"):
+        nd.zeros(1, mx.gpu())
+
+
+@pytest.mark.parametrize(
+    ("args", "settings"), [((3,), {}), ((0, 3), {"low": 1}), ((0, 3), {"size": 1}), ((1,) * 8, {})]
+)
+def test_a_sampler_refuses_arguments_that_do_not_fit(args, settings):
+    with pytest.raises(TypeError, match=r"randint takes \(low, high, shape=None"):
+        nd.random.randint(*args, **settings)
+
+
 def test_the_default_context_belongs_to_a_thread():
     seen = []
     with mx.cpu(3):
@@ -136,7 +151,7 @@ def test_attaching_again_after_recording_sends_the_gradient_to_the_new_buffer():
 def test_operators_trace(case, monkeypatch):
     """As under `hybridize()`: the operator sees symbolic tensors, forward and backward."""
     # Replaying on NumPy is quicker than making native code, which has tests of its own.
-    monkeypatch.setattr(programs.engine, "is_available", lambda: False)
+    monkeypatch.setattr(programs.native, "is_available", lambda: False)
     monkeypatch.setattr(programs, "_programs", OrderedDict())
     lines = case["code"].split("\n")
     scope = {"mx": mx, "nd": nd, "np": np, "autograd": autograd}

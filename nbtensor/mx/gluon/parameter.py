@@ -26,7 +26,7 @@ class DeferredInitializationError(MXNetError):
     """A parameter has no values yet, as its shape is known only after the first call."""
 
 
-class _Promise(NamedTuple):
+class _DeferredInit(NamedTuple):
     """How a parameter will get its values once its shape is known."""
 
     init: Any
@@ -85,7 +85,7 @@ class Parameter:
         self._data: list[BaseArray] | None = None
         self._grads: dict[Context, BaseArray] = {}  # so that `grad()` gives one object each time
         self._contexts: list[Context] = []
-        self._deferred_init: _Promise | None = None
+        self._deferred_init: _DeferredInit | None = None
         self._grad_req = "null"
         self.grad_req = grad_req
 
@@ -170,11 +170,11 @@ class Parameter:
             )
             return
         default = initializer.create("uniform" if default_init is None else default_init)
-        promise, contexts = _Promise(init or self.init or default, default), contexts_of(ctx)
+        deferred, contexts = _DeferredInit(init or self.init or default, default), contexts_of(ctx)
         if self._has_shape():
-            self._hold(self._first_values(promise), contexts)
+            self._hold(self._first_values(deferred), contexts)
         elif self._allow_deferred_init:
-            self._deferred_init, self._contexts = promise, contexts
+            self._deferred_init, self._contexts = deferred, contexts
         else:
             raise ValueError(
                 f"Parameter {self.name!r} cannot be initialized, as its shape is {self.shape}. "
@@ -184,11 +184,11 @@ class Parameter:
     def _has_shape(self) -> bool:
         return self._shape is not None and all(size > 0 for size in self._shape)
 
-    def _first_values(self, promise: _Promise) -> Tensor:
-        if promise.values is not None:
-            return promise.values
+    def _first_values(self, deferred: _DeferredInit) -> Tensor:
+        if deferred.values is not None:
+            return deferred.values
         array = blank(self._shape or (), self._dtype, CPU_CONTEXT)
-        init, fill = promise.init, promise.default_init
+        init, fill = deferred.init, deferred.default_init
         if not isinstance(init, str | initializer.Initializer):  # Mixed and Load choose by name
             init, fill = None, init
         elif not isinstance(fill, initializer.Initializer):
@@ -229,8 +229,6 @@ class Parameter:
         for array in self._data or ():
             with pause():
                 gradients.attach(array._tensor, self._grad_req)
-            if self._grad_req == "null":
-                array._tensor._storage.grad = None
 
     def set_data(self, data: Any) -> None:
         """Overwrite its values, in every context."""

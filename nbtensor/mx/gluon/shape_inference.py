@@ -68,7 +68,7 @@ class _Unshaped:
         return _blank(param, data._ctx)
 
 
-class _Watcher:
+class _InferringNamespace:
     """Stands for `F`, and gives each unshaped parameter its shape on the way into an operator."""
 
     def __init__(self, namespace: Any) -> None:
@@ -77,11 +77,11 @@ class _Watcher:
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._namespace, name)
         if isinstance(member, ModuleType):
-            return _Watcher(member)
+            return _InferringNamespace(member)
         if isinstance(member, type) or not callable(member):
             return member
 
-        def watched(*args: Any, **kwargs: Any) -> Any:
+        def inferring(*args: Any, **kwargs: Any) -> Any:
             data = next((x for x in (*args, *kwargs.values()) if isinstance(x, BaseArray)), None)
 
             def settled(x: Any) -> Any:
@@ -93,7 +93,7 @@ class _Watcher:
 
             return member(*map(settled, args), **{key: settled(x) for key, x in kwargs.items()})
 
-        return watched
+        return inferring
 
 
 def _blank(param: Parameter, ctx: Context) -> BaseArray:
@@ -107,7 +107,7 @@ def infer_shapes(block: Any, ctx: Context, args: Sequence[Any]) -> None:
     cause = None
     try:
         with Switch(recording=False, training=False, keep=False), preserved():
-            block.hybrid_forward(_Watcher(nd), *args, **given)
+            block.hybrid_forward(_InferringNamespace(nd), *args, **given)
     except Exception as error:  # once the shapes are known, the real call shows any mistake
         cause = error
     if unknown := [param for param in params.values() if not param._has_shape()]:

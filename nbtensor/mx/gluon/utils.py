@@ -21,7 +21,7 @@ from nbtensor.mx.util import is_np_array
 
 __all__ = ["check_sha1", "clip_global_norm", "download", "split_and_load", "split_data"]
 
-_PATIENCE = 30  # seconds of silence from a server
+_TIMEOUT = 30  # seconds of silence from a server
 
 
 def split_data(
@@ -127,7 +127,7 @@ def _fetch(url: str, target: Path, sha1_hash: str | None, verify_ssl: bool) -> N
 
     trust = None if verify_ssl else ssl._create_unverified_context()
     with replacing(target) as draft:
-        with urlopen(url, timeout=_PATIENCE, context=trust) as reply, draft.open("wb") as file:
+        with urlopen(url, timeout=_TIMEOUT, context=trust) as reply, draft.open("wb") as file:
             shutil.copyfileobj(reply, file)
             if reply.length:
                 raise OSError(f"{url} ended {reply.length:,} bytes early.")

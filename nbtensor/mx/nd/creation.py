@@ -17,7 +17,7 @@ from nbtensor.mx.nd.ndarray import NDArray
 from nbtensor.mx.operators.operands import with_an_axis
 
 
-def made(name: str, ctx: Any, out: Any, make: Callable[[Device], Tensor]) -> NDArray:
+def create(name: str, ctx: Any, out: Any, make: Callable[[Device], Tensor]) -> NDArray:
     """The array that `make` gives on the device of `ctx`; or `out`, filled with it."""
     ctx = as_context(out._ctx if ctx is None and out is not None else ctx)
     device = device_of(ctx)
@@ -62,7 +62,7 @@ def full(
     """An array with `val` everywhere."""
     dtype = dtype_of(out.dtype if out is not None else dtype)
     value = host_array(val, dtype)[()]
-    return made("full", ctx, out, lambda device: nbt.full(shape, value, dtype, device=device))
+    return create("full", ctx, out, lambda device: nbt.full(shape, value, dtype, device=device))
 
 
 def zeros(
@@ -103,7 +103,7 @@ def arange(
         numbers = nbt.arange(first, last, stride, dtype_of(dtype), device=device)
         return numbers if repeat == 1 else nbt.repeat(numbers, repeat)
 
-    return made("arange", ctx, None, make)
+    return create("arange", ctx, None, make)
 
 
 def linspace(
@@ -123,7 +123,7 @@ def linspace(
         )
         return exact.astype(wanted)  # integers round towards zero
 
-    return made("linspace", ctx, None, spaced)
+    return create("linspace", ctx, None, spaced)
 
 
 def eye(
@@ -131,7 +131,7 @@ def eye(
 ) -> NDArray:
     """(N, M), or (N, N): ones on diagonal `k`, zeros elsewhere."""
     dtype = dtype_of(dtype)
-    return made("eye", ctx, rest.get("out"), lambda on: nbt.eye(N, M or N, k, dtype, device=on))
+    return create("eye", ctx, rest.get("out"), lambda on: nbt.eye(N, M or N, k, dtype, device=on))
 
 
 def from_numpy(ndarray: np.ndarray[Any, Any], zero_copy: bool = True) -> NDArray:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABCMeta
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -110,7 +110,7 @@ def binary(name: str) -> Callable[[Any, Any], NDArray]:
     return lift_elementwise(BINARY[name], name, 2, numpy_like=False)
 
 
-def _quick(kernel: Callable[[Any, Any], Tensor], general: _Operator) -> _Operator:
+def _fast_path(kernel: Callable[[Any, Any], Tensor], general: _Operator) -> _Operator:
     """A short way for float32 with its like or a number, where Python's overhead is the cost."""
 
     def method(self: NDArray, other: Any) -> NDArray:
@@ -134,15 +134,15 @@ def _quick(kernel: Callable[[Any, Any], Tensor], general: _Operator) -> _Operato
     return method
 
 
-def _operators(name: str, quick: str = "") -> tuple[_Operator, _Operator, _Operator]:
+def _operators(name: str, dunder: str = "") -> tuple[_Operator, _Operator, _Operator]:
     """The methods behind `x + y`, `y + x` and `x += y`."""
     function = binary(name)
 
     def reflected(self: NDArray, other: Any) -> NDArray:
         return function(other, self)
 
-    forward = _quick(getattr(Tensor, f"__{quick}__"), function) if quick else function
-    backward = _quick(getattr(Tensor, f"__r{quick}__"), reflected) if quick else reflected
+    forward = _fast_path(getattr(Tensor, f"__{dunder}__"), function) if dunder else function
+    backward = _fast_path(getattr(Tensor, f"__r{dunder}__"), reflected) if dunder else reflected
 
     def in_place(self: NDArray, other: Any) -> NDArray:
         result = forward(self, other)
@@ -157,13 +157,7 @@ def _operators(name: str, quick: str = "") -> tuple[_Operator, _Operator, _Opera
     return forward, backward, in_place
 
 
-# The base class that holds `_METHODS`, since a class body cannot loop over names.
-_Operators: Any = type(
-    "_Operators", (), {"__slots__": ()} | {name: FUNCTIONS[name] for name in _METHODS.split()}
-)
-
-
-class NDArray(BaseArray, _Operators, metaclass=ABCMeta):
+class NDArray(BaseArray, metaclass=ABCMeta):
     """An n-dimensional array in a context. Make one with `nd.array`, `nd.zeros` and the like.
 
     It has at least one axis: an element or a total has shape (1,), and `asscalar()` gives the
@@ -175,6 +169,12 @@ class NDArray(BaseArray, _Operators, metaclass=ABCMeta):
 
     __slots__ = ()
     _numpy_like = False
+
+    vars().update({name: FUNCTIONS[name] for name in _METHODS.split()})  # sum, relu and the like
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
 
     def __repr__(self) -> str:
         values = "(no values yet)" if self._tensor._data is None else self.asnumpy()

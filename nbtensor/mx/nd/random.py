@@ -17,7 +17,7 @@ from nbtensor.graph.devices import CPU, Device
 from nbtensor.graph.shapes import as_shape
 from nbtensor.mx.base import dtype_of
 from nbtensor.mx.lifting import Function, lift
-from nbtensor.mx.nd.creation import made
+from nbtensor.mx.nd.creation import create
 from nbtensor.mx.nd.ndarray import NDArray
 from nbtensor.mx.operators.operands import as_tuple
 from nbtensor.mx.operators.picking import pick
@@ -64,7 +64,7 @@ def _sampler(name: str, of: _Distribution, options: tuple[str, ...] = _OPTIONS) 
             values = [_parameter(x, lined_up) for x in parameters]
             return of.draw(*values, whole, dtype, device=device).astype(dtype, copy=False)
 
-        return made(name, arrays[0]._ctx if arrays else ctx, out, make)
+        return create(name, arrays[0]._ctx if arrays else ctx, out, make)
 
     sampler.__name__ = sampler.__qualname__ = name
     sampler.__doc__, sampler.__signature__ = of.doc, signature  # type: ignore[attr-defined]
