@@ -19,7 +19,7 @@ from nbtensor.graph.locks import fork_safe
 from nbtensor.ops.random import GOLDEN, MIX64, random_key, uniform, words
 
 SMALL = 128  # elements
-_SHEET = 32  # draws
+_BLOCK = 32  # draws
 _LOW_64 = 2**64 - 1
 
 State = tuple[int, int, int]
@@ -117,14 +117,14 @@ def _next_draw() -> tuple[int, int]:
 def small_draw(count: int) -> NDArray[np.float32]:
     """The next draw of up to `SMALL` float32 in [0, 1): what the op `uniform` would give."""
     seed, draw = _next_draw()
-    numbers: NDArray[np.float32] = _sheet(seed, draw // _SHEET)[draw % _SHEET, :count]
+    numbers: NDArray[np.float32] = _block_of_draws(seed, draw // _BLOCK)[draw % _BLOCK, :count]
     return numbers.copy()
 
 
 @lru_cache(maxsize=8)
-def _sheet(seed: int, number: int) -> NDArray[np.float32]:
+def _block_of_draws(seed: int, number: int) -> NDArray[np.float32]:
     """The starts of several draws in a row, which NumPy computes in little more time than one."""
-    draws = np.arange(_SHEET, dtype=uint64) + number * _SHEET
+    draws = np.arange(_BLOCK, dtype=uint64) + number * _BLOCK
     keys = random_key(np.array(seed, uint64), draws)
     return uniform(keys, shape=(SMALL,), dtype=float32)
 
