@@ -172,7 +172,8 @@ class Rule(Optimizer):
     def _gradient(self, g: Value, w: Value = None, wd: float = 0.0) -> Value:
         """`g` rescaled, plus `wd * w` in the rules that decay before they clip, and clipped."""
         g = g * float(self.rescale_grad)
-        return clipped(iadd(g, wd * w) if wd else g, self.clip_gradient)
+        g = iadd(g, wd * w) if wd else g
+        return clipped(g, self.clip_gradient) if self.clip_gradient else g
 
     def create_state(self, index: Any, weight: Any) -> Any:
         with pause():
@@ -184,11 +185,14 @@ class Rule(Optimizer):
         self._update_count(index)
         lr, wd = float(self._get_lr(index)), float(self._get_wd(index))
         now = Update(lr, wd, self._index_update_count[index], self.idx2name.get(index, ""))
-        param, tensors, on_arrays = weight._tensor, [], MODE.get().trace is None
-        for part in () if state is None else (state,) if isinstance(state, BaseArray) else state:
-            if not is_state_for(part._tensor, param):  # the weight was cast, or has moved
-                with Switch(trace=None, recording=False):
+        param = weight._tensor
+        parts = () if state is None else (state,) if isinstance(state, BaseArray) else state
+        if parts and not is_state_for(parts[0]._tensor, param):  # the weight was cast, or has moved
+            with Switch(trace=None, recording=False):
+                for part in parts:
                     part._tensor = asarray(part._tensor, upcast(param).dtype, device=param.device)
+        tensors, on_arrays = [], MODE.get().trace is None
+        for part in parts:
             tensors.append(part._tensor)
             on_arrays = on_arrays and part._tensor._step is None
         apply_update(partial(self._next, now), param, grad._tensor, tensors, on_arrays)
