@@ -12,7 +12,7 @@ def _option(default: Any, meaning: str, limits: tuple[int, int] | None = None) -
 
 
 @dataclass(slots=True)
-class Options:
+class DisplayOptions:
     cards: bool = _option(True, "show arrays as cards")
     trees: bool = _option(True, "show modules, and lists and dicts of arrays, as trees")
     images: bool = _option(True, "draw arrays that look like images as images")
@@ -60,4 +60,4 @@ def _count(name: str, value: object, limits: tuple[int, int]) -> int:
     return int(number)
 
 
-options = Options()
+options = DisplayOptions()

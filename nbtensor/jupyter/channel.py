@@ -13,17 +13,17 @@ from nbtensor.jupyter.shell import running_shell
 TARGET = "nbtensor.control"
 
 
-class Listener(Protocol):
+class Receiver(Protocol):
     def receive(self, message: object) -> None: ...
 
 
-_listeners: weakref.WeakValueDictionary[str, Listener] = weakref.WeakValueDictionary()
+_receivers: weakref.WeakValueDictionary[str, Receiver] = weakref.WeakValueDictionary()
 _subshell: str | None = None  # a page that is loaded again uses the one that its forerunner made
 
 
-def listen(name: str, listener: Listener) -> dict[str, Any]:
+def listen(name: str, receiver: Receiver) -> dict[str, Any]:
     """Pass on what comes for `name`. Returns what the browser must know to send it."""
-    _listeners[name] = listener
+    _receivers[name] = receiver
     kernel = _kernel()
     if not has_subshells():
         return {"name": name}
@@ -51,7 +51,7 @@ def _opened(comm: Any, opening: dict[str, Any]) -> None:
     name = str(opening["content"]["data"].get("name"))
 
     def deliver(message: dict[str, Any]) -> None:
-        if listener := _listeners.get(name):
-            listener.receive(message["content"]["data"])
+        if receiver := _receivers.get(name):
+            receiver.receive(message["content"]["data"])
 
     comm.on_msg(deliver)

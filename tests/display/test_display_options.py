@@ -4,7 +4,7 @@ import pytest
 from nbtensor.display.card import summarise
 from nbtensor.display.card.images import Images
 from nbtensor.display.card.summary import Digits
-from nbtensor.display.options import Options, options
+from nbtensor.display.options import DisplayOptions, options
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +19,7 @@ def test_text_is_parsed_and_reset_undoes_it():
     assert (options.images, options.read_limit) == (False, 1_000_000)
     assert ("read_limit", 1_000_000) in [row[:2] for row in options.describe()]
     options.reset()
-    assert options == Options()
+    assert options == DisplayOptions()
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def test_text_is_parsed_and_reset_undoes_it():
 def test_bad_settings_are_refused(name, value, message):
     with pytest.raises(ValueError, match=message):
         options.set(name, value)
-    assert options == Options()
+    assert options == DisplayOptions()
 
 
 def test_options_change_the_view():
@@ -52,7 +52,7 @@ def test_options_change_the_view():
 
 
 def test_a_count_may_be_typed_with_commas_as_it_is_listed():
-    options = Options()
+    options = DisplayOptions()
     options.set("read_limit", "2,000,000")
     assert options.read_limit == 2_000_000
     with pytest.raises(ValueError, match="whole number"):

@@ -4,9 +4,9 @@ import pytest
 
 import nbtensor as nbt
 from nbtensor import nn, optim
-from nbtensor.display.explorer.boxes import LOOKS
+from nbtensor.display.explorer.boxes import KIND_COLOURS
+from nbtensor.display.explorer.hierarchy import Role
 from nbtensor.display.explorer.layout import lay_out
-from nbtensor.display.explorer.parts import Role
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def test_the_picture_tells_the_kinds_of_node_apart(g):
     waiting = [line for line in lines if " after " in line]
     assert len(waiting) == 1 and "mean(out)" in waiting[0]
     assert not any("random" in line or "uniform" in line for line in lines)
-    assert all(colour in view.svg() and colour in view.dot() for colour in LOOKS.values())
+    assert all(colour in view.svg() and colour in view.dot() for colour in KIND_COLOURS.values())
     assert "stroke-dasharray" in view.svg() and "control dependency" in card(view)
     assert "<x>" not in view.svg() and view.html()  # which works out every step and card
 

@@ -1,7 +1,7 @@
 """The explorer: the picture of a computation graph, and stepping through it.
 
 1. `read_graph` (snapshot.py) copies the nodes as items (items.py), nests them by scope and rolls up
-   the loops (nesting.py), which gives a hierarchy of parts (hierarchy.py, parts.py).
+   the loops (nesting.py), which gives a hierarchy of parts (hierarchy.py).
 2. A `Picture` (picture.py) is one way to fold that hierarchy (folding.py). Its outline of boxes
    and links (outline.py) is laid out once (layout.py, routing.py).
 3. For a `Cursor`, which is a place in the forward or backward pass (steps.py), the boxes get their

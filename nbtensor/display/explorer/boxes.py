@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from nbtensor.display import palette
+from nbtensor.display.explorer.hierarchy import GROUPS, Role
 from nbtensor.display.explorer.outline import Box, BoxContent, Frame, Panel, StepStatus, WorkerTag
-from nbtensor.display.explorer.parts import GROUPS, Role
 from nbtensor.display.explorer.scene import Graphic, Rect, Shape, Text, rounded, text_width
 
 _RADIUS = 6

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbtensor.display import html, numbers, palette
-from nbtensor.display.explorer import panels, wording
+from nbtensor.display.explorer import wording
+from nbtensor.display.explorer.content import amount_text, number_panel
 from nbtensor.display.explorer.items import Item, Quantity
 from nbtensor.display.explorer.page import source_html
 from nbtensor.display.explorer.picture import Picture
@@ -188,7 +189,7 @@ def _contributions(picture: Picture, cursor: Cursor, source: Item) -> str:
         when = "now" if number == cursor.number else f"step {number:,}"
         kind = "nbt-now" if number == cursor.number else "nbt-later" * (number > cursor.number)
         via = f"via <samp>{html.escape(wording.mention(reader))}</samp>, {when}"
-        rows.append(_row(via, panels.amount_text(share.amount) if share else "freed", kind))
+        rows.append(_row(via, amount_text(share.amount) if share else "freed", kind))
     if later := len(paths) - first - len(shown):
         rows.append(_row(f"{later:,} later", "", "nbt-later"))
     so_far, total = (
@@ -210,7 +211,7 @@ def _row(label: str, amount_text: str, kind: str) -> str:
 
 
 def _brief(quantity: Quantity | None) -> str:
-    return panels.amount_text(quantity).removeprefix("+") if quantity else numbers.MISSING
+    return amount_text(quantity).removeprefix("+") if quantity else numbers.MISSING
 
 
 def _tile(
@@ -221,7 +222,7 @@ def _tile(
         kind += "" if words else " nbt-freed"
     else:
         is_gradient = kind in ("nbt-upstream", "nbt-contribution")
-        panel = panels.number_panel(quantity, _MOST_DIGITS, is_gradient=is_gradient)
+        panel = number_panel(quantity, _MOST_DIGITS, is_gradient=is_gradient)
         kind += " nbt-bad" * panel.alarm
         if quantity.size == 1:
             content = panel.text if len(panel.text) < 7 else f"<small>{panel.text}</small>"

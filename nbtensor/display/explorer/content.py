@@ -1,26 +1,126 @@
-"""What each box and frame says at a given step, and on which worker it runs."""
+"""What each box and frame says at a given step: its title, its numbers and its worker.
 
+A box shows every number of a tiny array, and a few words about a larger one.
+"""
+
+import cmath
 import math
 from collections.abc import Iterable
 from functools import lru_cache
 
+import numpy as np
+
 from nbtensor.display import numbers, palette
-from nbtensor.display.explorer import panels, wording
+from nbtensor.display.card.digits import DigitWriter
+from nbtensor.display.card.overview import alarm_text
+from nbtensor.display.card.sources import Array
+from nbtensor.display.card.statistics import measure
+from nbtensor.display.explorer import wording
 from nbtensor.display.explorer.folding import Folding
 from nbtensor.display.explorer.heat import Heat
+from nbtensor.display.explorer.hierarchy import Part, Role, Span
 from nbtensor.display.explorer.items import Item, Quantity
-from nbtensor.display.explorer.outline import BoxContent, Panel, StepStatus, WorkerTag
-from nbtensor.display.explorer.parts import Part, Role, Span
+from nbtensor.display.explorer.outline import BoxContent, Panel, PanelCell, StepStatus, WorkerTag
 from nbtensor.display.explorer.snapshot import GraphSnapshot
 from nbtensor.display.explorer.steps import Cursor, Sums, ViewMode, item_at
 from nbtensor.graph.node import TINY
 from nbtensor.graph.sizes import Symbol
+
+_LONGEST_SIDE = 6
+_WRAP = 4
+_DEPTH = 0.22  # of the tint behind a number that has no neighbours to be compared with
+
+FAILED = Panel(((PanelCell("error", palette.ALARM_FILL, alarm=True),),), "error")
 
 _FEW = 4
 _MOST_TAGS = 4
 _LAGS = {1: "one step back", 2: "two steps back", 3: "from earlier"}
 
 CLIENT = "client"
+
+
+def word_panel(text: str) -> Panel:
+    return Panel(((PanelCell(text, palette.ZERO, muted=True),),), text)
+
+
+FREED = word_panel("freed")
+NOT_KEPT = word_panel("not kept")
+NO_GRADIENT = word_panel(numbers.MISSING)
+
+
+def alarm_panel(of: Panel) -> Panel:
+    """One word for what is wrong in a panel."""
+    word = "NaN" if "NaN" in of.text else "inf" if "inf" in of.text else of.text
+    return Panel(((PanelCell(word, palette.ALARM_FILL, alarm=True),),), word)
+
+
+def blank_panel(like: Panel) -> Panel:
+    """A panel of the same layout that does not know its numbers yet."""
+    dash = NO_GRADIENT.rows[0][0]
+    return Panel(tuple((dash,) * len(row) for row in like.rows), dash.text)
+
+
+def number_panel(
+    quantity: Quantity, most_digits: int = TINY, *, is_gradient: bool, calm: bool = False
+) -> Panel:
+    """With `calm` an infinity is meant, as in a mask, and is not red."""
+    colour = palette.GRADIENT if is_gradient else None
+    if quantity.size == 0:
+        return word_panel("empty")
+    with np.errstate(all="ignore"):
+        if quantity.size <= most_digits and quantity.array is not None:
+            return _digits(quantity.array, colour, calm)
+        return _summary_panel(quantity, colour, calm)
+
+
+def amount_text(quantity: Quantity) -> str:
+    """A contribution to a gradient: `+28`, or the norm of several numbers."""
+    if quantity.size != 1 or quantity.array is None:
+        return f"norm {numbers.number(quantity.norm)}"
+    value = quantity.array.item()
+    return ("+" if value >= 0 else "") + numbers.number(value)
+
+
+def _digits(values: Array, colour: str | None, calm: bool) -> Panel:
+    largest = measure(values).largest
+    writer = DigitWriter(values, colour, largest)
+
+    def cell(value: complex) -> PanelCell:
+        text = writer.text(value)
+        if not cmath.isfinite(value):
+            return PanelCell(text, palette.ZERO if calm else palette.ALARM_FILL, alarm=not calm)
+        size = abs(value) if isinstance(value, complex) else value
+        if values.size > 1 or size == 0:
+            return PanelCell(text, palette.tint(size, largest, colour), muted=size == 0)
+        hue = colour or (palette.POSITIVE if size > 0 else palette.NEGATIVE)
+        return PanelCell(text, palette.translucent(hue, _DEPTH))
+
+    cells = [cell(value) for value in values.reshape(-1).tolist()]
+    columns = values.shape[-1] if values.ndim else 1
+    text = cells[0].text if len(cells) == 1 else _nested([c.text for c in cells], values.shape)
+    if max(columns, len(cells) // columns) > _LONGEST_SIDE:
+        columns = _WRAP
+    return Panel(tuple(tuple(cells[i : i + columns]) for i in range(0, len(cells), columns)), text)
+
+
+def _nested(texts: list[str], shape: tuple[int, ...]) -> str:
+    for size in reversed(shape):
+        texts = [f"[{' '.join(texts[i : i + size])}]" for i in range(0, len(texts), size)]
+    return texts[0]
+
+
+def _summary_panel(quantity: Quantity, colour: str | None, calm: bool) -> Panel:
+    found = quantity.statistics
+    if bad := alarm_text(found):
+        cell = PanelCell(bad, palette.ZERO if calm else palette.ALARM_FILL, alarm=not calm)
+    elif colour:
+        norm = numbers.number(quantity.norm)
+        cell = PanelCell(f"norm {norm}", palette.translucent(colour, _DEPTH))
+    else:
+        low, high = numbers.number(found.low), numbers.number(found.high)
+        span = f"all {low}" if found.low == found.high else f"{low} … {high}"
+        cell = PanelCell(span, palette.translucent(palette.POSITIVE, _DEPTH))
+    return Panel(((cell,),), cell.text)
 
 
 class Describer:
@@ -30,7 +130,7 @@ class Describer:
         # In a real model, a table of one layer's biases would be the largest thing in sight.
         self._most_digits = TINY if all(item.size <= TINY for item in everything) else _FEW
         self._devices_differ = len({item.device for item in everything}) > 1
-        self._panel = lru_cache(4096)(panels.number_panel)
+        self._panel = lru_cache(4096)(number_panel)
         self._kinds: dict[Part, str] = {}
         self.placement = WorkerTags(snapshot)
 
@@ -43,9 +143,7 @@ class Describer:
         if self.snapshot.defined:
             content = self._placed(_as_declared(content, unit, item), unit)
         if item is None:
-            return (
-                content if unit.is_group else content._replace(value=panels.word_panel("not run"))
-            )
+            return content if unit.is_group else content._replace(value=word_panel("not run"))
         content = content._replace(
             item=item.number, hint=_hint(item, content.name or content.title)
         )
@@ -55,7 +153,7 @@ class Describer:
         gradient, footnote = self.gradient(item, cursor, full=full)
         if unit.is_group and item.size != 1:
             value = next((p for p in (value, gradient) if p and p.alarm), None)
-            value, gradient, footnote = value and panels.alarm_panel(value), None, ""
+            value, gradient, footnote = value and alarm_panel(value), None, ""
             content = content._replace(bar=heat.bar(unit, cursor, full=full) if heat else None)
         elif item.size > self._most_digits and _says_little(unit, item):
             value, gradient = (p if p and p.alarm else None for p in (value, gradient))
@@ -110,36 +208,36 @@ class Describer:
 
     def value(self, item: Item, cursor: Cursor) -> Panel | None:
         if item is self.snapshot.culprit and self.snapshot.error:
-            return panels.FAILED
+            return FAILED
         if item.value is None:
             if item.size <= TINY or not self.snapshot.has_values:
                 return None
             # A leaf's tensor may well have values still, so "freed" would mislead.
-            return panels.FREED if item.inputs else panels.NOT_KEPT if item.is_weight else None
+            return FREED if item.inputs else NOT_KEPT if item.is_weight else None
         panel = self.panel(item.value, is_gradient=False)
         waiting = cursor.mode is ViewMode.FORWARD and item.place >= cursor.frontier
-        return panels.blank_panel(panel) if waiting else panel
+        return blank_panel(panel) if waiting else panel
 
     def gradient(self, item: Item, cursor: Cursor, *, full: bool) -> tuple[Panel | None, str]:
         """The panel, and a footnote if more shares are to come."""
         if item.gradient is None:
             if item.is_weight and item.flows and self.snapshot.ran_backward:
-                return panels.NOT_KEPT, ""
+                return NOT_KEPT, ""
             tiny = 0 < item.size <= TINY and item.value and not self.snapshot.error
-            return panels.NO_GRADIENT if item.is_weight and tiny else None, ""
+            return NO_GRADIENT if item.is_weight and tiny else None, ""
         panel = self.panel(item.gradient, is_gradient=True)
         if full or (cursor.mode is ViewMode.OVERVIEW and self.snapshot.shows_gradients):
             return panel, ""
         if cursor.mode is not ViewMode.BACKWARD:
-            return panels.blank_panel(panel), ""
+            return blank_panel(panel), ""
         paths = item.paths
         done = sum(reader.place >= cursor.frontier for reader, _ in paths)
         if done == len(paths):
             return panel, ""
         if done == 0:
-            return panels.blank_panel(panel), ""
+            return blank_panel(panel), ""
         total = self.sums.so_far(item, done)
-        partial = self.panel(total, is_gradient=True) if total else panels.word_panel("adding up")
+        partial = self.panel(total, is_gradient=True) if total else word_panel("adding up")
         return partial, "so far"
 
     def panel(self, quantity: Quantity, *, is_gradient: bool) -> Panel:

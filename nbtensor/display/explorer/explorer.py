@@ -13,10 +13,10 @@ from nbtensor.display.explorer.chain_rule import step_html
 from nbtensor.display.explorer.content import Describer
 from nbtensor.display.explorer.folding import first_views, to_depth
 from nbtensor.display.explorer.heat import COLOURS
+from nbtensor.display.explorer.hierarchy import Part, Role
 from nbtensor.display.explorer.items import Item, Turns
 from nbtensor.display.explorer.layout import WIDTH
 from nbtensor.display.explorer.page import details_html, legend_html
-from nbtensor.display.explorer.parts import Part, Role
 from nbtensor.display.explorer.picture import Picture
 from nbtensor.display.explorer.scene import Scene
 from nbtensor.display.explorer.snapshot import GraphSnapshot

@@ -2,8 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from nbtensor.display.explorer.hierarchy import Hierarchy
-from nbtensor.display.explorer.parts import Edge, Part, Role
+from nbtensor.display.explorer.hierarchy import Edge, Hierarchy, Part, Role
 
 MOST_BOXES = 80
 MOST_LINKS = 140

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from nbtensor.display import numbers, palette
+from nbtensor.display.explorer.hierarchy import Part, Role
 from nbtensor.display.explorer.items import Item
-from nbtensor.display.explorer.parts import Part, Role
 from nbtensor.display.explorer.snapshot import GraphSnapshot
 from nbtensor.display.explorer.steps import Cursor, ViewMode, item_at
 

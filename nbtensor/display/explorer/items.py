@@ -99,7 +99,7 @@ class CopyBudget:
 
 
 if TYPE_CHECKING:
-    from nbtensor.display.explorer.parts import Part
+    from nbtensor.display.explorer.hierarchy import Part
 
 
 class Name(NamedTuple):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
-from nbtensor.display.explorer.parts import Role
+from nbtensor.display.explorer.hierarchy import Role
 
 
 class StepStatus(Enum):

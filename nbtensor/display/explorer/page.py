@@ -4,11 +4,11 @@ from nbtensor.display import html, numbers, palette
 from nbtensor.display.card import Card, card_html
 from nbtensor.display.explorer import wording
 from nbtensor.display.explorer.boxes import KIND_COLOURS
+from nbtensor.display.explorer.content import FAILED, FREED, NO_GRADIENT
 from nbtensor.display.explorer.heat import CAPTIONS, COLOURS, written
 from nbtensor.display.explorer.items import COPY_BYTES, Item
 from nbtensor.display.explorer.nesting import DEEPEST_SCOPE
 from nbtensor.display.explorer.outline import Outline
-from nbtensor.display.explorer.panels import FAILED, FREED, NO_GRADIENT
 from nbtensor.display.explorer.picture import Picture
 from nbtensor.display.explorer.snapshot import GraphSnapshot
 from nbtensor.display.explorer.steps import ViewMode

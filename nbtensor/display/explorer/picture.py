@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from nbtensor.display import numbers, palette
-from nbtensor.display.explorer import panels, wording
+from nbtensor.display.explorer import wording
 from nbtensor.display.explorer.boxes import heading_width, measure_box
-from nbtensor.display.explorer.content import Describer
+from nbtensor.display.explorer.content import Describer, amount_text
 from nbtensor.display.explorer.drawing import Drawing
 from nbtensor.display.explorer.folding import MOST_BOXES, MOST_LINKS, Folding
 from nbtensor.display.explorer.heat import COLOURS, Heat, written
+from nbtensor.display.explorer.hierarchy import Edge, Part, Role
 from nbtensor.display.explorer.items import Item
 from nbtensor.display.explorer.outline import (
     Box,
@@ -20,7 +21,6 @@ from nbtensor.display.explorer.outline import (
     Outline,
     StepStatus,
 )
-from nbtensor.display.explorer.parts import Edge, Part, Role
 from nbtensor.display.explorer.scene import Scene
 from nbtensor.display.explorer.steps import Cursor, Passes, ViewMode, add_up, item_at
 from nbtensor.graph.node import TINY
@@ -218,7 +218,7 @@ class Picture:
         if len({reader.inputs[position] for position in positions}) != 1:
             return ""
         total = add_up(reader.inputs[positions[0]], [reader.share(at) for at in positions])
-        return panels.amount_text(total) if total else ""
+        return amount_text(total) if total else ""
 
     def _notes(self) -> Iterator[str]:
         snapshot, folding = self.snapshot, self.folding

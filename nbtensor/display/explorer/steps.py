@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 
 from nbtensor.display.explorer.folding import Folding
+from nbtensor.display.explorer.hierarchy import Part, Role, Span
 from nbtensor.display.explorer.items import GradientShare, Item, Quantity, Turns
-from nbtensor.display.explorer.parts import Part, Role, Span
 
 
 class ViewMode(Enum):

@@ -9,8 +9,8 @@ import numpy as np
 from nbtensor.display import html, numbers, palette
 from nbtensor.display.explorer import wording
 from nbtensor.display.explorer.content import Describer
+from nbtensor.display.explorer.hierarchy import Part, Role
 from nbtensor.display.explorer.items import Item
-from nbtensor.display.explorer.parts import Part, Role
 from nbtensor.display.explorer.scene import Graphic, Rect, Scene, Text
 from nbtensor.display.explorer.steps import Cursor, turn_items
 
