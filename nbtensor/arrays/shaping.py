@@ -12,7 +12,7 @@ from nbtensor.core.tensor import Tensor, apply, as_operand, view
 from nbtensor.graph.dtypes import complex128, float64
 from nbtensor.graph.errors import Clash, ShapeError
 from nbtensor.graph.shapes import Axis, as_shape, one_axis, some_axes
-from nbtensor.graph.sizes import comparing_formulas, same_size
+from nbtensor.graph.sizes import Shape, comparing_formulas, same_size
 from nbtensor.ops import movement
 
 _PLAIN = (float, complex, list, tuple)
@@ -24,15 +24,10 @@ def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
     The result is a view if it can be. `copy=False` insists; `copy=True` refuses.
     """
     x, shape = asarray(x), as_shape(shape, free=True)
-    if -1 in shape:
-        known = math.prod(size for size in shape if size != -1)
-        if shape.count(-1) > 1 or same_size(known, 0) or not same_size(x.size % known, 0):
-            raise ShapeError(
-                f"reshape: shape {x.shape}, with {x.size} elements, cannot become {shape}. Write "
-                "-1 once at most, beside sizes that divide the number of elements.",
-                clash=Clash("reshape", "reshape", (x.shape, shape)),
-            )
-        shape = tuple(x.size // known if size == -1 else size for size in shape)
+    for size in shape:
+        if type(size) is int and size < 0:  # a size such as `n - 2` refuses to be compared with -1
+            shape = _with_free_size(x, shape)
+            break
     result = view(x.copy() if copy else x, movement.reshape, {"shape": shape})
     if copy is False and result._storage is not x._storage:
         raise ValueError(
@@ -40,6 +35,19 @@ def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
             "copy=False."
         )
     return result
+
+
+def _with_free_size(x: Tensor, shape: Shape) -> Shape:
+    """`shape`, with its -1 worked out."""
+    given = [size for size in shape if type(size) is not int or size >= 0]
+    known = math.prod(given)
+    if len(given) < len(shape) - 1 or same_size(known, 0) or not same_size(x.size % known, 0):
+        raise ShapeError(
+            f"reshape: shape {x.shape}, with {x.size} elements, cannot become {shape}. Write "
+            "-1 once at most, beside sizes that divide the number of elements.",
+            clash=Clash("reshape", "reshape", (x.shape, shape)),
+        )
+    return tuple(x.size // known if type(size) is int and size < 0 else size for size in shape)
 
 
 def ravel(x: Any, /) -> Tensor:

@@ -14,7 +14,7 @@ from nbtensor.core.tensor import Tensor, wrap
 from nbtensor.data.randomness import rng
 from nbtensor.graph.devices import move
 from nbtensor.graph.errors import DTypeError, ShapeError
-from nbtensor.nn.inputs import Sizes, pair
+from nbtensor.nn.inputs import Sizes, sizes
 
 P = ParamSpec("P")
 Images = NDArray[Any]
@@ -56,9 +56,9 @@ def resize(
     images: Images, size: Sizes, *, method: Literal["nearest", "bilinear", "bicubic"] = "bilinear"
 ) -> Images:
     """Scale to `size`: (height, width), or one number for both. Shrinking is antialiased."""
-    from PIL import Image
+    from PIL import Image  # the pixels of `nn.interpolate(antialias=True)`, in half the time
 
-    height, width = pair("resize", "size", size, 2)
+    height, width = sizes("resize", "size", size, 2)
     if method not in _METHODS:
         raise ValueError(f"resize: method is {method!r}. Choose from {list(_METHODS)}.")
 
@@ -100,7 +100,7 @@ def crop(images: Images, size: Sizes, *, top: int | None = None, left: int | Non
 def random_crop(images: Images, size: Sizes, *, padding: Sizes = 0, fill: float = 0) -> Images:
     """Add `padding` pixels of `fill` on each side, then cut a random window out of each image."""
     batch = _as_batch("random_crop", images)
-    down, across = pair("random_crop", "padding", padding, 2, least=0)
+    down, across = sizes("random_crop", "padding", padding, 2, least=0)
     batch = np.pad(batch, [(0, 0), (0, 0), (down, down), (across, across)], constant_values=fill)
     height, width, *spare = _window("random_crop", batch, size)
     tops, lefts = rng().integers(0, spare, (len(batch), 2), endpoint=True).T
@@ -110,7 +110,7 @@ def random_crop(images: Images, size: Sizes, *, padding: Sizes = 0, fill: float 
 
 def _window(name: str, images: Images, size: Sizes) -> tuple[int, int, int, int]:
     """The window's height and width, and how far it can move down and across."""
-    height, width = pair(name, "size", size, 2)
+    height, width = sizes(name, "size", size, 2)
     if height > images.shape[-2] or width > images.shape[-1]:
         raise ShapeError(
             f"{name}: a window of {(height, width)} does not fit in images of "

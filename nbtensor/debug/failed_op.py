@@ -5,10 +5,9 @@ from typing import Any
 
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import bool_
-from nbtensor.graph.errors import FailedCall
+from nbtensor.graph.errors import FailedCall, FailedModule
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import Kind, Op
-from nbtensor.graph.scopes import Scope
 from nbtensor.ops.indexing import in_range, labels
 
 
@@ -32,7 +31,7 @@ def failed_node(error: BaseException) -> tuple[Node, list[Tensor]] | None:
         name, operands, scope = call.op.name, _tensors(call.operands), call.scope
     else:
         name, operands = _last_holder([frame for frame, _ in frames[1:] or frames])
-        scope = _scope([frame for frame, _ in frames])
+        scope = next((call.scope for call in reversed(FailedModule.of(error))), None)
     if not operands:
         return None
     inputs = tuple(x._node() for x in operands)
@@ -63,9 +62,3 @@ def _held(frame: FrameType) -> list[Tensor]:
 
 def _tensors(values: Any) -> list[Tensor]:
     return [x for x in values if isinstance(x, Tensor)]
-
-
-def _scope(frames: list[FrameType]) -> Scope | None:
-    """The scope of the innermost module. It has closed by now, but the module's call holds it."""
-    held = (value for frame in reversed(frames) for value in frame.f_locals.values())
-    return next((value for value in held if type(value) is Scope), None)

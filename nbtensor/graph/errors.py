@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from contextvars import ContextVar
+from types import FrameType
 from typing import Any, NamedTuple
 
 
@@ -33,6 +34,30 @@ class FailedCall(NamedTuple):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple, ()  # an error that is sent to another process leaves its tensors behind
+
+
+class FailedModule(NamedTuple):
+    """The call of a module that an error came out of, from which a notebook names the layer."""
+
+    module: Any
+    input: Any  # the first argument, if there was one
+    scope: Any
+    frame: FrameType | None  # says where in the error's traceback the call lies
+
+    @classmethod
+    def note(cls, error: BaseException, module: Any, args: Any, scope: Any) -> None:
+        """Add a call to those that `error`, which has just been caught, has come out of."""
+        frame = error.__traceback__.tb_frame if error.__traceback__ else None
+        call = cls(module, args[0] if args else None, scope, frame)
+        vars(error)["failed_modules"] = (call, *cls.of(error))
+
+    @staticmethod
+    def of(error: BaseException) -> "list[FailedModule]":
+        """The calls that `error` came out of, outermost first."""
+        return [call for call in vars(error).get("failed_modules", ()) if call]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()  # an error that is sent to another process leaves its modules behind
 
 
 class ShapeError(ValueError):

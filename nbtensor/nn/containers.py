@@ -5,9 +5,30 @@ from typing import Any, Self
 
 from nbtensor.core.modes import MODE
 from nbtensor.graph.scopes import call_path
+from nbtensor.nn import activations
+from nbtensor.nn.layers import (
+    Dropout,
+    Dropout1d,
+    Dropout2d,
+    Dropout3d,
+    Embedding,
+    Flatten,
+    Identity,
+    Linear,
+    Unflatten,
+)
 from nbtensor.nn.module import Module
 
-_SIMPLE_LAYERS = {"nbtensor.nn.activations", "nbtensor.nn.layers"}  # they call no user's code
+# These take microseconds, so `Sequential` tells them their name and the calls that led to them,
+# where `Module.__call__` and each op would search for those. That is right only for a layer that
+# runs no user's code, so a subclass is called as usual. Leaving a class out costs only time.
+_LEAF_LAYERS = frozenset({
+    Linear, Embedding, Flatten, Unflatten, Identity, Dropout, Dropout1d, Dropout2d, Dropout3d,
+    activations.ReLU, activations.ReLU6, activations.LeakyReLU, activations.PReLU, activations.ELU,
+    activations.SELU, activations.GELU, activations.SiLU, activations.Mish, activations.Sigmoid,
+    activations.LogSigmoid, activations.Tanh, activations.Hardtanh, activations.Softplus,
+    activations.Softmax, activations.LogSoftmax, activations.GLU,
+})  # fmt: skip
 
 
 class _Numbered(Module):
@@ -57,9 +78,8 @@ class Sequential(_Numbered):
         calls = call_path(mode.frame, 0) if mode.recording else None
         for name, layer in vars(self).items():
             if name.isdigit():
-                # A simple layer is told its name and its call path, which spares it two searches.
-                simple = type(layer).__module__ in _SIMPLE_LAYERS
-                x = layer._forward_in_scope(name, (x,), {}, calls) if simple else layer(x)
+                is_leaf = type(layer) in _LEAF_LAYERS
+                x = layer._forward_in_scope(name, (x,), {}, calls) if is_leaf else layer(x)
         return x
 
     def __getitem__(self, index: int | slice) -> Any:

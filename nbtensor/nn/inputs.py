@@ -1,7 +1,7 @@
 """Taking in what a layer is given: its input, and its settings."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from nbtensor.arrays.creation import asarray
@@ -9,6 +9,9 @@ from nbtensor.core.gradients import keep_gradient
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import float16, float32
 from nbtensor.graph.errors import ShapeError
+
+Sizes = int | Sequence[int]  # one for all axes, or one for each
+AXIS_NAMES = {1: "length", 2: "height, width", 3: "depth, height, width"}
 
 
 def as_tensor_like(x: Any, *others: Any) -> Tensor:
@@ -42,9 +45,6 @@ def downcast(out: Tensor, x: Tensor) -> Tensor:
     return out.astype(float16) if x.dtype == float16 else out
 
 
-Sizes = int | Sequence[int]  # one for all axes, or one for each
-
-
 def sizes(layer: str, name: str, value: Any, rank: int, least: int = 1) -> tuple[int, ...]:
     """A setting as one whole number for each of `rank` axes."""
     try:
@@ -58,17 +58,17 @@ def sizes(layer: str, name: str, value: Any, rank: int, least: int = 1) -> tuple
     return each
 
 
-def pair(layer: str, name: str, value: Any, rank: int, least: int = 1) -> tuple[int, int]:
-    """A setting as (down, across). A signal's one row gets the least value, which does nothing."""
-    down, across = (least, *sizes(layer, name, value, rank, least))[-2:]
-    return down, across
+def choice(layer: str, name: str, value: Any, choices: Iterable[Any]) -> None:
+    """Refuse a setting that is not among the choices."""
+    if value not in list(choices):
+        raise ValueError(f"{layer}: {name} is {value!r}. Choose from {list(choices)}.")
 
 
-def checked(layer: str, x: Any, rank: int) -> Tensor:
+def spatial_input(layer: str, x: Any, rank: int) -> Tensor:
     """`x`, which must have channels and `rank` axes after them, and may have a batch axis."""
     tensor = asarray(x)
     if tensor.ndim not in (rank + 1, rank + 2):
-        axes = "height, width" if rank == 2 else "length"
+        axes = AXIS_NAMES[rank]
         raise ShapeError(
             f"{layer} takes shape (batch, channels, {axes}) or (channels, {axes}), but its input "
             f"has shape {tensor.shape}. Reshape it; x[:, None] adds one channel to a batch."
@@ -76,13 +76,11 @@ def checked(layer: str, x: Any, rank: int) -> Tensor:
     return tensor
 
 
-def as_images(x: Tensor, rank: int) -> Tensor:
-    """-> (batch, channels, height, width)"""
-    x = x[None] if x.ndim == rank + 1 else x
-    return x[:, :, None] if rank == 1 else x
+def with_batch(x: Tensor, rank: int) -> Tensor:
+    """A `spatial_input` as (batch, channels, ...)."""
+    return x[None] if x.ndim == rank + 1 else x
 
 
-def like_input(images: Tensor, x: Tensor, rank: int) -> Tensor:
-    """Drop the axes that `as_images` added to `x`."""
-    images = images[:, :, 0] if rank == 1 else images
-    return images[0] if x.ndim == rank + 1 else images
+def like_input(out: Tensor, x: Tensor) -> Tensor:
+    """Drop the batch axis, if `with_batch` added one to `x`."""
+    return out[0] if out.ndim > x.ndim else out

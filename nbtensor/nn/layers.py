@@ -11,7 +11,7 @@ from nbtensor.graph.devices import Device
 from nbtensor.graph.dtypes import float32
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.shapes import as_shape, one_axis
-from nbtensor.nn.inputs import fixed_number
+from nbtensor.nn.inputs import AXIS_NAMES, fixed_number
 from nbtensor.nn.module import Configured, Module
 from nbtensor.nn.parameter import Parameter
 from nbtensor.ops import activations, matmul
@@ -52,15 +52,31 @@ def dropout(x: Any, p: float = 0.5, training: bool | None = None) -> Tensor:
     return tensor
 
 
-def dropout2d(x: Any, p: float = 0.5, training: bool | None = None) -> Tensor:
-    """`dropout` of whole channels: (..., channels, height, width)."""
+def _channel_dropout(rank: int, x: Any, p: float, training: bool | None) -> Tensor:
     tensor, p = asarray(x), check_probability(p)
-    if tensor.ndim < 3:
-        raise ShapeError(f"dropout2d: got shape {tensor.shape}. Pass (..., channels, h, w).")
+    if tensor.ndim <= rank:
+        raise ShapeError(
+            f"dropout{rank}d: got shape {tensor.shape}. Pass (..., channels, {AXIS_NAMES[rank]})."
+        )
     if p and (is_training() if training is None else training):
-        noise = unit((*tensor.shape[:-2], 1, 1), float32, tensor.device)
+        noise = unit((*tensor.shape[:-rank], *[1] * rank), float32, tensor.device)
         tensor = activations.dropout(tensor, noise, p=p)
     return tensor
+
+
+def dropout1d(x: Any, p: float = 0.5, training: bool | None = None) -> Tensor:
+    """`dropout` of whole channels: (..., channels, length)."""
+    return _channel_dropout(1, x, p, training)
+
+
+def dropout2d(x: Any, p: float = 0.5, training: bool | None = None) -> Tensor:
+    """`dropout` of whole channels: (..., channels, height, width)."""
+    return _channel_dropout(2, x, p, training)
+
+
+def dropout3d(x: Any, p: float = 0.5, training: bool | None = None) -> Tensor:
+    """`dropout` of whole channels: (..., channels, depth, height, width)."""
+    return _channel_dropout(3, x, p, training)
 
 
 def uniform_parameter(shape: Any, fan_in: int, dtype: Any, device: Device | None) -> Parameter:
@@ -144,11 +160,25 @@ class Dropout(Module):
         return str(self.p)
 
 
+class Dropout1d(Dropout):
+    """`Dropout` of each whole channel of a signal."""
+
+    def forward(self, x: Any) -> Tensor:
+        return dropout1d(x, self.p)
+
+
 class Dropout2d(Dropout):
-    """In training mode, zeroes each channel with probability `p` and scales up the rest."""
+    """`Dropout` of each whole channel of an image."""
 
     def forward(self, x: Any) -> Tensor:
         return dropout2d(x, self.p)
+
+
+class Dropout3d(Dropout):
+    """`Dropout` of each whole channel of a volume."""
+
+    def forward(self, x: Any) -> Tensor:
+        return dropout3d(x, self.p)
 
 
 class Flatten(Module):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import wraps
 from inspect import signature
 from reprlib import recursive_repr
 from typing import Any, Self
@@ -17,9 +16,9 @@ from nbtensor.core.modes import MODE, pause, train_mode
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import Device, as_device
 from nbtensor.graph.dtypes import as_dtype
-from nbtensor.graph.errors import DTypeError, ShapeError, refusal
+from nbtensor.graph.errors import DTypeError, FailedModule, ShapeError, refusal
 from nbtensor.graph.scopes import SCOPE, CallPath, Scope
-from nbtensor.nn.parameter import Parameter, outside_graph
+from nbtensor.nn.parameter import Parameter, constructs_outside_graph
 
 
 class Module:
@@ -34,14 +33,8 @@ class Module:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if (own := vars(cls).get("__init__")) is not None:
-
-            @wraps(own)
-            def construct(*args: Any, **kwargs: Any) -> None:
-                with outside_graph():
-                    own(*args, **kwargs)
-
-            cls.__init__ = construct  # type: ignore[method-assign]
+        if "__init__" in vars(cls):
+            cls.__init__ = constructs_outside_graph(cls.__init__)  # type: ignore[method-assign]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """What the module computes. Define this, and call the module itself: `model(x)`."""
@@ -79,6 +72,9 @@ class Module:
                 return self.forward(*args, **kwargs)
             with train_mode(self._mode()):
                 return self.forward(*args, **kwargs)
+        except Exception as error:
+            FailedModule.note(error, self, args, scope)
+            raise
         finally:
             scope.module = None  # the graph keeps the scope, but should not keep the module
             SCOPE.reset(token)

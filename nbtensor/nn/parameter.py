@@ -1,8 +1,10 @@
-"""A tensor that is learned."""
+"""A tensor that is learned, and how it gets its values while a static graph is being built."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import wraps
 from typing import Any, Self
 from weakref import ref
 
@@ -18,6 +20,22 @@ def outside_graph() -> AbstractContextManager[None]:
     """Weights have values even if they are made inside `with graph:`."""
     trace = MODE.get().trace
     return Switch(trace=None, recording=False) if trace and trace.defines_graph else nullcontext()
+
+
+def constructs_outside_graph(constructor: Callable[..., None]) -> Callable[..., None]:
+    """`constructor`, run `outside_graph`. `Module` wraps each subclass's `__init__` in this.
+
+    Inside `with graph:`, drawing and initialising weights would add nodes in place of giving them
+    values, and `Parameter` alone comes too late to prevent that. A metaclass could do the same
+    with no wrapping, but would clash with that of a user's `class Net(nn.Module, ABC)`.
+    """
+
+    @wraps(constructor)
+    def construct(*args: Any, **kwargs: Any) -> None:
+        with outside_graph():
+            constructor(*args, **kwargs)
+
+    return construct
 
 
 class Parameter(Tensor):

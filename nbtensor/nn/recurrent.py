@@ -1,20 +1,175 @@
-"""Layers that read a sequence step by step, and carry a state from each step to the next."""
+"""Layers that read a sequence step by step, and carry a state from each step to the next.
 
-from typing import Any, ClassVar
+A `RecurrentUnit` is one direction of one layer, and `run_layers` stacks them. PyTorch's layers
+below stand on those two, as do MXNet's and ONNX's. Sequences have shape (steps, batch, ...), and
+`lengths` says how many steps of each are real, or is None if all are.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 from nbtensor.arrays.creation import asarray, zeros
-from nbtensor.arrays.elementwise import where
+from nbtensor.arrays.elementwise import tanh, where
 from nbtensor.arrays.shaping import concat, stack
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import Device
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.sizes import Shape
+from nbtensor.nn.activations import relu, sigmoid
 from nbtensor.nn.inputs import as_tensor_like, sizes
 from nbtensor.nn.layers import check_probability, dropout, linear, uniform_parameter
 from nbtensor.nn.module import Configured
 from nbtensor.ops import recurrence
-from nbtensor.ops.indexing import gather, in_range
+from nbtensor.ops.indexing import in_range
+from nbtensor.ops.recurrence import split_gates
 from nbtensor.ops.sources import positions
+
+Activation = Callable[[Tensor], Tensor]
+
+GATES = {"rnn_tanh": 1, "rnn_relu": 1, "gru": 3, "lstm": 4}  # for each mode
+_ACTIVATIONS: dict[str, Sequence[Activation]] = {
+    "rnn_tanh": (tanh,),
+    "rnn_relu": (relu,),
+    "gru": (sigmoid, tanh),
+    "lstm": (sigmoid, tanh, tanh),
+}
+
+
+def reverse_steps(x: Tensor, lengths: Tensor | None) -> Tensor:
+    """Each sequence backwards. Its padding stays at the end."""
+    if lengths is None:
+        return x[::-1]
+    step = positions(x, shape=(x.shape[0], 1))
+    return x[where(step < lengths, lengths - 1 - step, step), positions(x, shape=x.shape[1:2])]
+
+
+def last_step(x: Tensor, lengths: Tensor | None) -> Tensor:
+    """The last real step of each sequence."""
+    return x[-1] if lengths is None else x[lengths - 1, positions(x, shape=x.shape[1:2])]
+
+
+def mask_steps(x: Tensor, lengths: Tensor | None, value: float = 0) -> Tensor:
+    """The sequences with `value` in their padding."""
+    if lengths is None:
+        return x
+    real = positions(x, shape=(x.shape[0], 1)) < lengths
+    return where(real.reshape(*x.shape[:2], *[1] * (x.ndim - 2)), x, value)
+
+
+def checked_lengths(x: Tensor, lengths: Any) -> Tensor:
+    """`lengths` as a tensor, if each sequence has a step and none has more than `x`."""
+    steps, batch, _ = x.shape
+    lengths = asarray(lengths, device=x.device)
+    if lengths.shape != (batch,) or lengths.dtype.kind not in "ui":
+        raise ShapeError(
+            f"lengths has shape {lengths.shape} and dtype {lengths.dtype}. Pass one whole "
+            f"number for each of the {batch} sequences."
+        )
+    try:  # checking by an op, not in Python, keeps this traceable
+        ends: Tensor = in_range(where(lengths > 0, lengths - 1, steps), axis=0, size=steps)
+    except IndexError:
+        raise ShapeError(
+            f"lengths run from {int(lengths.min())} to {int(lengths.max())}. Each must be "
+            f"from 1 to {steps}, the number of steps."
+        ) from None
+    return ends + 1
+
+
+class Variant(NamedTuple):
+    """How a unit departs from the usual equations, as those of MXNet and ONNX can."""
+
+    activations: Sequence[Activation] = ()  # of the gates, the candidate and an LSTM's output
+    reset_first: bool = False  # a GRU resets its state before the product, not after
+    coupled: bool = False  # an LSTM forgets as much as it writes
+    peepholes: Sequence[Tensor] = ()  # what its input, forget and output gates see of its cell
+    clip_cell: Activation | None = None
+    projection: Tensor | None = None  # a last weight, that h goes through
+
+
+class RecurrentUnit(NamedTuple):
+    """The weights of one direction of one layer, in PyTorch's layout. A state is [h] or [h, c]."""
+
+    mode: str
+    weight_ih: Tensor
+    weight_hh: Tensor
+    bias_ih: Tensor | None = None
+    bias_hh: Tensor | None = None
+    variant: Variant | None = None
+
+    def read(
+        self, x: Tensor, state: list[Tensor], lengths: Tensor | None, backwards: bool
+    ) -> tuple[Tensor, list[Tensor]]:
+        """h at each step, and the state after each sequence's last real step."""
+        history = self.states(reverse_steps(x, lengths) if backwards else x, state)
+        out = reverse_steps(history[0], lengths) if backwards else history[0]
+        return out, [last_step(part, lengths) for part in history]
+
+    def states(self, x: Tensor, state: list[Tensor]) -> list[Tensor]:
+        """Each part of the state, after each step. The usual equations are one op for all steps."""
+        mode, w_ih, w_hh, b_ih, b_hh, variant = self
+        if variant is not None:
+            history = []
+            for drive in linear(x, w_ih, b_ih):
+                history.append(state := self.step(drive, *state))
+            return [stack(part) for part in zip(*history, strict=True)]
+        if mode == "gru":
+            b_hh = zeros(len(w_hh), w_hh.dtype, device=w_hh.device) if b_hh is None else b_hh
+            return [recurrence.gru(linear(x, w_ih, b_ih), w_hh, *state, b_hh)[0]]
+        drive = linear(x, w_ih, None if b_ih is None else b_ih + b_hh)
+        if mode == "lstm":
+            return list(recurrence.lstm(drive, w_hh, *state)[:2])
+        return [recurrence.rnn(drive, w_hh, *state, nonlinearity=mode.removeprefix("rnn_"))[0]]
+
+    def step(self, drive: Tensor, h: Tensor, *cell: Tensor) -> list[Tensor]:
+        """The next state. `drive` is what the gates get from the input."""
+        if self.mode == "gru" and self.variant is None and self.bias_hh is not None:
+            return [recurrence.gru(drive[None], self.weight_hh, h, self.bias_hh)[1]]
+        variant = self.variant or Variant()
+        gate, *others = variant.activations or _ACTIVATIONS[self.mode]
+        recalled = linear(h, self.weight_hh, self.bias_hh)
+        if self.mode == "gru":
+            (x_r, x_z, x_n), (h_r, h_z, h_n) = split_gates(drive, 3), split_gates(recalled, 3)
+            reset, update = gate(x_r + h_r), gate(x_z + h_z)
+            if variant.reset_first:
+                memory = split_gates(linear(reset * h, self.weight_hh, self.bias_hh), 3)[2]
+            else:
+                memory = reset * h_n
+            return [(1 - update) * others[0](x_n + memory) + update * h]
+        if self.mode != "lstm":
+            return [gate(drive + recalled)]
+
+        (c,), (write, keep, candidate, read) = cell, split_gates(drive + recalled, 4)
+        if peepholes := variant.peepholes:
+            write, keep = write + peepholes[0] * c, keep + peepholes[1] * c
+        write = gate(write)
+        c = (1 - write if variant.coupled else gate(keep)) * c + write * others[0](candidate)
+        c = c if variant.clip_cell is None else variant.clip_cell(c)
+        h = gate(read + peepholes[2] * c if peepholes else read) * others[1](c)
+        return [h if variant.projection is None else linear(h, variant.projection), c]
+
+
+def run_layers(
+    units: Sequence[RecurrentUnit],
+    x: Tensor,
+    first: Sequence[Tensor],
+    lengths: Tensor | None,
+    bidirectional: bool,
+    p: float,
+) -> tuple[Tensor, list[Tensor]]:
+    """The last layer's h at each step, and the last state.
+
+    `units` has each layer's forward unit, then its backward one if it is `bidirectional`. Each part
+    of a state has a row for each unit. `p` is the dropout between layers.
+    """
+    ways, last = 1 + bidirectional, []
+    for start in range(0, len(units), ways):
+        x, outputs = dropout(x, p) if start else mask_steps(x, lengths), []
+        for i in range(start, start + ways):
+            out, state = units[i].read(x, [part[i] for part in first], lengths, i > start)
+            outputs.append(out)
+            last.append(state)
+        x = mask_steps(concat(outputs, 2) if bidirectional else outputs[0], lengths)
+    return x, [stack(parts) for parts in zip(*last, strict=True)]
 
 
 class _Recurrent(Configured):
@@ -39,20 +194,11 @@ class _Recurrent(Configured):
         for name, shape in shapes.items():
             setattr(self, name + suffix, uniform_parameter(shape, hidden, dtype, device))
 
-    def _run(self, suffix: str, x: Tensor, state: list[Tensor]) -> list[Tensor]:
-        """One set of weights over (steps, batch, inputs): each part of the state, at each step."""
-        w_ih, w_hh, b_ih, b_hh = (
-            getattr(self, name + suffix, None)
-            for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
-        )
-        assert w_hh is not None
-        if self.op is recurrence.gru:
-            b_hh = zeros(len(w_hh), w_hh.dtype, device=w_hh.device) if b_hh is None else b_hh
-            return [self.op(linear(x, w_ih, b_ih), w_hh, *state, b_hh)[0]]
-        drive = linear(x, w_ih, None if b_ih is None else b_ih + b_hh)
-        if self.op is recurrence.rnn:
-            return [self.op(drive, w_hh, *state, nonlinearity=self.nonlinearity)[0]]
-        return list(self.op(drive, w_hh, *state)[:2])
+    def _unit(self, suffix: str) -> RecurrentUnit:
+        mode = f"rnn_{self.nonlinearity}" if self.op is recurrence.rnn else self.op.name
+        names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+        weights: list[Any] = [getattr(self, name + suffix, None) for name in names]
+        return RecurrentUnit(mode, *weights)
 
     def _first_weight(self) -> Tensor:
         return next(value for name, value in vars(self).items() if name.startswith("weight"))
@@ -101,7 +247,7 @@ class _Cell(_Recurrent):
         x = self._checked_input(x, 2, "batch")
         shape, batch = (*x.shape[:-1], self.hidden_size), x.shape[0] if x.ndim == 2 else 1
         state = [part.reshape(batch, shape[-1]) for part in self._checked_state(hx, shape)]
-        steps = self._run("", x.reshape(1, batch, self.input_size), state)
+        steps = self._unit("").states(x.reshape(1, batch, self.input_size), state)
         return _one_or_pair([part.reshape(shape) for part in steps])
 
 
@@ -147,19 +293,10 @@ class _Stack(_Recurrent):
         shape = (runs, x.shape[1], self.hidden_size)
         first = self._checked_state(hx, shape if batched else shape[::2])
         first = first if batched else [part[:, None] for part in first]
-        time = _Time() if lengths is None else _PaddedTime(x, lengths)
-
-        last: list[list[Tensor]] = []
-        for layer in range(self.num_layers):
-            x, outputs = dropout(x, self.dropout) if layer else time.cleared(x), []
-            for direction in self._directions:
-                state = [part[len(last)] for part in first]
-                steps = self._run(f"_l{layer}{direction}", time.flip(x) if direction else x, state)
-                outputs.append(time.flip(steps[0]) if direction else steps[0])
-                last.append([time.last(part) for part in steps])
-            x = time.cleared(concat(outputs, 2) if self.bidirectional else outputs[0])
-
-        state = [stack(parts) for parts in zip(*last, strict=True)]
+        lengths = None if lengths is None else checked_lengths(x, lengths)
+        layers = range(self.num_layers)
+        units = [self._unit(f"_l{layer}{way}") for layer in layers for way in self._directions]
+        x, state = run_layers(units, x, first, lengths, bool(self.bidirectional), self.dropout)
         if not batched:
             return x[:, 0], _one_or_pair([part[:, 0] for part in state])
         return x.transpose(1, 0, 2) if self.batch_first else x, _one_or_pair(state)
@@ -167,51 +304,6 @@ class _Stack(_Recurrent):
 
 def _one_or_pair(state: list[Tensor]) -> Any:
     return state[0] if len(state) == 1 else tuple(state)
-
-
-class _Time:
-    """The first axis of (steps, batch, features)."""
-
-    def flip(self, x: Tensor) -> Tensor:
-        return x[::-1]
-
-    def last(self, x: Tensor) -> Tensor:
-        return x[-1]
-
-    def cleared(self, x: Tensor) -> Tensor:
-        return x
-
-
-class _PaddedTime(_Time):
-    """Each sequence ends at its own length, and its padding stays at the end."""
-
-    def __init__(self, x: Tensor, lengths: Any) -> None:
-        steps, batch, _ = x.shape
-        lengths = asarray(lengths, device=x.device)
-        if lengths.shape != (batch,) or lengths.dtype.kind not in "ui":
-            raise ShapeError(
-                f"lengths has shape {lengths.shape} and dtype {lengths.dtype}. Pass one whole "
-                f"number for each of the {batch} sequences."
-            )
-        try:  # checking by an op, not in Python, keeps this traceable
-            self.ends = in_range(where(lengths > 0, lengths - 1, steps), axis=0, size=steps)
-        except IndexError:
-            raise ShapeError(
-                f"lengths run from {int(lengths.min())} to {int(lengths.max())}. Each must be "
-                f"from 1 to {steps}, the number of steps."
-            ) from None
-        step, self.samples = positions(x, shape=(steps, 1)), positions(x, shape=(batch,))
-        self.real = step <= self.ends
-        self.mirrored = where(self.real, self.ends - step, step)
-
-    def flip(self, x: Tensor) -> Tensor:
-        return gather(x, self.mirrored, self.samples)
-
-    def last(self, x: Tensor) -> Tensor:
-        return gather(x, self.ends, self.samples)
-
-    def cleared(self, x: Tensor) -> Tensor:
-        return where(self.real[..., None], x, 0)
 
 
 class RNN(_Stack):

@@ -20,7 +20,7 @@ from nbtensor.graph.sizes import Shape
 from nbtensor.ops.kernels import LONGEST_CHAIN, WIDER, product
 from nbtensor.ops.pooling import unfold
 from nbtensor.ops.reductions import sum_
-from nbtensor.ops.windows import NO_PADDING, Pair, Window, onnx_padded
+from nbtensor.ops.windows import NO_PADDING, Window, onnx_padded
 
 # The windows are copied out a band of rows at a time: on a CPU, few enough to stay in its cache.
 _CPU_BAND, _GPU_BAND = 2**17, 2**26
@@ -61,20 +61,23 @@ class Convolution(Op):
                 f"Both need 4 axes, and groups={groups} must divide the weight's first."
             )
 
-    def check_channels(self, x: Spec, bias: Spec | None, inputs: int, outputs: int) -> None:
-        if x.shape[1] != inputs:
-            hint = "x.transpose(0, 3, 1, 2) moves them there" if x.shape[3] == inputs else ""
-            raise ShapeError(
-                f"{self}: the weight takes {inputs} channels, but the input has {x.shape[1]}: its "
-                f"shape is {x.shape}. Channels come right after the batch axis; "
-                f"{hint or 'give the layer as many in_channels'}.",
-                clash=Clash("channels", self.name, (x.shape,), inputs),
-            )
-        if bias is not None and bias.shape != (outputs,):
-            raise ShapeError(
-                f"{self}: the bias has shape {bias.shape}. Pass ({outputs},), one for each output "
-                "channel."
-            )
+
+def check_channels(name: str, x: Any, bias: Any, inputs: int, outputs: int) -> None:
+    if x.shape[1] != inputs:
+        last = len(x.shape) - 1
+        hint = "give the layer as many in_channels"
+        if x.shape[last] == inputs:
+            hint = f"x.transpose{(0, last, *range(1, last))} moves them there"
+        raise ShapeError(
+            f"{name}: the weight takes {inputs} channels, but the input has {x.shape[1]}: its "
+            f"shape is {x.shape}. Channels come right after the batch axis; {hint}.",
+            clash=Clash("channels", name, (x.shape,), inputs),
+        )
+    if bias is not None and bias.shape != (outputs,):
+        raise ShapeError(
+            f"{name}: the bias has shape {bias.shape}. Pass ({outputs},), one for each output "
+            "channel."
+        )
 
 
 class Conv2d(Convolution):
@@ -87,7 +90,7 @@ class Conv2d(Convolution):
         self, x: Spec, weight: Spec, bias: Spec | None = None, *, groups: int, **sliding: Any
     ) -> Spec:
         self.check_ranks(x, weight, groups)
-        self.check_channels(x, bias, weight.shape[1] * groups, weight.shape[0])
+        check_channels(self.name, x, bias, weight.shape[1] * groups, weight.shape[0])
         stops = Window(weight.shape[2:], **sliding).checked_stops(self, x.shape[2:])
         return Spec((x.shape[0], weight.shape[0], *stops), x.dtype)
 
@@ -140,7 +143,7 @@ class ConvTranspose2d(Convolution):
         **sliding: Any,
     ) -> Spec:
         self.check_ranks(x, weight, groups)
-        self.check_channels(x, bias, weight.shape[0], weight.shape[1] * groups)
+        check_channels(self.name, x, bias, weight.shape[0], weight.shape[1] * groups)
         return Spec((x.shape[0], weight.shape[1] * groups, *size), x.dtype)
 
     def compute(
@@ -191,10 +194,7 @@ class ConvTranspose2d(Convolution):
         **sliding: Any,
     ) -> Value:
         window = Window(weight.shape[2:], **sliding)
-        reach = [
-            (n - 1) * stride + span
-            for n, stride, span in zip(x.shape[2:], window.stride, window.span, strict=True)
-        ]
+        reach = window.covered(x.shape[2:])
         extra = [
             n + sum(pads) - far for n, pads, far in zip(size, window.padding, reach, strict=True)
         ]
@@ -218,11 +218,11 @@ class ConvTranspose2d(Convolution):
 class Conv2dWeight(Convolution):
     """The gradient of `conv2d`'s weight, from its input `x` and its result's gradient `y`."""
 
-    def infer(self, x: Spec, y: Spec, *, kernel: Pair, groups: int, **sliding: Any) -> Spec:
+    def infer(self, x: Spec, y: Spec, *, kernel: Shape, groups: int, **sliding: Any) -> Spec:
         return Spec((y.shape[1], x.shape[1] // groups, *kernel), x.dtype)
 
     def compute(
-        self, xp: ArrayModule, x: Array, y: Array, *, kernel: Pair, groups: int, **sliding: Any
+        self, xp: ArrayModule, x: Array, y: Array, *, kernel: Shape, groups: int, **sliding: Any
     ) -> Array:
         window = Window(kernel, **sliding)
         view = window.view(xp, window.padded(xp, _batch_last(x)))
@@ -238,7 +238,7 @@ class Conv2dWeight(Convolution):
         return out.astype(x.dtype, copy=False)
 
     def vjp(
-        self, wrt: int, g: Value, out: Value, x: Value, y: Value, *, kernel: Pair, **settings: Any
+        self, wrt: int, g: Value, out: Value, x: Value, y: Value, *, kernel: Shape, **settings: Any
     ) -> Value:
         if wrt == 0:
             return conv_transpose2d(y, g, size=x.shape[2:], **settings)

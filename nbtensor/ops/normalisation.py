@@ -1,5 +1,7 @@
 """Bringing values to mean 0 and variance 1, then scaling by a weight and shifting by a bias."""
 
+from collections.abc import Iterable
+
 from nbtensor.graph.errors import Clash, ShapeError
 from nbtensor.graph.op import Builder, Kind, Op, Spec, Value
 from nbtensor.ops.functions import sqrt
@@ -57,6 +59,18 @@ def by_channel(values: Value, x: Value) -> Value:
     return reshape(values, shape=(*values.shape, *[1] * (x.ndim - 2)))
 
 
+def check_features(name: str, x: Value, channelwise: Iterable[Value]) -> None:
+    """Each of `channelwise` must have one value for each channel of `x`."""
+    for values in channelwise:
+        if len(x.shape) < 2 or values.shape != x.shape[1:2]:
+            raise ShapeError(
+                f"{name}: the input has shape {x.shape}, but the weights or statistics have shape "
+                f"{values.shape}. Pass (batch, channels, ...), and give the layer as many features "
+                "as there are channels.",
+                clash=Clash("features", name, (x.shape, values.shape)),
+            )
+
+
 class BatchNorm(Op):
     """(x - centre) / sqrt(variance + eps) * weight + bias, with one of each for a channel.
 
@@ -68,14 +82,7 @@ class BatchNorm(Op):
     reads = ((2, 3), (2, 3), (0, 1, 2, 3), (0, 1, 2), ())
 
     def infer(self, x: Spec, *channelwise: Spec, eps: float) -> Spec:
-        for values in channelwise:
-            if len(x.shape) < 2 or values.shape != x.shape[1:2]:
-                raise ShapeError(
-                    f"batch_norm: the input has shape {x.shape}, but the weights or statistics "
-                    f"have shape {values.shape}. Pass (batch, channels, ...), and give the layer "
-                    "as many features as there are channels.",
-                    clash=Clash("features", "batch_norm", (x.shape, values.shape)),
-                )
+        check_features(self.name, x, channelwise)
         return Spec(x.shape, x.dtype)
 
     def define(

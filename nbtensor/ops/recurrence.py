@@ -27,7 +27,7 @@ def _gate(x: Value) -> Value:
     return 0.5 * tanh(0.5 * x) + 0.5
 
 
-def _split(x: Value, parts: int) -> list[Value]:
+def split_gates(x: Value, parts: int) -> list[Value]:
     width = x.shape[-1] // parts
     return [x[..., part * width : (part + 1) * width] for part in range(parts)]
 
@@ -170,7 +170,7 @@ class GRU(Recurrence):
 
     def open(self, drive: Value, recalled: Value) -> tuple[Value, Value, Value]:
         """The reset gate, the update gate and the candidate."""
-        (x_r, x_z, x_n), (h_r, h_z, h_n) = _split(drive, 3), _split(recalled, 3)
+        (x_r, x_z, x_n), (h_r, h_z, h_n) = split_gates(drive, 3), split_gates(recalled, 3)
         reset = _gate(x_r + h_r)
         return reset, _gate(x_z + h_z), tanh(x_n + reset * h_n)
 
@@ -190,7 +190,7 @@ class GRU(Recurrence):
         reset, update, candidate = self.open(drive, recalled)
         # How the new state moves with the sum inside each gate.
         by_candidate = (1 - update) * (1 - candidate * candidate)
-        by_reset = by_candidate * _split(recalled, 3)[2] * reset * (1 - reset)
+        by_reset = by_candidate * split_gates(recalled, 3)[2] * reset * (1 - reset)
         by_update = (old - candidate) * update * (1 - update)
         by_recalled = concat(by_reset, by_update, by_candidate * reset, axis=2)
         steps = []
@@ -222,7 +222,7 @@ class LSTM(Recurrence):
 
     def open(self, sums: Value) -> tuple[Value, Value, Value, Value]:
         """The input gate, the forget gate, the candidate and the output gate."""
-        write, keep, candidate, read = _split(sums, 4)
+        write, keep, candidate, read = split_gates(sums, 4)
         return _gate(write), _gate(keep), tanh(candidate), _gate(read)
 
     def define(self, drive: Value, weight: Value, h: Value, c: Value) -> Value:

@@ -12,26 +12,46 @@ from nbtensor.graph.errors import Clash, ShapeError
 from nbtensor.graph.op import Builder, Spec, Value
 from nbtensor.graph.sizes import Shape
 
-Pair = tuple[int, int]  # down, across
-Padding = tuple[Pair, Pair]  # (top, bottom), (left, right)
+Padding = tuple[tuple[Any, Any], ...]  # (before, after) for each axis
 NO_PADDING: Padding = ((0, 0), (0, 0))
 
 
 class Window(NamedTuple):
-    kernel: Pair
-    stride: Pair
+    """Each field has an entry for each axis. The ops take two axes, and `nn` any number."""
+
+    kernel: Shape
+    stride: Shape
     padding: Padding
-    dilation: Pair
+    dilation: Shape
+
+    def axes(self, part: slice) -> "Window":
+        """The window along some of its axes."""
+        return Window(self.kernel[part], self.stride[part], self.padding[part], self.dilation[part])
+
+    def as_row(self) -> "Window":
+        """A window of one axis, as one of two that slides along each row."""
+        return Window(
+            (1, *self.kernel), (1, *self.stride), ((0, 0), *self.padding), (1, *self.dilation)
+        )
+
+    def as_column(self) -> "Window":
+        """A window of one axis, as one of two that slides down each column."""
+        return self.as_row().axes(slice(None, None, -1))
 
     @property
     def span(self) -> Shape:
-        """The height and width that the window covers, gaps included."""
+        """How far the window stretches along each axis, gaps included."""
         return tuple(d * (k - 1) + 1 for k, d in zip(self.kernel, self.dilation, strict=True))
 
     def stops(self, size: Shape) -> Shape:
-        """How many times the window fits down and across an image of this size."""
+        """How many times the window fits along each axis of an image of this size."""
         axes = zip(size, self.padding, self.span, self.stride, strict=True)
         return tuple((n + sum(pad) - span) // stride + 1 for n, pad, span, stride in axes)
+
+    def covered(self, stops: Shape) -> Shape:
+        """The size that so many stops cover, padding included."""
+        axes = zip(stops, self.stride, self.span, strict=True)
+        return tuple((n - 1) * stride + span for n, stride, span in axes)
 
     def checked_stops(self, name: object, size: Shape) -> Shape:
         stops = self.stops(size)

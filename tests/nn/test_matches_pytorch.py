@@ -159,4 +159,5 @@ def test_every_layer_is_compared():
     compared = {type(m) for name in cases.LAYERS for m in prepared(name, "float32")[1].modules()}
     layers = {x for x in vars(nn).values() if isinstance(x, type) and issubclass(x, nn.Module)}
     # These are random or compute nothing, or are in the net that the optimisers train.
-    assert layers - compared == {nn.Module, nn.ModuleDict, nn.Dropout2d, nn.Flatten}
+    dropouts = {nn.Dropout1d, nn.Dropout2d, nn.Dropout3d}
+    assert layers - compared == {nn.Module, nn.ModuleDict, nn.Flatten, *dropouts}

@@ -8,6 +8,7 @@ import pytest
 
 import nbtensor as nbt
 from nbtensor import nn, optim
+from nbtensor.graph.errors import FailedModule
 
 X = np.linspace(-1, 1, 12, dtype=np.float32).reshape(4, 3)
 
@@ -214,3 +215,21 @@ def test_a_model_prints_its_layers_and_unusual_settings():
         "  (3): CrossEntropyLoss(label_smoothing=0.1)",
         ")",
     ]
+
+
+def test_an_error_carries_the_modules_that_it_came_out_of_but_is_pickled_without():
+    model, x = nn.Sequential(nn.Sequential(nn.Linear(2, 3))), nbt.zeros((1, 4))
+    with pytest.raises(nbt.ShapeError) as caught:
+        model(x)
+    calls = FailedModule.of(caught.value)
+    assert [call.module for call in calls] == model.modules()
+    assert all(call.input is x for call in calls)
+    assert FailedModule.of(pickle.loads(pickle.dumps(caught.value))) == []
+
+
+def test_sequential_calls_a_subclass_of_a_built_in_layer_as_usual():
+    class Doubled(nn.Identity):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    assert nn.Sequential(Doubled())(1) == 2

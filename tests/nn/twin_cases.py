@@ -55,6 +55,19 @@ def layer(name, *args, **options):
     return lambda nn, tensor: getattr(nn, name)(*args, **converted(options, tensor))
 
 
+def function(name, *args, **options):
+    """A module that calls one of `torch.nn.functional`, which is `nn` itself here."""
+
+    def make(nn, tensor):
+        class Function(nn.Module):
+            def forward(self, *inputs):
+                return getattr(getattr(nn, "functional", nn), name)(*inputs, *args, **options)
+
+        return Function()
+
+    return make
+
+
 def on(make, *inputs, call=Twin.call, train=True, **options):
     return Twin(make, inputs, call, train, options)
 
@@ -94,8 +107,91 @@ FUTURE = np.triu(np.ones((3, 3), bool), 1)
 PADDED = np.array([[False, False, True], [False, False, False]])
 LENGTHS = np.array([2, 4, 1])
 TIES = np.array([[[[1.0, 1, 0, 2], [1, 0, 2, 2], [0, 0, 5, 5], [0, 0, 5, 5]]]])
+VOLUMES, PLANE = (2, 2, 4, 3, 4), (1, 2, 5, 6)
+GRID, GRID_3D = 1.6 * numbers("grid", (2, 3, 4, 2)), 1.3 * numbers("grid", (2, 2, 1, 3, 3))
+ON_PIXELS = np.stack(np.meshgrid(np.linspace(-1, 1, 5), np.linspace(-1, 1, 3)), -1)[None]
+
+# These have no op of their own, so how they compile and export is tested too.
+COMPOSED = {
+    "conv3d": on(layer("Conv3d", 2, 3, 2, padding=1), VOLUMES),
+    "conv3d uneven": on(
+        layer("Conv3d", 2, 4, (2, 1, 3), (2, 1, 2), (2, 0, 1), (3, 1, 1), 2), VOLUMES
+    ),
+    "conv3d same": on(layer("Conv3d", 2, 1, 2, padding="same", bias=False), VOLUMES[1:]),
+    "conv3d circular": on(layer("Conv3d", 2, 1, 3, 2, 1, padding_mode="circular"), VOLUMES),
+    "transpose3d": on(layer("ConvTranspose3d", 2, 3, 2, 2), (1, 2, 2, 1, 2)),
+    "transpose3d uneven": on(
+        layer("ConvTranspose3d", 4, 2, (3, 1, 2), (2, 1, 3), (1, 0, 0), (1, 0, 2), 2),
+        (2, 4, 3, 2, 1),
+    ),
+    "transpose3d dilated": on(layer("ConvTranspose3d", 1, 2, 2, 1, 1, 2, dilation=3), (1, 2, 2, 2)),
+    "max3d": on(layer("MaxPool3d", (3, 2, 2), 2, (0, 1, 0), ceil_mode=True), VOLUMES),
+    "max3d ties": on(layer("MaxPool3d", 2), np.stack([TIES[..., ::-1], TIES], 2)),
+    "avg3d": on(layer("AvgPool3d", 3, 2, 1, ceil_mode=True), VOLUMES),
+    "avg3d inside": on(layer("AvgPool3d", (2, 3, 2), 1, 1, False, False), VOLUMES[1:]),
+    "adaptive avg3d": on(layer("AdaptiveAvgPool3d", (3, None, 2)), VOLUMES),
+    "adaptive avg3d global": on(layer("AdaptiveAvgPool3d", 1), VOLUMES),
+    "adaptive max3d": on(layer("AdaptiveMaxPool3d", (3, 2, 1)), VOLUMES),
+    "batch3d": on(layer("BatchNorm3d", 2, bias=False), (2, 2, 2, 1, 2)),
+    "instance1d": on(layer("InstanceNorm1d", 2), SIGNALS[1:]),
+    "instance2d": on(layer("InstanceNorm2d", 2, 0.01, 0.3, True, True), (3, 2, 2, 3)),
+    "instance2d eval": on(layer("InstanceNorm2d", 2, track_running_stats=True), PLANE, train=False),
+    "instance3d": on(layer("InstanceNorm3d", 2, affine=True), (2, 2, 2, 1, 2), train=False),
+    "rms norm": on(layer("RMSNorm", 4), (2, 3, 4)),
+    "rms norm 2d": on(layer("RMSNorm", (3, 4), 0.1, False), (2, 3, 4)),
+    "local response": on(layer("LocalResponseNorm", 3, 0.5), (2, 5, 2, 2)),
+    "local response even": on(layer("LocalResponseNorm", 4, 0.5, 0.6, 2.0), (2, 5, 3)),
+    "upsample": on(layer("Upsample", scale_factor=2), PLANE),
+    "upsample bilinear": on(layer("Upsample", scale_factor=2, mode="bilinear"), PLANE),
+    "upsample recomputed": on(layer("Upsample", None, (1.7, 0.6), "bicubic", None, True), PLANE),
+    **{
+        f"interpolate {mode} {name}": on(function("interpolate", mode=mode, **options), shape)
+        for name, options in {"size": {"size": 3}, "scale": {"scale_factor": 1.7}}.items()
+        for mode, shape in {
+            **dict.fromkeys(["nearest", "nearest-exact", "area", "bilinear", "bicubic"], PLANE),
+            "linear": SIGNALS,
+            "trilinear": (1, 1, 2, 4, 3),
+        }.items()
+    },
+    **{
+        f"interpolate {mode} corners": on(function("interpolate", size, None, mode, True), shape)
+        for mode, size, shape in [
+            ("linear", 1, SIGNALS),
+            ("bilinear", (8, 4), PLANE),
+            ("bicubic", (3, 8), PLANE),
+        ]
+    },
+    **{
+        f"interpolate {mode} antialiased": on(
+            function("interpolate", (7, 2), mode=mode, antialias=True), PLANE
+        )
+        for mode in ("bilinear", "bicubic", "lanczos")
+    },
+    **{
+        f"grid {mode} {padding} {align}": on(
+            function("grid_sample", mode, padding, align), (2, 2, 3, 4), GRID
+        )
+        for mode in ("bilinear", "nearest", "bicubic")
+        for padding, align in [
+            ("zeros", False),
+            ("border", True),
+            ("reflection", False),
+            ("reflection", True),
+        ]
+    },
+    **{
+        f"grid on pixels {padding}": on(
+            function("grid_sample", "bilinear", padding, True), (1, 1, 3, 5), ON_PIXELS
+        )
+        for padding in ("zeros", "border")
+    },
+    "grid 3d": on(function("grid_sample", align_corners=False), VOLUMES, GRID_3D),
+    "affine grid": on(function("affine_grid", (2, 1, 3, 4), False), (2, 2, 3)),
+    "affine grid 3d": on(function("affine_grid", (1, 1, 2, 1, 3), True), (1, 3, 4)),
+}
 
 LAYERS = {
+    **COMPOSED,
     "linear": on(layer("Linear", 4, 2), (2, 3, 4)),
     "tied": on(tied, (2, 3)),
     "embedding": on(layer("Embedding", 4, 3, padding_idx=-2), [[2, 0, 3], [3, 3, 2]]),

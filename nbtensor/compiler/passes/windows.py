@@ -10,7 +10,8 @@ import numpy as np
 from nbtensor.compiler.ir import Access, Dims, affine
 from nbtensor.compiler.passes.statements import Writer, filled, fresh, ramp
 from nbtensor.graph.dtypes import bool_
-from nbtensor.ops.windows import Pair, Window
+from nbtensor.graph.sizes import Shape
+from nbtensor.ops.windows import Window
 
 _ALL = slice(None)
 
@@ -117,9 +118,9 @@ def conv_transpose2d(
     *,
     size: Dims,
     groups: int,
-    stride: Pair,
+    stride: Shape,
     padding: Any,
-    dilation: Pair,
+    dilation: Shape,
 ) -> Access:
     """With a stride, every stride-th output makes up a smaller convolution that has none."""
     axes = zip(size, weight.shape[2:], stride, (pad[0] for pad in padding), dilation, strict=True)

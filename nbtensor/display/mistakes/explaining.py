@@ -12,11 +12,10 @@ from nbtensor.display.mistakes.case import Case, RunningLayer, operand_expressio
 from nbtensor.display.mistakes.code import CodeLocation, called, label
 from nbtensor.display.mistakes.parts import DrawnOperand, Fix, Mistake
 from nbtensor.graph.dtypes import float32
-from nbtensor.graph.errors import Clash, ShapeError, ShapeWarning
+from nbtensor.graph.errors import Clash, FailedModule, ShapeError, ShapeWarning
 from nbtensor.graph.op import Spec
 from nbtensor.graph.scopes import LIBRARY
 from nbtensor.nn.containers import Sequential
-from nbtensor.nn.module import Module
 from nbtensor.ops.arithmetic import add
 from nbtensor.ops.matmul import matmul
 
@@ -84,7 +83,7 @@ def explain_error(error: BaseException, cells: Sequence[str] = ()) -> Mistake | 
     if isinstance(error, ShapeWarning):  # warnings were turned into errors
         return explain_warning(error, users and users.tb_frame, cells)
 
-    layer = _layer(frames, inner, site)
+    layer = _layer(error, frames[inner:], site)
     if clash is None:
         mistake = Mistake("", str(error), *_named_arrays(site))
     else:
@@ -139,13 +138,11 @@ def _site(frame: FrameType, offset: int, cells: Sequence[str]) -> CodeLocation:
     return CodeLocation(frame.f_code, offset, {**frame.f_globals, **frame.f_locals}, cells)
 
 
-def _layer(frames: list[FrameType], inner: int, site: CodeLocation | None) -> RunningLayer | None:
-    """The innermost module that ran below the user's code, which ends before `frames[inner]`."""
-    calls = [
-        (frame.f_locals["self"], frame.f_locals.get("args") or (None,))
-        for frame in frames[inner:]
-        if frame.f_code is Module._forward_in_scope.__code__
-    ]
+def _layer(
+    error: BaseException, below: list[FrameType], site: CodeLocation | None
+) -> RunningLayer | None:
+    """The innermost module that ran in the frames `below` the user's code."""
+    calls = [(call.module, call.input) for call in FailedModule.of(error) if call.frame in below]
     if not calls:
         return None
     path, before, direct = "", None, True
@@ -157,14 +154,14 @@ def _layer(frames: list[FrameType], inner: int, site: CodeLocation | None) -> Ru
     for (outer, given), (module, taken) in itertools.pairwise(calls):
         name = outer._name_of(module) or ""
         path += "".join(f"[{part}]" if part.isdigit() else f".{part}" for part in name.split("."))
-        direct = direct and given[0] is taken[0]
+        direct = direct and given is taken
         if isinstance(outer, Sequential) and name.isdigit() and int(name):
             before = outer[int(name) - 1]
-        elif given[0] is not taken[0]:
+        elif given is not taken:
             before = None
     if path[:1] in ("[", "."):
         path = type(calls[0][0]).__name__ + path
-    return RunningLayer(calls[-1][0], path, calls[-1][1][0], before, direct)
+    return RunningLayer(calls[-1][0], path, calls[-1][1], before, direct)
 
 
 def _named_arrays(site: CodeLocation | None) -> tuple[list[DrawnOperand], list[str]]:

@@ -63,10 +63,10 @@ def linear(case: Case) -> Mistake:
 
 def channels(case: Case) -> Mistake:
     x, wanted = _input(case), case.detail
-    is_signal = "1d" in (type(case.layer.module).__name__ if case.layer else _function(case))
-    axis = max(len(x.shape) - (2 if is_signal else 3), 0)
+    name = type(case.layer.module).__name__ if case.layer else _function(case)
+    sides = ("length",) if "1d" in name else ("depth", "height", "width")[5 - len(case.shapes[0]) :]
+    axis = max(len(x.shape) - len(sides) - 1, 0)
     x.marked[axis] = "channels"
-    sides = ("length",) if is_signal else ("height", "width")
     layer = _layer(case, (*["batch"] * axis, wanted, *sides), "the op")
     layer.name, layer.marked[axis] = f"{layer.name} takes", "channels"
     fixes = []
@@ -93,7 +93,7 @@ def window(case: Case) -> Mistake:
     lack = 0
     for axis, (n, needed, padding) in enumerate(zip(size, span, case.detail, strict=True)):
         if isinstance(n, int) and n + sum(padding) < needed:
-            x.marked[axis] = kernel.marked[axis] = ("high", "wide")[axis]
+            x.marked[axis] = kernel.marked[axis] = ("deep", "high", "wide")[axis - len(size)]
             lack = max(lack, -(-(needed - n) // 2))
     fixes = [Fix("a smaller kernel, or fewer layers that shrink the input before this one.")]
     if lack and "conv" in case.call:

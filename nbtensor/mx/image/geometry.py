@@ -16,6 +16,7 @@ from nbtensor.mx.image import resizing
 from nbtensor.mx.image.operators import picture, whole
 from nbtensor.mx.image.resizing import Pixels
 from nbtensor.mx.loading import delivered, like, numpy_rng, python_rng
+from nbtensor.nn.resampling import LINEAR, clamped, filter_taps
 
 Size = Sequence[int]
 Cropped = tuple[Any, tuple[int, int, int, int]]  # the picture, and its (x, y, width, height)
@@ -199,16 +200,12 @@ def _turned(planes: Pixels, angle: float, zoom: int) -> Pixels:
     scale = (abs(cos) + abs(sin) * max(height / width, width / height)) ** zoom
     middle_y, middle_x = (height - 1) / 2, (width - 1) / 2
     down, across = np.arange(height)[:, None] - middle_y, np.arange(width) - middle_x
-    # The sources, in a picture with a frame of zeros: one pixel before it and two after.
-    y = (scale * (across * sin + down * cos) + middle_y + 1).clip(0, height + 1)
-    x = (scale * (across * cos - down * sin) + middle_x + 1).clip(0, width + 1)
-    framed = np.pad(planes, [(0, 0), (1, 2), (1, 2)])
-    row, column = y.astype(np.intp), x.astype(np.intp)
-    upper, lower = (
-        framed[:, r, column] * (1 - x % 1) + framed[:, r, column + 1] * (x % 1)
-        for r in (row, row + 1)
-    )
-    return upper * (1 - y % 1) + lower * (y % 1)
+    rows, row_weights = filter_taps(scale * (across * sin + down * cos) + middle_y, LINEAR)
+    columns, weights = filter_taps(scale * (across * cos - down * sin) + middle_x, LINEAR)
+    # `grid_sample`, without the cost of tensors: a picture may be small, and comes one at a time.
+    framed = np.pad(planes, [(0, 0), (1, 1), (1, 1)]).reshape(len(planes), -1)
+    corners = clamped(rows + 1, height + 2)[:, None] * (width + 2) + clamped(columns + 1, width + 2)
+    return (framed.take(corners, 1) * (row_weights[:, None] * weights)).sum((1, 2))
 
 
 def random_rotate(

@@ -1,7 +1,7 @@
 """Resizing as OpenCV does it, since MXNet's pictures went through OpenCV.
 
-`nbtensor.data.resize` antialiases and has other kernels, so it would give old weights pixels that
-they were not trained on.
+The filters are `nn`'s, but the places and the sums are rounded in OpenCV's way. `nn.interpolate`
+would give old weights pixels that differ in the last bit from those that they were trained on.
 """
 
 from functools import lru_cache
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.mx.base import MXNetError
+from nbtensor.nn.resampling import CUBIC, LINEAR, lanczos_filter, normalised
 
 Pixels = NDArray[Any]  # (..., height, width, channels)
 Taps = tuple[NDArray[np.intp], NDArray[np.float32]]  # source pixels and weights: (taps, new size)
@@ -99,17 +100,10 @@ def _taps(old: int, new: int, method: int) -> Taps:
         centre = ((numbers + 0.5) * step - 0.5).astype(np.float32)
         before = np.floor(centre)
         share = centre - before
-    reach = {BICUBIC: 2, LANCZOS: 4}.get(method, 1)
-    offsets = np.arange(1 - reach, 1 + reach)[:, None]
-    far = np.abs(offsets - share)
-    if method == BICUBIC:  # Keys' kernel with a = -0.75
-        inner, outer = (1.25 * far - 2.25) * far**2 + 1, -0.75 * (far - 1) * (far - 2) ** 2
-        weights = np.where(far <= 1, inner, outer)
-    elif method == LANCZOS:
-        weights = np.sinc(far) * np.sinc(far / reach)
-        weights /= weights.sum(0)
-    else:
-        weights = 1 - far
+    kernel = {BICUBIC: CUBIC, LANCZOS: lanczos_filter(4)}.get(method, LINEAR)
+    offsets = np.arange(1 - kernel.radius, 1 + kernel.radius)[:, None]
+    weights = kernel.weight(np.abs(offsets - share))
+    weights = normalised(weights) if method == LANCZOS else weights
     return (before.astype(np.intp) + offsets).clip(0, old - 1), weights.astype(np.float32)
 
 

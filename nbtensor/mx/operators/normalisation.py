@@ -11,8 +11,8 @@ from nbtensor.graph.shapes import one_axis
 from nbtensor.mx.operators.operands import one_of
 from nbtensor.mx.operators.table import operator
 from nbtensor.nn.inputs import downcast, upcast
-from nbtensor.nn.normalisation import group_norm, layer_norm
-from nbtensor.ops.normalisation import batch_norm, by_channel
+from nbtensor.nn.normalisation import group_norm, layer_norm, local_response_norm, moments
+from nbtensor.ops.normalisation import batch_norm
 
 
 @operator("BatchNorm", "contrib.SyncBatchNorm")
@@ -46,10 +46,7 @@ def BatchNorm(
     batch_norm.infer(*operands, eps=eps)  # before anything changes
     mean, variance = moving_mean, moving_var
     if is_training() and not use_global_stats:
-        axes = (0, *range(2, x.ndim))
-        mean = x.mean(axes)
-        centred = x - by_channel(mean, x)
-        variance = (centred * centred).mean(axes)
+        mean, variance = moments(x, (0, *range(2, x.ndim)))
         if is_recording():  # MXNet moves them in the backward pass, so never without a record
             with pause():
                 moving_mean += (1 - momentum) * (mean - moving_mean)
@@ -62,8 +59,8 @@ def BatchNorm(
 
 
 def _with_statistics(out: Tensor, x: Tensor, axis: int, keepdims: bool, eps: float) -> list[Tensor]:
-    variance = nbt.var(x, axis, keepdims=keepdims)
-    return [out, x.mean(axis, keepdims=keepdims), nbt.sqrt(variance + eps)]
+    mean, variance = moments(x, (axis,), keepdims)
+    return [out, mean, nbt.sqrt(variance + eps)]
 
 
 @operator()
@@ -122,10 +119,7 @@ def LRN(
     """Damp each element by the squares in the `nsize` channels around it, as AlexNet did."""
     if nsize < 1 or nsize % 2 == 0:
         raise ValueError(f"nsize is {nsize}. Pass an odd number of channels.")
-    border = [(nsize // 2,) * 2 if axis == 1 else (0, 0) for axis in range(data.ndim)]
-    squares, channels = nbt.pad(data * data, border), data.shape[1]
-    near = sum((squares[:, i : i + channels] for i in range(1, nsize)), squares[:, :channels])
-    return data * (knorm + alpha / nsize * near) ** -beta
+    return local_response_norm(data, nsize, alpha, beta, knorm)
 
 
 @operator("contrib.div_sqrt_dim")

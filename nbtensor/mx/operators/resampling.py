@@ -13,6 +13,7 @@ from nbtensor.mx.operators.operands import as_tuple, one_of
 from nbtensor.mx.operators.table import operator
 from nbtensor.mx.operators.windows import Deconvolution
 from nbtensor.nn.pooling import adaptive_avg_pool2d
+from nbtensor.nn.resampling import affine_grid, grid_sample, interpolate, resizing_taps
 
 
 def _images(x: Tensor) -> tuple[int, ...]:
@@ -41,7 +42,7 @@ def UpSampling(
         how = {"stride": (scale, scale), "pad": (scale // 2,) * 2, "num_group": channels}
         return Deconvolution(images, weight, kernel=(2 * scale - scale % 2,) * 2, **how)  # type: ignore[arg-type]
     factors = [height * scale // _images(x)[2] for x in data]
-    large = [nbt.repeat(nbt.repeat(x, n, 2), n, 3) for x, n in zip(data, factors, strict=True)]
+    large = [interpolate(x, scale_factor=n) for x, n in zip(data, factors, strict=True)]
     return nbt.concat(large, 1) if multi_input_mode == "concat" else reduce(Tensor.__add__, large)
 
 
@@ -65,14 +66,14 @@ def AdaptiveAvgPooling2D(data: Tensor, output_size: Any = 1) -> Tensor:
     return adaptive_avg_pool2d(data, ((as_tuple(output_size) or (1,)) * 2)[:2])
 
 
-def _blend(old: int, new: int, align_corners: bool, like: Tensor) -> Tensor:
-    """(new, old): how much each new pixel takes of each old one."""
-    if align_corners:
-        at = np.linspace(0, old - 1, new)
-    else:
-        at = np.clip((np.arange(new) + 0.5) * old / new - 0.5, 0, old - 1)
-    shares = np.maximum(1 - abs(at[:, None] - np.arange(old)), 0)
-    return nbt.tensor(shares, like.dtype, device=like.device)
+def _resizing_matrix(old: int, new: int, align_corners: bool, like: Tensor) -> Tensor:
+    """(old, new). Two products with such matrices are quicker than resizing a batch itself."""
+    if min(old, new) < 1:
+        raise ShapeError(f"a side of {old} cannot be resized to {new}. Each must be at least 1.")
+    indices, weights = resizing_taps(old, new, None, "linear", bool(align_corners), False)
+    matrix = np.zeros((old, new))
+    np.add.at(matrix, (indices, np.arange(new)), weights)
+    return nbt.tensor(matrix, like.dtype, device=like.device)
 
 
 @operator("contrib.BilinearResize2D")
@@ -93,40 +94,29 @@ def BilinearResize2D(
     width = int(columns * (scale_width or scale_height or 0)) or width
     if mode == "like" and like is not None:
         height, width = _images(like)[2:]
-    down = _blend(rows, height, align_corners, data)
-    return down @ data @ _blend(columns, width, align_corners, data).T
+    down = _resizing_matrix(rows, height, align_corners, data)
+    return down.T @ data @ _resizing_matrix(columns, width, align_corners, data)
 
 
 @operator()
 def GridGenerator(data: Tensor, transform_type: str, target_shape: Any = (0, 0)) -> Tensor:
     """The grid for `BilinearSampler`: from "affine" matrices (batch, 6), or a "warp" in pixels."""
     one_of("transform_type", transform_type, "affine", "warp")
-    height, width = target_shape if transform_type == "affine" else _images(data)[2:]
-    plain = np.stack(np.meshgrid(np.linspace(-1, 1, width), np.linspace(-1, 1, height)))
-    if transform_type == "warp":
-        pixel = np.array([2 / (width - 1), 2 / (height - 1)]).reshape(2, 1, 1)
-        step, start = (nbt.tensor(a, data.dtype, device=data.device) for a in (pixel, plain))
-        return start + data * step
-    points = np.concatenate([plain.reshape(2, -1), np.ones((1, height * width))])
-    moved = data.reshape(-1, 2, 3) @ nbt.tensor(points, data.dtype, device=data.device)
-    return moved.reshape(-1, 2, height, width)
+    if transform_type == "affine":
+        theta = data.reshape(-1, 2, 3)
+        return nbt.moveaxis(affine_grid(theta, (len(theta), 1, *target_shape), True), -1, 1)
+    height, width = _images(data)[2:]
+    identity = nbt.eye(2, 3, dtype=data.dtype, device=data.device)
+    pixel = nbt.tensor([2 / (width - 1), 2 / (height - 1)], data.dtype, device=data.device)
+    return GridGenerator(identity, "affine", (height, width)) + data * pixel[:, None, None]
 
 
 @operator()
 def BilinearSampler(data: Tensor, grid: Tensor) -> Tensor:
     """Images read at a grid (batch, 2, h, w) of x and y from -1 to 1. Outside them is 0."""
-    batch, _, height, width = _images(data)
-    x, y = (grid[:, 0] + 1) * ((width - 1) / 2), (grid[:, 1] + 1) * ((height - 1) / 2)
-    left, top = nbt.floor(x).detach(), nbt.floor(y).detach()
-    sample = nbt.arange(batch, device=data.device).reshape(-1, 1, 1)
-    parts = []
-    for row, down in ((top, 1 - (y - top)), (top + 1, y - top)):
-        for column, across in ((left, 1 - (x - left)), (left + 1, x - left)):
-            r, c = nbt.clip(row, 0, height - 1), nbt.clip(column, 0, width - 1)
-            share = nbt.where((r == row) & (c == column), down * across, 0)
-            pixels = data[sample, :, r.astype(nbt.int64), c.astype(nbt.int64)]
-            parts.append(pixels * share[..., None])
-    return nbt.moveaxis(reduce(Tensor.__add__, parts), -1, 1)
+    if _images(grid)[:2] != (_images(data)[0], 2):
+        raise ShapeError(f"the grid has shape {grid.shape}. Pass ({len(data)}, 2, height, width).")
+    return grid_sample(data, nbt.moveaxis(grid, 1, -1), align_corners=True)
 
 
 @operator()

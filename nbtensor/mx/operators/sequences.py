@@ -10,11 +10,15 @@ from nbtensor.mx.operators.operands import one_of, same_dtype
 from nbtensor.mx.operators.picking import pick
 from nbtensor.mx.operators.table import operator
 from nbtensor.nn.activations import log_softmax
-from nbtensor.nn.layers import dropout, linear
-from nbtensor.ops import recurrence
+from nbtensor.nn.recurrent import (
+    GATES,
+    RecurrentUnit,
+    last_step,
+    mask_steps,
+    reverse_steps,
+    run_layers,
+)
 from nbtensor.ops.sources import positions
-
-_GATES = {"rnn_relu": 1, "rnn_tanh": 1, "gru": 3, "lstm": 4}
 
 
 def _lengths(data: Tensor, given: Tensor | None, use: bool, axis: int) -> Tensor | None:
@@ -42,9 +46,10 @@ def SequenceMask(
     """The sequences along `axis`, with `value` in every step past their lengths."""
     if (lengths := _lengths(data, sequence_length, use_sequence_length, axis)) is None:
         return data
-    valid = positions(lengths, shape=(data.shape[axis], 1)) < lengths
-    valid = (valid.T if axis else valid).reshape(data.shape[:2] + (1,) * (data.ndim - 2))
-    return nbt.where(valid, data, value if data.dtype.kind == "f" else int(value))
+    value = value if data.dtype.kind == "f" else int(value)
+    if axis:
+        return mask_steps(data.swapaxes(0, 1), lengths, value).swapaxes(0, 1)
+    return mask_steps(data, lengths, value)
 
 
 @operator()
@@ -56,12 +61,7 @@ def SequenceLast(
 ) -> Tensor:
     """The last step of each sequence along `axis`."""
     lengths = _lengths(data, sequence_length, use_sequence_length, axis)
-    steps = data.swapaxes(0, 1) if axis else data
-    return (
-        steps[-1]
-        if lengths is None
-        else steps[lengths - 1, positions(lengths, shape=lengths.shape)]
-    )
+    return last_step(data.swapaxes(0, 1) if axis else data, lengths)
 
 
 @operator()
@@ -73,11 +73,7 @@ def SequenceReverse(
 ) -> Tensor:
     """Each sequence backwards. The steps past its length stay where they are."""
     one_of("axis", axis, 0)
-    if (lengths := _lengths(data, sequence_length, use_sequence_length, axis)) is None:
-        return data[::-1]
-    step = positions(lengths, shape=(data.shape[0], 1))
-    source = nbt.where(step < lengths, lengths - 1 - step, step)
-    return data[source, positions(lengths, shape=lengths.shape)]
+    return reverse_steps(data, _lengths(data, sequence_length, use_sequence_length, axis))
 
 
 def _unpacked(flat: Tensor, widths: list[int], rows: int, hidden: int) -> list[list[Tensor]]:
@@ -93,17 +89,6 @@ def _unpacked(flat: Tensor, widths: list[int], rows: int, hidden: int) -> list[l
         start += count
     weights, biases = parts[: 2 * len(widths)], parts[2 * len(widths) :]
     return [[*weights[i : i + 2], *biases[i : i + 2]] for i in range(0, len(weights), 2)]
-
-
-def _run(mode: str, x: Tensor, weights: list[Tensor], state: list[Tensor]) -> list[Tensor]:
-    """The state after each step: h, and for an LSTM c."""
-    w_x, w_h, b_x, b_h = weights
-    if mode == "gru":
-        return [recurrence.gru(linear(x, w_x, b_x), w_h, *state, b_h)[0]]
-    drive = linear(x, w_x, b_x + b_h)
-    if mode == "lstm":
-        return list(recurrence.lstm(drive, w_h, *state)[:2])
-    return [recurrence.rnn(drive, w_h, *state, nonlinearity=mode.removeprefix("rnn_"))[0]]
 
 
 @operator()
@@ -130,7 +115,7 @@ def RNN(
     (steps, batch, inputs) -> (steps, batch, directions * state_size). A state has shape
     (layers * directions, batch, state_size). With `state_outputs`, the last states follow.
     """
-    one_of("mode", mode, *_GATES)
+    one_of("mode", mode, *GATES)
     if projection_size or lstm_state_clip_min is not None or lstm_state_clip_max is not None:
         raise ValueError("projections and clipped states are not supported. Use gluon.rnn cells.")
     if mode != "lstm" and sequence_length is None:  # it then comes fourth
@@ -145,18 +130,11 @@ def RNN(
             f"{wanted}, but got {[each.shape for each in first]}."
         )
     widths = [data.shape[2]] * ways + [ways * hidden] * (ways * (num_layers - 1))
-    weights = _unpacked(parameters, widths, _GATES[mode] * hidden, hidden)
-    lengths, x, last = (sequence_length, use_sequence_length), data, []
-    for layer in range(num_layers):
-        x, outputs = dropout(x, p) if layer else x, []
-        for way in range(ways):
-            at = layer * ways + way
-            seen = SequenceReverse(x, *lengths) if way else x
-            states = _run(mode, seen, weights[at], [each[at] for each in first])
-            last.append([SequenceLast(each, *lengths) for each in states])
-            outputs.append(SequenceReverse(states[0], *lengths) if way else states[0])
-        x = SequenceMask(nbt.concat(outputs, 2) if bidirectional else outputs[0], *lengths)
-    return [x, *map(nbt.stack, zip(*last, strict=True))] if state_outputs else x
+    weights: list[Any] = _unpacked(parameters, widths, GATES[mode] * hidden, hidden)
+    units = [RecurrentUnit(mode, *each) for each in weights]
+    lengths = _lengths(data, sequence_length, use_sequence_length, 0)
+    out, last = run_layers(units, data, first, lengths, bool(bidirectional), p)
+    return [out, *last] if state_outputs else out
 
 
 @operator("CTCLoss", "ctc_loss", "contrib.CTCLoss", "contrib.ctc_loss")

@@ -24,6 +24,7 @@ from nbtensor.io.onnx.importing.rules import (
 )
 from nbtensor.io.onnx.importing.shapes import reshaped
 from nbtensor.io.onnx.importing.sizes import is_negative
+from nbtensor.nn.recurrent import reverse_steps
 from nbtensor.ops.arithmetic import maximum, minimum
 from nbtensor.ops.indexing import (
     along,
@@ -96,7 +97,7 @@ def padded(x: Tensor, widths: Any, value: Any = 0) -> Tensor:
     return put(full(shape, value, x.dtype), x, key=tuple(key))
 
 
-def continued(places: Tensor, size: Size, mode: str) -> Tensor:
+def _continued(places: Tensor, size: Size, mode: str) -> Tensor:
     """Where to read along an axis of `size` for places that may lie beyond its ends."""
     if mode == "edge" or size == 1:
         return minimum(maximum(places, 0), size - 1)
@@ -138,7 +139,7 @@ def _pad(
         return padded(x, widths, value if fill is None else reshaped(fill, ()))
     for axis, (before, after) in enumerate(widths):
         if (before, after) != (0, 0):
-            places = continued(
+            places = _continued(
                 counting(before + x.shape[axis] + after) - before, x.shape[axis], mode
             )
             x = take(x, at.folder.folded(places), axis)
@@ -250,17 +251,10 @@ def _top_k(
     return -values if x.dtype.kind == "f" else ~values, places
 
 
-def reversed_up_to(x: Tensor, lengths: Tensor) -> Tensor:
-    """(steps, batch, ...), with the first `lengths` steps of each sample reversed."""
-    steps, lengths = counting(x.shape[0])[:, None], cast(lengths, int64)
-    return x[where(steps < lengths, lengths - 1 - steps, steps), counting(x.shape[1])]
-
-
 @rule("ReverseSequence")
 def _reverse_sequence(
     at: Site, x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Tensor:
     axes = chosen("(time_axis, batch_axis)", (time_axis, batch_axis), (0, 1), (1, 0))
-    return shaping.moveaxis(
-        reversed_up_to(shaping.moveaxis(x, axes, (0, 1)), lengths), (0, 1), axes
-    )
+    backwards = reverse_steps(shaping.moveaxis(x, axes, (0, 1)), cast(lengths, int64))
+    return shaping.moveaxis(backwards, (0, 1), axes)

@@ -1,34 +1,19 @@
 """Normalising layers."""
 
-import math
 from typing import Any
 
 from nbtensor.arrays.creation import full
+from nbtensor.arrays.rearranging import repeat
 from nbtensor.arrays.shaping import broadcast_to
 from nbtensor.core.tensor import Tensor
-from nbtensor.graph.dtypes import float16, float32
+from nbtensor.graph.dtypes import float32
 from nbtensor.io.onnx.importing.rules import Maybe, Site, cast, chosen, rule
+from nbtensor.nn.inputs import upcast
+from nbtensor.nn.normalisation import group_norm, layer_norm, local_response_norm, moments, rms_norm
 from nbtensor.ops.functions import sqrt
 from nbtensor.ops.logic import where
-from nbtensor.ops.normalisation import batch_norm, by_channel, layer_norm
-from nbtensor.ops.pooling import avg_pool2d
+from nbtensor.ops.normalisation import batch_norm
 from nbtensor.ops.statistics import norm
-
-
-def _roomy(x: Tensor) -> Tensor:
-    """`x` in a dtype that its squares do not overflow."""
-    return cast(x, float32) if x.dtype == float16 else x
-
-
-def _moments(x: Tensor, axes: Any, keepdims: bool = True) -> tuple[Tensor, Tensor]:
-    centred = x - x.mean(axes, keepdims=True)
-    return x.mean(axes, keepdims=keepdims), (centred * centred).mean(axes, keepdims=keepdims)
-
-
-def _standardised(x: Tensor, axes: Any, eps: float) -> Tensor:
-    wide = _roomy(x)
-    centred = wide - wide.mean(axes, keepdims=True)
-    return cast(centred / sqrt((centred * centred).mean(axes, keepdims=True) + eps), x.dtype)
 
 
 @rule("BatchNormalization")
@@ -48,7 +33,7 @@ def _batch_norm(
     chosen("spatial", spatial, 1)
     if not training_mode and at.outputs == 1:
         return cast(batch_norm(x, centre, variance, scale, bias, eps=epsilon), x.dtype)
-    own = _moments(_roomy(x), (0, *range(2, x.ndim)), keepdims=False)
+    own = moments(upcast(x), (0, *range(2, x.ndim)))
     running = [
         cast(old * momentum + new * (1 - momentum), old.dtype)
         for old, new in zip((centre, variance), own, strict=True)
@@ -71,13 +56,13 @@ def _layer_norm(
     axes, shape = tuple(range(axis, x.ndim)), x.shape[axis:]
     bias = full(shape, 0, scale.dtype) if bias is None else bias
     if max(scale.ndim, bias.ndim) > len(shape):
-        out = _standardised(x, axes, epsilon) * scale + bias
+        out = layer_norm(x, shape, eps=epsilon) * scale + bias
     else:
         scale, bias = (v if v.shape == shape else broadcast_to(v, shape) for v in (scale, bias))
-        out = cast(layer_norm(_roomy(x), scale, bias, eps=epsilon), x.dtype)
+        out = cast(layer_norm(x, shape, scale, bias, epsilon), x.dtype)
     if at.outputs == 1:
         return out
-    centre, variance = _moments(cast(x, float32), axes)
+    centre, variance = moments(cast(x, float32), axes, keepdims=True)
     return out, centre, 1 / sqrt(variance + epsilon)
 
 
@@ -91,16 +76,14 @@ def _rms_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Tensor:
-    wide, axes = _roomy(x), tuple(range(at.axis(axis, x), x.ndim))
-    return cast(wide / sqrt((wide * wide).mean(axes, keepdims=True) + epsilon), scale.dtype) * scale
+    return cast(rms_norm(x, x.shape[at.axis(axis, x) :], eps=epsilon), scale.dtype) * scale
 
 
 @rule("InstanceNormalization")
 def _instance_norm(
     at: Site, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
 ) -> Tensor:
-    standard = _standardised(x, tuple(range(2, x.ndim)), epsilon)
-    return standard * by_channel(scale, x) + by_channel(bias, x)
+    return group_norm(x, scale.shape[0], scale, bias, epsilon)
 
 
 @rule("GroupNormalization")
@@ -114,11 +97,9 @@ def _group_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Tensor:
-    groups = x.reshape(x.shape[0], num_groups, x.shape[1] // num_groups * math.prod(x.shape[2:]))
-    standard = _standardised(groups, 2, epsilon)
-    if scale.shape == x.shape[1:2]:  # before opset 21, there was one for each group
-        standard = standard.reshape(x.shape)
-    return (standard * by_channel(scale, standard) + by_channel(bias, standard)).reshape(x.shape)
+    if scale.shape == (num_groups,):  # before opset 21, there was one for each group
+        scale, bias = (repeat(each, x.shape[1] // num_groups) for each in (scale, bias))
+    return group_norm(x, num_groups, scale, bias, epsilon)
 
 
 @rule("LpNormalization")
@@ -135,7 +116,9 @@ def _lp_norm(at: Site, x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 def _local_response_norm(
     at: Site, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
-    squares = (_roomy(x) ** 2).reshape(*x.shape[:2], math.prod(x.shape[2:]))
-    padding = (((size - 1) // 2, size // 2), (0, 0))
-    nearby = avg_pool2d(squares, kernel=(size, 1), stride=(1, 1), padding=padding, dilation=(1, 1))
-    return cast(x / (bias + alpha * nearby.reshape(x.shape)) ** beta, x.dtype)
+    if size < 1:
+        raise ValueError(f"a size of {size} makes no sense")
+    if size % 2:
+        return local_response_norm(x, size, alpha, beta, bias)
+    # Of an even number of channels, ONNX takes one more after each, and PyTorch one more before.
+    return local_response_norm(x[:, ::-1], size, alpha, beta, bias)[:, ::-1]

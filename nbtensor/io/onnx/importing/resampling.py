@@ -1,18 +1,13 @@
-"""Reading an image between its pixels: resizing it, or sampling it on a grid."""
+"""Resizing and grid sampling: where ONNX puts each new pixel, for `nn` to read it there."""
 
-import itertools
 import math
-from fractions import Fraction
 from functools import reduce
 from typing import Any
 
-from nbtensor.arrays.selecting import take
-from nbtensor.arrays.shaping import moveaxis
 from nbtensor.core.tensor import Tensor
-from nbtensor.graph.dtypes import float64, int64
-from nbtensor.graph.sizes import Size, Symbol
+from nbtensor.graph.dtypes import float64
+from nbtensor.graph.sizes import Size
 from nbtensor.io.onnx.importing.folding import as_constant
-from nbtensor.io.onnx.importing.indexing import continued
 from nbtensor.io.onnx.importing.rules import (
     Ints,
     Maybe,
@@ -24,9 +19,18 @@ from nbtensor.io.onnx.importing.rules import (
     rounds,
     rule,
 )
-from nbtensor.ops.arithmetic import add, maximum, minimum, multiply
+from nbtensor.nn.resampling import (
+    LINEAR,
+    blend,
+    clamped,
+    cubic_filter,
+    filter_taps,
+    grid_sample,
+    normalised,
+    scaled_size,
+)
 from nbtensor.ops.logic import bitwise_and, where
-from nbtensor.ops.piecewise import ceil, floor, round_
+from nbtensor.ops.piecewise import ceil, floor
 
 _NEAREST: dict[str, Any] = {
     "round_prefer_floor": lambda place: ceil(place - 0.5),
@@ -38,16 +42,6 @@ _MAPPINGS = (
     "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric",
     "tf_half_pixel_for_nn", "tf_crop_and_resize",
 )  # fmt: skip
-_REACH = {"linear": 1, "cubic": 2}  # in pixels, to each side
-
-
-def _weights(distance: Tensor, mode: str, a: float) -> Tensor:
-    """How much a pixel at that distance counts. The cubic is that of Keys."""
-    d = abs(distance)
-    if mode == "linear":
-        return maximum(1 - d, 0)
-    near, far = ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
-    return where(d <= 1, near, where(d < 2, far, 0))
 
 
 def _sources(old: Size, new: Size, scale: Any, mapping: str, region: Any) -> Tensor:
@@ -90,13 +84,7 @@ def _new_sizes(old: list[Size], wanted: list[Any], policy: str) -> tuple[list[Si
 def _scaled(size: Size, scale: float) -> Size:
     if not 0 < scale < math.inf:
         raise ValueError(f"a scale is {scale}")
-    # The file has rounded a scale such as 1/3 to a float32.
-    ratio = Fraction(scale).limit_denominator(10_000)
-    return (
-        size * ratio.numerator // ratio.denominator
-        if isinstance(size, Symbol)
-        else int(size * scale)
-    )
+    return scaled_size(size, scale)
 
 
 @rule("Resize", "Upsample")
@@ -145,31 +133,21 @@ def _resize(
         if mode == "nearest":
             if first_form:
                 rounding = ceil if scale < 1 else floor
-            x = take(
-                x, at.folder.folded(continued(cast(rounding(place), int64), size, "edge")), axis
-            )
+            x = blend(x, axis, at.folder.folded(clamped(rounding(place), size)))
             continue
-        # Against aliasing, the filter widens as the image shrinks.
-        narrowing = min(at.number(scale), 1) if antialias else 1
-        reach = len(rounds(math.ceil(_REACH[mode] / narrowing), "pixels to each side"))
-        pixels = floor(place)[:, None] + (counting(2 * reach) - (reach - 1))
-        weights = _weights((pixels - place[:, None]) * narrowing, mode, cubic_coeff_a)
-        if exclude_outside:
-            weights = where((pixels >= 0) & (pixels < size), weights, 0)
+        kernel = LINEAR if mode == "linear" else cubic_filter(cubic_coeff_a)
+        stretch = max(1 / at.number(scale), 1) if antialias else 1
+        rounds(math.ceil(kernel.radius * stretch), "pixels to each side")
+        pixels, weights = filter_taps(place, kernel, stretch)
         if exclude_outside or antialias:
-            total = weights.sum(1, keepdims=True)
-            weights = weights / where(total == 0, 1, total)
-        weights = cast(weights, x.dtype).reshape(*weights.shape, *[1] * (x.ndim - axis - 1))
-        seen = take(x, at.folder.folded(continued(cast(pixels, int64), size, "edge")), axis)
-        x = (seen * at.folder.folded(weights)).sum(axis + 1)
+            weights = normalised(
+                weights, (pixels >= 0) & (pixels < size) if exclude_outside else None
+            )
+        taps = (clamped(pixels, size), cast(weights, x.dtype))
+        x = blend(x, axis, *map(at.folder.folded, taps))
     if insides:
         x = where(reduce(bitwise_and, insides), x, as_constant(extrapolation_value, x.dtype))
     return cast(x, dtype)
-
-
-def _reflected(place: Tensor, size: Size, align_corners: int) -> Tensor:
-    low, length = (0.0, size - 1) if align_corners else (-0.5, size)
-    return place * 0 if length == 0 else length - abs((place - low) % (2 * length) - length) + low
 
 
 @rule("GridSample")
@@ -184,30 +162,6 @@ def _grid_sample(
 ) -> Tensor:
     mode = chosen("mode", mode.removeprefix("bi"), "nearest", "linear", "cubic")
     chosen("padding_mode", padding_mode, "zeros", "border", "reflection")
-    if grid.ndim != x.ndim or grid.shape[-1] != x.ndim - 2:
-        raise ValueError(f"a grid of shape {grid.shape} does not fit shape {x.shape}")
-    reach = _REACH.get(mode, 1)
-    rounds((2 * reach) ** (x.ndim - 2), "pixels around each point")
-    neighbours = []  # along each axis: their indices and weights
-    for axis, size in enumerate(x.shape[2:]):
-        share = (grid[..., x.ndim - 3 - axis] + 1) / 2
-        place = share * (size - 1) if align_corners else share * size - 0.5
-        if mode != "cubic" and padding_mode != "zeros":
-            place = _reflected(place, size, align_corners) if padding_mode != "border" else place
-            place = minimum(maximum(place, 0), size - 1)
-        near = [floor(place) + step for step in range(1 - reach, reach + 1)]
-        found = []
-        for pixel in [round_(place, decimals=0)] if mode == "nearest" else near:
-            weight = place * 0 + 1 if mode == "nearest" else _weights(pixel - place, mode, -0.75)
-            if padding_mode == "zeros":
-                weight = where((pixel >= 0) & (pixel < size), weight, 0)
-            elif padding_mode == "reflection":
-                pixel = _reflected(pixel, size, align_corners)
-            found.append((continued(cast(pixel, int64), size, "edge"), weight))
-        neighbours.append(found)
-    images, samples = moveaxis(x, 1, -1), lined_up(counting(x.shape[0]), 0, x.ndim - 1)
-    terms = []
-    for corner in itertools.product(*neighbours):
-        indices, weights = zip(*corner, strict=True)
-        terms.append(images[samples, *indices] * reduce(multiply, weights)[..., None])
-    return cast(moveaxis(reduce(add, terms), -1, 1), x.dtype)
+    rounds((4 if mode == "cubic" else 2) ** (x.ndim - 2), "pixels around each point")
+    mode = mode if mode == "nearest" else f"bi{mode}"
+    return cast(grid_sample(x, grid, mode, padding_mode, bool(align_corners)), x.dtype)

@@ -4,7 +4,8 @@ A sequence is one array, or a list with an array for each step. `axis` is that o
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 from nbtensor.arrays.shaping import stack
@@ -13,9 +14,13 @@ from nbtensor.mx.arrays import BaseArray, blank
 from nbtensor.mx.base import require
 from nbtensor.mx.context import as_context
 from nbtensor.mx.gluon.block import Block, Described, HybridBlock, mapping
-from nbtensor.mx.lifting import computed, operated
+from nbtensor.mx.lifting import computed, operated, to_arrays, to_tensors
+from nbtensor.mx.operators.layers import Activation, FullyConnected
+from nbtensor.mx.operators.operands import same_dtype
 from nbtensor.mx.util import is_np_array
-from nbtensor.ops import recurrence
+from nbtensor.nn.recurrent import GATES, RecurrentUnit, Variant
+
+_PARTS = ("i2h_weight", "h2h_weight", "i2h_bias", "h2h_bias")
 
 
 class RecurrentCell(Block):
@@ -100,7 +105,7 @@ class HybridRecurrentCell(RecurrentCell, HybridBlock):
 
 
 class _GatedCell(Described, HybridRecurrentCell):
-    _gates: ClassVar[int]
+    _mode_name: ClassVar[str]  # one of `GATES`
     _state_parts: ClassVar[int] = 1
 
     def __init__(
@@ -115,7 +120,7 @@ class _GatedCell(Described, HybridRecurrentCell):
         params: Any = None,
     ) -> None:
         super().__init__(prefix, params)
-        self._hidden_size, width = hidden_size, self._gates * hidden_size
+        self._hidden_size, width = hidden_size, GATES[self._mode_name] * hidden_size
         for name, shape, init in (
             ("i2h_weight", (width, input_size), i2h_weight_initializer),
             ("h2h_weight", (width, hidden_size), h2h_weight_initializer),
@@ -130,22 +135,39 @@ class _GatedCell(Described, HybridRecurrentCell):
         return [{"shape": shape, "__layout__": "NC"} for _ in range(self._state_parts)]
 
     def infer_shape(self, x: Any, *args: Any) -> None:
-        width = self._gates * self._hidden_size
+        width = GATES[self._mode_name] * self._hidden_size
         self._reg_params["i2h_weight"].shape = (width, math.prod(x.shape[1:]))
 
     def extra_repr(self) -> str:
         return mapping(*self._reg_params["i2h_weight"].shape[::-1])
 
-    def _drive(self, x: Any, source: str, weights: dict[str, Any]) -> Any:
-        """What the gates get from the input, "i2h", or from the state, "h2h"."""
-        weight, bias = weights[f"{source}_weight"], weights[f"{source}_bias"]
-        return operated("FullyConnected", x, weight, bias, num_hidden=len(weight))
+    def _activations(self) -> Sequence[Any]:
+        """Names or blocks, in the order of `Variant`. With none, it takes the usual ones."""
+        return ()
+
+    def hybrid_forward(self, F: Any, inputs: Any, states: Any, **weights: Any) -> Any:
+        def activation(kind: Any) -> Callable[[Tensor], Tensor]:
+            if isinstance(kind, str):
+                return partial(Activation, act_type=kind)
+            return lambda x: to_tensors(kind(to_arrays(x, type(inputs), inputs._ctx)))
+
+        def step(x: Tensor, *others: Tensor) -> list[Tensor]:
+            w_ih, w_hh, b_ih, b_hh, *state = others
+            same_dtype(x, *others)
+            variant = Variant(functions) if functions else None
+            unit = RecurrentUnit(self._mode_name, w_ih, w_hh, b_ih, b_hh, variant)
+            return unit.step(FullyConnected(x, w_ih, b_ih, num_hidden=len(w_ih)), *state)
+
+        functions = [activation(kind) for kind in self._activations()]
+        given = [weights[name] for name in _PARTS] + [states[i] for i in range(self._state_parts)]
+        states = computed(type(self).__name__, step, inputs, *given)
+        return states[0], states
 
 
 class RNNCell(_GatedCell):
     """h = activation(x @ i2h_weight.T + h @ h2h_weight.T + biases). The rest is as `LSTMCell`'s."""
 
-    _gates = 1
+    _mode_name = "rnn_tanh"
 
     def __init__(
         self, hidden_size: int, activation: Any = "tanh", *args: Any, **kwargs: Any
@@ -156,10 +178,8 @@ class RNNCell(_GatedCell):
     def _alias(self) -> str:
         return "rnn"
 
-    def hybrid_forward(self, F: Any, inputs: Any, states: Any, **weights: Any) -> Any:
-        total = self._drive(inputs, "i2h", weights) + self._drive(states[0], "h2h", weights)
-        h = self._get_activation(F, total, self._activation)
-        return h, [h]
+    def _activations(self) -> Sequence[Any]:
+        return (self._activation,)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, {self._activation}"
@@ -174,7 +194,7 @@ class LSTMCell(_GatedCell):
         recurrent_activation: Of the gates.
     """
 
-    _gates, _state_parts = 4, 2
+    _mode_name, _state_parts = "lstm", 2
 
     def __init__(
         self,
@@ -190,31 +210,17 @@ class LSTMCell(_GatedCell):
     def _alias(self) -> str:
         return "lstm"
 
-    def hybrid_forward(self, F: Any, inputs: Any, states: Any, **weights: Any) -> Any:
-        total = self._drive(inputs, "i2h", weights) + self._drive(states[0], "h2h", weights)
-        gate, bend = self._recurrent_activation, self._activation
-        parts = zip(operated("split", total, num_outputs=4), (gate, gate, bend, gate), strict=True)
-        admit, keep, candidate, show = (self._get_activation(F, x, kind) for x, kind in parts)
-        c = keep * states[1] + admit * candidate
-        h = show * self._get_activation(F, c, bend)
-        return h, [h, c]
+    def _activations(self) -> Sequence[Any]:
+        return self._recurrent_activation, self._activation, self._activation
 
 
 class GRUCell(_GatedCell):
     """One step of gated recurrent units. The weights stack reset, update and candidate."""
 
-    _gates = 3
+    _mode_name = "gru"
 
     def _alias(self) -> str:
         return "gru"
-
-    def hybrid_forward(self, F: Any, inputs: Any, states: Any, **weights: Any) -> Any:
-        def step(drive: Tensor, weight: Tensor, h: Tensor, bias: Tensor) -> Any:
-            return recurrence.gru(drive[None], weight, h, bias)[1]
-
-        drive = self._drive(inputs, "i2h", weights)
-        h = computed("GRUCell", step, drive, weights["h2h_weight"], states[0], weights["h2h_bias"])
-        return h, [h]
 
 
 def as_steps(sequence: Any, axis: int, length: int | None = None) -> list[Any]:

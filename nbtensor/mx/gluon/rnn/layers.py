@@ -1,13 +1,12 @@
-"""Layers that read a whole sequence. They run on the core's layers of the same names."""
+"""Layers that read a whole sequence. They are Gluon's parameters, as `nn`'s recurrent units."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from nbtensor import nn
-from nbtensor.arrays.elementwise import clip, isnan, tanh, where
-from nbtensor.arrays.shaping import stack
+from nbtensor.arrays.elementwise import clip, isnan, where
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import int64
+from nbtensor.graph.errors import ShapeError
 from nbtensor.mx.arrays import BaseArray
 from nbtensor.mx.base import require
 from nbtensor.mx.gluon.block import mapping
@@ -16,19 +15,13 @@ from nbtensor.mx.gluon.parameter import Parameter
 from nbtensor.mx.gluon.rnn.cells import new_state
 from nbtensor.mx.lifting import computed
 from nbtensor.mx.operators.operands import same_dtype
+from nbtensor.nn.recurrent import GATES, RecurrentUnit, Variant, checked_lengths, run_layers
 
-# The end of a parameter's name in Gluon, and its beginning in the core.
-_CORE_NAMES = {
-    "i2h_weight": "weight_ih",
-    "h2h_weight": "weight_hh",
-    "i2h_bias": "bias_ih",
-    "h2h_bias": "bias_hh",
-    "h2r_weight": "weight_hr",
-}
+_PARTS = ("i2h_weight", "h2h_weight", "i2h_bias", "h2h_bias", "h2r_weight")
 
 
 class _Recurrent(Layer):
-    _core: Any  # the class that does the work
+    _mode_name: str  # one of `GATES`
     _projection_size: int | None = None
     _h2r_init: Any = None
 
@@ -53,7 +46,7 @@ class _Recurrent(Layer):
         self._hidden_size, self._num_layers, self._layout = hidden_size, num_layers, layout
         self._dropout, self._dtype, self._sides = dropout, dtype, "lr" if bidirectional else "l"
         self._use_sequence_length = use_sequence_length
-        width, out = self._core.op.gates * hidden_size, self._projection_size or hidden_size
+        width, out = GATES[self._mode_name] * hidden_size, self._projection_size or hidden_size
         for layer, side in self._runs():
             inputs = out * len(self._sides) if layer else input_size
             parts = [
@@ -73,7 +66,7 @@ class _Recurrent(Layer):
     def _parts(self) -> Iterator[tuple[str, int, str, str]]:
         """Each parameter's name, layer, side and part."""
         for layer, side in self._runs():
-            for part in _CORE_NAMES:
+            for part in _PARTS:
                 if (name := f"{side}{layer}_{part}") in self._reg_params:
                     yield name, layer, side, part
 
@@ -147,26 +140,23 @@ class _Recurrent(Layer):
         self, x: Tensor, first: list[Tensor], lengths: Tensor | None, weights: dict[str, Tensor]
     ) -> tuple[Tensor, list[Tensor]]:
         same_dtype(x, *first, *weights.values())
-        core = self._new_core()
-        vars(core).update(
-            input_size=weights["l0_i2h_weight"].shape[1],
-            hidden_size=self._hidden_size,
-            num_layers=self._num_layers,
-            batch_first=self._layout == "NTC",
-            dropout=self._dropout,
-            bidirectional=len(self._sides) > 1,
-            _directions=("", "_reverse")[: len(self._sides)],
-        )
-        for name, layer, side, part in self._parts():
-            vars(core)[f"{_CORE_NAMES[part]}_l{layer}{'_reverse' * (side == 'r')}"] = weights[name]
-        lengths = None if lengths is None else lengths.astype(int64)
-        out, last = core.forward(x, first if len(first) > 1 else first[0], lengths=lengths)
-        out = out.copy() if core.batch_first else out
-        return out, list(last) if isinstance(last, tuple) else [last]
+        if x.shape[2] != (inputs := weights["l0_i2h_weight"].shape[1]):
+            raise ShapeError(
+                f"the layer takes {inputs} features, but its input has shape {x.shape}. Put the "
+                "features on the last axis; token ids need an Embedding first."
+            )
+        units = []
+        for layer, side in self._runs():
+            w_ih, w_hh, b_ih, b_hh = (weights[f"{side}{layer}_{part}"] for part in _PARTS[:4])
+            variant = self._variant(weights.get(f"{side}{layer}_h2r_weight"))
+            units.append(RecurrentUnit(self._mode_name, w_ih, w_hh, b_ih, b_hh, variant))
+        x = x.swapaxes(0, 1) if self._layout == "NTC" else x
+        lengths = None if lengths is None else checked_lengths(x, lengths.astype(int64))
+        out, last = run_layers(units, x, first, lengths, len(self._sides) > 1, self._dropout)
+        return out.swapaxes(0, 1).copy() if self._layout == "NTC" else out, last
 
-    def _new_core(self) -> Any:
-        """The core's layer, without weights of its own."""
-        return object.__new__(self._core)
+    def _variant(self, projection: Tensor | None) -> Variant | None:
+        return None
 
 
 class RNN(_Recurrent):
@@ -174,8 +164,6 @@ class RNN(_Recurrent):
 
     The other arguments are those of `GRU`.
     """
-
-    _core = nn.RNN
 
     def __init__(
         self,
@@ -191,14 +179,9 @@ class RNN(_Recurrent):
     ) -> None:
         if activation not in ("relu", "tanh"):
             raise KeyError(f"RNN: activation is {activation!r}. Choose 'relu' or 'tanh'.")
+        self._mode_name = f"rnn_{activation}"
         settings = (num_layers, layout, dropout, bidirectional, input_size)
         super().__init__(hidden_size, *settings, *initializers, **kwargs)
-        self._activation = activation
-
-    def _new_core(self) -> Any:
-        core = super()._new_core()
-        core.nonlinearity = self._activation
-        return core
 
 
 class GRU(_Recurrent):
@@ -214,7 +197,7 @@ class GRU(_Recurrent):
         use_sequence_length: Take each sequence's own length as a third argument.
     """
 
-    _core = nn.GRU
+    _mode_name = "gru"
 
 
 class LSTM(_Recurrent):
@@ -226,7 +209,7 @@ class LSTM(_Recurrent):
         state_clip_nan: Take a NaN in c for the lower bound.
     """
 
-    _core = nn.LSTM
+    _mode_name = "lstm"
 
     def __init__(
         self,
@@ -246,34 +229,10 @@ class LSTM(_Recurrent):
     def _state_widths(self) -> list[int]:
         return [self._projection_size or self._hidden_size, self._hidden_size]
 
-    def _new_core(self) -> Any:
-        if not self._projection_size and self._bounds == (None, None):
-            return super()._new_core()
-        core = object.__new__(_StepwiseLSTM)
-        core.bounds, core.clips_nan = self._bounds, self._clips_nan
-        return core
+    def _variant(self, projection: Tensor | None) -> Variant | None:
+        if self._bounds != (None, None):
+            return Variant(clip_cell=self._clip, projection=projection)
+        return None if projection is None else Variant(projection=projection)
 
-
-class _StepwiseLSTM(nn.LSTM):
-    """The core's op neither projects nor clips, so this loops over plain ops."""
-
-    bounds: tuple[float | None, float | None]
-    clips_nan: bool
-
-    def _checked_state(self, given: Any, shape: Any) -> list[Tensor]:
-        return list(given)
-
-    def _run(self, suffix: str, x: Tensor, state: list[Tensor]) -> list[Tensor]:
-        w_ih, w_hh, b_ih, b_hh, w_hr = (vars(self).get(n + suffix) for n in _CORE_NAMES.values())
-        (h, c), hs, cs = state, [], []
-        for drive in nn.linear(x, w_ih, b_ih):
-            gates = (drive + nn.linear(h, w_hh, b_hh)).reshape(len(h), 4, -1).swapaxes(0, 1)
-            admit, keep, candidate, show = gates
-            c = nn.sigmoid(keep) * c + nn.sigmoid(admit) * tanh(candidate)
-            if self.bounds != (None, None):
-                c = clip(where(isnan(c), self.bounds[0], c) if self.clips_nan else c, *self.bounds)
-            h = nn.sigmoid(show) * tanh(c)
-            h = h if w_hr is None else nn.linear(h, w_hr)
-            hs.append(h)
-            cs.append(c)
-        return [stack(hs), stack(cs)]
+    def _clip(self, c: Tensor) -> Tensor:
+        return clip(where(isnan(c), self._bounds[0], c) if self._clips_nan else c, *self._bounds)
