@@ -21,8 +21,8 @@ _PROVIDERS = {
     "run_figure": ("nbtensor.display.run_figure", "run_figure"),
     # (explanation) -> MIME bundle
     "explanation": ("nbtensor.display.explanation", "explanation_bundle"),
-    # (client, average_every) -> the Team that trains on its workers
-    "cluster_training": ("nbtensor.cluster.fitting.backend", "ClusterTraining"),
+    # (client, average_every) -> the Strategy that trains on its workers
+    "cluster_training": ("nbtensor.cluster.fitting.stepping", "ClusterStrategy"),
     # (contents, seed, client) -> the Store of a session whose variables live on workers
     "split_store": ("nbtensor.cluster.split.store", "SplitStore"),
     # (ledger) -> the view of a sweep

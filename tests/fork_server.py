@@ -13,7 +13,7 @@ IMPORTS = [
     *("nbtensor.jupyter.extension", "nbtensor.jupyter.explorer.show"),
     "nbtensor.jupyter.dashboard.live",
     *("nbtensor.jupyter.dashboard.fit", "nbtensor.jupyter.widgets", "nbtensor.mx.gluon.nn"),
-    *("dask.array", "nbtensor.cluster.fitting.backend", "nbtensor.cluster.split.store"),
+    *("dask.array", "nbtensor.cluster.fitting.stepping", "nbtensor.cluster.split.store"),
     *("nbtensor.cluster.sweeps.sweeping", "llvmlite.binding", "llvmlite.ir"),
     *("distributed.http.worker.prometheus", "distributed.http.scheduler.prometheus", "pytest"),
 ]

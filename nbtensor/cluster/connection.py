@@ -1,4 +1,4 @@
-"""What every use of a Dask client needs: checking it, waiting on it, and leaving it clean.
+"""What every use of a Dask client needs: checking it, waiting on it, sending code, and cleaning up.
 
 Dask's own calls wait for ever on a scheduler that has fallen silent. These give up in time, and an
 interrupt ends them.
@@ -7,10 +7,13 @@ interrupt ends them.
 import asyncio
 import concurrent.futures
 import inspect
+import io
 import multiprocessing
 import os
+import pickle
 import signal
 import time
+import uuid
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from typing import Any
@@ -149,12 +152,12 @@ def some_workers(
     since = time.monotonic()
     while not (names := {a: name for a, name in worker_names(client).items() if not but(a)}):
         look()
-        check_patience(since)
+        check_worker_timeout(since)
         time.sleep(0.1)
     return names
 
 
-def check_patience(since: float) -> None:
+def check_worker_timeout(since: float) -> None:
     """Raise if a cluster that has had no worker `since` then has been waited for long enough."""
     if time.monotonic() - since > WORKER_SECONDS:
         raise ClusterError(
@@ -163,14 +166,14 @@ def check_patience(since: float) -> None:
         )
 
 
-async def line_to(client: Client, address: str) -> Any:
+async def rpc_to(client: Client, address: str) -> Any:
     """Dask's connection to a worker. A direct one costs less, but a firewall may be in the way."""
     from distributed.actor import ProxyRPC
 
     if client.direct_to_workers is not False:
         with suppress(OSError):
-            await asyncio.wait_for((line := client.rpc(address)).identity(), _CONNECT_SECONDS)
-            return line
+            await asyncio.wait_for((rpc := client.rpc(address)).identity(), _CONNECT_SECONDS)
+            return rpc
     return ProxyRPC(client.scheduler, address)
 
 
@@ -223,3 +226,52 @@ def _no_scheduler(why: str) -> ClusterError:
     return ClusterError(
         f"The cluster's scheduler is lost: {why}. Start it again, and make a new Client."
     )
+
+
+# Sending code and errors
+
+
+def new_key(kind: str) -> str:
+    """A name for a task that no other has. Dask's dashboard groups tasks by their `kind`."""
+    return f"nbtensor-{kind}-{uuid.uuid4().hex}"
+
+
+def pickled(thing: Any, what: str, reducer: Callable[[Any], Any] | None = None) -> bytes:
+    """Classes and functions from a notebook or from `__main__` go along by value.
+
+    `reducer` may say how an object is pickled, as `__reduce__` would, or else return None.
+    """
+    import cloudpickle
+
+    class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+        def reducer_override(self, part: Any) -> Any:
+            return (reducer and reducer(part)) or super().reducer_override(part)
+
+    try:
+        Pickler(file := io.BytesIO()).dump(thing)
+    except Exception as error:
+        raise ClusterError(
+            f"{what} cannot be sent to the workers: {error}. Keep open files, locks and the "
+            "client out of them, and out of the globals that they use."
+        ) from error
+    return file.getvalue()
+
+
+def unpickled(data: bytes, what: str) -> Any:
+    """On a worker, what `pickled` made."""
+    try:
+        return pickle.loads(data)
+    except Exception as error:
+        raise ClusterError(
+            f"A worker cannot load {what}: {type(error).__name__}: {error}. Install what it "
+            "imports on every worker, or send a module with client.upload_file(path)."
+        ) from None
+
+
+def portable(error: Exception) -> Exception:
+    """A copy that can travel, and that keeps no array alive through a traceback."""
+    try:
+        copy: Exception = pickle.loads(pickled(error, "An error"))
+    except Exception:
+        copy = ClusterError(f"{type(error).__name__}: {error}")
+    return copy

@@ -1,22 +1,28 @@
-"""Batches from any dataset, transformed and loaded ahead."""
+"""Batches from any dataset: stacked, padded, transformed and loaded ahead."""
 
-from collections.abc import Callable, Generator
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import closing
+from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.data import randomness
 from nbtensor.data.batching import RowOrder, as_tensors, positive
-from nbtensor.data.collating import Collator, as_numbers, parts_of, shaped_like
 from nbtensor.data.datasets import as_dataset
-from nbtensor.data.prefetching import prefetched
 from nbtensor.graph.devices import Device, as_device
 from nbtensor.graph.dtypes import as_dtype, float32
 from nbtensor.graph.errors import DataError
+
+T = TypeVar("T")
 
 
 class Loader:
@@ -136,3 +142,169 @@ class Loader:
             if isinstance(part, np.ndarray):
                 (parts[key],) = as_tensors([part], self._dtype, self._device)
         return shaped_like(batch, parts)
+
+
+# Stacking samples into a batch, with padding where their shapes differ
+
+
+def parts_of(sample: Any) -> dict[Any, Any]:
+    """A sample's or a batch's parts, by position or key. A bare array is the part None."""
+    if isinstance(sample, tuple):
+        return dict(enumerate(sample))
+    return dict(sample) if isinstance(sample, Mapping) else {None: sample}
+
+
+def shaped_like(sample: Any, parts: dict[Any, Any]) -> Any:
+    """The inverse of `parts_of`."""
+    if isinstance(sample, Mapping):
+        return parts
+    return tuple(parts.values()) if isinstance(sample, tuple) or len(parts) > 1 else parts[None]
+
+
+def as_numbers(value: Any, name: str) -> NDArray[Any]:
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise DataError(
+            f"{name} is a list whose items differ in shape. Write (x, y) as a tuple."
+        ) from None
+    if array.dtype.kind not in "buifc":
+        raise DataError(
+            f"{name} is {value!r:.60}, not numbers. Convert it with the dataset's map(), or pass "
+            "collate= to build batches yourself."
+        )
+    return array
+
+
+@dataclass(frozen=True)
+class Collator:
+    """Makes one array of each part of the samples. The fields are the loader's arguments."""
+
+    pad: Any
+    pad_multiple: int
+    lengths: bool
+
+    def __call__(self, samples: Sequence[Any], rows: Sequence[int]) -> Any:
+        split = [parts_of(sample) for sample in samples]
+        for row, parts in zip(rows, split, strict=True):
+            if parts.keys() != split[0].keys():
+                raise DataError(
+                    f"Sample {rows[0]} has the parts {list(split[0])} but sample {row} has "
+                    f"{list(parts)}. Give every sample the same parts."
+                )
+        batch: dict[Any, Any] = {}
+        for key, fill in self._fills(list(split[0])).items():
+            part = "" if key is None else f"[{key!r}]"
+            names = [f"dataset[{row}]{part}" for row in rows]
+            arrays = [as_numbers(p[key], name) for p, name in zip(split, names, strict=True)]
+            batch[key] = self._stack(arrays, names, fill)
+            if self.lengths and len(batch) == 1:
+                if not arrays[0].ndim or "lengths" in split[0]:
+                    raise DataError(
+                        "lengths=True needs samples that start with a sequence, and have no part "
+                        f"named 'lengths'. {names[0]} has shape {arrays[0].shape}."
+                    )
+                batch["lengths"] = np.array([len(array) for array in arrays], np.int64)
+        return shaped_like(samples[0], batch)
+
+    def _fills(self, keys: list[Any]) -> dict[Any, Any]:
+        if not isinstance(self.pad, tuple | Mapping):
+            return dict.fromkeys(keys, self.pad)
+        fills = parts_of(self.pad)
+        if fills.keys() != set(keys):
+            raise DataError(
+                f"pad is {self.pad!r}, but a sample has the parts {keys}. Give one value for all, "
+                "or one for each part, with None for no padding."
+            )
+        return {key: fills[key] for key in keys}
+
+    def _stack(self, arrays: list[NDArray[Any]], names: list[str], fill: Any) -> NDArray[Any]:
+        first = arrays[0]
+        for array, name in zip(arrays, names, strict=True):
+            if array.ndim != first.ndim or (fill is None and array.shape != first.shape):
+                way_out = "Pass pad=0 to fill up" if array.ndim == first.ndim else "Reshape"
+                raise DataError(
+                    f"{names[0]} has shape {first.shape} but {name} has shape {array.shape}. "
+                    f"{way_out} the smaller ones."
+                )
+        if fill is None or not first.ndim:
+            return np.array(arrays)
+        length, *rest = np.max([array.shape for array in arrays], axis=0).tolist()
+        length += -length % self.pad_multiple
+        # An empty list has no dtype of its own, and must not turn token numbers into floats.
+        dtype = np.result_type(*({a.dtype for a in arrays if a.size} or {np.asarray(fill).dtype}))
+        with np.errstate(invalid="ignore"):
+            if dtype.kind in "bui" and np.asarray(fill).astype(dtype) != fill:
+                raise DataError(
+                    f"pad is {fill!r}, which {names[0]} cannot hold, as it is {dtype}. Choose "
+                    "another value, or convert the samples."
+                )
+        batch = np.full((len(arrays), length, *rest), fill, dtype)
+        for place, array in enumerate(arrays):
+            batch[place][tuple(slice(size) for size in array.shape)] = array
+        return batch
+
+
+# Running jobs ahead of their use, on threads
+
+
+class _Workers:
+    """Threads that end as soon as no job waits.
+
+    A pool's threads would wait to be told, and a notebook can hold a half-used iterator for ever,
+    in a variable or in the last traceback.
+    """
+
+    def __init__(self, most: int) -> None:
+        self._most, self._busy = most, 0
+        self._waiting: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._threads: list[threading.Thread] = []
+        self._lock = threading.Lock()
+        self.process = os.getpid()
+
+    def submit(self, job: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        with self._lock:
+            self._waiting.append((job, future))
+            if self._busy == self._most:
+                return future
+            self._busy += 1
+        thread = threading.Thread(target=self._work, name="nbtensor-loader", daemon=True)
+        thread.start()
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        return future
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                try:
+                    job, future = self._waiting.popleft()
+                except IndexError:
+                    self._busy -= 1
+                    return
+            try:
+                future.set_result(job())
+            except BaseException as error:
+                future.set_exception(error)
+
+    def stop(self) -> None:
+        self._waiting.clear()
+        if threading.current_thread() not in self._threads:  # any thread may collect garbage
+            for thread in self._threads:
+                thread.join()
+
+
+def prefetched(jobs: Iterator[Callable[[], T]], workers: int, ahead: int) -> Generator[T]:
+    """The results of `jobs`, in order. A job's error is raised when its turn comes."""
+    pool = _Workers(workers)
+    try:
+        begun = deque((job, pool.submit(job)) for job in islice(jobs, ahead))
+        while begun:
+            if pool.process != os.getpid():  # a fork takes no threads
+                pool = _Workers(workers)
+                begun = deque((job, pool.submit(job)) for job, _ in begun)
+            result = begun.popleft()[1].result()
+            begun.extend((job, pool.submit(job)) for job in islice(jobs, 1))
+            yield result
+    finally:
+        pool.stop()

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from nbtensor.data.batching import Batches
 from nbtensor.data.checks import is_table
-from nbtensor.data.labelled import Labelled
+from nbtensor.data.datasets import Labelled
 from nbtensor.data.loader import Loader
 from nbtensor.graph.errors import DataError
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.data import downloads
-from nbtensor.data.labelled import Labelled
+from nbtensor.data.datasets import Labelled
 from nbtensor.graph.errors import DataError
 
 Folder = str | os.PathLike[str] | None
@@ -28,7 +28,7 @@ _MOST_BYTES = _IMAGES_HEADER + 60_000 * 28 * 28
 
 
 @dataclass(frozen=True)
-class Source:
+class DatasetFiles:
     name: str
     mirrors: tuple[str, ...]
     # SHA-256 of each of `_FILES` unpacked, as copies differ in their compression (Debian's do).
@@ -36,7 +36,7 @@ class Source:
     classes: tuple[str, ...]
 
 
-MNIST = Source(
+MNIST = DatasetFiles(
     "MNIST",
     (
         "https://storage.googleapis.com/cvdf-datasets/mnist",
@@ -50,7 +50,7 @@ MNIST = Source(
     ),
     tuple("0123456789"),
 )
-FASHION_MNIST = Source(
+FASHION_MNIST = DatasetFiles(
     "Fashion-MNIST",
     (
         "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion",
@@ -90,7 +90,9 @@ def fashion_mnist(
     return _load(FASHION_MNIST, folder, train, download, url)
 
 
-def _load(source: Source, folder: Folder, train: bool, download: bool, url: str | None) -> Labelled:
+def _load(
+    source: DatasetFiles, folder: Folder, train: bool, download: bool, url: str | None
+) -> Labelled:
     if folder is None:
         import pooch
 
@@ -102,7 +104,7 @@ def _load(source: Source, folder: Folder, train: bool, download: bool, url: str 
 
 
 def read_part(
-    source: Source, folder: Path, train: bool, mirrors: tuple[str, ...]
+    source: DatasetFiles, folder: Path, train: bool, mirrors: tuple[str, ...]
 ) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
     """The pixels (n, 28, 28) and the labels (n,) as they are stored. Both are read-only."""
     images, labels = (
@@ -112,7 +114,7 @@ def read_part(
     return pixels, np.frombuffer(labels, np.uint8, offset=_LABELS_HEADER)
 
 
-def _read(source: Source, number: int, folder: Path, mirrors: tuple[str, ...]) -> bytes:
+def _read(source: DatasetFiles, number: int, folder: Path, mirrors: tuple[str, ...]) -> bytes:
     name = _FILES[number]
     unpack = partial(_unpacked, checksum=source.checksums[number])
     paths = [folder / f"{name}.gz", folder / name, folder / name.replace("-idx", ".idx")]

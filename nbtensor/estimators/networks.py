@@ -21,8 +21,8 @@ from nbtensor.arrays.creation import asarray
 from nbtensor.core import generator
 from nbtensor.data.batching import positive
 from nbtensor.graph.errors import ShapeError
+from nbtensor.training.evaluation.class_predictions import Link
 from nbtensor.training.evaluation.evaluator import inference, rows_at_a_time
-from nbtensor.training.evaluation.links import Link
 from nbtensor.training.fitting import fit
 
 _ACTIVATIONS = {"relu": nn.ReLU, "tanh": nn.Tanh, "sigmoid": nn.Sigmoid, "gelu": nn.GELU}

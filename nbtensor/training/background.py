@@ -7,9 +7,8 @@ from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 
 from nbtensor.graph.locks import fork_safe, in_forked_child
-from nbtensor.training.logs import log
 from nbtensor.training.monitor.controls import Controls
-from nbtensor.training.run import Run
+from nbtensor.training.run import Run, log
 
 _claims: dict[Hashable, Run] = {}
 _lock = fork_safe(threading.Lock())

@@ -2,8 +2,8 @@
 
 import math
 import os
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from numbers import Real
 from typing import Any, Literal
@@ -11,12 +11,9 @@ from typing import Any, Literal
 from nbtensor import hooks
 from nbtensor.compiler.programs import checked_threads
 from nbtensor.core import generator
-from nbtensor.data.batching import Batches, RowOrder, is_columns, positive
+from nbtensor.data.batching import positive
 from nbtensor.data.copying import copy_data
-from nbtensor.data.datasets import Dataset
-from nbtensor.data.loader import Loader
 from nbtensor.data.matching import matched
-from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import DataError
 from nbtensor.io.files import PathLike, as_path
 from nbtensor.optim.optimizer import Optimizer
@@ -26,15 +23,13 @@ from nbtensor.training.checkpoints import lineage
 from nbtensor.training.checkpoints.files import Checkpoint
 from nbtensor.training.evaluation.evaluator import Evaluator
 from nbtensor.training.evaluation.metrics import named_metrics
-from nbtensor.training.feeds import ArrayFeed, Feed, IterableFeed, checked_columns
+from nbtensor.training.learner import Learner
 from nbtensor.training.monitor import health
 from nbtensor.training.monitor.watcher import RECORDER, LayerHealth, Plot, Setup
 from nbtensor.training.predicting import predictor_of
 from nbtensor.training.run import Run
-from nbtensor.training.state import Learner
-from nbtensor.training.stepping import Stepper
-from nbtensor.training.stopping import Best, EarlyStopping
-from nbtensor.training.team import Team
+from nbtensor.training.stopping import BestWeights, EarlyStopping
+from nbtensor.training.strategy import Batching, Strategy
 from nbtensor.training.trainer import Trainer
 
 
@@ -120,9 +115,9 @@ def fit(
     average_every = positive("average_every", average_every)
     if cluster is None and average_every > 1:
         raise ValueError("average_every is for training on a cluster: pass cluster=client too.")
-    team: Team | None = None
+    strategy = Strategy()
     if cluster is not None:
-        team = hooks.find("cluster_training")(cluster, average_every)
+        strategy = hooks.find("cluster_training")(cluster, average_every)
 
     learner, like = Learner(model, loss, optimizer), optimizer.params[0]
     _check_kind("data", data)
@@ -133,10 +128,9 @@ def fit(
         data, validation = copy_data(
             (data, validation), {x._storage for x in learner.tensors.values()}
         )
-    order = batch_size, shuffle, replacement
-    remote = team.feed(data, like.dtype, order) if team else None
-    feed = remote or _feed(data, like.dtype, order, resumable=bool(path))
-    validation = team.validation(validation, like.dtype) if team else validation
+    batching = Batching(batch_size, shuffle, replacement)
+    feed = strategy.feed(data, like.dtype, batching, resumable=bool(path))
+    validation = strategy.validation(validation, like.dtype)
     evaluator = Evaluator(learner, feed, validation, named_metrics(metrics))
     run = Run(
         history={name: [] for name in ("loss", *evaluator.names)},
@@ -144,12 +138,12 @@ def fit(
         lr=optimizer.lr,
         background=bool(background),
     )
-    labelled = {"y": None if remote else feed.columns, "The validation data's y": evaluator.columns}
+    labelled = {"y": feed.columns, "The validation data's y": evaluator.columns}
     labels = {name: columns[-1] for name, columns in labelled.items() if columns}
     if (recorder := RECORDER.get()) and path:
         recorder.use_checkpoint(path.resolve())
     threads = checked_threads(threads) or (recorder.threads if recorder else None)
-    best = Best(early_stopping, evaluator.names, learner, run) if early_stopping else None
+    best = BestWeights(early_stopping, evaluator.names, learner, run) if early_stopping else None
 
     def layer_health() -> list[LayerHealth]:
         batch = evaluator.small_batch()
@@ -157,19 +151,18 @@ def fit(
 
     used: dict[Hashable, str] = {id(p._storage): "these parameters" for p in optimizer.params}
     claim(run, used | ({path.resolve(): f"the checkpoint {path}"} if path else {}))
+    resources = ExitStack()  # the trainer closes it, perhaps on another thread
+    resources.callback(release, run)
+    resources.callback(strategy.close)
     with generator.using(generator.split()) if background else nullcontext():
         try:
-            if team:
-                stepper = team.stepper(learner, feed, compile, run, labels, threads)
-            else:
-                stepper = Stepper(model, loss, optimizer, compile, run, labels, threads)
+            stepper = strategy.stepper(learner, feed, compile, run, labels, threads)
             stepper.check_first_loss = partial(stale.check_parameters, learner)
-            trainer = Trainer(run, learner, feed, stepper, evaluator, epochs)
-            trainer.best, trainer.team = best, team
-            if path:
-                parts = learner, feed, evaluator, run, best
-                trainer.checkpoint = Checkpoint(path, checkpoint_every, *parts)
-                trainer.checkpoint.open(trainer.is_at_end)
+            parts = learner, feed, evaluator, run, best
+            file = Checkpoint(path, checkpoint_every, *parts) if path else None
+            trainer = Trainer(run, learner, feed, stepper, evaluator, epochs, best, file, resources)
+            if file:
+                file.open(trainer.is_at_end)
             if trainer.has_steps_left():
                 stale.check_schedule(optimizer)
             watcher = hooks.find("watcher")(live) if live and not recorder else None
@@ -181,9 +174,7 @@ def fit(
             count = sum(param.size for param in optimizer.params)
             setup = Setup(repr(optimizer), str(like.device), count, preview, layer_health)
         except BaseException:
-            release(run)
-            if team:
-                team.close()
+            resources.close()
             raise
         lineage.note_training(learner, run.total_steps or epochs or 1)
         trainer.train(watcher, setup)
@@ -230,17 +221,3 @@ def _as_pair(data: Any) -> Any:
         if isinstance(y[0], Real | str) or (rows and len(y) > 2):
             return tuple(data)
     return data
-
-
-def _feed(
-    data: Any, dtype: DType, order: tuple[int | None, bool, bool], *, resumable: bool
-) -> Feed:
-    if isinstance(data, Batches):
-        return ArrayFeed(checked_columns(data.columns, "The data", dtype), data.new_order(), dtype)
-    if isinstance(data, Dataset):
-        size, shuffle, replacement = order
-        data = Loader(data, size, shuffle=shuffle, replacement=replacement, dtype=dtype)
-    if isinstance(data, Iterable) and not (is_columns(data) or hasattr(data, "shape")):
-        return IterableFeed(data, dtype, resumable=resumable)
-    columns = checked_columns(data, "The data", dtype)
-    return ArrayFeed(columns, RowOrder(len(columns[0]), *order, False), dtype)

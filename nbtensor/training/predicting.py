@@ -12,20 +12,19 @@ from numpy.typing import NDArray
 from nbtensor.core.tensor import Tensor
 from nbtensor.data.batching import as_tensors
 from nbtensor.data.checks import Columns, as_columns, check_finite, is_table
-from nbtensor.data.datasets import Dataset
-from nbtensor.data.labelled import Labelled
+from nbtensor.data.datasets import Dataset, Labelled
 from nbtensor.data.loader import Loader
 from nbtensor.data.matching import column_names, inputs_like, source_of
 from nbtensor.graph.devices import Device
 from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import DataError
 from nbtensor.io.files import PathLike
+from nbtensor.training.evaluation.class_predictions import Link, find_link
 from nbtensor.training.evaluation.comparison import Loss, compare
 from nbtensor.training.evaluation.evaluator import inference, rows_at_a_time
-from nbtensor.training.evaluation.links import Link, find_link
 from nbtensor.training.evaluation.outputs import tensors_in, with_tensors
 from nbtensor.training.feeds import spaced_rows
-from nbtensor.training.state import Learner
+from nbtensor.training.learner import Learner
 
 if TYPE_CHECKING:
     from nbtensor.data.tables.encoding import Encoding

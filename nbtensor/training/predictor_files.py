@@ -19,7 +19,7 @@ from nbtensor.io.saving import read_nest, write_nest
 from nbtensor.nn.module import Module
 from nbtensor.static.graph import Graph
 from nbtensor.static.session import Session
-from nbtensor.training.evaluation.links import Link
+from nbtensor.training.evaluation.class_predictions import Link
 from nbtensor.training.predicting import Predictor
 
 VERSION = "1"

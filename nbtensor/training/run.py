@@ -1,5 +1,6 @@
 """What a training run has done so far, and how to steer it."""
 
+import logging
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from nbtensor.training.predicting import Kind, Predictor
 
 Status = Literal["running", "paused", "finished", "stopped", "diverged", "interrupted", "failed"]
+
+log = logging.getLogger("nbtensor")
 
 
 class Change(NamedTuple):
@@ -212,3 +215,7 @@ class Run:
             f", {name}={values[-1]:.3g}" for name, values in self.history.items() if values
         )
         return f"Run({self.status}, steps={self.steps}, backend={self.backend!r}{latest})"
+
+
+def warn_eager(fallback_reason: str) -> None:
+    log.warning("nbtensor: the training step runs eagerly, as %s.", fallback_reason)

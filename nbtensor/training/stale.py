@@ -16,7 +16,7 @@ from nbtensor.graph.walk import ancestry
 from nbtensor.nn.module import Module
 from nbtensor.ops.sources import variable
 from nbtensor.optim.optimizer import Optimizer
-from nbtensor.training.state import Learner
+from nbtensor.training.learner import Learner
 
 _NEGLIGIBLE = 1e-5  # of a schedule's peak; OneCycle ends below it
 _MOST_LISTED = 4

@@ -19,8 +19,7 @@ from nbtensor.graph.errors import CompileError, GradientError, LabelError, Shape
 from nbtensor.graph.op import Spec
 from nbtensor.optim.optimizer import Optimizer
 from nbtensor.training.feeds import Chunk
-from nbtensor.training.logs import warn_eager
-from nbtensor.training.run import Run
+from nbtensor.training.run import Run, warn_eager
 
 
 class Stepper:

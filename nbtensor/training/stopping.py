@@ -10,8 +10,8 @@ from nbtensor.capture.undo import overwrite
 from nbtensor.data.batching import positive
 from nbtensor.graph.devices import Array, copied
 from nbtensor.training.evaluation.metrics import higher_is_better
+from nbtensor.training.learner import Learner
 from nbtensor.training.run import Run
-from nbtensor.training.state import Learner
 
 _MODES = {True: "max", False: "min", None: None}
 
@@ -51,7 +51,7 @@ class EarlyStopping:
         return self.mode or _MODES[higher_is_better(self.monitor)]
 
 
-class Best:
+class BestWeights:
     """The best evaluation of one run, and the weights that it had."""
 
     def __init__(

@@ -3,26 +3,24 @@
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from nbtensor.compiler.interrupts import interrupts_deferred
 from nbtensor.core.modes import Switch
 from nbtensor.graph.errors import ClusterError
 from nbtensor.training import background
 from nbtensor.training.checkpoints import lineage
-from nbtensor.training.checkpoints.files import Checkpoint, Place
-from nbtensor.training.divergence import Guard
+from nbtensor.training.checkpoints.files import Checkpoint, Position
+from nbtensor.training.divergence import DivergenceCheck
 from nbtensor.training.evaluation.evaluator import Evaluator
 from nbtensor.training.feeds import ArrayFeed, Feed
-from nbtensor.training.logs import log
+from nbtensor.training.learner import Learner
 from nbtensor.training.monitor.controls import StopAsked
 from nbtensor.training.monitor.steering import Steering
 from nbtensor.training.monitor.watcher import RECORDER, Setup, Watcher
-from nbtensor.training.run import Change, Run, Status
-from nbtensor.training.state import Learner
+from nbtensor.training.run import Change, Run, Status, log
 from nbtensor.training.stepping import Stepper
-from nbtensor.training.stopping import Best
-from nbtensor.training.team import Team
+from nbtensor.training.stopping import BestWeights
 
 _CHUNK_SECONDS = 0.06  # long enough to hide moving the state in and out, short enough to answer
 _UNWATCHED = 4  # times as long, if there is no one to answer but an interrupt
@@ -31,6 +29,8 @@ _EVALUATIONS = 50  # in a run that is measured in steps
 
 
 class Trainer:
+    """Takes a run to its end, and then closes `resources`."""
+
     def __init__(
         self,
         run: Run,
@@ -39,23 +39,24 @@ class Trainer:
         stepper: Stepper,
         evaluator: Evaluator,
         epochs: int | None,
+        best: BestWeights | None,
+        checkpoint: Checkpoint | None,
+        resources: ExitStack,
     ) -> None:
         self._run, self._learner, self._feed, self._stepper = run, learner, feed, stepper
         self._evaluator, self._epochs = evaluator, epochs
-        self._guard = Guard(learner, stepper, run)
+        self._divergence = DivergenceCheck(learner, stepper, run)
         self._steering = Steering(run, learner.optimizer)
-        self.best: Best | None = None
-        self.checkpoint: Checkpoint | None = None
-        self.team: Team | None = None
+        self._best, self._checkpoint, self._resources = best, checkpoint, resources
         self._every: int | None = None  # steps between evaluations; None means at an epoch's end
         if evaluator.names and epochs is None:
             self._every = -(-(run.total_steps or 1) // _EVALUATIONS)
         elif evaluator.names and isinstance(feed, ArrayFeed):
             self._every = feed.per_epoch
         self._evaluation: Iterator[dict[str, float] | None] | None = None  # that is under way
-        self._wanted = 1  # steps in the next chunk
-        self._place: Place | None = None  # of the last step, while the data is ahead of it
-        self._gave_up = False  # on a chunk, as a stop came while it waited for a cluster
+        self._chunk_steps = 1  # steps in the next chunk
+        self._position: Position | None = None  # of the last step, while the data is ahead of it
+        self._was_stopped = False  # while a chunk waited for a cluster
         self._midway = False  # through a chunk, so that there is no state to save
 
     def train(self, watcher: Watcher | None, setup: Setup) -> None:
@@ -64,8 +65,8 @@ class Trainer:
         run._controls.thread = threading.current_thread()
         with self._ending_on_error():
             self._learner.forget_gradients()  # one left from before must not be taken for fresh
-            if self.checkpoint:
-                self._steering.on_pause = self.checkpoint.save
+            if self._checkpoint:
+                self._steering.on_pause = self._checkpoint.save
             if watcher:
                 self._steering.watcher = watcher
                 watcher.start(run, setup)
@@ -80,17 +81,19 @@ class Trainer:
                 # Mistakes are raised here, in their cell, and tracing has Python to itself.
                 self._take_chunk()
             if run.background:
-                return background.start(run, self._carry_on)
-        self._carry_on()
+                return background.start(run, self._train_to_end)
+        self._train_to_end()
 
-    def _carry_on(self) -> None:
+    def _train_to_end(self) -> None:
         with self._ending_on_error():
             status = self._loop()
-            if self.checkpoint and status != "diverged":
-                self.checkpoint.save(self._place)
-            if self.best and self.best.restore() and self._run.fault:
+            if self._checkpoint and status != "diverged":
+                self._checkpoint.save(self._position)
+            kept = "from before that step"
+            if self._best and self._best.restore():
                 kept = f"of the best evaluation, at step {self._run.best_step:,},"
-                self._run.fault = self._run.fault.replace("from before that step", kept)
+            if self._run.fault:
+                self._run.fault += f" The weights {kept} are kept."
         if self._run.fault and not RECORDER.get():  # a sweep has it in its table
             log.warning("nbtensor: training stopped. %s", self._run.fault)
         self._end(status)
@@ -111,8 +114,8 @@ class Trainer:
             if run.background:
                 run._controls.error = error
             try:
-                if cut_off and self.checkpoint and not self._midway:
-                    self.checkpoint.save(self._place)
+                if cut_off and self._checkpoint and not self._midway:
+                    self._checkpoint.save(self._position)
             finally:
                 self._end("interrupted" if interrupted else "failed")
             raise
@@ -120,25 +123,21 @@ class Trainer:
     def _end(self, status: Status) -> None:
         run = self._run
         try:
-            run.status = status
-            self._learner.forget_gradients()  # compiled steps leave none either
-            if self.checkpoint:
-                lineage.note_end(self._learner, self.checkpoint.origin)
-            if self._steering.watcher:
-                self._steering.watcher.finish(run)
+            with self._resources:  # they go last, as the watcher may need rows from a cluster
+                run.status = status
+                self._learner.forget_gradients()  # compiled steps leave none either
+                if self._checkpoint:
+                    lineage.note_end(self._learner, self._checkpoint.origin)
+                if self._steering.watcher:
+                    self._steering.watcher.finish(run)
         finally:
-            try:
-                if self.team:  # only now, as the watcher's last look may need rows from it
-                    self.team.close()
-            finally:
-                background.release(run)
-                run._controls.end()
+            run._controls.end()
 
     def _loop(self) -> Status:
         run = self._run
-        while not (run.fault or self._gave_up):
+        while not (run.fault or self._was_stopped):
             due = self._is_time_to_evaluate()
-            if not due and self._is_hopeless() and not self._is_done():
+            if not due and self._is_out_of_patience() and not self._is_done():
                 if not run.changes or run.changes[-1] != (run.steps, "early_stop", run.best_step):
                     run.changes.append(Change(run.steps, "early_stop", run.best_step))
                 return "stopped"
@@ -149,21 +148,21 @@ class Trainer:
                 return "stopped"
             if not due:
                 self._take_chunk()
-            if self._gave_up:
+            if self._was_stopped:
                 break
             if not run.fault and self._is_time_to_evaluate():
                 self._evaluate_a_little()
             if not run.fault:
                 self._steering.report()
-                if self.checkpoint and not self._evaluation:
-                    self.checkpoint.save_if_due()
-        if self._gave_up:
+                if self._checkpoint and not self._evaluation:
+                    self._checkpoint.save_if_due()
+        if self._was_stopped:
             self._steering.obey()
             return "stopped"
         return "diverged"
 
     def has_steps_left(self) -> bool:
-        return not (self._is_done() or self._is_hopeless())
+        return not (self._is_done() or self._is_out_of_patience())
 
     def is_at_end(self) -> bool:
         """No step is left, and no later stage of the program has taken the run past its end."""
@@ -178,44 +177,44 @@ class Trainer:
             return self._feed.epochs >= self._epochs
         return self._run.steps >= (self._run.total_steps or 0)
 
-    def _is_hopeless(self) -> bool:
-        return self.best is not None and self.best.is_out_of_patience()
+    def _is_out_of_patience(self) -> bool:
+        return self._best is not None and self._best.is_out_of_patience()
 
     def _take_chunk(self) -> None:
         run = self._run
         start, compiling, before = time.perf_counter(), run.compile_seconds, run.steps
-        self._place = self.checkpoint.place() if self.checkpoint else None
+        self._position = self._checkpoint.position() if self._checkpoint else None
         if chunk := self._feed.take(min(self._limits())):
             try:
                 loop = self._stepper.prepare(chunk)
             except StopAsked:
-                self._gave_up = True
+                self._was_stopped = True
                 return
             start += run.compile_seconds - compiling
             with interrupts_deferred():
-                self._midway, self._place = True, None
-                run.fault = self._guard.take(chunk, loop)
+                self._midway, self._position = True, None
+                run.fault = self._divergence.take(chunk, loop)
                 self._midway = run.fault is not None
             self._steering.took(run.steps - before)
             rate = (run.steps - before) / max(time.perf_counter() - start, 1e-9)
             watched = self._steering.watcher or run.background
             seconds = _CHUNK_SECONDS * (1 if watched else _UNWATCHED)
-            self._wanted = max(1, min(int(rate * seconds), self._wanted * _MOST_GROWTH))
-        self._place = None
+            self._chunk_steps = max(1, min(int(rate * seconds), self._chunk_steps * _MOST_GROWTH))
+        self._position = None
         run.seconds += time.perf_counter() - start
 
     def _limits(self) -> Iterator[int]:
         """The most steps that the next chunk may have, for one reason or another."""
         run = self._run
         yield max((run.total_steps or 1) - run.steps, 1)
-        for every in (self._every, self.checkpoint and self.checkpoint.every):
+        for every in (self._every, self._checkpoint and self._checkpoint.every):
             if every:
                 yield every - run.steps % every
         if stride := self._stepper.stride:  # the result depends on it, so no clock or view may
             yield stride - run.steps % stride
             yield self._steering.owed() or stride
         else:
-            yield self._wanted
+            yield self._chunk_steps
             yield from self._steering.limits()
 
     def _is_time_to_evaluate(self) -> bool:
@@ -236,6 +235,6 @@ class Trainer:
                 run.evaluated_at.append(run.steps)
                 for name, value in values.items():
                     run.history[name].append(value)
-                if self.best:
-                    self.best.consider()
+                if self._best:
+                    self._best.consider()
         run.seconds += time.perf_counter() - start

@@ -14,7 +14,7 @@ from local_clusters import bare_cluster, held, local_client, until
 import nbtensor as nbt
 from nbtensor import nn, optim
 from nbtensor.cluster import connection
-from nbtensor.cluster.fitting import worker_pool as crew
+from nbtensor.cluster.fitting import worker_pool
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="They send POSIX signals.")
 
@@ -43,7 +43,7 @@ def paused(**settings):
 
 
 def test_a_worker_dies_in_a_step_and_its_nanny_restarts_it(client, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(crew, "_ROLL_CALL_SECONDS", 0)
+    monkeypatch.setattr(worker_pool, "_LISTING_SECONDS", 0)
     data = da.from_array(X, (30, 5)), da.from_array(LABELS, 30)
     make = trapped(tmp_path / "trap", lambda: os.kill(os.getpid(), signal.SIGKILL))
     settings = {"data": data, "make": make, "steps": 12, "cluster": client}
@@ -77,7 +77,7 @@ def test_every_worker_dies_with_its_chunks(client):
 
 
 def test_a_worker_that_is_closing_but_still_answers_counts_as_lost(monkeypatch):
-    monkeypatch.setattr(crew, "_DOUBT_SECONDS", 1e9)
+    monkeypatch.setattr(worker_pool, "_EXCLUDED_SECONDS", 1e9)
     with local_client(2, processes=False, protocol="tcp") as client:
         expected = train(steps=6, cluster=client, compile=False)
         run, model = paused(steps=6, cluster=client)

@@ -12,7 +12,7 @@ from local_clusters import held, local_client
 
 import nbtensor as nbt
 from nbtensor import nn, optim
-from nbtensor.cluster.fitting import model_sync as briefing
+from nbtensor.cluster.fitting import model_sync
 from nbtensor.cluster.fitting.reduction import study
 from nbtensor.display.dashboard import DashboardState, ViewOptions, pieces
 from nbtensor.training.evaluation.outputs import TRIAL_ROWS
@@ -122,8 +122,8 @@ def test_a_frozen_weight_is_sent_again_only_when_it_changes(client, monkeypatch)
 
         return train(batches(), lambda: model, rule, epochs=1, compile=False, **settings)
 
-    sent, pack = [], briefing._packed
-    monkeypatch.setattr(briefing, "_packed", lambda job: sent.append(job) or pack(job))
+    sent, pack = [], model_sync._packed
+    monkeypatch.setattr(model_sync, "_packed", lambda job: sent.append(job) or pack(job))
     assert_same(steered(cluster=client), steered())
     assert len(sent) == 2
 

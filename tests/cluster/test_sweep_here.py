@@ -12,7 +12,7 @@ import pytest
 import nbtensor as nbt
 from nbtensor import mx, nn, optim
 from nbtensor.cluster.sweeps.grid import order, word
-from nbtensor.cluster.sweeps.recorder import TrialRecorder
+from nbtensor.cluster.sweeps.trial import TrialRecorder
 from nbtensor.training import randomness
 
 X = np.linspace(-1, 1, 32, dtype="float32")[:, None]
@@ -337,10 +337,10 @@ def test_a_dataframe_and_a_pickled_copy():
 def test_a_message_is_small_however_fast_the_trial_is():
     recorder, values = TrialRecorder(None), [1.0] * 64_000 + [math.nan]
     recorder.follow(lambda: {"loss": (range(1, len(values) + 1), values)}, None)
-    steps, means = recorder.news()["loss"]
+    steps, means = recorder.new_points()["loss"]
     assert steps[-1] == 64_001 and means[:-1] == [1] * 31 and math.isnan(means[-1])
     values.append(2.0)
-    assert recorder.news() == {"loss": ([64_002], [2.0])} and not recorder.news()
+    assert recorder.new_points() == {"loss": ([64_002], [2.0])} and not recorder.new_points()
 
 
 def test_settings_are_written_without_addresses_and_sorted_by_size():

@@ -16,7 +16,7 @@ from nbtensor import nn, optim
 from nbtensor.core import generator
 from nbtensor.training.checkpoints import digests
 from nbtensor.training.checkpoints.python_state import PythonState
-from nbtensor.training.state import Learner
+from nbtensor.training.learner import Learner
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from resumable import DATA, X, train, y
 import nbtensor as nbt
 from nbtensor import nn, optim
 from nbtensor.training import feeds
-from nbtensor.training.checkpoints import files as checkpoints
+from nbtensor.training.checkpoints import files
 
 either_way = pytest.mark.parametrize("compile", [True, False])
 
@@ -98,7 +98,7 @@ def test_an_interrupt_is_saved_even_while_data_is_being_read(monkeypatch, path, 
 
 
 def test_it_saves_by_the_clock(monkeypatch, path):
-    monkeypatch.setattr(checkpoints, "_SECONDS", 0)
+    monkeypatch.setattr(files, "_SECONDS", 0)
     found = []
     Spy(monkeypatch, lambda run: found.append(path.exists()))
     train(path, live=True)

@@ -15,7 +15,6 @@ from nbtensor.data import ArrayDataset, Loader
 from nbtensor.display.dashboard.predictions import PredictionPlotter
 from nbtensor.jupyter.dashboard import predictions
 from nbtensor.training.evaluation import measuring
-from nbtensor.training.evaluation import metrics as named
 
 rng = np.random.default_rng(0)
 ROWS = 2500  # more than are evaluated at a time
@@ -33,7 +32,7 @@ batchings = pytest.mark.parametrize("batch", [None, 301])
 def huge(monkeypatch):
     """Any outputs count as too large to keep."""
     monkeypatch.setattr(measuring, "FEW_BYTES", 0)
-    monkeypatch.setattr(named, "MOST_BYTES", 0)
+    monkeypatch.setattr("nbtensor.training.evaluation.metrics.MOST_BYTES", 0)
 
 
 @pytest.fixture(params=["joined", "streamed"])

@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.cluster import connection
-from nbtensor.cluster.connection import Client
-from nbtensor.cluster.fitting.worker_pool import Crew
-from nbtensor.cluster.sending import new_key
+from nbtensor.cluster.connection import Client, new_key
+from nbtensor.cluster.fitting.worker_pool import WorkerPool
 from nbtensor.data.batching import cast_floats
 from nbtensor.data.checks import MOST_ROWS, Columns, as_columns, check_finite, names_for
 from nbtensor.graph.dtypes import DType
@@ -146,20 +145,20 @@ def _wait(client: Client, futures: Sequence[Any], look: Callable[[], None] | Non
             )
 
 
-class Blocks:
-    """Each block belongs to one share for the whole run, and follows it from worker to worker."""
+class DaskData:
+    """Each block belongs to one shard for the whole run, and follows it from worker to worker."""
 
-    def __init__(self, crew: Crew, arrays: list[Any], dtype: DType) -> None:
-        self._crew, self._client, self._dtype = crew, crew.client, dtype
+    def __init__(self, pool: WorkerPool, arrays: list[Any], dtype: DType) -> None:
+        self._pool, self._client, self._dtype = pool, pool.client, dtype
         self._blocks = _blocks_of(arrays)
         self._starts = np.array([start for start, _, _ in self._blocks])
         self._largest = max(arrays, key=lambda array: array.nbytes)
         self._owners = np.zeros(len(self._blocks), np.int64)
         self._held: dict[int, tuple[str, Any]] = {}  # by block: where, and its future
-        self.columns = [Column(self, number, x, dtype) for number, x in enumerate(arrays)]
-        crew.place = self._place
+        self.columns = [DaskColumn(self, number, x, dtype) for number, x in enumerate(arrays)]
+        pool.place = self._place
 
-    def share_out(self, addresses: list[str]) -> None:
+    def assign(self, addresses: list[str]) -> None:
         """A block that is on a worker stays there. Any other goes to the one with fewest rows."""
         keys, scheduler = _origins(self._largest), self._client.scheduler
         holders = connection.ask_scheduler(self._client, lambda: scheduler.who_has(keys=keys))
@@ -171,14 +170,14 @@ class Blocks:
             rows[owner] += self._blocks[block][1]
 
     def owners(self, rows: NDArray[Any]) -> NDArray[Any]:
-        """The share that each row belongs to."""
+        """The shard that each row belongs to."""
         return self._owners[np.searchsorted(self._starts, rows, "right") - 1]
 
     def read(self, column: int, rows: NDArray[Any]) -> NDArray[Any]:
         """Bring a few rows to the client."""
         owners = self.owners(rows)
         wanted = {int(owner): rows[owners == owner] for owner in np.unique(owners)}
-        parts = self._crew.ask("read", wanted, column)
+        parts = self._pool.ask("read", wanted, column)
         return np.concatenate(list(parts.values()))[np.argsort(np.argsort(owners, kind="stable"))]
 
     def checksum(self) -> int:
@@ -219,13 +218,13 @@ class Blocks:
                     source.release()
         futures = [self._held[block][1] for block in range(len(self._blocks))]
         _wait(client, futures, look)
-        self._crew.briefing["data"] = "hold_blocks", self._starts, [f.key for f in futures]
+        self._pool.setup["data"] = "set_blocks", self._starts, [f.key for f in futures]
 
 
-class Column:
+class DaskColumn:
     """As much of an array as `fit` needs, to take a sample of it."""
 
-    def __init__(self, blocks: Blocks, number: int, array: Any, dtype: DType) -> None:
+    def __init__(self, blocks: DaskData, number: int, array: Any, dtype: DType) -> None:
         self._blocks, self._number = blocks, number
         self.shape, self.size, self.nbytes = array.shape, int(array.size), int(array.nbytes)
         self.dtype = cast_floats(np.empty(0, array.dtype), dtype).dtype
@@ -237,7 +236,7 @@ class Column:
         return self._blocks.read(self._number, rows)
 
 
-class Stream(Slices):
+class DaskBatches(Slices):
     """Held-out Dask arrays as batches. The client has one block at a time."""
 
     def __init__(self, client: Client, arrays: list[Any], dtype: DType) -> None:

@@ -17,14 +17,14 @@ Arrays = list[NDArray[Any]]
 
 
 @dataclass
-class Parcel:
+class Payload:
     """Dask would take a tuple or a list apart, and serialise each item by itself, slowly."""
 
     content: Any
 
 
 class Job(NamedTuple):
-    """What a worker is told once. It is pickled as one, so that its parts still share tensors."""
+    """What a worker is sent once. It is pickled as one, so that its parts still share tensors."""
 
     model: Any
     loss: Any
@@ -37,7 +37,7 @@ class Job(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """The state that a step starts from, which is the same for every share."""
+    """The state that a step starts from, which is the same for every shard."""
 
     params: NDArray[Any]  # end to end
     buffers: Arrays
@@ -45,26 +45,26 @@ class Weights(NamedTuple):
     optimizer: dict[str, Any] | None = None  # only if the workers take steps of their own
 
 
-class Share(NamedTuple):
+class Shard(NamedTuple):
     """A part of a batch. Its pieces go through the model one after another."""
 
     seed: int
     pieces: Arrays  # the numbers of their rows
     columns: Columns | None = None  # what those number, if not the data that the worker has
     scale: float = 1.0  # on the loss of a worker's own steps
-    heads: list[Arrays] | None = None  # for each piece, the gradients of the model's outputs
+    output_grads: list[Arrays] | None = None  # for each piece, the gradients of the model's outputs
 
     def __reduce__(self) -> tuple[Any, ...]:  # each array would be a frame of the message
         ends = np.cumsum([len(piece) for piece in self.pieces])
         return _unpacked, (self.seed, np.concatenate(self.pieces), ends[:-1].tolist(), *self[2:])
 
 
-def _unpacked(seed: int, rows: NDArray[Any], cuts: list[int], *rest: Any) -> Share:
-    return Share(seed, np.split(rows, cuts) if cuts else [rows], *rest)
+def _unpacked(seed: int, rows: NDArray[Any], cuts: list[int], *rest: Any) -> Shard:
+    return Shard(seed, np.split(rows, cuts) if cuts else [rows], *rest)
 
 
 class Gradient(NamedTuple):
-    """Totals over the pieces of a share, each multiplied by its weight."""
+    """Totals over the pieces of a shard, each multiplied by its weight."""
 
     values: NDArray[Any]  # end to end
     reached: NDArray[np.bool_]  # which parameters have a gradient at all
@@ -72,8 +72,8 @@ class Gradient(NamedTuple):
     weights: list[float]
 
 
-class Result(NamedTuple):
-    """The answer about one share."""
+class ShardResult(NamedTuple):
+    """The answer about one shard."""
 
     value: Any
     buffers: Arrays

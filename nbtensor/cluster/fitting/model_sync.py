@@ -8,10 +8,10 @@ import numpy as np
 
 from nbtensor.capture.guards.snapshot import Snapshot
 from nbtensor.capture.undo import overwrite, restoring
+from nbtensor.cluster.connection import pickled
 from nbtensor.cluster.fitting import messages
 from nbtensor.cluster.fitting.messages import Job, Weights
 from nbtensor.cluster.fitting.reduction import mixes_rows, study
-from nbtensor.cluster.sending import pickled
 from nbtensor.compiler.interrupts import interrupts_deferred
 from nbtensor.core import generator
 from nbtensor.core.modes import Switch
@@ -19,10 +19,10 @@ from nbtensor.core.tensor import Tensor, view
 from nbtensor.graph.errors import CompileError, GradientError
 from nbtensor.graph.op import OPS
 from nbtensor.training import randomness
-from nbtensor.training.state import Learner
+from nbtensor.training.learner import Learner
 
 
-class Briefing:
+class SentModel:
     """`trial` is a batch of `TRIAL_ROWS` rows, on which the model is tried.
 
     `optimizes` says that the workers run the optimiser too.

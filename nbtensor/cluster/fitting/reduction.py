@@ -25,10 +25,10 @@ from nbtensor.graph.walk import ancestry
 from nbtensor.training.evaluation.outputs import (
     CUTS,
     TRIAL_ROWS,
-    Layout,
+    OutputLayout,
     joins_badly,
+    probe_layout,
     tensors_in,
-    tried,
     with_tensors,
 )
 
@@ -93,10 +93,10 @@ class LossGraph:
         return float(values[total].item())
 
 
-def study(model: Any, loss: Any, batch: Sequence[Tensor]) -> tuple[Rule, Layout]:
+def study(model: Any, loss: Any, batch: Sequence[Tensor]) -> tuple[Rule, OutputLayout]:
     """Try the model and the loss on `TRIAL_ROWS` rows, in two parts and whole."""
     with record():
-        layout, parts = tried(model, batch)
+        layout, parts = probe_layout(model, batch)
     try:
         graph = _marked_graph(loss, layout, batch[-1])
         targets = [batch[-1][cut] for cut in CUTS]
@@ -112,13 +112,13 @@ def mixes_rows(model: Any, batch: Sequence[Tensor], modes: Sequence[bool]) -> bo
 
     for training in modes:  # dropout hides it in training
         with suppress(Exception), record(train=training):  # a model may serve one mode alone
-            layout, parts = tried(model, batch)
+            layout, parts = probe_layout(model, batch)
             if (found := joins_badly(model, batch, layout, parts)) is not None:
                 return found
     return False
 
 
-def _marked_graph(loss: Any, layout: Layout, target: Tensor) -> LossGraph:
+def _marked_graph(loss: Any, layout: OutputLayout, target: Tensor) -> LossGraph:
     def marked(x: Tensor, axis: int | str) -> Spec:
         sizes = (n * _MARK // TRIAL_ROWS if i == axis else n for i, n in enumerate(x.shape))
         return Spec(tuple(sizes), x.dtype)
@@ -150,7 +150,7 @@ def _possible_rules(graph: LossGraph) -> list[Rule]:
 
 
 def _holds(
-    rule: Rule, loss: Any, layout: Layout, parts: list[list[Tensor]], targets: list[Tensor]
+    rule: Rule, loss: Any, layout: OutputLayout, parts: list[list[Tensor]], targets: list[Tensor]
 ) -> bool:
     noise = np.random.default_rng(0)
 

@@ -19,7 +19,7 @@ _ONE_ROW = np.zeros(1, np.int64)
 class StepPart(Stepper):
     """Calls `function`, from tensors to a tuple of tensors. `record` tells how that went."""
 
-    most_compilations = 16  # the shares of a Dask array come in several sizes
+    most_compilations = 16  # the shards of a Dask array come in several sizes
 
     def __init__(self, function: Callable[..., Any], job: Job) -> None:
         self.record, self._function = Run(), function

@@ -1,4 +1,4 @@
-"""The client's side of a training step.
+"""The client's side of training.
 
 The client has the only state that counts. It sends the weights out, gets gradients back and
 applies the optimiser, so a step either happens whole or leaves no mark, whatever is lost.
@@ -13,24 +13,81 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.capture.undo import overwrite
+from nbtensor.cluster import connection
 from nbtensor.cluster.fitting import messages
-from nbtensor.cluster.fitting.messages import Gradient, Result, Share, Weights
-from nbtensor.cluster.fitting.model_sync import Briefing, changed_state
-from nbtensor.cluster.fitting.shares import Sharer
+from nbtensor.cluster.fitting.blocks import DaskBatches, DaskData, dask_arrays
+from nbtensor.cluster.fitting.messages import Gradient, Shard, ShardResult, Weights
+from nbtensor.cluster.fitting.model_sync import SentModel, changed_state
+from nbtensor.cluster.fitting.shards import Sharder
 from nbtensor.cluster.fitting.step_parts import StepPart
-from nbtensor.cluster.fitting.worker_pool import Crew
-from nbtensor.cluster.fitting.worker_stats import Roster
+from nbtensor.cluster.fitting.worker_pool import WorkerPool, WorkerStats
 from nbtensor.compiler.loop import CompiledLoop
 from nbtensor.core import generator
 from nbtensor.core.modes import record
 from nbtensor.core.tensor import Tensor, wrap
+from nbtensor.data.batching import RowOrder
 from nbtensor.graph.devices import move
+from nbtensor.graph.dtypes import DType
 from nbtensor.training.evaluation.outputs import TRIAL_ROWS, with_tensors
-from nbtensor.training.feeds import Chunk, Feed
-from nbtensor.training.logs import log
-from nbtensor.training.run import Run
-from nbtensor.training.state import Learner
+from nbtensor.training.feeds import ArrayFeed, Chunk, Feed
+from nbtensor.training.learner import Learner
+from nbtensor.training.run import Run, log
 from nbtensor.training.stepping import Stepper
+from nbtensor.training.strategy import Batching, Strategy
+
+
+class ClusterStrategy(Strategy):
+    """The workers of a Dask client share each batch. They are left alone until `stepper`."""
+
+    def __init__(self, cluster: Any, average_every: int) -> None:
+        self._client = connection.checked_client(cluster, "fit")
+        self._pool, self._sharder, self._stride = WorkerPool(self._client), Sharder(), average_every
+
+    def feed(self, data: Any, dtype: DType, batching: Batching, *, resumable: bool) -> Feed:
+        if (arrays := dask_arrays(data, "The data")) is None:
+            return super().feed(data, dtype, batching, resumable=resumable)
+        self._sharder.blocks = blocks = DaskData(self._pool, arrays, dtype)
+        columns: list[Any] = blocks.columns
+        rows = RowOrder(len(arrays[0]), *batching, False)
+        return ArrayFeed(columns, rows, dtype, remote=blocks.checksum)
+
+    def validation(self, data: Any, dtype: DType) -> Any:
+        arrays = dask_arrays(data, "The validation data")
+        return data if arrays is None else DaskBatches(self._client, arrays, dtype)
+
+    def stepper(
+        self,
+        learner: Learner,
+        feed: Feed,
+        compile: bool | str,
+        run: Run,
+        labels: dict[str, Any],
+        threads: int | None,
+    ) -> Stepper:
+        pool, sharder = self._pool, self._sharder
+        if self._stride > 1 and not isinstance(feed, ArrayFeed):
+            raise ValueError(
+                f"fit: average_every={self._stride} needs the data as arrays, (X, y): an iterable "
+                "or a dataset makes its batches on the client, one at a time."
+            )
+        names = connection.some_workers(self._client)
+        sharder.count = len(names)
+        pool.open(names)
+        if sharder.blocks:
+            sharder.blocks.assign(list(names))
+            labels.pop("y")  # they are not at hand to be checked
+        elif isinstance(feed, ArrayFeed) and not feed.on_disk:
+            sharder.resident = feed.columns
+            pool.setup["data"] = "set_arrays", feed.columns
+        parts: dict[str, Any] = {"feed": feed, "pool": pool, "sharder": sharder}
+        return ClusterStepper(learner, compile, run, labels, threads, **parts, stride=self._stride)
+
+    def close(self) -> None:
+        try:
+            self._pool.close()
+        finally:
+            if self._sharder.blocks:
+                self._sharder.blocks.close()
 
 
 class ClusterStepper(Stepper):
@@ -47,63 +104,65 @@ class ClusterStepper(Stepper):
         threads: int | None,
         *,
         feed: Feed,
-        crew: Crew,
-        sharer: Sharer,
+        pool: WorkerPool,
+        sharder: Sharder,
         stride: int,
     ) -> None:
         super().__init__(
             learner.model, learner.loss, learner.optimizer, compile, run, labels, threads
         )
-        self._learner, self._feed, self._crew, self._sharer = learner, feed, crew, sharer
+        self._learner, self._feed, self._pool, self._sharder = learner, feed, pool, sharder
         self.stride = stride
-        self._roster = Roster(run, crew)
-        self._briefing: Briefing | None = None
+        self._stats = WorkerStats(run, pool)
+        self._sent: SentModel | None = None
         self._updates: dict[bytes, StepPart] = {}  # by the parameters that have a gradient
         self._ready: tuple[Chunk, Callable[[CompiledLoop | None], None]] | None = None
-        self._alone = False  # the model cannot be shared, so the client takes the steps
+        self._is_local = False  # the model cannot be shared, so the client takes the steps
         run._fallback_reason = "it ran on a cluster, whose workers keep their compiled code"
 
     def prepare(self, chunk: Chunk) -> CompiledLoop | None:
-        usual, self._crew.heed = self._crew.heed, self._run._controls.heed_stop
+        usual, self._pool.check_stop = self._pool.check_stop, self._run._controls.heed_stop
         try:
             self._fetch(chunk)
         finally:
-            self._crew.heed = usual
-        return super().prepare(chunk) if self._alone else None
+            self._pool.check_stop = usual
+        return super().prepare(chunk) if self._is_local else None
 
     def _fetch(self, chunk: Chunk) -> None:
-        briefing, given = self._briefed(), chunk
-        if self._sharer.blocks and not (briefing and self._sharer.owning):
+        sent, given = self._sent_model(), chunk
+        if self._sharder.blocks and not (sent and self._sharder.owning):
             chunk = chunk.in_memory(self._optimizer.params[0].dtype)
-        if briefing is None:
+        if sent is None:
             self._ready = given, partial(super().take, chunk)
             return
-        apply = (self._averaged if self.stride > 1 else self._synchronous)(chunk, briefing)
+        apply = (self._averaged if self.stride > 1 else self._synchronous)(chunk, sent)
 
         def adopt(_: CompiledLoop | None) -> None:
-            self._roster.note_steps(chunk.steps)
+            self._stats.record_steps(chunk.steps)
             apply()
 
         self._ready = given, adopt
 
     def take(self, chunk: Chunk, loop: CompiledLoop | None) -> None:
-        if self._ready is None or self._ready[0] is not chunk:  # the guard is looking for a NaN
+        if (
+            self._ready is None or self._ready[0] is not chunk
+        ):  # a chunk with a NaN is being taken again
             self._fetch(chunk)
         assert self._ready is not None
         (_, finish), self._ready = self._ready, None
         finish(loop)
 
-    def _briefed(self) -> Briefing | None:
+    def _sent_model(self) -> SentModel | None:
         """Send the model out, at the start and after each change. None if it cannot be shared."""
-        if not self._alone and (self._briefing is None or self._briefing.is_stale()):
+        if not self._is_local and (self._sent is None or self._sent.is_stale()):
             start = time.perf_counter()
-            if why := self._brief():
+            if why := self._send_model():
                 log.warning("nbtensor: fit trains in this process, not on the cluster: %s", why)
-                self._alone, self._briefing, self._run._fallback_reason = True, None, None
+                self._is_local, self._sent, self._run._fallback_reason = True, None, None
             self._run.compile_seconds += time.perf_counter() - start
-        return self._briefing
+        return self._sent
 
-    def _brief(self) -> str | None:
+    def _send_model(self) -> str | None:
         """Why the workers would compute something else than one process does, if they would."""
         sample = self._feed.sample()[0]
         rows = np.linspace(0, len(sample[0]) - 1, TRIAL_ROWS).astype(np.int64)
@@ -115,53 +174,53 @@ class ClusterStepper(Stepper):
                 "in buffers, draw from nbt.random, and return what the loss needs."
             )
         trial, settings = self.batch(sample, rows), (self._compile, self._threads)
-        new = Briefing(self._learner, trial, *settings, optimizes=self.stride > 1)
+        new = SentModel(self._learner, trial, *settings, optimizes=self.stride > 1)
         if new.mixes_rows:
             return (
                 "the model's result for a row depends on the other rows of its batch, and a worker "
                 "would see only its share. Compare the rows in the loss."
             )
-        self._briefing, self._updates = new, {}
-        self._crew.briefing["job"] = "hold_job", new.pickled
-        self._sharer.has_statistics = new.has_batch_statistics
+        self._sent, self._updates = new, {}
+        self._pool.setup["job"] = "set_job", new.pickled
+        self._sharder.has_statistics = new.has_batch_statistics
         return None
 
-    def _ask(self, kind: str, shares: dict[int, Share], weights: Weights) -> dict[int, Result]:
+    def _ask(self, kind: str, shards: dict[int, Shard], weights: Weights) -> dict[int, ShardResult]:
         start = time.perf_counter()
-        results = self._crew.ask("work", shares, kind, weights)
-        self._roster.hear(shares, results, time.perf_counter() - start)
+        results = self._pool.ask("work", shards, kind, weights)
+        self._stats.record_exchange(shards, results, time.perf_counter() - start)
         return results
 
     # One step on all the workers together
 
-    def _synchronous(self, chunk: Chunk, briefing: Briefing) -> Callable[[], None]:
-        shares, order = self._sharer.of_batch(chunk)
-        weights, rule = briefing.weights(), briefing.job.rule
+    def _synchronous(self, chunk: Chunk, sent: SentModel) -> Callable[[], None]:
+        shards, order = self._sharder.of_batch(chunk)
+        weights, rule = sent.weights(), sent.job.rule
         if rule != "whole":
-            results = self._ask("gradient", shares, weights)
+            results = self._ask("gradient", shards, weights)
             gradient = _sum([result.value for result in results.values()])
             divisor = 1.0 if rule == "sum" else sum(gradient.weights)
         # Rows that weigh nothing have no mean, so their loss does not tell what they add.
         if rule == "whole" or min(gradient.weights) <= 0:
-            results, gradient = self._with_loss_here(shares, order, weights, briefing)
+            results, gradient = self._with_loss_here(shards, order, weights, sent)
             divisor = 1.0
         with np.errstate(all="ignore"):
             values = np.divide(gradient.values, divisor, out=gradient.values)
-        update = self._update_for(gradient.reached, values, briefing)
+        update = self._update_for(gradient.reached, values, sent)
 
         def apply() -> None:
-            self._adopt(shares, results, briefing)
+            self._adopt(shards, results, sent)
             update.on_arrays([values])
             self.note([gradient.loss / divisor])
 
         return apply
 
     def _with_loss_here(
-        self, shares: dict[int, Share], order: NDArray[Any], weights: Weights, briefing: Briefing
-    ) -> tuple[dict[int, Result], Gradient]:
+        self, shards: dict[int, Shard], order: NDArray[Any], weights: Weights, sent: SentModel
+    ) -> tuple[dict[int, ShardResult], Gradient]:
         """Two exchanges: the outputs come here, and their gradients go back."""
-        params, layout = briefing.job.params, briefing.layout
-        results = self._ask("outputs", shares, weights)
+        params, layout = sent.job.params, sent.layout
+        results = self._ask("outputs", shards, weights)
         pieces = [piece for result in results.values() for piece in result.value]
         parts = [[_leaf(array, params[0]) for array in piece[:-1]] for piece in pieces]
         rows = np.argsort(order)  # back in the order of the batch
@@ -180,17 +239,18 @@ class ClusterStepper(Stepper):
             messages.end_to_end(list(map(_gradient_of, params))), reached, loss.item(), []
         )
         self._learner.forget_gradients()
-        heads = ([_gradient_of(x) for x in part] for part in parts)
-        shares = {n: s._replace(heads=[next(heads) for _ in s.pieces]) for n, s in shares.items()}
-        results = self._ask("pulled_back", shares, weights)
+        output_grads = ([_gradient_of(x) for x in part] for part in parts)
+        shards = {
+            n: s._replace(output_grads=[next(output_grads) for _ in s.pieces])
+            for n, s in shards.items()
+        }
+        results = self._ask("backward", shards, weights)
         gradient = _sum([own, *(result.value for result in results.values())])
         return {n: result._replace(draws=draws) for n, result in results.items()}, gradient
 
-    def _update_for(
-        self, reached: NDArray[Any], values: NDArray[Any], briefing: Briefing
-    ) -> StepPart:
+    def _update_for(self, reached: NDArray[Any], values: NDArray[Any], sent: SentModel) -> StepPart:
         """The optimiser's step, compiled. It skips a parameter that no gradient has reached."""
-        params, optimizer = briefing.job.params, self._optimizer
+        params, optimizer = sent.job.params, self._optimizer
 
         def update(values: Tensor) -> tuple[Tensor]:
             parts = messages.cut_like(values[0], params)
@@ -200,50 +260,50 @@ class ClusterStepper(Stepper):
             optimizer.step()
             return (values[0, 0],)  # a compiled step shows by an output that it has succeeded
 
-        if (stage := self._updates.get(reached.tobytes())) is None:
-            job = briefing.job._replace(model=None, loss=None, threads=None)
-            stage = self._updates[reached.tobytes()] = StepPart(update, job)
-            stage.prepare(Chunk([values[None]], [], [1]))
-            self._run.compile_seconds += stage.record.compile_seconds
-        return stage
+        if (part := self._updates.get(reached.tobytes())) is None:
+            job = sent.job._replace(model=None, loss=None, threads=None)
+            part = self._updates[reached.tobytes()] = StepPart(update, job)
+            part.prepare(Chunk([values[None]], [], [1]))
+            self._run.compile_seconds += part.record.compile_seconds
+        return part
 
     # Several steps on each worker by itself
 
-    def _averaged(self, chunk: Chunk, briefing: Briefing) -> Callable[[], None]:
-        job = briefing.job
-        shares = self._sharer.of_round(chunk, summed=job.rule == "sum")
+    def _averaged(self, chunk: Chunk, sent: SentModel) -> Callable[[], None]:
+        job = sent.job
+        shards = self._sharder.of_round(chunk, summed=job.rule == "sum")
         state = {name: x.numpy() for name, x in job.optimizer.state_dict().items()}
-        results = self._ask("steps", shares, briefing.weights()._replace(optimizer=state))
+        results = self._ask("steps", shards, sent.weights()._replace(optimizer=state))
         losses, weights, states = zip(*(result.value for result in results.values()), strict=True)
-        average = partial(messages.average, weights=_sizes(shares))
+        average = partial(messages.average, weights=_sizes(shards))
 
         def apply() -> None:
-            self._adopt(shares, results, briefing)
+            self._adopt(shards, results, sent)
             values = messages.cut_like(average(weights), job.params)
             for param, value in zip(job.params, values, strict=True):
                 overwrite(param, value)
             for name, part in job.optimizer._named_tensors().items():
                 overwrite(part, average([state[name] for state in states]))
-            self.note(np.average(losses, axis=0, weights=_sizes(shares)).tolist())
+            self.note(np.average(losses, axis=0, weights=_sizes(shards)).tolist())
 
         return apply
 
     def _adopt(
-        self, shares: dict[int, Share], results: dict[int, Result], briefing: Briefing
+        self, shards: dict[int, Shard], results: dict[int, ShardResult], sent: SentModel
     ) -> None:
         """Take over the buffers, such as running statistics, and the count of random draws."""
-        for number, buffer in enumerate(briefing.job.buffers):
+        for number, buffer in enumerate(sent.job.buffers):
             values = [result.buffers[number] for result in results.values()]
-            overwrite(buffer, messages.average(values, _sizes(shares)))
+            overwrite(buffer, messages.average(values, _sizes(shards)))
         _set_draws(max(result.draws for result in results.values()))
 
 
-def _sizes(shares: dict[int, Share]) -> list[float]:
-    return [sum(map(len, share.pieces)) for share in shares.values()]
+def _sizes(shards: dict[int, Shard]) -> list[float]:
+    return [sum(map(len, shard.pieces)) for shard in shards.values()]
 
 
 def _sum(gradients: list[Gradient]) -> Gradient:
-    """Always in the order of the shares, so that the rounding is the same whoever took them."""
+    """Always in the order of the shards, so that the rounding is the same whoever took them."""
     values = np.array(gradients[0].values)
     with np.errstate(all="ignore"):
         for gradient in gradients[1:]:

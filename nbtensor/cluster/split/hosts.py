@@ -9,8 +9,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from nbtensor.cluster import connection
-from nbtensor.cluster.connection import Client
-from nbtensor.cluster.sending import new_key
+from nbtensor.cluster.connection import Client, new_key
 from nbtensor.cluster.split import worker_store
 from nbtensor.graph.definition import Worker
 from nbtensor.graph.errors import ClusterError
@@ -45,7 +44,7 @@ async def _fetch_handover(event: tuple[float, dict[str, str]]) -> None:
         return
     with suppress(Exception):  # the worker was killed first, which the next run will notice
         client, address = host.actor.client, host.address
-        line = await connection.line_to(client, address)
+        line = await connection.rpc_to(client, address)
         reply = await line.actor_execute(function="hand_over", actor=key, args=[host.succeeded])
         if key in _BY_STORE:
             host.handover = reply["result"]

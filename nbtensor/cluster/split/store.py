@@ -21,7 +21,7 @@ from nbtensor.static.contents import Contents
 from nbtensor.static.executor import Compiling, Executor
 from nbtensor.static.plans import RunPlan, Work
 from nbtensor.static.variables import VariableStore
-from nbtensor.training.logs import log
+from nbtensor.training.run import log
 
 _T = TypeVar("_T")
 _MOST_TRIES = 3

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from nbtensor.cluster import connection
-from nbtensor.cluster.sending import new_key
+from nbtensor.cluster.connection import new_key
 from nbtensor.cluster.split.hosts import Host, Hosts, WorkerLost
 from nbtensor.cluster.split.worker_store import Failure, Payload, Ticket, Values, select
 

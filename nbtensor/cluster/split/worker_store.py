@@ -14,7 +14,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from nbtensor.cluster.sending import portable
+from nbtensor.cluster.connection import portable
 from nbtensor.cluster.split.packing import unpacked
 from nbtensor.graph.devices import CPU, Array, Device, copied, device_of, move, using
 from nbtensor.graph.node import Node

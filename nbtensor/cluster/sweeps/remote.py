@@ -16,10 +16,9 @@ from contextlib import suppress
 from typing import Any
 
 from nbtensor.cluster import connection
-from nbtensor.cluster.connection import Client
-from nbtensor.cluster.sending import new_key, pickled, unpickled
+from nbtensor.cluster.connection import Client, new_key, pickled, unpickled
 from nbtensor.cluster.sweeps.results import Ledger, Trial
-from nbtensor.cluster.sweeps.trial import Attempt, Outcome, Progress, describe
+from nbtensor.cluster.sweeps.trial import Attempt, Progress, TrialOutcome, describe
 from nbtensor.graph.errors import ClusterError
 from nbtensor.graph.locks import fork_safe
 
@@ -42,8 +41,8 @@ class ClusterSweep:
         self._inbox: queue.SimpleQueue[tuple[Any, Any]] = queue.SimpleQueue()
         self._sent: Any = None  # the future of the job
         self._pending: dict[int, tuple[Any, Future[None]]] = {}
-        self._suspects: dict[int, Outcome] = {}  # whose workers kept dying
-        self._looked_at = self._staffed_at = time.monotonic()
+        self._killed: dict[int, TrialOutcome] = {}  # whose workers kept dying
+        self._checked_at = self._had_workers_at = time.monotonic()
 
     def run(self) -> None:
         client, ledger, inbox = self._client, self._ledger, self._inbox
@@ -54,16 +53,16 @@ class ClusterSweep:
                 warnings.filterwarnings("ignore", "Sending large graph")
                 self._sent = client.submit(bytes, self._job, key=new_key("job"))
             self._job = b""
-            self._work_through(self._numbers)
+            self._run_trials(self._numbers)
             # Dask also blames a trial that only waited on such a worker. Alone, it shows which.
-            for number in sorted(self._suspects) if len(self._suspects) > 1 else ():
+            for number in sorted(self._killed) if len(self._killed) > 1 else ():
                 if not ledger.stopping:
                     ledger.trials[number].status = "waiting"
-                    self._work_through([number])
+                    self._run_trials([number])
         finally:
-            self._tidy_up()
+            self._clean_up()
 
-    def _work_through(self, numbers: list[int]) -> None:
+    def _run_trials(self, numbers: list[int]) -> None:
         client, token = self._client, new_key("trial")
         keys = [f"{token}-{number:05}" for number in numbers]
         jobs = [self._sent] * len(numbers)
@@ -74,8 +73,8 @@ class ClusterSweep:
             self._pending[number] = future, asyncio.run_coroutine_threadsafe(fetching, loop)
         while self._pending and not self._ledger.stopping:
             with suppress(queue.Empty):
-                self._take(*self._inbox.get(timeout=_NAP))
-            self._look()
+                self._receive(*self._inbox.get(timeout=_NAP))
+            self._check_cluster()
 
     async def _fetch(self, number: int, future: Any) -> None:
         try:
@@ -83,47 +82,47 @@ class ClusterSweep:
         except (Exception, asyncio.CancelledError) as error:
             self._inbox.put((number, error))
 
-    def _take(self, number: int | None, message: Any) -> None:
+    def _receive(self, number: int | None, message: Any) -> None:
         if number is None:
-            return self._ledger.note(Progress(*message))
+            return self._ledger.record_progress(Progress(*message))
         if isinstance(message, BaseException):
             connection.addresses(self._client)  # losing the scheduler cancels every future
-            outcome = self._excuse(number, message)
+            outcome = self._failure(number, message)
         else:
-            outcome = _opened(message)
-        self._ledger.settle(number, outcome)
+            outcome = _unpickled(message)
+        self._ledger.record_outcome(number, outcome)
         self._pending.pop(number)[0].release()
 
-    def _excuse(self, number: int, error: BaseException) -> Outcome:
+    def _failure(self, number: int, error: BaseException) -> TrialOutcome:
         from distributed import KilledWorker
 
         if self._pending[number][0].cancelled():
             raise ClusterError("The sweep's tasks were cancelled, as by client.restart().")
         line, trace = describe(error)
-        outcome = Outcome("failed", error=line, traceback=trace)
+        outcome = TrialOutcome("failed", error=line, traceback=trace)
         if isinstance(error, KilledWorker):
             outcome.error = "Every worker that ran it died. It may have run out of memory."
-            self._suspects[number] = outcome
+            self._killed[number] = outcome
         return outcome
 
-    def _look(self) -> None:
+    def _check_cluster(self) -> None:
         connection.check_scheduler(self._client)
-        if time.monotonic() - self._looked_at < connection.LOOK_SECONDS:
+        if time.monotonic() - self._checked_at < connection.LOOK_SECONDS:
             return
         self._ledger.workers = len(connection.addresses(self._client))
-        self._looked_at = time.monotonic()
+        self._checked_at = time.monotonic()
         if self._ledger.workers:
-            self._staffed_at = self._looked_at
+            self._had_workers_at = self._checked_at
         else:
-            connection.check_patience(self._staffed_at)
+            connection.check_worker_timeout(self._had_workers_at)
 
-    def _tidy_up(self) -> None:
+    def _clean_up(self) -> None:
         """Keep what has arrived, and give up the rest, which stops the trials that are running."""
         try:
             for _ in range(self._inbox.qsize()):
                 number, message = self._inbox.get()
                 if not isinstance(message, BaseException):
-                    self._take(number, message)
+                    self._receive(number, message)
         finally:
             pending, self._pending = list(self._pending.values()), {}
             for _, fetching in pending:
@@ -136,7 +135,7 @@ class ClusterSweep:
                 self._client.unsubscribe_topic(self._topic)
 
 
-def run_on_worker(job: bytes, number: int, topic: str) -> Outcome:
+def run_on_worker(job: bytes, number: int, topic: str) -> TrialOutcome:
     """One trial, on its own copy of all that `train` refers to."""
     from cloudpickle import dumps
     from distributed import Reschedule, get_worker
@@ -144,7 +143,7 @@ def run_on_worker(job: bytes, number: int, topic: str) -> Outcome:
     worker = get_worker()
     key = worker.get_current_task()
 
-    def is_unwanted() -> bool:  # Dask cannot stop a thread, and only notes that it would like to
+    def should_stop() -> bool:  # Dask cannot stop a thread, and only notes that it would like to
         task = worker.state.tasks.get(key)
         closing = worker.status.name in ("closing", "closed", "failed")
         return closing or task is None or task.state == "cancelled"
@@ -153,11 +152,11 @@ def run_on_worker(job: bytes, number: int, topic: str) -> Outcome:
         worker.log_event(topic, list(progress))
 
     with _one_at_a_time:
-        if is_unwanted():
+        if should_stop():
             raise Reschedule
         train, trials = unpickled(job, "train")
         threads = 1 if worker.state.nthreads == 1 else None
-        attempt = Attempt(number, send, is_unwanted, str(worker.name), threads)
+        attempt = Attempt(number, send, should_stop, str(worker.name), threads)
         outcome = attempt.run(train, *trials[number])
     if outcome.status == "stopped":
         raise Reschedule  # Dask runs it again only if it is wanted after all
@@ -169,7 +168,7 @@ def run_on_worker(job: bytes, number: int, topic: str) -> Outcome:
     return outcome
 
 
-def _opened(outcome: Outcome) -> Outcome:
+def _unpickled(outcome: TrialOutcome) -> TrialOutcome:
     try:
         outcome.result = pickle.loads(outcome.result)
     except Exception as error:
@@ -178,7 +177,7 @@ def _opened(outcome: Outcome) -> Outcome:
     return outcome
 
 
-def _lose_result(outcome: Outcome, error: Exception) -> None:
+def _lose_result(outcome: TrialOutcome, error: Exception) -> None:
     line, outcome.traceback = describe(error)
     outcome.status = "failed"
     outcome.error = f"What train returned cannot be sent back ({line}). Return numbers or a model."

@@ -9,8 +9,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 from nbtensor.cluster.sweeps.grid import Config, same, word
-from nbtensor.cluster.sweeps.recorder import Curve, new_curve, shared_checkpoint
-from nbtensor.cluster.sweeps.trial import Outcome, Progress, TrialStatus
+from nbtensor.cluster.sweeps.trial import (
+    Curve,
+    Progress,
+    TrialOutcome,
+    TrialStatus,
+    new_curve,
+    shared_checkpoint,
+)
 from nbtensor.training.evaluation.metrics import higher_is_better
 
 SweepStatus = Literal["running", "finished", "stopped", "interrupted", "failed"]
@@ -106,7 +112,7 @@ class Ledger:
 
     # Writing
 
-    def note(self, progress: Progress) -> None:
+    def record_progress(self, progress: Progress) -> None:
         trial = self.trials[progress.number]
         with self.lock:
             if trial.status not in ("waiting", "running"):  # the result overtook the message
@@ -118,13 +124,13 @@ class Ledger:
                 return
             trial.status, trial.worker = "running", progress.worker
             trial.seconds, trial._total_steps = progress.seconds, progress.total_steps
-            for name, (steps, values) in progress.news.items():
+            for name, (steps, values) in progress.new_points.items():
                 curve = trial._curves.get(name) or new_curve()
                 curve[0].extend(steps)
                 curve[1].extend(values)
                 trial._curves[name], trial.metrics[name] = curve, values[-1]
 
-    def settle(self, number: int, outcome: Outcome) -> None:
+    def record_outcome(self, number: int, outcome: TrialOutcome) -> None:
         trial = self.trials[number]
         with self.lock:
             if outcome.curves is not None:  # otherwise what was streamed is all that there is

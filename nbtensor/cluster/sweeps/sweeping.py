@@ -18,8 +18,8 @@ from nbtensor.cluster.sweeps.trial import Attempt
 from nbtensor.cluster.sweeps.weights import weights_in
 from nbtensor.core import generator
 from nbtensor.graph.errors import ClusterError
-from nbtensor.training.logs import log
 from nbtensor.training.monitor.watcher import RECORDER
+from nbtensor.training.run import log
 
 Live = bool | Literal["auto"]
 
@@ -79,7 +79,7 @@ class Sweep:
     `results[3]` is a trial by its number, and `results[{"lr": 0.1}]` the one with those settings.
     """
 
-    _cut_off: ClassVar["Sweep | None"] = None
+    _interrupted: ClassVar["Sweep | None"] = None
 
     def __init__(self, train: Callable[..., Any] | None, ledger: Ledger) -> None:
         self._train, self._ledger = train, ledger
@@ -165,9 +165,9 @@ class Sweep:
     @classmethod
     def recover(cls) -> "Sweep":
         """The last sweep that an interrupt or an error kept from returning."""
-        if cls._cut_off is None:
+        if cls._interrupted is None:
             raise LookupError("No sweep has been cut off in this process.")
-        return cls._cut_off
+        return cls._interrupted
 
     def resume(self, *, cluster: Any = None, live: Live = "auto") -> Self:
         """Run the trials that were stopped, from their start, and those that never began.
@@ -209,7 +209,7 @@ class Sweep:
         return self
 
     def _keep(self, error: BaseException) -> None:
-        ledger, Sweep._cut_off = self._ledger, self
+        ledger, Sweep._interrupted = self._ledger, self
         interrupted = isinstance(error, KeyboardInterrupt)
         ledger.status = "interrupted" if interrupted else "failed"
         ledger.fault = None if interrupted else str(error)
@@ -255,12 +255,15 @@ def _run_here(train: Callable[..., Any], ledger: Ledger, trials: list[Trial]) ->
         if ledger.stopping:
             return
         attempt = Attempt(
-            trial.number, ledger.note, lambda: ledger.stopping, checkpoints=ledger.checkpoints
+            trial.number,
+            ledger.record_progress,
+            lambda: ledger.stopping,
+            checkpoints=ledger.checkpoints,
         )
         try:
             attempt.run(train, trial.config, trial.seed, older)
         finally:
-            ledger.settle(trial.number, attempt.outcome)
+            ledger.record_outcome(trial.number, attempt.outcome)
         if outer := RECORDER.get():  # a sweep inside a trial
             outer.check()
 

@@ -13,10 +13,10 @@ from nbtensor.core.tensor import Tensor
 from nbtensor.graph.errors import GraphError
 from nbtensor.nn.module import Module
 
-Found = dict[int, Any]  # tensors, and what else has a `state_dict`, by their ids
+Stateful = dict[int, Any]  # tensors, and what else has a `state_dict`, by their ids
 
 
-def weights_in(*roots: Any) -> Found:
+def weights_in(*roots: Any) -> Stateful:
     """The weights and buffers that `roots` refer to, and then the optimisers and sessions."""
     torch = sys.modules.get("torch")
     weights, others = [], []
@@ -36,7 +36,7 @@ def weights_in(*roots: Any) -> Found:
     return {id(x): x for x in (*concrete, *others)}
 
 
-def with_weights_put_back(run: Callable[[], Any], found: Found, older: Found | None) -> Any:
+def run_and_restore(run: Callable[[], Any], found: Stateful, older: Stateful | None) -> Any:
     """What `run` returns, with the weights that it had. `older` is what the sweep began with."""
     backups = {}
     for key, value in found.items():

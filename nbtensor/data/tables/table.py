@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nbtensor import hooks
-from nbtensor.data.labelled import Labelled
+from nbtensor.data.datasets import Labelled
 
 if TYPE_CHECKING:
     from nbtensor.data.tables.encoding import Column, Encoding

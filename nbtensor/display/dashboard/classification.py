@@ -11,7 +11,7 @@ from nbtensor.display import html, numbers, palette
 from nbtensor.display.dashboard import panel, pictures
 from nbtensor.display.dashboard.axes import Axis
 from nbtensor.display.dashboard.chart import Chart
-from nbtensor.training.evaluation.class_predictions import Verdicts
+from nbtensor.training.evaluation.class_predictions import ClassPredictions
 
 MOST_CELLS = 50  # along a side; further classes share cells
 _MOST_WITH_COUNTS = 14
@@ -38,15 +38,15 @@ class Confusion:
         return panel.figure(numbers.percent(self.right), "right")
 
 
-def tally(verdicts: Verdicts) -> Confusion:
-    classes, decided = verdicts.classes, verdicts.predicted >= 0
-    actual, predicted = verdicts.actual[decided], verdicts.predicted[decided]
+def tally(predictions: ClassPredictions) -> Confusion:
+    classes, decided = predictions.classes, predictions.predicted >= 0
+    actual, predicted = predictions.actual[decided], predictions.predicted[decided]
     per_cell = -(-classes // MOST_CELLS)
     side = -(-classes // per_cell)
     cells = actual // per_cell * side + predicted // per_cell
     counts = np.bincount(cells, minlength=side * side).reshape(side, side)
     undecided = len(decided) - len(actual)
-    return Confusion(counts, classes, per_cell, verdicts.right, undecided, verdicts.threshold)
+    return Confusion(counts, classes, per_cell, predictions.right, undecided, predictions.threshold)
 
 
 def matrix_thumbnail(confusion: Confusion) -> str:
@@ -117,14 +117,18 @@ class Misclassified:
     confidence: float
 
 
-def worst_mistakes(verdicts: Verdicts) -> tuple[list[Misclassified], int]:
+def worst_mistakes(predictions: ClassPredictions) -> tuple[list[Misclassified], int]:
     """The few whose own class got the least probability, and how many there are in all."""
-    actual, predicted, chances = verdicts.actual, verdicts.predicted, verdicts.chances
+    actual, predicted, chances = (
+        predictions.actual,
+        predictions.predicted,
+        predictions.probabilities,
+    )
     wrong = np.flatnonzero((predicted != actual) & (predicted >= 0))
     first = wrong[np.argsort(chances[wrong, actual[wrong]], kind="stable")[:MOST_MISTAKES]].tolist()
     found = [
         Misclassified(
-            int(verdicts.places[i]),
+            int(predictions.places[i]),
             int(actual[i]),
             int(predicted[i]),
             float(chances[i, predicted[i]]),

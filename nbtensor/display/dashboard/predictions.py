@@ -62,13 +62,13 @@ def sample_rows(count: int, row_size: int) -> NDArray[Any]:
     return np.sort(np.random.default_rng(0).choice(count, most, replace=False))
 
 
-def _judged(comparison: Comparison | None) -> class_predictions.Verdicts | None:
+def _classified(comparison: Comparison | None) -> class_predictions.ClassPredictions | None:
     """None unless the targets are classes. Fractions are that only under a loss for classes."""
     if comparison is None or not (ways := class_predictions.thresholds(comparison)):
         return None
     if not comparison.of_classes and (comparison.targets % 1).any():
         return None
-    return class_predictions.judge(comparison, ways[0])
+    return class_predictions.classify(comparison, ways[0])
 
 
 def choose_kind(
@@ -87,9 +87,9 @@ def choose_kind(
         return None
     plane = anywhere and inputs.shape[1:] == (2,) and inputs.dtype.kind == "f"
     plane = plane and outputs.ndim <= 2
-    if judged := _judged(compare(outputs, targets)):
-        one_a_row = len(judged.all_scores) == len(judged.actual) == len(inputs)
-        few = judged.classes <= len(pictures.HUES)
+    if classified := _classified(compare(outputs, targets)):
+        one_a_row = len(classified.all_scores) == len(classified.actual) == len(inputs)
+        few = classified.classes <= len(pictures.HUES)
         return "regions" if plane and one_a_row and few else "confusion"
     if outputs.size != targets.size:
         return None
@@ -144,21 +144,21 @@ class PredictionPlotter:
                     partial(regression.scatter_thumbnail, pairs),
                 )
             if kind == "confusion":
-                return self._classes(self._judged(outputs))
+                return self._classes(self._classified(outputs))
             if kind is None or not callable(model):
                 return None
             everywhere = np.asarray(model(self._grid))
             return (self._map if kind == "map" else self._regions)(outputs, everywhere)
 
-    def _judged(self, outputs: NDArray[Any]) -> class_predictions.Verdicts:
-        judged = _judged(self._compare(outputs, self.targets))
-        assert judged  # as the targets have not changed
-        return judged
+    def _classified(self, outputs: NDArray[Any]) -> class_predictions.ClassPredictions:
+        classified = _classified(self._compare(outputs, self.targets))
+        assert classified  # as the targets have not changed
+        return classified
 
-    def _classes(self, judged: class_predictions.Verdicts) -> Prediction:
-        counts, draw_mistakes = classification.tally(judged), None
-        if len(judged.all_scores) == len(self.inputs):  # one class a sample, and not a sequence
-            found, count = classification.worst_mistakes(judged)
+    def _classes(self, classified: class_predictions.ClassPredictions) -> Prediction:
+        counts, draw_mistakes = classification.tally(classified), None
+        if len(classified.all_scores) == len(self.inputs):  # one class a sample, and not a sequence
+            found, count = classification.worst_mistakes(classified)
             draw_mistakes = partial(
                 classification.mistakes_panel, found, count, self._rows, self._images
             )
@@ -169,14 +169,14 @@ class PredictionPlotter:
         )
 
     def _regions(self, outputs: NDArray[Any], everywhere: NDArray[Any]) -> Prediction:
-        judged = self._judged(outputs)
+        classified = self._classified(outputs)
         on_grid = self._compare(everywhere, self.targets[:1].repeat(len(everywhere), axis=0))
         assert on_grid
-        chances = class_predictions.probabilities(on_grid.scores, judged.threshold).astype(
+        chances = class_predictions.probabilities(on_grid.scores, classified.threshold).astype(
             np.float32
         )
-        aside = classification.tally(judged).score()
-        samples = self.inputs, judged.actual, judged.predicted != judged.actual
+        aside = classification.tally(classified).score()
+        samples = self.inputs, classified.actual, classified.predicted != classified.actual
         return Prediction(
             partial(regions.class_panel, self._plane, chances, *samples, self._source, aside),
             lambda: pictures.thumbnail(regions.class_png(chances, enlarge=False), "The regions"),

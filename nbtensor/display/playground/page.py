@@ -195,7 +195,7 @@ def _score(state: PlaygroundState) -> str:
     if bad := int((~np.isfinite(state.outputs)).any(axis=1).sum()):
         return html.alarm_badge(f"{bad:,} NaN or inf")
     if state.labels:
-        right = class_predictions.judge(
+        right = class_predictions.classify(
             Comparison(state.outputs, state.targets), _threshold(state)
         ).right
         return panel.figure(numbers.percent(right), "right")

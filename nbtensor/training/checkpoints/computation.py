@@ -30,7 +30,7 @@ from nbtensor.graph.walk import ancestry
 from nbtensor.training import randomness
 from nbtensor.training.checkpoints import digests
 from nbtensor.training.checkpoints.python_state import PythonState
-from nbtensor.training.state import Learner
+from nbtensor.training.learner import Learner
 
 Parts = dict[str, list[float]]
 Computation = dict[str, Any]  # "results" and "ops", which are Parts, and the "library"
@@ -107,7 +107,7 @@ def _faults(there: Computation, here: Computation, share: float) -> dict[str, st
 def _library() -> int:
     """It tells this nbtensor from any other, also between releases."""
     return zlib.crc32(
-        b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py"))))
+        b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[2].rglob("*.py"))))
     )
 
 

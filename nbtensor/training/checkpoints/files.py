@@ -26,9 +26,9 @@ from nbtensor.training.checkpoints import computation, digests, lineage
 from nbtensor.training.checkpoints.python_state import PythonState
 from nbtensor.training.evaluation.evaluator import Evaluator
 from nbtensor.training.feeds import DataChangedError, Feed
+from nbtensor.training.learner import Learner
 from nbtensor.training.run import Change, Run
-from nbtensor.training.state import Learner
-from nbtensor.training.stopping import Best
+from nbtensor.training.stopping import BestWeights
 
 VERSION = "2"
 _VERSION_KEY, _RECORD_KEY, _SUM_KEY = "nbtensor.checkpoint", "nbtensor.run", "nbtensor.crc32"
@@ -41,7 +41,7 @@ _WEIGHTS_ALONE = "For its weights alone, use model.load_state_dict(nbt.load(path
 _OTHER_DATA = "the training data has changed"
 
 Groups = dict[str, dict[str, Any]]  # of arrays
-Place = dict[str, Any]  # in the data and in the random numbers
+Position = dict[str, Any]  # in the data and in the random numbers
 
 
 class Checkpoint:
@@ -53,7 +53,7 @@ class Checkpoint:
         feed: Feed,
         evaluator: Evaluator,
         run: Run,
-        best: Best | None,
+        best: BestWeights | None,
     ) -> None:
         self.path, self.every = path, every
         self._learner, self._feed, self._run, self._best = learner, feed, run, best
@@ -75,15 +75,15 @@ class Checkpoint:
 
     # Saving
 
-    def place(self) -> Place:
+    def position(self) -> Position:
         return {"data": self._feed.position(), "random": randomness.get_state()}
 
     def save_if_due(self) -> None:
         if self._run.steps % self.every == 0 if self.every else time.monotonic() >= self._due:
             self.save()
 
-    def save(self, place: Place | None = None) -> None:
-        """`place` is for when the data has been read ahead of the steps."""
+    def save(self, position: Position | None = None) -> None:
+        """`position` is for when the data has been read ahead of the steps."""
         learner, run, best, start = self._learner, self._run, self._best, time.monotonic()
         if self._progress() == self._saved or not run.steps:
             return
@@ -110,7 +110,7 @@ class Checkpoint:
         }
         record = {
             **self._identity(),
-            **(place or self.place()),
+            **(position or self.position()),
             "checksums": self._checksums,
             "computation": computation.measure(learner, self._example()),
             "state": changed,

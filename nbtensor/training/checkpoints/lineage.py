@@ -15,7 +15,7 @@ import numpy as np
 from nbtensor.core.storage import Storage
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import CPU, move
-from nbtensor.training.state import Learner
+from nbtensor.training.learner import Learner
 
 # A run's "id", and by tensor the "values" that it began with and the "training" before it.
 Origin = dict[str, Any]

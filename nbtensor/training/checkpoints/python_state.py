@@ -33,7 +33,7 @@ from nbtensor.graph.devices import CPU, Device, move
 from nbtensor.nn.module import Module
 from nbtensor.nn.parameter import Parameter
 from nbtensor.optim.optimizer import Optimizer
-from nbtensor.training.state import Learner
+from nbtensor.training.learner import Learner
 
 Arrays = dict[str, Any]  # that the JSON refers to by name
 

@@ -1,8 +1,8 @@
-"""Reading a model's scores as classes. Metrics and views alike go by this."""
+"""Reading a model's scores as classes and probabilities, for metrics, views and predictors."""
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +11,11 @@ from nbtensor.training.evaluation.comparison import Comparison
 
 Threshold = float | None  # over which a score means yes; None if the highest score wins
 
+Function = Literal["identity", "sigmoid", "softmax"]
+
 
 @dataclass(frozen=True, eq=False)
-class Verdicts:
+class ClassPredictions:
     """One entry for each decision that counts. `predicted` is -1 where its scores hold a NaN."""
 
     actual: NDArray[Any]
@@ -31,7 +33,7 @@ class Verdicts:
         return float((self.actual == self.predicted).mean()) if len(self.actual) else np.nan
 
     @cached_property
-    def chances(self) -> NDArray[Any]:
+    def probabilities(self) -> NDArray[Any]:
         return probabilities(self.all_scores[self.places], self.threshold)
 
 
@@ -59,7 +61,7 @@ def thresholds(comparison: Comparison) -> list[Threshold]:
     return [*found, 0.0] if logits else [*found, 0.5, 0.0]
 
 
-def judge(comparison: Comparison, threshold: Threshold) -> Verdicts:
+def classify(comparison: Comparison, threshold: Threshold) -> ClassPredictions:
     scores, targets, counted = comparison.scores, comparison.targets, _counted(comparison)
     if threshold is not None:
         scores, actual = scores.reshape(-1, 1), targets > 0.5
@@ -73,7 +75,7 @@ def judge(comparison: Comparison, threshold: Threshold) -> Verdicts:
     places = np.flatnonzero(counted)
     predicted = np.where(np.isnan(best), -1, predicted)[places]
     actual = actual.reshape(-1)[places].astype(np.int64)
-    return Verdicts(actual, predicted, places, scores, threshold)
+    return ClassPredictions(actual, predicted, places, scores, threshold)
 
 
 def probabilities(scores: NDArray[Any], threshold: Threshold) -> NDArray[Any]:
@@ -103,3 +105,65 @@ def _counted(comparison: Comparison) -> NDArray[Any]:
     targets, counted = comparison.targets, comparison.counted
     counted = np.ones(targets.shape, bool) if counted is None else counted
     return counted & (targets >= 0) if _is_numbered(comparison) else counted
+
+
+class Link(NamedTuple):
+    """How outputs become probabilities and classes, as the loss has trained them to.
+
+    It is settled once, so that the answer for a row never depends on the rows beside it.
+
+    Attributes:
+        function: What turns outputs into probabilities.
+        task: "multiclass" has a score for each class on the last axis, "binary" has one score a
+            row, and "multilabel" has several that each say yes or no.
+        no: The target that stood for no: 0, or -1 as with a hinge loss.
+    """
+
+    function: Function
+    task: Literal["multiclass", "binary", "multilabel"]
+    no: int = 0
+
+    def probabilities(self, outputs: NDArray[Any]) -> NDArray[np.float64]:
+        chances = _applied(self.function, outputs)
+        if self.task == "binary":
+            return np.column_stack([1 - chances.ravel(), chances.ravel()])
+        return chances
+
+    def classes(self, outputs: NDArray[Any]) -> NDArray[np.int64]:
+        if self.task == "multiclass":
+            return outputs.argmax(axis=-1)
+        yes = outputs > (0.5 if self.function == "identity" else 0)
+        return np.where(yes.ravel() if self.task == "binary" else yes, 1, self.no)
+
+
+def find_link(outputs: NDArray[Any], comparison: Comparison) -> Link | None:
+    """From some outputs and what the loss made of them. None if they are not scores of classes."""
+    readings, targets = thresholds(comparison), comparison.targets
+    if not readings or comparison.scores.size != outputs.size:
+        return None
+    if not comparison.of_classes and (targets % 1 != 0).any():
+        return None
+    threshold = readings[0]
+    # The loss may have applied a sigmoid or a softmax itself, so go by the result.
+    wanted = probabilities(comparison.scores, threshold)
+    links = [Link("softmax", "multiclass"), Link("identity", "multiclass")]
+    if threshold is not None:
+        wanted, no = wanted[:, 1], -1 if (targets == -1).any() and not comparison.of_classes else 0
+        task: Any = "binary" if outputs.size == len(outputs) else "multilabel"
+        links = [Link("sigmoid", task, no), Link("identity", task, no)]
+    errors = {
+        link: np.abs(_applied(link.function, outputs).ravel() - wanted.ravel()).max()
+        for link in links
+    }
+    best = min(errors, key=errors.__getitem__)
+    return best if errors[best] < 2e-3 else None
+
+
+def _applied(function: Function, outputs: NDArray[Any]) -> NDArray[np.float64]:
+    scores = outputs.astype(np.float64)
+    if function == "identity":
+        return scores.clip(0, 1)
+    if function == "sigmoid":
+        return np.exp(-np.logaddexp(0, -scores))
+    powers = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return powers / powers.sum(axis=-1, keepdims=True)

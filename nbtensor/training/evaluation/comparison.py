@@ -80,7 +80,7 @@ def _compared(loss: Loss, output: Any, target: Tensor) -> Comparison | None:
     counted = None if padding is None else labels != padding
     if padding is None:
         each = _element_losses(op, scores)
-        idle = _idle(lambda x: _with_stand_in(loss, output, target, [], x), each)
+        idle = _without_gradient(lambda x: _with_stand_in(loss, output, target, [], x), each)
         padding = _padding(idle, target.numpy(), labels)
         if padding is not None:
             counted = ~idle.repeat(labels.size // idle.size).reshape(labels.shape)
@@ -92,7 +92,9 @@ def _compared_as_given(loss: Loss, output: Tensor, target: Tensor) -> Comparison
     targets, paired = target.numpy(), output.size == target.size
 
     def padding_at(scores: NDArray[Any]) -> float | None:
-        return _padding(_idle(lambda x: loss(x, target), _like(scores, output)), targets)
+        return _padding(
+            _without_gradient(lambda x: loss(x, target), _like(scores, output)), targets
+        )
 
     # Real scores will not do: a sure and right answer has no gradient either.
     unsure = np.random.default_rng(0).uniform(0.1, 0.9, output.shape)
@@ -129,7 +131,7 @@ def _element_losses(op: Op, scores: Tensor) -> Tensor:
     return _like(np.ones(scores.shape[:-1] if _FORMS[op] == "softmax" else scores.shape), scores)
 
 
-def _idle(loss_of: Callable[[Tensor], Any], at: Tensor) -> NDArray[Any]:
+def _without_gradient(loss_of: Callable[[Tensor], Any], at: Tensor) -> NDArray[Any]:
     """For each element in turn, whether the loss has no gradient there, as under a mask."""
     try:
         return ~(np.abs(grad(loss_of)(at).numpy().reshape(-1)) > 0)

@@ -24,16 +24,15 @@ from nbtensor.training.evaluation.measuring import Measurement
 from nbtensor.training.evaluation.metrics import Metric
 from nbtensor.training.evaluation.outputs import (
     TRIAL_ROWS,
-    Layout,
+    OutputLayout,
     joins_badly,
     parts_of,
+    probe_layout,
     tensors_in,
-    tried,
 )
-from nbtensor.training.evaluation.sampling import random_rows, taken
-from nbtensor.training.feeds import Feed, checked_columns, spaced_rows
+from nbtensor.training.feeds import Feed, checked_columns, random_rows, spaced_rows, taken
+from nbtensor.training.learner import Learner
 from nbtensor.training.monitor.watcher import Preview
-from nbtensor.training.state import Learner
 
 _ELEMENTS = 1 << 18  # of input, evaluated at a time
 _OUTPUT_ELEMENTS = 1 << 22  # the same of output, which for a language model is far larger
@@ -71,13 +70,13 @@ class Evaluator:
         self.names = [*self._on_training, *self._on_validation]
 
     def evaluate(self, seconds: float) -> Iterator[dict[str, float] | None]:
-        """None after each spell of so many seconds, and at last the value for each of `names`."""
+        """None after every so many seconds, and at last the value for each of `names`."""
         found: dict[str, float] = {}
         work, random = self._work(found), generator.get_state()
         while True:
             deadline = time.perf_counter() + seconds
             with inference():
-                generator.set_state(random)  # so that no result depends on where a spell ends
+                generator.set_state(random)  # so that no result depends on where it pauses
                 unfinished = any(time.perf_counter() > deadline for _ in work)
                 random = generator.get_state()
             yield None if unfinished else found
@@ -108,7 +107,7 @@ class Evaluator:
             raise DataError("The validation data gave no batches. Check how it was made.")
         return measurement.values()
 
-    def _layout(self, batch: Columns, output: Any) -> Layout:
+    def _layout(self, batch: Columns, output: Any) -> OutputLayout:
         """Where the rows are in the output for this batch. If in doubt, the model is tried."""
         model, rows, tensors = self._learner.model, len(batch[0]), tensors_in(output)
         for part in parts_of(output):
@@ -119,10 +118,10 @@ class Evaluator:
                     "a dataclass."
                 )
         if all(x.shape[:1] == (rows,) != x.shape[1:2] for x in tensors):
-            return Layout(output, [0] * len(tensors))
+            return OutputLayout(output, [0] * len(tensors))
         trial = self._tensors(taken(batch, np.arange(TRIAL_ROWS) % rows))
         with self._learner.dry_run():
-            layout, parts = tried(model, trial)
+            layout, parts = probe_layout(model, trial)
             whole_batch = any(isinstance(axis, str) for axis in layout.axes)
             inexact = whole_batch and joins_badly(model, trial, layout, parts)
         if inexact:

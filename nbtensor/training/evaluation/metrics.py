@@ -9,7 +9,12 @@ from numpy.typing import NDArray
 
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.errors import DataError, ShapeError
-from nbtensor.training.evaluation.class_predictions import Threshold, Verdicts, judge, thresholds
+from nbtensor.training.evaluation.class_predictions import (
+    ClassPredictions,
+    Threshold,
+    classify,
+    thresholds,
+)
 from nbtensor.training.evaluation.comparison import Comparison, Loss, compare
 
 Metric = Callable[[Any, Tensor], Any]
@@ -97,7 +102,7 @@ class BuiltInMetrics:
                 "quantities, use 'mae', 'rmse' or 'r2'."
             )
         for threshold, counts in self._counts.items():
-            counts.add(judge(comparison, threshold))
+            counts.add(classify(comparison, threshold))
 
     def value(self, name: str) -> float:
         if name in _OF_VALUES:
@@ -114,8 +119,8 @@ class _Counts:
         self._ranked: list[tuple[NDArray[Any], NDArray[Any]]] | None = [] if ranks else None
         self._bytes = 0
 
-    def add(self, verdicts: Verdicts) -> None:
-        actual, predicted, classes = verdicts.actual, verdicts.predicted, verdicts.classes
+    def add(self, predictions: ClassPredictions) -> None:
+        actual, predicted, classes = predictions.actual, predictions.predicted, predictions.classes
         rows = actual, predicted[predicted >= 0], actual[actual == predicted]
         table = np.stack([np.bincount(row, minlength=classes) for row in rows])
         width = max(classes, self._table.shape[1])
@@ -123,10 +128,10 @@ class _Counts:
         if self._ranked is None:
             return
         if classes > 2:
-            scores = verdicts.chances
+            scores = predictions.probabilities
         else:  # as probabilities, the surest answers would tie
-            scores = verdicts.all_scores[verdicts.places].astype(np.float64)
-            scores = np.diff(scores) if verdicts.threshold is None else scores
+            scores = predictions.all_scores[predictions.places].astype(np.float64)
+            scores = np.diff(scores) if predictions.threshold is None else scores
         self._ranked.append((scores, actual))
         self._bytes += scores.nbytes
         if self._bytes > MOST_BYTES:

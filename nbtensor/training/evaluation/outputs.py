@@ -49,7 +49,7 @@ def with_tensors(output: Any, tensors: Sequence[Any]) -> Any:
     return _mapped(lambda x: next(supply) if isinstance(x, Tensor) else x, output)
 
 
-class Layout(NamedTuple):
+class OutputLayout(NamedTuple):
     """Where the rows are in a model's output."""
 
     example: Any
@@ -68,12 +68,12 @@ class Layout(NamedTuple):
         return whole
 
 
-def tried(model: Any, batch: Sequence[Tensor]) -> tuple[Layout, list[list[Tensor]]]:
+def probe_layout(model: Any, batch: Sequence[Tensor]) -> tuple[OutputLayout, list[list[Tensor]]]:
     """The layout of the output for the whole batch, and the outputs for its two parts."""
     outputs = [model(*(x[cut] for x in batch[:-1])) for cut in CUTS]
     *parts, whole = ([x.detach() for x in tensors_in(output)] for output in outputs)
     axes = [_axis(*tensors) for tensors in zip(*parts, whole, strict=True)]
-    return Layout(with_tensors(outputs[-1], whole), axes), parts
+    return OutputLayout(with_tensors(outputs[-1], whole), axes), parts
 
 
 def _axis(first: Tensor, second: Tensor, whole: Tensor) -> Axis:
@@ -93,9 +93,9 @@ def _axis(first: Tensor, second: Tensor, whole: Tensor) -> Axis:
 
 
 def joins_badly(
-    model: Any, batch: Sequence[Tensor], layout: Layout, parts: list[list[Tensor]]
+    model: Any, batch: Sequence[Tensor], layout: OutputLayout, parts: list[list[Tensor]]
 ) -> bool | None:
-    """Whether the parts from `tried` fail to make up the whole. None if the model is random."""
+    """Whether the parts from `probe_layout` do not make the whole. None if the model is random."""
 
     def differ(ours: Sequence[Tensor], theirs: Sequence[Tensor]) -> bool:
         pairs = ((x.numpy(), y.numpy()) for x, y in zip(ours, theirs, strict=True))

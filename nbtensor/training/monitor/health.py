@@ -22,8 +22,8 @@ from nbtensor.graph.node import Node
 from nbtensor.graph.walk import ancestry
 from nbtensor.optim import clipping
 from nbtensor.optim.optimizer import Optimizer
+from nbtensor.training.learner import Learner
 from nbtensor.training.monitor.watcher import LayerHealth
-from nbtensor.training.state import Learner
 
 Idle = tuple[float, Literal["dead", "saturated"]]
 Layer = tuple[str, str]  # its name and its kind

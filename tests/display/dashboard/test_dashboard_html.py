@@ -129,23 +129,23 @@ def test_the_prediction_panel_is_chosen_from_the_data(inputs, targets, outputs, 
         assert "NaN" in with_predictions(inputs, targets, outputs * np.nan).text
 
 
-def judge(targets, outputs, form=None):
+def classify(targets, outputs, form=None):
     comparison = Comparison(outputs, targets, form)
-    return class_predictions.judge(comparison, class_predictions.thresholds(comparison)[0])
+    return class_predictions.classify(comparison, class_predictions.thresholds(comparison)[0])
 
 
 def test_confusion_has_actual_classes_as_rows():
     actual, scores = np.array([0, 0, 1, 2, 2]), np.eye(3)[[0, 1, 1, 0, 2]]
     scores[-1] = np.nan
     for targets in (actual, np.eye(3)[actual]):
-        confusion = tally(judge(targets, scores))
+        confusion = tally(classify(targets, scores))
         assert confusion.counts.tolist() == [[1, 1, 0], [0, 1, 0], [1, 0, 0]]
         assert (confusion.right, confusion.undecided) == (2 / 5, 1)
 
 
 @pytest.mark.parametrize(("outputs", "cut"), [([0.2, 0.4, 0.9], 0.5), ([-3, -0.1, 0.2], 0)])
 def test_one_output_is_read_as_a_probability_or_a_logit(outputs, cut):
-    confusion = tally(judge(np.array([0, 0, 1]), np.array(outputs)[:, None]))
+    confusion = tally(classify(np.array([0, 0, 1]), np.array(outputs)[:, None]))
     assert (confusion.right, confusion.threshold) == (1, cut)
 
 
@@ -163,8 +163,8 @@ def test_errors_are_measured_per_sample_whatever_the_shapes():
 
 def test_the_loss_settles_that_small_outputs_are_logits():
     outputs = np.array([[0.1], [0.2]])
-    assert judge(np.ones(2), outputs, "logits").right == 1
-    assert judge(np.ones(2), outputs, "probabilities").right == 0
+    assert classify(np.ones(2), outputs, "logits").right == 1
+    assert classify(np.ones(2), outputs, "probabilities").right == 0
 
 
 def test_decision_regions_lie_where_the_model_puts_them():

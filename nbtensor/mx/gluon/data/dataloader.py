@@ -8,7 +8,7 @@ import numpy as np
 
 import nbtensor as nbt
 from nbtensor.data import randomness
-from nbtensor.data.prefetching import prefetched
+from nbtensor.data.loader import prefetched
 from nbtensor.mx.arrays import BaseArray
 from nbtensor.mx.base import FAULTS, MXNetError, translated
 from nbtensor.mx.context import Context, cpu_pinned, cpu_shared, device_of

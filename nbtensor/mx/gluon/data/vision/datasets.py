@@ -64,7 +64,7 @@ class MNIST(_InMemory):
 
     _name = "mnist"
 
-    def _source(self) -> mnist_files.Source:
+    def _source(self) -> mnist_files.DatasetFiles:
         return mnist_files.MNIST
 
     def _read(self, folder: Path, train: bool) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -78,7 +78,7 @@ class FashionMNIST(MNIST):
 
     _name = "fashion-mnist"
 
-    def _source(self) -> mnist_files.Source:
+    def _source(self) -> mnist_files.DatasetFiles:
         return mnist_files.FASHION_MNIST
 
 

@@ -1,27 +1,27 @@
-"""Cutting batches into shares. It depends on the rows alone, and never on who is there."""
+"""Cutting batches into shards. It depends on the rows alone, and never on the workers."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nbtensor.cluster.fitting.blocks import Blocks
-from nbtensor.cluster.fitting.messages import Arrays, Share
+from nbtensor.cluster.fitting.blocks import DaskData
+from nbtensor.cluster.fitting.messages import Arrays, Shard
 from nbtensor.core import generator
 from nbtensor.data.checks import Columns
 from nbtensor.ops.random import GOLDEN
 from nbtensor.training.feeds import Chunk
 
-_FEWEST_ROWS = 2  # in a share: one row has no variance
+_FEWEST_ROWS = 2  # in a shard: one row has no variance
 _FEWEST_FOR_STATISTICS = 16  # with fewer, batch normalisation adds more noise than it removes
 
 
-class Sharer:
-    """Decides which rows of a batch go into which share.
+class Sharder:
+    """Decides which rows of a batch go into which shard.
 
     Attributes:
-        count: Of shares.
-        resident: The arrays that every worker has. Rows of any others travel with their share.
+        count: Of shards.
+        resident: The arrays that every worker has. Rows of any others travel with their shard.
         blocks: The Dask arrays, if the data is in those.
         has_statistics: Whether the model has batch statistics. They need a fair sample of the
             batch, which the rows of one worker's chunks may not be.
@@ -30,26 +30,26 @@ class Sharer:
     def __init__(self) -> None:
         self.count = 1
         self.resident: Columns | None = None
-        self.blocks: Blocks | None = None
+        self.blocks: DaskData | None = None
         self.has_statistics = False
 
     @property
-    def owning(self) -> Blocks | None:
-        """The blocks, if each row goes to the share that has it."""
+    def owning(self) -> DaskData | None:
+        """The blocks, if each row goes to the shard that has it."""
         return None if self.has_statistics else self.blocks
 
-    def of_batch(self, chunk: Chunk) -> tuple[dict[int, Share], NDArray[Any]]:
-        """The shares of one step, and the place in the batch of each of their rows."""
+    def of_batch(self, chunk: Chunk) -> tuple[dict[int, Shard], NDArray[Any]]:
+        """The shards of one step, and the place in the batch of each of their rows."""
         rows = chunk.runs[0][0]
-        shares, order = {}, []
+        shards, order = {}, []
         for number, places in enumerate(self._places(rows)):
             if len(places):
                 pieces = self._pieces(places)
-                shares[number] = self._share(number, chunk, [rows[p] for p in pieces], 1)
+                shards[number] = self._shard(number, chunk, [rows[p] for p in pieces], 1)
                 order += pieces
-        return shares, np.concatenate(order)
+        return shards, np.concatenate(order)
 
-    def of_round(self, chunk: Chunk, *, summed: bool) -> dict[int, Share]:
+    def of_round(self, chunk: Chunk, *, summed: bool) -> dict[int, Shard]:
         """Shares with a piece for each step. A `summed` loss is scaled up to the whole batch."""
         batches = [rows for run in chunk.runs for rows in run]
         every = np.concatenate(batches)
@@ -60,7 +60,7 @@ class Sharer:
             cut = [[rows[places] for places in self._places(rows)] for rows in batches]
             found = [[parts[n % len(parts)] for parts in cut] for n in range(self.count)]
         return {
-            n: self._share(n, chunk, pieces, len(every) / sum(map(len, pieces)) if summed else 1)
+            n: self._shard(n, chunk, pieces, len(every) / sum(map(len, pieces)) if summed else 1)
             for n, pieces in enumerate(found)
             if pieces
         }
@@ -74,7 +74,7 @@ class Sharer:
         return np.array_split(np.arange(len(rows)), count)
 
     def _pieces(self, places: NDArray[Any]) -> Arrays:
-        """A Dask array's shares vary in size from step to step, but code is compiled for few."""
+        """A Dask array's shards vary in size from step to step, but code is compiled for few."""
         if not self.owning:
             return [places]
         pieces = []
@@ -84,13 +84,13 @@ class Sharer:
             places = places[size:]
         return pieces
 
-    def _share(self, number: int, chunk: Chunk, pieces: Arrays, scale: float) -> Share:
+    def _shard(self, number: int, chunk: Chunk, pieces: Arrays, scale: float) -> Shard:
         seed = (generator.get_state()[0] + number * GOLDEN) % 2**64
         if self.owning or chunk.columns is self.resident:
-            return Share(seed, pieces, None, scale)
+            return Shard(seed, pieces, None, scale)
         rows, ends = np.concatenate(pieces), np.cumsum([len(piece) for piece in pieces])
         pieces = np.split(np.arange(len(rows)), ends[:-1])
-        return Share(seed, pieces, [column[rows] for column in chunk.columns], scale)
+        return Shard(seed, pieces, [column[rows] for column in chunk.columns], scale)
 
 
 def _evened(rows: NDArray[Any], count: int) -> Arrays:

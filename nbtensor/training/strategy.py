@@ -1,0 +1,55 @@
+"""Where a run reads its data and takes its steps."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from nbtensor.data.batching import Batches, RowOrder, is_columns
+from nbtensor.data.datasets import Dataset
+from nbtensor.data.loader import Loader
+from nbtensor.graph.dtypes import DType
+from nbtensor.training.feeds import ArrayFeed, Feed, IterableFeed, checked_columns
+from nbtensor.training.learner import Learner
+from nbtensor.training.run import Run
+from nbtensor.training.stepping import Stepper
+
+
+class Batching(NamedTuple):
+    size: int | None
+    shuffle: bool
+    replacement: bool
+
+
+class Strategy:
+    """All in this process. The subclass for a cluster lies above, behind a hook."""
+
+    def feed(self, data: Any, dtype: DType, batching: Batching, *, resumable: bool) -> Feed:
+        if isinstance(data, Batches):
+            columns = checked_columns(data.columns, "The data", dtype)
+            return ArrayFeed(columns, data.new_order(), dtype)
+        if isinstance(data, Dataset):
+            size, shuffle, replacement = batching
+            data = Loader(data, size, shuffle=shuffle, replacement=replacement, dtype=dtype)
+        if isinstance(data, Iterable) and not (is_columns(data) or hasattr(data, "shape")):
+            return IterableFeed(data, dtype, resumable=resumable)
+        columns = checked_columns(data, "The data", dtype)
+        return ArrayFeed(columns, RowOrder(len(columns[0]), *batching, False), dtype)
+
+    def validation(self, data: Any, dtype: DType) -> Any:
+        """Held-out data as the evaluator can read it."""
+        return data
+
+    def stepper(
+        self,
+        learner: Learner,
+        feed: Feed,
+        compile: bool | str,
+        run: Run,
+        labels: dict[str, Any],
+        threads: int | None,
+    ) -> Stepper:
+        """From here on, `close` must be called."""
+        model, loss, optimizer = learner.model, learner.loss, learner.optimizer
+        return Stepper(model, loss, optimizer, compile, run, labels, threads)
+
+    def close(self) -> None:
+        """Leave nothing running or held."""
