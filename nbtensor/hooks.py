@@ -25,7 +25,7 @@ _PROVIDERS = {
     "cluster_training": ("nbtensor.cluster.fitting.stepping", "ClusterStrategy"),
     # (contents, seed, client) -> the Store of a session whose variables live on workers
     "split_store": ("nbtensor.cluster.split.store", "SplitStore"),
-    # (ledger) -> the view of a sweep
+    # (results) -> the view of a sweep
     "sweep_view": ("nbtensor.jupyter.sweep", "SweepView"),
     # (live) -> the Watcher that suits this front end, or None
     "watcher": ("nbtensor.jupyter.dashboard.fit", "choose_watcher"),

@@ -38,10 +38,9 @@ import numpy as np
 from nbtensor.capture.lookups import Kind, lookups_in, nested_in
 from nbtensor.core.tensor import Tensor
 
-# A longer container is taken for data, and not looked into. A guard, which may skip nothing,
-# refuses code that refers to more in all.
-MOST_OBJECTS = 100_000
-MOST_BYTES = 64 << 20  # likewise, for arrays that can only be watched by copying them
+MOST_ITEMS = 10_000  # a longer container is data, in which only functions and weights are found
+MOST_OBJECTS = 100_000  # in all, at which a search that must be quick stops, and a guard refuses
+MOST_BYTES = 64 << 20  # of arrays that can be watched only by copying them
 
 # Values that hold nothing else, and are the same if they are equal.
 PLAIN = (int, float, complex, str, bytes, type(None), range, np.generic, np.dtype)
@@ -50,7 +49,7 @@ MISSING: Any = object()  # stands for a variable, an attribute or an entry that 
 Member = tuple[str | int | None, Any]  # None: it has no name that another process would repeat
 
 _LIBRARY_DEPTH = 2  # steps into the objects of another library, which could lead anywhere
-_KEYS = (type(None), bool, int, float, str)  # that can be part of a path
+_KEYS = frozenset([type(None), bool, int, float, str])  # that can be part of a path
 _CONTAINERS: tuple[Any, ...] = (list, tuple, dict, deque, set, frozenset)
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     MethodType: ("__self__", "__func__"),
@@ -157,10 +156,7 @@ class Walker:
         """Whether this module is neither ours, nor Python's, nor that of another library."""
         if is_trusted(module) or is_standard(module):
             return False
-        if (package := package_of(module)) == "__main__" or package in self.packages:
-            return True
-        files = (own_dict(sys.modules.get(str(name))).get("__file__") for name in (module, package))
-        return not any(str(file).startswith(_site_packages()) for file in files)
+        return package_of(module) in self.packages or not _is_installed(module)
 
     def is_users_function(self, function: FunctionType) -> bool:
         """A decorator's wrapper counts too, if it has taken the name of the user's function."""
@@ -220,6 +216,7 @@ def attributes(owner: object) -> dict[str, Any]:
     return entries(own_dict(owner)) | {name: x for name, x in in_slots if x is not MISSING}
 
 
+@lru_cache(maxsize=1024)
 def slots(kind: type) -> list[str]:
     """By their descriptors, as `__slots__` may be one string, and has private names unmangled."""
     bases = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))
@@ -270,15 +267,25 @@ def names_in(code: CodeType) -> tuple[list[str], list[str]]:
 
 
 def _items(container: Any) -> Iterable[Member]:
-    base = next(base for base in _CONTAINERS if issubclass(type(container), base))
-    if base.__len__(container) > MOST_OBJECTS:
-        return []
+    if (base := type(container)) not in _CONTAINERS:
+        base = next(other for other in _CONTAINERS if issubclass(base, other))
+    if base.__len__(container) > MOST_ITEMS:
+        items = list(dict.values(container) if base is dict else base.__iter__(container))
+        has_tensors = any(issubclass(kind, Tensor) for kind in set(map(type, items)))
+        weights = filter(_is_weight, items if has_tensors else ())
+        return [(None, item) for item in (*filter(callable, items), *weights)]
     if base is dict:
         pairs = entries(container).items()
         keys: list[Member] = [(None, key) for key, _ in pairs if type(key) not in _KEYS]
         return [(str(key) if type(key) in _KEYS else None, x) for key, x in pairs] + keys
     items = list(base.__iter__(container))
+    if _KEYS.issuperset(map(type, items)):
+        return []
     return [(None, item) for item in items] if base in (set, frozenset) else enumerate(items)
+
+
+def _is_weight(value: Any) -> bool:
+    return issubclass(type(value), Tensor) and value._storage.attached
 
 
 # Whose code it is
@@ -324,8 +331,12 @@ def is_trusted(module: str | None) -> bool:
 
 
 @cache
-def _site_packages() -> tuple[str, ...]:
-    return tuple(sysconfig.get_path(kind) for kind in ("purelib", "platlib"))
+def _is_installed(module: str | None) -> bool:
+    if (package := package_of(module)) == "__main__":  # on a worker, that is a script of Dask's
+        return False
+    folders = tuple(sysconfig.get_path(kind) for kind in ("purelib", "platlib"))
+    files = (own_dict(sys.modules.get(str(name))).get("__file__") for name in (module, package))
+    return any(str(file).startswith(folders) for file in files)
 
 
 def _home(value: Any) -> str | None:

@@ -7,7 +7,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from nbtensor.cluster.sweeps.results import Ledger
+from nbtensor.cluster.sweeps.results import SweepResults
 from nbtensor.display import guard, numbers
 from nbtensor.display.dashboard import ViewOptions
 from nbtensor.display.sweep import page
@@ -24,12 +24,12 @@ _DRAWING_SHARE = 0.05
 class SweepView:
     """It draws on a thread of its own, as the caller's may be busy with a trial."""
 
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger, self._options = ledger, TableOptions()
+    def __init__(self, results: SweepResults) -> None:
+        self._results, self._options = results, TableOptions()
         self._state: SweepState | None = None
         # Only what never changes: nbval compares a display's first text with its last.
-        text = f"Sweep of {numbers.count(len(ledger.trials), 'trial')}"
-        text += f" over {', '.join(ledger.varied)}" if ledger.varied else ""
+        text = f"Sweep of {numbers.count(len(results.trials), 'trial')}"
+        text += f" over {', '.join(results.varied)}" if results.varied else ""
         self._output = LiveOutput(text, self._draw, self._act)
         self._bar: Any = None
         self._cell: int | None = None
@@ -46,7 +46,7 @@ class SweepView:
         else:
             from tqdm import tqdm
 
-            total = len(self._ledger.trials)
+            total = len(self._results.trials)
             self._bar = tqdm(desc="Sweep", total=total, unit=" trials", file=sys.stderr)
         # The context tells the kernel which cell the output belongs to.
         run = contextvars.copy_context().run
@@ -78,12 +78,12 @@ class SweepView:
         return self._output.widget(instead=False)
 
     def _follow(self) -> None:
-        ledger, throttle = self._ledger, Throttle(_DRAWING_SHARE, _FRAME_SECONDS)
-        began = time.monotonic() - ledger.seconds
+        results, throttle = self._results, Throttle(_DRAWING_SHARE, _FRAME_SECONDS)
+        began = time.monotonic() - results.seconds
         while not self._over.wait(max(throttle.due - time.monotonic(), 0)):
-            with ledger.lock:
-                if ledger.status == "running":
-                    ledger.seconds = time.monotonic() - began
+            with results.lock:
+                if results.status == "running":
+                    results.seconds = time.monotonic() - began
             start = work_time()
             guard.attempt("the sweep", self._frame)
             throttle.spent(work_time() - start)
@@ -93,24 +93,24 @@ class SweepView:
             self._output.show()
             self._output.maintain()
             return
-        ledger = self._ledger
-        with ledger.lock:
-            counts, metric, ranked = ledger.counts(), ledger.goal()[0], ledger.ranked()
+        results = self._results
+        with results.lock:
+            counts, metric, ranked = results.counts(), results.goal()[0], results.ranked()
         words = [f"{counts[bad]} {bad}" for bad in ("failed", "diverged") if counts[bad]]
         words += [f"best {metric}={trial.metrics[metric]:.3g}" for trial in ranked[:1]]
         self._bar.set_postfix_str(", ".join(words), refresh=False)
         self._bar.update(counts["finished"] + counts["diverged"] + counts["failed"] - self._bar.n)
 
     def _draw(self, view: ViewOptions) -> list[str]:
-        self._state = self._state or SweepState(self._ledger)
+        self._state = self._state or SweepState(self._results)
         return page.pieces(self._state, self._options if view.live else TableOptions(), view)
 
     def _act(self, do: str, value: Any) -> None:
-        ledger, state = self._ledger, self._state
-        with self._output.lock, ledger.lock:
-            options, count = self._options, len(ledger.trials)
+        results, state = self._results, self._state
+        with self._output.lock, results.lock:
+            options, count = self._options, len(results.trials)
             if do == "stop":
-                ledger.stopping = True
+                results.stopping = True
             elif do == "sort" and state is not None:
                 for column in state.columns():
                     if list(column) == value:

@@ -8,6 +8,7 @@ from types import FunctionType, MethodType
 from typing import Any
 
 from nbtensor.capture.references import (
+    MOST_ITEMS,
     MOST_OBJECTS,
     Member,
     Walker,
@@ -135,7 +136,7 @@ def _leads_to_callables(value: Any) -> bool:
     if not isinstance(value, list | tuple | dict):
         return callable(value)
     items = value.values() if isinstance(value, dict) else value
-    return callable(value) or (len(value) <= MOST_OBJECTS and any(map(callable, items)))
+    return callable(value) or (len(value) <= MOST_ITEMS and any(map(callable, items)))
 
 
 def _tensors_in(roots: dict[str, Module], *, unsaved: bool) -> Iterator[tuple[str, Tensor]]:

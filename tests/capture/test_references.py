@@ -10,6 +10,7 @@ from functools import cache, partial
 
 import pytest
 
+import nbtensor as nbt
 from nbtensor import nn
 from nbtensor.capture import references
 from nbtensor.capture.references import Walker, reachable
@@ -90,8 +91,8 @@ def test_another_librarys_objects_are_searched_only_a_little(installed):
     assert len(list(reachable(logging.getLogger("nbtensor")))) == 1
 
 
-def test_a_long_container_is_data_and_hides_nothing_beside_it(monkeypatch):
-    monkeypatch.setattr(references, "MOST_OBJECTS", 3)
-    rows = [[n] for n in range(4)]
+def test_a_long_container_is_data_but_for_its_layers_and_weights(monkeypatch):
+    monkeypatch.setattr(references, "MOST_ITEMS", 3)
+    rows = [[0], nbt.ones(1), nn.ReLU(), nn.Parameter(nbt.ones(1))]
     found = paths([rows, [[[[TARGET]]]]])
-    assert id(rows[0]) not in found and id(TARGET) in found
+    assert [id(x) in found for x in (*rows, TARGET)] == [False, False, True, True, True]

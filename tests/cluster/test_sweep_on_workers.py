@@ -41,17 +41,17 @@ def trainer():
 
 @contextmanager
 def once(monkeypatch, condition, act):
-    """Call `act(ledger)` on another thread, when the running sweep meets the condition."""
-    ledgers, find = [], hooks.find
+    """Call `act(results)` on another thread, when the running sweep meets the condition."""
+    running, find = [], hooks.find
 
     def spying(name):
-        return ledgers.append if name == "sweep_view" else find(name)
+        return running.append if name == "sweep_view" else find(name)
 
     def watch():
         try:
-            until(lambda: ledgers and condition(ledgers[0].trials))
+            until(lambda: running and condition(running[0].trials))
         finally:
-            act(ledgers[0])
+            act(running[0])
 
     with monkeypatch.context() as patch:
         patch.setattr(hooks, "find", spying)
@@ -167,9 +167,9 @@ def test_stopping_keeps_results_and_leaves_no_task(client, monkeypatch, how):
         while kind == "deaf":
             time.sleep(0.01)
 
-    def stop(ledger):
+    def stop(results):
         if how == "button":
-            ledger.stopping = True
+            results.stopping = True
         else:
             os.kill(os.getpid(), signal.SIGINT)
 

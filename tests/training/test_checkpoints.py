@@ -21,6 +21,8 @@ from nbtensor.training.checkpoints import files
 
 either_way = pytest.mark.parametrize("compile", [True, False])
 
+FILES = Path(__file__).parents[1] / "files"
+
 
 @pytest.fixture
 def path(tmp_path):
@@ -235,7 +237,7 @@ def test_the_weights_can_be_loaded_alone(tmp_path):
 @pytest.mark.parametrize("kind", ["arrays", "loader"])
 def test_version_1_still_resumes(path, kind):
     """The files were written at step 7 of these runs. Never write them again."""
-    shutil.copy(Path(__file__).with_name("files") / f"checkpoint-v1-{kind}.safetensors", path)
+    shutil.copy(FILES / f"checkpoint-v1-{kind}.safetensors", path)
     options = {"early_stopping": 9, "compile": False}
     run, _ = train(path, kind, seed=1, **options)
     whole, _ = train(None, kind, **options)
@@ -248,7 +250,7 @@ def test_version_1_still_resumes(path, kind):
 
 def test_version_2_resumes_under_another_release(path):
     """The file was written at step 7 of this run. Never write it again."""
-    shutil.copy(Path(__file__).with_name("files") / "checkpoint-v2.safetensors", path)
+    shutil.copy(FILES / "checkpoint-v2.safetensors", path)
     with pytest.raises(nbt.FileError, match="another computation"):
         train(path, loss=partial(nn.cross_entropy, label_smoothing=0.1))
     run, _ = train(path, seed=1)

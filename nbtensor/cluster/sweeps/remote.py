@@ -17,7 +17,7 @@ from typing import Any
 
 from nbtensor.cluster import connection
 from nbtensor.cluster.connection import Client, new_key, pickled, unpickled
-from nbtensor.cluster.sweeps.results import Ledger, Trial
+from nbtensor.cluster.sweeps.results import SweepResults, Trial
 from nbtensor.cluster.sweeps.trial import Attempt, Progress, TrialOutcome, describe
 from nbtensor.graph.errors import ClusterError
 from nbtensor.graph.locks import fork_safe
@@ -28,12 +28,12 @@ _one_at_a_time = fork_safe(threading.Lock())
 
 
 class ClusterSweep:
-    """Runs `trials` on the workers of `client`, and writes what it hears in the ledger."""
+    """Runs `trials` on the workers of `client`, and records what they report in `results`."""
 
     def __init__(
-        self, client: Client, train: Callable[..., Any], ledger: Ledger, trials: list[Trial]
+        self, client: Client, train: Callable[..., Any], results: SweepResults, trials: list[Trial]
     ) -> None:
-        self._client, self._ledger = client, ledger
+        self._client, self._results = client, results
         self._numbers = [trial.number for trial in trials]
         settings = {trial.number: (trial.config, trial.seed) for trial in trials}
         self._job = pickled((train, settings), "sweep: train and the grid")
@@ -45,9 +45,9 @@ class ClusterSweep:
         self._checked_at = self._had_workers_at = time.monotonic()
 
     def run(self) -> None:
-        client, ledger, inbox = self._client, self._ledger, self._inbox
+        client, results, inbox = self._client, self._results, self._inbox
         try:
-            ledger.workers = len(connection.addresses(client))
+            results.workers = len(connection.addresses(client))
             client.subscribe_topic(self._topic, lambda event: inbox.put((None, event[1])))
             with warnings.catch_warnings():  # it advises scattering
                 warnings.filterwarnings("ignore", "Sending large graph")
@@ -56,8 +56,8 @@ class ClusterSweep:
             self._run_trials(self._numbers)
             # Dask also blames a trial that only waited on such a worker. Alone, it shows which.
             for number in sorted(self._killed) if len(self._killed) > 1 else ():
-                if not ledger.stopping:
-                    ledger.trials[number].status = "waiting"
+                if not results.stopping:
+                    results.trials[number].status = "waiting"
                     self._run_trials([number])
         finally:
             self._clean_up()
@@ -71,7 +71,7 @@ class ClusterSweep:
             fetching = self._fetch(number, future)
             loop = client.loop.asyncio_loop
             self._pending[number] = future, asyncio.run_coroutine_threadsafe(fetching, loop)
-        while self._pending and not self._ledger.stopping:
+        while self._pending and not self._results.stopping:
             with suppress(queue.Empty):
                 self._receive(*self._inbox.get(timeout=_NAP))
             self._check_cluster()
@@ -84,13 +84,13 @@ class ClusterSweep:
 
     def _receive(self, number: int | None, message: Any) -> None:
         if number is None:
-            return self._ledger.record_progress(Progress(*message))
+            return self._results.record_progress(Progress(*message))
         if isinstance(message, BaseException):
             connection.addresses(self._client)  # losing the scheduler cancels every future
             outcome = self._failure(number, message)
         else:
             outcome = _unpickled(message)
-        self._ledger.record_outcome(number, outcome)
+        self._results.record_outcome(number, outcome)
         self._pending.pop(number)[0].release()
 
     def _failure(self, number: int, error: BaseException) -> TrialOutcome:
@@ -109,9 +109,9 @@ class ClusterSweep:
         connection.check_scheduler(self._client)
         if time.monotonic() - self._checked_at < connection.LOOK_SECONDS:
             return
-        self._ledger.workers = len(connection.addresses(self._client))
+        self._results.workers = len(connection.addresses(self._client))
         self._checked_at = time.monotonic()
-        if self._ledger.workers:
+        if self._results.workers:
             self._had_workers_at = self._checked_at
         else:
             connection.check_worker_timeout(self._had_workers_at)

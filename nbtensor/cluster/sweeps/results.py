@@ -82,7 +82,7 @@ class Trial:
         return f"Trial({self.number}, {self.status}{settings})"
 
 
-class Ledger:
+class SweepResults:
     """All that is known of a sweep. Hold `lock` to read it while the sweep runs."""
 
     def __init__(self, trials: list[Trial], metric: str | None, maximize: bool | None) -> None:

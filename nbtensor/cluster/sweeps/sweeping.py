@@ -13,7 +13,7 @@ from nbtensor import hooks
 from nbtensor.cluster import connection
 from nbtensor.cluster.sweeps.grid import Config, configurations, same, word
 from nbtensor.cluster.sweeps.remote import ClusterSweep
-from nbtensor.cluster.sweeps.results import Ledger, SweepStatus, Trial
+from nbtensor.cluster.sweeps.results import SweepResults, SweepStatus, Trial
 from nbtensor.cluster.sweeps.trial import Attempt
 from nbtensor.cluster.sweeps.weights import weights_in
 from nbtensor.core import generator
@@ -70,7 +70,7 @@ def sweep(
         Trial(number, config, int(config["seed"] if _is_seed(config.get("seed")) else seed))
         for number, config in enumerate(configs)
     ]
-    return Sweep(train, Ledger(trials, metric, maximize)).resume(cluster=cluster, live=live)
+    return Sweep(train, SweepResults(trials, metric, maximize)).resume(cluster=cluster, live=live)
 
 
 class Sweep:
@@ -81,40 +81,40 @@ class Sweep:
 
     _interrupted: ClassVar["Sweep | None"] = None
 
-    def __init__(self, train: Callable[..., Any] | None, ledger: Ledger) -> None:
-        self._train, self._ledger = train, ledger
+    def __init__(self, train: Callable[..., Any] | None, results: SweepResults) -> None:
+        self._train, self._results = train, results
         self._view: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Sweep, (None, self._ledger)  # a copy is only the record
+        return Sweep, (None, self._results)  # a copy is only the record
 
     @property
     def status(self) -> SweepStatus:
         """One of "finished", "stopped" (by the button), "interrupted" and "failed"."""
-        return self._ledger.status
+        return self._results.status
 
     @property
     def seconds(self) -> float:
         """How long it ran."""
-        return self._ledger.seconds
+        return self._results.seconds
 
     @property
     def metric(self) -> str:
         """The name of what ranks the trials."""
-        return self._ledger.goal()[0]
+        return self._results.goal()[0]
 
     @property
     def best(self) -> Trial:
         """The finished trial with the best `metric`."""
-        if ranked := self._ledger.ranked():
+        if ranked := self._results.ranked():
             return ranked[0]
-        raise ValueError(f"The sweep has no best trial. {self._ledger.why_no_best()}")
+        raise ValueError(f"The sweep has no best trial. {self._results.why_no_best()}")
 
     def ranked(self) -> list[Trial]:
         """The finished trials that have a finite `metric`, best first."""
-        if self._ledger.goal()[1] is None and self._ledger.scored():
-            raise ValueError(f"The trials cannot be ranked yet. {self._ledger.why_no_best()}")
-        return self._ledger.ranked()
+        if self._results.goal()[1] is None and self._results.scored():
+            raise ValueError(f"The trials cannot be ranked yet. {self._results.why_no_best()}")
+        return self._results.ranked()
 
     def rank_by(self, metric: str | None = None, *, maximize: bool | None = None) -> Self:
         """Change how the trials are ranked, as in `results.rank_by(maximize=True).best`.
@@ -123,13 +123,13 @@ class Sweep:
             metric: As for `sweep`. By default it stays as it is.
             maximize: As for `sweep`.
         """
-        self._ledger.rank_by(self.metric if metric is None else metric, maximize)
+        self._results.rank_by(self.metric if metric is None else metric, maximize)
         self._view = None  # so that it is shown afresh, even in the cell that ran it
         return self
 
     def where(self, /, **settings: Any) -> list[Trial]:
         """The trials with these settings, as in `results.where(lr=0.1)`."""
-        known = self._ledger.settings
+        known = self._results.settings
         for name in settings:
             if name not in known:
                 raise KeyError(f"The sweep has no setting {name!r}. It has: {', '.join(known)}.")
@@ -144,11 +144,11 @@ class Sweep:
 
         A column whose name is taken gets an underscore after it.
         """
-        ledger, columns = self._ledger, dict[str, list[Any]]()
+        results, columns = self._results, dict[str, list[Any]]()
         facts = "status", "steps", "seconds", "worker", "error"
         named: list[tuple[str, list[Any]]] = [
-            *((n, [trial.config.get(n) for trial in self]) for n in ledger.settings),
-            *((n, [trial.metrics.get(n, np.nan) for trial in self]) for n in ledger.names()),
+            *((n, [trial.config.get(n) for trial in self]) for n in results.settings),
+            *((n, [trial.metrics.get(n, np.nan) for trial in self]) for n in results.names()),
             *((n, [getattr(trial, n) for trial in self]) for n in facts),
         ]
         for name, values in named:
@@ -160,7 +160,7 @@ class Sweep:
     @property
     def widget(self) -> Any:
         """The same view as an ordinary ipywidget."""
-        return hooks.find("sweep_view")(self._ledger).widget()
+        return hooks.find("sweep_view")(self._results).widget()
 
     @classmethod
     def recover(cls) -> "Sweep":
@@ -180,25 +180,25 @@ class Sweep:
             raise ValueError(f"sweep: live is {live!r:.60}. Choose 'auto', True or False.")
         if (train := self._train) is None:
             raise RuntimeError("A copy of a sweep has no train function. Call nbt.sweep again.")
-        ledger, remote = self._ledger, None
+        results, remote = self._results, None
         left = [trial for trial in self if trial.status in ("waiting", "stopped")]
         if cluster is not None and left:
-            remote = ClusterSweep(connection.checked_client(cluster, "sweep"), train, ledger, left)
+            remote = ClusterSweep(connection.checked_client(cluster, "sweep"), train, results, left)
         for trial in left:
             trial.status = "waiting"
-        ledger.status, ledger.stopping, ledger.fault, ledger.workers = "running", False, None, None
-        began, shown = time.monotonic() - ledger.seconds, False
-        self._view = hooks.find("sweep_view")(ledger) if live and not RECORDER.get() else None
+        results.status, results.stopping, results.fault, results.workers = "running", False, None, None
+        began, shown = time.monotonic() - results.seconds, False
+        self._view = hooks.find("sweep_view")(results) if live and not RECORDER.get() else None
         try:
             shown = self._view is not None and self._view.start(insist=live is True)
-            remote.run() if remote else _run_here(train, ledger, left)
-            ledger.status = "stopped" if any(map(_is_unfinished, left)) else "finished"
+            remote.run() if remote else _run_here(train, results, left)
+            results.status = "stopped" if any(map(_is_unfinished, left)) else "finished"
         except BaseException as error:
             self._keep(error)
             raise
         finally:
-            with ledger.lock:
-                ledger.seconds = time.monotonic() - began
+            with results.lock:
+                results.seconds = time.monotonic() - began
                 for trial in left:
                     trial.status = "stopped" if trial.status == "running" else trial.status
             if self._view is not None:
@@ -209,10 +209,10 @@ class Sweep:
         return self
 
     def _keep(self, error: BaseException) -> None:
-        ledger, Sweep._interrupted = self._ledger, self
+        results, Sweep._interrupted = self._results, self
         interrupted = isinstance(error, KeyboardInterrupt)
-        ledger.status = "interrupted" if interrupted else "failed"
-        ledger.fault = None if interrupted else str(error)
+        results.status = "interrupted" if interrupted else "failed"
+        results.fault = None if interrupted else str(error)
         done = sum(not _is_unfinished(trial) for trial in self)
         advice = (
             f"{done:,} of {len(self):,} trials had ended. nbt.Sweep.recover() gives them, and its "
@@ -224,46 +224,46 @@ class Sweep:
             error.add_note(advice)
 
     def __len__(self) -> int:
-        return len(self._ledger.trials)
+        return len(self._results.trials)
 
     def __iter__(self) -> Iterator[Trial]:
-        return iter(self._ledger.trials)
+        return iter(self._results.trials)
 
     def __getitem__(self, key: int | Mapping[str, Any]) -> Trial:
         if isinstance(key, str):
             raise TypeError(f"A sweep is indexed by number or by settings, not by {key!r:.60}.")
         if not isinstance(key, Mapping):
-            return self._ledger.trials[key]
+            return self._results.trials[key]
         if len(found := self.where(**key)) != 1:
             settings = ", ".join(f"{name}={word(value)}" for name, value in key.items())
             raise KeyError(f"{len(found)} trials have {settings}. where(...) gives any number.")
         return found[0]
 
     def __repr__(self) -> str:
-        counts = ", ".join(f"{count} {status}" for status, count in self._ledger.counts().items())
+        counts = ", ".join(f"{count} {status}" for status, count in self._results.counts().items())
         return f"Sweep({counts})"
 
     def _ipython_display_(self) -> None:
         if self._view is None or not self._view.is_in_this_cell():
-            self._view = hooks.find("sweep_view")(self._ledger)
+            self._view = hooks.find("sweep_view")(self._results)
             self._view.display(repr(self))
 
 
-def _run_here(train: Callable[..., Any], ledger: Ledger, trials: list[Trial]) -> None:
+def _run_here(train: Callable[..., Any], results: SweepResults, trials: list[Trial]) -> None:
     older = weights_in(train, [trial.config for trial in trials])
     for trial in trials:
-        if ledger.stopping:
+        if results.stopping:
             return
         attempt = Attempt(
             trial.number,
-            ledger.record_progress,
-            lambda: ledger.stopping,
-            checkpoints=ledger.checkpoints,
+            results.record_progress,
+            lambda: results.stopping,
+            checkpoints=results.checkpoints,
         )
         try:
             attempt.run(train, trial.config, trial.seed, older)
         finally:
-            ledger.record_outcome(trial.number, attempt.outcome)
+            results.record_outcome(trial.number, attempt.outcome)
         if outer := RECORDER.get():  # a sweep inside a trial
             outer.check()
 

@@ -26,8 +26,8 @@ _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly, and the same in
 
 
 def panels(state: SweepState, scored: list[Trial], colours: dict[int, str]) -> list[str]:
-    ledger = state.ledger
-    names, (metric, maximize) = ledger.varied[:_MOST_PANELS], ledger.goal()
+    results = state.results
+    names, (metric, maximize) = results.varied[:_MOST_PANELS], results.goal()
     every = -(-len(scored) // _MOST_DOTS)
     trials = [t for rank, t in enumerate(scored) if t.number in colours or rank % every == 0]
     values = np.array([trial.metrics[metric] for trial in trials])
@@ -85,7 +85,7 @@ def _places(
     """An axis over the whole grid, with `room` letters for its labels, and where trials lie."""
     levels = {
         words[name]: trial.config[name]
-        for trial, words in zip(state.ledger.trials, state.words, strict=True)
+        for trial, words in zip(state.results.trials, state.words, strict=True)
         if name in words
     }
     if len(levels) > _MOST_LEVELS and all(map(_is_number, levels.values())):

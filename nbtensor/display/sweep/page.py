@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nbtensor.cluster.sweeps.results import Ledger, Trial
+from nbtensor.cluster.sweeps.results import SweepResults, Trial
 from nbtensor.display import html, numbers, palette
 from nbtensor.display.dashboard import ViewOptions, comparison, controls, panel
 from nbtensor.display.dashboard.axes import room_for
@@ -17,59 +17,59 @@ _EFFECTS_FROM = 10  # trials; with fewer, the table says it all
 
 
 def pieces(state: SweepState, options: TableOptions, view: ViewOptions) -> list[str]:
-    ledger = state.ledger
+    results = state.results
     live = view.live and view.heard
-    with ledger.lock, np.errstate(all="ignore"):
-        rows, ranked = state.rows(options), ledger.ranked()
+    with results.lock, np.errstate(all="ignore"):
+        rows, ranked = state.rows(options), results.ranked()
         colours = state.colours(rows[options.page * PAGE :][:PAGE], options.picked, live=view.live)
-        scored = ranked or ledger.scored()
-        many = len(rows) >= _EFFECTS_FROM and ledger.varied and (scored or not _ended(ledger))
+        scored = ranked or results.scored()
+        many = len(rows) >= _EFFECTS_FROM and results.varied and (scored or not _ended(results))
         grid = table.table(state, rows, colours, options, live=live)
         parts = [
-            _header(ledger) + _control_row(state, ranked, view),
+            _header(results) + _control_row(state, ranked, view),
             _charts(state, rows, colours, options, view),
             panel.row(*effects.panels(state, scored, colours)) if many else "",
             panel.row(panel.cell(grid, name="trials")),
             _errors(state, options),
         ]
-    return panel.card(parts, alarm=ledger.status == "failed")
+    return panel.card(parts, alarm=results.status == "failed")
 
 
-def _ended(ledger: Ledger) -> bool:
-    return ledger.status != "running"
+def _ended(results: SweepResults) -> bool:
+    return results.status != "running"
 
 
-def _header(ledger: Ledger) -> str:
-    counts, total = ledger.counts(), len(ledger.trials)
+def _header(results: SweepResults) -> str:
+    counts, total = results.counts(), len(results.trials)
     done = counts["finished"] + counts["diverged"] + counts["failed"]
     badges = []
-    if ledger.status in ("stopped", "interrupted"):
-        badges.append(html.badge(ledger.status, palette.GREY))
+    if results.status in ("stopped", "interrupted"):
+        badges.append(html.badge(results.status, palette.GREY))
     badges += [html.alarm_badge(f"{counts[s]:,} {s}") for s in ("failed", "diverged") if counts[s]]
-    place = "this process" if ledger.workers is None else numbers.count(ledger.workers, "worker")
+    place = "this process" if results.workers is None else numbers.count(results.workers, "worker")
     badges.append(html.badge(place))
     unit = f"of {numbers.count(total, 'trial')}" if done < total else "trial" + "s" * (total > 1)
     figures = [panel.figure(numbers.count(done), unit)]
     if counts["running"]:
         figures.append(panel.figure(numbers.count(counts["running"]), "running"))
-    figures.append(panel.figure(*duration(ledger.seconds, rough=not _ended(ledger))))
-    running = (t for t in ledger.trials if t.status == "running")
+    figures.append(panel.figure(*duration(results.seconds, rough=not _ended(results))))
+    running = (t for t in results.trials if t.status == "running")
     share = done + sum(min(t.steps / t._total_steps, 1) for t in running if t._total_steps)
-    bar = progress_bar(share / total, ended=_ended(ledger))
+    bar = progress_bar(share / total, ended=_ended(results))
     return top_row("Sweep", badges, figures) + bar
 
 
 def _control_row(state: SweepState, ranked: list[Trial], view: ViewOptions) -> str:
-    ledger, parts = state.ledger, []
-    if view.live and not _ended(ledger):
-        parts.append(controls.button("Stop", "stop", enabled=view.heard and not ledger.stopping))
-    if ledger.status in ("interrupted", "failed"):
+    results, parts = state.results, []
+    if view.live and not _ended(results):
+        parts.append(controls.button("Stop", "stop", enabled=view.heard and not results.stopping))
+    if results.status in ("interrupted", "failed"):
         advice = "nbt.Sweep.recover() gives these results, and its resume() runs the rest."
-        words = f"{ledger.fault or 'Interrupted.'} {advice}"
-        parts.append(controls.words(words, alarm=ledger.fault is not None))
+        words = f"{results.fault or 'Interrupted.'} {advice}"
+        parts.append(controls.words(words, alarm=results.fault is not None))
     elif ranked:
-        best, (metric, maximize) = ranked[0], ledger.goal()
-        word = ("Highest " if maximize else "Lowest ") + metric + " so far" * (not _ended(ledger))
+        best, (metric, maximize) = ranked[0], results.goal()
+        word = ("Highest " if maximize else "Lowest ") + metric + " so far" * (not _ended(results))
         value = panel.figure(metric_text(metric, best.metrics[metric]))
         parts.append(
             f'<span style="{panel.CLIPPED}">{html.escape(word)} '
@@ -77,10 +77,10 @@ def _control_row(state: SweepState, ranked: list[Trial], view: ViewOptions) -> s
             f"</span>{html.note(f'trial {best.number}')}"
             f'<span style="margin-left:12px">{html.code(state.label(best))}</span></span>'
         )
-    elif _ended(ledger) or ledger.counts()["finished"]:
-        parts.append(controls.words(ledger.why_no_best()[:500]))
+    elif _ended(results) or results.counts()["finished"]:
+        parts.append(controls.words(results.why_no_best()[:500]))
     else:
-        idle = ledger.workers == 0
+        idle = results.workers == 0
         parts.append(controls.words("Waiting for a worker" if idle else "No trial has ended yet"))
     if view.silent:
         parts.append(controls.words("This front end has no buttons. Interrupt the cell to stop."))
@@ -94,12 +94,12 @@ def _charts(
     options: TableOptions,
     view: ViewOptions,
 ) -> str:
-    ledger = state.ledger
+    results = state.results
     drawn = [trial for trial in rows if trial._curves]
     recorded = dict.fromkeys(name for trial in drawn for name in trial._curves)
-    if not recorded and (_ended(ledger) or ledger.counts()["finished"]):
+    if not recorded and (_ended(results) or results.counts()["finished"]):
         return ""
-    wanted = ["loss", options.column.name if options.column else "", ledger.goal()[0], "val_loss"]
+    wanted = ["loss", options.column.name if options.column else "", results.goal()[0], "val_loss"]
     names = list(dict.fromkeys([*filter(recorded.__contains__, wanted), *recorded]))[:2] or ["loss"]
 
     lines = []
@@ -110,7 +110,7 @@ def _charts(
                 colour = palette.translucent(colour, 0.35)
             label = f"{trial.number}: {state.label(trial)}"[:60]
             lines.append(comparison.RunLine(label, state.progress(trial), colour, width=width))
-    rest = [trial for trial in ledger.trials if trial._curves and trial.number not in colours]
+    rest = [trial for trial in results.trials if trial._curves and trial.number not in colours]
     crowd = [state.progress(trial) for trial in rest[:: -(-len(rest) // _MOST_CURVES) or 1]]
     some = f"{len(crowd):,} of " * (len(crowd) < len(rest))
     grey = panel.line_mark(palette.translucent(palette.GREY, 0.45))
@@ -133,7 +133,7 @@ def _charts(
 
 def _errors(state: SweepState, options: TableOptions) -> str:
     """That of the trial that is picked; or else all, failures first, those alike together."""
-    trials, groups = state.ledger.trials, dict[str, list[Trial]]()
+    trials, groups = state.results.trials, dict[str, list[Trial]]()
     picked = None if options.picked is None else trials[options.picked]
     failures_first = sorted(trials, key=lambda trial: trial.status != "failed")
     for trial in [picked] if picked and picked.error else failures_first:

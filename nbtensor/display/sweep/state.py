@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from nbtensor.cluster.sweeps import grid
-from nbtensor.cluster.sweeps.results import Ledger, Trial, direction
+from nbtensor.cluster.sweeps.results import SweepResults, Trial, direction
 from nbtensor.display.dashboard import DashboardState
 from nbtensor.display.dashboard.pictures import HUES
 
@@ -32,11 +32,11 @@ class TableOptions:
 
 
 class SweepState:
-    def __init__(self, ledger: Ledger) -> None:
-        self.ledger = ledger
+    def __init__(self, results: SweepResults) -> None:
+        self.results = results
         self.words = [
             {name: grid.word(value) for name, value in trial.config.items()}
-            for trial in ledger.trials
+            for trial in results.trials
         ]
         self._progress: dict[int, tuple[object, int, DashboardState]] = {}
         self._colours: dict[bool, dict[int, str]] = {}  # of the live view, and of the picture
@@ -58,15 +58,15 @@ class SweepState:
 
     def label(self, trial: Trial) -> str:
         words = self.words[trial.number]
-        return ", ".join(f"{name}={words[name]}" for name in self.ledger.varied if name in words)
+        return ", ".join(f"{name}={words[name]}" for name in self.results.varied if name in words)
 
     def columns(self) -> list[TableColumn]:
-        ledger = self.ledger
-        names = ledger.names()
-        names.sort(key=ledger.goal()[0].__ne__)
+        results = self.results
+        names = results.names()
+        names.sort(key=results.goal()[0].__ne__)
         return [
             TableColumn("fact", "trial"),
-            *(TableColumn("setting", name) for name in ledger.varied or ledger.settings),
+            *(TableColumn("setting", name) for name in results.varied or results.settings),
             *(TableColumn("metric", name) for name in names),
             *(TableColumn("fact", name) for name in ("steps", "time", "status")),
         ]
@@ -74,7 +74,7 @@ class SweepState:
     def sorting(self, options: TableOptions) -> tuple[TableColumn, bool]:
         if options.column is not None:
             return options.column, options.descending
-        metric, maximize = self.ledger.goal()
+        metric, maximize = self.results.goal()
         if maximize is None:  # any other order would look like a ranking
             return TableColumn("fact", "trial"), False
         return TableColumn("metric", metric), maximize
@@ -94,11 +94,11 @@ class SweepState:
 
     def rows(self, options: TableOptions) -> list[Trial]:
         """Ties are in the sweep's own order. What has no value comes last, either way."""
-        rows = self._sorted(self.ledger.trials, *self.sorting(TableOptions()))
-        if len(rows) <= PAGE or self.ledger.status != "running":
+        rows = self._sorted(self.results.trials, *self.sorting(TableOptions()))
+        if len(rows) <= PAGE or self.results.status != "running":
             rows.sort(key=lambda trial: _STATUSES.index(trial.status))
         else:  # or the leaders would push what is running off the page
-            running = [trial for trial in self.ledger.trials if trial.status == "running"]
+            running = [trial for trial in self.results.trials if trial.status == "running"]
             running = running[:_RUNNING]
             rows = [trial for trial in rows if trial not in running]
             rows.sort(key=lambda trial: _STATUSES.index(trial.status))
@@ -107,7 +107,7 @@ class SweepState:
 
     def colours(self, page: list[Trial], picked: int | None, *, live: bool) -> dict[int, str]:
         """For the trials that stand out. One keeps its colour for as long as it does."""
-        trials = self.ledger.trials
+        trials = self.results.trials
         if len(trials) <= len(_COLOURS):
             return dict(enumerate(_COLOURS[: len(trials)]))
         running = [trial.number for trial in page if trial.status == "running"]

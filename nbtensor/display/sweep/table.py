@@ -23,11 +23,11 @@ def table(
     live: bool,
 ) -> str:
     columns, left_out = _columns(state)
-    sorting, best = state.sorting(options), next(iter(state.ledger.ranked()), None)
+    sorting, best = state.sorting(options), next(iter(state.results.ranked()), None)
     styles = [_style(state, column) for column in columns]
     heads = [_head(column, sorting, live) for column in columns]
     lines = [_line(heads, styles, f'class="nbt-heads" style="{_ROW};{_RULE}"')]
-    goal = TableColumn("metric", state.ledger.goal()[0])
+    goal = TableColumn("metric", state.results.goal()[0])
     for trial in rows[options.page * PAGE :][:PAGE]:
         cells = [html.escape(_text(state, trial, column)) for column in columns]
         colour = colours.get(trial.number, palette.translucent(palette.GREY, 0.45))
@@ -156,7 +156,7 @@ def _the_rest(state: SweepState, rows: list[Trial], columns: list[TableColumn]) 
     if len(rows) <= PAGE:
         return ""
     words = numbers.count(len(rows) - PAGE, "more trial")
-    if state.ledger.status == "running":
+    if state.results.status == "running":
         return f'<div style="margin:6px 4px 0">{html.note(words)}</div>'
     texts = [[column.name for column in columns]]
     texts += [[_text(state, t, column) for column in columns] for t in rows[PAGE:_MOST_LISTED]]
