@@ -51,7 +51,6 @@ _INDIRECT = tuple(
         "jupyter",
         "capture",
         "core/backward",
-        "core/totals",
         "core/gradients",
         "arrays/einsum",
     )
