@@ -1,1 +1,1 @@
-"""`read_table`: from text to a dialect, a layout, cells, columns of a kind, and arrays."""
+"""`read_table`: from a source to a layout, cells, columns of a kind, and arrays."""

@@ -1,21 +1,21 @@
-"""From the cells to a `Table`: each column gets a kind, and is encoded or left out."""
+"""From the cells to a `Table`: each column is read as its kind, and encoded or left out."""
 
-from dataclasses import dataclass, field
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nbtensor.data.tables import dates, encoding, targets
-from nbtensor.data.tables.columns import Roles
-from nbtensor.data.tables.encoding import Column, Encoding, Matched
-from nbtensor.data.tables.kinds import Values
-from nbtensor.data.tables.parsing import Cells
+from nbtensor.data.tables import amounts, categories, dates
+from nbtensor.data.tables.cells import Cells
+from nbtensor.data.tables.columns import Roles, holds_labels, kind_of
+from nbtensor.data.tables.encoding import Column, Encoding
 from nbtensor.data.tables.table import Summary, Table
 from nbtensor.graph.errors import DataError
 
 _TOTALS = {"total", "totals", "grand total", "sum", "mean", "average", "all"}
 _LAST_ROWS = 8
+_TINY = np.finfo(np.float32).tiny
 _WIDENED = "float64, as float32 would change it"
 
 
@@ -30,228 +30,169 @@ class Statistics:
         self.mean = self.total / np.maximum(numbers.shape[1] - self.missing, 1)
 
 
-@dataclass
 class Builder:
-    cells: Cells
-    roles: Roles
-    values: Values
-    options: dict[str, Any]
-    like: Encoding | None
-    kinds: dict[int, str] = field(default_factory=dict)  # of the columns that are not numbers
-    notes: dict[int, list[str]] = field(default_factory=dict)
+    def __init__(
+        self, cells: Cells, roles: Roles, options: dict[str, Any], like: Encoding | None
+    ) -> None:
+        self.cells, self.roles, self.options, self.like = cells, roles, options, like
+        unlabelled = like and all(map(cells.is_empty, roles.targets))
+        self.targets = [] if unlabelled else roles.targets
+        self.kinds = dict.fromkeys(self.targets, "number")  # of the columns that were asked for
+        self.notes: dict[int, list[str]] = defaultdict(list)
 
-    def table(self, classes: tuple[str, ...] | None, keep_all: bool, find_totals: bool) -> Table:
-        """`keep_all` says that the features were chosen by name, so that none is left out."""
-        cells, like = self.cells, self.like
+    def table(self, find_totals: bool) -> Table:
+        cells, like, targets = self.cells, self.like, self.targets
         if find_totals:
-            self._refuse_named_totals(skipped=self.roles.targets if classes else [])
-        y, classes = self._labels(classes)
-        places = self.roles.features if like else self._choose(keep_all)
-        if like:
-            self.kinds |= {p: c.kind for p, c in zip(places, like.features, strict=True)}
-        self._read(places, self.roles.targets if y is None else [])
-        y = self._without_unlabelled(y)
+            self._refuse_named_totals()
+        classes = self._read_labels()
+        places = self._choose_features()
+        settled = self._read_numbers_and_dates()
+        self._drop_unlabelled(labels=classes is not None)
+        known, unseen = self._read_categories(places)
         self.statistics = Statistics(cells.numbers)
-        numeric = [
-            p for p in places + self.roles.targets if self.kinds.get(p, "number") == "number"
-        ]
         if find_totals:
-            self._refuse_totals(numeric)
-        columns = like.features if like else self._learn(places)
-        encoding.check_size(cells, places, columns)
-        matched = {
-            place: encoding.match(cells.words(place), column.categories, self.values.na_values)
-            for place, column in zip(places, columns, strict=True)
-            if column.categories
-        }
-        dtype = self._dtype([p for p in places if self.kinds.get(p, "number") == "number"], "X")
-        X = encoding.encode(cells, places, columns, matched, dtype)
-        if y is None and self.roles.targets:
-            y = self._numbers_for_y()
-        settled = {"decimal": self.values.decimal, "day_first": self.values.day_first}
-        learnt = like or Encoding(
+            self._refuse_totals(self._of_kind("number", places + targets))
+        dtype = self._dtype(self._of_kind("number", places), "X")
+        y = self._y(labels=classes is not None) if targets else None
+        encoding = like or Encoding(
             tuple(cells.names),
-            columns,
-            tuple(self.roles.targets),
+            tuple(self._learn(place, known.get(place, ())) for place in places),
+            tuple(targets),
             y is not None and y.ndim == 1,
             classes,
             y is not None and y.dtype.kind == "i",
             self.options | settled | {"wide": dtype == np.float64},
+            tuple(self._learn(place, ()) for place in self._of_kind("number", targets)),
         )
+        encoding.check_size(cells.numbers.shape[1])
         return Table(
-            X,
+            encoding.encode(cells.numbers, places, dtype),
             y,
-            columns=learnt.columns,
-            targets=[learnt.names[place] or place for place in learnt.target_positions],
-            classes=None if learnt.classes is None else list(learnt.classes),
-            summary=self._summary(dict(zip(places, columns, strict=True)), matched, y),
-            unseen={
-                cells.names[p] or p: found.unseen for p, found in matched.items() if found.unseen
-            },
-            encoding=learnt,
+            columns=encoding.columns,
+            targets=[encoding.names[place] or place for place in encoding.target_positions],
+            classes=None if encoding.classes is None else list(encoding.classes),
+            summary=self._summary(dict(zip(places, encoding.features, strict=True))),
+            unseen=unseen,
+            encoding=encoding,
         )
 
-    def _note(self, place: int, note: str) -> None:
-        self.notes.setdefault(place, []).append(note)
+    def _of_kind(self, kind: str, places: Any) -> list[int]:
+        return [place for place in places if self.kinds[place] == kind]
 
-    # The target
+    # Every column that is used becomes a row of `cells.numbers`.
 
-    def _labels(self, classes: tuple[str, ...] | None) -> tuple[Any, tuple[str, ...] | None]:
-        """y and the classes, if the target is one column of labels."""
-        cells, places = self.cells, self.roles.targets
-        if self.like and all(self._is_empty(place) for place in places):
-            self.roles = self.roles._replace(targets=[])
-            return None, classes
-        if classes and len(places) != 1:
-            raise ValueError(f"classes= needs one column of labels, but there are {len(places)}.")
-        if len(places) == 1 and (
-            classes
-            or places[0] in self.roles.categories
-            or (
-                not self.like
-                and places[0] in cells.text
-                and targets.holds_labels(cells.text[places[0]])
-            )
-        ):
-            self.kinds[places[0]] = "category"
-            return targets.class_numbers(cells, places[0], classes, self.values.na_values)
-        return None, None
+    def _read_labels(self) -> tuple[str, ...] | None:
+        """The classes, if the target is one column of labels."""
+        classes, places = self.roles.classes, self.targets
+        if len(places) != 1:
+            if classes and (places or not self.like):
+                raise ValueError(
+                    f"classes= needs one column of labels, but there are {len(places)}."
+                )
+            return None
+        words = None if self.like else self.cells.text.get(places[0])
+        if not (classes or places[0] in self.roles.categories or (words and holds_labels(words))):
+            return None
+        self.kinds[places[0]] = "category"
+        return categories.read_labels(self.cells, places[0], classes)
 
-    def _is_empty(self, place: int) -> bool:
-        if place in self.cells.text:
-            return all(map(self.values.is_missing, self.cells.text[place].distinct))
-        return bool(
-            np.isnan(self.cells.numbers[place, 0]) and np.isnan(self.cells.numbers[place]).all()
+    def _choose_features(self) -> list[int]:
+        cells, places, fills = self.cells, self.roles.features, self.options["missing"] is not None
+        if self.like:
+            self.kinds |= {p: c.kind for p, c in zip(places, self.like.features, strict=True)}
+        else:
+            self.kinds |= {place: kind_of(cells, place, self.roles, fills) for place in places}
+        if kept := [place for place in places if self.kinds[place] not in ("id", "text", "empty")]:
+            return kept
+        found = {cells.name(place): self.kinds[place] for place in places}
+        why = f"These were left out: {found!s:.300}. To use one, name it in features=."
+        raise DataError(
+            f"The table has {len(cells.names)} columns, and none is left for X. "
+            + (why if found else "Check target= and ignore=, or pass delimiter=.")
         )
 
-    def _without_unlabelled(self, y: NDArray[np.int64] | None) -> NDArray[np.int64] | None:
-        cells, places, drop = self.cells, self.roles.targets, self.options["drop_unlabelled"]
-        gaps = np.isnan(cells.numbers[places]) if y is None else y[None] < 0
+    def _read_numbers_and_dates(self) -> dict[str, Any]:
+        """Return the options that the cells have settled."""
+        cells, like, usual = self.cells, self.like, self.like.options if self.like else {}
+        numbers = self._of_kind("number", self.roles.features + self.targets)
+        decimal = amounts.read(cells, numbers, self.options, usual)
+        moments = {place: kind for place, kind in self.kinds.items() if kind in ("date", "time")}
+        order = dates.read(cells, moments, self.options, usual)
+        if like:
+            for pairs in (self.roles.features, like.features), (self.targets, like.targets):
+                for place, column in zip(*pairs, strict=False):
+                    self._check_unit(place, column)
+        return {"decimal": decimal, **order}
+
+    def _check_unit(self, place: int, first: Column) -> None:
+        unit = self.cells.units.get(place, "")
+        if unit == first.unit or not ((sizes := np.abs(self.cells.numbers[place])) > 0).any():
+            return
+        # A spreadsheet holds 12% as 0.12, but a person may leave the sign out.
+        pair = (np.nanmean(sizes), abs(first.fill) or np.nan)
+        signed, bare = pair if unit else pair[::-1]
+        is_share = bare < 10 * signed and bare <= max(1, 2 * signed)
+        if (unit and first.unit) or ("%" in unit + first.unit and not is_share):
+            cause = f"the unit is {unit!r}, but in the first table it was {first.unit!r}"
+            raise self.cells.fault(int(np.argmax(sizes > 0)), place, f"{cause}. Write both alike.")
+
+    def _drop_unlabelled(self, labels: bool) -> None:
+        gaps, drop = np.isnan(self.cells.numbers[self.targets]), self.options["drop_unlabelled"]
         unlabelled = np.asarray(gaps.any(axis=0))
         if not unlabelled.any():
-            return y
+            return
         row, count = int(unlabelled.argmax()), f"{unlabelled.sum():,} of {len(unlabelled):,} rows"
-        place = places[gaps[:, row].argmax()]
-        if y is None and self.options["missing"] is not None and not drop:
-            self._note(place, f"gaps filled with {self.options['missing']:g}")
-            return None
-        if not drop or unlabelled.all():
-            cause = f"the {'target' if y is None else 'label'} is missing, as in {count} in all"
-            raise cells.fault(row, place, f"{cause}. Pass drop_unlabelled=True to leave them out.")
-        self._note(place, f"missing in {count}, which were dropped")
-        cells.keep(~unlabelled)
-        return None if y is None else y[~unlabelled]
+        place = self.targets[gaps[:, row].argmax()]
+        if self.options["missing"] is not None and not (labels or drop):
+            self.notes[place].append(f"gaps filled with {self.options['missing']:g}")
+        elif drop and not unlabelled.all():
+            self.notes[place].append(f"missing in {count}, which were dropped")
+            self.cells.keep(~unlabelled)
+        else:
+            cause = f"the {'label' if labels else 'target'} is missing, as in {count} in all"
+            way_out = "Pass drop_unlabelled=True to leave them out."
+            raise self.cells.fault(row, place, f"{cause}. {way_out}")
 
-    def _numbers_for_y(self) -> NDArray[Any]:
-        y = self.cells.numbers[self.roles.targets].T
+    def _read_categories(self, places: list[int]) -> tuple[dict[int, Any], dict[Any, Any]]:
+        """The categories of each such column, and the cells that are not among them."""
+        cells, known, unseen = self.cells, {}, {}
+        first = dict(zip(places, self.like.features, strict=True)) if self.like else {}
+        for place in self._of_kind("category", places):
+            found = first[place].categories if first else categories.found_in(cells.words(place))
+            known[place] = found or ("",)
+            others, self.notes[place] = categories.read(cells, place, known[place])
+            if others:
+                unseen[cells.name(place)] = others
+        return known, unseen
+
+    # The arrays
+
+    def _learn(self, place: int, known: tuple[str, ...]) -> Column:
+        kind, fill, statistics = self.kinds[place], self.options["missing"], self.statistics
+        mean, flagged = statistics.mean.item(place), statistics.missing.item(place) > 0
+        if known:
+            return Column(place, kind, flagged=flagged, categories=known)
+        column = Column(place, kind, mean, flagged=flagged, unit=self.cells.units.get(place, ""))
+        if place in self.targets:
+            return column
+        if kind == "number" and fill is not None:
+            column = column._replace(fill=fill, flagged=False)
+        if kind != "number" or self.options["scale"]:
+            present = self.cells.numbers[place][~np.isnan(self.cells.numbers[place])]
+            scale = float(present.std()) if statistics.low[place] < statistics.high[place] else 1.0
+            cycles = () if kind == "number" else dates.cycles(present)
+            column = column._replace(center=mean, scale=scale, cycles=cycles)
+        return column
+
+    def _y(self, labels: bool) -> NDArray[Any]:
+        y = self.cells.numbers[self.targets].T
         y = np.where(np.isnan(y), self.options["missing"] or 0, y)
-        if self.roles.single:
+        if labels or self.roles.single:
             y = y[:, 0]
-            if (
-                (np.abs(y) < 2**53).all()
-                and (y % 1 == 0).all()
-                and (not self.like or self.like.whole)
-            ):
+            whole = (np.abs(y) < 2**53).all() and (y == np.rint(y)).all()
+            if labels or (whole and (not self.like or self.like.whole)):
                 return y.astype(np.int64)
-        return np.ascontiguousarray(y, self._dtype(self.roles.targets, "y"))
-
-    # The features
-
-    def _choose(self, keep_all: bool) -> list[int]:
-        """The columns that X is made of. Each that is not plain numbers gets its kind."""
-        cells, places = self.cells, self.roles.features
-        empty = np.isnan(cells.numbers[:, 0])
-        for place in places:
-            name = cells.names[place]
-            if place in self.roles.categories:
-                kind = "category"
-            elif (empty[place] or place in cells.text) and self._is_empty(place):
-                kind = (
-                    "number"
-                    if keep_all or (name and self.options["missing"] is not None)
-                    else "empty"
-                )
-            else:
-                kind = self.values.kind(place) if place in cells.text else "number"
-            if kind == "text":
-                counts = encoding.counted(cells.text[place], self.values.na_values)
-                free = not keep_all and encoding.is_free_text(name, counts)
-                kind = "text" if free else "category"
-            elif kind == "number" and not keep_all and encoding.is_id(name, cells.numbers[place]):
-                kind = "id"
-            if not (place or name or keep_all) and any(cells.names) and kind != "empty":
-                kind = self._index_kind()
-            if kind != "number":
-                self.kinds[place] = kind
-        left_out = {
-            p: self.kinds[p] for p in places if self.kinds.get(p) in ("id", "text", "empty")
-        }
-        if len(left_out) == len(places):
-            found = {cells.names[place] or place: kind for place, kind in left_out.items()}
-            why = f"These were left out: {found!s:.300}. To use one, name it in features=."
-            raise DataError(
-                f"The table has {len(cells.names)} columns, and none is left for X. "
-                + (why if found else "Check target= and ignore=, or pass delimiter=.")
-            )
-        return [place for place in places if place not in left_out]
-
-    def _index_kind(self) -> str:
-        """For the first column, if it has no name: pandas and R write the rows' names so."""
-        words = self.cells.words(0)
-        if words.counts.max() == 1:
-            if 0 in self.cells.text:
-                return "date" if self.values.kind(0) == "date" else "id"
-            if (self.cells.numbers[0] % 1 == 0).all():
-                return "id"
-        raise self.cells.fault(
-            0,
-            0,
-            "the column has no name, and may be an index or data. Pass ignore=0 for an index, or "
-            "else name it or list it in features=.",
-        )
-
-    def _read(self, places: list[int], numeric_targets: list[int]) -> None:
-        usual = self.like.options if self.like else {}
-        numbers = [p for p in places if self.kinds.get(p, "number") == "number"]
-        self.values.read_numbers(numbers + numeric_targets, usual.get("decimal"))
-        moments = {p: self.kinds[p] for p in places if self.kinds.get(p) in ("date", "time")}
-        self.values.read_dates(moments, usual.get("day_first"))
-        for place, column in zip(places, self.like.features if self.like else (), strict=False):
-            unit, sizes = self.values.units.get(place, ""), np.abs(self.cells.numbers[place])
-            if unit != column.unit and (sizes > 0).any():
-                # A spreadsheet holds 12% as 0.12, but a person may leave the sign out.
-                pair = (np.nanmean(sizes), abs(column.fill) or np.nan)
-                signed, bare = pair if unit else pair[::-1]
-                is_share = bare < 10 * signed and bare <= max(1, 2 * signed)
-                if (unit and column.unit) or ("%" in unit + column.unit and not is_share):
-                    cause = f"the unit is {unit!r}, but in the first table it was {column.unit!r}"
-                    row = int(np.argmax(sizes > 0))
-                    raise self.cells.fault(row, place, f"{cause}. Write both alike.")
-
-    def _learn(self, places: list[int]) -> tuple[Column, ...]:
-        cells, fill, columns = self.cells, self.options["missing"], []
-        means, gaps = self.statistics.mean.tolist(), self.statistics.missing.tolist()
-        for place in places:
-            kind, mean, flagged = self.kinds.get(place, "number"), means[place], gaps[place] > 0
-            if kind == "category":
-                counts = encoding.counted(cells.words(place), self.values.na_values)
-                flagged = counts.total() < cells.numbers.shape[1]
-                categories = encoding.categories_of(counts) or ("",)
-                columns.append(Column(place, kind, flagged=flagged, categories=categories))
-                continue
-            column = Column(
-                place, kind, mean, 0.0, 1.0, flagged, (), (), self.values.units.get(place, "")
-            )
-            if kind == "number" and fill is not None:
-                column = column._replace(fill=fill, flagged=False)
-            if kind != "number" or self.options["scale"]:
-                present = cells.numbers[place][~np.isnan(cells.numbers[place])]
-                varies = self.statistics.low[place] < self.statistics.high[place]
-                cycles = () if kind == "number" else dates.cycles(present)
-                scale = float(present.std()) if varies else 1.0
-                column = column._replace(center=mean, scale=scale, cycles=cycles)
-            columns.append(column)
-        return tuple(columns)
+        return np.ascontiguousarray(y, self._dtype(self.targets, "y"))
 
     def _dtype(self, places: list[int], array: str) -> np.dtype[Any]:
         """float32, unless another was asked for or these columns need float64."""
@@ -266,29 +207,28 @@ class Builder:
             raise self.cells.fault(row, int(place), f"{cause}. Correct it.")
         if asked or scaled:
             return np.dtype(asked or np.float32)
-        tiny = np.finfo(np.float32).tiny
-        small = (numbers > -tiny) & (numbers < tiny) & (numbers != 0)
+        small = (numbers > -_TINY) & (numbers < _TINY) & (numbers != 0)
         suspect = small.any(axis=1)[places] | (size >= 2**24) | (size > 1e4 * (high - low))
         changed = [p for p in np.array(places, int)[suspect].tolist() if _needs_float64(numbers[p])]
         for place in changed:
             rounded = np.nanmax(np.abs(numbers[place])) > 2**53
-            self._note(place, "float64, which keeps 16 digits" if rounded else _WIDENED)
+            self.notes[place].append("float64, which keeps 16 digits" if rounded else _WIDENED)
         wide = changed or (array == "X" and self.like and self.like.options["wide"])
         return np.dtype(np.float64 if wide else np.float32)
 
     # A row of totals would pass for a sample.
 
-    def _refuse_named_totals(self, skipped: list[int]) -> None:
-        rows = self.cells.numbers.shape[1]
+    def _refuse_named_totals(self) -> None:
+        rows, roles = self.cells.numbers.shape[1], self.roles
+        skipped = {
+            *(roles.targets if roles.classes else ()),
+            *(roles.categories if self.like else ()),
+        }
         for place, words in self.cells.text.items():
-            for row in range(max(0, rows - _LAST_ROWS), rows):
-                cell = words.distinct[words.codes[row]]
-                lone = cell.lower().rstrip(":") in _TOTALS and words.counts[words.codes[row]] == 1
-                if (
-                    lone
-                    and place not in skipped
-                    and not (self.like and place in self.roles.categories)
-                ):
+            last = [] if place in skipped else words.codes[-_LAST_ROWS:].tolist()
+            for row, code in enumerate(last, rows - len(last)):
+                cell = words.distinct[code]
+                if words.rows[code] == 1 and cell.lower().rstrip(":") in _TOTALS:
                     raise self._totals_fault(row, place, f"{cell!r} seems to sum up the table")
 
     def _refuse_totals(self, places: list[int]) -> None:
@@ -306,40 +246,30 @@ class Builder:
         way_out = f"Pass skip_lines=[{line}], or skip_lines=[] if the row is a sample."
         return self.cells.fault(row, place, f"{cause}. {way_out}")
 
-    # The account
-
-    def _summary(
-        self, encoded: dict[int, Column], matched: dict[int, Matched], y: Any
-    ) -> list[Summary]:
+    def _summary(self, encoded: dict[int, Column]) -> list[Summary]:
         cells, statistics, rows = self.cells, self.statistics, self.cells.numbers.shape[1]
-        figures = zip(
-            (statistics.missing / rows).tolist(),
-            statistics.low.tolist(),
-            statistics.high.tolist(),
-            strict=True,
-        )
-        summary, target_places = [], {*self.roles.targets}
-        for place, (missing, low, high) in enumerate(figures):
-            name, column = cells.names[place] or place, encoded.get(place)
-            role = "feature" if column else "target" if place in target_places else "left out"
-            kind = self.kinds.get(
-                place, "text" if missing == 1 and place in cells.text else "number"
-            )
-            notes = self.notes.get(place, [])
-            if role == "left out" and place not in self.kinds:
+        figures = np.stack([statistics.missing / rows, statistics.low, statistics.high], axis=1)
+        summary, targets = [], {*self.targets}
+        for place, (missing, low, high) in enumerate(figures.tolist()):
+            column, words, notes = encoded.get(place), cells.text.get(place), self.notes[place]
+            role = "feature" if column else "target" if place in targets else "left out"
+            kind = self.kinds.get(place, "text" if words else "number")
+            if place not in self.kinds:
                 notes = ["not used in the first table" if self.like else "not asked for"]
-            counts: tuple[tuple[str, int], ...] = ()
-            distinct = 0
-            if kind == "category" or (place in cells.text and missing == 1):
-                found = encoding.counted(cells.words(place), self.values.na_values)
-                counts, distinct = tuple(found.most_common(12)), len(found)
-                missing = 0 if role == "target" else 1 - found.total() / rows
-            if column and place in matched:
-                notes = [*notes, *_category_notes(matched[place], column)]
-                missing = float(matched[place].missing.mean())
-            summary.append(
-                Summary(name, kind, role, missing, low, high, counts, distinct, column, (*notes,))
+            line = Summary(
+                cells.name(place), kind, role, missing, low, high, (), 0, column, (*notes,)
             )
+            if words and (kind == "category" or role == "left out"):
+                line = line._replace(
+                    missing=missing
+                    if kind == "category"
+                    else 1 - words.present.sum().item() / rows,
+                    low=np.nan,
+                    high=np.nan,
+                    counts=tuple(words.most_common(12)),
+                    distinct=int(np.count_nonzero(words.present)),
+                )
+            summary.append(line)
         return summary
 
 
@@ -347,19 +277,5 @@ def _needs_float64(values: NDArray[np.float64]) -> bool:
     """Whether float32 would change a value's whole part, flush it to 0, or blur the column."""
     error, size = np.abs(values - values.astype(np.float32)), np.abs(values)
     spread = np.nanmax(values) - np.nanmin(values)
-    exposed = ((size >= 2**24) & (size < 2**63)) | (size < np.finfo(np.float32).tiny)
+    exposed = ((size >= 2**24) & (size < 2**63)) | (size < _TINY)
     return bool((exposed & (error > 0)).any() or 0 < spread < 1000 * np.nanmax(error))
-
-
-def _category_notes(found: Matched, column: Column) -> list[str]:
-    notes = [f"{cell!r:.30} read as {known!r:.30}" for cell, known in found.respelled.items()][:3]
-    if found.unseen:
-        names = [
-            f"{cell!r:.30}" + (f" (nearly {near!r:.30})" if near else "")
-            for cell in [*found.unseen][:3]
-            for near in [encoding.nearest(cell, column.categories)]
-        ]
-        more = ", …" * (len(found.unseen) > 3)
-        rows = f"{sum(found.unseen.values()):,} of {len(found.codes):,} rows"
-        notes.append(f"unseen, so all 0, in {rows}: {', '.join(names)}{more}")
-    return notes

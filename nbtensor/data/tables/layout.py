@@ -1,22 +1,32 @@
-"""Where the title ends, whether there is a header, and which columns there are.
+"""How a table is laid out in text: what parts its cells, where the title ends, and the header.
 
 To take a faulty row of data for a title or a header would lose it silently, and to take a header
 for data would invent one. So wherever a line could be either, this stops and asks.
 """
 
+import csv
 import re
 from collections import Counter
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Iterator
+from itertools import islice, pairwise
+from typing import Any, NamedTuple
 
-from nbtensor.data.tables.cells import is_figure, is_missing, is_word, plain
-from nbtensor.data.tables.dialect import SPACES, Dialect, Row, usual_size
-from nbtensor.data.tables.text import fault
+from nbtensor.data.tables.cells import TableError, fault, is_figure, is_missing, is_word, plain
+from nbtensor.data.tables.sources import Block
 
+SPACES = " "  # stands for any run of spaces and tabs
+BAR = "|"
+
+_SAMPLE_LINES, _SAMPLE_LENGTH, _FEWEST_LINES = 200, 1 << 15, 5
+_SCORED_LINES, _SCORED_CELLS = 20, 30
 _TYPING_ROWS, _TYPING_COLUMNS = 40, 60
+_PLAIN_NUMBER = re.compile(r"[-+−]?([\d.,]*\d\.?)([eE][-+]?\d+)?")
+_BAR_BEFORE_TARGETS = re.compile(r"[^|a-df-zA-DF-Z]*\|[\s,;]*[-+.\d][^|]*|[^|]*\d[\s,;]+\|[^|]*")
+_QUOTED_BAR = re.compile(rb'"([-+.\w ]*\|[-+.\w ]*)"')  # a spreadsheet took 3 | 0 for one cell
 # In the place of a number: one with a slip, or a sign for "no value".
 _SPOILT = re.compile(r"[-+.]?\d|#[A-Z/0]+[!?]|([-\u2013\u2014.]+|None|NA|NaN|nan)$")
 _COUNTS_AROUND_BAR = re.compile(r"\d+ \D+ \d+ \D+")  # 112 inputs | 2 outputs
+_SPACED_DECIMALS = re.compile(r"-?\d+(,\d+)?(, +-?\d+(,\d+)?)+")
 # For each delimiter that a number can hold: the options that read it as one, and its form then.
 _ONE_NUMBER = {
     ",": {
@@ -27,16 +37,93 @@ _ONE_NUMBER = {
 }
 
 
-@dataclass(frozen=True)
-class Layout:
-    rows: list[Row]  # the first rows of data
-    names: list[str]  # one for each column; "" where there is none
-    size: int  # cells in a row, with the empty ones at its end
-    bar: int | None
-    examined: list[int]  # the columns that were looked at: all, or the ends of a wide table
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+    bar: int | None  # how many cells stand before the bar
 
-    def cells(self, column: int) -> list[str]:
-        return [row.cells[column] for row in self.rows if len(row.cells) == self.size]
+
+class Dialect(NamedTuple):
+    delimiter: str
+    bar: bool = False  # whether a bar stands between features and targets
+
+    def prepared(self, content: bytes) -> bytes:
+        """With the bar as a cell of its own, so that a parser can check its place."""
+        if self.bar:
+            mark = self.delimiter.encode()
+            content = _QUOTED_BAR.sub(rb"\1", content) if b'"' in content else content
+            first, *rest = content.split(b"|")
+            parts = (part.strip(b" ").removeprefix(mark).removesuffix(mark) for part in rest)
+            content = (mark + b"|" + mark).join([first.rstrip(b" ").removesuffix(mark), *parts])
+        return content.replace(b"\t", b" ") if self.delimiter == SPACES else content
+
+    def rows(self, content: bytes, first_line: int = 1, strict: bool = True) -> Iterator[Row]:
+        """The rows that hold anything."""
+        lines = (line.strip(" ") + "\n" for line in self.prepared(content).decode().split("\n"))
+        reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=strict)
+        line = first_line
+        try:
+            for raw in reader:
+                cells, bar = [*map(str.strip, raw)], None
+                if self.bar and BAR in cells:
+                    del cells[(bar := cells.index(BAR))]
+                if any(cells):
+                    yield Row(line, cells, bar)
+                line = first_line + reader.line_num
+        except csv.Error as error:
+            cause = "Check that each quote is closed, right before a delimiter."
+            raise fault(line, f"the line cannot be cut into cells ({error}). {cause}") from None
+
+
+def _sample(content: bytes) -> bytes:
+    """The first lines, from which the dialect and the layout are worked out."""
+    end = long_lines = 0
+    for line in islice(re.finditer(rb"\S.*", content), _SAMPLE_LINES):
+        end, long_lines = line.end(), long_lines + (line.end() - line.start() > 1000)
+        if end > _SAMPLE_LENGTH and long_lines >= _FEWEST_LINES:
+            break
+    return content[:end]
+
+
+def _usual_size(rows: list[Row]) -> int:
+    """How many cells most rows have, and above all those with numbers. A header settles a tie."""
+    votes: Counter[int] = Counter()
+    for row in rows:
+        figures = sum(map(is_figure, row.cells[:_SCORED_CELLS]))
+        votes[len(row.cells)] += 2 + 3 * min(figures, 3) - (len(row.cells) == 1)
+    return max(votes, key=votes.__getitem__, default=0)
+
+
+def _find_dialect(sample: bytes, delimiter: str | None, decimal: str | None) -> Dialect:
+    """The dialect that finds the most numbers, in rows of one size."""
+    lines = [line for line in sample.decode().split("\n") if line.strip()][-_SCORED_LINES:]
+    with_digits = [line for line in lines if re.search(r"\d", line)]
+    barred = sum(BAR in line and bool(_BAR_BEFORE_TARGETS.fullmatch(line)) for line in with_digits)
+    bar = delimiter != BAR and 2 * barred >= len(with_digits) and barred > 0
+    if delimiter:
+        return Dialect(delimiter, bar)
+    dialects = [Dialect(mark, bar) for mark in ("\t", ";", ",", SPACES) if mark != decimal]
+    scores: dict[Dialect, Any] = {}
+    for dialect in dialects if bar else [*dialects, Dialect(BAR)]:
+        if scores and dialect.delimiter.encode() not in sample:
+            continue  # it finds one column, as the first did or could have
+        try:
+            rows = list(dialect.rows("\n".join(lines).encode(), strict=False))
+        except TableError:  # a long line is too large for one cell
+            continue
+        size = _usual_size(rows)
+        even = [row.cells[:_SCORED_CELLS] for row in rows if len(row.cells) == size]
+        # Only a mark that is never part of a number can vouch for a cell like 1 234,5.
+        counts = is_figure if dialect.delimiter == ";" and size > 1 else _PLAIN_NUMBER.fullmatch
+        numbers = sum(bool(counts(cell)) for cells in even for cell in cells)
+        words = sum(map(is_word, even[-1])) if even else 0
+        regular = size > 1 + bar and len(even) == len(rows)
+        if regular and dialect.delimiter in "\t;" and (numbers or len(rows) > 1):
+            return dialect  # spaces would cut its labels apart, and commas its numbers
+        if dialect.delimiter == SPACES and any(c[-1:] in ",;" for row in even for c in row):
+            numbers = 0
+        scores[dialect] = (numbers, size > 1 and len(even), -words)
+    return max(scores, key=scores.__getitem__, default=dialects[0])
 
 
 def _reach(cells: list[str]) -> int:
@@ -51,45 +138,58 @@ def _names(row: Row, width: int) -> list[str]:
     return [first.removeprefix("# "), *rest]
 
 
-def find_layout(rows: list[Row], dialect: Dialect, header: bool | None, wanted: set[str]) -> Layout:
-    """`wanted` holds the column names that the caller used, made `plain`."""
-    rows = [r for r in rows if r.bar is None or not _COUNTS_AROUND_BAR.fullmatch(" ".join(r.cells))]
-    if not rows:
-        raise fault(1, "the file is empty. Check how it was saved.")
-    finder = _HeaderFinder(rows, dialect, wanted)
-    head, start = finder.find(header)
-    if start == len(rows):
-        raise fault(rows[-1].line, "the header has no rows below it. Check how the file was saved.")
-    names = _names(head, finder.width) if head else []
-    names = names[: _reach(names)] + [""] * (finder.width - _reach(names))
-    bars = Counter(row.bar for row in rows[start:] if row.bar is not None)
-    bar = max(bars, key=bars.__getitem__, default=None)
-    return Layout(
-        rows[start:], names, finder.size, bar, [c for c in finder.columns if c < len(names)]
-    )
+class Layout:
+    """What the first lines show. `wanted` holds the names that the caller used, made `plain`."""
 
-
-class _HeaderFinder:
-    def __init__(self, rows: list[Row], dialect: Dialect, wanted: set[str]) -> None:
-        self.rows, self.dialect, self.wanted = rows, dialect, wanted
-        self.size = size = usual_size(rows[-_TYPING_ROWS:])
+    def __init__(
+        self,
+        block: Block,
+        wanted: set[str],
+        header: bool | None,
+        delimiter: str | None,
+        decimal: str | None,
+    ) -> None:
+        sample, self.wanted = _sample(block.content), wanted
+        self.dialect = _find_dialect(sample, delimiter, decimal)
+        self.padded = f"{self.dialect.delimiter} ".encode() in sample
+        self.rows = rows = [
+            row
+            for row in self.dialect.rows(sample, block.lines.start, strict=False)
+            if row.bar is None or not _COUNTS_AROUND_BAR.fullmatch(" ".join(row.cells))
+        ]
+        if not rows:
+            raise fault(1, "the file is empty. Check how it was saved.")
+        self.size = size = _usual_size(rows[-_TYPING_ROWS:])  # with the empty cells at the end
+        # Of a wide table, only the ends are examined.
         self.columns = [c for c in range(size) if min(c, size - c) < _TYPING_COLUMNS / 2]
-        even = [row.cells for row in rows if len(row.cells) == size]
-        typical = [cells for cells in even[-_TYPING_ROWS:] if self._count(cells, self.columns)[0]]
-        self.numeric = []
-        for column in self.columns:
-            cells = [row[column] for row in typical]
-            words = sum(map(is_word, cells))  # two may be a header and a slip; more are codes
-            if words <= 2 and sum(map(is_figure, cells)) >= max(1, words, len(typical) // 10):
-                self.numeric.append(column)
-        self.start = self._first_data()
-        self.width = max(_reach(row.cells) for row in rows[self.start :] if len(row.cells) == size)
+        self.numeric = self._numeric_columns()
+        start = self._first_data()
+        self.width = max(_reach(row.cells) for row in rows[start:] if len(row.cells) == size)
+        head, start = self._find_header(start, header)
+        if not (data := rows[start:]):
+            raise fault(
+                rows[-1].line, "the header has no rows below it. Check how the file was saved."
+            )
+        names = _names(head, self.width) if head else []
+        self.names = names[: _reach(names)] + [""] * (self.width - _reach(names))
+        bars = Counter(row.bar for row in data if row.bar is not None)
+        self.data, self.bar = data, max(bars, key=bars.__getitem__, default=None)
+        if delimiter is None and self.dialect.delimiter == ",":
+            self._check_commas(dict(enumerate(sample.decode().split("\n"), block.lines.start)))
 
-    @staticmethod
-    def _count(cells: list[str], columns: list[int]) -> tuple[int, int]:
-        """How many of these are figures, and how many are words."""
-        cells = [cells[column] for column in columns if column < len(cells)]
-        return sum(map(is_figure, cells)), sum(map(is_word, cells))
+    def cells(self, column: int) -> list[str]:
+        return [row.cells[column] for row in self.data if len(row.cells) == self.size]
+
+    def _numeric_columns(self) -> list[int]:
+        even = [row.cells for row in self.rows if len(row.cells) == self.size][-_TYPING_ROWS:]
+        typical = [cells for cells in even if any(is_figure(cells[c]) for c in self.columns)]
+        numeric = []
+        for column in self.columns:
+            figures, words = _count([cells[column] for cells in typical])
+            # Two words may be a header and a slip; more are codes.
+            if words <= 2 and figures >= max(1, words, len(typical) // 10):
+                numeric.append(column)
+        return numeric
 
     def _first_data(self) -> int:
         """The first row that has numbers where most rows do. In a table of words, the first."""
@@ -99,22 +199,25 @@ class _HeaderFinder:
             most = max(sum(map(bool, rows[place].cells)) for place in even)
             return next(place for place in even if 2 * sum(map(bool, rows[place].cells)) > most)
 
+        def count(cells: list[str]) -> tuple[int, int]:
+            return _count([cells[column] for column in self.numeric if column < len(cells)])
+
         def rank(place: int) -> tuple[bool, bool]:
-            figures, words = self._count(rows[place].cells, self.numeric)
+            figures, words = count(rows[place].cells)
             return not words and 2 * figures > len(self.numeric), figures > 0
 
         start = max(even, key=rank)
         while start:  # rows that are sparse, short or long are data too, and are checked as such
             above = rows[start - 1].cells
-            figures, words = self._count(above, self.numeric)
+            figures, words = count(above)
             if words or not (figures or (len(above) == self.size and _reach(above) > 1)):
                 break
             start -= 1
         return start
 
-    def find(self, header: bool | None) -> tuple[Row | None, int]:
+    def _find_header(self, start: int, header: bool | None) -> tuple[Row | None, int]:
         """The header, and the place of the first row of data."""
-        rows, start = self.rows, self.start
+        rows = self.rows
         if header is False:
             while start and not self._is_title(rows[start - 1]):
                 start -= 1
@@ -240,10 +343,7 @@ class _HeaderFinder:
             numbers = [mark.join(row.cells) for row in below if row.bar is None]
             for way, form in _ONE_NUMBER.get(mark, {}).items():
                 if numbers and all(re.fullmatch(form, number) for number in numbers):
-                    ways = f"Pass header=False for two, or {way} for one."
-                    raise fault(
-                        below[0].line, f"{numbers[0]!r} may be two numbers or one. {ways}", 0
-                    )
+                    raise _two_or_one(below[0], numbers[0], 0, "pass header=False", way)
 
     def _check_first_row(self, row: Row, below: list[Row]) -> None:
         """A header can be made of numbers: pandas' 0, 1, 2, years, or wavelengths and a word."""
@@ -269,6 +369,32 @@ class _HeaderFinder:
             words = (c for c in self.columns if c not in self.numeric and is_word(row.cells[c]))
             self._ask_about_header(row, next(words))
 
+    def _check_commas(self, lines: dict[int, str]) -> None:
+        """In `1,5, 2,25` only the commas before a space seem to part the cells."""
+        rows = [lines[row.line].strip() for row in self.data]
+        if all(map(_SPACED_DECIMALS.fullmatch, rows)) and re.search(r",\d", rows[0]):
+            cause = (
+                "seems to have commas both in and between its numbers. Save it with semicolons "
+                "between them, or pass delimiter=',' if every comma ends a cell."
+            )
+            raise fault(self.data[0].line, f"{rows[0]!r:.60} {cause}", 0)
+
+    def check_pairs(self) -> None:
+        """1,5 above 2,25 or 3,07 is more likely one column than two."""
+        pairs = [self.dialect.delimiter.join(row.cells) for row in self.data]
+        if not any(self.names) and all(re.fullmatch(r"-?\d+,\d+", pair) for pair in pairs):
+            halves = len(pairs) > 1 and all(pair.endswith("5") for pair in pairs)
+            if halves or any(re.search(r",0\d", pair) for pair in pairs):
+                raise _two_or_one(self.data[0], pairs[0], 0, "pass header=False", "decimal=','")
+
+    def check_decimal_commas(self) -> None:
+        """What seem to be decimal commas may part cells that were not cut."""
+        column = self.bar or 0
+        cells, uncut = self.cells(column), len(self.names) == 1 and "," in self.names[0]
+        if uncut or (self.bar and set(cells) == {"0,1", "1,0"}):
+            for_two = "save the table with one delimiter throughout and no quotes"
+            raise _two_or_one(self.data[0], cells[0], column, for_two, "decimal=','")
+
     def _ask_about_header(self, row: Row, column: int) -> None:
         raise fault(
             row.line,
@@ -276,6 +402,16 @@ class _HeaderFinder:
             "columns. Pass header=True or header=False.",
             column,
         )
+
+
+def _two_or_one(row: Row, text: str, column: int, for_two: str, for_one: str) -> TableError:
+    cause = f"may be two numbers or one. For two, {for_two}. For one, pass {for_one}."
+    return fault(row.line, f"{text!r:.60} {cause}", column)
+
+
+def _count(cells: list[str]) -> tuple[int, int]:
+    """How many of these are figures, and how many are words."""
+    return sum(map(is_figure, cells)), sum(map(is_word, cells))
 
 
 def _is_ordered(cells: list[str]) -> bool:

@@ -16,7 +16,7 @@ class Summary(NamedTuple):
     """One column of the file: what it held, and what was done with it."""
 
     name: str | int
-    kind: str  # "number", "category", "date", "time", "id", "text" or "empty"
+    kind: str  # "number", "category", "date", "time", "id", "text", "empty" or "index"
     role: str  # "feature", "target" or "left out"
     missing: float  # the share of rows
     low: float = float("nan")

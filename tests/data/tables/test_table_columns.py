@@ -227,6 +227,76 @@ def test_short_years_and_months():
     assert column("1-Jan-50", "5 Sept 2060").summary[0].range == "1950-01-01 to 2060-09-05"
 
 
+@pytest.mark.parametrize(
+    "options, expected",
+    [
+        ({"year_first": True}, "2024-01-15 to 2024-02-03"),
+        ({"day_first": False}, "2024-01-15 to 2024-02-03"),
+        ({"year_first": False}, "2003-02-24 to 2015-01-24"),
+        ({"day_first": True}, "2003-02-24 to 2015-01-24"),
+    ],
+)
+def test_a_short_year_is_not_guessed_to_come_last(options, expected):
+    with pytest.raises(nbt.DataError, match=r"line 2.*'24-01-15'.*day_first=True or year_first="):
+        column("24-01-15", "24-02-03")
+    train = column("24-01-15", "24-02-03", **options)
+    assert train.summary[0].range == expected
+    assert column("24-02-03", like=train).X[0].tolist() == train.X[1].tolist()
+
+
+def test_rows_may_settle_where_a_short_year_stands():
+    assert column("99-12-31", "24-01-15").summary[0].range == "1999-12-31 to 2024-01-15"
+    assert column("31-12-99", "24-01-15").summary[0].range == "1999-12-31 to 2015-01-24"
+    with pytest.raises(nbt.DataError, match="day or the year"):
+        column("24-01-15", like=column("2024-01-15", "2024-02-03"))
+    with pytest.raises(nbt.DataError, match="day_first=False with year_first=False"):
+        column("01-02-03")
+    assert column("01-02-03", day_first=False, year_first=False).summary[0].low == 1041465600
+    with pytest.raises(ValueError, match="year_first"):
+        column("01-02-03", day_first=True, year_first=True)
+
+
+def test_a_short_year_before_slashes_must_be_asked_for():
+    assert column("24/01/15").summary[0].range == "2015-01-24 to 2015-01-24"
+    with pytest.raises(nbt.DataError, match=r"line 3.*'99/12/31'.*year_first=True"):
+        column("24/01/15", "99/12/31")
+    table = column("24/01/15", "99/12/31", year_first=True)
+    assert table.summary[0].range == "1999-12-31 to 2024-01-15"
+
+
+def test_a_month_with_a_short_year_is_a_date():
+    assert column("Dec-99", "Jan-23", "FEB-23").summary[0].range == "1999-12-01 to 2023-02-01"
+    for days in (["Jan-23", "Jan-24", "Jan-25"], ["Jan-23 10:30", "Feb-24 11:00"], ["Abc-23"]):
+        assert column(*days * 2).summary[0].kind == "category"
+
+
+@pytest.mark.parametrize(
+    "form", ["%Y-%m-%dT%H:%M:%S.%f", "%m/%d/%Y %I:%M:%S.%f %p", "%a, %d %B %Y %H:%M:%S.%f"]
+)
+def test_many_distinct_moments_are_read_as_pandas_wrote_them(form):
+    seconds = np.random.default_rng(0).integers(-(10**10), 10**10, 3000) / 4
+    table = column(*pd.to_datetime(seconds, unit="s").strftime(form), dtype="float64")
+    assert_allclose(table.X[:, 0], (seconds - seconds.mean()) / seconds.std(), 0, 1e-12)
+
+
+def test_many_distinct_amounts_are_read_exactly_and_one_slip_is_found():
+    values = np.random.default_rng(0).integers(-(10**8), 10**8, 5000) / 100
+    cells = [f"${value:,.2f}" if value > 0 else f"(${-value:,.2f})" for value in values]
+    assert_array_equal(column(*cells, dtype="float64").X[:, 0], values)
+    with pytest.raises(nbt.DataError, match=r"line 5002.*'\$1O' is not a number"):
+        column(*cells, "$1O")
+
+
+@pytest.mark.parametrize("index, name", [("day", "day"), ("order_id", "order_id"), ("day", None)])
+def test_an_index_that_may_hold_data_is_listed_as_left_out(index, name):
+    frame = typed().set_index(index).rename_axis(name)
+    for source in (frame, io.BytesIO(frame.to_parquet())):
+        last = nbt.read_table(source, -1).summary[-1]
+        assert (last.name, last.kind, last.role) == (name or "index", "index", "left out")
+        assert "reset_index()" in last.treatment
+    assert nbt.read_table(typed()[::-1], -1).summary[-1].name == "returned"
+
+
 def test_an_id_may_have_a_gap_or_come_twice():
     rows = "".join(f"{key},1.5\n" for key in [*range(100, 130), 100, ""])
     assert read("id,a\n" + rows).columns == ["a"]
@@ -375,6 +445,17 @@ def test_like_takes_one_row_of_a_column_of_percentages():
         assert column(cell, like=train).X[0, 0] == pytest.approx(value)
     with pytest.raises(nbt.DataError, match="unit is ''"):
         column("2", like=train)
+
+
+def test_like_checks_the_unit_of_the_target():
+    train = read("a,y\n1,5%\n2,9%\n", "y")
+    for first in (train, encoding.Encoding.from_json(train.encoding.to_json())):
+        with pytest.raises(nbt.DataError, match=r"line 2, column 2 .*unit is ''.*was '%'"):
+            read("a,y\n1,7\n", like=first)
+    for cell in ("7%", "0.07"):
+        assert read(f"a,y\n1,{cell}\n", like=train).y == pytest.approx([0.07])
+    with pytest.raises(nbt.DataError, match="unit is '%', but in the first table it was ''"):
+        read("a,y\n1,7%\n", like=read("a,y\n1,5\n2,9\n", "y"))
 
 
 def test_like_knows_a_category_however_few_rows_show_it():

@@ -12,8 +12,7 @@ from numpy.testing import assert_array_equal
 
 import nbtensor as nbt
 from nbtensor import nn, optim
-from nbtensor.data.tables import parsing
-from nbtensor.data.tables import text as table_text
+from nbtensor.data.tables import parsing, sources
 
 HEAD = "width,height,weight,label\n"
 BODY = "1.5,2.25,1200.5,cat\n-0.125,3,15000,dog\n4.75,0.5,980,cat\n2,1.125,2500.25,bird\n"
@@ -25,8 +24,8 @@ X = np.float32([[1.5, 2.25, 1200.5], [-0.125, 3, 15000], [4.75, 0.5, 980], [2, 1
 def read(request, tmp_path, monkeypatch):
     """However the rows are cut into blocks, they must give the same arrays and the same errors."""
     if request.param == "blocks":
-        monkeypatch.setattr(table_text, "_BLOCK_LENGTH", 24)
-        monkeypatch.setattr(table_text, "_BLOCK_LINES", 13)
+        monkeypatch.setattr(sources, "_BLOCK_LENGTH", 24)
+        monkeypatch.setattr(sources, "_BLOCK_LINES", 13)
 
     def read(content, *args, **options):
         path = tmp_path / "table.csv"
@@ -277,6 +276,11 @@ def test_a_large_table_is_read_by_pandas_alone(tmp_path, monkeypatch):
         np.savetxt(path, values, ",".join(["%g"] * 70) + joint + "%g,%g", header=head, comments="")
         features, targets = nbt.read_table(path, [-2, -1])
         assert_array_equal(np.hstack([features, targets]), values)
+
+
+def test_codes_keep_their_zeros_where_a_block_has_only_digits(read):
+    table = read("code,y\n" + "B7,0.5\nK9,1.5\n" * 10 + "007,2.5\n" * 40, "y")
+    assert table.columns == ["code=007", "code=B7", "code=K9"]
 
 
 def test_a_decimal_comma_may_first_come_late(read):
