@@ -75,7 +75,7 @@ def checked_lengths(x: Tensor, lengths: Any) -> Tensor:
     return ends + 1
 
 
-class Variant(NamedTuple):
+class UnitOptions(NamedTuple):
     """How a unit departs from the usual equations, as those of MXNet and ONNX can."""
 
     activations: Sequence[Activation] = ()  # of the gates, the candidate and an LSTM's output
@@ -94,7 +94,7 @@ class RecurrentUnit(NamedTuple):
     weight_hh: Tensor
     bias_ih: Tensor | None = None
     bias_hh: Tensor | None = None
-    variant: Variant | None = None
+    options: UnitOptions | None = None
 
     def read(
         self, x: Tensor, state: list[Tensor], lengths: Tensor | None, backwards: bool
@@ -106,8 +106,8 @@ class RecurrentUnit(NamedTuple):
 
     def states(self, x: Tensor, state: list[Tensor]) -> list[Tensor]:
         """Each part of the state, after each step. The usual equations are one op for all steps."""
-        mode, w_ih, w_hh, b_ih, b_hh, variant = self
-        if variant is not None:
+        mode, w_ih, w_hh, b_ih, b_hh, options = self
+        if options is not None:
             history = []
             for drive in linear(x, w_ih, b_ih):
                 history.append(state := self.step(drive, *state))
@@ -122,15 +122,15 @@ class RecurrentUnit(NamedTuple):
 
     def step(self, drive: Tensor, h: Tensor, *cell: Tensor) -> list[Tensor]:
         """The next state. `drive` is what the gates get from the input."""
-        if self.mode == "gru" and self.variant is None and self.bias_hh is not None:
+        if self.mode == "gru" and self.options is None and self.bias_hh is not None:
             return [recurrence.gru(drive[None], self.weight_hh, h, self.bias_hh)[1]]
-        variant = self.variant or Variant()
-        gate, *others = variant.activations or _ACTIVATIONS[self.mode]
+        options = self.options or UnitOptions()
+        gate, *others = options.activations or _ACTIVATIONS[self.mode]
         recalled = linear(h, self.weight_hh, self.bias_hh)
         if self.mode == "gru":
             (x_r, x_z, x_n), (h_r, h_z, h_n) = split_gates(drive, 3), split_gates(recalled, 3)
             reset, update = gate(x_r + h_r), gate(x_z + h_z)
-            if variant.reset_first:
+            if options.reset_first:
                 memory = split_gates(linear(reset * h, self.weight_hh, self.bias_hh), 3)[2]
             else:
                 memory = reset * h_n
@@ -139,13 +139,13 @@ class RecurrentUnit(NamedTuple):
             return [gate(drive + recalled)]
 
         (c,), (write, keep, candidate, read) = cell, split_gates(drive + recalled, 4)
-        if peepholes := variant.peepholes:
+        if peepholes := options.peepholes:
             write, keep = write + peepholes[0] * c, keep + peepholes[1] * c
         write = gate(write)
-        c = (1 - write if variant.coupled else gate(keep)) * c + write * others[0](candidate)
-        c = c if variant.clip_cell is None else variant.clip_cell(c)
+        c = (1 - write if options.coupled else gate(keep)) * c + write * others[0](candidate)
+        c = c if options.clip_cell is None else options.clip_cell(c)
         h = gate(read + peepholes[2] * c if peepholes else read) * others[1](c)
-        return [h if variant.projection is None else linear(h, variant.projection), c]
+        return [h if options.projection is None else linear(h, options.projection), c]
 
 
 def run_layers(

@@ -60,6 +60,12 @@ MISTAKES = [
     (layer("Linear(1, 2)", 8), [[0], [0]], "f(x[:, None])"),
     (layer("Linear(16, 2)", (8, 4, 4)), [[2], [0]], "f(x.reshape(-1, 16))"),
     (layer("Conv2d(3, 4, 3)", (2, 8, 8, 3)), [[1], [1]], "f(x.transpose(0, 3, 1, 2))"),
+    (layer("Conv3d(3, 4, 3)", (2, 8, 8, 8, 3)), [[1], [1]], "f(x.transpose(0, 4, 1, 2, 3))"),
+    (
+        layer("InstanceNorm2d(3, affine=True)", (2, 4, 8, 8)),
+        [[1], [0]],
+        "f = nn.InstanceNorm2d(4, affine=True)",
+    ),
     (layer("Conv2d(1, 4, 3)", (5, 8, 8)), [[0], [0]], "f(x[:, None])"),
     (layer("Conv2d(3, 4, 3)", (2, 6, 8, 8)), [[1], [1]], "f = nn.Conv2d(6, 4, 3)"),
     (layer("Conv1d(3, 4, 3)", (2, 9, 3)), [[1], [1]], "f(x.transpose(0, 2, 1))"),
@@ -255,3 +261,9 @@ def test_fixes_tell_apart_two_operands_of_one_name():
         a @ a
     text = mistake_text(explain_error(caught.value, [__file__]), None)
     assert "transposing the right `a`" in text and "transposing the left `a`" in text
+
+
+def test_a_window_that_is_too_deep_is_marked():
+    with pytest.raises(nbt.ShapeError) as caught:
+        nn.Conv3d(3, 4, 3)(nbt.ones((2, 3, 2, 8, 8)))
+    assert [x.marked for x in explain_error(caught.value).operands] == [{0: "deep"}] * 2

@@ -11,7 +11,7 @@ from nbtensor import nn
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.sizes import same_size
 from nbtensor.mx.base import require
-from nbtensor.mx.gluon.nn.layer import Layer
+from nbtensor.mx.gluon.nn.basic_layers import Layer
 from nbtensor.mx.lifting import computed, to_tensors
 from nbtensor.mx.operators.operands import places, same_dtype
 from nbtensor.mx.operators.picking import pick

@@ -21,7 +21,7 @@ from nbtensor.mx.image.augmenters import (
     SaturationJitterAug,
     SequentialAug,
 )
-from nbtensor.mx.image.files import imdecode, imread
+from nbtensor.mx.image.files import ImageIter, imdecode, imread
 from nbtensor.mx.image.geometry import (
     center_crop,
     color_normalize,
@@ -35,7 +35,6 @@ from nbtensor.mx.image.geometry import (
     resize_short,
     scale_down,
 )
-from nbtensor.mx.image.iterator import ImageIter
 from nbtensor.mx.unsupported import names_left_out
 
 __getattr__ = names_left_out(

@@ -18,13 +18,13 @@ _GRAY = np.array([0.21, 0.72, 0.07])
 _IMAGENET_MEAN, _IMAGENET_STD = (123.68, 116.28, 103.53), (58.395, 57.12, 57.375)
 
 
-def _beside(src: Any, values: Any) -> Any:
+def _as_array_like(src: Any, values: Any) -> Any:
     return like(src, np.array(values, np.float32))
 
 
 def _mixed(src: Any, matrix: Any) -> Any:
     """Each pixel's channels, multiplied by a matrix."""
-    return _beside(src, src.asnumpy() @ matrix.T)
+    return _as_array_like(src, src.asnumpy() @ matrix.T)
 
 
 class Augmenter:
@@ -124,7 +124,7 @@ def _stretch(src: Any, gray: Any, most: float) -> Any:
     """Move the pixels, in place, away from `gray` or towards it by a random factor."""
     factor = 1 + python_rng().uniform(-most, most)
     src *= factor
-    src += _beside(src, (1 - factor) * gray)
+    src += _as_array_like(src, (1 - factor) * gray)
     return src
 
 
@@ -197,7 +197,7 @@ class LightingAug(Augmenter):
 
     def __call__(self, src: Any) -> Any:
         strengths = numpy_rng().normal(0, self.alphastd, 3) * np.asarray(self.eigval)
-        src += _beside(src, np.asarray(self.eigvec) @ strengths)
+        src += _as_array_like(src, np.asarray(self.eigvec) @ strengths)
         return src
 
 
@@ -209,7 +209,9 @@ class ColorNormalizeAug(Augmenter):
         self.mean, self.std = mean, std
 
     def __call__(self, src: Any) -> Any:
-        mean, std = (None if part is None else _beside(src, part) for part in (self.mean, self.std))
+        mean, std = (
+            None if part is None else _as_array_like(src, part) for part in (self.mean, self.std)
+        )
         return geometry.color_normalize(src, mean, std)
 
 

@@ -1,7 +1,7 @@
 """If, Loop and Scan, and the lists of tensors that they pass around.
 
 Our graphs have no control flow, so a branch is chosen or a loop written out. Those rules are
-generators: they yield a `Run` of an inner graph, and are sent its results. Lists exist only while
+generators: they yield an `InnerCall` of a graph, and are sent its results. Lists exist only while
 importing, so their lengths must be known then.
 """
 
@@ -23,20 +23,20 @@ from nbtensor.ops.logic import where
 _ENDLESS = 2**31 - 1  # a count of this or more means that only the condition ends the loop
 
 
-class Run(NamedTuple):
+class InnerCall(NamedTuple):
     graph: GraphProto
     inputs: list[Any]
     times: int = 1  # how often it is going to be run, as far as that is known
 
 
-Steps: TypeAlias = Generator[Run, list[Any], tuple[Any, ...]]
+Steps: TypeAlias = Generator[InnerCall, list[Any], tuple[Any, ...]]
 
 
 @rule("If")
 def _if(at: Site, condition: Tensor, *, then_branch: GraphProto, else_branch: GraphProto) -> Steps:
     if (known := at.folder.peek(condition)) is not None:
-        return tuple((yield Run(then_branch if known.item() else else_branch, [])))
-    yes, no = (yield Run(then_branch, [])), (yield Run(else_branch, []))
+        return tuple((yield InnerCall(then_branch if known.item() else else_branch, [])))
+    yes, no = (yield InnerCall(then_branch, [])), (yield InnerCall(else_branch, []))
     for a, b in zip(yes, no, strict=True):
         if not (isinstance(a, Tensor) and isinstance(b, Tensor) and a.shape == b.shape):
             at.number(condition)  # which says what the condition waits for
@@ -69,7 +69,7 @@ def _loop(
         if count >= limit or (watched and not at.number(going)):
             break
         rounds(count, "rounds")
-        going, *results = yield Run(body, [as_constant(count, int64), going, *carried], times)
+        going, *results = yield InnerCall(body, [as_constant(count, int64), going, *carried], times)
         carried = tuple(results[: len(carried)])
         history.append(results[len(carried) :])
     collected = _stacked(history, len(body.output) - 1 - len(carried))
@@ -96,7 +96,7 @@ def _scan(
     steps, history = rounds(scanned[0].shape[axes[0]], "steps"), []
     for t in steps:
         items = [part(x, axis, -1 - t if backwards else t) for x, axis, backwards in lines]
-        results = yield Run(body, [*carried, *items], len(steps))
+        results = yield InnerCall(body, [*carried, *items], len(steps))
         carried = results[: len(carried)]
         history.append(results[len(carried) :])
     collected = _stacked(history, len(body.output) - len(carried))

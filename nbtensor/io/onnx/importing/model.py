@@ -20,7 +20,7 @@ from nbtensor.io.onnx.importing import support
 from nbtensor.io.onnx.importing.inputs import Inputs
 from nbtensor.io.onnx.importing.protos import opsets_of
 from nbtensor.io.onnx.importing.sizes import check_shape
-from nbtensor.io.onnx.importing.walking import Walker
+from nbtensor.io.onnx.importing.walking import GraphImporter
 from nbtensor.io.record.soundness import check_node
 
 _MOST_OPS = 500_000  # of our own, over all attempts
@@ -74,8 +74,8 @@ def import_model(
 
 def _definition(model: ModelProto, arrays: Mapping[str, Any], inputs: Inputs) -> Definition:
     SCOPE.set(None)
-    walker, given = Walker(model, arrays), inputs.tensors()
-    results = walker.results(model.graph, given, opsets_of(model).get("", support.OLDEST_OPSET))
+    importer, given = GraphImporter(model, arrays), inputs.tensors()
+    results = importer.results(model.graph, given, opsets_of(model).get("", support.OLDEST_OPSET))
     outputs = {}
     for info, result in zip(model.graph.output, results, strict=True):
         if not isinstance(result, Tensor):
@@ -90,7 +90,7 @@ def _definition(model: ModelProto, arrays: Mapping[str, Any], inputs: Inputs) ->
     nodes = ancestry([*outputs.values(), *placeholders])
     for node in nodes:
         node.calls = None  # they all came from one line of the user's, but not from a loop
-    variables, guesses = walker.state.settled(nodes)
+    variables, guesses = importer.state.settled(nodes)
     taken = {*names.values(), *outputs}
     for variable in variables:
         if (name := variable.node.attrs["name"]) not in taken:

@@ -17,7 +17,7 @@ from nbtensor.io.onnx.importing.rules import (
     rounds,
     rule,
 )
-from nbtensor.nn.recurrent import Activation, RecurrentUnit, Variant, mask_steps
+from nbtensor.nn.recurrent import Activation, RecurrentUnit, UnitOptions, mask_steps
 from nbtensor.ops.activations import hardtanh
 from nbtensor.ops.functions import tanh
 from nbtensor.ops.indexing import gather
@@ -122,16 +122,16 @@ def _recurrent(
         peeps = [] if peepholes is None else [split_gates(peepholes[way], 3)[i] for i in (0, 2, 1)]
         reset_first = at.op == "GRU" and not linear_before_reset
         mode = _MODES.get((at.op, *own))
-        variant = None
+        options = None
         if mode is None or clip is not None or peeps or input_forget or reset_first:
             rounds(x.shape[0], "steps")
             mode = _MODES[at.op, *_USUAL[at.op]]
-            variant = Variant(functions, reset_first, bool(input_forget), peeps)
+            options = UnitOptions(functions, reset_first, bool(input_forget), peeps)
         w_ih, w_hh = (_reordered(at, values[way], 0, hidden) for values in (weight, recurrent))
         b_ih, b_hh = (
             None if bias is None else _reordered(at, bias[way], n, hidden) for n in (0, gates)
         )
-        unit = RecurrentUnit(mode, w_ih, w_hh, b_ih, b_hh, variant)
+        unit = RecurrentUnit(mode, w_ih, w_hh, b_ih, b_hh, options)
         state = [zeros if first is None else first[way] for first in firsts]
         results.append(_read(unit, x, state, lengths, backwards))
     outputs, *lasts = zip(*results, strict=True)

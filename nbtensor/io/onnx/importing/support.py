@@ -17,10 +17,10 @@ from nbtensor.io.onnx.importing import (  # noqa: F401 (they fill the table)
     indexing,
     normalisation,
     quantisation,
+    random,
     recurrence,
     reductions,
     resampling,
-    sampling,
     shapes,
     windows,
 )

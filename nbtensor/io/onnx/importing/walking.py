@@ -20,7 +20,7 @@ from nbtensor.io.onnx.importing import protos, support
 from nbtensor.io.onnx.importing.folding import Folder
 from nbtensor.io.onnx.importing.rules import RULES, Site
 from nbtensor.io.onnx.importing.sizes import Undecided, check_shape
-from nbtensor.io.onnx.importing.weights import State, Weight
+from nbtensor.io.onnx.importing.weights import ModelState, Weight
 
 Walk: TypeAlias = Generator[Any, list[Any], list[Any]]
 
@@ -29,7 +29,7 @@ _FAULTS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, 
 
 
 @dataclass(frozen=True)
-class Place:
+class GraphContext:
     """What the nodes of one graph or function can see."""
 
     values: ChainMap[str, Any]  # a tensor, a `Weight`, a list of tensors, or None if left out
@@ -40,12 +40,12 @@ class Place:
     caller: str = ""  # the user's node, if these are of a function that ONNX defines
 
 
-class Walker:
+class GraphImporter:
     def __init__(self, model: ModelProto, arrays: Mapping[str, Any]) -> None:
         self._graph, self._arrays = model.graph, arrays
         self._from_pytorch = model.producer_name == "pytorch"
         self.folder = Folder()
-        self.state = State(self.folder)
+        self.state = ModelState(self.folder)
         self._functions = support.local_functions(model)
         self._scopes: dict[tuple[Scope | None, str], Scope] = {}
         self._weights: dict[int, tuple[GraphProto, dict[str, Weight]]] = {}
@@ -53,8 +53,8 @@ class Walker:
 
     def results(self, graph: GraphProto, inputs: dict[str, Any], opset: int) -> list[Any]:
         """The outputs of the model's own graph."""
-        place = Place(ChainMap(self._initialisers(graph) | inputs), opset)
-        walks, sent = [self._body(graph.node, [out.name for out in graph.output], place)], None
+        context = GraphContext(ChainMap(self._initialisers(graph) | inputs), opset)
+        walks, sent = [self._body(graph.node, [out.name for out in graph.output], context)], None
         while True:
             try:
                 walks.append(walks[-1].send(sent))  # type: ignore[arg-type]
@@ -81,32 +81,36 @@ class Walker:
             self._weights[id(graph)] = graph, found
         return self._weights[id(graph)][1]
 
-    def _body(self, nodes: Sequence[NodeProto], outputs: Sequence[str], place: Place) -> Walk:
+    def _body(
+        self, nodes: Sequence[NodeProto], outputs: Sequence[str], context: GraphContext
+    ) -> Walk:
         self._nodes += len(nodes) + 1
-        _within_limit(max(self._nodes, (len(nodes) + 1) * place.times))
+        _within_limit(max(self._nodes, (len(nodes) + 1) * context.times))
         nodes = protos.in_order(nodes)
         for node, modules in zip(nodes, protos.scopes_of(nodes), strict=True):
-            scope = place.scope
-            for name, kind in [] if place.caller else modules:
+            scope = context.scope
+            for name, kind in [] if context.caller else modules:
                 scope = self._scope(scope, name, kind)
-            label = place.caller or protos.label(node)
-            inputs = [_find(place, name, label) if name else None for name in node.input]
+            label = context.caller or protos.label(node)
+            inputs = [_find(context, name, label) if name else None for name in node.input]
             with _blaming(label):
-                results = yield from self._node(node, inputs, place, scope)
+                results = yield from self._node(node, inputs, context, scope)
                 for name, value in zip(node.output, results, strict=False):
                     if name:
-                        place.values[name] = self._settled(value)
+                        context.values[name] = self._settled(value)
                 if any(node.output[len(results) :]):
                     raise ValueError(f"it has {len(node.output)} outputs, but gives {len(results)}")
-        return [_find(place, name, "an output") for name in outputs]
+        return [_find(context, name, "an output") for name in outputs]
 
-    def _node(self, node: NodeProto, inputs: list[Any], place: Place, scope: Scope | None) -> Walk:
-        op, attributes = node.op_type, _attributes(node, place)
+    def _node(
+        self, node: NodeProto, inputs: list[Any], context: GraphContext, scope: Scope | None
+    ) -> Walk:
+        op, attributes = node.op_type, _attributes(node, context)
         if (function := self._functions.get(support.key_of(node))) is not None:
-            inner = replace(place, scope=Scope(node.name.rpartition("/")[2] or op, scope, op))
+            inner = replace(context, scope=Scope(node.name.rpartition("/")[2] or op, scope, op))
             return (yield self._call(function, inputs, attributes, inner))
-        schema = _schema(node, inputs, attributes, place.opset)
-        if op == "Identity" and isinstance(inputs[0], Weight) and len(place.values.maps) == 1:
+        schema = _schema(node, inputs, attributes, context.opset)
+        if op == "Identity" and isinstance(inputs[0], Weight) and len(context.values.maps) == 1:
             # So PyTorch's older exporter writes a parameter that happens to equal another.
             return [replace(inputs[0], name=node.output[0], made={})]
         SCOPE.set(scope)
@@ -117,30 +121,30 @@ class Walker:
                 name if x is not None else "" for name, x in zip(node.input, inputs, strict=True)
             ]
             whole.attribute.extend(attributes.values())
-            function = support.standard_function(schema, whole, inputs, place.opset)
-            caller = place.caller or protos.label(node)
-            inner = replace(place, scope=Scope(op, scope), caller=caller)
+            function = support.standard_function(schema, whole, inputs, context.opset)
+            caller = context.caller or protos.label(node)
+            inner = replace(context, scope=Scope(op, scope), caller=caller)
             return (yield self._call(function, inputs, attributes, inner, len(node.output)))
         while inputs and inputs[-1] is None:
             inputs.pop()
         wanted = max((i + 1 for i, name in enumerate(node.output) if name), default=1)
         site = Site(
             op,
-            place.opset,
+            context.opset,
             len(node.output) if op == "Split" else wanted,
             self.folder,
             self.state.draw,
         )
         result = RULES[op](site, *inputs, **{k: protos.value_of(a) for k, a in attributes.items()})
         if isinstance(result, Generator):
-            result = yield from self._controlled(result, replace(place, scope=scope))
+            result = yield from self._controlled(result, replace(context, scope=scope))
         return list(result) if isinstance(result, tuple) else [result]
 
-    def _controlled(self, steps: Any, place: Place) -> Walk:
+    def _controlled(self, steps: Any, context: GraphContext) -> Walk:
         """Run the inner graphs that a rule asks for."""
         results = None
         while True:
-            SCOPE.set(place.scope)
+            SCOPE.set(context.scope)
             try:
                 graph, inputs, times = steps.send(results)
             except StopIteration as end:
@@ -149,7 +153,9 @@ class Walker:
             if len(names) != len(inputs):
                 raise ValueError(f"its inner graph takes {len(names)} inputs, not {len(inputs)}")
             own = self._initialisers(graph) | dict(zip(names, inputs, strict=True))
-            inner = replace(place, values=place.values.new_child(own), times=place.times * times)
+            inner = replace(
+                context, values=context.values.new_child(own), times=context.times * times
+            )
             before = self._nodes
             found = yield self._body(graph.node, [out.name for out in graph.output], inner)
             _within_limit(
@@ -162,15 +168,15 @@ class Walker:
         function: FunctionProto,
         inputs: list[Any],
         attributes: Mapping[str, AttributeProto],
-        place: Place,
+        context: GraphContext,
         outputs: int | None = None,
     ) -> Walk:
         if len(inputs) > len(function.input):
             raise ValueError(f"it has {len(inputs)} inputs, but takes {len(function.input)}")
         values = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
         given = {default.name: default for default in function.attribute_proto} | dict(attributes)
-        opset = protos.opsets_of(function).get("", place.opset)
-        inner = replace(place, values=ChainMap(values, {}), opset=opset, given=given)
+        opset = protos.opsets_of(function).get("", context.opset)
+        inner = replace(context, values=ChainMap(values, {}), opset=opset, given=given)
         if outputs is None:
             return self._body(function.node, function.output, inner)
         # ONNX's definitions compute only the optional outputs that the node asks for.
@@ -202,21 +208,21 @@ def _within_limit(nodes: int) -> None:
         )
 
 
-def _find(place: Place, name: str, reader: str) -> Any:
-    if name not in place.values:
+def _find(context: GraphContext, name: str, reader: str) -> Any:
+    if name not in context.values:
         raise FileError(f"Nothing in the model gives {name[:200]!r}, which {reader} needs.")
-    return place.values[name]
+    return context.values[name]
 
 
-def _attributes(node: NodeProto, place: Place) -> dict[str, AttributeProto]:
+def _attributes(node: NodeProto, context: GraphContext) -> dict[str, AttributeProto]:
     """The node's attributes, with values for those that refer to the enclosing function's."""
     found = {}
     for attribute in node.attribute:
         if not attribute.ref_attr_name:
             found[attribute.name] = attribute
-        elif attribute.ref_attr_name in place.given:
+        elif attribute.ref_attr_name in context.given:
             found[attribute.name] = own = AttributeProto()
-            own.CopyFrom(place.given[attribute.ref_attr_name])
+            own.CopyFrom(context.given[attribute.ref_attr_name])
             own.name = attribute.name
     return found
 

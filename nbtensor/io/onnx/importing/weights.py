@@ -97,7 +97,7 @@ def source(name: str, shape: Shape, dtype: DType) -> Node:
     return make_node(input_, (), {"shape": shape, "dtype": dtype, "name": name})
 
 
-class State:
+class ModelState:
     """The variables of the graph that is being made."""
 
     def __init__(self, folder: Folder) -> None:

@@ -1,14 +1,35 @@
-"""Activations, dense, dropout, embedding and flattening."""
+"""The base of the built-in layers; and activations, dense, dropout, embedding and flattening."""
 
 import math
 from typing import Any
 
 from nbtensor.mx import initializer
 from nbtensor.mx.base import require
-from nbtensor.mx.gluon.block import mapping
-from nbtensor.mx.gluon.nn.layer import Layer, Unsaid
+from nbtensor.mx.gluon.block import Described, HybridBlock, mapping
+from nbtensor.mx.gluon.parameter import Parameter
 from nbtensor.mx.lifting import computed, operated
 from nbtensor.nn.activations import sigmoid, silu
+
+
+class Layer(Described, HybridBlock):
+    def _add(self, name: str, shape: tuple[int, ...], init: Any, **options: Any) -> Parameter:
+        return self.params.get(name, shape=shape, init=init, allow_deferred_init=True, **options)
+
+    def _size_of(self, x: Any, axis: int, rank: int | None = None) -> int:
+        """One of the sizes of the first input, from which parameters get their shapes."""
+        if not -x.ndim <= axis < x.ndim or rank not in (None, x.ndim):
+            raise ValueError(
+                f"Deferred initialization of {self.name} failed: its input has shape {x.shape}, "
+                f"but needs {rank or f'an axis {axis}, so more'} axes. Is the batch axis missing?"
+            )
+        return x.shape[axis]
+
+
+class PrintedBare(Layer):
+    """A layer that Gluon prints without its settings, as a block with no children."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(\n\n)"
 
 
 class Activation(Layer):
@@ -43,7 +64,7 @@ class LeakyReLU(Layer):
         return str(self._alpha)
 
 
-class PReLU(Unsaid):
+class PReLU(PrintedBare):
     """`LeakyReLU` with a slope that is learned, from 0.25: one in all, or one for each channel."""
 
     def __init__(self, alpha_initializer: Any = None, in_channels: int = 1, **kwargs: Any) -> None:
@@ -59,7 +80,7 @@ class PReLU(Unsaid):
         self.alpha.shape = (self._size_of(x, 1),)
 
 
-class ELU(Unsaid):
+class ELU(PrintedBare):
     """x where it is positive, `alpha` * (exp(x) - 1) elsewhere."""
 
     def __init__(self, alpha: float = 1.0, **kwargs: Any) -> None:
@@ -70,21 +91,21 @@ class ELU(Unsaid):
         return operated("LeakyReLU", x, act_type="elu", slope=self._alpha)
 
 
-class SELU(Unsaid):
+class SELU(PrintedBare):
     """`ELU`, scaled so that a standard normal input keeps its mean and variance."""
 
     def hybrid_forward(self, F: Any, x: Any) -> Any:
         return operated("LeakyReLU", x, act_type="selu")
 
 
-class GELU(Unsaid):
+class GELU(PrintedBare):
     """x times the probability that a standard normal number is below x."""
 
     def hybrid_forward(self, F: Any, x: Any) -> Any:
         return operated("LeakyReLU", x, act_type="gelu")
 
 
-class Swish(Unsaid):
+class Swish(PrintedBare):
     """x * sigmoid(`beta` * x)"""
 
     def __init__(self, beta: float = 1.0, **kwargs: Any) -> None:

@@ -11,8 +11,7 @@ import numpy as np
 from nbtensor.arrays.shaping import moveaxis
 from nbtensor.mx.base import MXNetError, require
 from nbtensor.mx.gluon.block import mapping
-from nbtensor.mx.gluon.nn.basic_layers import activation_of
-from nbtensor.mx.gluon.nn.layer import Layer, Unsaid
+from nbtensor.mx.gluon.nn.basic_layers import Layer, PrintedBare, activation_of
 from nbtensor.mx.lifting import computed, operated
 
 Sizes = int | Sequence[int]
@@ -180,7 +179,7 @@ class Conv3DTranspose(_ConvTranspose):
     _rank = 3
 
 
-class ReflectionPad2D(Unsaid):
+class ReflectionPad2D(PrintedBare):
     """Pads images with their mirror images: by one number, or by eight for the four axes."""
 
     def __init__(self, padding: Sizes = 0, **kwargs: Any) -> None:

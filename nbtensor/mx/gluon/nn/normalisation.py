@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.mx.gluon.nn.layer import Layer
+from nbtensor.mx.gluon.nn.basic_layers import Layer
 from nbtensor.mx.lifting import operated
 
 

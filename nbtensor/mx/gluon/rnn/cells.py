@@ -18,7 +18,7 @@ from nbtensor.mx.lifting import computed, operated, to_arrays, to_tensors
 from nbtensor.mx.operators.layers import Activation, FullyConnected
 from nbtensor.mx.operators.operands import same_dtype
 from nbtensor.mx.util import is_np_array
-from nbtensor.nn.recurrent import GATES, RecurrentUnit, Variant
+from nbtensor.nn.recurrent import GATES, RecurrentUnit, UnitOptions
 
 _PARTS = ("i2h_weight", "h2h_weight", "i2h_bias", "h2h_bias")
 
@@ -142,7 +142,7 @@ class _GatedCell(Described, HybridRecurrentCell):
         return mapping(*self._reg_params["i2h_weight"].shape[::-1])
 
     def _activations(self) -> Sequence[Any]:
-        """Names or blocks, in the order of `Variant`. With none, it takes the usual ones."""
+        """Names or blocks, in the order of `UnitOptions`. With none, it takes the usual ones."""
         return ()
 
     def hybrid_forward(self, F: Any, inputs: Any, states: Any, **weights: Any) -> Any:
@@ -154,8 +154,8 @@ class _GatedCell(Described, HybridRecurrentCell):
         def step(x: Tensor, *others: Tensor) -> list[Tensor]:
             w_ih, w_hh, b_ih, b_hh, *state = others
             same_dtype(x, *others)
-            variant = Variant(functions) if functions else None
-            unit = RecurrentUnit(self._mode_name, w_ih, w_hh, b_ih, b_hh, variant)
+            options = UnitOptions(functions) if functions else None
+            unit = RecurrentUnit(self._mode_name, w_ih, w_hh, b_ih, b_hh, options)
             return unit.step(FullyConnected(x, w_ih, b_ih, num_hidden=len(w_ih)), *state)
 
         functions = [activation(kind) for kind in self._activations()]

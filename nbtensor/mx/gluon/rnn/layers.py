@@ -10,12 +10,12 @@ from nbtensor.graph.errors import ShapeError
 from nbtensor.mx.arrays import BaseArray
 from nbtensor.mx.base import require
 from nbtensor.mx.gluon.block import mapping
-from nbtensor.mx.gluon.nn.layer import Layer
+from nbtensor.mx.gluon.nn.basic_layers import Layer
 from nbtensor.mx.gluon.parameter import Parameter
 from nbtensor.mx.gluon.rnn.cells import new_state
 from nbtensor.mx.lifting import computed
 from nbtensor.mx.operators.operands import same_dtype
-from nbtensor.nn.recurrent import GATES, RecurrentUnit, Variant, checked_lengths, run_layers
+from nbtensor.nn.recurrent import GATES, RecurrentUnit, UnitOptions, checked_lengths, run_layers
 
 _PARTS = ("i2h_weight", "h2h_weight", "i2h_bias", "h2h_bias", "h2r_weight")
 
@@ -148,14 +148,14 @@ class _Recurrent(Layer):
         units = []
         for layer, side in self._runs():
             w_ih, w_hh, b_ih, b_hh = (weights[f"{side}{layer}_{part}"] for part in _PARTS[:4])
-            variant = self._variant(weights.get(f"{side}{layer}_h2r_weight"))
-            units.append(RecurrentUnit(self._mode_name, w_ih, w_hh, b_ih, b_hh, variant))
+            options = self._options(weights.get(f"{side}{layer}_h2r_weight"))
+            units.append(RecurrentUnit(self._mode_name, w_ih, w_hh, b_ih, b_hh, options))
         x = x.swapaxes(0, 1) if self._layout == "NTC" else x
         lengths = None if lengths is None else checked_lengths(x, lengths.astype(int64))
         out, last = run_layers(units, x, first, lengths, len(self._sides) > 1, self._dropout)
         return out.swapaxes(0, 1).copy() if self._layout == "NTC" else out, last
 
-    def _variant(self, projection: Tensor | None) -> Variant | None:
+    def _options(self, projection: Tensor | None) -> UnitOptions | None:
         return None
 
 
@@ -229,10 +229,10 @@ class LSTM(_Recurrent):
     def _state_widths(self) -> list[int]:
         return [self._projection_size or self._hidden_size, self._hidden_size]
 
-    def _variant(self, projection: Tensor | None) -> Variant | None:
+    def _options(self, projection: Tensor | None) -> UnitOptions | None:
         if self._bounds != (None, None):
-            return Variant(clip_cell=self._clip, projection=projection)
-        return None if projection is None else Variant(projection=projection)
+            return UnitOptions(clip_cell=self._clip, projection=projection)
+        return None if projection is None else UnitOptions(projection=projection)
 
     def _clip(self, c: Tensor) -> Tensor:
         return clip(where(isnan(c), self._bounds[0], c) if self._clips_nan else c, *self._bounds)
