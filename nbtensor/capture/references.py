@@ -216,7 +216,6 @@ def attributes(owner: object) -> dict[str, Any]:
     return entries(own_dict(owner)) | {name: x for name, x in in_slots if x is not MISSING}
 
 
-@lru_cache(maxsize=1024)
 def slots(kind: type) -> list[str]:
     """By their descriptors, as `__slots__` may be one string, and has private names unmangled."""
     bases = (vars(base) for base in kind.__mro__ if "__slots__" in vars(base))

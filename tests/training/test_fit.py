@@ -11,7 +11,7 @@ from problems import Spy, assert_same_run, blobs, classifier, train
 import nbtensor as nbt
 from nbtensor import native, nn, optim
 from nbtensor.compiler import loop, programs
-from nbtensor.training import fitting
+from nbtensor.training.stepping import Stepper
 
 either_way = pytest.mark.parametrize("compile", [True, False])
 X, y = blobs()
@@ -185,7 +185,7 @@ def test_a_new_learning_rate_takes_effect_without_compiling(monkeypatch, compile
 @either_way
 def test_an_interrupt_leaves_the_model_at_a_whole_step(monkeypatch, compile):
     spy, models = Spy(monkeypatch), []
-    take = fitting.Stepper.take
+    take = Stepper.take
 
     def interrupted_take(self, chunk, compiled):
         if spy.run.steps > 10:
@@ -194,7 +194,7 @@ def test_an_interrupt_leaves_the_model_at_a_whole_step(monkeypatch, compile):
 
     handler = signal.getsignal(signal.SIGINT)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(fitting.Stepper, "take", interrupted_take)
+        patch.setattr(Stepper, "take", interrupted_take)
         train(
             lambda: models.append(classifier()) or models[0],
             steps=10**9,

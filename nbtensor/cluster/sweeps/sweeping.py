@@ -186,7 +186,12 @@ class Sweep:
             remote = ClusterSweep(connection.checked_client(cluster, "sweep"), train, results, left)
         for trial in left:
             trial.status = "waiting"
-        results.status, results.stopping, results.fault, results.workers = "running", False, None, None
+        results.status, results.stopping, results.fault, results.workers = (
+            "running",
+            False,
+            None,
+            None,
+        )
         began, shown = time.monotonic() - results.seconds, False
         self._view = hooks.find("sweep_view")(results) if live and not RECORDER.get() else None
         try:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from problems import Spy
 from sklearn import metrics as sk
+from training.problems import Spy
 
 import nbtensor as nbt
 from nbtensor import nn, optim

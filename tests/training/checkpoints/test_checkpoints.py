@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import resumable
-from problems import Spy, assert_same_run
-from resumable import DATA, X, train, y
+from training import resumable
+from training.problems import Spy, assert_same_run
+from training.resumable import DATA, X, train, y
 
 import nbtensor as nbt
 from nbtensor import nn, optim

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import resumable
-from resumable import X, y
+from training import resumable
+from training.resumable import X, y
 
 import nbtensor as nbt
 from nbtensor import nn, optim
