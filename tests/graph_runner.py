@@ -1,21 +1,20 @@
 """Runs a traced graph one node at a time, to compare tracing with eager code."""
 
-import numpy as np
-
 from nbtensor.capture.tracing import Trace
 from nbtensor.core.base import seen_now
 from nbtensor.core.modes import Switch
-from nbtensor.graph.walk import ancestry
+from nbtensor.graph.subgraph import Subgraph, compute
+
+
+def compute_checked(node, inputs):
+    """`compute`, held to the shape and the dtype that the op's rule promised."""
+    result = compute(node, inputs)
+    assert node.parts or (result.shape, result.dtype) == (node.shape, node.dtype), node
+    return result
 
 
 def run_nodes(roots, feed):
-    values = dict(feed)
-    for node in ancestry(roots):
-        if node not in values:
-            result = node.op.compute(np, *(values[n] for n in node.inputs), **node.attrs)
-            values[node] = result if node.parts else np.asarray(result)
-            assert node.parts or (result.shape, result.dtype) == (node.shape, node.dtype), node
-    return [values[root] for root in roots]
+    return Subgraph(feed, roots).evaluate(list(feed.values()), compute_checked)
 
 
 def run_traced(function):

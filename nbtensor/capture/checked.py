@@ -1,31 +1,27 @@
-"""Tracing a step so that nothing is frozen silently."""
+"""From a function to a `Subgraph`, under a guard, so that nothing is frozen into it silently.
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+This is the one tracer of `jit`, `fit` and the cluster.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from nbtensor.arrays.creation import asarray
-from nbtensor.capture.fingerprints import fingerprint
+from nbtensor.capture.fingerprints import Identity, fingerprint, frozen
 from nbtensor.capture.guards.guard import Guard
 from nbtensor.capture.tracing import Trace
 from nbtensor.capture.undo import restoring
-from nbtensor.compiler.backends.interface import Routine
 from nbtensor.core.base import seen_now
 from nbtensor.core.modes import Switch
+from nbtensor.core.nests import leaves_of, map_leaves
 from nbtensor.core.storage import Storage
-from nbtensor.core.tensor import symbolic
+from nbtensor.core.tensor import Tensor, symbolic
 from nbtensor.graph.devices import CPU, Device
 from nbtensor.graph.errors import REFUSALS, CompileError, refusal
-from nbtensor.graph.node import Node, make_node
+from nbtensor.graph.node import Node
 from nbtensor.graph.op import Spec
-from nbtensor.graph.walk import ancestry
-from nbtensor.ops.logic import where
-from nbtensor.ops.sources import assign
-
-Step = Callable[..., Any]  # tensors -> a tensor or a tuple of tensors
+from nbtensor.graph.subgraph import Subgraph
+from nbtensor.graph.walk import upstream
 
 _MOST_OPS = 10_000  # in a trace that is compiled without the user insisting
 
@@ -50,52 +46,104 @@ class _LimitedTrace(Trace):
             )
 
 
-def new_trace(patient: bool) -> Trace:
-    """Unless `patient`, it stops the traced code as soon as it has grown too large."""
-    return Trace() if patient else _LimitedTrace()
+def new_trace(any_size: bool) -> Trace:
+    """Unless `any_size`, it stops the traced code as soon as it has grown too large."""
+    return Trace() if any_size else _LimitedTrace()
 
 
-@dataclass
+class GradientLeft(NamedTuple):
+    """What a call leaves in a storage's `.grad`."""
+
+    storage: Storage
+    replaced: bool
+    node: Node | None
+    fresh: int
+
+
 class Capture:
-    routines: list[Routine]
-    key: Hashable
-    storages: dict[int, Storage]  # the captured tensors, by slot
-    settings: dict[int, Callable[[], float]]
+    """One call of a function, traced. Raises `CompileError` if a graph cannot stand for it.
 
-    def state(self) -> dict[int, Any]:
-        """The present value of every input that is not a feed."""
-        values = {slot: float(read()) for slot, read in self.settings.items()}
-        return {**{slot: storage.buffer for slot, storage in self.storages.items()}, **values}
+    Args:
+        function: What to call.
+        arguments: (args, kwargs), in which the tensors are symbolic ones of `trace`.
+        trace: Notes the real tensors and the settings that the function uses.
+        guard: Notes every Python value that it reads, and undoes what it changes.
+        feeds: The `input` nodes among the arguments that stand for no real tensor.
+        device: Where the function may compute, besides the CPU.
 
-
-def capture(
-    step: Step,
-    batches: Sequence[Sequence[Spec]],
-    guard: Guard,
-    decaying: set[Storage],
-    device: Device = CPU,
-    patient: bool = True,
-) -> Capture:
-    """Trace `step` once for each list of feeds. If that changes anything, undo it and refuse.
-
-    Denormals are flushed to zero when written to the storages in `decaying`. The feeds arrive
-    on `device`.
+    Attributes:
+        result: What the function returned, with symbolic tensors in it.
+        outputs: The nodes of those tensors.
+        gradients: What it did to the gradients of real tensors.
+        graph: From the feeds and the state that it uses, to the outputs and then the gradients.
+            Its updates are the writes to real tensors.
     """
-    trace = new_trace(patient)
-    with faithfully(trace, guard):
-        routines = [_routine(step, feeds, trace, decaying, device) for feeds in batches]
-    if device is CPU:
-        refuse_other_devices([root for routine in routines for root in routine.roots])
-    return Capture(
-        routines,
-        fingerprint(routines),
-        {node.attrs["slot"]: storage for node, storage in trace.captured.items()},
-        {node.attrs["slot"]: read for node, read in trace.settings.items()},
-    )
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        arguments: tuple[Sequence[Any], dict[str, Any]],
+        trace: Trace,
+        guard: Guard,
+        feeds: Sequence[Node] = (),
+        device: Device = CPU,
+    ) -> None:
+        self.trace, (args, kwargs) = trace, arguments
+        with Switch(trace=trace, keep=False):
+            given = _structure(arguments)
+            with _checked(trace, guard):
+                self.result = function(*args, **kwargs)
+                if _structure(arguments) != given:  # these containers are the trace's own
+                    raise CompileError("it changes an argument")
+            self.tensors = [seen_now(x) for x in leaves_of(self.result) if isinstance(x, Tensor)]
+            self.outputs = [x._node() for x in self.tensors]
+            updates = {node.inputs[0]: node.inputs[1] for node in trace.assignments()}
+            self.gradients = [
+                GradientLeft(storage, replaced, None if g is None else seen_now(g)._node(), fresh)
+                for storage, replaced, g, fresh in trace.gradients_left()
+            ]
+        outputs = [*self.outputs, *(g.node for g in self.gradients if g.node is not None)]
+        nodes = upstream([*feeds, *outputs, *updates, *updates.values()])
+        if device is CPU and (away := [node.device for node in nodes if node.device is not CPU]):
+            raise CompileError(f"it computes on {away[0]}, where only fit(compile=True) compiles")
+        used, state = set(nodes), (*trace.captured, *trace.settings, *trace.old_gradients)
+        self.graph = Subgraph([*feeds, *filter(used.__contains__, state)], outputs, updates)
+
+    @classmethod
+    def of_step(
+        cls,
+        step: Callable[..., Any],
+        specs: Sequence[Spec],
+        trace: Trace,
+        guard: Guard,
+        device: Device = CPU,
+    ) -> "Capture":
+        """`step`, called on a feed for each of `specs`. Steps traced with one trace share state."""
+        trace.restart()
+        feeds = [trace.input(spec.shape, spec.dtype, device) for spec in specs]
+        with Switch(recording=False):
+            return cls(step, (list(map(symbolic, feeds)), {}), trace, guard, feeds, device)
+
+    def repeats(self, other: "Capture") -> bool:
+        """Whether another trace of the same call gave the same."""
+        return self._outline() == other._outline()
+
+    def _outline(self) -> tuple[object, ...]:
+        plain = [frozen(x) for x in leaves_of(self.result) if not isinstance(x, Tensor)]
+        storages = [self.trace.captured.get(node) for node in self.graph.inputs]
+        return list(self.trace.captured.values()), storages, plain, fingerprint(self.graph)
+
+
+def _structure(nest: Any) -> object:
+    """Equal for the same containers with the very same leaves, of which the same are recorded."""
+    leaves = leaves_of(nest)
+    storages = [x._storage for x in leaves if isinstance(x, Tensor)]
+    recorded = [storage.tracked for storage in storages if storage.stands_in]
+    return map_leaves(Identity, nest), list(map(Identity, leaves)), recorded
 
 
 @contextmanager
-def faithfully(trace: Trace, guard: Guard) -> Iterator[None]:
+def _checked(trace: Trace, guard: Guard) -> Iterator[None]:
     """If the block does anything that `trace` does not hold, undo that and refuse."""
     refusals: list[CompileError] = []
     listening = REFUSALS.set(refusals)
@@ -112,51 +160,3 @@ def faithfully(trace: Trace, guard: Guard) -> Iterator[None]:
     for twin, before in trace.twins:
         if changed := [name for name, value in vars(twin).items() if before.get(name) is not value]:
             raise CompileError(f"it changes {type(twin).__name__}.{changed[0]}")
-
-
-def refuse_other_devices(roots: Sequence[Node]) -> None:
-    if away := [node for node in ancestry(roots) if node.device is not CPU]:
-        raise CompileError(
-            f"it computes on {away[0].device}, where only fit(compile=True) compiles"
-        )
-
-
-def excuse_for(error: Exception) -> str:
-    """Why tracing failed."""
-    return str(error) if isinstance(error, CompileError) else f"tracing it raised {error!r}"
-
-
-def reason_for(error: Exception) -> str:
-    """As `excuse_for`, but a mistake that eager code would meet too is raised instead."""
-    if not isinstance(error, CompileError) and type(error).__module__ == CompileError.__module__:
-        raise error
-    return excuse_for(error)
-
-
-def _routine(
-    step: Step, specs: Sequence[Spec], trace: Trace, decaying: set[Storage], device: Device
-) -> Routine:
-    trace.restart()
-    feeds = [trace.input(spec.shape, spec.dtype, device) for spec in specs]
-    with Switch(trace=trace, recording=False, keep=False):
-        result = step(*map(symbolic, feeds))
-        results = result if isinstance(result, tuple) else (result,)
-        outputs = [seen_now(asarray(value))._node() for value in results]
-        assigns = [
-            _flushed(node) if trace.captured[node.inputs[0]] in decaying else node
-            for node in trace.assignments()
-        ]
-    if trace.old_gradients or any(
-        g is not None and c in trace.looked_at for c, _, g, _ in trace.gradients_left()
-    ):
-        raise CompileError("it looks at a gradient from the step before")
-    return Routine(feeds, outputs, assigns)
-
-
-def _flushed(node: Node) -> Node:
-    """A running mean of zeros sinks into the denormals, on which many processors crawl."""
-    if node.dtype.kind != "f" or node.dtype.itemsize < 4:
-        return node
-    value = symbolic(node.inputs[1])
-    flushed = where(abs(value) < np.finfo(node.dtype).smallest_normal, 0, value)
-    return make_node(assign, (node.inputs[0], flushed._node()))

@@ -1,31 +1,21 @@
 """Keys that tell two traces, or two values, apart."""
 
 import hashlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
-from nbtensor.compiler.backends.interface import Routine
-from nbtensor.graph.node import Node
-from nbtensor.graph.walk import ancestry
+from nbtensor.graph.subgraph import Subgraph
 
 _LABELS = ("name", "owner")  # attributes that change no result
 
 
-def fingerprint(routines: Sequence[Routine]) -> Hashable:
-    """Equal for routines with the same structure, shapes, dtypes and constants."""
-    return tuple(map(_structure, routines))
-
-
-def _structure(routine: Routine) -> Hashable:
-    places: dict[Node, int] = {}
-    rows = []
-    for node in ancestry(routine.roots):
-        places[node] = len(places)
-        sources = tuple(places[source] for source in node.inputs + node.after)
-        rows.append((node.op, sources, node.device, frozen_attrs(node.attrs)))
-    return tuple(rows), *(tuple(places[node] for node in part) for part in routine)
+def fingerprint(graph: Subgraph) -> Hashable:
+    """Equal for graphs with the same structure, shapes, dtypes and constants."""
+    rows, wiring = graph.flattened()
+    nodes = ((node.op, sources, node.device, frozen_attrs(node.attrs)) for node, sources in rows)
+    return tuple(nodes), wiring
 
 
 def frozen_attrs(attrs: dict[str, Any]) -> Hashable:
@@ -47,6 +37,8 @@ def frozen(value: Any) -> Hashable:
         return value.shape, value.dtype, hashlib.blake2b(value.tobytes()).digest()
     if isinstance(value, np.dtype):  # a dtype compares equal to too much, None included
         return np.dtype, value.str
+    if type(value) is Subgraph:
+        return Subgraph, fingerprint(value)
     return value if isinstance(value, Hashable) else Identity(value)
 
 

@@ -1,10 +1,14 @@
-"""From a Python function on tensors to native code that calls it in a loop.
+"""From a `Subgraph` to native code, and the two ways in: `jit`, and the loop of `fit`.
 
-capture    traces the function, and `guards` checks that the trace tells the whole story
-simplify   rewrites the graph in basic ops and merges what is computed twice
-lower      turns nodes into statements over loops (`loops`)
-fuse       groups the statements into kernels
-vectors    chooses the axis along which each kernel's vectors run
-memory     lays the buffers out in one arena
-llvm       writes and runs the machine code; `replay` runs the graph on NumPy instead
+cache        when to trace and compile again, and when to run eagerly instead
+jit          a function; `variants` has it compiled for one kind of arguments
+loop         a step together with the loop over batches
+programs     chooses a back end, and keeps what it has compiled
+plan         runs the passes, in this order:
+  simplify   rewrites the graph in basic ops and merges what is computed twice
+  lower      turns nodes into statements over loops (`ir`)
+  fuse       groups the statements into kernels
+  vectors    chooses the axis along which each kernel's vectors run
+  memory     lays the buffers out in one arena
+backends     `llvm` and `cuda` write and run machine code; `numpy` evaluates the graph instead
 """

@@ -6,17 +6,32 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.capture.calls import TracedCall
-from nbtensor.compiler.bound import Bound, room_for, routine_between
+from nbtensor.capture.checked import Capture
+from nbtensor.compiler.programs import Executable, buffer_for
 from nbtensor.core.modes import Switch
 from nbtensor.core.tensor import Tensor, apply, symbolic, wrap
 from nbtensor.graph.devices import Array
 from nbtensor.graph.locks import fork_safe
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import Kind, Op, Value
+from nbtensor.graph.subgraph import Subgraph
 from nbtensor.graph.walk import ancestry
 from nbtensor.ops.sources import constant, pick, variable
 from nbtensor.transforms.grad import differentiate, grad
+
+
+def derivatives_of(call: Capture, threads: int | None) -> dict[int, "Derivative"]:
+    """One for each recorded output, by its number. A training step has used its loss up."""
+    spent = {n for n in _recorded(call.trace.spent) if not (n.op is variable or n.op.is_view)}
+    return {
+        number: Derivative(call, output, threads)
+        for number, output in enumerate(call.outputs)
+        if output.tracked and spent.isdisjoint(_recorded([output]))
+    }
+
+
+def _recorded(roots: Sequence[Node]) -> list[Node]:
+    return [node for node in ancestry(roots, lambda node: node.tracked) if node.tracked]
 
 
 class Derivative:
@@ -26,10 +41,11 @@ class Derivative:
     `kept` the other forward values that the gradients read.
     """
 
-    def __init__(self, call: TracedCall, output: Node, threads: int | None) -> None:
-        self._output, self._threads = output, threads
+    def __init__(self, call: Capture, output: Node, threads: int | None) -> None:
+        self._threads = threads
         behind = set(ancestry([output]))
-        self.inputs = [node for node in call.inputs if node in behind]
+        self.inputs = [node for node in call.graph.inputs if node in behind]
+        self._forward = Subgraph(self.inputs, [output])
         variables = [
             node
             for node in ancestry([output], lambda node: node.tracked)
@@ -47,22 +63,22 @@ class Derivative:
 
         self._read = list(filter(is_kept, ancestry(self._results, lambda node: not is_kept(node))))
         self.kept = [node for node in self._read if node not in self.inputs]
-        self._bound: Bound | None = None
+        self._executable: Executable | None = None
         self._lock = fork_safe(threading.Lock())
 
     def run(self, head: Array, inputs: Sequence[Array], kept: dict[Node, Array]) -> list[Array]:
         """The gradient of each wanted input."""
         values = {self._head: head, **dict(zip(self.inputs, inputs, strict=True)), **kept}
         with self._lock:
-            if self._bound is None:
-                self._sources = {node: room_for(node) for node in (self._head, *self._read)}
-                self._targets = list(map(room_for, self._results))
-                routine = routine_between(list(self._sources), self._results)
+            if self._executable is None:
+                self._sources = {node: buffer_for(node) for node in (self._head, *self._read)}
+                self._targets = list(map(buffer_for, self._results))
+                graph = Subgraph(self._sources, self._results)
                 sources = list(self._sources.values())
-                self._bound = Bound(routine, sources, self._targets, self._threads)
+                self._executable = Executable(graph, sources, self._targets, self._threads)
             for node, source in self._sources.items():
                 source[...] = values[node]
-            if self._bound.call():
+            if self._executable.call():
                 return [target.copy() for target in self._targets]
         with Switch(recording=False):
             first, *rest = (wrap(np.array(x)) for x in (head, *inputs))
@@ -72,24 +88,18 @@ class Derivative:
         """The same, op by op, so that it can be differentiated again."""
 
         def weighted(*values: Tensor) -> Tensor:
-            return _evaluate(dict(zip(self.inputs, values, strict=True)), self._output) * head
+            return self._forward.evaluate(values, _on_tensors)[0] * head
 
         return grad(weighted, list(map(self.inputs.index, self.wanted)))(*inputs)
 
 
-def _evaluate(values: dict[Node, Any], output: Node) -> Tensor:
-    for node in ancestry([output], lambda node: node not in values):
-        if node in values:
-            continue
-        operands = [values[source] for source in node.inputs]
-        if node.op is constant:
-            values[node] = wrap(constant.compute(np, **node.attrs))
-        elif node.op in (pick, variable):
-            values[node] = operands[0][node.attrs["part"]] if node.op is pick else operands[0]
-        else:
-            with Switch(recording=node.tracked):
-                values[node] = apply(node.op, operands, node.attrs)
-    return values[output]
+def _on_tensors(node: Node, operands: list[Any]) -> Any:
+    if node.op is constant:
+        return wrap(constant.compute(np, **node.attrs))
+    if node.op in (pick, variable):
+        return operands[0][node.attrs["part"]] if node.op is pick else operands[0]
+    with Switch(recording=node.tracked):
+        return apply(node.op, operands, node.attrs)
 
 
 class CompiledCall(Op):

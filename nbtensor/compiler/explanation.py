@@ -3,33 +3,22 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from nbtensor import hooks, native
-from nbtensor.compiler.backends.interface import Routine
 from nbtensor.compiler.backends.llvm.program import NativeProgram
 from nbtensor.compiler.ir import Dims, Form, Kernel
-from nbtensor.graph.devices import CPU, Array
-from nbtensor.graph.walk import ancestry
+from nbtensor.compiler.programs import ProfileInput
+from nbtensor.graph.devices import CPU
 
 _ROUNDS = 7
 _ROUND_SECONDS = 0.01
 _MOST_STEPS = 1000  # in a round
 _LISTED = 40
-
-
-class ProfileInput(NamedTuple):
-    """Enough to run a compiled step again, on state of its own."""
-
-    routines: Sequence[Routine]
-    threads: int
-    batch: Sequence[Array]
-    state: Callable[[], dict[int, Array]]
 
 
 @dataclass(frozen=True)
@@ -116,19 +105,17 @@ def explain(subject: Any) -> Explanation:
             f"explain takes a run from nbt.fit or a function from nbt.jit, but got "
             f"{type(subject).__name__}. A Gluon block must be hybridized, and have run twice."
         )
-    profile_input = subject._profile_input
-    if profile_input is None or subject.backend == "eager":
+    given = subject._profile_input
+    if given is None or subject.backend == "eager":
         return Explanation("eager", subject._fallback_reason or "no step has been compiled")
-    on_cpu = all(node.device is CPU for node in ancestry(profile_input.routines[0].roots))
+    on_cpu = all(node.device is CPU for node in given.spec.graphs[0].nodes)
     if subject.backend != "llvm" or not on_cpu or not native.is_available():
         return Explanation(subject.backend, "only the kernels of llvm can be timed")
 
     # Reading the clock would slow a tiny step down, so its whole time is taken without.
-    seconds, _ = _measure(
-        NativeProgram(profile_input.routines, threads=profile_input.threads), profile_input
-    )
-    program = NativeProgram(profile_input.routines, threads=profile_input.threads, timed=True)
-    _, ticks = _measure(program, profile_input)
+    seconds, _ = _measure(NativeProgram(given.spec, threads=given.threads), given)
+    program = NativeProgram(given.spec, threads=given.threads, timed=True)
+    _, ticks = _measure(program, given)
     counts, shares = Counter[Fused](), Counter[Fused]()
     for kernel, spent in zip(
         program.timed[: len(program.plan.schedules[0].body)], ticks, strict=False
@@ -140,18 +127,15 @@ def explain(subject: Any) -> Explanation:
     return Explanation("llvm", None, program.threads, tuple(kernels), seconds)
 
 
-def _measure(program: NativeProgram, profile_input: ProfileInput) -> tuple[float, list[int]]:
+def _measure(program: NativeProgram, given: ProfileInput) -> tuple[float, list[int]]:
     """The seconds of a step, and the ticks of each kernel, in the quietest of a few rounds."""
-    runner, steps, size = (
-        program.runner(),
-        1,
-        len(profile_input.batch[0]) if profile_input.batch else 0,
-    )
+    runner, steps = program.runner(), 1
+    size = len(given.feeds[0]) if given.feeds and given.spec.batched else 0
     rounds = []
     for _ in range(_ROUNDS):
-        runner.load(profile_input.state())
+        runner.load(given.state())
         before, start = np.array(runner.ticks()), time.perf_counter()
-        runner.run(0, profile_input.batch, np.tile(np.arange(size, dtype=np.int64), (steps, 1)))
+        runner.run(0, given.feeds, np.tile(np.arange(size, dtype=np.int64), (steps, 1)))
         each = (time.perf_counter() - start) / steps
         rounds.append((each, (runner.ticks() - before).tolist()))
         steps = min(math.ceil(_ROUND_SECONDS / each), _MOST_STEPS)

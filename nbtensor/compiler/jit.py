@@ -2,7 +2,6 @@
 
 import functools
 import logging
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import fields
 from types import MethodType
@@ -10,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.capture.checked import TooLargeError, excuse_for, reason_for
+from nbtensor.capture.checked import TooLargeError
 from nbtensor.capture.fingerprints import Identity, frozen
-from nbtensor.capture.guards.guard import Guard
 from nbtensor.capture.references import is_standard, is_trusted
-from nbtensor.compiler.explanation import ProfileInput
-from nbtensor.compiler.programs import checked_threads
-from nbtensor.compiler.variants import FAILED, FLOATS, Variant
+from nbtensor.compiler.cache import CompileCache, NewGuard
+from nbtensor.compiler.floats import FLOATS
+from nbtensor.compiler.programs import ProfileInput, checked_threads
+from nbtensor.compiler.variants import FAILED, Variant
 from nbtensor.core.modes import MODE
 from nbtensor.core.nests import leaves_of, map_leaves
 from nbtensor.core.storage import Storage
@@ -26,11 +25,7 @@ from nbtensor.graph.errors import CompileError
 
 log = logging.getLogger("nbtensor")
 
-_MOST_KINDS = 16  # of arguments, that a function stays compiled for
-_MOST_EACH = 4  # variants for one kind, which differ in the gradients that they find
-_FREE_TRACES = 16
-_CALLS_A_TRACE = 20  # that must follow after those, or tracing costs more than it gains
-_MOST_RETRIES = 3  # of a function that could not be compiled, when something has changed since
+_AT_ONCE = 16  # compilations that need not wait
 _DTYPES = "?bhilqBHILQefdFD"  # the characters of those that a tensor can have
 _TENSORS = frozenset([Tensor])
 _OWN_KEYS = frozenset([int, bool, str, type(None)])
@@ -59,12 +54,18 @@ def jit(function: Any = None, /, *, threads: int | None = None, strict: bool = F
 class Compiled:
     """What `jit` returns. `backend` tells what ran the last call: "llvm", "numpy" or "eager"."""
 
-    __slots__ = ("__dict__", "__weakref__", "_cache", "backend", "function")
+    __slots__ = (
+        "__dict__", "__weakref__", "_bakes_floats", "_cache", "_latest", "_threads", "backend",
+        "function",
+    )  # fmt: skip
 
     def __init__(self, function: Callable[..., Any], threads: int | None, strict: bool) -> None:
         functools.update_wrapper(self, function, updated=())
-        self.function, self.backend = function, "eager"
-        self._cache = _Cache(function, threads, strict)
+        self.function, self.backend, self._threads = function, "eager", threads
+        refusal = "The function cannot be compiled: {}."
+        self._cache = CompileCache(bool(strict) or "auto", _AT_ONCE, refusal, Variant.fits)
+        self._latest: Variant | None = None
+        self._bakes_floats = False  # each value of a float argument is compiled separately
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
@@ -73,16 +74,18 @@ class Compiled:
         return f"jit({getattr(self, '__name__', type(self.function).__name__)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Compiled, (self.function, self._cache.threads, self._cache.strict)
+        return Compiled, (self.function, self._threads, self._cache.mode is True)
 
     @property
     def _profile_input(self) -> ProfileInput | None:
-        latest = self._cache.latest
-        return None if latest is None or self.backend == "eager" else latest.bound.profile_input
+        latest = self._latest
+        return (
+            None if latest is None or self.backend == "eager" else latest.executable.profile_input
+        )
 
     @property
     def _fallback_reason(self) -> str | None:
-        return self._cache.fallback_reason
+        return self._cache.reason
 
     def _fixed_settings(self) -> dict[str, Any]:
         """Inside other compiled code, this is no more than its function."""
@@ -94,17 +97,72 @@ class Compiled:
         if kwargs or not _TENSORS.issuperset(map(type, args)):
             flat = not kwargs and all([isinstance(x, _FLAT) for x in args])  # noqa: C419
             leaves = list(map(_as_leaf, args if flat else leaves_of((args, kwargs))))
-        cache, fallback_reason = self._cache, None
-        if MODE.get().plain:  # not inside another trace, nor where every op is to be looked at
-            variant, fallback_reason = cache.variant((args, kwargs), leaves, flat)
-            if variant is not None and (result := variant(leaves)) is not FAILED:
-                self.backend, cache.latest = variant.bound.program.backend, variant
-                return result
-            self.backend = "eager"
+        if not MODE.get().plain:  # inside another trace, or where every op is to be looked at
+            return self.function(*args, **kwargs)
+        key = self._key((args, kwargs), leaves, flat)
+        variant = self._cache.find(key, leaves) or self._compile(key, (args, kwargs), leaves, flat)
+        if variant is not None and (result := variant(leaves)) is not FAILED:
+            self.backend, self._latest = variant.executable.program.backend, variant
+            return result
+        self.backend = "eager"
         result = self.function(*args, **kwargs)
-        if fallback_reason:  # only now is it clear that the code works at all
-            log.warning("nbtensor: %r runs eagerly, as %s.", self, fallback_reason)
+        if variant is None and (reason := self._cache.new_reason()):
+            log.warning("nbtensor: %r runs eagerly, as %s.", self, reason)
         return result
+
+    def _key(self, arguments: Any, leaves: Sequence[Any], flat: bool) -> Hashable:
+        mode = MODE.get()
+        key: list[Any] = [mode.recording, mode.training, mode.evaluating]
+        for x in leaves:
+            if isinstance(x, Tensor):
+                storage, data = x._storage, x._data
+                role = storage.tracked and (
+                    "result" if x._step or storage.has_history() else "leaf"
+                )
+                role = "array" if type(x) is _Array else role
+                usable = data is not None and storage.device is CPU
+                key += (data.shape, data.dtype, role) if usable else (None,)  # type: ignore[union-attr]
+            else:
+                free = type(x) in FLOATS and not self._bakes_floats
+                key.append(type(x) if free else _kind_of(x))
+        if not flat:
+            key.append(repr(map_leaves(lambda _: 0, arguments)))
+        return tuple(key)
+
+    def _compile(
+        self, key: Hashable, arguments: Any, leaves: Sequence[Any], flat: bool
+    ) -> Variant | None:
+        variant = self._cache.compile(
+            key, functools.partial(self._trace, arguments, leaves), leaves
+        )
+        if variant is not None and self._bakes_floats:  # which may have changed the key
+            self._cache.alias(key, self._key(arguments, leaves, flat))
+        return variant
+
+    def _trace(self, arguments: Any, leaves: Sequence[Any], new_guard: NewGuard) -> Variant:
+        for x in leaves:
+            if isinstance(x, Tensor) and (x.device is not CPU or x._data is None):
+                raise CompileError(f"an argument is on {x.device} or has no values")
+        function, others = self.function, tuple(x for x in leaves if not isinstance(x, Tensor))
+        name, strict = (
+            getattr(function, "__name__", type(function).__name__),
+            self._cache.mode is True,
+        )
+
+        def attempt(bakes_floats: bool) -> Variant:
+            guard = new_guard({name: function, "an argument": others})
+            return Variant(function, arguments, leaves, bakes_floats, self._threads, guard, strict)
+
+        if self._bakes_floats or FLOATS.isdisjoint(map(type, leaves)):
+            return attempt(self._bakes_floats)
+        try:
+            return attempt(False)
+        except TooLargeError:
+            raise
+        except Exception:  # Python may need the number, to branch on or to hand to `math`
+            variant = attempt(True)
+            self._bakes_floats = True
+            return variant
 
 
 class _Array(Tensor):
@@ -135,98 +193,3 @@ def _kind_of(value: Any) -> Hashable:
         return kind, *(_kind_of(getattr(value, field.name, None)) for field in fields(kind))
     is_known = is_trusted(kind.__module__) or is_standard(kind.__module__)
     return kind, frozen(value) if is_known else Identity(value)
-
-
-class _Cache:
-    def __init__(self, function: Callable[..., Any], threads: int | None, strict: bool) -> None:
-        self._function, self.threads, self.strict = function, threads, strict
-        # Where it could not be compiled: how things stood then, or None if that is final.
-        self._variants: OrderedDict[Hashable, list[Variant] | Guard | None] = OrderedDict()
-        self._retries = 0
-        self._bakes_floats = False
-        self._calls = self._traces = 0
-        self._excuses: set[str] = set()
-        self.fallback_reason: str | None = None
-        self.latest: Variant | None = None
-
-    def variant(
-        self, arguments: Any, leaves: Sequence[Any], flat: bool
-    ) -> tuple[Variant | None, str | None]:
-        """The variant for this call; or None, with the reason if it has not been given before."""
-        self._calls += 1
-        key = self._key(arguments, leaves, flat)
-        known = self._variants.get(key, [])
-        if not isinstance(known, list):
-            if known is None or known.holds():
-                return None, None
-            known, self._retries = [], self._retries + 1
-        for variant in known:
-            if variant.fits(leaves) and variant.guard.holds():
-                return variant, None
-        guards: list[Guard] = []  # one for each attempt
-        try:
-            variant = self._trace(arguments, leaves, guards)
-        except Exception as error:
-            if self.strict:
-                why = reason_for(error)
-                raise CompileError(f"The function cannot be compiled: {why}.") from error
-            # Whatever it was, the eager call shows whether it is a mistake.
-            why = excuse_for(error)
-            self._remember(key, guards[-1] if guards and self._retries < _MOST_RETRIES else None)
-            self.fallback_reason, new = why, why not in self._excuses
-            self._excuses.add(why)
-            return None, why if new else None
-        others = [other for other in known if not other.fits(leaves)][: _MOST_EACH - 1]
-        self._remember(self._key(arguments, leaves, flat), [variant, *others])
-        return variant, None
-
-    def _key(self, arguments: Any, leaves: Sequence[Any], flat: bool) -> Hashable:
-        mode = MODE.get()
-        key: list[Any] = [mode.recording, mode.training, mode.evaluating]
-        for x in leaves:
-            if isinstance(x, Tensor):
-                storage, data = x._storage, x._data
-                role = storage.tracked and (
-                    "result" if x._step or storage.has_history() else "leaf"
-                )
-                role = "array" if type(x) is _Array else role
-                usable = data is not None and storage.device is CPU
-                key += (data.shape, data.dtype, role) if usable else (None,)  # type: ignore[union-attr]
-            else:
-                free = type(x) in FLOATS and not self._bakes_floats
-                key.append(type(x) if free else _kind_of(x))
-        if not flat:
-            key.append(repr(map_leaves(lambda _: 0, arguments)))
-        return tuple(key)
-
-    def _trace(self, arguments: Any, leaves: Sequence[Any], guards: list[Guard]) -> Variant:
-        self._traces += 1
-        if (self._traces - _FREE_TRACES) * _CALLS_A_TRACE > self._calls and not self.strict:
-            raise CompileError("its arguments' shapes, or the values it refers to, keep changing")
-        for x in leaves:
-            if isinstance(x, Tensor) and (x.device is not CPU or x._data is None):
-                raise CompileError(f"an argument is on {x.device} or has no values")
-        function, others = self._function, tuple(x for x in leaves if not isinstance(x, Tensor))
-        name = getattr(function, "__name__", type(function).__name__)
-
-        def attempt(bakes_floats: bool) -> Variant:
-            guards.append(guard := Guard({name: function, "an argument": others}))
-            return Variant(
-                function, arguments, leaves, bakes_floats, self.threads, guard, self.strict
-            )
-
-        if self._bakes_floats or FLOATS.isdisjoint(map(type, leaves)):
-            return attempt(self._bakes_floats)
-        try:
-            return attempt(False)
-        except TooLargeError:
-            raise
-        except Exception:  # Python may need the number, to branch on or to hand to `math`
-            variant = attempt(True)
-            self._bakes_floats = True
-            return variant
-
-    def _remember(self, key: Hashable, variants: list[Variant] | Guard | None) -> None:
-        self._variants[key] = variants
-        while len(self._variants) > _MOST_KINDS:
-            self._variants.popitem(last=False)

@@ -1,31 +1,37 @@
 """A step, compiled together with the loop that feeds it batches."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nbtensor.capture.checked import Step, capture
+from nbtensor.capture.checked import Capture, new_trace
+from nbtensor.capture.fingerprints import fingerprint
 from nbtensor.capture.guards.guard import Guard
-from nbtensor.compiler.explanation import ProfileInput
-from nbtensor.compiler.programs import program_for
-from nbtensor.core.tensor import Tensor
+from nbtensor.compiler.backends.interface import ProgramSpec
+from nbtensor.compiler.programs import ProfileInput, program_for
+from nbtensor.core.modes import Switch
+from nbtensor.core.tensor import Tensor, symbolic
 from nbtensor.graph.devices import CPU, Device, move, using
+from nbtensor.graph.errors import CompileError
+from nbtensor.graph.node import Node
 from nbtensor.graph.op import Spec
+from nbtensor.graph.subgraph import Subgraph
+from nbtensor.graph.walk import upstream
+from nbtensor.ops.logic import where
 
 
-class CompiledLoop:
-    """`step`, compiled once for each list of feeds in `batches`.
+class TracedLoop:
+    """`step`, traced once for each list of feeds in `batches`. A step leaves no gradients.
 
     Args:
         step: Takes one tensor for each feed. It may write to the tensors that it captures.
         batches: The shapes and dtypes of the feeds. The first list should be the commonest.
-        roots: By name, the objects through which `step` reaches the user's code.
+        guard: Watches the objects through which `step` reaches the user's code.
         decaying: Running means, in which denormals may be flushed to zero.
-        threads: How many share a step. None chooses by the size of the step.
-        patient: Compile even a very large graph.
+        any_size: Trace even a very large graph.
         device: Where `step` gets its feeds. The data itself stays on the host.
 
     Raises `CompileError` if compiled code would not do what `step` does.
@@ -33,47 +39,75 @@ class CompiledLoop:
 
     def __init__(
         self,
-        step: Step,
+        step: Callable[..., Any],
         batches: Sequence[Sequence[Spec]],
-        roots: dict[str, object],
+        guard: Guard,
         decaying: Iterable[Tensor] = (),
-        threads: int | None = None,
-        patient: bool = True,
+        any_size: bool = True,
         device: Device = CPU,
     ) -> None:
-        self._guard = Guard(roots)
-        storages = {tensor._storage for tensor in decaying}
-        arguments = (step, batches, self._guard, storages, device, patient)
-        self._capture = found = capture(*arguments)
+        trace, feeds = new_trace(any_size), len(batches[0])
+        calls = [Capture.of_step(step, specs, trace, guard, device) for specs in batches]
+        left = (g.storage for call in calls for g in call.gradients if g.node is not None)
+        if trace.old_gradients or not trace.looked_at.keys().isdisjoint(left):
+            raise CompileError("it looks at a gradient from the step before")
+        updated = [node for call in calls for pair in call.graph.updates.items() for node in pair]
+        used = set(upstream([*updated, *(node for call in calls for node in call.outputs)]))
+        self.storages = [storage for node, storage in trace.captured.items() if node in used]
+        self._settings = [read for node, read in trace.settings.items() if node in used]
+        state = [node for node in (*trace.captured, *trace.settings) if node in used]
+        flushed, graphs = {x._storage for x in decaying}, []
+        for call in calls:
+            with Switch(trace=new_trace(True), recording=False, keep=False):
+                updates = {
+                    node: _without_denormals(value) if trace.captured[node] in flushed else value
+                    for node, value in call.graph.updates.items()
+                }
+            inputs = [*call.graph.inputs[:feeds], *state]
+            graphs.append(Subgraph(inputs, call.outputs, updates))
+        self.spec = ProgramSpec(graphs, feeds, batched=True)
 
-        def traces_alike() -> bool:
-            again = capture(*arguments)
-            return (again.key, again.storages) == (found.key, found.storages)
+    def state(self) -> list[Any]:
+        """The present value in each slot: those of the storages, and then the settings."""
+        return [*(x.buffer for x in self.storages), *(float(read()) for read in self._settings)]
 
-        program = program_for(found.routines, found.key, threads, traces_alike)
-        self.threads = program.threads
+    def repeats(self, other: "TracedLoop") -> bool:
+        ours, theirs = (list(map(fingerprint, x.spec.graphs)) for x in (self, other))
+        return self.storages == other.storages and ours == theirs
+
+
+def _without_denormals(node: Node) -> Node:
+    """A running mean of zeros sinks into the denormals, on which many processors crawl."""
+    if node.dtype.kind != "f" or node.dtype.itemsize < 4:
+        return node
+    value = symbolic(node)
+    return where(abs(value) < np.finfo(node.dtype).smallest_normal, 0, value)._node()
+
+
+class CompiledLoop:
+    """A traced loop as a program. While it runs, the state stays in the program's own memory."""
+
+    def __init__(self, trace: Callable[[], TracedLoop], threads: int | None = None) -> None:
+        traced = trace()
+        program = program_for(traced.spec, threads, lambda: traced.repeats(trace()))
+        self._traced, self._runner = traced, program.runner()
+        self._updated = traced.spec.updated_slots()
+        self.backend, self.threads = program.backend, program.threads
         self.profile_input: ProfileInput | None = None  # for `explain`, once a step has been taken
-        self.backend = program.backend
-        self._runner = program.runner()
-        self._written = {n.inputs[0].attrs["slot"] for r in found.routines for n in r.assigns}
-
-    def is_stale(self) -> bool:
-        """Whether something that the trace took for granted has changed."""
-        return not self._guard.holds()
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Inside this block the loop has the state, and `run` may be called."""
-        storages = self._capture.storages
-        self._runner.load(self._capture.state())
+        self._runner.load(self._traced.state())
         try:
             with np.errstate(all="ignore"):
                 yield
         finally:
-            for slot in self._written:
-                if (value := self._runner.read(slot)) is not None:
-                    with using(device := storages[slot].device):
-                        storages[slot].opened()[...] = move(value, device)
+            for slot in self._updated:
+                storage, value = self._traced.storages[slot], self._runner.read(slot)
+                if value is not None:
+                    with using(storage.device):
+                        storage.opened()[...] = move(value, storage.device)
 
     def run(self, number: int, data: Sequence[NDArray[Any]], rows: NDArray[Any]) -> list[Any]:
         """A step on `data[rows[0]]`, then on `data[rows[1]]`, ...; the outputs of them all.
@@ -81,8 +115,6 @@ class CompiledLoop:
         A step that fails changes nothing, and the outputs end before it. Run it eagerly to see why.
         """
         if self.profile_input is None and number == 0:
-            batch = [array[rows[0]] for array in data]
-            self.profile_input = ProfileInput(
-                self._capture.routines, self.threads, batch, self._capture.state
-            )
+            traced, batch = self._traced, [array[rows[0]] for array in data]
+            self.profile_input = ProfileInput(traced.spec, self.threads, batch, traced.state)
         return self._runner.run(number, data, rows)

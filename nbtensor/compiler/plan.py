@@ -1,9 +1,8 @@
 """All the decisions about a program, made before any code is written."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nbtensor.compiler.backends.interface import Routine
+from nbtensor.compiler.backends.interface import ProgramSpec
 from nbtensor.compiler.ir import Access, Kernel, buffer_of
 from nbtensor.compiler.passes.blocking import choose_blocks
 from nbtensor.compiler.passes.fuse import fuse, mark_stores
@@ -13,12 +12,12 @@ from nbtensor.compiler.passes.threads import cores, threads_worth_using
 from nbtensor.compiler.passes.vectors import choose_vectors
 from nbtensor.native import Machine
 
-_SELDOM = 0.05  # how often the other routines, and all set-up, count as running beside the first
+_SELDOM = 0.05  # how often the other graphs, and all set-up, count as running beside the first
 
 
 @dataclass
 class Schedule:
-    """One routine as kernels."""
+    """One graph as kernels."""
 
     setup: list[Kernel]  # run once in each call
     body: list[Kernel]  # run at each step
@@ -32,13 +31,12 @@ class Plan:
     shared: Shared
     arena_size: int
     threads: int
+    batched: bool
 
 
-def make_plan(
-    routines: Sequence[Routine], machine: Machine, has_op: HasOp, threads: int | None = 1
-) -> Plan:
-    """Routines that share their state, laid out to suit the first. `threads=None` chooses."""
-    lowered, shared = lower(routines, has_op)
+def make_plan(spec: ProgramSpec, machine: Machine, has_op: HasOp, threads: int | None = 1) -> Plan:
+    """Graphs that share their state, laid out to suit the first. `threads=None` chooses."""
+    lowered, shared = lower(spec, has_op)
     schedules = [Schedule(fuse(r.setup), fuse(r.body), r.feeds, r.outputs) for r in lowered]
     kernels = []
     for schedule in schedules:
@@ -56,9 +54,9 @@ def make_plan(
         schedule.setup, schedule.body = arrange(schedule.setup, schedule.body)
         for kernel in schedule.setup + schedule.body:
             choose_blocks(kernel, machine)
-        choose_borrowed(schedule.feeds, schedule.body)
+        choose_borrowed(schedule.feeds, spec.batched, schedule.body)
         for output in schedule.outputs:
             arena.keep(buffer_of(output))
         arena.share([buffer_of(feed) for feed in schedule.feeds], schedule.setup + schedule.body)
     threads = threads or threads_worth_using(schedules[0].body, machine, cores())
-    return Plan(schedules, shared, arena.size, threads)
+    return Plan(schedules, shared, arena.size, threads, spec.batched)

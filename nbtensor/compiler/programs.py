@@ -1,22 +1,35 @@
-"""Choosing a back end, and keeping the programs that have been compiled."""
+"""Choosing a back end, keeping the programs that have been compiled, and calling one."""
 
-import threading
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from nbtensor import native
-from nbtensor.compiler.backends.interface import Program, Routine
+from nbtensor.capture.fingerprints import fingerprint
+from nbtensor.compiler.backends.interface import Program, ProgramSpec
 from nbtensor.compiler.backends.llvm.program import NativeProgram
-from nbtensor.compiler.backends.numpy import ReplayProgram
+from nbtensor.compiler.backends.numpy import NumpyProgram
+from nbtensor.compiler.cache import LRU
 from nbtensor.compiler.passes.threads import MOST_THREADS
-from nbtensor.graph.devices import CPU
+from nbtensor.graph.devices import CPU, Array
 from nbtensor.graph.errors import CompileError
-from nbtensor.graph.locks import COMPILING, fork_safe
-from nbtensor.graph.walk import ancestry
+from nbtensor.graph.locks import COMPILING
+from nbtensor.graph.node import Node
+from nbtensor.graph.subgraph import Subgraph
 
-_MOST_PROGRAMS = 32
-_programs: OrderedDict[Hashable, Program] = OrderedDict()  # the least recently used first
-_lock = fork_safe(threading.Lock())
+_BYTES_A_CHECK = 2**16  # can be copied in the time that it takes to check one array
+
+_programs = LRU[Program](32)
+
+
+class ProfileInput(NamedTuple):
+    """Enough for `explain` to run a compiled step again, on state of its own."""
+
+    spec: ProgramSpec
+    threads: int
+    feeds: Sequence[Array]
+    state: Callable[[], Sequence[Array]]
 
 
 def checked_threads(threads: object) -> int | None:
@@ -26,35 +39,65 @@ def checked_threads(threads: object) -> int | None:
 
 
 def program_for(
-    routines: Sequence[Routine],
-    key: Hashable,
-    threads: int | None,
-    traces_alike: Callable[[], bool] = lambda: True,
+    spec: ProgramSpec, threads: int | None, traces_alike: Callable[[], bool] = lambda: True
 ) -> Program:
-    """The program for these routines. It is compiled only if a second trace gives the same."""
-    with _lock:
-        program = _programs.pop((key, threads), None)
-    if program is None:
-        # A last check, for what no guard sees: a generator that seeds itself, or an `id()`.
-        if not traces_alike():
-            raise CompileError("it computes something else each time it is called")
-        with COMPILING:
-            program = _compile(routines, threads)
-    with _lock:
-        _programs[key, threads] = program
-        while len(_programs) > _MOST_PROGRAMS:
-            _programs.popitem(last=False)
-    return program
+    """The program for `spec`. It is compiled only if a second trace gives the same."""
+    key = (*map(fingerprint, spec.graphs), spec.feeds, spec.batched, threads)
+    if (program := _programs.get(key)) is not None:
+        return program
+    # A last check, for what no guard sees: a generator that seeds itself, or an `id()`.
+    if not traces_alike():
+        raise CompileError("it computes something else each time it is called")
+    with COMPILING:
+        return _programs.put(key, _compile(spec, threads))
 
 
-def _compile(routines: Sequence[Routine], threads: int | None) -> Program:
-    gpus = {node.device for routine in routines for node in ancestry(routine.roots)} - {CPU}
+def _compile(spec: ProgramSpec, threads: int | None) -> Program:
+    gpus = {node.device for graph in spec.graphs for node in graph.nodes} - {CPU}
     if len(gpus) > 1:
         raise CompileError(f"it computes on {' and '.join(sorted(map(str, gpus)))}")
     if gpus:
         from nbtensor.compiler.backends.cuda.program import CudaProgram
 
-        return CudaProgram(routines, *gpus)
+        return CudaProgram(spec, *gpus)
     if native.is_available():
-        return NativeProgram(routines, threads=threads)
-    return ReplayProgram(routines)
+        return NativeProgram(spec, threads=threads)
+    return NumpyProgram(spec)
+
+
+def buffer_for(node: Node) -> Array:
+    return np.zeros(node.shape, node.dtype)
+
+
+class Executable:
+    """A graph compiled as a function of arrays, which keeps no state.
+
+    `call()` reads the graph's inputs from `sources`, writes its results to `targets`, and is True.
+    A call that fails writes nothing. An array may be both a source and a target.
+    """
+
+    def __init__(
+        self,
+        graph: Subgraph,
+        sources: Sequence[Array],
+        targets: Sequence[Array],
+        threads: int | None,
+        traces_alike: Callable[[], bool] = lambda: True,
+    ) -> None:
+        spec = ProgramSpec([Subgraph(graph.inputs, graph.results)], len(sources), batched=False)
+        self.program = program_for(spec, threads, traces_alike)
+        self._runner = self.program.runner()
+        self._sources, self._targets = sources, targets
+        self.call = self._runner.prepare_call(sources, targets)
+        self.profile_input = ProfileInput(spec, self.program.threads, sources, list)
+
+    def pays_to_swap(self, size: int) -> bool:
+        """Whether `call_on` is quicker than copying so many bytes."""
+        return size >= _BYTES_A_CHECK * (len(self._sources) + len(self._targets) + 8)
+
+    def call_on(self, sources: dict[int, Array], targets: dict[int, Array]) -> bool:
+        """Like `call`, with other arrays in some places."""
+        return self._runner.prepare_call(
+            [sources.get(place, array) for place, array in enumerate(self._sources)],
+            [targets.get(place, array) for place, array in enumerate(self._targets)],
+        )()

@@ -9,24 +9,27 @@ from weakref import ref
 import numpy as np
 
 from nbtensor.arrays.writing import write
-from nbtensor.capture.calls import Float, TracedCall, stand_for
+from nbtensor.capture.checked import Capture, new_trace
 from nbtensor.capture.guards.guard import Guard
-from nbtensor.compiler.bound import Bound, room_for
-from nbtensor.compiler.derivative import CompiledCall, Derivative
-from nbtensor.compiler.floats import FloatCheck
+from nbtensor.capture.traced_array import TracedArray
+from nbtensor.capture.tracing import Trace
+from nbtensor.compiler.derivative import CompiledCall, derivatives_of
+from nbtensor.compiler.floats import FLOATS, FloatArgument, FloatCheck, generalises
+from nbtensor.compiler.programs import Executable, buffer_for
 from nbtensor.core import generator
 from nbtensor.core.modes import MODE, Switch
 from nbtensor.core.nests import leaves_of, refilled
 from nbtensor.core.recording import record_op
 from nbtensor.core.storage import SUMMING, Storage, open_all
-from nbtensor.core.tensor import Tensor, assemble, wrap
+from nbtensor.core.tensor import Number, Tensor, assemble, wrap
 from nbtensor.core.unused_gradients import UNUSED
 from nbtensor.graph.devices import Array
 from nbtensor.graph.errors import CompileError
 from nbtensor.graph.locks import fork_safe
 from nbtensor.graph.node import Node
+from nbtensor.graph.subgraph import Subgraph
+from nbtensor.graph.walk import upstream
 
-FLOATS = frozenset([float, np.float32, np.float64])  # arguments that are inputs of the graph
 FAILED = object()  # nothing was changed, and the call must be made eagerly
 
 
@@ -44,43 +47,45 @@ class Variant:
         bakes_floats: bool,
         threads: int | None,
         guard: Guard,
-        patient: bool,
+        any_size: bool,
     ) -> None:
         self._name = getattr(function, "__name__", type(function).__name__)
-        self.guard = guard
-        self._arguments = {i: stand_for(x) for i, x in enumerate(leaves) if isinstance(x, Tensor)}
-        self._floats = {
-            i: Float() for i, x in enumerate(leaves) if type(x) in FLOATS and not bakes_floats
+        self._arguments = {
+            i: _own_storage(x) for i, x in enumerate(leaves) if isinstance(x, Tensor)
         }
         self._places = {storage: place for place, storage in self._arguments.items()}
-        for place, holder in self._floats.items():
-            holder.value = leaves[place]
-
+        floats = [] if bakes_floats else [i for i, x in enumerate(leaves) if type(x) in FLOATS]
+        self._floats = {place: FloatArgument(leaves[place]) for place in floats}
         own = generator.Generator()  # it stands for that of whoever calls
 
-        def traced(floats: dict[int, Float]) -> TracedCall:
-            stand_ins = [{**self._arguments, **floats}.get(i, x) for i, x in enumerate(leaves)]
+        def traced(floats: dict[int, FloatArgument]) -> Capture:
+            trace, stand_ins = new_trace(any_size), leaves_of(arguments)
+            for place, storage in self._arguments.items():
+                stand_ins[place] = _traced_argument(trace, storage, stand_ins[place])
+            for place, holder in floats.items():
+                stand_ins[place] = trace.setting("argument", holder.read)
             with generator.using(own):
-                return TracedCall(function, arguments, stand_ins, guard, patient)
+                return _checked_result(
+                    Capture(function, refilled(arguments, stand_ins), trace, guard)
+                )
 
         self._call = call = traced(self._floats)
-        if self._floats and not call.generalises(traced({})):
+        if self._floats and not generalises(call, traced({})):
             raise CompileError("it needs the value of a float")
         has_float32 = np.float32 in map(type, leaves)
         self._float_check = FloatCheck(call.trace, has_float32) if self._floats else None
-        self._changed = {*call.writes, *(gradient.storage for gradient in call.gradients)}
+        self._writes = {call.trace.captured[node]: None for node in call.graph.updates}  # in order
+        self._changed = {*self._writes, *(gradient.storage for gradient in call.gradients)}
         self._check_arguments(leaves)
-        self._derivatives = {
-            number: Derivative(call, output, threads)
-            for number, output in enumerate(call.outputs)
-            if call.differentiable[number]
-        }
+        self._derivatives = derivatives_of(call, threads)
         kept = list(dict.fromkeys(n for each in self._derivatives.values() for n in each.kept))
+        read = set(upstream(call.graph.results))  # a tensor that is only overwritten is not
+        self._inputs = [node for node in call.graph.inputs if node in read]
 
         self._copied_in: list[tuple[Array, Callable[[Sequence[Any]], Any]]] = []
-        self._sources = list(map(self._source, call.inputs))
-        self._outputs = list(map(room_for, call.outputs))
-        self._kept = {node: room_for(node) for node in kept}
+        self._sources = list(map(self._source, self._inputs))
+        self._outputs = list(map(buffer_for, call.outputs))
+        self._kept = {node: buffer_for(node) for node in kept}
         left = [(g, self._places.get(g.storage), _scratch(g.node)) for g in call.gradients]
         # Nearly all gradients simply replace those of captured tensors.
         self._new_gradients = [
@@ -91,30 +96,33 @@ class Variant:
             for g, place, x in left
             if not (g.replaced and place is None)
         ]
-        self._written = [storage for storage in call.writes if storage not in self._places]
+        self._written = [storage for storage in self._writes if storage not in self._places]
         self._shared: list[Array] = [storage.buffer for storage in self._written if storage.shared]
-        targets: list[Array] = [*self._outputs, *(storage.buffer for storage in call.writes)]
-        targets += [x._data for _, _, x in left if x is not None]
+        targets: list[Array] = [*self._outputs, *(x._data for _, _, x in left if x is not None)]
+        targets += [storage.buffer for storage in self._writes]
         if not all(target.flags.c_contiguous for target in targets):
             raise CompileError("it writes to a tensor that shares a strided array")
-        self.bound = Bound(
-            call.routine(kept),
+        self.executable = Executable(
+            Subgraph(self._inputs, [*call.graph.results, *kept]),
             self._sources,
             [*targets, *self._kept.values()],
             threads,
             lambda: call.repeats(traced(self._floats)),
         )
         self._lock = fork_safe(threading.Lock())
-        self._plain_result = isinstance(call.result, Tensor) and not call.numbers[0]
+        self._numbers = [type(x) is Number for x in call.tensors]
+        self._plain_result = isinstance(call.result, Tensor) and not self._numbers[0]
         self._uses = call.trace.gradient_uses
         self._has_effects = bool(self._changed or self._uses.events)
         self._captured = set(call.trace.captured.values())
         self._generator = own if own.tensors[0]._storage in self._captured else None
-        self._rooms: list[tuple[int, Array]] = [(i, x.buffer) for i, x in self._arguments.items()]
+        self._argument_buffers: list[tuple[int, Array]] = [
+            (i, x.buffer) for i, x in self._arguments.items()
+        ]
         self._lent = self._worth_lending()
         if self._lent is not None:
-            for place, room in self._rooms:  # `explain` times the step on these
-                room[...] = leaves[place]._data
+            for place, copy in self._argument_buffers:  # `explain` times the step on these
+                copy[...] = leaves[place]._data
         self._changes_arguments = not self._changed.isdisjoint(self._places)
         self._looked_at = list(call.trace.looked_at.items())
         self._not_summing = [
@@ -136,28 +144,28 @@ class Variant:
                     raise CompileError("it calls backward() through an argument that was recorded")
 
     def _source(self, node: Node) -> Array:
-        trace, room = self._call.trace, room_for(node)
+        trace, copy = self._call.trace, buffer_for(node)
         if (read := trace.settings.get(node)) is not None:
-            self._copied_in.append((room, lambda leaves: read()))
+            self._copied_in.append((copy, lambda leaves: read()))
         elif (owner := trace.old_gradients.get(node)) is not None:
-            self._copied_in.append((room, lambda leaves: self._real(owner, leaves).grad._data))
+            self._copied_in.append((copy, lambda leaves: self._real(owner, leaves).grad._data))
         else:
             buffer: Array = trace.captured[node].buffer
             if buffer.flags.c_contiguous:
                 return buffer
-            self._copied_in.append((room, lambda leaves: buffer))
-        return room
+            self._copied_in.append((copy, lambda leaves: buffer))
+        return copy
 
     def _worth_lending(self) -> dict[int, int] | None:
         """For a call that moves much data, which source each argument is, if it is only read."""
-        storages = map(self._call.trace.captured.get, self._call.inputs)
+        storages = map(self._call.trace.captured.get, self._inputs)
         lent = {
             self._places[storage]: number
             for number, storage in enumerate(storages)
-            if storage in self._places and storage not in self._call.writes
+            if storage in self._places and storage not in self._writes
         }
         arrays = [*self._outputs, *(self._sources[number] for number in lent.values())]
-        return lent if self.bound.pays_to_swap(sum(x.nbytes for x in arrays)) else None
+        return lent if self.executable.pays_to_swap(sum(x.nbytes for x in arrays)) else None
 
     def _real(self, storage: Storage, leaves: Sequence[Any]) -> Any:
         return leaves[self._places[storage]]._storage if storage in self._places else storage
@@ -187,21 +195,23 @@ class Variant:
                     holder.value = leaves[place]
                 if self._float_check and not self._float_check.passes():
                     return FAILED
-            for room, read in self._copied_in:
-                room[...] = read(leaves)
+            for copy, read in self._copied_in:
+                copy[...] = read(leaves)
             if self._generator:
                 self._generator.follow(generator.CURRENT.get())
             operands = self._operands(leaves) if self._derivatives else None
             open_all(self._written)
             if self._lent is None:
-                for place, room in self._rooms:
-                    room[...] = leaves[place]._data
-                if not self.bound.call():
+                for place, copy in self._argument_buffers:
+                    copy[...] = leaves[place]._data
+                if not self.executable.call():
                     return FAILED
                 results = list(map(wrap, map(np.ndarray.copy, self._outputs)))
             else:
                 outputs = list(map(np.empty_like, self._outputs))
-                if not self.bound.call_on(self._lend(self._lent, leaves), dict(enumerate(outputs))):
+                if not self.executable.call_on(
+                    self._lend(self._lent, leaves), dict(enumerate(outputs))
+                ):
                     return FAILED
                 results = list(map(wrap, outputs))
             if self._generator:
@@ -215,19 +225,19 @@ class Variant:
     def _lend(self, lent: dict[int, int], leaves: Sequence[Any]) -> dict[int, Array]:
         """The arguments that can be read where they lie, by source. The rest are copied."""
         sources = {}
-        for place, room in self._rooms:
+        for place, copy in self._argument_buffers:
             array = leaves[place]._data
             if place in lent and isinstance(array, np.ndarray) and array.flags.c_contiguous:
                 sources[lent[place]] = array
             else:
-                room[...] = array
+                copy[...] = array
         return sources
 
     def _cannot_write(self, leaves: Sequence[Any]) -> bool:
         """The trace took each argument for a tensor apart, which can be written to."""
         if self._shared and not all(array.flags.writeable for array in self._shared):
             return True  # its owner has made it read-only since
-        for place, _ in self._rooms:
+        for place, _ in self._argument_buffers:
             real = leaves[place]._storage
             if self._changes_arguments or real.shared or real in self._changed:
                 break
@@ -237,10 +247,10 @@ class Variant:
         for place, own in self._arguments.items():
             tensor = leaves[place]
             real = tensor._storage
-            twin = real if real in self._captured else seen.setdefault(real, own)
-            if twin is not own and (twin in self._changed or own in self._changed):
+            other = real if real in self._captured else seen.setdefault(real, own)
+            if other is not own and (other in self._changed or own in self._changed):
                 return True
-            if own in self._call.writes and not tensor._data.flags.writeable:
+            if own in self._writes and not tensor._data.flags.writeable:
                 return True
             if real.shared and self._overlaps(real, own, leaves):
                 return True
@@ -251,7 +261,7 @@ class Variant:
         return any(
             np.may_share_memory(real.buffer, self._real(storage, leaves).buffer)
             for storage in others
-            if own in self._call.writes or storage in self._call.writes
+            if own in self._writes or storage in self._writes
         )
 
     def _leave_effects(self, leaves: Sequence[Any]) -> None:
@@ -271,16 +281,16 @@ class Variant:
             elif gradient is not None and real.grad is not None:
                 with Switch(recording=False):
                     write(real.grad, gradient)
-        if len(self._written) < len(self._call.writes):
+        if len(self._written) < len(self._writes):
             with Switch(recording=False):
                 for place, storage in self._arguments.items():
-                    if storage in self._call.writes:
+                    if storage in self._writes:
                         write(leaves[place], wrap(storage.buffer))
 
     def _operands(self, leaves: Sequence[Any]) -> dict[Node, Tensor]:
         """The call's inputs as tensors, which keep the values that they have now."""
         operands = {}
-        for node, array in zip(self._call.inputs, self._sources, strict=True):
+        for node, array in zip(self._inputs, self._sources, strict=True):
             storage = self._call.trace.captured.get(node)
             if storage in self._places:
                 tensor = leaves[self._places[storage]]
@@ -291,7 +301,7 @@ class Variant:
                     else assemble(storage, None, storage.buffer)
                 )
             with Switch(recording=True):
-                operands[node] = tensor.copy() if storage in self._call.writes else tensor
+                operands[node] = tensor.copy() if storage in self._writes else tensor
         return operands
 
     def _record(self, operands: dict[Node, Tensor], results: list[Tensor]) -> None:
@@ -305,7 +315,7 @@ class Variant:
             record_op(op, inputs, [x._data for x in inputs], {}, results[number], MODE.get(), 4)
 
     def _shaped(self, results: list[Tensor]) -> Any:
-        pairs = zip(results, self._call.numbers, strict=True)
+        pairs = zip(results, self._numbers, strict=True)
         values = (x.item() if is_number else x for x, is_number in pairs)
         template = self._call.result
         leaves = leaves_of(template)
@@ -314,10 +324,48 @@ class Variant:
         )
 
 
+def _own_storage(argument: Tensor) -> Storage:
+    """A storage of the variant's own, into which each call copies this argument."""
+    storage = wrap(np.zeros(argument.shape, argument.dtype))._storage
+    storage.attached = storage.tracked = argument._storage.tracked
+    storage.grad, storage.fresh = argument._storage.grad, argument._storage.fresh
+    return storage
+
+
+def _traced_argument(trace: Trace, storage: Storage, given: Any) -> Any:
+    """What the traced function gets in place of `given`, a tensor or a NumPy array."""
+    tensor = trace.stand_in(assemble(storage, None, storage.buffer))
+    return tensor if isinstance(given, Tensor) else TracedArray(tensor, type(given))
+
+
+def _checked_result(call: Capture) -> Capture:
+    """Refuse a result that a compiled call could not put together again."""
+    if any(x._storage.attached and not x._storage.stands_in for x in call.tensors):
+        raise CompileError("it returns a tensor that it attached a gradient to")
+    for leaf in leaves_of(call.result):
+        if type(leaf) is TracedArray:
+            raise CompileError("it returns a NumPy array")
+        if not isinstance(leaf, Tensor | int | float | complex | str | list | None):
+            raise CompileError(f"it returns an object of class {type(leaf).__name__}")
+    if (kind := _odd_container(call.result)) is not None:
+        raise CompileError(f"it returns an object of class {kind.__name__}")
+    return call
+
+
+def _odd_container(nest: Any) -> type | None:
+    """A subclass of dict, list or tuple in `nest`, which a call would hand back as a plain one."""
+    if not isinstance(nest, dict | list | tuple):
+        return None
+    if type(nest) not in (dict, list, tuple) and not hasattr(nest, "_fields"):
+        return type(nest)
+    items = nest.values() if isinstance(nest, dict) else nest
+    return next(filter(None, map(_odd_container, items)), None)
+
+
 def _scratch(node: Node | None) -> Tensor | None:
     """A gradient that each call overwrites. Whoever asks for `.grad` is given a copy."""
     if node is None:
         return None
-    tensor = wrap(room_for(node))
+    tensor = wrap(buffer_for(node))
     tensor._storage.scratch = True
     return tensor

@@ -11,9 +11,10 @@ import numpy as np
 from nbtensor.core.backward import backpropagate, is_end, route_from
 from nbtensor.core.generator import preserved
 from nbtensor.core.modes import pause
-from nbtensor.graph.devices import CPU, Array, array_module, copied, move, using
+from nbtensor.graph.devices import CPU, Array, copied, move, using
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import OUT, Spec
+from nbtensor.graph.subgraph import compute
 from nbtensor.graph.walk import ancestry
 from nbtensor.ops.reductions import sum_to
 from nbtensor.ops.slicing import ExceptAt, OnlyAt
@@ -209,10 +210,9 @@ def _computed(node: Node, values: Mapping[Node, Any]) -> Any:
     if not node.op.built_in or not (node.inputs or node.op is constant):
         return None
     if all(x in values for x in node.inputs):
-        inputs = (values[x] for x in node.inputs)
         # A size may be a symbol, or the op the one that failed.
-        with suppress(TypeError, ValueError, IndexError), using(node.device):
-            return node.op.compute(array_module(node.device), *inputs, **node.attrs)
+        with suppress(TypeError, ValueError, IndexError):
+            return compute(node, [values[x] for x in node.inputs])
     return None
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 from nbtensor.graph.devices import CPU, Array, Device
@@ -72,10 +73,11 @@ class Node:
     def ndim(self) -> int:
         return len(self.shape)
 
-    def with_inputs(self, inputs: tuple[Node, ...]) -> Node:
+    def with_inputs(self, inputs: Sequence[Node], attrs: dict[str, Any] | None = None) -> Node:
         """A new node that does the same to other inputs of the same shapes and dtypes."""
-        new = Node(self.op, inputs, self.attrs, self.shape, self.dtype, self.device)
-        new.parts, new.scope = self.parts, self.scope
+        attrs = self.attrs if attrs is None else attrs
+        new = Node(self.op, tuple(inputs), attrs, self.shape, self.dtype, self.device)
+        new.parts, new.scope, new.calls = self.parts, self.scope, self.calls
         return new
 
     def __repr__(self) -> str:

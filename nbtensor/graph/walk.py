@@ -1,13 +1,14 @@
 """Walks over the graph. None recurses, as a graph can be far deeper than Python's stack."""
 
 import gc
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from operator import attrgetter
+from typing import TypeVar
 
-from nbtensor.graph.errors import ShapeError
-from nbtensor.graph.node import Node, make_node
-from nbtensor.graph.sizes import evaluate
+from nbtensor.graph.node import Node
+
+_T = TypeVar("_T")
 
 
 def ancestry(roots: Iterable[Node], through: Callable[[Node], bool] | None = None) -> list[Node]:
@@ -24,22 +25,29 @@ def ancestry(roots: Iterable[Node], through: Callable[[Node], bool] | None = Non
     return sorted(seen, key=attrgetter("number"))
 
 
-def bind(roots: Sequence[Node], sizes: Mapping[str, int]) -> list[Node]:
-    """The same graph with numbers for its symbolic sizes. Every shape is checked again."""
-    bound: dict[Node, Node] = {}
-    for node in ancestry(roots):
-        inputs, after = (tuple(bound[n] for n in nodes) for nodes in (node.inputs, node.after))
-        attrs = {name: evaluate(value, sizes) for name, value in node.attrs.items()}
-        new = bound[node] = make_node(node.op, inputs, attrs, device=node.device, after=after)
-        new.scope, new.calls, new.tracked = node.scope, node.calls, node.tracked
-        promised = evaluate(node.shape, sizes)
-        if new.shape != promised or any(size < 0 for size in promised):
-            raise ShapeError(
-                f"With the sizes {dict(sizes)}, {node.op} does not give the shape {node.shape} "
-                f"that the graph was built on, which would be {promised}: its inputs have shapes "
-                f"{[source.shape for source in inputs]}. Use larger sizes."
-            )
-    return [bound[root] for root in roots]
+def upstream(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
+    """The roots and the nodes whose values they need, oldest first, short of the `known` ones."""
+    seen = {root for root in roots if root not in known}
+    waiting = list(seen)
+    while waiting:
+        for source in waiting.pop().inputs:
+            if source not in seen and source not in known:
+                seen.add(source)
+                waiting.append(source)
+    return sorted(seen, key=attrgetter("number"))
+
+
+def interpret(
+    roots: Sequence[Node], rule: Callable[[Node, list[_T]], _T], known: dict[Node, _T]
+) -> list[_T]:
+    """What `rule` makes of each root, given a node and what it made of that node's inputs.
+
+    The walk stops at the nodes in `known`, and adds all that it finds to it.
+    """
+    for node in upstream(roots, known):
+        if node not in known:  # a rule may itself have come by here
+            known[node] = rule(node, [known[source] for source in node.inputs])
+    return [known[root] for root in roots]
 
 
 @contextmanager

@@ -144,7 +144,7 @@ class Contents:
         sources = [*given.placeholders, *(v.node for v in given.variables)]
         new: dict[Node, Node] = {}
         for old in ancestry([*given.nodes, *given.outputs.values(), *sources, *starts]):
-            new[old] = copy_of(old, tuple(new[n] for n in old.inputs))
+            new[old] = old.with_inputs([new[n] for n in old.inputs])
             new[old].after = tuple(new[n] for n in old.after)
         kinds = dict.fromkeys(sources, "variable") | dict.fromkeys(
             given.placeholders, "placeholder"
@@ -170,13 +170,6 @@ class NoSuchNode(GraphError, KeyError):
     """It is a `KeyError` for those who treat a graph as a dict, but reads as a sentence."""
 
     __str__ = Exception.__str__
-
-
-def copy_of(old: Node, inputs: tuple[Node, ...]) -> Node:
-    """A newer node that does the same to other inputs."""
-    node = Node(old.op, inputs, old.attrs, old.shape, old.dtype, old.device)
-    node.parts, node.scope, node.calls = old.parts, old.scope, old.calls
-    return node
 
 
 def scoped(scope: Scope | None, name: str) -> str:

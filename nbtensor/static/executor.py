@@ -1,21 +1,29 @@
 """One kind of run, with all that can be worked out beforehand: only copying is left to do."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from nbtensor.compiler.bound import Bound
-from nbtensor.graph.devices import CPU, Array, array_module, copied, using
+from nbtensor.compiler.cache import CompileCache, NewGuard
+from nbtensor.compiler.interrupts import interrupts_deferred
+from nbtensor.compiler.programs import Executable, buffer_for
+from nbtensor.core.modes import Switch
+from nbtensor.graph.devices import CPU, Array, copied, using
 from nbtensor.graph.errors import CompileError
+from nbtensor.graph.membership import label
 from nbtensor.graph.node import Node
-from nbtensor.static.plans import Work
-from nbtensor.static.running import Blame, Stepwise, compiled
+from nbtensor.graph.source import Sources
+from nbtensor.graph.subgraph import Subgraph, compute
+
+OnError = Callable[[Exception, Node], None]
+
+_REFUSAL = "This run cannot be compiled: {}. Pass compile='auto'."
 
 
-class Compiling(NamedTuple):
-    patience: int | None  # how many runs go op by op before it compiles; None for all
-    insists: bool  # raise if it cannot be compiled
+class CompileOptions(NamedTuple):
+    mode: bool | str  # the session's `compile`
+    at_once: bool  # or only when the run has come up several times
     threads: int | None
 
 
@@ -26,69 +34,95 @@ class Executor(Protocol):
     def __call__(self, feeds: Sequence[Array]) -> list[Array]: ...
 
 
+def name_node(error: Exception, node: Node) -> None:
+    """Say in the error which node it came from, and which line defined that."""
+    source = Sources().source(node.calls or ())
+    where = f"It happened in {label(node)}"
+    where += f", defined at {source}: {source.text}" if source and source.text else "."
+    if len(error.args) == 1 and isinstance(error.args[0], str) and str(error) == error.args[0]:
+        error.args = (f"{error}\n{where}",)
+    else:
+        error.add_note(where)
+
+
+def run_eagerly(
+    graph: Subgraph, inputs: Sequence[Array | None], on_error: OnError = name_node
+) -> list[Array]:
+    """The graph's results, op by op. They are copies, as one may be a view of a variable."""
+
+    def reporting(node: Node, operands: list[Any]) -> Any:
+        try:
+            return compute(node, operands)
+        except Exception as error:
+            on_error(error, graph.origin(node))
+            raise
+
+    with Switch(trace=None, recording=False, keep=False), np.errstate(all="ignore"):
+        return list(map(copied, graph.evaluate(inputs, reporting)))
+
+
 class LocalExecutor:
     """Some fetches, for feeds of some shapes, in this process.
 
     Args:
-        work: What to compute.
+        graph: What to compute.
         reads: The variables that are its last inputs. The inputs before them are fed.
-        writes: The variables that take its last outputs.
-        results: How many of its first outputs are wanted.
-        compiling: When and how.
-        on_error: Hears of an op that fails. By default the error is made to name the node.
+        writes: The variables that take its updates.
+        wanted: How many of its first outputs to return.
+        options: When and how to compile it.
+        on_error: Is told of an op that fails.
     """
 
     def __init__(
         self,
-        work: Work,
+        graph: Subgraph,
         reads: Sequence[Array],
         writes: Sequence[Array],
-        results: int,
-        compiling: Compiling,
-        on_error: Blame | None = None,
+        wanted: int,
+        options: CompileOptions,
+        on_error: OnError = name_node,
     ) -> None:
-        self._work, self._stepwise = work, Stepwise(work, on_error)
-        self._patience, self._insists, self._threads = compiling
-        self._bound: Bound | None = None
-        self.backend = self._stepwise.backend
-        fed = work.inputs[: len(work.inputs) - len(reads)]
-        self._feeds = [np.zeros(node.shape, node.dtype) for node in fed]
-        kept = [_room(node) for node in work.outputs[: len(work.outputs) - len(writes)]]
-        self._results = kept[:results]
-        self._sources, self._targets = [*self._feeds, *reads], [*kept, *writes]
-        self.nbytes = sum(array.nbytes for array in (*self._feeds, *kept))
+        self._graph, self._reads, self._writes, self._wanted = graph, reads, writes, wanted
+        self._threads, self._on_error = options.threads, on_error
+        mode = options.mode if graph.results else False
+        self._cache = CompileCache[Executable](mode, options.at_once, _REFUSAL)
+        self._executable: Executable | None = None
+        self._on_cpu = all(node.device is CPU for node in graph.nodes)
+        self.backend = "numpy" if self._on_cpu else "cupy"
+        # Compiled code reads the feeds from these, and leaves the outputs in them.
+        fed = graph.inputs[: len(graph.inputs) - len(reads)]
+        self._feeds, self._outputs = (
+            list(map(buffer_for, nodes)) for nodes in (fed, graph.outputs)
+        )
+        self._results = self._outputs[:wanted]
+        self.nbytes = sum(array.nbytes for array in (*self._feeds, *self._outputs))
 
     def __call__(self, feeds: Sequence[Array]) -> list[Array]:
-        """The values of the results. If it fails, no variable changes."""
-        if self._patience is not None:
-            self._count_down()
-        if self._bound is None:
-            self._stepwise.run([*feeds, *self._sources[len(feeds) :]], self._targets)
-            return [copied(result) for result in self._results]
-        for room, feed in zip(self._feeds, feeds, strict=True):
-            room[...] = feed
-        if not self._bound.call():  # native code knows only that it failed; the ops can say why
-            self._stepwise.run(self._sources, self._targets)
-        return [result.copy() for result in self._results]
+        """The values of the wanted outputs. If it fails, no variable changes."""
+        if self._executable is None and self._cache.mode:
+            self._executable = self._cache.find(()) or self._cache.compile((), self._compile)
+        if self._executable is not None:
+            for buffer, feed in zip(self._feeds, feeds, strict=True):
+                buffer[...] = feed
+            if self._executable.call():
+                return [result.copy() for result in self._results]
+        # Native code knows only that it failed; the ops can say why.
+        results = run_eagerly(self._graph, [*feeds, *self._reads], self._on_error)
+        if self._writes:
+            updates = zip(
+                self._graph.updates, self._writes, results[len(self._outputs) :], strict=True
+            )
+            with interrupts_deferred():
+                for node, variable, value in updates:
+                    with using(node.device):
+                        variable[...] = value
+        return results[: self._wanted]
 
-    def _count_down(self) -> None:
-        if self._patience:
-            self._patience -= 1
-            return
-        try:
-            if not self._stepwise.on_cpu:
-                raise CompileError("A session compiles only for the CPU. Pass compile='auto'.")
-            if self._targets:
-                self._bound = compiled(self._work, self._sources, self._targets, self._threads)
-                self.backend = self._bound.program.backend
-        except CompileError:
-            if self._insists:
-                raise
-        self._patience = None
-
-
-def _room(node: Node) -> Any:
-    if node.device is CPU:
-        return np.zeros(node.shape, node.dtype)
-    with using(node.device):
-        return array_module(node.device).zeros(node.shape, node.dtype)
+    def _compile(self, _: NewGuard) -> Executable:
+        if not self._on_cpu:
+            raise CompileError("a session compiles only for the CPU")
+        sources, targets = [*self._feeds, *self._reads], [*self._outputs, *self._writes]
+        with Switch(trace=None, recording=False, keep=False):
+            executable = Executable(self._graph, sources, targets, self._threads)
+        self.backend = executable.program.backend
+        return executable

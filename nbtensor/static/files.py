@@ -16,6 +16,7 @@ from nbtensor.graph.definition import Definition
 from nbtensor.graph.devices import Device, as_device
 from nbtensor.graph.errors import GraphError, ShapeError
 from nbtensor.graph.node import Node
+from nbtensor.graph.walk import upstream
 from nbtensor.io.files import FileError, PathLike, as_path
 from nbtensor.ops.recurrence import Recurrence
 from nbtensor.static.graph import Graph
@@ -53,7 +54,6 @@ def export_onnx(
         raise TypeError("export_onnx takes a model. To write a Graph, call graph.save(path).")
     target = as_path(path, "export_onnx")
     from nbtensor.io.onnx import graphs
-    from nbtensor.io.onnx.lowering import upstream
 
     with Switch(training=False, evaluating=True):
         whole = Graph.from_model(model, example, batch=batch, shapes=shapes)._definition()

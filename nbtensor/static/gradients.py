@@ -14,7 +14,7 @@ from nbtensor.graph.op import OUT, Spec
 from nbtensor.graph.scopes import SCOPE, Scope
 from nbtensor.graph.walk import ancestry
 from nbtensor.ops.sources import variable
-from nbtensor.static.contents import Contents, copy_of
+from nbtensor.static.contents import Contents
 
 
 def gradients_of(contents: Contents, loss: Node, targets: Sequence[Node]) -> dict[Node, Tensor]:
@@ -56,7 +56,7 @@ def _tracked_copies(contents: Contents, loss: Node, targets: set[Node]) -> dict[
     """
     copies: dict[Node, Node] = {}
     for node in ancestry([loss]):
-        copy = copies[node] = copy_of(node, tuple(copies[source] for source in node.inputs))
+        copy = copies[node] = node.with_inputs([copies[source] for source in node.inputs])
         passes = node.op.differentiable or node.op.name == "pick"
         flows = passes and node not in contents.paused and any(x.tracked for x in copy.inputs)
         if node.op.name == "through_time" and any(x.tracked for x in copy.inputs):

@@ -14,6 +14,7 @@ from nbtensor.core.nests import leaves_of, refilled
 from nbtensor.core.tensor import Tensor, symbolic
 from nbtensor.graph.dtypes import float32
 from nbtensor.graph.errors import CompileError, GraphError, ShapeError
+from nbtensor.graph.sizes import symbols_in
 from nbtensor.nn.module import Module
 from nbtensor.static.graph import Graph
 
@@ -35,7 +36,7 @@ def trace_model(
             with _changing_nothing(model):
                 result = graph._builder.call(model, lambda: model(*arguments))
         except ShapeError as error:
-            if batch and "batch" in str(error):
+            if batch and any("batch" in symbols_in(x.shape) for x in graph.placeholders.values()):
                 error.add_note("The first axis is free. To fix it, pass batch=False.")
             raise
         results = [graph._builder.stand_in(x) for x in leaves_of(result) if isinstance(x, Tensor)]

@@ -1,7 +1,7 @@
 """What one run needs, and checking what it is fed. Nothing is computed here."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -11,21 +11,12 @@ from nbtensor.core.tensor import Tensor, symbol
 from nbtensor.graph.devices import Array, move, using
 from nbtensor.graph.errors import DTypeError, GraphError, ShapeError
 from nbtensor.graph.membership import label
-from nbtensor.graph.node import Node, make_node
-from nbtensor.graph.sizes import Shape, Symbol, evaluate, symbols_in
-from nbtensor.graph.walk import ancestry
-from nbtensor.ops.sources import assign, group, input_
+from nbtensor.graph.node import Node
+from nbtensor.graph.sizes import Shape, Symbol, evaluate
+from nbtensor.graph.subgraph import Subgraph, symbols_needed
+from nbtensor.graph.walk import ancestry, interpret
+from nbtensor.ops.sources import assign, group
 from nbtensor.static.contents import Contents, sentence
-
-
-class Work(NamedTuple):
-    """A run as a pure function of fixed shapes: no symbol, update or control dependency is left."""
-
-    inputs: list[Node]  # for `RunPlan.fed`, then for `RunPlan.reads`
-    outputs: list[
-        Node
-    ]  # for `RunPlan.results`, then for `RunPlan.checks`, then for `RunPlan.writes`
-    origin: dict[Node, Node]  # the graph's own node behind each, to name in an error
 
 
 class RunPlan:
@@ -52,7 +43,7 @@ class RunPlan:
         own = [node for node in self.nodes if node not in given]
         if missing := [node for node in own if node in contents.placeholders]:
             raise _unfed(missing, fetches, given)
-        self.reads = [n for n in own if n in contents.variables and n not in self._aliases]
+        self.reads = [n for n in own if n in contents.variables]
         self.results = [node for node in dict.fromkeys(fetches) if node.op is not group]
         updates = [node for node in own if node.op is assign]
         self.writes = _last_updates(contents, updates)
@@ -62,54 +53,43 @@ class RunPlan:
         read = {source for node in own for source in node.inputs}.union(self.results)
         self.checks = [n for n in own if n not in read and n.inputs and n.op is not assign]
         self.checks = [node for node in self.checks if not node.parts]
-        self.symbols = symbols_in([(n.shape, *n.attrs.values()) for n in self.nodes])
+        self.symbols = symbols_needed(self.nodes)
 
-    def work(self, sizes: Mapping[str, int]) -> Work:
-        """The run for these sizes of the free axes. Every shape is checked again."""
-        new: dict[Node, Node] = {}
-        sources = {*self.fed, *self.reads}
-        origin: dict[Node, Node] = {}
+    def graph(self, sizes: Mapping[str, int]) -> Subgraph:
+        """The run as data flow alone, for these sizes of the free axes.
+
+        Its inputs are `fed` and then `reads`, its outputs `results` and then `checks`, and its
+        updates those of `writes`.
+        """
+        inputs = [*self.fed, *self.reads]
+        new = {node: node for node in inputs if node not in self._aliases}
+        origins: dict[Node, Node] = {}
         # A layer that runs twice moves its buffers on twice. These are the nodes once more, but
         # reading what its earlier calls wrote; only its updates use them.
         moved: dict[Node, Node] = {}
-        for node in self.nodes:
-            if node in sources:
-                attrs = {"shape": evaluate(node.shape, sizes), "dtype": node.dtype}
-                new[node] = make_node(input_, (), attrs, device=node.device)
-            elif node in self._aliases:
-                new[node] = new[self._aliases[node]]
-            elif node.op is assign:
+
+        def rewired(node: Node, inputs: list[Node]) -> Node:
+            copy = node if tuple(inputs) == node.inputs else node.with_inputs(inputs)
+            origins[copy] = node
+            return copy
+
+        def resolved(node: Node, inputs: list[Node]) -> Node:
+            if node in self._aliases:
+                return new[self._aliases[node]]
+            if node.op is assign:
                 variable, value = node.inputs
-                new[node] = new[value]
-                if variable in self._moved_twice:
-                    new[node] = moved[variable] = moved.get(value, new[value])
-            else:
-                new[node] = _bound(node, tuple(new[x] for x in node.inputs), sizes)
-                if moved and any(x in moved for x in node.inputs):
-                    inputs = tuple(moved.get(x, new[x]) for x in node.inputs)
-                    moved[node] = _bound(node, inputs, sizes)
-                    origin[moved[node]] = node
-            origin.setdefault(new[node], node)
-        outputs = (*self.results, *self.checks, *self.writes.values())
-        return Work([new[n] for n in (*self.fed, *self.reads)], [new[n] for n in outputs], origin)
+                if variable not in self._moved_twice:
+                    return new[value]
+                moved[variable] = moved.get(value, new[value])
+                return moved[variable]
+            if moved and any(x in moved for x in node.inputs):
+                moved[node] = rewired(node, [moved.get(x, new[x]) for x in node.inputs])
+            return rewired(node, inputs)
 
-
-def _bound(node: Node, inputs: tuple[Node, ...], sizes: Mapping[str, int]) -> Node:
-    attrs = {name: evaluate(value, sizes) for name, value in node.attrs.items()}
-    shapes = ", ".join(str(source.shape) for source in inputs)
-    try:
-        new = make_node(node.op, inputs, attrs, device=node.device)
-        promised = evaluate(node.shape, sizes)
-        if new.shape != promised or any(size < 0 for size in promised):
-            raise ShapeError(
-                f"It was built to give the shape {node.shape}, but inputs of shape {shapes} do not "
-                "give that. Feed more rows."
-            )
-    except (ValueError, IndexError, ZeroDivisionError) as error:
-        known = ", ".join(f"{name} = {size}" for name, size in sizes.items())
-        raise ShapeError(f"With {known}, {label(node)} cannot run. {error}") from None
-    new.scope, new.calls = node.scope, node.calls
-    return new
+        interpret(self.nodes, resolved, new)
+        outputs = [new[node] for node in (*self.results, *self.checks)]
+        updates = {variable: new[update] for variable, update in self.writes.items()}
+        return Subgraph(inputs, outputs, updates, origins).bind(sizes)
 
 
 def _last_updates(contents: Contents, updates: list[Node]) -> dict[Node, Node]:
@@ -211,7 +191,7 @@ def free_sizes(
                     )
     for name in sorted(plan.symbols - sizes.keys()):
         owners = [label(n) for n in contents.placeholders if symbol(name) in n.shape]
-        user = next(n for n in plan.nodes if name in symbols_in([n.shape, *n.attrs.values()]))
+        user = next(n for n in plan.nodes if name in symbols_needed([n]))
         raise GraphError(
             f"{sentence(label(user))} needs the size of the free axis {name!r}. Feed "
             f"{' or '.join(owners) or 'a placeholder that has it'}."

@@ -2,13 +2,13 @@
 
 import operator
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
 from nbtensor import hooks
+from nbtensor.compiler.cache import LRU
 from nbtensor.compiler.programs import checked_threads
 from nbtensor.core.nests import leaves_of, refilled
 from nbtensor.core.tensor import Tensor, wrap
@@ -21,7 +21,7 @@ from nbtensor.graph.node import Node
 from nbtensor.nn.module import Module
 from nbtensor.ops.sources import group
 from nbtensor.static.contents import sentence
-from nbtensor.static.executor import Compiling, Executor
+from nbtensor.static.executor import CompileOptions, Executor
 from nbtensor.static.graph import Graph
 from nbtensor.static.plans import RunPlan, as_feed, free_sizes
 from nbtensor.static.variables import VariableStore
@@ -30,7 +30,7 @@ _MOST_RUNS = 32  # kinds of run that are kept ready
 _MOST_BYTES = 1 << 30  # in their copies of feeds and results
 # Compiling takes as long as hundreds of runs. So a very large graph, or one more shape of feeds
 # that keep changing theirs, is compiled only once it has come up several times.
-_LARGE, _SEVERAL_SHAPES, _PATIENCE = 3000, 4, 20
+_LARGE, _SEVERAL_SHAPES = 3000, 4
 
 
 class _Prepared(NamedTuple):
@@ -38,6 +38,10 @@ class _Prepared(NamedTuple):
     feeds: list[int]  # the places, among all feeds, of those that are needed
     results: list[int | None]  # for each fetch, its place among the results; None for a group
     settings: list[tuple[Array, Callable[[], float]]]
+
+
+def _take_too_much_memory(runs: list[_Prepared]) -> bool:
+    return sum(prepared.run.nbytes for prepared in runs) > _MOST_BYTES
 
 
 class Session:
@@ -78,9 +82,7 @@ class Session:
             if cluster is None
             else hooks.find("split_store")(graph._contents, seed, cluster)
         )
-        self._prepared: OrderedDict[Hashable, _Prepared] = (
-            OrderedDict()
-        )  # least recently used first
+        self._prepared = LRU[_Prepared](_MOST_RUNS, _take_too_much_memory)
         self._lock = fork_safe(threading.RLock())
         try:
             self._variables()
@@ -115,7 +117,6 @@ class Session:
         with self._lock:
             if (prepared := self._prepared.get(key)) is None:
                 prepared = self._prepare(*key)
-            self._prepared.move_to_end(key)
             for buffer, read in prepared.settings:
                 buffer[()] = read()
             values = prepared.run([arrays[place] for place in prepared.feeds])
@@ -223,29 +224,16 @@ class Session:
                 fault = "has no value, so it cannot be fed" if node.op is group else "is fed twice"
                 raise GraphError(f"{sentence(label(node))} {fault}. Take it out of the feed.")
         plan = RunPlan(contents, fetches, fed)
-        work = plan.work(free_sizes(contents, plan, fed, shapes))
-        compiling = Compiling(self._patience(plan, fetches), self._compile is True, self._threads)
-        run = store.prepare(plan, work, compiling)
+        graph = plan.graph(free_sizes(contents, plan, fed, shapes))
+        others = sum(key[0] == fetches for key in self._prepared)
+        at_once = len(plan.nodes) <= _LARGE and others < _SEVERAL_SHAPES
+        run = store.prepare(plan, graph, CompileOptions(self._compile, at_once, self._threads))
         places = {node: place for place, node in enumerate(plan.results)}
-        self._prepared[fetches, fed, shapes] = prepared = _Prepared(
+        settings = [node for node in plan.reads if node in contents.settings]
+        prepared = _Prepared(
             run,
             [fed.index(node) for node in plan.fed],
             [places.get(node) for node in fetches],
-            [
-                (store.buffers[n], contents.settings[n])
-                for n in plan.reads
-                if n in contents.settings
-            ],
+            [(store.buffers[node], contents.settings[node]) for node in settings],
         )
-        while len(self._prepared) > _MOST_RUNS or (
-            len(self._prepared) > 1
-            and sum(r.run.nbytes for r in self._prepared.values()) > _MOST_BYTES
-        ):
-            self._prepared.popitem(last=False)
-        return prepared
-
-    def _patience(self, plan: RunPlan, fetches: Sequence[Node]) -> int | None:
-        if self._compile != "auto":
-            return 0 if self._compile else None
-        shapes = sum(key[0] == fetches for key in self._prepared)  # type: ignore[index]
-        return _PATIENCE if len(plan.nodes) > _LARGE or shapes >= _SEVERAL_SHAPES else 0
+        return self._prepared.put((fetches, fed, shapes), prepared)

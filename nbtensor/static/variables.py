@@ -7,13 +7,13 @@ import numpy as np
 from nbtensor.core import generator
 from nbtensor.core.modes import Switch
 from nbtensor.core.tensor import Tensor, wrap
-from nbtensor.graph.devices import CPU, Array, copied, move, using
+from nbtensor.graph.devices import CPU, Array, move, using
 from nbtensor.graph.dtypes import uint64
 from nbtensor.graph.node import Node
+from nbtensor.graph.subgraph import Subgraph
 from nbtensor.static.contents import Contents
-from nbtensor.static.executor import Compiling, Executor, LocalExecutor
-from nbtensor.static.plans import RunPlan, Work
-from nbtensor.static.running import Stepwise
+from nbtensor.static.executor import CompileOptions, Executor, LocalExecutor, run_eagerly
+from nbtensor.static.plans import RunPlan
 
 
 class VariableStore:
@@ -40,13 +40,13 @@ class VariableStore:
                 fresh[node] = move(np.array(variable.initial, node.dtype, order="C"), node.device)
         if computed:
             plan = RunPlan(self._contents, list(computed), (), computed)
-            known = self.read(node for node in plan.reads if node not in fresh) | fresh
+            known = self.read(n for n in plan.reads if n not in fresh and n not in computed) | fresh
             values, written = _evaluate(plan, known)
             for node, value in zip(computed, values, strict=True):
-                fresh[node] = copied(move(value, node.device))
+                fresh[node] = move(value, node.device)
         self._add(fresh)
         self._count += len(fresh)
-        self.write({node: copied(value) for node, value in written.items()})
+        self.write(written)
 
     def read(self, nodes: Iterable[Node]) -> dict[Node, Array]:
         """The present values. Copy them to keep them."""
@@ -57,10 +57,10 @@ class VariableStore:
             with using(node.device):
                 self.buffers[node][...] = move(value, node.device)
 
-    def prepare(self, plan: RunPlan, work: Work, compiling: Compiling) -> Executor:
+    def prepare(self, plan: RunPlan, graph: Subgraph, options: CompileOptions) -> Executor:
         """A run that reads and writes these variables."""
         reads, writes = ([self.buffers[n] for n in nodes] for nodes in (plan.reads, plan.writes))
-        return LocalExecutor(work, reads, writes, len(plan.results), compiling)
+        return LocalExecutor(graph, reads, writes, len(plan.results), options)
 
     def close(self) -> None:
         self.buffers = {}
@@ -81,11 +81,12 @@ def value_now(contents: Contents, node: Node) -> Tensor:
     plan, store = RunPlan(contents, [node], ()), VariableStore(contents, None)
     if plan.reads:
         store.initialize()
-    return wrap(copied(_evaluate(plan, store.buffers)[0][0]))
+    return wrap(_evaluate(plan, store.buffers)[0][0])
 
 
 def _evaluate(plan: RunPlan, known: Mapping[Node, Array]) -> tuple[list[Array], dict[Node, Array]]:
     """The results of a plan that is fed nothing, and what it would write."""
-    outputs = Stepwise(plan.work({})).compute([known[node] for node in plan.reads])
-    written = outputs[len(outputs) - len(plan.writes) :]
-    return outputs[: len(plan.results)], dict(zip(plan.writes, written, strict=True))
+    graph = plan.graph({})
+    values = run_eagerly(graph, list(map(known.get, plan.reads)))
+    written = dict(zip(plan.writes, values[len(graph.outputs) :], strict=True))
+    return values[: len(plan.results)], written

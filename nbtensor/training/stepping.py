@@ -2,30 +2,84 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from nbtensor.arrays.creation import zeros
-from nbtensor.capture.checked import reason_for
-from nbtensor.compiler.loop import CompiledLoop
+from nbtensor.compiler.cache import CompileCache, NewGuard
+from nbtensor.compiler.loop import CompiledLoop, TracedLoop
 from nbtensor.core.modes import Switch, record
 from nbtensor.core.tensor import Tensor
 from nbtensor.data.batching import Rows, as_tensors
 from nbtensor.data.checks import Columns
 from nbtensor.graph.devices import CPU
-from nbtensor.graph.errors import CompileError, GradientError, LabelError, ShapeError
+from nbtensor.graph.errors import GradientError, LabelError, ShapeError
 from nbtensor.graph.op import Spec
 from nbtensor.optim.optimizer import Optimizer
 from nbtensor.training.feeds import Chunk
 from nbtensor.training.run import Run, warn_eager
 
 
+class StepCompiler:
+    """Compiles a training step, or a part of one, for each shape of batches that it meets.
+
+    Attributes:
+        backend: What runs the last batches that it was asked about, on so many `threads`.
+        seconds: All the time that it has spent compiling.
+    """
+
+    at_once = 8  # compilations that need not wait
+
+    def __init__(
+        self,
+        model: Callable[..., Any] | None,
+        loss: Callable[..., Any] | None,
+        optimizer: Optimizer,
+        compile: bool | str,
+        threads: int | None,
+    ) -> None:
+        self._roots: dict[str, object] = {"model": model, "loss": loss, "optimizer": optimizer}
+        self._optimizer, self._wanted_threads = optimizer, threads
+        self.backend, self.threads, self.seconds = "eager", 1, 0.0
+        refusal = "The training step cannot be compiled: {}. With compile='auto' it runs eagerly."
+        kept = math.inf if compile is True else 2 * self.at_once
+        self.cache = CompileCache[CompiledLoop](compile, self.at_once, refusal, capacity=kept)
+
+    def loop_for(
+        self, step: Callable[..., Any], columns: Columns, sizes: Sequence[int]
+    ) -> CompiledLoop | None:
+        """The loop that calls `step` on batches of these sizes, or None to call it eagerly."""
+        cache = self.cache
+        if cache.mode == "auto" and self._optimizer.params[0].device is not CPU:
+            cache.mode, cache.reason = False, "on a GPU, only compile=True compiles"
+        feeds = tuple(
+            tuple(Spec((size, *column.shape[1:]), column.dtype) for column in columns)
+            for size in sizes
+        )
+        loop = cache.find(feeds) or cache.compile(feeds, partial(self._compile, step, feeds))
+        self.backend, self.threads = (loop.backend, loop.threads) if loop else ("eager", 1)
+        return loop
+
+    def _compile(
+        self, step: Callable[..., Any], feeds: Sequence[Sequence[Spec]], new_guard: NewGuard
+    ) -> CompiledLoop:
+        start, optimizer = time.perf_counter(), self._optimizer
+        try:
+            optimizer._fixed_settings()  # this makes the state
+            state = [part for parts in optimizer._states.values() for part in parts if part.ndim]
+            settings = state, self.cache.mode is True, optimizer.params[0].device
+            trace = partial(TracedLoop, step, feeds, new_guard(self._roots), *settings)
+            return CompiledLoop(trace, self._wanted_threads)
+        finally:
+            self.seconds += time.perf_counter() - start
+
+
 class Stepper:
     """Takes the steps of one run, and adds their losses to its history."""
 
-    most_compilations = 8  # in one run, unless the user insists
     stride: int | None = None  # steps in a chunk, if that is not for the clock to decide
 
     def __init__(
@@ -38,19 +92,24 @@ class Stepper:
         labels: dict[str, Any],
         threads: int | None = None,
     ) -> None:
-        self._threads = threads
+        self._threads, self._compiler = (
+            threads,
+            StepCompiler(model, loss, optimizer, compile, threads),
+        )
         self._model, self._loss, self._optimizer = model, loss, optimizer
         self._compile, self._run = compile, run
         self._labels = labels  # all the targets, by name, until they have been checked
-        self._loops: dict[tuple[tuple[Spec, ...], ...], CompiledLoop] = {}
-        self._compilations = 0
-        self._fallback_reason: str | None = None
+        self._last_loss = 0.0  # of the last eager step
         self.check_first_loss: Callable[[Tensor], None] | None = None  # given its whole graph
         self.bad_loss: Tensor | None = None  # not finite: an eager `take` ended at it, unused
 
     def step(self, *batch: Tensor) -> Tensor:
+        """One step, traced or eager. An eager one learns nothing from a loss that is not finite."""
         loss = self.forward(*batch)
-        self.learn(loss)
+        if loss._data is not None:
+            self._last_loss = loss.item()
+        if loss._data is None or math.isfinite(self._last_loss):
+            self.learn(loss)
         return loss
 
     def forward(self, *batch: Tensor) -> Tensor:
@@ -59,6 +118,7 @@ class Stepper:
             output = self._model(*inputs)
             if self._labels:
                 self._check_labels(output, target)
+                self._labels = {}
             loss = self._loss(output, target)
         if not isinstance(loss, Tensor):
             raise GradientError(
@@ -82,50 +142,12 @@ class Stepper:
 
     def prepare(self, chunk: Chunk) -> CompiledLoop | None:
         """The compiled loop for this chunk, or None to run it eagerly."""
-        if self._compile == "auto" and self._optimizer.params[0].device is not CPU:
-            self._compile, self._run._fallback_reason = (
-                False,
-                "on a GPU, only compile=True compiles",
-            )
-        if not self._compile:
-            return None
-        feeds = tuple(
-            tuple(Spec((size, *column.shape[1:]), column.dtype) for column in chunk.columns)
-            for size in chunk.sizes
-        )
-        loop = self._loops.get(feeds)
-        if loop is not None and not loop.is_stale():
-            return loop
-        start = time.perf_counter()
-        try:
-            loop = self._loops[feeds] = self._new_loop(feeds)
-        except Exception as error:
-            self._give_up(error)
-            return None
-        finally:
-            self._run.compile_seconds += time.perf_counter() - start
-        self._run.backend, self._run.threads = loop.backend, loop.threads
+        compiler, run, before = self._compiler, self._run, self._compiler.seconds
+        loop = compiler.loop_for(self.step, chunk.columns, chunk.sizes)
+        run.compile_seconds += compiler.seconds - before
+        run.backend, run.threads = compiler.backend, compiler.threads
+        run._fallback_reason = compiler.cache.reason
         return loop
-
-    def _new_loop(self, feeds: tuple[tuple[Spec, ...], ...]) -> CompiledLoop:
-        self._compilations += 1
-        if self._compilations > self.most_compilations and self._compile is not True:
-            raise CompileError("its batch shapes or its settings keep changing")
-        optimizer = self._optimizer
-        optimizer._fixed_settings()  # this makes the state
-        roots = {"model": self._model, "loss": self._loss, "optimizer": optimizer}
-        state = [part for parts in optimizer._states.values() for part in parts if part.ndim]
-        patient, device = self._compile is True, optimizer.params[0].device
-        return CompiledLoop(self.step, feeds, roots, state, self._threads, patient, device)
-
-    def _give_up(self, error: Exception) -> None:
-        why = reason_for(error)
-        if self._compile is True:
-            raise CompileError(
-                f"The training step cannot be compiled: {why}. With compile='auto' it runs eagerly."
-            ) from error
-        self._compile, self._run.backend, self._fallback_reason = False, "eager", why
-        self._run.threads, self._run._fallback_reason = 1, why
 
     def take(self, chunk: Chunk, loop: CompiledLoop | None) -> None:
         runs, self.bad_loss = chunk.runs[::-1], None  # the next one last
@@ -151,17 +173,13 @@ class Stepper:
     def _take_eagerly(self, columns: Columns, run: Rows) -> None:
         with np.errstate(all="ignore"):  # as silent as compiled code; `fit` reports a bad loss
             for rows in run:
-                loss = self.forward(*self.batch(columns, rows))
-                if math.isfinite(value := loss.item()):
-                    self.learn(loss)
-                else:
+                loss = self.step(*self.batch(columns, rows))
+                self.note([self._last_loss])
+                if not math.isfinite(self._last_loss):
                     self.bad_loss = loss
-                self.note([value])
-                if self.bad_loss is not None:
                     break
-        if self._fallback_reason:  # only now is it clear that the code works at all
-            warn_eager(self._fallback_reason)
-            self._fallback_reason = None
+        if (cache := self._compiler.cache).mode and (reason := cache.new_reason()):
+            warn_eager(reason)
 
     def note(self, losses: list[float]) -> None:
         self._run.history["loss"] += losses
@@ -169,12 +187,11 @@ class Stepper:
 
     def _check_labels(self, scores: Any, target: Tensor) -> None:
         """Find a label that a built-in loss would refuse now, not in the middle of training."""
-        labels, self._labels = self._labels, {}
         ours = getattr(self._loss, "__module__", "").startswith("nbtensor.")
         if not ours or not isinstance(scores, Tensor) or scores.shape[:-1] != target.shape:
             return
         classes = scores.shape[-1]
-        for name, y in labels.items():
+        for name, y in self._labels.items():
             doubtful = (y < 0) | (y >= classes) | (y % 1 != 0 if y.dtype.kind == "f" else False)
             for label in np.unique(y[doubtful])[:2]:  # one may be a label that is to be ignored
                 if self._refuses(label, scores):

@@ -21,7 +21,7 @@ def places(g):
 def cut(g, fetches, **sizes):
     contents = g._contents
     plan = RunPlan(contents, [g._node(x) for x in fetches], contents.placeholders)
-    return Partition(plan, plan.work(sizes), contents.placement.workers.get).parts
+    return Partition(plan, plan.graph(sizes), contents.placement.workers.get).parts
 
 
 def test_gradients_state_and_updates_go_with_their_scope():

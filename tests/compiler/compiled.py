@@ -8,10 +8,10 @@ from op_cases import as_tuple
 
 import nbtensor as nbt
 from nbtensor import native
-from nbtensor.capture.checked import capture
 from nbtensor.capture.guards.guard import Guard
 from nbtensor.compiler.backends.llvm.program import NativeProgram
-from nbtensor.compiler.backends.numpy import ReplayProgram
+from nbtensor.compiler.backends.numpy import NumpyProgram
+from nbtensor.compiler.loop import TracedLoop
 from nbtensor.compiler.passes import threads
 
 HOST = native.host_machine()
@@ -26,29 +26,29 @@ on_each_back_end = pytest.mark.parametrize("target", [*MACHINES, "threads", "num
 
 
 def build(function, arrays, target="host"):
-    """The program for `function(*tensors)`, and the capture that holds those tensors."""
+    """The program for `function(*tensors)`, and the trace that holds those tensors."""
     tensors = [nbt.tensor(array) for array in arrays]
 
     def step():
         return as_tuple(function(*tensors))
 
-    found = capture(step, [[]], Guard({"step": step}), set())
+    found = TracedLoop(step, [[]], Guard({"step": step}))
     if target == "numpy":
-        return ReplayProgram(found.routines), found, tensors
+        return NumpyProgram(found.spec), found, tensors
     if target == "threads":
         with mock.patch.object(threads, "_WORTH_CUTTING", 1):  # so that every kernel is cut
-            return NativeProgram(found.routines, threads=3), found, tensors
-    return NativeProgram(found.routines, MACHINES[target]), found, tensors
+            return NativeProgram(found.spec, threads=3), found, tensors
+    return NativeProgram(found.spec, MACHINES[target]), found, tensors
 
 
 def run_compiled(function, arrays, target="host"):
     """The results and then the arguments, after one call. None if the step failed."""
     program, found, tensors = build(function, arrays, target)
     runner = program.runner()
-    runner.load({slot: storage.buffer for slot, storage in found.storages.items()})
+    runner.load(found.state())
     with np.errstate(all="ignore"):
         outputs = runner.run(0, [], np.zeros((1, 0), int))
-    after = {storage: runner.read(slot) for slot, storage in found.storages.items()}
+    after = {storage: runner.read(slot) for slot, storage in enumerate(found.storages)}
     arguments = [x.numpy() if after.get(x._storage) is None else after[x._storage] for x in tensors]
     return [output[0] for output in outputs] + arguments if len(outputs[0]) else None
 

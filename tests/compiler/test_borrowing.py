@@ -11,7 +11,8 @@ from op_cases import as_tuple
 
 import nbtensor as nbt
 from nbtensor import native
-from nbtensor.compiler import bound, programs
+from nbtensor.compiler import programs
+from nbtensor.compiler.cache import LRU
 from nbtensor.compiler.ir import buffer_of
 from nbtensor.compiler.passes import memory, threads
 
@@ -32,12 +33,12 @@ FORMS = {
 def always(monkeypatch):
     """Borrow whatever its size."""
     monkeypatch.setattr(memory, "_WORTH_BORROWING", 1)
-    monkeypatch.setattr(bound, "_BYTES_A_CHECK", 0)
-    monkeypatch.setattr(programs, "_programs", type(programs._programs)())
+    monkeypatch.setattr(programs, "_BYTES_A_CHECK", 0)
+    monkeypatch.setattr(programs, "_programs", LRU(32))
 
 
 def borrowed(function):
-    (schedule,) = function._cache.latest.bound.program.plan.schedules
+    (schedule,) = function._latest.executable.program.plan.schedules
     return [buffer_of(feed).borrowed for feed in schedule.feeds]
 
 
@@ -81,7 +82,7 @@ def test_results_are_new_and_nothing_lent_is_kept():
     double, array = nbt.jit(lambda x: (x, 2 * x), strict=True), np.ones((600, 600), np.float32)
     first = double(nbt.asarray(array))
     second = double(nbt.zeros((600, 600)))
-    assert double._cache.latest._lent == {0: 0}
+    assert double._latest._lent == {0: 0}
     first[0][...] = 5
     assert (array == 1).all() and (first[1] == 2).all() and not second[1].any()
     traces = [weakref.ref(array), weakref.ref(second[1]._data)]
@@ -139,7 +140,7 @@ for dtype in (np.float32, np.float64):
         assert np.shares_memory(x._data, array)
         values = [nbt.unique_values(y).tolist() for y in f(x)]
         assert values == [[2 * gap], [gap + 1], [401 * gap], [417 * gap]]
-    assert f._cache.latest._lent == {{0: 0}}
+    assert f._latest._lent == {{0: 0}}
 print(f.backend)
 """
 

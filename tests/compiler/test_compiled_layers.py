@@ -116,7 +116,7 @@ def test_a_model_compiles_whole_and_equals_eager(name):
     np.testing.assert_allclose(run.history["loss"], eager.history["loss"], 1e-4)
     for key, value in model.state_dict().items():
         np.testing.assert_allclose(value.numpy(), expected.state_dict()[key].numpy(), 1e-3, 1e-5)
-    assert NativeProgram(run._profile_input.routines).hosted == []
+    assert NativeProgram(run._profile_input.spec).hosted == []
 
 
 def test_a_seed_and_a_thread_count_repeat_exactly():

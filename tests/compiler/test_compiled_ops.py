@@ -10,9 +10,10 @@ from op_cases import all_cases, as_tuple
 
 import nbtensor as nbt
 from nbtensor import native, nn
+from nbtensor.capture.guards.guard import Guard
 from nbtensor.compiler.backends.llvm.elementwise import has_op
 from nbtensor.compiler.backends.llvm.module import LlvmModule
-from nbtensor.compiler.loop import CompiledLoop
+from nbtensor.compiler.loop import CompiledLoop, TracedLoop
 from nbtensor.compiler.plan import make_plan
 from nbtensor.graph.op import OPS, Spec
 
@@ -221,9 +222,9 @@ def test_the_code_for_aarch64_compiles():
         return nn.cross_entropy(nn.dropout(nbt.tanh(nn.linear(x, w)), 0.5, training=True), y)
 
     arrays = [np.ones((70, 50), "f"), np.ones((3, 50), "f"), np.zeros(70, int)]
-    routines = build(nbt.value_and_grad(step, 1), arrays)[1].routines
+    spec = build(nbt.value_and_grad(step, 1), arrays)[1].spec
     module, target = native.prepare(
-        LlvmModule(make_plan(routines, machine, has_op), machine).text, machine
+        LlvmModule(make_plan(spec, machine, has_op), machine).text, machine
     )
     assert "fmla" in target.emit_assembly(module)
 
@@ -241,7 +242,7 @@ def test_the_code_for_aarch64_compiles():
     ],
 )
 def test_native_code_gets_no_data_that_does_not_fit(data, rows, error):
-    loop = CompiledLoop(nbt.sum, [[Spec((2, 3), nbt.float32)]], {})
+    loop = CompiledLoop(lambda: TracedLoop(nbt.sum, [[Spec((2, 3), nbt.float32)]], Guard({})))
     with loop.running():
         assert loop.run(0, [np.ones((5, 3), "f")], np.array([[0, 4]]))[0].tolist() == [6]
         with pytest.raises(error):

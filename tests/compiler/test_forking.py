@@ -80,9 +80,9 @@ def test_a_child_finds_our_locks_free(hold):
         return compiled and session.run("w").item() == 3 and not background.is_any_going()
 
     assert all_works()
-    variant = f._cache.latest
+    variant = f._latest
     own = variant._lock, variant._derivatives[0]._lock, session._lock
-    hold(*own, programs._lock, generator._lock, background._lock)
+    hold(*own, generator._lock, background._lock)
     assert holds_in_a_child(lambda: all_works() and compiles())
 
 

@@ -18,6 +18,7 @@ from numpy.testing import assert_allclose
 import nbtensor as nbt
 from nbtensor import native, nn, optim
 from nbtensor.compiler import programs, variants
+from nbtensor.compiler.cache import LRU
 from nbtensor.compiler.passes import threads
 from nbtensor.graph.op import OPS
 
@@ -40,7 +41,7 @@ def leaf(*shape):
 def backend(request, monkeypatch):
     if request.param == "numpy":
         monkeypatch.setattr(native, "is_available", lambda: False)
-        monkeypatch.setattr(programs, "_programs", type(programs._programs)())
+        monkeypatch.setattr(programs, "_programs", LRU(32))
     return request.param
 
 

@@ -16,7 +16,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import nbtensor as nbt
 from nbtensor import nn, optim
-from nbtensor.graph.walk import ancestry, bind
+from nbtensor.graph.subgraph import Subgraph
+from nbtensor.graph.walk import ancestry
 
 
 def attached(value, dtype=None):
@@ -297,7 +298,8 @@ def test_a_deep_graph_is_printed_walked_and_copied():
     with nbt.record():
         y = add_ones(x)
     assert "20001" in repr(y)
-    assert len(ancestry(bind([y._node()], {}))) == 40_001
+    first = ancestry([y._node()])[0]
+    assert len(Subgraph([first], [y._node()]).bind({}).nodes) == 40_001
 
 
 @pytest.fixture

@@ -19,13 +19,12 @@ import nbtensor as nbt
 from benchmarks.models import build
 from benchmarks.workloads import WORKLOADS
 from nbtensor import nn, optim
-from nbtensor.capture.checked import capture
 from nbtensor.capture.guards.guard import Guard
 from nbtensor.compiler.backends.cuda import program as back_end
 from nbtensor.compiler.backends.cuda.products import Product
 from nbtensor.compiler.backends.cuda.program import Launch
 from nbtensor.compiler.ir import Statement
-from nbtensor.compiler.loop import CompiledLoop
+from nbtensor.compiler.loop import CompiledLoop, TracedLoop
 from nbtensor.core import generator
 from nbtensor.graph.devices import CPU, move
 from nbtensor.graph.errors import CompileError
@@ -80,17 +79,17 @@ def traced(device, function, arrays):
     def step():
         return as_tuple(function(*tensors))
 
-    return capture(step, [[]], Guard({"step": step}), set(), device), tensors
+    return TracedLoop(step, [[]], Guard({"step": step}), device=device), tensors
 
 
 def run_compiled(device, function, arrays):
     """The results and then the arguments, after one call. None if the step failed."""
     nbt.random.seed(0)
     found, tensors = traced(device, function, arrays)
-    runner = back_end.CudaProgram(found.routines, device).runner()
+    runner = back_end.CudaProgram(found.spec, device).runner()
     runner.load(found.state())
     outputs = runner.run(0, [], np.zeros((1, 0), int))
-    after = {storage: runner.read(slot) for slot, storage in found.storages.items()}
+    after = {storage: runner.read(slot) for slot, storage in enumerate(found.storages)}
     left = [
         x.numpy() if after.get(x._storage) is None else move(after[x._storage], CPU)
         for x in tensors
@@ -114,7 +113,7 @@ def side_by_side(calls):
 
 def refusal(device, function, arrays):
     try:
-        CudaProgram(traced(device, function, arrays)[0].routines, device)
+        CudaProgram(traced(device, function, arrays)[0].spec, device)
     except CompileError as error:
         return str(error)
     return None
@@ -146,7 +145,7 @@ def test_no_op_that_is_left_to_cupy_waits_for_the_gpu(stand_in, dtype):
     for case in CASES:
         arrays = case.draw(dtype)
         try:
-            program = CudaProgram(traced(gpu, case.call, arrays)[0].routines, gpu)
+            program = CudaProgram(traced(gpu, case.call, arrays)[0].spec, gpu)
         except (CompileError, nbt.DTypeError):
             continue
         for statement in tasks(program, Statement):
@@ -286,7 +285,8 @@ def counting_loop(device):
         return counts.sum()
 
     feeds = [[Spec((1,), np.dtype("int64"))]]
-    return CompiledLoop(step, feeds, {"step": step}, device=device), counts, steps
+    loop = CompiledLoop(lambda: TracedLoop(step, feeds, Guard({"step": step}), device=device))
+    return loop, counts, steps
 
 
 @pytest.mark.parametrize("index", [4, -5, 2**40, -(2**63)])
@@ -349,7 +349,7 @@ def test_the_benchmarks_models_compile_whole(stand_in, name):
     optimizer._fixed_settings()
     feeds = [Spec(part[0].shape, part[0].dtype) for part in workload.batches()]
     program = back_end.CudaProgram(
-        capture(step, [feeds], Guard({"step": step}), set(), gpu).routines, gpu
+        TracedLoop(step, [feeds], Guard({"step": step}), device=gpu).spec, gpu
     )
     assert tasks(program, Launch) and not tasks(program, Statement)
 

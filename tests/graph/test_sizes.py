@@ -4,7 +4,7 @@ import operator
 
 import numpy as np
 import pytest
-from graph_runner import run_nodes
+from graph_runner import compute_checked
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
@@ -13,11 +13,9 @@ from nbtensor import nn
 from nbtensor.capture.tracing import Trace
 from nbtensor.core.modes import Switch
 from nbtensor.core.tensor import symbol, symbolic
-from nbtensor.graph.node import make_node
 from nbtensor.graph.sizes import evaluate
-from nbtensor.graph.walk import ancestry, bind
-from nbtensor.ops.functions import exp
-from nbtensor.ops.sources import input_
+from nbtensor.graph.subgraph import Subgraph
+from nbtensor.static.plans import RunPlan
 
 n, m = symbol("n"), symbol("m")
 SIGNS = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod]
@@ -62,7 +60,8 @@ def test_a_symbol_has_no_value(use):
 def traced(function, shape):
     trace = Trace()
     with Switch(trace=trace):
-        return function(symbolic(trace.input(shape, nbt.float64)))._node()
+        x = trace.input(shape, nbt.float64)
+        return Subgraph([x], [function(symbolic(x))._node()])
 
 
 @pytest.mark.parametrize(
@@ -78,11 +77,10 @@ def traced(function, shape):
 )
 @pytest.mark.parametrize("differentiate", [lambda f: f, lambda f: nbt.grad(lambda x: f(x) ** 2)])
 def test_one_graph_serves_every_size(function, differentiate):
-    root = traced(differentiate(function), (n, 3, 4))
+    graph = traced(differentiate(function), (n, 3, 4))
     for size in (1, 2, 5):
         x = np.random.default_rng(0).normal(size=(size, 3, 4))
-        roots = bind([root], {"n": size})
-        (found,) = run_nodes(roots, {node: x for node in ancestry(roots) if node.op is input_})
+        (found,) = graph.bind({"n": size}).evaluate([x], compute_checked)
         expected = differentiate(function)(nbt.tensor(x)).numpy()
         np.testing.assert_allclose(found, expected, 1e-6, 1e-9, strict=True)
 
@@ -100,16 +98,26 @@ def test_one_graph_serves_every_size(function, differentiate):
 )
 def test_binding_checks_what_tracing_took_for_granted(function, sizes, message):
     with pytest.raises(nbt.ShapeError, match=message):
-        bind([traced(function, (n,))], sizes)
+        traced(function, (n,)).bind(sizes)
 
 
-def test_binding_keeps_scopes_calls_and_ordering_edges():
-    with nbt.scope("layer"):
-        first = traced(nbt.sin, (n,))
-    (bound,) = bind([make_node(exp, first.inputs, after=(first,))], {"n": 2})
-    (earlier,) = bound.after
-    assert (earlier.shape, earlier.scope, earlier.calls) == ((2,), first.scope, first.calls)
-    assert ancestry([bound]) == [bound.inputs[0], earlier, bound]
+def test_binding_keeps_scopes_and_calls():
+    with nbt.scope("layer"), nbt.record():
+        graph = traced(nbt.sin, (n,))
+    bound = graph.bind({"n": 2})
+    (first,), (new,) = graph.outputs, bound.outputs
+    assert (new.shape, new.scope, new.calls) == ((2,), first.scope, first.calls)
+    assert bound.origin(new) is first and first.scope.name == "layer"
+
+
+def test_a_bound_run_keeps_what_an_ordering_edge_asks_for():
+    with nbt.Graph() as g:
+        x = g.placeholder("x", ("n",))
+        with g.control_dependencies([nbt.sin(x)]):
+            y = nbt.exp(x)
+    bound = RunPlan(g._contents, [y._node()], [x._node()]).graph({"n": 2})
+    found = [(node.op.name, node.shape) for node in bound.nodes]
+    assert found == [("input", (2,)), ("sin", (2,)), ("exp", (2,))]
 
 
 def test_halving_again_and_again_stays_one_division():

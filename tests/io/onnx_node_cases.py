@@ -4,11 +4,12 @@ import warnings
 from functools import cache
 
 import numpy as np
+from graph_runner import compute_checked
 from onnx import TensorProto, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 from nbtensor import FileError
-from nbtensor.graph.walk import ancestry, bind
+from nbtensor.graph.subgraph import Subgraph
 from nbtensor.io.onnx.importing import import_model
 from nbtensor.io.onnx.importing.folding import NeedsInput
 from nbtensor.io.onnx.importing.protos import with_inner
@@ -47,17 +48,9 @@ def replay(definition, feed):
     for node, array in given.items():
         sizes |= {str(a): b for a, b in zip(node.shape, array.shape, strict=True)}
     given |= {variable.node: variable.initial for variable in definition.variables}
-    roots = bind([*given, *definition.outputs.values()], sizes)
-    values = dict(zip(roots, given.values(), strict=False))
+    graph = Subgraph(given, definition.outputs.values()).bind(sizes)
     with np.errstate(all="ignore"):
-        for node in ancestry(roots):
-            if node not in values:
-                values[node] = node.op.compute(np, *[values[x] for x in node.inputs], **node.attrs)
-                assert node.parts or (values[node].shape, values[node].dtype) == (
-                    node.shape,
-                    node.dtype,
-                ), node
-    return [values[root] for root in roots[len(given) :]]
+        return graph.evaluate(list(given.values()), compute_checked)
 
 
 def _array(value):

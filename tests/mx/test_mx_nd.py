@@ -3,7 +3,6 @@
 import re
 import sys
 import threading
-from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ from mx_cases import FOLDER, encode, read_cases, same
 import nbtensor as nbt
 import nbtensor.mx as mx
 from nbtensor.compiler import programs
+from nbtensor.compiler.cache import LRU
 from nbtensor.display.html import device_badge
 from nbtensor.mx import Context, MXNetError, autograd, nd
 
@@ -152,7 +152,7 @@ def test_operators_trace(case, monkeypatch):
     """As under `hybridize()`: the operator sees symbolic tensors, forward and backward."""
     # Replaying on NumPy is quicker than making native code, which has tests of its own.
     monkeypatch.setattr(programs.native, "is_available", lambda: False)
-    monkeypatch.setattr(programs, "_programs", OrderedDict())
+    monkeypatch.setattr(programs, "_programs", LRU(32))
     lines = case["code"].split("\n")
     scope = {"mx": mx, "nd": nd, "np": np, "autograd": autograd}
     exec("\n".join(lines[:4]), scope)

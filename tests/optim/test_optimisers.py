@@ -6,12 +6,12 @@ import pickle
 
 import numpy as np
 import pytest
+from graph_runner import run_nodes
 
 import nbtensor as nbt
 from nbtensor import nn, optim
 from nbtensor.capture.tracing import Trace
 from nbtensor.core.modes import Switch
-from nbtensor.graph.walk import ancestry
 
 KINDS = [optim.SGD, optim.Adam, optim.AdamW, optim.RMSProp, optim.Adagrad, optim.Adadelta]
 
@@ -184,11 +184,8 @@ def replay(trace, assignments):
     """Run a traced step on NumPy, and store what it wrote."""
     known = {node: cell.buffer for node, cell in trace.captured.items()}
     known |= {node: np.float64(read()) for node, read in trace.settings.items()}
-    for node in ancestry(assignments):
-        if node not in known:
-            known[node] = node.op.compute(np, *(known[n] for n in node.inputs), **node.attrs)
-    for node in assignments:
-        trace.captured[node.inputs[0]].buffer[...] = known[node]
+    for node, value in zip(assignments, run_nodes(assignments, known), strict=True):
+        trace.captured[node.inputs[0]].buffer[...] = value
 
 
 @pytest.mark.parametrize("kind", KINDS)

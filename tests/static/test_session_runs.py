@@ -184,7 +184,7 @@ def test_runs_are_compiled_and_few_are_kept(monkeypatch):
     for rows in range(1, 12):
         assert session.run(total, {"x": np.ones(rows)}).item() == rows
         backends.append(session.backend)
-    assert backends == ["llvm"] * 4 + ["numpy"] * 7 and len(session._prepared) == 6
+    assert backends == ["llvm"] * 4 + ["numpy"] * 7 and len(list(session._prepared)) == 6
     for _ in range(25):
         assert session.run(total, {"x": np.ones(11)}).item() == 11
     assert session.backend == "llvm"

@@ -11,6 +11,7 @@ from problems import Spy, assert_same_run, blobs, classifier, train
 import nbtensor as nbt
 from nbtensor import native, nn, optim
 from nbtensor.compiler import loop, programs
+from nbtensor.compiler.cache import LRU
 from nbtensor.training.stepping import Stepper
 
 either_way = pytest.mark.parametrize("compile", [True, False])
@@ -75,7 +76,7 @@ def test_the_curve_is_fitted(seed):
 
 def test_without_llvmlite_the_graph_replays_on_numpy(monkeypatch):
     monkeypatch.setattr(native, "is_available", lambda: False)
-    monkeypatch.setattr(programs, "_programs", type(programs._programs)())
+    monkeypatch.setattr(programs, "_programs", LRU(32))
     replayed = train(epochs=3)
     assert replayed[0].backend == "numpy"
     assert_same_run(replayed, train(epochs=3, compile=False))
@@ -84,8 +85,7 @@ def test_without_llvmlite_the_graph_replays_on_numpy(monkeypatch):
 def test_a_second_fit_compiles_nothing_and_the_cache_is_bounded(monkeypatch):
     compiled = []
     compile_once = programs._compile
-    monkeypatch.setattr(programs, "_programs", type(programs._programs)())
-    monkeypatch.setattr(programs, "_MOST_PROGRAMS", 2)
+    monkeypatch.setattr(programs, "_programs", LRU(2))
     monkeypatch.setattr(programs, "_compile", lambda *a: compiled.append(a) or compile_once(*a))
     for size, count in [(10, 1), (10, 1), (25, 2), (10, 2), (50, 3), (10, 3), (25, 4)]:
         train(batch_size=size)
@@ -174,7 +174,7 @@ def test_a_new_learning_rate_takes_effect_without_compiling(monkeypatch, compile
     def react(run):
         optimizer.lr = 0.0
         weights.append(model.weight.numpy())
-        monkeypatch.setattr(loop, "capture", None)
+        monkeypatch.setattr(loop, "Capture", None)
 
     Spy(monkeypatch, react)
     before = model.weight.numpy()

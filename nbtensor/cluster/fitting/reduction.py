@@ -13,14 +13,15 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from nbtensor.capture.checked import capture
 from nbtensor.capture.guards.guard import Guard
 from nbtensor.compiler.interrupts import interrupts_deferred
+from nbtensor.compiler.loop import TracedLoop
 from nbtensor.core.modes import Switch, record
 from nbtensor.core.tensor import Tensor, wrap
 from nbtensor.graph.devices import CPU, move
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import Spec
+from nbtensor.graph.subgraph import Subgraph
 from nbtensor.graph.walk import ancestry
 from nbtensor.training.evaluation.outputs import (
     CUTS,
@@ -49,11 +50,12 @@ class LossGraph:
             with record():
                 return loss(with_tensors(example, feeds[:-1]), feeds[-1])
 
-        self._capture = capture(function, [[*outputs, target]], Guard({"loss": loss}), set())
-        (routine,) = self._capture.routines
-        *self.outputs, self.target = routine.feeds
-        self.nodes = ancestry(routine.outputs)
-        self.of_output, self.of_batch = self._after(self.outputs), self._after(routine.feeds)
+        self._traced = TracedLoop(function, [[*outputs, target]], Guard({"loss": loss}))
+        (self._graph,) = self._traced.spec.graphs
+        feeds = self._graph.inputs[: len(outputs) + 1]
+        *self.outputs, self.target = feeds
+        self.nodes = ancestry(self._graph.outputs)
+        self.of_output, self.of_batch = self._after(self.outputs), self._after(feeds)
 
     def _after(self, sources: Sequence[Node]) -> set[Node]:
         found = set(sources)
@@ -65,7 +67,7 @@ class LossGraph:
     @contextmanager
     def with_other_weights(self) -> Iterator[None]:
         """Stir the weights that the loss reads itself: a penalty on them often starts at 0."""
-        storages = [storage for storage in self._capture.storages.values() if storage.attached]
+        storages = [storage for storage in self._traced.storages if storage.attached]
         before, noise = (
             [move(storage.buffer, CPU).copy() for storage in storages],
             np.random.default_rng(0),
@@ -83,14 +85,8 @@ class LossGraph:
         """What a weighted mean divides by: the last sum that depends on the target alone."""
         sums = [n for n in self.nodes if n.op.name == "sum" and math.prod(n.shape) == 1]
         total = next(n for n in sums[::-1] if n in self.of_batch and n not in self.of_output)
-        state, values = self._capture.state(), {self.target: target}
-        for node in ancestry([total]):
-            if node.op.name == "input" and node is not self.target:
-                values[node] = state[node.attrs["slot"]]
-            elif node is not self.target:
-                inputs = [values[source] for source in node.inputs]
-                values[node] = node.op.compute(np, *inputs, **node.attrs)
-        return float(values[total].item())
+        values = [*(None for _ in self.outputs), target, *self._traced.state()]
+        return float(Subgraph(self._graph.inputs, [total]).evaluate(values)[0].item())
 
 
 def study(model: Any, loss: Any, batch: Sequence[Tensor]) -> tuple[Rule, OutputLayout]:

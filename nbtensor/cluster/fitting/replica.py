@@ -147,7 +147,7 @@ class WorkerModel:
         """Do the work of the method `kind` on one shard."""
         part, job = self._parts[kind], self._job
         with _turn, generator.using(self._generator):
-            start, compiling = time.perf_counter(), part.record.compile_seconds
+            start, compiling = time.perf_counter(), part.seconds
             values = [*messages.cut_like(weights.params, job.params), *weights.buffers]
             for tensor, value in zip((*job.params, *job.buffers), values, strict=True):
                 overwrite(tensor, value)
@@ -155,8 +155,8 @@ class WorkerModel:
                 job.optimizer.load_state_dict(weights.optimizer)
             generator.set_state((shard.seed, weights.draws, 0))
             value = getattr(self, kind)(part, shard)
-            draws, run = generator.get_state()[1], part.record
-        compiling = run.compile_seconds - compiling
+            draws = generator.get_state()[1]
+        compiling = part.seconds - compiling
         seconds = time.perf_counter() - start - compiling
         buffers = [buffer.numpy() for buffer in job.buffers]
         return ShardResult(
@@ -165,9 +165,9 @@ class WorkerModel:
             draws,
             seconds,
             compiling,
-            run.backend,
-            run.threads,
-            run._fallback_reason,
+            part.backend,
+            part.threads,
+            part.cache.reason,
         )
 
     # A loss that is taken on the worker

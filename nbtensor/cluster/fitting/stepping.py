@@ -263,8 +263,8 @@ class ClusterStepper(Stepper):
         if (part := self._updates.get(reached.tobytes())) is None:
             job = sent.job._replace(model=None, loss=None, threads=None)
             part = self._updates[reached.tobytes()] = StepPart(update, job)
-            part.prepare(Chunk([values[None]], [], [1]))
-            self._run.compile_seconds += part.record.compile_seconds
+            part.loop_for(update, [values[None]], [1])
+            self._run.compile_seconds += part.seconds
         return part
 
     # Several steps on each worker by itself

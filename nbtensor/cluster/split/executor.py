@@ -2,21 +2,21 @@
 
 import itertools
 import math
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from nbtensor.cluster.split.hosts import Host
-from nbtensor.cluster.split.packing import packed
 from nbtensor.cluster.split.parts import Part, Partition
 from nbtensor.cluster.split.transactions import Transaction
 from nbtensor.cluster.split.worker_store import LoadedPart, PartMessage, Payload, Values, compute
 from nbtensor.graph.devices import CPU, Array, move
 from nbtensor.graph.node import Node
-from nbtensor.static.executor import Compiling
-from nbtensor.static.plans import RunPlan, Work
-from nbtensor.static.running import blame
+from nbtensor.graph.subgraph import Subgraph
+from nbtensor.static.executor import CompileOptions, name_node
+from nbtensor.static.plans import RunPlan
 
 _numbers = itertools.count()
 _SLOWEST_FIRST = ("cupy", "numpy", "llvm")
@@ -27,25 +27,25 @@ class SplitExecutor:
 
     Args:
         plan: What the run needs.
-        work: That, for the sizes of these feeds.
+        graph: That, for the sizes of these feeds.
         host_of: The host of each of the graph's nodes; None for the client.
-        compiling: When and how each part is compiled.
+        options: When and how each part is compiled.
         perform: Calls `attempt` until no worker is lost, and commits what it did.
     """
 
     def __init__(
         self,
         plan: RunPlan,
-        work: Work,
+        graph: Subgraph,
         host_of: Callable[[Node], Host | None],
-        compiling: Compiling,
+        options: CompileOptions,
         perform: Callable[["SplitExecutor", Sequence[Array]], list[Array]],
     ) -> None:
-        self.plan, self.backend, self._work, self._perform = plan, "numpy", work, perform
-        self._partition = cut = Partition(plan, work, host_of)
+        self.plan, self.backend, self._graph, self._perform = plan, "numpy", graph, perform
+        self._partition = cut = Partition(plan, graph, host_of)
         self.numbers = {part: next(_numbers) for part in cut.parts}
         self.hosts: set[Host] = {part.place for part in cut.parts} - {None}
-        self._messages = {part: _message(part, compiling) for part in cut.parts}
+        self._messages = {part: _message(part, options) for part in cut.parts}
         self._own: dict[Part, LoadedPart] = {}
         self._read = {giver for part in cut.parts for giver in part.takes.values()}
         ends = [node for part in cut.parts for node in (*part.takes, *part.outputs)]
@@ -58,9 +58,9 @@ class SplitExecutor:
         self, transaction: Transaction, feeds: Sequence[Array], buffers: Mapping[Node, Array]
     ) -> tuple[list[Array], Values]:
         """The results, and new values for the client's own variables."""
-        transaction.blame = self._blame
+        transaction.on_error = self._name_node
         sources = [*feeds, *(buffers.get(variable) for variable in self.plan.reads)]
-        pairs = zip(self._work.inputs, sources, strict=True)
+        pairs = zip(self._graph.inputs, sources, strict=True)
         here = Payload({node.number: move(x, CPU) for node, x in pairs if x is not None})
         futures: dict[Part, dict[Host | None, Any]] = {}  # of what it gives to each place
         gathered: set[Part] = set()
@@ -109,7 +109,7 @@ class SplitExecutor:
         told = (
             None
             if number in host.known_parts
-            else transaction.send(host, message, len(message.nodes))
+            else transaction.send(host, message, len(message.graph))
         )
         whole = transaction.submit(host, compute, number, told, *payloads)
         # A failure passes down the line, so the client need only hear from the end of it.
@@ -124,14 +124,23 @@ class SplitExecutor:
             for place, numbers in wanted.items()
         }
 
-    def _blame(self, error: Exception, number: int) -> None:
-        for node, original in self._work.origin.items():
+    def _name_node(self, error: Exception, number: int) -> None:
+        for node in self._graph.nodes:
             if node.number == number:
-                blame(error, original)
+                name_node(error, self._graph.origin(node))
 
 
-def _message(part: Part, compiling: Compiling) -> PartMessage:
-    data, nodes = packed(part.inputs, part.outputs)
+def _message(part: Part, options: CompileOptions) -> PartMessage:
+    graph = Subgraph(part.inputs, part.outputs).rewrite(_without_user_code)
+    nodes = list(map(graph.origin, graph.nodes))
     lists = nodes, part.takes, part.reads.values(), part.gives, part.writes.values()
     numbers, takes, reads, gives, writes = ([node.number for node in each] for each in lists)
-    return PartMessage(data, numbers, takes, reads, gives, writes, compiling)
+    return PartMessage(pickle.dumps(graph), numbers, takes, reads, gives, writes, options)
+
+
+def _without_user_code(node: Any, inputs: list[Node], attrs: dict[str, Any]) -> Any:
+    """A user's `Function` only hands on what its `forward` traced, which are its last operands."""
+    if node.op.built_in:
+        return node.with_inputs(inputs, attrs)
+    results = inputs[node.op.count :]
+    return results if node.parts else results[0]

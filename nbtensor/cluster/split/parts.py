@@ -7,10 +7,11 @@ from typing import Any
 
 from nbtensor.graph.node import Node, make_node
 from nbtensor.graph.op import Kind
+from nbtensor.graph.subgraph import Subgraph
 from nbtensor.graph.walk import ancestry
 from nbtensor.ops.logic import copy
 from nbtensor.ops.sources import constant, pick
-from nbtensor.static.plans import RunPlan, Work
+from nbtensor.static.plans import RunPlan
 
 Location = Hashable  # None is the client
 _LIGHT = (Kind.SOURCE, Kind.ELEMENTWISE, Kind.MOVEMENT)
@@ -42,21 +43,22 @@ class Partition:
         results: The plan's results, with the part that gives each; None if the client has it.
     """
 
-    def __init__(self, plan: RunPlan, work: Work, place_of: Callable[[Node], Location]) -> None:
-        self._variables = dict(zip(work.inputs[len(plan.fed) :], plan.reads, strict=True))
-        results = work.outputs[: len(plan.results)]
-        checks = work.outputs[len(results) : len(results) + len(plan.checks)]
+    def __init__(
+        self, plan: RunPlan, graph: Subgraph, place_of: Callable[[Node], Location]
+    ) -> None:
+        self._variables = dict(zip(graph.inputs[len(plan.fed) :], plan.reads, strict=True))
+        results, checks = graph.outputs[: len(plan.results)], graph.outputs[len(plan.results) :]
         # A node for each write brings the new value to the variable, wherever it was computed.
-        values = work.outputs[len(results) + len(checks) :]
         writes = {
             make_node(copy, (value,), device=value.device): variable
-            for value, variable in zip(values, plan.writes, strict=True)
+            for value, variable in zip(graph.updates.values(), plan.writes, strict=True)
         }
         nodes = ancestry([*results, *checks, *writes])
-        origin, fed = work.origin | writes, set(work.inputs[: len(plan.fed)])
+        fed = set(graph.inputs[: len(plan.fed)])
         self._places: dict[Node, Location] = {}
         for node in nodes:
-            self._places[node] = None if node in fed else place_of(origin[node])
+            origin = writes.get(node) or graph.origin(node)
+            self._places[node] = None if node in fed else place_of(origin)
             if node.op is pick:
                 self._places[node] = self._places[node.inputs[0]]
         self._on_client = fed | {n for n in self._variables if self._places.get(n) is None}

@@ -17,9 +17,10 @@ from nbtensor.compiler.interrupts import interrupts_deferred
 from nbtensor.graph.devices import CPU, Array, move
 from nbtensor.graph.errors import ClusterError
 from nbtensor.graph.node import Node
+from nbtensor.graph.subgraph import Subgraph
 from nbtensor.static.contents import Contents
-from nbtensor.static.executor import Compiling, Executor
-from nbtensor.static.plans import RunPlan, Work
+from nbtensor.static.executor import CompileOptions, Executor
+from nbtensor.static.plans import RunPlan
 from nbtensor.static.variables import VariableStore
 from nbtensor.training.run import log
 
@@ -75,13 +76,13 @@ class SplitStore(VariableStore):
             lambda: shares, (), _write_action(shares, values), lambda _: self._wrote(values, own)
         )
 
-    def prepare(self, plan: RunPlan, work: Work, compiling: Compiling) -> Executor:
+    def prepare(self, plan: RunPlan, graph: Subgraph, options: CompileOptions) -> Executor:
         inner = set(plan.nodes).difference(plan.fed)
         if not any(map(self._host_of, inner)):
-            return super().prepare(plan, work, compiling)
-        run = SplitExecutor(plan, work, self._host_of, compiling, self._perform)
+            return super().prepare(plan, graph, options)
+        run = SplitExecutor(plan, graph, self._host_of, options, self._perform)
         if not run.hosts:  # such as a group of nothing
-            return super().prepare(plan, work, compiling)
+            return super().prepare(plan, graph, options)
         self._runs.add(run)
         return run
 

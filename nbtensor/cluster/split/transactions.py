@@ -21,7 +21,7 @@ class Transaction:
         self._futures: list[Any] = []
         self._delivered: dict[tuple[Host, int], Any] = {}
         self._visited: set[Host] = set()
-        self.blame: Callable[[Exception, int], None] = lambda error, node: None
+        self.on_error: Callable[[Exception, int], None] = lambda error, node: None
 
     def submit(self, host: Host, task: Callable[..., Payload], *arguments: Any) -> Any:
         """The future of a task that uses the host's store."""
@@ -73,7 +73,7 @@ class Transaction:
         if failure.error is None:
             raise WorkerLost(*filter(None, [host]))
         if failure.node is not None:
-            self.blame(failure.error, failure.node)
+            self.on_error(failure.error, failure.node)
         if host is not None:
             failure.error.add_note(f"That was on worker {host.name}.")
         raise failure.error

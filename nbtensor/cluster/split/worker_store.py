@@ -5,6 +5,7 @@ run succeeded, so a run that fails anywhere changes nothing anywhere.
 """
 
 import asyncio
+import pickle
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -14,11 +15,11 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
+from nbtensor import ops
 from nbtensor.cluster.connection import portable
-from nbtensor.cluster.split.packing import unpacked
 from nbtensor.graph.devices import CPU, Array, Device, copied, device_of, move, using
 from nbtensor.graph.node import Node
-from nbtensor.static.executor import Compiling, LocalExecutor
+from nbtensor.static.executor import CompileOptions, LocalExecutor
 
 Values = dict[int, Array]  # by the client's number for the node
 
@@ -59,30 +60,29 @@ class Ticket:
 class PartMessage:
     """A part, as a worker is told it once."""
 
-    nodes: bytes
-    numbers: list[int]  # of the node in each row
+    graph: bytes  # a pickled `Subgraph`
+    numbers: list[int]  # the client's number for each of its nodes
     takes: list[int]
     reads: list[int]
     gives: list[int]
     writes: list[int]
-    compiling: Compiling
+    options: CompileOptions
 
 
 class LoadedPart:
     """A part that is ready to run, on a worker or on the client."""
 
     def __init__(self, message: PartMessage, variables: Mapping[int, Array]) -> None:
-        work, rows = unpacked(message.nodes)
+        ops.load_all()
+        graph = pickle.loads(message.graph)
 
         def note(error: Exception, node: Node) -> None:
-            vars(error)["nbtensor_node"] = message.numbers[rows[node]]
+            vars(error)["nbtensor_node"] = message.numbers[graph.nodes.index(node)]
 
-        self._message, self._inputs = message, work.inputs
-        reads, count = (
-            [variables[n] for n in message.reads],
-            len(message.gives) + len(message.writes),
-        )
-        self._run = LocalExecutor(work, reads, [], count, message.compiling, note)
+        self._message, self._inputs = message, graph.inputs
+        reads = [variables[number] for number in message.reads]
+        wanted = len(message.gives) + len(message.writes)
+        self._run = LocalExecutor(graph, reads, [], wanted, message.options, note)
 
     def __call__(self, payloads: Collection[Payload], store: str) -> tuple[Payload, Values]:
         """What it gives, and the new values of its variables."""

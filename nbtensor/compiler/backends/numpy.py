@@ -1,88 +1,68 @@
 """The back end that needs no llvmlite: it calls NumPy for each node of the simplified graph."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nbtensor.compiler.backends.interface import Routine, check_feeds, room_for_outputs
+from nbtensor.compiler.backends.interface import ProgramSpec
 from nbtensor.compiler.passes.simplify import simplify
 from nbtensor.graph.devices import Array
-from nbtensor.graph.node import Node
-from nbtensor.graph.walk import ancestry
-from nbtensor.ops.sources import constant, input_
 
 
-class ReplayProgram:
+class NumpyProgram:
     backend = "numpy"
     threads = 1
 
-    def __init__(self, routines: Sequence[Routine]) -> None:
-        self.routines = [simplify(routine, lambda node: False) for routine in routines]
+    def __init__(self, spec: ProgramSpec) -> None:
+        self.spec = spec._replace(graphs=[simplify(g, lambda node: False) for g in spec.graphs])
 
-    def runner(self) -> "ReplayRunner":
-        return ReplayRunner(self.routines)
+    def runner(self) -> "NumpyRunner":
+        return NumpyRunner(self.spec)
 
 
-class ReplayRunner:
-    def __init__(self, routines: list[Routine]) -> None:
-        self._launches = [_Script(routine) for routine in routines]
-        self._state: dict[int, Array] = {}
+class NumpyRunner:
+    """Like native code, it tells only that a step failed. The caller meets the error eagerly."""
 
-    def load(self, state: Mapping[int, Array]) -> None:
-        self._state = {slot: np.array(value) for slot, value in state.items()}
+    def __init__(self, spec: ProgramSpec) -> None:
+        self._spec = spec
+        self._state: list[Array] = []
+
+    def load(self, state: Sequence[Array]) -> None:
+        self._state = list(map(np.array, state))
 
     def read(self, slot: int) -> Array:
         return self._state[slot]
 
-    def bind(
-        self, data: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]
+    def prepare_call(
+        self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]
     ) -> Callable[[], bool]:
         def call() -> bool:
-            with np.errstate(all="ignore"):
-                results = self.run(0, data, np.zeros((1, 1), np.int64))
+            try:
+                with np.errstate(all="ignore"):
+                    # Copies, as a result may be a view of an array that is about to be written.
+                    results = list(map(np.array, self._spec.graphs[0].evaluate(inputs)))
+            except Exception:
+                return False
             for output, result in zip(outputs, results, strict=True):
-                output[: len(result)] = result
-            return all(map(len, results))
+                output[...] = result
+            return True
 
         return call
 
     def run(self, number: int, data: Sequence[NDArray[Any]], rows: NDArray[Any]) -> list[Array]:
-        script = self._launches[number]
-        outputs = room_for_outputs(script.routine, check_feeds(script.routine, data, rows))
+        spec, graph = self._spec, self._spec.graphs[number]
+        outputs = spec.empty_outputs(number, spec.check(number, data, rows))
+        updated = list(map(spec.slots(graph).__getitem__, graph.updates))
         for step, chosen in enumerate(rows):
+            feeds = [array[chosen] for array in data] if spec.batched else data
             try:
-                values = script.run([array[chosen] for array in data], self._state)
-            except Exception:  # as with native code, the caller meets it again, eagerly
+                results = graph.evaluate([*feeds, *self._state])
+            except Exception:
                 return [output[:step] for output in outputs]
-            for output, node in zip(outputs, script.routine.outputs, strict=True):
-                output[step] = values[node]
-            for node in script.routine.assigns:
-                self._state[node.inputs[0].attrs["slot"]] = values[node]
+            for output, result in zip(outputs, results, strict=False):
+                output[step] = result
+            for slot, result in zip(updated, results[len(outputs) :], strict=True):
+                self._state[slot] = result
         return outputs
-
-
-class _Script:
-    def __init__(self, routine: Routine) -> None:
-        self.routine = routine
-        nodes = ancestry(routine.roots)
-        self._state = [n for n in nodes if n.op is input_ and n not in routine.feeds]
-        self._constants = {n: constant.compute(np, **n.attrs) for n in nodes if n.op is constant}
-        last_use = {source: node for node in nodes for source in node.inputs}
-        for root in routine.roots:
-            last_use.pop(root, None)
-        self._steps = [
-            (node, {source for source in node.inputs if last_use.get(source) is node})
-            for node in nodes
-            if node.op not in (input_, constant)
-        ]
-
-    def run(self, batch: list[Array], state: Mapping[int, Array]) -> dict[Node, Array]:
-        values = self._constants | dict(zip(self.routine.feeds, batch, strict=True))
-        values.update((node, state[node.attrs["slot"]]) for node in self._state)
-        for node, spent in self._steps:
-            values[node] = node.op.compute(np, *[values[x] for x in node.inputs], **node.attrs)
-            for source in spent:
-                del values[source]
-        return values

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.compiler.backends.interface import Routine
+from nbtensor.compiler.backends.interface import ProgramSpec
 from nbtensor.compiler.ir import CHECKS, Access, Buffer, Dims, Form, Ramp, Statement, affine
 from nbtensor.compiler.passes.simplify import number_of, simplify
 from nbtensor.compiler.passes.statements import Writer, filled, fresh, ramp
@@ -16,7 +16,8 @@ from nbtensor.graph.devices import Array
 from nbtensor.graph.dtypes import DType, float16, float32, float64, int64, uint32
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import OPS
-from nbtensor.graph.walk import ancestry
+from nbtensor.graph.subgraph import Subgraph
+from nbtensor.graph.walk import interpret
 from nbtensor.ops.kernels import LONGEST_CHAIN, LONGEST_MATRIX_PRODUCT
 from nbtensor.ops.movement import concat
 from nbtensor.ops.slicing import put
@@ -30,7 +31,7 @@ _LARGE_SIDE = 1024  # of a product that it pays to copy the operands for
 
 @dataclass
 class Lowered:
-    """One routine as statements."""
+    """One graph as statements."""
 
     setup: list[Statement]
     body: list[Statement]
@@ -40,19 +41,20 @@ class Lowered:
 
 @dataclass
 class Shared:
-    """What the routines of a program have in common."""
+    """What the graphs of a program have in common."""
 
-    assigned: set[int]  # the slots that some routine writes to
+    updated: set[int]  # the slots that some graph writes to
     state: dict[int, Access] = field(default_factory=dict)  # by slot
     constants: list[tuple[Access, Array]] = field(default_factory=list)
 
 
-def lower(routines: Sequence[Routine], has_op: HasOp) -> tuple[list[Lowered], Shared]:
+def lower(spec: ProgramSpec, has_op: HasOp) -> tuple[list[Lowered], Shared]:
     def expands(node: Node) -> bool:
         return _is_native(node) and not _is_elementwise(node, has_op)
 
-    shared = Shared({node.inputs[0].attrs["slot"] for r in routines for node in r.assigns})
-    return [_Lowering(simplify(r, expands), shared, has_op).run() for r in routines], shared
+    shared = Shared(spec.updated_slots())
+    graphs = (simplify(graph, expands) for graph in spec.graphs)
+    return [_Lowering(graph, spec, shared, has_op).run() for graph in graphs], shared
 
 
 def _is_native(node: Node) -> bool:
@@ -74,32 +76,29 @@ def _in_table(node: Node) -> bool:
 
 
 class _Lowering:
-    def __init__(self, routine: Routine, shared: Shared, has_op: HasOp) -> None:
-        self.routine, self.shared, self.has_op = routine, shared, has_op
+    def __init__(self, graph: Subgraph, spec: ProgramSpec, shared: Shared, has_op: HasOp) -> None:
+        self.graph, self.shared, self.has_op = graph, shared, has_op
+        self.feeds, self.slots = graph.inputs[: spec.feeds], spec.slots(graph)
         self.writer = Writer()
         self.values: dict[Node, Any] = {}  # an access, or a list for several outputs
-        self.nodes = ancestry(routine.roots)
-        self.spare = _overwritable(self.nodes, routine.roots)
+        self.spare = _overwritable(graph.nodes, graph.results)
 
     def run(self) -> Lowered:
-        routine, writer, values = self.routine, self.writer, self.values
-        assigns = set(routine.assigns)
-        for node in routine.feeds:
-            values[node] = fresh(node.shape, node.dtype, dense=True)
-        for node in self.nodes:
-            if node not in values and node not in assigns:
-                writer.origin = node.scope
-                values[node] = self._lower(node, *(values[source] for source in node.inputs))
+        graph, writer, values = self.graph, self.writer, self.values
+        feeds = [fresh(node.shape, node.dtype, dense=True) for node in self.feeds]
+        for node, feed in zip(self.feeds, feeds, strict=True):
+            values[node] = filled(node.shape, node.dtype, 0) if 0 in node.shape else feed
+        interpret([*graph.results, *graph.updates], self._lower, values)
         writer.origin = None
-        outputs = [writer.own(values[n], dense=True, lasting=True) for n in routine.outputs]
+        outputs = [writer.own(values[n], dense=True, lasting=True) for n in graph.outputs]
         self._commit()
-        return Lowered(writer.setup, writer.body, [values[node] for node in routine.feeds], outputs)
+        return Lowered(writer.setup, writer.body, feeds, outputs)
 
     def _commit(self) -> None:
         """State changes last, and only when nothing can fail any more."""
         writer, changes = self.writer, []
-        for node in self.routine.assigns:
-            state, value = (self.values[source] for source in node.inputs)
+        for old, new in self.graph.updates.items():
+            state, value = self.values[old], self.values[new]
             old_state = isinstance(value.source, Buffer) and value.source.lasting
             if value != state:
                 changes.append((state, writer.copy(value) if old_state else value))
@@ -110,8 +109,9 @@ class _Lowering:
             if statement.commits:
                 statement.after.update(checks)
 
-    def _lower(self, node: Node, *inputs: Any) -> Any:
+    def _lower(self, node: Node, inputs: list[Any]) -> Any:
         """The rule for an op is the method `_move_<name>` or `_compute_<name>`, if there is one."""
+        self.writer.origin = node.scope
         name = node.op.name if _in_table(node) else ""
         if name == "input":
             return self._state(node)
@@ -134,11 +134,11 @@ class _Lowering:
         return self._host(node, inputs)
 
     def _state(self, node: Node) -> Access:
-        slot, shared = node.attrs["slot"], self.shared
+        slot, shared = self.slots[node], self.shared
         if 0 in node.shape:
             return filled(node.shape, node.dtype, 0)
         if slot not in shared.state:
-            steady = slot not in shared.assigned
+            steady = slot not in shared.updated
             shared.state[slot] = fresh(node.shape, node.dtype, lasting=True, steady=steady)
         return shared.state[slot]
 

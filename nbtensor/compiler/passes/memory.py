@@ -87,7 +87,7 @@ class Arena:
             buffer.offset, self._end = self._end, self._end + buffer.size
 
     def share(self, feeds: Sequence[Buffer], kernels: Sequence[Kernel]) -> None:
-        """Give the buffers of one routine their places."""
+        """Give the buffers of one graph their places."""
         uses = [list(feeds)]
         uses += [[*k.reads(), *map(buffer_of, k.stores())] for k in kernels]
         last = {buffer: time for time, buffers in enumerate(uses) for buffer in buffers}
@@ -133,10 +133,10 @@ class Arena:
         buffer.size = -(-count * itemsize // LINE) * LINE + LINE * buffer.borrowed
 
 
-def choose_borrowed(feeds: Sequence[Access], kernels: Sequence[Kernel]) -> None:
+def choose_borrowed(feeds: Sequence[Access], batched: bool, kernels: Sequence[Kernel]) -> None:
     """Choose the large inputs that kernels read where they lie, without a copy in the arena.
 
-    A feed of several rows is gathered from all over the data, so only single rows qualify.
+    A batch of several rows is gathered from all over the data, so it does not qualify.
     """
     needs_a_copy = {
         statement.operands[position].source
@@ -147,7 +147,9 @@ def choose_borrowed(feeds: Sequence[Access], kernels: Sequence[Kernel]) -> None:
     for feed in feeds:
         buffer = buffer_of(feed)
         large = feed.nbytes >= _WORTH_BORROWING
-        buffer.borrowed = large and feed.shape[0] == 1 and buffer not in needs_a_copy
+        buffer.borrowed = (
+            large and (not batched or feed.shape[0] == 1) and buffer not in needs_a_copy
+        )
 
 
 def _needs_alignment(kernel: Kernel, statement: Statement, position: int) -> bool:

@@ -7,32 +7,31 @@ import numpy as np
 
 from nbtensor.capture.fingerprints import frozen_attrs
 from nbtensor.capture.tracing import Trace
-from nbtensor.compiler.backends.interface import Routine
 from nbtensor.core.modes import Switch
 from nbtensor.core.tensor import Tensor, symbolic
 from nbtensor.graph.node import Node
 from nbtensor.graph.scopes import Scope
-from nbtensor.graph.walk import ancestry
+from nbtensor.graph.subgraph import Subgraph, rewrite
 from nbtensor.ops.arithmetic import multiply, power
 from nbtensor.ops.elementwise import Elementwise
 from nbtensor.ops.functions import sqrt
 from nbtensor.ops.logic import astype, copy, detach
-from nbtensor.ops.sources import constant, constant_node, pick, variable
+from nbtensor.ops.sources import constant, constant_node, input_, variable
 
 _HIGHEST_POWER = 8  # to be worked out by multiplying
 
 
-def simplify(routine: Routine, expands: Callable[[Node], bool]) -> Routine:
-    """The same routine. The composite nodes that `expands` picks give way to their definitions."""
+def simplify(graph: Subgraph, expands: Callable[[Node], bool]) -> Subgraph:
+    """The same function. The composite nodes that `expands` picks give way to their definitions."""
     with Switch(trace=Trace(), recording=False):
-        return routine.with_roots(_Simplifier(expands).take(routine.roots))
+        return graph.rewrite(_Simplifier(expands).simplified)
 
 
 def compute_alike(first: list[Node], second: list[Node], given: dict[Node, Node]) -> bool:
     """Whether two graphs simplify to one, if each key of `given` is replaced by its value."""
     with Switch(trace=Trace(), recording=False):
         simplifier = _Simplifier(lambda node: False)
-        simplifier.new.update(zip(given, simplifier.take(list(given.values())), strict=True))
+        simplifier.done.update(zip(given, simplifier.take(list(given.values())), strict=True))
         return simplifier.take(first) == simplifier.take(second)
 
 
@@ -46,26 +45,22 @@ def number_of(node: Node) -> Any:
 class _Simplifier:
     def __init__(self, expands: Callable[[Node], bool]) -> None:
         self._expands = expands
-        self.new: dict[Node, Any] = {}  # a node, or a list where several outputs were expanded
+        self.done: dict[Node, Any] = {}  # a node, or a list where several outputs were expanded
         self._seen: dict[Hashable, Any] = {}
         self._origin: Scope | None = None  # stands for the op that is being rewritten
 
     def take(self, roots: list[Node]) -> list[Node]:
-        for node in ancestry(roots, lambda node: node not in self.new):
-            if node not in self.new:
-                self.new[node] = self._simplified(node)
-        return [self.new[root] for root in roots]
+        return rewrite(roots, self.simplified, self.done)
 
-    def _simplified(self, old: Node) -> Any:
-        inputs = tuple(self.new[source] for source in old.inputs)
-        if old.op is pick and isinstance(inputs[0], list):
-            return inputs[0][old.attrs["part"]]
-        key = (old.op, inputs, frozen_attrs(old.attrs))
+    def simplified(self, old: Node, inputs: list[Node], attrs: dict[str, Any]) -> Any:
+        if old.op is input_:  # no two are the same value, however alike
+            return self.done.setdefault(old, old)
+        key = (old.op, tuple(inputs), frozen_attrs(attrs))
         if key not in self._seen:
-            node = old.with_inputs(inputs)
+            node = old.with_inputs(inputs, attrs)
             outer = self._origin
             self._origin = node.scope = outer or Scope(old.op.name, old.scope)
-            self.new[node] = node
+            self.done[node] = node
             result = self._rewritten(node)
             if isinstance(result, tuple | list):
                 self._seen[key] = self.take([part._node() for part in result])

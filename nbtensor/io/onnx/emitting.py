@@ -12,9 +12,10 @@ from nbtensor.core.tensor import symbol
 from nbtensor.graph.dtypes import DType
 from nbtensor.graph.node import Node
 from nbtensor.graph.sizes import Shape, Symbol
+from nbtensor.graph.walk import upstream
 from nbtensor.io.files import FileError
 from nbtensor.io.onnx.builder import length
-from nbtensor.io.onnx.lowering import Lowering, refused, upstream
+from nbtensor.io.onnx.lowering import Lowering, refused
 from nbtensor.ops.sources import constant, pick
 
 _SMALL = 64  # bytes: equal constants up to this size are stored once

@@ -1,8 +1,7 @@
 """Rewriting a graph in ONNX's ops, by each op's own rule."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import Kind, Op, Spec, Value
 from nbtensor.graph.sizes import Symbol
+from nbtensor.graph.walk import interpret, upstream
 from nbtensor.io.onnx.builder import Builder, length, native, node_like, on_host
 from nbtensor.ops.sources import constant, pick
 
@@ -28,18 +28,6 @@ class Refused(Op):
 refused = Refused("refused")
 
 
-def upstream(roots: Iterable[Node], known: Callable[[Node], bool] = lambda _: False) -> list[Node]:
-    """The roots and the nodes whose values they need, oldest first, short of the `known` ones."""
-    waiting = [root for root in roots if not known(root)]
-    seen = set(waiting)
-    while waiting:
-        for source in waiting.pop().inputs:
-            if source not in seen and not known(source):
-                seen.add(source)
-                waiting.append(source)
-    return sorted(seen, key=attrgetter("number"))
-
-
 class Lowering:
     """Each node's value as a graph of ONNX's ops, over constants and the given `leaves`."""
 
@@ -50,10 +38,7 @@ class Lowering:
 
     def __call__(self, roots: list[Node]) -> list[Any]:
         with Switch(trace=Trace(), recording=False, keep=False):
-            for node in upstream(roots, self._new.__contains__):
-                self._origin = self._builder.out = node
-                self._new[node] = self._lowered(node)
-        return [self._new[root] for root in roots]
+            return interpret(roots, self._lowered_original, self._new)
 
     def stands_for(self, new: Node, old: Node) -> bool:
         """Whether `new` is the value of `old`, and not just a step on the way."""
@@ -69,13 +54,15 @@ class Lowering:
 
     def _take(self, roots: list[Node]) -> list[Any]:
         # This recurses only as deep as one rule builds on another.
-        for node in upstream(roots, self._new.__contains__):
-            self._new[node] = self._lowered(node)
-        return [self._new[root] for root in roots]
+        return interpret(roots, self._lowered, self._new)
 
-    def _lowered(self, node: Node) -> Any:
-        if node.op is pick and isinstance(parts := self._new[node.inputs[0]], list):
-            return parts[node.attrs["part"]]
+    def _lowered_original(self, node: Node, inputs: list[Any]) -> Any:
+        self._origin = self._builder.out = node
+        return self._lowered(node, inputs)
+
+    def _lowered(self, node: Node, inputs: list[Any]) -> Any:
+        if node.op is pick and isinstance(inputs[0], list):
+            return inputs[0][node.attrs["part"]]
         if node.op in (native, length, pick) or _is_plain_constant(node):
             return self._copy(node, node.op, node.attrs)
         dtypes = [x.dtype for x in (node, *node.inputs)] + [part.dtype for part in node.parts]

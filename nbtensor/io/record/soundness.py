@@ -18,6 +18,7 @@ from nbtensor.graph.node import Node
 from nbtensor.graph.op import Op
 from nbtensor.graph.shapes import broadcast
 from nbtensor.graph.sizes import Symbol
+from nbtensor.graph.subgraph import Subgraph, bodies_in
 from nbtensor.graph.walk import ancestry
 from nbtensor.ops import convolution, pooling, recurrence
 from nbtensor.ops.indexing import ByIndices, gather, scatter, scatter_add
@@ -55,6 +56,16 @@ def check_node(node: Node) -> None:
         require(len(meeting) == 1, "the operands' dtypes differ")
         require(not op.floating or meeting.pop().kind in "fc", "the operands are not floats")
     require(_operands_fit(node), f"the operands do not fit {op}")
+
+
+def check_body(body: Subgraph) -> None:
+    """Each of its nodes has been checked already."""
+    inputs = [node for node in body.nodes if node.op is input_]
+    require(inputs == body.inputs, "a body's inputs do not add up")
+    require(not any(node.parts for node in body.results), "a body's result has several values")
+    require(not any(node.after or node.op is assign for node in body.nodes), "a body has effects")
+    for old, new in body.updates.items():
+        require(old in inputs and _same_spec(old, new), "an update does not fit")
 
 
 def check_graph(graph: Definition) -> None:
@@ -121,6 +132,8 @@ def _setting_fits(key: str, value: Any, node: Node) -> bool:
             return _is_pair(value, 0)
         case "size" | "classes" | "count" | "k" | "part":
             return _is_size(value)
+        case "body" | "bodies":  # the op's shape rule holds them to its operands
+            return bool(bodies_in(value))
         case "groups":
             return _is_whole(value, 1)
         case "source" | "device":

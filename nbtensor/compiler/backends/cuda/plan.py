@@ -1,11 +1,12 @@
 """All the decisions about a program for a GPU, made before any code is written."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from typing import Any
 
 from nbtensor.compiler.backends.cuda.expressions import has_op
 from nbtensor.compiler.backends.cuda.products import as_product
-from nbtensor.compiler.backends.interface import Routine
+from nbtensor.compiler.backends.interface import ProgramSpec
 from nbtensor.compiler.ir import Buffer, Form, Kernel, buffer_of, row_major
 from nbtensor.compiler.passes.fuse import fuse, mark_stores
 from nbtensor.compiler.passes.lower import lower
@@ -14,7 +15,7 @@ from nbtensor.compiler.plan import Plan, Schedule
 from nbtensor.graph.devices import CPU
 from nbtensor.graph.errors import CompileError
 from nbtensor.graph.node import Node
-from nbtensor.graph.walk import ancestry
+from nbtensor.graph.subgraph import bodies_in
 from nbtensor.native import Machine
 from nbtensor.ops.indexing import group_ids, labels
 from nbtensor.ops.linalg import OnMatrices
@@ -28,50 +29,47 @@ _WAITING = frozenset(
 )
 
 
-def make_plan(routines: Sequence[Routine]) -> Plan:
+def make_plan(spec: ProgramSpec) -> Plan:
     """Raises `CompileError` if a step could not run without the host looking at its values."""
-    lowered, shared = lower([_in_one_place(routine) for routine in routines], has_op)
+    graphs = [graph.rewrite(_in_one_place) for graph in spec.graphs]
+    lowered, shared = lower(spec._replace(graphs=graphs), has_op)
     arena = _Arena(Machine("nvptx64", "", "", lanes=1, registers=255))
     for access in (*shared.state.values(), *(place for place, _ in shared.constants)):
         arena.keep(buffer_of(access))
     schedules = []
-    for routine in lowered:
-        for statement in (*routine.setup, *routine.body):
+    for each in lowered:
+        for statement in (*each.setup, *each.body):
             if statement.form is Form.HOST:
                 _refuse_waiting(statement.detail)
             for access in (*statement.operands, *statement.targets):
                 if isinstance(access.source, Buffer):
                     _lay_out(access.source)
-        setup, body = (list(_products_apart(fuse(part))) for part in (routine.setup, routine.body))
+        setup, body = (list(_products_apart(fuse(part))) for part in (each.setup, each.body))
         mark_stores(setup + body)
         for kernel in setup + body:
             if as_product(kernel.head):
                 kernel.stored.add(buffer_of(kernel.head.target))
-        for output in routine.outputs:
+        for output in each.outputs:
             arena.keep(buffer_of(output))
-        arena.share([buffer_of(feed) for feed in routine.feeds], setup + body)
-        schedules.append(Schedule(setup, body, routine.feeds, routine.outputs))
-    return Plan(schedules, shared, arena.size, threads=1)
+        arena.share([buffer_of(feed) for feed in each.feeds], setup + body)
+        schedules.append(Schedule(setup, body, each.feeds, each.outputs))
+    return Plan(schedules, shared, arena.size, threads=1, batched=spec.batched)
 
 
-def _in_one_place(routine: Routine) -> Routine:
-    """The routine with no devices. The host's part, such as the count of steps, joins the rest."""
-    new: dict[Node, Node] = {}
-    for old in ancestry(routine.roots):
-        op, inputs, attrs = old.op, tuple(new[source] for source in old.inputs), old.attrs
-        if op is to_device:
-            new[old] = inputs[0]
-            continue
-        if op is group_ids:  # the same check but for its message, which an eager step gives
-            op, attrs = labels, {"classes": attrs["count"]}
-        new[old] = node = Node(op, inputs, attrs, old.shape, old.dtype, CPU)
-        node.parts, node.scope = old.parts, old.scope
-    return routine.with_roots([new[root] for root in routine.roots])
+def _in_one_place(old: Node, inputs: list[Node], attrs: dict[str, Any]) -> Node:
+    """Takes the devices out. The host's part, such as the count of steps, joins the rest."""
+    if old.op is to_device:
+        return inputs[0]
+    node = old.with_inputs(inputs, attrs)
+    node.device = CPU
+    if old.op is group_ids:  # the same check but for its message, which an eager step gives
+        node.op, node.attrs = labels, {"classes": attrs["count"]}
+    return node
 
 
 def _refuse_waiting(node: Node) -> None:
-    op = node.op
-    if op.name in _WAITING or isinstance(op, OnMatrices) or not op.built_in:
+    op, has_body = node.op, any(map(bodies_in, node.attrs.values()))
+    if op.name in _WAITING or has_body or isinstance(op, OnMatrices) or not op.built_in:
         raise CompileError(f"its {op} of {node.inputs[0].dtype} makes the host wait for the GPU")
 
 

@@ -5,7 +5,7 @@ then on the kernels that would change the state do nothing.
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -22,7 +22,7 @@ from nbtensor.compiler.backends.cuda.kernels import (
 )
 from nbtensor.compiler.backends.cuda.plan import make_plan
 from nbtensor.compiler.backends.cuda.products import Product, as_product
-from nbtensor.compiler.backends.interface import Routine, check_feeds
+from nbtensor.compiler.backends.interface import ProgramSpec
 from nbtensor.compiler.ir import Access, Dims, Form, Kernel, Scalar, Statement, buffer_of
 from nbtensor.compiler.plan import Plan
 from nbtensor.graph.devices import CPU, Array, Device, array_module, move, using
@@ -109,14 +109,14 @@ def _element(dense: Access) -> str:
 
 
 class CudaProgram:
-    """CUDA source for some routines. It holds no state, so any number of runners can share it."""
+    """CUDA source for some graphs. It holds no state, so any number of runners can share it."""
 
     backend = "cuda"
     threads = 1
 
-    def __init__(self, routines: Sequence[Routine], device: Device) -> None:
-        self.routines, self.device = routines, device
-        self.plan = make_plan(routines)
+    def __init__(self, spec: ProgramSpec, device: Device) -> None:
+        self.spec, self.device = spec, device
+        self.plan = make_plan(spec)
         self.module = CudaModule(self.plan)
 
     def runner(self) -> "CudaRunner":
@@ -125,7 +125,7 @@ class CudaProgram:
 
 
 class CudaRunner:
-    """An arena on the GPU, and each routine as a list of calls that queue work on it."""
+    """An arena on the GPU, and each graph as a list of calls that queue work on it."""
 
     def __init__(self, program: CudaProgram) -> None:
         self._program, self._device = program, program.device
@@ -148,7 +148,7 @@ class CudaRunner:
             for setup, take, body, give in program.module.launches
         ]
 
-    def load(self, state: Mapping[int, Array]) -> None:
+    def load(self, state: Sequence[Array]) -> None:
         with using(self._device):
             for slot, view in self._state.items():
                 value = state[slot]
@@ -159,15 +159,17 @@ class CudaRunner:
         return None if self._torn else self._state.get(slot)
 
     def run(self, number: int, data: Sequence[NDArray[Any]], rows: NDArray[Any]) -> list[Array]:
-        routine = self._program.routines[number]
-        steps = check_feeds(routine, data, rows)
+        graph, steps = (
+            self._program.spec.graphs[number],
+            self._program.spec.check(number, data, rows),
+        )
         if data and rows.size < len(data[0]):  # send only the rows that are used
             data = [array[rows.reshape(-1)] for array in data]
             rows = np.arange(rows.size)
         setup, take, body, give = self._launches[number]
         with using(self._device):
             inputs = [move(x, self._device) for x in (np.ascontiguousarray(rows, int64), *data)]
-            outputs = [self._xp.empty((steps, *y.shape), y.dtype) for y in routine.outputs]
+            outputs = [self._xp.empty((steps, *y.shape), y.dtype) for y in graph.outputs]
             self._status.fill(0)
             self._torn = True
             for call in setup:
@@ -181,8 +183,8 @@ class CudaRunner:
             self._torn = False
             return [move(output, CPU)[:done] for output in outputs]
 
-    def bind(
-        self, data: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]
+    def prepare_call(
+        self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]
     ) -> Callable[[], bool]:
         raise CompileError("on a GPU only fit(compile=True) compiles")
 

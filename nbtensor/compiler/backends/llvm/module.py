@@ -1,9 +1,9 @@
-"""A whole program in LLVM's language: its kernels, and for each routine a loop that calls them.
+"""A whole program in LLVM's language: its kernels, and for each graph a loop that calls them.
 
 The function `routine<n>_<thread>(arena, steps, rows, arrays, host)` returns how many steps
 succeeded. `arrays` points to the data of each feed and then to the room for each output. `rows`
-lists the rows of the data to take, batch after batch. `host(n)` has NumPy compute statement n.
-Only the first thread runs what can fail.
+lists the rows of the data to take, batch after batch, if the feeds are batches. `host(n)` has NumPy
+compute statement n. Only the first thread runs what can fail.
 """
 
 import math
@@ -38,7 +38,7 @@ class LlvmModule:
     """After the plan's buffers: the threads' panels and counts and, if `timed`, kernels' ticks."""
 
     def __init__(self, plan: Plan, machine: Machine, timed: bool = False) -> None:
-        self._machine, self._threads = machine, plan.threads
+        self._machine, self._threads, self._batched = machine, plan.threads, plan.batched
         sizes = (panel_size(k, machine) for s in plan.schedules for k in s.setup + s.body)
         panel = max(sizes, default=0)
         self._panels = [plan.arena_size + thread * panel for thread in range(plan.threads)]
@@ -77,7 +77,10 @@ class LlvmModule:
 
         def step(counter: Count) -> None:
             for feed, data in zip(schedule.feeds, arrays, strict=False):
-                self._take_rows(function, feed, data, counter, thread)
+                if self._batched:
+                    self._take_rows(function, feed, data, counter, thread)
+                elif thread == self._threads - 1:
+                    _take_whole(function, feed, data)
             failed = function.emit(f"call {body}(ptr %arena, ptr %host)")
             function.return_if(failed, f"i64 {counter.variables[0]}")
             outputs = zip(schedule.outputs, arrays[len(schedule.feeds) :], strict=True)
@@ -200,6 +203,14 @@ def _locate(function: Function, pointer: Pointer) -> str:
     elif buffer is not None:
         offset += buffer.offset
     return function.emit(f"getelementptr i8, ptr {start}, i64 {offset}")
+
+
+def _take_whole(function: Function, feed: Access, data: str) -> None:
+    buffer, size = buffer_of(feed), _bytes(feed)
+    if buffer.borrowed:
+        _borrow(function, buffer.offset, data, size)
+    elif size:
+        _copy(function, function.advance("%arena", buffer.offset), data, size)
 
 
 def _borrow(function: Function, offset: int, row: str, size: int) -> None:

@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor import native
-from nbtensor.compiler.backends.interface import Routine, check_feeds, room_for_outputs
+from nbtensor.compiler.backends.interface import ProgramSpec, check_arrays
 from nbtensor.compiler.backends.llvm import libm
 from nbtensor.compiler.backends.llvm.elementwise import has_op
 from nbtensor.compiler.backends.llvm.kernels import FLAG, UNFINISHED
@@ -21,7 +21,7 @@ from nbtensor.compiler.ir import Access, Scalar, buffer_of
 from nbtensor.compiler.passes.memory import LINE
 from nbtensor.compiler.plan import make_plan
 from nbtensor.graph.devices import Array
-from nbtensor.graph.errors import ShapeError
+from nbtensor.graph.subgraph import compute
 from nbtensor.native import Machine
 
 _HOST = ctypes.CFUNCTYPE(None, ctypes.c_int32)
@@ -31,20 +31,20 @@ _UNCHECKED = ctypes.CFUNCTYPE(ctypes.c_int64)  # it passes C values on as they a
 
 
 class NativeProgram:
-    """Machine code for some routines. It holds no state, so any number of runners can share it."""
+    """Machine code for some graphs. It holds no state, so any number of runners can share it."""
 
     backend = "llvm"
 
     def __init__(
         self,
-        routines: Sequence[Routine],
+        spec: ProgramSpec,
         machine: Machine | None = None,
         threads: int | None = 1,
         timed: bool = False,
     ) -> None:
         machine = machine or native.host_machine()
-        self.routines = routines
-        self.plan = make_plan(routines, machine, has_op, threads if has_barrier() else 1)
+        self.spec = spec
+        self.plan = make_plan(spec, machine, has_op, threads if has_barrier() else 1)
         self.threads = self.plan.threads
         module = LlvmModule(self.plan, machine, timed)
         self.hosted, self.timed = module.hosted, module.timed
@@ -56,7 +56,7 @@ class NativeProgram:
                 _ROUTINE(self._engine.get_function_address(f"routine{number}_{thread}"))
                 for thread in range(self.threads)
             ]
-            for number in range(len(routines))
+            for number in range(len(spec.graphs))
         ]
 
     def runner(self) -> "NativeRunner":
@@ -78,7 +78,7 @@ class NativeRunner:
         self._pools: dict[int, Workers] = {}  # by process: a fork takes no threads
         self._host = _HOST(_Host(program, self._arena))
 
-    def load(self, state: Mapping[int, Array]) -> None:
+    def load(self, state: Sequence[Array]) -> None:
         for slot, view in self._state.items():
             view[...] = state[slot]
 
@@ -90,11 +90,13 @@ class NativeRunner:
         return self._state.get(slot)
 
     def run(self, number: int, data: Sequence[NDArray[Any]], rows: NDArray[Any]) -> list[Array]:
-        routine = self._program.routines[number]
-        steps = check_feeds(routine, data, rows)
-        outputs = room_for_outputs(routine, steps)
+        spec = self._program.spec
+        steps = spec.check(number, data, rows)
+        outputs = spec.empty_outputs(number, steps)
         order = np.ascontiguousarray(rows).reshape(-1)
-        if any(array[:1].nbytes >= LINE for array in data):  # such rows are fetched ahead
+        if spec.batched and any(
+            array[:1].nbytes >= LINE for array in data
+        ):  # these are fetched ahead
             order = np.concatenate([order, np.zeros(AHEAD, np.int64)])
         arrays = np.array([array.ctypes.data for array in (*data, *outputs)], np.uint64)
         arguments = (self._address, steps, order.ctypes.data, arrays.ctypes.data, self._host)
@@ -102,21 +104,15 @@ class NativeRunner:
         done = steps and self._call(self._program.functions[number], arguments, alive)
         return [output[:done] for output in outputs]
 
-    def bind(
-        self, data: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]
+    def prepare_call(
+        self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]
     ) -> Callable[[], bool]:
-        routine, functions = self._program.routines[0], self._program.functions[0]
-        rows = np.zeros(1 + AHEAD, np.int64)
-        check_feeds(routine, data, rows[None, :1])
-        for node, array in zip(routine.outputs, outputs, strict=True):
-            if (array.shape, array.dtype) != (
-                (1, *node.shape),
-                node.dtype,
-            ) or not array.flags.carray:
-                raise ShapeError(f"{node} cannot be written to {array.shape} {array.dtype}.")
-        arrays = np.array([array.ctypes.data for array in (*data, *outputs)], np.uint64)
-        arguments = (self._address, 1, rows.ctypes.data, arrays.ctypes.data, self._host)
-        alive = (rows, arrays, data, outputs)  # native code has only their addresses
+        (graph,), (functions,) = self._program.spec.graphs, self._program.functions
+        check_arrays(graph.inputs, inputs)
+        check_arrays(graph.outputs, outputs, write=True)
+        arrays = np.array([array.ctypes.data for array in (*inputs, *outputs)], np.uint64)
+        arguments = (self._address, 1, 0, arrays.ctypes.data, self._host)
+        alive = (arrays, *inputs, *outputs)  # native code has only their addresses
         if self._program.hosted or len(functions) > 1:
             return lambda: self._call(functions, arguments, alive) == 1
         # A small step takes little longer than ctypes does to convert arguments: do that once.
@@ -167,7 +163,7 @@ class _Host:
         node, operands, targets = self._work[number]
         try:
             with np.errstate(all="ignore"):  # as silent as native code
-                result = node.op.compute(np, *operands, **node.attrs)
+                result = compute(node, operands)
             for target, value in zip(targets, result if node.parts else [result], strict=True):
                 target[...] = value
         except BaseException:  # it cannot cross native code; the caller meets it again, eagerly

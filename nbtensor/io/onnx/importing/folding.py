@@ -15,8 +15,9 @@ from nbtensor.graph.devices import CPU
 from nbtensor.graph.dtypes import DType
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import Kind
-from nbtensor.graph.sizes import Symbol, evaluate
-from nbtensor.graph.walk import ancestry
+from nbtensor.graph.sizes import Symbol, symbols_in
+from nbtensor.graph.subgraph import compute
+from nbtensor.graph.walk import interpret
 from nbtensor.io.onnx.importing import sizes
 from nbtensor.io.onnx.importing.sizes import Ratio, Undecided
 from nbtensor.ops.sources import constant, pick
@@ -57,26 +58,16 @@ class Folder:
 
     def value(self, x: Tensor) -> Known:
         """What `x` holds. A variable counts with the value that it has in the file."""
-        root = x._node()
-        for node in ancestry([root], lambda node: node not in self._results):
-            if node not in self._results:
-                try:
-                    self._results[node] = self._worked_out(node)
-                except (ValueError, IndexError, ArithmeticError) as error:
-                    self._results[node] = error
-        if isinstance(result := self._results[root], Exception):
+        (result,) = interpret([x._node()], self._value_or_error, self._results)
+        if isinstance(result, Exception):
             raise result.with_traceback(None)
         return result
 
     def peek(self, x: Tensor) -> Known | None:
         """What `x` holds, if that is cheap to tell and training cannot change it."""
-        root = x._node()
-        for node in ancestry([root], lambda node: node not in self._varying):
-            if node not in self._varying:
-                outside = not node.inputs and node.op is not constant
-                self._varying[node] = outside or any(self._varying[n] for n in node.inputs)
+        (varying,) = interpret([x._node()], _is_varying, self._varying)
         try:
-            return None if self._varying[root] else self.value(x)
+            return None if varying else self.value(x)
         except (ValueError, IndexError, ArithmeticError):
             return None
 
@@ -90,8 +81,13 @@ class Folder:
             return symbolic_constant(size, x.shape, x.dtype, CPU)
         return x
 
-    def _worked_out(self, node: Node) -> Any:
-        inputs = [self._results[source] for source in node.inputs]
+    def _value_or_error(self, node: Node, inputs: list[Any]) -> Any:
+        try:
+            return self._worked_out(node, inputs)
+        except (ValueError, IndexError, ArithmeticError) as error:
+            return error
+
+    def _worked_out(self, node: Node, inputs: list[Any]) -> Any:
         if faults := [x for x in inputs if isinstance(x, Exception)]:
             return next((fault for fault in faults if isinstance(fault, NeedsInput)), faults[0])
         if node.op is pick:
@@ -106,10 +102,10 @@ class Folder:
             return np.full(node.shape, node.attrs["value"], object)
         if any(type(x) is np.ndarray and x.dtype == object for x in inputs):
             return _settled(_with_symbols(node, inputs), node.dtype)
-        attrs = {name: _without_symbols(value) for name, value in node.attrs.items()}
+        if free := list(filter(symbols_in, node.attrs.values())):
+            raise Undecided(f"it needs a value for the free size in {free[0]}")
         with np.errstate(all="ignore"):
-            result = node.op.compute(np, *inputs, **attrs)
-        return result if node.parts else np.asarray(result)
+            return compute(node, inputs)
 
     def _charge(self, count: Any, shape: Any) -> None:
         if isinstance(count, Symbol):
@@ -122,11 +118,8 @@ class Folder:
         self._spent += count
 
 
-def _without_symbols(setting: Any) -> Any:
-    try:
-        return evaluate(setting, {})
-    except ValueError:
-        raise Undecided(f"it needs a value for the free size in {setting}") from None
+def _is_varying(node: Node, inputs: list[bool]) -> bool:
+    return any(inputs) if inputs else node.op is not constant
 
 
 def _with_symbols(node: Node, inputs: list[Known]) -> Any:
