@@ -95,7 +95,7 @@ def test_the_inspector_works_from_the_keyboard(lab):
     view.press("n")
     view.reads("[1, 300, 450] = NaN")
     view.settle()
-    assert {"NaN", "1.03e8", "300", "450"} <= set(lab.page.evaluate(WRITTEN))
+    assert {"NaN", "103000451", "300", "450"} <= set(lab.page.evaluate(WRITTEN))
     view.press("ArrowDown", "Shift+ArrowRight")
     view.reads("[1, 301, 460] = 103010460.0")
     view.press("n")
