@@ -318,6 +318,13 @@ def test_without_names_the_use_tells_weights_from_buffers(tmp_path, caplog):
         nbt.Graph.load(path, trainable=["t0"])
 
 
+@pytest.mark.parametrize("op", ["Conv", "ConvTranspose"])
+def test_the_bias_of_a_convolution_in_three_axes_is_trained(op, tmp_path):
+    text = f"g (float[N, 2, D, 4, 4] x) => (y) {{ y = {op}(x, t0, t1) }}"
+    model = model_of(text, t0=floats(2, 2, 3, 3, 3), t1=floats(2))
+    assert list(loaded(model, tmp_path).trainable_variables) == ["t0", "t1"]
+
+
 ANGLES = np.arange(4)[:, None] / np.array([1, 100])
 TABLES = {
     "mean": (floats(4), False),

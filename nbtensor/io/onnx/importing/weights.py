@@ -274,6 +274,8 @@ def _is_normalised(node: Node) -> bool:
 
 def _lacks_a_bias(node: Node) -> bool:
     node = _maker(node)
+    if node.op.name == "fold":  # the last step of a transposed convolution in three axes
+        return _lacks_a_bias(node.inputs[0])
     if node.op.name == "multiply":
         return any(map(_is_normalised, node.inputs))
     return node.op.name in _PRODUCTS and len(node.inputs) == 2
