@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from nbtensor.data.tables import amounts
 from nbtensor.data.tables.cells import MISSING, Cells, Words, fault, is_missing
@@ -43,18 +43,23 @@ def _cells(
     frames: list[pd.DataFrame], names: list[str], na_values: tuple[str, ...], decimal: str
 ) -> Cells:
     """Of frames that lie below each other. A column is numbers only if it is so in each."""
-    numbers, start = np.empty((len(names), sum(map(len, frames)))), 0
-    is_text = np.zeros(len(names), bool)
-    for frame in frames:
-        frame.columns = range(len(names))
-        numeric = frame.select_dtypes(["number", "bool"], exclude="complex")
-        numbers[numeric.columns, start : start + len(frame)] = numeric.to_numpy(np.float64).T
-        is_text |= ~frame.columns.isin(numeric.columns)
-        start += len(frame)
-    numbers[is_text] = np.nan
-    text = pd.concat([frame.iloc[:, is_text] for frame in frames], ignore_index=True)
-    words = {column: Words.of(cells.array, na_values, decimal) for column, cells in text.items()}
-    return Cells(names, numbers, words, na_values)
+    is_text = np.array([[dtype.kind not in "biuf" for dtype in f.dtypes] for f in frames]).any(0)
+    columns = np.flatnonzero(is_text).tolist()
+    text = pd.concat([frame.iloc[:, columns] for frame in frames], ignore_index=True)
+    words = [Words.of(cells.array, na_values, decimal) for _, cells in text.items()]
+    numbers = np.concatenate([_numbers(frame, is_text) for frame in frames], axis=1)
+    return Cells(names, numbers, dict(zip(columns, words, strict=True)), na_values)
+
+
+def _numbers(frame: pd.DataFrame, is_text: NDArray[np.bool_]) -> NDArray[np.float64]:
+    """(columns, rows), with NaN for text."""
+    if is_text.mean() > 0.2:  # pandas takes longer to replace a column than to pick one
+        numbers = np.full(frame.shape[::-1], np.nan)
+        numbers[~is_text] = frame.iloc[:, ~is_text].to_numpy(np.float64).T
+        return numbers
+    for column in np.flatnonzero(is_text).tolist():
+        frame.isetitem(column, np.full(len(frame), np.nan))
+    return frame.to_numpy(np.float64).T
 
 
 class Parser:
@@ -147,8 +152,8 @@ class Parser:
             low_memory=False,
         )
         # Text is quickest if pandas finds it by itself, but codes may be all digits in one block.
-        numeric = {*frame.select_dtypes("number").columns} if self.worded - texts else ()
-        missed = {c for c in self.worded - texts if place(c) in numeric and frame[place(c)].count()}
+        found = {c: frame[place(c)] for c in self.worded - texts if place(c) in frame}
+        missed = {c for c, cells in found.items() if cells.dtype.kind in "iuf" and cells.count()}
         return self._read(content, mark, bar, texts | missed) if missed else frame
 
     def _is_regular(self, content: bytes, frame: pd.DataFrame) -> bool:
@@ -162,7 +167,9 @@ class Parser:
             return False
         if not (short := _empty(frame[size - 1])).any() or mark == SPACES:
             return not short.any()
-        if (blank := short & _empty(frame[0])).any() and _empty(frame[blank]).all(axis=1).any():
+        if (blank := short & _empty(frame[0])).any() and frame[blank].apply(_empty).all(
+            axis=1
+        ).any():
             return False
         marks = content if b'"' not in content else re.sub(rb'"[^"]*"', b"", content)
         return count(marks, mark) == rows * (size - 1)
@@ -184,5 +191,5 @@ class Parser:
             yield cells[:width]
 
 
-def _empty(cells: Any) -> Any:
-    return cells.isna() | (cells == "") | (cells == " ")
+def _empty(cells: pd.Series) -> pd.Series:
+    return cells.isin([np.nan, "", " "]) if cells.dtype.kind == "O" else cells.isna()
