@@ -199,7 +199,7 @@ class Builder:
         asked, numbers = self.options["dtype"], self.cells.numbers
         low, high = self.statistics.low[places], self.statistics.high[places]
         size, scaled = np.fmax(-low, high), array == "X" and self.options["scale"]
-        bound = np.dtype(np.float64 if scaled else asked or np.float32)
+        bound: np.dtype[Any] = np.dtype(np.float64 if scaled else asked or np.float32)
         for place in np.array(places, int)[size > np.finfo(bound).max]:
             row = int(np.nanargmax(np.abs(numbers[place])))
             value, most = numbers[place, row], np.finfo(bound).max

@@ -43,7 +43,8 @@ def _cells(
     frames: list[pd.DataFrame], names: list[str], na_values: tuple[str, ...], decimal: str
 ) -> Cells:
     """Of frames that lie below each other. A column is numbers only if it is so in each."""
-    is_text = np.array([[dtype.kind not in "biuf" for dtype in f.dtypes] for f in frames]).any(0)
+    in_each = [[dtype.kind not in "biuf" for dtype in frame.dtypes] for frame in frames]
+    is_text = np.logical_or.reduce(in_each)
     columns = np.flatnonzero(is_text).tolist()
     text = pd.concat([frame.iloc[:, columns] for frame in frames], ignore_index=True)
     words = [Words.of(cells.array, na_values, decimal) for _, cells in text.items()]
