@@ -127,10 +127,9 @@ class Trace:
         self.twins: list[tuple[object, dict[str, object]]] = []
         self._shadows: dict[Storage, tuple[_Shadow, Node]] = {}  # each with its first node
         self._sources: dict[Storage, Node] = {}
-        self._slots = 0
 
     def restart(self) -> None:
-        """Forget the writes so far, to trace more code. A captured tensor keeps its slot."""
+        """Forget the writes so far, to trace more code. A captured tensor keeps its input node."""
         self._shadows.clear()
         self.gradient_uses = TracedUses(_outside)
 
@@ -138,8 +137,7 @@ class Trace:
         self, shape: Shape, dtype: DType, device: Device = CPU, name: str | None = None
     ) -> Node:
         """A value that is supplied when the graph runs."""
-        attrs = {"shape": shape, "dtype": dtype, "name": name, "slot": self._slots}
-        self._slots += 1
+        attrs = {"shape": shape, "dtype": dtype, "name": name}
         return make_node(input_, (), attrs, device=device)
 
     def setting(self, name: str, read: Callable[[], float], *, nonzero: bool = False) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.capture.checked import Capture
+from nbtensor.capture.graphs import Capture
 from nbtensor.compiler.programs import Executable, buffer_for
 from nbtensor.core.modes import Switch
 from nbtensor.core.tensor import Tensor, apply, symbolic, wrap

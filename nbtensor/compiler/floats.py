@@ -7,12 +7,13 @@ with infinity or NaN.
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from nbtensor.capture.checked import Capture
 from nbtensor.capture.fingerprints import frozen
+from nbtensor.capture.graphs import Capture
 from nbtensor.capture.tracing import Trace
 from nbtensor.compiler.passes.simplify import compute_alike
 from nbtensor.core.nests import leaves_of
@@ -97,15 +98,16 @@ class FloatCheck:
         if any(_differs(n, has_float32) and _of_arguments(n, trace) for n in trace.numbers):
             raise refusal("it needs the value of a float")
         risky = [n for n in trace.numbers if n.op in _PARTIAL and _of_arguments(n, trace)]
-        self._graph = Subgraph([node for node in ancestry(risky) if node.op is input_], risky)
-        self._reads = [trace.settings[node] for node in self._graph.inputs]
+        leaves = [node for node in ancestry(risky) if not node.inputs]
+        self._graph = Subgraph(leaves, risky)
+        self._reads = [trace.settings.get(n) or partial(float, compute(n, [])) for n in leaves]
 
     def __bool__(self) -> bool:
         return bool(self._reads)
 
     def passes(self) -> bool:
         try:
-            self._graph.evaluate([float(read()) for read in self._reads], _in_python)
+            self._graph.evaluate([read() for read in self._reads], _in_python)
         except (ArithmeticError, TypeError):  # `float` refuses a complex number
             return False
         return True
@@ -128,8 +130,6 @@ def _of_arguments(node: Node, trace: Trace) -> bool:
 def _in_python(node: Node, values: list[float]) -> float:
     if (function := _OPERATORS.get(node.op)) is not None:
         return float(function(*values))
-    if not values:
-        return float(compute(node, []))
     arrays = [np.asarray(x, source.dtype) for x, source in zip(values, node.inputs, strict=True)]
     with np.errstate(all="ignore"):
         return float(compute(node, arrays))

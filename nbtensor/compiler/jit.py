@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.capture.checked import TooLargeError
 from nbtensor.capture.fingerprints import Identity, frozen
+from nbtensor.capture.graphs import TooLargeError
 from nbtensor.capture.references import is_standard, is_trusted
 from nbtensor.compiler.cache import CompileCache, NewGuard
 from nbtensor.compiler.floats import FLOATS
@@ -144,10 +144,8 @@ class Compiled:
             if isinstance(x, Tensor) and (x.device is not CPU or x._data is None):
                 raise CompileError(f"an argument is on {x.device} or has no values")
         function, others = self.function, tuple(x for x in leaves if not isinstance(x, Tensor))
-        name, strict = (
-            getattr(function, "__name__", type(function).__name__),
-            self._cache.mode is True,
-        )
+        name = getattr(function, "__name__", type(function).__name__)
+        strict = self._cache.mode is True
 
         def attempt(bakes_floats: bool) -> Variant:
             guard = new_guard({name: function, "an argument": others})

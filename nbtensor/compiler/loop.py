@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nbtensor.capture.checked import Capture, new_trace
 from nbtensor.capture.fingerprints import fingerprint
+from nbtensor.capture.graphs import capture_steps, new_trace
 from nbtensor.capture.guards.guard import Guard
 from nbtensor.compiler.backends.interface import ProgramSpec
 from nbtensor.compiler.programs import ProfileInput, program_for
@@ -47,7 +47,7 @@ class TracedLoop:
         device: Device = CPU,
     ) -> None:
         trace, feeds = new_trace(any_size), len(batches[0])
-        calls = [Capture.of_step(step, specs, trace, guard, device) for specs in batches]
+        calls = capture_steps(step, batches, trace, guard, device)
         left = (g.storage for call in calls for g in call.gradients if g.node is not None)
         if trace.old_gradients or not trace.looked_at.keys().isdisjoint(left):
             raise CompileError("it looks at a gradient from the step before")

@@ -9,7 +9,7 @@ from weakref import ref
 import numpy as np
 
 from nbtensor.arrays.writing import write
-from nbtensor.capture.checked import Capture, new_trace
+from nbtensor.capture.graphs import Capture, capture_call, new_trace
 from nbtensor.capture.guards.guard import Guard
 from nbtensor.capture.traced_array import TracedArray
 from nbtensor.capture.tracing import Trace
@@ -50,9 +50,8 @@ class Variant:
         any_size: bool,
     ) -> None:
         self._name = getattr(function, "__name__", type(function).__name__)
-        self._arguments = {
-            i: _own_storage(x) for i, x in enumerate(leaves) if isinstance(x, Tensor)
-        }
+        tensors = [place for place, x in enumerate(leaves) if isinstance(x, Tensor)]
+        self._arguments = {place: _own_storage(leaves[place]) for place in tensors}
         self._places = {storage: place for place, storage in self._arguments.items()}
         floats = [] if bakes_floats else [i for i, x in enumerate(leaves) if type(x) in FLOATS]
         self._floats = {place: FloatArgument(leaves[place]) for place in floats}
@@ -65,9 +64,8 @@ class Variant:
             for place, holder in floats.items():
                 stand_ins[place] = trace.setting("argument", holder.read)
             with generator.using(own):
-                return _checked_result(
-                    Capture(function, refilled(arguments, stand_ins), trace, guard)
-                )
+                call = capture_call(function, refilled(arguments, stand_ins), trace, guard)
+            return _checked_result(call)
 
         self._call = call = traced(self._floats)
         if self._floats and not generalises(call, traced({})):
@@ -79,7 +77,7 @@ class Variant:
         self._check_arguments(leaves)
         self._derivatives = derivatives_of(call, threads)
         kept = list(dict.fromkeys(n for each in self._derivatives.values() for n in each.kept))
-        read = set(upstream(call.graph.results))  # a tensor that is only overwritten is not
+        read = set(upstream(call.graph.results))  # not a tensor that is only overwritten
         self._inputs = [node for node in call.graph.inputs if node in read]
 
         self._copied_in: list[tuple[Array, Callable[[Sequence[Any]], Any]]] = []
@@ -116,12 +114,10 @@ class Variant:
         self._has_effects = bool(self._changed or self._uses.events)
         self._captured = set(call.trace.captured.values())
         self._generator = own if own.tensors[0]._storage in self._captured else None
-        self._argument_buffers: list[tuple[int, Array]] = [
-            (i, x.buffer) for i, x in self._arguments.items()
-        ]
+        self._copies: list[tuple[int, Array]] = [(i, x.buffer) for i, x in self._arguments.items()]
         self._lent = self._worth_lending()
         if self._lent is not None:
-            for place, copy in self._argument_buffers:  # `explain` times the step on these
+            for place, copy in self._copies:  # `explain` times the step on these
                 copy[...] = leaves[place]._data
         self._changes_arguments = not self._changed.isdisjoint(self._places)
         self._looked_at = list(call.trace.looked_at.items())
@@ -202,16 +198,15 @@ class Variant:
             operands = self._operands(leaves) if self._derivatives else None
             open_all(self._written)
             if self._lent is None:
-                for place, copy in self._argument_buffers:
+                for place, copy in self._copies:
                     copy[...] = leaves[place]._data
                 if not self.executable.call():
                     return FAILED
                 results = list(map(wrap, map(np.ndarray.copy, self._outputs)))
             else:
                 outputs = list(map(np.empty_like, self._outputs))
-                if not self.executable.call_on(
-                    self._lend(self._lent, leaves), dict(enumerate(outputs))
-                ):
+                lent = self._lend(self._lent, leaves)
+                if not self.executable.call_on(lent, dict(enumerate(outputs))):
                     return FAILED
                 results = list(map(wrap, outputs))
             if self._generator:
@@ -225,7 +220,7 @@ class Variant:
     def _lend(self, lent: dict[int, int], leaves: Sequence[Any]) -> dict[int, Array]:
         """The arguments that can be read where they lie, by source. The rest are copied."""
         sources = {}
-        for place, copy in self._argument_buffers:
+        for place, copy in self._copies:
             array = leaves[place]._data
             if place in lent and isinstance(array, np.ndarray) and array.flags.c_contiguous:
                 sources[lent[place]] = array
@@ -237,7 +232,7 @@ class Variant:
         """The trace took each argument for a tensor apart, which can be written to."""
         if self._shared and not all(array.flags.writeable for array in self._shared):
             return True  # its owner has made it read-only since
-        for place, _ in self._argument_buffers:
+        for place, _ in self._copies:
             real = leaves[place]._storage
             if self._changes_arguments or real.shared or real in self._changed:
                 break

@@ -20,7 +20,7 @@ class Source(Op):
 
 
 class Input(Source):
-    """A value from outside the graph: (shape, dtype, name). A traced one also has a `slot`."""
+    """A value from outside the graph: (shape, dtype, name)."""
 
 
 class Constant(Source):

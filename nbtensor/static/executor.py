@@ -91,9 +91,8 @@ class LocalExecutor:
         self.backend = "numpy" if self._on_cpu else "cupy"
         # Compiled code reads the feeds from these, and leaves the outputs in them.
         fed = graph.inputs[: len(graph.inputs) - len(reads)]
-        self._feeds, self._outputs = (
-            list(map(buffer_for, nodes)) for nodes in (fed, graph.outputs)
-        )
+        self._feeds = list(map(buffer_for, fed))
+        self._outputs = list(map(buffer_for, graph.outputs))
         self._results = self._outputs[:wanted]
         self.nbytes = sum(array.nbytes for array in (*self._feeds, *self._outputs))
 

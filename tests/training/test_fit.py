@@ -174,7 +174,7 @@ def test_a_new_learning_rate_takes_effect_without_compiling(monkeypatch, compile
     def react(run):
         optimizer.lr = 0.0
         weights.append(model.weight.numpy())
-        monkeypatch.setattr(loop, "Capture", None)
+        monkeypatch.setattr(loop, "capture_steps", None)
 
     Spy(monkeypatch, react)
     before = model.weight.numpy()

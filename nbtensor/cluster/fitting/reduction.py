@@ -68,10 +68,8 @@ class LossGraph:
     def with_other_weights(self) -> Iterator[None]:
         """Stir the weights that the loss reads itself: a penalty on them often starts at 0."""
         storages = [storage for storage in self._traced.storages if storage.attached]
-        before, noise = (
-            [move(storage.buffer, CPU).copy() for storage in storages],
-            np.random.default_rng(0),
-        )
+        before = [move(storage.buffer, CPU).copy() for storage in storages]
+        noise = np.random.default_rng(0)
         try:
             for storage, values in zip(storages, before, strict=True):
                 storage.opened()[...] = move(_stirred(values, noise), storage.device)

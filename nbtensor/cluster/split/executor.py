@@ -42,13 +42,14 @@ class SplitExecutor:
         perform: Callable[["SplitExecutor", Sequence[Array]], list[Array]],
     ) -> None:
         self.plan, self.backend, self._graph, self._perform = plan, "numpy", graph, perform
-        self._partition = cut = Partition(plan, graph, host_of)
-        self.numbers = {part: next(_numbers) for part in cut.parts}
-        self.hosts: set[Host] = {part.place for part in cut.parts} - {None}
-        self._messages = {part: _message(part, options) for part in cut.parts}
+        self._partition = Partition(plan, graph, host_of)
+        parts = self._partition.parts
+        self.numbers = {part: next(_numbers) for part in parts}
+        self.hosts: set[Host] = {part.place for part in parts} - {None}
+        self._messages = {part: _message(part, options) for part in parts}
         self._own: dict[Part, LoadedPart] = {}
-        self._read = {giver for part in cut.parts for giver in part.takes.values()}
-        ends = [node for part in cut.parts for node in (*part.takes, *part.outputs)]
+        self._read = {giver for part in parts for giver in part.takes.values()}
+        ends = [node for part in parts for node in (*part.takes, *part.outputs)]
         self.nbytes = sum(math.prod(node.shape) * node.dtype.itemsize for node in ends)
 
     def __call__(self, feeds: Sequence[Array]) -> list[Array]:
@@ -88,9 +89,7 @@ class SplitExecutor:
                 written |= new
             else:
                 sent = [n.number for n, giver in part.takes.items() if giver not in futures]
-                own = transaction.deliver(
-                    part.place, {number: here.values[number] for number in sent}
-                )
+                own = transaction.deliver(part.place, {n: here.values[n] for n in sent})
                 payloads = [futures[giver][part.place] for giver in givers]
                 futures[part] = self._submit(transaction, part, [*own, *payloads])
         gather_from([part for part, given in futures.items() if None in given])
@@ -106,12 +105,9 @@ class SplitExecutor:
         self, transaction: Transaction, part: Part, payloads: list[Any]
     ) -> dict[Host | None, Any]:
         host, number, message = part.place, self.numbers[part], self._messages[part]
-        told = (
-            None
-            if number in host.known_parts
-            else transaction.send(host, message, len(message.graph))
-        )
-        whole = transaction.submit(host, compute, number, told, *payloads)
+        is_known = number in host.known_parts
+        sent = None if is_known else transaction.send(host, message, len(message.graph))
+        whole = transaction.submit(host, compute, number, sent, *payloads)
         # A failure passes down the line, so the client need only hear from the end of it.
         wanted: dict[Host | None, list[int]] = {} if part in self._read else {None: []}
         for node, places in part.gives.items():

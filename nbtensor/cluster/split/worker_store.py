@@ -48,7 +48,7 @@ class Payload:
 
 @dataclass
 class Ticket:
-    """What each task is told."""
+    """What each task knows of its transaction."""
 
     store: str
     number: int
@@ -58,7 +58,7 @@ class Ticket:
 
 @dataclass
 class PartMessage:
-    """A part, as a worker is told it once."""
+    """A part, as it is sent to its worker once."""
 
     graph: bytes  # a pickled `Subgraph`
     numbers: list[int]  # the client's number for each of its nodes
@@ -92,9 +92,8 @@ class LoadedPart:
         try:
             made = self._run([move(known[number], node.device) for number, node in pairs])
         except Exception as error:
-            return Payload(
-                failure=Failure(error, store, vars(error).pop("nbtensor_node", None))
-            ), {}
+            number = vars(error).pop("nbtensor_node", None)
+            return Payload(failure=Failure(error, store, number)), {}
         given = {n: move(x, CPU) for n, x in zip(message.gives, made, strict=False)}
         backends = frozenset({self._run.backend}).union(*(payload.backends for payload in payloads))
         return Payload(given, backends), dict(zip(message.writes, made[len(given) :], strict=True))
@@ -144,17 +143,13 @@ class WorkerStore:
     async def hand_over(self, succeeded: int) -> Handover:
         """It runs on the event loop, and does not wait for a part, which can no longer succeed."""
         self.retired = True
-        pending, transaction, variables = (
-            self.pending.copy(),
-            self.transaction,
-            self.variables.copy(),
-        )
-        if transaction == succeeded:  # time is short, so nothing travels twice
+        pending, number, variables = self.pending.copy(), self.transaction, self.variables.copy()
+        if number == succeeded:  # time is short, so nothing travels twice
             pending, variables = {}, variables | pending
         pending, variables = (
             {n: move(x, CPU) for n, x in xs.items()} for xs in (pending, variables)
         )
-        return Handover(pending, transaction, variables)
+        return Handover(pending, number, variables)
 
 
 class _Retirement:

@@ -1,6 +1,6 @@
 """Grouping statements into kernels, so that values pass between them in registers.
 
-It works from the end of the routine backwards. A statement is ready when all that wait for it have
+It works from the end of the step backwards. A statement is ready when all that wait for it have
 their place; it joins the kernel that is being formed if it can run in the same loop. So a matrix
 product ends up at the head of the kernel that adds its bias, or that updates its weights.
 """

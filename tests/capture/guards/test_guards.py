@@ -11,7 +11,7 @@ import pytest
 
 import nbtensor as nbt
 from nbtensor import nn, optim
-from nbtensor.capture import checked
+from nbtensor.capture import graphs
 
 IMPORTS = """
 import collections, contextlib, copy, dataclasses, datetime, enum, functools, itertools, json
@@ -236,7 +236,7 @@ def test_a_debugger_still_gets_its_events():
 
 
 def test_a_trace_that_is_too_large_is_given_up_early(monkeypatch, caplog):
-    monkeypatch.setattr(checked, "_MOST_OPS", 20)
+    monkeypatch.setattr(graphs, "_MOST_OPS", 20)
     traced, add = [], nbt.add
 
     def count_up(x, step):
@@ -244,8 +244,8 @@ def test_a_trace_that_is_too_large_is_given_up_early(monkeypatch, caplog):
             x = add(x, step)
         return x
 
-    made = checked._LimitedTrace.made
-    monkeypatch.setattr(checked._LimitedTrace, "made", lambda *a: traced.append(1) or made(*a))
+    made = graphs._LimitedTrace.made
+    monkeypatch.setattr(graphs._LimitedTrace, "made", lambda *a: traced.append(1) or made(*a))
     f = nbt.jit(count_up)
     assert [f(nbt.zeros(1), 1.0).item() for _ in range(2)] == [100, 100]
     assert len(traced) == 21 and f.backend == "eager" and "over 20 operations" in caplog.text

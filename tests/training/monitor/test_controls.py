@@ -77,7 +77,7 @@ def test_pause_step_resume_and_stop_change_nothing_but_the_end(start, compile):
 @either_way
 def test_a_new_rate_holds_from_its_step_with_no_recompiling(monkeypatch, compile):
     def react(run):
-        monkeypatch.setattr(loop, "Capture", None)
+        monkeypatch.setattr(loop, "capture_steps", None)
         if run.steps == 10:
             run.set(lr=0.5)
 

@@ -159,10 +159,8 @@ class CudaRunner:
         return None if self._torn else self._state.get(slot)
 
     def run(self, number: int, data: Sequence[NDArray[Any]], rows: NDArray[Any]) -> list[Array]:
-        graph, steps = (
-            self._program.spec.graphs[number],
-            self._program.spec.check(number, data, rows),
-        )
+        graph = self._program.spec.graphs[number]
+        steps = self._program.spec.check(number, data, rows)
         if data and rows.size < len(data[0]):  # send only the rows that are used
             data = [array[rows.reshape(-1)] for array in data]
             rows = np.arange(rows.size)

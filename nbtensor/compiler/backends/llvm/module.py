@@ -1,7 +1,7 @@
 """A whole program in LLVM's language: its kernels, and for each graph a loop that calls them.
 
-The function `routine<n>_<thread>(arena, steps, rows, arrays, host)` returns how many steps
-succeeded. `arrays` points to the data of each feed and then to the room for each output. `rows`
+The function `loop<n>_<thread>(arena, steps, rows, arrays, host)` returns how many steps
+succeeded. `arrays` points to the data of each feed and then to the space for each output. `rows`
 lists the rows of the data to take, batch after batch, if the feeds are batches. `host(n)` has NumPy
 compute statement n. Only the first thread runs what can fail.
 """
@@ -53,7 +53,7 @@ class LlvmModule:
         parts = [barrier(machine, plan.threads, self.counts)] if plan.threads > 1 else []
         for number, schedule in enumerate(plan.schedules):
             parallel = parallelize(schedule.body, machine, plan.threads)
-            parts += [self._routine(number, schedule, parallel, t) for t in range(plan.threads)]
+            parts += [self._loop(number, schedule, parallel, t) for t in range(plan.threads)]
         kernels = [f"define internal {name}{rest}" for rest, name in self._functions.items()]
         self.text = "\n".join([*self._declarations, *kernels, *parts])
         self.arena_size = self.clocks + 8 * len(self.timed)
@@ -62,7 +62,7 @@ class LlvmModule:
         text = f"({arguments}) nounwind {body}"
         return self._functions.setdefault(text, f"{result} @{name}{len(self._functions)}")
 
-    def _routine(
+    def _loop(
         self, number: int, schedule: Schedule, parallel: list[ParallelKernel], thread: int
     ) -> str:
         function = Function(self._machine, self._declarations)
@@ -84,13 +84,13 @@ class LlvmModule:
             failed = function.emit(f"call {body}(ptr %arena, ptr %host)")
             function.return_if(failed, f"i64 {counter.variables[0]}")
             outputs = zip(schedule.outputs, arrays[len(schedule.feeds) :], strict=True)
-            for output, room in outputs if thread == 0 else ():
+            for output, space in outputs if thread == 0 else ():
                 size = _bytes(output)
-                place = function.advance(room, function.integer([counter], [size]))
+                place = function.advance(space, function.integer([counter], [size]))
                 _copy(function, place, function.advance("%arena", buffer_of(output).offset), size)
 
         function.each("%steps", 1, step)
-        name = f"@routine{number}_{thread}"
+        name = f"@loop{number}_{thread}"
         arguments = "ptr %arena, i64 %steps, ptr %rows, ptr %arrays, ptr %host"
         return f"define i64 {name}({arguments}) nounwind {function.text('i64 %steps')}"
 
@@ -221,9 +221,9 @@ def _borrow(function: Function, offset: int, row: str, size: int) -> None:
     last = function.emit(f"ptrtoint ptr {function.advance(row, size - 1)} to i64")
     in_page = function.emit(f"and i64 {last}, {_PAGE - 1}")
     safe = function.emit(f"icmp ult i64 {in_page}, {_PAGE - SLACK}")
-    room = function.advance("%arena", offset + LINE)
-    _copy(function, room, row, function.emit(f"select i1 {safe}, i64 0, i64 {size}"))
-    address = function.emit(f"select i1 {safe}, ptr {row}, ptr {room}")
+    space = function.advance("%arena", offset + LINE)
+    _copy(function, space, row, function.emit(f"select i1 {safe}, i64 0, i64 {size}"))
+    address = function.emit(f"select i1 {safe}, ptr {row}, ptr {space}")
     function.lines.append(f"store ptr {address}, ptr {function.advance('%arena', offset)}")
 
 

@@ -26,7 +26,7 @@ from nbtensor.native import Machine
 
 _HOST = ctypes.CFUNCTYPE(None, ctypes.c_int32)
 _POINTER = ctypes.c_void_p
-_ROUTINE = ctypes.CFUNCTYPE(ctypes.c_int64, _POINTER, ctypes.c_int64, _POINTER, _POINTER, _HOST)
+_LOOP = ctypes.CFUNCTYPE(ctypes.c_int64, _POINTER, ctypes.c_int64, _POINTER, _POINTER, _HOST)
 _UNCHECKED = ctypes.CFUNCTYPE(ctypes.c_int64)  # it passes C values on as they are
 
 
@@ -53,7 +53,7 @@ class NativeProgram:
         self._engine = native.load(module.text, machine, symbols)
         self.functions = [
             [
-                _ROUTINE(self._engine.get_function_address(f"routine{number}_{thread}"))
+                _LOOP(self._engine.get_function_address(f"loop{number}_{thread}"))
                 for thread in range(self.threads)
             ]
             for number in range(len(spec.graphs))
@@ -116,10 +116,8 @@ class NativeRunner:
         if self._program.hosted or len(functions) > 1:
             return lambda: self._call(functions, arguments, alive) == 1
         # A small step takes little longer than ctypes does to convert arguments: do that once.
-        function, flags = (
-            _UNCHECKED(ctypes.cast(functions[0], _POINTER).value or 0),
-            self._arena.data,
-        )
+        function = _UNCHECKED(ctypes.cast(functions[0], _POINTER).value or 0)
+        flags = self._arena.data
         step = partial(function, *map(_POINTER, arguments[:-1]), None)
 
         def call() -> bool:

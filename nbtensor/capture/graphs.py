@@ -1,6 +1,7 @@
 """From a function to a `Subgraph`, under a guard, so that nothing is frozen into it silently.
 
-This is the one tracer of `jit`, `fit` and the cluster.
+This is how `jit`, `fit` and the cluster all trace. If a graph cannot stand for the function, what
+the attempt changed is undone, and `CompileError` says why.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -61,68 +62,38 @@ class GradientLeft(NamedTuple):
 
 
 class Capture:
-    """One call of a function, traced. Raises `CompileError` if a graph cannot stand for it.
+    """What a traced call did. It is made as soon as the call has returned, with `trace` still on.
 
     Args:
-        function: What to call.
-        arguments: (args, kwargs), in which the tensors are symbolic ones of `trace`.
-        trace: Notes the real tensors and the settings that the function uses.
-        guard: Notes every Python value that it reads, and undoes what it changes.
-        feeds: The `input` nodes among the arguments that stand for no real tensor.
-        device: Where the function may compute, besides the CPU.
+        trace: Has noted the real tensors and the settings that the call used.
+        result: What the call returned, with symbolic tensors in it.
+        feeds: The `input` nodes among its arguments that stand for no real tensor.
+        device: Where it may compute, besides the CPU.
 
     Attributes:
-        result: What the function returned, with symbolic tensors in it.
-        outputs: The nodes of those tensors.
+        outputs: The nodes of the `tensors` in the result.
         gradients: What it did to the gradients of real tensors.
-        graph: From the feeds and the state that it uses, to the outputs and then the gradients.
+        graph: From the feeds and the state that it used, to the outputs and then the gradients.
             Its updates are the writes to real tensors.
     """
 
     def __init__(
-        self,
-        function: Callable[..., Any],
-        arguments: tuple[Sequence[Any], dict[str, Any]],
-        trace: Trace,
-        guard: Guard,
-        feeds: Sequence[Node] = (),
-        device: Device = CPU,
+        self, trace: Trace, result: Any, feeds: Sequence[Node] = (), device: Device = CPU
     ) -> None:
-        self.trace, (args, kwargs) = trace, arguments
-        with Switch(trace=trace, keep=False):
-            given = _structure(arguments)
-            with _checked(trace, guard):
-                self.result = function(*args, **kwargs)
-                if _structure(arguments) != given:  # these containers are the trace's own
-                    raise CompileError("it changes an argument")
-            self.tensors = [seen_now(x) for x in leaves_of(self.result) if isinstance(x, Tensor)]
-            self.outputs = [x._node() for x in self.tensors]
-            updates = {node.inputs[0]: node.inputs[1] for node in trace.assignments()}
-            self.gradients = [
-                GradientLeft(storage, replaced, None if g is None else seen_now(g)._node(), fresh)
-                for storage, replaced, g, fresh in trace.gradients_left()
-            ]
+        self.trace, self.result = trace, result
+        self.tensors = [seen_now(x) for x in leaves_of(result) if isinstance(x, Tensor)]
+        self.outputs = [x._node() for x in self.tensors]
+        updates = {node.inputs[0]: node.inputs[1] for node in trace.assignments()}
+        self.gradients = [
+            GradientLeft(storage, replaced, None if g is None else seen_now(g)._node(), fresh)
+            for storage, replaced, g, fresh in trace.gradients_left()
+        ]
         outputs = [*self.outputs, *(g.node for g in self.gradients if g.node is not None)]
         nodes = upstream([*feeds, *outputs, *updates, *updates.values()])
         if device is CPU and (away := [node.device for node in nodes if node.device is not CPU]):
             raise CompileError(f"it computes on {away[0]}, where only fit(compile=True) compiles")
         used, state = set(nodes), (*trace.captured, *trace.settings, *trace.old_gradients)
         self.graph = Subgraph([*feeds, *filter(used.__contains__, state)], outputs, updates)
-
-    @classmethod
-    def of_step(
-        cls,
-        step: Callable[..., Any],
-        specs: Sequence[Spec],
-        trace: Trace,
-        guard: Guard,
-        device: Device = CPU,
-    ) -> "Capture":
-        """`step`, called on a feed for each of `specs`. Steps traced with one trace share state."""
-        trace.restart()
-        feeds = [trace.input(spec.shape, spec.dtype, device) for spec in specs]
-        with Switch(recording=False):
-            return cls(step, (list(map(symbolic, feeds)), {}), trace, guard, feeds, device)
 
     def repeats(self, other: "Capture") -> bool:
         """Whether another trace of the same call gave the same."""
@@ -134,11 +105,40 @@ class Capture:
         return list(self.trace.captured.values()), storages, plain, fingerprint(self.graph)
 
 
+def capture_call(
+    function: Callable[..., Any], arguments: tuple[Any, Any], trace: Trace, guard: Guard
+) -> Capture:
+    """Trace a call with (args, kwargs), in which the tensors are stand-ins from `trace`."""
+    with Switch(trace=trace, keep=False):
+        (args, kwargs), given = arguments, _structure(arguments)
+        with _checked(trace, guard):
+            result = function(*args, **kwargs)
+            if _structure(arguments) != given:  # these containers are the trace's own
+                raise CompileError("it changes an argument")
+        return Capture(trace, result)
+
+
+def capture_steps(
+    step: Callable[..., Any],
+    batches: Sequence[Sequence[Spec]],
+    trace: Trace,
+    guard: Guard,
+    device: Device,
+) -> list[Capture]:
+    """Trace a call of `step` for each list of feeds. The graphs share their inputs for tensors."""
+    calls = []
+    with Switch(trace=trace, recording=False, keep=False), _checked(trace, guard):
+        for specs in batches:
+            trace.restart()
+            feeds = [trace.input(spec.shape, spec.dtype, device) for spec in specs]
+            calls.append(Capture(trace, step(*map(symbolic, feeds)), feeds, device))
+    return calls
+
+
 def _structure(nest: Any) -> object:
     """Equal for the same containers with the very same leaves, of which the same are recorded."""
     leaves = leaves_of(nest)
-    storages = [x._storage for x in leaves if isinstance(x, Tensor)]
-    recorded = [storage.tracked for storage in storages if storage.stands_in]
+    recorded = [x._storage.tracked for x in leaves if isinstance(x, Tensor)]
     return map_leaves(Identity, nest), list(map(Identity, leaves)), recorded
 
 
