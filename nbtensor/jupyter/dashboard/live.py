@@ -7,7 +7,7 @@ import time
 from functools import partial
 from numbers import Real
 from types import TracebackType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from nbtensor.display import guard
 from nbtensor.display.dashboard import ViewOptions
@@ -18,12 +18,14 @@ from nbtensor.jupyter.dashboard.fit import FitMonitor, Panels
 from nbtensor.jupyter.dashboard.screens import Dashboard, attempt, choose_screen
 from nbtensor.jupyter.live_output import later
 from nbtensor.training.monitor import probes
-from nbtensor.training.monitor.health import LoopHealth
 from nbtensor.training.monitor.monitor import LoopRun, Monitor, Screen
 from nbtensor.training.monitor.probes import FRAME_SECONDS, ChangeProbe, Probe, Snapshots
 from nbtensor.training.monitor.steering import LearningRate, Steering
 from nbtensor.training.monitor.watcher import RECORDER, LayerHealth, Recorder, Setup
 from nbtensor.training.run import Change, Run, Status
+
+if TYPE_CHECKING:
+    from nbtensor.training.monitor.health import LoopHealth
 
 _LAST_STEP = 10**15
 
@@ -106,7 +108,7 @@ class LivePlot:
         self._fit: FitMonitor | None = None  # if the plot is given to `fit`, and not to a loop
         self._recorder: Recorder | None = None  # in a sweep, it takes the monitor's place
         self._predictions: Probe[Prediction] | None = None
-        self._health = LoopHealth(model) if model is not None and panels.health else None
+        self._health: LoopHealth | None = None
         self._timer: threading.Timer | None = None
         # `log` does more than take notes only from this time on, from this step on, or if asked.
         self._wake_time = self._wake_step = math.inf
@@ -115,7 +117,10 @@ class LivePlot:
         sizes = None if model is None else [math.prod(p.shape) for _, p in model.named_parameters()]
         self._setup = Setup(name, None, None if sizes is None else sum(sizes))
         dashboard.describe(run, self._setup)
-        if self._health is not None:
+        if model is not None and panels.health:
+            from nbtensor.training.monitor import health  # which loads the optimisers
+
+            self._health = health.LoopHealth(model)
             dashboard.state.layer_slots = slots_for(len(self._health.layers))
 
     def log(self, /, *, step: int | None = None, **values: Any) -> None:

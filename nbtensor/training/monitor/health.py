@@ -76,7 +76,8 @@ def _upcast(x: Any) -> Any:
     """In float16 the square of 300 is infinite, and that of 1e-4 is 0."""
     if isinstance(x, Tensor):
         return x.detach().astype("float64")
-    return x.float() if x.itemsize < 4 else x  # PyTorch has no float64 on some devices
+    # PyTorch has no float64 on some devices.
+    return x.float() if str(x.dtype).endswith("float16") else x
 
 
 # With an extra pass
