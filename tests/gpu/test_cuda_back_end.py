@@ -120,8 +120,8 @@ def refusal(device, function, arrays):
 
 
 def tasks(program, kind):
-    script = program.module.scripts[0]
-    return [task for task in script.setup + script.body if isinstance(task, kind)]
+    launches = program.module.launches[0]
+    return [task for task in launches.setup + launches.body if isinstance(task, kind)]
 
 
 @pytest.mark.parametrize("group", range(GROUPS))
