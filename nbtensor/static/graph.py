@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -9,29 +10,33 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nbtensor import hooks
 from nbtensor.arrays.creation import asarray, zeros
+from nbtensor.arrays.writing import fitted
 from nbtensor.core.modes import MODE, Switch, pause
 from nbtensor.core.nests import leaves_of, refilled
 from nbtensor.core.storage import Storage
-from nbtensor.core.tensor import Tensor, symbolic, symbolic_constant
+from nbtensor.core.tensor import Tensor, symbol, symbolic, symbolic_constant
 from nbtensor.graph.definition import Definition
 from nbtensor.graph.devices import CPU, Device, as_device
-from nbtensor.graph.dtypes import as_dtype, float32
-from nbtensor.graph.errors import GraphError
+from nbtensor.graph.dtypes import DType, as_dtype, float32
+from nbtensor.graph.errors import DeviceError, DTypeError, GraphError, ShapeError
 from nbtensor.graph.membership import label
 from nbtensor.graph.node import Node, make_node
 from nbtensor.graph.scopes import SCOPE, call_path, scope
 from nbtensor.graph.shapes import one_axis
+from nbtensor.graph.sizes import Shape, Symbol
+from nbtensor.graph.walk import ancestry
 from nbtensor.io.files import PathLike
-from nbtensor.ops.sources import group
+from nbtensor.ops.sources import constant, group, input_
 from nbtensor.optim.optimizer import Optimizer
-from nbtensor.static import checks
 from nbtensor.static.building import GraphTrace, handle
-from nbtensor.static.contents import Contents, checked_worker, scoped
+from nbtensor.static.contents import Contents, checked_worker, scoped, sentence
 from nbtensor.static.gradients import gradients_of
 from nbtensor.static.minimizing import minimize
+from nbtensor.static.variables import value_now
 
 if TYPE_CHECKING:
     from nbtensor.static.session import Session
@@ -99,7 +104,7 @@ class Graph:
         """
         name = self._contents.unused(SCOPE.get(), name)
         device = self._builder.device or CPU
-        node = self._builder.source(checks.free_shape(name, shape), as_dtype(dtype), device, name)
+        node = self._builder.source(_free_shape(name, shape), as_dtype(dtype), device, name)
         self._contents.add_placeholder(node, name)
         return handle(node)
 
@@ -119,12 +124,12 @@ class Graph:
         if isinstance(initial, Tensor) and initial._data is None:
             with self._building():
                 start = asarray(initial, dtype, device=self._builder.device)
-            checks.initialiser(self._contents, name, self._node(start))
+            _check_initialiser(self._contents, name, self._node(start))
         else:
             with Switch(trace=None, recording=False):
                 start = asarray(initial, dtype)
         values = start._node() if start._data is None else start._data
-        trainable = checks.trainable(name, start.dtype, trainable)
+        trainable = _is_trainable(name, start.dtype, trainable)
         device = self._builder.device or start.device
         return handle(self._builder.variable(name, values, device, trainable, "own"))
 
@@ -139,7 +144,7 @@ class Graph:
         name = self._contents.unused(SCOPE.get(), name)
         with Switch(trace=None, recording=False):
             if isinstance(value, Tensor) and value._data is None:
-                fixed = checks.fixed_value(self._contents, name, value)
+                fixed = _fixed_value(self._contents, name, value)
                 values = fixed.astype(fixed.dtype if dtype is None else as_dtype(dtype))
                 shape, device = value.shape, value.device
                 self._contents.folded.append(value._node())
@@ -192,7 +197,7 @@ class Graph:
         self, variable: Tensor | str, lr: Any, gradient: Tensor, *, name: str | None = None
     ) -> Tensor:
         """An update that subtracts `lr * gradient` from `variable`. `lr` may be a node too."""
-        checks.gradient(self._variable(variable, "apply_gradient_descent"), gradient)
+        _check_gradient(self._variable(variable, "apply_gradient_descent"), gradient)
         return self._update("descend", variable, lambda old: old - lr * gradient, name)
 
     def group(self, *nodes: Any, name: str | None = None) -> Tensor:
@@ -374,7 +379,7 @@ class Graph:
 
     def _node(self, x: Any) -> Node:
         """The node of this graph that a tensor or a name stands for."""
-        return checks.node_of(self._contents, self._builder.variable_of, x)
+        return _node_of(self._contents, self._builder.variable_of, x)
 
     def _variable(self, x: Any, who: str) -> Node:
         if (node := self._node(x)) not in self._contents.variables:
@@ -393,7 +398,7 @@ class Graph:
     ) -> Tensor:
         target, name = self._variable(variable, kind), self._name(name, kind)
         with self._building(), pause(), self._contents.placement.beside(target):
-            value = checks.new_value(target, rule, self._builder.device is not None)
+            value = _new_value(target, rule, self._builder.device is not None)
             node = self._builder.update(target, self._builder.stand_in(value)._node(), name)
             node.calls = call_path(MODE.get().frame, 1)
         return symbolic(node)
@@ -412,3 +417,107 @@ class Graph:
 def _is_other_iterable(x: Any) -> bool:
     """Such as the values of a dict."""
     return isinstance(x, Iterable) and not isinstance(x, Tensor | str | list | tuple | dict)
+
+
+# What the methods accept
+
+
+def _node_of(contents: Contents, variable_of: Mapping[Storage, Node], x: Any) -> Node:
+    """The node that a name, a symbolic tensor or a layer's parameter stands for."""
+    if isinstance(x, str | Node):
+        node = contents.find(x) if isinstance(x, str) else x
+        if node.parts:
+            raise GraphError(
+                f"{sentence(label(node))} has {len(node.parts)} outputs. Use one of the tensors "
+                "that the op returned."
+            )
+        return node
+    if not isinstance(x, Tensor):
+        raise TypeError(f"Expected a node of the graph or its name, but got {x!r:.60}.")
+    if x._data is None:
+        node = x._node()
+    elif (variable := variable_of.get(x._storage)) is not None:
+        node = variable if x._step is None else x._step.node(variable)
+    else:
+        raise GraphError(
+            f"This tensor of shape {x.shape} has values, and is no node of the graph. Compute it "
+            "inside `with graph:`; if it is a parameter, call its layer there first."
+        )
+    contents.adopt(node)
+    return node
+
+
+def _free_shape(name: str, shape: Any) -> Shape:
+    """A placeholder's shape, with a symbol for each free axis."""
+    sizes: list[Any] = []
+    for axis, size in enumerate(shape if isinstance(shape, tuple | list) else [shape]):
+        if size is None and shape is not None:
+            sizes.append(symbol(f"axis{axis}" if axis else "batch"))
+        elif isinstance(size, str) and size.isidentifier():
+            sizes.append(symbol(size))
+        elif isinstance(size, Symbol):
+            sizes.append(size)
+        elif isinstance(size, int | np.integer) and size >= 0:
+            sizes.append(operator.index(size))
+        else:
+            raise ShapeError(
+                f"The placeholder {name!r} cannot have the shape {shape!r}. Give each axis a size, "
+                "None or a name, as in (None, 3) or ('time', 3). A scalar's shape is ()."
+            )
+    return tuple(sizes)
+
+
+def _check_initialiser(contents: Contents, name: str, node: Node) -> None:
+    """A session computes it before anything is fed."""
+    for each in ancestry([node]):
+        if each in contents.placeholders:
+            raise GraphError(
+                f"The first value of the variable {name!r} depends on {label(each)}, which is fed "
+                "only later. Start it from zeros, and set it with graph.assign."
+            )
+    if any(isinstance(size, Symbol) for size in node.shape):
+        raise ShapeError(f"The variable {name!r} cannot have a free axis, as in {node.shape}.")
+
+
+def _is_trainable(name: str, dtype: DType, wanted: bool | None) -> bool:
+    if wanted and dtype.kind != "f":
+        raise DTypeError(f"The variable {name!r} is {dtype}, but only floats can be trained.")
+    return dtype.kind == "f" if wanted is None else bool(wanted)
+
+
+def _fixed_value(contents: Contents, name: str, x: Tensor) -> NDArray[Any]:
+    """The values of an expression that is to be a constant. A fill stays one number."""
+    contents.adopt(node := x._node())
+    if node.op is constant and not isinstance(node.attrs["value"], Symbol):
+        return np.asarray(node.attrs["value"], node.dtype)
+    for each in ancestry([node]):
+        if each.op is input_:
+            raise GraphError(
+                f"The constant {name!r} would depend on {label(each)}, which changes. To name a "
+                "node, use graph.output; to draw random numbers once, use graph.variable."
+            )
+    return value_now(contents, node).numpy()
+
+
+def _check_gradient(variable: Node, given: Any) -> None:
+    if (shape := getattr(given, "shape", None) or np.shape(given)) != variable.shape:
+        raise ShapeError(
+            f"{sentence(label(variable))} has shape {variable.shape}, but its gradient has shape "
+            f"{shape}. Sum the gradient over the axes that the variable was broadcast along."
+        )
+
+
+def _new_value(variable: Node, rule: Callable[[Tensor], Any], moves: bool) -> Tensor:
+    """What `rule` makes of a variable, in the variable's shape and dtype."""
+    old = symbolic(variable)
+    try:
+        value = rule(old)
+        given = value if isinstance(value, Tensor) else np.asarray(value)
+        if given.dtype.kind not in "biu" and not np.can_cast(given.dtype, old.dtype, "same_kind"):
+            raise DTypeError(f"it is {old.dtype}, and cannot hold {given.dtype}. Use .astype.")
+        if moves or not isinstance(value, Tensor):
+            value = asarray(value, old.dtype, device=old.device)
+        return fitted(value, old, old.shape)
+    except (ShapeError, DTypeError, DeviceError) as error:
+        error.args = (f"Cannot update {label(variable)}: {error}",)
+        raise
