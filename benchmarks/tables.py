@@ -17,7 +17,7 @@ import pandas as pd
 import nbtensor as nbt
 from benchmarks.timing import best_times
 
-BUDGET = 2.0  # for tables of numbers; pandas leaves text as it is, so there the work is not alike
+BUDGET = 2.0
 
 Options = dict[str, Any]
 
@@ -96,11 +96,10 @@ def main() -> None:
             present = ~np.isnan(expected)
             np.testing.assert_array_equal(readers[0]().X[present, 0], expected[present])
             mine, peer = best_times(*readers, rounds=options.repeats)
-            if not any(word in name for word in ("categories", "distinct")):
-                ratios.append(mine / peer)
+            ratios.append(mine / peer)
             size = path.stat().st_size / 1e6
-            print(f"{name:28} {size:4.0f} {mine:8.2f} s {peer:6.2f} s {mine / peer:6.2f}")
-    if max(ratios, default=0) > BUDGET:
+            print(f"{name:28} {size:4.0f} {mine:8.2f} s {peer:6.2f} s {ratios[-1]:6.2f}")
+    if max(ratios) > BUDGET:
         sys.exit(f"That is more than {BUDGET} times pandas.")
 
 
