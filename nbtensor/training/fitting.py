@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, nullcontext
-from functools import partial
 from numbers import Real
 from typing import Any, Literal
 
@@ -157,7 +156,6 @@ def fit(
     with generator.using(generator.split()) if background else nullcontext():
         try:
             stepper = strategy.stepper(learner, feed, compile, run, labels, threads)
-            stepper.check_first_loss = partial(stale.check_parameters, learner)
             parts = learner, feed, evaluator, run, best
             file = Checkpoint(path, checkpoint_every, *parts) if path else None
             trainer = Trainer(run, learner, feed, stepper, evaluator, epochs, best, file, resources)

@@ -19,7 +19,9 @@ from nbtensor.graph.devices import CPU
 from nbtensor.graph.errors import GradientError, LabelError, ShapeError
 from nbtensor.graph.op import Spec
 from nbtensor.optim.optimizer import Optimizer
+from nbtensor.training import stale
 from nbtensor.training.feeds import Chunk
+from nbtensor.training.learner import Learner
 from nbtensor.training.run import Run, warn_eager
 
 
@@ -84,23 +86,20 @@ class Stepper:
 
     def __init__(
         self,
-        model: Callable[..., Any],
-        loss: Callable[..., Any],
-        optimizer: Optimizer,
+        learner: Learner,
         compile: bool | str,
         run: Run,
         labels: dict[str, Any],
         threads: int | None = None,
     ) -> None:
-        self._threads, self._compiler = (
-            threads,
-            StepCompiler(model, loss, optimizer, compile, threads),
-        )
+        model, loss, optimizer = learner.model, learner.loss, learner.optimizer
+        self._learner, self._threads = learner, threads
+        self._compiler = StepCompiler(model, loss, optimizer, compile, threads)
         self._model, self._loss, self._optimizer = model, loss, optimizer
         self._compile, self._run = compile, run
         self._labels = labels  # all the targets, by name, until they have been checked
         self._last_loss = 0.0  # of the last eager step
-        self.check_first_loss: Callable[[Tensor], None] | None = None  # given its whole graph
+        self._optimizer_checked = False  # against the graph of the first loss
         self.bad_loss: Tensor | None = None  # not finite: an eager `take` ended at it, unused
 
     def step(self, *batch: Tensor) -> Tensor:
@@ -127,9 +126,9 @@ class Stepper:
             )
         if loss.size != 1:
             raise ShapeError(f"The loss has shape {loss.shape}, not one value. Return its .mean().")
-        if self.check_first_loss:
-            self.check_first_loss(loss)
-            self.check_first_loss = None
+        if not self._optimizer_checked:
+            stale.check_parameters(self._learner, loss)
+            self._optimizer_checked = True
         return loss
 
     def learn(self, loss: Tensor) -> None:

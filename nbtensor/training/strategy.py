@@ -48,8 +48,7 @@ class Strategy:
         threads: int | None,
     ) -> Stepper:
         """From here on, `close` must be called."""
-        model, loss, optimizer = learner.model, learner.loss, learner.optimizer
-        return Stepper(model, loss, optimizer, compile, run, labels, threads)
+        return Stepper(learner, compile, run, labels, threads)
 
     def close(self) -> None:
         """Leave nothing running or held."""

@@ -108,10 +108,8 @@ class ClusterStepper(Stepper):
         sharder: Sharder,
         stride: int,
     ) -> None:
-        super().__init__(
-            learner.model, learner.loss, learner.optimizer, compile, run, labels, threads
-        )
-        self._learner, self._feed, self._pool, self._sharder = learner, feed, pool, sharder
+        super().__init__(learner, compile, run, labels, threads)
+        self._feed, self._pool, self._sharder = feed, pool, sharder
         self.stride = stride
         self._stats = WorkerStats(run, pool)
         self._sent: SentModel | None = None
