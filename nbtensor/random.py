@@ -19,7 +19,7 @@ from nbtensor.arrays.random import (
     truncated_normal,
     uniform,
 )
-from nbtensor.core import name_hints as _spellings
+from nbtensor.core import name_hints as _name_hints
 
 __all__ = [
     "bernoulli",
@@ -42,4 +42,4 @@ __all__ = [
 if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
 
     def __getattr__(name: str) -> _typing.NoReturn:
-        _spellings.refuse(__name__, name)
+        _name_hints.refuse(__name__, name)

@@ -1,7 +1,7 @@
 """Runs a traced graph one node at a time, to compare tracing with eager code."""
 
 from nbtensor.capture.tracing import Trace
-from nbtensor.core.base import seen_now
+from nbtensor.core.base import traced_or_self
 from nbtensor.core.modes import Switch
 from nbtensor.graph.subgraph import Subgraph, compute
 
@@ -21,5 +21,5 @@ def run_traced(function):
     """Trace `function`, which returns a list of tensors, and compute them as arrays."""
     trace = Trace()
     with Switch(trace=trace):
-        roots = [seen_now(y)._node() for y in function()]
+        roots = [traced_or_self(y)._node() for y in function()]
     return run_nodes(roots, {node: cell.buffer for node, cell in trace.captured.items()})

@@ -87,7 +87,7 @@ def asarray(
     return result
 
 
-def together(name: str, *operands: Any, comparing: bool = False) -> list[Tensor]:
+def promote_operands(name: str, *operands: Any, comparing: bool = False) -> list[Tensor]:
     """The operands as tensors of one dtype, for a function that is made of several ops."""
     values = as_operands(operands)
     device, dtype = common_device(name, values), common_dtype(values)
@@ -272,7 +272,7 @@ def linspace(
     """`num` evenly spaced numbers from `start` to `stop`. Integers are rounded down."""
     whole = dtype is not None and as_dtype(dtype).kind in "ui"
     if isinstance(start, Tensor) or isinstance(stop, Tensor):
-        first, last = together("linspace", start, stop)
+        first, last = promote_operands("linspace", start, stop)
         way = np.linspace(0, 1, num, endpoint=endpoint).reshape(num, *[1] * (first + last).ndim)
         share = asarray(
             way, first.dtype if first.dtype.kind in "fc" else float32, device=first.device

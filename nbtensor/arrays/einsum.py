@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any, NamedTuple, TypeAlias
 
-from nbtensor.arrays.creation import together
+from nbtensor.arrays.creation import promote_operands
 from nbtensor.arrays.matrices import diagonal
 from nbtensor.arrays.writing import into
 from nbtensor.core.tensor import Tensor
@@ -39,7 +39,7 @@ def einsum(
     "ij,jk->ik" is a matrix product, "ii" a trace, and "...i,...i->..." a stack of dot products.
     The cheapest pair is always multiplied first, so `optimize` changes nothing.
     """
-    tensors = together("einsum", *operands)
+    tensors = promote_operands("einsum", *operands)
     terms, result = _parse(subscripts, tensors)
     sizes = _sizes(subscripts, terms)
     terms = [_plain(term, sizes) for term in terms]

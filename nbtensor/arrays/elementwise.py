@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from nbtensor.arrays.creation import asarray, together, zeros_like
+from nbtensor.arrays.creation import asarray, promote_operands, zeros_like
 from nbtensor.arrays.writing import into
 from nbtensor.core.tensor import Tensor, apply
 from nbtensor.graph.dtypes import bool_
@@ -198,7 +198,7 @@ def isclose(
     a: Any, b: Any, /, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Tensor:
     """Whether |a - b| <= atol + rtol * |b|."""
-    a, b = together("isclose", a, b, comparing=True)
+    a, b = promote_operands("isclose", a, b, comparing=True)
     if a.dtype.kind not in "fc":
         a, b = a.astype("float64"), b.astype("float64")
     finite = isfinite(b)

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from nbtensor.arrays import matrices
-from nbtensor.arrays.creation import asarray, eye, together
+from nbtensor.arrays.creation import asarray, eye, promote_operands
 from nbtensor.arrays.elementwise import conj, sign, where
 from nbtensor.arrays.reductions import reduce
 from nbtensor.arrays.shaping import broadcast_to, moveaxis
@@ -74,7 +74,7 @@ def inv(x: Any, /) -> Tensor:
 
 def solve(x1: Any, x2: Any, /) -> Tensor:
     """The x for which x1 @ x is x2. That is one vector, or matrices."""
-    a, b = map(_matrix, together("solve", x1, x2))
+    a, b = map(_matrix, promote_operands("solve", x1, x2))
     return linalg.solve(a, b[:, None])[..., 0] if b.ndim == 1 else linalg.solve(a, b)
 
 
@@ -102,7 +102,7 @@ def matrix_rank(x: Any, /, *, rtol: Any = None) -> Tensor:
 
 def lstsq(a: Any, b: Any, /, rcond: float | None = None) -> LeastSquares:
     """The shortest x that brings a @ x closest to b, and the squared error of each column."""
-    a, b = map(_matrix, together("lstsq", a, b))
+    a, b = map(_matrix, promote_operands("lstsq", a, b))
     if a.ndim < 2 or b.shape[-2:][:1] != a.shape[-2:-1]:
         raise ShapeError(
             f"lstsq: got shapes {a.shape} and {b.shape}. Pass (..., m, n), and (m,) or (..., m, k)."
@@ -271,7 +271,7 @@ def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Tensor:
 
 def outer(x1: Any, x2: Any, /) -> Tensor:
     """Each element of the vector x1 times each of the vector x2, as a matrix."""
-    a, b = together("outer", x1, x2)
+    a, b = promote_operands("outer", x1, x2)
     if a.ndim != 1 or b.ndim != 1:
         raise ShapeError(f"outer: got shapes {a.shape} and {b.shape}. Pass two vectors.")
     return matrices.outer(a, b)

@@ -5,12 +5,12 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-from nbtensor.arrays.creation import asarray, together
+from nbtensor.arrays.creation import asarray, promote_operands
 from nbtensor.arrays.elementwise import conj, where
 from nbtensor.arrays.shaping import moveaxis, stack
 from nbtensor.arrays.writing import into
 from nbtensor.core.tensor import Tensor
-from nbtensor.graph.errors import Clash, ShapeError
+from nbtensor.graph.errors import ShapeError, ShapeMismatch
 from nbtensor.graph.shapes import one_axis, some_axes
 from nbtensor.graph.sizes import same_size
 from nbtensor.ops.indexing import gather, scatter
@@ -69,7 +69,7 @@ def diag(x: Any, /, k: int = 0) -> Tensor:
 
 def tensordot(x1: Any, x2: Any, /, axes: int | Sequence[Any] = 2) -> Tensor:
     """Multiply and sum over the last `axes` axes of x1 and the first of x2, or over two lists."""
-    a, b = together("tensordot", x1, x2)
+    a, b = promote_operands("tensordot", x1, x2)
     if not isinstance(axes, Sequence):
         if axes < 0:
             raise ShapeError(f"tensordot: axes is {axes}. Choose 0 or more, or pass two lists.")
@@ -83,7 +83,7 @@ def _contract(name: str, a: Tensor, b: Tensor, left: Any, right: Any) -> Tensor:
         raise ShapeError(
             f"{name}: axes {left} of shape {a.shape} are summed against axes {right} of shape "
             f"{b.shape}. Their sizes must be equal.",
-            clash=Clash("contract", name, (a.shape, b.shape), (left, right)),
+            mismatch=ShapeMismatch("contract", name, (a.shape, b.shape), (left, right)),
         )
     rows = [i for i in range(a.ndim) if i not in left]
     columns = [i for i in range(b.ndim) if i not in right]
@@ -95,14 +95,14 @@ def _contract(name: str, a: Tensor, b: Tensor, left: Any, right: Any) -> Tensor:
 
 def dot(x1: Any, x2: Any, /, *, out: Tensor | None = None) -> Tensor:
     """NumPy's dot: `@` for vectors and matrices, `*` for scalars."""
-    a, b = together("dot", x1, x2)
+    a, b = promote_operands("dot", x1, x2)
     if not a.ndim or not b.ndim:
         return into(out, a * b)
     return into(out, a @ b if b.ndim <= 2 else _contract("dot", a, b, -1, -2))
 
 
 def _vectors(name: str, x1: Any, x2: Any, axis: int) -> tuple[Tensor, Tensor]:
-    a, b = (moveaxis(x, one_axis(name, axis, x.shape), -1) for x in together(name, x1, x2))
+    a, b = (moveaxis(x, one_axis(name, axis, x.shape), -1) for x in promote_operands(name, x1, x2))
     if a.shape[-1] != b.shape[-1]:
         raise ShapeError(
             f"{name}: along axis {axis}, the vectors have {a.shape[-1]} and {b.shape[-1]} "
@@ -131,13 +131,13 @@ def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
 
 def outer(x1: Any, x2: Any, /, *, out: Tensor | None = None) -> Tensor:
     """Each element of x1 times each of x2, as a matrix. Both are flattened first."""
-    a, b = together("outer", x1, x2)
+    a, b = promote_operands("outer", x1, x2)
     return into(out, a.reshape(a.size, 1) * b.reshape(b.size))
 
 
 def kron(x1: Any, x2: Any, /) -> Tensor:
     """The Kronecker product: a block of x2 for each element of x1, scaled by it."""
-    a, b = together("kron", x1, x2)
+    a, b = promote_operands("kron", x1, x2)
     rank = max(a.ndim, b.ndim)
     left, right = ((1,) * (rank - x.ndim) + x.shape for x in (a, b))
     a = a.reshape([n for size in left for n in (size, 1)])

@@ -10,7 +10,7 @@ from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.writing import into
 from nbtensor.core.tensor import Tensor, apply, as_operand, view
 from nbtensor.graph.dtypes import complex128, float64
-from nbtensor.graph.errors import Clash, ShapeError
+from nbtensor.graph.errors import ShapeError, ShapeMismatch
 from nbtensor.graph.shapes import Axis, as_shape, one_axis, some_axes
 from nbtensor.graph.sizes import Shape, comparing_formulas, same_size
 from nbtensor.ops import movement
@@ -45,7 +45,7 @@ def _with_free_size(x: Tensor, shape: Shape) -> Shape:
         raise ShapeError(
             f"reshape: shape {x.shape}, with {x.size} elements, cannot become {shape}. Write "
             "-1 once at most, beside sizes that divide the number of elements.",
-            clash=Clash("reshape", "reshape", (x.shape, shape)),
+            mismatch=ShapeMismatch("reshape", "reshape", (x.shape, shape)),
         )
     return tuple(x.size // known if type(size) is int and size < 0 else size for size in shape)
 
@@ -155,7 +155,7 @@ def stack(arrays: Sequence[Any], /, axis: int = 0, *, out: Tensor | None = None)
         raise ShapeError(
             f"stack: got shapes {first} and {others[0]}, but all must be the same. To join "
             "arrays along an axis that they have, use concat.",
-            clash=Clash("stack", "stack", tuple(part.shape for part in parts)),
+            mismatch=ShapeMismatch("stack", "stack", tuple(part.shape for part in parts)),
         )
     shape = expand_dims(parts[0], axis).shape
     return concat([part.reshape(shape) for part in parts], axis, out=out)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.arrays.creation import asarray, full, together
+from nbtensor.arrays.creation import asarray, full, promote_operands
 from nbtensor.arrays.elementwise import add, hypot, isnan, where
 from nbtensor.arrays.reductions import accumulating, reduce
 from nbtensor.arrays.selecting import sort
@@ -201,7 +201,7 @@ def diff(x: Any, /, n: int = 1, axis: int = -1, prepend: Any = None, append: Any
     x = asarray(x)
     axis = one_axis("diff", axis, x.shape)
     edge = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
-    parts = together("diff", *(part for part in (prepend, x, append) if part is not None))
+    parts = promote_operands("diff", *(part for part in (prepend, x, append) if part is not None))
     x = concat([part if part.ndim else broadcast_to(part, edge) for part in parts], axis)
     skipped = [slice(None)] * axis
     for _ in range(n):

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays.creation import asarray
-from nbtensor.core.base import seen_now
+from nbtensor.core.base import traced_or_self
 from nbtensor.core.modes import MODE, Switch
 from nbtensor.core.recording import node_of
 from nbtensor.core.tensor import Tensor, symbolic
 from nbtensor.graph.devices import CPU, Array, copied, using
-from nbtensor.graph.errors import Clash, DeviceError, DTypeError, GradientError, ShapeError
+from nbtensor.graph.errors import DeviceError, DTypeError, GradientError, ShapeError, ShapeMismatch
 from nbtensor.graph.node import TINY, Node
 from nbtensor.graph.sizes import Shape, same_size
 from nbtensor.ops.logic import copy, detach
@@ -21,8 +21,8 @@ def write(target: Tensor, value: Any) -> None:
     """target[...] = value"""
     mode = MODE.get()
     check_writable(target)
-    target = seen_now(target)
-    value = seen_now(fitted(value, target, target.shape))
+    target = traced_or_self(target)
+    value = traced_or_self(fitted(value, target, target.shape))
     storage = target._storage
     if storage.attached and mode.recording:
         raise GradientError(
@@ -112,7 +112,7 @@ def fitted(value: Any, target: Tensor, shape: Shape) -> Tensor:
         raise ShapeError(
             f"A value of shape {given} cannot be written to a place of shape {shape}. "
             "Give it that shape, or one that broadcasts to it.",
-            clash=Clash("write", "write", (shape, given)),
+            mismatch=ShapeMismatch("write", "write", (shape, given)),
         )
     stretched: Tensor = broadcast_to(tensor, shape=shape)
     return stretched

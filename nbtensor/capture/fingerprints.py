@@ -39,10 +39,10 @@ def frozen(value: Any) -> Hashable:
         return np.dtype, value.str
     if type(value) is Subgraph:
         return Subgraph, fingerprint(value)
-    return value if isinstance(value, Hashable) else Identity(value)
+    return value if isinstance(value, Hashable) else IdentityKey(value)
 
 
-class Identity:
+class IdentityKey:
     def __init__(self, value: object) -> None:
         self.value = value
 
@@ -50,4 +50,4 @@ class Identity:
         return id(self.value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Identity) and other.value is self.value
+        return isinstance(other, IdentityKey) and other.value is self.value

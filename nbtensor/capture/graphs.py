@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from nbtensor.capture.fingerprints import Identity, fingerprint, frozen
+from nbtensor.capture.fingerprints import IdentityKey, fingerprint, frozen
 from nbtensor.capture.guards.guard import Guard
 from nbtensor.capture.tracing import Trace
 from nbtensor.capture.undo import restoring
-from nbtensor.core.base import seen_now
+from nbtensor.core.base import traced_or_self
 from nbtensor.core.modes import Switch
 from nbtensor.core.nests import leaves_of, map_leaves
 from nbtensor.core.storage import Storage
@@ -81,11 +81,11 @@ class Capture:
         self, trace: Trace, result: Any, feeds: Sequence[Node] = (), device: Device = CPU
     ) -> None:
         self.trace, self.result = trace, result
-        self.tensors = [seen_now(x) for x in leaves_of(result) if isinstance(x, Tensor)]
+        self.tensors = [traced_or_self(x) for x in leaves_of(result) if isinstance(x, Tensor)]
         self.outputs = [x._node() for x in self.tensors]
         updates = {node.inputs[0]: node.inputs[1] for node in trace.assignments()}
         self.gradients = [
-            GradientLeft(storage, replaced, None if g is None else seen_now(g)._node(), fresh)
+            GradientLeft(storage, replaced, None if g is None else traced_or_self(g)._node(), fresh)
             for storage, replaced, g, fresh in trace.gradients_left()
         ]
         outputs = [*self.outputs, *(g.node for g in self.gradients if g.node is not None)]
@@ -139,7 +139,7 @@ def _structure(nest: Any) -> object:
     """Equal for the same containers with the very same leaves, of which the same are recorded."""
     leaves = leaves_of(nest)
     recorded = [x._storage.tracked for x in leaves if isinstance(x, Tensor)]
-    return map_leaves(Identity, nest), list(map(Identity, leaves)), recorded
+    return map_leaves(IdentityKey, nest), list(map(IdentityKey, leaves)), recorded
 
 
 @contextmanager

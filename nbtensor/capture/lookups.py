@@ -20,7 +20,7 @@ _ATTRIBUTES = ("_ATTR", "LOAD_METHOD", "IMPORT_FROM")
 _OPERATORS = {"+": "add", "-": "sub", "*": "mul", "/": "truediv", "**": "pow", "@": "matmul"}
 
 
-class Kind(Enum):
+class LookupKind(Enum):
     GLOBAL = auto()
     CLOSURE = auto()
     ATTRIBUTE = auto()  # of whichever object
@@ -28,7 +28,7 @@ class Kind(Enum):
 
 
 class Lookup(NamedTuple):
-    kind: Kind
+    kind: LookupKind
     name: str
     path: tuple[str, ...] = ()  # the attributes that are read from a global at once, as in a.b.c
 
@@ -54,25 +54,25 @@ def lookups_in(code: CodeType) -> dict[int, list[Lookup]]:
 def _lookups(code: CodeType, instructions: list[dis.Instruction], place: int) -> list[Lookup]:
     opname, value = instructions[place].opname, instructions[place].argval
     if opname == "IMPORT_NAME":
-        return [Lookup(Kind.IMPORT, "." * instructions[place - 2].argval + value)]
+        return [Lookup(LookupKind.IMPORT, "." * instructions[place - 2].argval + value)]
     if opname.endswith(("_GLOBAL", "_NAME", "_GLOBALS")):
         chain = takewhile(lambda x: x.opname in _READS, instructions[place + 1 : place + 9])
-        found = [Lookup(Kind.GLOBAL, value, tuple(x.argval for x in chain))]
+        found = [Lookup(LookupKind.GLOBAL, value, tuple(x.argval for x in chain))]
         if value in _INDIRECT and not _spells_out_name(instructions[place + 1 : place + 9]):
-            found.append(Lookup(Kind.ATTRIBUTE, ANY_NAME))
+            found.append(Lookup(LookupKind.ATTRIBUTE, ANY_NAME))
         return found
     if opname.endswith(_ATTRIBUTES):
         names = [value, ANY_NAME] if value in _INDIRECT else [value]
-        return [Lookup(Kind.ATTRIBUTE, name) for name in names]
+        return [Lookup(LookupKind.ATTRIBUTE, name) for name in names]
     if opname == "BINARY_OP" and (name := _OPERATORS.get(instructions[place].argrepr.rstrip("="))):
-        return [Lookup(Kind.ATTRIBUTE, f"__{side}{name}__") for side in ("", "r", "i")]
+        return [Lookup(LookupKind.ATTRIBUTE, f"__{side}{name}__") for side in ("", "r", "i")]
     if opname == "MATCH_CLASS":
-        return [Lookup(Kind.ATTRIBUTE, ANY_NAME)]
+        return [Lookup(LookupKind.ATTRIBUTE, ANY_NAME)]
     names = [x for x in (value if isinstance(value, tuple) else (value,)) if isinstance(x, str)]
     if opname == "LOAD_CONST":  # it may be handed to `getattr`, or be a format such as "{0.name}"
         names += [x for text in names if "{" in text for x in re.findall(r"\.(\w+)", text)]
-        return [Lookup(Kind.ATTRIBUTE, name) for name in names if name.isidentifier()]
-    return [Lookup(Kind.CLOSURE, name) for name in names if name in code.co_freevars]
+        return [Lookup(LookupKind.ATTRIBUTE, name) for name in names if name.isidentifier()]
+    return [Lookup(LookupKind.CLOSURE, name) for name in names if name in code.co_freevars]
 
 
 def _spells_out_name(following: list[dis.Instruction]) -> bool:

@@ -35,7 +35,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from nbtensor.capture.lookups import Kind, lookups_in, nested_in
+from nbtensor.capture.lookups import LookupKind, lookups_in, nested_in
 from nbtensor.core.tensor import Tensor
 
 MOST_ITEMS = 10_000  # a longer container is data, in which only functions and weights are found
@@ -258,7 +258,7 @@ def has_hidden_state(kind: type) -> bool:
 def names_in(code: CodeType) -> tuple[list[str], list[str]]:
     """The globals that it uses, and all its names, also in the functions inside it."""
     lookups = (lookup for found in lookups_in(code).values() for lookup in found)
-    variables, words = {x.name for x in lookups if x.kind is Kind.GLOBAL}, set(code.co_names)
+    variables, words = {x.name for x in lookups if x.kind is LookupKind.GLOBAL}, set(code.co_names)
     for inner_variables, inner_words in map(names_in, nested_in(code)):
         variables.update(inner_variables)
         words.update(inner_words)

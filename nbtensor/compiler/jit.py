@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.capture.fingerprints import Identity, frozen
+from nbtensor.capture.fingerprints import IdentityKey, frozen
 from nbtensor.capture.graphs import TooLargeError
 from nbtensor.capture.references import is_standard, is_trusted
 from nbtensor.compiler.cache import CompileCache, NewGuard
@@ -190,4 +190,4 @@ def _kind_of(value: Any) -> Hashable:
     if hasattr(kind, "__dataclass_params__") and kind.__dataclass_params__.frozen:
         return kind, *(_kind_of(getattr(value, field.name, None)) for field in fields(kind))
     is_known = is_trusted(kind.__module__) or is_standard(kind.__module__)
-    return kind, frozen(value) if is_known else Identity(value)
+    return kind, frozen(value) if is_known else IdentityKey(value)

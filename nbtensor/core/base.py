@@ -132,7 +132,7 @@ class TensorBase(Operand):
         return int(self)
 
 
-def seen_now(tensor: TensorT) -> TensorT:
+def traced_or_self(tensor: TensorT) -> TensorT:
     """The tensor itself, or its symbolic stand-in while code is being traced."""
     trace = MODE.get().trace
     return tensor if trace is None else trace.stand_in(tensor)

@@ -6,7 +6,7 @@ from weakref import ref
 import numpy as np
 
 from nbtensor.core.backward import OnArrays, backpropagate, is_spent
-from nbtensor.core.base import TensorBase, TensorT, seen_now
+from nbtensor.core.base import TensorBase, TensorT, traced_or_self
 from nbtensor.core.modes import MODE, pause
 from nbtensor.core.retention import THREAD, Gradients, note_float_error
 from nbtensor.core.storage import SUMMING, Storage
@@ -121,7 +121,7 @@ def make_leaf(x: TensorBase) -> None:
 
 def clear(tensors: Iterable[TensorBase]) -> None:
     """`zero_grad()`: drop the gradients, and let backward passes add up until the next step."""
-    storages = [seen_now(x)._storage for x in tensors]
+    storages = [traced_or_self(x)._storage for x in tensors]
     for storage in storages:
         storage.grad, storage.fresh = None, SUMMING
     unused().cleared(list(map(ref, storages)))
@@ -135,7 +135,7 @@ def unused() -> UnusedGradients | TracedUses:
 
 def is_recorded(x: TensorBase) -> bool:
     """Whether what is computed from `x` now should have a gradient."""
-    return MODE.get().recording and seen_now(x)._storage.tracked
+    return MODE.get().recording and traced_or_self(x)._storage.tracked
 
 
 def keep_gradient(x: TensorBase, why: str) -> None:

@@ -15,7 +15,7 @@ from types import FrameType
 from typing import Any
 
 from nbtensor.core.base import TensorBase
-from nbtensor.graph.errors import Clash, ShapeWarning
+from nbtensor.graph.errors import ShapeMismatch, ShapeWarning
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import Kind, Op
 from nbtensor.graph.scopes import LIBRARY
@@ -80,7 +80,7 @@ def _report_square(op: Op, operands: Sequence[Any], column: Any, vector: Any) ->
         f"{op}: shapes {' and '.join(str(shape) for shape in shapes if shape)} broadcast to "
         f"{(n, n)}, which pairs every sample with every other. To pair each with its own, make the "
         "vector a column, with y[:, None]. If you do mean all pairs, make it a row, with y[None].",
-        Clash("square", op.name, shapes),
+        ShapeMismatch("square", op.name, shapes),
         frame,
     )
 
@@ -99,7 +99,7 @@ def _check_scores(op: Op, scores: Any) -> None:
         f"{softmax.op}{layer} runs along axis {axis} of shape {softmax.shape}"
         f"{', the batch axis,' if axis == 0 else ''} and feeds {op}, so each sample's scores "
         "depend on the other samples. The classes are on the last axis: use axis -1.",
-        Clash("softmax", softmax.op.name, (softmax.shape,), (axis, op.name)),
+        ShapeMismatch("softmax", softmax.op.name, (softmax.shape,), (axis, op.name)),
         _users_frame(),
         softmax,
     )
@@ -127,10 +127,12 @@ def _users_frame() -> FrameType:
     return frame
 
 
-def _warn(message: str, clash: Clash, frame: FrameType, cause: Node | None = None) -> None:
+def _warn(
+    message: str, mismatch: ShapeMismatch, frame: FrameType, cause: Node | None = None
+) -> None:
     """Blame the user's line that made `cause`, or else the one that `frame` is running."""
     warning = ShapeWarning(message)
-    warning.clash, warning.call = clash, (frame.f_code, frame.f_lasti)
+    warning.mismatch, warning.call = mismatch, (frame.f_code, frame.f_lasti)
     file, line = frame.f_code.co_filename, frame.f_lineno
     if cause is not None and (path := cause.calls) and (calls := user_calls(path)):
         file, line, warning.call = calls[0].file, calls[0].line, calls[0]

@@ -18,7 +18,7 @@ import numpy as np
 from numpy import ndarray
 
 from nbtensor.core import gradients, shape_warnings
-from nbtensor.core.base import reshapes_in_place, seen_now
+from nbtensor.core.base import reshapes_in_place, traced_or_self
 from nbtensor.core.methods import Methods, arrays
 from nbtensor.core.modes import BEGAN, MODE, Mode, is_building, pause
 from nbtensor.core.nests import unwrapped
@@ -343,7 +343,7 @@ class Tensor(Methods["Tensor"]):
 
         Setting it to None does what `zero_grad()` does, for this tensor.
         """
-        storage = seen_now(self)._storage
+        storage = traced_or_self(self)._storage
         if self._step is not None or (grad := storage.grad) is None:
             return None
         gradients.unused().read()
@@ -355,7 +355,7 @@ class Tensor(Methods["Tensor"]):
     def grad(self, value: Any) -> None:
         if value is None:
             return gradients.clear([self])
-        storage = seen_now(self)._storage
+        storage = traced_or_self(self)._storage
         if not storage.attached or self._step is not None:
             raise GradientError("This tensor has no gradient to set. Call attach_grad() first.")
         storage.grad = _shaped_like(self, value, "The gradient")
@@ -364,7 +364,7 @@ class Tensor(Methods["Tensor"]):
     @property
     def requires_grad(self) -> bool:
         """Whether a gradient can flow to this tensor, or back through it."""
-        return seen_now(self)._storage.tracked
+        return traced_or_self(self)._storage.tracked
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
@@ -417,7 +417,7 @@ class Tensor(Methods["Tensor"]):
         if isinstance(device, np.dtype | type):
             raise TypeError(f"to() takes a device, but got {device}. Use x.astype(dtype).")
         # In a static graph, the variable for a tensor may have been placed elsewhere.
-        device, source = as_device(device), seen_now(self).device
+        device, source = as_device(device), traced_or_self(self).device
         if device is source:
             return self
         return apply(movement.to_device, (self,), {"source": source, "device": device})
@@ -480,7 +480,7 @@ def gradients_of(
 
     With `lent`, the gradients may share memory, which spares a caller who only reads them a copy.
     """
-    y = seen_now(y)
+    y = traced_or_self(y)
     root = gradients.root_of(y)
     if head is None and y._data is not None and y.device is CPU:  # the usual case needs no tensor
         start = np.ones(root.shape, root.dtype) if root.shape else root.dtype.type(1)

@@ -2,7 +2,7 @@
 
 import typing as _typing
 
-from nbtensor.core import name_hints as _spellings
+from nbtensor.core import name_hints as _name_hints
 from nbtensor.data.datasets import ArrayDataset, Dataset
 from nbtensor.data.images import crop, flip, normalize, random_crop, random_flip, resize
 from nbtensor.data.loader import Loader
@@ -27,4 +27,4 @@ __all__ = [
 if not _typing.TYPE_CHECKING:  # or a type checker would accept any name
 
     def __getattr__(name: str) -> _typing.NoReturn:
-        _spellings.refuse(__name__, name)
+        _name_hints.refuse(__name__, name)

@@ -21,7 +21,7 @@ from nbtensor.arrays.creation import asarray
 from nbtensor.core import generator
 from nbtensor.data.batching import positive
 from nbtensor.graph.errors import ShapeError
-from nbtensor.training.evaluation.class_predictions import Link
+from nbtensor.training.evaluation.class_predictions import LinkFunction
 from nbtensor.training.evaluation.evaluator import inference, rows_at_a_time
 from nbtensor.training.fitting import fit
 
@@ -172,7 +172,7 @@ class Classifier(ClassifierMixin, _Network):  # type: ignore[misc]
 
     def predict_proba(self, X: Any) -> NDArray[np.float64]:
         """A row of probabilities for each row, in the order of `classes_`."""
-        return Link("softmax", "multiclass").probabilities(self._predicted(X))
+        return LinkFunction("softmax", "multiclass").probabilities(self._predicted(X))
 
 
 class Regressor(RegressorMixin, _Network):  # type: ignore[misc]

@@ -6,7 +6,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 
-class Clash(NamedTuple):
+class ShapeMismatch(NamedTuple):
     """The facts behind a message about shapes, from which a notebook draws the mistake."""
 
     rule: str  # the rule that was broken, such as "broadcast" or "matmul"
@@ -63,15 +63,15 @@ class FailedModule(NamedTuple):
 class ShapeError(ValueError):
     """Shapes or axes do not fit together."""
 
-    def __init__(self, *args: object, clash: Clash | None = None) -> None:
+    def __init__(self, *args: object, mismatch: ShapeMismatch | None = None) -> None:
         super().__init__(*args)
-        self.clash = clash
+        self.mismatch = mismatch
 
 
 class ShapeWarning(UserWarning):
     """Shapes fit together, but most likely not in the way that was meant."""
 
-    clash: Clash | None = None
+    mismatch: ShapeMismatch | None = None
     call: tuple[Any, int] | None = None  # the user's code, and the offset in it
 
 

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from nbtensor.graph.errors import AxisError, Clash, ShapeError
+from nbtensor.graph.errors import AxisError, ShapeError, ShapeMismatch
 from nbtensor.graph.sizes import Shape, Symbol, same_size
 
 Axis: TypeAlias = int | Sequence[int] | None
@@ -46,7 +46,7 @@ def broadcast(name: str, *shapes: Shape, cores: Sequence[Shape] = ()) -> Shape:
                     f"{axis - rank} the sizes are {result[axis]} and {size}. Counted from the "
                     "right, sizes must be equal or 1. Reshape or transpose an operand, or add an "
                     "axis with x[:, None].",
-                    clash=Clash("stacks" if cores else "broadcast", name, whole),
+                    mismatch=ShapeMismatch("stacks" if cores else "broadcast", name, whole),
                 )
     return tuple(result)
 
@@ -58,7 +58,7 @@ def one_axis(name: str, axis: int, shape: Shape) -> int:
         choice = f"Choose from {-rank} to {rank - 1}." if rank else "A scalar has no axes."
         raise AxisError(
             f"{name}: shape {shape} has no axis {axis}. {choice}",
-            clash=Clash("axis", name, (shape,), axis),
+            mismatch=ShapeMismatch("axis", name, (shape,), axis),
         )
     return operator.index(axis) % rank
 

@@ -106,7 +106,7 @@ class _Additions:
             (
                 "warnings",
                 shape_warnings.enabled,
-                "warn of likely slips in broadcasting and softmax",
+                "warn of likely mistakes in broadcasting and softmax",
             ),
         ]
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from nbtensor import hooks, mx
 from nbtensor.arrays import writing
 from nbtensor.arrays.creation import asarray, zeros
-from nbtensor.core.base import seen_now
+from nbtensor.core.base import traced_or_self
 from nbtensor.core.modes import MODE
 from nbtensor.core.storage import Storage
 from nbtensor.core.tensor import Tensor, assemble
@@ -230,7 +230,7 @@ class BaseArray:
 
     def _check_writable(self) -> None:
         """MXNet's rule: while recording, nothing that is part of the graph may be overwritten."""
-        if MODE.get().recording and gradients.is_in_graph(seen_now(self._tensor)):
+        if MODE.get().recording and gradients.is_in_graph(traced_or_self(self._tensor)):
             raise MXNetError(
                 "In-place operations (+=, -=, x[:] = ..., out=) on a recorded array are not "
                 "supported while recording. Write x = x + y, and so on, to get a new array."

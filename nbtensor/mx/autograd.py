@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nbtensor.arrays.creation import ones_like
-from nbtensor.core.base import seen_now
+from nbtensor.core.base import traced_or_self
 from nbtensor.core.modes import MODE, Switch, is_recording, is_training
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.errors import GradientError
@@ -157,8 +157,8 @@ def grad(
     """
     results = _tensors("heads", heads)
     y, head = gradients.joined(results, _head_gradients(head_grads, len(results)))
-    nodes = [seen_now(x)._node() for x in _tensors("variables", variables)]
-    behind = set(ancestry([seen_now(y)._node()]))
+    nodes = [traced_or_self(x)._node() for x in _tensors("variables", variables)]
+    behind = set(ancestry([traced_or_self(y)._node()]))
     for place, node in enumerate(nodes):
         if not node.tracked or node not in behind:
             raise MXNetError(

@@ -8,7 +8,7 @@ from nbtensor.arrays.creation import full, zeros_like
 from nbtensor.arrays.shaping import concat
 from nbtensor.core import gradients
 from nbtensor.core.backward import is_spent
-from nbtensor.core.base import seen_now
+from nbtensor.core.base import traced_or_self
 from nbtensor.core.modes import MODE, Switch, pause
 from nbtensor.core.storage import Storage
 from nbtensor.core.tensor import Tensor, gradients_of
@@ -50,7 +50,7 @@ def joined(
 ) -> tuple[Tensor, Tensor | None]:
     """Several results and their head gradients as one of each, so that one pass serves them all."""
     for y, head in zip(results, heads, strict=True):
-        if not is_in_graph(seen_now(y)):
+        if not is_in_graph(traced_or_self(y)):
             raise MXNetError(
                 f"Cannot differentiate this array of shape {y.shape}: it is not in a computational "
                 "graph. Call attach_grad() on the inputs and compute it inside autograd.record(). "
@@ -73,7 +73,7 @@ def joined(
 def backward(results: Sequence[Tensor], heads: Sequence[Tensor | None], retain_graph: bool) -> None:
     """Write, or add, the gradient of the results into the buffer of every variable behind them."""
     y, head = joined(results, heads)
-    if seen_now(y)._node().op is variable:
+    if traced_or_self(y)._node().op is variable:
         with Switch(recording=True):
             y = y.copy()
     try:

@@ -17,7 +17,7 @@ __all__ = [
     "Normal", "One", "Orthogonal", "Uniform", "Xavier", "Zero", "alias", "create", "register",
 ]  # fmt: skip
 
-Kind = TypeVar("Kind", bound=type)
+ClassT = TypeVar("ClassT", bound=type)
 
 _KINDS: dict[str, type] = {}
 # Which method fills an array that has no initializer of its own, by the end of its name.
@@ -33,15 +33,15 @@ _BY_ENDING = {
 }
 
 
-def register(klass: Kind) -> Kind:
+def register(klass: ClassT) -> ClassT:
     """Decorate an initializer's class, so that its name in any case can stand for it."""
     return alias(klass.__name__)(klass)
 
 
-def alias(*aliases: str) -> Callable[[Kind], Kind]:
+def alias(*aliases: str) -> Callable[[ClassT], ClassT]:
     """Decorate an initializer's class, so that each of these names can stand for it."""
 
-    def note(klass: Kind) -> Kind:
+    def note(klass: ClassT) -> ClassT:
         _KINDS.update(dict.fromkeys(map(str.lower, aliases), klass))
         return klass
 

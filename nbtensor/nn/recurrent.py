@@ -251,7 +251,7 @@ class _Cell(_Recurrent):
         return _one_or_pair([part.reshape(shape) for part in steps])
 
 
-class _Stack(_Recurrent):
+class _RecurrentStack(_Recurrent):
     def __init__(
         self,
         input_size: int,
@@ -306,7 +306,7 @@ def _one_or_pair(state: list[Tensor]) -> Any:
     return state[0] if len(state) == 1 else tuple(state)
 
 
-class RNN(_Stack):
+class RNN(_RecurrentStack):
     """h = tanh(x @ weight_ih.T + h @ weight_hh.T + biases), or with relu. Returns (output, h)."""
 
     op = recurrence.rnn
@@ -330,13 +330,13 @@ class RNN(_Stack):
         super().__init__(input_size, hidden_size, *settings, device=device, dtype=dtype)
 
 
-class GRU(_Stack):
+class GRU(_RecurrentStack):
     """Gated recurrent units. Returns (output, h). The weights stack reset, update, candidate."""
 
     op = recurrence.gru
 
 
-class LSTM(_Stack):
+class LSTM(_RecurrentStack):
     """Long short-term memory. Returns (output, (h, c)).
 
     The weights stack the input gate, the forget gate, the candidate and the output gate.

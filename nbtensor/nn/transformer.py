@@ -116,7 +116,7 @@ class TransformerDecoderLayer(_Layer):
         return self._add(x, self._feed_forward, self.norm3)
 
 
-class _Stack(Module):
+class _TransformerStack(Module):
     def __init__(self, layer: Module, num_layers: int, norm: Module | None) -> None:
         with pause():
             self.layers = ModuleList(copy.deepcopy(layer) for _ in range(num_layers))
@@ -128,7 +128,7 @@ class _Stack(Module):
         return x if self.norm is None else self.norm(x)
 
 
-class TransformerEncoder(_Stack):
+class TransformerEncoder(_TransformerStack):
     """`num_layers` copies of a layer, which start with its weights, and then `norm`."""
 
     def __init__(self, encoder_layer: Module, num_layers: int, norm: Module | None = None) -> None:
@@ -140,7 +140,7 @@ class TransformerEncoder(_Stack):
         return self._through(src, mask, src_key_padding_mask, is_causal)
 
 
-class TransformerDecoder(_Stack):
+class TransformerDecoder(_TransformerStack):
     """`num_layers` copies of a layer, and then `norm`. It is called as the layer is."""
 
     def __init__(self, decoder_layer: Module, num_layers: int, norm: Module | None = None) -> None:

@@ -14,7 +14,7 @@ import numpy as np
 
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import float16
-from nbtensor.graph.errors import Clash, ShapeError
+from nbtensor.graph.errors import ShapeError, ShapeMismatch
 from nbtensor.graph.op import Builder, Kind, Op, Spec, Value
 from nbtensor.graph.sizes import Shape
 from nbtensor.ops.kernels import LONGEST_CHAIN, WIDER, product
@@ -71,7 +71,7 @@ def check_channels(name: str, x: Any, bias: Any, inputs: int, outputs: int) -> N
         raise ShapeError(
             f"{name}: the weight takes {inputs} channels, but the input has {x.shape[1]}: its "
             f"shape is {x.shape}. Channels come right after the batch axis; {hint}.",
-            clash=Clash("channels", name, (x.shape,), inputs),
+            mismatch=ShapeMismatch("channels", name, (x.shape,), inputs),
         )
     if bias is not None and bias.shape != (outputs,):
         raise ShapeError(

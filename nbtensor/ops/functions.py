@@ -222,7 +222,7 @@ absolute = Absolute("abs", onnx="Abs")
 sign = Sign("sign", onnx="Sign")
 
 
-class Part(Elementwise):
+class ComplexPart(Elementwise):
     """The real, or the imaginary, part."""
 
     takes = "c"
@@ -240,8 +240,8 @@ class Conjugate(Elementwise):
     takes = "c"
 
 
-real = Part("real")
-imag = Part("imag")
+real = ComplexPart("real")
+imag = ComplexPart("imag")
 conjugate = Conjugate("conjugate")
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor.graph.devices import Array, ArrayModule
-from nbtensor.graph.errors import Clash, DataError, ShapeError
+from nbtensor.graph.errors import DataError, ShapeError, ShapeMismatch
 from nbtensor.graph.op import Kind, Op, Spec, Value
 from nbtensor.ops.activations import hardtanh, log_softmax, sigmoid
 from nbtensor.ops.arithmetic import maximum
@@ -31,7 +31,7 @@ class ElementLoss(FloatFunction):
                 f"{target.shape}. A loss does not broadcast, as that would compare unrelated "
                 "samples. If both hold one value a sample, reshape the target to match, as with "
                 "y.reshape(-1, 1).",
-                clash=Clash("loss", self.name, (prediction.shape, target.shape)),
+                mismatch=ShapeMismatch("loss", self.name, (prediction.shape, target.shape)),
             )
         return Spec(prediction.shape, prediction.dtype)
 
@@ -137,7 +137,7 @@ class ClassLoss(Op):
                 f"{self}: the scores have shape {scores.shape} but the target has shape "
                 f"{target.shape}. With classes on the last axis, pass class numbers of shape "
                 f"{scores.shape[:-1]}, or one-hot rows of shape {scores.shape}.",
-                clash=Clash("classes", self.name, (scores.shape, target.shape)),
+                mismatch=ShapeMismatch("classes", self.name, (scores.shape, target.shape)),
             )
         return Spec(scores.shape[:-1], scores.dtype)
 

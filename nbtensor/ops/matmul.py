@@ -8,7 +8,7 @@ import numpy as np
 
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import DType
-from nbtensor.graph.errors import Clash, ShapeError
+from nbtensor.graph.errors import ShapeError, ShapeMismatch
 from nbtensor.graph.op import Builder, Kind, Op, Spec, Value
 from nbtensor.graph.shapes import broadcast
 from nbtensor.ops.kernels import LONGEST_VECTOR_PRODUCT, product
@@ -45,7 +45,7 @@ class Matmul(Op):
             raise ShapeError(
                 f"matmul: {a.shape} @ {b.shape}: the left has {a.shape[-1]} columns but the right "
                 f"has {rows} rows. They must be equal; check whether one needs transposing (.T).",
-                clash=Clash("matmul", "matmul", (a.shape, b.shape)),
+                mismatch=ShapeMismatch("matmul", "matmul", (a.shape, b.shape)),
             )
         stack = broadcast(
             "matmul, in the leading axes",
@@ -95,7 +95,7 @@ class Linear(Op):
             raise ShapeError(
                 f"Linear({inputs}, {outputs}) takes shape (..., {inputs}), but its input has shape "
                 f"{x.shape}. {way_out}",
-                clash=Clash("linear", "linear", (x.shape, weight.shape)),
+                mismatch=ShapeMismatch("linear", "linear", (x.shape, weight.shape)),
             )
         return Spec((*x.shape[:-1], outputs), x.dtype)
 

@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import Any
 
 from nbtensor.graph.devices import Array, ArrayModule, Device, move
-from nbtensor.graph.errors import Clash, ShapeError
+from nbtensor.graph.errors import ShapeError, ShapeMismatch
 from nbtensor.graph.op import Builder, Kind, Op, Spec, Value
 from nbtensor.graph.shapes import broadcast
 from nbtensor.graph.sizes import Shape, Symbol, may_be_equal
@@ -31,7 +31,7 @@ class Reshape(View):
             raise ShapeError(
                 f"reshape: shape {x.shape} holds {math.prod(x.shape)} elements but {shape} holds "
                 f"{math.prod(shape)}. Write -1 for one size to have it worked out.",
-                clash=Clash("reshape", "reshape", (x.shape, shape)),
+                mismatch=ShapeMismatch("reshape", "reshape", (x.shape, shape)),
             )
         return Spec(shape, x.dtype)
 
@@ -112,7 +112,9 @@ class Concat(Op):
                 raise ShapeError(
                     f"concat: shapes {first} and {x.shape} cannot be joined along axis {axis}. "
                     "They must agree along every other axis.",
-                    clash=Clash("concat", "concat", tuple(x.shape for x in inputs), axis),
+                    mismatch=ShapeMismatch(
+                        "concat", "concat", tuple(x.shape for x in inputs), axis
+                    ),
                 )
         length = sum(x.shape[axis] for x in inputs)
         return Spec((*first[:axis], length, *first[axis + 1 :]), inputs[0].dtype)

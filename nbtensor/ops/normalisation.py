@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from nbtensor.graph.errors import Clash, ShapeError
+from nbtensor.graph.errors import ShapeError, ShapeMismatch
 from nbtensor.graph.op import Builder, Kind, Op, Spec, Value
 from nbtensor.ops.functions import sqrt
 from nbtensor.ops.movement import reshape
@@ -28,7 +28,7 @@ class LayerNorm(Op):
             raise ShapeError(
                 f"layer_norm: the input has shape {x.shape}, the weight {weight.shape} and the "
                 f"bias {bias.shape}. The input's shape must end with that of both.",
-                clash=Clash("ending", "layer_norm", (x.shape, weight.shape)),
+                mismatch=ShapeMismatch("ending", "layer_norm", (x.shape, weight.shape)),
             )
         return Spec(x.shape, x.dtype)
 
@@ -67,7 +67,7 @@ def check_features(name: str, x: Value, channelwise: Iterable[Value]) -> None:
                 f"{name}: the input has shape {x.shape}, but the weights or statistics have shape "
                 f"{values.shape}. Pass (batch, channels, ...), and give the layer as many features "
                 "as there are channels.",
-                clash=Clash("features", name, (x.shape, values.shape)),
+                mismatch=ShapeMismatch("features", name, (x.shape, values.shape)),
             )
 
 

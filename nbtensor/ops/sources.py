@@ -12,25 +12,25 @@ from nbtensor.graph.op import Builder, Kind, Op, Spec, Value
 from nbtensor.graph.sizes import Shape
 
 
-class Source(Op):
+class SourceOp(Op):
     kind = Kind.SOURCE
 
     def infer(self, *inputs: Spec, shape: Shape, dtype: DType, **attrs: Any) -> Spec:
         return Spec(shape, dtype)
 
 
-class Input(Source):
+class Input(SourceOp):
     """A value from outside the graph: (shape, dtype, name)."""
 
 
-class Constant(Source):
+class Constant(SourceOp):
     """A number or an array that is part of the graph: (shape, dtype, value)."""
 
     def compute(self, xp: ArrayModule, *, shape: Shape, dtype: DType, value: Any) -> Array:
         return xp.array(xp.broadcast_to(xp.asarray(value, dtype), shape), order="C")
 
 
-class Variable(Source):
+class Variable(SourceOp):
     """A value whose gradient is wanted: (shape, dtype, name, owner).
 
     `owner` is a weak reference to whatever holds the `.grad`. If the value was itself computed

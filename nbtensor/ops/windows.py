@@ -8,7 +8,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from nbtensor.graph.devices import Array, ArrayModule
-from nbtensor.graph.errors import Clash, ShapeError
+from nbtensor.graph.errors import ShapeError, ShapeMismatch
 from nbtensor.graph.op import Builder, Spec, Value
 from nbtensor.graph.sizes import Shape
 
@@ -59,7 +59,7 @@ class Window(NamedTuple):
             raise ShapeError(
                 f"{name}: a window that spans {self.span} does not fit an input of size {size} "
                 f"with padding {self.padding}. Use a smaller kernel, more padding or fewer layers.",
-                clash=Clash("window", str(name), (size, self.span), self.padding),
+                mismatch=ShapeMismatch("window", str(name), (size, self.span), self.padding),
             )
         return stops
 

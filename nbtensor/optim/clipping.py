@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from nbtensor.arrays.elementwise import maximum, minimum, sqrt
-from nbtensor.core.base import seen_now
+from nbtensor.core.base import traced_or_self
 from nbtensor.core.modes import MODE, pause
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.errors import GradientError
@@ -17,7 +17,7 @@ def fresh_gradients(who: str, params: Iterable[Tensor]) -> dict[Tensor, Tensor]:
     traced = MODE.get().trace is not None
     fresh, count = {}, 0
     for param in params:
-        storage = (seen_now(param) if traced else param)._storage
+        storage = (traced_or_self(param) if traced else param)._storage
         if storage.fresh and (grad := storage.grad) is not None:
             fresh[param] = grad
         count += 1

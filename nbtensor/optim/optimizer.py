@@ -9,7 +9,7 @@ from nbtensor.arrays.creation import asarray, zeros
 from nbtensor.arrays.writing import write
 from nbtensor.capture.tracing import Trace
 from nbtensor.core import gradients
-from nbtensor.core.base import seen_now
+from nbtensor.core.base import traced_or_self
 from nbtensor.core.modes import MODE, Switch, pause
 from nbtensor.core.tensor import Number, Tensor, symbolic
 from nbtensor.graph.dtypes import float64
@@ -175,7 +175,7 @@ class Optimizer:
             for param in params:
                 if (grad := grads.get(param)) is not None:
                     apply_update(rule.update, param, grad, rule._state_of(param), on_arrays)
-                elif (storage := seen_now(param)._storage).is_summing():
+                elif (storage := traced_or_self(param)._storage).is_summing():
                     storage.fresh = False
 
     def _shortcut(self) -> bool:
@@ -188,7 +188,9 @@ class Optimizer:
             return None
         with pause():
             factor = asarray(self.schedule(self._steps.copy()), float64).reshape(())
-        return symbolic(seen_now(factor)._node(), Number) if MODE.get().trace else factor.item()
+        return (
+            symbolic(traced_or_self(factor)._node(), Number) if MODE.get().trace else factor.item()
+        )
 
     def _rules(self, factor: Any = None) -> list[tuple[Self, list[Tensor]]]:
         """For each group, this optimiser under that group's settings, and its parameters."""

@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays.writing import write
-from nbtensor.core.base import seen_now
+from nbtensor.core.base import traced_or_self
 from nbtensor.core.modes import pause
 from nbtensor.core.storage import Storage
 from nbtensor.core.tensor import Tensor
@@ -82,7 +82,7 @@ def _apply_to_tensors(
         changes = [(old, new.copy() if id(new) in overwritten else new) for old, new in changes]
         for old, new in changes:
             write(old, new)
-    seen_now(param)._storage.fresh = False
+    traced_or_self(param)._storage.fresh = False
 
 
 # These three leave a tensor as it is, but overwrite a first argument that is a bare array. So a

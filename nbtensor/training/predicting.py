@@ -19,7 +19,7 @@ from nbtensor.graph.devices import Device
 from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import DataError
 from nbtensor.io.files import PathLike
-from nbtensor.training.evaluation.class_predictions import Link, find_link
+from nbtensor.training.evaluation.class_predictions import LinkFunction, find_link
 from nbtensor.training.evaluation.comparison import Loss, compare
 from nbtensor.training.evaluation.evaluator import inference, rows_at_a_time
 from nbtensor.training.evaluation.outputs import tensors_in, with_tensors
@@ -29,7 +29,7 @@ from nbtensor.training.learner import Learner
 if TYPE_CHECKING:
     from nbtensor.data.tables.encoding import Encoding
 
-Kind = Literal["outputs", "classes", "probabilities"]
+PredictionKind = Literal["outputs", "classes", "probabilities"]
 _ROWS, _ELEMENTS = 256, 1 << 16  # of the training data, kept to see how the loss reads the outputs
 
 
@@ -52,9 +52,11 @@ class Predictor:
     _example: Columns  # some rows of each input
     _dtype: DType
     _device: Device
-    _reading: Link | tuple[Loss, NDArray[Any]] | None  # or a loss and targets, to work it out
+    _reading: (
+        LinkFunction | tuple[Loss, NDArray[Any]] | None
+    )  # or a loss and targets, to work it out
 
-    def predict(self, *inputs: Any, kind: Kind = "outputs") -> Any:
+    def predict(self, *inputs: Any, kind: PredictionKind = "outputs") -> Any:
         """The model's answer for each row, as a NumPy array, computed in evaluation mode.
 
         Args:
@@ -67,7 +69,7 @@ class Predictor:
         """
         return self._predict(inputs, kind)
 
-    def _predict(self, inputs: tuple[Any, ...], kind: Kind) -> Any:
+    def _predict(self, inputs: tuple[Any, ...], kind: PredictionKind) -> Any:
         if kind not in ("outputs", "classes", "probabilities"):
             raise ValueError(
                 f"predict: kind is {kind!r}. Choose 'outputs', 'classes' or 'probabilities'."
@@ -119,8 +121,8 @@ class Predictor:
         classes = f", {len(self.classes)} classes" if self.classes else ""
         return f"Predictor(rows of {shapes}{classes})"
 
-    def _link(self) -> Link | None:
-        if isinstance(self._reading, Link | None):
+    def _link(self) -> LinkFunction | None:
+        if isinstance(self._reading, LinkFunction | None):
             return self._reading
         loss, targets = self._reading
         with inference():

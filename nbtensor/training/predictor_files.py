@@ -19,7 +19,7 @@ from nbtensor.io.saving import read_nest, write_nest
 from nbtensor.nn.module import Module
 from nbtensor.static.graph import Graph
 from nbtensor.static.session import Session
-from nbtensor.training.evaluation.class_predictions import Link
+from nbtensor.training.evaluation.class_predictions import LinkFunction
 from nbtensor.training.predicting import Predictor
 
 VERSION = "1"
@@ -96,7 +96,7 @@ def load(kind: type[_P], path: PathLike, model: Any, device: Device | None) -> _
             [np.broadcast_to(np.zeros((), dtype), (2, *row)) for row, dtype in saved["inputs"]],
             np.dtype(saved["dtype"]),
             place,
-            saved["link"] and Link(*saved["link"]),
+            saved["link"] and LinkFunction(*saved["link"]),
         )
     if model is not None:
         model.load_state_dict({name: asarray(x) for name, x in tensors.get("model", {}).items()})

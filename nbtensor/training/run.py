@@ -16,7 +16,7 @@ from nbtensor.data.batching import positive
 from nbtensor.training.monitor.controls import Controls
 
 if TYPE_CHECKING:
-    from nbtensor.training.predicting import Kind, Predictor
+    from nbtensor.training.predicting import PredictionKind, Predictor
 
 Status = Literal["running", "paused", "finished", "stopped", "diverged", "interrupted", "failed"]
 
@@ -161,7 +161,7 @@ class Run:
             )
         return self._predictor
 
-    def predict(self, *inputs: Any, kind: "Kind" = "outputs") -> Any:
+    def predict(self, *inputs: Any, kind: "PredictionKind" = "outputs") -> Any:
         """The model's "outputs", "classes" or "probabilities". See `Predictor.predict`."""
         return self.predictor._predict(inputs, kind)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays.creation import asarray
-from nbtensor.core.base import seen_now
+from nbtensor.core.base import traced_or_self
 from nbtensor.core.modes import MODE
 from nbtensor.core.storage import Storage
 from nbtensor.core.tensor import Tensor
@@ -53,7 +53,7 @@ def check_parameters(learner: Learner, loss: Tensor) -> None:
 def _variables_behind(loss: Tensor) -> set[Storage]:
     """The storages that `loss.backward()` would leave a gradient in."""
     trace, storages = MODE.get().trace, set[Storage]()
-    for node in ancestry([seen_now(loss)._node()], lambda node: node.tracked):
+    for node in ancestry([traced_or_self(loss)._node()], lambda node: node.tracked):
         if node.op is variable and node.tracked:
             if trace:
                 storage = trace.captured.get(node.inputs[0]) if node.inputs else None

@@ -6,7 +6,7 @@ from time import perf_counter
 from typing import Any
 
 from nbtensor.arrays.creation import asarray, zeros
-from nbtensor.core.base import seen_now
+from nbtensor.core.base import traced_or_self
 from nbtensor.core.modes import BEGAN, MODE, Switch, pause
 from nbtensor.core.nests import leaves_of
 from nbtensor.core.recording import record_op
@@ -117,7 +117,7 @@ class _Call(Op):
             )
         with pause():
             y = asarray(value)
-            lost, y = seen_now(y)._storage.tracked, y.detach()
+            lost, y = traced_or_self(y)._storage.tracked, y.detach()
         if lost and MODE.get().recording:
             raise GradientError(
                 f"{self}.forward uses a tensor that has a gradient but is not one of its inputs, "

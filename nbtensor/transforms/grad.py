@@ -16,7 +16,7 @@ import numpy as np
 from nbtensor.arrays.creation import asarray, ones_like, zeros
 from nbtensor.arrays.shaping import stack
 from nbtensor.core.backward import OnArrays, backpropagate
-from nbtensor.core.base import seen_now
+from nbtensor.core.base import traced_or_self
 from nbtensor.core.higher_order import OnTensors
 from nbtensor.core.modes import MODE, Switch
 from nbtensor.core.nests import leaves_of, map_leaves, refilled
@@ -141,7 +141,7 @@ class RecordedCall:
             for x in self._copies[node].originals:
                 if (trace := MODE.get().trace) is not None:
                     trace.note_ignored(x)  # the original of a compiled call's argument is outside
-                if id(x) not in passed and (id(x) in named or seen_now(x)._node() in used):
+                if id(x) not in passed and (id(x) in named or traced_or_self(x)._node() in used):
                     raise GradientError(
                         f"{self._name}: the function ignores its argument of shape {x.shape} and "
                         "uses the original tensor, so the derivative would be 0. Compute the "
@@ -185,7 +185,7 @@ def _variable(name: str, value: Any) -> Tensor:
             f"{name} differentiates by tensors, alone or in lists, tuples and dicts, but got a "
             f"{type(value).__name__}. For a model's parameters, use record() and backward()."
         )
-    x = seen_now(asarray(value))
+    x = traced_or_self(asarray(value))
     if x.dtype.kind != "f":
         raise DTypeError(
             f"{name}: only floats have gradients, but the argument is {x.dtype}. Write 2.0, not 2."
@@ -211,7 +211,7 @@ def as_result(name: str, value: Any) -> Tensor:
             "To return more beside it, give grad has_aux=True."
         )
     with Switch(recording=True):  # a list of tensors is stacked
-        y = seen_now(asarray(value))
+        y = traced_or_self(asarray(value))
     if y.dtype.kind != "f":
         raise DTypeError(f"{name}: the function must return floats, but it returned {y.dtype}.")
     return y

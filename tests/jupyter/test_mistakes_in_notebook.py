@@ -220,7 +220,7 @@ def test_an_error_survives_pickling():
     with pytest.raises(nbt.ShapeError) as caught:
         nbt.ones(2) @ nbt.ones(3)
     copy = pickle.loads(pickle.dumps(caught.value))
-    assert (str(copy), copy.clash.shapes) == (str(caught.value), ((2,), (3,)))
+    assert (str(copy), copy.mismatch.shapes) == (str(caught.value), ((2,), (3,)))
 
 
 @pytest.fixture

@@ -6,11 +6,11 @@ from itertools import chain
 from operator import is_
 from typing import Any
 
-from nbtensor.capture.guards.native_check import Access, Place, native_check
+from nbtensor.capture.guards.native_check import AccessKind, Place, native_check
 from nbtensor.capture.references import MISSING, attribute
 
 _CHECKS_IN_PYTHON = 16  # before native code is worth setting up
-_QUICKER = {"__class__": Access.CLASS, "__dict__": Access.DICT}
+_QUICKER = {"__class__": AccessKind.CLASS, "__dict__": AccessKind.DICT}
 
 
 class IdentityCheck:
@@ -23,17 +23,21 @@ class IdentityCheck:
 
     def at_contents(self, container: Iterable[object]) -> None:
         if type(container).__iter__ is dict.__iter__:
-            self._places.append(Place(Access.PAIRS, container))
+            self._places.append(Place(AccessKind.PAIRS, container))
         elif isinstance(container, dict):  # it keeps an order of its own
-            self._places += (Place(Access.ITEMS, x) for x in (container.keys(), container.values()))
+            self._places += (
+                Place(AccessKind.ITEMS, x) for x in (container.keys(), container.values())
+            )
         else:
-            self._places.append(Place(Access.ITEMS, container))
+            self._places.append(Place(AccessKind.ITEMS, container))
 
     def at_attribute(self, holder: object, name: str) -> None:
-        self._places.append(Place(_QUICKER.get(name, Access.ATTRIBUTE), holder, sys.intern(name)))
+        self._places.append(
+            Place(_QUICKER.get(name, AccessKind.ATTRIBUTE), holder, sys.intern(name))
+        )
 
     def at_variable(self, variables: dict[str, Any], name: str) -> None:
-        self._places.append(Place(Access.VARIABLE, variables, name))
+        self._places.append(Place(AccessKind.VARIABLE, variables, name))
 
     def remember(self, is_right: Callable[[], bool] = lambda: True) -> bool:
         """If `is_right()`, `unchanged()` compares from now on with what is there at this moment.
@@ -58,12 +62,12 @@ class IdentityCheck:
     def _objects(self) -> list[object]:
         objects: list[object] = []
         for access, holder, name in self._places:
-            if access in (Access.ATTRIBUTE, Access.CLASS, Access.DICT):
+            if access in (AccessKind.ATTRIBUTE, AccessKind.CLASS, AccessKind.DICT):
                 objects.append(attribute(holder, name))
-            elif access is Access.VARIABLE:
+            elif access is AccessKind.VARIABLE:
                 objects.append(holder.get(name, MISSING))
             else:
-                pairs = access is Access.PAIRS
+                pairs = access is AccessKind.PAIRS
                 objects += chain.from_iterable(list(dict.items(holder))) if pairs else holder
                 objects.append(MISSING)  # marks the end, or an item could pass to the next holder
         return objects

@@ -22,7 +22,7 @@ from nbtensor import native
 from nbtensor.capture.references import MISSING
 
 
-class Access(IntEnum):
+class AccessKind(IntEnum):
     ATTRIBUTE = 0
     VARIABLE = 1  # one entry of a dict
     PAIRS = 2  # each key and value of a dict
@@ -32,7 +32,7 @@ class Access(IntEnum):
 
 
 class Place(NamedTuple):
-    access: Access
+    access: AccessKind
     holder: Any
     name: str = ""
 
@@ -99,11 +99,11 @@ place:
   %name.room = getelementptr i64, ptr %row, i64 2
   %name = load ptr, ptr %name.room
   switch i64 %access, label %attribute [
-    i64 {Access.VARIABLE:d}, label %variable
-    i64 {Access.PAIRS:d}, label %pairs
-    i64 {Access.ITEMS:d}, label %items
-    i64 {Access.CLASS:d}, label %class
-    i64 {Access.DICT:d}, label %dict
+    i64 {AccessKind.VARIABLE:d}, label %variable
+    i64 {AccessKind.PAIRS:d}, label %pairs
+    i64 {AccessKind.ITEMS:d}, label %items
+    i64 {AccessKind.CLASS:d}, label %class
+    i64 {AccessKind.DICT:d}, label %dict
   ]
 class:
   %its.class = call ptr {api("PyObject_Type")}(ptr %holder)

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.capture.lookups import Kind, Lookup, lookups_in
+from nbtensor.capture.lookups import Lookup, LookupKind, lookups_in
 from nbtensor.capture.references import PLAIN, is_ours, is_standard, is_trusted, package_of
 
 _PURE_FUNCTIONS = frozenset(
@@ -104,4 +104,4 @@ def _calls_open(code: types.CodeType, module: str | None) -> bool:
     if "open" not in code.co_names or not is_ours(module):
         return "open" in code.co_names
     # We have methods of that name too.
-    return any(Lookup(Kind.GLOBAL, "open") in found for found in lookups_in(code).values())
+    return any(Lookup(LookupKind.GLOBAL, "open") in found for found in lookups_in(code).values())

@@ -40,7 +40,7 @@ from nbtensor.capture import references
 from nbtensor.capture.guards import purity
 from nbtensor.capture.guards.identity import IdentityCheck
 from nbtensor.capture.guards.purity import is_immutable
-from nbtensor.capture.lookups import ANY_NAME, Kind, Lookup, lookups_in, nested_in
+from nbtensor.capture.lookups import ANY_NAME, Lookup, LookupKind, lookups_in, nested_in
 from nbtensor.capture.references import (
     MISSING,
     MOST_BYTES,
@@ -217,7 +217,7 @@ class Snapshot(Backup):
 
     def _look_up(self, lookup: Lookup, code: CodeType, variables: dict[str, Any]) -> None:
         kind, name, path = lookup
-        if kind is Kind.GLOBAL:
+        if kind is LookupKind.GLOBAL:
             self._note_variable(name, variables, name)
             value = variables.get(name, vars(builtins).get(name))
             for part in path:  # as far as it leads through modules, it is known exactly
@@ -226,9 +226,9 @@ class Snapshot(Backup):
                 self._note_variable(name := f"{name}.{part}", vars(value), part)
                 value = vars(value)[part]
             self._reach(name, value)
-        elif kind is Kind.CLOSURE:
+        elif kind is LookupKind.CLOSURE:
             self._happened((id(code), name))
-        elif kind is Kind.IMPORT:
+        elif kind is LookupKind.IMPORT:
             with suppress(ImportError):  # the statement itself will raise it
                 name = resolve_name(name, variables.get("__package__"))
                 self._imports |= {name, package_of(name)}
@@ -317,7 +317,7 @@ class Snapshot(Backup):
             parts = [value.__wrapped__]
             self._found_cache(name, value)
         elif kind in (operator.attrgetter, operator.methodcaller):
-            self._look_up(Lookup(Kind.ATTRIBUTE, ANY_NAME), self._note.__code__, {})
+            self._look_up(Lookup(LookupKind.ATTRIBUTE, ANY_NAME), self._note.__code__, {})
             parts = gc.get_referents(value)
         elif issubclass(kind, ModuleType):
             self._note_module(value)

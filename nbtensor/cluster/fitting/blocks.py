@@ -162,10 +162,12 @@ class DaskData:
         """A block that is on a worker stays there. Any other goes to the one with fewest rows."""
         keys, scheduler = _origins(self._largest), self._client.scheduler
         holders = connection.ask_scheduler(self._client, lambda: scheduler.who_has(keys=keys))
-        homes = [[n for n, a in enumerate(addresses) if a in holders.get(key, ())] for key in keys]
+        held_by = [
+            [n for n, a in enumerate(addresses) if a in holders.get(key, ())] for key in keys
+        ]
         rows = [0] * len(addresses)
-        for block in sorted(range(len(keys)), key=lambda n: (not homes[n], -self._blocks[n][1])):
-            owner = min(homes[block] or range(len(rows)), key=rows.__getitem__)
+        for block in sorted(range(len(keys)), key=lambda n: (not held_by[n], -self._blocks[n][1])):
+            owner = min(held_by[block] or range(len(rows)), key=rows.__getitem__)
             self._owners[block] = owner
             rows[owner] += self._blocks[block][1]
 

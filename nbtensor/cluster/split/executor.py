@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from nbtensor.cluster.split.hosts import Host
-from nbtensor.cluster.split.parts import Part, Partition
+from nbtensor.cluster.split.parts import Partition, WorkerPart
 from nbtensor.cluster.split.transactions import Transaction
-from nbtensor.cluster.split.worker_store import LoadedPart, PartMessage, Payload, Values, compute
+from nbtensor.cluster.split.worker_store import LoadedPart, PartMessage, TaskResult, Values, compute
 from nbtensor.graph.devices import CPU, Array, move
 from nbtensor.graph.node import Node
 from nbtensor.graph.subgraph import Subgraph
@@ -47,7 +47,7 @@ class SplitExecutor:
         self.numbers = {part: next(_numbers) for part in parts}
         self.hosts: set[Host] = {part.place for part in parts} - {None}
         self._messages = {part: _message(part, options) for part in parts}
-        self._own: dict[Part, LoadedPart] = {}
+        self._own: dict[WorkerPart, LoadedPart] = {}
         self._read = {giver for part in parts for giver in part.takes.values()}
         ends = [node for part in parts for node in (*part.takes, *part.outputs)]
         self.nbytes = sum(math.prod(node.shape) * node.dtype.itemsize for node in ends)
@@ -62,18 +62,18 @@ class SplitExecutor:
         transaction.on_error = self._name_node
         sources = [*feeds, *(buffers.get(variable) for variable in self.plan.reads)]
         pairs = zip(self._graph.inputs, sources, strict=True)
-        here = Payload({node.number: move(x, CPU) for node, x in pairs if x is not None})
-        futures: dict[Part, dict[Host | None, Any]] = {}  # of what it gives to each place
-        gathered: set[Part] = set()
+        here = TaskResult({node.number: move(x, CPU) for node, x in pairs if x is not None})
+        futures: dict[WorkerPart, dict[Host | None, Any]] = {}  # of what it gives to each place
+        gathered: set[WorkerPart] = set()
         written: Values = {}
 
-        def gather_from(givers: list[Part]) -> None:
+        def gather_from(givers: list[WorkerPart]) -> None:
             missing = [part for part in dict.fromkeys(givers) if part not in gathered]
             for payload in transaction.gather([futures[part][None] for part in missing]):
                 absorb(payload)
             gathered.update(missing)
 
-        def absorb(payload: Payload) -> None:
+        def absorb(payload: TaskResult) -> None:
             here.values |= payload.values
             here.backends |= payload.backends
 
@@ -102,7 +102,7 @@ class SplitExecutor:
         return results, written
 
     def _submit(
-        self, transaction: Transaction, part: Part, payloads: list[Any]
+        self, transaction: Transaction, part: WorkerPart, payloads: list[Any]
     ) -> dict[Host | None, Any]:
         host, number, message = part.place, self.numbers[part], self._messages[part]
         is_known = number in host.known_parts
@@ -126,7 +126,7 @@ class SplitExecutor:
                 name_node(error, self._graph.origin(node))
 
 
-def _message(part: Part, options: CompileOptions) -> PartMessage:
+def _message(part: WorkerPart, options: CompileOptions) -> PartMessage:
     graph = Subgraph(part.inputs, part.outputs).rewrite(_without_user_code)
     nodes = list(map(graph.origin, graph.nodes))
     lists = nodes, part.takes, part.reads.values(), part.gives, part.writes.values()

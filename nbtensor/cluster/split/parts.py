@@ -18,9 +18,9 @@ _LIGHT = (Kind.SOURCE, Kind.ELEMENTWISE, Kind.MOVEMENT)
 
 
 @dataclass(eq=False)
-class Part:
+class WorkerPart:
     place: Any
-    takes: dict[Node, "Part | None"] = field(default_factory=dict)  # None: the client has it
+    takes: dict[Node, "WorkerPart | None"] = field(default_factory=dict)  # None: the client has it
     reads: dict[Node, Node] = field(default_factory=dict)  # for an input, the graph's variable
     gives: dict[Node, set[Any]] = field(default_factory=dict)  # with the places that need each
     checks: list[Node] = field(default_factory=list)  # computed only in case they fail
@@ -78,7 +78,7 @@ class Partition:
             if giver is not None:
                 giver.gives.setdefault(node, set()).add(None)
 
-    def _bring(self, node: Node, part: Part) -> None:
+    def _bring(self, node: Node, part: WorkerPart) -> None:
         giver = self._part_of.get(node)
         if node in self._on_client:
             part.takes[node] = None
@@ -88,7 +88,9 @@ class Partition:
             part.takes[node] = giver
             giver.gives.setdefault(node, set()).add(part.place)
 
-    def _assign_parts(self, nodes: Sequence[Node], ends: Collection[Node]) -> dict[Node, Part]:
+    def _assign_parts(
+        self, nodes: Sequence[Node], ends: Collection[Node]
+    ) -> dict[Node, WorkerPart]:
         """A part is what one place does in one round, and a transfer takes a round.
 
         Heavy nodes run as early as they can, so that places work side by side. Light ones wait
@@ -106,13 +108,13 @@ class Partition:
                     readers[maker].append(node)
         needed = {_maker(node) for node in (*ends, *readers)} - self._on_client
         rounds: dict[Node, int] = {}
-        parts: dict[Location, dict[int, Part]] = defaultdict(dict)
+        parts: dict[Location, dict[int, WorkerPart]] = defaultdict(dict)
         for node in sorted(needed, key=lambda n: (earliest[n], n.number), reverse=True):
             own, first = parts[places[node]], earliest[node]
             limits = [rounds[r] - (places[r] != places[node]) for r in readers.get(node, ())]
             last = min(limits, default=len(nodes)) if node.op.kind in _LIGHT else first
             rounds[node] = max((n for n in own if first <= n <= last), default=first)
-            own.setdefault(rounds[node], Part(places[node]))
+            own.setdefault(rounds[node], WorkerPart(places[node]))
         numbered = [pair for own in parts.values() for pair in own.items()]
         self.parts = [part for _, part in sorted(numbered, key=lambda pair: pair[0])]
         return {n: parts[places[n]][rounds[_maker(n)]] for n in nodes if _maker(n) in rounds}

@@ -50,7 +50,7 @@ class SplitStore(VariableStore):
         def shares() -> dict[Host, list[Node]]:
             return self._by_host(node for node in nodes if node not in self._to_restore)
 
-        def get(transaction: Transaction) -> list[worker_store.Payload]:
+        def get(transaction: Transaction) -> list[worker_store.TaskResult]:
             asked = {host: [node.number for node in share] for host, share in shares().items()}
             return transaction.gather(
                 [transaction.submit(h, worker_store.get, ns) for h, ns in asked.items()]
@@ -197,7 +197,7 @@ def _write_action(
     def put(transaction: Transaction) -> object:
         futures = []
         for host, nodes in shares.items():
-            payload = worker_store.Payload(
+            payload = worker_store.TaskResult(
                 {n.number: np.asarray(move(values[n], CPU), n.dtype) for n in nodes}
             )
             sent = transaction.send(host, payload, payload.__sizeof__())

@@ -7,7 +7,7 @@ from typing import Any
 from nbtensor.cluster import connection
 from nbtensor.cluster.connection import new_key
 from nbtensor.cluster.split.hosts import Host, Hosts, WorkerLost
-from nbtensor.cluster.split.worker_store import Failure, Payload, Ticket, Values, select
+from nbtensor.cluster.split.worker_store import Failure, TaskResult, Ticket, Values, select
 
 _LARGE = 1 << 20  # bytes; the scheduler would keep more than it should of such a task
 
@@ -23,7 +23,7 @@ class Transaction:
         self._visited: set[Host] = set()
         self.on_error: Callable[[Exception, int], None] = lambda error, node: None
 
-    def submit(self, host: Host, task: Callable[..., Payload], *arguments: Any) -> Any:
+    def submit(self, host: Host, task: Callable[..., TaskResult], *arguments: Any) -> Any:
         """The future of a task that uses the host's store."""
         self._visited.add(host)
         ticket = Ticket(host.actor.key, self._number, host.succeeded, self._parts)
@@ -52,14 +52,14 @@ class Transaction:
         for number in large:
             if (host, number) not in self._delivered:
                 x = values[number]
-                self._delivered[host, number] = self.send(host, Payload({number: x}), x.nbytes)
-        rest = self.send(host, Payload(small), sum(x.nbytes for x in small.values()))
+                self._delivered[host, number] = self.send(host, TaskResult({number: x}), x.nbytes)
+        rest = self.send(host, TaskResult(small), sum(x.nbytes for x in small.values()))
         return [rest, *(self._delivered[host, number] for number in large)]
 
-    def gather(self, futures: Sequence[Any]) -> list[Payload]:
+    def gather(self, futures: Sequence[Any]) -> list[TaskResult]:
         if not futures:
             return []
-        payloads: list[Payload] = self._hosts.wait(
+        payloads: list[TaskResult] = self._hosts.wait(
             self._involved, lambda: asyncio.gather(*(future.result() for future in futures))
         )
         for payload in payloads:
@@ -90,7 +90,7 @@ class Transaction:
         """Drop what is left, and wait a little for any task that has already begun."""
         connection.release(self._client, self._futures)
 
-    def _submit(self, host: Host, task: Callable[..., Payload], *arguments: Any) -> Any:
+    def _submit(self, host: Host, task: Callable[..., TaskResult], *arguments: Any) -> Any:
         connection.check_scheduler(self._client)
         where = {"workers": [host.address], "key": new_key(task.__name__)}
         self._futures.append(self._client.submit(task, *arguments, **where))

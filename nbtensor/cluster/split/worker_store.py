@@ -35,8 +35,8 @@ class Failure(NamedTuple):
 
 
 @dataclass
-class Payload:
-    """What a task gives. A failure is a value too, or Dask would log a user's slip as a crash."""
+class TaskResult:
+    """What a task gives. A failure is a value too, or Dask would log a user's error as a crash."""
 
     values: Values = field(default_factory=dict)
     backends: frozenset[str] = frozenset()
@@ -84,7 +84,7 @@ class LoadedPart:
         wanted = len(message.gives) + len(message.writes)
         self._run = LocalExecutor(graph, reads, [], wanted, message.options, note)
 
-    def __call__(self, payloads: Collection[Payload], store: str) -> tuple[Payload, Values]:
+    def __call__(self, payloads: Collection[TaskResult], store: str) -> tuple[TaskResult, Values]:
         """What it gives, and the new values of its variables."""
         message = self._message
         known = {number: array for payload in payloads for number, array in payload.values.items()}
@@ -93,10 +93,12 @@ class LoadedPart:
             made = self._run([move(known[number], node.device) for number, node in pairs])
         except Exception as error:
             number = vars(error).pop("nbtensor_node", None)
-            return Payload(failure=Failure(error, store, number)), {}
+            return TaskResult(failure=Failure(error, store, number)), {}
         given = {n: move(x, CPU) for n, x in zip(message.gives, made, strict=False)}
         backends = frozenset({self._run.backend}).union(*(payload.backends for payload in payloads))
-        return Payload(given, backends), dict(zip(message.writes, made[len(given) :], strict=True))
+        return TaskResult(given, backends), dict(
+            zip(message.writes, made[len(given) :], strict=True)
+        )
 
 
 @dataclass
@@ -166,35 +168,38 @@ class _Retirement:
             await asyncio.sleep(0.01)
 
 
-def compute(ticket: Ticket, part: int, message: PartMessage | None, *payloads: Payload) -> Payload:
-    def act(store: WorkerStore) -> Payload:
+def compute(
+    ticket: Ticket, part: int, message: PartMessage | None, *payloads: TaskResult
+) -> TaskResult:
+    def act(store: WorkerStore) -> TaskResult:
         if message is not None and part not in store.parts:
             store.parts[part] = LoadedPart(message, store.variables)
         payload, new = store.parts[part](payloads, ticket.store)
         store.pending |= new
         return payload
 
-    return next((Payload(failure=x.failure) for x in payloads if x.failure), None) or _at(
+    return next((TaskResult(failure=x.failure) for x in payloads if x.failure), None) or _at(
         ticket, act
     )
 
 
-def put(ticket: Ticket, devices: list[Device], payload: Payload) -> Payload:
-    def act(store: WorkerStore) -> Payload:
+def put(ticket: Ticket, devices: list[Device], payload: TaskResult) -> TaskResult:
+    def act(store: WorkerStore) -> TaskResult:
         for (number, value), device in zip(payload.values.items(), devices, strict=True):
             store.pending[number] = move(np.array(value, order="C"), device)
-        return Payload()
+        return TaskResult()
 
     return _at(ticket, act)
 
 
-def get(ticket: Ticket, numbers: list[int]) -> Payload:
+def get(ticket: Ticket, numbers: list[int]) -> TaskResult:
     return _at(
-        ticket, lambda store: Payload({n: move(copied(store.variables[n]), CPU) for n in numbers})
+        ticket,
+        lambda store: TaskResult({n: move(copied(store.variables[n]), CPU) for n in numbers}),
     )
 
 
-def select(payload: Payload, numbers: list[int]) -> Payload:
+def select(payload: TaskResult, numbers: list[int]) -> TaskResult:
     """Only these values need to travel."""
     return (
         payload
@@ -209,20 +214,20 @@ def clear(keys: Collection[str]) -> None:
             store.variables, store.parts, store.pending = {}, {}, {}
 
 
-def _at(ticket: Ticket, act: Callable[[WorkerStore], Payload]) -> Payload:
+def _at(ticket: Ticket, act: Callable[[WorkerStore], TaskResult]) -> TaskResult:
     if (store := STORES.get(ticket.store)) is None:
-        return Payload(failure=Failure(None, ticket.store))
+        return TaskResult(failure=Failure(None, ticket.store))
     with store.lock:
         if ticket.number < store.transaction:  # left over from an interrupted run
-            return Payload(failure=Failure(None, ticket.store))
+            return TaskResult(failure=Failure(None, ticket.store))
         if ticket.number > store.transaction:
             store.begin(ticket)
         try:
             payload = act(store)
         except Exception as error:
-            payload = Payload(failure=Failure(error, ticket.store))
+            payload = TaskResult(failure=Failure(error, ticket.store))
     if store.retired:
-        return Payload(failure=Failure(None, ticket.store))
+        return TaskResult(failure=Failure(None, ticket.store))
     if payload.failure is not None and payload.failure.error is not None:
         payload.failure = payload.failure._replace(error=portable(payload.failure.error))
     return payload

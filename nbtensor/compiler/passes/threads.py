@@ -63,9 +63,9 @@ def parallelize(kernels: Sequence[Kernel], machine: Machine, threads: int) -> li
             cuts.update((buffer_of(x), _moved_by(x, axis)) for x in kernel.stores())
         shared, written = len(pieces) > 1, list(map(buffer_of, kernel.stores()))
         waits = threads > 1 and (
-            _clash(kernel.reads(), writes, shared)
-            or _clash(written, reads, shared)
-            or _clash(written, writes, shared)
+            _conflict(kernel.reads(), writes, shared)
+            or _conflict(written, reads, shared)
+            or _conflict(written, writes, shared)
             or (unchecked and any(statement.commits for statement in kernel.statements))
         )
         if waits:
@@ -77,7 +77,7 @@ def parallelize(kernels: Sequence[Kernel], machine: Machine, threads: int) -> li
     return parallel
 
 
-def _clash(buffers: Sequence[Buffer], earlier: dict[Buffer, bool], shared: bool) -> bool:
+def _conflict(buffers: Sequence[Buffer], earlier: dict[Buffer, bool], shared: bool) -> bool:
     return any(
         (shared or was_shared) and a.offset < b.offset + b.size and b.offset < a.offset + a.size
         for a in buffers

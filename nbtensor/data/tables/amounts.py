@@ -87,7 +87,7 @@ def patterns(cells: list[str]) -> Patterns:
 
 
 def usual_unit(amounts: Iterable[tuple[Amount, int]]) -> str:
-    """From amounts with their rows. Letters need most rows: 12x among plain numbers is a slip."""
+    """From amounts with their rows. Letters need most rows: 12x among plain numbers is a typo."""
     units: Counter[str] = Counter()
     symbols = set()
     for found, rows in amounts:
@@ -141,7 +141,7 @@ def _read_column(
     rows, values = words.rows, np.full(len(words.distinct), np.nan)
     unit = usual_unit((found, rows[places].sum()) for found, places in patterns if found)
     marked = [found for found, _ in patterns if found and not found.digits.isdigit()]
-    # Among fractions such as 2,5, a lone 1.234 may be a slip.
+    # Among fractions such as 2,5, a lone 1.234 may be a typo.
     grouped = any(re.search(r"\D.*\D", found.digits) for found in marked)
     has_thousands = thousands or grouped or unit or all(found.open_mark for found in marked)
     for found, places in patterns:

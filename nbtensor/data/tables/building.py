@@ -19,7 +19,7 @@ _TINY = np.finfo(np.float32).tiny
 _WIDENED = "float64, as float32 would change it"
 
 
-class Statistics:
+class ColumnStatistics:
     """Of each column of numbers, without its missing values."""
 
     def __init__(self, numbers: NDArray[np.float64]) -> None:
@@ -30,7 +30,7 @@ class Statistics:
         self.mean = self.total / np.maximum(numbers.shape[1] - self.missing, 1)
 
 
-class Builder:
+class TableBuilder:
     def __init__(
         self, cells: Cells, roles: Roles, options: dict[str, Any], like: Encoding | None
     ) -> None:
@@ -49,7 +49,7 @@ class Builder:
         settled = self._read_numbers_and_dates()
         self._drop_unlabelled(labels=classes is not None)
         known, unseen = self._read_categories(places)
-        self.statistics = Statistics(cells.numbers)
+        self.statistics = ColumnStatistics(cells.numbers)
         if find_totals:
             self._refuse_totals(self._of_kind("number", places + targets))
         dtype = self._dtype(self._of_kind("number", places), "X")

@@ -42,7 +42,7 @@ def _is_list(choice: Any) -> bool:
     return isinstance(choice, Collection) and not isinstance(choice, str)
 
 
-class Names:
+class ColumnNames:
     """Finds a column by its name, in any letter case, or by its position."""
 
     def __init__(self, names: list[str]) -> None:
@@ -95,7 +95,7 @@ def find_roles(
     """`choices` are `target`, `features`, `ignore` and `categories`, as the caller gave them."""
     if like:
         return _roles_like(names, like, choices["target"])
-    finder = Names(names)
+    finder = ColumnNames(names)
     targets, chosen, ignored, categories = (finder.find(c, name) for name, c in choices.items())
     if len({*targets, *chosen} - {*ignored}) < len(targets) + len(chosen):
         given = ", ".join(f"{name}={choice!r}" for name, choice in [*choices.items()][:3])
@@ -117,7 +117,7 @@ def _roles_like(names: list[str], like: Encoding, target: Any) -> Roles:
     wanted = [column.position for column in like.features]
     targets = list(like.target_positions)
     if any(names) and any(like.names) and names != list(like.names):
-        finder = Names(names)
+        finder = ColumnNames(names)
         named = [like.names[place] or f"column {place + 1}" for place in wanted]
         wanted = finder.find(named, "A column of the first table")
         named = [like.names[place] for place in targets]
@@ -132,7 +132,7 @@ def _roles_like(names: list[str], like: Encoding, target: Any) -> Roles:
         )
     kinds = zip(wanted, like.features, strict=True)
     categories = {place for place, column in kinds if column.kind == "category"}
-    targets = targets if target is None else Names(names).find(target, "target")
+    targets = targets if target is None else ColumnNames(names).find(target, "target")
     return Roles(wanted, targets, like.single, categories, like.classes)
 
 
@@ -155,7 +155,7 @@ def kind_of(cells: Cells, place: int, roles: Roles, fills_gaps: bool) -> str:
 
 
 def _content(words: Words) -> str:
-    """One of "number", "date", "time" and "text". Numbers or dates with a slip are not text."""
+    """One of "number", "date", "time" and "text". Numbers or dates with a typo are not text."""
     counts = words.sample()
     amounts = {cell: found for cell in counts if (found := amount(cell))}
     unit = usual_unit((found, counts[cell]) for cell, found in amounts.items())

@@ -23,7 +23,7 @@ _TYPING_ROWS, _TYPING_COLUMNS = 40, 60
 _PLAIN_NUMBER = re.compile(r"[-+−]?([\d.,]*\d\.?)([eE][-+]?\d+)?")
 _BAR_BEFORE_TARGETS = re.compile(r"[^|a-df-zA-DF-Z]*\|[\s,;]*[-+.\d][^|]*|[^|]*\d[\s,;]+\|[^|]*")
 _QUOTED_BAR = re.compile(rb'"([-+.\w ]*\|[-+.\w ]*)"')  # a spreadsheet took 3 | 0 for one cell
-# In the place of a number: one with a slip, or a sign for "no value".
+# In the place of a number: one with a typo, or a sign for "no value".
 _SPOILT = re.compile(r"[-+.]?\d|#[A-Z/0]+[!?]|([-\u2013\u2014.]+|None|NA|NaN|nan)$")
 _COUNTS_AROUND_BAR = re.compile(r"\d+ \D+ \d+ \D+")  # 112 inputs | 2 outputs
 _SPACED_DECIMALS = re.compile(r"-?\d+(,\d+)?(, +-?\d+(,\d+)?)+")
@@ -138,7 +138,7 @@ def _names(row: Row, width: int) -> list[str]:
     return [first.removeprefix("# "), *rest]
 
 
-class Layout:
+class TextLayout:
     """What the first lines show. `wanted` holds the names that the caller used, made `plain`."""
 
     def __init__(
@@ -186,7 +186,7 @@ class Layout:
         numeric = []
         for column in self.columns:
             figures, words = _count([cells[column] for cells in typical])
-            # Two words may be a header and a slip; more are codes.
+            # Two words may be a header and a typo; more are codes.
             if words <= 2 and figures >= max(1, words, len(typical) // 10):
                 numeric.append(column)
         return numeric

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from nbtensor.data.tables import amounts
 from nbtensor.data.tables.cells import MISSING, Cells, Words, fault, is_missing
 from nbtensor.data.tables.columns import Roles
-from nbtensor.data.tables.layout import BAR, SPACES, Layout
+from nbtensor.data.tables.layout import BAR, SPACES, TextLayout
 from nbtensor.data.tables.sources import Block, count
 from nbtensor.graph.errors import DataError
 
@@ -66,7 +66,7 @@ def _numbers(frame: pd.DataFrame, is_text: NDArray[np.bool_]) -> NDArray[np.floa
 class Parser:
     """Tells pandas what the first rows show, and checks the shape of what it returns."""
 
-    def __init__(self, layout: Layout, roles: Roles, decimal: str | None) -> None:
+    def __init__(self, layout: TextLayout, roles: Roles, decimal: str | None) -> None:
         self.layout, self.dialect = layout, layout.dialect
         self.spare = layout.size - len(layout.names)  # the empty cells that end each row
         columns = {*layout.columns, *roles.targets[:1]} & {*range(len(layout.names))}

@@ -9,11 +9,11 @@ from typing import Any
 import pandas as pd
 
 from nbtensor.data.tables import sources
-from nbtensor.data.tables.building import Builder
+from nbtensor.data.tables.building import TableBuilder
 from nbtensor.data.tables.cells import TableError, plain, tidy
 from nbtensor.data.tables.columns import as_list, find_roles
 from nbtensor.data.tables.encoding import Encoding
-from nbtensor.data.tables.layout import Layout
+from nbtensor.data.tables.layout import TextLayout
 from nbtensor.data.tables.parsing import Parser, frame_cells
 from nbtensor.data.tables.table import Summary, Table
 from nbtensor.graph.dtypes import as_dtype
@@ -111,7 +111,7 @@ def read_table(
                 roles.categories.update(() if first else declared - {*roles.targets})
             else:
                 blocks, delimiter = sources.blocks(content, skipped), known_delimiter or delimiter
-                layout = Layout(start := next(blocks), wanted, header, delimiter, decimal)
+                layout = TextLayout(start := next(blocks), wanted, header, delimiter, decimal)
                 roles = find_roles(layout.names, layout.bar, choices, labels, first)
                 if (header, delimiter, decimal) == (None, None, None) and len(roles.features) == 2:
                     layout.check_pairs()
@@ -120,7 +120,7 @@ def read_table(
         options.update(
             decimal=decimal, thousands=thousands, day_first=day_first, year_first=year_first
         )
-        builder = Builder(cells, roles, options, first)
+        builder = TableBuilder(cells, roles, options, first)
         table = builder.table(find_totals=not is_frame and skipped != set())
     except DataError as error:
         name = source if isinstance(source, str | os.PathLike) else getattr(source, "name", None)

@@ -15,7 +15,7 @@ Ticks = tuple[tuple[float, str], ...]
 
 
 @dataclass(frozen=True)
-class Axis:
+class ChartAxis:
     low: float
     high: float
     ticks: Ticks = ()
@@ -33,16 +33,16 @@ class Axis:
         """The value that lies this far along a linear axis."""
         return self.low + share * (self.high - self.low)
 
-    def named(self, prefix: str) -> "Axis":
+    def named(self, prefix: str) -> "ChartAxis":
         """The same axis with `prefix` before its first label, which spares it a title."""
         first = tuple((value, prefix + label) for value, label in self.ticks[:1])
         return replace(self, ticks=first + self.ticks[1:])
 
 
-def linear(low: float, high: float, most: int, *, margin: float = 0.0) -> Axis:
+def linear(low: float, high: float, most: int, *, margin: float = 0.0) -> ChartAxis:
     """An axis over `low` to `high` and a `margin` of that range, with at most `most` labels."""
     if low > high:  # no finite value yet
-        return Axis(0, 1)
+        return ChartAxis(0, 1)
     low, high = (min(max(end, -LARGEST), LARGEST) for end in (low, high))
     size = max(abs(low), abs(high))
     if high - low <= max(size * 1e-9, 1 / LARGEST):
@@ -50,19 +50,19 @@ def linear(low: float, high: float, most: int, *, margin: float = 0.0) -> Axis:
         low, high = low - spread, high + spread
     low, high = low - margin * (high - low), high + margin * (high - low)
     gap, values = _round_values(low, high, most)
-    return Axis(low, high, tuple((value, _label(value, gap, size)) for value in values))
+    return ChartAxis(low, high, tuple((value, _label(value, gap, size)) for value in values))
 
 
-def shares(low: float, high: float, most: int) -> Axis:
+def shares(low: float, high: float, most: int) -> ChartAxis:
     """An axis of percentages, for values from 0 to 1."""
     if low > high:
-        return Axis(0, 1)
+        return ChartAxis(0, 1)
     low, high = max(0, math.ceil(low * 10 - 1) / 10), min(1, math.floor(high * 10 + 1) / 10)
     _, values = _round_values(low, high, most)
-    return Axis(low, high, tuple((value, f"{100 * value:g}%") for value in values))
+    return ChartAxis(low, high, tuple((value, f"{100 * value:g}%") for value in values))
 
 
-def logarithmic(low: float, high: float, most: int) -> Axis:
+def logarithmic(low: float, high: float, most: int) -> ChartAxis:
     """An axis over positive values."""
     if high < 4 * low:  # too narrow for powers of ten
         plain = linear(low, high, most, margin=0.04)
@@ -78,11 +78,11 @@ def logarithmic(low: float, high: float, most: int) -> Axis:
         finer = [value for value in finer if bottom <= math.log10(value) <= top]
         values = finer if len(finer) <= most else values
     ticks = tuple((value, _label(value, value, value)) for value in values)
-    return Axis(10**bottom, 10**top, ticks, log=True)
+    return ChartAxis(10**bottom, 10**top, ticks, log=True)
 
 
 @lru_cache(maxsize=32)
-def steps(last: int, most: int, first: int = 0) -> Axis:
+def steps(last: int, most: int, first: int = 0) -> ChartAxis:
     """An axis from step `first` to step `last`."""
     last = max(last, first + 1)
     gap, values = _round_values(first, last, most, least_gap=1)
@@ -90,7 +90,7 @@ def steps(last: int, most: int, first: int = 0) -> Axis:
     if last >= 1e5 and gap >= 1e3:
         unit, suffix = (1e6, "M") if last >= 2e6 and gap >= 1e5 else (1e3, "k")
     ticks = tuple((value, f"{value / unit:,.15g}{suffix}" if value else "0") for value in values)
-    return Axis(first, last, ticks).named("step ")
+    return ChartAxis(first, last, ticks).named("step ")
 
 
 def room_for(step: int) -> int:

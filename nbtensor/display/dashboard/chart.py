@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from nbtensor.display import html, palette
-from nbtensor.display.dashboard.axes import Axis
+from nbtensor.display.dashboard.axes import ChartAxis
 
 INK = "currentColor"
 
@@ -29,7 +29,9 @@ class Chart:
     `height` includes the labels of `x`, if it has any. `right` is room for labels past the end.
     """
 
-    def __init__(self, x: Axis, y: Axis, height: int, *, left: int = 30, right: int = 0) -> None:
+    def __init__(
+        self, x: ChartAxis, y: ChartAxis, height: int, *, left: int = 30, right: int = 0
+    ) -> None:
         self.x, self.y, self.height, self.right = x, y, height, right
         self.left = max([left, *(_DIGIT * len(label) + 4 for _, label in y.ticks)])
         self.floor = height - (_AXIS_HEIGHT if x.ticks else 0)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from nbtensor.display import html, numbers, palette
 from nbtensor.display.dashboard import panel, pictures
-from nbtensor.display.dashboard.axes import Axis
+from nbtensor.display.dashboard.axes import ChartAxis
 from nbtensor.display.dashboard.chart import Chart
 from nbtensor.training.evaluation.class_predictions import ClassPredictions
 
@@ -82,8 +82,8 @@ def _matrix(confusion: Confusion) -> Chart:
     every = 1 if with_counts else 5 if side <= 30 else 10
     names = [(i, str(i * confusion.per_cell)) for i in range(0, side, every)]
     chart = Chart(
-        Axis(-0.5, side - 0.5, tuple(names)),
-        Axis(0.5 - side, 0.5, tuple((-i, name) for i, name in names)),
+        ChartAxis(-0.5, side - 0.5, tuple(names)),
+        ChartAxis(0.5 - side, 0.5, tuple((-i, name) for i, name in names)),
         panel.CHART_HEIGHT - 16,
         left=12,
     )

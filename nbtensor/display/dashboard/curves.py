@@ -10,7 +10,7 @@ import numpy as np
 
 from nbtensor.display import numbers, palette
 from nbtensor.display.dashboard import axes, controls, panel
-from nbtensor.display.dashboard.axes import Axis
+from nbtensor.display.dashboard.axes import ChartAxis
 from nbtensor.display.dashboard.chart import INK, Chart
 from nbtensor.display.dashboard.series import Points, Series
 from nbtensor.display.dashboard.state import DashboardState, ViewOptions, is_share, latest_text
@@ -74,11 +74,11 @@ def spark_panel(state: DashboardState, view: ViewOptions, name: str, height: int
     ]
     x = step_axis(state, view, 3)
     heading = panel.heading(title(name), "log" if y.log else "", *latest)
-    return heading + _chart(state, view, name, Axis(x.low, x.high), y, height)
+    return heading + _chart(state, view, name, ChartAxis(x.low, x.high), y, height)
 
 
 def view_heading(
-    view: ViewOptions, name: str, series: list[Series], y: Axis, keys: list[str]
+    view: ViewOptions, name: str, series: list[Series], y: ChartAxis, keys: list[str]
 ) -> str:
     """The heading of a main chart. Where they can work, it has the controls of scale and zoom."""
     note = scale_note(series, y)
@@ -94,13 +94,13 @@ def view_heading(
     return panel.heading(title(name), note.partition(", ")[2], *keys, tools=controls.group(*tools))
 
 
-def step_axis(state: DashboardState, view: ViewOptions, most: int) -> Axis:
+def step_axis(state: DashboardState, view: ViewOptions, most: int) -> ChartAxis:
     if view.zoom:
         return axes.steps(view.zoom[1], most, view.zoom[0])
     return axes.steps(state.horizon, most)
 
 
-def value_axis(name: str, series: list[Series], most: int, log: bool | None = None) -> Axis:
+def value_axis(name: str, series: list[Series], most: int, log: bool | None = None) -> ChartAxis:
     """An axis over every finite value. By default it is logarithmic if they range widely."""
     low = min((one.low for one in series), default=math.inf)
     high = max((one.high for one in series), default=-math.inf)
@@ -113,7 +113,7 @@ def value_axis(name: str, series: list[Series], most: int, log: bool | None = No
     return axes.shares(low, high, most) if share else axes.linear(low, high, most, margin=0.05)
 
 
-def scale_note(series: list[Series], y: Axis) -> str:
+def scale_note(series: list[Series], y: ChartAxis) -> str:
     """The scale, and what it cannot show."""
     if not y.log:
         return ""
@@ -126,7 +126,7 @@ def title(name: str) -> str:
 
 
 def _chart(
-    state: DashboardState, view: ViewOptions, name: str, x: Axis, y: Axis, height: int
+    state: DashboardState, view: ViewOptions, name: str, x: ChartAxis, y: ChartAxis, height: int
 ) -> str:
     training, validation = state.pair(name, view.zoom)
     chart = Chart(x, y, height, left=34, right=52 if x.ticks else 0)

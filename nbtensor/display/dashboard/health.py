@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from nbtensor.display import html, numbers, palette
 from nbtensor.display.dashboard import axes, curves, panel
-from nbtensor.display.dashboard.axes import Axis
+from nbtensor.display.dashboard.axes import ChartAxis
 from nbtensor.display.dashboard.chart import Chart
 from nbtensor.display.dashboard.state import DashboardState, ViewOptions
 from nbtensor.training.monitor.watcher import LayerHealth
@@ -38,8 +38,8 @@ def health_panel(state: DashboardState, view: ViewOptions) -> str:
     sizes = np.array([[one.get(layer.name, np.nan) for one in readings] for layer in shown])
     sizes[np.isinf(sizes)] = np.nan
     positive = sizes[sizes > 0]
-    y = axes.logarithmic(positive.min(), positive.max(), 3) if positive.size else Axis(0, 1)
-    x = Axis(steps[0], max(steps[-1], steps[0] + 1))
+    y = axes.logarithmic(positive.min(), positive.max(), 3) if positive.size else ChartAxis(0, 1)
+    x = ChartAxis(steps[0], max(steps[-1], steps[0] + 1))
 
     columns = -(-len(shown) // lines)
     tiles = "".join(
@@ -78,8 +78,8 @@ def _title(layer: LayerHealth) -> str:
 def _chart(
     state: DashboardState,
     view: ViewOptions,
-    x: Axis,
-    y: Axis,
+    x: ChartAxis,
+    y: ChartAxis,
     steps: list[int],
     sizes: NDArray[Any],
     step: int,

@@ -13,7 +13,7 @@ from nbtensor.display.dashboard import classification, panel, pictures, regions,
 from nbtensor.training.evaluation import class_predictions
 from nbtensor.training.evaluation.comparison import Compare, Comparison
 
-Kind = Literal["curve", "regions", "map", "confusion", "scatter"]
+PanelKind = Literal["curve", "regions", "map", "confusion", "scatter"]
 Predict = Callable[[NDArray[Any]], NDArray[Any]]
 
 _MOST_ROWS, _LEAST_ROWS = 1000, 100
@@ -78,7 +78,7 @@ def choose_kind(
     compare: Compare = Comparison,
     *,
     anywhere: bool = False,
-) -> Kind | None:
+) -> PanelKind | None:
     """None if the outputs cannot be set against the targets.
 
     `anywhere` says that the model can also be asked about points that are not in the data.
@@ -115,7 +115,7 @@ class PredictionPlotter:
         self._rows = np.arange(len(targets)) if rows is None else rows
         whole = numbers.count(total or len(targets), noun)
         self._source = whole if total in (None, len(targets)) else f"{len(targets):,} of {whole}"
-        self._kind: Kind | None = None
+        self._kind: PanelKind | None = None
 
     def plot(self, model: Predict | NDArray[Any]) -> Prediction | None:
         """Ask the model, or take its outputs for these inputs. None if no panel suits them."""

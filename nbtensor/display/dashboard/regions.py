@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from nbtensor.display import numbers, palette
 from nbtensor.display.dashboard import axes, panel, pictures
-from nbtensor.display.dashboard.axes import Axis
+from nbtensor.display.dashboard.axes import ChartAxis
 from nbtensor.display.dashboard.chart import INK, Chart
 
 SIDE = 40  # of the grid on which the model is asked
@@ -17,8 +17,8 @@ _MOST_DOTS = 500
 
 
 class Plane(NamedTuple):
-    x: Axis
-    y: Axis
+    x: ChartAxis
+    y: ChartAxis
 
     @classmethod
     def around(cls, inputs: NDArray[Any]) -> "Plane":

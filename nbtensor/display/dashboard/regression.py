@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from nbtensor.display import html, numbers, palette
 from nbtensor.display.dashboard import axes, panel, pictures
-from nbtensor.display.dashboard.axes import Axis
+from nbtensor.display.dashboard.axes import ChartAxis
 from nbtensor.display.dashboard.chart import INK, Chart
 from nbtensor.display.dashboard.series import LARGEST
 
@@ -113,10 +113,10 @@ def _small_chart(x: NDArray[Any], y: NDArray[Any]) -> Chart:
     return Chart(across, up, pictures.THUMBNAIL_HEIGHT, left=0)
 
 
-def _residuals(across: Axis, x: NDArray[Any], residual: NDArray[Any], left: int) -> str:
+def _residuals(across: ChartAxis, x: NDArray[Any], residual: NDArray[Any], left: int) -> str:
     largest = float(np.fmax.reduce(np.abs(residual), initial=0))
     reach = max(largest, 1 / LARGEST)
-    chart = Chart(across, Axis(-reach, reach, ((0, "0"),)), _RESIDUAL_HEIGHT, left=left)
+    chart = Chart(across, ChartAxis(-reach, reach, ((0, "0"),)), _RESIDUAL_HEIGHT, left=left)
     chart.frame()
     known = ~np.isnan(x + residual)
     bars = min(len(x), _MOST_BARS)

@@ -133,7 +133,7 @@ def exponent(text: str) -> str:
     return text.translate(_RAISED) if text.lstrip(numbers.MINUS).isdigit() else f"^{text}"
 
 
-class _Term(NamedTuple):
+class _Formula(NamedTuple):
     text: str
     binds: int = _ATOM
 
@@ -188,13 +188,13 @@ def described(item: Item) -> str:
     return f"{words} from {numbers.number(found.low)} to {numbers.number(found.high)}"
 
 
-def _term(item: Item, room: int, expand: bool) -> _Term | None:
+def _term(item: Item, room: int, expand: bool) -> _Formula | None:
     if item.literal:
-        return _Term(item.literal, _SUM if item.literal.startswith(numbers.MINUS) else _ATOM)
+        return _Formula(item.literal, _SUM if item.literal.startswith(numbers.MINUS) else _ATOM)
     if item.declared == "update":
         return None
     if not item.inputs or (item.name and not expand):
-        return _Term(name(item)) if item.name else None
+        return _Formula(name(item)) if item.name else None
     parts, left = [], room - 1  # each level takes a letter at least, which bounds the depth
     for source in item.inputs:
         part = _term(source, left, expand) if left > 0 else None
@@ -206,25 +206,25 @@ def _term(item: Item, room: int, expand: bool) -> _Term | None:
     return found if found and len(found.text) <= room else None
 
 
-def _combine(item: Item, parts: list[_Term]) -> _Term | None:
+def _combine(item: Item, parts: list[_Formula]) -> _Formula | None:
     op = item.op
     if item.rule is None:  # a user's function, or a call that failed
-        return _Term(f"{word(item)}({', '.join(part.text for part in parts)})")
+        return _Formula(f"{word(item)}({', '.join(part.text for part in parts)})")
     if op == "negative":
         floors = " // " in parts[0].text or " % " in parts[0].text  # −a // b is not −(a // b)
-        return _Term(numbers.MINUS + parts[0].within(_POWER if floors else _PRODUCT), _SUM)
+        return _Formula(numbers.MINUS + parts[0].within(_POWER if floors else _PRODUCT), _SUM)
     if op == "index":
-        return _Term(parts[0].within(_ATOM) + key_text(item.attrs["key"]))
+        return _Formula(parts[0].within(_ATOM) + key_text(item.attrs["key"]))
     if op not in _SIGNS:
         if item.kind not in (Kind.ELEMENTWISE, Kind.REDUCTION):
             return None
-        return _Term(f"{op}({', '.join([part.text for part in parts] + settings(item))})")
+        return _Formula(f"{op}({', '.join([part.text for part in parts] + settings(item))})")
     (sign, binds), (left, right) = _SIGNS[op], parts
     if op == "power":
         raised = exponent(right.text if item.inputs[1].literal else right.within(_ATOM))
-        return _Term(left.within(_ATOM) + raised, _POWER)
+        return _Formula(left.within(_ATOM) + raised, _POWER)
     first, second = left.within(max(binds, _SUM)), right.within(binds + 1)
     is_plain = item.inputs[0].literal and "e" not in first
     if op == "multiply" and is_plain and _LONE_LETTER.match(second) and not second[1:2].isalpha():
-        return _Term(first + second, _PRODUCT)
-    return _Term(f"{first} {sign} {second}", binds)
+        return _Formula(first + second, _PRODUCT)
+    return _Formula(f"{first} {sign} {second}", binds)

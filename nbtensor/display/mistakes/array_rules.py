@@ -46,8 +46,8 @@ def broadcasting(case: Case) -> Mistake:
         fixes.append(resize(case, place, x, axis, next(n for n in sizes if n != x.shape[axis])))
     if [len(x.shape) for x in operands] == [2, 2] and case.call == "multiply":
         gives = result(matmul, case.shapes)
-        if gives is not None and isinstance(case.node, ast.BinOp) and case.site:
-            script = case.site.script
+        if gives is not None and isinstance(case.node, ast.BinOp) and case.location:
+            script = case.location.script
             start = script.text.index("*", script.span(case.node.left)[1])
             code = script.quote(start, start + 1, "@", f"gives {numbers.shape(gives)}")
             fixes.insert(0, Fix("`@`, if you meant a matrix product:", code))
@@ -156,8 +156,8 @@ def stacking(case: Case) -> Mistake:
     for axis in range(len(case.shapes[0])):
         if (gives := result(movement.concat, case.shapes, axis=axis)) is not None:
             code = None
-            if case.site and called(case.node) == "stack" and case.node and case.node.args:
-                script = case.site.script
+            if case.location and called(case.node) == "stack" and case.node and case.node.args:
+                script = case.location.script
                 start = script.span(case.node.func)[1] - len("stack")
                 new = f"concat({script.written(case.node.args[0])}, axis={axis})"
                 end = script.span(case.node)[1]
@@ -201,8 +201,8 @@ def _reshaped(case: Case, shape: Shape, comment: str) -> Quote:
     sizes = ", ".join(map(str, shape))
     arguments = getattr(case.node, "args", []) if called(case.node) == "reshape" else []
     given = [node for node in arguments if node is not case.expression(0)]
-    if case.site and case.expression(0) and given:
-        script = case.site.script
+    if case.location and case.expression(0) and given:
+        script = case.location.script
         is_method = len(given) == len(arguments)
         start, end = script.span(given[0])[0], script.span(given[-1])[1]
         return script.quote(start, end, sizes if is_method else numbers.shape(shape), comment)

@@ -11,7 +11,7 @@ from nbtensor.display.card import subject_of
 from nbtensor.display.mistakes.code import CodeLocation, called, label
 from nbtensor.display.mistakes.parts import DrawnOperand, Fix, Mistake, Quote
 from nbtensor.graph.dtypes import float32
-from nbtensor.graph.errors import Clash, ShapeError
+from nbtensor.graph.errors import ShapeError, ShapeMismatch
 from nbtensor.graph.op import Op, Spec
 from nbtensor.graph.sizes import Shape
 from nbtensor.nn.module import Module
@@ -37,12 +37,16 @@ class RunningLayer:
 
 class Case:
     def __init__(
-        self, clash: Clash, site: CodeLocation | None, layer: RunningLayer | None, direct: bool
+        self,
+        mismatch: ShapeMismatch,
+        location: CodeLocation | None,
+        layer: RunningLayer | None,
+        direct: bool,
     ) -> None:
         """`direct` says that the operands are those that the user's line passed."""
-        self.call, self.shapes, self.detail = clash.call, clash.shapes, clash.detail
-        self.site, self.layer = site, layer
-        self.node = site.node if site and direct else None
+        self.call, self.shapes, self.detail = mismatch.call, mismatch.shapes, mismatch.detail
+        self.location, self.layer = location, layer
+        self.node = location.node if location and direct else None
         self._written = self._match() if self.node else []
 
     @property
@@ -68,21 +72,21 @@ class Case:
         if gives is not None:
             comment = f"gives {numbers.shape(gives)}"
         is_target = node is not None and isinstance(getattr(node, "ctx", None), ast.Store)
-        if self.site is None or node is None or is_target:
+        if self.location is None or node is None or is_target:
             return Quote("", None, "xy"[place > 0], suffix, "", comment)
         if suffix == ".T" and isinstance(node, ast.Attribute) and node.attr == "T":
-            script = self.site.script
+            script = self.location.script
             return script.replaced(node, script.written(node).removesuffix(".T"), comment)
-        return self.site.script.suffixed(node, suffix, comment)
+        return self.location.script.suffixed(node, suffix, comment)
 
     def replaced(self, node: Any, new: str, comment: str = "") -> Quote | None:
-        return self.site.script.replaced(node, new, comment) if self.site and node else None
+        return self.location.script.replaced(node, new, comment) if self.location and node else None
 
     def resized(self, place: int, axis: int, size: object) -> Quote | None:
         """The line that made an operand, with another size, if it spells the shape out."""
-        found = self.site.definition(self.expression(place)) if self.site else None
-        if found is None and self.site and isinstance(self.expression(place), ast.Call):
-            found = self.site.script, self._written[place]  # type: ignore[assignment]
+        found = self.location.definition(self.expression(place)) if self.location else None
+        if found is None and self.location and isinstance(self.expression(place), ast.Call):
+            found = self.location.script, self._written[place]  # type: ignore[assignment]
         if found is None:
             return None
         shape = self.shapes[place]
@@ -103,7 +107,7 @@ class Case:
 
     def constructed(self, kind: str, old: object, new: object, *others: object) -> Quote:
         """The line that has `kind(old, *others)`, with `new` in place of `old`."""
-        for script in self.site.scripts() if self.site else ():
+        for script in self.location.scripts() if self.location else ():
             calls: list[Any] = [
                 node
                 for node in (ast.walk(script.tree) if kind in script.text else ())
@@ -125,16 +129,16 @@ class Case:
 
     def with_axis(self, axis: int, comment: str = "") -> Quote | None:
         """The user's call of a function of one array or list, along another axis."""
-        if self.site is None or not isinstance(self.node, ast.Call) or self.layer:
+        if self.location is None or not isinstance(self.node, ast.Call) or self.layer:
             return None
         is_method = self.expression(0) is getattr(self.node.func, "value", ...)
         if given := self.setting("axis", "dim", position=0 if is_method else 1):
             return self.replaced(given, str(axis), comment)
         if not self.node.args:
             return None
-        end = self.site.script.span(self.node)[1] - 1
-        comma = "" if self.site.script.text[:end].rstrip().endswith(",") else ", "
-        return self.site.script.quote(end, end, f"{comma}axis={axis}", comment)
+        end = self.location.script.span(self.node)[1] - 1
+        comma = "" if self.location.script.text[:end].rstrip().endswith(",") else ", "
+        return self.location.script.quote(end, end, f"{comma}axis={axis}", comment)
 
     def _fits(self, call: Any, settings: Sequence[object]) -> bool:
         given = [self._number(node) for node in _settings(call)]
@@ -150,17 +154,17 @@ class Case:
             case ast.BinOp(op=ast.Mult(), left=left, right=right):
                 a, b = self._number(left), self._number(right)
                 return None if a is None or b is None else a * b
-        held = self.site.value(node) if self.site else None
+        held = self.location.value(node) if self.location else None
         return held if type(held) is int else None
 
     def _match(self) -> list[ast.expr | None]:
         """The expression of each operand. One whose value has another shape is not it."""
-        assert self.site is not None
-        written = operand_expressions(self.site, self.node)
+        assert self.location is not None
+        written = operand_expressions(self.location, self.node)
         if self.layer is not None and isinstance(self.node, ast.Call):
             given = shape_of(self.layer.input)
-            return [x for x in written[:1] if shape_of(self.site.value(x)) in (None, given)]
-        known = [shape_of(self.site.value(node)) for node in written]
+            return [x for x in written[:1] if shape_of(self.location.value(x)) in (None, given)]
+        known = [shape_of(self.location.value(node)) for node in written]
         pairs = list(zip(known, self.shapes, strict=False))
         shapes = list(self.shapes)
         if len(shapes) == 2 and known == shapes[::-1] and known != shapes:
@@ -173,24 +177,26 @@ class Case:
 
     def _origin(self, place: int) -> str:
         node = self.expression(place)
-        value = self.site.value(node) if self.site else None
+        value = self.location.value(node) if self.location else None
         if self.layer is not None and place == 0:
             value = self.layer.input
             if self.layer.before is not None:
                 return f"from `{type(self.layer.before).__name__}`"
-        found = self.site.definition(node) if self.site else None
+        found = self.location.definition(node) if self.location else None
         if isinstance(value, Tensor) and value._storage.node is not None:
             made = value._node()
             if made.inputs and made.op.name != "variable":
                 name = called(found[1]) if found and made.op.is_view else ""
                 return f"from `{name or made.op}` of `{numbers.shape(made.inputs[0].shape)}`"
-        if found is None or self.site is None:
+        if found is None or self.location is None:
             return ""
         script, line = found[0], found[1].lineno
-        return f"from line {line}" if script is self.site.script else f"from {script.place(line)}"
+        return (
+            f"from line {line}" if script is self.location.script else f"from {script.place(line)}"
+        )
 
 
-def operand_expressions(site: CodeLocation, node: ast.AST | None) -> list[ast.expr]:
+def operand_expressions(location: CodeLocation, node: ast.AST | None) -> list[ast.expr]:
     """What an operation works on, in the order in which an op takes it."""
     match node:
         case ast.BinOp(left=left, right=right) | ast.Compare(left=left, comparators=[right]):
@@ -198,7 +204,7 @@ def operand_expressions(site: CodeLocation, node: ast.AST | None) -> list[ast.ex
         case ast.AugAssign(target=target, value=value):
             return [target, value]
         case ast.Subscript(ctx=ast.Store()):
-            for statement in ast.walk(site.script.tree):
+            for statement in ast.walk(location.script.tree):
                 if isinstance(statement, ast.Assign) and node in statement.targets:
                     return [node, statement.value]
         case ast.Attribute(value=owner):
@@ -210,7 +216,7 @@ def operand_expressions(site: CodeLocation, node: ast.AST | None) -> list[ast.ex
                 parts = getattr(next(iter(arguments), None), "elts", [])
                 return [] if any(isinstance(part, ast.Starred) for part in parts) else parts
             if isinstance(function, ast.Attribute) and "softmax" not in function.attr:
-                held = site.value(function.value)
+                held = location.value(function.value)
                 if held is None or shape_of(held) is not None:
                     return [function.value, *arguments]
             return arguments

@@ -12,7 +12,7 @@ from nbtensor.display.mistakes.case import Case, RunningLayer, operand_expressio
 from nbtensor.display.mistakes.code import CodeLocation, called, label
 from nbtensor.display.mistakes.parts import DrawnOperand, Fix, Mistake
 from nbtensor.graph.dtypes import float32
-from nbtensor.graph.errors import Clash, FailedModule, ShapeError, ShapeWarning
+from nbtensor.graph.errors import FailedModule, ShapeError, ShapeMismatch, ShapeWarning
 from nbtensor.graph.op import Spec
 from nbtensor.graph.scopes import LIBRARY
 from nbtensor.nn.containers import Sequential
@@ -60,7 +60,7 @@ _INDIRECT = tuple(
 def explain_error(error: BaseException, cells: Sequence[str] = ()) -> Mistake | None:
     """None unless `error` is about shapes. `cells` are the files of the notebook's cells."""
     frames: list[FrameType] = []
-    site, inner = None, 0
+    location, inner = None, 0
     entry, users = error.__traceback__, None
     while entry is not None:
         frames.append(entry.tb_frame)
@@ -68,33 +68,33 @@ def explain_error(error: BaseException, cells: Sequence[str] = ()) -> Mistake | 
             users, inner = entry, len(frames)
         entry = entry.tb_next
     if users is not None:
-        site = _site(users.tb_frame, users.tb_lasti, cells)
+        location = _site(users.tb_frame, users.tb_lasti, cells)
 
     restated = getattr(error, "_restates", None)  # what nbtensor.mx made its own error of
     if isinstance(error, ShapeError | ShapeWarning):
-        clash = error.clash
+        mismatch = error.mismatch
     elif isinstance(restated, ShapeError):
-        clash = restated.clash
+        mismatch = restated.mismatch
     else:
-        clash = _foreign_clash(error, site)
-        if clash is None:
+        mismatch = _foreign_mismatch(error, location)
+        if mismatch is None:
             return None
     if isinstance(error, ShapeWarning):  # warnings were turned into errors
         return explain_warning(error, users and users.tb_frame, cells)
 
-    layer = _layer(error, frames[inner:], site)
-    if clash is None:
-        mistake = Mistake("", str(error), *_named_arrays(site))
+    layer = _layer(error, frames[inner:], location)
+    if mismatch is None:
+        mistake = Mistake("", str(error), *_named_arrays(location))
     else:
         direct = not any(f.f_code.co_filename.startswith(_INDIRECT) for f in frames[inner:])
         if layer is not None:
-            is_loss = clash.rule in ("loss", "classes")
-            direct = direct and layer.direct and (is_loss or clash.rule in _OF_LAYERS)
-        owner = layer if clash.rule in _OF_LAYERS else None
-        mistake = RULES[clash.rule](Case(clash, site, owner, direct))
+            is_loss = mismatch.rule in ("loss", "classes")
+            direct = direct and layer.direct and (is_loss or mismatch.rule in _OF_LAYERS)
+        owner = layer if mismatch.rule in _OF_LAYERS else None
+        mistake = RULES[mismatch.rule](Case(mismatch, location, owner, direct))
         if restated is not None:
-            mistake.fixes = _for_mxnet(mistake.fixes, clash.rule)
-    mistake.kind, mistake.quote = type(error).__name__, site.quote if site else None
+            mistake.fixes = _for_mxnet(mistake.fixes, mismatch.rule)
+    mistake.kind, mistake.quote = type(error).__name__, location.quote if location else None
     if layer is not None and layer.path:
         mistake.layer = f"`{layer.path}`"
     return mistake
@@ -115,21 +115,21 @@ def explain_warning(
     warning: ShapeWarning, frame: FrameType | None, cells: Sequence[str] = ()
 ) -> Mistake | None:
     """`frame` is a running one, inside the code that is to blame if that has not yet returned."""
-    if warning.clash is None or warning.call is None:
+    if warning.mismatch is None or warning.call is None:
         return None
     code, offset = warning.call
     while frame is not None and frame.f_code is not code:
         frame = frame.f_back
     # A softmax has run by now, and its variables may hold other things.
-    is_running = frame is not None and warning.clash.rule == "square"
-    site = (
+    is_running = frame is not None and warning.mismatch.rule == "square"
+    location = (
         _site(frame, offset, cells)
         if frame and is_running
         else CodeLocation(code, offset, {}, cells)
     )
-    direct = is_running or "softmax" in called(site.node) or warning.clash.rule == "square"
-    mistake = RULES[warning.clash.rule](Case(warning.clash, site, None, direct))
-    mistake.quote = site.quote
+    direct = is_running or "softmax" in called(location.node) or warning.mismatch.rule == "square"
+    mistake = RULES[warning.mismatch.rule](Case(warning.mismatch, location, None, direct))
+    mistake.quote = location.quote
     return mistake
 
 
@@ -138,18 +138,21 @@ def _site(frame: FrameType, offset: int, cells: Sequence[str]) -> CodeLocation:
 
 
 def _layer(
-    error: BaseException, below: list[FrameType], site: CodeLocation | None
+    error: BaseException, below: list[FrameType], location: CodeLocation | None
 ) -> RunningLayer | None:
     """The innermost module that ran in the frames `below` the user's code."""
     calls = [(call.module, call.input) for call in FailedModule.of(error) if call.frame in below]
     if not calls:
         return None
     path, before, direct = "", None, True
-    if site is not None:
-        names = (name for name, held in site.variables.items() if held is calls[0][0])
+    if location is not None:
+        names = (name for name, held in location.variables.items() if held is calls[0][0])
         path = next((name for name in names if not name.startswith("_")), "")
-        if isinstance(site.node, ast.Call) and site.value(site.node.func) is calls[0][0]:
-            path = label(site.node.func)
+        if (
+            isinstance(location.node, ast.Call)
+            and location.value(location.node.func) is calls[0][0]
+        ):
+            path = label(location.node.func)
     for (outer, given), (module, taken) in itertools.pairwise(calls):
         name = outer._name_of(module) or ""
         path += "".join(f"[{part}]" if part.isdigit() else f".{part}" for part in name.split("."))
@@ -163,33 +166,39 @@ def _layer(
     return RunningLayer(calls[-1][0], path, calls[-1][1], before, direct)
 
 
-def _named_arrays(site: CodeLocation | None) -> tuple[list[DrawnOperand], list[str]]:
+def _named_arrays(location: CodeLocation | None) -> tuple[list[DrawnOperand], list[str]]:
     """The arrays on the user's line, for an error that does not say which its operands were."""
     operands = [
         DrawnOperand(label(node) or "array", shape)
-        for node in (operand_expressions(site, site.node) if site else ())
-        if site and (shape := shape_of(site.value(node))) is not None
+        for node in (operand_expressions(location, location.node) if location else ())
+        if location and (shape := shape_of(location.value(node))) is not None
     ][:4]
     return operands, ["and"] * (len(operands) - 1)
 
 
-def _foreign_clash(error: BaseException, site: CodeLocation | None) -> Clash | None:
+def _foreign_mismatch(error: BaseException, location: CodeLocation | None) -> ShapeMismatch | None:
     """Our rule's objection to an operator that failed on another library's arrays."""
     is_refusal = isinstance(error, ValueError | RuntimeError | TypeError)
-    if site is None or not is_refusal or not isinstance(site.node, ast.BinOp | ast.AugAssign):
+    if (
+        location is None
+        or not is_refusal
+        or not isinstance(location.node, ast.BinOp | ast.AugAssign)
+    ):
         return None
     if type(error).__module__ == ShapeError.__module__:  # devices or dtypes were at fault first
         return None
-    values = [site.value(node) for node in operand_expressions(site, site.node)]
+    values = [location.value(node) for node in operand_expressions(location, location.node)]
     if any(type(value).__name__ == "matrix" for value in values):  # its * is a matrix product
         return None
     shapes = [shape for shape in map(shape_of, values) if shape is not None]
     if len(shapes) != 2:
         return None
     try:
-        op = matmul if isinstance(site.node.op, ast.MatMult) else add
+        op = matmul if isinstance(location.node.op, ast.MatMult) else add
         op.infer(*(Spec(shape, float32) for shape in shapes))
     except ShapeError as objection:
-        clash = objection.clash
-        return clash and clash._replace(call="multiply" * isinstance(site.node.op, ast.Mult))
+        mismatch = objection.mismatch
+        return mismatch and mismatch._replace(
+            call="multiply" * isinstance(location.node.op, ast.Mult)
+        )
     return None

@@ -18,7 +18,11 @@ def _layer(case: Case, shape: Shape, otherwise: str) -> DrawnOperand:
 
 def _input(case: Case) -> DrawnOperand:
     """The input as the user passed it, before any axes were added for the op."""
-    value = case.layer.input if case.layer else case.site and case.site.value(case.expression(0))
+    value = (
+        case.layer.input
+        if case.layer
+        else case.location and case.location.value(case.expression(0))
+    )
     return case.operand(0, "input", shape_of(value))
 
 

@@ -12,7 +12,7 @@ from nbtensor.cluster.sweeps import grid
 from nbtensor.cluster.sweeps.results import Trial
 from nbtensor.display import numbers, palette
 from nbtensor.display.dashboard import axes, curves, panel
-from nbtensor.display.dashboard.axes import Axis
+from nbtensor.display.dashboard.axes import ChartAxis
 from nbtensor.display.dashboard.chart import Chart
 from nbtensor.display.dashboard.series import Series
 from nbtensor.display.sweep.state import SweepState
@@ -75,13 +75,13 @@ def _largest_usual(values: NDArray[Any], maximize: bool | None) -> float:
     )
 
 
-def _row(sign: str, nearest: float) -> Axis:
-    return Axis(-1, 1, ((0, sign + numbers.number(nearest)),))
+def _row(sign: str, nearest: float) -> ChartAxis:
+    return ChartAxis(-1, 1, ((0, sign + numbers.number(nearest)),))
 
 
 def _places(
     state: SweepState, name: str, trials: list[Trial], room: int
-) -> tuple[Axis, NDArray[Any]]:
+) -> tuple[ChartAxis, NDArray[Any]]:
     """An axis over the whole grid, with `room` letters for its labels, and where trials lie."""
     levels = {
         words[name]: trial.config[name]
@@ -106,7 +106,7 @@ def _places(
     index = {word: at for at, word in enumerate(ordered)}
     places = np.array([index.get(state.words[t.number].get(name, ""), math.nan) for t in trials])
     jitter = np.array([trial.number * _GOLDEN % 1 - 0.5 for trial in trials])
-    return Axis(-0.5, len(ordered) - 0.5, ticks), places + 0.4 * jitter
+    return ChartAxis(-0.5, len(ordered) - 0.5, ticks), places + 0.4 * jitter
 
 
 def _is_number(value: Any) -> bool:

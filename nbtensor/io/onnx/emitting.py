@@ -21,7 +21,7 @@ from nbtensor.ops.sources import constant, pick
 _SMALL = 64  # bytes: equal constants up to this size are stored once
 
 
-class Names:
+class UniqueNames:
     """Hands out names that no other value has."""
 
     def __init__(self, taken: Iterable[str]) -> None:
@@ -50,7 +50,7 @@ class Emitter:
         lowering: Lowering,
     ) -> None:
         self.graph, self.arrays = GraphProto(name="nbtensor"), dict[str, NDArray[Any]]()
-        self.spare = Names(names.values())
+        self.spare = UniqueNames(names.values())
         self._names, self._inputs, self._values, self._lowering = names, inputs, values, lowering
         self._written: dict[Node, Any] = {}  # the name of each value; a list for several outputs
         self._shared: dict[Any, str] = {}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy
 
 from nbtensor.arrays.creation import tensor
-from nbtensor.core.base import seen_now
+from nbtensor.core.base import traced_or_self
 from nbtensor.core.modes import MODE
 from nbtensor.mx.arrays import BaseArray
 from nbtensor.mx.context import Context, as_context, device_of
@@ -42,7 +42,7 @@ def on_numpy(function: Callable[..., Any], name: str | None = None) -> Callable[
         if (
             MODE.get().recording
             and _has_floats(result)
-            and any(is_in_graph(seen_now(x._tensor)) for x in seen)
+            and any(is_in_graph(traced_or_self(x._tensor)) for x in seen)
         ):
             raise ValueError(
                 f"{name} runs on NumPy and has no gradient. Call it outside autograd.record(), or "

@@ -9,7 +9,7 @@ import numpy as np
 import nbtensor as nbt
 from nbtensor.arrays import linalg
 from nbtensor.core.tensor import Tensor
-from nbtensor.graph.errors import Clash, ShapeError
+from nbtensor.graph.errors import ShapeError, ShapeMismatch
 from nbtensor.mx.operators.operands import same_dtype, with_an_axis
 from nbtensor.mx.operators.table import operator
 
@@ -197,7 +197,7 @@ def dot(lhs: Tensor, rhs: Tensor, transpose_a: bool = False, transpose_b: bool =
         raise ShapeError(
             f"dot: shapes {left} and {right} do not fit: the first ends with {left[-1]} but the "
             f"second starts with {right[0]}. Transpose or reshape one.",
-            clash=Clash("matmul", "dot", (left, right)) if len(right) < 3 else None,
+            mismatch=ShapeMismatch("matmul", "dot", (left, right)) if len(right) < 3 else None,
         )
     if len(right) <= 2:
         return with_an_axis(lhs @ rhs)

@@ -8,7 +8,7 @@ import numpy as np
 
 import nbtensor as nbt
 from nbtensor.core.tensor import Tensor
-from nbtensor.graph.errors import Clash, ShapeError
+from nbtensor.graph.errors import ShapeError, ShapeMismatch
 from nbtensor.graph.shapes import one_axis, some_axes
 from nbtensor.graph.sizes import Shape, Symbol, comparing_formulas, same_size
 from nbtensor.mx.operators.operands import as_tuple, one_of, same_dtype, with_an_axis
@@ -47,7 +47,7 @@ def decoded(old: Shape, codes: Any, reverse: bool = False) -> Shape:
         raise ShapeError(
             f"reshape: the codes {tuple(codes)} do not fit shape {old}. 0 and -4 each need a size "
             "to work on, and -3 two; the two codes after -4 must multiply to that size.",
-            clash=Clash("reshape", "reshape", (old, tuple(codes))),
+            mismatch=ShapeMismatch("reshape", "reshape", (old, tuple(codes))),
         ) from None
     return tuple(new[::step])
 

@@ -16,7 +16,7 @@ from nbtensor.mx.arrays import BaseArray
 from nbtensor.ops.arithmetic import maximum, minimum
 from nbtensor.optim.updates import apply_update, iadd, is_state_for, keep_freed_memory, upcast
 
-Kind = TypeVar("Kind", bound="type[Optimizer]")
+OptimizerT = TypeVar("OptimizerT", bound="type[Optimizer]")
 Next = tuple[Value, tuple[Value, ...]]  # a weight and its state
 
 
@@ -75,7 +75,7 @@ class Optimizer:
         keep_freed_memory()
 
     @staticmethod
-    def register(klass: Kind) -> Kind:
+    def register(klass: OptimizerT) -> OptimizerT:
         """Decorate an optimizer's class, so that its name in any case can stand for it."""
         Optimizer.opt_registry[klass.__name__.lower()] = klass
         return klass

@@ -107,7 +107,7 @@ def _counted(comparison: Comparison) -> NDArray[Any]:
     return counted & (targets >= 0) if _is_numbered(comparison) else counted
 
 
-class Link(NamedTuple):
+class LinkFunction(NamedTuple):
     """How outputs become probabilities and classes, as the loss has trained them to.
 
     It is settled once, so that the answer for a row never depends on the rows beside it.
@@ -136,7 +136,7 @@ class Link(NamedTuple):
         return np.where(yes.ravel() if self.task == "binary" else yes, 1, self.no)
 
 
-def find_link(outputs: NDArray[Any], comparison: Comparison) -> Link | None:
+def find_link(outputs: NDArray[Any], comparison: Comparison) -> LinkFunction | None:
     """From some outputs and what the loss made of them. None if they are not scores of classes."""
     readings, targets = thresholds(comparison), comparison.targets
     if not readings or comparison.scores.size != outputs.size:
@@ -146,11 +146,11 @@ def find_link(outputs: NDArray[Any], comparison: Comparison) -> Link | None:
     threshold = readings[0]
     # The loss may have applied a sigmoid or a softmax itself, so go by the result.
     wanted = probabilities(comparison.scores, threshold)
-    links = [Link("softmax", "multiclass"), Link("identity", "multiclass")]
+    links = [LinkFunction("softmax", "multiclass"), LinkFunction("identity", "multiclass")]
     if threshold is not None:
         wanted, no = wanted[:, 1], -1 if (targets == -1).any() and not comparison.of_classes else 0
         task: Any = "binary" if outputs.size == len(outputs) else "multilabel"
-        links = [Link("sigmoid", task, no), Link("identity", task, no)]
+        links = [LinkFunction("sigmoid", task, no), LinkFunction("identity", task, no)]
     errors = {
         link: np.abs(_applied(link.function, outputs).ravel() - wanted.ravel()).max()
         for link in links

@@ -19,7 +19,7 @@ from nbtensor.static.session import Session
 from nbtensor.training.evaluation import metrics
 from nbtensor.training.evaluation.comparison import Comparison, Loss, compare
 from nbtensor.training.evaluation.metrics import BuiltInMetrics, Metric
-from nbtensor.training.evaluation.outputs import Axis, OutputLayout, tensors_in, with_tensors
+from nbtensor.training.evaluation.outputs import OutputLayout, RowAxis, tensors_in, with_tensors
 
 FEW_BYTES = 16 << 20  # of outputs, up to which it is quickest to join them
 _UNTRACED = "it reads values or sizes into Python"
@@ -53,7 +53,7 @@ class Measurement:
         self._held: list[BatchOutputs] | None = []  # None once they have been let go
         self._bytes = 0
         self._ragged = False
-        self._totals: dict[str, Totals] = {}
+        self._totals: dict[str, RunningTotals] = {}
         self._reasons: dict[str, str] = {}  # why a function has none
 
     def add(self, output: Any, target: Tensor) -> None:
@@ -107,7 +107,7 @@ class Measurement:
 
     def _start_streaming(self) -> None:
         for name in self._functions:
-            self._totals[name] = Totals(partial(self._call, name), self._layout.axes)
+            self._totals[name] = RunningTotals(partial(self._call, name), self._layout.axes)
         self._stream(self._held or [])
 
     def _stream(self, parts: list[BatchOutputs]) -> None:
@@ -166,7 +166,7 @@ class Measurement:
         )
 
 
-def _filled(x: Tensor, axis: Axis, widest: list[int], fill: float) -> Tensor:
+def _filled(x: Tensor, axis: RowAxis, widest: list[int], fill: float) -> Tensor:
     shape = tuple(x.shape[i] if i == axis else size for i, size in enumerate(widest))
     larger = full(shape, fill, x.dtype, device=x.device)
     larger[tuple(map(slice, x.shape))] = x
@@ -183,7 +183,7 @@ class _Total(NamedTuple):
     weight: Any = 1  # of a mean: the number of its terms, as a formula in the sizes
 
 
-class Totals:
+class RunningTotals:
     """A function of all the rows, computed from one batch at a time.
 
     Most losses are a formula in a few sums over rows, such as the weighted losses and the weights.
@@ -191,7 +191,7 @@ class Totals:
     batch, and once from their totals to its end. `add` raises if it is not of that kind.
     """
 
-    def __init__(self, function: Callable[[list[Tensor]], Any], axes: Sequence[Axis]) -> None:
+    def __init__(self, function: Callable[[list[Tensor]], Any], axes: Sequence[RowAxis]) -> None:
         self._function, self._axes = function, axes
         self._shapes: list[tuple[Any, ...]] = []  # with a name for each size that has varied
         self._totals: list[_Total] = []
@@ -295,7 +295,7 @@ class Totals:
         self.checked = True
 
 
-def _by_row(x: Tensor, axis: Axis, rows: int) -> Tensor:
+def _by_row(x: Tensor, axis: RowAxis, rows: int) -> Tensor:
     """With an axis for the rows alone, also where the model has merged them with the steps."""
     if isinstance(axis, str):
         return x

@@ -12,7 +12,7 @@ from nbtensor.core.nests import map_leaves
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.errors import ShapeError
 
-Axis = int | Literal["mean", "sum"]  # of the rows in a tensor; one with none is a mean or a sum
+RowAxis = int | Literal["mean", "sum"]  # a tensor with no axis of rows is a mean or a sum
 
 TRIAL_ROWS = 11
 _FIRST_PART = 4
@@ -53,7 +53,7 @@ class OutputLayout(NamedTuple):
     """Where the rows are in a model's output."""
 
     example: Any
-    axes: list[Axis]  # by tensor
+    axes: list[RowAxis]  # by tensor
 
     def joined(self, parts: Sequence[Sequence[Tensor]], rows: Sequence[int]) -> list[Tensor]:
         """The output for a whole batch, from those for its parts, which have so many rows."""
@@ -76,7 +76,7 @@ def probe_layout(model: Any, batch: Sequence[Tensor]) -> tuple[OutputLayout, lis
     return OutputLayout(with_tensors(outputs[-1], whole), axes), parts
 
 
-def _axis(first: Tensor, second: Tensor, whole: Tensor) -> Axis:
+def _axis(first: Tensor, second: Tensor, whole: Tensor) -> RowAxis:
     grown = [axis for axis, size in enumerate(first.shape) if size != whole.shape[axis]]
     if not grown:
         a, b, both = (x.numpy().astype(np.float64) for x in (first, second, whole))

@@ -10,7 +10,7 @@ A, B = [1.0], [1.0]  # equal, but not the same
 
 
 def world():
-    class Kind:
+    class LookupKind:
         size = 3
 
     return SimpleNamespace(
@@ -21,8 +21,8 @@ def world():
         queue=deque([A]),
         members={1},
         empty={},
-        kind=Kind,
-        instance=Kind(),
+        kind=LookupKind,
+        instance=LookupKind(),
         holder=SimpleNamespace(x=A),
         cell=CellType(A),
         unset=CellType(),

@@ -12,7 +12,7 @@ from nbtensor.capture.guards.guard import Guard
 
 
 @pytest.fixture
-def _bystander(monkeypatch):
+def _another_thread_draws(monkeypatch):
     """A thread that is sure to draw in the middle of every trace."""
     observing = Guard.observing
 
@@ -25,7 +25,7 @@ def _bystander(monkeypatch):
     monkeypatch.setattr(Guard, "observing", disturbed)
 
 
-@pytest.mark.usefixtures("_bystander")
+@pytest.mark.usefixtures("_another_thread_draws")
 def test_its_draws_do_not_stop_compiling():
     assert nbt.jit(lambda x: 2 * x, strict=True)(nbt.ones(1)).item() == 2
     model, data = nn.Linear(1, 1), ([[1.0]], [[2.0]])
@@ -33,13 +33,13 @@ def test_its_draws_do_not_stop_compiling():
     assert nbt.fit(model, data, loss=nn.mse_loss, **settings).backend != "eager"
 
 
-@pytest.mark.usefixtures("_bystander")
+@pytest.mark.usefixtures("_another_thread_draws")
 def test_the_functions_own_draws_still_do():
     with pytest.raises(nbt.CompileError, match="changes Python's random state"):
         nbt.jit(lambda x: x if random.uniform(0, 1) < 2 else -x, strict=True)(nbt.ones(1))
 
 
-@pytest.mark.usefixtures("_bystander")
+@pytest.mark.usefixtures("_another_thread_draws")
 def test_a_graph_from_a_model_tells_them_apart_too():
     graph = nbt.Graph.from_model(lambda x: 2 * x, nbt.ones(1))
     assert nbt.Session(graph).run("output", {"x": [3]}).item() == 6

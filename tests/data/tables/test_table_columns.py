@@ -169,7 +169,7 @@ def test_amounts(cells, expected):
         (["25/01/2024", "26/01/2024", "01/27/2024"], 4),
     ],
 )
-def test_a_slip_is_an_error_and_makes_no_categories(cells, line):
+def test_a_typo_is_an_error_and_makes_no_categories(cells, line):
     with pytest.raises(nbt.DataError, match=rf"line {line}, column 1 \('a'\)"):
         column(*cells)
 
@@ -279,7 +279,7 @@ def test_many_distinct_moments_are_read_as_pandas_wrote_them(form):
     assert_allclose(table.X[:, 0], (seconds - seconds.mean()) / seconds.std(), 0, 1e-12)
 
 
-def test_many_distinct_amounts_are_read_exactly_and_one_slip_is_found():
+def test_many_distinct_amounts_are_read_exactly_and_one_typo_is_found():
     values = np.random.default_rng(0).integers(-(10**8), 10**8, 5000) / 100
     cells = [f"${value:,.2f}" if value > 0 else f"(${-value:,.2f})" for value in values]
     assert_array_equal(column(*cells, dtype="float64").X[:, 0], values)

@@ -90,7 +90,7 @@ def test_a_model_that_cannot_predict_leaves_the_loss_on_show(cell, clock):
 
 
 def test_a_fault_in_drawing_gives_text_and_one_warning(cell, clock, monkeypatch):
-    monkeypatch.setattr(screens, "pieces", lambda board, view: 1 / 0)
+    monkeypatch.setattr(screens, "pieces", lambda state, view: 1 / 0)
     with pytest.warns(guard.DisplayWarning) as warned:
         train(choose_watcher("auto"), [1.0] * 500, clock)
     assert len(warned) == 1

@@ -281,7 +281,7 @@ def test_parameters_that_get_no_gradient_are_pointed_out():
         def forward(self, x):
             return (self.used(self.cut(x).detach()) + nn.relu(self.dead(x) - 100)).sum()
 
-    net, bystander = Net(), Net()  # noqa: F841
+    net, unrelated = Net(), Net()  # noqa: F841
     with nbt.record():
         loss = net(nbt.ones(2))
     for view in (nbt.show_graph(loss), nbt.show_graph(net, nbt.ones(2))):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from nbtensor.compiler.backends.cuda.expressions import c_type, check, expression, literal
-from nbtensor.compiler.backends.cuda.products import Axis, merged
+from nbtensor.compiler.backends.cuda.products import LoopAxis, merged
 from nbtensor.compiler.ir import (
     CHECKS,
     Access,
@@ -177,7 +177,7 @@ class CudaKernelWriter:
     def _count(self, number: str, letter: str, axes: Sequence[int], sizes: Sequence[int]) -> None:
         """Take `number` apart into counters for these axes, and add them to every index."""
         steps = [(*x.flat().steps, *[0] * len(sizes)) for x in self._terms]
-        loop = merged([Axis(sizes[axis], tuple(s[axis] for s in steps)) for axis in axes])
+        loop = merged([LoopAxis(sizes[axis], tuple(s[axis] for s in steps)) for axis in axes])
         for place, axis in enumerate(loop):
             below = math.prod(later.size for later in loop[place + 1 :])
             counter = number + f" / {below}" * (below > 1) + f" % {axis.size}" * (place > 0)

@@ -20,18 +20,18 @@ class Product(NamedTuple):
     out: Matrices
 
 
-class Axis(NamedTuple):
+class LoopAxis(NamedTuple):
     size: int
     steps: Dims  # one for each of some accesses
 
 
-def merged(axes: Sequence[Axis]) -> list[Axis]:
+def merged(axes: Sequence[LoopAxis]) -> list[LoopAxis]:
     """The same loop, with neighbours joined wherever every access runs on from one to the next."""
-    joined: list[Axis] = []
+    joined: list[LoopAxis] = []
     for size, steps in axes:
         if joined and joined[-1].steps == tuple(step * size for step in steps):
             size *= joined.pop().size
-        joined.append(Axis(size, steps))
+        joined.append(LoopAxis(size, steps))
     return joined
 
 
@@ -44,7 +44,9 @@ def as_product(fold: Statement) -> Product | None:
         return None
     accesses = (fold.target, *operands)
     steps = [(*x.flat().steps, *[0] * len(fold.inner)) for x in accesses]
-    axes = [Axis(size, tuple(s[a] for s in steps)) for a, size in enumerate(fold.dims + fold.inner)]
+    axes = [
+        LoopAxis(size, tuple(s[a] for s in steps)) for a, size in enumerate(fold.dims + fold.inner)
+    ]
     if any(step < 0 for axis in axes for step in axis.steps):
         return None
     outer, inner = (
@@ -59,7 +61,7 @@ def as_product(fold: Statement) -> Product | None:
     rows, columns = own[left][-1], own[right][-1]
     stack = [axis for axis in outer if axis is not rows and axis is not columns]
 
-    def matrices(side: int, *last: Axis) -> Matrices:
+    def matrices(side: int, *last: LoopAxis) -> Matrices:
         shape = tuple(axis.size if axis.steps[side] else 1 for axis in (*stack, *last))
         return Matrices(accesses[side], shape, tuple(axis.steps[side] for axis in (*stack, *last)))
 

@@ -32,7 +32,7 @@ class Count(NamedTuple):
         return Count(self.variables + other.variables, self.offset + other.offset)
 
 
-class Function:
+class IRFunction:
     """The body of one function. Every loop runs at least once, so any earlier value may be used."""
 
     def __init__(self, machine: Machine, declarations: dict[str, None]) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from nbtensor.capture.fingerprints import frozen
 from nbtensor.compiler.backends.llvm import elementwise
-from nbtensor.compiler.backends.llvm.ir import Count, Function, in_memory
+from nbtensor.compiler.backends.llvm.ir import Count, IRFunction, in_memory
 from nbtensor.compiler.backends.llvm.vector import Vector, joined
 from nbtensor.compiler.ir import (
     Access,
@@ -53,7 +53,7 @@ class KernelWriter:
 
     def __init__(self, kernel: Kernel, machine: Machine, declarations: dict[str, None]) -> None:
         self.kernel, self.machine = kernel, machine
-        self.function = Function(machine, declarations)
+        self.function = IRFunction(machine, declarations)
         self.run = self.run_along(kernel.axis)
         # Its arguments: places in memory, and the numbers from which its ramps count.
         can_fail = any(s.can_fail for s in kernel.statements)

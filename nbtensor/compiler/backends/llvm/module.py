@@ -11,7 +11,7 @@ from collections.abc import Hashable, Sequence
 
 from nbtensor.compiler.backends.llvm.blocks import BlockWriter, panel_size
 from nbtensor.compiler.backends.llvm.folds import FoldWriter
-from nbtensor.compiler.backends.llvm.ir import Count, Function
+from nbtensor.compiler.backends.llvm.ir import Count, IRFunction
 from nbtensor.compiler.backends.llvm.kernels import (
     FLAG,
     UNFINISHED,
@@ -65,7 +65,7 @@ class LlvmModule:
     def _loop(
         self, number: int, schedule: Schedule, parallel: list[ParallelKernel], thread: int
     ) -> str:
-        function = Function(self._machine, self._declarations)
+        function = IRFunction(self._machine, self._declarations)
         for kernel in schedule.setup if thread == 0 else ():
             self._call(function, kernel, thread)
         count = len(schedule.feeds) + len(schedule.outputs)
@@ -95,7 +95,7 @@ class LlvmModule:
         return f"define i64 {name}({arguments}) nounwind {function.text('i64 %steps')}"
 
     def _take_rows(
-        self, function: Function, feed: Access, data: str, step: Count, thread: int
+        self, function: IRFunction, feed: Access, data: str, step: Count, thread: int
     ) -> None:
         batch = feed.shape[0]
         size = _bytes(feed) // batch
@@ -123,14 +123,14 @@ class LlvmModule:
         """A function that runs this thread's pieces in turn, and tells whether the step failed."""
         if len(parallel) <= _LONGEST:
             return self._stretch(parallel, thread)
-        function = Function(self._machine, self._declarations)
+        function = IRFunction(self._machine, self._declarations)
         for start in range(0, len(parallel), _LONGEST):
             stretch = self._stretch(parallel[start : start + _LONGEST], thread)
             function.return_if(function.emit(f"call {stretch}(ptr %arena, ptr %host)"), "i1 true")
         return self._define("i1", "step", "ptr %arena, ptr %host", function.text("i1 false"))
 
     def _stretch(self, parallel: Sequence[ParallelKernel], thread: int) -> str:
-        function = Function(self._machine, self._declarations)
+        function = IRFunction(self._machine, self._declarations)
         flag = function.advance("%arena", FLAG)
 
         def stop_if(condition: str) -> None:
@@ -176,11 +176,11 @@ class LlvmModule:
         wait()
         return self._define("i1", "step", "ptr %arena, ptr %host", function.text("i1 false"))
 
-    def _now(self, function: Function) -> Vector:
+    def _now(self, function: IRFunction) -> Vector:
         counter = "cycle" if self._machine.triple.startswith("x86") else "steady"
         return function.spread(function.call("i64", f"llvm.read{counter}counter"), int64, 1)
 
-    def _call(self, caller: Function, kernel: Kernel, thread: int) -> None:
+    def _call(self, caller: IRFunction, kernel: Kernel, thread: int) -> None:
         given = kernel, self._machine, self._declarations
         kind = _WRITERS.get(kernel.head.form, KernelWriter)
         writer = BlockWriter(*given, self._panels[thread]) if kernel.blocks else kind(*given)
@@ -195,7 +195,7 @@ class LlvmModule:
         caller.lines.append(f"call {name}({', '.join(arguments)})")
 
 
-def _locate(function: Function, pointer: Pointer) -> str:
+def _locate(function: IRFunction, pointer: Pointer) -> str:
     buffer, offset = pointer
     start = "%arena"
     if buffer is not None and buffer.borrowed:
@@ -205,7 +205,7 @@ def _locate(function: Function, pointer: Pointer) -> str:
     return function.emit(f"getelementptr i8, ptr {start}, i64 {offset}")
 
 
-def _take_whole(function: Function, feed: Access, data: str) -> None:
+def _take_whole(function: IRFunction, feed: Access, data: str) -> None:
     buffer, size = buffer_of(feed), _bytes(feed)
     if buffer.borrowed:
         _borrow(function, buffer.offset, data, size)
@@ -213,7 +213,7 @@ def _take_whole(function: Function, feed: Access, data: str) -> None:
         _copy(function, function.advance("%arena", buffer.offset), data, size)
 
 
-def _borrow(function: Function, offset: int, row: str, size: int) -> None:
+def _borrow(function: IRFunction, offset: int, row: str, size: int) -> None:
     """Leave the address of `row` at `offset` in the arena.
 
     A last vector may reach past the row. If that could be another page, the row is copied.
@@ -231,7 +231,7 @@ def _bytes(access: Access) -> int:
     return math.prod(access.shape) * access.dtype.itemsize
 
 
-def _copy(function: Function, target: str, source: str, size: int | str) -> None:
+def _copy(function: IRFunction, target: str, source: str, size: int | str) -> None:
     short = isinstance(size, int) and size <= 16 * LINE
     name = "llvm.memcpy.inline.p0.p0.i64" if short else "llvm.memcpy.p0.p0.i64"
     function.call("void", name, f"ptr {target}", f"ptr {source}", f"i64 {size}", "i1 false")

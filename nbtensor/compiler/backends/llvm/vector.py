@@ -12,7 +12,7 @@ from nbtensor.graph.dtypes import DType, bool_
 from nbtensor.native import power_of_two
 
 if TYPE_CHECKING:
-    from nbtensor.compiler.backends.llvm.ir import Function
+    from nbtensor.compiler.backends.llvm.ir import IRFunction
 
 _FLOATS = {"<f4": "float", "<f8": "double"}
 
@@ -46,7 +46,7 @@ class Vector:
     __slots__ = ("dtype", "function", "known", "lanes", "name", "type")
 
     def __init__(
-        self, function: Function, name: str, dtype: DType, lanes: int, known: Any = None
+        self, function: IRFunction, name: str, dtype: DType, lanes: int, known: Any = None
     ) -> None:
         self.function, self.name, self.dtype, self.lanes = function, name, dtype, lanes
         self.known = known  # the number in every lane, if it is a constant

@@ -15,7 +15,7 @@ from nbtensor.arrays.shaping import concat, stack
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import bool_, int64
 from nbtensor.io.onnx.importing.folding import as_constant
-from nbtensor.io.onnx.importing.rules import Ints, Maybe, Site, part, rounds, rule
+from nbtensor.io.onnx.importing.rules import Ints, Maybe, NodeContext, part, rounds, rule
 from nbtensor.io.onnx.importing.shapes import pieces
 from nbtensor.io.onnx.importing.sizes import Undecided
 from nbtensor.ops.logic import where
@@ -33,7 +33,9 @@ Steps: TypeAlias = Generator[InnerCall, list[Any], tuple[Any, ...]]
 
 
 @rule("If")
-def _if(at: Site, condition: Tensor, *, then_branch: GraphProto, else_branch: GraphProto) -> Steps:
+def _if(
+    at: NodeContext, condition: Tensor, *, then_branch: GraphProto, else_branch: GraphProto
+) -> Steps:
     if (known := at.folder.peek(condition)) is not None:
         return tuple((yield InnerCall(then_branch if known.item() else else_branch, [])))
     yes, no = (yield InnerCall(then_branch, [])), (yield InnerCall(else_branch, []))
@@ -58,7 +60,7 @@ def _decides(body: GraphProto) -> bool:
 
 @rule("Loop")
 def _loop(
-    at: Site, most: Maybe = None, going: Maybe = None, *carried: Any, body: GraphProto
+    at: NodeContext, most: Maybe = None, going: Maybe = None, *carried: Any, body: GraphProto
 ) -> Steps:
     limit = _ENDLESS if most is None else at.number(most)
     watched, history = going is not None, []
@@ -78,7 +80,7 @@ def _loop(
 
 @rule("Scan")
 def _scan(
-    at: Site,
+    at: NodeContext,
     *inputs: Tensor,
     body: GraphProto,
     num_scan_inputs: int,
@@ -105,41 +107,43 @@ def _scan(
 
 
 @rule("SequenceConstruct", "SequenceEmpty")
-def _construct(at: Site, *items: Tensor, dtype: int = 1) -> list[Tensor]:
+def _construct(at: NodeContext, *items: Tensor, dtype: int = 1) -> list[Tensor]:
     return list(items)
 
 
 @rule("SequenceAt")
-def _at(at: Site, items: list[Tensor], place: Tensor) -> Tensor:
+def _at(at: NodeContext, items: list[Tensor], place: Tensor) -> Tensor:
     return items[at.number(place)]
 
 
 @rule("SequenceInsert")
-def _insert(at: Site, items: list[Tensor], item: Tensor, place: Maybe = None) -> list[Tensor]:
+def _insert(
+    at: NodeContext, items: list[Tensor], item: Tensor, place: Maybe = None
+) -> list[Tensor]:
     cut = len(rounds(len(items), "items")) if place is None else at.number(place)
     return [*items[:cut], item, *items[cut:]]
 
 
 @rule("SequenceErase")
-def _erase(at: Site, items: list[Tensor], place: Maybe = None) -> list[Tensor]:
+def _erase(at: NodeContext, items: list[Tensor], place: Maybe = None) -> list[Tensor]:
     left = items.copy()
     del left[-1 if place is None else at.number(place)]
     return left
 
 
 @rule("SequenceLength")
-def _length(at: Site, items: list[Tensor]) -> Tensor:
+def _length(at: NodeContext, items: list[Tensor]) -> Tensor:
     return as_constant(len(items), int64)
 
 
 @rule("ConcatFromSequence")
-def _concat(at: Site, items: list[Tensor], *, axis: int, new_axis: int = 0) -> Tensor:
+def _concat(at: NodeContext, items: list[Tensor], *, axis: int, new_axis: int = 0) -> Tensor:
     return stack(items, axis) if new_axis else concat(items, axis)
 
 
 @rule("SplitToSequence")
 def _split(
-    at: Site, x: Tensor, split: Maybe = None, *, axis: int = 0, keepdims: int = 1
+    at: NodeContext, x: Tensor, split: Maybe = None, *, axis: int = 0, keepdims: int = 1
 ) -> list[Tensor]:
     axis = at.axis(axis, x)
     if split is not None and split.shape:

@@ -49,7 +49,7 @@ def as_constant(value: Any, dtype: DType) -> Tensor:
     return symbolic_constant(array[()], array.shape, dtype, CPU)
 
 
-class Folder:
+class ConstantFolder:
     def __init__(self) -> None:
         self.initial: dict[Node, Known] = {}  # each variable's value in the file
         self._results: dict[Node, Any] = {}  # a value, or the error that says why there is none

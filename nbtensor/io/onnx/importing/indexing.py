@@ -13,7 +13,7 @@ from nbtensor.graph.sizes import Size, Symbol
 from nbtensor.io.onnx.importing.rules import (
     Ints,
     Maybe,
-    Site,
+    NodeContext,
     cast,
     chosen,
     counting,
@@ -75,7 +75,7 @@ def _sliced(x: Tensor, axis: int, start: Size, end: Size, step: int) -> Tensor:
 
 
 @rule("Slice")
-def _slice(at: Site, x: Tensor, *given: Maybe, **once: list[int]) -> Tensor:
+def _slice(at: NodeContext, x: Tensor, *given: Maybe, **once: list[int]) -> Tensor:
     starts, ends, axes, steps = (*given, None, None)[:4] if given else (
         once["starts"], once["ends"], once.get("axes"), None
     )  # fmt: skip
@@ -108,7 +108,7 @@ def _continued(places: Tensor, size: Size, mode: str) -> Tensor:
 
 @rule("Pad")
 def _pad(
-    at: Site,
+    at: NodeContext,
     x: Tensor,
     given: Maybe = None,
     fill: Maybe = None,
@@ -147,7 +147,7 @@ def _pad(
 
 
 @rule("Gather")
-def _gather(at: Site, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+def _gather(at: NodeContext, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = at.axis(axis, x)
     if not indices.shape and at.folder.peek(indices) is not None:
         return part(x, axis, only(at.sizes(indices)))
@@ -156,7 +156,7 @@ def _gather(at: Site, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return take(x, indices, axis)
 
 
-def _along_axis(at: Site, x: Tensor, indices: Tensor, axis: int) -> list[Tensor]:
+def _along_axis(at: NodeContext, x: Tensor, indices: Tensor, axis: int) -> list[Tensor]:
     axis = at.axis(axis, x)
     if indices.ndim != x.ndim:
         raise ValueError(f"indices of shape {indices.shape} need as many axes as {x.shape} has")
@@ -177,12 +177,12 @@ def _by_last_axis(x: Tensor, indices: Tensor, first: int = 0) -> list[Tensor]:
 
 
 @rule("GatherElements")
-def _gather_elements(at: Site, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+def _gather_elements(at: NodeContext, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return gather(x, *_along_axis(at, x, indices, axis))
 
 
 @rule("GatherND")
-def _gather_nd(at: Site, x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+def _gather_nd(at: NodeContext, x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     sizes = x.shape[:batch_dims]
     batches = [lined_up(counting(n), axis, indices.ndim - 1) for axis, n in enumerate(sizes)]
     return gather(x, *batches, *_by_last_axis(x, indices, batch_dims))
@@ -212,20 +212,28 @@ def _scattered(x: Tensor, places: list[Tensor], updates: Tensor, reduction: str)
 
 @rule("Scatter", "ScatterElements")
 def _scatter_elements(
-    at: Site, x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
+    at: NodeContext,
+    x: Tensor,
+    indices: Tensor,
+    updates: Tensor,
+    *,
+    axis: int = 0,
+    reduction: str = "none",
 ) -> Tensor:
     return _scattered(x, _along_axis(at, x, indices, axis), updates, reduction)
 
 
 @rule("ScatterND")
 def _scatter_nd(
-    at: Site, x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none"
+    at: NodeContext, x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none"
 ) -> Tensor:
     return _scattered(x, _by_last_axis(x, indices), updates, reduction)
 
 
 @rule("OneHot")
-def _one_hot(at: Site, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
+def _one_hot(
+    at: NodeContext, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1
+) -> Tensor:
     count = only(at.sizes(cast(depth, int64)))
     indices = shaping.expand_dims(cast(indices, int64), axis)
     classes = lined_up(counting(count), at.axis(axis, indices), indices.ndim)
@@ -234,7 +242,7 @@ def _one_hot(at: Site, indices: Tensor, depth: Tensor, values: Tensor, *, axis: 
 
 @rule("TopK")
 def _top_k(
-    at: Site,
+    at: NodeContext,
     x: Tensor,
     count: Maybe = None,
     *,
@@ -253,7 +261,7 @@ def _top_k(
 
 @rule("ReverseSequence")
 def _reverse_sequence(
-    at: Site, x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
+    at: NodeContext, x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Tensor:
     axes = chosen("(time_axis, batch_axis)", (time_axis, batch_axis), (0, 1), (1, 0))
     backwards = reverse_steps(shaping.moveaxis(x, axes, (0, 1)), cast(lengths, int64))

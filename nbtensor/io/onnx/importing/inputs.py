@@ -11,7 +11,7 @@ from onnx import GraphProto, ValueInfoProto
 
 from nbtensor.core.tensor import Tensor, symbol, symbolic
 from nbtensor.graph.dtypes import DType
-from nbtensor.graph.errors import Clash, ShapeError
+from nbtensor.graph.errors import ShapeError, ShapeMismatch
 from nbtensor.graph.shapes import as_shape
 from nbtensor.graph.sizes import Shape, Size, Symbol
 from nbtensor.io.files import FileError
@@ -94,8 +94,8 @@ class Inputs:
 
     def learn(self, fault: BaseException | None) -> bool:
         """If shapes clashed as a free size must equal another, or a number, note that."""
-        if isinstance(fault, ShapeError) and fault.clash is not None:
-            for a, b in _must_agree(fault.clash):
+        if isinstance(fault, ShapeError) and fault.mismatch is not None:
+            for a, b in _must_agree(fault.mismatch):
                 if (solution := _solved(a - b)) is not None:
                     order = list(self._symbols.values())
                     if solution[1] in order:  # the name that came first stays
@@ -118,22 +118,22 @@ def _fixed(value: Any, dtype: DType, info: ValueInfoProto) -> Tensor:
     return as_constant(given.astype(dtype), dtype)
 
 
-def _must_agree(clash: Clash) -> Iterator[tuple[Size, Size]]:
-    first, *others = clash.shapes
-    if clash.rule in ("broadcast", "stacks", "ending"):
-        columns = zip(*(((1,) * 64 + shape)[::-1] for shape in clash.shapes), strict=False)
-        for column in list(columns)[2 * (clash.rule == "stacks") :]:
+def _must_agree(mismatch: ShapeMismatch) -> Iterator[tuple[Size, Size]]:
+    first, *others = mismatch.shapes
+    if mismatch.rule in ("broadcast", "stacks", "ending"):
+        columns = zip(*(((1,) * 64 + shape)[::-1] for shape in mismatch.shapes), strict=False)
+        for column in list(columns)[2 * (mismatch.rule == "stacks") :]:
             sizes = [size for size in column if size != 1]
             yield from ((sizes[0], size) for size in sizes[1:])
-    elif clash.rule == "concat":
+    elif mismatch.rule == "concat":
         for shape in others:
             pairs = enumerate(zip(first, shape, strict=False))
-            yield from (pair for axis, pair in pairs if axis != clash.detail)
-    elif clash.rule in ("matmul", "linear") and first:
-        yield first[-1], others[0][-2:][0 if clash.rule == "matmul" else 1]
-    elif clash.rule in ("channels", "features") and len(first) > 1:
-        yield first[1], math.prod(others[0]) if others else clash.detail
-    elif clash.rule == "reshape" and -1 not in others[0]:
+            yield from (pair for axis, pair in pairs if axis != mismatch.detail)
+    elif mismatch.rule in ("matmul", "linear") and first:
+        yield first[-1], others[0][-2:][0 if mismatch.rule == "matmul" else 1]
+    elif mismatch.rule in ("channels", "features") and len(first) > 1:
+        yield first[1], math.prod(others[0]) if others else mismatch.detail
+    elif mismatch.rule == "reshape" and -1 not in others[0]:
         yield math.prod(first), math.prod(others[0])
 
 

@@ -7,7 +7,7 @@ from nbtensor.arrays.rearranging import repeat
 from nbtensor.arrays.shaping import broadcast_to
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import float32
-from nbtensor.io.onnx.importing.rules import Maybe, Site, cast, chosen, rule
+from nbtensor.io.onnx.importing.rules import Maybe, NodeContext, cast, chosen, rule
 from nbtensor.nn.inputs import upcast
 from nbtensor.nn.normalisation import group_norm, layer_norm, local_response_norm, moments, rms_norm
 from nbtensor.ops.functions import sqrt
@@ -18,7 +18,7 @@ from nbtensor.ops.statistics import norm
 
 @rule("BatchNormalization")
 def _batch_norm(
-    at: Site,
+    at: NodeContext,
     x: Tensor,
     scale: Tensor,
     bias: Tensor,
@@ -43,7 +43,7 @@ def _batch_norm(
 
 @rule("LayerNormalization")
 def _layer_norm(
-    at: Site,
+    at: NodeContext,
     x: Tensor,
     scale: Tensor,
     bias: Maybe = None,
@@ -68,7 +68,7 @@ def _layer_norm(
 
 @rule("RMSNormalization")
 def _rms_norm(
-    at: Site,
+    at: NodeContext,
     x: Tensor,
     scale: Tensor,
     *,
@@ -81,14 +81,14 @@ def _rms_norm(
 
 @rule("InstanceNormalization")
 def _instance_norm(
-    at: Site, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
+    at: NodeContext, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5
 ) -> Tensor:
     return group_norm(x, scale.shape[0], scale, bias, epsilon)
 
 
 @rule("GroupNormalization")
 def _group_norm(
-    at: Site,
+    at: NodeContext,
     x: Tensor,
     scale: Tensor,
     bias: Tensor,
@@ -103,7 +103,7 @@ def _group_norm(
 
 
 @rule("LpNormalization")
-def _lp_norm(at: Site, x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+def _lp_norm(at: NodeContext, x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
     axes = (at.axis(axis, x),)
     if chosen("p", p, 1, 2) == 1:
         length = abs(x).sum(axes, keepdims=True)
@@ -114,7 +114,13 @@ def _lp_norm(at: Site, x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 
 @rule("LRN")
 def _local_response_norm(
-    at: Site, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+    at: NodeContext,
+    x: Tensor,
+    *,
+    size: int,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    bias: float = 1.0,
 ) -> Tensor:
     if size < 1:
         raise ValueError(f"a size of {size} makes no sense")

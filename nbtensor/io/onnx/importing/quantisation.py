@@ -7,13 +7,21 @@ import numpy as np
 from nbtensor.arrays.selecting import take
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import DType, float32, float64, int32, uint8
-from nbtensor.io.onnx.importing.rules import Maybe, Site, cast, counting, dtype_of, lined_up, rule
+from nbtensor.io.onnx.importing.rules import (
+    Maybe,
+    NodeContext,
+    cast,
+    counting,
+    dtype_of,
+    lined_up,
+    rule,
+)
 from nbtensor.io.onnx.importing.windows import conv
 from nbtensor.ops.normalisation import by_channel
 from nbtensor.ops.piecewise import clip, round_
 
 
-def _fitted(at: Site, values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+def _fitted(at: NodeContext, values: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
     """Scales or zeros for the whole of `x`, for each slice along `axis`, or for each block."""
     if block_size:
         return take(values, counting(x.shape[at.axis(axis, x)]) // block_size, axis)
@@ -30,7 +38,7 @@ def _rounded(x: Tensor, zero: Any, dtype: DType) -> Tensor:
     return cast(clip(whole, np.iinfo(dtype).min, np.iinfo(dtype).max), dtype)
 
 
-def _centred(at: Site, x: Tensor, zero: Maybe, axis: int) -> Tensor:
+def _centred(at: NodeContext, x: Tensor, zero: Maybe, axis: int) -> Tensor:
     """The integers less their zero. In float64, sums of their products are exact, and quick."""
     x = cast(x, float64)
     return x if zero is None else x - _fitted(at, zero, x, axis)
@@ -38,7 +46,7 @@ def _centred(at: Site, x: Tensor, zero: Maybe, axis: int) -> Tensor:
 
 @rule("QuantizeLinear")
 def _quantise(
-    at: Site,
+    at: NodeContext,
     x: Tensor,
     scale: Tensor,
     zero: Maybe = None,
@@ -57,7 +65,7 @@ def _quantise(
 
 @rule("DequantizeLinear")
 def _dequantise(
-    at: Site,
+    at: NodeContext,
     x: Tensor,
     scale: Tensor,
     zero: Maybe = None,
@@ -73,19 +81,26 @@ def _dequantise(
 
 
 @rule("MatMulInteger")
-def _matmul(at: Site, a: Tensor, b: Tensor, a_zero: Maybe = None, b_zero: Maybe = None) -> Tensor:
+def _matmul(
+    at: NodeContext, a: Tensor, b: Tensor, a_zero: Maybe = None, b_zero: Maybe = None
+) -> Tensor:
     return cast(_centred(at, a, a_zero, -2) @ _centred(at, b, b_zero, -1), int32)
 
 
 @rule("ConvInteger")
 def _conv(
-    at: Site, x: Tensor, w: Tensor, x_zero: Maybe = None, w_zero: Maybe = None, **sliding: Any
+    at: NodeContext,
+    x: Tensor,
+    w: Tensor,
+    x_zero: Maybe = None,
+    w_zero: Maybe = None,
+    **sliding: Any,
 ) -> Tensor:
     return cast(conv(at, _centred(at, x, x_zero, 1), _centred(at, w, w_zero, 0), **sliding), int32)
 
 
 @rule("QLinearMatMul")
-def _quantised_matmul(at: Site, *inputs: Tensor) -> Tensor:
+def _quantised_matmul(at: NodeContext, *inputs: Tensor) -> Tensor:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = inputs
     a_scale, b_scale = cast(a_scale, float32), cast(b_scale, float32)
     step = _fitted(at, a_scale, a, -2) * _fitted(at, b_scale, b, -1) / scale
@@ -93,7 +108,7 @@ def _quantised_matmul(at: Site, *inputs: Tensor) -> Tensor:
 
 
 @rule("QLinearConv")
-def _quantised_conv(at: Site, *inputs: Tensor, **sliding: Any) -> Tensor:
+def _quantised_conv(at: NodeContext, *inputs: Tensor, **sliding: Any) -> Tensor:
     x, x_scale, x_zero, w, w_scale, w_zero, scale, zero, *bias = inputs
     total = _conv(at, x, w, x_zero, w_zero, **sliding)
     total = total + by_channel(bias[0], total) if bias else total

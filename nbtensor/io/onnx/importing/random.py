@@ -7,7 +7,7 @@ from nbtensor.arrays.creation import full
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import bool_, float32, float64
 from nbtensor.graph.shapes import as_shape
-from nbtensor.io.onnx.importing.rules import Ints, Maybe, Site, cast, dtype_of, rule
+from nbtensor.io.onnx.importing.rules import Ints, Maybe, NodeContext, cast, dtype_of, rule
 from nbtensor.ops.activations import dropout
 from nbtensor.ops.functions import cos, log, sqrt
 from nbtensor.ops.logic import where
@@ -15,7 +15,7 @@ from nbtensor.ops.logic import where
 
 @rule("Dropout")
 def _dropout(
-    at: Site,
+    at: NodeContext,
     x: Tensor,
     share: Maybe = None,
     training: Maybe = None,
@@ -36,7 +36,12 @@ def _dropout(
 
 @rule("RandomUniform", "RandomUniformLike", "RandomNormal", "RandomNormalLike")
 def _random(
-    at: Site, like: Maybe = None, *, shape: Ints = None, dtype: int | None = None, **numbers: float
+    at: NodeContext,
+    like: Maybe = None,
+    *,
+    shape: Ints = None,
+    dtype: int | None = None,
+    **numbers: float,
 ) -> Tensor:
     sizes = as_shape(shape) if like is None else like.shape
     wanted = dtype_of(dtype) if dtype else float32 if like is None else like.dtype
@@ -51,5 +56,5 @@ def _random(
 
 
 @rule("Bernoulli")
-def _bernoulli(at: Site, p: Tensor, *, dtype: int | None = None, seed: float = 0) -> Tensor:
+def _bernoulli(at: NodeContext, p: Tensor, *, dtype: int | None = None, seed: float = 0) -> Tensor:
     return cast(at.draw(p.shape, p.dtype) < p, dtype_of(dtype) if dtype else p.dtype)

@@ -10,7 +10,7 @@ from nbtensor.graph.dtypes import int64
 from nbtensor.io.onnx.importing.rules import (
     RULES,
     Maybe,
-    Site,
+    NodeContext,
     cast,
     chosen,
     counting,
@@ -40,7 +40,7 @@ _SETTINGS = {
 }  # fmt: skip
 
 
-def _activation(at: Site, name: str, alphas: list[float], betas: list[float]) -> Activation:
+def _activation(at: NodeContext, name: str, alphas: list[float], betas: list[float]) -> Activation:
     count = _SETTINGS[chosen("an activation", name, *_SETTINGS)]
     sources = [("alpha", alphas), ("beta", betas)][:count]
     given = {key: values.pop(0) for key, values in sources if values}
@@ -55,7 +55,7 @@ def _clipping(activation: Activation, limit: float) -> Activation:
     return lambda x: activation(hardtanh(x, low=-limit, high=limit))
 
 
-def _reordered(at: Site, values: Tensor, first: int, hidden: int) -> Tensor:
+def _reordered(at: NodeContext, values: Tensor, first: int, hidden: int) -> Tensor:
     """The rows of one set of gates, which begin with gate number `first`, in our order."""
     order = _ORDER[at.op]
     if at.op == "RNN":
@@ -78,7 +78,7 @@ def _read(
 
 @rule("RNN", "GRU", "LSTM")
 def _recurrent(
-    at: Site,
+    at: NodeContext,
     x: Tensor,
     weight: Tensor,
     recurrent: Tensor,

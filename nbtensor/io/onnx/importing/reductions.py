@@ -13,7 +13,16 @@ from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import DType, float64
 from nbtensor.graph.shapes import some_axes
 from nbtensor.io.onnx.importing.indexing import padded
-from nbtensor.io.onnx.importing.rules import Ints, Maybe, Rule, Site, cast, counting, lined_up, rule
+from nbtensor.io.onnx.importing.rules import (
+    Ints,
+    Maybe,
+    NodeContext,
+    Rule,
+    cast,
+    counting,
+    lined_up,
+    rule,
+)
 from nbtensor.io.onnx.importing.shapes import reshaped
 from nbtensor.ops.activations import log_softmax, softmax
 from nbtensor.ops.functions import log
@@ -53,7 +62,7 @@ def _ends(dtype: DType) -> tuple[Any, Any]:
 
 @rule(*_REDUCTIONS)
 def _reduce(
-    at: Site,
+    at: NodeContext,
     x: Tensor,
     given: Maybe = None,
     *,
@@ -73,7 +82,7 @@ def _reduce(
 
 @rule("ArgMax", "ArgMin")
 def _place_of_extreme(
-    at: Site, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+    at: NodeContext, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Tensor:
     find = reductions.argmax if at.op == "ArgMax" else reductions.argmin
     if select_last_index:
@@ -82,7 +91,9 @@ def _place_of_extreme(
 
 
 @rule("CumSum", "CumProd")
-def _running(at: Site, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
+def _running(
+    at: NodeContext, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0
+) -> Tensor:
     along = at.axis(at.number(axis), x)
     x = shaping.moveaxis(flip(x, along) if reverse else x, along, -1)
     if exclusive:
@@ -100,7 +111,7 @@ _SHARES: dict[str, Rule] = {"Softmax": softmax, "LogSoftmax": log_softmax, "Hard
 
 
 @rule(*_SHARES)
-def _shares(at: Site, x: Tensor, *, axis: int | None = None) -> Tensor:
+def _shares(at: NodeContext, x: Tensor, *, axis: int | None = None) -> Tensor:
     if at.opset >= 13:
         return _SHARES[at.op](x, axis=at.axis(-1 if axis is None else axis, x))
     # Before that, all the axes from `axis` on counted as one.
@@ -113,13 +124,13 @@ _MOST_OPERANDS = 32
 
 
 @rule("MatMul")
-def _matmul(at: Site, a: Tensor, b: Tensor) -> Tensor:
+def _matmul(at: NodeContext, a: Tensor, b: Tensor) -> Tensor:
     return a @ b
 
 
 @rule("Gemm")
 def _gemm(
-    at: Site,
+    at: NodeContext,
     a: Tensor,
     b: Tensor,
     c: Maybe = None,
@@ -140,12 +151,12 @@ def _gemm(
 
 
 @rule("Einsum")
-def _einsum(at: Site, *operands: Tensor, equation: str) -> Tensor:
+def _einsum(at: NodeContext, *operands: Tensor, equation: str) -> Tensor:
     if len(operands) > _MOST_OPERANDS:
         raise ValueError(f"it has {len(operands):,} operands, and the limit is {_MOST_OPERANDS}")
     return einsum(equation, *operands)
 
 
 @rule("Det")
-def _det(at: Site, x: Tensor) -> Tensor:
+def _det(at: NodeContext, x: Tensor) -> Tensor:
     return det(x)

@@ -11,7 +11,7 @@ from nbtensor.io.onnx.importing.folding import as_constant
 from nbtensor.io.onnx.importing.rules import (
     Ints,
     Maybe,
-    Site,
+    NodeContext,
     cast,
     chosen,
     counting,
@@ -89,7 +89,7 @@ def _scaled(size: Size, scale: float) -> Size:
 
 @rule("Resize", "Upsample")
 def _resize(
-    at: Site,
+    at: NodeContext,
     x: Tensor,
     *given: Maybe,
     mode: str = "nearest",
@@ -152,7 +152,7 @@ def _resize(
 
 @rule("GridSample")
 def _grid_sample(
-    at: Site,
+    at: NodeContext,
     x: Tensor,
     grid: Tensor,
     *,

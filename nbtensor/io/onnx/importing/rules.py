@@ -1,6 +1,6 @@
 """The table of rules, each of which says what one ONNX op is in our own ops.
 
-A rule takes a `Site`, then the op's inputs by position (None where one is left out) and its
+A rule takes a `NodeContext`, then the op's inputs by position (None where one is left out) and its
 attributes by keyword. It gives a tensor, or a tuple for several outputs.
 """
 
@@ -14,7 +14,7 @@ from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import DType, int64
 from nbtensor.graph.shapes import one_axis
 from nbtensor.graph.sizes import Shape, Size, Symbol
-from nbtensor.io.onnx.importing.folding import Folder, as_constant
+from nbtensor.io.onnx.importing.folding import ConstantFolder, as_constant
 from nbtensor.io.onnx.importing.sizes import Ratio, Undecided
 from nbtensor.ops.sources import positions
 
@@ -45,13 +45,13 @@ def rule(*names: str) -> Callable[[_R], _R]:
 
 
 @dataclass
-class Site:
+class NodeContext:
     """The node that a rule is translating."""
 
     op: str
     opset: int
     outputs: int  # how many the node asks for
-    folder: Folder
+    folder: ConstantFolder
     draw: Callable[[Shape, DType], Tensor]  # gives random numbers in [0, 1)
 
     def sizes(self, x: Any) -> list[Any]:

@@ -16,7 +16,7 @@ from nbtensor.io.onnx.importing.folding import as_constant
 from nbtensor.io.onnx.importing.rules import (
     Ints,
     Maybe,
-    Site,
+    NodeContext,
     cast,
     chosen,
     counting,
@@ -29,7 +29,7 @@ from nbtensor.io.onnx.importing.rules import (
 
 
 @rule("Constant")
-def _constant(at: Site, **given: Any) -> Tensor:
+def _constant(at: NodeContext, **given: Any) -> Tensor:
     name, value = only(list(given.items()))
     chosen("its attribute", name, "value", "value_float", "value_floats", "value_int", "value_ints")
     dtype = value.dtype if name == "value" else float32 if "float" in name else int64
@@ -37,19 +37,21 @@ def _constant(at: Site, **given: Any) -> Tensor:
 
 
 @rule("ConstantOfShape")
-def _constant_of_shape(at: Site, shape: Tensor, *, value: Any = None) -> Tensor:
+def _constant_of_shape(at: NodeContext, shape: Tensor, *, value: Any = None) -> Tensor:
     return full(at.sizes(shape), np.float32(0) if value is None else value.reshape(())[()])
 
 
 @rule("EyeLike")
-def _eye_like(at: Site, x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
+def _eye_like(at: NodeContext, x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
     rows, columns = x.shape
     ones = counting(columns) - counting(rows)[:, None] == k
     return cast(ones, x.dtype if dtype is None else dtype_of(dtype))
 
 
 @rule("Range")
-def _range(at: Site, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
+def _range(
+    at: NodeContext, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1
+) -> Tensor:
     first, last, step = only(at.sizes(start)), only(at.sizes(limit)), at.number(delta)
     if step == 0 or not all(isinstance(n, Symbol) or math.isfinite(n) for n in (first, last, step)):
         raise ValueError(f"a step of {step} never gets from {first} to {last}")
@@ -67,7 +69,7 @@ def _range(at: Site, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type:
 
 
 @rule("Shape")
-def _shape(at: Site, x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
+def _shape(at: NodeContext, x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
     shape = x.shape[start:end]
     if not any(isinstance(size, Symbol) for size in shape):
         return as_constant(shape, int64)
@@ -75,7 +77,7 @@ def _shape(at: Site, x: Tensor, *, start: int = 0, end: int | None = None) -> Te
 
 
 @rule("Size")
-def _size(at: Site, x: Tensor) -> Tensor:
+def _size(at: NodeContext, x: Tensor) -> Tensor:
     return as_constant(x.size, int64)
 
 
@@ -84,7 +86,7 @@ def reshaped(x: Tensor, shape: Any) -> Tensor:
 
 
 @rule("Reshape")
-def _reshape(at: Site, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
+def _reshape(at: NodeContext, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     sizes = at.sizes(shape)
     if not allowzero:
         sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
@@ -100,13 +102,13 @@ def _reshape(at: Site, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tenso
 
 
 @rule("Flatten")
-def _flatten(at: Site, x: Tensor, *, axis: int = 1) -> Tensor:
+def _flatten(at: NodeContext, x: Tensor, *, axis: int = 1) -> Tensor:
     axis = axis if axis == x.ndim else at.axis(axis, x)
     return reshaped(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
 @rule("Squeeze")
-def _squeeze(at: Site, x: Tensor, given: Maybe = None, *, axes: Ints = None) -> Tensor:
+def _squeeze(at: NodeContext, x: Tensor, given: Maybe = None, *, axes: Ints = None) -> Tensor:
     if given is None and axes is None:
         return shaping.squeeze(x)
     gone = [at.axis(axis, x) for axis in at.numbers(axes if given is None else given)]
@@ -114,28 +116,28 @@ def _squeeze(at: Site, x: Tensor, given: Maybe = None, *, axes: Ints = None) -> 
 
 
 @rule("Unsqueeze")
-def _unsqueeze(at: Site, x: Tensor, given: Maybe = None, *, axes: Ints = None) -> Tensor:
+def _unsqueeze(at: NodeContext, x: Tensor, given: Maybe = None, *, axes: Ints = None) -> Tensor:
     return shaping.expand_dims(x, at.numbers(axes if given is None else given))
 
 
 @rule("Transpose")
-def _transpose(at: Site, x: Tensor, *, perm: Ints = None) -> Tensor:
+def _transpose(at: NodeContext, x: Tensor, *, perm: Ints = None) -> Tensor:
     return shaping.transpose(x, perm)
 
 
 @rule("Expand")
-def _expand(at: Site, x: Tensor, shape: Tensor) -> Tensor:
+def _expand(at: NodeContext, x: Tensor, shape: Tensor) -> Tensor:
     sizes = broadcast("Expand", x.shape, as_shape(at.sizes(shape)))
     return x if sizes == x.shape else shaping.broadcast_to(x, sizes)
 
 
 @rule("Tile")
-def _tile(at: Site, x: Tensor, repeats: Tensor) -> Tensor:
+def _tile(at: NodeContext, x: Tensor, repeats: Tensor) -> Tensor:
     return rearranging.tile(x, at.sizes(repeats))
 
 
 @rule("Concat")
-def _concat(at: Site, *parts: Tensor, axis: int) -> Tensor:
+def _concat(at: NodeContext, *parts: Tensor, axis: int) -> Tensor:
     return parts[0] if len(parts) == 1 else shaping.concat(parts, axis)
 
 
@@ -150,7 +152,7 @@ def pieces(x: Tensor, axis: int, lengths: list[Size]) -> list[Tensor]:
 
 @rule("Split")
 def _split(
-    at: Site,
+    at: NodeContext,
     x: Tensor,
     given: Maybe = None,
     *,
@@ -169,7 +171,7 @@ def _split(
 
 
 @rule("DepthToSpace")
-def _depth_to_space(at: Site, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+def _depth_to_space(at: NodeContext, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     (batch, depth, height, width), n = x.shape, blocksize
     channels = depth // (n * n)
     if chosen("mode", mode, "DCR", "CRD") == "DCR":
@@ -180,7 +182,7 @@ def _depth_to_space(at: Site, x: Tensor, *, blocksize: int, mode: str = "DCR") -
 
 
 @rule("SpaceToDepth")
-def _space_to_depth(at: Site, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+def _space_to_depth(at: NodeContext, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     (batch, channels, height, width), n = x.shape, blocksize
     order = (3, 5, 1) if chosen("mode", mode, "DCR", "CRD") == "DCR" else (1, 3, 5)
     x = x.reshape(batch, channels, height // n, n, width // n, n).transpose(0, *order, 2, 4)
@@ -188,6 +190,6 @@ def _space_to_depth(at: Site, x: Tensor, *, blocksize: int, mode: str = "DCR") -
 
 
 @rule("Trilu")
-def _triangle(at: Site, x: Tensor, k: Maybe = None, *, upper: int = 1) -> Tensor:
+def _triangle(at: NodeContext, x: Tensor, k: Maybe = None, *, upper: int = 1) -> Tensor:
     diagonal: Any = 0 if k is None else reshaped(k, ())
     return matrices.triu(x, diagonal) if upper else matrices.tril(x, diagonal)

@@ -17,8 +17,8 @@ from nbtensor.graph.scopes import SCOPE, Scope
 from nbtensor.graph.sizes import symbols_in
 from nbtensor.io.files import FileError
 from nbtensor.io.onnx.importing import protos, support
-from nbtensor.io.onnx.importing.folding import Folder
-from nbtensor.io.onnx.importing.rules import RULES, Site
+from nbtensor.io.onnx.importing.folding import ConstantFolder
+from nbtensor.io.onnx.importing.rules import RULES, NodeContext
 from nbtensor.io.onnx.importing.sizes import Undecided, check_shape
 from nbtensor.io.onnx.importing.weights import ModelState, Weight
 
@@ -44,7 +44,7 @@ class GraphImporter:
     def __init__(self, model: ModelProto, arrays: Mapping[str, Any]) -> None:
         self._graph, self._arrays = model.graph, arrays
         self._from_pytorch = model.producer_name == "pytorch"
-        self.folder = Folder()
+        self.folder = ConstantFolder()
         self.state = ModelState(self.folder)
         self._functions = support.local_functions(model)
         self._scopes: dict[tuple[Scope | None, str], Scope] = {}
@@ -128,7 +128,7 @@ class GraphImporter:
         while inputs and inputs[-1] is None:
             inputs.pop()
         wanted = max((i + 1 for i, name in enumerate(node.output) if name), default=1)
-        site = Site(
+        site = NodeContext(
             op,
             context.opset,
             len(node.output) if op == "Split" else wanted,
@@ -263,8 +263,8 @@ def _blaming(what: str) -> Iterator[None]:
         raise
     except _FAULTS as fault:
         way_out = ""
-        clash = getattr(fault, "clash", None)
-        if isinstance(fault, Undecided) or (clash and symbols_in(clash.shapes)):
+        mismatch = getattr(fault, "mismatch", None)
+        if isinstance(fault, Undecided) or (mismatch and symbols_in(mismatch.shapes)):
             way_out = " Fix the free size when loading, with shapes={input: shape}."
         why = str(fault)[:1000].rstrip(".")
         raise FileError(f"Cannot import {what}: {why}.{way_out}") from fault

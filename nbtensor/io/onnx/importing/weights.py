@@ -22,7 +22,7 @@ from nbtensor.graph.op import Kind
 from nbtensor.graph.scopes import SCOPE
 from nbtensor.graph.sizes import Shape
 from nbtensor.io.onnx.importing import weights
-from nbtensor.io.onnx.importing.folding import Folder, as_constant
+from nbtensor.io.onnx.importing.folding import ConstantFolder, as_constant
 from nbtensor.ops.random import random_key, uniform
 from nbtensor.ops.sources import assign, constant, input_
 
@@ -100,7 +100,7 @@ def source(name: str, shape: Shape, dtype: DType) -> Node:
 class ModelState:
     """The variables of the graph that is being made."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: ConstantFolder) -> None:
         self._folder = folder
         self.variables: list[Variable] = []
         self._weights: dict[Node, tuple[Weight, Use]] = {}

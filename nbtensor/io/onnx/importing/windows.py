@@ -11,7 +11,16 @@ from nbtensor.arrays.shaping import stack
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.sizes import Shape, Size, Symbol
 from nbtensor.io.onnx.importing.indexing import padded
-from nbtensor.io.onnx.importing.rules import Ints, Maybe, Site, cast, chosen, counting, rounds, rule
+from nbtensor.io.onnx.importing.rules import (
+    Ints,
+    Maybe,
+    NodeContext,
+    cast,
+    chosen,
+    counting,
+    rounds,
+    rule,
+)
 from nbtensor.io.onnx.importing.sizes import Undecided
 from nbtensor.nn.convolution import convolve, convolve_transposed
 from nbtensor.nn.pooling import avg_pool, max_pool, sum_pool, with_ceil_mode
@@ -67,7 +76,7 @@ def _window(
 
 @rule("Conv")
 def conv(
-    at: Site,
+    at: NodeContext,
     x: Tensor,
     weight: Tensor,
     bias: Maybe = None,
@@ -81,7 +90,7 @@ def conv(
 
 @rule("ConvTranspose")
 def _conv_transpose(
-    at: Site,
+    at: NodeContext,
     x: Tensor,
     weight: Tensor,
     bias: Maybe = None,
@@ -130,14 +139,16 @@ def _places_of(largest: Tensor, x: Tensor, window: Window, by_columns: int) -> T
 
 
 @rule("MaxPool")
-def _max_pool(at: Site, x: Tensor, *, storage_order: int = 0, **sliding: Any) -> Any:
+def _max_pool(at: NodeContext, x: Tensor, *, storage_order: int = 0, **sliding: Any) -> Any:
     window = _window(x.shape[2:], **sliding)
     largest = cast(max_pool(x, window), x.dtype)
     return largest if at.outputs == 1 else (largest, _places_of(largest, x, window, storage_order))
 
 
 @rule("AveragePool")
-def _average_pool(at: Site, x: Tensor, *, count_include_pad: int = 0, **sliding: Any) -> Tensor:
+def _average_pool(
+    at: NodeContext, x: Tensor, *, count_include_pad: int = 0, **sliding: Any
+) -> Tensor:
     window = _window(x.shape[2:], **sliding)
     sliding["ceil_mode"] = 0  # the room that it adds never counts
     asked = _window(x.shape[2:], **sliding)
@@ -145,29 +156,29 @@ def _average_pool(at: Site, x: Tensor, *, count_include_pad: int = 0, **sliding:
 
 
 @rule("LpPool")
-def _lp_pool(at: Site, x: Tensor, *, p: int = 2, **sliding: Any) -> Tensor:
+def _lp_pool(at: NodeContext, x: Tensor, *, p: int = 2, **sliding: Any) -> Tensor:
     window = _window(x.shape[2:], **sliding)
     return sum_pool(abs(x) ** p, window) ** (1 / p)
 
 
 @rule("GlobalAveragePool")
-def _global_average_pool(at: Site, x: Tensor) -> Tensor:
+def _global_average_pool(at: NodeContext, x: Tensor) -> Tensor:
     return x.mean(tuple(range(2, x.ndim)), keepdims=True)
 
 
 @rule("GlobalMaxPool")
-def _global_max_pool(at: Site, x: Tensor) -> Tensor:
+def _global_max_pool(at: NodeContext, x: Tensor) -> Tensor:
     return x.max(tuple(range(2, x.ndim)), keepdims=True)
 
 
 @rule("GlobalLpPool")
-def _global_lp_pool(at: Site, x: Tensor, *, p: int = 2) -> Tensor:
+def _global_lp_pool(at: NodeContext, x: Tensor, *, p: int = 2) -> Tensor:
     return (abs(x) ** p).sum(tuple(range(2, x.ndim)), keepdims=True) ** (1 / p)
 
 
 @rule("MaxUnpool")
 def _max_unpool(
-    at: Site, x: Tensor, indices: Tensor, shape: Maybe = None, **sliding: Any
+    at: NodeContext, x: Tensor, indices: Tensor, shape: Maybe = None, **sliding: Any
 ) -> Tensor:
     window = _window(x.shape[2:], **sliding)
     axes = zip(window.covered(x.shape[2:]), window.padding, strict=True)

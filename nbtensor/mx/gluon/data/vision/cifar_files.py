@@ -19,7 +19,7 @@ _MOST_BYTES = 200_000_000  # of an archive, and of a file in it
 
 
 @dataclass(frozen=True)
-class Source:
+class Archive:
     archive: str
     folder: str  # what its authors' archive unpacks to
     labels: int  # in each row
@@ -27,7 +27,7 @@ class Source:
     test: dict[str, str]
 
 
-CIFAR10 = Source(
+CIFAR10 = Archive(
     "cifar-10-binary.tar.gz",
     "cifar-10-batches-bin",
     1,
@@ -40,7 +40,7 @@ CIFAR10 = Source(
     },
     {"test_batch.bin": "67eb016db431130d61cd03c7ad570b013799c88c"},
 )
-CIFAR100 = Source(
+CIFAR100 = Archive(
     "cifar-100-binary.tar.gz",
     "cifar-100-binary",
     2,
@@ -50,7 +50,7 @@ CIFAR100 = Source(
 
 
 def read_part(
-    source: Source, folder: Path, train: bool, mirrors: tuple[str, ...]
+    source: Archive, folder: Path, train: bool, mirrors: tuple[str, ...]
 ) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
     """The pixels (n, 32, 32, 3) and the labels (n, 1 or 2). Missing files are fetched."""
     contents = []
@@ -71,7 +71,7 @@ def _has(content: bytes, checksum: str) -> bool:
     return hashlib.sha1(content, usedforsecurity=False).hexdigest() == checksum
 
 
-def _fetch(source: Source, folder: Path, mirrors: tuple[str, ...]) -> None:
+def _fetch(source: Archive, folder: Path, mirrors: tuple[str, ...]) -> None:
     archive = folder / source.archive
     if not archive.is_file():
         downloads.download(mirrors, archive, lambda at: bool(_unpacked(source, at)), _MOST_BYTES)
@@ -83,7 +83,7 @@ def _fetch(source: Source, folder: Path, mirrors: tuple[str, ...]) -> None:
                 draft.write_bytes(content)
 
 
-def _unpacked(source: Source, archive: Path) -> dict[str, bytes] | None:
+def _unpacked(source: Archive, archive: Path) -> dict[str, bytes] | None:
     """The data files, if all are there and right. The paths in the archive are never used."""
     wanted, files = source.train | source.test, {}
     try:

@@ -88,7 +88,7 @@ class CIFAR10(_InMemory):
     _name = "cifar10"
     _fine_label = False
 
-    def _source(self) -> cifar_files.Source:
+    def _source(self) -> cifar_files.Archive:
         return cifar_files.CIFAR10
 
     def _read(self, folder: Path, train: bool) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -112,7 +112,7 @@ class CIFAR100(CIFAR10):
         self._fine_label = bool(fine_label)
         super().__init__(root, train, transform)
 
-    def _source(self) -> cifar_files.Source:
+    def _source(self) -> cifar_files.Archive:
         return cifar_files.CIFAR100
 
 
