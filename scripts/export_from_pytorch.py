@@ -1,4 +1,4 @@
-"""Have PyTorch export four tiny networks, for tests/io/test_onnx_from_pytorch.py to import.
+"""Have PyTorch export four tiny networks, for tests/io/onnx/test_onnx_from_pytorch.py to import.
 
 Each is written by both of PyTorch's exporters, with a free batch axis. Beside them go PyTorch's
 answers at another batch size, before and after one step of gradient descent.
@@ -16,7 +16,7 @@ import onnx
 import torch
 from torch import nn
 
-FOLDER = Path(__file__).parent.parent / "tests" / "io" / "files" / "pytorch_onnx"
+FOLDER = Path(__file__).parent.parent / "tests" / "io" / "onnx" / "files" / "pytorch_onnx"
 RATE = 0.1
 
 

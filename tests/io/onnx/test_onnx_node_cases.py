@@ -9,7 +9,7 @@ from onnx_node_cases import cases, check, standing
 
 from nbtensor.io.onnx.importing.support import supported_ops
 
-PAGE = Path(__file__).parents[2] / "docs" / "onnx.md"
+PAGE = Path(__file__).parents[3] / "docs" / "onnx.md"
 FLOATS = ("float16", "float32", "float64")
 
 FAILURES = {
