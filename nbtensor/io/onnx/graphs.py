@@ -91,8 +91,8 @@ def load(
     Only a translation can follow the options in `inputs`, so with any of them it is always made.
     """
     model, weights = reading.read(path)
+    text = None if any(inputs.values()) else _record(path, model)
     with record.reading(path):
-        text = None if any(inputs.values()) else _record(path, model)
         if text is None:
             from nbtensor.io.onnx.importing import import_model
 

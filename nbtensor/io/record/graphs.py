@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from nbtensor import ops
 from nbtensor.core.tensor import symbol
-from nbtensor.graph.definition import Definition, Role, Variable, Worker
+from nbtensor.graph.definition import Definition, Variable, VariableRole, WorkerId
 from nbtensor.graph.devices import CPU, Device
 from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import DeviceError, GradientError
@@ -47,12 +47,11 @@ _MALFORMED_OR_HUGE = (*_MALFORMED, RuntimeError, StopIteration, MemoryError)
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Whatever goes wrong in the block is the fault of this file."""
+    """Whatever goes wrong in the block is the fault of this file, whose path the error gets."""
     try:
         yield
     except FileError as error:
-        if str(path) not in str(error):
-            error.args = (f"{path}: {error}",)
+        error.args = (f"{path}: {error}",)
         raise
     except DeviceError:
         raise
@@ -228,7 +227,7 @@ def _op(entry: dict[str, Any]) -> Op:
     return OPS[name]
 
 
-def _worker(value: Any) -> Worker:
+def _worker(value: Any) -> WorkerId:
     if type(value) is int and value >= 0:
         return value
     require(type(value) is str and value != "", f"{value!r:.60} is not a worker")
@@ -250,7 +249,7 @@ def _variable(
 ) -> Variable:
     node, start, role = _at(nodes, entry["node"]), entry["initial"], entry["role"]
     initial = fetch(start) if isinstance(start, str) else _at(nodes, start)
-    require(node.op is input_ and role in get_args(Role), "a variable makes no sense")
+    require(node.op is input_ and role in get_args(VariableRole), "a variable makes no sense")
     return Variable(node, initial, entry["trainable"] is True, role)
 
 
