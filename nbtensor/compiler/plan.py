@@ -16,7 +16,7 @@ _SELDOM = 0.05  # how often the other graphs, and all set-up, count as running b
 
 
 @dataclass
-class Schedule:
+class KernelSchedule:
     """One graph as kernels."""
 
     setup: list[Kernel]  # run once in each call
@@ -27,7 +27,7 @@ class Schedule:
 
 @dataclass
 class Plan:
-    schedules: list[Schedule]
+    schedules: list[KernelSchedule]
     shared: Shared
     arena_size: int
     threads: int
@@ -37,7 +37,7 @@ class Plan:
 def make_plan(spec: ProgramSpec, machine: Machine, has_op: HasOp, threads: int | None = 1) -> Plan:
     """Graphs that share their state, laid out to suit the first. `threads=None` chooses."""
     lowered, shared = lower(spec, has_op)
-    schedules = [Schedule(fuse(r.setup), fuse(r.body), r.feeds, r.outputs) for r in lowered]
+    schedules = [KernelSchedule(fuse(r.setup), fuse(r.body), r.feeds, r.outputs) for r in lowered]
     kernels = []
     for schedule in schedules:
         mark_stores(schedule.setup + schedule.body)

@@ -17,14 +17,14 @@ from nbtensor.graph.errors import DTypeError, ShapeError
 from nbtensor.nn.inputs import Sizes, sizes
 
 P = ParamSpec("P")
-Images = NDArray[Any]
+ImageArray = NDArray[Any]
 
 _CHANNELS = (1, 3, 4)
 _METHODS = ("nearest", "bilinear", "bicubic")
 
 
 def _on_images(
-    function: Callable[Concatenate[Images, P], Images],
+    function: Callable[Concatenate[ImageArray, P], ImageArray],
 ) -> Callable[Concatenate[Any, P], Any]:
     name = function.__name__
 
@@ -53,8 +53,11 @@ def _on_images(
 
 @_on_images
 def resize(
-    images: Images, size: Sizes, *, method: Literal["nearest", "bilinear", "bicubic"] = "bilinear"
-) -> Images:
+    images: ImageArray,
+    size: Sizes,
+    *,
+    method: Literal["nearest", "bilinear", "bicubic"] = "bilinear",
+) -> ImageArray:
     """Scale to `size`: (height, width), or one number for both. Shrinking is antialiased."""
     from PIL import Image  # the pixels of `nn.interpolate(antialias=True)`, in half the time
 
@@ -83,7 +86,9 @@ def _range(dtype: Any) -> tuple[int, int]:
 
 
 @_on_images
-def crop(images: Images, size: Sizes, *, top: int | None = None, left: int | None = None) -> Images:
+def crop(
+    images: ImageArray, size: Sizes, *, top: int | None = None, left: int | None = None
+) -> ImageArray:
     """Cut out a window of `size`, from the centre unless `top` or `left` says where it starts."""
     height, width, spare_down, spare_across = _window("crop", images, size)
     top = spare_down // 2 if top is None else top
@@ -97,7 +102,9 @@ def crop(images: Images, size: Sizes, *, top: int | None = None, left: int | Non
 
 
 @_on_images
-def random_crop(images: Images, size: Sizes, *, padding: Sizes = 0, fill: float = 0) -> Images:
+def random_crop(
+    images: ImageArray, size: Sizes, *, padding: Sizes = 0, fill: float = 0
+) -> ImageArray:
     """Add `padding` pixels of `fill` on each side, then cut a random window out of each image."""
     batch = _as_batch("random_crop", images)
     down, across = sizes("random_crop", "padding", padding, 2, least=0)
@@ -108,7 +115,7 @@ def random_crop(images: Images, size: Sizes, *, padding: Sizes = 0, fill: float 
     return windows[np.arange(len(batch)), :, tops, lefts].reshape(*images.shape[:-2], height, width)
 
 
-def _window(name: str, images: Images, size: Sizes) -> tuple[int, int, int, int]:
+def _window(name: str, images: ImageArray, size: Sizes) -> tuple[int, int, int, int]:
     """The window's height and width, and how far it can move down and across."""
     height, width = sizes(name, "size", size, 2)
     if height > images.shape[-2] or width > images.shape[-1]:
@@ -120,13 +127,13 @@ def _window(name: str, images: Images, size: Sizes) -> tuple[int, int, int, int]
 
 
 @_on_images
-def flip(images: Images, *, vertical: bool = False) -> Images:
+def flip(images: ImageArray, *, vertical: bool = False) -> ImageArray:
     """Mirror left to right, or top to bottom."""
     return np.flip(images, -2 if vertical else -1).copy()
 
 
 @_on_images
-def random_flip(images: Images, p: float = 0.5, *, vertical: bool = False) -> Images:
+def random_flip(images: ImageArray, p: float = 0.5, *, vertical: bool = False) -> ImageArray:
     """Mirror each image with probability `p`."""
     if not 0 <= p <= 1:
         raise ValueError(f"random_flip: p is {p}. Give a probability from 0 to 1.")
@@ -136,7 +143,7 @@ def random_flip(images: Images, p: float = 0.5, *, vertical: bool = False) -> Im
     return batch.reshape(images.shape)
 
 
-def _as_batch(name: str, images: Images) -> Images:
+def _as_batch(name: str, images: ImageArray) -> ImageArray:
     if images.ndim == 3 and len(images) > max(_CHANNELS):
         raise ShapeError(
             f"{name} cannot tell whether shape {images.shape} is many images or many channels. "
@@ -147,8 +154,8 @@ def _as_batch(name: str, images: Images) -> Images:
 
 @_on_images
 def normalize(
-    images: Images, mean: float | Sequence[float] = 0.0, std: float | Sequence[float] = 1.0
-) -> Images:
+    images: ImageArray, mean: float | Sequence[float] = 0.0, std: float | Sequence[float] = 1.0
+) -> ImageArray:
     """(images - mean) / std, with one number for all or for each channel.
 
     uint8 pixels are first brought from 0..255 to 0..1. Integers give float32.

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from nbtensor.display import guard, html, numbers, palette
 
 if TYPE_CHECKING:
-    from nbtensor.data.tables.table import Summary, Table
+    from nbtensor.data.tables.table import ColumnSummary, Table
 
 _HEADINGS = ("column", "kind", "range", "", "missing", "treatment")
 _KINDS = {"category": palette.NEGATIVE, "date": palette.GRADIENT, "time": palette.GRADIENT}
@@ -29,7 +29,7 @@ def _card(table: "Table") -> str:
     return html.card(html.header(*heading, aside=html.code(shapes)), body)
 
 
-def _row(column: "Summary", rows: int) -> list[str]:
+def _row(column: "ColumnSummary", rows: int) -> list[str]:
     name = html.code(f"{column.name!s:.40}")
     missing = column.missing_text
     cells = [
@@ -47,7 +47,7 @@ def _row(column: "Summary", rows: int) -> list[str]:
     return cells
 
 
-def _shares(column: "Summary", total: int) -> str:
+def _shares(column: "ColumnSummary", total: int) -> str:
     """The most common categories, side by side. A rare class shows as a sliver."""
     if not column.counts or column.role == "left out":
         return ""

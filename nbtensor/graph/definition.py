@@ -17,8 +17,8 @@ from nbtensor.graph.walk import ancestry
 
 # Where a variable comes from: `Graph.variable`, a module, an optimiser (its state, or a setting
 # such as the rate), or the random generator, whose two variables each session sets afresh.
-Role: TypeAlias = Literal["own", "parameter", "buffer", "state", "setting", "seed", "draws"]
-Worker: TypeAlias = int | str  # of a cluster: its number, or its name in Dask
+VariableRole: TypeAlias = Literal["own", "parameter", "buffer", "state", "setting", "seed", "draws"]
+WorkerId: TypeAlias = int | str  # of a cluster: its number, or its name in Dask
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +28,7 @@ class Variable:
     node: Node  # an `input` node
     initial: NDArray[Any] | Node  # values on the host, or an older node that computes them
     trainable: bool = True
-    role: Role = "own"
+    role: VariableRole = "own"
 
 
 @dataclass
@@ -45,7 +45,7 @@ class Definition:
     variables: list[Variable] = field(default_factory=list)
     outputs: dict[str, Node] = field(default_factory=dict)
     paused: set[Node] = field(default_factory=set)  # made under pause(): no gradient passes them
-    workers: dict[Node, Worker] = field(default_factory=dict)  # of the nodes that are placed
+    workers: dict[Node, WorkerId] = field(default_factory=dict)  # of the nodes that are placed
     guesses: set[Node] = field(default_factory=set)  # imported variables: a weight, or a buffer?
 
     @property

@@ -8,16 +8,16 @@ from nbtensor.graph.node import Node
 from nbtensor.graph.walk import ancestry
 
 
-class Member(NamedTuple):
+class Membership(NamedTuple):
     graph: Callable[[], Any]  # a weak reference to the `Graph`
     name: str
     kind: str  # "placeholder", "variable", or else the name of the op
 
 
-MEMBERS: WeakKeyDictionary[Node, Member] = WeakKeyDictionary()
+MEMBERS: WeakKeyDictionary[Node, Membership] = WeakKeyDictionary()
 
 
-def nearest_member(node: Node) -> Member | None:
+def nearest_member(node: Node) -> Membership | None:
     """The entry of `node` or, if it was computed outside `with graph:`, of one behind it."""
     if (member := MEMBERS.get(node)) is not None or not MEMBERS:
         return member

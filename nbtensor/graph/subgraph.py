@@ -22,7 +22,7 @@ from nbtensor.graph.sizes import evaluate, symbols_in
 from nbtensor.graph.walk import interpret, upstream
 
 # (node, the values of its inputs) -> its value
-Evaluator: TypeAlias = Callable[[Node, list[Any]], Any]
+NodeFunction: TypeAlias = Callable[[Node, list[Any]], Any]
 # (node, its new inputs, its settings with their bodies rewritten) -> the node to take its place.
 # For a node with several outputs, it may be a list with a node for each.
 Rule: TypeAlias = Callable[[Node, list[Node], dict[str, Any]], Any]
@@ -90,7 +90,7 @@ class Subgraph:
         """The node that this one stands for, before any rewriting."""
         return self._origins.get(node, node)
 
-    def evaluate(self, inputs: Sequence[Any], evaluator: Evaluator = compute) -> list[Any]:
+    def evaluate(self, inputs: Sequence[Any], evaluator: NodeFunction = compute) -> list[Any]:
         """The values of the `results`. Any other value is dropped after its last use."""
         values = dict(zip(self.inputs, inputs, strict=True))
         for node, finished in self._schedule:

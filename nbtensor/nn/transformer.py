@@ -15,8 +15,8 @@ from nbtensor.nn.layers import Dropout, Linear
 from nbtensor.nn.module import Module
 from nbtensor.nn.normalisation import LayerNorm
 
-Function = Callable[[Tensor], Tensor]
-_ACTIVATIONS: dict[str, Function] = {"relu": relu, "gelu": gelu}
+Activation = Callable[[Tensor], Tensor]
+_ACTIVATIONS: dict[str, Activation] = {"relu": relu, "gelu": gelu}
 
 
 class _Layer(Module):
@@ -26,7 +26,7 @@ class _Layer(Module):
         nhead: int,
         dim_feedforward: int = 2048,
         dropout: float = 0.1,
-        activation: str | Function = "relu",
+        activation: str | Activation = "relu",
         layer_norm_eps: float = 1e-5,
         batch_first: bool = False,
         norm_first: bool = False,
@@ -56,7 +56,7 @@ class _Layer(Module):
         self.dropout, self.norm_first = Dropout(dropout), norm_first
         self.activation = activation if callable(activation) else _ACTIVATIONS[activation]
 
-    def _add(self, x: Tensor, change: Function, norm: LayerNorm) -> Tensor:
+    def _add(self, x: Tensor, change: Activation, norm: LayerNorm) -> Tensor:
         """x + change(x), normalised before the change or after the sum."""
         if self.norm_first:
             return x + self.dropout(change(norm(x)))
@@ -68,7 +68,7 @@ class _Layer(Module):
 
 def _attending(
     attention: MultiheadAttention, memory: Any, mask: Any, padding: Any, causal: bool
-) -> Function:
+) -> Activation:
     """Attention to `memory` or, if that is None, to the input itself."""
 
     def attend(x: Tensor) -> Tensor:

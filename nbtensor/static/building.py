@@ -13,7 +13,7 @@ from nbtensor.core.modes import MODE, Switch
 from nbtensor.core.nests import leaves_of, map_leaves
 from nbtensor.core.storage import Storage
 from nbtensor.core.tensor import Number, Tensor, assemble, symbolic
-from nbtensor.graph.definition import Role, Variable
+from nbtensor.graph.definition import Variable, VariableRole
 from nbtensor.graph.devices import CPU, Array, Device, device_of, move
 from nbtensor.graph.dtypes import DType, float64
 from nbtensor.graph.errors import GraphError
@@ -33,7 +33,7 @@ from nbtensor.static.contents import Contents, scoped, sentence
 from nbtensor.static.variables import value_now
 
 _SEED, _DRAWS = generator.SHARED.tensors
-_GENERATOR: dict[Storage, Role] = {_SEED._storage: "seed", _DRAWS._storage: "draws"}
+_GENERATOR: dict[Storage, VariableRole] = {_SEED._storage: "seed", _DRAWS._storage: "draws"}
 
 
 class _WatchedStorage(Storage):
@@ -136,7 +136,7 @@ class GraphTrace(Trace):
         return make_node(input_, (), {"shape": shape, "dtype": dtype, "name": name}, device=device)
 
     def variable(
-        self, name: str, initial: Array | Node, device: Device, trainable: bool, role: Role
+        self, name: str, initial: Array | Node, device: Device, trainable: bool, role: VariableRole
     ) -> Node:
         if isinstance(initial, Node):
             self.contents.adopt(initial)
@@ -168,7 +168,9 @@ class GraphTrace(Trace):
             self._watched[storage] = _WatchedStorage(self.capture(storage), self._written)
         return assemble(self._watched[storage], tensor._step, None)
 
-    def capture(self, storage: Storage, name: str | None = None, role: Role | None = None) -> Node:
+    def capture(
+        self, storage: Storage, name: str | None = None, role: VariableRole | None = None
+    ) -> Node:
         """The variable for a real tensor. It starts from the values that the tensor has now."""
         if storage not in self.variable_of:
             if storage in _GENERATOR:
@@ -243,7 +245,7 @@ class GraphTrace(Trace):
         outer = scope.parent if scope is not None and scope.module is module else scope
         for name, tensor in module._each_tensor_once():
             if tensor._data is not None and tensor._storage not in self.variable_of:
-                role: Role = "parameter" if isinstance(tensor, Parameter) else "buffer"
+                role: VariableRole = "parameter" if isinstance(tensor, Parameter) else "buffer"
                 node = self.capture(tensor._storage, scoped(outer, name), role)
                 self.contents.placement.undecided.add(node)  # `forward` may choose workers
 

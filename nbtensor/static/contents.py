@@ -8,15 +8,15 @@ from contextlib import AbstractContextManager, contextmanager
 from types import EllipsisType
 from typing import Any
 
-from nbtensor.graph.definition import Definition, Variable, Worker
+from nbtensor.graph.definition import Definition, Variable, WorkerId
 from nbtensor.graph.errors import GraphError
-from nbtensor.graph.membership import MEMBERS, Member, label
+from nbtensor.graph.membership import MEMBERS, Membership, label
 from nbtensor.graph.node import Node
 from nbtensor.graph.scopes import Scope
 from nbtensor.graph.walk import ancestry
 from nbtensor.ops.sources import assign, group, input_, pick
 
-Choice = Worker | EllipsisType | None  # None is the client, and ... is wherever the operands are
+Choice = WorkerId | EllipsisType | None  # None is the client, and ... is wherever the operands are
 
 
 class Contents:
@@ -70,7 +70,7 @@ class Contents:
     def _enter(self, node: Node, wanted: str, kind: str | None = None) -> None:
         name = self.unique(wanted)
         self.names[node], self.by_name[name] = name, node
-        MEMBERS[node] = Member(self._graph, name, kind or node.op.name)
+        MEMBERS[node] = Membership(self._graph, name, kind or node.op.name)
         self.placement.place(node)
 
     def unique(self, wanted: str) -> str:
@@ -184,7 +184,7 @@ class Placement:
     """Which worker each node is for. It is settled when the node is made."""
 
     def __init__(self) -> None:
-        self.workers: dict[Node, Worker] = {}  # any other node is the client's
+        self.workers: dict[Node, WorkerId] = {}  # any other node is the client's
         self.choice: Choice = ...  # for the nodes that are made next
         self.undecided: set[Node] = set()  # a module's variables, until its call first uses them
 
@@ -214,7 +214,7 @@ class Placement:
         else:
             self.workers[node] = choice
 
-    def _by_operands(self, node: Node) -> Worker | None:
+    def _by_operands(self, node: Node) -> WorkerId | None:
         """With a variable if there is one, so that weights do not travel."""
         placed = [source for source in node.inputs if source in self.workers]
         return self.workers[min(placed, key=lambda x: x.op is not input_)] if placed else None
@@ -226,7 +226,7 @@ class Placement:
                 self.put(variable, choice)
 
 
-def checked_worker(worker: Any) -> Worker:
+def checked_worker(worker: Any) -> WorkerId:
     if isinstance(worker, str) and worker:
         return str(worker)
     if hasattr(worker, "__index__") and not isinstance(worker, bool) and worker >= 0:

@@ -11,7 +11,7 @@ from weakref import WeakValueDictionary
 from nbtensor.cluster import connection
 from nbtensor.cluster.connection import Client, new_key
 from nbtensor.cluster.split import worker_store
-from nbtensor.graph.definition import Worker
+from nbtensor.graph.definition import WorkerId
 from nbtensor.graph.errors import ClusterError
 
 
@@ -60,11 +60,11 @@ class Hosts:
     def __init__(self, client: Client) -> None:
         self.client = client
         self.all: list[Host] = []
-        self._chosen: dict[Worker, Host] = {}
+        self._chosen: dict[WorkerId, Host] = {}
         self._numbered: list[str] = []  # a number keeps its meaning while workers come and go
         client.subscribe_topic(worker_store.RETIRING, _fetch_handover)
 
-    def of(self, worker: Worker | None) -> Host | None:
+    def of(self, worker: WorkerId | None) -> Host | None:
         if worker is not None and worker not in self._chosen:
             name = self._name(worker)
             host = next((host for host in self.all if host.name == name), None)
@@ -126,7 +126,7 @@ class Hosts:
         if gone := [host for host in hosts if host.address not in listed or host.has_lost_store]:
             raise WorkerLost(*gone)
 
-    def _name(self, worker: Worker) -> str:
+    def _name(self, worker: WorkerId) -> str:
         if isinstance(worker, int) and worker < len(self._numbered):
             return self._numbered[worker]
         names = connection.some_workers(self.client)

@@ -10,7 +10,7 @@ from nbtensor.data.tables import amounts, categories, dates
 from nbtensor.data.tables.cells import Cells
 from nbtensor.data.tables.columns import Roles, holds_labels, kind_of
 from nbtensor.data.tables.encoding import Column, Encoding
-from nbtensor.data.tables.table import Summary, Table
+from nbtensor.data.tables.table import ColumnSummary, Table
 from nbtensor.graph.errors import DataError
 
 _TOTALS = {"total", "totals", "grand total", "sum", "mean", "average", "all"}
@@ -246,7 +246,7 @@ class TableBuilder:
         way_out = f"Pass skip_lines=[{line}], or skip_lines=[] if the row is a sample."
         return self.cells.fault(row, place, f"{cause}. {way_out}")
 
-    def _summary(self, encoded: dict[int, Column]) -> list[Summary]:
+    def _summary(self, encoded: dict[int, Column]) -> list[ColumnSummary]:
         cells, statistics, rows = self.cells, self.statistics, self.cells.numbers.shape[1]
         figures = np.stack([statistics.missing / rows, statistics.low, statistics.high], axis=1)
         summary, targets = [], {*self.targets}
@@ -256,7 +256,7 @@ class TableBuilder:
             kind = self.kinds.get(place, "text" if words else "number")
             if place not in self.kinds:
                 notes = ["not used in the first table" if self.like else "not asked for"]
-            line = Summary(
+            line = ColumnSummary(
                 cells.name(place), kind, role, missing, low, high, (), 0, column, (*notes,)
             )
             if words and (kind == "category" or role == "left out"):

@@ -15,7 +15,7 @@ from nbtensor.data.tables.columns import as_list, find_roles
 from nbtensor.data.tables.encoding import Encoding
 from nbtensor.data.tables.layout import TextLayout
 from nbtensor.data.tables.parsing import Parser, frame_cells
-from nbtensor.data.tables.table import Summary, Table
+from nbtensor.data.tables.table import ColumnSummary, Table
 from nbtensor.graph.dtypes import as_dtype
 from nbtensor.graph.errors import DataError, DTypeError
 
@@ -191,11 +191,13 @@ def _refuse_numbers_as_names(names: pd.Index, choices: dict[str, Any]) -> None:
             )
 
 
-def _index_summary(index: pd.Index) -> list[Summary]:
+def _index_summary(index: pd.Index) -> list[ColumnSummary]:
     """A DataFrame's index is no column, but one with a name or with dates may hold data."""
     note = ("to use it, pass the DataFrame after reset_index()",)
     return [
-        Summary(str(level.name or "index"), "index", "left out", level.isna().mean(), notes=note)
+        ColumnSummary(
+            str(level.name or "index"), "index", "left out", level.isna().mean(), notes=note
+        )
         for level in map(index.get_level_values, range(index.nlevels))
         if level.name is not None or level.inferred_type in ("datetime64", "date", "period")
     ]

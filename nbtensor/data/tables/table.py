@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 _SHOWN = 40  # columns that the text lists
 
 
-class Summary(NamedTuple):
+class ColumnSummary(NamedTuple):
     """One column of the file: what it held, and what was done with it."""
 
     name: str | int
@@ -83,7 +83,7 @@ class Table(Labelled):
 
     columns: list[str | int]
     targets: list[str | int]
-    summary: list[Summary]
+    summary: list[ColumnSummary]
     unseen: dict[str | int, dict[str, int]]
     encoding: "Encoding"
 
@@ -97,7 +97,7 @@ class Table(Labelled):
         more = len(self.summary) - len(rows) + 1
         return "\n".join([repr(self), *lines, *[f"… and {more:,} more in .summary"] * (more > 0)])
 
-    def listed(self) -> list[Summary]:
+    def listed(self) -> list[ColumnSummary]:
         """The columns to show, in order. Of many, first those about which something was decided."""
         plain = [
             not s.missing and s.treatment in ("as it is", "standardised") for s in self.summary

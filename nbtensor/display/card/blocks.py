@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nbtensor.display.card.reading import Slab
-from nbtensor.display.card.sources import Array, Index, Native
+from nbtensor.display.card.sources import Array, Index, LibraryArray
 
 _MAP_SIDE = 128
 _LINE_POINTS = 400
@@ -39,7 +39,7 @@ class BlockReader:
             self.bad[place] |= counts > 0
 
     def _fold(
-        self, slab: Slab, values: Native, reduce: Callable[..., Native]
+        self, slab: Slab, values: LibraryArray, reduce: Callable[..., LibraryArray]
     ) -> tuple[tuple[slice, ...], Array]:
         """The blocks that `slab` touches, and its `values` reduced within each."""
         tile = values.reshape(-1, min(slab.size, self.shape[1]))
@@ -150,7 +150,7 @@ def _lengths(size: int, block: int) -> Array:
     return np.minimum(block, size - np.arange(0, size, block))
 
 
-def _runs(tile: Native, axis: int, start: int, block: int) -> list[Native]:
+def _runs(tile: LibraryArray, axis: int, start: int, block: int) -> list[LibraryArray]:
     """`tile` with `axis` split into (blocks, block): a partial block, whole ones, a partial one."""
     length = tile.shape[axis]
     head = min(length, -start % block)

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from nbtensor.display.card.sources import Array, ArraySource, Index, Native
+from nbtensor.display.card.sources import Array, ArraySource, Index, LibraryArray
 
 A = TypeVar("A", Array, ArraySource)
 
@@ -20,7 +20,7 @@ class Slab:
     def __init__(self, source: ArraySource, start: int) -> None:
         self.source, self.start, self.size = source, start, source.size
         self.values, self.masked = source.flat()
-        self.good: Native | None = None
+        self.good: LibraryArray | None = None
         self.count = self.size  # of good values
         self._find_extremes(self.values)
         # A NaN or an infinity would be an extreme, so a clean slab needs no further look.
@@ -35,16 +35,16 @@ class Slab:
         # In units that let no sum or square overflow or vanish, and 0 where a value is not good.
         self.floats = floats if self.unit == 1 else floats / self.unit
 
-    def first(self, chosen: Native) -> int:
+    def first(self, chosen: LibraryArray) -> int:
         """The place in this slab of the first value that is `chosen`."""
         return int(self.source.cast(chosen, "uint8").argmax())
 
-    def bad(self) -> Native:
+    def bad(self) -> LibraryArray:
         """Which values are NaN or infinite. Only for a slab that is not all good."""
         assert self.good is not None
         return ~self.good if self.masked is None else ~(self.good | self.masked)
 
-    def _find_extremes(self, values: Native) -> None:
+    def _find_extremes(self, values: LibraryArray) -> None:
         self.low_at, self.high_at = int(values.argmin()), int(values.argmax())
         self.low, self.high = values[self.low_at].item(), values[self.high_at].item()
 

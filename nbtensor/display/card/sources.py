@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 Index = tuple[int, ...]
-Native = Any  # an array of the source's own library, on its device
+LibraryArray = Any  # an array of the source's own library, on its device
 
 _ROW = 2048  # values are summed in rows this long, which keeps float32 accurate
 _FEW = 1 << 15  # so few values that float64 costs nothing
@@ -28,7 +28,7 @@ class ArraySource:
         1 << 19
     )  # values read at a time: enough to hide Python's cost, and still in the cache
 
-    def __init__(self, array: Native) -> None:
+    def __init__(self, array: LibraryArray) -> None:
         self.array = array
         self.shape: Index = tuple(array.shape)
         self.size = math.prod(self.shape)
@@ -59,16 +59,16 @@ class ArraySource:
             return values
         return values.astype({"f": "float32", "c": "complex64"}.get(self.kind, "int16"))
 
-    def numbers(self) -> tuple[Native, Native | None]:
+    def numbers(self) -> tuple[LibraryArray, LibraryArray | None]:
         """The values as they are, and which of them are masked."""
         return self.array, None
 
-    def flat(self) -> tuple[Native, Native | None]:
+    def flat(self) -> tuple[LibraryArray, LibraryArray | None]:
         """What is measured, in C order: the values, or the sizes of complex ones. And the mask."""
         values, masked = self.numbers()
         return self._real(values).reshape(-1), None if masked is None else masked.reshape(-1)
 
-    def _real(self, values: Native) -> Native:
+    def _real(self, values: LibraryArray) -> LibraryArray:
         kind = kind_of(values.dtype)
         if kind == "c":
             return self.xp.abs(self.widen(values))
@@ -78,30 +78,30 @@ class ArraySource:
             return self.cast(values, "int16")
         return self.cast(values, "uint8") if kind == "b" else values
 
-    def floats(self, values: Native) -> Native:
+    def floats(self, values: LibraryArray) -> LibraryArray:
         """Real values in a float dtype that holds them and is quick to compute with."""
         narrow = values.itemsize <= (4 if kind_of(values.dtype) == "f" else 2)
         return self.cast(values, "float32" if narrow and values.size > _FEW else "float64")
 
-    def widen(self, values: Native) -> Native:
+    def widen(self, values: LibraryArray) -> LibraryArray:
         """In the widest dtype that the device has."""
         return self.cast(values, "complex128" if kind_of(values.dtype) == "c" else "float64")
 
-    def cast(self, values: Native, dtype: str) -> Native:
+    def cast(self, values: LibraryArray, dtype: str) -> LibraryArray:
         return values.astype(dtype, copy=False)
 
-    def host(self, result: Native) -> Array:
+    def host(self, result: LibraryArray) -> Array:
         """A small result, brought to the host."""
         return np.asarray(result)
 
-    def beside(self, values: list[float], like: Native) -> Native:
+    def beside(self, values: list[float], like: LibraryArray) -> LibraryArray:
         """Numbers from the host, in the dtype of `like` and on its device."""
         return self.xp.asarray(values, dtype=like.dtype)
 
-    def sort(self, values: Native) -> Native:
+    def sort(self, values: LibraryArray) -> LibraryArray:
         return self.xp.sort(values)
 
-    def sums(self, values: Native) -> tuple[float, float]:
+    def sums(self, values: LibraryArray) -> tuple[float, float]:
         """The sum of flat floats, and the sum of their squares."""
         if len(values) <= _FEW:
             return float(values.sum()), float((values * values).sum())
@@ -113,7 +113,7 @@ class ArraySource:
 
 
 class MaskedSource(ArraySource):
-    def numbers(self) -> tuple[Native, Native | None]:
+    def numbers(self) -> tuple[LibraryArray, LibraryArray | None]:
         mask = np.ma.getmask(self.array)
         return np.asarray(self.array.data), np.asarray(mask) if mask.any() else None
 
@@ -123,7 +123,7 @@ class DeviceSource(ArraySource):
 
     slab_size = 1 << 22
 
-    def sums(self, values: Native) -> tuple[float, float]:
+    def sums(self, values: LibraryArray) -> tuple[float, float]:
         return float(values.sum()), float((values * values).sum())
 
 
@@ -140,7 +140,7 @@ class CupySource(DeviceSource):
     def fetch(self) -> Array:
         return ArraySource(self.array.get()).fetch()
 
-    def host(self, result: Native) -> Array:
+    def host(self, result: LibraryArray) -> Array:
         return result.get()
 
 
@@ -152,7 +152,7 @@ class JaxSource(DeviceSource):
     def fetch(self) -> Array:
         return ArraySource(np.asarray(self.array)).fetch()
 
-    def cast(self, values: Native, dtype: str) -> Native:
+    def cast(self, values: LibraryArray, dtype: str) -> LibraryArray:
         # Unless the user has asked for it, JAX has no 64-bit dtype.
         return super().cast(values, sys.modules["jax"].dtypes.canonicalize_dtype(dtype).name)
 
@@ -160,7 +160,7 @@ class JaxSource(DeviceSource):
 class TorchSource(DeviceSource):
     """A detached, dense tensor that NumPy cannot look into: on an accelerator, or in bfloat16."""
 
-    def __init__(self, array: Native) -> None:
+    def __init__(self, array: LibraryArray) -> None:
         super().__init__(array)
         if array.device.type == "cpu":
             self.slab_size = ArraySource.slab_size
@@ -175,31 +175,31 @@ class TorchSource(DeviceSource):
             values = self.cast(values, "complex64" if self.kind == "c" else "float32")
         return values.numpy().copy()
 
-    def _real(self, values: Native) -> Native:
+    def _real(self, values: LibraryArray) -> LibraryArray:
         if kind_of(values.dtype) in "biu":  # PyTorch has few kernels for bool and unsigned
             return self.cast(values, "int64")
         return super()._real(values)
 
-    def floats(self, values: Native) -> Native:
+    def floats(self, values: LibraryArray) -> LibraryArray:
         narrow = values.is_floating_point() and values.itemsize <= 4
         return self.cast(values, "float32" if narrow else "float64")
 
-    def cast(self, values: Native, dtype: str) -> Native:
+    def cast(self, values: LibraryArray, dtype: str) -> LibraryArray:
         if values.device.type == "mps":  # Apple's GPUs have no float64
             dtype = {"float64": "float32", "complex128": "complex64"}.get(dtype, dtype)
         return values.to(getattr(self.xp, dtype))
 
-    def host(self, result: Native) -> Array:
+    def host(self, result: LibraryArray) -> Array:
         return result.cpu().numpy()
 
-    def beside(self, values: list[float], like: Native) -> Native:
+    def beside(self, values: list[float], like: LibraryArray) -> LibraryArray:
         return like.new_tensor(values)
 
-    def sort(self, values: Native) -> Native:
+    def sort(self, values: LibraryArray) -> LibraryArray:
         return values.sort().values
 
 
-def as_source(array: ArraySource | Native) -> ArraySource:
+def as_source(array: ArraySource | LibraryArray) -> ArraySource:
     """A source as it is, or one for a NumPy or CuPy array."""
     if isinstance(array, ArraySource):
         return array

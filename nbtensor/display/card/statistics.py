@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from nbtensor.display.card.reading import Slab, sample, slabs
-from nbtensor.display.card.sources import Array, ArraySource, Native, as_source, kind_of
+from nbtensor.display.card.sources import Array, ArraySource, LibraryArray, as_source, kind_of
 
 _HISTOGRAM_SAMPLE = 100_000
 
@@ -55,7 +55,7 @@ class SlabReader(Protocol):
     def add(self, slab: Slab) -> None: ...
 
 
-def measure(array: ArraySource | Native, *readers: SlabReader) -> Statistics:
+def measure(array: ArraySource | LibraryArray, *readers: SlabReader) -> Statistics:
     """Statistics of all of an array that is not empty, in one pass, which `readers` share."""
     source = as_source(array)
     found = Statistics(source.size)
@@ -136,7 +136,7 @@ class Histogram:
     outlier_at: int | None  # the position of the farthest
 
 
-def histogram(array: ArraySource | Native, found: Statistics) -> Histogram | None:
+def histogram(array: ArraySource | LibraryArray, found: Statistics) -> Histogram | None:
     """The distribution of an array, binned on its device. None if all its values are equal."""
     if not found.low < found.high:
         return None
@@ -164,7 +164,7 @@ def histogram(array: ArraySource | Native, found: Statistics) -> Histogram | Non
     return Histogram(counts, low, high, read.size < source.size, without_zeros, outlier_at)
 
 
-def _all_whole(source: ArraySource, values: Native, found: Statistics) -> bool:
+def _all_whole(source: ArraySource, values: LibraryArray, found: Statistics) -> bool:
     exact = 2**24 if values.itemsize == 4 else 2**53
     if found.largest > exact or found.low % 1 or found.high % 1:
         return False
@@ -172,7 +172,7 @@ def _all_whole(source: ArraySource, values: Native, found: Statistics) -> bool:
 
 
 def _without_outliers(
-    source: ArraySource, values: Native, found: Statistics
+    source: ArraySource, values: LibraryArray, found: Statistics
 ) -> tuple[float, float, int | None]:
     """The range of the sorted `values` that are no outliers, and the farthest one that is."""
     if len(values) < _FEWEST or source.kind == "b":

@@ -7,7 +7,14 @@ from typing import ClassVar
 from nbtensor.display.card.blocks import Envelope, EnvelopeReader, HeatMap, HeatMapReader
 from nbtensor.display.card.images import Images, find_images
 from nbtensor.display.card.reading import index_of, sample
-from nbtensor.display.card.sources import Array, ArraySource, Index, Native, as_source, kind_of
+from nbtensor.display.card.sources import (
+    Array,
+    ArraySource,
+    Index,
+    LibraryArray,
+    as_source,
+    kind_of,
+)
 from nbtensor.display.card.statistics import Histogram, Statistics, histogram, measure
 from nbtensor.display.options import options
 
@@ -70,13 +77,13 @@ class Overview:
 Summary = Digits | Overview
 
 
-def is_numeric(array: Native) -> bool:
+def is_numeric(array: LibraryArray) -> bool:
     """Whether `array` holds booleans or numbers, which is all that a card can show."""
     return kind_of(array.dtype) in "biufc"
 
 
 def summarise(
-    array: ArraySource | Native, *, images: bool = True, read_limit: int | None = None
+    array: ArraySource | LibraryArray, *, images: bool = True, read_limit: int | None = None
 ) -> Summary | None:
     """What the card of a numeric array shows; None if it is empty.
 

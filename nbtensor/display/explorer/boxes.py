@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from nbtensor.display import palette
 from nbtensor.display.explorer.hierarchy import GROUPS, Role
 from nbtensor.display.explorer.outline import Box, BoxContent, Frame, Panel, StepStatus, WorkerTag
-from nbtensor.display.explorer.scene import Graphic, Rect, Shape, Text, rounded, text_width
+from nbtensor.display.explorer.scene import Graphic, Rect, SvgPath, Text, rounded, text_width
 
 _RADIUS = 6
 _TITLE = 22
@@ -186,11 +186,13 @@ def _paint_ring(graphic: Graphic, box: Box, content: BoxContent, area: Rect) -> 
     elif content.kind:
         width, dashed = 2.2 if content.kind == "update" else 1.4, content.kind == "placeholder"
         outline = rounded(ring, *[_RADIUS] * 4)
-        graphic.shapes.append(Shape(outline, "", KIND_COLOURS[content.kind], width, dashed=dashed))
+        graphic.shapes.append(
+            SvgPath(outline, "", KIND_COLOURS[content.kind], width, dashed=dashed)
+        )
     elif _tint(content) and box.role is not Role.CARRIED:
         graphic.rect(ring, _RADIUS, stroke=_tint(content), width=1.4)
     elif box.role is Role.CARRIED:
-        graphic.shapes.append(Shape(rounded(ring, *[_RADIUS] * 4), "", palette.GREY, dashed=True))
+        graphic.shapes.append(SvgPath(rounded(ring, *[_RADIUS] * 4), "", palette.GREY, dashed=True))
     elif box.role in (Role.LEAF, Role.LOOP) or box.is_result:
         graphic.rect(ring, _RADIUS, stroke=palette.GREY, width=1.4)
     else:

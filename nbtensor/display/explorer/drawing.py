@@ -17,7 +17,7 @@ from nbtensor.display.explorer.outline import (
     StepStatus,
 )
 from nbtensor.display.explorer.routing import LINE, Point, Route, along
-from nbtensor.display.explorer.scene import Graphic, Rect, Scene, Shape, Text, text_width
+from nbtensor.display.explorer.scene import Graphic, Rect, Scene, SvgPath, Text, text_width
 
 _MARGIN = 8
 _NAME = 16  # room for a name above the top box, and for a footnote beneath the lowest
@@ -92,10 +92,10 @@ class Drawing:
             colour, width = palette.LOSS, max(width, 1.4)
         elif route.link.orders:  # a value passes too, so the dashes run beside its line
             graphic.shapes.append(
-                Shape(_beside(curve, route.tip), "", palette.LOSS, 1.4, dashed=True)
+                SvgPath(_beside(curve, route.tip), "", palette.LOSS, 1.4, dashed=True)
             )
         line = f"{lead}C{_points(*curve[1:])}" + (f"L{_points(route.tip)}" if flow.backward else "")
-        graphic.shapes.append(Shape(line, "", colour, width, dashed=route.link.orders_only))
+        graphic.shapes.append(SvgPath(line, "", colour, width, dashed=route.link.orders_only))
         tip, back = (start, away) if flow.backward else (route.tip, curve[-1])
         graphic.path(_arrowhead(tip, back, 7.5 + width), colour)
         if flow.amount:

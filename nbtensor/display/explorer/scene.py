@@ -69,7 +69,7 @@ def text_width(text: str, size: int = 12, *, sans: bool = False) -> int:
     return math.ceil(size * (0.55 * columns + 0.7 if sans else 0.61 * columns))
 
 
-class Shape(NamedTuple):
+class SvgPath(NamedTuple):
     """An SVG path of the commands M, L, H, V, C, Q and Z. Colours may end in an alpha."""
 
     d: str
@@ -92,12 +92,12 @@ class Shape(NamedTuple):
 class Graphic:
     """What is drawn as one: a box, a link or a frame. It is not changed once it is in a scene."""
 
-    shapes: list[Shape] = field(default_factory=list)  # back to front
+    shapes: list[SvgPath] = field(default_factory=list)  # back to front
     words: list[Text] = field(default_factory=list)
     targets: list[tuple[Rect, dict[str, object], str]] = field(default_factory=list)
 
     def path(self, d: str, fill: str = "", stroke: str = "", width: float = 1) -> None:
-        self.shapes.append(Shape(d, fill, stroke, width))
+        self.shapes.append(SvgPath(d, fill, stroke, width))
 
     def rect(
         self, area: Rect, r: float, fill: str = "", stroke: str = "", width: float = 1

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from nbtensor.display.card.sources import Array, ArraySource, Native, as_source
+from nbtensor.display.card.sources import Array, ArraySource, LibraryArray, as_source
 
 
 class Difference(ArraySource):
@@ -40,7 +40,7 @@ class Difference(ArraySource):
         with self._a.working(), self._b.working():
             yield
 
-    def numbers(self) -> tuple[Native, Native | None]:
+    def numbers(self) -> tuple[LibraryArray, LibraryArray | None]:
         pair = [x if self._together else as_source(x.fetch()) for x in (self._a, self._b)]
         (a, a_masked), (b, b_masked) = (x.numbers() for x in pair)
         wide_a, wide_b = self.widen(a), self.widen(b)
@@ -61,23 +61,23 @@ class Difference(ArraySource):
 
     # Arithmetic is done as the arrays' own library does it.
 
-    def floats(self, values: Native) -> Native:
+    def floats(self, values: LibraryArray) -> LibraryArray:
         return self._library.floats(values)
 
-    def cast(self, values: Native, dtype: str) -> Native:
+    def cast(self, values: LibraryArray, dtype: str) -> LibraryArray:
         return self._library.cast(values, dtype)
 
-    def host(self, result: Native) -> Array:
+    def host(self, result: LibraryArray) -> Array:
         return self._library.host(result)
 
-    def beside(self, values: list[float], like: Native) -> Native:
+    def beside(self, values: list[float], like: LibraryArray) -> LibraryArray:
         return self._library.beside(values, like)
 
-    def sort(self, values: Native) -> Native:
+    def sort(self, values: LibraryArray) -> LibraryArray:
         return self._library.sort(values)
 
-    def sums(self, values: Native) -> tuple[float, float]:
+    def sums(self, values: LibraryArray) -> tuple[float, float]:
         return self._library.sums(values)
 
-    def _real(self, values: Native) -> Native:
+    def _real(self, values: LibraryArray) -> LibraryArray:
         return self._library._real(values)

@@ -11,7 +11,7 @@ from nbtensor.training.evaluation.comparison import Comparison
 
 Threshold = float | None  # over which a score means yes; None if the highest score wins
 
-Function = Literal["identity", "sigmoid", "softmax"]
+LinkName = Literal["identity", "sigmoid", "softmax"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,7 +119,7 @@ class LinkFunction(NamedTuple):
         no: The target that stood for no: 0, or -1 as with a hinge loss.
     """
 
-    function: Function
+    function: LinkName
     task: Literal["multiclass", "binary", "multilabel"]
     no: int = 0
 
@@ -159,7 +159,7 @@ def find_link(outputs: NDArray[Any], comparison: Comparison) -> LinkFunction | N
     return best if errors[best] < 2e-3 else None
 
 
-def _applied(function: Function, outputs: NDArray[Any]) -> NDArray[np.float64]:
+def _applied(function: LinkName, outputs: NDArray[Any]) -> NDArray[np.float64]:
     scores = outputs.astype(np.float64)
     if function == "identity":
         return scores.clip(0, 1)

@@ -21,9 +21,9 @@ from nbtensor.ops import losses
 from nbtensor.transforms.grad import grad
 
 Loss = Callable[[Any, Tensor], Any]
-Form = Literal["softmax", "logits", "probabilities"]
+ScoreKind = Literal["softmax", "logits", "probabilities"]
 
-_FORMS: dict[Op, Form] = {
+_FORMS: dict[Op, ScoreKind] = {
     losses.cross_entropy: "softmax",
     losses.nll_loss: "softmax",
     losses.binary_cross_entropy_with_logits: "logits",
@@ -44,7 +44,7 @@ class Comparison:
 
     scores: NDArray[Any]
     targets: NDArray[Any]
-    form: Form | None = None
+    form: ScoreKind | None = None
     of_classes: bool = False
     padding: float | None = None
     counted: NDArray[Any] | None = None
@@ -103,7 +103,9 @@ def _compared_as_given(loss: Loss, output: Tensor, target: Tensor) -> Comparison
         near = targets.reshape(output.shape)
         if padding_at(np.where(near > 0.5, near - unsure, near + unsure)) != padding:
             padding = None
-    form: Form = "logits" if paired and _takes_logits(loss, output, target) else "probabilities"
+    form: ScoreKind = (
+        "logits" if paired and _takes_logits(loss, output, target) else "probabilities"
+    )
     counted = None if padding is None else targets != padding
     return Comparison(output.numpy(), targets, form, False, padding, counted)
 

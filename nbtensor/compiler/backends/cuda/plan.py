@@ -11,7 +11,7 @@ from nbtensor.compiler.ir import Buffer, Form, Kernel, buffer_of, row_major
 from nbtensor.compiler.passes.fuse import fuse, mark_stores
 from nbtensor.compiler.passes.lower import lower
 from nbtensor.compiler.passes.memory import Arena
-from nbtensor.compiler.plan import Plan, Schedule
+from nbtensor.compiler.plan import KernelSchedule, Plan
 from nbtensor.graph.devices import CPU
 from nbtensor.graph.errors import CompileError
 from nbtensor.graph.node import Node
@@ -52,7 +52,7 @@ def make_plan(spec: ProgramSpec) -> Plan:
         for output in each.outputs:
             arena.keep(buffer_of(output))
         arena.share([buffer_of(feed) for feed in each.feeds], setup + body)
-        schedules.append(Schedule(setup, body, each.feeds, each.outputs))
+        schedules.append(KernelSchedule(setup, body, each.feeds, each.outputs))
     return Plan(schedules, shared, arena.size, threads=1, batched=spec.batched)
 
 

@@ -24,7 +24,7 @@ from nbtensor.compiler.backends.llvm.workers import barrier
 from nbtensor.compiler.ir import Access, Form, Kernel, Statement, buffer_of
 from nbtensor.compiler.passes.memory import LINE, SLACK
 from nbtensor.compiler.passes.threads import ParallelKernel, parallelize
-from nbtensor.compiler.plan import Plan, Schedule
+from nbtensor.compiler.plan import KernelSchedule, Plan
 from nbtensor.graph.dtypes import int64
 from nbtensor.native import Machine
 
@@ -63,7 +63,7 @@ class LlvmModule:
         return self._functions.setdefault(text, f"{result} @{name}{len(self._functions)}")
 
     def _loop(
-        self, number: int, schedule: Schedule, parallel: list[ParallelKernel], thread: int
+        self, number: int, schedule: KernelSchedule, parallel: list[ParallelKernel], thread: int
     ) -> str:
         function = IRFunction(self._machine, self._declarations)
         for kernel in schedule.setup if thread == 0 else ():

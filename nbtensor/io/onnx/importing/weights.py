@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.core.tensor import Tensor, symbolic
-from nbtensor.graph.definition import Role, Variable
+from nbtensor.graph.definition import Variable, VariableRole
 from nbtensor.graph.dtypes import DType, uint64
 from nbtensor.graph.node import Node, make_node
 from nbtensor.graph.op import Kind
@@ -156,7 +156,7 @@ class ModelState:
             variables.append(variable)
         return variables, guesses
 
-    def _variable(self, name: str, values: NDArray[Any], role: Role) -> Tensor:
+    def _variable(self, name: str, values: NDArray[Any], role: VariableRole) -> Tensor:
         node = source(name, values.shape, values.dtype)
         self.variables.append(Variable(node, values, False, role))
         return symbolic(node)
