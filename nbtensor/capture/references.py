@@ -184,13 +184,50 @@ class Walker:
         return [*used, *found, ("attributes", vars(function))]
 
 
-def reachable(*roots: object, only: Callable[[Any], bool] | None = None) -> Iterable[Any]:
-    """The roots and all that they refer to, by way of the objects that `only` accepts."""
+def reachable(*roots: object) -> Iterable[Any]:
+    """The roots and all that they refer to."""
     walker = Walker({str(number): root for number, root in enumerate(roots)})
     for found in walker:
         yield found.value
-        members = walker.members(found.value)
-        walker.follow(found, [m for m in members if only(m[1])] if only else members)
+        walker.follow(found)
+
+
+def search(*roots: object) -> Iterable[Any]:
+    """Like `reachable`, for when no weight may be missed.
+
+    It goes into containers of any length, and into arrays of objects. To pass quickly over a data
+    set, it leaves out the rows themselves, and all tensors that are not weights.
+    """
+    walker = Walker({str(number): root for number, root in enumerate(roots)})
+    opened: dict[int, Any] = {}
+
+    @cache
+    def is_row(kind: type) -> bool:
+        bases = (base for base in kind.__mro__[:-1] if base not in _CONTAINERS)
+        return all(walker.is_users(base.__module__) for base in bases)
+
+    def behind(items: list[Any]) -> Iterable[Member]:
+        while items:  # a whole level at a time
+            level = {id(x): x for x in filter(gc.is_tracked, items) if id(x) not in opened}
+            rows = {key: x for key, x in level.items() if is_row(type(x))}
+            yield from ((None, x) for key, x in level.items() if key not in rows)
+            opened.update(rows)
+            items = gc.get_referents(*rows.values())
+
+    for found in walker:
+        yield (value := found.value)
+        members = [*walker.members(value)]
+        if issubclass(type(value), _CONTAINERS) and _base(value).__len__(value) > MOST_ITEMS:
+            members += behind(gc.get_referents(value))
+        elif issubclass(type(value), np.ndarray) and value.dtype == object:
+            members += behind(np.asarray(value).ravel().tolist())
+        walker.follow(found, [member for member in members if _may_hold_weights(member[1])])
+
+
+def _may_hold_weights(value: Any) -> bool:
+    if issubclass(kind := type(value), Tensor):
+        return _is_weight(value)
+    return value.dtype == object if issubclass(kind, np.ndarray) else gc.is_tracked(value)
 
 
 # Looking into one object
@@ -265,9 +302,14 @@ def names_in(code: CodeType) -> tuple[list[str], list[str]]:
     return sorted(variables), sorted(words)
 
 
+def _base(container: Any) -> Any:
+    """The built-in class whose methods read it without running the user's code."""
+    kind = type(container)
+    return kind if kind in _CONTAINERS else next(x for x in _CONTAINERS if issubclass(kind, x))
+
+
 def _items(container: Any) -> Iterable[Member]:
-    if (base := type(container)) not in _CONTAINERS:
-        base = next(other for other in _CONTAINERS if issubclass(base, other))
+    base = _base(container)
     if base.__len__(container) > MOST_ITEMS:
         items = list(dict.values(container) if base is dict else base.__iter__(container))
         has_tensors = any(issubclass(kind, Tensor) for kind in set(map(type, items)))

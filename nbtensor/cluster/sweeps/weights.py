@@ -1,13 +1,12 @@
 """Weights that were made outside `train`. They are put back, so that no trial inherits training."""
 
 import copy
-import gc
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from nbtensor.capture.references import reachable
+from nbtensor.capture.references import search
 from nbtensor.capture.undo import Backup, StateDictBackup, back_up, restoring
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.errors import GraphError
@@ -20,7 +19,7 @@ def weights_in(*roots: Any) -> Stateful:
     """The weights and buffers that `roots` refer to, and then the optimisers and sessions."""
     torch = sys.modules.get("torch")
     weights, others = [], []
-    for value in reachable(*roots, only=gc.is_tracked):  # which passes quickly over a data set
+    for value in search(*roots):
         kind = type(value)
         if issubclass(kind, Tensor):
             weights += [value] if value._storage.attached else []

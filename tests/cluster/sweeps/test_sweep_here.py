@@ -4,13 +4,16 @@ import math
 import pickle
 import random
 import sys
+from collections import deque
 from functools import cache, partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import nbtensor as nbt
 from nbtensor import mx, nn, optim
+from nbtensor.capture import references
 from nbtensor.cluster.sweeps.grid import order, word
 from nbtensor.cluster.sweeps.trial import TrialRecorder
 from nbtensor.training import randomness
@@ -180,6 +183,31 @@ def test_each_trial_starts_from_the_weights_that_were_made_outside(train, where)
     fresh = nbt.sweep(lambda lr: train(*normalised(), lr), grid)
     assert [values(t.result) for t in results] == [values(t.result) for t in fresh]
     assert values(model) == before != values(results[1].result) and optimizer.steps == 0
+
+
+class Record:
+    def __init__(self, models):
+        self.models, self.whole = models, self
+
+
+LONG = range(references.MOST_ITEMS + 1)
+HOLDERS = {
+    "list": (lambda m: [*LONG, m], lambda h: h[-1]),
+    "pairs": (lambda m: [*((n, None) for n in LONG), (0, m)], lambda h: h[-1][1]),
+    "dicts": (lambda m: {n: {"m": None if n else m} for n in LONG}, lambda h: h[0]["m"]),
+    "object": (lambda m: deque([*LONG, SimpleNamespace(m=m)]), lambda h: h[-1].m),
+    "key": (lambda m: dict.fromkeys([m, *LONG]), lambda h: next(iter(h))),
+    "array": (lambda m: np.array([None, {"m": m}]), lambda h: h[1]["m"]),
+    "record": (lambda m: [*LONG, Record([m])], lambda h: h[-1].models[0]),
+}
+
+
+@pytest.mark.parametrize(("put", "get"), HOLDERS.values(), ids=HOLDERS)
+def test_weights_are_found_in_any_container(put, get):
+    model, _ = normalised()
+    before, holder = values(model), put(model)
+    results = nbt.sweep(lambda lr: values(by_hand(get(holder), None, lr)), {"lr": [0.1, 0.1]})
+    assert results[0].result == results[1].result != before == values(model)
 
 
 def test_weights_are_put_back_if_a_trial_converts_the_model():
