@@ -139,8 +139,10 @@ def fit(
     )
     labelled = {"y": feed.columns, "The validation data's y": evaluator.columns}
     labels = {name: columns[-1] for name, columns in labelled.items() if columns}
-    if (recorder := RECORDER.get()) and path:
-        recorder.use_checkpoint(path.resolve())
+    if recorder := RECORDER.get():
+        recorder.use_parameters(optimizer.params)
+        if path:
+            recorder.use_checkpoint(path.resolve())
     threads = checked_threads(threads) or (recorder.threads if recorder else None)
     best = BestWeights(early_stopping, evaluator.names, learner, run) if early_stopping else None
 

@@ -10,13 +10,14 @@ import time
 import traceback
 import uuid
 from array import array
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -24,8 +25,9 @@ from nbtensor import random as own_random
 from nbtensor.capture.undo import global_generators, restoring
 from nbtensor.cluster.sweeps.cancelling import Cancellable, Cancelled
 from nbtensor.cluster.sweeps.grid import Config
-from nbtensor.cluster.sweeps.weights import Stateful, run_and_restore, weights_in
+from nbtensor.cluster.sweeps.weights import Stateful, claim_weights, run_and_restore, weights_in
 from nbtensor.core.modes import Switch
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.scopes import LIBRARY
 from nbtensor.training.monitor.watcher import RECORDER, Records, Setup
 from nbtensor.training.run import Run
@@ -73,6 +75,8 @@ class TrialRecorder:
         self.runs: list[Run] = []  # that are under way
         self.checkpoints: list[Path] = []
         self.taken: dict[Path, int] = {}  # the checkpoints of earlier trials, with their numbers
+        self.backed_up: set[int] = set()  # the ids of the weights that will be put back
+        self._own_weights: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self._sources: list[_History] = []
         self._sent: dict[str, int] = {}
         self._lock = threading.RLock()
@@ -87,6 +91,9 @@ class TrialRecorder:
             self._sources.append(_History(read, steps))
             self.total_steps = total_steps and steps + total_steps
             self.fault, self.restored = None, {}
+
+    def use_parameters(self, params: Sequence[Tensor]) -> None:
+        claim_weights([x for x in params if id(x) not in self.backed_up], self._own_weights)
 
     def use_checkpoint(self, path: Path) -> None:
         if path in self.taken and path.exists():
@@ -220,7 +227,9 @@ class Attempt:
         try:
             with _seeded(seed):
                 call = partial(contextvars.copy_context().run, self._call, train, config)
-                outcome.result = run_and_restore(call, weights_in(train, config), older)
+                found = weights_in(train, config)
+                self._recorder.backed_up = set(found)
+                outcome.result = run_and_restore(call, found, older)
             outcome.status = "finished"
         except Cancelled:
             pass

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
+from weakref import WeakValueDictionary
 
 from nbtensor.capture.references import search
 from nbtensor.capture.undo import Backup, StateDictBackup, back_up, restoring
@@ -13,6 +14,8 @@ from nbtensor.graph.errors import GraphError
 from nbtensor.nn.module import Module
 
 Stateful = dict[int, Any]  # tensors, and what else has a `state_dict`, by their ids
+
+_left_trained: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # by trials in this process
 
 
 def weights_in(*roots: Any) -> Stateful:
@@ -33,6 +36,22 @@ def weights_in(*roots: Any) -> Stateful:
             others.append(value)
     concrete = (x for x in weights if not isinstance(x, Tensor) or x._data is not None)
     return {id(x): x for x in (*concrete, *others)}
+
+
+def claim_weights(weights: list[Tensor], own: WeakValueDictionary[int, Tensor]) -> None:
+    """A trial that has trained `own` so far is to train these too, which nothing will put back.
+
+    They are new, or they lie where `weights_in` cannot look, as in another library's object.
+    """
+    new = {id(x): x for x in weights if x._storage.attached and id(x) not in own}
+    if any(key in _left_trained for key in new):
+        raise RuntimeError(
+            "An earlier trial has trained these weights. They were not put back, because the "
+            "sweep cannot see how train gets them. Make the model inside train, or keep it in a "
+            "variable that train names."
+        )
+    own.update(new)
+    _left_trained.update(new)
 
 
 def run_and_restore(run: Callable[[], Any], found: Stateful, older: Stateful | None) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol, runtime_checkable
 
 from numpy.typing import NDArray
 
+from nbtensor.core.tensor import Tensor
 from nbtensor.training.evaluation.comparison import Compare, Comparison
 from nbtensor.training.run import Run
 
@@ -92,6 +93,9 @@ class Recorder(Protocol):
 
     def follow(self, read: Callable[[], Records], total_steps: int | None) -> None:
         """Keep reading these records, which only grow."""
+
+    def use_parameters(self, params: Sequence[Tensor]) -> None:
+        """Raise if another trial has left its training in them."""
 
     def use_checkpoint(self, path: Path) -> None:
         """Raise if the file is another trial's."""

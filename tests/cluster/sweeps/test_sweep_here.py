@@ -4,6 +4,7 @@ import math
 import pickle
 import random
 import sys
+import weakref
 from collections import deque
 from functools import cache, partial
 from types import SimpleNamespace
@@ -285,6 +286,20 @@ def test_weights_that_an_earlier_trial_made_are_refused():
         assert "an earlier trial had made" in second.error
     results = nbt.sweep(lambda lr: kept.append(by_fit(*normalised(), lr)), {"lr": [0.1, 0.2]})
     assert repr(results) == "Sweep(2 finished)"
+
+
+def test_fit_refuses_hidden_weights_that_an_earlier_trial_trained():
+    def train(lr):
+        model = hidden()
+        for _ in range(2):  # a trial may go on with its own
+            by_fit(model, optim.SGD(model.parameters(), lr=lr), lr)
+
+    hidden = weakref.ref(kept := normalised()[0])
+    first, second = nbt.sweep(train, {"lr": [0.1, 0.2]}, live=False)
+    assert (first.status, second.status, second.steps) == ("finished", "failed", 0)
+    assert "An earlier trial has trained these weights" in second.error
+    named = nbt.sweep(lambda lr: kept and train(lr), {"lr": [0.1, 0.1]})
+    assert named[0].history == named[1].history != {}
 
 
 def test_a_checkpoint_belongs_to_one_trial(tmp_path):
