@@ -201,7 +201,6 @@ def search(*roots: object) -> Iterable[Any]:
     walker = Walker({str(number): root for number, root in enumerate(roots)})
     opened: dict[int, Any] = {}
 
-    @cache
     def is_row(kind: type) -> bool:
         bases = (base for base in kind.__mro__[:-1] if base not in _CONTAINERS)
         return all(walker.is_users(base.__module__) for base in bases)
@@ -209,7 +208,8 @@ def search(*roots: object) -> Iterable[Any]:
     def behind(items: list[Any]) -> Iterable[Member]:
         while items:  # a whole level at a time
             level = {id(x): x for x in filter(gc.is_tracked, items) if id(x) not in opened}
-            rows = {key: x for key, x in level.items() if is_row(type(x))}
+            kinds = set(filter(is_row, set(map(type, level.values()))))
+            rows = {key: x for key, x in level.items() if type(x) in kinds}
             yield from ((None, x) for key, x in level.items() if key not in rows)
             opened.update(rows)
             items = gc.get_referents(*rows.values())

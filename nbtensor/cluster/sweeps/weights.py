@@ -8,7 +8,7 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from nbtensor.capture.references import search
-from nbtensor.capture.undo import Backup, StateDictBackup, back_up, restoring
+from nbtensor.capture.undo import AttributesBackup, Backup, StateDictBackup, back_up, restoring
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.errors import GraphError
 from nbtensor.nn.module import Module
@@ -19,7 +19,7 @@ _left_trained: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # by tr
 
 
 def weights_in(*roots: Any) -> Stateful:
-    """The weights and buffers that `roots` refer to, and then the optimisers and sessions."""
+    """The weights and buffers that `roots` refer to, then the modules, optimisers and sessions."""
     torch = sys.modules.get("torch")
     weights, others = [], []
     for value in search(*roots):
@@ -28,10 +28,12 @@ def weights_in(*roots: Any) -> Stateful:
             weights += [value] if value._storage.attached else []
         elif issubclass(kind, Module):
             weights += [x for _, x in value._each_tensor_once()]
+            others.append(value)
         elif torch and issubclass(kind, torch.Tensor):
             weights += [value] if value.requires_grad else []
         elif torch and issubclass(kind, torch.nn.Module):
             weights += [*value.parameters(), *value.buffers()]
+            others.append(value)
         elif hasattr(kind, "load_state_dict") and _comes_from(kind, "nbtensor.", "torch.optim."):
             others.append(value)
     concrete = (x for x in weights if not isinstance(x, Tensor) or x._data is not None)
@@ -84,14 +86,20 @@ def run_and_restore(run: Callable[[], Any], found: Stateful, older: Stateful | N
 def _backup(x: Any) -> Backup:
     if isinstance(x, Tensor):
         return back_up(x)
+    if isinstance(x, Module):  # its weights have backups of their own, so this is for its mode
+        return AttributesBackup(x, ["_pinned"])
+    if _comes_from(type(x), "torch.nn.modules."):
+        return AttributesBackup(x, ["training"])
     return StateDictBackup(x) if hasattr(x, "load_state_dict") else _TorchBackup(x)
 
 
 class _TorchBackup(Backup):
-    """Of the values of a PyTorch tensor."""
+    """Of a PyTorch tensor's values and gradient, and of whether it is frozen."""
 
     def __init__(self, tensor: Any) -> None:
         self._tensor, self._values = tensor, tensor.detach().clone()
+        self._requires_grad = tensor.requires_grad
+        self._grad = tensor.grad.clone() if tensor.is_leaf and tensor.grad is not None else None
 
     def has_changed(self) -> bool:
         now = self._tensor.to(self._values)
@@ -100,6 +108,9 @@ class _TorchBackup(Backup):
     def restore(self) -> None:
         if self.has_changed():
             self._tensor.detach().copy_(self._values)
+        if (tensor := self._tensor).is_leaf:  # the next trial's backward() would add to a gradient
+            tensor.requires_grad_(self._requires_grad)
+            tensor.grad = None if self._grad is None else self._grad.to(tensor)
 
 
 def _comes_from(kind: type, *packages: str) -> bool:

@@ -211,6 +211,28 @@ def test_weights_are_found_in_any_container(put, get):
     assert results[0].result == results[1].result != before == values(model)
 
 
+def test_a_trial_that_ends_with_eval_does_not_switch_off_the_next_ones_training_mode():
+    (model, _), grid = normalised(), {"lr": [0.1, 0.1]}
+    results = nbt.sweep(lambda lr: by_hand(model, None, lr).eval(), grid)
+    assert values(results[0].result) == values(results[1].result)
+    with nbt.record():
+        assert model[0].training and not results[0].result[0].training
+
+
+def test_a_pytorch_model_gets_back_its_weights_gradients_and_mode():
+    torch = pytest.importorskip("torch")
+    model, x = torch.nn.Sequential(torch.nn.BatchNorm1d(1), torch.nn.Linear(1, 1)), torch.tensor(X)
+
+    def train(lr):
+        ((model(x + 1) - x) ** 2).mean().backward()
+        torch.optim.SGD(model.parameters(), lr).step()
+        return model.eval().requires_grad_(False)(x).tolist()
+
+    first, second = nbt.sweep(train, {"lr": [0.1, 0.1]})
+    assert first.status == "finished" and first.result == second.result
+    assert model.training and all(p.grad is None and p.requires_grad for p in model.parameters())
+
+
 def test_weights_are_put_back_if_a_trial_converts_the_model():
     model, _ = normalised()
     before = values(model)
