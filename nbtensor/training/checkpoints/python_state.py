@@ -154,8 +154,10 @@ def _backup(value: Any, walker: Walker) -> Backup | None:
             small and data.dtype.kind in "biufc" and not issubclass(kind, np.memmap | Parameter)
         )
         return back_up(value) if wanted else None
-    if issubclass(kind, _GENERATORS):
-        return back_up(value) if is_generator(value) else None
+    if is_generator(value):
+        return back_up(value)
+    if issubclass(kind, random.SystemRandom):  # it has no state
+        return None
     if kind is CellType:
         return AttributesBackup(value, ["cell_contents"])
     if kind is FunctionType and walker.is_users_function(value):

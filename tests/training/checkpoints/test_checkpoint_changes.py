@@ -343,6 +343,13 @@ def with_library():
     return with_draws(frozen.rvs)
 
 
+def with_torch(own):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    source = torch.Generator().manual_seed(0) if own else None
+    return with_draws(lambda: torch.rand((), generator=source).item())
+
+
 def count_in(space):
     space.count += 1
     return space
@@ -369,6 +376,8 @@ STATEFUL = {
     "Random": lambda: with_draws(random.Random(0).random),
     "np.random": lambda: (np.random.seed(0), with_draws(np.random.random))[1],
     "library": with_library,
+    "torch.rand": lambda: with_torch(own=False),
+    "torch.Generator": lambda: with_torch(own=True),
 }
 
 
