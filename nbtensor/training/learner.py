@@ -1,8 +1,8 @@
 """What is being trained: finding its modules and tensors, and naming them."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property, partial
 from itertools import islice
 from types import FunctionType, MethodType
 from typing import Any
@@ -15,8 +15,9 @@ from nbtensor.capture.references import (
     outer_variables,
     own_dict,
     package_of,
+    reachable,
 )
-from nbtensor.capture.undo import global_generators, restoring
+from nbtensor.capture.undo import global_generators, is_generator, restoring
 from nbtensor.core import generator
 from nbtensor.core.tensor import Tensor
 from nbtensor.nn.module import Module
@@ -82,20 +83,31 @@ class Learner:
         for tensor in self.tensors.values():
             tensor._storage.grad, tensor._storage.fresh = None, False
 
+    def undoing_draws(self) -> AbstractContextManager[None]:
+        """For a view's passes. They come by the clock, so what they draw must not move the run."""
+        return restoring(_restorable([*global_generators(), *self._own_generators]))
+
+    @cached_property
+    def _own_generators(self) -> list[object]:
+        return list(filter(is_generator, islice(reachable(self.model, self.loss), MOST_OBJECTS)))
+
     @contextmanager
     def dry_run(self, *, eager: bool = True) -> Iterator[None]:
         """Undo all that a pass in training mode does. It always draws the same random numbers."""
         modules = self.modules.values()
         members = (x for module in modules for _, x in module._members() if isinstance(x, Tensor))
         tensors = [x for x in {*self.tensors.values(), *members} if x._data is not None]
-        # Code that compiles sets no attribute, and draws from no other generator. Beside a
-        # background run, putting Python's and NumPy's back would repeat the other thread's draws.
-        is_alone = eager and not background.is_any_going()
-        generators = global_generators() if is_alone else [generator.CURRENT.get()]
+        # Code that compiles sets no attribute, and draws from no other generator.
+        generators = _restorable(global_generators()) if eager else [generator.CURRENT.get()]
         with restoring([*tensors, *(modules if eager else ()), *generators]):
             generator.set_state((0, 0, 0))
             self.forget_gradients()
             yield
+
+
+def _restorable(generators: list[object]) -> list[object]:
+    """Beside a background run, putting back any but ours could repeat another thread's draws."""
+    return [generator.CURRENT.get()] if background.is_any_going() else generators
 
 
 def modules_behind(model: Any) -> dict[str, Module]:

@@ -140,7 +140,7 @@ class Evaluator:
         """How many such rows give an output of bounded size."""
         shapes = tuple(column.shape[1:] for column in inputs)
         if shapes not in self._most_rows:
-            with inference(), self._learner.dry_run():
+            with inference(), self._learner.undoing_draws(), self._learner.dry_run():
                 output = self._learner.model(*self._tensors(taken(inputs, np.zeros(2, int))))
             size = sum(x.size for x in tensors_in(output))
             self._most_rows[shapes] = max(2 * _OUTPUT_ELEMENTS // max(size, 1), 2)
@@ -178,7 +178,7 @@ class Evaluator:
             return compare(self._learner.loss, *self._tensors([outputs, targets]))
 
     def _predict(self, inputs: NDArray[Any]) -> NDArray[Any]:
-        with inference():
+        with inference(), self._learner.undoing_draws():
             model = self._learner.model
             parts = [model(*self._tensors(batch)).numpy() for batch in _slices([inputs])]
         return np.concatenate(parts)

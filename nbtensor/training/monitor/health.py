@@ -6,7 +6,7 @@ Of a loop of the user's own only the weights and gradients can be seen, which `L
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -86,7 +86,8 @@ def _upcast(x: Any) -> Any:
 def measure(learner: Learner, batch: Sequence[Tensor], *, eager: bool) -> list[LayerHealth]:
     """A report for each layer with weights that are being trained, in the model's order."""
     layers = _layers(learner)
-    with interrupts_deferred(), learner.dry_run(eager=eager), np.errstate(all="ignore"):
+    draws = learner.undoing_draws() if eager else nullcontext()
+    with interrupts_deferred(), draws, learner.dry_run(eager=eager), np.errstate(all="ignore"):
         with record(keep=True):
             output = learner.model(*batch[:-1])
             loss = learner.loss(output, batch[-1])

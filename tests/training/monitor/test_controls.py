@@ -122,6 +122,23 @@ def test_pace_spreads_a_shown_run_over_frames(monkeypatch, clock):
     assert_same_run(shown, plain, 0)
 
 
+@pytest.mark.parametrize(
+    "source", [np.random.default_rng, lambda n: np.random.seed(n) or np.random]
+)
+def test_a_view_uses_up_none_of_the_models_random_numbers(monkeypatch, source):
+    class Noisy(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * (1 + self.rng.random())
+
+    def make():
+        (model := Noisy(5, 3)).rng = source(0)
+        return model
+
+    plain = train(make, steps=20, compile=False)
+    spy = Spy(monkeypatch, lambda run: (spy.setup.preview.predict(X), spy.setup.health()))
+    assert_same_run(train(make, steps=20, compile=False, live=True), plain, 0)
+
+
 def test_pace_holds_a_run_in_the_background_that_is_not_shown(start):
     run, _ = start(steps=100, pace=10**9, live=False, compile=False)
     run.pause(wait=True)
