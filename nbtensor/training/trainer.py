@@ -19,6 +19,7 @@ from nbtensor.training.monitor.controls import StopAsked
 from nbtensor.training.monitor.steering import Steering
 from nbtensor.training.monitor.watcher import RECORDER, Setup, Watcher
 from nbtensor.training.run import Change, Run, Status, log
+from nbtensor.training.shared_arrays import LossArrays
 from nbtensor.training.stepping import Stepper
 from nbtensor.training.stopping import BestWeights
 
@@ -54,6 +55,7 @@ class Trainer:
         elif evaluator.names and isinstance(feed, ArrayFeed):
             self._every = feed.per_epoch
         self._evaluation: Iterator[dict[str, float] | None] | None = None  # that is under way
+        self._loss_arrays = LossArrays(learner, run) if run.background else None
         self._chunk_steps = 1  # steps in the next chunk
         self._position: Position | None = None  # of the last step, while the data is ahead of it
         self._was_stopped = False  # while a chunk waited for a cluster
@@ -80,13 +82,16 @@ class Trainer:
             elif run.background and not self._is_time_to_evaluate():
                 # Mistakes are raised here, in their cell, and tracing has Python to itself.
                 self._take_chunk()
-            if run.background:
+            if self._loss_arrays:  # the run is in the background
+                self._loss_arrays.forget_changed()  # what the first step changed is the loss's own
                 return background.start(run, self._train_to_end)
         self._train_to_end()
 
     def _train_to_end(self) -> None:
         with self._ending_on_error():
             status = self._loop()
+            if self._loss_arrays:
+                self._loss_arrays.warn_of_changes(now=True)
             if self._checkpoint and status != "diverged":
                 self._checkpoint.save(self._position)
             kept = "from before that step"
@@ -154,6 +159,8 @@ class Trainer:
                 self._evaluate_a_little()
             if not run.fault:
                 self._steering.report()
+                if self._loss_arrays:
+                    self._loss_arrays.warn_of_changes()
                 if self._checkpoint and not self._evaluation:
                     self._checkpoint.save_if_due()
         if self._was_stopped:

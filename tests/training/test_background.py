@@ -234,6 +234,30 @@ def test_files_and_sliding_windows_take_no_more_memory(tmp_path, monkeypatch):
         copy_data(writable)
 
 
+@either_way
+@pytest.mark.parametrize("array", [np.array, nbt.tensor])
+def test_a_write_to_an_array_of_the_loss_is_reported_once(held, caplog, array, compile):
+    def loss(scores, target):
+        return nn.cross_entropy(scores, target, weight=weights)
+
+    weights = array([1.0, 2.0, 3.0])
+    pair = held(loss=loss, compile=compile)
+    weights[0] = 5
+    finished(pair)
+    (message,) = caplog.messages
+    assert message.startswith("nbtensor: `weights`, which the loss of a run in the background")
+
+
+def test_what_the_run_itself_changes_is_not_reported(held, caplog):
+    def loss(scores, target):
+        calls[0] += 1
+        return nn.cross_entropy(scores, target) + sum((p**2).sum() for p in model.parameters())
+
+    calls, model = np.zeros(1), nn.Sequential(nn.BatchNorm1d(5), nn.Linear(5, 3))
+    finished(held(make=lambda: model, loss=loss, compile=False))
+    assert calls[0] >= 12 and not caplog.messages
+
+
 def test_its_data_still_sees_the_model_and_keeps_a_log(held):
     class Curious(Slices):
         def __iter__(self):
