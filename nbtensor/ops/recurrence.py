@@ -51,6 +51,10 @@ class Recurrence(Op):
     floating = True
     gates: ClassVar[int]
 
+    def compile_cost(self, inputs: Sequence[Any]) -> int:
+        steps = inputs[0].shape[0]  # they are unrolled
+        return 5 * steps if isinstance(steps, int) else 1
+
     def infer(self, drive: Spec, weight: Spec, h: Spec, *more: Spec, **attrs: str) -> list[Spec]:
         batch, hidden = h.shape
         width = self.gates * hidden
