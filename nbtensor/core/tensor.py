@@ -379,6 +379,16 @@ class Tensor(Methods["Tensor"]):
         """
         gradients.attach(self)
 
+    def retain_grad(self) -> None:
+        """Have `backward()` leave the gradient of this recorded result in `.grad`, and go on."""
+        if not self.requires_grad:
+            raise GradientError(
+                f"retain_grad(): no gradient flows through this {self.dtype} tensor of shape "
+                f"{self.shape}. Compute it inside `with nbt.record():`, from a parameter or an "
+                "attached tensor. For an input, call attach_grad()."
+            )
+        gradients.attach(self)
+
     def backward(
         self, head: Any = None, *, retain_graph: bool = False, accumulate: bool = False
     ) -> None:

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any, TypeAlias
 
@@ -25,7 +24,8 @@ class Scope:
     kind: str = ""  # the class of the module that opened it, if one did
     module: Any = None  # the innermost module that is running, until the scope closes
     calls: CallPath | None = None  # that of every op inside, if it is known to call no user's code
-    is_member: bool = False  # `name` is the module's path within the module that called it
+    holder: Scope | None = None  # `name` is the module's path within the module that runs there
+    is_stray: bool = False  # a module of the model called it, but none of them holds it
 
     @property
     def path(self) -> tuple[str, ...]:
@@ -41,13 +41,24 @@ class Scope:
 
         The path is as in the `state_dict` of the outermost, whose own is empty.
         """
-        modules: list[Scope] = []
         scope: Scope | None = self
-        while scope is not None:
-            modules[:0] = [scope] if scope.kind else []
+        while scope is not None and (scope.is_stray or not scope.kind):
             scope = scope.parent
-        held = [*modules[:1], *takewhile(lambda module: module.is_member, modules[1:])]
-        return ".".join(module.name for module in held[1:]), held[-1].kind if held else ""
+        if scope is None:
+            return "", ""
+        if scope.holder is not None:
+            return f"{scope.holder.layer[0]}.{scope.name}".removeprefix("."), scope.kind
+        # It is the outermost, or comes from a file, which does not say what holds what.
+        outer = scope.parent.layer if scope.parent else ("", "")
+        return outer if outer[1] else ("", scope.kind)
+
+    @property
+    def layer_path(self) -> str | None:
+        """The `state_dict` prefix of the module that opened it. None unless the model holds one."""
+        if self.is_stray or not self.kind:
+            return None
+        path = self.layer[0]
+        return path if self.holder or not (self.parent and self.parent.layer[1]) else None
 
 
 SCOPE: ContextVar[Scope | None] = ContextVar("nbtensor.scope", default=None)
@@ -57,7 +68,9 @@ SCOPE: ContextVar[Scope | None] = ContextVar("nbtensor.scope", default=None)
 def scope(name: str) -> Iterator[None]:
     """Group the operations inside the block under `name` in pictures of the graph."""
     outer = SCOPE.get()
-    token = SCOPE.set(inner := Scope(str(name), outer, "", outer and outer.module))
+    inner = Scope(str(name), outer, "", outer and outer.module)
+    inner.is_stray = outer is not None and outer.is_stray
+    token = SCOPE.set(inner)
     try:
         yield
     finally:

@@ -34,6 +34,8 @@ _LEAF_LAYERS = frozenset({
 class _Numbered(Module):
     """The layers are attributes named "0", "1", ..., so their parameters get PyTorch's names."""
 
+    _is_container = True
+
     def __iter__(self) -> Iterator[Any]:
         return iter([layer for name, layer in vars(self).items() if name.isdigit()])
 
@@ -100,6 +102,8 @@ class ModuleList(_Numbered):
 
 class ModuleDict(Module):
     """Modules by name, for your own `forward` to call."""
+
+    _is_container = True
 
     def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] = ()) -> None:
         self.update(modules)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from difflib import get_close_matches
 from inspect import signature
 from reprlib import recursive_repr
 from typing import Any, Self
@@ -18,6 +19,7 @@ from nbtensor.graph.devices import Device, as_device
 from nbtensor.graph.dtypes import as_dtype
 from nbtensor.graph.errors import DTypeError, FailedModule, ShapeError, refusal
 from nbtensor.graph.scopes import SCOPE, CallPath, Scope
+from nbtensor.nn.forward_hooks import ForwardHook, RemovableHandle
 from nbtensor.nn.parameter import Parameter, constructs_outside_graph
 
 
@@ -28,6 +30,8 @@ class Module:
     """
 
     _pinned: bool | None = None
+    _forward_hooks: tuple[ForwardHook, ...] = ()
+    _is_container = False  # others may call the modules in it directly
     _buffer_names: tuple[str, ...] = ()
     _unsaved_names: tuple[str, ...] = ()
 
@@ -41,9 +45,7 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} must define forward(self, x).")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        caller = getattr(SCOPE.get(), "module", None)
-        name = None if caller is None else caller._name_of(self)
-        return self._forward_in_scope(name, args, kwargs)
+        return self._forward_in_scope(None, args, kwargs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         replaces = isinstance(vars(self).get(name), Parameter)
@@ -58,26 +60,92 @@ class Module:
     def _forward_in_scope(
         self, name: str | None, args: Any, kwargs: Any, calls: CallPath | None = None
     ) -> Any:
-        """`forward`, in a scope that bears the name by which the caller knows this module."""
-        kind = type(self).__name__
-        scope = Scope(name or kind, SCOPE.get(), kind, self, calls, name is not None)
+        """`forward`, in a scope that bears this module's name. Its caller may know `name`."""
+        kind, outer = type(self).__name__, SCOPE.get()
+        holder = None if outer is None or outer.module is None else outer
+        if holder is not None:
+            if name is None:
+                name = holder.module._name_of(self)
+            if name is None or holder.is_stray:
+                holder, name = self._place_among(holder, name)
+        is_stray = outer is not None and holder is None and outer.module is not None
+        scope = Scope(name or kind, outer, kind, self, calls, holder, is_stray)
         token = SCOPE.set(scope)
         try:
-            if (trace := MODE.get().trace) is not None and trace.defines_graph:
-                with train_mode(self._mode()):
-                    return trace.call(self, lambda: self.forward(*args, **kwargs))
-            if self._pinned is None:
+            if self._forward_hooks:
+                scope.calls = None  # a hook is the user's code
+                return self._forward_with_hooks(args, kwargs)
+            if self._pinned is None and MODE.get().trace is None:
                 if len(args) == 1 and not kwargs:  # Python calls quicker with nothing to unpack
                     return self.forward(args[0])
                 return self.forward(*args, **kwargs)
-            with train_mode(self._mode()):
-                return self.forward(*args, **kwargs)
+            return self._forward_in_mode(args, kwargs)
         except Exception as error:
             FailedModule.note(error, self, args, scope)
             raise
         finally:
             scope.module = None  # the graph keeps the scope, but should not keep the module
             SCOPE.reset(token)
+
+    def _place_among(self, caller: Scope, name: str | None) -> tuple[Scope | None, str | None]:
+        """The running part of the model that holds this module, and its name there.
+
+        The caller does not hold it, or is itself no part of the model, like `self.layers[1:]`.
+        """
+        scope = caller.parent
+        while scope is not None:
+            is_part = scope.kind and scope.module is not None and not scope.is_stray
+            if is_part and (found := scope.module._name_of(self)) is not None:
+                return scope, found
+            scope = scope.parent
+        return None, name
+
+    def _forward_in_mode(self, args: Any, kwargs: Any) -> Any:
+        if (trace := MODE.get().trace) is not None and trace.defines_graph:
+            with train_mode(self._mode()):
+                return trace.call(self, lambda: self.forward(*args, **kwargs))
+        if self._pinned is None:
+            return self.forward(*args, **kwargs)
+        with train_mode(self._mode()):
+            return self.forward(*args, **kwargs)
+
+    # Hooks
+
+    def _forward_with_hooks(self, args: Any, kwargs: Any) -> Any:
+        for hook in self._forward_hooks:
+            if hook.is_pre:
+                args, kwargs = hook.before(self, args, kwargs)
+        out = self._forward_in_mode(args, kwargs)
+        for hook in self._forward_hooks:
+            if not hook.is_pre:
+                out = hook.after(self, args, kwargs, out)
+        return out
+
+    def register_forward_pre_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """Have `hook(module, args)` called before each call. It may return other arguments.
+
+        Args:
+            hook: It is called until the handle's `remove()`, or the end of `with handle:`.
+            prepend: Call it before the hooks that are there already.
+            with_kwargs: Call `hook(module, args, kwargs)`, which may return `(args, kwargs)`.
+        """
+        entry = ForwardHook(hook, is_pre=True, with_kwargs=with_kwargs)
+        return RemovableHandle(self, entry, prepend)
+
+    def register_forward_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """Have `hook(module, args, output)` called after each call. It may return another output.
+
+        Args:
+            hook: It is called until the handle's `remove()`, or the end of `with handle:`.
+            prepend: Call it before the hooks that are there already.
+            with_kwargs: Call `hook(module, args, kwargs, output)`.
+        """
+        entry = ForwardHook(hook, is_pre=False, with_kwargs=with_kwargs)
+        return RemovableHandle(self, entry, prepend)
 
     # Training mode
 
@@ -120,9 +188,11 @@ class Module:
                     if item is child:
                         return f"{name}.{key}"
         found = next((name for name, member in self._members() if member is child), None)
-        if found or next(child._members(), None) is None:  # `nn.ReLU()(x)` is not worth a search
+        if found:
             return found
-        return next((path for path, module in self.named_modules()[1:] if module is child), None)
+        # A layer with nothing in it may be new, as in `nn.ReLU()(x)`, and not worth a full search.
+        is_bare = next(child._members(), None) is None
+        return next((path for path, x in self._descendants(is_bare)[1:] if x is child), None)
 
     def named_children(self) -> list[tuple[str, Module]]:
         """The modules directly inside this one."""
@@ -134,14 +204,36 @@ class Module:
 
     def named_modules(self) -> list[tuple[str, Module]]:
         """This module, named "", and all inside it, each once."""
+        return self._descendants(only_containers=False)
+
+    def _descendants(self, only_containers: bool) -> list[tuple[str, Module]]:
         found: dict[int, tuple[str, Module]] = {}
         waiting: list[tuple[str, Module]] = [("", self)]
         while waiting:
             path, module = waiting.pop()
             if id(module) not in found:
                 found[id(module)] = (path, module)
-                waiting += [(_join(path, n), m) for n, m in reversed(module.named_children())]
+                if not only_containers or module._is_container or module is self:
+                    waiting += [(_join(path, n), m) for n, m in reversed(module.named_children())]
         return list(found.values())
+
+    def get_submodule(self, target: str) -> Module:
+        """The module at a path such as "layer2.0.conv1", which is its prefix in `state_dict`."""
+        if not isinstance(target, str):
+            raise TypeError(f"get_submodule: got {target!r}. Pass a path as text, such as '0'.")
+        module, rest = self, target
+        while rest:
+            # A name has dots of its own if the module lies in a plain list or dict.
+            for name, child in module.named_children():
+                if rest == name or (rest.startswith(f"{name}.") and rest != f"{name}."):
+                    module, rest = child, rest[len(name) + 1 :]
+                    break
+            else:
+                paths = [path for path, _ in self.named_modules()]
+                raise AttributeError(
+                    f"{type(self).__name__} has no layer {target!r}. {suggest_paths(target, paths)}"
+                )
+        return module
 
     def modules(self) -> list[Module]:
         """This module and all inside it, each once."""
@@ -328,6 +420,16 @@ class Configured(Module):
             elif value != parameter.default:
                 shown.append(f"{name}={text}")
         return ", ".join(shown)
+
+
+def suggest_paths(wrong: object, paths: Iterable[str]) -> str:
+    """A sentence with the paths that may have been meant."""
+    known = [path for path in paths if path]
+    ending = [path for path in known if path.endswith(f".{wrong}")]
+    if close := ending[:3] or get_close_matches(str(wrong), known):
+        return f"Did you mean {' or '.join(map(repr, close))}?"
+    listed = ", ".join(map(repr, known[:8])) + (", ..." if len(known) > 8 else "")
+    return f"The layers are {listed}." if known else "It has no layers inside it."
 
 
 def _join(path: str, name: str) -> str:

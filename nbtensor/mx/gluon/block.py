@@ -14,7 +14,6 @@ from nbtensor.core.modes import MODE
 from nbtensor.core.nests import leaves_of
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import Device
-from nbtensor.graph.scopes import SCOPE
 from nbtensor.mx import nd
 from nbtensor.mx.arrays import BaseArray, array_kind
 from nbtensor.mx.base import require
@@ -30,6 +29,7 @@ from nbtensor.mx.gluon.parameter import (
     save_file,
 )
 from nbtensor.mx.lifting import to_arrays, to_tensors
+from nbtensor.nn.forward_hooks import ForwardHook, RemovableHandle
 from nbtensor.nn.module import Module
 
 __all__ = ["Block", "HybridBlock", "SymbolBlock"]
@@ -80,21 +80,16 @@ def new_scope(kind: str, prefix: str | None, shared: ParameterDict | None) -> Na
     return NameScope(outer.prefix + prefix, params, is_transparent=not prefix)
 
 
-class HookHandle:
+class HookHandle(RemovableHandle):
     """`detach()` removes the hook, as does the end of a `with` block."""
 
-    def __init__(self, hooks: dict[int, Any], hook: Callable[..., Any]) -> None:
-        self._hooks, self._key = hooks, id(hook)
-        hooks[self._key] = hook
+    def __init__(self, block: Block, function: Callable[..., Any], is_pre: bool) -> None:
+        # In Gluon, a function that is registered twice is called once.
+        same = (h for h in block._forward_hooks if h.function is function and h.is_pre == is_pre)
+        super().__init__(block, next(same, ForwardHook(function, is_pre=is_pre, observer=True)))
 
     def detach(self) -> None:
-        self._hooks.pop(self._key, None)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.detach()
+        self.remove()
 
 
 class Block(Module):
@@ -112,8 +107,6 @@ class Block(Module):
         self._prefix, self._params = self._scope.prefix, self._scope.params
         self._children: dict[str, Block] = {}
         self._reg_params: dict[str, Parameter] = {}
-        self._forward_pre_hooks: dict[int, Callable[..., Any]] = {}
-        self._forward_hooks: dict[int, Callable[..., Any]] = {}
 
     def __setattr__(self, name: str, value: Any) -> None:
         old = vars(self).get(name)
@@ -137,15 +130,7 @@ class Block(Module):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if args and isinstance(args[0], Tensor):
             return to_tensors(self(*to_arrays(args, array_kind(), None), **kwargs))
-        for hook in self._forward_pre_hooks.values():
-            hook(self, args)
-        caller = getattr(SCOPE.get(), "module", None)
-        out = self._forward_in_scope(
-            None if caller is None else caller._name_of(self), args, kwargs
-        )
-        for hook in self._forward_hooks.values():
-            hook(self, args, out)
-        return out
+        return self._forward_in_scope(None, args, kwargs)
 
     def __repr__(self) -> str:
         lines = (f"  ({name}): {indented(child)}" for name, child in self._children.items())
@@ -253,13 +238,13 @@ class Block(Module):
         for param in self.params.values():
             param.cast(dtype)
 
-    def register_forward_pre_hook(self, hook: Callable[..., Any]) -> HookHandle:
+    def register_forward_pre_hook(self, hook: Callable[..., Any]) -> HookHandle:  # type: ignore[override]
         """Have `hook(block, inputs)` called before each call."""
-        return HookHandle(self._forward_pre_hooks, hook)
+        return HookHandle(self, hook, is_pre=True)
 
-    def register_forward_hook(self, hook: Callable[..., Any]) -> HookHandle:
+    def register_forward_hook(self, hook: Callable[..., Any]) -> HookHandle:  # type: ignore[override]
         """Have `hook(block, inputs, output)` called after each call."""
-        return HookHandle(self._forward_hooks, hook)
+        return HookHandle(self, hook, is_pre=False)
 
     def summary(self, *inputs: Any) -> None:
         """Call the block, and print the output shape and parameter count of each layer."""

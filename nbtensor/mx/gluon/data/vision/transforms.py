@@ -44,7 +44,7 @@ Size = int | Sequence[int]
 def _untouched(block: Block) -> bool:
     """Whether no subclass and no hook could tell one call for a batch from one for each sample."""
     own = type(block).__module__ == __name__
-    return own and not (block._forward_hooks or block._forward_pre_hooks)
+    return own and not block._forward_hooks
 
 
 class Compose(Sequential):
