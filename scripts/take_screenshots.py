@@ -135,7 +135,7 @@ def mistake(lab):
     notebook.start()
     notebook.wait()
     card = notebook.output(1).locator(".nbt-card")
-    card.evaluate("card => card.style.marginTop = '20px'")  # keeps the traceback out of the picture
+    card.evaluate("card => card.style.margin = '20px 0'")  # keeps the traceback out of the picture
     return [card]
 
 

@@ -1,7 +1,7 @@
 from playwright.sync_api import expect
 
 
-def test_a_mistake_is_drawn_after_its_traceback_and_survives_the_sanitizer(lab):
+def test_a_mistake_is_drawn_before_its_traceback_and_survives_the_sanitizer(lab):
     notebook = lab.notebook(
         "%load_ext nbtensor\nimport numpy as np, nbtensor as nbt",
         "h, W = nbt.ones((32, 112)), nbt.ones((30, 20))\nh @ W",
@@ -14,7 +14,7 @@ def test_a_mistake_is_drawn_after_its_traceback_and_survives_the_sanitizer(lab):
     notebook.run(2)
     notebook.run(3)
     kinds = [[output.output_type for output in cell.outputs] for cell in notebook.save().cells]
-    assert kinds[1:] == [["error", "display_data"], ["display_data"], ["display_data"]]
+    assert kinds[1:] == [["display_data", "error"], ["display_data"], ["display_data"]]
 
     def looks(notebook):
         card = notebook.output(1).locator(".nbt-card")

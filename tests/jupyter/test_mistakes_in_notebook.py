@@ -147,12 +147,38 @@ def test_the_traceback_and_the_message_stay(notebook):
     assert with_card.replace("In[2]", "In[4]") == without
 
 
+def test_the_card_comes_once_and_before_the_traceback(notebook, monkeypatch):
+    cards = []
+    monkeypatch.setattr(
+        notebook.shell, "_showtraceback", lambda *_: cards.append(notebook.shown[:])
+    )
+    notebook.run(ab((3, 4), (5, 2), "a @ b"))
+    assert cards == [notebook.shown] and len(notebook.shown) == 1
+
+
+@pytest.mark.parametrize(
+    ("body", "path"), [("self.fc(x)", "blocks.1.fc"), ("x @ self.fc.weight.T", "blocks.1")]
+)
+def test_a_layer_is_named_by_its_state_dict_prefix(notebook, body, path):
+    text = notebook.text(
+        "class Block(nn.Module):\n"
+        "    def __init__(self): self.fc = nn.Linear(4, 2)\n"
+        f"    def forward(self, x): return {body}\n"
+        "class Net(nn.Module):\n"
+        "    def __init__(self): self.blocks = nn.ModuleList([Block(), Block()])\n"
+        "    def forward(self, x): return self.blocks[1](self.blocks[0](x))\n"
+        "model = Net()\n"
+        "model(ones((3, 4)))"
+    )
+    assert f"At line 3, inside layer `{path}` of `model`:" in text
+
+
 def test_a_layer_is_found_in_its_model_and_in_the_cell_that_built_it(notebook):
     notebook.run("net = nn.Sequential(\n    nn.Flatten(),\n    nn.Linear(4 * 5, 2),\n)")
     assert notebook.text("net(ones((8, 4, 4)))").splitlines() == [
         "ShapeError: input (8, 16) @ Linear (20, 2)",
         "The last axis of `input` must match the layer's inputs.",
-        "At line 1, inside `net[1]`:",
+        "At line 1, inside layer `1` of `net`:",
         "    net(ones((8, 4, 4)))",
         "Try giving the layer 16 inputs, in cell 2:",
         "    nn.Linear(16, 2),  # was 20",

@@ -95,9 +95,22 @@ def explain_error(error: BaseException, cells: Sequence[str] = ()) -> Mistake | 
         if restated is not None:
             mistake.fixes = _for_mxnet(mistake.fixes, mismatch.rule)
     mistake.kind, mistake.quote = type(error).__name__, location.quote if location else None
-    if layer is not None and layer.path:
-        mistake.layer = f"`{layer.path}`"
+    mistake.layer = _place(error, frames) or (
+        f"`{layer.path}`" if layer is not None and layer.path else ""
+    )
     return mistake
+
+
+def _place(error: BaseException, frames: list[FrameType]) -> str:
+    """The innermost layer by its prefix in `state_dict`, and the name of its model."""
+    calls = FailedModule.of(error)
+    if not calls or not (path := calls[-1].scope.layer[0]):
+        return ""
+    model = calls[0].module
+    holders = (frame for frame in frames if not frame.f_code.co_filename.startswith(_INSTALLED))
+    names = (name for frame in holders for name, x in frame.f_locals.items() if x is model)
+    name = next((name for name in names if name[0] != "_" and name != "self"), None)
+    return f"layer `{path}` of `{name or type(model).__name__}`"
 
 
 def _for_mxnet(fixes: list[Fix], rule: str) -> list[Fix]:
@@ -155,14 +168,11 @@ def _layer(
             path = label(location.node.func)
     for (outer, given), (module, taken) in itertools.pairwise(calls):
         name = outer._name_of(module) or ""
-        path += "".join(f"[{part}]" if part.isdigit() else f".{part}" for part in name.split("."))
         direct = direct and given is taken
         if isinstance(outer, Sequential) and name.isdigit() and int(name):
             before = outer[int(name) - 1]
         elif given is not taken:
             before = None
-    if path[:1] in ("[", "."):
-        path = type(calls[0][0]).__name__ + path
     return RunningLayer(calls[-1][0], path, calls[-1][1], before, direct)
 
 
