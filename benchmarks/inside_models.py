@@ -107,7 +107,7 @@ class GPT2(nn.Module):
         self.lm_head.weight, self.lm_head.out_features = self.wte.weight, tokens
 
     def forward(self, ids: nbt.Tensor) -> nbt.Tensor:
-        x = self.wte(ids) + self.wpe(nbt.arange(ids.shape[1]))
+        x = self.wte(ids) + self.wpe(nbt.arange(ids.shape[1])[None])
         for block in self.h:
             x = block(x)
         return self.lm_head(self.ln_f(x))

@@ -46,6 +46,7 @@ if TYPE_CHECKING:
     from nbtensor.arrays.interop import from_dlpack
     from nbtensor.arrays.einsum import einsum
     from nbtensor.debug.find_nan import find_nan
+    from nbtensor.debug.probe.probing import probe
     from nbtensor.arrays.inspection import (
         __array_namespace_info__ as __array_namespace_info__, astype, can_cast, finfo, iinfo,
         isdtype, result_type,
@@ -108,8 +109,8 @@ __all__ = [
     "mean", "median", "meshgrid", "min", "minimum", "moveaxis", "multiply", "nan", "nan_to_num",
     "negative", "newaxis", "nextafter", "nn", "nonzero", "not_equal", "one_hot", "ones",
     "ones_like", "optim", "outer", "pad", "pause", "permute_dims", "pi", "playground", "positive",
-    "pow", "prod", "quantile", "random", "ravel", "read_table", "real", "reciprocal", "record",
-    "remainder", "repeat", "reshape", "result_type", "roll", "round", "save", "scope",
+    "pow", "probe", "prod", "quantile", "random", "ravel", "read_table", "real", "reciprocal",
+    "record", "remainder", "repeat", "reshape", "result_type", "roll", "round", "save", "scope",
     "searchsorted", "segment_max", "segment_mean", "segment_min", "segment_sum", "show",
     "show_graph", "sign", "signbit", "sin", "sinh", "sort", "split", "sqrt", "square", "squeeze",
     "stack", "std", "subtract", "sum", "swapaxes", "sweep", "take", "take_along_axis", "tan",
@@ -132,6 +133,7 @@ _FAMILIES = {
     "arrays.interop": "from_dlpack",
     "arrays.einsum": "einsum",
     "debug.find_nan": "find_nan",
+    "debug.probe.probing": "probe",
     "arrays.inspection": "__array_namespace_info__ astype can_cast finfo iinfo isdtype result_type",
     "arrays.matrices": "diag diagonal dot kron outer tensordot trace tril triu vecdot",
     "arrays.rearranging": "array_split broadcast_arrays broadcast_shapes flip hstack meshgrid pad "

@@ -13,6 +13,8 @@ _PROVIDERS = {
     "tensor_card": ("nbtensor.jupyter.card", "tensor_bundle"),
     # (module) -> MIME bundle
     "module_tree": ("nbtensor.jupyter.tree", "module_bundle"),
+    # (probe) -> MIME bundle
+    "probe_view": ("nbtensor.jupyter.probe", "probe_bundle"),
     # (table) -> MIME bundle
     "table_card": ("nbtensor.display.table_card", "table_bundle"),
     # (graph) -> MIME bundle

@@ -16,8 +16,8 @@ class Mode:
     """The state inside one `with` block. It does not change: an inner block gets its own."""
 
     __slots__ = (
-        "evaluating", "frame", "keep", "opener", "outer", "plain", "reads", "recording", "trace",
-        "training",
+        "evaluating", "frame", "keep", "opener", "outer", "plain", "probe", "reads", "recording",
+        "trace", "training",
     )  # fmt: skip
 
     def __init__(self, outer: Mode | None = None, opener: Switch | None = None) -> None:
@@ -34,7 +34,9 @@ class Mode:
         self.frame: FrameType | None = outer.frame if outer else None
         # If someone wants to know, the ways in which Python took values out of the graph.
         self.reads: set[str] | None = outer.reads if outer else None
-        self.plain = True  # neither tracing nor keeping
+        # If there is one, each call of a module goes through it. See debug/probe/listening.py.
+        self.probe: Any = outer.probe if outer else None
+        self.plain = True  # neither tracing, keeping nor probing
 
 
 _IDLE = Mode()
@@ -58,7 +60,7 @@ class Switch(ContextDecorator):
             setattr(mode, name, value)
         if mode.recording and mode.frame is None:
             mode.frame = sys._getframe(1)
-        mode.plain = mode.trace is None and not mode.keep
+        mode.plain = mode.trace is None and not mode.keep and mode.probe is None
         MODE.set(mode)
 
     def __exit__(self, *_: object) -> None:

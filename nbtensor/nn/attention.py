@@ -5,6 +5,7 @@ from typing import Any
 
 from nbtensor.arrays.creation import asarray, zeros
 from nbtensor.arrays.elementwise import where
+from nbtensor.core.modes import MODE
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import Device
 from nbtensor.graph.errors import DTypeError, ShapeError
@@ -39,7 +40,7 @@ def _weights(query: Tensor, key: Tensor, masks: list[Tensor], causal: bool, scal
         queries, keys = scores.shape[-2:]
         masks = [*masks, positions(key, shape=(queries, 1)) >= positions(key, shape=(keys,))]
     if not masks:
-        return softmax(scores)
+        return _reported(softmax(scores))
 
     nothing = offsets = zeros((1,), scores.dtype, device=scores.device)
     for mask in masks:
@@ -52,7 +53,12 @@ def _weights(query: Tensor, key: Tensor, masks: list[Tensor], causal: bool, scal
         offsets = offsets + added.astype(scores.dtype, copy=False)
     # A query that may see no key takes nothing. Left alone, its softmax would be 0 / 0.
     sees = offsets.max(-1, keepdims=True) != -math.inf
-    weights: Tensor = masked(sees, softmax(scores + masked(sees, offsets)))
+    return _reported(masked(sees, softmax(scores + masked(sees, offsets))))
+
+
+def _reported(weights: Tensor) -> Tensor:
+    if (probe := MODE.get().probe) is not None:
+        probe.attended(weights)
     return weights
 
 

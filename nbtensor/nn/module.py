@@ -72,10 +72,13 @@ class Module:
         scope = Scope(name or kind, outer, kind, self, calls, holder, is_stray)
         token = SCOPE.set(scope)
         try:
+            if (mode := MODE.get()).probe is not None:
+                scope.calls = None
+                return mode.probe.call(scope, args, kwargs)
             if self._forward_hooks:
                 scope.calls = None  # a hook is the user's code
                 return self._forward_with_hooks(args, kwargs)
-            if self._pinned is None and MODE.get().trace is None:
+            if self._pinned is None and mode.trace is None:
                 if len(args) == 1 and not kwargs:  # Python calls quicker with nothing to unpack
                     return self.forward(args[0])
                 return self.forward(*args, **kwargs)

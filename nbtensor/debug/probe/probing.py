@@ -1,0 +1,222 @@
+"""`probe`: one forward pass with a listener, and one backward pass to the layers' results."""
+
+import inspect
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace as with_fields
+from typing import Any
+
+import numpy as np
+
+from nbtensor.arrays.creation import ones_like, tensor
+from nbtensor.capture.undo import global_generators, restoring, tensors_and_generators
+from nbtensor.core.backward import OnArrays, backpropagate
+from nbtensor.core.modes import MODE, Switch, pause
+from nbtensor.core.nests import unwrapped
+from nbtensor.core.tensor import Tensor, wrap
+from nbtensor.debug.probe.attention import handwritten
+from nbtensor.debug.probe.listening import Listener, Replacements
+from nbtensor.debug.probe.results import Experiment, LayerProbe, Probe, why_absent
+from nbtensor.debug.probe.structures import map_tensors, tensors_in
+from nbtensor.graph.devices import Array, copied
+from nbtensor.graph.errors import GradientError, refusal
+from nbtensor.graph.node import Node
+from nbtensor.graph.scopes import SCOPE
+from nbtensor.graph.walk import ancestry
+from nbtensor.nn.module import Module
+
+
+def probe(
+    model: Callable[..., Any],
+    /,
+    *inputs: Any,
+    loss: Callable[[Any], Any] | None = None,
+    replace: Mapping[str, Callable[[Any], Any]] | None = None,
+    labels: Sequence[Any] | None = None,
+    **keyword_inputs: Any,
+) -> Probe:
+    """Run a model once, and give each layer's `.value`, `.grad` and `.attention` by its path.
+
+    A path is a prefix in `state_dict`, such as "layer2.0.conv1". The result also has `.output`, and
+    shows as `show_graph` does. The model, its gradients and the random state stay as they are.
+
+    Args:
+        model: A module, or a method of one. It runs out of training mode, unless it is pinned.
+        inputs: Its arguments. It gets copies of the tensors and arrays.
+        loss: A function of the output, whose gradients are taken. By default, the sum of the
+            output, or of the first tensor in it that has a gradient.
+        replace: For some paths, a function from the layer's result to the one to go on with.
+        labels: The names of the classes or tokens, for the picture.
+        keyword_inputs: Further arguments of the model, which it is given by name.
+    """
+    if MODE.get().trace is not None:
+        raise refusal("it calls probe, which needs values")
+    function = model if isinstance(model, Module) else getattr(model, "__wrapped__", model)
+    owner = getattr(function, "__self__", function)
+    if not isinstance(owner, Module):
+        raise TypeError(
+            f"probe: got a {type(model).__module__}.{type(model).__name__}, which has no layers "
+            "to look at. Pass an nbtensor nn.Module, or a method of one, and then its inputs."
+        )
+    if loss is not None and not callable(loss):
+        raise TypeError(
+            f"probe: loss is a {type(loss).__name__}. Pass a function of the output, as in "
+            "loss=lambda out: nn.cross_entropy(out, y)."
+        )
+    if labels is not None and not _are_names(labels):
+        if "labels" not in signature_of(function).parameters:
+            raise TypeError(
+                f"probe: labels is a {type(labels).__name__} that is not a list of names. Pass "
+                "those of the classes or tokens, in order. For the right answers, pass "
+                "loss=lambda out: nn.cross_entropy(out, y)."
+            )
+        keyword_inputs["labels"], labels = labels, None  # a model that computes its own loss
+    inputs, keyword_inputs = copies((inputs, keyword_inputs))
+    replace = _checked(owner, {} if replace is None else replace)
+    experiment = Experiment(owner, function, inputs, keyword_inputs, loss, replace, labels)
+    with unchanged(owner):
+        return _run(experiment)
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    return inspect.signature(function.forward if isinstance(function, Module) else function)
+
+
+def _are_names(labels: Any) -> bool:
+    if isinstance(labels, str | Tensor) or not isinstance(labels, Collection):
+        return False
+    names = labels.values() if isinstance(labels, Mapping) else labels
+    return all(isinstance(name, str) for name in names)
+
+
+def copies(inputs: Any) -> Any:
+    """With a tensor of its own, that has no past, for each tensor and each array of numbers."""
+
+    def own(x: Any) -> Any:
+        if isinstance(x, Tensor):
+            return x.detach()
+        # As an operand, a float64 array would not have widened the model either.
+        return tensor(x, np.float32 if x.dtype == np.float64 else None) if _is_numeric(x) else x
+
+    with pause():
+        return map_tensors(own, inputs, arrays=True)
+
+
+def _is_numeric(array: Array) -> bool:
+    return array.dtype.kind in "biufc"
+
+
+@contextmanager
+def unchanged(model: Module) -> Iterator[None]:
+    """Afterwards, put back the model's tensors and attributes, and the random state."""
+    modules = model.modules()
+    held = (value for module in modules for value in vars(module).values())
+    containers = [value for value in held if isinstance(value, list | dict | set)]
+    with restoring([*tensors_and_generators(model), *modules, *containers, *global_generators()]):
+        yield
+
+
+def _checked(model: Module, replace: Any) -> Replacements:
+    if not isinstance(replace, Mapping):
+        raise TypeError(
+            f"probe: replace is a {type(replace).__name__}. Pass functions by path, as in "
+            "replace={'fc1': lambda h: h * 0}."
+        )
+    for path, function in replace.items():
+        try:
+            model.get_submodule(path)
+        except (AttributeError, TypeError):
+            paths = [path for path, _ in model.named_modules()]
+            raise ValueError(f"probe: in replace, {why_absent(model, path, paths)}") from None
+        if not callable(function):
+            raise TypeError(
+                f"probe: replace[{path!r}] is a {type(function).__name__}. Pass a function of the "
+                "layer's result; for a fixed one, lambda h: value."
+            )
+    return dict(replace)
+
+
+def _run(experiment: Experiment) -> Probe:
+    model, listener = experiment.model, Listener(experiment.model, experiment.replace)
+    inputs, keywords = copies((experiment.inputs, experiment.keywords))  # it may write to them
+    token = SCOPE.set(None)
+    try:
+        with Switch(recording=True, training=False, keep=False, probe=None):
+            with Switch(probe=listener):
+                returned = experiment.function(*inputs, **keywords)
+            output = map_tensors(listener.copy_of, returned)
+            objective = loss_of(returned, experiment.loss)
+    finally:
+        SCOPE.reset(token)
+    visits = [visit for visit in listener.visits.values() if visit.has_returned]
+    called = dict.fromkeys(visit.path for visit in visits)
+    for path in experiment.replace:
+        if path not in called:
+            raise ValueError(f"probe: nothing was replaced. {why_absent(model, path, called)}")
+
+    _add_handwritten_attention(listener, model)
+    gradients = {} if objective is None else _gradients(objective, set(listener.nodes.values()))
+
+    def gradient_of(x: Tensor) -> Tensor | None:
+        node = listener.nodes.get(id(x))
+        return None if node is None else gradients.get(node)
+
+    calls: dict[str, list[LayerProbe]] = {path: [] for path in called}
+    for visit in visits:
+        grad = map_tensors(gradient_of, visit.value) if tensors_in(visit.value) else None
+        visit.attentions.sort(key=lambda found: found[0].number)
+        attentions = tuple(_by_head(weights) for _, weights in visit.attentions)
+        calls[visit.path].append(LayerProbe(visit.path, visit.kind, visit.value, grad, attentions))
+    layers = {
+        path: with_fields(each[-1], _earlier=tuple(each[:-1])) for path, each in calls.items()
+    }
+    number = None if objective is None else wrap(copied(objective._data))
+    return Probe(experiment, layers, output, number)
+
+
+def loss_of(output: Any, loss: Callable[[Any], Any] | None) -> Tensor | None:
+    """The number to differentiate. None if no `loss` is given and the output has no gradient."""
+    if loss is None:
+        return next((x.sum() for x in tensors_in(output) if x._storage.tracked), None)
+    if not isinstance(value := unwrapped(loss(output)), Tensor):
+        raise TypeError(
+            f"probe: loss returned a {type(value).__name__}. Return a tensor that is computed "
+            "from the output, with no .item() or NumPy on the way."
+        )
+    if not value._storage.tracked:
+        raise GradientError(
+            f"probe: loss returned a {value.dtype} tensor of shape {value.shape} that has no "
+            "gradient. Compute it from the output, as floats, with no argmax or detach()."
+        )
+    return value.sum() if value.shape else value
+
+
+def _add_handwritten_attention(listener: Listener, model: Module) -> None:
+    known = {node for visit in listener.visits.values() for node, _ in visit.attentions}
+    weights = {x._storage.node for x in model.parameters()}
+    for product, softmax, values in handwritten(ancestry(listener.nodes.values()), known, weights):
+        if (visit := listener.visit_at(product.scope)) is not None:
+            visit.attentions.append((softmax, wrap(values)))
+
+
+def _by_head(weights: Tensor) -> Tensor:
+    """As (batch, heads, queries, keys)."""
+    *lead, queries, keys = (1, *weights.shape) if weights.ndim == 1 else weights.shape
+    shape = lead[0] if lead else 1, math.prod(lead[1:]), queries, keys
+    data: Array = weights._data
+    return wrap(data.reshape(shape))
+
+
+def _gradients(loss: Tensor, targets: set[Node]) -> dict[Node, Tensor]:
+    """The pass goes no further than the targets, so the weights' gradients are never computed."""
+    found = {}
+
+    def keep(node: Node, g: Array) -> None:
+        if node in targets:
+            found[node] = wrap(copied(g))  # the pass may go on to overwrite it
+
+    with pause(), np.errstate(all="ignore"):
+        head = ones_like(loss)._data
+        backpropagate(loss._node(), head, OnArrays(), targets=targets, free=True, visit=keep)
+    return found

@@ -1,0 +1,56 @@
+"""The tensors in what a layer takes or returns: tuples, lists, dicts and dataclasses."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from nbtensor.core.nests import unwrapped
+from nbtensor.core.tensor import Tensor
+
+
+def map_tensors(function: Callable[[Any], Any], value: Any, *, arrays: bool = False) -> Any:
+    """`value` with `function` applied to each tensor, and with `arrays` to NumPy's too.
+
+    Unlike a nest, every container keeps its class, and is the same object if nothing in it changed.
+    """
+    if isinstance(value, Tensor) or (arrays and isinstance(value, np.ndarray)):
+        return function(value)
+    if (inside := unwrapped(value)) is not value:
+        if (new := function(inside)) is inside:
+            return value
+        return value._wrap(new, value.context) if isinstance(new, Tensor) else new
+    parts = _parts(value)
+    mapped = {key: map_tensors(function, part, arrays=arrays) for key, part in parts.items()}
+    changed = {key: part for key, part in mapped.items() if part is not parts[key]}
+    if not changed:
+        return value
+    if isinstance(value, tuple):
+        return getattr(value, "_make", tuple)(mapped.values())
+    twin = copy.copy(value)
+    for key, part in changed.items():
+        if isinstance(twin, dict | list):
+            twin[key] = part
+        else:
+            object.__setattr__(twin, key, part)  # a dataclass may be frozen
+    return twin
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """From left to right."""
+    if isinstance(inside := unwrapped(value), Tensor):
+        return [inside]
+    return [x for part in _parts(value).values() for x in tensors_in(part)]
+
+
+def _parts(value: Any) -> dict[Any, Any]:
+    if isinstance(value, dict):
+        return value
+    if isinstance(value, tuple | list):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    return vars(value) if isinstance(value, SimpleNamespace) else {}
