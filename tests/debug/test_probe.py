@@ -53,6 +53,13 @@ def test_values_and_gradients_are_those_of_the_formulas(frozen):
     assert not inside["1"].value.requires_grad and inside["1"].attention is None
 
 
+@pytest.mark.parametrize("dtype", [nbt.float32, nbt.float64])
+def test_an_array_gives_exactly_what_it_gives_the_model(dtype):
+    net, x = mlp().to(dtype), X.astype(np.float64) / 3
+    output = nbt.probe(net, x).output
+    assert output.dtype == dtype and np.array_equal(output, net(x))
+
+
 def test_a_later_write_and_a_shared_input_do_not_blur_a_layer():
     def forward(self, x):
         h = self.a(x)

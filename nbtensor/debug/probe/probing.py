@@ -55,9 +55,11 @@ def probe(
     function = model if isinstance(model, Module) else getattr(model, "__wrapped__", model)
     owner = getattr(function, "__self__", function)
     if not isinstance(owner, Module):
+        kind = model if isinstance(model, type) else type(model)
+        name = f"{kind.__module__}.{kind.__name__}".removeprefix("builtins.")
         raise TypeError(
-            f"probe: got a {type(model).__module__}.{type(model).__name__}, which has no layers "
-            "to look at. Pass an nbtensor nn.Module, or a method of one, and then its inputs."
+            f"probe: got {'the class' if kind is model else 'a'} {name}. Pass an nbtensor "
+            "nn.Module that you have made, or a method of one, and then its inputs."
         )
     if loss is not None and not callable(loss):
         raise TypeError(
@@ -72,7 +74,7 @@ def probe(
                 "loss=lambda out: nn.cross_entropy(out, y)."
             )
         keyword_inputs["labels"], labels = labels, None  # a model that computes its own loss
-    inputs, keyword_inputs = copies((inputs, keyword_inputs))
+    inputs, keyword_inputs = _copies((inputs, keyword_inputs), owner)
     replace = _checked(owner, {} if replace is None else replace)
     experiment = Experiment(owner, function, inputs, keyword_inputs, loss, replace, labels)
     with unchanged(owner):
@@ -90,21 +92,20 @@ def _are_names(labels: Any) -> bool:
     return all(isinstance(name, str) for name in names)
 
 
-def copies(inputs: Any) -> Any:
+def _copies(inputs: Any, model: Module) -> Any:
     """With a tensor of its own, that has no past, for each tensor and each array of numbers."""
+    # As an operand, a float64 array would not have widened the model either.
+    is_wide = any(x.dtype == np.float64 for x in model.parameters())
 
     def own(x: Any) -> Any:
         if isinstance(x, Tensor):
             return x.detach()
-        # As an operand, a float64 array would not have widened the model either.
-        return tensor(x, np.float32 if x.dtype == np.float64 else None) if _is_numeric(x) else x
+        if x.dtype.kind not in "biufc":
+            return x
+        return tensor(x, np.float32 if x.dtype == np.float64 and not is_wide else x.dtype)
 
     with pause():
         return map_tensors(own, inputs, arrays=True)
-
-
-def _is_numeric(array: Array) -> bool:
-    return array.dtype.kind in "biufc"
 
 
 @contextmanager
@@ -139,7 +140,7 @@ def _checked(model: Module, replace: Any) -> Replacements:
 
 def _run(experiment: Experiment) -> Probe:
     model, listener = experiment.model, Listener(experiment.model, experiment.replace)
-    inputs, keywords = copies((experiment.inputs, experiment.keywords))  # it may write to them
+    inputs, keywords = _copies((experiment.inputs, experiment.keywords), model)  # to write to
     token = SCOPE.set(None)
     try:
         with Switch(recording=True, training=False, keep=False, probe=None):
