@@ -64,11 +64,14 @@ class History:
 
     def recompute(self) -> None:
         """Work out again what was freed, as far as the inputs are still as they were."""
+        self.recompute_values()
+        if self._lacks_gradients():
+            self._differentiate(thaw=True)
+
+    def recompute_values(self) -> None:
         for node in self.nodes:
             if node not in self.values and (value := _computed(node, self.values)) is not None:
                 self.values[node] = value
-        if self._lacks_gradients():
-            self._differentiate(thaw=True)
 
     def picks(self, node: Node) -> list[Node]:
         """The outputs of a node that has several, as far as the gradient flows through them."""
@@ -189,7 +192,7 @@ class History:
         ends = {copies.get(node, node) for node in self.reached if is_end(node)}
 
         def note(node: Node, g: Array) -> None:
-            found[self._originals.get(node, node)] = g.copy()
+            found[self._originals.get(node, node)] = g if is_end(node) else g.copy()
 
         with suppress(Exception):  # at a freed value, or in a user's rule: keep what came before
             backpropagate(copies.get(root, root), copied(head), self, targets=ends, visit=note)

@@ -1,6 +1,7 @@
 // The explorer's controls. All HTML and SVG in a reply was escaped by the Python that wrote it.
 
 import { Canvas, svgOf } from "./canvas.js";
+import { LayersView } from "./layers.js";
 import { morph } from "../shared/morph.js";
 
 const MOST_MARKS = 24; // a longer pass has a plain bar
@@ -14,10 +15,12 @@ const TEMPLATE = `
 <div class="nbt-header"></div>
 <div class="nbt-toolbar">
   <span class="nbt-modes" role="group" aria-label="Mode">
+    <button data-do="layers" hidden>Layers</button>
     <button data-mode="overview">Overview</button>
     <button data-mode="forward">Forward</button>
     <button data-mode="backward">Backward</button>
   </span>
+  <span class="nbt-layer-tools"></span>
   <span class="nbt-stepping">
     <button data-do="back" title="Left arrow">${icon("M0 0h2v10H0zM10 0L3 5l7 5z")}Back</button>
     <button data-do="step" title="Right arrow">${icon("M0 0l7 5l-7 5zM8 0h2v10H8z")}Step</button>
@@ -42,6 +45,7 @@ const TEMPLATE = `
   </span>
 </div>
 <div class="nbt-findings"></div>
+<div class="nbt-layers"></div>
 <div class="nbt-main">
   <div class="nbt-left">
     <div class="nbt-canvas">
@@ -80,6 +84,8 @@ class ExplorerView {
       const button = '<button data-action="fault">Go to it</button>';
       this.$(".nbt-fault > div")?.insertAdjacentHTML("beforeend", button);
     }
+    if (opening.layers) this.layers = new LayersView(root, opening.layers, ask);
+    this.$('[data-do="layers"]').hidden = !this.layers;
     // JupyterLab takes the keys of whatever has the focus, unless that very element objects.
     for (const each of [root, ...root.querySelectorAll("button, input, select")]) {
       each.dataset.lmSuppressShortcuts = "true";
@@ -91,6 +97,14 @@ class ExplorerView {
     this.listen();
     this.play(false);
     this.draw(opening.reply);
+    if (this.layers) this.show("layers");
+  }
+
+  show(mode) {
+    this.root.dataset.showing = mode;
+    for (const button of this.root.querySelectorAll(".nbt-modes button")) {
+      button.ariaPressed = String((button.dataset.mode ?? "layers") === mode);
+    }
   }
 
   $(selector) {
@@ -105,7 +119,9 @@ class ExplorerView {
   listen() {
     const on = (selector, type, act) =>
       this.$(selector).addEventListener(type, (event) => act(event.target.value, event));
-    this.root.addEventListener("click", ({ target }) => {
+    this.root.addEventListener("click", ({ target, detail }) => {
+      // What was clicked may vanish with the next reply, and would take the keyboard with it.
+      if (detail && !target.closest("input, select, label")) this.root.focus({ preventScroll: true });
       const data = target.closest("button")?.dataset ?? {};
       if (data.mode || data.action) this.play(false);
       if (data.mode) this.change(() => ({ mode: data.mode, step: 0 }));
@@ -141,13 +157,20 @@ class ExplorerView {
       fit: () => this.canvas.fit(),
       shut: () => this.select(null),
       save: () => this.save(),
+      layers: () => (this.play(false), this.show("layers")),
     };
     acts[name]();
   }
 
   key(event) {
+    const byLayers = this.root.dataset.showing === "layers";
+    if (byLayers && !(event.ctrlKey || event.metaKey || event.altKey) && this.layers.key(event)) {
+      event.preventDefault();
+      return event.stopPropagation();
+    }
     const keys = { ArrowRight: "step", ArrowLeft: "back", Home: "first", End: "last", " ": "play" };
-    const name = { ...keys, "+": "in", "=": "in", "-": "out", 0: "fit", Escape: "shut" }[event.key];
+    const views = { "+": "in", "=": "in", "-": "out", 0: "fit", Escape: "shut" };
+    const name = byLayers ? null : { ...keys, ...views, l: this.layers && "layers" }[event.key];
     const mode = { o: "overview", f: "forward", b: "backward" }[event.key];
     const own = event.target.matches(event.key === " " ? "input, select, button" : "input, select");
     if (own || event.ctrlKey || event.metaKey || event.altKey || !(name || mode)) return;
@@ -189,10 +212,7 @@ class ExplorerView {
   draw(reply) {
     const before = this.reply?.state;
     const { state, steps, strip, found } = (this.reply = reply);
-    this.root.dataset.showing = state.mode;
-    for (const button of this.root.querySelectorAll("[data-mode]")) {
-      button.ariaPressed = String(button.dataset.mode === state.mode);
-    }
+    this.show(state.mode);
     this.$(".nbt-browsing select").value = state.colour;
     morph(this.$(".nbt-side"), reply.side);
     morph(this.$(".nbt-legend"), reply.legend);

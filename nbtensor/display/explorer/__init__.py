@@ -8,6 +8,7 @@
    content (content.py), and are painted (boxes.py, drawing.py) as a scene (scene.py).
 4. An `Explorer` (explorer.py) chooses pictures, and writes them as text (text.py), as static HTML
    (page.py), or as answers for the browser.
+5. A real model is first shown layer by layer (model/), from values computed again (replay.py).
 """
 
 from nbtensor.display.explorer.explorer import Explorer, archive

@@ -110,13 +110,14 @@ def _nested(texts: list[str], shape: tuple[int, ...]) -> str:
 
 
 def _summary_panel(quantity: Quantity, colour: str | None, calm: bool) -> Panel:
-    found = quantity.statistics
-    if bad := alarm_text(found):
+    is_finite = colour and math.isfinite(quantity.norm)  # which spares computing it again
+    if not is_finite and (bad := alarm_text(quantity.statistics)):
         cell = PanelCell(bad, palette.ZERO if calm else palette.ALARM_FILL, alarm=not calm)
     elif colour:
         norm = numbers.number(quantity.norm)
         cell = PanelCell(f"norm {norm}", palette.translucent(colour, _DEPTH))
     else:
+        found = quantity.statistics
         low, high = numbers.number(found.low), numbers.number(found.high)
         span = f"all {low}" if found.low == found.high else f"{low} … {high}"
         cell = PanelCell(span, palette.translucent(palette.POSITIVE, _DEPTH))

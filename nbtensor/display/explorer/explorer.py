@@ -5,9 +5,10 @@ do not disturb each other, and a saved file can hold the answers without any Pyt
 """
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+from nbtensor.display import guard
 from nbtensor.display.explorer import page, wording
 from nbtensor.display.explorer.chain_rule import step_html
 from nbtensor.display.explorer.content import Describer
@@ -16,8 +17,10 @@ from nbtensor.display.explorer.heat import COLOURS
 from nbtensor.display.explorer.hierarchy import Part, Role
 from nbtensor.display.explorer.items import Item, Turns
 from nbtensor.display.explorer.layout import WIDTH
+from nbtensor.display.explorer.model import ModelView, frame_html
 from nbtensor.display.explorer.page import details_html, legend_html
 from nbtensor.display.explorer.picture import Picture
+from nbtensor.display.explorer.replay import WARM_BYTES
 from nbtensor.display.explorer.scene import Scene
 from nbtensor.display.explorer.snapshot import GraphSnapshot
 from nbtensor.display.explorer.steps import Cursor, ViewMode, item_at
@@ -39,7 +42,11 @@ MOST_CARDS = 120
 class Explorer:
     """`depth` is how many levels of scopes the first view opens; by default, as many as fit."""
 
-    def __init__(self, snapshot: GraphSnapshot, depth: int | None = None) -> None:
+    def __init__(
+        self, snapshot: GraphSnapshot, depth: int | None = None, labels: Sequence[str] = ()
+    ) -> None:
+        by_layers = snapshot.is_model and (depth is None or labels)
+        self.model = ModelView(snapshot, labels) if by_layers else None
         self.snapshot, self._depth, self._describer = snapshot, depth, Describer(snapshot)
         self._pictures: dict[frozenset[Part], Picture] = {}
         self._trends: dict[tuple[Part, Turns], Trend | None] = {}
@@ -71,7 +78,19 @@ class Explorer:
         verdict = [trend.verdict] if trend and self.snapshot.has_values else []
         return graph_text(self.first.outline, [*page.findings_text(self.snapshot), *verdict])
 
+    def settle(self) -> None:
+        """Draw the first view while the recorded values are at hand, and then let go of them."""
+        if self.model and not guard.attempt(
+            "a model's layers", partial(getattr, self.model, "opening")
+        ):
+            self.model = None
+        if self.snapshot.replay:
+            self.snapshot.replay.cool()
+
     def html(self) -> str:
+        return self.model.html() if self.model else self.operations_html()
+
+    def operations_html(self) -> str:
         return page.graph_html(self.first, *self._first_trend())
 
     def scenes(self) -> list[Scene]:
@@ -79,10 +98,12 @@ class Explorer:
         trend, turn = self._first_trend()
         return [self.first.drawing.scene(), *([trend.scene(turn)] if trend else [])]
 
-    def opening(self) -> Json:
+    def opening(self, *, live: bool = True) -> Json:
         """What a view needs before it has asked for anything."""
+        model = self.model if live else None
         return {
-            "header": page.header_html(self.first.outline),
+            "header": model.header_html() if model else page.header_html(self.first.outline),
+            "layers": model and model.opening | {"frame": frame_html({})},
             "findings": page.findings_html(self.snapshot),
             "folds": any(part.is_group for part in self.snapshot.hierarchy.whole.children.values()),
             "name": self.first.outline.name or "graph",
@@ -91,6 +112,15 @@ class Explorer:
 
     def answer(self, request: Mapping[str, Any]) -> Json:
         """The card of an item, or else the view in the state asked for, after any `action`."""
+        try:
+            if self.model and "layers" in request:
+                return self.model.answer(request["layers"])
+            return self._answer(request)
+        finally:
+            if self.snapshot.replay:
+                self.snapshot.replay.cool(WARM_BYTES)
+
+    def _answer(self, request: Mapping[str, Any]) -> Json:
         if "card" in request:
             return {"html": details_html(self.snapshot, self._items[request["card"]])}
         parts = self.snapshot.hierarchy.parts
@@ -303,4 +333,9 @@ def archive(explorer: Explorer) -> Json:
     shown = (item_at(unit, m, operations) for m in overviews for unit in picture.folding.units)
     items = list(dict.fromkeys(item for item in shown if item))[:MOST_CARDS]
     cards = {item.number: explorer.answer({"card": item.number}) for item in items}
-    return {"opening": explorer.opening(), "tables": tables, "texts": list(texts), "cards": cards}
+    return {
+        "opening": explorer.opening(live=False),
+        "tables": tables,
+        "texts": list(texts),
+        "cards": cards,
+    }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from nbtensor.display.card import summarise
 from nbtensor.display.card.sources import Array
 from nbtensor.display.card.statistics import Statistics, measure
 from nbtensor.display.card.summary import Summary
+from nbtensor.display.explorer.replay import Replay
 from nbtensor.graph.devices import CPU, move
 from nbtensor.graph.node import TINY, Node
 from nbtensor.graph.source import Source, Sources
@@ -30,6 +32,9 @@ from nbtensor.ops.sources import constant, group, pick, positions, variable
 COPY_BYTES = 32 * 2**20  # of all the copies in one view, tiny arrays apart
 
 _MOST_SUMMARIES = 48
+_PIECE = 2**16  # elements
+
+Fetch = Callable[[], Array | None]
 
 Turns = tuple[int, ...]  # which turn it is of each enclosing loop, outermost first
 
@@ -37,11 +42,12 @@ _SAMPLERS = {random.__file__}
 
 
 class Quantity:
-    __slots__ = ("_norm", "_statistics", "_summary", "array", "shape", "size")
+    __slots__ = ("_fetch", "_norm", "_statistics", "_summary", "array", "shape", "size")
 
     def __init__(self, array: Array) -> None:
         self.array: Array | None = array
         self.shape, self.size = array.shape, array.size
+        self._fetch: Fetch | None = None
         self._norm: float | None = None
         self._statistics: Statistics | None = None
         self._summary: Summary | None = None
@@ -49,8 +55,9 @@ class Quantity:
     @property
     def statistics(self) -> Statistics:
         if self._statistics is None:
-            assert self.array is not None
-            self._statistics = measure(self.array)
+            array = self._read()
+            assert array is not None
+            self._statistics = measure(array)
         return self._statistics
 
     @property
@@ -58,8 +65,7 @@ class Quantity:
         """The Euclidean length; NaN or infinity if any element is."""
         if self._norm is None:
             if self.array is not None and self.array.dtype.itemsize <= 4:
-                wide = self.array.astype(np.float64)  # in which no square overflows or vanishes
-                self._norm = math.sqrt(np.vdot(wide, wide))
+                self._norm = length(self.array)
             elif self.size == 0:
                 self._norm = 0.0
             elif (found := self.statistics).finite < found.size:
@@ -70,7 +76,8 @@ class Quantity:
 
     def summary(self, *, images: bool) -> Summary | None:
         """What its card shows. None if it is empty, or if not even that was kept."""
-        return self._summary if self.array is None else summarise(self.array, images=images)
+        array = self._read()
+        return self._summary if array is None else summarise(array, images=images)
 
     def drop_array(self, *, with_summary: bool) -> None:
         """Keep the figures and drop the array."""
@@ -80,21 +87,43 @@ class Quantity:
             self._summary = summarise(self.array, images=False)
         self.array = None
 
+    def leave_to(self, fetch: Fetch, *, with_norm: bool) -> None:
+        """Drop the array, which `fetch` computes again when it is needed."""
+        if with_norm:
+            self._norm = self.norm
+        self.array, self._fetch = None, fetch
+
+    def _read(self) -> Array | None:
+        return self._fetch() if self._fetch else self.array
+
+
+def length(array: Array) -> float:
+    """The Euclidean length, in pieces of float64, in which no square overflows or vanishes."""
+    if array.size <= _PIECE:
+        wide = array.astype(np.float64)
+        return math.sqrt(np.vdot(wide, wide))
+    flat = array.ravel("K")
+    return math.sqrt(sum(length(flat[i : i + _PIECE]) ** 2 for i in range(0, flat.size, _PIECE)))
+
 
 @dataclass
 class CopyBudget:
     """Makes the quantities of one view. None refers to the array that it was made from."""
 
+    limit: int
     nbytes: int = 0
     summaries: int = 0
 
-    def keep(self, array: Array) -> Quantity:
-        if array.size <= TINY or self.nbytes + array.nbytes <= COPY_BYTES:
+    def keep(self, array: Array, fetch: Fetch | None = None, *, with_norm: bool = True) -> Quantity:
+        if array.size <= TINY or self.nbytes + array.nbytes <= self.limit:
             self.nbytes += array.nbytes
             return Quantity(np.array(array if type(array) is np.ndarray else move(array, CPU)))
         quantity = Quantity(array)
-        self.summaries += 1
-        quantity.drop_array(with_summary=self.summaries <= _MOST_SUMMARIES)
+        if fetch:
+            quantity.leave_to(fetch, with_norm=with_norm)
+        else:
+            self.summaries += 1
+            quantity.drop_array(with_summary=self.summaries <= _MOST_SUMMARIES)
         return quantity
 
 
@@ -188,10 +217,13 @@ class Item:
 class Items:
     """The items behind the roots of `history`, oldest first."""
 
-    def __init__(self, history: History, name_of: Callable[[Node], Name | None]) -> None:
+    def __init__(
+        self, history: History, name_of: Callable[[Node], Name | None], replay: Replay | None = None
+    ) -> None:
+        self._replay = replay if replay and replay.is_exact else None
         self.leaves: list[Item] = []
         self.operations: list[Item] = []
-        self.budget = CopyBudget()
+        self.budget = CopyBudget(COPY_BYTES // 8 if self._replay else COPY_BYTES)
         self._sources = Sources()
         self._sites: dict[object, CallSite] = {}
         found = self._copy(history, name_of)
@@ -222,7 +254,9 @@ class Items:
             if node in draws:
                 item.op, item.kind, item.rule = draws[node], uniform.kind, uniform
             if (value := history.values.get(node)) is not None and not node.parts:
-                item.value = self.budget.keep(value)
+                item.value = self.budget.keep(
+                    value, self._later(Replay.value, node), with_norm=False
+                )
             name = name_of(node)
             if name is not None:
                 item.path, item.declared, item.worker = name.path, name.declared, name.worker
@@ -232,7 +266,7 @@ class Items:
                 continue
             item.name = name if name and name.text else None
             if (gradient := history.gradients.get(node)) is not None:
-                item.gradient = self.budget.keep(gradient)
+                item.gradient = self.budget.keep(gradient, self._later(Replay.gradient, node))
             if node.after:
                 item.after = tuple(found[n] for n in node.after if not found[n].literal)
             if not inputs and node.op is not group:
@@ -246,6 +280,9 @@ class Items:
             item.site = self._site(node.calls) if node.calls else None
             self.operations.append(item)
         return found
+
+    def _later(self, method: Callable[..., Any], node: Node, *more: int) -> Fetch | None:
+        return partial(method, self._replay, node.number, *more) if self._replay else None
 
     def _site(self, calls: Any) -> CallSite:
         places = self._sources.places(calls)
@@ -264,9 +301,9 @@ class Items:
         if wrts and (found := history.shares(node, wrts)):
             keep = self.budget.keep
             item.shares = {
-                wrt: GradientShare(keep(s.g), s.key)
+                wrt: GradientShare(keep(s.g, self._later(Replay.share, node, wrt)), s.key)
                 if type(s) is OnlyAt
-                else GradientShare(keep(s))
+                else GradientShare(keep(s, self._later(Replay.share, node, wrt)))
                 for wrt, s in zip(wrts, found, strict=True)
             }
             if recurrent and wrts[0] == 0:

@@ -1,17 +1,23 @@
 """All that a view knows about a graph. It is read once, and does not change afterwards."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from nbtensor.core.backward import is_end
 from nbtensor.debug.find_nan import Fault, first_fault
 from nbtensor.debug.history import History, quietly
 from nbtensor.display.explorer.hierarchy import Hierarchy
-from nbtensor.display.explorer.items import Item, Items, Name
+from nbtensor.display.explorer.items import COPY_BYTES, Item, Items, Name
+from nbtensor.display.explorer.replay import Replay
 from nbtensor.graph.devices import Array
 from nbtensor.graph.node import TINY, Node
 from nbtensor.graph.scopes import Scope
 from nbtensor.graph.walk import uncollected
+
+MODEL_PARAMETERS = 100_000
+MODEL_LAYERS = 12
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,8 @@ class GraphSnapshot:
     models: dict[Scope, str]  # the variables that hold the outermost modules
     nbytes: int
     defined: str = ""  # "graph" for the whole of a static graph, and "part" for a part of one
+    replay: Replay | None = None  # computes again what was too large to copy
+    is_model: bool = False  # it is first shown layer by layer
 
     @property
     def root(self) -> Item:
@@ -75,6 +83,7 @@ def read_graph(
     with_gradients: bool = False,
     error: str = "",
     defined: str = "",
+    as_model: bool = False,
 ) -> GraphSnapshot:
     """Read all that `roots` were computed from. Nodes need have no values.
 
@@ -88,14 +97,20 @@ def read_graph(
         with_gradients: Show the gradients even if `backward()` has not run.
         error: What was raised, if the first root stands for a call that failed.
         defined: "graph" if these are all the ends of a static graph, and "part" if some.
+        as_model: Show it layer by layer, however small it is.
     """
     with quietly():
         history = History(roots, held)
         fault = None if defined else first_fault(history)
-        if (fault and not fault.certain) or (history.ran_backward and history.lacks_leaf_gradients):
+        lacking = not defined and _lacks_numbers(history)
+        if (fault and not fault.certain) or lacking:
             history.recompute()
             fault = first_fault(history)
-        items = Items(history, name_of)
+        is_model = not (defined or error or fault) and (as_model or _is_real_model(history.nodes))
+        arrays = (*history.values.values(), *history.gradients.values())
+        is_large = sum(getattr(x, "nbytes", 0) for x in arrays) > COPY_BYTES
+        replay = Replay(history) if is_model or (is_large and not error) else None
+        items = Items(history, name_of, replay)
     hierarchy = Hierarchy(items, loops=loops, static=bool(defined))
     culprit = None
     if fault:
@@ -119,9 +134,31 @@ def read_graph(
         error=error,
         unused=tuple(name for name in expected if name not in reached and history.root.tracked),
         models=_models(items.leaves),
-        nbytes=items.budget.nbytes + 1000 * (len(items.leaves) + len(items.operations)),
+        nbytes=items.budget.nbytes
+        + 1000 * (len(items.leaves) + len(items.operations))
+        + (replay.nbytes if replay else 0),
         defined=defined,
+        replay=replay,
+        is_model=bool(is_model and replay and replay.has_values and items.operations),
     )
+
+
+def _lacks_numbers(history: History) -> bool:
+    return any(
+        node not in history.values or (node in history.reached and node not in history.gradients)
+        for node in history.nodes
+        if not node.parts and (node.inputs or node.tracked)
+    )
+
+
+def _is_real_model(nodes: Sequence[Node]) -> bool:
+    """Whether its layers say more than its operations: it is large, or deep and not an MLP."""
+    scopes = {node.scope for node in nodes if node.scope and node.scope.kind}
+    layers = len({scope.path for scope in scopes})
+    weights = (node for node in nodes if layers and is_end(node) and node.attrs.get("owner"))
+    if layers >= 3 and sum(math.prod(node.shape) for node in weights) >= MODEL_PARAMETERS:
+        return True
+    return layers >= MODEL_LAYERS and any(node.op.name in ("conv2d", "embedding") for node in nodes)
 
 
 def _models(leaves: list[Item]) -> dict[Scope, str]:

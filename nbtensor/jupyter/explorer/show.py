@@ -19,6 +19,7 @@ from nbtensor.core.tensor import Tensor
 from nbtensor.debug.failed_op import failed_node
 from nbtensor.display import guard
 from nbtensor.display.explorer import Explorer, Name, read_graph
+from nbtensor.display.labels import are_names, label_names
 from nbtensor.graph.membership import nearest_member
 from nbtensor.graph.node import Node, make_node
 from nbtensor.graph.walk import ancestry
@@ -26,6 +27,7 @@ from nbtensor.jupyter.explorer.names import TensorNames, existing_node
 from nbtensor.jupyter.explorer.view import WHAT, GraphView
 from nbtensor.jupyter.shell import variables
 from nbtensor.nn.module import Module
+from nbtensor.nn.parameter import Parameter
 from nbtensor.ops.sources import variable
 
 if TYPE_CHECKING:
@@ -43,6 +45,7 @@ def show_graph(
     *examples: Any,
     depth: int | None = None,
     loops: bool = True,
+    labels: Any = None,
     **keywords: Any,
 ) -> GraphView:
     """Explore how a tensor was computed, or what a model or function does with example inputs.
@@ -55,15 +58,23 @@ def show_graph(
         examples: The arguments of the model or function.
         depth: How many levels of scopes to open. By default, as many as fit.
         loops: Draw the body of a loop once, with a slider over its steps.
+        labels: The names of the classes or the tokens, in order, or as a dict from their numbers.
+            With them, even a small model is shown layer by layer.
         keywords: Further arguments of the model or function, which it is given by name.
     """
     request, subject = Request(depth, loops), unwrapped(subject)
+    if labels is not None:
+        if callable(subject) and "labels" in _parameters(subject) and not are_names(labels):
+            keywords["labels"] = labels  # a model that computes its own loss
+        else:
+            request = Request(depth, loops, label_names(labels, "show_graph"))
     caller = sys._getframe(1)
     namespace = {**caller.f_globals, **caller.f_locals}
     if keywords and (isinstance(subject, Tensor) or not callable(subject)):
         raise TypeError(
-            f"show_graph: {next(iter(keywords))}= is no option; those are depth= and loops=. Other "
-            f"keywords are passed on to a model or function, not to a {type(subject).__name__}."
+            f"show_graph: {next(iter(keywords))}= is no option; those are depth=, loops= and "
+            "labels=. Other keywords are passed on to a model or function, not to a "
+            f"{type(subject).__name__}."
         )
     if not examples and (static := _static_graph(subject)) is not None:
         from nbtensor.jupyter.explorer.static import view_of_graph
@@ -105,6 +116,7 @@ class Request:
 
     depth: int | None = None
     loops: bool = True
+    labels: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.depth is not None and (type(self.depth) is not int or self.depth < 0):
@@ -134,11 +146,33 @@ class Request:
             names.prefer(tensors)
             held = names.held() | {x._node(): x._data for x in tensors if x._data is not None}
             snapshot = read_graph(
-                roots, held, names.namer(), models=names.parameters(), loops=self.loops, **options
+                roots,
+                held,
+                names.namer(),
+                models=names.parameters(),
+                loops=self.loops,
+                as_model=bool(self.labels),
+                **options,
             )
-            return Explorer(snapshot, self.depth)
+            return Explorer(snapshot, self.depth, self.labels)
 
+        if self.labels and "error" not in options:
+            _check_labels(len(self.labels), roots)
         return GraphView(guard.attempt(WHAT, explorer), f"Graph of {roots[0]!r}")
+
+
+def _check_labels(count: int, roots: list[Node]) -> None:
+    nodes = ancestry(roots)
+    tables = [node.inputs[0].shape[0] for node in nodes if node.op.name == "embedding"]
+    ends = [node for node in roots if node.shape] or [node for node in nodes if node.inputs]
+    sizes = [size for node in reversed(ends) for size in node.shape[1:][::-1] or node.shape]
+    if count not in (*sizes, *tables):
+        found = [f"{sizes[0]:,} outputs"] if sizes else []
+        found += [f"an embedding of {tables[0]:,} rows"] if tables else []
+        raise ValueError(
+            f"show_graph: got {count:,} labels, but the model has "
+            f"{' and '.join(found) or 'no classes'}. Give one name for each class or token."
+        )
 
 
 def _view_of_call(
@@ -169,6 +203,7 @@ def _view_of_call(
             node.attrs["name"] = name.text
     state = tensors_and_generators(function, arguments, by_name, names.models)
     with restoring([*state, *global_generators()]):
+        _lend_weights(state)
         try:
             with record(train=False, keep=True), np.errstate(all="ignore"):
                 returned = function(*arguments, **by_name)
@@ -198,6 +233,13 @@ def _view_of_call(
         ]
         results.sort(key=lambda x: not x._storage.tracked)
         return request.of_results(results, names, with_gradients=True)
+
+
+def _lend_weights(state: Sequence[object]) -> None:
+    """`keep=True` would copy each weight. This way, only a write to one does."""
+    for x in state:
+        if isinstance(x, Parameter) and x._step is None and not x._storage.shared:
+            x._node().value = x._data
 
 
 def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:

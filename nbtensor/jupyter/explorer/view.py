@@ -31,6 +31,8 @@ class GraphView:
     def __init__(self, explorer: Explorer | None, summary: str) -> None:
         self._found = explorer
         self._text = (explorer and guard.attempt(WHAT, explorer.text)) or summary
+        if explorer:
+            explorer.settle()
         self._host = f"nbt-host-{uuid.uuid4().hex}"
         self._hidden: ExplorerWidget | None = None  # takes the static picture over
         self._placed: ExplorerWidget | None = None  # the user's to display
@@ -63,7 +65,7 @@ class GraphView:
             '<meta name="viewport" content="width=device-width">'
             f"<title>{html.escape(self._title)}</title>"
             f"<style>:root{{color-scheme:light dark}}{assets.read('explorer/style.css')}</style>"
-            f'<body><div id="graph" data-archive="{packed}">{self._explorer.html()}</div>'
+            f'<body><div id="graph" data-archive="{packed}">{self._explorer.operations_html()}</div>'
             f'<script type="module">{assets.module("explorer/file.js")}</script></html>'
         )
 

@@ -161,11 +161,22 @@ def test_a_folded_layer_is_one_step_and_opening_it_keeps_the_place():
     assert view.do("open", int(now["part"])).side.startswith("Back through linear")
 
 
-def test_freed_numbers_are_called_freed_and_never_zero():
+def test_freed_numbers_are_computed_again():
     w = attached(np.ones(100))
     with nbt.record():
         y = nbt.exp(w * 2).sum()
     y.backward()
+    view = Driver(nbt.show_graph(y)).ask(mode="backward", step=2)
+    assert view.terms("upstream")[0][0] == "(100,) norm 10"
+    assert "7.39" in view.card(view.box("exp"))
+
+
+def test_freed_numbers_that_cannot_be_computed_again_are_called_freed_and_never_zero():
+    w = attached(np.ones(100_000))
+    with nbt.record():
+        y = nbt.exp(w * 2).sum()
+    y.backward()
+    w[...] = 0
     view = Driver(nbt.show_graph(y)).ask(mode="backward", step=2)
     assert view.terms("upstream")[0][0] == "freed"
     assert "record(keep=True)" in view.side
