@@ -59,6 +59,32 @@ TRAINING = """
 run = nbt.fit(model, (X[:1400], y[:1400]), validation=(X[1400:], y[1400:]), metrics=["accuracy"],
               loss=nn.cross_entropy, optimizer=optimizer, epochs=25, pace=40)
 """
+RESIDUAL = """
+class Block(nn.Module):
+    def __init__(self):
+        self.conv1, self.conv2 = nn.Conv2d(12, 12, 3, padding=1), nn.Conv2d(12, 12, 3, padding=1)
+        self.act1, self.act2 = nn.ReLU(), nn.ReLU()
+
+    def forward(self, x):
+        h = self.act1(self.conv1(x))
+        return self.act2(x + self.conv2(h))
+
+class ResNet(nn.Module):
+    def __init__(self):
+        self.stem, self.fc = nn.Conv2d(1, 12, 3, padding=1), nn.Linear(192, 10)
+        self.blocks, self.pool = nn.Sequential(Block(), Block(), Block()), nn.MaxPool2d(2)
+
+    def forward(self, x):
+        return self.fc(self.pool(self.blocks(self.stem(x))).reshape(len(x), -1))
+
+model, names = ResNet(), "zero one two three four five six seven eight nine".split()
+optimizer = optim.Adam(model.parameters(), lr=0.003)
+for images, targets in [*nbt.batches(X[32:], y[32:], batch_size=32)] * 3:
+    with nbt.record():
+        loss = nn.cross_entropy(model(images), targets)
+    loss.backward()
+    optimizer.step()
+"""
 WAVES = """
 t, i, j = np.ogrid[:16, -3:3:400j, -4:4:600j]
 waves = np.cos(7 * np.hypot(i, j - 1.5) - t) + np.cos(7 * np.hypot(i, j + 1.5) - t)
@@ -80,6 +106,16 @@ def explorer(lab):
     for _ in range(6):
         button(output, "Step").click()
     expect(output.locator(".nbt-count")).to_have_text("step 6 of 11")
+    return [code_above(output), output]
+
+
+def model(lab):
+    lab.resize(1300, 2000)
+    notebook = lab.notebook(SETUP + RESIDUAL, "nbt.show_graph(model, X[:32], labels=names)")
+    notebook.run()
+    output = notebook.output(1)
+    output.get_by_label("Sample").fill("3")
+    expect(output.locator(".nbt-layer-controls")).to_contain_text("three")
     return [code_above(output), output]
 
 
@@ -141,7 +177,7 @@ def mistake(lab):
 
 SCENES = {
     scene.__name__: scene
-    for scene in (explorer, cards, inspector, dashboard, playground, table, mistake)
+    for scene in (explorer, model, cards, inspector, dashboard, playground, table, mistake)
 }
 
 
@@ -186,6 +222,7 @@ def main(names):
         for name in names or SCENES:
             photograph(lab, SCENES[name](lab), ROOT / "docs" / "images" / f"{name}.png")
             lab.clear()
+            lab.resize(**WINDOW)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,8 @@
 
 The pass frees what the ops saved, but all of that can be computed again from the leaves. A leaf
 refers to its value weakly, so that a loss keeps no large array alive. Two things are held: the
-latest small inputs, such as an RNN's first state, and the leaves of the last pass that met a NaN.
+latest small inputs and weights, such as an RNN's first state or a weight before its step, and the
+leaves of the last pass that met a NaN.
 """
 
 from __future__ import annotations

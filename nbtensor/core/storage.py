@@ -119,6 +119,8 @@ class Storage:
                 node.retained = None
                 if self.buffer.nbytes <= SMALL:  # type: ignore[union-attr]
                     THREAD.recent.retain(node, copied(buffer))
+            elif node.tracked and node.value is None and not node.inputs and buffer.nbytes <= SMALL:
+                THREAD.recent.retain(node, copied(buffer))  # a small weight, before its step
         whole = None
         if self.loan is not None:
             # Let go of it. If it is still there afterwards, the graph has it.

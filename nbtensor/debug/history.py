@@ -123,7 +123,7 @@ class History:
             if value is None and node.retained:
                 value = node.retained()
             if not node.inputs and node not in held:
-                storage = _owner(node)
+                storage = storage_of(node)
                 is_live = storage and storage.node is node and not storage.borrowed
                 live = storage.buffer if is_live else None
                 if node.attrs.get("shared"):
@@ -223,7 +223,7 @@ def _same(a: Array, b: Array) -> bool:
     return np.array_equal(move(a, CPU), move(b, CPU), equal_nan=True)
 
 
-def _owner(node: Node) -> Any:
+def storage_of(node: Node) -> Any:
     """The storage of a leaf, if it is still alive."""
     owner = None if node.inputs else node.attrs.get("owner")
     return owner and owner()

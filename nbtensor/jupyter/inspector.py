@@ -3,7 +3,7 @@
 import uuid
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from nbtensor.display import guard, html, numbers
 from nbtensor.display.card import Subject, subject_of
 from nbtensor.display.inspector import Inspection, answer, inspect_arrays, panes_of
+from nbtensor.display.labels import label_names
 from nbtensor.display.tree import is_module
 from nbtensor.graph.errors import ShapeError
 from nbtensor.jupyter.card import named_subject
@@ -31,24 +32,29 @@ _small: list["RetainedArrays"] = []
 _large: list["RetainedArrays"] = []  # at most one
 
 
-def show(a: Any, b: Any = None, *, names: Sequence[str] | str | None = None) -> "Inspector":
+def show(
+    a: Any, b: Any = None, *, names: Sequence[str] | str | None = None, labels: Any = None
+) -> "Inspector":
     """Inspect an array: choose its axes, slide through the others, and zoom down to its digits.
 
     Args:
         a: A tensor, or an array of NumPy, CuPy, PyTorch or JAX.
         b: Another of the same shape, to compare with `a`.
         names: A name for each axis, as a list or as one string: `"batch time feature"`.
+        labels: The names of classes or tokens, for every axis that is as long as they are many; or
+            a dict of such lists, by the number or the name of an axis.
     """
     arrays = [_as_array(value) for value in ((a,) if b is None else (a, b))]
     subjects = [subject for subject in map(named_subject, arrays) if subject]
     known = [name_of(array) for array in arrays]
     if b is not None:
         _check_comparable(*subjects)
-        labels = [known[0] or "a", known[1] or "b"]
-        labels = labels if labels[0] != labels[1] else ["first", "second"]
-        subjects = [replace(x, name=label) for x, label in zip(subjects, labels, strict=True)]
+        titles = [known[0] or "a", known[1] or "b"]
+        titles = titles if titles[0] != titles[1] else ["first", "second"]
+        subjects = [replace(x, name=title) for x, title in zip(subjects, titles, strict=True)]
     axes = None if names is None else _axis_names(names, subjects[0].shape)
-    return Inspector(RetainedArrays(arrays, subjects, named=all(known)), axes)
+    along = [] if labels is None else _axis_labels(labels, subjects[0].shape, axes or [])
+    return Inspector(RetainedArrays(arrays, subjects, named=all(known)), axes, along)
 
 
 class RetainedArrays:
@@ -92,8 +98,13 @@ class RetainedArrays:
 class Inspector:
     """What `nbt.show` returns. End a cell with it, or place its `widget` in a layout."""
 
-    def __init__(self, retained: RetainedArrays, names: list[str] | None) -> None:
-        self._retained = retained
+    def __init__(
+        self,
+        retained: RetainedArrays,
+        names: list[str] | None,
+        labels: Sequence[Sequence[str] | None] = (),
+    ) -> None:
+        self._retained, self._labels = retained, labels
         self._host = f"nbt-host-{uuid.uuid4().hex}"
         self._hidden: InspectorWidget | None = None  # takes the static picture over
         self._placed: InspectorWidget | None = None  # the user's to display
@@ -146,7 +157,7 @@ class Inspector:
         if subjects is None:
             return Inspection(html.note(_GONE), _GONE, {})
         text = f"Inspector of {subjects[0].name} {numbers.shape(subjects[0].shape)}"
-        found = guard.attempt("the inspector", lambda: inspect_arrays(subjects))
+        found = guard.attempt("the inspector", lambda: inspect_arrays(subjects, self._labels))
         return found or Inspection(html.code(text), text, {})
 
     def _widgets(self) -> list["InspectorWidget"]:
@@ -219,6 +230,31 @@ def _check_comparable(a: Subject, b: Subject) -> None:
             f"show compares arrays of one shape, but got {a.shape} and {b.shape}. Reshape or "
             "broadcast one of them, or show each by itself."
         )
+
+
+def _axis_labels(
+    labels: Any, shape: tuple[object, ...], names: list[str]
+) -> list[Sequence[str] | None]:
+    by_axis = isinstance(labels, Mapping) and any(np.ndim(x) for x in labels.values())
+    found: list[Sequence[str] | None] = [None] * len(shape)
+    for key, given in labels.items() if by_axis else [(None, labels)]:
+        listed, axes = label_names(given, "show"), list(range(len(shape)))
+        if key is not None:
+            axes = [i for i in axes if key in (i, i - len(shape), *names[i : i + 1])]
+            if not axes:
+                raise ValueError(
+                    f"show got labels for the axis {key!r}, which an array of shape "
+                    f"{numbers.shape(shape)} lacks. Use an axis's number, or one of names=."
+                )
+        if not (fitting := [axis for axis in axes if shape[axis] == len(listed)]):
+            raise ValueError(
+                f"show got {numbers.count(len(listed), 'label')} for "
+                f"{'' if key is None else f'axis {key!r} of '}an array of shape "
+                f"{numbers.shape(shape)}. Give one for each index along an axis."
+            )
+        for axis in fitting:
+            found[axis] = listed
+    return found
 
 
 def _axis_names(names: Sequence[str] | str, shape: tuple[object, ...]) -> list[str]:

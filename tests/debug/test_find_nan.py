@@ -100,7 +100,7 @@ def test_shares_that_overflow_only_together_are_found():
 
 
 def test_it_does_not_guess_when_the_inputs_have_changed_since():
-    w = attached(-np.ones(100))
+    w = attached(-np.ones(100_000))  # a small one is copied before the write
     with nbt.record():
         y = nbt.log(w * 2).sum()
     w[...] = 1

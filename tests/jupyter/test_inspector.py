@@ -128,6 +128,21 @@ def test_closing_leaves_no_widget_open():
 
 def test_a_fault_leaves_text_or_an_answer(monkeypatch):
     assert "IndexError" in ask(nbt.show([1.0]), index=[5])["error"]
-    monkeypatch.setattr(inspector, "inspect_arrays", lambda subjects: 1 / 0)
+    monkeypatch.setattr(inspector, "inspect_arrays", lambda *_: 1 / 0)
     with pytest.warns(DisplayWarning, match="ZeroDivisionError"):
         assert repr(nbt.show([1.0])) == "Inspector of ndarray (1,)"
+
+
+def test_labels_go_to_the_axes_that_they_fit_or_name():
+    def labels(view):
+        return view._inspection.metadata["labels"]
+
+    array, words = np.arange(12.0).reshape(3, 2, 2), ("<a>", "b")
+    view = nbt.show(array, labels=words)
+    assert labels(view) == [None, words, words]
+    assert view._repr_mimebundle_()["text/html"].count("&lt;a&gt;") == 2
+    assert labels(nbt.show(array, names="n q k", labels={"k": words})) == [None, None, words]
+    with pytest.raises(ValueError, match=r"2 labels for axis 0 of an array of shape \(3, 2, 2\)"):
+        nbt.show(array, labels={0: words})
+    with pytest.raises(ValueError, match="labels for the axis 'time'"):
+        nbt.show(array, labels={"time": words})

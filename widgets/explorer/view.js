@@ -96,8 +96,9 @@ class ExplorerView {
     this.canvas = new Canvas(this.$(".nbt-canvas"), (data) => this.clickPicture(data));
     this.listen();
     this.play(false);
-    this.draw(opening.reply);
-    if (this.layers) this.show("layers");
+    if (!this.layers) return void this.draw(opening.reply);
+    this.reply = opening.reply; // only a state, from which to ask for the first picture
+    this.show("layers");
   }
 
   show(mode) {
@@ -210,7 +211,7 @@ class ExplorerView {
   }
 
   draw(reply) {
-    const before = this.reply?.state;
+    const before = this.reply?.svg && this.reply.state;
     const { state, steps, strip, found } = (this.reply = reply);
     this.show(state.mode);
     this.$(".nbt-browsing select").value = state.colour;

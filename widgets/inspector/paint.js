@@ -9,6 +9,7 @@ const ALARM = [220, 32, 64];
 const GREY = [128, 128, 128];
 const MONO = "Menlo, Consolas, monospace";
 const MOST_RINGS = 30;
+const LONGEST_LABEL = 12; // letters
 
 const rgba = (hue, alpha) => `rgba(${hue},${alpha})`;
 const hueOf = (value) => (value === 0 ? GREY : value > 0 ? POSITIVE : NEGATIVE);
@@ -207,17 +208,34 @@ function ticks(first, size, cell, length, room) {
   return found;
 }
 
+/** How many letters the ticks of an axis take. */
+function labelLength(labels, size) {
+  if (!labels) return String(size - 1).length;
+  return Math.min(LONGEST_LABEL, labels.reduce((most, { length }) => Math.max(most, length), 1));
+}
+
+function tickText(labels, at, letters) {
+  const label = labels?.[at];
+  return label?.length > letters ? `${label.slice(0, letters - 1)}…` : (label ?? at);
+}
+
 function paintAxes(pen, scene, ink) {
   const { left, top, rows, columns, cellWidth, cellHeight, width, height, isLine } = scene.viewport;
   pen.font = `10px ${MONO}`;
   pen.fillStyle = ink;
   pen.globalAlpha = 0.65;
   pen.textAlign = "center";
-  for (const [text, x] of ticks(left, columns, cellWidth, width, 6 * String(columns).length + 16)) {
+  const [rowLabels, columnLabels] = scene.labels;
+  // Labels are cut down to the width of a cell, rather than left out, while four letters fit.
+  const letters = Math.min(labelLength(columnLabels, columns), Math.max(4, Math.floor(cellWidth / 6) - 1));
+  const room = columnLabels ? 6 * letters + 4 : 6 * String(columns).length + 16;
+  for (const [at, x] of ticks(left, columns, cellWidth, width, room)) {
+    const text = tickText(columnLabels, at, letters);
     if (x + 3 * text.length <= width) pen.fillText(text, x, -8);
   }
   pen.textAlign = "right";
   let labels = ticks(top, rows, cellHeight, height - 4, cellHeight >= 14 ? 14 : 30);
+  labels = labels.map(([at, y]) => [tickText(rowLabels, at, LONGEST_LABEL), y]);
   if (isLine) {
     const { low, high, y } = lineScale(scene);
     labels = [...new Set([low, high])].map((value) => [numberText(value), y(value)]);
@@ -237,4 +255,4 @@ function gridDepth(grids) {
   return sizes.at(-1) / 2 <= most ? sizes.at(-1) : most;
 }
 
-export { paintPane, gridDepth };
+export { paintPane, gridDepth, labelLength };

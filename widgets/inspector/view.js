@@ -3,7 +3,7 @@
 import { buildControls, element } from "./controls.js";
 import { EMPTY, TileCache } from "./tiles.js";
 import { numberText } from "./numbers.js";
-import { paintPane, gridDepth } from "./paint.js";
+import { paintPane, gridDepth, labelLength } from "./paint.js";
 import { Viewport, clamp } from "./viewport.js";
 
 class InspectorView {
@@ -60,7 +60,9 @@ class InspectorView {
     const widest = panes.some(({ kind }) => kind === "c") ? 120 : 64;
     const rows = down === null ? null : shape[down];
     this.viewport = new Viewport(rows, shape[across], widest, panes.length > 1 ? 288 : 384);
-    this.margin = { top: 16, left: 10 + 6 * (rows === null ? 7 : String(rows - 1).length) };
+    this.labels = [down, across].map((axis) => this.metadata.labels?.[axis]);
+    const letters = rows === null ? 7 : labelLength(this.labels[0], rows);
+    this.margin = { top: 16, left: 10 + 6 * letters };
     if (!this.others.includes(this.sliding)) this.sliding = this.others[0];
     this.grids = this.gridsKey = null;
     this.redraw();
@@ -221,6 +223,7 @@ class InspectorView {
         viewport,
         margin,
         hover,
+        labels: this.labels,
         facts: metadata.panes[pane],
         grids: this.grids?.[pane],
         depth: this.depths?.[pane],
@@ -263,7 +266,8 @@ class InspectorView {
       });
     }
     const isExact = this.exact?.key === key;
-    const place = index.map((i, axis) => (names[axis] ? `${names[axis]} ${i}` : i)).join(", ");
+    const labelled = index.map((i, axis) => this.metadata.labels?.[axis]?.[i] ?? i);
+    const place = labelled.map((i, axis) => (names[axis] ? `${names[axis]} ${i}` : i)).join(", ");
     const values = this.metadata.panes.map(({ title }, pane) => {
       const text = isExact ? this.exact.texts[pane] : this.roughText(pane, this.cellOf(index));
       return element("span", "", {}, title ? ` ${title} = ` : " = ", element("b", "", {}, text));

@@ -59,7 +59,7 @@ class Explorer:
         if self._depth is not None:
             return self.picture(to_depth(hierarchy, self._depth))
         views, around = first_views(hierarchy), culprit.part.lineage()[:-1] if culprit else []
-        for opened in views[:-1][:_MOST_TRIES]:
+        for opened in views[:-1][: 0 if self.model else _MOST_TRIES]:
             picture = self.picture([*opened, *around])
             if picture.drawing.width <= WIDTH + 50 and picture.drawing.height <= _TALLEST:
                 return picture
@@ -107,7 +107,10 @@ class Explorer:
             "findings": page.findings_html(self.snapshot),
             "folds": any(part.is_group for part in self.snapshot.hierarchy.whole.children.values()),
             "name": self.first.outline.name or "graph",
-            "reply": self.reply(self.first, self.start),
+            # A model's operations are laid out only if they are asked for.
+            "reply": {"state": _state(self.first, self.start)}
+            if model
+            else self.reply(self.first, self.start),
         }
 
     def answer(self, request: Mapping[str, Any]) -> Json:
@@ -160,16 +163,8 @@ class Explorer:
         around = [loop for loop in cursor.step.unit.loops if loop in loops] if cursor.step else []
         if focus not in (around or loops):
             focus = next(iter(around or loops), None)
-        state = {
-            "open": [part.number for part in picture.folding.opened],
-            "mode": cursor.mode.value,
-            "step": cursor.number,
-            "colour": measure,
-            "loop": focus and focus.number,
-            "turns": {str(loop.number): turn for loop, turn in cursor.turn_of.items()},
-        }
         return {
-            "state": state,
+            "state": _state(picture, cursor, measure, focus),
             "steps": len(picture.passes.steps(cursor.mode)),
             "size": [scene.width, scene.height],
             "svg": [graphic.live_svg for graphic in scene.graphics],
@@ -279,6 +274,17 @@ class Explorer:
         return list(
             dict.fromkeys(x.part for x in self.snapshot.operations if x.several and x.steps > 1)
         )
+
+
+def _state(picture: Picture, cursor: Cursor, measure: str = "", focus: Part | None = None) -> Json:
+    return {
+        "open": [part.number for part in picture.folding.opened],
+        "mode": cursor.mode.value,
+        "step": cursor.number,
+        "colour": measure,
+        "loop": focus and focus.number,
+        "turns": {str(loop.number): turn for loop, turn in cursor.turn_of.items()},
+    }
 
 
 def _turns_of(item: Item) -> dict[Part, int]:

@@ -42,10 +42,10 @@ _SAMPLERS = {random.__file__}
 
 
 class Quantity:
-    __slots__ = ("_fetch", "_norm", "_statistics", "_summary", "array", "shape", "size")
+    __slots__ = ("_array", "_fetch", "_norm", "_statistics", "_summary", "shape", "size")
 
     def __init__(self, array: Array) -> None:
-        self.array: Array | None = array
+        self._array: Array | None = array
         self.shape, self.size = array.shape, array.size
         self._fetch: Fetch | None = None
         self._norm: float | None = None
@@ -53,9 +53,15 @@ class Quantity:
         self._summary: Summary | None = None
 
     @property
+    def array(self) -> Array | None:
+        """None if it was dropped, and cannot be computed again."""
+        found = self._fetch() if self._fetch else None
+        return self._array if found is None else np.asarray(move(found, CPU))
+
+    @property
     def statistics(self) -> Statistics:
         if self._statistics is None:
-            array = self._read()
+            array = self.array
             assert array is not None
             self._statistics = measure(array)
         return self._statistics
@@ -64,8 +70,8 @@ class Quantity:
     def norm(self) -> float:
         """The Euclidean length; NaN or infinity if any element is."""
         if self._norm is None:
-            if self.array is not None and self.array.dtype.itemsize <= 4:
-                self._norm = length(self.array)
+            if self._array is not None and self._array.dtype.itemsize <= 4:
+                self._norm = length(np.asarray(move(self._array, CPU)))
             elif self.size == 0:
                 self._norm = 0.0
             elif (found := self.statistics).finite < found.size:
@@ -76,25 +82,22 @@ class Quantity:
 
     def summary(self, *, images: bool) -> Summary | None:
         """What its card shows. None if it is empty, or if not even that was kept."""
-        array = self._read()
+        array = self.array
         return self._summary if array is None else summarise(array, images=images)
 
     def drop_array(self, *, with_summary: bool) -> None:
         """Keep the figures and drop the array."""
-        assert self.array is not None
+        assert self._array is not None
         self._statistics = self.statistics
         if with_summary:
-            self._summary = summarise(self.array, images=False)
-        self.array = None
+            self._summary = summarise(self._array, images=False)
+        self._array = None
 
     def leave_to(self, fetch: Fetch, *, with_norm: bool) -> None:
         """Drop the array, which `fetch` computes again when it is needed."""
         if with_norm:
             self._norm = self.norm
-        self.array, self._fetch = None, fetch
-
-    def _read(self) -> Array | None:
-        return self._fetch() if self._fetch else self.array
+        self._array, self._fetch = None, fetch
 
 
 def length(array: Array) -> float:

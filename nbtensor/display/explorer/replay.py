@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbtensor.core.backward import backpropagate, is_end
-from nbtensor.debug.history import History, quietly
+from nbtensor.debug.history import History, quietly, storage_of
 from nbtensor.graph.devices import Array, copied, move
 from nbtensor.graph.node import Node, Saved
 from nbtensor.ops.slicing import OnlyAt
@@ -57,10 +57,19 @@ class Replay:
         self.has_values = all(node in known or node.parts for node in history.nodes)
         # A user's own gradient rule may not answer a second time.
         self.is_exact = self.has_values and all(node.op.built_in for node in history.nodes)
-        self.nbytes = sum(_size(saved.array) for saved in self._sources.values())
         self._history: History | None = None
         self._gradients: tuple[Target | None, dict[Node, Array]] | None = None
+        self._latest: tuple[object, Array | None] | None = None  # the gradient of one weight
         self._begin().values |= {self._nodes[n.number]: x for n, x in history.values.items()}
+
+    @property
+    def nbytes(self) -> int:
+        """What it alone keeps alive. A weight that the model still has costs nothing."""
+        return sum(
+            _size(saved.array)
+            for node, saved in self._sources.items()
+            if not ((storage := storage_of(node)) and storage.buffer is saved.array)
+        )
 
     def value(self, number: int) -> Array:
         node = self._nodes[number]
@@ -69,9 +78,11 @@ class Replay:
     def gradient(self, number: int, target: Target | None = None) -> Array | None:
         """None if no gradient reaches that node."""
         node = self._nodes[number]
-        if node in self._weights:
-            return self._backward(target, [node]).get(node)
-        return self._inner_gradients(target).get(node)
+        if node not in self._weights:
+            return self._inner_gradients(target).get(node)
+        if self._latest is None or self._latest[0] != (node, target):
+            self._latest = (node, target), self._backward(target, [node]).get(node)
+        return self._latest[1]
 
     def share(self, number: int, wrt: int) -> Array:
         """What a node hands back to one of its inputs."""
@@ -89,13 +100,14 @@ class Replay:
         """Let go of what was computed, if that is more than `above` bytes."""
         values = self._history.values if self._history else {}
         if 2 * sum(_size(x) for n, x in values.items() if n.inputs and not n.op.is_view) > above:
-            self._history = self._gradients = None
+            self._history = self._gradients = self._latest = None
 
     def _begin(self) -> History:
         for other in list(_warm):
             other.cool()
         _warm.clear()
         _warm.add(self)
+        self._is_complete = False
         with quietly():
             self._history = History(self._roots, {n: x.array for n, x in self._sources.items()})
         return self._history
@@ -109,8 +121,10 @@ class Replay:
             if not isinstance(saved, _Copy)
         ):
             history = self._begin()
-        with quietly():
-            history.recompute_values()
+        if not self._is_complete:
+            with quietly():
+                history.recompute_values()
+            self._is_complete = True
         return history
 
     def _inner_gradients(self, target: Target | None) -> dict[Node, Array]:
@@ -144,8 +158,7 @@ class _Copy(Saved):
 
 
 def _borrowed(node: Node, value: Any) -> Saved:
-    owner = None if node.inputs else node.attrs.get("owner")
-    storage = owner and owner()
+    storage = storage_of(node)
     if storage and storage.buffer is value and not storage.shared:
         loan: Saved = storage.lend(value, None)
         return loan

@@ -134,9 +134,7 @@ def read_graph(
         error=error,
         unused=tuple(name for name in expected if name not in reached and history.root.tracked),
         models=_models(items.leaves),
-        nbytes=items.budget.nbytes
-        + 1000 * (len(items.leaves) + len(items.operations))
-        + (replay.nbytes if replay else 0),
+        nbytes=items.budget.nbytes + 1000 * (len(items.leaves) + len(items.operations)),
         defined=defined,
         replay=replay,
         is_model=bool(is_model and replay and replay.has_values and items.operations),

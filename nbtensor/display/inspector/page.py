@@ -14,6 +14,7 @@ from nbtensor.display.card.page import alarms, card_header, panel, sides
 from nbtensor.display.card.sources import ArraySource, Index
 from nbtensor.display.card.summary import Overview, Summary
 from nbtensor.display.inspector.difference import Difference
+from nbtensor.display.inspector.labelled import labelled_html
 from nbtensor.display.inspector.tiles import SIDE
 
 
@@ -30,10 +31,19 @@ def panes_of(subjects: Sequence[Subject]) -> list[ArraySource]:
     return [*sources, Difference(*sources)] if len(sources) == 2 else sources
 
 
-def inspect_arrays(subjects: Sequence[Subject]) -> Inspection:
-    """Read one array, or two of one shape."""
+def inspect_arrays(
+    subjects: Sequence[Subject], labels: Sequence[Sequence[str] | None] = ()
+) -> Inspection:
+    """Read one array, or two of one shape. `labels` has, for each axis, the names along it."""
     with np.errstate(all="ignore"):
-        return _single(subjects[0]) if len(subjects) == 1 else _pair(*subjects)
+        found = _single(subjects[0]) if len(subjects) == 1 else _pair(*subjects)
+        source = subjects[0].source
+        if not (found.metadata and labels and source):
+            return found
+        fits = len(labels) == source.ndim  # it may have been reshaped in place since
+        table = labelled_html(source, labels) if fits and len(subjects) == 1 else ""
+    picture = html.card(found.metadata["header"], table) if table else found.html
+    return Inspection(picture, found.text, found.metadata | {"labels": labels})
 
 
 def _single(subject: Subject) -> Inspection:

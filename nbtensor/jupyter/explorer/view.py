@@ -22,7 +22,7 @@ KEPT_OPEN = 32
 KEPT_BYTES = 256 * 2**20
 WHAT = "a graph"
 
-_open: deque[tuple["GraphView", int]] = deque()
+_open: deque["GraphView"] = deque()
 
 
 class GraphView:
@@ -59,13 +59,14 @@ class GraphView:
     def html(self) -> str:
         """One HTML file that steps, slides, pans and zooms with no kernel and no network."""
         answers = json.dumps(archive(self._explorer), allow_nan=False).encode()
+        still = self._explorer.operations_html()
         packed = base64.b64encode(gzip.compress(answers, 6, mtime=0)).decode()
         return (
             '<!doctype html><html lang="en"><meta charset="utf-8">'
             '<meta name="viewport" content="width=device-width">'
             f"<title>{html.escape(self._title)}</title>"
             f"<style>:root{{color-scheme:light dark}}{assets.read('explorer/style.css')}</style>"
-            f'<body><div id="graph" data-archive="{packed}">{self._explorer.operations_html()}</div>'
+            f'<body><div id="graph" data-archive="{packed}">{still}</div>'
             f'<script type="module">{assets.module("explorer/file.js")}</script></html>'
         )
 
@@ -98,9 +99,9 @@ class GraphView:
         picture = self._found.html()
         if self._hidden is None and in_notebook():
             self._hidden = guard.attempt("the explorer", lambda: self._new_widget(self._host))
-            _open.append((self, self._found.snapshot.nbytes))
+            _open.append(self)
             while len(_open) > KEPT_OPEN or (len(_open) > 1 and _bytes_held() > KEPT_BYTES):
-                _open.popleft()[0]._retire()
+                _open.popleft()._retire()
         return f'<div class="{self._host}">{picture}</div>'
 
     @property
@@ -130,4 +131,5 @@ class GraphView:
 
 
 def _bytes_held() -> int:
-    return sum(nbytes for _, nbytes in _open)
+    snapshots = (view._explorer.snapshot for view in _open)
+    return sum(x.nbytes + (x.replay.nbytes if x.replay else 0) for x in snapshots)

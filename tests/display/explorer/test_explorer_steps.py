@@ -177,7 +177,7 @@ def test_freed_numbers_that_cannot_be_computed_again_are_called_freed_and_never_
         y = nbt.exp(w * 2).sum()
     y.backward()
     w[...] = 0
-    view = Driver(nbt.show_graph(y)).ask(mode="backward", step=2)
+    view = Driver(nbt.show_graph(y)).ask(mode="backward", step=3)
     assert view.terms("upstream")[0][0] == "freed"
     assert "record(keep=True)" in view.side
     assert "Its value was freed; record(keep=True)" in view.card(view.box("exp"))

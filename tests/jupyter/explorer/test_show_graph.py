@@ -15,6 +15,7 @@ from nbtensor import nn
 from nbtensor.core.tensor import symbol, symbolic
 from nbtensor.display.explorer import archive, items, picture
 from nbtensor.display.guard import DisplayWarning
+from nbtensor.display.numbers import number
 from nbtensor.graph.node import make_node
 from nbtensor.jupyter.explorer import show
 from nbtensor.ops.sources import input_
@@ -120,13 +121,13 @@ def test_the_gradient_is_that_of_this_loss_whatever_becomes_of_grad(then):
 
 
 def test_what_has_changed_and_cannot_be_computed_again_is_not_shown():
-    w, x = attached(np.full((5, 5), 2.0, "float32")), nbt.ones((4, 5))
+    w, x = attached(np.full((5, 5000), 2.0, "float32")), nbt.ones((4, 5))
     with nbt.record():
         loss = ((x @ w) ** 2).sum()
     loss.backward()
     nbt.optim.clip_grad_norm_([w], 1.0)
     nbt.optim.SGD([w], lr=0.1).step()
-    assert "w (5, 5) value not kept gradient not kept" in lines(nbt.show_graph(loss))
+    assert "w (5, 5000) value not kept gradient not kept" in lines(nbt.show_graph(loss))
 
 
 @pytest.mark.parametrize("keep", [False, True])
@@ -160,17 +161,18 @@ def test_a_model_and_its_loss_carry_the_users_names_even_after_a_step():
     with nbt.record():
         loss = nn.cross_entropy(net(data), labels)
     loss.backward()
+    before = f"{number(net[0].weight.min().item())} … {number(net[0].weight.max().item())}"
     nbt.optim.SGD(net.parameters(), lr=0.1).step()
     view = nbt.show_graph(loss, depth=2)
     norm = np.linalg.norm(net[0].weight.grad.numpy())
     assert lines(view)[0] == "Graph of loss (6 operations · 245 parameters)"
     assert (
-        lines(view)[2] == f"net.0.weight (20, 6) in net/0 value not kept gradient norm {norm:#.3g}"
+        lines(view)[2] == f"net.0.weight (20, 6) in net/0 value {before} gradient norm {norm:#.3g}"
     )
-    assert "%1 = linear(data, net.0.weight, net.0.bias) (8, 20) in net/0 value freed" in lines(view)
-    assert "%3 = dropout(%2, p=0.5) (8, 20) in net value freed" in lines(view)
+    assert "%1 = linear(data, net.0.weight, net.0.bias) (8, 20) in net/0 value −" in lines(view)[4]
+    assert "%3 = dropout(%2, p=0.5) (8, 20) in net value 0 … " in lines(view)[6]
     assert {"net", "weight", "bias", "labels", "relu", "(8, 20)"} <= set(svg_words(view.svg()))
-    assert "record(keep=True)" in html_of(view)
+    assert "freed" not in html_of(view) and "not kept" not in html_of(view)
     assert len(html_of(view).encode()) < 40_000
 
 

@@ -15,7 +15,7 @@ from nbtensor.display.explorer.model.reading import Array, Reading
 
 WIDTH = 216  # of a column, with the lanes of its skip connections
 
-_BOX, _TALL, _GAP = 180, 50, 20
+_BOX, _TALL, _GAP = 180, 46, 20
 _THUMB = 36
 _LANES = 5
 _DECADES = 4  # that a gradient's bar spans
@@ -44,7 +44,7 @@ class Canvas:
             style="margin-bottom:4px",
         )
         if block.parent.is_stack:
-            head += line(html.note("block"), *self._tabs(block), style="gap:3px")
+            head += line(html.note("block"), *self._tabs(block), style="gap:2px")
         return head + self._column(block)
 
     def _tabs(self, block: Layer) -> list[str]:
@@ -98,8 +98,11 @@ class Canvas:
             opener = f'<span style="padding:0 3px"{sets(**changes | inner)}>›</span>'
             if not is_open and layer.parent and not layer.parent.parent:
                 changes |= inner
-        kind = numbers.count(len(layer.children), "block") if layer.is_stack else layer.kind
-        name = words(wording.tidy(layer.name), f"{html.MONO};font-weight:bold")
+        kind = layer.kind
+        if layer.is_stack or kind == "group":
+            kind = numbers.count(len(layer.children), "block" if layer.is_stack else "layer")
+        small = ";font-size:10px" * (len(layer.name) > 12)
+        name = words(wording.tidy(layer.name), f"{html.MONO};font-weight:bold{small}")
         text = line(opener, name, style="gap:1px") + line(
             words(wording.tidy(kind), f"font-size:11px;opacity:{palette.MUTED}")
         )
@@ -119,7 +122,7 @@ class Canvas:
 
     def _thumbnail(self, layer: Layer) -> str:
         reading, item = self.reading, layer.output
-        if not item.size or item.dtype.kind == "c":
+        if not item.size or item.dtype.kind not in "fb":
             return ""
         if self.shows == "values" and len(layer.attention) == 1 and layer.is_module:
             heads = reading.value(layer.attention[0])

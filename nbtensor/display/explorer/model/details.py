@@ -52,7 +52,7 @@ class Details:
         return (
             '<div style="padding:8px 12px">'
             + line(html.title(title(layer)), html.note(" · ".join(facts)), style=_WRAPS)
-            + (source_html(source, palette.GREY) if source else "")
+            + (source_html(source, palette.GREY, 24) if source else "")
             + line(
                 html.code(shapes), html.badge(str(item.dtype)), *weights,
                 style=f"{_WRAPS};margin-top:4px",
@@ -75,7 +75,8 @@ class Details:
         colour = "" if shown is value else palette.GRADIENT
         if reading.is_map(item) and value.ndim == 3:
             return self._maps(shown, channel_order(value, gradient), colour, gradient is not None)
-        grid = pictures.as_grid(shown)
+        is_weight = layer.kind == "parameter" and shown.ndim > 2  # a row for each filter
+        grid = shown.reshape(len(shown), -1) if is_weight else pictures.as_grid(shown)
         name = "Gradients" if colour else "Values"
         if grid.size <= _MAPS:
             digits = (html.badge(numbers.number(x)) for x in grid.reshape(-1).tolist())
@@ -99,7 +100,9 @@ class Details:
             for c in shown
         )
         caption = f"by {'effect' if by_effect else 'size'}, ±{numbers.number(depth)}"
-        return _section("Feature maps", caption, line(*tiles, style=_WRAPS), pager)
+        return _section(
+            "Feature maps", caption, line(*tiles, style=f"{_WRAPS};width:{_WIDTH}px"), pager
+        )
 
     def _heads(self, item: Item) -> str:
         weights = self.reading.value(item)

@@ -1,5 +1,7 @@
 """An embedding's rows on a plane, and the nearest neighbours of one of them."""
 
+from functools import partial
+
 import numpy as np
 
 from nbtensor.display import html, numbers, palette
@@ -17,23 +19,28 @@ _NEIGHBOURS = 8
 
 def embedding_html(reading: Reading, item: Item, row: int | None) -> tuple[str, str]:
     """A caption and the picture. `row` is the chosen one; by default the sample's last."""
-    table, ids = pictures.as_grid(reading.value(item.inputs[0])), reading.value(item.inputs[1])
+    table, ids = reading.value(item.inputs[0]), reading.value(item.inputs[1])
+    table = table.reshape(len(table), -1)
     used = [i % len(table) for i in ids.reshape(-1).tolist()]
     row = row if row is not None and 0 <= row < len(table) else used[-1]
     near = neighbours(table, row)
     others = range(len(table) if len(table) <= _ALL_ROWS else 0)
     rows = list(dict.fromkeys([row, *near, *used[-_MOST_USED:], *others]))
     among = len(table) if item in reading.layers.from_data else None  # positions have no names
+    name = partial(reading.label, among=among, spaces=True)
     points = _plane(table[rows]) * (_WIDTH - 16, _HEIGHT - 20) + (8, 10)
-    dots, names, taken = [], [], [Rect(x - 2, y - 2, 4, 4) for x, y in points[: 1 + len(near)]]
+    dots, names, taken = [], [], [Rect(x - 2, y - 2, 4, 4) for x, y in points[:_MOST_USED]]
     for i, (x, y) in zip(rows, points.tolist(), strict=True):
         colour = palette.GRADIENT if i == row else palette.POSITIVE if i in near else palette.GREY
         dots.append(
             f'<circle cx="{x:.0f}" cy="{y:.0f}" r="{4 if i == row else 2.5}" fill="{colour}"/>'
         )
-        text = reading.label(i, among)
+        text = name(i)
         wide = text_width(text, 11)
-        places = (Rect(left, y - 7, wide, 14) for left in (x + 6, x - 6 - wide))
+        places = (
+            Rect(x + dx, y + dy, wide, 13)
+            for dx, dy in ((6, -7), (-6 - wide, -7), (-wide / 2, 4), (-wide / 2, -17))
+        )
         if area := next((area for area in places if _is_free(area, taken)), None):
             taken.append(area)
             names.append(
@@ -43,13 +50,12 @@ def embedding_html(reading: Reading, item: Item, row: int | None) -> tuple[str, 
             )
     plot = pictures.drawing("".join(dots[::-1]), _WIDTH, _HEIGHT, "map of the embedding")
     listed = (
-        choice(f"{reading.label(i, among)} {numbers.fixed(cosine, 2)}", False, row=i)
-        for i, cosine in near.items()
+        choice(f"{name(i)} {numbers.fixed(cosine, 2)}", False, row=i) for i, cosine in near.items()
     )
     return (
         f"{len(rows):,} of {len(table):,} rows, on their 2 principal axes",
         f'<div style="position:relative;margin-bottom:6px">{plot}{"".join(names)}</div>'
-        + html.note(f"Nearest to “{reading.label(row, among)}”, by cosine")
+        + html.note(f"Nearest to “{name(row)}”, by cosine")
         + line(*listed, style="flex-wrap:wrap;gap:4px;margin-top:4px"),
     )
 
@@ -73,7 +79,8 @@ def _plane(rows: Array) -> Array:
 
 
 def _is_free(area: Rect, taken: list[Rect]) -> bool:
-    return 0 <= area.x <= _WIDTH - area.width and not any(
+    is_inside = 0 <= area.x <= _WIDTH - area.width and 0 <= area.y <= _HEIGHT - area.height
+    return is_inside and not any(
         area.x < r.right and r.x < area.right and area.y < r.bottom and r.y < area.bottom
         for r in taken
     )

@@ -14,6 +14,8 @@ from nbtensor.display.explorer.nesting import DEEPEST_SCOPE
 from nbtensor.display.explorer.snapshot import GraphSnapshot
 from nbtensor.graph.scopes import Scope
 
+_FEW_BOXES = 8  # as many as a column shows at once
+
 
 @dataclass(eq=False)
 class Layer:
@@ -111,6 +113,8 @@ class Layers:
     def _finish(self, layer: Layer) -> None:
         if not layer.is_stack:
             _stack(layer)
+        if layer is self.whole and len(layer.children) > _FEW_BOXES:
+            _fold_plain_runs(layer)
         if len(layer.children) > LONGEST_RUN:
             layer.children = [_group(run, layer.is_stack) for run in in_runs(layer.children)]
             layer.is_stack = False
@@ -165,6 +169,17 @@ def _stack(layer: Layer) -> None:
         # Stages such as layer1 and layer2 are stacks themselves, and stay side by side.
         is_stages = any(len({likeness(c) for c in x.children}) == 1 for x in run)
         layer.children += [_group(run, True)] if len(run) > 1 and not is_stages else run
+
+
+def _fold_plain_runs(layer: Layer) -> None:
+    """Single layers between blocks, such as a ResNet's stem, share a box."""
+    if any(child.is_stack for child in layer.children):
+        runs = groupby(layer.children, lambda child: not child.children and child.kind != "input")
+        layer.children = [
+            box
+            for is_plain, run in ((is_plain, list(run)) for is_plain, run in runs)
+            for box in ([_group(run, False)] if is_plain and len(run) > 2 else run)
+        ]
 
 
 def _group(run: list[Layer], is_stack: bool) -> Layer:

@@ -12,7 +12,7 @@ CLIPPED = "overflow:hidden;text-overflow:ellipsis;white-space:nowrap;min-width:0
 
 _LEVELS = 15  # of each sign
 _BINS = 41
-_MOST_READ = 200_000  # values, for a histogram or a scale
+_MOST_READ = 2**18  # values, for a histogram or a scale
 
 
 def sets(**changes: object) -> str:
@@ -63,6 +63,7 @@ def depth_of(array: Array) -> float:
 
 def as_grid(array: Array) -> Array:
     """Two axes: the last, and all the others together."""
+    array = array.squeeze()
     return array.reshape(-1, array.shape[-1]) if array.ndim else array.reshape(1, 1)
 
 
@@ -89,9 +90,11 @@ def photo(image: Array, side: int, saliency: Array | None = None) -> str:
     pixels = np.stack([_fitted(plane, width, height) for plane in image], -1)
     pixels = 255 * (pixels - pixels.min()) / (np.ptp(pixels) or 1) * np.ones(3)
     if saliency is not None:
-        coarse = Image.fromarray((saliency / (saliency.max() or 1)).astype(np.float32))
+        coarse = Image.fromarray(
+            ((saliency - saliency.min()) / (np.ptp(saliency) or 1)).astype(np.float32)
+        )
         smooth = coarse.resize(pixels.shape[1::-1], Image.Resampling.BICUBIC)
-        share = 0.8 * np.clip(np.asarray(smooth), 0, 1)[..., None]
+        share = 0.75 * np.clip(np.asarray(smooth), 0, 1)[..., None] ** 2
         grey = 60 + 0.75 * pixels.mean(-1, keepdims=True)
         pixels = grey * (1 - share) + share * palette.channels(palette.GRADIENT)
     few = Image.fromarray(np.nan_to_num(pixels).astype(np.uint8)).quantize(128)

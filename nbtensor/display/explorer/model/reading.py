@@ -91,11 +91,12 @@ class Reading:
         rows = self.embedding.inputs[0].shape[0] if self.embedding else 0
         return self.layers.output.shape[-1:] == (rows,)
 
-    def label(self, index: int, among: object) -> str:
+    def label(self, index: int, among: object, *, spaces: bool = False) -> str:
         """The name of one of `among` classes or tokens, or else its number."""
         if len(self.labels) != among:
             return str(index)
-        return wording.tidy(self.labels[index].strip(" ") or "␣")
+        text = self.labels[index]
+        return wording.tidy((text.replace(" ", "␣") if spaces else text.strip(" ")) or "␣")
 
     @property
     def aim(self) -> str:

@@ -18,7 +18,7 @@ from nbtensor.display.explorer.model.reading import RESULT, Reading
 from nbtensor.display.explorer.page import findings_html
 from nbtensor.display.explorer.snapshot import GraphSnapshot
 
-HEIGHT = 560  # of the panes, in pixels
+HEIGHT = 570  # of the panes, in pixels
 
 _MOST_MATCHES = 100
 
@@ -49,7 +49,8 @@ class ModelView:
         modules = [x for x in self.layers.numbered if x.is_module]
         attending = [x for x in modules if len(x.attention) == 1]
         inner = [x for x in attending if not any(child in attending for child in x.children)]
-        block = next((x for x in top if any(c.is_module or c.children for c in x.children)), None)
+        blocks = [x for x in top if any(c.is_module or c.children for c in x.children)]
+        block = max(blocks, key=lambda x: x.is_stack, default=None)
         rest = first_block(block).children if block else [x for x in top if x.kind != "input"]
         state = State(0)
         self._reveal(state, (inner or rest)[0])
@@ -138,7 +139,7 @@ class ModelView:
         }
 
     def _rows(self, state: State) -> list[Layer]:
-        """Those of the outline: the matches of the search, or else the tree as far as it is open."""
+        """The matches of the search, or else the tree as far as it is open."""
         numbered = self.layers.numbered
         if text := state.search.strip().casefold():
             found = [x for x in numbered[1:] if text in f"{x.path}\n{x.name}\n{x.kind}".casefold()]
@@ -165,9 +166,10 @@ class ModelView:
             is_open = following is not None and following.parent is layer and not searching
             opens = layer.children and not is_open
             opened = first_block(layer).number if opens else self._block_of(layer)
-            mark = "⌄" if is_open else "›" if layer.children else ""
+            mark = "▾" if is_open else "▸" if layer.children else ""
             indent = 0 if searching else 8 * (len(layer.lineage()) - 2)
             name = canvas.title(layer) if searching else wording.tidy(layer.name)
+            name += f" {wording.tidy(layer.kind)}" * name.isdecimal()
             is_selected = layer.number == state.selected
             parts.append(
                 line(

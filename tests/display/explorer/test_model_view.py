@@ -1,0 +1,190 @@
+"""The model view, and the replay that gives it every value."""
+
+import json
+import re
+from html import unescape
+
+import numpy as np
+import pytest
+from explorer_driver import Driver, plain
+
+import nbtensor as nbt
+from nbtensor import nn, optim
+from nbtensor.display.explorer import items
+from nbtensor.display.explorer.model.details import grad_cam
+from nbtensor.display.explorer.model.reading import Reading
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+WORDS = ["<b>", *["the", "cat", "sat", "on", "a", "mat", "dog"]]
+CLASSES = ["ant", "bee", "cow"]
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        self.conv, self.act = nn.Conv2d(4, 4, 3, padding=1), nn.ReLU()
+
+    def forward(self, x):
+        return x + self.act(self.conv(x))
+
+
+class Classifier(nn.Module):
+    def __init__(self):
+        self.stem, self.head = nn.Conv2d(1, 4, 3), nn.Linear(4, 3)
+        self.blocks = nn.ModuleList(Residual() for _ in range(3))
+
+    def features(self, x):
+        x = self.stem(x)
+        for block in self.blocks:
+            x = block(x)
+        return x
+
+    def forward(self, x):
+        return self.head(self.features(x).mean((2, 3)))
+
+
+class Speaker(nn.Module):
+    def __init__(self):
+        self.embed, self.head = nn.Embedding(8, 6), nn.Linear(6, 8)
+        self.attn = nn.MultiheadAttention(6, 2, batch_first=True)
+        self.lstm = nn.LSTM(6, 6, batch_first=True)
+
+    def forward(self, ids):
+        x = self.embed(ids)
+        return self.head(self.lstm(x + self.attn(x, x, x, is_causal=True)[0])[0])
+
+
+class Clicker:
+    def __init__(self, view):
+        self.explorer = view._explorer
+        self.model = self.explorer.model
+        self.reply = self.explorer.opening()["layers"]
+
+    def ask(self, **changes):
+        reply = self.explorer.answer({"layers": self.reply["state"] | changes})
+        self.reply = json.loads(json.dumps(reply, allow_nan=False))
+        return self
+
+    def find(self, text):
+        return self.ask(search=text, key="find").ask(search="")
+
+    def pane(self, name):
+        return unescape(plain(self.reply["panes"][name]))
+
+    def layer(self, path):
+        return next(x for x in self.model.layers.numbered if x.path == path)
+
+    def reading(self, **options):
+        return Reading(self.model.snapshot, self.model.layers, self.model.labels, **options)
+
+
+@pytest.fixture
+def classifier():
+    nbt.random.seed(0)
+    return Classifier(), nbt.random.normal(0, 1, (5, 1, 8, 8))
+
+
+@pytest.fixture
+def speaker():
+    nbt.random.seed(0)
+    return Speaker(), nbt.tensor([[1, 2, 3, 0], [1, 7, 3, 4]])
+
+
+@pytest.mark.parametrize(("which", "labels"), [("classifier", CLASSES), ("speaker", WORDS)])
+def test_every_layer_shows_its_value_and_gradient(request, which, labels):
+    view = Clicker(nbt.show_graph(*request.getfixturevalue(which), labels=labels))
+    for layer in view.model.layers.numbered[1:]:
+        shows = ("values", "gradients")[layer.number % 2]
+        details = view.ask(selected=layer.number, opened=layer.parent.number, shows=shows)
+        if not layer.output.several:
+            assert "Value" in details.pane("details"), layer.name
+            assert ("rms" in details.pane("details")) == layer.output.flows, layer.name
+
+
+def test_the_numbers_are_those_of_the_chosen_sample_and_class_even_after_training(classifier):
+    model, x = classifier
+    view = Clicker(nbt.show_graph(model, x, labels=CLASSES))
+    features, weight = model.features(x).numpy(), model.head.weight.numpy().copy()
+    shares = nn.softmax(model(x)).numpy()[3]
+    view.ask(sample=3)
+    for parameter in model.parameters():
+        parameter[...] = 0
+    reading, last = view.reading(sample=3, chosen=1), view.layer("blocks.2").output
+    np.testing.assert_allclose(reading.value(last), features[3], rtol=1e-5)
+    np.testing.assert_allclose(reading.gradient(last)[:, 0, 0], weight[1] / 36, rtol=1e-5)
+    expected = np.maximum(np.einsum("c,chw", weight[1] / 36, features[3]), 0)
+    assert reading.last_map is last
+    np.testing.assert_allclose(grad_cam(features[3], reading.gradient(last)), expected, atol=1e-7)
+    np.testing.assert_array_equal(reading.gradient(view.layer("head.bias").output), [0, 1, 0])
+    assert f"bee {shares[1]:.1%}" in view.ask(chosen=1).pane("outcome")
+    assert view.reply["aim"] == "the score for “bee”"
+    assert "ant" not in view.ask(wanted="CO").pane("outcome")
+
+
+def test_blocks_stack_and_search_and_keys_open_them(classifier):
+    view = Clicker(nbt.show_graph(*classifier, labels=CLASSES))
+    assert "blocks 3 blocks" in view.pane("model")
+    column = view.pane("model")
+    assert view.find("blocks.1.conv").pane("details").startswith("blocks.1.conv Conv2d")
+    assert "Feature maps" in view.pane("details") and "blocks.1" in view.pane("block")
+    assert view.pane("model") == column
+    assert view.model.layers.links(view.layer("blocks.1")) == [(-1, 0), (0, 1), (-1, 2), (1, 2)]
+    assert view.ask(key="down").pane("details").startswith("blocks.1.act")
+    assert view.ask(key="out").pane("details").startswith("blocks.1 Residual")
+    assert view.ask(key="in").pane("details").startswith("blocks.1.conv")
+    assert "0 found" in view.ask(search="nothing", key="find").pane("outline")
+
+
+def test_heads_have_their_weights_and_tokens_and_a_label_stays_text(speaker):
+    model, ids = speaker
+    shown = nbt.show_graph(model, ids, labels={word: i for i, word in enumerate(WORDS)})
+    view, x = Clicker(shown), model.embed(ids)
+    weights = model.attn(x, x, x, is_causal=True, average_attn_weights=False)[1].numpy()
+    second = " ".join(f"{100 * w:.0f}" for w in weights[1, 1, 1] if w >= 0.1)
+    assert f"the 100 dog {second} sat" in view.ask(sample=1, head=1).pane("details")
+    assert "Next token" in view.pane("outcome")
+    page = shown._repr_mimebundle_()["text/html"]
+    assert "&lt;b&gt;" in page and page.count("<b>") + page.count("<b ") == page.count("</b>")
+    assert not re.search("<script|<style|<svg", page)
+
+
+def test_an_embedding_lists_the_nearest_rows(speaker):
+    model, ids = speaker
+    model.embed.weight[7] = 3 * model.embed.weight[2].detach()
+    view = Clicker(nbt.show_graph(model, ids, labels=WORDS)).find("embed").ask(row=2)
+    assert "Nearest to “cat”, by cosine dog 1.00" in view.pane("details")
+
+
+def test_what_was_not_copied_is_computed_again_with_the_same_random_numbers(monkeypatch):
+    layer, x = nn.Linear(30, 30), nbt.ones((4, 30))
+    with nbt.record():
+        dropped = nn.dropout(layer(x) + nbt.random.normal(0, 1, (4, 30)), 0.5)
+        loss = (dropped * dropped).sum()
+    loss.backward()
+    values, kept = dropped.numpy().copy(), Driver(nbt.show_graph(loss, depth=2))
+    monkeypatch.setattr(items, "COPY_BYTES", 0)
+    monkeypatch.setattr("nbtensor.display.explorer.snapshot.COPY_BYTES", 0)
+    view = Driver(nbt.show_graph(loss, depth=2))
+    optim.SGD(layer.parameters(), lr=1).step()
+    (item,) = (x for x in view.explorer.snapshot.operations if x.op == "dropout")
+    assert item.value._array is None
+    np.testing.assert_array_equal(view.explorer.snapshot.replay.value(item.number), values)
+    assert [view.card(box) for box in view.boxes] == [kept.card(box) for box in kept.boxes]
+    assert [x.side for x in view.walk("backward")] == [x.side for x in kept.walk("backward")]
+
+
+def test_a_small_model_keeps_the_picture_of_its_operations_and_a_large_one_does_not():
+    def shown(width, **options):
+        model = nn.Sequential(nn.Linear(width, width), nn.ReLU(), nn.Linear(width, 2))
+        return nbt.show_graph(model, nbt.ones((1, width)), **options)._explorer.model
+
+    assert shown(400) and not shown(40) and not shown(400, depth=1)
+
+
+def test_labels_must_fit_and_targets_called_labels_go_to_the_model(classifier):
+    with pytest.raises(ValueError, match="got 2 labels, but the model has 3 outputs"):
+        nbt.show_graph(*classifier, labels=["a", "b"])
+    with pytest.raises(TypeError, match=r"labels is 3\. Pass a list"):
+        nbt.show_graph(*classifier, labels=3)
+    view = nbt.show_graph(lambda x, labels: x * labels, 2.0, labels=nbt.tensor(4.0))
+    assert "value 8" in repr(view)
