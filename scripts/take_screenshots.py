@@ -79,7 +79,7 @@ class ResNet(nn.Module):
 
 model, names = ResNet(), "zero one two three four five six seven eight nine".split()
 optimizer = optim.Adam(model.parameters(), lr=0.003)
-for images, targets in [*nbt.batches(X[32:], y[32:], batch_size=32)] * 3:
+for images, targets in [*nbt.batches((X[32:], y[32:]))] * 3:
     with nbt.record():
         loss = nn.cross_entropy(model(images), targets)
     loss.backward()

@@ -188,3 +188,11 @@ def test_labels_must_fit_and_targets_called_labels_go_to_the_model(classifier):
         nbt.show_graph(*classifier, labels=3)
     view = nbt.show_graph(lambda x, labels: x * labels, 2.0, labels=nbt.tensor(4.0))
     assert "value 8" in repr(view)
+
+
+def test_a_probe_shows_its_labels_and_its_replacements(classifier):
+    def only_cow(scores):
+        return scores * 0 + nbt.tensor([0.0, 0.0, 99.0])
+
+    inside = nbt.probe(*classifier, labels=CLASSES, replace={"head": only_cow})
+    assert "the score for “cow”" in inside._repr_mimebundle_()["text/html"]
