@@ -125,6 +125,7 @@ class ExplorerView {
       if (detail && !target.closest("input, select, label")) this.root.focus({ preventScroll: true });
       const data = target.closest("button")?.dataset ?? {};
       if (data.mode || data.action) this.play(false);
+      if (data.mode && this.root.dataset.showing === "layers") this.show(data.mode); // for the keys
       if (data.mode) this.change(() => ({ mode: data.mode, step: 0 }));
       if (data.action) this.change(() => ({ action: [data.action, null] }));
       if (data.do) this.act(data.do);
