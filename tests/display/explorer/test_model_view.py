@@ -196,3 +196,18 @@ def test_a_probe_shows_its_labels_and_its_replacements(classifier):
 
     inside = nbt.probe(*classifier, labels=CLASSES, replace={"head": only_cow})
     assert "the score for “cow”" in inside._repr_mimebundle_()["text/html"]
+
+
+def test_the_batch_is_found_when_the_steps_come_first_and_the_result_is_a_dict():
+    class Reader(nn.Module):
+        def __init__(self):
+            self.embed, self.gru, self.head = nn.Embedding(8, 4), nn.GRU(4, 5), nn.Linear(5, 8)
+
+        def forward(self, ids):
+            scores = self.head(self.gru(self.embed(ids))[0])
+            return {"scores": scores, "best": scores.argmax(-1)}
+
+    model, ids = Reader(), nbt.tensor([[1, 1], [2, 7], [3, 4]])
+    reading = Clicker(nbt.show_graph(model, ids, labels=WORDS)).reading(sample=1)
+    assert reading.batch == 2 and reading.tokens == ["the", "dog", "on"]
+    np.testing.assert_allclose(reading.scores, model(ids)["scores"][-1, 1].numpy(), rtol=1e-5)

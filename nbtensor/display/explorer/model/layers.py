@@ -74,7 +74,8 @@ class Layers:
         if len(models) == 1 and models[0].children:  # as with a model and then its loss
             model = models[0]
             top[top.index(model) : top.index(model) + 1] = model.children
-            self.name, self.output = model.kind, model.output
+            self.name = model.kind
+            self.output = snapshot.root if snapshot.root in model.items else model.output
         else:
             self.name, self.output = wording.name(snapshot.root) or "Graph", snapshot.root
         given = [Layer(wording.name(x) or "input", "", "input", [x]) for x in self.inputs]
@@ -184,7 +185,10 @@ def _fold_plain_runs(layer: Layer) -> None:
 
 def _group(run: list[Layer], is_stack: bool) -> Layer:
     first, last = run[0], run[-1]
-    name, path = first.name if first.name == last.name else f"{first.name} … {last.name}", ""
+    name, path = (
+        first.name if is_stack and first.name == last.name else f"{first.name} … {last.name}",
+        "",
+    )
     if is_stack and len({x.name.rpartition(".")[0] for x in run}) == 1 and "." in first.name:
         name, path = first.name.rpartition(".")[0], first.path.rpartition(".")[0]
     items = [item for layer in run for item in layer.items]

@@ -35,7 +35,8 @@ class Reading:
         self.snapshot, self.layers, self.labels = snapshot, layers, labels
         self._replay = snapshot.replay
         shape = layers.inputs[0].shape if layers.inputs else ()
-        self.batch = int(shape[0]) if len(shape) > 1 else 0
+        self._steps_first = len(shape) > 1 and _has_steps_first(layers, shape[0], shape[1])
+        self.batch = int(shape[self._steps_first]) if len(shape) > 1 else 0
         self.sample = max(0, min(sample, self.batch - 1))
         self.embedding = next(
             (x for x in snapshot.operations if x.op == "embedding" and x in layers.from_data), None
@@ -148,6 +149,13 @@ class Reading:
             return (self.sample,)
         if not (self.predicts_tokens or len(self.labels) == shape[-1]):
             return None
-        if len(shape) == 3 and shape[0] == self.batch:
-            return self.sample, -1
+        if len(shape) == 3 and shape[self._steps_first] == self.batch:
+            return (-1, self.sample) if self._steps_first else (self.sample, -1)
         return (-1,) if len(shape) == 2 else None
+
+
+def _has_steps_first(layers: Layers, first: object, second: object) -> bool:
+    """Whether a recurrence or an attention takes these sizes for its steps and its batch."""
+    found = [x.inputs[0].shape[:2] for x in layers.whole.items if x.steps]
+    found += [(x.shape[-2], x.shape[0]) for x in layers.whole.attention]
+    return first != second and (first, second) in found
