@@ -85,6 +85,18 @@ for images, targets in [*nbt.batches((X[32:], y[32:]))] * 3:
     loss.backward()
     optimizer.step()
 """
+STUCK = """
+X, sizes = X.reshape(-1, 64), [64, *[128] * 6]
+hidden = [part for n, m in zip(sizes, sizes[1:]) for part in (nn.Linear(n, m), nn.Tanh())]
+model = nn.Sequential(*hidden, nn.Linear(128, 10))
+for layer in hidden[::2]:
+    nn.init.normal_(layer.weight, std=1)
+sgd = optim.SGD(model.parameters(), lr=0.05)
+"""
+STUCK_TRAINING = """
+run = nbt.fit(model, (X[:1400], y[:1400]), validation=(X[1400:], y[1400:]), metrics=["accuracy"],
+              loss=nn.cross_entropy, optimizer=sgd, steps=600)  # weights drawn with std=1
+"""
 WAVES = """
 t, i, j = np.ogrid[:16, -3:3:400j, -4:4:600j]
 waves = np.cos(7 * np.hypot(i, j - 1.5) - t) + np.cos(7 * np.hypot(i, j + 1.5) - t)
@@ -148,6 +160,15 @@ def dashboard(lab):
     return [code_above(output), output]
 
 
+def findings(lab):
+    notebook = lab.notebook(SETUP + STUCK, STUCK_TRAINING)
+    notebook.run()
+    output = notebook.output(1)
+    button(output, "Try on a copy").first.click()
+    expect(output.locator(".nbt-trial-figures")).to_be_visible()
+    return [code_above(output), output]
+
+
 def playground(lab):
     notebook = lab.notebook(SETUP, 'nbt.playground("spiral", hidden=(8, 8, 6)).step(2500)')
     notebook.run()
@@ -177,7 +198,17 @@ def mistake(lab):
 
 SCENES = {
     scene.__name__: scene
-    for scene in (explorer, model, cards, inspector, dashboard, playground, table, mistake)
+    for scene in (
+        explorer,
+        model,
+        cards,
+        inspector,
+        dashboard,
+        findings,
+        playground,
+        table,
+        mistake,
+    )
 }
 
 

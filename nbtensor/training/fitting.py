@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from numbers import Real
 from typing import Any, Literal
 
@@ -23,9 +24,9 @@ from nbtensor.training.checkpoints.files import Checkpoint
 from nbtensor.training.evaluation.evaluator import Evaluator
 from nbtensor.training.evaluation.metrics import named_metrics
 from nbtensor.training.learner import Learner
-from nbtensor.training.monitor import health
-from nbtensor.training.monitor.watcher import RECORDER, LayerHealth, Plot, Setup
-from nbtensor.training.predicting import predictor_of
+from nbtensor.training.monitor.examiner import Examiner
+from nbtensor.training.monitor.watcher import RECORDER, Plot, Setup
+from nbtensor.training.predicting import names_in, predictor_of
 from nbtensor.training.run import Run
 from nbtensor.training.stopping import BestWeights, EarlyStopping
 from nbtensor.training.strategy import Batching, Strategy
@@ -146,9 +147,8 @@ def fit(
     threads = checked_threads(threads) or (recorder.threads if recorder else None)
     best = BestWeights(early_stopping, evaluator.names, learner, run) if early_stopping else None
 
-    def layer_health() -> list[LayerHealth]:
-        batch = evaluator.small_batch()
-        return health.measure(learner, batch, eager=run.backend == "eager") if batch else []
+    columns, classes = names_in(data)
+    run._examiner = examiner = Examiner(learner, feed, evaluator.columns, columns, classes)
 
     used: dict[Hashable, str] = {id(p._storage): "these parameters" for p in optimizer.params}
     claim(run, used | ({path.resolve(): f"the checkpoint {path}"} if path else {}))
@@ -160,19 +160,24 @@ def fit(
             stepper = strategy.stepper(learner, feed, compile, run, labels, threads)
             parts = learner, feed, evaluator, run, best
             file = Checkpoint(path, checkpoint_every, *parts) if path else None
-            trainer = Trainer(run, learner, feed, stepper, evaluator, epochs, best, file, resources)
+            trainer = Trainer(
+                run, learner, feed, stepper, evaluator, epochs, best, file, resources, examiner
+            )
             if file:
                 file.open(trainer.is_at_end)
             if trainer.has_steps_left():
                 stale.check_schedule(optimizer)
             watcher = hooks.find("watcher")(live) if live and not recorder else None
-            preview = evaluator.preview() if watcher else None
+            preview = evaluator.preview(classes) if watcher else None
             run.pace = pace if pace and (watcher or background) else None
             if recorder:
                 restores = bool(early_stopping and early_stopping.restore_best)
                 watcher = recorder.watcher(restores_best=restores)
             count = sum(param.size for param in optimizer.params)
-            setup = Setup(repr(optimizer), str(like.device), count, preview, layer_health)
+            health = partial(examiner.read, run)
+            setup = Setup(
+                repr(optimizer), str(like.device), count, preview, health, examiner.read_from
+            )
         except BaseException:
             resources.close()
             raise

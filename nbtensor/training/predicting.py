@@ -215,6 +215,16 @@ class Predictor:
         return as_tensors(copies, self._dtype, self._device)
 
 
+def names_in(data: Any) -> tuple[list[Any] | None, list[str]]:
+    """Of the first input's columns and of the classes, as far as the data has them."""
+    source = source_of(data)
+    is_named = isinstance(source, Labelled | Dataset)
+    classes = getattr(source, "classes", None) if is_named else None
+    encoding = getattr(source, "encoding", None) if isinstance(source, Labelled) else None
+    columns: Any = encoding.columns if encoding else next(iter(column_names(source)), None)
+    return columns and list(columns), [] if classes is None else [str(name) for name in classes]
+
+
 def predictor_of(learner: Learner, data: Any, sample: list[Columns]) -> Predictor | None:
     """For a model that was trained on `data`, of which it keeps only a few rows of `sample`."""
     if not sample:

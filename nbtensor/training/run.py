@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from nbtensor import hooks
 from nbtensor.data.batching import positive
 from nbtensor.training.monitor.controls import Controls
+from nbtensor.training.monitor.readings import Finding, LayerHealth, Reading, by_layer
 
 if TYPE_CHECKING:
     from nbtensor.training.predicting import PredictionKind, Predictor
@@ -46,6 +47,17 @@ class Worker(NamedTuple):
     rows: int = 0
     computing: float = 0.0
     waiting: float = 0.0  # for the exchange, and for slower workers
+
+
+class Examined(Protocol):
+    """Where a run gets its health and findings."""
+
+    def readings(self, run: "Run") -> list[Reading]: ...
+
+    def findings(self, run: "Run") -> list[Finding]: ...
+
+    def record(self, run: "Run") -> tuple[list[Reading], list[Finding]] | None:
+        """Both, if they can be had without running the model."""
 
 
 @dataclass(eq=False, repr=False)
@@ -103,9 +115,13 @@ class Run:
         self._profile_input: object = None
         self._fallback_reason: str | None = None
         self._predictor: Predictor | None = None
+        self._examiner: Examined | None = None
+        self._record: tuple[list[Reading], list[Finding]] | None = None  # in its place, in a copy
 
     def __getstate__(self) -> dict[str, Any]:
-        state = vars(self) | {"_predictor": None}
+        state = vars(self) | {"_predictor": None, "_examiner": None}
+        if self._examiner:
+            state["_record"] = self._examiner.record(self)
         if self._profile_input is None:
             return state
         return state | {
@@ -164,6 +180,31 @@ class Run:
     def predict(self, *inputs: Any, kind: "PredictionKind" = "outputs") -> Any:
         """The model's "outputs", "classes" or "probabilities". See `Predictor.predict`."""
         return self.predictor._predict(inputs, kind)
+
+    # Finding out why it does not learn
+
+    @property
+    def health(self) -> dict[str, list[LayerHealth]]:
+        """For each layer's path, its figures at some steps: activations, gradients and more."""
+        return by_layer(self._examiner.readings(self) if self._examiner else self._recorded()[0])
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What looks wrong, the likeliest cause first: `kind`, `layer`, `step` and `message`."""
+        return self._examiner.findings(self) if self._examiner else list(self._recorded()[1])
+
+    def try_on_copy(self, finding: Finding) -> "Run":
+        """Train a copy from the same start on the same batches, with the finding's change."""
+        trial: Run = import_module("nbtensor.training.monitor.trial").try_on_copy(self, finding)
+        return trial
+
+    def _recorded(self) -> tuple[list[Reading], list[Finding]]:
+        if self._record is None:
+            raise ValueError(
+                "This run is a copy, and holds no model to examine. Read run.findings on the run "
+                "that fit returned, before it is copied."
+            )
+        return self._record
 
     # Reading
 

@@ -16,6 +16,7 @@ from nbtensor.training.evaluation.evaluator import Evaluator
 from nbtensor.training.feeds import ArrayFeed, Feed
 from nbtensor.training.learner import Learner
 from nbtensor.training.monitor.controls import StopAsked
+from nbtensor.training.monitor.examiner import Examiner
 from nbtensor.training.monitor.steering import Steering
 from nbtensor.training.monitor.watcher import RECORDER, Setup, Watcher
 from nbtensor.training.run import Change, Run, Status, log
@@ -43,9 +44,10 @@ class Trainer:
         best: BestWeights | None,
         checkpoint: Checkpoint | None,
         resources: ExitStack,
+        examiner: Examiner,
     ) -> None:
         self._run, self._learner, self._feed, self._stepper = run, learner, feed, stepper
-        self._evaluator, self._epochs = evaluator, epochs
+        self._evaluator, self._epochs, self._examiner = evaluator, epochs, examiner
         self._divergence = DivergenceCheck(learner, stepper, run)
         self._steering = Steering(run, learner.optimizer)
         self._best, self._checkpoint, self._resources = best, checkpoint, resources
@@ -69,6 +71,7 @@ class Trainer:
             self._learner.forget_gradients()  # one left from before must not be taken for fresh
             if self._checkpoint:
                 self._steering.on_pause = self._checkpoint.save
+            self._examiner.begin(run)
             if watcher:
                 self._steering.watcher = watcher
                 watcher.start(run, setup)
@@ -133,8 +136,10 @@ class Trainer:
                 self._learner.forget_gradients()  # compiled steps leave none either
                 if self._checkpoint:
                     lineage.note_end(self._learner, self._checkpoint.origin)
+                self._examiner.end(run)
                 if self._steering.watcher:
                     self._steering.watcher.finish(run)
+                self._examiner.release(run)
         finally:
             run._controls.end()
 
@@ -158,6 +163,7 @@ class Trainer:
             if not run.fault and self._is_time_to_evaluate():
                 self._evaluate_a_little()
             if not run.fault:
+                self._examiner.update(run)
                 self._steering.report()
                 if self._loss_arrays:
                     self._loss_arrays.warn_of_changes()
@@ -223,6 +229,7 @@ class Trainer:
         else:
             yield self._chunk_steps
             yield from self._steering.limits()
+            yield from self._examiner.limit(run)
 
     def _is_time_to_evaluate(self) -> bool:
         run = self._run

@@ -89,7 +89,7 @@ def test_the_curve_grows_while_the_cell_runs_and_an_interrupt_saves_it(lab):
 
     saved = reopened(notebook, trusted=True).output(1)
     expect(saved).to_contain_text(re.compile(r"before.*interrupted.*of 40,000 steps", re.DOTALL))
-    expect_pictures(saved, 5)
+    expect_pictures(saved, 11)
 
 
 @pytest.mark.parametrize(("trusted", "theme"), [(True, "light"), (False, "dark")])
@@ -106,8 +106,8 @@ def test_the_saved_notebook_shows_the_final_pictures(lab, trusted, theme):
     copy = reopened(notebook, trusted=trusted)
     expect(copy.output(1)).to_contain_text(re.compile(r"2,000 steps.*Loss.*model − target"))
     expect(copy.output(2)).to_contain_text(re.compile(r"1,000 steps.*Confusion.*% right.*Accuracy"))
-    expect_pictures(copy.output(1), 5)
-    expect_pictures(copy.output(2), 5)
+    expect_pictures(copy.output(1), 11)
+    expect_pictures(copy.output(2), 11)
     # The sanitizer has dropped no style that the layout needs.
     layouts = [
         [one.output(cell).locator(".nbt-dashboard").evaluate(boxes) for cell in (1, 2)]
@@ -168,4 +168,19 @@ show = lambda widget: display(VBox([Label("my layout"), widget]))
     expect(box).to_contain_text("stopped")
     expect(notebook.output(1).locator(".nbt-dashboard")).to_have_count(1)
     expect_pictures(box, 1)
+    assert lab.errors == []
+
+
+def test_a_finding_is_tried_on_a_copy(lab):
+    cell = "x = 500 * x\nrun = train(x / 500, 1, nn.mse_loss, steps=100, compile=False)"
+    notebook = lab.notebook(SETUP, cell)
+    notebook.run()
+    output = notebook.output(1)
+    expect(output.locator(".nbt-finding").first).to_contain_text("1 The inputs are not scaled")
+    expect(output.get_by_role("button", name="Try on a copy").first).to_be_enabled()
+    output.get_by_role("button", name="Copy code").first.click()
+    assert "X.std(0)" in lab.page.evaluate("getSelection().toString()")
+    output.get_by_role("button", name="Try on a copy").first.click()
+    expect(output.locator(".nbt-trial-figures")).to_contain_text("trial with scaled inputs")
+    expect(output.locator(".nbt-loss")).to_contain_text("trial")
     assert lab.errors == []

@@ -72,7 +72,7 @@ function syncControls(view) {
 
 /** The code stays selected, for where a page may not write to the clipboard. */
 async function copyCode(view, button) {
-  const code = view.querySelector(".nbt-code pre");
+  const code = (button.closest(".nbt-finding") ?? view).querySelector(".nbt-snippet, .nbt-code pre");
   getSelection().selectAllChildren(code);
   try {
     await navigator.clipboard.writeText(code.textContent);

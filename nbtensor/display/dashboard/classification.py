@@ -1,6 +1,7 @@
 """Predictions of classes: a confusion matrix, and the samples that the model gets most wrong."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,7 +60,7 @@ def matrix_thumbnail(confusion: Confusion) -> str:
     return pictures.thumbnail(png, f"{numbers.percent(confusion.right)} right")
 
 
-def matrix_panel(confusion: Confusion, source: str) -> str:
+def matrix_panel(confusion: Confusion, source: str, names: Sequence[str] = ()) -> str:
     right = numbers.percent(confusion.right)
     caption = "actual class down, predicted across"
     if confusion.threshold is not None:
@@ -68,7 +69,7 @@ def matrix_panel(confusion: Confusion, source: str) -> str:
         caption += f"; {confusion.per_cell} classes a cell"
     return (
         panel.heading("Confusion", source, confusion.score())
-        + _matrix(confusion).markup(
+        + _matrix(confusion, names).markup(
             f"Confusion matrix of {confusion.classes} classes, {right} right"
         )
         + f'<div style="height:16px;text-align:center;{panel.CLIPPED}" title="{caption}">'
@@ -76,14 +77,21 @@ def matrix_panel(confusion: Confusion, source: str) -> str:
     )
 
 
-def _matrix(confusion: Confusion) -> Chart:
+def _matrix(confusion: Confusion, names: Sequence[str]) -> Chart:
     counts, side = confusion.counts, len(confusion.counts)
     with_counts = side <= _MOST_WITH_COUNTS
     every = 1 if with_counts else 5 if side <= 30 else 10
-    names = [(i, str(i * confusion.per_cell)) for i in range(0, side, every)]
+    names, places = names if confusion.per_cell == 1 else (), range(0, side, every)
+    room = max(36 // len(places), 2)  # characters under a column
     chart = Chart(
-        ChartAxis(-0.5, side - 0.5, tuple(names)),
-        ChartAxis(0.5 - side, 0.5, tuple((-i, name) for i, name in names)),
+        ChartAxis(
+            -0.5,
+            side - 0.5,
+            tuple((i, name_of(i * confusion.per_cell, names, room)) for i in places),
+        ),
+        ChartAxis(
+            0.5 - side, 0.5, tuple((-i, name_of(i * confusion.per_cell, names, 12)) for i in places)
+        ),
         panel.CHART_HEIGHT - 16,
         left=12,
     )
@@ -138,26 +146,46 @@ def worst_mistakes(predictions: ClassPredictions) -> tuple[list[Misclassified], 
     return found, len(wrong)
 
 
-def as_images(inputs: NDArray[Any]) -> NDArray[Any] | None:
-    """Bytes of shape (n, height, width) or (n, height, width, 3), if the inputs are images."""
+def channels_last(inputs: NDArray[Any]) -> NDArray[Any]:
+    """Images as (n, height, width) or (n, height, width, 3). A flat square is folded."""
     shape = inputs.shape[1:]
     if len(shape) == 3 and shape[0] in (1, 3):
         inputs = np.moveaxis(inputs, 1, -1)
     elif len(shape) == 1 and math.isqrt(shape[0]) ** 2 == shape[0]:
         inputs = inputs.reshape(len(inputs), math.isqrt(shape[0]), -1)
-    if inputs.ndim == 4 and inputs.shape[-1] == 1:
-        inputs = inputs[..., 0]
-    if inputs.ndim < 3 or inputs.shape[3:] not in ((), (3,)) or min(inputs.shape[1:3]) < 6:
+    return inputs[..., 0] if inputs.ndim == 4 and inputs.shape[-1] == 1 else inputs
+
+
+def as_bytes(images: NDArray[Any], ends: tuple[float, float] | None = None) -> NDArray[Any]:
+    """Black and white are the `ends`, by default the least and the greatest value."""
+    values = np.nan_to_num(images.astype(np.float32), posinf=0, neginf=0)
+    low, high = ends or (float(values.min()), float(values.max()))
+    return ((values.clip(low, high) - low) * (255 / (high - low or 1))).round().astype(np.uint8)
+
+
+def as_images(inputs: NDArray[Any]) -> NDArray[Any] | None:
+    """Bytes of shape (n, height, width) or (n, height, width, 3), if the inputs are images."""
+    images = channels_last(inputs)
+    if images.ndim < 3 or images.shape[3:] not in ((), (3,)) or min(images.shape[1:3]) < 6:
         return None
-    values = np.nan_to_num(inputs.astype(np.float32), posinf=0, neginf=0)
-    if len(shape) < 3 and not _neighbours_agree(values[:64]):  # a table, or a sequence
+    first = np.nan_to_num(images[:64].astype(np.float32), posinf=0, neginf=0)
+    if inputs.ndim < 4 and not _neighbours_agree(first):  # a table, or a sequence
         return None
-    low, high = float(values.min()), float(values.max())
-    return ((values - low) * (255 / (high - low or 1))).round().astype(np.uint8)
+    return as_bytes(images)
+
+
+def name_of(label: int, names: Sequence[str], most: int = 60) -> str:
+    """A class's name, cut to so many characters, or its number if it has none."""
+    name = names[label] if label < len(names) else str(label)
+    return name if len(name) <= most or label >= len(names) else f"{name[: most - 1]}…"
 
 
 def mistakes_panel(
-    found: list[Misclassified], count: int, rows: NDArray[Any], images: NDArray[Any] | None
+    found: list[Misclassified],
+    count: int,
+    rows: NDArray[Any],
+    images: NDArray[Any] | None,
+    names: Sequence[str] = (),
 ) -> str:
     """`rows` has the number of each sample in the user's data."""
     note = f"of {count:,}; actual → predicted" if found else ""
@@ -167,7 +195,9 @@ def mistakes_panel(
     tiles = []
     for mistake in found:
         row = int(rows[mistake.sample])
-        words = f"row {row}: class {mistake.actual}, predicted {mistake.predicted}"
+        pair = mistake.actual, mistake.predicted
+        words = f"row {row}: class {name_of(pair[0], names)}, predicted {name_of(pair[1], names)}"
+        arrow = html.escape("→".join(name_of(label, names, 10) for label in pair))
         if images is None:
             picture = (
                 f'<div style="height:{_SIDE - 16}px;padding:8px 0;border-radius:4px;'
@@ -178,10 +208,10 @@ def mistakes_panel(
             style = f"width:{_SIDE}px;height:{_SIDE}px;border-radius:4px;margin:0 auto"
             picture = html.png_image(png, _SIDE, _SIDE, words, style)
         tiles.append(
-            f'<div title="{words}" style="min-width:{_SIDE}px;height:{STRIP_HEIGHT}px;'
+            f'<div title="{html.escape(words)}" style="min-width:{_SIDE}px;height:{STRIP_HEIGHT}px;'
             f'text-align:center;{html.MONO};font-size:11px">{picture}'
             '<div style="margin-top:3px">'
-            f"<b>{mistake.actual}→{mistake.predicted}</b></div>"
+            f"<b>{arrow}</b></div>"
             f"{html.note(numbers.percent(mistake.confidence))}</div>"
         )
     return heading + (

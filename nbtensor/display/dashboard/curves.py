@@ -37,8 +37,11 @@ def main_panel(
     """The large chart, with a legend and the controls of the view."""
     training, validation = state.pair(name, view.zoom)
     shown = _present(training, validation)
-    y = value_axis(name, shown, 6, view.log)
+    trial = state.trial if name == "loss" else None
+    y = value_axis(name, [*shown, trial.loss] if trial else shown, 6, view.log)
     keys = []
+    if trial:
+        keys.append(panel.key(panel.line_mark(kind="dotted"), "trial"))
     if training:
         word = "smoothed" if view.smoothing else "training"
         keys.append(panel.key(panel.line_mark(palette.LOSS), word))
@@ -154,6 +157,11 @@ def _chart(
         if sparse:
             chart.diamonds(points.step, points.mean, 4 if height > 100 else 3)
         notes.append(HoverCurve(f"val_{name}", "", validation, points))
+    if state.trial and name == "loss":
+        points = state.trial.loss.points()
+        inside = np.where((x.low <= points.step) & (points.step <= x.high), points.step, np.nan)
+        chart.line(inside, points.smoothed(view.smoothing, log=y.log), INK, 1.5, "1 4")
+        notes.append(HoverCurve("trial", "", state.trial.loss, points))
     mark_changes(chart, state, view, labelled=height > 150)
     mark_bad_values(chart, _present(training, validation))
     if x.ticks:

@@ -4,9 +4,11 @@ import numpy as np
 
 from nbtensor.display import html, palette
 from nbtensor.display.dashboard import classification, controls, curves, panel
+from nbtensor.display.dashboard.findings import findings_panel
 from nbtensor.display.dashboard.header import control_row, header
 from nbtensor.display.dashboard.health import health_panel
 from nbtensor.display.dashboard.pictures import THUMBNAIL_HEIGHT
+from nbtensor.display.dashboard.samples import logged_panel
 from nbtensor.display.dashboard.state import DashboardState, ViewOptions
 from nbtensor.display.dashboard.workers import workers_panel
 
@@ -50,7 +52,7 @@ def pieces(state: DashboardState, view: ViewOptions) -> list[str]:
             f"{side}</div>",
             _ROW + _strip(state, view, metrics),
             f"{worst}</div>",
-            _workers(state),
+            _workers(state) + _logged(state, view),
             *_slow_rows(state, view),
         ]
     return panel.card(rows, alarm=state.status in ("failed", "diverged"))
@@ -62,16 +64,36 @@ def _workers(state: DashboardState) -> str:
     return panel.row(panel.cell(workers_panel(state.workers, state.status), name="workers"))
 
 
+def _logged(state: DashboardState, view: ViewOptions) -> str:
+    cells = [
+        panel.cell(logged_panel(name, *all_.items[all_.index(view.replay)]), "1 1 400px", "logged")
+        for name, all_ in state.logged.items()
+    ]
+    return panel.row(*cells) if cells else ""
+
+
+def _layers_row(state: DashboardState, view: ViewOptions) -> str:
+    return panel.row(
+        panel.cell(health_panel(state, view), "2 1 500px", "layers"),
+        panel.cell(findings_panel(state, view), "1 1 250px", "findings"),
+    )
+
+
+def _replay_row(state: DashboardState, view: ViewOptions) -> str:
+    return panel.row(panel.cell(replay_panel(state, view), name="replay"))
+
+
 def _slow_rows(state: DashboardState, view: ViewOptions) -> tuple[str, str]:
     """The layers and the replay, drawn again only if they would differ."""
     rows = []
+    trial = state.may_try, state.trying, state.trial, state.trial_fault
     for name, draw, snapshots, wanted in (
-        ("layers", health_panel, state.health, state.layer_slots),
-        ("replay", replay_panel, state.predictions, state.predictions.items),
+        ("layers", _layers_row, state.health, state.layer_slots),
+        ("replay", _replay_row, state.predictions, state.predictions.items),
     ):
-        key = snapshots.version, view, len(state.changes), state.ended
+        key = snapshots.version, view, len(state.changes), state.ended, trial
         if wanted and state.drawn.get(name, (None,))[0] != key:
-            state.drawn[name] = key, panel.row(panel.cell(draw(state, view), name=name))
+            state.drawn[name] = key, draw(state, view)
         rows.append(state.drawn[name][1] if wanted else "")
     return rows[0], rows[1]
 

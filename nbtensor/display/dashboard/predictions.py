@@ -1,6 +1,6 @@
 """What the model says about a sample of the data, in the panel that suits that data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Literal
@@ -9,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.display import numbers
-from nbtensor.display.dashboard import classification, panel, pictures, regions, regression
+from nbtensor.display.dashboard import classification, panel, pictures, regions, regression, samples
 from nbtensor.training.evaluation import class_predictions
 from nbtensor.training.evaluation.comparison import Compare, Comparison
 
-PanelKind = Literal["curve", "regions", "map", "confusion", "scatter"]
+PanelKind = Literal["curve", "regions", "map", "confusion", "scatter", "reconstruction"]
 Predict = Callable[[NDArray[Any]], NDArray[Any]]
 
 _MOST_ROWS, _LEAST_ROWS = 1000, 100
@@ -85,6 +85,8 @@ def choose_kind(
     """
     if not targets.size or not outputs.ndim or targets.dtype.kind not in "biuf":
         return None
+    if samples.is_reconstruction(inputs, targets, outputs):
+        return "reconstruction"
     plane = anywhere and inputs.shape[1:] == (2,) and inputs.dtype.kind == "f"
     plane = plane and outputs.ndim <= 2
     if classified := _classified(compare(outputs, targets)):
@@ -110,7 +112,9 @@ class PredictionPlotter:
         total: int | None = None,
         noun: str = "row",
         compare: Compare = Comparison,
+        classes: Sequence[str] = (),
     ) -> None:
+        self._names = classes
         self.inputs, self.targets, self._compare = inputs, targets, compare
         self._rows = np.arange(len(targets)) if rows is None else rows
         whole = numbers.count(total or len(targets), noun)
@@ -143,12 +147,25 @@ class PredictionPlotter:
                     partial(regression.scatter_panel, pairs, source),
                     partial(regression.scatter_thumbnail, pairs),
                 )
+            if kind == "reconstruction":
+                return self._reconstructions(outputs)
             if kind == "confusion":
                 return self._classes(self._classified(outputs))
             if kind is None or not callable(model):
                 return None
             everywhere = np.asarray(model(self._grid))
             return (self._map if kind == "map" else self._regions)(outputs, everywhere)
+
+    def _reconstructions(self, outputs: NDArray[Any]) -> Prediction:
+        if (found := self._compare(outputs, self.targets)) and found.form == "logits":
+            outputs = 0.5 + 0.5 * np.tanh(outputs / 2)
+        rows = samples.reconstructions(self.inputs, self.targets, outputs)
+        error = np.abs(outputs.reshape(self.targets.shape) - self.targets).mean()
+        score = panel.figure(numbers.number(float(error)), "mean error")
+        return Prediction(
+            partial(samples.reconstruction_panel, rows, self._source, score),
+            partial(samples.reconstruction_thumbnail, rows),
+        )
 
     def _classified(self, outputs: NDArray[Any]) -> class_predictions.ClassPredictions:
         classified = _classified(self._compare(outputs, self.targets))
@@ -160,10 +177,10 @@ class PredictionPlotter:
         if len(classified.all_scores) == len(self.inputs):  # one class a sample, and not a sequence
             found, count = classification.worst_mistakes(classified)
             draw_mistakes = partial(
-                classification.mistakes_panel, found, count, self._rows, self._images
+                classification.mistakes_panel, found, count, self._rows, self._images, self._names
             )
         return Prediction(
-            partial(classification.matrix_panel, counts, self._source),
+            partial(classification.matrix_panel, counts, self._source, self._names),
             partial(classification.matrix_thumbnail, counts),
             draw_mistakes,
         )
@@ -176,17 +193,19 @@ class PredictionPlotter:
             np.float32
         )
         aside = classification.tally(classified).score()
-        samples = self.inputs, classified.actual, classified.predicted != classified.actual
+        points = self.inputs, classified.actual, classified.predicted != classified.actual
         return Prediction(
-            partial(regions.class_panel, self._plane, chances, *samples, self._source, aside),
+            partial(
+                regions.class_panel, self._plane, chances, *points, self._source, aside, self._names
+            ),
             lambda: pictures.thumbnail(regions.class_png(chances, enlarge=False), "The regions"),
         )
 
     def _map(self, outputs: NDArray[Any], everywhere: NDArray[Any]) -> Prediction:
         aside = regression.pair_up(self.targets, outputs).score()
-        samples, scale = (self.inputs, self.targets), regions.Scale.of(self.targets)
+        points, scale = (self.inputs, self.targets), regions.Scale.of(self.targets)
         return Prediction(
-            partial(regions.value_panel, self._plane, everywhere, *samples, self._source, aside),
+            partial(regions.value_panel, self._plane, everywhere, *points, self._source, aside),
             lambda: pictures.thumbnail(scale.png(everywhere, enlarge=False), "The map"),
         )
 

@@ -1,5 +1,6 @@
 """Predictions over a plane of two inputs: decision regions for classes, a map for values."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -91,11 +92,16 @@ def class_panel(
     wrong: NDArray[Any],
     source: str,
     aside: str,
+    names: Sequence[str] = (),
 ) -> str:
-    chart = plane.chart(panel.CHART_HEIGHT)
+    chart = plane.chart(panel.CHART_HEIGHT - 16 * bool(names))
     chart.backdrop(class_png(chances, enlarge=True), "The class predicted at each point")
     class_dots(chart, inputs, actual, wrong)
     picture = chart.markup("The samples, with a ring round each mistake")
+    if names:
+        pairs = zip(pictures.HUES, names, strict=False)
+        keys = " ".join(panel.key(panel.dot_mark(hue), f"{name:.20}") for hue, name in pairs)
+        picture += f'<div style="height:16px;text-align:center;{panel.CLIPPED}">{keys}</div>'
     return panel.heading("Decision regions", source, aside) + picture
 
 

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from nbtensor.display import numbers
 from nbtensor.display.dashboard.axes import room_for
 from nbtensor.display.dashboard.predictions import Prediction
+from nbtensor.display.dashboard.samples import Logged
 from nbtensor.display.dashboard.series import Series, width_for
 from nbtensor.training.monitor.monitor import LoopRun
 from nbtensor.training.monitor.probes import Snapshots
-from nbtensor.training.monitor.watcher import LayerHealth, Setup
+from nbtensor.training.monitor.readings import Reading
+from nbtensor.training.monitor.watcher import Setup
 from nbtensor.training.run import Change, Run, Status, Worker
 
 VALIDATION = "val_"
@@ -27,6 +29,20 @@ class ViewOptions:
     log: bool | None = None  # the scale of the main chart; None lets the values decide
     zoom: tuple[int, int] | None = None  # the first and last step on show
     replay: int | None = None  # the step whose predictions are shown, if not the latest
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    """A copy that was trained with the change of one finding."""
+
+    kind: str  # of the finding
+    words: str  # for the change
+    loss: Series
+    readings: Sequence[Reading]
+    figures: Sequence[tuple[str, float, float]]  # a name, and its last value in the run and here
+
+    def nearest(self, step: int) -> Reading:
+        return min(self.readings, key=lambda one: abs(one.step - step), default=Reading(()))
 
 
 @dataclass(eq=False)
@@ -52,7 +68,12 @@ class DashboardState:
     workers: Sequence[Worker] = ()
     series: dict[str, Series] = field(default_factory=dict)
     predictions: Snapshots[Prediction] = field(default_factory=Snapshots)
-    health: Snapshots[list[LayerHealth]] = field(default_factory=Snapshots)
+    health: Snapshots[Reading] = field(default_factory=Snapshots)
+    logged: dict[str, Snapshots[Logged]] = field(default_factory=dict)  # images and text
+    may_try: bool = False  # a finding's change can be tried on a copy
+    trying: str | None = None  # the kind of the finding whose copy is training
+    trial: Trial | None = None
+    trial_fault: tuple[str, str] | None = None  # the kind, and why there is no trial
     layer_slots: int = 0  # how many layers have room; it is fixed, so that the height is
     drawn: dict[str, tuple[object, str]] = field(default_factory=dict)  # rows, and what they show
     records: dict[str, tuple[Sequence[int], Sequence[float]]] = field(default_factory=dict)

@@ -18,7 +18,8 @@ from nbtensor.jupyter.dashboard.screens import Dashboard, attempt, choose_screen
 from nbtensor.training.monitor import probes
 from nbtensor.training.monitor.monitor import Monitor, Screen
 from nbtensor.training.monitor.probes import Measure, Probe, Snapshots
-from nbtensor.training.monitor.watcher import LayerHealth, Preview, Setup, Watcher
+from nbtensor.training.monitor.readings import Reading
+from nbtensor.training.monitor.watcher import Preview, Setup, Watcher
 from nbtensor.training.run import Run
 
 _CANNOT = "The model could not be run."
@@ -88,15 +89,16 @@ class FitMonitor(Monitor):
             self.probes.append(probe)
 
     def _probe_health(self, screen: Dashboard, run: Run, setup: Setup) -> None:
-        def measure() -> list[LayerHealth] | None:
-            return guard.attempt("the layers' health", setup.health) or None
+        def measure() -> Reading | None:
+            return guard.attempt("the layers' health", setup.health)
 
         screen.state.layer_slots = 0
         if self._panels.health:
             snapshots = screen.state.health = Snapshots(run.total_steps)
+            setup.keep_health(snapshots)
             probe = Probe(snapshots, probes.HEALTH, screen.lock, measure)
-            self._take_first("the layers' health", probe, run, lambda: setup.health() or None)
-            layers = snapshots.items[0][1] if snapshots.items else []
+            self._take_first("the layers' health", probe, run, setup.health)
+            layers = snapshots.items[0][1].layers if snapshots.items else ()
             screen.state.layer_slots = health.slots_for(len(layers))
             self.probes.append(probe)
 
@@ -117,4 +119,5 @@ def _plotter(preview: Preview) -> PredictionPlotter:
         total=preview.total,
         noun="validation row" if preview.held_out else "training row",
         compare=preview.compare,
+        classes=preview.classes,
     )

@@ -2,8 +2,10 @@
 
 import math
 import operator
+import re
 import threading
 import time
+from collections.abc import Callable
 from functools import partial
 from numbers import Real
 from types import TracebackType
@@ -13,21 +15,26 @@ from nbtensor.display import guard
 from nbtensor.display.dashboard import ViewOptions
 from nbtensor.display.dashboard.health import slots_for
 from nbtensor.display.dashboard.predictions import Prediction
+from nbtensor.display.dashboard.samples import Logged
 from nbtensor.jupyter.dashboard import predictions
 from nbtensor.jupyter.dashboard.fit import FitMonitor, Panels
 from nbtensor.jupyter.dashboard.screens import Dashboard, attempt, choose_screen
 from nbtensor.jupyter.live_output import later
 from nbtensor.training.monitor import probes
+from nbtensor.training.monitor.loop_record import LoopRecord
 from nbtensor.training.monitor.monitor import LoopRun, Monitor, Screen
 from nbtensor.training.monitor.probes import FRAME_SECONDS, ChangeProbe, Probe, Snapshots
+from nbtensor.training.monitor.readings import Finding, LayerHealth, Reading
 from nbtensor.training.monitor.steering import LearningRate, Steering
-from nbtensor.training.monitor.watcher import RECORDER, LayerHealth, Recorder, Setup
+from nbtensor.training.monitor.watcher import RECORDER, Recorder, Setup
 from nbtensor.training.run import Change, Run, Status
 
 if TYPE_CHECKING:
-    from nbtensor.training.monitor.health import LoopHealth
+    from nbtensor.training.monitor.loop_health import LoopHealth
 
 _LAST_STEP = 10**15
+_DECIMAL = re.compile(r"-?\d*\.\d+(e[-+]?\d+)?")
+_MOST_SHOWN = 6  # names of images and text
 
 
 class Stopped(BaseException):
@@ -109,6 +116,9 @@ class LivePlot:
         self._recorder: Recorder | None = None  # in a sweep, it takes the monitor's place
         self._predictions: Probe[Prediction] | None = None
         self._health: LoopHealth | None = None
+        self._health_probe: Probe[Reading] | None = None
+        self._unhook: Callable[[], None] | None = None
+        run._examiner = self._record = LoopRecord(run.total_steps)
         self._timer: threading.Timer | None = None
         # `log` does more than take notes only from this time on, from this step on, or if asked.
         self._wake_time = self._wake_step = math.inf
@@ -118,9 +128,9 @@ class LivePlot:
         self._setup = Setup(name, None, None if sizes is None else sum(sizes))
         dashboard.describe(run, self._setup)
         if model is not None and panels.health:
-            from nbtensor.training.monitor import health  # which loads the optimisers
+            from nbtensor.training.monitor import loop_health  # which loads the optimisers
 
-            self._health = health.LoopHealth(model)
+            self._health = loop_health.LoopHealth(model)
             dashboard.state.layer_slots = slots_for(len(self._health.layers))
 
     def log(self, /, *, step: int | None = None, **values: Any) -> None:
@@ -130,18 +140,26 @@ class LivePlot:
 
         Args:
             step: Where they go. By default a new step begins when a name is logged again.
-            values: Python or NumPy numbers, or one-element tensors of any library.
+            values: Python or NumPy numbers, or one-element tensors of any library. Or else a
+                batch of images, a text or a list of texts, which are shown and not kept.
         """
         if not self._open:
             raise _outside("log")
         records, at = self._records, self._step
+        shown: dict[str, Logged] | None = None
         for name, value in values.items():
             if type(value) is not float:
+                if not self._is_curve(name, value) and (logged := predictions.as_logged(value)):
+                    shown = (shown or {}) | {name: logged}
+                    continue
                 values[name] = _number(name, value)
             if name in records and records[name][0][-1] == self._step:
                 at = self._step + 1
         if step is not None:
             at = _whole_number("plot.log: step", step, self._step if records else 0)
+        if shown:
+            values = {name: value for name, value in values.items() if name not in shown}
+            self._show(shown, at)
         for name, value in values.items():
             if name in records:
                 records[name][0].append(at)
@@ -201,6 +219,16 @@ class LivePlot:
         return {name: list(values) for name, values in list(self._shown_run().history.items())}
 
     @property
+    def health(self) -> dict[str, list[LayerHealth]]:
+        """As `Run.health`. In a loop it needs `model=`."""
+        return self._shown_run().health
+
+    @property
+    def findings(self) -> list[Finding]:
+        """As `Run.findings`. In a loop without `model=`, only the curves are judged."""
+        return self._shown_run().findings
+
+    @property
     def changes(self) -> list[Change]:
         """What was done with the controls, as (step, name, value)."""
         return list(self._shown_run().changes)
@@ -229,12 +257,14 @@ class LivePlot:
         if screen is not None:
             self._monitor = self._steering.watcher = monitor = Monitor(screen, attempt)
             if screen is self._dashboard:
-                self._add_probes(monitor)
+                self._add_drawing(monitor)
             monitor.start(run, self._setup)
         elif self._recorder is not None:
             self._recorder.follow(self._records.copy, run.total_steps)
         if self._monitor or self._recorder:
             self._wake_time = 0.0
+        if self._health and not self._recorder:
+            self._probe_health(self._health)
         self._health = None  # it holds the model
         self._open, self._began = True, time.monotonic()
         return self
@@ -252,6 +282,11 @@ class LivePlot:
                 self._timer.cancel()
         run.status, self._predictions = _ENDINGS.get(kind, "failed"), None
         run._controls.end()
+        if self._unhook:
+            self._unhook()
+            with self._lock:
+                guard.attempt("the findings", partial(self._record.conclude, run))
+        self._health_probe = self._unhook = None
         if self._monitor is not None:
             self._monitor.finish(run)
         return kind is Stopped
@@ -288,22 +323,40 @@ class LivePlot:
 
     # On the loop's thread, as only there is the model at a whole step
 
-    def _add_probes(self, monitor: Monitor) -> None:
-        run, state = self._run, self._dashboard.state
+    def _add_drawing(self, monitor: Monitor) -> None:
         if callable(drawing := self._panels.predictions):
             plot = partial(predictions.from_drawing, drawing)
             measure = partial(guard.attempt, "the predictions", plot)
-            self._probe_predictions(monitor, probes.OWN_DRAWING, measure).take(run, measure)
-        if (health := self._health) is not None:
+            self._probe_predictions(monitor, probes.OWN_DRAWING, measure).take(self._run, measure)
 
-            def end(steps: int) -> list[LayerHealth] | None:
-                return (
-                    guard.attempt("the layers' health", partial(health.end, steps, run.lr)) or None
-                )
+    def _probe_health(self, health: "LoopHealth") -> None:
+        run, record = self._run, self._record
 
-            state.health = Snapshots(run.total_steps)
-            begin = partial(guard.attempt, "the layers' health", health.begin)
-            monitor.probes.append(ChangeProbe(state.health, probes.HEALTH, self._lock, begin, end))
+        def end(steps: int) -> Reading | None:
+            return guard.attempt(
+                "the layers' health", lambda: record.judged(run, health.end(steps, run.steps))
+            )
+
+        begin = partial(guard.attempt, "the layers' health", health.begin)
+        probe = ChangeProbe(record.snapshots, probes.HEALTH, self._lock, begin, end)
+        self._dashboard.state.health = record.snapshots
+        self._health_probe, self._unhook, self._wake_step = probe, health.close, 0
+        if self._monitor:
+            self._monitor.probes.append(probe)
+
+    def _is_curve(self, name: str, value: Any) -> bool:
+        """Whether a number is meant, so that anything else is a mistake."""
+        if name in self._records or name.endswith("loss"):
+            return True
+        is_new_text = isinstance(value, str) and name not in self._dashboard.state.logged
+        return is_new_text and _DECIMAL.fullmatch(value) is not None
+
+    def _show(self, shown: dict[str, Logged], step: int) -> None:
+        logged = self._dashboard.state.logged
+        with self._lock:
+            for name, item in shown.items():
+                if name in logged or len(logged) < _MOST_SHOWN:
+                    logged.setdefault(name, Snapshots(self._run.total_steps)).add(step, item)
 
     def _probe_predictions(
         self,
@@ -321,6 +374,9 @@ class LivePlot:
         if self._recorder is not None:
             self._recorder.check()
         if (monitor := self._monitor) is None:
+            if probe := self._health_probe:
+                probe.poll(self._catch_up(), 1.0)
+                self._wake_step = probe.next_step
             return
         run, steering = self._catch_up(), self._steering
         if self._steered_at is None:  # a loop may start at any step

@@ -15,11 +15,14 @@ from nbtensor.core.modes import Switch
 from nbtensor.core.tensor import Tensor
 from nbtensor.data.batching import as_tensors
 from nbtensor.display.dashboard import pictures, predictions
+from nbtensor.display.dashboard.classification import channels_last
 from nbtensor.display.dashboard.predictions import Prediction, PredictionPlotter, sample_rows
+from nbtensor.display.dashboard.samples import MOST_CHARACTERS, MOST_SAMPLES, Logged
 from nbtensor.graph.devices import CPU
 from nbtensor.nn.module import Module
 from nbtensor.training.evaluation.comparison import Comparison, Loss, compare
 
+_MOST_PIXELS = 168  # along a side of a logged image
 _INCHES = 4.4, 2.6
 _PIXELS_HIGH = 424  # twice the panel's, for fine screens
 
@@ -61,6 +64,21 @@ def from_arrays(inputs: Any, targets: Any, outputs: Any, loss: Loss | None) -> P
             "target, or a score for each class, or draw a matplotlib figure."
         )
     return found
+
+
+def as_logged(value: Any) -> Logged | None:
+    """A copy of the first few of a batch of images or texts. None for anything else."""
+    value = [value] if isinstance(value, str) else value
+    if isinstance(value, list | tuple) and value and all(isinstance(x, str) for x in value):
+        return Logged([text[:MOST_CHARACTERS] for text in value[:MOST_SAMPLES]], len(value))
+    shape = tuple(getattr(value, "shape", ()))
+    if len(shape) not in (3, 4) or 0 in shape or max(shape) == 1:
+        return None
+    images = channels_last(_rows(value, np.arange(min(shape[0], MOST_SAMPLES))))
+    if images.shape[3:] not in ((), (3,)) or images.dtype.kind not in "biuf":
+        return None
+    every = -(-max(images.shape[1:3]) // _MOST_PIXELS)
+    return Logged(images[:, ::every, ::every].copy(), shape[0])
 
 
 def _rows(values: Any, rows: NDArray[Any]) -> NDArray[Any]:

@@ -10,6 +10,7 @@ from nbtensor.display import guard, numbers
 from nbtensor.display.dashboard import DashboardState, ViewOptions, pieces
 from nbtensor.display.dashboard.state import latest_text
 from nbtensor.graph.locks import fork_safe
+from nbtensor.jupyter.dashboard import trials
 from nbtensor.jupyter.live_output import LiveOutput, is_number
 from nbtensor.jupyter.shell import in_notebook
 from nbtensor.training.monitor.watcher import Setup
@@ -24,6 +25,7 @@ class Dashboard:
         self.output = LiveOutput(state.text(), lambda view: pieces(state, view), self._act, view)
         self.lock = self.output.lock
         self._run: Run | None = None
+        self._to_try: Run | None = None
 
     def describe(self, run: Run, setup: Setup) -> None:
         with self.lock:
@@ -45,13 +47,21 @@ class Dashboard:
         self.output.maintain()
 
     def close(self) -> None:
-        self._run = None  # it holds the model
+        run, self._run = self._run, None  # it holds the model, which only a trial needs
+        items = self.state.health.items
+        if run and items and any(finding.remedy for finding in items[-1][1].findings):
+            from nbtensor.training.monitor import trial  # which loads all of `fit`
+
+            if trial.obstacle(run) is None:
+                self._to_try, self.state.may_try = run, True
         self.output.set_idle()
 
     def _act(self, do: str, value: Any) -> None:
-        if do == "replay":
+        if do == "try" and self._to_try:
+            trials.start(self._to_try, value, self.state, self.output)
+        elif do in ("replay", "layers"):
             with self.lock:
-                items = self.state.predictions.items
+                items = (self.state.predictions if do == "replay" else self.state.health).items
                 earlier = is_number(value) and 0 <= value < len(items) - 1
                 step = items[int(value)][0] if earlier else None
                 self.output.view = replace(self.output.view, replay=step)

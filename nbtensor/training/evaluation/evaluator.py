@@ -1,7 +1,7 @@
 """Measuring a model, without disturbing its training."""
 
 import time
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from numbers import Real
@@ -30,14 +30,13 @@ from nbtensor.training.evaluation.outputs import (
     probe_layout,
     tensors_in,
 )
-from nbtensor.training.feeds import Feed, checked_columns, random_rows, spaced_rows, taken
+from nbtensor.training.feeds import Feed, checked_columns, random_rows, taken
 from nbtensor.training.learner import Learner
 from nbtensor.training.monitor.watcher import Preview
 
 _ELEMENTS = 1 << 18  # of input, evaluated at a time
 _OUTPUT_ELEMENTS = 1 << 22  # the same of output, which for a language model is far larger
 _PREVIEW_ROWS, _PREVIEW_ELEMENTS = 1000, 1 << 22
-_HEALTH_ROWS, _HEALTH_ELEMENTS = 256, 1 << 16
 
 
 class Slices:
@@ -153,14 +152,7 @@ class Evaluator:
             for batch in self._validation:
                 yield checked_columns(batch, "A validation batch", self._dtype)
 
-    def small_batch(self) -> tuple[Tensor, ...]:
-        """Rows of the training data for a recorded pass; none before an iterable's first batch."""
-        if not (sample := self._feed.sample()):
-            return ()
-        columns = max(sample, key=lambda batch: len(batch[0]))
-        return self._tensors(spaced_rows(columns, _HEALTH_ROWS, _HEALTH_ELEMENTS))
-
-    def preview(self) -> Preview | None:
+    def preview(self, classes: Sequence[str] = ()) -> Preview | None:
         """Random rows, held out if there are any."""
         columns = self.columns or self._feed.columns
         if columns is None or len(columns) != 2:
@@ -171,7 +163,9 @@ class Evaluator:
         rows = random_rows(columns[0], most, _PREVIEW_ELEMENTS)
         inputs, targets = taken(columns, rows)
         held_out, total = self.columns is not None, len(columns[0])
-        return Preview(inputs, targets, rows, held_out, total, self._predict, self._compare)
+        return Preview(
+            inputs, targets, rows, held_out, total, self._predict, self._compare, classes
+        )
 
     def _compare(self, outputs: NDArray[Any], targets: NDArray[Any]) -> Comparison | None:
         with inference():

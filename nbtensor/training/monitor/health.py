@@ -1,14 +1,9 @@
-"""How each layer is learning: two ways to measure that, and one set of thresholds and hints.
-
-`fit` has the model, the loss and a sample, so `measure` makes an extra pass that leaves no trace.
-Of a loop of the user's own only the weights and gradients can be seen, which `LoopHealth` reads.
-"""
+"""Measuring how each layer is learning, with an extra pass on a sample that leaves no trace."""
 
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,88 +17,134 @@ from nbtensor.graph.node import Node
 from nbtensor.graph.walk import ancestry
 from nbtensor.optim import clipping
 from nbtensor.optim.optimizer import Optimizer
+from nbtensor.training.evaluation import class_predictions
+from nbtensor.training.evaluation.comparison import compare
 from nbtensor.training.learner import Learner
-from nbtensor.training.monitor.watcher import LayerHealth
+from nbtensor.training.monitor.readings import (
+    GRADIENT_RANGE,
+    Guess,
+    LayerHealth,
+    Reading,
+    distribution,
+    spaced,
+)
 
-Idle = tuple[float, Literal["dead", "saturated"]]
 Layer = tuple[str, str]  # its name and its kind
 
-# What gets a hint
-_TOO_IDLE = 0.6  # a sound ReLU layer has up to half of its units off on a narrow input
-_TOO_FAST, _TOO_SLOW = 0.3, 1e-7  # an update, over the weights
-_VANISHING = 1e-4  # a gradient, over the largest layer's
-
-# What counts as an idle unit
-_RANGES = {"tanh": (-1.0, 1.0), "sigmoid": (0.0, 1.0)}
+RANGES = {"tanh": (-1.0, 1.0), "sigmoid": (0.0, 1.0)}
+ACTIVATIONS = ("relu", "leaky_relu", "elu", "silu", "mish", "gelu", "gelu_tanh", *RANGES)
 _EDGE = 0.01  # of the range, at each end; the slope there is under 4% of its peak
-_MOSTLY = 0.9  # of the sample
-_FEWEST_VALUES = 8
+_FEWEST_VALUES = 8  # of a unit, to call it dead
 _CHANNELS_FIRST = ("Conv", "BatchNorm", "GroupNorm", "InstanceNorm")
+_GATED = ("LSTM", "GRU")  # a gate that is shut or wide open is doing its job
+_MOVES = ("reshape", "transpose", "index", "copy", "astype")
+_INCLUDES = {
+    "cross_entropy": "softmax",
+    "log_softmax": "softmax",
+    "softmax": "softmax",
+    "binary_cross_entropy_with_logits": "sigmoid",
+}
 
 
-def _with_hints(layers: list[LayerHealth], lr: float | None) -> list[LayerHealth]:
-    largest = max((layer.gradient for layer in layers if layer.gradient < math.inf), default=0)
-    return [replace(layer, hint=_hint(layer, largest, lr)) for layer in layers]
+def as_numpy(x: Any) -> NDArray[Any]:
+    """Of a tensor of ours or of PyTorch, which has dtypes that NumPy lacks."""
+    return x.numpy() if isinstance(x, Tensor) else x.detach().cpu().float().numpy()
 
 
-def _hint(layer: LayerHealth, largest: float, lr: float | None) -> str | None:
-    """`largest` is the largest layer's gradient, and `lr` the learning rate if it is known."""
-    gradient, update = layer.gradient, layer.update
-    if not math.isfinite(gradient):
-        return "Its gradient is not finite. Lower the learning rate, or scale the data."
-    if layer.idle_kind and (layer.idle or 0) >= _TOO_IDLE:
-        way_out = {
-            "dead": "Lower the learning rate, or try LeakyReLU.",
-            "saturated": "Scale the inputs, or start from smaller weights.",
-        }
-        return f"{layer.idle:.0%} of its units are {layer.idle_kind}. {way_out[layer.idle_kind]}"
-    if update is not None and update > _TOO_FAST:
-        return f"One step changes its weights by {update:.0%}. Lower the learning rate."
-    if not gradient and largest:
-        return "No gradient reaches it. Look for dead units or a detach() after it."
-    if gradient < _VANISHING * largest:
-        return "Its gradient is vanishing. Try ReLU, normalisation or fewer layers."
-    if gradient and update is not None and update < _TOO_SLOW and lr != 0:
-        return "Its weights hardly move. If the loss is still high, raise the learning rate."
-    return None
+def norm(tensors: Sequence[Any]) -> float:
+    return math.sqrt(sum(map(_sum_of_squares, tensors)))
 
 
-def _norm(tensors: Sequence[Any]) -> float:
-    return math.sqrt(sum((x * x).sum().item() for x in map(_upcast, tensors)))
-
-
-def _upcast(x: Any) -> Any:
+def _sum_of_squares(x: Any) -> float:
     """In float16 the square of 300 is infinite, and that of 1e-4 is 0."""
     if isinstance(x, Tensor):
-        return x.detach().astype("float64")
-    # PyTorch has no float64 on some devices.
-    return x.float() if str(x.dtype).endswith("float16") else x
+        wide = x.detach().astype("float64")
+    else:  # PyTorch has no float64 on some devices
+        wide = x.float() if str(x.dtype).endswith("float16") else x
+    return float((wide * wide).sum().item())
 
 
-# With an extra pass
+def weight_figures(params: Sequence[Any], grads: Sequence[Any]) -> dict[str, Any]:
+    """The fields of a `LayerHealth` that its parameters and their gradients give."""
+
+    def some(x: Any) -> NDArray[Any]:
+        return move(spaced(x._data), CPU) if isinstance(x, Tensor) else as_numpy(spaced(x.detach()))
+
+    def largest(tensors: Sequence[Any]) -> Any:
+        return max(tensors, key=lambda x: math.prod(x.shape))
+
+    sizes = np.abs(some(largest(grads))) if grads else np.zeros(1)
+    return {
+        "gradients": distribution(sizes, GRADIENT_RANGE, log=True),
+        "shape": tuple(largest(params).shape),
+        "weight_std": float(some(largest(params)).std(dtype=np.float64)),
+    }
 
 
-def measure(learner: Learner, batch: Sequence[Tensor], *, eager: bool) -> list[LayerHealth]:
-    """A report for each layer with weights that are being trained, in the model's order."""
+def output_figures(values: NDArray[Any], op: str | None, kind: str, hidden: bool) -> dict[str, Any]:
+    """Those that its output gives, after the activation `op`.
+
+    Only a `hidden` layer can be idle: a last sigmoid saturates when the model is sure.
+    """
+    found = {"activation": op, "activations": distribution(values, RANGES.get(op or ""))}
+    if not hidden or not values.size or values.ndim < 2 or kind.startswith(_GATED):
+        return found
+    if op in RANGES:
+        (low, high), some = RANGES[op], spaced(values)
+        edge = _EDGE * (high - low)
+        stuck = float((some < low + edge).mean()), float((some > high - edge).mean())
+        return found | {"stuck": stuck, "idle": sum(stuck), "idle_kind": "saturated"}
+    axis = 1 if kind.startswith(_CHANNELS_FIRST) else values.ndim - 1
+    if op == "relu" and values.size >= _FEWEST_VALUES * values.shape[axis]:
+        alive = values.any(axis=tuple(n for n in range(values.ndim) if n != axis))
+        return found | {"idle": float((~alive).mean()), "idle_kind": "dead"}
+    return found
+
+
+def measure(
+    learner: Learner,
+    batch: Sequence[Tensor],
+    optimizer: Optimizer | None,
+    step: int,
+    *,
+    eager: bool,
+) -> Reading:
+    """Of each layer with weights that are being trained, in the model's order."""
     layers = _layers(learner)
     draws = learner.undoing_draws() if eager else nullcontext()
     with interrupts_deferred(), draws, learner.dry_run(eager=eager), np.errstate(all="ignore"):
         with record(keep=True):
             output = learner.model(*batch[:-1])
             loss = learner.loss(output, batch[-1])
-        idle = _idle_units(output, layers)
+        ends = [x._node() for x in leaves_of(output) if isinstance(x, Tensor)]
+        outputs, largest_input = _outputs(ends, layers)
+        twice = _applied_twice(loss._node())
         loss.backward()
         grads = {p: p.grad for ps in layers.values() for p in ps if p.grad is not None}
         with pause():
-            updates = _updates(learner.optimizer, grads)
+            updates = _updates(optimizer, grads) if optimizer else {}
+            baselines = _baselines(learner, output, batch[-1])
         found = []
         for layer, params in layers.items():
-            size, weight = sum(p.size for p in params), _norm(params)
-            gradient = _norm([grads[p] for p in params if p in grads]) / math.sqrt(size)
+            size, weight = sum(p.size for p in params), norm(params)
+            own = [grads[p] for p in params if p in grads]
             moves = [updates[p] for p in params if p in updates]
-            update = _norm(moves) / weight if weight and updates else None
-            found.append(LayerHealth(*layer, gradient, update, *idle.get(layer, (None, None))))
-    return _with_hints(found, learner.optimizer.current_lr)
+            update = norm(moves) / weight if weight and updates else None
+            figures = weight_figures(params, own) | outputs.get(layer, {})
+            gradient = norm(own) / math.sqrt(size)
+            found.append(LayerHealth(*layer, gradient, update, step=step, **figures))
+        trained = {p for params in layers.values() for p in params} - grads.keys()
+        return Reading(
+            tuple(found),
+            step,
+            len(batch[0]),
+            loss.item(),
+            twice=twice,
+            ends_in_softmax=isinstance(output, Tensor) and ends[0].op.name == "softmax",
+            unreached=tuple(name for name, x in learner.weights.items() if x in trained),
+            largest_input=largest_input,
+            **baselines,
+        )
 
 
 def _layers(learner: Learner) -> dict[Layer, list[Tensor]]:
@@ -133,75 +174,73 @@ def _updates(optimizer: Optimizer, grads: dict[Tensor, Tensor]) -> dict[Tensor, 
     return {}
 
 
-def _idle_units(output: Any, layers: dict[Layer, list[Tensor]]) -> dict[Layer, Idle]:
-    """For each layer, the first activation that follows it."""
+def _outputs(
+    ends: list[Node], layers: dict[Layer, list[Tensor]]
+) -> tuple[dict[Layer, dict[str, Any]], float | None]:
+    """For each layer, the figures of its first activation. And the first layer's largest input."""
     owners = {param._storage.node: layer for layer, params in layers.items() for param in params}
-    ends = [x._node() for x in leaves_of(output) if isinstance(x, Tensor)]
     latest: dict[Node, tuple[int, Layer]] = {}  # the last layer on the way to each node, and when
-    found: dict[Layer, Idle] = {}
+    own: dict[Layer, Node] = {}
+    after: dict[Layer, Node] = {}
+    largest, last_use = None, 0
     for node in ancestry(ends):
+        if node.op.name in _MOVES and node.inputs[0] in owners:  # such as weight.T
+            owners[node] = owners[node.inputs[0]]
+            continue
         marks = [(node.number, owners[x]) if x in owners else latest.get(x) for x in node.inputs]
         if not (known := [mark for mark in marks if mark]):
             continue
-        _, layer = latest[node] = max(known)
-        # A last sigmoid saturates when the model is sure, which is no fault.
-        if node.op.name in ("relu", *_RANGES) and node not in ends and layer not in found:
+        number, layer = latest[node] = max(known)
+        if number == node.number:
+            given = [x for x in node.inputs if x not in owners and x.dtype.kind == "f"]
+            if not own and given and given[0].value is not None and given[0].value.size:
+                largest = float(abs(given[0].value).max())
+            own[layer], last_use = node, max(last_use, number)
+        elif node.op.name in ACTIVATIONS:
+            after.setdefault(layer, node)
+    found = {}
+    for layer, node in (own | after).items():
+        if node.value is not None and not node.parts:
+            op = node.op.name if layer in after else None
             values = np.asarray(move(node.value, CPU))
-            axis = 1 if layer[1].startswith(_CHANNELS_FIRST) else -1
-            if values.ndim > 1 and values.size >= _FEWEST_VALUES * values.shape[axis] > 0:
-                units = np.moveaxis(values, axis, -1).reshape(-1, values.shape[axis])
-                found[layer] = _idle(node.op.name, units)
-    return found
+            found[layer] = output_figures(values, op, layer[1], node.number < last_use)
+    return found, largest
 
 
-def _idle(op: str, units: NDArray[Any]) -> Idle:
-    if op == "relu":
-        return float((units == 0).all(0).mean()), "dead"
-    low, high = _RANGES[op]
-    edge = _EDGE * (high - low)
-    flat = (units < low + edge) | (units > high - edge)
-    return float((flat.mean(0) >= _MOSTLY).mean()), "saturated"
+def _applied_twice(loss: Node) -> str | None:
+    for node in ancestry([loss]):
+        if included := _INCLUDES.get(node.op.name):
+            source = node.inputs[0]
+            while source.op.name in _MOVES and source.inputs:
+                source = source.inputs[0]
+            if source.op.name == included and source.tracked:
+                return included
+    return None
 
 
-# From outside a loop
-
-
-class LoopHealth:
-    """Reads a module of ours or of PyTorch: `begin` at one step, and `end` at a later one.
-
-    An update is the change in between, and a unit is dead if none of its weights has a gradient.
-    """
-
-    def __init__(self, model: Any) -> None:
-        self.layers: dict[str, list[Any]] = {}
-        for name, parameter in model.named_parameters():
-            if parameter.requires_grad:
-                self.layers.setdefault(name.rpartition(".")[0], []).append(parameter)
-        self._kinds = {name: type(module).__name__ for name, module in model.named_modules()}
-        self._before: dict[str, list[Any]] = {}
-
-    def begin(self) -> None:
-        # PyTorch's `detach` shares the values, and the product copies them.
-        self._before = {name: [p.detach() * 1 for p in ps] for name, ps in self.layers.items()}
-
-    def end(self, steps: int, lr: float | None = None) -> list[LayerHealth]:
-        """A report for each layer that has a gradient now, `steps` steps after `begin`."""
-        before, self._before = self._before, {}
-        found = []
-        for name, params in self.layers.items():
-            if not (grads := [p.grad.detach() for p in params if p.grad is not None]):
-                continue
-            kind, weight = self._kinds.get(name, ""), _norm(before[name])
-            gradient = _norm(grads) / math.sqrt(sum(math.prod(grad.shape) for grad in grads) or 1)
-            moves = [p.detach() - old for p, old in zip(params, before[name], strict=True)]
-            update = _norm(moves) / weight / steps if weight else None
-            idle = _without_gradient(grads[0], kind) or (None, None)
-            found.append(LayerHealth(name or "model", kind, gradient, update, *idle))
-        return _with_hints(found, lr)
-
-
-def _without_gradient(grad: Any, kind: str) -> Idle | None:
-    if not kind.startswith(("Linear", "Conv")) or "Transpose" in kind or grad.ndim < 2:
-        return None
-    units = grad.shape[0]
-    return int((abs(grad).reshape(units, -1).sum(1) == 0).sum()) / units, "dead"
+def _baselines(learner: Learner, output: Any, target: Tensor) -> dict[str, Any]:
+    """What a model that ignores its inputs would score, and the class that this one favours."""
+    with suppress(Exception):  # a loss of the user's own may not take other scores
+        found = compare(learner.loss, output, target)
+        if found and found.of_classes and (ways := class_predictions.thresholds(found)):
+            classified = class_predictions.classify(found, ways[0])
+            shares = np.bincount(classified.actual, minlength=classified.classes)
+            shares = shares / shares.sum()
+            favourite = int(np.bincount(classified.predicted.clip(0)).argmax())
+            predicted = float((classified.predicted == favourite).mean())
+            guess = Guess(favourite, predicted, float(shares[favourite]))
+            # The loss may be a sum, or have weights, so it is asked for its own scale.
+            chance = math.log(classified.classes)
+            if isinstance(output, Tensor) and output.size == found.scores.size:
+                even = 0.5 if found.form == "probabilities" else -chance * (ways[0] is None)
+                chance = float(learner.loss(output * 0 + even, target))
+            entropy = -float((shares * np.log(shares.clip(1e-12))).sum())
+            if not 0 < chance < math.inf:
+                return {"guess": guess}
+            constant = chance * entropy / math.log(classified.classes)
+            return {"guess": guess, "chance": chance, "constant_loss": constant or None}
+        if isinstance(output, Tensor) and output.size == target.size and target.dtype.kind == "f":
+            mean = (target * 0 + target.mean(axis=0)).reshape(output.shape)
+            constant = float(learner.loss(mean, target))
+            return {"constant_loss": constant if 0 < constant < math.inf else None}
+    return {}

@@ -4,12 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from numpy.typing import NDArray
 
 from nbtensor.core.tensor import Tensor
 from nbtensor.training.evaluation.comparison import Compare, Comparison
+from nbtensor.training.monitor.probes import Snapshots
+from nbtensor.training.monitor.readings import Reading
 from nbtensor.training.run import Run
 
 Records = Mapping[str, tuple[Sequence[int], Sequence[float]]]  # steps and values, by name
@@ -26,19 +28,7 @@ class Preview:
     total: int  # rows in the data that the sample was drawn from
     predict: Callable[[NDArray[Any]], NDArray[Any]]  # the current model, out of training mode
     compare: Compare = Comparison  # outputs and targets, as the loss takes them
-
-
-@dataclass(frozen=True)
-class LayerHealth:
-    """How one layer with weights is learning. A number may be NaN or infinite."""
-
-    name: str  # its path in the model, such as "0" or "encoder.conv1"
-    kind: str  # such as "Linear"
-    gradient: float  # the root mean square of its gradient
-    update: float | None  # the size of the next update over that of the weights; None if they are 0
-    idle: float | None  # the share of its units that are dead or saturated, if they can be
-    idle_kind: Literal["dead", "saturated"] | None
-    hint: str | None = None  # plain words, if something is off
+    classes: Sequence[str] = ()  # their names, if the data has them
 
 
 @dataclass(frozen=True)
@@ -46,14 +36,16 @@ class Setup:
     """The facts about a run that never change, and ways to look at its model.
 
     `health` and `preview.predict` change nothing. Call them only inside a watcher's methods.
-    `health` costs a few eager steps on a fixed sample, and gives [] while there is no sample.
+    `health` costs a few eager steps on a fixed sample, and gives None while there is no sample.
     """
 
     optimizer: str | None  # None for what a loop of the user's own does not tell
     device: str | None
     parameters: int | None
     preview: Preview | None = None
-    health: Callable[[], list[LayerHealth]] = list
+    health: Callable[[], Reading | None] = lambda: None
+    # A watcher that measures the health says where it keeps that, and the run reads it there.
+    keep_health: Callable[[Snapshots[Reading]], None] = lambda snapshots: None
 
 
 class Watcher(Protocol):

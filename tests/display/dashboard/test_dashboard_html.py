@@ -15,7 +15,7 @@ from nbtensor.display.dashboard.classification import tally
 from nbtensor.display.dashboard.predictions import PredictionPlotter, choose_kind
 from nbtensor.training.evaluation import class_predictions
 from nbtensor.training.evaluation.comparison import Comparison
-from nbtensor.training.monitor.watcher import LayerHealth
+from nbtensor.training.monitor.readings import Finding, LayerHealth, Reading
 from nbtensor.training.run import Change
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -234,16 +234,14 @@ def test_a_far_off_end_does_not_squash_the_curve():
     assert (state.horizon, state.series["loss"].width) == (1000, 7)
 
 
-def test_a_layer_with_a_hint_is_among_the_few_that_are_drawn():
-    state = state_of({"loss": [1.0]}, layer_slots=10)
-    hints = {17: "Most <b>units</b> are dead."}
-    layers = [
-        LayerHealth(f"L{i}", "Linear", 0.5, 0.002, 0.25, "dead", hints.get(i)) for i in range(40)
-    ]
-    state.health.add(1, layers)
+def test_a_layer_with_a_finding_is_among_the_few_that_are_drawn():
+    state = state_of({"loss": [1.0]}, layer_slots=8)
+    finding = Finding("dead_units", "L17", 1, "Most <b>units</b>", "<i>are</i> dead", "Try.", "<p>")
+    layers = tuple(LayerHealth(f"L{i}", "Linear", 0.5, 0.002, 0.25, "dead") for i in range(40))
+    state.health.add(1, Reading(layers, findings=(finding,)))
     markup = picture(state)
-    assert {"L0", "⚠ L17", "L39", f"Layer L17: {hints[17]}"} <= set(markup.words)
-    assert "10 of 40 layers" in markup.text and "update 0.002 · 25% dead" in markup.text
+    assert {"L0", "L17", "L39", finding.title, finding.evidence, "<p>"} <= set(markup.words)
+    assert all(words in markup.text for words in ("8 of 40 layers", "Δ 0.002", "25% dead"))
 
 
 @pytest.mark.parametrize(

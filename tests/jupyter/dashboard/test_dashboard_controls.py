@@ -207,9 +207,14 @@ def test_a_loop_gets_the_panels_of_fit(cell):
             optimizer.step()
             plot.log(loss=loss)
             plot.predictions(PLANE, SIDES, model)
-    for words in ("22 parameters", "Decision regions 40 rows", "75% dead", "Layer 0: 75% of its"):
+    for words in (
+        "22 parameters",
+        "Decision regions 40 rows",
+        "75% dead",
+        "In layer 0, 75% of them",
+    ):
         assert words in cell.saved.text
-    last = plot._dashboard.state.health.items[-1][1][-1]
+    last = plot.health["2"][-1]
     gradient, weights = (
         np.concatenate([part(p).numpy().ravel() for p in model[2].parameters()])
         for part in (lambda p: p.grad, lambda p: p)
@@ -344,3 +349,48 @@ def test_compare_overlays_runs_and_loops_under_their_names(cell):
 def test_compare_refuses_what_it_cannot_draw(runs, words):
     with pytest.raises((TypeError, ValueError), match=words):
         nbt.compare(runs)
+
+
+def test_a_finding_is_tried_on_a_copy_and_follows_the_replay(cell):
+    run = fit(lr=1e-7, steps=60)
+    assert [finding.kind for finding in run.findings] == ["rate_too_low"]
+    assert "1 The learning rate is too low" in cell.saved.text
+    before = run.predict(X)
+    cell.press("hello")
+    cell.shows("Try on a copy")
+    cell.press("try", "rate_too_low")
+    assert "this run trial" in cell.shows(f"trial with {run.findings[0].code}").text
+    np.testing.assert_array_equal(run.predict(X), before)
+    cell.press("replay", 0)
+    cell.shows("None of the checks found a fault")
+
+
+@pytest.mark.parametrize("features", [2, 3])
+def test_classes_appear_by_name(cell, tmp_path, features):
+    rows = [f"{a},{b},{a * b},{'<up>' if a > 0 else 'down'}" for a, b in PLANE]
+    lines = [line.split(",", 3 - features)[-1] for line in ["a,b,c,side", *rows]]
+    (path := tmp_path / "sides.csv").write_text("\n".join(lines))
+    model, table = nn.Linear(features, 2), nbt.read_table(path, target="side")
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    nbt.fit(model, table, loss=nn.cross_entropy, optimizer=optimizer, steps=1, compile=False)
+    assert {"<up>", "down"} <= set(cell.saved.words)
+
+
+def test_an_autoencoder_gets_its_reconstructions(cell):
+    images = np.random.default_rng(0).random((20, 1, 8, 8))
+    model, loss = nn.Conv2d(1, 1, 1), nn.binary_cross_entropy_with_logits
+    optimizer = optim.SGD(model.parameters(), 0.1)
+    nbt.fit(model, (images, images), loss=loss, optimizer=optimizer, steps=1, compile=False)
+    assert {"Reconstructions", "input", "output"} <= set(cell.saved.words)
+
+
+def test_a_loop_logs_images_and_text(cell):
+    with nbt.live() as plot:
+        for step in range(3):
+            plot.log(loss=1.0, faces=nbt.random.normal(0, 1, (20, 3, 8, 8)))
+            plot.log(sample=f"<b>{step}</b>")
+        with pytest.raises(TypeError, match="loss must be a number"):
+            plot.log(loss="high")
+    assert plot.history == {"loss": [1.0] * 3}
+    assert "faces at step 3, the first 12 of 20" in cell.saved.text
+    assert "<b>2</b>" in cell.saved.words

@@ -13,7 +13,7 @@ X, y = blobs()
 def health(monkeypatch, make, **options):
     """Of the model as it starts."""
     spy, found = Spy(monkeypatch), []
-    spy.start = lambda run, setup: found.extend(setup.health())
+    spy.start = lambda run, setup: found.extend(setup.health().layers)
     train(make, live=True, compile=False, **options)
     return found
 
@@ -25,7 +25,7 @@ def test_the_numbers_are_those_of_a_step_on_the_sample(monkeypatch):
     odds = np.exp(X @ weight.T + bias)
     slope = (odds / odds.sum(1, keepdims=True) - np.eye(3)[y]) / len(X)
     gradient = np.append(slope.T @ X, slope.sum(0))
-    assert (layer.name, layer.kind, layer.idle, layer.hint) == ("Linear", "Linear", None, None)
+    assert (layer.name, layer.kind, layer.idle) == ("Linear", "Linear", None)
     assert layer.gradient == pytest.approx(np.sqrt(np.mean(gradient**2)), 1e-4)
     ratio = 0.05 * np.linalg.norm(gradient) / np.linalg.norm(np.append(weight, bias))
     assert layer.update == pytest.approx(ratio, 1e-4)
@@ -42,8 +42,7 @@ def test_idle_units_are_counted(monkeypatch, activation, kind):
 
     first, last = health(monkeypatch, make, rule=optim.SGD)
     assert (first.name, first.idle, first.idle_kind) == ("0", 0.75, kind)
-    assert first.hint.startswith(f"75% of its units are {kind}.")
-    assert (last.name, last.idle, last.hint) == ("2", None, None)
+    assert (last.name, last.idle) == ("2", None)
 
 
 def test_the_units_of_a_convolution_are_its_channels(monkeypatch):
@@ -55,18 +54,32 @@ def test_the_units_of_a_convolution_are_its_channels(monkeypatch):
     assert health(monkeypatch, make, data=(X[:, None], y))[0].idle == 0.25
 
 
-def test_hints(monkeypatch):
-    def hint(make=lambda: nn.Linear(5, 3), lr=0.05):
-        return health(monkeypatch, make, rule=lambda params, _: optim.SGD(params, lr))[0].hint
+def test_the_distributions_are_those_of_the_layers_outputs_and_gradients(monkeypatch):
+    def make():
+        return nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 3))
 
-    def deep():
-        return nn.Sequential(*(m for _ in range(9) for m in (nn.Linear(5, 5), nn.Sigmoid())))
+    first, last = health(monkeypatch, make)
+    nbt.random.seed(0)
+    model, inputs = make(), nbt.tensor(X, dtype="float32")
+    with nbt.record():
+        loss = nn.cross_entropy(model(inputs), nbt.tensor(y))
+    loss.backward()
+    hidden = model[0](inputs).tanh().numpy()
+    assert (first.activation, last.activation) == ("tanh", None)
+    assert first.activations.std == pytest.approx(hidden.std(), 1e-4)
+    np.testing.assert_allclose(first.activations.shares, np.histogram(hidden, 20, (-1, 1))[0] / 400)
+    assert last.activations.mean == pytest.approx(model(inputs).numpy().mean(), 1e-4)
+    sizes = np.abs(model[0].weight.grad.numpy())
+    assert first.gradients.quantiles[2] == pytest.approx(np.quantile(sizes, 0.5, method="nearest"))
 
-    assert "Lower the learning rate" in hint(lr=10)
-    assert "raise the learning rate" in hint(lr=1e-9)
-    assert "vanishing" in hint(deep)
-    cut = nn.Sequential(nn.Linear(5, 5), lambda x: x.detach(), nn.Linear(5, 3))
-    assert "No gradient reaches it" in hint(lambda: cut)
+
+def test_a_sure_output_is_not_idle_even_if_it_is_reshaped(monkeypatch):
+    def make():
+        model = nn.Sequential(nn.Linear(5, 3), nn.Sigmoid(), lambda x: x.reshape(-1, 3) * 1)
+        model[0].bias[:] = 100
+        return model
+
+    assert health(monkeypatch, make)[0].idle is None
 
 
 class Restless(nn.Linear):
@@ -96,4 +109,4 @@ def test_looking_changes_nothing(monkeypatch, data, last, as_function):
 
     reports, spy = [], Spy(monkeypatch, look)
     assert_same_run(run(True), run(False), 0)
-    assert [layer.kind for layer in reports[-1]] == ["Linear", "BatchNorm1d", last.__name__]
+    assert [layer.kind for layer in reports[-1].layers] == ["Linear", "BatchNorm1d", last.__name__]

@@ -1,0 +1,133 @@
+"""The health of the layers in a loop of the user's own, which is watched and not run again."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from nbtensor.core.modes import MODE, pause
+from nbtensor.training.monitor.health import as_numpy, norm, output_figures, weight_figures
+from nbtensor.training.monitor.readings import LayerHealth, Reading
+
+_ACTIVATIONS = {"LeakyReLU": "leaky_relu"} | {
+    kind: kind.lower() for kind in ("ReLU", "Tanh", "Sigmoid", "ELU", "SiLU", "Mish", "GELU")
+}
+_MOST_ELEMENTS = 1 << 18  # of one layer's output
+
+
+class LoopHealth:
+    """Reads a module of ours or of PyTorch: `begin` at one step, and `end` at a later one.
+
+    An update is the change in between, and forward hooks see the first pass in between.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.layers: dict[str, list[Any]] = {}
+        self._names: dict[int, str] = {}
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                self.layers.setdefault(name.rpartition(".")[0], []).append(parameter)
+                self._names[id(parameter)] = name
+        self._modules = dict(model.named_modules())
+        self._kinds = {name: type(module).__name__ for name, module in self._modules.items()}
+        self._before: dict[str, list[Any]] = {}
+        self._pass = _Pass()
+        self._hooks: list[Any] = []
+        self._may_hook = True
+
+    def begin(self) -> None:
+        self.close()
+        # PyTorch's `detach` shares the values, and the product copies them.
+        self._before = {name: [p.detach() * 1 for p in ps] for name, ps in self.layers.items()}
+        self._pass = seen = _Pass()
+        for name, module in self._modules.items() if self._may_hook else ():
+            if name in self.layers:
+                hook = partial(seen.layer, name)
+            elif self._kinds[name] in _ACTIVATIONS:
+                hook = partial(seen.activation, _ACTIVATIONS[self._kinds[name]])
+            else:
+                continue
+            if hasattr(module, "register_forward_hook"):
+                self._hooks.append(module.register_forward_hook(hook))
+
+    def close(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def end(self, steps: int, step: int = 0) -> Reading | None:
+        """Of each layer that has a gradient at `step`, which is `steps` steps after `begin`."""
+        self.close()
+        before, self._before, seen, self._pass = self._before, {}, self._pass, _Pass()
+        # A step that shows the hooks no values is compiled, and they would have it compiled again.
+        self._may_hook = bool(seen.outputs)
+        last = next(reversed(seen.outputs or self.layers), None)
+        found = []
+        for name, params in self.layers.items():
+            if not (grads := [p.grad.detach() for p in params if p.grad is not None]):
+                continue
+            kind, weight = self._kinds.get(name, ""), norm(before[name])
+            gradient = norm(grads) / math.sqrt(sum(math.prod(grad.shape) for grad in grads) or 1)
+            moves = [p.detach() - old for p, old in zip(params, before[name], strict=True)]
+            update = norm(moves) / weight / steps if weight else None
+            with np.errstate(all="ignore"):
+                figures = weight_figures(params, grads)
+                if name in seen.outputs:
+                    figures |= output_figures(*seen.outputs[name], kind, name != last)
+            if name != last and not figures.get("activation"):
+                figures |= _without_gradient(grads[0], kind)
+            found.append(LayerHealth(name or "model", kind, gradient, update, step=step, **figures))
+        unreached = [p for ps in self.layers.values() for p in ps if p.grad is None]
+        names = tuple(self._names[id(p)] for p in unreached)
+        if not found:
+            return None
+        return Reading(tuple(found), step, unreached=names, largest_input=seen.largest_input)
+
+
+class _Pass:
+    """Each layer's first output, or that of the activation module which follows it."""
+
+    def __init__(self) -> None:
+        self.outputs: dict[str, tuple[Any, str | None]] = {}
+        self.largest_input: float | None = None
+        self._latest: str | None = None
+
+    def layer(self, name: str, module: Any, inputs: Any, output: Any) -> None:
+        if _is_traced():
+            return
+        self._latest = None
+        if name not in self.outputs and (values := _values(output)) is not None:
+            is_first = (
+                not self.outputs and inputs and "float" in str(getattr(inputs[0], "dtype", ""))
+            )
+            if is_first and (given := _values(inputs[0])) is not None:
+                self.largest_input = float(np.abs(given).max())
+            self.outputs[name], self._latest = (values, None), name
+
+    def activation(self, op: str, module: Any, inputs: Any, output: Any) -> None:
+        if not _is_traced() and self._latest is not None:
+            if (values := _values(output)) is not None:
+                self.outputs[self._latest] = values, op
+            self._latest = None
+
+
+def _is_traced() -> bool:
+    return MODE.get().trace is not None
+
+
+def _values(x: Any) -> Any:
+    """A copy of the first rows, or None if it is no tensor."""
+    x = x[0] if isinstance(x, tuple) and x else x
+    if not hasattr(x, "detach") or not x.ndim or not (size := math.prod(x.shape)):
+        return None
+    with pause():
+        return np.array(as_numpy(x.detach()[: max(_MOST_ELEMENTS * x.shape[0] // size, 1)]))
+
+
+def _without_gradient(grad: Any, kind: str) -> dict[str, Any]:
+    """Where the activation is not seen, a unit is dead if none of its weights has a gradient."""
+    if not kind.startswith(("Linear", "Conv")) or "Transpose" in kind or grad.ndim < 2:
+        return {}
+    units = grad.shape[0]
+    dead = int((abs(grad).reshape(units, -1).sum(1) == 0).sum())
+    return {"idle": dead / units, "idle_kind": "dead"}

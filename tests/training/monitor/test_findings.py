@@ -1,0 +1,109 @@
+"""A quick part of benchmarks/findings.py, and what a run promises about its findings."""
+
+import pickle
+
+import numpy as np
+import pytest
+from training.problems import assert_same_run, blobs, train
+
+import nbtensor as nbt
+from benchmarks.findings_cases import TUNED
+from nbtensor import nn, optim
+
+X, y = blobs(200)
+BROKEN = {case.fault: case for case in reversed(TUNED) if case.fault}
+SOUND = [case for case in TUNED if not case.fault][::5]
+
+
+def kinds(run):
+    return [finding.kind for finding in run.findings]
+
+
+@pytest.mark.parametrize("case", [*BROKEN.values(), *SOUND], ids=str)
+def test_the_first_finding_is_the_fault(case):
+    assert kinds(case.run(1))[:1] == ([case.fault] if case.fault else [])
+
+
+@pytest.mark.parametrize(
+    "kind", ["saturation", "rate_too_low", "unscaled_inputs", "double_softmax"]
+)
+def test_a_copy_with_the_change_learns_and_the_model_is_untouched(kind):
+    run = BROKEN[kind].run(1)
+    model, random = run.predictor.model, nbt.core.generator.get_state()
+    before = model.state_dict()
+    trial = run.try_on_copy(run.findings[0])
+    assert trial.history["val_loss"][-1] < 0.6 * run.history["val_loss"][-1]
+    assert kind not in kinds(trial) and nbt.core.generator.get_state() == random
+    assert all((before[name] == value).all() for name, value in model.state_dict().items())
+
+
+def test_a_trial_is_the_run_that_the_change_would_have_given():
+    def at(lr):
+        return train(rule=lambda params, _: optim.Adam(params, lr), steps=60, compile=False)
+
+    slow, _ = at(1e-7)
+    (finding,) = slow.findings
+    assert slow.try_on_copy(finding).history == at(finding.remedy.value)[0].history
+
+
+def test_what_cannot_be_tried_says_why():
+    run, _ = train(data=[(100 * X, y)], steps=2, compile=False)
+    with pytest.raises(ValueError, match="came from an iterable"):
+        run.try_on_copy(run.findings[0])
+    with pytest.raises(TypeError, match=r"Pass one of run\.findings"):
+        run.try_on_copy(0)
+
+
+def test_columns_and_classes_have_their_names(tmp_path):
+    rows = [
+        f"{a},{5000 + 900 * b},{'rare' if n % 20 == 0 else 'usual'}"
+        for n, (a, b) in enumerate(X[:, :2])
+    ]
+    (path := tmp_path / "table.csv").write_text("\n".join(["age,income,label", *rows]))
+
+    def first(**options):
+        table = nbt.read_table(path, target="label", **options)
+        return train(lambda: nn.Linear(2, 2), table, steps=80, compile=False)[0].findings[0].message
+
+    assert "'income' (mean" in (message := first(scale=False)) and "'age'" not in message
+    assert "says 'usual' for 100%" in first(scale=True)
+
+
+def test_a_model_that_scales_its_own_inputs_and_rows_that_repeat_anyway_are_sound():
+    def make():
+        return nn.Sequential(lambda x: x / 255, nn.Linear(5, 3))
+
+    few = 255 * np.sign(X), np.sign(X[:, :3]).argmax(1)
+    assert kinds(train(make, few, validation=few, steps=60, compile=False)[0]) == []
+
+
+def test_labels_that_mean_nothing_are_not_called_sound():
+    data = np.random.default_rng(1).normal(size=(600, 5)), np.arange(600) % 3
+    assert kinds(train(lambda: nn.Linear(5, 3), data, steps=60, compile=False)[0]) == [
+        "no_progress"
+    ]
+
+
+def test_an_unshown_run_is_measured_as_it_was_and_only_when_asked():
+    def make():
+        return nn.Sequential(nn.Linear(5, 7), nn.BatchNorm1d(7), nn.ReLU(), nn.Linear(7, 3))
+
+    run, model = train(make, steps=24)
+    assert run.backend != "eager"
+    with pytest.raises(ValueError, match="holds no model to examine"):
+        pickle.loads(pickle.dumps(run)).findings  # noqa: B018
+    twin, other = train(make, steps=24)
+    health = twin.health
+    assert_same_run((run, model), (twin, other), 0)
+    assert [layer.step for layer in health["0"]] == list(range(0, 25, 2))
+    assert health["0"][6] == train(make, steps=12)[0].health["0"][-1]
+    model[0].weight[...] = 0
+    assert run.health == health == pickle.loads(pickle.dumps(run)).health
+    assert not model[0].weight.any()
+
+
+def test_a_model_that_has_been_rebuilt_is_refused():
+    run, model = train(steps=2, compile=False)
+    model.to(dtype=nbt.float64)
+    with pytest.raises(RuntimeError, match="changed since this run"):
+        run.findings  # noqa: B018
