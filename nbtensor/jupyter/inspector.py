@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from nbtensor.debug.labels import label_names
 from nbtensor.display import guard, html, numbers
 from nbtensor.display.card import Subject, subject_of
 from nbtensor.display.inspector import Inspection, answer, inspect_arrays, panes_of
-from nbtensor.display.labels import label_names
 from nbtensor.display.tree import is_module
 from nbtensor.graph.errors import ShapeError
 from nbtensor.jupyter.card import named_subject

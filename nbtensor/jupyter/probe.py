@@ -7,7 +7,6 @@ from nbtensor.debug.probe.listening import Replacer
 from nbtensor.debug.probe.probing import loss_of, signature_of, unchanged
 from nbtensor.debug.probe.results import Experiment, Probe
 from nbtensor.display import guard
-from nbtensor.display.labels import label_names
 from nbtensor.jupyter.explorer.show import Request, _view_of_call
 from nbtensor.jupyter.shell import user_namespace
 
@@ -33,8 +32,7 @@ def probe_bundle(probe: Probe) -> dict[str, str]:
     def draw() -> dict[str, str]:
         is_plain = experiment.loss is None and not experiment.replace
         subject = experiment.function if is_plain else _Rerun(experiment)
-        labels = () if experiment.labels is None else label_names(experiment.labels, "probe")
-        request = Request(labels=labels)
+        request = Request(labels=experiment.labels)
         with unchanged(experiment.model):
             view = _view_of_call(
                 subject, experiment.inputs, experiment.keywords, user_namespace(), request

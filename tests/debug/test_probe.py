@@ -290,4 +290,12 @@ def test_labels_that_are_not_names_go_to_a_model_that_takes_them():
     expected = nbt.probe(net.body, X, loss=lambda out: nn.cross_entropy(out, y))
     assert close(nbt.probe(net, X, labels=y)["body.0"].grad, expected["0"].grad)
     with pytest.raises(TypeError, match="not a list of names"):
-        nbt.probe(net.body, X, labels=y)
+        nbt.probe(net.body, X, labels=nbt.tensor(y))
+
+
+@pytest.mark.parametrize("labels", ["abc", ["a", "b", "c"], {"a": 0, "b": 1, "c": 2}])
+@pytest.mark.parametrize("loss", [None, lambda out: nn.cross_entropy(out.scores, [0] * 5)])
+def test_the_picture_takes_labels_keywords_and_a_dataclass(labels, loss):
+    net = Net(lambda self, batch: Result(None, self.body(batch["x"])), body=mlp())
+    page = nbt.probe(net, batch={"x": X}, labels=labels, loss=loss)._repr_mimebundle_()["text/html"]
+    assert ">c<" in page and "body" in page

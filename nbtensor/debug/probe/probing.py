@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace as with_fields
 from typing import Any
@@ -15,6 +15,7 @@ from nbtensor.core.backward import OnArrays, backpropagate
 from nbtensor.core.modes import MODE, Switch, pause
 from nbtensor.core.nests import unwrapped
 from nbtensor.core.tensor import Tensor, wrap
+from nbtensor.debug.labels import are_names, label_names
 from nbtensor.debug.probe.attention import handwritten
 from nbtensor.debug.probe.listening import Listener, Replacements
 from nbtensor.debug.probe.results import Experiment, LayerProbe, Probe, why_absent
@@ -33,7 +34,7 @@ def probe(
     *inputs: Any,
     loss: Callable[[Any], Any] | None = None,
     replace: Mapping[str, Callable[[Any], Any]] | None = None,
-    labels: Sequence[Any] | None = None,
+    labels: Any = None,
     **keyword_inputs: Any,
 ) -> Probe:
     """Run a model once, and give each layer's `.value`, `.grad` and `.attention` by its path.
@@ -66,30 +67,26 @@ def probe(
             f"probe: loss is a {type(loss).__name__}. Pass a function of the output, as in "
             "loss=lambda out: nn.cross_entropy(out, y)."
         )
-    if labels is not None and not _are_names(labels):
-        if "labels" not in signature_of(function).parameters:
+    names: tuple[str, ...] = ()
+    if labels is not None:
+        if "labels" in signature_of(function).parameters and not are_names(labels):
+            keyword_inputs["labels"] = labels  # a model that computes its own loss
+        elif isinstance(labels, Tensor):
             raise TypeError(
-                f"probe: labels is a {type(labels).__name__} that is not a list of names. Pass "
-                "those of the classes or tokens, in order. For the right answers, pass "
-                "loss=lambda out: nn.cross_entropy(out, y)."
+                "probe: labels is a tensor, not a list of names. Pass those of the classes or "
+                "tokens. For the right answers, pass loss=lambda out: nn.cross_entropy(out, y)."
             )
-        keyword_inputs["labels"], labels = labels, None  # a model that computes its own loss
+        else:
+            names = label_names(labels, "probe")
     inputs, keyword_inputs = _copies((inputs, keyword_inputs), owner)
     replace = _checked(owner, {} if replace is None else replace)
-    experiment = Experiment(owner, function, inputs, keyword_inputs, loss, replace, labels)
+    experiment = Experiment(owner, function, inputs, keyword_inputs, loss, replace, names)
     with unchanged(owner):
         return _run(experiment)
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
     return inspect.signature(function.forward if isinstance(function, Module) else function)
-
-
-def _are_names(labels: Any) -> bool:
-    if isinstance(labels, str | Tensor) or not isinstance(labels, Collection):
-        return False
-    names = labels.values() if isinstance(labels, Mapping) else labels
-    return all(isinstance(name, str) for name in names)
 
 
 def _copies(inputs: Any, model: Module) -> Any:

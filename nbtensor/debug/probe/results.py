@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,7 +64,7 @@ class Experiment:
     keywords: dict[str, Any]
     loss: Callable[[Any], Any] | None
     replace: Replacements
-    labels: Sequence[Any] | None
+    labels: tuple[str, ...]
 
 
 class Probe(Mapping[str, LayerProbe]):

@@ -14,12 +14,13 @@ from nbtensor.arrays.creation import holds_tensors, tensor
 from nbtensor.capture.references import outer_variables
 from nbtensor.capture.undo import global_generators, restoring, tensors_and_generators
 from nbtensor.core.modes import pause, record
-from nbtensor.core.nests import leaves_of, unwrapped
+from nbtensor.core.nests import unwrapped
 from nbtensor.core.tensor import Tensor
 from nbtensor.debug.failed_op import failed_node
+from nbtensor.debug.labels import are_names, label_names
+from nbtensor.debug.probe.structures import map_tensors, tensors_in
 from nbtensor.display import guard
 from nbtensor.display.explorer import Explorer, Name, read_graph
-from nbtensor.display.labels import are_names, label_names
 from nbtensor.graph.membership import nearest_member
 from nbtensor.graph.node import Node, make_node
 from nbtensor.graph.walk import ancestry
@@ -218,8 +219,7 @@ def _view_of_call(
             if any(id(x) not in known for _, x in owner.named_parameters()):
                 names.models.remove(owner)
                 names.add_model("", owner)
-        leaves = map(unwrapped, leaves_of(returned))
-        results = [x for x in leaves if isinstance(x, Tensor)][:MOST_RESULTS]
+        results = tensors_in(returned)[:MOST_RESULTS]
         if not results:
             raise TypeError(
                 f"show_graph: the result has type {type(returned).__name__}, and holds no tensor. "
@@ -349,7 +349,7 @@ def _stand_in(example: Any) -> Any:
     elif isinstance(example, list) and not holds_tensors(example) and _are_floats(example):
         x = tensor(example)
     else:
-        return example
+        return map_tensors(_stand_in, example)  # those in a dict or a dataclass
     if x.dtype.kind == "f" and x._data is not None:
         # It has a gradient but no owner, so it may still be written to.
         attrs = {"shape": x.shape, "dtype": x.dtype, "name": None, "owner": None}
