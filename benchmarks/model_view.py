@@ -70,7 +70,8 @@ def measure(name: str, model: nn.Module, x: nbt.Tensor, classes: int) -> bool:
     warm = max(seconds(lambda layer=layer: click(layer), int) for layer in layers[::4])
     explorer.snapshot.replay.cool()
     weights = sum(parameter.nbytes for parameter in model.parameters())
-    memory = (weights + peak(first_view)) / (weights + peak(step))
+    opening = {"layers": explorer.model.opening["state"]}
+    memory = (weights + peak(lambda: first_view()[0].answer(opening))) / (weights + peak(step))
     rows = [
         ("first view, beyond the passes", first - both, 1, "s"),
         ("first click, beyond the passes", cold - both, 0.3, "s"),

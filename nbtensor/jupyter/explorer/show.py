@@ -239,7 +239,8 @@ def _lend_weights(state: Sequence[object]) -> None:
     """`keep=True` would copy each weight. This way, only a write to one does."""
     for x in state:
         if isinstance(x, Parameter) and x._step is None and not x._storage.shared:
-            x._node().value = x._data
+            node = x._node()
+            node.value = x._data if node.value is None else node.value
 
 
 def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:

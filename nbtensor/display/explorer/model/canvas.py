@@ -124,7 +124,7 @@ class Canvas:
         reading, item = self.reading, layer.output
         if not item.size or item.dtype.kind not in "fb":
             return ""
-        if self.shows == "values" and len(layer.attention) == 1 and layer.is_module:
+        if self.shows == "values" and layer.is_attention and layer.is_module:
             heads = reading.value(layer.attention[0])
             mean = heads.reshape(-1, *heads.shape[-2:]).mean(0)
             return pictures.heat(np.sqrt(mean), 1, _THUMB, _THUMB)

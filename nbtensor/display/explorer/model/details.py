@@ -62,7 +62,7 @@ class Details:
 
     def _own(self, item: Item, value: Array, gradient: Array | None) -> str:
         layer, reading = self.layer, self.reading
-        if len(layer.attention) == 1 and self.shows == "values":
+        if layer.is_attention and self.shows == "values":
             return self._heads(layer.attention[0])
         if layer.items[0].op == "embedding" and len(layer.items) == 1 and self.shows == "values":
             return _section("Embedding", *embedding_html(reading, item, self.row))
@@ -232,16 +232,16 @@ def _attention_table(weights: Array, rows: range, columns: list[int], tokens: li
             if weights[row, column] >= 0.1
         ]
     bottom = side * len(rows) + 3
+    # On three lines in turn, since an untrusted notebook cannot turn text on its side.
     parts += [
         words(
             keys[column],
-            f"position:absolute;top:{bottom}px;left:{left + side * x}px;max-height:52px;"
-            "writing-mode:vertical-rl",
+            f"position:absolute;top:{bottom + 13 * (x % 3)}px;left:{left + side * (x - 1) + 2}px;"
+            f"width:{3 * side - 4}px;line-height:13px;text-align:center",
         )
         for x, column in enumerate(columns)
     ]
-    below = min(52, 8 * max(len(keys[column]) for column in columns))
-    frame = f"position:relative;font-size:11px;height:{bottom + below}px"
+    frame = f"position:relative;font-size:11px;height:{bottom + 39}px"
     return f'<div style="{frame}">{"".join(parts)}</div>'
 
 

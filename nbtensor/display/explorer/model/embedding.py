@@ -11,7 +11,7 @@ from nbtensor.display.explorer.model.pictures import choice, line, sets
 from nbtensor.display.explorer.model.reading import Array, Reading
 from nbtensor.display.explorer.scene import Rect, text_width
 
-_WIDTH, _HEIGHT = 340, 210
+_WIDTH, _HEIGHT = 340, 150
 _ALL_ROWS = 300  # of a larger table, only the sample's rows and the neighbours are drawn
 _MOST_USED = 64
 _NEIGHBOURS = 8

@@ -46,6 +46,13 @@ class Layer:
     def is_recurrent(self) -> bool:
         return not any(c.is_module for c in self.children) and any(x.steps for x in self.items)
 
+    @property
+    def is_attention(self) -> bool:
+        """Whether it computes one attention itself, and not in a module that it calls."""
+        return len(self.attention) == 1 and not any(
+            child.attention for child in self.children if child.is_module or child.children
+        )
+
     def lineage(self) -> list[Layer]:
         """From the whole model to this layer."""
         return [*self.parent.lineage(), self] if self.parent else [self]
@@ -174,7 +181,7 @@ def _stack(layer: Layer) -> None:
 
 def _fold_plain_runs(layer: Layer) -> None:
     """Single layers between blocks, such as a ResNet's stem, share a box."""
-    if any(child.is_stack for child in layer.children):
+    if any(inner.is_module for child in layer.children for inner in child.children):
         runs = groupby(layer.children, lambda child: not child.children and child.kind != "input")
         layer.children = [
             box

@@ -46,9 +46,7 @@ class ModelView:
     def opening(self) -> dict[str, Any]:
         """The first view: on the first attention if there is any, and else in the first block."""
         top = self.layers.whole.children
-        modules = [x for x in self.layers.numbered if x.is_module]
-        attending = [x for x in modules if len(x.attention) == 1]
-        inner = [x for x in attending if not any(child in attending for child in x.children)]
+        inner = [x for x in self.layers.numbered if x.is_module and x.is_attention]
         blocks = [x for x in top if any(c.is_module or c.children for c in x.children)]
         block = max(blocks, key=lambda x: x.is_stack, default=None)
         rest = first_block(block).children if block else [x for x in top if x.kind != "input"]
