@@ -83,7 +83,7 @@ def test_graphs_show_names_values_and_gradients(lab):
     assert x["x"] == value["x"] < gradient["x"] < x["x"] + x["width"]
     expect(model.get_by_text("weight", exact=True)).to_have_count(3)
     expect(model.get_by_text("<b>$x$</b>", exact=True).first).to_be_visible()
-    expect(model).to_contain_text("record(keep=True)")
+    expect(model).not_to_contain_text("freed")  # a small network is computed again
     for picture in (polynomial, model):
         assert picture.locator("img").bounding_box()["width"] < picture.bounding_box()["width"]
     assert_survives(lab, notebook, [0, 1], "233")
