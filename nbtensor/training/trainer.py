@@ -198,6 +198,7 @@ class Trainer:
         start, compiling, before = time.perf_counter(), run.compile_seconds, run.steps
         self._position = self._checkpoint.position() if self._checkpoint else None
         if chunk := self._feed.take(min(self._limits())):
+            self._examiner.batch_size = self._examiner.batch_size or chunk.sizes[0]
             try:
                 loop = self._stepper.prepare(chunk)
             except StopAsked:

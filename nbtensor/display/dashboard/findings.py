@@ -6,16 +6,22 @@ from nbtensor.display.dashboard.health import height_of, number_badge
 from nbtensor.display.dashboard.state import DashboardState, Trial, ViewOptions
 from nbtensor.training.monitor.readings import Finding, Reading
 
+_ROOM = 340
+
 
 def findings_panel(state: DashboardState, view: ViewOptions) -> str:
     height = height_of(state)
     if not state.health.items:
         return panel.heading("Findings") + panel.message("Nothing was checked.", height)
+    if state.ended and state.health.items[-1][1].findings:
+        height = max(height, _ROOM)  # nothing moves any more, so the first can be read whole
     step, reading = state.health.items[state.health.index(view.replay)]
     note = f"at step {step:,}" + (f", on {reading.rows:,} training rows" if reading.rows else "")
     if not reading.findings:
         words = "None of the checks found a fault" + ("." if state.ended else " so far.")
         return panel.heading("Findings", note) + panel.message(words, height)
+    if len(reading.findings) > 1:
+        note = f"{len(reading.findings)} {note.partition(',')[0]}; scroll for more"
     parts = [
         _finding(number, finding, reading, state, view)
         for number, finding in enumerate(reading.findings, 1)

@@ -71,14 +71,16 @@ def reconstructions(
 
 
 def reconstruction_panel(rows: dict[str, NDArray[Any]], source: str, score: str) -> str:
-    side = min(panel.CHART_HEIGHT // len(rows) - 20, 64)
+    side = min((panel.CHART_HEIGHT - 18) // len(rows) - 20, 64)
     strips = "".join(
-        f'<div style="height:18px">{html.note(name)}</div>{_strip(images, name.title(), side)}'
+        f'<div style="height:18px;padding-top:2px">{html.note(name)}</div>'
+        + _strip(images, name.title(), side)
         for name, images in rows.items()
     )
     return (
-        panel.heading("Reconstructions", source, score)
-        + f'<div style="height:{panel.CHART_HEIGHT}px">{strips}</div>'
+        panel.heading("Reconstructions", "", score)
+        + f'<div style="height:{panel.CHART_HEIGHT}px">{strips}'
+        f'<div style="margin-top:2px;{panel.CLIPPED}">{html.note(source)}</div></div>'
     )
 
 

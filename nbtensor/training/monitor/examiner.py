@@ -69,6 +69,7 @@ class Examiner:
         size = sum(x._data.nbytes for x in learner.changing() if x._data is not None)
         self._frames = next((frames for most, frames in _FRAMES if size <= most), 1)
         self._next = math.inf
+        self.batch_size = feed._order.sizes[0] if isinstance(feed, ArrayFeed) else None
         # For a trial: the same rows, in the same order.
         self.training = feed.columns if _is_in_memory(feed.columns) else None
         self.validation = validation if _is_in_memory(validation) else None
@@ -122,8 +123,7 @@ class Examiner:
         """Measure the model as it is, and say what the run has shown so far."""
         if not (batch := self._batch()):
             return None
-        learner, eager = self.learner, run.backend == "eager"
-        reading = health.measure(learner, batch, learner.optimizer, run.steps, eager=eager)
+        reading = self._measure(batch, self.learner.optimizer, run.steps, run.backend == "eager")
         earlier = [one for one in self._measured() if one.step < run.steps]
         found = diagnose(run, [*earlier, reading], self._data_facts())
         if found and run.ended and self.shown:
@@ -141,7 +141,7 @@ class Examiner:
             if away[step := max(away, key=away.__getitem__)] <= gap:
                 break
             with self._as_it_was(kept := self._kept.pop(step)):
-                reading = health.measure(self.learner, batch, kept.optimizer, step, eager=True)
+                reading = self._measure(batch, kept.optimizer, step)
             items[step] = replace(reading, findings=tuple(f for f in found if f.step <= step))
         shown.items = sorted(items.items())
 
@@ -156,7 +156,7 @@ class Examiner:
             try:
                 for step in sorted(self._kept):
                     with self._as_it_was(kept := self._kept[step]):
-                        found = health.measure(learner, batch, kept.optimizer, step, eager=True)
+                        found = self._measure(batch, kept.optimizer, step)
                     self._readings[step] = found
                     del self._kept[step]
             finally:
@@ -186,6 +186,12 @@ class Examiner:
         return (self.readings(run), self.findings(run)) if is_measured else None
 
     # The parts
+
+    def _measure(
+        self, batch: Sequence[Tensor], optimizer: Optimizer | None, step: int, eager: bool = True
+    ) -> Reading:
+        size = self.batch_size
+        return health.measure(self.learner, batch, optimizer, step, eager=eager, batch_size=size)
 
     def _measured(self) -> list[Reading]:
         readings = self._readings | dict(self.shown.items if self.shown else ())

@@ -24,6 +24,7 @@ _GROWTH = 100.0  # of the activations, from the first layer to the last
 _ABOVE_CHANCE, _ABOVE_CONSTANT = 3.0, 100.0  # the first loss, for classes and for values
 _SPIKE = 3.0  # a loss, over the first
 _TOO_FAST, _TOO_SLOW = 0.3, 3e-4  # an update, over the weights
+_ALIKE = 4.0  # the first batch's loss, over the sample's
 _PATIENCE = 50  # steps, before slow progress means anything
 _WINDOW = 2000  # losses that are read, at each end of the run
 
@@ -63,10 +64,13 @@ class _Case:
         self.early = losses[:_WINDOW]
         self.late = losses[-min(max(count // 10, 1), 200) :]
         self.start = losses[0] if losses else math.nan
-        if self.first.step == 0 and self.first.loss is not None:  # of more rows than a batch
-            self.start = self.first.loss
-        self.recent = float(np.mean(self.late)) if losses else self.start
         self.constant = self.last.constant_loss or self.first.constant_loss
+        if self.first.step == 0 and (sample := self.first.loss) is not None:
+            if not losses or sample / _ALIKE <= self.start <= sample * _ALIKE:
+                self.start = sample  # of more rows than a batch
+            else:  # the loss depends on the number of rows in some way of its own
+                self.constant = None
+        self.recent = float(np.mean(self.late)) if losses else self.start
         self.baseline = self.constant or self.start
         # A loss that can be negative has no scale to judge it by.
         self.has_scale = self.baseline > 0 and not self.recent < 0
@@ -232,7 +236,8 @@ def _first_loss(case: _Case) -> Iterator[Finding]:
         evidence += ": the model starts out sure of wrong answers."
         advice, change = "Try starting from smaller weights.", case.weights()
     elif not first.chance and first.loss > _ABOVE_CONSTANT * (first.constant_loss or math.inf):
-        evidence = f"It is {_n(first.loss)}, where the targets' mean scores {_n(case.baseline)}."
+        evidence = f"It is {_n(first.loss)}, where the targets' mean scores "
+        evidence += f"{_n(first.constant_loss or 0)}."
         if any(_gain(layer) > 3 for layer in _matrices(first)):
             advice, change = "Try starting from smaller weights.", case.weights()
         else:

@@ -108,14 +108,21 @@ def measure(
     step: int,
     *,
     eager: bool,
+    batch_size: int | None = None,
 ) -> Reading:
-    """Of each layer with weights that are being trained, in the model's order."""
+    """Of each layer with weights that are being trained, in the model's order.
+
+    A loss that is a sum over the rows is scaled to `batch_size`, so that it is that of a step.
+    """
     layers = _layers(learner)
     draws = learner.undoing_draws() if eager else nullcontext()
     with interrupts_deferred(), draws, learner.dry_run(eager=eager), np.errstate(all="ignore"):
         with record(keep=True):
             output = learner.model(*batch[:-1])
             loss = learner.loss(output, batch[-1])
+            scale = 1.0
+            if batch_size and _is_sum(learner, output, batch[-1], loss.item()):
+                loss = loss * (scale := batch_size / len(batch[-1]))
         ends = [x._node() for x in leaves_of(output) if isinstance(x, Tensor)]
         outputs, largest_input = _outputs(ends, layers)
         twice = _applied_twice(loss._node())
@@ -123,7 +130,7 @@ def measure(
         grads = {p: p.grad for ps in layers.values() for p in ps if p.grad is not None}
         with pause():
             updates = _updates(optimizer, grads) if optimizer else {}
-            baselines = _baselines(learner, output, batch[-1])
+            baselines = _baselines(learner, output, batch[-1], scale)
         found = []
         for layer, params in layers.items():
             size, weight = sum(p.size for p in params), norm(params)
@@ -207,6 +214,19 @@ def _outputs(
     return found, largest
 
 
+def _is_sum(learner: Learner, output: Any, target: Tensor, loss: float) -> bool:
+    """Whether the same rows twice give twice the loss."""
+
+    def doubled(x: Any) -> Any:
+        if isinstance(x, tuple):
+            return tuple(map(doubled, x))
+        return x[np.tile(np.arange(len(target)), 2)] if x.shape[:1] == target.shape[:1] else x
+
+    with suppress(Exception), pause():  # as for the baselines
+        return 1.9 < learner.loss(doubled(output), doubled(target)).item() / loss < 2.1
+    return False
+
+
 def _applied_twice(loss: Node) -> str | None:
     for node in ancestry([loss]):
         if included := _INCLUDES.get(node.op.name):
@@ -218,7 +238,7 @@ def _applied_twice(loss: Node) -> str | None:
     return None
 
 
-def _baselines(learner: Learner, output: Any, target: Tensor) -> dict[str, Any]:
+def _baselines(learner: Learner, output: Any, target: Tensor, scale: float) -> dict[str, Any]:
     """What a model that ignores its inputs would score, and the class that this one favours."""
     with suppress(Exception):  # a loss of the user's own may not take other scores
         found = compare(learner.loss, output, target)
@@ -233,7 +253,7 @@ def _baselines(learner: Learner, output: Any, target: Tensor) -> dict[str, Any]:
             chance = math.log(classified.classes)
             if isinstance(output, Tensor) and output.size == found.scores.size:
                 even = 0.5 if found.form == "probabilities" else -chance * (ways[0] is None)
-                chance = float(learner.loss(output * 0 + even, target))
+                chance = scale * float(learner.loss(output * 0 + even, target))
             entropy = -float((shares * np.log(shares.clip(1e-12))).sum())
             if not 0 < chance < math.inf:
                 return {"guess": guess}
@@ -241,6 +261,6 @@ def _baselines(learner: Learner, output: Any, target: Tensor) -> dict[str, Any]:
             return {"guess": guess, "chance": chance, "constant_loss": constant or None}
         if isinstance(output, Tensor) and output.size == target.size and target.dtype.kind == "f":
             mean = (target * 0 + target.mean(axis=0)).reshape(output.shape)
-            constant = float(learner.loss(mean, target))
+            constant = scale * float(learner.loss(mean, target))
             return {"constant_loss": constant if 0 < constant < math.inf else None}
     return {}

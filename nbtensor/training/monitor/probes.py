@@ -28,7 +28,7 @@ class Budget(NamedTuple):
     gap: float = FRAME_SECONDS  # the least time between measurements that go by the clock
 
 
-PREDICTIONS, HEALTH = Budget(0.006, 0.3, 0.05), Budget(0.003, 0.15, 0.02, gap=0.4)
+PREDICTIONS, HEALTH = Budget(0.006, 0.3, 0.05), Budget(0.002, 0.15, 0.02, gap=0.4)
 # The user has asked for these.
 HANDED_OVER, OWN_DRAWING = Budget(0.03, 0.5, 0.25, math.inf), Budget(0.1, 3, 3, math.inf)
 

@@ -107,3 +107,15 @@ def test_a_model_that_has_been_rebuilt_is_refused():
     model.to(dtype=nbt.float64)
     with pytest.raises(RuntimeError, match="changed since this run"):
         run.findings  # noqa: B018
+
+
+@pytest.mark.parametrize(("batch_size", "lr"), [(8, 0.1), (600, 0.1), (8, 1e-6)])
+def test_a_summed_loss_is_judged_as_a_mean_is(batch_size, lr):
+    def at(reduction, rate):
+        options = {"data": blobs(600), "steps": 60, "batch_size": batch_size, "compile": False}
+        options["loss"] = lambda scores, y: nn.cross_entropy(scores, y, reduction=reduction)
+        return train(rule=lambda params, _: optim.SGD(params, rate), **options)[0]
+
+    summed, mean = at("sum", lr / batch_size), at("mean", lr)
+    assert kinds(summed) == kinds(mean) == ["rate_too_low"] * (lr < 0.1)
+    assert summed.health["0"][0].update == pytest.approx(mean.health["0"][0].update, rel=0.05)
