@@ -211,3 +211,62 @@ def test_the_batch_is_found_when_the_steps_come_first_and_the_result_is_a_dict()
     reading = Clicker(nbt.show_graph(model, ids, labels=WORDS)).reading(sample=1)
     assert reading.batch == 2 and reading.tokens == ["the", "dog", "on"]
     np.testing.assert_allclose(reading.scores, model(ids)["scores"][-1, 1].numpy(), rtol=1e-5)
+
+
+@pytest.mark.parametrize("batch_first", [True, False])
+@pytest.mark.parametrize("kind", ["gru", "attention"])
+def test_the_sample_is_found_when_the_batch_is_as_long_as_the_text(kind, batch_first):
+    class Tagger(nn.Module):
+        def __init__(self):
+            self.embed, self.head = nn.Embedding(8, 4), nn.Linear(4, 3)
+            self.gru = nn.GRU(4, 4, batch_first=batch_first)
+            self.attention = nn.TransformerEncoderLayer(4, 2, 4, batch_first=batch_first)
+
+        def forward(self, ids):
+            mixed = getattr(self, kind)(self.embed(ids))
+            return self.head(mixed[0] if kind == "gru" else mixed)
+
+    model, ids = Tagger(), nbt.tensor(np.random.default_rng(0).integers(8, size=(4, 4)))
+    view, inside = Clicker(nbt.show_graph(model, ids, labels=CLASSES)), nbt.probe(model, ids)
+    reading, axis = view.reading(sample=2), int(not batch_first)
+    for path in ("embed", "head"):
+        expected = inside[path].value.numpy().take(2, axis)
+        np.testing.assert_allclose(reading.value(view.layer(path).output), expected, atol=1e-5)
+    np.testing.assert_allclose(reading.scores, expected[-1], atol=1e-5)
+    assert "Last step" in view.pane("outcome")
+    for layer in view.model.layers.numbered[1:]:
+        assert "Value" in view.ask(selected=layer.number).pane("details"), layer.name
+
+
+def test_the_labels_pick_the_scores_among_several_results(classifier):
+    class Both(Classifier):
+        def forward(self, x):
+            features = self.features(x).mean((2, 3))
+            return {"features": features, "scores": self.head(features)}
+
+    model, x = Both(), classifier[1]
+    shares = nn.softmax(model(x)["scores"]).numpy()[0]
+    assert f"bee {shares[1]:.1%}" in Clicker(nbt.show_graph(model, x, labels=CLASSES)).pane(
+        "outcome"
+    )
+
+
+def test_percentages_are_those_of_the_loss_and_pixels_are_no_classes(classifier):
+    model, x = classifier
+    with nbt.record(keep=True):
+        scores = model(x)
+        loss = nn.binary_cross_entropy_with_logits(scores, nbt.ones((5, 3)))
+    outcome = Clicker(nbt.show_graph(loss, labels=CLASSES)).pane("outcome")
+    assert f"bee {nn.sigmoid(scores).numpy()[0, 1]:.1%}" in outcome
+    coder = nn.Sequential(nn.Linear(400, 200), nn.ReLU(), nn.Linear(200, 400), nn.Sigmoid())
+    outcome = Clicker(nbt.show_graph(coder, nbt.ones((2, 400)))).pane("outcome")
+    assert "Outputs" in outcome and "%" not in outcome
+
+
+def test_a_probe_draws_no_picture_that_disagrees_with_its_values(speaker):
+    model, ids = speaker
+    inside = nbt.probe(model, ids, labels=WORDS)
+    assert "Next token" in inside._repr_mimebundle_()["text/html"]
+    model.head.bias[0] += 1
+    bundle = inside._repr_mimebundle_()
+    assert list(bundle) == ["text/plain"] and "Call probe again" in bundle["text/plain"]

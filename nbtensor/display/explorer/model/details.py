@@ -15,6 +15,7 @@ from nbtensor.display.explorer.model.layers import Layer
 from nbtensor.display.explorer.model.pictures import aside, choice, line, sets, words
 from nbtensor.display.explorer.model.reading import RESULT, Array, Reading
 from nbtensor.display.explorer.page import source_html
+from nbtensor.display.explorer.scene import text_width
 
 _WIDTH = 340
 _MAPS = 12  # on a page
@@ -207,6 +208,8 @@ def _top_outputs(reading: Reading, wanted: str) -> str:
             + f'<div style="height:3px;width:{bar:.1f}%;background:{palette.POSITIVE}"></div></div>'
         )
     what = "Outputs" if shares is None else "Next token" if reading.predicts_tokens else "Classes"
+    if reading.scores_last_step and not reading.predicts_tokens:
+        what = "Last step"
     return _caption(what, f"top {len(rows)} of {len(order):,}" if rows else "no match") + "".join(
         rows
     )
@@ -232,16 +235,18 @@ def _attention_table(weights: Array, rows: range, columns: list[int], tokens: li
             if weights[row, column] >= 0.1
         ]
     bottom = side * len(rows) + 3
-    # On three lines in turn, since an untrusted notebook cannot turn text on its side.
+    # Words take three lines in turn, since an untrusted notebook cannot turn text on its side.
+    lines = 1 if all(text_width(keys[column], 11) < side for column in columns) else 3
     parts += [
         words(
             keys[column],
-            f"position:absolute;top:{bottom + 13 * (x % 3)}px;left:{left + side * (x - 1) + 2}px;"
-            f"width:{3 * side - 4}px;line-height:13px;text-align:center",
+            f"position:absolute;top:{bottom + 15 * (x % lines)}px;"
+            f"left:{left + side * (x - lines // 2)}px;"
+            f"width:{lines * side}px;line-height:15px;text-align:center",
         )
         for x, column in enumerate(columns)
     ]
-    frame = f"position:relative;font-size:11px;height:{bottom + 39}px"
+    frame = f"position:relative;font-size:11px;height:{bottom + 15 * lines}px"
     return f'<div style="{frame}">{"".join(parts)}</div>'
 
 

@@ -37,6 +37,8 @@ class Layer:
     @property
     def output(self) -> Item:
         """The last value that is read from outside; of a recurrence, that of all its steps."""
+        if self.items[-1].several and self.items[-1].readers:
+            return self.items[-1].readers[0][0]  # the first of its results
         last = self.items[-1].place
         leaving = [x for x in self.items if all(r.place > last for r, _ in x.readers[-1:])]
         leaving = [x for x in leaving if not x.several] or self.items
@@ -64,7 +66,8 @@ class Layer:
 
 
 class Layers:
-    def __init__(self, snapshot: GraphSnapshot) -> None:
+    def __init__(self, snapshot: GraphSnapshot, classes: int = 0) -> None:
+        """Of several results, the output is the first with a score for each of `classes`."""
         operations = snapshot.operations
         first = [x for x in operations[0].inputs if not x.is_weight and not x.literal]
         self.inputs = [leaf for leaf in snapshot.leaves if _is_data(leaf)] or first[:1]
@@ -85,6 +88,9 @@ class Layers:
             self.output = snapshot.root if snapshot.root in model.items else model.output
         else:
             self.name, self.output = wording.name(snapshot.root) or "Graph", snapshot.root
+        if classes and self.output.shape[-1:] != (classes,):
+            scores = (x for x in snapshot.roots if x.shape[-1:] == (classes,))
+            self.output = next((x for x in scores if x.dtype.kind == "f"), self.output)
         given = [Layer(wording.name(x) or "input", "", "input", [x]) for x in self.inputs]
         self.whole = Layer(self.name, "", "", shown or operations, [*given, *top])
         self._finish(self.whole)

@@ -8,6 +8,7 @@ import numpy as np
 
 from nbtensor.display.explorer import wording
 from nbtensor.display.explorer.items import Item
+from nbtensor.display.explorer.model.batch import batch_axes
 from nbtensor.display.explorer.model.layers import Layers
 from nbtensor.display.explorer.replay import Target
 from nbtensor.display.explorer.snapshot import GraphSnapshot
@@ -35,7 +36,8 @@ class Reading:
         self.snapshot, self.layers, self.labels = snapshot, layers, labels
         self._replay = snapshot.replay
         shape = layers.inputs[0].shape if layers.inputs else ()
-        self._steps_first = len(shape) > 1 and _has_steps_first(layers, shape[0], shape[1])
+        self._axes = batch_axes(layers)
+        self._steps_first = len(shape) > 1 and self._axes[layers.inputs[0]] == 1
         self.batch = int(shape[self._steps_first]) if len(shape) > 1 else 0
         self.sample = max(0, min(sample, self.batch - 1))
         self.embedding = next(
@@ -59,6 +61,8 @@ class Reading:
     def key(self, item: Item) -> tuple[Any, ...]:
         """Where the sample lies in `item`. Inside a recurrent layer, the steps come first."""
         if item in self.layers.from_data and self.batch:
+            if item in self._axes:
+                return (*[slice(None)] * self._axes[item], self.sample, ...)
             recurrent = any(x.steps for x in (*item.inputs, *(r for r, _ in item.readers)))
             for axis in (1, 0) if recurrent and len(item.shape) == 3 else (0, 1):
                 if item.shape[axis : axis + 1] == (self.batch,):
@@ -69,6 +73,11 @@ class Reading:
     def has_scores(self) -> bool:
         return self._at is not None
 
+    @property
+    def scores_last_step(self) -> bool:
+        """Whether the model has scores for every step, of which these are the last."""
+        return -1 in (self._at or ())
+
     @cached_property
     def scores(self) -> Array:
         """Of each class, or of each token that may come next."""
@@ -78,12 +87,15 @@ class Reading:
     def probabilities(self) -> Array | None:
         """None if nothing says that the outputs are the scores of classes."""
         output, scores = self.layers.output, self.scores.astype(np.float64)
-        if output.op in ("softmax", "sigmoid"):
-            return scores
         ops = [output.op, *(reader.op for reader, _ in output.readers)]
         is_named = len(self.labels) == len(scores) or self.predicts_tokens
         if not is_named and not any(op in _CLASSIFYING for op in ops):
             return None
+        if output.op in ("softmax", "sigmoid"):
+            return scores
+        if "binary_cross_entropy_with_logits" in ops:  # each class is judged on its own
+            alone: Array = np.exp(-np.logaddexp(0, -scores))
+            return alone
         raised: Array = np.exp(scores - scores.max())
         return raised / float(raised.sum())
 
@@ -149,13 +161,7 @@ class Reading:
             return (self.sample,)
         if not (self.predicts_tokens or len(self.labels) == shape[-1]):
             return None
-        if len(shape) == 3 and shape[self._steps_first] == self.batch:
-            return (-1, self.sample) if self._steps_first else (self.sample, -1)
+        axis = self._axes.get(output, int(self._steps_first))
+        if len(shape) == 3 and shape[axis] == self.batch:
+            return (-1, self.sample) if axis else (self.sample, -1)
         return (-1,) if len(shape) == 2 else None
-
-
-def _has_steps_first(layers: Layers, first: object, second: object) -> bool:
-    """Whether a recurrence or an attention takes these sizes for its steps and its batch."""
-    found = [x.inputs[0].shape[:2] for x in layers.whole.items if x.steps]
-    found += [(x.shape[-2], x.shape[0]) for x in layers.whole.attention]
-    return first != second and (first, second) in found

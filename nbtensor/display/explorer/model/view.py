@@ -40,7 +40,8 @@ class State:
 
 class ModelView:
     def __init__(self, snapshot: GraphSnapshot, labels: Sequence[str] = ()) -> None:
-        self.snapshot, self.labels, self.layers = snapshot, labels, Layers(snapshot)
+        self.snapshot, self.labels = snapshot, labels
+        self.layers = Layers(snapshot, len(labels))
 
     @cached_property
     def opening(self) -> dict[str, Any]:
