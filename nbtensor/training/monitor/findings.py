@@ -245,6 +245,8 @@ def _first_loss(case: _Case) -> Iterator[Finding]:
             change = "y = (y - y.mean(0)) / y.std(0)", None
     else:
         return
+    if (first.largest_input or 0) > _LARGE_INPUT and any(_unscaled(case)):
+        advice, change = "Try scaling the inputs first, as they may be the cause.", ("", None)
     yield Finding(
         *("high_first_loss", None, 0, "The first loss is far above chance", evidence, advice),
         *change,

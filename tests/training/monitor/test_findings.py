@@ -119,3 +119,13 @@ def test_a_summed_loss_is_judged_as_a_mean_is(batch_size, lr):
     summed, mean = at("sum", lr / batch_size), at("mean", lr)
     assert kinds(summed) == kinds(mean) == ["rate_too_low"] * (lr < 0.1)
     assert summed.health["0"][0].update == pytest.approx(mean.health["0"][0].update, rel=0.05)
+
+
+def test_scaled_targets_are_not_blamed_for_unscaled_inputs():
+    model, inputs = nn.Linear(5, 1), X * 1e4
+    optimizer = optim.Adam(model.parameters())
+    run = nbt.fit(
+        model, (inputs, X[:, :1]), loss=nn.mse_loss, optimizer=optimizer, steps=2, live=False
+    )
+    assert kinds(run)[:2] == ["unscaled_inputs", "high_first_loss"]
+    assert "scaling the inputs" in run.findings[1].advice and not run.findings[1].code
