@@ -220,13 +220,16 @@ def _attention_table(weights: Array, rows: range, columns: list[int], tokens: li
         tokens if len(tokens) == n else list(map(str, range(n))) for n in weights.shape
     )
     side, left = 17, 64
+    # Words take three lines in turn, since an untrusted notebook cannot turn text on its side.
+    lines = 1 if all(text_width(keys[column], 11) < side for column in columns) else 3
+    top = 15 * lines + 2
     picture = np.sqrt(weights[np.ix_(rows, columns)])
     parts = [
-        f'<div style="position:absolute;left:{left}px;top:0">'
+        f'<div style="position:absolute;left:{left}px;top:{top}px">'
         f"{pictures.heat(picture, 1.4, side * len(columns), side * len(rows))}</div>"
     ]
     for y, row in enumerate(rows):
-        place = f"position:absolute;top:{side * y}px"
+        place = f"position:absolute;top:{top + side * y}px"
         parts.append(words(queries[row], f"{place};left:0;width:{left - 4}px;text-align:right"))
         parts += [
             f'<span style="{place};left:{left + side * x}px;width:{side}px;text-align:center;'
@@ -234,19 +237,17 @@ def _attention_table(weights: Array, rows: range, columns: list[int], tokens: li
             for x, column in enumerate(columns)
             if weights[row, column] >= 0.1
         ]
-    bottom = side * len(rows) + 3
-    # Words take three lines in turn, since an untrusted notebook cannot turn text on its side.
-    lines = 1 if all(text_width(keys[column], 11) < side for column in columns) else 3
+    # Above the table, whose end may be scrolled out of sight.
     parts += [
         words(
             keys[column],
-            f"position:absolute;top:{bottom + 15 * (x % lines)}px;"
+            f"position:absolute;top:{15 * (x % lines)}px;"
             f"left:{left + side * (x - lines // 2)}px;"
             f"width:{lines * side}px;line-height:15px;text-align:center",
         )
         for x, column in enumerate(columns)
     ]
-    frame = f"position:relative;font-size:11px;height:{bottom + 15 * lines}px"
+    frame = f"position:relative;font-size:11px;height:{top + side * len(rows)}px"
     return f'<div style="{frame}">{"".join(parts)}</div>'
 
 
