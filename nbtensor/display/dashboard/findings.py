@@ -6,15 +6,17 @@ from nbtensor.display.dashboard.health import height_of, number_badge
 from nbtensor.display.dashboard.state import DashboardState, Trial, ViewOptions
 from nbtensor.training.monitor.readings import Finding, Reading
 
-_ROOM = 340
+_ROOM, _CRAMPED = 340, 200
+
+
+def _height(state: DashboardState) -> int:
+    return max(height_of(state), _ROOM * state.began_with_findings)
 
 
 def findings_panel(state: DashboardState, view: ViewOptions) -> str:
-    height = height_of(state)
+    height = _height(state)
     if not state.health.items:
         return panel.heading("Findings") + panel.message("Nothing was checked.", height)
-    if state.ended and state.health.items[-1][1].findings:
-        height = max(height, _ROOM)  # nothing moves any more, so the first can be read whole
     step, reading = state.health.items[state.health.index(view.replay)]
     note = f"at step {step:,}" + (f", on {reading.rows:,} training rows" if reading.rows else "")
     if not reading.findings:
@@ -50,7 +52,8 @@ def _finding(
     if state.trying == finding.kind:
         buttons.append(html.note("training…"))
     if buttons:
-        parts.append(controls.group(*buttons))
+        # In a low panel they come first, or they would be out of sight.
+        parts.insert(1 if _height(state) < _CRAMPED else len(parts), controls.group(*buttons))
     if state.trial_fault and state.trial_fault[0] == finding.kind:
         parts.append(html.note(state.trial_fault[1]))
     if state.trial and state.trial.kind == finding.kind:

@@ -89,12 +89,14 @@ def health_panel(state: DashboardState, view: ViewOptions) -> str:
     scale = f"{numbers.setting(y.low)} to {numbers.setting(y.high)}"
     foot = _row(["", "", "", "", html.note(scale), "", ""])
     note = f"{len(shown)} of {len(reading.layers):,} layers; " * (len(shown) < len(reading.layers))
-    note += "bands hold the middle 50% and 80%"
+    note += "bands: the middle 50% and 80%"
     if any(layer.stuck for layer in shown):
-        note += "; blue and orange are the shares stuck at each end"
+        note += "; blue, orange: stuck low, high"
     slider = ""
-    if view.live and view.heard and not state.predictions.items:
-        slider = controls.slider("layers", "Replay", index, 0, len(items) - 1, 1, width=140)
+    if view.live and view.heard and state.ended and len(items) > len(state.predictions.items):
+        slider = controls.slider(
+            "layers", "Step of the layers", index, 0, len(items) - 1, 1, width=90
+        )
     return (
         panel.heading("Layers", note, tools=slider)
         + f'<div style="height:{height}px;overflow:hidden">{head}{"".join(rows)}{foot}</div>'

@@ -70,6 +70,7 @@ class DashboardState:
     predictions: Snapshots[Prediction] = field(default_factory=Snapshots)
     health: Snapshots[Reading] = field(default_factory=Snapshots)
     logged: dict[str, Snapshots[Logged]] = field(default_factory=dict)  # images and text
+    began_with_findings: bool = False  # so they get more room, for the whole run
     may_try: bool = False  # a finding's change can be tried on a copy
     trying: str | None = None  # the kind of the finding whose copy is training
     trial: Trial | None = None

@@ -99,6 +99,7 @@ class FitMonitor(Monitor):
             probe = Probe(snapshots, probes.HEALTH, screen.lock, measure)
             self._take_first("the layers' health", probe, run, setup.health)
             layers = snapshots.items[0][1].layers if snapshots.items else ()
+            screen.state.began_with_findings = any(one.findings for _, one in snapshots.items)
             screen.state.layer_slots = health.slots_for(len(layers))
             self.probes.append(probe)
 
