@@ -109,6 +109,9 @@ class WorkerPool:
             listed = await self.client.scheduler.ncores()
             reachable = [worker for worker in workers if worker.rpc and worker.address in listed]
             await asyncio.gather(*map(cancel, reachable), return_exceptions=True)
+            # An actor that is still on its way would reach its worker after the release.
+            while any(worker.address in listed and not worker.actor.done() for worker in workers):
+                await asyncio.sleep(0.01)
 
         try:
             if workers:
