@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 
 from nbtensor.compiler.interrupts import interrupts_deferred
 from nbtensor.core.modes import pause, record
-from nbtensor.core.nests import leaves_of
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import CPU, move
 from nbtensor.graph.node import Node
@@ -19,6 +18,7 @@ from nbtensor.optim import clipping
 from nbtensor.optim.optimizer import Optimizer
 from nbtensor.training.evaluation import class_predictions
 from nbtensor.training.evaluation.comparison import compare
+from nbtensor.training.evaluation.outputs import tensors_in
 from nbtensor.training.learner import Learner
 from nbtensor.training.monitor.readings import (
     GRADIENT_RANGE,
@@ -123,7 +123,7 @@ def measure(
             scale = 1.0
             if batch_size and _is_sum(learner, output, batch[-1], loss.item()):
                 loss = loss * (scale := batch_size / len(batch[-1]))
-        ends = [x._node() for x in leaves_of(output) if isinstance(x, Tensor)]
+        ends = [x._node() for x in tensors_in(output)]
         outputs, largest_input = _outputs(ends, layers)
         twice = _applied_twice(loss._node())
         loss.backward()

@@ -1,4 +1,5 @@
 import random
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
@@ -29,6 +30,25 @@ def test_the_numbers_are_those_of_a_step_on_the_sample(monkeypatch):
     assert layer.gradient == pytest.approx(np.sqrt(np.mean(gradient**2)), 1e-4)
     ratio = 0.05 * np.linalg.norm(gradient) / np.linalg.norm(np.append(weight, bias))
     assert layer.update == pytest.approx(ratio, 1e-4)
+
+
+def test_a_model_that_returns_a_dataclass_has_its_activations_measured():
+    @dataclass
+    class Output:
+        scores: nbt.Tensor
+
+    model = nn.Sequential(nn.Linear(5, 8), nn.ReLU(), nn.Linear(8, 3), lambda x: Output(scores=x))
+    model[0].bias[:6] = -100
+    run = nbt.fit(
+        model,
+        (X, y),
+        loss=lambda output, y: nn.cross_entropy(output.scores, y),
+        optimizer=optim.SGD(model.parameters()),
+        compile=False,
+        live=False,
+    )
+    first = run.health["0"][0]
+    assert (first.activation, first.idle, first.idle_kind) == ("relu", 0.75, "dead")
 
 
 @pytest.mark.parametrize(
