@@ -3,9 +3,10 @@
 import atexit
 import contextvars
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
 
+from nbtensor.core.tensor import Tensor
 from nbtensor.graph.locks import fork_safe, in_forked_child
 from nbtensor.training.monitor.controls import Controls
 from nbtensor.training.run import Run, log
@@ -14,8 +15,11 @@ _claims: dict[Hashable, Run] = {}
 _lock = fork_safe(threading.Lock())
 
 
-def claim(run: Run, things: Mapping[Hashable, str]) -> None:
-    """Reserve the keys of `things` for this run, until `release`. The values describe them."""
+def claim(run: Run, params: Iterable[Tensor], checkpoint: Path | None = None) -> None:
+    """Reserve these for this run, until `release`."""
+    things: dict[Hashable, str] = {id(param._storage): "these parameters" for param in params}
+    if checkpoint:
+        things[checkpoint.resolve()] = f"the checkpoint {checkpoint}"
     with _lock:
         for thing, words in things.items():
             if (other := _claims.get(thing)) is not None:

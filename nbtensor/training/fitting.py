@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from numbers import Real
@@ -150,8 +150,7 @@ def fit(
     columns, classes = names_in(data)
     run._examiner = examiner = Examiner(learner, feed, evaluator.columns, columns, classes)
 
-    used: dict[Hashable, str] = {id(p._storage): "these parameters" for p in optimizer.params}
-    claim(run, used | ({path.resolve(): f"the checkpoint {path}"} if path else {}))
+    claim(run, optimizer.params, path)
     resources = ExitStack()  # the trainer closes it, perhaps on another thread
     resources.callback(release, run)
     resources.callback(strategy.close)

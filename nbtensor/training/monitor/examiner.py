@@ -149,10 +149,8 @@ class Examiner:
 
     def readings(self, run: Run) -> list[Reading]:
         if self._ended and self._kept and (batch := self._batch()):
-            learner = self.learner
             self.check_unchanged(self._kept[min(self._kept)])
-            params = learner.optimizer.params
-            background.claim(run, {id(param._storage): "these parameters" for param in params})
+            background.claim(run, self.learner.optimizer.params)
             try:
                 for step in sorted(self._kept):
                     with self._as_it_was(kept := self._kept[step]):
