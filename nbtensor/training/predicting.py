@@ -15,6 +15,7 @@ from nbtensor.data.checks import Columns, as_columns, check_finite, is_table
 from nbtensor.data.datasets import Dataset, Labelled
 from nbtensor.data.loader import Loader
 from nbtensor.data.matching import column_names, inputs_like, source_of
+from nbtensor.debug.probe.structures import tensors_in, with_tensors
 from nbtensor.graph.devices import Device
 from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import DataError
@@ -22,7 +23,6 @@ from nbtensor.io.files import PathLike
 from nbtensor.training.evaluation.class_predictions import LinkFunction, find_link
 from nbtensor.training.evaluation.comparison import Loss, compare
 from nbtensor.training.evaluation.evaluator import inference, rows_at_a_time
-from nbtensor.training.evaluation.outputs import tensors_in, with_tensors
 from nbtensor.training.feeds import spaced_rows
 from nbtensor.training.learner import Learner
 

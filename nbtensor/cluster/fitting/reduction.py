@@ -18,6 +18,7 @@ from nbtensor.compiler.interrupts import interrupts_deferred
 from nbtensor.compiler.loop import TracedLoop
 from nbtensor.core.modes import Switch, record
 from nbtensor.core.tensor import Tensor, wrap
+from nbtensor.debug.probe.structures import tensors_in, with_tensors
 from nbtensor.graph.devices import CPU, move
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import Spec
@@ -29,8 +30,6 @@ from nbtensor.training.evaluation.outputs import (
     OutputLayout,
     joins_badly,
     probe_layout,
-    tensors_in,
-    with_tensors,
 )
 
 Rule = Literal["mean", "sum", "weighted", "whole"]

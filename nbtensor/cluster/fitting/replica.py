@@ -33,11 +33,11 @@ from nbtensor.core import generator
 from nbtensor.core.modes import record
 from nbtensor.core.tensor import Tensor
 from nbtensor.data.checks import Columns
+from nbtensor.debug.probe.structures import tensors_in, with_tensors
 from nbtensor.graph.errors import GradientError
 from nbtensor.graph.locks import fork_safe
 from nbtensor.graph.op import Spec
 from nbtensor.optim.clipping import fresh_gradients
-from nbtensor.training.evaluation.outputs import tensors_in, with_tensors
 
 Finder = Callable[[Shard, NDArray[Any]], tuple[Columns, NDArray[Any]]]
 _STEPS_A_CALL = 8  # after which it checks whether the run is over

@@ -26,9 +26,10 @@ from nbtensor.core import generator
 from nbtensor.core.modes import record
 from nbtensor.core.tensor import Tensor, wrap
 from nbtensor.data.batching import RowOrder
+from nbtensor.debug.probe.structures import with_tensors
 from nbtensor.graph.devices import move
 from nbtensor.graph.dtypes import DType
-from nbtensor.training.evaluation.outputs import TRIAL_ROWS, with_tensors
+from nbtensor.training.evaluation.outputs import TRIAL_ROWS
 from nbtensor.training.feeds import ArrayFeed, Chunk, Feed
 from nbtensor.training.learner import Learner
 from nbtensor.training.run import Run, log

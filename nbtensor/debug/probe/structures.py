@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,7 +23,7 @@ def map_tensors(function: Callable[[Any], Any], value: Any, *, arrays: bool = Fa
         if (new := function(inside)) is inside:
             return value
         return value._wrap(new, value.context) if isinstance(new, Tensor) else new
-    parts = _parts(value)
+    parts = _parts(value) or {}
     mapped = {key: map_tensors(function, part, arrays=arrays) for key, part in parts.items()}
     changed = {key: part for key, part in mapped.items() if part is not parts[key]}
     if not changed:
@@ -39,18 +39,29 @@ def map_tensors(function: Callable[[Any], Any], value: Any, *, arrays: bool = Fa
     return twin
 
 
+def with_tensors(value: Any, tensors: Iterable[Any]) -> Any:
+    """The same containers, with others in the place of their tensors."""
+    supply = iter(tensors)
+    return map_tensors(lambda _: next(supply), value)
+
+
 def tensors_in(value: Any) -> list[Tensor]:
     """From left to right."""
-    if isinstance(inside := unwrapped(value), Tensor):
-        return [inside]
-    return [x for part in _parts(value).values() for x in tensors_in(part)]
+    return [leaf for leaf in leaves_in(value) if isinstance(leaf, Tensor)]
 
 
-def _parts(value: Any) -> dict[Any, Any]:
+def leaves_in(value: Any) -> list[Any]:
+    """The tensors, and whatever else is no container."""
+    if (parts := _parts(value)) is None:
+        return [unwrapped(value)]
+    return [leaf for part in parts.values() for leaf in leaves_in(part)]
+
+
+def _parts(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, dict):
         return value
     if isinstance(value, tuple | list):
         return dict(enumerate(value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
-    return vars(value) if isinstance(value, SimpleNamespace) else {}
+    return vars(value) if isinstance(value, SimpleNamespace) else None

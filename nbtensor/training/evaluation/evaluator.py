@@ -18,18 +18,12 @@ from nbtensor.data.checks import Columns
 from nbtensor.data.copying import copy_data
 from nbtensor.data.datasets import Dataset
 from nbtensor.data.loader import Loader
+from nbtensor.debug.probe.structures import leaves_in, tensors_in
 from nbtensor.graph.errors import DataError
 from nbtensor.training.evaluation.comparison import Comparison, compare
 from nbtensor.training.evaluation.measuring import Measurement
 from nbtensor.training.evaluation.metrics import Metric
-from nbtensor.training.evaluation.outputs import (
-    TRIAL_ROWS,
-    OutputLayout,
-    joins_badly,
-    parts_of,
-    probe_layout,
-    tensors_in,
-)
+from nbtensor.training.evaluation.outputs import TRIAL_ROWS, OutputLayout, joins_badly, probe_layout
 from nbtensor.training.feeds import Feed, checked_columns, random_rows, taken
 from nbtensor.training.learner import Learner
 from nbtensor.training.monitor.watcher import Preview
@@ -109,7 +103,7 @@ class Evaluator:
     def _layout(self, batch: Columns, output: Any) -> OutputLayout:
         """Where the rows are in the output for this batch. If in doubt, the model is tried."""
         model, rows, tensors = self._learner.model, len(batch[0]), tensors_in(output)
-        for part in parts_of(output):
+        for part in leaves_in(output):
             if not isinstance(part, Tensor | Real | str | None):
                 raise DataError(
                     f"The model returns a {type(part).__name__}, and those of two batches cannot "

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from nbtensor.arrays.creation import full
 from nbtensor.core.tensor import Tensor, symbol, symbolic
+from nbtensor.debug.probe.structures import tensors_in, with_tensors
 from nbtensor.graph.errors import DataError
 from nbtensor.graph.node import Node
 from nbtensor.graph.sizes import evaluate, symbols_in
@@ -19,7 +20,7 @@ from nbtensor.static.session import Session
 from nbtensor.training.evaluation import metrics
 from nbtensor.training.evaluation.comparison import Comparison, Loss, compare
 from nbtensor.training.evaluation.metrics import BuiltInMetrics, Metric
-from nbtensor.training.evaluation.outputs import OutputLayout, RowAxis, tensors_in, with_tensors
+from nbtensor.training.evaluation.outputs import OutputLayout, RowAxis
 
 FEW_BYTES = 16 << 20  # of outputs, up to which it is quickest to join them
 _UNTRACED = "it reads values or sizes into Python"

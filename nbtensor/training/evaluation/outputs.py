@@ -1,15 +1,13 @@
 """Where the rows are in a model's output, so that those for parts of a batch can be joined."""
 
-from collections.abc import Callable, Sequence
-from copy import copy
-from dataclasses import fields, is_dataclass
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from nbtensor.arrays.shaping import concat
-from nbtensor.core.nests import map_leaves
 from nbtensor.core.tensor import Tensor
+from nbtensor.debug.probe.structures import tensors_in, with_tensors
 from nbtensor.graph.errors import ShapeError
 
 RowAxis = int | Literal["mean", "sum"]  # a tensor with no axis of rows is a mean or a sum
@@ -17,36 +15,6 @@ RowAxis = int | Literal["mean", "sum"]  # a tensor with no axis of rows is a mea
 TRIAL_ROWS = 11
 _FIRST_PART = 4
 CUTS = slice(_FIRST_PART), slice(_FIRST_PART, None), slice(None)
-
-
-def _mapped(function: Callable[[Any], Any], output: Any) -> Any:
-    """`map_leaves`, which goes into dataclasses too."""
-
-    def visit(leaf: Any) -> Any:
-        if not is_dataclass(leaf) or isinstance(leaf, type):
-            return function(leaf)
-        new = copy(leaf)
-        for field in fields(leaf):
-            object.__setattr__(new, field.name, _mapped(function, getattr(leaf, field.name)))
-        return new
-
-    return map_leaves(visit, output)
-
-
-def parts_of(output: Any) -> list[Any]:
-    parts: list[Any] = []
-    _mapped(parts.append, output)
-    return parts
-
-
-def tensors_in(output: Any) -> list[Tensor]:
-    return [leaf for leaf in parts_of(output) if isinstance(leaf, Tensor)]
-
-
-def with_tensors(output: Any, tensors: Sequence[Any]) -> Any:
-    """The same output of a model, with others in the place of its tensors."""
-    supply = iter(tensors)
-    return _mapped(lambda x: next(supply) if isinstance(x, Tensor) else x, output)
 
 
 class OutputLayout(NamedTuple):

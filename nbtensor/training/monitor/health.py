@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from nbtensor.compiler.interrupts import interrupts_deferred
 from nbtensor.core.modes import pause, record
 from nbtensor.core.tensor import Tensor
+from nbtensor.debug.probe.structures import tensors_in
 from nbtensor.graph.devices import CPU, move
 from nbtensor.graph.node import Node
 from nbtensor.graph.walk import ancestry
@@ -18,7 +19,6 @@ from nbtensor.optim import clipping
 from nbtensor.optim.optimizer import Optimizer
 from nbtensor.training.evaluation import class_predictions
 from nbtensor.training.evaluation.comparison import compare
-from nbtensor.training.evaluation.outputs import tensors_in
 from nbtensor.training.learner import Learner
 from nbtensor.training.monitor.readings import (
     GRADIENT_RANGE,
