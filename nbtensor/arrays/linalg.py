@@ -172,7 +172,7 @@ def eigvalsh(x: Any, /) -> Tensor:
 def eig(x: Any, /) -> Eigen:
     """The complex eigenvalues and eigenvectors of any square matrix. They have no gradient."""
     x = _matrix(x)
-    keep_gradient(x, "eig gives complex numbers, which have none. Use eigh, or pass x.detach().")
+    keep_gradient(x, "eig and its complex results have none. Use eigh, or pass x.detach().")
     return Eigen(*linalg.eig(x))
 
 

@@ -24,6 +24,7 @@ from nbtensor.graph.errors import GradientError
 from nbtensor.graph.node import TINY, Node
 from nbtensor.graph.op import Op, Spec, Value
 from nbtensor.graph.sizes import comparing_formulas
+from nbtensor.ops.functions import conjugate
 from nbtensor.ops.movement import to_device
 from nbtensor.ops.reductions import sum_to
 from nbtensor.ops.slicing import ExceptAt, OnlyAt, index, put
@@ -108,6 +109,8 @@ def backpropagate(
             known = [g, node, *inputs]  # a node stands in for a value that is not read
             if op.saves:
                 values.recall(node, wrts, known)
+                if node.dtype.kind == "c":
+                    conjugate_values(op, known)
             shares = op.vjps(wrts, known, node.attrs) if wrts else []
             if op is to_device:
                 switch_to(inputs[0].device)
@@ -118,6 +121,18 @@ def backpropagate(
                 if not op.built_in:
                     op.release()
     return reached
+
+
+def conjugate_values(op: Op, known: list[Value]) -> None:
+    """Make the rule of an analytic op hold for complex numbers. `known` is [g, out, *inputs].
+
+    The gradient at z = a + bi is ∂loss/∂a + i ∂loss/∂b, the direction in which the loss rises
+    fastest. Through f(z) it is g * conj(f'(z)), and that is the real rule applied to conj(z).
+    """
+    if op.complex_rule == "analytic":
+        for place, value in enumerate(known[1:], 1):
+            if not isinstance(value, Node) and value.dtype.kind == "c":
+                known[place] = conjugate(value)
 
 
 def is_end(node: Node) -> bool:

@@ -101,7 +101,7 @@ def attach(x: TensorBase) -> None:
 
 def make_leaf(x: TensorBase) -> None:
     """Have `backward()` fill in the gradient of `x`, and stop there."""
-    if x.dtype.kind != "f":
+    if x.dtype.kind not in "fc":
         raise DTypeError(
             f"Only floats have gradients, but this tensor is {x.dtype}. Write its numbers as "
             "2.0, not 2, or convert it with .astype(nbt.float32)."

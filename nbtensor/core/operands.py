@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from nbtensor.core.base import TensorBase, TensorT
+from nbtensor.core.base import TensorBase, TensorT, traced_or_self
+from nbtensor.core.modes import MODE
 from nbtensor.graph.devices import CPU, Array, Device, device_of
 from nbtensor.graph.dtypes import DType, as_dtype, default_for, float32, float64, int64, promote
 from nbtensor.graph.errors import DeviceError, DTypeError
@@ -63,13 +64,21 @@ def operand_dtypes(op: Op, values: list[Any]) -> list[DType]:
     """The dtype in which `op` wants each of these tensors, arrays and numbers."""
     promoted = range(len(values))[op.promoted]
     dtype = common_dtype([values[position] for position in promoted])
-    if dtype.kind == "c" and "c" not in getattr(op, "takes", "c"):
-        raise DTypeError(f"{op} is not defined for {dtype}. Take nbt.real(x) or nbt.abs(x) first.")
+    if dtype.kind == "c":
+        _check_complex(op, dtype, values)
     if op.floating and dtype.kind not in "fc":
         dtype = float32
     elif dtype.kind in "ui" and op.compares:
         dtype = comparison_dtype(dtype, values)
     return [dtype if position in promoted else _own_dtype(x) for position, x in enumerate(values)]
+
+
+def _check_complex(op: Op, dtype: DType, values: list[Any]) -> None:
+    if "c" not in getattr(op, "takes", "c"):
+        raise DTypeError(f"{op} is not defined for {dtype}. Take nbt.real(x) or nbt.abs(x) first.")
+    tensors = (traced_or_self(x) for x in values if isinstance(x, TensorBase))
+    if MODE.get().recording and any(x._storage.tracked for x in tensors):
+        op.check_complex_gradient(dtype)
 
 
 def common_device(name: str, values: list[Any]) -> Device:

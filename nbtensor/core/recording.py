@@ -8,7 +8,7 @@ from nbtensor.core.base import TensorBase
 from nbtensor.core.modes import BEGAN, MODE, Mode, Tracer
 from nbtensor.graph.devices import CPU, Array, Device, copied, move
 from nbtensor.graph.dtypes import DType, bool_, float32
-from nbtensor.graph.errors import GradientError, refusal
+from nbtensor.graph.errors import refusal
 from nbtensor.graph.node import TINY, Node, Saved, make_node
 from nbtensor.graph.op import OUT, Op, Spec
 from nbtensor.graph.scopes import call_path
@@ -41,7 +41,7 @@ def record_op(
     data, storage = first._data, first._storage
     dtype = data.dtype
     if tracked and dtype is not float32 and not several:
-        tracked = _carries_gradient(op, dtype)
+        tracked = dtype.kind in "fc"  # whole numbers have no gradient
     if keep:
         seconds = perf_counter() - BEGAN.get()
     elif not tracked:
@@ -93,7 +93,7 @@ def record_symbolic(
         mode.recording
         and op.differentiable
         and any(source.tracked for source in inputs)
-        and (bool(node.parts) or _carries_gradient(op, node.dtype))
+        and (bool(node.parts) or node.dtype.kind in "fc")
     )
     node.calls = call_path(mode.frame, 3)
     picks = [pick_node(node, part) for part in range(len(node.parts))]
@@ -132,16 +132,6 @@ def symbolic_constant_node(value: Any, shape: Shape, dtype: DType, device: Devic
     return node
 
 
-def _carries_gradient(op: Op, dtype: DType) -> bool:
-    """Floats do, and whole numbers have none to lose. Complex numbers would lose theirs."""
-    if dtype.kind == "c":
-        raise GradientError(
-            f"{op}: a recorded tensor would become {dtype}, and complex numbers have no gradients. "
-            "Keep the real and imaginary parts in two tensors, or detach() it first."
-        )
-    return dtype.kind == "f"
-
-
 def save(
     node: Node, operands: Sequence[Any], arrays: Sequence[Array], result: Any
 ) -> dict[int, Saved]:
@@ -178,7 +168,7 @@ def node_of(tensor: TensorBase, keep: bool = False) -> Node:
 def pick_node(node: Node, part: int) -> Node:
     """Output number `part` of a node that has several."""
     picked = make_node(pick, (node,), {"part": part}, device=node.device)
-    picked.tracked = node.tracked and picked.dtype.kind == "f"
+    picked.tracked = node.tracked and picked.dtype.kind in "fc"
     picked.calls = node.calls
     return picked
 

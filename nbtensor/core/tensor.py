@@ -418,8 +418,6 @@ class Tensor(Methods["Tensor"]):
         if dtype == self.dtype:
             return self.copy() if copy else self
         check_cast(self.dtype, dtype)
-        if dtype.kind == "c":
-            gradients.keep_gradient(self, "none flows through complex numbers. Pass x.detach().")
         return apply(logic.astype, (self,), {"dtype": dtype})
 
     def to(self, device: Device) -> Tensor:
@@ -492,6 +490,11 @@ def gradients_of(
     """
     y = traced_or_self(y)
     root = gradients.root_of(y)
+    if head is None and root.dtype.kind == "c":
+        raise GradientError(
+            f"backward(): a loss is real, but this tensor is {y.dtype}. Start from abs(y) or "
+            "y.real, or pass the gradient of y."
+        )
     if head is None and y._data is not None and y.device is CPU:  # the usual case needs no tensor
         start = np.ones(root.shape, root.dtype) if root.shape else root.dtype.type(1)
         return gradients.run_backward(root, start, wrap, retain_graph, lenient, lent)

@@ -8,11 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.arrays.creation import asarray
+from nbtensor.arrays.shaping import stack
 from nbtensor.core.generator import preserved
 from nbtensor.core.modes import pause
 from nbtensor.core.nests import leaves_of, map_leaves, refilled
 from nbtensor.core.tensor import Tensor
-from nbtensor.graph.dtypes import float64
+from nbtensor.graph.dtypes import DType, complex128, float64
 from nbtensor.graph.errors import DTypeError, GradientError
 from nbtensor.transforms.grad import RecordedCall, differentiate, grad
 
@@ -35,7 +36,8 @@ def gradcheck(
 
     Returns True, or raises a `GradientError` that names the worst derivative and both its values.
     Arguments and results that are not floats are passed over. Each call draws the same random
-    numbers, so dropout can be checked too.
+    numbers, so dropout can be checked too. A complex tensor counts as its real and imaginary
+    parts, along a new first axis.
 
     Args:
         order: 2 checks the gradient of the gradient as well, and so on.
@@ -49,15 +51,19 @@ def gradcheck(
     with pause():
         for place, leaf in enumerate(given):
             if _is_float(leaf):
-                inputs[place] = asarray(leaf, float64).detach()
+                inputs[place] = _in_real_numbers(asarray(leaf, _widest(leaf)).detach())
                 inputs[place]._storage.originals = (leaf,) if isinstance(leaf, Tensor) else ()
     if not inputs:
         raise DTypeError("gradcheck: no argument holds floats. Call gradcheck(f, x), with floats.")
     names = [_name(place, owners) for place in inputs]
+    in_parts = {place for place in inputs if asarray(given[place]).dtype.kind == "c"}
 
     @functools.wraps(function)
     def flat(xs: list[Tensor]) -> list[Tensor]:
-        moved = dict(zip(inputs, xs, strict=True))
+        moved = {
+            place: x[0] + 1j * x[1] if place in in_parts else x
+            for place, x in zip(inputs, xs, strict=True)
+        }
         with preserved():
             result = function(*refilled(args, (moved.get(i, x) for i, x in enumerate(given))))
         return _float_results(result)
@@ -81,9 +87,18 @@ def gradcheck(
 
 
 def _is_float(value: Any) -> bool:
-    if isinstance(value, list | float) or hasattr(value, "dtype"):
-        return asarray(value).dtype.kind == "f"
+    if isinstance(value, list | float | complex) or hasattr(value, "dtype"):
+        return asarray(value).dtype.kind in "fc"
     return False
+
+
+def _widest(value: Any) -> DType:
+    return complex128 if asarray(value).dtype.kind == "c" else float64
+
+
+def _in_real_numbers(x: Tensor) -> Tensor:
+    """A complex tensor as its two parts along a new first axis."""
+    return stack([x.real, x.imag]) if x.dtype.kind == "c" else x
 
 
 def _name(place: int, owners: list[int]) -> str:
@@ -93,7 +108,7 @@ def _name(place: int, owners: list[int]) -> str:
 
 
 def _float_results(result: Any) -> list[Tensor]:
-    results = [asarray(y) for y in leaves_of(result) if _is_float(y)]
+    results = [_in_real_numbers(asarray(y)) for y in leaves_of(result) if _is_float(y)]
     if not results or any(y.dtype != float64 for y in results):
         found = map_leaves(lambda y: str(getattr(y, "dtype", type(y).__name__)), result)
         raise DTypeError(

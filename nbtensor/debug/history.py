@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.core.backward import backpropagate, is_end, route_from
+from nbtensor.core.backward import backpropagate, conjugate_values, is_end, route_from
 from nbtensor.core.generator import preserved
 from nbtensor.core.modes import pause
 from nbtensor.graph.devices import CPU, Array, copied, move, using
@@ -86,6 +86,8 @@ class History:
         try:
             self.recall(node, wrts, known)
             with using(node.device):
+                if node.dtype.kind == "c":
+                    conjugate_values(node.op, known)
                 found = node.op.vjps(wrts, known, node.attrs)
         except Exception:  # a value was freed, or a user's rule was, or it fails
             return None

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from enum import Enum
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from nbtensor.graph.devices import array_module, device_of, is_gpu_array
 from nbtensor.graph.dtypes import DType
+from nbtensor.graph.errors import GradientError
 from nbtensor.graph.sizes import Shape
 
 # Rules are written once and run on two kinds of value. On bare arrays they just compute, which is
@@ -70,6 +71,9 @@ class Op:
     floating: ClassVar[bool] = False
     # For each input, the positions of the inputs (or OUT) whose values its gradient reads.
     reads: ClassVar[tuple[tuple[int, ...], ...]] = ()
+    # On complex numbers, an "analytic" op's gradient rule is given the conjugates of the values
+    # that it reads. Any other that reads such values is refused, unless it sees to them: "own".
+    complex_rule: ClassVar[Literal["analytic", "own"] | None] = None
     # The result shares memory with the first input.
     is_view: ClassVar[bool] = False
     # The kernel refuses whatever `infer` refuses, so eager code may skip `infer` until it fails.
@@ -147,6 +151,15 @@ class Op:
         if len(known) == 3 and not attrs:  # a function of one input: Python unpacks slowly
             return [self.vjp(0, known[0], known[1], known[2])]
         return [self.vjp(wrt, *known, **attrs) for wrt in wrts]
+
+    def check_complex_gradient(self, dtype: DType) -> None:
+        """Raise unless the gradient holds for operands of this complex dtype."""
+        reads_numbers = self.saves and self.built_in and self.kind is not Kind.GATHER
+        if reads_numbers and self.complex_rule is None:
+            raise GradientError(
+                f"{self} has no gradient for complex numbers, but got a recorded {dtype} tensor. "
+                "Work on x.real and x.imag, or pass x.detach() if no gradient is wanted."
+            )
 
     def release(self) -> None:
         """Drop what a user's op holds for its one node, which backward() has now freed."""

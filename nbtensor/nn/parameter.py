@@ -13,7 +13,7 @@ from nbtensor.core.modes import MODE, Switch, pause
 from nbtensor.core.storage import SUMMING
 from nbtensor.core.tensor import Tensor
 from nbtensor.core.unused_gradients import UNUSED
-from nbtensor.graph.errors import refusal
+from nbtensor.graph.errors import DTypeError, refusal
 
 
 def outside_graph() -> AbstractContextManager[None]:
@@ -61,6 +61,11 @@ class Parameter(Tensor):
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
         storage = self._storage
+        if wanted and self.dtype.kind == "c":
+            raise DTypeError(
+                f"A parameter is real, but this one is {self.dtype}. Keep the two parts in two "
+                "parameters, and join them in forward: self.real + 1j * self.imag."
+            )
         if wanted and not storage.attached:
             self.attach_grad()
         elif storage.attached and not wanted:

@@ -53,6 +53,7 @@ class Convolution(Op):
     kind = Kind.CONVOLUTION
     floating = True
     reads = ((1,), (0,), ())
+    complex_rule = "analytic"
 
     def check_ranks(self, x: Spec, weight: Spec, groups: int) -> None:
         if len(x.shape) != 4 or len(weight.shape) != 4 or weight.shape[0] % groups:

@@ -1,6 +1,6 @@
 """What all ops that work element by element have in common."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
@@ -16,6 +16,7 @@ class Elementwise(Op):
 
     kind = Kind.ELEMENTWISE
     checks_itself = True
+    complex_rule: ClassVar[Literal["analytic", "own"]] = "analytic"
     takes: ClassVar[str] = "buif"  # NumPy's letters for the kinds of dtype
     gives: ClassVar[DType | None] = None  # None: the operands' dtype
 

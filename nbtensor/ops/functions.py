@@ -189,6 +189,7 @@ class Absolute(Elementwise):
 
     takes = "buifc"
     reads = ((0,),)
+    complex_rule = "own"
 
     def infer(self, x: Spec) -> Spec:
         return Spec(x.shape, real_of(x.dtype))
@@ -201,9 +202,14 @@ class Sign(Elementwise):
     """-1, 0 or 1. For a complex number, x / |x|."""
 
     takes = "uifc"
+    reads = ((0,),)
+    complex_rule = "own"
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
-        return 0 * g
+        if x.dtype.kind != "c":
+            return 0 * g
+        unit = sign(x)  # it stays on the unit circle, so only the part of g along that counts
+        return 1j * unit * over_length(imag(g * conjugate(unit)), absolute(x))
 
 
 exp = Exp("exp", onnx="Exp")
@@ -233,11 +239,17 @@ class ComplexPart(Elementwise):
     def compute(self, xp: ArrayModule, x: Array) -> Array:
         return getattr(x, self.name).copy()
 
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
+        return astype(g, dtype=x.dtype) if self is real else g * 1j
+
 
 class Conjugate(Elementwise):
     """The imaginary part negated."""
 
     takes = "c"
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
+        return conjugate(g)
 
 
 real = ComplexPart("real")
@@ -283,6 +295,8 @@ class Arctan(Analytic):
     reads = ((0,),)
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
+        if x.dtype.kind == "c":
+            return g / (1 + x * x)
         length = hypot(x, 1)  # 1 + x * x could overflow
         return g / length / length
 
@@ -340,7 +354,7 @@ class Arcsinh(Analytic):
     reads = ((0,),)
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
-        return g / hypot(x, 1)
+        return g / (sqrt(1 + x * x) if x.dtype.kind == "c" else hypot(x, 1))
 
 
 class Arccosh(Analytic):

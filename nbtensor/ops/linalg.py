@@ -64,6 +64,7 @@ class Inverse(OnMatrices):
     """The matrix that undoes x."""
 
     reads = ((OUT,),)
+    complex_rule = "analytic"
     fails_if = _SINGULAR
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
@@ -74,6 +75,7 @@ class Solve(OnMatrices):
     """The matrix `out` for which a @ out = b."""
 
     reads = ((0, OUT), (0,))
+    complex_rule = "analytic"
     fails_if = _SINGULAR
 
     def infer(self, a: Spec, b: Spec) -> Spec:  # type: ignore[override]
@@ -126,6 +128,7 @@ class Determinant(OnMatrices):
     """The factor by which x scales volumes."""
 
     reads = ((0,),)
+    complex_rule = "analytic"
 
     def infer(self, x: Spec) -> Spec:
         self.check(x)
@@ -139,6 +142,7 @@ class Cofactors(OnMatrices):
     """The gradient of the determinant. Unlike det(x) * inv(x).T, a singular x has it too."""
 
     reads = ((0,),)
+    complex_rule = "analytic"
 
     def kernel(self, xp: ArrayModule, x: Array) -> Array:
         volume = xp.linalg.det(x)[..., None, None]
@@ -146,7 +150,7 @@ class Cofactors(OnMatrices):
             return volume * flipped(xp.linalg.inv(x))
         u, s, vh = xp.linalg.svd(x)
         others = xp.where(offsets(x, x.shape[-1]) == 0, 1, s[..., None, :]).prod(axis=-1)
-        return xp.linalg.det(u @ vh)[..., None, None] * (u * others[..., None, :]) @ vh
+        return xp.linalg.det(u @ vh)[..., None, None] * ((u * others[..., None, :]) @ vh).conj()
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value) -> Value:
         # A determinant is linear in each row, so swap in the rows of g, one at a time.

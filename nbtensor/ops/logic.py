@@ -86,7 +86,7 @@ class Cast(Elementwise):
         return x.astype(dtype, order="C")
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value, *, dtype: DType) -> Value:
-        return astype(g, dtype=x.dtype)
+        return astype(g if x.dtype.kind == "c" else g.real, dtype=x.dtype)
 
     def onnx(self, builder: Builder, x: Value, *, dtype: DType) -> Value:
         return builder.cast(x, dtype)

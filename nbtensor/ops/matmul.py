@@ -36,6 +36,7 @@ class Matmul(Op):
     kind = Kind.MATMUL
     checks_itself = True
     reads = ((1,), (0,))
+    complex_rule = "analytic"
 
     def infer(self, a: Spec, b: Spec) -> Spec:
         if not a.shape or not b.shape:
@@ -77,6 +78,7 @@ class Linear(Op):
     kind = Kind.MATMUL
     checks_itself = True
     reads = ((1,), (0,), ())
+    complex_rule = "analytic"
 
     def infer(self, x: Spec, weight: Spec, bias: Spec | None = None) -> Spec:
         if len(weight.shape) != 2 or (bias is not None and bias.shape != weight.shape[:1]):

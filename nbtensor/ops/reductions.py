@@ -192,6 +192,7 @@ class Cumprod(Scan):
     """Each element times all before it."""
 
     reads = ((0, OUT),)
+    complex_rule = "analytic"
 
     def compute(self, xp: ArrayModule, x: Array) -> Array:
         return xp.cumprod(x, axis=-1, dtype=x.dtype)
@@ -219,6 +220,7 @@ class Prod(Op):
 
     kind = Kind.REDUCTION
     reads = ((0,),)
+    complex_rule = "analytic"
 
     def infer(self, x: Spec) -> Spec:
         return Spec(x.shape[:-1], x.dtype)

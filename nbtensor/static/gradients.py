@@ -20,10 +20,10 @@ from nbtensor.static.contents import Contents
 def gradients_of(contents: Contents, loss: Node, targets: Sequence[Node]) -> dict[Node, Tensor]:
     """The gradient of the sum of `loss`, for each target that it reaches. Call while building."""
     for node in (loss, *targets):
-        if node.dtype.kind != "f":
+        if node.dtype.kind not in ("f" if node is loss else "fc"):
             raise DTypeError(
-                f"Only floats have gradients, but {label(node)} is {node.dtype}. Write 2.0, not 2, "
-                "or convert it with .astype(nbt.float32)."
+                f"Only floats have gradients, and a loss is real, but {label(node)} is "
+                f"{node.dtype}. Write 2.0, not 2, or convert it with .astype(nbt.float32) or abs()."
             )
     wanted, copies = set(targets), _tracked_copies(contents, loss, set(targets))
     if not copies[loss].tracked:
@@ -63,9 +63,10 @@ def _tracked_copies(contents: Contents, loss: Node, targets: set[Node]) -> dict[
             raise GradientError(
                 f"A second derivative through {label(node)} needs a fixed number of steps."
             )
-        if flows and node.dtype.kind == "c":
-            raise GradientError(f"No gradient flows through {label(node)}, which is complex.")
-        copy.tracked = node in targets or (flows and (bool(node.parts) or node.dtype.kind == "f"))
+        for source in node.inputs if flows else ():
+            if source.dtype.kind == "c":
+                node.op.check_complex_gradient(source.dtype)
+        copy.tracked = node in targets or (flows and (bool(node.parts) or node.dtype.kind in "fc"))
         if not flows:
             copy.inputs, copy.op = (), variable
         if copy.op is variable:

@@ -103,7 +103,7 @@ class _Call(Op):
         self.specs = [Spec(y.shape, y.dtype) for y in results]
         # Arrays on `self` were computed out of the graph's sight, like those that NumPy computes.
         self.left_arrays = any(
-            hasattr(leaf, "shape") and leaf.dtype.kind == "f"
+            hasattr(leaf, "shape") and leaf.dtype.kind in "fc"
             for name, value in vars(self.function).items()
             if value is not vars(self.original).get(name)
             for leaf in leaves_of(value)

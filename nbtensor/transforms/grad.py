@@ -186,7 +186,7 @@ def _variable(name: str, value: Any) -> Tensor:
             f"{type(value).__name__}. For a model's parameters, use record() and backward()."
         )
     x = traced_or_self(asarray(value))
-    if x.dtype.kind != "f":
+    if x.dtype.kind not in "fc":
         raise DTypeError(
             f"{name}: only floats have gradients, but the argument is {x.dtype}. Write 2.0, not 2."
         )
@@ -213,7 +213,9 @@ def as_result(name: str, value: Any) -> Tensor:
     with Switch(recording=True):  # a list of tensors is stacked
         y = traced_or_self(asarray(value))
     if y.dtype.kind != "f":
-        raise DTypeError(f"{name}: the function must return floats, but it returned {y.dtype}.")
+        raise DTypeError(
+            f"{name}: the function must return real floats, but it returned {y.dtype}."
+        )
     return y
 
 

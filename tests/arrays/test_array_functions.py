@@ -243,28 +243,6 @@ def test_out_takes_the_result_and_its_gradient(function):
         assert found.tolist() == expected.tolist()
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: x * 1j,
-        lambda x: x + nbt.tensor([1j]),
-        lambda x: x.astype("complex64"),
-        lambda x: nbt.tensor([x, x], "complex64"),
-        lambda x: nbt.concat([x, nbt.tensor([[1j]])]),
-        lambda x: nbt.zeros((1, 1), "complex64").fill(x),
-        nbt.linalg.eigvals,
-    ],
-)
-def test_a_gradient_through_complex_numbers_raises(function):
-    x = nbt.ones((1, 1))
-    x.attach_grad()
-    function(x)
-    with nbt.record():
-        function(x.detach())
-        with pytest.raises(nbt.GradientError, match="complex"):
-            function(x)
-
-
 X, Z = nbt.ones((2, 3)), nbt.tensor([1j, 2])
 
 

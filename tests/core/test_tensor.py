@@ -74,8 +74,7 @@ def test_only_floats_have_gradients():
     x = attached([1.5])
     with nbt.record():
         assert not any(y.requires_grad for y in (x > 0, x.astype("int32"), x.argmax()))
-        with pytest.raises(nbt.GradientError, match="complex"):
-            x.astype("complex64")
+        assert x.astype("complex64").requires_grad
 
 
 @pytest.mark.parametrize("name", ["add", "subtract", "multiply", "divide"])

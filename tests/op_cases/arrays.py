@@ -72,7 +72,7 @@ CASES = [
     alike("bitwise_xor", "logical_xor", mask(3, 5), whole(0, 3, 5)),
     case("real", lambda a, b: ((a + 1j * b) ** 2).real, None, real(5), real(5)),
     case("imag", lambda a, b: ((a + 1j * b) ** 2).imag, None, real(5), real(5)),
-    case("conjugate", lambda a, b: (a + 1j * b).conj(), None, real(5), real(5)),
+    case("conjugate", lambda a, b: ((a + 1j * b).conj() ** 2).imag, None, real(5), real(5)),
     # Statistics
     case(
         "logsumexp",

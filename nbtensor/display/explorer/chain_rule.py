@@ -254,6 +254,8 @@ def _remark(text: str) -> str:
 def local_derivative(item: Item, positions: list[int], contribution: Quantity | None) -> Local:
     """Of `item` by the input that is at all of `positions`."""
     source, position = item.inputs[positions[0]], positions[0]
+    if "c" in (item.dtype.kind, source.dtype.kind):  # the formulas below lack the conjugates
+        return Local("", words="Jacobian", sign="·", remark="conjugated, for complex numbers")
     if len(positions) == 1 and (found := _of_product(item, position)):
         return found
     caption = " + ".join(_formula(item, at) for at in positions) if len(positions) < 3 else ""

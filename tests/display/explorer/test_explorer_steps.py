@@ -231,8 +231,8 @@ def test_search_opens_the_scopes_round_each_match_in_turn():
 @pytest.mark.parametrize("case", {c.op: c for c in all_cases()}.values(), ids=lambda case: case.op)
 def test_every_op_can_be_stepped_through_to_the_gradient_that_backward_gives(case):
     inputs = [nbt.tensor(array) for array in case.draw()]
-    # Complex numbers have no gradients, and dropout's second input is noise that is not drawn.
-    count = {"real": 0, "imag": 0, "conjugate": 0, "eig": 0, "dropout": 1}.get(case.op)
+    # eig has no gradient, and dropout's second input is noise that is not drawn.
+    count = {"eig": 0, "dropout": 1}.get(case.op)
     for x in (x for x in inputs[:count] if x.dtype.kind == "f"):
         x.attach_grad()
     with nbt.record(keep=True):

@@ -26,6 +26,7 @@ _KERNELS = {
 # These wait for the device: to learn the size of their result, or inside Thrust.
 _WAITING = {"argsort": 1, "isin": 2, "nonzero": 1, "sort": 1, "unique": 1}
 _LINALG = "cholesky det eig eigh eigvals eigvalsh inv qr slogdet solve svd"
+_FFT = "fft ifft irfft rfft"
 
 
 def _results(found):
@@ -143,6 +144,7 @@ cupy = _module(
     **{name: ufunc(name) for name in _UFUNCS.split()},
     ndarray=ndarray,
     linalg=_module("cupy.linalg", {name: _linalg(name) for name in _LINALG.split()}),
+    fft=_module("cupy.fft", {name: _kernel(getattr(np.fft, name), 1) for name in _FFT.split()}),
     lib=_module(
         "cupy.lib", stride_tricks=_module("cupy.lib.stride_tricks", {"as_strided": as_strided})
     ),

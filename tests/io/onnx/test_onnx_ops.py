@@ -10,7 +10,7 @@ from nbtensor import nn
 from nbtensor.graph.op import OPS
 from nbtensor.ops import convolution, pooling
 
-COMPLEX = {"real", "imag", "conjugate", "eig"}
+COMPLEX = {"real", "imag", "conjugate", "eig", "fft", "ifft", "rfft", "irfft"}
 DECOMPOSITIONS = {"cholesky", "qr", "eigh", "eigvalsh", "svd", "svdvals"}
 REFUSED = {"inv", "solve", "pinv", "cofactors", "slogdet", "nextafter"} | COMPLEX | DECOMPOSITIONS
 CASES = [case for case in all_cases() if case.op not in REFUSED and case.op != "uniform"]
