@@ -13,6 +13,7 @@ QUICK := tests/core tests/ops tests/graph tests/transforms tests/debug \
 	tests/nn tests/static tests/compiler/test_jit.py tests/training/test_fit.py
 INSTALLED := .venv/.installed
 BENCH_INSTALLED := .venv-bench/.installed
+PYTORCH_INSTALLED := .venv-pytorch/.installed
 
 # The kernel named python3 is the virtual environment's, even if the user has one of that name.
 export JUPYTER_PREFER_ENV_PATH := 1
@@ -22,7 +23,7 @@ unexport PYTHONDONTWRITEBYTECODE
 ALLOW_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
 
 .PHONY: help lab setup test test-quick lint test-unit test-notebooks test-browser test-install \
-	test-oldest notebooks reference screenshots lock bench
+	test-pytorch test-oldest notebooks reference screenshots lock bench
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -34,7 +35,7 @@ lab: setup ## Open JupyterLab on the tutorials
 setup: $(INSTALLED) ## Install the locked packages and nbtensor into .venv
 
 test: lint ## Run the linters, the tests, the notebooks and the browser tests
-	$(BIN)/$(PYTEST) -m "not install" $(ARGS)
+	$(BIN)/$(PYTEST) -m "not install and not pytorch" $(ARGS)
 
 test-quick: setup ## Run the tests of the core, in under a minute
 	$(BIN)/$(PYTEST) -q $(QUICK) $(ARGS)
@@ -46,22 +47,25 @@ lint: setup ## Check style, types and layers
 	$(BIN)/lint-imports --no-logo
 
 test-unit: setup ## Run the tests that need no browser
-	$(BIN)/$(PYTEST) tests -m "not browser and not install" $(ARGS)
+	$(BIN)/$(PYTEST) tests -m "not browser and not install and not pytorch" $(ARGS)
 
 test-notebooks: setup ## Run the notebooks and compare their text with what is saved
-	$(BIN)/$(PYTEST) notebooks $(ARGS)
+	$(BIN)/$(PYTEST) notebooks -m "not pytorch" $(ARGS)
 
 test-browser: setup ## Run the tests that drive JupyterLab in Chromium
-	$(BIN)/pytest tests/browser -m "not install" $(ARGS)
+	$(BIN)/pytest tests/browser -m "not install and not pytorch" $(ARGS)
 
 test-install: setup ## Install from the wheel, from git and as Binder does, and use each
 	$(BIN)/pytest tests/browser -m install $(ARGS)
+
+test-pytorch: $(PYTORCH_INSTALLED) ## Run the tests and notebooks that need PyTorch, in .venv-pytorch
+	.venv-pytorch/bin/$(PYTEST) -m pytorch $(if $(CI),--no-skips) $(ARGS)
 
 test-oldest: setup ## Run the unit tests on the oldest NumPy that is allowed, in .venv-oldest
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-oldest
 	$(BIN)/uv pip install --quiet --python .venv-oldest --editable ".[course,dev]" \
 		"$$(sed -n 's/^ *"numpy>=\([0-9.]*\)".*/numpy==\1/p' pyproject.toml)"
-	.venv-oldest/bin/$(PYTEST) tests -m "not browser and not install" $(ARGS)
+	.venv-oldest/bin/$(PYTEST) tests -m "not browser and not install and not pytorch" $(ARGS)
 
 notebooks: setup ## Run the notebooks and save their outputs
 	$(BIN)/python scripts/run_notebooks.py $(or $(ARGS),notebooks/*.ipynb)
@@ -104,6 +108,17 @@ $(INSTALLED): requirements.txt pyproject.toml | $(BIN)/uv
 
 .venv-bench/bin/pip:
 	$(call make_venv,.venv-bench)
+
+.venv-pytorch/bin/pip:
+	$(call make_venv,.venv-pytorch)
+
+# PyTorch comes by pip, as for the benchmarks. JAX is for the tests that show both libraries' arrays.
+$(PYTORCH_INSTALLED): benchmarks/requirements.txt $(INSTALLED) | .venv-pytorch/bin/pip
+	$(BIN)/uv pip install --quiet --python .venv-pytorch --requirements requirements.txt \
+		--build-constraints requirements.txt --editable .
+	.venv-pytorch/bin/python -m pip install --quiet --constraint requirements.txt \
+		--constraint benchmarks/requirements.txt torch jax jaxlib
+	@touch $@
 
 # pip, not uv, so that pip's settings can supply PyTorch's CPU build.
 $(BENCH_INSTALLED): benchmarks/requirements.txt requirements.txt pyproject.toml | .venv-bench/bin/pip

@@ -1,4 +1,4 @@
-"""How nbval checks the notebooks, and how tests are shared among processes.
+"""How nbval checks the notebooks, which tests need PyTorch, and how tests are shared out.
 
 This is a plugin, named in pyproject.toml, so that notebooks/ holds nothing but tutorials.
 """
@@ -6,11 +6,13 @@ This is a plugin, named in pyproject.toml, so that notebooks/ holds nothing but 
 import ast
 import os
 import re
+from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from nbval.plugin import IPyNbCell
-from public_features import mentions, named_before
+from public_features import cells, imports_pytorch, mentions, named_before
 
 # The tests in each of these share servers that are slow to start. Begun last, they would end last.
 SHARING = ("browser", "cluster")
@@ -19,11 +21,43 @@ SHARING = ("browser", "cluster")
 WATCHING_PACE = re.compile(r"\bpace=[1-9](?![\w.])")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail each test that is skipped")
+
+
 def pytest_configure(config):
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or ONNX Runtime reports its use over the network
     if "PYTEST_XDIST_WORKER" in os.environ:  # the other cores are busy; this reaches the kernels
         os.environ.setdefault("OMP_NUM_THREADS", "1")
     config.option.nbval_sanitize_with = str(Path(__file__).with_name("nbval_sanitize.cfg"))
+
+
+@cache
+def needs_pytorch(path):
+    """All of tests/pytorch/ does, and each notebook that imports it. Other tests carry the mark."""
+    if path.suffix == ".ipynb":
+        return any(map(imports_pytorch, cells(path, "code")))
+    return path.is_relative_to(Path(__file__).with_name("pytorch"))
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Without PyTorch these cannot even be imported. Under --no-skips, that is to be an error."""
+    if needs_pytorch(collection_path) and not (find_spec("torch") or config.option.no_skips):
+        return True
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("pytorch") and not find_spec("torch"):
+        pytest.skip("needs PyTorch: run `make test-pytorch`")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.option.no_skips and not hasattr(report, "wasxfail"):
+        report.outcome, report.longrepr = "failed", f"It may not skip. {report.longrepr[2]}"
+    return report
 
 
 def pytest_collectstart(collector):
@@ -43,6 +77,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         folder = item.path.parent.name
         item.add_marker(pytest.mark.xdist_group(folder if folder in SHARING else item.path.stem))
+        if needs_pytorch(item.path):
+            item.add_marker(pytest.mark.pytorch)
 
 
 def is_cell(item):

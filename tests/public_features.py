@@ -8,6 +8,7 @@ import ast
 import inspect
 import json
 import linecache
+import re
 import sys
 from functools import cache
 from importlib import import_module
@@ -29,6 +30,10 @@ def notebooks():
 def cells(path, kind):
     content = json.loads(path.read_text(encoding="utf-8"))
     return ["".join(cell["source"]) for cell in content["cells"] if cell["cell_type"] == kind]
+
+
+def imports_pytorch(code):
+    return bool(re.search(r"(?m)^\s*(import|from) torch\b", code))
 
 
 @cache

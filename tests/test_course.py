@@ -142,6 +142,10 @@ def test_it_asserts_something_and_says_which_extra_it_needs(path):
     extras = {EXTRAS.get(module.partition(".")[0]) for module in modules} - {None}
     if len(extras) > 1:
         extras = {"course"}
+    if any(module.partition(".")[0] == "torch" for module in modules):
+        assert "Needs PyTorch" in cells(path, "markdown")[0]
+        if not extras:
+            return
     needs = f"Needs the `{extras.pop()}` extra" if extras else "Needs no extra"
     assert needs in cells(path, "markdown")[0]
 

@@ -20,6 +20,7 @@ jobs:
         include:
           - { python: "3.11", target: test-oldest }
           - { python: "3.12", target: test-install }
+          - { python: "3.11", target: test-pytorch }
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -27,4 +28,6 @@ jobs:
           python-version: ${{ matrix.python }}
       # The runner has Chrome and g++. The views are laid out for these fonts.
       - run: sudo apt-get update && sudo apt-get install --yes fonts-dejavu-core fonts-liberation
+      - if: matrix.target == 'test-pytorch' # PyPI's PyTorch is a CUDA build of several GB
+        run: echo PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu >> "$GITHUB_ENV"
       - run: make ${{ matrix.target }}

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import nbtensor as nbt
 
 
-@pytest.fixture(params=["numpy", "torch", "cupy"])
+@pytest.fixture(params=["numpy", pytest.param("torch", marks=pytest.mark.pytorch), "cupy"])
 def peer(request):
     """A library whose arrays can be written to, and the device that it works on."""
     library = pytest.importorskip(request.param)

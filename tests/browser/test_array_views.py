@@ -245,6 +245,7 @@ def test_views_read_narrow_untrusted_dark_and_exported(lab, tmp_path):
     page.close()
 
 
+@pytest.mark.pytorch
 @pytest.mark.skipif(not (find_spec("torch") and find_spec("jax")), reason="needs PyTorch and JAX")
 def test_pytorch_and_jax_arrays(lab):
     notebook = lab.notebook(

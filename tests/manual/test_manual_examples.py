@@ -5,6 +5,7 @@ import ast
 import pytest
 from manual_pages import NOT_RUN, PAGES, examples, name_of
 from page_runner import run_page
+from public_features import imports_pytorch
 
 EXAMPLES = {name_of(page): examples(page.read_text(encoding="utf-8")) for page in PAGES}
 RUN = {page: [e for e in found if not NOT_RUN.match(e.code)] for page, found in EXAMPLES.items()}
@@ -12,7 +13,12 @@ RUN = {page: [e for e in found if not NOT_RUN.match(e.code)] for page, found in 
 pytestmark = pytest.mark.xdist_group("manual")  # one server forks them all
 
 
-@pytest.mark.parametrize("page", [page for page, found in RUN.items() if found])
+def marked(page):
+    needs_pytorch = any(imports_pytorch(example.code) for example in RUN[page])
+    return pytest.param(page, marks=[pytest.mark.pytorch] if needs_pytorch else [])
+
+
+@pytest.mark.parametrize("page", [marked(page) for page, found in RUN.items() if found])
 def test_the_examples_of_a_page_run_in_order(page, tmp_path):
     if fault := run_page(RUN[page], tmp_path):
         pytest.fail(f"{page}:\n{fault}", pytrace=False)

@@ -196,7 +196,9 @@ def assert_unreached(held, form, X, y, validation=None):
     assert_same_run(finished(pair), alone, 0)
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    "form", [pytest.param(x, marks=pytest.mark.pytorch) if x == "torch" else x for x in FORMS]
+)
 def test_later_writes_do_not_reach_its_data(held, form):
     assert_unreached(held, FORMS[form], X.astype("f"), y.copy())
 

@@ -173,6 +173,7 @@ def test_a_table_as_an_argument(program):
     assert (f(nbt.ones(1), df).item(), f.backend) == (5, "eager")
 
 
+@pytest.mark.pytorch
 def test_a_pytorch_tensor():
     weights = pytest.importorskip("torch").ones(1)
     f = nbt.jit(lambda x: x * nbt.tensor(weights.numpy()))

@@ -219,6 +219,7 @@ def test_a_trial_that_ends_with_eval_does_not_switch_off_the_next_ones_training_
         assert model[0].training and not results[0].result[0].training
 
 
+@pytest.mark.pytorch
 def test_a_pytorch_model_gets_back_its_weights_gradients_and_mode():
     torch = pytest.importorskip("torch")
     model, x = torch.nn.Sequential(torch.nn.BatchNorm1d(1), torch.nn.Linear(1, 1)), torch.tensor(X)

@@ -110,6 +110,7 @@ def test_text_from_the_corners_is_numpys(cupy, shape):
 
 
 @pytest.mark.parametrize("name", SAMPLES)
+@pytest.mark.pytorch
 def test_pytorch_gives_the_same_card_read_by_numpy_or_by_itself(name):
     torch = pytest.importorskip("torch")
     array = SAMPLES[name]
@@ -129,7 +130,9 @@ def test_jax_gives_the_same_card_read_by_numpy_or_by_itself(name):
 
 
 @pytest.mark.parametrize("name", ["small", "bad", "line"])
-@pytest.mark.parametrize("library", ["torch", "jax.numpy", "ml_dtypes"])
+@pytest.mark.parametrize(
+    "library", [pytest.param("torch", marks=pytest.mark.pytorch), "jax.numpy", "ml_dtypes"]
+)
 def test_bfloat16(library, name):
     module, array = pytest.importorskip(library), SAMPLES[name]
     if library == "torch":
@@ -149,6 +152,7 @@ def test_narrower_dtypes(dtype, size):
     assert (found.low, found.high, found.mean, found.zeros) == (0, 5, 2, size // 4)
 
 
+@pytest.mark.pytorch
 def test_pytorch_gradients_views_and_tensors_without_values():
     torch = pytest.importorskip("torch")
     w = torch.tensor([1.0, 2.0], requires_grad=True)
@@ -163,6 +167,7 @@ def test_pytorch_gradients_views_and_tensors_without_values():
         nbt.show(torch.eye(3).to_sparse())
 
 
+@pytest.mark.pytorch
 def test_a_pytorch_module_is_a_tree():
     nn = pytest.importorskip("torch").nn
     model = nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3), nn.LazyLinear(2))
@@ -177,7 +182,7 @@ def test_a_deleted_jax_array_keeps_its_text():
     assert subject_of(array) is None
 
 
-@pytest.mark.parametrize("library", ["torch", "jax.numpy"])
+@pytest.mark.parametrize("library", [pytest.param("torch", marks=pytest.mark.pytorch), "jax.numpy"])
 def test_the_extension_draws_and_then_forgets_a_library(shell, library):
     array = pytest.importorskip(library).ones(3)
     before = shell.display_formatter.format(array)[0]

@@ -1,6 +1,5 @@
 """What the dashboard's controls and panels do to `fit` and to a loop of one's own."""
 
-import importlib.util
 import math
 import threading
 import time
@@ -225,7 +224,7 @@ def test_a_loop_gets_the_panels_of_fit(cell):
     )
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="PyTorch is not installed")
+@pytest.mark.pytorch
 def test_a_pytorch_loop_is_steered_and_left_as_it_was(cell):
     import torch
 
@@ -248,7 +247,7 @@ def test_a_pytorch_loop_is_steered_and_left_as_it_was(cell):
     assert {"Decision regions", "BatchNorm1d", "lr 0.1 → 0.05"} <= set(cell.saved.words)
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="PyTorch is not installed")
+@pytest.mark.pytorch
 def test_a_pytorch_model_is_shown_on_numpy_arrays(cell):
     import torch
 

@@ -381,7 +381,9 @@ STATEFUL = {
 }
 
 
-@pytest.mark.parametrize("kind", STATEFUL)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(x, marks=pytest.mark.pytorch) if "torch" in x else x for x in STATEFUL]
+)
 def test_state_outside_buffers_is_saved(path, kind):
     def run(path, epochs):
         nbt.random.seed(0)
