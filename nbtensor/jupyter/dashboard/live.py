@@ -21,6 +21,7 @@ from nbtensor.jupyter.dashboard.fit import FitMonitor, Panels
 from nbtensor.jupyter.dashboard.screens import Dashboard, attempt, choose_screen
 from nbtensor.jupyter.live_output import later
 from nbtensor.training.monitor import probes
+from nbtensor.training.monitor.data_checks import DataFacts
 from nbtensor.training.monitor.loop_record import LoopRecord
 from nbtensor.training.monitor.monitor import LoopRun, Monitor, Screen
 from nbtensor.training.monitor.probes import FRAME_SECONDS, ChangeProbe, Probe, Snapshots
@@ -53,6 +54,8 @@ def live(
     steps: int | None = None,
     model: Any = None,
     optimizer: Any = None,
+    data: Any = None,
+    validation: Any = None,
     pace: float | None = None,
     predictions: Any = True,
     health: bool = True,
@@ -72,6 +75,8 @@ def live(
         steps: How many steps are planned, to show the progress and the time left.
         model: A module of nbtensor or PyTorch, to show the health of its layers.
         optimizer: An optimiser of nbtensor or PyTorch, to steer its learning rate.
+        data: The loop's training data, as (X, y), so that findings can name columns and classes.
+        validation: Its validation data, which is checked for rows that `data` has too.
         pace: Take at least this many seconds for `steps` steps, while the loop is shown.
         predictions: False for no panel, or a function that draws on the matplotlib axes it gets.
         health: False leaves the layers out.
@@ -92,16 +97,27 @@ def live(
         )
     if not (isinstance(smoothing, Real) and 0 <= smoothing <= 1):
         raise ValueError(f"live: smoothing is {smoothing!r}. Give a number from 0 to 1.")
+    facts = DataFacts()
+    if data is not None or validation is not None:
+        from nbtensor.training.monitor import loop_data  # which loads much of `fit`
+
+        facts = loop_data.facts_of(data, validation)
     run = LoopRun(steps, LearningRate(optimizer).get(), pace or None)
     view = ViewOptions(smoothing=float(smoothing), log=None if log is None else bool(log))
-    return LivePlot(run, Dashboard(view), Panels(predictions, health), model, optimizer)
+    return LivePlot(run, Dashboard(view), Panels(predictions, health), model, optimizer, facts)
 
 
 class LivePlot:
     """What `live()` returns. Logging takes notes, and a few times a second draws them."""
 
     def __init__(
-        self, run: LoopRun, dashboard: Dashboard, panels: Panels, model: Any, optimizer: Any
+        self,
+        run: LoopRun,
+        dashboard: Dashboard,
+        panels: Panels,
+        model: Any,
+        optimizer: Any,
+        data: DataFacts,
     ) -> None:
         self._run, self._dashboard, self._panels = run, dashboard, panels
         self._records, self._requests = run.records, run._controls.requests
@@ -118,7 +134,7 @@ class LivePlot:
         self._health: LoopHealth | None = None
         self._health_probe: Probe[Reading] | None = None
         self._unhook: Callable[[], None] | None = None
-        run._examiner = self._record = LoopRecord(run.total_steps)
+        run._examiner = self._record = LoopRecord(run.total_steps, data)
         self._timer: threading.Timer | None = None
         # `log` does more than take notes only from this time on, from this step on, or if asked.
         self._wake_time = self._wake_step = math.inf
@@ -332,13 +348,21 @@ class LivePlot:
     def _probe_health(self, health: "LoopHealth") -> None:
         run, record = self._run, self._record
 
-        def end(steps: int) -> Reading | None:
+        logged = 0  # losses, when the measuring began
+
+        def begin() -> None:
+            nonlocal logged
+            logged = len(run.history.get("loss", ()))
+            guard.attempt("the layers' health", health.begin)
+
+        def end(steps: int, step: int) -> Reading | None:
+            loss = next(iter(run.history.get("loss", [])[logged : logged + 1]), None)
             return guard.attempt(
-                "the layers' health", lambda: record.judged(run, health.end(steps, run.steps))
+                "the layers' health", lambda: record.judged(run, health.end(steps, step, loss))
             )
 
-        begin = partial(guard.attempt, "the layers' health", health.begin)
         probe = ChangeProbe(record.snapshots, probes.HEALTH, self._lock, begin, end)
+        probe.poll(run, 1.0)  # the first pass tells most, as no step has changed the model yet
         self._dashboard.state.health = record.snapshots
         self._health_probe, self._unhook, self._wake_step = probe, health.close, 0
         if self._monitor:

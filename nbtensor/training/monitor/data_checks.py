@@ -8,8 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.data.checks import Columns
+from nbtensor.data.datasets import Dataset
+from nbtensor.data.loader import parts_of
 
 _COMPARED_ROWS, _HASHED_ELEMENTS = 1000, 1 << 21
+_STACKED_BYTES = 1 << 28
 
 
 class Scale(NamedTuple):
@@ -31,6 +34,15 @@ class DataFacts:
     scales: tuple[Scale, ...] = ()
     overlap: Overlap | None = None
     classes: Sequence[str] = ()
+
+
+def columns_in(data: Any) -> Columns | None:
+    """A copy of the rows of a dataset that is only arrays, and not too large."""
+    if not isinstance(data, Dataset) or (first := data._stacked(np.arange(1))) is None:
+        return None
+    if len(data) * sum(part.nbytes for part in parts_of(first).values()) > _STACKED_BYTES:
+        return None
+    return list(parts_of(data._stacked(np.arange(len(data)))).values())
 
 
 def scales_of(inputs: NDArray[Any], names: Sequence[Any] | None) -> tuple[Scale, ...]:

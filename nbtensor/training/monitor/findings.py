@@ -82,7 +82,7 @@ class _Case:
         )
 
     def is_start(self, step: int) -> bool:
-        """A loop is first read after a few steps, which may have done the harm already."""
+        """A loop may be first read after some steps, which have done the harm already."""
         has_spiked = any(x > _SPIKE * self.start for x in self.early[: step + 1]) if step else False
         return step == self.first.step and not has_spiked
 
@@ -167,7 +167,7 @@ def _leak(case: _Case) -> Iterator[Finding]:
 
 
 def _twice(case: _Case) -> Iterator[Finding]:
-    if op := case.first.twice:
+    if op := next((reading.twice for reading in case.readings if reading.twice), None):
         yield Finding(
             *("double_softmax", None, case.first.step, f"{op.title()} is applied twice"),
             f"The result of a {op} goes into a loss or a layer that applies {op} itself. Scores "
@@ -422,7 +422,7 @@ def _one_class(case: _Case) -> Iterator[Finding]:
         return bool(reading.guess and reading.guess.predicted >= 0.995 > reading.guess.actual)
 
     if case.is_ripe and not case.has_learnt and (guess := case.last.guess) and holds(case.last):
-        names = case.data.classes
+        names, rows = case.data.classes, guess.rows or case.last.rows
         name = repr(names[guess.label]) if guess.label < len(names) else f"class {guess.label}"
         advice = "Try a lower learning rate, and check that the labels belong to their rows."
         if guess.actual > 0.7:
@@ -430,7 +430,7 @@ def _one_class(case: _Case) -> Iterator[Finding]:
         yield Finding(
             *("one_class", None, (case.since(holds) or case.last).step),
             "One class is predicted for everything",
-            f"The model says {name} for {guess.predicted:.0%} of {case.last.rows:,} training "
+            f"The model says {name} for {guess.predicted:.0%} of {rows:,} training "
             f"rows, and that is right for {guess.actual:.0%}.",
             advice,
         )

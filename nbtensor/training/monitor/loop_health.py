@@ -1,13 +1,20 @@
 """The health of the layers in a loop of the user's own, which is watched and not run again."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
+from weakref import ref
 
 import numpy as np
 
 from nbtensor.core.modes import MODE, pause
+from nbtensor.core.nests import unwrapped
+from nbtensor.core.storage import Storage
+from nbtensor.core.tensor import Tensor
+from nbtensor.debug.probe.structures import leaves_in
 from nbtensor.training.monitor.health import as_numpy, norm, output_figures, weight_figures
+from nbtensor.training.monitor.loop_loss import LoopLoss, Scores
 from nbtensor.training.monitor.readings import LayerHealth, Reading
 
 _ACTIVATIONS = {"LeakyReLU": "leaky_relu"} | {
@@ -19,7 +26,7 @@ _MOST_ELEMENTS = 1 << 18  # of one layer's output
 class LoopHealth:
     """Reads a module of ours or of PyTorch: `begin` at one step, and `end` at a later one.
 
-    An update is the change in between, and forward hooks see the first pass in between.
+    An update is the change in between, and forward hooks see the first recorded pass in between.
     """
 
     def __init__(self, model: Any) -> None:
@@ -35,6 +42,7 @@ class LoopHealth:
         self._pass = _Pass()
         self._hooks: list[Any] = []
         self._may_hook = True
+        self._loss = LoopLoss()
 
     def begin(self) -> None:
         self.close()
@@ -50,17 +58,22 @@ class LoopHealth:
                 continue
             if hasattr(module, "register_forward_hook"):
                 self._hooks.append(module.register_forward_hook(hook))
+        if self._hooks and hasattr(model := self._modules.get(""), "register_forward_hook"):
+            self._hooks.append(model.register_forward_hook(seen.model))
 
     def close(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+        self._pass.close()
 
-    def end(self, steps: int, step: int = 0) -> Reading | None:
-        """Of each layer that has a gradient at `step`, which is `steps` steps after `begin`."""
+    def end(self, steps: int, step: int = 0, loss: float | None = None) -> Reading | None:
+        """Of each layer that has a gradient at `step`, which is `steps` steps after `begin`.
+
+        `loss` is the first that the loop has logged since `begin`.
+        """
         self.close()
         before, self._before, seen, self._pass = self._before, {}, self._pass, _Pass()
-        # A step that shows the hooks no values is compiled, and they would have it compiled again.
-        self._may_hook = bool(seen.outputs)
+        steps = min(steps, seen.count or steps)  # a loop may begin to count at any step
         last = next(reversed(seen.outputs or self.layers), None)
         found = []
         for name, params in self.layers.items():
@@ -71,7 +84,7 @@ class LoopHealth:
             moves = [p.detach() - old for p, old in zip(params, before[name], strict=True)]
             update = norm(moves) / weight / steps if weight else None
             with np.errstate(all="ignore"):
-                figures = weight_figures(params, grads)
+                figures = weight_figures(before[name], grads)
                 if name in seen.outputs:
                     figures |= output_figures(*seen.outputs[name], kind, name != last)
             if name != last and not figures.get("activation"):
@@ -81,7 +94,12 @@ class LoopHealth:
         names = tuple(self._names[id(p)] for p in unreached)
         if not found:
             return None
-        return Reading(tuple(found), step, unreached=names, largest_input=seen.largest_input)
+        # A step that shows the hooks no values is compiled, and they would have it compiled again.
+        self._may_hook = bool(seen.outputs)
+        figures = self._loss.figures(seen.scores(), loss)
+        return Reading(
+            tuple(found), step, unreached=names, largest_input=seen.largest_input, **figures
+        )
 
 
 class _Pass:
@@ -90,12 +108,17 @@ class _Pass:
     def __init__(self) -> None:
         self.outputs: dict[str, tuple[Any, str | None]] = {}
         self.largest_input: float | None = None
+        self.count = 0  # of the recorded passes through the first layer
         self._latest: str | None = None
+        self._ends: dict[str, _Watched] = {}  # the output of the last "layer", and of the "model"
 
     def layer(self, name: str, module: Any, inputs: Any, output: Any) -> None:
         if _is_traced():
             return
         self._latest = None
+        if (output := _recorded(output)) is None:
+            return
+        self.count += name == next(iter(self.outputs), name)
         if name not in self.outputs and (values := _values(output)) is not None:
             is_first = (
                 not self.outputs and inputs and "float" in str(getattr(inputs[0], "dtype", ""))
@@ -103,6 +126,22 @@ class _Pass:
             if is_first and (given := _values(inputs[0])) is not None:
                 self.largest_input = float(np.abs(given).max())
             self.outputs[name], self._latest = (values, None), name
+            if "layer" in self._ends:
+                self._ends["layer"].stop()
+            self._ends["layer"] = _Watched(output, values)
+
+    def model(self, module: Any, inputs: Any, output: Any) -> None:
+        if _is_traced() or "model" in self._ends:
+            return
+        if (values := _values(output := _recorded(output))) is not None:
+            self._ends["model"] = _Watched(output, values)
+
+    def scores(self) -> list[Scores]:
+        return [found for end in self._ends.values() if (found := end.scores())]
+
+    def close(self) -> None:
+        for end in self._ends.values():
+            end.stop()
 
     def activation(self, op: str, module: Any, inputs: Any, output: Any) -> None:
         if not _is_traced() and self._latest is not None:
@@ -111,13 +150,45 @@ class _Pass:
             self._latest = None
 
 
+class _Watched:
+    """The gradient that arrives at a recorded result. The tensor itself gets no `.grad`."""
+
+    def __init__(self, x: Any, values: Any) -> None:
+        self._values = values
+        self._holder = holder = Storage(None)
+        self.stop: Callable[[], object] = lambda: None
+        if isinstance(x, Tensor):
+            if (node := x._node()).retainer is None and node.inputs:
+                holder.attached, node.retainer = True, ref(holder)
+                self.stop = partial(_release, node, node.retainer)
+            elif node.retainer is not None:
+                self._holder = node.retainer() or holder
+        elif hasattr(x, "register_hook"):  # PyTorch may go on to write to the gradient
+            self.stop = x.register_hook(lambda g: setattr(holder, "grad", g.clone())).remove
+
+    def scores(self) -> Scores | None:
+        gradient = _values(self._holder.grad)
+        return None if gradient is None else Scores(self._values, gradient)
+
+
+def _release(node: Any, retainer: Any) -> None:
+    if node.retainer is retainer:
+        node.retainer = None
+
+
+def _recorded(output: Any) -> Any:
+    """The first tensor in it that has axes and a gradient. An evaluation has none."""
+    leaves = (x for x in leaves_in(output) if getattr(x, "requires_grad", False) and x.ndim)
+    return next(leaves, None)
+
+
 def _is_traced() -> bool:
     return MODE.get().trace is not None
 
 
 def _values(x: Any) -> Any:
     """A copy of the first rows, or None if it is no tensor."""
-    x = x[0] if isinstance(x, tuple) and x else x
+    x = unwrapped(x[0] if isinstance(x, tuple) and x else x)
     if not hasattr(x, "detach") or not x.ndim or not (size := math.prod(x.shape)):
         return None
     with pause():

@@ -12,14 +12,15 @@ from nbtensor.training.run import Run
 class LoopRecord:
     """The readings of a loop. Unlike `LoopHealth`, it holds no model."""
 
-    def __init__(self, total: int | None) -> None:
+    def __init__(self, total: int | None, data: DataFacts) -> None:
         self.snapshots: Snapshots[Reading] = Snapshots(total)
+        self._data = data
 
     def readings(self, run: Run) -> list[Reading]:
         return [reading for _, reading in self.snapshots.items]
 
     def findings(self, run: Run) -> list[Finding]:
-        return diagnose(run, self.readings(run), DataFacts())
+        return diagnose(run, self.readings(run), self._data)
 
     def record(self, run: Run) -> tuple[list[Reading], list[Finding]]:
         return self.readings(run), self.findings(run)
@@ -29,7 +30,7 @@ class LoopRecord:
         if reading is None:
             return None
         earlier = [one for one in self.readings(run) if one.step < reading.step]
-        return replace(reading, findings=tuple(diagnose(run, [*earlier, reading], DataFacts())))
+        return replace(reading, findings=tuple(diagnose(run, [*earlier, reading], self._data)))
 
     def conclude(self, run: Run) -> None:
         """The last reading also gets what only the run's end has shown."""

@@ -176,7 +176,10 @@ class Probe(Generic[T]):
 
 
 class ChangeProbe(Probe[T]):
-    """Measures a change: it calls `begin()` at one step, and `end(steps since)` at a later one."""
+    """Measures a change: it calls `begin()` at one step, and `end(steps since, step)` later.
+
+    What began before the first step is of step 0.
+    """
 
     def __init__(
         self,
@@ -184,7 +187,7 @@ class ChangeProbe(Probe[T]):
         budget: Budget,
         lock: threading.RLock,
         begin: Callable[[], object],
-        end: Callable[[int], T | None],
+        end: Callable[[int, int], T | None],
     ) -> None:
         super().__init__(snapshots, budget, lock)
         self._begin, self._end = begin, end
@@ -196,8 +199,9 @@ class ChangeProbe(Probe[T]):
 
     def poll(self, run: Run, busy: float) -> None:
         if self._began_at is not None and run.steps > self._began_at:
-            steps, self._began_at = run.steps - self._began_at, None
-            self.take(run, lambda: self._end(steps), busy)
+            steps, step = run.steps - self._began_at, run.steps if self._began_at else 0
+            self._began_at = None
+            self.take(run, lambda: self._end(steps, step), busy, step)
         if self._began_at is None and (run.status == "paused" or self.is_due(run)):
             self._begin()
             self._began_at = run.steps

@@ -84,6 +84,7 @@ class Guess(NamedTuple):
     label: int
     predicted: float  # the share of the rows
     actual: float
+    rows: int = 0  # if they are not those of its reading
 
 
 @dataclass(frozen=True)

@@ -85,3 +85,100 @@ def test_a_compiled_step_stays_compiled(caplog):
     plot, _ = loop(wrap=lambda step: nbt.jit(step))
     assert plot.history == loop(wrap=nbt.jit, watched=False)[0].history
     assert not caplog.records
+
+
+def looped(model, pair, loss=nn.cross_entropy, lr=0.1, **options):
+    """In batches, with plain numbers logged, and an evaluation before each step."""
+    X, y = nbt.tensor(pair[0], dtype="float32"), nbt.tensor(pair[1])
+    optimizer = optim.SGD(model.parameters(), lr)
+    with nbt.live(steps=80, model=model, optimizer=optimizer, **options) as plot:
+        for step in range(80):
+            rows = slice(step % 10 * 60, step % 10 * 60 + 60)
+            model(1000 * X[:2])
+            with nbt.record():
+                value = loss(output := model(X[rows]), y[rows])
+            value.backward()
+            optimizer.step()
+            plot.log(loss=value.item())
+    assert output.grad is None
+    return plot
+
+
+def sure(layer):
+    nn.init.normal_(layer.weight, std=8)
+    return layer
+
+
+X, CLASSES = blobs(600)
+VALUES, YES = X[:, :1].astype("float32"), (X[:, :1] > 0).astype("float32")
+NOISE = np.random.default_rng(1).normal(size=(600, 1)).astype("float32")
+LOGITS = nn.binary_cross_entropy_with_logits
+LOOPS = {
+    "classes": (None, lambda: nn.Linear(5, 3), CLASSES, nn.cross_entropy),
+    "values": (None, lambda: nn.Linear(5, 1), VALUES, nn.mse_loss),
+    "a loss that is not known": (None, lambda: nn.Linear(5, 1), VALUES, nn.l1_loss),
+    "logarithms": (
+        None,
+        lambda: nn.Sequential(nn.Linear(5, 3), nn.LogSoftmax(-1)),
+        CLASSES,
+        nn.nll_loss,
+    ),
+    "one sigmoid": (
+        None,
+        lambda: nn.Sequential(nn.Linear(5, 1), nn.Sigmoid()),
+        YES,
+        nn.binary_cross_entropy,
+    ),
+    "two sigmoids": (
+        "double_softmax",
+        lambda: nn.Sequential(nn.Linear(5, 1), nn.Sigmoid()),
+        YES,
+        LOGITS,
+    ),
+    "a softmax in the model": (
+        "double_softmax",
+        lambda: nn.Sequential(nn.Linear(5, 3), nn.Softmax(-1)),
+        CLASSES,
+        nn.cross_entropy,
+    ),
+    "a softmax after it": (
+        "double_softmax",
+        lambda: nn.Linear(5, 3),
+        CLASSES,
+        lambda s, y: nn.cross_entropy(nn.softmax(s), y),
+    ),
+    "sure classes": ("high_first_loss", lambda: sure(nn.Linear(5, 3)), CLASSES, nn.cross_entropy),
+    "far values": ("high_first_loss", lambda: nn.Linear(5, 1), VALUES + 50, nn.mse_loss),
+    "a rare class": (
+        "one_class",
+        lambda: nn.Linear(5, 2),
+        (NOISE[:, 0] > 1.3) * 1,
+        nn.cross_entropy,
+    ),
+    "noise for classes": (
+        "no_progress",
+        lambda: nn.Linear(5, 3),
+        np.arange(600) % 3,
+        nn.cross_entropy,
+    ),
+    "noise for values": ("no_progress", lambda: nn.Linear(5, 1), NOISE, nn.mse_loss),
+}
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_the_gradient_at_the_output_tells_what_the_loss_compares(name):
+    kind, make, y, loss = LOOPS[name]
+    nbt.random.seed(0)
+    found = looped(make(), (X, y), loss).findings
+    assert [finding.kind for finding in found][:1] == [kind] * bool(kind)
+
+
+def test_a_loop_that_names_its_data_gets_the_leak_and_the_columns():
+    data = X * [1, 500, 1, 1, 1], CLASSES
+    held_out = nbt.data.ArrayDataset(*(part[:50] for part in data))
+    leak, scale, *_ = looped(nn.Linear(5, 3), data, data=data, validation=held_out).findings
+    assert "50 of the 50" in leak.evidence and "gets column 1 (mean" in scale.evidence
+    with pytest.raises(TypeError, match="pass data= too"):
+        nbt.live(validation=data)
+    with pytest.raises(TypeError, match=r"data is a Mapped.*Pass arrays"):
+        nbt.live(data=held_out.map(print))
