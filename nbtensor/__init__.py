@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from nbtensor import data, linalg, nn, optim, random
     from nbtensor.debug.gradcheck import gradcheck
     from nbtensor.transforms.custom import Function
+    from nbtensor.transforms.control import cond, scan, while_loop
     from nbtensor.arrays.interop import from_dlpack
     from nbtensor.arrays.einsum import einsum
     from nbtensor.debug.find_nan import find_nan
@@ -130,6 +131,7 @@ newaxis = None
 _FAMILIES = {
     "debug.gradcheck": "gradcheck",
     "transforms.custom": "Function",
+    "transforms.control": "cond scan while_loop",
     "arrays.interop": "from_dlpack",
     "arrays.einsum": "einsum",
     "debug.find_nan": "find_nan",

@@ -90,7 +90,7 @@ class Trace:
     the reads, the writes and the gradient instead.
     """
 
-    defines_graph = False  # it is that of `with graph:`, which fills in the five methods below
+    defines_graph = False  # it is that of `with graph:`, which fills in the six methods below
 
     def made(self, node: Node) -> None:
         """Take note of a new node."""
@@ -110,6 +110,10 @@ class Trace:
     def with_values(self, tensor: Tensor) -> Tensor:
         """What a new parameter starts from."""
         return tensor
+
+    def after_writes(self, results: list[Tensor]) -> list[Tensor]:
+        """The results of a loop or a branch, whose writes to real tensors have just been made."""
+        return results
 
     def __init__(self) -> None:
         self.captured: dict[Node, Storage] = {}

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from nbtensor.graph.devices import CPU, array_module, using
+from nbtensor.graph.devices import CPU, Device, array_module, using
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.membership import label
 from nbtensor.graph.node import Node, make_node
@@ -112,7 +112,7 @@ class Subgraph:
         """The graph in which `rule` has replaced each node. It meets an input as an `input` op."""
         new = {}
         for node in self.inputs:
-            source = _as_input(node)
+            source = input_like(node)
             new[node] = rule(source, [], source.attrs)
         rewrite(self.results, rule, new)
         # Where several nodes have become one, it stands for the oldest.
@@ -147,7 +147,7 @@ class Subgraph:
     def flattened(self) -> tuple[list[tuple[Node, tuple[int, ...]]], Wiring]:
         """Each node with the places of its inputs, and the rest that it takes to build it again."""
         places, count = {node: place for place, node in enumerate(self.nodes)}, len(self.inputs)
-        rows: list[tuple[Node, tuple[int, ...]]] = [(_as_input(node), ()) for node in self.inputs]
+        rows: list[tuple[Node, tuple[int, ...]]] = [(input_like(node), ()) for node in self.inputs]
         rows += [(node, tuple(places[x] for x in node.inputs)) for node in self.nodes[count:]]
         updates = tuple((places[node], places[value]) for node, value in self.updates.items())
         return rows, Wiring(count, tuple(places[node] for node in self.outputs), updates)
@@ -175,9 +175,26 @@ def _unpickled(table: list[tuple[Any, ...]], wiring: Wiring) -> Subgraph:
     return wiring.filled(nodes)
 
 
-def _as_input(node: Node) -> Node:
+def input_like(node: Node, device: Device | None = None) -> Node:
+    """A new `input` node with the shape and dtype of `node`, and by default its device."""
     attrs = {"shape": node.shape, "dtype": node.dtype}
-    return Node(OPS["input"], (), attrs, node.shape, node.dtype, node.device)
+    return Node(OPS["input"], (), attrs, node.shape, node.dtype, device or node.device)
+
+
+def cut_out(inputs: Sequence[Node], outputs: Sequence[Node]) -> Subgraph:
+    """A copy of the nodes between these, from `input` nodes of its own, as a body must have."""
+    own = [input_like(node) for node in inputs]
+    known = dict(zip(inputs, own, strict=True))
+    return Subgraph(own, interpret(outputs, Node.with_inputs, known))
+
+
+def depending_on(sources: Iterable[Node], nodes: Iterable[Node]) -> set[Node]:
+    """The `sources`, and those of the `nodes`, oldest first, that are computed from any."""
+    found = set(sources)
+    for node in nodes:
+        if not found.isdisjoint(node.inputs):
+            found.add(node)
+    return found
 
 
 def rewrite(roots: Sequence[Node], rule: Rule, done: dict[Node, Any]) -> list[Any]:

@@ -208,6 +208,14 @@ class GraphTrace(Trace):
         if self._in_call is not None and role != "draws":
             self._in_call.append(update)
 
+    def after_writes(self, results: list[Tensor]) -> list[Tensor]:
+        updates, tied = (self._drawn, self._waiting), []
+        with Switch(recording=True):
+            for result in results:  # any one of them may be all that is fetched
+                self._drawn, self._waiting = map(list, updates)
+                tied.append(copy(result))
+        return tied
+
     def _forget_writes(self) -> None:
         """From here on, reads see the values from before the run again. Draws go on counting."""
         for storage, watched in self._watched.items():

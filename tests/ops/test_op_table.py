@@ -27,6 +27,7 @@ def floats_of(arrays):
 def test_no_op_is_left_out():
     assert set(OPS) - ENDS == {c.op for c in CASES}
     with_gradient = {name for name, op in OPS.items() if op.differentiable} - ENDS
+    with_gradient.remove("while_loop")  # its rule only says how to bound the loop
     assert with_gradient - {c.op for c in SMOOTH if floats_of(c.draw())} == set()
 
 

@@ -130,8 +130,10 @@ def _setting_fits(key: str, value: Any, node: Node) -> bool:
             return all(map(_is_key_part, value)) and sum(p is not None for p in value) == rank
         case "size" if "stride" in node.attrs:
             return _is_pair(value, 0)
-        case "size" | "classes" | "count" | "k" | "part":
+        case "size" | "classes" | "count" | "k" | "part" | "length":
             return _is_size(value)
+        case "carries" | "scanned":
+            return _is_whole(value, 0)
         case "body" | "bodies":  # the op's shape rule holds them to its operands
             return bool(bodies_in(value))
         case "groups":

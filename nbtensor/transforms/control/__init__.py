@@ -1,0 +1,12 @@
+"""Loops and branches: `scan`, `cond` and `while_loop`. Their ops are in `ops/control.py`.
+
+functions  what the user calls. Eager code runs Python's own loop, and traced code makes an op
+carries    holds a carry, or the results of two branches, to one structure, shape and dtype
+tracing    from a Python function to a body, with all that it uses from outside as operands
+gradients  the gradient of a scan is a scan in reverse, and that of a cond is a cond
+"""
+
+from nbtensor.transforms.control.functions import cond, scan, while_loop
+from nbtensor.transforms.control.gradients import cond_gradients, scan_gradients
+
+__all__ = ["cond", "cond_gradients", "scan", "scan_gradients", "while_loop"]
