@@ -96,7 +96,7 @@ __all__ = [
     "array_split", "asarray", "asin", "asinh", "astype", "atan", "atan2", "atanh", "batches",
     "bitwise_and", "bitwise_invert", "bitwise_left_shift", "bitwise_or", "bitwise_right_shift",
     "bitwise_xor", "bool", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast",
-    "ceil", "clip", "compare", "complex64", "complex128", "concat", "concatenate", "conj",
+    "ceil", "clip", "compare", "complex64", "complex128", "concat", "concatenate", "cond", "conj",
     "copysign", "cos", "cosh", "count_nonzero", "cpu", "cumprod", "cumsum", "cumulative_prod",
     "cumulative_sum", "data", "diag", "diagonal", "diff", "divide", "dot", "e", "einsum", "empty",
     "empty_like", "equal", "erf", "exp", "expand_dims", "explain", "expm1", "export_onnx", "eye",
@@ -111,14 +111,14 @@ __all__ = [
     "negative", "newaxis", "nextafter", "nn", "nonzero", "not_equal", "one_hot", "ones",
     "ones_like", "optim", "outer", "pad", "pause", "permute_dims", "pi", "playground", "positive",
     "pow", "probe", "prod", "quantile", "random", "ravel", "read_table", "real", "reciprocal",
-    "record", "remainder", "repeat", "reshape", "result_type", "roll", "round", "save", "scope",
-    "searchsorted", "segment_max", "segment_mean", "segment_min", "segment_sum", "show",
+    "record", "remainder", "repeat", "reshape", "result_type", "roll", "round", "save", "scan",
+    "scope", "searchsorted", "segment_max", "segment_mean", "segment_min", "segment_sum", "show",
     "show_graph", "sign", "signbit", "sin", "sinh", "sort", "split", "sqrt", "square", "squeeze",
     "stack", "std", "subtract", "sum", "swapaxes", "sweep", "take", "take_along_axis", "tan",
     "tanh", "tensor", "tensordot", "tile", "topk", "trace", "train_mode", "transpose", "tril",
     "triu", "trunc", "uint8", "uint16", "uint32", "uint64", "unique_all", "unique_counts",
     "unique_inverse", "unique_values", "unstack", "value_and_grad", "var", "vecdot", "vstack",
-    "where", "zeros", "zeros_like",
+    "where", "while_loop", "zeros", "zeros_like",
 ]
 # fmt: on
 

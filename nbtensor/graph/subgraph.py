@@ -175,7 +175,7 @@ def _unpickled(table: list[tuple[Any, ...]], wiring: Wiring) -> Subgraph:
     return wiring.filled(nodes)
 
 
-def input_like(node: Node, device: Device | None = None) -> Node:
+def input_like(node: Any, device: Device | None = None) -> Node:
     """A new `input` node with the shape and dtype of `node`, and by default its device."""
     attrs = {"shape": node.shape, "dtype": node.dtype}
     return Node(OPS["input"], (), attrs, node.shape, node.dtype, device or node.device)

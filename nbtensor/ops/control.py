@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from nbtensor.graph.devices import Array, ArrayModule
-from nbtensor.graph.dtypes import bool_
+from nbtensor.graph.dtypes import bool_, int64
 from nbtensor.graph.errors import GradientError, ShapeError
-from nbtensor.graph.op import Kind, Op, Operand, Spec, Value
+from nbtensor.graph.op import Builder, Kind, Op, Operand, Spec, Value
 from nbtensor.graph.sizes import Size
 from nbtensor.graph.subgraph import Subgraph
 from nbtensor.ops.movement import concat
@@ -72,7 +72,10 @@ class Scan(Control):
             raise ShapeError(f"{self}: shapes {[x.shape for x in xs]} do not have {length} rows.")
         rows = [Spec(x.shape[1:], x.dtype) for x in xs]
         self._check_loop(body, [*carry, *rows, *constants], carries)
-        return [*_specs(carry), *(Spec((length, *y.shape), y.dtype) for y in body.outputs[carries:])]
+        return [
+            *_specs(carry),
+            *(Spec((length, *y.shape), y.dtype) for y in body.outputs[carries:]),
+        ]
 
     def compute(
         self,
@@ -96,6 +99,28 @@ class Scan(Control):
     def vjps(self, wrts: list[int], known: list[Value], attrs: dict[str, Any]) -> list[Value]:
         return _rules().scan_gradients(wrts, known[0], known[2:], **attrs)
 
+    def onnx(
+        self,
+        builder: Builder,
+        *operands: Value,
+        body: Subgraph,
+        carries: int,
+        scanned: int,
+        length: Size,
+        reverse: bool,
+    ) -> Value:
+        (carry, xs, constants), ys = apart(operands, carries, scanned), builder.out.parts[carries:]
+        if isinstance(length, int) and length == 0:
+            return [*carry, *(builder.constant(0, *y) for y in ys)]
+        spare = [] if xs else [builder.constant(False, (length,), bool_)]  # to count the turns by
+        rows = [*body.inputs[: carries + scanned], *(Spec((), bool_) for _ in spare)]
+        settings: dict[str, Any] = {"num_scan_inputs": len(xs or spare)}
+        if reverse:
+            settings["scan_input_directions"] = [1] * len(xs or spare)
+            settings |= {"scan_output_directions": [1] * len(ys)} if ys else {}
+        step = builder.inner(body, rows, range(carries + scanned), constants)
+        return builder.control("Scan", *carry, *xs, *spare, body=step, **settings)
+
 
 class Cond(Control):
     """(flag, *operands) -> the results of the first body if `flag` is true, else of the second."""
@@ -115,6 +140,12 @@ class Cond(Control):
 
     def vjps(self, wrts: list[int], known: list[Value], attrs: dict[str, Any]) -> list[Value]:
         return _rules().cond_gradients(wrts, known[0], known[2:], **attrs)
+
+    def onnx(
+        self, builder: Builder, flag: Value, *operands: Value, bodies: tuple[Subgraph, ...]
+    ) -> Value:
+        first, second = (builder.inner(body, [], (), operands) for body in bodies)
+        return builder.control("If", flag, then_branch=first, else_branch=second)
 
 
 class While(Control):
@@ -141,6 +172,13 @@ class While(Control):
 
     def vjps(self, wrts: list[int], known: list[Value], attrs: dict[str, Any]) -> list[Value]:
         raise unbounded()
+
+    def onnx(self, builder: Builder, *operands: Value, body: Subgraph, carries: int) -> Value:
+        (flag, *carry), _, constants = apart(operands, carries, 0)
+        given = [Spec((), int64), flag, *carry]  # ONNX's body is also told the number of the turn
+        turn = builder.inner(body, given, range(1, 1 + carries), constants)
+        last = builder.control("Loop", None, flag, *carry, body=turn, like=carry) if carry else ()
+        return [builder.constant(False, (), bool_), *last]
 
 
 scan = Scan("scan")

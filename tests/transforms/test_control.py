@@ -1,4 +1,4 @@
-"""`scan`, `cond` and `while_loop`: Python's own control flow when eager, and the same when traced."""
+"""`scan`, `cond` and `while_loop`: Python's own control flow when eager, and ops when traced."""
 
 import numpy as np
 import pytest
@@ -15,7 +15,7 @@ def real(*shape):
 
 
 def compiled(function):
-    return nbt.jit(function, compile=True)
+    return nbt.jit(function, strict=True)
 
 
 def in_a_graph(function):
@@ -24,7 +24,9 @@ def in_a_graph(function):
         with graph:
             places = [graph.placeholder(f"x{i}", x.shape, x.dtype) for i, x in enumerate(inputs)]
             results = function(*places)
-        return nbt.Session(graph, compile=False).run(results, dict(zip(places, inputs, strict=True)))
+        return nbt.Session(graph, compile=False).run(
+            results, dict(zip(places, inputs, strict=True))
+        )
 
     return run
 
@@ -156,7 +158,7 @@ def test_random_numbers_and_running_statistics_move_on_with_each_turn():
         net = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Dropout(0.5))
 
         def step(h, _):
-            noise = nbt.cond(h.sum() > 0, lambda: nbt.random.normal(size=h.shape), lambda: h * 0)
+            noise = nbt.cond(h.sum() > 0, lambda: nbt.random.normal(shape=h.shape), lambda: h * 0)
             return net(h) + noise, noise
 
         @mode
@@ -164,7 +166,7 @@ def test_random_numbers_and_running_statistics_move_on_with_each_turn():
             with nbt.train_mode():
                 h, noise = nbt.scan(step, h, length=4)
             tries = nbt.while_loop(lambda n: nbt.random.uniform() < 0.9, lambda n: n + 1, 0)
-            return h, noise, tries, nbt.random.uniform(size=2)
+            return h, noise, tries, nbt.random.uniform(shape=2)
 
         return [run(nbt.eye(4, 3)), run(nbt.eye(4, 3)), net.state_dict()]
 
@@ -206,9 +208,9 @@ def test_fit_compiles_a_model_with_a_loop():
 
     def trained(compile):
         nbt.random.seed(0)
-        model, x = Flow(), nbt.random.normal(size=(32, 2))
+        model, x = Flow(), nbt.random.normal(shape=(32, 2))
         optimizer = nbt.optim.Adam(model.parameters(), 0.05)
-        options = {"steps": 10, "batch_size": 8, "compile": compile, "show": False}
+        options = {"steps": 10, "batch_size": 8, "compile": compile}
         nbt.fit(model, (x, -x), loss=nn.mse_loss, optimizer=optimizer, **options)
         return model.state_dict()
 
@@ -227,7 +229,9 @@ def test_while_loop_turns_as_often_as_the_values_say(mode):
 @MODES
 def test_a_number_from_a_branch_takes_the_dtype_of_the_other(mode):
     clipped = mode(lambda x: nbt.cond(x > 0, lambda: x, lambda: 0))
-    assert_same([clipped(nbt.tensor(x, "float64")) for x in (2, -2)], [np.float64(2), np.float64(0)])
+    assert_same(
+        [clipped(nbt.tensor(x, "float64")) for x in (2, -2)], (np.float64(2), np.float64(0))
+    )
 
 
 @MODES

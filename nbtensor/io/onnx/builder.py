@@ -4,9 +4,9 @@ A rule runs on symbolic tensors, and may mix two kinds of op. `builder.Conv(x, w
 ONNX's op of that name. Anything else, such as `x + 1`, is one of ours and goes to its own rule.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +16,9 @@ from nbtensor.graph.dtypes import DType, bool_, float16, float32, int32, int64, 
 from nbtensor.graph.node import Node, make_node
 from nbtensor.graph.op import Kind, Op, Spec, Value
 from nbtensor.graph.sizes import Shape, Size, Symbol
+from nbtensor.graph.subgraph import Subgraph, input_like
+from nbtensor.graph.walk import interpret
+from nbtensor.ops.control import stepped
 from nbtensor.ops.sources import pick
 
 # Runtimes compute in few whole dtypes, so the others go through one of those. For the first ops a
@@ -23,7 +26,7 @@ from nbtensor.ops.sources import pick
 _WRAPPING = {"Add", "Sub", "Mul", "Neg", "Pow", "Where", "MatMul", "CumSum", "ReduceSum"}
 _COMPARING = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "ArgMax", "ArgMin"}
 _COMPUTING = _WRAPPING | _COMPARING | {"Div", "Mod", "Abs", "Sign", "Max", "Min", "TopK"}
-_COMPUTING |= {"ReduceProd", "ReduceMax", "ReduceMin", "ScatterElements", "Scan"}
+_COMPUTING |= {"ReduceProd", "ReduceMax", "ReduceMin", "ScatterElements"}
 
 _ONE_SIZE = Spec((1,), int64)
 
@@ -55,11 +58,21 @@ def node_like(op: Op, inputs: tuple[Node, ...], attrs: dict[str, Any], like: Any
     return node
 
 
+class InnerGraph(NamedTuple):
+    """The body of one of ONNX's loops or branches, already in ONNX's ops."""
+
+    inputs: list[Node]
+    outputs: list[Node]
+    needs: list[Node]  # from the graph around it, whose values it sees by their names
+
+
 class Builder:
     out: Node  # the node whose rule is running
 
-    def __init__(self, lowered: Callable[[Node], Node]) -> None:
-        self._lowered = lowered
+    def __init__(
+        self, lowered: Callable[[Node], Node], lowered_inner: Callable[[InnerGraph], InnerGraph]
+    ) -> None:
+        self._lowered, self._lowered_inner = lowered, lowered_inner
         self._sizes: dict[Size, Tensor] = {}
         self._ends: dict[Node, Tensor] = {}
 
@@ -111,7 +124,26 @@ class Builder:
 
     def running(self, first: Tensor, factors: Tensor, terms: Tensor) -> Value:
         """Every state of the loop `state = factors[t] * state + terms[t]`."""
-        return self.Scan(first, factors, terms, num_scan_inputs=2, like=[first, factors])[1]
+
+        def step(state: Tensor, factor: Tensor, term: Tensor) -> Value:
+            return [[factor * state + term]] * 2
+
+        return stepped(step, [first], [factors, terms])[1][0]
+
+    def inner(
+        self, body: Subgraph, inputs: Sequence[Any], used: Sequence[int], outside: Sequence[Tensor]
+    ) -> InnerGraph:
+        """A graph with inputs like these. `body` takes those that are `used`, then `outside`."""
+        own, needs = [input_like(x, CPU) for x in inputs], [x._node() for x in outside]
+        known = dict(zip(body.inputs, [*(own[place] for place in used), *needs], strict=True))
+        outputs = interpret(body.outputs, Node.with_inputs, known)
+        return self._lowered_inner(InnerGraph(own, outputs, needs))
+
+    def control(self, name: str, /, *inputs: Any, like: Any = None, **attributes: Any) -> Value:
+        """Like `call`, for an op with graphs from `inner` among its attributes. Gives a tuple."""
+        graphs = [value for value in attributes.values() if isinstance(value, InnerGraph)]
+        needs = [symbolic(node) for graph in graphs for node in graph.needs]
+        return self._native(name, [*inputs, *needs], attributes, like or self.out)
 
     def operands(self, x: Tensor, op: Op) -> list[Tensor]:
         """The operands that `op` made `x` from. There are none if another op made it."""

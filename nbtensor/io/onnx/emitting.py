@@ -9,12 +9,11 @@ from numpy.typing import NDArray
 from onnx import GraphProto, ValueInfoProto, helper
 
 from nbtensor.core.tensor import symbol
-from nbtensor.graph.dtypes import DType
 from nbtensor.graph.node import Node
 from nbtensor.graph.sizes import Shape, Symbol
 from nbtensor.graph.walk import upstream
 from nbtensor.io.files import FileError
-from nbtensor.io.onnx.builder import length
+from nbtensor.io.onnx.builder import InnerGraph, length
 from nbtensor.io.onnx.lowering import Lowering, refused
 from nbtensor.ops.sources import constant, pick
 
@@ -50,6 +49,7 @@ class Emitter:
         lowering: Lowering,
     ) -> None:
         self.graph, self.arrays = GraphProto(name="nbtensor"), dict[str, NDArray[Any]]()
+        self._open = self.graph  # which takes the next node: this one, or a graph inside it
         self.spare = UniqueNames(names.values())
         self._names, self._inputs, self._values, self._lowering = names, inputs, values, lowering
         self._written: dict[Node, Any] = {}  # the name of each value; a list for several outputs
@@ -89,8 +89,10 @@ class Emitter:
         sources = [self._written[source] for source in node.inputs]
         for gap in node.attrs["gaps"]:
             sources.insert(gap, "")
-        if kind == "Scan":
-            attributes["body"] = self._running_step(node.inputs[0].dtype)
+        for key, value in attributes.items():
+            if isinstance(value, InnerGraph):
+                attributes[key] = self._inner(key, value)
+                del sources[len(sources) - len(value.needs) :]
         if node.parts:
             results = [self._name_for(node, kind) for _ in node.parts]
         else:
@@ -116,7 +118,7 @@ class Emitter:
                 attributes[key] = helper.np_dtype_to_tensor_dtype(value)
             elif key in ("alpha", "epsilon"):  # a user may have written them as whole numbers
                 attributes[key] = float(value)
-        self.graph.node.append(helper.make_node(kind, sources, results, results[0], **attributes))
+        self._open.node.append(helper.make_node(kind, sources, results, results[0], **attributes))
 
     def _constant(self, node: Node) -> str:
         array = np.asarray(node.attrs["value"], node.dtype)
@@ -135,26 +137,28 @@ class Emitter:
             source = min(holders, key=lambda node: node not in self._fed)
             axis, self._shared[size] = source.shape.index(size), self.spare.fresh(name)
             self._fed.add(source)
-            self._add(
-                "Shape", [self._names[source]], [self._shared[size]], start=axis, end=axis + 1
+            ends, span = (
+                ([self._names[source]], [self._shared[size]]),
+                {"start": axis, "end": axis + 1},
             )
+            self.graph.node.append(helper.make_node("Shape", *ends, self._shared[size], **span))
         return self._shared[size]
 
-    def _running_step(self, dtype: DType) -> GraphProto:
-        """The body of `Builder.running`."""
-        parts = ("state", "factor", "term", "kept", "next", "shown")
-        state, factor, term, kept, next_, shown = (self.spare.fresh(f"step/{p}") for p in parts)
-        nodes = [
-            helper.make_node("Mul", [factor, state], [kept]),
-            helper.make_node("Add", [kept, term], [next_]),
-            helper.make_node("Identity", [next_], [shown]),
-        ]
-        kind = helper.np_dtype_to_tensor_dtype(dtype)
-        infos = [
-            helper.make_tensor_value_info(name, kind, None)
-            for name in (state, factor, term, next_, shown)
-        ]
-        return helper.make_graph(nodes, "step", infos[:3], infos[3:])
+    def _inner(self, name: str, inner: InnerGraph) -> GraphProto:
+        """What is written inside it cannot be seen from outside, and so is forgotten again."""
+        outer, graph = (self._open, self._written, self._wishes), GraphProto(name=name)
+        self._open, self._written, self._wishes = graph, dict(self._written), {}
+        for node in inner.inputs:
+            self._written[node] = self.spare.fresh(f"{name}/input")
+            graph.input.append(_described(self._written[node], node))
+        for node in upstream(inner.outputs, self._written):
+            self._written[node] = self._write(node)
+        for node in inner.outputs:
+            result = self.spare.fresh(f"{name}/output")
+            self._add("Identity", [self._written[node]], [result])
+            graph.output.append(_described(result, node))
+        self._open, self._written, self._wishes = outer
+        return graph
 
 
 def _check(nodes: list[Node], lowering: Lowering, names: Mapping[Node, str]) -> None:

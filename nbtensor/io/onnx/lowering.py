@@ -14,7 +14,8 @@ from nbtensor.graph.node import Node
 from nbtensor.graph.op import Kind, Op, Spec, Value
 from nbtensor.graph.sizes import Symbol
 from nbtensor.graph.walk import interpret, upstream
-from nbtensor.io.onnx.builder import Builder, length, native, node_like, on_host
+from nbtensor.io.onnx.builder import Builder, InnerGraph, length, native, node_like, on_host
+from nbtensor.ops.control import Control
 from nbtensor.ops.sources import constant, pick
 
 
@@ -34,7 +35,7 @@ class Lowering:
     def __init__(self, leaves: Iterable[Node]) -> None:
         self._new: dict[Node, Any] = {leaf: leaf for leaf in leaves}  # a list for several outputs
         self.origins: dict[Node, Node] = {}  # for each new node, the one that it was made for
-        self._builder = Builder(lambda node: self._take([node])[0])
+        self._builder = Builder(lambda node: self._take([node])[0], self._inner)
 
     def __call__(self, roots: list[Node]) -> list[Any]:
         with Switch(trace=Trace(), recording=False, keep=False):
@@ -56,6 +57,16 @@ class Lowering:
         # This recurses only as deep as one rule builds on another.
         return interpret(roots, self._lowered, self._new)
 
+    def _inner(self, graph: InnerGraph) -> InnerGraph:
+        self._new |= {node: node for node in graph.inputs}
+        outputs, needs = self._take(graph.outputs), self._take(graph.needs)
+        # The op that holds the graph depends on these, so that it is refused with them.
+        lost = [node for node in upstream(outputs, {*needs}) if node.op is refused]
+        alone = [node_like(refused, (), node.attrs, Spec((), float64)) for node in lost]
+        for node in alone:
+            self._new[node], self.origins[node] = node, self._origin
+        return InnerGraph(graph.inputs, outputs, [*graph.needs, *alone])
+
     def _lowered_original(self, node: Node, inputs: list[Any]) -> Any:
         self._origin = self._builder.out = node
         return self._lowered(node, inputs)
@@ -72,7 +83,9 @@ class Lowering:
         try:
             result = self._by_rule(node)
         except NotImplementedError:
-            return self._copy(node, refused, {"why": "ONNX has no such op"})
+            inside = isinstance(self._origin.op, Control)
+            why = f"ONNX has no op for the {node.op} in it" if inside else "ONNX has no such op"
+            return self._copy(node, refused, {"why": why})
         except ShapeError:
             return self._copy(node, refused, {"why": "it needs axes of fixed size"})
         finally:

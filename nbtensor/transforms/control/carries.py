@@ -35,7 +35,9 @@ class Nest:
             raise TypeError(f"{self._name} is {self}, but {other._name} is {other}. {rule}")
         return [other.at[path] for path in self.paths]
 
-    def check(self, ours: Sequence[Tensor], other: str, theirs: Sequence[Tensor], rule: str) -> None:
+    def check(
+        self, ours: Sequence[Tensor], other: str, theirs: Sequence[Tensor], rule: str
+    ) -> None:
         """Raise unless the two have the same shapes and dtypes."""
         for path, a, b in zip(self.paths, ours, theirs, strict=True):
             where = f", at {path}," if path else ""

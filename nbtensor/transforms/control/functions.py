@@ -124,7 +124,9 @@ def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
     return carry.nest.filled(trace.call_op(control.while_loop, operands, len(operands))[1:])
 
 
-def cond(flag: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any) -> Any:
+def cond(
+    flag: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any
+) -> Any:
     """`if_true(*operands)` if `flag` is true, and otherwise `if_false(*operands)`.
 
     Only that branch is computed, also when compiled, so a NaN in the other reaches no result and
@@ -139,7 +141,10 @@ def cond(flag: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *
     _check_functions("cond(flag, if_true, if_false)", if_true=if_true, if_false=if_false)
     given = Nest("operands", operands)
     device = device_among([flag, *given.leaves])
-    flag, tensors = _flag("cond: the flag", flag, device), [as_tensor(x, device) for x in given.leaves]
+    flag, tensors = (
+        _flag("cond: the flag", flag, device),
+        [as_tensor(x, device) for x in given.leaves],
+    )
     trace = BodyTrace("cond", tensors, device)
     names = ("cond: the result of the first branch", "that of the second")
 
@@ -236,12 +241,16 @@ def _length(rows: Nest, lines: Sequence[Tensor], length: Any) -> Size:
     lengths: dict[str, Size] = {}
     for path, x in zip(rows.paths, lines, strict=True):
         if not x.shape:
-            raise ShapeError(f"scan: xs{path} is a scalar, so it has no rows. For n turns, pass length=n.")
+            raise ShapeError(
+                f"scan: xs{path} is a scalar, so it has no rows. For n turns, pass length=n."
+            )
         lengths[f"xs{path} has {x.shape[0]} rows"] = x.shape[0]
     if length is not None:
-        if not isinstance(length, Symbol):
-            if not hasattr(length, "__index__") or (length := operator.index(length)) < 0:
-                raise ValueError(f"scan: length is {length!r}. Pass a whole number, 0 or more.")
+        is_count = isinstance(length, Symbol) or (
+            hasattr(length, "__index__") and (length := operator.index(length)) >= 0
+        )
+        if not is_count:
+            raise ValueError(f"scan: length is {length!r}. Pass a whole number, 0 or more.")
         lengths[f"length is {length}"] = length
     if not lengths:
         raise TypeError("scan: there are no xs to count the turns by. Pass xs, or length=n.")

@@ -86,7 +86,9 @@ def _is_zero(g: Value) -> bool:
 
 
 def _zeros_like(x: Value) -> Value:
-    return zeros_like(x) if isinstance(x, Tensor) else array_module(device_of(x)).zeros_like(x)
+    if isinstance(x, Tensor):
+        return zeros_like(x)
+    return array_module(device_of(x)).zeros(x.shape, x.dtype)
 
 
 def _or_zeros(share: Node | None, like: Node) -> Node:
@@ -252,9 +254,9 @@ def _as_product(node: Node, flipped: bool) -> _Deferred | None:
         return None
     (left, right), (height, width) = node.inputs, node.shape
     depth = right.shape[0]
-    if all(isinstance(n, int) for n in (depth, height, width)):
-        if depth * (height + width) > height * width:  # the operands are the larger
-            return None
+    is_fixed = all(isinstance(n, int) for n in (depth, height, width))
+    if is_fixed and depth * (height + width) > height * width:  # the operands are the larger
+        return None
 
     def total(a: Value, b: Value) -> Value:
         count = a.shape[0] * depth
@@ -266,7 +268,7 @@ def _as_product(node: Node, flipped: bool) -> _Deferred | None:
 
 
 def _unviewed(node: Node) -> Node:
-    """The node behind any views that keep all elements in their order. It may be stacked already."""
+    """The node behind any views that keep the elements in order. It may be stacked already."""
     while node.op is reshape or (
         (node.op is transpose and sum(size != 1 for size in node.shape) < 2)
         or (node.op is index and all(part in (None, slice(None)) for part in node.attrs["key"]))

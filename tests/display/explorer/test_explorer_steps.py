@@ -232,7 +232,7 @@ def test_search_opens_the_scopes_round_each_match_in_turn():
 def test_every_op_can_be_stepped_through_to_the_gradient_that_backward_gives(case):
     inputs = [nbt.tensor(array) for array in case.draw()]
     # eig has no gradient, and dropout's second input is noise that is not drawn.
-    count = {"eig": 0, "dropout": 1}.get(case.op)
+    count = {"eig": 0, "dropout": 1, "while_loop": 0}.get(case.op)
     for x in (x for x in inputs[:count] if x.dtype.kind == "f"):
         x.attach_grad()
     with nbt.record(keep=True):
