@@ -37,8 +37,11 @@ def release(run: Run) -> None:
 
 
 def is_any_going() -> bool:
+    """Whether a run trains in the background, or on any other thread than this one."""
+    here = None, threading.current_thread()
     with _lock:
-        return any(run.background and not run.ended for run in _claims.values())
+        runs = [run for run in _claims.values() if not run.ended]
+    return any(run.background or run._controls.thread not in here for run in runs)
 
 
 def start(run: Run, work: Callable[[], None]) -> None:

@@ -124,6 +124,7 @@ def fit(
     _check_kind("validation", validation)
     data, validation = _as_pair(data), _as_pair(validation)
     validation = matched(validation, data)
+    given = data, validation
     if background:
         data, validation = copy_data(
             (data, validation), {x._storage for x in learner.tensors.values()}
@@ -148,7 +149,8 @@ def fit(
     best = BestWeights(early_stopping, evaluator.names, learner, run) if early_stopping else None
 
     columns, classes = names_in(data)
-    run._examiner = examiner = Examiner(learner, feed, evaluator.columns, columns, classes)
+    held_out = evaluator.columns or validation
+    run._examiner = examiner = Examiner(learner, feed, held_out, columns, classes, given)
 
     claim(run, optimizer.params, path)
     resources = ExitStack()  # the trainer closes it, perhaps on another thread

@@ -78,7 +78,13 @@ def _comparison(trial: Trial) -> str:
         )
 
     lines = [html.note(f"The trial with {trial.words} is drawn dotted.")]
-    lines += [line(html.note("at the end"), html.note("this run"), html.note("trial"))]
+    lines += [
+        line(
+            html.note(f"at step {trial.loss.last_step:,}"),
+            html.note("this run"),
+            html.note("trial"),
+        )
+    ]
     for name, *values in trial.figures:
         text = numbers.percent if name.endswith("accuracy") else numbers.number
         lines.append(line(html.escape(name), *(html.code(text(value)) for value in values)))

@@ -35,6 +35,7 @@ class Dashboard:
     def open(self, run: Run, setup: Setup) -> None:
         self.describe(run, setup)
         self._run = run
+        self._offer_trial(None if self.state.own_loop else run)
         self.output.open()
 
     def read(self, run: Run, speed: float | None) -> None:
@@ -49,12 +50,16 @@ class Dashboard:
     def close(self) -> None:
         run, self._run = self._run, None  # it holds the model, which only a trial needs
         items = self.state.health.items
-        if run and items and any(finding.remedy for finding in items[-1][1].findings):
+        has_remedy = items and any(finding.remedy for finding in items[-1][1].findings)
+        self._offer_trial(run if has_remedy else None)
+        self.output.set_idle()
+
+    def _offer_trial(self, run: Run | None) -> None:
+        if run is not None:
             from nbtensor.training.monitor import trial  # which loads all of `fit`
 
-            if trial.obstacle(run) is None:
-                self._to_try, self.state.may_try = run, True
-        self.output.set_idle()
+            run = None if trial.obstacle(run) else run
+        self._to_try, self.state.may_try = run, run is not None
 
     def _act(self, do: str, value: Any) -> None:
         if do == "try" and self._to_try:

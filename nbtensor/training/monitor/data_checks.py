@@ -12,7 +12,7 @@ from nbtensor.data.datasets import Dataset
 from nbtensor.data.loader import parts_of
 
 _COMPARED_ROWS, _HASHED_ELEMENTS = 1000, 1 << 21
-_STACKED_BYTES = 1 << 28
+_STACKED_BYTES = 1 << 26
 
 
 class Scale(NamedTuple):

@@ -20,6 +20,7 @@ from nbtensor.core.tensor import Tensor, wrap
 from nbtensor.data.batching import RowOrder, as_tensors
 from nbtensor.data.checks import Columns
 from nbtensor.data.copying import mapped_file
+from nbtensor.data.loader import Loader
 from nbtensor.graph.devices import CPU, copied, move
 from nbtensor.optim.optimizer import Optimizer
 from nbtensor.training import background
@@ -28,6 +29,7 @@ from nbtensor.training.learner import Learner
 from nbtensor.training.monitor import data_checks, health
 from nbtensor.training.monitor.data_checks import DataFacts
 from nbtensor.training.monitor.findings import diagnose
+from nbtensor.training.monitor.kept_data import KeptData
 from nbtensor.training.monitor.probes import Snapshots, next_frame, work_time
 from nbtensor.training.monitor.readings import Finding, Reading
 from nbtensor.training.run import Run
@@ -35,7 +37,7 @@ from nbtensor.training.run import Run
 _ROWS, _ELEMENTS = 256, 1 << 16  # of the sample
 _FRAMES = (1 << 18, 12), (1 << 21, 4)  # copies in a run, for weights of up to so many bytes
 _FILLING_SECONDS = 0.4
-_MOST_DATA = 1 << 22  # bytes that are copied, to outlive the run
+_MOST_DATA = 1 << 22  # bytes that are kept, to outlive the run
 
 
 @dataclass(frozen=True)
@@ -53,10 +55,12 @@ class Examiner:
         self,
         learner: Learner,
         feed: Feed,
-        validation: Columns | None,
+        validation: Any,
         columns: Sequence[Any] | None,
         classes: Sequence[str],
+        given: tuple[Any, Any],
     ) -> None:
+        """`validation` is what the run reads. `given` is the data and that, as they were passed."""
         self.learner, self._feed = learner, feed  # the feed is let go at the end
         self._names, self._classes = columns, classes
         self.shown: Snapshots[Reading] | None = None  # set by a dashboard, which then fills it
@@ -71,8 +75,9 @@ class Examiner:
         self._next = math.inf
         self.batch_size = feed._order.sizes[0] if isinstance(feed, ArrayFeed) else None
         # For a trial: the same rows, in the same order.
-        self.training = feed.columns if _is_in_memory(feed.columns) else None
-        self.validation = validation if _is_in_memory(validation) else None
+        self.training = KeptData(feed.columns or getattr(feed, "_source", None), given[0])
+        self.validation = KeptData(validation, given[1])
+        self.is_resumed = False
         self.order: RowOrder | None = None
         self.random = generator.get_state()
 
@@ -81,7 +86,8 @@ class Examiner:
     def begin(self, run: Run) -> None:
         self.start = self._kept[run.steps] = self._keep()
         self.random = generator.get_state()
-        if isinstance(self._feed, ArrayFeed) and not run.steps:
+        self.is_resumed = bool(run.steps)
+        if isinstance(self._feed, ArrayFeed):
             self.order = copy.copy(self._feed._order)
         self._plan(run)
 
@@ -109,15 +115,21 @@ class Examiner:
         self._ended = True
         if self.shown and self.shown.items:
             self._kept.clear()
+        rows = (self._feed.per_epoch or math.inf) * (self.batch_size or 1)
         del self._feed
         parts = self.training, self.validation
-        if sum(column.nbytes for part in parts for column in part or ()) <= _MOST_DATA:
-            self.training, self.validation = (p and [np.array(c) for c in p] for p in parts)
+        size = sum(column.nbytes for part in parts for column in part.columns or ())
+        if not self.training.are_arrays:
+            size += rows * sum(column[:1].nbytes for column in self._sample)
+        if size <= _MOST_DATA:
+            for part in parts:
+                part.own()
             return
         self._data_facts()
         shown = self.shown.items[-1][1].findings if self.shown and self.shown.items else ()
         if not any(finding.remedy for finding in shown):
-            self.training = self.validation = None
+            for part in parts:
+                part.let_go()
 
     def read(self, run: Run) -> Reading | None:
         """Measure the model as it is, and say what the run has shown so far."""
@@ -219,6 +231,10 @@ class Examiner:
                     tensor.attach_grad()  # it has been frozen since
             yield
 
+    @property
+    def sample(self) -> Columns:
+        return self._sample
+
     def _batch(self) -> tuple[Tensor, ...]:
         """Rows of the training data for a recorded pass; none before an iterable's first batch."""
         is_settled = self._ended or (self._sample and self._feed.columns)
@@ -233,8 +249,8 @@ class Examiner:
             if not self._sample:
                 return DataFacts()
             overlap = None
-            if self.training and self.validation:
-                overlap = data_checks.overlap_of(self.training, self.validation)
+            if (held_out := _rows_of(self.validation)) and (training := _rows_of(self.training)):
+                overlap = data_checks.overlap_of(training, held_out)
             scales = data_checks.scales_of(self._sample[0], self._names)
             self._facts = DataFacts(scales, overlap, self._classes)
         return self._facts
@@ -253,7 +269,9 @@ def twin_of(optimizer: Optimizer) -> Optimizer:
     return twin
 
 
-def _is_in_memory(columns: Columns | None) -> bool:
-    return bool(columns) and all(
-        isinstance(column, np.ndarray) and mapped_file(column) is None for column in columns or ()
-    )
+def _rows_of(data: KeptData) -> Columns | None:
+    """All of them, if they are in memory and are read as they lie there."""
+    if columns := data.columns:
+        return columns if all(mapped_file(column) is None for column in columns) else None
+    source = data.get()
+    return data_checks.columns_in(source.dataset if isinstance(source, Loader) else source)

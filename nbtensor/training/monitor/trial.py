@@ -1,17 +1,22 @@
 """Try on a copy: the run again from its start, on the same batches, with one change."""
 
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from nbtensor.capture.undo import overwrite
 from nbtensor.core import generator
-from nbtensor.data.batching import Batches, RowOrder
+from nbtensor.data.batching import Batches, RowOrder, is_columns
 from nbtensor.data.checks import Columns
+from nbtensor.data.datasets import Dataset
+from nbtensor.data.loader import Loader
 from nbtensor.nn import init
 from nbtensor.nn.module import Module
 from nbtensor.training.fitting import fit
+from nbtensor.training.learner import Learner
+from nbtensor.training.monitor.copies import copied_apart
 from nbtensor.training.monitor.examiner import Examiner
 from nbtensor.training.monitor.readings import Finding
 from nbtensor.training.monitor.steering import LearningRate
@@ -31,14 +36,18 @@ def obstacle(run: Run) -> str | None:
     examiner = run._examiner
     if not isinstance(examiner, Examiner) or examiner.start is None:
         return "it is a copy, or of a loop of your own"
-    if not run.ended:
-        return "it has not ended. Call run.wait() first"
-    if not isinstance(examiner.learner.model, Module):
-        return "its model is a function, which cannot be copied. Make it an nn.Module"
-    if examiner.order is None:
-        return "it was resumed, or its batches came from an iterable, so they cannot be repeated"
-    if examiner.training is None:
-        return "its data was too large to keep. Make the change, and call fit again"
+    if examiner.is_resumed:
+        return "it was resumed from a checkpoint, so its start is not known"
+    if not examiner.training.repeats:
+        return (
+            "its batches came from an iterable or a cluster, which may not give the same again. "
+            "Pass arrays, a dataset, a Loader or a list"
+        )
+    if examiner.training.get() is None:
+        return (
+            "its data was too large to keep, and has been changed or dropped since. Make the "
+            "change, and call fit again"
+        )
     if examiner.start.optimizer is None:
         return "its optimiser's state was too large to keep. Make the change, and call fit again"
     return None
@@ -56,35 +65,37 @@ def try_on_copy(run: Run, finding: Finding) -> Run:
     examiner.check_unchanged(start)
     tensors = [tensor for tensor, _ in start.weights]
     originals = learner.model, learner.loss, start.optimizer, tensors
-    model, loss, optimizer, tensors = copy.deepcopy(originals)
+    model, loss, optimizer, tensors = copied_apart(originals, learner.tensors.values())
     for tensor, (_, values) in zip(tensors, start.weights, strict=True):
         overwrite(tensor, values)
-    training, validation = examiner.training, examiner.validation
+    training, validation = examiner.training.get(), examiner.validation.get()
     if remedy.action == "rate":
         LearningRate(optimizer).set(remedy.value)
     elif remedy.action == "weights":
-        _draw_weights(model, set(optimizer.params), remedy.value)
+        _draw_weights(Learner(model, loss, optimizer), remedy.value)
     elif remedy.action == "inputs":
-        training, validation = _standardised(training, validation)
+        scaled = _standardising((training if examiner.order else examiner.sample)[0])
+        training, validation = (_with_inputs(scaled, part) for part in (training, validation))
     else:
         loss = _OnLogarithms(loss)
     with generator.using(generator.Generator(examiner.random)):
         return fit(
             model,
-            _SameBatches(training, examiner.order),
+            _SameBatches(training, examiner.order) if examiner.order else training,
             loss=loss,
             optimizer=optimizer,
             steps=max((run.total_steps or 1) if run.status == "diverged" else run.steps, 1),
-            validation=validation and tuple(validation),
+            validation=validation,
             metrics=["accuracy"] if "accuracy" in run.history else (),
             compile="auto" if run.backend != "eager" else False,
             live=False,
         )
 
 
-def _draw_weights(model: Module, trained: set[Any], rule: str) -> None:
+def _draw_weights(learner: Learner, rule: str) -> None:
+    trained = set(learner.optimizer.params)
     with generator.using(generator.Generator()):
-        for _, layer in model.named_modules():
+        for layer in learner.modules.values():
             weight: Any = getattr(layer, "weight", None)
             if type(layer).__name__.startswith(("Linear", "Conv")) and weight in trained:
                 getattr(init, rule)(weight)
@@ -92,12 +103,23 @@ def _draw_weights(model: Module, trained: set[Any], rule: str) -> None:
                     init.zeros_(bias)
 
 
-def _standardised(training: Columns, validation: Columns | None) -> tuple[Any, Any]:
-    axis = 0 if training[0].ndim == 2 else None
-    mean, std = training[0].mean(axis, np.float64), training[0].std(axis, np.float64)
-    std = std + (std == 0)
-    first, second = (p and [(p[0] - mean) / std, *p[1:]] for p in (training, validation))
-    return first, second
+def _standardising(inputs: Any) -> Callable[[Any], Any]:
+    axis = 0 if inputs.ndim == 2 else None
+    mean, std = inputs.mean(axis, np.float64), inputs.std(axis, np.float64)
+    return lambda x: (np.asarray(x) - mean) / (std + (std == 0))
+
+
+def _with_inputs(change: Callable[[Any], Any], data: Any) -> Any:
+    """The same data, with `change` applied to the first part of each batch."""
+    if isinstance(data, Dataset):
+        data = Loader(data, 256, shuffle=False)
+    if isinstance(data, Loader):
+        data, before = copy.copy(data), data._transform or np.asarray
+        data._transform = lambda x: change(before(x))
+        return data
+    if is_columns(data):
+        return change(data[0]), *data[1:]
+    return data and [(change(first), *others) for first, *others in data]
 
 
 class _OnLogarithms(Module):

@@ -1,14 +1,16 @@
 """A quick part of benchmarks/findings.py, and what a run promises about its findings."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from training.problems import assert_same_run, blobs, train
+from training.problems import Spy, assert_same_run, blobs, train
 
 import nbtensor as nbt
 from benchmarks.findings_cases import TUNED
 from nbtensor import nn, optim
+from nbtensor.training.monitor.readings import Finding, Remedy
 
 X, y = blobs(200)
 BROKEN = {case.fault: case for case in reversed(TUNED) if case.fault}
@@ -37,21 +39,78 @@ def test_a_copy_with_the_change_learns_and_the_model_is_untouched(kind):
     assert all((before[name] == value).all() for name, value in model.state_dict().items())
 
 
-def test_a_trial_is_the_run_that_the_change_would_have_given():
-    def at(lr):
-        return train(rule=lambda params, _: optim.Adam(params, lr), steps=60, compile=False)
+DATASET = nbt.data.ArrayDataset(X, y)
+NOISY = nbt.data.Loader(DATASET, 16, transform=lambda x: x + nbt.data.rng().normal(size=x.shape))
 
-    slow, _ = at(1e-7)
+
+@pytest.mark.parametrize(
+    "data", [(X, y), DATASET, NOISY, [(X[:9], y[:9]), (X[9:], y[9:])]], ids=type
+)
+def test_a_trial_is_the_run_that_the_change_would_have_given(data):
+    def at(lr):
+        options = {"steps": 50, "compile": False, "validation": nbt.data.ArrayDataset(-X, y)}
+        return train(data=data, rule=lambda params, _: optim.Adam(params, lr), **options)[0]
+
+    slow = at(1e-7)
     (finding,) = slow.findings
-    assert slow.try_on_copy(finding).history == at(finding.remedy.value)[0].history
+    assert slow.try_on_copy(finding).history == at(finding.remedy.value).history
+
+
+@pytest.mark.parametrize("wrap", [tuple, lambda pair: nbt.data.ArrayDataset(*pair)])
+def test_large_data_is_tried_while_the_user_has_it(wrap, monkeypatch):
+    monkeypatch.setattr("nbtensor.training.monitor.examiner._MOST_DATA", 0)
+    data = wrap((300 * X, y))
+    run, _ = train(data=data, validation=wrap((-300 * X, y)), steps=20, compile=False)
+    assert "unscaled_inputs" not in kinds(run.try_on_copy(run.findings[0]))
+    if wrap is tuple:
+        data[0][0] = 0
+    else:
+        del data
+    with pytest.raises(ValueError, match="changed or dropped since"):
+        run.try_on_copy(run.findings[0])
+
+
+def test_a_trial_of_functions_leaves_the_weights_that_they_refer_to():
+    net = nn.Linear(5, 3)
+    before, optimizer = net.state_dict(), optim.SGD(net.parameters(), 0.0)
+
+    def loss(scores, labels):
+        return nn.cross_entropy(scores, labels) + 1e-3 * (net.weight**2).sum()
+
+    options = {"loss": loss, "optimizer": optimizer, "steps": 30, "compile": False, "live": False}
+    run = nbt.fit(lambda x: net(x), (X, y), **options)
+    trial = run.try_on_copy(Finding("", None, 0, "", "", "", remedy=Remedy("rate", "", 0.5)))
+    assert trial.history["loss"][-1] < run.history["loss"][-1] / 2
+    assert (before["weight"] == net.weight).all() and net.weight.grad is None
+
+
+def test_a_run_that_goes_on_is_tried_up_to_its_step_and_is_not_disturbed(monkeypatch):
+    trials = []
+
+    def react(run):
+        if run.steps >= 20 and not trials:
+            change = Finding("", None, 0, "", "", "", remedy=Remedy("rate", "", run.lr))
+            with ThreadPoolExecutor() as pool:
+                trials.append(pool.submit(run.try_on_copy, change).result())
+
+    alone = train(data=DATASET, steps=40, compile=False)
+    Spy(monkeypatch, react)
+    watched = train(data=DATASET, steps=40, compile=False, live=True)
+    assert_same_run(alone, watched, 0)
+    assert trials[0].history["loss"] == alone[0].history["loss"][:20]
 
 
 def test_what_cannot_be_tried_says_why():
-    run, _ = train(data=[(100 * X, y)], steps=2, compile=False)
+    run, _ = train(data=iter([(100 * X, y)] * 2), steps=2, compile=False)
     with pytest.raises(ValueError, match="came from an iterable"):
         run.try_on_copy(run.findings[0])
     with pytest.raises(TypeError, match=r"Pass one of run\.findings"):
         run.try_on_copy(0)
+
+
+def test_a_leak_between_datasets_is_found():
+    run, _ = train(data=DATASET, validation=DATASET.subset(slice(40)), steps=2, compile=False)
+    assert kinds(run) == ["validation_leak"]
 
 
 def test_columns_and_classes_have_their_names(tmp_path):
