@@ -137,23 +137,24 @@ class FrontEnd:
         self._client.shell_channel.send(message)
 
 
-def slowdown(front: FrontEnd, name: str, rounds: int) -> tuple[list[float], float, int]:
-    """By the wall clock in each round, in processor time, and the busiest second's messages."""
+def slowdown(front: FrontEnd, name: str, rounds: int) -> tuple[list[float], float, int, float]:
+    """By the wall clock in each round, in processor time; the most messages a second; frames."""
     steps = 1000
     front.run(f"fit({name!r}, {steps}, True)")  # imports and compiling are paid for once
     while (work := front.run(f"fit({name!r}, {steps}, False)")[1]) < 1:
         steps *= 4
     steps = round(steps * FIT_SECONDS / work)
-    walls, shares, busiest = [], [], 0
+    walls, shares, frames, busiest = [], [], [], 0
     for number in range(rounds):
         seconds = {}
         for live in (False, True) if number % 2 else (True, False):
             seconds[live], work, training = front.run(f"fit({name!r}, {steps}, {live})")
             if live:
                 shares.append(work / training - 1)
+                frames.append(sum(m["msg_type"] == "comm_msg" for m in front.messages) / work)
                 busiest = max(busiest, front.busiest_second())
         walls.append(seconds[True] / seconds[False] - 1)
-    return walls, statistics.median(shares), busiest
+    return walls, statistics.median(shares), busiest, statistics.median(frames)
 
 
 def stop_delay(front: FrontEnd, name: str) -> float:
@@ -191,10 +192,11 @@ def main() -> None:
         row("`plot.log`, drawing included", each * 1e6, 5, " µs")
         busiest = front.busiest_second()
         for name, title in PROBLEMS.items():
-            walls, share, messages = slowdown(front, name, rounds)
+            walls, share, messages, frames = slowdown(front, name, rounds)
             busiest = max(busiest, messages)
             low, middle, high = min(walls), statistics.median(walls), max(walls)
-            note = f" (wall clock {middle:+.1%}, from {low:+.1%} to {high:+.1%})"
+            note = f" (wall clock {middle:+.1%}, from {low:+.1%} to {high:+.1%}"
+            note += f"; {frames:.1f} frames a second)"
             row(f"Slowing of a {FIT_SECONDS} s `fit`: {title}", 100 * share, 5, "%", note)
         front.run("with nbt.live(steps=900, pace=3) as p:\n for _ in range(900): p.log(loss=1.0)")
         row("Messages in the busiest second", max(busiest, front.busiest_second()), 20, "")

@@ -1,5 +1,6 @@
 """A chart of fixed height and any width: marks in an SVG image, words in HTML over it."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,12 @@ INK = "currentColor"
 
 # An image cannot inherit the text colour, but it is told the page's colour scheme. Where it is told
 # wrongly, each of these inks still reads on the other background.
-_STYLE = (
+STYLE = (
     "<style>svg{color:#4C515A}@media(prefers-color-scheme:dark){svg{color:#9298A2}}"
     "path{vector-effect:non-scaling-stroke;stroke-linejoin:round;stroke-linecap:round}</style>"
 )
 _WIDTH = 1000  # of the drawing, which is stretched to fit
+_TALLEST = 256  # pixels, of most charts
 _INSET_X, _INSET_Y = 14, 5  # so that a mark on the edge is whole
 _AXIS_HEIGHT = 16
 _DIGIT = 6  # pixels, in an axis label
@@ -138,7 +140,7 @@ class Chart:
             data["frame"] = f"{x.low} {x.high} {inset} {_INSET_Y} {self.floor - _INSET_Y}"
         attributes = "".join(f' data-{name}="{html.escape(text)}"' for name, text in data.items())
         svg = (
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="100%" height="100%">{_STYLE}'
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="100%" height="100%">{STYLE}'
             f'<svg viewBox="0 0 {_WIDTH} {self.floor}" preserveAspectRatio="none">'
             f"{''.join(self._stretched)}</svg>{''.join(self._shapes)}</svg>"
         )
@@ -190,4 +192,15 @@ def _each(template: str, rows: NDArray[Any]) -> str:
 
 
 def _pairs(rows: NDArray[Any]) -> str:
-    return _each("%.0f %.1f ", rows).rstrip()
+    """Looking numbers up is several times as quick as formatting them, and curves have many."""
+    places = np.rint(rows * (1, 10)).astype(np.intp) + np.array([0, _WIDTH + 1])
+    if rows.min() < 0 or places.max() >= len(texts := _coordinates()):
+        return _each("%.0f %.1f ", rows).rstrip()
+    return " ".join(texts[places.ravel()].tolist())
+
+
+@cache
+def _coordinates() -> NDArray[Any]:
+    """Every x, and then every y to a tenth of a pixel."""
+    tenths = (f"{y}.{tenth}" for y in range(_TALLEST) for tenth in range(10))
+    return np.array([*map(str, range(_WIDTH + 1)), *tenths], object)

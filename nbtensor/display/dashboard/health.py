@@ -1,16 +1,15 @@
 """How each layer is learning: a row of its activations and gradients, over time and at one step."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nbtensor.display import html, numbers, palette
 from nbtensor.display.dashboard import controls, panel
 from nbtensor.display.dashboard.axes import ChartAxis
-from nbtensor.display.dashboard.chart import INK, Chart
+from nbtensor.display.dashboard.chart import INK
+from nbtensor.display.dashboard.spark import Spark
 from nbtensor.display.dashboard.state import DashboardState, ViewOptions
 from nbtensor.training.monitor.readings import (
     BINS,
@@ -23,6 +22,7 @@ from nbtensor.training.monitor.readings import (
 _MOST_LAYERS, _USUAL_LAYERS = 8, 3
 _ROW, _LINE, _LEAST_HEIGHT = 46, 16, 130
 _WIDTHS = 15, 20, 10, 13, 20, 10, 12  # per cent: the name, then history, histogram and figure twice
+_BIN_MIDDLES = [(place + 0.5) / BINS for place in range(BINS)]
 _SMALL = f"{html.MONO};font-size:10px"
 _OF_GRADIENTS = ("vanishing_gradients", "exploding_gradients", "no_gradient", "rate_too_high")
 
@@ -51,11 +51,35 @@ def health_panel(state: DashboardState, view: ViewOptions) -> str:
         words = "Not measured." if state.ended else "Waiting for a gradient."
         return panel.heading("Layers") + panel.message(words, height)
     index = state.health.index(view.replay)
-    step, reading = items[index]
+    reading = items[index][1]
     shown = _chosen(reading, state.layer_slots)
+    # The live view and the saved picture share the table, which is most of the work.
+    key = state.health.version, index, state.trial
+    if state.drawn.get("table", (None,))[0] != key:
+        state.drawn["table"] = key, _table(state, index, shown)
+    table = state.drawn["table"][1]
+    note = f"{len(shown)} of {len(reading.layers):,} layers; " * (len(shown) < len(reading.layers))
+    note += "bands: the middle 50% and 80%"
+    if any(layer.stuck for layer in shown):
+        note += "; blue, orange: stuck low, high"
+    slider = ""
+    if view.live and view.heard and state.ended and len(items) > len(state.predictions.items):
+        slider = controls.slider(
+            "layers", "Step of the layers", index, 0, len(items) - 1, 1, width=90
+        )
+    return (
+        panel.heading("Layers", note, tools=slider)
+        + f'<div style="height:{height}px;overflow:hidden">{table}</div>'
+    )
+
+
+def _table(state: DashboardState, index: int, shown: list[LayerHealth]) -> str:
+    items = state.health.items
+    step, reading = items[index]
     histories = by_layer([one for _, one in items])
     tried = {x.name: x for x in state.trial.nearest(step).layers} if state.trial else {}
     x = ChartAxis(items[0][0], max(items[-1][0], items[0][0] + 1))
+    cursor = (step - x.low) / (x.high - x.low)
     sizes = [one.gradient for layer in shown for one in histories[layer.name]]
     sizes = [math.log10(size) for size in sizes if 0 < size < math.inf] or [0]
     low, high = max(math.floor(min(sizes)) - 2, -30), math.ceil(max(sizes))
@@ -71,12 +95,12 @@ def health_panel(state: DashboardState, view: ViewOptions) -> str:
         )
         cells = [
             _name(layer),
-            _activations(history, x, step),
+            _activations(history, x, cursor),
             _histogram(
                 layer.activations, twin.activations if twin else None, palette.POSITIVE, layer
             ),
             _idle(layer, left),
-            _gradients(history, x, y, step),
+            _gradients(history, x, y, cursor),
             _histogram(layer.gradients, twin.gradients if twin else None, palette.GRADIENT),
             _size(layer, right),
         ]
@@ -88,19 +112,7 @@ def health_panel(state: DashboardState, view: ViewOptions) -> str:
     head += _row(["", span, at, "", span, at, html.note("rms")])
     scale = f"{numbers.setting(y.low)} to {numbers.setting(y.high)}"
     foot = _row(["", "", "", "", html.note(scale), "", ""])
-    note = f"{len(shown)} of {len(reading.layers):,} layers; " * (len(shown) < len(reading.layers))
-    note += "bands: the middle 50% and 80%"
-    if any(layer.stuck for layer in shown):
-        note += "; blue, orange: stuck low, high"
-    slider = ""
-    if view.live and view.heard and state.ended and len(items) > len(state.predictions.items):
-        slider = controls.slider(
-            "layers", "Step of the layers", index, 0, len(items) - 1, 1, width=90
-        )
-    return (
-        panel.heading("Layers", note, tools=slider)
-        + f'<div style="height:{height}px;overflow:hidden">{head}{"".join(rows)}{foot}</div>'
-    )
+    return head + "".join(rows) + foot
 
 
 def _row(cells: Sequence[str], style: str = f"height:{_LINE}px") -> str:
@@ -156,48 +168,47 @@ def _figure(badges: str, value: str, unit: str) -> str:
     return f"<div>{f'{badges} <b>{value}</b>' if badges else value}</div> {html.note(unit)}"
 
 
-def _quantiles(
-    history: list[LayerHealth], pick: Callable[[LayerHealth], Distribution | None]
-) -> NDArray[Any]:
-    return np.array([d.quantiles if (d := pick(x)) else [np.nan] * 5 for x in history]).T
+def _quantiles(spreads: Iterable[Distribution | None]) -> list[tuple[float, ...]]:
+    return [spread.quantiles if spread else (math.nan,) * 5 for spread in spreads]
 
 
-def _banded(chart: Chart, steps: list[int], levels: NDArray[Any], colour: str) -> None:
-    chart.band(steps, levels[0], levels[4], palette.translucent(colour, 0.14))
-    chart.band(steps, levels[1], levels[3], palette.translucent(colour, 0.24))
-
-
-def _over_time(x: ChartAxis, y: ChartAxis) -> Chart:
-    chart = Chart(x, y, _ROW - 1, left=0)
-    chart.boxes(x.low, y.low, x.high, y.high, palette.ZERO)
+def _over_time(history: list[LayerHealth], x: ChartAxis) -> Spark:
+    chart = Spark([(one.step - x.low) / (x.high - x.low) for one in history], _ROW - 1)
+    chart.ground()
     return chart
 
 
-def _activations(history: list[LayerHealth], x: ChartAxis, step: int) -> str:
-    steps, levels = [one.step for one in history], _quantiles(history, lambda x: x.activations)
-    if np.isnan(levels).all():
+def _banded(chart: Spark, levels: list[list[float]], colour: str) -> None:
+    chart.band(levels[0], levels[4], palette.translucent(colour, 0.14))
+    chart.band(levels[1], levels[3], palette.translucent(colour, 0.24))
+
+
+def _activations(history: list[LayerHealth], x: ChartAxis, cursor: float) -> str:
+    if not any(one.activations for one in history):
         return html.note("not seen")
+    chart = _over_time(history, x)
     if history[-1].stuck:
-        low, high = np.array([one.stuck or (np.nan, np.nan) for one in history]).T
-        chart = _over_time(x, ChartAxis(0, 1))
-        chart.band(steps, 0 * low, low, palette.translucent(palette.NEGATIVE, 0.45))
-        chart.band(steps, 1 - high, 0 * high + 1, palette.translucent(palette.POSITIVE, 0.45))
+        low, high = zip(*(one.stuck or (math.nan, math.nan) for one in history), strict=True)
+        chart.band([0 * s for s in low], low, palette.translucent(palette.NEGATIVE, 0.45))
+        tops = [1 - s for s in high], [1 + 0 * s for s in high]
+        chart.band(*tops, palette.translucent(palette.POSITIVE, 0.45))
     else:
+        levels = np.array(_quantiles(one.activations for one in history)).T
         least, most = float(np.nanmin(levels)), float(np.nanmax(levels))
-        chart = _over_time(x, ChartAxis(least, most if most > least else least + abs(least) + 1))
-        _banded(chart, steps, levels, palette.POSITIVE)
-        chart.line(steps, levels[2], palette.LOSS, 1.25)
-    chart.dashes(step)
+        y = ChartAxis(least, most if most > least else least + abs(least) + 1)
+        _banded(chart, places := y.place(levels).tolist(), palette.POSITIVE)
+        chart.line(places[2], palette.LOSS, 1.25)
+    chart.cursor(cursor)
     return chart.markup(f"The activations of layer {history[0].name}")
 
 
-def _gradients(history: list[LayerHealth], x: ChartAxis, y: ChartAxis, step: int) -> str:
-    chart, steps = _over_time(x, y), [one.step for one in history]
-    levels = _quantiles(history, lambda x: x.gradients).clip(y.low, y.high)
-    _banded(chart, steps, levels, palette.GRADIENT)
-    sizes = np.clip([one.gradient for one in history], y.low, y.high)
-    chart.line(steps, sizes, palette.GRADIENT, 1.5)
-    chart.dashes(step)
+def _gradients(history: list[LayerHealth], x: ChartAxis, y: ChartAxis, cursor: float) -> str:
+    chart, levels = _over_time(history, x), _quantiles(one.gradients for one in history)
+    figures = [(*five, one.gradient) for five, one in zip(levels, history, strict=True)]
+    places = y.place(figures).T.tolist()
+    _banded(chart, places, palette.GRADIENT)
+    chart.line(places[5], palette.GRADIENT, 1.5)
+    chart.cursor(cursor)
     return chart.markup(f"The gradient size of layer {history[0].name}")
 
 
@@ -211,16 +222,15 @@ def _histogram(
     if values is None:
         return ""
     # The square root keeps the rest visible beside the spike that a ReLU has at 0.
-    heights, left = np.sqrt(values.shares), np.arange(BINS)
-    chart = Chart(ChartAxis(0, BINS), ChartAxis(0, max(heights.max(), 0.5)), _ROW - 1, left=0)
+    most, chart = max(*values.shares, 0.25), Spark(_BIN_MIDDLES, _ROW - 1)
+    heights = [math.sqrt(share / most) for share in values.shares]
     middle = 0.5 if layer and layer.activation == "sigmoid" else 0
-    is_low = np.array(values.edges[1:]) <= middle + 1e-9 if layer else left < 0
-    for fill, part in ((palette.NEGATIVE, is_low), (colour, ~is_low)):
-        if (part := part & (heights > 0)).any():
-            chart.boxes(left[part] + 0.1, 0, left[part] + 0.9, heights[part], fill)
-    chart.line([0, BINS], [0, 0], palette.BORDER, 1)
+    low = sum(edge <= middle + 1e-9 for edge in values.edges[1:]) if layer else 0
+    chart.bars(heights[:low] + [0.0] * (BINS - low), palette.NEGATIVE)
+    chart.bars([0.0] * low + heights[low:], colour)
+    chart.baseline()
     if trial:  # in this one's bins
         below = np.interp(values.edges, trial.edges, np.cumsum([0, *trial.shares]))
-        chart.line(left + 0.5, np.sqrt(np.diff(below).clip(0)), INK, 1.25, "1 3")
+        chart.line(np.sqrt((np.diff(below) / most).clip(0, 1)).tolist(), INK, 1.25, "1 3")
     ends = f"From {numbers.number(values.edges[0])} to {numbers.number(values.edges[-1])}"
     return f'<div title="{ends}">{chart.markup(ends)}</div>'

@@ -50,10 +50,11 @@ def curve_panel(
 
 
 def curve_thumbnail(inputs: NDArray[Any], targets: NDArray[Any], outputs: NDArray[Any]) -> str:
-    order = np.argsort(inputs.ravel(), kind="stable")[_spread(inputs.size, 60)]
-    x, target, model = (_floats(values)[order] for values in (inputs, targets, outputs))
+    order = np.argsort(inputs.ravel(), kind="stable")
+    drawn = order[_spread(inputs.size, 60)]
+    x, target, model = (_floats(values.ravel()[drawn]) for values in (inputs, targets, outputs))
     chart = _small_chart(x, target)
-    if _is_smooth(_floats(targets)[np.argsort(inputs.ravel(), kind="stable")]):
+    if _is_smooth(_floats(targets)[order]):
         chart.line(x, target, _TARGET, 3.5)
     else:
         chart.dots(x, target, _TARGET, 3)

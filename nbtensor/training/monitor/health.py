@@ -12,7 +12,7 @@ from nbtensor.compiler.interrupts import interrupts_deferred
 from nbtensor.core.modes import pause, record
 from nbtensor.core.tensor import Tensor
 from nbtensor.debug.probe.structures import tensors_in
-from nbtensor.graph.devices import CPU, move
+from nbtensor.graph.devices import CPU, move, using
 from nbtensor.graph.node import Node
 from nbtensor.graph.walk import ancestry
 from nbtensor.optim import clipping
@@ -58,9 +58,10 @@ def norm(tensors: Sequence[Any]) -> float:
 def _sum_of_squares(x: Any) -> float:
     """In float16 the square of 300 is infinite, and that of 1e-4 is 0."""
     if isinstance(x, Tensor):
-        wide = x.detach().astype("float64")
-    else:  # PyTorch has no float64 on some devices
-        wide = x.float() if str(x.dtype).endswith("float16") else x
+        with using(x.device):
+            flat = x._data.reshape(-1).astype(np.float64)
+            return float(flat @ flat)
+    wide = x.float() if str(x.dtype).endswith("float16") else x  # some devices have no float64
     return float((wide * wide).sum().item())
 
 

@@ -11,7 +11,7 @@ from nbtensor.training.monitor.probes import Probe, Throttle, work_time
 from nbtensor.training.monitor.watcher import Setup
 from nbtensor.training.run import Run
 
-_DRAWING_SHARE = 0.011  # of the time, at most: a costly frame is drawn less often
+_DRAWING_SHARE = 0.008  # of the time, at most: a costly frame is drawn less often
 _MAINTAINING_SECONDS = 0.25
 _SPEED_SECONDS = 3.0
 _MOST_CROWDED = 4  # a run that gets still less of a core is waiting for its data

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -9,7 +10,8 @@ from numpy.typing import NDArray
 
 BINS = 20
 GRADIENT_RANGE = 1e-8, 1e2  # of the bins, which are even on a log scale
-_LEVELS = np.array([0.1, 0.25, 0.5, 0.75, 0.9])
+_LEVELS = 0.1, 0.25, 0.5, 0.75, 0.9
+_STEPS = np.arange(BINS + 1) / BINS
 _MOST_VALUES = 4096
 
 
@@ -42,19 +44,21 @@ def spaced(values: Any) -> Any:
 def distribution(
     values: NDArray[Any], ends: tuple[float, float] | None = None, *, log: bool = False
 ) -> Distribution | None:
-    values = spaced(values).real.astype(np.float64)
-    values = np.sort(values[np.isfinite(values)])
+    values = np.sort(spaced(values).real).astype(np.float64)
+    if len(values) and not math.isfinite(values[0] - values[-1]):  # NaN is sorted last
+        values = values[np.isfinite(values)]
     if not (count := len(values)):
         return None
     low, high = ends or (values[0], values[-1])
-    steps = np.arange(BINS + 1) / BINS
-    edges = low * (high / low) ** steps if log else low + ((high - low) or 1) * steps
-    below = np.concatenate([[0], values.searchsorted(edges[1:-1]), [count]])
+    edges = low * (high / low) ** _STEPS if log else low + ((high - low) or 1) * _STEPS
+    below = [0, *values.searchsorted(edges[1:-1]).tolist(), count]
+    mean = float(values.sum()) / count
+    deviations = values - mean
     return Distribution(
-        float(values.mean()),
-        float(values.std()),
-        tuple(values[(_LEVELS * (count - 1)).round().astype(int)].tolist()),
-        tuple(((below[1:] - below[:-1]) / count).tolist()),
+        mean,
+        math.sqrt(deviations @ deviations / count),
+        tuple(float(values[round(level * (count - 1))]) for level in _LEVELS),
+        tuple((stop - start) / count for start, stop in pairwise(below)),
         tuple(edges.tolist()),
     )
 
