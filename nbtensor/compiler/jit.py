@@ -55,12 +55,20 @@ class Compiled:
     """What `jit` returns. `backend` tells what ran the last call: "llvm", "numpy" or "eager"."""
 
     __slots__ = (
-        "__dict__", "__weakref__", "_bakes_floats", "_cache", "_latest", "_threads", "backend",
-        "function",
+        "__dict__", "__weakref__", "_bakes_floats", "_cache", "_latest", "_roots", "_threads",
+        "backend", "function",
     )  # fmt: skip
 
-    def __init__(self, function: Callable[..., Any], threads: int | None, strict: bool) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        threads: int | None,
+        strict: bool,
+        roots: dict[str, object] | None = None,
+    ) -> None:
+        """If the function is our own, `roots` are the user's objects behind it, for the guard."""
         functools.update_wrapper(self, function, updated=())
+        self._roots = roots or {}
         self.function, self.backend, self._threads = function, "eager", threads
         refusal = "The function cannot be compiled: {}."
         self._cache = CompileCache(bool(strict) or "auto", _AT_ONCE, refusal, Variant.fits)
@@ -148,7 +156,7 @@ class Compiled:
         strict = self._cache.mode is True
 
         def attempt(bakes_floats: bool) -> Variant:
-            guard = new_guard({name: function, "an argument": others})
+            guard = new_guard({name: function, "an argument": others, **self._roots})
             return Variant(function, arguments, leaves, bakes_floats, self._threads, guard, strict)
 
         if self._bakes_floats or FLOATS.isdisjoint(map(type, leaves)):

@@ -1,19 +1,23 @@
 """A step, compiled together with the loop that feeds it batches."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from weakref import ref
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.capture.fingerprints import fingerprint
-from nbtensor.capture.graphs import capture_steps, new_trace
+from nbtensor.capture.graphs import Capture, capture_steps, new_trace
 from nbtensor.capture.guards.guard import Guard
 from nbtensor.compiler.backends.interface import ProgramSpec
 from nbtensor.compiler.programs import ProfileInput, program_for
 from nbtensor.core.modes import Switch
+from nbtensor.core.storage import SUMMING
 from nbtensor.core.tensor import Tensor, symbolic
+from nbtensor.core.unused_gradients import UnusedGradients
 from nbtensor.graph.devices import CPU, Device, move, using
 from nbtensor.graph.errors import CompileError
 from nbtensor.graph.node import Node
@@ -51,6 +55,11 @@ class TracedLoop:
         left = (g.storage for call in calls for g in call.gradients if g.node is not None)
         if trace.old_gradients or not trace.looked_at.keys().isdisjoint(left):
             raise CompileError("it looks at a gradient from the step before")
+        if _sums_across_steps(calls[-1]):
+            raise CompileError(
+                "it leaves a gradient that the next step adds to (call zero_grad() before each "
+                "backward(), not after step())"
+            )
         updated = [node for call in calls for pair in call.graph.updates.items() for node in pair]
         used = set(upstream([*updated, *(node for call in calls for node in call.outputs)]))
         self.storages = [storage for node, storage in trace.captured.items() if node in used]
@@ -74,6 +83,17 @@ class TracedLoop:
     def repeats(self, other: "TracedLoop") -> bool:
         ours, theirs = (list(map(fingerprint, x.spec.graphs)) for x in (self, other))
         return self.storages == other.storages and ours == theirs
+
+
+def _sums_across_steps(call: Capture) -> bool:
+    """Whether a `zero_grad()` in one step makes the next add up what the trace overwrote."""
+    events = call.trace.gradient_uses.events
+    passes = Counter(
+        k for tell, keys in events if tell is UnusedGradients.overwritten for k in keys
+    )
+    return any(
+        g.fresh == SUMMING and passes[ref(g.storage)] > (g.node is None) for g in call.gradients
+    )
 
 
 def _without_denormals(node: Node) -> Node:

@@ -17,7 +17,7 @@ class Mode:
 
     __slots__ = (
         "evaluating", "frame", "keep", "opener", "outer", "plain", "probe", "reads", "recording",
-        "trace", "training",
+        "rehearsal", "trace", "training",
     )  # fmt: skip
 
     def __init__(self, outer: Mode | None = None, opener: Switch | None = None) -> None:
@@ -36,7 +36,9 @@ class Mode:
         self.reads: set[str] | None = outer.reads if outer else None
         # If there is one, each call of a module goes through it. See debug/probe/listening.py.
         self.probe: Any = outer.probe if outer else None
-        self.plain = True  # neither tracing, keeping nor probing
+        # If there is one, an optimiser calls it in place of stepping. See training/rehearsal.py.
+        self.rehearsal: Any = outer.rehearsal if outer else None
+        self.plain = True  # neither tracing, keeping, probing nor rehearsing
 
 
 _IDLE = Mode()
@@ -61,6 +63,8 @@ class Switch(ContextDecorator):
         if mode.recording and mode.frame is None:
             mode.frame = sys._getframe(1)
         mode.plain = mode.trace is None and not mode.keep and mode.probe is None
+        if mode.rehearsal is not None:  # a step that is being evaluated still calls `record()`
+            mode.plain, mode.training = False, mode.training and not mode.evaluating
         MODE.set(mode)
 
     def __exit__(self, *_: object) -> None:

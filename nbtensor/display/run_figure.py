@@ -19,7 +19,8 @@ _LOG_RATIO = 30
 
 def run_figure(run: Run, names: Sequence[str], log: bool | None) -> Any:
     """One chart for each name, side by side."""
-    known = list(dict.fromkeys(name.removeprefix("val_") for name in run.history))
+    known = list(dict.fromkeys(name.removeprefix("val_") for name in [*run.history]))
+    known = known or ["loss"]  # a step of the user's own has yet to name any
     if unknown := [name for name in names if name.removeprefix("val_") not in known]:
         raise ValueError(f"run.plot: the history has no {unknown[0]!r}. Choose from {known}.")
     shown = list(dict.fromkeys(name.removeprefix("val_") for name in names)) or known
@@ -36,7 +37,9 @@ def run_figure(run: Run, names: Sequence[str], log: bool | None) -> Any:
             )
             if key in run.history
         ]
-        if name == "loss" and (_spans_decades(np.concatenate(values)) if log is None else log):
+        if "loss" in name and (
+            _spans_decades(np.concatenate([[], *values])) if log is None else log
+        ):
             axes.set_yscale("log")
         _marks(axes, run, labelled=place == 1)
         axes.set_xlabel("step")

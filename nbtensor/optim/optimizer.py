@@ -119,8 +119,11 @@ class Optimizer:
 
     def step(self) -> None:
         """Update each parameter that has a fresh gradient. That uses it up; it stays readable."""
-        trace = MODE.get().trace
+        mode = MODE.get()
+        trace = mode.trace
         gradients.unused().stepping(ref(param._storage) for param in self.params)
+        if mode.rehearsal is not None and trace is None:
+            return mode.rehearsal(self)
         if trace is not None or not self._shortcut():
             self._update_all(trace)
         if trace is None:
@@ -157,8 +160,11 @@ class Optimizer:
 
     @property
     def steps(self) -> int:
-        """How many steps have been taken."""
-        return int(self._steps)
+        """How many steps have been taken. Compiled code can compute with it, as for annealing."""
+        if MODE.get().trace is None:
+            return int(self._steps)
+        count: Any = symbolic(traced_or_self(self._steps)._node(), Number)
+        return count
 
     @property
     def current_lr(self) -> float:

@@ -4,6 +4,7 @@ Steps go unchecked, for speed. A chunk that turns out bad is undone, and taken a
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from nbtensor.debug.find_nan import Fault, find_nan
 from nbtensor.graph.devices import Array, array_module, copied, using
 from nbtensor.training.feeds import Chunk
 from nbtensor.training.learner import Learner
+from nbtensor.training.named_losses import losses_among
 from nbtensor.training.run import Run
 from nbtensor.training.stepping import Stepper
 
@@ -26,10 +28,11 @@ class _StepBackup(Backup):
     """Of all that steps change. It copies at once, as they write to nearly all of it."""
 
     def __init__(self, learner: Learner) -> None:
-        self._optimizer = optimizer = learner.optimizer
-        self._states = dict(optimizer._states)
+        self._states = {optimizer: dict(optimizer._states) for optimizer in learner.optimizers}
         self._weights = _copies(learner.changing())
-        self._rest = _copies([optimizer._steps, *(x for xs in self._states.values() for x in xs)])
+        rest = [optimizer._steps for optimizer in self._states]
+        rest += [x for states in self._states.values() for xs in states.values() for x in xs]
+        self._rest = _copies(rest)
         self._random = generator.get_state()
 
     def non_finite(self) -> Tensor | None:
@@ -43,8 +46,9 @@ class _StepBackup(Backup):
         return None
 
     def restore(self) -> None:
-        for param in self._optimizer._states.keys() - self._states.keys():
-            del self._optimizer._states[param]
+        for optimizer, states in self._states.items():
+            for param in optimizer._states.keys() - states.keys():
+                del optimizer._states[param]
         for tensor, old in (*self._weights, *self._rest):
             overwrite(tensor, old)
         generator.set_state(self._random)
@@ -69,28 +73,34 @@ class DivergenceCheck:
         self._stepper.take(chunk, loop)
         if self._is_finite(start, backup):
             return None
-        unused, losses = self._stepper.bad_loss, run.history["loss"][start:]
-        if unused is not None and not self._learner.buffers and backup.non_finite() is None:
+        curves = {name: run.history[name][start:] for name in run._per_step}
+        count, unused = run.steps - start, self._stepper.bad_loss
+        is_intact = not self._learner.buffers and backup.non_finite() is None
+        if unused is not None and self._stepper.is_divisible and is_intact:
             # An eager step stops at its bad loss. Such code may not do the same thing twice.
             fault = find_nan(unused)
             if fault is None or not (fault.certain and fault.inputs):  # its graph does not tell
-                fault = self._retrace(chunk.part(len(losses) - 1, len(losses)))[0] or fault
-            return self._report(f"the loss is {_word(losses[-1])}", fault)
-        count = next((n for n, x in enumerate(losses, 1) if not math.isfinite(x)), len(losses))
+                fault = self._retrace(chunk.part(count - 1, count))[0] or fault
+            return self._report(self._bad_loss(), fault)
+        for name in losses_among(run._per_step):
+            bad = (n for n, x in enumerate(curves[name], 1) if not math.isfinite(x))
+            count = min(count, next(bad, count))
         self._undo(start, backup)
         bad_step = self._advance(chunk.part(0, count), loop)
-        self._stepper.note([losses[run.steps - start]])
+        self._stepper.note({name: [values[run.steps - start]] for name, values in curves.items()})
         return self._explain(bad_step)
 
     def _is_finite(self, start: int, backup: _StepBackup) -> bool:
-        losses = self._run.history["loss"][start:]
-        finite = math.isfinite(sum(losses)) or all(map(math.isfinite, losses))  # a sum can overflow
-        return finite and backup.non_finite() is None
+        for name in losses_among(self._run._per_step):
+            losses = self._run.history[name][start:]
+            # A sum is quick, but can overflow.
+            if not (math.isfinite(sum(losses)) or all(map(math.isfinite, losses))):
+                return False
+        return backup.non_finite() is None
 
     def _undo(self, start: int, backup: _StepBackup) -> None:
         backup.restore()
-        del self._run.history["loss"][start:]
-        self._run.steps = start
+        self._run._undo_steps(start)
 
     def _advance(self, chunk: Chunk, loop: CompiledLoop | None) -> Chunk:
         """Take the finite steps of a chunk that has a bad one, and return that one."""
@@ -112,23 +122,32 @@ class DivergenceCheck:
         """
         stepper, backup = self._stepper, _StepBackup(self._learner)
         with restoring([backup]), Switch(keep=True), np.errstate(all="ignore"):
-            loss = stepper.forward(*stepper.batch(bad_step.columns, bad_step.runs[0][0]))
-            fault = find_nan(loss)
-            in_forward = backup.non_finite()
-            stepper.learn(loss)
+            batch = stepper.batch(bad_step.columns, bad_step.runs[0][0])
+            losses = stepper.forward(*batch)
+            faults = (_fault_behind(losses[name]) for name in losses_among(stepper.names))
+            fault = next(filter(None, faults), None)
+            in_forward = backup.non_finite() if self._learner.step is None else None
+            stepper.learn(losses[stepper.names[0]], batch)
             if in_forward is not None:
                 return fault, in_forward, True
             return fault, backup.non_finite(), False
 
+    def _bad_loss(self) -> str:
+        """Words for a loss of the last step that is not finite, if there is one."""
+        for name in losses_among(self._run._per_step):
+            if not math.isfinite(value := self._run.history[name][-1]):
+                return f"{'the loss' if name == 'loss' else name} is {_word(value)}"
+        return ""
+
     def _explain(self, bad_step: Chunk) -> str:
         learner = self._learner
         fault, non_finite, in_forward = self._retrace(bad_step)
-        if not math.isfinite(value := self._run.history["loss"][-1]):
-            return self._report(f"the loss is {_word(value)}", fault)
+        if what := self._bad_loss():
+            return self._report(what, fault)
         name = "a weight" if non_finite is None else learner.name_of(non_finite)
         cause = None
         if non_finite is not None:
-            update = f"{type(learner.optimizer).__name__}'s update"
+            update = "the step" if learner.step else f"{type(learner.optimizer).__name__}'s update"
             cause = f"It overflowed in {'the forward pass' if in_forward else update}"
         return self._report(f"{name} is no longer finite", fault, cause)
 
@@ -139,6 +158,12 @@ class DivergenceCheck:
             cause += f": {fault.example}" if fault.example else ""
         cause = cause or "Taken again eagerly, the step stays finite, so no op can be named"
         return f"At step {self._run.steps:,} {what}. {cause}. {fault.advice if fault else _ADVICE}"
+
+
+def _fault_behind(loss: Any) -> Fault | None:
+    """A step of the user's own may return a plain number, which has no graph to search."""
+    is_recorded = isinstance(loss, Tensor) and loss._storage.has_history()
+    return find_nan(loss) if is_recorded else None
 
 
 def _word(value: float) -> str:

@@ -4,15 +4,16 @@ import json
 import math
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import AbstractContextManager, suppress
 from itertools import groupby
+from numbers import Real
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nbtensor.data.batching import RowOrder, Rows, cast_floats
+from nbtensor.data.batching import RowOrder, Rows, cast_floats, is_columns
 from nbtensor.data.checks import Columns, as_columns, check_finite, is_table
 from nbtensor.data.copying import mapped_file
 from nbtensor.data.loader import Loader, parts_of
@@ -93,15 +94,40 @@ class Feed(Protocol):
         """Carry on from a `position`, with the sample of that time. It may use random numbers."""
 
 
-def checked_columns(arrays: Any, what: str, dtype: DType) -> Columns:
-    if is_table(arrays):
+def is_arrays(data: Any, *, target: bool) -> bool:
+    """Whether it is all the rows at once, and not batches.
+
+    With no target, a list of arrays could be either. It counts as batches, such as episodes.
+    """
+    if isinstance(data, list) and not target:
+        return bool(data) and _is_plain(data[0])
+    return is_columns(data) or hasattr(data, "shape")
+
+
+def _is_plain(row: Any) -> bool:
+    """Whether it is a number, or lists of numbers."""
+    return _is_plain(row[0]) if isinstance(row, list) and row else isinstance(row, Real)
+
+
+def checked_columns(arrays: Any, what: str, dtype: DType, *, target: bool = True) -> Columns:
+    """If no `target` is needed, one array will do."""
+    if isinstance(arrays, Mapping):
+        raise DataError(
+            f"{what} is a dict with the keys {list(arrays)!s:.200}. Pass its arrays as a tuple."
+        )
+    if not target:
+        arrays = arrays if is_columns(arrays) else (arrays,)
+    elif is_table(arrays):
         raise DataError(
             f"{what} is one {type(arrays).__name__}. Say which column is the target, as in "
             "(table.drop(columns='label'), table['label'])."
         )
-    if not isinstance(arrays, tuple | list) or len(arrays) < 2:
+    elif not isinstance(arrays, tuple | list) or len(arrays) < 2:
         got = f"{len(arrays)} array" if isinstance(arrays, tuple | list) else type(arrays).__name__
-        raise DataError(f"{what} must hold inputs and targets, as (X, y), but got {got}.")
+        raise DataError(
+            f"{what} must hold inputs and targets, as (X, y), but got {got}. If there are no "
+            "targets, leave out loss=, and have the model return its own loss."
+        )
     columns = as_columns(arrays, what)
     check_finite(columns, what, dtype)
     return columns
@@ -178,8 +204,11 @@ class ArrayFeed:
 class IterableFeed:
     """It never reads ahead, as the iterable may look at the model to make its next batch."""
 
-    def __init__(self, source: Iterable[Any], dtype: DType, *, resumable: bool) -> None:
+    def __init__(
+        self, source: Iterable[Any], dtype: DType, *, resumable: bool, target: bool = True
+    ) -> None:
         self._source, self._dtype, self._resumable = source, dtype, resumable
+        self._target = target
         self._batches: Iterator[Any] = iter(())
         self._count = 0  # batches of the latest epoch
         self._opening: dict[str, Any] = {}  # the random state at its start, and its first batch
@@ -225,7 +254,9 @@ class IterableFeed:
 
     def _next(self) -> Columns | None:
         for batch in self._batches:
-            columns = checked_columns(batch, f"Batch {self._count}", self._dtype)
+            columns = checked_columns(
+                batch, f"Batch {self._count}", self._dtype, target=self._target
+            )
             columns = [cast_floats(column, self._dtype) for column in columns]
             if self._resumable:
                 self._latest = _fingerprint(columns)

@@ -2,17 +2,21 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import partial
 from numbers import Real
 from typing import Any, Literal
 
+import numpy as np
+
 from nbtensor import hooks
 from nbtensor.compiler.programs import checked_threads
 from nbtensor.core import generator
-from nbtensor.data.batching import positive
+from nbtensor.data.batching import Batches, positive
 from nbtensor.data.copying import copy_data
+from nbtensor.data.datasets import Labelled
+from nbtensor.data.loader import Loader
 from nbtensor.data.matching import matched
 from nbtensor.graph.errors import DataError
 from nbtensor.io.files import PathLike, as_path
@@ -23,9 +27,10 @@ from nbtensor.training.checkpoints import lineage
 from nbtensor.training.checkpoints.files import Checkpoint
 from nbtensor.training.evaluation.evaluator import Evaluator
 from nbtensor.training.evaluation.metrics import named_metrics
-from nbtensor.training.learner import Learner
+from nbtensor.training.learner import Learner, members_of
 from nbtensor.training.monitor.examiner import Examiner
 from nbtensor.training.monitor.watcher import RECORDER, Plot, Setup
+from nbtensor.training.optimizers import needs_closure
 from nbtensor.training.predicting import names_in, predictor_of
 from nbtensor.training.run import Run
 from nbtensor.training.stopping import BestWeights, EarlyStopping
@@ -34,11 +39,12 @@ from nbtensor.training.trainer import Trainer
 
 
 def fit(
-    model: Callable[..., Any],
+    model: Any,
     data: Any,
     *,
-    loss: Callable[..., Any],
-    optimizer: Optimizer,
+    loss: Callable[..., Any] | None = None,
+    optimizer: Optimizer | Sequence[Optimizer],
+    step: Callable[..., Any] | None = None,
     epochs: int | None = None,
     steps: int | None = None,
     batch_size: int | None = 32,
@@ -47,6 +53,7 @@ def fit(
     validation: Any = None,
     metrics: Any = (),
     early_stopping: int | EarlyStopping | None = None,
+    on_evaluation: Callable[[Run], Any] | None = None,
     checkpoint: PathLike | None = None,
     checkpoint_every: int | None = None,
     compile: bool | Literal["auto"] = "auto",
@@ -60,15 +67,22 @@ def fit(
     """Train `model`, and return the record of the run.
 
     Each step computes `loss(model(x), y)` on a batch, differentiates it and calls the optimiser.
+    With no `loss`, the model computes its own, and with `step` you write the whole step.
+
     An interrupt leaves the model at a whole step. If the loss or a weight stops being finite, the
     run ends with the weights from before that step. Afterwards every `.grad` is None.
 
     Args:
-        model: A module, or any function of the inputs.
+        model: A module, or any function of the inputs. With `step`, also a list or a dict of them,
+            of which the first is the one that predicts.
         data: (X, y) or (X1, X2, ..., y) as arrays, DataFrames or lists; a dataset; or an iterable
             of batches. Floats are cast to suit. Memory-mapped arrays are read as they are needed.
-        loss: A function of (prediction, target) that gives one value.
-        optimizer: It holds the parameters to train.
+            With no `loss`, one array will do, and so will None if the model makes its own data.
+        loss: A function of (prediction, target) that gives one value. With none, the model takes
+            the whole batch and returns its loss, or a dict with "loss" and other numbers to plot.
+        optimizer: It holds the parameters to train. With `step`, also a list of them.
+        step: A function of the batch that makes its own backward passes and updates, and returns
+            a dict of numbers to plot. A `loss` beside it serves only to evaluate the first model.
         epochs: Passes over the data. One, if neither this nor `steps` is given.
         steps: Batches to train on, in place of `epochs`.
         batch_size: Rows in a batch; None means all. Not used for an iterable of batches.
@@ -80,6 +94,8 @@ def fit(
             (prediction, target). Each is that of all the rows together, not a mean over batches.
         early_stopping: End after this many evaluations with no lower validation loss, and go back
             to the best weights. `nbt.EarlyStopping` has more choices.
+        on_evaluation: A function of the run, called after each evaluation, also if there is no
+            `validation`. It may steer the run, and return a dict of numbers, images and text.
         checkpoint: A file that the run is saved to as it goes, and resumes from if it exists.
         checkpoint_every: Steps between saves. By default it saves about every ten seconds.
         compile: "auto" compiles if it can, True raises if it cannot, and False runs eagerly.
@@ -95,7 +111,10 @@ def fit(
         average_every: On a cluster, let each worker take this many steps by itself, and then
             average the weights. It spares a slow link, but no longer equals one process.
     """
-    _check_arguments(model, loss, optimizer, compile, live, pace)
+    _check_parts(model, loss, optimizer, step, on_evaluation)
+    _check_options(compile, live, pace)
+    if loss is None:
+        _check_without_target(data, validation, steps, metrics)
     if epochs is not None and steps is not None:
         raise ValueError(f"fit got both epochs={epochs} and steps={steps}. Give one of them.")
     steps = None if steps is None else positive("steps", steps)
@@ -117,42 +136,57 @@ def fit(
         raise ValueError("average_every is for training on a cluster: pass cluster=client too.")
     strategy = Strategy()
     if cluster is not None:
+        if loss is None or step is not None or needs_closure(members_of(optimizer)[0]):
+            raise ValueError(
+                "fit: a cluster shares out loss(model(x), y) and its gradient, so it needs loss=, "
+                "and can take neither step= nor an optimiser that searches. Leave out cluster=."
+            )
         strategy = hooks.find("cluster_training")(cluster, average_every)
 
-    learner, like = Learner(model, loss, optimizer), optimizer.params[0]
+    has_data, target = data is not None, loss is not None
+    learner = Learner(model, loss, optimizer, step, has_data=has_data, on_evaluation=on_evaluation)
+    optimizers, like = learner.optimizers, learner.params[0]
     _check_kind("data", data)
     _check_kind("validation", validation)
-    data, validation = _as_pair(data), _as_pair(validation)
+    if target:
+        data, validation = _as_pair(data), _as_pair(validation)
     validation = matched(validation, data)
+    if not (target or has_data):  # one row stands for each batch
+        data, batch_size, shuffle, replacement = np.zeros(1), 1, False, False
     given = data, validation
     if background:
         data, validation = copy_data(
             (data, validation), {x._storage for x in learner.tensors.values()}
         )
     batching = Batching(batch_size, shuffle, replacement)
-    feed = strategy.feed(data, like.dtype, batching, resumable=bool(path))
+    rows, validation = (x if target else _without_target(x) for x in (data, validation))
+    feed = strategy.feed(rows, like.dtype, batching, resumable=bool(path), target=target)
     validation = strategy.validation(validation, like.dtype)
-    evaluator = Evaluator(learner, feed, validation, named_metrics(metrics))
+    batch_size = data._order[0] if isinstance(data, Batches | Loader) else batch_size
+    evaluator = Evaluator(learner, feed, validation, named_metrics(metrics), batch_size)
     run = Run(
-        history={name: [] for name in ("loss", *evaluator.names)},
+        history={name: [] for name in ["loss"] * (step is None) + evaluator.names},
         total_steps=steps or (feed.per_epoch and epochs and feed.per_epoch * epochs),
-        lr=optimizer.lr,
+        lr=learner.optimizer.lr,
         background=bool(background),
     )
+    run._per_step = ["loss"] if target and step is None else []  # else the first step tells
     labelled = {"y": feed.columns, "The validation data's y": evaluator.columns}
     labels = {name: columns[-1] for name, columns in labelled.items() if columns}
     if recorder := RECORDER.get():
-        recorder.use_parameters(optimizer.params)
+        recorder.use_parameters(learner.params)
         if path:
             recorder.use_checkpoint(path.resolve())
     threads = checked_threads(threads) or (recorder.threads if recorder else None)
-    best = BestWeights(early_stopping, evaluator.names, learner, run) if early_stopping else None
+    is_open = on_evaluation is not None or (validation is not None and not target)
+    measured = None if is_open else evaluator.names
+    best = BestWeights(early_stopping, measured, learner, run) if early_stopping else None
 
     columns, classes = names_in(data)
     held_out = evaluator.columns or validation
     run._examiner = examiner = Examiner(learner, feed, held_out, columns, classes, given)
 
-    claim(run, optimizer.params, path)
+    claim(run, learner.params, path)
     resources = ExitStack()  # the trainer closes it, perhaps on another thread
     resources.callback(release, run)
     resources.callback(strategy.close)
@@ -167,17 +201,18 @@ def fit(
             if file:
                 file.open(trainer.is_at_end)
             if trainer.has_steps_left():
-                stale.check_schedule(optimizer)
+                for each in optimizers:
+                    stale.check_schedule(each)
             watcher = hooks.find("watcher")(live) if live and not recorder else None
             preview = evaluator.preview(classes) if watcher else None
             run.pace = pace if pace and (watcher or background) else None
             if recorder:
                 restores = bool(early_stopping and early_stopping.restore_best)
                 watcher = recorder.watcher(restores_best=restores)
-            count = sum(param.size for param in optimizer.params)
+            count = sum(param.size for param in learner.params)
             health = partial(examiner.read, run)
             setup = Setup(
-                repr(optimizer), str(like.device), count, preview, health, examiner.read_from
+                repr(optimizers), str(like.device), count, preview, health, examiner.read_from
             )
         except BaseException:
             resources.close()
@@ -189,16 +224,48 @@ def fit(
     return run
 
 
-def _check_arguments(
-    model: Any, loss: Any, optimizer: Any, compile: Any, live: Any, pace: Any
-) -> None:
-    for name, value, example in (("model", model, "a module"), ("loss", loss, "nn.mse_loss")):
+def _check_parts(model: Any, loss: Any, optimizer: Any, step: Any, on_evaluation: Any) -> None:
+    models, optimizers = members_of(model), members_of(optimizer)
+    for name, given, members in (("model", model, models), ("optimizer", optimizer, optimizers)):
+        if len(members) > 1 and step is None:
+            raise TypeError(
+                f"fit: {name} is a {type(given).__name__} of {len(members)}. To train with "
+                "several, write the step yourself, and pass it as step=."
+            )
+    functions = [("model", each, "a module") for each in models or [model]]
+    if loss is not None:
+        functions.append(("loss", loss, "nn.mse_loss"))
+    for name, value, example in functions:
         if isinstance(value, type) or not callable(value):
             raise TypeError(
                 f"fit: {name} is {value!r}. Pass a function or an instance, like {example}."
             )
-    if not isinstance(optimizer, Optimizer):
-        raise TypeError(f"fit: optimizer is {optimizer!r}. Pass optim.Adam(model.parameters()).")
+    for name, value, argument in (("step", step, "batch"), ("on_evaluation", on_evaluation, "run")):
+        if not (value is None or callable(value)):
+            raise TypeError(f"fit: {name} is {value!r:.60}. Pass a function of the {argument}.")
+    for each in optimizers or [optimizer]:
+        if not isinstance(each, Optimizer):
+            raise TypeError(f"fit: optimizer is {each!r}. Pass optim.Adam(model.parameters()).")
+    if len(set(optimizers)) < len(optimizers):
+        raise ValueError("fit: optimizer holds the same optimiser twice. List each once.")
+
+
+def _check_without_target(data: Any, validation: Any, steps: int | None, metrics: Any) -> None:
+    if metrics:
+        raise ValueError(
+            f"fit: metrics={metrics!r:.60} compare predictions with targets, so they need loss=. "
+            "With none, return each figure in the dict of the model or the step."
+        )
+    if data is None and steps is None:
+        raise ValueError("fit: with data=None there are no epochs. Say how many steps= to take.")
+    if data is None and validation is not None:
+        raise ValueError(
+            "fit: with data=None the model takes no batch, so it cannot take the validation data. "
+            "Measure it in on_evaluation=."
+        )
+
+
+def _check_options(compile: Any, live: Any, pace: Any) -> None:
     if not (isinstance(compile, bool) or compile == "auto"):
         raise ValueError(f"fit: compile is {compile!r}. Choose 'auto', True or False.")
     if not (isinstance(live, bool | Plot) or live == "auto"):
@@ -218,6 +285,11 @@ def _check_kind(name: str, data: Any) -> None:
         raise DataError(
             f"fit: {name} is a dict with the keys {list(data)!s:.200}. Pass its arrays as (X, y)."
         )
+
+
+def _without_target(data: Any) -> Any:
+    """A table that was read with no target has None for its y."""
+    return data.X if isinstance(data, Labelled) and data.y is None else data
 
 
 def _as_pair(data: Any) -> Any:

@@ -1,6 +1,6 @@
 """What is being trained: finding its modules and tensors, and naming them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
 from itertools import islice
@@ -24,21 +24,47 @@ from nbtensor.nn.module import Module
 from nbtensor.nn.parameter import Parameter
 from nbtensor.optim.optimizer import Optimizer
 from nbtensor.training import background
+from nbtensor.training.named_losses import own_loss
+from nbtensor.training.optimizers import Optimizers
 
 
 class Learner:
-    """A model, its loss and its optimiser, with names for all that they hold.
+    """The models, the loss or the step, and the optimisers, with names for all that they hold.
+
+    Args:
+        models: One or, if there is a step, a list or a dict of them.
+        loss: A function of (prediction, target). With none, the data has no target.
+        optimizers: One or, if there is a step, several.
+        step: The user's own, if there is one. The loss then serves only to evaluate.
+        has_data: If not, each batch is one dummy row, which the user's code does not get.
+        on_evaluation: The user's function, whose state is part of the run's.
 
     Attributes:
+        model, optimizer: The first of each. That model is the one that predicts.
         modules: By path. For a model that is a function, the modules that it refers to.
         weights: Parameters and buffers. For a model that is a module, its `state_dict`.
-        others: Its unsaved buffers, and what the loss or only the optimiser holds.
+        others: Its unsaved buffers, and what the loss, the step or only an optimiser holds.
     """
 
-    def __init__(self, model: Any, loss: Any, optimizer: Optimizer) -> None:
-        self.model, self.loss, self.optimizer = model, loss, optimizer
-        self._roots = modules_behind(model)
+    def __init__(
+        self,
+        models: Any,
+        loss: Any,
+        optimizers: Optimizer | Sequence[Optimizer],
+        step: Any = None,
+        *,
+        has_data: bool = True,
+        on_evaluation: Any = None,
+    ) -> None:
+        self.models, self.loss, self.step = models, loss, step
+        self.optimizers = Optimizers(members_of(optimizers))
+        self.model, self.optimizer = members_of(models)[0], self.optimizers[0]
+        self.has_data, self.on_evaluation = has_data, on_evaluation
+        self.step_is_pure: bool | None = None  # see rehearsal.py
+        self._roots = modules_behind(models)
         self._loss_roots = {"loss.": loss} if isinstance(loss, Module) else {}
+        if step is not None:
+            self._loss_roots |= {f"step.{n}": x for n, x in modules_behind(step).items()}
         self.modules = {
             (prefix + name).rstrip("."): module
             for prefix, root in self._roots.items()
@@ -46,18 +72,42 @@ class Learner:
         }
         self.refresh()
 
+    @property
+    def params(self) -> list[Tensor]:
+        return self.optimizers.params
+
+    @property
+    def roots(self) -> dict[str, object]:
+        """All that leads to the user's code, by name. Checkpoints hold these names."""
+        roots = {"model": self.models, "loss": self.loss, **self.optimizers.by_name()}
+        return roots if self.step is None else {"step": self.step} | roots
+
+    def call(self, batch: Sequence[Tensor]) -> Any:
+        """The step, or else the model that computes its own loss, on a whole batch."""
+        function = self.model if self.step is None else self.step
+        return function(*batch) if self.has_data else function()
+
+    def rows_of(self, batch: Sequence[Tensor]) -> int | None:
+        return batch[0].shape[0] if self.has_data else None
+
+    def forward(self, batch: Sequence[Tensor]) -> tuple[Any, Tensor]:
+        """The model's output, and the loss. It is not for a step of the user's own."""
+        if self.loss is None:
+            return (output := self.call(batch)), own_loss(output)
+        return (output := self.model(*batch[:-1])), self.loss(output, batch[-1])
+
     def refresh(self) -> None:
         """Look again, as eager code may put new tensors in the place of old ones."""
         self.weights = dict(_tensors_in(self._roots, unsaved=False))
         known = {id(tensor) for tensor in self.weights.values()}
-        loose = ((f"parameter.{n}", param) for n, param in enumerate(self.optimizer.params))
+        loose = ((f"parameter.{n}", param) for n, param in enumerate(self.params))
         self.others: dict[str, Tensor] = {}
         for name, tensor in (*_tensors_in(self._roots | self._loss_roots, unsaved=True), *loose):
             if id(tensor) not in known:
                 known.add(id(tensor))
                 self.others[name] = tensor
         self.tensors = self.weights | self.others
-        trained = {id(param) for param in self.optimizer.params}
+        trained = {id(param) for param in self.params}
         self.buffers = [
             tensor
             for tensor in self.tensors.values()
@@ -66,6 +116,8 @@ class Learner:
 
     @property
     def loss_name(self) -> str:
+        if self.loss is None:
+            return "the model's own" if self.step is None else "the step's own"
         loss = self.loss.func if isinstance(self.loss, partial) else self.loss
         return getattr(loss, "__name__", type(loss).__name__).replace("<lambda>", "loss")
 
@@ -74,10 +126,9 @@ class Learner:
 
     def changing(self) -> list[Tensor]:
         """The parameters and buffers that a step may write to."""
-        return [
-            *(param for param in self.optimizer.params if param._storage.attached),
-            *self.buffers,
-        ]
+        if self.step is not None:  # it may keep an average of the weights, say
+            return list(self.tensors.values())
+        return [*(param for param in self.params if param._storage.attached), *self.buffers]
 
     def forget_gradients(self) -> None:
         for tensor in self.tensors.values():
@@ -89,7 +140,8 @@ class Learner:
 
     @cached_property
     def _own_generators(self) -> list[object]:
-        return list(filter(is_generator, islice(reachable(self.model, self.loss), MOST_OBJECTS)))
+        found = reachable(self.models, self.loss, self.step)
+        return list(filter(is_generator, islice(found, MOST_OBJECTS)))
 
     @contextmanager
     def dry_run(self, *, eager: bool = True) -> Iterator[None]:
@@ -103,6 +155,13 @@ class Learner:
             generator.set_state((0, 0, 0))
             self.forget_gradients()
             yield
+
+
+def members_of(given: Any) -> list[Any]:
+    """Those in a list, a tuple or a dict. Anything else is the only one."""
+    if callable(given) or not isinstance(given, list | tuple | Mapping):
+        return [given]
+    return list(given.values() if isinstance(given, Mapping) else given)
 
 
 def _restorable(generators: list[object]) -> list[object]:

@@ -25,6 +25,7 @@ from nbtensor.training.evaluation.comparison import Loss, compare
 from nbtensor.training.evaluation.evaluator import inference, rows_at_a_time
 from nbtensor.training.feeds import spaced_rows
 from nbtensor.training.learner import Learner
+from nbtensor.training.named_losses import entries_of
 
 if TYPE_CHECKING:
     from nbtensor.data.tables.encoding import Encoding
@@ -55,6 +56,7 @@ class Predictor:
     _reading: (
         LinkFunction | tuple[Loss, NDArray[Any]] | None
     )  # or a loss and targets, to work it out
+    _has_own_loss: bool = False  # so its inputs in training need not be those for predicting
 
     def predict(self, *inputs: Any, kind: PredictionKind = "outputs") -> Any:
         """The model's answer for each row, as a NumPy array, computed in evaluation mode.
@@ -62,7 +64,8 @@ class Predictor:
         Args:
             inputs: Arrays or a dataset, as in `fit`. The columns of a DataFrame or a table are
                 matched by name. If it was trained on a table, a DataFrame or a path is read as
-                that table was.
+                that table was. After a `fit` with no `loss=`, they are whatever the model's
+                `predict` method takes or, if it has none, the model itself.
             kind: "outputs" are the model's own. "classes" are the names of the most likely
                 classes, or their numbers if they have no names. "probabilities" have a column
                 for each class.
@@ -132,7 +135,9 @@ class Predictor:
         return find_link(output.numpy(), found) if found else None
 
     def _outputs(self, inputs: tuple[Any, ...]) -> Any:
-        count = len(self._example)
+        count = len(inputs if self._has_own_loss else self._example)
+        if not inputs:
+            raise TypeError("predict got no inputs. Pass arrays with one row a sample.")
         if len(inputs) == 1 and isinstance(source := inputs[0], Dataset):
             loader = Loader(source, 256, shuffle=False, dtype=self._dtype)
             batches: Any = (
@@ -149,7 +154,9 @@ class Predictor:
         parts = []
         with inference():
             for batch in batches:
-                output = self.model(*self._tensors(batch))
+                if self._has_own_loss:  # `save` traces it on such inputs
+                    self._example = [self._like(x, n) for n, x in enumerate(batch)]
+                output = self._call(*self._tensors(batch))
                 parts.append([x.numpy() for x in tensors_in(output)])
                 if any(part.shape[:1] != batch[0].shape[:1] for part in parts[-1]):
                     raise DataError(
@@ -158,6 +165,27 @@ class Predictor:
                         "the first axis of each. Call the model itself."
                     )
         return with_tensors(output, [np.concatenate(same) for same in zip(*parts, strict=True)])
+
+    def _call(self, *inputs: Tensor) -> Any:
+        if not self._has_own_loss:
+            return self.model(*inputs)
+        if callable(method := getattr(self.model, "predict", None)):
+            return method(*inputs)
+        output = self.model(*inputs)
+        if (entries := entries_of(output)) is not None:
+            output = {name: x for name, x in entries.items() if getattr(x, "ndim", 0)}
+        if not any(x.ndim for x in tensors_in(output)):
+            raise TypeError(
+                "predict: the model returns only its loss. Give it a method predict(x), or have "
+                "it return a dict with its outputs beside 'loss'."
+            )
+        return output
+
+    def _like(self, column: NDArray[Any], place: int) -> NDArray[Any]:
+        """Two rows of zeros. They are floats if the training data had floats of that shape."""
+        known = [x for x in self._example[place : place + 1] if x.shape[1:] == column.shape[1:]]
+        dtype = known[0].dtype if known and column.dtype.kind != "f" else column.dtype
+        return np.zeros((2, *column.shape[1:]), dtype)
 
     def _by_name(self, data: Any, place: int) -> Any:
         """The input at `place`, with the columns that it had in training."""
@@ -197,6 +225,8 @@ class Predictor:
         names = ["X"] if len(arrays) == 1 else [f"X{n + 1}" for n in range(len(arrays))]
         columns = as_columns(arrays, "predict", names)
         check_finite(columns, "predict", self._dtype, names)
+        if self._has_own_loss:
+            return columns
         for name, column, example in zip(names, columns, self._example, strict=True):
             if column.ndim != example.ndim:
                 raise DataError(
@@ -229,7 +259,8 @@ def predictor_of(learner: Learner, data: Any, sample: list[Columns]) -> Predicto
     """For a model that was trained on `data`, of which it keeps only a few rows of `sample`."""
     if not sample:
         return None
-    *inputs, targets = spaced_rows(max(sample, key=lambda b: len(b[0])), _ROWS, _ELEMENTS)
+    inputs = spaced_rows(max(sample, key=lambda b: len(b[0])), _ROWS, _ELEMENTS)
+    reading = None if learner.loss is None else (learner.loss, inputs.pop())
     source, like = source_of(data), learner.optimizer.params[0]
     classes, encoding = (getattr(source, name, None) for name in ("classes", "encoding"))
     return Predictor(
@@ -240,7 +271,8 @@ def predictor_of(learner: Learner, data: Any, sample: list[Columns]) -> Predicto
         inputs,
         like.dtype,
         like.device,
-        (learner.loss, targets),
+        reading,
+        learner.loss is None,
     )
 
 

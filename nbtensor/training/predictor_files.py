@@ -59,6 +59,7 @@ def save(predictor: Predictor, path: PathLike, with_graph: bool) -> None:
             "dtype": predictor._dtype.name,
             "link": predictor._link(),
             "graph": graph,
+            "own_loss": predictor._has_own_loss,
         }
     )
     tensors = {key: x for key, x in (("model", weights), ("constants", constants)) if x}
@@ -97,6 +98,7 @@ def load(kind: type[_P], path: PathLike, model: Any, device: Device | None) -> _
             np.dtype(saved["dtype"]),
             place,
             saved["link"] and LinkFunction(*saved["link"]),
+            model is not None and bool(saved.get("own_loss")),
         )
     if model is not None:
         model.load_state_dict({name: asarray(x) for name, x in tensors.get("model", {}).items()})
@@ -111,13 +113,25 @@ def _traced(predictor: Predictor) -> Definition:
     try:
         with Switch(training=False, evaluating=True):
             example = predictor._tensors(predictor._example)
-            return Graph.from_model(predictor.model, example)._definition()
+            model = _Predicting(predictor) if predictor._has_own_loss else predictor.model
+            return Graph.from_model(model, example)._definition()
     except (CompileError, GraphError, ShapeError) as error:
         error.add_note(
             "To save this predictor without its graph, pass graph=False, and give the model to "
             "Predictor.load."
         )
         raise
+
+
+class _Predicting(Module):
+    """What `predict` computes with a model that returns its own loss."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        super().__init__()
+        self.model, self._answer = predictor.model, predictor._call
+
+    def forward(self, *inputs: Tensor) -> Any:
+        return self._answer(*inputs)
 
 
 class _SavedModel:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from numbers import Real
@@ -68,8 +68,9 @@ class Run:
     `wait=True` they return when they have. After the run's end they do nothing.
 
     Attributes:
-        history: "loss" has one value a step. "val_loss", "val_<metric>" and "<metric>" (on a
-            sample of the training data) have one value an evaluation. See `steps_of`.
+        history: "loss" has one value a step, as has each named loss of a model or a step.
+            "val_loss", "val_<metric>" and "<metric>" (on a sample of the training data) have one
+            value an evaluation, as has what `on_evaluation` returns. See `steps_of`.
         evaluated_at: For each evaluation, how many steps had been taken.
         steps: The number of steps taken. A run that resumes from a checkpoint starts above 0.
         total_steps: The number of steps planned, or None if the data does not tell.
@@ -80,7 +81,7 @@ class Run:
             "diverged", "interrupted" or "failed".
         changes: What was done to the run, in order, as (step, name, value).
         fault: If it diverged or failed, a sentence that says where and why.
-        lr: The optimiser's learning rate, before its schedule.
+        lr: The optimiser's learning rate, before its schedule. Of several, it is the first one's.
         pace: The least number of seconds that the whole run is to take, or None for full speed.
         background: Whether it trains on a thread of its own.
         best_step: With early stopping, the step of the best evaluation so far.
@@ -111,6 +112,9 @@ class Run:
     def __post_init__(self) -> None:
         self._controls = Controls()
         self._first_lr = self.lr
+        self._per_step = ["loss"]  # the names that have a value at each step
+        self._own_steps: dict[str, list[int]] = {}  # of names that the evaluations have added
+        self._shown: dict[str, tuple[int, Any]] = {}  # images and text, on their way to a watcher
         # For `explain`: the compiled step, or why there is none.
         self._profile_input: object = None
         self._fallback_reason: str | None = None
@@ -119,7 +123,7 @@ class Run:
         self._record: tuple[list[Reading], list[Finding]] | None = None  # in its place, in a copy
 
     def __getstate__(self) -> dict[str, Any]:
-        state = vars(self) | {"_predictor": None, "_examiner": None}
+        state: dict[str, Any] = vars(self) | {"_predictor": None, "_examiner": None, "_shown": {}}
         if self._examiner:
             state["_record"] = self._examiner.record(self)
         if self._profile_input is None:
@@ -128,6 +132,40 @@ class Run:
             "_profile_input": None,
             "_fallback_reason": "a copy of a run holds no compiled step",
         }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_per_step": ["loss"], "_own_steps": {}, "_shown": {}} | state)
+
+    # Recording
+
+    def _add_steps(self, curves: Mapping[str, list[float]]) -> None:
+        for name, values in curves.items():
+            self.history.setdefault(name, []).extend(values)
+        self.steps = len(self.history[name])
+
+    def _undo_steps(self, since: int) -> None:
+        for name in self._per_step:
+            del self.history[name][since:]
+        self.steps = since
+
+    def _evaluated(self) -> list[str]:
+        return [name for name in self.history if name not in self._per_step]
+
+    def _add_values(self, values: Mapping[str, float]) -> None:
+        """To the evaluation that is being made. A name that was not planned may skip some."""
+        for name, value in values.items():
+            if name in self._own_steps or name not in self.history:
+                self._own_steps.setdefault(name, []).append(self.steps)
+            self.history.setdefault(name, []).append(value)
+
+    def _undo_evaluation(self) -> None:
+        """The one at this step, if there is one."""
+        for name in self._evaluated():
+            if list(self.steps_of(name)[-1:]) == [self.steps]:
+                self.history[name].pop()
+                del self._own_steps.get(name, [])[-1:]
+        if self.evaluated_at[-1:] == [self.steps]:
+            self.evaluated_at.pop()
 
     # Steering
 
@@ -150,7 +188,10 @@ class Run:
     def set(
         self, *, lr: float | None = None, pace: float | None = None, wait: bool = False
     ) -> None:
-        """Change the learning rate or the pace, with no recompiling. `pace=0` is full speed."""
+        """Change the learning rate or the pace, with no recompiling. `pace=0` is full speed.
+
+        Several optimisers, and groups with a rate of their own, keep their proportion.
+        """
         given = {name: value for name, value in (("lr", lr), ("pace", pace)) if value is not None}
         for name, value in given.items():
             if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
@@ -216,21 +257,24 @@ class Run:
     def steps_of(self, name: str) -> Sequence[int]:
         """The step of each value in `history[name]`."""
         count = len(self.history[name])
-        return range(1, count + 1) if name == "loss" else self.evaluated_at[:count]
+        if name in self._per_step:
+            return range(1, count + 1)
+        return self._own_steps.get(name, self.evaluated_at)[:count]
 
     def to_columns(self) -> dict[str, NDArray[Any]]:
         """The history as arrays with one value a step, which any DataFrame can be made from.
 
         What was not measured at a step is NaN. "lr" is the learning rate, before the schedule.
         """
-        count = len(self.history["loss"])  # taken once, as the run may be going on
+        history = dict(self.history)  # taken once, as the run may be going on
+        count = min((len(history.get(name, ())) for name in self._per_step), default=0)
         columns: dict[str, NDArray[Any]] = {"step": np.arange(1, count + 1)}
-        for name, values in self.history.items():
+        for name, values in history.items():
             columns[name] = column = np.full(count, np.nan)
-            if name == "loss":
+            if name in self._per_step:
                 column[:] = values[:count]
                 continue
-            for step, value in zip(self.evaluated_at, values, strict=False):
+            for step, value in zip(self.steps_of(name), values, strict=False):
                 column[step - 1 : step] = value
         columns["lr"] = np.full(count, self._first_lr, np.float64)
         for step, name, rate in self.changes:
@@ -253,7 +297,7 @@ class Run:
 
     def __repr__(self) -> str:
         latest = "".join(
-            f", {name}={values[-1]:.3g}" for name, values in self.history.items() if values
+            f", {name}={values[-1]:.3g}" for name, values in [*self.history.items()] if values
         )
         return f"Run({self.status}, steps={self.steps}, backend={self.backend!r}{latest})"
 

@@ -49,9 +49,9 @@ class LossArrays:
 
     def _read(self) -> dict[str, bytes]:
         learner, values = self._learner, {}
-        trained = {x._storage for x in (*learner.weights.values(), *learner.optimizer.params)}
+        trained = {x._storage for x in (*learner.weights.values(), *learner.params)}
         modules = set(map(id, learner.modules.values()))
-        walker = Walker({"loss": learner.loss})
+        walker = Walker({"loss": learner.step or learner.loss or learner.model})
         for found in islice(walker, _MOST_OBJECTS):
             value = found.value
             if issubclass(type(value), Tensor) and value._storage not in trained:

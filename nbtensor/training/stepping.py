@@ -2,24 +2,26 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from nbtensor.arrays.creation import zeros
+from nbtensor.arrays.creation import asarray, zeros
 from nbtensor.compiler.cache import CompileCache, NewGuard
+from nbtensor.compiler.jit import Compiled
 from nbtensor.compiler.loop import CompiledLoop, TracedLoop
-from nbtensor.core.modes import Switch, record
+from nbtensor.core.modes import MODE, Switch, record
 from nbtensor.core.tensor import Tensor
 from nbtensor.data.batching import Rows, as_tensors
 from nbtensor.data.checks import Columns
 from nbtensor.graph.devices import CPU
+from nbtensor.graph.dtypes import float64
 from nbtensor.graph.errors import GradientError, LabelError, ShapeError
 from nbtensor.graph.op import Spec
 from nbtensor.optim.optimizer import Optimizer
-from nbtensor.training import stale
+from nbtensor.training import named_losses, stale
 from nbtensor.training.feeds import Chunk
 from nbtensor.training.learner import Learner
 from nbtensor.training.run import Run, warn_eager
@@ -37,14 +39,13 @@ class StepCompiler:
 
     def __init__(
         self,
-        model: Callable[..., Any] | None,
-        loss: Callable[..., Any] | None,
-        optimizer: Optimizer,
+        roots: dict[str, object],
+        optimizers: Sequence[Optimizer],
         compile: bool | str,
         threads: int | None,
     ) -> None:
-        self._roots: dict[str, object] = {"model": model, "loss": loss, "optimizer": optimizer}
-        self._optimizer, self._wanted_threads = optimizer, threads
+        self._roots, self._optimizers = roots, optimizers
+        self._optimizer, self._wanted_threads = optimizers[0], threads
         self.backend, self.threads, self.seconds = "eager", 1, 0.0
         refusal = "The training step cannot be compiled: {}. With compile='auto' it runs eagerly."
         kept = math.inf if compile is True else 2 * self.at_once
@@ -70,8 +71,10 @@ class StepCompiler:
     ) -> CompiledLoop:
         start, optimizer = time.perf_counter(), self._optimizer
         try:
-            optimizer._fixed_settings()  # this makes the state
-            state = [part for parts in optimizer._states.values() for part in parts if part.ndim]
+            state = []
+            for each in self._optimizers:
+                each._fixed_settings()  # this makes the state
+                state += [part for parts in each._states.values() for part in parts if part.ndim]
             settings = state, self.cache.mode is True, optimizer.params[0].device
             trace = partial(TracedLoop, step, feeds, new_guard(self._roots), *settings)
             return CompiledLoop(trace, self._wanted_threads)
@@ -83,6 +86,7 @@ class Stepper:
     """Takes the steps of one run, and adds their losses to its history."""
 
     stride: int | None = None  # steps in a chunk, if that is not for the clock to decide
+    is_divisible = True  # into `forward` and `learn`, so that it can stop before a bad update
 
     def __init__(
         self,
@@ -94,24 +98,42 @@ class Stepper:
     ) -> None:
         model, loss, optimizer = learner.model, learner.loss, learner.optimizer
         self._learner, self._threads = learner, threads
-        self._compiler = StepCompiler(model, loss, optimizer, compile, threads)
+        self._compiler = StepCompiler(learner.roots, learner.optimizers, compile, threads)
         self._model, self._loss, self._optimizer = model, loss, optimizer
         self._compile, self._run = compile, run
         self._labels = labels  # all the targets, by name, until they have been checked
-        self._last_loss = 0.0  # of the last eager step
+        self._last: dict[str, float] = {}  # the losses of the last eager step
+        self._measured = [name for name in run.history if name != "loss"]
         self._optimizer_checked = False  # against the graph of the first loss
-        self.bad_loss: Tensor | None = None  # not finite: an eager `take` ended at it, unused
+        self.bad_loss: Any = None  # not finite: an eager `take` ended at it
 
-    def step(self, *batch: Tensor) -> Tensor:
+    @property
+    def names(self) -> list[str]:
+        """Of the numbers that each step gives. With no `loss=`, the first step tells."""
+        return self._run._per_step
+
+    def step(self, *batch: Tensor) -> tuple[Any, ...]:
         """One step, traced or eager. An eager one learns nothing from a loss that is not finite."""
-        loss = self.forward(*batch)
-        if loss._data is not None:
-            self._last_loss = loss.item()
-        if loss._data is None or math.isfinite(self._last_loss):
-            self.learn(loss)
-        return loss
+        losses = self.forward(*batch)
+        values = self._settled(losses)
+        if MODE.get().trace is not None or self._first_bad() is None:
+            self.learn(losses["loss"], batch)
+        return values
 
-    def forward(self, *batch: Tensor) -> Tensor:
+    def forward(self, *batch: Tensor) -> dict[str, Any]:
+        """The recorded losses, by name."""
+        if self._loss is None:
+            with record():
+                output, loss = self._learner.forward(batch)
+            losses = self._named(output, batch)
+        else:
+            losses = {"loss": (loss := self._compared(batch))}
+        if not self._optimizer_checked:
+            stale.check_parameters(self._learner, loss)
+            self._optimizer_checked = True
+        return losses
+
+    def _compared(self, batch: Sequence[Tensor]) -> Tensor:
         *inputs, target = batch
         with record():
             output = self._model(*inputs)
@@ -119,6 +141,11 @@ class Stepper:
                 self._check_labels(output, target)
                 self._labels = {}
             loss = self._loss(output, target)
+        if isinstance(loss, Mapping):
+            raise GradientError(
+                f"The loss function returned a dict of {list(loss)!s:.200}. For several named "
+                "losses, leave out loss=, and have the model take (x, y) and return that dict."
+            )
         if not isinstance(loss, Tensor):
             raise GradientError(
                 f"The loss function returned a {type(loss).__name__}, which has no gradient. "
@@ -126,12 +153,9 @@ class Stepper:
             )
         if loss.size != 1:
             raise ShapeError(f"The loss has shape {loss.shape}, not one value. Return its .mean().")
-        if not self._optimizer_checked:
-            stale.check_parameters(self._learner, loss)
-            self._optimizer_checked = True
         return loss
 
-    def learn(self, loss: Tensor) -> None:
+    def learn(self, loss: Tensor, batch: Sequence[Tensor]) -> None:
         loss.backward()
         self._optimizer.step()
 
@@ -163,26 +187,65 @@ class Stepper:
         with loop.running():
             while runs:
                 rows = runs.pop()
-                (losses,) = loop.run(chunk.sizes.index(rows.shape[1]), chunk.columns, rows)
+                outputs = loop.run(chunk.sizes.index(rows.shape[1]), chunk.columns, rows)
                 self._run._profile_input = loop.profile_input
-                self.note(losses.reshape(-1).tolist())
-                if len(losses) < len(rows):
-                    return runs.append(rows[len(losses) :])
+                curves = (np.asarray(output, float).reshape(-1).tolist() for output in outputs)
+                self.note(dict(zip(self.names, curves, strict=True)))
+                if (taken := len(outputs[0])) < len(rows):
+                    return runs.append(rows[taken:])
 
     def _take_eagerly(self, columns: Columns, run: Rows) -> None:
         with np.errstate(all="ignore"):  # as silent as compiled code; `fit` reports a bad loss
             for rows in run:
-                loss = self.step(*self.batch(columns, rows))
-                self.note([self._last_loss])
-                if not math.isfinite(self._last_loss):
-                    self.bad_loss = loss
+                losses = self.step(*self.batch(columns, rows))
+                self.note({name: [value] for name, value in self._last.items()})
+                if (name := self._first_bad()) is not None:
+                    self.bad_loss = losses[self.names.index(name)]
                     break
         if (cache := self._compiler.cache).mode and (reason := cache.new_reason()):
             warn_eager(reason)
 
-    def note(self, losses: list[float]) -> None:
-        self._run.history["loss"] += losses
-        self._run.steps += len(losses)
+    def note(self, curves: Mapping[str, list[float]]) -> None:
+        """Add some steps to the history: equally many values for each name."""
+        self._run._add_steps(curves)
+
+    def _named(self, result: Any, batch: Sequence[Tensor]) -> dict[str, Any]:
+        """The numbers in what the model or the step returned, in the order of `names`."""
+        learner = self._learner
+        who = "The model" if learner.step is None else "The step"
+        found = named_losses.numbers_in(result, self.names, learner.rows_of(batch))
+        if not found:
+            raise TypeError(
+                f"{who} returned {_described(result)}, which holds no number to record. Return "
+                "the loss, or a dict such as {'d_loss': d_loss, 'g_loss': g_loss}."
+            )
+        if not self.names:
+            taken = [name for name in found if str(name).startswith(named_losses.VALIDATION)]
+            named_losses.check_names(list(found), [*taken, *self._measured], who)
+            self._run._per_step = list(found)
+        if found.keys() != set(self.names):
+            raise ValueError(
+                f"{who} returned the numbers {list(found)!s:.200}, but at earlier steps "
+                f"{self.names!s:.200}. Return the same names every time."
+            )
+        return {name: found[name] for name in self.names}
+
+    def _settled(self, losses: Mapping[str, Any]) -> tuple[Any, ...]:
+        """Their values as they are now, since an update may change one that is a parameter."""
+        if MODE.get().trace is None:
+            self._last = {name: named_losses.as_float(x) for name, x in losses.items()}
+            return tuple(losses.values())
+        return tuple(
+            x.detach() if isinstance(x, Tensor) else asarray(x, float64) for x in losses.values()
+        )
+
+    def _first_bad(self) -> str | None:
+        """The name of a loss of the last eager step that is not finite."""
+        last = self._last
+        if math.isfinite(sum(last.values())):
+            return None
+        watched = named_losses.losses_among(self.names)
+        return next((name for name in watched if not math.isfinite(last[name])), None)
 
     def _check_labels(self, scores: Any, target: Tensor) -> None:
         """Find a label that a built-in loss would refuse now, not in the middle of training."""
@@ -209,3 +272,69 @@ class Stepper:
             except (LabelError, ShapeError) as error:
                 return isinstance(error, LabelError)
         return False
+
+
+class OwnStepper(Stepper):
+    """For a step of the user's own, which makes its backward passes and updates itself."""
+
+    is_divisible = False
+
+    def step(self, *batch: Tensor) -> tuple[Any, ...]:
+        return self._settled(self.forward(*batch))
+
+    def forward(self, *batch: Tensor) -> dict[str, Any]:
+        return self._named(self._learner.call(batch), batch)
+
+    def learn(self, loss: Tensor, batch: Sequence[Tensor]) -> None:
+        """`forward` has done that."""
+
+
+class ClosureStepper(Stepper):
+    """For an optimiser that searches, such as LBFGS. Only the loss and its gradient compile."""
+
+    is_divisible = False
+
+    def __init__(self, learner: Learner, compile: bool | str, *others: Any) -> None:
+        super().__init__(learner, False, *others)
+
+        def loss_and_gradient(*batch: Tensor) -> dict[str, Any]:
+            losses = self.forward(*batch)
+            losses["loss"].backward()
+            return losses
+
+        self._gradient: Callable[..., Any] = loss_and_gradient
+        if compile:
+            self._gradient = Compiled(
+                loss_and_gradient, self._threads, compile is True, learner.roots
+            )
+
+    def prepare(self, chunk: Chunk) -> None:
+        return None
+
+    def step(self, *batch: Tensor) -> tuple[Any, ...]:
+        """The losses are those from before the search."""
+        first: list[tuple[Any, ...]] = []
+
+        def closure() -> Tensor:
+            losses = self._gradient(*(x.copy() for x in batch))
+            if not first:
+                first.append(self._settled(losses))
+            loss: Tensor = losses["loss"]
+            return loss
+
+        search: Callable[..., Any] = self._optimizer.step
+        search(closure)
+        if isinstance(compiled := self._gradient, Compiled):
+            run = self._run
+            run.backend, run._fallback_reason = compiled.backend, compiled._fallback_reason
+            run._profile_input = compiled._profile_input
+        return first[0]
+
+    def learn(self, loss: Tensor, batch: Sequence[Tensor]) -> None:
+        self.step(*batch)
+
+
+def _described(result: Any) -> str:
+    if shape := getattr(result, "shape", None):
+        return f"shape {tuple(shape)}"
+    return "None" if result is None else f"a {type(result).__name__}"

@@ -55,21 +55,19 @@ class BestWeights:
     """The best evaluation of one run, and the weights that it had."""
 
     def __init__(
-        self, rule: EarlyStopping, measured: Collection[str], learner: Learner, run: Run
+        self, rule: EarlyStopping, measured: Collection[str] | None, learner: Learner, run: Run
     ) -> None:
-        if rule.monitor not in measured:
-            others = f", or monitor one of {list(measured)}" if measured else ""
-            raise ValueError(
-                f"Early stopping goes by {rule.monitor!r}, which is not evaluated. Pass "
-                f"validation=(X_val, y_val) and any metric that it needs{others}."
-            )
+        """`measured` is None if only an evaluation can tell the names."""
         self._rule, self._learner, self._run = rule, learner, run
+        if measured is not None:
+            self._check(measured)
         self.criterion = [rule.monitor, rule._mode, rule.restore_best]
         self.weights: dict[str, Array] = {}
 
     def consider(self) -> None:
         """Take note of the evaluation that has just been made."""
         rule, run = self._rule, self._run
+        self._check([name for name in run._evaluated() if run.steps in run.steps_of(name)[-1:]])
         values, sign = run.history[rule.monitor], 1 if rule._mode == "min" else -1
         best = math.inf if run.best_step is None else sign * values[-1 - self._waited()]
         if sign * values[-1] < best - rule.min_delta:
@@ -89,6 +87,14 @@ class BestWeights:
             tensor = self._learner.tensors[name]
             overwrite(tensor, value)
         return bool(self.weights)
+
+    def _check(self, measured: Collection[str]) -> None:
+        if self._rule.monitor not in measured:
+            others = f", or monitor one of {list(measured)}" if measured else ""
+            raise ValueError(
+                f"Early stopping goes by {self._rule.monitor!r}, which is not evaluated. Pass "
+                f"validation=(X_val, y_val) and any metric that it needs{others}."
+            )
 
     def _waited(self) -> int:
         """The number of evaluations since the best one. With no best yet, nothing is lost."""

@@ -9,6 +9,7 @@ from nbtensor.compiler.interrupts import interrupts_deferred
 from nbtensor.core.modes import Switch
 from nbtensor.graph.errors import ClusterError
 from nbtensor.training import background
+from nbtensor.training.callback import call_back
 from nbtensor.training.checkpoints import lineage
 from nbtensor.training.checkpoints.files import Checkpoint, Position
 from nbtensor.training.divergence import DivergenceCheck
@@ -49,12 +50,13 @@ class Trainer:
         self._run, self._learner, self._feed, self._stepper = run, learner, feed, stepper
         self._evaluator, self._epochs, self._examiner = evaluator, epochs, examiner
         self._divergence = DivergenceCheck(learner, stepper, run)
-        self._steering = Steering(run, learner.optimizer)
+        self._steering = Steering(run, *learner.optimizers)
         self._best, self._checkpoint, self._resources = best, checkpoint, resources
         self._every: int | None = None  # steps between evaluations; None means at an epoch's end
-        if evaluator.names and epochs is None:
+        self._evaluates = evaluator.has_work or learner.on_evaluation is not None
+        if self._evaluates and epochs is None:
             self._every = -(-(run.total_steps or 1) // _EVALUATIONS)
-        elif evaluator.names and isinstance(feed, ArrayFeed):
+        elif self._evaluates and isinstance(feed, ArrayFeed):
             self._every = feed.per_epoch
         self._evaluation: Iterator[dict[str, float] | None] | None = None  # that is under way
         self._loss_arrays = LossArrays(learner, run) if run.background else None
@@ -70,6 +72,7 @@ class Trainer:
         with self._ending_on_error():
             self._learner.forget_gradients()  # one left from before must not be taken for fresh
             if self._checkpoint:
+                self._checkpoint.restore_gradients()
                 self._steering.on_pause = self._checkpoint.save
             self._examiner.begin(run)
             if watcher:
@@ -110,7 +113,7 @@ class Trainer:
     def _ending_on_error(self) -> Iterator[None]:
         run = self._run
         try:
-            with Switch(recording=False, keep=False, frame=None):
+            with Switch(recording=False, keep=False, frame=None, evaluating=False):
                 yield
         except BaseException as error:
             interrupted = isinstance(error, KeyboardInterrupt)
@@ -234,7 +237,7 @@ class Trainer:
 
     def _is_time_to_evaluate(self) -> bool:
         run = self._run
-        if not self._evaluator.names or run.steps == (run.evaluated_at or [0])[-1]:
+        if not self._evaluates or run.steps == (run.evaluated_at or [0])[-1]:
             return False
         if self._every is None:
             return self._feed.between_epochs
@@ -243,13 +246,28 @@ class Trainer:
     def _evaluate_a_little(self) -> None:
         """A long evaluation is made in pieces, so that the controls still answer."""
         run, start = self._run, time.perf_counter()
-        self._evaluation = self._evaluation or self._evaluator.evaluate(_CHUNK_SECONDS)
+        self._evaluation = self._evaluation or self._evaluator.evaluate(
+            _CHUNK_SECONDS, run._per_step
+        )
         if (values := next(self._evaluation)) is not None:
+            self._evaluation = None
+            self._conclude(values)
+        run.seconds += time.perf_counter() - start
+
+    def _conclude(self, values: dict[str, float]) -> None:
+        """An evaluation that is cut short leaves no mark, so that a resumed run makes it again."""
+        run, is_whole = self._run, False
+        try:
+            run.evaluated_at.append(run.steps)
+            run._add_values(values)
+            if function := self._learner.on_evaluation:
+                call_back(function, run)
             with interrupts_deferred():
-                self._evaluation = None
-                run.evaluated_at.append(run.steps)
-                for name, value in values.items():
-                    run.history[name].append(value)
                 if self._best:
                     self._best.consider()
-        run.seconds += time.perf_counter() - start
+                if function:
+                    self._steering.obey()  # what it asked for belongs in the next checkpoint
+                is_whole = True
+        finally:
+            if not is_whole:
+                run._undo_evaluation()

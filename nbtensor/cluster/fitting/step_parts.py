@@ -20,7 +20,12 @@ class StepPart(StepCompiler):
     at_once = 16  # the shards of a Dask array come in several sizes
 
     def __init__(self, function: Callable[..., Any], job: Job) -> None:
-        super().__init__(job.model, job.loss, job.optimizer, job.compile, job.threads)
+        roots: dict[str, object] = {
+            "model": job.model,
+            "loss": job.loss,
+            "optimizer": job.optimizer,
+        }
+        super().__init__(roots, [job.optimizer], job.compile, job.threads)
         self.function = function
 
     def on_rows(self, columns: Columns, rows: NDArray[Any]) -> Arrays:

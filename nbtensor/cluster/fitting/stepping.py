@@ -44,9 +44,11 @@ class ClusterStrategy(Strategy):
         self._client = connection.checked_client(cluster, "fit")
         self._pool, self._sharder, self._stride = WorkerPool(self._client), Sharder(), average_every
 
-    def feed(self, data: Any, dtype: DType, batching: Batching, *, resumable: bool) -> Feed:
+    def feed(
+        self, data: Any, dtype: DType, batching: Batching, *, resumable: bool, target: bool = True
+    ) -> Feed:
         if (arrays := dask_arrays(data, "The data")) is None:
-            return super().feed(data, dtype, batching, resumable=resumable)
+            return super().feed(data, dtype, batching, resumable=resumable, target=target)
         self._sharder.blocks = blocks = DaskData(self._pool, arrays, dtype)
         columns: list[Any] = blocks.columns
         rows = RowOrder(len(arrays[0]), *batching, False)
@@ -210,7 +212,7 @@ class ClusterStepper(Stepper):
         def apply() -> None:
             self._adopt(shards, results, sent)
             update.on_arrays([values])
-            self.note([gradient.loss / divisor])
+            self.note({"loss": [gradient.loss / divisor]})
 
         return apply
 
@@ -283,7 +285,7 @@ class ClusterStepper(Stepper):
                 overwrite(param, value)
             for name, part in job.optimizer._named_tensors().items():
                 overwrite(part, average([state[name] for state in states]))
-            self.note(np.average(losses, axis=0, weights=_sizes(shards)).tolist())
+            self.note({"loss": np.average(losses, axis=0, weights=_sizes(shards)).tolist()})
 
         return apply
 

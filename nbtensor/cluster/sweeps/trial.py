@@ -146,7 +146,7 @@ class _FitWatcher:
 
     def start(self, run: Run, setup: Setup) -> None:
         def read() -> Records:
-            return {name: (run.steps_of(name), values) for name, values in run.history.items()}
+            return {name: (run.steps_of(name), values) for name, values in [*run.history.items()]}
 
         self._recorder.runs.append(run)
         self._recorder.follow(read, run.total_steps)
@@ -164,8 +164,12 @@ class _FitWatcher:
         recorder.runs.remove(run)
         recorder.fault = run.fault if run.status == "diverged" else None
         if self._restores_best and run.best_step in run.evaluated_at:
-            at = run.evaluated_at.index(run.best_step)
-            recorder.restored = {n: v[at] for n, v in run.history.items() if n != "loss"}
+            recorder.restored = {
+                name: value
+                for name in run._evaluated()
+                for step, value in zip(run.steps_of(name), run.history[name], strict=True)
+                if step == run.best_step
+            }
 
 
 class Progress(NamedTuple):

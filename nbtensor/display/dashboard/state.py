@@ -16,6 +16,7 @@ from nbtensor.training.monitor.watcher import Setup
 from nbtensor.training.run import Change, Run, Status, Worker
 
 VALIDATION = "val_"
+_MOST_LOGGED = 6  # names of images and text
 
 
 @dataclass(frozen=True)
@@ -126,6 +127,10 @@ class DashboardState:
         new = slice(series.count, min(len(steps), len(values)))
         self.series[name] = series.extended(steps[new], values[new])
         self.records[name] = steps, values
+
+    def log(self, name: str, step: int, item: Logged) -> None:
+        if name in self.logged or len(self.logged) < _MOST_LOGGED:
+            self.logged.setdefault(name, Snapshots(self.total_steps)).add(step, item)
 
     def within(self, name: str, zoom: tuple[int, int] | None) -> Series | None:
         """A series, or a stretch of it gathered afresh, so that zooming in shows single steps."""

@@ -13,8 +13,9 @@ from nbtensor.display.dashboard.predictions import (
     placeholder,
     sample_rows,
 )
-from nbtensor.jupyter.dashboard.predictions import from_drawing
+from nbtensor.jupyter.dashboard.predictions import as_logged, from_drawing
 from nbtensor.jupyter.dashboard.screens import Dashboard, attempt, choose_screen
+from nbtensor.training.callback import aside
 from nbtensor.training.monitor import probes
 from nbtensor.training.monitor.monitor import Monitor, Screen
 from nbtensor.training.monitor.probes import Measure, Probe, Snapshots
@@ -63,17 +64,29 @@ class FitMonitor(Monitor):
     def update(self, run: Run) -> None:
         while self._failed:
             guard.attempt(*self._failed.pop())
+        self._take_shown(run)
         super().update(run)
 
     def finish(self, run: Run) -> None:
         self._failed.clear()
+        self._take_shown(run)
         super().finish(run)
+
+    def _take_shown(self, run: Run) -> None:
+        """The images and text that `on_evaluation` has returned."""
+        if not isinstance(screen := self._screen, Dashboard):
+            return
+        for name in list(run._shown):
+            step, value = run._shown.pop(name)
+            if item := guard.attempt(f"the images {name!r}", partial(as_logged, value)):
+                with screen.lock:
+                    screen.state.log(name, step, item)
 
     def _probe_predictions(self, screen: Dashboard, run: Run, preview: Preview | None) -> None:
         wanted = self._panels.predictions
         plot: Measure[Prediction]
         if not isinstance(wanted, bool):
-            budget, plot = probes.OWN_DRAWING, partial(from_drawing, wanted)
+            budget, plot = probes.OWN_DRAWING, aside()(partial(from_drawing, wanted))
         elif wanted and preview is not None:
             budget, plot = probes.PREDICTIONS, partial(_plotter(preview).plot, preview.predict)
         else:

@@ -35,7 +35,6 @@ if TYPE_CHECKING:
 
 _LAST_STEP = 10**15
 _DECIMAL = re.compile(r"-?\d*\.\d+(e[-+]?\d+)?")
-_MOST_SHOWN = 6  # names of images and text
 
 
 class Stopped(BaseException):
@@ -376,11 +375,9 @@ class LivePlot:
         return is_new_text and _DECIMAL.fullmatch(value) is not None
 
     def _show(self, shown: dict[str, Logged], step: int) -> None:
-        logged = self._dashboard.state.logged
         with self._lock:
             for name, item in shown.items():
-                if name in logged or len(logged) < _MOST_SHOWN:
-                    logged.setdefault(name, Snapshots(self._run.total_steps)).add(step, item)
+                self._dashboard.state.log(name, step, item)
 
     def _probe_predictions(
         self,

@@ -6,7 +6,7 @@ These are compared only under the same version, as another may use other ops for
 """
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -27,10 +27,13 @@ from nbtensor.graph.dtypes import float64
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import OPS
 from nbtensor.graph.walk import ancestry
+from nbtensor.optim.optimizer import Optimizer
 from nbtensor.training import randomness
 from nbtensor.training.checkpoints import digests
 from nbtensor.training.checkpoints.python_state import PythonState
 from nbtensor.training.learner import Learner
+from nbtensor.training.named_losses import as_float, numbers_in
+from nbtensor.training.rehearsal import is_pure, rehearsing
 
 Parts = dict[str, list[float]]
 Computation = dict[str, Any]  # "results" and "ops", which are Parts, and the "library"
@@ -48,26 +51,43 @@ def measure(learner: Learner, rows: Columns) -> Computation:
     for count in sorted({min(_ROWS, len(rows[0])), len(rows[0])}):  # it may need a whole batch
         with suppress(Exception), _undone(learner):
             batch = as_tensors([np.array(x[:count]) for x in rows], like.dtype, like.device)
-            with record(keep=True):
-                sources = [x._node() for x in batch]
-                output = learner.model(*batch[:-1])
-                loss = learner.loss(output, batch[-1])
-            ops = _ops(loss._node(), sources)
-            results = {"the loss": [loss.item()], "the model's output": _summary(output)}
-            results["the update of the buffers"] = _summary(learner.buffers)
-            loss.backward()
-            results[_GRADIENTS] = _summary([p.grad for p in learner.optimizer.params])[::4]
+            (_one_pass if learner.step is None else _one_step)(learner, batch, results, ops)
         if results:
             break
     with suppress(Exception), _undone(learner):
-        batch = as_tensors([np.array(x[:count]) for x in rows], like.dtype, like.device)
-        results["the model's output outside training"] = _summary(learner.model(*batch[:-1]))
+        if learner.loss is not None:
+            batch = as_tensors([np.array(x[:count]) for x in rows], like.dtype, like.device)
+            results["the model's output outside training"] = _summary(learner.model(*batch[:-1]))
     with suppress(Exception), _undone(learner):
-        schedule = learner.optimizer.schedule or (lambda _: 1.0)
-        steps = np.linspace(0, learner.optimizer.steps - 1, _SCHEDULE_STEPS).round()
-        factors = (asarray(schedule(asarray(step, float64)), float64) for step in steps)
-        results["the schedule of the steps so far"] = [factor.item() for factor in factors]
+        factors = (factor for each in learner.optimizers for factor in _factors(each))
+        results["the schedule of the steps so far"] = list(factors)
     return {"results": results, "ops": ops, "library": f"{_library()} on {like.device}"}
+
+
+def _one_pass(learner: Learner, batch: Sequence[Tensor], results: Parts, ops: Parts) -> None:
+    with record(keep=True):
+        sources = [x._node() for x in batch]
+        output, loss = learner.forward(batch)
+    ops |= _ops(loss._node(), sources)
+    results |= {"the loss": [loss.item()], "the model's output": _summary(output)}
+    results["the update of the buffers"] = _summary(learner.buffers)
+    loss.backward()
+    results[_GRADIENTS] = _summary([p.grad for p in learner.params])[::4]
+
+
+def _one_step(learner: Learner, batch: Sequence[Tensor], results: Parts, ops: Parts) -> None:
+    """A step that does more than compute is not run: saving must have no effects."""
+    if is_pure(learner, batch):
+        with rehearsing(learner, pure=True) as seen:
+            losses = numbers_in(learner.call(batch), (), learner.rows_of(batch))
+            results |= {f"the step's {name}": [as_float(x)] for name, x in losses.items()}
+            results[_GRADIENTS] = _summary([[*grads.values()] for grads in seen.values()])[::4]
+
+
+def _factors(optimizer: Optimizer) -> list[float]:
+    schedule = optimizer.schedule or (lambda _: 1.0)
+    steps = np.linspace(0, optimizer.steps - 1, _SCHEDULE_STEPS).round()
+    return [asarray(schedule(asarray(step, float64)), float64).item() for step in steps]
 
 
 def differences(saved: Computation, learner: Learner, rows: Columns) -> list[str]:

@@ -1,7 +1,7 @@
 """A run in one file, from which it carries on as if it had never been broken off.
 
 The file is safetensors. Arrays are in the groups "model", "other", "best", "optimizer", "sample",
-"state" and "run", and all else is JSON in the metadata. docs/saving.md describes it.
+"state", "gradient" and "run", and all else is JSON in the metadata. docs/saving.md describes it.
 """
 
 import json
@@ -16,7 +16,7 @@ import numpy as np
 
 from nbtensor.capture.undo import StateDictBackup, global_generators, overwrite, restoring
 from nbtensor.compiler.interrupts import interrupts_deferred
-from nbtensor.core.tensor import Tensor
+from nbtensor.core.tensor import Tensor, wrap
 from nbtensor.data.checks import Columns
 from nbtensor.graph.devices import CPU, move
 from nbtensor.io.files import FileError, remove_leftovers, scratch_beside
@@ -27,6 +27,7 @@ from nbtensor.training.checkpoints.python_state import PythonState
 from nbtensor.training.evaluation.evaluator import Evaluator
 from nbtensor.training.feeds import DataChangedError, Feed
 from nbtensor.training.learner import Learner
+from nbtensor.training.optimizers import own_name
 from nbtensor.training.run import Change, Run
 from nbtensor.training.stopping import BestWeights
 
@@ -57,7 +58,9 @@ class Checkpoint:
     ) -> None:
         self.path, self.every = path, every
         self._learner, self._feed, self._run, self._best = learner, feed, run, best
-        self._given = _settings(learner.optimizer.state_dict())  # by the user's code
+        self._given = _settings(learner.optimizers.state_dict())  # by the user's code
+        self._planned = sorted(run.history)  # the names that are known before the first step
+        self._gradients: list[tuple[Tensor, Any, int]] = []  # loaded, for `restore_gradients`
         self._saved = self._progress()
         self._due = time.monotonic() + _SECONDS
         self._evaluator, self._state = evaluator, PythonState(learner)
@@ -88,16 +91,20 @@ class Checkpoint:
         if self._progress() == self._saved or not run.steps:
             return
         learner.refresh()
-        optimizer = learner.optimizer.state_dict()
+        optimizer = learner.optimizers.state_dict()
         # The user's data stays out of the file, unless a metric could not be repeated without it.
-        measured = any(name != "loss" and not name.startswith("val_") for name in run.history)
+        measured = any(not name.startswith("val_") for name in self._evaluator.names)
         sample = self._feed.sample() if measured and not self._feed.columns else []
         history = {
             f"history.{n}": np.array(values) for n, values in enumerate(run.history.values())
         }
         state: dict[str, Any] = {}
         changed = self._state.save(state)
+        # A step of the user's own may add up gradients over several batches.
+        waiting = {n: x._storage for n, x in learner.tensors.items() if x._storage.fresh}
+        waiting = waiting if learner.step else {}
         groups = {
+            "gradient": _arrays({n: x.grad for n, x in waiting.items() if x.grad is not None}),
             "state": state,
             "model": _arrays(learner.weights),
             "other": _arrays(learner.others),
@@ -116,6 +123,9 @@ class Checkpoint:
             "state": changed,
             "origin": self.origin,
             "history": list(run.history),
+            "per_step": run._per_step,
+            "own_steps": run._own_steps,
+            "fresh": {name: storage.fresh for name, storage in waiting.items()},
             "seconds": run.seconds,
             "changes": run.changes,
             "first_lr": run._first_lr,
@@ -151,11 +161,11 @@ class Checkpoint:
         names = {id(tensor): name for name, tensor in reversed(learner.tensors.items())}
         return {
             "layers": {name: type(module).__name__ for name, module in learner.modules.items()},
-            "trained": [names[id(param)] for param in learner.optimizer.params],
+            "trained": [names[id(p)] for each in learner.optimizers for p in each.params],
             "setup": {
-                "the optimiser": type(learner.optimizer).__name__,
+                "the optimiser": " and ".join(type(x).__name__ for x in learner.optimizers),
                 "the loss": learner.loss_name,
-                "what is measured": sorted(self._run.history),
+                "what is measured": self._planned,
                 **self._feed.describe(),
             },
         }
@@ -177,6 +187,13 @@ class Checkpoint:
                 if is_at_end():
                     self._check_settings(found[1]["given"])
         remove_leftovers(self.path)
+
+    def restore_gradients(self) -> None:
+        """Those that were waiting to be added to when the run was saved."""
+        while self._gradients:
+            tensor, values, fresh = self._gradients.pop()
+            grad = None if values is None else wrap(move(np.array(values), tensor.device))
+            tensor._storage.grad, tensor._storage.fresh = grad, fresh
 
     def _read(self) -> tuple[Groups, dict[str, Any]]:
         try:
@@ -236,7 +253,7 @@ class Checkpoint:
         """With no step left to take, an edited setting would pass for the cause of old results."""
         edited = [name for name, value in before.items() if self._given.get(name) != value]
         if edited:
-            names = [name.removeprefix("setting.") for name in edited]
+            names = [name.replace("setting.", "", 1) for name in edited]
             raise self._refusal(
                 f"holds a run that ended with another {_listed(names)}. To train on with the new "
                 "settings, ask for more epochs or steps"
@@ -245,12 +262,12 @@ class Checkpoint:
     def _undone_on_error(self) -> AbstractContextManager[None]:
         """Some differences show only once the checkpoint's weights are in place."""
         learner = self._learner
-        things = [*learner.tensors.values(), StateDictBackup(learner.optimizer), self._state]
+        things = [*learner.tensors.values(), StateDictBackup(learner.optimizers), self._state]
         return restoring([*things, *global_generators()], only_on_error=True)
 
     @contextmanager
     def _other_model(self) -> Iterator[None]:
-        with restoring(params := self._learner.optimizer.params):
+        with restoring(params := self._learner.params):
             for param in params:
                 overwrite(param, np.zeros(param.shape, param.dtype))
             yield
@@ -262,7 +279,7 @@ class Checkpoint:
         settings, given = self._merged(saved, record["given"])
         state = {name: x for name, x in groups["optimizer"].items() if name not in saved}
         try:
-            learner.optimizer.load_state_dict(state | settings)
+            learner.optimizers.load_state_dict(state | settings)
         except ValueError as error:
             raise self._refusal(f"is of another optimiser ({error})") from None
         self._given, self.origin = given, record["origin"]
@@ -288,11 +305,19 @@ class Checkpoint:
 
     def _load_run(self, groups: Groups, record: dict[str, Any]) -> None:
         learner, run, best = self._learner, self._run, self._best
+        run.history.clear()
         for number, name in enumerate(record["history"]):
-            run.history[name] += groups["run"][f"history.{number}"].tolist()
+            run.history[name] = groups["run"][f"history.{number}"].tolist()
+        run._per_step, run._own_steps = (
+            record.get("per_step", ["loss"]),
+            record.get("own_steps", {}),
+        )
+        for name, fresh in record.get("fresh", {}).items():
+            values = groups.get("gradient", {}).get(name)
+            self._gradients.append((learner.tensors[name], values, fresh))
         run.evaluated_at += groups["run"]["evaluated_at"].tolist()
         run.changes += [Change(*change) for change in record["changes"]]
-        run.steps = run.resumed_at = len(run.history["loss"])
+        run.steps = run.resumed_at = len(run.history[run._per_step[0]])
         run.seconds, run._first_lr = record["seconds"], record["first_lr"]
         run.lr = learner.optimizer.lr
         if run.lr != _settings(groups["optimizer"]).get("setting.lr"):
@@ -312,10 +337,7 @@ class Checkpoint:
         run.best_step = None
         if self._best:
             self._best.weights = {}
-        if run.evaluated_at[-1:] == [run.steps]:  # so that it is made again
-            run.evaluated_at.pop()
-            for name in self._evaluator.names:
-                run.history[name].pop()
+        run._undo_evaluation()  # so that it is made again
 
     def _merged(
         self, saved: dict[str, Any], given: dict[str, Any]
@@ -345,7 +367,8 @@ def _arrays(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
 
 
 def _settings(state: Mapping[str, Any]) -> dict[str, Any]:
-    return {n: x.tolist() for n, x in state.items() if n.startswith(("setting.", "group."))}
+    kinds = "setting.", "group."
+    return {name: x.tolist() for name, x in state.items() if own_name(name).startswith(kinds)}
 
 
 def _checksum(groups: Groups, text: str) -> str:

@@ -26,7 +26,7 @@ _LEFT_WITH: WeakKeyDictionary[Storage, dict[str, int]] = WeakKeyDictionary()  # 
 
 def note_training(learner: Learner, steps: int) -> None:
     """`steps` are those asked for, which are the same each time that a program is run."""
-    for param in learner.optimizer.params:
+    for param in learner.params:
         if param._storage.attached:
             _TRAINING[param._storage] = _TRAINING.get(param._storage, 0) + steps
 
@@ -67,7 +67,7 @@ def constants(learner: Learner, origin: Origin, saved: Mapping[str, Any]) -> lis
 
 def _training(learner: Learner) -> dict[str, int]:
     """A loop of the user's shows in the optimiser's count, or in a gradient that was used."""
-    stepped = dict.fromkeys((p._storage for p in learner.optimizer.params), learner.optimizer.steps)
+    stepped = {p._storage: each.steps for each in learner.optimizers for p in each.params}
     storages = {name: param._storage for name, param in _parameters(learner).items()}
     return {
         name: _TRAINING.get(storage)

@@ -1,7 +1,8 @@
 """State that a model keeps outside its parameters and buffers, such as a counter or a generator.
 
-Everything that can change behind the model, its loss and its schedule is found by following
-attributes, containers, closures and globals, and is copied. Whatever differs later is state.
+Everything that can change behind the model, its loss, its schedule, the step and `on_evaluation` is
+found by following attributes, containers, closures and globals, and is copied. Whatever differs
+later is state.
 """
 
 import io
@@ -63,8 +64,9 @@ class PythonState(Backup):
         self._found: dict[str, tuple[Any, Backup]] = {}
         self._loaded: dict[tuple[str, Any], None] = {}  # saved even if it never changes again
         self.iterators: list[str] = []
-        roots = {"model": learner.model, "loss": learner.loss, "optimizer": learner.optimizer}
-        walker = Walker(roots)
+        walker = Walker(learner.roots)
+        walker.reach("on_evaluation", learner.on_evaluation)
+        walker.packages |= Walker({"": learner.on_evaluation}).packages
         walker.packages |= {
             references.package_of(type(x).__module__) for x in learner.modules.values()
         }

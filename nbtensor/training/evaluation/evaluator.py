@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from nbtensor.core import generator
 from nbtensor.core.modes import Switch
 from nbtensor.core.tensor import Tensor
-from nbtensor.data.batching import as_tensors, is_columns
+from nbtensor.data.batching import as_tensors
 from nbtensor.data.checks import Columns
 from nbtensor.data.copying import copy_data
 from nbtensor.data.datasets import Dataset
@@ -24,9 +24,11 @@ from nbtensor.training.evaluation.comparison import Comparison, compare
 from nbtensor.training.evaluation.measuring import Measurement
 from nbtensor.training.evaluation.metrics import Metric
 from nbtensor.training.evaluation.outputs import TRIAL_ROWS, OutputLayout, joins_badly, probe_layout
-from nbtensor.training.feeds import Feed, checked_columns, random_rows, taken
+from nbtensor.training.feeds import Feed, checked_columns, is_arrays, random_rows, taken
 from nbtensor.training.learner import Learner
 from nbtensor.training.monitor.watcher import Preview
+from nbtensor.training.named_losses import VALIDATION, as_float, numbers_in
+from nbtensor.training.rehearsal import is_pure, rehearsing
 
 _ELEMENTS = 1 << 18  # of input, evaluated at a time
 _OUTPUT_ELEMENTS = 1 << 22  # the same of output, which for a language model is far larger
@@ -38,34 +40,47 @@ class Slices:
 
 
 class Evaluator:
-    """Measures on the validation data, and on a sample of the training data."""
+    """Measures on the validation data, and on a sample of the training data.
+
+    Attributes:
+        names: Of what it measures, as far as that is known before the model has run.
+    """
 
     def __init__(
-        self, learner: Learner, feed: Feed, validation: Any, metrics: dict[str, Metric | str]
+        self,
+        learner: Learner,
+        feed: Feed,
+        validation: Any,
+        metrics: dict[str, Metric | str],
+        batch_size: int | None = None,
     ) -> None:
+        """`batch_size` is that of training, which a loss of the model's own may depend on."""
         like = learner.optimizer.params[0]
         self._learner, self._feed = learner, feed
         self._dtype, self._device = like.dtype, like.device
         self.columns: Columns | None = None
         self._may_cut = isinstance(validation, Dataset | Slices)
         self._most_rows: dict[tuple[Any, ...], int] = {}  # at a time, by the shapes of a row
+        self._target, self._batch_size = learner.loss is not None, batch_size
         if isinstance(validation, Dataset):
-            validation = Loader(validation, 256, shuffle=False, dtype=like.dtype)
-        elif is_columns(validation) or hasattr(validation, "shape"):
-            self.columns = checked_columns(validation, "The validation data", like.dtype)
+            size = 256 if self._target else batch_size
+            validation = Loader(validation, size, shuffle=False, dtype=like.dtype)
+        elif is_arrays(validation, target=self._target):
+            self.columns = self._checked(validation, "The validation data")
         elif isinstance(validation, Iterator):  # it may fill the same arrays again for each batch
             validation = [*map(copy_data, validation)]
         self._validation = validation
         self._on_training, self._on_validation = metrics, {}
-        if validation is not None:
+        if validation is not None and self._target:
             every = {"loss": learner.loss, **metrics}
             self._on_validation = {f"val_{name}": metric for name, metric in every.items()}
         self.names = [*self._on_training, *self._on_validation]
+        self.has_work = bool(self.names) or validation is not None
 
-    def evaluate(self, seconds: float) -> Iterator[dict[str, float] | None]:
-        """None after every so many seconds, and at last the value for each of `names`."""
+    def evaluate(self, seconds: float, curves: Sequence[str]) -> Iterator[dict[str, float] | None]:
+        """None after every so many seconds, and at last the values. A step gives `curves`."""
         found: dict[str, float] = {}
-        work, random = self._work(found), generator.get_state()
+        work, random = self._work(found, curves), generator.get_state()
         while True:
             deadline = time.perf_counter() + seconds
             with inference():
@@ -74,7 +89,7 @@ class Evaluator:
                 random = generator.get_state()
             yield None if unfinished else found
 
-    def _work(self, found: dict[str, float]) -> Iterator[None]:
+    def _work(self, found: dict[str, float], curves: Sequence[str]) -> Iterator[None]:
         """It yields after each batch."""
         if self._on_training:
             sample = (batch for columns in self._feed.sample() for batch in _slices(columns))
@@ -83,6 +98,40 @@ class Evaluator:
             batches = self.held_out()
             batches = self._cut(batches) if self.columns or self._may_cut else batches
             found |= yield from self._measured(self._on_validation, batches)
+        elif self._validation is not None:
+            found |= yield from self._own_losses(curves)
+
+    def _own_losses(self, curves: Sequence[str]) -> Generator[None, None, dict[str, float]]:
+        """Each is the mean over the batches, which count by their rows."""
+        totals: dict[str, list[tuple[float, int]]] = {}
+        batches = self.held_out()
+        if self.columns:
+            batches = _slices(self.columns, self._batch_size or len(self.columns[0]))
+        for number, batch in enumerate(batches):
+            for name, value in self._losses_on(self._tensors(batch), number, curves).items():
+                totals.setdefault(VALIDATION + name, []).append((value, len(batch[0])))
+            yield
+        if not totals:
+            raise DataError("The validation data gave no batches. Check how it was made.")
+        return {
+            name: sum(value * rows for value, rows in pairs) / sum(rows for _, rows in pairs)
+            for name, pairs in totals.items()
+        }
+
+    def _losses_on(
+        self, batch: Sequence[Tensor], number: int, curves: Sequence[str]
+    ) -> dict[str, float]:
+        """Recording is on, as a loss may hold derivatives. A step turns it on itself."""
+        learner = self._learner
+        with ExitStack() as stack:
+            if learner.step is None:
+                stack.enter_context(Switch(recording=True, rehearsal=lambda optimizer: None))
+            else:
+                stack.enter_context(rehearsing(learner, pure=is_pure(learner, batch)))
+            # The same noise at each evaluation, so that two of them differ only by the weights.
+            generator.set_state(generator.seeded_by([number]))
+            found = numbers_in(learner.call(batch), curves, len(batch[0]))
+            return {name: as_float(found[name]) for name in curves if name in found}
 
     def _measured(
         self, metrics: dict[str, Metric | str], batches: Iterable[Columns]
@@ -144,12 +193,15 @@ class Evaluator:
             yield from _slices(self.columns)
         elif self._validation is not None:
             for batch in self._validation:
-                yield checked_columns(batch, "A validation batch", self._dtype)
+                yield self._checked(batch, "A validation batch")
+
+    def _checked(self, arrays: Any, what: str) -> Columns:
+        return checked_columns(arrays, what, self._dtype, target=self._target)
 
     def preview(self, classes: Sequence[str] = ()) -> Preview | None:
         """Random rows, held out if there are any."""
         columns = self.columns or self._feed.columns
-        if columns is None or len(columns) != 2:
+        if columns is None or len(columns) != 2 or not self._target:
             return None
         most = _PREVIEW_ROWS
         with suppress(Exception):  # a model that cannot run is for the first step to explain

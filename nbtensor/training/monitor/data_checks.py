@@ -56,11 +56,11 @@ def scales_of(inputs: NDArray[Any], names: Sequence[Any] | None) -> tuple[Scale,
     return tuple(map(Scale, words, values.mean(0).tolist(), values.std(0).tolist()))
 
 
-def overlap_of(training: Columns, validation: Columns) -> Overlap | None:
-    """Up to 1,000 validation rows are looked for. Rows are the same if their inputs are."""
-    if [c.shape[1:] for c in training[:-1]] != [c.shape[1:] for c in validation[:-1]]:
+def overlap_of(training: Columns, validation: Columns, end: int | None = -1) -> Overlap | None:
+    """Up to 1,000 validation rows are looked for. Only the columns up to `end` count."""
+    if [c.shape[1:] for c in training[:end]] != [c.shape[1:] for c in validation[:end]]:
         return None
-    training = [column[:_HASHED_ELEMENTS] for column in training[:-1]]
+    training = [column[:_HASHED_ELEMENTS] for column in training[:end]]
     count = min(len(validation[0]), _COMPARED_ROWS)
     rows = np.linspace(0, len(validation[0]) - 1, count).astype(int)
     pairs = zip(validation, training, strict=False)

@@ -24,7 +24,7 @@ from nbtensor.data.loader import Loader
 from nbtensor.graph.devices import CPU, copied, move
 from nbtensor.optim.optimizer import Optimizer
 from nbtensor.training import background
-from nbtensor.training.feeds import ArrayFeed, Feed, spaced_rows
+from nbtensor.training.feeds import ArrayFeed, Feed, spaced_rows, taken
 from nbtensor.training.learner import Learner
 from nbtensor.training.monitor import data_checks, health
 from nbtensor.training.monitor.data_checks import DataFacts
@@ -136,6 +136,8 @@ class Examiner:
         if not (batch := self._batch()):
             return None
         reading = self._measure(batch, self.learner.optimizer, run.steps, run.backend == "eager")
+        if reading is None:
+            return None
         earlier = [one for one in self._measured() if one.step < run.steps]
         found = diagnose(run, [*earlier, reading], self._data_facts())
         if found and run.ended and self.shown:
@@ -154,7 +156,8 @@ class Examiner:
                 break
             with self._as_it_was(kept := self._kept.pop(step)):
                 reading = self._measure(batch, kept.optimizer, step)
-            items[step] = replace(reading, findings=tuple(f for f in found if f.step <= step))
+            if reading is not None:
+                items[step] = replace(reading, findings=tuple(f for f in found if f.step <= step))
         shown.items = sorted(items.items())
 
     # For whoever asks
@@ -162,12 +165,12 @@ class Examiner:
     def readings(self, run: Run) -> list[Reading]:
         if self._ended and self._kept and (batch := self._batch()):
             self.check_unchanged(self._kept[min(self._kept)])
-            background.claim(run, self.learner.optimizer.params)
+            background.claim(run, self.learner.params)
             try:
                 for step in sorted(self._kept):
                     with self._as_it_was(kept := self._kept[step]):
                         found = self._measure(batch, kept.optimizer, step)
-                    self._readings[step] = found
+                    self._readings |= {} if found is None else {step: found}
                     del self._kept[step]
             finally:
                 background.release(run)
@@ -181,10 +184,12 @@ class Examiner:
 
     def check_unchanged(self, kept: Kept) -> None:
         learner = self.learner
-        now = Learner(learner.model, learner.loss, learner.optimizer).tensors.values()
+        now = Learner(
+            learner.models, learner.loss, learner.optimizers, learner.step
+        ).tensors.values()
         pairs = kept.weights
         fits = all((x.shape, x.dtype) == (old.shape, old.dtype) for x, old in pairs)
-        if not fits or set(learner.optimizer.params) & set(learner.weights.values()) - set(now):
+        if not fits or set(learner.params) & set(learner.weights.values()) - set(now):
             raise RuntimeError(
                 "The model's layers or dtype have changed since this run, so it cannot be "
                 "examined as it was. Read run.findings before changing the model."
@@ -199,7 +204,9 @@ class Examiner:
 
     def _measure(
         self, batch: Sequence[Tensor], optimizer: Optimizer | None, step: int, eager: bool = True
-    ) -> Reading:
+    ) -> Reading | None:
+        if self.learner.step is not None:
+            return health.measure_step(self.learner, batch, step)
         size = self.batch_size
         return health.measure(self.learner, batch, optimizer, step, eager=eager, batch_size=size)
 
@@ -215,15 +222,19 @@ class Examiner:
             self._next = max(4 * run.steps, 4) if self._frames > 1 else math.inf
 
     def _keep(self) -> Kept:
-        weights = [(x, x._data) for x in self.learner.changing() if x._data is not None]
+        learner = self.learner
+        tensors = [*learner.changing(), learner.optimizer._steps]  # the model may read the count
+        if learner.step is not None:  # it calls these very optimisers, so no twin would do
+            tensors += [x for each in learner.optimizers for x in each._named_tensors().values()]
+        weights = [(x, x._data) for x in tensors if x._data is not None]
         weights = [(x, copied(a) if x.device is CPU else move(a, CPU)) for x, a in weights]
-        if self._frames == 1 and self.learner.optimizer._states:
+        if learner.step is not None or (self._frames == 1 and learner.optimizer._states):
             return Kept(weights, None)
         return Kept(weights, twin_of(self.learner.optimizer))
 
     @contextmanager
     def _as_it_was(self, kept: Kept) -> Iterator[None]:
-        trained = set(self.learner.optimizer.params)
+        trained = set(self.learner.params)
         with Switch(recording=False), restoring(x for x, _ in kept.weights):
             for tensor, values in kept.weights:
                 overwrite(tensor, values)
@@ -241,16 +252,20 @@ class Examiner:
         if not is_settled and (sample := self._feed.sample()):
             columns = max(sample, key=lambda batch: len(batch[0]))
             self._sample = spaced_rows(columns, _ROWS, _ELEMENTS)
+            if self.learner.loss is None or self.learner.step:  # it may count on a batch's size
+                size = self.batch_size or _ROWS
+                self._sample = taken(columns, np.linspace(0, len(columns[0]) - 1, size).astype(int))
         like = self.learner.optimizer.params[0]
         return as_tensors([np.array(column) for column in self._sample], like.dtype, like.device)
 
     def _data_facts(self) -> DataFacts:
         if self._facts is None:
-            if not self._sample:
+            if not (self._sample and self.learner.has_data):
                 return DataFacts()
             overlap = None
             if (held_out := _rows_of(self.validation)) and (training := _rows_of(self.training)):
-                overlap = data_checks.overlap_of(training, held_out)
+                end = None if self.learner.loss is None else -1  # of the inputs
+                overlap = data_checks.overlap_of(training, held_out, end)
             scales = data_checks.scales_of(self._sample[0], self._names)
             self._facts = DataFacts(scales, overlap, self._classes)
         return self._facts

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.compiler.interrupts import interrupts_deferred
-from nbtensor.core.modes import pause, record
+from nbtensor.core.modes import Switch, pause, record
 from nbtensor.core.tensor import Tensor
 from nbtensor.debug.probe.structures import tensors_in
 from nbtensor.graph.devices import CPU, move, using
@@ -28,6 +28,7 @@ from nbtensor.training.monitor.readings import (
     distribution,
     spaced,
 )
+from nbtensor.training.rehearsal import is_pure, rehearsing
 
 Layer = tuple[str, str]  # its name and its kind
 
@@ -119,10 +120,9 @@ def measure(
     draws = learner.undoing_draws() if eager else nullcontext()
     with interrupts_deferred(), draws, learner.dry_run(eager=eager), np.errstate(all="ignore"):
         with record(keep=True):
-            output = learner.model(*batch[:-1])
-            loss = learner.loss(output, batch[-1])
-            scale = 1.0
-            if batch_size and _is_sum(learner, output, batch[-1], loss.item()):
+            output, loss = learner.forward(batch)
+            scale, has_target = 1.0, learner.loss is not None
+            if batch_size and has_target and _is_sum(learner, output, batch[-1], loss.item()):
                 loss = loss * (scale := batch_size / len(batch[-1]))
         ends = [x._node() for x in tensors_in(output)]
         outputs, largest_input = _outputs(ends, layers)
@@ -131,32 +131,70 @@ def measure(
         grads = {p: p.grad for ps in layers.values() for p in ps if p.grad is not None}
         with pause():
             updates = _updates(optimizer, grads) if optimizer else {}
-            baselines = _baselines(learner, output, batch[-1], scale)
-        found = []
-        for layer, params in layers.items():
-            size, weight = sum(p.size for p in params), norm(params)
-            own = [grads[p] for p in params if p in grads]
-            moves = [updates[p] for p in params if p in updates]
-            update = norm(moves) / weight if weight and updates else None
-            figures = weight_figures(params, own) | outputs.get(layer, {})
-            gradient = norm(own) / math.sqrt(size)
-            found.append(LayerHealth(*layer, gradient, update, step=step, **figures))
-        trained = {p for params in layers.values() for p in params} - grads.keys()
+            baselines = _baselines(learner, output, batch[-1], scale) if has_target else {}
         return Reading(
-            tuple(found),
+            _layer_healths(layers, grads, updates, outputs, step),
             step,
             len(batch[0]),
             loss.item(),
             twice=twice,
             ends_in_softmax=isinstance(output, Tensor) and ends[0].op.name == "softmax",
-            unreached=tuple(name for name, x in learner.weights.items() if x in trained),
+            unreached=_unreached(learner, layers, grads),
             largest_input=largest_input,
             **baselines,
         )
 
 
+def measure_step(learner: Learner, batch: Sequence[Tensor], step: int) -> Reading | None:
+    """The same for a step of the user's own. None if it has effects that cannot be undone."""
+    if not is_pure(learner, batch):
+        return None
+    layers = _layers(learner)
+    with interrupts_deferred(), rehearsing(learner, pure=True) as seen, np.errstate(all="ignore"):
+        with Switch(keep=True):
+            ends = [x._node() for x in tensors_in(learner.call(batch))]
+        grads, updates = dict[Tensor, Tensor](), dict[Tensor, Tensor]()
+        with pause():
+            for optimizer, own in seen.items():
+                grads |= own
+                updates |= _updates(optimizer, own)
+        return Reading(
+            _layer_healths(layers, grads, updates, _outputs(ends, layers)[0], step),
+            step,
+            len(batch[0]),
+            twice=next(filter(None, map(_applied_twice, ends)), None),
+            unreached=_unreached(learner, layers, grads),
+        )
+
+
+def _layer_healths(
+    layers: dict[Layer, list[Tensor]],
+    grads: dict[Tensor, Tensor],
+    updates: dict[Tensor, Tensor],
+    outputs: dict[Layer, dict[str, Any]],
+    step: int,
+) -> tuple[LayerHealth, ...]:
+    found = []
+    for layer, params in layers.items():
+        size, weight = sum(p.size for p in params), norm(params)
+        own = [grads[p] for p in params if p in grads]
+        moves = [updates[p] for p in params if p in updates]
+        update = norm(moves) / weight if weight and updates else None
+        figures = weight_figures(params, own) | outputs.get(layer, {})
+        gradient = norm(own) / math.sqrt(size)
+        found.append(LayerHealth(*layer, gradient, update, step=step, **figures))
+    return tuple(found)
+
+
+def _unreached(
+    learner: Learner, layers: dict[Layer, list[Tensor]], grads: dict[Tensor, Tensor]
+) -> tuple[str, ...]:
+    left_out = {p for params in layers.values() for p in params} - grads.keys()
+    return tuple(name for name, x in learner.weights.items() if x in left_out)
+
+
 def _layers(learner: Learner) -> dict[Layer, list[Tensor]]:
-    left = {param for param in learner.optimizer.params if param._storage.attached and param.size}
+    left = {param for param in learner.params if param._storage.attached and param.size}
     layers: dict[Layer, list[Tensor]] = {}
     for name, tensor in learner.tensors.items():
         if tensor in left:

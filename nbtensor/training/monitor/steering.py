@@ -16,14 +16,14 @@ _FRAMES_A_SECOND = 30  # of a paced run
 class Steering:
     """`optimizer` is ours or PyTorch's, or None if there is no learning rate to steer."""
 
-    def __init__(self, run: Run, optimizer: Any) -> None:
+    def __init__(self, run: Run, optimizer: Any, *others: Any) -> None:
         self._run, self._controls = run, run._controls
         self.watcher: Watcher | None = None
         self.on_pause: Callable[[], None] = lambda: None
         self.waited = 0.0  # seconds spent paused, or waiting for the pace
         self._stopped = False
         self._owed = 0  # steps to take although the run is paused
-        self.rate = LearningRate(optimizer)
+        self.rate = LearningRate(optimizer, *others)
         self.restart_clock()
 
     def restart_clock(self, *, taken: int = 0) -> None:
@@ -129,10 +129,11 @@ class Steering:
 
 
 class LearningRate:
-    """Groups with a rate of their own keep their proportion to it, even on a way through 0."""
+    """Other optimisers and groups keep their proportion to it, even on a way through 0."""
 
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: Any, *others: Any) -> None:
         self._optimizer = optimizer
+        self._others = dict.fromkeys(map(LearningRate, others), 1.0)  # each with its share
         self._shares: dict[int, float] = {}  # by the number of the group
         self._note_shares()
 
@@ -153,8 +154,11 @@ class LearningRate:
             self._shares = dict.fromkeys(range(len(optimizer.param_groups)), 1.0)
         for number, share in self._shares.items():
             optimizer.param_groups[number]["lr"] = share * lr
+        for other, share in self._others.items():
+            other.set(share * lr)
 
     def _note_shares(self) -> None:
         if lr := self.get():
             groups = enumerate(getattr(self._optimizer, "param_groups", ()))
             self._shares = {number: group["lr"] / lr for number, group in groups if "lr" in group}
+            self._others = {other: (other.get() or 0) / lr for other in self._others}

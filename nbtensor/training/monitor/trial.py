@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from nbtensor.capture.references import reachable
 from nbtensor.capture.undo import overwrite
 from nbtensor.core import generator
 from nbtensor.data.batching import Batches, RowOrder, is_columns
@@ -48,6 +49,13 @@ def obstacle(run: Run) -> str | None:
             "its data was too large to keep, and has been changed or dropped since. Make the "
             "change, and call fit again"
         )
+    learner = examiner.learner
+    if learner.step is not None or not learner.has_data:
+        return "it has a step or data of its own making. Make the change, and call fit again"
+    if learner.loss is None and examiner.order is None:
+        return "its data has no target, and came as batches. Pass arrays"
+    if any(x is learner.optimizer for x in reachable(learner.model, learner.loss)):
+        return "its model reads the optimiser. Make the change, and call fit again"
     if examiner.start.optimizer is None:
         return "its optimiser's state was too large to keep. Make the change, and call fit again"
     return None
@@ -78,6 +86,8 @@ def try_on_copy(run: Run, finding: Finding) -> Run:
         training, validation = (_with_inputs(scaled, part) for part in (training, validation))
     else:
         loss = _OnLogarithms(loss)
+    if validation and examiner.validation.are_arrays:  # a list could be taken for batches
+        validation = tuple(validation)
     with generator.using(generator.Generator(examiner.random)):
         return fit(
             model,
@@ -86,7 +96,7 @@ def try_on_copy(run: Run, finding: Finding) -> Run:
             optimizer=optimizer,
             steps=max((run.total_steps or 1) if run.status == "diverged" else run.steps, 1),
             validation=validation,
-            metrics=["accuracy"] if "accuracy" in run.history else (),
+            metrics=["accuracy"] if loss and "accuracy" in run.history else (),
             compile="auto" if run.backend != "eager" else False,
             live=False,
         )
