@@ -6,6 +6,7 @@ loop         a step together with the loop over batches
 programs     chooses a back end, and keeps what it has compiled
 plan         runs the passes, in this order:
   simplify   rewrites the graph in basic ops and merges what is computed twice
+  loops      merges loops that run alike, and drops what they compute in vain
   lower      turns nodes into statements over loops (`ir`)
   fuse       groups the statements into kernels
   vectors    chooses the axis along which each kernel's vectors run

@@ -11,7 +11,7 @@ import numpy as np
 
 from nbtensor import hooks, native
 from nbtensor.compiler.backends.llvm.program import NativeProgram
-from nbtensor.compiler.ir import Dims, Form, Kernel
+from nbtensor.compiler.ir import Dims, Form, Kernel, each_kernel
 from nbtensor.compiler.programs import ProfileInput
 from nbtensor.graph.devices import CPU
 
@@ -23,7 +23,7 @@ _LISTED = 40
 
 @dataclass(frozen=True)
 class Fused:
-    """Ops that run as one loop. Like kernels, as of an unrolled loop, are listed once."""
+    """Ops that run as one loop. Like kernels, as of repeated layers, are listed once."""
 
     ops: tuple[str, ...]
     scope: str  # the module or scope of the first op
@@ -117,9 +117,8 @@ def explain(subject: Any) -> Explanation:
     program = NativeProgram(given.spec, threads=given.threads, timed=True)
     _, ticks = _measure(program, given)
     counts, shares = Counter[Fused](), Counter[Fused]()
-    for kernel, spent in zip(
-        program.timed[: len(program.plan.schedules[0].body)], ticks, strict=False
-    ):
+    count = sum(not kernel.bodies for kernel in each_kernel(program.plan.schedules[0].body))
+    for kernel, spent in zip(program.timed[:count], ticks, strict=False):
         counts[fused := _described(kernel)] += 1
         shares[fused] += spent
     scale = seconds / max(shares.total(), 1)

@@ -6,6 +6,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+_waiting: set[object] = set()  # a token for each block in which an interrupt has come
+
+
+def interrupt_is_waiting() -> bool:
+    """For a step that may never end, and so must give up."""
+    return bool(_waiting) and threading.current_thread() is threading.main_thread()
+
 
 @contextmanager
 def interrupts_deferred() -> Iterator[None]:
@@ -19,6 +26,7 @@ def interrupts_deferred() -> Iterator[None]:
     def note(number: int, frame: FrameType | None) -> None:
         nonlocal waiting
         waiting = not waiting
+        _waiting.add(note)
         if not waiting:
             previous(number, frame)
 
@@ -27,5 +35,6 @@ def interrupts_deferred() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGINT, previous)
+        _waiting.discard(note)
     if waiting:
         previous(signal.SIGINT, None)

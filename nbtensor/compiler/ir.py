@@ -3,13 +3,18 @@
 A statement such as `out[i, j] = sum over k of a[i, k] * b[j, k]` has loop axes (i, j), inner axes
 (k), and one `Access` for each array. An access is affine, so slicing, transposing, broadcasting
 and sliding windows cost nothing: they only change the index.
+
+A *control* statement runs other statements, its bodies, several times or not at all. There is
+nothing more to it: the carry is a buffer that the body's last statements overwrite, and a row of
+a sequence is an access that each turn moves along by a `Shift`.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -22,6 +27,7 @@ from nbtensor.ops.kernels import LONGEST_CHAIN
 Dims = tuple[int, ...]
 
 CHECKS = ("in_range", "labels")  # the elementwise ops that can make a step fail
+_USUAL_TURNS = 16  # what a loop counts as, if its values decide when it ends
 _LONGEST_MATRIX_CHAIN = 1024  # training's usual layers keep their totals in registers
 
 
@@ -60,6 +66,7 @@ class Buffer:
     lasting: bool = False  # outlives a step
     steady: bool = False  # the same at every step of a call
     rewritten: bool = False  # written to again after it has been read
+    refills: int = 1  # how often in a step it gets new values, as one inside a loop does
     borrowed: bool = False  # its first cache line holds the address at which to read it
 
     # Runs of axes that must lie in memory like a single one, because something reads them so: the
@@ -107,12 +114,20 @@ class Ramp(NamedTuple):
     dtype: DType = int64
 
 
+class Shift(NamedTuple):
+    """What each turn of a `LOOP` adds to an index. `depth` is how many others lie around it."""
+
+    depth: int
+    steps: Dims  # for each axis of the source
+
+
 class Access(NamedTuple):
     """source[at], for every point of a loop over `shape`."""
 
     source: Buffer | Scalar | Ramp
     shape: Dims
     at: tuple[Affine, ...] = ()  # an index for each axis of the source
+    shifts: tuple[Shift, ...] = ()  # `at` holds in the first turn. Only a buffer's access has any.
 
     @classmethod
     def whole(cls, buffer: Buffer, shape: Dims | None = None) -> Access:
@@ -140,7 +155,7 @@ class Access(NamedTuple):
             new = weighted_sum(axes, old.steps, len(shape))
             steps = tuple(0 if size == 1 else step for step, size in zip(new.steps, shape))  # noqa: B905
             index.append(Affine(old.offset + new.offset, steps))
-        return Access(self.source, shape, tuple(index))
+        return Access(self.source, shape, tuple(index), self.shifts)
 
     def placed(self, shape: Dims, places: Sequence[int | None]) -> Access:
         """In a loop over `shape`, in which each old axis has a place. None fixes it at 0."""
@@ -174,6 +189,20 @@ class Access(NamedTuple):
                 counters.append(affine(rank, {}, range(self.shape[len(counters)])[part]))
         return self.through(tuple(shape), counters)
 
+    def row(self, depth: int, reverse: bool) -> Access:
+        """self[t], where t counts the turns of the loop at `depth`, up or down."""
+        first = self.sliced([-1 if reverse else 0, *[slice(None)] * (len(self.shape) - 1)])
+        steps = tuple(-part.steps[0] if reverse else part.steps[0] for part in self.at)
+        return first._replace(shifts=(*self.shifts, Shift(depth, steps))) if any(steps) else first
+
+    def in_turns(self, turns: Sequence[int]) -> Access:
+        """With no shifts: where it is when the loops around it are in these turns."""
+        at = self.at
+        for depth, steps in self.shifts:
+            pairs = zip(at, steps, strict=True)
+            at = tuple(Affine(old.offset + turns[depth] * step, old.steps) for old, step in pairs)
+        return Access(self.source, self.shape, at)
+
     def varies(self, axis: int) -> bool:
         return any(part.steps[axis] for part in self.at)
 
@@ -198,6 +227,13 @@ class Access(NamedTuple):
         strides = self.source.strides if isinstance(self.source, Buffer) else (1,) * len(self.at)
         return weighted_sum(self.at, strides, len(self.shape))
 
+    def turn_strides(self) -> tuple[tuple[int, int], ...]:
+        """The depth of each loop that moves it, and how many elements of memory a turn does."""
+        return tuple(
+            (depth, sum(map(operator.mul, steps, buffer_of(self).strides)))
+            for depth, steps in self.shifts
+        )
+
 
 class Form(Enum):
     """What a statement does at each point of its loop."""
@@ -208,6 +244,9 @@ class Form(Enum):
     SCATTER = "scatter"  # target, with operands[1:] as its inner counters, = or += operands[0]
     TRANSPOSE = "transpose"  # target = operands[0], which has another vector axis
     HOST = "host"  # NumPy computes the node `detail` from the operands
+    LOOP = "loop"  # runs its body `detail` times, which is at least once
+    WHILE = "while"  # runs its body for as long as operands[0] is true. The body writes to that.
+    BRANCH = "branch"  # runs its first body if operands[0] is true, and otherwise its second
 
 
 def neutral(op: str, dtype: DType) -> Any:
@@ -235,6 +274,9 @@ class Statement:
     can_fail: bool = False
     commits: bool = False  # writes to state
     origin: Scope | None = None  # named after the op that the user called, inside its own scope
+    # Of a control statement. Its operands and targets stand for what these use from outside, and
+    # only put it in order. A statement in a body waits only for others in that body.
+    bodies: list[list[Statement]] = field(default_factory=list)
 
     @property
     def target(self) -> Access:
@@ -268,6 +310,7 @@ class Kernel:
     axis: int | None = None  # the loop axis along which its vectors run
     dot: int | None = None  # the inner axis along which the fold's vectors run instead
     blocks: Blocking | None = None
+    bodies: list[list[Kernel]] = field(default_factory=list)  # of its one control statement
 
     @property
     def head(self) -> Statement:
@@ -278,7 +321,12 @@ class Kernel:
         return self.head.dims
 
     def loads(self) -> list[tuple[Statement, int]]:
-        """The operands that come from memory, by statement and position."""
+        """The operands that come from memory, by statement and position.
+
+        A control statement loads its flag, if it has one. The kernels in its bodies do the rest.
+        """
+        if self.bodies:
+            return [] if self.head.form is Form.LOOP else [(self.head, 0)]
         made: set[Access] = set()
         found = []
         for statement in self.statements:
@@ -293,6 +341,47 @@ class Kernel:
 
     def stores(self) -> list[Access]:
         return [t for s in self.statements for t in s.targets if t.source in self.stored]
+
+
+def each_statement(statements: Sequence[Statement]) -> Iterator[Statement]:
+    """These, and all inside them."""
+    for statement in statements:
+        yield statement
+        for body in statement.bodies:
+            yield from each_statement(body)
+
+
+def each_kernel(kernels: Sequence[Kernel]) -> list[Kernel]:
+    """These, and all inside them, in the order in which they are written."""
+    return [kernel for kernel, _ in with_counts(kernels)]
+
+
+def with_counts(kernels: Sequence[Kernel], count: int = 1) -> Iterator[tuple[Kernel, int]]:
+    """As `each_kernel`, with about how often each runs."""
+    for kernel in kernels:
+        yield kernel, count
+        turns = {Form.LOOP: kernel.head.detail, Form.WHILE: _USUAL_TURNS}.get(kernel.head.form, 1)
+        for body in kernel.bodies:
+            yield from with_counts(body, count * turns)
+
+
+def written_out(kernels: Sequence[Kernel], turns: Dims = ()) -> Iterator[Kernel]:
+    """The kernels as they run, with no `LOOP` and no shifts, for a back end that launches each."""
+    for kernel in kernels:
+        if kernel.head.form is Form.LOOP:
+            for turn in range(kernel.head.detail):
+                yield from written_out(kernel.bodies[0], (*turns, turn))
+            continue
+        statements = [
+            replace(
+                s,
+                operands=[x.in_turns(turns) for x in s.operands],
+                targets=[x.in_turns(turns) for x in s.targets],
+            )
+            for s in kernel.statements
+        ]
+        bodies = [list(written_out(body, turns)) for body in kernel.bodies]
+        yield replace(kernel, statements=statements, bodies=bodies)
 
 
 def buffer_of(access: Access) -> Buffer:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from nbtensor.compiler.backends.interface import ProgramSpec
-from nbtensor.compiler.ir import Access, Kernel, buffer_of
+from nbtensor.compiler.ir import Access, Kernel, buffer_of, each_kernel, with_counts
 from nbtensor.compiler.passes.blocking import choose_blocks
 from nbtensor.compiler.passes.fuse import fuse, mark_stores
 from nbtensor.compiler.passes.lower import HasOp, Shared, lower
@@ -42,9 +42,10 @@ def make_plan(spec: ProgramSpec, machine: Machine, has_op: HasOp, threads: int |
     for schedule in schedules:
         mark_stores(schedule.setup + schedule.body)
         kernels += [(kernel, _SELDOM) for kernel in schedule.setup]
-        kernels += [
-            (kernel, 1 if schedule is schedules[0] else _SELDOM) for kernel in schedule.body
-        ]
+        for kernel, count in with_counts(schedule.body):
+            kernels.append((kernel, count * (1 if schedule is schedules[0] else _SELDOM)))
+            for target in kernel.stores():
+                buffer_of(target).refills = 1 if target.shifts else count
     choose_vectors(kernels, machine)
 
     arena = Arena(machine)
@@ -52,9 +53,9 @@ def make_plan(spec: ProgramSpec, machine: Machine, has_op: HasOp, threads: int |
         arena.keep(buffer_of(access))
     for schedule in schedules:
         schedule.setup, schedule.body = arrange(schedule.setup, schedule.body)
-        for kernel in schedule.setup + schedule.body:
+        for kernel in each_kernel(schedule.setup + schedule.body):
             choose_blocks(kernel, machine)
-        choose_borrowed(schedule.feeds, spec.batched, schedule.body)
+        choose_borrowed(schedule.feeds, spec.batched, each_kernel(schedule.body))
         for output in schedule.outputs:
             arena.keep(buffer_of(output))
         arena.share([buffer_of(feed) for feed in schedule.feeds], schedule.setup + schedule.body)

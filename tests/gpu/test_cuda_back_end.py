@@ -131,7 +131,7 @@ def test_every_op_and_its_gradient(cuda, group):
         arrays = case.draw(np.float32)
         call = on_cpu.with_gradients(case, arrays)
         if why := refusal(cuda, call, arrays):
-            sorts = any(name in why for name in ("sort", "topk", "isin"))
+            sorts = any(name in why for name in ("sort", "topk", "isin", "on a value"))
             assert sorts or isinstance(OPS[why.split()[1]], OnMatrices) or "unless" in why, why
         else:
             calls.append((call, arrays))

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.compiler.backends.interface import ProgramSpec
+from nbtensor.compiler.passes.loops import tidy_loops
 from nbtensor.compiler.passes.simplify import simplify
 from nbtensor.graph.devices import Array
 
@@ -16,7 +17,8 @@ class NumpyProgram:
     threads = 1
 
     def __init__(self, spec: ProgramSpec) -> None:
-        self.spec = spec._replace(graphs=[simplify(g, lambda node: False) for g in spec.graphs])
+        graphs = [tidy_loops(simplify(graph, lambda node: False)) for graph in spec.graphs]
+        self.spec = spec._replace(graphs=graphs)
 
     def runner(self) -> "NumpyRunner":
         return NumpyRunner(self.spec)

@@ -7,10 +7,10 @@ product ends up at the head of the kernel that adds its bias, or that updates it
 
 from collections.abc import Sequence
 
-from nbtensor.compiler.ir import Access, Buffer, Form, Kernel, Statement, buffer_of
+from nbtensor.compiler.ir import Access, Buffer, Form, Kernel, Statement, buffer_of, each_kernel
 
 _LONGEST = 96  # statements in a kernel: the time to compile one grows faster than its length
-_ALONE = (Form.HOST, Form.SCATTER)
+_ALONE = (Form.HOST, Form.SCATTER, Form.LOOP, Form.WHILE, Form.BRANCH)
 
 
 def fuse(statements: Sequence[Statement]) -> list[Kernel]:
@@ -36,7 +36,7 @@ def fuse(statements: Sequence[Statement]) -> list[Kernel]:
                     ready[earlier] = None
             joiner = max(filter(group.takes, ready), key=order.__getitem__, default=None)
         members = sorted(group.members, key=lambda s: (s.form is not Form.FOLD, order[s]))
-        kernels.append(Kernel(members))
+        kernels.append(Kernel(members, bodies=list(map(fuse, members[0].bodies))))
     return kernels[::-1]
 
 
@@ -100,7 +100,8 @@ def _is_full_result(operand: Access) -> bool:
 
 def mark_stores(kernels: Sequence[Kernel]) -> None:
     """Note which of each kernel's results must reach memory."""
+    kernels = each_kernel(kernels)
     read = {buffer for kernel in kernels for buffer in kernel.reads()}
-    for kernel in kernels:
+    for kernel in (kernel for kernel in kernels if not kernel.bodies):
         written = (buffer_of(t) for statement in kernel.statements for t in statement.targets)
         kernel.stored = {b for b in written if b in read or b.lasting or b.dense}

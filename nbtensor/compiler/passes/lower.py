@@ -1,7 +1,7 @@
 """From nodes to statements. An op with no rule here is handed back to NumPy."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from nbtensor.compiler.backends.interface import ProgramSpec
 from nbtensor.compiler.ir import CHECKS, Access, Buffer, Dims, Form, Ramp, Statement, affine
+from nbtensor.compiler.passes.loops import tidy_loops
 from nbtensor.compiler.passes.simplify import number_of, simplify
 from nbtensor.compiler.passes.statements import Writer, filled, fresh, ramp
 from nbtensor.compiler.passes.windows import WINDOW_RULES
@@ -16,8 +17,10 @@ from nbtensor.graph.devices import Array
 from nbtensor.graph.dtypes import DType, float16, float32, float64, int64, uint32
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import OPS
-from nbtensor.graph.subgraph import Subgraph
+from nbtensor.graph.subgraph import Subgraph, depending_on
 from nbtensor.graph.walk import interpret
+from nbtensor.ops.control import apart
+from nbtensor.ops.indexing import scatter
 from nbtensor.ops.kernels import LONGEST_CHAIN, LONGEST_MATRIX_PRODUCT
 from nbtensor.ops.movement import concat
 from nbtensor.ops.slicing import put
@@ -53,7 +56,7 @@ def lower(spec: ProgramSpec, has_op: HasOp) -> tuple[list[Lowered], Shared]:
         return _is_native(node) and not _is_elementwise(node, has_op)
 
     shared = Shared(spec.updated_slots())
-    graphs = (simplify(graph, expands) for graph in spec.graphs)
+    graphs = (tidy_loops(simplify(graph, expands)) for graph in spec.graphs)
     return [_Lowering(graph, spec, shared, has_op).run() for graph in graphs], shared
 
 
@@ -145,7 +148,10 @@ class _Lowering:
     def _host(self, node: Node, inputs: Sequence[Access]) -> Any:
         specs = node.parts or (node,)
         results = [fresh(spec.shape, spec.dtype, dense=True) for spec in specs]
-        operands = [self.writer.copy(x) if isinstance(x.source, Ramp) else x for x in inputs]
+        # Its operands are made arrays once, so each must have one place.
+        operands = [
+            self.writer.copy(x) if isinstance(x.source, Ramp) or x.shifts else x for x in inputs
+        ]
         self.writer.add(
             Statement(Form.HOST, node.op.name, (), operands, results, detail=node, can_fail=True)
         )
@@ -194,10 +200,86 @@ class _Lowering:
         return None if 0 in x.shape else self.writer.gather(x, indices, node.shape)
 
     def _move_scatter(self, node: Node, x: Access, value: Access, *indices: Access) -> Access:
-        out = self.writer.own(x)
+        is_spare = node in self.spare and all(y.source is not x.source for y in (value, *indices))
+        out = x if is_spare else self.writer.own(x)
         if 0 not in value.shape:
             self.writer.scatter("copy", out, indices, value)
         return out
+
+    # Loops and branches
+
+    def _move_scan(self, node: Node, *operands: Access) -> list[Access]:
+        outer, attrs = self.writer, node.attrs
+        firsts, xs, constants = apart(operands, attrs["carries"], attrs["scanned"])
+        carry = [outer.own(x) for x in firsts]
+        ys = [fresh(*spec) for spec in node.parts[len(carry) :]]
+        if attrs["length"]:
+            xs = [outer.own(x) if isinstance(x.source, Ramp) else x for x in xs]
+            x, y = ([a.row(outer.depth, attrs["reverse"]) for a in each] for each in (xs, ys))
+            turn = self._turn(attrs["body"], Writer(outer, outer.depth + 1), carry, x, constants, y)
+            outer.control(Form.LOOP, [turn], [*carry, *ys], turns=attrs["length"])
+        return list(map(_unless_empty, [*carry, *ys]))
+
+    def _move_while_loop(self, node: Node, *operands: Access) -> list[Access]:
+        outer, (firsts, _, constants) = self.writer, apart(operands, node.attrs["carries"], 0)
+        carry = [outer.own(x) for x in firsts]
+        turn = self._turn(node.attrs["body"], Writer(outer, outer.depth), carry, [], constants, [])
+        outer.control(Form.WHILE, [turn], carry, carry[:1])
+        return list(map(_unless_empty, carry))
+
+    def _move_cond(self, node: Node, flag: Access, *operands: Access) -> list[Access]:
+        outer, results = self.writer, [fresh(*spec) for spec in node.parts]
+        branches = [Writer(outer, outer.depth) for _ in range(2)]
+        for body, writer in zip(node.attrs["bodies"], branches, strict=True):
+            values = dict(zip(body.inputs, operands, strict=True))
+            self._inside(writer, body, values, results, _overwritable(body.nodes, body.results))
+        outer.control(Form.BRANCH, branches, results, [outer.own(flag)])
+        return list(map(_unless_empty, results))
+
+    def _turn(
+        self,
+        body: Subgraph,
+        writer: Writer,
+        carry: list[Access],
+        x: list[Access],
+        constants: list[Access],
+        y: list[Access],
+    ) -> Writer:
+        """Write a loop's body. What is the same in every turn is computed before the loop."""
+        given = map(_unless_empty, [*carry, *x, *constants])
+        values: dict[Node, Any] = dict(zip(body.inputs, given, strict=True))
+        varying = depending_on(body.inputs[: len(carry) + len(x)], body.nodes)
+        spare = _overwritable(body.nodes, body.results, body.inputs[: len(carry)])
+        interpret([node for node in body.nodes if node not in varying], self._lower, values)
+        self._inside(writer, body, values, y, {n for n in spare if n.inputs[0] in varying})
+        # The carry changes last. A part that moves to another part must be read before that.
+        buffers = {part.source for part in carry}
+        changes = [
+            (part, writer.copy(new) if new.source in buffers else new)
+            for part, new in zip(carry, map(values.__getitem__, body.outputs), strict=False)
+            if new != part
+        ]
+        for part, new in changes:
+            writer.paste(part, new)
+        return writer
+
+    def _inside(
+        self,
+        writer: Writer,
+        body: Subgraph,
+        values: dict[Node, Any],
+        places: list[Access],
+        spare: set[Node],
+    ) -> None:
+        """Lower a body. Its last outputs go to `places` at once, from the kernel that made each."""
+        wanted = list(zip(body.outputs[::-1], places[::-1], strict=False))
+        outer = self.writer, self.spare
+        self.writer, self.spare = writer, spare
+        for node in body.nodes:
+            (value,) = interpret([node], self._lower, values)
+            for place in (place for output, place in wanted if output is node):
+                writer.paste(place, value)
+        self.writer, self.spare = outer
 
     # Ops that compute
 
@@ -274,8 +356,12 @@ class _Lowering:
         return out.placed(node.shape, kept) if node.attrs["keepdims"] else out
 
 
-def _overwritable(nodes: list[Node], roots: list[Node]) -> set[Node]:
-    """The `put` nodes whose first input is another's buffer that nothing reads afterwards."""
+def _unless_empty(x: Access) -> Access:
+    return filled(x.shape, x.dtype, 0) if 0 in x.shape else x
+
+
+def _overwritable(nodes: list[Node], roots: list[Node], carry: Collection[Node] = ()) -> set[Node]:
+    """The writes whose first input has a buffer of its own, which nothing reads afterwards."""
     last_use = dict.fromkeys(roots, float("inf"))
     for node in reversed(nodes):
         # These may be lowered to another look at their input's buffer.
@@ -286,7 +372,7 @@ def _overwritable(nodes: list[Node], roots: list[Node]) -> set[Node]:
     return {
         node
         for node in nodes
-        if node.op is put
-        and node.inputs[0].op in (put, concat)
+        if node.op in (put, scatter)
+        and (node.inputs[0].op in (put, scatter, concat) or node.inputs[0] in carry)
         and last_use[node.inputs[0]] == node.number
     }

@@ -11,6 +11,7 @@ from nbtensor.compiler.ir import (
     Statement,
     affine,
     buffer_of,
+    each_kernel,
     row_major,
 )
 from nbtensor.compiler.passes.vectors import wanted_axis
@@ -26,8 +27,18 @@ def arrange(setup: list[Kernel], body: list[Kernel]) -> tuple[list[Kernel], list
     transposed: dict[tuple[Buffer, int], Buffer] = {}
     new_setup: list[Kernel] = []
     new_body: list[Kernel] = []
-    for kernels, done in ((setup, new_setup), (body, new_body)):
+    # The lists that are being filled, outermost first, each with the buffers written in it.
+    around: list[tuple[list[Kernel], set[Buffer]]] = []
+
+    def place_for(buffer: Buffer) -> list[Kernel]:
+        """A copy is made outside all loops that leave the buffer as it is."""
+        inner = (done for done, written in reversed(around) if buffer in written)
+        return new_setup if buffer.steady else next(inner, around[0][0])
+
+    def arranged(kernels: list[Kernel], done: list[Kernel]) -> list[Kernel]:
+        around.append((done, {buffer for k in each_kernel(kernels) for buffer in k.stored}))
         for kernel in kernels:
+            kernel.bodies = [arranged(inside, []) for inside in kernel.bodies]
             for statement, position in kernel.loads():
                 operand, along = statement.operands[position], wanted_axis(kernel, statement)
                 buffer = buffer_of(operand)
@@ -36,11 +47,13 @@ def arrange(setup: list[Kernel], body: list[Kernel]) -> tuple[list[Kernel], list
                     continue
                 if (buffer, axis) not in transposed:
                     transpose = _transposing(buffer, axis)
-                    (new_setup if buffer.steady else done).append(transpose)
+                    place_for(buffer).append(transpose)
                     transposed[buffer, axis] = buffer_of(transpose.head.target)
                 statement.operands[position] = operand._replace(source=transposed[buffer, axis])
             done += _split_after_dot(kernel)
-    return new_setup, new_body
+        return around.pop()[0]
+
+    return arranged(setup, new_setup), arranged(body, new_body)
 
 
 def _transposing(buffer: Buffer, axis: int) -> Kernel:
@@ -69,6 +82,25 @@ def _split_after_dot(kernel: Kernel) -> list[Kernel]:
     ]
 
 
+def _uses(kernels: Sequence[Kernel]) -> list[list[Buffer]]:
+    """The buffers that are needed at each moment.
+
+    What a body shares with the outside, or with its next turn, is needed from its start to its
+    end. Its other buffers take turns in memory like any others.
+    """
+    uses = []
+    for kernel in kernels:
+        own = [*kernel.reads(), *map(buffer_of, kernel.stores())]
+        if kernel.bodies:
+            inside = each_kernel([kernel])
+            written = {buffer for each in inside for buffer in each.stored}
+            own += [buffer for each in inside for buffer in each.reads() if buffer not in written]
+            own += [buffer for x in kernel.head.targets if (buffer := buffer_of(x)) in written]
+            uses += [own, *(moment for body in kernel.bodies for moment in _uses(body))]
+        uses.append(own)
+    return uses
+
+
 class Arena:
     """Hands out offsets. Buffers that are never needed at the same time share their memory."""
 
@@ -88,8 +120,7 @@ class Arena:
 
     def share(self, feeds: Sequence[Buffer], kernels: Sequence[Kernel]) -> None:
         """Give the buffers of one graph their places."""
-        uses = [list(feeds)]
-        uses += [[*k.reads(), *map(buffer_of, k.stores())] for k in kernels]
+        uses = [list(feeds), *_uses(kernels)]
         last = {buffer: time for time, buffers in enumerate(uses) for buffer in buffers}
         for buffer in last:
             if buffer.lasting or buffer.steady:

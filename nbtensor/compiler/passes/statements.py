@@ -22,6 +22,8 @@ from nbtensor.compiler.ir import (
 from nbtensor.graph.dtypes import DType
 from nbtensor.graph.scopes import Scope
 
+_CONTROL_OPS = {Form.LOOP: "scan", Form.WHILE: "while_loop", Form.BRANCH: "cond"}
+
 
 def fresh(shape: Dims, dtype: DType, **traits: bool) -> Access:
     """All of a new buffer."""
@@ -42,10 +44,13 @@ def ramp(shape: Dims, dtype: DType) -> Access:
 class Writer:
     """Each method takes arrays as accesses, and returns its result as one."""
 
-    def __init__(self) -> None:
-        self.setup: list[Statement] = []  # run once for many steps
+    def __init__(self, outer: "Writer | None" = None, depth: int = 0) -> None:
+        """With `outer`, it writes a body for that one. `depth` counts the `LOOP`s around it."""
+        self.setup: list[Statement] = outer.setup if outer else []  # run once for many steps
         self.body: list[Statement] = []
+        self.depth = depth
         self.origin: Scope | None = None  # of the statements that come next
+        self._prepared: dict[Buffer, Statement] = outer._prepared if outer else {}  # in `setup`
         self._writer: dict[Buffer, Statement] = {}
         self._readers: dict[Buffer, list[tuple[Statement, Access]]] = defaultdict(list)
         self._age: dict[Buffer, int] = {}
@@ -71,15 +76,40 @@ class Writer:
     def _compute(self, statement: Statement) -> None:
         """Enter a statement that fills a new buffer. If nothing in it changes, it runs once."""
         sources = [a.source for a in statement.operands if isinstance(a.source, Buffer)]
-        if statement.can_fail or not all(source.steady for source in sources):
+        shifts = any(operand.shifts for operand in statement.operands)
+        if statement.can_fail or shifts or not all(source.steady for source in sources):
             return self.add(statement)
         for operand in statement.operands:
-            if isinstance(buffer := operand.source, Buffer) and buffer in self._writer:
-                writer = self._writer[buffer]
+            if isinstance(buffer := operand.source, Buffer) and buffer in self._prepared:
+                writer = self._prepared[buffer]
                 _wait(statement, writer, _meets(statement, operand, writer.target))
         buffer = buffer_of(statement.target)
-        buffer.steady, self._writer[buffer] = True, statement
+        buffer.steady, self._prepared[buffer] = True, statement
         self.setup.append(statement)
+
+    def control(
+        self,
+        form: Form,
+        bodies: Sequence["Writer"],
+        results: Sequence[Access],
+        flag: Sequence[Access] = (),
+        turns: int | None = None,
+    ) -> None:
+        """Enter the statement that runs these bodies, which leave their values in `results`."""
+        inside = [statement for writer in bodies for statement in writer.body]
+        written = {buffer for writer in bodies for buffer in writer._writer}
+        outside = {
+            x.source: Access.whole(x.source)
+            for statement in inside
+            for x in statement.operands
+            if isinstance(x.source, Buffer) and x.source not in written
+        }
+        statement = Statement(
+            form, _CONTROL_OPS[form], (), [*flag, *outside.values()], list(results)
+        )
+        statement.detail, statement.bodies = turns, [writer.body for writer in bodies]
+        statement.can_fail = form is Form.WHILE or any(s.can_fail for s in inside)  # by Ctrl-C
+        self.add(statement)
 
     def _order(self, axes: list[int], operands: Sequence[Access]) -> list[int]:
         """`axes` in the order of the newest operand that has them all, so that the two can fuse."""

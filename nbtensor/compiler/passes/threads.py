@@ -13,7 +13,16 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from nbtensor.compiler.ir import Access, Buffer, Form, Kernel, affine, buffer_of
+from nbtensor.compiler.ir import (
+    Access,
+    Buffer,
+    Form,
+    Kernel,
+    affine,
+    buffer_of,
+    each_kernel,
+    with_counts,
+)
 from nbtensor.compiler.passes.vectors import kernel_cycles
 from nbtensor.native import Machine
 
@@ -28,6 +37,7 @@ class ParallelKernel(NamedTuple):
     kernel: Kernel
     pieces: list[Kernel]  # one for each of the first so many threads
     waits: bool  # all threads must have finished the earlier kernels
+    bodies: list[list["ParallelKernel"]]  # all threads go through them, if it has a piece for each
 
 
 @cache
@@ -43,37 +53,54 @@ def cores() -> int:
 
 
 def threads_worth_using(kernels: Sequence[Kernel], machine: Machine, most: int) -> int:
-    cycles = [kernel_cycles(kernel, machine) for kernel in kernels if _can_be_cut(kernel)]
-    shareable = sum(n for n in cycles if n >= 2 * _WORTH_CUTTING)
-    hosted = any(kernel.head.form is Form.HOST for kernel in kernels)  # NumPy has its own threads
+    cycles = [(kernel_cycles(k, machine), n) for k, n in with_counts(kernels) if _can_be_cut(k)]
+    shareable = sum(each * count for each, count in cycles if each >= 2 * _WORTH_CUTTING)
+    hosted = any(
+        k.head.form is Form.HOST for k in each_kernel(kernels)
+    )  # NumPy has its own threads
     return 1 if hosted else max(1, min(most, int(shareable // _WORTH_A_THREAD)))
 
 
-def parallelize(kernels: Sequence[Kernel], machine: Machine, threads: int) -> list[ParallelKernel]:
-    """The buffers must have their places in the arena by now."""
+def parallelize(
+    kernels: Sequence[Kernel],
+    machine: Machine,
+    threads: int,
+    cuts: dict[Buffer, int | None] | None = None,
+) -> list[ParallelKernel]:
+    """The buffers must have their places in the arena by now.
+
+    `cuts` has, for each buffer that several threads have written, the axis along which they did.
+    """
     parallel = []
     # What has been read and written since the last wait, and whether by other threads too.
     reads: dict[Buffer, bool] = {}
     writes: dict[Buffer, bool] = {}
     unchecked = False
-    cuts: dict[Buffer, int | None] = {}  # the axis along which several threads wrote it
+    cuts = {} if cuts is None else cuts
     for kernel in kernels:
         axis, pieces = _cut(kernel, machine, threads, cuts)
         if axis is not None:
             cuts.update((buffer_of(x), _moved_by(x, axis)) for x in kernel.stores())
-        shared, written = len(pieces) > 1, list(map(buffer_of, kernel.stores()))
+        bodies = [parallelize(body, machine, threads, cuts) for body in kernel.bodies]
+        if any(len(each.pieces) > 1 for body in bodies for each in body):
+            # Again, as a turn reads what the one before it wrote.
+            bodies = [parallelize(body, machine, threads, cuts) for body in kernel.bodies]
+            pieces = [kernel] * threads
+        shared, whole = len(pieces) > 1, each_kernel([kernel])
+        read = [buffer for each in whole for buffer in each.reads()]
+        written = [buffer_of(x) for each in whole for x in each.stores()]
         waits = threads > 1 and (
-            _conflict(kernel.reads(), writes, shared)
+            _conflict(read, writes, shared)
             or _conflict(written, reads, shared)
             or _conflict(written, writes, shared)
             or (unchecked and any(statement.commits for statement in kernel.statements))
         )
         if waits:
             reads, writes, unchecked = {}, {}, False
-        for buffers, seen in ((kernel.reads(), reads), (written, writes)):
+        for buffers, seen in ((read, reads), (written, writes)):
             seen.update({buffer: shared or seen.get(buffer, False) for buffer in buffers})
         unchecked |= any(statement.can_fail for statement in kernel.statements)
-        parallel.append(ParallelKernel(kernel, pieces, waits))
+        parallel.append(ParallelKernel(kernel, pieces, waits, bodies))
     return parallel
 
 

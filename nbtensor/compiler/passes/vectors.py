@@ -184,4 +184,4 @@ def transposing_cycles(buffer: Buffer, old: int, new: int, machine: Machine) -> 
         return math.inf
     lengths = {run[-1]: buffer.length(run) for run in buffer.runs()}
     sizes = (machine.vectors_in(n) if a in (old, new) else n for a, n in lengths.items())
-    return 20 + math.prod(sizes) * machine.lanes * 5
+    return (20 + math.prod(sizes) * machine.lanes * 5) * buffer.refills

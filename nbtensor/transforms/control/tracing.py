@@ -16,12 +16,12 @@ from nbtensor.graph.devices import Device
 from nbtensor.graph.errors import refusal
 from nbtensor.graph.node import Node, make_node
 from nbtensor.graph.op import Op
-from nbtensor.graph.subgraph import Subgraph, input_like
-from nbtensor.graph.walk import ancestry, interpret
-from nbtensor.ops.control import cond
+from nbtensor.graph.subgraph import Subgraph, cut_out, depending_on, input_like
+from nbtensor.graph.walk import ancestry, interpret, upstream
+from nbtensor.ops.control import cond, scan
 from nbtensor.ops.logic import detach
 from nbtensor.ops.movement import to_device
-from nbtensor.ops.sources import constant, input_, variable
+from nbtensor.ops.sources import constant, input_, pick, variable
 
 
 class BodyTrace(Trace):
@@ -151,8 +151,11 @@ class BodyTrace(Trace):
         flags = int(op is cond)
         given = [*operands[: flags + carries], *map(_whole, written), *operands[flags + carries :]]
         given += [_whole(self.captured[x]) if x in self.captured else symbolic(x) for x in closed]
+        given = [x.to(self._device) for x in given]
+        if op is scan and MODE.get().trace is not None:
+            bodies = (_with_fixed_values_outside(bodies[0], len(own), given),)
         attrs = {"bodies": bodies} if op is cond else {"body": bodies[0], "carries": end, **attrs}
-        results = apply(op, [x.to(self._device) for x in given], attrs)
+        results = apply(op, given, attrs)
         with pause():
             for storage, value in zip(written, results[carries:end], strict=True):
                 write(_whole(storage), value.to(self._sources[storage].device))
@@ -178,6 +181,32 @@ class BodyTrace(Trace):
         if node in self._paused and inputs and node.op is not detach and node.dtype.kind in "fc":
             return _after(copy, detach, {}, node.device)
         return copy
+
+
+def _with_fixed_values_outside(body: Subgraph, changing: int, operands: list[Tensor]) -> Subgraph:
+    """Compute what no turn changes, such as a masked weight, before the loop. It joins `operands`.
+
+    Its gradient is then added up over the turns first, and goes further back only once.
+    """
+    mode, device = MODE.get(), body.outputs[0].device
+    varying = depending_on(body.inputs[:changing], body.nodes)
+    computed = depending_on(body.inputs[changing:], body.nodes) - varying - {*body.inputs}
+    fixed = {n for n in computed if not (n.op.is_view or n.parts) and n.device is device}
+    inside = upstream(body.outputs, fixed)
+    read = {*body.outputs, *(source for node in inside for source in node.inputs)}
+    moved = [node for node in body.nodes if node in fixed and node in read]
+
+    def outside(node: Node, inputs: list[Node]) -> Node:
+        copy = node.with_inputs(inputs)
+        flows = mode.recording and (node.op.differentiable or node.op is pick)
+        smooth = bool(node.parts) or node.dtype.kind in "fc"
+        copy.tracked = flows and smooth and any(source.tracked for source in inputs)
+        mode.trace.made(copy)  # type: ignore[union-attr]
+        return copy
+
+    known = {x: traced_or_self(y)._node() for x, y in zip(body.inputs, operands, strict=True)}
+    operands += map(symbolic, interpret(moved, outside, known))
+    return cut_out([*body.inputs, *moved], body.outputs) if moved else body
 
 
 def _is_real(value: Any) -> bool:

@@ -7,7 +7,15 @@ from typing import Any
 from nbtensor.compiler.backends.cuda.expressions import has_op
 from nbtensor.compiler.backends.cuda.products import as_product
 from nbtensor.compiler.backends.interface import ProgramSpec
-from nbtensor.compiler.ir import Buffer, Form, Kernel, buffer_of, row_major
+from nbtensor.compiler.ir import (
+    Buffer,
+    Form,
+    Kernel,
+    buffer_of,
+    each_statement,
+    row_major,
+    written_out,
+)
 from nbtensor.compiler.passes.fuse import fuse, mark_stores
 from nbtensor.compiler.passes.lower import lower
 from nbtensor.compiler.passes.memory import Arena
@@ -38,13 +46,17 @@ def make_plan(spec: ProgramSpec) -> Plan:
         arena.keep(buffer_of(access))
     schedules = []
     for each in lowered:
-        for statement in (*each.setup, *each.body):
+        for statement in each_statement([*each.setup, *each.body]):
+            if statement.form in (Form.WHILE, Form.BRANCH):
+                raise CompileError(f"its {statement.op} on a value makes the host wait for the GPU")
             if statement.form is Form.HOST:
                 _refuse_waiting(statement.detail)
             for access in (*statement.operands, *statement.targets):
                 if isinstance(access.source, Buffer):
                     _lay_out(access.source)
-        setup, body = (list(_products_apart(fuse(part))) for part in (each.setup, each.body))
+        setup, body = (
+            list(_products_apart(list(written_out(fuse(part))))) for part in (each.setup, each.body)
+        )
         mark_stores(setup + body)
         for kernel in setup + body:
             if as_product(kernel.head):

@@ -106,6 +106,23 @@ class IRFunction:
         self._block = f"{label}.end"
         return results
 
+    def while_(self, flag: str, body: Callable[[str], object]) -> None:
+        """Call body(turn) while the byte at `flag` is set. It may not run, so nothing leaves it."""
+        label, before, known = self.name(), self._block, dict(self._known)
+        self.lines += [f"br label %{label}", f"{label}:", ""]
+        slot, turn = len(self.lines) - 1, f"%{label}.i"
+        self.lines += [f"br i1 {self.is_set(flag)}, label %{label}.turn, label %{label}.end"]
+        self.lines.append(f"{label}.turn:")
+        self._block = f"{label}.turn"
+        body(turn)
+        following = self.emit(f"add i64 {turn}, 1")
+        self.lines[slot] = f"{turn} = phi i64 [0, %{before}], [{following}, %{self._block}]"
+        self.lines += [f"br label %{label}", f"{label}.end:"]
+        self._block, self._known = f"{label}.end", known
+
+    def is_set(self, flag: str) -> str:
+        return self.emit(f"icmp ne i8 {self.emit(f'load i8, ptr {flag}')}, 0")
+
     def each(self, stop: int | str, step: int, body: Callable[[Count], object]) -> None:
         """for i in range(0, stop, step): body(i)"""
 

@@ -43,12 +43,13 @@ class Pointer(NamedTuple):
 
     buffer: Buffer | None
     offset: int
+    strides: tuple[tuple[int, int], ...] = ()  # a loop's depth, and the bytes that each turn adds
 
 
 class KernelWriter:
     """The function takes one pointer for each place in memory that it uses.
 
-    So kernels that do the same to different buffers, as in an unrolled loop, share their code.
+    So kernels that do the same to different buffers, as in like layers, share their code.
     """
 
     def __init__(self, kernel: Kernel, machine: Machine, declarations: dict[str, None]) -> None:
@@ -73,8 +74,11 @@ class KernelWriter:
                 offset, steps = access.flat()
                 if isinstance(source, Buffer):
                     self._places[access] = f"%p{len(self.pointers)}", steps
-                    self.pointers.append(Pointer(source, offset * source.dtype.itemsize))
-                    layout: Hashable = (source.dims, source.axis, source.dense, tuple(source.glued))
+                    size, glued = source.dtype.itemsize, tuple(source.glued)
+                    strides = tuple((depth, n * size) for depth, n in access.turn_strides())
+                    self.pointers.append(Pointer(source, offset * size, strides))
+                    traits = source.axis, source.dense, source.rewritten
+                    layout: Hashable = (source.dims, glued, traits)
                 else:
                     self._places[access], layout = (f"%n{len(self.numbers)}", steps), None
                     self.numbers.append(offset)
@@ -261,8 +265,9 @@ class KernelWriter:
         )
         if not whole_rows:
             return self._store_at(pointer, steps, point, value)
-        # The spare lanes land in the row's padding. In state they could decay to slow denormals.
-        if statement.commits and (mask := self.mask(point, self.run)):
+        # The spare lanes land in the row's padding. In state, or in a carry, they could decay to
+        # slow denormals.
+        if (statement.commits or buffer.rewritten) and (mask := self.mask(point, self.run)):
             value = mask.select(value, 0)
         self.function.store(value, pointer)
 

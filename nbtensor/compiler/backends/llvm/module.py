@@ -8,6 +8,7 @@ compute statement n. Only the first thread runs what can fail.
 
 import math
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 from nbtensor.compiler.backends.llvm.blocks import BlockWriter, panel_size
 from nbtensor.compiler.backends.llvm.folds import FoldWriter
@@ -21,17 +22,41 @@ from nbtensor.compiler.backends.llvm.kernels import (
 )
 from nbtensor.compiler.backends.llvm.vector import Vector
 from nbtensor.compiler.backends.llvm.workers import barrier
-from nbtensor.compiler.ir import Access, Form, Kernel, Statement, buffer_of
+from nbtensor.compiler.ir import (
+    Access,
+    Form,
+    Kernel,
+    Statement,
+    buffer_of,
+    each_kernel,
+    with_counts,
+)
 from nbtensor.compiler.passes.memory import LINE, SLACK
 from nbtensor.compiler.passes.threads import ParallelKernel, parallelize
+from nbtensor.compiler.passes.vectors import kernel_cycles
 from nbtensor.compiler.plan import KernelSchedule, Plan
 from nbtensor.graph.dtypes import int64
 from nbtensor.native import Machine
 
 AHEAD = 8  # rows of a cache line or more are asked for this early, so `rows` must run that far on
+POLL = -1  # in place of a statement's number: fail if an interrupt is waiting
+_CYCLES_BETWEEN_POLLS = 10**7
 _LONGEST = 128  # calls in one function: the time to compile it grows faster than its length
 _PAGE = 4096  # bytes in the smallest page of any system
 _WRITERS = {Form.FOLD: FoldWriter, Form.TRANSPOSE: TransposeWriter}
+
+
+class _Place(NamedTuple):
+    """Where some kernels run."""
+
+    thread: int
+    depth: int  # how many counted loops lie around them
+    with_others: bool  # other threads go through the same kernels
+    in_step: bool = False  # and need not wait for each other before the first
+
+    @property
+    def arguments(self) -> str:
+        return ", ".join(["ptr %arena, ptr %host", *(f"i64 %turn{n}" for n in range(self.depth))])
 
 
 class LlvmModule:
@@ -39,7 +64,9 @@ class LlvmModule:
 
     def __init__(self, plan: Plan, machine: Machine, timed: bool = False) -> None:
         self._machine, self._threads, self._batched = machine, plan.threads, plan.batched
-        sizes = (panel_size(k, machine) for s in plan.schedules for k in s.setup + s.body)
+        sizes = (
+            panel_size(k, machine) for s in plan.schedules for k in each_kernel(s.setup + s.body)
+        )
         panel = max(sizes, default=0)
         self._panels = [plan.arena_size + thread * panel for thread in range(plan.threads)]
         self.counts = plan.arena_size + plan.threads * panel
@@ -49,6 +76,7 @@ class LlvmModule:
         self._functions: dict[str, str] = {}  # the name of each, by its arguments and its body
         self._kernels: dict[Hashable, str] = {}
         self.hosted: list[Statement] = []
+        self.polls = False  # it calls `host(POLL)`
         self.timed: list[Kernel] = []
         parts = [barrier(machine, plan.threads, self.counts)] if plan.threads > 1 else []
         for number, schedule in enumerate(plan.schedules):
@@ -73,7 +101,7 @@ class LlvmModule:
             function.emit(f"load ptr, ptr {function.advance('%arrays', 8 * place)}")
             for place in range(count)
         ]
-        body = self._step(parallel, thread)
+        body = self._step(parallel, _Place(thread, 0, self._threads > 1))
 
         def step(counter: Count) -> None:
             for feed, data in zip(schedule.feeds, arrays, strict=False):
@@ -119,62 +147,104 @@ class LlvmModule:
         if size:
             function.each(stop - start, 1, lambda counter: take(counter.plus(start)))
 
-    def _step(self, parallel: Sequence[ParallelKernel], thread: int) -> str:
+    def _step(self, parallel: Sequence[ParallelKernel], place: _Place) -> str:
         """A function that runs this thread's pieces in turn, and tells whether the step failed."""
         if len(parallel) <= _LONGEST:
-            return self._stretch(parallel, thread)
+            return self._stretch(parallel, place)
         function = IRFunction(self._machine, self._declarations)
         for start in range(0, len(parallel), _LONGEST):
-            stretch = self._stretch(parallel[start : start + _LONGEST], thread)
-            function.return_if(function.emit(f"call {stretch}(ptr %arena, ptr %host)"), "i1 true")
-        return self._define("i1", "step", "ptr %arena, ptr %host", function.text("i1 false"))
+            stretch = self._stretch(parallel[start : start + _LONGEST], place)
+            function.return_if(function.emit(f"call {stretch}({place.arguments})"), "i1 true")
+        return self._define("i1", "step", place.arguments, function.text("i1 false"))
 
-    def _stretch(self, parallel: Sequence[ParallelKernel], thread: int) -> str:
-        function = IRFunction(self._machine, self._declarations)
+    def _stretch(self, parallel: Sequence[ParallelKernel], place: _Place) -> str:
+        function, thread = IRFunction(self._machine, self._declarations), place.thread
         flag = function.advance("%arena", FLAG)
 
-        def stop_if(condition: str) -> None:
-            function.return_if(function.emit(condition), "i1 true")
-
         def stop_if_failed() -> None:
-            stop_if(f"icmp ne i8 {function.emit(f'load i8, ptr {flag}')}, 0")
+            function.return_if(function.is_set(flag), "i1 true")
 
         def wait() -> None:
-            if self._threads > 1:
-                stop_if(f"call i1 @wait(ptr %arena, i64 {thread})")
+            if place.with_others:
+                function.return_if(
+                    function.emit(f"call i1 @wait(ptr %arena, i64 {thread})"), "i1 true"
+                )
 
-        wait()
+        if not place.in_step:
+            wait()
         unchecked = False
-        for kernel, pieces, waits in parallel:
-            start = self._now(function) if self._timed and thread == 0 else None
-            if waits:
+        for each in parallel:
+            kernel, pieces = each.kernel, each.pieces
+            is_timed = self._timed and thread == 0 and not kernel.bodies
+            start = self._now(function) if is_timed else None
+            if each.waits:
                 wait()
             if thread >= len(pieces):
                 continue
             hosted = kernel.head.form is Form.HOST
-            if unchecked and (hosted or any(statement.commits for statement in kernel.statements)):
+            if unchecked and (hosted or kernel.bodies or any(s.commits for s in kernel.statements)):
                 stop_if_failed()
                 unchecked = False
-            if hosted:
-                # An exception leaves a callback's result undefined, so it answers in memory.
-                unfinished = function.advance("%arena", UNFINISHED)
-                function.lines.append(f"store i8 1, ptr {unfinished}")
-                function.lines.append(f"call void %host(i32 {len(self.hosted)})")
-                answer = function.emit(f"load i8, ptr {unfinished}")
-                function.lines.append(f"store i8 {answer}, ptr {flag}")
-                stop_if_failed()
+            if kernel.bodies:
+                self._control(function, each, place)
+            elif hosted:
+                _call_host(function, len(self.hosted))
                 self.hosted.append(kernel.head)
             else:
                 self._call(function, pieces[thread], thread)
                 unchecked |= any(statement.can_fail for statement in kernel.statements)
             if start is not None:
-                place = function.advance("%arena", self.clocks + 8 * len(self.timed))
-                function.store(function.load(place, int64, 1) + self._now(function) - start, place)
+                clock = function.advance("%arena", self.clocks + 8 * len(self.timed))
+                function.store(function.load(clock, int64, 1) + self._now(function) - start, clock)
                 self.timed.append(kernel)
         if unchecked:
             stop_if_failed()
         wait()
-        return self._define("i1", "step", "ptr %arena, ptr %host", function.text("i1 false"))
+        return self._define("i1", "step", place.arguments, function.text("i1 false"))
+
+    def _control(self, function: IRFunction, parallel: ParallelKernel, place: _Place) -> None:
+        """A loop or a branch. Each body is a function like that of a step."""
+        head, is_counted = parallel.kernel.head, parallel.kernel.head.form is Form.LOOP
+        # A body with a flag starts with a wait, so that all have read it before it can change.
+        inner = _Place(place.thread, place.depth + is_counted, len(parallel.pieces) > 1, is_counted)
+        bodies = [self._step(body, inner) for body in parallel.bodies]
+
+        def run(body: str, *turn: str) -> None:
+            arguments = ", ".join([place.arguments, *(f"i64 {number}" for number in turn)])
+            function.return_if(function.emit(f"call {body}({arguments})"), "i1 true")
+
+        if is_counted:
+            return function.each(
+                head.detail, 1, lambda t: run(bodies[0], function.integer([t], [1]))
+            )
+        flag = function.advance("%arena", buffer_of(head.operands[0]).offset)
+        if head.form is Form.BRANCH:
+            first, second = (body.replace("i1", "ptr", 1) for body in bodies)
+            return run(
+                "i1 " + function.emit(f"select i1 {function.is_set(flag)}, {first}, {second}")
+            )
+        cycles = sum(
+            n * (kernel_cycles(k, self._machine) + 10)
+            for k, n in with_counts(parallel.kernel.bodies[0])
+        )
+        period = 2 ** int(_CYCLES_BETWEEN_POLLS / (cycles + 10)).bit_length()
+
+        def turn(number: str) -> None:
+            run(bodies[0])
+            if place.thread == 0:
+                run(self._poll(period, place), number)
+
+        function.while_(flag, turn)
+
+    def _poll(self, period: int, place: _Place) -> str:
+        """A function that now and then lets Python see Ctrl-C, as a loop may never end."""
+        function, self.polls = IRFunction(self._machine, self._declarations), True
+        rest = function.emit(f"and i64 %number, {period - 1}")
+        function.return_if(function.emit(f"icmp ne i64 {rest}, {period - 1}"), "i1 false")
+        _call_host(function, POLL)
+        return self._define(
+            "i1", "poll", f"{place.arguments}, i64 %number", function.text("i1 false")
+        )
 
     def _now(self, function: IRFunction) -> Vector:
         counter = "cycle" if self._machine.triple.startswith("x86") else "steady"
@@ -195,13 +265,23 @@ class LlvmModule:
         caller.lines.append(f"call {name}({', '.join(arguments)})")
 
 
+def _call_host(function: IRFunction, number: int) -> None:
+    """An exception leaves a callback's result undefined, so it answers in memory."""
+    flag, unfinished = (function.advance("%arena", offset) for offset in (FLAG, UNFINISHED))
+    function.lines += [f"store i8 1, ptr {unfinished}", f"call void %host(i32 {number})"]
+    function.lines.append(f"store i8 {function.emit(f'load i8, ptr {unfinished}')}, ptr {flag}")
+    function.return_if(function.is_set(flag), "i1 true")
+
+
 def _locate(function: IRFunction, pointer: Pointer) -> str:
-    buffer, offset = pointer
+    buffer, offset, strides = pointer
     start = "%arena"
     if buffer is not None and buffer.borrowed:
         start = function.emit(f"load ptr, ptr {function.advance(start, buffer.offset)}")
     elif buffer is not None:
         offset += buffer.offset
+    for depth, stride in strides:
+        start = function.advance(start, function.once(f"mul i64 %turn{depth}, {stride}"))
     return function.emit(f"getelementptr i8, ptr {start}, i64 {offset}")
 
 

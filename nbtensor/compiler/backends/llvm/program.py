@@ -14,9 +14,9 @@ from nbtensor.compiler.backends.interface import ProgramSpec, check_arrays
 from nbtensor.compiler.backends.llvm import libm
 from nbtensor.compiler.backends.llvm.elementwise import has_op
 from nbtensor.compiler.backends.llvm.kernels import FLAG, UNFINISHED
-from nbtensor.compiler.backends.llvm.module import AHEAD, LlvmModule
+from nbtensor.compiler.backends.llvm.module import AHEAD, POLL, LlvmModule
 from nbtensor.compiler.backends.llvm.workers import Workers, has_barrier
-from nbtensor.compiler.interrupts import interrupts_deferred
+from nbtensor.compiler.interrupts import interrupt_is_waiting, interrupts_deferred
 from nbtensor.compiler.ir import Access, Scalar, buffer_of
 from nbtensor.compiler.passes.memory import LINE
 from nbtensor.compiler.plan import make_plan
@@ -48,6 +48,7 @@ class NativeProgram:
         self.threads = self.plan.threads
         module = LlvmModule(self.plan, machine, timed)
         self.hosted, self.timed = module.hosted, module.timed
+        self.calls_back = module.polls or bool(module.hosted)
         self.counts, self.clocks, self.arena_size = module.counts, module.clocks, module.arena_size
         symbols = {libm.PREFIX + name: address for name, address in libm.addresses().items()}
         self._engine = native.load(module.text, machine, symbols)
@@ -113,7 +114,7 @@ class NativeRunner:
         arrays = np.array([array.ctypes.data for array in (*inputs, *outputs)], np.uint64)
         arguments = (self._address, 1, 0, arrays.ctypes.data, self._host)
         alive = (arrays, *inputs, *outputs)  # native code has only their addresses
-        if self._program.hosted or len(functions) > 1:
+        if self._program.calls_back or len(functions) > 1:
             return lambda: self._call(functions, arguments, alive) == 1
         # A small step takes little longer than ctypes does to convert arguments: do that once.
         function = _UNCHECKED(ctypes.cast(functions[0], _POINTER).value or 0)
@@ -129,7 +130,7 @@ class NativeRunner:
 
     def _call(self, functions: list[Any], arguments: tuple[Any, ...], alive: object) -> int:
         """`alive` holds the arrays that `arguments` point to."""
-        if not self._program.hosted:
+        if not self._program.calls_back:
             return self._call_threads(functions, arguments, alive)
         with interrupts_deferred():  # one that struck inside a callback would be lost
             return self._call_threads(functions, arguments, alive)
@@ -158,6 +159,9 @@ class _Host:
                 operand.flags.writeable = False
 
     def __call__(self, number: int) -> None:
+        if number == POLL:
+            self._arena[UNFINISHED] = interrupt_is_waiting()
+            return
         node, operands, targets = self._work[number]
         try:
             with np.errstate(all="ignore"):  # as silent as native code

@@ -1,0 +1,117 @@
+"""Loops and branches as native code."""
+
+import os
+import signal
+import threading
+
+import numpy as np
+import pytest
+from compiled import assert_same, build, on_each_back_end, run_compiled
+
+import nbtensor as nbt
+from nbtensor.compiler.ir import Form, each_kernel, with_counts
+
+RNG = np.random.default_rng(0)
+
+
+def real(*shape):
+    return (RNG.normal(size=shape) / 3).astype("f")
+
+
+def kernels_of(function, *arrays):
+    return build(function, arrays)[0].plan.schedules[0].body
+
+
+def recurrent_loss(w, u, xs):
+    def step(h, x):
+        h = nbt.tanh(h @ (w * 2) + x @ u)
+        return h, h
+
+    return (nbt.scan(step, nbt.zeros((xs.shape[1], len(w))), xs)[1] ** 2).sum()
+
+
+def everything(w, xs, n):
+    """Loops and branches inside each other, with parts of the carry that swap or stay."""
+
+    def inner(c, x):
+        a, b, same = c
+        a = nbt.cond(x.sum() > 0, lambda: nbt.tanh(a @ w) + x, lambda: a * same)
+        return (b, a, same), nbt.sort(x, axis=1)
+
+    def outer(c, rows):
+        (a, b, _), ys = nbt.scan(inner, (c, c[::-1], rows[0]), rows, reverse=True)
+        count, a = nbt.while_loop(lambda c: c[0] < n, lambda c: (c[0] + 1, c[1] @ w), (0, a))
+        return a + b, (ys.sum(0), count)
+
+    last, (ys, counts) = nbt.scan(outer, xs[0, 0], xs)
+    return last, ys, counts
+
+
+@on_each_back_end
+def test_nested_loops_and_branches(target):
+    assert_same(everything, [real(20, 20), real(3, 4, 18, 20), np.array(2)], target, 1e-4)
+
+
+@on_each_back_end
+@pytest.mark.parametrize("rows", [1, 37])
+def test_gradients_through_a_loop(target, rows):
+    arrays = [real(20, 20) / 2, real(3, 20), real(5, rows, 3)]
+    assert_same(nbt.grad(recurrent_loss, (0, 1, 2)), arrays, target, 1e-4)
+
+
+def test_the_program_does_not_grow_with_the_length_and_runs_forward_once():
+    function = nbt.value_and_grad(recurrent_loss)
+    short, long = (kernels_of(function, real(32, 32), real(3, 32), real(n, 2, 3)) for n in (9, 900))
+    assert len(each_kernel(long)) <= len(each_kernel(short)) + 3
+    assert [k.head.detail for k in long if k.head.form is Form.LOOP] == [900, 900]
+
+
+def test_only_products_that_need_the_carry_stay_in_the_loop():
+    kernels = kernels_of(
+        nbt.grad(recurrent_loss, (0, 1)), real(32, 32), real(32, 32), real(50, 2, 32)
+    )
+    products = [count for k, count in with_counts(kernels) if k.head.form is Form.FOLD]
+    assert products.count(50) == 2  # h @ w, and its gradient for h
+    assert not any(k.dims == (32, 32) for k, count in with_counts(kernels) if count > 1)
+
+
+def test_a_carry_is_written_to_in_place():
+    def filled(x):
+        def put(c):
+            i, table = c
+            table[i] = table[i - 1] + i
+            return i + 1, table
+
+        return nbt.while_loop(lambda c: c[0] < 100, put, (1, x))[1]
+
+    assert_same(filled, [real(100)])
+    (loop,) = (k for k in kernels_of(filled, real(100)) if k.bodies)
+    assert all(kernel.dims == () for kernel in loop.bodies[0])
+
+
+@pytest.mark.parametrize("target", ["host", "threads"])
+def test_a_bad_index_fails_the_step_only_in_a_turn_that_runs(target):
+    def total(table, rows, careful):
+        def step(c, row):
+            return c + nbt.cond(careful & (row > 3), lambda: table[0], lambda: table[row]), None
+
+        return nbt.scan(step, table[0], rows)[0]
+
+    arrays = [real(4, 40), np.array([1, 7, 2])]
+    assert_same(total, [*arrays, np.array(True)], target)
+    assert run_compiled(total, [*arrays, np.array(False)], target) is None
+
+
+def test_an_endless_loop_can_be_interrupted():
+    count = nbt.jit(lambda n: nbt.while_loop(lambda i: i != n, lambda i: i + 2, 0), strict=True)
+    assert count(nbt.tensor(4)) == 4
+    threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        count(nbt.tensor(5))
+
+
+def test_explain_lists_the_kernels_inside_a_loop():
+    function = nbt.jit(recurrent_loss)
+    function(*map(nbt.tensor, (real(4, 4), real(3, 4), real(5, 2, 3))))
+    report = nbt.explain(function)
+    assert not report.fallbacks and any("tanh" in kernel.ops for kernel in report.kernels)
