@@ -5,18 +5,25 @@
 - What was compiled for one kind of call serves for as long as its guard holds.
 - The first few compilations happen at once. After those, a kind must have been called 20 times
   since it was last compiled. Each time that it has to wait for that, the number doubles.
+- Sizes may never stop changing, as with episodes of varying length. So of kinds that differ only in
+  sizes, two are compiled at once, and any other when calls have paid for it: about as many as take
+  as long as compiling. They are its own eager calls, or calls that compiled code has sped up. This
+  is the rule for renting skis, and it never takes much over twice as long as the better choice.
 - A kind that cannot be compiled runs eagerly, and the reason is given once. It is tried again, a
   few times, when something that the attempt read has changed.
 - With `compile=True` nothing waits, and what cannot be compiled raises `CompileError`.
 """
 
 import itertools
+import math
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from nbtensor.capture.guards.guard import Guard
 from nbtensor.graph.errors import CompileError
+from nbtensor.graph.subgraph import Subgraph
 
 _T = TypeVar("_T")
 NewGuard: TypeAlias = Callable[[dict[str, object]], Guard]  # takes the guard's roots
@@ -25,6 +32,14 @@ _MOST_KINDS = 16
 _MOST_EACH = 4  # versions of one kind
 _PATIENCE = 20  # calls
 _MOST_RETRIES = 3
+_SIZES_AT_ONCE = 2  # that of a whole batch, and that of the last
+_MOST_COUNTED = 4096  # kinds that wait for their sizes to come up again
+_FEW_SIZES = 4  # that may wait without a word to the user
+# Compiling an op takes as long as so many eager calls of it, and a call as long as so many elements.
+_CALLS_TO_COMPILE, _ELEMENTS_A_CALL = 600, 4000
+
+_CHANGING = "its shapes, or the values it refers to, keep changing"
+_RARE = "these sizes have not come up often enough to pay for compiling"
 
 
 class LRU(Generic[_T]):
@@ -78,6 +93,22 @@ class _Kind(Generic[_T]):
     failed_under: Guard | None = None  # what that attempt read; None if the failure is final
 
 
+@dataclass(slots=True)
+class _Family:
+    """Kinds of call that differ only in sizes."""
+
+    attempts: int = 0
+    price: int = _CALLS_TO_COMPILE  # of compiling one more, in eager calls
+
+
+def price_of(graph: Subgraph) -> int:
+    """How many eager calls take as long as compiling. No clock is asked, so that runs repeat."""
+    ops = [node for node in graph.nodes if node.inputs]
+    elements = sum(math.prod(node.shape) for node in ops)
+    eager = len(ops) + elements / _ELEMENTS_A_CALL
+    return max(int(_CALLS_TO_COMPILE * len(ops) / max(eager, 1)), _PATIENCE)
+
+
 class CompileCache(Generic[_T]):
     """What has been compiled of one function. Each call asks `find`, and failing that `compile`.
 
@@ -87,6 +118,7 @@ class CompileCache(Generic[_T]):
         refusal: The message for when `mode` is True and compiling fails, with {} for the reason.
         fits: Whether one of a kind's versions suits a call's arguments.
         capacity: How many kinds are kept.
+        graph_of: The graph of what was compiled, which tells what another size would cost.
 
     Attributes:
         reason: Why the last call that ran eagerly did.
@@ -99,13 +131,17 @@ class CompileCache(Generic[_T]):
         refusal: str,
         fits: Callable[[_T, Any], bool] = lambda compiled, arguments: True,
         capacity: float = _MOST_KINDS,
+        graph_of: Callable[[_T], Subgraph] | None = None,
     ) -> None:
         self.mode, self._at_once, self._refusal, self._fits = mode, at_once, refusal, fits
         self.reason: str | None = None
         self._kinds = LRU[_Kind[_T]](capacity)
         self._retries = 0
         self._failing = False  # the last attempt failed
-        self._reported: set[str | None] = {None}
+        self._reported: set[str | None] = {None, _RARE}
+        self._graph_of, self._families = graph_of, LRU[_Family](_MOST_KINDS)
+        self._waiting = Counter[Hashable]()  # eager calls, by kind
+        self._savings = 0  # compiled calls that have not yet paid for another size
 
     def find(self, key: Hashable, arguments: Any = None) -> _T | None:
         """What was compiled for this kind of call, if it still stands for the function."""
@@ -113,20 +149,31 @@ class CompileCache(Generic[_T]):
             kind.calls += 1
             for compiled, guard in kind.versions:
                 if self._fits(compiled, arguments) and (guard is None or guard.holds()):
+                    self._savings += 1
                     return compiled
         return None
 
     def compile(
-        self, key: Hashable, build: Callable[[NewGuard], _T], arguments: Any = None
+        self,
+        key: Hashable,
+        build: Callable[[NewGuard], _T],
+        arguments: Any = None,
+        family: Hashable = None,
     ) -> _T | None:
         """What `build` makes; None if this call is to run eagerly.
 
         If `build` traces, it does so under a guard from the function that it is given. The last
-        such guard is the one that counts.
+        such guard is the one that counts. `family` is the key without its sizes, if it has any.
         """
         if not self.mode:
             return None
-        kind = self._kinds.get(key) or self._kinds.put(key, _Kind())
+        kind, relatives = self._kinds.get(key), None
+        if kind is None and family is not None and self.mode is not True:
+            relatives = self._families.get(family) or self._families.put(family, _Family())
+            if not self._is_paid_for(key, relatives):
+                return None
+            self._at_once = max(self._at_once, relatives.attempts > _SIZES_AT_ONCE)
+        kind = kind or self._kinds.put(key, _Kind())
         if kind.versions:  # one that fits is stale, or it would have been found
             kind.versions = [pair for pair in kind.versions if not self._fits(pair[0], arguments)]
         if not self._should_try(kind):
@@ -146,6 +193,8 @@ class CompileCache(Generic[_T]):
             return None
         kind.versions = [(compiled, guards[-1]), *kind.versions[: _MOST_EACH - 1]]
         self._failing = False
+        if relatives and self._graph_of:
+            relatives.price = price_of(self._graph_of(compiled))
         return compiled
 
     def alias(self, key: Hashable, other: Hashable) -> None:
@@ -160,6 +209,22 @@ class CompileCache(Generic[_T]):
         self._reported.add(self.reason)
         return self.reason
 
+    def _is_paid_for(self, key: Hashable, family: _Family) -> bool:
+        """If so, it is charged. More sizes than are kept push each other out, so they cost more."""
+        if family.attempts >= _SIZES_AT_ONCE:
+            if len(self._waiting) >= _MOST_COUNTED:
+                self._waiting.clear()
+            self._waiting[key] += 1
+            due = family.price * 2 ** (family.attempts // _MOST_KINDS) - self._waiting[key]
+            if due > self._savings:
+                if not self._failing:
+                    self.reason = _CHANGING if len(self._waiting) > _FEW_SIZES else _RARE
+                return False
+            self._savings -= max(due, 0)
+            self._waiting.pop(key, None)
+        family.attempts += 1
+        return True
+
     def _should_try(self, kind: _Kind[_T]) -> bool:
         if kind.failure is not None:
             if kind.failed_under is None or kind.failed_under.holds():
@@ -170,7 +235,7 @@ class CompileCache(Generic[_T]):
         if self._at_once <= 0 and kind.calls <= kind.patience and self.mode is not True:
             kind.waited = True
             if not self._failing:
-                self.reason = "its shapes, or the values it refers to, keep changing"
+                self.reason = _CHANGING
             return False
         self._at_once -= 1
         kind.patience *= 2 if kind.waited else 1

@@ -71,7 +71,9 @@ class Compiled:
         self._roots = roots or {}
         self.function, self.backend, self._threads = function, "eager", threads
         refusal = "The function cannot be compiled: {}."
-        self._cache = CompileCache(bool(strict) or "auto", _AT_ONCE, refusal, Variant.fits)
+        self._cache = CompileCache(
+            bool(strict) or "auto", _AT_ONCE, refusal, Variant.fits, graph_of=Variant.graph
+        )
         self._latest: Variant | None = None
         self._bakes_floats = False  # each value of a float argument is compiled separately
 
@@ -140,9 +142,8 @@ class Compiled:
     def _compile(
         self, key: Hashable, arguments: Any, leaves: Sequence[Any], flat: bool
     ) -> Variant | None:
-        variant = self._cache.compile(
-            key, functools.partial(self._trace, arguments, leaves), leaves
-        )
+        trace = functools.partial(self._trace, arguments, leaves)
+        variant = self._cache.compile(key, trace, leaves, _family_of(leaves))
         if variant is not None and self._bakes_floats:  # which may have changed the key
             self._cache.alias(key, self._key(arguments, leaves, flat))
         return variant
@@ -184,6 +185,17 @@ def _as_leaf(value: Any) -> Any:
     storage = Storage(array := np.asarray(value))
     storage.shared = True
     return assemble(storage, None, array, _Array)
+
+
+def _family_of(leaves: Sequence[Any]) -> Hashable:
+    """Equal for calls that differ only in sizes: those of axes and of lists, and whole numbers."""
+    mode = MODE.get()
+    kinds = (
+        (x.ndim, x.dtype, x._storage.tracked) if isinstance(x, Tensor) else _kind_of(x)
+        for x in leaves
+        if type(x) is not int and type(x) not in FLOATS
+    )
+    return mode.recording, mode.training, frozenset(kinds)
 
 
 def _kind_of(value: Any) -> Hashable:

@@ -115,6 +115,10 @@ class CompiledLoop:
         self.backend, self.threads = program.backend, program.threads
         self.profile_input: ProfileInput | None = None  # for `explain`, once a step has been taken
 
+    def graph(self) -> Subgraph:
+        """That of the commonest batch."""
+        return self._traced.spec.graphs[0]
+
     @contextmanager
     def running(self) -> Iterator[None]:
         """Inside this block the loop has the state, and `run` may be called."""

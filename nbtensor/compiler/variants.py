@@ -166,6 +166,9 @@ class Variant:
     def _real(self, storage: Storage, leaves: Sequence[Any]) -> Any:
         return leaves[self._places[storage]]._storage if storage in self._places else storage
 
+    def graph(self) -> Subgraph:
+        return self._call.graph
+
     def fits(self, leaves: Sequence[Any]) -> bool:
         """Whether the gradients that the trace looked at are, or are not, there again."""
         for storage, expected in self._looked_at:

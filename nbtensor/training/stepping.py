@@ -36,6 +36,7 @@ class StepCompiler:
     """
 
     at_once = 8  # compilations that need not wait
+    family: str | None = "batches"  # they differ only in sizes, so most must pay for compiling
 
     def __init__(
         self,
@@ -49,7 +50,9 @@ class StepCompiler:
         self.backend, self.threads, self.seconds = "eager", 1, 0.0
         refusal = "The training step cannot be compiled: {}. With compile='auto' it runs eagerly."
         kept = math.inf if compile is True else 2 * self.at_once
-        self.cache = CompileCache[CompiledLoop](compile, self.at_once, refusal, capacity=kept)
+        self.cache = CompileCache(
+            compile, self.at_once, refusal, capacity=kept, graph_of=CompiledLoop.graph
+        )
 
     def loop_for(
         self, step: Callable[..., Any], columns: Columns, sizes: Sequence[int]
@@ -62,7 +65,8 @@ class StepCompiler:
             tuple(Spec((size, *column.shape[1:]), column.dtype) for column in columns)
             for size in sizes
         )
-        loop = cache.find(feeds) or cache.compile(feeds, partial(self._compile, step, feeds))
+        build = partial(self._compile, step, feeds)
+        loop = cache.find(feeds) or cache.compile(feeds, build, family=self.family)
         self.backend, self.threads = (loop.backend, loop.threads) if loop else ("eager", 1)
         return loop
 

@@ -16,9 +16,9 @@ class Function:
         self.cache, self.settings = CompileCache(mode, 2, "No: {}."), {"k": 0}
         self.fails, self.count, self.attempts = fails, 0, []
 
-    def __call__(self, key=()):
+    def __call__(self, key=(), family=None):
         self.count += 1
-        return self.cache.find(key) or self.cache.compile(key, self.build)
+        return self.cache.find(key) or self.cache.compile(key, self.build, family=family)
 
     def build(self, new_guard):
         new_guard({"settings": self.settings})
@@ -83,3 +83,30 @@ def test_fit_stays_compiled_for_the_shapes_that_it_has_met(caplog):
     optimizer = optim.SGD(model.parameters(), 0.01)
     run = nbt.fit(model, data, loss=nn.mse_loss, optimizer=optimizer, epochs=1)
     assert run.backend == "llvm" and caplog.text.count("keep changing") == 1
+
+
+def test_a_third_size_waits_until_its_own_calls_or_compiled_ones_have_paid():
+    f = Function()
+    assert [f(size, "rows") for size in (1, 2, 3)] == ["compiled", "compiled", None]
+    assert "often enough" in f.cache.reason and f.cache.new_reason() is None
+    while not f(3, "rows"):
+        pass
+    assert f.attempts == [1, 2, 602]
+    for _ in range(600):
+        f(1, "rows")
+    assert [f(4, "rows"), f(5, "rows")] == ["compiled", None]
+
+
+def test_many_rare_sizes_do_not_push_out_a_compiled_one():
+    f = Function()
+    for size in range(5000):
+        f(size, "rows")
+    assert f(0, "rows") == "compiled" and f.attempts == [1, 2]
+
+
+def test_a_step_on_large_tensors_waits_less():
+    f = nbt.jit(lambda x, n: (x * 2).sum() + n)
+    for n in (0, 1, *[2] * 19):
+        f(nbt.ones(400_000 + n), n)
+    assert f.backend == "eager"
+    assert f(nbt.ones(400_002), 2).item() == 800_006 and f.backend == "llvm"

@@ -253,7 +253,7 @@ def test_what_cannot_be_compiled_runs_eagerly_and_says_so_once(function, reason,
 def test_ever_new_shapes_end_up_eager(caplog, traces):
     f = nbt.jit(lambda x: x.sum())
     assert [f(nbt.ones(n)).item() for n in range(40)] == list(range(40))
-    assert len(traces) < 20 and "keep changing" in caplog.text
+    assert len(traces) <= 4 and "keep changing" in caplog.text
 
 
 def test_methods_nesting_copies_and_fit():
