@@ -24,7 +24,10 @@ def write(target: Tensor, value: Any) -> None:
     target = traced_or_self(target)
     value = traced_or_self(fitted(value, target, target.shape))
     storage = target._storage
-    if storage.attached and mode.recording:
+    # A result keeps its gradient attached, unless another tensor would miss the write.
+    retains = storage.attached and mode.recording and storage.has_history()
+    retains = retains and not (storage.viewed and storage.viewed())
+    if storage.attached and mode.recording and not retains:
         raise GradientError(
             f"A tensor of shape {target.shape} has a gradient attached, so it cannot be written to "
             "while recording: its .grad would be of a value that is gone. Write to x.copy(), or "
@@ -42,7 +45,9 @@ def write(target: Tensor, value: Any) -> None:
 
     if target._data is None:
         node = _written(target, value._node(), mode.recording or goes_on)
-        storage.restart(node) if storage.attached else storage.become(node)
+        if retains:
+            _hand_on_gradient(storage.current(), node)
+        storage.restart(node) if storage.attached and not retains else storage.become(node)
         return
     new = None
     if goes_on or (mode.recording and (storage.tracked or value._storage.tracked or mode.keep)):
@@ -54,10 +59,17 @@ def write(target: Tensor, value: Any) -> None:
     else:
         with using(storage.device):  # unlike NumPy, CuPy may take no care if the two overlap
             target._data[...] = data.copy() if value._storage is storage or storage.shared else data
+    if retains and new is not None:
+        _hand_on_gradient(storage.current(), new)
     storage.become(new)
     buffer: Array = storage.buffer
     if new is not None and new.value is None and (mode.keep or buffer.size <= TINY):
         new.value = copied(buffer)
+
+
+def _hand_on_gradient(old: Node, new: Node) -> None:
+    """After `retain_grad()`, `.grad` is that of the tensor's present value, as in PyTorch."""
+    new.retainer, old.retainer = old.retainer, None
 
 
 def update(target: Tensor, result: Tensor, name: str) -> Tensor:

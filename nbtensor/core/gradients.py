@@ -114,6 +114,7 @@ def make_leaf(x: TensorBase) -> None:
         x._storage.share()
         storage = Storage(x._data)
         storage.device, storage.shared = x.device, True
+        storage.viewed = ref(x._storage)
         x._storage, x._step = storage, None
     x._storage.attached = True
     x._storage.restart(source)

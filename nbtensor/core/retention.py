@@ -1,13 +1,16 @@
 """What a graph retains after `backward()`, so that the explorer and `find_nan` can tell the truth.
 
 The pass frees what the ops saved, but all of that can be computed again from the leaves. A leaf
-refers to its value weakly, so that a loss keeps no large array alive. Two things are held: the
-latest small inputs and weights, such as an RNN's first state or a weight before its step, and the
-leaves of the last pass that met a NaN.
+refers to its value weakly, so that a list of losses keeps no large array alive. What is held:
+
+- the latest small inputs and weights, such as an RNN's first state or a weight before its step;
+- while its loss lives, the larger inputs of the latest pass, and each weight before its latest step;
+- the leaves of the last pass that met a NaN.
 """
 
 from __future__ import annotations
 
+import builtins
 import math
 import threading
 from collections import deque
@@ -25,6 +28,9 @@ SMALL = 2**16  # bytes: an input of no more is held
 
 _SMALL_TOTAL = 2**18  # bytes, for each pass
 _PARAMETERS_TOTAL = 2**26  # bytes: a larger model is not copied
+# Bytes of larger inputs and weights, for each pass. A notebook is where graphs are looked at.
+_LARGE_TOTAL, _LARGE_TOTAL_IN_IPYTHON = 2**24, 2**30
+_LARGEST_INPUT = 2**21  # elsewhere
 
 
 class Recent:
@@ -36,6 +42,8 @@ class Recent:
         self.small_bytes = 0
         self.earlier: deque[deque[Array]] = deque(maxlen=2)  # `small`, of the last passes
         self.suspects: WeakKeyDictionary[Node, list[Array | None]] = WeakKeyDictionary()
+        self.latest: WeakKeyDictionary[Node, list[Array]] | None = None  # its large inputs
+        self.large_bytes = 0  # held for that pass
         self.met_float_error = False
 
     def retain(self, leaf: Node, array: Array) -> None:
@@ -50,12 +58,31 @@ class Recent:
         self.small.append(array)
         self.small_bytes += size
         while self.small_bytes > _SMALL_TOTAL:
-            self.small_bytes -= self.small.popleft().nbytes
+            self.small_bytes -= (oldest := self.small.popleft()).nbytes
+            self.large.append(ref(oldest))  # the graph may have it until the pass
+
+    def retain_weight(self, leaf: Node, array: Array) -> bool:
+        """Before a step overwrites it. True if the leaf itself has been given the copy."""
+        if (size := array.nbytes) <= SMALL and self.small_bytes + size <= _SMALL_TOTAL:
+            self.retain(leaf, copied(array))
+        elif leaf.device is CPU and self._has_room_for(size):
+            leaf.value = copied(array)
+            return True
+        return False
+
+    def _has_room_for(self, size: int, most: int = _LARGE_TOTAL) -> bool:
+        if hasattr(builtins, "get_ipython"):  # a cell is running
+            has_room = self.large_bytes + size <= _LARGE_TOTAL_IN_IPYTHON
+        else:
+            has_room = self.large_bytes + size <= _LARGE_TOTAL and size <= most
+        self.large_bytes += size * has_room
+        return has_room
 
     def before_backward(self) -> list[Array | None]:
         """The large inputs, which are to outlive the pass until it is known to have gone well."""
         self.earlier.append(self.small)
         self.small, self.small_bytes, self.met_float_error = deque(), 0, False
+        self.latest, self.large_bytes = None, 0
         large = [weak() for weak in self.large]
         self.large.clear()
         return large
@@ -69,6 +96,10 @@ class Recent:
             if data.size > TINY:
                 gradient._storage.loan = loan = Saved(data)
                 loans.append((leaf, ref(loan)))
+        if large and root.device is CPU:
+            alive = (x for x in large if x is not None)
+            inputs = [x for x in alive if self._has_room_for(_kept_alive_by(x), _LARGEST_INPUT)]
+            self.latest = WeakKeyDictionary({root: inputs})
         loss: Any = root.value
         bad = loss is not None and root.device is CPU and not root.shape and not math.isfinite(loss)
         if (self.met_float_error and _keep_bad_gradient(root, found)) or bad:
@@ -87,6 +118,11 @@ THREAD = _Thread()
 def note_float_error(kind: str, flag: int) -> None:
     """For `np.errstate(call=...)`, which costs nothing until a NaN or an infinity is made."""
     THREAD.recent.met_float_error = True
+
+
+def _kept_alive_by(array: Array) -> int:
+    """Bytes. A batch may be a view of its whole data set."""
+    return int(max(array.nbytes, getattr(array.base, "nbytes", 0)))
 
 
 def _keep_bad_gradient(root: Node, found: Gradients) -> bool:

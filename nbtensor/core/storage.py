@@ -32,6 +32,8 @@ class Storage:
     grad: Any = None  # a tensor
     fresh: int = False  # True or SUMMING: no optimiser has used `grad` yet
 
+    viewed: weakref.ref[Storage] | None = None  # whose view it was, until it was attached
+    _earlier: weakref.ref[Node] | None = None  # the leaf that holds its value before the last step
     _tidy_at = 16  # loans of views, at which the dead ones are next cleared out
 
     def __init__(self, buffer: Array | None) -> None:
@@ -119,8 +121,11 @@ class Storage:
                 node.retained = None
                 if self.buffer.nbytes <= SMALL:  # type: ignore[union-attr]
                     THREAD.recent.retain(node, copied(buffer))
-            elif node.tracked and node.value is None and not node.inputs and buffer.nbytes <= SMALL:
-                THREAD.recent.retain(node, copied(buffer))  # a small weight, before its step
+            elif node.tracked and node.value is None and not node.inputs:  # a weight, at its step
+                if self._earlier is not None and (earlier := self._earlier()) is not None:
+                    earlier.value = None
+                is_held = THREAD.recent.retain_weight(node, buffer)
+                self._earlier = weakref.ref(node) if is_held else None
         whole = None
         if self.loan is not None:
             # Let go of it. If it is still there afterwards, the graph has it.

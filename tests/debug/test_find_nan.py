@@ -99,7 +99,8 @@ def test_shares_that_overflow_only_together_are_found():
     assert (fault.phase, fault.op, fault.number) == ("backward", "add", h._node().number)
 
 
-def test_it_does_not_guess_when_the_inputs_have_changed_since():
+def test_it_does_not_guess_when_the_inputs_have_changed_since(monkeypatch):
+    monkeypatch.setattr("nbtensor.core.retention._LARGE_TOTAL", 0)
     w = attached(-np.ones(100_000))  # a small one is copied before the write
     with nbt.record():
         y = nbt.log(w * 2).sum()

@@ -119,6 +119,38 @@ def test_retain_grad_fills_in_a_results_gradient():
         net(X).retain_grad()
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, nbt.jit], ids=["eager", "jit"])
+def test_after_a_write_a_retained_gradient_is_that_of_the_new_value(wrap):
+    x = nbt.tensor([1.0, 2.0])
+    x.attach_grad()
+
+    def gradient():
+        with nbt.record():
+            hidden = x * 2
+            hidden.retain_grad()
+            hidden *= 3
+            hidden[0] = 1
+            loss = (hidden**2).sum()
+        loss.backward()
+        return hidden.grad
+
+    assert wrap(gradient)().tolist() == [2, 24] and x.grad.tolist() == [0, 144]
+
+
+def test_a_retained_view_is_written_to_only_if_no_other_tensor_would_miss_it():
+    x = nbt.tensor([1.0, 2.0])
+    x.attach_grad()
+    with nbt.record():
+        whole = x * 2
+        part, alone = whole[:1], (x * 2).reshape(2, 1)
+        part.retain_grad(), alone.retain_grad()
+        alone *= 3
+        with pytest.raises(nbt.GradientError, match="cannot be written to"):
+            part *= 3
+    alone.backward()
+    assert alone.grad.tolist() == [[1], [1]] and x.grad.tolist() == [6, 6]
+
+
 class Spy(nn.Module):
     def forward(self, seen):
         seen.append((self, SCOPE.get().layer_path, SCOPE.get().layer[0]))

@@ -171,7 +171,8 @@ def test_freed_numbers_are_computed_again():
     assert "7.39" in view.card(view.box("exp"))
 
 
-def test_freed_numbers_that_cannot_be_computed_again_are_called_freed_and_never_zero():
+def test_freed_numbers_that_cannot_be_computed_again_are_called_freed_and_never_zero(monkeypatch):
+    monkeypatch.setattr("nbtensor.core.retention._LARGE_TOTAL", 0)
     w = attached(np.ones(100_000))
     with nbt.record():
         y = nbt.exp(w * 2).sum()

@@ -120,7 +120,24 @@ def test_the_gradient_is_that_of_this_loss_whatever_becomes_of_grad(then):
     assert line.endswith("gradient norm 400")  # 25 elements of 2 * 10 * 4
 
 
-def test_what_has_changed_and_cannot_be_computed_again_is_not_shown():
+def test_a_students_network_shows_everything_after_a_step_and_only_that_step_is_held():
+    net = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Dropout(0.2), nn.Linear(256, 10))
+    optimizer, losses = nbt.optim.Adam(net.parameters()), []
+    for _ in range(2):
+        with nbt.record():
+            loss = nn.cross_entropy(net(nbt.random.normal(shape=(128, 784))), nbt.arange(128) % 10)
+        loss.backward()
+        before = lines(nbt.show_graph(loss, depth=2))
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss)
+    assert lines(view := nbt.show_graph(loss, depth=2)) == before
+    assert "freed" not in html_of(view) and "not kept" not in html_of(view)
+    assert "value not kept" in repr(nbt.show_graph(losses[0], depth=2))
+
+
+def test_what_has_changed_and_cannot_be_computed_again_is_not_shown(monkeypatch):
+    monkeypatch.setattr("nbtensor.core.retention._LARGE_TOTAL", 0)
     w, x = attached(np.full((5, 5000), 2.0, "float32")), nbt.ones((4, 5))
     with nbt.record():
         loss = ((x @ w) ** 2).sum()
