@@ -27,7 +27,7 @@ from nbtensor.arrays.shaping import (
     broadcast_to, concat, concat as concatenate, expand_dims, flatten, matrix_transpose, moveaxis,
     permute_dims, ravel, reshape, squeeze, stack, swapaxes, transpose,
 )
-from nbtensor.transforms.grad import grad, hessian, jacobian, value_and_grad
+from nbtensor.transforms.grad import grad, gradients, value_and_grad
 from nbtensor.graph.devices import Device, cpu, gpu, gpus
 from nbtensor.graph.dtypes import (
     bool_ as bool, complex64, complex128, float16, float32, float64, int8, int16, int32, int64,
@@ -44,6 +44,8 @@ if TYPE_CHECKING:
     from nbtensor.debug.gradcheck import gradcheck
     from nbtensor.transforms.custom import Function
     from nbtensor.transforms.control import cond, scan, while_loop
+    from nbtensor.transforms.jacobians import hessian, jacobian, jvp, vjp
+    from nbtensor.transforms.vmap import vmap
     from nbtensor.arrays.interop import from_dlpack
     from nbtensor.arrays.einsum import einsum
     from nbtensor.debug.find_nan import find_nan
@@ -102,23 +104,24 @@ __all__ = [
     "empty_like", "equal", "erf", "exp", "expand_dims", "explain", "expm1", "export_onnx", "eye",
     "find_nan", "finfo", "fit", "flatten", "flip", "float16", "float32", "float64", "floor",
     "floor_divide", "from_dlpack", "full", "full_like", "gpu", "gpus", "grad", "gradcheck",
-    "greater", "greater_equal", "hessian", "hstack", "hypot", "iinfo", "imag", "inf", "int8",
-    "int16", "int32", "int64", "is_recording", "is_training", "isclose", "isdtype", "isfinite",
-    "isin", "isinf", "isnan", "jacobian", "jit", "kron", "less", "less_equal", "linalg", "linspace",
-    "live", "load", "log", "log1p", "log2", "log10", "logaddexp", "logical_and", "logical_not",
-    "logical_or", "logical_xor", "logsumexp", "matmul", "matrix_transpose", "max", "maximum",
-    "mean", "median", "meshgrid", "min", "minimum", "moveaxis", "multiply", "nan", "nan_to_num",
-    "negative", "newaxis", "nextafter", "nn", "nonzero", "not_equal", "one_hot", "ones",
-    "ones_like", "optim", "outer", "pad", "pause", "permute_dims", "pi", "playground", "positive",
-    "pow", "probe", "prod", "quantile", "random", "ravel", "read_table", "real", "reciprocal",
-    "record", "remainder", "repeat", "reshape", "result_type", "roll", "round", "save", "scan",
-    "scope", "searchsorted", "segment_max", "segment_mean", "segment_min", "segment_sum", "show",
-    "show_graph", "sign", "signbit", "sin", "sinh", "sort", "split", "sqrt", "square", "squeeze",
-    "stack", "std", "subtract", "sum", "swapaxes", "sweep", "take", "take_along_axis", "tan",
-    "tanh", "tensor", "tensordot", "tile", "topk", "trace", "train_mode", "transpose", "tril",
-    "triu", "trunc", "uint8", "uint16", "uint32", "uint64", "unique_all", "unique_counts",
-    "unique_inverse", "unique_values", "unstack", "value_and_grad", "var", "vecdot", "vstack",
-    "where", "while_loop", "zeros", "zeros_like",
+    "gradients", "greater", "greater_equal", "hessian", "hstack", "hypot", "iinfo", "imag", "inf",
+    "int8", "int16", "int32", "int64", "is_recording", "is_training", "isclose", "isdtype",
+    "isfinite", "isin", "isinf", "isnan", "jacobian", "jit", "jvp", "kron", "less", "less_equal",
+    "linalg", "linspace", "live", "load", "log", "log1p", "log2", "log10", "logaddexp",
+    "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul",
+    "matrix_transpose", "max", "maximum", "mean", "median", "meshgrid", "min", "minimum",
+    "moveaxis", "multiply", "nan", "nan_to_num", "negative", "newaxis", "nextafter", "nn",
+    "nonzero", "not_equal", "one_hot", "ones", "ones_like", "optim", "outer", "pad", "pause",
+    "permute_dims", "pi", "playground", "positive", "pow", "probe", "prod", "quantile", "random",
+    "ravel", "read_table", "real", "reciprocal", "record", "remainder", "repeat", "reshape",
+    "result_type", "roll", "round", "save", "scan", "scope", "searchsorted", "segment_max",
+    "segment_mean", "segment_min", "segment_sum", "show", "show_graph", "sign", "signbit", "sin",
+    "sinh", "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum",
+    "swapaxes", "sweep", "take", "take_along_axis", "tan", "tanh", "tensor", "tensordot", "tile",
+    "topk", "trace", "train_mode", "transpose", "tril", "triu", "trunc", "uint8", "uint16",
+    "uint32", "uint64", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack",
+    "value_and_grad", "var", "vecdot", "vjp", "vmap", "vstack", "where", "while_loop", "zeros",
+    "zeros_like",
 ]
 # fmt: on
 
@@ -132,6 +135,8 @@ _FAMILIES = {
     "debug.gradcheck": "gradcheck",
     "transforms.custom": "Function",
     "transforms.control": "cond scan while_loop",
+    "transforms.jacobians": "hessian jacobian jvp vjp",
+    "transforms.vmap": "vmap",
     "arrays.interop": "from_dlpack",
     "arrays.einsum": "einsum",
     "debug.find_nan": "find_nan",

@@ -90,6 +90,7 @@ class Trace:
     the reads, the writes and the gradient instead.
     """
 
+    takes_history = False  # whether a tensor that was recorded before may be used
     defines_graph = False  # it is that of `with graph:`, which fills in the six methods below
 
     def made(self, node: Node) -> None:
@@ -167,7 +168,7 @@ class Trace:
         if storage.buffer is None:
             return tensor
         if storage not in self._shadows:
-            if storage.has_history():
+            if storage.has_history() and not self.takes_history:
                 raise refusal("it uses a tensor that was recorded outside it")
             if (source := self._sources.get(storage)) is None:
                 source = self.input(

@@ -20,6 +20,9 @@ Value: TypeAlias = Any
 # What `Op.onnx` makes ONNX's ops with. It is described in io/onnx/builder.py.
 Builder: TypeAlias = Any
 
+# For each input of `Op.batch`, whether it has the rows of `vmap` along an extra first axis.
+Mapped: TypeAlias = Sequence[bool]
+
 OUT = -1  # in `Op.reads`, the op's own result
 
 
@@ -59,8 +62,8 @@ _ON_HOST = frozenset({np.ndarray, int, float, np.float32, np.float64})  # the co
 class Op:
     """One operation with all its rules. Operands are positional and settings go by keyword.
 
-    A subclass gives `infer`, then `compute` or `define` or both, and `vjp` if it has a gradient.
-    Making an instance enters it in `OPS`, unless it is a user's.
+    A subclass gives `infer`, then `compute` or `define` or both, `vjp` if it has a gradient, and
+    `batch` for `vmap`. Making an instance enters it in `OPS`, unless it is a user's.
     """
 
     kind: ClassVar[Kind]
@@ -160,6 +163,17 @@ class Op:
                 f"{self} has no gradient for complex numbers, but got a recorded {dtype} tensor. "
                 "Work on x.real and x.imag, or pass x.detach() if no gradient is wanted."
             )
+
+    def batch(self, *args: Any, **attrs: Any) -> Value:
+        """(mapped, *inputs) -> the results of many calls at once, stacked along a new first axis.
+
+        It runs on tensors, for `vmap`. `mapped` tells which inputs have such an axis too, and at
+        least one does. A result that is the same for all rows may come without the axis.
+
+        NotImplemented says that the op's definition serves. An op with no rule is called once for
+        each row.
+        """
+        raise NotImplementedError
 
     def release(self) -> None:
         """Drop what a user's op holds for its one node, which backward() has now freed."""

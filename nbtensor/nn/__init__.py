@@ -141,6 +141,7 @@ from nbtensor.nn.pooling import (
 )
 from nbtensor.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from nbtensor.nn.resampling import Upsample, affine_grid, grid_sample, interpolate
+from nbtensor.nn.substitution import functional_call
 from nbtensor.nn.transformer import (
     TransformerDecoder,
     TransformerDecoderLayer,
@@ -255,6 +256,7 @@ __all__ = [
     "dropout3d",
     "elu",
     "embedding",
+    "functional_call",
     "gelu",
     "glu",
     "grid_sample",

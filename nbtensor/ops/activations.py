@@ -3,7 +3,7 @@
 import math
 
 from nbtensor.graph.devices import Array, ArrayModule
-from nbtensor.graph.op import OUT, Builder, Kind, Op, Spec, Value
+from nbtensor.graph.op import OUT, Builder, Kind, Mapped, Op, Spec, Value
 from nbtensor.ops.arithmetic import maximum, minimum
 from nbtensor.ops.elementwise import Elementwise, FloatFunction
 from nbtensor.ops.functions import absolute, erf, exp, expm1, log, log1p, tanh
@@ -207,6 +207,9 @@ class AlongAxis(Op):
     def infer(self, x: Spec, *, axis: int) -> Spec:
         max_.infer(x, axes=(axis,), keepdims=True)
         return Spec(x.shape, x.dtype)
+
+    def batch(self, mapped: Mapped, x: Value, *, axis: int) -> Value:
+        return self(x, axis=axis + 1)
 
 
 class Softmax(AlongAxis):

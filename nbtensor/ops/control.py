@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import bool_, int64
 from nbtensor.graph.errors import GradientError, ShapeError
-from nbtensor.graph.op import Builder, Kind, Op, Operand, Spec, Value
+from nbtensor.graph.op import Builder, Kind, Mapped, Op, Operand, Spec, Value
 from nbtensor.graph.sizes import Size
 from nbtensor.graph.subgraph import Subgraph
 from nbtensor.ops.movement import concat
@@ -99,6 +99,9 @@ class Scan(Control):
     def vjps(self, wrts: list[int], known: list[Value], attrs: dict[str, Any]) -> list[Value]:
         return _rules().scan_gradients(wrts, known[0], known[2:], **attrs)
 
+    def batch(self, mapped: Mapped, *operands: Value, **attrs: Any) -> Value:
+        return _rules().scan_over_rows(mapped, operands, **attrs)
+
     def onnx(
         self,
         builder: Builder,
@@ -141,6 +144,9 @@ class Cond(Control):
     def vjps(self, wrts: list[int], known: list[Value], attrs: dict[str, Any]) -> list[Value]:
         return _rules().cond_gradients(wrts, known[0], known[2:], **attrs)
 
+    def batch(self, mapped: Mapped, *operands: Value, **attrs: Any) -> Value:
+        return _rules().cond_over_rows(mapped, operands, **attrs)
+
     def onnx(
         self, builder: Builder, flag: Value, *operands: Value, bodies: tuple[Subgraph, ...]
     ) -> Value:
@@ -172,6 +178,9 @@ class While(Control):
 
     def vjps(self, wrts: list[int], known: list[Value], attrs: dict[str, Any]) -> list[Value]:
         raise unbounded()
+
+    def batch(self, mapped: Mapped, *operands: Value, **attrs: Any) -> Value:
+        return _rules().while_over_rows(mapped, operands, **attrs)
 
     def onnx(self, builder: Builder, *operands: Value, body: Subgraph, carries: int) -> Value:
         (flag, *carry), _, constants = apart(operands, carries, 0)

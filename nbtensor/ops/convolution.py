@@ -15,9 +15,11 @@ import numpy as np
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import float16
 from nbtensor.graph.errors import ShapeError, ShapeMismatch
-from nbtensor.graph.op import Builder, Kind, Op, Spec, Value
+from nbtensor.graph.op import Builder, Kind, Mapped, Op, Spec, Value
 from nbtensor.graph.sizes import Shape
+from nbtensor.ops.batching import aligned, all_mapped, merged, swapped
 from nbtensor.ops.kernels import LONGEST_CHAIN, WIDER, product
+from nbtensor.ops.movement import reshape
 from nbtensor.ops.pooling import unfold
 from nbtensor.ops.reductions import sum_
 from nbtensor.ops.windows import NO_PADDING, Window, onnx_padded
@@ -61,6 +63,24 @@ class Convolution(Op):
                 f"{self}: got an input of shape {x.shape} and a weight of shape {weight.shape}. "
                 f"Both need 4 axes, and groups={groups} must divide the weight's first."
             )
+
+    def batch(
+        self, mapped: Mapped, x: Value, weight: Value, *bias: Value, groups: int, **sliding: Any
+    ) -> Value:
+        if mapped[1]:  # each row becomes a group of channels, with weights of its own
+            x, count = all_mapped(mapped[:2], (x, weight))[0], weight.shape[0]
+            out = self(merged(swapped(x), 1), merged(weight), groups=count * groups, **sliding)
+            batch, channels, *size = out.shape
+            out = swapped(reshape(out, shape=(batch, count, channels // count, *size)))
+        elif mapped[0]:  # the rows make one larger batch
+            out = self(merged(x), weight, groups=groups, **sliding)
+            out = reshape(out, shape=(*x.shape[:2], *out.shape[1:]))
+        else:
+            out = self(x, weight, groups=groups, **sliding)
+        if not bias:
+            return out
+        out, shift = aligned((any(mapped[:2]), mapped[2]), (out, bias[0][..., None, None]))
+        return out + shift
 
 
 def check_channels(name: str, x: Any, bias: Any, inputs: int, outputs: int) -> None:
@@ -244,6 +264,12 @@ class Conv2dWeight(Convolution):
         if wrt == 0:
             return conv_transpose2d(y, g, size=x.shape[2:], **settings)
         return conv2d(x, g, **settings)
+
+    def batch(self, mapped: Mapped, *inputs: Value, groups: int, **window: Any) -> Value:
+        x, y = all_mapped(mapped, inputs)
+        count, _, outputs = y.shape[:3]
+        out = self(merged(swapped(x), 1), merged(swapped(y), 1), groups=count * groups, **window)
+        return reshape(out, shape=(count, outputs, *out.shape[1:]))
 
     def onnx(self, builder: Builder, x: Value, y: Value, *, groups: int, **window: Any) -> Value:
         stops = y.shape[0] * y.shape[2] * y.shape[3]

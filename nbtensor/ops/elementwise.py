@@ -7,8 +7,9 @@ import numpy as np
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import DTypeError
-from nbtensor.graph.op import Kind, Op, Spec
+from nbtensor.graph.op import Kind, Mapped, Op, Spec, Value
 from nbtensor.graph.shapes import broadcast
+from nbtensor.ops.batching import aligned
 
 
 class Elementwise(Op):
@@ -38,6 +39,9 @@ class Elementwise(Op):
         if self.composite:
             return self.define(*arrays, **attrs)
         return getattr(xp, self.name)(*arrays)
+
+    def batch(self, mapped: Mapped, *inputs: Value, **attrs: Any) -> Value:
+        return self(*aligned(mapped, inputs), **attrs)
 
 
 class FloatFunction(Elementwise):

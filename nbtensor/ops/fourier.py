@@ -3,12 +3,14 @@
 Each is linear, and its gradient is the transform that goes the other way, with the same scale.
 """
 
+from typing import Any
+
 import numpy as np
 
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import complex_of, real_of
 from nbtensor.graph.errors import DTypeError, ShapeError
-from nbtensor.graph.op import Kind, Op, Spec, Value
+from nbtensor.graph.op import Kind, Mapped, Op, Spec, Value
 from nbtensor.graph.sizes import Size, may_be_equal
 from nbtensor.ops.logic import where
 from nbtensor.ops.sources import positions
@@ -34,6 +36,9 @@ class Fourier(Op):
 
     def compute(self, xp: ArrayModule, x: Array, *, axis: int, norm: str) -> Array:
         return getattr(xp.fft, self.name)(x, axis=axis, norm=norm)
+
+    def batch(self, mapped: Mapped, x: Value, *, axis: int, **attrs: Any) -> Value:
+        return self(x, axis=axis + 1, **attrs)
 
 
 class ComplexFourier(Fourier):

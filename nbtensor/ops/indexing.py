@@ -5,6 +5,7 @@ is the rows that share a number, as the edges of a graph do that reach one node.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,13 @@ import numpy as np
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import float16, int64
 from nbtensor.graph.errors import DTypeError, LabelError, ShapeError
-from nbtensor.graph.op import OUT, Builder, Kind, Op, Spec, Value
+from nbtensor.graph.op import OUT, Builder, Kind, Mapped, Op, Spec, Value
 from nbtensor.graph.shapes import broadcast
 from nbtensor.graph.sizes import Shape, Size
 from nbtensor.ops.activations import masked
+from nbtensor.ops.batching import TakesStacks, aligned, all_mapped, count_rows, merged, padded
 from nbtensor.ops.kernels import LONGEST_CHAIN, WIDER, extremes_at, flat_places, sums_at, write_at
-from nbtensor.ops.logic import astype, isnan, where
+from nbtensor.ops.logic import astype, detach, isnan, where
 from nbtensor.ops.movement import broadcast_to, reshape
 from nbtensor.ops.reductions import counting, divided
 from nbtensor.ops.sources import positions
@@ -28,7 +30,7 @@ def out_of_range(index: Any, axis: int, size: Size) -> IndexError:
     return IndexError(f"Index {index} is out of range for axis {axis} of size {size}. {choice}")
 
 
-class InRange(Op):
+class InRange(TakesStacks):
     """Indices into `axis` of length `size`, checked and counted from the left."""
 
     kind = Kind.ELEMENTWISE
@@ -49,7 +51,7 @@ class InRange(Op):
         return where(indices < -size, size, where(indices < 0, indices + size, indices))
 
 
-class Labels(Op):
+class Labels(TakesStacks):
     """Class numbers, checked to be whole and below `classes`."""
 
     kind = Kind.ELEMENTWISE
@@ -88,6 +90,11 @@ def along(places: Value, axis: int, shape: Shape) -> list[Value]:
     ]
 
 
+def _in_own_row(mapped: Mapped, indices: Sequence[Value], count: Size) -> list[Value]:
+    """Indices into a mapped array: the number of each row, and then `indices` for that row."""
+    return aligned([True, *mapped], [positions(indices[0], shape=(count,)), *indices])
+
+
 def onnx_scatter(
     builder: Builder, x: Value, value: Value, places: Value, axes: int, reduction: str = "none"
 ) -> Value:
@@ -123,6 +130,11 @@ class Gather(ByIndices):
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value, *indices: Value) -> Value:
         return scatter_add(g, *indices, shape=x.shape)
+
+    def batch(self, mapped: Mapped, x: Value, *indices: Value) -> Value:
+        if mapped[0]:
+            return gather(x, *_in_own_row(mapped[1:], indices, x.shape[0]))
+        return gather(x, *aligned(mapped[1:], indices))
 
     def onnx(self, builder: Builder, x: Value, *indices: Value) -> Value:
         rows = reshape(x, shape=(math.prod(x.shape[: len(indices)]), *x.shape[len(indices) :]))
@@ -163,6 +175,13 @@ class ScatterAdd(ByIndices):
     def vjp(self, wrt: int, g: Value, out: Value, value: Value, *at: Value, shape: Shape) -> Value:
         return gather(g, *at)
 
+    def batch(self, mapped: Mapped, value: Value, *at: Value, shape: Shape) -> Value:
+        shape = (count_rows(mapped, (value, *at)), *shape)
+        at = tuple(_in_own_row(mapped[1:], at, shape[0]))
+        whole = _gathered(Spec(shape, value.dtype), at)
+        value = broadcast_to(padded(value, len(whole) - 1) if mapped[0] else value, shape=whole)
+        return scatter_add(value, *at, shape=shape)
+
     def onnx(self, builder: Builder, value: Value, *at: Value, shape: Shape) -> Value:
         zeros = builder.constant(0, shape, value.dtype)
         return onnx_scatter(builder, zeros, value, flat_places(at, shape), len(at), "add")
@@ -189,6 +208,10 @@ class Scatter(ByIndices):
         standing = gather(scatter(positions(g, shape=x.shape), numbers, *at), *at)
         return where(standing == numbers, gather(g, *at), 0)
 
+    def batch(self, mapped: Mapped, *inputs: Value) -> Value:
+        x, value, *_ = all_mapped(mapped, inputs)
+        return scatter(x, value, *_in_own_row(mapped[2:], inputs[2:], x.shape[0]))
+
     def onnx(self, builder: Builder, x: Value, value: Value, *at: Value) -> Value:
         # ONNX lets any of repeats win, so all of them are given the value of the last.
         places, rest = flat_places(at, x.shape), x.shape[len(at) :]
@@ -199,7 +222,7 @@ class Scatter(ByIndices):
         return onnx_scatter(builder, x, gather(rows, gather(last, places)), places, len(at))
 
 
-class TopK(Op):
+class TopK(TakesStacks):
     """The k largest elements along the last axis, largest first, and their positions."""
 
     kind = Kind.GATHER
@@ -270,11 +293,18 @@ class Embedding(Op):
             g = masked((ids != padding)[..., None], g)
         return scatter_add(g, ids, shape=table.shape)
 
+    def batch(self, mapped: Mapped, table: Value, ids: Value, *, padding: int | None) -> Value:
+        if not mapped[0]:
+            return embedding(table, ids, padding=padding)
+        ids = labels(ids, classes=table.shape[1])
+        out = gather.batch(mapped, table, ids)
+        return out if padding is None else where((ids == padding)[..., None], detach(out), out)
+
 
 embedding = Embedding("embedding")
 
 
-class GroupIds(Op):
+class GroupIds(TakesStacks):
     """Numbers of groups, checked to be below `count`. `name` says who is asking."""
 
     kind = Kind.ELEMENTWISE
@@ -318,6 +348,13 @@ class SegmentExtreme(ByIndices):
         chosen = (x == gather(out, ids)) | isnan(x)
         ties = scatter_add(astype(chosen, dtype=counting(g)), ids, shape=shape)
         return where(chosen, divided(gather(g, ids), gather(ties, ids)), 0)
+
+    def batch(self, mapped: Mapped, x: Value, ids: Value, *, shape: Shape) -> Value:
+        x, ids = all_mapped(mapped, (x, ids))
+        count = x.shape[0]
+        ids = ids + shape[0] * positions(ids, shape=(count, 1))  # each row has segments of its own
+        out = self(merged(x), merged(ids), shape=(count * shape[0], *shape[1:]))
+        return reshape(out, shape=(count, *shape))
 
     def onnx(self, builder: Builder, x: Value, ids: Value, *, shape: Shape) -> Value:
         start = scatter(builder.constant(0, shape, x.dtype), x, ids)  # any row of a segment will do

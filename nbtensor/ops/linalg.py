@@ -11,9 +11,10 @@ from numpy.linalg import LinAlgError
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import complex_of, real_of
 from nbtensor.graph.errors import GradientError, ShapeError
-from nbtensor.graph.op import OUT, Builder, Kind, Op, Spec, Value
+from nbtensor.graph.op import OUT, Builder, Kind, Mapped, Op, Spec, Value
 from nbtensor.graph.shapes import broadcast
 from nbtensor.graph.sizes import Size
+from nbtensor.ops.batching import aligned
 from nbtensor.ops.kernels import raising_linalg
 from nbtensor.ops.logic import where
 from nbtensor.ops.matmul import flipped
@@ -58,6 +59,9 @@ class OnMatrices(Op):
     def kernel(self, *args: Any, **attrs: Any) -> Any:
         xp, *arrays = args
         return getattr(xp.linalg, self.name)(*arrays, **attrs)
+
+    def batch(self, mapped: Mapped, *inputs: Value, **attrs: Any) -> Value:
+        return self(*aligned(mapped, inputs), **attrs)
 
 
 class Inverse(OnMatrices):
@@ -122,6 +126,10 @@ class PseudoInverse(OnMatrices):
         left, right = flipped(g) @ (out @ flipped(out)), flipped(out) @ (out @ flipped(g))
         inverse = -(flipped(out) @ (g @ flipped(out)))
         return inverse + (left - x @ (out @ left)) + (right - (right @ out) @ x)
+
+    def batch(self, mapped: Mapped, x: Value, rtol: Value) -> Value:
+        x, rtol = aligned(mapped, (x, rtol[..., None, None]))
+        return pinv(x, rtol[..., 0, 0])
 
 
 class Determinant(OnMatrices):
@@ -196,6 +204,9 @@ class Unless(Op):
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value, undefined: Value, *, why: str) -> Value:
         return g
+
+    def batch(self, mapped: Mapped, x: Value, undefined: Value, *, why: str) -> Value:
+        return unless(x, undefined, why=why)
 
     def onnx(self, builder: Builder, x: Value, undefined: Value, *, why: str) -> Value:
         return x  # ONNX has no way to raise

@@ -6,9 +6,10 @@ import numpy as np
 
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.errors import DataError, ShapeError, ShapeMismatch
-from nbtensor.graph.op import Kind, Op, Spec, Value
+from nbtensor.graph.op import Kind, Mapped, Spec, Value
 from nbtensor.ops.activations import hardtanh, log_softmax, sigmoid
 from nbtensor.ops.arithmetic import maximum
+from nbtensor.ops.batching import TakesStacks, all_mapped
 from nbtensor.ops.elementwise import FloatFunction
 from nbtensor.ops.functions import absolute, exp, log, log1p, sign
 from nbtensor.ops.indexing import labels
@@ -34,6 +35,9 @@ class ElementLoss(FloatFunction):
                 mismatch=ShapeMismatch("loss", self.name, (prediction.shape, target.shape)),
             )
         return Spec(prediction.shape, prediction.dtype)
+
+    def batch(self, mapped: Mapped, *inputs: Value, **attrs: Any) -> Value:
+        return self(*all_mapped(mapped, inputs), **attrs)
 
 
 class SquaredError(ElementLoss):
@@ -123,7 +127,7 @@ class BinaryCrossEntropyWithLogits(ElementLoss):
         return g * (sigmoid(score) - target) if wrt == 0 else -g * score
 
 
-class ClassLoss(Op):
+class ClassLoss(TakesStacks):
     """(..., classes) -> (...). The target is class numbers, or weights shaped like the scores."""
 
     kind = Kind.REDUCTION

@@ -9,8 +9,10 @@ import numpy as np
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import ShapeError, ShapeMismatch
-from nbtensor.graph.op import Builder, Kind, Op, Spec, Value
+from nbtensor.graph.op import Builder, Kind, Mapped, Op, Spec, Value
 from nbtensor.graph.shapes import broadcast
+from nbtensor.graph.sizes import same_size
+from nbtensor.ops.batching import aligned
 from nbtensor.ops.kernels import LONGEST_VECTOR_PRODUCT, product
 from nbtensor.ops.movement import reshape, transpose
 
@@ -23,6 +25,10 @@ def flipped(x: Value) -> Value:
 def as_rows(x: Value) -> Value:
     """(..., width) -> (rows, width)"""
     return x if x.ndim == 2 else reshape(x, shape=(math.prod(x.shape[:-1]), x.shape[-1]))
+
+
+def _as_one_product(stack: Value, matrix: Value) -> Value:
+    return reshape(matmul(as_rows(stack), matrix), shape=(*stack.shape[:-1], matrix.shape[1]))
 
 
 @lru_cache(maxsize=4)
@@ -70,6 +76,21 @@ class Matmul(Op):
             return grad[..., 0, :] if a.ndim == 1 else grad
         grad = matmul(a[:, None] if a.ndim == 1 else flipped(a), g)
         return grad[..., 0] if b.ndim == 1 else grad
+
+    def batch(self, mapped: Mapped, a: Value, b: Value) -> Value:
+        a_is_vector, b_is_vector = a.ndim - mapped[0] == 1, b.ndim - mapped[1] == 1
+        a, b = a[..., None, :] if a_is_vector else a, b[..., None] if b_is_vector else b
+        if same_size(a.shape[-1], 1):  # outer products, as in the gradient of a weight for one row
+            a, b = aligned(mapped, (a, b))
+            out = a * b
+        elif b.ndim == 2:  # one large product is quicker than a stack of small ones
+            out = _as_one_product(a, b)
+        elif a.ndim == 2 and same_size(b.shape[-1], 1):
+            out = flipped(_as_one_product(flipped(b), flipped(a)))
+        else:
+            out = matmul(*aligned(mapped, (a, b)))
+        out = out[..., 0, :] if a_is_vector else out
+        return out[..., 0] if b_is_vector else out
 
 
 class Linear(Op):
@@ -133,6 +154,9 @@ class Linear(Op):
         if 2 in wrts:
             gradients.append(g[0] if len(g) == 1 else _ones(len(g), g.dtype).dot(g))
         return gradients
+
+    def batch(self, mapped: Mapped, *inputs: Value) -> Value:
+        return NotImplemented if any(mapped[1:]) else linear(*inputs)
 
     def onnx(self, builder: Builder, x: Value, weight: Value, *bias: Value) -> Value:
         if x.ndim == 2 and x.dtype.kind == "f":

@@ -6,7 +6,7 @@ from typing import Any
 
 from nbtensor.graph.devices import Array, ArrayModule, Device, move
 from nbtensor.graph.errors import ShapeError, ShapeMismatch
-from nbtensor.graph.op import Builder, Kind, Op, Spec, Value
+from nbtensor.graph.op import Builder, Kind, Mapped, Op, Spec, Value
 from nbtensor.graph.shapes import broadcast
 from nbtensor.graph.sizes import Shape, Symbol, may_be_equal
 
@@ -44,6 +44,9 @@ class Reshape(View):
     def put_back(self, x: Value, seen: Value, *, shape: Shape) -> Value:
         return reshape(seen, shape=x.shape)
 
+    def batch(self, mapped: Mapped, x: Value, *, shape: Shape) -> Value:
+        return reshape(x, shape=(x.shape[0], *shape))
+
     def onnx(self, builder: Builder, x: Value, *, shape: Shape) -> Value:
         if shape == x.shape:
             return x
@@ -73,6 +76,9 @@ class Transpose(View):
     def put_back(self, x: Value, seen: Value, *, axes: tuple[int, ...]) -> Value:
         return transpose(seen, axes=tuple(map(axes.index, range(len(axes)))))
 
+    def batch(self, mapped: Mapped, x: Value, *, axes: tuple[int, ...]) -> Value:
+        return transpose(x, axes=(0, *(axis + 1 for axis in axes)))
+
     def onnx(self, builder: Builder, x: Value, *, axes: tuple[int, ...]) -> Value:
         return builder.Transpose(x, perm=axes) if x.ndim > 1 else x
 
@@ -93,6 +99,11 @@ class BroadcastTo(View):
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value, *, shape: Shape) -> Value:
         return g
+
+    def batch(self, mapped: Mapped, x: Value, *, shape: Shape) -> Value:
+        count, *own = x.shape
+        x = reshape(x, shape=(count, *[1] * (len(shape) - len(own)), *own))
+        return broadcast_to(x, shape=(count, *shape))
 
     def onnx(self, builder: Builder, x: Value, *, shape: Shape) -> Value:
         return x if shape == x.shape else builder.Expand(x, shape)
@@ -127,6 +138,13 @@ class Concat(Op):
         starts = [0, *accumulate(x.shape[axis] for x in inputs)]
         return [g[(*[slice(None)] * axis, slice(starts[wrt], starts[wrt + 1]))] for wrt in wrts]
 
+    def batch(self, mapped: Mapped, *inputs: Value, axis: int) -> Value:
+        count, pairs = inputs[mapped.index(True)].shape[0], zip(inputs, mapped, strict=True)
+        parts = (
+            x if has_rows else broadcast_to(x, shape=(count, *x.shape)) for x, has_rows in pairs
+        )
+        return concat(*parts, axis=axis + 1)
+
 
 class ToDevice(Op):
     """A copy on `device` of a value that is on `source`."""
@@ -143,6 +161,9 @@ class ToDevice(Op):
         self, wrt: int, g: Value, out: Value, x: Value, *, source: Device, device: Device
     ) -> Value:
         return to_device(g, source=device, device=source)
+
+    def batch(self, mapped: Mapped, x: Value, *, source: Device, device: Device) -> Value:
+        return to_device(x, source=source, device=device)
 
     def onnx(self, builder: Builder, x: Value, *, source: Device, device: Device) -> Value:
         return x  # the runtime places the ops

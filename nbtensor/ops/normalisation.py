@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from nbtensor.graph.errors import ShapeError, ShapeMismatch
-from nbtensor.graph.op import Builder, Kind, Op, Spec, Value
+from nbtensor.graph.op import Builder, Kind, Mapped, Op, Spec, Value
 from nbtensor.ops.functions import sqrt
 from nbtensor.ops.movement import reshape
 from nbtensor.ops.reductions import Axes, mean, sum_
@@ -49,6 +49,9 @@ class LayerNorm(Op):
         g = g * weight
         shift, stretch = (mean(each, axes=axes, keepdims=True) for each in (g, g * z))
         return (g - shift - z * stretch) * factor
+
+    def batch(self, mapped: Mapped, *inputs: Value, eps: float) -> Value:
+        return NotImplemented if any(mapped[1:]) else layer_norm(*inputs, eps=eps)
 
     def onnx(self, builder: Builder, x: Value, weight: Value, bias: Value, *, eps: float) -> Value:
         return builder.LayerNormalization(x, weight, bias, axis=x.ndim - weight.ndim, epsilon=eps)
@@ -106,6 +109,9 @@ class BatchNorm(Op):
             return -total(g) * weight * factor
         of_weight = total(g * (x - by_channel(centre, x))) * factor
         return of_weight if wrt == 3 else -0.5 * of_weight * weight * factor * factor
+
+    def batch(self, mapped: Mapped, *inputs: Value, eps: float) -> Value:
+        return NotImplemented
 
     def onnx(self, builder: Builder, x: Value, *channelwise: Value, eps: float) -> Value:
         centre, variance, weight, bias = channelwise

@@ -11,9 +11,10 @@ import numpy as np
 
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import bool_
-from nbtensor.graph.op import OUT, Builder, Kind, Op, Spec, Value
+from nbtensor.graph.op import OUT, Builder, Kind, Mapped, Op, Spec, Value
 from nbtensor.graph.sizes import Shape
 from nbtensor.ops.activations import masked
+from nbtensor.ops.batching import TakesStacks, all_mapped, swapped
 from nbtensor.ops.logic import isnan
 from nbtensor.ops.movement import broadcast_to, concat, reshape
 from nbtensor.ops.reductions import argmax, divided, mean
@@ -56,7 +57,7 @@ def _onnx_pooled(
     return reshape(pooled, shape=builder.out.shape)
 
 
-class Pooling(Op):
+class Pooling(TakesStacks):
     """(..., height, width) -> (..., *stops)"""
 
     kind = Kind.CONVOLUTION
@@ -77,6 +78,9 @@ class Unfold(Pooling):
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value, **window: Any) -> Value:
         return fold(g, size=x.shape[-2:], **window)
+
+    def batch(self, mapped: Mapped, x: Value, **window: Any) -> Value:
+        return swapped(unfold(x, **window))
 
     def onnx(self, builder: Builder, x: Value, **window: Any) -> Value:
         return _onnx_unfolded(builder, x, Window(**window), 0)
@@ -101,6 +105,9 @@ class Fold(Op):
         self, wrt: int, g: Value, out: Value, places: Value, *, size: Shape, **window: Any
     ) -> Value:
         return unfold(g, **window)
+
+    def batch(self, mapped: Mapped, places: Value, **settings: Any) -> Value:
+        return fold(swapped(places), **settings)
 
     def onnx(self, builder: Builder, places: Value, *, size: Shape, **settings: Any) -> Value:
         window, planes = Window(**settings), math.prod(places.shape[1:-2])
@@ -156,6 +163,9 @@ class Winners(Op):
         ranks = xp.arange(count, 0, -1).astype(np.min_scalar_type(count))
         ranks = ((places == largest) | xp.isnan(places)) * ranks.reshape(-1, *[1] * largest.ndim)
         return ranks == ranks.max(0)
+
+    def batch(self, mapped: Mapped, *inputs: Value, **window: Any) -> Value:
+        return swapped(self(*all_mapped(mapped, inputs), **window))
 
     def onnx(self, builder: Builder, x: Value, largest: Value, **window: Any) -> Value:
         places = _onnx_unfolded(builder, x, Window(**window), -math.inf)

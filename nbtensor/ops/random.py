@@ -11,8 +11,10 @@ import numpy as np
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import DType, float16, float32, float64, uint32, uint64
 from nbtensor.graph.errors import ShapeError
-from nbtensor.graph.op import Builder, Kind, Op, Spec, Value
+from nbtensor.graph.op import Builder, Kind, Mapped, Op, Spec, Value
+from nbtensor.graph.shapes import broadcast
 from nbtensor.graph.sizes import Shape
+from nbtensor.ops.batching import TakesStacks, aligned
 
 # A mixer is rounds of x = (x ^ x >> shift) * factor. The constants are those of SplitMix64
 # (Steele, Lea and Flood) and of Wellons's lowbias32.
@@ -44,12 +46,15 @@ class RandomKey(Op):
     kind = Kind.ELEMENTWISE
 
     def infer(self, seed: Spec, draw: Spec) -> Spec:
-        return Spec(draw.shape, uint64)
+        return Spec(broadcast(self.name, seed.shape, draw.shape), uint64)
 
     def compute(self, xp: ArrayModule, seed: Array, draw: Array) -> Array:
         # NumPy warns when a scalar wraps round, but not when an array does.
-        base = mix(seed.reshape(1) + GOLDEN, MIX64)
-        return mix(base + draw.reshape(-1) * GOLDEN, MIX64).reshape(draw.shape)
+        base = mix(seed[..., None] + GOLDEN, MIX64)
+        return mix(base + draw[..., None] * GOLDEN, MIX64)[..., 0]
+
+    def batch(self, mapped: Mapped, *inputs: Value) -> Value:
+        return random_key(*aligned(mapped, inputs))
 
     def onnx(self, builder: Builder, seed: Value, draw: Value) -> Value:
         def mixed(x: Value) -> Value:
@@ -62,8 +67,8 @@ class RandomKey(Op):
         return mixed(mixed(seed + GOLDEN) + draw * GOLDEN)
 
 
-class Uniform(Op):
-    """Numbers in [0, 1). Wider dtypes add more bits to the same leading ones."""
+class Uniform(TakesStacks):
+    """Numbers in [0, 1), in `shape` for each key. Wider dtypes add bits to the leading ones."""
 
     kind = Kind.SOURCE
 
@@ -73,7 +78,7 @@ class Uniform(Op):
                 f"Shape {shape} has {count:,} elements, but one random draw gives at most "
                 f"{MOST_ELEMENTS:,}. Draw it in parts."
             )
-        return Spec(shape, dtype)
+        return Spec((*key.shape, *shape), dtype)
 
     def compute(self, xp: ArrayModule, key: Array, *, shape: Shape, dtype: DType) -> Array:
         count, bits = math.prod(shape), 11 if dtype == float16 else 24
@@ -85,7 +90,7 @@ class Uniform(Op):
 
     def onnx(self, builder: Builder, key: Value, *, shape: Shape, dtype: DType) -> Value:
         # A model cannot count its draws, so from the key it would give the same numbers for ever.
-        zeros = builder.constant(0, shape, float32)
+        zeros = builder.constant(0, (*key.shape, *shape), float32)
         numbers = builder.RandomUniformLike(zeros, like=zeros)
         if dtype == float16:  # rounding to the nearest could give 1
             numbers = builder.Floor(numbers * 2**11, like=zeros) / 2**11

@@ -12,7 +12,7 @@ import numpy as np
 
 from nbtensor.graph.dtypes import int64
 from nbtensor.graph.errors import ShapeError
-from nbtensor.graph.op import OPS, OUT, Builder, Kind, Op, Spec, Value
+from nbtensor.graph.op import OPS, OUT, Builder, Kind, Mapped, Op, Spec, Value
 from nbtensor.graph.sizes import Symbol
 from nbtensor.ops.activations import masked, relu
 from nbtensor.ops.functions import tanh
@@ -129,6 +129,9 @@ class Recurrence(Op):
         hs = hs[:, 0]
         builder.ends_with(hs, last[0][0])
         return [hs, *last]
+
+    def batch(self, mapped: Mapped, *inputs: Value, **attrs: str) -> Value:
+        return NotImplemented
 
 
 class RNN(Recurrence):
@@ -311,6 +314,9 @@ class ThroughTime(Op):
         gradients, results, inputs = _apart(layer, values)
         recurrence: Any = OPS[layer]
         return tuple(recurrence.through_time(gradients, results, *inputs, **attrs))
+
+    def batch(self, mapped: Mapped, *inputs: Value, **attrs: str) -> Value:
+        return NotImplemented
 
 
 through_time = ThroughTime("through_time")

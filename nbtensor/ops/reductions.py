@@ -11,8 +11,9 @@ import numpy as np
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import DType, float16, float32, int64
 from nbtensor.graph.errors import DTypeError, ShapeError
-from nbtensor.graph.op import OUT, Builder, Kind, Op, Spec, Value
+from nbtensor.graph.op import OUT, Builder, Kind, Mapped, Op, Spec, Value
 from nbtensor.graph.sizes import Shape, Size
+from nbtensor.ops.batching import TakesStacks
 from nbtensor.ops.kernels import running_sums, summed
 from nbtensor.ops.logic import astype, isnan, where
 from nbtensor.ops.movement import broadcast_to, concat, reshape, transpose
@@ -50,6 +51,9 @@ class Reduction(Op):
 
     def infer(self, x: Spec, *, axes: Axes, keepdims: bool) -> Spec:
         return Spec(reduced(x.shape, axes, keepdims), x.dtype)
+
+    def batch(self, mapped: Mapped, x: Value, *, axes: Axes, keepdims: bool) -> Value:
+        return self(x, axes=tuple(axis + 1 for axis in axes), keepdims=keepdims)
 
     def onnx(self, builder: Builder, x: Value, *, axes: Axes, keepdims: bool) -> Value:
         if not axes:  # to ONNX, that would mean all of them
@@ -168,7 +172,7 @@ def _delayed(x: Value, steps: int, fill: float) -> Value:
     return where(positions(x, shape=x.shape[-1:]) < steps, fill, turned)
 
 
-class Scan(Op):
+class Scan(TakesStacks):
     kind = Kind.REDUCTION
 
     def infer(self, x: Spec) -> Spec:
@@ -215,7 +219,7 @@ class Cumprod(Scan):
         return transpose(builder.running(ones, steps, zeros), axes=(*range(1, x.ndim), 0))
 
 
-class Prod(Op):
+class Prod(TakesStacks):
     """The product along the last axis."""
 
     kind = Kind.REDUCTION

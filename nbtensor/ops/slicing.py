@@ -9,8 +9,9 @@ from typing import Any
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import int64
 from nbtensor.graph.errors import ShapeError
-from nbtensor.graph.op import Builder, Kind, Op, Spec, Value
+from nbtensor.graph.op import Builder, Kind, Mapped, Op, Spec, Value
 from nbtensor.graph.sizes import Size, Symbol, is_negative
+from nbtensor.ops.batching import all_mapped
 from nbtensor.ops.indexing import onnx_scatter, out_of_range
 from nbtensor.ops.movement import View
 from nbtensor.ops.sources import positions
@@ -90,6 +91,9 @@ class Index(View):
     def put_back(self, x: Value, seen: Value, *, key: Key) -> Value:
         return put(x, seen, key=key)
 
+    def batch(self, mapped: Mapped, x: Value, *, key: Key) -> Value:
+        return index(x, key=(slice(None), *key))
+
     def onnx(self, builder: Builder, x: Value, *, key: Key) -> Value:
         parts = [part for part in key if part is not None]
         if parts and parts[0] == -1 and (last := builder.last_step(x)) is not None:
@@ -132,6 +136,9 @@ class Put(Op):
 
     def vjp(self, wrt: int, g: Value, out: Value, x: Value, value: Value, *, key: Key) -> Value:
         return ExceptAt(g, key) if wrt == 0 else index(g, key=key).copy()
+
+    def batch(self, mapped: Mapped, *inputs: Value, key: Key) -> Value:
+        return put(*all_mapped(mapped, inputs), key=(slice(None), *key))
 
     def onnx(self, builder: Builder, x: Value, value: Value, *, key: Key) -> Value:
         places = index(positions(x, shape=x.shape), key=key)

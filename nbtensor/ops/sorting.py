@@ -1,12 +1,18 @@
 """Sorting along the last axis, and looking values up. NaN counts as larger than any number."""
 
+import math
+
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import bool_, int64
 from nbtensor.graph.errors import ShapeError
-from nbtensor.graph.op import Builder, Kind, Op, Spec, Value
-from nbtensor.ops.indexing import along, scatter_add
-from nbtensor.ops.logic import astype
+from nbtensor.graph.op import Builder, Kind, Mapped, Op, Spec, Value
+from nbtensor.ops.arithmetic import minimum
+from nbtensor.ops.batching import TakesStacks, aligned, all_mapped
+from nbtensor.ops.indexing import along, gather, scatter_add
+from nbtensor.ops.logic import astype, isnan, where
+from nbtensor.ops.movement import broadcast_to, reshape
 from nbtensor.ops.reductions import sum_
+from nbtensor.ops.sources import positions
 
 
 def _onnx_sort(builder: Builder, x: Value, descending: bool) -> Value:
@@ -18,7 +24,7 @@ def _count(found: Value) -> Value:
     return sum_(astype(found, dtype=int64), axes=(found.ndim - 1,), keepdims=False)
 
 
-class Argsort(Op):
+class Argsort(TakesStacks):
     """The positions that put the elements in order. Equal elements keep theirs."""
 
     kind = Kind.GATHER
@@ -36,7 +42,7 @@ class Argsort(Op):
         return _onnx_sort(builder, x, descending)[1]
 
 
-class Sort(Op):
+class Sort(TakesStacks):
     """The elements in order."""
 
     kind = Kind.GATHER
@@ -75,6 +81,22 @@ class SearchSorted(Op):
     def compute(self, xp: ArrayModule, line: Array, values: Array, *, side: str) -> Array:
         return xp.searchsorted(line, values, side=side).astype(int64, copy=False)
 
+    def batch(self, mapped: Mapped, line: Value, values: Value, *, side: str) -> Value:
+        if not mapped[0]:
+            return searchsorted(line, values, side=side)
+        # A binary search in all the lines at once, which settles one bit of the answers a round.
+        values, length = all_mapped(mapped, (line, values))[1], line.shape[1]
+        found = broadcast_to(positions(line, shape=()), shape=values.shape)
+        for bit in reversed(range(int(length).bit_length())):
+            further = minimum(found + 2**bit, length)
+            last = gather.batch((True, True), line, further - 1)
+            if side == "left":
+                passes = (last < values) | (isnan(values) & ~isnan(last))
+            else:
+                passes = (last <= values) | isnan(values)
+            found = where(passes, further, found)
+        return found
+
     def onnx(self, builder: Builder, line: Value, values: Value, *, side: str) -> Value:
         return _count(line < values[..., None] if side == "left" else line <= values[..., None])
 
@@ -90,6 +112,13 @@ class IsIn(Op):
 
     def compute(self, xp: ArrayModule, x: Array, members: Array) -> Array:
         return xp.isin(x, members)
+
+    def batch(self, mapped: Mapped, x: Value, members: Value) -> Value:
+        if not mapped[1]:
+            return isin(x, members)
+        members = reshape(members, shape=(members.shape[0], math.prod(members.shape[1:])))
+        x, members = aligned(mapped, (x[..., None], members))
+        return _count(x == members) > 0
 
     def onnx(self, builder: Builder, x: Value, members: Value) -> Value:
         return _count(x[..., None] == members.reshape(-1)) > 0

@@ -8,7 +8,7 @@ import numpy as np
 from nbtensor.graph.devices import Array, ArrayModule, Device
 from nbtensor.graph.dtypes import DType, bool_, int64
 from nbtensor.graph.node import Node
-from nbtensor.graph.op import Builder, Kind, Op, Spec, Value
+from nbtensor.graph.op import Builder, Kind, Mapped, Op, Spec, Value
 from nbtensor.graph.sizes import Shape
 
 
@@ -54,6 +54,9 @@ class Positions(Op):
 
     def compute(self, xp: ArrayModule, like: Array, *, shape: Shape) -> Array:
         return xp.arange(math.prod(shape), dtype=np.int64).reshape(shape)
+
+    def batch(self, mapped: Mapped, like: Value, *, shape: Shape) -> Value:
+        return positions(like, shape=shape)
 
     def onnx(self, builder: Builder, like: Value, *, shape: Shape) -> Value:
         count = math.prod(shape)

@@ -1,1 +1,1 @@
-"""Functions of functions: gradients, Jacobians, and functions with a gradient of their own."""
+"""Functions of functions: gradients, Jacobians, `vmap`, and functions with their own gradient."""

@@ -1,21 +1,25 @@
 """Functions that bring their own gradient."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
 
 from nbtensor.arrays.creation import asarray, zeros
 from nbtensor.core.base import traced_or_self
 from nbtensor.core.modes import BEGAN, MODE, Switch, pause
-from nbtensor.core.nests import leaves_of
+from nbtensor.core.nests import leaves_of, map_leaves
 from nbtensor.core.recording import record_op
 from nbtensor.core.tensor import Tensor, apply, wrap
 from nbtensor.graph.devices import Array, ArrayModule, copied
 from nbtensor.graph.dtypes import default_for
-from nbtensor.graph.errors import GradientError, ShapeError
-from nbtensor.graph.op import OUT, Kind, Op, Spec, Value
+from nbtensor.graph.errors import CompileError, GradientError, ShapeError
+from nbtensor.graph.op import OUT, Kind, Mapped, Op, Spec, Value
 from nbtensor.graph.sizes import comparing_formulas
+from nbtensor.ops.batching import all_mapped
+from nbtensor.ops.reductions import sum_to
+from nbtensor.transforms.vmap import vmap
 
 _HARMLESS_READS = {"prints a tensor", "writes to a tensor"}
 
@@ -62,7 +66,7 @@ class Function:
         BEGAN.set(perf_counter())
         results, mode = op.forward(inputs), MODE.get()
         if any(y._data is None for y in results):
-            return op.shaped(_as_tuple(apply(op, (*inputs, *results), {})))
+            return op.shaped(_as_tuple(apply(op, (*inputs, *op.take_held(), *results), {})))
         if mode.recording:
             arrays = [x._data for x in inputs]
             record_op(op, inputs, arrays, {}, results if len(results) > 1 else results[0], mode, 2)
@@ -73,7 +77,8 @@ class _Call(Op):
     """One call of a `Function`, as an op.
 
     While tracing, `forward` has left its operations in the graph, with no gradient. Their results
-    follow the inputs as operands, and this op hands them on.
+    are the last operands, and this op hands them on. Before them come the inputs, and then the
+    *held* tensors: those on `self` and in the settings, which `backward` may read too.
     """
 
     kind = Kind.ELEMENTWISE
@@ -82,7 +87,8 @@ class _Call(Op):
 
     def __init__(self, function: Function, settings: dict[str, Any], count: int) -> None:
         super().__init__(type(function).__name__)
-        self.original, self.settings, self.count = function, settings, count
+        self.original, self.settings = function, settings
+        self.arity = self.count = count  # the inputs; and those with the held tensors
 
     # Otherwise no two traces of one program would have the same graph.
     def __eq__(self, other: object) -> bool:
@@ -96,7 +102,7 @@ class _Call(Op):
         with pause():
             copies = [x.detach() for x in inputs]
         # Recording goes on, with nothing to follow, to catch a gradient that would be lost.
-        with Switch(keep=False):
+        with Switch(keep=False), self._blamed():
             returned = self.function.forward(*copies, **self.settings)
         self.gives_tuple = isinstance(returned, tuple | list)
         results = tuple(map(self._as_result, _as_tuple(returned) or (None,)))
@@ -109,6 +115,38 @@ class _Call(Op):
             for leaf in leaves_of(value)
         )
         return results
+
+    def take_held(self) -> list[Tensor]:
+        """The held tensors. As operands, they follow the graph when it is rewritten."""
+        held = list(filter(_is_held, leaves_of((vars(self.function), self.settings))))
+        self.count += len(held)
+        return held
+
+    def _holding(self, held: Sequence[Tensor]) -> tuple[Function, dict[str, Any]]:
+        """The function and its settings, with these in place of the held tensors."""
+        if not held:
+            return self.function, self.settings
+        supply, function = iter(held), copy.copy(self.function)
+
+        def replaced(values: dict[str, Any]) -> dict[str, Any]:
+            return {
+                name: map_leaves(lambda x: next(supply) if _is_held(x) else x, value)
+                if any(map(_is_held, leaves_of(value)))
+                else value
+                for name, value in values.items()
+            }
+
+        vars(function).update(replaced(vars(function)))
+        return function, replaced(self.settings)
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        """If the user's code cannot be traced, `vmap` learns whose it is, and loops."""
+        try:
+            yield
+        except CompileError as error:
+            vars(error)["function"] = vars(error).get("function") or self.name
+            raise
 
     def _as_result(self, value: Any) -> Tensor:
         if value is None:
@@ -151,12 +189,13 @@ class _Call(Op):
         groups = _as_tuple(known[0]), _as_tuple(known[1]), tuple(known[2 : 2 + self.count])
         on_arrays = not isinstance(groups[0][0], Tensor)
         reads: set[str] = set()
-        with pause() if on_arrays else Switch(reads=reads):
+        with pause() if on_arrays else Switch(reads=reads), self._blamed():
             g, out, inputs = (tuple(map(_own_copy, group)) for group in groups)
-            returned = comparing_formulas(self.function.backward, on=False)(
-                self.shaped(g), self.shaped(out), *inputs, **self.settings
+            function, settings = self._holding(inputs[self.arity :])
+            returned = comparing_formulas(function.backward, on=False)(
+                self.shaped(g), self.shaped(out), *inputs[: self.arity], **settings
             )
-            shares = self._one_each(returned)
+            shares = self._one_each(returned) + (None,) * (self.count - self.arity)
             gradients = [self._fitted(shares[wrt], inputs[wrt], wrt) for wrt in wrts]
         if on_arrays:
             return [gradient._data for gradient in gradients]
@@ -165,15 +204,19 @@ class _Call(Op):
             return [_DeadEnd(self.name)(gradient, *g, *out, *inputs) for gradient in gradients]
         return gradients
 
+    def batch(self, mapped: Mapped, *operands: Value) -> Value:
+        results = _OverRows(self)(*all_mapped(mapped, operands))
+        return results if len(results) > 1 else results[0]
+
     def release(self) -> None:
         self.function = self.original
 
     def _one_each(self, returned: Any) -> tuple[Any, ...]:
         shares = _as_tuple(returned)
-        if len(shares) != self.count or returned is None:
+        if len(shares) != self.arity or returned is None:
             raise GradientError(
                 f"{self}.backward returned {0 if returned is None else len(shares)} gradients, but "
-                f"forward has {self.count} inputs. Return one for each, with None for a zero."
+                f"forward has {self.arity} inputs. Return one for each, with None for a zero."
             )
         return shares
 
@@ -191,6 +234,27 @@ class _Call(Op):
         return gradient
 
 
+class _OverRows(Function):
+    """A traced call under `vmap`. It takes that call's operands, and maps its `backward`."""
+
+    def __init__(self, call: _Call) -> None:
+        self.call = call
+
+    def forward(self, *operands: Tensor) -> tuple[Tensor, ...]:
+        return operands[self.call.count :]
+
+    def backward(self, g: Any, out: Any, *operands: Tensor) -> list[Tensor | None]:
+        call = self.call
+        wrts = [wrt for wrt in range(call.arity) if operands[wrt].dtype.kind in "fc"]
+
+        def of_one_row(g: Any, out: Any, inputs: tuple[Tensor, ...]) -> dict[int, Tensor]:
+            shares = zip(wrts, call.vjps(wrts, [g, out, *inputs], {}), strict=True)
+            return {wrt: sum_to(share, inputs[wrt].shape) for wrt, share in shares}
+
+        found = vmap(of_one_row)(g, out, operands[: call.count])
+        return [found.get(wrt) for wrt in range(len(operands))]
+
+
 class _DeadEnd(Function):
     """Hands on a gradient that was computed outside the graph, and refuses to go behind it."""
 
@@ -206,6 +270,11 @@ class _DeadEnd(Function):
             "graph, in NumPy or from arrays that forward left on self. For higher derivatives, "
             "write it in tensor operations on g, out and the inputs."
         )
+
+
+def _is_held(value: Any) -> bool:
+    is_symbolic = isinstance(value, Tensor) and value._data is None
+    return is_symbolic and not value._is_number and not value._storage.tracked
 
 
 def _own_copy(value: Value) -> Tensor:

@@ -1,35 +1,28 @@
-"""`grad`, `jacobian` and `hessian`: from a function to the function that gives its derivatives.
+"""`grad`: from a function to the function that gives its gradient. And `gradients`, of a result.
 
 Each call records the function on variables of its own, and runs the backward pass to just those.
 """
 
 import functools
-import inspect
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from nbtensor.arrays.creation import asarray, ones_like, zeros
-from nbtensor.arrays.shaping import stack
-from nbtensor.core.backward import OnArrays, backpropagate
+from nbtensor.core.backward import OnArrays, backpropagate, route_from
 from nbtensor.core.base import traced_or_self
 from nbtensor.core.higher_order import OnTensors
-from nbtensor.core.modes import MODE, Switch
-from nbtensor.core.nests import leaves_of, map_leaves, refilled
+from nbtensor.core.modes import MODE, Switch, is_building
+from nbtensor.core.nests import leaves_of, map_leaves, refilled, unwrapped
 from nbtensor.core.tensor import Tensor, symbolic, wrap
 from nbtensor.graph.devices import copied
-from nbtensor.graph.errors import DTypeError, GradientError, ShapeError
+from nbtensor.graph.errors import DTypeError, GradientError
 from nbtensor.graph.node import TINY, Node, make_node
+from nbtensor.graph.op import Kind, Op, Value
 from nbtensor.graph.walk import ancestry
-from nbtensor.ops.sources import variable
-
-MOST_ELEMENTS = 2**28  # in a Jacobian: a gigabyte of float32
-_MOST_NAMED = 10_000  # objects that are searched for an original, the nearest first
-_OUR_WRAPPERS = ("nbtensor.transforms", "nbtensor.debug")  # theirs hold originals, unused
+from nbtensor.ops.sources import pick, variable
 
 
 def grad(
@@ -68,22 +61,21 @@ def value_and_grad(
 
     @functools.wraps(function)
     def both(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        call = RecordedCall("grad", function, argnums, args, kwargs)
-        is_pair = isinstance(call.result, tuple) and len(call.result) == 2
-        if has_aux and not is_pair:
-            raise TypeError(
-                "grad: with has_aux=True the function must return a pair, (result, anything "
-                f"else), but it returned a {type(call.result).__name__}."
-            )
+        call = RecordedCall("grad", function, argnums, args, kwargs, has_aux)
         y = as_result("grad", call.result[0] if has_aux else call.result)
         unreached: list[Node] = []
         gradients = refilled(call.wanted, differentiate(y, ones_like(y), call.variables, unreached))
         if unreached:
             call.refuse_originals([y])
         value = (y, call.result[1]) if has_aux else y
-        return value if MODE.get().recording else map_leaves(_without_past, value), gradients
+        return handed_back(value), gradients
 
     return both
+
+
+def handed_back(results: Any) -> Any:
+    """What a recorded call returned. It keeps its history only if the caller is recording."""
+    return results if MODE.get().recording else map_leaves(_without_past, results)
 
 
 def _without_past(value: Any) -> Any:
@@ -100,6 +92,7 @@ class RecordedCall:
         argnums: int | Sequence[int],
         args: Sequence[Any],
         kwargs: dict[str, Any],
+        has_aux: bool = False,
     ) -> None:
         positions = [argnums] if isinstance(argnums, int | np.integer) else list(argnums)
         if any(not -len(args) <= position < len(args) for position in positions):
@@ -110,7 +103,7 @@ class RecordedCall:
         arguments, copies = list(args), {}
 
         def copy_of(value: Any) -> Tensor:
-            x = _variable(name, value)
+            x = as_variable(name, value)
             if isinstance(value, Tensor):  # a `grad` further out hands its originals on to this one
                 x._storage.originals = (value, *value._storage.originals)
                 if value._storage.originals:
@@ -126,64 +119,67 @@ class RecordedCall:
             self.wanted = chosen[0] if isinstance(argnums, int | np.integer) else chosen
             self.variables: list[Node] = leaves_of(chosen)
             self.result = function(*arguments, **kwargs)
-        self._name, self._function, self._copies = name, function, copies
-        self._passed = arguments, kwargs
+        if has_aux and not (isinstance(self.result, tuple) and len(self.result) == 2):
+            raise TypeError(
+                f"{name}: with has_aux=True the function must return a pair, (result, anything "
+                f"else), but it returned a {type(self.result).__name__}."
+            )
+        self._name, self._function, self._copies, self._has_aux = name, function, copies, has_aux
+        self._passed, self._given = (arguments, kwargs), (args, positions)
 
     def refuse_originals(self, results: Sequence[Tensor]) -> None:
         """Raise if `results` came from an original and not its copy, whose gradient would be 0."""
         first = min((node.number for node in self._copies), default=0)
         nodes = [y._node() for y in results]
         used = set(ancestry(nodes, lambda node: node.number > first and node not in self._copies))
-        # Ops on a tensor with no gradient leave no node, but the function may still name it.
-        named = _named_by(self._function) if used.isdisjoint(self._copies) else set()
         passed = set(map(id, leaves_of(self._passed)))
-        for node in self._copies.keys() - used:
-            for x in self._copies[node].originals:
-                if (trace := MODE.get().trace) is not None:
-                    trace.note_ignored(x)  # the original of a compiled call's argument is outside
-                if id(x) not in passed and (id(x) in named or traced_or_self(x)._node() in used):
-                    raise GradientError(
-                        f"{self._name}: the function ignores its argument of shape {x.shape} and "
-                        "uses the original tensor, so the derivative would be 0. Compute the "
-                        "result from the argument. For a model's parameters, use record() and "
-                        "backward(). If 0 is meant, pass x.detach()."
-                    )
+        originals = [x for node in self._copies.keys() - used for x in self._copies[node].originals]
+        if (trace := MODE.get().trace) is not None:
+            for x in originals:
+                trace.note_ignored(x)  # the original of a compiled call's argument is outside
+        originals = [x for x in originals if id(x) not in passed]
+        found = [x for x in originals if traced_or_self(x)._node() in used]
+        if not found and trace is None:
+            found = self._used_unrecorded([x for x in originals if not x._storage.tracked])
+        if found:
+            raise GradientError(
+                f"{self._name}: the function ignores its argument of shape {found[0].shape} and "
+                "uses the original tensor, so the derivative would be 0. Compute the result from "
+                "the argument. For a model's parameters, use nn.functional_call, or record() and "
+                "backward(). If 0 is meant, pass x.detach()."
+            )
+
+    def _used_unrecorded(self, originals: list[Tensor]) -> list[Tensor]:
+        """Those that the result comes from. They have no gradient, so their ops left no nodes.
+
+        If the function can reach one at all, it is called again with every op kept, and undone.
+        """
+        if not originals:
+            return []
+        from nbtensor.capture import references, undo
+
+        roots = self._function, self._passed
+        within_reach = set(map(id, islice(references.reachable(*roots), references.MOST_OBJECTS)))
+        if not (originals := [x for x in originals if id(x) in within_reach]):
+            return []
+        (args, positions), kwargs = self._given, self._passed[1]
+        with undo.restoring([*undo.tensors_and_generators(*roots), *undo.global_generators()]):
+            nodes = [x._node() for x in originals]
+            with Switch(keep=True):
+                again = RecordedCall(self._name, self._function, positions, args, kwargs).result
+            results = leaves_of(again[0] if self._has_aux else again)
+            ends = [y._node() for y in results if isinstance(y, Tensor)]
+            used = ancestry(ends, lambda node: node.op.differentiable or node.op is pick)
+        return [x for x, node in zip(originals, nodes, strict=True) if node in used]
 
 
-def _named_by(function: Callable[..., Any]) -> set[int]:
-    """The ids of what a function refers to, also through the helpers and models that it names."""
-    seen: dict[int, Any] = {}  # the values are kept, so that no id is used again
-    waiting: deque[Any] = deque([inspect.unwrap(function)])
-    while waiting and len(seen) < _MOST_NAMED:
-        if id(value := waiting.popleft()) not in seen:
-            seen[id(value)] = value
-            waiting.extend(islice(_parts_of(value), _MOST_NAMED))
-    return set(seen)
-
-
-def _parts_of(value: Any) -> Iterable[Any]:
-    if isinstance(value, list | tuple | dict):
-        return value.values() if isinstance(value, dict) else value
-    if isinstance(value, functools.partial):
-        return value.func, value.args, value.keywords
-    if inspect.ismethod(value):
-        return value.__func__, value.__self__
-    if inspect.isfunction(value):
-        if value.__globals__.get("__package__") in _OUR_WRAPPERS:
-            return [getattr(value, "__wrapped__", None)]
-        with suppress(ValueError):  # an unset name
-            outside = inspect.getclosurevars(value)
-            return [*outside.nonlocals.values(), *outside.globals.values()]
-    is_model = callable(value) and not isinstance(value, type)
-    return getattr(value, "__dict__", {}).values() if is_model else ()
-
-
-def _variable(name: str, value: Any) -> Tensor:
+def as_variable(name: str, value: Any) -> Tensor:
     """A copy of `value` to differentiate with respect to. It keeps its history."""
     if value is None or isinstance(value, str) or callable(value):
         raise TypeError(
             f"{name} differentiates by tensors, alone or in lists, tuples and dicts, but got a "
-            f"{type(value).__name__}. For a model's parameters, use record() and backward()."
+            f"{type(value).__name__}. For a model's parameters, use nn.functional_call, "
+            "or record() and backward()."
         )
     x = traced_or_self(asarray(value))
     if x.dtype.kind not in "fc":
@@ -219,7 +215,6 @@ def as_result(name: str, value: Any) -> Tensor:
     return y
 
 
-@np.errstate(divide="ignore", invalid="ignore")
 def differentiate(
     y: Tensor, head: Tensor, variables: list[Node], unreached: list[Node] | None = None
 ) -> list[Tensor]:
@@ -227,61 +222,112 @@ def differentiate(
 
     A variable that `y` does not depend on gets zeros, and is added to `unreached`.
     """
-    as_graph = MODE.get().recording or y._data is None
-    start, values = (head, OnTensors()) if as_graph else (head._data, OnArrays())
-    found = {x: g for x, g, _ in backpropagate(y._node(), start, values, targets=set(variables))}
+    return pull_back([y._node()], [head], variables, unreached, as_graph=y._data is None)
+
+
+@np.errstate(divide="ignore", invalid="ignore")
+def pull_back(
+    roots: Sequence[Node],
+    heads: Sequence[Tensor],
+    targets: Sequence[Node],
+    unreached: list[Node] | None = None,
+    *,
+    as_graph: bool = False,
+) -> list[Tensor]:
+    """The gradient at each target, given that of each root. As `differentiate`, in one pass."""
+    mode = MODE.get()
+    as_graph = as_graph or mode.recording or mode.trace is not None
+    starts = list(heads) if as_graph else [head._data for head in heads]
+    wanted, found = set(targets), {}
+
+    def visit(node: Node, g: Value) -> None:
+        if node in wanted:
+            found[node] = g.copy() if as_graph else wrap(copied(g))
+
+    if roots:
+        root = roots[0] if len(roots) == 1 else _Heads(starts).above(roots)
+        values = OnTensors() if as_graph else OnArrays()
+        backpropagate(root, starts[0], values, targets=wanted, visit=visit)
     gradients = []
-    for x in variables:
+    for x in targets:
         if x not in found:
             gradients.append(zeros(x.shape, x.dtype, device=x.device))
             if unreached is not None:
                 unreached.append(x)
         else:
-            gradients.append(found[x].copy() if as_graph else wrap(copied(found[x])))
+            gradients.append(found[x] if x in wanted else found[x].copy())
+            wanted.discard(x)  # a target that is named twice gets two tensors
     return gradients
 
 
-def jacobian(function: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
-    """The function that gives every derivative of `function`, in shape (*result.shape, *x.shape).
+class _Heads(Op):
+    """One root for a backward pass from several. It hands each of them its own gradient."""
 
-    If the result is a list, tuple or dict, so is the Jacobian. In the place of each result it has
-    what `grad` would give: a tensor, or the structure of the arguments.
+    kind = Kind.MOVEMENT
+    built_in = False
+
+    def __init__(self, heads: list[Value]) -> None:
+        super().__init__("heads")
+        self._heads = heads
+
+    def above(self, roots: Sequence[Node]) -> Node:
+        node = Node(self, tuple(roots), {}, roots[0].shape, roots[0].dtype, roots[0].device)
+        node.tracked = True
+        return node
+
+    def vjps(self, wrts: list[int], known: list[Value], attrs: dict[str, Any]) -> list[Value]:
+        return [self._heads[wrt] for wrt in wrts]
+
+
+def gradients(loss: Tensor, tensors: Any) -> Any:
+    """The gradient of the recorded `loss` at each of `tensors`, in the same structure.
+
+    Unlike `backward()`, it changes no `.grad` and frees nothing. Inside `record()` the gradients
+    are recorded too, so they can be part of a loss or be differentiated again.
+
+    Args:
+        loss: If it is not a scalar, it is summed.
+        tensors: A tensor, or lists, tuples and dicts of them. Each is a parameter, an attached
+            tensor or a recorded result. One that `loss` does not depend on gets zeros.
     """
+    tensors = list(tensors) if isinstance(tensors, Iterator) else tensors
+    y = _recorded("the loss", loss)
+    if y.dtype.kind != "f":
+        raise DTypeError(f"gradients: a loss is real, but this one is {y.dtype}. Take abs(loss).")
+    xs = [_recorded(f"tensor {place}", x) for place, x in enumerate(leaves_of(tensors))]
+    # An attached tensor gets a new variable with each write, such as an optimiser's step.
+    variables: dict[Any, list[Node]] = {}
+    for node in route_from(y._node()):
+        if node.op is variable and node.attrs["owner"] is not None:
+            variables.setdefault(node.attrs["owner"](), []).append(node)
+    groups = [(x._step is None and variables.get(x._storage)) or [x._node()] for x in xs]
+    unreached: list[Node] = []
+    targets = [node for group in groups for node in sorted(group, key=lambda node: node.number)]
+    shares = iter(differentiate(y, ones_like(y), targets, unreached))
+    for x, (node, *_) in zip(xs, groups, strict=True):
+        is_late = len(unreached) == len(targets) and node.number > y._node().number
+        if node in unreached and (x._step is not None or (is_late and not x._storage.stands_in)):
+            raise GradientError(
+                f"gradients: the loss was not computed from this tensor of shape {x.shape}. Attach "
+                "a tensor before using it. For a part such as x[0], ask for x and index the result."
+            )
+    return refilled(
+        tensors, [sum(islice(shares, len(group) - 1), next(shares)) for group in groups]
+    )
 
-    @functools.wraps(function)
-    def derivatives(*args: Any, **kwargs: Any) -> Any:
-        call = RecordedCall("jacobian", function, argnums, args, kwargs)
-        results = map_leaves(lambda y: as_result("jacobian", y), call.result)
-        call.refuse_originals(leaves_of(results))
-        return map_leaves(lambda y: refilled(call.wanted, _blocks(y, call.variables)), results)
 
-    return derivatives
-
-
-def hessian(function: Callable[..., Any], argnums: int | Sequence[int] = 0) -> Callable[..., Any]:
-    """The function that gives the second derivatives of `function`, in shape (*x.shape, *x.shape).
-
-    As in `grad`, a result that is not a scalar is summed.
-    """
-    return jacobian(grad(function, argnums), argnums)
-
-
-def _blocks(y: Tensor, variables: list[Node]) -> list[Tensor]:
-    """The Jacobian of `y` at each variable."""
-    columns = sum(int(np.prod(x.shape)) for x in variables)
-    if y.size * columns > MOST_ELEMENTS:
-        raise ShapeError(
-            f"jacobian: {y.size:,} results by {columns:,} inputs make more than {MOST_ELEMENTS:,} "
-            "derivatives. For their product with a vector v, take the grad of (f(x) * v).sum()."
+def _recorded(name: str, value: Any) -> Tensor:
+    if not isinstance(value := unwrapped(value), Tensor):
+        way_out = "nbt.grad(f)(x)" if name == "the loss" else "model.parameters()"
+        raise TypeError(
+            f"gradients takes tensors, but {name} is a {type(value).__name__}. Did you mean "
+            f"{way_out}?"
         )
-    if y.size == 0:
-        return [zeros((*y.shape, *x.shape), x.dtype, device=x.device) for x in variables]
-    rows = []
-    for place in np.ndindex(y.shape):
-        head = np.zeros(y.shape, y.dtype)
-        head[place] = 1
-        rows.append(differentiate(y, asarray(head, device=y.device), variables))
-    return [
-        stack([row[i] for row in rows]).reshape((*y.shape, *x.shape))
-        for i, x in enumerate(variables)
-    ]
+    x = traced_or_self(value)
+    if not x._storage.tracked:
+        way_out = "Call x.attach_grad() on the inputs, and compute inside `with nbt.record():`."
+        raise GradientError(
+            f"gradients: no gradient flows through {name}, a {x.dtype} tensor of shape {x.shape}. "
+            + ("In a static graph, use graph.gradients." if is_building() else way_out)
+        )
+    return x

@@ -313,9 +313,10 @@ class _Lowering:
         return self.writer.map("astype", x.shape, dtype, [x], {"dtype": dtype})
 
     def _compute_uniform(self, node: Node, key: Access) -> Access:
-        low = self.writer.map("astype", (), uint32, [key], {"dtype": uint32})
-        high = self.writer.map("high_half", (), uint32, [key])
-        operands = [low, high, ramp(node.shape, uint32)]
+        low = self.writer.map("astype", key.shape, uint32, [key], {"dtype": uint32})
+        high = self.writer.map("high_half", key.shape, uint32, [key])
+        halves = (half.placed(node.shape, range(len(key.shape))) for half in (low, high))
+        operands = [*halves, ramp(node.attrs["shape"], uint32)]
         return self.writer.map("uniform", node.shape, node.dtype, operands, node.attrs)
 
     def _compute_matmul(self, node: Node, a: Access, b: Access) -> Access:

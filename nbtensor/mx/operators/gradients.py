@@ -10,7 +10,7 @@ from typing import Any
 
 from nbtensor.core.modes import MODE
 from nbtensor.core.tensor import Tensor
-from nbtensor.graph.op import OUT, Kind, Op, Spec, Value
+from nbtensor.graph.op import OUT, Kind, Mapped, Op, Spec, Value
 from nbtensor.mx.gradients import is_in_graph
 from nbtensor.ops import arithmetic, reductions
 from nbtensor.ops.elementwise import Elementwise
@@ -35,6 +35,9 @@ class ZeroGradient(Op):
     def vjp(self, wrt: int, g: Value, out: Value, *inputs: Value) -> Value:
         zero = where(g < g, g, 0).sum()  # on the device of g; 0 * g would pass a NaN on
         return broadcast_to(astype(zero, dtype=inputs[wrt].dtype), shape=inputs[wrt].shape)
+
+    def batch(self, mapped: Mapped, value: Value, *sources: Value) -> Value:
+        return self(value, *sources)
 
 
 zero_gradient = ZeroGradient("zero_gradient")
