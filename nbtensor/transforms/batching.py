@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from typing import Any
 
+from nbtensor.arrays.creation import zeros
 from nbtensor.arrays.shaping import stack
 from nbtensor.capture.nested import NestedTrace
 from nbtensor.core.modes import MODE, Switch, pause
@@ -16,8 +17,9 @@ from nbtensor.core.nests import leaves_of
 from nbtensor.core.tensor import Number, Tensor, apply, symbolic, symbolic_constant, wrap
 from nbtensor.graph.devices import CPU
 from nbtensor.graph.node import Node
-from nbtensor.graph.op import Mapped, Op
+from nbtensor.graph.op import Kind, Mapped, Op
 from nbtensor.graph.scopes import SCOPE
+from nbtensor.graph.sizes import same_size
 from nbtensor.graph.subgraph import Subgraph, compute
 from nbtensor.ops.batching import count_rows
 from nbtensor.ops.logic import copy
@@ -61,7 +63,13 @@ def _batched(node: Node, operands: list[Tensor]) -> Any:
         operands = [_as_number(x) if x.device is CPU else x for x in operands]
     if not any(mapped):
         return apply(op, operands, attrs)
-    if type(op).batch is Op.batch:
+    has_rule = type(op).batch is not Op.batch
+    is_empty = same_size(count_rows(mapped, operands), 0)
+    if is_empty and (op.kind is Kind.CONVOLUTION or not has_rule):
+        # There is no row to call it on, and a convolution cannot have no groups.
+        empty = [zeros((0, *y.shape), y.dtype, device=node.device) for y in node.parts or (node,)]
+        return empty if node.parts else empty[0]
+    if not has_rule:
         return _row_by_row(op, mapped, operands, attrs)
     result = op.batch(mapped, *operands, **attrs)
     return _by_definition(node, operands) if result is NotImplemented else result
@@ -86,7 +94,7 @@ def _row_by_row(op: Op, mapped: Mapped, operands: list[Tensor], attrs: dict[str,
         apply(op, [x[row] if has_rows else x for x, has_rows in pairs], attrs)
         for row in range(count_rows(mapped, operands))
     ]
-    if results and isinstance(results[0], tuple):
+    if isinstance(results[0], tuple):
         return [stack(part) for part in zip(*results, strict=True)]
     return stack(results)
 

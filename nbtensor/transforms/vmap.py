@@ -182,7 +182,7 @@ def _at_once(function: Callable[..., Any], rows: _Rows, out_axes: Any) -> Any:
     row = {place: trace.argument(x.shape[1:], x) for place, x in rows.mapped.items()}
     own = generator.Generator()  # its seed will be mapped, so that each row has another
     try:
-        with Switch(trace=trace, keep=False), generator.using(own):
+        with Switch(trace=trace, keep=False, probe=None), generator.using(own):
             result = map_leaves(_as_result, rows.call(function, row))
             leaves = _with_axes("the result", result, out_axes, "out_axes")
             outputs = [traced_or_self(y)._node() for _, y, _ in leaves if isinstance(y, Tensor)]

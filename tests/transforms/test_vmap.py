@@ -30,6 +30,8 @@ def test_the_function_runs_once_and_sees_one_row():
     assert seen == [(3,)]
     assert_allclose(found.numpy(), (X * X).sum(1), strict=True)
     assert nbt.vmap(lambda x: x @ W)(X[:0]).shape == (0, 3)
+    convolved = nbt.vmap(nn.conv2d)(nbt.ones((0, 1, 1, 4, 4)), nbt.ones((0, 2, 1, 3, 3)))
+    assert convolved.shape == (0, 1, 2, 2, 2)
 
 
 def test_axes_follow_the_structure_of_arguments_and_results():
@@ -199,6 +201,18 @@ def test_it_builds_a_static_graph_for_any_number_of_rows():
         slope = graph.gradients(y, x)
     found = nbt.Session(graph).run(slope, {x: X})
     assert_allclose(np.asarray(found), (1 - np.tanh(X @ W.T) ** 2)[:, 1:] @ W[1:])
+
+
+def test_a_model_that_maps_a_layer_can_be_probed():
+    class Rowwise(nn.Module):
+        def __init__(self):
+            self.inner, self.head = nn.Linear(3, 2), nn.Linear(2, 1)
+
+        def forward(self, x):
+            return self.head(nbt.vmap(self.inner)(x))
+
+    model, x = Rowwise(), nbt.ones((4, 3))
+    assert nbt.probe(model, x)["head"].value.tolist() == model(x).tolist()
 
 
 def test_searching_each_rows_own_line_agrees_at_ties_and_nan():

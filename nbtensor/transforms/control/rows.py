@@ -13,7 +13,7 @@ from nbtensor.arrays.creation import zeros
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import int64
 from nbtensor.graph.op import Mapped
-from nbtensor.graph.sizes import Size
+from nbtensor.graph.sizes import Size, same_size
 from nbtensor.graph.subgraph import Subgraph, depending_on
 from nbtensor.ops.batching import count_rows, padded, swapped
 from nbtensor.ops.control import apart
@@ -120,7 +120,7 @@ def _chosen(flag: Tensor, first: Sequence[Tensor], second: Sequence[Tensor]) -> 
 
 def _as_takers(takers: Tensor, mapped: Mapped, inputs: Sequence[Tensor]) -> list[Tensor]:
     """The inputs, in which each row that is not among the `takers` is a copy of the first taker."""
-    first = takers.astype(int64).argmax(0) if takers.shape[0] != 0 else None
+    first = takers.astype(int64).argmax(0) if not same_size(takers.shape[0], 0) else None
     return [
         where(padded(takers, x.ndim - 1), x, gather(x, first).detach())
         if has_rows and first is not None
