@@ -39,7 +39,7 @@ class _LimitedTrace(Trace):
         self._ops = 0
 
     def made(self, node: Node) -> None:
-        self._ops += node.op.compile_cost(node.inputs)
+        self._ops += 1
         if self._ops > _MOST_OPS:
             raise refusal(
                 f"it has over {_MOST_OPS:,} operations, which would take long to compile",

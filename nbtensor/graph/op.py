@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from enum import Enum
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
@@ -115,10 +114,6 @@ class Op:
     def compute(self, *args: Any, **attrs: Any) -> Any:
         """(xp, *arrays) -> the result in fresh memory, unless the op is a view."""
         return self.define(*args[1:], **attrs)
-
-    def compile_cost(self, inputs: Sequence[Any]) -> int:
-        """How long it takes to compile for these nodes, counted in ordinary ops."""
-        return 1
 
     def define(self, *args: Any, **attrs: Any) -> Value:
         """(*inputs) -> the result, written in simpler ops. The compiler works from this."""

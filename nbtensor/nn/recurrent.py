@@ -23,6 +23,7 @@ from nbtensor.ops import recurrence
 from nbtensor.ops.indexing import in_range
 from nbtensor.ops.recurrence import split_gates
 from nbtensor.ops.sources import positions
+from nbtensor.transforms.control import scan
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -108,10 +109,9 @@ class RecurrentUnit(NamedTuple):
         """Each part of the state, after each step. The usual equations are one op for all steps."""
         mode, w_ih, w_hh, b_ih, b_hh, options = self
         if options is not None:
-            history = []
-            for drive in linear(x, w_ih, b_ih):
-                history.append(state := self.step(drive, *state))
-            return [stack(part) for part in zip(*history, strict=True)]
+            return scan(
+                lambda old, drive: [self.step(drive, *old)] * 2, state, linear(x, w_ih, b_ih)
+            )[1]
         if mode == "gru":
             b_hh = zeros(len(w_hh), w_hh.dtype, device=w_hh.device) if b_hh is None else b_hh
             return [recurrence.gru(linear(x, w_ih, b_ih), w_hh, *state, b_hh)[0]]

@@ -9,7 +9,7 @@ A rule that makes a new body has to trace, so those rules are in `transforms/con
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from nbtensor.graph.devices import Array, ArrayModule
+from nbtensor.graph.devices import Array, ArrayModule, array_module, device_of
 from nbtensor.graph.dtypes import bool_, int64
 from nbtensor.graph.errors import GradientError, ShapeError
 from nbtensor.graph.op import Builder, Kind, Mapped, Op, Operand, Spec, Value
@@ -229,6 +229,13 @@ def stepped(
     for t in turns(length, reverse):
         carry, rows[t] = step(*carry, *[x[t] for x in xs])
     return carry, [concat(*[row[None] for row in y], axis=0) for y in zip(*rows, strict=True)]
+
+
+def zeros_like(x: Value) -> Value:
+    """A first carry for a rule, which may run on tensors or on bare arrays."""
+    if isinstance(x, Operand):
+        return _rules().zeros_like(x)
+    return array_module(device_of(x)).zeros(x.shape, x.dtype)
 
 
 def _rules() -> Any:

@@ -12,9 +12,9 @@ import numpy as np
 
 from nbtensor.graph.dtypes import int64
 from nbtensor.graph.errors import ShapeError
-from nbtensor.graph.op import OPS, OUT, Builder, Kind, Mapped, Op, Spec, Value
-from nbtensor.graph.sizes import Symbol
+from nbtensor.graph.op import OUT, Builder, Kind, Mapped, Op, Spec, Value
 from nbtensor.ops.activations import masked, relu
+from nbtensor.ops.control import stepped, zeros_like
 from nbtensor.ops.functions import tanh
 from nbtensor.ops.indexing import gather
 from nbtensor.ops.logic import copy
@@ -32,10 +32,6 @@ def split_gates(x: Value, parts: int) -> list[Value]:
     return [x[..., part * width : (part + 1) * width] for part in range(parts)]
 
 
-def _stacked(steps: Sequence[Value]) -> Value:
-    return concat(*(step[None] for step in steps), axis=0)
-
-
 def _before(first: Value, states: Value) -> Value:
     """The state that each step began with."""
     return concat(first[None], states[:-1], axis=0)
@@ -50,10 +46,6 @@ class Recurrence(Op):
     kind = Kind.MATMUL
     floating = True
     gates: ClassVar[int]
-
-    def compile_cost(self, inputs: Sequence[Any]) -> int:
-        steps = inputs[0].shape[0]  # they are unrolled
-        return 5 * steps if isinstance(steps, int) else 1
 
     def infer(self, drive: Spec, weight: Spec, h: Spec, *more: Spec, **attrs: str) -> list[Spec]:
         batch, hidden = h.shape
@@ -76,11 +68,7 @@ class Recurrence(Op):
         raise NotImplementedError
 
     def vjps(self, wrts: list[int], known: list[Value], attrs: dict[str, Any]) -> list[Value]:
-        g, out, *inputs = known
-        if isinstance(inputs[0].shape[0], Symbol):
-            shares = through_time(*g, *out, *inputs, layer=self.name, **attrs)
-        else:
-            shares = self.through_time(*known, **attrs)  # one walk back serves all the inputs
+        shares = self.through_time(*known, **attrs)  # one walk back serves all the inputs
         return [shares[wrt] for wrt in wrts]
 
     def onnx_layer(
@@ -140,22 +128,26 @@ class RNN(Recurrence):
     gates = 1
 
     def define(self, drive: Value, weight: Value, h: Value, *, nonlinearity: str) -> Value:
-        activation, across, hs = tanh if nonlinearity == "tanh" else relu, copy(weight.T), []
-        for t in range(drive.shape[0]):
-            h = activation(drive[t] + h @ across)
-            hs.append(h)
-        return _stacked(hs), h
+        activation, across = tanh if nonlinearity == "tanh" else relu, copy(weight.T)
+
+        def step(h: Value, drive: Value) -> Value:
+            h = activation(drive + h @ across)
+            return (h,), (h,)
+
+        (h,), (hs,) = stepped(step, [h], [drive])
+        return hs, h
 
     def through_time(
         self, g: Value, out: Value, drive: Value, weight: Value, h: Value, *, nonlinearity: str
     ) -> Sequence[Value]:
-        (g_hs, g_h), hs, steps = g, out[0], []
-        for t in reversed(range(drive.shape[0])):
-            g_h = g_h + g_hs[t]
-            step = g_h * (1 - hs[t] * hs[t]) if nonlinearity == "tanh" else masked(hs[t] > 0, g_h)
-            g_h = step @ weight
-            steps.append(step)
-        g_drive = _stacked(steps[::-1])
+        (g_hs, g_last), hs = g, out[0]
+
+        def step(g_h: Value, g_shown: Value, h: Value) -> Value:
+            g_h = g_h + g_shown
+            g_sum = g_h * (1 - h * h) if nonlinearity == "tanh" else masked(h > 0, g_h)
+            return (g_sum @ weight,), (g_sum,)
+
+        (g_h,), (g_drive,) = stepped(step, [g_last], [g_hs, hs], reverse=True)
         return g_drive, matmul(as_rows(g_drive).T, as_rows(_before(h, hs))), g_h
 
     def onnx(
@@ -182,17 +174,20 @@ class GRU(Recurrence):
         return reset, _gate(x_z + h_z), tanh(x_n + reset * h_n)
 
     def define(self, drive: Value, weight: Value, h: Value, bias: Value) -> Value:
-        across, hs = copy(weight.T), []
-        for t in range(drive.shape[0]):
-            _, update, candidate = self.open(drive[t], h @ across + bias)
+        across = copy(weight.T)
+
+        def step(h: Value, drive: Value) -> Value:
+            _, update, candidate = self.open(drive, h @ across + bias)
             h = candidate + update * (h - candidate)
-            hs.append(h)
-        return _stacked(hs), h
+            return (h,), (h,)
+
+        (h,), (hs,) = stepped(step, [h], [drive])
+        return hs, h
 
     def through_time(
         self, g: Value, out: Value, drive: Value, weight: Value, h: Value, bias: Value
     ) -> Sequence[Value]:
-        (g_hs, g_h), old = g, _before(h, out[0])
+        (g_hs, g_last), old = g, _before(h, out[0])
         recalled = linear(old, weight, bias)
         reset, update, candidate = self.open(drive, recalled)
         # How the new state moves with the sum inside each gate.
@@ -200,12 +195,12 @@ class GRU(Recurrence):
         by_reset = by_candidate * split_gates(recalled, 3)[2] * reset * (1 - reset)
         by_update = (old - candidate) * update * (1 - update)
         by_recalled = concat(by_reset, by_update, by_candidate * reset, axis=2)
-        steps = []
-        for t in reversed(range(drive.shape[0])):
-            g_h = g_h + g_hs[t]
-            steps.append(g_h)
-            g_h = g_h * update[t] + (concat(g_h, g_h, g_h, axis=1) * by_recalled[t]) @ weight
-        g_new = _stacked(steps[::-1])
+
+        def step(g_h: Value, g_shown: Value, update: Value, by_recalled: Value) -> Value:
+            g_h = g_h + g_shown
+            return (g_h * update + (concat(g_h, g_h, g_h, axis=1) * by_recalled) @ weight,), (g_h,)
+
+        (g_h,), (g_new,) = stepped(step, [g_last], [g_hs, update, by_recalled], reverse=True)
         g_drive = concat(g_new * by_reset, g_new * by_update, g_new * by_candidate, axis=2)
         g_recalled = concat(g_new, g_new, g_new, axis=2) * by_recalled
         return g_drive, matmul(as_rows(g_recalled).T, as_rows(old)), g_h, g_recalled
@@ -233,20 +228,21 @@ class LSTM(Recurrence):
         return _gate(write), _gate(keep), tanh(candidate), _gate(read)
 
     def define(self, drive: Value, weight: Value, h: Value, c: Value) -> Value:
-        across, hs, cs, sums = copy(weight.T), [], [], []
-        for t in range(drive.shape[0]):
-            sums.append(drive[t] + h @ across)
-            write, keep, candidate, read = self.open(sums[t])
+        across = copy(weight.T)
+
+        def step(h: Value, c: Value, drive: Value) -> Value:
+            sums = drive + h @ across
+            write, keep, candidate, read = self.open(sums)
             c = keep * c + write * candidate
             h = read * tanh(c)
-            hs.append(h)
-            cs.append(c)
-        return _stacked(hs), _stacked(cs), _stacked(sums)
+            return (h, c), (h, c, sums)
+
+        return tuple(stepped(step, [h, c], [drive])[1])
 
     def through_time(
         self, g: Value, out: Value, drive: Value, weight: Value, h: Value, c: Value
     ) -> Sequence[Value]:
-        (g_hs, g_cs, g_sums), (hs, cs, sums) = g, out
+        hs, cs, sums = out
         old = _before(h, hs)
         write, keep, candidate, read = self.open(sums)
         shown = tanh(cs)
@@ -259,14 +255,16 @@ class LSTM(Recurrence):
             hs * (1 - read),
             axis=2,
         )
-        g_h, g_c, steps = 0, 0, []
-        for t in reversed(range(drive.shape[0])):
-            g_h = g_hs[t] + g_h
-            g_c = g_cs[t] + g_c + g_h * h_by_c[t]
-            step = concat(g_c, g_c, g_c, g_h, axis=1) * slopes[t] + g_sums[t]
-            g_h, g_c = step @ weight, g_c * keep[t]
-            steps.append(step)
-        g_drive = _stacked(steps[::-1])
+
+        def step(g_h: Value, g_c: Value, *row: Value) -> Value:
+            g_own_h, g_own_c, g_own_sums, h_by_c, slopes, keep = row
+            g_h = g_own_h + g_h
+            g_c = g_own_c + g_c + g_h * h_by_c
+            g_sums = concat(g_c, g_c, g_c, g_h, axis=1) * slopes + g_own_sums
+            return (g_sums @ weight, g_c * keep), (g_sums,)
+
+        nothing, rows = zeros_like(h), [*g, h_by_c, slopes, keep]
+        (g_h, g_c), (g_drive,) = stepped(step, [nothing, nothing], rows, reverse=True)
         return g_drive, matmul(as_rows(g_drive).T, as_rows(old)), g_h, g_c
 
     def onnx(self, builder: Builder, drive: Value, weight: Value, h: Value, c: Value) -> Value:
@@ -283,40 +281,3 @@ class LSTM(Recurrence):
 rnn = RNN("rnn")
 gru = GRU("gru")
 lstm = LSTM("lstm")
-
-
-def _apart(layer: str, values: tuple[Any, ...]) -> tuple[Any, Any, tuple[Any, ...]]:
-    results = 3 if layer == "lstm" else 2
-    return values[:results], values[results : 2 * results], values[2 * results :]
-
-
-class ThroughTime(Op):
-    """(*gradients of a layer's results, *those results, *its inputs) -> each input's gradient.
-
-    It stands for the backward loop while the number of steps is a symbol, and is written out once
-    that is bound.
-    """
-
-    kind = Kind.MATMUL
-    floating = True
-
-    def infer(self, *values: Spec, layer: str, **attrs: str) -> list[Spec]:
-        gradients, results, inputs = _apart(layer, values)
-        wanted = [spec.shape for spec in OPS[layer].infer(*inputs, **attrs)]  # type: ignore[union-attr]
-        last = inputs[1].shape[:1] if layer == "gru" else inputs[2].shape
-        if [x.shape for x in (*gradients, *results)] != wanted * 2 or inputs[-1].shape != last:
-            raise ShapeError(f"{self}: shapes {[x.shape for x in values]} do not fit {layer}.")
-        # The gradient of a GRU's bias comes for each step and sample, to be summed.
-        like = (*inputs[:3], inputs[0]) if layer == "gru" else inputs
-        return [Spec(x.shape, x.dtype) for x in like]
-
-    def define(self, *values: Value, layer: str, **attrs: str) -> Value:
-        gradients, results, inputs = _apart(layer, values)
-        recurrence: Any = OPS[layer]
-        return tuple(recurrence.through_time(gradients, results, *inputs, **attrs))
-
-    def batch(self, mapped: Mapped, *inputs: Value, **attrs: str) -> Value:
-        return NotImplemented
-
-
-through_time = ThroughTime("through_time")

@@ -7,7 +7,7 @@ from nbtensor.arrays.creation import full, zeros
 from nbtensor.core.backward import backpropagate
 from nbtensor.core.recording import pick_node
 from nbtensor.core.tensor import Tensor, symbolic
-from nbtensor.graph.errors import DTypeError, GradientError
+from nbtensor.graph.errors import DTypeError
 from nbtensor.graph.membership import label
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import OUT, Spec
@@ -59,13 +59,6 @@ def _tracked_copies(contents: Contents, loss: Node, targets: set[Node]) -> dict[
         copy = copies[node] = node.with_inputs([copies[source] for source in node.inputs])
         passes = node.op.differentiable or node.op.name == "pick"
         flows = passes and node not in contents.paused and any(x.tracked for x in copy.inputs)
-        if node.op.name == "through_time" and any(x.tracked for x in copy.inputs):
-            raise GradientError(
-                f"A second derivative through {label(node)} needs a fixed number of steps."
-            )
-        for source in node.inputs if flows else ():
-            if source.dtype.kind == "c":
-                node.op.check_complex_gradient(source.dtype)
         copy.tracked = node in targets or (flows and (bool(node.parts) or node.dtype.kind in "fc"))
         if not flows:
             copy.inputs, copy.op = (), variable

@@ -226,8 +226,7 @@ class Session:
         plan = RunPlan(contents, fetches, fed)
         graph = plan.graph(free_sizes(contents, plan, fed, shapes))
         others = sum(key[0] == fetches for key in self._prepared)
-        cost = sum(node.op.compile_cost(node.inputs) for node in graph.nodes)
-        at_once = cost <= _LARGE and others < _SEVERAL_SHAPES
+        at_once = len(graph.nodes) <= _LARGE and others < _SEVERAL_SHAPES
         run = store.prepare(plan, graph, CompileOptions(self._compile, at_once, self._threads))
         places = {node: place for place, node in enumerate(plan.results)}
         settings = [node for node in plan.reads if node in contents.settings]

@@ -181,16 +181,11 @@ def test_auto_leaves_a_huge_graph_eager(caplog):
 
 
 @pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
-def test_a_long_sequence_counts_as_a_huge_graph(kind, caplog):
+def test_a_long_sequence_compiles_to_a_few_kernels(kind):
     layer, x = kind(1, 4), nbt.ones((4000, 1, 1))
-    expected, compiled = layer(x)[0], nbt.jit(layer)
-    assert nbt.allclose(compiled(x)[0], expected)
-    assert compiled.backend == "eager" and "would take long to compile" in caplog.text
-
-    with nbt.Graph() as g:
-        states = layer(g.placeholder("x", (None, 1, 1)))[0]
-    session = nbt.Session(g)
-    assert nbt.allclose(session.run(states, {"x": x}), expected) and session.backend == "numpy"
+    compiled = nbt.jit(layer)
+    assert nbt.allclose(compiled(x)[0], layer(x)[0], atol=1e-6) and compiled.backend == "llvm"
+    assert sum(kernel.count for kernel in nbt.explain(compiled).kernels) < 25
 
 
 @pytest.mark.parametrize("shape", [(6, 8), (3, 5, 8), (2, 3, 5, 8)])

@@ -26,6 +26,7 @@ from nbtensor.graph.scopes import Scope
 from nbtensor.graph.sizes import Size, Symbol
 from nbtensor.graph.subgraph import Subgraph, bodies_in
 from nbtensor.io.files import FileError
+from nbtensor.io.record import former
 from nbtensor.io.record.soundness import check_body, check_graph, check_node, require
 from nbtensor.ops.sources import input_
 from nbtensor.transforms.custom import _Call
@@ -193,7 +194,11 @@ def parsed(
             tuple(_at(older, place) for place in entry.get(key, ())) for key in ("inputs", "after")
         )
         attrs = {key: setting(value, depth) for key, value in entry.get("settings", {}).items()}
-        node = make_node(_op(entry), inputs, attrs, device=device(entry.get("gpu")), after=after)
+        if entry["op"] == "through_time" and "function" not in entry:
+            node = former.through_time(inputs, attrs, device(entry.get("gpu")))
+        else:
+            node = make_node(_op(entry), inputs, attrs, device=device(entry.get("gpu")))
+        node.after = after
         check_node(node)
         node.scope = _at(scopes, entry["scope"]) if "scope" in entry else None
         return node

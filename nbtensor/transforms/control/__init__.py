@@ -7,6 +7,7 @@ gradients  the gradient of a scan is a scan in reverse, and that of a cond is a 
 rows       their rules for `vmap`
 """
 
+from nbtensor.arrays.creation import zeros_like
 from nbtensor.transforms.control.functions import cond, scan, while_loop
 from nbtensor.transforms.control.gradients import cond_gradients, scan_gradients
 from nbtensor.transforms.control.rows import cond_over_rows, scan_over_rows, while_over_rows
@@ -20,4 +21,5 @@ __all__ = [
     "scan_over_rows",
     "while_loop",
     "while_over_rows",
+    "zeros_like",
 ]

@@ -30,7 +30,7 @@ _BRANCHES = "Both branches must return the same structure, shapes and dtypes."
 
 
 def scan(
-    step: Callable[[Any, Any], tuple[Any, Any]],
+    step: Callable[[Any, Any], Sequence[Any]],
     init: Any,
     xs: Any = None,
     length: int | None = None,

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbtensor.arrays.creation import zeros, zeros_like
+from nbtensor.arrays.creation import zeros
 from nbtensor.capture.tracing import Trace
 from nbtensor.core.backward import backpropagate
 from nbtensor.core.higher_order import OnTensors
 from nbtensor.core.modes import Switch
 from nbtensor.core.tensor import Tensor, symbolic
-from nbtensor.graph.devices import array_module, device_of
 from nbtensor.graph.errors import refusal
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import Kind, Op, Value
@@ -24,7 +23,7 @@ from nbtensor.graph.sizes import Size
 from nbtensor.graph.subgraph import Subgraph, cut_out, depending_on, input_like
 from nbtensor.graph.walk import ancestry, upstream
 from nbtensor.ops.arithmetic import add
-from nbtensor.ops.control import apart, cond, scan
+from nbtensor.ops.control import apart, cond, scan, zeros_like
 from nbtensor.ops.indexing import scatter_add
 from nbtensor.ops.matmul import matmul
 from nbtensor.ops.movement import reshape, transpose
@@ -83,12 +82,6 @@ def _is_zero(g: Value) -> bool:
         return not g.requires_grad and not g._data.any()
     node = g._node()
     return node.op is constant and not np.any(node.attrs["value"])
-
-
-def _zeros_like(x: Value) -> Value:
-    if isinstance(x, Tensor):
-        return zeros_like(x)
-    return array_module(device_of(x)).zeros(x.shape, x.dtype)
 
 
 def _or_zeros(share: Node | None, like: Node) -> Node:
@@ -150,7 +143,7 @@ def scan_gradients(
     if ends or rows:
         results = scan(
             *(g[i] for i in carried),
-            *(_zeros_like(operands[i]) for i in totals),
+            *(zeros_like(operands[i]) for i in totals),
             *stacks.values(),
             *operands[first_constant:],
             body=cut_out(inputs, [*ends, *rows]),
@@ -166,7 +159,7 @@ def scan_gradients(
         for term in total.deferred:
             share = term.total(*map(stacks.__getitem__, term.rows))
             found[i] = found[i] + share if i in found else share
-    return [found[i] if i in found else _zeros_like(operands[i]) for i in wrts]
+    return [found[i] if i in found else zeros_like(operands[i]) for i in wrts]
 
 
 def _one_turn_back(

@@ -166,8 +166,13 @@ def test_a_recurrent_layer_has_gradients_for_any_number_of_steps(op, gates, comp
     )
     for name in "wrb":
         assert_allclose(found[name], wanted[name], rtol=1e-4, atol=1e-5)
-    with pytest.raises(nbt.GradientError, match="needs a fixed number of steps"):
-        free.gradients(free.gradients("y", "r"))
+    found, wanted = (
+        nbt.Session(g, compile=False).run(
+            g.gradients(g.gradients("y", "r")), {"x": np.ones((4, 5, 2), "f")}
+        )
+        for g in (free, fixed)
+    )
+    assert_allclose(found["w"], wanted["w"], rtol=1e-4, atol=1e-5)
 
 
 def test_a_reshape_that_fits_only_some_sizes_is_checked_when_it_runs():

@@ -23,6 +23,12 @@ Y = X @ np.float32([[2], [-1]])
 FEED = {"x": X, "y": Y}
 
 
+def test_a_version_1_gradient_through_any_number_of_steps_still_runs():
+    session = nbt.Session(nbt.Graph.load(VERSION_1.with_name("v1-through-time.onnx")))
+    slope = session.run("slope", {"x": np.ones((3, 1, 1), "f")})
+    np.testing.assert_allclose(slope.numpy().ravel(), [0.6703352, 0.7275315, 0.6945809], 1e-5)
+
+
 def regression():
     """A graph with one of everything. VERSION_1 was saved from it once, and stays as it is."""
     g = nbt.Graph()
