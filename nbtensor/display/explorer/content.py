@@ -16,6 +16,7 @@ from nbtensor.display.card.overview import alarm_text
 from nbtensor.display.card.sources import Array
 from nbtensor.display.card.statistics import measure
 from nbtensor.display.explorer import wording
+from nbtensor.display.explorer.bodies import LoopScope
 from nbtensor.display.explorer.folding import Folding
 from nbtensor.display.explorer.heat import Heat
 from nbtensor.display.explorer.hierarchy import Part, Role, Span
@@ -25,6 +26,7 @@ from nbtensor.display.explorer.snapshot import GraphSnapshot
 from nbtensor.display.explorer.steps import Cursor, Sums, ViewMode, item_at
 from nbtensor.graph.node import TINY
 from nbtensor.graph.sizes import Symbol
+from nbtensor.ops.control import scan
 
 _LONGEST_SIDE = 6
 _WRAP = 4
@@ -175,7 +177,7 @@ class Describer:
             remarks.append(numbers.count(group.parameters, "param"))
         shown = tuple(remark for remark in remarks if remark not in ("", title))
         content = self._placed(
-            BoxContent(title, remarks=shown, turns=span.turns if span else 0), group
+            BoxContent(title, remarks=shown, turns=_turns(span)), group
         )
         return content if len(content.places) == 1 else content._replace(places=(), tags=())
 
@@ -252,7 +254,7 @@ class Describer:
             remarks = tuple(r for r in self._describe(unit, span) if r and r != title)
             name = wording.name(item) if item else ""
             return BoxContent(
-                title, name, remarks, turns=(span and span.turns) or _steps_inside(unit)
+                title, name, remarks, turns=_turns(span) or _steps_inside(unit)
             )
         last = next(reversed(unit.items.values()))
         shown = item or last
@@ -269,7 +271,8 @@ class Describer:
             return BoxContent(self._within(name, unit) or wording.word(shown), name)
         # A variable that a loop assigns to holds only the last turn's value.
         name = wording.name(shown) or wording.name(last)
-        turns = shown.steps if shown.steps > 1 else 0
+        steps = shown.attrs["length"] if shown.rule is scan else shown.steps
+        turns = steps if isinstance(steps, int) and steps > 1 else 0
         return BoxContent(wording.title(shown), name, tuple(wording.settings(shown)), turns=turns)
 
     def _describe(self, group: Part, span: Span | None) -> list[str]:
@@ -339,6 +342,12 @@ def _as_declared(content: BoxContent, unit: Part, item: Item | None) -> BoxConte
 def _says_little(unit: Part, item: Item) -> bool:
     """The range of the data is in its card, and that of a view is that of its input again."""
     return bool(item.rule and item.rule.is_view) or (unit.role is Role.LEAF and not item.is_weight)
+
+
+def _turns(span: Span | None) -> int:
+    if span is None:
+        return 0
+    return span.scope.turns if isinstance(span.scope, LoopScope) else span.turns
 
 
 def _steps_inside(group: Part) -> int:

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from operator import is_
 
+from nbtensor.display.explorer.bodies import LoopScope
 from nbtensor.display.explorer.items import Item
 from nbtensor.graph.scopes import Scope
 
@@ -185,8 +186,12 @@ class _Visit:
 
 
 def is_one_scope(a: Scope, b: Scope) -> bool:
-    """Whether these are visits to one named scope. Each call of a module stands alone."""
-    return a is b or (a.name == b.name and not a.kind and not b.kind)
+    """Whether these are visits to one named scope. Each loop, and call of a module, stands alone."""
+    return a is b or (a.name == b.name and _is_named(a) and _is_named(b))
+
+
+def _is_named(scope: Scope) -> bool:
+    return not scope.kind and not isinstance(scope, LoopScope)
 
 
 def regrouped(
@@ -206,7 +211,7 @@ def regrouped(
         needs = {
             visit_of[x] for item in inside for x in (*item.inputs, *item.after) if x in visit_of
         }
-        visit = latest.get(scope.name) if scope and not scope.kind else None
+        visit = latest.get(scope.name) if scope and _is_named(scope) else None
         if visit is not None and any(other.position > visit.position for other in needs):
             if visit.is_needed:
                 visit = None
@@ -214,7 +219,7 @@ def regrouped(
                 visit.position = position
         if visit is None:
             found.append(visit := _Visit(position))
-        if scope and not scope.kind:
+        if scope and _is_named(scope):
             latest[scope.name] = visit
         visit.items += inside
         visit_of |= dict.fromkeys(inside, visit)

@@ -8,6 +8,7 @@ from nbtensor.display import numbers
 from nbtensor.display.explorer.items import Item
 from nbtensor.graph.op import Kind
 
+_UNSAID = ("part", "eps", "carries", "scanned", "length")  # of the settings
 PLUMBING = {"add", "copy", "index", "output", "reshape", "transpose"}  # these say little of a group
 
 _LONGEST_NAME = 40
@@ -80,7 +81,7 @@ def settings(item: Item) -> list[str]:
         if setting == "axes" and item.kind is Kind.REDUCTION:
             if len(value) < len(item.inputs[0].shape):
                 found.append(f"axis={value[0] if len(value) == 1 else value}")
-        elif type(value) in (int, float) and setting not in ("part", "eps"):
+        elif type(value) in (int, float) and setting not in _UNSAID:
             found.append(f"{setting}={value:g}")
         elif setting == "dtype" and item.op == "astype":
             found.append(str(value))

@@ -1,6 +1,5 @@
 """Reading a static graph for the explorer."""
 
-import copy
 import math
 import re
 from collections.abc import Callable
@@ -9,12 +8,14 @@ import numpy as np
 
 from nbtensor.display import guard
 from nbtensor.display.explorer import Explorer, Name, read_graph
+from nbtensor.display.explorer.bodies import opened
 from nbtensor.display.explorer.content import CLIENT
 from nbtensor.graph.node import TINY, Node
 from nbtensor.graph.sizes import symbols_in
 from nbtensor.graph.walk import ancestry
 from nbtensor.jupyter.explorer.view import WHAT, GraphView
-from nbtensor.ops.sources import assign, constant, group
+from nbtensor.ops.control import Control
+from nbtensor.ops.sources import assign, constant, group, pick
 from nbtensor.static.contents import Contents
 from nbtensor.static.graph import Graph
 
@@ -72,14 +73,21 @@ def _ends(contents: Contents) -> list[Node]:
 def _as_shown(contents: Contents, roots: list[Node]) -> dict[Node, Node]:
     """Copies of the nodes, in which only the first op of a chain waits for a dependency."""
     shown: dict[Node, Node] = {}
+    results: dict[Node, list[Node]] = {}  # of each loop and branch
     for node in ancestry(roots):
-        new = shown[node] = copy.copy(node)
+        if isinstance(node.op, Control):
+            results[node] = opened(node, [shown[source] for source in node.inputs], node.scope)
+            continue
+        if node.op is pick and node.inputs[0] in results:
+            shown[node] = results[node.inputs[0]][node.attrs["part"]]
+            continue
+        new = shown[node] = node.with_inputs(())
+        new.value = node.value
         implied = {earlier for source in node.inputs for earlier in (source, *source.after)}
         new.inputs = tuple(shown[source] for source in node.inputs)
         new.after = tuple(
             shown[n] for n in node.after if n not in implied and not _is_plumbing(contents, n)
         )
-        new.tracked = False
     return shown
 
 

@@ -228,6 +228,9 @@ class _Unbounded(Function):
         raise control.unbounded()
 
 
+_Unbounded.__name__ = "while_loop"  # as pictures and messages call it
+
+
 def _check_functions(call: str, **functions: Any) -> None:
     for name, function in functions.items():
         if not callable(function):

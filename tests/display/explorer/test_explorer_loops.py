@@ -196,6 +196,21 @@ def many_inputs(x):
     return nbt.concat([x, *(nbt.ones(1) for _ in range(2000))])
 
 
+def scanned(h, xs):
+    h, ys = nbt.scan(lambda h, x: (nbt.tanh(h + x), h.sum()), h, xs)
+    return nbt.cond(ys.mean() > 0, lambda: nbt.exp(h).sum(), lambda: -h.sum())
+
+
+def test_a_scan_is_one_loop_whether_it_ran_or_is_only_defined():
+    text = repr(nbt.show_graph(scanned, nbt.zeros(3), nbt.ones((20, 3))))
+    assert text.count("= tanh(") == 1 and "in loop × 20" in text
+    with nbt.Graph() as graph:
+        scanned(graph.placeholder("h", (3,)), graph.placeholder("xs", (20, 3)))
+    closed, opened = (repr(nbt.show_graph(graph, depth=depth)) for depth in (0, 2))
+    assert "scan × 20(h, xs)" in closed and "tanh" not in closed
+    assert all(opened.count(f"= {op}(") == 1 for op in ("carry", "row", "tanh", "exp", "choose"))
+
+
 def unrolled(x):
     exec("x = x + 1\n" * 3000, namespace := {"x": x})
     return namespace["x"]
