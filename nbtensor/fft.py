@@ -8,12 +8,13 @@ divides by the length: "backward" (the inverse), "forward", or "ortho" (each by 
 import operator
 from collections.abc import Sequence
 from numbers import Real
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Never, TypeAlias
 
 from nbtensor.arrays.creation import arange, asarray, zeros
 from nbtensor.arrays.elementwise import conj, where
 from nbtensor.arrays.shaping import concat
 from nbtensor.arrays.statistics import floats
+from nbtensor.core.name_hints import refuse_keywords
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import Device
 from nbtensor.graph.dtypes import as_dtype, complex_of, float16, float32, float64
@@ -50,33 +51,57 @@ _Sizes: TypeAlias = Sequence[int] | None
 # Along one axis
 
 
-def fft(x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
+def fft(
+    x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward", **misspelt: Never
+) -> Tensor:
     """The strength of each frequency in a complex or real signal, in the order of `fftfreq`."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return _transform("fft", fourier.fft, x, n, axis, norm)
 
 
-def ifft(x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
+def ifft(
+    x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward", **misspelt: Never
+) -> Tensor:
     """The inverse of `fft`."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return _transform("ifft", fourier.ifft, x, n, axis, norm)
 
 
-def rfft(x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
+def rfft(
+    x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward", **misspelt: Never
+) -> Tensor:
     """The first n // 2 + 1 values of a real signal's `fft`. The others are their conjugates."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return _transform("rfft", fourier.rfft, x, n, axis, norm)
 
 
-def irfft(x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
+def irfft(
+    x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward", **misspelt: Never
+) -> Tensor:
     """The inverse of `rfft`. Without `n`, the signal is taken to have an even length."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return _transform("irfft", fourier.irfft, x, n, axis, norm)
 
 
-def hfft(x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
+def hfft(
+    x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward", **misspelt: Never
+) -> Tensor:
     """The real `fft` of a signal with Hermitian symmetry, given its first half."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return _transform("hfft", fourier.irfft, conj(x), n, axis, _swapped("hfft", norm))
 
 
-def ihfft(x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward") -> Tensor:
+def ihfft(
+    x: Any, /, n: int | None = None, axis: int = -1, norm: _Norm = "backward", **misspelt: Never
+) -> Tensor:
     """The inverse of `hfft`."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return conj(_transform("ihfft", fourier.rfft, x, n, axis, _swapped("ihfft", norm)))
 
 
@@ -132,43 +157,75 @@ def _resized(x: Tensor, axis: int, size: Size) -> Tensor:
 # Along several axes
 
 
-def fftn(x: Any, /, s: _Sizes = None, axes: Axis = None, norm: _Norm = "backward") -> Tensor:
+def fftn(
+    x: Any, /, s: _Sizes = None, axes: Axis = None, norm: _Norm = "backward", **misspelt: Never
+) -> Tensor:
     """`fft` along each of `axes`: by default all, or the last len(s)."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return _transform_each("fftn", fourier.fft, x, s, axes, norm)
 
 
-def ifftn(x: Any, /, s: _Sizes = None, axes: Axis = None, norm: _Norm = "backward") -> Tensor:
+def ifftn(
+    x: Any, /, s: _Sizes = None, axes: Axis = None, norm: _Norm = "backward", **misspelt: Never
+) -> Tensor:
     """The inverse of `fftn`."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return _transform_each("ifftn", fourier.ifft, x, s, axes, norm)
 
 
-def rfftn(x: Any, /, s: _Sizes = None, axes: Axis = None, norm: _Norm = "backward") -> Tensor:
+def rfftn(
+    x: Any, /, s: _Sizes = None, axes: Axis = None, norm: _Norm = "backward", **misspelt: Never
+) -> Tensor:
     """`rfft` along the last of `axes`, and `fft` along the others."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return _transform_each("rfftn", fourier.rfft, x, s, axes, norm)
 
 
-def irfftn(x: Any, /, s: _Sizes = None, axes: Axis = None, norm: _Norm = "backward") -> Tensor:
+def irfftn(
+    x: Any, /, s: _Sizes = None, axes: Axis = None, norm: _Norm = "backward", **misspelt: Never
+) -> Tensor:
     """The inverse of `rfftn`. Without `s`, the last of `axes` is taken to have an even length."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return _transform_each("irfftn", fourier.irfft, x, s, axes, norm)
 
 
-def fft2(x: Any, /, s: _Sizes = None, axes: Axis = (-2, -1), norm: _Norm = "backward") -> Tensor:
+def fft2(
+    x: Any, /, s: _Sizes = None, axes: Axis = (-2, -1), norm: _Norm = "backward", **misspelt: Never
+) -> Tensor:
     """`fftn` along the last two axes."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return _transform_each("fft2", fourier.fft, x, s, axes, norm)
 
 
-def ifft2(x: Any, /, s: _Sizes = None, axes: Axis = (-2, -1), norm: _Norm = "backward") -> Tensor:
+def ifft2(
+    x: Any, /, s: _Sizes = None, axes: Axis = (-2, -1), norm: _Norm = "backward", **misspelt: Never
+) -> Tensor:
     """The inverse of `fft2`."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return _transform_each("ifft2", fourier.ifft, x, s, axes, norm)
 
 
-def rfft2(x: Any, /, s: _Sizes = None, axes: Axis = (-2, -1), norm: _Norm = "backward") -> Tensor:
+def rfft2(
+    x: Any, /, s: _Sizes = None, axes: Axis = (-2, -1), norm: _Norm = "backward", **misspelt: Never
+) -> Tensor:
     """`rfftn` along the last two axes."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return _transform_each("rfft2", fourier.rfft, x, s, axes, norm)
 
 
-def irfft2(x: Any, /, s: _Sizes = None, axes: Axis = (-2, -1), norm: _Norm = "backward") -> Tensor:
+def irfft2(
+    x: Any, /, s: _Sizes = None, axes: Axis = (-2, -1), norm: _Norm = "backward", **misspelt: Never
+) -> Tensor:
     """The inverse of `rfft2`."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return _transform_each("irfft2", fourier.irfft, x, s, axes, norm)
 
 
@@ -214,7 +271,7 @@ def rfftfreq(
     return _in_floats("rfftfreq", _cycles("rfftfreq", n, d, n // 2 + 1, device) / n / d, dtype)
 
 
-def _cycles(name: str, n: Size, d: float, count: Size, device: Device | None) -> Tensor:
+def _cycles(name: str, n: Size, d: float, count: Any, device: Device | None) -> Tensor:
     if (not isinstance(n, Symbol) and operator.index(n) < 1) or (isinstance(d, Real) and d == 0):
         raise ValueError(f"{name}: n is {n} and d is {d}. Pass 1 or more samples, not 0 apart.")
     return arange(count, dtype=float64, device=device)
@@ -227,13 +284,17 @@ def _in_floats(name: str, x: Tensor, dtype: Any) -> Tensor:
     return x.astype(dtype, copy=False)
 
 
-def fftshift(x: Any, /, axes: Axis = None) -> Tensor:
+def fftshift(x: Any, /, axes: Axis = None, **misspelt: Never) -> Tensor:
     """A spectrum with the frequency 0 moved to the middle of each of `axes`: by default, all."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return _turned("fftshift", x, axes, 1)
 
 
-def ifftshift(x: Any, /, axes: Axis = None) -> Tensor:
+def ifftshift(x: Any, /, axes: Axis = None, **misspelt: Never) -> Tensor:
     """The inverse of `fftshift`. They differ only for odd lengths."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return _turned("ifftshift", x, axes, 0)
 
 

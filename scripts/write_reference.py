@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
+from nbtensor.core.name_hints import signature_of
 from nbtensor.io.files import replacing
 
 FOLDER = Path(__file__).resolve().parents[1] / "docs" / "reference"
@@ -105,7 +106,7 @@ class _Verbatim(str):
 def signature(name, function, *, skip_first=False):
     """`name(a, b=1)`, wrapped to the width of the page."""
     plain = []
-    for parameter in list(inspect.signature(function).parameters.values())[skip_first:]:
+    for parameter in list(signature_of(function).parameters.values())[skip_first:]:
         if parameter.default is not parameter.empty:
             parameter = parameter.replace(default=_Verbatim(default_text(parameter.default)))
         plain.append(parameter.replace(annotation=parameter.empty))

@@ -2,11 +2,12 @@
 
 import math
 from importlib import import_module
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 
 from nbtensor.core.modes import MODE
+from nbtensor.core.name_hints import refuse_keywords
 from nbtensor.core.nests import unwrapped
 from nbtensor.core.operands import (
     ArrayStandIn,
@@ -39,11 +40,15 @@ _PYTHON = (list, tuple, range, int, float, complex)
 _ALIGNMENT, _ALIGNED_FROM = 64, 1 << 16  # in bytes
 
 
-def tensor(data: Any, dtype: Any = None, *, device: Device | None = None) -> Tensor:
+def tensor(
+    data: Any, dtype: Any = None, *, device: Device | None = None, **misspelt: Never
+) -> Tensor:
     """A tensor with a copy of `data`: a number, nested lists, an array or another tensor.
 
     An array keeps its dtype. Python floats become float32, and Python ints int64.
     """
+    if misspelt:
+        refuse_keywords(misspelt)
     return asarray(data, dtype=dtype, device=device, copy=True)
 
 
@@ -159,8 +164,17 @@ def _read(obj: Any, dtype: DType | None) -> Array:
     return array.astype(default_for(kind)) if kind in "fc" else array
 
 
-def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Device | None = None) -> Tensor:
+def full(
+    shape: Any,
+    fill_value: Any,
+    dtype: Any = None,
+    *,
+    device: Device | None = None,
+    **misspelt: Never,
+) -> Tensor:
     """A tensor with `fill_value` everywhere."""
+    if misspelt:
+        refuse_keywords(misspelt)
     shape, device = as_shape(shape), as_device(device)
     if isinstance(fill_value, Tensor | Symbol):
         from nbtensor.arrays.shaping import broadcast_to
@@ -181,13 +195,21 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, *, device: Device | Non
         return wrap(xp.full(shape, xp.asarray(value), value.dtype))
 
 
-def zeros(shape: Any, dtype: Any = None, *, device: Device | None = None) -> Tensor:
+def zeros(
+    shape: Any, dtype: Any = None, *, device: Device | None = None, **misspelt: Never
+) -> Tensor:
     """A tensor of zeros, float32 by default."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return full(shape, 0.0, dtype, device=device)
 
 
-def ones(shape: Any, dtype: Any = None, *, device: Device | None = None) -> Tensor:
+def ones(
+    shape: Any, dtype: Any = None, *, device: Device | None = None, **misspelt: Never
+) -> Tensor:
     """A tensor of ones, float32 by default."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return full(shape, 1.0, dtype, device=device)
 
 
@@ -204,13 +226,21 @@ def full_like(
     return full(x.shape, fill_value, x.dtype if dtype is None else dtype, device=device or x.device)
 
 
-def zeros_like(x: Any, /, dtype: Any = None, *, device: Device | None = None) -> Tensor:
+def zeros_like(
+    x: Any, /, dtype: Any = None, *, device: Device | None = None, **misspelt: Never
+) -> Tensor:
     """Zeros with the shape of `x`, and by default its dtype and device."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return full_like(x, 0, dtype, device=device)
 
 
-def ones_like(x: Any, /, dtype: Any = None, *, device: Device | None = None) -> Tensor:
+def ones_like(
+    x: Any, /, dtype: Any = None, *, device: Device | None = None, **misspelt: Never
+) -> Tensor:
     """Ones with the shape of `x`, and by default its dtype and device."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return full_like(x, 1, dtype, device=device)
 
 
@@ -227,8 +257,11 @@ def arange(
     dtype: Any = None,
     *,
     device: Device | None = None,
+    **misspelt: Never,
 ) -> Tensor:
     """The numbers from `start` up to but without `stop`. One argument is the stop."""
+    if misspelt:
+        refuse_keywords(misspelt)
     if step == 0:
         raise ValueError(f"arange: a step of 0 never gets from {start} to {stop}.")
     bounds = (0, start, step) if stop is None else (start, stop, step)
@@ -268,8 +301,11 @@ def linspace(
     dtype: Any = None,
     device: Device | None = None,
     endpoint: bool = True,
+    **misspelt: Never,
 ) -> Tensor:
     """`num` evenly spaced numbers from `start` to `stop`. Integers are rounded down."""
+    if misspelt:
+        refuse_keywords(misspelt)
     whole = dtype is not None and as_dtype(dtype).kind in "ui"
     if isinstance(start, Tensor) or isinstance(stop, Tensor):
         first, last = promote_operands("linspace", start, stop)

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Never
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from nbtensor.arrays.reductions import reduce
 from nbtensor.arrays.shaping import broadcast_to, moveaxis
 from nbtensor.arrays.statistics import floats
 from nbtensor.core.gradients import keep_gradient
+from nbtensor.core.name_hints import refuse_keywords
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import float16, float32, real_of
 from nbtensor.graph.errors import ShapeError
@@ -194,11 +195,15 @@ def svdvals(x: Any, /) -> Tensor:
 # Norms
 
 
-def vector_norm(x: Any, /, *, axis: Axis = None, keepdims: bool = False, ord: float = 2) -> Tensor:
+def vector_norm(
+    x: Any, /, *, axis: Axis = None, keepdims: bool = False, ord: float = 2, **misspelt: Never
+) -> Tensor:
     """sum(|x| ** ord) ** (1 / ord). At zero, the gradient is 0.
 
     `ord=inf` takes the largest size, `-inf` the smallest, and 0 counts the nonzero elements.
     """
+    if misspelt:
+        refuse_keywords(misspelt)
     if not isinstance(ord, int | float | np.number):
         raise ValueError(f"vector_norm: ord is {ord!r}. Pass a number, or use matrix_norm.")
     x = floats(x)
@@ -221,12 +226,16 @@ def _power(x: Tensor, exponent: float) -> Tensor:
     return where(x == 0, 0 if exponent > 0 else math.inf, where(x == 0, 1, x) ** exponent)
 
 
-def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: float | str = "fro") -> Tensor:
+def matrix_norm(
+    x: Any, /, *, keepdims: bool = False, ord: float | str = "fro", **misspelt: Never
+) -> Tensor:
     """The size of each matrix.
 
     `ord` is "fro" (as of a vector), "nuc" (the total of the singular values), 2 (the largest of
     them), 1 (the largest column total of |x|) or inf (of a row). Negated, they take the smallest.
     """
+    if misspelt:
+        refuse_keywords(misspelt)
     x = floats(x)
     some_axes("matrix_norm", (-2, -1), x.shape)
     if ord == "fro":
@@ -244,8 +253,12 @@ def matrix_norm(x: Any, /, *, keepdims: bool = False, ord: float | str = "fro") 
     return result[..., None, None] if keepdims else result
 
 
-def norm(x: Any, /, ord: Any = None, axis: Axis = None, keepdims: bool = False) -> Tensor:
+def norm(
+    x: Any, /, ord: Any = None, axis: Axis = None, keepdims: bool = False, **misspelt: Never
+) -> Tensor:
     """NumPy's norm: `vector_norm` along one axis, or `matrix_norm` along two."""
+    if misspelt:
+        refuse_keywords(misspelt)
     x = asarray(x)
     axes = some_axes("norm", axis, x.shape)
     if ord is None or len(axes) == 1:

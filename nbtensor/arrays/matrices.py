@@ -3,12 +3,13 @@
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Never
 
 from nbtensor.arrays.creation import asarray, promote_operands
 from nbtensor.arrays.elementwise import conj, where
 from nbtensor.arrays.shaping import moveaxis, stack
 from nbtensor.arrays.writing import into
+from nbtensor.core.name_hints import refuse_keywords
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.errors import ShapeError, ShapeMismatch
 from nbtensor.graph.shapes import one_axis, some_axes
@@ -25,14 +26,18 @@ def _offsets(name: str, x: Tensor) -> Tensor:
     return positions(x, shape=x.shape[-1:]) - positions(x, shape=(x.shape[-2], 1))
 
 
-def tril(x: Any, /, k: int = 0) -> Tensor:
+def tril(x: Any, /, k: int = 0, **misspelt: Never) -> Tensor:
     """Each matrix with zeros above diagonal `k`."""
+    if misspelt:
+        refuse_keywords(misspelt)
     x = asarray(x)
     return where(_offsets("tril", x) <= k, x, False)
 
 
-def triu(x: Any, /, k: int = 0) -> Tensor:
+def triu(x: Any, /, k: int = 0, **misspelt: Never) -> Tensor:
     """Each matrix with zeros below diagonal `k`."""
+    if misspelt:
+        refuse_keywords(misspelt)
     x = asarray(x)
     return where(_offsets("triu", x) >= k, x, False)
 
@@ -42,8 +47,12 @@ def _places(like: Tensor, offset: int, length: Any) -> tuple[Tensor, Tensor]:
     return steps + max(-offset, 0), steps + max(offset, 0)
 
 
-def diagonal(x: Any, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+def diagonal(
+    x: Any, /, offset: int = 0, axis1: int = 0, axis2: int = 1, **misspelt: Never
+) -> Tensor:
     """A copy of the diagonal of these two axes, as a new last axis. `offset` moves it up."""
+    if misspelt:
+        refuse_keywords(misspelt)
     x, offset = asarray(x), operator.index(offset)
     x = moveaxis(x, some_axes("diagonal", (axis1, axis2), x.shape), (0, 1))
     rows, columns = x.shape[0] - max(-offset, 0), x.shape[1] - max(offset, 0)
@@ -56,8 +65,10 @@ def trace(x: Any, /, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any
     return diagonal(x, offset, axis1, axis2).sum(-1, dtype=dtype)
 
 
-def diag(x: Any, /, k: int = 0) -> Tensor:
+def diag(x: Any, /, k: int = 0, **misspelt: Never) -> Tensor:
     """A matrix with the vector `x` on diagonal `k`, or diagonal `k` of the matrix `x`."""
+    if misspelt:
+        refuse_keywords(misspelt)
     x = asarray(x)
     if x.ndim == 2:
         return diagonal(x, k)
@@ -67,8 +78,10 @@ def diag(x: Any, /, k: int = 0) -> Tensor:
     return scatter(zeros, x, *_places(x, k, x.size))
 
 
-def tensordot(x1: Any, x2: Any, /, axes: int | Sequence[Any] = 2) -> Tensor:
+def tensordot(x1: Any, x2: Any, /, axes: int | Sequence[Any] = 2, **misspelt: Never) -> Tensor:
     """Multiply and sum over the last `axes` axes of x1 and the first of x2, or over two lists."""
+    if misspelt:
+        refuse_keywords(misspelt)
     a, b = promote_operands("tensordot", x1, x2)
     if not isinstance(axes, Sequence):
         if axes < 0:
@@ -111,15 +124,19 @@ def _vectors(name: str, x1: Any, x2: Any, axis: int) -> tuple[Tensor, Tensor]:
     return a, b
 
 
-def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
+def vecdot(x1: Any, x2: Any, /, *, axis: int = -1, **misspelt: Never) -> Tensor:
     """The dot products of the vectors along `axis`. Those of x1 are conjugated."""
+    if misspelt:
+        refuse_keywords(misspelt)
     a, b = _vectors("vecdot", x1, x2, axis)
     a = conj(a) if a.dtype.kind == "c" else a
     return (a[..., None, :] @ b[..., None])[..., 0, 0]
 
 
-def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
+def cross(x1: Any, x2: Any, /, *, axis: int = -1, **misspelt: Never) -> Tensor:
     """The cross products of the vectors of 3 elements along `axis`."""
+    if misspelt:
+        refuse_keywords(misspelt)
     a, b = _vectors("cross", x1, x2, axis)
     if a.shape[-1] != 3:
         raise ShapeError(

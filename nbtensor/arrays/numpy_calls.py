@@ -18,6 +18,7 @@ from nbtensor.arrays.interop import on_host
 from nbtensor.arrays.writing import into
 from nbtensor.core.gradients import is_recorded, keep_gradient
 from nbtensor.core.modes import MODE
+from nbtensor.core.name_hints import signature_of
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.errors import DeviceError
 
@@ -148,7 +149,7 @@ def _from_one_triangle(ours: Any) -> Callable[..., Any]:
 @cache
 def _signature(function: Any) -> inspect.Signature:
     try:
-        return inspect.signature(function)
+        return signature_of(function)
     except ValueError:  # written in C
         return inspect.Signature()
 

@@ -3,13 +3,14 @@
 import itertools
 import operator
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Never
 
 import numpy as np
 
 from nbtensor.arrays.creation import asarray, full
 from nbtensor.arrays.selecting import take, whole_numbers
 from nbtensor.arrays.shaping import broadcast_to, concat, some
+from nbtensor.core.name_hints import refuse_keywords
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.shapes import Axis, as_shape, broadcast, one_axis, some_axes
@@ -50,15 +51,19 @@ def meshgrid(*arrays: Any, indexing: Literal["xy", "ij"] = "xy") -> tuple[Tensor
     return tuple(x.copy() for x in broadcast_arrays(*lines))
 
 
-def flip(x: Any, /, axis: Axis = None) -> Tensor:
+def flip(x: Any, /, axis: Axis = None, **misspelt: Never) -> Tensor:
     """A view with these axes reversed; by default, all."""
+    if misspelt:
+        refuse_keywords(misspelt)
     x = asarray(x)
     axes = some_axes("flip", axis, x.shape)
     return x[*(slice(None, None, -1) if i in axes else _ALL for i in range(x.ndim)), ...]
 
 
-def roll(x: Any, /, shift: int | Sequence[int], axis: Axis = None) -> Tensor:
+def roll(x: Any, /, shift: int | Sequence[int], axis: Axis = None, **misspelt: Never) -> Tensor:
     """The elements moved along; those that fall off come back in. `axis=None` rolls them flat."""
+    if misspelt:
+        refuse_keywords(misspelt)
     x = asarray(x)
     if axis is None:
         return roll(x.reshape(-1), shift, 0).reshape(x.shape)
@@ -74,15 +79,19 @@ def roll(x: Any, /, shift: int | Sequence[int], axis: Axis = None) -> Tensor:
     return x.copy() if result is x else result
 
 
-def unstack(x: Any, /, axis: int = 0) -> tuple[Tensor, ...]:
+def unstack(x: Any, /, axis: int = 0, **misspelt: Never) -> tuple[Tensor, ...]:
     """Views of the slices along `axis`, which they lose."""
+    if misspelt:
+        refuse_keywords(misspelt)
     x = asarray(x)
     axis = one_axis("unstack", axis, x.shape)
     return tuple(_part(x, axis, i) for i in range(x.shape[axis]))
 
 
-def split(x: Any, indices_or_sections: Any, /, axis: int = 0) -> list[Tensor]:
+def split(x: Any, indices_or_sections: Any, /, axis: int = 0, **misspelt: Never) -> list[Tensor]:
     """Views of that many equal parts along `axis`, or of the parts between these positions."""
+    if misspelt:
+        refuse_keywords(misspelt)
     x = asarray(x)
     size = x.shape[one_axis("split", axis, x.shape)]
     if not np.ndim(indices_or_sections) and size % _count("split", indices_or_sections) != 0:
@@ -93,8 +102,12 @@ def split(x: Any, indices_or_sections: Any, /, axis: int = 0) -> list[Tensor]:
     return array_split(x, indices_or_sections, axis)
 
 
-def array_split(x: Any, indices_or_sections: Any, /, axis: int = 0) -> list[Tensor]:
+def array_split(
+    x: Any, indices_or_sections: Any, /, axis: int = 0, **misspelt: Never
+) -> list[Tensor]:
     """Like `split`, but the first parts may be one longer than the rest."""
+    if misspelt:
+        refuse_keywords(misspelt)
     x, cuts = asarray(x), indices_or_sections
     axis = one_axis("array_split", axis, x.shape)
     if not np.ndim(cuts):
@@ -140,8 +153,10 @@ def _repeated(x: Tensor, axis: int, count: Any, place: int) -> Tensor:
     return stretched.reshape((*x.shape[:axis], x.shape[axis] * count, *x.shape[axis + 1 :]))
 
 
-def repeat(x: Any, repeats: Any, /, axis: int | None = None) -> Tensor:
+def repeat(x: Any, repeats: Any, /, axis: int | None = None, **misspelt: Never) -> Tensor:
     """Each element that often, or as often as its own count says. `axis=None` flattens first."""
+    if misspelt:
+        refuse_keywords(misspelt)
     x = asarray(x)
     if axis is None:
         x, axis = x.reshape(-1), 0

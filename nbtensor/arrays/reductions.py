@@ -1,9 +1,10 @@
 """Functions that combine the elements along some axes. `axis=None` means all of them."""
 
-from typing import Any
+from typing import Any, Never
 
 from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.writing import into
+from nbtensor.core.name_hints import refuse_keywords
 from nbtensor.core.operands import ordered
 from nbtensor.core.tensor import Tensor, apply
 from nbtensor.graph.dtypes import bool_, int64, uint64
@@ -41,8 +42,11 @@ def sum(
     dtype: Any = None,
     keepdims: bool = False,
     out: Tensor | None = None,
+    **misspelt: Never,
 ) -> Tensor:
     """The total. Booleans and integers are added up in 64 bits."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return into(out, reduce(reductions.sum_, accumulating(x, dtype), axis, keepdims))
 
 
@@ -54,37 +58,72 @@ def mean(
     dtype: Any = None,
     keepdims: bool = False,
     out: Tensor | None = None,
+    **misspelt: Never,
 ) -> Tensor:
     """The average. With a `dtype`, `x` is converted to it first."""
+    if misspelt:
+        refuse_keywords(misspelt)
     x = x if dtype is None else asarray(x, dtype)
     return into(out, reduce(reductions.mean, x, axis, keepdims))
 
 
 def max(
-    x: Any, /, axis: Axis = None, *, keepdims: bool = False, out: Tensor | None = None
+    x: Any,
+    /,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    out: Tensor | None = None,
+    **misspelt: Never,
 ) -> Tensor:
     """The largest element. Ties share the gradient evenly."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return into(out, reduce(reductions.max_, x, axis, keepdims))
 
 
 def min(
-    x: Any, /, axis: Axis = None, *, keepdims: bool = False, out: Tensor | None = None
+    x: Any,
+    /,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    out: Tensor | None = None,
+    **misspelt: Never,
 ) -> Tensor:
     """The smallest element. Ties share the gradient evenly."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return into(out, reduce(reductions.min_, x, axis, keepdims))
 
 
 def any(
-    x: Any, /, axis: Axis = None, *, keepdims: bool = False, out: Tensor | None = None
+    x: Any,
+    /,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    out: Tensor | None = None,
+    **misspelt: Never,
 ) -> Tensor:
     """Whether any element is true."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return into(out, sum(asarray(x, bool_), axis, keepdims=keepdims) > 0)
 
 
 def all(
-    x: Any, /, axis: Axis = None, *, keepdims: bool = False, out: Tensor | None = None
+    x: Any,
+    /,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    out: Tensor | None = None,
+    **misspelt: Never,
 ) -> Tensor:
     """Whether every element is true."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return into(out, ~any(~asarray(x, bool_), axis, keepdims=keepdims))
 
 
@@ -97,21 +136,39 @@ def _place(op: Op, x: Any, axis: int | None, keepdims: bool) -> Tensor:
 
 
 def argmax(
-    x: Any, /, axis: int | None = None, *, keepdims: bool = False, out: Tensor | None = None
+    x: Any,
+    /,
+    axis: int | None = None,
+    *,
+    keepdims: bool = False,
+    out: Tensor | None = None,
+    **misspelt: Never,
 ) -> Tensor:
     """The position of the first largest element."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return into(out, _place(reductions.argmax, x, axis, keepdims))
 
 
 def argmin(
-    x: Any, /, axis: int | None = None, *, keepdims: bool = False, out: Tensor | None = None
+    x: Any,
+    /,
+    axis: int | None = None,
+    *,
+    keepdims: bool = False,
+    out: Tensor | None = None,
+    **misspelt: Never,
 ) -> Tensor:
     """The position of the first smallest element."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return into(out, _place(reductions.argmin, x, axis, keepdims))
 
 
-def topk(x: Any, /, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
+def topk(x: Any, /, k: int, axis: int = -1, **misspelt: Never) -> tuple[Tensor, Tensor]:
     """The `k` largest elements along `axis`, largest first, and their positions."""
+    if misspelt:
+        refuse_keywords(misspelt)
     x = ordered("topk", asarray(x))
     order = list(range(x.ndim))
     axis = one_axis("topk", axis, x.shape)

@@ -1,7 +1,7 @@
 """Picking, grouping, sorting and looking up elements. NaN sorts after every number."""
 
 import operator
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Never
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from nbtensor.arrays.elementwise import maximum
 from nbtensor.arrays.reductions import accumulating
 from nbtensor.arrays.shaping import moveaxis
 from nbtensor.arrays.writing import into
+from nbtensor.core.name_hints import refuse_keywords
 from nbtensor.core.operands import ordered
 from nbtensor.core.tensor import Tensor, apply
 from nbtensor.graph.devices import array_module, using
@@ -36,8 +37,18 @@ def whole_numbers(name: str, indices: Any, like: Tensor) -> Tensor:
     return indices
 
 
-def take(x: Any, indices: Any, /, axis: int | None = None, *, out: Tensor | None = None) -> Tensor:
+def take(
+    x: Any,
+    indices: Any,
+    /,
+    axis: int | None = None,
+    *,
+    out: Tensor | None = None,
+    **misspelt: Never,
+) -> Tensor:
     """The elements at `indices` along `axis`. `axis=None` flattens first."""
+    if misspelt:
+        refuse_keywords(misspelt)
     x = asarray(x)
     if axis is None:
         x, axis = x.reshape(-1), 0
@@ -45,8 +56,10 @@ def take(x: Any, indices: Any, /, axis: int | None = None, *, out: Tensor | None
     return into(out, x[*skipped, whole_numbers("take", indices, x)])
 
 
-def take_along_axis(x: Any, indices: Any, /, axis: int | None = -1) -> Tensor:
+def take_along_axis(x: Any, indices: Any, /, axis: int | None = -1, **misspelt: Never) -> Tensor:
     """From each line along `axis`, the elements at that line of `indices`, as from `argsort`."""
+    if misspelt:
+        refuse_keywords(misspelt)
     x = asarray(x)
     if axis is None:
         x, axis = x.reshape(-1), 0
@@ -142,16 +155,32 @@ def _along(op: Op, x: Any, axis: int | None, descending: bool) -> Tensor:
 
 
 def sort(
-    x: Any, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
+    x: Any,
+    /,
+    axis: int | None = -1,
+    *,
+    descending: bool = False,
+    stable: bool = True,
+    **misspelt: Never,
 ) -> Tensor:
     """The elements in order along `axis`. `axis=None` flattens first."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return _along(sorting.sort, x, axis, descending)
 
 
 def argsort(
-    x: Any, /, axis: int | None = -1, *, descending: bool = False, stable: bool = True
+    x: Any,
+    /,
+    axis: int | None = -1,
+    *,
+    descending: bool = False,
+    stable: bool = True,
+    **misspelt: Never,
 ) -> Tensor:
     """The positions that put the elements in order. Equal elements always keep theirs."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return _along(sorting.argsort, x, axis, descending)
 
 

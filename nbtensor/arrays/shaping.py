@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 
 from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.writing import into
+from nbtensor.core.name_hints import refuse_keywords
 from nbtensor.core.tensor import Tensor, apply, as_operand, view
 from nbtensor.graph.dtypes import complex128, float64
 from nbtensor.graph.errors import ShapeError, ShapeMismatch
@@ -56,8 +57,10 @@ def ravel(x: Any, /) -> Tensor:
     return reshape(x, x.size)
 
 
-def flatten(x: Any, /, start_axis: int = 0, end_axis: int = -1) -> Tensor:
+def flatten(x: Any, /, start_axis: int = 0, end_axis: int = -1, **misspelt: Never) -> Tensor:
     """A copy with the axes from `start_axis` to `end_axis` merged; by default, all."""
+    if misspelt:
+        refuse_keywords(misspelt)
     x = asarray(x)
     shape = x.shape or (1,)
     first, last = (one_axis("flatten", axis, shape) for axis in (start_axis, end_axis))
@@ -115,16 +118,20 @@ def broadcast_to(x: Any, /, shape: Any) -> Tensor:
     return view(asarray(x), movement.broadcast_to, {"shape": as_shape(shape)})
 
 
-def expand_dims(x: Any, /, axis: int | Sequence[int] = 0) -> Tensor:
+def expand_dims(x: Any, /, axis: int | Sequence[int] = 0, **misspelt: Never) -> Tensor:
     """A view with a new axis of size 1 at each of these places."""
+    if misspelt:
+        refuse_keywords(misspelt)
     x = asarray(x)
     rank = x.ndim + (len(axis) if isinstance(axis, Sequence) else 1)
     new, sizes = some_axes("expand_dims", axis, (1,) * rank), iter(x.shape)
     return reshape(x, [1 if place in new else next(sizes) for place in range(rank)])
 
 
-def squeeze(x: Any, /, axis: Axis = None) -> Tensor:
+def squeeze(x: Any, /, axis: Axis = None, **misspelt: Never) -> Tensor:
     """A view without these axes of size 1; by default, without any."""
+    if misspelt:
+        refuse_keywords(misspelt)
     x = asarray(x)
     ones = [place for place, size in enumerate(x.shape) if same_size(size, 1)]
     gone = ones if axis is None else some_axes("squeeze", axis, x.shape)
@@ -135,8 +142,12 @@ def squeeze(x: Any, /, axis: Axis = None) -> Tensor:
     return reshape(x, [size for place, size in enumerate(x.shape) if place not in gone])
 
 
-def concat(arrays: Sequence[Any], /, axis: int | None = 0, *, out: Tensor | None = None) -> Tensor:
+def concat(
+    arrays: Sequence[Any], /, axis: int | None = 0, *, out: Tensor | None = None, **misspelt: Never
+) -> Tensor:
     """The arrays end to end along an axis that they have. `axis=None` flattens them first."""
+    if misspelt:
+        refuse_keywords(misspelt)
     parts = some("concat", arrays)
     if axis is None:
         parts, axis = [part.reshape(-1) for part in parts], 0
@@ -147,8 +158,12 @@ def concat(arrays: Sequence[Any], /, axis: int | None = 0, *, out: Tensor | None
 
 
 @comparing_formulas
-def stack(arrays: Sequence[Any], /, axis: int = 0, *, out: Tensor | None = None) -> Tensor:
+def stack(
+    arrays: Sequence[Any], /, axis: int = 0, *, out: Tensor | None = None, **misspelt: Never
+) -> Tensor:
     """Arrays of one shape, side by side along a new axis."""
+    if misspelt:
+        refuse_keywords(misspelt)
     parts = some("stack", arrays)
     first = parts[0].shape
     if others := [part.shape for part in parts if part.shape != first]:

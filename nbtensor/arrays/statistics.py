@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from nbtensor.arrays.reductions import accumulating, reduce
 from nbtensor.arrays.selecting import sort
 from nbtensor.arrays.shaping import broadcast_to, concat, moveaxis
 from nbtensor.arrays.writing import into
+from nbtensor.core.name_hints import refuse_keywords
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import bool_, float16, float32, real_of
 from nbtensor.graph.errors import ShapeError
@@ -44,16 +45,27 @@ def prod(
     dtype: Any = None,
     keepdims: bool = False,
     out: Tensor | None = None,
+    **misspelt: Never,
 ) -> Tensor:
     """The product. Booleans and integers are multiplied in 64 bits."""
+    if misspelt:
+        refuse_keywords(misspelt)
     lines, shape = _lines("prod", accumulating(x, dtype), axis, keepdims)
     return into(out, reductions.prod(lines).reshape(shape))
 
 
 def logsumexp(
-    x: Any, /, axis: Axis = None, *, keepdims: bool = False, out: Tensor | None = None
+    x: Any,
+    /,
+    axis: Axis = None,
+    *,
+    keepdims: bool = False,
+    out: Tensor | None = None,
+    **misspelt: Never,
 ) -> Tensor:
     """log(sum(exp(x))), without overflow."""
+    if misspelt:
+        refuse_keywords(misspelt)
     x = floats(x)
     if same_size(x.size, 0):
         return into(out, x.sum(axis, keepdims=keepdims) - math.inf)
@@ -62,8 +74,12 @@ def logsumexp(
     return into(out, reduce(statistics.logsumexp, x, axis, keepdims))
 
 
-def count_nonzero(x: Any, /, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
+def count_nonzero(
+    x: Any, /, axis: Axis = None, *, keepdims: bool = False, **misspelt: Never
+) -> Tensor:
     """How many elements are not zero."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return asarray(x, bool_).sum(axis, keepdims=keepdims)
 
 
@@ -96,8 +112,11 @@ def var(
     ddof: float = 0,
     keepdims: bool = False,
     out: Tensor | None = None,
+    **misspelt: Never,
 ) -> Tensor:
     """The variance: the squared deviations, over their count less `correction` (or `ddof`)."""
+    if misspelt:
+        refuse_keywords(misspelt)
     x = floats(x)
     freedom = _freedom("var", x, axis, _either(correction, ddof))
     squares = functools.reduce(add, _deviations(statistics.squared_deviations, x, axis, keepdims))
@@ -113,8 +132,11 @@ def std(
     ddof: float = 0,
     keepdims: bool = False,
     out: Tensor | None = None,
+    **misspelt: Never,
 ) -> Tensor:
     """The square root of `var`. Where all elements are equal, its gradient is 0."""
+    if misspelt:
+        refuse_keywords(misspelt)
     x = floats(x)
     freedom = _freedom("std", x, axis, _either(correction, ddof))
     norm = functools.reduce(hypot, _deviations(statistics.norm_of_deviations, x, axis, keepdims))
@@ -123,11 +145,15 @@ def std(
     return into(out, (norm / freedom**0.5).astype(real_of(x.dtype), copy=False))
 
 
-def quantile(x: Any, q: Any, /, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
+def quantile(
+    x: Any, q: Any, /, axis: Axis = None, *, keepdims: bool = False, **misspelt: Never
+) -> Tensor:
     """The value that a share `q` of the elements lie below, interpolated between neighbours.
 
     The axes of `q`, if it has any, come first in the result.
     """
+    if misspelt:
+        refuse_keywords(misspelt)
     lines, shape = _lines("quantile", floats(x), axis, keepdims)
     shares, count = np.asarray(q, np.float64), int(lines.shape[-1])
     if not ((shares >= 0) & (shares <= 1)).all():
@@ -142,8 +168,10 @@ def quantile(x: Any, q: Any, /, axis: Axis = None, *, keepdims: bool = False) ->
     return moveaxis(result, -1, 0).reshape((*shares.shape, *shape))
 
 
-def median(x: Any, /, axis: Axis = None, *, keepdims: bool = False) -> Tensor:
+def median(x: Any, /, axis: Axis = None, *, keepdims: bool = False, **misspelt: Never) -> Tensor:
     """The middle element, or the mean of the two middle ones."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return quantile(x, 0.5, axis, keepdims=keepdims)
 
 
@@ -164,16 +192,32 @@ def _standard_scan(op: Op, x: Tensor, axis: int | None, initial: int | None) -> 
 
 
 def cumsum(
-    x: Any, /, axis: int | None = None, dtype: Any = None, *, out: Tensor | None = None
+    x: Any,
+    /,
+    axis: int | None = None,
+    dtype: Any = None,
+    *,
+    out: Tensor | None = None,
+    **misspelt: Never,
 ) -> Tensor:
     """Each element plus all before it. `axis=None` flattens first."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return into(out, _scan(reductions.cumsum, accumulating(x, dtype), axis))
 
 
 def cumprod(
-    x: Any, /, axis: int | None = None, dtype: Any = None, *, out: Tensor | None = None
+    x: Any,
+    /,
+    axis: int | None = None,
+    dtype: Any = None,
+    *,
+    out: Tensor | None = None,
+    **misspelt: Never,
 ) -> Tensor:
     """Each element times all before it. `axis=None` flattens first."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return into(out, _scan(reductions.cumprod, accumulating(x, dtype), axis))
 
 
@@ -194,8 +238,18 @@ def cumulative_prod(
     return _standard_scan(reductions.cumprod, accumulating(x, dtype), axis, initial)
 
 
-def diff(x: Any, /, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
+def diff(
+    x: Any,
+    /,
+    n: int = 1,
+    axis: int = -1,
+    prepend: Any = None,
+    append: Any = None,
+    **misspelt: Never,
+) -> Tensor:
     """Each element less the one before it, `n` times over. The ends can be extended first."""
+    if misspelt:
+        refuse_keywords(misspelt)
     if n < 0:
         raise ValueError(f"diff: n is {n}. Choose 0 or more.")
     x = asarray(x)

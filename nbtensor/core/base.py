@@ -2,6 +2,8 @@
 
 import math
 import operator
+import sys
+from opcode import opmap
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,6 +22,9 @@ from nbtensor.graph.sizes import Shape, Symbol
 from nbtensor.ops.movement import reshape
 
 TensorT = TypeVar("TensorT", bound="TensorBase")
+_frame = sys._getframe
+_METHOD_FLAG = int(sys.version_info >= (3, 12))  # since then, it is a flag of LOAD_ATTR
+_LOAD_METHOD = opmap["LOAD_ATTR" if _METHOD_FLAG else "LOAD_METHOD"]
 
 
 class TensorBase(Operand):
@@ -75,7 +80,16 @@ class TensorBase(Operand):
     @property
     def size(self) -> int:
         """The number of elements."""
-        return math.prod(self.shape)
+        # Calling the result would only say that an int is not callable, so look at what the caller
+        # is doing: Python has an instruction of its own for fetching a method.
+        caller = _frame(1)
+        code, at = caller.f_code.co_code, caller.f_lasti
+        if code[at] == _LOAD_METHOD and code[at + 1] & _METHOD_FLAG == _METHOD_FLAG:
+            raise TypeError(
+                f"x.size is the number of elements, and no method. Use x.shape, here {self.shape}, "
+                "for x.size(), and x.shape[0] for x.size(0)."
+            )
+        return math.prod(self.shape) if (data := self._data) is None else data.size
 
     @property
     def itemsize(self) -> int:

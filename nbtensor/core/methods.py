@@ -8,7 +8,7 @@ borrows this `arrays` to finish `x += y`, and to make tensors of lists.
 import operator
 from collections.abc import Iterator
 from importlib import import_module
-from typing import Any, Generic, Literal, cast
+from typing import Any, Generic, Literal, Never, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 import nbtensor.arrays
 from nbtensor import hooks
 from nbtensor.core.base import TensorBase, TensorT
-from nbtensor.core.name_hints import AbsentMethods
+from nbtensor.core.name_hints import AbsentMethods, refuse_keywords
 from nbtensor.graph.shapes import Axis
 
 FORWARDS_OPERANDS = True  # see core/shape_warnings.py
@@ -32,66 +32,124 @@ class Methods(TensorBase, AbsentMethods, Generic[TensorT]):
 
     # The functions of the same names
 
-    def all(self, axis: Axis = None, *, keepdims: bool = False, out: Any = None) -> TensorT:
+    def all(
+        self, axis: Axis = None, *, keepdims: bool = False, out: Any = None, **misspelt: Never
+    ) -> TensorT:
         """See `nbt.all`."""
+        if misspelt:
+            refuse_keywords(misspelt)
         return arrays.reductions.all(self, axis, keepdims=keepdims, out=out)
 
-    def any(self, axis: Axis = None, *, keepdims: bool = False, out: Any = None) -> TensorT:
+    def any(
+        self, axis: Axis = None, *, keepdims: bool = False, out: Any = None, **misspelt: Never
+    ) -> TensorT:
         """See `nbt.any`."""
+        if misspelt:
+            refuse_keywords(misspelt)
         return arrays.reductions.any(self, axis, keepdims=keepdims, out=out)
 
     def argmax(
-        self, axis: int | None = None, *, keepdims: bool = False, out: Any = None
+        self, axis: int | None = None, *, keepdims: bool = False, out: Any = None, **misspelt: Never
     ) -> TensorT:
         """See `nbt.argmax`."""
+        if misspelt:
+            refuse_keywords(misspelt)
         return arrays.reductions.argmax(self, axis, keepdims=keepdims, out=out)
 
     def argmin(
-        self, axis: int | None = None, *, keepdims: bool = False, out: Any = None
+        self, axis: int | None = None, *, keepdims: bool = False, out: Any = None, **misspelt: Never
     ) -> TensorT:
         """See `nbt.argmin`."""
+        if misspelt:
+            refuse_keywords(misspelt)
         return arrays.reductions.argmin(self, axis, keepdims=keepdims, out=out)
 
-    def max(self, axis: Axis = None, *, keepdims: bool = False, out: Any = None) -> TensorT:
+    def max(
+        self, axis: Axis = None, *, keepdims: bool = False, out: Any = None, **misspelt: Never
+    ) -> TensorT:
         """See `nbt.max`."""
+        if misspelt:
+            refuse_keywords(misspelt)
         return arrays.reductions.max(self, axis, keepdims=keepdims, out=out)
 
     def mean(
-        self, axis: Axis = None, *, dtype: Any = None, keepdims: bool = False, out: Any = None
+        self,
+        axis: Axis = None,
+        *,
+        dtype: Any = None,
+        keepdims: bool = False,
+        out: Any = None,
+        **misspelt: Never,
     ) -> TensorT:
         """See `nbt.mean`."""
+        if misspelt:
+            refuse_keywords(misspelt)
         return arrays.reductions.mean(self, axis, dtype=dtype, keepdims=keepdims, out=out)
 
-    def min(self, axis: Axis = None, *, keepdims: bool = False, out: Any = None) -> TensorT:
+    def min(
+        self, axis: Axis = None, *, keepdims: bool = False, out: Any = None, **misspelt: Never
+    ) -> TensorT:
         """See `nbt.min`."""
+        if misspelt:
+            refuse_keywords(misspelt)
         return arrays.reductions.min(self, axis, keepdims=keepdims, out=out)
 
     def sum(
-        self, axis: Axis = None, *, dtype: Any = None, keepdims: bool = False, out: Any = None
+        self,
+        axis: Axis = None,
+        *,
+        dtype: Any = None,
+        keepdims: bool = False,
+        out: Any = None,
+        **misspelt: Never,
     ) -> TensorT:
         """See `nbt.sum`."""
+        if misspelt:
+            refuse_keywords(misspelt)
         return arrays.reductions.sum(self, axis, dtype=dtype, keepdims=keepdims, out=out)
 
-    def topk(self, k: int, axis: int = -1) -> tuple[TensorT, TensorT]:
+    def topk(self, k: int, axis: int = -1, **misspelt: Never) -> tuple[TensorT, TensorT]:
         """See `nbt.topk`."""
+        if misspelt:
+            refuse_keywords(misspelt)
         return arrays.reductions.topk(self, k, axis)
 
-    def cumprod(self, axis: int | None = None, dtype: Any = None, *, out: Any = None) -> TensorT:
+    def cumprod(
+        self, axis: int | None = None, dtype: Any = None, *, out: Any = None, **misspelt: Never
+    ) -> TensorT:
         """See `nbt.cumprod`."""
+        if misspelt:
+            refuse_keywords(misspelt)
         return arrays.statistics.cumprod(self, axis, dtype, out=out)
 
-    def cumsum(self, axis: int | None = None, dtype: Any = None, *, out: Any = None) -> TensorT:
+    def cumsum(
+        self, axis: int | None = None, dtype: Any = None, *, out: Any = None, **misspelt: Never
+    ) -> TensorT:
         """See `nbt.cumsum`."""
+        if misspelt:
+            refuse_keywords(misspelt)
         return arrays.statistics.cumsum(self, axis, dtype, out=out)
 
-    def logsumexp(self, axis: Axis = None, *, keepdims: bool = False, out: Any = None) -> TensorT:
+    def logsumexp(
+        self, axis: Axis = None, *, keepdims: bool = False, out: Any = None, **misspelt: Never
+    ) -> TensorT:
         """See `nbt.logsumexp`."""
+        if misspelt:
+            refuse_keywords(misspelt)
         return arrays.statistics.logsumexp(self, axis, keepdims=keepdims, out=out)
 
     def prod(
-        self, axis: Axis = None, *, dtype: Any = None, keepdims: bool = False, out: Any = None
+        self,
+        axis: Axis = None,
+        *,
+        dtype: Any = None,
+        keepdims: bool = False,
+        out: Any = None,
+        **misspelt: Never,
     ) -> TensorT:
         """See `nbt.prod`."""
+        if misspelt:
+            refuse_keywords(misspelt)
         return arrays.statistics.prod(self, axis, dtype=dtype, keepdims=keepdims, out=out)
 
     def std(
@@ -102,8 +160,11 @@ class Methods(TensorBase, AbsentMethods, Generic[TensorT]):
         ddof: float = 0,
         keepdims: bool = False,
         out: Any = None,
+        **misspelt: Never,
     ) -> TensorT:
         """See `nbt.std`."""
+        if misspelt:
+            refuse_keywords(misspelt)
         return arrays.statistics.std(
             self, axis, correction=correction, ddof=ddof, keepdims=keepdims, out=out
         )
@@ -116,8 +177,11 @@ class Methods(TensorBase, AbsentMethods, Generic[TensorT]):
         ddof: float = 0,
         keepdims: bool = False,
         out: Any = None,
+        **misspelt: Never,
     ) -> TensorT:
         """See `nbt.var`."""
+        if misspelt:
+            refuse_keywords(misspelt)
         return arrays.statistics.var(
             self, axis, correction=correction, ddof=ddof, keepdims=keepdims, out=out
         )
@@ -154,28 +218,38 @@ class Methods(TensorBase, AbsentMethods, Generic[TensorT]):
         """See `nbt.tanh`."""
         return arrays.elementwise.tanh(self, out=out)
 
-    def flatten(self, start_axis: int = 0, end_axis: int = -1) -> TensorT:
+    def flatten(self, start_axis: int = 0, end_axis: int = -1, **misspelt: Never) -> TensorT:
         """See `nbt.flatten`."""
+        if misspelt:
+            refuse_keywords(misspelt)
         return arrays.shaping.flatten(self, start_axis, end_axis)
 
     def ravel(self) -> TensorT:
         """See `nbt.ravel`."""
         return arrays.shaping.ravel(self)
 
-    def squeeze(self, axis: Axis = None) -> TensorT:
+    def squeeze(self, axis: Axis = None, **misspelt: Never) -> TensorT:
         """See `nbt.squeeze`."""
+        if misspelt:
+            refuse_keywords(misspelt)
         return arrays.shaping.squeeze(self, axis)
 
     def swapaxes(self, axis1: int, axis2: int, /) -> TensorT:
         """See `nbt.swapaxes`."""
         return arrays.shaping.swapaxes(self, axis1, axis2)
 
-    def repeat(self, repeats: Any, /, axis: int | None = None) -> TensorT:
+    def repeat(self, repeats: Any, /, axis: int | None = None, **misspelt: Never) -> TensorT:
         """See `nbt.repeat`."""
+        if misspelt:
+            refuse_keywords(misspelt)
         return arrays.rearranging.repeat(self, repeats, axis)
 
-    def diagonal(self, offset: int = 0, axis1: int = 0, axis2: int = 1) -> TensorT:
+    def diagonal(
+        self, offset: int = 0, axis1: int = 0, axis2: int = 1, **misspelt: Never
+    ) -> TensorT:
         """See `nbt.diagonal`."""
+        if misspelt:
+            refuse_keywords(misspelt)
         return arrays.matrices.diagonal(self, offset, axis1, axis2)
 
     def dot(self, x2: Any, /, *, out: Any = None) -> TensorT:
@@ -187,9 +261,16 @@ class Methods(TensorBase, AbsentMethods, Generic[TensorT]):
         return arrays.matrices.trace(self, offset, axis1, axis2, dtype)
 
     def argsort(
-        self, axis: int | None = -1, *, descending: bool = False, stable: bool = True
+        self,
+        axis: int | None = -1,
+        *,
+        descending: bool = False,
+        stable: bool = True,
+        **misspelt: Never,
     ) -> TensorT:
         """See `nbt.argsort`."""
+        if misspelt:
+            refuse_keywords(misspelt)
         return arrays.selecting.argsort(self, axis, descending=descending, stable=stable)
 
     def nonzero(self) -> tuple[TensorT, ...]:
@@ -202,8 +283,12 @@ class Methods(TensorBase, AbsentMethods, Generic[TensorT]):
         """See `nbt.searchsorted`."""
         return arrays.selecting.searchsorted(self, x2, side, sorter)
 
-    def take(self, indices: Any, /, axis: int | None = None, *, out: Any = None) -> TensorT:
+    def take(
+        self, indices: Any, /, axis: int | None = None, *, out: Any = None, **misspelt: Never
+    ) -> TensorT:
         """See `nbt.take`."""
+        if misspelt:
+            refuse_keywords(misspelt)
         return arrays.selecting.take(self, indices, axis, out=out)
 
     # Python's numbers
@@ -316,6 +401,8 @@ class Methods(TensorBase, AbsentMethods, Generic[TensorT]):
         """Write `value` everywhere."""
         arrays.writing.write(self, value)
 
-    def sort(self, axis: int = -1) -> None:
+    def sort(self, axis: int = -1, **misspelt: Never) -> None:
         """Sort in place, as in NumPy. `nbt.sort` gives a new tensor."""
+        if misspelt:
+            refuse_keywords(misspelt)
         arrays.writing.write(self, arrays.selecting.sort(self, operator.index(axis)))

@@ -1,5 +1,8 @@
 """NumPy's and PyTorch's names that are spelled otherwise here. Each says what to write instead."""
 
+import inspect
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 FUNCTIONS = {
@@ -11,7 +14,10 @@ FUNCTIONS = {
     "array": "nbt.tensor",
     "bmm": "a @ b",
     "cat": "nbt.concat",
+    "cdouble": "nbt.complex128",
+    "cfloat": "nbt.complex64",
     "clamp": "nbt.clip",
+    "complex": "real + 1j * imag",
     "cuda": "nbt.gpus() and nbt.gpu(0)",
     "device": "nbt.cpu() or nbt.gpu(0)",
     "float": "nbt.float32",
@@ -20,9 +26,11 @@ FUNCTIONS = {
     "identity": "nbt.eye",
     "long": "nbt.int64",
     "manual_seed": "nbt.random.seed",
+    "mm": "a @ b",
     "mod": "nbt.remainder",
     "ndarray": "nbt.Tensor",
     "no_grad": "nbt.pause(), or nothing: only nbt.record() records",
+    "norm": "nbt.linalg.norm",
     "percentile": "nbt.quantile, with a share from 0 to 1",
     "power": "nbt.pow",
     "rand": "nbt.random.uniform(shape=shape)",
@@ -34,6 +42,9 @@ FUNCTIONS = {
     "sigmoid": "nn.sigmoid",
     "softmax": "nn.softmax",
     "unique": "nbt.unique_values or nbt.unique_counts",
+    "unsqueeze": "nbt.expand_dims",
+    "view_as_complex": "x[..., 0] + 1j * x[..., 1]",
+    "view_as_real": "nbt.stack([x.real, x.imag], -1)",
 }
 BY_MODULE = {
     "nbtensor": FUNCTIONS,
@@ -42,7 +53,10 @@ BY_MODULE = {
         "functional": "nn itself, as in nn.relu",
         "utils": "optim.clip_grad_norm_ to clip gradients",
     },
-    "nbtensor.optim": {"lr_scheduler": "a schedule, as in schedule=optim.CosineDecay(steps)"},
+    "nbtensor.optim": {
+        "lr_scheduler": "a schedule, as in schedule=optim.CosineDecay(steps)",
+        "ReduceLROnPlateau": "schedule=optim.PlateauDecay(patience, gamma)",
+    },
     "nbtensor.random": {
         "default_rng": "nbt.random.seed: there is one generator",
         "integers": "nbt.random.randint",
@@ -51,6 +65,55 @@ BY_MODULE = {
         "random": FUNCTIONS["rand"],
     },
 }
+# PyTorch's keywords, each with ours. The error names the first that the function has.
+KEYWORDS = {
+    "diagonal": ("k",),
+    "dim": ("axis", "axes"),
+    "dim1": ("axis1",),
+    "dim2": ("axis2",),
+    "dims": ("axis", "axes"),
+    "end_dim": ("end_axis",),
+    "factor": ("gamma",),
+    "gradient": ("head",),
+    "keepdim": ("keepdims",),
+    "p": ("ord",),
+    "start_dim": ("start_axis",),
+}
+# These take more than another keyword.
+HABITS = {
+    "create_graph": "To differentiate a gradient, use nbt.grad, which nests.",
+    "largest": "For the smallest, take nbt.topk(-x, k) and negate the values.",
+    "requires_grad": "Call x.attach_grad() on the result, or make it an nn.Parameter.",
+    "unbiased": "Use correction=1 to divide by n - 1. By default it divides by n.",
+}
+
+
+def refuse_keywords(misspelt: Mapping[str, Any]) -> NoReturn:
+    """Raise for the keywords that the calling function has gathered in `**misspelt`.
+
+    Python's own error cannot be added to, and a wrapper that caught it would slow every call.
+    """
+    code = sys._getframe(1).f_code
+    known = code.co_varnames[code.co_posonlyargcount : code.co_argcount + code.co_kwonlyargcount]
+    ways_out = [
+        f"Use {ours} for {theirs}=."
+        if (ours := _keyword_for(theirs, known))
+        else HABITS.get(theirs)
+        for theirs in misspelt
+    ]
+    name = code.co_qualname.removesuffix(".__init__").rpartition(".")[2]
+    words = f"{name}() got an unexpected keyword argument {next(iter(misspelt))!r}."
+    raise TypeError(" ".join([words, *filter(None, ways_out)]))
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """What a function accepts, which leaves out its `**misspelt`."""
+    found = inspect.signature(function)
+    return found.replace(parameters=[p for p in found.parameters.values() if p.name != "misspelt"])
+
+
+def _keyword_for(theirs: str, known: tuple[str, ...]) -> str | None:
+    return next((f"{ours}=" for ours in KEYWORDS.get(theirs, ()) if ours in known), None)
 
 
 def refuse(module: str, name: str) -> NoReturn:
@@ -100,24 +163,34 @@ class AbsentMethods:
     dim = Absent("x.ndim")
     double = Absent("x.astype(nbt.float64)")
     expand = Absent("nbt.broadcast_to(x, shape)")
+    expand_as = Absent("nbt.broadcast_to(x, y.shape)")
     fill_ = Absent("x.fill(value)", writes=True)
     float = Absent("x.astype(nbt.float32)")
     gather = Absent("nbt.take_along_axis(x, indices, axis=axis)")
     grad_fn = Absent("nbt.show_graph(x)")
+    log_softmax = Absent("nn.log_softmax(x, axis)")
     long = Absent("x.astype(nbt.int64)")
     masked_fill = Absent("nbt.where(mask, value, x)")
+    matmul = Absent("x @ y")
+    mm = Absent("x @ y")
     mul_ = Absent("x *= y", writes=True)
+    new_zeros = Absent("nbt.zeros(shape, x.dtype, device=x.device)")
+    norm = Absent("nbt.linalg.norm(x, ord, axis)")
     numel = Absent("x.size")
     permute = Absent("x.transpose(axes)")
     pow = Absent("x ** y")
     relu = Absent("nn.relu(x)")
+    repeat_interleave = Absent("x.repeat(count, axis)")
     requires_grad_: Any = Absent("x.attach_grad()")  # which a Parameter has
     sigmoid = Absent("nn.sigmoid(x)")
     softmax = Absent("nn.softmax(x, axis)")
     split = Absent("nbt.split(x, count, axis), which takes the number of parts and not their size")
     t = Absent("x.T")
+    type_as = Absent("x.astype(y.dtype)")
+    unbind = Absent("nbt.unstack(x, axis=axis)")
     unsqueeze = Absent("nbt.expand_dims(x, axis)")
     view = Absent("x.reshape(shape)")
+    view_as = Absent("x.reshape(y.shape)")
     zero_ = Absent("x.fill(0)", writes=True)
 
     def __dir__(self) -> list[str]:

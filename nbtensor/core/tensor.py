@@ -12,7 +12,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Sequence
 from time import perf_counter
-from typing import Any, TypeAlias
+from typing import Any, Never, TypeAlias
 
 import numpy as np
 from numpy import ndarray
@@ -21,6 +21,7 @@ from nbtensor.core import gradients, shape_warnings
 from nbtensor.core.base import reshapes_in_place, traced_or_self
 from nbtensor.core.methods import Methods, arrays
 from nbtensor.core.modes import BEGAN, MODE, Mode, is_building, pause
+from nbtensor.core.name_hints import refuse_keywords
 from nbtensor.core.nests import unwrapped
 from nbtensor.core.operands import (
     NUMBER_KINDS,
@@ -390,7 +391,12 @@ class Tensor(Methods["Tensor"]):
         gradients.attach(self)
 
     def backward(
-        self, head: Any = None, *, retain_graph: bool = False, accumulate: bool = False
+        self,
+        head: Any = None,
+        *,
+        retain_graph: bool = False,
+        accumulate: bool = False,
+        **misspelt: Never,
     ) -> None:
         """Differentiate this recorded tensor, and set `.grad` on every attached tensor behind it.
 
@@ -400,6 +406,8 @@ class Tensor(Methods["Tensor"]):
             accumulate: Add to the gradients that no optimiser has used yet; do not overwrite them.
                 From `zero_grad()` to the next `step()`, passes add up anyway.
         """
+        if misspelt:
+            refuse_keywords(misspelt)
         gradients.deliver(gradients_of(self, head, retain_graph), accumulate)
 
     def detach(self) -> Tensor:

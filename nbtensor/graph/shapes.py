@@ -8,6 +8,7 @@ from nbtensor.graph.errors import AxisError, ShapeError, ShapeMismatch
 from nbtensor.graph.sizes import Shape, Symbol, same_size
 
 Axis: TypeAlias = int | Sequence[int] | None
+_ALL_AXES = [tuple(range(rank)) for rank in range(65)]  # NumPy has up to 64
 
 
 def as_shape(shape: Any, *, free: bool = False) -> Shape:
@@ -66,8 +67,10 @@ def one_axis(name: str, axis: int, shape: Shape) -> int:
 def some_axes(name: str, axis: Any, shape: Shape) -> tuple[int, ...]:
     """One axis, several, or None for all, as a tuple counted from the left."""
     if axis is None:
-        return tuple(range(len(shape)))
-    if type(axis) is int or not (isinstance(axis, Sequence) or getattr(axis, "shape", ()) != ()):
+        return _ALL_AXES[len(shape)]
+    if type(axis) is int and -len(shape) <= axis < len(shape):  # the commonest, for speed
+        return (axis % len(shape),)
+    if not (isinstance(axis, Sequence) or getattr(axis, "shape", ()) != ()):
         return (one_axis(name, axis, shape),)
     axes = tuple(one_axis(name, each, shape) for each in axis)
     if len(set(axes)) < len(axes):

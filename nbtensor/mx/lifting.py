@@ -18,6 +18,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from nbtensor.core.name_hints import signature_of
 from nbtensor.core.nests import map_leaves
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.sizes import comparing_formulas
@@ -49,7 +50,7 @@ def lift(
     faults = FAULTS if is_operator else ENGINE_FAULTS
     compute = comparing_formulas(function)
     compute = compute if numpy_like else np.errstate(all="ignore")(compute)
-    parameters = inspect.signature(function).parameters if numpy_like else {}
+    parameters = signature_of(function).parameters if numpy_like else {}
     order = [p.name for p in parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
     plain = min((order.index(key) for key in ("out", "ctx") if key in order), default=len(order))
     takes_ctx = "ctx" in parameters

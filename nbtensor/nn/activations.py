@@ -1,9 +1,10 @@
 """Activations, as functions and as layers. `inplace` is accepted, and does nothing."""
 
-from typing import Any
+from typing import Any, Never
 
 from nbtensor.arrays.creation import asarray, full
 from nbtensor.arrays.elementwise import tanh, unary, where
+from nbtensor.core.name_hints import refuse_keywords
 from nbtensor.core.tensor import Tensor, apply
 from nbtensor.graph.devices import Device
 from nbtensor.graph.dtypes import float16
@@ -87,8 +88,10 @@ def logsigmoid(x: Any) -> Tensor:
     return -softplus(-1.0 * asarray(x))
 
 
-def glu(x: Any, axis: int = -1) -> Tensor:
+def glu(x: Any, axis: int = -1, **misspelt: Never) -> Tensor:
     """a * sigmoid(b), where a and b are the two halves of x along `axis`."""
+    if misspelt:
+        refuse_keywords(misspelt)
     tensor = asarray(x)
     axis = one_axis("glu", axis, tensor.shape)
     half, before = tensor.shape[axis] // 2, (slice(None),) * axis
@@ -102,13 +105,17 @@ def _along(op: Op, x: Tensor, axis: int) -> Tensor:
     return downcast(op(wide, axis=one_axis(op.name, axis, x.shape)), x)
 
 
-def softmax(x: Any, axis: int = -1) -> Tensor:
+def softmax(x: Any, axis: int = -1, **misspelt: Never) -> Tensor:
     """exp(x), scaled to add up to 1 along `axis`."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return _along(activations.softmax, asarray(x), axis)
 
 
-def log_softmax(x: Any, axis: int = -1) -> Tensor:
+def log_softmax(x: Any, axis: int = -1, **misspelt: Never) -> Tensor:
     """log(softmax(x)), without rounding small probabilities to zero on the way."""
+    if misspelt:
+        refuse_keywords(misspelt)
     return _along(activations.log_softmax, asarray(x), axis)
 
 

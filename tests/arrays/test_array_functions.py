@@ -1,6 +1,5 @@
 """What the op table's examples do not show: dtypes, edges, kinks and refusals."""
 
-import inspect
 import math
 import operator
 import subprocess
@@ -16,6 +15,7 @@ import nbtensor as nbt
 from nbtensor.capture.tracing import Trace
 from nbtensor.core.methods import Methods
 from nbtensor.core.modes import Switch
+from nbtensor.core.name_hints import signature_of
 from nbtensor.core.tensor import symbol, symbolic
 
 INF, NAN = math.inf, math.nan
@@ -40,9 +40,9 @@ FORWARDING = [name for name, f in vars(Methods).items() if f.__doc__ == f"See `n
 @pytest.mark.parametrize("name", FORWARDING)
 def test_a_method_is_the_function_of_its_name(name, monkeypatch):
     function, x = getattr(nbt, name), nbt.ones(2)
-    signature = inspect.signature(function)
+    signature = signature_of(function)
     _, *theirs = signature.parameters.values()
-    ours = inspect.signature(getattr(x, name)).parameters.values()
+    ours = signature_of(getattr(x, name)).parameters.values()
     assert [(p.name, p.kind, p.default) for p in ours] == [
         (p.name, p.kind, p.default) for p in theirs
     ]

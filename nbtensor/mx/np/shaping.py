@@ -166,7 +166,9 @@ def pad(
         if mode in copied:
             places = numpy.pad(numpy.arange(size), widths, mode)  # type: ignore[call-overload]
         else:
-            extreme = (x.max if mode == "maximum" else x.min)(axis, keepdims=True)
+            extreme = (
+                x.max(axis, keepdims=True) if mode == "maximum" else x.min(axis, keepdims=True)
+            )
             x = nbt.concat([x, extreme], axis)
             places = numpy.pad(numpy.arange(size), widths, constant_values=size)
         x = nbt.take(x, nbt.tensor(places, device=x.device), axis)

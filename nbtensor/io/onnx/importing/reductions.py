@@ -84,7 +84,7 @@ def _reduce(
 def _place_of_extreme(
     at: NodeContext, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Tensor:
-    find = reductions.argmax if at.op == "ArgMax" else reductions.argmin
+    find: Any = reductions.argmax if at.op == "ArgMax" else reductions.argmin
     if select_last_index:
         return x.shape[at.axis(axis, x)] - 1 - find(flip(x, axis), axis, keepdims=bool(keepdims))
     return find(x, axis, keepdims=bool(keepdims))
