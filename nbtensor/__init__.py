@@ -40,7 +40,7 @@ from nbtensor.graph.errors import (
 from nbtensor.graph.scopes import scope
 
 if TYPE_CHECKING:
-    from nbtensor import data, linalg, nn, optim, random
+    from nbtensor import data, distributions, fft, linalg, nn, optim, random
     from nbtensor.debug.gradcheck import gradcheck
     from nbtensor.transforms.custom import Function
     from nbtensor.transforms.control import cond, scan, while_loop
@@ -100,28 +100,28 @@ __all__ = [
     "bitwise_xor", "bool", "broadcast_arrays", "broadcast_shapes", "broadcast_to", "can_cast",
     "ceil", "clip", "compare", "complex64", "complex128", "concat", "concatenate", "cond", "conj",
     "copysign", "cos", "cosh", "count_nonzero", "cpu", "cumprod", "cumsum", "cumulative_prod",
-    "cumulative_sum", "data", "diag", "diagonal", "diff", "divide", "dot", "e", "einsum", "empty",
-    "empty_like", "equal", "erf", "exp", "expand_dims", "explain", "expm1", "export_onnx", "eye",
-    "find_nan", "finfo", "fit", "flatten", "flip", "float16", "float32", "float64", "floor",
-    "floor_divide", "from_dlpack", "full", "full_like", "gpu", "gpus", "grad", "gradcheck",
-    "gradients", "greater", "greater_equal", "hessian", "hstack", "hypot", "iinfo", "imag", "inf",
-    "int8", "int16", "int32", "int64", "is_recording", "is_training", "isclose", "isdtype",
-    "isfinite", "isin", "isinf", "isnan", "jacobian", "jit", "jvp", "kron", "less", "less_equal",
-    "linalg", "linspace", "live", "load", "log", "log1p", "log2", "log10", "logaddexp",
-    "logical_and", "logical_not", "logical_or", "logical_xor", "logsumexp", "matmul",
-    "matrix_transpose", "max", "maximum", "mean", "median", "meshgrid", "min", "minimum",
-    "moveaxis", "multiply", "nan", "nan_to_num", "negative", "newaxis", "nextafter", "nn",
-    "nonzero", "not_equal", "one_hot", "ones", "ones_like", "optim", "outer", "pad", "pause",
-    "permute_dims", "pi", "playground", "positive", "pow", "probe", "prod", "quantile", "random",
-    "ravel", "read_table", "real", "reciprocal", "record", "remainder", "repeat", "reshape",
-    "result_type", "roll", "round", "save", "scan", "scope", "searchsorted", "segment_max",
-    "segment_mean", "segment_min", "segment_sum", "show", "show_graph", "sign", "signbit", "sin",
-    "sinh", "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "subtract", "sum",
-    "swapaxes", "sweep", "take", "take_along_axis", "tan", "tanh", "tensor", "tensordot", "tile",
-    "topk", "trace", "train_mode", "transpose", "tril", "triu", "trunc", "uint8", "uint16",
-    "uint32", "uint64", "unique_all", "unique_counts", "unique_inverse", "unique_values", "unstack",
-    "value_and_grad", "var", "vecdot", "vjp", "vmap", "vstack", "where", "while_loop", "zeros",
-    "zeros_like",
+    "cumulative_sum", "data", "diag", "diagonal", "diff", "distributions", "divide", "dot", "e",
+    "einsum", "empty", "empty_like", "equal", "erf", "exp", "expand_dims", "explain", "expm1",
+    "export_onnx", "eye", "fft", "find_nan", "finfo", "fit", "flatten", "flip", "float16",
+    "float32", "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like", "gpu",
+    "gpus", "grad", "gradcheck", "gradients", "greater", "greater_equal", "hessian", "hstack",
+    "hypot", "iinfo", "imag", "inf", "int8", "int16", "int32", "int64", "is_recording",
+    "is_training", "isclose", "isdtype", "isfinite", "isin", "isinf", "isnan", "jacobian", "jit",
+    "jvp", "kron", "less", "less_equal", "linalg", "linspace", "live", "load", "log", "log1p",
+    "log2", "log10", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor",
+    "logsumexp", "matmul", "matrix_transpose", "max", "maximum", "mean", "median", "meshgrid",
+    "min", "minimum", "moveaxis", "multiply", "nan", "nan_to_num", "negative", "newaxis",
+    "nextafter", "nn", "nonzero", "not_equal", "one_hot", "ones", "ones_like", "optim", "outer",
+    "pad", "pause", "permute_dims", "pi", "playground", "positive", "pow", "probe", "prod",
+    "quantile", "random", "ravel", "read_table", "real", "reciprocal", "record", "remainder",
+    "repeat", "reshape", "result_type", "roll", "round", "save", "scan", "scope", "searchsorted",
+    "segment_max", "segment_mean", "segment_min", "segment_sum", "show", "show_graph", "sign",
+    "signbit", "sin", "sinh", "sort", "split", "sqrt", "square", "squeeze", "stack", "std",
+    "subtract", "sum", "swapaxes", "sweep", "take", "take_along_axis", "tan", "tanh", "tensor",
+    "tensordot", "tile", "topk", "trace", "train_mode", "transpose", "tril", "triu", "trunc",
+    "uint8", "uint16", "uint32", "uint64", "unique_all", "unique_counts", "unique_inverse",
+    "unique_values", "unstack", "value_and_grad", "var", "vecdot", "vjp", "vmap", "vstack", "where",
+    "while_loop", "zeros", "zeros_like",
 ]
 # fmt: on
 
@@ -172,7 +172,7 @@ _FAMILIES = {
     "training.stopping": "EarlyStopping",
 }
 _LAZY = {name: module for module, names in _FAMILIES.items() for name in names.split()}
-_SUBMODULES = ("data", "linalg", "nn", "optim", "random")
+_SUBMODULES = ("data", "distributions", "fft", "linalg", "nn", "optim", "random")
 
 
 def __getattr__(name: str) -> Any:

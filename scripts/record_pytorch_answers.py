@@ -1,4 +1,4 @@
-"""Record PyTorch's answers to the cases in tests/nn/twin_cases.py, so the tests need no PyTorch.
+"""Record PyTorch's answers to the cases in tests/nn/twin_*.py, so the tests need no PyTorch.
 
 Usage: .venv-bench/bin/python scripts/record_pytorch_answers.py
 """
@@ -14,6 +14,7 @@ from torch import nn
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "nn"))
 import twin_cases as cases
+import twin_functions
 
 Answers = Iterator[tuple[str, Any]]
 
@@ -42,7 +43,9 @@ def differentiated(function: Callable[..., Any], arrays: list[Any]) -> Answers:
     heads = [torch.tensor(cases.numbers(f"head {i}", y.shape)) for i, y in enumerate(results)]
     torch.autograd.backward(results, heads)
     yield from ((f"result {i}", y) for i, y in enumerate(results))
-    yield from ((f"input {i}", x.grad) for i, x in enumerate(inputs) if x.requires_grad)
+    for i, x in enumerate(inputs):
+        if x.requires_grad:
+            yield f"input {i}", torch.zeros_like(x) if x.grad is None else x.grad
 
 
 def layer(case: cases.Twin) -> Answers:
@@ -100,17 +103,51 @@ def schedules() -> Answers:
         yield name, np.array(rates)
 
 
+def function(name: str) -> Answers:
+    call = twin_functions.FUNCTIONS[name][0]
+    yield from differentiated(lambda *xs: call(torch, *xs), twin_functions.inputs_of(name))
+
+
+def lbfgs(settings: dict[str, Any]) -> Answers:
+    net, (x, y) = loaded(twin_functions.curve_net(nn)), map(torch.tensor, twin_functions.curve())
+    optimizer = torch.optim.LBFGS(net.parameters(), **settings)
+
+    def closure() -> torch.Tensor:
+        optimizer.zero_grad()
+        loss = nn.functional.mse_loss(net(x), y)
+        loss.backward()
+        return loss
+
+    losses = [optimizer.step(closure).item() for _ in range(twin_functions.LBFGS_STEPS)]
+    yield "losses", np.array(losses)
+    yield from net.state_dict().items()
+
+
+def plateaus() -> Answers:
+    for name, settings in twin_functions.PLATEAUS.items():
+        groups = [{"params": [torch.zeros(1)]}, {"params": [torch.zeros(1)], "lr": 0.1}]
+        optimizer, rates = torch.optim.SGD(groups, lr=1), []
+        schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, **settings)
+        for score in twin_functions.SCORES:
+            schedule.step(score)
+            rates.append([group["lr"] for group in optimizer.param_groups])
+        yield name, np.array(rates)
+
+
 def main() -> None:
     torch.set_default_dtype(torch.float64)
     sections = {
         **{name: layer(case) for name, case in cases.LAYERS.items()},
         **{f"dot product {name}": attention(each) for name, each in cases.ATTENTIONS.items()},
+        **{f"function {name}": function(name) for name in twin_functions.FUNCTIONS},
+        **{f"LBFGS {name}": lbfgs(each) for name, each in twin_functions.LBFGS.items()},
+        "plateaus": plateaus(),
         "training": training(),
         "schedules": schedules(),
         "about": iter([("version", np.array(torch.__version__))]),
     }
     answers = {
-        f"{section}/{name}": value.detach().numpy() if torch.is_tensor(value) else value
+        f"{section}/{name}": value.numpy(force=True) if torch.is_tensor(value) else value
         for section, found in sections.items()
         for name, value in found
     }

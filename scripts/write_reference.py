@@ -21,7 +21,16 @@ FOLDER = Path(__file__).resolve().parents[1] / "docs" / "reference"
 NOTICE = "<!-- `make reference` writes this page. Change the docstrings instead. -->"
 WIDTH = 96
 # Users get these from a function, or subclass them, so their constructors are left out.
-NOT_CONSTRUCTED = {"Dataset", "Function", "Module", "Predictor", "Run", "Sweep", "Tensor"}
+NOT_CONSTRUCTED = {
+    "Dataset",
+    "Distribution",
+    "Function",
+    "Module",
+    "Predictor",
+    "Run",
+    "Sweep",
+    "Tensor",
+}
 
 # For each page: its module, what users call that, and the page of the manual that introduces it.
 PAGES = {
@@ -31,6 +40,12 @@ PAGES = {
     "optim.md": ("nbtensor.optim", "optim", "[Optimisers](../optim.md)"),
     "random.md": ("nbtensor.random", "nbt.random", "[Tensors](../tensors.md#random-numbers)"),
     "linalg.md": ("nbtensor.linalg", "nbt.linalg", "[Linear algebra](../linalg.md)"),
+    "fft.md": ("nbtensor.fft", "nbt.fft", "[Fourier transforms](../fft.md)"),
+    "distributions.md": (
+        "nbtensor.distributions",
+        "distributions",
+        "[Distributions](../distributions.md)",
+    ),
     "data.md": ("nbtensor.data", "nbt.data", "[Data](../data.md)"),
     "estimators.md": ("nbtensor.estimators", "estimators", "[scikit-learn](../scikit-learn.md)"),
 }

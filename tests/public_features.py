@@ -20,6 +20,7 @@ from IPython.core.inputtransformer2 import TransformerManager
 COURSE = Path(__file__).parents[1] / "notebooks"
 MODULES = ["nbtensor"]
 MODULES += [f"nbtensor.{name}" for name in ("nn", "optim", "random", "linalg", "data", "mx")]
+MODULES += ["nbtensor.fft", "nbtensor.distributions"]
 _MAGIC_PREFIXES = {"run_line_magic": "%", "run_cell_magic": "%%"}
 
 

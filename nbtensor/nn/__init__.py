@@ -141,6 +141,7 @@ from nbtensor.nn.pooling import (
 )
 from nbtensor.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from nbtensor.nn.resampling import Upsample, affine_grid, grid_sample, interpolate
+from nbtensor.nn.similarity import cosine_similarity, normalize
 from nbtensor.nn.substitution import functional_call
 from nbtensor.nn.transformer import (
     TransformerDecoder,
@@ -249,6 +250,7 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "cosine_similarity",
     "cross_entropy",
     "dropout",
     "dropout1d",
@@ -280,6 +282,7 @@ __all__ = [
     "mish",
     "mse_loss",
     "nll_loss",
+    "normalize",
     "prelu",
     "relu",
     "relu6",

@@ -4,6 +4,7 @@ import typing as _typing
 
 from nbtensor.core import name_hints as _name_hints
 from nbtensor.optim.clipping import clip_grad_norm_, clip_grad_value_
+from nbtensor.optim.lbfgs import LBFGS
 from nbtensor.optim.optimizer import Optimizer
 from nbtensor.optim.rules import SGD, Adadelta, Adagrad, Adam, AdamW, RMSProp, RMSprop
 from nbtensor.optim.schedules import (
@@ -13,11 +14,13 @@ from nbtensor.optim.schedules import (
     LinearDecay,
     MultiStepDecay,
     OneCycle,
+    PlateauDecay,
     StepDecay,
     Warmup,
 )
 
 __all__ = [
+    "LBFGS",
     "SGD",
     "Adadelta",
     "Adagrad",
@@ -30,6 +33,7 @@ __all__ = [
     "MultiStepDecay",
     "OneCycle",
     "Optimizer",
+    "PlateauDecay",
     "RMSProp",
     "RMSprop",
     "StepDecay",

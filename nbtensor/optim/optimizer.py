@@ -13,16 +13,17 @@ from nbtensor.core.base import traced_or_self
 from nbtensor.core.modes import MODE, Switch, pause
 from nbtensor.core.tensor import Number, Tensor, symbolic
 from nbtensor.graph.dtypes import float64
-from nbtensor.graph.errors import GraphError, ShapeError
+from nbtensor.graph.errors import GraphError, ShapeError, refusal
 from nbtensor.graph.membership import nearest_member
 from nbtensor.optim import clipping, saved_settings
+from nbtensor.optim.schedules import Plateau, plateau_in
 from nbtensor.optim.updates import apply_update, is_state_for, keep_freed_memory, upcast
 
 State = tuple[Tensor, ...]
 Params = Iterable[Tensor] | Iterable[Mapping[str, Any]]
 Schedule = Callable[[Tensor], Any]
 
-_NOT_SETTINGS = ("params", "param_groups", "_states", "_steps")
+_NOT_SETTINGS = ("params", "param_groups", "_states", "_steps", "_plateau")
 
 
 class Options(TypedDict, total=False):
@@ -100,6 +101,7 @@ class Optimizer:
         self._states: dict[Tensor, State] = {}
         with Switch(trace=None):
             self._steps = zeros((), float64)  # a tensor, so that compiled code counts too
+            self._plateau = zeros(len(Plateau._fields), float64)  # written in place, for the guards
         given = self._listed(params)
         for group in given if given and isinstance(given[0], Mapping) else [{"params": given}]:
             self.add_param_group(group)
@@ -157,6 +159,25 @@ class Optimizer:
     def zero_grad(self) -> None:
         """Set every `.grad` to None. Backward passes then add up, until the next `step()`."""
         gradients.clear(self.params)
+
+    def observe(self, score: Any) -> None:
+        """Tell a `PlateauDecay` schedule the latest score, such as the validation loss."""
+        if MODE.get().trace is not None:
+            raise refusal("it tells an optimiser a score")
+        if (schedule := plateau_in(self.schedule)) is None:
+            raise ValueError(
+                f"{type(self).__name__}.observe: its schedule, {self.schedule!r}, takes no scores. "
+                "Give it schedule=optim.PlateauDecay()."
+            )
+        if MODE.get().rehearsal is not None:
+            return
+        score = float(score.item() if hasattr(score, "item") else score)
+        seen, is_stuck = schedule._after(score, Plateau(*self._plateau.tolist()))
+        self._plateau._storage.opened()[...] = seen
+        if is_stuck:
+            for holder in self._holders().values():
+                if "lr" in holder:
+                    holder["lr"] = schedule._lowered(holder["lr"])
 
     @property
     def steps(self) -> int:
@@ -321,6 +342,8 @@ class Optimizer:
     def state_dict(self) -> dict[str, Tensor]:
         """Copies of all that a run needs to carry on: steps, state and settings."""
         state = {name: part.detach() for name, part in self._named_tensors().items()}
+        if self._plateau.any():
+            state["plateau"] = self._plateau.detach()
         for prefix, holder in self._holders().items():
             for name, value in holder.items():
                 if name not in _NOT_SETTINGS:
@@ -332,9 +355,12 @@ class Optimizer:
         twin, bad_settings = self._with_settings_from(state)
         saved = [name for name in state if not name.startswith(("setting.", "group.", "array."))]
         own = twin._named_tensors()
-        if own.keys() != set(saved):  # a setting, such as amsgrad, may call for other state
+        if own.keys() != set(saved) - {
+            "plateau"
+        }:  # a setting, such as amsgrad, may call for other state
             twin._states = {}
             own = twin._named_tensors()
+        own["plateau"], state = self._plateau, {"plateau": Plateau(), **state}
         faults = [f"{name} is missing" for name in own if name not in state]
         faults += [f"{name} is not in this optimiser" for name in saved if name not in own]
         values = {

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from nbtensor.compiler.interrupts import interrupts_deferred
 from nbtensor.core.modes import Switch
 from nbtensor.graph.errors import ClusterError
-from nbtensor.training import background
+from nbtensor.training import background, plateaus
 from nbtensor.training.callback import call_back
 from nbtensor.training.checkpoints import lineage
 from nbtensor.training.checkpoints.files import Checkpoint, Position
@@ -54,6 +54,7 @@ class Trainer:
         self._best, self._checkpoint, self._resources = best, checkpoint, resources
         self._every: int | None = None  # steps between evaluations; None means at an epoch's end
         self._evaluates = evaluator.has_work or learner.on_evaluation is not None
+        self._evaluates |= bool(plateaus.watching(learner.optimizers))
         if self._evaluates and epochs is None:
             self._every = -(-(run.total_steps or 1) // _EVALUATIONS)
         elif self._evaluates and isinstance(feed, ArrayFeed):
@@ -265,6 +266,8 @@ class Trainer:
             with interrupts_deferred():
                 if self._best:
                     self._best.consider()
+                plateaus.observe(self._learner.optimizers, run)
+                self._steering.note_rate()
                 if function:
                     self._steering.obey()  # what it asked for belongs in the next checkpoint
                 is_whole = True

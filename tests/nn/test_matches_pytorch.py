@@ -5,6 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 import twin_cases as cases
+import twin_functions
 
 import nbtensor as nbt
 from nbtensor import nn, optim
@@ -108,6 +109,39 @@ def test_scaled_dot_product_attention(name, dtype, tolerance):
         lambda *xs: nn.scaled_dot_product_attention(*xs, **cases.ATTENTIONS[name]), arrays, dtype
     )
     assert_same(found, answers(f"dot product {name}"), dtype, tolerance)
+
+
+@precisions
+@pytest.mark.parametrize("name", twin_functions.FUNCTIONS)
+def test_transforms_distributions_and_similarities(name, dtype, tolerance):
+    call, expected = twin_functions.FUNCTIONS[name][0], answers(f"function {name}")
+    arrays = twin_functions.inputs_of(name)
+    found = differentiated(lambda *xs: call(nbt, *xs), arrays, dtype)
+    unused = [key for key, value in found.items() if value is None]
+    found |= {key: nbt.zeros(expected[key].shape, dtype) for key in unused}
+    assert_same(found, expected, dtype, tolerance)
+
+
+@pytest.mark.parametrize("name", twin_functions.LBFGS)
+def test_lbfgs(name):
+    net = loaded(twin_functions.curve_net(nn), "float64")
+    x, y = map(converter("float64"), twin_functions.curve())
+    optimizer = optim.LBFGS(net.parameters(), **twin_functions.LBFGS[name])
+    steps = range(twin_functions.LBFGS_STEPS)
+    losses = nbt.stack([optimizer.step(lambda: nn.mse_loss(net(x), y)) for _ in steps])
+    assert_same({"losses": losses, **net.state_dict()}, answers(f"LBFGS {name}"), "float64", 1e-9)
+
+
+@pytest.mark.parametrize("name", twin_functions.PLATEAUS)
+def test_plateaus(name):
+    settings = {k.replace("factor", "gamma"): v for k, v in twin_functions.PLATEAUS[name].items()}
+    groups = [{"params": [nn.Parameter([0.0])]}, {"params": [nn.Parameter([0.0])], "lr": 0.1}]
+    optimizer, rates = optim.SGD(groups, lr=1, schedule=optim.PlateauDecay(**settings)), []
+    for score in twin_functions.SCORES:
+        optimizer.observe(score)
+        rates.append([group["lr"] for group in optimizer.param_groups])
+    assert rates[-1] < rates[0]
+    np.testing.assert_allclose(rates, answers("plateaus")[name], 1e-12)
 
 
 def trained(net, optimizer, dtype, clip=lambda: None):

@@ -1,5 +1,6 @@
 """What someone who is used to PyTorch will try: it works, or the error says what to write."""
 
+import inspect
 import math
 import re
 from importlib import import_module
@@ -11,6 +12,7 @@ import pytest
 import nbtensor as nbt
 from nbtensor import nn, optim
 from nbtensor.core import name_hints
+from nbtensor.core.methods import Methods
 from nbtensor.graph.errors import GradientError, ShapeError
 
 X = [[-2.0, 3.0]]
@@ -44,6 +46,17 @@ def test_a_name_from_another_library_names_ours(module):
     ("call", "error", "advice"),
     [
         (lambda: nbt.cat, AttributeError, "nbt.concat"),
+        (lambda: nbt.ones(2).size(0), TypeError, "x.shape[0] for x.size(0)"),
+        (lambda: nbt.jit(lambda x: x.size())(nbt.ones(2)), TypeError, "x.shape, here (2,)"),
+        (lambda: nbt.ones(2).sum(dim=0, keepdim=True), TypeError, "axis= for dim=. Use keepdims="),
+        (lambda: nbt.ones(2).std(unbiased=True), TypeError, "correction=1"),
+        (lambda: nbt.ones((2, 2)).flatten(start_dim=1), TypeError, "start_axis= for"),
+        (lambda: nbt.triu(X, diagonal=1), TypeError, "k= for diagonal="),
+        (lambda: nbt.linalg.norm(X, p=1), TypeError, "ord= for p="),
+        (lambda: nbt.fft.fftn(X, dim=(0,)), TypeError, "axes= for dim="),
+        (lambda: nbt.tensor(X, requires_grad=True), TypeError, "attach_grad()"),
+        (lambda: nbt.ones(1).backward(create_graph=True), TypeError, "nbt.grad"),
+        (lambda: optim.PlateauDecay(factor=0.5), TypeError, "PlateauDecay() got an unexpected"),
         (lambda: nbt.zeros(2, 3), TypeError, "zeros((2, 3))"),
         (lambda: nbt.zeros((2, 3, 4)).transpose(1, 2), ShapeError, "swapaxes"),
         (lambda: nbt.zeros(2).to(nbt.float64), TypeError, "astype"),
@@ -56,6 +69,41 @@ def test_a_name_from_another_library_names_ours(module):
 def test_a_call_of_pytorchs_names_ours(call, error, advice):
     with pytest.raises(error, match=re.escape(advice)):
         call()
+
+
+def taking_an_axis():
+    """What PyTorch has too, and takes `dim` there."""
+    ours_alone = ("cumulative_prod", "cumulative_sum")
+    names = [
+        f"nbt.{name}"
+        for name in nbt.__all__
+        if name in vars(nbt) or "arrays" in nbt._LAZY.get(name, "")
+    ]
+    names += [
+        f"nbt.{m}.{name}" for m in ("nn", "linalg", "fft") for name in getattr(nbt, m).__all__
+    ]
+    for name in [*names, *(f"nbt.Tensor.{name}" for name in vars(Methods))]:
+        function = attrgetter(name.removeprefix("nbt."))(nbt)
+        if inspect.isfunction(function) and function.__name__ not in ours_alone:
+            parameters = name_hints.signature_of(function).parameters
+            if "axis" in parameters:
+                yield function, sum(p.default is p.empty for p in parameters.values())
+
+
+def test_dim_is_answered_wherever_there_is_an_axis():
+    found = list(taking_an_axis())
+    assert len(found) > 60
+    for function, required in found:
+        with pytest.raises(TypeError, match=rf"^{function.__name__}\(\) .* Use axis= for dim=\.$"):
+            function(*[nbt.ones(2)] * required, dim=0)
+
+
+def test_correct_calls_are_as_they_were():
+    x = nbt.ones((2, 3))
+    assert type(x.size) is int and x.size.bit_length() == 3 and max(x.size, 0) == 6
+    with pytest.raises(TypeError, match=r"^sum\(\) got an unexpected keyword argument 'axle'\.$"):
+        x.sum(axle=0)
+    assert type(np.sum(x, initial=1)) is np.float32  # NumPy's own, as ours has no such keyword
 
 
 def test_a_parameter_is_not_lost_by_assigning_over_it():

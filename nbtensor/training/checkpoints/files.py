@@ -337,6 +337,8 @@ class Checkpoint:
         run.best_step = None
         if self._best:
             self._best.weights = {}
+        for optimizer in self._learner.optimizers:
+            optimizer._plateau.fill(0)
         run._undo_evaluation()  # so that it is made again
 
     def _merged(

@@ -191,9 +191,8 @@ def _members(value: Any, walker: Walker) -> Iterable[Member]:
 
 def _private_names(optimizer: Optimizer) -> list[str]:
     """Its `state_dict` has the rest."""
-    return [
-        name for name in vars(optimizer) if name[0] == "_" and name not in ("_states", "_steps")
-    ]
+    saved = ("_states", "_steps", "_plateau")
+    return [name for name in vars(optimizer) if name[0] == "_" and name not in saved]
 
 
 def _is_plumbing(kind: type) -> bool:

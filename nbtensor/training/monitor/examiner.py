@@ -279,7 +279,7 @@ def twin_of(optimizer: Optimizer) -> Optimizer:
 
     twin = copy.copy(optimizer)
     twin._states = {param: tuple(map(own, state)) for param, state in optimizer._states.items()}
-    twin._steps = own(optimizer._steps)
+    twin._steps, twin._plateau = own(optimizer._steps), own(optimizer._plateau)
     twin.param_groups = [type(group)(twin, **group) for group in optimizer.param_groups]
     return twin
 

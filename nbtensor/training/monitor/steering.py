@@ -96,9 +96,7 @@ class Steering:
         """Apply the requests, and say whether anything changed."""
         run, requests = self._run, self._controls.requests
         before = len(run.changes)
-        if (lr := self.rate.get()) != run.lr:  # someone set it directly
-            run.lr = lr
-            run.changes.append(Change(run.steps, "lr", run.lr))
+        self.note_rate()
         while requests and not self._stopped:
             name, value = requests.popleft()
             if self._apply(name, value):
@@ -106,6 +104,12 @@ class Steering:
                 if name in ("pace", "resume"):
                     self.restart_clock()
         return len(run.changes) > before
+
+    def note_rate(self) -> None:
+        """Record a learning rate that someone has set directly."""
+        if (lr := self.rate.get()) != self._run.lr:
+            self._run.lr = lr
+            self._run.changes.append(Change(self._run.steps, "lr", lr))
 
     def _apply(self, name: str, value: Any) -> bool:
         """Whether the request made a difference."""
