@@ -82,7 +82,7 @@ if TYPE_CHECKING:
     from nbtensor.jupyter.dashboard.compare import compare
     from nbtensor.jupyter.dashboard.live import live
     from nbtensor.jupyter.playground.session import playground
-    from nbtensor.static.files import export_onnx
+    from nbtensor.static.files import export_onnx, from_onnx
     from nbtensor.static.graph import Graph
     from nbtensor.static.session import Session
     from nbtensor.training.fitting import fit
@@ -103,9 +103,9 @@ __all__ = [
     "cumulative_sum", "data", "diag", "diagonal", "diff", "distributions", "divide", "dot", "e",
     "einsum", "empty", "empty_like", "equal", "erf", "exp", "expand_dims", "explain", "expm1",
     "export_onnx", "eye", "fft", "find_nan", "finfo", "fit", "flatten", "flip", "float16",
-    "float32", "float64", "floor", "floor_divide", "from_dlpack", "full", "full_like", "gpu",
-    "gpus", "grad", "gradcheck", "gradients", "greater", "greater_equal", "hessian", "hstack",
-    "hypot", "iinfo", "imag", "inf", "int8", "int16", "int32", "int64", "is_recording",
+    "float32", "float64", "floor", "floor_divide", "from_dlpack", "from_onnx", "full", "full_like",
+    "gpu", "gpus", "grad", "gradcheck", "gradients", "greater", "greater_equal", "hessian",
+    "hstack", "hypot", "iinfo", "imag", "inf", "int8", "int16", "int32", "int64", "is_recording",
     "is_training", "isclose", "isdtype", "isfinite", "isin", "isinf", "isnan", "jacobian", "jit",
     "jvp", "kron", "less", "less_equal", "linalg", "linspace", "live", "load", "log", "log1p",
     "log2", "log10", "logaddexp", "logical_and", "logical_not", "logical_or", "logical_xor",
@@ -163,7 +163,7 @@ _FAMILIES = {
     "jupyter.inspector": "show",
     "jupyter.dashboard.live": "live",
     "jupyter.playground.session": "playground",
-    "static.files": "export_onnx",
+    "static.files": "export_onnx from_onnx",
     "static.graph": "Graph",
     "static.session": "Session",
     "training.fitting": "fit",

@@ -1,7 +1,8 @@
 """Have PyTorch export four tiny networks, for tests/io/onnx/test_onnx_from_pytorch.py to import.
 
 Each is written by both of PyTorch's exporters, with a free batch axis. Beside them go PyTorch's
-answers at another batch size, before and after one step of gradient descent.
+answers at another batch size, before and after one step of gradient descent. A fifth reads a packed
+sequence.
 It needs torch, onnx and onnxscript:
 
     .venv-bench/bin/python scripts/export_from_pytorch.py
@@ -65,6 +66,20 @@ class Transformer(nn.Module):
         return self.head(self.encoder(self.causal(x)).mean(1))
 
 
+class PackedReader(nn.Module):
+    """It sorts the batch by length, which exports as a TopK whose k is the batch's free size."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(9, 4)
+        self.lstm = nn.LSTM(4, 3, batch_first=True, bidirectional=True)
+        self.head = nn.Linear(6, 2)
+
+    def forward(self, x, n):
+        packed = nn.utils.rnn.pack_padded_sequence(self.embed(x), n, True, enforce_sorted=False)
+        return self.head(nn.utils.rnn.pad_packed_sequence(self.lstm(packed)[0], True)[0])
+
+
 def convolutional():
     return nn.Sequential(
         *(nn.Conv2d(2, 3, 3, padding=1), nn.BatchNorm2d(3), nn.ReLU(), nn.MaxPool2d(2)),
@@ -126,6 +141,14 @@ def main():
         found = {"x": x, "scores": model(x), "stepped": after_a_step(model, x)}
         answers |= {f"{name}_{key}": value.detach().numpy() for key, value in found.items()}
     np.savez(FOLDER / "answers.npz", **answers)
+    torch.onnx.export(
+        PackedReader().eval(),
+        (torch.randint(9, (3, 5)), torch.tensor([5, 3, 2])),
+        FOLDER / "packed_torchscript.onnx",
+        dynamo=False,
+        input_names=["x", "n"],
+        dynamic_axes={"x": {0: "batch", 1: "length"}, "n": {0: "batch"}},
+    )
 
 
 if __name__ == "__main__":

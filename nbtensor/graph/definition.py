@@ -47,6 +47,7 @@ class Definition:
     paused: set[Node] = field(default_factory=set)  # made under pause(): no gradient passes them
     workers: dict[Node, WorkerId] = field(default_factory=dict)  # of the nodes that are placed
     guesses: set[Node] = field(default_factory=set)  # imported variables: a weight, or a buffer?
+    classes: tuple[int | str, ...] = ()  # those of an imported classifier, if its file lists them
 
     @property
     def updates(self) -> list[Node]:

@@ -186,8 +186,8 @@ Size: TypeAlias = int | Symbol
 Shape: TypeAlias = tuple[Any, ...]  # of Size; Any spares code for eager tensors a cast at each use
 
 
-def evaluate(value: Any, sizes: Mapping[str, int]) -> Any:
-    """Replace the symbols in a size, or in a nest of tuples, lists and slices, by numbers."""
+def evaluate(value: Any, sizes: Mapping[str, Size]) -> Any:
+    """Replace the symbols in a size, or in a nest of tuples, lists and slices, by their values."""
     if isinstance(value, tuple | list):
         items = [evaluate(item, sizes) for item in value]
         if hasattr(value, "_fields"):
@@ -234,14 +234,15 @@ def may_be_equal(a: Size, b: Size) -> bool:
     return any(isinstance(atom, _Quotient) for atom in atoms)
 
 
-def _evaluate_atom(atom: str | _Quotient, sizes: Mapping[str, int]) -> int:
+def _evaluate_atom(atom: str | _Quotient, sizes: Mapping[str, Size]) -> Size:
     if isinstance(atom, _Quotient):
-        return int(evaluate(atom.top, sizes) // evaluate(atom.bottom, sizes))
+        return evaluate(atom.top, sizes) // evaluate(atom.bottom, sizes)
     if atom not in sizes:
         raise ShapeError(
             f"The size {atom!r} is not bound. Give it a value, as in {{{atom!r}: 32}}."
         )
-    size = sizes[atom]
+    if isinstance(size := sizes[atom], Symbol):  # one graph is being written into another
+        return size
     if not isinstance(size, Integral) or size < 0:
         raise ShapeError(f"The size {atom!r} is bound to {size!r}. Give it a whole number from 0.")
     return int(size)

@@ -27,7 +27,10 @@ _OTHER_FORMATS = {
     b"\x93NUMPY": "a NumPy file. Read it with np.load",
     b"\x89HDF": "an HDF5 file. Read it with h5py",
     b"GGUF": "a GGUF file. Fetch the model's safetensors instead",
-    **{bytes([8, ir]): "an ONNX model. Read it with nbt.Graph.load" for ir in range(3, 32)},
+    **{
+        bytes([8, ir]): "an ONNX model. Read it with nbt.from_onnx or nbt.Graph.load"
+        for ir in range(3, 32)
+    },
     b"\x1f\x8b": "compressed with gzip. Unpack it first",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the real file with `git lfs pull`",
     b"<!doctype": "a web page. Download the file itself, not the page about it",

@@ -7,6 +7,7 @@ any model, and assigning another module to a path puts that one in the layer's p
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -173,7 +174,7 @@ def _layer_class(kind: str) -> type[GraphLayer]:
 
 
 def _new_layer(kind: str) -> GraphLayer:
-    return _layer_class(kind or "Layer")()
+    return _layer_class(re.sub(r"[^\w +]", "", kind[:100]) or "Layer")()
 
 
 class GraphModule(GraphLayer):

@@ -15,7 +15,7 @@ from nbtensor.graph.dtypes import float16, int64
 from nbtensor.graph.errors import DTypeError, LabelError, ShapeError
 from nbtensor.graph.op import OUT, Builder, Kind, Mapped, Op, Spec, Value
 from nbtensor.graph.shapes import broadcast
-from nbtensor.graph.sizes import Shape, Size
+from nbtensor.graph.sizes import Shape, Size, is_negative
 from nbtensor.ops.activations import masked
 from nbtensor.ops.batching import TakesStacks, aligned, all_mapped, count_rows, merged, padded
 from nbtensor.ops.kernels import LONGEST_CHAIN, WIDER, extremes_at, flat_places, sums_at, write_at
@@ -229,8 +229,8 @@ class TopK(TakesStacks):
     takes = "buif"
     reads = ((OUT,),)
 
-    def infer(self, x: Spec, *, k: int) -> list[Spec]:
-        if k < 0 or (isinstance(x.shape[-1], int) and k > x.shape[-1]):
+    def infer(self, x: Spec, *, k: Size) -> list[Spec]:
+        if is_negative(x.shape[-1] - k) or is_negative(k):
             raise ShapeError(f"topk: k is {k}. Choose from 0 to {x.shape[-1]}, the axis's length.")
         shape = (*x.shape[:-1], k)
         return [Spec(shape, x.dtype), Spec(shape, int64)]

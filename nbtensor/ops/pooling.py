@@ -12,12 +12,12 @@ import numpy as np
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import bool_
 from nbtensor.graph.op import OUT, Builder, Kind, Mapped, Op, Spec, Value
-from nbtensor.graph.sizes import Shape
+from nbtensor.graph.sizes import Shape, symbols_in
 from nbtensor.ops.activations import masked
 from nbtensor.ops.batching import TakesStacks, all_mapped, swapped
 from nbtensor.ops.logic import isnan
 from nbtensor.ops.movement import broadcast_to, concat, reshape
-from nbtensor.ops.reductions import argmax, divided, mean
+from nbtensor.ops.reductions import argmax, divided, max_, mean
 from nbtensor.ops.sources import positions
 from nbtensor.ops.windows import NO_PADDING, Window, onnx_padded
 
@@ -42,9 +42,18 @@ def _onnx_unfolded(builder: Builder, x: Value, window: Window, fill: float) -> V
     )
 
 
+def _tiles_reduced(reduction: Op, x: Value, window: Window) -> Value:
+    """ONNX's kernels have fixed sizes. Only adaptive pooling gives free ones, which tile `x`."""
+    (rows, columns), (height, width) = window.stops(x.shape[-2:]), window.kernel
+    tiles = reshape(x, shape=(*x.shape[:-2], rows, height, columns, width))
+    return reduction(tiles, axes=(x.ndim - 1, x.ndim + 1), keepdims=False)
+
+
 def _onnx_pooled(
     builder: Builder, name: str, x: Value, window: Window, fill: float, **more: int
 ) -> Value:
+    if symbols_in(window.kernel):
+        return _tiles_reduced(max_ if name == "MaxPool" else mean, x, window)
     if any(max(pads) >= length for pads, length in zip(window.padding, window.kernel, strict=True)):
         # Runtimes refuse padding that is as wide as the kernel.
         x, window = (

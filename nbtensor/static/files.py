@@ -2,22 +2,24 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from os import PathLike as OsPath
+from pathlib import Path
 from typing import Any, TypeVar
 
 from nbtensor.core.modes import Switch
 from nbtensor.core.nests import leaves_of
 from nbtensor.core.tensor import symbol
 from nbtensor.graph.definition import Definition
-from nbtensor.graph.devices import Device, as_device
+from nbtensor.graph.devices import CPU, Device, as_device
 from nbtensor.graph.errors import GraphError, ShapeError
 from nbtensor.graph.node import Node
 from nbtensor.graph.walk import upstream
 from nbtensor.io.files import FileError, PathLike, as_path
+from nbtensor.nn.parameter import outside_graph
 from nbtensor.ops.recurrence import Recurrence
 from nbtensor.static.graph import Graph
 from nbtensor.static.session import Session
@@ -109,13 +111,7 @@ def load_graph(
     source = as_path(path, "Graph.load")
     from nbtensor.io.onnx import graphs
 
-    chosen = {} if trainable is None else trainable
-    if not isinstance(chosen, Mapping) or not all(
-        isinstance(name, str) and isinstance(flag, bool) for name, flag in chosen.items()
-    ):
-        raise TypeError(
-            f"Graph.load: trainable is {trainable!r:.80}. Pass a dict such as {{'scale': True}}."
-        )
+    chosen = _checked_choices(trainable, "Graph.load")
     guessed: list[str] = []
 
     def build(whole: Definition) -> _G:
@@ -126,39 +122,112 @@ def load_graph(
 
     graph = graphs.load(source, None if device is None else as_device(device), build, **inputs)
     settled, trained = _choose_trainable(graph, chosen), graph.trainable_variables
-    if guessed := [name for name in guessed if name not in settled]:
+    _tell_guesses(source, [name for name in guessed if name not in settled], trained, "Graph.load")
+    return graph
+
+
+def from_onnx(
+    path: PathLike,
+    *,
+    outputs: str | Sequence[str] | None = None,
+    shapes: Mapping[str, Any] | None = None,
+    constants: Mapping[str, Any] | None = None,
+    trainable: Mapping[str, bool] | None = None,
+) -> Any:
+    """The model in an ONNX file as an `nn.Module`, to call, probe and train. Loading runs no code.
+
+    It takes the file's inputs by position or by name, and gives its output, or a dict of several.
+    Its layers have the paths of the model that was exported, and any can be replaced, as in
+    `model.fc = nn.Linear(512, 10)`.
+
+    Args:
+        path: The file. Any data that it keeps in other files must be inside its folder.
+        outputs: The name of the one output to give, or a list of names to give a dict of.
+        shapes: Shapes for inputs, in place of the file's. None leaves an axis free.
+        constants: Values for inputs that are to be fixed, and so are no arguments. An input that
+            decides a shape, such as the axes of a sum, must be.
+        trainable: Which tensors are parameters and which buffers, by their paths or by patterns,
+            as in `{"encoder.*": False, "scale": True}`. The last match counts.
+    """
+    source, chosen = as_path(path, "from_onnx"), _checked_choices(trainable, "from_onnx")
+    from nbtensor.io.onnx import graphs, modules, naming
+
+    with outside_graph():
+        graph = graphs.load(
+            source, CPU, lambda graph: graph, True, shapes=shapes, constants=constants
+        )
+        ends = graph.outputs or {graph.names[n]: n for n in graphs.forward_ends(graph, graph.nodes)}
+        wanted = (
+            [outputs] if isinstance(outputs, str) else list(ends if outputs is None else outputs)
+        )
+        if not wanted or not all(name in ends for name in wanted):
+            raise ValueError(
+                f"from_onnx: outputs is {outputs!r}. Choose from {_listed(list(ends))}."
+            )
+        layered = naming.layered(graph, {name: ends[name] for name in wanted})
+        floats = [name for name, v in layered.variables.items() if v.node.dtype.kind == "f"]
+        flags = {name: v.trainable for name, v in layered.variables.items()}
+        flags |= (settled := _matched(chosen, floats, "from_onnx"))
+        trained = {name for name, flag in flags.items() if flag}
+        _tell_guesses(
+            source, [n for n in layered.guesses if n not in settled], trained, "from_onnx"
+        )
+        as_dict = len(ends) > 1 if outputs is None else not isinstance(outputs, str)
+        return modules.OnnxModel(layered, trained, as_dict)
+
+
+def _checked_choices(trainable: Any, call: str) -> Mapping[str, bool]:
+    chosen = {} if trainable is None else trainable
+    if not isinstance(chosen, Mapping) or not all(
+        isinstance(name, str) and isinstance(flag, bool) for name, flag in chosen.items()
+    ):
+        raise TypeError(
+            f"{call}: trainable is {trainable!r:.80}. Pass a dict such as {{'scale': True}}."
+        )
+    return chosen
+
+
+def _matched(chosen: Mapping[str, bool], names: list[str], call: str) -> dict[str, bool]:
+    """What `chosen` says of each of the names that it speaks of."""
+    flags = {}
+    for pattern, flag in chosen.items():
+        found = [pattern] if pattern in names else [n for n in names if fnmatchcase(n, pattern)]
+        if not found:
+            raise GraphError(
+                f"{call}: trainable has {pattern!r}, which matches no variable. They are: "
+                f"{_listed(names)}."
+            )
+        flags |= dict.fromkeys(found, flag)
+    return flags
+
+
+def _tell_guesses(source: Path, guessed: list[str], trained: Container[str], call: str) -> None:
+    if guessed:
         logging.getLogger("nbtensor").warning(
             "nbtensor: %s does not say whether these are weights or buffers. Taken as trainable: "
             "%s. Taken as fixed: %s. This matters only for training; to decide, pass "
-            "trainable={%r: %s} to Graph.load.",
+            "trainable={%r: %s} to %s.",
             source.name,
             _listed([name for name in guessed if name in trained]),
             _listed([name for name in guessed if name not in trained]),
             guessed[0],
             guessed[0] not in trained,
+            call,
         )
-    return graph
 
 
 def _choose_trainable(graph: Graph, chosen: Mapping[str, bool]) -> set[str]:
     """Returns the names of the variables that `chosen` speaks of."""
-    variables, settled = graph._contents.variables, set[str]()
+    variables = graph._contents.variables
     able = {
         graph._contents.names[node]: node
         for node, variable in variables.items()
         if node.dtype.kind == "f" and variable.role in ("own", "parameter", "buffer")
     }
-    for pattern, flag in chosen.items():
-        names = [pattern] if pattern in able else [n for n in able if fnmatchcase(n, pattern)]
-        if not names:
-            raise GraphError(
-                f"Graph.load: trainable has {pattern!r}, which matches no variable. They are: "
-                f"{_listed(list(able))}."
-            )
-        settled.update(names)
-        for node in map(able.__getitem__, names):
-            variables[node] = replace(variables[node], trainable=flag)
-    return settled
+    flags = _matched(chosen, list(able), "Graph.load")
+    for name, flag in flags.items():
+        variables[able[name]] = replace(variables[able[name]], trainable=flag)
+    return set(flags)
 
 
 def _listed(names: list[str]) -> str:

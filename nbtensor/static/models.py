@@ -15,6 +15,7 @@ from nbtensor.core.tensor import Tensor, symbolic
 from nbtensor.graph.dtypes import float32
 from nbtensor.graph.errors import CompileError, GraphError, ShapeError
 from nbtensor.graph.sizes import symbols_in
+from nbtensor.nn.graph_module import GraphModule
 from nbtensor.nn.module import Module
 from nbtensor.static.graph import Graph
 
@@ -98,6 +99,7 @@ def _placeholders(
     with suppress(TypeError, ValueError):  # not every callable has a signature
         found = inspect.signature(model.forward if isinstance(model, Module) else model)
         names = [p.name for p in found.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    names = list(model.input_names) if isinstance(model, GraphModule) else names
     owner = getattr(model, "__self__", model)
     like = next(iter(owner.parameters()), None) if isinstance(owner, Module) else None
     rows: list[int] = []

@@ -84,7 +84,11 @@ def save(
 
 @uncollected()
 def load(
-    path: Path, device: Device | None, build: Callable[[Definition], Any], **inputs: Any
+    path: Path,
+    device: Device | None,
+    build: Callable[[Definition], Any],
+    layers: bool = False,
+    **inputs: Any,
 ) -> Any:
     """What `build` makes of the graph in a file: our own, or else a translation of ONNX's ops.
 
@@ -96,7 +100,7 @@ def load(
         if text is None:
             from nbtensor.io.onnx.importing import import_model
 
-            graph = import_model(model, weights, **inputs)
+            graph = import_model(model, weights, layers=layers, **inputs)
             if device is not None:
                 sources = [*graph.placeholders, *(v.node for v in graph.variables)]
                 for node in ancestry([*graph.nodes, *graph.outputs.values(), *sources]):

@@ -156,6 +156,8 @@ def _item_size(tensor: TensorProto) -> int:
 
 
 def _check_size(tensor: TensorProto) -> None:
+    if tensor.data_type == TensorProto.STRING and len(tensor.string_data) == _count(tensor) > 0:
+        return  # the names of a classifier's classes. The importer refuses any other text.
     count, item = _count(tensor), _item_size(tensor)
     if tensor.HasField("raw_data"):
         held, unit, count = len(tensor.raw_data), "bytes", count * item

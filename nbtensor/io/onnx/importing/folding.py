@@ -27,6 +27,7 @@ Known: TypeAlias = NDArray[Any]
 LARGEST = 2**14  # elements in a value that is worked out here; a larger one is left to the run
 _BUDGET = 2**26  # elements in all of them together
 _MOST_SYMBOLS = 64  # elements in a value that has free sizes
+_REDUCTIONS = {"sum": "add", "prod": "multiply", "min": "minimum", "max": "maximum"}
 
 
 class NeedsInput(ValueError):
@@ -137,8 +138,8 @@ def _with_symbols(node: Node, inputs: list[Known]) -> Any:
         if kind == "b":
             return np.frompyfunc(sizes.ARITHMETIC["not_equal"], 2, 1)(inputs[0], 0)
         return inputs[0] if kind == "f" else np.frompyfunc(sizes.floor, 1, 1)(inputs[0])
-    if name in ("sum", "prod"):
-        rule = sizes.ARITHMETIC["add" if name == "sum" else "multiply"]
+    if name in _REDUCTIONS:
+        rule = sizes.ARITHMETIC[_REDUCTIONS[name]]
         step = np.frompyfunc(lambda a, b: sizes.checked(rule(a, b)), 2, 1, identity=None)
         return step.reduce(inputs[0], node.attrs.get("axes", -1), keepdims=True).reshape(node.shape)
     if name in sizes.ARITHMETIC:

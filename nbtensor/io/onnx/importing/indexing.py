@@ -251,11 +251,11 @@ def _top_k(
     sorted: int = 1,
     k: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    k = at.number(k if count is None else count)
+    wanted = only(at.sizes(k if count is None else count))
     if largest:
-        return topk(x, k, axis)
+        return topk(x, wanted, axis)
     # Flipping the bits reverses the order of integers, with no overflow.
-    values, places = topk(-x if x.dtype.kind == "f" else ~x, k, axis)
+    values, places = topk(-x if x.dtype.kind == "f" else ~x, wanted, axis)
     return -values if x.dtype.kind == "f" else ~values, places
 
 

@@ -20,6 +20,7 @@ from nbtensor.io.onnx.importing import support
 from nbtensor.io.onnx.importing.inputs import Inputs
 from nbtensor.io.onnx.importing.protos import opsets_of
 from nbtensor.io.onnx.importing.sizes import check_shape
+from nbtensor.io.onnx.importing.tables import classes_of
 from nbtensor.io.onnx.importing.walking import GraphImporter
 from nbtensor.io.record.soundness import check_node
 
@@ -47,6 +48,7 @@ def import_model(
     *,
     constants: Mapping[str, Any] | None = None,
     shapes: Mapping[str, Any] | None = None,
+    layers: bool = False,
 ) -> Definition:
     """What `model` computes, in our own ops.
 
@@ -55,6 +57,7 @@ def import_model(
         constants: Values for inputs that are to be fixed, not fed. An input that decides a shape,
             such as the axes of a sum, must be.
         shapes: Shapes for inputs, in place of the file's. None leaves an axis free.
+        layers: If the file names no modules, make up a scope for each of its nodes.
     """
     support.check(model)
     inputs = Inputs(model.graph, constants or {}, shapes or {})
@@ -62,7 +65,7 @@ def import_model(
         # Each clash of shapes that tells us about a free size is worth another attempt.
         for _ in range(_MOST_ATTEMPTS):
             try:
-                return copy_context().run(_definition, model, arrays or {}, inputs)
+                return copy_context().run(_definition, model, arrays or {}, inputs, layers)
             except FileError as error:
                 if not inputs.learn(error.__cause__):
                     raise
@@ -72,9 +75,11 @@ def import_model(
     )
 
 
-def _definition(model: ModelProto, arrays: Mapping[str, Any], inputs: Inputs) -> Definition:
+def _definition(
+    model: ModelProto, arrays: Mapping[str, Any], inputs: Inputs, layers: bool
+) -> Definition:
     SCOPE.set(None)
-    importer, given = GraphImporter(model, arrays), inputs.tensors()
+    importer, given = GraphImporter(model, arrays, layers), inputs.tensors()
     results = importer.results(model.graph, given, opsets_of(model).get("", support.OLDEST_OPSET))
     outputs = {}
     for info, result in zip(model.graph.output, results, strict=True):
@@ -96,4 +101,7 @@ def _definition(model: ModelProto, arrays: Mapping[str, Any], inputs: Inputs) ->
         if (name := variable.node.attrs["name"]) not in taken:
             names[variable.node] = name
             taken.add(name)
-    return Definition(nodes, names, placeholders, variables, outputs, guesses=guesses)
+    classes = classes_of(model.graph)
+    return Definition(
+        nodes, names, placeholders, variables, outputs, guesses=guesses, classes=classes
+    )

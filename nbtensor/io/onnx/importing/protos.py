@@ -98,9 +98,13 @@ def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
 
 def scopes_of(nodes: Sequence[NodeProto]) -> list[Modules]:
     """The modules around each node. One that an optimiser added is in those of its neighbours."""
-    stated = [
-        _stated_modules(n) if _SCOPES in notes_of(n) or "/" in n.name else None for n in nodes
-    ]
+    return between_neighbours(
+        [_stated_modules(n) if _SCOPES in notes_of(n) or "/" in n.name else None for n in nodes]
+    )
+
+
+def between_neighbours(stated: list[Modules | None]) -> list[Modules]:
+    """With each gap filled by the modules that the nodes on both sides of it share."""
     found = []
     for before, after in zip(_filled(stated), _filled(stated[::-1])[::-1], strict=True):
         shared = takewhile(lambda pair: pair[0] == pair[1], zip(before, after, strict=False))

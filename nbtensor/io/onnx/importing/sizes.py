@@ -68,6 +68,16 @@ def _at_least(a: Size, b: Size) -> bool:
     raise Undecided(f"whether {a} is at least {b} depends on a free size")
 
 
+def _smaller(a: Size, b: Size) -> Size:
+    """Such as the k of "the best 100, or all if there are fewer"."""
+    if least(b - a) >= 0:
+        return a
+    if least(a - b) < 0 and least(a) >= 0 and least(b) >= 0 and max(least(a), least(b)) > 0:
+        a, b = sorted((a, b), key=least)
+        return a - (a - b) * (2 * a // (a + b))  # the quotient is 1 from a = b on, and 0 before
+    return b if _at_least(a, b) else a
+
+
 def _equal(a: Size, b: Size) -> bool:
     if a == b:
         return True
@@ -134,8 +144,8 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "floor_divide": _whole(lambda a, b: a // b),
     "remainder": _whole(lambda a, b: a % b),
     "abs": _whole(lambda x: x if _at_least(x, 0) else -x),
-    "maximum": _whole(lambda a, b: b if least(b - a) >= 0 or not _at_least(a, b) else a),
-    "minimum": _whole(lambda a, b: a if least(b - a) >= 0 or not _at_least(a, b) else b),
+    "maximum": _whole(lambda a, b: a + b - _smaller(a, b)),
+    "minimum": _whole(_smaller),
     "equal": _whole(_equal),
     "not_equal": _whole(lambda a, b: not _equal(a, b)),
     "greater_equal": _whole(_at_least),

@@ -22,6 +22,7 @@ from nbtensor.io.onnx.importing import (  # noqa: F401 (they fill the table)
     reductions,
     resampling,
     shapes,
+    tables,
     windows,
 )
 from nbtensor.io.onnx.importing.protos import domain_of, opsets_of, with_inner
@@ -39,6 +40,11 @@ def key_of(node: NodeProto) -> Key:
     return domain_of(node), node.op_type, node.overload
 
 
+def name_of(node: NodeProto) -> str:
+    """As in the table of rules: with its domain in front, unless that is ONNX's own."""
+    return ".".join(filter(None, key_of(node)[:2]))
+
+
 def local_functions(model: ModelProto) -> dict[Key, FunctionProto]:
     return {(domain_of(f), f.name, f.overload): f for f in model.functions}
 
@@ -48,7 +54,7 @@ def supported_ops() -> frozenset[str]:
     """The ops of ONNX's own domain that have a rule, or that ONNX defines in other ops."""
     schemas: list[Any] = [schema for schema in defs.get_all_schemas() if not schema.domain]
     defined = {s.name for s in schemas if s.has_function or s.has_context_dependent_function}
-    return frozenset(RULES.keys() | defined - _BEYOND)
+    return frozenset({name for name in RULES if "." not in name} | defined - _BEYOND)
 
 
 def check(model: ModelProto) -> None:
@@ -59,10 +65,10 @@ def check(model: ModelProto) -> None:
     sizes = _written_out(main, bodies)
     nodes = [node for body in (main, *(bodies[key] for key in sizes)) for node in body]
     lacking = Counter(
-        ".".join(filter(None, key_of(node)[:2]))[:100]
+        name_of(node)[:100]
         for node in nodes
         if key_of(node) not in functions
-        and (domain_of(node) or node.op_type not in supported_ops())
+        and name_of(node) not in (RULES if domain_of(node) else supported_ops())
     )
     if lacking:
         listed = [name + f" ({n} nodes)" * (n > 1) for name, n in sorted(lacking.items())]

@@ -18,8 +18,10 @@ from nbtensor.graph.sizes import symbols_in
 from nbtensor.io.files import FileError
 from nbtensor.io.onnx.importing import protos, support
 from nbtensor.io.onnx.importing.folding import ConstantFolder
+from nbtensor.io.onnx.importing.layers import layers_of
 from nbtensor.io.onnx.importing.rules import RULES, NodeContext
 from nbtensor.io.onnx.importing.sizes import Undecided, check_shape
+from nbtensor.io.onnx.importing.tables import named_classes
 from nbtensor.io.onnx.importing.weights import ModelState, Weight
 
 Walk: TypeAlias = Generator[Any, list[Any], list[Any]]
@@ -41,8 +43,9 @@ class GraphContext:
 
 
 class GraphImporter:
-    def __init__(self, model: ModelProto, arrays: Mapping[str, Any]) -> None:
-        self._graph, self._arrays = model.graph, arrays
+    def __init__(self, model: ModelProto, arrays: Mapping[str, Any], layers: bool = False) -> None:
+        self._graph, self._arrays = model.graph, {**arrays, **named_classes(model.graph)}
+        self._opsets, self._wants_layers = protos.opsets_of(model), layers
         self._from_pytorch = model.producer_name == "pytorch"
         self.folder = ConstantFolder()
         self.state = ModelState(self.folder)
@@ -87,7 +90,10 @@ class GraphImporter:
         self._nodes += len(nodes) + 1
         _within_limit(max(self._nodes, (len(nodes) + 1) * context.times))
         nodes = protos.in_order(nodes)
-        for node, modules in zip(nodes, protos.scopes_of(nodes), strict=True):
+        around = protos.scopes_of(nodes)
+        if self._wants_layers and len(context.values.maps) == 1 and not any(around):
+            around = layers_of(nodes, self._initialisers(self._graph))
+        for node, modules in zip(nodes, around, strict=True):
             scope = context.scope
             for name, kind in [] if context.caller else modules:
                 scope = self._scope(scope, name, kind)
@@ -109,7 +115,9 @@ class GraphImporter:
         if (function := self._functions.get(support.key_of(node))) is not None:
             inner = replace(context, scope=Scope(node.name.rpartition("/")[2] or op, scope, op))
             return (yield self._call(function, inputs, attributes, inner))
-        schema = _schema(node, inputs, attributes, context.opset)
+        domain, op = protos.domain_of(node), support.name_of(node)
+        opset = self._opsets.get(domain, 1) if domain else context.opset
+        schema = _schema(node, inputs, attributes, opset)
         if op == "Identity" and isinstance(inputs[0], Weight) and len(context.values.maps) == 1:
             # So PyTorch's older exporter writes a parameter that happens to equal another.
             return [replace(inputs[0], name=node.output[0], made={})]
@@ -231,10 +239,11 @@ def _schema(
     node: NodeProto, inputs: list[Any], attributes: Mapping[str, AttributeProto], opset: int
 ) -> Any:
     """ONNX's description of the op, once the node is seen to fit it."""
-    if not defs.has(op := node.op_type, opset):
+    if not defs.has(op := node.op_type, opset, domain := protos.domain_of(node)):
         raise ValueError(f"opset {opset} has no such op")
-    schema: Any = defs.get_schema(op, opset)
-    if schema.since_version != defs.get_schema(op, max(opset, support.OLDEST_OPSET)).since_version:
+    schema: Any = defs.get_schema(op, opset, domain)
+    oldest = schema if domain else defs.get_schema(op, max(opset, support.OLDEST_OPSET))
+    if schema.since_version != oldest.since_version:
         raise ValueError(
             f"its form of opset {opset} is too old. Convert the model to opset "
             f"{support.OLDEST_OPSET} or later, with onnx.version_converter"

@@ -181,7 +181,7 @@ _WEIGHT = re.compile(
     r"(.*_)?(weight|bias|gamma|beta|token|embed|embeddings?)(_.*|\d*)|(.*_)?[wb](_?\d+)?"
 )
 _BUFFER = re.compile(
-    r"(?!log_)(.*_)?(mean|std|stddev|var|variance|mask|freqs?|cos|sin)(_cached?)?|pe"
+    r"(?!log_)(.*_)?(mean|std|stddev|var|variance|mask|freqs?|cos|sin)(_cached?)?|pe|transform_matrix"
 )
 _PRODUCTS = ("matmul", "linear", "conv2d", "conv_transpose2d")
 _LAYERS = (*_PRODUCTS, "layer_norm", "batch_norm", "rnn", "gru", "lstm", "embedding", "gather")
