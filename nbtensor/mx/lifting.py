@@ -167,6 +167,8 @@ def unwrap(value: Any, name: str, numpy_like: bool, inputs: list[BaseArray]) -> 
             raise _wrong_type(value, name, numpy_like)
         inputs.append(value)
         return value._tensor
+    if isinstance(value, Traced):
+        value.refuse(f"a direct call of {name}, which hybrid_forward should take from F")
     if numpy_like:
         is_nested = type(value) in (list, tuple)
         return type(value)([unwrap(x, name, True, inputs) for x in value]) if is_nested else value
@@ -258,6 +260,16 @@ def _not_arrays(name: str, args: tuple[Any, ...]) -> Exception:
 # Gluon's layers serve both interfaces, and have checked their arguments already.
 
 
+class Traced:
+    """What a block is called on by `export`: a `Symbol` of symbols/tracing.py, with no tensor."""
+
+    __array_priority__ = 1000.0  # so that `np.float32(2) * x` comes here
+    __array_ufunc__ = None
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name)
+
+
 def to_arrays(nest: Any, kind: type[BaseArray], ctx: Context | None) -> Any:
     """The same nest, with an array around each tensor."""
     if isinstance(nest, Tensor):
@@ -274,7 +286,8 @@ def to_tensors(nest: Any) -> Any:
 
 def computed(name: str, function: Callable[..., Any], *arrays: Any, **settings: Any) -> Any:
     """A function of tensors, of `nd` or `np` arrays. The results are of the first one's class."""
-    first = arrays[0]
+    if isinstance(first := arrays[0], Traced):
+        first.refuse(name)
     try:
         result = function(*[to_tensors(x) if x is not None else x for x in arrays], **settings)
     except FAULTS as fault:
@@ -286,4 +299,6 @@ def computed(name: str, function: Callable[..., Any], *arrays: Any, **settings: 
 
 def operated(name: str, *arrays: Any, **settings: Any) -> Any:
     """`computed`, with MXNet's operator of this name."""
+    if isinstance(arrays[0], Traced):
+        return arrays[0].operated(name, arrays, settings)
     return computed(name, OPERATORS[name], *arrays, **settings)

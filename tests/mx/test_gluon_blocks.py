@@ -156,8 +156,6 @@ def test_weights_move_on_to_safetensors_and_onnx(tmp_path):
     session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
     (found,) = session.run(None, {session.get_inputs()[0].name: IMAGES[:3]})
     assert_allclose(found, expected[:3], atol=1e-5)
-    with pytest.raises(NotImplementedError, match=r"nbt\.export_onnx.*nbt\.save"):
-        net.export("m")
 
 
 def test_a_block_is_a_module_that_fit_can_train():

@@ -169,6 +169,20 @@ def test_operators_trace(case, monkeypatch):
     assert same(case["expect"], encode([y, *(x.grad for x in scope["xs"])]))
 
 
+def test_reshape_to_fewer_elements_cuts_off_the_rest():
+    """As MXNet 1.9.1 does. It also overruns its buffer, so this is not among the recorded cases."""
+    x = nd.arange(7)
+    x.attach_grad()
+    for shape in ((2, 3), (2, -1)):
+        with autograd.record():
+            y = nd.reshape(x, shape)
+        y.backward()
+        assert y.asnumpy().tolist() == [[0, 1, 2], [3, 4, 5]]
+        assert x.grad.asnumpy().tolist() == [1, 1, 1, 1, 1, 1, 0]
+    with pytest.raises(ValueError, match="7"):
+        x.reshape(2, 3)
+
+
 def test_views_write_through_while_tracing():
     @nbt.jit
     def fill(tensor):

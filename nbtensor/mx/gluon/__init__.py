@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import Any
 
 from nbtensor.mx.gluon import nn
-from nbtensor.mx.gluon.block import Block, HybridBlock, SymbolBlock
+from nbtensor.mx.gluon.block import Block, HybridBlock
 from nbtensor.mx.gluon.parameter import (
     Constant,
     DeferredInitializationError,
@@ -25,6 +25,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
+    if name == "SymbolBlock":
+        return import_module(f"{__name__}.symbol_block").SymbolBlock
     if name in _LAZY:
         return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

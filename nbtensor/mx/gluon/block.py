@@ -8,12 +8,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from contextvars import ContextVar
+from importlib import import_module
 from typing import Any, Self
 
 from nbtensor.core.modes import MODE
-from nbtensor.core.nests import leaves_of
+from nbtensor.core.nests import leaves_of, map_leaves
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import Device
+from nbtensor.io.files import PathLike
 from nbtensor.mx import nd
 from nbtensor.mx.arrays import BaseArray, array_kind
 from nbtensor.mx.base import require
@@ -28,11 +30,11 @@ from nbtensor.mx.gluon.parameter import (
     read_file,
     save_file,
 )
-from nbtensor.mx.lifting import to_arrays, to_tensors
+from nbtensor.mx.lifting import Traced, to_arrays, to_tensors
 from nbtensor.nn.forward_hooks import ForwardHook, RemovableHandle
 from nbtensor.nn.module import Module
 
-__all__ = ["Block", "HybridBlock", "SymbolBlock"]
+__all__ = ["Block", "HybridBlock"]
 
 # Prefixes: `dense0_`, or `model0_dense0_` for a block that is made in its parent's name scope
 
@@ -387,11 +389,17 @@ def indented(block: Block) -> str:
     return repr(block).replace("\n", "\n  ")
 
 
+def __getattr__(name: str) -> Any:
+    if name == "SymbolBlock":  # MXNet keeps it here, and it builds on this file
+        return import_module("nbtensor.mx.gluon.symbol_block").SymbolBlock
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
 class HybridBlock(Block):
     """A block that can be compiled. Define `hybrid_forward(self, F, x, ...)`.
 
-    `F` is always `nd`, with `F.np` and `F.npx`. Each parameter that is an attribute arrives as a
-    keyword argument.
+    `F` is `nd`, with `F.np` and `F.npx`, except during `export`. Each parameter that is an
+    attribute arrives as a keyword argument.
     """
 
     def __init__(self, prefix: str | None = None, params: ParameterDict | None = None) -> None:
@@ -404,14 +412,21 @@ class HybridBlock(Block):
 
     def forward(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         first = x if isinstance(x, BaseArray) else self._first_array((x, *args))
+        if isinstance(first, Traced):
+            weights = {name: first.variable_for(param) for name, param in self._reg_params.items()}
+            return self.hybrid_forward(first.F, x, *args, **kwargs, **weights)
         ctx = first._ctx
-        if self._active and ctx.device_type != "gpu" and MODE.get().plain and not kwargs:
-            return self._programs.run(self, first, (x, *args))
+        if self._active and not kwargs:
+            if self._programs.first_call is None:
+                layout = map_leaves(lambda x: ... if isinstance(x, BaseArray) else x, (x, *args))
+                self._programs.first_call = layout, first._numpy_like
+            if ctx.device_type != "gpu" and MODE.get().plain:
+                return self._programs.run(self, first, (x, *args))
         return self._run(ctx, x, *args, **kwargs)
 
-    def _first_array(self, args: tuple[Any, ...]) -> BaseArray:
+    def _first_array(self, args: tuple[Any, ...]) -> Any:
         for leaf in leaves_of(args):
-            if isinstance(leaf, BaseArray):
+            if isinstance(leaf, BaseArray | Traced):
                 return leaf
         raise ValueError(
             f"{type(self).__name__} takes MXNet arrays, but got a {type(args[0]).__name__}. Make "
@@ -471,13 +486,25 @@ class HybridBlock(Block):
         """What `nbt.explain` explains."""
         return self._programs.latest
 
-    def export(self, path: str, epoch: int = 0, remove_amp_cast: bool = True) -> None:
-        """Not supported, as it writes symbols. The error names the ways that work."""
-        raise NotImplementedError(
-            "export writes MXNet's symbol files, which are not supported. For the graph with its "
-            f"weights, call nbt.export_onnx(net, '{path}.onnx', example=x). For the weights alone, "
-            f"call nbt.save(net, '{path}.safetensors') or net.save_parameters('{path}.params')."
-        )
+    def export(self, path: PathLike, epoch: int = 0, remove_amp_cast: bool = True) -> None:
+        """Write `path-symbol.json` and `path-0000.params`, for MXNet or `SymbolBlock.imports`.
+
+        Hybridize the block and call it once first. Its input is named "data" in the file, and
+        several are "data0", "data1" and so on.
+
+        Args:
+            path: What the names of both files begin with.
+            epoch: The number in the name of the `.params` file.
+            remove_amp_cast: Has no effect.
+        """
+        from nbtensor.mx.gluon.symbol_block import export
+
+        if self._programs.first_call is None:
+            raise RuntimeError(
+                "Please first call block.hybridize() and then run forward with this block at "
+                "least once before calling export."
+            )
+        export(self, *self._programs.first_call, path, epoch)
 
 
 class _Programs:
@@ -486,6 +513,7 @@ class _Programs:
     def __init__(self) -> None:
         self.compiled: dict[tuple[Context, type[BaseArray]], Any] = {}
         self.latest: Any = None
+        self.first_call: tuple[Any, bool] | None = None  # its arguments' layout; whether of `np`
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Programs, ()
@@ -519,20 +547,6 @@ def _compile(block: HybridBlock, ctx: Context, kind: type[BaseArray]) -> Any:
 def _listed(out: Any) -> Any:
     """Several results of a hybridized block are a list, even if its code returns a tuple."""
     return [_listed(item) for item in out] if type(out) in (tuple, list) else out
-
-
-class SymbolBlock(HybridBlock):
-    """Not supported, as there are no symbols."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.imports()
-
-    @staticmethod
-    def imports(*args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError(
-            "SymbolBlock is not supported, as there are no symbols. Build the network from Gluon "
-            "blocks and call load_parameters, or open its ONNX file with nbt.Graph.load."
-        )
 
 
 # The table that `Block.summary` prints

@@ -50,7 +50,7 @@ _RULES: dict[str, Callable[..., Shape]] = {
 }
 
 
-class _Unshaped:
+class Unshaped:
     """What `hybrid_forward` gets for a parameter whose shape is not known."""
 
     def __init__(self, param: Parameter) -> None:
@@ -86,9 +86,7 @@ class _InferringNamespace:
 
             def settled(x: Any) -> Any:
                 return (
-                    x.settled(name, data, kwargs)
-                    if type(x) is _Unshaped and data is not None
-                    else x
+                    x.settled(name, data, kwargs) if type(x) is Unshaped and data is not None else x
                 )
 
             return member(*map(settled, args), **{key: settled(x) for key, x in kwargs.items()})
@@ -103,7 +101,7 @@ def _blank(param: Parameter, ctx: Context) -> BaseArray:
 def infer_shapes(block: Any, ctx: Context, args: Sequence[Any]) -> None:
     """Run `block.hybrid_forward` once, unrecorded, only to see where its parameters go."""
     params: dict[str, Parameter] = block._reg_params
-    given = {n: _blank(p, ctx) if p._has_shape() else _Unshaped(p) for n, p in params.items()}
+    given = {n: _blank(p, ctx) if p._has_shape() else Unshaped(p) for n, p in params.items()}
     cause = None
     try:
         with Switch(recording=False, training=False, keep=False), preserved():

@@ -203,7 +203,7 @@ class _NotThere(MXNetError, FileNotFoundError):
     """MXNet raises the first, and Python programs expect the second."""
 
 
-def _refused(fault: OSError, what: str) -> MXNetError:
+def refused(fault: OSError, what: str) -> MXNetError:
     kind = _NotThere if isinstance(fault, FileNotFoundError) else MXNetError
     return kind(f"Cannot {what}: {fault.strerror or fault}.")
 
@@ -233,7 +233,7 @@ def save(fname: PathLike, data: Any) -> None:
         with replacing(path) as draft, draft.open("wb") as file:
             _write_entries(file, entries, names, numpy=numpy)
     except OSError as fault:
-        raise _refused(fault, f"write {path}") from None
+        raise refused(fault, f"write {path}") from None
 
 
 def _gpu_of(array: BaseArray) -> int | None:
@@ -261,7 +261,7 @@ def load_as(kind: type[BaseArray], fname: PathLike) -> Any:
         with path.open("rb") as file:
             return read(file, str(path), kind)
     except OSError as fault:
-        raise _refused(fault, f"read {path}") from None
+        raise refused(fault, f"read {path}") from None
 
 
 def load(fname: PathLike) -> Any:

@@ -25,7 +25,7 @@ from nbtensor.mx.util import is_np_array, is_np_shape, reset_np, set_np
 _SAME = """batch_dot cast erf erfinv gamma gammaln gather_nd log_softmax one_hot pick relu
     reshape_like shape_array sigmoid slice smooth_l1 softmax topk"""
 # By the name in `npx`, the name in `nd`.
-_FROM_ND = {name: name for name in _SAME.split()} | {
+FROM_ND = {name: name for name in _SAME.split()} | {
     "activation": "Activation",
     "arange_like": "contrib.arange_like",
     "batch_flatten": "flatten",
@@ -51,7 +51,7 @@ __all__ = [
     "gpu_memory_info", "image", "is_np_array", "is_np_shape", "load", "nonzero", "num_gpus",
     "random", "reset_np", "reshape", "save", "set_np", "waitall",
 ]  # fmt: skip
-__all__ += _FROM_ND
+__all__ += FROM_ND
 
 
 def _decoded(old: list[int], codes: list[int]) -> list[int]:
@@ -136,9 +136,9 @@ def load(file: Any) -> Any:
 def __getattr__(name: str) -> Any:
     if name in ("image", "random"):
         return import_module(f"{__name__}.{name}")
-    if name not in _FROM_ND:
+    if name not in FROM_ND:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    function = globals()[name] = lift(OPERATORS[_FROM_ND[name]], name, "npx")
+    function = globals()[name] = lift(OPERATORS[FROM_ND[name]], name, "npx")
     return function
 
 

@@ -10,7 +10,7 @@ import nbtensor as nbt
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.errors import ShapeError, ShapeMismatch
 from nbtensor.graph.shapes import one_axis, some_axes
-from nbtensor.graph.sizes import Shape, Symbol, comparing_formulas, same_size
+from nbtensor.graph.sizes import Shape, Symbol, comparing_formulas, same_size, symbols_in
 from nbtensor.mx.operators.operands import as_tuple, one_of, same_dtype, with_an_axis
 from nbtensor.mx.operators.table import operator
 
@@ -52,10 +52,27 @@ def decoded(old: Shape, codes: Any, reverse: bool = False) -> Shape:
     return tuple(new[::step])
 
 
-@operator("reshape", "Reshape")
 def reshape(data: Tensor, shape: Any, reverse: bool = False) -> Tensor:
     """The same elements under another shape, which may hold the codes 0 and -1 to -4."""
     return nbt.reshape(data, decoded(data.shape, shape, reverse))
+
+
+@operator("reshape", "Reshape")
+def reshape_or_cut(data: Tensor, shape: Any, reverse: bool = False) -> Tensor:
+    """The elements under another shape, which may hold the codes 0 and -1 to -4.
+
+    If that has room for fewer, the last are left out. The method `x.reshape` refuses that.
+    """
+    new = list(decoded(data.shape, shape, reverse))
+    if (
+        not symbols_in([new, data.shape])
+        and min(sizes := [n for n in new if n != -1], default=0) > 0
+    ):
+        room = math.prod(sizes)
+        room *= data.size // room if new.count(-1) == 1 else 1
+        if 0 < room < data.size:
+            data = data.reshape(-1)[:room]
+    return nbt.reshape(data, new)
 
 
 @operator()

@@ -39,5 +39,5 @@ def _parsed(text: str) -> Any:
     """MXNet's engine gets every setting as text, so "(3, 3)" and "false" serve as their values."""
     try:
         return ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         return text  # a name, such as "relu"

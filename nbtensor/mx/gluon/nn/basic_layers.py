@@ -7,7 +7,7 @@ from nbtensor.mx import initializer
 from nbtensor.mx.base import require
 from nbtensor.mx.gluon.block import Described, HybridBlock, mapping
 from nbtensor.mx.gluon.parameter import Parameter
-from nbtensor.mx.lifting import computed, operated
+from nbtensor.mx.lifting import Traced, computed, operated
 from nbtensor.nn.activations import sigmoid, silu
 
 
@@ -114,6 +114,8 @@ class Swish(PrintedBare):
 
     def hybrid_forward(self, F: Any, x: Any) -> Any:
         beta = self._beta
+        if isinstance(x, Traced):
+            return x * operated("sigmoid", x * beta)
         return computed("Swish", lambda x: silu(x) if beta == 1 else x * sigmoid(beta * x), x)
 
 

@@ -8,11 +8,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from nbtensor.arrays.shaping import moveaxis
 from nbtensor.mx.base import MXNetError, require
 from nbtensor.mx.gluon.block import mapping
 from nbtensor.mx.gluon.nn.basic_layers import Layer, PrintedBare, activation_of
-from nbtensor.mx.lifting import computed, operated
+from nbtensor.mx.lifting import operated
 
 Sizes = int | Sequence[int]
 
@@ -37,12 +36,10 @@ class Sliding(Layer):
         """An operator that wants the channels on axis 1 of its input and of its weight."""
         if self._layout[1] == "C":
             return operated(operator, *arrays, **settings)
-        moved = [_moved(x, -1, 1) for x in arrays[:2]]
-        return _moved(operated(operator, *moved, *arrays[2:], **settings), 1, -1)
-
-
-def _moved(x: Any, source: int, destination: int) -> Any:
-    return computed("transpose", lambda x: moveaxis(x, source, destination), x)
+        last = self._rank + 1
+        moved = [operated("transpose", x, axes=(0, last, *range(1, last))) for x in arrays[:2]]
+        out = operated(operator, *moved, *arrays[2:], **settings)
+        return operated("transpose", out, axes=(0, *range(2, last + 1), 1))
 
 
 class _Conv(Sliding):

@@ -8,13 +8,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
-from nbtensor.arrays.shaping import stack
 from nbtensor.core.tensor import Tensor
 from nbtensor.mx.arrays import BaseArray, blank
 from nbtensor.mx.base import require
 from nbtensor.mx.context import as_context
 from nbtensor.mx.gluon.block import Block, Described, HybridBlock, mapping
-from nbtensor.mx.lifting import computed, operated, to_arrays, to_tensors
+from nbtensor.mx.lifting import Traced, computed, operated, to_arrays, to_tensors
 from nbtensor.mx.operators.layers import Activation, FullyConnected
 from nbtensor.mx.operators.operands import same_dtype
 from nbtensor.mx.util import is_np_array
@@ -75,7 +74,9 @@ class RecurrentCell(Block):
         self.reset()
         axis = layout.index("T")
         steps = as_steps(inputs, axis, length)
-        if begin_state is None:
+        if begin_state is None and isinstance(steps[0], Traced):
+            begin_state = [unknown_batch(steps[0], info) for info in self.state_info()]
+        elif begin_state is None:
             first = steps[0]
             begin_state = self.begin_state(batch_size=len(first), ctx=first.ctx, dtype=first.dtype)
         outputs, states = self._unroll(steps, begin_state, layout, valid_length)
@@ -146,6 +147,9 @@ class _GatedCell(Described, HybridRecurrentCell):
         return ()
 
     def hybrid_forward(self, F: Any, inputs: Any, states: Any, **weights: Any) -> Any:
+        if isinstance(inputs, Traced):
+            return self._as_operators(F, inputs, states, weights)
+
         def activation(kind: Any) -> Callable[[Tensor], Tensor]:
             if isinstance(kind, str):
                 return partial(Activation, act_type=kind)
@@ -162,6 +166,27 @@ class _GatedCell(Described, HybridRecurrentCell):
         given = [weights[name] for name in _PARTS] + [states[i] for i in range(self._state_parts)]
         states = computed(type(self).__name__, step, inputs, *given)
         return states[0], states
+
+    def _as_operators(self, F: Any, x: Any, states: Any, weights: Any) -> Any:
+        """The step in MXNet's operators, for `export`."""
+        # From operators that do not broadcast, MXNet can tell the batch size of a first state.
+        add, times = F.elemwise_add, F.elemwise_mul
+        kinds = self._activations() or ("sigmoid", "tanh")
+        gate, *others = (partial(self._get_activation, F, activation=kind) for kind in kinds)
+        fresh = F.FullyConnected(x, weights["i2h_weight"], weights["i2h_bias"])
+        kept = F.FullyConnected(states[0], weights["h2h_weight"], weights["h2h_bias"])
+        if self._mode_name == "lstm":
+            i, f, g, o = F.split(add(fresh, kept), 4)
+            c = add(times(gate(f), states[1]), times(gate(i), others[0](g)))
+            h = times(gate(o), others[1](c))
+            return h, [h, c]
+        if self._mode_name == "gru":
+            (r, z, n), (r_h, z_h, n_h) = F.split(fresh, 3), F.split(kept, 3)
+            z, n = gate(add(z, z_h)), others[0](add(n, times(gate(add(r, r_h)), n_h)))
+            h = add(times(1 - z, n), times(z, states[0]))
+        else:
+            h = gate(add(fresh, kept))
+        return h, [h]
 
 
 class RNNCell(_GatedCell):
@@ -224,6 +249,11 @@ class GRUCell(_GatedCell):
 
 
 def as_steps(sequence: Any, axis: int, length: int | None = None) -> list[Any]:
+    if isinstance(sequence, Traced):
+        if length is None:
+            sequence.refuse("a sequence of unknown length as a list of steps")
+        steps = operated("split", sequence, num_outputs=length, axis=axis, squeeze_axis=True)
+        return steps if length != 1 else [steps]
     if isinstance(sequence, BaseArray):
         sequence = computed("unroll", lambda x: [s.copy() for s in x.swapaxes(0, axis)], sequence)
     require(
@@ -234,9 +264,9 @@ def as_steps(sequence: Any, axis: int, length: int | None = None) -> list[Any]:
 
 
 def as_whole(sequence: Any, axis: int) -> Any:
-    if isinstance(sequence, BaseArray):
+    if isinstance(sequence, BaseArray | Traced):
         return sequence
-    return computed("unroll", lambda *steps: stack(steps, axis), *sequence)
+    return operated("stack", *sequence, axis=axis)
 
 
 def in_form(sequence: Any, axis: int, merge: bool | None) -> Any:
@@ -248,6 +278,12 @@ def by_length(operator: str, sequence: Any, lengths: Any, axis: int = 0) -> Any:
     """SequenceMask, SequenceLast or SequenceReverse, for sequences that end at `lengths`."""
     whole = as_whole(sequence, axis)
     return operated(operator, whole, lengths, use_sequence_length=True, axis=axis)
+
+
+def unknown_batch(like: Any, info: dict[str, Any]) -> Any:
+    """For `export`: a first state of zeros, whose batch size MXNet is to work out."""
+    shape = [size or (-1 if like.numpy_like else 0) for size in info["shape"]]
+    return like.F.zeros(shape, dtype=info.get("dtype"))
 
 
 def new_state(info: dict[str, Any] | None, func: Callable[..., Any] | None, **kwargs: Any) -> Any:

@@ -12,8 +12,8 @@ from nbtensor.mx.base import require
 from nbtensor.mx.gluon.block import mapping
 from nbtensor.mx.gluon.nn.basic_layers import Layer
 from nbtensor.mx.gluon.parameter import Parameter
-from nbtensor.mx.gluon.rnn.cells import new_state
-from nbtensor.mx.lifting import computed
+from nbtensor.mx.gluon.rnn.cells import new_state, unknown_batch
+from nbtensor.mx.lifting import Traced, computed
 from nbtensor.mx.operators.operands import same_dtype
 from nbtensor.nn.recurrent import GATES, RecurrentUnit, UnitOptions, checked_lengths, run_layers
 
@@ -111,7 +111,7 @@ class _Recurrent(Layer):
 
     def __call__(self, inputs: Any, states: Any = None, sequence_length: Any = None) -> Any:
         """The output at every step; and, if `states` are given, the last states too."""
-        states = [states] if isinstance(states, BaseArray | Tensor) else states
+        states = [states] if isinstance(states, BaseArray | Tensor | Traced) else states
         if self._use_sequence_length:
             return super().__call__(inputs, states, sequence_length)
         return super().__call__(inputs, states)
@@ -124,6 +124,8 @@ class _Recurrent(Layer):
     def hybrid_forward(
         self, F: Any, inputs: Any, states: Any = None, sequence_length: Any = None, **weights: Any
     ) -> Any:
+        if isinstance(inputs, Traced):
+            return self._as_operator(F, inputs, states, sequence_length, weights)
         batch = self._size_of(inputs, self._layout.index("N"), 3)
         first = states or self.begin_state(batch, ctx=inputs.ctx, dtype=inputs.dtype)
         wanted = [info["shape"] for info in self.state_info(batch)]
@@ -135,6 +137,34 @@ class _Recurrent(Layer):
         name = type(self).__name__
         outputs, last = computed(name, self._read, inputs, first, sequence_length, weights)
         return outputs if states is None else (outputs, last)
+
+    def _as_operator(self, F: Any, x: Any, states: Any, lengths: Any, weights: Any) -> Any:
+        """For `export`: MXNet's one operator, which takes all the weights in one vector."""
+        if self._options(weights.get("l0_h2r_weight")) is not None:
+            x.refuse("an LSTM with a projection or a clipped state")
+        runs = [f"{side}{layer}" for layer, side in self._runs()]
+        names = [
+            f"{run}_{part}" for pair in (_PARTS[:2], _PARTS[2:4]) for run in runs for part in pair
+        ]
+        flat = F.emit(
+            "_rnn_param_concat", [F.reshape(weights[n], (-1,)) for n in names], {"dim": 0}
+        )
+        first = states or [unknown_batch(x, info) for info in self.state_info()]
+        settings = {
+            "state_size": self._hidden_size,
+            "num_layers": self._num_layers,
+            "bidirectional": len(self._sides) > 1,
+            "mode": self._mode_name,
+            "p": self._dropout,
+            "state_outputs": True,
+            "use_sequence_length": lengths is not None,
+        }
+        x = F.swapaxes(x, 0, 1) if self._layout == "NTC" else x
+        out, *last = F.emit(
+            "RNN", [x, flat, *first, *([] if lengths is None else [lengths])], settings
+        )
+        out = F.swapaxes(out, 0, 1) if self._layout == "NTC" else out
+        return out if states is None else (out, last)
 
     def _read(
         self, x: Tensor, first: list[Tensor], lengths: Tensor | None, weights: dict[str, Tensor]
