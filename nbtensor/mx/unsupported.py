@@ -21,15 +21,15 @@ class _Gap(NamedTuple):
 _SYMBOLS = _Gap(
     "the Symbol interface",
     "Write the model as a gluon.HybridBlock, or define a static graph with nbtensor.Graph and run "
-    "it with nbtensor.Session.",
+    "it with nbtensor.Session. gluon.SymbolBlock.imports opens a -symbol.json file.",
 )
 _MODULES = _Gap(
     "the Module interface",
-    "Write the model with gluon.nn and train it with gluon.Trainer or nbtensor.fit. nd.load reads "
-    "the weights of a checkpoint's .params file.",
+    "Write the model with gluon.nn and train it with gluon.Trainer or nbtensor.fit. "
+    "gluon.SymbolBlock.imports opens a checkpoint.",
 )
 _NATIVE = _Gap("native extensions", "Write the operator with nd, and compile it with nbtensor.jit.")
-_ONNX = _Gap("MXNet's ONNX converter", "Use nbtensor.export_onnx and nbtensor.Graph.load.")
+_ONNX = _Gap("MXNet's ONNX converter", "Use nbtensor.export_onnx and nbtensor.from_onnx.")
 _CONTRIB = _Gap("contrib", "Write the operator with nd, or as an autograd.Function.")
 _GAPS = {
     "attribute": _SYMBOLS,
@@ -56,8 +56,8 @@ _GAPS = {
     ),
     "gluon.model_zoo": _Gap(
         "the model zoo",
-        "Build the network with gluon.nn and read its .params file with load_parameters, or open "
-        "an ONNX copy with nbtensor.Graph.load.",
+        "Open the model's files with gluon.SymbolBlock.imports, or an ONNX copy with "
+        "nbtensor.from_onnx, or build it with gluon.nn and call load_parameters.",
         "model_store vision",
     ),
     "kvstore": _Gap(

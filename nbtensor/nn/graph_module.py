@@ -163,7 +163,7 @@ class GraphLayer(Module):
         tensors = ((name, x) for name, x in self._members() if isinstance(x, Tensor))
         return ", ".join(f"{name}={x.shape}" for name, x in tensors)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> Any:
         return _new_layer, (type(self).__name__,), vars(self)
 
 

@@ -189,7 +189,7 @@ def _checked_choices(trainable: Any, call: str) -> Mapping[str, bool]:
 
 def _matched(chosen: Mapping[str, bool], names: list[str], call: str) -> dict[str, bool]:
     """What `chosen` says of each of the names that it speaks of."""
-    flags = {}
+    flags: dict[str, bool] = {}
     for pattern, flag in chosen.items():
         found = [pattern] if pattern in names else [n for n in names if fnmatchcase(n, pattern)]
         if not found:

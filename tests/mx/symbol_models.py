@@ -3,7 +3,7 @@
 With a Python that has real MXNet:
 
     python tests/mx/symbol_models.py record      writes files/symbols/, which the tests import
-    python tests/mx/symbol_models.py run FOLDER  runs the exports there, and writes FOLDER/answers.npz
+    python tests/mx/symbol_models.py run FOLDER  runs the exports there, and saves their answers
 
 The tests compare our exports with files/exports.json, which holds a checksum of each export that
 real MXNet has run. After a change to what `export` writes, renew it with our Python:
@@ -50,7 +50,7 @@ def images(mx, nn):
         return scores, self.drop(scores)
 
     stem = chain(nn, nn.ReflectionPad2D(1), nn.Conv2D(4, 3), nn.BatchNorm())
-    stem.add(nn.PReLU(in_channels=4))  # MXNet's gradient of a single slope is wrong
+    stem.add(nn.PReLU(in_channels=4))
     stem.add(nn.MaxPool2D(2, ceil_mode=True), nn.Conv2DTranspose(4, 2, 2), nn.InstanceNorm())
     branch = chain(nn, nn.Conv2D(4, 3, padding=1, groups=2, use_bias=False), nn.Swish(2), nn.ELU())
     head = chain(nn, nn.AvgPool2D(), nn.GlobalMaxPool2D(), nn.Flatten(), nn.Dense(3, "tanh"))
@@ -145,7 +145,7 @@ def listed(outputs):
 
 
 def answers(mx, name, net):
-    """At a new batch size: the outputs, and in training mode the gradient of the first's squares."""
+    """At a new batch size: the outputs, and in training mode the size of each gradient."""
     with interface(mx, name) as array:
         inputs = [array(x) for x in inputs_of(mx, name, 3)]
         if name == "checkpoint":
@@ -157,7 +157,8 @@ def answers(mx, name, net):
             loss = first * first
         loss.backward()
         params = [p for p in net.collect_params().values() if p.grad_req != "null"]
-        slopes = np.sort([np.abs(p.grad().asnumpy()).sum() for p in params])
+        # Here MXNet's gradient of PReLU's slopes disagrees with its own finite differences.
+        slopes = np.sort([abs(p.grad().asnumpy()).sum() for p in params if "alpha" not in p.name])
         return {f"{name}{i}": x.asnumpy() for i, x in enumerate(outputs)} | {name: slopes}
 
 

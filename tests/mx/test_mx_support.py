@@ -18,7 +18,7 @@ from nbtensor import data, mx
         ("AttrScope", "HybridBlock"),
         ("mod.Module", "gluon.Trainer"),
         ("mod.Module.load", "gluon.Trainer"),
-        ("model.load_checkpoint", "nd.load"),
+        ("model.load_checkpoint", "SymbolBlock.imports"),
         ("kv.create", "cluster="),
         ("nd.sparse.csr_matrix", "dense"),
         ("contrib.text.vocab.Vocabulary", "dict"),

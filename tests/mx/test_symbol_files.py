@@ -23,6 +23,7 @@ def test_mxnets_files_give_its_outputs_and_gradients_also_once_written_again(nam
     net = imported(mx, name, FOLDER)
     net.hybridize()
     assert_as_in_mxnet(name, net)
+    net.collect_params().load(FOLDER / f"{name}-0000.params")  # training has moved the statistics
     net.export(tmp_path / name)
     assert_as_in_mxnet(name, imported(mx, name, tmp_path))
 
@@ -162,7 +163,7 @@ def test_wrong_names_and_weights_are_refused():
 )
 def test_what_mxnet_could_not_export_is_refused_and_nothing_is_written(tmp_path, forward, cause):
     net = gluon.nn.HybridLambda(forward)
-    with pytest.raises(RuntimeError, match="first call block.hybridize"):
+    with pytest.raises(RuntimeError, match=r"first call block\.hybridize"):
         net.export(tmp_path / "m")
     net.hybridize()
     net(nd.ones((2, 2)))

@@ -42,7 +42,7 @@ class Operator(Described, HybridBlock):
         self._settings = engine.settings_of(row.op, len(row.inputs), row.settings)
         self._count = engine.result_count(row.op, self._settings)
 
-    def forward(self, *inputs: Any) -> Any:  # type: ignore[override]
+    def forward(self, *inputs: Any) -> Any:
         function: Any = engine.function_of(self._op)
         try:
             if inputs:
@@ -65,7 +65,7 @@ class SymbolBlock(HybridBlock):
         if not isinstance(outputs, _Model):
             raise NotImplementedError(
                 "A SymbolBlock cannot be made from mx.sym, which is left out. Open the model's "
-                "files with gluon.SymbolBlock.imports. For an inner result, use nbt.probe or a hook."
+                "files with gluon.SymbolBlock.imports. nbt.probe gives the inner results."
             )
         super().__init__(prefix="")
         self._model, self._inputs, self._params._prefix = outputs, tuple(inputs), ""
@@ -129,18 +129,16 @@ class SymbolBlock(HybridBlock):
                     allow_deferred_init=True,
                     differentiable=is_float and name not in statistics,
                 )
-        start = (
-            len(os.path.commonprefix(list(block.params.keys())))
-            if len(variables) > len(names) + 1
-            else 0
-        )
+        # As in MXNet, `save_parameters` leaves out the letters that all the names begin with.
+        own = list(block.params)
+        start = len(os.path.commonprefix(own)) if len(own) > 1 else 0  # noqa: RUF071
         block._reg_params = {name[start:]: param for name, param in block.params.items()}
         if param_file is not None:
             options = (allow_missing, ignore_extra, "", str(param_file), True, "saved")
             block.params.load_dict(arrays, ctx, *options)
         return block
 
-    def hybrid_forward(self, F: Any, /, *args: Any, **weights: Any) -> Any:
+    def hybrid_forward(self, F: Any, *args: Any, **weights: Any) -> Any:
         args = tuple(leaves_of(args))
         require(
             len(args) == len(self._inputs),

@@ -96,7 +96,7 @@ def _recurrent(data: Tensor, parameters: Tensor, *others: Tensor, **settings: An
         is_shared = x.ndim == data.ndim == 3 and x.shape[1] == 1
         return nbt.broadcast_to(x, (x.shape[0], data.shape[1], x.shape[2])) if is_shared else x
 
-    return sequences.RNN(data, parameters, *map(for_each_row, others), **settings)
+    return OPERATORS["RNN"](data, parameters, *map(for_each_row, others), **settings)
 
 
 def _elementwise(rule: Function, lhs: Tensor, rhs: Tensor) -> Any:

@@ -95,7 +95,7 @@ def _of(kind: type, value: Any) -> Any:
 
 
 def _row(node: dict[str, Any], place: int) -> Row:
-    settings = {}
+    settings: dict[str, str] = {}
     for key in ("attr", "param", "attrs"):  # they changed their names over the years
         settings |= _of(dict, node.get(key, {}))
     for name, text in settings.items():

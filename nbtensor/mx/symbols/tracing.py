@@ -18,6 +18,7 @@ import numpy as np
 from nbtensor.graph.scopes import SCOPE
 from nbtensor.mx.arrays import BaseArray
 from nbtensor.mx.lifting import Traced
+from nbtensor.mx.operators.arithmetic import BINARY
 from nbtensor.mx.operators.operands import as_tuple
 from nbtensor.mx.operators.table import OPERATORS, understood
 from nbtensor.mx.symbols import engine
@@ -119,7 +120,7 @@ class Symbol(Traced):
     __pow__, __rpow__ = _arithmetic("power"), _arithmetic("power", True)
     __lt__, __le__ = _arithmetic("lesser"), _arithmetic("lesser_equal")
     __gt__, __ge__ = _arithmetic("greater"), _arithmetic("greater_equal")
-    __eq__, __ne__ = _arithmetic("equal"), _arithmetic("not_equal")  # type: ignore[assignment]
+    __eq__, __ne__ = _arithmetic("equal"), _arithmetic("not_equal")
     __hash__ = object.__hash__
 
 
@@ -170,7 +171,7 @@ class Namespace:
             return partial(_SPECIAL[whole], self)
         if whole in OPERATORS and whole not in _OF_PYTHON:
             return partial(self.operator, whole)
-        if whole in engine.BINARY:
+        if whole in BINARY:
             return partial(binary, whole)
         start = {"np.": ("_npi_", "_np_"), "npx.": ("_npx_",)}.get(self._prefix, ())
         if op := next((each + name for each in start if engine.function_of(each + name)), None):
@@ -181,7 +182,7 @@ class Namespace:
         """A call of an operator of `nd`, or of one that only the engine has."""
         function: Any = OPERATORS.get(op) or engine.function_of(op)
         given = inspect.signature(function).bind(*args, **understood(kwargs))
-        inputs, settings = [], {}
+        inputs, settings = list[Any](), dict[str, Any]()
         for key, value in given.arguments.items():
             is_variadic = given.signature.parameters[key].kind is inspect.Parameter.VAR_POSITIONAL
             if is_variadic or isinstance(value, Symbol | BaseArray):
@@ -305,7 +306,7 @@ def listed(outputs: Sequence[Symbol]) -> tuple[list[Row], list[Output], list[Any
             places[source], name = len(rows), call.name
             if (count := names[name]) and call.op == VARIABLE:
                 raise ValueError(
-                    f"Two parameters or inputs are called {name!r}. Give their blocks other prefixes."
+                    f"Two parameters or inputs are called {name!r}. Give a block another prefix."
                 )
             names[name] += 1
             inputs = tuple((places[x.call], x.part) for x in call.inputs)

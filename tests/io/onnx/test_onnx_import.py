@@ -406,7 +406,7 @@ def test_an_input_that_decides_a_shape_is_given_when_loading(tmp_path):
 def test_a_question_about_a_free_size_asks_for_a_shape():
     model = model_of(
         """g (float[N] x) => (y) {
-            n = Shape(x) m = Min(n, three) y = ConstantOfShape(m)
+            n = Shape(x) few = Less(n, three) m = Where(few, n, three) y = ConstantOfShape(m)
         }""",
         three=[3],
     )

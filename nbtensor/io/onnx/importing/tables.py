@@ -38,7 +38,7 @@ def classes_of(graph: GraphProto) -> tuple[int | str, ...]:
 
 def named_classes(graph: GraphProto) -> dict[str, NDArray[Any]]:
     """0, 1, 2, ... for each list of texts from which the model only picks its answer."""
-    found = {}
+    found: dict[str, NDArray[Any]] = {}
     for tensor in graph.initializer:
         if tensor.data_type == TensorProto.STRING and not found:
             texts = {tensor.name}

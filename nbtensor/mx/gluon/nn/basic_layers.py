@@ -115,7 +115,7 @@ class Swish(PrintedBare):
     def hybrid_forward(self, F: Any, x: Any) -> Any:
         beta = self._beta
         if isinstance(x, Traced):
-            return x * operated("sigmoid", x * beta)
+            return F.multiply(x, F.sigmoid(F.multiply(x, beta)))
         return computed("Swish", lambda x: silu(x) if beta == 1 else x * sigmoid(beta * x), x)
 
 
