@@ -7,6 +7,7 @@ are the process's, so they add up all threads, and each is the shortest of the r
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import jax
@@ -36,7 +37,7 @@ def network(xp: Any, weights: Any, y: Any) -> Any:
 
 
 def layers(*sizes: int) -> list[Any]:
-    return [x for n, m in zip(sizes, sizes[1:], strict=False) for x in (normal(n, m), normal(m))]
+    return [x for n, m in pairwise(sizes) for x in (normal(n, m), normal(m))]
 
 
 def solver_loss(xp: Any, scan: Any, field: Callable[..., Any], weights: Any, start: Any) -> Any:
@@ -76,9 +77,8 @@ def compare(name: str, ours: Callable[[], Any], theirs: Callable[[], Any]) -> No
     for a, b in zip(*results, strict=True):
         np.testing.assert_allclose(a.numpy(), b, rtol=0, atol=2e-3 * np.abs(b).max())
     a, b = best_times(ours, theirs, rounds=20)
-    print(
-        f"| {name} | {first[0]:.2f} | {first[1]:.2f} | {a * 1e3:.3f} | {b * 1e3:.3f} | {b / a:.1f} |"
-    )
+    times = f"{first[0]:.2f} | {first[1]:.2f} | {a * 1e3:.3f} | {b * 1e3:.3f}"
+    print(f"| {name} | {times} | {b / a:.1f} |")
 
 
 def solver(name: str, field: Callable[..., Any], weights: list[Any], start: Any) -> None:

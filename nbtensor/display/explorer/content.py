@@ -176,9 +176,7 @@ class Describer:
         elif group.parameters:
             remarks.append(numbers.count(group.parameters, "param"))
         shown = tuple(remark for remark in remarks if remark not in ("", title))
-        content = self._placed(
-            BoxContent(title, remarks=shown, turns=_turns(span)), group
-        )
+        content = self._placed(BoxContent(title, remarks=shown, turns=_turns(span)), group)
         return content if len(content.places) == 1 else content._replace(places=(), tags=())
 
     def _placed(self, content: BoxContent, part: Part) -> BoxContent:
@@ -253,9 +251,7 @@ class Describer:
             title = self.title(unit, span)
             remarks = tuple(r for r in self._describe(unit, span) if r and r != title)
             name = wording.name(item) if item else ""
-            return BoxContent(
-                title, name, remarks, turns=_turns(span) or _steps_inside(unit)
-            )
+            return BoxContent(title, name, remarks, turns=_turns(span) or _steps_inside(unit))
         last = next(reversed(unit.items.values()))
         shown = item or last
         if unit.role is Role.CARRIED:

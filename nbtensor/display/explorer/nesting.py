@@ -186,7 +186,7 @@ class _Visit:
 
 
 def is_one_scope(a: Scope, b: Scope) -> bool:
-    """Whether these are visits to one named scope. Each loop, and call of a module, stands alone."""
+    """Whether these are visits to one named scope. A loop or a module's call stands alone."""
     return a is b or (a.name == b.name and _is_named(a) and _is_named(b))
 
 

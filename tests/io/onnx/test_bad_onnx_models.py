@@ -83,6 +83,10 @@ def test_functions_that_double_at_each_level():
     refused(text, "With its functions written out.*The limit is 200,000")
 
 
+# Steps that no body can hold, so that their loops are written out.
+GROWING, DRAWING = "Concat<axis=0>(v, v)", "RandomUniformLike(v)"
+
+
 def loop(count, condition, start, step, on="Identity(c)"):
     body = f"b (int64 i, bool c, float[2] v) => (on, u) {{ on = {on} u = {step} }}"
     return f"Loop<body = {body}>({count}, {condition}, {start})"
@@ -91,9 +95,9 @@ def loop(count, condition, start, step, on="Identity(c)"):
 @pytest.mark.parametrize(
     ("node", "words"),
     [
-        (loop("million", '""', "x", "Neg(v)"), "1,000,000 rounds"),
+        (loop("million", '""', "x", GROWING), "1,000,000 rounds"),
         (loop('""', "yes", "x", "Identity(v)"), "rounds, and the limit is 4,096"),
-        (loop("some", '""', "x", loop("some", '""', "v", "Neg(v)")), "With its loops written out"),
+        (loop("some", '""', "x", loop("some", '""', "v", DRAWING)), "With its loops written out"),
     ],
     ids=["long", "endless", "nested"],
 )
@@ -111,7 +115,7 @@ def test_the_first_round_of_a_loop_shows_that_all_will_be_too_many(monkeypatch):
     made, neg = [], rules.RULES["Neg"]
     monkeypatch.setitem(rules.RULES, "Neg", lambda *given: made.append(1) or neg(*given))
     inner = loop('""', "yes", "v", "Neg(v)", on="Less(i, few)")
-    node = loop("some", '""', "x", inner)
+    node = loop("some", '""', "x", f"{inner} noise = {DRAWING}")
     refused(
         f"g (float[2] x) => (y) {{ y = {node} }}", "loops written out", some=4000, few=19, yes=True
     )

@@ -247,6 +247,73 @@ def test_a_branch_that_the_data_chooses_and_a_loop():
     assert_as_in_onnx_runtime(model, {"x": np.float32([1, 2])}, {"x": np.float32([1, -2, -3])})
 
 
+def ops_in(graph):
+    return {node.op.name for node in graph._definition().nodes}
+
+
+def test_a_scan_of_any_length_stays_a_loop_whose_weights_are_trained():
+    model = model_of(
+        """g (float[2, T, 3] x, float[2, 3] first) => (last, y) {
+            last, y = Scan<num_scan_inputs=1, scan_input_axes=[1], scan_input_directions=[1],
+                           scan_output_axes=[-1], body = b (float[2, 3] h, float[2, 3] row)
+                => (float[2, 3] next, float[2, 3] shown) {
+                product = MatMul(h, m)
+                next = Add(product, row)
+                shown = Tanh(next)
+            }>(first, x)
+        }""",
+        m=floats(3, 3),
+    )
+    feeds = [{"x": floats(2, steps, 3), "first": floats(2, 3)} for steps in (1, 5)]
+    graph = assert_as_in_onnx_runtime(model, *feeds)
+    assert "scan" in ops_in(graph) and list(graph.gradients("y")) == ["m"]
+
+
+@pytest.mark.parametrize(
+    ("count", "condition", "step", "op"),
+    [
+        ("many", "", "Mul(v, x)", "scan"),
+        ("", "yes", "Add(v, x)", "while_loop"),
+        ("n", "", "Add(v, x)", "while_loop"),
+        ("few", "yes", "Add(v, x)", "while_loop"),
+        ("few", "", "Concat<axis=0>(v, x)", "concat"),
+    ],
+)
+def test_a_loop_stays_one_unless_its_carry_grows(count, condition, step, op):
+    going = "Less(total, limit)" if condition else "Identity(go)"
+    model = model_of(
+        f"""g (float[2] x, int64 n) => (y) {{
+            y = Loop<body = b (int64 i, bool go, float[K] v) => (bool on, float[L] u) {{
+                u = {step}
+                total = ReduceSum<keepdims=0>(u)
+                on = {going}
+            }}>({count or '""'}, {condition or '""'}, x)
+        }}""",
+        many=5000,
+        few=4,
+        yes=True,
+        limit=np.float32(9),
+    )
+    feeds = [{"x": np.float32(x), "n": np.array(n)} for x, n in (([1, 1], 0), ([1, 0], 7))]
+    assert op in ops_in(assert_as_in_onnx_runtime(model, *feeds))
+
+
+def test_our_own_loops_and_branches_come_back_from_onnx_alone(tmp_path):
+    def model(xs):
+        def step(h, x):
+            h = nbt.cond(x.sum() > 0, lambda: nbt.tanh(h + x), lambda: h * xs.mean())
+            return h, nbt.while_loop(lambda v: v.sum() < 9, lambda v: v * 2, h * h + 1)
+
+        return nbt.scan(step, xs[0], xs, reverse=True)[1]
+
+    nbt.export_onnx(model, tmp_path / "loops.onnx", nbt.ones((4, 3)))
+    stripped = onnx.load(tmp_path / "loops.onnx")
+    del stripped.metadata_props[:]
+    xs, name = floats(7, 3), stripped.graph.input[0].name
+    graph = assert_as_in_onnx_runtime(stripped, {name: xs})
+    assert_allclose(ours(graph, {name: xs})[0], model(nbt.tensor(xs)).numpy(), rtol=1e-5)
+
+
 def test_nodes_may_come_in_any_order():
     graph = graph_of(model_of("g (float[1] x) => (y) { y = Neg(a) a = Abs(x) }"))
     assert ours(graph, {"x": [-2]})[0].tolist() == [-2]

@@ -20,6 +20,7 @@ from nbtensor.graph.subgraph import compute
 from nbtensor.graph.walk import interpret
 from nbtensor.io.onnx.importing import sizes
 from nbtensor.io.onnx.importing.sizes import Ratio, Undecided
+from nbtensor.ops.control import Control
 from nbtensor.ops.sources import constant, pick
 
 Known: TypeAlias = NDArray[Any]
@@ -91,6 +92,8 @@ class ConstantFolder:
     def _worked_out(self, node: Node, inputs: list[Any]) -> Any:
         if faults := [x for x in inputs if isinstance(x, Exception)]:
             return next((fault for fault in faults if isinstance(fault, NeedsInput)), faults[0])
+        if isinstance(node.op, Control):  # there is no telling how long it would take
+            return ValueError(f"a shape or a setting comes out of a {node.op}")
         if node.op is pick:
             return inputs[0][node.attrs["part"]]
         if not inputs and node.op is not constant and node not in self.initial:

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Mapping
-from contextvars import copy_context
 from typing import Any
 
 from numpy.typing import NDArray
@@ -17,6 +16,7 @@ from nbtensor.graph.scopes import SCOPE
 from nbtensor.graph.walk import ancestry
 from nbtensor.io.files import FileError
 from nbtensor.io.onnx.importing import support
+from nbtensor.io.onnx.importing.control import either_way
 from nbtensor.io.onnx.importing.inputs import Inputs
 from nbtensor.io.onnx.importing.protos import opsets_of
 from nbtensor.io.onnx.importing.sizes import check_shape
@@ -65,7 +65,7 @@ def import_model(
         # Each clash of shapes that tells us about a free size is worth another attempt.
         for _ in range(_MOST_ATTEMPTS):
             try:
-                return copy_context().run(_definition, model, arrays or {}, inputs, layers)
+                return either_way(lambda: _definition(model, arrays or {}, inputs, layers))
             except FileError as error:
                 if not inputs.learn(error.__cause__):
                     raise

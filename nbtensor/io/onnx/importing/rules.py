@@ -99,10 +99,14 @@ def chosen(name: str, value: Any, *choices: Any) -> Any:
     return value
 
 
+class FreeRounds(Undecided):
+    """A loop cannot be written out, as a free size counts its rounds."""
+
+
 def rounds(count: Size, what: str) -> range:
     """The rounds of a loop that is written out in the graph."""
     if isinstance(count, Symbol):
-        raise Undecided(f"it is written out once for each of {count} {what}")
+        raise FreeRounds(f"it is written out once for each of {count} {what}")
     if count > _MOST_ROUNDS:
         raise ValueError(f"it has {count:,} {what}, and the limit is {_MOST_ROUNDS:,}")
     return range(count)

@@ -21,8 +21,10 @@ from nbtensor.graph.node import Node, make_node
 from nbtensor.graph.op import Kind
 from nbtensor.graph.scopes import SCOPE
 from nbtensor.graph.sizes import Shape
+from nbtensor.graph.subgraph import bodies_in
 from nbtensor.io.onnx.importing import weights
 from nbtensor.io.onnx.importing.folding import ConstantFolder, as_constant
+from nbtensor.ops.control import Control
 from nbtensor.ops.random import random_key, uniform
 from nbtensor.ops.sources import assign, constant, input_
 
@@ -224,9 +226,16 @@ class Uses:
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         self._readers: dict[Node, list[Node]] = defaultdict(list)
-        for node in nodes:
-            for source in node.inputs:
-                self._readers[source].append(node)
+        self._inside: dict[Node, list[Node]] = defaultdict(list)  # what bodies know a value as
+        waiting = list(nodes)
+        for node in waiting:
+            if not isinstance(node.op, Control):
+                for source in node.inputs:
+                    self._readers[source].append(node)
+            for body in (body for value in node.attrs.values() for body in bodies_in(value)):
+                waiting += body.nodes
+                for source, own in zip(node.inputs[::-1], body.inputs[::-1], strict=False):
+                    self._inside[source].append(own)
 
     def is_in_a_layer(self, variable: Node) -> bool:
         """Whether it is the weight or bias of a product, a normalisation or a look-up."""
@@ -234,6 +243,7 @@ class Uses:
         waiting, seen = [variable], {variable}
         while waiting:
             node = waiting.pop()
+            waiting += self._inside[node]
             for reader in self._readers[node]:
                 name, others = reader.op.name, [x for x in reader.inputs if x is not node]
                 fits = {"multiply": _is_normalised, "add": _lacks_a_bias}.get(name)
