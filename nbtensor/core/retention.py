@@ -4,7 +4,7 @@ The pass frees what the ops saved, but all of that can be computed again from th
 refers to its value weakly, so that a list of losses keeps no large array alive. What is held:
 
 - the latest small inputs and weights, such as an RNN's first state or a weight before its step;
-- while its loss lives, the larger inputs of the latest pass, and each weight before its latest step;
+- while its loss lives, the larger inputs of the latest pass, and each weight before its step;
 - the leaves of the last pass that met a NaN.
 """
 

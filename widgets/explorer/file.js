@@ -8,7 +8,27 @@ async function readArchive(text) {
   return new Response(stream).json();
 }
 
-function answerFrom({ tables, texts, cards }) {
+/** A file has one view of each layer. */
+function viewFor(views, { key, search, selected, opened, ...others }) {
+  const differs = ([name, value]) => value !== views[0].state[name];
+  if (Object.entries(others).some(differs)) return { error: "That needs the notebook." };
+  const text = search.trim().toLowerCase();
+  if (key) {
+    const rows = views.filter(({ name }) => name.toLowerCase().includes(text)).map((v) => v.state.selected);
+    const earlier = rows.filter((row) => row < selected);
+    const later = rows.filter((row) => row > selected || key === "find");
+    const around = key === "next" && !later.length ? rows : later;
+    const wanted = ["up", "out"].includes(key) ? Math.max(...earlier) : Math.min(...around);
+    if (Number.isFinite(wanted)) selected = wanted;
+  }
+  const same = views.filter(({ state }) => state.selected === selected);
+  const view = same.find(({ state }) => state.opened === opened) ?? same[0];
+  if (!view) return { error: "This file does not hold that layer." };
+  const panes = Object.entries(view.panes).map(([name, parts]) => [name, parts.join("")]);
+  return { ...view, panes: Object.fromEntries(panes), state: { ...view.state, search } };
+}
+
+function answerFrom({ tables, texts, cards, layers }) {
   const unpack = (value, key) => {
     if (key === "state" || key === "tabs" || value === null) return value;
     if (Array.isArray(value)) return value.map((each) => unpack(each));
@@ -22,8 +42,10 @@ function answerFrom({ tables, texts, cards }) {
     const row = rising ? rows.find(([n]) => n >= wanted) : rows.findLast(([n]) => n <= wanted);
     return (row ?? rows.at(rising ? -1 : 0))[1];
   };
+  const views = layers.map((reply) => unpack(reply));
   let last = { step: 0, turn: 0 };
-  return async ({ card, mode, step, colour, loop, turns, action }) => {
+  return async ({ card, mode, step, colour, loop, turns, action, layers: state }) => {
+    if (state) return viewFor(views, state);
     if (card !== undefined) return cards[card] ?? { html: "This file does not hold this card." };
     const seeking = action?.[0] === "seek";
     const turn = seeking ? action[1] : (turns[loop] ?? Infinity);

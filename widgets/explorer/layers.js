@@ -12,6 +12,15 @@ const LAYER_TOOLS = `
 
 const LAYER_KEYS = { ArrowUp: "up", ArrowDown: "down", ArrowRight: "in", ArrowLeft: "out" };
 
+/** Which cell of a `data-grid` of [rows, columns] was clicked, counting row by row. */
+function cellOf(target, { clientX, clientY }) {
+  if (!target.dataset.grid) return {};
+  const [rows, columns] = JSON.parse(target.dataset.grid);
+  const { left, top, width, height } = target.getBoundingClientRect();
+  const at = (share, count) => Math.max(0, Math.min(Math.floor(share * count), count - 1));
+  return { position: at((clientY - top) / height, rows) * columns + at((clientX - left) / width, columns) };
+}
+
 class LayersView {
   /** Fills the `.nbt-layers` and `.nbt-layer-tools` of `root`. */
   constructor(root, opening, ask) {
@@ -21,9 +30,9 @@ class LayersView {
     this.panes.innerHTML = opening.frame;
     this.tools.innerHTML = LAYER_TOOLS;
     for (const element of [this.panes, this.tools]) {
-      element.addEventListener("click", ({ target }) => {
-        const changes = target.closest("[data-set]")?.dataset.set;
-        if (changes) this.change(JSON.parse(changes));
+      element.addEventListener("click", (event) => {
+        const target = event.target.closest("[data-set]");
+        if (target) this.change({ ...JSON.parse(target.dataset.set), ...cellOf(target, event) });
       });
     }
     this.tools.addEventListener("input", ({ target: { dataset, value } }) => {

@@ -4,6 +4,7 @@ The browser holds the state of its view, and sends it with each request. So two 
 do not disturb each other, and a saved file can hold the answers without any Python.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any
@@ -17,14 +18,14 @@ from nbtensor.display.explorer.heat import COLOURS
 from nbtensor.display.explorer.hierarchy import Part, Role
 from nbtensor.display.explorer.items import Item, Turns
 from nbtensor.display.explorer.layout import WIDTH
-from nbtensor.display.explorer.model import ModelView, frame_html
+from nbtensor.display.explorer.model import ModelView, export, frame_html
 from nbtensor.display.explorer.page import details_html, legend_html
 from nbtensor.display.explorer.picture import Picture
 from nbtensor.display.explorer.replay import WARM_BYTES
 from nbtensor.display.explorer.scene import Scene
 from nbtensor.display.explorer.snapshot import GraphSnapshot
 from nbtensor.display.explorer.steps import Cursor, ViewMode, item_at
-from nbtensor.display.explorer.text import graph_text
+from nbtensor.display.explorer.text import graph_dot, graph_text
 from nbtensor.display.explorer.trend import AREA, Trend, trend_of
 
 Json = dict[str, Any]
@@ -37,6 +38,9 @@ _MOST_TABS = 6
 MOST_STEPS = 1200  # of each pass; a longer one keeps its beginning and its end
 MOST_TURNS = 200  # of each loop, evenly spread
 MOST_CARDS = 120
+MOST_LAYERS = 120
+
+_IMAGE = re.compile("(<img [^>]*>)")
 
 
 class Explorer:
@@ -88,19 +92,23 @@ class Explorer:
             self.snapshot.replay.cool()
 
     def html(self) -> str:
-        return self.model.html() if self.model else self.operations_html()
-
-    def operations_html(self) -> str:
+        if self.model:
+            return self.model.html()
         return page.graph_html(self.first, *self._first_trend())
 
     def scenes(self) -> list[Scene]:
         """The first view, and beneath it the plot of its loop."""
+        if self.model:
+            return [export.scene_of(self.model)]
         trend, turn = self._first_trend()
         return [self.first.drawing.scene(), *([trend.scene(turn)] if trend else [])]
 
-    def opening(self, *, live: bool = True) -> Json:
+    def dot(self) -> str:
+        return export.dot_of(self.model) if self.model else graph_dot(self.first.outline)
+
+    def opening(self) -> Json:
         """What a view needs before it has asked for anything."""
-        model = self.model if live else None
+        model = self.model
         return {
             "header": model.header_html() if model else page.header_html(self.first.outline),
             "layers": model and model.opening | {"frame": frame_html({})},
@@ -339,8 +347,15 @@ def archive(explorer: Explorer) -> Json:
     shown = (item_at(unit, m, operations) for m in overviews for unit in picture.folding.units)
     items = list(dict.fromkeys(item for item in shown if item))[:MOST_CARDS]
     cards = {item.number: explorer.answer({"card": item.number}) for item in items}
+    layers = []
+    if model := explorer.model:
+        for reply in model.replies(MOST_LAYERS):
+            layer = model.layers.numbered[reply["state"]["selected"]]
+            panes = {name: _IMAGE.split(pane) for name, pane in reply["panes"].items()}
+            layers.append(packed(reply | {"panes": panes, "name": layer.path or layer.name}))
     return {
-        "opening": explorer.opening(live=False),
+        "opening": explorer.opening(),
+        "layers": layers,
         "tables": tables,
         "texts": list(texts),
         "cards": cards,

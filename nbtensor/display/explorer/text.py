@@ -69,17 +69,20 @@ def _row(box: Box, name: str, names: list[str]) -> tuple[str, ...]:
     )
 
 
+def dot_label(*lines: str) -> str:
+    import graphviz
+
+    # DOT reads a backslash as an escape, `&` as an entity and `<...>` as markup.
+    escaped = (line.replace("\\", "\\\\").replace("&", "&amp;") for line in lines if line)
+    return str(graphviz.nohtml("\\n".join(escaped)))
+
+
 def graph_dot(outline: Outline) -> str:
     """DOT source with all the picture's words, for Graphviz's own tools to draw."""
     import graphviz
 
-    def label(*lines: str) -> str:
-        # DOT reads a backslash as an escape, `&` as an entity and `<...>` as markup.
-        escaped = (line.replace("\\", "\\\\").replace("&", "&amp;") for line in lines if line)
-        return str(graphviz.nohtml("\\n".join(escaped)))
-
     def frame_label(content: BoxContent) -> str:
-        return label(content.heading, " · ".join(content.remarks))
+        return dot_label(content.heading, " · ".join(content.remarks))
 
     def node(box: Box) -> dict[str, str]:
         content = box.content
@@ -88,7 +91,9 @@ def graph_dot(outline: Outline) -> str:
         name = "" if box.is_source else content.name
         where = ", ".join(place.name for place in content.places)
         look = {
-            "label": label(name, content.heading, *content.remarks, content.device, where, *lines)
+            "label": dot_label(
+                name, content.heading, *content.remarks, content.device, where, *lines
+            )
         }
         if len(content.places) == 1:
             look["color"] = content.places[0].colour
@@ -111,7 +116,9 @@ def graph_dot(outline: Outline) -> str:
     add_members(graph, members, lambda frame: {"label": frame_label(frame.content)})
     for link in outline.links:
         style = "dashed" if link.orders_only else "bold" if link.transfer else None
-        graph.edge(names[link.source], names[link.target], label(link.label) or None, style=style)
+        graph.edge(
+            names[link.source], names[link.target], dot_label(link.label) or None, style=style
+        )
         if link.orders and not link.orders_only:
             graph.edge(names[link.source], names[link.target], style="dashed")
     return str(graph.source)

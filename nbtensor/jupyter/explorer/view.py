@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from nbtensor.display import guard, html
-from nbtensor.display.explorer import Explorer, archive, graph_dot, png_file, svg_file
+from nbtensor.display.explorer import Explorer, archive, png_file, svg_file
 from nbtensor.io.files import PathLike, as_path, replacing
 from nbtensor.jupyter import assets
 from nbtensor.jupyter.shell import in_notebook
@@ -54,12 +54,12 @@ class GraphView:
 
     def dot(self) -> str:
         """The first view in Graphviz's DOT language."""
-        return graph_dot(self._explorer.first.outline)
+        return self._explorer.dot()
 
     def html(self) -> str:
         """One HTML file that steps, slides, pans and zooms with no kernel and no network."""
         answers = json.dumps(archive(self._explorer), allow_nan=False).encode()
-        still = self._explorer.operations_html()
+        still = self._explorer.html()
         packed = base64.b64encode(gzip.compress(answers, 6, mtime=0)).decode()
         return (
             '<!doctype html><html lang="en"><meta charset="utf-8">'

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import reduce
 from html import unescape
 
 import numpy as np
@@ -10,9 +11,9 @@ from explorer_driver import Driver, plain
 
 import nbtensor as nbt
 from nbtensor import nn, optim
-from nbtensor.display.explorer import items
-from nbtensor.display.explorer.model.details import grad_cam
-from nbtensor.display.explorer.model.reading import Reading
+from nbtensor.display.explorer import archive, items
+from nbtensor.display.explorer.model.outcome import grad_cam
+from nbtensor.display.explorer.model.reading import BEST, Reading
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -233,7 +234,10 @@ def test_the_sample_is_found_when_the_batch_is_as_long_as_the_text(kind, batch_f
         expected = inside[path].value.numpy().take(2, axis)
         np.testing.assert_allclose(reading.value(view.layer(path).output), expected, atol=1e-5)
     np.testing.assert_allclose(reading.scores, expected[-1], atol=1e-5)
-    assert "Last step" in view.pane("outcome")
+    tags = [CLASSES[i] for i in expected.argmax(1)]
+    pairs = " ".join(f"{i} {tag}" for i, tag in zip(ids.numpy().take(2, axis), tags, strict=True))
+    assert pairs in view.ask(sample=2).pane("outcome")
+    assert view.ask(position=1, chosen=BEST).reply["aim"] == f"the score for “{tags[1]}” at step 1"
     for layer in view.model.layers.numbered[1:]:
         assert "Value" in view.ask(selected=layer.number).pane("details"), layer.name
 
@@ -270,3 +274,103 @@ def test_a_probe_draws_no_picture_that_disagrees_with_its_values(speaker):
     model.head.bias[0] += 1
     bundle = inside._repr_mimebundle_()
     assert list(bundle) == ["text/plain"] and "Call probe again" in bundle["text/plain"]
+
+
+class Folded(nn.Module):
+    """Attention by hand, with the heads folded into the batch and the steps into the rows."""
+
+    def __init__(self, steps_first, causal):
+        self.embed, self.head = nn.Embedding(8, 4), nn.Linear(4, 8)
+        self.weights, self.steps_first, self.causal = nn.Softmax(-1), steps_first, causal
+
+    def forward(self, ids):
+        x = self.embed(ids)
+        x = x if self.steps_first else x.transpose(1, 0, 2)
+        x = x.reshape(4, 4 * 2, 2).transpose(1, 0, 2)
+        mask = np.triu(np.full((4, 4), -np.inf, "float32"), 1) if self.causal else 0
+        mixed = self.weights(x @ x.mT + mask) @ x
+        return self.head(mixed.transpose(1, 0, 2).reshape(16, 4))
+
+
+@pytest.mark.parametrize(("steps_first", "causal"), [(True, True), (False, False)])
+def test_a_sample_is_found_among_folded_heads_and_steps(steps_first, causal):
+    model = Folded(steps_first, causal)
+    ids = nbt.tensor(np.random.default_rng(0).integers(8, size=(4, 4)))
+    view, inside = Clicker(nbt.show_graph(model, ids, labels=WORDS)), nbt.probe(model, ids)
+    reading, (heads,) = view.reading(sample=2, position=1), view.model.layers.whole.attention
+    np.testing.assert_allclose(reading.value(heads), inside["weights"].value.numpy()[4:6])
+    np.testing.assert_allclose(reading.scores, inside.output.numpy()[1 * 4 + 2])
+    text = [WORDS[i] for i in ids.numpy().take(2, int(steps_first))]
+    assert reading.attending(heads) == (text, text)
+    assert ("Next token" in view.pane("outcome")) == causal
+
+
+@pytest.mark.parametrize("kind", ["lstm", "loop", "scan", "lengths"])
+def test_the_samples_of_a_recurrence_are_never_its_steps(kind):
+    class Reader(nn.Module):
+        def __init__(self):
+            self.lstm, self.cell, self.head = nn.LSTM(3, 3), nn.Linear(3, 3), nn.Linear(3, 3)
+
+        def forward(self, x):
+            if kind == "loop":
+                return self.head(reduce(lambda h, row: nbt.tanh(self.cell(h + row)), x))
+            if kind == "scan":
+                return self.head(nbt.scan(lambda h, row: (nbt.tanh(h + row),) * 2, x[0], x)[0])
+            states, (last, _) = self.lstm(x)
+            return self.head(last[0] if kind == "lstm" else states[[2, 0, 1], nbt.arange(3)])
+
+    model, x = Reader(), nbt.random.normal(shape=(3, 3, 3))
+    view = Clicker(nbt.show_graph(model, x, labels=CLASSES))
+    reading = view.reading(sample=1)
+    np.testing.assert_array_equal(reading.value(view.model.layers.inputs[0]), x.numpy()[:, 1])
+    np.testing.assert_allclose(reading.scores, model(x).numpy()[1], atol=1e-6)
+
+
+def test_one_sequence_has_no_samples_and_a_second_text_has_its_own_tokens():
+    class Translator(nn.Module):
+        def __init__(self):
+            self.embed, self.attn = nn.Embedding(8, 4), nn.MultiheadAttention(4, 2)
+
+        def forward(self, source, target):
+            memory = self.embed(source)
+            return self.attn(self.embed(target), memory, memory)[0]
+
+    source, target = nbt.tensor([[1, 5], [2, 7]]), nbt.tensor([[3, 4], [4, 6]])
+    view = Clicker(nbt.show_graph(Translator(), source, target, labels=WORDS))
+    (heads,) = view.model.layers.whole.attention
+    assert view.reading(sample=1).attending(heads) == (["on", "mat"], ["a", "dog"])
+    alone = Clicker(nbt.show_graph(nn.LSTM(3, 3), nbt.ones((5, 3)), labels=CLASSES))
+    assert alone.reply["batch"] == 0
+
+
+def test_channels_that_come_last_are_no_feature_maps_and_a_mean_is_of_all_samples():
+    def moved(x):
+        return x.transpose(0, 2, 3, 1)
+
+    parts = nn.Conv2d(3, 3, 1), moved, nn.Linear(3, 3), lambda x: x - x.mean(0).tanh()
+    view = Clicker(nbt.show_graph(nn.Sequential(*parts), nbt.ones((3, 3, 3, 3)), labels=CLASSES))
+    assert "Feature maps" in view.find("Conv2d").pane("details")
+    assert "Feature maps" not in view.find("Linear").pane("details")
+    assert "all samples" in view.find("tanh").pane("details")
+
+
+def test_a_pixel_has_its_classes_and_its_own_saliency():
+    model = nn.Sequential(nn.Conv2d(1, 3, 3, padding=1), nn.Upsample(scale_factor=1.0), nn.Tanh())
+    x = nbt.random.normal(shape=(3, 1, 3, 3))
+    view = Clicker(nbt.show_graph(model, x, labels=CLASSES))
+    reading = view.reading(sample=1, position=2, chosen=0)
+    np.testing.assert_allclose(reading.scores, model(x).numpy()[1, :, 0, 2], atol=1e-6)
+    reached = reading.gradient(view.model.layers.inputs[0])[0] != 0
+    assert reached.tolist() == [[False, True, True], [False, True, True], [False] * 3]
+    assert view.ask(position=2, chosen=0).reply["aim"] == "the score for “ant” at (0, 2)"
+    assert "Saliency gradient" in view.pane("outcome")
+
+
+def test_files_show_the_layers(classifier):
+    view = nbt.show_graph(*classifier, labels=CLASSES)
+    for text in (view.svg(), view.dot()):
+        assert "3 blocks" in text and "blocks.0" in text and "conv2d" not in text
+    assert view.png().startswith(b"\x89PNG")
+    held = archive(view._explorer)
+    names = {held["texts"][int(reply["name"])] for reply in held["layers"]}
+    assert {"stem", "blocks.2.conv", "head.weight"} <= names

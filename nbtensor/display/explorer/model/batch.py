@@ -1,47 +1,83 @@
-"""Which axis of each value counts the samples. Sizes cannot tell, as two axes may be as long."""
+"""What the axes of a model's values mean, as far as its graph shows: samples, steps and classes."""
 
-import math
+from collections.abc import Sequence
+from functools import cached_property
 
 from nbtensor.display.explorer.items import Item
-from nbtensor.display.explorer.model.layers import Layers
+from nbtensor.display.explorer.model.following import Place, Trail, follow
+
+_OF_MAPS = ("conv2d", "conv_transpose2d", "max_pool2d", "avg_pool2d")
+_MOVES = ("transpose", "reshape")
 
 
-def batch_axes(layers: Layers) -> dict[Item, int]:
-    """The input's first axis, or its second if a recurrence or an attention takes steps first."""
-    if not layers.inputs or len(layers.inputs[0].shape) < 2:
+class Axes:
+    """`head` is the last product with a weight on the way to `output`."""
+
+    def __init__(
+        self, inputs: Sequence[Item], items: Sequence[Item], output: Item, head: Item | None
+    ) -> None:
+        self._inputs, self._items, self._output, self._head = inputs, items, output, head
+        self._steps: dict[Item, Trail] = {}
+
+    @cached_property
+    def batch(self) -> Trail:
+        """An axis of the first input along which nothing is mixed, best one that lasts to the end.
+
+        It has no places if there is no such axis, as for one sequence or one graph.
+        """
+        first = next((x for x in self._inputs if len(x.shape) > 1), None)
+        if first is None:
+            return Trail({})
+        end = self._output if self._output.shape else self._head or self._output
+        trails = [follow(self._items, {first: axis}) for axis in (0, 1)]
+        trails = [t for t in trails if all(x.place > end.place for x in t.mixing)]
+        trail = min(trails, key=lambda t: end not in t.places, default=Trail({}))
+        for other in self._inputs:
+            if trail.places and other is not first:
+                trail.places = self._meeting(other, trail, first) | trail.places
+        return trail
+
+    @property
+    def samples(self) -> int:
+        return next((place.size for place in self.batch.places.values()), 0)
+
+    def _meeting(self, other: Item, batch: Trail, first: Item) -> dict[Item, Place]:
+        """The samples of another input lie along the axis that meets those of the first."""
+        for axis, size in enumerate(other.shape[:2]):
+            if size == batch.places[first].size:
+                places = follow(self._items, {other: axis}).places
+                shared = [places[x] == batch.places[x] for x in places if x in batch.places]
+                if shared and all(shared):
+                    return places
         return {}
-    second = _followed(layers, 1)
-    takes_steps_first = any(second.get(x.inputs[0]) == 1 for x in layers.whole.items if x.steps)
-    takes_steps_first |= any(second.get(x) == 0 for x in layers.whole.attention)
-    return second if takes_steps_first else _followed(layers, 0)
 
+    @cached_property
+    def classes(self) -> int | None:
+        """The axis of the output that the last weights have made."""
+        if (head := self._head) is None or not head.shape:
+            return None
+        axis = 1 if head.op.startswith("conv") else len(head.shape) - 1
+        return follow(self._items, {head: axis}).whole_axis(self._output)
 
-def _followed(layers: Layers, axis: int) -> dict[Item, int]:
-    """Where an axis of the first input lies in each value that still has it."""
-    found, size = {layers.inputs[0]: axis}, layers.inputs[0].shape[axis]
-    for item in layers.whole.items:
-        for place in (_moved(item, x, found[x]) for x in item.inputs if x in found):
-            if place is not None and (item.several or item.shape[place : place + 1] == (size,)):
-                found[item] = place
-                break
-    return found
+    def is_map(self, item: Item) -> bool:
+        """Whether it is (batch, channels, height, width), as a convolution gives or takes."""
+        has_area = len(item.shape) == 4 and 1 not in item.shape[2:]
+        return has_area and self._channels.whole_axis(item) == 1
 
+    @cached_property
+    def _channels(self) -> Trail:
+        makers = [x for x in self._items if x.op in _OF_MAPS]
+        maps = {x: 1 for maker in makers for x in (maker, *maker.inputs[:1]) if len(x.shape) == 4}
+        for item in reversed(self._items):  # what is only scaled or padded on its way in
+            for source in item.inputs if item in maps and item.op not in _MOVES else ():
+                if len(source.shape) == 4 and source.shape[:2] == item.shape[:2]:
+                    maps[source] = 1
+        return follow(self._items, maps)
 
-def _moved(item: Item, source: Item, axis: int) -> int | None:
-    if item.op == "transpose":
-        return int(item.attrs["axes"].index(axis))
-    if item.op == "index":
-        key = item.attrs["key"]
-        at = [i for i, part in enumerate(key) if part is not None][axis]
-        kept = sum(part is None or isinstance(part, slice) for part in key[:at])
-        return kept if isinstance(key[at], slice) else None
-    if item.op == "reshape":
-        wanted = math.prod(source.shape[:axis]), source.shape[axis]
-        places = (i for i, n in enumerate(item.shape) if (math.prod(item.shape[:i]), n) == wanted)
-        return next(places, None)
-    if item.op == "embedding" or item.several or source.several:
-        return axis
-    if len(item.shape) >= len(source.shape):  # as in broadcasting
-        return axis + len(item.shape) - len(source.shape)
-    reduced = item.attrs.get("axes", ())
-    return None if axis in reduced else axis - sum(other < axis for other in reduced)
+    def steps(self, embedding: Item) -> Trail:
+        """Along the text that an embedding reads. It has no places if that is no row of tokens."""
+        if embedding not in self._steps:
+            ids = embedding.inputs[1]
+            axes = [n for n in range(len(ids.shape)) if n != self.batch.whole_axis(ids)]
+            self._steps[embedding] = follow(self._items, {ids: axes[0]} if len(axes) == 1 else {})
+        return self._steps[embedding]

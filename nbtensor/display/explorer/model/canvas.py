@@ -12,11 +12,14 @@ from nbtensor.display.explorer.model import pictures
 from nbtensor.display.explorer.model.layers import Layer
 from nbtensor.display.explorer.model.pictures import aside, choice, line, sets, words
 from nbtensor.display.explorer.model.reading import Array, Reading
+from nbtensor.display.explorer.scene import SvgPath
 
 WIDTH = 216  # of a column, with the lanes of its skip connections
 
-_BOX, _TALL, _GAP = 180, 46, 20
-_THUMB = 36
+BOX, TALL, GAP = 180, 46, 20
+THUMB = 36
+
+_ARROW = "#909090"
 _LANES = 5
 _DECADES = 4  # that a gradient's bar spans
 _MOST_TABS = 6
@@ -63,20 +66,24 @@ class Canvas:
 
     def _column(self, group: Layer) -> str:
         layers, links = group.children, self.reading.layers.links(group)
-        top = _GAP if group.parent else 0
-        sizes = [self._gradient_size(layer) for layer in layers]
-        largest = max(sizes, default=0)
+        top = GAP if group.parent else 0
         parts = []
-        for i, (layer, size) in enumerate(zip(layers, sizes, strict=True)):
-            y = top + i * (_TALL + _GAP)
-            bar = max(0.05, 1 + math.log10(size / largest) / _DECADES) if size > 0 else 0
+        for i, (layer, bar) in enumerate(zip(layers, self.bars(group), strict=True)):
+            y = top + i * (TALL + GAP)
             parts.append(self._box(layer, y, bar))
             shape = "" if layer.output.several else numbers.shape(layer.output.shape)
-            place = f"position:absolute;left:28px;top:{y + _TALL + 3}px;max-width:{_BOX - 28}px"
+            place = f"position:absolute;left:28px;top:{y + TALL + 3}px;max-width:{BOX - 28}px"
             parts.append(words(shape, f"{place};{html.MONO};font-size:10px;opacity:0.65"))
-        height = top + len(layers) * (_TALL + _GAP)
-        arrows = pictures.drawing(_arrows(links, top), WIDTH - 8, height, "connections")
+        height = top + len(layers) * (TALL + GAP)
+        shapes = "".join(shape.svg() for shape in arrows_of(links, top))
+        arrows = pictures.drawing(f'<g fill="none">{shapes}</g>', WIDTH - 8, height, "connections")
         return f'<div style="position:relative">{arrows}{"".join(parts)}</div>'
+
+    def bars(self, group: Layer) -> list[float]:
+        """The size of each child's gradient, from 0 to 1 on a log scale."""
+        sizes = [self._gradient_size(layer) for layer in group.children]
+        largest = max(sizes, default=0)
+        return [max(0.05, 1 + math.log10(s / largest) / _DECADES) if s > 0 else 0 for s in sizes]
 
     def _gradient_size(self, layer: Layer) -> float:
         gradient = self.reading.gradient(layer.output)
@@ -98,23 +105,20 @@ class Canvas:
             opener = f'<span style="padding:0 3px"{sets(**changes | inner)}>›</span>'
             if not is_open and layer.parent and not layer.parent.parent:
                 changes |= inner
-        kind = layer.kind
-        if layer.is_stack or kind == "group":
-            kind = numbers.count(len(layer.children), "block" if layer.is_stack else "layer")
         small = ";font-size:10px" * (len(layer.name) > 12)
         name = words(wording.tidy(layer.name), f"{html.MONO};font-weight:bold{small}")
         text = line(opener, name, style="gap:1px") + line(
-            words(wording.tidy(kind), f"font-size:11px;opacity:{palette.MUTED}")
+            words(kind_of(layer), f"font-size:11px;opacity:{palette.MUTED}")
         )
         gauge = (
-            f'<span style="flex:none;width:4px;height:{round(_THUMB * bar)}px;border-radius:2px;'
-            f'margin-top:{_THUMB - round(_THUMB * bar)}px;background:{palette.GRADIENT}"></span>'
+            f'<span style="flex:none;width:4px;height:{round(THUMB * bar)}px;border-radius:2px;'
+            f'margin-top:{THUMB - round(THUMB * bar)}px;background:{palette.GRADIENT}"></span>'
         )
         return line(
             f'<div style="flex:1;min-width:0">{text}</div>',
             self._thumbnail(layer),
             gauge,
-            style=f"gap:4px;position:absolute;left:0;top:{y}px;width:{_BOX}px;height:{_TALL}px;"
+            style=f"gap:4px;position:absolute;left:0;top:{y}px;width:{BOX}px;height:{TALL}px;"
             f"box-sizing:border-box;border-radius:6px;{look}",
             attributes=sets(**changes)
             + (' class="nbt-current"' * (layer is self.selected or is_open)),
@@ -124,27 +128,37 @@ class Canvas:
         reading, item = self.reading, layer.output
         if not item.size or item.dtype.kind not in "fb":
             return ""
-        if self.shows == "values" and layer.is_attention and layer.is_module:
-            heads = reading.value(layer.attention[0])
-            mean = heads.reshape(-1, *heads.shape[-2:]).mean(0)
-            return pictures.heat(np.sqrt(mean), 1, _THUMB, _THUMB)
         array = reading.value(item) if self.shows == "values" else reading.gradient(item)
         if array is None:
             return html.note(numbers.MISSING)
         if array.size == 1:
             return aside(numbers.number(array.item()))
         colour = "" if self.shows == "values" else palette.GRADIENT
+        if item is reading.picture and reading.image is not None and not colour:
+            return pictures.photo(reading.image, THUMB)
+        return pictures.heat(*self.glimpse(layer, array), THUMB, THUMB, colour)
+
+    def glimpse(self, layer: Layer, array: Array) -> tuple[Array, float]:
+        """The grid that stands for its value or its gradient, and the size of a full colour."""
+        reading, item = self.reading, layer.output
+        if self.shows == "values" and layer.is_attention and layer.is_module:
+            heads = reading.value(layer.attention[0])
+            return np.sqrt(heads.reshape(-1, *heads.shape[-2:]).mean(0)), 1
         if reading.is_map(item) and array.ndim == 3:
-            if layer.kind == "input" and not colour and len(array) in (1, 3):
-                return pictures.photo(array, _THUMB)
             grid = array[channel_order(reading.value(item), reading.gradient(item))[0]]
         else:
-            grid = pictures.as_grid(array)[:_THUMB, : _THUMB // 2]
-        return pictures.heat(grid, pictures.depth_of(grid), _THUMB, _THUMB, colour)
+            grid = pictures.as_grid(array)[:THUMB, : THUMB // 2]
+        return grid, pictures.depth_of(grid)
 
 
 def title(layer: Layer) -> str:
     return wording.tidy(layer.path or layer.name)
+
+
+def kind_of(layer: Layer) -> str:
+    if layer.is_stack or layer.kind == "group":
+        return numbers.count(len(layer.children), "block" if layer.is_stack else "layer")
+    return wording.tidy(layer.kind)
 
 
 def first_block(layer: Layer) -> Layer:
@@ -158,24 +172,22 @@ def channel_order(value: Array, gradient: Array | None) -> Array:
     return np.argsort(-(effect if np.any(effect) else np.abs(value).sum((1, 2))), kind="stable")
 
 
-def _arrows(links: list[tuple[int, int]], top: int) -> str:
+def arrows_of(links: list[tuple[int, int]], top: int, left: int = 0) -> list[SvgPath]:
     """Straight down to the next box, and along a lane at the right to any other."""
-    lines, heads, pitch = [], [], _TALL + _GAP
+    lines, heads, pitch = [], [], TALL + GAP
+    stem, edge = left + 18, left + BOX
     lanes: list[list[tuple[int, int]]] = [[] for _ in range(_LANES)]
     for a, b in sorted(links, key=lambda link: link[1] - link[0]):
         end = top + b * pitch
         if b == a + 1:
-            lines.append(f"M18 {end - _GAP}V{end - 4}")
-            heads.append(f"M18 {end}l-3.5 -6h7z")
+            lines.append(f"M{stem} {end - GAP}V{end - 4}")
+            heads.append(f"M{stem} {end}l-3.5 -6h7z")
             continue
         free = (lane for lane in lanes if all(d <= a or c >= b or c == a for c, d in lane))
         lane = next(free, lanes[-1])
         lane.append((a, b))
-        x = _BOX + 10 + 4 * next(i for i, each in enumerate(lanes) if each is lane)
-        start = f"M18 {top - 13}" if a < 0 else f"M{_BOX} {top + a * pitch + _TALL - 14}"
-        lines.append(f"{start}H{x}V{end + 14}H{_BOX + 4}")
-        heads.append(f"M{_BOX} {end + 14}l6 -3.5v7z")
-    return (
-        f'<path d="{"".join(lines)}" fill="none" stroke="#909090" stroke-linejoin="round"/>'
-        f'<path d="{"".join(heads)}" fill="#909090"/>'
-    )
+        x = edge + 10 + 4 * next(i for i, each in enumerate(lanes) if each is lane)
+        start = f"M{stem} {top - 13}" if a < 0 else f"M{edge} {top + a * pitch + TALL - 14}"
+        lines.append(f"{start}H{x}V{end + 14}H{edge + 4}")
+        heads.append(f"M{edge} {end + 14}l6 -3.5v7z")
+    return [SvgPath("".join(lines), stroke=_ARROW), SvgPath("".join(heads), fill=_ARROW)]

@@ -5,11 +5,13 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import groupby
 
 from nbtensor.display.explorer import wording
 from nbtensor.display.explorer.hierarchy import LONGEST_RUN, in_runs
 from nbtensor.display.explorer.items import Item
+from nbtensor.display.explorer.model.batch import Axes
 from nbtensor.display.explorer.nesting import DEEPEST_SCOPE
 from nbtensor.display.explorer.snapshot import GraphSnapshot
 from nbtensor.graph.scopes import Scope
@@ -68,7 +70,7 @@ class Layer:
 class Layers:
     def __init__(self, snapshot: GraphSnapshot, classes: int = 0) -> None:
         """Of several results, the output is the first with a score for each of `classes`."""
-        operations = snapshot.operations
+        operations = self._operations = snapshot.operations
         first = [x for x in operations[0].inputs if not x.is_weight and not x.literal]
         self.inputs = [leaf for leaf in snapshot.leaves if _is_data(leaf)] or first[:1]
         self.inputs.sort(key=lambda leaf: leaf.readers[0][0].place if leaf.readers else 1e18)
@@ -97,6 +99,16 @@ class Layers:
         self.numbered = list(self.whole.walk())
         for number, layer in enumerate(self.numbered):
             layer.number = number
+
+    @cached_property
+    def axes(self) -> Axes:
+        products = (
+            x
+            for x in reversed(self._operations[: self.output.place + 1])
+            if x.op.startswith(("linear", "matmul", "conv")) and x in self.from_data
+        )
+        head = next((x for x in products if weight_of(x.inputs[1])), None)
+        return Axes(self.inputs, self._operations, self.output, head)
 
     def links(self, group: Layer) -> list[tuple[int, int]]:
         """Which children of `group` read which, by their places. −1 is what comes from outside."""

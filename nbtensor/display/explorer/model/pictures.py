@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from nbtensor.display import html, numbers, palette
+from nbtensor.display.dashboard.pictures import HUES
 from nbtensor.display.explorer.model.reading import Array
 
 CLIPPED = "overflow:hidden;text-overflow:ellipsis;white-space:nowrap;min-width:0"
+WRAPS = "flex-wrap:wrap;gap:4px"
 
 _LEVELS = 15  # of each sign
 _BINS = 41
@@ -35,6 +37,12 @@ def words(text: str, style: str = "") -> str:
 
 def aside(text: str) -> str:
     return words(text, f"margin-left:auto;font-size:11px;opacity:{palette.MUTED}")
+
+
+def caption(name: str, text: str, controls: str = "") -> str:
+    bold = f'<b style="white-space:nowrap">{html.escape(name)}</b>'
+    buttons = line(controls, style="flex:none;gap:4px") if controls else ""
+    return line(bold, aside(text), buttons, style="margin-bottom:4px")
 
 
 def choice(text: str, is_on: bool, /, **changes: object) -> str:
@@ -99,6 +107,19 @@ def photo(image: Array, side: int, saliency: Array | None = None) -> str:
         pixels = grey * (1 - share) + share * palette.channels(palette.GRADIENT)
     few = Image.fromarray(np.nan_to_num(pixels).astype(np.uint8)).quantize(128)
     return _image(html.png_bytes(few, 6), width, height, "the input")
+
+
+def classes(grid: Array, width: int, height: int) -> str:
+    """A grid of class numbers, each in its own hue."""
+    from PIL import Image
+
+    image = Image.fromarray((_fitted(grid, width, height) % len(HUES)).astype(np.uint8))
+    image.putpalette([part for colour in HUES for part in palette.channels(colour)])
+    return _image(html.png_bytes(image, 6), width, height, "the top class of each pixel")
+
+
+def hue_of(label: int) -> str:
+    return HUES[label % len(HUES)]
 
 
 def histogram(array: Array, colour: str = "") -> str:

@@ -1,5 +1,6 @@
 """The numbers that the model view draws: those of one sample, for one chosen output."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from nbtensor.display.explorer import wording
 from nbtensor.display.explorer.items import Item
-from nbtensor.display.explorer.model.batch import batch_axes
+from nbtensor.display.explorer.model.following import ATTENTIONS, RECURRENCES
 from nbtensor.display.explorer.model.layers import Layers
 from nbtensor.display.explorer.replay import Target
 from nbtensor.display.explorer.snapshot import GraphSnapshot
@@ -16,13 +17,18 @@ from nbtensor.graph.devices import CPU, move
 
 Array = np.ndarray[Any, Any]
 
-RESULT = -1  # as the chosen output: the result itself, or its sum
+RESULT, BEST = -1, -2  # as the chosen output: the result itself or its sum; the highest score
 
 _CLASSIFYING = ("cross_entropy", "nll_loss", "softmax", "log_softmax")
+_MEASURING = ("mse_loss", "l1_loss", "huber_loss", "smooth_l1_loss", "subtract")
+_ATTENDING = ("matmul", "softmax", *ATTENTIONS)
 
 
 class Reading:
-    """`chosen` is a class or a token, or RESULT. None is the loss, or else the highest score."""
+    """`chosen` is a class or a token, RESULT or BEST. None is the loss, or else BEST.
+
+    If the model has scores at many positions, which are steps or pixels, `position` is among them.
+    """
 
     def __init__(
         self,
@@ -31,78 +37,207 @@ class Reading:
         labels: Sequence[str],
         sample: int = 0,
         chosen: int | None = None,
+        position: int | None = None,
     ) -> None:
         assert snapshot.replay is not None
         self.snapshot, self.layers, self.labels = snapshot, layers, labels
-        self._replay = snapshot.replay
-        shape = layers.inputs[0].shape if layers.inputs else ()
-        self._axes = batch_axes(layers)
-        self._steps_first = len(shape) > 1 and self._axes[layers.inputs[0]] == 1
-        self.batch = int(shape[self._steps_first]) if len(shape) > 1 else 0
+        self._replay, self._axes = snapshot.replay, layers.axes
+        self.batch = self._axes.samples
         self.sample = max(0, min(sample, self.batch - 1))
-        self.embedding = next(
-            (x for x in snapshot.operations if x.op == "embedding" and x in layers.from_data), None
-        )
-        self._at, self.chosen = self._scores_at(), RESULT
-        if self._at is not None and (chosen is not None or snapshot.root.size > 1):
-            best = int(self.scores.argmax())
-            self.chosen = best if chosen is None else min(chosen, len(self.scores) - 1)
+        self._embeddings = [
+            x for x in snapshot.operations if x.op == "embedding" and x in layers.from_data
+        ]
+        self.embedding = next(iter(self._embeddings), None)
+        self._class_axis = self._find_classes()
+        self.positions = self._find_positions()
+        self.position, self.chosen = 0, RESULT
+        if self.positions is not None:
+            if position is None and self.scores_pixels:
+                rows, columns = self.positions.shape
+                position = rows // 2 * columns + columns // 2
+            self.position = (-1 if position is None else position) % self.positions.size
+            if chosen == BEST or (chosen is None and snapshot.root.size > 1):
+                self.chosen = int(self.scores.argmax())
+            elif chosen is not None:
+                self.chosen = min(chosen, len(self.scores) - 1)
 
     def value(self, item: Item) -> Array:
-        return np.asarray(move(self._replay.value(item.number)[self.key(item)], CPU))
+        return np.asarray(move(self._of_sample(item, self._replay.value(item.number)), CPU))
 
     def gradient(self, item: Item) -> Array | None:
         target = None
-        if self._at is not None and self.chosen != RESULT:
-            target = Target(self.layers.output.number, (*self._at, self.chosen))
+        if self.chosen != RESULT:
+            target = Target(self.layers.output.number, self._at(self.position, self.chosen))
         found = self._replay.gradient(item.number, target)
-        return None if found is None else np.asarray(move(found[self.key(item)], CPU))
+        return None if found is None else np.asarray(move(self._of_sample(item, found), CPU))
 
-    def key(self, item: Item) -> tuple[Any, ...]:
-        """Where the sample lies in `item`. Inside a recurrent layer, the steps come first."""
-        if item in self.layers.from_data and self.batch:
-            if item in self._axes:
-                return (*[slice(None)] * self._axes[item], self.sample, ...)
-            recurrent = any(x.steps for x in (*item.inputs, *(r for r, _ in item.readers)))
-            for axis in (1, 0) if recurrent and len(item.shape) == 3 else (0, 1):
-                if item.shape[axis : axis + 1] == (self.batch,):
-                    return (*[slice(None)] * axis, self.sample, ...)
-        return (...,)
+    def has_all_samples(self, item: Item) -> bool:
+        """Whether it is shown whole, although it comes from several samples."""
+        is_lost = item in self.layers.from_data and item not in self._axes.batch.places
+        return is_lost and self.batch > 1 and item.size > 1
+
+    def _of_sample(self, item: Item, array: Any) -> Any:
+        if (place := self._axes.batch.places.get(item)) is None:
+            is_single = item in self.layers.from_data and array.ndim > 1 and len(array) == 1
+            return array[0] if is_single else array
+        before = (slice(None),) * place.axis
+        if (length := array.shape[place.axis]) == place.size:
+            return array[(*before, self.sample, ...)]
+        rows = np.arange(length).reshape(-1, place.size, place.stride)[:, self.sample]
+        return array[(*before, rows.reshape(-1).tolist())]  # such as its heads
+
+    # The scores
 
     @property
     def has_scores(self) -> bool:
-        return self._at is not None
+        return self.positions is not None
 
     @property
-    def scores_last_step(self) -> bool:
-        """Whether the model has scores for every step, of which these are the last."""
-        return -1 in (self._at or ())
+    def scores_pixels(self) -> bool:
+        is_map = self._class_axis == 1 and self.is_map(self.layers.output)
+        return is_map and self.positions is not None and self.positions.ndim == 2
 
     @cached_property
     def scores(self) -> Array:
-        """Of each class, or of each token that may come next."""
-        return np.asarray(move(self._replay.value(self.layers.output.number)[self._at], CPU))
+        """Of each class or token, at the position."""
+        return self.scores_at(self.position)
+
+    def scores_at(self, position: int) -> Array:
+        values = self._replay.value(self.layers.output.number)
+        return np.asarray(move(values[self._at(position, slice(None))], CPU))
+
+    def _at(self, position: int, among_classes: Any) -> tuple[Any, ...]:
+        assert self.positions is not None
+        at = np.unravel_index(self.positions.flat[position], self._without_classes())
+        return tuple(among_classes if n == self._class_axis else int(i) for n, i in enumerate(at))
+
+    def _without_classes(self) -> list[int]:
+        shape = self.layers.output.shape
+        return [1 if axis == self._class_axis else size for axis, size in enumerate(shape)]
+
+    def _find_classes(self) -> int | None:
+        output = self.layers.output
+        if output.dtype.kind != "f" or not output.size:
+            return None
+        batch = self._axes.batch.places.get(output)
+        axes = [n for n in range(len(output.shape)) if not batch or n != batch.axis]
+        named = [n for n in axes if output.shape[n] == len(self.labels)]
+        if self._axes.classes in (named or axes):
+            return self._axes.classes
+        return next((found[0] for found in (axes, named) if len(found) == 1), None)
+
+    def _find_positions(self) -> Array | None:
+        """Where in the output each of the sample's rows of scores lies. None if it has none."""
+        if self._class_axis is None:
+            return None
+        output, shape = self.layers.output, self._without_classes()
+        rows = np.arange(math.prod(shape)).reshape(shape)
+        if self.has_all_samples(output) and rows.size > 1:
+            return None
+        rows = self._of_sample(output, rows).squeeze()
+        return rows if rows.size > 1 or output.shape[self._class_axis] > 1 else None
+
+    @cached_property
+    def link(self) -> str | None:
+        """How the scores become probabilities. None if nothing says that they are of classes."""
+        output = self.layers.output
+        users = [output, *(reader for reader, _ in output.readers)]
+        rank, ops = len(output.shape), [x.op for x in users]
+        if any(
+            (x.attrs.get("axis") or -1) % rank != self._class_axis
+            for x in users
+            if "softmax" in x.op
+        ):
+            return None
+        if "binary_cross_entropy_with_logits" in ops:  # each class is judged on its own
+            return "sigmoid"
+        is_judged = any(op in (*_CLASSIFYING, "binary_cross_entropy") for op in ops)
+        is_named = len(self.labels) == len(self.scores) or self.predicts_tokens
+        if not is_judged and (not is_named or any(op in _MEASURING for op in ops[1:])):
+            return None
+        if output.op in ("softmax", "sigmoid"):
+            return "identity"
+        return "softmax" if len(self.scores) > 1 else None
 
     @cached_property
     def probabilities(self) -> Array | None:
-        """None if nothing says that the outputs are the scores of classes."""
-        output, scores = self.layers.output, self.scores.astype(np.float64)
-        ops = [output.op, *(reader.op for reader, _ in output.readers)]
-        is_named = len(self.labels) == len(scores) or self.predicts_tokens
-        if not is_named and not any(op in _CLASSIFYING for op in ops):
-            return None
-        if output.op in ("softmax", "sigmoid"):
-            return scores
-        if "binary_cross_entropy_with_logits" in ops:  # each class is judged on its own
+        scores = self.scores.astype(np.float64)
+        if self.link == "sigmoid":
             alone: Array = np.exp(-np.logaddexp(0, -scores))
             return alone
-        raised: Array = np.exp(scores - scores.max())
-        return raised / float(raised.sum())
+        if self.link == "softmax":
+            raised: Array = np.exp(scores - scores.max())
+            return raised / float(raised.sum())
+        return scores if self.link else None
+
+    @cached_property
+    def predicts_tokens(self) -> bool:
+        """It scores each row of its embedding, and more than equal sizes says so."""
+        if not self.has_scores or self.text is None:
+            return False
+        is_told = self.scores_steps or len(self.labels) == len(self.scores)
+        return is_told and len(self.scores) == self.text.inputs[0].shape[0]
+
+    @cached_property
+    def predicts_next_token(self) -> bool:
+        """Whether, besides, no step sees a later one."""
+        if self.text is None or not self.predicts_tokens:
+            return False
+        steps = self._axes.steps(self.text)
+        weights = [x for x in self.layers.whole.attention if self._is_key(self.text, x)]
+        allowed = (*RECURRENCES, *(_ATTENDING if weights else ()))
+        names = (wording.name(x) for item in steps.mixing for x in item.inputs if x.is_weight)
+        if steps.is_turned or any("reverse" in name for name in names):
+            return False
+        is_masked = not any(np.triu(self.value(x), 1).any() for x in weights)
+        return is_masked and all(item.op in allowed for item in steps.mixing)
+
+    # The text
+
+    @cached_property
+    def text(self) -> Item | None:
+        """The embedding whose steps are those of the output, or else the first."""
+        output = self.layers.output
+        return next(
+            (x for x in self._embeddings if output in self._axes.steps(x).places), self.embedding
+        )
 
     @property
-    def predicts_tokens(self) -> bool:
-        rows = self.embedding.inputs[0].shape[0] if self.embedding else 0
-        return self.layers.output.shape[-1:] == (rows,)
+    def scores_steps(self) -> bool:
+        """Whether its positions are those of `tokens`."""
+        if self.text is None or self.positions is None:
+            return False
+        is_kept = self.layers.output in self._axes.steps(self.text).places
+        return is_kept and self.positions.shape == (len(self.tokens),)
+
+    @cached_property
+    def tokens(self) -> list[str]:
+        """The sample's text, if the model reads one."""
+        return self.tokens_of(self.text) if self.text else []
+
+    def tokens_of(self, embedding: Item) -> list[str]:
+        if (ids := self.value(embedding.inputs[1])).ndim != 1:
+            return []
+        return [self.label(i, embedding.inputs[0].shape[0]) for i in ids.tolist()]
+
+    def attending(self, weights: Item) -> tuple[list[str], list[str]]:
+        """The tokens of an attention's queries, and of its keys. Either is empty if unknown."""
+        rows = len(weights.shape) - 2
+        queries = (x for x in self._embeddings if self._axes.steps(x).whole_axis(weights) == rows)
+        keys = (x for x in self._embeddings if self._is_key(x, weights))
+        first, second = (next(map(self.tokens_of, found), []) for found in (queries, keys))
+        return first, second
+
+    def _is_key(self, embedding: Item, weights: Item) -> bool:
+        steps = self._axes.steps(embedding)
+        if weights.op in ATTENTIONS:
+            return weights.inputs[min(1, len(weights.inputs) - 1)] in steps.places
+        product = weights
+        while product.op != "matmul" and product.readers:  # past any dropout
+            product = next(
+                (x for x, _ in product.readers if x.op == "matmul"), product.readers[0][0]
+            )
+        return steps.whole_axis(values := product.inputs[-1]) == len(values.shape) - 2
 
     def label(self, index: int, among: object, *, spaces: bool = False) -> str:
         """The name of one of `among` classes or tokens, or else its number."""
@@ -115,8 +250,18 @@ class Reading:
     def aim(self) -> str:
         """What the gradients are of."""
         if self.chosen != RESULT:
-            return f"the score for “{self.label(self.chosen, len(self.scores))}”"
+            name = self.label(self.chosen, len(self.scores))
+            return (
+                f"the score for “{name}”" if len(self.scores) > 1 else "the output"
+            ) + self.where
         return self.result
+
+    @property
+    def where(self) -> str:
+        if self.positions is None or self.positions.size == 1:
+            return ""
+        at = [int(n) for n in np.unravel_index(self.position, self.positions.shape)]
+        return f" at step {at[0]}" if len(at) == 1 else f" at {tuple(at)}"
 
     @property
     def result(self) -> str:
@@ -124,20 +269,20 @@ class Reading:
         is_sum = self.snapshot.root.size > 1 and not self.snapshot.ran_backward
         return f"the sum of {name}" if is_sum else name
 
+    # The picture
+
     @cached_property
-    def tokens(self) -> list[str]:
-        """The sample's text, if the model reads one."""
-        if self.embedding is None or (ids := self.value(self.embedding.inputs[1])).ndim != 1:
-            return []
-        return [self.label(i, self.embedding.inputs[0].shape[0]) for i in ids.tolist()]
+    def picture(self) -> Item | None:
+        """The input that is an image, if one is."""
+        return next(
+            (x for x in self.layers.inputs if self.is_map(x) and x.shape[1] in (1, 3)), None
+        )
 
     @cached_property
     def image(self) -> Array | None:
         """The sample as (channels, height, width), if it is a picture."""
-        for item in self.layers.inputs:
-            if len(item.shape) == 4 and item.shape[1] in (1, 3) and item.size:
-                return self.value(item)
-        return None
+        found = self.value(self.picture) if self.picture and self.picture.size else None
+        return found if found is not None and found.ndim == 3 else None
 
     @cached_property
     def last_map(self) -> Item | None:
@@ -146,22 +291,4 @@ class Reading:
         return next((x for x in maps if x.flows and self.is_map(x)), None)
 
     def is_map(self, item: Item) -> bool:
-        has_area = len(item.shape) == 4 and item.shape[2:] != (1, 1)
-        is_image_model = any(len(x.shape) == 4 for x in self.layers.inputs)
-        return has_area and is_image_model and item in self.layers.from_data
-
-    def _scores_at(self) -> tuple[int, ...] | None:
-        output = self.layers.output
-        shape = output.shape
-        if not shape or shape[-1] < 2 or output.dtype.kind != "f" or not output.size:
-            return None
-        if len(shape) == 1:
-            return None if self.batch else ()
-        if len(shape) == 2 and shape[0] == self.batch:
-            return (self.sample,)
-        if not (self.predicts_tokens or len(self.labels) == shape[-1]):
-            return None
-        axis = self._axes.get(output, int(self._steps_first))
-        if len(shape) == 3 and shape[axis] == self.batch:
-            return (-1, self.sample) if axis else (self.sample, -1)
-        return (-1,) if len(shape) == 2 else None
+        return item in self.layers.from_data and self._axes.is_map(item)

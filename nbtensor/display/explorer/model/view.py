@@ -13,6 +13,7 @@ from nbtensor.display.explorer.model import canvas
 from nbtensor.display.explorer.model.canvas import Canvas, first_block
 from nbtensor.display.explorer.model.details import Details
 from nbtensor.display.explorer.model.layers import Layer, Layers
+from nbtensor.display.explorer.model.outcome import Outcome
 from nbtensor.display.explorer.model.pictures import choice, line, sets, words
 from nbtensor.display.explorer.model.reading import RESULT, Reading
 from nbtensor.display.explorer.page import findings_html
@@ -36,6 +37,7 @@ class State:
     head: int = 0
     row: int | None = None
     here: bool = False
+    position: int | None = None  # the step or the pixel whose scores are shown
 
 
 class ModelView:
@@ -76,6 +78,24 @@ class ModelView:
             self._reveal(state, selected.parent)
         return self._reply(state)
 
+    def replies(self, most: int) -> Iterator[dict[str, Any]]:
+        """For a file: the first view, and that of each layer from the outermost on."""
+        yield self.opening
+        for layer in sorted(self.layers.numbered[1:], key=lambda x: len(x.lineage()))[:most]:
+            yield self._reply(State(layer.number, self._block_of(layer)))
+            if layer.children:
+                yield self._reply(State(layer.number, first_block(layer).number))
+
+    def columns(self) -> list[Layer]:
+        """The groups that the first view has open."""
+        opened = self.opening["state"]["opened"]
+        return [self.layers.whole, *([self.layers.numbered[opened]] if opened else [])]
+
+    def canvas(self) -> Canvas:
+        return Canvas(
+            Reading(self.snapshot, self.layers, self.labels), self.layers.whole, None, "values"
+        )
+
     def header_html(self) -> str:
         layers = self.layers
         shapes = [numbers.shape(x.shape) for x in (*layers.inputs[:1], layers.output)]
@@ -111,21 +131,21 @@ class ModelView:
         numbered = self.layers.numbered
         selected, opened = numbered[state.selected], state.opened and numbered[state.opened]
         with np.errstate(all="ignore"):
-            reading = Reading(self.snapshot, self.layers, self.labels, state.sample, state.chosen)
+            reading = Reading(
+                self.snapshot, self.layers, self.labels, state.sample, state.chosen, state.position
+            )
             state.sample = reading.sample
             boxes = Canvas(reading, selected, opened or None, state.shows)
-            details = Details(
-                reading, selected, state.shows, state.page, state.head, state.row, state.here
-            )
+            details = Details(reading, selected, state.shows, state.page, state.head, state.row)
             panes = {
                 "outline": self._outline(state),
                 "model": boxes.model_html(),
                 "block": boxes.block_html(),
                 "details": details.html(),
-                "outcome": details.outcome_html(state.wanted),
+                "outcome": Outcome(reading, selected.output, state.here, state.wanted).html(),
             }
         kinds = (choice(x.title(), x == state.shows, shows=x) for x in ("values", "gradients"))
-        controls = [*kinds, html.note("Gradients of"), words(reading.aim, "max-width:220px")]
+        controls = [*kinds, html.note("Gradients of"), words(reading.aim, "max-width:250px")]
         if reading.chosen != RESULT:
             controls.append(choice("×", False, chosen=RESULT))
         return {
