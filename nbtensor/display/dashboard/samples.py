@@ -38,6 +38,11 @@ class Logged:
 
 def logged_panel(name: str, step: int, logged: Logged) -> str:
     some = f", the first {len(logged.samples)} of {logged.count:,}"
+    if isinstance(logged.samples, np.ndarray):  # how many fit depends on the width
+        return (
+            panel.heading(name, f"at step {step:,}, from a batch of {logged.count:,}")
+            + logged.markup
+        )
     note = f"at step {step:,}" + some * (logged.count > len(logged.samples))
     return panel.heading(name, note) + logged.markup
 

@@ -363,7 +363,7 @@ def test_a_pixel_has_its_classes_and_its_own_saliency():
     reached = reading.gradient(view.model.layers.inputs[0])[0] != 0
     assert reached.tolist() == [[False, True, True], [False, True, True], [False] * 3]
     assert view.ask(position=2, chosen=0).reply["aim"] == "the score for “ant” at (0, 2)"
-    assert "Saliency gradient" in view.pane("outcome")
+    assert "Saliency Output 0, 2" in view.pane("outcome")
 
 
 def test_files_show_the_layers(classifier):

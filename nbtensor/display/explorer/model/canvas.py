@@ -47,7 +47,7 @@ class Canvas:
             style="margin-bottom:4px",
         )
         if block.parent.is_stack:
-            head += line(html.note("block"), *self._tabs(block), style="gap:2px")
+            head += line(html.note("block"), line(*self._tabs(block), style="gap:2px"))
         return head + self._column(block)
 
     def _tabs(self, block: Layer) -> list[str]:

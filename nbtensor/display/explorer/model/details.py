@@ -37,9 +37,13 @@ class Details:
         if item.several or not item.size or item.dtype.kind == "c":
             return self._heading(item) + _section("No picture", "it holds no real numbers", "")
         value, gradient = self.reading.value(item), self.reading.gradient(item)
-        is_tall = self.layer.is_attention and self.shows == "values"
+        is_tall = (self.layer.is_attention or self._is_embedding) and self.shows == "values"
         spread = _figures(value, gradient) if is_tall else _spread(value, gradient)
         return self._heading(item) + self._own(item, value, gradient) + spread
+
+    @property
+    def _is_embedding(self) -> bool:
+        return [item.op for item in self.layer.items] == ["embedding"]
 
     def _heading(self, item: Item) -> str:
         layer = self.layer
@@ -65,7 +69,7 @@ class Details:
         layer, reading = self.layer, self.reading
         if layer.is_attention and self.shows == "values":
             return self._heads(layer.attention[0])
-        if layer.items[0].op == "embedding" and len(layer.items) == 1 and self.shows == "values":
+        if self._is_embedding and self.shows == "values":
             return _section("Embedding", *embedding_html(reading, item, self.row))
         if reading.text and item is reading.text.inputs[1] and reading.tokens:
             badges = map(html.badge, reading.tokens[:_MOST_WORDS])

@@ -127,7 +127,7 @@ class Outcome:
             choice(mark, False, position=(reading.position + by) % count, chosen=BEST)
             for mark, by in (("‹", -1), ("›", 1))
         )
-        where = f"{reading.where.removeprefix(' at ')} of {count:,}"
+        where = f"{reading.where.removeprefix(' at ')}, among {count:,}"
         return line(back, on, html.note(where), style="gap:4px;margin-top:3px")
 
     # A model that scores every pixel
@@ -141,7 +141,7 @@ class Outcome:
             return ""
         sizes = np.sqrt(np.square(gradient.astype(np.float64)).sum(0))
         image = reading.value(first)[:1] if reading.image is None else reading.image
-        return caption("Saliency", "gradient") + pictures.photo(image, _SIDE, sizes**0.25)
+        return caption("Saliency", "") + pictures.photo(image, _SIDE, sizes**0.25)
 
     def _pixels(self) -> str:
         reading = self.reading

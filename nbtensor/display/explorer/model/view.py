@@ -145,7 +145,11 @@ class ModelView:
                 "outcome": Outcome(reading, selected.output, state.here, state.wanted).html(),
             }
         kinds = (choice(x.title(), x == state.shows, shows=x) for x in ("values", "gradients"))
-        controls = [*kinds, html.note("Gradients of"), words(reading.aim, "max-width:250px")]
+        controls = [
+            *kinds,
+            html.note("Gradients of"),
+            words(reading.aim.removeprefix("the score for "), "max-width:180px"),
+        ]
         if reading.chosen != RESULT:
             controls.append(choice("×", False, chosen=RESULT))
         return {
