@@ -153,7 +153,7 @@ class LBFGS(Optimizer):
                 reach = _largest(direction)
             if not (math.isfinite(here.loss) and math.isfinite(here.slope)):
                 return objective.move(direction, math.nan)  # as any optimiser would: it must show
-            if here.slope > -self.tolerance_change:
+            if here.slope >= -self.tolerance_change:
                 return
             along = partial(objective.along, direction)
             if self.line_search_fn is None:
