@@ -391,5 +391,5 @@ def test_a_loop_logs_images_and_text(cell):
         with pytest.raises(TypeError, match="loss must be a number"):
             plot.log(loss="high")
     assert plot.history == {"loss": [1.0] * 3}
-    assert "faces at step 3, the first 12 of 20" in cell.saved.text
+    assert "faces at step 3, from a batch of 20" in cell.saved.text
     assert "<b>2</b>" in cell.saved.words
