@@ -26,6 +26,7 @@ from nbtensor.graph.devices import (
     as_device,
     copied,
     device_of,
+    gpu,
     is_gpu_array,
     move,
     using,
@@ -146,7 +147,10 @@ def _read(obj: Any, dtype: DType | None) -> Array:
     if is_gpu_array(obj):
         return obj
     if getattr(obj, "is_cuda", False) is True:  # PyTorch's
-        return import_module("cupy").from_dlpack(obj)
+        with using(gpu(obj.device.index)):
+            return import_module("cupy").from_dlpack(obj)
+    if hasattr(obj, "__cuda_array_interface__"):  # such as Numba's
+        return import_module("cupy").asarray(obj)
     refuse_mask(obj)
     python = isinstance(obj, _PYTHON) and not isinstance(obj, np.generic)
     try:

@@ -26,11 +26,36 @@ def to_dlpack(x: Tensor, copy: bool | None, **options: Any) -> Any:
     """x.__dlpack__()"""
     data = x._values("hands a tensor to another library")
     keep_gradient(x, "DLPack carries values alone. Pass x.detach(), or share it after recording.")
+    if x.device is not CPU:
+        return _gpu_to_dlpack(x, data, copy, options)
     if copy is None and any(stride < 0 for stride in data.strides):
         data = data.copy()  # PyTorch would abort the whole process, and JAX refuses
     elif not copy:
         x._storage.share()
     return data.__dlpack__(copy=copy, **options)
+
+
+def _gpu_to_dlpack(x: Tensor, data: Array, copy: bool | None, options: dict[str, Any]) -> Any:
+    """CuPy copies only on the way to the host."""
+    with using(x.device):
+        if options["dl_device"] not in (None, dlpack_device(x)):
+            return data.__dlpack__(copy=copy, **options)
+        if copy or (copy is None and any(stride < 0 for stride in data.strides)):
+            data = data.copy()
+        else:
+            x._storage.share()
+        return data.__dlpack__(**options)
+
+
+def cuda_array_interface(x: Tensor) -> dict[str, Any]:
+    """x.__cuda_array_interface__, by which Numba, CuPy and PyTorch share its memory."""
+    if x.device is CPU or x._data is None:
+        raise AttributeError("Only a tensor on a GPU has __cuda_array_interface__.")
+    data = x._values("hands a tensor to another library")
+    keep_gradient(x, "another library was handed its memory. Pass x.detach().")
+    x._storage.share()
+    with using(x.device):
+        return data.__cuda_array_interface__
 
 
 def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = None) -> Tensor:
@@ -48,7 +73,8 @@ def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = 
     elif device is not None and as_device(device) is CPU:
         return asarray(np.from_dlpack(x, device="cpu", copy=copy))
     elif kind in (_CUDA, _MANAGED):
-        array = array_module(gpu(index)).from_dlpack(x)
+        with using(source := gpu(index)):
+            array = array_module(source).from_dlpack(x)
     else:
         raise BufferError(f"from_dlpack: cannot reach a device of {kind!r}. Pass device=nbt.cpu().")
     return asarray(array, device=device, copy=copy)

@@ -8,6 +8,7 @@ import numpy as np
 
 from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.elementwise import erf, exp, log, log1p, logaddexp, maximum, sqrt, where
+from nbtensor.arrays.fusing import fused
 from nbtensor.arrays.selecting import argsort, searchsorted, take
 from nbtensor.arrays.shaping import broadcast_to
 from nbtensor.core import generator
@@ -89,9 +90,13 @@ def normal(
     shape, device, (loc, scale) = layout("normal", shape, device, loc, scale)
     half = dtype is not None and as_dtype(dtype) == float16  # too coarse to draw the tails with
     u, v = (unit(shape, float32 if half else dtype, device) for _ in range(2))
-    # Box and Muller: a random radius and a random angle give a normal x coordinate.
-    z: Tensor = functions.sqrt(-2 * functions.log(1 - u)) * functions.cos(2 * math.pi * v)
+    (z,) = fused(_box_muller, [u, v]) or _box_muller(u, v)
     return (z.astype(float16) if half else z) * scale + loc
+
+
+def _box_muller(u: Tensor, v: Tensor) -> list[Tensor]:
+    """A random radius and a random angle give a normal x coordinate."""
+    return [functions.sqrt(-2 * functions.log(1 - u)) * functions.cos(2 * math.pi * v)]
 
 
 def randint(

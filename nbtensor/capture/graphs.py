@@ -17,7 +17,7 @@ from nbtensor.core.modes import Switch
 from nbtensor.core.nests import leaves_of, map_leaves
 from nbtensor.core.storage import Storage
 from nbtensor.core.tensor import Tensor, symbolic
-from nbtensor.graph.devices import CPU, Device
+from nbtensor.graph.devices import Device
 from nbtensor.graph.errors import REFUSALS, CompileError, refusal
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import Spec
@@ -68,7 +68,6 @@ class Capture:
         trace: Has noted the real tensors and the settings that the call used.
         result: What the call returned, with symbolic tensors in it.
         feeds: The `input` nodes among its arguments that stand for no real tensor.
-        device: Where it may compute, besides the CPU.
 
     Attributes:
         outputs: The nodes of the `tensors` in the result.
@@ -77,9 +76,7 @@ class Capture:
             Its updates are the writes to real tensors.
     """
 
-    def __init__(
-        self, trace: Trace, result: Any, feeds: Sequence[Node] = (), device: Device = CPU
-    ) -> None:
+    def __init__(self, trace: Trace, result: Any, feeds: Sequence[Node] = ()) -> None:
         self.trace, self.result = trace, result
         self.tensors = [traced_or_self(x) for x in leaves_of(result) if isinstance(x, Tensor)]
         self.outputs = [x._node() for x in self.tensors]
@@ -90,8 +87,6 @@ class Capture:
         ]
         outputs = [*self.outputs, *(g.node for g in self.gradients if g.node is not None)]
         nodes = upstream([*feeds, *outputs, *updates, *updates.values()])
-        if device is CPU and (away := [node.device for node in nodes if node.device is not CPU]):
-            raise CompileError(f"it computes on {away[0]}, where only fit(compile=True) compiles")
         used, state = set(nodes), (*trace.captured, *trace.settings, *trace.old_gradients)
         self.graph = Subgraph([*feeds, *filter(used.__contains__, state)], outputs, updates)
 
@@ -131,7 +126,7 @@ def capture_steps(
         for specs in batches:
             trace.restart()
             feeds = [trace.input(spec.shape, spec.dtype, device) for spec in specs]
-            calls.append(Capture(trace, step(*map(symbolic, feeds)), feeds, device))
+            calls.append(Capture(trace, step(*map(symbolic, feeds)), feeds))
     return calls
 
 

@@ -4,14 +4,12 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import numpy as np
-
 from nbtensor.core.backward import backpropagate
 from nbtensor.core.higher_order import OnTensors
 from nbtensor.core.storage import SUMMING, Storage
 from nbtensor.core.tensor import Number, Tensor, assemble, symbolic
 from nbtensor.core.unused_gradients import TracedUses
-from nbtensor.graph.devices import CPU, Device
+from nbtensor.graph.devices import CPU, Device, may_share_memory
 from nbtensor.graph.dtypes import DType, float64
 from nbtensor.graph.errors import refusal
 from nbtensor.graph.node import Node, make_node
@@ -200,8 +198,8 @@ class Trace:
     def _refuse_aliases(self, storage: Storage) -> None:
         if storage.device is CPU and not storage.buffer.flags.writeable:  # type: ignore[union-attr]
             raise refusal("it writes to a read-only tensor")
-        if storage.shared and storage.device is CPU:
+        if storage.shared:
             for other in self._shadows:
-                near = other is not storage and other.shared and other.device is CPU
-                if near and np.may_share_memory(storage.buffer, other.buffer):
+                near = other is not storage and other.shared
+                if near and may_share_memory(storage.buffer, other.buffer):
                     raise refusal("it writes to a tensor that shares its memory with another")

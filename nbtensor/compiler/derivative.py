@@ -10,7 +10,7 @@ from nbtensor.capture.graphs import Capture
 from nbtensor.compiler.programs import Executable, buffer_for
 from nbtensor.core.modes import Switch
 from nbtensor.core.tensor import Tensor, apply, symbolic, wrap
-from nbtensor.graph.devices import Array
+from nbtensor.graph.devices import Array, copied, move
 from nbtensor.graph.locks import fork_safe
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import Kind, Op, Value
@@ -81,7 +81,7 @@ class Derivative:
             if self._executable.call():
                 return [target.copy() for target in self._targets]
         with Switch(recording=False):
-            first, *rest = (wrap(np.array(x)) for x in (head, *inputs))
+            first, *rest = (wrap(copied(x)) for x in (head, *inputs))
             return [share._data for share in self.as_graph(first, rest)]
 
     def as_graph(self, head: Tensor, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -95,7 +95,7 @@ class Derivative:
 
 def _on_tensors(node: Node, operands: list[Any]) -> Any:
     if node.op is constant:
-        return wrap(constant.compute(np, **node.attrs))
+        return wrap(move(constant.compute(np, **node.attrs), node.device))
     if node.op in (pick, variable):
         return operands[0][node.attrs["part"]] if node.op is pick else operands[0]
     with Switch(recording=node.tracked):

@@ -52,7 +52,7 @@ def jit(function: Any = None, /, *, threads: int | None = None, strict: bool = F
 
 
 class Compiled:
-    """What `jit` returns. `backend` tells what ran the last call: "llvm", "numpy" or "eager"."""
+    """What `jit` returns. `backend` ran the last call: "llvm", "cuda", "numpy" or "eager"."""
 
     __slots__ = (
         "__dict__", "__weakref__", "_bakes_floats", "_cache", "_latest", "_roots", "_threads",
@@ -130,8 +130,9 @@ class Compiled:
                     "result" if x._step or storage.has_history() else "leaf"
                 )
                 role = "array" if type(x) is _Array else role
-                usable = data is not None and storage.device is CPU
-                key += (data.shape, data.dtype, role) if usable else (None,)  # type: ignore[union-attr]
+                key += (None,) if data is None else (data.shape, data.dtype, role)
+                if storage.device is not CPU:
+                    key.append(storage.device)
             else:
                 free = type(x) in FLOATS and not self._bakes_floats
                 key.append(type(x) if free else _kind_of(x))
@@ -150,8 +151,8 @@ class Compiled:
 
     def _trace(self, arguments: Any, leaves: Sequence[Any], new_guard: NewGuard) -> Variant:
         for x in leaves:
-            if isinstance(x, Tensor) and (x.device is not CPU or x._data is None):
-                raise CompileError(f"an argument is on {x.device} or has no values")
+            if isinstance(x, Tensor) and x._data is None:
+                raise CompileError("an argument has no values")
         function, others = self.function, tuple(x for x in leaves if not isinstance(x, Tensor))
         name = getattr(function, "__name__", type(function).__name__)
         strict = self._cache.mode is True

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from nbtensor import native
 from nbtensor.capture.fingerprints import fingerprint
 from nbtensor.compiler.backends.interface import Program, ProgramSpec
@@ -12,7 +10,8 @@ from nbtensor.compiler.backends.llvm.program import NativeProgram
 from nbtensor.compiler.backends.numpy import NumpyProgram
 from nbtensor.compiler.cache import LRU
 from nbtensor.compiler.passes.threads import MOST_THREADS
-from nbtensor.graph.devices import CPU, Array
+from nbtensor.core.tensor import Tensor
+from nbtensor.graph.devices import CPU, Array, array_module, using
 from nbtensor.graph.errors import CompileError
 from nbtensor.graph.locks import COMPILING
 from nbtensor.graph.node import Node
@@ -65,8 +64,9 @@ def _compile(spec: ProgramSpec, threads: int | None) -> Program:
     return NumpyProgram(spec)
 
 
-def buffer_for(node: Node) -> Array:
-    return np.zeros(node.shape, node.dtype)
+def buffer_for(node: Node | Tensor) -> Array:
+    with using(node.device):
+        return array_module(node.device).zeros(node.shape, node.dtype)
 
 
 class Executable:
@@ -93,6 +93,8 @@ class Executable:
 
     def pays_to_swap(self, size: int) -> bool:
         """Whether `call_on` is quicker than copying so many bytes."""
+        if self.program.backend == "cuda":
+            return False
         return size >= _BYTES_A_CHECK * (len(self._sources) + len(self._targets) + 8)
 
     def call_on(self, sources: dict[int, Array], targets: dict[int, Array]) -> bool:

@@ -23,7 +23,7 @@ from nbtensor.core.recording import record_op
 from nbtensor.core.storage import SUMMING, Storage, open_all
 from nbtensor.core.tensor import Number, Tensor, assemble, wrap
 from nbtensor.core.unused_gradients import UNUSED
-from nbtensor.graph.devices import Array
+from nbtensor.graph.devices import CPU, Array, copied, may_share_memory, using
 from nbtensor.graph.errors import CompileError
 from nbtensor.graph.locks import fork_safe
 from nbtensor.graph.node import Node
@@ -95,7 +95,8 @@ class Variant:
             if not (g.replaced and place is None)
         ]
         self._written = [storage for storage in self._writes if storage not in self._places]
-        self._shared: list[Array] = [storage.buffer for storage in self._written if storage.shared]
+        shared = (storage for storage in self._written if storage.shared)
+        self._shared: list[Array] = [storage.buffer for storage in shared if storage.device is CPU]
         targets: list[Array] = [*self._outputs, *(x._data for _, _, x in left if x is not None)]
         targets += [storage.buffer for storage in self._writes]
         if not all(target.flags.c_contiguous for target in targets):
@@ -107,6 +108,8 @@ class Variant:
             threads,
             lambda: call.repeats(traced(self._floats)),
         )
+        self._gpu = next((x.device for x in call.graph.nodes if x.device is not CPU), None)
+        self._copy = np.ndarray.copy if self._gpu is None else copied
         self._lock = fork_safe(threading.Lock())
         self._numbers = [type(x) is Number for x in call.tensors]
         self._plain_result = isinstance(call.result, Tensor) and not self._numbers[0]
@@ -183,7 +186,10 @@ class Variant:
                 return False
         return True
 
-    def __call__(self, leaves: Sequence[Any]) -> Any:
+    def __call__(self, leaves: Sequence[Any], is_current: bool = False) -> Any:
+        if self._gpu is not None and not is_current:
+            with using(self._gpu):
+                return self(leaves, True)
         if (self._has_effects and self._cannot_write(leaves)) or self._lock.locked():
             return FAILED
         if self._uses.stepped and UNUSED.gradients.may_refuse(self._uses.stepped):
@@ -205,7 +211,7 @@ class Variant:
                     copy[...] = leaves[place]._data
                 if not self.executable.call():
                     return FAILED
-                results = list(map(wrap, map(np.ndarray.copy, self._outputs)))
+                results = list(map(wrap, map(self._copy, self._outputs)))
             else:
                 outputs = list(map(np.empty_like, self._outputs))
                 lent = self._lend(self._lent, leaves)
@@ -248,7 +254,7 @@ class Variant:
             other = real if real in self._captured else seen.setdefault(real, own)
             if other is not own and (other in self._changed or own in self._changed):
                 return True
-            if own in self._writes and not tensor._data.flags.writeable:
+            if own in self._writes and real.device is CPU and not tensor._data.flags.writeable:
                 return True
             if real.shared and self._overlaps(real, own, leaves):
                 return True
@@ -257,7 +263,7 @@ class Variant:
     def _overlaps(self, real: Storage, own: Storage, leaves: Sequence[Any]) -> bool:
         others = (storage for storage in self._captured if storage is not own)
         return any(
-            np.may_share_memory(real.buffer, self._real(storage, leaves).buffer)
+            may_share_memory(real.buffer, self._real(storage, leaves).buffer)
             for storage in others
             if own in self._writes or storage in self._writes
         )
@@ -275,7 +281,7 @@ class Variant:
             real = storage if place is None else leaves[place]._storage
             real.fresh = fresh
             if replaced:  # an argument may be another tensor next time, so it gets its own copy
-                real.grad = None if gradient is None else wrap(gradient.numpy())
+                real.grad = None if gradient is None else wrap(copied(gradient._data))
             elif gradient is not None and real.grad is not None:
                 with Switch(recording=False):
                     write(real.grad, gradient)
@@ -324,7 +330,7 @@ class Variant:
 
 def _own_storage(argument: Tensor) -> Storage:
     """A storage of the variant's own, into which each call copies this argument."""
-    storage = wrap(np.zeros(argument.shape, argument.dtype))._storage
+    storage = wrap(buffer_for(argument))._storage
     storage.attached = storage.tracked = argument._storage.tracked
     storage.grad, storage.fresh = argument._storage.grad, argument._storage.fresh
     return storage

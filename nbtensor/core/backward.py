@@ -19,6 +19,7 @@ from typing import Protocol
 
 import numpy as np
 
+from nbtensor.core import on_gpu
 from nbtensor.graph.devices import CPU, Array, array_module, switch_to, switches_devices, using
 from nbtensor.graph.errors import GradientError
 from nbtensor.graph.node import TINY, Node
@@ -111,11 +112,16 @@ def backpropagate(
                 values.recall(node, wrts, known)
                 if node.dtype.kind == "c":
                     conjugate_values(op, known)
-            shares = op.vjps(wrts, known, node.attrs) if wrts else []
+            if node.device is not CPU and values.in_place and wrts:
+                shares, fresh = on_gpu.shares_of(node, wrts, known)  # the same rule, fused
+            else:
+                shares, fresh = op.vjps(wrts, known, node.attrs) if wrts else [], ()
             if op is to_device:
                 switch_to(inputs[0].device)
             for place, wrt in enumerate(wrts):
                 totals.add(inputs[wrt], shares[place], owned, op)
+            for wrt in fresh:
+                totals.owned.add(inputs[wrt])
             if free and not op.is_view:  # a view outlives the pass, and saves nothing
                 node.saved, node.freed = None, True
                 if not op.built_in:

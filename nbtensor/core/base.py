@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from nbtensor.core.modes import MODE
+from nbtensor.core.modes import MODE, UNCHECKED, finish_checks
 from nbtensor.core.storage import Storage, ViewStep
 from nbtensor.graph.devices import CPU, Array, Device, move
 from nbtensor.graph.dtypes import DType
@@ -53,6 +53,8 @@ class TensorBase(Operand):
             raise refusal(f"it {use}, and a tensor has no values while it is being traced")
         if mode.reads is not None and self._storage.tracked:
             mode.reads.add(use)
+        if UNCHECKED:
+            finish_checks()
         return self._data
 
     # What it is
@@ -124,11 +126,11 @@ class TensorBase(Operand):
                 f"Only a tensor of one element is a number, but this one has shape {self.shape}. "
                 "Reduce it first, as with .sum(), or use .tolist()."
             )
-        return data.item()
+        return data.item() if self.device is CPU else move(data, CPU).item()
 
     def tolist(self) -> Any:
         """The values as nested lists."""
-        return self._values("calls .tolist()").tolist()
+        return move(self._values("calls .tolist()"), CPU).tolist()
 
     def __bool__(self) -> bool:
         if self._values("branches on the value of a tensor").size != 1:

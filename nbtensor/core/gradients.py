@@ -7,7 +7,7 @@ import numpy as np
 
 from nbtensor.core.backward import OnArrays, backpropagate, is_spent
 from nbtensor.core.base import TensorBase, TensorT, traced_or_self
-from nbtensor.core.modes import MODE, pause
+from nbtensor.core.modes import MODE, UNCHECKED, finish_checks, pause
 from nbtensor.core.retention import THREAD, Gradients, note_float_error
 from nbtensor.core.storage import SUMMING, Storage
 from nbtensor.core.unused_gradients import UNUSED, Key, TracedUses, UnusedGradients
@@ -48,6 +48,8 @@ def run_backward(
 
     Unless `lent`, each gradient gets its own memory, for the user to change.
     """
+    if UNCHECKED:
+        finish_checks()
     notes: dict[int, Array] = {}
     free = not (retain_graph or root.keep)
     recent = THREAD.recent

@@ -6,7 +6,7 @@ from nbtensor.core.backward import OnArrays
 from nbtensor.core.modes import MODE
 from nbtensor.core.recording import pick_node
 from nbtensor.core.tensor import Tensor, symbolic, symbolic_constant, wrap
-from nbtensor.graph.devices import Array
+from nbtensor.graph.devices import Array, move
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import OUT, Spec
 from nbtensor.graph.sizes import symbols_in
@@ -38,7 +38,7 @@ class OnTensors:
     def _tensor(self, node: Node, array: Array | None) -> Tensor:
         if array is None:
             return symbolic(node)
-        tensor = wrap(array)
+        tensor = wrap(move(array, node.device))  # a plain number was saved on the host
         tensor._storage.become(node)
         tensor._storage.shared = True  # it may still be lent by a tensor that is written later
         return tensor

@@ -335,6 +335,10 @@ class Methods(TensorBase, AbsentMethods, Generic[TensorT]):
     def __dlpack_device__(self) -> tuple[int, int]:
         return arrays.interop.dlpack_device(self)
 
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        return arrays.interop.cuda_array_interface(self)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return arrays.interop.reduce(self)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from contextlib import ContextDecorator
 from contextvars import ContextVar
+from threading import get_ident
 from types import FrameType
 from typing import Any, TypeAlias
 
@@ -45,6 +46,14 @@ _IDLE = Mode()
 MODE: ContextVar[Mode] = ContextVar("nbtensor.mode", default=_IDLE)
 # Under keep=True, when the running op began.
 BEGAN: ContextVar[float] = ContextVar("nbtensor.began", default=0.0)
+# By thread, what raises if a GPU has met a wrong index. See core/on_gpu.py.
+UNCHECKED: dict[int, Any] = {}
+
+
+def finish_checks() -> None:
+    """Wait for the GPU, if it has checked indices whose verdict has not been fetched yet."""
+    if UNCHECKED and (checks := UNCHECKED.pop(get_ident(), None)) is not None:
+        checks()
 
 
 class Switch(ContextDecorator):
@@ -73,6 +82,8 @@ class Switch(ContextDecorator):
         while mode.outer is not None:
             if mode.opener is self:
                 MODE.set(mode.outer)
+                if UNCHECKED and mode.recording and not mode.outer.recording:
+                    finish_checks()
                 return
             mode = mode.outer
 

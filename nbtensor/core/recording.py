@@ -149,10 +149,8 @@ def save(
                     saved[position] = x._storage.lend(x._data, x._step)
                 elif type(x) is tuple:  # the results of an op that has several
                     saved[position] = Saved(tuple([copied(part._data) for part in x]))
-                elif node.device is CPU:
+                else:
                     saved[position] = Saved(arrays[position])
-                else:  # a plain number: left on the host, a rule would compute with it there
-                    saved[position] = Saved(move(arrays[position], node.device))
     return saved
 
 

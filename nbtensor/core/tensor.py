@@ -17,7 +17,7 @@ from typing import Any, Never, TypeAlias
 import numpy as np
 from numpy import ndarray
 
-from nbtensor.core import gradients, shape_warnings
+from nbtensor.core import gradients, on_gpu, shape_warnings
 from nbtensor.core.base import reshapes_in_place, traced_or_self
 from nbtensor.core.methods import Methods, arrays
 from nbtensor.core.modes import BEGAN, MODE, Mode, is_building, pause
@@ -97,7 +97,7 @@ def apply(op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> Any:
         # Compute.
         try:
             if device is not CPU:
-                out = _compute_on_gpu(op, values, attrs, device)
+                out = on_gpu.compute(op, values, attrs, device)
             elif op.ufunc is not None:
                 out = op.ufunc(*values)
             else:
@@ -193,13 +193,6 @@ def converted(value: Any, dtype: DType, device: Device) -> Tensor | Array:
         borrowed = wrap(array_module(device).asarray(value, dtype))
     borrowed._storage.shared = borrowed._storage.borrowed = True
     return borrowed
-
-
-def _compute_on_gpu(op: Op, values: list[Array], attrs: dict[str, Any], device: Device) -> Any:
-    op.infer(*values, **attrs)
-    xp = array_module(device)
-    with using(device):
-        return op.compute(xp, *map(xp.asarray, values), **attrs)
 
 
 def _explained(fault: Exception, op: Op, values: list[Array], attrs: dict[str, Any]) -> Exception:
@@ -349,7 +342,7 @@ class Tensor(Methods["Tensor"]):
             return None
         gradients.unused().read()
         if grad._storage.scratch:
-            storage.grad = grad = wrap(grad.numpy())
+            storage.grad = grad = wrap(copied(grad._data))
         return grad
 
     @grad.setter

@@ -139,7 +139,9 @@ class History:
             if node.saved:
                 for position, saved in node.saved.items():
                     if (source := node if position == OUT else node.inputs[position]) not in values:
-                        values[source] = saved.array
+                        values[source] = (
+                            saved.array if source.parts else move(saved.array, source.device)
+                        )
             if node.op is pick:
                 self._picks.setdefault(node.inputs[0], []).append(node)
         if doubtful := {x: found for x, found in doubtful.items() if found and x not in values}:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import wraps
 from importlib import import_module
+from threading import get_ident
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import numpy as np
@@ -115,6 +116,11 @@ def device_of(array: Array) -> Device:
     return _gpu(array.device.id) if is_gpu_array(array) else CPU
 
 
+def may_share_memory(a: Array, b: Array) -> bool:
+    device = device_of(a)
+    return device is device_of(b) and bool(array_module(device).may_share_memory(a, b))
+
+
 def array_module(device: Device) -> ArrayModule:
     return np if device is CPU else _cupy()
 
@@ -122,7 +128,10 @@ def array_module(device: Device) -> ArrayModule:
 def move(array: Array, device: Device) -> Array:
     """`array` on `device`; the same array if it is there already."""
     if device is CPU:
-        return array.get() if is_gpu_array(array) else array
+        if not is_gpu_array(array):
+            return array
+        with using(device_of(array)):
+            return array.get()
     if device_of(array) is device:
         return array
     with using(device):
@@ -135,29 +144,71 @@ def move(array: Array, device: Device) -> Array:
 
 def using(device: Device) -> AbstractContextManager[object]:
     """Inside this block, bare arrays on `device` can be computed with."""
-    return nullcontext() if device is CPU else _cupy().cuda.Device(device.index)
+    return nullcontext() if device is CPU else _Using(device)
+
+
+class _Using:
+    __slots__ = ("_before", "_device")
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+
+    def __enter__(self) -> None:
+        self._before = _make_current(self._device)
+
+    def __exit__(self, *_: object) -> None:
+        _restore(self._before)
+
+
+USED: set[int] = set()  # the numbers of the GPUs that have been worked on
+
+
+def _make_current(device: Device) -> int | None:
+    """Returns the GPU to go back to afterwards, if there is one."""
+    cuda = _cupy().cuda
+    USED.add(device.index)
+    before: int = cuda.runtime.getDevice()
+    if before == device.index:
+        return before
+    # GPU 0 is current by default. If nobody has used it, going back would take memory there.
+    chosen = cuda.driver.ctxGetCurrent()
+    cuda.runtime.setDevice(device.index)
+    return before if chosen else None
+
+
+def _restore(index: int | None) -> None:
+    if index is not None and (runtime := _cupy().cuda.runtime).getDevice() != index:
+        runtime.setDevice(index)
 
 
 def copied(array: Array) -> Array:
     """A copy in row-major order, on the same device."""
     if type(array) is np.ndarray or not is_gpu_array(array):
         return array.copy()
-    with array.device:
+    with using(device_of(array)):
         return array.copy()
+
+
+_SWITCHED: dict[int, int | None] = {}  # by thread, the GPU that `switch_to` first left
 
 
 def switch_to(device: Device) -> None:
     """Like `using`, but until the end of the function that is marked `switches_devices`."""
     if device is not CPU:
-        _cupy().cuda.runtime.setDevice(device.index)
+        _SWITCHED.setdefault(get_ident(), _make_current(device))
 
 
 def switches_devices(function: Callable[_P, _R]) -> Callable[_P, _R]:
     @wraps(function)
     def restoring(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if not _GPUS:
+        # One call may run inside another, as a custom function's backward pass does.
+        outer = _SWITCHED.pop(get_ident(), -1) if _SWITCHED else -1
+        try:
             return function(*args, **kwargs)
-        with _cupy().cuda.Device():
-            return function(*args, **kwargs)
+        finally:
+            if _SWITCHED:
+                _restore(_SWITCHED.pop(get_ident(), None))
+            if outer != -1:
+                _SWITCHED[get_ident()] = outer
 
     return restoring

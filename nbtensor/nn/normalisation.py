@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from nbtensor.arrays.creation import asarray, full, ones, zeros
+from nbtensor.arrays.fusing import fused
 from nbtensor.core.modes import is_training, pause
 from nbtensor.core.tensor import Tensor, apply
 from nbtensor.graph.devices import Device
@@ -154,10 +155,23 @@ def _track(
 ) -> None:
     """Move the running statistics towards those of `count` values."""
     with pause():
+        operands = [running_mean, running_var, mean, variance, momentum]
+        if isinstance(running_mean, Tensor) and fused(_moved, operands, 2, count=count) is not None:
+            return
         if running_mean is not None:
-            running_mean += momentum * (mean - running_mean)
+            running_mean += _towards(running_mean, mean, momentum)
         if running_var is not None:
-            running_var += momentum * (variance * count / (count - 1) - running_var)
+            running_var += _towards(running_var, variance * count / (count - 1), momentum)
+
+
+def _towards(running: Any, value: Any, momentum: Any) -> Any:
+    return momentum * (value - running)
+
+
+def _moved(*operands: Any, count: int) -> list[Tensor]:
+    *running, mean, variance, momentum = operands
+    pairs = zip(running, (mean, variance * count / (count - 1)), strict=True)
+    return [(old + _towards(old, new, momentum)).astype(old.dtype) for old, new in pairs]
 
 
 def batch_norm(

@@ -1,5 +1,7 @@
 """The arithmetic operators. In each rule, `g` is the gradient of the result `out`."""
 
+import numpy as np
+
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.op import OUT, Builder, Value
 from nbtensor.ops import kernels
@@ -60,6 +62,11 @@ class Power(Elementwise):
     takes = "uifc"
     checks_itself = False  # NumPy takes booleans
     reads = ((0, 1), (0, OUT))
+
+    def compute(self, xp: ArrayModule, a: Array, b: Array) -> Array:
+        if xp is not np and xp.result_type(a, b).kind == "i" and (xp.asarray(b) < 0).any():
+            np.power(1, -1)  # for NumPy's own error, where CuPy would give 0
+        return xp.power(a, b)
 
     def vjp(self, wrt: int, g: Value, out: Value, a: Value, b: Value) -> Value:
         # At a = 0 the textbook rules would give 0 * inf where the slope is plainly 0.

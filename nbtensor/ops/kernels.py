@@ -74,7 +74,7 @@ def extremes_at(xp: ArrayModule, name: str, shape: tuple[int, ...], ids: Array, 
         found = extremes(x.astype(np.promote_types(x.dtype, float32), copy=False))
         spoilt = extremes(xp.isnan(x).astype(uint64), "maximum")
         return xp.where(spoilt, math.nan, found).astype(x.dtype, copy=False)
-    if x.dtype.kind == "u":
+    if x.dtype.kind in "bu":
         return extremes(x.astype(uint64)).astype(x.dtype)
     found = extremes(x.astype(uint64) ^ _SIGN_BIT) ^ _SIGN_BIT  # unsigned, in the same order
     return xp.where(extremes(xp.full(x.shape, 1, uint64)), found.astype(x.dtype), 0)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from nbtensor.arrays.elementwise import maximum, minimum, sqrt
+from nbtensor.arrays.fusing import fused
 from nbtensor.core.base import traced_or_self
 from nbtensor.core.modes import MODE, pause
 from nbtensor.core.tensor import Tensor
@@ -34,7 +35,14 @@ def by_norm(
     grads: dict[Tensor, Tensor], limit: Any, order: float = 2
 ) -> tuple[dict[Tensor, Tensor], Tensor]:
     """The gradients, scaled as one vector to a norm of at most `limit`, and their norm before."""
-    wide = list(map(upcast, grads.values()))
+    operands = [*grads.values(), float(limit) if type(limit) is int else limit]
+    *scaled, norm = fused(_scaled, operands, order=order) or _scaled(*operands, order=order)
+    return dict(zip(grads, scaled, strict=True)), norm
+
+
+def _scaled(*operands: Any, order: float) -> list[Tensor]:
+    *grads, limit = operands
+    wide = list(map(upcast, grads))
     device = wide[0].device
     total: Any = 0
     for g in wide:
@@ -44,8 +52,7 @@ def by_norm(
             total = total + (g * g if order == 2 else abs(g) ** order).sum().to(device)
     norm = total if order == math.inf else sqrt(total) if order == 2 else total ** (1 / order)
     scale = minimum(limit / (norm + 1e-6), 1)
-    scaled = ((g * scale.to(g.device)).astype(g.dtype, copy=False) for g in wide)
-    return dict(zip(grads, scaled, strict=True)), norm
+    return [*((g * scale.to(g.device)).astype(g.dtype, copy=False) for g in wide), norm]
 
 
 def by_value(grads: dict[Tensor, Tensor], limit: Any) -> dict[Tensor, Tensor]:

@@ -12,12 +12,19 @@ from nbtensor.core import gradients
 from nbtensor.core.base import traced_or_self
 from nbtensor.core.modes import MODE, Switch, pause
 from nbtensor.core.tensor import Number, Tensor, symbolic
+from nbtensor.graph.devices import CPU
 from nbtensor.graph.dtypes import float64
 from nbtensor.graph.errors import GraphError, ShapeError, refusal
 from nbtensor.graph.membership import nearest_member
 from nbtensor.optim import clipping, saved_settings
 from nbtensor.optim.schedules import Plateau, plateau_in
-from nbtensor.optim.updates import apply_update, is_state_for, keep_freed_memory, upcast
+from nbtensor.optim.updates import (
+    apply_update,
+    is_state_for,
+    keep_freed_memory,
+    upcast,
+    update_together,
+)
 
 State = tuple[Tensor, ...]
 Params = Iterable[Tensor] | Iterable[Mapping[str, Any]]
@@ -199,11 +206,21 @@ class Optimizer:
         grads = clipping.limited(grads, now.clip_value, now.clip_norm)
         on_arrays = self._built_in and trace is None
         for rule, params in now._rules(self._factor()):
+            if on_arrays and params and params[0]._storage.device is not CPU:
+                params = rule._update_together(params, grads)
             for param in params:
                 if (grad := grads.get(param)) is not None:
                     apply_update(rule.update, param, grad, rule._state_of(param), on_arrays)
                 elif (storage := traced_or_self(param)._storage).is_summing():
                     storage.fresh = False
+
+    def _update_together(self, params: list[Tensor], grads: dict[Tensor, Tensor]) -> list[Tensor]:
+        """On a GPU, all the updates take a few launches. Returns the parameters that are left."""
+        ready = [param for param in params if param in grads and param.itemsize > 2]
+        states = [self._state_of(param) for param in ready]
+        if not ready or not update_together(self, self._settings(), ready, grads, states):
+            return params
+        return [param for param in params if param not in grads or param.itemsize <= 2]
 
     def _shortcut(self) -> bool:
         """Do what `_update_all` would in a quicker way, if there is one. Only SGD has one."""

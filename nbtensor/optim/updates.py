@@ -3,25 +3,29 @@
 A rule is a function `(param, grad, state) -> (value, state)`, written in ops. `apply_update` runs
 it on tensors and writes its results, which works on any device and while tracing.
 
-The rest of this file only makes an eager step on the CPU faster, and changes no result:
+The rest of this file only makes an eager step faster, and changes no result:
 
 - Ops also take bare NumPy arrays, so a built-in rule is given those. For a small model, making
   tensors would take most of the time.
 - `iadd`, `isub` and `imul` let a rule reuse a bare array's memory, and stay pure on tensors.
 - `sgd_shortcut` is plain SGD a second time, as one loop. It has so little arithmetic that the calls
   on the general way would make its step half as long again.
+- `update_together` runs a rule for all the parameters on a GPU as one small program.
 - `keep_freed_memory` spares the page faults of allocating the same arrays at every step.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
+from nbtensor.arrays.fusing import fused
 from nbtensor.arrays.writing import write
 from nbtensor.core.base import traced_or_self
 from nbtensor.core.modes import pause
+from nbtensor.core.nests import leaves_of, refilled
 from nbtensor.core.storage import Storage
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import CPU, Array
@@ -83,6 +87,41 @@ def _apply_to_tensors(
         for old, new in changes:
             write(old, new)
     traced_or_self(param)._storage.fresh = False
+
+
+def update_together(
+    optimizer: object,
+    settings: dict[str, Any],
+    params: list[Tensor],
+    grads: Mapping[Tensor, Tensor],
+    states: list[Sequence[Tensor]],
+) -> bool:
+    """`apply_update` for each parameter, by a built-in optimiser. If False, nothing has changed."""
+    settings = settings | {"schedule": None}
+    leaves = leaves_of(settings)
+    numbers = [x for x in leaves if type(x) is float and x]  # an exact 0 switches a term off
+    fixed = refilled(settings, [float if type(x) is float and x else x for x in leaves])
+    changed = [x for param, state in zip(params, states, strict=True) for x in (param, *state)]
+    operands = [*changed, *map(grads.__getitem__, params), *numbers]
+    about = {"kind": type(optimizer), "fixed": fixed, "lengths": tuple(map(len, states))}
+    if fused(_updated, operands, len(changed), **about) is None:
+        return False
+    for param in params:
+        param._storage.fresh = False
+    return True
+
+
+def _updated(*operands: Value, kind: type, fixed: Any, lengths: Sequence[int]) -> list[Value]:
+    rest = iter(operands)
+    params = [(next(rest), tuple(islice(rest, length))) for length in lengths]
+    grads = list(islice(rest, len(params)))
+    rule: Any = object.__new__(kind)
+    vars(rule).update(refilled(fixed, [next(rest) if x is float else x for x in leaves_of(fixed)]))
+    results = []
+    for (param, state), grad in zip(params, grads, strict=True):
+        value, following = rule.update(param, grad, state)
+        results += [value, *following]
+    return results
 
 
 # These three leave a tensor as it is, but overwrite a first argument that is a bare array. So a

@@ -20,16 +20,14 @@ from benchmarks.models import build
 from benchmarks.workloads import WORKLOADS
 from nbtensor import nn, optim
 from nbtensor.capture.guards.guard import Guard
+from nbtensor.compiler.backends.cuda import products
 from nbtensor.compiler.backends.cuda import program as back_end
-from nbtensor.compiler.backends.cuda.products import Product
-from nbtensor.compiler.backends.cuda.program import Launch
+from nbtensor.compiler.backends.cuda.launches import OPTIONS, Launch, Multiplication
 from nbtensor.compiler.ir import Statement
 from nbtensor.compiler.loop import CompiledLoop, TracedLoop
 from nbtensor.core import generator
 from nbtensor.graph.devices import CPU, move
-from nbtensor.graph.errors import CompileError
-from nbtensor.graph.op import OPS, Spec
-from nbtensor.ops.linalg import OnMatrices
+from nbtensor.graph.op import Spec
 
 CASES = all_cases()
 GROUPS = 6  # of cases, each compiled as one program: starting a compiler takes most of the time
@@ -45,7 +43,7 @@ def compile_with_nvrtc(source):
         patch.setitem(sys.modules, "cupy", genuine.MODULES["cupy"])
         program = nvrtc.createProgram(source, "step.cu", [], [])
     try:
-        nvrtc.compileProgram(program, [*back_end.OPTIONS, "--gpu-architecture=sm_80"])
+        nvrtc.compileProgram(program, [*OPTIONS, "--gpu-architecture=sm_80"])
     except nvrtc.NVRTCError:
         pytest.fail(nvrtc.getProgramLog(program))
     finally:
@@ -60,7 +58,7 @@ def programs(monkeypatch):
     def make(*arguments):
         made.append(CudaProgram(*arguments))
         if genuine.MODULES:
-            compile_with_nvrtc(made[-1].module.text)
+            compile_with_nvrtc(made[-1].text)
         return made[-1]
 
     monkeypatch.setattr(back_end, "CudaProgram", make)
@@ -111,55 +109,41 @@ def side_by_side(calls):
     return all_of_them, *(array for _, arrays in calls for array in arrays)
 
 
-def refusal(device, function, arrays):
-    try:
-        CudaProgram(traced(device, function, arrays)[0].spec, device)
-    except CompileError as error:
-        return str(error)
-    return None
-
-
 def tasks(program, kind):
-    launches = program.module.launches[0]
+    launches = program.schedules[0]
     return [task for task in launches.setup + launches.body if isinstance(task, kind)]
 
 
 @pytest.mark.parametrize("group", range(GROUPS))
 def test_every_op_and_its_gradient(cuda, group):
-    calls = []
-    for case in CASES[group::GROUPS]:
-        arrays = case.draw(np.float32)
-        call = on_cpu.with_gradients(case, arrays)
-        if why := refusal(cuda, call, arrays):
-            sorts = any(name in why for name in ("sort", "topk", "isin", "on a value"))
-            assert sorts or isinstance(OPS[why.split()[1]], OnMatrices) or "unless" in why, why
-        else:
-            calls.append((call, arrays))
-    assert len(calls) > len(CASES) / GROUPS / 2
+    drawn = [(case, case.draw(np.float32)) for case in CASES[group::GROUPS]]
+    calls = [(on_cpu.with_gradients(case, arrays), arrays) for case, arrays in drawn]
     assert_as_eager(cuda, *side_by_side(calls), tolerance=1e-3)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, np.float32])
-def test_no_op_that_is_left_to_cupy_waits_for_the_gpu(stand_in, dtype):
-    gpu, xp, seen = nbt.gpu(), sys.modules["cupy"], set()
-    for case in CASES:
-        arrays = case.draw(dtype)
-        try:
-            program = CudaProgram(traced(gpu, case.call, arrays)[0].spec, gpu)
-        except (CompileError, nbt.DTypeError):
-            continue
-        for statement in tasks(program, Statement):
-            node, before = statement.detail, stand_in.waits
-            node.op.compute(xp, *(xp.zeros(x.shape, x.dtype) for x in node.inputs), **node.attrs)
-            assert stand_in.waits == before, node
-            seen.add(node.op.name)
-    assert "cumsum" in seen
+def test_an_op_that_is_left_to_cupy_may_fail_the_step(cuda):
+    def invert(x):
+        x[...] = nbt.linalg.inv(nbt.sort(x)) * 2
+        return x
+
+    assert_as_eager(cuda, invert, np.array([[2, 1], [0, 5]], "f"))
+    assert run_compiled(cuda, invert, [np.ones((2, 2), "f")]) is None
 
 
-def test_what_would_wait_is_refused_by_name(cuda):
-    x = np.eye(3, dtype="f")
-    assert "sort of float32 makes the host wait" in refusal(cuda, nbt.sort, [x])
-    assert "inv of float32 makes the host wait" in refusal(cuda, nbt.linalg.inv, [x])
+def test_convolutions_and_stacked_products(cuda, products_of_any_size):
+    def with_gradients(f):
+        return lambda x, w: (f(x, w), *nbt.grad(lambda x, w: (f(x, w) ** 2).mean(), (0, 1))(x, w))
+
+    cases = [
+        (lambda x, w: nn.conv2d(x, w, padding=1), (3, 4, 7, 6), (5, 4, 3, 3)),
+        (lambda x, w: nn.conv2d(x, w, stride=2, dilation=2, groups=2), (2, 4, 9, 8), (6, 2, 2, 3)),
+        (lambda x, w: nn.conv2d(x, w), (3, 4, 5, 5), (6, 4, 1, 1)),
+        (lambda x, w: nn.conv_transpose2d(x, w, stride=2), (2, 4, 3, 4), (4, 3, 3, 2)),
+        (lambda x, w: x.swapaxes(1, 2) @ w[:, ::-1].swapaxes(1, 2).mT, (2, 5, 3, 4), (2, 6, 3, 4)),
+        (lambda x, w: x.T @ w[::2], (300, 3), (600, 4)),
+    ]
+    calls = [(with_gradients(f), [RNG.normal(size=s) for s in shapes]) for f, *shapes in cases]
+    assert_as_eager(cuda, *side_by_side(calls), tolerance=1e-9)
 
 
 class ProgramOn(Program):
@@ -223,7 +207,7 @@ def test_folds_that_a_block_of_threads_shares(cuda, programs):
         return [*found, spoilt.min((1, 2)), spoilt.argmax(1), x[0] @ x[1, 0], nn.softmax(x[0])]
 
     assert_as_eager(cuda, folds, x, spoilt)
-    assert "__syncthreads" in programs[0].module.text
+    assert "__syncthreads" in programs[0].text
 
 
 def test_repeated_indices_and_dtypes_that_are_only_moved(cuda):
@@ -258,16 +242,29 @@ def test_random_numbers_are_the_cpus_bit_for_bit(cuda):
     np.testing.assert_equal(run_compiled(cuda, draw, [x]), run_on(CPU, draw, [x]))
 
 
-def test_matrix_products_go_to_cublas_and_the_rest_is_fused(cuda, programs):
+def test_matrix_products_go_to_cublas_and_the_rest_is_fused(cuda, programs, monkeypatch):
     def layers(x, w, bias):
         h = nbt.tanh(nn.linear(x, w, bias)) * 2 + 1
-        return h @ h.mT, h.reshape(-1, 6).T @ x.reshape(-1, 5)
+        return h @ h.mT, h.reshape(-1, 10).T @ x.reshape(-1, 9)
 
-    assert_as_eager(cuda, layers, *(RNG.normal(size=s) for s in ((3, 4, 5), (6, 5), (6,))))
-    shapes = {(task.left.shape, task.right.shape) for task in tasks(programs[0], Product)}
-    assert shapes == {((12, 5), (5, 6)), ((3, 4, 6), (3, 6, 4)), ((6, 12), (12, 5))}
-    (fused,) = (k for k in programs[0].module.text.split("__global__") if "tanh(" in k)
+    monkeypatch.setattr(products, "SMALLEST", 0)
+    assert_as_eager(cuda, layers, *(RNG.normal(size=s) for s in ((3, 8, 9), (10, 9), (10,))))
+    shapes = {task.product.left.shape for task in tasks(programs[0], Multiplication)}
+    assert shapes == {(1, 24, 9), (3, 8, 10), (1, 10, 24)}
+    (fused,) = (k for k in programs[0].text.split("__device__") if "tanh(" in k)
     assert "* v" in fused and fused.count("] = ") == 1  # only h itself reaches memory
+
+
+def test_a_long_sum_and_a_long_scatter_use_many_blocks(cuda, programs):
+    def both(x, at):
+        out = nbt.zeros(7, x.dtype, device=x.device)
+        out[at] = x
+        return x.sum(), out
+
+    assert_as_eager(cuda, both, RNG.normal(size=50_021), RNG.integers(0, 7, 50_021))
+    assert "turn" not in programs[0].text.replace("return", "")
+    only_sum = CudaProgram(traced(cuda, nbt.sum, [np.ones(50_021)])[0].spec, cuda)
+    assert [task.blocks for task in tasks(only_sum, Launch)][:2] == [12, 1]
 
 
 @pytest.mark.parametrize("label", [-1, 3, 0.5, np.nan, 1e30])
@@ -306,7 +303,7 @@ def test_a_step_that_is_broken_off_leaves_no_half_changed_state(cuda):
         raise KeyboardInterrupt
 
     loop, counts, steps = counting_loop(cuda)
-    _, _, body, _ = loop._runner._launches[0]
+    _, body = loop._runner._calls[0]
     body[-1] = interrupt
     with pytest.raises(KeyboardInterrupt), loop.running():
         loop.run(0, [np.arange(4)], np.zeros((1, 1), int))
@@ -380,17 +377,57 @@ def test_fit_names_the_id_at_which_a_compiled_step_failed(cuda):
     assert_close(found, expected, 1e-5)
 
 
-def test_fit_says_why_it_cannot_compile(cuda):
-    def loss(scores, y):
-        return nn.cross_entropy(nbt.sort(scores), y)
+def test_jit_takes_a_training_step_as_eager_code_does(cuda):
+    def train(device, wrap):
+        model = small_model(device)
+        optimizer = optim.Adam(model.parameters(), 0.05)
 
-    with pytest.raises(CompileError, match=r"sort .* wait for the GPU.*compile='auto'"):
-        fit_small(small_model(cuda), epochs=1, compile=True, loss=loss)
+        @wrap
+        def step(x, y, scale):
+            with nbt.record():
+                loss = nn.cross_entropy(model(x * scale), y)
+            loss.backward()
+            optimizer.step()
+            return loss
+
+        x, y = (nbt.tensor(array, device=device) for array in (X, Y))
+        found = [step(x, y, scale) for scale in (1.0, 0.5, 2.0)]
+        with pytest.raises(IndexError, match="label 2"):
+            step(x, y + 1, 1.0)
+        found += [param.grad for param in model.parameters()]
+        assert {x.device for x in found} == {device} and optimizer.steps == 3
+        return step, [x.numpy() for x in found] + weights(model)
+
+    step, found = train(cuda, lambda f: nbt.jit(f, strict=True))
+    assert_close(found, train(CPU, lambda f: f)[1], 1e-4)
+    assert step._latest.executable.program.backend == "cuda"
 
 
-def test_jit_runs_eagerly_on_a_gpu(gpu):
-    x = nbt.tensor(X, device=gpu)
-    np.testing.assert_allclose(nbt.jit(lambda x: x * 2)(x).numpy(), X * 2)
+def test_a_jitted_function_is_differentiated_and_writes_to_its_argument(cuda):
+    def use(x):
+        f = nbt.jit(lambda x: (nbt.tanh(x) * 3).sum(), strict=True)
+        double = nbt.jit(lambda x: x.__imul__(2).sum(), strict=True)
+        return nbt.grad(lambda x: nbt.grad(f)(x).sum())(x), backward(f, x.copy()), double(x.T)
+
+    def backward(f, x):
+        x.attach_grad()
+        with nbt.record():
+            y = f(x) * 2
+        y.backward()
+        return x.grad
+
+    assert_close(run_on(cuda, use, [X]), run_on(CPU, use, [X]), 1e-5)
+
+
+@pytest.mark.parametrize("gpu", ["stand-in"], indirect=True)
+def test_a_step_is_one_launch_of_a_graph(cuda, stand_in):
+    model = small_model(cuda)
+    counts = []
+    for epochs in (1, 11):
+        before = stand_in.launches
+        fit_small(model, epochs=epochs, batch_size=11, compile=True)
+        counts.append(stand_in.launches - before)
+    assert counts[1] - counts[0] == 10 * 2
 
 
 @pytest.mark.parametrize("terms", [3, 100])  # one thread sums them, or a team does

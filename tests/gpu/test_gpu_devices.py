@@ -152,3 +152,43 @@ def test_a_nan_is_traced_to_its_op_as_on_the_cpu(gpu, start):
 
     found, expected = fault(gpu), fault(nbt.cpu())
     assert (found.headline, found.example) == (expected.headline, expected.example)
+
+
+def test_work_on_the_cpu_never_calls_cuda(stand_in, monkeypatch):
+    nbt.gpu(1)
+    monkeypatch.setitem(sys.modules, "cupy", None)  # as after unpickling a device with no CuPy
+    assert nbt.grad(lambda x: x * x)(nbt.tensor(3.0)).item() == 6
+
+
+def test_work_on_the_second_gpu_leaves_the_first_alone(stand_in, monkeypatch):
+    monkeypatch.setattr(stand_in, "contexts", set())
+    x = nbt.tensor([1.0, 2.0], device=nbt.gpu(1))
+    assert nbt.grad(lambda x: (x[::-1].copy() * x).sum())(x).tolist() == [4, 2]
+    x._repr_mimebundle_()
+    assert stand_in.contexts == {1}
+    stand_in.current = 0
+
+
+def test_only_a_tensor_on_a_gpu_has_the_cuda_array_interface(gpu):
+    x = nbt.arange(6.0, device=gpu).reshape(2, 3)
+    interface = x.T.__cuda_array_interface__
+    assert (interface["data"][0], interface["strides"]) == (x._data.data.ptr, (4, 12))
+    assert x._storage.shared and not hasattr(nbt.ones(2), "__cuda_array_interface__")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gpu", ["hardware"], indirect=True)
+def test_memory_is_shared_with_cupy_and_pytorch(gpu):
+    xp, torch = sys.modules["cupy"], pytest.importorskip("torch")
+    x = nbt.arange(4.0, device=gpu)
+    with xp.cuda.Device(gpu.index):
+        xp.asarray(x)[0] = 7
+        xp.from_dlpack(x)[1] = 8
+    torch.from_dlpack(x)[2] = 9
+    torch.from_dlpack(x.__dlpack__(copy=True))[3] = -1
+    backwards = torch.from_dlpack(x[::-1])
+    assert backwards.device.index == gpu.index and backwards.tolist() == [3, 9, 8, 7]
+    nbt.from_dlpack(backwards)[0] = 0
+    nbt.asarray(backwards)[1] = 1
+    assert backwards.tolist() == [0, 1, 8, 7]
+    assert np.from_dlpack(x, device="cpu").tolist() == [7, 8, 9, 3]

@@ -106,6 +106,14 @@ def test_the_last_of_repeated_writes_wins(gpu, recording):
     assert_as_on_cpu(gpu, write, np.zeros((5, 4)), values, rows, np.array([0, 1, 0, -3]))
 
 
+def test_an_integer_to_a_negative_power_raises(gpu):
+    x = nbt.tensor([2, -1], device=gpu)
+    for power in (lambda: x**-1, lambda: 2**x, lambda: x**x):
+        with pytest.raises(ValueError, match="negative integer powers"):
+            power()
+    assert (x**2).tolist() == [4, 1]
+
+
 def test_a_write_may_overlap_its_value(gpu):
     def shift(x):
         x[1:] = x[:-1]
@@ -118,7 +126,7 @@ def test_a_write_may_overlap_its_value(gpu):
 def test_segments_of_any_dtype(gpu, dtype):
     x = (VALUES * 40).astype(int).astype(dtype) * (1 + 2j if dtype == "complex64" else True)
     functions = [nbt.segment_sum]
-    functions += [nbt.segment_max, nbt.segment_min] * (x.dtype.kind in "uif")
+    functions += [nbt.segment_max, nbt.segment_min] * (x.dtype.kind in "buif")
     ids = np.array([2, 0, 2, 2, 0])
     assert_as_on_cpu(gpu, lambda x, ids: [f(x, ids, 4) for f in functions], x.astype(dtype), ids)
 

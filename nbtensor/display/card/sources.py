@@ -13,6 +13,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from nbtensor.graph.devices import device_of, using
+
 Array = NDArray[Any]
 Index = tuple[int, ...]
 LibraryArray = Any  # an array of the source's own library, on its device
@@ -134,7 +136,7 @@ class CupySource(DeviceSource):
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
-        with super().working(), self.array.device:
+        with super().working(), using(device_of(self.array)):
             yield
 
     def fetch(self) -> Array:

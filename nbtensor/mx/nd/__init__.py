@@ -70,8 +70,8 @@ def histogram(a: NDArray, bins: Any = 10, range: Any = None) -> Any:
 
 def waitall() -> None:
     """Wait until all results have been computed. On the CPU they always have."""
-    for device in list(devices._GPUS.values()):
-        synchronize(device)
+    for index in list(devices.USED):
+        synchronize(devices.gpu(index))
 
 
 _NAMES = FUNCTIONS | random.OLD_NAMES | _ARITHMETIC | {"histogram": histogram, "power": power}

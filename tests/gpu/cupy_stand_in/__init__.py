@@ -3,10 +3,11 @@
 It refuses what CuPy refuses, and departs from NumPy where CuPy does. Where CuPy promises nothing,
 it does what NumPy would not. It shows that code obeys CuPy's rules, not that a GPU runs it.
 
-    machine    the current device, and a count of the times that the host has waited for one
+    machine    the current device, streams and graphs, and counts of the launches and the waits
     arrays     ndarray and the ufuncs
     functions  the modules `cupy` and `cupyx`
     kernels    RawModule: compiles CUDA source as C++, and runs it on the CPU
+    cublas     the matrix product that nbtensor calls directly
     genuine    checks each call against the CuPy that is installed
 """
 

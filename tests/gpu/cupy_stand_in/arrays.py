@@ -9,13 +9,14 @@ from cupy_stand_in.genuine import check_call, check_loop, checked
 from cupy_stand_in.machine import Device, machine
 
 SCALARS = (bool, int, float, complex, np.generic)
-# The dtypes of `ufunc.at`, as in CuPy 13, the oldest that nbtensor accepts.
+# The dtypes of `ufunc.at`, as in CuPy 14.
 _ATOMIC = {"int32", "uint32", "uint64", "float32", "float64"}
 _AT = {"add": _ATOMIC | {"float16"}, "maximum": _ATOMIC, "minimum": _ATOMIC}
 
 
 def on_device(values, device=None):
     """There are no scalars: a single number is an array with no axes."""
+    assert machine.captured is None, "a captured stream would not repeat this"
     array = object.__new__(ndarray)
     array._values = np.asarray(values)
     array._device = machine.current if device is None else device
@@ -63,6 +64,7 @@ class ufunc:
 
     def __call__(self, *args, **options):
         check_call(f"cupy.{self._name}", len(args), tuple(options))
+        machine.launches += 1
         out, operands = options.pop("out", None), [operand(x) for x in args]
         with np.errstate(all="ignore"):
             result = np.asarray(self._function(*operands, **options))
@@ -110,6 +112,10 @@ class MemoryPointer:
     _device: int
     _offset: int = 0
 
+    @property
+    def ptr(self):
+        return self._memory.ctypes.data + self._offset
+
     def __add__(self, offset):
         return MemoryPointer(self._memory, self._device, self._offset + offset)
 
@@ -156,6 +162,14 @@ class ndarray:
     def get(self):
         machine.waits += 1
         return self._values.copy()
+
+    def set(self, arr):
+        assert (arr.shape, arr.dtype) == (self.shape, self.dtype)
+        values_of(self)[...] = arr
+
+    @property
+    def __cuda_array_interface__(self):
+        return self._values.__array_interface__ | {"stream": 1}
 
     def item(self):
         return self.get().item()

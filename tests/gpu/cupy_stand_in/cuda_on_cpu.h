@@ -9,6 +9,7 @@
 
 #define __global__
 #define __device__
+#define __forceinline__ static inline
 #define __shared__ static
 
 struct Index { unsigned x; };
@@ -31,14 +32,21 @@ static double __longlong_as_double(long long x) { return same_bits<double>(x); }
 
 #define ATOMIC(T) static T atomicAdd(T* place, T x) { T old = *place; *place += x; return old; }
 ATOMIC(float) ATOMIC(double) ATOMIC(unsigned) ATOMIC(unsigned long long)
+template <class T> static void atomicMax(T* place, T x) { if (x > *place) *place = x; }
+static unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long long)a * b >> 32; }
 
 static ucontext_t scheduler, fibres[1024];
 static char stacks[1024][1 << 15];
-static bool finished[1024];
+static bool finished[1024], in_fibre;
 static void (*work)(void*);
 static void* job;
 
-static void __syncthreads() { swapcontext(&fibres[threadIdx.x], &scheduler); }
+struct MetBarrier {};
+
+static void __syncthreads() {
+  if (!in_fibre) throw MetBarrier();
+  swapcontext(&fibres[threadIdx.x], &scheduler);
+}
 
 static void fibre() {
   work(job);
@@ -65,25 +73,24 @@ static void run_block_with_barriers() {
   }
 }
 
-static void run_grid(unsigned blocks, unsigned threads, bool barriers) {
+// Stacks are slow, so a block gets them only once its first thread has come to a barrier. Until then
+// a thread has written to nothing but shared memory.
+static void run_grid(unsigned blocks, unsigned threads) {
   gridDim.x = blocks, blockDim.x = threads;
   for (blockIdx.x = blocks; blockIdx.x--;) {
-    if (barriers) run_block_with_barriers();
-    else for (threadIdx.x = threads; threadIdx.x--;) work(job);
+    try {
+      for (threadIdx.x = threads; threadIdx.x--;) work(job);
+    } catch (MetBarrier) {
+      if (threadIdx.x != threads - 1) __builtin_trap();  // others have left without it
+      in_fibre = true, run_block_with_barriers(), in_fibre = false;
+    }
   }
 }
 
-template <class... Parameters>
-static void launch(
-    void (*kernel)(Parameters...), unsigned blocks, unsigned threads, bool barriers, void** values) {
-  struct Job { void (*kernel)(Parameters...); void** values; } own = {kernel, values};
-  struct Call {  // the arguments in braces are evaluated from left to right
-    Call(void (*kernel)(Parameters...), Parameters... arguments) { kernel(arguments...); }
-  };
+template <class Table>
+static void launch(void (*kernel)(Table), unsigned blocks, unsigned threads, void* table) {
+  struct Job { void (*kernel)(Table); Table* table; } own = {kernel, (Table*)table};
   job = &own;
-  work = [](void* job) {
-    void** next = ((Job*)job)->values;
-    Call{((Job*)job)->kernel, *(Parameters*)*next++...};
-  };
-  run_grid(blocks, threads, barriers);
+  work = [](void* job) { ((Job*)job)->kernel(*((Job*)job)->table); };
+  run_grid(blocks, threads);
 }

@@ -8,7 +8,7 @@ import numpy as np
 from cupy_stand_in.arrays import junk, matmul, ndarray, on_device, operand, ufunc, values_of
 from cupy_stand_in.genuine import checked
 from cupy_stand_in.kernels import RawModule
-from cupy_stand_in.machine import COUNT, Device, machine, set_device
+from cupy_stand_in.machine import COUNT, Device, Stream, machine, set_device
 
 _UFUNCS = """
     abs absolute add arccos arccosh arcsin arcsinh arctan arctan2 arctanh bitwise_and bitwise_or
@@ -140,6 +140,7 @@ cupy = _module(
     | {name: _kernel(getattr(np, name), arrays, True) for name, arrays in _WAITING.items()}
     | {"empty": lambda shape, dtype=float: on_device(junk(shape, dtype))}
     | {"atleast_1d": lambda x: x._view(np.atleast_1d(x._values))}
+    | {"may_share_memory": lambda a, b: np.may_share_memory(a._values, b._values)}
     | {"RawModule": RawModule},
     **{name: ufunc(name) for name in _UFUNCS.split()},
     ndarray=ndarray,
@@ -148,6 +149,14 @@ cupy = _module(
     lib=_module(
         "cupy.lib", stride_tricks=_module("cupy.lib.stride_tricks", {"as_strided": as_strided})
     ),
-    cuda=_module("cupy.cuda", Device=Device, runtime=_module("cupy.cuda.runtime", _RUNTIME)),
+    cuda=_module(
+        "cupy.cuda",
+        {"get_current_stream": Stream},
+        Device=Device,
+        Stream=Stream,
+        runtime=_module("cupy.cuda.runtime", _RUNTIME),
+        driver=_module("cupy.cuda.driver", {"ctxGetCurrent": lambda: len(machine.contexts)}),
+        device=_module("cupy.cuda.device", {"get_cublas_handle": lambda: 1 + machine.current}),
+    ),
 )
 cupyx = _module("cupyx", {"errstate": errstate})

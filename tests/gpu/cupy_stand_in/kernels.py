@@ -10,23 +10,19 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-import numpy as np
-
-from cupy_stand_in.arrays import ndarray, values_of
 from cupy_stand_in.machine import machine
 
 COMPILER = shutil.which("c++")
 _HEADER = Path(__file__).with_name("cuda_on_cpu.h")
-_KERNEL = re.compile(r'extern "C" __global__ void (\w+)\((.*?)\) \{\n(.*?)\n\}', re.DOTALL)
-_SCALARS = {"long long": np.int64, "int": np.int32}
+_KERNEL = re.compile(r'extern "C" __global__ void (\w+)\(const Table<(\d+)> table\)')
 
 
 @cache
 def _library(code):
     launchers = [
-        f'extern "C" void launch_{name}(unsigned blocks, unsigned threads, void** arguments) {{ '
-        f"launch({name}, blocks, threads, {int('__syncthreads' in body)}, arguments); }}"
-        for name, _, body in _KERNEL.findall(code)
+        f'extern "C" void launch_{name}(unsigned blocks, unsigned threads, void* table) {{ '
+        f"launch({name}, blocks, threads, table); }}"
+        for name, _ in _KERNEL.findall(code)
     ]
     with tempfile.TemporaryDirectory() as folder:
         target = Path(folder, "kernels.so")
@@ -43,27 +39,18 @@ def _library(code):
 class RawModule:
     def __init__(self, *, code, options=()):
         self._code = code
-        self._parameters = {name: text.split(", ") for name, text, _ in _KERNEL.findall(code)}
+        self._lengths = {name: int(length) for name, length in _KERNEL.findall(code)}
 
     def get_function(self, name):
-        launch = getattr(_library(self._code), f"launch_{name}")
-        parameters, device = self._parameters[name], machine.current
+        launch, device = getattr(_library(self._code), f"launch_{name}"), machine.current
 
         def kernel(grid, block, args):
-            (blocks,), (threads,) = grid, block
+            (blocks,), (threads,), (table,) = grid, block, args
             assert machine.current == device, "a module is loaded on one device"
             assert 0 < blocks < 2**31 and 0 < threads <= 1024, (grid, block)
-            held = [_argument(*pair) for pair in zip(parameters, args, strict=True)]
-            launch(blocks, threads, (ctypes.c_void_p * len(held))(*(x.ctypes.data for x in held)))
+            # CuPy passes a NumPy array by value if it has one element, and checks nothing else.
+            assert table.size == 1 and table.nbytes == 8 * self._lengths[name] <= 4096
+            data = table.tobytes()
+            machine.queue(lambda: launch(blocks, threads, data))
 
         return kernel
-
-
-def _argument(parameter, value):
-    """CuPy checks nothing here: it passes the bytes of whatever it gets."""
-    kind = parameter.rpartition(" ")[0]
-    if kind.endswith("*"):
-        assert isinstance(value, ndarray) and value.flags.c_contiguous, parameter
-        return np.array(values_of(value).ctypes.data, np.uint64)
-    assert type(value) is _SCALARS[kind], (parameter, type(value))
-    return np.array(value)

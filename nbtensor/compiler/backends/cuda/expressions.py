@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
 
 from nbtensor.compiler.ir import CHECKS, Scalar
-from nbtensor.graph.dtypes import DType, float32, uint64
+from nbtensor.graph.dtypes import DType, float32, float64
 from nbtensor.ops.random import GOLDEN, MIX32, MIX64
+
+BLOCK = 256  # threads
 
 # float16 and complex numbers are only moved about, so any type of their size will do.
 _TYPES = {
@@ -30,6 +29,11 @@ def _mixer(name: str, kind: str, rounds: tuple[tuple[int, int], ...], suffix: st
 PRELUDE = f"""\
 typedef unsigned long long u64;
 struct Wide {{ u64 low, high; }};
+template <int N> struct Table {{ long long n[N]; }};
+__shared__ u64 partial[{BLOCK}];
+__device__ inline int quotient(int x, long long divisor) {{
+  return (__umulhi(x, (unsigned)divisor) + x) >> (int)(divisor >> 32);
+}}
 {_mixer("mix64", "u64", MIX64, "ULL")}
 {_mixer("mix32", "unsigned", MIX32, "U")}
 __device__ inline unsigned word(unsigned low, unsigned high, unsigned position) {{
@@ -104,19 +108,26 @@ def c_type(dtype: DType) -> str:
 
 
 def literal(number: Scalar) -> str:
-    dtype, value = number.dtype, number.value
-    if dtype.itemsize == 16:
-        low, high = np.frombuffer(number.bits, uint64)
-        return f"Wide{{{low:#x}ULL, {high:#x}ULL}}"
+    """For a number that does not depend on the program, such as infinity."""
     bits = int.from_bytes(number.bits, "little")
-    if dtype.kind == "f" and dtype.itemsize > 2:
-        if math.isfinite(value):
-            return f"({float(value)!r}{'f' * (dtype == float32)})"
-        if dtype == float32:
-            return f"__uint_as_float({bits:#x}U)"
-        return f"__longlong_as_double((long long){bits:#x}ULL)"
-    small = dtype.kind in "bui" and abs(int(value)) < 2**31
-    return f"(({c_type(dtype)}){int(value) if small else f'{bits:#x}ULL'})"
+    return from_bits(number.dtype, f"(long long){bits:#x}ULL")
+
+
+def from_bits(dtype: DType, *words: str) -> str:
+    """The value that has the bits of these int64. Only complex128 takes two."""
+    if dtype.itemsize == 16:
+        return f"Wide{{(u64){words[0]}, (u64){words[1]}}}"
+    if dtype == float32:
+        return f"__uint_as_float((unsigned){words[0]})"
+    if dtype == float64:
+        return f"__longlong_as_double({words[0]})"
+    return f"(({c_type(dtype)}){words[0]})"
+
+
+def divisor(size: int) -> int:
+    """What `quotient` takes to divide by `size` (Granlund and Montgomery): a factor and a shift."""
+    shift = (size - 1).bit_length()
+    return shift << 32 | 2**32 * (2**shift - size) // size + 1
 
 
 def _rule(name: str, dtype: DType) -> str | None:
@@ -155,13 +166,12 @@ def _uniform(*operands: str, dtype: DType) -> str:
     return f"(double)({leading}) + (double)(word(~{low}, ~{high}, {position}) >> 3) * {2.0**-53!r}"
 
 
-def check(name: str, x: str, dtype: DType, attrs: dict[str, Any]) -> tuple[str, str]:
+def check(name: str, x: str, dtype: DType, size: str) -> tuple[str, str]:
     """The condition that `x` is in order, and its value if it is."""
-    size = attrs["size" if name == "in_range" else "classes"]
     if dtype.kind == "f":
-        valid = f"{x} >= 0 && {x} < {size}.0 && {x} == floor((double){x})"
+        valid = f"{x} >= 0 && {x} < (double){size} && {x} == floor((double){x})"
     elif dtype.kind == "i":
-        valid = f"{x} >= {-size if name == 'in_range' else 0}LL && {x} < {size}LL"
+        valid = f"{x} >= {'-' + size if name == 'in_range' else 0} && {x} < {size}"
     else:
-        valid = f"(u64){x} < {size}ULL"
+        valid = f"(u64){x} < (u64){size}"
     return valid, f"inside((long long){x}, {size})"

@@ -1,9 +1,25 @@
-"""One kernel as one CUDA function. As a rule, each point of its loop gets a thread."""
+"""One kernel as one CUDA function. As a rule, each point of its loop gets a thread.
+
+The text holds no size, step, address or constant: it reads them from its arguments, `n`. So layers
+that differ only in those share their code, and a new shape seldom waits for NVRTC.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
+from typing import NamedTuple, TypeAlias
 
-from nbtensor.compiler.backends.cuda.expressions import c_type, check, expression, literal
+import numpy as np
+
+from nbtensor.compiler.backends.cuda.expressions import (
+    BLOCK,
+    c_type,
+    check,
+    divisor,
+    expression,
+    from_bits,
+    literal,
+)
+from nbtensor.compiler.backends.cuda.parallel import ATOMIC, LAST_WINS, parts_of, team_for
 from nbtensor.compiler.backends.cuda.products import LoopAxis, merged
 from nbtensor.compiler.ir import (
     CHECKS,
@@ -16,227 +32,274 @@ from nbtensor.compiler.ir import (
     buffer_of,
     neutral,
 )
-from nbtensor.graph.dtypes import DType
+from nbtensor.graph.dtypes import DType, int64
+from nbtensor.graph.errors import CompileError
 from nbtensor.ops.kernels import LONGEST_CHAIN
 
-# The arena starts with two int64: whether a check has failed, and how many steps have succeeded.
-FAILED, DONE = "((long long*)arena)[0]", "((long long*)arena)[1]"
-BLOCK = 256  # threads
-_WARP = 32
-_PLENTY = 1 << 15  # threads, to keep a GPU busy
-_LONGEST_ALONE = 1 << 12  # terms that one thread adds up, however many points there are
-_ATOMIC = {"float32": "float", "float64": "double", "int32": "unsigned", "uint32": "unsigned"}
-_ATOMIC |= {"int64": "u64", "uint64": "u64"}
+
+class Address(NamedTuple):
+    """So many bytes into a buffer. None is the *status*, whose first int64 a failed check sets."""
+
+    buffer: Buffer | None
+    offset: int = 0
+
+    @classmethod
+    def of(cls, access: Access) -> "Address":
+        return cls(buffer_of(access), access.flat().offset * access.dtype.itemsize)
+
+
+Argument: TypeAlias = int | Address
+
+
+class Function(NamedTuple):
+    """Work for some blocks of threads. The `lines` see the block's number, `block`, and `n`."""
+
+    lines: tuple[str, ...]
+    blocks: int
+    arguments: list[Argument]
 
 
 class CudaKernelWriter:
-    """The function takes the arena, and the offset of each place in it that it uses.
+    """Writes the function of a kernel.
 
-    So kernels that do the same to different buffers, as in an unrolled loop, share their code.
+    Args:
+        kernel: Its buffers must have their strides.
+        may_fail: Whether a check may have failed earlier, so that state must stay as it is.
+        by_value: The buffers of one element whose "address" is the value itself.
     """
 
-    def __init__(self, kernel: Kernel) -> None:
-        self._kernel, head = kernel, kernel.head
-        self.offsets: list[int] = []
+    def __init__(self, kernel: Kernel, may_fail: bool, by_value: Container[Buffer] = ()) -> None:
+        self._kernel, self._may_fail, self._by_value = kernel, may_fail, by_value
         self._lines: list[str] = []
-        self._pointers: dict[tuple[Buffer, int], str] = {}
+        self._arguments: list[Argument] = []
+        self._pointers: dict[Address, str] = {}
         self._values: dict[Access, str] = {}
+        # For each access to memory, the terms that its index has so far.
         self._terms: dict[Access, list[str]] = {
             access: []
-            for statement in kernel.statements
-            for access in (*statement.operands, *statement.targets)
+            for access in (*(x for s in kernel.statements for x in s.operands), *kernel.stores())
             if not isinstance(access.source, Scalar)
         }
-        sizes = [math.prod(x.shape) for x in self._terms]
-        sizes += [math.prod(x.source.dims) for x in self._terms if isinstance(x.source, Buffer)]
-        small = max(sizes) < 2**31 - BLOCK and all(
-            abs(x.flat().offset) < 2**31 for x in self._terms
-        )
-        self._index = "int" if small else "long long"  # a GPU divides 64-bit numbers slowly
+        self._steps = {access: access.flat().steps for access in self._terms}
+        reach = [math.prod(kernel.dims), *(math.prod(s.inner) for s in kernel.statements)]
+        reach += [np.dot(np.abs(steps), access.shape) for access, steps in self._steps.items()]
+        # A GPU divides 64-bit numbers slowly.
+        self._index = "int" if max(reach) < 2**30 else "long long"
 
-        # The points of a scatter that may write to one place take turns, in a single thread.
-        axes = range(len(kernel.dims))
-        in_turn = head.form is Form.SCATTER and not _is_atomic(head)
-        self._serial = [axis for axis in axes if in_turn and not head.target.varies(axis)]
-        self._parallel = [axis for axis in axes if axis not in self._serial]
-        self._points = math.prod(kernel.dims[axis] for axis in self._parallel)
-        self._team = _team(self._points, math.prod(head.inner)) if head.form is Form.FOLD else 1
-        self.threads = (
-            self._team if self._team > 1 else min(BLOCK, -(-self._points // _WARP) * _WARP)
-        )
-        self.blocks = self._points if self._team > 1 else -(-self._points // self.threads)
-
-    def text(self) -> str:
-        """The parameters and the body."""
-        kernel, write, index = self._kernel, self._lines.append, self._index
-        if any(statement.commits for statement in kernel.statements):
-            write(f"if ({FAILED}) return;")
-        if self._team > 1:
-            write(f"const {index} point = blockIdx.x;")
+    def function(self) -> Function:
+        kernel, head = self._kernel, self._kernel.head
+        if self._may_fail and any(statement.commits for statement in kernel.statements):
+            self._lines.append(f"if ({self._failed()}) return;")
+        # Neighbouring threads write to neighbouring places.
+        written = (kernel.stores() or head.operands)[0].flat().steps
+        axes = sorted(range(len(kernel.dims)), key=lambda axis: -abs(written[axis]))
+        if head.form is Form.SCATTER:
+            blocks = self._scatter(head)
         else:
-            write(f"const {index} point = ({index})blockIdx.x * {self.threads} + threadIdx.x;")
-            write(f"if (point >= {self._points}) return;")
-        self._count("point", "i", self._parallel, kernel.dims)
-        if kernel.head.form is Form.SCATTER:
-            self._scatter(kernel.head)
-        else:
-            self._statements()
-        declarations = [
-            f"{c_type(buffer.dtype)}* const {name} = ({c_type(buffer.dtype)}*)(arena + at{place});"
-            for place, ((buffer, _), name) in enumerate(self._pointers.items())
-        ]
-        offsets = [f"long long at{place}" for place in range(len(self.offsets))]
-        return function_text(["char* arena", *offsets], declarations + self._lines)
+            blocks = self._fold(head, axes) if head.form is Form.FOLD else self._start(axes)
+            self._statements(kernel.statements[head.form is Form.FOLD :])
+        return Function(tuple(self._lines), blocks, self._arguments)
 
-    def _statements(self) -> None:
-        kernel = self._kernel
-        results = []
-        for statement in kernel.statements:
-            if statement.form is Form.FOLD:
-                value = self._fold(statement)
-            elif statement.form is Form.GATHER:
+    def _start(self, axes: Sequence[int]) -> int:
+        """Give each point along these axes a thread. Returns the number of blocks."""
+        dims, index = self._kernel.dims, self._index
+        points = math.prod(dims[axis] for axis in axes)
+        self._lines.append(f"const {index} point = ({index})block * {BLOCK} + threadIdx.x;")
+        self._lines.append(f"if (point >= {self._number(points)}) return;")
+        self._count("point", axes, dims)
+        return -(-points // BLOCK)
+
+    def _statements(self, statements: Sequence[Statement]) -> None:
+        results = dict(self._values)
+        for statement in statements:
+            if statement.form is Form.GATHER:
                 table, *indices = statement.operands
                 value = self._element(table, self._indexed(statement, table, indices))
             else:
                 value = self._map(statement)
-            self._values[statement.target] = name = self._named(value, statement.target.dtype)
-            results.append((statement.target, name))
-        for target, name in results:
-            if target.source in kernel.stored:
-                self._lines.append(f"{self._element(target)} = {name};")
+            name = self._named(value, c_type(statement.target.dtype))
+            self._values[statement.target] = results[statement.target] = name
+        for target in self._kernel.stores():
+            self._lines.append(f"{self._element(target)} = {results[target]};")
 
     def _map(self, statement: Statement) -> str:
         operands, takes = list(map(self._load, statement.operands)), statement.operands[-1].dtype
         if statement.op not in CHECKS:
             return expression(statement.op, operands, takes, statement.target.dtype)
-        valid, value = check(statement.op, operands[0], takes, statement.detail)
-        self._lines.append(f"if (!({valid})) {FAILED} = 1;")
+        size = statement.detail["size" if statement.op == "in_range" else "classes"]
+        valid, value = check(statement.op, operands[0], takes, self._argument(size))
+        self._lines.append(f"if (!({valid})) {self._failed()} = 1;")
         return f"{valid} ? {value} : 0"
 
-    def _fold(self, fold: Statement) -> str:
-        """One thread sums a point's terms, or a block shares them and then adds up in pairs."""
-        write, team, dtype = self._lines.append, self._team, fold.target.dtype
-        sizes, kind = fold.dims + fold.inner, c_type(dtype)
+    def _fold(self, fold: Statement, axes: list[int]) -> int:
+        """One thread combines a point's terms, or a team shares them and then combines in pairs."""
+        write, index, dtype = self._lines.append, self._index, fold.target.dtype
+        team, parts, points = team_for(fold), parts_of(fold), math.prod(fold.dims)
+        axes.sort(key=lambda axis: axis == team.lane_axis)
+        if team.size == 1:
+            blocks, first = self._start(axes), "0"
+        else:
+            blocks, first = self._start_teams(axes, team.size, team.gap), "member"
+        if parts > 1:
+            part = self._quotient("point", points // parts)
+            first += f" + {part} * {self._number(team.size)}"
 
         def combined(a: str, b: str, op: str = fold.op) -> str:
             return expression(op, [a, b], dtype, dtype)
 
+        kind = c_type(dtype)
         write(f"{kind} total = {literal(Scalar.of(neutral(fold.op, dtype), dtype))};")
-        if long := fold.is_long_sum(team):  # most GPUs are slow in double precision
+        if long := fold.is_long_sum(team.size * parts):  # most GPUs are slow in double precision
             self._lines += ["double earlier = 0;", "unsigned taken = 0;"]
-        first = "threadIdx.x" if team > 1 else "0"
-        count = math.prod(fold.inner)
+        count, stride = self._number(math.prod(fold.inner)), self._number(team.size * parts)
         outside = {access: list(terms) for access, terms in self._terms.items()}
-        write(f"for ({self._index} term = {first}; term < {count}; term += {team}) {{")
-        self._count("term", "k", range(len(fold.dims), len(sizes)), sizes)
+        write("#pragma unroll 4")
+        write(f"for ({index} term = {first}; term < {count}; term += {stride}) {{")
+        self._count("term", team.inner, fold.dims + fold.inner)
         term, *factors = map(self._load, fold.operands)
         for factor in factors:
-            term = self._named(combined(term, factor, "multiply"), dtype)
+            term = self._named(combined(term, factor, "multiply"), kind)
         write(f"total = {combined('total', term)};")
         if long:
             write(f"if (++taken % {LONGEST_CHAIN // 2} == 0) earlier += total, total = 0;")
         write("}")
         if long:
             write("total = (float)(earlier + total);")
+        if team.size > 1:
+            self._lines += [
+                f"{kind}* const own = ({kind}*)partial + threadIdx.x;",
+                "*own = total;",
+                "for (int half = 1 << team >> 1; half; half >>= 1) {",
+                "__syncthreads();",
+                f"if (member < half) *own = total = {combined('total', 'own[half << gap]')};",
+                "}",
+                "if (member || spare) return;",
+            ]
         # What the loop declared ends with it. A gather below has inner axes of its own.
-        self._values.clear()
-        self._terms = outside
-        if team == 1:
-            return "total"
-        own, other = "totals[threadIdx.x]", "totals[threadIdx.x + half]"
+        self._terms, self._values = outside, {fold.target: "total"}
+        return blocks
+
+    def _start_teams(self, axes: Sequence[int], size: int, gap: int) -> int:
+        """Give each point `size` threads, which lie `gap` apart. Both are powers of two."""
+        dims, index = self._kernel.dims, self._index
+        team, apart = (self._argument(n.bit_length() - 1) for n in (size, gap))
+        points = self._number(math.prod(dims))
         self._lines += [
-            f"__shared__ {kind} totals[{team}];",
-            f"{own} = total;",
-            f"for (unsigned half = {team // 2}; half; half /= 2) {{",
-            "__syncthreads();",
-            f"if (threadIdx.x < half) {own} = {combined(own, other)};",
-            "}",
-            "if (threadIdx.x) return;",
+            f"const int team = (int){team}, gap = (int){apart};",
+            "const int member = threadIdx.x >> gap & (1 << team) - 1;",
+            "const int place = threadIdx.x >> gap + team << gap | threadIdx.x & (1 << gap) - 1;",
+            f"const {index} wanted = ({index})block * ({BLOCK} >> team) + place;",
+            f"const bool spare = wanted >= {points};",  # it must still come to the barriers
+            f"const {index} point = spare ? 0 : wanted;",
         ]
-        return "totals[0]"
+        self._count("point", axes, dims)
+        return -(-math.prod(dims) * size // BLOCK)
 
-    def _scatter(self, scatter: Statement) -> None:
+    def _scatter(self, scatter: Statement) -> int:
         write, target, dtype = self._lines.append, scatter.target, scatter.target.dtype
-        turns = math.prod(scatter.dims[axis] for axis in self._serial)
-        write(f"for ({self._index} turn = 0; turn < {turns}; turn++) {{")
-        self._count("turn", "j", self._serial, scatter.dims)
-        value = self._load(scatter.operands[0])
-        place = self._element(target, self._indexed(scatter, target, scatter.operands[1:]))
-        if _is_atomic(scatter):
-            kind = _ATOMIC[dtype.name]
-            write(f"atomicAdd(({kind}*)&{place}, ({kind}){value});")
+        axes, kind = range(len(scatter.dims)), ATOMIC.get(dtype.name)
+        # With no atomic sum for the dtype, the points that may meet take turns in one thread.
+        serial = [a for a in axes if scatter.op == "add" and not kind and not target.varies(a)]
+        blocks = self._start([axis for axis in axes if axis not in serial])
+        turns = math.prod(scatter.dims[axis] for axis in serial)
+        if serial:
+            write(f"for ({self._index} turn = 0; turn < {self._number(turns)}; turn++) {{")
+            self._count("turn", serial, scatter.dims)
+        value, *indices = scatter.operands[: 1 + len(scatter.inner)]
+        given = self._load(value)
+        place = self._element(target, self._indexed(scatter, target, indices))
+        if scatter.detail is LAST_WINS:
+            last, own = scatter.operands[-2:]
+            winner = self._element(last, self._indexed(scatter, last, indices))
+            write(f"if ({winner} != {self._load(own)}) return;")
+        if scatter.op == "copy":
+            write(f"{place} = {given};")
+        elif kind:
+            function = "atomicAdd" if scatter.op == "add" else "atomicMax"
+            write(f"{function}(({kind}*)&{place}, ({kind}){given});")
         else:
-            total = (
-                expression("add", [place, value], dtype, dtype) if scatter.op == "add" else value
-            )
-            write(f"{place} = {total};")
-        write("}")
+            write(f"{place} = {expression('add', [place, given], dtype, dtype)};")
+        if serial:
+            write("}")
+        return blocks
 
-    # Memory
+    # Indices
 
-    def _count(self, number: str, letter: str, axes: Sequence[int], sizes: Sequence[int]) -> None:
+    def _count(self, number: str, axes: Sequence[int], sizes: Sequence[int]) -> None:
         """Take `number` apart into counters for these axes, and add them to every index."""
-        steps = [(*x.flat().steps, *[0] * len(sizes)) for x in self._terms]
+        steps = [(*self._steps[access], *[0] * len(sizes)) for access in self._terms]
         loop = merged([LoopAxis(sizes[axis], tuple(s[axis] for s in steps)) for axis in axes])
-        for place, axis in enumerate(loop):
-            below = math.prod(later.size for later in loop[place + 1 :])
-            counter = number + f" / {below}" * (below > 1) + f" % {axis.size}" * (place > 0)
-            self._lines.append(f"const {self._index} {letter}{place} = {counter};")
-            for terms, step in zip(self._terms.values(), axis.steps, strict=True):
-                if step:
-                    terms.append(f"{letter}{place}" + f" * {step}" * (step != 1))
+        counters = []
+        for axis in loop[:0:-1]:
+            above = self._named(self._quotient(number, axis.size), self._index)
+            counters.append(self._named(f"{number} - {above} * {self._number(axis.size)}"))
+            number = above
+        counters = [number, *reversed(counters)]
+        sums: dict[tuple[int, ...], str] = {}  # accesses that move alike share their index
+        for place, terms in enumerate(self._terms.values()):
+            if any(own := tuple(axis.steps[place] for axis in loop)):
+                if own not in sums:
+                    sums[own] = self._named(" + ".join(self._scaled(counters, own)))
+                terms.append(sums[own])
+
+    def _scaled(self, counters: Sequence[str], steps: Sequence[int]) -> list[str]:
+        return [
+            counter if step == 1 else f"{counter} * {self._number(step)}"
+            for counter, step in zip(counters, steps, strict=True)
+            if step
+        ]
+
+    def _quotient(self, number: str, size: int) -> str:
+        if self._index == "int":
+            return f"quotient({number}, {self._argument(divisor(size))})"
+        return f"{number} / {self._argument(size)}"
 
     def _indexed(self, statement: Statement, table: Access, indices: list[Access]) -> list[str]:
         """How far the indices lead. They are kept inside their axes, whatever their values."""
-        steps = table.flat().steps[len(statement.dims) :]
-        return [
-            f"inside({self._load(index)}, {size}) * {step}"
-            for index, size, step in zip(indices, statement.inner, steps, strict=True)
-        ]
+        pairs = zip(indices, statement.inner, strict=True)
+        counters = [f"inside({self._load(index)}, {self._argument(size)})" for index, size in pairs]
+        return self._scaled(counters, self._steps[table][len(statement.dims) :])
+
+    # Values
 
     def _element(self, access: Access, further: Sequence[str] = ()) -> str:
-        buffer, start = buffer_of(access), access.flat().offset
-        if (buffer, start) not in self._pointers:
-            self._pointers[buffer, start] = f"a{len(self.offsets)}"
-            self.offsets.append(buffer.offset + start * buffer.dtype.itemsize)
-        return (
-            f"{self._pointers[buffer, start]}[{' + '.join([*self._terms[access], *further]) or 0}]"
-        )
+        if (address := Address.of(access)).buffer in self._by_value:
+            raise CompileError("it indexes a Python number")
+        if address not in self._pointers:
+            self._pointers[address] = f"(({c_type(access.dtype)}*){self._argument(address)})"
+        return f"{self._pointers[address]}[{' + '.join([*self._terms[access], *further]) or 0}]"
 
     def _load(self, access: Access) -> str:
         if access not in self._values:
-            if isinstance(access.source, Scalar):  # by name: `x % 0` would not compile
-                value = literal(access.source)
-            elif isinstance(access.source, Buffer):
-                value = self._element(access)
-            else:
-                terms = [f"{access.flat().offset}LL", *(f"1LL * {t}" for t in self._terms[access])]
-                value = f"({c_type(access.dtype)})({' + '.join(terms)})"
-            self._values[access] = self._named(value, access.dtype)
+            self._values[access] = self._named(self._read(access), c_type(access.dtype))
         return self._values[access]
 
-    def _named(self, value: str, dtype: DType) -> str:
+    def _read(self, access: Access) -> str:
+        source, dtype = access.source, access.dtype
+        if isinstance(source, Scalar):
+            return self._constant(source.bits, dtype)
+        if not isinstance(source, Buffer):
+            terms = [self._argument(access.flat().offset), *self._terms[access]]
+            return f"({c_type(dtype)})({' + '.join(terms)})"
+        if source in self._by_value:
+            return from_bits(dtype, self._argument(Address(source)))
+        return self._element(access)
+
+    def _constant(self, bits: bytes, dtype: DType) -> str:
+        words = np.frombuffer(bits.ljust(8, b"\0"), int64).tolist()
+        return from_bits(dtype, *map(self._argument, words))
+
+    def _failed(self) -> str:
+        return f"*(long long*){self._argument(Address(None))}"
+
+    def _number(self, value: int) -> str:
+        return f"({self._index}){self._argument(value)}"
+
+    def _argument(self, value: Argument) -> str:
+        self._arguments.append(value)
+        return f"n[{len(self._arguments) - 1}]"
+
+    def _named(self, value: str, kind: str | None = None) -> str:
         name = f"v{len(self._lines)}"
-        self._lines.append(f"{c_type(dtype)} {name} = {value};")
+        self._lines.append(f"const {kind or self._index} {name} = {value};")
         return name
-
-
-def function_text(parameters: Sequence[str], lines: Sequence[str]) -> str:
-    """All of a function but its name."""
-    depth, body = 1, []
-    for line in lines:
-        depth -= line == "}"
-        body.append("  " * depth + line)
-        depth += line.endswith("{")
-    return "\n".join([f"({', '.join(parameters)}) {{", *body, "}"])
-
-
-def _is_atomic(scatter: Statement) -> bool:
-    return scatter.op == "add" and scatter.target.dtype.name in _ATOMIC
-
-
-def _team(points: int, terms: int) -> int:
-    """How many threads share the terms of one point: 1, or a power of two."""
-    if terms < 2 * _WARP or (points >= _PLENTY and terms <= _LONGEST_ALONE):
-        return 1
-    return min(BLOCK, 1 << (terms // 2).bit_length() - 1)

@@ -1,0 +1,124 @@
+"""Eager ops on a GPU, in few launches and with few waits.
+
+An op that is more than one of CuPy's kernels runs as a small compiled program, and so do the
+gradients of a node. Such a program checks indices and labels on the GPU. To learn how that went the
+host must wait, so while recording it asks only once: when the block ends, or sooner if a value is
+read, written or differentiated.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from threading import get_ident
+from typing import Any
+
+import numpy as np
+
+from nbtensor import hooks
+from nbtensor.core.modes import MODE, UNCHECKED, finish_checks
+from nbtensor.graph.devices import Array, Device, array_module, using
+from nbtensor.graph.node import Node
+from nbtensor.graph.op import Op, Operand, Value
+from nbtensor.ops import logic, losses, movement
+from nbtensor.ops.elementwise import Elementwise
+from nbtensor.ops.reductions import sum_to
+
+# These are one copy. The definition of the last lacks the check that its kernel makes.
+_FOR_CUPY = (
+    logic.astype,
+    logic.copy,
+    logic.detach,
+    movement.to_device,
+    losses.binary_cross_entropy,
+)
+_MOST_UNCHECKED = 256  # ops, each of which keeps its operands alive
+
+
+@cache
+def _finder() -> Callable[..., Any]:
+    return hooks.find("gpu_program")
+
+
+def program_for(*arguments: Any) -> Any:
+    """See compiler/backends/cuda/eager.py."""
+    return _finder()(*arguments)
+
+
+def compute(op: Op, values: list[Array], attrs: dict[str, Any], device: Device) -> Any:
+    """`op` on arrays that are on `device`, and NumPy's scalars."""
+    op.infer(*values, **attrs)
+    xp = array_module(device)
+    with using(device):
+        if type(op).compute is Elementwise.compute and not op.composite and op.built_in:
+            return op.compute(xp, *values, **attrs)  # one ufunc, which takes scalars as they are
+        fuses = op.built_in and op not in _FOR_CUPY
+        program = program_for(_results, values, {"op": op, **attrs}, device) if fuses else None
+        if program is None:
+            return op.compute(xp, *map(xp.asarray, values), **attrs)
+        if not program.can_fail:
+            results = program(values)
+        else:
+            checks = UNCHECKED.get(get_ident()) or UNCHECKED.setdefault(get_ident(), _Checks())
+            results = program(values, checks.flag_for(op, values, attrs, device))
+            if not MODE.get().recording or len(checks.calls) > _MOST_UNCHECKED:
+                finish_checks()
+        return tuple(results) if len(results) > 1 else results[0]
+
+
+def _results(*inputs: Value, op: Op, **attrs: Any) -> list[Value]:
+    results = op(*inputs, **attrs)
+    return list(results) if type(results) is tuple else [results]
+
+
+class _Checks:
+    """The ops whose checks have not been looked at. Calling it raises what the first would have."""
+
+    def __init__(self) -> None:
+        self.calls: list[tuple[Op, list[Array], dict[str, Any], Device]] = []
+        self._flags: dict[Device, Array] = {}
+
+    def flag_for(self, op: Op, values: list[Array], attrs: dict[str, Any], device: Device) -> Array:
+        self.calls.append((op, values, attrs, device))
+        if device not in self._flags:
+            self._flags[device] = array_module(device).zeros(1, np.int64)
+        return self._flags[device]
+
+    def __call__(self) -> None:
+        for device, flag in self._flags.items():
+            with using(device):
+                if not flag.item():
+                    continue
+            for op, values, attrs, device in self.calls:
+                with using(device):
+                    xp = array_module(device)
+                    op.compute(xp, *map(xp.asarray, values), **attrs)
+            raise IndexError("An index or a label was out of range, and has been changed since.")
+
+
+def shares_of(node: Node, wrts: list[int], known: list[Value]) -> tuple[list[Value], Sequence[int]]:
+    """What the rule of `node` gives on bare arrays, and which `wrts` get memory of their own."""
+    op, xp = node.op, array_module(node.device)
+    if op.built_in and not op.is_view and op is not movement.to_device:
+        g, out, *inputs = known
+        ends = [*g, *(out if type(out) is tuple else [out] * len(g))] if node.parts else [g, out]
+        settings = {"op": op, "wrts": wrts, "parts": len(node.parts), "attrs": node.attrs}
+        operands = ends + inputs
+        if (program := program_for(_shares, operands, settings, node.device)) is not None:
+            shares, given = program(operands), set(map(id, operands))
+            return shares, [w for w, g in zip(wrts, shares, strict=True) if id(g) not in given]
+    # Left on the host, a plain number would have the rule compute with it there.
+    known = [xp.asarray(x) if isinstance(x, np.generic) else x for x in known]
+    return op.vjps(wrts, known, node.attrs), []
+
+
+def _shares(
+    *operands: Value, op: Op, wrts: list[int], parts: int, attrs: dict[str, Any]
+) -> Sequence[Value] | None:
+    count = parts or 1
+    g, out, inputs = list(operands[:count]), operands[count : 2 * count], operands[2 * count :]
+    shares = op.vjps(wrts, [*((g, out) if parts else (*g, *out)), *inputs], attrs)
+    if not all(isinstance(share, Operand) for share in shares):
+        return None  # they are worked out in place
+    shapes = [inputs[wrt].shape for wrt in wrts]
+    pairs = zip(shares, shapes, strict=True)
+    shares = [g if g.shape == shape else sum_to(g, shape) for g, shape in pairs]
+    return None if all(g._storage is operands[0]._storage for g in shares) else shares
