@@ -51,7 +51,7 @@ class Derivative:
             for node in ancestry([output], lambda node: node.tracked)
             if node.op is variable and node.attrs["owner"] and node.inputs[0] in self.inputs
         ]
-        self._head = call.trace.input(output.shape, output.dtype)
+        self._head = call.trace.input(output.shape, output.dtype, output.device)
         with Switch(trace=call.trace, recording=False):
             shares = differentiate(symbolic(output), symbolic(self._head), variables)
         self.wanted = [leaf.inputs[0] for leaf in variables]

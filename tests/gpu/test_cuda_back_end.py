@@ -17,6 +17,7 @@ from test_random_graphs import EXAMPLES, Program
 
 import nbtensor as nbt
 from benchmarks.models import build
+from benchmarks.real_models import REAL_MODELS
 from benchmarks.workloads import WORKLOADS
 from nbtensor import nn, optim
 from nbtensor.capture.guards.guard import Guard
@@ -421,13 +422,37 @@ def test_a_jitted_function_is_differentiated_and_writes_to_its_argument(cuda):
 
 @pytest.mark.parametrize("gpu", ["stand-in"], indirect=True)
 def test_a_step_is_one_launch_of_a_graph(cuda, stand_in):
-    model = small_model(cuda)
-    counts = []
-    for epochs in (1, 11):
+    total = nbt.zeros(3, device=cuda)
+
+    def step(x):
+        total[...] = nn.softmax(total + x[0])
+        return total.sum()
+
+    feeds = [[Spec((1, 3), np.dtype("f"))]]
+    loop = CompiledLoop(lambda: TracedLoop(step, feeds, Guard({"step": step}), device=cuda))
+    with loop.running():
         before = stand_in.launches
-        fit_small(model, epochs=epochs, batch_size=11, compile=True)
-        counts.append(stand_in.launches - before)
-    assert counts[1] - counts[0] == 10 * 2
+        loop.run(0, [np.ones((5, 3), "f")], np.arange(5)[:, None])
+        assert stand_in.launches - before == 5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gpu", ["hardware"], indirect=True)
+@pytest.mark.parametrize("name", REAL_MODELS)
+def test_real_models_train_as_on_the_cpu(gpu, name):
+    def losses(device, compile):
+        nbt.random.seed(0)
+        model = real.model(nbt).to(device)
+        options = {"batch_size": real.batch, "epochs": 1, "compile": compile, "live": False}
+        optimizer = optim.SGD(model.parameters(), 0.05)
+        run = nbt.fit(model, data, loss=real.loss(nbt), optimizer=optimizer, **options)
+        return [np.array(run.history["loss"]), *weights(model)]
+
+    real = REAL_MODELS[name]
+    data = real.data(3 * real.batch)
+    expected = losses(CPU, False)
+    assert_close(losses(gpu, False), expected, 2e-3)
+    assert_close(losses(gpu, True), expected, 2e-3)
 
 
 @pytest.mark.parametrize("terms", [3, 100])  # one thread sums them, or a team does
