@@ -205,7 +205,8 @@ def batch_norm(
             f"batch_norm: a batch of shape {x.shape} has {count} value a channel, too few for a "
             "variance. Use larger batches and drop a last batch of one, or use LayerNorm."
         )
-    mean, variance = moments(wide, axes)
+    pair = normalisation.moments(wide, axes=axes)
+    mean, variance = (each.reshape(x.shape[1:2]) for each in pair)
     # First, so that in a static graph the result depends on these updates.
     _track(running_mean, running_var, mean, variance, count, momentum)
     return downcast(apply(normalisation.batch_norm, (wide, mean, variance, *affine), attrs), x)

@@ -1,12 +1,13 @@
 """Bringing values to mean 0 and variance 1, then scaling by a weight and shifting by a bias."""
 
+import math
 from collections.abc import Iterable
 
 from nbtensor.graph.errors import ShapeError, ShapeMismatch
-from nbtensor.graph.op import Builder, Kind, Mapped, Op, Spec, Value
+from nbtensor.graph.op import OUT, Builder, Kind, Mapped, Op, Spec, Value
 from nbtensor.ops.functions import sqrt
 from nbtensor.ops.movement import reshape
-from nbtensor.ops.reductions import Axes, mean, sum_
+from nbtensor.ops.reductions import Axes, divided, mean, reduced, sum_
 
 
 def _standardised(x: Value, axes: Axes, eps: float) -> tuple[Value, Value]:
@@ -74,6 +75,30 @@ def check_features(name: str, x: Value, channelwise: Iterable[Value]) -> None:
             )
 
 
+class Moments(Op):
+    """The mean and the biased variance along `axes`, which keep a size of 1."""
+
+    kind = Kind.REDUCTION
+    floating = True
+    reads = ((0, OUT),)
+
+    def infer(self, x: Spec, *, axes: Axes) -> list[Spec]:
+        return [Spec(reduced(x.shape, axes, keepdims=True), x.dtype)] * 2
+
+    def define(self, x: Value, *, axes: Axes) -> Value:
+        centre = mean(x, axes=axes, keepdims=True)
+        centred = x - centre
+        return centre, mean(centred * centred, axes=axes, keepdims=True)
+
+    def vjp(self, wrt: int, g: Value, out: Value, x: Value, *, axes: Axes) -> Value:
+        # The variance does not move with the mean, as the deviations from it add up to 0.
+        shift, stretch = (divided(each, math.prod(x.shape[axis] for axis in axes)) for each in g)
+        return shift + 2 * stretch * (x - out[0])
+
+    def batch(self, mapped: Mapped, x: Value, *, axes: Axes) -> Value:
+        return moments(x, axes=tuple(axis + 1 for axis in axes))
+
+
 class BatchNorm(Op):
     """(x - centre) / sqrt(variance + eps) * weight + bias, with one of each for a channel.
 
@@ -119,4 +144,5 @@ class BatchNorm(Op):
 
 
 layer_norm = LayerNorm("layer_norm")
+moments = Moments("moments")
 batch_norm = BatchNorm("batch_norm")

@@ -117,9 +117,28 @@ def tasks(program, kind):
 
 @pytest.mark.parametrize("group", range(GROUPS))
 def test_every_op_and_its_gradient(cuda, group):
-    drawn = [(case, case.draw(np.float32)) for case in CASES[group::GROUPS]]
+    cases = [case for case in CASES[group::GROUPS] if case.op not in ("cond", "while_loop")]
+    drawn = [(case, case.draw(np.float32)) for case in cases]
     calls = [(on_cpu.with_gradients(case, arrays), arrays) for case, arrays in drawn]
     assert_as_eager(cuda, *side_by_side(calls), tolerance=1e-3)
+
+
+def test_a_branch_on_a_value_is_refused_by_name(cuda):
+    with pytest.raises(CompileError, match="on a value makes the host wait"):
+        run_compiled(cuda, lambda x: nbt.cond(x.sum() > 0, nbt.exp, nbt.sin, x), [X])
+
+
+def test_two_scans_take_their_turns_side_by_side(cuda, programs):
+    def both(xs, ys):
+        def step(h, x):
+            return nbt.tanh(h[::-1] + x), h
+
+        xs += 1
+        ys += 1
+        return [nbt.scan(step, each[0], each)[1] for each in (xs, ys)]
+
+    assert_as_eager(cuda, both, *RNG.normal(size=(2, 20, 4)))
+    assert 20 < len(tasks(programs[0], Launch)) < 2 * 20 + 10
 
 
 def test_an_op_that_is_left_to_cupy_may_fail_the_step(cuda):

@@ -15,10 +15,10 @@ from nbtensor.capture.fingerprints import frozen_attrs
 from nbtensor.capture.tracing import Trace
 from nbtensor.compiler.backends.cuda.launches import Queue, Source
 from nbtensor.compiler.backends.cuda.plan import GpuArena, kernels_of, lowered_for_gpu, tasks_of
-from nbtensor.compiler.backends.cuda.waves import in_waves
+from nbtensor.compiler.backends.cuda.waves import box_of, in_waves
 from nbtensor.compiler.backends.interface import ProgramSpec
 from nbtensor.compiler.cache import LRU
-from nbtensor.compiler.ir import Access, Statement, buffer_of
+from nbtensor.compiler.ir import Access, Form, Statement, buffer_of
 from nbtensor.core.modes import Switch
 from nbtensor.core.tensor import Number, Tensor, symbolic
 from nbtensor.graph.devices import Array, Device, array_module
@@ -30,8 +30,8 @@ from nbtensor.graph.subgraph import Subgraph
 from nbtensor.graph.walk import upstream
 
 # Planning takes some milliseconds, which only a layout that keeps coming back repays.
-_AT_ONCE = 128  # layouts of one op
-_PATIENCE = 32  # calls with any further one
+_AT_ONCE = 512  # launches that are planned for one op, over all its layouts
+_PATIENCE = 32  # calls with any further layout
 
 _NONE = object()  # there can be no program
 _programs = LRU[Any](2048)  # each is a program, `_NONE`, or a list that counts the calls so far
@@ -67,13 +67,14 @@ def program_for(
         if found is None:
             _programs.put(key, calls)
         return None
-    _made[family] += 1
     with COMPILING:
         try:
             program = EagerProgram(function, operands, settings, device, written)
         except CompileError:
+            _made[family] += 1
             _programs.put(key, _NONE)
             return None
+    _made[family] += program.launches
     return _programs.put(key, program)
 
 
@@ -88,6 +89,7 @@ class EagerProgram:
 
     Attributes:
         can_fail: Whether it checks indices or labels.
+        launches: How many it takes.
     """
 
     def __init__(
@@ -123,6 +125,7 @@ class EagerProgram:
         for buffer in buffers:
             buffer.offset = 0  # so the arena leaves it out
 
+        lowered.setup = [new for old in lowered.setup for new in _borders(old, lowered.body)]
         setup, body = kernels_of(lowered)
         waves, arena, source = in_waves(setup + body), GpuArena(), Source()
         arena.share_among([], waves)
@@ -132,6 +135,7 @@ class EagerProgram:
             raise CompileError("CuPy computes a part of it")
         self._queue, self._arena_size = Queue(self._xp, source.text, native, buffers), arena.size
         self._outputs = [(y.shape, y.dtype) for y in outputs]
+        self.launches = len(tasks)
         self.can_fail = any(statement.can_fail for statement in lowered.body)
 
     def __call__(self, operands: Sequence[Any], flag: Array | None = None) -> list[Array]:
@@ -177,6 +181,22 @@ def _adopts(whole: Access, array: Array) -> bool:
             return False
     buffer.strides = strides
     return True
+
+
+def _borders(fill: Statement, body: list[Statement]) -> list[Statement]:
+    """Padding is filled anew at each call. If the inside is left out, both take one launch."""
+    canvas = buffer_of(fill.target)
+    insides = [box_of(s.target) for s in body if s.targets and s.target.source is canvas]
+    if canvas.steady or len(insides) != 1 or insides[0] is None:
+        return [fill]
+    strips, key = [], [slice(None)] * len(canvas.dims)
+    for axis, (low, high) in enumerate(insides[0]):
+        for key[axis] in (slice(low), slice(high + 1, None)):
+            if 0 not in (strip := fill.target.sliced(key)).shape:
+                number = fill.operands[0].sliced(key)
+                strips.append(Statement(Form.MAP, "copy", strip.shape, [number], [strip]))
+        key[axis] = slice(low, high + 1)
+    return strips
 
 
 def _bits(number: Any) -> int:

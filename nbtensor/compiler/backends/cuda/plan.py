@@ -12,7 +12,7 @@ from nbtensor.compiler.backends.cuda.parallel import in_parallel, in_two_stages
 from nbtensor.compiler.backends.cuda.products import Product, through_cublas
 from nbtensor.compiler.backends.cuda.waves import Wave
 from nbtensor.compiler.backends.interface import ProgramSpec
-from nbtensor.compiler.ir import Buffer, Form, Kernel, Statement, buffer_of, row_major
+from nbtensor.compiler.ir import Buffer, Form, Kernel, Statement, buffer_of, each_statement, row_major, with_counts, written_out
 from nbtensor.compiler.passes.fuse import fuse, mark_stores
 from nbtensor.compiler.passes.lower import Lowered, Shared, lower
 from nbtensor.compiler.passes.memory import Arena
@@ -24,6 +24,7 @@ from nbtensor.ops.indexing import group_ids, labels
 from nbtensor.ops.movement import to_device
 
 _ALIGNMENT = 256  # bytes, as cuBLAS likes
+_MOST_KERNELS = 50_000  # in a step. A CUDA graph has each turn of a loop written out.
 
 
 def lowered_for_gpu(spec: ProgramSpec) -> tuple[list[Lowered], Shared]:
@@ -45,29 +46,36 @@ def _in_one_place(old: Node, inputs: list[Node], attrs: dict[str, Any]) -> Node:
 
 def kernels_of(lowered: Lowered) -> tuple[list[Kernel], list[Kernel]]:
     """Those of the set-up, and those of a step. A buffer that has its strides keeps them."""
-    statements = [*lowered.setup, *lowered.body]
-    for access in (x for s in statements for x in (*s.operands, *s.targets)):
-        if isinstance(access.source, Buffer):
-            _lay_out(access.source)
-    setup, body = (
-        list(_products_apart(fuse([new for old in part for new in _for_gpu(old)])))
-        for part in (lowered.setup, lowered.body)
-    )
+    for statement in each_statement([*lowered.setup, *lowered.body]):
+        if statement.form in (Form.WHILE, Form.BRANCH):
+            raise CompileError(f"its {statement.op} on a value makes the host wait for the GPU")
+        for access in (*statement.operands, *statement.targets):
+            if isinstance(access.source, Buffer):
+                _lay_out(access.source)
+    parts = [fuse(_for_gpu(part)) for part in (lowered.setup, lowered.body)]
+    if (count := sum(n for part in parts for _, n in with_counts(part))) > _MOST_KERNELS:
+        raise CompileError(f"its loops take {count:,} kernels, and a GPU's limit is {_MOST_KERNELS:,}")
+    setup, body = (list(_products_apart(written_out(part))) for part in parts)
     mark_stores(setup + body)
     return setup, _without_last_copies(body)
 
 
-def _for_gpu(statement: Statement) -> list[Statement]:
-    if statement.form is Form.FOLD:
-        return through_cublas(statement) or in_two_stages(statement)
-    return in_parallel(statement) if statement.form is Form.SCATTER else [statement]
+def _for_gpu(statements: list[Statement]) -> list[Statement]:
+    new = []
+    for statement in statements:
+        statement.bodies = list(map(_for_gpu, statement.bodies))
+        if statement.form is Form.FOLD:
+            new += through_cublas(statement) or in_two_stages(statement)
+        else:
+            new += in_parallel(statement) if statement.form is Form.SCATTER else [statement]
+    return new
 
 
 def _is_product(kernel: Kernel) -> bool:
     return isinstance(kernel.head.detail, Product)
 
 
-def _products_apart(kernels: list[Kernel]) -> Iterator[Kernel]:
+def _products_apart(kernels: Iterator[Kernel]) -> Iterator[Kernel]:
     for kernel in kernels:
         if _is_product(kernel) and kernel.statements[1:]:
             yield from (Kernel([kernel.head]), Kernel(kernel.statements[1:]))

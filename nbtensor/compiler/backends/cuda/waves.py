@@ -14,21 +14,24 @@ Wave: TypeAlias = list[Kernel]
 # The lowest and highest index along each axis of a buffer. None is all of it.
 _Box: TypeAlias = list[tuple[int, int]] | None
 
-_LARGE = 2**20  # bytes. Computing more than this early would keep that memory from other uses.
+# A result that is computed early keeps its memory from other uses. So many bytes may be, in all.
+_EARLY = 2**27
+_SMALL = 2**18  # bytes, which do not count
 _MOST_BOXES = 64  # that are told apart in one buffer
 
 
 def in_waves(kernels: Sequence[Kernel]) -> list[Wave]:
     """Each kernel goes into the earliest wave that it can."""
     waves: list[Wave] = []
-    read, written, checked = _Uses(), _Uses(), -1
+    read, written, checked, room = _Uses(), _Uses(), -1, _EARLY
     for kernel in kernels:
         loads, stores = [s.operands[place] for s, place in kernel.loads()], kernel.stores()
         wave = 1 + max(written.latest([*loads, *stores]), read.latest(stores))
         if any(statement.commits for statement in kernel.statements):
             wave = max(wave, checked + 1)
-        if sum(x.nbytes for x in stores if not buffer_of(x).lasting) > _LARGE:
-            wave = max(wave, len(waves) - 1)
+        size = sum(x.nbytes for x in stores if not buffer_of(x).lasting)
+        if size > _SMALL and wave < len(waves) - 1:
+            wave, room = (wave, room - size) if size <= room else (len(waves) - 1, room)
         if any(statement.can_fail for statement in kernel.statements):
             checked = max(checked, wave)
         read.add(loads, wave)
@@ -48,7 +51,7 @@ class _Uses:
     def add(self, accesses: Sequence[Access], wave: int) -> None:
         for access in accesses:
             uses = self._uses[buffer_of(access)]
-            uses.append((_box(access), wave))
+            uses.append((box_of(access), wave))
             if len(uses) > _MOST_BOXES:
                 uses[:] = [(None, max(wave for _, wave in uses))]
 
@@ -57,12 +60,12 @@ class _Uses:
         latest = -1
         for access in accesses:
             if uses := self._uses.get(buffer_of(access)):
-                own = _box(access)
+                own = box_of(access)
                 latest = max([latest, *(wave for box, wave in uses if _meet(box, own))])
         return latest
 
 
-def _box(access: Access) -> _Box:
+def box_of(access: Access) -> _Box:
     box = []
     for (offset, steps), size in zip(access.at, buffer_of(access).dims, strict=True):
         moves = [step * (count - 1) for step, count in zip(steps, access.shape, strict=True)]
