@@ -43,6 +43,7 @@ def fused(
             return None
         if written:
             finish_checks()
-        for storage in changed:
-            storage.opened()
+        with on_gpu.copying_together(device) as copy:
+            for storage in changed:
+                storage.opened(copy)
         return list(map(wrap, program(values)))

@@ -6,7 +6,8 @@ host must wait, so while recording it asks only once: when the block ends, or so
 read, written or differentiated.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from threading import get_ident
 from typing import Any
@@ -67,6 +68,31 @@ def compute(op: Op, values: list[Array], attrs: dict[str, Any], device: Device) 
 def _results(*inputs: Value, op: Op, **attrs: Any) -> list[Value]:
     results = op(*inputs, **attrs)
     return list(results) if type(results) is tuple else [results]
+
+
+@contextmanager
+def copying_together(device: Device) -> Iterator[Callable[[Array], Array]]:
+    """Gives a function like `copied`. Its copies are filled, in one launch, when the block ends."""
+    sources: list[Array] = []
+    targets: list[Array] = []
+
+    def copy(array: Array) -> Array:
+        sources.append(array)
+        targets.append(array_module(device).empty(array.shape, array.dtype))
+        return targets[-1]
+
+    with using(device):
+        yield copy
+        arrays = targets + sources
+        if arrays and (program := program_for(_second_half, arrays, {}, device, len(targets))):
+            program(arrays)
+        else:
+            for target, source in zip(targets, sources, strict=True):
+                target[...] = source
+
+
+def _second_half(*arrays: Value) -> Sequence[Value]:
+    return arrays[len(arrays) // 2 :]
 
 
 class _Checks:

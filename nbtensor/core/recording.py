@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
+from nbtensor.core import on_gpu
 from nbtensor.core.base import TensorBase
 from nbtensor.core.modes import BEGAN, MODE, Mode, Tracer
 from nbtensor.graph.devices import CPU, Array, Device, copied, move
@@ -148,10 +149,17 @@ def save(
                 if isinstance(x, TensorBase):
                     saved[position] = x._storage.lend(x._data, x._step)
                 elif type(x) is tuple:  # the results of an op that has several
-                    saved[position] = Saved(tuple([copied(part._data) for part in x]))
+                    saved[position] = Saved(_copies(x, node.device))
                 else:
                     saved[position] = Saved(arrays[position])
     return saved
+
+
+def _copies(tensors: Sequence[TensorBase], device: Device) -> tuple[Array, ...]:
+    if device is CPU:
+        return tuple([copied(x._data) for x in tensors])
+    with on_gpu.copying_together(device) as copy:
+        return tuple([copy(x._data) for x in tensors])
 
 
 def node_of(tensor: TensorBase, keep: bool = False) -> Node:

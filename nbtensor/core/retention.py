@@ -14,6 +14,7 @@ import builtins
 import math
 import threading
 from collections import deque
+from collections.abc import Callable
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary, ref
 
@@ -61,10 +62,10 @@ class Recent:
             self.small_bytes -= (oldest := self.small.popleft()).nbytes
             self.large.append(ref(oldest))  # the graph may have it until the pass
 
-    def retain_weight(self, leaf: Node, array: Array) -> bool:
+    def retain_weight(self, leaf: Node, array: Array, copy: Callable[[Array], Array]) -> bool:
         """Before a step overwrites it. True if the leaf itself has been given the copy."""
         if (size := array.nbytes) <= SMALL and self.small_bytes + size <= _SMALL_TOTAL:
-            self.retain(leaf, copied(array))
+            self.retain(leaf, copy(array))
         elif leaf.device is CPU and self._has_room_for(size):
             leaf.value = copied(array)
             return True

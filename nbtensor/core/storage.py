@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from nbtensor.core.retention import SMALL, THREAD
@@ -108,7 +109,7 @@ class Storage:
         loans[step], self._view_loans = weakref.ref(saved), loans
         return saved
 
-    def call_in_loans(self) -> None:
+    def call_in_loans(self, copy: Callable[[Array], Array] = copied) -> None:
         """Before a write: give the graph its own copy of whatever it borrowed."""
         node = self.node
         buffer: Array = self.buffer
@@ -124,7 +125,7 @@ class Storage:
             elif node.tracked and node.value is None and not node.inputs:  # a weight, at its step
                 if self._earlier is not None and (earlier := self._earlier()) is not None:
                     earlier.value = None
-                is_held = THREAD.recent.retain_weight(node, buffer)
+                is_held = THREAD.recent.retain_weight(node, buffer, copy)
                 self._earlier = weakref.ref(node) if is_held else None
         whole = None
         if self.loan is not None:
@@ -137,10 +138,10 @@ class Storage:
             self._view_loans = None
             self._copy_out({step: saved for step, saved in loans.items() if saved is not None})
 
-    def opened(self) -> Array:
-        """The buffer, for the caller to overwrite now, unrecorded."""
+    def opened(self, copy: Callable[[Array], Array] = copied) -> Array:
+        """The buffer, for the caller to overwrite now, unrecorded. `copy` saves a small weight."""
         if self.node is not None or self.loan is not None:
-            self.call_in_loans()
+            self.call_in_loans(copy)
             self.node, self.tracked = None, self.attached
         return self.buffer
 

@@ -28,6 +28,7 @@ from nbtensor.compiler.ir import Statement
 from nbtensor.compiler.loop import CompiledLoop, TracedLoop
 from nbtensor.core import generator
 from nbtensor.graph.devices import CPU, move
+from nbtensor.graph.errors import CompileError
 from nbtensor.graph.op import Spec
 
 CASES = all_cases()

@@ -39,6 +39,11 @@ def test_gradients_that_are_handed_on_stay_apart(fused):
     assert_as_on_cpu(fused, function, *RNG.normal(size=(2, 30, 4)), RNG.normal(size=4))
 
 
+def test_a_padded_convolution_and_its_gradients(fused):
+    function = with_gradients(lambda x, w: nn.conv2d(x, w, padding=(2, 1), stride=(1, 2)))
+    assert_as_on_cpu(fused, function, RNG.normal(size=(2, 3, 5, 6)), RNG.normal(size=(4, 3, 3, 3)))
+
+
 def test_batch_norm_and_its_running_statistics(fused):
     def function(x, mean, variance):
         return nn.batch_norm(x, mean, variance, training=True, momentum=0.3)

@@ -190,6 +190,12 @@ CASES = [
         *(real(2, 3, 5), MATRIX, MATRIX),
     ),
     case(
+        "moments",
+        with_settings(normalisation.moments, axes=(0, 2)),
+        lambda x: (x.mean((0, 2), keepdims=True), x.var((0, 2), keepdims=True)),
+        real(2, 3, 5),
+    ),
+    case(
         "batch_norm",
         with_settings(normalisation.batch_norm, eps=0.1),
         batch_norm,

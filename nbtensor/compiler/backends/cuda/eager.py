@@ -186,8 +186,8 @@ def _adopts(whole: Access, array: Array) -> bool:
 def _borders(fill: Statement, body: list[Statement]) -> list[Statement]:
     """Padding is filled anew at each call. If the inside is left out, both take one launch."""
     canvas = buffer_of(fill.target)
-    insides = [box_of(s.target) for s in body if s.targets and s.target.source is canvas]
-    if canvas.steady or len(insides) != 1 or insides[0] is None:
+    insides = [box_of(s.target) for s in body if s.form is Form.MAP and s.target.source is canvas]
+    if canvas.steady or not canvas.lasting or len(insides) != 1 or insides[0] is None:
         return [fill]
     strips, key = [], [slice(None)] * len(canvas.dims)
     for axis, (low, high) in enumerate(insides[0]):

@@ -12,7 +12,17 @@ from nbtensor.compiler.backends.cuda.parallel import in_parallel, in_two_stages
 from nbtensor.compiler.backends.cuda.products import Product, through_cublas
 from nbtensor.compiler.backends.cuda.waves import Wave
 from nbtensor.compiler.backends.interface import ProgramSpec
-from nbtensor.compiler.ir import Buffer, Form, Kernel, Statement, buffer_of, each_statement, row_major, with_counts, written_out
+from nbtensor.compiler.ir import (
+    Buffer,
+    Form,
+    Kernel,
+    Statement,
+    buffer_of,
+    each_statement,
+    row_major,
+    with_counts,
+    written_out,
+)
 from nbtensor.compiler.passes.fuse import fuse, mark_stores
 from nbtensor.compiler.passes.lower import Lowered, Shared, lower
 from nbtensor.compiler.passes.memory import Arena
@@ -54,7 +64,9 @@ def kernels_of(lowered: Lowered) -> tuple[list[Kernel], list[Kernel]]:
                 _lay_out(access.source)
     parts = [fuse(_for_gpu(part)) for part in (lowered.setup, lowered.body)]
     if (count := sum(n for part in parts for _, n in with_counts(part))) > _MOST_KERNELS:
-        raise CompileError(f"its loops take {count:,} kernels, and a GPU's limit is {_MOST_KERNELS:,}")
+        raise CompileError(
+            f"its loops take {count:,} kernels, and a GPU's limit is {_MOST_KERNELS:,}"
+        )
     setup, body = (list(_products_apart(written_out(part))) for part in parts)
     mark_stores(setup + body)
     return setup, _without_last_copies(body)
