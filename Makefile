@@ -23,7 +23,7 @@ unexport PYTHONDONTWRITEBYTECODE
 ALLOW_ROOT := $(if $(filter 0,$(shell id -u)),--allow-root)
 
 .PHONY: help lab setup test test-quick lint test-unit test-notebooks test-browser test-install \
-	test-pytorch test-oldest notebooks reference screenshots lock bench
+	test-pytorch test-gpu test-oldest notebooks reference screenshots lock bench
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -60,6 +60,14 @@ test-install: setup ## Install from the wheel, from git and as Binder does, and 
 
 test-pytorch: $(PYTORCH_INSTALLED) ## Run the tests and notebooks that need PyTorch, in .venv-pytorch
 	.venv-pytorch/bin/$(PYTEST) -m pytorch $(if $(CI),--no-skips) $(ARGS)
+
+# It installs nothing, as the machine may be offline. PYTHON needs NumPy, CuPy, pytest and PyTorch.
+test-gpu: ## Run the tests on a GPU, and time training there beside PyTorch
+	$(PYTHON) -c 'import nbtensor; nbtensor.gpu()'
+	$(PYTHON) -m pytest tests/gpu -m gpu --confcutdir tests/gpu --override-ini addopts=-ra $(ARGS) \
+		| tee gpu-tests.txt
+	BENCHMARK_THREADS=4 $(PYTHON) -m benchmarks.gpu --output gpu-results.md
+	@tail -n 1 gpu-tests.txt | grep -v 'failed\|error' | grep passed
 
 test-oldest: setup ## Run the unit tests on the oldest NumPy that is allowed, in .venv-oldest
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-oldest

@@ -94,7 +94,7 @@ def update_together(
     settings: dict[str, Any],
     params: list[Tensor],
     grads: Mapping[Tensor, Tensor],
-    states: list[Sequence[Tensor]],
+    states: Sequence[Sequence[Tensor]],
 ) -> bool:
     """`apply_update` for each parameter, by a built-in optimiser. If False, nothing has changed."""
     settings = settings | {"schedule": None}

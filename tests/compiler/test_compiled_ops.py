@@ -6,7 +6,8 @@ import operator
 import numpy as np
 import pytest
 from compiled import assert_same, build, on_each_back_end, on_each_machine, run_compiled
-from op_cases import all_cases, as_tuple
+from compiled_cases import INTEGERS, SPECIAL, with_gradients
+from op_cases import all_cases
 
 import nbtensor as nbt
 from nbtensor import native, nn
@@ -15,41 +16,9 @@ from nbtensor.compiler.backends.llvm.elementwise import has_op
 from nbtensor.compiler.backends.llvm.module import LlvmModule
 from nbtensor.compiler.loop import CompiledLoop, TracedLoop
 from nbtensor.compiler.plan import make_plan
-from nbtensor.graph.op import OPS, Spec
+from nbtensor.graph.op import Spec
 
 CASES = all_cases()
-SPECIAL = [
-    0.0,
-    -0.0,
-    1.0,
-    -1.0,
-    0.5,
-    3.0,
-    -200.0,
-    200.0,
-    1e-40,
-    -1e-40,
-    1e30,
-    np.inf,
-    -np.inf,
-    np.nan,
-]
-INTEGERS = ["int8", "uint8", "int16", "int32", "uint32", "int64", "uint64"]
-
-
-def with_gradients(case, arrays):
-    floats = [i for i, a in enumerate(arrays) if a.dtype.kind == "f"]
-    if not (floats and case.smooth and OPS[case.op].differentiable):
-        return case.call
-
-    def scalar(*tensors):
-        results = as_tuple(case.call(*tensors))
-        return (
-            sum((y * y).sum() for y in results if y.dtype.kind == "f")
-            + 0 * tensors[floats[0]].sum()
-        )
-
-    return lambda *tensors: (*as_tuple(case.call(*tensors)), *nbt.grad(scalar, floats)(*tensors))
 
 
 @pytest.mark.parametrize("case", CASES, ids=[c.op for c in CASES])

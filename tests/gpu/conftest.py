@@ -19,6 +19,12 @@ sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("compiler", 
 ops.load_all()
 
 
+@pytest.fixture(autouse=True)
+def _seeded():
+    """`make test-gpu` leaves out the conftest above this one, and all that it imports."""
+    nbt.random.seed(0)
+
+
 @pytest.fixture
 def stand_in(monkeypatch):
     """The make-believe machine, with its CuPy in the place of the real one."""

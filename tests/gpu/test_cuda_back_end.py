@@ -8,12 +8,12 @@ from functools import cache
 import long_sums
 import numpy as np
 import pytest
-import test_compiled_ops as on_cpu
+from compiled_cases import INTEGERS, SPECIAL, with_gradients
 from cupy_stand_in import genuine
 from on_both import assert_close, run_on
 from op_cases import all_cases, as_tuple
+from random_programs import EXAMPLES, Program
 from test_gpu_networks import NETWORKS, X, Y, fit_small, small_model, trained, weights
-from test_random_graphs import EXAMPLES, Program
 
 import nbtensor as nbt
 from benchmarks.models import build
@@ -120,7 +120,7 @@ def tasks(program, kind):
 def test_every_op_and_its_gradient(cuda, group):
     cases = [case for case in CASES[group::GROUPS] if case.op not in ("cond", "while_loop")]
     drawn = [(case, case.draw(np.float32)) for case in cases]
-    calls = [(on_cpu.with_gradients(case, arrays), arrays) for case, arrays in drawn]
+    calls = [(with_gradients(case, arrays), arrays) for case, arrays in drawn]
     assert_as_eager(cuda, *side_by_side(calls), tolerance=1e-3)
 
 
@@ -152,7 +152,7 @@ def test_an_op_that_is_left_to_cupy_may_fail_the_step(cuda):
 
 
 def test_convolutions_and_stacked_products(cuda, products_of_any_size):
-    def with_gradients(f):
+    def with_both(f):
         return lambda x, w: (f(x, w), *nbt.grad(lambda x, w: (f(x, w) ** 2).mean(), (0, 1))(x, w))
 
     cases = [
@@ -163,7 +163,7 @@ def test_convolutions_and_stacked_products(cuda, products_of_any_size):
         (lambda x, w: x.swapaxes(1, 2) @ w[:, ::-1].swapaxes(1, 2).mT, (2, 5, 3, 4), (2, 6, 3, 4)),
         (lambda x, w: x.T @ w[::2], (300, 3), (600, 4)),
     ]
-    calls = [(with_gradients(f), [RNG.normal(size=s) for s in shapes]) for f, *shapes in cases]
+    calls = [(with_both(f), [RNG.normal(size=s) for s in shapes]) for f, *shapes in cases]
     assert_as_eager(cuda, *side_by_side(calls), tolerance=1e-9)
 
 
@@ -190,7 +190,7 @@ def test_random_graphs_with_gradients_and_updates(cuda, first):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_nan_and_the_infinities(cuda, dtype):
-    x = np.array([n for n in on_cpu.SPECIAL if not 0 < abs(n) < 1e-30] + [0.1], dtype)
+    x = np.array([n for n in SPECIAL if not 0 < abs(n) < 1e-30] + [0.1], dtype)
     names = "exp expm1 log log1p sqrt tanh erf abs sign isnan isinf isfinite floor negative"
     pairs = "add subtract multiply divide pow floor_divide remainder maximum minimum less equal"
 
@@ -211,7 +211,7 @@ def test_integers_wrap_and_divide_as_in_numpy(cuda):
         return [getattr(operator, name)(a, b) for name in names.split()] + casts + folds
 
     calls = []
-    for dtype in on_cpu.INTEGERS:
+    for dtype in INTEGERS:
         info = np.iinfo(dtype)
         x = np.array([info.min, info.max, 0, 1, 2, 7, info.max - 6], dtype)
         calls.append((everything, [np.r_[x, -x][:, None], np.r_[x, -x]]))

@@ -103,6 +103,7 @@ def test_a_custom_function(gpu):
 @pytest.mark.parametrize("shape", [(), (0, 3), (2, 3), (300, 400), (4, 3, 32, 32)])
 @pytest.mark.parametrize("dtype", ["float32", "int64", "bool"])
 def test_a_tensor_prints_and_shows_as_on_the_cpu(gpu, shape, dtype):
+    pytest.importorskip("PIL")
     here = nbt.tensor(np.random.default_rng(0).normal(size=shape) * 5, dtype)
     there = here.to(gpu)
     assert str(there) == str(here).replace("cpu", str(gpu))
@@ -118,6 +119,7 @@ def test_printing_fetches_only_what_it_shows(gpu):
 
 @pytest.mark.filterwarnings("error")
 def test_a_graph_on_a_gpu_is_drawn_with_its_values(gpu):
+    pytest.importorskip("pygraphviz")
     def numbers_in(svg):
         return set(
             re.findall(r"[\d.]+", re.sub(r"(?s)<style.*?</style>|<[^>]*>|gpu\(\d+\)", " ", svg))
@@ -136,6 +138,7 @@ def test_a_graph_on_a_gpu_is_drawn_with_its_values(gpu):
 
 @pytest.mark.filterwarnings("error")
 def test_a_model_on_a_gpu_is_drawn(gpu):
+    pytest.importorskip("pygraphviz")
     model = nbt.nn.Sequential(nbt.nn.Linear(40, 20), nbt.nn.Tanh()).to(gpu)
     assert "Linear" in nbt.show_graph(model, nbt.ones((3, 40), device=gpu)).svg()
 

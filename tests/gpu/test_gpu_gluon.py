@@ -32,6 +32,7 @@ def trained(contexts, optimizer, folder):
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adam", "lamb"])
 def test_training_equals_the_cpus(gpu, optimizer, tmp_path):
+    pytest.importorskip("safetensors")
     (expected,) = trained([mx.cpu()], optimizer, tmp_path)
     for contexts in ([mx.gpu(gpu.index)], [mx.gpu(gpu.index), mx.cpu()]):
         copies = trained(contexts, optimizer, tmp_path)

@@ -6,6 +6,7 @@ from nbtensor import nn
 
 @pytest.mark.parametrize("keep", [False, True])
 def test_a_graph_on_two_devices_is_badged_and_steps_and_its_nan_is_found(gpu, keep):
+    pytest.importorskip("pygraphviz")
     w, layer = nn.Parameter(nbt.ones((10, 4))), nn.Linear(4, 4, device=gpu)
     with nbt.record(keep=keep):
         h = layer(w.to(gpu))

@@ -126,6 +126,7 @@ def fit_small(model, **options):
 
 
 def test_a_checkpoint_resumes_on_a_gpu(gpu, tmp_path):
+    pytest.importorskip("safetensors")
     fit_small(whole := small_model(gpu), epochs=4)
     fit_small(small_model(gpu), epochs=2, checkpoint=tmp_path / "run")
     fit_small(resumed := small_model(gpu), epochs=4, checkpoint=tmp_path / "run")
@@ -133,6 +134,7 @@ def test_a_checkpoint_resumes_on_a_gpu(gpu, tmp_path):
 
 
 def test_weights_are_saved_from_a_gpu_and_loaded_onto_one(gpu, tmp_path):
+    pytest.importorskip("safetensors")
     nbt.save(model := small_model(gpu), tmp_path / "model.safetensors")
     other = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Dropout(0.2), nn.Linear(6, 2)).to(gpu)
     other.load_state_dict(nbt.load(tmp_path / "model.safetensors"))

@@ -7,6 +7,7 @@ from nbtensor import nn, optim
 
 
 def test_a_block_is_placed_on_its_device(gpu):
+    pytest.importorskip("pygraphviz")
     with nbt.Graph() as g:
         x = g.placeholder("x", (None, 2))
         with g.device(gpu):

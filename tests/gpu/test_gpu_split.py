@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import nbtensor as nbt
 from nbtensor import nn, optim
@@ -12,6 +13,7 @@ sys.path.append(str(Path(__file__).parents[1] / "cluster"))
 
 
 def test_a_scope_on_the_gpu_of_a_worker(gpu):
+    pytest.importorskip("distributed")
     from local_clusters import local_client
 
     front, back, g = nn.Sequential(nn.Linear(3, 4), nn.Dropout(0.2)), nn.Linear(4, 1), nbt.Graph()

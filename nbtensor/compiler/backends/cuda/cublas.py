@@ -16,7 +16,8 @@ WORKSPACE = 2**25  # bytes, as NVIDIA advises for its largest GPUs
 def library() -> Any:
     """The very library that CuPy uses, which it finds in the same way."""
     found = import_module("cuda.pathfinder").load_nvidia_dynamic_lib("cublas")
-    cublas, matrix = CDLL(found.abs_path), [c_void_p, c_int, c_longlong]
+    cublas: Any = CDLL(found.abs_path)
+    matrix: list[type] = [c_void_p, c_int, c_longlong]
     cublas.cublasSetStream_v2.argtypes = [c_void_p, c_void_p]
     cublas.cublasSetWorkspace_v2.argtypes = [c_void_p, c_void_p, c_size_t]
     for gemm in (cublas.cublasSgemmStridedBatched, cublas.cublasDgemmStridedBatched):

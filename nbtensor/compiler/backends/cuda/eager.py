@@ -78,7 +78,7 @@ def program_for(
     return _programs.put(key, program)
 
 
-def _layout(x: Any) -> Hashable:
+def _layout(x: Any) -> object:
     if type(x) is Node:
         return x.shape, x.dtype
     return type(x) if isinstance(x, float | np.generic) else (x.shape, x.strides, x.dtype)

@@ -101,8 +101,8 @@ def _copier(dense: Access, place: int, line: str, more: list[int]) -> Function:
         "if (i >= n[2]) return;",
         line,
     )
-    arguments = [Address(None), Address.of(dense), count, place]
-    return Function(lines, -(-count // BLOCK), [*arguments, *more])
+    addresses = Address(None), Address.of(dense)
+    return Function(lines, -(-count // BLOCK), [*addresses, count, place, *more])
 
 
 class CudaRunner:
