@@ -17,10 +17,12 @@ import numpy as np
 from nbtensor.arrays.creation import asarray, ones
 from nbtensor.arrays.rearranging import broadcast_arrays, pad, repeat
 from nbtensor.arrays.shaping import moveaxis, stack
+from nbtensor.core.modes import MODE, is_building
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.dtypes import float32, float64, int64
 from nbtensor.graph.errors import ShapeError
-from nbtensor.graph.op import Value
+from nbtensor.graph.layers import AS_ONE_OP
+from nbtensor.graph.op import Builder, Value
 from nbtensor.graph.shapes import as_shape
 from nbtensor.graph.sizes import Shape, Size, Symbol, same_size
 from nbtensor.nn.inputs import AXIS_NAMES, Sizes, as_tensor_like, choice, downcast, sizes, upcast
@@ -107,6 +109,16 @@ def scaled_size(size: Size, scale: float) -> Size:
         ratio = Fraction(scale).limit_denominator(10_000)
         return size * ratio.numerator // ratio.denominator
     return int(size * scale)
+
+
+def exported_as(out: Tensor, rule: Callable[..., Value], *inputs: Tensor) -> Tensor:
+    """`out`, with a note for ONNX export of the one op that gives it. Runtimes have float32's."""
+    trace = MODE.get().trace
+    if is_building() and all(x.dtype == float32 for x in inputs):
+        sources = tuple(trace.stand_in(x)._node() for x in inputs)  # type: ignore[union-attr]
+        if out._data is None and out._node() not in sources:
+            AS_ONE_OP[out._node()] = rule, sources
+    return out
 
 
 # Resizing
@@ -262,7 +274,53 @@ def interpolate(
     for i in reversed(range(rank)):
         scale = None if recompute_scale_factor else scales[i]
         out = _resize_axis(out, 2 + i, new[i], scale, mode, bool(align_corners), bool(antialias))
-    return x.copy() if out is x else downcast(out, x)
+    if out is x:
+        return x.copy()
+    out, scales = downcast(out, x), [None] * rank if recompute_scale_factor else scales
+    if antialias or not is_building():
+        return out
+    rule = _onnx_resize(x.shape[2:], new, scales, mode, bool(align_corners))
+    return out if rule is None else exported_as(out, rule, x)
+
+
+def _onnx_resize(
+    old: Shape, new: Shape, scales: Sequence[float | None], mode: str, align: bool
+) -> Callable[..., Value] | None:
+    """The rule that writes ONNX's Resize. None where a runtime might round to other pixels."""
+    axes = list(zip(old, new, scales, strict=True))
+    if mode in _NEAREST:
+        if not all(_repeats(*axis, mode) for axis in axes):
+            return None
+        settings = {"mode": "nearest", "nearest_mode": "floor"}
+        mapping = "asymmetric"
+    else:
+        settings = {"mode": "cubic" if mode == "bicubic" else "linear"}
+        mapping = "align_corners" if align else "half_pixel"
+    settings["coordinate_transformation_mode"] = mapping
+    # A scale places the pixels as the new size does, if it gives that size with no rounding.
+    if align or all(scale is None or _is_exact(a, b, scale) for a, b, scale in axes):
+        return lambda builder, x: builder.Resize(x, None, None, (*x.shape[:2], *new), **settings)
+    if any(float(np.float32(s)) != s or (s != 1 and same_size(a, b)) for a, b, s in axes):
+        return None
+    factors = np.array([1, 1, *scales], float32)
+    return lambda builder, x: builder.Resize(
+        x, None, builder.constant(factors, factors.shape, float32), **settings
+    )
+
+
+def _is_exact(old: Size, new: Size, scale: float) -> bool:
+    top, bottom = scale.as_integer_ratio()
+    return same_size(old * top, new * bottom)
+
+
+def _repeats(old: Size, new: Size, scale: float | None, mode: str) -> bool:
+    """Whether the nearest pixels are each old one, a whole number of times."""
+    if scale is not None or same_size(old, new):
+        return scale is None or scale % 1 == 0
+    if not isinstance(old, int) or not isinstance(new, int) or new % old:
+        return False
+    taken, _ = resizing_taps(old, new, None, mode, False, False)
+    return np.array_equal(taken, np.arange(new) // (new // old))
 
 
 class Upsample(Configured):
@@ -361,7 +419,15 @@ def grid_sample(
         weights.append(weight[key])
     corners = gather(source, positions(x, shape=(x.shape[0], *[1] * rank)), *indices)
     out = (corners * reduce(multiply, weights)[..., None]).sum(tuple(range(rank)))
-    return downcast(moveaxis(out, -1, 1), x)
+    out = downcast(moveaxis(out, -1, 1), x)
+    if rank != 2 and (rank != 3 or mode == "bicubic"):  # ONNX Runtime has no kernel for these
+        return out
+    settings = {"mode": mode.removeprefix("bi"), "padding_mode": padding_mode}
+
+    def rule(builder: Builder, x: Tensor, grid: Tensor) -> Value:
+        return builder.GridSample(x, grid, align_corners=int(bool(align_corners)), **settings)
+
+    return exported_as(out, rule, x, grid)
 
 
 def affine_grid(theta: Any, size: Sequence[int], align_corners: bool | None = None) -> Tensor:

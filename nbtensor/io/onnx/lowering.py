@@ -10,6 +10,7 @@ from nbtensor.capture.tracing import Trace
 from nbtensor.core.modes import Switch
 from nbtensor.graph.dtypes import float64
 from nbtensor.graph.errors import ShapeError
+from nbtensor.graph.layers import AS_ONE_OP
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import Kind, Op, Spec, Value
 from nbtensor.graph.sizes import Symbol
@@ -97,6 +98,9 @@ class Lowering:
     def _by_rule(self, node: Node) -> Value:
         if node.op is constant:
             return self._filled(node)
+        if node in AS_ONE_OP:
+            rule, sources = AS_ONE_OP[node]
+            return rule(self._builder, *map(on_host, sources))
         inputs = [on_host(source) for source in node.inputs]
         if node.op.composite and node.inputs and node.inputs[0].dtype == float64:
             # ONNX's settings are float32, and runtimes have few of its larger ops in float64.
