@@ -156,6 +156,8 @@ def _with_linear_layers(readers: Readers, layouts: set[Node]) -> Any:
         return node.op.name == "input" and node.ndim == rank
 
     def rule(node: Node, inputs: list[Node], attrs: dict[str, Any]) -> Node:
+        if node not in readers:  # it is in the body of a loop or a branch
+            return node.with_inputs(inputs, attrs)
         operands: tuple[Node, ...] = ()
         if node.op is matmul and inputs[1].op is transpose and inputs[1].attrs["axes"] == (1, 0):
             operands = (inputs[0], *inputs[1].inputs) if is_stored(inputs[1].inputs[0], 2) else ()

@@ -141,6 +141,20 @@ def test_random_ops_draw_from_the_users_generator(saved):
     assert draws == [nbt.random.uniform(shape=3).tolist() for _ in range(4)]
 
 
+def test_a_loop_over_a_free_length_runs_learns_and_is_exported_again(saved, tmp_path):
+    text = """net (float[steps, n, 2] x) => (float[steps, 1, n, 3] y) {
+        y = GRU <hidden_size = 3> (x, w, r) }"""
+    path, again = saved(text, w=floats(1, 9, 2), r=floats(1, 9, 3)), tmp_path / "again.onnx"
+    model, x = nbt.from_onnx(path), floats(5, 4, 2)
+    with nbt.record():
+        out = model(x)
+    out.backward()
+    assert all(abs(weight.grad).max() > 0 for weight in model.parameters())
+    nbt.export_onnx(model, again, example=x[:2, :1], shapes={"x": ("length", "rows", 2)})
+    for found in (out.numpy(), runner(again)(x)[0], nbt.from_onnx(again)(x).numpy()):
+        assert_allclose(found, runner(path)(x)[0], atol=1e-6)
+
+
 def test_a_damaged_file_is_refused(tmp_path):
     (tmp_path / "m.onnx").write_bytes((FOLDER / "mlp_dynamo.onnx").read_bytes()[:999])
     with pytest.raises(nbt.FileError, match="cut off"):
