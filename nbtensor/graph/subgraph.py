@@ -18,7 +18,7 @@ from nbtensor.graph.errors import ShapeError
 from nbtensor.graph.membership import label
 from nbtensor.graph.node import Node, make_node
 from nbtensor.graph.op import OPS
-from nbtensor.graph.sizes import evaluate, symbols_in
+from nbtensor.graph.sizes import Size, evaluate, is_negative, same_size, symbols_in
 from nbtensor.graph.walk import interpret, upstream
 
 # (node, the values of its inputs) -> its value
@@ -121,15 +121,15 @@ class Subgraph:
         inputs, outputs = ([new[node] for node in nodes] for nodes in (self.inputs, self.outputs))
         return Subgraph(inputs, outputs, updates, origins)
 
-    def bind(self, sizes: Mapping[str, int]) -> Subgraph:
-        """The same graph with numbers for its symbolic sizes. Every shape is checked again."""
+    def bind(self, sizes: Mapping[str, Size]) -> Subgraph:
+        """The same graph with values for its symbolic sizes. Every shape is checked again."""
 
         def bound(node: Node, inputs: list[Node], attrs: dict[str, Any]) -> Node:
             attrs = {name: evaluate(value, sizes) for name, value in attrs.items()}
             try:
                 new = make_node(node.op, tuple(inputs), attrs, device=node.device)
                 promised = evaluate(node.shape, sizes)
-                if new.shape != promised or any(size < 0 for size in promised):
+                if not same_size(new.shape, promised) or any(map(is_negative, promised)):
                     shapes = ", ".join(str(source.shape) for source in inputs)
                     raise ShapeError(
                         f"It was built to give the shape {node.shape}, but inputs of shape "

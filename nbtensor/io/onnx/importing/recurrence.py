@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM, as `nn`'s recurrent units. Unusual ones are written out step by step."""
+"""RNN, GRU and LSTM, as `nn`'s recurrent units. Unusual ones are a `scan` of their step."""
 
 from dataclasses import replace
 from typing import Any
@@ -14,7 +14,6 @@ from nbtensor.io.onnx.importing.rules import (
     cast,
     chosen,
     counting,
-    rounds,
     rule,
 )
 from nbtensor.nn.recurrent import Activation, RecurrentUnit, UnitOptions, mask_steps
@@ -124,7 +123,6 @@ def _recurrent(
         mode = _MODES.get((at.op, *own))
         options = None
         if mode is None or clip is not None or peeps or input_forget or reset_first:
-            rounds(x.shape[0], "steps")
             mode = _MODES[at.op, *_USUAL[at.op]]
             options = UnitOptions(functions, reset_first, bool(input_forget), peeps)
         w_ih, w_hh = (_reordered(at, values[way], 0, hidden) for values in (weight, recurrent))
