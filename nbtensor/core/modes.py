@@ -17,8 +17,8 @@ class Mode:
     """The state inside one `with` block. It does not change: an inner block gets its own."""
 
     __slots__ = (
-        "evaluating", "frame", "keep", "opener", "outer", "plain", "probe", "reads", "recording",
-        "rehearsal", "trace", "training",
+        "evaluating", "frame", "keep", "opener", "outer", "plain", "probe", "pytorch", "reads",
+        "recording", "rehearsal", "trace", "training",
     )  # fmt: skip
 
     def __init__(self, outer: Mode | None = None, opener: Switch | None = None) -> None:
@@ -37,6 +37,8 @@ class Mode:
         self.reads: set[str] | None = outer.reads if outer else None
         # If there is one, each call of a module goes through it. See debug/probe/listening.py.
         self.probe: Any = outer.probe if outer else None
+        # If PyTorch's calls are recorded too, what does that. See pytorch/seeing/recording.py.
+        self.pytorch: Any = outer.pytorch if outer else None
         # If there is one, an optimiser calls it in place of stepping. See training/rehearsal.py.
         self.rehearsal: Any = outer.rehearsal if outer else None
         self.plain = True  # neither tracing, keeping, probing nor rehearsing
@@ -62,6 +64,8 @@ class Switch(ContextDecorator):
     It remembers nothing itself, so one switch can serve several threads and tasks at once.
     """
 
+    _is_record = False
+
     def __init__(self, **changes: Any) -> None:
         self._changes = changes
 
@@ -71,6 +75,8 @@ class Switch(ContextDecorator):
             setattr(mode, name, value)
         if mode.recording and mode.frame is None:
             mode.frame = sys._getframe(1)
+        if self._is_record and mode.pytorch is None and sys.modules.get("torch"):
+            mode.pytorch = _pytorch_recorder()
         mode.plain = mode.trace is None and not mode.keep and mode.probe is None
         if mode.rehearsal is not None:  # a step that is being evaluated still calls `record()`
             mode.plain, mode.training = False, mode.training and not mode.evaluating
@@ -82,22 +88,38 @@ class Switch(ContextDecorator):
         while mode.outer is not None:
             if mode.opener is self:
                 MODE.set(mode.outer)
+                if self._is_record and mode.pytorch is not mode.outer.pytorch:
+                    mode.pytorch.close()
                 if UNCHECKED and mode.recording and not mode.outer.recording:
                     finish_checks()
                 return
             mode = mode.outer
 
 
+class _Record(Switch):
+    _is_record = True
+
+
+def _pytorch_recorder() -> Any:
+    if not hasattr(sys.modules["torch"], "compiler"):  # it is still being imported
+        return None
+    from nbtensor.pytorch.seeing.recording import Recorder
+
+    return Recorder().open()
+
+
 def record(train: bool = True, *, keep: bool = False) -> Switch:
     """Record the operations in a `with` block, so that `backward()` can differentiate them.
+
+    PyTorch's operations are recorded too, for `show_graph` and `find_nan`.
 
     Args:
         train: Run the block in training mode, in which dropout drops.
         keep: Keep every value and gradient on the graph, to look at. This costs their memory.
     """
     if keep:
-        return Switch(recording=True, training=_flag("record", train), keep=True)
-    return Switch(recording=True, training=_flag("record", train))
+        return _Record(recording=True, training=_flag("record", train), keep=True)
+    return _Record(recording=True, training=_flag("record", train))
 
 
 def train_mode(train: bool = True) -> Switch:

@@ -10,6 +10,7 @@ import numpy as np
 
 from nbtensor.core.backward import is_end
 from nbtensor.core.tensor import Tensor, wrap
+from nbtensor.debug.foreign import as_ours
 from nbtensor.debug.history import History, quietly
 from nbtensor.graph.devices import CPU, Array, array_module, copied, device_of, move, using
 from nbtensor.graph.node import TINY, Node
@@ -26,6 +27,8 @@ _FORWARD_ADVICE = {
     "log2": _LOG,
     "log10": _LOG,
     "log1p": "log1p needs input above -1. Clip it first.",
+    "rsqrt": "rsqrt needs positive input. Add a small number to it.",
+    "reciprocal": _BY_ZERO,
     "sqrt": "A square root needs input of 0 or more. Clip it first.",
     "divide": _BY_ZERO,
     "remainder": _BY_ZERO,
@@ -118,16 +121,16 @@ class Fault:
         return "\n  ".join(filter(None, [f"{self.headline}.", *lines, self.advice]))
 
 
-def find_nan(y: Tensor) -> Fault | None:
+def find_nan(y: Any) -> Fault | None:
     """The first NaN or infinity on the way to `y`, or else in its gradient. None if there is none.
 
-    `y` is a recorded tensor, before or after `backward()`. No `.grad` changes. Values that the
-    graph has freed are computed again where their inputs are unchanged; `record(keep=True)` makes
-    that needless. If the op at fault cannot be told, `.op` is None.
+    `y` is a recorded tensor, ours or PyTorch's, before or after `backward()`. No `.grad` changes.
+    Values that the graph has freed are computed again where their inputs are unchanged;
+    `record(keep=True)` makes that needless. If the op at fault cannot be told, `.op` is None.
 
     A mask of minus infinity is taken to be meant.
     """
-    if not isinstance(y, Tensor):
+    if not isinstance(y := as_ours(y), Tensor):
         raise TypeError(
             f"find_nan: a {type(y).__name__} has no graph. Pass a tensor that was computed inside "
             "`with nbt.record():`."
@@ -186,7 +189,7 @@ def _forward_advice(history: History, node: Node, follows_mask: bool) -> str:
         each.op.name == "where" for each in history.nodes if each.number > node.number
     ):
         return _NOT_TAKEN.format(node.op.name if len(node.inputs) == 1 else "f")
-    if not (op := _maker(node).op).built_in:
+    if not (op := _maker(node).op).repeatable:
         return _INSIDE.format(op.name)
     return _FORWARD_ADVICE.get(op.name, _OVERFLOW.format(node.dtype))
 
@@ -222,7 +225,7 @@ def _backward(history: History) -> tuple[Node, Fault] | None:
     node = max(origins or seen, key=lambda each: each.number)
     if (share := origins.get(node)) is not None:
         advice = _BACKWARD_ADVICE.get(node.op.name, _EXPLOSION.format(share.dtype))
-        advice = advice if node.op.built_in else _INSIDE.format(node.op.name)
+        advice = advice if node.op.repeatable else _INSIDE.format(node.op.name)
         return node, _fault(history, "backward", node, share, advice)
     advice = _EXPLOSION.format(node.dtype)
     fault = _fault(history, "backward", node, gradients[node], advice, bool(origins))
@@ -266,7 +269,7 @@ def _fault(
 
 def _example(node: Node, phase: str, inputs: list[Any], out: Array, index: tuple[int, ...]) -> str:
     known = inputs and all(x is not None for x in inputs) and out.shape == node.shape
-    own_shapes = node.op.name == "batch_norm" or not node.op.built_in
+    own_shapes = node.op.name == "batch_norm" or not node.op.repeatable
     if node.op.kind is not Kind.ELEMENTWISE or own_shapes or not known:
         return ""
     operands = (np.broadcast_to(move(x, CPU), out.shape)[index] for x in inputs)

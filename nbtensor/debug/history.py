@@ -214,7 +214,7 @@ class History:
 
 def _computed(node: Node, values: Mapping[Node, Any]) -> Any:
     """The value of `node` from those of its inputs; None if it cannot be had."""
-    if not node.op.built_in or not (node.inputs or node.op is constant):
+    if not node.op.repeatable or not (node.inputs or node.op is constant):
         return None
     if all(x in values for x in node.inputs):
         # A size may be a symbol, or the op the one that failed.

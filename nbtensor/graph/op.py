@@ -91,6 +91,7 @@ class Op:
         self.saves = bool(self.reads) or type(self).kept is not Op.kept
         self.kept_table = self.reads if type(self).kept is Op.kept else ()  # spares calling `kept`
         self.composite = type(self).define is not Op.define
+        self.repeatable = self.built_in  # `compute` and `vjp` may be called again, to the same end
         self.ufunc: Any = None  # NumPy's function, if on the CPU there is no more to it
         if self.built_in:
             OPS[name] = self

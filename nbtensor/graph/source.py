@@ -108,7 +108,7 @@ class Sources:
 
     def _read(self, code: CodeType, offset: int) -> Source | None:
         line, last_line, start, end = self._position(code, offset)
-        if not line or code.co_filename.startswith(LIBRARY):
+        if not line or code.co_filename.startswith((LIBRARY, _pytorch_folder())):
             return None
         whole = linecache.getline(code.co_filename, line).rstrip()
         text = whole.lstrip()
@@ -124,6 +124,12 @@ class Sources:
         if id(code) not in self._tables:  # which also keeps the code, and so its id
             self._tables[id(code)] = code, list(code.co_positions())
         return self._tables[id(code)][1][offset // 2]
+
+
+def _pytorch_folder() -> str:
+    """Its layers are no more the user's code than ours are."""
+    file = getattr(sys.modules.get("torch"), "__file__", None)
+    return os.path.dirname(file) + os.sep if file else LIBRARY
 
 
 def _calls(path: CallPath) -> Iterator[tuple[Any, Any]]:

@@ -10,9 +10,12 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from nbtensor.debug.foreign import has_pytorch
 from nbtensor.display import guard
 from nbtensor.graph.errors import ShapeWarning
 from nbtensor.graph.source import cell_numbers
+
+_BROADCASTS = "Using a target size"  # how PyTorch warns of a loss that broadcasts
 
 
 class Explainer:
@@ -49,7 +52,8 @@ class Explainer:
             self._show_error(getattr(result, "error_in_exec", None))
 
     def _show_error(self, error: BaseException | None) -> bool:
-        if self.draws and isinstance(error, ValueError | RuntimeError | TypeError | ShapeWarning):
+        kinds = ValueError, RuntimeError, TypeError, ShapeWarning
+        if self.draws and isinstance(error, (*kinds, IndexError) if has_pytorch() else kinds):
             from nbtensor.display.mistakes import explain_error
 
             return self._show(lambda cells: explain_error(error, cells))
@@ -60,6 +64,11 @@ class Explainer:
             from nbtensor.display.mistakes import explain_warning
 
             if self._show(lambda cells: explain_warning(message, sys._getframe(), cells)):
+                return
+        elif self.draws and isinstance(message, Warning) and str(message).startswith(_BROADCASTS):
+            from nbtensor.display.mistakes import explain_pytorch_warning
+
+            if self._show(lambda cells: explain_pytorch_warning(message, sys._getframe(), cells)):
                 return
         self._displaced(message, *where, **options)
 

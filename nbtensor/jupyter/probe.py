@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor.core.modes import Switch, pause
+from nbtensor.core.modes import pause
 from nbtensor.core.tensor import Tensor
-from nbtensor.debug.probe.listening import Replacer
-from nbtensor.debug.probe.probing import loss_of, signature_of, unchanged
+from nbtensor.debug.foreign import as_ours
+from nbtensor.debug.probe.probing import prober_of, signature_of
 from nbtensor.debug.probe.results import Experiment, Probe
 from nbtensor.debug.probe.structures import tensors_in
 from nbtensor.display import guard
@@ -31,18 +31,19 @@ class _Rerun:
         self.results: list[Tensor] = []  # the tensors of the output, and then any loss
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        experiment = self._experiment
-        with Switch(probe=Replacer(experiment.model, experiment.replace)):
+        experiment, prober = self._experiment, prober_of(self.__self__)
+        with prober.replacing(experiment):
             output = experiment.function(*args, **kwargs)
         with pause():
-            self.results = [x.detach() for x in tensors_in(output)]
-        if experiment.loss is None or (loss := loss_of(output, experiment.loss)) is None:
+            self.results = [x.detach() for x in tensors_in(as_ours(output))]
+        if experiment.loss is None or (loss := prober.loss_of(output, experiment.loss)) is None:
             return output
-        self.results.append(loss)
+        self.results.append(as_ours(loss))
         return loss
 
     def agrees_with(self, probe: Probe) -> bool:
-        wanted = tensors_in([probe.output, None if self._experiment.loss is None else probe.loss])
+        loss = None if self._experiment.loss is None else probe.loss
+        wanted = tensors_in(as_ours([probe.output, loss]))
         return len(wanted) == len(self.results) and all(map(_are_alike, wanted, self.results))
 
 
@@ -60,7 +61,7 @@ def probe_bundle(probe: Probe) -> dict[str, str]:
 
     def draw() -> dict[str, str]:
         subject, request = _Rerun(experiment), Request(labels=experiment.labels)
-        with unchanged(experiment.model):
+        with prober_of(experiment.model).unchanged(experiment.model):
             view = _view_of_call(
                 subject, experiment.inputs, experiment.keywords, user_namespace(), request
             )

@@ -8,7 +8,8 @@ from nbtensor.graph.op import OUT, Kind
 
 # Between the softmax and the product, the first input of these is still the weights.
 _PASSING = frozenset({"astype", "broadcast_to", "copy", "dropout", "reshape", "transpose"})
-_MASKING = frozenset({"masked", "multiply", "where"})
+_MASKING = frozenset({"masked", "masked_fill", "multiply", "where"})
+_PRODUCTS = frozenset({"matmul", "einsum", "baddbmm"})  # PyTorch has the last two as single calls
 _MOST_STEPS = 12  # on either side of the softmax
 
 
@@ -24,14 +25,14 @@ def handwritten(
     """
     seen = set(known)
     for product in nodes:
-        for operand in product.inputs if product.op.name == "matmul" else ():
+        for operand in product.inputs if product.op.name in _PRODUCTS else ():
             found = _softmax_behind(operand, seen, _MOST_STEPS)
             if found is None:
                 continue
             softmax, holder = found
-            if holder.saved and OUT in holder.saved and _compares(holder.inputs[0], weights):
+            kept = holder.saved[OUT].array if holder.saved and OUT in holder.saved else holder.value
+            if kept is not None and _compares(holder.inputs[0], weights):
                 seen.add(softmax)
-                kept = holder.saved[OUT].array
                 is_scaled = holder is softmax
                 yield (
                     product,
@@ -53,7 +54,7 @@ def _softmax_behind(node: Node, seen: set[Node], steps: int) -> tuple[Node, Node
             return None
         total = _behind_views(total)
         is_sum = total.op.name == "sum" and total.inputs[0] is powers
-        return (node, powers) if is_sum and tuple(total.attrs["axes"]) == (last,) else None
+        return (node, powers) if is_sum and tuple(total.attrs.get("axes", ())) == (last,) else None
     sources = node.inputs[:1] if name in _PASSING else node.inputs if name in _MASKING else ()
     found = (_softmax_behind(source, seen, steps - 1) for source in sources)
     return next(filter(None, found), None)
@@ -64,7 +65,7 @@ def _compares(scores: Node, weights: Collection[Node | None]) -> bool:
     level = {scores}
     for _ in range(_MOST_STEPS):
         for node in level:
-            if node.op.name == "matmul" and not any(
+            if node.op.name in _PRODUCTS and not any(
                 _behind_views(x) in weights for x in node.inputs
             ):
                 return True

@@ -62,24 +62,31 @@ class Replacer:
             return tensor(x, like[0].dtype if x.dtype.kind == "f" else None, device=like[0].device)
 
         new = map_tensors(own, new, arrays=True)
-        shapes, wanted = [x.shape for x in tensors_in(new)], [x.shape for x in like]
-        is_single = isinstance(unwrapped(old), Tensor)
-        is_alike = len(shapes) == len(wanted) and is_single == isinstance(unwrapped(new), Tensor)
-        if is_alike and shapes == wanted:
-            return new
-        fault = (
-            f"probe: the function that replaces {path!r} returned {_described(new)}, but the "
-            f"layer returns {_described(old)}."
-        )
-        if is_alike:
-            raise ShapeError(f"{fault} nbt.broadcast_to(value, h.shape) repeats a value.")
-        example = ", as in lambda out: (out[0] * 0, *out[1:])" if isinstance(old, tuple) else ""
-        raise TypeError(f"{fault} Return the same{example}.")
+        check_replacement(path, old, new, Tensor)
+        return new
 
 
-def _described(value: Any) -> str:
-    shapes = " and ".join(str(x.shape) for x in tensors_in(value))
-    if isinstance(unwrapped(value), Tensor):
+def check_replacement(path: str, old: Any, new: Any, kind: type) -> None:
+    """Raise unless `new` has tensors of the class `kind` where `old` has, of the same shapes."""
+    shapes, wanted = ([tuple(x.shape) for x in tensors_in(each, kind)] for each in (new, old))
+    is_single = isinstance(unwrapped(old), kind)
+    is_alike = len(shapes) == len(wanted) and is_single == isinstance(unwrapped(new), kind)
+    if is_alike and shapes == wanted:
+        return
+    fault = (
+        f"probe: the function that replaces {path!r} returned {_described(new, kind)}, but the "
+        f"layer returns {_described(old, kind)}."
+    )
+    if is_alike:
+        library = "nbt" if kind is Tensor else "torch"
+        raise ShapeError(f"{fault} {library}.broadcast_to(value, h.shape) repeats a value.")
+    example = ", as in lambda out: (out[0] * 0, *out[1:])" if isinstance(old, tuple) else ""
+    raise TypeError(f"{fault} Return the same{example}.")
+
+
+def _described(value: Any, kind: type) -> str:
+    shapes = " and ".join(str(tuple(x.shape)) for x in tensors_in(value, kind))
+    if isinstance(unwrapped(value), kind):
         return f"shape {shapes}"
     return f"a {type(value).__name__} with " + (f"shape {shapes}" if shapes else "no tensor")
 
@@ -93,6 +100,13 @@ class Visit:
     value: Any = None  # a copy of its result
     has_returned: bool = False
     attentions: list[tuple[Node, Tensor]] = field(default_factory=list)
+
+
+def visit_at(visits: Mapping[Scope, Visit], scope: Scope | None) -> Visit | None:
+    """The innermost call of one of the model's layers."""
+    while scope is not None and scope not in visits:
+        scope = scope.parent
+    return None if scope is None else visits[scope]
 
 
 class Listener(Replacer):
@@ -116,14 +130,8 @@ class Listener(Replacer):
         return out
 
     def attended(self, weights: Tensor) -> None:
-        if (visit := self.visit_at(SCOPE.get())) is not None and weights._data is not None:
+        if (visit := visit_at(self.visits, SCOPE.get())) is not None and weights._data is not None:
             visit.attentions.append((weights._node(), wrap(copied(weights._data))))
-
-    def visit_at(self, scope: Scope | None) -> Visit | None:
-        """The innermost call of one of the model's layers."""
-        while scope is not None and scope not in self.visits:
-            scope = scope.parent
-        return None if scope is None else self.visits[scope]
 
     def copy_of(self, x: Tensor) -> Tensor:
         """Its present values. A block and its last layer share one copy."""

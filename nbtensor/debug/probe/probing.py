@@ -2,10 +2,11 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace as with_fields
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,9 +16,10 @@ from nbtensor.core.backward import OnArrays, backpropagate
 from nbtensor.core.modes import MODE, Switch, pause
 from nbtensor.core.nests import unwrapped
 from nbtensor.core.tensor import Tensor, wrap
+from nbtensor.debug.foreign import is_pytorch, pytorch_types
 from nbtensor.debug.labels import are_names, label_names
 from nbtensor.debug.probe.attention import handwritten
-from nbtensor.debug.probe.listening import Listener, Replacements
+from nbtensor.debug.probe.listening import Listener, Replacements, Replacer, Visit, visit_at
 from nbtensor.debug.probe.results import Experiment, LayerProbe, Probe, why_absent
 from nbtensor.debug.probe.structures import map_tensors, tensors_in
 from nbtensor.graph.devices import Array, copied
@@ -43,7 +45,8 @@ def probe(
     shows as `show_graph` does. The model, its gradients and the random state stay as they are.
 
     Args:
-        model: A module, or a method of one. It runs out of training mode, unless it is pinned.
+        model: A module, or a method of one. Ours runs out of training mode, unless it is pinned.
+            PyTorch's runs in the mode that it is in, and gives PyTorch's tensors.
         inputs: Its arguments. It gets copies of the tensors and arrays.
         loss: A function of the output, whose gradients are taken. By default, the sum of the
             output, or of the first tensor in it that has a gradient.
@@ -53,14 +56,16 @@ def probe(
     """
     if MODE.get().trace is not None:
         raise refusal("it calls probe, which needs values")
-    function = model if isinstance(model, Module) else getattr(model, "__wrapped__", model)
+    modules = Module, pytorch_types()[1]
+    is_own = isinstance(model, modules) or is_pytorch(getattr(model, "__self__", None))
+    function = model if is_own else getattr(model, "__wrapped__", model)
     owner = getattr(function, "__self__", function)
-    if not isinstance(owner, Module):
+    if not isinstance(owner, modules):
         kind = model if isinstance(model, type) else type(model)
         name = f"{kind.__module__}.{kind.__name__}".removeprefix("builtins.")
         raise TypeError(
-            f"probe: got {'the class' if kind is model else 'a'} {name}. Pass an nbtensor "
-            "nn.Module that you have made, or a method of one, and then its inputs."
+            f"probe: got {'the class' if kind is model else 'a'} {name}. Pass an nn.Module of "
+            "nbtensor or PyTorch that you have made, or a method of one, and then its inputs."
         )
     if loss is not None and not callable(loss):
         raise TypeError(
@@ -71,25 +76,36 @@ def probe(
     if labels is not None:
         if "labels" in signature_of(function).parameters and not are_names(labels):
             keyword_inputs["labels"] = labels  # a model that computes its own loss
-        elif isinstance(labels, Tensor):
+        elif isinstance(labels, Tensor | pytorch_types()[0]):
             raise TypeError(
                 "probe: labels is a tensor, not a list of names. Pass those of the classes or "
                 "tokens. For the right answers, pass loss=lambda out: nn.cross_entropy(out, y)."
             )
         else:
             names = label_names(labels, "probe")
-    inputs, keyword_inputs = _copies((inputs, keyword_inputs), owner)
+    prober = prober_of(owner)
+    inputs, keyword_inputs = prober.copies((inputs, keyword_inputs), owner)
     replace = _checked(owner, {} if replace is None else replace)
     experiment = Experiment(owner, function, inputs, keyword_inputs, loss, replace, names)
-    with unchanged(owner):
-        return _run(experiment)
+    with prober.unchanged(owner):
+        return prober.run(experiment)
+
+
+def prober_of(model: Any) -> Any:
+    """The file that has `copies`, `unchanged`, `run`, `replacing` and `loss_of` for this model."""
+    if isinstance(model, Module):
+        return sys.modules[__name__]
+    from nbtensor.pytorch.seeing import probing
+
+    return probing
 
 
 def signature_of(function: Callable[..., Any]) -> inspect.Signature:
-    return inspect.signature(function.forward if isinstance(function, Module) else function)
+    is_module = isinstance(function, Module) or is_pytorch(function)
+    return inspect.signature(cast(Any, function).forward if is_module else function)
 
 
-def _copies(inputs: Any, model: Module) -> Any:
+def copies(inputs: Any, model: Module) -> Any:
     """With a tensor of its own, that has no past, for each tensor and each array of numbers."""
     # As an operand, a float64 array would not have widened the model either.
     is_wide = any(x.dtype == np.float64 for x in model.parameters())
@@ -115,7 +131,7 @@ def unchanged(model: Module) -> Iterator[None]:
         yield
 
 
-def _checked(model: Module, replace: Any) -> Replacements:
+def _checked(model: Any, replace: Any) -> Replacements:
     if not isinstance(replace, Mapping):
         raise TypeError(
             f"probe: replace is a {type(replace).__name__}. Pass functions by path, as in "
@@ -135,9 +151,9 @@ def _checked(model: Module, replace: Any) -> Replacements:
     return dict(replace)
 
 
-def _run(experiment: Experiment) -> Probe:
+def run(experiment: Experiment) -> Probe:
     model, listener = experiment.model, Listener(experiment.model, experiment.replace)
-    inputs, keywords = _copies((experiment.inputs, experiment.keywords), model)  # to write to
+    inputs, keywords = copies((experiment.inputs, experiment.keywords), model)  # to write to
     token = SCOPE.set(None)
     try:
         with Switch(recording=True, training=False, keep=False, probe=None):
@@ -147,12 +163,6 @@ def _run(experiment: Experiment) -> Probe:
             objective = loss_of(returned, experiment.loss)
     finally:
         SCOPE.reset(token)
-    visits = [visit for visit in listener.visits.values() if visit.has_returned]
-    called = dict.fromkeys(visit.path for visit in visits)
-    for path in experiment.replace:
-        if path not in called:
-            raise ValueError(f"probe: nothing was replaced. {why_absent(model, path, called)}")
-
     _add_handwritten_attention(listener, model)
     gradients = {} if objective is None else _gradients(objective, set(listener.nodes.values()))
 
@@ -160,50 +170,78 @@ def _run(experiment: Experiment) -> Probe:
         node = listener.nodes.get(id(x))
         return None if node is None else gradients.get(node)
 
-    calls: dict[str, list[LayerProbe]] = {path: [] for path in called}
-    for visit in visits:
-        grad = map_tensors(gradient_of, visit.value) if tensors_in(visit.value) else None
+    number = None if objective is None else wrap(copied(objective._data))
+    with pause():
+        return assemble(experiment, listener.visits.values(), gradient_of, output, number, Tensor)
+
+
+def assemble(
+    experiment: Experiment,
+    visits: Iterable[Visit],
+    gradient_of: Callable[[Any], Any],
+    output: Any,
+    loss: Any,
+    kind: type,
+) -> Probe:
+    """The result, from the calls of the layers. `kind` is the class of the tensors."""
+    calls: dict[str, list[LayerProbe]] = {}
+    for visit in (visit for visit in visits if visit.has_returned):
+        value = visit.value
+        grad = map_tensors(gradient_of, value, kind=kind) if tensors_in(value, kind) else None
         visit.attentions.sort(key=lambda found: found[0].number)
         attentions = tuple(_by_head(weights) for _, weights in visit.attentions)
-        calls[visit.path].append(LayerProbe(visit.path, visit.kind, visit.value, grad, attentions))
+        layer = LayerProbe(visit.path, visit.kind, value, grad, attentions)
+        calls.setdefault(visit.path, []).append(layer)
+    for path in experiment.replace:
+        if path not in calls:
+            why = why_absent(experiment.model, path, calls)
+            raise ValueError(f"probe: nothing was replaced. {why}")
     layers = {
         path: with_fields(each[-1], _earlier=tuple(each[:-1])) for path, each in calls.items()
     }
-    number = None if objective is None else wrap(copied(objective._data))
-    return Probe(experiment, layers, output, number)
+    return Probe(experiment, layers, output, loss)
+
+
+def replacing(experiment: Experiment) -> AbstractContextManager[None]:
+    """For running the model again, with the same replacements."""
+    return Switch(probe=Replacer(experiment.model, experiment.replace))
 
 
 def loss_of(output: Any, loss: Callable[[Any], Any] | None) -> Tensor | None:
     """The number to differentiate. None if no `loss` is given and the output has no gradient."""
     if loss is None:
         return next((x.sum() for x in tensors_in(output) if x._storage.tracked), None)
-    if not isinstance(value := unwrapped(loss(output)), Tensor):
+    is_tensor = isinstance(value := unwrapped(loss(output)), Tensor)
+    check_loss(value, is_tensor, is_tensor and value._storage.tracked)
+    return value.sum() if value.shape else value
+
+
+def check_loss(value: Any, is_tensor: bool, has_gradient: bool) -> None:
+    if not is_tensor:
         raise TypeError(
             f"probe: loss returned a {type(value).__name__}. Return a tensor that is computed "
             "from the output, with no .item() or NumPy on the way."
         )
-    if not value._storage.tracked:
+    if not has_gradient:
         raise GradientError(
-            f"probe: loss returned a {value.dtype} tensor of shape {value.shape} that has no "
-            "gradient. Compute it from the output, as floats, with no argmax or detach()."
+            f"probe: loss returned a {value.dtype} tensor of shape {tuple(value.shape)} that has "
+            "no gradient. Compute it from the output, as floats, with no argmax or detach()."
         )
-    return value.sum() if value.shape else value
 
 
 def _add_handwritten_attention(listener: Listener, model: Module) -> None:
     known = {node for visit in listener.visits.values() for node, _ in visit.attentions}
     weights = {x._storage.node for x in model.parameters()}
     for product, softmax, values in handwritten(ancestry(listener.nodes.values()), known, weights):
-        if (visit := listener.visit_at(product.scope)) is not None:
+        if (visit := visit_at(listener.visits, product.scope)) is not None:
             visit.attentions.append((softmax, wrap(values)))
 
 
-def _by_head(weights: Tensor) -> Tensor:
+def _by_head(weights: Any) -> Any:
     """As (batch, heads, queries, keys)."""
     *lead, queries, keys = (1, *weights.shape) if weights.ndim == 1 else weights.shape
     shape = lead[0] if lead else 1, math.prod(lead[1:]), queries, keys
-    data: Array = weights._data
-    return wrap(data.reshape(shape))
+    return weights.reshape(shape)
 
 
 def _gradients(loss: Tensor, targets: set[Node]) -> dict[Node, Tensor]:

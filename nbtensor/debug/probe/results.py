@@ -8,6 +8,7 @@ from typing import Any
 
 from nbtensor import hooks
 from nbtensor.core.tensor import Tensor
+from nbtensor.debug.foreign import pytorch_types
 from nbtensor.debug.probe.listening import Replacements
 from nbtensor.debug.probe.structures import tensors_in
 from nbtensor.nn.module import Module, suggest_paths
@@ -45,8 +46,9 @@ class LayerProbe:
         return (*self._earlier, self)
 
     def _facts(self) -> str:
-        facts = [" ".join(str(x.shape) for x in tensors_in(self.value)) or "no tensor"]
-        facts += [f"attention {self.attentions[-1].shape}"] if self.attentions else []
+        tensors = tensors_in(self.value) or tensors_in(self.value, pytorch_types()[0])
+        facts = [" ".join(str(tuple(x.shape)) for x in tensors) or "no tensor"]
+        facts += [f"attention {tuple(self.attentions[-1].shape)}"] if self.attentions else []
         facts += [f"last of {len(self.calls)} calls"] if self._earlier else []
         return ", ".join(facts)
 
@@ -58,13 +60,14 @@ class LayerProbe:
 class Experiment:
     """What `probe` was asked to run."""
 
-    model: Module
+    model: Any  # a module of ours, or of PyTorch
     function: Callable[..., Any]  # the model, or one of its methods
     inputs: tuple[Any, ...]
     keywords: dict[str, Any]
     loss: Callable[[Any], Any] | None
     replace: Replacements
     labels: tuple[str, ...]
+    draws: Any = None  # the state of PyTorch's random numbers when it ran
 
 
 class Probe(Mapping[str, LayerProbe]):
@@ -122,8 +125,9 @@ def why_absent(model: Module, path: Any, called: Collection[str]) -> str:
         return f"{path!r} is no path. Paths are text. {suggest_paths(path, called)}"
     try:
         layer = model.get_submodule(path)
-    except AttributeError as error:
-        return str(error)
+    except AttributeError:
+        paths = [each for each, _ in model.named_modules()]
+        return f"{type(model).__name__} has no layer {path!r}. {suggest_paths(path, paths)}"
     if twin := next((other for other in called if model.get_submodule(other) is layer), None):
         return f"{path!r} is the same layer as {twin!r}. Use that path, which has all its calls."
     inner = next((other for other in called if other.startswith(f"{path}.")), None)

@@ -12,24 +12,30 @@ from nbtensor.core.nests import unwrapped
 from nbtensor.core.tensor import Tensor
 
 
-def map_tensors(function: Callable[[Any], Any], value: Any, *, arrays: bool = False) -> Any:
+def map_tensors(
+    function: Callable[[Any], Any], value: Any, *, arrays: bool = False, kind: type = Tensor
+) -> Any:
     """`value` with `function` applied to each tensor, and with `arrays` to NumPy's too.
 
     Unlike a nest, every container keeps its class, and is the same object if nothing in it changed.
+    `kind` is the class of the tensors, if they are another library's.
     """
-    if isinstance(value, Tensor) or (arrays and isinstance(value, np.ndarray)):
+    if isinstance(value, kind) or (arrays and isinstance(value, np.ndarray)):
         return function(value)
-    if (inside := unwrapped(value)) is not value:
+    if kind is Tensor and (inside := unwrapped(value)) is not value:
         if (new := function(inside)) is inside:
             return value
         return value._wrap(new, value.context) if isinstance(new, Tensor) else new
     parts = _parts(value) or {}
-    mapped = {key: map_tensors(function, part, arrays=arrays) for key, part in parts.items()}
+    mapped = {
+        key: map_tensors(function, part, arrays=arrays, kind=kind) for key, part in parts.items()
+    }
     changed = {key: part for key, part in mapped.items() if part is not parts[key]}
     if not changed:
         return value
     if isinstance(value, tuple):
-        return getattr(value, "_make", tuple)(mapped.values())
+        plain = type(value) if hasattr(value, "n_fields") else tuple  # as `torch.max` returns
+        return getattr(value, "_make", plain)(list(mapped.values()))
     twin = copy.copy(value)
     for key, part in changed.items():
         if isinstance(twin, dict | list):
@@ -45,9 +51,9 @@ def with_tensors(value: Any, tensors: Iterable[Any]) -> Any:
     return map_tensors(lambda _: next(supply), value)
 
 
-def tensors_in(value: Any) -> list[Tensor]:
+def tensors_in(value: Any, kind: type[Any] = Tensor) -> list[Tensor]:
     """From left to right."""
-    return [leaf for leaf in leaves_in(value) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in leaves_in(value) if isinstance(leaf, kind)]
 
 
 def leaves_in(value: Any) -> list[Any]:

@@ -181,7 +181,7 @@ class Item:
 
     def __init__(self, node: Node, inputs: tuple[Item, ...], flows: bool) -> None:
         self.op, self.kind = node.op.name, node.op.kind
-        self.rule = node.op if node.op.built_in else None
+        self.rule = node.op if node.op.repeatable else None
         self.attrs = node.attrs if inputs else {}
         self.number, self.scope = node.number, node.scope
         self.shape, self.dtype, self.device = node.shape, node.dtype, node.device

@@ -43,7 +43,7 @@ class Replay:
                 [self._nodes[source.number] for source in node.inputs]
             )
             twin.number, twin.tracked = node.number, node.tracked
-            if node.inputs and node.op.built_in and known.issuperset(node.inputs):
+            if node.inputs and node.op.repeatable and known.issuperset(node.inputs):
                 known.add(node)
             elif node in history.values:
                 known.add(node)
@@ -56,7 +56,9 @@ class Replay:
         self._head = None if head is None else copied(head)
         self.has_values = all(node in known or node.parts for node in history.nodes)
         # A user's own gradient rule may not answer a second time.
-        self.is_exact = self.has_values and all(node.op.built_in for node in history.nodes)
+        self.is_exact = self.has_values and all(
+            node.op.repeatable for node in history.nodes if node.inputs
+        )
         self._history: History | None = None
         self._gradients: tuple[Target | None, dict[Node, Array]] | None = None
         self._latest: tuple[object, Array | None] | None = None  # the gradient of one weight
@@ -162,6 +164,8 @@ def _borrowed(node: Node, value: Any) -> Saved:
     if storage and storage.buffer is value and not storage.shared:
         loan: Saved = storage.lend(value, None)
         return loan
+    if "copy_of" in node.attrs:  # of another library's tensor, so nothing writes to it
+        return _Copy(value)
     return _Copy(tuple(map(copied, value)) if type(value) is tuple else copied(value))
 
 

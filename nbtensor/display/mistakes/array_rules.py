@@ -199,7 +199,7 @@ def reshaping(case: Case) -> Mistake:
 
 def _reshaped(case: Case, shape: Shape, comment: str) -> Quote:
     sizes = ", ".join(map(str, shape))
-    arguments = getattr(case.node, "args", []) if called(case.node) == "reshape" else []
+    arguments = getattr(case.node, "args", []) if called(case.node) in ("reshape", "view") else []
     given = [node for node in arguments if node is not case.expression(0)]
     if case.location and case.expression(0) and given:
         script = case.location.script

@@ -123,6 +123,10 @@ class CodeLocation:
             case ast.Name(id=name):
                 return self.variables.get(name)
             case ast.Attribute(value=owner, attr=name) if (held := self.value(owner)) is not None:
+                for table in ("_modules", "_parameters", "_buffers"):  # as PyTorch keeps them
+                    members = inspect.getattr_static(held, table, None)
+                    if isinstance(members, dict) and name in members:
+                        return members[name]
                 return inspect.getattr_static(held, name, None)
             case ast.Subscript(value=owner, slice=ast.Constant(value=key)):
                 items: Any = self.value(owner)

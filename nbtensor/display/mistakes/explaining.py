@@ -4,10 +4,12 @@ import ast
 import itertools
 import os
 import sysconfig
+import traceback
 from collections.abc import Callable, Sequence
 from types import FrameType
 
-from nbtensor.display.mistakes import array_rules, layer_rules
+from nbtensor.debug.foreign import has_pytorch
+from nbtensor.display.mistakes import array_rules, layer_rules, pytorch_rules
 from nbtensor.display.mistakes.case import Case, RunningLayer, operand_expressions, shape_of
 from nbtensor.display.mistakes.code import CodeLocation, called, label
 from nbtensor.display.mistakes.parts import DrawnOperand, Fix, Mistake
@@ -75,6 +77,8 @@ def explain_error(error: BaseException, cells: Sequence[str] = ()) -> Mistake | 
         mismatch = error.mismatch
     elif isinstance(restated, ShapeError):
         mismatch = restated.mismatch
+    elif found := _of_pytorch(error, frames, inner, location):
+        return found
     else:
         mismatch = _foreign_mismatch(error, location)
         if mismatch is None:
@@ -82,7 +86,8 @@ def explain_error(error: BaseException, cells: Sequence[str] = ()) -> Mistake | 
     if isinstance(error, ShapeWarning):  # warnings were turned into errors
         return explain_warning(error, users and users.tb_frame, cells)
 
-    layer = _layer(error, frames[inner:], location)
+    modules = FailedModule.of(error)
+    layer = _layer(modules, frames[inner:], location)
     if mismatch is None:
         mistake = Mistake("", str(error), *_named_arrays(location))
     else:
@@ -95,17 +100,41 @@ def explain_error(error: BaseException, cells: Sequence[str] = ()) -> Mistake | 
         if restated is not None:
             mistake.fixes = _for_mxnet(mistake.fixes, mismatch.rule)
     mistake.kind, mistake.quote = type(error).__name__, location.quote if location else None
-    mistake.layer = _place(error, frames) or (
-        f"`{layer.path}`" if layer is not None and layer.path else ""
-    )
+    mistake.layer = _place(modules, frames, layer)
     return mistake
 
 
-def _place(error: BaseException, frames: list[FrameType]) -> str:
+def explain_pytorch_warning(
+    warning: Warning, frame: FrameType | None, cells: Sequence[str] = ()
+) -> Mistake | None:
+    """Of a loss that broadcasts its target. `frame` is a running one, inside that loss."""
+    frames = [running for running, _ in traceback.walk_stack(frame)][::-1]
+    users = [n for n, f in enumerate(frames) if not f.f_code.co_filename.startswith(_INSTALLED)]
+    losses = [n for n, f in enumerate(frames) if f.f_code.co_name.endswith("loss")]
+    if not (outside := [n for n in users if losses and n < losses[-1]]):
+        return None
+    user = frames[outside[-1]]
+    return _of_pytorch(warning, frames, outside[-1] + 1, _site(user, user.f_lasti, cells))
+
+
+def _of_pytorch(
+    error: BaseException, frames: list[FrameType], inner: int, location: CodeLocation | None
+) -> Mistake | None:
+    """The frames from `inner` on lie inside the user's line."""
+    if not has_pytorch():
+        return None
+    modules = pytorch_rules.running_modules(frames)
+    layer = _layer(modules, frames[inner:], location)
+    if mistake := pytorch_rules.explain(str(error), frames[inner:], location, layer):
+        mistake.kind, mistake.quote = type(error).__name__, location.quote if location else None
+        mistake.layer = _place(modules, frames, layer)
+    return mistake
+
+
+def _place(calls: list[FailedModule], frames: list[FrameType], layer: RunningLayer | None) -> str:
     """The innermost layer by its prefix in `state_dict`, and the name of its model."""
-    calls = FailedModule.of(error)
     if not calls or not (path := calls[-1].scope.layer[0]):
-        return ""
+        return f"`{layer.path}`" if layer is not None and layer.path else ""
     model = calls[0].module
     holders = (frame for frame in frames if not frame.f_code.co_filename.startswith(_INSTALLED))
     names = (name for frame in holders for name, x in frame.f_locals.items() if x is model)
@@ -151,10 +180,10 @@ def _site(frame: FrameType, offset: int, cells: Sequence[str]) -> CodeLocation:
 
 
 def _layer(
-    error: BaseException, below: list[FrameType], location: CodeLocation | None
+    modules: list[FailedModule], below: list[FrameType], location: CodeLocation | None
 ) -> RunningLayer | None:
     """The innermost module that ran in the frames `below` the user's code."""
-    calls = [(call.module, call.input) for call in FailedModule.of(error) if call.frame in below]
+    calls = [(call.module, call.input) for call in modules if call.frame in below]
     if not calls:
         return None
     path, before, direct = "", None, True
@@ -167,9 +196,10 @@ def _layer(
         ):
             path = label(location.node.func)
     for (outer, given), (module, taken) in itertools.pairwise(calls):
-        name = outer._name_of(module) or ""
+        name = next((name for name, child in outer.named_children() if child is module), "")
         direct = direct and given is taken
-        if isinstance(outer, Sequential) and name.isdigit() and int(name):
+        is_chain = isinstance(outer, Sequential) or type(outer).__name__ == "Sequential"
+        if is_chain and name.isdigit() and int(name):
             before = outer[int(name) - 1]
         elif given is not taken:
             before = None

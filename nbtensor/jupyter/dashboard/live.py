@@ -11,6 +11,7 @@ from numbers import Real
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
+from nbtensor.debug.foreign import is_pytorch
 from nbtensor.display import guard
 from nbtensor.display.dashboard import ViewOptions
 from nbtensor.display.dashboard.health import slots_for
@@ -143,9 +144,7 @@ class LivePlot:
         self._setup = Setup(name, None, None if sizes is None else sum(sizes))
         dashboard.describe(run, self._setup)
         if model is not None and panels.health:
-            from nbtensor.training.monitor import loop_health  # which loads the optimisers
-
-            self._health = loop_health.LoopHealth(model)
+            self._health = _health_of(model)
             dashboard.state.layer_slots = slots_for(len(self._health.layers))
 
     def log(self, /, *, step: int | None = None, **values: Any) -> None:
@@ -360,7 +359,10 @@ class LivePlot:
                 "the layers' health", lambda: record.judged(run, health.end(steps, step, loss))
             )
 
-        probe = ChangeProbe(record.snapshots, probes.HEALTH, self._lock, begin, end)
+        def is_ready() -> bool:
+            return guard.attempt("the layers' health", health.is_ready) is not False
+
+        probe = ChangeProbe(record.snapshots, probes.HEALTH, self._lock, begin, end, is_ready)
         probe.poll(run, 1.0)  # the first pass tells most, as no step has changed the model yet
         self._dashboard.state.health = record.snapshots
         self._health_probe, self._unhook, self._wake_step = probe, health.close, 0
@@ -434,6 +436,16 @@ class LivePlot:
                     self._draw_later(monitor)
                 else:
                     monitor.draw(run)
+
+
+def _health_of(model: Any) -> "LoopHealth":
+    if is_pytorch(model):
+        from nbtensor.pytorch.seeing.health import PyTorchHealth
+
+        return PyTorchHealth(model)
+    from nbtensor.training.monitor.loop_health import LoopHealth  # which loads the optimisers
+
+    return LoopHealth(model)
 
 
 def _outside(method: str) -> RuntimeError:

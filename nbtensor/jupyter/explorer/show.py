@@ -4,7 +4,7 @@ import ast
 import inspect
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +17,9 @@ from nbtensor.core.modes import pause, record
 from nbtensor.core.nests import unwrapped
 from nbtensor.core.tensor import Tensor
 from nbtensor.debug.failed_op import failed_node
+from nbtensor.debug.foreign import as_ours, has_pytorch, is_pytorch, pytorch_types
 from nbtensor.debug.labels import are_names, label_names
+from nbtensor.debug.probe.probing import signature_of
 from nbtensor.debug.probe.structures import map_tensors, tensors_in
 from nbtensor.display import guard
 from nbtensor.display.explorer import Explorer, Name, read_graph
@@ -55,7 +57,8 @@ def show_graph(
         subject: A tensor computed inside `record()`, before or after `backward()`; or a model or
             function, which is run once, out of training mode, on copies of `examples`; or an
             error that an operation raised, for the graph up to that operation; or a static
-            `Graph`, or one of its nodes, for what that node needs.
+            `Graph`, or one of its nodes, for what that node needs. Tensors, models and
+            functions may be PyTorch's; its models run in the mode that they are in.
         examples: The arguments of the model or function.
         depth: How many levels of scopes to open. By default, as many as fit.
         loops: Draw the body of a loop once, with a slider over its steps.
@@ -63,7 +66,8 @@ def show_graph(
             With them, even a small model is shown layer by layer.
         keywords: Further arguments of the model or function, which it is given by name.
     """
-    request, subject = Request(depth, loops), unwrapped(subject)
+    is_theirs = isinstance(subject, pytorch_types()[0])
+    request, subject = Request(depth, loops), as_ours(subject) if is_theirs else unwrapped(subject)
     if labels is not None:
         if callable(subject) and "labels" in _parameters(subject) and not are_names(labels):
             keywords["labels"] = labels  # a model that computes its own loss
@@ -87,7 +91,9 @@ def show_graph(
                 f"show_graph: got a tensor and {len(examples)} more. Pass one tensor, or a model "
                 "or function and then its inputs."
             )
-        return request.of_results([subject], TensorNames(namespace))
+        # PyTorch's backward() may have run after the block, unseen.
+        shows = is_theirs and subject._storage.tracked
+        return request.of_results([subject], TensorNames(namespace), with_gradients=shows)
     if isinstance(subject, BaseException):
         if view := request.of_error(subject, TensorNames(namespace)):
             return view
@@ -184,19 +190,29 @@ def _view_of_call(
     request: Request,
 ) -> GraphView:
     parameters = _parameters(function)
-    with pause():
-        arguments = [_stand_in(example) for example in examples]
-        by_name = {
-            key: x if _is_setting(x, parameters.get(key)) else _stand_in(x)
-            for key, x in keywords.items()
-        }
+    owner = getattr(function, "__self__", function)
+    unchanged: AbstractContextManager[None] = nullcontext()
+    if has_pytorch() and not isinstance(owner, Module):
+        from nbtensor.pytorch.seeing import running
+
+        unchanged = running.unchanged(function, owner)  # a plain function may use its models too
+    if not isinstance(owner, Module) and is_pytorch((owner, examples, keywords)):
+        arguments, by_name = running.stand_ins((list(examples), dict(keywords)), owner)
+    else:
+        with pause():
+            arguments = [_stand_in(example) for example in examples]
+            by_name = {
+                key: x if _is_setting(x, parameters.get(key)) else _stand_in(x)
+                for key, x in keywords.items()
+            }
     labels = _argument_names(parameters, examples, namespace)
     given = {name: x for name, x in zip(labels, arguments, strict=True) if name}
     for key, x in by_name.items():
         given[key if key not in given else f"{key} (keyword)"] = x
     names = TensorNames({**namespace, **outer_variables(function)})
     names.tensors[:0] = TensorNames(given).tensors
-    if isinstance(owner := getattr(function, "__self__", function), Module):
+    names.theirs[:0] = TensorNames(given).theirs
+    if isinstance(owner, Module) or is_pytorch(owner):
         names.add_model("", owner)
     firsts = {existing_node(x): name for name, x in TensorNames(given).tensors}
     for node, name in firsts.items():  # which holds even if the call writes to its input
@@ -206,8 +222,8 @@ def _view_of_call(
     with restoring([*state, *global_generators()]):
         _lend_weights(state)
         try:
-            with record(train=False, keep=True), np.errstate(all="ignore"):
-                returned = function(*arguments, **by_name)
+            with unchanged, record(train=False, keep=True), np.errstate(all="ignore"):
+                returned = as_ours(function(*arguments, **by_name))
         except Exception as error:
             if view := request.of_error(error, names):
                 return view
@@ -245,8 +261,7 @@ def _lend_weights(state: Sequence[object]) -> None:
 
 def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     with suppress(TypeError, ValueError):  # not every callable has a signature
-        called = function.forward if isinstance(function, Module) else function
-        return inspect.signature(called).parameters
+        return signature_of(function).parameters
     return {}
 
 
@@ -263,7 +278,8 @@ def _argument_names(
 ) -> list[str | None]:
     """For each example, the variable that holds it, or else the parameter that receives it."""
     own = [p.name for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-    held = [*variables(namespace, Tensor), *variables(namespace, np.ndarray)]
+    held: list[tuple[str, Any]] = [*variables(namespace, Tensor), *variables(namespace, np.ndarray)]
+    held += variables(namespace, pytorch_types()[0])
     labels: list[str | None] = []
     for i, example in enumerate(map(unwrapped, examples)):
         choices = [*(name for name, x in held if x is example), *own[i : i + 1]]
@@ -286,25 +302,40 @@ def run_cell(shell: Any, line: str, cell: str) -> GraphView:
 
     namespace = shell.user_ns
     before = {x._storage.node for _, x in variables(namespace, Tensor)}
+    before |= _pytorch_results(namespace).keys()
     statements, expression = _compiled(shell, f"%%graph {line}".rstrip(), cell)
     try:
         with record(train="--train" in words, keep=True):
             exec(statements, shell.user_global_ns, namespace)
             last = expression and eval(expression, shell.user_global_ns, namespace)
+            last = as_ours(last) if isinstance(last, pytorch_types()[0]) else last
     except Exception as error:
         if view := request.of_error(error, TensorNames(namespace)):
             display(view)
         raise
 
-    if missing := [name for name in wanted if not isinstance(namespace.get(name), Tensor)]:
+    named = {name: as_ours(namespace.get(name)) for name in wanted}
+    if missing := [name for name, x in named.items() if not isinstance(x, Tensor)]:
         raise UsageError(f"%%graph: {missing[0]} is not a tensor. Name one that the cell computes.")
-    results = [namespace[name] for name in wanted]
+    results = list(named.values())
     if not results and isinstance(last, Tensor) and last._node().inputs:
         results = [last]
-    results = results or _ends([x for _, x in variables(namespace, Tensor)], before)
+    if not results:
+        theirs = [x for past, x in _pytorch_results(namespace).items() if past not in before]
+        results = _ends([*(x for _, x in variables(namespace, Tensor)), *as_ours(theirs)], before)
     if not results:
         raise UsageError("%%graph: the cell computed no tensor. Assign one, or end with one.")
     return request.of_results(results, TensorNames(namespace))
+
+
+def _pytorch_results(namespace: Mapping[str, object]) -> dict[Any, Any]:
+    """PyTorch's tensors that have a past, each under something that stands for that past."""
+    if not (theirs := variables(namespace, pytorch_types()[0])):
+        return {}
+    from nbtensor.pytorch.seeing.nodes import RECORDED
+
+    pasts = (((x.grad_fn, x.output_nr) if x.grad_fn else RECORDED.known(x), x) for _, x in theirs)
+    return {past: x for past, x in pasts if past is not None}
 
 
 def _compiled(shell: Any, first_line: str, cell: str) -> tuple[Any, Any]:

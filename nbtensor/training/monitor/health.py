@@ -125,8 +125,9 @@ def measure(
             if batch_size and has_target and _is_sum(learner, output, batch[-1], loss.item()):
                 loss = loss * (scale := batch_size / len(batch[-1]))
         ends = [x._node() for x in tensors_in(output)]
-        outputs, largest_input = _outputs(ends, layers)
-        twice = _applied_twice(loss._node())
+        owners: Any = {p._storage.node: layer for layer, ps in layers.items() for p in ps}
+        outputs, largest_input = layer_outputs(ends, owners)
+        twice = applied_twice(loss._node())
         loss.backward()
         grads = {p: p.grad for ps in layers.values() for p in ps if p.grad is not None}
         with pause():
@@ -220,11 +221,14 @@ def _updates(optimizer: Optimizer, grads: dict[Tensor, Tensor]) -> dict[Tensor, 
     return {}
 
 
-def _outputs(
-    ends: list[Node], layers: dict[Layer, list[Tensor]]
+def layer_outputs(
+    ends: list[Node], owners: dict[Node, Layer]
 ) -> tuple[dict[Layer, dict[str, Any]], float | None]:
-    """For each layer, the figures of its first activation. And the first layer's largest input."""
-    owners = {param._storage.node: layer for layer, params in layers.items() for param in params}
+    """For each layer, the figures of its first activation. And the first layer's largest input.
+
+    `owners` has the layer of each parameter's node.
+    """
+    owners = dict(owners)
     latest: dict[Node, tuple[int, Layer]] = {}  # the last layer on the way to each node, and when
     own: dict[Layer, Node] = {}
     after: dict[Layer, Node] = {}
@@ -241,14 +245,15 @@ def _outputs(
             given = [x for x in node.inputs if x not in owners and x.dtype.kind == "f"]
             if not own and given and given[0].value is not None and given[0].value.size:
                 largest = float(abs(given[0].value).max())
-            own[layer], last_use = node, max(last_use, number)
+            own |= {owners[x]: node for x in node.inputs if x in owners}
+            last_use = max(last_use, number)
         elif node.op.name in ACTIVATIONS:
             after.setdefault(layer, node)
     found = {}
     for layer, node in (own | after).items():
-        if node.value is not None and not node.parts:
+        if (value := node.value[0] if node.parts and node.value else node.value) is not None:
             op = node.op.name if layer in after else None
-            values = np.asarray(move(node.value, CPU))
+            values = np.asarray(move(value, CPU))
             found[layer] = output_figures(values, op, layer[1], node.number < last_use)
     return found, largest
 
@@ -266,7 +271,7 @@ def _is_sum(learner: Learner, output: Any, target: Tensor, loss: float) -> bool:
     return False
 
 
-def _applied_twice(loss: Node) -> str | None:
+def applied_twice(loss: Node) -> str | None:
     for node in ancestry([loss]):
         if included := _INCLUDES.get(node.op.name):
             source = node.inputs[0]

@@ -46,8 +46,7 @@ class LoopHealth:
 
     def begin(self) -> None:
         self.close()
-        # PyTorch's `detach` shares the values, and the product copies them.
-        self._before = {name: [p.detach() * 1 for p in ps] for name, ps in self.layers.items()}
+        self._copy_weights()
         self._pass = seen = _Pass()
         for name, module in self._modules.items() if self._may_hook else ():
             if name in self.layers:
@@ -60,6 +59,10 @@ class LoopHealth:
                 self._hooks.append(module.register_forward_hook(hook))
         if self._hooks and hasattr(model := self._modules.get(""), "register_forward_hook"):
             self._hooks.append(model.register_forward_hook(seen.model))
+
+    def is_ready(self) -> bool:
+        """Whether the steps since `begin` are enough for `end`."""
+        return True
 
     def close(self) -> None:
         while self._hooks:
@@ -77,20 +80,18 @@ class LoopHealth:
         last = next(reversed(seen.outputs or self.layers), None)
         found = []
         for name, params in self.layers.items():
-            if not (grads := [p.grad.detach() for p in params if p.grad is not None]):
+            if not (grads := [g.detach() for g in map(self._gradient, params) if g is not None]):
                 continue
             kind, weight = self._kinds.get(name, ""), norm(before[name])
             gradient = norm(grads) / math.sqrt(sum(math.prod(grad.shape) for grad in grads) or 1)
-            moves = [p.detach() - old for p, old in zip(params, before[name], strict=True)]
-            update = norm(moves) / weight / steps if weight else None
+            update = self._move(name, before[name], steps) / weight if weight else None
             with np.errstate(all="ignore"):
                 figures = weight_figures(before[name], grads)
-                if name in seen.outputs:
-                    figures |= output_figures(*seen.outputs[name], kind, name != last)
+                figures |= self._output(name, seen, name != last)
             if name != last and not figures.get("activation"):
                 figures |= _without_gradient(grads[0], kind)
             found.append(LayerHealth(name or "model", kind, gradient, update, step=step, **figures))
-        unreached = [p for ps in self.layers.values() for p in ps if p.grad is None]
+        unreached = [p for ps in self.layers.values() for p in ps if self._gradient(p) is None]
         names = tuple(self._names[id(p)] for p in unreached)
         if not found:
             return None
@@ -100,6 +101,22 @@ class LoopHealth:
         return Reading(
             tuple(found), step, unreached=names, largest_input=seen.largest_input, **figures
         )
+
+    def _copy_weights(self) -> None:
+        # PyTorch's `detach` shares the values, and the product copies them.
+        self._before = {name: [p.detach() * 1 for p in ps] for name, ps in self.layers.items()}
+
+    def _gradient(self, parameter: Any) -> Any:
+        return parameter.grad
+
+    def _move(self, name: str, before: list[Any], steps: int) -> float:
+        """How far a layer's weights go in one step."""
+        pairs = zip(self.layers[name], before, strict=True)
+        return norm([p.detach() - old for p, old in pairs]) / steps
+
+    def _output(self, name: str, seen: "_Pass", hidden: bool) -> dict[str, Any]:
+        found = seen.outputs.get(name)
+        return output_figures(*found, self._kinds.get(name, ""), hidden) if found else {}
 
 
 class _Pass:
@@ -189,10 +206,14 @@ def _is_traced() -> bool:
 def _values(x: Any) -> Any:
     """A copy of the first rows, or None if it is no tensor."""
     x = unwrapped(x[0] if isinstance(x, tuple) and x else x)
-    if not hasattr(x, "detach") or not x.ndim or not (size := math.prod(x.shape)):
+    if not hasattr(x, "detach") or not x.ndim or not math.prod(x.shape):
         return None
     with pause():
-        return np.array(as_numpy(x.detach()[: max(_MOST_ELEMENTS * x.shape[0] // size, 1)]))
+        return np.array(as_numpy(first_rows(x)))
+
+
+def first_rows(x: Any) -> Any:
+    return x.detach()[: max(_MOST_ELEMENTS * x.shape[0] // math.prod(x.shape), 1)]
 
 
 def _without_gradient(grad: Any, kind: str) -> dict[str, Any]:

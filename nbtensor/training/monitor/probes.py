@@ -188,9 +188,10 @@ class ChangeProbe(Probe[T]):
         lock: threading.RLock,
         begin: Callable[[], object],
         end: Callable[[int, int], T | None],
+        is_ready: Callable[[], object] = lambda: True,
     ) -> None:
         super().__init__(snapshots, budget, lock)
-        self._begin, self._end = begin, end
+        self._begin, self._end, self._is_ready = begin, end, is_ready
         self._began_at: int | None = None
 
     @property
@@ -198,7 +199,7 @@ class ChangeProbe(Probe[T]):
         return self._planned if self._began_at is None else self._began_at + 1
 
     def poll(self, run: Run, busy: float) -> None:
-        if self._began_at is not None and run.steps > self._began_at:
+        if self._began_at is not None and run.steps > self._began_at and self._is_ready():
             steps, step = run.steps - self._began_at, run.steps if self._began_at else 0
             self._began_at = None
             self.take(run, lambda: self._end(steps, step), busy, step)

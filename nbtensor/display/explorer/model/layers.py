@@ -48,7 +48,9 @@ class Layer:
 
     @property
     def is_recurrent(self) -> bool:
-        return not any(c.is_module for c in self.children) and any(x.steps for x in self.items)
+        return not any(c.is_module for c in self.children) and any(
+            x.op in ("rnn", "gru", "lstm") for x in self.items
+        )
 
     @property
     def is_attention(self) -> bool:
@@ -222,6 +224,8 @@ def _group(run: list[Layer], is_stack: bool) -> Layer:
 
 def _attention(item: Item) -> Item | None:
     """If `item` takes a weighted mean by a softmax, the weights, before any dropout."""
+    if item.inputs and item.inputs[-1].op == "attention_weights":  # PyTorch's fused attention
+        return item.inputs[-1]
     if item.op != "matmul" or len(item.shape) < 3:
         return None
     source = item.inputs[0]
