@@ -194,7 +194,8 @@ class Recorder:
         def rule(g: torch.Tensor) -> list[torch.Tensor]:
             return [g if (changed := hook(g)) is None else changed]
 
-        self.nodes.rebound(x, "register_hook", self.nodes.of(x, site), rule, site)
+        if self.nodes is RECORDED:  # no other graph is differentiated
+            self.nodes.rebound(x, "register_hook", self.nodes.of(x, site), rule, site)
 
     def _note_failure(
         self, error: Exception, call: Invocation, tensors: list[torch.Tensor], site: Site
