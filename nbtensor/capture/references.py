@@ -87,6 +87,7 @@ class Walker:
 
     def __init__(self, roots: Mapping[str, object]) -> None:
         self.packages = {package_of(_home(root)) for root in roots.values() if callable(root)}
+        self.packages.discard("torch")  # whose functions lead to 100,000 objects
         self.aliases: dict[str, str] = {}
         self._seen: dict[int, Reference] = {}
         self._waiting = deque(Reference(path, root) for path, root in roots.items())

@@ -38,10 +38,10 @@ def train(order="zfbsl", lr=0.1, scale=1.0, change=None, watched=True, **options
                 elif line == "e":
                     with torch.no_grad():
                         model(100 * X)
+                elif line == "b":
+                    loss.backward()
                 else:
-                    {"z": optimizer.zero_grad, "s": optimizer.step}.get(
-                        line, lambda: loss.backward()
-                    )()
+                    (optimizer.step if line == "s" else optimizer.zero_grad)()
     assert not torch.overrides.has_torch_function((X,))
     assert not any(layer._forward_hooks for layer in model.modules())
     return plot

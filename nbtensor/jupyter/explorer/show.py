@@ -195,7 +195,7 @@ def _view_of_call(
     if has_pytorch() and not isinstance(owner, Module):
         from nbtensor.pytorch.seeing import running
 
-        unchanged = running.unchanged(function, owner)  # a plain function may use its models too
+        unchanged = running.unchanged(owner)  # a plain function may use its models too
     if not isinstance(owner, Module) and is_pytorch((owner, examples, keywords)):
         arguments, by_name = running.stand_ins((list(examples), dict(keywords)), owner)
     else:
@@ -218,7 +218,8 @@ def _view_of_call(
     for node, name in firsts.items():  # which holds even if the call writes to its input
         if node is not None:
             node.attrs["name"] = name.text
-    state = tensors_and_generators(function, arguments, by_name, names.models)
+    ours = None if is_pytorch(owner) else function
+    state = tensors_and_generators(ours, arguments, by_name, names.models)
     with restoring([*state, *global_generators()]):
         _lend_weights(state)
         try:

@@ -168,7 +168,7 @@ class Recorder:
     def _attention(
         self, call: Invocation, known: dict[int, Node], attrs: dict[str, Any], site: Site
     ) -> Node:
-        """A node that is only for the views: the fused call neither reads it nor gives it a share."""
+        """A node for the views alone: the fused call neither reads it nor gives it a share."""
         with torch.no_grad():
             weights = call()
         tensors = call.tensors()

@@ -57,9 +57,11 @@ def uncompiled() -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def unchanged(*roots: object) -> Iterator[None]:
-    """Run with gradients, and then put back the models, tensors and generators behind `roots`."""
-    found = list(islice(references.reachable(*roots), references.MOST_OBJECTS))
+def unchanged(subject: object) -> Iterator[None]:
+    """Run with gradients. Then put back a model, or all that a function refers to."""
+    found = [subject]
+    if not isinstance(subject, torch.nn.Module):
+        found = list(islice(references.reachable(subject), references.MOST_OBJECTS))
     models = (x for x in found if isinstance(x, torch.nn.Module))
     modules = list({id(each): each for model in models for each in model.modules()}.values())
     # A lazy layer keeps the weights that its first call makes.

@@ -125,8 +125,7 @@ def measure(
             if batch_size and has_target and _is_sum(learner, output, batch[-1], loss.item()):
                 loss = loss * (scale := batch_size / len(batch[-1]))
         ends = [x._node() for x in tensors_in(output)]
-        owners: Any = {p._storage.node: layer for layer, ps in layers.items() for p in ps}
-        outputs, largest_input = layer_outputs(ends, owners)
+        outputs, largest_input = layer_outputs(ends, _owners(layers))
         twice = applied_twice(loss._node())
         loss.backward()
         grads = {p: p.grad for ps in layers.values() for p in ps if p.grad is not None}
@@ -160,10 +159,10 @@ def measure_step(learner: Learner, batch: Sequence[Tensor], step: int) -> Readin
                 grads |= own
                 updates |= _updates(optimizer, own)
         return Reading(
-            _layer_healths(layers, grads, updates, _outputs(ends, layers)[0], step),
+            _layer_healths(layers, grads, updates, layer_outputs(ends, _owners(layers))[0], step),
             step,
             len(batch[0]),
-            twice=next(filter(None, map(_applied_twice, ends)), None),
+            twice=next(filter(None, map(applied_twice, ends)), None),
             unreached=_unreached(learner, layers, grads),
         )
 
@@ -219,6 +218,10 @@ def _updates(optimizer: Optimizer, grads: dict[Tensor, Tensor]) -> dict[Tensor, 
             if param in grads
         }
     return {}
+
+
+def _owners(layers: dict[Layer, list[Tensor]]) -> dict[Any, Layer]:
+    return {param._storage.node: layer for layer, params in layers.items() for param in params}
 
 
 def layer_outputs(
