@@ -158,7 +158,7 @@ def test_a_missing_path_is_explained():
         assert path not in inside
         with pytest.raises(KeyError, match=hint):
             inside[path]
-    with pytest.raises(TypeError, match="Pass an nbtensor"):
+    with pytest.raises(TypeError, match=r"Pass an nn\.Module of nbtensor"):
         nbt.probe(nbt.sin, X)
 
 
