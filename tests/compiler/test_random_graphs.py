@@ -1,6 +1,5 @@
 """Compiled against eager on random programs with odd sizes."""
 
-
 import numpy as np
 from compiled import assert_same, on_each_back_end
 from hypothesis import given, settings

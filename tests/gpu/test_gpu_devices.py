@@ -120,6 +120,7 @@ def test_printing_fetches_only_what_it_shows(gpu):
 @pytest.mark.filterwarnings("error")
 def test_a_graph_on_a_gpu_is_drawn_with_its_values(gpu):
     pytest.importorskip("pygraphviz")
+
     def numbers_in(svg):
         return set(
             re.findall(r"[\d.]+", re.sub(r"(?s)<style.*?</style>|<[^>]*>|gpu\(\d+\)", " ", svg))

@@ -37,6 +37,7 @@ _SPELLINGS = {
     "reshape": "view view_as reshape_as flatten unflatten ravel squeeze unsqueeze",
     "rnn": "rnn_tanh rnn_relu",
     "subtract": "sub",
+    "take_along_axis": "gather take_along_dim",
     "transpose": "permute t T mT swapaxes swapdims movedim moveaxis",
 }
 _OURS = {theirs: ours for ours, spellings in _SPELLINGS.items() for theirs in spellings.split()}
@@ -146,8 +147,12 @@ def _name_and_attrs(call: Invocation, tensors: list[torch.Tensor]) -> tuple[str,
     axis = call.argument(1, "dim", call.kwargs.get("axis"))
     if name in ("getitem", "setitem"):
         key = _basic_key(call.args[1], rank)
-        if name == "getitem":
-            return ("gather", {}) if key is None else ("index", {"key": key})
+        if name == "getitem" and key is not None:
+            return "index", {"key": key}
+        if name == "getitem":  # our gather takes row numbers for the leading axes
+            parts = call.args[1] if isinstance(call.args[1], tuple) else call.args[1:]
+            are_rows = all(torch.is_tensor(x) and x.dtype != torch.bool for x in parts)
+            return "gather" if are_rows else "getitem", {}
         is_plain = isinstance(call.args[2], torch.Tensor) or type(call.args[2]) in (int, float)
         return ("put", {"key": key}) if key is not None and is_plain else ("scatter", {})
     if name == "transpose":
