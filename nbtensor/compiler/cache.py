@@ -16,7 +16,6 @@
 
 import itertools
 import math
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeAlias, TypeVar
@@ -101,6 +100,14 @@ class _Family:
     price: int = _CALLS_TO_COMPILE  # of compiling one more, in eager calls
 
 
+@dataclass(slots=True)
+class _Waiting:
+    """A kind of call that has not been compiled, as only its sizes are new."""
+
+    family: _Family
+    calls: int = 0
+
+
 def price_of(graph: Subgraph) -> int:
     """How many eager calls take as long as compiling. No clock is asked, so that runs repeat."""
     ops = [node for node in graph.nodes if node.inputs]
@@ -140,7 +147,7 @@ class CompileCache(Generic[_T]):
         self._failing = False  # the last attempt failed
         self._reported: set[str | None] = {None, _RARE}
         self._graph_of, self._families = graph_of, LRU[_Family](_MOST_KINDS)
-        self._waiting = Counter[Hashable]()  # eager calls, by kind
+        self._waiting: dict[Hashable, _Waiting] = {}
         self._savings = 0  # compiled calls that have not yet paid for another size
 
     def find(self, key: Hashable, arguments: Any = None) -> _T | None:
@@ -158,20 +165,23 @@ class CompileCache(Generic[_T]):
         key: Hashable,
         build: Callable[[NewGuard], _T],
         arguments: Any = None,
-        family: Hashable = None,
+        family: Callable[[], Hashable] | None = None,
     ) -> _T | None:
         """What `build` makes; None if this call is to run eagerly.
 
         If `build` traces, it does so under a guard from the function that it is given. The last
-        such guard is the one that counts. `family` is the key without its sizes, if it has any.
+        such guard is the one that counts. `family` gives the key without its sizes.
         """
         if not self.mode:
             return None
         kind, relatives = self._kinds.get(key), None
         if kind is None and family is not None and self.mode is not True:
-            relatives = self._families.get(family) or self._families.put(family, _Family())
-            if not self._is_paid_for(key, relatives):
+            waiting = self._waiting.get(key) or self._start_waiting(key, family())
+            if not self._is_paid_for(waiting):
                 return None
+            self._waiting.pop(key, None)
+            relatives = waiting.family
+            relatives.attempts += 1
             self._at_once = max(self._at_once, relatives.attempts > _SIZES_AT_ONCE)
         kind = kind or self._kinds.put(key, _Kind())
         if kind.versions:  # one that fits is stale, or it would have been found
@@ -209,21 +219,25 @@ class CompileCache(Generic[_T]):
         self._reported.add(self.reason)
         return self.reason
 
-    def _is_paid_for(self, key: Hashable, family: _Family) -> bool:
+    def _start_waiting(self, key: Hashable, family: Hashable) -> _Waiting:
+        if len(self._waiting) >= _MOST_COUNTED:
+            self._waiting.clear()
+        relatives = self._families.get(family) or self._families.put(family, _Family())
+        return self._waiting.setdefault(key, _Waiting(relatives))
+
+    def _is_paid_for(self, waiting: _Waiting) -> bool:
         """If so, it is charged. More sizes than are kept push each other out, so they cost more."""
-        if family.attempts >= _SIZES_AT_ONCE:
-            if len(self._waiting) >= _MOST_COUNTED:
-                self._waiting.clear()
-            self._waiting[key] += 1
-            due = family.price * 2 ** (family.attempts // _MOST_KINDS) - self._waiting[key]
-            if due > self._savings:
-                if not self._failing:
-                    self.reason = _CHANGING if len(self._waiting) > _FEW_SIZES else _RARE
-                return False
+        family = waiting.family
+        if family.attempts < _SIZES_AT_ONCE:
+            return True
+        waiting.calls += 1
+        due = family.price * 2 ** (family.attempts // _MOST_KINDS) - waiting.calls
+        if due <= self._savings:
             self._savings -= max(due, 0)
-            self._waiting.pop(key, None)
-        family.attempts += 1
-        return True
+            return True
+        if not self._failing:
+            self.reason = _CHANGING if len(self._waiting) > _FEW_SIZES else _RARE
+        return False
 
     def _should_try(self, kind: _Kind[_T]) -> bool:
         if kind.failure is not None:

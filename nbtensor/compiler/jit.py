@@ -144,7 +144,7 @@ class Compiled:
         self, key: Hashable, arguments: Any, leaves: Sequence[Any], flat: bool
     ) -> Variant | None:
         trace = functools.partial(self._trace, arguments, leaves)
-        variant = self._cache.compile(key, trace, leaves, _family_of(leaves))
+        variant = self._cache.compile(key, trace, leaves, lambda: _family_of(leaves))
         if variant is not None and self._bakes_floats:  # which may have changed the key
             self._cache.alias(key, self._key(arguments, leaves, flat))
         return variant

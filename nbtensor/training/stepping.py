@@ -36,7 +36,7 @@ class StepCompiler:
     """
 
     at_once = 8  # compilations that need not wait
-    family: str | None = "batches"  # they differ only in sizes, so most must pay for compiling
+    sizes_wait = True  # beyond the first two, until they have paid for compiling
 
     def __init__(
         self,
@@ -66,7 +66,8 @@ class StepCompiler:
             for size in sizes
         )
         build = partial(self._compile, step, feeds)
-        loop = cache.find(feeds) or cache.compile(feeds, build, family=self.family)
+        family = (lambda: len(columns)) if self.sizes_wait else None
+        loop = cache.find(feeds) or cache.compile(feeds, build, family=family)
         self.backend, self.threads = (loop.backend, loop.threads) if loop else ("eager", 1)
         return loop
 

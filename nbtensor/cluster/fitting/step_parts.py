@@ -18,7 +18,7 @@ class StepPart(StepCompiler):
     """Calls `function`, from tensors to a tuple of tensors."""
 
     at_once = 16  # the shards of a Dask array come in several sizes
-    family = None
+    sizes_wait = False
 
     def __init__(self, function: Callable[..., Any], job: Job) -> None:
         roots: dict[str, object] = {
