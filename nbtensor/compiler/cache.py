@@ -36,6 +36,7 @@ _MOST_COUNTED = 4096  # kinds that wait for their sizes to come up again
 _FEW_SIZES = 4  # that may wait without a word to the user
 # Compiling an op takes as long as so many eager calls of it, and a call as long as so many elements.
 _CALLS_TO_COMPILE, _ELEMENTS_A_CALL = 600, 4000
+_FIXED_OPS = 20  # what any compilation costs, counted in ops
 
 _CHANGING = "its shapes, or the values it refers to, keep changing"
 _RARE = "these sizes have not come up often enough to pay for compiling"
@@ -113,7 +114,7 @@ def price_of(graph: Subgraph) -> int:
     ops = [node for node in graph.nodes if node.inputs]
     elements = sum(math.prod(node.shape) for node in ops)
     eager = len(ops) + elements / _ELEMENTS_A_CALL
-    return max(int(_CALLS_TO_COMPILE * len(ops) / max(eager, 1)), _PATIENCE)
+    return max(int(_CALLS_TO_COMPILE * (len(ops) + _FIXED_OPS) / max(eager, 1)), _PATIENCE)
 
 
 class CompileCache(Generic[_T]):

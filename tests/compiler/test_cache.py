@@ -106,7 +106,8 @@ def test_many_rare_sizes_do_not_push_out_a_compiled_one():
 
 def test_a_step_on_large_tensors_waits_less():
     f = nbt.jit(lambda x, n: (x * 2).sum() + n)
+    x = nbt.ones(4_000_000)
     for n in (0, 1, *[2] * 19):
-        f(nbt.ones(400_000 + n), n)
+        f(x, n)
     assert f.backend == "eager"
-    assert f(nbt.ones(400_002), 2).item() == 800_006 and f.backend == "llvm"
+    assert f(x, 2).item() == 8_000_002 and f.backend == "llvm"

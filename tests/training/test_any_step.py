@@ -1,6 +1,7 @@
 """`fit` with no target, with named losses, and with a step of one's own."""
 
 import pickle
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +9,9 @@ from any_steps import X, autoencoder, gan, train, weights
 
 import nbtensor as nbt
 from nbtensor import nn, optim
+from nbtensor.display.dashboard import ViewOptions
+from nbtensor.jupyter.dashboard.fit import FitMonitor, Panels
+from nbtensor.jupyter.dashboard.screens import Dashboard
 
 BOTH = pytest.mark.parametrize("make", [autoencoder, gan])
 
@@ -244,6 +248,46 @@ def test_predict_gives_the_outputs_of_a_model_with_its_own_loss(tmp_path):
     run.predictor.save(tmp_path / "predictor")
     np.testing.assert_allclose(nbt.Predictor.load(tmp_path / "predictor").predict(X), expected)
     assert train(gan(), compile=False).predict(X[:5, :2]).shape == (5, 3)
+
+
+def test_lbfgs_takes_named_losses_with_a_compiled_gradient():
+    slope = nn.Parameter(nbt.zeros(()))
+
+    def model(x):
+        return {"loss": ((slope * x - 3 * x) ** 2).mean(), "slope": slope}
+
+    run = train({"model": model, "optimizer": optim.LBFGS([slope])}, steps=2, validation=X)
+    assert run.history["slope"] == pytest.approx([0, 3]) and run.backend == "llvm"
+    assert run.history["val_slope"] == pytest.approx([3, 3])
+
+
+def test_a_step_in_the_background_can_be_steered():
+    run = train(parts := gan(), steps=10**8, background=True)
+    run.pause(wait=True)
+    before = run.steps
+    run.set(lr=0, wait=True)
+    held = weights(parts)
+    run.step(3, wait=True)
+    run.set(lr=0.04, wait=True)
+    run.stop(wait=True)
+    assert run.steps == len(run.history["g_loss"]) == before + 3 and (weights(parts) == held).all()
+    assert [each.lr for each in parts["optimizer"]] == pytest.approx([0.04, 0.2])
+
+
+def test_the_dashboard_shows_samples_and_changes_no_number():
+    parts = gan()
+
+    def samples():
+        return parts["model"]["G"](nbt.random.normal(shape=(4, 2))).reshape(4, 1, 3)
+
+    screen = Dashboard(ViewOptions())
+    panels = Panels(lambda axes: axes.plot(samples().numpy().ravel()))
+    plot = SimpleNamespace(_watcher=lambda: FitMonitor(screen, panels))
+    run = train(parts, steps=2, live=plot, on_evaluation=lambda run: {"samples": samples()})
+    assert run.history == train(gan(), steps=2).history
+    assert screen.state.quantities() == ["d_loss", "g_loss", "bias"]
+    assert [step for step, _ in screen.state.logged["samples"].items] == [1, 2]
+    assert [layer.name for layer in screen.state.health.items[0][1].layers] == ["G", "D.1"]
 
 
 def test_compiled_code_reads_the_count_of_steps_with_no_recompiling():
