@@ -13,7 +13,7 @@ import numpy as np
 from nbtensor import hooks
 from nbtensor.compiler.programs import checked_threads
 from nbtensor.core import generator
-from nbtensor.data.batching import Batches, positive
+from nbtensor.data.batching import positive
 from nbtensor.data.copying import copy_data
 from nbtensor.data.datasets import Labelled
 from nbtensor.data.loader import Loader
@@ -27,6 +27,7 @@ from nbtensor.training.checkpoints import lineage
 from nbtensor.training.checkpoints.files import Checkpoint
 from nbtensor.training.evaluation.evaluator import Evaluator
 from nbtensor.training.evaluation.metrics import named_metrics
+from nbtensor.training.feeds import ArrayFeed
 from nbtensor.training.learner import Learner, members_of
 from nbtensor.training.monitor.examiner import Examiner
 from nbtensor.training.monitor.watcher import RECORDER, Plot, Setup
@@ -162,7 +163,10 @@ def fit(
     rows, validation = (x if target else _without_target(x) for x in (data, validation))
     feed = strategy.feed(rows, like.dtype, batching, resumable=bool(path), target=target)
     validation = strategy.validation(validation, like.dtype)
-    batch_size = data._order[0] if isinstance(data, Batches | Loader) else batch_size
+    if isinstance(feed, ArrayFeed):
+        batch_size = feed._order.sizes[0]
+    elif isinstance(data, Loader):
+        batch_size = data._order[0]
     evaluator = Evaluator(learner, feed, validation, named_metrics(metrics), batch_size)
     run = Run(
         history={name: [] for name in ["loss"] * (step is None) + evaluator.names},

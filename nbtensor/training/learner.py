@@ -85,7 +85,14 @@ class Learner:
     def call(self, batch: Sequence[Tensor]) -> Any:
         """The step, or else the model that computes its own loss, on a whole batch."""
         function = self.model if self.step is None else self.step
-        return function(*batch) if self.has_data else function()
+        arguments = batch if self.has_data else ()
+        try:
+            return function(*arguments)
+        except TypeError as error:
+            if "positional argument" in str(error):
+                who = "With no loss=, fit calls the model" if self.step is None else "fit calls step"
+                error.add_note(f"{who} with all {len(arguments)} arrays of each batch.")
+            raise
 
     def rows_of(self, batch: Sequence[Tensor]) -> int | None:
         return batch[0].shape[0] if self.has_data else None

@@ -4,11 +4,13 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from nbtensor.arrays.creation import asarray, zeros
+from nbtensor.capture.references import MOST_OBJECTS, reachable
 from nbtensor.compiler.cache import CompileCache, NewGuard
 from nbtensor.compiler.jit import Compiled
 from nbtensor.compiler.loop import CompiledLoop, TracedLoop
@@ -283,6 +285,22 @@ class OwnStepper(Stepper):
     """For a step of the user's own, which makes its backward passes and updates itself."""
 
     is_divisible = False
+
+    def __init__(self, learner: Learner, *others: Any) -> None:
+        super().__init__(learner, *others)
+        found = islice(reachable(learner.step), MOST_OBJECTS)
+        optimizers = (x for x in found if issubclass(type(x), Optimizer))
+        self._unlisted = [x for x in optimizers if x not in learner.optimizers]
+
+    def take(self, chunk: Chunk, loop: CompiledLoop | None) -> None:
+        before = [each.steps for each in self._unlisted]
+        super().take(chunk, loop)
+        for each, steps in zip(self._unlisted, before, strict=True):
+            if each.steps != steps:
+                raise ValueError(
+                    f"The step uses {each!r}, which fit was not given, and so could neither steer "
+                    "nor save. List them all, as in optimizer=[first, second]."
+                )
 
     def step(self, *batch: Tensor) -> tuple[Any, ...]:
         return self._settled(self.forward(*batch))

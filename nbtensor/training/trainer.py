@@ -209,7 +209,7 @@ class Trainer:
                 self._was_stopped = True
                 return
             start += run.compile_seconds - compiling
-            with interrupts_deferred():
+            with interrupts_deferred(), self._examiner.around_chunk(run):
                 self._midway, self._position = True, None
                 run.fault = self._divergence.take(chunk, loop)
                 self._midway = run.fault is not None

@@ -290,6 +290,22 @@ def test_the_dashboard_shows_samples_and_changes_no_number():
     assert [layer.name for layer in screen.state.health.items[0][1].layers] == ["G", "D.1"]
 
 
+def test_an_optimiser_that_fit_was_not_given_is_refused():
+    parts = gan()
+    with pytest.raises(ValueError, match=r"uses SGD\(lr=0.1.*not given"):
+        train(parts, optimizer=parts["optimizer"][0], compile=False)
+
+
+def test_a_step_with_effects_is_only_watched_for_its_health(capsys, tmp_path):
+    parts = gan()
+    step = parts.pop("step")
+    run = train(parts, step=lambda x: print("x") or step(x), steps=6, checkpoint=tmp_path / "run")
+    assert {name: len(layers) for name, layers in run.health.items()} == {"G": 6, "D.1": 6}
+    assert run.health["G"][0].gradient > 0 < run.health["G"][0].update and not run.findings
+    assert capsys.readouterr().out == "x\n" * 6
+    assert run.history == train(gan(), steps=6, compile=False).history
+
+
 def test_compiled_code_reads_the_count_of_steps_with_no_recompiling():
     x = nn.Parameter(nbt.zeros(()))
     optimizer = optim.SGD([x], 1.0)

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from nbtensor.capture.guards.snapshot import Snapshot
+from nbtensor.capture.references import MOST_OBJECTS, reachable
 from nbtensor.capture.undo import overwrite, restoring
 from nbtensor.cluster.connection import pickled
 from nbtensor.cluster.fitting import messages
@@ -14,7 +16,7 @@ from nbtensor.cluster.fitting.messages import Job, Weights
 from nbtensor.cluster.fitting.reduction import mixes_rows, study
 from nbtensor.compiler.interrupts import interrupts_deferred
 from nbtensor.core import generator
-from nbtensor.core.modes import Switch
+from nbtensor.core.modes import Switch, record
 from nbtensor.core.tensor import Tensor, view
 from nbtensor.graph.errors import CompileError, GradientError
 from nbtensor.graph.op import OPS
@@ -73,6 +75,21 @@ class SentModel:
     def weights(self) -> Weights:
         params = messages.end_to_end(messages.on_host(self.job.params))
         return Weights(params, [x.numpy() for x in self.job.buffers], generator.get_state()[1])
+
+
+def reads_step_count(learner: Learner, batch: Sequence[Tensor]) -> bool:
+    """Whether the loss depends on how many steps the optimiser has taken."""
+    count = learner.optimizer._steps
+
+    def loss_at(steps: int) -> bytes:
+        with learner.dry_run(), restoring([count]), record(), np.errstate(all="ignore"):
+            overwrite(count, np.array(float(steps)))
+            return learner.forward(batch)[1].numpy().tobytes()
+
+    found = islice(reachable(learner.model, learner.loss), MOST_OBJECTS)
+    if not any(x is learner.optimizer for x in found):
+        return False
+    return len(set(map(loss_at, (0, 1, 10**9 + 7)))) > 1
 
 
 def changed_state(learner: Learner, forward: Callable[[], object]) -> str | None:

@@ -17,7 +17,7 @@ from nbtensor.cluster import connection
 from nbtensor.cluster.fitting import messages
 from nbtensor.cluster.fitting.blocks import DaskBatches, DaskData, dask_arrays
 from nbtensor.cluster.fitting.messages import Gradient, Shard, ShardResult, Weights
-from nbtensor.cluster.fitting.model_sync import SentModel, changed_state
+from nbtensor.cluster.fitting.model_sync import SentModel, changed_state, reads_step_count
 from nbtensor.cluster.fitting.shards import Sharder
 from nbtensor.cluster.fitting.step_parts import StepPart
 from nbtensor.cluster.fitting.worker_pool import WorkerPool, WorkerStats
@@ -174,6 +174,8 @@ class ClusterStepper(Stepper):
                 f"each pass changes {name}, of which every worker would have its own. Keep state "
                 "in buffers, draw from nbt.random, and return what the loss needs."
             )
+        if reads_step_count(self._learner, self.batch(sample, rows)):
+            return "the model or the loss reads optimizer.steps, which no worker's copy counts."
         trial, settings = self.batch(sample, rows), (self._compile, self._threads)
         new = SentModel(self._learner, trial, *settings, optimizes=self.stride > 1)
         if new.mixes_rows:

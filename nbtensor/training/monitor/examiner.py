@@ -7,7 +7,7 @@ steps, and the passes that measure them wait until someone asks.
 import copy
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,6 +32,8 @@ from nbtensor.training.monitor.findings import diagnose
 from nbtensor.training.monitor.kept_data import KeptData
 from nbtensor.training.monitor.probes import Snapshots, next_frame, work_time
 from nbtensor.training.monitor.readings import Finding, Reading
+from nbtensor.training.monitor.step_watch import StepWatch
+from nbtensor.training.rehearsal import is_pure
 from nbtensor.training.run import Run
 
 _ROWS, _ELEMENTS = 256, 1 << 16  # of the sample
@@ -70,6 +72,7 @@ class Examiner:
         self._readings: dict[int, Reading] = {}
         self._sample: Columns = []
         self._facts: DataFacts | None = None
+        self._watch: StepWatch | None = None
         size = sum(x._data.nbytes for x in learner.changing() if x._data is not None)
         self._frames = next((frames for most, frames in _FRAMES if size <= most), 1)
         self._next = math.inf
@@ -98,6 +101,15 @@ class Examiner:
         """The most steps that the next chunk may have."""
         if self.shown is None and run.steps < self._next < math.inf:
             yield int(self._next) - run.steps
+        if self._watch:
+            yield self._watch.limit(run)
+
+    def around_chunk(self, run: Run) -> AbstractContextManager[None]:
+        learner = self.learner
+        is_unknown = learner.step is not None and not (self._watch or learner.step_is_pure)
+        if is_unknown and run.backend == "eager" and not is_pure(learner, self._batch()):
+            self._watch = StepWatch(learner)
+        return self._watch.around_chunk(run) if self._watch else nullcontext()
 
     def update(self, run: Run) -> None:
         if run.steps >= self._next:
@@ -136,9 +148,11 @@ class Examiner:
         if not (batch := self._batch()):
             return None
         reading = self._measure(batch, self.learner.optimizer, run.steps, run.backend == "eager")
+        if self._watch and self._watch.readings:
+            reading = self._watch.readings[-1]
         if reading is None:
             return None
-        earlier = [one for one in self._measured() if one.step < run.steps]
+        earlier = [one for one in self._measured() if one.step < reading.step]
         found = diagnose(run, [*earlier, reading], self._data_facts())
         if found and run.ended and self.shown:
             self._fill_in(run, self.shown, batch, found)
@@ -178,7 +192,7 @@ class Examiner:
 
     def findings(self, run: Run) -> list[Finding]:
         readings = self.readings(run)
-        if self._ended and not (self.shown and self.shown.items):
+        if self._watch or (self._ended and not (self.shown and self.shown.items)):
             return diagnose(run, readings, self._data_facts())
         return list(readings[-1].findings) if readings else diagnose(run, [], DataFacts())
 
@@ -211,6 +225,8 @@ class Examiner:
         return health.measure(self.learner, batch, optimizer, step, eager=eager, batch_size=size)
 
     def _measured(self) -> list[Reading]:
+        if self._watch:
+            return list(self._watch.readings)
         readings = self._readings | dict(self.shown.items if self.shown else ())
         return [readings[step] for step in sorted(readings)]
 

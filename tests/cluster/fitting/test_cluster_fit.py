@@ -378,6 +378,18 @@ def test_code_that_cannot_be_compiled_says_so_once(client, caplog):
     assert not held(client)
 
 
+def test_a_loss_that_reads_the_count_of_steps_stays_in_this_process(client, caplog):
+    model, data = nn.Linear(2, 1), (np.ones((16, 2)), np.ones((16, 1)))
+    optimizer = optim.SGD(model.parameters(), 0)
+
+    def loss(output, y):
+        return output.mean() * 0 + optimizer.steps
+
+    options = {"steps": 3, "cluster": client, "compile": False}
+    assert nbt.fit(model, data, loss=loss, optimizer=optimizer, **options).history["loss"] == [0, 1, 2]
+    assert "reads optimizer.steps" in caplog.text
+
+
 def test_mistakes_are_named(client, monkeypatch):
     def locked():
         model = network()
