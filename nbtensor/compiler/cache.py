@@ -34,7 +34,7 @@ _MOST_RETRIES = 3
 _SIZES_AT_ONCE = 2  # that of a whole batch, and that of the last
 _MOST_COUNTED = 4096  # kinds that wait for their sizes to come up again
 _FEW_SIZES = 4  # that may wait without a word to the user
-# Compiling an op takes as long as so many eager calls of it, and a call as long as so many elements.
+# Compiling an op costs so many eager calls of it, and a call as much as so many elements.
 _CALLS_TO_COMPILE, _ELEMENTS_A_CALL = 600, 4000
 _FIXED_OPS = 20  # what any compilation costs, counted in ops
 

@@ -90,7 +90,9 @@ class Learner:
             return function(*arguments)
         except TypeError as error:
             if "positional argument" in str(error):
-                who = "With no loss=, fit calls the model" if self.step is None else "fit calls step"
+                who = (
+                    "With no loss=, fit calls the model" if self.step is None else "fit calls step"
+                )
                 error.add_note(f"{who} with all {len(arguments)} arrays of each batch.")
             raise
 

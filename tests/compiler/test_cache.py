@@ -18,7 +18,9 @@ class Function:
 
     def __call__(self, key=(), family=None):
         self.count += 1
-        return self.cache.find(key) or self.cache.compile(key, self.build, family=family and (lambda: family))
+        return self.cache.find(key) or self.cache.compile(
+            key, self.build, family=family and (lambda: family)
+        )
 
     def build(self, new_guard):
         new_guard({"settings": self.settings})

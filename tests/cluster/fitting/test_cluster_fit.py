@@ -386,7 +386,11 @@ def test_a_loss_that_reads_the_count_of_steps_stays_in_this_process(client, capl
         return output.mean() * 0 + optimizer.steps
 
     options = {"steps": 3, "cluster": client, "compile": False}
-    assert nbt.fit(model, data, loss=loss, optimizer=optimizer, **options).history["loss"] == [0, 1, 2]
+    assert nbt.fit(model, data, loss=loss, optimizer=optimizer, **options).history["loss"] == [
+        0,
+        1,
+        2,
+    ]
     assert "reads optimizer.steps" in caplog.text
 
 
