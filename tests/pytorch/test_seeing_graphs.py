@@ -250,7 +250,7 @@ def test_the_model_view_has_the_heads_of_the_chosen_sample(batch_first):
     reply = layers.answer(layers.opening["state"] | {"sample": 2})
     weights = nbt.probe(model, ids)["1.self_attn"].attention[2, 0]
     assert all(f">{100 * w:.0f}<" in reply["panes"]["details"] for w in weights[weights > 0.1])
-    assert "1.self_attn" in reply["panes"]["details"] and "Next token" in reply["panes"]["outcome"]
+    assert "1.self_attn" in reply["panes"]["details"] and reply["batch"] == 3
 
 
 def test_an_error_is_drawn_up_to_the_call_that_failed():
