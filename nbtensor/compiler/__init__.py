@@ -7,6 +7,7 @@ programs     chooses a back end, and keeps what it has compiled
 plan         runs the passes, in this order:
   simplify   rewrites the graph in basic ops and merges what is computed twice
   loops      merges loops that run alike, and drops what they compute in vain
+  scalars    takes a loop's tiny arrays apart
   lower      turns nodes into statements over loops (`ir`)
   fuse       groups the statements into kernels
   vectors    chooses the axis along which each kernel's vectors run

@@ -75,6 +75,24 @@ def test_only_products_that_need_the_carry_stay_in_the_loop():
     assert not any(k.dims == (32, 32) for k, count in with_counts(kernels) if count > 1)
 
 
+def orbit(rates, start, pushes):
+    def step(y, push):
+        slope = nbt.stack([y[1], -rates[0] * nbt.sin(y[0]), rates[1] * y[:2].sum()])
+        y = y + 0.1 * slope * np.float32([1, 2, 3])
+        y[1:] += push.sum(0) * (push[0, 0] > 0)
+        return y, y[::-1, None]
+
+    last, path = nbt.scan(step, start, pushes, reverse=True)
+    return last[0] + (path**2 * np.float32([[1], [2], [3]])).mean()
+
+
+def test_a_turn_on_a_few_numbers_is_one_kernel():
+    function, arrays = nbt.value_and_grad(orbit, (0, 1, 2)), [real(2), real(3), real(7, 2, 2)]
+    assert_same(lambda *xs: (function(*xs)[0], *function(*xs)[1]), arrays)
+    loops = [kernel for kernel in kernels_of(nbt.grad(orbit), *arrays) if kernel.bodies]
+    assert [len(loop.bodies[0]) for loop in loops] == [1, 1]
+
+
 def test_a_carry_is_written_to_in_place():
     def filled(x):
         def put(c):

@@ -10,6 +10,7 @@ import numpy as np
 from nbtensor.compiler.backends.interface import ProgramSpec
 from nbtensor.compiler.ir import CHECKS, Access, Buffer, Dims, Form, Ramp, Statement, affine
 from nbtensor.compiler.passes.loops import tidy_loops
+from nbtensor.compiler.passes.scalars import in_scalars
 from nbtensor.compiler.passes.simplify import number_of, simplify
 from nbtensor.compiler.passes.statements import Writer, filled, fresh, ramp
 from nbtensor.compiler.passes.windows import WINDOW_RULES
@@ -56,7 +57,7 @@ def lower(spec: ProgramSpec, has_op: HasOp) -> tuple[list[Lowered], Shared]:
         return _is_native(node) and not _is_elementwise(node, has_op)
 
     shared = Shared(spec.updated_slots())
-    graphs = (tidy_loops(simplify(graph, expands)) for graph in spec.graphs)
+    graphs = (in_scalars(tidy_loops(simplify(graph, expands))) for graph in spec.graphs)
     return [_Lowering(graph, spec, shared, has_op).run() for graph in graphs], shared
 
 
