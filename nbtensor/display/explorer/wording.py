@@ -10,6 +10,7 @@ from nbtensor.graph.op import Kind
 
 _UNSAID = ("part", "eps", "carries", "scanned", "length")  # of the settings
 PLUMBING = {"add", "copy", "index", "output", "reshape", "transpose"}  # these say little of a group
+PLUMBING |= {"carry", "row", "last", "stack", "choose"}  # the borders of a body
 
 _LONGEST_NAME = 40
 _LONGEST_MENTION = 14

@@ -137,11 +137,12 @@ class Emitter:
             source = min(holders, key=lambda node: node not in self._fed)
             axis, self._shared[size] = source.shape.index(size), self.spare.fresh(name)
             self._fed.add(source)
-            ends, span = (
-                ([self._names[source]], [self._shared[size]]),
-                {"start": axis, "end": axis + 1},
+            own = self._shared[size]
+            self.graph.node.append(  # the model's own graph, which those inside it can see
+                helper.make_node(
+                    "Shape", [self._names[source]], [own], own, start=axis, end=axis + 1
+                )
             )
-            self.graph.node.append(helper.make_node("Shape", *ends, self._shared[size], **span))
         return self._shared[size]
 
     def _inner(self, name: str, inner: InnerGraph) -> GraphProto:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from nbtensor.arrays.creation import asarray
-from nbtensor.arrays.shaping import stack
+from nbtensor.arrays.shaping import concat
 from nbtensor.core.modes import MODE
 from nbtensor.core.recording import node_of
 from nbtensor.core.tensor import Tensor, wrap
@@ -69,13 +69,14 @@ def scan(
         for t in control.turns(count, reverse):
             state, ys = turn(_own(state), _own([x[t] for x in lines]))
             carry.settle(state, eagerly=True)
-            first = first or ys
-            row = _own([as_tensor(y, carry.device) for y in first.leaves_in(ys, _ROWS)])
-            collected.append(row)
-            if [y.shape for y in row] != [y.shape for y in collected[0]]:
-                first.check(collected[0], f"that of row {t}", row, _ROWS)
+            row = _own([as_tensor(y, carry.device) for y in (first or ys).leaves_in(ys, _ROWS)])
+            if first is None:
+                first, first_row = ys, row
+            elif [y.shape for y in row] != [y.shape for y in first_row]:
+                first.check(first_row, f"that of row {t}", row, _ROWS)
+            collected.append([y.reshape((1, *y.shape)) for y in row])
         columns = zip(*collected[:: -1 if reverse else 1], strict=True)
-        return carry.nest.filled(state), (first or ys).filled(map(stack, columns))
+        return carry.nest.filled(state), (first or ys).filled(map(concat, columns))
 
     size, settled = len(carry.tensors), False
     while not settled:
