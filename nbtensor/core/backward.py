@@ -110,7 +110,8 @@ def backpropagate(
             known = [g, node, *inputs]  # a node stands in for a value that is not read
             if op.saves:
                 values.recall(node, wrts, known)
-                if node.dtype.kind == "c":
+                if node.dtype.kind == "c" or inputs[0].dtype.kind == "c":
+                    op.check_complex_gradient(inputs[0].dtype)
                     conjugate_values(op, known)
             if node.device is not CPU and values.in_place and wrts:
                 shares, fresh = on_gpu.shares_of(node, wrts, known)  # the same rule, fused

@@ -35,6 +35,7 @@ class Control(Op):
 
     kind = Kind.MOVEMENT
     promoted = slice(0)
+    complex_rule = "own"  # each op of the body has its own
 
     def kept(self, wrt: int, count: int) -> tuple[int, ...]:
         return tuple(range(count))

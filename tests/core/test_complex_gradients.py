@@ -96,6 +96,15 @@ def test_a_static_graph_refuses_such_a_rule_too():
             graph.gradients(linalg.svdvals(x * 1j).sum(), [x])
 
 
+def test_a_loop_passes_complex_gradients_on_and_refuses_such_a_rule():
+    def looped(step):
+        return lambda z: nbt.scan(lambda z, _: (step(z), None), z, length=2)[0]
+
+    assert nbt.gradcheck(looped(lambda z: z * nbt.exp(1j * abs(z))), A)
+    with pytest.raises(nbt.GradientError, match="svdvals has no gradient for complex"):
+        nbt.grad(lambda z: abs(looped(lambda z: z * linalg.svdvals(z))(z)))(A)
+
+
 def test_a_loss_and_a_parameter_are_real():
     z = nbt.tensor([2j])
     z.attach_grad()
