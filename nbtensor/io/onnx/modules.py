@@ -18,7 +18,7 @@ from nbtensor.graph.errors import DTypeError, ShapeError
 from nbtensor.graph.node import Node, make_node
 from nbtensor.graph.op import OPS, Spec
 from nbtensor.graph.sizes import Size, Symbol, evaluate, same_size, symbols_in
-from nbtensor.graph.subgraph import bodies_in, symbols_needed
+from nbtensor.graph.subgraph import bodies_in, depending_on, symbols_needed
 from nbtensor.graph.walk import upstream
 from nbtensor.io.onnx.naming import Layered
 from nbtensor.nn.graph_module import GraphModule, Step, bound_sizes
@@ -50,6 +50,7 @@ class OnnxModel(GraphModule):
         # An output must be the caller's own, and not a weight or a constant.
         ends = {n: x if x.inputs else make_node(copy, (x,)) for n, x in layered.outputs.items()}
         nodes, sources = upstream(ends.values(), keys), set(keys)
+        nodes.sort(key=lambda node: layered.places.get(node, node.number))
         keys |= {node: place for place, node in enumerate(nodes, len(keys))}
         results = {name: keys[node] for name, node in ends.items()}
         super().__init__(
@@ -116,10 +117,7 @@ class _Signature:
 def _steps(
     nodes: list[Node], keys: Mapping[Node, Any], sources: set[Node], layered: Layered
 ) -> list[Step]:
-    fed, steps = sources.copy(), []
-    for node in nodes:
-        if not fed.isdisjoint(node.inputs):
-            fed.add(node)
+    fed, steps = depending_on(sources, nodes), []
     drawn = {v.node for v in layered.graph.variables if v.role in ("seed", "draws")}
     for node in nodes:
         inputs = [x for x in node.inputs if x.op is not constant]

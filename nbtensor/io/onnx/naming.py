@@ -17,7 +17,7 @@ from nbtensor.graph.definition import Definition, Variable
 from nbtensor.graph.node import Node, make_node
 from nbtensor.graph.op import Op
 from nbtensor.graph.scopes import Scope
-from nbtensor.graph.subgraph import rewrite
+from nbtensor.graph.subgraph import depending_on, rewrite
 from nbtensor.graph.walk import upstream
 from nbtensor.io.files import FileError
 from nbtensor.io.onnx.emitting import UniqueNames
@@ -47,6 +47,7 @@ class Layered(NamedTuple):
     variables: dict[str, Variable]
     guesses: list[str]
     paused: set[Node]
+    places: dict[Node, float]  # for the nodes that are to run earlier than their numbers say
 
 
 def layered(graph: Definition, outputs: Mapping[str, Node]) -> Layered:
@@ -62,11 +63,11 @@ def layered(graph: Definition, outputs: Mapping[str, Node]) -> Layered:
         )
     names = {v.node: v.node.attrs["name"] for v in used} | graph.names
     _name_folded_layers(nodes, names)
-    tops = {node.scope.path[0].partition(".")[0] for node in nodes if node.scope}
+    layers = {scope.path for node in nodes for scope in _around(node)}
     lost = [
         v.node
         for v in used
-        if not (is_ours or _keeps_its_name(names[v.node], readers[v.node], tops))
+        if not (is_ours or _keeps_its_name(names[v.node], readers[v.node], layers))
     ]
     new: dict[Node, Any] = {node: node for node in nodes if not node.inputs}
     changed = {v.node: v for v in used}
@@ -82,7 +83,9 @@ def layered(graph: Definition, outputs: Mapping[str, Node]) -> Layered:
     variables = {paths[v.node]: changed[v.node] for v in used}
     guesses = [paths[v.node] for v in used if v.node in graph.guesses]
     paused = {new[node] for node in graph.paused if node in new}
-    return Layered(graph, dict(zip(outputs, ends, strict=True)), variables, guesses, paused)
+    weights = {v.node for v in variables.values() if v.trainable}
+    places = {} if is_ours else _move_out_shared_work(upstream(ends), weights)
+    return Layered(graph, dict(zip(outputs, ends, strict=True)), variables, guesses, paused, places)
 
 
 def _readers(nodes: Sequence[Node]) -> Readers:
@@ -125,12 +128,47 @@ def _name_folded_layers(nodes: Sequence[Node], names: Mapping[Node, str]) -> Non
                 scope.name, scope.kind = home[-1], ""
 
 
-def _keeps_its_name(name: str, readers: list[Node], tops: set[str]) -> bool:
-    """Whether it is a path in the model. `tops` are the names of the outermost layers."""
+def _around(node: Node) -> list[Scope]:
+    """Its scopes, from the innermost."""
+    scopes, scope = [], node.scope
+    while scope is not None:
+        scopes.append(scope)
+        scope = scope.parent
+    return scopes
+
+
+def _keeps_its_name(name: str, readers: list[Node], layers: set[tuple[str, ...]]) -> bool:
+    """Whether it is a path in the model. A tied weight may bear the name of a twin."""
     if is_generated(name) or not re.fullmatch(r"\w+(\.\w+){0,32}", name):
         return False
-    is_in_a_layer = readers and readers[0].scope is not None
-    return not is_in_a_layer or ("." in name and name.partition(".")[0] in tops)
+    home = tuple(name.split(".")[:-1])
+    places = [reader.scope.path if reader.scope else () for reader in readers]
+    if not places or any(home[: len(place)] == place for place in places):
+        return True
+    is_above = any(place[: len(home)] == home for place in places)
+    return home[:1] in layers and (is_above or home not in layers)
+
+
+def _move_out_shared_work(nodes: list[Node], weights: set[Node]) -> dict[Node, float]:
+    """Where each node is to run that is taken out of its layer, as later layers read it too.
+
+    If every block makes the same mask, an exporter keeps only the first block's. That block would
+    then return the mask beside its own result.
+    """
+    learned, readers = depending_on(weights, nodes), _readers(nodes)
+    working = [node for node in nodes if node.inputs]
+    starts = {scope: node.number for node in reversed(working) for scope in _around(node)}
+    learning = {scope for node in working if node in learned for scope in _around(node)}
+    places: dict[Node, float] = {}
+    for node in reversed(working):
+        if node not in learned and node.scope in learning:
+            for scope in _around(node):
+                if not all(scope in _around(reader) for reader in readers[node]):
+                    node.scope, places[node] = scope.parent, starts[scope] - 0.5
+    for node in filter(places.__contains__, working):
+        sources = (places.get(x, x.number) for x in node.inputs if x.inputs)
+        places[node] = max([places[node], *sources])
+    return places
 
 
 def _as_in_pytorch(variable: Variable, readers: Readers) -> tuple[Variable, Node]:

@@ -108,6 +108,19 @@ def test_a_file_without_modules_gets_layers_from_its_weights_and_ops(saved):
     assert [name for name, _ in frozen.named_parameters()] == ["head.fc.weight"]
 
 
+def test_a_mask_that_the_exporter_shared_is_no_result_of_the_first_block(saved):
+    text = """net (float[n, 2] x) => (float[n, 2] y) {
+        a = MatMul(x, first)  small = Abs(x)  mask = Neg(small)  b = Add(a, mask)
+        c = MatMul(b, second)  y = Add(c, mask) }"""
+    model = onnx.load(saved(text, first=floats(2, 2), second=floats(2, 2)))
+    for place, node in enumerate(model.graph.node):
+        node.name = f"/block{place // 4}/{node.op_type}"
+    onnx.save(model, path := saved(text))
+    inside = nbt.probe(nbt.from_onnx(path), x := floats(3, 2))
+    assert inside["block0"].value.shape == (3, 2) and len(inside["block0"].calls) == 1
+    assert_allclose(inside.output.numpy(), runner(path)(x)[0], atol=1e-6)
+
+
 def test_inputs_are_checked_and_outputs_chosen(saved):
     text = """net (float[n, 2] x, int64[n] k) => (float[n, 2] y, int64[n] same) {
         y = Neg(x)  same = Identity(k) }"""
