@@ -120,10 +120,10 @@ def _cost(accesses: list[Access], groups: _Groups) -> float:
 
 
 def _axes(access: Access, groups: list[list[int]], is_result: bool = False) -> list[int]:
-    """The axes of a copy, in order. It keeps the group that lies closest in memory for the last."""
+    """The axes of a copy, in order. The last is one that is read in long, dense runs."""
     stack, *sides = groups
     steps = access.flat().steps
-    sides.sort(key=lambda group: -abs(steps[group[-1]]))
+    sides.sort(key=lambda group: -abs(steps[group[-1]]) - 8 / access.shape[group[-1]])
     return [*stack * (is_result or any(map(access.varies, stack))), *sides[0], *sides[1]]
 
 
