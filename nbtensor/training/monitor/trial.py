@@ -13,6 +13,8 @@ from nbtensor.data.batching import Batches, RowOrder, is_columns
 from nbtensor.data.checks import Columns
 from nbtensor.data.datasets import Dataset
 from nbtensor.data.loader import Loader
+from nbtensor.graph.devices import CPU
+from nbtensor.graph.dtypes import float32
 from nbtensor.nn import init
 from nbtensor.nn.module import Module
 from nbtensor.training.fitting import fit
@@ -26,7 +28,8 @@ from nbtensor.training.run import Run
 
 class _SameBatches(Batches):
     def __init__(self, columns: Columns, order: RowOrder) -> None:
-        self.columns, self._source, self._first = columns, tuple(columns), order
+        self._first = order
+        super().__init__(tuple(columns), (order.sizes[0], True, False, False), float32, CPU)
 
     def new_order(self) -> RowOrder:
         return copy.copy(self._first)
