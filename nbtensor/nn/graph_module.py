@@ -213,7 +213,7 @@ class GraphModule(GraphLayer):
         """One for each input. They may come by position, by name, or as one dict."""
         names = self.input_names
         if len(args) == 1 and not kwargs and isinstance(args[0], Mapping):
-            args, kwargs = (), dict(args[0])
+            return self._arguments((), dict(args[0]))
         if len(args) > len(names) or set(kwargs) != set(names[len(args) :]):
             given = [f"{len(args)} by position"] * bool(args) + list(map(repr, kwargs))
             raise TypeError(
