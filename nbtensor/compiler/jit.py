@@ -190,13 +190,14 @@ def _as_leaf(value: Any) -> Any:
 
 def _family_of(leaves: Sequence[Any]) -> Hashable:
     """Equal for calls that differ only in sizes: those of axes and of lists, and whole numbers."""
-    mode = MODE.get()
-    kinds = (
-        (x.ndim, x.dtype, x._storage.tracked) if isinstance(x, Tensor) else _kind_of(x)
-        for x in leaves
-        if type(x) is not int and type(x) not in FLOATS
-    )
-    return mode.recording, mode.training, frozenset(kinds)
+    mode, kinds = MODE.get(), set[Hashable]()
+    for x in leaves:
+        if isinstance(x, Tensor):
+            role = x._storage.tracked, x._storage.has_history(), type(x)
+            kinds.add((x.ndim, x.dtype, x.device, role))
+        elif type(x) is not int and type(x) not in FLOATS:
+            kinds.add(_kind_of(x))
+    return mode.recording, mode.training, mode.evaluating, frozenset(kinds)
 
 
 def _kind_of(value: Any) -> Hashable:
