@@ -273,15 +273,28 @@ def test_find_nan_names_the_op_the_layer_and_the_line():
     assert fault.source.text == "return x.log()"
 
 
-def test_find_nan_in_the_backward_pass_and_not_in_a_mask():
+def test_find_nan_in_the_backward_pass():
     x = torch.zeros(3, 3, requires_grad=True)
     with nbt.record():
-        masked = x.masked_fill(torch.eye(3) > 0, -torch.inf).softmax(1).sum()
-        filled = (x + torch.full((3, 3), -torch.inf).triu(1)).softmax(1).sum()
         loss = x.sqrt().sum()
     loss.backward()
-    assert nbt.find_nan(masked) is None and nbt.find_nan(filled) is None
     assert (nbt.find_nan(loss).phase, nbt.find_nan(loss).op) == ("backward", "sqrt")
+
+
+@pytest.mark.parametrize(
+    "masked",
+    [
+        lambda x: x.masked_fill(torch.eye(3) > 0, -torch.inf),
+        lambda x: x.masked_fill(torch.eye(3) > 0, value=-torch.inf),
+        lambda x: x + torch.full((3, 3), -torch.inf).triu(1),
+        lambda x: x + torch.ones(3, 3).tril().log(),
+        lambda x: x.clone().fill_diagonal_(-torch.inf),
+    ],
+)
+def test_a_mask_is_no_fault(masked):
+    with nbt.record(keep=True):
+        loss = masked(torch.zeros(3, 3, requires_grad=True)).softmax(1).sum()
+    assert nbt.find_nan(loss) is None
 
 
 def test_the_graph_magic(shell):

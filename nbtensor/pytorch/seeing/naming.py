@@ -1,5 +1,6 @@
 """A call of PyTorch in the words of our ops, so that the views draw `x.mul(2)` as they do ours."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -133,6 +134,9 @@ def describe(call: Invocation, tensors: list[torch.Tensor], result: torch.Tensor
         places = iter(operands)
         given = [call.args[0], call.args[2]] if name == "put" else given
         operands = [next(places) if isinstance(x, torch.Tensor) else x for x in given]
+    if name not in _INFIX and all(isinstance(x, Place) for x in operands):
+        settings = (*call.args, *call.kwargs.values())  # by which find_nan knows a mask
+        operands += [x for x in settings if type(x) is float and math.isinf(x)]
     is_turned = name == "embedding" and not tensors[0].is_floating_point()
     if is_turned or call.spelling.strip("_") in _REFLECTED:
         operands.reverse()
