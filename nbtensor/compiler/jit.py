@@ -190,7 +190,7 @@ def _as_leaf(value: Any) -> Any:
 
 def _family_of(leaves: Sequence[Any]) -> Hashable:
     """Equal for calls that differ only in sizes: those of axes and of lists, and whole numbers."""
-    mode, kinds = MODE.get(), set[Hashable]()
+    mode, kinds = MODE.get(), set[Any]()
     for x in leaves:
         if isinstance(x, Tensor):
             role = x._storage.tracked, x._storage.has_history(), type(x)
