@@ -173,7 +173,7 @@ show = lambda widget: display(VBox([Label("my layout"), widget]))
 
 def test_a_finding_is_tried_on_a_copy(lab):
     cell = "x = 500 * x\nrun = train(x / 500, 1, nn.mse_loss, steps=100, compile=False)"
-    notebook = lab.notebook(SETUP, cell)
+    notebook = lab.notebook(SETUP + "nbt.random.seed(0)", cell)
     notebook.run()
     output = notebook.output(1)
     expect(output.locator(".nbt-finding").first).to_contain_text("1 The inputs are not scaled")
@@ -184,3 +184,24 @@ def test_a_finding_is_tried_on_a_copy(lab):
     expect(output.locator(".nbt-trial-figures")).to_contain_text("trial with scaled inputs")
     expect(output.locator(".nbt-loss")).to_contain_text("trial")
     assert lab.errors == []
+
+
+def test_a_paused_run_is_tried_by_a_press_that_outlasts_a_refresh(lab):
+    start = "x = 500 * x\nrun = train(x / 500, 1, nn.mse_loss, steps=10**6, background=True)"
+    cell = f"{start}\nrun.step(60, wait=True)"
+    refresh = "list(nbt.jupyter.channel._receivers.values())[-1]._refresh()"
+    notebook = lab.notebook(SETUP, cell)
+    notebook.run()
+    output = notebook.output(1)
+    button = output.get_by_role("button", name="Try on a copy").first
+    expect(button).to_be_enabled()
+    button.hover()
+    lab.page.mouse.down()
+    host = output.locator(".nbt-live").evaluate_handle("view => view.parentNode")
+    notebook._evaluate(
+        f"panel.sessionContext.session.kernel.requestExecute({{code: {refresh!r}}});"
+    )
+    lab.page.wait_for_function("host => !host.isConnected", arg=host)
+    lab.page.mouse.up()
+    expect(output.locator(".nbt-trial-figures")).to_contain_text("trial with scaled inputs")
+    expect(output.get_by_role("button", name="Resume")).to_be_enabled()

@@ -16,8 +16,20 @@ function listenToControls(view, send) {
     flush();
   };
 
+  // When the saved picture is refreshed, the view moves to a new host. A browser makes no click of
+  // a press that began before such a move.
+  let pressed = null;
+  const controlAt = (target) => target.closest("[data-do][data-value]");
+  view.addEventListener("pointerdown", ({ target, button }) => {
+    pressed = button === 0 && { control: controlAt(target), host: view.parentNode };
+  });
+  view.addEventListener("pointerup", ({ target }) => {
+    const { control, host } = pressed || {};
+    if (host !== view.parentNode && control === controlAt(target)) setTimeout(() => pressed && control?.click());
+  });
   view.addEventListener("click", ({ target }) => {
-    const control = target.closest("[data-do][data-value]");
+    const control = controlAt(target);
+    pressed = null;
     if (!control || control.disabled) return;
     if ("copy" in control.dataset) copyCode(view, control);
     else send({ do: control.dataset.do, value: JSON.parse(control.dataset.value) });
