@@ -273,6 +273,7 @@ def test_a_scan_of_any_length_stays_a_loop_whose_weights_are_trained():
     ("count", "condition", "step", "op"),
     [
         ("many", "", "Mul(v, x)", "scan"),
+        ("many", "always", "Add(v, x)", "scan"),
         ("", "yes", "Add(v, x)", "while_loop"),
         ("n", "", "Add(v, x)", "while_loop"),
         ("few", "yes", "Add(v, x)", "while_loop"),
@@ -280,7 +281,9 @@ def test_a_scan_of_any_length_stays_a_loop_whose_weights_are_trained():
     ],
 )
 def test_a_loop_stays_one_unless_its_carry_grows(count, condition, step, op):
-    going = "Less(total, limit)" if condition else "Identity(go)"
+    going = {"yes": "Less(total, limit)", "always": "Identity(always)", "": "Identity(go)"}[
+        condition
+    ]
     model = model_of(
         f"""g (float[2] x, int64 n) => (y) {{
             y = Loop<body = b (int64 i, bool go, float[K] v) => (bool on, float[L] u) {{
@@ -289,9 +292,10 @@ def test_a_loop_stays_one_unless_its_carry_grows(count, condition, step, op):
                 on = {going}
             }}>({count or '""'}, {condition or '""'}, x)
         }}""",
-        many=5000,
+        many=50,
         few=4,
         yes=True,
+        always=True,
         limit=np.float32(9),
     )
     feeds = [{"x": np.float32(x), "n": np.array(n)} for x, n in (([1, 1], 0), ([1, 0], 7))]

@@ -21,6 +21,7 @@ from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import CPU
 from nbtensor.graph.dtypes import bool_, int64
 from nbtensor.graph.op import Spec
+from nbtensor.graph.sizes import Symbol
 from nbtensor.io.files import FileError
 from nbtensor.io.onnx.importing.folding import as_constant
 from nbtensor.io.onnx.importing.protos import with_inner
@@ -139,19 +140,17 @@ def _loop(
     can_hold = _can_hold([body], carried)
     can_stay_open = can_hold and len(body.output) == 1 + len(carried)  # it collects nothing
     turns = _ENDLESS if most is None else _known_count(at, most)
-    if (
-        can_hold
-        and not may_stop
-        and turns is not None
-        and not (type(turns) is int and not 0 < turns < _ENDLESS)
-    ):
+    is_counted = isinstance(turns, Symbol) or (turns is not None and 0 < turns < _ENDLESS)
+    if can_hold and is_counted and begins is not None and begins.item():
         trace = _trace(at, [*carried, Spec((), int64)])
         with trace.running() as (*inside, number):
-            trace.ends_with((yield InnerCall(body, [number, going, *inside]))[1:])
-        settings = {"scanned": 1, "length": turns, "reverse": False}
-        return tuple(
-            trace.call_op(control.scan, [*carried, counting(turns)], len(carried), **settings)
-        )
+            told, *results = yield InnerCall(body, [number, going, *inside])
+            trace.ends_with(results)
+        # Exporters give a `for` loop a condition too, which is always true.
+        if not watched or at.folder.peek(told):
+            settings = {"scanned": 1, "length": turns, "reverse": False}
+            operands = [*carried, counting(turns)]
+            return tuple(trace.call_op(control.scan, operands, len(carried), **settings))
     if can_stay_open and type(turns) is not int:
         return (yield from _open_loop(at, 0, most, going if watched else None, carried, body))
     # While its condition is known the rounds are written out, and so have a gradient.
