@@ -110,7 +110,7 @@ class Trace:
         """What a new parameter starts from."""
         return tensor
 
-    def after_writes(self, results: list[Tensor]) -> list[Tensor]:
+    def after_writes(self, results: list[Tensor], drew_in_training: bool) -> list[Tensor]:
         """The results of a loop or a branch, whose writes to real tensors have just been made."""
         return results
 

@@ -208,12 +208,14 @@ class GraphTrace(Trace):
         if self._in_call is not None and role != "draws":
             self._in_call.append(update)
 
-    def after_writes(self, results: list[Tensor]) -> list[Tensor]:
+    def after_writes(self, results: list[Tensor], drew_in_training: bool) -> list[Tensor]:
         updates, tied = (self._drawn, self._waiting), []
         with Switch(recording=True):
             for result in results:  # any one of them may be all that is fetched
                 self._drawn, self._waiting = map(list, updates)
                 tied.append(copy(result))
+        if drew_in_training:
+            self.contents.drawn_in_training.update(y._node() for y in tied)
         return tied
 
     def _forget_writes(self) -> None:

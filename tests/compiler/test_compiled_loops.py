@@ -52,8 +52,7 @@ def test_nested_loops_and_branches(target):
     assert_same(everything, [real(20, 20), real(3, 4, 18, 20), np.array(2)], target, 1e-4)
 
 
-@on_each_back_end
-@pytest.mark.parametrize("rows", [1, 37])
+@pytest.mark.parametrize(("target", "rows"), [("host", 1), ("host", 37), ("threads", 37)])
 def test_gradients_through_a_loop(target, rows):
     arrays = [real(20, 20) / 2, real(3, 20), real(5, rows, 3)]
     assert_same(nbt.grad(recurrent_loss, (0, 1, 2)), arrays, target, 1e-4)

@@ -182,6 +182,14 @@ def test_each_run_of_a_graph_draws_anew_whichever_result_is_fetched():
     assert len({float(x) for x in draws}) == 8
 
 
+def test_dropout_in_a_loop_is_not_saved_for_other_runtimes_to_predict_with(tmp_path):
+    with nbt.Graph() as graph, nbt.train_mode():
+        x = graph.placeholder("x", (3,))
+        graph.output("y", nbt.scan(lambda h, _: (nn.dropout(h, 0.5), None), x, length=2)[0])
+    with pytest.warns(UserWarning, match="as in training"):
+        graph.save(tmp_path / "graph.onnx")
+
+
 def test_a_graph_takes_any_number_of_turns_and_trains_the_layers_inside():
     layer, graph = nn.Linear(2, 2), nbt.Graph()
 

@@ -21,6 +21,7 @@ from nbtensor.graph.walk import ancestry, interpret, upstream
 from nbtensor.ops.control import cond, scan
 from nbtensor.ops.logic import detach
 from nbtensor.ops.movement import to_device
+from nbtensor.ops.random import random_key
 from nbtensor.ops.sources import constant, input_, pick, variable
 
 
@@ -50,6 +51,7 @@ class BodyTrace(Trace):
         self._stand_ins: dict[Storage, Storage] = {}
         self._held: dict[Storage, Node] = {}  # symbolic storages from outside, as they were
         self._paused: set[Node] = set()
+        self._drew_in_training = False
         self._ends: list[tuple[list[Node], dict[Storage, Node]]] = []  # results, and writes
 
     def _input_for(self, like: Any, device: Device) -> Node:
@@ -62,6 +64,7 @@ class BodyTrace(Trace):
     def made(self, node: Node) -> None:
         if self._recording and not MODE.get().recording and not node.op.is_view:
             self._paused.add(node)
+        self._drew_in_training |= node.op is random_key and MODE.get().training
         if not self.defines_graph:  # a static graph has the op as a node, but not what is in it
             self._outer.made(node)
 
@@ -75,6 +78,10 @@ class BodyTrace(Trace):
 
     def with_values(self, tensor: Tensor) -> Tensor:
         return self._outer.with_values(tensor)
+
+    def after_writes(self, results: list[Tensor], drew_in_training: bool) -> list[Tensor]:
+        self._drew_in_training |= drew_in_training
+        return results
 
     def setting(self, name: str, read: Callable[[], float], *, nonzero: bool = False) -> Tensor:
         return self._outer.setting(name, read, nonzero=nonzero)
@@ -160,7 +167,7 @@ class BodyTrace(Trace):
             for storage, value in zip(written, results[carries:end], strict=True):
                 write(_whole(storage), value.to(self._sources[storage].device))
         kept = [*results[:carries], *results[end:]]
-        return self._outer.after_writes(kept) if written else kept
+        return self._outer.after_writes(kept, self._drew_in_training) if written else kept
 
     def _is_inside(self, node: Node) -> bool:
         """A number from outside is copied in, so that the compiler sees it there."""
