@@ -141,7 +141,7 @@ def _copied_parameters(found: Gradients) -> list[Array | None]:
     """Copies for the variables to refer to, since an optimiser is about to overwrite them."""
     buffers = {}
     for leaf, _ in found:
-        storage = (owner := leaf.attrs["owner"]) and owner()
+        storage = (owner := leaf.attrs.get("owner")) and owner()  # a retained result has none
         if storage and storage.node is leaf and leaf.value is None and not storage.shared:
             buffers[leaf] = storage.buffer
     if sum(buffer.nbytes for buffer in buffers.values()) > _PARAMETERS_TOTAL:

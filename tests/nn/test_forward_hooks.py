@@ -151,6 +151,15 @@ def test_a_retained_view_is_written_to_only_if_no_other_tensor_would_miss_it():
     assert alone.grad.tolist() == [[1], [1]] and x.grad.tolist() == [6, 6]
 
 
+def test_a_retained_gradient_may_be_nan():
+    with nbt.record():
+        hidden = network()(X)
+        hidden.retain_grad()
+        loss = (hidden * np.nan).sum()
+    loss.backward()
+    assert np.isnan(hidden.grad).all()
+
+
 class Spy(nn.Module):
     def forward(self, seen):
         seen.append((self, SCOPE.get().layer_path, SCOPE.get().layer[0]))
