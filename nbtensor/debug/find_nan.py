@@ -151,7 +151,8 @@ def first_fault(history: History) -> Fault | None:
         node, fault = found
         read = [node, *node.inputs, *history.picks(node)]
         return (fault.certain and _forward(history, _spoiled(history, read))) or fault
-    return _forward(history, history.nodes, is_harmless=True)
+    # Beside the gradient's way, an infinity that came to nothing is meant, as in log(tril(ones)).
+    return _forward(history, history.nodes, only_tracked=history.root.tracked)
 
 
 def _spoiled(history: History, ends: Iterable[Node]) -> list[Node]:
@@ -161,7 +162,7 @@ def _spoiled(history: History, ends: Iterable[Node]) -> list[Node]:
     return ancestry(bad, lambda x: bool(x.parts) or x not in values or not _is_finite(values[x]))
 
 
-def _forward(history: History, nodes: list[Node], *, is_harmless: bool = False) -> Fault | None:
+def _forward(history: History, nodes: list[Node], *, only_tracked: bool = False) -> Fault | None:
     values = history.values
     meant: dict[Node, None] = {}  # masks, and the infinities that they lead to
     for node in nodes:
@@ -170,8 +171,8 @@ def _forward(history: History, nodes: list[Node], *, is_harmless: bool = False) 
             continue
         inputs = _maker(node).inputs
         follows = any(source in meant for source in inputs)
-        may_be_mask = not inputs or (is_harmless and not node.tracked)  # as log(tril(ones)) is
-        if not _has_nan(value) and (follows or (may_be_mask and _is_mask(node, value))):
+        is_meant = (only_tracked and not node.tracked) if inputs else _is_mask(node, value)
+        if not _has_nan(value) and (follows or is_meant):
             meant[node] = None
             continue
         return _fault(history, "forward", node, value, _forward_advice(history, node, follows))

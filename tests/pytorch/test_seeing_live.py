@@ -83,6 +83,21 @@ def test_findings_where_the_gradients_are_cleared_before_logging(fault, kind):
     assert [finding.kind for finding in train("fbszl", **fault).findings][:1] == [kind]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("kind", ["lazy", "scripted"])
+def test_unusual_models_and_gradients_that_add_up(kind):
+    model = nn.LazyLinear(1) if kind == "lazy" else torch.jit.script(nn.Linear(3, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with nbt.live(model=model) as plot:
+        for step in range(1, 9):
+            (loss := model(torch.ones(3)).sum()).backward()
+            if step % 4 == 0:
+                optimizer.step()
+                optimizer.zero_grad()
+            plot.log(loss=loss)
+    assert plot.health["model"][0].gradient == 4 and plot.health["model"][0].update > 0
+
+
 def test_an_error_in_the_loop_leaves_nothing_behind():
     model = Net()
     with pytest.raises(RuntimeError), nbt.live(model=model):

@@ -140,8 +140,7 @@ class LivePlot:
         self._wake_time = self._wake_step = math.inf
 
         name = None if optimizer is None else type(optimizer).__name__
-        sizes = None if model is None else [math.prod(p.shape) for _, p in model.named_parameters()]
-        self._setup = Setup(name, None, None if sizes is None else sum(sizes))
+        self._setup = Setup(name, None, None if model is None else _count_parameters(model))
         dashboard.describe(run, self._setup)
         if model is not None and panels.health:
             self._health = _health_of(model)
@@ -436,6 +435,13 @@ class LivePlot:
                     self._draw_later(monitor)
                 else:
                     monitor.draw(run)
+
+
+def _count_parameters(model: Any) -> int | None:
+    try:
+        return sum(math.prod(p.shape) for _, p in model.named_parameters())
+    except RuntimeError:  # a lazy layer of PyTorch has no shape yet
+        return None
 
 
 def _health_of(model: Any) -> "LoopHealth":

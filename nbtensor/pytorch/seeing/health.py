@@ -45,6 +45,8 @@ class PyTorchHealth(LoopHealth):
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__(model)
+        scripted = torch.jit.ScriptModule  # which takes no hooks
+        self._modules = {k: x for k, x in self._modules.items() if not isinstance(x, scripted)}
         self._step = _Step()
         self._is_open = False
         self._listening: dict[int, ExitStack] = {}  # PyTorch has a stack of modes for each thread
@@ -73,10 +75,13 @@ class PyTorchHealth(LoopHealth):
         seen, self._step = self._step, _Step()
         return replace(reading, twice=seen.twice) if reading and seen.gradients else reading
 
-    # Where no backward() was seen, as with a loop on another thread, the plain ways remain.
+    def _copy_weights(self) -> None:
+        # A lazy layer has none before its first pass, after which they are copied in any case.
+        if not any(torch.nn.parameter.is_lazy(x) for own in self.layers.values() for x in own):
+            super()._copy_weights()
 
     def _gradient(self, parameter: torch.Tensor) -> torch.Tensor | None:
-        seen = self._step.gradients
+        seen = self._step.gradients  # none if no backward() was, as with a loop on another thread
         return seen.get(id(parameter)) if seen else _dense_gradient(parameter)
 
     def _move(self, name: str, before: list[torch.Tensor], steps: int) -> float:

@@ -157,6 +157,9 @@ RECORDED = Nodes()
 
 def as_ours(x: torch.Tensor) -> Tensor:
     """A tensor with the same values and the same past, to look at."""
+    if x.is_meta or x.is_nested or x.is_quantized:
+        kind = "meta" if x.is_meta else "nested" if x.is_nested else "quantized"
+        raise TypeError(f"A {kind} tensor has no plain values to look at. Use an ordinary one.")
     with pause():
         return tensor_at(RECORDED.of(x))
 

@@ -12,6 +12,7 @@ import torch
 from nbtensor.capture import references
 from nbtensor.capture.undo import global_generators, is_generator, restoring
 from nbtensor.core.modes import pause
+from nbtensor.core.tensor import Tensor
 from nbtensor.debug.probe.structures import map_tensors
 from nbtensor.pytorch.seeing.arrays import is_dense, tensors_of
 from nbtensor.pytorch.seeing.calls import Draws, drawing
@@ -34,6 +35,7 @@ def copies(inputs: Any, model: Any) -> Any:
         return torch.as_tensor(np.array(x), dtype=dtype, device=like.device)
 
     with pause(), torch.inference_mode(False):
+        inputs = map_tensors(Tensor.numpy, inputs) if weights else inputs
         return map_tensors(own, inputs, arrays=True, kind=torch.Tensor)
 
 
