@@ -1,4 +1,4 @@
-"""The one way for a lower layer to reach a view, a cluster or a GPU's kernels.
+"""The one way for a lower layer to reach a view or a cluster.
 
 A tensor must show its card, and `fit` its dashboard, although both sit below the code that draws.
 They ask for it here by name, and its module is imported only then.
@@ -29,8 +29,6 @@ _PROVIDERS = {
     "split_store": ("nbtensor.cluster.split.store", "SplitStore"),
     # (results) -> the view of a sweep
     "sweep_view": ("nbtensor.jupyter.sweep", "SweepView"),
-    # (function, operands, settings, device, written) -> what computes it on a GPU, or None
-    "gpu_program": ("nbtensor.compiler.backends.cuda.eager", "program_for"),
     # (live) -> the Watcher that suits this front end, or None
     "watcher": ("nbtensor.jupyter.dashboard.fit", "choose_watcher"),
 }

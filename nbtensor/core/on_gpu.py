@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 
-from nbtensor import hooks
 from nbtensor.core.modes import MODE, UNCHECKED, finish_checks
 from nbtensor.graph.devices import Array, Device, array_module, using
 from nbtensor.graph.node import Node
@@ -36,7 +35,9 @@ _MOST_UNCHECKED = 256  # ops, each of which keeps its operands alive
 
 @cache
 def _finder() -> Callable[..., Any]:
-    return hooks.find("gpu_program")
+    from nbtensor.compiler.backends.cuda import eager
+
+    return eager.program_for
 
 
 def program_for(*arguments: Any) -> Any:
