@@ -274,7 +274,11 @@ def episodes(count: int, lengths: int, width: int, wrap: Callable[..., Any]) -> 
     start = time.process_time()
     for episode in data:
         step(*episode)
-    return time.process_time() - start
+    seconds = time.process_time() - start
+    step(*data[0])
+    if wrap is nbt.jit and step.backend == "eager":
+        sys.exit(f"jit has compiled nothing: {nbt.explain(step).reason}.")
+    return seconds
 
 
 def time_changing_shapes() -> None:

@@ -76,7 +76,7 @@ class Switch(ContextDecorator):
         if mode.recording and mode.frame is None:
             mode.frame = sys._getframe(1)
         if self._is_record and mode.pytorch is None and sys.modules.get("torch"):
-            mode.pytorch = _pytorch_recorder()
+            mode.pytorch = None if mode.trace else _pytorch_recorder()  # a guard would refuse it
         mode.plain = mode.trace is None and not mode.keep and mode.probe is None
         if mode.rehearsal is not None:  # a step that is being evaluated still calls `record()`
             mode.plain, mode.training = False, mode.training and not mode.evaluating
