@@ -1,7 +1,6 @@
 """A call of PyTorch in the words of our ops, so that the views draw `x.mul(2)` as they do ours."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -58,10 +57,16 @@ _ALONG_AXIS = {"softmax", "log_softmax", "concat", "stack", "cumsum"}
 _SETTINGS = ("p", "min", "max", "negative_slope", "alpha")
 
 
+def is_plain_property(function: Any) -> bool:
+    """Such as `x.shape`. Most calls are these."""
+    is_property = getattr(function, "__name__", "") == "__get__"
+    return is_property and getattr(function.__self__, "__name__", "") not in _PROPERTIES
+
+
 class Invocation(NamedTuple):
     """One call, as a `TorchFunctionMode` is told of it."""
 
-    function: Callable[..., Any]
+    function: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -70,11 +75,10 @@ class Invocation(NamedTuple):
 
     @property
     def spelling(self) -> str:
-        """PyTorch's name for it. Empty if it computes nothing, as with reading `x.shape`."""
+        """PyTorch's name for it. Empty if it computes nothing, as with `x.requires_grad_()`."""
         name = getattr(self.function, "__name__", "call")
         if name == "__get__":
-            name = getattr(getattr(self.function, "__self__", None), "__name__", "")
-            return name if name in _PROPERTIES else ""
+            return self.function.__self__.__name__
         return "" if name in _BOOKKEEPING else name
 
     @property
@@ -92,7 +96,7 @@ class Invocation(NamedTuple):
         name = self.spelling
         if name in _WRITERS or (name[-1:] == "_" != name[-2:-1]) or self.kwargs.get("inplace"):
             return tensors_of(self.args[0]) if self.args else self.tensors()[:1]
-        return tensors_of(self.kwargs.get("out"))
+        return tensors_of(self.kwargs["out"]) if "out" in self.kwargs else []
 
     def updated(self) -> list[torch.Tensor]:
         """Those, and any that it may change on the side, such as running statistics."""

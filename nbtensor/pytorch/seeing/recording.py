@@ -24,7 +24,7 @@ from nbtensor.graph.op import Kind, Spec
 from nbtensor.pytorch.seeing.arrays import as_array, dtype_of, is_dense
 from nbtensor.pytorch.seeing.attention import weights_call
 from nbtensor.pytorch.seeing.calls import Call, Draws, results_of
-from nbtensor.pytorch.seeing.naming import Invocation, Place, Wording, describe
+from nbtensor.pytorch.seeing.naming import Invocation, Place, Wording, describe, is_plain_property
 from nbtensor.pytorch.seeing.nodes import RECORDED, SITE, Nodes, keep_saved, tensor_at
 from nbtensor.pytorch.seeing.places import Places, Site
 
@@ -41,7 +41,7 @@ class Listening(TorchFunctionMode):
         self._hear = hear
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or is_plain_property(func):
             return func(*args, **(kwargs or {}))
         return self._hear(Invocation(func, args, kwargs or {}))
 
