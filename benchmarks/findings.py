@@ -1,4 +1,4 @@
-"""How often the first finding is right: python -m benchmarks.findings [--seeds 1 2]
+"""How often the first finding is right: python -m benchmarks.findings [--seeds 1 2] [--loop]
 
 It lists each miss, and fails if under 90% of the broken runs get the right first finding, or over
 5% of the sound ones get any.
@@ -17,6 +17,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1])
     parser.add_argument("--sets", choices=SETS, nargs="+", default=list(SETS))
+    parser.add_argument("--loop", action="store_true", help="train by hand, under nbt.live")
     options = parser.parse_args()
     logging.getLogger("nbtensor").setLevel(logging.ERROR)  # some runs are meant to diverge
     right: list[bool] = []
@@ -25,7 +26,7 @@ def main() -> None:
         before = len(right), len(alarms)
         for seed in options.seeds:
             for case in SETS[name]:
-                found = case.run(seed).findings
+                found = case.run(seed, as_loop=options.loop).findings
                 kinds = [finding.kind for finding in found]
                 is_right = kinds[:1] == ([case.fault] if case.fault else [])
                 (right if case.fault else alarms).append(is_right == bool(case.fault))

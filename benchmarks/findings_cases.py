@@ -7,7 +7,7 @@ TUNED with seed 0. HELD_OUT has other models and data, and was not used for tuni
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
-from itertools import pairwise
+from itertools import chain, islice, pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -116,7 +116,7 @@ class Case:
         changed |= changed.pop("shape", {})
         return " ".join(f"{k}={getattr(v, '__name__', v)}" for k, v in changed.items())
 
-    def run(self, seed: int, **options: Any) -> nbt.Run:
+    def run(self, seed: int, *, as_loop: bool = False, **options: Any) -> Any:
         nbt.random.seed(seed)
         rng, (X, y) = np.random.default_rng(seed), dataset(self.data)
         scaled = X / 16 if self.data == "digits" else standard(X)
@@ -142,7 +142,28 @@ class Case:
         options = {"live": False, "compile": False, "validation": (X[test], y[test])} | options
         optimizer = self.rule(model.parameters(), self.lr)
         data = X[train], labels
+        if as_loop:
+            return own_loop(model, data, options["validation"], loss, optimizer, self.steps)
         return nbt.fit(model, data, loss=loss, optimizer=optimizer, steps=self.steps, **options)
+
+
+def own_loop(
+    model: Any, data: Data, validation: Data, loss: Any, optimizer: Any, steps: int
+) -> Any:
+    """The same training by hand, which logs only plain numbers."""
+    batches = islice(chain.from_iterable(repeat(nbt.batches(data))), steps)
+    ((inputs, targets),) = nbt.batches(validation, None, shuffle=False)
+    given = {"model": model, "optimizer": optimizer, "data": data, "validation": validation}
+    with nbt.live(steps=steps, **given) as plot, np.errstate(all="ignore"):
+        for step, (x, y) in enumerate(batches, 1):
+            with nbt.record():
+                value = loss(model(x), y)
+            value.backward()
+            optimizer.step()
+            plot.log(loss=value.item())
+            if step % (steps // 25) == 0:
+                plot.log(val_loss=loss(model(inputs), targets).item())
+    return plot
 
 
 def Momentum(params: Any, lr: float) -> optim.Optimizer:

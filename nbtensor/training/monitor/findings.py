@@ -167,7 +167,9 @@ def _leak(case: _Case) -> Iterator[Finding]:
 
 
 def _twice(case: _Case) -> Iterator[Finding]:
-    if op := next((reading.twice for reading in case.readings if reading.twice), None):
+    # A loop's is read from one batch's gradient, which fits by chance if a single row makes it.
+    early = [reading.twice for reading in case.readings[:5]]
+    if op := next((op for op in early if op and 2 * early.count(op) > len(early)), None):
         yield Finding(
             *("double_softmax", None, case.first.step, f"{op.title()} is applied twice"),
             f"The result of a {op} goes into a loss or a layer that applies {op} itself. Scores "
