@@ -54,7 +54,7 @@ def test_the_order_of_the_lines_makes_no_difference(order):
     for name in ("fc1", "fc2"):
         first, expected = plot.health[name][0], usual.health[name][0]
         assert first.step == 0 and first.gradient > 0 and first.gradients and first.activations
-        assert len(plot.health[name]) > 2 and all(x.update for x in plot.health[name])
+        assert plot.health[name][-1].step >= 58 and all(x.update for x in plot.health[name])
         assert order[0] == "e" or first == expected  # an evaluation draws other random numbers
     assert plot.health["fc1"][0].activation == "tanh" and plot.findings == []
 

@@ -208,7 +208,7 @@ def _of_values(call: _Call) -> Mistake | None:
     mistake = layer_rules.loss(call.case())
     mistake.rule = f"`{call.name}` needs equal shapes."
     if "incorrect results" in call.message:
-        mistake.rule = f"`{call.name}` broadcasts these, and so compares values that are no pair."
+        mistake.rule = f"`{call.name}` broadcasts these, and so pairs the wrong values."
     return mistake
 
 

@@ -206,3 +206,8 @@ class ChangeProbe(Probe[T]):
         if self._began_at is None and (run.status == "paused" or self.is_due(run)):
             self._begin()
             self._began_at = run.steps
+
+    def _plan(self, step: int, seconds: float, busy: float) -> float:
+        """Whatever it costs, also halfway and just before the end, after which it is too late."""
+        planned, last = super()._plan(step, seconds, busy), (self.snapshots.total or 0) - 2
+        return min(planned, next_frame(step, last, 2)) if step < last else planned
