@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any, NamedTuple
@@ -27,6 +27,7 @@ from nbtensor.ops.kernels import LONGEST_CHAIN
 Dims = tuple[int, ...]
 
 CHECKS = ("in_range", "labels")  # the elementwise ops that can make a step fail
+CACHE = 2**19  # bytes that a core's second-level cache can be counted on to hold
 _USUAL_TURNS = 16  # what a loop counts as, if its values decide when it ends
 _LONGEST_MATRIX_CHAIN = 1024  # training's usual layers keep their totals in registers
 
@@ -68,6 +69,7 @@ class Buffer:
     rewritten: bool = False  # written to again after it has been read
     refills: int = 1  # how often in a step it gets new values, as one inside a loop does
     borrowed: bool = False  # its first cache line holds the address at which to read it
+    border: Hashable = None  # of a padded array: where the padding is, and what it holds
 
     # Runs of axes that must lie in memory like a single one, because something reads them so: the
     # index of the last runs on past its size, and the others' stay at 0.
@@ -260,6 +262,14 @@ def neutral(op: str, dtype: DType) -> Any:
     return np.iinfo(dtype).min if op == "maximum" else np.iinfo(dtype).max
 
 
+class Term(NamedTuple):
+    """An elementwise op in a fold's formula. It numbers the operands, and then the earlier terms."""
+
+    op: str
+    arguments: Dims
+    detail: Any = None
+
+
 @dataclass(eq=False)
 class Statement:
     form: Form
@@ -277,10 +287,17 @@ class Statement:
     # Of a control statement. Its operands and targets stand for what these use from outside, and
     # only put it in order. A statement in a body waits only for others in that body.
     bodies: list[list[Statement]] = field(default_factory=list)
+    # Only for the CPU. A fold with a formula combines its last term, not the operands' product.
+    formula: tuple[Term, ...] = ()
+    channels: int | None = None  # the loop axis along which a large convolution runs best
 
     @property
     def target(self) -> Access:
         return self.targets[0]
+
+    @property
+    def is_product(self) -> bool:
+        return self.form is Form.FOLD and len(self.operands) == 2 and not self.formula
 
     def is_long_sum(self, totals: int) -> bool:
         """Whether a fold that shares each result's terms among so many totals needs float64."""

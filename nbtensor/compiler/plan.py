@@ -9,6 +9,7 @@ from nbtensor.compiler.passes.fuse import fuse, mark_stores
 from nbtensor.compiler.passes.lower import HasOp, Shared, lower
 from nbtensor.compiler.passes.memory import Arena, arrange, choose_borrowed
 from nbtensor.compiler.passes.threads import cores, threads_worth_using
+from nbtensor.compiler.passes.traffic import reduce_traffic
 from nbtensor.compiler.passes.vectors import choose_vectors
 from nbtensor.native import Machine
 
@@ -36,8 +37,11 @@ class Plan:
 
 def make_plan(spec: ProgramSpec, machine: Machine, has_op: HasOp, threads: int | None = 1) -> Plan:
     """Graphs that share their state, laid out to suit the first. `threads=None` chooses."""
-    lowered, shared = lower(spec, has_op)
-    schedules = [KernelSchedule(fuse(r.setup), fuse(r.body), r.feeds, r.outputs) for r in lowered]
+    lowered, shared = lower(spec, has_op, machine.lanes)
+    schedules = [
+        KernelSchedule(fuse(r.setup), fuse(reduce_traffic(r.body)), r.feeds, r.outputs)
+        for r in lowered
+    ]
     kernels = []
     for schedule in schedules:
         mark_stores(schedule.setup + schedule.body)
@@ -58,6 +62,7 @@ def make_plan(spec: ProgramSpec, machine: Machine, has_op: HasOp, threads: int |
         choose_borrowed(schedule.feeds, spec.batched, each_kernel(schedule.body))
         for output in schedule.outputs:
             arena.keep(buffer_of(output))
-        arena.share([buffer_of(feed) for feed in schedule.feeds], schedule.setup + schedule.body)
+        schedule.setup = arena.keep_padded(schedule.setup, schedule.body)
+    arena.share_among([([*map(buffer_of, s.feeds)], s.setup + s.body) for s in schedules])
     threads = threads or threads_worth_using(schedules[0].body, machine, cores())
     return Plan(schedules, shared, arena.size, threads, spec.batched)

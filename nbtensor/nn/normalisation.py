@@ -29,6 +29,7 @@ from nbtensor.nn.module import Configured
 from nbtensor.nn.parameter import Parameter
 from nbtensor.ops import normalisation
 from nbtensor.ops.functions import sqrt
+from nbtensor.ops.movement import broadcast_to
 from nbtensor.ops.normalisation import by_channel
 from nbtensor.ops.pooling import avg_pool2d
 from nbtensor.ops.windows import Window
@@ -97,10 +98,27 @@ def group_norm(
             f"group_norm: got shape {x.shape} and {num_groups} groups. Pass (batch, channels, ...) "
             "with channels that split evenly into the groups, and as many as the layer has."
         )
+    if x.ndim > 2 and not any(same_size(size, 0) for size in x.shape):
+        return downcast(
+            _by_groups(upcast(x), num_groups, weight, bias, fixed_number("eps", eps)), x
+        )
     size = math.prod(x.shape[1:]) // num_groups
     out = layer_norm(x.reshape(x.shape[0], num_groups, size), size, eps=eps).reshape(x.shape)
     if weight is not None:
         out = out * by_channel(weight, x)
+    return out if bias is None else out + by_channel(bias, x)
+
+
+def _by_groups(x: Tensor, groups: int, weight: Any, bias: Any, eps: float) -> Tensor:
+    """A group's statistics come from its channels', so `x` may lie in memory in any order."""
+    means, variances = normalisation.moments(x, axes=tuple(range(2, x.ndim)))
+    shape, grouped = means.shape, (x.shape[0], groups, x.shape[1] // groups)
+    means, variances = means.reshape(grouped), variances.reshape(grouped)
+    centre = means.mean(2, keepdims=True)
+    apart = means - centre
+    factor = 1 / sqrt((variances + apart * apart).mean(2, keepdims=True) + eps)
+    centre, scale = (broadcast_to(each, shape=grouped).reshape(shape) for each in (centre, factor))
+    out = (x - centre) * (scale if weight is None else scale * by_channel(weight, x))
     return out if bias is None else out + by_channel(bias, x)
 
 

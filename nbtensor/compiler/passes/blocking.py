@@ -21,7 +21,7 @@ def choose_blocks(kernel: Kernel, machine: Machine) -> None:
         large, longest = _LARGE_FOR_WIDE, _LONGEST_STRETCH_FOR_WIDE
     if head.form is not Form.FOLD or axis is None or kernel.dot is not None:
         return
-    if len(head.operands) != 2 or len(head.inner) != 1 or head.target.dtype.kind != "f":
+    if not head.is_product or len(head.inner) != 1 or head.target.dtype.kind != "f":
         return
     shared = int(head.operands[1].varies(axis))
     own = [a for a in range(len(head.dims)) if not head.operands[shared].varies(a)]

@@ -52,13 +52,15 @@ class Shared:
     constants: list[tuple[Access, Array]] = field(default_factory=list)
 
 
-def lower(spec: ProgramSpec, has_op: HasOp) -> tuple[list[Lowered], Shared]:
+def lower(spec: ProgramSpec, has_op: HasOp, lanes: int = 0) -> tuple[list[Lowered], Shared]:
+    """With the `lanes` of a CPU's vectors, convolutions take forms that suit its caches."""
+
     def expands(node: Node) -> bool:
         return _is_native(node) and not _is_elementwise(node, has_op)
 
     shared = Shared(spec.updated_slots())
     graphs = (in_scalars(tidy_loops(simplify(graph, expands))) for graph in spec.graphs)
-    return [_Lowering(graph, spec, shared, has_op).run() for graph in graphs], shared
+    return [_Lowering(graph, spec, shared, has_op, lanes).run() for graph in graphs], shared
 
 
 def _is_native(node: Node) -> bool:
@@ -80,10 +82,12 @@ def _in_table(node: Node) -> bool:
 
 
 class _Lowering:
-    def __init__(self, graph: Subgraph, spec: ProgramSpec, shared: Shared, has_op: HasOp) -> None:
+    def __init__(
+        self, graph: Subgraph, spec: ProgramSpec, shared: Shared, has_op: HasOp, lanes: int
+    ) -> None:
         self.graph, self.shared, self.has_op = graph, shared, has_op
         self.feeds, self.slots = graph.inputs[: spec.feeds], spec.slots(graph)
-        self.writer = Writer()
+        self.writer = Writer(lanes=lanes)
         self.values: dict[Node, Any] = {}  # an access, or a list for several outputs
         self.spare = _overwritable(graph.nodes, graph.results)
 

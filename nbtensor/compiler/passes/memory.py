@@ -1,7 +1,8 @@
 """Giving every buffer its strides and its place in one arena."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 
 from nbtensor.compiler.ir import (
     Access,
@@ -118,6 +119,43 @@ class Arena:
             self._shape(buffer)
             buffer.offset, self._end = self._end, self._end + buffer.size
 
+    def keep_padded(self, setup: list[Kernel], body: list[Kernel]) -> list[Kernel]:
+        """Padded arrays with the same padding take turns in one place, as no step writes to that.
+
+        Returns the set-up that is left, when each place is filled only once.
+        """
+        uses = _uses(body)
+        last = {buffer: time for time, buffers in enumerate(uses) for buffer in buffers}
+        places: dict[Hashable, list[Buffer]] = defaultdict(list)  # with the latest in each
+        followers = set()
+        for time, buffers in enumerate(uses):
+            for buffer in (b for b in buffers if b.border is not None and b.offset < 0):
+                self._shape(buffer)
+                alike = places[buffer.border, buffer.strides]
+                # The one that was used last is the likeliest to be in the cache.
+                free = max((b for b in alike if last[b] < time), key=last.__getitem__, default=None)
+                if free is None:
+                    self.keep(buffer)
+                else:
+                    buffer.offset = free.offset
+                    alike.remove(free)
+                    followers.add(buffer)
+                alike.append(buffer)
+        return [kernel for kernel in setup if not (kernel.stored and kernel.stored <= followers)]
+
+    def share_among(self, graphs: Sequence[tuple[Sequence[Buffer], Sequence[Kernel]]]) -> None:
+        """`share` for each graph. Only one runs at a time, so they use the same memory."""
+        for _, kernels in graphs:
+            for buffer in (buffer for buffers in _uses(kernels) for buffer in buffers):
+                if buffer.lasting or buffer.steady:
+                    self.keep(buffer)
+        start = end = self._end
+        for feeds, kernels in graphs:
+            self._end = start
+            self.share(feeds, kernels)
+            end = max(end, self._end)
+        self._end = end
+
     def share(self, feeds: Sequence[Buffer], kernels: Sequence[Kernel]) -> None:
         """Give the buffers of one graph their places."""
         uses = [list(feeds), *_uses(kernels)]
@@ -189,6 +227,6 @@ def _needs_alignment(kernel: Kernel, statement: Statement, position: int) -> boo
     NumPy does not start an array on a cache line, so each of those loads could touch two.
     """
     operand, along = statement.operands[position], wanted_axis(kernel, statement)
-    if statement.form is not Form.FOLD or kernel.blocks or along is None:
+    if statement.form is not Form.FOLD or statement.formula or kernel.blocks or along is None:
         return False
     return operand.varies(along) and not all(map(operand.varies, range(len(kernel.dims))))

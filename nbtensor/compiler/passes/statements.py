@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -44,8 +44,9 @@ def ramp(shape: Dims, dtype: DType) -> Access:
 class Writer:
     """Each method takes arrays as accesses, and returns its result as one."""
 
-    def __init__(self, outer: "Writer | None" = None, depth: int = 0) -> None:
+    def __init__(self, outer: "Writer | None" = None, depth: int = 0, lanes: int = 0) -> None:
         """With `outer`, it writes a body for that one. `depth` counts the `LOOP`s around it."""
+        self.lanes: int = outer.lanes if outer else lanes  # of a CPU's vectors; 0 for a GPU
         self.setup: list[Statement] = outer.setup if outer else []  # run once for many steps
         self.body: list[Statement] = []
         self.depth = depth
@@ -54,6 +55,7 @@ class Writer:
         self._writer: dict[Buffer, Statement] = {}
         self._readers: dict[Buffer, list[tuple[Statement, Access]]] = defaultdict(list)
         self._age: dict[Buffer, int] = {}
+        self._canvases: dict[Hashable, Access] = {}
 
     def add(self, statement: Statement) -> None:
         """Enter a statement after those that write what it reads or use what it overwrites."""
@@ -139,7 +141,9 @@ class Writer:
         operands = [operand.stretched(shape) for operand in operands]
         # Looping over merged axes one by one, as their writer did, lets the two share a kernel.
         newest = max(operands, key=lambda x: self._age.get(x.source, -1))  # type: ignore[arg-type]
-        if (fine := unmerged(newest)) != shape and newest.source in self._age:
+        is_full = len(_varying([newest], len(shape))) == len(_varying(operands, len(shape)))
+        follows = newest.source in self._age and (is_full or not self.lanes)
+        if follows and (fine := unmerged(newest)) != shape:
             parts = [self.reshape(operand, fine) for operand in operands]
             return self.reshape(self.map(op, fine, dtype, parts, detail, can_fail), shape)
         axes = self._order(_varying(operands, len(shape)), operands)
@@ -153,7 +157,9 @@ class Writer:
     def copy(self, value: Access) -> Access:
         return self.map("copy", value.shape, value.dtype, [value])
 
-    def fold(self, op: str, operands: Sequence[Access], rank: int) -> Access:
+    def fold(
+        self, op: str, operands: Sequence[Access], rank: int, channels: int | None = None
+    ) -> Access:
         """The product of the operands, combined by `op` over all axes after the first `rank`."""
         full, dtype = operands[0].shape, operands[0].dtype
         shape = full[:rank]
@@ -167,7 +173,9 @@ class Writer:
         target, result = self._result(shape, axes, dtype)
         looped = [operand.along(axes + inner) for operand in operands]
         sizes = tuple(full[axis] for axis in inner)
-        self._compute(Statement(Form.FOLD, op, target.shape, looped, [target], sizes))
+        statement = Statement(Form.FOLD, op, target.shape, looped, [target], sizes)
+        statement.channels = axes.index(channels) if channels in axes else None
+        self._compute(statement)
         return result
 
     def paste(self, place: Access, value: Access, commits: bool = False) -> None:
@@ -203,8 +211,14 @@ class Writer:
         canvas = fresh(shape, value.dtype, lasting=True)
         whole = Access.whole(buffer_of(canvas))
         filler = filled(whole.shape, value.dtype, fill)
+        inside = canvas.sliced(key)
+        border = buffer_of(canvas).border = (inside.shape, inside.at, filler)
+        # A convolution and its weight's gradient pad the same values.
+        same = (value, self._writer.get(value.source), shape, border)  # type: ignore[arg-type]
+        if self.lanes and self._canvases.setdefault(same, canvas) is not canvas:
+            return self._canvases[same]
         self.setup.append(Statement(Form.MAP, "copy", whole.shape, [filler], [whole]))
-        self.paste(canvas.sliced(key), value)
+        self.paste(inside, value)
         return canvas
 
     def gather(self, table: Access, indices: Sequence[Access], shape: Dims) -> Access:

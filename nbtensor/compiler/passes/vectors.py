@@ -15,6 +15,8 @@ from nbtensor.native import Machine
 
 # Cycles for one vector, where it is more than half a cycle.
 _SLOW = {"divide": 5, "sqrt": 8, "uniform": 8, "exp": 7, "log": 12, "log1p": 16, "tanh": 9}
+_SMALL = 10_000  # cycles
+_OUT_OF_CACHE = 1.6  # times as long for a large convolution that does not run along its channels
 _LANE_BY_LANE = 1.5  # cycles for each element that is not loaded or stored beside its neighbours
 
 
@@ -41,11 +43,13 @@ def choose_vectors(kernels: Sequence[tuple[Kernel, float]], machine: Machine) ->
             weight[size] += round(often * math.prod(kernel.dims))
 
     # Changing one kernel at a time cannot turn a whole chain of them, so start from several ends.
-    starts: list[Callable[[Kernel, _Choice], bool]] = [
+    starts: list[Callable[[Kernel, _Choice], bool] | None] = [
         lambda kernel, choice: choice.dot is None and choice.axis == len(kernel.dims) - 1,
         lambda kernel, choice: True,
         *(_along(size) for size, _ in weight.most_common(2)),
     ]
+    if any(kernel.head.channels is not None for kernel in choices):
+        starts = [None]
     best = min((_Search(choices, start, machine) for start in starts), key=_Search.improve)
     for kernel, choice in best.chosen.items():
         kernel.axis, kernel.dot = choice.axis, choice.dot
@@ -59,6 +63,10 @@ def _along(size: int) -> Callable[[Kernel, _Choice], bool]:
         return axis is not None and (kernel.dims + kernel.head.inner)[axis] == size
 
     return fits
+
+
+def _along_channels(kernel: Kernel, choice: _Choice) -> bool:
+    return (choice.axis, choice.dot) == (kernel.head.channels, None)
 
 
 def wanted_axis(kernel: Kernel, statement: Statement) -> int | None:
@@ -79,6 +87,8 @@ def _choices(kernel: Kernel, often: float, machine: Machine) -> Iterator[_Choice
         for dot in dots:
             kernel.axis, kernel.dot = axis, dot
             cycles = kernel_cycles(kernel, machine)
+            if head.channels is not None and (axis, dot) != (head.channels, None):
+                cycles *= _OUT_OF_CACHE
             reads: list[tuple[Buffer, int, float]] = []
             writes: list[tuple[Buffer, int, float]] = []
             used = [(s.operands[place], wanted_axis(kernel, s), reads) for s, place in loads]
@@ -105,9 +115,12 @@ def kernel_cycles(kernel: Kernel, machine: Machine) -> float:
     each = sum(map(cycles_of, kernel.statements)) + len(kernel.stored)
     cycles = vectors(dims, kernel.axis) * each
     if head.form is Form.FOLD:
+        term = 0.5 + sum(_SLOW.get(each.op, 0.5) for each in head.formula)
         if kernel.dot is None:
-            return cycles + 0.5 * vectors(dims + head.inner, kernel.axis)
-        return cycles + 0.6 * vectors(dims + head.inner, kernel.dot) + 2 * math.prod(dims) + 12
+            return cycles + term * vectors(dims + head.inner, kernel.axis)
+        return (
+            cycles + 1.2 * term * vectors(dims + head.inner, kernel.dot) + 2 * math.prod(dims) + 12
+        )
     for statement in kernel.statements:
         indices = statement.operands[1:] if statement.form is Form.GATHER else []
         if kernel.axis is not None and any(index.varies(kernel.axis) for index in indices):
@@ -119,16 +132,23 @@ class _Search:
     def __init__(
         self,
         choices: dict[Kernel, list[_Choice]],
-        start: Callable[[Kernel, _Choice], bool],
+        start: Callable[[Kernel, _Choice], bool] | None,
         machine: Machine,
     ) -> None:
+        """With no `start`, convolutions run along their channels, and the others follow them."""
         self._choices, self._machine = choices, machine
         self._reads: dict[Buffer, dict[int, float]] = defaultdict(lambda: defaultdict(float))
         self._writes: dict[Buffer, dict[int, float]] = defaultdict(lambda: defaultdict(float))
         self.chosen: dict[Kernel, _Choice] = {}
         for kernel, options in choices.items():
-            self.chosen[kernel] = min(options, key=lambda c: (not start(kernel, c), c.cycles))
-            self._count(self.chosen[kernel], 1)
+            if start is not None or kernel.head.channels is not None:
+                fits = start or _along_channels
+                self.chosen[kernel] = min(options, key=lambda c: (not fits(kernel, c), c.cycles))
+                self._count(self.chosen[kernel], 1)
+        # Small kernels come last, as they can afford to follow any layout.
+        for kernel in sorted(choices, key=lambda k: choices[k][0].cycles < _SMALL):
+            if kernel not in self.chosen:
+                self._reconsider(kernel)
 
     def improve(self) -> float:
         """Change choices while that helps. Returns the cycles that are left."""
@@ -152,7 +172,7 @@ class _Search:
                 totals[buffer][axis] += sign * slowly
 
     def _reconsider(self, kernel: Kernel) -> bool:
-        options, present = self._choices[kernel], self.chosen[kernel]
+        options, present = self._choices[kernel], self.chosen.get(kernel)
         touched = dict.fromkeys(wish[0] for c in options for wish in c.reads + c.writes)
 
         def cycles(choice: _Choice) -> float:
@@ -161,7 +181,8 @@ class _Search:
             self._count(choice, -1)
             return total - 1e-3 * (choice is present)
 
-        self._count(present, -1)
+        if present is not None:
+            self._count(present, -1)
         self.chosen[kernel] = min(options, key=cycles)
         self._count(self.chosen[kernel], 1)
         return self.chosen[kernel] is not present

@@ -2,18 +2,22 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import reduce
 from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbtensor.compiler.ir import Access, Dims, affine
+from nbtensor.compiler.ir import CACHE, Access, Dims, affine
 from nbtensor.compiler.passes.statements import Writer, filled, fresh, ramp
 from nbtensor.graph.dtypes import bool_
 from nbtensor.graph.sizes import Shape
 from nbtensor.ops.windows import Window
 
 _ALL = slice(None)
+_FEW_CHANNELS = 4  # as of an image. Nothing is laid out along them.
+_STOPS_IN_A_PART = 1024  # of a weight's gradient, unless the cache holds fewer
+_FEWEST_STOPS = 256
 
 
 def _slid(canvas: Access, window: Window, stops: Dims) -> Access:
@@ -45,14 +49,33 @@ def _grouped(writer: Writer, x: Access, axis: int, groups: int) -> Access:
     return writer.reshape(x, (*shape[:axis], groups, shape[axis] // groups, *shape[axis + 1 :]))
 
 
-def _contract(writer: Writer, formula: str, a: Access, b: Access) -> Access:
+def _channel_letter(writer: Writer, x: Access, y: Dims, groups: int, taps: int) -> str | None:
+    """The letter of the channels along which a CPU's vectors should run, from `x` to shape `y`.
+
+    With the channels last, a few rows of one image are all that the cache has to hold. That pays
+    if the arrays are large, and the channels nearly fill the vectors.
+    """
+
+    def fills(count: int) -> bool:
+        return count >= 0.6 * writer.lanes * math.ceil(count / writer.lanes)
+
+    inputs, outputs = x.shape[1] // groups, y[1] // groups
+    size = math.prod(x.shape) + math.prod(y) + y[1] * inputs * taps
+    if not writer.lanes or size * x.dtype.itemsize <= CACHE:
+        return None
+    if outputs == 1:
+        return "g" if fills(groups) else None
+    return "o" if fills(outputs) and (fills(inputs) or inputs <= _FEW_CHANNELS) else None
+
+
+def _contract(writer: Writer, formula: str, a: Access, b: Access, channels: str | None) -> Access:
     """A sum of products, written as for `einsum`."""
     left, right, out = formula.replace("->", ",").split(",")
     sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
     letters = [*out, *(letter for letter in sizes if letter not in out)]
     shape = tuple(sizes[letter] for letter in letters)
     looped = [x.placed(shape, list(map(letters.index, own))) for x, own in ((a, left), (b, right))]
-    return writer.fold("add", looped, len(out))
+    return writer.fold("add", looped, len(out), out.index(channels) if channels else None)
 
 
 def _biased(writer: Writer, images: Access, bias: Access | None) -> Access:
@@ -73,7 +96,8 @@ def conv2d(
 ) -> Access:
     seen = _windows(writer, x, Window((weight.shape[2], weight.shape[3]), **sliding))
     seen, weight = _grouped(writer, seen, 1, groups), _grouped(writer, weight, 0, groups)
-    out = _contract(writer, "ngihwyx,goiyx->ngohw", seen, weight)
+    channels = _channel_letter(writer, x, shape, groups, math.prod(weight.shape[3:]))
+    out = _contract(writer, "ngihwyx,goiyx->ngohw", seen, weight, channels)
     return _biased(writer, writer.reshape(out, shape), bias)
 
 
@@ -81,8 +105,41 @@ def conv2d_weight(
     writer: Writer, shape: Dims, x: Access, y: Access, *, groups: int, **window: Any
 ) -> Access:
     seen = _grouped(writer, _windows(writer, x, Window(**window)), 1, groups)
-    out = _contract(writer, "ngihwyx,ngohw->goiyx", seen, _grouped(writer, y, 1, groups))
-    return writer.reshape(out, shape)
+    channels = _channel_letter(writer, x, y.shape, groups, math.prod(shape[2:]))
+    given = _grouped(writer, y, 1, groups)
+    if channels is None:
+        return writer.reshape(_contract(writer, "ngihwyx,ngohw->goiyx", seen, given, None), shape)
+    # Each part of the images is summed by itself, while it is in the cache, and on any thread.
+    bytes_each = (x.shape[1] * math.prod(window["stride"]) + y.shape[1]) * x.dtype.itemsize
+    stops = min(_STOPS_IN_A_PART, max(CACHE // bytes_each, _FEWEST_STOPS, math.prod(shape[1:])))
+    totals = []
+    for images, rows in _parts(y.shape[0], *y.shape[2:], stops):
+        a, b = (_cut(each, images, rows) for each in (seen, given))
+        parts = _contract(writer, "pqngihwyx,pqngohw->pqgoiyx", a, b, channels)
+        totals.append(writer.fold("add", [parts.along([2, 3, 4, 5, 6, 0, 1])], 5))
+    total = reduce(lambda a, b: writer.map("add", a.shape, a.dtype, [a, b]), totals)
+    return writer.reshape(total, shape)
+
+
+def _parts(batch: int, height: int, width: int, stops: int) -> list[tuple[range, range]]:
+    """Images and rows in parts of about so many stops. The step of a range is a part's length."""
+
+    def runs(size: int, most: int) -> list[range]:
+        most = min(max(most, 1), size)
+        length = next((n for n in range(most, most // 2, -1) if size % n == 0), most)
+        whole = size - size % length
+        return [range(0, whole, length)] + [range(whole, size, size - whole or 1)] * (whole < size)
+
+    return list(product(runs(batch, stops // (height * width)), runs(height, stops // width)))
+
+
+def _cut(x: Access, images: range, rows: range) -> Access:
+    """(batch, groups, channels, height, ...) -> (parts of the batch, parts of the height, ...)"""
+    shape = (len(images), len(rows), images.step, *x.shape[1:3], rows.step, *x.shape[4:])
+    counters = [affine(len(shape), {axis + 2: 1}) for axis in range(len(x.shape))]
+    counters[0] = affine(len(shape), {0: images.step, 2: 1}, images.start)
+    counters[3] = affine(len(shape), {1: rows.step, 5: 1}, rows.start)
+    return x.through(shape, counters)
 
 
 class _Phase(NamedTuple):
@@ -133,6 +190,7 @@ def conv_transpose2d(
         for along, count in zip(phases, x.shape[2:], strict=True)
     ]
     canvas = _grouped(writer, writer.padded(x, *_frame(x.shape, margins), 0), 1, groups)
+    channels = _channel_letter(writer, x, shape, groups, math.prod(weight.shape[2:]))
     weight, out = _grouped(writer, weight, 0, groups), fresh(shape, x.dtype)
     for pair in product(*phases):
         stops, taps = [len(p.outputs) for p in pair], [len(p.taps) for p in pair]
@@ -144,7 +202,7 @@ def conv_transpose2d(
             seen = canvas.through((*canvas.shape[:3], *stops, *taps), counters)
             chosen = weight.sliced([_ALL] * 3 + [_as_slice(p.taps) for p in pair])
             part = writer.reshape(
-                _contract(writer, "ngihwyx,gioyx->ngohw", seen, chosen), part.shape
+                _contract(writer, "ngihwyx,gioyx->ngohw", seen, chosen, channels), part.shape
             )
         part = _biased(writer, part, bias)
         if part.shape == shape:

@@ -15,13 +15,13 @@ from nbtensor.compiler.backends.llvm import elementwise
 from nbtensor.compiler.backends.llvm.ir import Count
 from nbtensor.compiler.backends.llvm.kernels import KernelWriter, Point, VectorAxis, moved
 from nbtensor.compiler.backends.llvm.vector import Vector, joined
-from nbtensor.compiler.ir import Access, Form, buffer_of, neutral
+from nbtensor.compiler.ir import CACHE, Access, Buffer, Form, buffer_of, neutral
 from nbtensor.graph.dtypes import float64
 from nbtensor.native import power_of_two
 from nbtensor.ops.kernels import LONGEST_CHAIN
 
 _IN_FLIGHT = 8  # separate totals that it takes to keep the multipliers busy
-_CACHE = 2**19  # bytes that a core's second-level cache can be counted on to hold
+_LONG_LOOP = 7  # turns, from which on the cost of entering a loop hardly counts
 
 
 class FoldWriter(KernelWriter):
@@ -59,7 +59,7 @@ class FoldWriter(KernelWriter):
             return False
         again = sum(x.nbytes for x in self.kernel.head.operands if not x.varies(rows))
         streamed = sum(x.nbytes for x in (*self.kernel.head.operands, *self.beside())) - again
-        return again <= _CACHE < 2 * streamed
+        return again <= CACHE < 2 * streamed
 
     def beside(self) -> list[Access]:
         """What the statements after the fold read and write in memory."""
@@ -87,7 +87,20 @@ class FoldWriter(KernelWriter):
             else:
                 along(point, lambda start, w: down(start, lambda corner, h: body(corner, h, w)))
 
-        self.nest([axis for axis in range(len(dims)) if axis not in (rows, columns)], across)
+        def column(left: Point, w: int) -> None:
+            self.nest(others, lambda top: down(top, lambda corner, h: body(corner, h, w)), left)
+
+        others = [axis for axis in range(len(dims)) if axis not in (rows, columns)]
+        # Weights that are too large for the cache go through it once, a few columns at a time.
+        weights = (x for x in self.kernel.head.operands if not any(map(x.varies, others)))
+        if (
+            others
+            and columns is not None
+            and self.kernel.head.channels == columns
+            and any(x.nbytes > CACHE for x in weights)
+        ):
+            return self.nest((), lambda origin: along(origin, column))
+        self.nest(others, across)
 
     # Vectors across the results
 
@@ -110,7 +123,7 @@ class FoldWriter(KernelWriter):
     ) -> None:
         """A tile's part of large arrays can be on its way from memory while the fold runs."""
         axis, _, lanes = self.run
-        far = [x for x in accesses if x.nbytes > _CACHE // 2]
+        far = [x for x in accesses if x.nbytes > CACHE // 2]
 
         def row(i: Count) -> None:
             for access, j in product(far, range(width)):
@@ -158,6 +171,8 @@ class FoldWriter(KernelWriter):
         kernel, axis = self.kernel, self.kernel.axis
         row_count = 1 if rows is None else kernel.dims[rows]
         registers = self.machine.registers // self._registers_each(run.lanes) - 2
+        if kernel.head.formula:  # its terms need registers too, and each total repeats its code
+            registers = min(registers // 2, _IN_FLIGHT)
         depth = math.prod(kernel.head.inner) / (1 if kernel.dot is None else run.lanes)
         moves = [
             (rows is not None and x.varies(rows), axis is not None and x.varies(axis))
@@ -245,19 +260,34 @@ class FoldWriter(KernelWriter):
     def _totals(self, points: Sequence[Point], run: VectorAxis) -> list[Vector]:
         """A vector for each point. Those of a long sum are float64."""
         head = self.kernel.head
-        sizes = dict(enumerate(head.inner, len(head.dims)))
-        last = max(reversed(sizes), key=sizes.__getitem__) if run.axis not in sizes else run.axis
-        assert last is not None
-        sizes[last] = sizes.pop(last)  # the loops run in this order
+        sizes = self._inner_loops(run)
+        *_, last = sizes
         step = run.lanes if last == run.axis else 1
         long = head.is_long_sum(min(step, sizes[last]))
         count = self._vectors_of_results() if long else len(points)
         # With few results, each gets several totals, or every step would wait for the one before.
-        split = max(1, min(_IN_FLIGHT // count, sizes[last] // step // 2))
+        in_flight = _IN_FLIGHT // 2 if head.formula else _IN_FLIGHT
+        split = max(1, min(in_flight // count, sizes[last] // step // 2))
         shift = [Count()] * len(points[0])
         if long:
             return self._long_totals(points, run, shift, sizes, split)
         return self._short_totals(points, run, shift, sizes, split)
+
+    def _inner_loops(self, run: VectorAxis) -> dict[int, int]:
+        """The size of each folded axis, outermost first: as the largest operand lies in memory."""
+        head = self.kernel.head
+        sizes = dict(enumerate(head.inner, len(head.dims)))
+        arrays = [x for x in head.operands if isinstance(x.source, Buffer)]
+        largest = max(arrays, key=lambda x: buffer_of(x).size, default=None)
+        if largest is not None and buffer_of(largest).size > CACHE // 2:
+            steps = largest.flat().steps
+            sizes = dict(sorted(sizes.items(), key=lambda item: -abs(steps[item[0]])))
+            last = max(reversed(sizes), key=lambda axis: min(sizes[axis], _LONG_LOOP))
+        else:
+            last = max(reversed(sizes), key=sizes.__getitem__)
+        last = run.axis if run.axis is not None and run.axis in sizes else last
+        sizes[last] = sizes.pop(last)
+        return sizes
 
     def _vectors_of_results(self) -> int:
         """Of the whole kernel, so that sharing it out among threads changes no long sum."""
@@ -365,7 +395,10 @@ class FoldWriter(KernelWriter):
         mask = self.mask(shift, run) if overhangs else None
         results = []
         for point, total in zip(points, totals, strict=True):
-            a, *b = (fetch(position, x, point) for position, x in enumerate(head.operands))
+            values = [fetch(position, x, point) for position, x in enumerate(head.operands)]
+            for op, arguments, detail in head.formula:
+                values.append(elementwise.compute(op, [values[n] for n in arguments], detail))
+            a, *b = values[-1:] if head.formula else values
             new = a.times_plus(b[0], total) if b else elementwise.compute(head.op, [total, a])
             results.append(new if mask is None else mask.select(new, total))
         return results

@@ -92,6 +92,7 @@ class KernelWriter:
                 s.op,
                 s.inner,
                 frozen(s.detail),
+                frozen(s.formula),
                 s.commits,
                 s.target.dtype,
                 s.target.source in kernel.stored,
@@ -151,7 +152,7 @@ class KernelWriter:
 
         function.tiles(height, down, rows)
 
-    def nest(self, axes: Sequence[int], body: Callable[[Point], object]) -> None:
+    def nest(self, axes: Sequence[int], body: Callable[[Point], object], start: Point = ()) -> None:
         """Loops over these axes, the first outermost."""
         dims = self.kernel.dims
 
@@ -162,7 +163,7 @@ class KernelWriter:
                 axis = axes[depth]
                 self.function.each(dims[axis], 1, lambda i: enter(depth + 1, moved(point, axis, i)))
 
-        enter(0, [Count()] * len(dims + self.kernel.head.inner))
+        enter(0, start or [Count()] * len(dims + self.kernel.head.inner))
 
     def statements(self, points: Sequence[Point], folded: Sequence[Vector] = ()) -> None:
         """Every statement for the vectors at `points`, joined into one. `folded` is the head's."""

@@ -1,0 +1,100 @@
+"""What the compiler does to convolutions and norms that are too large for the caches."""
+
+import random
+
+import numpy as np
+import pytest
+from compiled import MACHINES, assert_same, build
+
+import nbtensor as nbt
+from nbtensor import nn, optim
+from nbtensor.compiler.backends.llvm import folds
+from nbtensor.compiler.ir import each_kernel
+from nbtensor.compiler.passes import traffic, windows
+
+on_each_target = pytest.mark.parametrize("target", [*MACHINES, "threads"])
+
+
+@pytest.fixture
+def tiny_cache(monkeypatch):
+    """Small arrays are treated as large ones."""
+    for module in (windows, folds):
+        monkeypatch.setattr(module, "CACHE", 64)
+    monkeypatch.setattr(traffic, "_LARGE", 64)
+    monkeypatch.setattr(windows, "_STOPS_IN_A_PART", 60)
+
+
+def with_gradients(model):
+    def step(x):
+        inputs = x * 1
+        inputs.attach_grad()
+        with nbt.record():
+            y = model(inputs)
+            loss = (y * nbt.cos(nbt.arange(y.size).reshape(y.shape).astype(y.dtype))).sum()
+        loss.backward()
+        return y, inputs.grad, *(p.grad for p in model.parameters())
+
+    return step
+
+
+def kernels(function, arrays, target="host"):
+    (schedule,) = build(function, arrays, target)[0].plan.schedules
+    return each_kernel(schedule.setup + schedule.body)
+
+
+class Block(nn.Module):
+    def __init__(self, choice, inputs):
+        width, kernel = choice.choice([12, 16, 28]), choice.choice([1, 2, 3, 5])
+        stride, dilation = choice.choice([(1, 1), (2, 1), (1, 2)])
+        first = choice.choice([nn.Conv2d, nn.Conv2d, nn.ConvTranspose2d])
+        self.first = first(inputs, width, kernel, stride, kernel // 2, dilation=dilation)
+        self.norm = choice.choice([nn.BatchNorm2d(width), nn.GroupNorm(4, width)])
+        self.activation = choice.choice([nn.ReLU(), nn.ReLU6(), nn.SiLU()])
+        self.second = nn.Conv2d(width, width, 3, padding=1, groups=choice.choice([1, width]))
+        self.pool = choice.choice([nn.Identity(), nn.MaxPool2d(2), nn.AvgPool2d(3, 2, 1)])
+
+    def forward(self, x):
+        x = self.activation(self.norm(self.first(x)))
+        return self.pool(self.second(x) + x)
+
+
+@on_each_target
+@pytest.mark.parametrize("seed", range(3))
+def test_blocks_of_any_geometry_match_eager_code(tiny_cache, seed, target):
+    choice = random.Random(f"{seed} {target}")
+    nbt.random.seed(seed)
+    shape = choice.choice([1, 2, 7]), choice.choice([3, 14]), *choice.sample(range(7, 14), 2)
+    images = np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+    assert_same(with_gradients(Block(choice, shape[1])), [images], target, 2e-4)
+
+
+@on_each_target
+def test_nan_and_infinity_reach_only_what_they_do_eagerly(tiny_cache, target):
+    nbt.random.seed(0)
+    layers = nn.Conv1d(13, 14, 5, padding=2), nn.ReLU(), nn.Conv1d(14, 13, 3, 2, padding=1)
+    signals = np.random.default_rng(0).normal(size=(5, 13, 67)).astype(np.float32)
+    signals[1, 12, 66], signals[3, 0, 20] = np.nan, np.inf
+    assert_same(with_gradients(nn.Sequential(*layers)), [signals], target, 1e-4)
+
+
+def test_a_step_keeps_two_arrays_for_each_layer():
+    depth, images = 6, np.ones((16, 16, 32, 32), np.float32)
+    layers = [
+        (nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU()) for _ in range(depth)
+    ]
+    model = nn.Sequential(*(layer for three in layers for layer in three))
+    optimizer = optim.SGD(model.parameters(), 0.1)
+
+    def step(x):
+        optimizer.zero_grad()
+        with nbt.record():
+            loss = model(x).mean()
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    plan = build(step, [images])[0].plan
+    assert plan.arena_size < (2.3 * depth + 5) * images.nbytes
+    convolutions = [k for k in plan.schedules[0].body if k.head.channels is not None]
+    assert len(convolutions) == 3 * depth - 1
+    assert all(kernel.axis == kernel.head.channels for kernel in convolutions)
