@@ -78,8 +78,6 @@ def jax_scan(workload: Workload) -> Contender:
     return _compile(workload, advance, [batches_for_peers(workload)])
 
 
-PEERS = {"PyTorch eager": torch_eager, "JAX jit": jax_jit, "JAX scan": jax_scan}
-
 # XLA's options, for the workloads on which they beat its defaults.
 _XLA_OPTIONS: dict[str, Any] = {"W2": {"xla_cpu_experimental_ynn_fusion_type": ""}}
 

@@ -5,7 +5,6 @@ Each figure is the best of three rounds by the wall clock, without compiling.
 """
 
 import argparse
-import math
 import random
 import statistics
 import time
@@ -17,6 +16,7 @@ import numpy as np
 
 import nbtensor as nbt
 from benchmarks import THREADS
+from benchmarks.random_models import size
 from nbtensor import nn, optim
 
 BENDS = [nn.ReLU, nn.Tanh, nn.Sigmoid, nn.GELU, nn.SiLU, nn.ELU, nn.LeakyReLU, nn.Softplus]
@@ -35,10 +35,6 @@ class Gated(nn.Module):
     def forward(self, x: nbt.Tensor) -> nbt.Tensor:
         z = self.both(x * self.gain / nbt.sqrt((x**2).mean(-1, keepdims=True) + 1e-5))
         return x + self.back(nbt.tanh(z[:, : x.shape[1]]) * nn.sigmoid(z[:, x.shape[1] :]))
-
-
-def size(choice: random.Random, low: int, high: int) -> int:
-    return round(math.exp(choice.uniform(math.log(low), math.log(high))))
 
 
 def dense(choice: random.Random) -> Model:

@@ -1,83 +1,83 @@
-"""`nbt.fit` against PyTorch and JAX: python -m benchmarks.training [W1 W2 ...]
+"""Training against PyTorch and JAX: python -m benchmarks.training [R1 ... W1 ...]
 
-The contenders take turns, so that a busy spell on the machine hits them all. Each figure is the
-shortest of the rounds, by the wall clock. Ours is a whole warm call of `fit`, with its checks of
-the data, its tracing and its history, on the same batches in the same order as the peers'.
+The contenders take turns, in rounds of equal length, so that a busy spell on the machine hits them
+all. A time is the median of the rounds, and a lead is the median of the ratios within each round.
+Ours is a whole warm call of `fit`, with its checks of the data, its tracing and its history, on the
+same batches as the peers'.
 """
 
 import argparse
-import math
+import gc
 import platform
-import time
+import re
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from importlib.metadata import version
+from multiprocessing import get_context
 from pathlib import Path
+from statistics import median
+from typing import NamedTuple
 
-import nbtensor as nbt
 from benchmarks import THREADS
-from benchmarks.models import build
-from benchmarks.peers import PEERS, Contender
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.contenders import CONTENDERS, Problem, take_turns
+from benchmarks.real_models import REAL_MODELS
+from benchmarks.workloads import WORKLOADS
 
-OURS, JIT = "nbtensor `fit`", "nbtensor `jit`, called for each step"
-ALONE = "nbtensor `fit`, one thread"
-ROUND_SECONDS = 1.0
-
-
-def ours(workload: Workload, threads: int) -> tuple[Contender, int]:
-    """The contender, and how many passes over the batches it makes in one call."""
-    model, loss, optimizer = build(workload)
-    data = tuple(part.reshape(-1, *part.shape[2:]) for part in workload.batches())
-
-    def fit(epochs: int) -> nbt.Run:
-        options = {"batch_size": workload.batch, "shuffle": False, "compile": True, "live": False}
-        return nbt.fit(
-            model, data, loss=loss, optimizer=optimizer, epochs=epochs, threads=threads, **options
-        )
-
-    first = fit(1)
-    epochs = math.ceil(ROUND_SECONDS / fit(1).seconds)
-    return Contender(lambda: fit(epochs).history["loss"][-1], first.compile_seconds), epochs
+PROBLEMS: dict[str, Problem] = {**REAL_MODELS, **WORKLOADS}
+USUAL = ["torch", "torch-compile", "jax-jit", "jax-scan", "fit", "jit"]
+# Each lead is over the faster of its rivals.
+LEADS = [
+    ("`fit` against PyTorch", "fit", ["torch"]),
+    ("`fit` against `torch.compile`", "fit", ["torch-compile"]),
+    ("`fit` against the faster JAX row", "fit", ["jax-jit", "jax-scan"]),
+    ("`fit` against itself on one thread", "fit", ["fit-one-thread"]),
+    ("`jit` against `fit`", "jit", ["fit"]),
+    ("`jit` against JAX jit", "jit", ["jax-jit"]),
+    ("Eager against PyTorch", "eager", ["torch"]),
+]
+_STATUS = Path("/proc/self/status")
 
 
-def ours_step_by_step(workload: Workload) -> Contender:
-    model, loss_of, optimizer = build(workload)
-    batches = [(nbt.tensor(x), nbt.tensor(y)) for x, y in zip(*workload.batches(), strict=True)]
-
-    @nbt.jit(threads=THREADS, strict=True)
-    def step(x: nbt.Tensor, y: nbt.Tensor) -> nbt.Tensor:
-        with nbt.record():
-            loss = loss_of(model(x), y)
-        loss.backward()
-        optimizer.step()
-        return loss
-
-    def run() -> float:
-        for x, y in batches:
-            loss = step(x, y)
-        return float(loss)
-
-    start = time.perf_counter()
-    step(*batches[0])
-    return Contender(run, time.perf_counter() - start)
+class Result(NamedTuple):
+    times: list[float]  # seconds a step, in each round
+    compile_seconds: float
 
 
-def measure(workload: Workload, rounds: int) -> dict[str, tuple[float, float]]:
-    """Seconds for a step, and for compiling, by contender."""
-    contenders = {name: make(workload) for name, make in PEERS.items()}
-    epochs = {}
-    for name, threads in [(OURS, THREADS), (ALONE, 1)][: 1 + (THREADS > 1)]:
-        contenders[name], epochs[name] = ours(workload, threads)
-    contenders[JIT] = ours_step_by_step(workload)
-    best = dict.fromkeys(contenders, math.inf)
-    for _ in range(rounds + 1):  # the first warms up, and is never the shortest
-        for name, contender in contenders.items():
-            start = time.perf_counter()
-            loss = contender.run()
-            steps = workload.steps * epochs.get(name, 1)
-            best[name] = min(best[name], (time.perf_counter() - start) / steps)
-            if not math.isfinite(loss):
-                raise SystemExit(f"{name} reached a loss of {loss} on {workload.name}.")
-    return {name: (best[name], contenders[name].compile_seconds) for name in contenders}
+def measure(
+    problem: Problem, names: Sequence[str], rounds: int, seconds: float
+) -> dict[str, Result]:
+    trainers = {name: CONTENDERS[name].make(problem) for name in names}
+    gc.collect()
+    gc.freeze()  # a collection among one library's objects would be charged to another
+    times = take_turns(trainers, rounds, seconds)
+    gc.unfreeze()
+    return {name: Result(times[name], trainers[name].compile_seconds) for name in names}
+
+
+def lead(ours: Result, rivals: Sequence[Result]) -> float:
+    return min(
+        median(theirs / own for theirs, own in zip(rival.times, ours.times, strict=True))
+        for rival in rivals
+    )
+
+
+def _megabytes(field: str) -> float:
+    return int(re.findall(rf"{field}:\s*(\d+)", _STATUS.read_text())[0]) * 1024 / 1e6
+
+
+def _growth(model: str, contender: str) -> float:
+    CONTENDERS[contender].make(WORKLOADS["W3"])  # libraries load much of their code on first use
+    Path("/proc/self/clear_refs").write_text("5")  # the peak so far is forgotten
+    before, trainer = _megabytes("VmRSS"), CONTENDERS[contender].make(PROBLEMS[model])
+    trainer.train(3 * trainer.unit)
+    return _megabytes("VmHWM") - before
+
+
+def peak_memory(model: str, contender: str) -> float:
+    """The most megabytes that training adds to a new process, which has loaded the library."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(_growth, model, contender).result()
 
 
 def processor() -> str:
@@ -87,44 +87,62 @@ def processor() -> str:
     return names[0] if names else platform.processor()
 
 
-def report(results: dict[str, dict[str, tuple[float, float]]]) -> None:
-    def row(title: str, cells: list[str]) -> None:
-        print(f"| {title} | {' | '.join(cells)} |")
+def _table(title: str, columns: Sequence[str], rows: dict[str, Callable[[str], str]]) -> None:
+    print(f"\n| {title} | {' | '.join(columns)} |\n|---{'|--:' * len(columns)}|")
+    for name, cell in rows.items():
+        if any(cells := list(map(cell, columns))):
+            print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
-    def cell(step: float, compiling: float) -> str:
-        micro = f"{step * 1e6:,.0f}" if step >= 1e-4 else f"{step * 1e6:.3g}"
-        return f"{micro} ({compiling:.2f})" if compiling else micro
 
-    packages = ("nbtensor", "numpy", "llvmlite", "torch", "jax")
-    print(f"{processor()}, threads: {THREADS}; Python {platform.python_version()}, ", end="")
-    print(", ".join(f"{name} {version(name)}" for name in packages), end="\n\n")
-    row("µs a step (seconds to compile)", list(results))
-    print("|---" + "|--:" * len(results) + "|")
-    for name in next(iter(results.values())):
-        row(name, [cell(*times[name]) for times in results.values()])
-    for name, title, start in (
-        (OURS, "`fit` against PyTorch", "PyTorch"),
-        (OURS, "`fit` against the faster JAX row", "JAX"),
-        (JIT, "`jit` against JAX jit", "JAX jit"),
-        *[(OURS, "`fit` against itself on one thread", ALONE)] * (THREADS > 1),
-    ):
-        leads = [
-            min(step for peer, (step, _) in times.items() if peer.startswith(start))
-            / times[name][0]
-            for times in results.values()
-        ]
-        row(title, [f"{lead:.3g}x" for lead in leads])
+def report(results: dict[str, dict[str, Result]], unit: str, scale: float) -> None:
+    def time(name: str, model: str) -> str:
+        if (result := results[model].get(name)) is None:
+            return ""
+        step = median(result.times) * scale
+        text = f"{step:,.0f}" if step >= 100 else f"{step:.3g}"
+        return f"{text} ({result.compile_seconds:.1f})" if result.compile_seconds else text
+
+    def ratio(name: str, rivals: list[str], model: str) -> str:
+        found = results[model]
+        others = [found[rival] for rival in rivals if rival in found]
+        return f"{lead(found[name], others):.3g}x" if name in found and others else ""
+
+    rows = {entry.title: partial(time, name) for name, entry in CONTENDERS.items()}
+    rows |= {title: partial(ratio, name, rivals) for title, name, rivals in LEADS}
+    _table(f"{unit} a step (seconds to compile)", list(results), rows)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"from {', '.join(WORKLOADS)}; all by default")
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("models", nargs="*", help=f"from {', '.join(PROBLEMS)}; all by default")
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=USUAL)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=2.0, help="of a round, for each contender")
+    parser.add_argument("--threads", type=int, default=THREADS, help="for each contender")
+    parser.add_argument("--memory", action="store_true", help="measure peak memory, and not time")
     options = parser.parse_args()
-    if unknown := set(options.workloads) - set(WORKLOADS):
-        parser.error(f"no workload {', '.join(sorted(unknown))}")
-    names = options.workloads or list(WORKLOADS)
-    report({name: measure(WORKLOADS[name], options.rounds) for name in names})
+    if unknown := set(options.models) - set(PROBLEMS):
+        parser.error(f"no model {', '.join(sorted(unknown))}")
+    if options.memory and not _STATUS.exists():
+        parser.error("--memory needs Linux")
+    models = options.models or list(PROBLEMS)
+
+    def entered(model: str) -> list[str]:
+        return [c for c in options.contenders if isinstance(PROBLEMS[model], CONTENDERS[c].takes)]
+
+    def memory(name: str, model: str) -> str:
+        return f"{peak_memory(model, name):,.0f}" if name in entered(model) else ""
+
+    packages = ("nbtensor", "numpy", "llvmlite", "torch", "jax")
+    print(f"{processor()}, threads: {THREADS}; Python {platform.python_version()}, ", end="")
+    print(", ".join(f"{name} {version(name)}" for name in packages))
+    if options.memory:
+        rows = {entry.title: partial(memory, name) for name, entry in CONTENDERS.items()}
+        return _table("Peak memory, MB", models, rows)
+    for family, unit, scale in ((REAL_MODELS, "ms", 1e3), (WORKLOADS, "µs", 1e6)):
+        if chosen := [model for model in models if model in family]:
+            length = options.rounds, options.seconds
+            report({m: measure(PROBLEMS[m], entered(m), *length) for m in chosen}, unit, scale)
 
 
 if __name__ == "__main__":
