@@ -51,7 +51,8 @@ class _Call(NamedTuple):
 class _Program:
     """What one call of a layer does. Its values are known by number."""
 
-    def __init__(self) -> None:
+    def __init__(self, layer: Module) -> None:
+        self.layer = layer
         self.inputs: list[int] = []
         self.outputs: list[int] = []
         self.weights: dict[int, Path] = {}  # where to find each, from the layer
@@ -126,7 +127,7 @@ class GraphLayer(Module):
 
     def forward(self, *args: Any) -> Any:
         program, sizes = _RUNNING.get()
-        if program is None or program not in self._programs:  # the user calls it
+        if program is None or program.layer is not self:  # the user calls it
             program, sizes = self._program_for(args), {}
         elif len(args) != len(program.inputs):
             program = self._program_for(args)
@@ -200,7 +201,7 @@ class GraphModule(GraphLayer):
     ) -> None:
         self.input_names = tuple(inputs)
         self._layout = refilled(outputs, [None] * len(leaves_of(outputs)))
-        builder = _Builder(self, steps, weights, shapes or {})
+        builder = Builder(self, steps, weights, shapes or {})
         self._programs = (builder.built(list(inputs.values()), leaves_of(outputs)),)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -224,7 +225,7 @@ class GraphModule(GraphLayer):
     __reduce__ = object.__reduce__
 
 
-class _Builder:
+class Builder:
     """Makes the layers of `model`, and a program for each of their calls."""
 
     def __init__(
@@ -234,14 +235,18 @@ class _Builder:
         weights: Mapping[str, Tensor],
         shapes: Mapping[Key, Shape],
     ) -> None:
-        self._model, self._steps, self._weights, self._shapes = model, steps, weights, shapes
+        self._model, self._weights, self._shapes = model, weights, shapes
+        self._take(steps, is_default=True)
+        self._layers: dict[Path, GraphLayer] = {(): model}
+        self._names: dict[Path, str] = {}  # of the attribute that holds a layer or a tensor
+        self._homes: dict[Tensor, list[Path]] = {}
+        self._kinds: dict[Path, str] = {}
+
+    def _take(self, steps: Sequence[Step], is_default: bool) -> None:
+        self._steps, self._is_default = steps, is_default
         self._scopes = [_outermost_first(step.scope) for step in steps]
         self._last_read = {key: place for place, step in enumerate(steps) for key in step.inputs}
         self._numbers: dict[Key, int] = {}
-        self._layers: dict[Path, GraphLayer] = {(): model}
-        self._names: dict[Path, str] = {}  # of the attribute that holds a layer or a tensor
-        self._homes: dict[int, list[Path]] = {}  # of each tensor, by its id
-        self._kinds: dict[Path, str] = {}
 
     def built(self, inputs: list[Key], outputs: list[Key]) -> _Program:
         self._last_read |= dict.fromkeys(outputs, len(self._steps))
@@ -250,11 +255,35 @@ class _Builder:
             for scope in scopes:
                 path += tuple(scope.name.split("."))
                 self._kinds[path] = self._kinds.get(path) or scope.kind
+        self.add_layers({})
+        return self._program((), 0, range(len(self._steps)), (inputs, outputs))[0]
+
+    def add_layers(self, kinds: Mapping[str, str]) -> None:
+        """Make the layers, with these besides, which are paths and the names of their classes."""
+        self._kinds |= {tuple(path.split(".")): kind for path, kind in kinds.items()}
         for path in self._kinds:
             self._layer(path)
         for name, tensor in self._weights.items():
             self._hold(tuple(name.split(".")), tensor)
-        return self._program((), 0, range(len(self._steps)), (inputs, outputs))[0]
+
+    def another(
+        self, steps: Sequence[Step], inputs: list[Key], outputs: list[Key], is_default: bool = False
+    ) -> _Program:
+        """A program for other steps through the same layers, which it leaves as they are.
+
+        Only if it `is_default` does a layer that is called by itself get its part of the program.
+        """
+        self._take(steps, is_default)
+        self._last_read |= dict.fromkeys(outputs, len(steps))
+        program = self._program((), 0, range(len(steps)), (inputs, outputs))[0]
+        self._take((), is_default)
+        return program
+
+    def layer_at(self, path: str) -> GraphLayer:
+        return self._layers[tuple(path.split(".")) if path else ()]
+
+    def weights(self) -> list[Tensor]:
+        return list(self._weights.values())
 
     def _layer(self, path: Path) -> GraphLayer:
         for depth in range(1, len(path) + 1):
@@ -270,7 +299,7 @@ class _Builder:
         name = _attach(layer, path[-1], tensor)
         if not isinstance(tensor, Parameter):
             layer._buffer_names = (*layer._buffer_names, name)
-        self._homes.setdefault(id(tensor), []).append(home := (*path[:-1], name))
+        self._homes.setdefault(tensor, []).append(home := (*path[:-1], name))
         return home
 
     def _way(self, start: Path, end: Path) -> Path:
@@ -279,7 +308,7 @@ class _Builder:
 
     def _way_to_weight(self, path: Path, key: str) -> Path:
         tensor = self._weights[key]
-        inside = (home for home in self._homes[id(tensor)] if home[:-1][: len(path)] == path)
+        inside = (home for home in self._homes[tensor] if home[:-1][: len(path)] == path)
         home = next(inside, None) or self._hold((*path, key.rpartition(".")[2]), tensor)
         return (*self._way(path, home[:-1]), home[-1])
 
@@ -296,7 +325,8 @@ class _Builder:
                 continue
             inner = (*path, *scopes[0].name.split("."))
             program, inputs, outputs = self._program(inner, depth + 1, range(run[0], run[-1] + 1))
-            self._layers[inner]._programs += (program,)
+            if self._is_default:
+                self._layers[inner]._programs += (program,)
             lines.append((_Call(self._way(path, inner), program), inputs, outputs))
 
         read = {key: place for place, (_, inputs, _) in enumerate(lines) for key in inputs}
@@ -305,7 +335,7 @@ class _Builder:
             [key for key in read if key not in made and key not in self._weights],
             [key for key in made if self._last_read.get(key, -1) >= places.stop],
         )
-        program = _Program()
+        program = _Program(self._layers[path])
         program.inputs, program.outputs = self._numbered(inputs), self._numbered(outputs)
         for key in (*read, *outputs):
             if isinstance(key, str) and key in self._weights:

@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from nbtensor.arrays.creation import asarray
-from nbtensor.arrays.elementwise import exp, where
+from nbtensor.arrays.elementwise import exp, maximum, where
 from nbtensor.core.tensor import Tensor, apply
 from nbtensor.graph.dtypes import float16
 from nbtensor.graph.errors import ShapeError
@@ -205,6 +205,11 @@ def _class_loss(
         if not numbered:
             raise ValueError(f"{op}: ignore_index needs class numbers, not rows, as the target.")
         kept = target != ignored
+        if weight is None and not smoothing:  # the usual case needs no one-hot rows
+            each = where(kept, _each(op, scores, where(kept, target, 0)), 0)
+            if reduction != "mean":
+                return reduce_loss(each, reduction)
+            return each.sum() / maximum(_like(kept, scores).sum(), 1)
         target, counts = where(kept, target, 0), counts * _like(kept, scores)[..., None]
     rows = op.weights(scores, target)
     smooth = rows * (1 - smoothing) + smoothing / _like(classes, rows) if smoothing else rows

@@ -73,6 +73,10 @@ def fit(
     An interrupt leaves the model at a whole step. If the loss or a weight stops being finite, the
     run ends with the weights from before that step. Afterwards every `.grad` is None.
 
+    The model, the loss, the optimiser and the data may be PyTorch's. The trained weights and the
+    optimiser's state are then left in those objects. A scheduler in the optimiser's place is
+    advanced after each step.
+
     Args:
         model: A module, or any function of the inputs. With `step`, also a list or a dict of them,
             of which the first is the one that predicts.
@@ -112,6 +116,11 @@ def fit(
         average_every: On a cluster, let each worker take this many steps by itself, and then
             average the weights. It spares a slow link, but no longer equals one process.
     """
+    if _is_pytorchs(model, optimizer):
+        arguments = dict(locals())
+        from nbtensor.pytorch.training.fitting import fit_pytorch
+
+        return fit_pytorch(fit, **arguments)
     _check_parts(model, loss, optimizer, step, on_evaluation)
     _check_options(compile, live, pace)
     if loss is None:
@@ -133,9 +142,9 @@ def fit(
     if not isinstance(early_stopping, EarlyStopping | None):
         early_stopping = EarlyStopping(positive("early_stopping", early_stopping))
     average_every = positive("average_every", average_every)
+    strategy, cluster = (cluster, None) if isinstance(cluster, Strategy) else (Strategy(), cluster)
     if cluster is None and average_every > 1:
         raise ValueError("average_every is for training on a cluster: pass cluster=client too.")
-    strategy = Strategy()
     if cluster is not None:
         if loss is None or step is not None or needs_closure(members_of(optimizer)[0]):
             raise ValueError(
@@ -226,6 +235,11 @@ def fit(
     # Only now has an iterable given a batch.
     run._predictor = predictor_of(learner, data, feed.sample())
     return run
+
+
+def _is_pytorchs(model: Any, optimizer: Any) -> bool:
+    parts = (*members_of(model), *members_of(optimizer))
+    return any(base.__module__.startswith("torch.") for x in parts for base in type(x).__mro__)
 
 
 def _check_parts(model: Any, loss: Any, optimizer: Any, step: Any, on_evaluation: Any) -> None:

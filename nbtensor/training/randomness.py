@@ -45,6 +45,8 @@ def changed_since(state: RandomState) -> str | None:
 def advance() -> None:
     """Draw from each generator that a training step may draw from."""
     random.random(), np.random.random(), generator.small_draw(1)
+    if torch := _torch():
+        torch.rand(())
 
 
 def _torch() -> Any:

@@ -210,7 +210,10 @@ class Stepper:
                     self.bad_loss = losses[self.names.index(name)]
                     break
         if (cache := self._compiler.cache).mode and (reason := cache.new_reason()):
-            warn_eager(reason)
+            self._warn_eager(reason)
+
+    def _warn_eager(self, reason: str) -> None:
+        warn_eager(reason)
 
     def note(self, curves: Mapping[str, list[float]]) -> None:
         """Add some steps to the history: equally many values for each name."""

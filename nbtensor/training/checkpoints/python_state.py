@@ -99,7 +99,7 @@ class PythonState(Backup):
                 parts: Arrays = {}
                 with suppress(TypeError, RecursionError):
                     change = (path, key) if value is MISSING else (path, key, value)
-                    records.append(_encode(change, parts, len(arrays)))
+                    records.append(encode(change, parts, len(arrays)))
                     arrays |= parts
         return records
 
@@ -107,7 +107,7 @@ class PythonState(Backup):
         device = self._learner.optimizer.params[0].device
         for record in records:
             with suppress(LookupError, TypeError, ValueError):  # likewise if the code was edited
-                path, key, *value = _decode(record, arrays, device)
+                path, key, *value = decode(record, arrays, device)
                 self._write(path := self._resolved(path), key, value[0] if value else MISSING)
                 self._loaded[path, key] = None
 
@@ -206,17 +206,17 @@ def _is_iterator(kind: type) -> bool:
 # As JSON, which runs no code when it is read
 
 
-def _encode(value: Any, arrays: Arrays, first: int) -> Any:
+def encode(value: Any, arrays: Arrays, first: int) -> Any:
     """A plain value as it is, and any other as a list that begins with its kind."""
     kind = type(value)
     if kind in _PLAIN:
         return value
     if kind in (*_SEQUENCES.values(), *_MAPPINGS.values(), deque):
         parts = list(value.items() if isinstance(value, dict) else value)
-        items = [_encode(part, arrays, first) for part in parts]
+        items = [encode(part, arrays, first) for part in parts]
         return [kind.__name__, items, getattr(value, "maxlen", 0)]
     if kind in _GENERATORS:
-        return [kind.__name__, _encode(RandomBackup(value).value, arrays, first), 0]
+        return [kind.__name__, encode(RandomBackup(value).value, arrays, first), 0]
     array = move(value._data, CPU) if kind is Tensor and value._data is not None else value
     if not isinstance(array, np.ndarray | np.generic) or array.dtype.kind not in "biuf":
         raise TypeError(kind)
@@ -225,7 +225,7 @@ def _encode(value: Any, arrays: Arrays, first: int) -> Any:
     return ["scalar" if isinstance(value, np.generic) else kind.__name__, name, on_gpu]
 
 
-def _decode(code: Any, arrays: Arrays, gpu: Device) -> Any:
+def decode(code: Any, arrays: Arrays, gpu: Device) -> Any:
     if not isinstance(code, list):
         return code
     kind, content, detail = code
@@ -236,9 +236,9 @@ def _decode(code: Any, arrays: Arrays, gpu: Device) -> Any:
         return array[()] if kind == "scalar" else array
     makers = {"Random": random.Random, "RandomState": np.random.RandomState}
     if maker := (makers | {"Generator": np.random.default_rng}).get(kind):
-        RandomBackup(made := maker()).write(_decode(content, arrays, gpu))
+        RandomBackup(made := maker()).write(decode(content, arrays, gpu))
         return made
-    items = [_decode(item, arrays, gpu) for item in content]
+    items = [decode(item, arrays, gpu) for item in content]
     if kind == "deque":
         return deque(items, detail)
     return _MAPPINGS[kind](dict(items)) if kind in _MAPPINGS else _SEQUENCES[kind](items)

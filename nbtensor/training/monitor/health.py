@@ -237,6 +237,9 @@ def layer_outputs(
     after: dict[Layer, Node] = {}
     largest, last_use = None, 0
     for node in ancestry(ends):
+        if read := getattr(getattr(node.op, "original", None), "layer_figures", None):
+            by_path, largest = read()  # one node stands for a whole model of PyTorch's
+            return {x: by_path[x[0]] for x in owners.values() if x[0] in by_path}, largest
         if node.op.name in _MOVES and node.inputs[0] in owners:  # such as weight.T
             owners[node] = owners[node.inputs[0]]
             continue
