@@ -108,9 +108,16 @@ def largest_error(name: str) -> str:
     for layer in parts.model.modules():
         if isinstance(layer, torch.nn.Dropout):
             layer.p = 0.0
-    expected = plain_loop(copy.deepcopy(parts), data, batch, STEPS)
-    losses = fit(parts, data, batch, steps=STEPS).history["loss"]
-    return f"{max(abs(a / b.item() - 1) for a, b in zip(losses, expected, strict=True)):.0e}"
+    reordered = copy.deepcopy(parts._replace(optimizer=None))
+    reordered.model.to(memory_format=torch.channels_last)
+    optimizer = torch.optim.AdamW(reordered.model.parameters(), fused=True)
+    expected = [x.item() for x in plain_loop(copy.deepcopy(parts), data, batch, STEPS)]
+    found = [fit(parts, data, batch, steps=STEPS).history["loss"]]
+    if data[0].ndim == 4:  # how far rounding alone takes PyTorch from itself
+        losses = plain_loop(reordered._replace(optimizer=optimizer), data, batch, STEPS)
+        found.append([x.item() for x in losses])
+    errors = [max(abs(a / b - 1) for a, b in zip(x, expected, strict=True)) for x in found]
+    return " | ".join([*(f"{error:.0e}" for error in errors), ""][:2])
 
 
 def main() -> None:
@@ -127,7 +134,8 @@ def main() -> None:
     headings += ["Against PyTorch", "First call, s", "Later call, s (our layers)"]
     measure = partial(speeds, rounds=options.rounds, seconds=options.seconds)
     if options.losses:
-        headings, measure = ["Largest error of the loss"], partial(largest_error)
+        headings = ["Largest error of the loss", "PyTorch's own, with channels last"]
+        measure = partial(largest_error)
     print(f"| | {' | '.join(headings)} |\n|---{'|--:' * len(headings)}|")
     for name in options.names or NAMES:
         torch.manual_seed(0)

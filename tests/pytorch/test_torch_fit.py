@@ -109,6 +109,17 @@ def test_a_frozen_layer_stays_until_a_callback_lets_it_learn():
     assert seen == [True, False]
 
 
+def test_parameters_that_have_taken_different_numbers_of_steps():
+    model, twin, batches = network(), network(), batches_of(rows(), 8)
+    optimizer, its_optimizer = (optim.Adam(m.parameters(), 0.01) for m in (model, twin))
+    for learns in (False, True):
+        for each in (model, twin):
+            each[0].requires_grad_(learns)
+        fit(model, None, optimizer, compile=True)
+        plain_loop(twin, batches, F.cross_entropy, its_optimizer)
+    assert_close(model.state_dict(), twin.state_dict())
+
+
 def test_a_steered_rate_reaches_every_group():
     optimizer = optim.SGD(groups(model := network()), 0.3)
     fit(model, None, optimizer, on_evaluation=lambda run: run.set(lr=0.003), compile=False)

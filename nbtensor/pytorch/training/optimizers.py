@@ -170,8 +170,11 @@ def _plain(value: Any) -> Any:
 class TorchOptimizer(Optimizer):
     """Made by `stand_in_for`, which adds the class of our rule to its bases."""
 
+    _traced: dict[Any, list[Tensor]]  # of a group's rule, during one step
+
     def __init__(self, link: Link) -> None:
         self._link = link
+        self._cohorts: dict[Tensor, int] = {}  # counts of steps that are equal have one number
         groups = link.theirs.param_groups
         Optimizer.__init__(self, [{"params": map(memory.mirror, x["params"])} for x in groups], 0)
         self._take_settings(self._theirs())
@@ -196,6 +199,10 @@ class TorchOptimizer(Optimizer):
                 if its.requires_grad:
                     old = self._states.get(param, ())
                     self._states[param] = link.state_of(its, group, old)
+        if isinstance(self, optim.Adam):
+            numbers: dict[float, int] = {}
+            counts = (state[-1] for state in self._states.values())
+            self._cohorts.update((x, numbers.setdefault(x.item(), len(numbers))) for x in counts)
 
     def _theirs(self) -> list[dict[str, Any]]:
         """Under a scheduler, our `lr` is the rate before it has had its say."""
@@ -229,36 +236,40 @@ class TorchOptimizer(Optimizer):
         if self._link.twin.rule in (Optimizer, optim.SGD):
             return super().update(param, grad, state)
         *parts, count = state
-        steps = count.to(param.device)
         if isinstance(self, optim.Adam):
-            # In float32, 1 - 0.999**steps would lose half of its digits.
-            weights = [(1 - beta ** steps.astype(float64)) for beta in self.betas]
-            own = (
-                *parts[:2],
-                *(x.astype(param.dtype) for x in weights),
-                *parts[2:][: self.amsgrad],
-            )
+            own = (*parts[:2], *self._weights_at(count, param), *parts[2:][: self.amsgrad])
             value, (mean, square, _, _, *peak) = super().update(param, grad, own)
             following = [mean, square, *(peak or parts[2:])]
         elif isinstance(self, optim.Adagrad):
-            value, (total, _) = super().update(param, grad, (*parts, steps.astype(param.dtype)))
+            steps = count.to(param.device).astype(param.dtype)
+            value, (total, _) = super().update(param, grad, (*parts, steps))
             following = [total]
         else:
             value, (*following,) = super().update(param, grad, tuple(parts))
         return value, (*following, count + 1)
 
+    def _weights_at(self, count: Tensor, like: Tensor) -> list[Tensor]:
+        """Adam's 1 - beta**count. Traced once for all equal counts, as a large model has many."""
+        key = self._cohorts.get(count) if MODE.get().trace else None, like.dtype
+        if key[0] is None or key not in self._traced:
+            steps = count.to(like.device).astype(float64)  # float32 would lose half of the digits
+            self._traced[key] = [
+                (1 - beta**steps).astype(like.dtype) for beta in vars(self)["betas"]
+            ]
+        return self._traced[key]
+
     def _state_of(self, param: Tensor) -> State:
         return self._states.get(param, ())
 
     def _rules(self, factor: Any = None) -> list[tuple[Self, list[Tensor]]]:
-        rules = super()._rules(factor)
-        if (schedule := self._link.schedule) is None:
-            return rules
-        rows = schedule.traced(self._steps) if MODE.get().trace else schedule.at(self.steps)
-        scheduled = [(copy.copy(rule), params) for rule, params in rules]
-        for (rule, _), row in zip(scheduled, rows, strict=True):
-            vars(rule).update(row, lr=rule.lr * row["lr"])
-        return scheduled
+        rules = [(copy.copy(rule), params) for rule, params in super()._rules(factor)]
+        for rule, _ in rules:
+            rule._traced = {}
+        if schedule := self._link.schedule:
+            rows = schedule.traced(self._steps) if MODE.get().trace else schedule.at(self.steps)
+            for (rule, _), row in zip(rules, rows, strict=True):
+                vars(rule).update(row, lr=rule.lr * row["lr"])
+        return rules
 
     def _fixed_settings(self) -> dict[str, Any]:
         return super()._fixed_settings() | {"_states": tuple(self._states.items())}
