@@ -82,6 +82,7 @@ if TYPE_CHECKING:
     from nbtensor.jupyter.dashboard.compare import compare
     from nbtensor.jupyter.dashboard.live import live
     from nbtensor.jupyter.playground.session import playground
+    from nbtensor.pytorch.converting import from_torch
     from nbtensor.static.files import export_onnx, from_onnx
     from nbtensor.static.graph import Graph
     from nbtensor.static.session import Session
