@@ -69,11 +69,14 @@ test-gpu: ## Run the tests on a GPU, and time training there beside PyTorch
 	BENCHMARK_THREADS=4 $(PYTHON) -m benchmarks.gpu --output gpu-results.md
 	@tail -n 1 gpu-tests.txt | grep -v 'failed\|error' | grep passed
 
-test-oldest: setup ## Run the unit tests on the oldest NumPy that is allowed, in .venv-oldest
+# The floors are resolved by themselves, so that no other package can lift one unseen.
+test-oldest: setup ## Run the unit tests with every dependency at its floor, in .venv-oldest
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-oldest
-	$(BIN)/uv pip install --quiet --python .venv-oldest --editable ".[course,dev]" \
-		"$$(sed -n 's/^ *"numpy>=\([0-9.]*\)".*/numpy==\1/p' pyproject.toml)"
-	.venv-oldest/bin/$(PYTEST) tests -m "not browser and not install and not pytorch" $(ARGS)
+	$(BIN)/uv pip compile --quiet --python .venv-oldest pyproject.toml --extra course --extra parquet \
+		--resolution lowest --no-deps --output-file .venv-oldest/floors.txt
+	$(BIN)/uv pip install --quiet --python .venv-oldest --constraints .venv-oldest/floors.txt \
+		--editable ".[course,dev]"
+	.venv-oldest/bin/$(PYTEST) -m "not browser and not install and not pytorch" $(or $(ARGS),tests)
 
 notebooks: setup ## Run the notebooks and save their outputs
 	$(BIN)/python scripts/run_notebooks.py $(or $(ARGS),notebooks/*.ipynb)

@@ -54,6 +54,12 @@ def is_available() -> bool:
 
 
 @cache
+def is_llvm_15() -> bool:
+    """As in llvmlite 0.44, which Colab pins. The releases after it have LLVM 20 or newer."""
+    return _binding().llvm_version_info[0] == 15
+
+
+@cache
 def host_machine() -> Machine:
     llvm = _binding()
     try:
@@ -77,10 +83,18 @@ def prepare(text: str, machine: Machine) -> tuple[Any, Any]:
     target = llvm.Target.from_triple(machine.triple).create_target_machine(
         cpu=machine.cpu, features=machine.features, opt=1, jit=True
     )
-    module = llvm.parse_assembly(text, llvm.create_context())
+    module = llvm.parse_assembly(text, _new_context())
     module.triple, module.data_layout = machine.triple, str(target.target_data)
     module.verify()
     return module, target
+
+
+def _new_context() -> Any:
+    llvm = _binding()
+    if not is_llvm_15():
+        return llvm.create_context()
+    # True allows the type `ptr`. llvmlite's own switch for that is global, and would affect Numba.
+    return llvm.context.ContextRef(llvm.ffi.lib.LLVMPY_ContextCreate(True))
 
 
 def load(text: str, machine: Machine, symbols: Mapping[str, int] | None = None) -> Any:

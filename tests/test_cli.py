@@ -295,10 +295,20 @@ def test_the_doctor_says_what_each_missing_extra_is_for(monkeypatch, capsys):
     assert "dask[array,distributed]" in said and "ready to use" in said
 
 
+def test_the_doctor_asks_for_nothing_that_has_no_wheel_here(monkeypatch, capsys):
+    wanted = ["numpy>=1", "numpy>=999; sys_platform == 'other'", "llvmlite; os_name == 'other'"]
+    monkeypatch.setattr(doctor.metadata, "requires", lambda name: wanted)
+    monkeypatch.setattr(doctor.native, "is_available", lambda: False)
+    cli.main(["doctor"])
+    said = " ".join(capsys.readouterr().out.split())
+    assert "-- native training llvmlite has no wheel" in said and "ready to use" in said
+
+
 def test_the_doctor_tells_faults_from_what_is_optional(monkeypatch, capsys):
     wanted = ["numpy>=999", "absent-one>=1", "absent-two; extra == 'lab'", "x; extra == 'dev'"]
     monkeypatch.setattr(doctor.metadata, "requires", lambda name: wanted)
     monkeypatch.setitem(sys.modules, "pygraphviz", None)
+    monkeypatch.setenv("PATH", "")
     with pytest.raises(SystemExit) as stop:
         cli.main(["doctor"])
     assert stop.value.code == 1

@@ -76,16 +76,22 @@ def test_the_installed_command_copies_out_the_wheels_tutorials(installed, tmp_pa
 
 
 @pytest.mark.parametrize("python", ["3.11", "3.12", "3.13", "3.14"])
-def test_the_lock_satisfies_pyproject(python):
+@pytest.mark.parametrize("platform", ["linux x86_64", "darwin x86_64", "win32 ARM64"])
+def test_the_lock_satisfies_pyproject(python, platform):
     environment = {"python_version": python, "python_full_version": f"{python}.0"}
+    environment["sys_platform"], environment["platform_machine"] = platform.split()
+
+    def that_apply(lines):
+        found = map(Requirement, lines)
+        return [x for x in found if x.marker is None or x.marker.evaluate(environment)]
+
     locked = {
         canonicalize_name(pin.name): next(iter(pin.specifier)).version
-        for pin in map(Requirement, requirement_lines(ROOT / "requirements.txt"))
-        if pin.marker is None or pin.marker.evaluate(environment)
+        for pin in that_apply(requirement_lines(ROOT / "requirements.txt"))
     }
     extras = PROJECT["optional-dependencies"]
     optional = [x for name, xs in extras.items() if "cuda" not in name for x in xs]
-    for wanted in map(Requirement, PROJECT["dependencies"] + optional):
+    for wanted in that_apply(PROJECT["dependencies"] + optional):
         if wanted.name == "nbtensor":
             continue
         version = locked.get(canonicalize_name(wanted.name))

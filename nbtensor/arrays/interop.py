@@ -1,6 +1,7 @@
 """Handing a tensor's values out: to DLPack, `float`, NumPy, `copy`, `pickle` and `print`."""
 
 import copyreg
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -69,7 +70,7 @@ def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = 
         raise AttributeError(f"from_dlpack: a {type(x).__name__} has no DLPack. Use nbt.asarray.")
     kind, index = x.__dlpack_device__()
     if kind in (_HOST, _PINNED):
-        array = np.from_dlpack(x)
+        array = _on_host(x)
     elif device is not None and as_device(device) is CPU:
         return asarray(np.from_dlpack(x, device="cpu", copy=copy))
     elif kind in (_CUDA, _MANAGED):
@@ -78,6 +79,17 @@ def from_dlpack(x: Any, /, *, device: Device | None = None, copy: bool | None = 
     else:
         raise BufferError(f"from_dlpack: cannot reach a device of {kind!r}. Pass device=nbt.cpu().")
     return asarray(array, device=device, copy=copy)
+
+
+def _on_host(x: Any) -> NDArray[Any]:
+    array = np.from_dlpack(x)
+    if np.lib.NumpyVersion(np.__version__) < "2.2.5" and hasattr(x, "__array__"):
+        # All that DLPack brings is read-only there, so ask for the same memory in NumPy's way.
+        with suppress(TypeError):  # a library may refuse to convert unasked
+            same = np.asarray(x)
+            if (same.ctypes.data, same.strides) == (array.ctypes.data, array.strides):
+                return same.view()
+    return array
 
 
 def to_number(x: Tensor) -> Any:

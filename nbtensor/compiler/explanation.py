@@ -111,6 +111,8 @@ def explain(subject: Any) -> Explanation:
     on_cpu = all(node.device is CPU for node in given.spec.graphs[0].nodes)
     if subject.backend != "llvm" or not on_cpu or not native.is_available():
         return Explanation(subject.backend, "only the kernels of llvm can be timed")
+    if native.is_llvm_15() and not native.host_machine().triple.startswith("x86"):
+        return Explanation(subject.backend, "timing kernels on this processor needs llvmlite 0.45")
 
     # Reading the clock would slow a tiny step down, so its whole time is taken without.
     seconds, _ = _measure(NativeProgram(given.spec, threads=given.threads), given)

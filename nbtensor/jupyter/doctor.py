@@ -10,7 +10,11 @@ from importlib import import_module, metadata
 from pathlib import Path
 from typing import NamedTuple
 
+from packaging.markers import Marker
+
 import nbtensor as nbt
+from nbtensor import native
+from nbtensor.display.explorer.layout import run_dot
 from nbtensor.jupyter import assets, kernel
 
 OK, ABSENT, BROKEN = "ok", "--", "FAIL"  # only the last is a fault
@@ -27,11 +31,12 @@ class Check(NamedTuple):
 
 def examine() -> tuple[str, bool]:
     """The report, and whether all that nbtensor needs is there and works."""
+    packages = list(_packages())
     sections = {
-        "Packages": list(_packages()),
+        "Packages": packages,
         "Devices": list(_devices()),
         "Features": [
-            _tried("native training", _native_training),
+            _compiler(expected=any(check.subject == "llvmlite" for check in packages)),
             _tried("graph layout", _graph_layout),
             _tried("widgets", _widgets),
             _kernel(),
@@ -70,6 +75,8 @@ def _packages() -> Iterator[Check]:
         extra = re.search(r"extra == .(\w+)", marker)
         if extra and extra[1] not in _EXTRAS:
             continue
+        if marker and not Marker(marker).evaluate({"extra": extra[1] if extra else ""}):
+            continue  # it is for another platform
         name, least = re.split(r"[^\w.-]", wanted)[0], re.search(r">=\s*([\d.]+)", wanted)
         lacking, use = (ABSENT, f" (for {_EXTRAS[extra[1]]})") if extra else (BROKEN, "")
         try:
@@ -114,6 +121,13 @@ def _gpu(device: nbt.Device) -> str:
     return f"{facts['name'].decode()}, {memory}, CuPy {cupy.__version__}"
 
 
+def _compiler(*, expected: bool) -> Check:
+    if expected or native.is_available():
+        return _tried("native training", _native_training)
+    way = "llvmlite has no wheel for this Python here. For full speed, use Python 3.12 or 3.13."
+    return Check(ABSENT, "native training", way)
+
+
 def _native_training() -> str:
     model = nbt.nn.Linear(2, 1)
     run = nbt.fit(
@@ -131,7 +145,7 @@ def _native_training() -> str:
 
 
 def _graph_layout() -> str:
-    import_module("pygraphviz").AGraph(string="digraph { a -> b }").draw(format="json", prog="dot")
+    run_dot("digraph { a -> b }")
     return "Graphviz laid out a graph"
 
 

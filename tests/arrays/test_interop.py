@@ -1,8 +1,11 @@
 """Tensors cross to other libraries, and back."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from sharing import numpy_from_dlpack
 
 import nbtensor as nbt
 
@@ -13,6 +16,8 @@ def peer(request):
     library = pytest.importorskip(request.param)
     if request.param == "cupy" and not nbt.gpus():
         pytest.skip("needs a GPU")
+    if library is np:
+        library = SimpleNamespace(from_dlpack=numpy_from_dlpack)
     return library, nbt.gpu() if request.param == "cupy" else nbt.cpu()
 
 
@@ -59,7 +64,7 @@ def test_a_recorded_tensor_does_not_cross(peer):
 def test_copy_true_shares_nothing():
     array = np.zeros(2)
     x = nbt.from_dlpack(array, copy=True)
-    array[0] = np.from_dlpack(x, copy=True)[1] = 1
+    array[0] = numpy_from_dlpack(x, copy=True)[1] = 1
     assert x.tolist() == [0, 0]
 
 

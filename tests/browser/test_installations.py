@@ -138,6 +138,14 @@ def test_the_first_notebook_works_in_notebook_7(clone, browser, tmp_path):
         assert_the_first_notebook_works(page)
 
 
+@pytest.mark.parametrize("python", ["3.12", "3.13", "3.14"])
+@pytest.mark.parametrize("platform", ["x86_64-apple-darwin", "aarch64-pc-windows-msvc"])
+def test_the_lock_needs_no_compiler_on_an_intel_mac_or_windows_on_arm(platform, python):
+    there = ("--python-platform", platform, "--python-version", python, "--only-binary", ":all:")
+    variables = os.environ | {"MACOSX_DEPLOYMENT_TARGET": "15.0"}
+    run(*UV, "pip", "compile", *there, ROOT / "requirements.txt", env=variables)
+
+
 def test_repo2docker_installs_the_pins_and_then_the_project(clone):
     user = ("--user-id", "1000", "--user-name", "jovyan")
     dockerfile = run(sys.executable, "-m", "repo2docker", "--no-build", *user, clone)

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from sharing import numpy_from_dlpack
 
 import nbtensor as nbt
 from nbtensor import nn, optim
@@ -341,8 +342,8 @@ def shared_beforehand(export):
     [
         shared_by_asarray,
         shared_as_an_operand,
-        lambda: shared_afterwards(np.from_dlpack),
-        lambda: shared_beforehand(np.from_dlpack),
+        lambda: shared_afterwards(numpy_from_dlpack),
+        lambda: shared_beforehand(numpy_from_dlpack),
         lambda: shared_afterwards(lambda x: np.asarray(x[::-1], copy=False)),
         lambda: shared_beforehand(lambda x: np.asarray(x, copy=False)),
     ],

@@ -94,7 +94,7 @@ class Words:
         try:
             codes, found = pd.factorize(values)
         except TypeError:  # lists, as Parquet can hold
-            codes, found = pd.factorize(values.map(str, na_action="ignore"))
+            codes, found = pd.factorize(pd.Series(values).map(str, na_action="ignore"))
         written = found.tolist()
         if codes.min() < 0:  # NaN
             written.append("")

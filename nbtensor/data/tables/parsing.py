@@ -22,6 +22,9 @@ from nbtensor.graph.errors import DataError
 
 _NA_VALUES = {spell(mark) for mark in MISSING for spell in (str.lower, str.upper)} | {"NaN"}
 _EXAMINED_ROWS = 40
+# Before 3.1, pandas' own parser gets the last digits wrong. Python's is exact, but slower.
+_IS_EXACT = [*map(int, pd.__version__.split(".")[:2])] >= [3, 1]
+_EXACTLY = {} if _IS_EXACT else {"float_precision": "round_trip"}
 
 
 def frame_cells(frame: pd.DataFrame, na_values: tuple[str, ...]) -> Cells:
@@ -47,7 +50,7 @@ def _cells(
     is_text = np.logical_or.reduce(in_each)
     columns = np.flatnonzero(is_text).tolist()
     text = pd.concat([frame.iloc[:, columns] for frame in frames], ignore_index=True)
-    words = [Words.of(cells.array, na_values, decimal) for _, cells in text.items()]
+    words = [Words.of(cells.values, na_values, decimal) for _, cells in text.items()]
     numbers = np.concatenate([_numbers(frame, is_text) for frame in frames], axis=1)
     return Cells(names, numbers, dict(zip(columns, words, strict=True)), na_values)
 
@@ -151,6 +154,7 @@ class Parser:
             keep_default_na=False,
             na_values=_NA_VALUES,
             low_memory=False,
+            **_EXACTLY,
         )
         # Text is quickest if pandas finds it by itself, but codes may be all digits in one block.
         found = {c: frame[place(c)] for c in self.worded - texts if place(c) in frame}

@@ -5,9 +5,11 @@ Graphviz is given sizes and no text, so fonts play no part.
 
 import itertools
 import json
+import shutil
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from nbtensor.display.explorer.outline import Box, Frame, Link, Outline
 from nbtensor.display.explorer.routing import (
@@ -50,17 +52,30 @@ class Layout:
     captions: dict[Box, Rect]  # in a downward picture, each from the corner of its box
 
 
+def run_dot(source: str) -> Any:
+    """Graphviz's layout. pygraphviz brings Graphviz with it, but has no wheel for Arm Windows."""
+    try:
+        import pygraphviz
+    except ImportError:
+        import graphviz
+
+        if shutil.which("dot") is None:
+            raise ImportError(
+                "Laying out a graph needs pygraphviz, or Graphviz's dot on PATH. Install either."
+            ) from None
+        return json.loads(graphviz.pipe("dot", "json0", source.encode(), quiet=True))
+    return json.loads(pygraphviz.AGraph(string=source).draw(format="json0", prog="dot"))
+
+
 def lay_out(boxes: Sequence[Box], links: Sequence[Link], *, downward: bool = False) -> Layout:
     """Place `boxes`, and the `links` into them, from left to right or downward."""
-    import pygraphviz
-
     stacks = [BoxStack(box) for box in boxes] if downward else find_stacks(boxes, links)
     names = {stack.top: f"n{place}" for place, stack in enumerate(stacks)}
     hung = [link for stack in stacks for link in stack.hung]
     links = [link for link in links if link.target in names and link not in hung]
     level = [] if downward else _running_sums(stacks, links)
     source, frames = _source(stacks, names, links, level, downward)
-    found = json.loads(pygraphviz.AGraph(string=source).draw(format="json0", prog="dot"))
+    found = run_dot(source)
     objects = {each["name"]: each for each in found["objects"]}
     left, bottom, right, top = map(float, found["bb"].split(","))
     left -= _LABEL_ROOM if downward else 0

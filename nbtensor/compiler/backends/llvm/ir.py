@@ -10,7 +10,7 @@ import numpy as np
 
 from nbtensor.compiler.backends.llvm.vector import Vector, element_type
 from nbtensor.graph.dtypes import DType, bool_, uint8
-from nbtensor.native import Machine
+from nbtensor.native import Machine, is_llvm_15
 
 
 def _literal(value: Any, dtype: DType) -> str:
@@ -182,7 +182,8 @@ class IRFunction:
     # Vectors
 
     def constant(self, value: Any, dtype: DType, lanes: int) -> Vector:
-        name = f"splat ({element_type(dtype)} {_literal(value, dtype)})"
+        item = f"{element_type(dtype)} {_literal(value, dtype)}"
+        name = f"<{', '.join([item] * lanes)}>" if is_llvm_15() else f"splat ({item})"
         return Vector(self, name, dtype, lanes, np.asarray(value, dtype)[()])
 
     def constants(self, values: Iterable[Any], dtype: DType) -> Vector:
