@@ -21,6 +21,8 @@ _PROVIDERS = {
     "static_graph": ("nbtensor.jupyter.explorer.static", "graph_bundle"),
     # (run, names, log) -> a matplotlib figure of its history
     "run_figure": ("nbtensor.display.run_figure", "run_figure"),
+    # (run) -> the widget of its dashboard, or its text
+    "run_dashboard": ("nbtensor.jupyter.dashboard.screens", "dashboard_of"),
     # (explanation) -> MIME bundle
     "explanation": ("nbtensor.display.explanation", "explanation_bundle"),
     # (client, average_every) -> the Strategy that trains on its workers

@@ -15,6 +15,7 @@ from nbtensor.display.card import Subject, subject_of
 from nbtensor.display.inspector import Inspection, answer, inspect_arrays, panes_of
 from nbtensor.display.tree import is_module
 from nbtensor.graph.errors import ShapeError
+from nbtensor.jupyter import front_end
 from nbtensor.jupyter.card import named_subject
 from nbtensor.jupyter.shell import in_notebook, name_of
 
@@ -106,7 +107,7 @@ class Inspector:
     ) -> None:
         self._retained, self._labels = retained, labels
         self._host = f"nbt-host-{uuid.uuid4().hex}"
-        self._hidden: InspectorWidget | None = None  # takes the static picture over
+        self._hidden: InspectorWidget | None = None  # takes the static picture over, or its place
         self._placed: InspectorWidget | None = None  # the user's to display
         self._inspection = self._read()
         self._names = names or list(self._inspection.metadata.get("names", ()))
@@ -143,14 +144,23 @@ class Inspector:
     def __repr__(self) -> str:
         return self._inspection.text
 
-    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
-        if self._hidden is None and self._inspection.metadata and in_notebook():
-            self._hidden = guard.attempt("the inspector", lambda: self._new_widget(host=self._host))
-            _open.append(self)
-            while len(_open) > KEPT_OPEN:
-                _open[0]._retire()
+    def _repr_mimebundle_(self, **_: object) -> front_end.Bundle:
+        if not (self._hidden and self._hidden.is_open) and self._inspection.metadata:
+            self._come_alive()
         picture = f'<div class="{self._host}">{self._inspection.html}</div>'
-        return {"text/plain": self._inspection.text, "text/html": picture}
+        bundle = {"text/plain": self._inspection.text, "text/html": picture}
+        return front_end.output(bundle, self._hidden)
+
+    def _come_alive(self) -> None:
+        if not in_notebook():
+            return
+        needs_widget = front_end.needs_widget()
+        state = {"picture": self._inspection.html} if needs_widget else {"host": self._host}
+        self._hidden = guard.attempt("the inspector", lambda: self._new_widget(**state))
+        if self not in _open:
+            _open.append(self)
+        while len(_open) > KEPT_OPEN:
+            _open[0]._retire()
 
     def _read(self) -> Inspection:
         subjects = self._retained.subjects()
@@ -194,7 +204,7 @@ class Inspector:
         if self in _open:
             _open.remove(self)
         if self._hidden is not None:
-            self._hidden.discard()
+            self._hidden.retire(lambda: self._inspection.html)
             self._hidden = None
         if self._placed is None:
             self._retained.release()

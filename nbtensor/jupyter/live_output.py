@@ -16,7 +16,8 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 from nbtensor.display import guard, html
 from nbtensor.display.dashboard import ViewOptions
 from nbtensor.graph.locks import fork_safe
-from nbtensor.jupyter import channel
+from nbtensor.jupyter import channel, front_end
+from nbtensor.jupyter.shell import in_marimo
 from nbtensor.training.monitor.probes import FRAME_SECONDS
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 # Until a browser answers, the static picture may be all that anyone sees. After that it is only
 # for saving, and replacing it would disturb a hand on a slider.
 REFRESH_SECONDS, SAVING_SECONDS = 1.0, 10.0
+_REBUILD_SECONDS = 60.0  # where the output is the widget, which each new picture builds again
 SILENCE_SECONDS = 4.0
 _CALL_SECONDS = 2.0  # between tries to reach a page that has been loaded again, at first
 KEPT_LIVE = 12  # outputs at rest; older ones go back to being pictures
@@ -52,7 +54,8 @@ class LiveOutput:
         self._cell: str | None = None
         self._hidden: DashboardWidget | None = None  # takes the picture over
         self._placed: DashboardWidget | None = None  # the user's to display
-        self._active = False
+        self._inline: DashboardWidget | None = None  # the output, where none can be taken over
+        self._active = self._answering = False
         self._timer: threading.Timer | None = None
         self._saving: threading.Timer | None = None
         self._opened_at = self._shown_at = self._refreshed_at = self._heard_at = -math.inf
@@ -67,14 +70,16 @@ class LiveOutput:
 
         With `again` it is put there anyway, and any earlier picture of it comes alive too.
         """
-        from IPython.display import display
-
         with self.lock:
             self._active = True
             self.view = replace(self.view, heard=False)  # the kernel may be busy now
             if self._placed is not None and not again:
                 self._placed.route = {**self._placed.route, "call": uuid.uuid4().hex}
+            elif front_end.needs_widget():
+                self._open_inline()
             else:
+                from IPython.display import display
+
                 self._display = display(self.picture(), raw=True, display_id=self._name)
                 self._cell = channel.running_cell()
                 self._replace_hidden()
@@ -96,7 +101,10 @@ class LiveOutput:
             if not (view.heard or view.silent) and now - self._opened_at > SILENCE_SECONDS:
                 self.view = replace(self.view, silent=True)
                 self.show()
-            if self._left_at is not None and self._display is not None:
+            if self._inline is not None:
+                if now - max(self._refreshed_at, self._heard_at) >= _REBUILD_SECONDS:
+                    self._refresh()
+            elif self._left_at is not None and self._display is not None:
                 # A new page cannot ask a busy kernel for its widgets, but it does take new ones.
                 if now - self._called_at > _CALL_SECONDS + min((now - self._left_at) / 20, 30):
                     self._called_at = now
@@ -112,8 +120,11 @@ class LiveOutput:
             self._active = False
             self.view = replace(self.view, silent=False)
             self._send()
-            self._refresh()
-        if self._hidden is not None and self not in _idle:
+            if self._inline is not None and self._answering:
+                self.changed()  # do not build the widget again under the hand that is using it
+            else:
+                self._refresh()
+        if (self._hidden or self._inline) and self not in _idle:
             _idle.append(self)
         while len(_idle) > KEPT_LIVE:
             _idle.popleft()._retire()
@@ -127,7 +138,8 @@ class LiveOutput:
         with self.lock:
             if self._saving is not None:
                 self._saving.cancel()
-            self._saving = None if self._active else later(REFRESH_SECONDS, self._refresh)
+            wait = REFRESH_SECONDS if self._inline is None else SAVING_SECONDS
+            self._saving = None if self._active else later(wait, self._refresh)
 
     def picture(self) -> dict[str, str]:
         """The static picture. It never shows a passing zoom or replay."""
@@ -138,7 +150,7 @@ class LiveOutput:
     def widget(self, *, instead: bool) -> "DashboardWidget":
         """An ordinary widget, which may be shown `instead` of the cell's own picture."""
         with self.lock:
-            if self._placed is None:
+            if self._placed is None or not self._placed.is_open:
                 self._placed = self._new_widget(host="")
                 if instead and self._display is not None:
                     empty = {"text/plain": self.text, "text/html": "<div></div>"}
@@ -146,11 +158,20 @@ class LiveOutput:
                     self._display = None  # closing a widget as it loads is an error, so it waits
             return self._placed
 
+    def inline(self) -> "DashboardWidget":
+        """The widget that is the cell's output, in the front ends that need one."""
+        with self.lock:
+            if self._inline is None or not self._inline.is_open:
+                self._inline = self._new_widget(host="")
+            return self._inline
+
     # Listening
 
     def receive(self, message: object) -> None:
         if isinstance(message, dict) and isinstance(do := message.get("do"), str):
+            self._answering = True
             guard.attempt("the answer to a control", lambda: self._handle(do, message.get("value")))
+            self._answering = False
 
     def _handle(self, do: str, value: Any) -> None:
         now = self._heard_at = time.monotonic()
@@ -159,7 +180,7 @@ class LiveOutput:
             if do == "hello":
                 self.view, self._left_at = replace(view, heard=True, silent=False), None
                 self._rescue()
-            elif do == "goodbye":
+            elif do == "goodbye" and self._inline is None:
                 self.view, self._rescuing = replace(view, heard=self._placed is not None), True
                 self._opened_at = math.inf  # its silence says nothing about the next page
                 self._left_at, self._called_at = now if self._active else None, now
@@ -185,15 +206,29 @@ class LiveOutput:
                 self._timer.cancel()
             self._timer, self._shown_at = None, time.monotonic()
             hidden = None if self._display is None else self._hidden
-            widgets = [widget for widget in (hidden, self._placed) if widget is not None]
+            widgets = [widget for widget in (hidden, self._inline, self._placed) if widget]
+            widgets = [widget for widget in widgets if widget.is_open]
             if widgets and (self._left_at is None or not self._active or self._placed):
                 pieces = self._pieces(replace(self.view, live=True))
                 for widget in widgets:
                     widget.show(pieces)
 
+    def _open_inline(self) -> None:
+        widget = self.inline()
+        widget.route = {**widget.route, "call": uuid.uuid4().hex}
+        if in_marimo():  # it has no picture to save, as its notebooks are code alone
+            return front_end.append_in_marimo(widget)
+        from IPython.display import display
+
+        data, metadata = front_end.with_widget(self.picture(), widget)
+        self._display = display(data, metadata=metadata, raw=True, display_id=self._name)
+
     def _refresh(self) -> None:
         self._refreshed_at = time.monotonic()
-        if self._display is not None:
+        if self._display is not None and self._inline is not None:
+            data, metadata = front_end.with_widget(self.picture(), self._inline)
+            self._display.update(data, metadata=metadata, raw=True)
+        elif self._display is not None:
             self._display.update(self.picture(), raw=True)
             self._rescue()
 
@@ -213,7 +248,7 @@ class LiveOutput:
         pieces = self._pieces(replace(self.view, live=True))
         route = channel.listen(self._name, self)
         widget = DashboardWidget(pieces, route=route, text=self.text, **traits)
-        widget.on_msg(lambda _, message, buffers: self.receive(message))
+        widget.listener = self.receive
         return widget
 
     def _replace_hidden(self) -> None:
@@ -231,6 +266,9 @@ class LiveOutput:
     def _retire(self) -> None:
         if not self._active:
             self._close_hidden()
+            inline, self._inline = self._inline, None
+            if inline is not None:
+                inline.retire(lambda: self.picture()["text/html"])
 
 
 def later(seconds: float, call: Callable[[], None]) -> threading.Timer:

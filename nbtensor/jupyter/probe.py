@@ -12,6 +12,7 @@ from nbtensor.debug.probe.results import Experiment, Probe
 from nbtensor.debug.probe.structures import tensors_in
 from nbtensor.display import guard
 from nbtensor.jupyter.explorer.show import Request, _view_of_call
+from nbtensor.jupyter.front_end import Bundle
 from nbtensor.jupyter.shell import user_namespace
 
 _CHANGED = (
@@ -56,10 +57,10 @@ def _are_alike(first: Tensor, second: Tensor) -> bool:
     return bool(np.allclose(a, b, rtol=0, atol=slack, equal_nan=True))
 
 
-def probe_bundle(probe: Probe) -> dict[str, str]:
+def probe_bundle(probe: Probe) -> Bundle:
     experiment = probe._experiment
 
-    def draw() -> dict[str, str]:
+    def draw() -> Bundle:
         subject, request = _Rerun(experiment), Request(labels=experiment.labels)
         with prober_of(experiment.model).unchanged(experiment.model):
             view = _view_of_call(

@@ -21,11 +21,17 @@ def running_shell() -> Any:
 
 def in_notebook() -> bool:
     """A terminal's IPython has no kernel."""
-    return hasattr(running_shell(), "kernel")
+    return hasattr(running_shell(), "kernel") or in_marimo()
+
+
+def in_marimo() -> bool:
+    return bool(getattr(sys.modules.get("marimo"), "running_in_notebook", bool)())
 
 
 def user_namespace() -> Mapping[str, object]:
-    """The variables of the running notebook; none outside IPython."""
+    """The variables of the running notebook; none in plain Python."""
+    if in_marimo():
+        return vars(sys.modules["__main__"])
     shell = running_shell()
     return shell.user_ns if shell else {}
 

@@ -20,26 +20,41 @@ class ViewWidget(anywidget.AnyWidget):
 
     host = traitlets.Unicode().tag(sync=True)
     ident = traitlets.Unicode().tag(sync=True)  # `model_id`, which anywidget hides from late.js
+    still = traitlets.Unicode().tag(sync=True)  # once set, the picture that replaces the view
     text = traitlets.Unicode()
 
     def __init__(self, **traits: Any) -> None:
         ident = uuid.uuid4().hex
         super().__init__(model_id=ident, ident=ident, **traits)
+        self.listener: Callable[[Message], None] | None = None
+        self.on_msg(lambda widget, message, _: widget.listener and widget.listener(message))
+
+    @property
+    def is_open(self) -> bool:
+        """marimo closes a widget's comm when the cell that made it runs again."""
+        return self.comm is not None and not getattr(self.comm, "_closed", False)
 
     def answer_with(self, answer: Answer, failure: str) -> None:
         """Reply to widgets/shared/requests.js. If `answer` fails, send `failure` and the error."""
 
-        def reply(widget: ViewWidget, question: Message, _: object) -> None:
+        def reply(question: Message) -> None:
             try:
                 message, buffers = answer(question)
             except Exception as error:  # the browser waits for a reply, and a traceback has no cell
                 message, buffers = {"error": f"{failure}: {error!r}"}, []
-            widget.send(message | {"id": question.get("id")}, buffers)
+            self.send(message | {"id": question.get("id")}, buffers)
 
-        self.on_msg(reply)
+        self.listener = reply
+
+    def retire(self, picture: Callable[[], str]) -> None:
+        """Leave the static picture. A widget that is itself the output cannot just be closed."""
+        if self.host or not self.is_open:
+            return self.discard()
+        self.listener, self.still = None, picture()
 
     def discard(self) -> None:
         """Close it, and also its layout: that is a widget too, which would stay open for ever."""
+        self.listener = None
         self.layout.close()
         self.close()
 

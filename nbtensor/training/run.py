@@ -301,6 +301,10 @@ class Run:
         )
         return f"Run({self.status}, steps={self.steps}, backend={self.backend!r}{latest})"
 
+    def _display_(self) -> Any:
+        """For marimo, where a cell's last value replaces all that the cell has shown."""
+        return hooks.find("run_dashboard")(self)
+
 
 def warn_eager(fallback_reason: str) -> None:
     log.warning("nbtensor: the training step runs eagerly, as %s.", fallback_reason)

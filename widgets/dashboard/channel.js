@@ -5,6 +5,7 @@
 
 import { whenKernelEnds } from "../shared/kernel.js";
 
+const SUBSHELL_MS = 1500;
 const subshells = (globalThis[Symbol.for("nbtensor.subshells")] ??= new WeakMap());
 
 function newId() {
@@ -35,25 +36,44 @@ function subshellOf(kernel) {
   return subshells.get(kernel);
 }
 
-/** Resolves to a function that sends one message: at once if it can, or else when the cell ends. */
-async function connect(model) {
+/** Resolves to a function that sends one message on a subshell, or to nothing if there is none. */
+async function openOnSubshell(model) {
   const { name, target, subshell: known } = model.get("route");
   const kernel = model.widget_manager?.kernel;
-  try {
-    const subshell = target && kernel?.sendControlMessage && (known ?? (await subshellOf(kernel)));
-    if (subshell) {
-      const comm_id = newId();
-      const post = (type, content) => {
-        const message = kernelMessage(kernel, "shell", type, { comm_id, ...content }, subshell);
-        if (!kernel.isDisposed) kernel.sendShellMessage(message, false, true);
-      };
-      post("comm_open", { target_name: target, data: { name } });
-      return (data) => post("comm_msg", { data });
-    }
-  } catch (error) {
-    console.warn("nbtensor: the controls must wait for the cell to end.", error);
-  }
-  return (data) => model.send(data);
+  const subshell = target && kernel?.sendControlMessage && (known ?? (await subshellOf(kernel)));
+  if (!subshell) return;
+  const comm_id = newId();
+  const post = (type, content) => {
+    const message = kernelMessage(kernel, "shell", type, { comm_id, ...content }, subshell);
+    if (!kernel.isDisposed) kernel.sendShellMessage(message, false, true);
+  };
+  post("comm_open", { target_name: target, data: { name } });
+  return (data) => post("comm_msg", { data });
+}
+
+/**
+ * Resolves to a function that sends one message: at once if it can, or else when the cell ends.
+ *
+ * Voilà drops the request for a subshell, so we do not wait long. If one comes after all, it takes
+ * over, and we say hello again, as the first hello may be waiting behind the cell.
+ */
+function connect(model) {
+  return new Promise((resolve) => {
+    let post = (data) => model.send(data);
+    let waited = false;
+    const ready = () => {
+      waited = true;
+      resolve((data) => post(data));
+    };
+    setTimeout(ready, SUBSHELL_MS);
+    openOnSubshell(model)
+      .then((found) => {
+        post = found ?? post;
+        if (found && waited) post({ do: "hello" });
+      })
+      .catch((error) => console.warn("nbtensor: the controls must wait for the cell to end.", error))
+      .finally(ready);
+  });
 }
 
 export { connect };

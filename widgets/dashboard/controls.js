@@ -1,5 +1,7 @@
 // The controls that display/dashboard/controls.py draws. Each names its message in `data-do`.
 
+import { focusedNear } from "../shared/focus.js";
+
 const SLIDING_MS = 70; // between the messages of a slider in motion
 
 function listenToControls(view, send) {
@@ -72,13 +74,13 @@ function powerOfTen(exponent) {
 /** A field that has been used ignores its attributes. Follow them again, unless it is in use. */
 function syncControls(view) {
   for (const input of view.querySelectorAll("input")) {
-    if (input === document.activeElement || input.heldUntil > performance.now()) continue;
+    if (input === focusedNear(view) || input.heldUntil > performance.now()) continue;
     if (input.value !== input.defaultValue) input.value = input.defaultValue;
     input.setCustomValidity("");
   }
   for (const menu of view.querySelectorAll("select")) {
     const index = [...menu.options].findIndex((option) => option.defaultSelected);
-    if (menu !== document.activeElement && menu.selectedIndex !== index) menu.selectedIndex = index;
+    if (menu !== focusedNear(view) && menu.selectedIndex !== index) menu.selectedIndex = index;
   }
 }
 

@@ -7,6 +7,7 @@ import { hearEvenIfLate } from "../shared/late.js";
 import { whenKernelEnds } from "../shared/kernel.js";
 import { morph } from "../shared/morph.js";
 import { listenToPointer } from "./pointer.js";
+import { renderUntilRetired } from "../shared/retire.js";
 import { takeOver } from "../shared/takeover.js";
 
 const PIECES = Array.from({ length: 9 }, (_, i) => `piece${i}`);
@@ -129,13 +130,17 @@ function initialize({ model }) {
   return stop;
 }
 
-function render({ model, el }) {
+function mountDashboard(model, el) {
   const [send, stopGreeting] = greet(model);
   const view = createView(model, send);
   const stopDrawing = onFrames(model, view.draw);
-  el.classList.add("nbt-dashboard-widget");
   el.append(view);
   return () => [stopGreeting, stopDrawing].forEach((end) => end());
+}
+
+function render({ model, el }) {
+  el.classList.add("nbt-dashboard-widget");
+  return renderUntilRetired(model, el, () => mountDashboard(model, el));
 }
 
 export default { initialize, render };

@@ -5,6 +5,7 @@
 import { Requester } from "../shared/requests.js";
 import { ExplorerView } from "./view.js";
 import { hearEvenIfLate } from "../shared/late.js";
+import { renderUntilRetired } from "../shared/retire.js";
 import { takeOverWhileAlive } from "../shared/takeover.js";
 
 /** Put an explorer in `parent`. Returns the function that puts back what was there. */
@@ -29,7 +30,7 @@ function initialize({ model }) {
 
 function render({ model, el }) {
   el.classList.add("nbt-explorer-widget");
-  return mountExplorer(model, el);
+  return renderUntilRetired(model, el, () => mountExplorer(model, el));
 }
 
 export default { initialize, render };

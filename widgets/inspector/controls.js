@@ -1,5 +1,7 @@
 // The inspector's elements, and what the mouse and the keyboard do to them.
 
+import { focusedNear } from "../shared/focus.js";
+
 function keyHint({ shape }) {
   const slices = ["[ ] slide", "{ } choose the axis to slide"].slice(0, Math.max(0, shape.length - 2));
   return ["Arrows move", "+ − zoom", "0 all", "Enter digits", ...slices, "Esc leaves"].join(" · ");
@@ -115,8 +117,8 @@ function axisControls(view, axis, size, button, syncs) {
   row.append(slider, number, total);
   syncs.push(() => {
     slider.value = view.index[axis];
-    if (document.activeElement !== number) number.value = view.index[axis];
-    if (document.activeElement !== name) name.value = view.model.get("names")[axis] ?? "";
+    if (focusedNear(number) !== number) number.value = view.index[axis];
+    if (focusedNear(name) !== name) name.value = view.model.get("names")[axis] ?? "";
     row.classList.toggle("nbt-sliding", view.sliding === axis);
   });
   return row;
@@ -179,7 +181,7 @@ function followPointer(view, canvas, surface) {
   canvas.ondblclick = (event) => view.zoom(event.shiftKey ? 0.25 : 4, view.pointer ?? point(event));
   canvas.onwheel = (event) => {
     // Until the inspector is clicked, the wheel scrolls the notebook past it.
-    if (!event.ctrlKey && document.activeElement !== surface) return;
+    if (!event.ctrlKey && focusedNear(surface) !== surface) return;
     event.preventDefault();
     const pixels = event.deltaY * (event.deltaMode ? 30 : 1);
     // A wheel event rounds its position to a pixel, which from afar is many cells.

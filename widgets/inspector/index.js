@@ -5,6 +5,7 @@
 
 import { InspectorView } from "./view.js";
 import { hearEvenIfLate } from "../shared/late.js";
+import { renderUntilRetired } from "../shared/retire.js";
 import { takeOverWhileAlive } from "../shared/takeover.js";
 
 /** Put an inspector in `parent`. What is there stays in sight until the kernel has answered. */
@@ -28,7 +29,7 @@ function initialize({ model }) {
 function render({ model, el }) {
   el.classList.add("nbt-inspector-widget");
   el.innerHTML = model.get("picture");
-  return mountInspector(model, el);
+  return renderUntilRetired(model, el, () => mountInspector(model, el));
 }
 
 export default { initialize, render };

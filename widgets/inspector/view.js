@@ -2,6 +2,7 @@
 
 import { buildControls, element } from "./controls.js";
 import { EMPTY, TileCache } from "./tiles.js";
+import { focusedNear } from "../shared/focus.js";
 import { numberText } from "./numbers.js";
 import { paintPane, gridDepth, labelLength } from "./paint.js";
 import { Viewport, clamp } from "./viewport.js";
@@ -31,7 +32,7 @@ class InspectorView {
     this.setAxes(...this.metadata.axes);
     this.reread = () => {
       if (!model.get("metadata").shape) return;
-      const hadFocus = this.root.contains(document.activeElement);
+      const hadFocus = this.root.contains(focusedNear(this.root));
       this.metadata = model.get("metadata");
       this.tiles.forget();
       this.exact = this.gridsKey = null;

@@ -253,6 +253,9 @@ class Sweep:
             self._view = hooks.find("sweep_view")(self._results)
             self._view.display(repr(self))
 
+    def _display_(self) -> Any:  # marimo's hook
+        return self.widget
+
 
 def _run_here(train: Callable[..., Any], results: SweepResults, trials: list[Trial]) -> None:
     older = weights_in(train, [trial.config for trial in trials])

@@ -57,6 +57,9 @@ class RunComparison:
         output.open()
         output.set_idle()
 
+    def _display_(self) -> Any:  # marimo's hook
+        return self.widget
+
     def _output(self) -> LiveOutput:
         states = self._states
         return LiveOutput(repr(self), lambda view: comparison.pieces(states, view), view=self._view)

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,8 @@ from nbtensor.jupyter.live_output import LiveOutput, is_number
 from nbtensor.jupyter.shell import in_notebook
 from nbtensor.training.monitor.watcher import Setup
 from nbtensor.training.run import Run
+
+_outputs: weakref.WeakKeyDictionary[Run, weakref.ref[LiveOutput]] = weakref.WeakKeyDictionary()
 
 
 class Dashboard:
@@ -34,7 +37,7 @@ class Dashboard:
 
     def open(self, run: Run, setup: Setup) -> None:
         self.describe(run, setup)
-        self._run = run
+        self._run, _outputs[run] = run, weakref.ref(self.output)
         self._offer_trial(None if self.state.own_loop else run)
         self.output.open()
 
@@ -126,6 +129,11 @@ def choose_screen(*, insist: bool = False) -> type[Dashboard] | type[ProgressBar
     if sys.stderr is None or sys.stderr.closed:
         return None
     return ProgressBar if insist or sys.stderr.isatty() else None
+
+
+def dashboard_of(run: Run) -> Any:
+    output = _outputs[run]() if run in _outputs else None
+    return repr(run) if output is None else output.inline()
 
 
 def attempt(action: Callable[[], None]) -> None:

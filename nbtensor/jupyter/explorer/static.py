@@ -14,6 +14,7 @@ from nbtensor.graph.node import TINY, Node
 from nbtensor.graph.sizes import symbols_in
 from nbtensor.graph.walk import ancestry
 from nbtensor.jupyter.explorer.view import WHAT, GraphView
+from nbtensor.jupyter.front_end import Bundle
 from nbtensor.ops.control import Control
 from nbtensor.ops.sources import assign, constant, group, pick
 from nbtensor.static.contents import Contents
@@ -50,10 +51,10 @@ def view_of_graph(
     return GraphView(guard.attempt(WHAT, explorer), repr(graph))
 
 
-def graph_bundle(graph: Graph) -> dict[str, str]:
+def graph_bundle(graph: Graph) -> Bundle:
     """A graph that ends a cell shows its picture."""
     view = view_of_graph(graph, None, lambda node: None, None, True)
-    return view._repr_mimebundle_() | {"text/plain": repr(graph)}
+    return view._bundle(repr(graph))
 
 
 def _is_plumbing(contents: Contents, node: Node) -> bool:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from nbtensor.display import guard, html
 from nbtensor.display.explorer import Explorer, archive, png_file, svg_file
 from nbtensor.io.files import PathLike, as_path, replacing
-from nbtensor.jupyter import assets
+from nbtensor.jupyter import assets, front_end
 from nbtensor.jupyter.shell import in_notebook
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class GraphView:
         if explorer:
             explorer.settle()
         self._host = f"nbt-host-{uuid.uuid4().hex}"
-        self._hidden: ExplorerWidget | None = None  # takes the static picture over
+        self._hidden: ExplorerWidget | None = None  # takes the static picture over, or its place
         self._placed: ExplorerWidget | None = None  # the user's to display
 
     @property
@@ -90,16 +90,21 @@ class GraphView:
     def __repr__(self) -> str:
         return self._text
 
-    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
-        return guard.bundle(WHAT, self._text, self._static_html)
+    def _repr_mimebundle_(self, **_: object) -> front_end.Bundle:
+        return self._bundle(self._text)
+
+    def _bundle(self, text: str) -> front_end.Bundle:
+        return front_end.output(guard.bundle(WHAT, text, self._static_html), self._hidden)
 
     def _static_html(self) -> str | None:
         if self._found is None:
             return None
         picture = self._found.html()
-        if self._hidden is None and in_notebook():
-            self._hidden = guard.attempt("the explorer", lambda: self._new_widget(self._host))
-            _open.append(self)
+        if not (self._hidden and self._hidden.is_open) and in_notebook():
+            host = "" if front_end.needs_widget() else self._host
+            self._hidden = guard.attempt("the explorer", lambda: self._new_widget(host))
+            if self not in _open:
+                _open.append(self)
             while len(_open) > KEPT_OPEN or (len(_open) > 1 and _bytes_held() > KEPT_BYTES):
                 _open.popleft()._retire()
         return f'<div class="{self._host}">{picture}</div>'
@@ -126,7 +131,7 @@ class GraphView:
 
     def _retire(self) -> None:
         if self._hidden is not None:
-            self._hidden.discard()
+            self._hidden.retire(self._explorer.html)
             self._hidden = None
 
 

@@ -168,6 +168,9 @@ class Playground:
             if self._thread is None:
                 self._output.set_idle()
 
+    def _display_(self) -> Any:  # marimo's hook
+        return self._output.inline()
+
     def _train(self) -> None:
         owed = 0.0  # steps
         while True:
