@@ -130,7 +130,7 @@ class Examiner:
         rows = (self._feed.per_epoch or math.inf) * (self.batch_size or 1)
         del self._feed
         parts = self.training, self.validation
-        size = sum(column.nbytes for part in parts for column in part.columns or ())
+        size: float = sum(column.nbytes for part in parts for column in part.columns or ())
         if not self.training.are_arrays:
             size += rows * sum(column[:1].nbytes for column in self._sample)
         if size <= _MOST_DATA:

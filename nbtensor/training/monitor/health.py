@@ -60,7 +60,8 @@ def _sum_of_squares(x: Any) -> float:
     """In float16 the square of 300 is infinite, and that of 1e-4 is 0."""
     if isinstance(x, Tensor):
         with using(x.device):
-            flat = x._data.reshape(-1).astype(np.float64)
+            data: Any = x._data
+            flat = data.reshape(-1).astype(np.float64)
             return float(flat @ flat)
     wide = x.float() if str(x.dtype).endswith("float16") else x  # some devices have no float64
     return float((wide * wide).sum().item())

@@ -25,7 +25,7 @@ class KeptData:
         self.are_arrays = is_columns(used) and all(isinstance(x, np.ndarray) for x in used)
         self.repeats = self.are_arrays or isinstance(used, Dataset | Loader | list | tuple)
         self.repeats &= self.are_arrays or not is_columns(used)  # as on a cluster
-        self._used = used if self.repeats else None
+        self._used: Any = used if self.repeats else None
         if self.are_arrays:
             given = source_of(given)
         elif isinstance(given, Dataset) and isinstance(used, Loader):
@@ -80,4 +80,4 @@ def _loading(loader: Loader, source: Any) -> Loader:
     """A loader with the same settings."""
     twin: Any = copy.copy(loader)
     twin._source, twin.dataset = source, None if source is None else as_dataset(source)
-    return twin  # type: ignore[no-any-return]
+    return twin

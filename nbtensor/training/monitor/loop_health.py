@@ -57,7 +57,8 @@ class LoopHealth:
                 continue
             if hasattr(module, "register_forward_hook"):
                 self._hooks.append(module.register_forward_hook(hook))
-        if self._hooks and hasattr(model := self._modules.get(""), "register_forward_hook"):
+        model: Any = self._modules.get("")
+        if self._hooks and hasattr(model, "register_forward_hook"):
             self._hooks.append(model.register_forward_hook(seen.model))
 
     def is_ready(self) -> bool:

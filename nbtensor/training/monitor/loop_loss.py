@@ -35,7 +35,7 @@ class _Classes(NamedTuple):
     twice: str | None
     actual: Array
     predicted: Array
-    count: int  # of the classes
+    classes: int
     loss: float  # the mean
 
 
@@ -60,16 +60,16 @@ class LoopLoss:
             return next(filter(None, found), {})
 
     def _of_classes(self, fit: _Classes, logged: float | None) -> dict[str, Any]:
-        if len(self._counts) != fit.count:
-            self._counts = np.zeros(fit.count)
+        if len(self._counts) != fit.classes:
+            self._counts = np.zeros(fit.classes)
             self._predicted.clear()
-        self._counts += np.bincount(fit.actual, minlength=fit.count)
+        self._counts += np.bincount(fit.actual, minlength=fit.classes)
         self._predicted.append(fit.predicted)
         shares = self._counts / self._counts.sum()
         found = {"twice": fit.twice, "guess": self._guess(shares)}
         if logged is None:
             return found
-        chance, entropy = math.log(fit.count), -float(shares @ np.log(shares.clip(1e-12)))
+        chance, entropy = math.log(fit.classes), -float(shares @ np.log(shares.clip(1e-12)))
         for scale in (1, len(fit.actual)):  # a mean or a sum
             if math.isclose(logged, scale * fit.loss, rel_tol=_SAME_LOSS):
                 constant = scale * entropy or None
