@@ -309,3 +309,20 @@ def test_the_graph_magic(shell):
     assert ops(shown("%%graph\ntorch.arange(3.).exp()")) == ["exp"]
     with pytest.raises(UsageError, match="computed no tensor"):
         shown("%%graph\nz = 1")
+
+
+def test_our_own_steps_still_compile_while_pytorch_is_loaded():
+    layer = nbt.nn.Linear(2, 1)
+    optimizer = nbt.optim.SGD(layer.parameters(), lr=0.1)
+
+    @nbt.jit
+    def step(x):
+        with nbt.record():
+            loss = layer(x).sum()
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    for _ in range(3):
+        step(nbt.ones((3, 2)))
+    assert step.backend != "eager"
