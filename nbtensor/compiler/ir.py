@@ -263,7 +263,7 @@ def neutral(op: str, dtype: DType) -> Any:
 
 
 class Term(NamedTuple):
-    """An elementwise op in a fold's formula. It numbers the operands, and then the earlier terms."""
+    """An elementwise op in a fold's formula. It numbers the operands, then the earlier terms."""
 
     op: str
     arguments: Dims
@@ -318,6 +318,16 @@ class Blocking(NamedTuple):
     stretch: int  # of the folded axis
 
 
+class Winograd(NamedTuple):
+    """The loop axes of a 3 x 3 convolution or of one of its gradients. Any others are groups."""
+
+    places: Dims  # where the window is, down and across
+    taps: Dims  # the places inside it
+    inputs: int  # the channels of the first operand, which the window slides over
+    outputs: int  # the channels along which the kernel's vectors run
+    images: Dims
+
+
 @dataclass(eq=False)
 class Kernel:
     """Statements that share one loop. Only the first may be a fold."""
@@ -327,6 +337,7 @@ class Kernel:
     axis: int | None = None  # the loop axis along which its vectors run
     dot: int | None = None  # the inner axis along which the fold's vectors run instead
     blocks: Blocking | None = None
+    winograd: Winograd | None = None
     bodies: list[list[Kernel]] = field(default_factory=list)  # of its one control statement
 
     @property

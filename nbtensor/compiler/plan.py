@@ -63,6 +63,6 @@ def make_plan(spec: ProgramSpec, machine: Machine, has_op: HasOp, threads: int |
         for output in schedule.outputs:
             arena.keep(buffer_of(output))
         schedule.setup = arena.keep_padded(schedule.setup, schedule.body)
-    arena.share_among([([*map(buffer_of, s.feeds)], s.setup + s.body) for s in schedules])
+    arena.share_in_turn([([*map(buffer_of, s.feeds)], s.setup + s.body) for s in schedules])
     threads = threads or threads_worth_using(schedules[0].body, machine, cores())
     return Plan(schedules, shared, arena.size, threads, spec.batched)

@@ -4,13 +4,13 @@ import random
 
 import numpy as np
 import pytest
-from compiled import MACHINES, assert_same, build
+from compiled import MACHINES, assert_same, build, run_compiled, run_eagerly
 
 import nbtensor as nbt
 from nbtensor import nn, optim
 from nbtensor.compiler.backends.llvm import folds
 from nbtensor.compiler.ir import each_kernel
-from nbtensor.compiler.passes import traffic, windows
+from nbtensor.compiler.passes import traffic, windows, winograd
 
 on_each_target = pytest.mark.parametrize("target", [*MACHINES, "threads"])
 
@@ -75,6 +75,48 @@ def test_nan_and_infinity_reach_only_what_they_do_eagerly(tiny_cache, target):
     signals = np.random.default_rng(0).normal(size=(5, 13, 67)).astype(np.float32)
     signals[1, 12, 66], signals[3, 0, 20] = np.nan, np.inf
     assert_same(with_gradients(nn.Sequential(*layers)), [signals], target, 1e-4)
+
+
+@pytest.fixture
+def always_winograd(monkeypatch, tiny_cache):
+    monkeypatch.setattr(winograd, "_FEWEST_PRODUCTS", 0)
+    monkeypatch.setattr(winograd, "_FEWEST_TILES", 0)
+    monkeypatch.setattr(windows, "_STOPS_IN_TILES", 600)
+
+
+@on_each_target
+@pytest.mark.parametrize("strange", [False, True])
+def test_winograd_on_any_shape_and_with_nan_and_infinity(always_winograd, strange, target):
+    choice = random.Random(f"{strange} {target}")
+    nbt.random.seed(0)
+    groups, (inputs, outputs) = choice.choice([1, 1, 2]), choice.sample([13, 16, 27, 40, 75], 2)
+    layer = nn.Conv2d(
+        groups * inputs, groups * outputs, 3, padding=choice.randint(0, 1), groups=groups
+    )
+    shape = choice.choice([1, 3, 7]), groups * inputs, *choice.sample([12, 13, 14, 16, 19], 2)
+    images = np.random.default_rng(0).normal(size=shape).astype(np.float32)
+    for value in [np.nan, np.inf, -np.inf] * strange:
+        images[tuple(map(choice.randrange, shape))] = value
+    step = with_gradients(nn.Sequential(layer, nn.LeakyReLU(0.9999)))
+    assert sum(kernel.winograd is not None for kernel in kernels(step, [images], target)) >= 3
+    assert_same(step, [images], target, 1e-4)
+
+
+@on_each_target
+@pytest.mark.parametrize("mean", [0, 1])
+def test_winograd_stays_within_its_stated_error(mean, target):
+    rng = np.random.default_rng(0)
+    shapes = (8, 64, 16, 16), (32, 64, 3, 3), (8, 32, 16, 16)
+    arrays = [rng.normal(mean, size=shape).astype(np.float32) for shape in shapes]
+
+    def all_three(x, weight, given):
+        y, backward = nbt.vjp(lambda x, weight: nn.conv2d(x, weight, padding=1), x, weight)
+        return y, *backward(given)
+
+    assert sum(kernel.winograd is not None for kernel in kernels(all_three, arrays, target)) == 3
+    exact = run_eagerly(all_three, [array.astype(np.float64) for array in arrays])
+    for found, expected in zip(run_compiled(all_three, arrays, target), exact, strict=True):
+        assert np.abs(found - expected).max() <= 4e-6 * np.abs(expected).max()
 
 
 def test_a_step_keeps_two_arrays_for_each_layer():

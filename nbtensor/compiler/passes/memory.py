@@ -41,7 +41,8 @@ def arrange(setup: list[Kernel], body: list[Kernel]) -> tuple[list[Kernel], list
         for kernel in kernels:
             kernel.bodies = [arranged(inside, []) for inside in kernel.bodies]
             for statement, position in kernel.loads():
-                operand, along = statement.operands[position], wanted_axis(kernel, statement)
+                operand = statement.operands[position]
+                along = wanted_axis(kernel, statement, position)
                 buffer = buffer_of(operand)
                 axis = None if along is None else operand.follows(along)
                 if axis is None or axis == buffer.axis or buffer.rewritten:
@@ -143,7 +144,7 @@ class Arena:
                 alike.append(buffer)
         return [kernel for kernel in setup if not (kernel.stored and kernel.stored <= followers)]
 
-    def share_among(self, graphs: Sequence[tuple[Sequence[Buffer], Sequence[Kernel]]]) -> None:
+    def share_in_turn(self, graphs: Sequence[tuple[Sequence[Buffer], Sequence[Kernel]]]) -> None:
         """`share` for each graph. Only one runs at a time, so they use the same memory."""
         for _, kernels in graphs:
             for buffer in (buffer for buffers in _uses(kernels) for buffer in buffers):
@@ -226,7 +227,7 @@ def _needs_alignment(kernel: Kernel, statement: Statement, position: int) -> boo
 
     NumPy does not start an array on a cache line, so each of those loads could touch two.
     """
-    operand, along = statement.operands[position], wanted_axis(kernel, statement)
+    operand, along = statement.operands[position], wanted_axis(kernel, statement, position)
     if statement.form is not Form.FOLD or statement.formula or kernel.blocks or along is None:
         return False
     return operand.varies(along) and not all(map(operand.varies, range(len(kernel.dims))))

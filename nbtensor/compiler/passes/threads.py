@@ -155,7 +155,8 @@ def _cut(
         )
         return cycles * share + traffic / _BYTES_A_CYCLE + foreign / _BYTES_BETWEEN_CORES
 
-    axis = min(range(len(kernel.dims)), key=cost)
+    tiled = (*kernel.winograd.places, *kernel.winograd.taps) if kernel.winograd else ()
+    axis = min((axis for axis in range(len(kernel.dims)) if axis not in tiled), key=cost)
     size, step = kernel.dims[axis], length(axis)
     starts = range(0, size, step)
     return axis, [_piece(kernel, axis, start, min(step, size - start)) for start in starts]

@@ -10,11 +10,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from nbtensor.compiler.ir import Access, Buffer, Form, Kernel, Statement, buffer_of
+from nbtensor.compiler.ir import Access, Buffer, Form, Kernel, Statement, Winograd, buffer_of
+from nbtensor.compiler.passes.winograd import find_winograd
 from nbtensor.native import Machine
 
 # Cycles for one vector, where it is more than half a cycle.
 _SLOW = {"divide": 5, "sqrt": 8, "uniform": 8, "exp": 7, "log": 12, "log1p": 16, "tanh": 9}
+_BY_WINOGRAD = 0.45  # times as long, with its transforms
 _SMALL = 10_000  # cycles
 _OUT_OF_CACHE = 1.6  # times as long for a large convolution that does not run along its channels
 _LANE_BY_LANE = 1.5  # cycles for each element that is not loaded or stored beside its neighbours
@@ -36,6 +38,8 @@ class _Choice(NamedTuple):
 
 def choose_vectors(kernels: Sequence[tuple[Kernel, float]], machine: Machine) -> None:
     """Set `axis` and `dot` on kernels that run this often, and `axis` on their buffers."""
+    for kernel, _ in kernels:
+        kernel.winograd = find_winograd(kernel)
     choices = {kernel: list(_choices(kernel, often, machine)) for kernel, often in kernels}
     weight: Counter[int] = Counter()
     for kernel, often in kernels:
@@ -53,6 +57,7 @@ def choose_vectors(kernels: Sequence[tuple[Kernel, float]], machine: Machine) ->
     best = min((_Search(choices, start, machine) for start in starts), key=_Search.improve)
     for kernel, choice in best.chosen.items():
         kernel.axis, kernel.dot = choice.axis, choice.dot
+        kernel.winograd = _winograd(kernel)
         for buffer in (*kernel.reads(), *kernel.stored):
             buffer.axis = best.axis_of(buffer)
 
@@ -69,8 +74,16 @@ def _along_channels(kernel: Kernel, choice: _Choice) -> bool:
     return (choice.axis, choice.dot) == (kernel.head.channels, None)
 
 
-def wanted_axis(kernel: Kernel, statement: Statement) -> int | None:
-    """The loop axis along which this statement loads its operands."""
+def _winograd(kernel: Kernel) -> Winograd | None:
+    """It holds only while the kernel's vectors run along the output channels."""
+    found = kernel.winograd
+    return found if found and (kernel.axis, kernel.dot) == (found.outputs, None) else None
+
+
+def wanted_axis(kernel: Kernel, statement: Statement, position: int) -> int | None:
+    """The loop axis along which this statement loads one of its operands."""
+    if statement is kernel.head and position == 0 and (found := _winograd(kernel)):
+        return found.inputs
     return kernel.dot if statement.form is Form.FOLD and kernel.dot is not None else kernel.axis
 
 
@@ -91,7 +104,7 @@ def _choices(kernel: Kernel, often: float, machine: Machine) -> Iterator[_Choice
                 cycles *= _OUT_OF_CACHE
             reads: list[tuple[Buffer, int, float]] = []
             writes: list[tuple[Buffer, int, float]] = []
-            used = [(s.operands[place], wanted_axis(kernel, s), reads) for s, place in loads]
+            used = [(s.operands[place], wanted_axis(kernel, s, place), reads) for s, place in loads]
             for access, along, preferences in used + [(target, axis, writes) for target in stores]:
                 if along is not None and access.varies(along):
                     slowly = _LANE_BY_LANE * _elements(access)
@@ -116,6 +129,7 @@ def kernel_cycles(kernel: Kernel, machine: Machine) -> float:
     cycles = vectors(dims, kernel.axis) * each
     if head.form is Form.FOLD:
         term = 0.5 + sum(_SLOW.get(each.op, 0.5) for each in head.formula)
+        term *= _BY_WINOGRAD if _winograd(kernel) else 1
         if kernel.dot is None:
             return cycles + term * vectors(dims + head.inner, kernel.axis)
         return (

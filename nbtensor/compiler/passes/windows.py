@@ -10,6 +10,7 @@ import numpy as np
 
 from nbtensor.compiler.ir import CACHE, Access, Dims, affine
 from nbtensor.compiler.passes.statements import Writer, filled, fresh, ramp
+from nbtensor.compiler.passes.winograd import FEWEST_CHANNELS, TAPS
 from nbtensor.graph.dtypes import bool_
 from nbtensor.graph.sizes import Shape
 from nbtensor.ops.windows import Window
@@ -18,6 +19,7 @@ _ALL = slice(None)
 _FEW_CHANNELS = 4  # as of an image. Nothing is laid out along them.
 _STOPS_IN_A_PART = 1024  # of a weight's gradient, unless the cache holds fewer
 _FEWEST_STOPS = 256
+_STOPS_IN_TILES = 4096  # Winograd's kernel has blocks of its own, and takes longer to finish
 
 
 def _slid(canvas: Access, window: Window, stops: Dims) -> Access:
@@ -112,8 +114,10 @@ def conv2d_weight(
     # Each part of the images is summed by itself, while it is in the cache, and on any thread.
     bytes_each = (x.shape[1] * math.prod(window["stride"]) + y.shape[1]) * x.dtype.itemsize
     stops = min(_STOPS_IN_A_PART, max(CACHE // bytes_each, _FEWEST_STOPS, math.prod(shape[1:])))
+    if shape[2:] == (TAPS, TAPS) and {*window["stride"], *window["dilation"]} == {1}:
+        stops = stops if min(shape[0] // groups, shape[1]) < FEWEST_CHANNELS else _STOPS_IN_TILES
     totals = []
-    for images, rows in _parts(y.shape[0], *y.shape[2:], stops):
+    for images, rows in _parts(y.shape[0], y.shape[2], y.shape[3], stops):
         a, b = (_cut(each, images, rows) for each in (seen, given))
         parts = _contract(writer, "pqngihwyx,pqngohw->pqgoiyx", a, b, channels)
         totals.append(writer.fold("add", [parts.along([2, 3, 4, 5, 6, 0, 1])], 5))

@@ -10,6 +10,7 @@ from nbtensor.compiler.backends.llvm.folds import FoldWriter
 from nbtensor.compiler.backends.llvm.ir import Count
 from nbtensor.compiler.backends.llvm.kernels import Point, Pointer, moved
 from nbtensor.compiler.backends.llvm.vector import Vector
+from nbtensor.compiler.backends.llvm.winograd import Layout
 from nbtensor.compiler.ir import Blocking, Kernel
 from nbtensor.compiler.passes.memory import LINE
 from nbtensor.graph.dtypes import int64
@@ -21,6 +22,8 @@ _WIDEST = 8  # vectors across a tile
 
 def panel_size(kernel: Kernel, machine: Machine) -> int:
     """The most bytes that its panel can take, in whole cache lines."""
+    if kernel.winograd is not None:
+        return Layout(kernel, machine).size
     if kernel.blocks is None:
         return 0
     size = kernel.blocks.stretch * _WIDEST * machine.lanes * kernel.head.target.dtype.itemsize

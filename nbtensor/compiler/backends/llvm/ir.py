@@ -120,6 +120,15 @@ class IRFunction:
         self.lines += [f"br label %{label}", f"{label}.end:"]
         self._block, self._known = f"{label}.end", known
 
+    def if_(self, condition: str, body: Callable[[], object]) -> None:
+        """Call body() if the i1 `condition` holds. Nothing leaves it."""
+        label, known = self.name(), dict(self._known)
+        self.lines += [f"br i1 {condition}, label %{label}, label %{label}.end", f"{label}:"]
+        self._block = label
+        body()
+        self.lines += [f"br label %{label}.end", f"{label}.end:"]
+        self._block, self._known = f"{label}.end", known
+
     def is_set(self, flag: str) -> str:
         return self.emit(f"icmp ne i8 {self.emit(f'load i8, ptr {flag}')}, 0")
 

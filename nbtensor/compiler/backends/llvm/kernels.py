@@ -86,7 +86,7 @@ class KernelWriter:
                 seen[access] = (len(seen), source.dtype, steps, moves, layout)
             return seen.setdefault(access, source if isinstance(source, Scalar) else len(seen))
 
-        return (kernel.dims, kernel.axis, kernel.dot, kernel.blocks), *(
+        return (kernel.dims, kernel.axis, kernel.dot, kernel.blocks, kernel.winograd), *(
             (
                 s.form,
                 s.op,

@@ -7,7 +7,7 @@ compute statement n. Only the first thread runs what can fail.
 """
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from nbtensor.compiler.backends.llvm.blocks import BlockWriter, panel_size
@@ -21,6 +21,7 @@ from nbtensor.compiler.backends.llvm.kernels import (
     TransposeWriter,
 )
 from nbtensor.compiler.backends.llvm.vector import Vector
+from nbtensor.compiler.backends.llvm.winograd import WinogradWriter
 from nbtensor.compiler.backends.llvm.workers import barrier
 from nbtensor.compiler.ir import (
     Access,
@@ -28,7 +29,6 @@ from nbtensor.compiler.ir import (
     Kernel,
     Statement,
     buffer_of,
-    each_kernel,
     with_counts,
 )
 from nbtensor.compiler.passes.memory import LINE, SLACK
@@ -64,10 +64,10 @@ class LlvmModule:
 
     def __init__(self, plan: Plan, machine: Machine, timed: bool = False) -> None:
         self._machine, self._threads, self._batched = machine, plan.threads, plan.batched
-        sizes = (
-            panel_size(k, machine) for s in plan.schedules for k in each_kernel(s.setup + s.body)
-        )
-        panel = max(sizes, default=0)
+        shared_out = [parallelize(s.body, machine, plan.threads) for s in plan.schedules]
+        pieces = [kernel for s in plan.schedules for kernel in s.setup]
+        pieces += [piece for parallel in shared_out for piece in _each_piece(parallel)]
+        panel = max((panel_size(piece, machine) for piece in pieces), default=0)
         self._panels = [plan.arena_size + thread * panel for thread in range(plan.threads)]
         self.counts = plan.arena_size + plan.threads * panel
         self.clocks = self.counts + plan.threads * LINE
@@ -79,8 +79,7 @@ class LlvmModule:
         self.polls = False  # it calls `host(POLL)`
         self.timed: list[Kernel] = []
         parts = [barrier(machine, plan.threads, self.counts)] if plan.threads > 1 else []
-        for number, schedule in enumerate(plan.schedules):
-            parallel = parallelize(schedule.body, machine, plan.threads)
+        for number, (schedule, parallel) in enumerate(zip(plan.schedules, shared_out, strict=True)):
             parts += [self._loop(number, schedule, parallel, t) for t in range(plan.threads)]
         kernels = [f"define internal {name}{rest}" for rest, name in self._functions.items()]
         self.text = "\n".join([*self._declarations, *kernels, *parts])
@@ -253,7 +252,8 @@ class LlvmModule:
     def _call(self, caller: IRFunction, kernel: Kernel, thread: int) -> None:
         given = kernel, self._machine, self._declarations
         kind = _WRITERS.get(kernel.head.form, KernelWriter)
-        writer = BlockWriter(*given, self._panels[thread]) if kernel.blocks else kind(*given)
+        in_panel = WinogradWriter if kernel.winograd else BlockWriter if kernel.blocks else None
+        writer = in_panel(*given, self._panels[thread]) if in_panel else kind(*given)
         if (name := self._kernels.get(writer.key)) is None:
             writer.write()
             parameters = [f"ptr %p{place}" for place in range(len(writer.pointers))]
@@ -263,6 +263,13 @@ class LlvmModule:
         places = [_locate(caller, pointer) for pointer in writer.pointers]
         arguments = [f"ptr {place}" for place in places] + [f"i64 {n}" for n in writer.numbers]
         caller.lines.append(f"call {name}({', '.join(arguments)})")
+
+
+def _each_piece(parallel: Sequence[ParallelKernel]) -> Iterator[Kernel]:
+    for each in parallel:
+        yield from each.pieces
+        for body in each.bodies:
+            yield from _each_piece(body)
 
 
 def _call_host(function: IRFunction, number: int) -> None:
