@@ -1,5 +1,6 @@
 """A step, compiled together with the loop that feeds it batches."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -113,6 +114,7 @@ class CompiledLoop:
         self._traced, self._runner = traced, program.runner()
         self._updated = traced.spec.updated_slots()
         self.backend, self.threads = program.backend, program.threads
+        self.moving_seconds = 0.0  # that it last took to move the state in and out
         self.profile_input: ProfileInput | None = None  # for `explain`, once a step has been taken
 
     def graph(self) -> Subgraph:
@@ -122,16 +124,20 @@ class CompiledLoop:
     @contextmanager
     def running(self) -> Iterator[None]:
         """Inside this block the loop has the state, and `run` may be called."""
+        start = time.thread_time()
         self._runner.load(self._traced.state())
+        loading = time.thread_time() - start
         try:
             with np.errstate(all="ignore"):
                 yield
         finally:
+            start = time.thread_time()
             for slot in self._updated:
                 storage, value = self._traced.storages[slot], self._runner.read(slot)
                 if value is not None:
                     with using(storage.device):
                         storage.opened()[...] = move(value, storage.device)
+            self.moving_seconds = loading + time.thread_time() - start
 
     def run(self, number: int, data: Sequence[NDArray[Any]], rows: NDArray[Any]) -> list[Any]:
         """A step on `data[rows[0]]`, then on `data[rows[1]]`, ...; the outputs of them all.

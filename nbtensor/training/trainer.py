@@ -27,6 +27,9 @@ from nbtensor.training.stopping import BestWeights
 
 _CHUNK_SECONDS = 0.06  # long enough to hide moving the state in and out, short enough to answer
 _UNWATCHED = 4  # times as long, if there is no one to answer but an interrupt
+# A large model's state takes longer to move. Its chunks are so many times as long as that, up to so
+# many times the usual length.
+_OVER_MOVING, _MOST_STRETCH = 60, 6
 _MOST_GROWTH = 16  # from one chunk to the next
 _EVALUATIONS = 50  # in a run that is measured in steps
 
@@ -214,9 +217,12 @@ class Trainer:
                 run.fault = self._divergence.take(chunk, loop)
                 self._midway = run.fault is not None
             self._steering.took(run.steps - before)
-            rate = (run.steps - before) / max(time.perf_counter() - start, 1e-9)
+            elapsed = time.perf_counter() - start
             watched = self._steering.watcher or run.background
             seconds = _CHUNK_SECONDS * (1 if watched else _UNWATCHED)
+            moving = loop.moving_seconds if loop else 0.0
+            seconds = min(max(seconds, moving * _OVER_MOVING), seconds * _MOST_STRETCH)
+            rate = (run.steps - before) / max(elapsed - moving, 1e-9)
             self._chunk_steps = max(1, min(int(rate * seconds), self._chunk_steps * _MOST_GROWTH))
         self._position = None
         run.seconds += time.perf_counter() - start
