@@ -11,6 +11,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from nbtensor.compiler.backends.llvm.blocks import BlockWriter, panel_size
+from nbtensor.compiler.backends.llvm.clock import now
 from nbtensor.compiler.backends.llvm.folds import FoldWriter
 from nbtensor.compiler.backends.llvm.ir import Count, IRFunction
 from nbtensor.compiler.backends.llvm.kernels import (
@@ -20,7 +21,6 @@ from nbtensor.compiler.backends.llvm.kernels import (
     Pointer,
     TransposeWriter,
 )
-from nbtensor.compiler.backends.llvm.vector import Vector
 from nbtensor.compiler.backends.llvm.winograd import WinogradWriter
 from nbtensor.compiler.backends.llvm.workers import barrier
 from nbtensor.compiler.ir import (
@@ -175,7 +175,7 @@ class LlvmModule:
         for each in parallel:
             kernel, pieces = each.kernel, each.pieces
             is_timed = self._timed and thread == 0 and not kernel.bodies
-            start = self._now(function) if is_timed else None
+            start = now(function) if is_timed else None
             if each.waits:
                 wait()
             if thread >= len(pieces):
@@ -194,7 +194,7 @@ class LlvmModule:
                 unchecked |= any(statement.can_fail for statement in kernel.statements)
             if start is not None:
                 clock = function.advance("%arena", self.clocks + 8 * len(self.timed))
-                function.store(function.load(clock, int64, 1) + self._now(function) - start, clock)
+                function.store(function.load(clock, int64, 1) + now(function) - start, clock)
                 self.timed.append(kernel)
         if unchecked:
             stop_if_failed()
@@ -244,10 +244,6 @@ class LlvmModule:
         return self._define(
             "i1", "poll", f"{place.arguments}, i64 %number", function.text("i1 false")
         )
-
-    def _now(self, function: IRFunction) -> Vector:
-        counter = "cycle" if self._machine.triple.startswith("x86") else "steady"
-        return function.spread(function.call("i64", f"llvm.read{counter}counter"), int64, 1)
 
     def _call(self, caller: IRFunction, kernel: Kernel, thread: int) -> None:
         given = kernel, self._machine, self._declarations

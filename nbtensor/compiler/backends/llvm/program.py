@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from nbtensor import native
 from nbtensor.compiler.backends.interface import ProgramSpec, check_arrays
-from nbtensor.compiler.backends.llvm import libm
+from nbtensor.compiler.backends.llvm import clock, libm
 from nbtensor.compiler.backends.llvm.elementwise import has_op
 from nbtensor.compiler.backends.llvm.kernels import FLAG, UNFINISHED
 from nbtensor.compiler.backends.llvm.module import AHEAD, POLL, LlvmModule
@@ -51,6 +51,7 @@ class NativeProgram:
         self.calls_back = module.polls or bool(module.hosted)
         self.counts, self.clocks, self.arena_size = module.counts, module.clocks, module.arena_size
         symbols = {libm.PREFIX + name: address for name, address in libm.addresses().items()}
+        symbols |= clock.addresses(machine) if timed else {}
         self._engine = native.load(module.text, machine, symbols)
         self.functions = [
             [
