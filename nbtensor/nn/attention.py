@@ -51,6 +51,8 @@ def _weights(query: Tensor, key: Tensor, masks: list[Tensor], causal: bool, scal
             )
         added = mask if mask.dtype.kind == "f" else where(mask, nothing, -math.inf)
         offsets = offsets + added.astype(scores.dtype, copy=False)
+    if causal and len(masks) == 1:  # every query sees the first key
+        return _reported(softmax(scores + offsets))
     # A query that may see no key takes nothing. Left alone, its softmax would be 0 / 0.
     sees = offsets.max(-1, keepdims=True) != -math.inf
     return _reported(masked(sees, softmax(scores + masked(sees, offsets))))

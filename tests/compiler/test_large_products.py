@@ -27,11 +27,10 @@ def whole_numbers(rng, shape, dtype=np.float32):
 
 @pytest.fixture
 def tiny_blocks(monkeypatch):
-    for name, value in {"_LARGE": 0, "_LONGEST_STRETCH": 7}.items():
+    settings = {"_LARGE": 0, "_LARGE_FOR_WIDE": 0, "_LONGEST_STRETCH": 7, "_FEWEST_ROWS": 2}
+    for name, value in settings.items():
         monkeypatch.setattr(blocking, name, value)
-        monkeypatch.setattr(blocking, f"{name}_FOR_WIDE", value)
-    monkeypatch.setattr(blocking, "_FEWEST_ROWS", 2)
-    monkeypatch.setattr(blocks, "_BAND", 13)
+    monkeypatch.setattr(blocks, "_PANEL", 0)
     monkeypatch.setattr(compiled.native, "host_machine", lambda: MACHINES[NARROW[0]])
 
 
@@ -68,22 +67,45 @@ def test_blocks_of_any_size_give_the_exact_product(tiny_blocks, form, target):
     assert count
 
 
-@pytest.mark.parametrize("target", NARROW)
+@pytest.mark.parametrize("target", MACHINES)
+def test_blocks_take_nan_and_infinity_only_where_they_belong(tiny_blocks, target):
+    rng = np.random.default_rng(3)
+    for _ in range(2):
+        m, k, n = rng.integers((33, 8, 270), (50, 30, 400))  # several blocks of columns
+        a, b, c = (whole_numbers(rng, shape) for shape in [(2, m, k), (k, n), (2, m, n)])
+        for array in (a, b, c):
+            array.flat[rng.integers(0, array.size, 3)] = np.nan, np.inf, -np.inf
+
+        def products(a, b, c):
+            return nbt.maximum(a @ b + c, 0), c[0].T @ a[1]
+
+        assert blocked(products, [a, b, c], target)
+        assert_same(products, [a, b, c], target, tolerance=0)
+
+
+@pytest.mark.parametrize("target", MACHINES)
 def test_only_large_products_are_cut_up(target):
     rng = np.random.default_rng(0)
-    a, b = whole_numbers(rng, (401, 530)), whole_numbers(rng, (530, 75))
-    assert [cut.stretch for cut in blocked(nbt.matmul, [a, b], target)] == [177]
+    a, b = whole_numbers(rng, (401, 530)), whole_numbers(rng, (530, 275))
+    assert [cut.stretch for cut in blocked(nbt.matmul, [a, b], target)] == [265]
     assert not blocked(nbt.matmul, [a[:60], b[:, :60]], target)
     np.testing.assert_array_equal(run_compiled(nbt.matmul, [a, b], target)[0], a @ b)
 
 
-@pytest.mark.skipif(MACHINES["host"].lanes < 16, reason="It needs AVX-512.")
-def test_wide_vectors_cut_up_only_much_larger_products():
-    rng = np.random.default_rng(0)
-    a, b = whole_numbers(rng, (701, 1100)), whole_numbers(rng, (1100, 275))
-    assert [cut.stretch for cut in blocked(nbt.matmul, [a, b], "host")] == [367]
-    assert not blocked(nbt.matmul, [a[:600], b], "host")
-    np.testing.assert_array_equal(run_compiled(nbt.matmul, [a, b])[0], a @ b)
+@pytest.mark.parametrize("target", [*MACHINES, "threads"])
+@pytest.mark.parametrize("count", [40, 300])
+def test_the_gradient_of_a_large_table_is_looked_up_row_by_row(count, target):
+    rng = np.random.default_rng(count)
+    table, weights = whole_numbers(rng, (7001, 19)), whole_numbers(rng, (count, 19))
+    weights[3, 4], weights[7, 0] = np.nan, np.inf
+    ids = rng.integers(-20, 20, count)  # with repeats, and from both ends
+
+    def step(table, ids, weights):
+        table -= nbt.grad(lambda table: (table[ids] * weights).sum())(table)
+        return weights
+
+    assert_same(step, [table, ids, weights], target, tolerance=0)
+    assert build(step, [table, ids, weights], target)[0].arena_size < 1.5 * 7001 * 32 * 4
 
 
 def test_a_product_keeps_nothing_of_the_call_before(tiny_blocks):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nbtensor.compiler.backends.interface import ProgramSpec
-from nbtensor.compiler.ir import CHECKS, Access, Buffer, Dims, Form, Ramp, Statement, affine
+from nbtensor.compiler.ir import CACHE, CHECKS, Access, Buffer, Dims, Form, Ramp, Statement, affine
 from nbtensor.compiler.passes.loops import tidy_loops
 from nbtensor.compiler.passes.scalars import in_scalars
 from nbtensor.compiler.passes.simplify import number_of, simplify
@@ -292,21 +292,20 @@ class _Lowering:
         writer, shape, dtype = self.writer, node.shape, node.dtype
         table, row = shape[: len(indices)], shape[len(indices) :]
         picked = np.broadcast_shapes(*(index.shape for index in indices))
-        if dtype != float32 or math.prod(picked) <= LONGEST_CHAIN or 0 in value.shape:
+        count, places = math.prod(picked), math.prod(table)
+        if dtype != float32 or 0 in value.shape:
             return self._sums_at(shape, indices, value)
-        # Any number of rows may meet at one place, so they are added in float64.
-        value = self._converted(value, float64)
-        if math.prod(table) <= 4 * math.prod(picked):
+        if count > LONGEST_CHAIN:  # any number of rows may meet at one place
+            value = self._converted(value, float64)
+        is_small = count <= LONGEST_CHAIN and math.prod(shape) * dtype.itemsize <= CACHE
+        if is_small or places <= 4 * count:
             return self._converted(self._sums_at(shape, indices, value), dtype)
-        # A large table is not worth widening. Rows that meet are added up at the last of them.
-        last = writer.own(filled(table, int64, 0))
+        # A large table is nearly all zeros, which need not be stored. Rows that meet are added up
+        # at the last of them, and each place looks up its sum, or a row of zeros after them all.
+        last = writer.own(filled(table, int64, count))
         writer.scatter("copy", last, indices, ramp(picked, int64))
-        leaders = [writer.gather(last, indices, picked)]
-        sums = self._sums_at((math.prod(picked), *row), leaders, value)
-        rows = self._converted(writer.gather(sums, leaders, value.shape), dtype)
-        out = writer.own(filled(shape, dtype, 0))
-        writer.scatter("copy", out, indices, rows)
-        return out
+        sums = self._sums_at((count + 1, *row), [writer.gather(last, indices, picked)], value)
+        return writer.gather(self._converted(sums, dtype), [last], shape)
 
     def _sums_at(self, shape: Dims, indices: Sequence[Access], value: Access) -> Access:
         out = self.writer.own(filled(shape, value.dtype, 0))
@@ -315,6 +314,8 @@ class _Lowering:
         return out
 
     def _converted(self, x: Access, dtype: DType) -> Access:
+        if x.dtype == dtype:
+            return x
         return self.writer.map("astype", x.shape, dtype, [x], {"dtype": dtype})
 
     def _compute_uniform(self, node: Node, key: Access) -> Access:

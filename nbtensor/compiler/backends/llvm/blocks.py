@@ -1,23 +1,33 @@
 """Large matrix products, a block at a time, so that what a tile reads is still in the cache.
 
-The folded axis is cut into stretches, and the rows into bands. For each column of tiles in a band,
-the vectors that they all read are first copied side by side, into a panel.
+The folded axis is cut into stretches, and the columns into blocks. A block of the operand that all
+rows share is copied into a panel, which stays in the second-level cache. Each band of rows then
+goes across it, tile by tile, so the other operand and the results stream through in order.
 """
 
-import math
+from collections.abc import Callable
+from functools import partial
 
 from nbtensor.compiler.backends.llvm.folds import FoldWriter
-from nbtensor.compiler.backends.llvm.ir import Count
+from nbtensor.compiler.backends.llvm.ir import Count, IRFunction
 from nbtensor.compiler.backends.llvm.kernels import Point, Pointer, moved
 from nbtensor.compiler.backends.llvm.vector import Vector
 from nbtensor.compiler.backends.llvm.winograd import Layout
-from nbtensor.compiler.ir import Blocking, Kernel
+from nbtensor.compiler.ir import Kernel
 from nbtensor.compiler.passes.memory import LINE
 from nbtensor.graph.dtypes import int64
-from nbtensor.native import Machine
+from nbtensor.native import Machine, power_of_two
 
-_BAND = 384  # rows, whose stretches stay in the second-level cache
+_PANEL = 25 * 2**10  # bytes for each lane: processors with wider vectors have larger caches
 _WIDEST = 8  # vectors across a tile
+_TALLEST = 16  # rows in a tile
+_AHEAD = 4  # rows of the shared operand that are on their way while one is copied
+
+
+def _panel_bytes(kernel: Kernel, machine: Machine) -> int:
+    assert kernel.blocks is not None
+    one_tile = kernel.blocks.stretch * _WIDEST * machine.lanes * kernel.head.target.dtype.itemsize
+    return -(-max(_PANEL * machine.lanes, 2 * one_tile) // LINE) * LINE
 
 
 def panel_size(kernel: Kernel, machine: Machine) -> int:
@@ -26,8 +36,8 @@ def panel_size(kernel: Kernel, machine: Machine) -> int:
         return Layout(kernel, machine).size
     if kernel.blocks is None:
         return 0
-    size = kernel.blocks.stretch * _WIDEST * machine.lanes * kernel.head.target.dtype.itemsize
-    return -(-size // LINE) * LINE
+    band = kernel.blocks.stretch * _TALLEST * kernel.head.target.dtype.itemsize
+    return _panel_bytes(kernel, machine) + band
 
 
 class BlockWriter(FoldWriter):
@@ -43,68 +53,143 @@ class BlockWriter(FoldWriter):
     def write(self) -> None:
         kernel, function, (axis, size, lanes) = self.kernel, self.function, self.run
         assert kernel.blocks is not None
-        self._blocks: Blocking = kernel.blocks
-        rows, stretch, (depth,) = self._blocks.rows, self._blocks.stretch, kernel.head.inner
-        height, width = self.tile_shape(rows, self.run, self.machine.vectors_in(size), _WIDEST)
-        band = height * math.ceil(kernel.dims[rows] / height / math.ceil(kernel.dims[rows] / _BAND))
-        vector_bytes = lanes * kernel.head.target.dtype.itemsize
-        self._parked = function.scratch(height * width * vector_bytes)
+        self._rows, self._stretch = kernel.blocks.rows, kernel.blocks.stretch
+        self._shared = kernel.head.operands[kernel.blocks.shared]
+        self._own = kernel.head.operands[1 - kernel.blocks.shared]
+        self._folded, (self._depth,) = len(kernel.dims), kernel.head.inner
+        vectors = self.machine.vectors_in(size)
+        self._height, self._width = self.tile_shape(self._rows, self.run, vectors, _WIDEST)
+        span = self._width * lanes
+        self._parked = function.scratch(self._height * span * kernel.head.target.dtype.itemsize)
 
-        def block(point: Point, length: int, last: bool) -> None:
-            def across(start: Point, count: int) -> None:
-                def column(left: Count, span: int) -> None:
-                    top, w = moved(start, axis, left), span // lanes
-                    self._fill_panel(top, length, w)
-                    function.tiles(
-                        count,
-                        height,
-                        lambda i, h: self._tile(moved(top, rows, i), length, h, w, last),
-                    )
+        # Where neighbours in memory belong to different rows, a band is copied too.
+        room = _panel_bytes(kernel, self.machine)
+        is_across = self._own.flat().steps[self._rows] == 1
+        self._band = function.advance(self._panel, room) if is_across else None
 
-                function.tiles(self.machine.vectors_in(size) * lanes, width * lanes, column)
-
-            function.tiles(kernel.dims[rows], band, lambda i, n: across(moved(point, rows, i), n))
+        tiles, self._narrow = divmod(vectors, self._width)  # a narrow tile ends the last block
+        fitting = room // (self._stretch * span * self._shared.dtype.itemsize) - bool(self._narrow)
+        self._columns, self._block = tiles * span, -(-tiles // -(-tiles // fitting)) * span
 
         def product(point: Point) -> None:
-            folded, early = len(kernel.dims), (depth - 1) // stretch * stretch
-            function.each(early, stretch, lambda k: block(moved(point, folded, k), stretch, False))
-            block(moved(point, folded, early), depth - early, True)
+            def block(left: Count) -> None:
+                corner = moved(point, axis, left)
+                function.each(
+                    self._depth,
+                    self._stretch,
+                    lambda k: self._write_block(moved(corner, self._folded, k)),
+                )
 
-        self.nest([a for a in range(len(kernel.dims)) if a not in (rows, axis)], product)
+            function.each(self._columns, self._block, block)
 
-    def _in_panel(self, k: Count, j: int, width: int) -> str:
-        lanes, dtype = self.run.lanes, self.kernel.head.target.dtype
-        return self.function.address(self._panel, [k, Count((), j)], [width * lanes, lanes], dtype)
+        others = [a for a in range(len(kernel.dims)) if a not in (self._rows, axis)]
+        self._sharing = [a for a in others if not self._shared.varies(a)]
+        self.nest([a for a in others if a not in self._sharing], product)
 
-    def _fill_panel(self, corner: Point, length: int, width: int) -> None:
-        (axis, _, lanes), folded = self.run, len(self.kernel.dims)
-        operand = self.kernel.head.operands[self._blocks.shared]
+    def _part(self, start: Count, most: int, total: int) -> tuple[int | str, str]:
+        """The length of the part of `total` from `start` on, and whether it is the last."""
+        function = self.function
+        if total <= most:
+            return total, "true"
+        left = function.once(f"sub i64 {total}, {function.integer([start], [1])}")
+        is_last = function.once(f"icmp ule i64 {left}, {most}")
+        if total % most == 0:
+            return most, is_last
+        return function.once(f"select i1 {is_last}, i64 {left}, i64 {most}"), is_last
 
-        def copy(k: Count) -> None:
+    def _write_block(self, corner: Point) -> None:
+        function, (axis, _, lanes), rows = self.function, self.run, self._rows
+        assert axis is not None
+        length, self._is_last = self._part(corner[self._folded], self._stretch, self._depth)
+        columns, ends_row = self._part(corner[axis], self._block, self._columns)
+
+        def each_tile(body: Callable[[Count, int], None]) -> None:
+            function.each(columns, self._width * lanes, lambda left: body(left, self._width))
+            if self._narrow:
+                left = Count((), self._columns % self._block or self._block)
+                function.if_(ends_row, lambda: body(left, self._narrow))
+
+        def fill(k: Count, left: Count, width: int) -> None:
             for j in range(width):
-                at = moved(moved(corner, folded, k), axis, j * lanes)
-                self.function.store(self.load(operand, at, self.run), self._in_panel(k, j, width))
+                at = moved(moved(corner, self._folded, k), axis, left.plus(j * lanes))
+                function.prefetch(self.address(self._shared, moved(at, self._folded, _AHEAD))[0])
+                value = self.load(self._shared, at, self.run)
+                function.store(value, self._in_panel(left, k, j, width))
 
-        self.function.each(length, 1, copy)
+        def band(point: Point, top: Count, height: int) -> None:
+            start = moved(point, rows, top)
+            if self._band:
+                function.each(length, 1, partial(self._fill_band, start))
+            each_tile(lambda left, width: self._tile(start, left, length, height, width))
 
-    def _tile(self, corner: Point, length: int, height: int, width: int, last: bool) -> None:
+        def bands(point: Point) -> None:
+            function.tiles(self.kernel.dims[rows], self._height, partial(band, point))
+
+        function.each(length, 1, lambda k: each_tile(partial(fill, k)))
+        self.nest(self._sharing, bands, corner)
+
+    def _in_panel(self, left: Count, k: Count, j: int, width: int) -> str:
+        lanes, dtype = self.run.lanes, self._shared.dtype
+        steps = [self._stretch, width * lanes, lanes]
+        return self.function.address(self._panel, [left, k, Count((), j)], steps, dtype)
+
+    def _in_band(self, k: Count, i: int) -> str:
+        assert self._band is not None
+        steps = [power_of_two(self._height), 1]
+        return self.function.address(self._band, [k, Count((), i)], steps, self._own.dtype)
+
+    def _fill_band(self, start: Point, k: Count) -> None:
+        place = self.address(self._own, moved(start, self._folded, k))[0]
+        column = self.function.load(place, self._own.dtype, power_of_two(self._height))
+        self.function.store(column, self._in_band(k, 0))
+
+    def _tile(self, start: Point, left: Count, length: int | str, height: int, width: int) -> None:
         function, head, (axis, _, lanes) = self.function, self.kernel.head, self.run
-        rows, folded, dtype = self._blocks.rows, len(head.dims), head.target.dtype
+        rows, folded, own = self._rows, self._folded, self._own
+        corner = moved(start, axis, left)
         starts = [moved(corner, rows, i) for i in range(height)]
-        points = [moved(start, axis, j * lanes) for start in starts for j in range(width)]
+        points = [moved(first, axis, j * lanes) for first in starts for j in range(width)]
 
         def step(k: Count, totals: list[Vector]) -> list[Vector]:
-            shared = [
-                function.load(self._in_panel(k, j, width), dtype, lanes) for j in range(width)
-            ]
-            own, earlier, results = head.operands[1 - self._blocks.shared], iter(totals), []
-            for start in starts:
-                factor = self.load(own, moved(start, folded, k), self.run)
+            places = (self._in_panel(left, k, j, width) for j in range(width))
+            shared = [function.load(place, self._shared.dtype, lanes) for place in places]
+            earlier, results = iter(totals), []
+            for i, first in enumerate(starts):
+                if self._band:
+                    factor = function.load_one(self._in_band(k, i), own.dtype, lanes)
+                else:
+                    factor = self.load(own, moved(first, folded, k), self.run)
                 results += [factor.times_plus(vector, next(earlier)) for vector in shared]
             return results
 
-        self.prefetch(self.beside() if last else [head.target], corner, rows, height, width)
-        totals = function.loop(length, 1, step, [function.constant(0, dtype, lanes)] * len(points))
+        # The loop has a part for each row, during which that row's memory is sent for: this tile's
+        # results, and the next band's operand. All at once, the requests would hold each other up.
+        share = -(-self._stretch // height)
+
+        def part(i: Count, totals: list[Vector]) -> list[Vector]:
+            row, first = moved(corner, rows, i), _times(function, i, share)
+            if self._depth > self._stretch:
+                self.prefetch([head.target], row, None, 1, width)
+            function.if_(self._is_last, lambda: self.prefetch(self.beside(), row, None, 1, width))
+
+            def turn(k: Count, totals: list[Vector]) -> list[Vector]:
+                if self._band:
+                    later = moved(moved(start, rows, height + _TALLEST), folded, first.plus(k))
+                else:
+                    later = moved(start, rows, i.plus(height))
+                    later = moved(later, folded, _times(function, k, height))
+                function.prefetch(self.address(own, later)[0])
+                return step(first.plus(k), totals)
+
+            rest = function.once(f"sub i64 {length}, {function.integer([first], [1])}")
+            turns = function.call("i64", "llvm.umin.i64", f"i64 {rest}", f"i64 {share}")
+            return function.loop(turns, 1, turn, totals)
+
+        parts = function.once(
+            f"udiv i64 {function.once(f'add i64 {length}, {share - 1}')}, {share}"
+        )
+        zeros = [function.constant(0, head.target.dtype, lanes)] * len(points)
+        totals = function.loop(parts, 1, part, zeros)
         # Between stretches the sums wait in the product's buffer, which at first holds anything.
         if (done := corner[folded]) != Count():
             count = function.spread(function.integer([done], [1]), int64, 1)
@@ -113,7 +198,19 @@ class BlockWriter(FoldWriter):
                 total + begun.select(self.load(head.target, point, self.run), 0)
                 for point, total in zip(points, totals, strict=True)
             ]
-        if last:
-            return self.finish(totals, self._parked, corner, rows, height, width)
-        for point, total in zip(points, totals, strict=True):
-            self.store(head, point, total)
+
+        def finish() -> None:
+            self.finish(totals, self._parked, corner, rows, height, width)
+
+        def wait() -> None:
+            for point, total in zip(points, totals, strict=True):
+                self.store(head, point, total)
+
+        if done == Count() or len(self.kernel.statements) == 1:
+            return finish()
+        function.if_(self._is_last, finish)
+        function.if_(function.once(f"xor i1 {self._is_last}, true"), wait)
+
+
+def _times(function: IRFunction, count: Count, factor: int) -> Count:
+    return Count((function.integer([count], [factor]),))

@@ -283,7 +283,7 @@ class KernelWriter:
 
     def _indexed(self, statement: Statement, steps: Dims, indices: list[Vector]) -> Vector:
         """How far the indices lead. They are kept inside their axes, whatever their values."""
-        total = self.function.constant(0, int64, self.run.lanes)
+        total = self.function.constant(0, int64, indices[0].lanes)
         inner_steps = steps[len(statement.dims) :]
         for index, size, step in zip(indices, statement.inner, inner_steps, strict=True):
             wide = index.astype(int64)
@@ -294,17 +294,18 @@ class KernelWriter:
     def _gather(self, statement: Statement, point: Point, indices: list[Vector]) -> Vector:
         table, run = statement.operands[0], self.run
         pointer, steps = self.address(table, point[: len(statement.dims)])
-        places = self._indexed(statement, steps, indices)
         if run.axis is None or not any(i.varies(run.axis) for i in statement.operands[1:]):
-            pointer = self.function.advance(pointer, places.first(), table.dtype.itemsize)
+            place = self._indexed(statement, steps, [x.shuffle([0]) for x in indices]).first()
+            pointer = self.function.advance(pointer, place, table.dtype.itemsize)
             return self._load_at(pointer, steps, table, point, run)
+        places = self._indexed(statement, steps, indices)
         places = places + self._lane_steps(steps[run.axis], run.lanes)
         return self.function.gather(pointer, places, table.dtype, self.lanes_in_use(point, run))
 
     def _scatter(self, statement: Statement, point: Point, operands: list[Vector]) -> None:
         target, (value, *indices) = statement.target, operands
         pointer, steps = self.address(target, point)
-        place = self._indexed(statement, steps, indices).first()
+        place = self._indexed(statement, steps, [x.shuffle([0]) for x in indices]).first()
         pointer = self.function.advance(pointer, place, target.dtype.itemsize)
         if statement.op == "add":
             value = self._load_at(pointer, steps, target, point, self.run) + value
