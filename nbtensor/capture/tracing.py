@@ -40,10 +40,8 @@ class _Shadow(Storage):
         if self.new_grad is not _UNSET:
             return self.new_grad
         if self._old_grad is _UNSET:
-            self._old_grad = None
-            if (real := self._look().grad) is not None:
-                node = self._trace.input(real.shape, real.dtype, real.device)
-                self._trace.old_gradients[node], self._old_grad = self._real, symbolic(node)
+            self._old_grad = self._trace.old_gradient(self._real)
+            self._old_node = None if self._old_grad is None else self._old_grad._node()
         return self._old_grad
 
     @grad.setter
@@ -69,7 +67,7 @@ class _Shadow(Storage):
         if self.new_grad is not _UNSET:
             return True, self.new_grad, self.fresh
         old = self._old_grad
-        if isinstance(old, Tensor) and old._node() not in self._trace.old_gradients:
+        if isinstance(old, Tensor) and old._node() is not self._old_node:
             return False, old, self.fresh  # it was changed in place, as by clipping
         return None if self.new_fresh is _UNSET else (False, None, self.new_fresh)
 
@@ -156,6 +154,15 @@ class Trace:
         if not retain_graph:
             self.spent.append(root)
         return found
+
+    def old_gradient(self, storage: Storage) -> Tensor | None:
+        """What stands for the `.grad` that a real storage has before the traced code sets it."""
+        self.looked_at[storage] = (storage.grad is not None, storage.fresh)
+        if (real := storage.grad) is None:
+            return None
+        node = self.input(real.shape, real.dtype, real.device)
+        self.old_gradients[node] = storage
+        return symbolic(node)
 
     def note_ignored(self, tensor: Tensor) -> None:
         self.ignored.add(_outside(tensor._storage))

@@ -52,10 +52,12 @@ class Derivative:
             if node.op is variable and node.attrs["owner"] and node.inputs[0] in self.inputs
         ]
         self._head = call.trace.input(output.shape, output.dtype, output.device)
+        unreached: list[Node] = []
         with Switch(trace=call.trace, recording=False):
-            shares = differentiate(symbolic(output), symbolic(self._head), variables)
-        self.wanted = [leaf.inputs[0] for leaf in variables]
-        self._results = [share._node() for share in shares]
+            shares = differentiate(symbolic(output), symbolic(self._head), variables, unreached)
+        found = {x: g for x, g in zip(variables, shares, strict=True) if x not in unreached}
+        self.wanted = [leaf.inputs[0] for leaf in found]
+        self._results = [share._node() for share in found.values()]
 
         def is_kept(node: Node) -> bool:
             made = (node.inputs[0] if node.op is pick else node).number < self._head.number

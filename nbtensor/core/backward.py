@@ -83,7 +83,9 @@ def backpropagate(
             switch_to(node.device)
 
         # The node's own gradient is complete.
-        g, owned = totals.pop(node), node in totals.owned
+        g, owned = totals.pop(node, None), node in totals.owned
+        if g is None:  # it only led to results of a loop or a branch that nothing used
+            continue
         if node.parts:
             g = totals.with_zeros(node, g)
         elif notes is not None and (g.size <= TINY or root.keep):
@@ -233,6 +235,8 @@ class Totals:
     def add(self, node: Node, share: Value, g_is_spare: bool = False, op: Op | None = None) -> None:
         """Add a share that `op` made from `g`. A spare `g` was owned and is needed no more."""
         kind, totals = type(share), self._totals
+        if share is None:
+            return None
         if kind is OnlyAt:
             return self._add_at(node, share)
         # A view's one share is `g` under another shape.

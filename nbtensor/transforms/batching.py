@@ -76,11 +76,10 @@ def _batched(node: Node, operands: list[Tensor]) -> Any:
 
 
 def _by_definition(node: Node, operands: list[Tensor]) -> Any:
-    trace = NestedTrace()
-    rows = [
-        trace.argument(source.shape, x) for source, x in zip(node.inputs, operands, strict=True)
-    ]
-    with Switch(trace=trace, keep=False):
+    trace = NestedTrace("vmap")
+    pairs = zip(node.inputs, operands, strict=True)
+    rows = [trace.argument(source, x.device, x) for source, x in pairs]
+    with trace.running():
         outputs = [y._node() for y in leaves_of(node.op.define(*rows, **node.attrs))]
     graph, further = trace.graph(outputs)
     results = on_all_rows(graph, [*operands, *further], trace.paused)

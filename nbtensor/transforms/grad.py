@@ -245,7 +245,7 @@ def pull_back(
             found[node] = g.copy() if as_graph else wrap(copied(g))
 
     if roots:
-        root = roots[0] if len(roots) == 1 else _Heads(starts).above(roots)
+        root = roots[0] if len(roots) == 1 else one_root(roots, starts)
         values = OnTensors() if as_graph else OnArrays()
         backpropagate(root, starts[0], values, targets=wanted, visit=visit)
     gradients = []
@@ -260,23 +260,22 @@ def pull_back(
     return gradients
 
 
-class _Heads(Op):
-    """One root for a backward pass from several. It hands each of them its own gradient."""
+def one_root(roots: Sequence[Node], heads: Sequence[Value]) -> Node:
+    """Where a backward pass from several roots starts. It hands each its gradient from `heads`."""
+    like = roots[0]
+    node = Node(
+        _Heads("heads"), tuple(roots), {"heads": heads}, like.shape, like.dtype, like.device
+    )
+    node.tracked = True
+    return node
 
+
+class _Heads(Op):
     kind = Kind.MOVEMENT
     built_in = False
 
-    def __init__(self, heads: list[Value]) -> None:
-        super().__init__("heads")
-        self._heads = heads
-
-    def above(self, roots: Sequence[Node]) -> Node:
-        node = Node(self, tuple(roots), {}, roots[0].shape, roots[0].dtype, roots[0].device)
-        node.tracked = True
-        return node
-
     def vjps(self, wrts: list[int], known: list[Value], attrs: dict[str, Any]) -> list[Value]:
-        return [self._heads[wrt] for wrt in wrts]
+        return [attrs["heads"][wrt] for wrt in wrts]
 
 
 def gradients(loss: Tensor, tensors: Any) -> Any:

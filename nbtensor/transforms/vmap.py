@@ -23,6 +23,7 @@ from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import CPU
 from nbtensor.graph.dtypes import default_for, uint64
 from nbtensor.graph.errors import CompileError, ShapeError
+from nbtensor.graph.op import Spec
 from nbtensor.graph.shapes import one_axis
 from nbtensor.graph.sizes import Size, same_size
 from nbtensor.ops.random import random_key
@@ -33,6 +34,7 @@ log = logging.getLogger("nbtensor")
 
 _WAYS_OUT = {
     "backward()": "Use nbt.grad or nbt.gradients inside vmap, or call backward() on its result.",
+    ".grad": "Return the gradients from vmap, and set or change them outside.",
     "optimiser": "Return the losses from vmap, and take the step outside.",
     "seeds": "Seed before the call. Each row draws numbers of its own.",
 }
@@ -178,11 +180,14 @@ def _with_axes(name: str, nest: Any, axes: Any, setting: str) -> list[tuple[str,
 
 
 def _at_once(function: Callable[..., Any], rows: _Rows, out_axes: Any) -> Any:
-    trace = NestedTrace()
-    row = {place: trace.argument(x.shape[1:], x) for place, x in rows.mapped.items()}
+    trace = NestedTrace("vmap")
+    row = {
+        place: trace.argument(Spec(x.shape[1:], x.dtype), x.device, x)
+        for place, x in rows.mapped.items()
+    }
     own = generator.Generator()  # its seed will be mapped, so that each row has another
     try:
-        with Switch(trace=trace, keep=False, probe=None), generator.using(own):
+        with trace.running(), generator.using(own):
             result = map_leaves(_as_result, rows.call(function, row))
             leaves = _with_axes("the result", result, out_axes, "out_axes")
             outputs = [traced_or_self(y)._node() for _, y, _ in leaves if isinstance(y, Tensor)]
@@ -190,11 +195,9 @@ def _at_once(function: Callable[..., Any], rows: _Rows, out_axes: Any) -> Any:
         raise
     except CompileError as error:
         raise _explained(error).with_traceback(error.__traceback__) from None
-    finally:
-        writes = trace.take_writes()
 
     seed, draws = (x._storage for x in own.tensors)
-    writes = [each for each in writes if each.target._storage is not draws]
+    writes = [each for each in trace.writes if each.target._storage is not draws]
     graph, further = trace.graph([*outputs, *(each.node for each in writes)])
     inputs = list(rows.mapped.values())
     for x in further:

@@ -296,3 +296,90 @@ def test_what_a_body_cannot_hold_runs_eagerly():
     with pytest.raises(nbt.CompileError, match="computed outside"):
         compiled(total_of)(nbt.ones(3))
     assert nbt.jit(total_of)(nbt.ones(3)) == 3
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: nbt.scan(lambda c, _: (nbt.sin(c), None), x, length=2)[0],
+        lambda x: nbt.cond(x[0] < 9, nbt.sin, nbt.cos, x),
+    ],
+)
+def test_a_vector_that_is_zero_while_tracing_is_read_again(function):
+    x, v = real(2), nbt.zeros(2, nbt.float64)
+
+    def products(x):
+        return nbt.vjp(function, x)[1](v), nbt.jvp(function, (x,), (v,))
+
+    native = compiled(products)
+    native(x)
+    v[...] = 1
+    assert_same(native(x), products(x))
+
+
+@pytest.mark.parametrize("inside", [True, False], ids=["a step", "a recorded call"])
+@MODES
+def test_what_no_gradient_reaches_through_a_loop_gets_none(mode, inside):
+    used, stopped, aside = (nn.Parameter(real(2)) for _ in range(3))
+
+    def turn(c, _):
+        return nbt.cond(c[0] < 9, lambda: c * used + stopped.detach(), lambda: c), c * aside
+
+    def loss(x):
+        return nbt.scan(turn, x, length=2)[0].sum()
+
+    def step(x, loss=loss if inside else mode(loss)):  # noqa: B008
+        with nbt.record():
+            total = loss(x)
+        total.backward()
+
+    (mode(step) if inside else step)(real(2))
+    assert used.grad is not None and stopped.grad is None and aside.grad is None
+
+
+@MODES
+def test_the_branch_that_is_not_taken_gives_zeros(mode):
+    """Adam moves a parameter whose gradient is zero, and not one that has none."""
+    a, b, c = (nn.Parameter(real(2)) for _ in range(3))
+
+    def step(flag):
+        with nbt.record():
+            y = nbt.cond(flag, lambda h: a * 2, lambda h: b * h, c * 3)
+        y.backward()
+
+    mode(step)(nbt.tensor(True))
+    assert [x.grad.tolist() for x in (a, b, c)] == [[2, 2], [0, 0], [0, 0]]
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda w: nbt.cond(w[0] < 9, lambda: w.grad, lambda: w),
+        lambda w: nbt.scan(lambda c, _: (w.grad, None), w, length=2)[0],
+        lambda w: nbt.vmap(lambda one: one * w.grad)(nbt.ones(1))[0],
+    ],
+)
+@MODES
+def test_a_body_reads_the_gradient_of_the_step_around_it(mode, read):
+    w = nn.Parameter(real(2))
+
+    @mode
+    def step(x):
+        with nbt.record():
+            y = w * x
+        y.backward()
+        return read(w)
+
+    for x in (real(2), real(2)):
+        assert_same(step(x), x)
+
+
+def test_a_branch_may_step_an_optimiser_in_eager_code():
+    w = nn.Parameter(nbt.zeros(()))
+    optimizer = nbt.optim.SGD([w], lr=1.0)
+    for flag in (True, False, True):
+        with nbt.record():
+            y = w * 1
+        y.backward()
+        nbt.cond(flag, optimizer.step, optimizer.zero_grad)
+    assert w == -2 and optimizer.steps == 2

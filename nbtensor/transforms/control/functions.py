@@ -16,9 +16,11 @@ from nbtensor.core.recording import node_of
 from nbtensor.core.tensor import Tensor, wrap
 from nbtensor.graph.devices import Device, copied
 from nbtensor.graph.dtypes import DType, bool_
-from nbtensor.graph.errors import CompileError, ShapeError
+from nbtensor.graph.errors import CompileError, GradientError, ShapeError
 from nbtensor.graph.op import Spec
 from nbtensor.graph.sizes import Size, Symbol
+from nbtensor.graph.subgraph import input_like
+from nbtensor.graph.walk import ancestry
 from nbtensor.ops import control
 from nbtensor.transforms.control.carries import Nest, as_tensor, device_among, is_weak
 from nbtensor.transforms.control.tracing import BodyTrace
@@ -158,15 +160,21 @@ def cond(
         return [as_tensor(pair[side], device, _dtype_of(pair[1 - side])) for pair in pairs]
 
     if _has_values(flag, *tensors):
-        taken = 0 if flag else 1
+        taken, began = 0 if flag else 1, input_like(flag).number
         results = [branch(taken, _own(tensors))] * 2
-        with suppress(CompileError), trace.running() as inside:  # unless it needs values
+        # It may need values, or gradients that are not there, as to step an optimiser.
+        with suppress(CompileError, GradientError), trace.running() as inside:
             results[1 - taken] = branch(1 - taken, inside)
         chosen = fitted(results, taken)
         with trace.running():
-            sides = [chosen, fitted(results, 1 - taken)][:: -1 if taken else 1]
+            other = [trace.stand_in(y) for y in fitted(results, 1 - taken)]
+        sides = [chosen, other][:: -1 if taken else 1]
         results[0].check(sides[0], names[1], sides[1], _BRANCHES)
-        return results[0].filled(_own(chosen))
+        chosen = _own(chosen)
+        if MODE.get().recording and results[0] is not results[1]:
+            pairs = zip(chosen, other, strict=True)
+            chosen = [_also_from(y, trace.reads_smoothly(z, tensors), began) for y, z in pairs]
+        return results[0].filled(chosen)
 
     results, writes, sides = [], [], []
     for side in (0, 1):
@@ -174,7 +182,7 @@ def cond(
             found = branch(side, inside)
             leaves = (trace.stand_in(y) if isinstance(y, Tensor) else y for y in found.leaves)
             results.append(Nest(names[side], found.filled(leaves)))
-            writes.append(trace.writes())
+        writes.append(trace.writes)
     for side in (0, 1):
         with trace.running():
             sides.append(fitted(results, side))
@@ -230,6 +238,27 @@ class _Unbounded(Function):
 
 
 _Unbounded.__name__ = "while_loop"  # as pictures and messages call it
+
+
+def _also_from(y: Tensor, unused: list[Tensor], began: int) -> Tensor:
+    """Give zeros for a gradient to what only the other branch uses, as compiled code must.
+
+    An optimiser passes over a parameter with no gradient, so the two would train differently.
+    """
+    used = set(ancestry([y._node()], lambda node: node.tracked and node.number > began))
+    unused = [x for x in unused if x._node() not in used]
+    return _NotTaken()(y, *unused) if unused else y
+
+
+class _NotTaken(Function):
+    def forward(self, y: Tensor, *unused: Tensor) -> Tensor:
+        return y
+
+    def backward(self, g: Tensor, out: Tensor, y: Tensor, *unused: Tensor) -> list[Tensor | None]:
+        return [g, *[None] * len(unused)]
+
+
+_NotTaken.__name__ = "cond"
 
 
 def _check_functions(call: str, **functions: Any) -> None:

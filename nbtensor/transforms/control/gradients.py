@@ -6,7 +6,7 @@ compiler merges that forward scan with the first.
 """
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,11 +14,11 @@ from nbtensor.arrays.creation import zeros
 from nbtensor.capture.tracing import Trace
 from nbtensor.core.backward import backpropagate
 from nbtensor.core.higher_order import OnTensors
-from nbtensor.core.modes import Switch
+from nbtensor.core.modes import MODE, Switch
 from nbtensor.core.tensor import Tensor, symbolic
 from nbtensor.graph.errors import refusal
 from nbtensor.graph.node import Node
-from nbtensor.graph.op import Kind, Op, Value
+from nbtensor.graph.op import Value
 from nbtensor.graph.sizes import Size
 from nbtensor.graph.subgraph import Subgraph, cut_out, depending_on, input_like
 from nbtensor.graph.walk import ancestry, upstream
@@ -29,20 +29,11 @@ from nbtensor.ops.matmul import matmul
 from nbtensor.ops.movement import reshape, transpose
 from nbtensor.ops.slicing import index
 from nbtensor.ops.sources import constant, input_, pick, variable
+from nbtensor.transforms.grad import one_root
 
 
 def _tracing() -> Switch:
     return Switch(trace=Trace(), recording=False, keep=False)
-
-
-class _Results(Op):
-    """Joins a body's results into one root. Its rule hands each its gradient, the `heads`."""
-
-    kind = Kind.MOVEMENT
-    built_in = False
-
-    def vjps(self, wrts: list[int], known: list[Value], attrs: dict[str, Any]) -> list[Value]:
-        return [attrs["heads"][wrt] for wrt in wrts]
 
 
 def _tracked_copy(body: Subgraph, wrts: Collection[int]) -> Subgraph:
@@ -61,10 +52,9 @@ def _tracked_copy(body: Subgraph, wrts: Collection[int]) -> Subgraph:
 
 def _backward(body: Subgraph, heads: dict[int, Node]) -> dict[int, Node]:
     """From the gradients of some outputs of a tracked copy, those of the inputs that they reach."""
-    ends = tuple(body.outputs[place] for place in heads)
-    attrs = {"heads": [symbolic(head) for head in heads.values()]}
-    root = Node(_Results("results"), ends, attrs, (), np.dtype(bool), body.outputs[0].device)
-    root.tracked = True
+    if not heads:
+        return {}
+    root = one_root([body.outputs[place] for place in heads], list(map(symbolic, heads.values())))
     found = {x: g._node() for x, g, _ in backpropagate(root, symbolic(root), OnTensors())}
     if any(node.op is input_ for node in upstream(found.values(), {*heads.values()})):
         raise refusal(
@@ -78,10 +68,15 @@ def _is_zero(g: Value) -> bool:
     """Whether no gradient came for a result. Going on from it could meet 0 * inf, and give NaN."""
     if not isinstance(g, Tensor):
         return not g.any()
-    if g._data is not None:
-        return not g.requires_grad and not g._data.any()
+    if g._data is not None:  # a trace will be run on other values too
+        return MODE.get().trace is None and not g.requires_grad and not g._data.any()
     node = g._node()
     return node.op is constant and not np.any(node.attrs["value"])
+
+
+def _no_share(operand: Value) -> Value:
+    """For an operand that no gradient reaches. As in Python's own loop, its `.grad` is left alone."""
+    return zeros_like(operand) if MODE.get().trace is None else None
 
 
 def _or_zeros(share: Node | None, like: Node) -> Node:
@@ -93,15 +88,21 @@ def cond_gradients(
 ) -> list[Value]:
     """The branch that was taken runs again, with its backward pass."""
     given, places = [i for i, part in enumerate(g) if not _is_zero(part)], [i - 1 for i in wrts]
-    backward = []
     with _tracing():
-        for body in bodies:
-            copy = _tracked_copy(body, places)
-            heads = {i: input_like(copy.outputs[i]) for i in given}
-            shares = _backward(copy, heads)
-            outputs = [_or_zeros(shares.get(i), copy.inputs[i]) for i in places]
-            backward.append(cut_out([*copy.inputs, *heads.values()], outputs))
-    return list(cond(*operands, *(g[i] for i in given), bodies=tuple(backward)))
+        copies = [_tracked_copy(body, places) for body in bodies]
+        heads = {i: input_like(bodies[0].outputs[i]) for i in given}
+        sides = [(copy, _backward(copy, heads)) for copy in copies]
+        reached = [i for i in places if any(i in shares for _, shares in sides)]
+        backward = tuple(
+            cut_out(
+                [*copy.inputs, *heads.values()],
+                [_or_zeros(shares.get(i), copy.inputs[i]) for i in reached],
+            )
+            for copy, shares in sides
+        )
+    results = cond(*operands, *(g[i] for i in given), bodies=backward) if reached else ()
+    found = dict(zip(reached, results, strict=True))
+    return [found[i] if i in found else _no_share(operands[i + 1]) for i in places]
 
 
 def scan_gradients(
@@ -159,7 +160,7 @@ def scan_gradients(
         for term in total.deferred:
             share = term.total(*map(stacks.__getitem__, term.rows))
             found[i] = found[i] + share if i in found else share
-    return [found[i] if i in found else zeros_like(operands[i]) for i in wrts]
+    return [found[i] if i in found else _no_share(operands[i]) for i in wrts]
 
 
 def _one_turn_back(

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from nbtensor.arrays.writing import write
+from nbtensor.capture.nested import NestedTrace, Write, whole_of
 from nbtensor.capture.tracing import Trace
+from nbtensor.core.backward import route_from
 from nbtensor.core.base import traced_or_self
-from nbtensor.core.modes import MODE, Switch, pause
-from nbtensor.core.storage import Storage
-from nbtensor.core.tensor import Tensor, apply, assemble, symbolic
+from nbtensor.core.modes import MODE, pause
+from nbtensor.core.tensor import Tensor, apply, symbolic
 from nbtensor.graph.devices import Device
 from nbtensor.graph.errors import refusal
 from nbtensor.graph.node import Node, make_node
@@ -25,7 +26,7 @@ from nbtensor.ops.random import random_key
 from nbtensor.ops.sources import constant, input_, pick, variable
 
 
-class BodyTrace(Trace):
+class BodyTrace(NestedTrace):
     """Traces one body, or each branch in turn, inside whatever trace is running.
 
         trace = BodyTrace("scan", arguments, device)
@@ -40,113 +41,86 @@ class BodyTrace(Trace):
     """
 
     def __init__(self, name: str, arguments: Sequence[Any], device: Device) -> None:
-        super().__init__()
-        mode = MODE.get()
-        self._name, self._device, self._recording = name, device, mode.recording
-        self._outer: Trace = mode.trace or Trace()
-        self.defines_graph = self._outer.defines_graph
-        self.numbers, self.twins = self._outer.numbers, self._outer.twins
-        self._first = self.input((), np.dtype(bool)).number  # older nodes are from outside
-        self._arguments = [self._input_for(x, device) for x in arguments]
-        self._stand_ins: dict[Storage, Storage] = {}
-        self._held: dict[Storage, Node] = {}  # symbolic storages from outside, as they were
-        self._paused: set[Node] = set()
+        super().__init__(name)
+        self._device, self._recording = device, MODE.get().recording
+        self._around: Trace = self._outer or Trace()
+        self.defines_graph = self._around.defines_graph
+        for x in arguments:
+            self.argument(x, device)._node().tracked = isinstance(x, Tensor) and x.requires_grad
         self._drew_in_training = False
-        self._ends: list[tuple[list[Node], dict[Storage, Node]]] = []  # results, and writes
+        self._ends: list[tuple[list[Node], list[Write]]] = []  # each body's results and writes
 
-    def _input_for(self, like: Any, device: Device) -> Node:
-        node = self.input(like.shape, like.dtype, device)
-        node.tracked = isinstance(like, Tensor) and like.requires_grad
-        return node
-
-    # As a trace
+    # A static graph has the op as a node, but not what is in it.
 
     def made(self, node: Node) -> None:
-        if self._recording and not MODE.get().recording and not node.op.is_view:
-            self._paused.add(node)
+        super().made(node)
         self._drew_in_training |= node.op is random_key and MODE.get().training
-        if not self.defines_graph:  # a static graph has the op as a node, but not what is in it
-            self._outer.made(node)
+        if not self.defines_graph:
+            self._around.made(node)
 
     def placed(self, op: Op, operands: Sequence[Any]) -> Sequence[Any]:
         if not self.defines_graph:
             return operands
-        return self._outer.placed(op, [self.stand_in(x) if _is_real(x) else x for x in operands])
+        return self._around.placed(op, [self.stand_in(x) if _is_real(x) else x for x in operands])
 
     def call(self, function: Any, run: Callable[[], Any]) -> Any:
-        return self._outer.call(function, run)
+        return self._around.call(function, run)
 
     def with_values(self, tensor: Tensor) -> Tensor:
-        return self._outer.with_values(tensor)
+        return self._around.with_values(tensor)
 
     def after_writes(self, results: list[Tensor], drew_in_training: bool) -> list[Tensor]:
         self._drew_in_training |= drew_in_training
         return results
 
-    def setting(self, name: str, read: Callable[[], float], *, nonzero: bool = False) -> Tensor:
-        return self._outer.setting(name, read, nonzero=nonzero)
-
-    def backward(self, root: Node, head: Tensor, retain_graph: bool) -> list[tuple[Node, Tensor]]:
-        raise refusal(f"it calls backward() inside {self._name}, where only nbt.grad is traced")
-
     def stand_in(self, tensor: Tensor) -> Tensor:
-        storage = tensor._storage
-        if storage.buffer is None:
-            if storage.current().number < self._first:
-                self._held.setdefault(storage, storage.current())
-            return tensor
-        if storage not in self._stand_ins:
-            if storage not in self._sources:
-                with Switch(trace=self._outer if self.defines_graph else None):
-                    whole = traced_or_self(_whole(storage))  # a static graph may have moved it
-                    source = self._sources[storage] = self._input_for(whole, whole.device)
-                self.captured[source] = storage
-            self._stand_ins[storage] = symbolic(self._sources[storage])._storage
-            self._stand_ins[storage].stands_in = True
-        return assemble(self._stand_ins[storage], tensor._step, None)
+        if self.defines_graph and _is_real(tensor) and tensor._storage not in self._sources:
+            whole = self._around.stand_in(whole_of(tensor._storage))  # the graph may have moved it
+            source = self._sources[tensor._storage] = self.input(
+                whole.shape, whole.dtype, whole.device
+            )
+            self.captured[source] = tensor._storage
+        return super().stand_in(tensor)
 
     # Making the op
 
     @contextmanager
     def running(self) -> Iterator[list[Tensor]]:
         """Inside the block, ops go into the body. It gives the body's arguments."""
-        self._stand_ins.clear()
-        try:
-            with Switch(trace=self, keep=False, probe=None):
-                yield [symbolic(node) for node in self._arguments]
-        finally:
-            changed = [storage for storage, node in self._held.items() if storage.node is not node]
-            for storage in changed:
-                storage.become(self._held[storage])
-        if changed:
-            raise refusal(
-                f"inside {self._name} it writes to a tensor of shape {changed[0].current().shape} "
-                "that was computed outside. Pass that tensor in, and return its new value"
-            )
+        self.restart()
+        self._watched.clear()
+        with super().running():
+            yield [symbolic(node) for node in self._arguments]
+        for target, node, _ in self.writes:
+            if not _is_real(target):
+                raise refusal(
+                    f"inside {self._name} it writes to a tensor of shape {node.shape} that was "
+                    "computed outside. Pass that tensor in, and return its new value"
+                )
 
-    def writes(self) -> dict[Storage, Node]:
-        """The new value of each real tensor that has been written to since `running` began."""
-        found = {real: own.current() for real, own in self._stand_ins.items()}
-        if any(own.grad is not None or own.fresh for own in self._stand_ins.values()):
-            raise refusal(f"it changes a tensor's .grad inside {self._name}")
-        return {real: node for real, node in found.items() if node is not self._sources[real]}
-
-    def ends_with(
-        self, results: Sequence[Tensor], writes: dict[Storage, Node] | None = None
-    ) -> None:
+    def ends_with(self, results: Sequence[Tensor], writes: list[Write] | None = None) -> None:
         """Take note of what one body gives, and by default of what it has just written."""
         nodes = [self.stand_in(y)._node() for y in results]
-        self._ends.append((nodes, self.writes() if writes is None else writes))
+        self._ends.append((nodes, self.writes_so_far() if writes is None else writes))
+
+    def reads_smoothly(self, y: Tensor, arguments: Sequence[Tensor]) -> list[Tensor]:
+        """The caller's tensors that a gradient would reach from `y`, given the body's arguments."""
+        route = route_from(y._node())
+        route.update(node.inputs[0] for node in list(route) if node.op is variable and node.inputs)
+        outside = [*zip(self._arguments, arguments, strict=True)]
+        outside += [(node, whole_of(storage)) for node, storage in self.captured.items()]
+        return [x for node, x in outside if node in route]
 
     def call_op(
         self, op: Op, operands: Sequence[Tensor], carries: int = 0, **attrs: Any
     ) -> list[Tensor]:
         """The results of `op` on the bodies. Writes to real tensors happen after it has run."""
-        written = list(dict.fromkeys(storage for _, writes in self._ends for storage in writes))
+        changes = [{w.target._storage: w.node for w in writes} for _, writes in self._ends]
+        written = list(dict.fromkeys(storage for new in changes for storage in new))
         carried, end = [self._sources[storage] for storage in written], carries + len(written)
         ends = [
             [*ys[:carries], *(new.get(x, self._sources[x]) for x in written), *ys[carries:]]
-            for ys, new in self._ends
+            for (ys, _), new in zip(self._ends, changes, strict=True)
         ]
         if not ends[0]:
             return []
@@ -156,8 +130,12 @@ class BodyTrace(Trace):
         bodies = tuple(self._body([*own, *closed], ys) for ys in ends)
 
         flags = int(op is cond)
-        given = [*operands[: flags + carries], *map(_whole, written), *operands[flags + carries :]]
-        given += [_whole(self.captured[x]) if x in self.captured else symbolic(x) for x in closed]
+        given = [
+            *operands[: flags + carries],
+            *map(whole_of, written),
+            *operands[flags + carries :],
+        ]
+        given += [whole_of(self.captured[x]) if x in self.captured else symbolic(x) for x in closed]
         given = [x.to(self._device) for x in given]
         if op is scan and MODE.get().trace is not None:
             bodies = (_with_fixed_values_outside(bodies[0], len(own), given),)
@@ -165,9 +143,9 @@ class BodyTrace(Trace):
         results = apply(op, given, attrs)
         with pause():
             for storage, value in zip(written, results[carries:end], strict=True):
-                write(_whole(storage), value.to(self._sources[storage].device))
+                write(whole_of(storage), value.to(self._sources[storage].device))
         kept = [*results[:carries], *results[end:]]
-        return self._outer.after_writes(kept, self._drew_in_training) if written else kept
+        return self._around.after_writes(kept, self._drew_in_training) if written else kept
 
     def _is_inside(self, node: Node) -> bool:
         """A number from outside is copied in, so that the compiler sees it there."""
@@ -185,7 +163,8 @@ class BodyTrace(Trace):
         if node.op is variable:
             return inputs[0]
         copy = node.with_inputs(inputs)
-        if node in self._paused and inputs and node.op is not detach and node.dtype.kind in "fc":
+        stops = self._recording and node in self.paused and not node.op.is_view
+        if stops and inputs and node.op is not detach and node.dtype.kind in "fc":
             return _after(copy, detach, {}, node.device)
         return copy
 
@@ -218,10 +197,6 @@ def _with_fixed_values_outside(body: Subgraph, changing: int, operands: list[Ten
 
 def _is_real(value: Any) -> bool:
     return isinstance(value, Tensor) and value._data is not None
-
-
-def _whole(storage: Storage) -> Tensor:
-    return assemble(storage, None, storage.buffer)
 
 
 def _moved(node: Node, device: Device) -> Node:
