@@ -174,11 +174,8 @@ class While(Control):
             carry = body.evaluate([*carry, *constants])
         return _fresh(xp, carry)
 
-    def kept(self, wrt: int, count: int) -> tuple[int, ...]:
-        return ()
-
     def vjps(self, wrts: list[int], known: list[Value], attrs: dict[str, Any]) -> list[Value]:
-        raise unbounded()
+        return _rules().while_gradients(wrts, known[0], known[2:], **attrs)
 
     def batch(self, mapped: Mapped, *operands: Value, **attrs: Any) -> Value:
         return _rules().while_over_rows(mapped, operands, **attrs)
@@ -200,7 +197,8 @@ def unbounded() -> GradientError:
     return GradientError(
         "while_loop has no gradient, as there is no bound on the turns to keep for the backward "
         "pass. Give it one: nbt.scan(lambda c, _: (nbt.cond(test(c), body, lambda c: c, c), None), "
-        "init, length=most_turns)[0]. If no gradient is wanted, detach() its result."
+        "init, length=most_turns)[0]. nbt.jvp needs no bound. If no gradient is wanted, detach() "
+        "its result."
     )
 
 

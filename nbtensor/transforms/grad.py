@@ -5,6 +5,7 @@ Each call records the function on variables of its own, and runs the backward pa
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from itertools import islice
 from typing import Any
 
@@ -23,6 +24,9 @@ from nbtensor.graph.node import TINY, Node, make_node
 from nbtensor.graph.op import Kind, Op, Value
 from nbtensor.graph.walk import ancestry
 from nbtensor.ops.sources import pick, variable
+
+# The running backward pass is the first half of a `jvp`: its graph is wanted, but not its values.
+FOR_JVP = ContextVar("for_jvp", default=False)
 
 
 def grad(
@@ -233,6 +237,7 @@ def pull_back(
     unreached: list[Node] | None = None,
     *,
     as_graph: bool = False,
+    for_jvp: bool = False,
 ) -> list[Tensor]:
     """The gradient at each target, given that of each root. As `differentiate`, in one pass."""
     mode = MODE.get()
@@ -247,7 +252,11 @@ def pull_back(
     if roots:
         root = roots[0] if len(roots) == 1 else one_root(roots, starts)
         values = OnTensors() if as_graph else OnArrays()
-        backpropagate(root, starts[0], values, targets=wanted, visit=visit)
+        token = FOR_JVP.set(for_jvp)
+        try:
+            backpropagate(root, starts[0], values, targets=wanted, visit=visit)
+        finally:
+            FOR_JVP.reset(token)
     gradients = []
     for x in targets:
         if x not in found:

@@ -102,7 +102,7 @@ def jvp(
         # Their values drop out, but they must not be 0: a rule may check where a gradient arrives.
         heads = [as_variable("jvp", ones_like(y)) for y in moving]
         head_nodes = [head._node() for head in heads]
-        gradients = pull_back([y._node() for y in moving], heads, call.variables)
+        gradients = pull_back([y._node() for y in moving], heads, call.variables, for_jvp=True)
     roots = [traced_or_self(g)._node() for g in gradients]
     found = iter(pull_back(roots, directions, head_nodes))
     slopes = [

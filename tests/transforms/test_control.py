@@ -383,3 +383,39 @@ def test_a_branch_may_step_an_optimiser_in_eager_code():
         y.backward()
         nbt.cond(flag, optimizer.step, optimizer.zero_grad)
     assert w == -2 and optimizer.steps == 2
+
+
+def grown(a, x):
+    """Its turns depend on both arguments, and the count in its carry has no tangent."""
+    return nbt.while_loop(lambda c: c[0] < 5, lambda c: (c[0] * a + nbt.sin(x), c[1] + 1), (x, 0))[
+        0
+    ]
+
+
+def slope_of(function):
+    return lambda a, x: nbt.jvp(function, (a, x), (1.0, 0.5))[1]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        grown,
+        slope_of(grown),
+        lambda a, x: nbt.vmap(grown, (None, 0))(a, nbt.stack([x, 3 * x, 9 * x])),
+        lambda a, x: nbt.scan(lambda c, _: (grown(a, c) / 4, c), x, length=3)[1],
+        lambda a, x: nbt.cond(x > 0, grown, nbt.add, a, x),
+    ],
+    ids=["alone", "twice", "mapped", "in a scan", "in a branch"],
+)
+@MODES
+def test_jvp_goes_through_a_while_loop(mode, function):
+    a, x, h = nbt.tensor(1.3, nbt.float64), nbt.tensor(0.7, nbt.float64), 1e-6
+    expected = (function(a + h, x + h / 2) - function(a - h, x - h / 2)) / (2 * h)
+    assert_same(mode(slope_of(function))(a, x), expected, 1e-6)
+
+
+@MODES
+def test_a_mapped_jvp_goes_through_a_while_loop(mode):
+    a, x = nbt.tensor([1.3, 2], nbt.float64), nbt.tensor([0.7, 1], nbt.float64)
+    expected = nbt.stack(list(map(slope_of(grown), a, x)))
+    assert_same(mode(nbt.vmap(slope_of(grown)))(a, x), expected)

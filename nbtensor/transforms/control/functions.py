@@ -25,6 +25,7 @@ from nbtensor.ops import control
 from nbtensor.transforms.control.carries import Nest, as_tensor, device_among, is_weak
 from nbtensor.transforms.control.tracing import BodyTrace
 from nbtensor.transforms.custom import Function
+from nbtensor.transforms.grad import FOR_JVP
 
 _CARRY = "The carry must keep its structure, shapes and dtypes from turn to turn."
 _ROWS = "Every turn's y must have the same structure, shapes and dtypes."
@@ -96,7 +97,8 @@ def scan(
 def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], init: Any) -> Any:
     """Run `carry = body(carry)` for as long as `test(carry)` is true. Returns the last carry.
 
-    Compiled, it is one loop. It has no gradient; for that, give `scan` a bound on the turns.
+    Compiled, it is one loop. It has a `jvp` but no gradient; for that, give `scan` a bound on the
+    turns.
 
     Args:
         test: Returns a tensor with one element.
@@ -233,8 +235,10 @@ class _Unbounded(Function):
     def forward(self, x: Tensor) -> Tensor:
         return x
 
-    def backward(self, *_: Tensor) -> None:
-        raise control.unbounded()
+    def backward(self, g: Tensor, *_: Tensor) -> Tensor:
+        if not FOR_JVP.get():
+            raise control.unbounded()
+        return g
 
 
 _Unbounded.__name__ = "while_loop"  # as pictures and messages call it

@@ -75,7 +75,7 @@ def _is_zero(g: Value) -> bool:
 
 
 def _no_share(operand: Value) -> Value:
-    """For an operand that no gradient reaches. As in Python's own loop, its `.grad` is left alone."""
+    """For an operand that no gradient reaches. As in eager code, its `.grad` is left alone."""
     return zeros_like(operand) if MODE.get().trace is None else None
 
 
