@@ -6,9 +6,10 @@
 - The first few compilations happen at once. After those, a kind must have been called 20 times
   since it was last compiled. Each time that it has to wait for that, the number doubles.
 - Sizes may never stop changing, as with episodes of varying length. So of kinds that differ only in
-  sizes, two are compiled at once, and any other when calls have paid for it: about as many as take
-  as long as compiling. They are its own eager calls, or calls that compiled code has sped up. This
-  is the rule for renting skis, and it never takes much over twice as long as the better choice.
+  sizes, the first is compiled at once, and the second as soon as either has come up again with no
+  third in sight. Any other is compiled when calls have paid for it: about as many as take as long
+  as compiling. They are its own eager calls, or calls that compiled code has sped up. This is the
+  rule for renting skis, and it never takes much over twice as long as the better choice.
 - A kind that cannot be compiled runs eagerly, and the reason is given once. It is tried again, a
   few times, when something that the attempt read has changed.
 - With `compile=True` nothing waits, and what cannot be compiled raises `CompileError`.
@@ -97,6 +98,7 @@ class _Kind(Generic[_T]):
 class _Family:
     """Kinds of call that differ only in sizes."""
 
+    sizes: int = 0  # that have come up
     attempts: int = 0
     price: int = _CALLS_TO_COMPILE  # of compiling one more, in eager calls
 
@@ -224,12 +226,14 @@ class CompileCache(Generic[_T]):
         if len(self._waiting) >= _MOST_COUNTED:
             self._waiting.clear()
         relatives = self._families.get(family) or self._families.put(family, _Family())
+        relatives.sizes += 1
         return self._waiting.setdefault(key, _Waiting(relatives))
 
     def _is_paid_for(self, waiting: _Waiting) -> bool:
         """If so, it is charged. More sizes than are kept push each other out, so they cost more."""
         family = waiting.family
-        if family.attempts < _SIZES_AT_ONCE:
+        is_steady = family.sizes <= _SIZES_AT_ONCE and (self._savings or waiting.calls)
+        if not family.attempts or is_steady:
             return True
         waiting.calls += 1
         due = family.price * 2 ** (family.attempts // _MOST_KINDS) - waiting.calls

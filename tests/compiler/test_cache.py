@@ -89,11 +89,11 @@ def test_fit_stays_compiled_for_the_shapes_that_it_has_met(caplog):
 
 def test_a_third_size_waits_until_its_own_calls_or_compiled_ones_have_paid():
     f = Function()
-    assert [f(size, "rows") for size in (1, 2, 3)] == ["compiled", "compiled", None]
+    assert [f(size, "rows") for size in (1, 1, 2, 3)] == [*["compiled"] * 3, None]
     assert "often enough" in f.cache.reason and f.cache.new_reason() is None
     while not f(3, "rows"):
         pass
-    assert f.attempts == [1, 2, 602]
+    assert f.attempts == [1, 3, 602]
     for _ in range(600):
         f(1, "rows")
     assert [f(4, "rows"), f(5, "rows")] == ["compiled", None]
@@ -103,7 +103,15 @@ def test_many_rare_sizes_do_not_push_out_a_compiled_one():
     f = Function()
     for size in range(5000):
         f(size, "rows")
-    assert f(0, "rows") == "compiled" and f.attempts == [1, 2]
+    assert f(0, "rows") == "compiled" and f.attempts == [1]
+
+
+def test_a_second_size_waits_until_one_of_the_two_comes_up_again():
+    for sizes, attempts in [("abb", [1, 3]), ("abab", [1, 4]), ("aab", [1, 3]), ("abcab", [1])]:
+        f = Function()
+        for size in sizes:
+            f(size, "rows")
+        assert f.attempts == attempts
 
 
 def test_a_step_on_large_tensors_waits_less():
