@@ -17,7 +17,7 @@ from nbtensor.compiler.floats import FLOATS
 from nbtensor.compiler.programs import ProfileInput, checked_threads
 from nbtensor.compiler.variants import FAILED, Variant
 from nbtensor.core.modes import MODE
-from nbtensor.core.nests import leaves_of, map_leaves
+from nbtensor.core.nests import outline_of
 from nbtensor.core.storage import Storage
 from nbtensor.core.tensor import Tensor, assemble
 from nbtensor.graph.devices import CPU
@@ -103,14 +103,20 @@ class Compiled:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         leaves: Sequence[Any] = args
-        flat = True
+        outline: Hashable = None
         if kwargs or not _TENSORS.issuperset(map(type, args)):
-            flat = not kwargs and all([isinstance(x, _FLAT) for x in args])  # noqa: C419
-            leaves = list(map(_as_leaf, args if flat else leaves_of((args, kwargs))))
+            found: list[Any] = []
+            if not kwargs and all([isinstance(x, _FLAT) for x in args]):  # noqa: C419
+                found += args
+            else:
+                outline = outline_of((args, kwargs) if kwargs else args, found), bool(kwargs)
+            leaves = [x if type(x) is Tensor else _as_leaf(x) for x in found]
         if not MODE.get().plain:  # inside another trace, or where every op is to be looked at
             return self.function(*args, **kwargs)
-        key = self._key((args, kwargs), leaves, flat)
-        variant = self._cache.find(key, leaves) or self._compile(key, (args, kwargs), leaves, flat)
+        key = self._key(leaves, outline)
+        variant = self._cache.find(key, leaves) or self._compile(
+            (args, kwargs), leaves, outline, key
+        )
         if variant is not None and (result := variant(leaves)) is not FAILED:
             self.backend, self._latest = variant.executable.program.backend, variant
             return result
@@ -120,9 +126,9 @@ class Compiled:
             log.warning("nbtensor: %r runs eagerly, as %s.", self, reason)
         return result
 
-    def _key(self, arguments: Any, leaves: Sequence[Any], flat: bool) -> Hashable:
+    def _key(self, leaves: Sequence[Any], outline: Hashable) -> Hashable:
         mode = MODE.get()
-        key: list[Any] = [mode.recording, mode.training, mode.evaluating]
+        key: list[Any] = [mode.recording, mode.training, mode.evaluating, outline]
         for x in leaves:
             if isinstance(x, Tensor):
                 storage, data = x._storage, x._data
@@ -136,17 +142,15 @@ class Compiled:
             else:
                 free = type(x) in FLOATS and not self._bakes_floats
                 key.append(type(x) if free else _kind_of(x))
-        if not flat:
-            key.append(repr(map_leaves(lambda _: 0, arguments)))
         return tuple(key)
 
     def _compile(
-        self, key: Hashable, arguments: Any, leaves: Sequence[Any], flat: bool
+        self, arguments: Any, leaves: Sequence[Any], outline: Hashable, key: Hashable
     ) -> Variant | None:
         trace = functools.partial(self._trace, arguments, leaves)
         variant = self._cache.compile(key, trace, leaves, lambda: _family_of(leaves))
         if variant is not None and self._bakes_floats:  # which may have changed the key
-            self._cache.alias(key, self._key(arguments, leaves, flat))
+            self._cache.alias(key, self._key(leaves, outline))
         return variant
 
     def _trace(self, arguments: Any, leaves: Sequence[Any], new_guard: NewGuard) -> Variant:

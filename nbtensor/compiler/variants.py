@@ -1,7 +1,7 @@
 """A function compiled for one kind of arguments, and all that each call must copy and check."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from typing import Any
 from weakref import ref
@@ -18,7 +18,7 @@ from nbtensor.compiler.floats import FLOATS, FloatArgument, FloatCheck, generali
 from nbtensor.compiler.programs import Executable, buffer_for
 from nbtensor.core import generator
 from nbtensor.core.modes import MODE, Switch
-from nbtensor.core.nests import leaves_of, refilled
+from nbtensor.core.nests import leaves_of, map_leaves, refilled
 from nbtensor.core.recording import record_op
 from nbtensor.core.storage import SUMMING, Storage, open_all
 from nbtensor.core.tensor import Number, Tensor, assemble, wrap
@@ -319,12 +319,12 @@ class Variant:
             record_op(op, inputs, [x._data for x in inputs], {}, results[number], MODE.get(), 4)
 
     def _shaped(self, results: list[Tensor]) -> Any:
-        pairs = zip(results, self._numbers, strict=True)
-        values = (x.item() if is_number else x for x, is_number in pairs)
-        template = self._call.result
-        leaves = leaves_of(template)
-        return refilled(
-            template, [next(values) if isinstance(x, Tensor) else deepcopy(x) for x in leaves]
+        values: Iterator[Any] = iter(results)
+        if any(self._numbers):
+            pairs = zip(results, self._numbers, strict=True)
+            values = (x.item() if is_number else x for x, is_number in pairs)
+        return map_leaves(
+            lambda x: next(values) if isinstance(x, Tensor) else deepcopy(x), self._call.result
         )
 
 

@@ -85,6 +85,8 @@ def test_integers_wrap_and_divide_as_in_numpy(target, dtype):
         ("expm1", np.expm1, 4),
         ("log", np.log, 3),
         ("log1p", np.log1p, 5),
+        ("sin", np.sin, 1),
+        ("cos", np.cos, 1),
         ("tanh", np.tanh, 6),
         ("erf", np.vectorize(math.erf), 7),
     ],

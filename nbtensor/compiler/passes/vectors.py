@@ -16,6 +16,7 @@ from nbtensor.native import Machine
 
 # Cycles for one vector, where it is more than half a cycle.
 _SLOW = {"divide": 5, "sqrt": 8, "uniform": 8, "exp": 7, "log": 12, "log1p": 16, "tanh": 9}
+_SLOW |= {"sin": 16, "cos": 16}
 _BY_WINOGRAD = 0.45  # times as long, with its transforms
 _SMALL = 10_000  # cycles
 _OUT_OF_CACHE = 1.6  # times as long for a large convolution that does not run along its channels

@@ -136,6 +136,8 @@ def has_op(name: str, dtype: DType) -> bool:
     """Whether there is native code for this elementwise op on operands of this dtype."""
     if name in _RULES:
         return dtype.kind in _RULES[name][0]
+    if name in ("sin", "cos"):  # whose largest angles go to the C library
+        return dtype.kind == "f" and libm.has(name)
     if name == "astype" or name in CHECKS or (name in functions.FLOAT32 and dtype == float32):
         return True
     return dtype.kind == "f" and libm.has(name)

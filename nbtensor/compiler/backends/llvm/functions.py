@@ -5,10 +5,12 @@ coefficients, which are listed from the lowest power up.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
+from nbtensor.compiler.backends.llvm import libm
 from nbtensor.compiler.backends.llvm.vector import Vector, joined
-from nbtensor.graph.dtypes import float32, int32
+from nbtensor.graph.dtypes import float32, float64, int32, int64
 
 EXP = (0.49999997, 0.16666543, 0.0416672, 0.008366514, 0.0013882522)
 LOG = (0.66666776, 0.39977574, 0.29870936)
@@ -22,6 +24,13 @@ _LN2_HIGH = 355 / 512
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _ROUNDER = 1.5 * 2**23  # adding it rounds to a whole number, and leaves that in the low bits
 _ROOT_HALF_BITS = 0x3F3504F3
+
+# The same for π, in float64. The sine of the float π is how far that is from the true one.
+_PI_HIGH = math.floor(math.pi * 2**28) / 2**28
+_PI_LOW = math.pi - _PI_HIGH + math.sin(math.pi)
+_WIDE_ROUNDER = 1.5 * 2**52
+_LARGEST_ANGLE = 2.0**22  # for which the multiple of `_PI_HIGH` is exact
+_SINE = tuple((-1) ** n / math.factorial(2 * n + 1) for n in range(7))  # Taylor's series
 
 
 def polynomial(x: Vector, coefficients: Sequence[float]) -> Vector:
@@ -104,4 +113,25 @@ def erf(x: Vector) -> Vector:
     return _odd_ratio(x, ERF_TOP, ERF_BOTTOM, 5.0)
 
 
-FLOAT32 = {"exp": exp, "expm1": expm1, "log": log, "log1p": log1p, "tanh": tanh, "erf": erf}
+def _wave(name: str, x: Vector) -> Vector:
+    """sin(x) = ±sin(x - nπ), and cos(x) is half a step on. In float64, few digits are lost."""
+    wide = x.astype(float64)
+    if name == "sin":
+        shifted = wide.times_plus(1 / math.pi, _WIDE_ROUNDER)
+        n = shifted - _WIDE_ROUNDER
+    else:
+        shifted = wide.times_plus(1 / math.pi, 0.5) + _WIDE_ROUNDER
+        n = shifted - _WIDE_ROUNDER - 0.5
+    r = n.times_plus(-_PI_LOW, n.times_plus(-_PI_HIGH, wide))
+    signed, square = (r.view(int64) ^ shifted.view(int64) << 63).view(float64), r * r
+    # The even and the odd powers do not wait for each other, which counts in a solver's loop.
+    even, odd = (polynomial(square * square, _SINE[start::2]) for start in (0, 1))
+    near = (odd.times_plus(square, even) * signed).astype(float32)
+    far = x.intrinsic("fabs") > _LARGEST_ANGLE
+    return x.function.unless(far.any(), near, lambda: far.select(libm.call(name, [x]), near))
+
+
+FLOAT32: dict[str, Callable[[Vector], Vector]] = {
+    "exp": exp, "expm1": expm1, "log": log, "log1p": log1p, "tanh": tanh, "erf": erf,
+    "sin": partial(_wave, "sin"), "cos": partial(_wave, "cos"),
+}  # fmt: skip

@@ -129,6 +129,12 @@ class IRFunction:
         self.lines += [f"br label %{label}.end", f"{label}.end:"]
         self._block, self._known = f"{label}.end", known
 
+    def unless(self, condition: str, usual: Vector, rare: Callable[[], Vector]) -> Vector:
+        """`usual`, or if the condition holds `rare()`, whose code runs only then."""
+        edges = [f"[{usual.name}, %{self._block}]"]
+        self.if_(condition, lambda: edges.append(f"[{rare().name}, %{self._block}]"))
+        return usual.named(self.emit(f"phi {usual.type} {', '.join(edges)}"))
+
     def is_set(self, flag: str) -> str:
         return self.emit(f"icmp ne i8 {self.emit(f'load i8, ptr {flag}')}, 0")
 
