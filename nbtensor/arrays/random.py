@@ -2,7 +2,7 @@
 
 import math
 import operator
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from nbtensor.arrays.shaping import broadcast_to
 from nbtensor.core import generator
 from nbtensor.core.gradients import keep_gradient
 from nbtensor.core.modes import MODE
+from nbtensor.core.name_hints import refuse_keywords
 from nbtensor.core.tensor import Tensor, apply, wrap
 from nbtensor.graph.devices import CPU, Device, as_device
 from nbtensor.graph.dtypes import DType, as_dtype, float16, float32, float64, int64
@@ -22,6 +23,7 @@ from nbtensor.graph.shapes import as_shape, broadcast, one_axis
 from nbtensor.graph.sizes import Shape
 from nbtensor.ops import functions
 from nbtensor.ops import random as ops
+from nbtensor.ops.indexing import refuse
 
 
 def seed(seed: int) -> None:
@@ -70,8 +72,11 @@ def uniform(
     dtype: Any = None,
     *,
     device: Device | None = None,
+    **misspelt: Never,
 ) -> Tensor:
     """Numbers spread evenly from `low` up to `high`."""
+    if misspelt:
+        refuse_keywords(misspelt)
     shape, device, (low, high) = layout("uniform", shape, device, low, high)
     return unit(shape, dtype, device) * (high - low) + low
 
@@ -83,8 +88,11 @@ def normal(
     dtype: Any = None,
     *,
     device: Device | None = None,
+    **misspelt: Never,
 ) -> Tensor:
     """Numbers from a normal distribution with mean `loc` and standard deviation `scale`."""
+    if misspelt:
+        refuse_keywords(misspelt)
     if isinstance(scale, int | float) and not scale >= 0:
         raise ValueError(f"normal: the scale is {scale}. A standard deviation is 0 or more.")
     shape, device, (loc, scale) = layout("normal", shape, device, loc, scale)
@@ -106,8 +114,11 @@ def randint(
     dtype: Any = int64,
     *,
     device: Device | None = None,
+    **misspelt: Never,
 ) -> Tensor:
     """Whole numbers from `low` up to but without `high`. One argument is `high`."""
+    if misspelt:
+        refuse_keywords(misspelt)
     low, high = (0, low) if high is None else (low, high)
     dtype = int64 if dtype is None else as_dtype(dtype)
     if not 0 < (count := operator.index(high) - operator.index(low)) <= 2**48:
@@ -121,10 +132,13 @@ _GAMMA_TRIES = 12  # each succeeds with a chance above 0.95, so all fail less th
 _NEWTON_STEPS = 6  # enough for float64 at the ends of the range, where it is slowest
 
 
-def _check(name: str, value: Any, rule: str, holds: Any) -> None:
-    """Refuse a bad parameter. A tensor that is being traced has no values to look at."""
-    if not (isinstance(holds, Tensor) and holds._data is None) and not bool(holds.all()):
+def _checked(name: str, value: Any, rule: str, holds: Any) -> Any:
+    """`value`, unless it is a bad parameter. Traced code looks when it runs, and uses that."""
+    if isinstance(holds, Tensor) and holds._data is None:
+        return where(refuse(~holds.all(), message=f"{name}: {rule}."), math.nan, value)
+    if not bool(holds.all()):
         raise ValueError(f"{name}: {rule}, but got {np.array2string(asarray(value).numpy())}.")
+    return value
 
 
 def _open_unit(shape: Any, device: Device | None) -> Tensor:
@@ -133,20 +147,34 @@ def _open_unit(shape: Any, device: Device | None) -> Tensor:
 
 
 def bernoulli(
-    p: Any = 0.5, shape: Any = None, dtype: Any = float32, *, device: Device | None = None
+    p: Any = 0.5,
+    shape: Any = None,
+    dtype: Any = float32,
+    *,
+    device: Device | None = None,
+    **misspelt: Never,
 ) -> Tensor:
     """1 with probability `p`, otherwise 0."""
+    if misspelt:
+        refuse_keywords(misspelt)
     shape, device, (p,) = layout("bernoulli", shape, device, p)
-    _check("bernoulli", p, "p runs from 0 to 1", np.logical_and(p >= 0, p <= 1))
+    p = _checked("bernoulli", p, "p runs from 0 to 1", np.logical_and(p >= 0, p <= 1))
     return (unit(shape, float64, device) < p).astype(dtype, copy=False)
 
 
 def exponential(
-    scale: Any = 1.0, shape: Any = None, dtype: Any = None, *, device: Device | None = None
+    scale: Any = 1.0,
+    shape: Any = None,
+    dtype: Any = None,
+    *,
+    device: Device | None = None,
+    **misspelt: Never,
 ) -> Tensor:
     """Waiting times with mean `scale`."""
+    if misspelt:
+        refuse_keywords(misspelt)
     shape, device, (scale,) = layout("exponential", shape, device, scale)
-    _check("exponential", scale, "the scale is 0 or more", np.greater_equal(scale, 0))
+    scale = _checked("exponential", scale, "the scale is 0 or more", np.greater_equal(scale, 0))
     return -log1p(-unit(shape, dtype, device)) * scale
 
 
@@ -157,10 +185,15 @@ def truncated_normal(
     dtype: Any = None,
     *,
     device: Device | None = None,
+    **misspelt: Never,
 ) -> Tensor:
     """Normal numbers, but none further than two times `scale` from `loc`."""
+    if misspelt:
+        refuse_keywords(misspelt)
     shape, device, (loc, scale) = layout("truncated_normal", shape, device, loc, scale)
-    _check("truncated_normal", scale, "the scale is 0 or more", np.greater_equal(scale, 0))
+    scale = _checked(
+        "truncated_normal", scale, "the scale is 0 or more", np.greater_equal(scale, 0)
+    )
     # Solve erf(z) = p by Newton's method. It never overshoots from here, as erf only flattens.
     p = (2 * unit(shape, float64, device) - 1) * math.erf(math.sqrt(2))
     z = p * (math.sqrt(math.pi) / 2) * (1 + p * p * (math.pi / 12))
@@ -176,10 +209,13 @@ def gumbel(
     dtype: Any = None,
     *,
     device: Device | None = None,
+    **misspelt: Never,
 ) -> Tensor:
     """The noise that, added to logits, makes their argmax a sample."""
+    if misspelt:
+        refuse_keywords(misspelt)
     shape, device, (loc, scale) = layout("gumbel", shape, device, loc, scale)
-    _check("gumbel", scale, "the scale is 0 or more", np.greater_equal(scale, 0))
+    scale = _checked("gumbel", scale, "the scale is 0 or more", np.greater_equal(scale, 0))
     return (-log(-log(_open_unit(shape, device)))).astype(float_dtype(dtype)) * scale + loc
 
 
@@ -187,7 +223,7 @@ def _log_gamma(name: str, a: Any, shape: Any, device: Device | None) -> Tensor:
     """The logarithm of a gamma variate, by Marsaglia and Tsang's method."""
     a = asarray(a, float64, device=device)
     keep_gradient(a, f"{name} has no gradient for its concentration. Pass a.detach().")
-    _check(name, a, "a concentration is above 0", a > 0)
+    a = _checked(name, a, "a concentration is above 0", a > 0)
     d = a + 2 / 3  # they need a concentration above 1, so draw for a + 1 and correct it below
     found = log(d)
     for _ in range(_GAMMA_TRIES):
@@ -200,25 +236,43 @@ def _log_gamma(name: str, a: Any, shape: Any, device: Device | None) -> Tensor:
 
 
 def gamma(
-    a: Any, scale: Any = 1.0, shape: Any = None, dtype: Any = None, *, device: Device | None = None
+    a: Any,
+    scale: Any = 1.0,
+    shape: Any = None,
+    dtype: Any = None,
+    *,
+    device: Device | None = None,
+    **misspelt: Never,
 ) -> Tensor:
     """Numbers from a gamma distribution with concentration `a` and mean a * scale."""
+    if misspelt:
+        refuse_keywords(misspelt)
     shape, device, (a, scale) = layout("gamma", shape, device, a, scale)
-    _check("gamma", scale, "the scale is 0 or more", np.greater_equal(scale, 0))
+    scale = _checked("gamma", scale, "the scale is 0 or more", np.greater_equal(scale, 0))
     return exp(_log_gamma("gamma", a, shape, device)).astype(float_dtype(dtype)) * scale
 
 
 def beta(
-    a: Any, b: Any, shape: Any = None, dtype: Any = None, *, device: Device | None = None
+    a: Any,
+    b: Any,
+    shape: Any = None,
+    dtype: Any = None,
+    *,
+    device: Device | None = None,
+    **misspelt: Never,
 ) -> Tensor:
     """Numbers from 0 to 1 from a beta distribution, with mean a / (a + b)."""
+    if misspelt:
+        refuse_keywords(misspelt)
     shape, device, (a, b) = layout("beta", shape, device, a, b)
     x, y = (_log_gamma("beta", each, shape, device) for each in (a, b))
     return exp(x - logaddexp(x, y)).astype(float_dtype(dtype))
 
 
-def multivariate_normal(mean: Any, cov: Any, shape: Any = ()) -> Tensor:
+def multivariate_normal(mean: Any, cov: Any, shape: Any = (), **misspelt: Never) -> Tensor:
     """(*shape, n): normal vectors with this mean and this positive definite covariance."""
+    if misspelt:
+        refuse_keywords(misspelt)
     from nbtensor.arrays.linalg import cholesky
 
     mean, cov = asarray(mean), asarray(cov)
@@ -232,12 +286,14 @@ def multivariate_normal(mean: Any, cov: Any, shape: Any = ()) -> Tensor:
     return mean + z @ root.T
 
 
-def categorical(logits: Any, shape: Any = None) -> Tensor:
+def categorical(logits: Any, shape: Any = None, **misspelt: Never) -> Tensor:
     """Class numbers, drawn with the probabilities softmax(logits) along the last axis."""
+    if misspelt:
+        refuse_keywords(misspelt)
     logits = asarray(logits).detach()
     one_axis("categorical", -1, logits.shape)
     rule = "each line needs a finite logit, and no NaN"
-    _check("categorical", logits, rule, logits.max(-1) > -math.inf)
+    logits = _checked("categorical", logits, rule, logits.max(-1) > -math.inf)
     if shape is not None:
         logits = broadcast_to(logits, (*as_shape(shape), logits.shape[-1]))
     return (logits + gumbel(shape=logits.shape, dtype=float64, device=logits.device)).argmax(-1)
@@ -260,9 +316,17 @@ def shuffle(x: Tensor, axis: int = 0) -> None:
 
 
 def choice(
-    x: Any, shape: Any = (), replace: bool = True, p: Any = None, *, device: Device | None = None
+    x: Any,
+    shape: Any = (),
+    replace: bool = True,
+    p: Any = None,
+    *,
+    device: Device | None = None,
+    **misspelt: Never,
 ) -> Tensor:
     """Rows of `x`, picked evenly or in proportion to `p`. A number stands for `arange(x)`."""
+    if misspelt:
+        refuse_keywords(misspelt)
     number = isinstance(x, int | np.integer)
     x = operator.index(x) if number else asarray(x, device=device)
     device = device or next((t.device for t in (x, p) if isinstance(t, Tensor)), None)
@@ -282,9 +346,9 @@ def choice(
 def _weighted(p: Tensor, count: int, wanted: int, replace: bool) -> Tensor:
     if p.shape != (count,):
         raise ShapeError(f"choice: p has shape {p.shape}. Pass one weight for each of {count}.")
-    _check("choice", p, "weights are finite, and 0 or more", (p >= 0) & (p < math.inf))
+    p = _checked("choice", p, "weights are finite, and 0 or more", (p >= 0) & (p < math.inf))
     needed = 1 if replace else wanted
-    _check("choice", p, f"at least {needed} weights must be above 0", (p > 0).sum() >= needed)
+    p = _checked("choice", p, f"at least {needed} weights must be above 0", (p > 0).sum() >= needed)
     if replace:
         edges = p.cumsum()
         return searchsorted(edges / edges[-1], unit(wanted, float64, p.device), "right")

@@ -70,8 +70,10 @@ def flatten(x: Any, /, start_axis: int = 0, end_axis: int = -1, **misspelt: Neve
     return reshape(x, (*shape[:first], merged, *shape[last + 1 :]), copy=True)
 
 
-def transpose(x: Any, /, axes: Sequence[int] | None = None) -> Tensor:
+def transpose(x: Any, /, axes: Sequence[int] | None = None, **misspelt: Never) -> Tensor:
     """A view with the axes in this order; by default, reversed."""
+    if misspelt:
+        refuse_keywords(misspelt)
     x = asarray(x)
     order = tuple(range(x.ndim))[::-1] if axes is None else some_axes("transpose", axes, x.shape)
     return view(x, movement.transpose, {"axes": order})

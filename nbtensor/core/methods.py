@@ -377,8 +377,10 @@ class Methods(TensorBase, AbsentMethods, Generic[TensorT]):
         """The same elements under another shape; one size may be -1. A view if it can be."""
         return arrays.shaping.reshape(self, shape[0] if len(shape) == 1 else shape)
 
-    def transpose(self, *axes: Any) -> TensorT:
+    def transpose(self, *axes: Any, **misspelt: Never) -> TensorT:
         """A view with the axes in this order; by default, reversed."""
+        if misspelt:
+            refuse_keywords(misspelt)
         return arrays.shaping.transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
     @property

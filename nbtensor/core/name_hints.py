@@ -77,11 +77,17 @@ KEYWORDS = {
     "gradient": ("head",),
     "keepdim": ("keepdims",),
     "p": ("ord",),
+    "mean": ("loc",),
+    "size": ("shape",),
+    "std": ("scale",),
     "start_dim": ("start_axis",),
 }
 # These take more than another keyword.
 HABITS = {
     "create_graph": "To differentiate a gradient, use nbt.grad, which nests.",
+    "dim0": "To exchange two axes, use swapaxes(axis1, axis2).",
+    "dtype": "Use x.astype(dtype).",
+    "generator": "There is one generator: call nbt.random.seed(number).",
     "largest": "For the smallest, take nbt.topk(-x, k) and negate the values.",
     "requires_grad": "Call x.attach_grad() on the result, or make it an nn.Parameter.",
     "unbiased": "Use correction=1 to divide by n - 1. By default it divides by n.",

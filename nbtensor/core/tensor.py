@@ -421,8 +421,10 @@ class Tensor(Methods["Tensor"]):
         check_cast(self.dtype, dtype)
         return apply(logic.astype, (self,), {"dtype": dtype})
 
-    def to(self, device: Device) -> Tensor:
+    def to(self, device: Device | None = None, **misspelt: Never) -> Tensor:
         """This tensor if it is on `device` already; otherwise a copy there."""
+        if misspelt:
+            refuse_keywords(misspelt)
         if isinstance(device, np.dtype | type):
             raise TypeError(f"to() takes a device, but got {device}. Use x.astype(dtype).")
         # In a static graph, the variable for a tensor may have been placed elsewhere.

@@ -121,7 +121,8 @@ class Categorical(Distribution):
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
         with pause():
-            logits = self.logits
+            logits, rule = self.logits, "A class cannot be drawn from that. See nbt.find_nan."
+            logits = self._checked("logits", logits, isnan(logits), rule)
             shape = (*self._shape_of(sample_shape), logits.shape[-1])
             # The largest of the logits, each with Gumbel's noise, is a sample.
             noise = random.gumbel(shape=shape, dtype=logits.dtype, device=logits.device)

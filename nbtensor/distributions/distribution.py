@@ -20,6 +20,7 @@ from nbtensor.graph.dtypes import float16, float32
 from nbtensor.graph.errors import DTypeError, GradientError, ShapeError
 from nbtensor.graph.shapes import as_shape, broadcast
 from nbtensor.graph.sizes import Shape
+from nbtensor.ops.indexing import refuse
 
 FORWARDS_OPERANDS = True  # see core/shape_warnings.py
 
@@ -117,9 +118,10 @@ class Distribution:
             raise ValueError(f"{type(self).__name__}: {name} is {self._numbers[name]}. {rule}")
 
     def _checked(self, name: str, x: Tensor, invalid: Tensor, rule: str) -> Tensor:
-        """`x`, unless any of it is invalid. Traced code cannot look, and gets NaN there instead."""
+        """`x`, unless any of it is invalid. Traced code looks when it runs, and uses `x`."""
         if invalid._data is None:
-            return where(invalid, math.nan, x)
+            message = f"{type(self).__name__}: {name} holds an invalid value. {rule}"
+            return where(refuse(invalid, message=message), math.nan, x)
         if invalid.any():
             with pause():
                 everywhere = broadcast(name, x.shape, invalid.shape)

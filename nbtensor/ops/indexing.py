@@ -18,6 +18,7 @@ from nbtensor.graph.shapes import broadcast
 from nbtensor.graph.sizes import Shape, Size, is_negative
 from nbtensor.ops.activations import masked
 from nbtensor.ops.batching import TakesStacks, aligned, all_mapped, count_rows, merged, padded
+from nbtensor.ops.elementwise import Elementwise
 from nbtensor.ops.kernels import LONGEST_CHAIN, WIDER, extremes_at, flat_places, sums_at, write_at
 from nbtensor.ops.logic import astype, detach, isnan, where
 from nbtensor.ops.movement import broadcast_to, reshape
@@ -76,6 +77,24 @@ class Labels(TakesStacks):
 
     def onnx(self, builder: Builder, labels: Value, *, classes: Size) -> Value:
         return astype(labels, dtype=int64)
+
+
+class Refuse(Elementwise):
+    """Booleans that must all be false. This is how traced code checks values."""
+
+    takes = "b"
+    checks_itself = False
+
+    def compute(self, xp: ArrayModule, invalid: Array, *, message: str) -> Array:
+        if invalid.any():
+            raise ValueError(message)
+        return invalid.copy()
+
+    def define(self, invalid: Value, *, message: str) -> Value:
+        return labels(astype(invalid, dtype=int64), classes=1) != 0  # which every back end checks
+
+    def onnx(self, builder: Builder, invalid: Value, *, message: str) -> Value:
+        return builder.Identity(invalid)
 
 
 def _gathered(x: Spec, indices: tuple[Spec, ...]) -> Shape:
@@ -250,6 +269,7 @@ class TopK(TakesStacks):
 
 in_range = InRange("in_range")
 labels = Labels("labels")
+refuse = Refuse("refuse")
 gather = Gather("gather")
 scatter_add = ScatterAdd("scatter_add")
 scatter = Scatter("scatter")

@@ -158,10 +158,29 @@ def test_bad_input_is_named(call, error, words):
         call()
 
 
-def test_compiled_code_gives_nan_where_eager_code_raises():
-    draw = nbt.jit(lambda x: (Normal(0, x).sample(), Bernoulli(x).sample()), strict=True)
-    for sample in draw(nbt.tensor([0.5, -0.5])):
-        assert nbt.isnan(sample).tolist() == [False, True]
+@pytest.mark.parametrize(
+    ("function", "bad"),
+    [
+        (lambda x: Normal(0, x).sample(), -0.5),
+        (nbt.grad(lambda x: Normal(0, x).log_prob(1)), 0),
+        (lambda x: Bernoulli(0.5).log_prob(x), 2),
+        (lambda x: Categorical(x).sample(), -0.5),
+        (lambda x: Categorical(logits=x).sample(), np.nan),
+        (nbt.random.bernoulli, 2),
+        (nbt.random.categorical, np.nan),
+    ],
+)
+def test_traced_code_raises_as_eager_code_does(function, bad):
+    good, bad = nbt.tensor([0.5, 0.5]), nbt.tensor([0.5, bad])
+    with pytest.raises(ValueError) as eager:
+        function(bad)
+    compiled = nbt.jit(function, strict=True)
+    compiled(good)
+    with pytest.raises(ValueError) as native:
+        compiled(bad)
+    assert str(native.value) == str(eager.value)
+    with pytest.raises(ValueError, match=str(eager.value).split(":")[0]):
+        nbt.vmap(function)(nbt.stack([good, bad]))
 
 
 def test_a_column_against_a_vector_is_reported():

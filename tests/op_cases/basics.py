@@ -210,6 +210,12 @@ CASES = [
         lambda rng: rng.integers(0, 5, 7).astype(np.uint8),
     ),
     case(
+        "refuse",
+        lambda t: indexing.refuse(t > 9, message="too large"),
+        lambda t: t > 9,
+        whole(0, 5, 7),
+    ),
+    case(
         "positions",
         lambda x: sources.positions(x, shape=(3, 5)),
         lambda x: np.arange(15).reshape(3, 5),
