@@ -16,6 +16,7 @@ from nbtensor.graph.errors import CompileError
 from nbtensor.graph.locks import COMPILING
 from nbtensor.graph.node import Node
 from nbtensor.graph.subgraph import Subgraph
+from nbtensor.graph.walk import uncollected
 
 _BYTES_A_CHECK = 2**16  # can be copied in the time that it takes to check one array
 
@@ -47,7 +48,7 @@ def program_for(
     # A last check, for what no guard sees: a generator that seeds itself, or an `id()`.
     if not traces_alike():
         raise CompileError("it computes something else each time it is called")
-    with COMPILING:
+    with COMPILING, uncollected():
         return _programs.put(key, _compile(spec, threads))
 
 

@@ -42,6 +42,7 @@ AHEAD = 8  # rows of a cache line or more are asked for this early, so `rows` mu
 POLL = -1  # in place of a statement's number: fail if an interrupt is waiting
 _CYCLES_BETWEEN_POLLS = 10**7
 _LONGEST = 128  # calls in one function: the time to compile it grows faster than its length
+_MINOR_SHARE = 0.004
 _PAGE = 4096  # bytes in the smallest page of any system
 _WRITERS = {Form.FOLD: FoldWriter, Form.TRANSPOSE: TransposeWriter}
 
@@ -72,6 +73,7 @@ class LlvmModule:
         self.counts = plan.arena_size + plan.threads * panel
         self.clocks = self.counts + plan.threads * LINE
         self._timed = timed
+        self._minor = _minor_kernels(plan, machine)
         self._declarations: dict[str, None] = {}
         self._functions: dict[str, str] = {}  # the name of each, by its arguments and its body
         self._kernels: dict[Hashable, str] = {}
@@ -85,8 +87,10 @@ class LlvmModule:
         self.text = "\n".join([*self._declarations, *kernels, *parts])
         self.arena_size = self.clocks + 8 * len(self.timed)
 
-    def _define(self, result: str, name: str, arguments: str, body: str) -> str:
-        text = f"({arguments}) nounwind {body}"
+    def _define(
+        self, result: str, name: str, arguments: str, body: str, minor: bool = False
+    ) -> str:
+        text = f"({arguments}) nounwind {'noinline optnone ' * minor}{body}"
         return self._functions.setdefault(text, f"{result} @{name}{len(self._functions)}")
 
     def _loop(
@@ -250,15 +254,31 @@ class LlvmModule:
         kind = _WRITERS.get(kernel.head.form, KernelWriter)
         in_panel = WinogradWriter if kernel.winograd else BlockWriter if kernel.blocks else None
         writer = in_panel(*given, self._panels[thread]) if in_panel else kind(*given)
-        if (name := self._kernels.get(writer.key)) is None:
+        minor = kernel in self._minor
+        if (name := self._kernels.get((writer.key, minor))) is None:
             writer.write()
             parameters = [f"ptr %p{place}" for place in range(len(writer.pointers))]
             parameters += [f"i64 %n{place}" for place in range(len(writer.numbers))]
-            name = self._define("void", "kernel", ", ".join(parameters), writer.function.text())
-            self._kernels[writer.key] = name
+            name = self._define(
+                "void", "kernel", ", ".join(parameters), writer.function.text(), minor
+            )
+            self._kernels[writer.key, minor] = name
         places = [_locate(caller, pointer) for pointer in writer.pointers]
         arguments = [f"ptr {place}" for place in places] + [f"i64 {n}" for n in writer.numbers]
         caller.lines.append(f"call {name}({', '.join(arguments)})")
+
+
+def _minor_kernels(plan: Plan, machine: Machine) -> set[Kernel]:
+    """The smallest of a long step, up to a sliver of its time. They are compiled the quick way."""
+    minor = set()
+    for schedule in plan.schedules:
+        kernels = with_counts(schedule.setup + schedule.body)
+        cycles = {k: n * (kernel_cycles(k, machine) + 20) for k, n in kernels if not k.bodies}
+        left = _MINOR_SHARE * sum(cycles.values()) / plan.threads
+        for kernel in sorted(cycles, key=cycles.__getitem__):
+            if (left := left - cycles[kernel]) > 0:
+                minor.add(kernel)
+    return minor
 
 
 def _each_piece(parallel: Sequence[ParallelKernel]) -> Iterator[Kernel]:
