@@ -318,14 +318,31 @@ class Blocking(NamedTuple):
     stretch: int  # of the folded axis
 
 
-class Winograd(NamedTuple):
-    """The loop axes of a 3 x 3 convolution or of one of its gradients. Any others are groups."""
+class Slide(NamedTuple):
+    """How a window moves along one axis of an image."""
 
-    places: Dims  # where the window is, down and across
-    taps: Dims  # the places inside it
+    stops: int
+    length: int  # of the window
+    stride: int
+    gap: int  # the dilation. In an input's gradient it is negative.
+
+    @property
+    def taps(self) -> int:
+        """With a stride, every stride-th tap makes up a shorter window that has none: a *phase*."""
+        return -(-self.length // self.stride)
+
+
+class Winograd(NamedTuple):
+    """The loop axes of a convolution or of one of its gradients. Any others are groups."""
+
+    slides: tuple[Slide, ...]
+    places: Dims  # for each slide, where the window is
+    taps: Dims  # and the place inside it
     inputs: int  # the channels of the first operand, which the window slides over
     outputs: int  # the channels along which the kernel's vectors run
     images: Dims
+    of_weight: bool  # it is a weight's gradient, which folds the places away and keeps the taps
+    share: float  # of the plain way's time
 
 
 @dataclass(eq=False)

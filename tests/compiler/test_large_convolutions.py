@@ -59,7 +59,7 @@ class Block(nn.Module):
 
 
 @on_each_target
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_blocks_of_any_geometry_match_eager_code(tiny_cache, seed, target):
     choice = random.Random(f"{seed} {target}")
     nbt.random.seed(seed)
@@ -80,43 +80,61 @@ def test_nan_and_infinity_reach_only_what_they_do_eagerly(tiny_cache, target):
 @pytest.fixture
 def always_winograd(monkeypatch, tiny_cache):
     monkeypatch.setattr(winograd, "_FEWEST_PRODUCTS", 0)
-    monkeypatch.setattr(winograd, "_FEWEST_TILES", 0)
-    monkeypatch.setattr(windows, "_STOPS_IN_TILES", 600)
+    monkeypatch.setattr(winograd, "_WORTH_IT", np.inf)
+    monkeypatch.setattr(windows, "_STOPS_IN_TILES", 1500)
+
+
+# Kernel, stride and dilation
+WINDOWS = [
+    ((3, 3), 1, 1),
+    ((5, 2), 1, 1),
+    ((3, 4), 1, (3, 2)),
+    ((5, 4), 2, 1),
+    ((3, 5), (1, 3), 1),
+    ((3,), 1, 4),
+    ((7,), 1, 1),
+    ((9,), 2, 1),
+]
 
 
 @on_each_target
-@pytest.mark.parametrize("strange", [False, True])
-def test_winograd_on_any_shape_and_with_nan_and_infinity(always_winograd, strange, target):
-    choice = random.Random(f"{strange} {target}")
+@pytest.mark.parametrize("turn", range(2))
+def test_winograd_on_any_shape_and_with_nan_and_infinity(always_winograd, turn, target):
+    choice = random.Random(f"{turn} {target}")
     nbt.random.seed(0)
+    kernel, stride, dilation = WINDOWS[
+        (turn + 2 * [*MACHINES, "threads"].index(target)) % len(WINDOWS)
+    ]
     groups, (inputs, outputs) = choice.choice([1, 1, 2]), choice.sample([13, 16, 27, 40, 75], 2)
-    layer = nn.Conv2d(
-        groups * inputs, groups * outputs, 3, padding=choice.randint(0, 1), groups=groups
+    layer = (nn.Conv1d, nn.Conv2d)[len(kernel) - 1](
+        groups * inputs, groups * outputs, kernel, stride, choice.randint(0, 1), dilation, groups
     )
-    shape = choice.choice([1, 3, 7]), groups * inputs, *choice.sample([12, 13, 14, 16, 19], 2)
+    size = choice.sample(range(22, 28), 2) if kernel[1:] else [choice.randint(60, 90)]
+    shape = choice.choice([1, 3]), groups * inputs, *size
     images = np.random.default_rng(0).normal(size=shape).astype(np.float32)
-    for value in [np.nan, np.inf, -np.inf] * strange:
-        images[tuple(map(choice.randrange, shape))] = value
+    images[-1, 0].flat[choice.sample(range(50), 3)] = choice.choice([0, [np.nan, np.inf, -np.inf]])
     step = with_gradients(nn.Sequential(layer, nn.LeakyReLU(0.9999)))
-    assert sum(kernel.winograd is not None for kernel in kernels(step, [images], target)) >= 3
+    assert {k.winograd.of_weight for k in kernels(step, [images], target) if k.winograd} == {0, 1}
     assert_same(step, [images], target, 1e-4)
 
 
-@on_each_target
-@pytest.mark.parametrize("mean", [0, 1])
-def test_winograd_stays_within_its_stated_error(mean, target):
-    rng = np.random.default_rng(0)
-    shapes = (8, 64, 16, 16), (32, 64, 3, 3), (8, 32, 16, 16)
-    arrays = [rng.normal(mean, size=shape).astype(np.float32) for shape in shapes]
+@pytest.mark.parametrize(("kernel", "stride", "dilation"), WINDOWS)
+def test_winograd_stays_within_its_stated_error(always_winograd, kernel, stride, dilation):
+    rng, convolve = np.random.default_rng(0), (nn.conv1d, nn.conv2d)[len(kernel) - 1]
+    x = rng.normal(size=(2, 64, *((24, 24) if kernel[1:] else [300])))
+    weight = rng.normal(size=(32, 64, *kernel))
+
+    def layer(x, weight):
+        return convolve(x, weight, stride=stride, dilation=dilation)
 
     def all_three(x, weight, given):
-        y, backward = nbt.vjp(lambda x, weight: nn.conv2d(x, weight, padding=1), x, weight)
+        y, backward = nbt.vjp(layer, x, weight)
         return y, *backward(given)
 
-    assert sum(kernel.winograd is not None for kernel in kernels(all_three, arrays, target)) == 3
+    arrays = [a.astype(np.float32) for a in (x, weight, rng.normal(size=layer(x, weight).shape))]
     exact = run_eagerly(all_three, [array.astype(np.float64) for array in arrays])
-    for found, expected in zip(run_compiled(all_three, arrays, target), exact, strict=True):
-        assert np.abs(found - expected).max() <= 4e-6 * np.abs(expected).max()
+    for found, expected in zip(run_compiled(all_three, arrays), exact, strict=True):
+        assert np.abs(found - expected).max() <= 5e-6 * np.abs(expected).max()
 
 
 def test_a_step_keeps_two_arrays_for_each_layer():

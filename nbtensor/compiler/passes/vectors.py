@@ -17,7 +17,6 @@ from nbtensor.native import Machine
 # Cycles for one vector, where it is more than half a cycle.
 _SLOW = {"divide": 5, "sqrt": 8, "uniform": 8, "exp": 7, "log": 12, "log1p": 16, "tanh": 9}
 _SLOW |= {"sin": 16, "cos": 16}
-_BY_WINOGRAD = 0.45  # times as long, with its transforms
 _SMALL = 10_000  # cycles
 _OUT_OF_CACHE = 1.6  # times as long for a large convolution that does not run along its channels
 _LANE_BY_LANE = 1.5  # cycles for each element that is not loaded or stored beside its neighbours
@@ -40,7 +39,7 @@ class _Choice(NamedTuple):
 def choose_vectors(kernels: Sequence[tuple[Kernel, float]], machine: Machine) -> None:
     """Set `axis` and `dot` on kernels that run this often, and `axis` on their buffers."""
     for kernel, _ in kernels:
-        kernel.winograd = find_winograd(kernel)
+        kernel.winograd = find_winograd(kernel, machine.lanes)
     choices = {kernel: list(_choices(kernel, often, machine)) for kernel, often in kernels}
     weight: Counter[int] = Counter()
     for kernel, often in kernels:
@@ -130,7 +129,7 @@ def kernel_cycles(kernel: Kernel, machine: Machine) -> float:
     cycles = vectors(dims, kernel.axis) * each
     if head.form is Form.FOLD:
         term = 0.5 + sum(_SLOW.get(each.op, 0.5) for each in head.formula)
-        term *= _BY_WINOGRAD if _winograd(kernel) else 1
+        term *= found.share if (found := _winograd(kernel)) else 1
         if kernel.dot is None:
             return cycles + term * vectors(dims + head.inner, kernel.axis)
         return (

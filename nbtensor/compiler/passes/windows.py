@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbtensor.compiler.ir import CACHE, Access, Dims, affine
+from nbtensor.compiler.ir import CACHE, Access, Dims, Slide, affine
 from nbtensor.compiler.passes.statements import Writer, filled, fresh, ramp
-from nbtensor.compiler.passes.winograd import FEWEST_CHANNELS, TAPS
-from nbtensor.graph.dtypes import bool_
+from nbtensor.compiler.passes.winograd import time_share
+from nbtensor.graph.dtypes import bool_, float32
 from nbtensor.graph.sizes import Shape
 from nbtensor.ops.windows import Window
 
@@ -114,8 +114,14 @@ def conv2d_weight(
     # Each part of the images is summed by itself, while it is in the cache, and on any thread.
     bytes_each = (x.shape[1] * math.prod(window["stride"]) + y.shape[1]) * x.dtype.itemsize
     stops = min(_STOPS_IN_A_PART, max(CACHE // bytes_each, _FEWEST_STOPS, math.prod(shape[1:])))
-    if shape[2:] == (TAPS, TAPS) and {*window["stride"], *window["dilation"]} == {1}:
-        stops = stops if min(shape[0] // groups, shape[1]) < FEWEST_CHANNELS else _STOPS_IN_TILES
+    slides = map(Slide, y.shape[2:], shape[2:], window["stride"], window["dilation"])
+    moving, count = (
+        [s for s in slides if s.length > 1],
+        max(_STOPS_IN_TILES // math.prod(y.shape[2:]), 1),
+    )
+    count = min(count, y.shape[0])
+    if x.dtype == float32 and time_share(moving, count, shape[1], shape[0] // groups, writer.lanes):
+        stops = _STOPS_IN_TILES
     totals = []
     for images, rows in _parts(y.shape[0], y.shape[2], y.shape[3], stops):
         a, b = (_cut(each, images, rows) for each in (seen, given))

@@ -1,4 +1,4 @@
-"""Finding the 3 x 3 convolutions that take a quarter of the products with Winograd's method.
+"""Finding the convolutions that Winograd's method computes with far fewer products.
 
 It is only another way to write the same fold, so no statement changes. A convolution and its
 input's gradient have the image's axes outside and the window's inside. Its weight's gradient has
@@ -7,34 +7,69 @@ them the other way round.
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
-from nbtensor.compiler.ir import Access, Buffer, Kernel, Winograd, buffer_of
+from nbtensor.compiler.ir import CACHE, Buffer, Kernel, Slide, Statement, Winograd, buffer_of
 from nbtensor.graph.dtypes import float32
 
-TAPS, TILE = 3, 4  # along each axis: a window's size, and the results that are computed together
-FEWEST_CHANNELS = 12  # on either side. With fewer, the transforms cost what the products save.
-_FEWEST_TILES = 32  # among which the cost of transforming the weights is shared
+# The inputs of a tile along each axis, by the number of axes. More would round too much.
+SIDES = {1: 8, 2: 6}
+_FEWEST_CHANNELS = 12  # on either side
 _FEWEST_PRODUCTS = 2**23  # or the time to compile would hardly be won back
-_MOST_INPUTS = 1024  # which are added one after another
+_MOST_TERMS = 1024  # which are added one after another
+_WORTH_IT = 0.8  # times the plain way's time
 
 
-def find_winograd(kernel: Kernel) -> Winograd | None:
-    """The part that each loop axis plays, if the kernel is such a convolution and gains by it."""
-    head, rank = kernel.head, len(kernel.dims)
-    if not head.is_product or head.target.dtype != float32 or len(head.inner) < 2:
+def tile_lengths(slides: Sequence[Slide]) -> list[int]:
+    """The stops that are computed together along each axis. They lie a dilation apart."""
+    return [SIDES[len(slides)] + 1 - slide.taps for slide in slides]
+
+
+def tile_counts(slides: Sequence[Slide]) -> list[int]:
+    pairs = zip(slides, tile_lengths(slides), strict=True)
+    return [math.ceil(s.stops / (tile * abs(s.gap))) * abs(s.gap) for s, tile in pairs]
+
+
+def time_share(
+    slides: Sequence[Slide], images: int, inputs: int, outputs: int, lanes: int
+) -> float | None:
+    """About what part of the plain way's time it takes. None if it would gain little."""
+    if len(slides) not in SIDES or min(inputs, outputs) < _FEWEST_CHANNELS:
         return None
-    seen, other = head.operands
-    sizes = head.dims + head.inner
+    for slide, tile in zip(slides, tile_lengths(slides), strict=True):
+        fits = min(slide.taps, tile) > 1 and slide.stops >= tile * abs(slide.gap)
+        if not fits or (slide.stride != 1 and slide.gap != 1):
+            return None
+    phases, points = math.prod(s.stride for s in slides), SIDES[len(slides)] ** len(slides)
+    products = images * math.prod(s.stops * s.length for s in slides) * inputs
+    if products * outputs < _FEWEST_PRODUCTS or phases * inputs > _MOST_TERMS:
+        return None
+    # In products of vectors, for one point. Inputs are transformed anew for every four vectors.
+    tiles, vectors = images * math.prod(tile_counts(slides)), math.ceil(outputs / lanes)
+    weights, each = phases * inputs * vectors, 3 * len(slides)
+    transforms = each * (phases * math.ceil(inputs / lanes) * math.ceil(vectors / 4) + vectors)
+    far = points * weights * lanes * float32.itemsize > CACHE
+    cost = tiles * (weights * (1.3 if far else 1.15) + transforms) + weights * each * (1 + 3 * far)
+    share = points * cost / (products * vectors)
+    return share if share < _WORTH_IT else None
+
+
+def find_winograd(kernel: Kernel, lanes: int) -> Winograd | None:
+    """The part that each loop axis plays, if the kernel is a convolution that gains by it."""
+    head, rank = kernel.head, len(kernel.dims)
+    if not head.is_product or head.target.dtype != float32 or not (pairs := list(_sliding(head))):
+        return None
     if not all(isinstance(x.source, Buffer) and not x.source.rewritten for x in head.operands):
         return None
-    slides = _slides(seen, other, sizes, rank)
-    if len(slides) != 2:
-        return None
-    places, taps = (tuple(each) for each in zip(*slides, strict=True))
-    of_weight = taps[0] < rank
+    (seen, other), sizes = head.operands, head.dims + head.inner
+    of_weight = all(sizes[kept] < sizes[folded] for (kept, _), (folded, _) in pairs)
+    pairs = [pair[::-1] for pair in pairs] if of_weight else pairs
+    slides = tuple(Slide(sizes[p], sizes[t], stride, gap) for (p, stride), (t, gap) in pairs)
+    places, taps = (tuple(pair[side][0] for pair in pairs) for side in (0, 1))
     # Tiles overlap at an image's edges, where what follows the fold therefore runs twice.
     in_place = any(s.commits or buffer_of(s.target).rewritten for s in kernel.statements)
-    if in_place and not of_weight:
+    backwards = any(slide.gap < 0 for slide in slides)
+    if (backwards if of_weight else in_place) or any(slide.stride < 0 for slide in slides):
         return None
     # An axis is known by whether it is folded away, and by which operands vary along it.
     kinds = defaultdict(list)
@@ -43,39 +78,22 @@ def find_winograd(kernel: Kernel) -> Winograd | None:
     inputs, images = kinds.pop((True, True, True), []), kinds.pop((False, True, False), [])
     inputs, images = (images, inputs) if of_weight else (inputs, images)
     outputs, _groups = kinds.pop((False, False, True), []), kinds.pop((False, True, True), [])
-    if kinds or len(inputs) != 1 or len(outputs) != 1:
+    if kinds or len(inputs) != 1 or len(outputs) != 1 or len({*places, *taps}) < 2 * len(pairs):
         return None
-    found = Winograd(places, taps, inputs[0], outputs[0], tuple(images))
-    channels = sizes[found.inputs], sizes[found.outputs]
-    tiles = math.prod([*(sizes[a] for a in images), *(-(-sizes[a] // TILE) for a in places)])
-    stops = math.prod(sizes[a] for a in (*images, *places))
-    pays = (
-        min(channels) >= FEWEST_CHANNELS
-        and channels[0] <= _MOST_INPUTS
-        and tiles >= _FEWEST_TILES
-        and tiles * TILE**2 <= 1.8 * stops
-        and math.prod(sizes) >= _FEWEST_PRODUCTS
-    )
-    in_vectors = seen.follows(found.inputs) is not None and other.follows(found.outputs) is not None
-    return found if pays and in_vectors else None
+    if seen.follows(inputs[0]) is None or other.follows(outputs[0]) is None:
+        return None
+    count = math.prod(sizes[axis] for axis in images)
+    if (share := time_share(slides, count, sizes[inputs[0]], sizes[outputs[0]], lanes)) is None:
+        return None
+    return Winograd(slides, places, taps, inputs[0], outputs[0], tuple(images), of_weight, share)
 
 
-def _slides(
-    seen: Access, other: Access, sizes: tuple[int, ...], rank: int
-) -> list[tuple[int, int]]:
-    """For each axis of the image, the loop axes of the window's place and of its taps."""
-    slides = []
+def _sliding(product: Statement) -> Iterator[tuple[tuple[int, int], ...]]:
+    """A kept and a folded loop axis, with their steps, wherever two move along an image's axis."""
+    (seen, other), rank = product.operands, len(product.dims)
     for part in seen.at:
-        moving = [axis for axis, step in enumerate(part.steps) if step]
-        for tap in (axis for axis in moving if sizes[axis] == TAPS):
-            slides += [
-                (place, tap)
-                for place in moving
-                if sizes[place] >= TILE
-                and (place < rank) != (tap < rank)
-                and part.steps[place] == 1
-                and part.steps[tap] in ((1,) if tap < rank else (1, -1))
-                and other.varies(max(place, tap))
-                and not other.varies(min(place, tap))
-            ]
-    return slides if len({tap < rank for _, tap in slides}) == 1 else []
+        moving = [(axis, step) for axis, step in enumerate(part.steps) if step]
+        own = [(a, step) for a, step in moving if other.varies(a) == (a >= rank)]
+        alone = all(sum(bool(each.steps[a]) for each in seen.at) == 1 for a, _ in own)
+        if [axis >= rank for axis, _ in own] == [False, True] and alone:
+            yield tuple(own)

@@ -106,8 +106,11 @@ class FoldWriter(KernelWriter):
 
     def _write_tiles(self) -> None:
         (axis, size, lanes), rows = self.run, self._row_axis()
-        height, width = self.tile_shape(rows, self.run, self.machine.vectors_in(size), 8)
-        itemsize = self.kernel.head.target.dtype.itemsize
+        head, widest = self.kernel.head, 8
+        itemsize = head.target.dtype.itemsize
+        if head.channels == axis:  # the weights of a column of tiles should stay in the cache
+            widest = min(max(CACHE // (math.prod(head.inner) * lanes * itemsize), 2), widest)
+        height, width = self.tile_shape(rows, self.run, self.machine.vectors_in(size), widest)
         parked = self.function.scratch(height * width * lanes * itemsize)
 
         def tile(corner: Point, height: int, width: int) -> None:

@@ -1,8 +1,8 @@
-"""3 x 3 convolutions by Winograd's F(4 x 4, 3 x 3), from Lavin and Gray, arXiv:1509.09308.
+"""Convolutions by Winograd's method, which trades most products for a few additions.
 
-A convolution is a product of polynomials, which is six products of their values at six points.
-So a tile of 4 x 4 results takes 36 products for each pair of channels, and not 144. A block of
-tiles at a time goes through three stages: a transform, 36 matrix products, and a transform back.
+With a 3 x 3 window, a tile of 4 x 4 results takes 36 products for each pair of channels, and not
+144. A block of tiles at a time goes through three stages: a transform, a matrix product for each of
+the 36 *points*, and a transform back. The phases of a stride count as further input channels.
 
 The transforms subtract, so they spread a NaN over its tile and turn an infinity into one. Results
 that are not finite are therefore computed again in the plain way.
@@ -11,88 +11,56 @@ that are not finite are therefore computed again in the plain way.
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
+from itertools import product
 
 from nbtensor.compiler.backends.llvm.folds import FoldWriter
 from nbtensor.compiler.backends.llvm.ir import Count
 from nbtensor.compiler.backends.llvm.kernels import Point, Pointer, moved
+from nbtensor.compiler.backends.llvm.polynomials import combined, evaluated, scaled, spread
 from nbtensor.compiler.backends.llvm.vector import Vector
-from nbtensor.compiler.ir import CACHE, Access, Kernel, Winograd
+from nbtensor.compiler.ir import CACHE, Access, Kernel, Winograd, row_major
 from nbtensor.compiler.passes.memory import LINE
-from nbtensor.compiler.passes.winograd import TAPS, TILE
+from nbtensor.compiler.passes.winograd import SIDES, tile_counts, tile_lengths
 from nbtensor.graph.dtypes import bool_, float32
 from nbtensor.native import Machine
 
-# The points are 0, +-A, +-B and infinity. These round far less than the usual 1 and 2.
-A, B = math.sqrt(0.5), math.sqrt(2)
-_SCALES = (1, *[1 / (2 * A**2 * (A**2 - B**2))] * 2, *[1 / (2 * B**2 * (B**2 - A**2))] * 2, 1)
-SIDE = TILE + TAPS - 1
-_POINTS = SIDE * SIDE
 _SHORT_BLOCK, _LONG_BLOCK, _SUMMED_BLOCK = 12, 48, 32  # tiles
+_INPUTS, _OUTPUTS, _WEIGHTS = range(3)
+_FLOAT = float32.itemsize
 
-Transform = Callable[[list[Vector]], list[Vector]]
-
-
-def _spread(d: list[Vector]) -> list[Vector]:
-    """Six neighbouring inputs, as the factor for each point."""
-    ends = [d[i + 2].times_plus(-(A**2 + B**2), d[i] + d[i + 4]) for i in (0, 1)]
-    middle = []
-    for point, other in ((A, B), (B, A)):
-        even, odd = (d[i].times_plus(-(other**2), d[i + 2]) for i in (2, 1))
-        middle += [odd.times_plus(point, even), odd.times_plus(-point, even)]
-    return [ends[0], *middle, ends[1]]
-
-
-def _evaluated(c: list[Vector]) -> list[Vector]:
-    """The polynomial with these three or four coefficients, at each point."""
-    middle = []
-    for point in (A, B):
-        even = c[2].times_plus(point**2, c[0])
-        odd = c[3].times_plus(point**2, c[1]) if c[3:] else c[1]
-        middle += [odd.times_plus(point, even), odd.times_plus(-point, even)]
-    return [c[0], *middle, c[-1]]
-
-
-def _combined(m: list[Vector], count: int) -> list[Vector]:
-    """Three or four results, from the product at each point."""
-    pairs = [(m[1] + m[2], m[3] + m[4]), (m[1] - m[2], m[3] - m[4])]
-    results = [m[0] + pairs[0][0] + pairs[0][1]]
-    for power in range(1, count):
-        a, b = pairs[power % 2]
-        first = a.times_plus(A**power, m[5]) if power == count - 1 else a * A**power
-        results.append(b.times_plus(B**power, first))
-    return results
-
-
-def _scaled(values: list[Vector]) -> list[Vector]:
-    return [x if scale == 1 else x * scale for x, scale in zip(values, _SCALES, strict=True)]
+Index = Sequence[Count]  # a counter for each axis of the image
 
 
 class Layout:
-    """The sizes of a kernel's blocks, and of its three arrays: each is 36 matrices of floats."""
+    """The sizes of a kernel's blocks, and of its three arrays. Each has a matrix for each point."""
 
     def __init__(self, kernel: Kernel, machine: Machine) -> None:
         assert kernel.winograd is not None
         axes, sizes, lanes = kernel.winograd, kernel.dims + kernel.head.inner, machine.lanes
-        self.counts = [sizes[a] for a in axes.images] + [-(-sizes[a] // TILE) for a in axes.places]
+        self.side, self.tile = SIDES[len(axes.slides)], tile_lengths(axes.slides)
+        self.points = self.side ** len(axes.slides)
+        self.counts = [sizes[axis] for axis in axes.images] + tile_counts(axes.slides)
         self.tiles = math.prod(self.counts)
-        # Output channels are taken `width` vectors at a time.
+        self.depth = sizes[axes.inputs] * math.prod(slide.stride for slide in axes.slides)
+        # Outputs are taken `width` vectors at a time, and their products `height` rows at a time.
         vectors, widest = machine.vectors_in(sizes[axes.outputs]), machine.registers // 8
         self.width = math.ceil(vectors / math.ceil(vectors / widest))
-        self.height = min((machine.registers - 2) // self.width - 1, 16)  # of a tile of products
-        self.inputs, self.outputs = (
-            machine.vectors_in(sizes[axes.inputs]) * lanes,
-            self.width * lanes,
-        )
-        weights = _POINTS * 4 * self.inputs * self.outputs
+        self.height = min((machine.registers - 2) // self.width - 1, 16)
+        inputs = machine.vectors_in(self.depth + -sizes[axes.inputs] % lanes) * lanes
+        self.columns = inputs, self.width * lanes, self.width * lanes
         # The weights stream through once for each block, which matters if the cache is too small.
-        least = min(_LONG_BLOCK if weights > 2 * CACHE else _SHORT_BLOCK, self.tiles)
+        far = self.points * self.depth * self.width * lanes * _FLOAT > 2 * CACHE
+        least = min(_LONG_BLOCK if far else _SHORT_BLOCK, self.tiles)
         self.block = self.height * math.ceil(least / self.height)
-        if axes.taps[0] < len(kernel.dims):  # the same for all threads, so that sums round alike
+        if axes.of_weight:  # the same for all threads, so that their sums round alike
             self.block = _SUMMED_BLOCK
-        # A spare cache line keeps the 36 matrices from competing for the same few sets.
-        shapes = (self.block, self.inputs), (self.block, self.outputs), (self.inputs, self.outputs)
-        self.strides = [-(-rows * columns // 16) * 16 + 16 for rows, columns in shapes]
-        self.size = _POINTS * 4 * sum(self.strides)
+        # A spare cache line keeps the matrices from competing for the same few sets.
+        shapes, line = (
+            zip((self.block, self.block, self.depth), self.columns, strict=True),
+            LINE // _FLOAT,
+        )
+        self.strides = [(math.ceil(rows * columns / line) + 1) * line for rows, columns in shapes]
+        self.size = self.points * sum(self.strides) * _FLOAT
 
 
 class WinogradWriter(FoldWriter):
@@ -110,11 +78,10 @@ class WinogradWriter(FoldWriter):
         assert kernel.winograd is not None
         self._axes: Winograd = kernel.winograd
         self._layout, self._sizes = Layout(kernel, self.machine), kernel.dims + kernel.head.inner
-        self.run = self.run._replace(lanes=lanes)
-        self._between = function.scratch(_POINTS * lanes * 4)
-        self._parked = function.scratch(TILE * TILE * lanes * 4)
-        axes, rank = self._axes, len(kernel.dims)
-        columns = self._weight_gradient if axes.taps[0] < rank else self._convolution
+        self.run, axes = self.run._replace(lanes=lanes), self._axes
+        self._between = function.scratch(self._layout.points * lanes * _FLOAT)
+        self._parked = function.scratch(self._layout.points * lanes * _FLOAT)
+        columns = self._weight_gradient if axes.of_weight else self._convolution
         named = (*axes.places, *axes.taps, axes.inputs, axes.outputs, *axes.images)
 
         def group(point: Point) -> None:
@@ -124,234 +91,332 @@ class WinogradWriter(FoldWriter):
                 lambda left, n: columns(moved(point, axes.outputs, left), n // lanes),
             )
 
-        self.nest([axis for axis in range(rank) if axis not in named], group)
+        self.nest([axis for axis in range(len(kernel.dims)) if axis not in named], group)
 
-    # The three arrays. Each takes a point of the 6 x 6, a row and a column.
+    # Counting and addressing
 
-    def _array(self, which: int, point: Sequence[Count], row: Count, column: Count) -> str:
+    def _sum(self, counters: Sequence[Count], steps: Sequence[int], offset: int = 0) -> Count:
+        variable, constant = self.function.total(counters, steps)
+        return Count((variable,) if variable else (), constant + offset)
+
+    def _text(self, counter: Count | int) -> str:
+        return str(counter) if isinstance(counter, int) else self.function.integer([counter], [1])
+
+    def _least(self, a: Count, b: Count | int) -> Count:
+        operands = (f"i64 {self._text(each)}" for each in (a, b))
+        return Count((self.function.call("i64", "llvm.smin.i64", *operands),))
+
+    def _divided(self, number: Count, by: int) -> tuple[Count, Count]:
+        if by == 1:
+            return number, Count()
+        whole, rest = (
+            self.function.once(f"{op} i64 {self._text(number)}, {by}") for op in ("udiv", "urem")
+        )
+        return Count((whole,)), Count((rest,))
+
+    def _zero_unless(self, small: Count, large: Count | int, value: Vector) -> Vector:
+        """`value` if small <= large."""
+        holds = self.function.once(f"icmp sle i64 {self._text(small)}, {self._text(large)}")
+        return self.function.spread(holds, bool_, value.lanes).select(value, 0)
+
+    def _each(
+        self, sizes: Sequence[int | str], body: Callable[[Index], object], index: Index = ()
+    ) -> None:
+        if not sizes:
+            body(index)
+        else:
+            self.function.each(sizes[0], 1, lambda i: self._each(sizes[1:], body, [*index, i]))
+
+    def _in(self, array: int, point: Index, row: Count, column: Count) -> str:
+        """A place in one of the three arrays. `point` is an index, or else its number alone."""
         layout = self._layout
-        start = self.function.advance(self._panel, _POINTS * sum(layout.strides[:which]), 4)
-        stride, length = layout.strides[which], layout.outputs if which else layout.inputs
-        steps = [length, 1, stride, SIDE * stride]
-        return self.function.address(start, [row, column, *reversed(point)], steps, float32)
+        start = self.function.advance(
+            self._panel, layout.points * sum(layout.strides[:array]), _FLOAT
+        )
+        steps = [layout.strides[array] * step for step in row_major([layout.side] * len(point))]
+        return self.function.address(
+            start, [*point, row, column], [*steps, layout.columns[array], 1], float32
+        )
 
-    def _in_inputs(self, point: Sequence[Count], tile: Count, channel: Count) -> str:
-        return self._array(0, point, tile, channel)
-
-    def _in_outputs(self, point: Sequence[Count], tile: Count, channel: Count) -> str:
-        return self._array(1, point, tile, channel)
-
-    def _in_weights(self, point: Sequence[Count], row: Count, channel: Count) -> str:
-        return self._array(2, point, row, channel)
+    def _on_stack(self, start: str, index: Index) -> str:
+        steps = row_major([*[self._layout.side] * len(index), self.machine.lanes])
+        return self.function.address(start, index, steps, float32)
 
     def _vector(self, pointer: str) -> Vector:
         return self.function.load(pointer, float32, self.machine.lanes)
+
+    def _corner(self, point: Point, number: Count) -> tuple[Point, list[Count]]:
+        """Where a tile starts. Also, along each axis, how far from there its new stops begin.
+
+        The last tiles are moved back until they fit the image.
+        """
+        axes, layout, overlaps = self._axes, self._layout, list[Count]()
+        for axis, count in reversed(
+            list(zip(axes.images + axes.places, layout.counts, strict=True))
+        ):
+            number, index = self._divided(number, count)
+            if axis in axes.places:
+                which = axes.places.index(axis)
+                gap = abs(axes.slides[which].gap)
+                (run, offset), span = self._divided(index, gap), gap * layout.tile[which]
+                wanted = self._sum([run], [span])
+                start = self._least(wanted, self._sizes[axis] - span)
+                index = start.plus(offset)
+                overlaps.insert(0, self._sum([wanted, index], [1, -1]))
+            point = moved(point, axis, index)
+        return point, overlaps
+
+    def _stop(self, corner: Point, index: Index) -> Point:
+        """One of a tile's stops, which may also lie past its end."""
+        for axis, slide, i in zip(self._axes.places, self._axes.slides, index, strict=True):
+            corner = moved(corner, axis, self._sum([i], [abs(slide.gap)]))
+        return corner
+
+    def _tap(self, point: Point, phase: Index, index: Index) -> Point:
+        """One of a phase's taps. They count in the order in which they lie on the image."""
+        for axis, slide, first, i in zip(
+            self._axes.taps, self._axes.slides, phase, index, strict=True
+        ):
+            forwards = self._sum([first, i], [1, slide.stride])
+            point = moved(
+                point,
+                axis,
+                self._sum([forwards], [-1], slide.length - 1) if slide.gap < 0 else forwards,
+            )
+        return point
+
+    def _each_phase(self, body: Callable[[Index, Count, list[Count | None]], object]) -> None:
+        """body(phase, its first channel, its last tap along each axis where phases differ)"""
+        slides, inputs = self._axes.slides, self._sizes[self._axes.inputs]
+        strides = [slide.stride for slide in slides]
+
+        def one(phase: Index) -> None:
+            lasts = [
+                self._divided(self._sum([first], [-1], s.length - 1), s.stride)[0]
+                if s.length % s.stride
+                else None
+                for s, first in zip(slides, phase, strict=True)
+            ]
+            body(phase, self._sum(phase, row_major([*strides, inputs])), lasts)
+
+        self._each(strides, one)
 
     # What both kinds of kernel do
 
     def _transform(
         self,
-        rule: Transform,
-        sides: tuple[int, int],
-        load: Callable[[Count, Count], Vector],
-        store: Callable[[Count, Count, Vector], object],
+        rule: Callable[[list[Vector], int], list[Vector]],
+        before: Sequence[int],
+        after: Sequence[int],
+        load: Callable[[Index], Vector],
+        store: Callable[[Index], str],
     ) -> None:
-        """`rule` down each column of a square and then along each row, from one side to another."""
-        function, lanes = self.function, self.machine.lanes
-        numbers = [Count((), i) for i in range(sides[0])]
+        """rule(values, how many to give) along each axis in turn, from one shape to another."""
 
-        def between(i: Count, j: Count) -> str:
-            return function.address(self._between, [i, j], [SIDE * lanes, lanes], float32)
+        def along(axis: int) -> None:
+            def line(others: Index) -> None:
+                def at(i: int) -> Index:
+                    return [*others[:axis], Count((), i), *others[axis:]]
 
-        def column(j: Count) -> None:
-            for i, value in enumerate(rule([load(i, j) for i in numbers])):
-                function.store(value, between(Count((), i), j))
+                values = [
+                    self._vector(self._on_stack(self._between, at(i))) if axis else load(at(i))
+                    for i in range(before[axis])
+                ]
+                for i, value in enumerate(rule(values, after[axis])):
+                    is_last = axis == len(before) - 1
+                    place = store(at(i)) if is_last else self._on_stack(self._between, at(i))
+                    self.function.store(value, place)
 
-        def row(i: Count) -> None:
-            for j, value in enumerate(rule([self._vector(between(i, j)) for j in numbers])):
-                store(i, Count((), j), value)
+            self._each([*after[:axis], *before[axis + 1 :]], line)
 
-        function.each(sides[0], 1, column)
-        function.each(sides[1], 1, row)
+        for axis in range(len(before)):
+            along(axis)
 
     def _each_block(self, body: Callable[[Count, str], object]) -> None:
         """body(the number of its first tile, how many it has)"""
-        function, layout = self.function, self._layout
+        tiles, block = self._layout.tiles, self._layout.block
 
-        def block(first: Count) -> None:
-            left = function.integer([first], [-1], layout.tiles)
-            body(first, function.call("i64", "llvm.smin.i64", f"i64 {left}", f"i64 {layout.block}"))
+        def one(first: Count) -> None:
+            body(first, self._text(self._least(self._sum([first], [-1], tiles), block)))
 
-        function.each(layout.tiles, layout.block, block)
-
-    def _corner(self, point: Point, number: Count) -> tuple[Point, list[str]]:
-        """Where a tile starts, and how far back it was moved along each axis to fit the image."""
-        function, axes, moves = self.function, self._axes, list[str]()
-        rest = function.integer([number], [1])
-        for axis, count in zip(
-            (*axes.images, *axes.places)[::-1], self._layout.counts[::-1], strict=True
-        ):
-            index = function.once(f"urem i64 {rest}, {count}")
-            rest = function.once(f"udiv i64 {rest}, {count}")
-            if axis in axes.places:
-                wanted = function.once(f"mul i64 {index}, {TILE}")
-                last = f"i64 {self._sizes[axis] - TILE}"
-                index = function.call("i64", "llvm.smin.i64", f"i64 {wanted}", last)
-                moves.insert(0, function.once(f"sub i64 {wanted}, {index}"))
-            point = moved(point, axis, Count((index,)))
-        return point, moves
-
-    def _backwards(self) -> list[bool]:
-        """Along each axis, whether later taps see earlier inputs, as in an input's gradient."""
-        steps = self.kernel.head.operands[0].flat().steps
-        return [steps[tap] < 0 for tap in self._axes.taps]
-
-    def _window_start(self, point: Point) -> Point:
-        ends = (Count((), (TAPS - 1) * backwards) for backwards in self._backwards())
-        return _at(point, self._axes.taps, *ends)
+        self.function.each(tiles, block, one)
 
     def _take_inputs(self, corner: Point, tile: Count) -> None:
-        axes, seen = self._axes, self.kernel.head.operands[0]
-        corner = self._window_start(corner)
+        axes, layout, seen = self._axes, self._layout, self.kernel.head.operands[0]
+        square = [layout.side] * len(axes.slides)
 
-        def channels(channel: Count) -> None:
-            start = moved(corner, axes.inputs, channel)
-            self._transform(
-                _spread,
-                (SIDE, SIDE),
-                lambda i, j: self._vector(self.address(seen, _at(start, axes.places, i, j))[0]),
-                lambda i, j, x: self.function.store(x, self._in_inputs((i, j), tile, channel)),
-            )
+        def phase(phase: Index, first: Count, lasts: list[Count | None]) -> None:
+            start = self._tap(corner, phase, [Count()] * len(phase))
 
-        self.function.each(self._layout.inputs, self.machine.lanes, channels)
+            def channels(channel: Count) -> None:
+                def load(index: Index) -> Vector:
+                    # A phase that is a tap short has no use for a last input, and may lack one.
+                    inside = [
+                        i if last is None else self._least(i, last.plus(length - 1))
+                        for i, last, length in zip(index, lasts, layout.tile, strict=True)
+                    ]
+                    at = self._stop(moved(start, axes.inputs, channel), inside)
+                    return self._vector(self.address(seen, at)[0])
+
+                self._transform(
+                    lambda values, _: spread(values),
+                    square,
+                    square,
+                    load,
+                    lambda index: self._in(_INPUTS, index, tile, first.plus(channel)),
+                )
+
+            self.function.each(self._sizes[axes.inputs], self.machine.lanes, channels)
+
+        self._each_phase(phase)
 
     def _each_point(
         self, point: Point, first: Count, width: int, body: Callable[[Count], object]
     ) -> None:
-        """body(p) for the 36 points. Meanwhile, what the next transforms use comes from memory."""
-        function, layout, axes = self.function, self._layout, self._axes
-        seen, other = self.kernel.head.operands
-        # Each is an array, its channels, and how many tiles and places ahead it is wanted.
-        outputs = axes.outputs, width * self.machine.lanes
-        wanted = [(seen, (axes.inputs, layout.inputs), layout.block, TAPS - 1)]
-        if axes.taps[0] < len(self.kernel.dims):
-            wanted.append((other, outputs, layout.block, 0))
-        else:
-            wanted += [(x, outputs, 0, 0) for x in self.beside() if all(map(x.varies, axes.places))]
-        rows = math.ceil(layout.block * TILE / _POINTS)
+        """body(p) for each point. Meanwhile, what the next transforms use comes from memory."""
+        layout, axes, (seen, other) = self._layout, self._axes, self.kernel.head.operands
+        # A tile's rows, or the whole tile if it has one axis, are shared out among the points.
+        height = math.prod(layout.tile[:-1])
+        rows = math.ceil(layout.block * height / layout.points)
+        outputs = [other] if axes.of_weight else self.beside()
+        outputs = [x for x in outputs if all(map(x.varies, axes.places))]
 
-        def row(p: Count, n: Count) -> None:
-            number = function.integer([p, n], [rows, 1])
-            tile, i = (
-                Count((function.once(f"{op} i64 {number}, {TILE}"),)) for op in ("udiv", "urem")
+        def row(number: Count) -> None:
+            tile, i = self._divided(number, height)
+            index = [i, Count()][-len(axes.slides) :]
+            present, following = (
+                self._stop(self._corner(point, first.plus(tile).plus(ahead))[0], index)
+                for ahead in (0, layout.block)
             )
-            for x, channels, ahead, inset in wanted:
-                corner = self._corner(point, first.plus(tile).plus(ahead))[0]
-                start = _at(corner, axes.places, i.plus(inset), Count((), inset))
-                self._prefetch_row(x, self._window_start(start) if inset else start, *channels)
+            start = following if axes.of_weight else present
+            self._prefetch_row(outputs, start, axes.outputs, width * self.machine.lanes)
+            # What the last taps see is what no earlier tile has seen.
+            ends = [Count((), slide.taps - 1) for slide in axes.slides]
+            self._each_phase(
+                lambda phase, *_: self._prefetch_row(
+                    [seen], self._tap(following, phase, ends), axes.inputs, self._sizes[axes.inputs]
+                )
+            )
 
         def one(p: Count) -> None:
-            function.each(rows, 1, lambda n: row(p, n))
+            self.function.each(rows, 1, lambda n: row(self._sum([p, n], [rows, 1])))
             body(p)
 
-        function.each(_POINTS, 1, one)
+        self.function.each(layout.points, 1, one)
 
-    def _prefetch_row(self, x: Access, start: Point, axis: int, channels: int) -> None:
+    def _prefetch_row(self, arrays: list[Access], start: Point, axis: int, channels: int) -> None:
         def line(channel: Count) -> None:
-            for j in range(TILE):
-                at = moved(moved(start, axis, channel), self._axes.places[1], j)
-                self.function.prefetch(self.address(x, at)[0])
+            for x, j in product(arrays, range(self._layout.tile[-1])):
+                at = moved(start, self._axes.places[-1], j * abs(self._axes.slides[-1].gap))
+                self.function.prefetch(self.address(x, moved(at, axis, channel))[0])
 
-        self.function.each(channels, LINE // 4, line)
+        self.function.each(channels, LINE // _FLOAT, line)
 
     def _products(
         self,
-        totals: list[Vector],
+        shape: tuple[int, int],
         depth: int | str,
         factor: Callable[[Count, int], str],
         vector: Callable[[Count, Count], str],
-        width: int,
-    ) -> list[Vector]:
-        """totals[row, j] += the sum over k of factor(k, row) * vector(k, j)"""
+    ) -> dict[tuple[int, Count], Vector]:
+        """For each row and vector j of `shape`, the sum over k of factor(k, row) * vector(k, j)."""
         function, lanes = self.function, self.machine.lanes
+        rows, columns = range(shape[0]), [Count((), j * lanes) for j in range(shape[1])]
 
         def step(k: Count, totals: list[Vector]) -> list[Vector]:
-            shared = [self._vector(vector(k, Count((), j * lanes))) for j in range(width)]
-            results: list[Vector] = []
-            for row in range(len(totals) // width):
-                x = function.load_one(factor(k, row), float32, lanes)
-                results += [x.times_plus(y, totals[row * width + j]) for j, y in enumerate(shared)]
-            return results
+            shared, earlier = [self._vector(vector(k, j)) for j in columns], iter(totals)
+            factors = (function.load_one(factor(k, row), float32, lanes) for row in rows)
+            return [x.times_plus(y, next(earlier)) for x in factors for y in shared]
 
-        return function.loop(depth, 1, step, totals)
+        totals = function.loop(
+            depth, 1, step, [function.constant(0, float32, lanes)] * math.prod(shape)
+        )
+        return dict(zip(product(rows, columns), totals, strict=True))
 
     def _finish(
-        self, corner: Point, axes: Sequence[int], side: int, load: Callable[[Count, Count], Vector]
+        self,
+        load: Callable[[Index], Vector],
+        shape: Sequence[int],
+        used: Sequence[int | str],
+        point: Callable[[Index], Point],
     ) -> None:
-        """A square of results along `axes`, from its 36 sums, and what follows the fold."""
-        function, lanes = self.function, self.machine.lanes
-        scale = _scaled if side == TAPS else list
+        """Results of `shape` from the sum at each point. The statements run on those `used`."""
+        function, square = self.function, [self._layout.side] * len(shape)
+        scale = scaled if self._axes.of_weight else list
 
-        def parked(i: Count, j: Count) -> str:
-            return function.address(self._parked, [i, j], [side * lanes, lanes], float32)
+        def parked(index: Index) -> str:
+            return self._on_stack(self._parked, index)
 
-        def rule(values: list[Vector]) -> list[Vector]:
-            return _combined(scale(values), side)
+        def plainly(index: Index) -> None:
+            function.store(self._results([point(index)])[0], parked(index))
 
-        def plainly(i: Count, j: Count) -> None:
-            function.store(self._results([_at(corner, axes, i, j)])[0], parked(i, j))
+        # A few at a time, as one vector's chain of instructions leaves the processor waiting.
+        most = 1 if self._axes.of_weight else 2 if self.kernel.statements[1:] else shape[-1]
+        together = max(n for n in range(1, most + 1) if shape[-1] % n == 0)
 
-        def row(i: Count) -> None:
-            together = 1 if side == TAPS else 4 if len(self.kernel.statements) == 1 else 2
+        def some(index: Index, j: Count) -> None:
+            places = [[*index, j.plus(n)] for n in range(together)]
+            self.statements(list(map(point, places)), [self._vector(parked(at)) for at in places])
 
-            def some(j: Count) -> None:
-                places = [j.plus(n) for n in range(together)]
-                values = [self._vector(parked(i, each)) for each in places]
-                self.statements([_at(corner, axes, i, each) for each in places], values)
-
-            function.each(side, together, some)
-
-        self._transform(rule, (SIDE, side), load, lambda i, j, x: function.store(x, parked(i, j)))
-        # Each of the 36 sums goes into one of the corners at least.
-        ends = Count(), Count((), side - 1)
-        total = reduce(Vector.__add__, (self._vector(parked(i, j)) for i in ends for j in ends))
-        wrong = (total - total).ne(0) & self.lanes_in_use(corner, self.run)
-        function.if_(
-            wrong.any(),
-            lambda: function.each(
-                side, 1, lambda i: function.each(side, 1, lambda j: plainly(i, j))
-            ),
+        self._transform(lambda values, n: combined(scale(values), n), square, shape, load, parked)
+        # The sum at each point goes into one of the corners at least.
+        corners = product(*((Count(), Count((), length - 1)) for length in shape))
+        total = reduce(Vector.__add__, (self._vector(parked(index)) for index in corners))
+        wrong = (total - total).ne(0) & self.lanes_in_use(point([Count()] * len(shape)), self.run)
+        function.if_(wrong.any(), lambda: self._each(used, plainly))
+        self._each(
+            used[:-1], lambda index: function.each(used[-1], together, lambda j: some(index, j))
         )
-        function.each(side, 1, row)
+
+    def _each_weight(
+        self,
+        point: Point,
+        width: int,
+        body: Callable[
+            [Callable[[Index], Point], Callable[[Index], str], list[Count | None]], object
+        ],
+    ) -> None:
+        """For each vector, body(a tap's place in the loop, a point's in the array, last taps)."""
+        axes, lanes = self._axes, self.machine.lanes
+
+        def phase(phase: Index, first: Count, lasts: list[Count | None]) -> None:
+            def one(channels: Index) -> None:
+                row, left = channels[0], self._sum(channels[1:], [lanes])
+                start = moved(moved(point, axes.inputs, row), axes.outputs, left)
+                body(
+                    lambda index: self._tap(start, phase, index),
+                    lambda index: self._in(_WEIGHTS, index, first.plus(row), left),
+                    lasts,
+                )
+
+            self._each([self._sizes[axes.inputs], width], one)
+
+        self._each_phase(phase)
 
     # A convolution, or its input's gradient
 
     def _convolution(self, point: Point, width: int) -> None:
         function, layout, axes, lanes = self.function, self._layout, self._axes, self.machine.lanes
-        inputs = self._sizes[axes.inputs]
 
         def multiply(p: Count, top: Count) -> None:
             totals = self._products(
-                [function.constant(0, float32, lanes)] * (layout.height * width),
-                inputs,
-                lambda k, row: self._in_inputs([p], top.plus(row), k),
-                lambda k, j: self._in_weights([p], k, j),
-                width,
+                (layout.height, width),
+                layout.depth,
+                lambda k, row: self._in(_INPUTS, [p], top.plus(row), k),
+                lambda k, j: self._in(_WEIGHTS, [p], k, j),
             )
-            for place, total in enumerate(totals):
-                row, j = divmod(place, width)
-                function.store(total, self._in_outputs([p], top.plus(row), Count((), j * lanes)))
+            for (row, j), total in totals.items():
+                function.store(total, self._in(_OUTPUTS, [p], top.plus(row), j))
 
         def give(first: Count, tile: Count) -> None:
             corner, _ = self._corner(point, first.plus(tile))
 
             def channels(left: Count) -> None:
-                start = moved(corner, axes.outputs, left)
                 self._finish(
-                    start,
-                    axes.places,
-                    TILE,
-                    lambda i, j: self._vector(self._in_outputs((i, j), tile, left)),
+                    lambda index: self._vector(self._in(_OUTPUTS, index, tile, left)),
+                    layout.tile,
+                    layout.tile,
+                    lambda index: self._stop(moved(corner, axes.outputs, left), index),
                 )
 
             function.each(width * lanes, lanes, channels)
@@ -368,116 +433,94 @@ class WinogradWriter(FoldWriter):
             )
             function.each(count, 1, lambda tile: give(first, tile))
 
-        function.each(
-            inputs,
-            1,
-            lambda k: function.each(
-                width * lanes, lanes, lambda j: self._take_weights(point, k, j)
-            ),
-        )
+        self._each_weight(point, width, self._take_weights)
         self._each_block(block)
 
-    def _take_weights(self, point: Point, row: Count, left: Count) -> None:
-        function, axes, weight = self.function, self._axes, self.kernel.head.operands[1]
-        start = moved(moved(point, axes.inputs, row), axes.outputs, left)
+    def _take_weights(
+        self,
+        tap: Callable[[Index], Point],
+        place: Callable[[Index], str],
+        lasts: list[Count | None],
+    ) -> None:
+        def load(index: Index) -> Vector:
+            pairs = list(zip(index, lasts, strict=True))
+            inside = [i if last is None else self._least(i, last) for i, last in pairs]
+            value = self.load(self.kernel.head.operands[1], tap(inside), self.run)
+            for i, last in pairs:
+                value = value if last is None else self._zero_unless(i, last, value)
+            return value
 
-        def load(*taps: Count) -> Vector:
-            turned = [
-                Count((function.once(f"sub i64 {TAPS - 1}, {function.integer([tap], [1])}"),))
-                if backwards
-                else tap
-                for tap, backwards in zip(taps, self._backwards(), strict=True)
-            ]
-            return self.load(weight, _at(start, axes.taps, *turned), self.run)
-
-        self._transform(
-            lambda values: _scaled(_evaluated(values)),
-            (TAPS, SIDE),
-            load,
-            lambda i, j, x: function.store(x, self._in_weights((i, j), row, left)),
-        )
+        taps, square = [slide.taps for slide in self._axes.slides], [self._layout.side] * len(lasts)
+        self._transform(lambda values, n: scaled(evaluated(values, n)), taps, square, load, place)
 
     # A weight's gradient. The tiles are summed over before the transform back.
 
     def _weight_gradient(self, point: Point, width: int) -> None:
-        function, layout, axes, lanes = self.function, self._layout, self._axes, self.machine.lanes
-        inputs, zero = self._sizes[axes.inputs], function.constant(0, float32, lanes)
-        height = math.ceil(inputs / math.ceil(inputs / layout.height))
+        function, layout, lanes = self.function, self._layout, self.machine.lanes
+        height = math.ceil(layout.depth / math.ceil(layout.depth / layout.height))
+        taps = [slide.taps for slide in self._axes.slides]
 
         def take(first: Count, tile: Count) -> None:
-            corner, moves = self._corner(point, first.plus(tile))
+            corner, overlaps = self._corner(point, first.plus(tile))
             self._take_inputs(corner, tile)
             function.each(
-                width * lanes, lanes, lambda left: self._take_gradients(corner, moves, tile, left)
+                width * lanes, lanes, lambda j: self._take_gradients(corner, overlaps, tile, j)
             )
 
         def multiply(p: Count, top: Count, rows: int, count: str) -> None:
-            places = [
-                self._in_weights([p], top.plus(row), Count((), j * lanes))
-                for row in range(rows)
-                for j in range(width)
-            ]
             totals = self._products(
-                [zero] * len(places),
+                (rows, width),
                 count,
-                lambda k, row: self._in_inputs([p], k, top.plus(row)),
-                lambda k, j: self._in_outputs([p], k, j),
-                width,
+                lambda k, row: self._in(_INPUTS, [p], k, top.plus(row)),
+                lambda k, j: self._in(_OUTPUTS, [p], k, j),
             )
-            for place, total in zip(places, totals, strict=True):
+            for (row, j), total in totals.items():
+                place = self._in(_WEIGHTS, [p], top.plus(row), j)
                 function.store(self._vector(place) + total, place)
 
         def block(first: Count, count: str) -> None:
+            def rows(p: Count) -> None:
+                function.tiles(layout.depth, height, lambda top, n: multiply(p, top, n, count))
+
             function.each(count, 1, lambda tile: take(first, tile))
-            self._each_point(
-                point,
-                first,
-                width,
-                lambda p: function.tiles(inputs, height, lambda top, n: multiply(p, top, n, count)),
+            self._each_point(point, first, width, rows)
+
+        def give(
+            tap: Callable[[Index], Point], place: Callable[[Index], str], lasts: list[Count | None]
+        ) -> None:
+            used = [
+                n if last is None else self._text(last.plus(1))
+                for n, last in zip(taps, lasts, strict=True)
+            ]
+            self._finish(lambda index: self._vector(place(index)), taps, used, tap)
+
+        def clear(at: Count) -> None:
+            function.store(
+                function.constant(0, float32, lanes), self._in(_WEIGHTS, [], Count(), at)
             )
 
-        def give(row: Count, left: Count) -> None:
-            start = moved(moved(point, axes.inputs, row), axes.outputs, left)
-            self._finish(
-                start,
-                axes.taps,
-                TAPS,
-                lambda i, j: self._vector(self._in_weights((i, j), row, left)),
-            )
-
-        sums = self._in_weights([Count()], Count(), Count())
-        function.each(
-            _POINTS * layout.strides[2],
-            lanes,
-            lambda at: function.store(zero, function.address(sums, [at], [1], float32)),
-        )
+        function.each(layout.points * layout.strides[_WEIGHTS], lanes, clear)
         self._each_block(block)
-        function.each(
-            inputs, 1, lambda row: function.each(width * lanes, lanes, lambda j: give(row, j))
-        )
+        self._each_weight(point, width, give)
 
-    def _take_gradients(self, corner: Point, moves: list[str], tile: Count, left: Count) -> None:
-        function, axes, given = self.function, self._axes, self.kernel.head.operands[1]
-        start = moved(corner, axes.outputs, left)
+    def _take_gradients(self, corner: Point, overlaps: Index, tile: Count, left: Count) -> None:
+        axes, layout, given = self._axes, self._layout, self.kernel.head.operands[1]
 
-        def load(*place: Count) -> Vector:
-            value = self.load(given, _at(start, axes.places, *place), self.run)
+        def load(index: Index) -> Vector:
+            value = self.load(given, self._stop(moved(corner, axes.outputs, left), index), self.run)
             # Where a tile overlaps the one before it, nothing may be counted twice.
-            for axis, counter, by in zip(axes.places, place, moves, strict=True):
-                if self._sizes[axis] % TILE:
-                    new = function.once(f"icmp sge i64 {function.integer([counter], [1])}, {by}")
-                    value = function.spread(new, bool_, value.lanes).select(value, 0)
+            for slide, length, i, new in zip(
+                axes.slides, layout.tile, index, overlaps, strict=True
+            ):
+                if slide.stops % (length * slide.gap):
+                    value = self._zero_unless(new, self._sum([i], [slide.gap]), value)
             return value
 
+        square = [layout.side] * len(overlaps)
         self._transform(
-            _evaluated,
-            (TILE, SIDE),
+            evaluated,
+            layout.tile,
+            square,
             load,
-            lambda i, j, x: function.store(x, self._in_outputs((i, j), tile, left)),
+            lambda index: self._in(_OUTPUTS, index, tile, left),
         )
-
-
-def _at(point: Point, axes: Sequence[int], *by: Count) -> Point:
-    for axis, counter in zip(axes, by, strict=True):
-        point = moved(point, axis, counter)
-    return point
