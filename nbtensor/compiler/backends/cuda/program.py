@@ -200,6 +200,8 @@ class CudaRunner:
                 queue([self._status.data.ptr, self._arena.data.ptr], self._workspace)
             finally:
                 graph = stream.end_capture()
+        if queue.multiplies:
+            cublas.handle_for(xp)  # CuPy's handle must not keep that stream
         return graph.launch
 
     def _through_cupy(self, statement: Statement) -> Callable[[], bool]:
