@@ -17,7 +17,7 @@ from nbtensor.compiler.passes.statements import Writer, fresh
 from nbtensor.compiler.passes.vectors import cycles_of
 
 _LARGE = CACHE // 2  # bytes
-_MOST_CYCLES = 5  # for a vector that is computed again: about what it takes to store and load one
+_MOST_CYCLES = 6  # for a vector that is computed again: about what it takes to store and load one
 
 
 def reduce_traffic(statements: list[Statement]) -> list[Statement]:
@@ -91,9 +91,14 @@ class _Recomputing:
         self._inlined: dict[object, Statement] = {}  # by buffer: each reader computes it for itself
         readers, writes = _readers(statements), _writes(statements)
         sources: dict[object, set[Buffer]] = {}  # the large arrays that an inlined one comes from
-        cycles: dict[object, float] = {}
+        work: dict[object, set[Statement]] = {}  # and the statements that it takes
+        # A product's kernel takes in what follows it for nothing, until that has several readers.
+        products = {s.target for s in statements if s.is_product}
         for statement in statements:
             if statement.form is not Form.MAP or not _fills_temporary(statement, writes):
+                continue
+            if any(x in products and len(readers[buffer_of(x)]) == 1 for x in statement.operands):
+                products.add(statement.target)
                 continue
             buffer, operands = buffer_of(statement.target), dict.fromkeys(statement.operands)
             arrays = [x for x in operands if isinstance(x.source, Buffer)]
@@ -103,11 +108,12 @@ class _Recomputing:
                 continue
             large = [buffer_of(x) for x in arrays if 4 * _count(x) > _count(statement.target)]
             needs = set[Buffer]().union(*(sources.get(each, {each}) for each in large))
-            cost = cycles_of(statement) + sum(cycles.get(x.source, 0) for x in arrays)
+            chain = {statement}.union(*(work.get(x.source, ()) for x in arrays))
+            cost = sum(map(cycles_of, chain))
             cheap = len(needs) <= 1 and cost <= _MOST_CYCLES
             once = len(readers[buffer]) == 1 and cost <= 8 * _MOST_CYCLES
             if cheap or once:
-                self._inlined[buffer], sources[buffer], cycles[buffer] = statement, needs, cost
+                self._inlined[buffer], sources[buffer], work[buffer] = statement, needs, chain
 
     def run(self) -> list[Statement]:
         done: list[Statement] = []

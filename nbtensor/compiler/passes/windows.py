@@ -51,6 +51,11 @@ def _grouped(writer: Writer, x: Access, axis: int, groups: int) -> Access:
     return writer.reshape(x, (*shape[:axis], groups, shape[axis] // groups, *shape[axis + 1 :]))
 
 
+def _filling(writer: Writer, channels: int) -> float:
+    """The share of the vectors' lanes that so many would use."""
+    return channels / (writer.lanes * math.ceil(channels / writer.lanes))
+
+
 def _channel_letter(writer: Writer, x: Access, y: Dims, groups: int, taps: int) -> str | None:
     """The letter of the channels along which a CPU's vectors should run, from `x` to shape `y`.
 
@@ -59,7 +64,7 @@ def _channel_letter(writer: Writer, x: Access, y: Dims, groups: int, taps: int) 
     """
 
     def fills(count: int) -> bool:
-        return count >= 0.6 * writer.lanes * math.ceil(count / writer.lanes)
+        return _filling(writer, count) >= 0.6
 
     inputs, outputs = x.shape[1] // groups, y[1] // groups
     size = math.prod(x.shape) + math.prod(y) + y[1] * inputs * taps
@@ -122,6 +127,8 @@ def conv2d_weight(
     count = min(count, y.shape[0])
     if x.dtype == float32 and time_share(moving, count, shape[1], shape[0] // groups, writer.lanes):
         stops = _STOPS_IN_TILES
+    elif channels == "o" and _filling(writer, shape[1]) > _filling(writer, shape[0] // groups):
+        channels = "i"  # both operands have their channels last, so either will do
     totals = []
     for images, rows in _parts(y.shape[0], y.shape[2], y.shape[3], stops):
         a, b = (_cut(each, images, rows) for each in (seen, given))

@@ -15,7 +15,7 @@ from nbtensor.compiler.backends.llvm import elementwise
 from nbtensor.compiler.backends.llvm.ir import Count
 from nbtensor.compiler.backends.llvm.kernels import KernelWriter, Point, VectorAxis, moved
 from nbtensor.compiler.backends.llvm.vector import Vector, joined
-from nbtensor.compiler.ir import CACHE, Access, Buffer, Form, buffer_of, neutral
+from nbtensor.compiler.ir import CACHE, Access, Buffer, Dims, Form, buffer_of, neutral
 from nbtensor.graph.dtypes import float64
 from nbtensor.native import power_of_two
 from nbtensor.ops.kernels import LONGEST_CHAIN
@@ -67,8 +67,13 @@ class FoldWriter(KernelWriter):
         loads = [s.operands[place] for s, place in kernel.loads() if s.form is Form.MAP]
         return list(dict.fromkeys(loads + kernel.stores()))
 
-    def _each_tile(self, rows: int | None, height: int, width: int, step: int, body: Any) -> None:
-        """body(corner, height, width) for all tiles. A tile has `width` columns, `step` apart."""
+    def _each_tile(
+        self, rows: int | None, height: int, width: int, step: int, body: Any, whole: Dims = ()
+    ) -> None:
+        """body(corner, height, width) for all tiles. A tile has `width` columns, `step` apart.
+
+        It also covers all of the axes in `whole`.
+        """
         function, dims, columns = self.function, self.kernel.dims, self.kernel.axis
 
         def down(point: Point, then: Callable[[Point, int], object]) -> None:
@@ -90,7 +95,7 @@ class FoldWriter(KernelWriter):
         def column(left: Point, w: int) -> None:
             self.nest(others, lambda top: down(top, lambda corner, h: body(corner, h, w)), left)
 
-        others = [axis for axis in range(len(dims)) if axis not in (rows, columns)]
+        others = [axis for axis in range(len(dims)) if axis not in (rows, columns, *whole)]
         # Weights that are too large for the cache go through it once, a few columns at a time.
         weights = (x for x in self.kernel.head.operands if not any(map(x.varies, others)))
         if (
@@ -105,6 +110,8 @@ class FoldWriter(KernelWriter):
     # Vectors across the results
 
     def _write_tiles(self) -> None:
+        if taps := self._tap_axes():
+            return self._write_windows(taps)
         (axis, size, lanes), rows = self.run, self._row_axis()
         head, widest = self.kernel.head, 8
         itemsize = head.target.dtype.itemsize
@@ -120,6 +127,42 @@ class FoldWriter(KernelWriter):
             self.finish(self._results(points), parked, corner, rows, height, width)
 
         self._each_tile(rows, height, width, lanes, tile)
+
+    def _tap_axes(self) -> Dims:
+        """The axes that a tile should cover whole, in the gradient of a weight with few inputs.
+
+        No one of them is long enough to fill the registers, or to be worth a pass over the images.
+        """
+        kernel, dims = self.kernel, self.kernel.dims
+        if (
+            kernel.head.channels != kernel.axis
+            or not kernel.head.is_product
+            or kernel.statements[1:]
+        ):
+            return ()
+        own = [a for a in range(len(dims)) if not kernel.head.operands[1].varies(a)]
+        if kernel.axis in own or any(dims[a] >= _LONG_LOOP for a in own):
+            return ()
+        registers = self.machine.registers // self._registers_each(self.run.lanes) - 3
+        while math.prod(dims[a] for a in own) > registers:
+            own.pop(0)
+        return tuple(own) if len(own) > 1 else ()
+
+    def _write_windows(self, taps: Dims) -> None:
+        kernel, (axis, size, lanes) = self.kernel, self.run
+        dims = kernel.dims
+        count, vectors = math.prod(dims[a] for a in taps), self.machine.vectors_in(size)
+        most = max((self.machine.registers // self._registers_each(lanes) - 2) // (count + 1), 1)
+        width = math.ceil(vectors / math.ceil(vectors / most))
+
+        def tile(corner: Point, _: int, width: int) -> None:
+            points = [moved(corner, axis, j * lanes) for j in range(width)]
+            for tap in reversed(taps):
+                points = [moved(point, tap, i) for i in range(dims[tap]) for point in points]
+            for point, total in zip(points, self._results(points), strict=True):
+                self.statements([point], [total])
+
+        self._each_tile(None, 1, width, lanes, tile, taps)
 
     def prefetch(
         self, accesses: list[Access], corner: Point, rows: int | None, height: int, width: int
