@@ -144,6 +144,7 @@ CONTENDERS = {
     "jax-jit": Entry("JAX jit", partial(_jax, "jax_jit"), Workload),
     "jax-scan": Entry("JAX scan", partial(_jax, "jax_scan"), Workload),
     "fit": Entry("nbtensor `fit`", fit),
+    "fit-bfloat16": Entry("nbtensor `fit`, bfloat16", partial(fit, precision="bfloat16")),
     "fit-one-thread": Entry("nbtensor `fit`, one thread", partial(fit, threads=1)),
     "jit": Entry("nbtensor `jit`, called for each step", jit),
     "eager": Entry("nbtensor eager", partial(fit, compile=False)),

@@ -32,6 +32,8 @@ LEADS = [
     ("`fit` against `torch.compile`", "fit", ["torch-compile"]),
     ("`fit` against the faster JAX row", "fit", ["jax-jit", "jax-scan"]),
     ("`fit` against itself on one thread", "fit", ["fit-one-thread"]),
+    ("bfloat16 against PyTorch's autocast", "fit-bfloat16", ["torch-bfloat16"]),
+    ("bfloat16 against float32", "fit-bfloat16", ["fit"]),
     ("`jit` against `fit`", "jit", ["fit"]),
     ("`jit` against JAX jit", "jit", ["jax-jit"]),
     ("Eager against PyTorch", "eager", ["torch"]),

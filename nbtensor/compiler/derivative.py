@@ -14,6 +14,7 @@ from nbtensor.graph.devices import Array, copied, move
 from nbtensor.graph.locks import fork_safe
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import Kind, Op, Value
+from nbtensor.graph.precision import BFLOAT16
 from nbtensor.graph.subgraph import Subgraph
 from nbtensor.graph.walk import ancestry
 from nbtensor.ops.sources import constant, pick, variable
@@ -42,7 +43,7 @@ class Derivative:
     """
 
     def __init__(self, call: Capture, output: Node, threads: int | None) -> None:
-        self._threads = threads
+        self._threads, self._bfloat16 = threads, BFLOAT16.get()
         behind = set(ancestry([output]))
         self.inputs = [node for node in call.graph.inputs if node in behind]
         self._forward = Subgraph(self.inputs, [output])
@@ -77,7 +78,9 @@ class Derivative:
                 self._targets = list(map(buffer_for, self._results))
                 graph = Subgraph(self._sources, self._results)
                 sources = list(self._sources.values())
-                self._executable = Executable(graph, sources, self._targets, self._threads)
+                self._executable = Executable(
+                    graph, sources, self._targets, self._threads, bfloat16=self._bfloat16
+                )
             for node, source in self._sources.items():
                 source[...] = values[node]
             if self._executable.call():

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import fields
 from types import MethodType
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -14,14 +14,16 @@ from nbtensor.capture.graphs import TooLargeError
 from nbtensor.capture.references import is_standard, is_trusted
 from nbtensor.compiler.cache import CompileCache, NewGuard
 from nbtensor.compiler.floats import FLOATS
+from nbtensor.compiler.precision import uses_bfloat16
 from nbtensor.compiler.programs import ProfileInput, checked_threads
 from nbtensor.compiler.variants import FAILED, Variant
 from nbtensor.core.modes import MODE
-from nbtensor.core.nests import outline_of
+from nbtensor.core.nests import leaves_of, outline_of
 from nbtensor.core.storage import Storage
 from nbtensor.core.tensor import Tensor, assemble
 from nbtensor.graph.devices import CPU
 from nbtensor.graph.errors import CompileError
+from nbtensor.graph.precision import BFLOAT16, in_bfloat16
 
 log = logging.getLogger("nbtensor")
 
@@ -32,7 +34,14 @@ _OWN_KEYS = frozenset([int, bool, str, type(None)])
 _FLAT = (Tensor, np.ndarray, float, int, str, type(None))
 
 
-def jit(function: Any = None, /, *, threads: int | None = None, strict: bool = False) -> Any:
+def jit(
+    function: Any = None,
+    /,
+    *,
+    threads: int | None = None,
+    strict: bool = False,
+    precision: Literal["float32", "bfloat16"] = "float32",
+) -> Any:
     """Compile `function`. It can be used as a decorator, with or without these settings.
 
     The result does what `function` does, a training step with `backward()` and `optimizer.step()`
@@ -42,13 +51,16 @@ def jit(function: Any = None, /, *, threads: int | None = None, strict: bool = F
         function: Any function of tensors, or a module.
         threads: How many share the work. None chooses by the size of the work.
         strict: Raise `CompileError` if it cannot be compiled. By default it then runs eagerly.
+        precision: With "bfloat16", matrix products and convolutions round their float32 operands to
+            that, and add in float32. A machine that cannot says so, and computes in float32.
     """
     threads = checked_threads(threads)
+    precision = "bfloat16" if uses_bfloat16(precision) else "float32"
     if function is None:
-        return functools.partial(jit, threads=threads, strict=strict)
+        return functools.partial(jit, threads=threads, strict=strict, precision=precision)
     if not callable(function):
         raise TypeError(f"jit takes a function or a module, but got {type(function).__name__}.")
-    return Compiled(function, threads, strict)
+    return (CompiledInBfloat16 if precision == "bfloat16" else Compiled)(function, threads, strict)
 
 
 class Compiled:
@@ -84,7 +96,7 @@ class Compiled:
         return f"jit({getattr(self, '__name__', type(self.function).__name__)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Compiled, (self.function, self._threads, self._cache.mode is True)
+        return type(self), (self.function, self._threads, self._cache.mode is True)
 
     @property
     def _profile_input(self) -> ProfileInput | None:
@@ -128,7 +140,7 @@ class Compiled:
 
     def _key(self, leaves: Sequence[Any], outline: Hashable) -> Hashable:
         mode = MODE.get()
-        key: list[Any] = [mode.recording, mode.training, mode.evaluating, outline]
+        key: list[Any] = [mode.recording, mode.training, mode.evaluating, BFLOAT16.get(), outline]
         for x in leaves:
             if isinstance(x, Tensor):
                 storage, data = x._storage, x._data
@@ -175,6 +187,24 @@ class Compiled:
             variant = attempt(True)
             self._bakes_floats = True
             return variant
+
+
+class CompiledInBfloat16(Compiled):
+    """What `jit` returns for that precision. Inside other traced code, the outer one holds."""
+
+    __slots__ = ()
+    _has_warned = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if MODE.get().trace is not None:
+            return self.function(*args, **kwargs)
+        with in_bfloat16(True):
+            result = super().__call__(*args, **kwargs)
+        if self.backend != "llvm" and not self._has_warned:
+            devices = (x.device for x in leaves_of((args, kwargs, result)) if isinstance(x, Tensor))
+            gpu = next((device for device in devices if device is not CPU), None)
+            self._has_warned = gpu is not None and not uses_bfloat16("bfloat16", gpu)
+        return result
 
 
 class _Array(Tensor):

@@ -23,6 +23,7 @@ from nbtensor.graph.devices import CPU, Device, move, using
 from nbtensor.graph.errors import CompileError
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import Spec
+from nbtensor.graph.precision import BFLOAT16
 from nbtensor.graph.subgraph import Subgraph
 from nbtensor.graph.walk import upstream
 from nbtensor.ops.logic import where
@@ -75,7 +76,7 @@ class TracedLoop:
                 }
             inputs = [*call.graph.inputs[:feeds], *state]
             graphs.append(Subgraph(inputs, call.outputs, updates))
-        self.spec = ProgramSpec(graphs, feeds, batched=True)
+        self.spec = ProgramSpec(graphs, feeds, batched=True, bfloat16=BFLOAT16.get())
 
     def state(self) -> list[Any]:
         """The present value in each slot: those of the storages, and then the settings."""

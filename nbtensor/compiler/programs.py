@@ -42,7 +42,7 @@ def program_for(
     spec: ProgramSpec, threads: int | None, traces_alike: Callable[[], bool] = lambda: True
 ) -> Program:
     """The program for `spec`. It is compiled only if a second trace gives the same."""
-    key = (*map(fingerprint, spec.graphs), spec.feeds, spec.batched, threads)
+    key = (*map(fingerprint, spec.graphs), spec.feeds, spec.batched, spec.bfloat16, threads)
     if (program := _programs.get(key)) is not None:
         return program
     # A last check, for what no guard sees: a generator that seeds itself, or an `id()`.
@@ -84,8 +84,10 @@ class Executable:
         targets: Sequence[Array],
         threads: int | None,
         traces_alike: Callable[[], bool] = lambda: True,
+        bfloat16: bool = False,
     ) -> None:
-        spec = ProgramSpec([Subgraph(graph.inputs, graph.results)], len(sources), batched=False)
+        graphs = [Subgraph(graph.inputs, graph.results)]
+        spec = ProgramSpec(graphs, len(sources), batched=False, bfloat16=bfloat16)
         self.program = program_for(spec, threads, traces_alike)
         self._runner = self.program.runner()
         self._sources, self._targets = sources, targets

@@ -27,6 +27,7 @@ from nbtensor.graph.devices import CPU, Array, copied, may_share_memory, using
 from nbtensor.graph.errors import CompileError
 from nbtensor.graph.locks import fork_safe
 from nbtensor.graph.node import Node
+from nbtensor.graph.precision import BFLOAT16
 from nbtensor.graph.subgraph import Subgraph
 from nbtensor.graph.walk import upstream
 
@@ -107,6 +108,7 @@ class Variant:
             [*targets, *self._kept.values()],
             threads,
             lambda: call.repeats(traced(self._floats)),
+            BFLOAT16.get(),
         )
         self._gpu = next((x.device for x in call.graph.nodes if x.device is not CPU), None)
         self._copy = np.ndarray.copy if self._gpu is None else copied

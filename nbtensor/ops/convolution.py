@@ -16,6 +16,7 @@ from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import float16
 from nbtensor.graph.errors import ShapeError, ShapeMismatch
 from nbtensor.graph.op import Builder, Kind, Mapped, Op, Spec, Value
+from nbtensor.graph.precision import factors
 from nbtensor.graph.sizes import Shape
 from nbtensor.ops.batching import aligned, all_mapped, merged, swapped
 from nbtensor.ops.kernels import LONGEST_CHAIN, WIDER, product
@@ -125,7 +126,7 @@ class Conv2d(Convolution):
         groups: int,
         **sliding: Any,
     ) -> Array:
-        window = Window(weight.shape[2:], **sliding)
+        window, (x, weight) = Window(weight.shape[2:], **sliding), factors(x, weight)
         view = window.view(xp, window.padded(xp, _batch_last(x)))
         filters = _matrices(weight, groups)
         out = xp.empty((weight.shape[0], *view.shape[3:]), x.dtype)
@@ -178,7 +179,7 @@ class ConvTranspose2d(Convolution):
         groups: int,
         **sliding: Any,
     ) -> Array:
-        window = Window(weight.shape[2:], **sliding)
+        window, (x, weight) = Window(weight.shape[2:], **sliding), factors(x, weight)
         canvas = window.canvas(xp, (weight.shape[1] * groups, *size, x.shape[0]), x.dtype)
         view, images = window.view(xp, canvas), xp.ascontiguousarray(_batch_last(x))
         filters = _matrices(weight, groups).transpose(0, 2, 1)
@@ -245,7 +246,7 @@ class Conv2dWeight(Convolution):
     def compute(
         self, xp: ArrayModule, x: Array, y: Array, *, kernel: Shape, groups: int, **sliding: Any
     ) -> Array:
-        window = Window(kernel, **sliding)
+        window, (x, y) = Window(kernel, **sliding), factors(x, y)
         view = window.view(xp, window.padded(xp, _batch_last(x)))
         images = xp.ascontiguousarray(_batch_last(y))
         bands = list(_bands(xp, view))

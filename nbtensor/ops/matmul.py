@@ -10,6 +10,7 @@ from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import ShapeError, ShapeMismatch
 from nbtensor.graph.op import Builder, Kind, Mapped, Op, Spec, Value
+from nbtensor.graph.precision import BFLOAT16, factors
 from nbtensor.graph.shapes import broadcast
 from nbtensor.graph.sizes import same_size
 from nbtensor.ops.batching import aligned
@@ -64,7 +65,7 @@ class Matmul(Op):
         return Spec((*stack, *a.shape[-2:-1], *columns), a.dtype)
 
     def compute(self, xp: ArrayModule, a: Array, b: Array) -> Array:
-        return product(xp, a, b)
+        return product(xp, *factors(a, b))
 
     def vjp(self, wrt: int, g: Value, out: Value, a: Value, b: Value) -> Value:
         if b.ndim == 1:
@@ -127,7 +128,7 @@ class Linear(Op):
             self.infer(x, weight, bias)
             rows = self.define(as_rows(x), weight, bias)  # one product is quicker than a stack
             return rows.reshape(*x.shape[:-1], weight.shape[0])
-        if x.shape[1] > LONGEST_VECTOR_PRODUCT:
+        if x.shape[1] > LONGEST_VECTOR_PRODUCT or BFLOAT16.get():
             return self.define(x, weight, bias)
         out = x.dot(weight.T)  # which starts sooner than @, and is quicker on a single column
         if bias is not None:
@@ -145,7 +146,8 @@ class Linear(Op):
 
     def vjps(self, wrts: list[int], known: list[Value], attrs: dict[str, Any]) -> list[Value]:
         g, _, x, weight = known[:4]
-        if type(g) is not np.ndarray or g.ndim != 2 or max(g.shape) > LONGEST_VECTOR_PRODUCT:
+        is_usual = type(g) is np.ndarray and g.ndim == 2 and not BFLOAT16.get()
+        if not is_usual or max(g.shape) > LONGEST_VECTOR_PRODUCT:
             return super().vjps(wrts, known, attrs)
         # The same rule, as NumPy runs it fastest: it even adds up rows best as a product.
         gradients = [g.dot(weight)] if 0 in wrts else []

@@ -131,7 +131,7 @@ class RNN(Recurrence):
         activation, across = tanh if nonlinearity == "tanh" else relu, copy(weight.T)
 
         def step(h: Value, drive: Value) -> Value:
-            h = activation(drive + h @ across)
+            h = activation(drive + matmul(h, across))
             return (h,), (h,)
 
         (h,), (hs,) = stepped(step, [h], [drive])
@@ -145,7 +145,7 @@ class RNN(Recurrence):
         def step(g_h: Value, g_shown: Value, h: Value) -> Value:
             g_h = g_h + g_shown
             g_sum = g_h * (1 - h * h) if nonlinearity == "tanh" else masked(h > 0, g_h)
-            return (g_sum @ weight,), (g_sum,)
+            return (matmul(g_sum, weight),), (g_sum,)
 
         (g_h,), (g_drive,) = stepped(step, [g_last], [g_hs, hs], reverse=True)
         return g_drive, matmul(as_rows(g_drive).T, as_rows(_before(h, hs))), g_h
@@ -177,7 +177,7 @@ class GRU(Recurrence):
         across = copy(weight.T)
 
         def step(h: Value, drive: Value) -> Value:
-            _, update, candidate = self.open(drive, h @ across + bias)
+            _, update, candidate = self.open(drive, matmul(h, across) + bias)
             h = candidate + update * (h - candidate)
             return (h,), (h,)
 
@@ -198,7 +198,8 @@ class GRU(Recurrence):
 
         def step(g_h: Value, g_shown: Value, update: Value, by_recalled: Value) -> Value:
             g_h = g_h + g_shown
-            return (g_h * update + (concat(g_h, g_h, g_h, axis=1) * by_recalled) @ weight,), (g_h,)
+            g_recalled = concat(g_h, g_h, g_h, axis=1) * by_recalled
+            return (g_h * update + matmul(g_recalled, weight),), (g_h,)
 
         (g_h,), (g_new,) = stepped(step, [g_last], [g_hs, update, by_recalled], reverse=True)
         g_drive = concat(g_new * by_reset, g_new * by_update, g_new * by_candidate, axis=2)
@@ -231,7 +232,7 @@ class LSTM(Recurrence):
         across = copy(weight.T)
 
         def step(h: Value, c: Value, drive: Value) -> Value:
-            sums = drive + h @ across
+            sums = drive + matmul(h, across)
             write, keep, candidate, read = self.open(sums)
             c = keep * c + write * candidate
             h = read * tanh(c)
@@ -261,7 +262,7 @@ class LSTM(Recurrence):
             g_h = g_own_h + g_h
             g_c = g_own_c + g_c + g_h * h_by_c
             g_sums = concat(g_c, g_c, g_c, g_h, axis=1) * slopes + g_own_sums
-            return (g_sums @ weight, g_c * keep), (g_sums,)
+            return (matmul(g_sums, weight), g_c * keep), (g_sums,)
 
         nothing, rows = zeros_like(h), [*g, h_by_c, slopes, keep]
         (g_h, g_c), (g_drive,) = stepped(step, [nothing, nothing], rows, reverse=True)

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from nbtensor import hooks
+from nbtensor.compiler.precision import uses_bfloat16
 from nbtensor.compiler.programs import checked_threads
 from nbtensor.core import generator
 from nbtensor.data.batching import positive
@@ -61,6 +62,7 @@ def fit(
     live: bool | Literal["auto"] | Plot = "auto",
     pace: float | None = None,
     threads: int | None = None,
+    precision: Literal["float32", "bfloat16"] = "float32",
     background: bool = False,
     cluster: Any = None,
     average_every: int = 1,
@@ -109,6 +111,9 @@ def fit(
         pace: Take at least this many seconds, so that the run can be watched or steered. It is
             ignored if the run is neither shown nor in the background.
         threads: How many share each compiled step. None chooses by its size and the cores.
+        precision: With "bfloat16", the steps' matrix products and convolutions round their float32
+            operands to that, and add in float32. The weights stay float32, and so does evaluation.
+            A machine that cannot says so, and trains in float32.
         background: Return after the first step, and train on a thread, with a copy of the data.
             See `Run` for the controls.
         cluster: A `dask.distributed.Client`, whose workers share each batch. The data may then be
@@ -151,11 +156,14 @@ def fit(
                 "fit: a cluster shares out loss(model(x), y) and its gradient, so it needs loss=, "
                 "and can take neither step= nor an optimiser that searches. Leave out cluster=."
             )
+        if precision == "bfloat16":
+            raise ValueError("fit: a cluster trains in float32. Leave out precision= or cluster=.")
         strategy = hooks.find("cluster_training")(cluster, average_every)
 
     has_data, target = data is not None, loss is not None
     learner = Learner(model, loss, optimizer, step, has_data=has_data, on_evaluation=on_evaluation)
     optimizers, like = learner.optimizers, learner.params[0]
+    bfloat16 = uses_bfloat16(precision, like.device)
     _check_kind("data", data)
     _check_kind("validation", validation)
     if target:
@@ -206,6 +214,7 @@ def fit(
     with generator.using(generator.split()) if background else nullcontext():
         try:
             stepper = strategy.stepper(learner, feed, compile, run, labels, threads)
+            stepper.bfloat16 = bfloat16
             parts = learner, feed, evaluator, run, best
             file = Checkpoint(path, checkpoint_every, *parts) if path else None
             trainer = Trainer(

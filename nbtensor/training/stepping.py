@@ -93,6 +93,7 @@ class Stepper:
     """Takes the steps of one run, and adds their losses to its history."""
 
     stride: int | None = None  # steps in a chunk, if that is not for the clock to decide
+    bfloat16 = False  # is what its products multiply in
     is_divisible = True  # into `forward` and `learn`, so that it can stop before a bad update
 
     def __init__(

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from nbtensor.compiler.interrupts import interrupts_deferred
 from nbtensor.core.modes import Switch
 from nbtensor.graph.errors import ClusterError
+from nbtensor.graph.precision import in_bfloat16
 from nbtensor.training import background, plateaus
 from nbtensor.training.callback import call_back
 from nbtensor.training.checkpoints import lineage
@@ -207,14 +208,16 @@ class Trainer:
         if chunk := self._feed.take(min(self._limits())):
             self._examiner.batch_size = self._examiner.batch_size or chunk.sizes[0]
             try:
-                loop = self._stepper.prepare(chunk)
+                with in_bfloat16(self._stepper.bfloat16):
+                    loop = self._stepper.prepare(chunk)
             except StopAsked:
                 self._was_stopped = True
                 return
             start += run.compile_seconds - compiling
             with interrupts_deferred(), self._examiner.around_chunk(run):
                 self._midway, self._position = True, None
-                run.fault = self._divergence.take(chunk, loop)
+                with in_bfloat16(self._stepper.bfloat16):
+                    run.fault = self._divergence.take(chunk, loop)
                 self._midway = run.fault is not None
             self._steering.took(run.steps - before)
             elapsed = time.perf_counter() - start

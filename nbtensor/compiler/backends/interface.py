@@ -23,6 +23,7 @@ class ProgramSpec(NamedTuple):
     graphs: Sequence[Subgraph]
     feeds: int
     batched: bool  # a feed is some rows that the step picks from an array, and not all of it
+    bfloat16: bool = False  # is what products of float32 arrays multiply in
 
     def slots(self, graph: Subgraph) -> dict[Node, int]:
         """The slot of each of a graph's inputs that is state."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from nbtensor.compiler.backends.interface import ProgramSpec
 from nbtensor.compiler.ir import CACHE, CHECKS, Access, Buffer, Dims, Form, Ramp, Statement, affine
+from nbtensor.compiler.passes import bfloat16
 from nbtensor.compiler.passes.loops import tidy_loops
 from nbtensor.compiler.passes.scalars import in_scalars
 from nbtensor.compiler.passes.simplify import number_of, simplify
@@ -88,6 +89,7 @@ class _Lowering:
         self.graph, self.shared, self.has_op = graph, shared, has_op
         self.feeds, self.slots = graph.inputs[: spec.feeds], spec.slots(graph)
         self.writer = Writer(lanes=lanes)
+        self.writer.bfloat16 = spec.bfloat16 and bool(lanes)
         self.values: dict[Node, Any] = {}  # an access, or a list for several outputs
         self.spare = _overwritable(graph.nodes, graph.results)
 
@@ -133,7 +135,7 @@ class _Lowering:
             if computes := getattr(self, f"_compute_{name}", None):
                 return computes(node, *inputs) or self._host(node, inputs)
             if name in WINDOW_RULES and not any(0 in x.shape for x in inputs):
-                return WINDOW_RULES[name](self.writer, node.shape, *inputs, **node.attrs)
+                return self._slide(node, inputs)
             if name in _FOLDS:
                 return self._reduce(node, *inputs)
             if _is_elementwise(node, self.has_op):
@@ -251,6 +253,7 @@ class _Lowering:
         y: list[Access],
     ) -> Writer:
         """Write a loop's body. What is the same in every turn is computed before the loop."""
+        writer.carried = {part.source for part in carry}
         given = map(_unless_empty, [*carry, *x, *constants])
         values: dict[Node, Any] = dict(zip(body.inputs, given, strict=True))
         varying = depending_on(body.inputs[: len(carry) + len(x)], body.nodes)
@@ -258,9 +261,8 @@ class _Lowering:
         interpret([node for node in body.nodes if node not in varying], self._lower, values)
         self._inside(writer, body, values, y, {n for n in spare if n.inputs[0] in varying})
         # The carry changes last. A part that moves to another part must be read before that.
-        buffers = {part.source for part in carry}
         changes = [
-            (part, writer.copy(new) if new.source in buffers else new)
+            (part, writer.copy(new) if new.source in writer.carried else new)
             for part, new in zip(carry, map(values.__getitem__, body.outputs), strict=False)
             if new != part
         ]
@@ -355,6 +357,15 @@ class _Lowering:
         key = [*[slice(None)] * rank, slice(-rest, None)]
         end = writer.fold("add", [x.sliced(key) for x in factors], rank)
         return writer.map("add", total.shape, total.dtype, [total, end])
+
+    def _slide(self, node: Node, inputs: list[Access]) -> Access:
+        writer, rounds = self.writer, self.writer.bfloat16
+        if rounds and bfloat16.is_quicker_unpacked(node):
+            inputs = [*(bfloat16.rounded(writer, x) for x in inputs[:2]), *inputs[2:]]
+            writer.bfloat16 = False
+        result = WINDOW_RULES[node.op.name](writer, node.shape, *inputs, **node.attrs)
+        writer.bfloat16 = rounds
+        return result
 
     def _reduce(self, node: Node, x: Access) -> Access:
         gone = list(node.attrs["axes"])

@@ -19,7 +19,8 @@ from nbtensor.compiler.ir import (
     buffer_of,
     row_major,
 )
-from nbtensor.graph.dtypes import DType
+from nbtensor.compiler.passes import bfloat16
+from nbtensor.graph.dtypes import DType, float32
 from nbtensor.graph.scopes import Scope
 
 _CONTROL_OPS = {Form.LOOP: "scan", Form.WHILE: "while_loop", Form.BRANCH: "cond"}
@@ -47,6 +48,10 @@ class Writer:
     def __init__(self, outer: "Writer | None" = None, depth: int = 0, lanes: int = 0) -> None:
         """With `outer`, it writes a body for that one. `depth` counts the `LOOP`s around it."""
         self.lanes: int = outer.lanes if outer else lanes  # of a CPU's vectors; 0 for a GPU
+        self.bfloat16: bool = outer.bfloat16 if outer else False  # is what products multiply in
+        self.carried: set[object] = set()  # the buffers that a loop's body overwrites at its end
+        self._outer = outer
+        self._shared: dict[Hashable, Access] = {}
         self.setup: list[Statement] = outer.setup if outer else []  # run once for many steps
         self.body: list[Statement] = []
         self.depth = depth
@@ -154,6 +159,17 @@ class Writer:
         )
         return result
 
+    def shared_map(self, op: str, dtype: DType, operands: Sequence[Access]) -> Access:
+        """`map`, but only once for the same values, and outside any loop that leaves them alone."""
+        writers = [self._writer.get(x.source) for x in operands]  # type: ignore[arg-type]
+        changes = any(writers) or any(x.shifts or x.source in self.carried for x in operands)
+        if self._outer and not changes:
+            self._outer.origin = self.origin
+            return self._outer.shared_map(op, dtype, operands)
+        if (key := (op, *operands, *writers)) not in self._shared:
+            self._shared[key] = self.map(op, operands[0].shape, dtype, operands)
+        return self._shared[key]
+
     def copy(self, value: Access) -> Access:
         return self.map("copy", value.shape, value.dtype, [value])
 
@@ -161,7 +177,21 @@ class Writer:
         self, op: str, operands: Sequence[Access], rank: int, channels: int | None = None
     ) -> Access:
         """The product of the operands, combined by `op` over all axes after the first `rank`."""
-        full, dtype = operands[0].shape, operands[0].dtype
+        is_product = len(operands) == 2 and 0 not in operands[0].shape
+        if self.bfloat16 and is_product and operands[0].dtype == float32:
+            return bfloat16.product(self, operands, rank, channels)
+        return self.plain_fold(op, operands, rank, channels)
+
+    def plain_fold(
+        self,
+        op: str,
+        operands: Sequence[Access],
+        rank: int,
+        channels: int | None = None,
+        dtype: DType | None = None,
+    ) -> Access:
+        """Of the operands as they are. `dtype` is that of the result, if it is not theirs."""
+        full, dtype = operands[0].shape, operands[0].dtype if dtype is None else dtype
         shape = full[:rank]
         if 0 in full:
             return filled(shape, dtype, 0)

@@ -16,7 +16,7 @@ from nbtensor.native import Machine
 
 # Cycles for one vector, where it is more than half a cycle.
 _SLOW = {"divide": 5, "sqrt": 8, "uniform": 8, "exp": 7, "log": 12, "log1p": 16, "tanh": 9}
-_SLOW |= {"sin": 16, "cos": 16}
+_SLOW |= {"sin": 16, "cos": 16, "bfloat16": 2, "bfloat16_pair": 4}
 _SMALL = 10_000  # cycles
 _OUT_OF_CACHE = 1.6  # times as long for a large convolution that does not run along its channels
 _LANE_BY_LANE = 1.5  # cycles for each element that is not loaded or stored beside its neighbours
@@ -167,7 +167,16 @@ class _Search:
     def improve(self) -> float:
         """Change choices while that helps. Returns the cycles that are left."""
         waiting = [kernel for kernel, options in self._choices.items() if len(options) > 1]
-        while any([self._reconsider(kernel) for kernel in waiting]):  # noqa: C419
+        users = defaultdict(list)
+        for kernel in waiting:
+            for buffer in self._touched(kernel):
+                users[buffer].append(kernel)
+        unsettled = set(waiting)  # a neighbour has changed since each was last considered
+        while unsettled:
+            for kernel in filter(unsettled.__contains__, waiting):
+                if self._reconsider(kernel):
+                    unsettled.update(*(users[buffer] for buffer in self._touched(kernel)))
+                unsettled.remove(kernel)
             waiting.reverse()
         buffers = dict.fromkeys((*self._reads, *self._writes))
         return sum(c.cycles for c in self.chosen.values()) + sum(map(self._layout_cost, buffers))
@@ -185,9 +194,12 @@ class _Search:
             for buffer, axis, slowly in preferences:
                 totals[buffer][axis] += sign * slowly
 
+    def _touched(self, kernel: Kernel) -> dict[Buffer, None]:
+        return dict.fromkeys(wish[0] for c in self._choices[kernel] for wish in c.reads + c.writes)
+
     def _reconsider(self, kernel: Kernel) -> bool:
         options, present = self._choices[kernel], self.chosen.get(kernel)
-        touched = dict.fromkeys(wish[0] for c in options for wish in c.reads + c.writes)
+        touched = self._touched(kernel)
 
         def cycles(choice: _Choice) -> float:
             self._count(choice, 1)

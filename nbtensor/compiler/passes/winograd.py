@@ -57,7 +57,8 @@ def time_share(
 def find_winograd(kernel: Kernel, lanes: int) -> Winograd | None:
     """The part that each loop axis plays, if the kernel is a convolution that gains by it."""
     head, rank = kernel.head, len(kernel.dims)
-    if not head.is_product or head.target.dtype != float32 or not (pairs := list(_sliding(head))):
+    is_plain = head.is_product and head.operands[0].dtype == float32  # not pairs of bfloat16
+    if not is_plain or not (pairs := list(_sliding(head))):
         return None
     if not all(isinstance(x.source, Buffer) and not x.source.rewritten for x in head.operands):
         return None

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -112,7 +112,8 @@ class TorchStepper(Stepper):
         def loss_and_gradient() -> Any:
             self._weights.forget_gradients()
             with torch.enable_grad():
-                loss, named = self._losses(batch)
+                with torch.autocast("cpu", torch.bfloat16) if self.bfloat16 else nullcontext():
+                    loss, named = self._losses(batch)
                 if not values:  # a line search goes on to try other weights
                     values.append(self._settled(named))
                     if self._first_bad() is not None:

@@ -8,6 +8,7 @@ goes across it, tile by tile, so the other operand and the results stream throug
 from collections.abc import Callable
 from functools import partial
 
+from nbtensor.compiler.backends.llvm.bfloat16 import add_product
 from nbtensor.compiler.backends.llvm.folds import FoldWriter
 from nbtensor.compiler.backends.llvm.ir import Count, IRFunction
 from nbtensor.compiler.backends.llvm.kernels import Point, Pointer, moved
@@ -159,7 +160,7 @@ class BlockWriter(FoldWriter):
                     factor = function.load_one(self._in_band(k, i), own.dtype, lanes)
                 else:
                     factor = self.load(own, moved(first, folded, k), self.run)
-                results += [factor.times_plus(vector, next(earlier)) for vector in shared]
+                results += [add_product(factor, vector, next(earlier)) for vector in shared]
             return results
 
         # The loop has a part for each row, during which that row's memory is sent for: this tile's

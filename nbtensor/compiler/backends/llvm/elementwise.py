@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from nbtensor.compiler.backends.llvm import functions, libm
+from nbtensor.compiler.backends.llvm import bfloat16, functions, libm
 from nbtensor.compiler.backends.llvm.vector import Vector
 from nbtensor.graph.dtypes import DType, float32, float64, int32, int64, uint32, uint64
 from nbtensor.ops.random import GOLDEN, MIX32, MIX64
@@ -110,6 +110,8 @@ _RULES: dict[str, tuple[str, Rule]] = {
     "invert": ("bui", operator.invert),
     "where": ("buif", _where),
     "random_key": ("u", _random_key),
+    "bfloat16": ("f", bfloat16.rounded),
+    "bfloat16_pair": ("f", bfloat16.pair),
     "high_half": ("u", lambda key: (key >> 32).astype(uint32)),
 }
 

@@ -12,6 +12,7 @@ from itertools import product, zip_longest
 from typing import Any
 
 from nbtensor.compiler.backends.llvm import elementwise
+from nbtensor.compiler.backends.llvm.bfloat16 import add_product
 from nbtensor.compiler.backends.llvm.ir import Count
 from nbtensor.compiler.backends.llvm.kernels import KernelWriter, Point, VectorAxis, moved
 from nbtensor.compiler.backends.llvm.vector import Vector, joined
@@ -445,7 +446,7 @@ class FoldWriter(KernelWriter):
             for op, arguments, detail in head.formula:
                 values.append(elementwise.compute(op, [values[n] for n in arguments], detail))
             a, *b = values[-1:] if head.formula else values
-            new = a.times_plus(b[0], total) if b else elementwise.compute(head.op, [total, a])
+            new = add_product(a, b[0], total) if b else elementwise.compute(head.op, [total, a])
             results.append(new if mask is None else mask.select(new, total))
         return results
 
