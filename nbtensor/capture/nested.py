@@ -113,7 +113,10 @@ class NestedTrace(Trace):
         found = super().backward(root, head, retain_graph)
         outside = {node for node, _ in self._watched.values()}
         if any(leaf in outside or leaf.number < self._first for leaf, _ in found):
-            raise refusal(f"it calls backward() inside {self._name}, through a tensor from outside")
+            raise refusal(
+                f"it calls backward() inside {self._name} through a tensor from outside, which "
+                "only nbt.grad can do there"
+            )
         return found
 
     def writes_so_far(self) -> list[Write]:

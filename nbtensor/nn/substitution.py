@@ -28,6 +28,11 @@ def functional_call(
             f"functional_call takes a module and a dict, but got a {type(model).__name__} and a "
             f"{type(weights).__name__}. Pass model, dict(model.named_parameters()), x."
         )
+    if len(inputs) == 1 and type(inputs[0]) is tuple and len(inputs[0]) == 1:
+        raise TypeError(  # a layer would stack it, and give its result one more axis
+            "functional_call takes the inputs one by one, but got a tuple that holds one. Write "
+            "functional_call(model, weights, x). If the model takes such a tuple, pass it by name."
+        )
     replacements = _replacements(model, weights)
 
     def unlinked(nest: Any) -> Any:

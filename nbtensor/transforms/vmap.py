@@ -7,7 +7,7 @@ import functools
 import logging
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Never
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from nbtensor.capture.nested import NestedTrace, Write
 from nbtensor.core import generator
 from nbtensor.core.base import traced_or_self
 from nbtensor.core.modes import MODE, Switch
+from nbtensor.core.name_hints import refuse_keywords
 from nbtensor.core.nests import leaves_of, map_leaves, refilled, unwrapped
 from nbtensor.core.tensor import Tensor
 from nbtensor.graph.devices import CPU
@@ -33,6 +34,7 @@ from nbtensor.transforms.batching import on_all_rows
 log = logging.getLogger("nbtensor")
 
 _WAYS_OUT = {
+    "only once": "Pass what changes in as an argument, and return its new value.",
     "backward()": "Use nbt.grad or nbt.gradients inside vmap, or call backward() on its result.",
     ".grad": "Return the gradients from vmap, and set or change them outside.",
     "optimiser": "Return the losses from vmap, and take the step outside.",
@@ -44,7 +46,9 @@ _NO_VALUES = (
 )
 
 
-def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
+def vmap(
+    function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0, **misspelt: Never
+) -> Callable[..., Any]:
     """The function that calls `function` on each row of its arguments, and stacks the results.
 
     There is no loop: `function` runs once, on tensors with no values, and each of its operations
@@ -58,6 +62,8 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
         out_axes: Where the rows go in each result, in the same form. None is for a result that is
             the same for all rows.
     """
+    if misspelt:
+        refuse_keywords(misspelt)
     if not callable(function):
         raise TypeError(
             f"vmap takes a function, but got a {type(function).__name__}. Write vmap(f)(x)."

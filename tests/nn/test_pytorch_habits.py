@@ -63,6 +63,8 @@ def test_a_name_from_another_library_names_ours(module):
         (lambda: nbt.zeros(2).to(dtype=nbt.float64), TypeError, "astype"),
         (lambda: nbt.zeros((2, 3)).transpose(dim0=0, dim1=1), TypeError, "swapaxes"),
         (lambda: nbt.transpose(nbt.zeros((2, 3)), dim0=0, dim1=1), TypeError, "swapaxes"),
+        (lambda: nbt.vmap(abs, in_dims=0), TypeError, "Use in_axes= for in_dims=."),
+        (lambda: nn.functional_call(nn.ReLU(), {}, (X,)), TypeError, "(model, weights, x)"),
         (lambda: nbt.random.normal(size=3), TypeError, "Use shape= for size=."),
         (lambda: nbt.random.normal(mean=0, std=1), TypeError, "Use scale= for std=."),
         (lambda: nbt.random.randint(0, 5, size=3), TypeError, "Use shape= for size=."),

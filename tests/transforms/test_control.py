@@ -419,3 +419,46 @@ def test_a_mapped_jvp_goes_through_a_while_loop(mode):
     a, x = nbt.tensor([1.3, 2], nbt.float64), nbt.tensor([0.7, 1], nbt.float64)
     expected = nbt.stack(list(map(slope_of(grown), a, x)))
     assert_same(mode(nbt.vmap(slope_of(grown)))(a, x), expected)
+
+
+class Summing(nn.Module):
+    def forward(self, x):
+        self.total = self.total + x
+        return self.total
+
+
+def with_a_layer_that_remembers(xs):
+    layer = Summing()
+    layer.total = xs[0]
+    return nbt.scan(lambda c, x: (c, layer(x)), None, xs)[1]
+
+
+def with_a_counter(xs):
+    count = 0
+
+    def body(total):
+        nonlocal count
+        count += 1
+        return total + count
+
+    return nbt.while_loop(lambda total: total < 9, body, xs[0])
+
+
+def with_a_note(xs):
+    notes = []
+    nbt.cond(xs[0] > 9, lambda: notes.append(1), lambda: None)
+    return xs * len(notes)
+
+
+@pytest.mark.parametrize("function", [with_a_layer_that_remembers, with_a_counter, with_a_note])
+def test_a_body_that_changes_pythons_objects_is_not_traced(function):
+    xs = real(3)
+    assert_same(nbt.jit(function)(xs), function(xs))
+    for traced in (compiled(function), in_a_graph(function), lambda x: nbt.vmap(function)(x[None])):
+        with pytest.raises(nbt.CompileError, match=r"changes .*(total|count|notes) inside"):
+            traced(xs)
+
+
+def test_a_layer_is_no_operand():
+    with pytest.raises(TypeError, match=r"operands\[0\] is a ReLU"):
+        nbt.cond(True, lambda layer: 0, lambda layer: 1, nn.ReLU())

@@ -126,6 +126,20 @@ class Observer:
         return result
 
 
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """For our own look at the function's objects, which a guard would take for a use of them."""
+    observers, tracer = [], sys.gettrace()
+    while isinstance(observer := getattr(tracer, "__self__", None), Observer):
+        observers.append((observer, observer._suspended))
+        observer._suspended, tracer = True, observer._other
+    try:
+        yield
+    finally:
+        for observer, was in observers:
+            observer._suspended = was
+
+
 def _module_of(frame: FrameType) -> str | None:
     return frame.f_globals.get("__name__")
 

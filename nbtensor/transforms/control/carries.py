@@ -23,6 +23,12 @@ class Nest:
         self._outline = map_leaves(lambda leaf: None if leaf is None else ..., nest)
         self.at = dict(zip(_paths(self._outline), _present(nest), strict=True))
         self.paths, self.leaves = list(self.at), list(self.at.values())
+        for path, leaf in self.at.items():
+            if isinstance(leaf, str) or callable(leaf):
+                raise TypeError(
+                    f"{name}{path} is a {type(leaf).__name__}, but only tensors and numbers go "
+                    "through a loop or a branch. Let the function use it from outside."
+                )
 
     def filled(self, leaves: Iterable[Any]) -> Any:
         """The same structure with other leaves."""

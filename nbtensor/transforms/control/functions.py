@@ -5,18 +5,20 @@ In traced code each function is traced once, and becomes the body of an op.
 """
 
 import operator
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from nbtensor.arrays.creation import asarray
 from nbtensor.arrays.shaping import concat
+from nbtensor.capture.guards.observer import unobserved
+from nbtensor.capture.guards.snapshot import Snapshot
 from nbtensor.core.modes import MODE
 from nbtensor.core.recording import node_of
 from nbtensor.core.tensor import Tensor, wrap
 from nbtensor.graph.devices import Device, copied
 from nbtensor.graph.dtypes import DType, bool_
-from nbtensor.graph.errors import CompileError, GradientError, ShapeError
+from nbtensor.graph.errors import CompileError, GradientError, ShapeError, refusal
 from nbtensor.graph.op import Spec
 from nbtensor.graph.sizes import Size, Symbol
 from nbtensor.graph.subgraph import input_like
@@ -85,7 +87,7 @@ def scan(
     while not settled:
         specs = [Spec(x.shape[1:], x.dtype) for x in lines]
         trace = BodyTrace("scan", [*carry.tensors, *specs], carry.device)
-        with trace.running() as inside:
+        with _changing_nothing("scan", step=step), trace.running() as inside:
             state, ys = turn(inside[:size], inside[size:])
             trace.ends_with([*state, *(as_tensor(y, carry.device) for y in ys.leaves)])
         settled = carry.settle(state)
@@ -121,7 +123,7 @@ def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
     settled = False
     while not settled:
         trace = BodyTrace("while_loop", [Spec((), bool_), *carry.tensors], carry.device)
-        with trace.running() as (_, *inside):
+        with _changing_nothing("while_loop", test=test, body=body), trace.running() as (_, *inside):
             state = carry.following(body(carry.nest.filled(inside)))
             trace.ends_with([going(state), *state])
         settled = carry.settle(state)
@@ -180,7 +182,7 @@ def cond(
 
     results, writes, sides = [], [], []
     for side in (0, 1):
-        with trace.running() as inside:
+        with _changing_nothing("cond", branch=(if_true, if_false)[side]), trace.running() as inside:
             found = branch(side, inside)
             leaves = (trace.stand_in(y) if isinstance(y, Tensor) else y for y in found.leaves)
             results.append(Nest(names[side], found.filled(leaves)))
@@ -263,6 +265,22 @@ class _NotTaken(Function):
 
 
 _NotTaken.__name__ = "cond"
+
+
+@contextmanager
+def _changing_nothing(name: str, **functions: Any) -> Iterator[None]:
+    """Refuse a change to Python's objects, which would be made once, however often the body runs.
+
+    A guard sees only objects from outside the compiled function, and not those that it makes.
+    """
+    before = None
+    with unobserved(), suppress(CompileError):  # they refer to too much to watch
+        before = Snapshot(functions)
+    yield
+    with unobserved():
+        if before is not None and (changed := before.change()) is not None:
+            before.restore()
+            raise refusal(f"it changes {changed} inside {name}, whose function is traced only once")
 
 
 def _check_functions(call: str, **functions: Any) -> None:
