@@ -86,7 +86,7 @@ def test_blocks_take_nan_and_infinity_only_where_they_belong(tiny_blocks, target
 @pytest.mark.parametrize("target", MACHINES)
 def test_only_large_products_are_cut_up(target):
     rng = np.random.default_rng(0)
-    a, b = whole_numbers(rng, (401, 530)), whole_numbers(rng, (530, 275))
+    a, b = whole_numbers(rng, (401, 530)), whole_numbers(rng, (530, 375))
     assert [cut.stretch for cut in blocked(nbt.matmul, [a, b], target)] == [265]
     assert not blocked(nbt.matmul, [a[:60], b[:, :60]], target)
     np.testing.assert_array_equal(run_compiled(nbt.matmul, [a, b], target)[0], a @ b)

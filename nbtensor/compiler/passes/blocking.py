@@ -31,7 +31,9 @@ def choose_blocks(kernel: Kernel, machine: Machine) -> None:
     count = math.prod(head.dims[a] for a in own)
     is_large = size > (_LARGE_FOR_WIDE if machine.lanes >= 16 else _LARGE)
     touched = sum(x.nbytes for x in (*head.operands, head.target))
-    streams = count >= _MANY_ROWS and depth >= _SHALLOWEST and touched > 2 * CACHE
+    # A narrow operand that the cache holds whole is as good as a panel.
+    is_narrow = head.dims[axis] <= 8 * machine.lanes and head.operands[shared].nbytes < 1.5 * CACHE
+    streams = count >= _MANY_ROWS and depth >= _SHALLOWEST and touched > 3 * CACHE and not is_narrow
     if not (is_large or streams) or count < _FEWEST_ROWS or head.dims[axis] < 2 * machine.lanes:
         return
     if not all(isinstance(x.source, Buffer) for x in head.operands):
