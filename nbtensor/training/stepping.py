@@ -120,6 +120,12 @@ class Stepper:
         """Of the numbers that each step gives. With no `loss=`, the first step tells."""
         return self._run._per_step
 
+    @property
+    def compiles(self) -> bool:
+        """Whether it will try to, before its first step."""
+        on_cpu = self._optimizer.params[0].device is CPU
+        return self._compile is True or (bool(self._compile) and on_cpu)
+
     def step(self, *batch: Tensor) -> tuple[Any, ...]:
         """One step, traced or eager. An eager one learns nothing from a loss that is not finite."""
         losses = self.forward(*batch)

@@ -80,6 +80,7 @@ class Trainer:
                 self._checkpoint.restore_gradients()
                 self._steering.on_pause = self._checkpoint.save
             self._examiner.begin(run)
+            run._is_compiling = self._stepper.compiles and self.has_steps_left()
             if watcher:
                 self._steering.watcher = watcher
                 watcher.start(run, setup)
@@ -213,6 +214,8 @@ class Trainer:
             except StopAsked:
                 self._was_stopped = True
                 return
+            finally:
+                run._is_compiling = False
             start += run.compile_seconds - compiling
             with interrupts_deferred(), self._examiner.around_chunk(run):
                 self._midway, self._position = True, None

@@ -39,6 +39,8 @@ def _badges(state: DashboardState) -> list[str]:
         badges.append(html.alarm_badge(state.status))
     if state.status in ("paused", "stopped", "interrupted"):
         badges.append(html.badge(state.status, palette.GREY))
+    if state.compiling:
+        badges.append(html.badge("compiling…", palette.GREY))
     if nans := sum(series.nans for series in state.series.values()):
         badges.append(html.alarm_badge(f"{nans:,} NaN"))
     if infinities := sum(series.infinities for series in state.series.values()):

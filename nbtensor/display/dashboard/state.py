@@ -65,6 +65,7 @@ class DashboardState:
     fault: str | None = None
     own_loop: bool = False  # a loop of the user's own, which may log a new name at any time
     background: bool = False
+    compiling: bool = False
     changes: Sequence[Change] = ()
     workers: Sequence[Worker] = ()
     series: dict[str, Series] = field(default_factory=dict)
@@ -107,6 +108,7 @@ class DashboardState:
         """Catch up with a run. The cost is that of the new steps alone."""
         self.status, self.fault, self.background = run.status, run.fault, run.background
         self.backend = run.backend if run.steps else None  # settled only by compiling
+        self.compiling = run._is_compiling and run.status == "running"
         self.steps, self.total_steps, self.seconds = run.steps, run.total_steps, run.seconds
         self.speed = run.steps / run.seconds if run.ended and run.seconds else speed
         self.lr, self.pace, self.changes = run.lr, run.pace, tuple(run.changes)

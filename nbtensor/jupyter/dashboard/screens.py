@@ -94,6 +94,7 @@ class ProgressBar:
 
         self._bar = tqdm(
             desc="Training",
+            postfix="compiling" if run._is_compiling else None,
             total=run.total_steps,
             initial=run.steps,
             unit=" steps",

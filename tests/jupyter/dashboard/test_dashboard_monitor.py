@@ -129,6 +129,15 @@ def test_outside_a_notebook_there_is_a_bar(live, stream, shown, clock, monkeypat
         assert "200/200" in last and "loss=0.123" in last and last.endswith("\n")
 
 
+@pytest.mark.parametrize("compile", ["auto", False])
+def test_the_dashboard_says_that_it_is_compiling_until_the_first_step(cell, compile):
+    model = nbt.nn.Linear(1, 1)
+    optimizer = nbt.optim.SGD(model.parameters())
+    nbt.fit(model, (X, X), loss=nbt.nn.mse_loss, optimizer=optimizer, compile=compile)
+    assert ("compiling" in cell.displays[0]["text/html"]) is bool(compile)
+    assert "compiling" not in cell.pictures[-1]["text/html"]
+
+
 def test_a_tight_loop_ends_on_its_last_point(cell):
     with live() as plot:
         for i in range(100_000):
