@@ -3,15 +3,18 @@
 import math
 import time
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from nbtensor import hooks, native
+from nbtensor.compiler.backends.llvm.peak import measure_peak, operations_each
 from nbtensor.compiler.backends.llvm.program import NativeProgram
-from nbtensor.compiler.ir import Dims, Form, Kernel, each_kernel
+from nbtensor.compiler.ir import Dims, Form, Kernel
 from nbtensor.compiler.programs import ProfileInput
 from nbtensor.graph.devices import CPU
 
@@ -33,6 +36,7 @@ class Fused:
     native: bool  # False if NumPy computes it
     count: int = 1
     seconds: float = 0.0  # in a step, for all `count` of them
+    peak_share: float | None = None  # of a product: its speed over the most that its cores can do
 
     @property
     def label(self) -> str:
@@ -85,6 +89,7 @@ class Explanation:
         rows = [
             f"{k.seconds / self.seconds:6.1%} {k.seconds * 1e6:9.2f} µs  {k.count:3} × "
             f"{k.shape!s:18} {'' if k.native else '(NumPy) '}{k.label}"
+            + ("" if k.peak_share is None else f" ({k.peak_share:.0%} of peak)")
             for k in slowest
         ]
         return "\n".join([self.summary, *rows])
@@ -111,21 +116,41 @@ def explain(subject: Any) -> Explanation:
     on_cpu = all(node.device is CPU for node in given.spec.graphs[0].nodes)
     if subject.backend != "llvm" or not on_cpu or not native.is_available():
         return Explanation(subject.backend, "only the kernels of llvm can be timed")
-    if native.is_llvm_15() and not native.host_machine().triple.startswith("x86"):
-        return Explanation(subject.backend, "timing kernels on this processor needs llvmlite 0.45")
 
     # Reading the clock would slow a tiny step down, so its whole time is taken without.
     seconds, _ = _measure(NativeProgram(given.spec, threads=given.threads), given)
     program = NativeProgram(given.spec, threads=given.threads, timed=True)
     _, ticks = _measure(program, given)
+    peak = cache(partial(measure_peak, native.host_machine()))
+    turns = dict(_with_turns(program.plan.schedules[0].body))
     counts, shares = Counter[Fused](), Counter[Fused]()
-    count = sum(not kernel.bodies for kernel in each_kernel(program.plan.schedules[0].body))
-    for kernel, spent in zip(program.timed[:count], ticks, strict=False):
+    at_peak: dict[Fused, float] = {}  # the seconds that each product would take
+    for kernel, spent in zip(program.timed[: len(turns)], ticks, strict=False):
         counts[fused := _described(kernel)] += 1
         shares[fused] += spent
+        if (head := kernel.head).is_product and head.target.dtype.kind == "f":
+            factors, terms = head.operands[0].dtype, math.prod(head.dims + head.inner)
+            work = turns[kernel] * terms * operations_each(factors) / program.threads
+            at_peak[fused] = at_peak.get(fused, 0) + work / peak(factors)
     scale = seconds / max(shares.total(), 1)
-    kernels = (replace(k, count=n, seconds=shares[k] * scale) for k, n in counts.items())
+
+    def timed(kernel: Fused) -> Fused:
+        spent, least = shares[kernel] * scale, at_peak.get(kernel, math.nan)
+        share = least / spent if spent and not math.isnan(least) else None
+        return replace(kernel, count=counts[kernel], seconds=spent, peak_share=share)
+
+    kernels = map(timed, counts)
     return Explanation("llvm", None, program.threads, tuple(kernels), seconds)
+
+
+def _with_turns(kernels: list[Kernel], turns: float = 1) -> Iterator[tuple[Kernel, float]]:
+    """Each that has no body, and how often it runs in a step. NaN if values decide that."""
+    for kernel in kernels:
+        if not kernel.bodies:
+            yield kernel, turns
+        each = kernel.head.detail if kernel.head.form is Form.LOOP else math.nan
+        for body in kernel.bodies:
+            yield from _with_turns(body, turns * each)
 
 
 def _measure(program: NativeProgram, given: ProfileInput) -> tuple[float, list[int]]:
@@ -147,7 +172,8 @@ def _described(kernel: Kernel) -> Fused:
     head = kernel.head
     origins = list(dict.fromkeys(s.origin for s in kernel.statements if s.origin is not None))
     ops = [origin.name for origin in origins]
-    if any(statement.commits for statement in kernel.statements):
+    is_named = any(origin.is_one_op for origin in origins)
+    if any(statement.commits for statement in kernel.statements) and not is_named:
         ops.append("update")
     scope = origins[0].parent if origins else None
     axis = kernel.axis if kernel.dot is None else kernel.dot

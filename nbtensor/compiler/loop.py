@@ -25,7 +25,7 @@ from nbtensor.graph.node import Node
 from nbtensor.graph.op import Spec
 from nbtensor.graph.precision import BFLOAT16
 from nbtensor.graph.subgraph import Subgraph
-from nbtensor.graph.walk import upstream
+from nbtensor.graph.walk import ancestry, upstream
 from nbtensor.ops.logic import where
 
 
@@ -103,7 +103,10 @@ def _without_denormals(node: Node) -> Node:
     if node.dtype.kind != "f" or node.dtype.itemsize < 4:
         return node
     value = symbolic(node)
-    return where(abs(value) < np.finfo(node.dtype).smallest_normal, 0, value)._node()
+    flushed = where(abs(value) < np.finfo(node.dtype).smallest_normal, 0, value)._node()
+    for part in ancestry([flushed], lambda each: each is not node):
+        part.scope = node.scope  # `explain` counts it as part of the update
+    return flushed
 
 
 class CompiledLoop:

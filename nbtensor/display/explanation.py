@@ -27,7 +27,7 @@ def _card(explanation: "Explanation") -> str:
     kernels = sorted(explanation.kernels, key=lambda kernel: -kernel.seconds)
     shown = kernels[:_ROWS] + [kernel for kernel in kernels[_ROWS:] if not kernel.native][:_ROWS]
     rows = [_row(kernel, explanation.seconds, kernels[0].seconds) for kernel in shown]
-    titles = ("time", "", "ops in one loop", "result", "sums over", "vectors along")
+    titles = ("time", "", "ops in one loop", "result", "sums over", "vectors along", "of peak")
     table = _line(*map(html.note, titles)) + "".join(rows)
     notes = explanation.summary
     if rest := [kernel for kernel in kernels if kernel not in shown]:
@@ -60,6 +60,7 @@ def _row(kernel: "Fused", total: float, slowest: float) -> str:
         html.code(numbers.shape(kernel.shape)),
         html.code(" × ".join(map(str, kernel.folded))),
         html.code("" if kernel.vectors is None else str(kernel.vectors)),
+        html.code("" if kernel.peak_share is None else f"{kernel.peak_share:.0%}"),
     )
 
 

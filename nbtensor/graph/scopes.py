@@ -26,6 +26,7 @@ class Scope:
     calls: CallPath | None = None  # that of every op inside, if it is known to call no user's code
     holder: Scope | None = None  # `name` is the module's path within the module that runs there
     is_stray: bool = False  # a module of the model called it, but none of them holds it
+    is_one_op: bool = False  # to `explain`, which gives its name for all that is inside
 
     @property
     def path(self) -> tuple[str, ...]:
@@ -76,6 +77,14 @@ def scope(name: str) -> Iterator[None]:
     finally:
         inner.module = None
         SCOPE.reset(token)
+
+
+@contextmanager
+def as_one_op(name: str) -> Iterator[None]:
+    with scope(name):
+        if (inner := SCOPE.get()) is not None:
+            inner.is_one_op = True
+        yield
 
 
 # Code and bytecode offset in turn, innermost call first. Line numbers are costly to look up, and

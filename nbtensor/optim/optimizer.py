@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any, ClassVar, Self, TypedDict
 from weakref import ref
 
@@ -16,6 +17,7 @@ from nbtensor.graph.devices import CPU
 from nbtensor.graph.dtypes import float64
 from nbtensor.graph.errors import GraphError, ShapeError, refusal
 from nbtensor.graph.membership import nearest_member
+from nbtensor.graph.scopes import as_one_op
 from nbtensor.optim import clipping, saved_settings
 from nbtensor.optim.schedules import Plateau, plateau_in
 from nbtensor.optim.updates import (
@@ -133,12 +135,15 @@ class Optimizer:
         gradients.unused().stepping(ref(param._storage) for param in self.params)
         if mode.rehearsal is not None and trace is None:
             return mode.rehearsal(self)
-        if trace is not None or not self._shortcut():
-            self._update_all(trace)
         if trace is None:
+            if not self._shortcut():
+                self._update_all(None)
             steps = self._steps._storage.opened()
             steps[()] = steps.item() + 1
-        else:
+            return None
+        # A static graph has scopes of its own, which are saved with it.
+        with nullcontext() if trace.defines_graph else as_one_op(f"{type(self).__name__} update"):
+            self._update_all(trace)
             with pause():
                 self._steps += 1
 

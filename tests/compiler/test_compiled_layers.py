@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import nbtensor as nbt
 from nbtensor import nn, optim
 from nbtensor.compiler import plan
+from nbtensor.compiler.backends.llvm import clock
 from nbtensor.compiler.backends.llvm.program import NativeProgram
 
 
@@ -155,6 +156,22 @@ def test_explain_names_what_was_fused_and_what_fell_back_and_changes_nothing():
         explanation.seconds
     )
     assert "linear, tanh" in str(explanation)
+
+
+@pytest.mark.parametrize("has_counter", [True, False])
+def test_explain_rates_products_and_names_the_update(monkeypatch, has_counter):
+    if not has_counter:  # as on Arm
+        monkeypatch.setattr(clock, "_has_counter", lambda machine: False)
+    model, X = nn.Linear(128, 128), rng.normal(size=(128, 128))
+    optimizer = optim.AdamW(model.parameters())
+    run = nbt.fit(model, (X, X), loss=nn.mse_loss, optimizer=optimizer, batch_size=128, threads=1)
+    explanation = nbt.explain(run)
+    products = [kernel for kernel in explanation.kernels if kernel.peak_share is not None]
+    assert [kernel.ops[0] for kernel in products] == ["linear", "matmul"]
+    assert products[1].label == "matmul, AdamW update" and "% of peak" in str(explanation)
+    assert all(0.02 < kernel.peak_share < 3 for kernel in products)
+    assert sum(kernel.seconds for kernel in products) > explanation.seconds / 3
+    assert not any("sqrt" in kernel.ops for kernel in explanation.kernels)
 
 
 def test_explain_keeps_a_name_as_text():

@@ -59,7 +59,8 @@ class _Simplifier:
         if key not in self._seen:
             node = old.with_inputs(inputs, attrs)
             outer = self._origin
-            self._origin = node.scope = outer or Scope(old.op.name, old.scope)
+            whole = old.scope if old.scope and old.scope.is_one_op else None
+            self._origin = node.scope = outer or whole or Scope(old.op.name, old.scope)
             self.done[node] = node
             result = self._rewritten(node)
             if isinstance(result, tuple | list):
