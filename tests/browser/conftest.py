@@ -14,6 +14,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from environments import make_clone
 from lab_driver import PATIENCE, Lab, Server
 from playwright.sync_api import expect, sync_playwright
 
@@ -53,12 +54,21 @@ def chromium():
 
 
 @pytest.fixture(scope="session")
-def browser(chromium):
+def playwright():
     expect.set_options(timeout=PATIENCE * 1000 / 2)
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=FLAGS)
+        yield playwright
+
+
+@pytest.fixture(scope="session")
+def browser(chromium, playwright):
+    with playwright.chromium.launch(executable_path=chromium, args=FLAGS) as browser:
         yield browser
-        browser.close()
+
+
+@pytest.fixture(scope="session")
+def clone(tmp_path_factory):
+    return make_clone(tmp_path_factory.mktemp("clone"))
 
 
 @pytest.fixture(scope="session")

@@ -52,8 +52,9 @@ class Server:
                     process.wait()
 
     def _command(self):
+        is_lab = not str(self.program[0]).endswith(("-server", "-nbclassic"))
         return [
-            *(*self.program, "--no-browser", "--expose-app-in-browser"),
+            *(*self.program, "--no-browser", *["--expose-app-in-browser"] * is_lab),
             "--ServerApp.ip=127.0.0.1",
             "--ServerApp.port=0",
             "--ServerApp.allow_root=True",
