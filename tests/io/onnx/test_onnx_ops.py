@@ -1,6 +1,7 @@
 """Every op's ONNX rule gives in ONNX Runtime what the op gives here, or is refused by name."""
 
 import numpy as np
+import onnxruntime
 import pytest
 from onnx_runtime import runner
 from op_cases import all_cases, as_tuple
@@ -10,6 +11,10 @@ from nbtensor import nn
 from nbtensor.graph.op import OPS
 from nbtensor.ops import convolution, pooling
 
+# Before 1.32 it compares large uint32 as if they were signed, and refuses padding past a kernel.
+RECENT = pytest.mark.skipif(
+    np.lib.NumpyVersion(onnxruntime.__version__) < "1.32.0", reason="a fault of ONNX Runtime's"
+)
 COMPLEX = {"real", "imag", "conjugate", "eig", "fft", "ifft", "rfft", "irfft"}
 DECOMPOSITIONS = {"cholesky", "qr", "eigh", "eigvalsh", "svd", "svdvals"}
 REFUSED = {"inv", "solve", "pinv", "cofactors", "slogdet", "nextafter"} | COMPLEX | DECOMPOSITIONS
@@ -85,7 +90,9 @@ def test_a_function_of_two_holds_at_the_edges(name, exported):
     assert_close(exported(function, pair)(*pair), eager(function, pair), atol=1e-30)
 
 
-@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16", "int32", "uint32", "int64"])
+@pytest.mark.parametrize(
+    "dtype", ["int8", "uint8", "int16", "int32", pytest.param("uint32", marks=RECENT), "int64"]
+)
 def test_whole_numbers_of_any_width_wrap_round_and_divide_by_zero(dtype, exported):
     def function(a, b):
         arithmetic = a + b, a * b, -a, a // b, a % b, abs(a), nbt.maximum(a, b), nn.relu(a)
@@ -148,7 +155,9 @@ def gradient(function):
         lambda x: (nbt.arange(x.shape[0]), nbt.arange(x.shape[2], 1, -2, nbt.float32)),
         written,
         lambda x: (x[:, :, -x.shape[0] :].mean(2), x[: -(x.shape[0] // 2)].mean(0)),
-        lambda x: (pooling.max_pool2d(x, **WIDE), pooling.avg_pool2d(x, **WIDE)),
+        pytest.param(
+            lambda x: (pooling.max_pool2d(x, **WIDE), pooling.avg_pool2d(x, **WIDE)), marks=RECENT
+        ),
         gradient(lambda x: nn.max_pool2d(x, 2)),
         gradient(lambda x: nn.avg_pool2d(x, 3, 2, 1)),
         gradient(lambda x: convolution.conv2d(x, nbt.tensor(KERNEL), **STRIDED)),

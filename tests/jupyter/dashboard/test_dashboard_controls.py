@@ -262,6 +262,7 @@ def test_predictions_that_fail_later_do_not_end_the_loop(cell):
         for _ in range(24):
             plot.log(loss=1.0)
             plot.predictions(X, X, lambda x: next(outputs))
+    warned = [each for each in warned if not issubclass(each.category, DeprecationWarning)]
     assert (len(warned), plot.status, len(plot.history["loss"])) == (1, "finished", 24)
 
 

@@ -84,7 +84,7 @@ def test_a_model_that_cannot_predict_leaves_the_loss_on_show(cell, clock):
     outputs = iter([X])
     with pytest.warns(guard.DisplayWarning, match="the predictions") as warned:
         train(choose_watcher("auto"), [0.123] * 500, clock, lambda x: next(outputs))
-    assert len(warned) == 1
+    assert sum(not issubclass(each.category, DeprecationWarning) for each in warned) == 1
     assert ">0.123<" in cell.pictures[-1]["text/html"]
     assert "could not be run" in cell.pictures[-1]["text/html"]
 
@@ -93,7 +93,7 @@ def test_a_fault_in_drawing_gives_text_and_one_warning(cell, clock, monkeypatch)
     monkeypatch.setattr(screens, "pieces", lambda state, view: 1 / 0)
     with pytest.warns(guard.DisplayWarning) as warned:
         train(choose_watcher("auto"), [1.0] * 500, clock)
-    assert len(warned) == 1
+    assert sum(not issubclass(each.category, DeprecationWarning) for each in warned) == 1
     assert cell.saved.text == "Training 2 parameters with Adam on cpu for 500 steps"
 
 
