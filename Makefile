@@ -55,7 +55,7 @@ test-notebooks: setup ## Run the notebooks and compare their text with what is s
 test-browser: setup ## Run the tests that drive JupyterLab in Chromium
 	$(BIN)/pytest tests/browser -m "not install and not pytorch" $(ARGS)
 
-test-install: setup ## Install from the wheel, from git and as Binder does, and use each
+test-install: setup ## Install in new environments, and use the views in each front end
 	$(BIN)/pytest tests/browser -m install $(ARGS)
 
 test-pytorch: $(PYTORCH_INSTALLED) ## Run the tests and notebooks that need PyTorch, in .venv-pytorch

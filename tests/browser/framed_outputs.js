@@ -41,7 +41,7 @@ async ({ token, cells, asColab }) => {
   const { id } = await (await fetch(`/api/kernels?token=${token}`, { method: "POST" })).json();
   const socket = new WebSocket(`ws://${location.host}/api/kernels/${id}/channels?token=${token}`);
   socket.binaryType = "arraybuffer";
-  await new Promise((resolve) => (socket.onopen = resolve));
+  await new Promise((onopen, onerror) => Object.assign(socket, { onopen, onerror }));
   const send = (msg_type, msg_id, content, metadata = {}) => {
     const header = { msg_type, msg_id, session: "frames", username: "", version: "5.3" };
     socket.send(JSON.stringify({ channel: "shell", header, parent_header: {}, metadata, content }));

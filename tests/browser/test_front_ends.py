@@ -102,7 +102,10 @@ def test_jupyterlab_in_firefox(playwright, tmp_path):
     server = Server(tmp_path)
     # That channel drives an ordinary Firefox, where the default needs Playwright's own build.
     firefox = playwright.firefox.launch(channel="moz-firefox", executable_path=path)
-    with server.running(), firefox, firefox.new_page(viewport=WINDOW) as page:
+    as_it_is = dict.fromkeys(
+        ("color_scheme", "contrast", "forced_colors", "reduced_motion"), "null"
+    )
+    with server.running(), firefox, firefox.new_page(viewport=WINDOW, **as_it_is) as page:
         notebook = Lab(server, page).notebook(*CELLS, "train(steps=100_000, pace=900)")
         for cell in range(len(CELLS)):
             notebook.run(cell)
@@ -250,8 +253,7 @@ def test_outputs_in_frames_of_their_own(like, colab, browser, tmp_path):
     cells = [AS_COLAB * (like == "Colab") + CELLS[0], *CELLS[1:], CROWDING]
     server = colab.server(tmp_path / "home", "jupyter-server")
     with server.running(), browser.new_page(viewport={"width": 1100, "height": 12_000}) as page:
-        page.route("**/frames", lambda route: route.fulfill(content_type="text/html", body=""))
-        page.goto(f"{server.url}frames")
+        page.goto(f"{server.url}?token={server.token}")
         options = {"token": server.token, "cells": cells, "asColab": like == "Colab"}
         page.evaluate((HERE / "framed_outputs.js").read_text(), options)
         page.evaluate("count => { for (let i = 0; i < count; i++) runCell(i); }", len(CELLS))
