@@ -54,16 +54,12 @@ def chromium():
 
 
 @pytest.fixture(scope="session")
-def playwright():
+def browser(chromium):
     expect.set_options(timeout=PATIENCE * 1000 / 2)
     with sync_playwright() as playwright:
-        yield playwright
-
-
-@pytest.fixture(scope="session")
-def browser(chromium, playwright):
-    with playwright.chromium.launch(executable_path=chromium, args=FLAGS) as browser:
+        browser = playwright.chromium.launch(executable_path=chromium, args=FLAGS)
         yield browser
+        browser.close()
 
 
 @pytest.fixture(scope="session")

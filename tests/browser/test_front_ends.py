@@ -14,7 +14,8 @@ from pathlib import Path
 import nbformat
 import pytest
 from environments import Environment, run, visiting
-from lab_driver import PATIENCE, Lab, Server
+from firefox_driver import firefox_tab
+from lab_driver import PATIENCE, Server
 from playwright.sync_api import expect
 
 pytestmark = pytest.mark.install
@@ -58,7 +59,9 @@ def assert_every_view_is_live(output):
     inspector = output(INSPECTOR).locator(".nbt-inspector:not(.nbt-unready)")
     inspector.locator("canvas").first.click()
     inspector.locator(":focus").press("]")
-    expect(inspector).to_contain_text(re.compile(r"10[23]\d"))  # a value of the second slice
+    expect(inspector.locator(".nbt-readout")).to_contain_text(
+        re.compile(r"10[23]\d")
+    )  # a value of the second slice
 
     press(output(EXPLORER), "Backward")
     press(output(EXPLORER), "Step")
@@ -86,8 +89,8 @@ def assert_every_view_is_live(output):
     expect(dashboard).to_contain_text("Stopped")
 
 
-def write_notebook(path):
-    cells = [nbformat.v4.new_code_cell(source) for source in CELLS]
+def write_notebook(path, sources=CELLS):
+    cells = [nbformat.v4.new_code_cell(source) for source in sources]
     kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
     nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata={"kernelspec": kernelspec}), path)
 
@@ -95,24 +98,45 @@ def write_notebook(path):
 # Firefox
 
 
-def test_jupyterlab_in_firefox(playwright, tmp_path):
-    path = shutil.which("firefox-esr") or shutil.which("firefox")
-    if path is None:
+def test_jupyterlab_in_firefox(tmp_path):
+    program = shutil.which("firefox-esr") or shutil.which("firefox")
+    if program is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("No Firefox on PATH.")
     server = Server(tmp_path)
-    # That channel drives an ordinary Firefox, where the default needs Playwright's own build.
-    firefox = playwright.firefox.launch(channel="moz-firefox", executable_path=path)
-    as_it_is = dict.fromkeys(
-        ("color_scheme", "contrast", "forced_colors", "reduced_motion"), "null"
-    )
-    with server.running(), firefox, firefox.new_page(viewport=WINDOW, **as_it_is) as page:
-        notebook = Lab(server, page).notebook(*CELLS, "train(steps=100_000, pace=900)")
-        for cell in range(len(CELLS)):
-            notebook.run(cell)
-        assert_every_view_is_live(notebook.output)
-        notebook.start(len(CELLS))
-        press(notebook.output(len(CELLS)), "Stop")  # it reaches the running cell
-        expect(notebook.output(len(CELLS))).to_contain_text("Run(stopped")
+    write_notebook(server.root / "views.ipynb", [*CELLS[:-1], "train(steps=100_000, pace=900)"])
+
+    def find(cell, selector):
+        output = f"document.querySelectorAll('.jp-Cell')[{cell}]"
+        return f"[...{output}.querySelectorAll('.jp-OutputArea {selector}')]"
+
+    def wait_for_text(cell, selector, pattern):
+        tab.wait_for(f"{find(cell, selector)}.some(x => /{pattern}/.test(x.textContent))")
+
+    def click(cell, name):
+        tab.click(f"{find(cell, 'button:enabled')}.find(x => x.textContent.trim() === '{name}')")
+
+    with server.running(), firefox_tab(program, tmp_path / "profile") as tab:
+        tab.visit(f"{server.url}lab/tree/views.ipynb?token={server.token}", WINDOW)
+        tab.wait_for(
+            "jupyterapp.shell.currentWidget.sessionContext.session.kernel.status == 'idle'"
+        )
+        tab.wait_for("!document.getElementById('jupyterlab-splash')")
+        tab.wait_for("!!jupyterapp.commands.execute('notebook:run-all-cells')")
+
+        # The last cell is still running, so these go by a subshell.
+        for name in ("Pause", "Resume", "Stop"):
+            click(BACKGROUND, name)
+        wait_for_text(BACKGROUND, "pre", "stopped, steps=")
+
+        tab.click(f"{find(INSPECTOR, '.nbt-inspector:not(.nbt-unready) canvas')}[0]")
+        tab.press("]")
+        wait_for_text(INSPECTOR, ".nbt-readout", "10[23][0-9]")
+        click(EXPLORER, "Backward")
+        click(EXPLORER, "Step")
+        wait_for_text(EXPLORER, ".nbt-count", "step 1 of")
+        click(PLAYGROUND, "Step")
+        wait_for_text(PLAYGROUND, ".nbt-progress b", "^1$")
+        tab.wait_for(f"{find(FIT, '.nbt-live .nbt-loss img')}[0].naturalWidth > 0")
 
 
 # marimo and Voilà
@@ -277,4 +301,4 @@ def test_outputs_in_frames_of_their_own(like, colab, browser, tmp_path):
         views = {INSPECTOR: ".nbt-inspector", EXPLORER: ".nbt-explorer", FIT: ".nbt-live"}
         for cell, live in views.items():
             expect(output(cell).locator(live)).to_have_count(0)
-            expect(output(cell).locator("img, table").first).to_be_visible()
+            expect(output(cell).locator(".nbt-card").first).to_be_visible()
