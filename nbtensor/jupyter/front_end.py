@@ -32,7 +32,7 @@ def output(picture: dict[str, str], widget: "ViewWidget | None") -> Bundle:
 
 def with_widget(picture: dict[str, str], widget: "ViewWidget") -> tuple[dict[str, Any], Any]:
     """A bundle that shows the widget, and the picture wherever the widget is no longer known."""
-    data, metadata = widget._repr_mimebundle_()  # Colab needs the metadata to load anywidget
+    data, metadata = widget._repr_mimebundle_() or ({}, {})  # Colab needs the metadata
     return data | picture, metadata
 
 
