@@ -119,7 +119,7 @@ def main() -> None:
     parser.add_argument("models", nargs="*", help=f"from {', '.join(PROBLEMS)}; all by default")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=USUAL)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=2.0, help="of a round, for each contender")
+    parser.add_argument("--seconds", type=float, default=3.0, help="of a round, for each contender")
     parser.add_argument("--threads", type=int, default=THREADS, help="for each contender")
     parser.add_argument("--memory", action="store_true", help="measure peak memory, and not time")
     options = parser.parse_args()
