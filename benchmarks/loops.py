@@ -4,6 +4,7 @@ Each program is compiled from nothing, tracing included, and then the contenders
 are the process's, so they add up all threads, and each is the shortest of the rounds.
 """
 
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -18,6 +19,7 @@ import nbtensor as nbt
 from benchmarks.timing import best_times
 
 STEPS = 200
+ROUND = 2e-3  # seconds, at least: one short call would time the caches that the other has emptied
 RNG = np.random.default_rng(0)
 
 
@@ -76,7 +78,9 @@ def compare(name: str, ours: Callable[[], Any], theirs: Callable[[], Any]) -> No
         first.append(time.process_time() - start)
     for a, b in zip(*results, strict=True):
         np.testing.assert_allclose(a.numpy(), b, rtol=0, atol=2e-3 * np.abs(b).max())
-    a, b = best_times(ours, theirs, rounds=20)
+    calls = math.ceil(ROUND / max(best_times(ours, theirs, rounds=2)))
+    jobs = (lambda job=job: [job() for _ in range(calls)] for job in (ours, theirs))
+    a, b = (seconds / calls for seconds in best_times(*jobs, rounds=20))
     times = f"{first[0]:.2f} | {first[1]:.2f} | {a * 1e3:.3f} | {b * 1e3:.3f}"
     print(f"| {name} | {times} | {b / a:.1f} |")
 
