@@ -42,7 +42,7 @@ AHEAD = 8  # rows of a cache line or more are asked for this early, so `rows` mu
 POLL = -1  # in place of a statement's number: fail if an interrupt is waiting
 _CYCLES_BETWEEN_POLLS = 10**7
 _LONGEST = 128  # calls in one function: the time to compile it grows faster than its length
-_MINOR_SHARE = 0.004
+_MINOR_SHARE, _LONG_STEP = 0.004, 10**7  # of the cycles in a step that has at least so many
 _PAGE = 4096  # bytes in the smallest page of any system
 _WRITERS = {Form.FOLD: FoldWriter, Form.TRANSPOSE: TransposeWriter}
 
@@ -274,7 +274,8 @@ def _minor_kernels(plan: Plan, machine: Machine) -> set[Kernel]:
     for schedule in plan.schedules:
         kernels = with_counts(schedule.setup + schedule.body)
         cycles = {k: n * (kernel_cycles(k, machine) + 20) for k, n in kernels if not k.bodies}
-        left = _MINOR_SHARE * sum(cycles.values()) / plan.threads
+        total = sum(cycles.values())
+        left = _MINOR_SHARE * total / plan.threads if total >= _LONG_STEP else 0
         for kernel in sorted(cycles, key=cycles.__getitem__):
             if (left := left - cycles[kernel]) > 0:
                 minor.add(kernel)
