@@ -7,6 +7,7 @@ that sound runs also show, such as dead units, counts only while the loss has no
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from itertools import takewhile
 from statistics import median
 
 import numpy as np
@@ -32,7 +33,8 @@ _DENSE = ("Linear", "Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTransp
 _ORDER = (
     *("validation_leak", "double_softmax", "no_gradient", "unscaled_inputs"),
     *("saturation", "dead_units", "exploding_gradients", "vanishing_gradients", "high_first_loss"),
-    *("rate_too_high", "late", "rate_too_low", "one_class", "overfitting", "no_progress"),
+    *("not_finite", "rate_too_high", "late", "rate_too_low", "one_class", "overfitting"),
+    "no_progress",
 )
 
 
@@ -371,8 +373,18 @@ def _rate_too_high(case: _Case) -> Iterator[Finding]:
     peak = int(np.argmax(case.early))  # a NaN counts as the highest
     is_jumpy = _TOO_FAST < update < math.inf
     if run.status == "diverged" or not math.isfinite(case.recent):
-        bad = next((n for n, x in enumerate(case.early) if not math.isfinite(x)), case.count - 1)
-        step = steps[bad]
+        losses = list(takewhile(math.isfinite, run.history["loss"]))
+        step = steps[min(len(losses), case.count - 1)]
+        has_grown = max(map(abs, losses[-20:])) > _SPIKE * max(abs(case.start), abs(losses[0]))
+        if fastest and not (has_grown or update > _TOO_FAST):
+            yield Finding(
+                *("not_finite", None, step, "A NaN or an infinity comes without warning"),
+                f"It appears at step {step:,}, but the loss had not grown: it began at "
+                f"{_n(case.start)} and was last {_n(losses[-1])}.",
+                "Try nbt.find_nan(loss), and look for a log, a root or a division near 0, or a NaN "
+                "in the data.",
+            )
+            return
         evidence = f"The loss began at {_n(case.start)}, and the run blew up at step {step:,}."
     elif case.count < 10 or not case.has_scale or case.has_learnt:
         return
@@ -462,6 +474,9 @@ def _overfitting(case: _Case) -> Iterator[Finding]:
 
 def _no_progress(case: _Case) -> Iterator[Finding]:
     """So that a run which learnt nothing is never called sound."""
+    last = case.last
+    if last.rows and (last.loss or math.inf) < 0.9 * (last.constant_loss or 0):
+        return  # on the very rows that the constant was scored on, the model is better
     if case.run.ended and case.is_ripe and case.constant and case.share > 0.95:
         yield Finding(
             *("no_progress", None, case.last.step, "The model does no better than a constant"),

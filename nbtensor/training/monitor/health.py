@@ -8,18 +8,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from nbtensor.arrays.creation import asarray
 from nbtensor.compiler.interrupts import interrupts_deferred
 from nbtensor.core.modes import Switch, pause, record
 from nbtensor.core.tensor import Tensor
-from nbtensor.debug.probe.structures import tensors_in
+from nbtensor.debug.probe.structures import map_tensors, tensors_in
 from nbtensor.graph.devices import CPU, move, using
 from nbtensor.graph.node import Node
 from nbtensor.graph.walk import ancestry
 from nbtensor.optim import clipping
 from nbtensor.optim.optimizer import Optimizer
 from nbtensor.training.evaluation import class_predictions
-from nbtensor.training.evaluation.comparison import compare
+from nbtensor.training.evaluation.comparison import Comparison, Loss, compare
 from nbtensor.training.learner import Learner
+from nbtensor.training.monitor.class_targets import optimism
 from nbtensor.training.monitor.readings import (
     GRADIENT_RANGE,
     Guess,
@@ -295,23 +297,63 @@ def _baselines(learner: Learner, output: Any, target: Tensor, scale: float) -> d
         found = compare(learner.loss, output, target)
         if found and found.of_classes and (ways := class_predictions.thresholds(found)):
             classified = class_predictions.classify(found, ways[0])
-            shares = np.bincount(classified.actual, minlength=classified.classes)
-            shares = shares / shares.sum()
+            counts = np.bincount(classified.actual, minlength=classified.classes)
+            shares = counts / counts.sum()
             favourite = int(np.bincount(classified.predicted.clip(0)).argmax())
             predicted = float((classified.predicted == favourite).mean())
             guess = Guess(favourite, predicted, float(shares[favourite]))
-            # The loss may be a sum, or have weights, so it is asked for its own scale.
-            chance = math.log(classified.classes)
-            if isinstance(output, Tensor) and output.size == found.scores.size:
-                even = 0.5 if found.form == "probabilities" else -chance * (ways[0] is None)
-                chance = scale * float(learner.loss(output * 0 + even, target))
-            entropy = -float((shares * np.log(shares.clip(1e-12))).sum())
+            chance, constant = _blind_losses(learner.loss, output, target, found, ways[0], counts)
             if not 0 < chance < math.inf:
                 return {"guess": guess}
-            constant = chance * entropy / math.log(classified.classes)
-            return {"guess": guess, "chance": chance, "constant_loss": constant or None}
+            best = scale * constant if constant > 0 and shares.max() < 1 else None
+            return {"guess": guess, "chance": scale * chance, "constant_loss": best}
         if isinstance(output, Tensor) and output.size == target.size and target.dtype.kind == "f":
             mean = (target * 0 + target.mean(axis=0)).reshape(output.shape)
             constant = scale * float(learner.loss(mean, target))
             return {"constant_loss": constant if 0 < constant < math.inf else None}
     return {}
+
+
+def _blind_losses(
+    loss: Loss,
+    output: Any,
+    target: Tensor,
+    found: Comparison,
+    threshold: float | None,
+    counts: NDArray[Any],
+) -> tuple[float, float]:
+    """That of an even guess, and the least that is found for an answer that ignores the inputs.
+
+    The loss may be a sum, or have weights or smoothing, so it is asked itself.
+    """
+    classes, shares = len(counts), (counts / counts.sum()).clip(1e-6, 1 - 1e-6)
+    floats = [x for x in tensors_in(output) if x.dtype.kind == "f" and x.ndim]
+    wide = [x for x in floats if threshold is None and x.shape[-1] == classes]
+    scores = next((x for x in (*floats, *wide) if x.size == found.scores.size), None)
+    if scores is None and not wide:
+        return math.nan, math.nan
+    scores = wide[0] if scores is None else scores
+
+    def answer(row: Any) -> float:
+        """With `row` for all the scores, and the mean of the batch for anything else."""
+
+        def same(x: Tensor) -> Tensor:
+            if x is scores and row is not None:
+                return x * 0 + asarray(row, x.dtype, device=x.device)
+            return x * 0 + x.mean(axis=0) if x.dtype.kind == "f" and x.ndim else x
+
+        return float(loss(map_tensors(same, output), target))
+
+    even, usual = -math.log(classes) * (threshold is None), np.log(shares)
+    if found.form != "softmax":
+        usual -= np.log1p(-shares)
+    if found.form == "probabilities":
+        even, usual = 0.5, shares
+    if threshold is not None:
+        usual = usual[1]
+    elif scores.shape[-1] != classes:  # an image has its classes second
+        usual = usual.reshape(-1, *[1] * (scores.ndim - 2))
+    chance = answer(even)
+    by_shares = answer(usual) + chance / math.log(classes) * optimism(counts)
+    # A model that has learnt nothing ends at the best constant, whatever the weights.
+    return chance, min(chance, by_shares, answer(None))

@@ -7,17 +7,22 @@ and they are believed only if they give the same gradient again. All here is on 
 
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from nbtensor.training.monitor.class_targets import (
+    Array,
+    gradient_for,
+    one_hot,
+    optimism,
+    reweighed_targets,
+)
 from nbtensor.training.monitor.readings import Guess
 
-Array = NDArray[Any]
-
 _NEAR, _EXACT = 0.02, 1e-3  # the part of a gradient that is left unexplained; bfloat16 is near
+_ROUNDING = 1e-5  # with weights and smoothing to choose, other losses come near too
 _SAME_LOSS = 0.05
 _GUESSED_ROWS = 100  # of the latest batches, before one class is said to be predicted for all
 _MOST_SCORES = 1 << 16
@@ -35,8 +40,9 @@ class _Classes(NamedTuple):
     twice: str | None
     actual: Array
     predicted: Array
-    classes: int
+    shares: Array  # of the classes in the targets, with any weights and smoothing
     loss: float  # the mean
+    scale: float  # the loss that has this gradient, over that mean
 
 
 class LoopLoss:
@@ -44,6 +50,8 @@ class LoopLoss:
 
     def __init__(self) -> None:
         self._counts = np.zeros(0)  # of each class
+        self._targets = np.zeros(0)  # likewise, with any weights and smoothing
+        self._scales: list[float] = []
         self._predicted: deque[Array] = deque(maxlen=8)
         self._variances: list[float] = []
 
@@ -51,7 +59,10 @@ class LoopLoss:
         """Fields of a `Reading`. `logged` is the loss that the loop gave for this batch."""
         with np.errstate(all="ignore"):
             wide = [Scores(*(x.astype(np.float64) for x in one)) for one in candidates]
-            fits = [fit for one in wide for fit in _class_fits(one) if fit.error < _NEAR]
+            fits = [fit for one in wide for fit in _class_fits(one, False) if fit.error < _NEAR]
+            if not any(fit.error < 2 * _ROUNDING for fit in fits):
+                others = (fit for one in wide for fit in _class_fits(one, True))
+                fits += [fit for fit in others if fit.error < _ROUNDING]
             if fits:
                 # Scores near 0 fit once and twice almost alike, so twice must fit far better.
                 best = min(fits, key=lambda fit: (fit.error + 1e-7) * (10 if fit.twice else 1))
@@ -60,19 +71,23 @@ class LoopLoss:
             return next(filter(None, found), {})
 
     def _of_classes(self, fit: _Classes, logged: float | None) -> dict[str, Any]:
-        if len(self._counts) != fit.classes:
-            self._counts = np.zeros(fit.classes)
+        classes, rows = len(fit.shares), len(fit.actual)
+        if len(self._counts) != classes:
+            self._counts, self._targets = np.zeros((2, classes))
             self._predicted.clear()
-        self._counts += np.bincount(fit.actual, minlength=fit.classes)
+        self._counts += np.bincount(fit.actual, minlength=classes)
+        self._targets += rows * fit.shares
         self._predicted.append(fit.predicted)
-        shares = self._counts / self._counts.sum()
-        found = {"twice": fit.twice, "guess": self._guess(shares)}
+        found = {"twice": fit.twice, "guess": self._guess(self._counts / self._counts.sum())}
         if logged is None:
             return found
-        chance, entropy = math.log(fit.classes), -float(shares @ np.log(shares.clip(1e-12)))
-        for scale in (1, len(fit.actual)):  # a mean or a sum
+        chance, shares = math.log(classes), self._targets / self._targets.sum()
+        entropy = -float(shares @ np.log(shares.clip(1e-12)))
+        entropy = entropy and min(entropy + optimism(self._counts), chance)
+        for scale in (fit.scale, 1, rows):  # the loop may have scaled a mean or a sum
             if math.isclose(logged, scale * fit.loss, rel_tol=_SAME_LOSS):
-                constant = scale * entropy or None
+                self._scales.append(scale)  # with weights, it may depend on the batch
+                constant = float(np.mean(self._scales)) * entropy or None
                 return found | {"loss": logged, "chance": scale * chance, "constant_loss": constant}
         if fit.error < _EXACT and logged < fit.loss:  # as when it logs the mean of an epoch
             return found | {"loss": fit.loss, "chance": chance}
@@ -103,7 +118,7 @@ class LoopLoss:
         return {"loss": logged, "constant_loss": constant or None}
 
 
-def _class_fits(scores: Scores) -> Iterator[_Classes]:
+def _class_fits(scores: Scores, reweighed: bool) -> Iterator[_Classes]:
     """How well each usual loss for classes explains the gradient."""
     values, gradient = scores
     if not (np.isfinite(values).all() and np.isfinite(gradient).all() and gradient.any()):
@@ -112,8 +127,8 @@ def _class_fits(scores: Scores) -> Iterator[_Classes]:
         if (count := values.shape[axis]) > 1:
             z, g = (np.moveaxis(x, axis, -1).reshape(-1, count) for x in scores)
             if np.abs(g.sum(1)).sum() < _NEAR * np.abs(g).sum():  # a softmax ignores a shift
-                yield from _softmax_fits(*_counted(z, g))
-    yield from _sigmoid_fits(*_counted(values.reshape(-1, 1), gradient.reshape(-1, 1)))
+                yield from _softmax_fits(*_counted(z, g), reweighed)
+    yield from _sigmoid_fits(*_counted(values.reshape(-1, 1), gradient.reshape(-1, 1)), reweighed)
 
 
 def _counted(z: Array, g: Array) -> tuple[Array, Array]:
@@ -122,43 +137,49 @@ def _counted(z: Array, g: Array) -> tuple[Array, Array]:
     return z[rows], g[rows]
 
 
-def _softmax_fits(z: Array, g: Array) -> Iterator[_Classes]:
-    rows, count, predicted = np.arange(len(z)), z.shape[1], z.argmax(1)
-
-    def fitted(logits: Array, actual: Array) -> tuple[Array, float]:
-        logs = _log_softmax(logits)
-        errors = np.exp(logs)
-        errors[rows, actual] -= 1
-        return errors, -float(logs[rows, actual].mean())
-
-    errors, loss = fitted(z, actual := g.argmin(1))
+def _softmax_fits(z: Array, g: Array, reweighed: bool) -> Iterator[_Classes]:
     are_shares = z.min() >= 0 and np.allclose(z.sum(1), 1, atol=1e-3)
-    twice = "softmax" if are_shares else None
-    yield _Classes(_unexplained(g, errors), twice, actual, predicted, count, loss)
+    yield from _fits(z, g, g, lambda x: x, "softmax" if are_shares else None, reweighed)
+
+    def through_softmax(x: Array) -> Array:
+        return p * (x - (p * x).sum(1, keepdims=True))
 
     p = np.exp(_log_softmax(z))
-    errors, loss = fitted(p, actual := (g / p.clip(1e-30)).argmin(1))
-    errors = p * (errors - (p * errors).sum(1, keepdims=True))
-    yield _Classes(_unexplained(g, errors), "softmax", actual, predicted, count, loss)
+    inner = g / p.clip(1e-30)
+    inner -= inner.mean(1, keepdims=True)
+    yield from _fits(p, inner, g, through_softmax, "softmax", reweighed)
 
 
-def _sigmoid_fits(z: Array, g: Array) -> Iterator[_Classes]:
-    z, g = z[:, 0], g[:, 0]
-    yes, p = g < 0, _sigmoid(z)
-    for twice, logits, slope in ((None, z, 1), ("sigmoid", p, p * (1 - p))):
-        loss = float(np.logaddexp(0, np.where(yes, -logits, logits)).mean())
-        error = _unexplained(g, slope * (_sigmoid(logits) - yes))
-        if not twice and 0 <= z.min() <= z.max() <= 1:
-            error += 1e-5  # if these are a sigmoid's, the layer before it tells so
-        yield _Classes(error, twice, yes.astype(int), (z > 0).astype(int), 2, loss)
+def _sigmoid_fits(z: Array, g: Array, reweighed: bool) -> Iterator[_Classes]:
+    """A sigmoid is the softmax of 0 and its score."""
+    p, g = _sigmoid(z), g * [-1, 1]
+    slope = (p * (1 - p)).clip(1e-30)
+    are_shares = 0 <= z.min() <= z.max() <= 1  # if a sigmoid's, the layer before it tells so
+    for fit in _fits(z * [0, 1], g, g, lambda x: x, None, reweighed):
+        yield fit._replace(error=fit.error + 0.9 * _ROUNDING * are_shares)
+    for fit in _fits(p * [0, 1], g / slope, g, lambda x: slope * x, "sigmoid", reweighed):
+        yield fit._replace(predicted=(z[:, 0] > 0).astype(int))
 
 
-def _unexplained(gradient: Array, errors: Array) -> float:
-    """The part of the gradient that is no multiple of `errors`. A few numbers prove nothing."""
-    factor = np.vdot(gradient, errors) / np.vdot(errors, errors)
-    if len(gradient) < 4 or not factor > 0:
-        return math.inf
-    return float(np.linalg.norm(gradient - factor * errors) / np.linalg.norm(gradient))
+def _fits(
+    logits: Array,
+    inner: Array,
+    seen: Array,
+    back: Callable[[Array], Array],
+    twice: str | None,
+    reweighed: bool,
+) -> Iterator[_Classes]:
+    """`inner` is the gradient at the `logits`, which `back` takes to where it was `seen`."""
+    logs, labels = _log_softmax(logits), inner.argmin(1)
+    p = np.exp(logs)
+    plain = [(labels, one_hot(labels, p.shape[1]))]
+    for actual, targets in reweighed_targets(p, inner) if reweighed else plain:
+        expected, total = back(gradient_for(targets, p)), targets.sum()
+        factor = np.vdot(seen, expected) / np.vdot(expected, expected)
+        if len(seen) >= 4 and factor > 0:  # a few numbers prove nothing
+            error = float(np.linalg.norm(seen - factor * expected) / np.linalg.norm(seen))
+            shares, loss = targets.sum(0) / total, -float(np.vdot(targets, logs) / total)
+            yield _Classes(error, twice, actual, p.argmax(1), shares, loss, float(factor * total))
 
 
 def _log_softmax(z: Array) -> Array:

@@ -188,3 +188,36 @@ def test_scaled_targets_are_not_blamed_for_unscaled_inputs():
     )
     assert kinds(run)[:2] == ["unscaled_inputs", "high_first_loss"]
     assert "scaling the inputs" in run.findings[1].advice and not run.findings[1].code
+
+
+def fitted(model, data, loss, steps=150):
+    optimizer = optim.Adam(model.parameters(), 0.03)
+    options = {"steps": steps, "batch_size": 100, "live": False, "compile": False}
+    return nbt.fit(model, data, loss=loss, optimizer=optimizer, **options)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "loss"),
+    [
+        (2, nn.CrossEntropyLoss(nbt.tensor([1.0, 9.0]))),
+        (2, nn.CrossEntropyLoss(label_smoothing=0.3)),
+        (1, nn.BCEWithLogitsLoss(pos_weight=nbt.tensor([9.0]))),
+    ],
+)
+def test_a_constant_answer_is_scored_with_the_weights_and_the_smoothing(outputs, loss):
+    nbt.random.seed(0)
+    rare = np.arange(200) % 10 == 0
+    noise = np.random.default_rng(0).normal(size=(200, 2)).astype("float32")
+    target = rare * 1 if outputs == 2 else rare[:, None].astype("float32")
+    assert not kinds(fitted(nn.Linear(2, outputs), (noise + 1.5 * rare[:, None], target), loss))
+    blind = fitted(nn.Linear(2, outputs), (0 * noise, target), loss)
+    best = float(loss(blind.predictor.model(nbt.zeros((200, 2))), target))
+    assert blind._examiner.readings(blind)[-1].constant_loss == pytest.approx(best, rel=0.01)
+
+
+def test_a_nan_that_no_growth_comes_before_is_not_blamed_on_the_rate():
+    nbt.random.seed(0)
+    model = nn.Linear(5, 1)
+    model.bias[...] = 3
+    run = fitted(model, (X / 10, X[:, :1]), lambda out, _: nbt.sqrt(out).mean(), steps=400)
+    assert run.status == "diverged" and kinds(run) == ["not_finite"]

@@ -9,6 +9,7 @@ from training.problems import blobs
 import nbtensor as nbt
 from nbtensor import nn, optim
 from nbtensor.training.monitor.loop_health import LoopHealth
+from nbtensor.training.monitor.loop_loss import LoopLoss, Scores
 
 
 def measured(model, gradients, growth=1.01):
@@ -164,6 +165,33 @@ LOOPS = {
     "noise for values": ("no_progress", lambda: nn.Linear(5, 1), NOISE, nn.mse_loss),
 }
 
+RARE = (NOISE[:, 0] > 1.3) * 1
+for words, options in {
+    "weights": {"weight": np.array([1, 2, 1.5], "float32")},
+    "smoothing": {"label_smoothing": 0.1},
+    "both": {"weight": np.array([1, 2, 1.5], "float32"), "label_smoothing": 0.1},
+}.items():
+    reweighed = nn.CrossEntropyLoss(**options)
+    for name in ("classes", "a softmax in the model", "sure classes", "noise for classes"):
+        LOOPS[f"{name}, {words}"] = (*LOOPS[name][:3], reweighed)
+    LOOPS[f"a rare class, {words}"] = ("one_class", lambda: nn.Linear(5, 3), RARE, reweighed)
+    LOOPS[f"a softmax after it, {words}"] = (
+        *LOOPS["a softmax after it"][:3],
+        lambda s, y, loss=reweighed: loss(nn.softmax(s), y),
+    )
+POSITIVE = nn.BCEWithLogitsLoss(pos_weight=nbt.tensor([3.0]))
+LOOPS |= {
+    "two sigmoids, weights": (*LOOPS["two sigmoids"][:3], POSITIVE),
+    "one logit, weights": (None, lambda: nn.Linear(5, 1), YES, POSITIVE),
+    "noise for a logit": ("no_progress", lambda: nn.Linear(5, 1), 1.0 * (NOISE > 0.7), POSITIVE),
+    "squared shares": (
+        None,
+        lambda: nn.Sequential(nn.Linear(5, 2), nn.Softmax(-1)),
+        np.hstack([YES, 1 - YES]),
+        nn.mse_loss,
+    ),
+}
+
 
 @pytest.mark.parametrize("name", LOOPS)
 def test_the_gradient_at_the_output_tells_what_the_loss_compares(name):
@@ -182,3 +210,12 @@ def test_a_loop_that_names_its_data_gets_the_leak_and_the_columns():
         nbt.live(validation=data)
     with pytest.raises(TypeError, match=r"data is a Mapped.*Pass arrays"):
         nbt.live(data=held_out.map(print))
+
+
+def test_a_few_rows_of_many_classes_do_not_make_a_constant_look_good():
+    rng = np.random.default_rng(0)
+    scores, y = rng.normal(0, 0.1, (16, 1000)), rng.integers(1000, size=16)
+    loss = float(nn.cross_entropy(scores, y))
+    gradient = nbt.grad(lambda z: nn.cross_entropy(z, y))(nbt.tensor(scores)).numpy()
+    found = LoopLoss().figures([Scores(scores, gradient)], loss)
+    assert found["constant_loss"] == pytest.approx(math.log(1000), rel=0.01)
