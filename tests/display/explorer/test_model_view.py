@@ -12,6 +12,7 @@ from explorer_driver import Driver, plain
 import nbtensor as nbt
 from nbtensor import nn, optim
 from nbtensor.display.explorer import archive, items
+from nbtensor.display.explorer.model import details, pictures
 from nbtensor.display.explorer.model.outcome import grad_cam
 from nbtensor.display.explorer.model.reading import BEST, Reading
 
@@ -374,3 +375,44 @@ def test_files_show_the_layers(classifier):
     held = archive(view._explorer)
     names = {held["texts"][int(reply["name"])] for reply in held["layers"]}
     assert {"stem", "blocks.2.conv", "head.weight"} <= names
+
+
+def test_one_value_among_many_zeros_is_not_lost():
+    gradient = np.zeros(2**21, "float32")
+    gradient[5] = 3
+    shown = unescape(plain(details._spread(gradient, gradient)))
+    assert ">99.9% are 0" in shown and "−3" in shown and "1.43e−6 ± 0.00207" in shown
+    assert "25.0% are 0" in pictures.histogram(np.arange(100.0) % 4)
+
+
+def test_a_thumbnail_keeps_a_head_that_looks_one_token_back():
+    assert pictures.heat(np.eye(72, k=-1), 1, 24, 24) != pictures.heat(
+        np.zeros((72, 72)), 1, 24, 24
+    )
+
+
+def test_a_long_attention_opens_on_the_step_that_is_explained(speaker):
+    view = Clicker(nbt.show_graph(speaker[0], nbt.arange(30)[None] % 8, labels=WORDS))
+    assert "19–30 of 30" in view.pane("details")
+    assert "13–24 of 30" in view.ask(page=-1).pane("details")
+    assert "1–12 of 30" in view.ask(page=0, position=3).pane("details")
+
+
+def test_a_layer_with_two_results_says_that_it_shows_one():
+    class Both(nn.Module):
+        def __init__(self):
+            self.mean, self.spread = nn.Linear(4, 3), nn.Linear(4, 3)
+
+        def forward(self, x):
+            return self.mean(x), self.spread(x)
+
+    class Sum(nn.Module):
+        def __init__(self):
+            self.both = Both()
+
+        def forward(self, x):
+            return nbt.add(*self.both(x))
+
+    view = Clicker(nbt.show_graph(Sum(), nbt.ones((2, 4)), labels=CLASSES))
+    assert "one of 2 results" in view.find("both").pane("details")
+    assert "results" not in view.find("both.mean").pane("details")

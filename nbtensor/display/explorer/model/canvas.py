@@ -16,7 +16,7 @@ from nbtensor.display.explorer.scene import SvgPath
 
 WIDTH = 216  # of a column, with the lanes of its skip connections
 
-BOX, TALL, GAP = 180, 46, 20
+BOX, TALL, GAP = 180, 42, 18
 THUMB = 36
 
 _ARROW = "#909090"
@@ -72,7 +72,7 @@ class Canvas:
             y = top + i * (TALL + GAP)
             parts.append(self._box(layer, y, bar))
             shape = "" if layer.output.several else numbers.shape(layer.output.shape)
-            place = f"position:absolute;left:28px;top:{y + TALL + 3}px;max-width:{BOX - 28}px"
+            place = f"position:absolute;left:28px;top:{y + TALL + 1}px;max-width:{BOX - 28}px"
             parts.append(words(shape, f"{place};{html.MONO};font-size:10px;opacity:0.65"))
         height = top + len(layers) * (TALL + GAP)
         shapes = "".join(shape.svg() for shape in arrows_of(links, top))

@@ -50,6 +50,7 @@ class Details:
         facts = [wording.tidy(layer.kind)]
         facts += [numbers.count(layer.parameters, "param")] * bool(layer.parameters)
         facts += ["all samples"] * self.reading.has_all_samples(item)
+        facts += [f"one of {layer.results} results"] * (layer.results > 1)
         given = [x for x in layer.items[0].inputs if x in self.reading.layers.from_data][:1]
         shapes = " → ".join(numbers.shape(x.shape) for x in (*given, item) if not x.several)
         source = item.site.source if item.site and not layer.children else None
@@ -93,8 +94,8 @@ class Details:
         return _section(name, note, pictures.heat(part, depth, _WIDTH, tall, colour))
 
     def _maps(self, maps: Array, order: Array, colour: str, by_effect: bool) -> str:
-        start, pager = self._pager(len(order), _MAPS)
-        shown = order[start : start + _MAPS].tolist()
+        places, pager = self._pager(len(order), _MAPS)
+        shown = order[places].tolist()
         depth = pictures.depth_of(maps[shown])
         tall = max(8, min(80, round(53 * maps.shape[1] / maps.shape[2])))
         tiles = (
@@ -117,28 +118,32 @@ class Details:
             for i, each in enumerate(weights[:64])
         )
         queries, keys = weights.shape[1:]
-        start, pager = self._pager(queries, _MOST_ROWS)
-        rows = range(start, min(queries, start + _MOST_ROWS))
+        # It opens on the step that is explained, and the last page is filled up from before.
+        texts = self.reading.attending(item)
+        is_told = self.reading.scores_steps and texts[0] == self.reading.tokens
+        rows, pager = self._pager(queries, _MOST_ROWS, self.reading.position * is_told, True)
         # Of a long text, the columns are the tokens that these rows attend to most.
-        strongest = np.argsort(-weights[head, rows].max(0), kind="stable")[:_MOST_COLUMNS]
-        columns = sorted(strongest.tolist())
+        most = weights[head, rows].max(0)
+        strongest = np.argsort(-most, kind="stable")[:_MOST_COLUMNS].tolist()
+        columns = sorted(x for x in strongest if most[x] or keys <= _MOST_COLUMNS) or [0]
         note = "rows look at columns, in %"
         if len(columns) < keys:
             note = "strongest columns, in %"
-        table = _attention_table(weights[head], rows, columns, self.reading.attending(item))
+        table = _attention_table(weights[head], rows, columns, texts)
         heads = line(*tiles, style="flex-wrap:wrap;gap:2px") if len(weights) > 1 else ""
         name = f"Head {head} of {_part(len(weights), 64)}" if heads else "Attention"
         if self.reading.has_all_samples(item):
             name = f"Map {head} of {_part(len(weights), 64)}"
         return _section(name, note, heads + table, pager)
 
-    def _pager(self, count: int, size: int) -> tuple[int, str]:
-        page = self.page % -(-count // size)
-        start = page * size
+    def _pager(self, count: int, size: int, home: int = 0, fill: bool = False) -> tuple[range, str]:
+        """The places on the page, and the buttons. Pages count from the one that holds `home`."""
         if count <= size:
-            return 0, ""
-        text = html.note(f"{start + 1}–{min(count, start + size)} of {count:,}")
-        return start, choice("‹", False, page=page - 1) + text + choice("›", False, page=page + 1)
+            return range(count), ""
+        start = (home // size + self.page) % -(-count // size) * size
+        places = range(min(start, count - size) if fill else start, min(count, start + size))
+        back, on = (choice(mark, False, page=self.page + by) for mark, by in (("‹", -1), ("›", 1)))
+        return places, back + html.note(f"{places.start + 1}–{places.stop} of {count:,}") + on
 
 
 def _attention_table(
@@ -148,14 +153,20 @@ def _attention_table(
         tokens if len(tokens) == n else list(map(str, range(n)))
         for tokens, n in zip(texts, weights.shape, strict=True)
     )
-    side, left = 17, 64
-    # Words take three lines in turn, since an untrusted notebook cannot turn text on its side.
-    lines = 1 if all(text_width(keys[column], 11) < side for column in columns) else 3
+    side, left = 17, 72
+    # Words take several lines in turn, since an untrusted notebook cannot turn text on its side.
+    lines = min(4, int(max(text_width(keys[column], 11) for column in columns) // side) + 1)
     top = 13 * lines + 2
     picture = np.sqrt(weights[np.ix_(rows, columns)])
     parts = [
         f'<div style="position:absolute;left:{left}px;top:{top}px">'
         f"{pictures.heat(picture, 1.4, side * len(columns), side * len(rows))}</div>"
+    ]
+    parts += [
+        f'<span style="position:absolute;left:{left + side * x}px;top:{top}px;bottom:0;'
+        f'border-left:1px dashed {palette.GREY}" title="tokens are left out here"></span>'
+        for x in range(1, len(columns))
+        if columns[x] > columns[x - 1] + 1
     ]
     for y, row in enumerate(rows):
         place = f"position:absolute;top:{top + side * y}px"
@@ -170,7 +181,7 @@ def _attention_table(
         words(
             keys[column],
             f"position:absolute;top:{13 * (x % lines)}px;"
-            f"left:{left + side * (x - lines // 2)}px;"
+            f"left:{left + side * (x + (1 - lines) / 2):g}px;"
             f"width:{lines * side}px;line-height:13px;text-align:center",
         )
         for x, column in enumerate(columns)
@@ -180,8 +191,10 @@ def _attention_table(
 
 
 def _mean(value: Array) -> str:
-    some = pictures.thinned(value)
-    return f"{numbers.number(float(some.mean()))} ± {numbers.number(float(some.std()))}"
+    mean = float(value.mean(dtype=np.float64))
+    parts = np.array_split(value.reshape(-1), 1 + value.size // 2**18)  # to widen a part at a time
+    squares = sum(float(np.square(part.astype(np.float64) - mean).sum()) for part in parts)
+    return f"{numbers.number(mean)} ± {numbers.number(math.sqrt(squares / value.size))}"
 
 
 def _rms(gradient: Array) -> str:

@@ -41,7 +41,11 @@ def embedding_html(reading: Reading, item: Item, row: int | None) -> tuple[str, 
             Rect(x + dx, y + dy, wide, 13)
             for dx, dy in ((6, -7), (-6 - wide, -7), (-wide / 2, 4), (-wide / 2, -17))
         )
-        if area := next((area for area in places if _is_free(area, taken)), None):
+        area = next((area for area in places if _is_free(area, taken)), None)
+        if area is None and i == row:  # it is named even if that covers a dot
+            left = max(0, min(x - wide / 2, _WIDTH - wide))
+            area = Rect(left, y - 17 if y > 17 else y + 4, wide, 13)
+        if area:
             taken.append(area)
             names.append(
                 f'<span style="position:absolute;left:{area.x:.0f}px;top:{area.y:.0f}px;'

@@ -18,6 +18,7 @@ from nbtensor.display.explorer.model.canvas import (
     title,
 )
 from nbtensor.display.explorer.model.layers import Layer
+from nbtensor.display.explorer.model.pictures import peaks
 from nbtensor.display.explorer.model.view import ModelView
 from nbtensor.display.explorer.scene import Graphic, Rect, Scene, Text, text_width
 from nbtensor.display.explorer.text import dot_label
@@ -52,13 +53,13 @@ def _column(canvas: Canvas, group: Layer, left: int) -> Graphic:
             drawn.path(f"M{left + BOX + 3} {y + 5}V{y + TALL - 5}", stroke=palette.GREY)
         room = thumb - left - 10
         drawn.words += [
-            _text(wording.tidy(layer.name), Rect(left + 6, y + 7, room, 16), 11, bold=True),
-            _text(kind_of(layer), Rect(left + 6, y + 23, room, 16), 10),
+            _text(wording.tidy(layer.name), Rect(left + 6, y + 5, room, 16), 11, bold=True),
+            _text(kind_of(layer), Rect(left + 6, y + 21, room, 16), 10),
             _text(_shape(layer), Rect(left + 28, y + TALL + 2, BOX - 28, 14), 10),
         ]
-        _thumbnail(drawn, canvas, layer, thumb, y + 5)
+        _thumbnail(drawn, canvas, layer, thumb, y + 3)
         if tall := round(THUMB * bar):
-            drawn.rect(Rect(left + BOX - 10, y + 5 + THUMB - tall, 4, tall), 1, palette.GRADIENT)
+            drawn.rect(Rect(left + BOX - 10, y + 3 + THUMB - tall, 4, tall), 1, palette.GRADIENT)
     return drawn
 
 
@@ -77,7 +78,7 @@ def _thumbnail(drawn: Graphic, canvas: Canvas, layer: Layer, left: int, top: int
     if layer.output.size < 2 or layer.output.dtype.kind not in "fb":
         return
     grid, depth = canvas.glimpse(layer, canvas.reading.value(layer.output))
-    grid = grid[:: -(-len(grid) // _CELLS), :: -(-grid.shape[1] // _CELLS)]
+    grid = peaks(grid, _CELLS, _CELLS)
     shades = np.rint(np.nan_to_num(np.clip(grid / depth, -1, 1)) * _SHADES)
     high, wide = (THUMB / count for count in grid.shape)
     for shade in np.unique(shades).tolist():

@@ -47,6 +47,13 @@ class Layer:
         return max(reversed(leaving), key=lambda x: x.size if self.is_recurrent else 0)
 
     @property
+    def results(self) -> int:
+        """How many of its values are read from outside."""
+        last = self.items[-1].place
+        leaving = (x for x in self.items if x.readers and x.readers[-1][0].place > last)
+        return sum(x.flows and not x.several for x in leaving)
+
+    @property
     def is_recurrent(self) -> bool:
         return not any(c.is_module for c in self.children) and any(
             x.op in ("rnn", "gru", "lstm") for x in self.items

@@ -42,7 +42,8 @@ def aside(text: str) -> str:
 def caption(name: str, text: str, controls: str = "") -> str:
     bold = f'<b style="white-space:nowrap">{html.escape(name)}</b>'
     buttons = line(controls, style="flex:none;gap:4px") if controls else ""
-    return line(bold, aside(text), buttons, style="margin-bottom:4px")
+    note = words(text, f"margin-right:auto;font-size:11px;opacity:{palette.MUTED}")
+    return line(bold, note, buttons, style="margin-bottom:4px")
 
 
 def choice(text: str, is_on: bool, /, **changes: object) -> str:
@@ -79,7 +80,9 @@ def heat(grid: Array, depth: float, width: int, height: int, colour: str = "") -
     """A grid in the colours of its signs, or in one `colour`. Exact zero is grey."""
     from PIL import Image
 
-    shares = np.nan_to_num(np.clip(_fitted(grid, width, height) / depth, -1, 1))
+    shares = np.nan_to_num(
+        np.clip(_fitted(peaks(grid, width, height), width, height) / depth, -1, 1)
+    )
     levels = np.sign(shares) * np.ceil(np.abs(shares) * _LEVELS) + _LEVELS
     image = Image.fromarray(levels.astype(np.uint8))
     hues = [colour or palette.NEGATIVE] * _LEVELS + [palette.GREY]
@@ -124,9 +127,10 @@ def hue_of(label: int) -> str:
 
 def histogram(array: Array, colour: str = "") -> str:
     """Bars on both sides of zero, with exact zeros counted apart."""
-    values = thinned(array)
-    finite = values[np.isfinite(values)]
-    others = finite[finite != 0]
+    is_finite = np.isfinite(array)
+    kept = is_finite & (array != 0)  # before sampling, which would miss a few among many zeros
+    finite, nonzero = np.count_nonzero(is_finite), np.count_nonzero(kept)
+    others = thinned(array if nonzero == array.size else array[kept])
     end = float(np.quantile(np.abs(others), 0.999)) if others.size else 1.0
     counts, _ = np.histogram(np.clip(others / end, -1, 1), _BINS - 1, (-1, 1))
     bars = []
@@ -135,13 +139,9 @@ def histogram(array: Array, colour: str = "") -> str:
         if tall := count and max(1, round(40 * count / counts.max())):
             bars.append(f'<path d="M{4 * i} 40v-{tall}h3v{tall}z" fill="{hue}" opacity=".8"/>')
     ends = (html.note(numbers.number(x)) for x in (-end, 0, end))
-    notes = [f"{numbers.percent(1 - others.size / finite.size)} are 0"] * (
-        others.size < finite.size
-    )
-    notes += [f"{numbers.percent(1 - finite.size / values.size)} not finite"] * (
-        finite.size < values.size
-    )
-    notes += ["from a sample"] * (values.size < array.size)
+    shares = {"are 0": finite - nonzero, "not finite": array.size - finite}
+    notes = [f"{numbers.percent(n / array.size)} {what}" for what, n in shares.items() if n]
+    notes += ["bars from a sample"] * int(others.size < nonzero)
     return (
         drawing("".join(bars), 160, 40, "histogram")
         + line(*ends, style="justify-content:space-between;width:160px")
@@ -152,6 +152,16 @@ def histogram(array: Array, colour: str = "") -> str:
 def drawing(shapes: str, width: int, height: int, alt_text: str, style: str = "") -> str:
     svg = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}">{shapes}</svg>'
     return html.svg_image(svg, width, height, alt_text, f"max-width:none;{style}")
+
+
+def peaks(grid: Array, width: int, height: int) -> Array:
+    """Of each block that shares a pixel, the value farthest from 0. Thinning loses a diagonal."""
+    for axis, room in enumerate((height, width)):
+        if (size := grid.shape[axis]) > room:
+            starts = np.arange(room) * size // room
+            high, low = (f.reduceat(grid, starts, axis, np.float64) for f in (np.fmax, np.fmin))
+            grid = np.where(high >= -low, high, low)
+    return grid
 
 
 def _fitted(grid: Array, width: int, height: int) -> Array:

@@ -158,7 +158,7 @@ class ModelView:
             "controls": line(*controls),
             "aim": reading.aim,
             "batch": reading.batch,
-            "scores": reading.has_scores,
+            "scores": reading.has_scores and len(reading.scores) > 1,
         }
 
     def _rows(self, state: State) -> list[Layer]:
