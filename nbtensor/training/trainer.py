@@ -28,9 +28,8 @@ from nbtensor.training.stopping import BestWeights
 
 _CHUNK_SECONDS = 0.06  # long enough to hide moving the state in and out, short enough to answer
 _UNWATCHED = 4  # times as long, if there is no one to answer but an interrupt
-# A large model's state takes longer to move. Its chunks are so many times as long as that, up to so
-# many times the usual length.
-_OVER_MOVING, _MOST_STRETCH = 60, 6
+_OVER_MOVING = 15  # times as long as a large model takes to move its state, if that is longer
+_LONGEST_CHUNK = 0.36  # seconds
 _MOST_GROWTH = 16  # from one chunk to the next
 _EVALUATIONS = 50  # in a run that is measured in steps
 
@@ -225,9 +224,9 @@ class Trainer:
             self._steering.took(run.steps - before)
             elapsed = time.perf_counter() - start
             watched = self._steering.watcher or run.background
-            seconds = _CHUNK_SECONDS * (1 if watched else _UNWATCHED)
             moving = loop.moving_seconds if loop else 0.0
-            seconds = min(max(seconds, moving * _OVER_MOVING), seconds * _MOST_STRETCH)
+            seconds = min(max(_CHUNK_SECONDS, moving * _OVER_MOVING), _LONGEST_CHUNK)
+            seconds *= 1 if watched else _UNWATCHED
             rate = (run.steps - before) / max(elapsed - moving, 1e-9)
             self._chunk_steps = max(1, min(int(rate * seconds), self._chunk_steps * _MOST_GROWTH))
         self._position = None
