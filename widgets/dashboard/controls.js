@@ -1,6 +1,7 @@
 // The controls that display/dashboard/controls.py draws. Each names its message in `data-do`.
 
 import { focusedNear } from "../shared/focus.js";
+import { keepKeys } from "../shared/keys.js";
 
 const SLIDING_MS = 70; // between the messages of a slider in motion
 
@@ -60,11 +61,7 @@ function listenToControls(view, send) {
       else target.reportValidity();
     }
   });
-  // The notebook would take these keys for its own shortcuts.
-  view.dataset.lmSuppressShortcuts = "true";
-  view.addEventListener("keydown", (event) => {
-    if (event.target.matches("input, select, button")) event.stopPropagation();
-  });
+  keepKeys(view);
 }
 
 function powerOfTen(exponent) {

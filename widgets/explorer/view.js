@@ -1,6 +1,7 @@
 // The explorer's controls. All HTML and SVG in a reply was escaped by the Python that wrote it.
 
 import { Canvas, svgOf } from "./canvas.js";
+import { keepKeys } from "../shared/keys.js";
 import { LayersView } from "./layers.js";
 import { morph } from "../shared/morph.js";
 
@@ -86,10 +87,7 @@ class ExplorerView {
     }
     if (opening.layers) this.layers = new LayersView(root, opening.layers, ask);
     this.$('[data-do="layers"]').hidden = !this.layers;
-    // JupyterLab takes the keys of whatever has the focus, unless that very element objects.
-    for (const each of [root, ...root.querySelectorAll("button, input, select")]) {
-      each.dataset.lmSuppressShortcuts = "true";
-    }
+    keepKeys(root, { letters: true });
     for (const button of root.querySelectorAll(".nbt-browsing button")) {
       button.hidden = !(live && opening.folds);
     }

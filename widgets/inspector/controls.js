@@ -1,6 +1,7 @@
 // The inspector's elements, and what the mouse and the keyboard do to them.
 
 import { focusedNear } from "../shared/focus.js";
+import { keepKeys } from "../shared/keys.js";
 
 function keyHint({ shape }) {
   const slices = ["[ ] slide", "{ } choose the axis to slide"].slice(0, Math.max(0, shape.length - 2));
@@ -89,10 +90,7 @@ function buildControls(view) {
       element("div", "nbt-note", {}, keyHint(metadata)),
     ),
   );
-  // JupyterLab cuts and deletes cells at single keys, unless the focused element itself says no.
-  for (const node of view.root.querySelectorAll("button, input, [tabindex]")) {
-    node.dataset.lmSuppressShortcuts = "true";
-  }
+  keepKeys(view.root, { letters: true });
   return { surface, panes, readout, note, sync: () => syncs.forEach((sync) => sync()) };
 }
 
@@ -126,6 +124,7 @@ function axisControls(view, axis, size, button, syncs) {
 
 function pressKey(view, commands, event) {
   if (event.ctrlKey || event.metaKey || event.altKey) return;
+  if (event.key === "Enter" && event.shiftKey) return; // which runs the cell
   const far = event.shiftKey ? 10 : 1;
   const actions = {
     ...Object.fromEntries(commands.map(([, key, , action]) => [key, action])),
