@@ -93,10 +93,11 @@ def _spans_decades(values: NDArray[Any]) -> bool:
 
 
 def _marks(axes: Any, run: Run, *, labelled: bool) -> None:
-    """What made a difference to the numbers: new learning rates, and the best evaluation."""
+    """New learning rates, the step at which it resumed, and the best evaluation."""
     marks = {step: f"lr {value:.3g}" for step, name, value in run.changes if name == "lr"}
-    if run.best_step is not None:
-        marks[run.best_step] = ", ".join(filter(None, ["best", marks.get(run.best_step)]))
+    for at, word in ((run.resumed_at, "resumed"), (run.best_step, "best")):
+        if at is not None:
+            marks[at] = ", ".join(filter(None, [word, marks.get(at)]))
     taken = np.inf  # the step of the nearest label; of two that would touch, the later one wins
     for step, words in sorted(marks.items(), reverse=True):
         axes.axvline(step, color=palette.GREY, lw=0.8, ls=":")

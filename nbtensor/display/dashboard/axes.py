@@ -73,10 +73,13 @@ def logarithmic(low: float, high: float, most: int) -> ChartAxis:
     bottom, top = bottom - margin, top + margin
     _, powers = _round_values(bottom, top, most, least_gap=1)
     values = [10.0**power for power in powers]
-    if len(values) <= 2:
-        finer = [m * 10.0**p for p in range(math.floor(bottom), math.ceil(top)) for m in (1, 3)]
-        finer = [value for value in finer if bottom <= math.log10(value) <= top]
-        values = finer if len(finer) <= most else values
+
+    def multiples(*digits: int) -> list[float]:
+        every = [m * 10.0**p for p in range(math.floor(bottom), math.ceil(top)) for m in digits]
+        return [value for value in every if bottom <= math.log10(value) <= top]
+
+    if len(values) <= 2 and (len(finer := multiples(1, 3)) <= most or len(values) < 2):
+        values = _at_most(most, finer if len(finer) > 1 else multiples(1, 2, 3, 5, 7))
     ticks = tuple((value, _label(value, value, value)) for value in values)
     return ChartAxis(10**bottom, 10**top, ticks, log=True)
 
@@ -103,13 +106,25 @@ def room_for(step: int) -> int:
 def _round_values(
     low: float, high: float, most: int, least_gap: float = 0
 ) -> tuple[float, list[float]]:
-    """The finest gap of 1, 2 or 5 times a power of ten that fits, and its multiples in range."""
+    """The finest gap of 1, 2 or 5 times a power of ten that fits, and its multiples in range.
+
+    One label gives no scale. Where only one would fit, some multiples of a finer gap are taken.
+    """
     power = 10.0 ** math.floor(math.log10(max((high - low) / most, least_gap)))
+    found: tuple[float, list[float]] | None = None
     for gap in (m * power for m in (1, 2, 5, 10, 20)):
         multiples = range(math.ceil(low / gap - 1e-9), math.floor(high / gap + 1e-9) + 1)
+        if found and len(multiples) < 2:
+            break
+        found = gap, _at_most(most, [k * gap for k in multiples])
         if len(multiples) <= most:
             break
-    return gap, [k * gap for k in multiples]
+    assert found
+    return found
+
+
+def _at_most(most: int, values: list[float]) -> list[float]:
+    return values[:: -(-len(values) // most) or 1]
 
 
 def _label(value: float, gap: float, size: float) -> str:

@@ -186,12 +186,18 @@ def mistakes_panel(
     rows: NDArray[Any],
     images: NDArray[Any] | None,
     names: Sequence[str] = (),
+    undecided: int = 0,
 ) -> str:
-    """`rows` has the number of each sample in the user's data."""
+    """`rows` has the number of each sample in the user's data. `undecided` ones have a NaN."""
     note = f"of {count:,}; actual → predicted" if found else ""
-    heading = panel.heading("Worst mistakes", note)
+    alarm = html.alarm_badge(f"{undecided:,} NaN") if undecided else ""
+    heading = panel.heading("Worst mistakes", note, alarm)
     if not found:
-        return heading + panel.message("None among these rows.", STRIP_HEIGHT)
+        words = "None among these rows."
+        if undecided:
+            have = "has" if undecided == 1 else "have"
+            words = f"{numbers.count(undecided, 'row')} {have} NaN for a prediction."
+        return heading + panel.message(words, STRIP_HEIGHT)
     tiles = []
     for mistake in found:
         row = int(rows[mistake.sample])

@@ -9,12 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from nbtensor.display import numbers, palette
-from nbtensor.display.dashboard import axes, controls, panel
+from nbtensor.display.dashboard import axes, controls, marks, panel
 from nbtensor.display.dashboard.axes import ChartAxis
 from nbtensor.display.dashboard.chart import INK, Chart
 from nbtensor.display.dashboard.series import Points, Series
 from nbtensor.display.dashboard.state import DashboardState, ViewOptions, is_share, latest_text
-from nbtensor.training.run import Change
 
 _LOG_FROM = 30  # the ratio of greatest to least at which a linear scale hides the later values
 _MOST_DIAMONDS = 40
@@ -22,11 +21,6 @@ _BAND = palette.translucent(palette.POSITIVE, 0.22)
 _GREY_BAND = palette.translucent(palette.GREY, 0.22)
 _FAINT = palette.translucent(palette.POSITIVE, 0.45)
 _BOLD = "font-size:11px;font-weight:bold"
-
-_LINES = 4  # of labels, under one another
-_LABEL_WIDTH = 0.36  # of the chart, at the most
-_MOST_LABELS = 40
-_ORDER = {"lr": 0, "early_stop": 1, "stop": 1, "pace": 2}  # which get a label first
 
 _MOST_CHANGES = 50
 
@@ -162,7 +156,9 @@ def _chart(
         inside = np.where((x.low <= points.step) & (points.step <= x.high), points.step, np.nan)
         chart.line(inside, points.smoothed(view.smoothing, log=y.log), INK, 1.5, "1 4")
         notes.append(HoverCurve("trial", "", state.trial.loss, points))
-    mark_changes(chart, state, view, labelled=height > 150)
+    marks.draw(chart, marks.of(state), labelled=height > 150)
+    if view.replay is not None and x.low <= view.replay <= x.high:
+        chart.rules(view.replay, palette.NEGATIVE)
     mark_bad_values(chart, _present(training, validation))
     if x.ticks:
         _label_latest(chart, name, training, validation)
@@ -171,7 +167,7 @@ def _chart(
         for kind, series in (("training", training), ("validation", validation))
         if series
     )
-    data = hover_data(name, notes, state.changes) if view.live else {}
+    data = hover_data(name, notes, marks.of(state)) if view.live else {}
     return chart.markup(f"{name} up to step {state.steps:,}: {latest or 'no values yet'}", **data)
 
 
@@ -213,52 +209,6 @@ def _present(*series: Series | None) -> list[Series]:
     return [one for one in series if one]
 
 
-def mark_changes(chart: Chart, state: DashboardState, view: ViewOptions, *, labelled: bool) -> None:
-    """A dashed line at each change, and a solid one at the step that is being replayed."""
-    x = chart.x
-    shown = [change for change in state.changes if x.low <= change.step <= x.high]
-    if shown:
-        places = {round(400 * (c.step - x.low) / (x.high - x.low)): c.step for c in shown}
-        chart.dashes(list(places.values()))
-    if view.replay is not None and x.low <= view.replay <= x.high:
-        chart.rules(view.replay, palette.NEGATIVE)
-    if labelled and shown:
-        _label_changes(chart, state)
-
-
-def _change_text(change: Change, before: float | None = None) -> str:
-    name, value = change.name, change.value
-    if name == "lr" and value is not None:
-        return "lr " + " → ".join(
-            numbers.setting(rate) for rate in (before, value) if rate is not None
-        )
-    if name == "pace":
-        return f"pace {value:g} s" if value else "full speed"
-    if name == "early_stop":
-        return "early stop" if value is None else f"early stop, best at {value:,.0f}"
-    return name if value in (None, 1) else f"{name} {value:g}"
-
-
-def _label_changes(chart: Chart, state: DashboardState) -> None:
-    """Label as many as fit. The rest are named under the pointer."""
-    rate, labels = state.first_lr, []
-    for change in state.changes:
-        if chart.x.low <= change.step <= chart.x.high:
-            labels.append((change, _change_text(change, rate)))
-        rate = change.value if change.name == "lr" else rate
-    labels.sort(key=lambda label: (_ORDER.get(label[0].name, 3), -label[0].step))
-    taken: list[list[tuple[float, float]]] = [[] for _ in range(_LINES)]
-    for change, text in labels[:_MOST_LABELS]:
-        at, width = float(chart.x.place(change.step)), min(0.03 + 0.018 * len(text), _LABEL_WIDTH)
-        after = at + width <= 1.1
-        low, high = (at, at + width) if after else (at - width, at)
-        for line, spans in enumerate(taken):
-            if all(high <= start or end <= low for start, end in spans):
-                spans.append((low, high))
-                chart.label(text, change.step, 10 + 12 * line, "after" if after else "before")
-                break
-
-
 class HoverCurve(NamedTuple):
     label: str
     colour: str
@@ -267,7 +217,7 @@ class HoverCurve(NamedTuple):
 
 
 def hover_data(
-    name: str, curves: list[HoverCurve], changes: Sequence[Change] = ()
+    name: str, curves: list[HoverCurve], changes: Sequence[marks.Mark] = ()
 ) -> dict[str, str]:
     """Rows of (step, mean, low, high, bad) travel as bytes: JSON is slow, and has no NaN."""
     entries = []
@@ -275,5 +225,5 @@ def hover_data(
         table = np.column_stack([points.step, points.mean, points.low, points.high, points.bad])
         rows = base64.b64encode(table.astype("<f8").tobytes()).decode()
         entries.append([label, colour, is_share(name, series.low, series.high), rows])
-    notes = [[change.step, _change_text(change)] for change in changes[-_MOST_CHANGES:]]
+    notes = [[change.step, change.text] for change in changes[-_MOST_CHANGES:]]
     return {"curves": json.dumps(entries), "notes": json.dumps(notes)}

@@ -10,14 +10,15 @@ CLIPPED = "white-space:nowrap;overflow:hidden;text-overflow:ellipsis;min-width:0
 
 def heading(name_text: str, note_text: str = "", *aside: str, tools: str = "") -> str:
     """A bold name, a note and `tools`, then as much of `aside` as there is room for."""
-    # What does not fit wraps on to a second line, which is hidden.
+    # What does not fit wraps on to a second line, which is hidden. The empty span lets all of it go.
     return (
         f'<div style="display:flex;gap:12px;height:18px;overflow:hidden;'
         f'margin-bottom:{HEADING_HEIGHT - 18}px">'
         f'<span style="{CLIPPED}" title="{html.escape(f"{name_text} {note_text}".strip())}">'
         f'<b style="margin-right:3px">{html.escape(name_text)}</b> {html.note(note_text)}</span>'
         f'{tools}<span style="display:flex;flex:1 1 0px;flex-wrap:wrap;justify-content:flex-end;'
-        f'gap:12px;white-space:nowrap">{"".join(aside)}</span></div>'
+        f'gap:12px;white-space:nowrap;min-width:0"><span style="height:18px;margin-right:-12px">'
+        f"</span>{''.join(aside)}</span></div>"
     )
 
 

@@ -176,8 +176,9 @@ class PredictionPlotter:
         counts, draw_mistakes = classification.tally(classified), None
         if len(classified.all_scores) == len(self.inputs):  # one class a sample, and not a sequence
             found, count = classification.worst_mistakes(classified)
+            data = self._rows, self._images, self._names
             draw_mistakes = partial(
-                classification.mistakes_panel, found, count, self._rows, self._images, self._names
+                classification.mistakes_panel, found, count, *data, counts.undecided
             )
         return Prediction(
             partial(classification.matrix_panel, counts, self._source, self._names),

@@ -61,6 +61,7 @@ class DashboardState:
     speed: float | None = None  # steps a second
     lr: float | None = None
     first_lr: float | None = None
+    resumed_at: int | None = None
     pace: float | None = None
     fault: str | None = None
     own_loop: bool = False  # a loop of the user's own, which may log a new name at any time
@@ -101,7 +102,6 @@ class DashboardState:
         """Take in what is known before a run starts."""
         self.optimizer, self.device = setup.optimizer, setup.device
         self.parameters, self.own_loop = setup.parameters, isinstance(run, LoopRun)
-        self.first_lr = run._first_lr  # of the whole run, if it has been resumed
         self.read(run)
 
     def read(self, run: Run, speed: float | None = None) -> None:
@@ -112,6 +112,7 @@ class DashboardState:
         self.steps, self.total_steps, self.seconds = run.steps, run.total_steps, run.seconds
         self.speed = run.steps / run.seconds if run.ended and run.seconds else speed
         self.lr, self.pace, self.changes = run.lr, run.pace, tuple(run.changes)
+        self.first_lr, self.resumed_at = run._first_lr, run.resumed_at
         self.workers = tuple(run.workers)
         for name, values in list(run.history.items()):
             self.catch_up(name, run.steps_of(name), values)
