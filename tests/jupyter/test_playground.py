@@ -76,10 +76,21 @@ def test_the_code_uses_the_notebooks_names_and_leaves_its_data_alone(cell):
     cell.namespace.update(points=TABLE[:, :2] / 500, kinds=NAMES, net=Own())
     given = dict(cell.namespace)
     playground = shown(cell, (given["points"], given["kinds"]), given["net"])
-    assert "inputs, targets = points, kinds" in playground.code and "model = net" in playground.code
+    assert playground.code.endswith("model, run = train_network(net, points, kinds)")
     assert len(run_code(playground, cell.namespace)) == 20
     assert all(cell.namespace[name] is value for name, value in given.items())
     assert "<b>" in cell.saved.words
+
+
+def test_the_code_finds_a_large_table_or_asks_for_it(cell):
+    rows = np.random.default_rng(0).normal(size=(2000, 3))
+    cell.namespace.update(table=(rows[:, :2], rows[:, 2]), inputs="mine", validation="mine")
+    assert len(run_code(shown(cell, cell.namespace["table"]), cell.namespace)) == 20
+    assert cell.namespace["inputs"] == cell.namespace["validation"] == "mine"
+
+    code = shown(cell, (rows[:, :2], rows[:, 2])).code  # only this function knows `rows`
+    assert code.endswith("# model, run = train_network(inputs, targets)")
+    exec(code, {})
 
 
 def test_a_model_of_ones_own_is_trained_in_place_and_reset_to_its_start(cell):

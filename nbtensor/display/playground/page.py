@@ -61,7 +61,7 @@ def _playing(progress: DashboardState, choices: Choices, view: ViewOptions) -> s
     lr, on = progress.lr or 0.0, view.heard
     fault = controls.words(progress.fault, alarm=True) if progress.fault else ""
     if not view.live:
-        hint = "Run the cell in JupyterLab to play. Elsewhere, display its .widget."
+        hint = "Run the cell to play."
         return controls.bar(fault or controls.words(hint))
     word, do = ("Pause", "pause") if progress.status == "running" else ("Play", "resume")
     buttons = controls.group(

@@ -1,6 +1,7 @@
 """One model learning one set of samples, a step at a time."""
 
 import math
+import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
@@ -148,10 +149,11 @@ class Experiment:
         return found
 
     def code(self) -> str:
+        """A function and its call, so that the notebook's variables are left as they are."""
         config, samples = self.config, self.samples
+        parameters, arguments, model = ["inputs", "targets"], [samples.arguments], []
         if config.hidden is None:
-            name = first_name(self.model)
-            model = ["# `model` is your own." if name in (None, "model") else f"model = {name}"]
+            parameters, arguments = ["model", *parameters], [first_name(self.model), *arguments]
         else:
             activation = f"nn.{ACTIVATIONS[config.activation].__name__}(),"
             pairs = pairwise((samples.features, *config.hidden, self.outputs))
@@ -162,16 +164,27 @@ class Experiment:
         if self.loss is nn.binary_cross_entropy_with_logits:
             data.insert(-2, 'targets = targets.astype("float32")[:, None]')
         steps = max(1000, round(len(self.history["loss"]), -3))  # the text must hold still
+        body = [
+            *model,
+            f"optimizer = optim.{config.optimizer}(model.parameters(), lr={config.lr!r})",
+            *("", *data, ""),
+            "return model, nbt.fit(",
+            f"    model, training, loss=nn.{self.loss.__name__}, optimizer=optimizer,",
+            f"    steps={steps}, batch_size={config.batch_size}, validation=validation,",
+            ")",
+        ]
+        call = "model, run = train_network({})".format
+        if all(arguments):
+            last = call(", ".join(map(str, arguments)))
+        else:
+            last = f"# Call it with what the playground was given:\n# {call(', '.join(parameters))}"
         return "\n".join(
             [
                 *("import numpy as np", "import nbtensor as nbt", "from nbtensor import nn, optim"),
-                *("", *model),
-                f"optimizer = optim.{config.optimizer}(model.parameters(), lr={config.lr!r})",
-                *("", *data, ""),
-                "run = nbt.fit(",
-                f"    model, training, loss=nn.{self.loss.__name__}, optimizer=optimizer,",
-                f"    steps={steps}, batch_size={config.batch_size}, validation=validation,",
-                ")",
+                *("", f"def train_network({', '.join(parameters)}):"),
+                *(textwrap.indent("\n".join(body), "    "), ""),
+                *samples.source,
+                last,
             ]
         )
 

@@ -24,13 +24,19 @@ _HELD_OUT_FROM = 20  # rows
 
 @dataclass(eq=False)
 class Samples:
-    """Values are kept in the user's units. `source` is code that defines `inputs` and `targets`."""
+    """Values are kept in the user's units.
+
+    In the copied code, `source` makes the data, `arguments` hands it over, and `steps` turn its
+    targets into class numbers.
+    """
 
     name: str
     inputs: NDArray[Any]  # (rows, features)
     targets: NDArray[Any]  # class numbers, or floats of shape (rows, 1)
     labels: list[str]  # of the classes; empty for values
     source: list[str]
+    arguments: str | None  # None if the notebook has no way to refer to the data
+    steps: list[str]
     scaled: bool  # the model sees inputs, and values, with mean 0 and deviation 1
     added: list[tuple[list[float], float]] = field(default_factory=list)
 
@@ -98,8 +104,8 @@ class Samples:
         return self.model_inputs(inputs), self.model_targets(targets)
 
     def code(self) -> list[str]:
-        """Lines that define `training` and `validation` as the model sees them."""
-        lines = [*self.source, 'inputs = np.asarray(inputs, "float32").reshape(len(inputs), -1)']
+        """Lines that make `training` and `validation` of `inputs` and `targets`."""
+        lines = [*self.steps, 'inputs = np.asarray(inputs, "float32").reshape(len(inputs), -1)']
         if not self.labels:
             lines.append('targets = np.asarray(targets, "float32").reshape(-1, 1)')
         lines.append(
@@ -138,14 +144,17 @@ def built_in(name: str, noise: float) -> Samples:
             f"There is no problem {name!r}. Choose from {list(PROBLEMS)}, or pass (X, y)."
         )
     X, y = PROBLEMS[name](ROWS, noise)
-    source = [inspect.getsource(PROBLEMS[name]), f"inputs, targets = {name}({ROWS}, noise={noise})"]
+    code = [inspect.getsource(PROBLEMS[name])], f"*{name}({ROWS}, noise={noise})"
     labels = [str(label) for label in np.unique(y)] if y.dtype.kind == "i" else []
     targets = y if labels else y.astype(np.float32)[:, None]
-    return Samples(name, X.astype(np.float32), targets, labels, source, scaled=False)
+    return Samples(name, X.astype(np.float32), targets, labels, *code, [], scaled=False)
 
 
-def own(data: Any, *, scaled: bool) -> Samples:
-    """Text, and whole numbers of few kinds, are classes. Other numbers are values to fit."""
+def own(data: Any, written: str | None, *, scaled: bool) -> Samples:
+    """Text, and whole numbers of few kinds, are classes. Other numbers are values to fit.
+
+    `written` is the expression that gave the data, if that is known.
+    """
     try:
         given_x, given_y = data
     except (TypeError, ValueError):
@@ -160,7 +169,7 @@ def own(data: Any, *, scaled: bool) -> Samples:
             f"playground: X has shape {X.shape} and y has shape {y.shape}. Pass a table of two "
             "rows or more, and a target for each row."
         )
-    source = [_definition(given_x, given_y, X, y)]
+    arguments, steps = _arguments(data, (given_x, given_y), written, X, y), []
     try:
         X = X.astype(np.float32).reshape(len(X), -1)
     except (TypeError, ValueError) as error:
@@ -171,7 +180,7 @@ def own(data: Any, *, scaled: bool) -> Samples:
                 f"playground: y has shape {y.shape}. Pass one target a row, or one-hot."
             )
         y = y.argmax(axis=1)
-        source.append("targets = np.asarray(targets).argmax(1)")
+        steps.append("targets = np.asarray(targets).argmax(1)")
     if y.dtype == object:  # a column of a DataFrame: numbers or text, perhaps with gaps
         for row, value in enumerate(y.flat):
             if value is None or str(value) == "<NA>" or value != value:
@@ -192,18 +201,24 @@ def own(data: Any, *, scaled: bool) -> Samples:
         raise DataError(f"playground: y has {len(kinds):,} classes. It can show 2 to {len(HUES)}.")
     repeats = 2 <= len(kinds) <= min(len(HUES), max(2, len(y) // 2))
     if is_text or (repeats and (kinds.astype(np.float64) % 1 == 0).all()):
-        source.append("targets = np.unique(np.asarray(targets).ravel(), return_inverse=True)[1]")
+        steps.append("targets = np.unique(np.asarray(targets).ravel(), return_inverse=True)[1]")
         labels = [str(kind if is_text else int(kind)) for kind in kinds]
-        return Samples("your data", X, numbered.astype(np.int64), labels, source, scaled)
-    return Samples("your data", X, y.astype(np.float32).reshape(-1, 1), [], source, scaled)
+        targets = numbered.astype(np.int64)
+    else:
+        labels, targets = [], y.astype(np.float32).reshape(-1, 1)
+    return Samples("your data", X, targets, labels, [], arguments, steps, scaled)
 
 
-def _definition(given_x: object, given_y: object, X: NDArray[Any], y: NDArray[Any]) -> str:
-    if all(known := [first_name(given_x), first_name(given_y)]):
-        return f"inputs, targets = {known[0]}, {known[1]}"
+def _arguments(
+    data: object, parts: tuple[object, object], written: str | None, X: NDArray[Any], y: NDArray[Any]
+) -> str | None:
+    if all(known := [first_name(part) for part in parts]):
+        return f"{known[0]}, {known[1]}"
+    if name := first_name(data):
+        return f"*{name}"
     if X.size + y.size <= _WRITTEN_OUT:
-        return f"inputs = {X.tolist()}\ntargets = {y.tolist()}"
-    return "inputs, targets = X, y  # the data that the playground was given"
+        return f"\n    {X.tolist()},\n    {y.tolist()},\n"
+    return written and f"*{written}"
 
 
 def _mean_and_std(values: NDArray[Any]) -> tuple[Any, Any]:

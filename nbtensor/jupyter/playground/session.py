@@ -1,11 +1,14 @@
 """`playground`: its arguments, the thread that trains while it plays, and what its controls do."""
 
+import ast
+import sys
 import threading
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
+from types import FrameType
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +17,7 @@ from nbtensor import nn
 from nbtensor.data.batching import positive
 from nbtensor.display.dashboard import ViewOptions, regions
 from nbtensor.display.dashboard.predictions import PredictionPlotter
+from nbtensor.display.mistakes.code import CodeLocation
 from nbtensor.display.playground import network, page
 from nbtensor.display.playground.state import Choices, PlaygroundState
 from nbtensor.jupyter.live_output import LiveOutput, is_number, is_pair
@@ -96,8 +100,19 @@ def playground(
     if isinstance(data, str):
         found = samples.built_in(data, noise)
     else:
-        found = samples.own(data, scaled=model is None)
+        found = samples.own(data, _written_data(sys._getframe(1)), scaled=model is None)
     return Playground(Experiment(found, config, model), noise)
+
+
+def _written_data(caller: FrameType) -> str | None:
+    """The data as the call spells it, unless that may use the variables of a function."""
+    if caller.f_locals is not caller.f_globals:
+        return None
+    call = CodeLocation(caller.f_code, caller.f_lasti, {}, ()).node
+    if not (isinstance(call, ast.Call) and ast.unparse(call.func).endswith("playground")):
+        return None
+    given = [*call.args[:1], *(one.value for one in call.keywords if one.arg == "data")]
+    return ast.unparse(given[0]) if given and not isinstance(given[0], ast.Starred) else None
 
 
 class Playground:
