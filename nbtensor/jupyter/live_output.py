@@ -8,6 +8,7 @@ import math
 import threading
 import time
 import uuid
+import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,7 +18,7 @@ from nbtensor.display import guard, html
 from nbtensor.display.dashboard import ViewOptions
 from nbtensor.graph.locks import fork_safe
 from nbtensor.jupyter import channel, front_end
-from nbtensor.jupyter.shell import in_marimo
+from nbtensor.jupyter.shell import cell_number, in_marimo
 from nbtensor.training.monitor.probes import FRAME_SECONDS
 
 if TYPE_CHECKING:
@@ -26,11 +27,13 @@ if TYPE_CHECKING:
 # Until a browser answers, the static picture may be all that anyone sees. After that it is only
 # for saving, and replacing it would disturb a hand on a slider.
 REFRESH_SECONDS, SAVING_SECONDS = 1.0, 10.0
+_FIRST_SAVING_SECONDS = 2.0  # as the first picture is of no step at all
 _REBUILD_SECONDS = 60.0  # where the output is the widget, which each new picture builds again
 SILENCE_SECONDS = 4.0
 _CALL_SECONDS = 2.0  # between tries to reach a page that has been loaded again, at first
 KEPT_LIVE = 12  # outputs at rest; older ones go back to being pictures
 _idle: deque["LiveOutput"] = deque()
+_lasting: weakref.WeakSet["LiveOutput"] = weakref.WeakSet()  # that move after their cells' ends
 
 
 class LiveOutput:
@@ -52,6 +55,7 @@ class LiveOutput:
         self._name = f"nbt-host-{uuid.uuid4().hex}"
         self._display: Any = None
         self._cell: str | None = None
+        self._cell_number = 0
         self._hidden: DashboardWidget | None = None  # takes the picture over
         self._placed: DashboardWidget | None = None  # the user's to display
         self._inline: DashboardWidget | None = None  # the output, where none can be taken over
@@ -65,13 +69,19 @@ class LiveOutput:
 
     # Showing
 
-    def open(self, *, again: bool = False) -> None:
+    def open(self, *, again: bool = False, lasting: bool = False) -> None:
         """Put the picture in the running cell, unless the user has taken the widget.
 
         With `again` it is put there anyway, and any earlier picture of it comes alive too.
+        One that is `lasting` comes back if it is cleared, until `set_idle`.
         """
+        for other in list(_lasting):
+            other._show_if_cleared()
         with self.lock:
             self._active = True
+            self._cell, self._cell_number = channel.running_cell(), cell_number()
+            if lasting and self._placed is None:
+                _lasting.add(self)
             self.view = replace(self.view, heard=False)  # the kernel may be busy now
             if self._placed is not None and not again:
                 self._placed.route = {**self._placed.route, "call": uuid.uuid4().hex}
@@ -81,7 +91,6 @@ class LiveOutput:
                 from IPython.display import display
 
                 self._display = display(self.picture(), raw=True, display_id=self._name)
-                self._cell = channel.running_cell()
                 self._replace_hidden()
             self._opened_at = self._refreshed_at = time.monotonic()
 
@@ -109,15 +118,27 @@ class LiveOutput:
                 if now - self._called_at > _CALL_SECONDS + min((now - self._left_at) / 20, 30):
                     self._called_at = now
                     self._replace_hidden()
-            elif now - max(self._refreshed_at, self._heard_at) >= (
-                SAVING_SECONDS if view.heard else REFRESH_SECONDS
-            ):
+            else:
+                is_first = self._refreshed_at == self._opened_at
+                wait = _FIRST_SAVING_SECONDS if is_first else SAVING_SECONDS
+                if now - max(self._refreshed_at, self._heard_at) >= (
+                    wait if view.heard else REFRESH_SECONDS
+                ):
+                    self._refresh()
+
+    def keep_picture(self) -> None:
+        """Make the present state the picture that is saved, if that disturbs nobody."""
+        with self.lock:
+            if self._inline is None:
                 self._refresh()
 
     def set_idle(self) -> None:
         """Show the present state, and make it the picture that is saved."""
         with self.lock:
             self._active = False
+            _lasting.discard(self)
+            if self._hidden is not None:
+                self._hidden.lasting = False
             self.view = replace(self.view, silent=False)
             self._send()
             if self._inline is not None and self._answering:
@@ -144,7 +165,8 @@ class LiveOutput:
     def picture(self) -> dict[str, str]:
         """The static picture. It never shows a passing zoom or replay."""
         with self.lock:
-            markup = "".join(self._pieces(replace(self._first_view, silent=self.view.silent)))
+            view = replace(self._first_view, silent=self.view.silent, moved=self.view.moved)
+            markup = "".join(self._pieces(view))
         return {"text/plain": self.text, "text/html": f'<div class="{self._name}">{markup}</div>'}
 
     def widget(self, *, instead: bool) -> "DashboardWidget":
@@ -185,6 +207,9 @@ class LiveOutput:
                 self._opened_at = math.inf  # its silence says nothing about the next page
                 self._left_at, self._called_at = now if self._active else None, now
                 self._rescue()
+            elif do == "moved" and isinstance(value, str):
+                self.view, self._cell, self._rescuing = replace(view, moved=True), value, True
+                self._rescue()
             elif do == "log" and isinstance(value, bool):
                 self.view = replace(view, log=value)
             elif do == "smoothing" and is_number(value) and 0 <= value <= 1:
@@ -223,6 +248,29 @@ class LiveOutput:
         data, metadata = front_end.with_widget(self.picture(), widget)
         self._display = display(data, metadata=metadata, raw=True, display_id=self._name)
 
+    def _show_if_cleared(self) -> None:
+        """Show it in the running cell, if that may be the one which held it.
+
+        JupyterLab needs none of this: there widgets/dashboard/output.js sees what is cleared.
+        """
+        with self.lock:
+            if self not in _lasting or self._placed or (self._inline is None and self._cell):
+                return
+            if in_marimo():
+                cleared = self._inline is not None and not self._inline.is_open
+            else:
+                cleared = self._cell == channel.running_cell() and self._cell_number != cell_number()
+            if not cleared:
+                return
+            self.view, self._cell_number = replace(self.view, moved=True), cell_number()
+            if self._inline is not None:
+                self._open_inline()
+            else:
+                from IPython.display import display
+
+                self._display = display(self.picture(), raw=True, display_id=self._name)
+            self._send()
+
     def _refresh(self) -> None:
         self._refreshed_at = time.monotonic()
         if self._display is not None and self._inline is not None:
@@ -253,9 +301,9 @@ class LiveOutput:
 
     def _replace_hidden(self) -> None:
         self._close_hidden()
+        place = {"host": self._name, "cell": self._cell or "", "lasting": self in _lasting}
         self._hidden = guard.attempt(
-            "the live dashboard",
-            lambda: self._new_widget(host=self._name, rescue=self._rescue_state()),
+            "the live dashboard", lambda: self._new_widget(rescue=self._rescue_state(), **place)
         )
 
     def _close_hidden(self) -> None:

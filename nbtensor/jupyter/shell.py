@@ -28,6 +28,11 @@ def in_marimo() -> bool:
     return bool(getattr(sys.modules.get("marimo"), "running_in_notebook", bool)())
 
 
+def cell_number() -> int:
+    """It grows with each cell that is run."""
+    return int(getattr(running_shell(), "execution_count", 0))
+
+
 def user_namespace() -> Mapping[str, object]:
     """The variables of the running notebook; none in plain Python."""
     if in_marimo():

@@ -14,7 +14,7 @@ from nbtensor.display.sweep import page
 from nbtensor.display.sweep.state import PAGE, SweepState, TableOptions
 from nbtensor.jupyter.dashboard.screens import Dashboard, choose_screen
 from nbtensor.jupyter.live_output import LiveOutput
-from nbtensor.jupyter.shell import in_notebook, running_shell
+from nbtensor.jupyter.shell import cell_number, in_notebook
 from nbtensor.training.monitor.probes import Throttle, work_time
 
 _FRAME_SECONDS = 0.15  # trials report no more often
@@ -41,7 +41,7 @@ class SweepView:
         if (kind := choose_screen(insist=insist)) is None:
             return False
         if kind is Dashboard:
-            self._cell = _cell_number()
+            self._cell = cell_number()
             guard.attempt("the sweep", self._output.open)
         else:
             from tqdm import tqdm
@@ -72,7 +72,7 @@ class SweepView:
 
     def is_in_this_cell(self) -> bool:
         """Whether the running cell shows it already."""
-        return self._cell is not None and self._cell == _cell_number()
+        return self._cell is not None and self._cell == cell_number()
 
     def widget(self) -> Any:
         return self._output.widget(instead=False)
@@ -119,7 +119,3 @@ class SweepView:
                 self._options = replace(options, page=value)
             elif do == "pick" and type(value) is int and 0 <= value < count:
                 self._options = replace(options, picked=None if value == options.picked else value)
-
-
-def _cell_number() -> int:
-    return int(getattr(running_shell(), "execution_count", 0))

@@ -75,6 +75,8 @@ class DashboardWidget(ViewWidget):
 
     route = traitlets.Dict().tag(sync=True)  # how to reach the kernel; when it changes, say hello
     rescue = traitlets.Dict().tag(sync=True)  # the picture, for a page that has lost the output
+    cell = traitlets.Unicode().tag(sync=True)  # the id of the one that holds the picture
+    lasting = traitlets.Bool().tag(sync=True)  # if the picture is cleared, it is to come back
     piece0, piece1, piece2, piece3, piece4, piece5, piece6, piece7, piece8 = (
         traitlets.Unicode().tag(sync=True) for _ in range(PIECES)
     )

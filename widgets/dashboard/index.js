@@ -2,31 +2,19 @@
 // this shows it without a flicker, and tells the kernel what is done to it.
 
 import { connect } from "./channel.js";
-import { listenToControls, syncControls } from "./controls.js";
 import { hearEvenIfLate } from "../shared/late.js";
 import { whenKernelEnds } from "../shared/kernel.js";
-import { morph } from "../shared/morph.js";
-import { listenToPointer } from "./pointer.js";
+import { keepOutput, rescueOutput } from "./output.js";
 import { renderUntilRetired } from "../shared/retire.js";
 import { takeOver } from "../shared/takeover.js";
+import { createView } from "./view.js";
 
 const PIECES = Array.from({ length: 9 }, (_, i) => `piece${i}`);
 const UNSEEN_MS = 2000;
 const MOST_REST_MS = 400;
 
-function createView(model, send) {
-  const view = document.createElement("div");
-  const frame = view.appendChild(document.createElement("div"));
-  view.className = "nbt-live";
-  listenToControls(view, send);
-  const followPointer = listenToPointer(view, send);
-  view.draw = () => {
-    morph(frame, PIECES.map((name) => model.get(name)).join(""));
-    syncControls(view);
-    followPointer();
-  };
-  view.draw();
-  return view;
+function viewOf(model, send) {
+  return createView(() => PIECES.map((name) => model.get(name)).join(""), send);
 }
 
 /** Say hello, which tells the kernel that it can be heard. Returns `send`, and how to stop. */
@@ -39,7 +27,11 @@ function greet(model) {
   hello();
   model.on("change:route", hello);
   addEventListener("pagehide", goodbye);
+  // Closing the notebook's tab ends this session, just before its connection to the kernel.
+  const closed = model.widget_manager?.context?.sessionContext?.disposed;
+  closed?.connect(goodbye);
   const stop = () => {
+    closed?.disconnect(goodbye);
     model.off("change:route", hello);
     removeEventListener("pagehide", goodbye);
   };
@@ -73,19 +65,6 @@ function onFrames(model, draw) {
   return () => PIECES.forEach((name) => model.off(`change:${name}`, schedule));
 }
 
-/** After a page reload, keep the cell's output up to date, so that it is there and gets saved. */
-function rescueOutput(model) {
-  const { cell: id, data, add } = model.get("rescue");
-  const cells = [...(model.widget_manager?.context?.model?.cells ?? [])];
-  const outputs = data && cells.find((cell) => cell.id === id)?.outputs;
-  if (!outputs) return;
-  const texts = outputs.toJSON().map((output) => String(output.data?.["text/html"]));
-  const index = texts.findIndex((text) => text.includes(model.get("host")));
-  const output = { output_type: "display_data", data, metadata: {} };
-  if (index >= 0) outputs.set(index, output);
-  else if (add) outputs.add(output);
-}
-
 // This runs even though the widget is never displayed.
 function initialize({ model }) {
   hearEvenIfLate(model);
@@ -96,14 +75,17 @@ function initialize({ model }) {
   model.on("change:rescue", rescue);
   rescue();
 
+  const keeper = keepOutput(model, send);
+
   let focused = null;
   const release = takeOver(model.get("host"), (host) => {
     // Each refresh of the static picture brings a new host. The view that it displaced moves in.
-    const view = [...views].find((view) => !view.isConnected) ?? createView(model, send);
+    const view = [...views].find((view) => !view.isConnected) ?? viewOf(model, send);
     if (!views.has(view)) view.addEventListener("focusin", ({ target }) => (focused = target));
     views.add(view);
     view.picture = host.querySelector(".nbt-live")?.picture ?? [...host.childNodes];
     host.replaceChildren(view);
+    keeper.noteShown();
     if (document.activeElement === document.body) focused?.focus({ preventScroll: true });
   });
 
@@ -121,7 +103,7 @@ function initialize({ model }) {
 
   // With no kernel behind them the controls would be dead, so the static picture comes back.
   const stop = () => {
-    for (const end of [stopGreeting, stopDrawing, release, stopWaiting]) end();
+    for (const end of [stopGreeting, stopDrawing, release, keeper.stop, stopWaiting]) end();
     model.off("change:rescue", rescue);
     for (const view of views) view.replaceWith(...view.picture);
     views.clear();
@@ -132,10 +114,17 @@ function initialize({ model }) {
 
 function mountDashboard(model, el) {
   const [send, stopGreeting] = greet(model);
-  const view = createView(model, send);
+  const view = viewOf(model, send);
   const stopDrawing = onFrames(model, view.draw);
   el.append(view);
-  return () => [stopGreeting, stopDrawing].forEach((end) => end());
+  // Here there is no static picture to go back to.
+  const stopWaiting = whenKernelEnds(model.widget_manager?.kernel, () => {
+    stopDrawing();
+    view.querySelector(".nbt-left")?.remove();
+    const bar = view.querySelector(".nbt-controls:has(button)");
+    bar?.replaceChildren("The kernel has gone. This is how things last stood.");
+  });
+  return () => [stopGreeting, stopDrawing, stopWaiting].forEach((end) => end());
 }
 
 function render({ model, el }) {

@@ -7,8 +7,9 @@ from nbtensor.display.dashboard.state import DashboardState, ViewOptions
 _PACES: dict[float, str] = {0: "full speed", 5: "5 s", 15: "15 s", 60: "1 min", 300: "5 min"}
 
 
-def header(state: DashboardState) -> str:
-    return top_row("Training", _badges(state), _figures(state)) + _progress(state)
+def header(state: DashboardState, view: ViewOptions) -> str:
+    badges = [html.badge("earlier run", palette.GREY)] * view.moved + _badges(state)
+    return top_row("Training", badges, _figures(state, view)) + _progress(state)
 
 
 def top_row(title: str, badges: list[str], figures: list[str]) -> str:
@@ -59,7 +60,7 @@ def _badges(state: DashboardState) -> list[str]:
     return badges
 
 
-def _figures(state: DashboardState) -> list[str]:
+def _figures(state: DashboardState, view: ViewOptions) -> list[str]:
     total, speed = state.total_steps, state.speed
     unit = "step" if state.steps == 1 else "steps"
     if total is not None and state.steps < total:
@@ -68,9 +69,10 @@ def _figures(state: DashboardState) -> list[str]:
     if speed and state.status != "paused":
         rate = f"{float(f'{speed:.3g}'):,.0f}" if speed >= 100 else numbers.number(speed)
         figures.append(panel.figure(rate, "steps/s"))
-    if state.status == "running" and speed and total is not None and state.steps < total:
+    is_moving = view.live and state.status == "running"  # a picture may outlive its run
+    if is_moving and speed and total is not None and state.steps < total:
         time, unit = duration((total - state.steps) / speed, rough=True)
-        figures.append(panel.figure(time, f"{unit} left"))
+        figures.append(f'<span class="nbt-left">{panel.figure(time, f"{unit} left")}</span>')
     elif state.steps:
         figures.append(panel.figure(*duration(state.seconds, rough=state.status == "running")))
     return figures
@@ -96,8 +98,12 @@ def progress_bar(done: float, *, ended: bool) -> str:
 def control_row(state: DashboardState, view: ViewOptions) -> str:
     if state.ended:
         parts = [_ending(state)]
-    elif view.silent or not view.live:
-        parts = [_buttons(state, False) if view.live else "", controls.words(_advice(state, view))]
+    elif not view.live:
+        facts = [f"{state.status.title()} when this picture was drawn", _rate(state)]
+        facts += [_advice(state)] * view.silent
+        parts = [controls.words(" · ".join(filter(None, facts)))]
+    elif view.silent:
+        parts = [_buttons(state, False), controls.words(_advice(state))]
     else:
         parts = [_buttons(state, view.heard)]
         if state.lr is not None:
@@ -125,9 +131,7 @@ def _pace(pace: float, enabled: bool) -> str:
     return controls.group(label, controls.menu("pace", "Pace", options, pace, enabled=enabled))
 
 
-def _advice(state: DashboardState, view: ViewOptions) -> str:
-    if not view.silent:
-        return _rate(state)
+def _advice(state: DashboardState) -> str:
     if state.background:
         return "This front end has no buttons. Use run.pause(), step(), resume(), stop() and set()."
     way = "Interrupt it to stop." if state.own_loop else "Pass background=True to steer the run."

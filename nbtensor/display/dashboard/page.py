@@ -48,7 +48,7 @@ def pieces(state: DashboardState, view: ViewOptions) -> list[str]:
             else ""
         )
         rows = [
-            header(state) + control_row(state, view) + _ROW + charts,
+            header(state, view) + control_row(state, view) + _ROW + charts,
             f"{side}</div>",
             _ROW + _strip(state, view, metrics),
             f"{worst}</div>",

@@ -82,6 +82,8 @@ def _control_row(state: SweepState, ranked: list[Trial], view: ViewOptions) -> s
     else:
         idle = results.workers == 0
         parts.append(controls.words("Waiting for a worker" if idle else "No trial has ended yet"))
+    if not (view.live or _ended(results)):
+        parts.append(controls.words("Running when this picture was drawn"))
     if view.silent:
         parts.append(controls.words("This front end has no buttons. Interrupt the cell to stop."))
     return controls.bar(*parts)

@@ -39,10 +39,13 @@ class Dashboard:
         self.describe(run, setup)
         self._run, _outputs[run] = run, weakref.ref(self.output)
         self._offer_trial(None if self.state.own_loop else run)
-        self.output.open()
+        self.output.open(lasting=run.background)
 
     def read(self, run: Run, speed: float | None) -> None:
+        before = self.state.status
         self.state.read(run, speed)
+        if self.state.status != before and not self.state.ended:  # it was paused, or resumed
+            self.output.keep_picture()
 
     def show(self) -> None:
         self.output.show()

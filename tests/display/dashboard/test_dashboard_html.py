@@ -59,9 +59,11 @@ def with_predictions(inputs, targets, outputs, total=None):
 def test_the_header_gives_the_facts_the_progress_and_the_time_left():
     facts = {"optimizer": "Adam", "device": "cpu", "parameters": 8513, "backend": "llvm"}
     state = state_of({"loss": [1.0] * 2400}, total_steps=3000, speed=148.0, **facts)
-    assert picture(state).text.startswith(
+    assert Markup(render(state, ViewOptions(live=True))).text.startswith(
         "Training Adam cpu llvm 8,513 parameters 2,400 of 3,000 steps 148 steps/s 4 s left"
     )
+    saved = picture(state).text
+    assert "left" not in saved and "Running when this picture was drawn" in saved
     assert "width:80.0%" in render(state)
     assert state.text() == "Training 8,513 parameters with Adam on cpu for 3,000 steps"
 
