@@ -23,6 +23,8 @@ _PROVIDERS = {
     "run_figure": ("nbtensor.display.run_figure", "run_figure"),
     # (run) -> the widget of its dashboard, or its text
     "run_dashboard": ("nbtensor.jupyter.dashboard.screens", "dashboard_of"),
+    # (run, path) writes its dashboard as an HTML file
+    "run_file": ("nbtensor.jupyter.dashboard.file", "save"),
     # (explanation) -> MIME bundle
     "explanation": ("nbtensor.display.explanation", "explanation_bundle"),
     # (client, average_every) -> the Strategy that trains on its workers

@@ -1,9 +1,14 @@
 """The JavaScript and CSS of the widgets."""
 
+import base64
+import gzip
+import json
 import posixpath
 import re
 from functools import cache
 from pathlib import Path
+
+from nbtensor.display import html
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel holds the files inside the package; a checkout has them beside it.
@@ -40,3 +45,17 @@ def module(name: str) -> str:
 
     add(name)
     return "\n".join(sources.values())
+
+
+def page(title: str, folder: str, still: str, archive: object) -> str:
+    """A web page that shows `still`, until the folder's file.js brings it to life from `archive`."""
+    answers = json.dumps(archive, allow_nan=False).encode()
+    packed = base64.b64encode(gzip.compress(answers, 6, mtime=0)).decode()
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width">'
+        f"<title>{html.escape(title)}</title>"
+        f"<style>:root{{color-scheme:light dark}}{read(f'{folder}/style.css')}</style>"
+        f'<body><div data-archive="{packed}">{still}</div>'
+        f'<script type="module">{module(f"{folder}/file.js")}</script></html>'
+    )

@@ -17,6 +17,7 @@ from nbtensor.training.monitor.controls import Controls
 from nbtensor.training.monitor.readings import Finding, LayerHealth, Reading, by_layer
 
 if TYPE_CHECKING:
+    from nbtensor.io.files import PathLike
     from nbtensor.training.predicting import PredictionKind, Predictor
 
 Status = Literal["running", "paused", "finished", "stopped", "diverged", "interrupted", "failed"]
@@ -228,7 +229,7 @@ class Run:
     @property
     def health(self) -> dict[str, list[LayerHealth]]:
         """For each layer's path, its figures at some steps: activations, gradients and more."""
-        return by_layer(self._examiner.readings(self) if self._examiner else self._recorded()[0])
+        return by_layer(self._readings())
 
     @property
     def findings(self) -> list[Finding]:
@@ -239,6 +240,9 @@ class Run:
         """Train a copy from the same start on the same batches, with the finding's change."""
         trial: Run = import_module("nbtensor.training.monitor.trial").try_on_copy(self, finding)
         return trial
+
+    def _readings(self) -> list[Reading]:
+        return self._examiner.readings(self) if self._examiner else self._recorded()[0]
 
     def _recorded(self) -> tuple[list[Reading], list[Finding]]:
         if self._record is None:
@@ -295,6 +299,13 @@ class Run:
             log: Whether the loss has a log scale. By default, if it is positive and falls 30-fold.
         """
         return hooks.find("run_figure")(self, names, log)
+
+    def save(self, path: "PathLike") -> None:
+        """Write the dashboard as one .html file, which replays and zooms with no kernel or network.
+
+        It holds the predictions only if the run was shown. For the model, see `predictor`.
+        """
+        hooks.find("run_file")(self, path)
 
     def __repr__(self) -> str:
         latest = "".join(

@@ -1,12 +1,7 @@
 // The explorer in a saved HTML file. Its answers were worked out by display/explorer/explorer.py.
 
+import { openArchive } from "../shared/archive.js";
 import { ExplorerView } from "./view.js";
-
-async function readArchive(text) {
-  const bytes = Uint8Array.from(atob(text), (letter) => letter.charCodeAt(0));
-  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
-  return new Response(stream).json();
-}
 
 /** A file has one view of each layer. */
 function viewFor(views, { key, search, selected, opened, ...others }) {
@@ -59,6 +54,5 @@ function answerFrom({ tables, texts, cards, layers }) {
   };
 }
 
-const host = document.getElementById("graph");
-const archive = await readArchive(host.dataset.archive);
+const [host, archive] = await openArchive();
 host.replaceChildren(new ExplorerView(archive.opening, answerFrom(archive), { live: false }).root);

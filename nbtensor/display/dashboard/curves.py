@@ -81,12 +81,15 @@ def view_heading(
     note = scale_note(series, y)
     if not (view.live and view.heard):
         return panel.heading(title(name), note, *keys)
+    reset = controls.toggle("reset zoom", "zoom", None, on=False)
+    if view.in_file:
+        return panel.heading(title(name), note, *keys, tools=controls.group(reset))
     tools = [
         controls.toggle("log", "log", not y.log, on=y.log, hint="Log scale"),
         controls.slider(
             "smoothing", "Smoothing", view.smoothing, 0, 1, 0.05, width=56, word="smooth"
         ),
-        controls.toggle("reset zoom", "zoom", None, on=False) if view.zoom else "",
+        reset if view.zoom else "",
     ]
     return panel.heading(title(name), note.partition(", ")[2], *keys, tools=controls.group(*tools))
 
@@ -168,6 +171,8 @@ def _chart(
         if series
     )
     data = hover_data(name, notes, marks.of(state)) if view.live else {}
+    if view.in_file:
+        data["scale"] = "log" if y.log else "linear"
     return chart.markup(f"{name} up to step {state.steps:,}: {latest or 'no values yet'}", **data)
 
 

@@ -44,12 +44,13 @@ def _finding(
     ]
     is_repeated = any(f.code == finding.code for f in reading.findings[: number - 1])
     buttons = []
-    if view.live and finding.remedy and state.may_try and not is_repeated:
+    may_try = view.live and state.may_try and not view.in_file
+    if may_try and finding.remedy and not is_repeated:
         enabled = view.heard and state.trying is None
         buttons.append(controls.button("Try on a copy", "try", finding.kind, enabled=enabled))
     if view.live and finding.code and not is_repeated:
         buttons.append(controls.button("Copy code", "copy").replace(" ", " data-copy ", 1))
-    if state.trying == finding.kind:
+    if state.trying == finding.kind and not view.in_file:
         buttons.append(html.note("training…"))
     if buttons:
         # In a low panel they come first, or they would be out of sight.

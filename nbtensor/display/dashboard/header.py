@@ -69,7 +69,8 @@ def _figures(state: DashboardState, view: ViewOptions) -> list[str]:
     if speed and state.status != "paused":
         rate = f"{float(f'{speed:.3g}'):,.0f}" if speed >= 100 else numbers.number(speed)
         figures.append(panel.figure(rate, "steps/s"))
-    is_moving = view.live and state.status == "running"  # a picture may outlive its run
+    # A picture or a file may outlive its run.
+    is_moving = view.live and not view.in_file and state.status == "running"
     if is_moving and speed and total is not None and state.steps < total:
         time, unit = duration((total - state.steps) / speed, rough=True)
         figures.append(f'<span class="nbt-left">{panel.figure(time, f"{unit} left")}</span>')
@@ -98,7 +99,7 @@ def progress_bar(done: float, *, ended: bool) -> str:
 def control_row(state: DashboardState, view: ViewOptions) -> str:
     if state.ended:
         parts = [_ending(state)]
-    elif not view.live:
+    elif view.in_file or not view.live:
         facts = [f"{state.status.title()} when this picture was drawn", _rate(state)]
         facts += [_advice(state)] * view.silent
         parts = [controls.words(" · ".join(filter(None, facts)))]

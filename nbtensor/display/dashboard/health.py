@@ -63,7 +63,8 @@ def health_panel(state: DashboardState, view: ViewOptions) -> str:
     if any(layer.stuck for layer in shown):
         note += "; blue, orange: stuck low, high"
     slider = ""
-    if view.live and view.heard and state.ended and len(items) > len(state.predictions.items):
+    is_still = state.ended or view.in_file
+    if view.live and view.heard and is_still and len(items) > len(state.predictions.items):
         slider = controls.slider(
             "layers", "Step of the layers", index, 0, len(items) - 1, 1, width=90
         )

@@ -165,7 +165,7 @@ def replay_panel(state: DashboardState, view: ViewOptions) -> str:
         note = "drag to see the model at an earlier step"
         if view.replay is not None:
             note = f"the model at step {items[current][0]:,}"
-        word = "Latest" if state.ended else "Live"
+        word = "Latest" if state.ended or view.in_file else "Live"
         aside = controls.toggle(word, "replay", None, on=view.replay is None)
         track = controls.slider("replay", "Replay", current, 0, len(items) - 1, 1, width=None)
     return (

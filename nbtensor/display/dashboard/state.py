@@ -26,6 +26,7 @@ class ViewOptions:
     live: bool = False  # a script is present, so draw the controls
     heard: bool = False  # what they send reaches the kernel now
     silent: bool = False  # nothing has come for so long that nothing will
+    in_file: bool = False  # the script is that of a saved file, which has no run to steer
     moved: bool = False  # its own output was cleared, so it may stand beside a later run
     smoothing: float = 0.0
     log: bool | None = None  # the scale of the main chart; None lets the values decide

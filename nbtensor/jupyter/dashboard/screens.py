@@ -18,6 +18,9 @@ from nbtensor.training.monitor.watcher import Setup
 from nbtensor.training.run import Run
 
 _outputs: weakref.WeakKeyDictionary[Run, weakref.ref[LiveOutput]] = weakref.WeakKeyDictionary()
+# For `run.save`. They last as long as their runs, and hold neither those nor their models.
+summaries: weakref.WeakKeyDictionary[Run, tuple[DashboardState, ViewOptions, threading.RLock]]
+summaries = weakref.WeakKeyDictionary()
 
 
 class Dashboard:
@@ -38,6 +41,7 @@ class Dashboard:
     def open(self, run: Run, setup: Setup) -> None:
         self.describe(run, setup)
         self._run, _outputs[run] = run, weakref.ref(self.output)
+        summaries[run] = self.state, self.output.view, self.lock
         self._offer_trial(None if self.state.own_loop else run)
         self.output.open(lasting=run.background)
 

@@ -1,8 +1,5 @@
 """What `show_graph` returns: a static picture, which a widget turns into the explorer."""
 
-import base64
-import gzip
-import json
 import uuid
 from collections import deque
 from collections.abc import Callable
@@ -58,17 +55,8 @@ class GraphView:
 
     def html(self) -> str:
         """One HTML file that steps, slides, pans and zooms with no kernel and no network."""
-        answers = json.dumps(archive(self._explorer), allow_nan=False).encode()
-        still = self._explorer.html()
-        packed = base64.b64encode(gzip.compress(answers, 6, mtime=0)).decode()
-        return (
-            '<!doctype html><html lang="en"><meta charset="utf-8">'
-            '<meta name="viewport" content="width=device-width">'
-            f"<title>{html.escape(self._title)}</title>"
-            f"<style>:root{{color-scheme:light dark}}{assets.read('explorer/style.css')}</style>"
-            f'<body><div id="graph" data-archive="{packed}">{still}</div>'
-            f'<script type="module">{assets.module("explorer/file.js")}</script></html>'
-        )
+        answers = archive(self._explorer)
+        return assets.page(self._title, "explorer", self._explorer.html(), answers)
 
     def save(self, path: PathLike) -> None:
         """Write an .svg, .png, .dot or .html file, as the name's ending says."""
