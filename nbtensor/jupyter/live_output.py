@@ -8,7 +8,6 @@ import math
 import threading
 import time
 import uuid
-import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -33,7 +32,7 @@ SILENCE_SECONDS = 4.0
 _CALL_SECONDS = 2.0  # between tries to reach a page that has been loaded again, at first
 KEPT_LIVE = 12  # outputs at rest; older ones go back to being pictures
 _idle: deque["LiveOutput"] = deque()
-_lasting: weakref.WeakSet["LiveOutput"] = weakref.WeakSet()  # that move after their cells' ends
+_lasting: set["LiveOutput"] = set()  # that move after their cells' ends
 
 
 class LiveOutput:
@@ -75,7 +74,8 @@ class LiveOutput:
         With `again` it is put there anyway, and any earlier picture of it comes alive too.
         One that is `lasting` comes back if it is cleared, until `set_idle`.
         """
-        for other in list(_lasting):
+        # Where cells have no ids, only another lasting output suggests that a cell has run again.
+        for other in list(_lasting) if lasting or channel.running_cell() else ():
             other._show_if_cleared()
         with self.lock:
             self._active = True

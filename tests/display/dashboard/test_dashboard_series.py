@@ -84,6 +84,19 @@ def test_any_values_get_an_axis_whose_labels_tell_the_truth(values, name):
         assert 0 <= axis.place(series.low) <= axis.place(series.high) <= 1
 
 
+@pytest.mark.parametrize("most", [3, 5, 6])
+def test_an_axis_has_at_least_two_labels(most):
+    for low, ratio in 10 ** np.random.default_rng(0).uniform([-3, 0.001], [1, 3], (300, 2)):
+        first, share = round(100 * low), low / 11
+        for axis in (
+            axes.linear(low, low * ratio, most),
+            axes.logarithmic(low, low * ratio, most),
+            axes.shares(share, min(share * ratio, 1), most),
+            axes.steps(first + round(ratio), most, first),
+        ):
+            assert 2 <= len({label for _, label in axis.ticks}) == len(axis.ticks) <= most
+
+
 def test_steps_are_labelled_in_whole_round_numbers():
     def labels(last):
         return [label for _, label in axes.steps(last, 6).ticks]
