@@ -156,9 +156,7 @@ class Notebook:
         self.lab = lab
         self.page = lab.page
         self.path = path
-        preference = {} if kernel else {"shouldStart": False, "shouldReuse": False}
-        lab.command("docmanager:open", path=path.name, kernelPreference=preference)
-        self._evaluate("await panel.context.ready; await panel.revealed;")
+        self._open({} if kernel else {"shouldStart": False, "shouldReuse": False})
         if kernel:
             self._evaluate(
                 "await panel.sessionContext.ready; await panel.sessionContext.session.kernel.info;"
@@ -220,9 +218,23 @@ class Notebook:
         assert state == {"kernel": False, "trusted": trusted}
         return copy
 
+    def close_and_open(self):
+        """Save, close the notebook's tab, and open it again on the kernel that it had."""
+        self.save()
+        self._evaluate(
+            """const closed = new Promise(done => panel.context.disposed.connect(done));
+            panel.dispose();
+            await closed;"""
+        )
+        self._open({})
+
     def screenshot(self, path, index=None):
         """Save a PNG of the output of one cell, or of the whole window."""
         (self.page if index is None else self.output(index)).screenshot(path=path)
+
+    def _open(self, preference):
+        self.lab.command("docmanager:open", path=self.path.name, kernelPreference=preference)
+        self._evaluate("await panel.context.ready; await panel.revealed;")
 
     def _evaluate(self, body):
         """Run JavaScript with `panel` set to this notebook, which is brought to the front."""
