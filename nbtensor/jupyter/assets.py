@@ -48,7 +48,7 @@ def module(name: str) -> str:
 
 
 def page(title: str, folder: str, still: str, archive: object) -> str:
-    """A web page that shows `still`, until the folder's file.js brings it to life from `archive`."""
+    """A web page that shows `still`, until the folder's file.js takes over with `archive`."""
     answers = json.dumps(archive, allow_nan=False).encode()
     packed = base64.b64encode(gzip.compress(answers, 6, mtime=0)).decode()
     return (

@@ -259,7 +259,9 @@ class LiveOutput:
             if in_marimo():
                 cleared = self._inline is not None and not self._inline.is_open
             else:
-                cleared = self._cell == channel.running_cell() and self._cell_number != cell_number()
+                cleared = (
+                    self._cell == channel.running_cell() and self._cell_number != cell_number()
+                )
             if not cleared:
                 return
             self.view, self._cell_number = replace(self.view, moved=True), cell_number()

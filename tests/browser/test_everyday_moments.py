@@ -6,7 +6,6 @@ import pytest
 from playwright.sync_api import expect
 
 SETUP = """
-import time
 import numpy as np
 import nbtensor as nbt
 from nbtensor import nn, optim
@@ -21,7 +20,8 @@ def train(lr=0.01, **settings):
     return nbt.fit(model, (x, y), compile=False, **settings)
 
 def endless(**settings):
-    return train(steps=10**5, pace=10**4, live=nbt.live(predictions=False, health=False), **settings)
+    panels = nbt.live(predictions=False, health=False)
+    return train(steps=10**5, pace=10**4, live=panels, **settings)
 """
 ATTACK = "</script><img src=x onerror=\"document.title='run'\">"
 CELLS = {
@@ -43,15 +43,12 @@ nbt.playground((table[:, :2], table[:, 2] > 0))
 """,
     "pasted": "",
     "crowded": """
-def steer(run):
-    if rate := {40: 0.005, 44: 0.02, 48: 0.001}.get(run.steps):
-        run.set(lr=rate)
-panels = nbt.live(predictions=False, health=False)
-run = train(steps=200, validation=(x, y), metrics=["accuracy", "f1"], on_evaluation=steer, live=panels)
-""",
-    "nan": """
-with nbt.live() as plot:
-    plot.log(loss=1.0)
+optimizer = optim.SGD(nn.Linear(1, 1).parameters(), lr=0.01)
+with nbt.live(steps=400, optimizer=optimizer) as plot:
+    for step in range(400):
+        plot.log(loss=1 / (step + 5), accuracy=0.9 + step / 5000, f1=0.51 + step / 900)
+        if rate := {100: 0.005, 112: 0.0025, 130: 0.00125, 380: 0.02}.get(step):
+            plot._run.set(lr=rate)
     plot.predictions(x, y, np.full((100, 2), np.nan))
 """,
     "sweep": """
@@ -66,6 +63,18 @@ run.save("run.html")
 print(f"{{run.history['loss'][239]:#.3g}}")
 """,
 }
+# The labels of changes that a dashed line runs through.
+CROSSED = r"""chart => {
+    const image = chart.querySelector("img"), { left, top, width } = image.getBoundingClientRect();
+    const path = atob(image.src.split(",")[1]).match(/d="([^"]*)"[^>]*dasharray="2 3"/)[1];
+    const lines = [...path.matchAll(/M(\d+) (\d+)V(\d+)/g)].map(line => line.slice(1).map(Number));
+    const labels = [...chart.querySelectorAll("span")].filter(one => /→/.test(one.textContent));
+    return labels.filter(label => lines.some(([across, from, to]) => {
+        const box = label.getBoundingClientRect(), x = left + across * width / 1000;
+        const middle = box.top + box.height / 2 - top;
+        return box.left < x && x < box.right && from < middle && middle < to;
+    })).map(label => label.textContent);
+}"""
 CELL = {name: index for index, name in enumerate(CELLS)}
 
 
@@ -214,7 +223,8 @@ def test_a_crowded_dashboard_can_be_read(notebook):
         expect(button(loss, "Log scale")).to_be_visible()
         assert is_whole(loss.get_by_text("Loss", exact=True))
         marks = sorted((m.bounding_box()["y"], m.inner_text()) for m in loss.get_by_text("→").all())
-        assert [text.split()[-1] for _, text in marks] == ["0.005", "0.02", "0.001"]
+        assert [text.split()[-1] for _, text in marks] == ["0.005", "0.0025", "0.00125", "0.02"]
+        assert loss.locator("[data-curves]").evaluate(CROSSED) == []
         for chart in output.locator("[data-curves]").all():
             assert chart.locator("span[style*='right:100%']").count() >= 2
     finally:
@@ -222,7 +232,7 @@ def test_a_crowded_dashboard_can_be_read(notebook):
 
 
 def test_nan_predictions_are_not_taken_for_no_mistakes(notebook):
-    expect(shown(notebook, "nan").locator(".nbt-mistakes")).to_contain_text("100 rows have NaN")
+    expect(shown(notebook, "crowded").locator(".nbt-mistakes")).to_contain_text("100 rows have NaN")
 
 
 def test_a_sweeps_errors_are_written_out(notebook):

@@ -15,7 +15,7 @@ _SEAM = re.compile(r"(?=<div|<img| data-curves)")  # most parts are the same in 
 
 
 def archive(state: DashboardState, view: ViewOptions) -> dict[str, Any]:
-    """A frame for each place of the sliders, as numbers of `texts`, and every value of the curves."""
+    """A frame for each place of the sliders, as numbers of `texts`, and the curves in full."""
     view = replace(view, live=True, heard=True, in_file=True)
     texts: dict[str, int] = {}
 

@@ -121,7 +121,9 @@ class Chart:
     def dashes(self, x: ArrayLike, top: ArrayLike, bottom: ArrayLike) -> None:
         """Dashed lines from `top` to `bottom` pixels down."""
         ends = (np.clip(end, _INSET_Y, self.floor - _INSET_Y) for end in (top, bottom))
-        self._stroke(_each("M%.0f %.0fV%.0f", _known(self.across(x), *ends)), INK, 1, _dashed("2 3"))
+        self._stroke(
+            _each("M%.0f %.0fV%.0f", _known(self.across(x), *ends)), INK, 1, _dashed("2 3")
+        )
 
     def label(self, text: str, x: float, top: float, side: str, style: str = "") -> None:
         """Words "before", "after" or "on" `x`, with their middle `top` pixels down."""

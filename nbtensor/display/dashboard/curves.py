@@ -22,11 +22,17 @@ _GREY_BAND = palette.translucent(palette.GREY, 0.22)
 _FAINT = palette.translucent(palette.POSITIVE, 0.45)
 _BOLD = "font-size:11px;font-weight:bold"
 
+_NARROW, _WIDE = 180, 290  # the least pixels of the large chart, with and without metrics beside it
 _MOST_CHANGES = 50
 
 
 def main_panel(
-    state: DashboardState, view: ViewOptions, name: str, height: int = panel.CHART_HEIGHT
+    state: DashboardState,
+    view: ViewOptions,
+    name: str,
+    height: int = panel.CHART_HEIGHT,
+    *,
+    narrow: bool = False,
 ) -> str:
     """The large chart, with a legend and the controls of the view."""
     training, validation = state.pair(name, view.zoom)
@@ -44,7 +50,8 @@ def main_panel(
     if training and training.thinned:
         words = "min to max" if view.live else f"min to max of {training.width:,} steps"
         keys.append(panel.key(panel.band_mark(_BAND), words))
-    chart = _chart(state, view, name, step_axis(state, view, 6), y, height)
+    width = None if height < panel.CHART_HEIGHT else _NARROW if narrow else _WIDE
+    chart = _chart(state, view, name, step_axis(state, view, 6), y, height, width)
     return view_heading(view, name, shown, y, keys) + chart
 
 
@@ -126,7 +133,13 @@ def title(name: str) -> str:
 
 
 def _chart(
-    state: DashboardState, view: ViewOptions, name: str, x: ChartAxis, y: ChartAxis, height: int
+    state: DashboardState,
+    view: ViewOptions,
+    name: str,
+    x: ChartAxis,
+    y: ChartAxis,
+    height: int,
+    width_for_labels: int | None = None,
 ) -> str:
     training, validation = state.pair(name, view.zoom)
     chart = Chart(x, y, height, left=34, right=52 if x.ticks else 0)
@@ -159,7 +172,7 @@ def _chart(
         inside = np.where((x.low <= points.step) & (points.step <= x.high), points.step, np.nan)
         chart.line(inside, points.smoothed(view.smoothing, log=y.log), INK, 1.5, "1 4")
         notes.append(HoverCurve("trial", "", state.trial.loss, points))
-    marks.draw(chart, marks.of(state), labelled=height > 150)
+    marks.draw(chart, marks.of(state), width_for_labels)
     if view.replay is not None and x.low <= view.replay <= x.high:
         chart.rules(view.replay, palette.NEGATIVE)
     mark_bad_values(chart, _present(training, validation))

@@ -10,9 +10,15 @@ from nbtensor.training.run import Change
 
 _LINES = 4  # of labels, under one another
 _TOP, _LINE_HEIGHT = 4, 12  # pixels
-_LETTER = 0.022  # of a narrow chart's width, as the true one is not known here
+_LETTER, _MARGIN, _OVERHANG = 6.1, 10, 40  # pixels
 _MOST_LABELS = 16
-_ORDER = {"checkpoint": 0, "lr": 1, "early_stop": 2, "stop": 2, "pace": 3}  # which get a label first
+_ORDER = {
+    "checkpoint": 0,
+    "lr": 1,
+    "early_stop": 2,
+    "stop": 2,
+    "pace": 3,
+}  # which get a label first
 
 
 class Mark(NamedTuple):
@@ -42,12 +48,15 @@ def of(state: DashboardState) -> list[Mark]:
     return sorted(found, key=lambda mark: mark.step)
 
 
-def draw(chart: Chart, marks: Sequence[Mark], *, labelled: bool) -> None:
-    """Label as many as fit. The rest are named under the pointer."""
+def draw(chart: Chart, marks: Sequence[Mark], width: int | None) -> None:
+    """Label as many as fit in a chart that is at least `width` pixels wide; with None, none.
+
+    The rest are named under the pointer.
+    """
     x = chart.x
     if not (shown := [mark for mark in marks if x.low <= mark.step <= x.high]):
         return
-    labels = _chosen(chart, shown) if labelled else []
+    labels = _chosen(chart, shown, width) if width else []
     for mark, side, _, _, line in labels:
         chart.label(mark.text, mark.step, _TOP + _LINE_HEIGHT * (line + 0.5), side)
     strokes = []
@@ -62,21 +71,21 @@ def draw(chart: Chart, marks: Sequence[Mark], *, labelled: bool) -> None:
     chart.dashes(*zip(*strokes, strict=True))
 
 
-def _chosen(chart: Chart, marks: list[Mark]) -> list[Label]:
+def _chosen(chart: Chart, marks: list[Mark], width: int) -> list[Label]:
     wanted = sorted(range(len(marks)), key=lambda i: (_ORDER.get(marks[i].name, len(_ORDER)), -i))
     kept: dict[int, Label] = {}
     for number in wanted[:_MOST_LABELS]:
-        tried = kept | {number: _beside(chart, marks[number])}
+        tried = kept | {number: _beside(chart, marks[number], width)}
         if all(label.line < _LINES for label in _stacked(tried)):
             kept = tried
     return _stacked(kept)
 
 
-def _beside(chart: Chart, mark: Mark) -> Label:
-    at, width = float(chart.x.place(mark.step)), 0.03 + _LETTER * len(mark.text)
-    if at + width <= 1.1 or at < 0.5:
-        return Label(mark, "after", at, at + width)
-    return Label(mark, "before", at - width, at)
+def _beside(chart: Chart, mark: Mark, width: int) -> Label:
+    at, length = float(chart.x.place(mark.step)), (_MARGIN + _LETTER * len(mark.text)) / width
+    if at + length <= 1 + _OVERHANG / width or at < 0.5:
+        return Label(mark, "after", at, at + length)
+    return Label(mark, "before", at - length, at)
 
 
 def _stacked(labels: dict[int, Label]) -> list[Label]:

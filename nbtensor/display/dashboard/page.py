@@ -31,8 +31,10 @@ def pieces(state: DashboardState, view: ViewOptions) -> list[str]:
             if state.predictions.items
             else None
         )
-        loss = curves.main_panel(state, view, main)
-        if metrics and (state.own_loop or not prediction):  # a late name must take no height
+        # A late name must take no height.
+        stacked = bool(metrics and (state.own_loop or not prediction))
+        loss = curves.main_panel(state, view, main, narrow=stacked)
+        if stacked:
             stack = panel.cell(_stack(state, view, metrics), "2 1 0px")
             charts = (
                 '<div style="display:flex;flex:5 1 400px;min-width:0">'

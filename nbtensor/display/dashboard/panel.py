@@ -10,7 +10,8 @@ CLIPPED = "white-space:nowrap;overflow:hidden;text-overflow:ellipsis;min-width:0
 
 def heading(name_text: str, note_text: str = "", *aside: str, tools: str = "") -> str:
     """A bold name, a note and `tools`, then as much of `aside` as there is room for."""
-    # What does not fit wraps on to a second line, which is hidden. The empty span lets all of it go.
+    # What does not fit wraps on to a second line, which is hidden.
+    # The empty span holds the first line, so that even the first part can go.
     return (
         f'<div style="display:flex;gap:12px;height:18px;overflow:hidden;'
         f'margin-bottom:{HEADING_HEIGHT - 18}px">'

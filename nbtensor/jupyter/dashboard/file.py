@@ -31,7 +31,9 @@ def save(run: Run, path: PathLike) -> None:
 
 
 def _page(state: DashboardState, view: ViewOptions) -> str:
-    return assets.page(state.text(), "dashboard", "".join(pieces(state, view)), archive(state, view))
+    return assets.page(
+        state.text(), "dashboard", "".join(pieces(state, view)), archive(state, view)
+    )
 
 
 def _summary(run: Run) -> DashboardState:

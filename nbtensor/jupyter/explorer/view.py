@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from nbtensor.display import guard, html
+from nbtensor.display import guard
 from nbtensor.display.explorer import Explorer, archive, png_file, svg_file
 from nbtensor.io.files import PathLike, as_path, replacing
 from nbtensor.jupyter import assets, front_end

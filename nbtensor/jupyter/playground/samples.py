@@ -203,14 +203,18 @@ def own(data: Any, written: str | None, *, scaled: bool) -> Samples:
     if is_text or (repeats and (kinds.astype(np.float64) % 1 == 0).all()):
         steps.append("targets = np.unique(np.asarray(targets).ravel(), return_inverse=True)[1]")
         labels = [str(kind if is_text else int(kind)) for kind in kinds]
-        targets = numbered.astype(np.int64)
+        targets: NDArray[Any] = numbered.astype(np.int64)
     else:
         labels, targets = [], y.astype(np.float32).reshape(-1, 1)
     return Samples("your data", X, targets, labels, [], arguments, steps, scaled)
 
 
 def _arguments(
-    data: object, parts: tuple[object, object], written: str | None, X: NDArray[Any], y: NDArray[Any]
+    data: object,
+    parts: tuple[object, object],
+    written: str | None,
+    X: NDArray[Any],
+    y: NDArray[Any],
 ) -> str | None:
     if all(known := [first_name(part) for part in parts]):
         return f"{known[0]}, {known[1]}"
