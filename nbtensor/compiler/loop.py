@@ -25,7 +25,7 @@ from nbtensor.graph.node import Node
 from nbtensor.graph.op import Spec
 from nbtensor.graph.precision import BFLOAT16
 from nbtensor.graph.subgraph import Subgraph
-from nbtensor.graph.walk import ancestry, upstream
+from nbtensor.graph.walk import ancestry, uncollected, upstream
 from nbtensor.ops.logic import where
 
 
@@ -113,8 +113,9 @@ class CompiledLoop:
     """A traced loop as a program. While it runs, the state stays in the program's own memory."""
 
     def __init__(self, trace: Callable[[], TracedLoop], threads: int | None = None) -> None:
-        traced = trace()
-        program = program_for(traced.spec, threads, lambda: traced.repeats(trace()))
+        with uncollected():
+            traced = trace()
+            program = program_for(traced.spec, threads, lambda: traced.repeats(trace()))
         self._traced, self._runner = traced, program.runner()
         self._updated = traced.spec.updated_slots()
         self.backend, self.threads = program.backend, program.threads
