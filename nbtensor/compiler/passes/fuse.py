@@ -5,9 +5,20 @@ their place; it joins the kernel that is being formed if it can run in the same 
 product ends up at the head of the kernel that adds its bias, or that updates its weights.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain
 
-from nbtensor.compiler.ir import Access, Buffer, Form, Kernel, Statement, buffer_of, each_kernel
+from nbtensor.compiler.ir import (
+    Access,
+    Buffer,
+    Dims,
+    Form,
+    Kernel,
+    Statement,
+    buffer_of,
+    each_kernel,
+)
 
 _LONGEST = 96  # statements in a kernel: the time to compile one grows faster than its length
 _ALONE = (Form.HOST, Form.SCATTER, Form.LOOP, Form.WHILE, Form.BRANCH)
@@ -20,21 +31,27 @@ def fuse(statements: Sequence[Statement]) -> list[Kernel]:
     for statement in statements:
         for earlier in statement.after:
             waiting[earlier] += 1
-    ready = {statement: None for statement in statements if not waiting[statement]}
+    ready: dict[Dims, set[Statement]] = defaultdict(set)  # by the sizes of their loops
+    for statement in statements:
+        if not waiting[statement]:
+            ready[statement.dims].add(statement)
 
     kernels, families = [], _families(statements)
-    while ready:
+    while any(ready.values()):
         group = _Group(families)
         # Scalars are left as long as possible, so that they gather in few kernels.
-        joiner: Statement | None = max(ready, key=lambda s: (bool(s.dims), order[s]))
+        arrays = chain.from_iterable(alike for dims, alike in ready.items() if dims)
+        joiner = max(list(arrays) or ready[()], key=order.__getitem__, default=None)
         while joiner is not None:
             group.add(joiner)
-            del ready[joiner]
+            ready[joiner.dims].remove(joiner)
             for earlier in joiner.after:
                 waiting[earlier] -= 1
                 if not waiting[earlier]:
-                    ready[earlier] = None
-            joiner = max(filter(group.takes, ready), key=order.__getitem__, default=None)
+                    ready[earlier.dims].add(earlier)
+            joiner = max(
+                filter(group.takes, ready[joiner.dims]), key=order.__getitem__, default=None
+            )
         members = sorted(group.members, key=lambda s: (s.form is not Form.FOLD, order[s]))
         kernels.append(Kernel(members, bodies=list(map(fuse, members[0].bodies))))
     return kernels[::-1]
@@ -74,7 +91,7 @@ class _Group:
 
     def takes(self, statement: Statement) -> bool:
         first = self.members[0]
-        if statement.dims != first.dims or len(self.members) == _LONGEST:
+        if len(self.members) == _LONGEST:
             return False
         if statement.form in _ALONE or first.form in _ALONE:
             return False
@@ -82,9 +99,10 @@ class _Group:
             return not self._has_fold and self._needs.get(statement, False)
         if statement.can_fail and any(member.commits for member in self.members):
             return False
-        kin = _is_final(statement) and self._families[statement] is self._families[first]
-        beside = kin or not statement.dims or not self._operands.isdisjoint(statement.operands)
-        return self._needs.get(statement, beside)
+        if statement in self._needs or not statement.dims:
+            return self._needs.get(statement, True)
+        kin = self._families[statement] is self._families[first] and _is_final(statement)
+        return kin or not self._operands.isdisjoint(statement.operands)
 
 
 def _is_final(statement: Statement) -> bool:

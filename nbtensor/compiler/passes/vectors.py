@@ -220,7 +220,7 @@ class _Search:
         own = self.axis_of(buffer)
         lost = sum(slowly for axis, slowly in self._writes[buffer].items() if axis != own)
         for axis, slowly in self._reads[buffer].items():
-            if axis != own and own is not None:
+            if axis != own and own is not None and slowly > 1e-6:
                 lost += min(slowly, transposing_cycles(buffer, own, axis, self._machine))
         return lost
 
