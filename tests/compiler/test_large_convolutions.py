@@ -4,11 +4,12 @@ import random
 
 import numpy as np
 import pytest
-from compiled import MACHINES, assert_same, build, run_compiled, run_eagerly
+from compiled import HOST, MACHINES, assert_same, build, run_compiled, run_eagerly
 
 import nbtensor as nbt
 from nbtensor import nn, optim
 from nbtensor.compiler.backends.llvm import folds
+from nbtensor.compiler.backends.llvm.module import LlvmModule
 from nbtensor.compiler.ir import each_kernel
 from nbtensor.compiler.passes import traffic, windows, winograd
 
@@ -158,3 +159,13 @@ def test_a_step_keeps_two_arrays_for_each_layer():
     convolutions = [k for k in plan.schedules[0].body if k.head.channels is not None]
     assert len(convolutions) == 3 * depth - 1
     assert all(kernel.axis == kernel.head.channels for kernel in convolutions)
+
+
+def test_identical_blocks_are_compiled_once():
+    def functions(depth):
+        layers = [(nn.Conv2d(16, 16, 3, padding=1), nn.GroupNorm(4, 16)) for _ in range(depth)]
+        step = with_gradients(nn.Sequential(*(layer for pair in layers for layer in pair)))
+        plan = build(step, [np.ones((8, 16, 32, 32), np.float32)])[0].plan
+        return LlvmModule(plan, HOST).text.count("define internal void @kernel")
+
+    assert functions(3) == functions(6)
