@@ -1,8 +1,9 @@
 """`explain`: what the compiler made of a step, and where its time goes."""
 
 import math
+import sys
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -123,7 +124,7 @@ def explain(subject: Any) -> Explanation:
     _, ticks = _measure(program, given)
     peak = cache(partial(measure_peak, native.host_machine()))
     turns = dict(_with_turns(program.plan.schedules[0].body))
-    counts, shares = Counter[Fused](), Counter[Fused]()
+    counts, shares = Counter[Fused](), defaultdict[Fused, float](float)
     at_peak: dict[Fused, float] = {}  # the seconds that each product would take
     for kernel, spent in zip(program.timed[: len(turns)], ticks, strict=False):
         counts[fused := _described(kernel)] += 1
@@ -132,7 +133,7 @@ def explain(subject: Any) -> Explanation:
             factors, terms = head.operands[0].dtype, math.prod(head.dims + head.inner)
             work = turns[kernel] * terms * operations_each(factors) / program.threads
             at_peak[fused] = at_peak.get(fused, 0) + work / peak(factors)
-    scale = seconds / max(shares.total(), 1)
+    scale = seconds / (sum(shares.values()) or 1)
 
     def timed(kernel: Fused) -> Fused:
         spent, least = shares[kernel] * scale, at_peak.get(kernel, math.nan)
@@ -153,19 +154,23 @@ def _with_turns(kernels: list[Kernel], turns: float = 1) -> Iterator[tuple[Kerne
             yield from _with_turns(body, turns * each)
 
 
-def _measure(program: NativeProgram, given: ProfileInput) -> tuple[float, list[int]]:
-    """The seconds of a step, and the ticks of each kernel, in the quietest of a few rounds."""
+def _measure(program: NativeProgram, given: ProfileInput) -> tuple[float, list[float]]:
+    """The seconds of a step, and the ticks of each kernel, each in its quietest of a few rounds."""
     runner, steps = program.runner(), 1
     size = len(given.feeds[0]) if given.feeds and given.spec.batched else 0
-    rounds = []
+    # A thread's own time leaves other processes out, but Windows counts it too coarsely.
+    is_alone = program.threads == 1 and not program.hosted and sys.platform != "win32"
+    clock = time.thread_time if is_alone else time.perf_counter
+    seconds, ticks = [], []
     for _ in range(_ROUNDS):
         runner.load(given.state())
-        before, start = np.array(runner.ticks()), time.perf_counter()
+        before, start = np.array(runner.ticks()), clock()
         runner.run(0, given.feeds, np.tile(np.arange(size, dtype=np.int64), (steps, 1)))
-        each = (time.perf_counter() - start) / steps
-        rounds.append((each, (runner.ticks() - before).tolist()))
-        steps = min(math.ceil(_ROUND_SECONDS / each), _MOST_STEPS)
-    return min(rounds)
+        seconds.append(max(clock() - start, 1e-9) / steps)
+        ticks.append((runner.ticks() - before) / steps)
+        steps = min(math.ceil(_ROUND_SECONDS / seconds[-1]), _MOST_STEPS)
+    # A slow clock may not tick at all in the first round, which has a single step.
+    return min(seconds[1:]), np.min(ticks[1:], axis=0).tolist()
 
 
 def _described(kernel: Kernel) -> Fused:
