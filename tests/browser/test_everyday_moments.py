@@ -124,6 +124,9 @@ def saved_once_it_says(notebook, name, words):
 
 
 def test_a_tab_that_is_closed_in_mid_run_comes_back_live(notebook):
+    output = shown(notebook, "playground")
+    button(output, "Play").click()
+    expect(steps_in(output)).not_to_have_text("0")
     notebook.start(CELL["paced"])
     expect(notebook.output(CELL["paced"])).to_contain_text("left")
     notebook.close_and_open()
@@ -134,12 +137,6 @@ def test_a_tab_that_is_closed_in_mid_run_comes_back_live(notebook):
     ending = f"Stopped after {steps_in(output).inner_text()} step"
     assert len(saved_once_it_says(notebook, "paced", ending)) == 1
 
-
-def test_a_playground_comes_back_with_its_tab(notebook):
-    output = shown(notebook, "playground")
-    button(output, "Play").click()
-    expect(steps_in(output)).not_to_have_text("0")
-    notebook.close_and_open()
     output = notebook.output(CELL["playground"])
     expect(button(output, "Play")).to_be_enabled()
     expect(steps_in(output)).not_to_have_text("0")
