@@ -1,12 +1,16 @@
 """The processor, and the only door to llvmlite: from LLVM's language to machine code in memory."""
 
+import ctypes
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
 from typing import Any
 
 from nbtensor.graph.locks import COMPILING, HELD_DURING_FORK
+
+_LONG_TEXT = 2**18  # characters, from which on it pays to hand back the memory that compiling took
 
 
 def power_of_two(count: int) -> int:
@@ -104,6 +108,12 @@ def load(text: str, machine: Machine, symbols: Mapping[str, int] | None = None) 
     """
     for name, address in (symbols or {}).items():
         _binding().add_symbol(name, address)
-    engine = _binding().create_mcjit_compiler(*prepare(text, machine))
+    module, target = prepare(text, machine)
+    engine = _binding().create_mcjit_compiler(module, target)
     engine.finalize_object()
+    if len(text) > _LONG_TEXT:
+        engine.remove_module(module)  # the machine code stays
+        del module
+        with suppress(AttributeError, OSError, TypeError):  # only glibc has it, or needs it
+            ctypes.CDLL(None).malloc_trim(0)
     return engine

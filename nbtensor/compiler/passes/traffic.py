@@ -11,6 +11,7 @@ most of them again. Three changes leave only the input to be stored:
 import math
 from collections import Counter, defaultdict
 from dataclasses import replace
+from itertools import accumulate
 
 from nbtensor.compiler.ir import CACHE, Access, Buffer, Form, Statement, Term, buffer_of
 from nbtensor.compiler.passes.statements import Writer, fresh
@@ -18,6 +19,7 @@ from nbtensor.compiler.passes.vectors import cycles_of
 
 _LARGE = CACHE // 2  # bytes
 _MOST_CYCLES = 6  # for a vector that is computed again: about what it takes to store and load one
+_MOST_CYCLES_IF_KEPT = 28  # as it would also take up room, and leave the caches
 
 
 def reduce_traffic(statements: list[Statement]) -> list[Statement]:
@@ -94,6 +96,7 @@ class _Recomputing:
         work: dict[object, set[Statement]] = {}  # and the statements that it takes
         # A product's kernel takes in what follows it for nothing, until that has several readers.
         products = {s.target for s in statements if s.is_product}
+        kept = _kept(statements, readers)
         for statement in statements:
             if statement.form is not Form.MAP or not _fills_temporary(statement, writes):
                 continue
@@ -110,7 +113,7 @@ class _Recomputing:
             needs = set[Buffer]().union(*(sources.get(each, {each}) for each in large))
             chain = {statement}.union(*(work.get(x.source, ()) for x in arrays))
             cost = sum(map(cycles_of, chain))
-            cheap = len(needs) <= 1 and cost <= _MOST_CYCLES
+            cheap = len(needs) <= 1 and cost <= (_MOST_CYCLES_IF_KEPT if statement in kept else _MOST_CYCLES)
             once = len(readers[buffer]) == 1 and cost <= 8 * _MOST_CYCLES
             if cheap or once:
                 self._inlined[buffer], sources[buffer], work[buffer] = statement, needs, chain
@@ -162,6 +165,20 @@ class _Recomputing:
             for x, operands in terms.items()
             for made in [self._inlined[x.source]]
         )
+
+
+def _kept(
+    statements: list[Statement], readers: dict[Buffer, list[tuple[Statement, Access]]]
+) -> set[Statement]:
+    """Those whose results wait until after a product, as for the backward pass, or go into such."""
+    products = dict(zip(statements, accumulate(s.is_product for s in statements), strict=True))
+    kept: set[Statement] = set()
+    for statement in (s for s in reversed(statements) if s.form is Form.MAP):
+        uses = readers[buffer_of(statement.target)]
+        waits = any(s in kept or products[s] > products[statement] for s, _ in uses)
+        if waits and all(_can_inline(*use) for use in uses):
+            kept.add(statement)
+    return kept
 
 
 def _can_inline(reader: Statement, x: Access) -> bool:
