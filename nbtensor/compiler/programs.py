@@ -1,5 +1,6 @@
 """Choosing a back end, keeping the programs that have been compiled, and calling one."""
 
+import gc
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -48,6 +49,7 @@ def program_for(
     # A last check, for what no guard sees: a generator that seeds itself, or an `id()`.
     if not traces_alike():
         raise CompileError("it computes something else each time it is called")
+    gc.collect(0)  # what tracing has left makes room for compiling
     with COMPILING, uncollected():
         return _programs.put(key, _compile(spec, threads))
 

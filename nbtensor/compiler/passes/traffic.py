@@ -113,7 +113,9 @@ class _Recomputing:
             needs = set[Buffer]().union(*(sources.get(each, {each}) for each in large))
             chain = {statement}.union(*(work.get(x.source, ()) for x in arrays))
             cost = sum(map(cycles_of, chain))
-            cheap = len(needs) <= 1 and cost <= (_MOST_CYCLES_IF_KEPT if statement in kept else _MOST_CYCLES)
+            cheap = len(needs) <= 1 and cost <= (
+                _MOST_CYCLES_IF_KEPT if statement in kept else _MOST_CYCLES
+            )
             once = len(readers[buffer]) == 1 and cost <= 8 * _MOST_CYCLES
             if cheap or once:
                 self._inlined[buffer], sources[buffer], work[buffer] = statement, needs, chain
