@@ -102,9 +102,13 @@ def changed_state(learner: Learner, forward: Callable[[], object]) -> str | None
 
     with learner.dry_run(), restoring([snapshot()]), np.errstate(all="ignore"):
         forward()  # the first pass may fill a cache
-        later, generators = snapshot(), randomness.get_state()
-        forward()
-        return later.change() or randomness.changed_since(generators)
+        later = snapshot()
+        for _ in range(3):  # Dask's own threads draw from `random` too, but not during every pass
+            generators = randomness.get_state()
+            forward()
+            if not (drawn_from := randomness.changed_since(generators)):
+                break
+        return later.change() or drawn_from
 
 
 @contextmanager
