@@ -7,6 +7,7 @@ import threading
 import numpy as np
 import pytest
 from mx_cases import FOLDER, encode, read_cases, same
+from sharing import numpy_from_dlpack
 
 import nbtensor as nbt
 import nbtensor.mx as mx
@@ -241,7 +242,7 @@ def test_functions_of_nbtensor_keep_the_gradient():
 def test_memory_is_shared_through_dlpack():
     x = nd.zeros(2)
     nd.from_dlpack(x.to_dlpack_for_write())[0] = 1
-    np.from_dlpack(x)[1] = 2
+    numpy_from_dlpack(x)[1] = 2
     assert values(x) == [1, 2]
 
 

@@ -27,6 +27,7 @@ FAILURES = {
 if onnx.__version__.startswith("1.22."):  # our floor; later releases changed these answers
     FAILURES |= {f"resize_downsample_scales_{mode}_align_corners" for mode in ("cubic", "linear")}
     FAILURES |= {"maxunpool_export_with_output_shape"}
+    FAILURES -= {"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
 
 
 def outcomes():

@@ -11,7 +11,7 @@ from nbtensor import nn
 from nbtensor.graph.op import OPS
 from nbtensor.ops import convolution, pooling
 
-# Before 1.32 it compares large uint32 as if they were signed, and refuses padding past a kernel.
+# Before 1.32 it compares large uint32 as if they were signed, and has faults in padded pooling.
 RECENT = pytest.mark.skipif(
     np.lib.NumpyVersion(onnxruntime.__version__) < "1.32.0", reason="a fault of ONNX Runtime's"
 )
@@ -42,7 +42,10 @@ def exported(tmp_path):
     return export
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.op)
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(x, id=x.op, marks=[RECENT] * (x.op == "avg_pool2d")) for x in CASES],
+)
 def test_an_op_gives_the_same_in_onnx_runtime_and_comes_back_as_itself(case, exported, tmp_path):
     arrays = case.draw(np.float32)
     expected = eager(case.call, arrays)
