@@ -103,3 +103,33 @@ def test_an_error_in_the_loop_leaves_nothing_behind():
     with pytest.raises(RuntimeError), nbt.live(model=model):
         model(torch.ones(1, 9))
     assert not torch.overrides.has_torch_function((torch.ones(1),)) and not model._forward_hooks
+
+
+def scaled(scale, loss=F.cross_entropy):
+    torch.manual_seed(0)
+    X, model = torch.randn(120, 5), Net()
+    y = X[:, :3].argmax(1) if loss is F.cross_entropy else X[:, :3]
+    optimizer = torch.optim.SGD(model.parameters(), 0.3)
+    scaler = torch.amp.GradScaler("cpu", scale, enabled=scale != 1)
+    with nbt.live(steps=60, model=model, optimizer=optimizer) as plot:
+        for _ in range(60):
+            optimizer.zero_grad()
+            scaler.scale(value := loss(model(X), y)).backward()
+            plot.log(loss=value)
+            scaler.step(optimizer)
+            scaler.update()
+    return plot
+
+
+@pytest.mark.parametrize("loss", [F.cross_entropy, F.mse_loss])
+def test_a_gradient_scaler_changes_no_figure(loss):
+    plot, plain = scaled(2.0**16, loss), scaled(1, loss)
+    for name in ("fc1", "fc2"):
+        assert plot.health[name][0] == plain.health[name][0]
+    assert plot.findings == plain.findings == []
+
+
+def test_a_step_that_a_scaler_skips_is_no_finding():
+    plot = scaled(2.0**26, lambda scores, y: F.mse_loss(scores.half().float(), y))
+    assert plot.history["loss"][-1] < plot.history["loss"][0] / 2 and plot.findings == []
+    assert plot.health["fc2"] and all(0 < x.gradient < 1 for x in plot.health["fc2"])

@@ -5,6 +5,7 @@ makes no difference where the loop calls `zero_grad()` or logs its loss. The rec
 activations that are functions, such as `F.relu`, which no hook sees.
 """
 
+import inspect
 import threading
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
@@ -38,6 +39,8 @@ class _Step:
     gradients: dict[int, torch.Tensor] = field(default_factory=dict)  # by the parameter's id
     moves: dict[str, float] | None = None  # the length of each layer's update
     logs: int = 0
+    scale: float = 1.0  # by which a `GradScaler` has multiplied the loss
+    has_overflowed: bool = False  # so that the scaler skips the update, and lowers its scale
 
 
 class PyTorchHealth(LoopHealth):
@@ -71,8 +74,11 @@ class PyTorchHealth(LoopHealth):
         return step.moves is not None or step.logs >= patience
 
     def end(self, steps: int, step: int = 0, loss: float | None = None) -> Reading | None:
+        self._pass.scale = self._step.scale
         reading = super().end(steps, step, loss)
         seen, self._step = self._step, _Step()
+        if seen.has_overflowed:
+            return None
         return replace(reading, twice=seen.twice) if reading and seen.gradients else reading
 
     def _copy_weights(self) -> None:
@@ -102,6 +108,9 @@ class PyTorchHealth(LoopHealth):
                 with pause(), np.errstate(all="ignore"), suppress(Exception):  # the loop goes on
                     self._note_backward(call.args[0])
             return returned
+        if call.function is torch.Tensor.mul and (scaler := _calling_scaler()):
+            with pause():
+                step.scale = scaler.get_scale()
         if step.recorder is None or not torch.is_grad_enabled():
             return call()
         return step.recorder.record(call, False, None)
@@ -124,7 +133,9 @@ class PyTorchHealth(LoopHealth):
             self._copy_weights()
         found = {id(x): _dense_gradient(x) for own in self.layers.values() for x in own}
         # Again after each pass that adds to them.
-        step.gradients = {key: g.clone() for key, g in found.items() if g is not None}
+        step.gradients = {key: g / step.scale for key, g in found.items() if g is not None}
+        if step.scale != 1:
+            step.has_overflowed = not all(g.isfinite().all() for g in step.gradients.values())
 
     def _note_update(self) -> None:
         step, move = self._step, super()._move
@@ -132,6 +143,14 @@ class PyTorchHealth(LoopHealth):
             with pause():
                 moves = {name: move(name, before, 1) for name, before in self._before.items()}
             step.moves = moves if any(moves.values()) else None
+
+
+def _calling_scaler() -> Any:
+    """The `GradScaler` whose `scale` is running. Nothing in the graph tells it from a factor."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not torch.amp.GradScaler.scale.__code__:
+        frame = frame.f_back
+    return frame and frame.f_locals["self"]
 
 
 def _dense_gradient(parameter: torch.Tensor) -> torch.Tensor | None:

@@ -127,6 +127,7 @@ class _Pass:
         self.outputs: dict[str, tuple[Any, str | None]] = {}
         self.largest_input: float | None = None
         self.count = 0  # of the recorded passes through the first layer
+        self.scale = 1.0  # of all gradients, as under mixed precision
         self._latest: str | None = None
         self._ends: dict[str, _Watched] = {}  # the output of the last "layer", and of the "model"
 
@@ -155,7 +156,8 @@ class _Pass:
             self._ends["model"] = _Watched(output, values)
 
     def scores(self) -> list[Scores]:
-        return [found for end in self._ends.values() if (found := end.scores())]
+        found = filter(None, (end.scores() for end in self._ends.values()))
+        return [Scores(values, gradient / self.scale) for values, gradient in found]
 
     def close(self) -> None:
         for end in self._ends.values():
