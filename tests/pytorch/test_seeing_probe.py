@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -109,3 +110,25 @@ def test_a_layer_that_runs_twice_and_one_that_returns_a_tuple():
     first, second = inside["act"].calls
     assert_close(second.value, first.value.tanh())
     assert inside["rnn"].grad[0].shape == (4, 1, 3) and inside["rnn"].value[1][1].shape == (1, 1, 3)
+
+
+def test_state_that_lies_deep_in_a_model_is_put_back():
+    class Memory:
+        def __init__(self):
+            self.calls, self.total, self.counts = 0, torch.zeros(2), np.zeros(2)
+            self.seen = {"rows": []}
+
+    class Remembering(nn.Linear):
+        def forward(self, x):
+            self.memory.calls += 1
+            self.memory.total += 1
+            self.memory.counts += 1
+            self.memory.seen["rows"].append(len(x))
+            return super().forward(x)
+
+    model, collected = Remembering(2, 2), []
+    memory = model.memory = Memory()
+    model.register_forward_hook(lambda *_: collected.append(1))
+    nbt.probe(model, torch.ones(3, 2))
+    assert (memory.calls, memory.seen) == (0, {"rows": []}) and collected == [1]
+    assert not memory.total.any() and not memory.counts.any()

@@ -1,6 +1,7 @@
 """Running a PyTorch model to look at it, and leaving it as it was."""
 
 import sys
+from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import islice
@@ -14,7 +15,7 @@ from nbtensor.capture.undo import global_generators, is_generator, restoring
 from nbtensor.core.modes import pause
 from nbtensor.core.tensor import Tensor
 from nbtensor.debug.probe.structures import map_tensors
-from nbtensor.pytorch.seeing.arrays import is_dense, tensors_of
+from nbtensor.pytorch.seeing.arrays import is_dense
 from nbtensor.pytorch.seeing.calls import Draws, drawing
 from nbtensor.pytorch.seeing.naming import Invocation
 from nbtensor.pytorch.seeing.nodes import RECORDED, Nodes
@@ -69,9 +70,9 @@ def unchanged(subject: object) -> Iterator[None]:
     # A lazy layer keeps the weights that its first call makes.
     modules = [x for x in modules if not any(map(torch.nn.parameter.is_lazy, x.parameters(False)))]
     attributes = [value for module in modules for value in vars(module).values()]
-    containers = [value for value in attributes if isinstance(value, list | dict | set)]
+    attributes, containers = _held_by(attributes)
     generators = [*filter(is_generator, (*found, *attributes)), *global_generators()]
-    tensors = [x for x in found if isinstance(x, torch.Tensor)] + tensors_of(attributes)
+    tensors = [x for x in (*found, *attributes) if isinstance(x, torch.Tensor)]
     tensors = [x for x in tensors if not torch.nn.parameter.is_lazy(x) and is_dense(x)]
     with ExitStack() as stack:
         for device in {x.device for x in tensors if x.device.type != "cpu"}:
@@ -81,6 +82,28 @@ def unchanged(subject: object) -> Iterator[None]:
         for context in (uncompiled(), torch.inference_mode(False), torch.enable_grad()):
             stack.enter_context(context)
         yield
+
+
+def _held_by(attributes: list[Any]) -> tuple[list[Any], list[Any]]:
+    """All the data in and behind a model's attributes, and those parts that Python code may change.
+
+    It stops at a function, as what a hook of the user's collects is not the model's.
+    """
+    walker = references.Walker({str(n): x for n, x in enumerate(attributes)})
+    held, mutable = [], []
+    for found in islice(walker, len(attributes) + references.MOST_OBJECTS):
+        if callable(value := found.value):
+            continue
+        held.append(value)
+        kind = type(value)
+        if issubclass(kind, np.ndarray):
+            mutable += [value] if value.nbytes <= references.MOST_BYTES else []
+        elif issubclass(kind, list | dict | set | deque) or walker.is_users(kind.__module__):
+            mutable.append(value)
+            walker.follow(found)
+        elif issubclass(kind, tuple):
+            walker.follow(found)
+    return held, mutable
 
 
 @contextmanager
