@@ -39,6 +39,9 @@ class _LimitedTrace(Trace):
         self._ops = 0
 
     def made(self, node: Node) -> None:
+        # An optimiser repeats the sums on its settings for each parameter. They are compiled once.
+        if not node.shape and node.scope is not None and node.scope.is_one_op:
+            return
         self._ops += 1
         if self._ops > _MOST_OPS:
             raise refusal(
