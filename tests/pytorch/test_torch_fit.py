@@ -147,6 +147,16 @@ def test_a_scheduler_is_advanced_at_each_step(name, compile, monkeypatch):
     assert [x["lr"] for x in ours.optimizer.param_groups] == theirs.get_last_lr()
 
 
+@either_way
+def test_a_scheduler_is_left_at_the_last_step_of_a_run_that_ends_early(compile):
+    scheduler = lr_scheduler.ExponentialLR(optim.SGD((model := network()).parameters(), 0.1), 0.9)
+    X, y = rows(80)[0], torch.zeros(80, 3)
+    y[50] = 1e30
+    run = fit(model, (X, y), scheduler, loss=F.mse_loss, compile=compile)
+    assert run.status == "diverged" and scheduler.last_epoch == 6
+    assert scheduler.optimizer.param_groups[0]["lr"] == pytest.approx(0.1 * 0.9**6)
+
+
 def test_a_scheduler_for_each_epoch_and_one_that_is_forgotten(caplog):
     model, twin = network(), network()
     ours, theirs = (lr_scheduler.StepLR(sgd(m), 1, 0.5) for m in (model, twin))
@@ -183,7 +193,21 @@ def replacing(self, x):
     return x + self.total
 
 
+def seeding(self, x):
+    with torch.random.fork_rng():
+        torch.manual_seed(3)
+        return x * torch.randn(6)
+
+
+def inferring(self, x):
+    with torch.inference_mode():
+        twice = 2 * x
+    return x + twice
+
+
 OBSTACLES = {
+    "seeds PyTorch's generator": seeding,
+    "inference_mode": inferring,
     "use of lgamma, digamma": lambda self, x: (x.abs() + 1).lgamma() + (x.abs() + 1).digamma(),
     "depends on the values": lambda self, x: x if x.sum() > 0 else -x,
     "gradient of its own in Rounded": lambda self, x: Rounded.apply(x),
@@ -200,6 +224,79 @@ def test_what_cannot_be_translated_runs_in_pytorch(reason, caplog):
     run = assert_trains_alike(network(Wrapped(OBSTACLES[reason])), rows(), F.cross_entropy)
     (line,) = caplog.messages
     assert run.backend == "eager" and "PyTorch's own kernels" in line and reason in line
+
+
+def test_an_iterator_is_neither_frozen_nor_advanced_by_the_attempt(caplog):
+    model = network(Wrapped(lambda self, x: x / next(self.count)))
+    model[1].count = iter(range(1, 100))
+    assert_trains_alike(model, rows(), F.cross_entropy)
+    assert "the iterator 1.count" in caplog.text
+
+
+def hooked_loss(scores, y):
+    if scores.requires_grad:
+        scores.register_hook(torch.neg)
+    return F.cross_entropy(scores, y)
+
+
+@pytest.mark.parametrize("loss", [hooked_loss, lambda x, y: F.cross_entropy(Rounded.apply(x), y)])
+def test_a_loss_keeps_a_gradient_of_its_own(loss):
+    assert assert_trains_alike(network(), rows(), loss).backend == "eager"
+
+
+def test_from_torch_refuses_to_lose_a_gradient_of_its_own_at_the_input():
+    ours = nbt.from_torch(Wrapped(lambda self, x: Rounded.apply(x)), torch.ones(6))
+    with pytest.raises(nbt.CompileError, match="of its own in Rounded"):
+        nbt.grad(lambda x: ours(x).sum())(nbt.ones(6))
+
+
+def clip_in_step(model, optimizer):
+    step = optimizer.step
+    optimizer.step = lambda: (nn.utils.clip_grad_norm_(model.parameters(), 0.01), step())
+
+
+def scaled(self, x):
+    return x * self.count.item() * self.plain * self.factors.tolist()[0]
+
+
+CHANGES = {
+    "a hook": (scaled, lambda m, o: m[3].weight.register_hook(torch.neg)),
+    "a number": (scaled, lambda m, o: m[1].count.mul_(3)),
+    "a list": (scaled, lambda m, o: m[1].factors.mul_(3)),
+    "other memory": (scaled, lambda m, o: setattr(m[1].plain, "data", torch.arange(6.0))),
+    "the step": (scaled, clip_in_step),
+    "what learns": (lambda self, x: Rounded.apply(x), lambda m, o: m.requires_grad_(True)),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_between_two_calls_is_noticed(name):
+    def trained(train):
+        function, change = CHANGES[name]
+        optimizer = sgd(model := network(Wrapped(function)))
+        vars(model[1]).update(count=torch.tensor(1.0), plain=torch.ones(6), factors=torch.ones(2))
+        model[0].requires_grad_(False)
+        train(model, optimizer)
+        change(model, optimizer)
+        train(model, optimizer)
+        return model.state_dict()
+
+    expected = trained(lambda m, o: plain_loop(m, batches_of(rows(), 8), F.cross_entropy, o))
+    assert_close(trained(lambda m, o: fit(m, None, o)), expected)
+
+
+def test_a_hook_on_a_weight_outside_the_model(caplog):
+    model, scale = network(), nn.Parameter(torch.ones(3))
+    scale.register_hook(torch.zeros_like)
+    optimizer = optim.SGD([*model.parameters(), scale], 0.1)
+    fit(model, None, optimizer, loss=lambda scores, y: F.cross_entropy(scores * scale, y))
+    assert (scale == 1).all() and "hook on a gradient" in caplog.text
+
+
+def test_a_setting_with_no_rule_is_refused_in_the_middle_of_a_run():
+    group = (optimizer := sgd(model := network())).param_groups[0]
+    with pytest.raises(ValueError, match=r"SGD with maximize\. Call fit again"):
+        fit(model, None, optimizer, on_evaluation=lambda run: group.update(maximize=True), epochs=2)
 
 
 def test_pythons_random_numbers_are_not_frozen(caplog):
@@ -446,7 +543,13 @@ def of_varied_sizes():
     return [range(8), range(8, 16), range(16, 20), *(range(n, n + 8) for n in range(20, 50, 8))]
 
 
+class Tripling(DataLoader):
+    def __iter__(self):
+        return ((3 * x, y) for x, y in super().__iter__())
+
+
 LOADERS = {
+    "subclass": lambda: Tripling(TensorDataset(*rows(60)), 8, shuffle=True),
     "tensors": lambda: DataLoader(TensorDataset(*rows(60)), 8, shuffle=True),
     "subset": lambda: DataLoader(Subset(TensorDataset(*rows(60)), range(5, 55)), 8, drop_last=True),
     "augmented": lambda: DataLoader(Rows(), 8, shuffle=True),
@@ -525,3 +628,9 @@ def test_a_checkpoint_resumes_exactly(kind, tmp_path):
 def test_a_mistake_is_named(change, words):
     with pytest.raises((TypeError, ValueError), match=words):
         fit(model := network(), **change(model))
+
+
+def test_the_sums_on_an_optimisers_settings_do_not_make_a_step_too_large(monkeypatch):
+    monkeypatch.setattr("nbtensor.capture.graphs._MOST_OPS", 150)  # with them it has over 200
+    model = network(nn.Linear(6, 6))
+    assert fit(model, None, optim.AdamW(model.parameters())).backend == "llvm"

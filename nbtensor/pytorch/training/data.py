@@ -78,18 +78,20 @@ class Batches:
 
     def __init__(self, loader: Any, keywords: Keywords | None) -> None:
         self.loader, self._keywords = loader, keywords
-        self.is_stacked = loader.collate_fn is theirs.default_collate and loader.batch_size
-        self._tensors = _tensors_of(loader.dataset) if self.is_stacked else None
+        is_plain = type(loader) is theirs.DataLoader  # a subclass may change its batches
+        self.is_stacked = (
+            is_plain and loader.collate_fn is theirs.default_collate and loader.batch_size
+        )
 
     def __iter__(self) -> Iterator[Any]:
         loader = self.loader
-        if self._tensors is None:
+        if (tensors := _tensors_of(loader.dataset) if self.is_stacked else None) is None:
             return (_as_arrays(batch, self._keywords) for batch in loader)
         # Stacking single rows would take far longer than a small model's step. This loader draws
         # the same random numbers, and hands on the numbers of the rows.
         options = {"sampler": loader.batch_sampler, "generator": loader.generator}
         numbers = theirs.DataLoader(_Numbers(), None, collate_fn=np.asarray, **options)
-        arrays = _as_arrays(self._tensors, None)
+        arrays = _as_arrays(tensors, None)
         return (tuple(array[rows] for array in arrays) for rows in numbers)
 
 

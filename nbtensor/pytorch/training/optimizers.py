@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._pytree import tree_map_only
 
 from nbtensor import optim
@@ -64,14 +66,25 @@ def _twin_of(theirs: Any) -> tuple[_Twin, str | None]:
         return _NO_TWIN, f"there is no rule for the optimiser {name}"
     if used := [key for key in _OTHER_SETTINGS if any(group.get(key) for group in groups)]:
         return _NO_TWIN, f"there is no rule for {name} with {' or '.join(used)}"
-    if theirs._optimizer_step_pre_hooks or theirs._optimizer_step_post_hooks:
+    own = theirs._optimizer_step_pre_hooks or theirs._optimizer_step_post_hooks
+    if own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks:
         return _NO_TWIN, "the optimiser has a hook"
+    if _has_other_step(theirs):
+        return _NO_TWIN, "the optimiser's step has been replaced"
     if issubclass(twin.rule, optim.Adam):
         ways = {bool(x.get("decoupled_weight_decay", twin.rule is optim.AdamW)) for x in groups}
         if len(ways) > 1:
             return _NO_TWIN, f"the groups of {name} decay their weights in different ways"
         twin = twin._replace(rule=optim.AdamW if ways.pop() else optim.Adam)
     return twin, None
+
+
+def _has_other_step(theirs: Any) -> bool:
+    """A scheduler wraps `step` too, but only to note that it was called."""
+    if (step := vars(theirs).get("step")) is None:
+        return False
+    home = getattr(step, "__globals__", {}).get("__name__")
+    return home != LRScheduler.__module__ or step.__wrapped__ is not type(theirs).step
 
 
 class Link:
@@ -188,6 +201,8 @@ class TorchOptimizer(Optimizer):
         groups, theirs = link.theirs.param_groups, self._theirs()
         if len(groups) != len(self.param_groups):
             raise ValueError("fit: the optimiser got a new group during the run. Call fit again.")
+        if not link.fault and (fault := _twin_of(link.theirs)[1]):
+            raise ValueError(f"fit: since the run began, {fault}. Call fit again.")
         for number, before in enumerate([] if link.schedule else link.agreed):
             for name in before:
                 if (value := self.param_groups[number][name]) != before[name]:

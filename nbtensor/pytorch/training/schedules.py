@@ -4,6 +4,7 @@ Before a chunk of steps, the scheduler is advanced through them all. The setting
 written to a table, in which compiled code looks up the row for each step.
 """
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -43,6 +44,7 @@ class Schedule:
         # An exact 0 switches a term off, and is built into compiled code.
         self._names = [[k for k, x in own.items() if x and x is not True] for own in self.first]
         self._rows: dict[int, Settings] = {}
+        self._before: tuple[Any, Settings] = None, []  # the scheduler and groups at the first row
         self._layout = self._now()
         self._table = zeros((MOST_STEPS, len(leaves_of(self._layout))), float64)
 
@@ -59,11 +61,24 @@ class Schedule:
     def plan(self, start: int, count: int) -> None:
         """Make ready for at most `MOST_STEPS` steps."""
         table = self._table._storage.opened()
+        if not self._rows:
+            self._before = copy.deepcopy((self._scheduler.state_dict(), self._read()))
         for step in range(start, start + count):
             if step not in self._rows:
                 self._rows[step] = self._now()
                 self._scheduler.step()
             table[step % MOST_STEPS] = leaves_of(self._rows[step])
+
+    def rewind(self, steps: int) -> None:
+        """The run has ended after so many steps, which may be fewer than were planned."""
+        if steps in self._rows:
+            state, settings = self._before
+            self._scheduler.load_state_dict(state)
+            for group, own in zip(self._scheduler.optimizer.param_groups, settings, strict=True):
+                group.update(own)
+            for _ in range(min(self._rows), steps):
+                self._scheduler.step()
+        self.forget()
 
     def at(self, step: int) -> Settings:
         return self._rows.get(step) or self._now()

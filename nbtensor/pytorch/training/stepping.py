@@ -53,6 +53,8 @@ class TorchStepper(Stepper):
     def close(self) -> None:
         self._weights.forget_gradients()
         self._tell()
+        if schedule := self._optimizer._link.schedule:
+            schedule.rewind(self._optimizer.steps)
         self.agree()
 
     def prepare(self, chunk: Chunk) -> CompiledLoop | None:
@@ -98,7 +100,9 @@ class TorchStepper(Stepper):
             if loss is not None and first.layout is not None:
                 results = [symbolic(trace.input(*spec, batch[0].device)) for spec in first.specs]
                 output = first.layout.filled(results, for_pytorch=False)
-                found.append(loss._source.translation(loss._call((output, batch[-1]), {})[1]))
+                call = loss._call((output, batch[-1]), {})[1]
+                gradients = (*(x.dtype.kind in "fc" for x in results), False)
+                found.append(loss._source.translation(call._replace(gradients=gradients)))
         return reason_for(*found)
 
     def _inputs(self, batch: Sequence[Any]) -> Sequence[Any]:

@@ -31,6 +31,8 @@ _REFUSED = {
     "backward": "it calls backward()",
     "grad": "it calls torch.autograd.grad",
 }
+_SEED = 0x6E6274  # of PyTorch's generator during export. Any other is the code's own.
+_READING = ("tolist", "numpy", "__array__")
 _WRITING = {f"__{x}__" for x in ("setitem", "iadd", "isub", "imul", "itruediv", "iand", "ior")}
 
 
@@ -39,6 +41,7 @@ class Exported(NamedTuple):
     inputs: list[Any]  # its nodes for the arguments
     held: dict[Any, Any]  # by node, the real tensors that it reads besides
     layout: Layout  # of its result
+    numbers: list[Any]  # real tensors whose values may be built into it
 
 
 def export(function: Callable[..., Any], layout: Layout, tensors: Sequence[Any]) -> Exported:
@@ -48,23 +51,48 @@ def export(function: Callable[..., Any], layout: Layout, tensors: Sequence[Any])
         _refuse_hooks(call)
         program = call.exported(tensors)
         if call.outside:  # only now known. As inputs, none can be taken for a constant.
-            program = call.exported([*tensors, *(x.detach() for x in call.outside.values())])
+            _refuse_hooks(call)
+            outside = (x.detach().requires_grad_(x.requires_grad) for x in call.outside.values())
+            program = call.exported([*tensors, *outside])
     nodes = [node for node in program.graph.nodes if node.op == "placeholder"]
     values = program.state_dict | program.constants
     specs = zip(nodes, program.graph_signature.input_specs, strict=True)
     held = {node: values[spec.target] for node, spec in specs if spec.target is not None}
     inputs = [node for node in nodes if node not in held]
     held.update(zip(inputs[len(tensors) :], call.outside.values(), strict=True))
-    return Exported(program.graph_module, inputs[: len(tensors)], held, call.result)
+    numbers = list(call.numbers.values())
+    return Exported(program.graph_module, inputs[: len(tensors)], held, call.result, numbers)
 
 
-def python_state(function: Any, name: str) -> Snapshot:
+class _State(Snapshot):
+    """It also knows of an iterator that the code may advance, which could not be undone."""
+
+    _iterator: str | None = None
+
+    def _note_other(self, name: str, value: Any) -> None:
+        if issubclass(type(value), Iterator):
+            self._iterator = self._iterator or name
+        super()._note_other(name, value)
+
+    def advanced_iterator(self) -> str | None:
+        names = {name for _, name in self._variables} | self._events
+        return None if names.isdisjoint(("next", "__next__", "send")) else self._iterator
+
+
+def tensor_state(x: Any, with_values: bool) -> tuple[object, ...]:
+    """What a graph takes for granted about a tensor that the code reads."""
+    place = x.data_ptr() if x.layout is torch.strided else None
+    values = repr(x.tolist()) if with_values else None  # as NaN equals nothing
+    return x.requires_grad, _is_hooked(x), place, values
+
+
+def python_state(function: Any, name: str) -> _State:
     """All the Python values that `function` may depend on."""
     for module in function.modules() if isinstance(function, torch.nn.Module) else ():
         if isinstance(module, torch.nn.RNNBase):
             module._update_flat_weights()  # a cache, which its next call would renew
     # As a root itself, a model of PyTorch's would have all of PyTorch searched.
-    return Snapshot({name: [function]})
+    return _State({name: [function]})
 
 
 class _Call(torch.nn.Module):
@@ -74,6 +102,7 @@ class _Call(torch.nn.Module):
         super().__init__()
         self.function, self.layout, self.count = function, layout, count
         self.outside: dict[int, Any] = {}  # weights that it reaches through a closure or a global
+        self.numbers: dict[int, Any] = {}
         self.result = Layout(None)
 
     def exported(self, tensors: Sequence[Any]) -> Any:
@@ -87,6 +116,7 @@ class _Call(torch.nn.Module):
         if watch.refusal:  # the code caught it
             raise CompileError(watch.refusal)
         self.outside |= watch.outside
+        self.numbers = watch.numbers
         self.result = watch.result
         return program
 
@@ -96,6 +126,8 @@ class _Call(torch.nn.Module):
         args, kwargs = self.layout.filled(tensors[: self.count], for_pytorch=True)
         with _disable_current_modes():  # it may read a generator's state, which is a real tensor
             before = python_state(self.function, "")
+        if name := before.advanced_iterator():
+            watch.refuse(f"it takes values from the iterator {_readable(name)}")
         generators = [back_up(source) for source in global_generators()[1:3]]
         try:
             with watch, redirect_stdout(printed):
@@ -125,6 +157,7 @@ class _Watch(torch.overrides.TorchFunctionMode):
         self.result = Layout(None)
         self.outside: dict[int, Any] = {}
         self.stand_ins: dict[int, Any] = {}
+        self.numbers: dict[int, Any] = {}
 
     def refuse(self, reason: str) -> None:
         self.refusal = self.refusal or reason
@@ -133,15 +166,22 @@ class _Watch(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         args, kwargs = tree_map_only(torch.Tensor, self._known, (args, kwargs or {}))
+        for x in filter(_is_real, tree_leaves((args, kwargs))):
+            if x.numel() == 1 or name in _READING:  # export makes a Python number of it if asked
+                self.numbers[id(x)] = x
         if name in _REFUSED:
             self.refuse(_REFUSED[name])
+        if torch.is_inference_mode_enabled():  # export would let gradients through
+            self.refuse("it uses inference_mode, where no_grad would compile")
+        if torch.initial_seed() != _SEED:
+            self.refuse("it seeds PyTorch's generator")
         if name == "__set__":
             self.refuse(f"it sets a tensor's .{func.__self__.__name__}")
         if name == "__get__" and getattr(func.__self__, "__name__", "") == "data":
             return args[0].detach()  # export loses track of .data
         writes = name in _WRITING or (name.endswith("_") and not name.endswith("__"))
         written = tree_leaves(args[0] if writes else kwargs.get("out"))
-        if any(isinstance(x, torch.Tensor) and not isinstance(x, FakeTensor) for x in written):
+        if any(map(_is_real, written)):
             self.refuse("it writes to a tensor that is not one of its buffers")  # export would
         return func(*args, **kwargs)
 
@@ -159,8 +199,16 @@ def _refuse_hooks(call: _Call) -> None:
     shared = torch.nn.modules.module
     hooked = shared._global_backward_hooks or shared._global_backward_pre_hooks
     hooked = hooked or any(x._backward_hooks or x._backward_pre_hooks for x in call.modules())
-    if hooked or any(x._backward_hooks or x._post_accumulate_grad_hooks for x in call.parameters()):
+    if hooked or any(map(_is_hooked, (*call.parameters(), *call.outside.values()))):
         raise CompileError("it has a hook on a gradient")
+
+
+def _is_real(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and not isinstance(x, FakeTensor)
+
+
+def _is_hooked(x: Any) -> bool:
+    return bool(x._backward_hooks or x._post_accumulate_grad_hooks)
 
 
 def _custom_gradients(outputs: Sequence[Any]) -> list[str]:
@@ -208,6 +256,7 @@ def _undisturbed() -> Iterator[None]:
         stack.enter_context(redirect_stderr(io.StringIO()))  # on failure it prints its graph
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.random.fork_rng(devices=[]))
+        torch.default_generator.manual_seed(_SEED)
         # nn.Transformer looks at its mask's values only to choose a kernel, which export refuses.
         with suppress(AttributeError):
             home, name = torch.nn.modules.transformer, "_detect_is_causal_mask"

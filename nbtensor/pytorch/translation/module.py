@@ -3,7 +3,7 @@
 An exported graph holds for one set of shapes and one mode, so there is a translation for each.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, Self
 
@@ -21,7 +21,7 @@ from nbtensor.graph.sizes import evaluate, symbols_in
 from nbtensor.nn.graph_module import Builder, GraphModule, Step
 from nbtensor.nn.inputs import as_tensor_like
 from nbtensor.pytorch.translation import free_sizes, memory
-from nbtensor.pytorch.translation.exporting import export, python_state, unobserved
+from nbtensor.pytorch.translation.exporting import export, python_state, tensor_state, unobserved
 from nbtensor.pytorch.translation.layouts import Layout, flattened
 from nbtensor.pytorch.translation.steps import Translator
 
@@ -38,6 +38,7 @@ class Call(NamedTuple):
     specs: tuple[tuple[tuple[Any, ...], DType], ...]
     modes: Modes
     device: Device
+    gradients: tuple[bool, ...]  # whether each tensor needs one. Only then is a custom one seen.
 
 
 class Translation(NamedTuple):
@@ -75,6 +76,7 @@ class Source:
         self.function, self.version, self.has_failed = function, 0, False
         self._known = LRU[Translation](_MOST_KEPT)
         self._state: list[Snapshot] = []
+        self._read: dict[tuple[int, bool], tuple[Any, object]] = {}  # tensors, with their state
         self._first_outline = self._outline() if is_fixed else None
 
     def _fixed_settings(self) -> dict[str, object]:
@@ -106,9 +108,11 @@ class Source:
         return kinds, [(path, x.shape, x.dtype) for path, x in self.weights().items()]
 
     def refresh(self) -> None:
-        """Forget the translations if a Python value that the function may read has changed."""
-        if self._state and not self._state[0].holds():
+        """Forget the translations if a Python value or a tensor that they depend on has changed."""
+        is_stale = any(tensor_state(x, key[1]) != old for key, (x, old) in self._read.items())
+        if is_stale or (self._state and not self._state[0].holds()):
             self._known.clear()
+            self._read.clear()
             self._state.clear()
             self.version += 1
 
@@ -152,16 +156,25 @@ class Source:
                 if not is_stale:  # export puts equal containers in the place of some
                     self._state[:] = [python_state(self.function, "model")]
 
+    def _note(self, tensors: Iterable[Any], *, with_values: bool = False) -> None:
+        for x in tensors:
+            self._read.setdefault((id(x), with_values), (x, tensor_state(x, with_values)))
+
     def _exported(self, call: Call) -> Translation:
         weights = self.weights()
         paths = {id(tensor): path for path, tensor in weights.items()}
         is_there = call.device is not CPU and all(x.is_cuda for x in weights.values())
         place = f"cuda:{call.device.index}" if is_there else "cpu"
         examples = [
-            torch.zeros(shape, dtype=memory.THEIR_DTYPES[dtype], device=place)
-            for shape, dtype in call.specs
+            torch.zeros(shape, dtype=memory.THEIR_DTYPES[dtype], device=place, requires_grad=wanted)
+            for (shape, dtype), wanted in zip(call.specs, call.gradients, strict=True)
         ]
-        graph, inputs, held, layout = export(self.function, call.layout, examples)
+        with torch.enable_grad():  # the code may write to its inputs, so they cannot be leaves
+            examples = [x.clone() if x.requires_grad else x for x in examples]
+        self._note(weights.values())
+        graph, inputs, held, layout, built_in = export(self.function, call.layout, examples)
+        self._note(held.values())
+        self._note(built_in, with_values=True)
         found = Translator(graph, list(held), call.device)
         values = [node.meta["val"] for node in found.outputs]
         specs = tuple((tuple(x.shape), memory.OUR_DTYPES.get(x.dtype)) for x in values)
@@ -279,7 +292,8 @@ class TorchModule(GraphModule):
         tensors = [as_tensor_like(x, *like) for x in given]
         specs = tuple((x.shape, x.dtype) for x in tensors)
         device = next((x.device for x in (*like, *tensors)), CPU)
-        return tensors, Call(layout, specs, self._modes(), device)
+        gradients = tuple(x.requires_grad for x in tensors)
+        return tensors, Call(layout, specs, self._modes(), device, gradients)
 
     def _modes(self) -> Modes:
         return tuple(self._cache.builder.layer_at(path)._mode() for path in self._paths)

@@ -212,7 +212,8 @@ class Translator:
         if function is None:
             # Arithmetic on sizes that are not fixed only follows from an op that is named already.
             if hasattr(node.target, "namespace") and not _name(node.target).startswith(_ON_SIZES):
-                self.missing[_name(node.target).removeprefix("wrap_with_")] = None
+                name = _name(node.target).removeprefix("wrap_with_")
+                self.missing[f"{name} with out=" if "out" in node.kwargs else name] = None
             self.is_whole = False
             return None
         return Step(function, tuple(operands), node, self._scope(node))
