@@ -23,12 +23,11 @@ class Device:
     id = 1
     current = False
 
-    def __enter__(self):
-        self.before = [*getattr(self, "before", []), self.current]
-        self.current = True
+    def get(self):
+        return int(self.current)
 
-    def __exit__(self, *_):
-        self.current = self.before.pop()
+    def set(self, index):
+        self.current = index == self.id
 
 
 class ndarray:
@@ -100,11 +99,14 @@ def installed(monkeypatch):
     cupy = types.ModuleType("cupy")
     cupy.ndarray = ndarray
     cupy.asarray = lambda values, **options: ndarray(np.asarray(values, **options))
-    cupy.cuda = types.SimpleNamespace(Device=lambda index=None: ndarray.device)
+    cupy.cuda = types.SimpleNamespace(
+        runtime=types.SimpleNamespace(getDevice=ndarray.device.get, setDevice=ndarray.device.set),
+        driver=types.SimpleNamespace(ctxGetCurrent=lambda: 1),
+    )
     for name in FUNCTIONS.split():
         setattr(cupy, name, _kernel(getattr(np, name)))
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "cupy", cupy)
         patch.setattr(ndarray, "copied", 0)
-        patch.setattr(devices, "_GPUS", {}, raising=False)  # later tests must have met no GPU
+        patch.setattr(devices, "USED", set())  # later tests must have used no GPU
         yield cupy
