@@ -2,7 +2,7 @@
 
 Each model is trained three ways, in turns: written in PyTorch and given to `fit`, written in our
 layers, and by PyTorch's own loop. Times are CPU time, and the shortest of the rounds. That of a
-step is the difference between a long call and a call for one step, which has a column of its own.
+step is taken inside a call, once it is under way. A call for one step has a column of its own.
 With --losses it compares ten steps with PyTorch's instead.
 """
 
@@ -10,6 +10,7 @@ import argparse
 import copy
 import gc
 import math
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -49,7 +50,7 @@ def data_of(name: str) -> tuple[tuple[Any, ...], int]:
     return tuple(map(torch.from_numpy, REAL_MODELS[name].data())), REAL_MODELS[name].batch
 
 
-def fit(parts: Setup, data: Any, batch: int, **length: int) -> nbt.Run:
+def fit(parts: Setup, data: Any, batch: int, **more: Any) -> nbt.Run:
     options = {"batch_size": batch, "shuffle": False, "compile": True, "threads": THREADS}
     return nbt.fit(
         parts.model,
@@ -58,7 +59,7 @@ def fit(parts: Setup, data: Any, batch: int, **length: int) -> nbt.Run:
         optimizer=parts.optimizer,
         live=False,
         **options,
-        **length,
+        **more,
     )
 
 
@@ -71,6 +72,19 @@ def plain_loop(parts: Setup, data: Any, batch: int, steps: int) -> list[Any]:
         loss.backward()
         parts.optimizer.step()
     return losses
+
+
+def step_time(train: Callable[..., nbt.Run], count: int) -> float:
+    """Between the first two of a run's evaluations. What a call costs besides varies too much."""
+    times = []
+
+    def note(run: nbt.Run) -> None:
+        times.append(time.process_time())
+        if len(times) == 2:
+            run.stop()
+
+    first, second = train(steps=50 * count, on_evaluation=note).evaluated_at[:2]
+    return (times[1] - times[0]) / (second - first)
 
 
 def speeds(name: str, rounds: int, seconds: float) -> str:
@@ -92,14 +106,15 @@ def speeds(name: str, rounds: int, seconds: float) -> str:
     steps, took = 1, 0.0
     while took < seconds / 4:
         (took,) = best_times(partial(trainers[2], steps=(steps := 2 * steps)), rounds=1)
-    its_count = math.ceil(steps * seconds / took)
-    counts = [its_count * (10 if name in WORKLOADS else 1)] * 2 + [its_count]
-    pairs = list(zip(trainers, counts, strict=True))
-    jobs = [partial(train, steps=steps) for train, count in pairs for steps in (1, 1 + count)]
-    times = best_times(*jobs, rounds=rounds)
-    each = [1e3 * (times[2 * n + 1] - times[2 * n]) / count for n, count in enumerate(counts)]
+    its_count = max(math.ceil(steps * seconds / took), 3)
+    count, found = its_count * (10 if name in WORKLOADS else 1), []
+    for _ in range(rounds):
+        (plain,) = best_times(partial(trainers[2], steps=its_count), rounds=1)
+        found.append([*(step_time(train, count) for train in trainers[:2]), plain / its_count])
+    each = [1e3 * min(column) for column in zip(*found, strict=True)]
+    later = best_times(*(partial(train, steps=1) for train in trainers[:2]), rounds=1)
     cells = [*(f"{ms:.3g}" for ms in each), *(f"{ms / each[0]:.2f}x" for ms in each[1:])]
-    return " | ".join([*cells, f"{first:.1f}", f"{times[0]:.2f} ({times[2]:.2f})"])
+    return " | ".join([*cells, f"{first:.1f}", f"{later[0]:.2f} ({later[1]:.2f})"])
 
 
 def largest_error(name: str) -> str:
