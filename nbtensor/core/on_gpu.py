@@ -47,7 +47,7 @@ def program_for(*arguments: Any) -> Any:
 
 def compute(op: Op, values: list[Array], attrs: dict[str, Any], device: Device) -> Any:
     """`op` on arrays that are on `device`, and NumPy's scalars."""
-    op.infer(*values, **attrs)
+    several = isinstance(op.infer(*values, **attrs), list)
     xp = array_module(device)
     with using(device):
         if type(op).compute is Elementwise.compute and not op.composite and op.built_in:
@@ -63,7 +63,7 @@ def compute(op: Op, values: list[Array], attrs: dict[str, Any], device: Device) 
             results = program(values, checks.flag_for(op, values, attrs, device))
             if not MODE.get().recording or len(checks.calls) > _MOST_UNCHECKED:
                 finish_checks()
-        return tuple(results) if len(results) > 1 else results[0]
+        return tuple(results) if several else results[0]
 
 
 def _results(*inputs: Value, op: Op, **attrs: Any) -> list[Value]:

@@ -51,6 +51,14 @@ def test_batch_norm_and_its_running_statistics(fused):
     assert_as_on_cpu(fused, function, RNG.normal(size=(6, 3)), np.zeros(3), np.ones(3))
 
 
+def test_a_scan_with_one_result_still_gives_a_tuple(fused):
+    def second_derivative(xs):
+        last = nbt.jit(lambda xs: nbt.scan(lambda h, x: (nbt.tanh(h + x), None), xs[0], xs)[0])
+        return nbt.grad(lambda xs: nbt.grad(lambda xs: last(xs).sum())(xs).sum())(xs)
+
+    assert_as_on_cpu(fused, second_derivative, RNG.normal(size=(3, 2)))
+
+
 def steps(device, count=2, **settings):
     model = small_model(device)
     optimizer = optim.AdamW(model.parameters(), 0.05, **settings)
