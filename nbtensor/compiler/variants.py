@@ -17,7 +17,7 @@ from nbtensor.compiler.derivative import CompiledCall, derivatives_of
 from nbtensor.compiler.floats import FLOATS, FloatArgument, FloatCheck, generalises
 from nbtensor.compiler.programs import Executable, buffer_for
 from nbtensor.core import generator
-from nbtensor.core.modes import MODE, Switch
+from nbtensor.core.modes import MODE, Switch, finish_checks
 from nbtensor.core.nests import leaves_of, map_leaves, refilled
 from nbtensor.core.recording import record_op
 from nbtensor.core.storage import SUMMING, Storage, open_all
@@ -190,6 +190,8 @@ class Variant:
 
     def __call__(self, leaves: Sequence[Any], is_current: bool = False) -> Any:
         if self._gpu is not None and not is_current:
+            if self._has_effects:
+                finish_checks()
             with using(self._gpu):
                 return self(leaves, True)
         if (self._has_effects and self._cannot_write(leaves)) or self._lock.locked():

@@ -112,6 +112,17 @@ def test_a_wrong_id_is_raised_before_anything_sees_the_result(fused, then):
         table(ids)
 
 
+def test_a_wrong_id_is_raised_before_a_jitted_function_writes(fused):
+    table, ids = nn.Embedding(5, 5).to(fused), nbt.tensor([1, 5, 2], device=fused)
+    total = nbt.zeros((), device=fused)
+    add = nbt.jit(lambda y: total.__iadd__(y.sum()) + 0, strict=True)
+    with nbt.record():
+        add(nbt.zeros((3, 5), device=fused))
+    with pytest.raises(IndexError, match="the id 5 is not one"), nbt.record():
+        add(table(ids).detach())
+    assert total.item() == 0
+
+
 @on_the_stand_in
 def test_shapes_that_keep_changing_are_left_to_cupy(fused, monkeypatch):
     monkeypatch.setattr(eager, "_made", type(eager._made)())
