@@ -37,6 +37,9 @@ def fused(
     changed = [x._storage for x in operands[:written] if x._step is None]
     if len(set(changed)) < written or any(x.shared or x.has_history() for x in changed):
         return None
+    read = {x._storage for x in operands[written:] if isinstance(x, Tensor)}
+    if not read.isdisjoint(changed):  # its kernels would race, as they take them for two arrays
+        return None
     with using(device):
         program = on_gpu.program_for(function, values, settings, device, written)
         if program is None:

@@ -79,6 +79,16 @@ def test_training_follows_a_changing_rate(fused):
     assert_close(trained(fused), trained(nbt.cpu()), 1e-4)
 
 
+def test_a_gradient_may_be_the_memory_of_a_parameter(fused):
+    def step(x):
+        x.attach_grad()
+        x.grad = x.T
+        optim.SGD([x], 0.5).step()
+        return x
+
+    assert_as_on_cpu(fused, step, RNG.normal(size=(3, 3)))
+
+
 @on_the_stand_in
 def test_all_the_parameters_are_updated_in_a_few_launches(fused, stand_in):
     for _, optimizer in steps(fused):
