@@ -1,5 +1,6 @@
 """cuBLAS, called directly: CuPy refuses to call it while a stream is being captured."""
 
+import sys
 from ctypes import CDLL, byref, c_double, c_float, c_int, c_longlong, c_size_t, c_void_p
 from functools import cache
 from importlib import import_module
@@ -14,9 +15,12 @@ WORKSPACE = 2**25  # bytes, as NVIDIA advises for its largest GPUs
 
 @cache
 def library() -> Any:
-    """The very library that CuPy uses, which it finds in the same way."""
-    found = import_module("cuda.pathfinder").load_nvidia_dynamic_lib("cublas")
-    cublas: Any = CDLL(found.abs_path)
+    """The very library that makes CuPy's handles. PyTorch may have loaded another version."""
+    if sys.platform == "linux":  # a symbol is also looked for in what the extension is linked to
+        path = import_module("cupy_backends.cuda.libs").cublas.__file__
+    else:
+        path = import_module("cuda.pathfinder").load_nvidia_dynamic_lib("cublas").abs_path
+    cublas: Any = CDLL(path)
     matrix: list[type] = [c_void_p, c_int, c_longlong]
     cublas.cublasSetStream_v2.argtypes = [c_void_p, c_void_p]
     cublas.cublasSetWorkspace_v2.argtypes = [c_void_p, c_void_p, c_size_t]
