@@ -12,6 +12,7 @@ import argparse
 import math
 import statistics
 import time
+import traceback
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -169,10 +170,18 @@ def main() -> None:
             "a call, s",
         ]
         say(f"| {' | '.join(heads)} |\n|---|{'--:|' * (len(heads) - 1)}")
+        failed = []
         for name in options.names:
-            trains = {who: build(name) for who, build in CONTENDERS.items()}
-            first, *_ = (seconds_of(train, 1) for train in trains.values())
-            say(row(name, trains, first, options.rounds, options.seconds))
+            try:
+                trains = {who: build(name) for who, build in CONTENDERS.items()}
+                first, *_ = (seconds_of(train, 1) for train in trains.values())
+                say(row(name, trains, first, options.rounds, options.seconds))
+            except Exception as error:  # time on a GPU is scarce, so the other rows go on
+                traceback.print_exc()
+                say(f"| {name} | failed: {type(error).__name__} |")
+                failed.append(name)
+    if failed:
+        raise SystemExit(f"These failed: {', '.join(failed)}.")
 
 
 if __name__ == "__main__":
