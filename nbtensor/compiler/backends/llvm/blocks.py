@@ -9,9 +9,9 @@ from collections.abc import Callable
 from functools import partial
 
 from nbtensor.compiler.backends.llvm.bfloat16 import add_product
-from nbtensor.compiler.backends.llvm.folds import FoldWriter
+from nbtensor.compiler.backends.llvm.folds import PanelWriter
 from nbtensor.compiler.backends.llvm.ir import Count, IRFunction
-from nbtensor.compiler.backends.llvm.kernels import Point, Pointer, moved
+from nbtensor.compiler.backends.llvm.kernels import Point, moved
 from nbtensor.compiler.backends.llvm.vector import Vector
 from nbtensor.compiler.backends.llvm.winograd import Layout
 from nbtensor.compiler.ir import Kernel
@@ -41,15 +41,8 @@ def panel_size(kernel: Kernel, machine: Machine) -> int:
     return _panel_bytes(kernel, machine) + band
 
 
-class BlockWriter(FoldWriter):
-    """`panel` is an offset in the arena. A thread's stack may be too small to hold one."""
-
-    def __init__(
-        self, kernel: Kernel, machine: Machine, declarations: dict[str, None], panel: int
-    ) -> None:
-        super().__init__(kernel, machine, declarations)
-        self._panel = f"%p{len(self.pointers)}"
-        self.pointers.append(Pointer(None, panel))
+class BlockWriter(PanelWriter):
+    """A large product, whose panel holds the block of an operand that is in use."""
 
     def write(self) -> None:
         kernel, function, (axis, size, lanes) = self.kernel, self.function, self.run

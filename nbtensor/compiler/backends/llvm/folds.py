@@ -14,11 +14,11 @@ from typing import Any
 from nbtensor.compiler.backends.llvm import elementwise
 from nbtensor.compiler.backends.llvm.bfloat16 import add_product
 from nbtensor.compiler.backends.llvm.ir import Count
-from nbtensor.compiler.backends.llvm.kernels import KernelWriter, Point, VectorAxis, moved
+from nbtensor.compiler.backends.llvm.kernels import KernelWriter, Point, Pointer, VectorAxis, moved
 from nbtensor.compiler.backends.llvm.vector import Vector, joined
-from nbtensor.compiler.ir import CACHE, Access, Buffer, Dims, Form, buffer_of, neutral
+from nbtensor.compiler.ir import CACHE, Access, Buffer, Dims, Form, Kernel, buffer_of, neutral
 from nbtensor.graph.dtypes import float64
-from nbtensor.native import power_of_two
+from nbtensor.native import Machine, power_of_two
 from nbtensor.ops.kernels import LONGEST_CHAIN
 
 _IN_FLIGHT = 8  # separate totals that it takes to keep the multipliers busy
@@ -466,3 +466,17 @@ def _even_part(size: int, most: int, unit: int) -> int:
 def _pieces(total: int, size: int) -> list[tuple[int, int]]:
     """(length, how many) for `total` cut into pieces of `size`."""
     return [(size, total // size)] + [(total % size, 1)] * bool(total % size)
+
+
+class PanelWriter(FoldWriter):
+    """A fold with memory of its own to work in, at the offset `panel` in the arena.
+
+    A thread's stack may be too small to hold that.
+    """
+
+    def __init__(
+        self, kernel: Kernel, machine: Machine, declarations: dict[str, None], panel: int
+    ) -> None:
+        super().__init__(kernel, machine, declarations)
+        self._panel = f"%p{len(self.pointers)}"
+        self.pointers.append(Pointer(None, panel))

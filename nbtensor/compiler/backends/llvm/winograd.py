@@ -13,9 +13,9 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import product
 
-from nbtensor.compiler.backends.llvm.folds import FoldWriter
+from nbtensor.compiler.backends.llvm.folds import PanelWriter
 from nbtensor.compiler.backends.llvm.ir import Count
-from nbtensor.compiler.backends.llvm.kernels import Point, Pointer, moved
+from nbtensor.compiler.backends.llvm.kernels import Point, moved
 from nbtensor.compiler.backends.llvm.polynomials import combined, evaluated, scaled, spread
 from nbtensor.compiler.backends.llvm.vector import Vector
 from nbtensor.compiler.ir import CACHE, Access, Kernel, Winograd, row_major
@@ -63,15 +63,8 @@ class Layout:
         self.size = self.points * sum(self.strides) * _FLOAT
 
 
-class WinogradWriter(FoldWriter):
-    """`panel` is an offset in the arena, at which it keeps its three arrays."""
-
-    def __init__(
-        self, kernel: Kernel, machine: Machine, declarations: dict[str, None], panel: int
-    ) -> None:
-        super().__init__(kernel, machine, declarations)
-        self._panel = f"%p{len(self.pointers)}"
-        self.pointers.append(Pointer(None, panel))
+class WinogradWriter(PanelWriter):
+    """Its panel holds its three arrays."""
 
     def write(self) -> None:
         kernel, function, lanes = self.kernel, self.function, self.machine.lanes
