@@ -377,9 +377,8 @@ class Optimizer:
         twin, bad_settings = self._with_settings_from(state)
         saved = [name for name in state if not name.startswith(("setting.", "group.", "array."))]
         own = twin._named_tensors()
-        if own.keys() != set(saved) - {
-            "plateau"
-        }:  # a setting, such as amsgrad, may call for other state
+        # A setting, such as amsgrad, may call for other state.
+        if own.keys() != set(saved) - {"plateau"}:
             twin._states = {}
             own = twin._named_tensors()
         own["plateau"], state = self._plateau, {"plateau": Plateau(), **state}
