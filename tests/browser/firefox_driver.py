@@ -8,6 +8,15 @@ from contextlib import closing, contextmanager, suppress
 import websocket
 from lab_driver import PATIENCE
 
+READY = """async (element) => {
+  const place = () => JSON.stringify(element.getBoundingClientRect());
+  const before = place();
+  await new Promise((done) => setTimeout(done, 300));
+  const { x, y, width, height } = element.getBoundingClientRect();
+  const hit = document.elementFromPoint(x + width / 2, y + height / 2);
+  return place() === before && element.contains(hit) && element;
+}"""
+
 
 def eventually(attempt, what):
     deadline = time.monotonic() + 2 * PATIENCE
@@ -55,17 +64,16 @@ class Tab:
         """The first result that is true or an element. An error counts as "not yet"."""
 
         def attempt():
-            options = {"target": {"context": self.context}, "awaitPromise": False}
+            options = {"target": {"context": self.context}, "awaitPromise": True}
             found = self.ask("script.evaluate", expression=expression, **options).get("result", {})
             return found.get("value") and found
 
         return eventually(attempt, expression)
 
     def click(self, expression):
-        element = {
-            "type": "element",
-            "element": {"sharedId": self.wait_for(expression)["sharedId"]},
-        }
+        """Click an element once it is in sight and has stopped moving, as Playwright does."""
+        found = self.wait_for(f"({READY})({expression})")
+        element = {"type": "element", "element": {"sharedId": found["sharedId"]}}
         press = [{"type": kind, "button": 0} for kind in ("pointerDown", "pointerUp")]
         self._perform("pointer", {"type": "pointerMove", "x": 0, "y": 0, "origin": element}, *press)
 
