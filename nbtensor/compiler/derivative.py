@@ -77,9 +77,10 @@ class Derivative:
                 self._sources = {node: buffer_for(node) for node in (self._head, *self._read)}
                 self._targets = list(map(buffer_for, self._results))
                 graph = Subgraph(self._sources, self._results)
-                sources = list(self._sources.values())
+                arrays = list(self._sources.values()), self._targets
+                scratch = range(len(self._targets))
                 self._executable = Executable(
-                    graph, sources, self._targets, self._threads, bfloat16=self._bfloat16
+                    graph, *arrays, self._threads, bfloat16=self._bfloat16, scratch=scratch
                 )
             for node, source in self._sources.items():
                 source[...] = values[node]

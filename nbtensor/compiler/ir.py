@@ -68,7 +68,8 @@ class Buffer:
     steady: bool = False  # the same at every step of a call
     rewritten: bool = False  # written to again after it has been read
     refills: int = 1  # how often in a step it gets new values, as one inside a loop does
-    borrowed: bool = False  # its first cache line holds the address at which to read it
+    borrowed: bool = False  # its first cache line holds the address at which to read or write it
+    overrun: bool = False  # it is borrowed, and a vector that is loaded may reach past its end
     border: Hashable = None  # of a padded array: where the padding is, and what it holds
 
     # Runs of axes that must lie in memory like a single one, because something reads them so: the

@@ -7,7 +7,7 @@ from nbtensor.compiler.ir import Access, Kernel, buffer_of, each_kernel, with_co
 from nbtensor.compiler.passes.blocking import choose_blocks
 from nbtensor.compiler.passes.fuse import fuse, mark_stores
 from nbtensor.compiler.passes.lower import HasOp, Shared, lower
-from nbtensor.compiler.passes.memory import Arena, arrange, choose_borrowed
+from nbtensor.compiler.passes.memory import Arena, arrange, choose_borrowed, worth_writing_directly
 from nbtensor.compiler.passes.threads import cores, threads_worth_using
 from nbtensor.compiler.passes.traffic import reduce_traffic
 from nbtensor.compiler.passes.vectors import choose_vectors
@@ -37,6 +37,7 @@ class Plan:
 
 def make_plan(spec: ProgramSpec, machine: Machine, has_op: HasOp, threads: int | None = 1) -> Plan:
     """Graphs that share their state, laid out to suit the first. `threads=None` chooses."""
+    spec = spec._replace(direct=worth_writing_directly(spec))
     lowered, shared = lower(spec, has_op, machine.lanes)
     schedules = [
         KernelSchedule(fuse(r.setup), fuse(reduce_traffic(r.body)), r.feeds, r.outputs)
@@ -59,7 +60,8 @@ def make_plan(spec: ProgramSpec, machine: Machine, has_op: HasOp, threads: int |
         schedule.setup, schedule.body = arrange(schedule.setup, schedule.body)
         for kernel in each_kernel(schedule.setup + schedule.body):
             choose_blocks(kernel, machine)
-        choose_borrowed(schedule.feeds, spec.batched, each_kernel(schedule.body))
+        arrays = [*schedule.feeds, *(schedule.outputs[each.output] for each in spec.direct)]
+        choose_borrowed(arrays, spec.batched, each_kernel(schedule.body), machine)
         for output in schedule.outputs:
             arena.keep(buffer_of(output))
         schedule.setup = arena.keep_padded(schedule.setup, schedule.body)

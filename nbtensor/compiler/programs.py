@@ -1,12 +1,14 @@
 """Choosing a back end, keeping the programs that have been compiled, and calling one."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from nbtensor import native
 from nbtensor.capture.fingerprints import fingerprint
-from nbtensor.compiler.backends.interface import Program, ProgramSpec
+from nbtensor.compiler.backends.interface import Direct, Program, ProgramSpec
 from nbtensor.compiler.backends.llvm.program import NativeProgram
 from nbtensor.compiler.backends.numpy import NumpyProgram
 from nbtensor.compiler.cache import LRU
@@ -43,7 +45,7 @@ def program_for(
     spec: ProgramSpec, threads: int | None, traces_alike: Callable[[], bool] = lambda: True
 ) -> Program:
     """The program for `spec`. It is compiled only if a second trace gives the same."""
-    key = (*map(fingerprint, spec.graphs), spec.feeds, spec.batched, spec.bfloat16, threads)
+    key = (*map(fingerprint, spec.graphs), *spec[1:], threads)
     if (program := _programs.get(key)) is not None:
         return program
     # A last check, for what no guard sees: a generator that seeds itself, or an `id()`.
@@ -76,7 +78,8 @@ class Executable:
     """A graph compiled as a function of arrays, which keeps no state.
 
     `call()` reads the graph's inputs from `sources`, writes its results to `targets`, and is True.
-    A call that fails writes nothing. An array may be both a source and a target.
+    A call that fails writes nothing, except to the targets whose numbers are in `scratch`. An array
+    may be both a source and a target, and a large one is then updated in place.
     """
 
     def __init__(
@@ -87,9 +90,11 @@ class Executable:
         threads: int | None,
         traces_alike: Callable[[], bool] = lambda: True,
         bfloat16: bool = False,
+        scratch: Collection[int] = (),
     ) -> None:
         graphs = [Subgraph(graph.inputs, graph.results)]
-        spec = ProgramSpec(graphs, len(sources), batched=False, bfloat16=bfloat16)
+        direct = tuple(_direct(sources, targets, scratch))
+        spec = ProgramSpec(graphs, len(sources), batched=False, bfloat16=bfloat16, direct=direct)
         self.program = program_for(spec, threads, traces_alike)
         self._runner = self.program.runner()
         self._sources, self._targets = sources, targets
@@ -103,8 +108,26 @@ class Executable:
         return size >= _BYTES_A_CHECK * (len(self._sources) + len(self._targets) + 8)
 
     def call_on(self, sources: dict[int, Array], targets: dict[int, Array]) -> bool:
-        """Like `call`, with other arrays in some places."""
+        """Like `call`, with other arrays in some places. These must not overlap a target."""
         return self._runner.prepare_call(
             [sources.get(place, array) for place, array in enumerate(self._sources)],
             [targets.get(place, array) for place, array in enumerate(self._targets)],
         )()
+
+
+def _direct(
+    sources: Sequence[Array], targets: Sequence[Array], scratch: Collection[int]
+) -> Iterator[Direct]:
+    """The targets that overlap nothing, or only a source that is the very same array."""
+    arrays = [*sources, *targets]
+    if not all(isinstance(array, np.ndarray) for array in arrays):
+        return
+    starts = np.array([array.ctypes.data for array in arrays], np.uint64)
+    ends = starts + np.array([array.nbytes for array in arrays], np.uint64)
+    for number, target in enumerate(targets):
+        own = len(sources) + number
+        others = np.flatnonzero((starts < ends[own]) & (starts[own] < ends)).tolist()
+        if others == [own]:
+            yield Direct(number, lasting=number not in scratch)
+        elif others[1:] == [own] and others[0] < len(sources) and sources[others[0]] is target:
+            yield Direct(number, others[0], lasting=True)

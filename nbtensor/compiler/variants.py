@@ -109,6 +109,7 @@ class Variant:
             threads,
             lambda: call.repeats(traced(self._floats)),
             BFLOAT16.get(),
+            {*range(len(self._outputs)), *range(len(targets), len(targets) + len(kept))},
         )
         self._gpu = next((x.device for x in call.graph.nodes if x.device is not CPU), None)
         self._copy = np.ndarray.copy if self._gpu is None else copied

@@ -122,6 +122,7 @@ class LocalExecutor:
             raise CompileError("a session compiles only for the CPU")
         sources, targets = [*self._feeds, *self._reads], [*self._outputs, *self._writes]
         with Switch(trace=None, recording=False, keep=False):
-            executable = Executable(self._graph, sources, targets, self._threads)
+            scratch = range(len(self._outputs))
+            executable = Executable(self._graph, sources, targets, self._threads, scratch=scratch)
         self.backend = executable.program.backend
         return executable

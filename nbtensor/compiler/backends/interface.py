@@ -12,6 +12,14 @@ from nbtensor.graph.node import Node
 from nbtensor.graph.subgraph import Subgraph
 
 
+class Direct(NamedTuple):
+    """An output whose array overlaps no other, unless it is the very array of `feed`."""
+
+    output: int
+    feed: int | None = None
+    lasting: bool = False  # a step that fails must leave the array as it was
+
+
 class ProgramSpec(NamedTuple):
     """Graphs to be compiled together. Running one of them once is a *step*.
 
@@ -24,6 +32,9 @@ class ProgramSpec(NamedTuple):
     feeds: int
     batched: bool  # a feed is some rows that the step picks from an array, and not all of it
     bfloat16: bool = False  # is what products of float32 arrays multiply in
+    # For one graph that is not batched: the outputs that kernels may write where they are wanted.
+    # Any other is copied there when the step has succeeded.
+    direct: tuple[Direct, ...] = ()
 
     def slots(self, graph: Subgraph) -> dict[Node, int]:
         """The slot of each of a graph's inputs that is state."""

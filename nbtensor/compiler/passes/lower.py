@@ -8,7 +8,18 @@ from typing import Any
 import numpy as np
 
 from nbtensor.compiler.backends.interface import ProgramSpec
-from nbtensor.compiler.ir import CACHE, CHECKS, Access, Buffer, Dims, Form, Ramp, Statement, affine
+from nbtensor.compiler.ir import (
+    CACHE,
+    CHECKS,
+    Access,
+    Buffer,
+    Dims,
+    Form,
+    Ramp,
+    Statement,
+    affine,
+    buffer_of,
+)
 from nbtensor.compiler.passes import bfloat16
 from nbtensor.compiler.passes.loops import tidy_loops
 from nbtensor.compiler.passes.scalars import in_scalars
@@ -88,6 +99,7 @@ class _Lowering:
     ) -> None:
         self.graph, self.shared, self.has_op = graph, shared, has_op
         self.feeds, self.slots = graph.inputs[: spec.feeds], spec.slots(graph)
+        self.direct = {each.output: each for each in spec.direct} if lanes else {}
         self.writer = Writer(lanes=lanes)
         self.writer.bfloat16 = spec.bfloat16 and bool(lanes)
         self.values: dict[Node, Any] = {}  # an access, or a list for several outputs
@@ -96,19 +108,30 @@ class _Lowering:
     def run(self) -> Lowered:
         graph, writer, values = self.graph, self.writer, self.values
         feeds = [fresh(node.shape, node.dtype, dense=True) for node in self.feeds]
+        overwritten = {d.output: feeds[d.feed] for d in self.direct.values() if d.feed is not None}
+        for feed in overwritten.values():
+            buffer_of(feed).lasting = True
         for node, feed in zip(self.feeds, feeds, strict=True):
             values[node] = filled(node.shape, node.dtype, 0) if 0 in node.shape else feed
         interpret([*graph.results, *graph.updates], self._lower, values)
         writer.origin = None
-        outputs = [writer.own(values[n], dense=True, lasting=True) for n in graph.outputs]
-        self._commit()
+        can_fail = any(statement.can_fail for statement in writer.body)
+        outputs, updates = [], [(values[old], values[new]) for old, new in graph.updates.items()]
+        for number, node in enumerate(graph.outputs):
+            own = fresh(node.shape, node.dtype, dense=True, lasting=True)
+            outputs.append(place := overwritten.get(number, own))
+            is_lasting = number in self.direct and self.direct[number].lasting
+            if place is not own or (can_fail and is_lasting):
+                updates.append((place, values[node]))
+            else:
+                writer.paste(place, values[node])
+        self._commit(updates)
         return Lowered(writer.setup, writer.body, feeds, outputs)
 
-    def _commit(self) -> None:
+    def _commit(self, updates: Sequence[tuple[Access, Access]]) -> None:
         """State changes last, and only when nothing can fail any more."""
         writer, changes = self.writer, []
-        for old, new in self.graph.updates.items():
-            state, value = self.values[old], self.values[new]
+        for state, value in updates:
             old_state = isinstance(value.source, Buffer) and value.source.lasting
             if value != state:
                 changes.append((state, writer.copy(value) if old_state else value))

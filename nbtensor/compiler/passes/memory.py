@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
+from nbtensor.compiler.backends.interface import Direct, ProgramSpec
 from nbtensor.compiler.ir import (
     Access,
     Buffer,
@@ -200,26 +201,45 @@ class Arena:
                 for axis in reversed(run):
                     strides[axis], count = count, count * dims[axis]
             buffer.strides = tuple(strides[axis] for axis in range(len(dims)))
+        if buffer.borrowed and not buffer.overrun:  # it never needs a copy
+            count = 0
         buffer.size = -(-count * itemsize // LINE) * LINE + LINE * buffer.borrowed
 
 
-def choose_borrowed(feeds: Sequence[Access], batched: bool, kernels: Sequence[Kernel]) -> None:
-    """Choose the large inputs that kernels read where they lie, without a copy in the arena.
+def worth_writing_directly(spec: ProgramSpec) -> tuple[Direct, ...]:
+    sizes = [math.prod(y.shape) * y.dtype.itemsize for y in spec.graphs[0].outputs]
+    return tuple(each for each in spec.direct if sizes[each.output] >= _WORTH_BORROWING)
+
+
+def choose_borrowed(
+    arrays: Sequence[Access], batched: bool, kernels: Sequence[Kernel], machine: Machine
+) -> None:
+    """Choose the large feeds and outputs that kernels use where they lie, with no copy.
 
     A batch of several rows is gathered from all over the data, so it does not qualify.
     """
-    needs_a_copy = {
-        statement.operands[position].source
-        for kernel in kernels
-        for statement, position in kernel.loads()
-        if statement.form is Form.HOST or _needs_alignment(kernel, statement, position)
-    }
-    for feed in feeds:
-        buffer = buffer_of(feed)
-        large = feed.nbytes >= _WORTH_BORROWING
+    needs_a_copy, overrun = set(), set()
+    for kernel in kernels:
+        for statement, position in kernel.loads():
+            source = statement.operands[position].source
+            if statement.form is Form.HOST or _needs_alignment(kernel, statement, position):
+                needs_a_copy.add(source)
+            if not _in_whole_vectors(kernel, machine):
+                overrun.add(source)
+    for array in arrays:
+        buffer = buffer_of(array)
+        large = array.nbytes >= _WORTH_BORROWING
         buffer.borrowed = (
-            large and (not batched or feed.shape[0] == 1) and buffer not in needs_a_copy
+            large and (not batched or array.shape[0] == 1) and buffer not in needs_a_copy
         )
+        buffer.overrun = buffer.borrowed and buffer in overrun
+
+
+def _in_whole_vectors(kernel: Kernel, machine: Machine) -> bool:
+    """Whether it is sure to use every lane that it loads."""
+    if kernel.axis is None or kernel.head.form not in (Form.MAP, Form.GATHER):
+        return False
+    return kernel.dims[kernel.axis] % machine.lanes == 0
 
 
 def _needs_alignment(kernel: Kernel, statement: Statement, position: int) -> bool:

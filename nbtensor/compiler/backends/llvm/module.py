@@ -104,21 +104,29 @@ class LlvmModule:
             function.emit(f"load ptr, ptr {function.advance('%arrays', 8 * place)}")
             for place in range(count)
         ]
+        spaces, overwritten = arrays[len(schedule.feeds) :], {*schedule.feeds} & {*schedule.outputs}
         body = self._step(parallel, _Place(thread, 0, self._threads > 1))
 
         def step(counter: Count) -> None:
+            places = {
+                output: function.advance(space, function.integer([counter], [_bytes(output)]))
+                for output, space in zip(schedule.outputs, spaces, strict=True)
+                if thread == 0
+            }
             for feed, data in zip(schedule.feeds, arrays, strict=False):
                 if self._batched:
                     self._take_rows(function, feed, data, counter, thread)
-                elif thread == self._threads - 1:
+                elif feed in places:
+                    _take_overwritten(function, feed, data, places[feed])
+                elif thread == self._threads - 1 and feed not in overwritten:
                     _take_whole(function, feed, data)
+            for output, place in places.items():
+                if buffer_of(output).borrowed and output not in overwritten:
+                    _borrow(function, output, place, _bytes(output))
             failed = function.emit(f"call {body}(ptr %arena, ptr %host)")
             function.return_if(failed, f"i64 {counter.variables[0]}")
-            outputs = zip(schedule.outputs, arrays[len(schedule.feeds) :], strict=True)
-            for output, space in outputs if thread == 0 else ():
-                size = _bytes(output)
-                place = function.advance(space, function.integer([counter], [size]))
-                _copy(function, place, function.advance("%arena", buffer_of(output).offset), size)
+            for output, place in places.items():
+                _hand_back(function, output, place)
 
         function.each("%steps", 1, step)
         name = f"@loop{number}_{thread}"
@@ -139,7 +147,7 @@ class LlvmModule:
 
         def take(counter: Count) -> None:
             if buffer_of(feed).borrowed:
-                return _borrow(function, buffer_of(feed).offset, row(counter, 0), size)
+                return _borrow(function, feed, row(counter, 0), size)
             if size >= LINE:
                 later = row(counter, AHEAD)
                 for offset in range(0, min(size, 8 * LINE), LINE):
@@ -312,23 +320,46 @@ def _locate(function: IRFunction, pointer: Pointer) -> str:
 def _take_whole(function: IRFunction, feed: Access, data: str) -> None:
     buffer, size = buffer_of(feed), _bytes(feed)
     if buffer.borrowed:
-        _borrow(function, buffer.offset, data, size)
+        _borrow(function, feed, data, size)
     elif size:
         _copy(function, function.advance("%arena", buffer.offset), data, size)
 
 
-def _borrow(function: IRFunction, offset: int, row: str, size: int) -> None:
-    """Leave the address of `row` at `offset` in the arena.
+def _take_overwritten(function: IRFunction, feed: Access, data: str, place: str) -> None:
+    """Kernels turn this feed into the output at `place`, which is usually the same array."""
+    if buffer_of(feed).borrowed:
+        _copy_if_apart(function, place, data, _bytes(feed))
+        data = place
+    _take_whole(function, feed, data)
+
+
+def _borrow(function: IRFunction, array: Access, row: str, size: int) -> None:
+    """Leave the address of `row` in the array's place in the arena.
 
     A last vector may reach past the row. If that could be another page, the row is copied.
     """
-    last = function.emit(f"ptrtoint ptr {function.advance(row, size - 1)} to i64")
-    in_page = function.emit(f"and i64 {last}, {_PAGE - 1}")
-    safe = function.emit(f"icmp ult i64 {in_page}, {_PAGE - SLACK}")
-    space = function.advance("%arena", offset + LINE)
-    _copy(function, space, row, function.emit(f"select i1 {safe}, i64 0, i64 {size}"))
-    address = function.emit(f"select i1 {safe}, ptr {row}, ptr {space}")
-    function.lines.append(f"store ptr {address}, ptr {function.advance('%arena', offset)}")
+    buffer, address = buffer_of(array), row
+    if buffer.overrun:
+        last = function.emit(f"ptrtoint ptr {function.advance(row, size - 1)} to i64")
+        in_page = function.emit(f"and i64 {last}, {_PAGE - 1}")
+        safe = function.emit(f"icmp ult i64 {in_page}, {_PAGE - SLACK}")
+        space = function.advance("%arena", buffer.offset + LINE)
+        address = function.emit(f"select i1 {safe}, ptr {row}, ptr {space}")
+        _copy_if_apart(function, address, row, size)
+    function.lines.append(f"store ptr {address}, ptr {function.advance('%arena', buffer.offset)}")
+
+
+def _hand_back(function: IRFunction, output: Access, place: str) -> None:
+    buffer = buffer_of(output)
+    if not buffer.borrowed:
+        _copy(function, place, function.advance("%arena", buffer.offset), _bytes(output))
+    elif buffer.overrun:
+        _copy_if_apart(function, place, _locate(function, Pointer(buffer, 0)), _bytes(output))
+
+
+def _copy_if_apart(function: IRFunction, target: str, source: str, size: int) -> None:
+    is_same = function.emit(f"icmp eq ptr {target}, {source}")
+    _copy(function, target, source, function.emit(f"select i1 {is_same}, i64 0, i64 {size}"))
 
 
 def _bytes(access: Access) -> int:
