@@ -16,6 +16,7 @@ from nbtensor.capture.tracing import Trace
 from nbtensor.compiler.derivative import CompiledCall, derivatives_of
 from nbtensor.compiler.floats import FLOATS, FloatArgument, FloatCheck, generalises
 from nbtensor.compiler.programs import Executable, buffer_for
+from nbtensor.compiler.table_gradients import TableGradient, from_rows
 from nbtensor.core import generator
 from nbtensor.core.modes import MODE, Switch, finish_checks
 from nbtensor.core.nests import leaves_of, map_leaves, refilled
@@ -85,7 +86,12 @@ class Variant:
         self._sources = list(map(self._source, self._inputs))
         self._outputs = list(map(buffer_for, call.outputs))
         self._kept = {node: buffer_for(node) for node in kept}
-        left = [(g, self._places.get(g.storage), _scratch(g.node)) for g in call.gradients]
+        captured = (g for g in call.gradients if g.storage not in self._places)
+        tables = {g: graph for g in captured if (graph := from_rows(g)) is not None}
+        rows = {node: buffer_for(node) for graph in tables.values() for node in graph.inputs}
+        self._tables = [(g.storage, t, [rows[n] for n in t.inputs]) for g, t in tables.items()]
+        whole = [g for g in call.gradients if g not in tables]
+        left = [(g, self._places.get(g.storage), _scratch(g.node)) for g in whole]
         # Nearly all gradients simply replace those of captured tensors.
         self._new_gradients = [
             (g.storage, x, g.fresh) for g, place, x in left if g.replaced and place is None
@@ -99,11 +105,12 @@ class Variant:
         shared = (storage for storage in self._written if storage.shared)
         self._shared: list[Array] = [storage.buffer for storage in shared if storage.device is CPU]
         targets: list[Array] = [*self._outputs, *(x._data for _, _, x in left if x is not None)]
-        targets += [storage.buffer for storage in self._writes]
+        targets += [*rows.values(), *(storage.buffer for storage in self._writes)]
+        results = [*call.outputs, *(g.node for g in whole if g.node is not None), *rows]
         if not all(target.flags.c_contiguous for target in targets):
             raise CompileError("it writes to a tensor that shares a strided array")
         self.executable = Executable(
-            Subgraph(self._inputs, [*call.graph.results, *kept]),
+            Subgraph(self._inputs, [*results, *call.graph.updates.values(), *kept]),
             self._sources,
             [*targets, *self._kept.values()],
             threads,
@@ -282,6 +289,8 @@ class Variant:
         self._uses.repeat(swaps)
         for storage, gradient, fresh in self._new_gradients:
             storage.grad, storage.fresh = gradient, fresh
+        for storage, graph, rows in self._tables:
+            storage.grad, storage.fresh = TableGradient(graph, rows), False
         for storage, place, replaced, gradient, fresh in self._gradients:
             real = storage if place is None else leaves[place]._storage
             real.fresh = fresh

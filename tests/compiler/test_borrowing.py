@@ -15,6 +15,7 @@ from nbtensor.compiler import programs
 from nbtensor.compiler.cache import LRU
 from nbtensor.compiler.ir import buffer_of
 from nbtensor.compiler.passes import memory, threads
+from nbtensor.compiler.table_gradients import TableGradient
 
 FORMS = {
     "itself": lambda a, b: (a, b.T),
@@ -25,6 +26,7 @@ FORMS = {
     "sliced": lambda a, b: a[::-1, 1:] + b[:, :-1],
     "gathered": lambda a, b: a[abs(b[:, 0]).astype(nbt.int64)],
     "on NumPy": lambda a, b: (nbt.sort(a), b + 1),
+    "swapped": lambda a, b: (a.__iadd__(b.__imul__(a.T.sum() + a)) @ b.T, a[::-1]),
     "written": lambda a, b: (a.__iadd__(b[::-1]) * 2, b),
 }
 
@@ -118,6 +120,83 @@ def test_a_call_that_fails_changes_nothing(always):
     assert total.tolist() == [2, 2, 2]
 
 
+def training_step(rows=11, width=7, clips=False):
+    """The step, and all the tensors that it changes."""
+    nbt.random.seed(0)
+    table, head = nbt.nn.Embedding(rows, width), nbt.nn.Linear(width, 19)
+    params = [*table.parameters(), *head.parameters()]
+    optimizer = nbt.optim.AdamW(params, lr=0.01)
+
+    def step(x, y):
+        with nbt.record():
+            loss = nbt.nn.cross_entropy(head(table(x) * table(x[::-1])), y)
+        loss.backward()
+        if clips:
+            nbt.optim.clip_grad_norm_(params, 0.01)
+        optimizer.step()
+        return loss
+
+    return step, params
+
+
+def values_and_gradients(params):
+    return [x.numpy() for param in params for x in (param, param.grad)]
+
+
+@pytest.mark.parametrize("target", [*MACHINES, "threads"])
+def test_a_step_updates_in_place_unless_it_fails(always, monkeypatch, target):
+    monkeypatch.setattr(native, "host_machine", lambda: MACHINES.get(target, MACHINES["host"]))
+    monkeypatch.setattr(threads, "_WORTH_CUTTING", 1)
+    (step, ours), (eager, theirs) = training_step(), training_step()
+    compiled = nbt.jit(step, threads=3 if target == "threads" else 1, strict=True)
+    x, y = nbt.tensor([3, 1, 3, 10]), nbt.tensor([0, 18, 2, 5])
+    for _ in range(3):
+        compiled(x, y), eager(x, y)
+    (schedule,) = compiled._latest.executable.program.plan.schedules
+    assert sum(buffer_of(x).borrowed for x in schedule.feeds if x in schedule.outputs) >= 6
+    before = values_and_gradients(ours)
+    for found, expected in zip(before, values_and_gradients(theirs), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+    compiled(x, y), eager(x, y)  # so that `.grad` is the array that the next call would write to
+    with pytest.raises(nbt.LabelError):
+        compiled(x + 0, y + 1)
+    for found, expected in zip(*map(values_and_gradients, (ours, theirs)), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("clips", [False, True])
+def test_a_large_table_has_its_gradient_when_it_is_asked_for(clips):
+    (step, ours), (eager, theirs) = (training_step(9000, 16, clips) for _ in range(2))
+    compiled, y, held = nbt.jit(step, strict=True), nbt.tensor([0, 18, 2, 5]), []
+    for x in map(nbt.tensor, ([3, 1, 3, 10], [8999, 5, 6, 3], [1, 2, 4, 4])):
+        compiled(x, y), eager(x, y)
+        with pytest.raises(IndexError):
+            compiled(x + 9000, y)
+        assert isinstance(ours[0]._storage.grad, TableGradient)
+        held.append((ours[0].grad, theirs[0].grad))
+    for found, expected in [*held, (ours[0], theirs[0])]:
+        np.testing.assert_allclose(found.numpy(), expected.numpy(), rtol=1e-4, atol=1e-6)
+    assert type(held[0][0]) is nbt.Tensor
+
+
+def test_a_recorded_value_outlives_an_update_in_place(always):
+    w, x = nbt.arange(40.0), nbt.ones(40)
+    x.attach_grad()
+    double = nbt.jit(lambda: w.__imul__(2).sum(), strict=True)
+    double()
+    with nbt.record():
+        y = (w * x).sum()
+    double()
+    y.backward()
+    assert (x.grad == 2 * nbt.arange(40.0)).all() and (w == 2 * x.grad).all()
+
+
+def test_arrays_that_overlap_are_not_written_directly():
+    a, b, c = np.zeros(9), np.zeros(9), np.zeros(9)
+    found = programs._direct([a, b[:5], c], [a, b[4:], np.zeros(3), np.zeros(3)], {2})
+    assert list(found) == [(0, 0, True), (2, None, False), (3, None, True)]
+
+
 BEFORE_A_CLOSED_PAGE = """
 import ctypes, mmap, sys
 import numpy as np
@@ -141,6 +220,12 @@ for dtype in (np.float32, np.float64):
         values = [nbt.unique_values(y).tolist() for y in f(x)]
         assert values == [[2 * gap], [gap + 1], [401 * gap], [417 * gap]]
     assert f._latest._lent == {{0: 0}}
+for gap in (0, 8, 320):
+    array = memory[: end - gap].view(np.float32)[-401 * 417 :].reshape(401, 417)
+    memory[:end], array[...] = 7, 1
+    x = nbt.asarray(array)
+    nbt.jit(lambda: x.__iadd__(x.sum(0)).sum(), strict=True)()
+    assert (array == 402).all() and (memory[end - gap : end] == 7).all()
 print(f.backend)
 """
 
