@@ -11,6 +11,7 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nbtensor import hooks, native
 from nbtensor.compiler.backends.llvm.peak import measure_peak, operations_each
@@ -126,7 +127,8 @@ def explain(subject: Any) -> Explanation:
     turns = dict(_with_turns(program.plan.schedules[0].body))
     counts, shares = Counter[Fused](), defaultdict[Fused, float](float)
     at_peak: dict[Fused, float] = {}  # the seconds that each product would take
-    for kernel, spent in zip(program.timed[: len(turns)], ticks, strict=False):
+    slowest = ticks.max(axis=0).tolist()  # of each kernel's pieces
+    for kernel, spent in zip(program.timed[: len(turns)], slowest, strict=False):
         counts[fused := _described(kernel)] += 1
         shares[fused] += spent
         if (head := kernel.head).is_product and head.target.dtype.kind == "f":
@@ -154,8 +156,8 @@ def _with_turns(kernels: list[Kernel], turns: float = 1) -> Iterator[tuple[Kerne
             yield from _with_turns(body, turns * each)
 
 
-def _measure(program: NativeProgram, given: ProfileInput) -> tuple[float, list[float]]:
-    """The seconds of a step, and the ticks of each kernel, each in its quietest of a few rounds."""
+def _measure(program: NativeProgram, given: ProfileInput) -> tuple[float, NDArray[Any]]:
+    """The seconds of a step, and the ticks of each piece, each in its quietest of a few rounds."""
     runner, steps = program.runner(), 1
     size = len(given.feeds[0]) if given.feeds and given.spec.batched else 0
     # A thread's own time leaves other processes out, but Windows counts it too coarsely.
@@ -170,7 +172,7 @@ def _measure(program: NativeProgram, given: ProfileInput) -> tuple[float, list[f
         ticks.append((runner.ticks() - before) / steps)
         steps = min(math.ceil(_ROUND_SECONDS / seconds[-1]), _MOST_STEPS)
     # A slow clock may not tick at all in the first round, which has a single step.
-    return min(seconds[1:]), np.min(ticks[1:], axis=0).tolist()
+    return min(seconds[1:]), np.min(ticks[1:], axis=0).reshape(program.threads, -1)
 
 
 def _described(kernel: Kernel) -> Fused:

@@ -19,7 +19,6 @@ import nbtensor as nbt
 from nbtensor import native, nn, optim
 from nbtensor.compiler import programs, variants
 from nbtensor.compiler.cache import LRU
-from nbtensor.compiler.passes import threads
 from nbtensor.graph.op import OPS
 
 jit = nbt.jit(strict=True)
@@ -556,15 +555,6 @@ def test_the_order_of_a_dict_is_watched():
     assert f(nbt.ones(())).item() == 3
     steps["double"] = steps.pop("double")
     assert f(nbt.ones(())).item() == 4
-
-
-def test_the_automatic_count_of_threads_keeps_to_omp_num_threads(monkeypatch):
-    cores = threads.cores.__wrapped__
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    everything = cores()
-    for setting, expected in [("1", 1), ("0", 1), ("9999", everything), ("many", everything)]:
-        monkeypatch.setenv("OMP_NUM_THREADS", setting)
-        assert cores() == expected
 
 
 @pytest.mark.parametrize("size", [3, 500_000])

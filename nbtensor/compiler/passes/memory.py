@@ -22,6 +22,7 @@ from nbtensor.native import Machine
 LINE = 64  # bytes in a cache line
 SLACK = 4 * LINE  # the last vector of a row may read past it, though no one uses those lanes
 _WORTH_BORROWING = 2**15  # bytes. A smaller copy is cheap, and leaves values in the nearest cache.
+_SMALL_TURN = 2**22  # bytes that a turn of a loop writes
 
 
 def arrange(setup: list[Kernel], body: list[Kernel]) -> tuple[list[Kernel], list[Kernel]]:
@@ -89,7 +90,8 @@ def _uses(kernels: Sequence[Kernel]) -> list[list[Buffer]]:
     """The buffers that are needed at each moment.
 
     What a body shares with the outside, or with its next turn, is needed from its start to its
-    end. Its other buffers take turns in memory like any others.
+    end. Its other buffers take turns in memory like any others, unless they are small and in a
+    counted loop: with places of their own, threads can go round it without waiting for each other.
     """
     uses = []
     for kernel in kernels:
@@ -99,6 +101,9 @@ def _uses(kernels: Sequence[Kernel]) -> list[list[Buffer]]:
             written = {buffer for each in inside for buffer in each.stored}
             own += [buffer for each in inside for buffer in each.reads() if buffer not in written]
             own += [buffer for x in kernel.head.targets if (buffer := buffer_of(x)) in written]
+            size = sum(x.nbytes for each in inside for x in each.stores())
+            if kernel.head.form is Form.LOOP and size <= _SMALL_TURN:
+                own += [buffer_of(x) for each in inside for x in each.stores()]
             uses += [own, *(moment for body in kernel.bodies for moment in _uses(body))]
         uses.append(own)
     return uses

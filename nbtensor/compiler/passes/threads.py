@@ -1,179 +1,197 @@
 """Sharing a step out among threads.
 
-A large kernel is cut into pieces along one of its loop axes, and a small one stays with the first
-thread. No sum is ever split, and no choice depends on timing, so a run repeats exactly.
+A large kernel is cut into pieces, and a small one stays with the first thread. Threads wait for
+each other only where one needs memory that another has used. The count of threads changes no sum,
+so the results are the same with any.
 """
 
 import math
-import os
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
-from functools import cache
-from pathlib import Path
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from nbtensor.compiler.ir import (
-    Access,
-    Buffer,
-    Form,
-    Kernel,
-    affine,
-    buffer_of,
-    each_kernel,
-    with_counts,
+from nbtensor.compiler.ir import Buffer, Form, Kernel, buffer_of, each_kernel, with_counts
+from nbtensor.compiler.passes.cuts import (
+    Costs,
+    Cuts,
+    cut_along,
+    free_axes,
+    moved_by,
+    ownership,
+    piece_length,
+    touched,
 )
 from nbtensor.compiler.passes.vectors import kernel_cycles
 from nbtensor.native import Machine
 
 MOST_THREADS = 256
-_WORTH_CUTTING = 8_000  # cycles in a piece of a kernel
+_WORTH_CUTTING = 8_000  # cycles in a piece of a kernel, or in a thread's part of a whole loop
 _WORTH_A_THREAD = 400_000  # cycles in a step
-_BYTES_A_CYCLE = 16  # that reach a core from outside its own caches
-_BYTES_BETWEEN_CORES = 4  # in a cycle, from a cache of another core
+_BARRIER = 1_000  # cycles, for each doubling of the threads
+_FIRST = "all of it is the first thread's"
 
 
 class ParallelKernel(NamedTuple):
     kernel: Kernel
-    pieces: list[Kernel]  # one for each of the first so many threads
-    waits: bool  # all threads must have finished the earlier kernels
-    bodies: list[list["ParallelKernel"]]  # all threads go through them, if it has a piece for each
+    cuts: Cuts = ()
+    waits: bool = False  # all threads must have finished the earlier kernels
+    bodies: Sequence[list["ParallelKernel"]] = ()
 
-
-@cache
-def cores() -> int:
-    """Those that this process may use. A container or the user may allow it fewer than it shows."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        count = min(count or 1, int(quota) // int(period))
-    with suppress(KeyError, ValueError):
-        count = min(count or 1, int(os.environ["OMP_NUM_THREADS"]))
-    return max(count or 1, 1)
+    @property
+    def is_shared(self) -> bool:
+        """Whether other threads than the first have a part in it."""
+        return bool(self.cuts) or any(each.is_shared for body in self.bodies for each in body)
 
 
 def threads_worth_using(kernels: Sequence[Kernel], machine: Machine, most: int) -> int:
-    cycles = [(kernel_cycles(k, machine), n) for k, n in with_counts(kernels) if _can_be_cut(k)]
-    shareable = sum(each * count for each, count in cycles if each >= 2 * _WORTH_CUTTING)
-    hosted = any(
-        k.head.form is Form.HOST for k in each_kernel(kernels)
-    )  # NumPy has its own threads
-    return 1 if hosted else max(1, min(most, int(shareable // _WORTH_A_THREAD)))
-
-
-def parallelize(
-    kernels: Sequence[Kernel],
-    machine: Machine,
-    threads: int,
-    cuts: dict[Buffer, int | None] | None = None,
-) -> list[ParallelKernel]:
-    """The buffers must have their places in the arena by now.
-
-    `cuts` has, for each buffer that several threads have written, the axis along which they did.
-    """
-    parallel = []
-    # What has been read and written since the last wait, and whether by other threads too.
-    reads: dict[Buffer, bool] = {}
-    writes: dict[Buffer, bool] = {}
-    unchecked = False
-    cuts = {} if cuts is None else cuts
-    for kernel in kernels:
-        axis, pieces = _cut(kernel, machine, threads, cuts)
-        if axis is not None:
-            cuts.update((buffer_of(x), _moved_by(x, axis)) for x in kernel.stores())
-        bodies = [parallelize(body, machine, threads, cuts) for body in kernel.bodies]
-        if any(len(each.pieces) > 1 for body in bodies for each in body):
-            # Again, as a turn reads what the one before it wrote.
-            bodies = [parallelize(body, machine, threads, cuts) for body in kernel.bodies]
-            pieces = [kernel] * threads
-        shared, whole = len(pieces) > 1, each_kernel([kernel])
-        read = [buffer for each in whole for buffer in each.reads()]
-        written = [buffer_of(x) for each in whole for x in each.stores()]
-        waits = threads > 1 and (
-            _conflict(read, writes, shared)
-            or _conflict(written, reads, shared)
-            or _conflict(written, writes, shared)
-            or (unchecked and any(statement.commits for statement in kernel.statements))
-        )
-        if waits:
-            reads, writes, unchecked = {}, {}, False
-        for buffers, seen in ((read, reads), (written, writes)):
-            seen.update({buffer: shared or seen.get(buffer, False) for buffer in buffers})
-        unchecked |= any(statement.can_fail for statement in kernel.statements)
-        parallel.append(ParallelKernel(kernel, pieces, waits, bodies))
-    return parallel
-
-
-def _conflict(buffers: Sequence[Buffer], earlier: dict[Buffer, bool], shared: bool) -> bool:
-    return any(
-        (shared or was_shared) and a.offset < b.offset + b.size and b.offset < a.offset + a.size
-        for a in buffers
-        for b, was_shared in earlier.items()
+    everything = each_kernel(kernels)
+    if most == 1 or any(k.head.form is Form.HOST for k in everything):  # NumPy has its own threads
+        return 1
+    loops = (kernel.bodies[0] for kernel in everything if kernel.head.form is Form.LOOP)
+    by_rows = {
+        kernel
+        for body in loops
+        for cuts in _cuts_by_rows(body, machine, most)
+        if len(cuts) == len(body)
+        for kernel in body
+    }
+    shareable = sum(
+        cycles * count
+        for kernel, count in with_counts(kernels)
+        if free_axes(kernel)
+        and ((cycles := kernel_cycles(kernel, machine)) >= 2 * _WORTH_CUTTING or kernel in by_rows)
     )
+    return max(1, min(most, int(shareable // _WORTH_A_THREAD)))
 
 
-def _can_be_cut(kernel: Kernel) -> bool:
-    plain = kernel.head.form not in (Form.HOST, Form.SCATTER)
-    return plain and bool(kernel.dims) and not any(s.can_fail for s in kernel.statements)
+def parallelize(kernels: Sequence[Kernel], machine: Machine, threads: int) -> list[ParallelKernel]:
+    """The buffers must have their places in the arena by now."""
+    if threads == 1:
+        return list(map(_uncut, kernels))
+    return _with_waits(_Cutter(machine, threads).each(kernels))
 
 
-def _moved_by(access: Access, axis: int) -> int | None:
-    """The first axis of the buffer along which this loop axis moves."""
-    return next((a for a, part in enumerate(access.at) if part.steps[axis]), None)
+def _uncut(kernel: Kernel) -> ParallelKernel:
+    return ParallelKernel(kernel, bodies=[list(map(_uncut, body)) for body in kernel.bodies])
 
 
-def _cut(
-    kernel: Kernel, machine: Machine, threads: int, cuts: dict[Buffer, int | None]
-) -> tuple[int | None, list[Kernel]]:
-    """The loop axis to cut along, if any, and the pieces."""
-    if threads == 1 or not _can_be_cut(kernel):
-        return None, [kernel]
-    touched = list(dict.fromkeys([*(s.operands[p] for s, p in kernel.loads()), *kernel.stores()]))
-    cycles = kernel_cycles(kernel, machine)
-    parts = min(
-        threads, int((cycles + sum(x.nbytes for x in touched) / _BYTES_A_CYCLE) // _WORTH_CUTTING)
-    )
-    if parts < 2:
-        return None, [kernel]
+class _Cutter:
+    def __init__(self, machine: Machine, threads: int) -> None:
+        self._machine, self._threads = machine, threads
+        self._spread: dict[Buffer, set[int | None]] = {}
 
-    def length(axis: int) -> int:
-        """Of a piece. One that ends inside a vector would store over the start of the next."""
-        vectors = axis == kernel.axis or kernel.head.form is Form.TRANSPOSE
-        unit = machine.lanes if vectors else 1
-        return min(math.ceil(kernel.dims[axis] / unit / parts) * unit, kernel.dims[axis])
+    def each(self, kernels: Sequence[Kernel], in_loop: bool = False) -> list[ParallelKernel]:
+        return [self._note(self._one(kernel, in_loop)) for kernel in kernels]
 
-    def cost(axis: int) -> float:
-        share = length(axis) / kernel.dims[axis]
-        traffic = sum(x.nbytes * (share if x.varies(axis) else 1) for x in touched)
-        # Pieces of rows share their cache lines' neighbours, which the processor fetches too.
-        traffic *= 1.3 if axis == kernel.axis else 1
-        # Cut another way than it was written, most of a buffer comes from other cores' caches.
-        foreign = sum(
-            x.nbytes * (share if x.varies(axis) else 1) * (1 - share)
-            for x in touched
-            if buffer_of(x) in cuts and cuts[buffer_of(x)] != _moved_by(x, axis)
-        )
-        return cycles * share + traffic / _BYTES_A_CYCLE + foreign / _BYTES_BETWEEN_CORES
+    def _note(self, parallel: ParallelKernel) -> ParallelKernel:
+        for x in parallel.kernel.stores() if parallel.cuts else ():
+            self._spread[buffer_of(x)] = {moved_by(x, cut.axis) for cut in parallel.cuts}
+        return parallel
 
-    tiled = (*kernel.winograd.places, *kernel.winograd.taps) if kernel.winograd else ()
-    axis = min((axis for axis in range(len(kernel.dims)) if axis not in tiled), key=cost)
-    size, step = kernel.dims[axis], length(axis)
-    starts = range(0, size, step)
-    return axis, [_piece(kernel, axis, start, min(step, size - start)) for start in starts]
+    def _one(self, kernel: Kernel, in_loop: bool) -> ParallelKernel:
+        if kernel.head.form is Form.LOOP:
+            return ParallelKernel(kernel, bodies=[self._turn(kernel.bodies[0], kernel.head.detail)])
+        if kernel.bodies:
+            bodies = [_with_waits(self.each(body, in_loop)) for body in kernel.bodies]
+            return ParallelKernel(kernel, bodies=bodies)
+        costs, threads = Costs(kernel, self._machine, in_loop), self._threads
+        if (worth := int(costs.whole // _WORTH_CUTTING)) < 2:
+            return ParallelKernel(kernel)
+        # With a divisor of the threads, kernels of unlike sizes still tend to be cut alike.
+        pieces = next(n for n in range(min(worth, threads), threads + 1) if threads % n == 0)
+        return ParallelKernel(kernel, costs.best_cuts(pieces, self._spread))
+
+    def _turn(self, body: list[Kernel], turns: int) -> list[ParallelKernel]:
+        """Each kernel is cut as suits it, or all alike, so that the threads need not meet."""
+        self.each(body, True)  # a turn reads what the one before it wrote
+        options = [apart := self.each(body, True)]
+        costs = {kernel: Costs(kernel, self._machine, True) for kernel in body if not kernel.bodies}
+        if turns * sum(each.whole for each in costs.values()) >= 2 * _WORTH_CUTTING:
+            for cuts in _cuts_by_rows(body, self._machine, self._threads):
+                options.append([p._replace(cuts=cuts.get(p.kernel, p.cuts)) for p in apart])
+
+        def cycles(turn: list[ParallelKernel]) -> float:
+            waits = sum(each.waits for each in turn) * _BARRIER * math.log2(self._threads)
+            spread = {
+                buffer_of(x): {moved_by(x, cut.axis) for cut in each.cuts}
+                for each in turn
+                for x in each.kernel.stores()
+            }
+            return waits + sum(costs[p.kernel].of(p.cuts, spread) for p in turn if not p.bodies)
+
+        return list(map(self._note, min((_with_waits(x, 2) for x in options), key=cycles)))
 
 
-def _piece(kernel: Kernel, axis: int, start: int, length: int) -> Kernel:
-    def part(access: Access) -> Access:
-        rank = len(access.shape)
-        shape = tuple(length if a == axis else size for a, size in enumerate(access.shape))
-        moved = access.through(
-            access.shape, [affine(rank, {a: 1}, start * (a == axis)) for a in range(rank)]
-        )
-        return moved._replace(shape=shape)
+def _cuts_by_rows(body: list[Kernel], machine: Machine, count: int) -> Iterator[dict[Kernel, Cuts]]:
+    """Ways to cut a loop's kernels along the same axis of what they hand on, such as the batch."""
+    written = {buffer for kernel in body for buffer in kernel.stored}
+    arrays = {k: [x for x in touched(k) if x.source in written] for k in body if free_axes(k)}
+    largest = max(arrays, key=lambda kernel: kernel_cycles(kernel, machine), default=None)
+    for start in free_axes(largest) if largest else ():
+        assert largest is not None
+        axes, size, found = {largest: start}, largest.dims[start], [largest]
+        for kernel in found:
+            rows = {(x.source, moved_by(x, axes[kernel])) for x in arrays[kernel]}
+            for other in (other for other in arrays if other not in axes):
+                for axis in (a for a in free_axes(other) if other.dims[a] == size):
+                    moved = ((x.source, moved_by(x, axis)) for x in arrays[other] if x.varies(axis))
+                    if other not in axes and not rows.isdisjoint(moved):
+                        axes[other] = axis
+                        found.append(other)
+        least = math.ceil(size / count)
+        length = max(piece_length(kernel, axis, least, machine) for kernel, axis in axes.items())
+        cuts = {kernel: cut_along(kernel, axis, length, machine) for kernel, axis in axes.items()}
+        if all(cut.count > 1 for cut in cuts.values()):
+            yield {kernel: (cut,) for kernel, cut in cuts.items()}
 
-    dims = tuple(length if a == axis else size for a, size in enumerate(kernel.dims))
-    statements = [
-        replace(s, dims=dims, operands=list(map(part, s.operands)), targets=[part(s.target)])
-        for s in kernel.statements
-    ]
-    return replace(kernel, statements=statements)
+
+class _Use(NamedTuple):
+    """Of some bytes of the arena."""
+
+    start: int
+    stop: int
+    writes: bool
+    owners: Hashable  # None if they are not known
+
+    def conflicts(self, other: "_Use") -> bool:
+        overlap = self.start < other.stop and other.start < self.stop
+        same_threads = self.owners is not None and self.owners == other.owners
+        return overlap and (self.writes or other.writes) and not same_threads
+
+
+def _uses(parallel: ParallelKernel) -> set[_Use]:
+    uses = set()
+    for kernel in each_kernel([parallel.kernel]):
+        stores = kernel.stores()
+        for x in touched(kernel):
+            owners = ownership(x, parallel.cuts) if parallel.cuts else _FIRST
+            buffer = buffer_of(x)
+            uses.add(_Use(buffer.offset, buffer.offset + buffer.size, x in stores, owners))
+    return uses
+
+
+def needs_checks(kernel: Kernel) -> bool:
+    """Whether it must not start in a step that has failed."""
+    is_native = kernel.head.form is not Form.HOST and not kernel.bodies
+    return not is_native or any(statement.commits for statement in kernel.statements)
+
+
+def _with_waits(kernels: list[ParallelKernel], rounds: int = 1) -> list[ParallelKernel]:
+    """A loop's body takes two `rounds`, as its start also follows its end."""
+    kernels, uses = list(kernels), list(map(_uses, kernels))
+    if not any(each.is_shared for each in kernels):
+        return kernels
+    earlier, unchecked = set[_Use](), False  # since the last wait
+    for place in [*range(len(kernels))] * rounds:
+        each = kernels[place]
+        together = bool(each.bodies) and each.is_shared  # such a one starts and ends with a wait
+        if (
+            each.waits
+            or together
+            or (unchecked and needs_checks(each.kernel))
+            or any(use.conflicts(other) for use in uses[place] for other in earlier)
+        ):
+            kernels[place], earlier, unchecked = each._replace(waits=True), set(), False
+        if not together:
+            earlier |= uses[place]
+            unchecked |= any(statement.can_fail for statement in each.kernel.statements)
+    return kernels

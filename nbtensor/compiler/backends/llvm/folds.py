@@ -311,7 +311,7 @@ class FoldWriter(KernelWriter):
         *_, last = sizes
         step = run.lanes if last == run.axis else 1
         long = head.is_long_sum(min(step, sizes[last]))
-        count = self._vectors_of_results() if long else len(points)
+        count = self._vectors_of_results()
         # With few results, each gets several totals, or every step would wait for the one before.
         in_flight = _IN_FLIGHT // 2 if head.formula else _IN_FLIGHT
         split = max(1, min(in_flight // count, sizes[last] // step // 2))
@@ -337,7 +337,7 @@ class FoldWriter(KernelWriter):
         return sizes
 
     def _vectors_of_results(self) -> int:
-        """Of the whole kernel, so that sharing it out among threads changes no long sum."""
+        """Of the whole kernel, so that sharing it out among threads changes no sum."""
         across = self.kernel.axis if self.kernel.dot is None else None
         dims = buffer_of(self.kernel.head.target).dims
         return math.prod(

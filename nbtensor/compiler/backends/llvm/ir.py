@@ -82,12 +82,12 @@ class IRFunction:
     def loop(
         self,
         stop: int | str,
-        step: int,
+        step: int | str,
         body: Callable[[Count, list[Vector]], list[Vector] | None],
         carried: Sequence[Vector] = (),
     ) -> list[Vector]:
         """for i in range(0, stop, step): carried = body(i, carried)"""
-        if isinstance(stop, int) and stop <= step:
+        if isinstance(stop, int) and isinstance(step, int) and stop <= step:
             return body(Count(), list(carried)) or [] if stop > 0 else list(carried)
         label, before = self.name(), self._block
         self.lines += [f"br label %{label}", f"{label}:", ""]
@@ -138,7 +138,7 @@ class IRFunction:
     def is_set(self, flag: str) -> str:
         return self.emit(f"icmp ne i8 {self.emit(f'load i8, ptr {flag}')}, 0")
 
-    def each(self, stop: int | str, step: int, body: Callable[[Count], object]) -> None:
+    def each(self, stop: int | str, step: int | str, body: Callable[[Count], object]) -> None:
         """for i in range(0, stop, step): body(i)"""
 
         def run(counter: Count, _: list[Vector]) -> None:

@@ -101,6 +101,15 @@ class KernelWriter:
             for s in kernel.statements
         )
 
+    def strides(self) -> dict[str, Dims]:
+        """What a step along each loop axis adds to each argument that belongs to an access."""
+        return {
+            name: tuple(
+                n * (x.dtype.itemsize if isinstance(x.source, Buffer) else 1) for n in steps
+            )
+            for x, (name, steps) in self._places.items()
+        }
+
     def run_along(self, axis: int | None) -> VectorAxis:
         size = 1 if axis is None else (self.kernel.dims + self.kernel.head.inner)[axis]
         return VectorAxis(axis, size, self.machine.lanes_for(size))
@@ -197,8 +206,9 @@ class KernelWriter:
             return elementwise.compute(statement.op, operands, statement.detail)
         value, wrong = elementwise.CHECKS[statement.op](*operands, **statement.detail)
         function, flag = self.function, "%p0"
-        failed = function.spread((wrong & self.lanes_in_use(point, self.run)).any(), bool_, 1)
-        function.store(function.load(flag, bool_, 1) | failed, flag)
+        failed = (wrong & self.lanes_in_use(point, self.run)).any()
+        # Other threads may be setting the flag, so it is left alone unless this one fails.
+        function.if_(failed, lambda: function.store(function.constant(True, bool_, 1), flag))
         return value
 
     # Memory

@@ -18,9 +18,11 @@ from numpy.typing import NDArray
 
 from nbtensor.compiler.backends.llvm import libm
 from nbtensor.compiler.backends.llvm.kernels import FLAG
+from nbtensor.compiler.cores import usable_processors
 from nbtensor.compiler.passes.memory import LINE
 from nbtensor.native import Machine
 
+RUNNING = 8  # the offset in the arena of the number of threads that take part in a call
 _SPINS, _YIELDS, _NAP_MICROSECONDS = 500, 500, 50
 
 
@@ -32,8 +34,9 @@ class Workers:
     """
 
     def __init__(self, count: int, arena: NDArray[np.uint8], counts: slice) -> None:
-        self._arena, self._counts = arena, counts
+        self._arena, self._counts, count = arena, counts, min(count, usable_processors() - 1)
         self._inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(count)]
+        arena[RUNNING : RUNNING + 8].view(np.int64)[0] = count + 1
         self._busy = False
         self._avoided: int | None = None
         self._elsewhere: set[int] = set()
@@ -59,7 +62,7 @@ class Workers:
         done: SimpleQueue[None] = SimpleQueue()
         self._busy = True
         try:
-            for inbox, function in zip(self._inboxes, functions[1:], strict=True):
+            for inbox, function in zip(self._inboxes, functions[1:], strict=False):
                 inbox.put((done, function, arguments, alive))
             steps = functions[0](*arguments)
             self._arena[FLAG] = 1  # releases any thread that the first has left waiting
@@ -108,7 +111,7 @@ def has_barrier() -> bool:
     return {"sched_yield", "usleep"} <= libm.addresses().keys()
 
 
-def barrier(machine: Machine, threads: int, counts: int) -> str:
+def barrier(machine: Machine, counts: int) -> str:
     """`wait(arena, thread)`, for counts at this offset. It is true if the step has failed.
 
     Each thread counts its arrivals in a cache line of its own. A waiting thread spins for some
@@ -123,6 +126,8 @@ define internal i1 @wait(ptr %arena, i64 %thread) nounwind {{
 entry:
   %flag = getelementptr i8, ptr %arena, i64 {FLAG}
   %counts = getelementptr i8, ptr %arena, i64 {counts}
+  %place = getelementptr i8, ptr %arena, i64 {RUNNING}
+  %running = load i64, ptr %place
   %own = getelementptr [{LINE} x i8], ptr %counts, i64 %thread
   %before = load atomic i64, ptr %own monotonic, align 8
   %goal = add i64 %before, 1
@@ -141,7 +146,7 @@ sound:
   br i1 %there, label %arrived, label %missing
 arrived:
   %next = add i64 %other, 1
-  %all = icmp eq i64 %next, {threads}
+  %all = icmp eq i64 %next, %running
   br i1 %all, label %done, label %look
 missing:
   %more = add i64 %tries, 1

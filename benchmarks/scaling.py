@@ -1,0 +1,254 @@
+"""A MODEL of a step on more cores than there are: python -m benchmarks.scaling [R1 ... W1 ...]
+
+The program for N threads is compiled, and one thread runs all its pieces and times each. That
+measures uneven cuts, kernels that are not cut, and whatever each piece repeats. From one barrier to
+the next, N cores are then taken to need the longer of:
+
+- the pieces of the busiest thread;
+- the time for main memory to move what a cache of `--cache` MB would not hold, at `--bandwidth`.
+
+A barrier costs what it does between two threads, for each doubling of the threads. The time that
+`fit` spends outside the compiled step is measured, and stays the same. The model leaves out that
+data must pass between the cores' own caches, and that busy processors lower their clocks.
+
+With `--threads 2` the barrier is measured, and so is a step on two threads, to check the model.
+"""
+
+import argparse
+import ctypes
+import math
+import time
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+from unittest import mock
+
+import numpy as np
+from numpy.typing import NDArray
+
+import nbtensor as nbt
+from benchmarks import THREADS, models
+from benchmarks.real_models import REAL_MODELS
+from benchmarks.workloads import WORKLOADS
+from nbtensor import native
+from nbtensor.compiler.backends.llvm import libm, workers
+from nbtensor.compiler.backends.llvm.program import NativeProgram, NativeRunner
+from nbtensor.compiler.ir import Form, Kernel, buffer_of
+from nbtensor.compiler.passes.cuts import count_pieces, touched
+from nbtensor.compiler.passes.memory import LINE
+from nbtensor.compiler.passes.threads import ParallelKernel, parallelize
+from nbtensor.compiler.programs import ProfileInput
+
+_BLOCK = 2**16  # bytes by which the shared cache is followed
+_ROUNDS = 6
+
+
+class Hardware(NamedTuple):
+    barrier: float  # seconds, between two threads
+    cache: float  # bytes
+    bandwidth: float  # bytes a second
+
+
+class Call(NamedTuple):
+    """A kernel in a step. It has no `kernel` if it stands for the barrier after a loop."""
+
+    kernel: Kernel | None
+    pieces: int
+    waits: bool
+    turns: int
+
+
+class Prediction(NamedTuple):
+    """The seconds of a step, by where they go."""
+
+    even: float  # all pieces of the kernels that are cut, divided by the threads
+    uneven: float  # waiting for the busiest thread
+    serial: float  # kernels that are not cut
+    memory: float
+    barriers: float
+
+
+def fitted(name: str, seconds: float) -> tuple[ProfileInput, float]:
+    """The step, and the seconds that `fit` spends outside it for each, once it is under way."""
+    nbt.random.seed(0)
+    if problem := WORKLOADS.get(name):
+        data = tuple(part.reshape(-1, *part.shape[2:]) for part in problem.batches())
+        (model, loss, optimizer), batch = models.build(problem), problem.batch
+    else:
+        real = REAL_MODELS[name]
+        model, loss, data, batch = real.model(nbt), real.loss(nbt), real.data(), real.batch
+        optimizer = nbt.optim.AdamW(model.parameters())
+    calls, run_steps = [], NativeRunner.run
+
+    def noted(runner: NativeRunner, number: int, data: Any, rows: Any) -> Any:
+        start, results = time.process_time(), run_steps(runner, number, data, rows)
+        calls.append((start, time.process_time(), len(rows)))
+        return results
+
+    def fit(steps: int) -> Any:
+        calls.clear()
+        options = {"batch_size": batch, "compile": True, "live": False, "threads": 1}
+        return nbt.fit(model, data, loss=loss, optimizer=optimizer, steps=steps, **options)
+
+    with mock.patch.object(NativeRunner, "run", noted):
+        fit(2)
+        start, end, steps = calls[-1]
+        run = fit(max(round(seconds * steps / (end - start)), 4))
+    starts, ends, steps = np.array(calls).T
+    return run._profile_input, (starts[1:] - ends[:-1]).sum() / steps.sum()
+
+
+def timed(program: NativeProgram, given: ProfileInput) -> tuple[float, NDArray[Any]]:
+    """The seconds of a step and the ticks of each piece, each in its quietest round."""
+    runner, steps, seconds, ticks = program.runner(), 1, [], []
+    runner.load(given.state())
+    clock = time.thread_time if program.timed or program.threads == 1 else time.perf_counter
+    for _ in range(_ROUNDS):
+        before, start = np.array(runner.ticks()), clock()
+        runner.run(0, given.feeds, np.tile(np.arange(len(given.feeds[0])), (steps, 1)))
+        seconds.append((clock() - start) / steps)
+        ticks.append((runner.ticks() - before) / steps)
+        steps = 1 if program.timed else math.ceil(0.05 / seconds[-1])
+    return min(seconds), np.min(ticks, axis=0).reshape(program.threads, -1)
+
+
+def calls_in(kernels: Sequence[ParallelKernel], turns: int = 1) -> Iterator[Call]:
+    for each in kernels:
+        if not each.bodies:
+            yield Call(each.kernel, count_pieces(each.cuts), each.waits, turns)
+            continue
+        assert each.kernel.head.form is Form.LOOP, "values decide how often it runs"
+        yield Call(None, 0, each.waits, turns)
+        yield from calls_in(each.bodies[0], turns * each.kernel.head.detail)
+        yield Call(None, 0, each.is_shared, turns)
+
+
+def memory_traffic(calls: Sequence[Call], cache: float) -> list[float]:
+    """The bytes that each call moves from and to main memory. The least recently used leave."""
+    held: OrderedDict[int, None] = OrderedDict()
+    moved = []
+    for call in [*calls, *calls]:  # the second step starts with what the first has left
+        moved.append(0.0)
+        for x in touched(call.kernel) if call.kernel else ():
+            buffer = buffer_of(x)
+            share = min(x.nbytes * (call.turns if x.shifts else 1) / buffer.size, 1)
+            for block in range(buffer.offset // _BLOCK, (buffer.offset + buffer.size) // _BLOCK):
+                if held.pop(block, True):
+                    moved[-1] += _BLOCK * share * (2 if buffer in call.kernel.stored else 1)
+                held[block] = None
+                if len(held) > cache / _BLOCK:
+                    held.popitem(last=False)
+    return moved[len(calls) :]
+
+
+def pieces(given: ProfileInput, threads: int) -> tuple[list[Call], NDArray[Any]]:
+    """The calls, and for each a row with each thread's ticks."""
+    program = NativeProgram(given.spec, threads=threads, timed=True)
+    with mock.patch.object(workers, "usable_processors", lambda: 1):
+        _, ticks = timed(program, given)
+    body = parallelize(program.plan.schedules[0].body, native.host_machine(), threads)
+    calls, columns = list(calls_in(body)), dict(zip(program.timed, ticks.T, strict=False))
+    rows = np.array([columns.get(call.kernel, np.zeros(threads)) for call in calls])
+    turns = np.array([[call.turns] for call in calls])
+    reading_the_clock = (rows / turns)[rows > 0].min()
+    return calls, np.maximum(rows - reading_the_clock * turns, 0)
+
+
+def predict(calls: Sequence[Call], seconds: NDArray[Any], hardware: Hardware) -> Prediction:
+    threads = seconds.shape[1]
+    starts = [0, *(place for place, call in enumerate(calls) if call.waits and place)]
+    busiest = np.add.reduceat(seconds, starts).max(axis=1)
+    moving = np.add.reduceat(memory_traffic(calls, hardware.cache), starts) / hardware.bandwidth
+    serial = sum(row[0] for call, row in zip(calls, seconds, strict=True) if call.pieces == 1)
+    even = (seconds.sum() - serial) / threads
+    waits = 2 + sum(call.turns for call in calls if call.waits)
+    return Prediction(
+        even,
+        busiest.sum() - even - serial,
+        serial,
+        np.maximum(moving - busiest, 0).sum(),
+        waits * hardware.barrier * math.log2(threads),
+    )
+
+
+def measure_barrier(turns: int = 20_000) -> float:
+    machine, arena = native.host_machine(), np.zeros(4 * LINE, np.uint8)
+    arena = arena[-arena.ctypes.data % LINE :]
+    text = f"""{workers.barrier(machine, LINE)}
+define i64 @turns(ptr %arena, i64 %thread) {{
+entry:
+  br label %turn
+turn:
+  %done = phi i64 [0, %entry], [%next, %turn]
+  %failed = call i1 @wait(ptr %arena, i64 %thread)
+  %next = add i64 %done, 1
+  %again = icmp ult i64 %next, {turns}
+  br i1 %again, label %turn, label %end
+end:
+  ret i64 0
+}}"""
+    symbols = {libm.PREFIX + name: address for name, address in libm.addresses().items()}
+    engine = native.load(text, machine, symbols)
+    kind = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
+    function = kind(engine.get_function_address("turns"))
+    both = [lambda address, thread=thread: function(address, thread) for thread in range(2)]
+    seconds = []
+    for _ in range(_ROUNDS):
+        pool, start = workers.Workers(1, arena, slice(LINE, None)), time.perf_counter()
+        pool.run(both, (arena.ctypes.data,), None)
+        seconds.append((time.perf_counter() - start) / turns)
+    return min(seconds)
+
+
+def report(name: str, cores: Sequence[int], hardware: Hardware, list_worst: int) -> None:
+    given, outside = fitted(name, 0.6)
+    alone, _ = timed(NativeProgram(given.spec), given)
+    tick = alone / pieces(given, 1)[1].sum()
+    cells, notes = [f"{alone * 1e3:.3g}"], []
+    if THREADS > 1:
+        shared, _ = timed(NativeProgram(given.spec, threads=THREADS), given)
+        cells.append(f"{(alone + outside) / (shared + outside):.2f}x")
+    for count in cores:
+        calls, ticks = pieces(given, count)
+        parts = predict(calls, ticks * tick, hardware)
+        step = sum(parts) + outside
+        cells.append(f"{(alone + outside) / step:.{1 + (count < 4)}f}x")
+    repeated = (parts.even * count + parts.serial - alone) / count
+    losses = (repeated, parts.uneven, parts.serial, parts.memory, parts.barriers, outside)
+    print(f"| {name} | {' | '.join([*cells, *(f'{x / step:.0%}' for x in losses)])} |", flush=True)
+    lost = (ticks.max(axis=1) - ticks.mean(axis=1)) * tick
+    for place in np.argsort(-lost)[:list_worst]:
+        head = (call := calls[place]).kernel.head
+        notes.append(f"{lost[place] / step:6.1%} {head.op} {head.dims} {head.inner}: {call.pieces}")
+    print(*notes, sep="\n", end="\n" * bool(notes))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("models", nargs="*", help="R1 to R8 by default")
+    parser.add_argument("--cores", type=int, nargs="+", default=[2, 8, 16])
+    parser.add_argument("--threads", type=int, default=THREADS, help="to measure on, as a check")
+    parser.add_argument("--cache", type=float, default=32, help="MB that all cores share")
+    parser.add_argument("--bandwidth", type=float, default=80, help="GB/s of main memory")
+    parser.add_argument("--barrier", type=float, default=0.3, help="µs, unless it is measured")
+    parser.add_argument("--worst", type=int, default=0, help="list the most unevenly cut kernels")
+    options = parser.parse_args()
+    if unknown := set(options.models) - {*REAL_MODELS, *WORKLOADS}:
+        parser.error(f"no model {', '.join(sorted(unknown))}")
+    barrier = measure_barrier() if THREADS > 1 else options.barrier / 1e6
+    hardware = Hardware(barrier, options.cache * 2**20, options.bandwidth * 1e9)
+    print(
+        f"A model, not a measurement. It assumes a cache of {options.cache:g} MB, memory at "
+        f"{options.bandwidth:g} GB/s and a barrier of {barrier * 1e6:.2f} µs between two threads.\n"
+        f"The percentages are shares of the step on {options.cores[-1]} cores.\n"
+    )
+    titles = ["ms on one core", *[f"Measured on {THREADS}"] * (THREADS > 1)]
+    titles += [f"Model: {count}" for count in options.cores]
+    titles += ["Repeated", "Uneven", "Serial", "Memory", "Barriers", "Python"]
+    print(f"| | {' | '.join(titles)} |\n|---{'|--:' * len(titles)}|")
+    for name in options.models or REAL_MODELS:
+        report(name, options.cores, hardware, options.worst)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,135 @@
+"""Sharing a step out: the same bits on any number of threads, and little left to one of them."""
+
+import numpy as np
+import pytest
+from compiled import HOST, MACHINES
+
+import nbtensor as nbt
+from nbtensor import nn
+from nbtensor.capture.guards.guard import Guard
+from nbtensor.compiler.backends.llvm import workers
+from nbtensor.compiler.backends.llvm.elementwise import has_op
+from nbtensor.compiler.backends.llvm.program import NativeProgram
+from nbtensor.compiler.ir import Form
+from nbtensor.compiler.loop import TracedLoop
+from nbtensor.compiler.passes import partial_sums, threads, winograd
+from nbtensor.compiler.passes.cuts import Costs, count_pieces
+from nbtensor.compiler.plan import make_plan
+from nbtensor.graph.op import Spec
+
+
+def normal(*shape):
+    return np.random.default_rng(0).normal(size=shape).astype(np.float32)
+
+
+def traced(step, x):
+    """As `fit` does it. A graph of constants would all be set-up."""
+    return TracedLoop(step, [[Spec(x.shape, x.dtype)]], Guard({"step": step})), x
+
+
+def with_gradients(model, x):
+    def step(batch):
+        with nbt.record():
+            y = model(batch)
+            y = y[0] if isinstance(y, tuple) else y
+            loss = (y * y).mean()
+        loss.backward()
+        return y, loss, *(p.grad for p in model.parameters())
+
+    return traced(step, x)
+
+
+def run(case, count, machine=HOST):
+    """The outputs of two steps."""
+    loop, x = case
+    runner = NativeProgram(loop.spec, machine, count).runner()
+    runner.load(loop.state())
+    return runner.run(0, [x], np.array([range(len(x)), range(len(x))[::-1]]))
+
+
+CASES = {
+    "dense": lambda: (
+        nn.Sequential(nn.Linear(70, 37), nn.Tanh(), nn.Linear(37, 3)),
+        normal(53, 70),
+    ),
+    "norm": lambda: (nn.Sequential(nn.Conv2d(2, 5, 3), nn.BatchNorm2d(5)), normal(7, 2, 9, 11)),
+    "recurrent": lambda: (nn.GRU(3, 20), normal(4, 11, 3)),
+    "embedding": lambda: (nn.Embedding(9, 40), np.arange(150).reshape(5, 30) % 7),
+}
+
+
+@pytest.fixture
+def everything_is_large(monkeypatch):
+    monkeypatch.setattr(threads, "_WORTH_CUTTING", 1)
+    monkeypatch.setattr(partial_sums, "_LONG", 1)
+    monkeypatch.setattr(winograd, "_FEWEST_PRODUCTS", 1)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_any_number_of_threads_gives_the_same_bits(name, everything_is_large, monkeypatch):
+    monkeypatch.setattr(workers, "usable_processors", lambda: 8)  # so 16 pieces go two to a thread
+    nbt.random.seed(0)
+    case = with_gradients(*CASES[name]())
+    expected = run(case, 1)
+    assert len(expected[0]) == 2
+    for count in (2, 3, 8, 16):
+        for found, wanted in zip(run(case, count), expected, strict=True):
+            np.testing.assert_array_equal(found, wanted)
+
+
+@pytest.mark.parametrize("dilation", [1, 2])
+def test_one_image_is_cut_between_winograds_tiles(dilation, everything_is_large):
+    layer, x = nn.Conv2d(32, 16, 3, dilation=dilation), normal(1, 32, 73, 67)
+    case = traced(lambda batch: (layer(batch),), x)
+    (product,) = (each for each in shared_out(case, 16) if each.kernel.winograd)
+    assert {cut.axis for cut in product.cuts} & {*product.kernel.winograd.places}
+    np.testing.assert_array_equal(run(case, 16)[0], run(case, 1)[0])
+
+
+@pytest.mark.parametrize("target", MACHINES)
+def test_folds_in_two_stages_equal_eager(target, everything_is_large):
+    def folds(x):
+        y = x[:, 3:]
+        return x.sum(0), x.max(0), x.T @ y, y.sum(), x.T.copy().min(1), (x > 0).sum(0)
+
+    x = normal(1009, 5)  # a prime, so the last part is shorter
+    x[1008, 0], x[3, 1], x[500, 2] = np.nan, np.inf, -np.inf
+    with np.errstate(invalid="ignore"):
+        expected = folds(x)
+    for found, wanted in zip(run(traced(folds, x), 3, MACHINES[target]), expected, strict=True):
+        np.testing.assert_allclose(found[0], wanted, 1e-5, 1e-4)
+
+
+def test_a_wrong_index_in_any_piece_fails_the_step(everything_is_large):
+    table, total = nbt.ones((9, 4)), nbt.zeros(4)
+
+    @nbt.jit(threads=3, strict=True)
+    def add_rows(rows):
+        total[...] += table[rows].sum(0)
+
+    add_rows(nbt.zeros(96, "int64"))
+    for place in (0, 40, 95):
+        with pytest.raises(IndexError):
+            add_rows(nbt.tensor(9 * (np.arange(96) == place)))
+    assert total.tolist() == [96] * 4
+
+
+def shared_out(case, count):
+    plan = make_plan(case[0].spec, HOST, has_op, count)
+    return threads.parallelize(plan.schedules[0].body, HOST, count)
+
+
+@pytest.mark.parametrize("batch", [1, 12, 37])
+def test_sixteen_threads_share_nearly_all_of_a_convolution_and_a_norm(batch):
+    model = nn.Sequential(nn.Conv2d(16, 16, 3), nn.BatchNorm2d(16), nn.ReLU())
+    side = int(256 / batch**0.5)
+    kernels = shared_out(with_gradients(model, np.zeros((batch, 16, side, side), "f")), 16)
+    costs = [(Costs(each.kernel, HOST), each.cuts) for each in kernels]
+    assert sum(c.whole for c, _ in costs) > 10 * sum(c.of(cuts, {}) for c, cuts in costs)
+
+
+def test_a_recurrent_loop_is_cut_by_its_batch_and_never_waits():
+    kernels = shared_out(with_gradients(nn.GRU(64, 64), normal(50, 32, 64)), 2)
+    bodies = [each.bodies[0] for each in kernels if each.kernel.head.form is Form.LOOP]
+    assert len(bodies) == 2
+    assert all(count_pieces(each.cuts) == 2 and not each.waits for body in bodies for each in body)
