@@ -7,9 +7,10 @@ the next, N cores are then taken to need the longer of:
 - the pieces of the busiest thread;
 - the time for main memory to move what a cache of `--cache` MB would not hold, at `--bandwidth`.
 
-A barrier costs what it does between two threads, for each doubling of the threads. The time that
-`fit` spends outside the compiled step is measured, and stays the same. The model leaves out that
-data must pass between the cores' own caches, and that busy processors lower their clocks.
+A barrier costs what it does between two threads, for each doubling of the threads. The model leaves
+out that data must pass between the cores' own caches, and that busy processors lower their clocks.
+The time that `fit` spends in Python is measured. It is a fixed cost for each chunk of steps, and
+chunks are cut by the clock, so its share is the same on any number of cores.
 
 With `--threads 2` the barrier is measured, and so is a step on two threads, to check the model.
 """
@@ -69,7 +70,7 @@ class Prediction(NamedTuple):
 
 
 def fitted(name: str, seconds: float) -> tuple[ProfileInput, float]:
-    """The step, and the seconds that `fit` spends outside it for each, once it is under way."""
+    """The step, and the share of `fit`'s time that is spent outside it, once that is under way."""
     nbt.random.seed(0)
     if problem := WORKLOADS.get(name):
         data = tuple(part.reshape(-1, *part.shape[2:]) for part in problem.batches())
@@ -93,9 +94,10 @@ def fitted(name: str, seconds: float) -> tuple[ProfileInput, float]:
     with mock.patch.object(NativeRunner, "run", noted):
         fit(2)
         start, end, steps = calls[-1]
-        run = fit(max(round(seconds * steps / (end - start)), 4))
-    starts, ends, steps = np.array(calls).T
-    return run._profile_input, (starts[1:] - ends[:-1]).sum() / steps.sum()
+        run = fit(max(round(seconds * steps / (end - start)), 8))
+    starts, ends, _ = np.array(calls).T
+    between = np.median(starts[1:] - ends[:-1])
+    return run._profile_input, between / (between + (ends - starts).max())
 
 
 def timed(program: NativeProgram, given: ProfileInput) -> tuple[float, NDArray[Any]]:
@@ -201,20 +203,20 @@ end:
 
 
 def report(name: str, cores: Sequence[int], hardware: Hardware, list_worst: int) -> None:
-    given, outside = fitted(name, 0.6)
+    given, outside = fitted(name, 1)
     alone, _ = timed(NativeProgram(given.spec), given)
     tick = alone / pieces(given, 1)[1].sum()
     cells, notes = [f"{alone * 1e3:.3g}"], []
     if THREADS > 1:
         shared, _ = timed(NativeProgram(given.spec, threads=THREADS), given)
-        cells.append(f"{(alone + outside) / (shared + outside):.2f}x")
+        cells.append(f"{alone / shared:.2f}x")
     for count in cores:
         calls, ticks = pieces(given, count)
         parts = predict(calls, ticks * tick, hardware)
-        step = sum(parts) + outside
-        cells.append(f"{(alone + outside) / step:.{1 + (count < 4)}f}x")
+        step = sum(parts)
+        cells.append(f"{alone / step:.{1 + (count < 4)}f}x")
     repeated = (parts.even * count + parts.serial - alone) / count
-    losses = (repeated, parts.uneven, parts.serial, parts.memory, parts.barriers, outside)
+    losses = (repeated, parts.uneven, parts.serial, parts.memory, parts.barriers, outside * step)
     print(f"| {name} | {' | '.join([*cells, *(f'{x / step:.0%}' for x in losses)])} |", flush=True)
     lost = (ticks.max(axis=1) - ticks.mean(axis=1)) * tick
     for place in np.argsort(-lost)[:list_worst]:
