@@ -32,10 +32,10 @@ Spread = Mapping[Buffer, set[int | None]]
 
 
 class Cut(NamedTuple):
-    """`count` pieces along a loop axis. The last has what the others leave."""
+    """So many pieces along a loop axis. The last has what the others leave."""
 
     axis: int
-    count: int
+    pieces: int
     length: int
     last: int
 
@@ -44,7 +44,7 @@ Cuts = tuple[Cut, ...]  # pieces are numbered in row-major order
 
 
 def count_pieces(cuts: Cuts) -> int:
-    return math.prod(cut.count for cut in cuts)
+    return math.prod(cut.pieces for cut in cuts)
 
 
 def touched(kernel: Kernel) -> list[Access]:
@@ -136,7 +136,7 @@ def _blocks(access: Access, cut: Cut) -> Iterator[Hashable]:
         moves = any(shift.steps[axis] for shift in access.shifts for axis in run)
         if sum(map(abs, others)) < steps[cut.axis] and not moves:
             start = offset + sum(reach for reach in others if reach < 0)
-            yield run, start, steps[cut.axis] * cut.length, cut.count
+            yield run, start, steps[cut.axis] * cut.length, cut.pieces
 
 
 class Costs:
@@ -179,7 +179,7 @@ class Costs:
                 cut
                 for axis, count in counts.items()
                 for cut in [cut_along(kernel, axis, -(-dims[axis] // (count * factor)), machine)]
-                if cut.count > (best[axis].count if axis in best else 1)
+                if cut.pieces > (best[axis].pieces if axis in best else 1)
             ]
             if options:
                 cut = min(options, key=lambda c: self.of((*(best | {c.axis: c}).values(),), spread))

@@ -118,7 +118,8 @@ class _Cutter:
             }
             return waits + sum(costs[p.kernel].of(p.cuts, spread) for p in turn if not p.bodies)
 
-        return list(map(self._note, min((_with_waits(x, 2) for x in options), key=cycles)))
+        best = min((_with_waits(option, 2) for option in options), key=cycles)
+        return list(map(self._note, best))
 
 
 def _cuts_by_rows(body: list[Kernel], machine: Machine, count: int) -> Iterator[dict[Kernel, Cuts]]:
@@ -140,7 +141,7 @@ def _cuts_by_rows(body: list[Kernel], machine: Machine, count: int) -> Iterator[
         least = math.ceil(size / count)
         length = max(piece_length(kernel, axis, least, machine) for kernel, axis in axes.items())
         cuts = {kernel: cut_along(kernel, axis, length, machine) for kernel, axis in axes.items()}
-        if all(cut.count > 1 for cut in cuts.values()):
+        if all(cut.pieces > 1 for cut in cuts.values()):
             yield {kernel: (cut,) for kernel, cut in cuts.items()}
 
 

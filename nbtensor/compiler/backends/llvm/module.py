@@ -351,8 +351,8 @@ class LlvmModule:
         def one(counter: Count) -> None:
             number = function.emit(f"add i64 %thread, {counter.variables[0]}")
             indices = [
-                function.emit(f"urem i64 {function.emit(f'udiv i64 {number}, {n}')}, {cut.count}")
-                for cut, n in zip(cuts, row_major([cut.count for cut in cuts]), strict=True)
+                function.emit(f"urem i64 {function.emit(f'udiv i64 {number}, {n}')}, {cut.pieces}")
+                for cut, n in zip(cuts, row_major([cut.pieces for cut in cuts]), strict=True)
             ]
 
             def moved(parameter: str) -> str:
@@ -374,7 +374,7 @@ class LlvmModule:
             ]
             for cut, index in reversed(list(zip(cuts, indices, strict=True))):
                 if cut.last != cut.length:
-                    is_last = function.emit(f"icmp eq i64 {index}, {cut.count - 1}")
+                    is_last = function.emit(f"icmp eq i64 {index}, {cut.pieces - 1}")
                     names = [
                         function.emit(f"select i1 {is_last}, ptr {last}, ptr {usual}")
                         for usual, last in zip(names[::2], names[1::2], strict=True)
