@@ -32,7 +32,7 @@ from benchmarks import THREADS, models
 from benchmarks.real_models import REAL_MODELS
 from benchmarks.workloads import WORKLOADS
 from nbtensor import native
-from nbtensor.compiler.backends.llvm import libm, workers
+from nbtensor.compiler.backends.llvm import crowding, libm, workers
 from nbtensor.compiler.backends.llvm.program import NativeProgram, NativeRunner
 from nbtensor.compiler.ir import Form, Kernel, buffer_of
 from nbtensor.compiler.passes.cuts import count_pieces, touched
@@ -237,6 +237,7 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.models) - {*REAL_MODELS, *WORKLOADS}:
         parser.error(f"no model {', '.join(sorted(unknown))}")
+    crowding._CROWDED = math.inf  # what is measured on two threads must run on two
     barrier = measure_barrier() if THREADS > 1 else options.barrier / 1e6
     hardware = Hardware(barrier, options.cache * 2**20, options.bandwidth * 1e9)
     print(

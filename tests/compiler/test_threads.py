@@ -1,5 +1,7 @@
 """Sharing a step out: the same bits on any number of threads, and little left to one of them."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from compiled import HOST, MACHINES
@@ -7,7 +9,7 @@ from compiled import HOST, MACHINES
 import nbtensor as nbt
 from nbtensor import nn
 from nbtensor.capture.guards.guard import Guard
-from nbtensor.compiler.backends.llvm import workers
+from nbtensor.compiler.backends.llvm import crowding, workers
 from nbtensor.compiler.backends.llvm.elementwise import has_op
 from nbtensor.compiler.backends.llvm.program import NativeProgram
 from nbtensor.compiler.ir import Form
@@ -68,6 +70,8 @@ def everything_is_large(monkeypatch):
 @pytest.mark.parametrize("name", CASES)
 def test_any_number_of_threads_gives_the_same_bits(name, everything_is_large, monkeypatch):
     monkeypatch.setattr(workers, "usable_processors", lambda: 8)  # so 16 pieces go two to a thread
+    monkeypatch.setattr(crowding, "_CROWDED", np.inf)
+    monkeypatch.setattr(crowding.Crowding, "free_cores", np.inf)
     nbt.random.seed(0)
     case = with_gradients(*CASES[name]())
     expected = run(case, 1)
@@ -133,3 +137,40 @@ def test_a_recurrent_loop_is_cut_by_its_batch_and_never_waits():
     bodies = [each.bodies[0] for each in kernels if each.kernel.head.form is Form.LOOP]
     assert len(bodies) == 2
     assert all(count_pieces(each.cuts) == 2 and not each.waits for body in bodies for each in body)
+
+
+def test_fewer_threads_run_while_the_cores_are_busy(monkeypatch):
+    so_far = {"time": 0.0, "waited": 0.0, "idle": 0.0}
+    monkeypatch.setattr(crowding, "time", SimpleNamespace(perf_counter=lambda: so_far["time"]))
+    monkeypatch.setattr(crowding, "seconds_waited", lambda n: so_far["waited"] * (n == -1))
+    monkeypatch.setattr(crowding, "seconds_idle", lambda: so_far["idle"])
+    monkeypatch.setattr(crowding.Crowding, "free_cores", np.inf)
+    watch = crowding.Crowding(range(-7, 0))
+
+    def after_a_second(calls=1, **seconds):
+        for name, value in {"time": 1, **seconds}.items():
+            so_far[name] += value
+        for _ in range(calls - 1):
+            watch.note(watch.threads_for(8), 0)
+        watch.note(watch.threads_for(8), 1)
+        return watch.threads_for(8)
+
+    assert after_a_second(waited=0.1) == 8
+    assert after_a_second(calls=1000, waited=0.6) == 8  # that is only waking up
+    assert after_a_second(waited=0.6) == 4
+    assert after_a_second(waited=3) == 1
+    assert after_a_second(idle=0.2) == 1
+    assert after_a_second(idle=1) == 2
+    assert after_a_second(idle=6) == 8
+
+
+def test_the_count_of_running_threads_may_change_between_calls(monkeypatch, everything_is_large):
+    monkeypatch.setattr(workers, "usable_processors", lambda: 4)
+    f, x = nbt.jit(lambda x: nbt.tanh(x @ x).sum(0), threads=4, strict=True), normal(70, 70)
+    results = []
+    for free in (4, 1, 2, 4):
+        monkeypatch.setattr(crowding.Crowding, "free_cores", free)
+        results.append(f(nbt.tensor(x)).tolist())
+        f(nbt.zeros(x.shape))  # so that a piece that was left out would show
+    assert results == results[:1] * 4
+    np.testing.assert_allclose(results[0], np.tanh(x @ x).sum(0), 1e-4, 1e-4)

@@ -9,7 +9,7 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-from nbtensor.compiler.ir import Buffer, Form, Kernel, buffer_of, each_kernel, with_counts
+from nbtensor.compiler.ir import CACHE, Buffer, Form, Kernel, buffer_of, each_kernel, with_counts
 from nbtensor.compiler.passes.cuts import (
     Costs,
     Cuts,
@@ -54,12 +54,13 @@ def threads_worth_using(kernels: Sequence[Kernel], machine: Machine, most: int) 
         if len(cuts) == len(body)
         for kernel in body
     }
-    shareable = sum(
-        cycles * count
-        for kernel, count in with_counts(kernels)
-        if free_axes(kernel)
-        and ((cycles := kernel_cycles(kernel, machine)) >= 2 * _WORTH_CUTTING or kernel in by_rows)
-    )
+    shareable = 0.0
+    for kernel, count in with_counts(kernels):
+        # What has to come from beyond a core's own cache counts too, as in a batch of one.
+        is_far = any(x.nbytes > CACHE for x in kernel.head.operands)
+        cycles = Costs(kernel, machine).whole if is_far else kernel_cycles(kernel, machine)
+        if free_axes(kernel) and (cycles >= 2 * _WORTH_CUTTING or kernel in by_rows):
+            shareable += cycles * count
     return max(1, min(most, int(shareable // _WORTH_A_THREAD)))
 
 

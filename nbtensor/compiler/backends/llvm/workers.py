@@ -7,6 +7,7 @@ An interrupt can strike between any two lines here. It would leave the locks of 
 import ctypes
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -17,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nbtensor.compiler.backends.llvm import libm
+from nbtensor.compiler.backends.llvm.crowding import Crowding
 from nbtensor.compiler.backends.llvm.kernels import FLAG
 from nbtensor.compiler.cores import usable_processors
 from nbtensor.compiler.passes.memory import LINE
@@ -36,7 +38,7 @@ class Workers:
     def __init__(self, count: int, arena: NDArray[np.uint8], counts: slice) -> None:
         self._arena, self._counts, count = arena, counts, min(count, usable_processors() - 1)
         self._inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(count)]
-        arena[RUNNING : RUNNING + 8].view(np.int64)[0] = count + 1
+        self._running = arena[RUNNING : RUNNING + 8].view(np.int64)
         self._busy = False
         self._avoided: int | None = None
         self._elsewhere: set[int] = set()
@@ -50,28 +52,35 @@ class Workers:
         ]
         for thread in self._threads:
             thread.start()
+        self._crowding = Crowding([thread.native_id or 0 for thread in self._threads])
 
     def run(
         self, functions: Sequence[Callable[..., int]], arguments: tuple[Any, ...], alive: object
     ) -> int:
-        """Call one function on each thread, the first on this. `alive` is kept until all end."""
+        """Call a function on each thread that takes part, the first on this one.
+
+        `alive` is kept until all end.
+        """
         if self._busy:  # a second interrupt broke off the wait below
             self._settle()
         self._keep_away()
         self._arena[FLAG] = self._arena[self._counts] = 0
+        self._running[0] = running = self._crowding.threads_for(len(functions))
+        inboxes, start = self._inboxes[: running - 1], time.perf_counter()
         done: SimpleQueue[None] = SimpleQueue()
         self._busy = True
         try:
-            for inbox, function in zip(self._inboxes, functions[1:], strict=False):
+            for inbox, function in zip(inboxes, functions[1:], strict=False):
                 inbox.put((done, function, arguments, alive))
             steps = functions[0](*arguments)
             self._arena[FLAG] = 1  # releases any thread that the first has left waiting
-            for _ in self._inboxes:
+            for _ in inboxes:
                 done.get()
         except BaseException:
             self._settle()
             raise
         self._busy = False
+        self._crowding.note(running, time.perf_counter() - start)
         return steps
 
     def _settle(self) -> None:
