@@ -8,7 +8,13 @@ from nbtensor.compiler.ir import Access, Kernel, buffer_of, each_kernel, with_co
 from nbtensor.compiler.passes.blocking import choose_blocks
 from nbtensor.compiler.passes.fuse import fuse, mark_stores
 from nbtensor.compiler.passes.lower import HasOp, Shared, lower
-from nbtensor.compiler.passes.memory import Arena, arrange, choose_borrowed, worth_writing_directly
+from nbtensor.compiler.passes.memory import (
+    Arena,
+    arrange,
+    choose_borrowed,
+    hasten,
+    worth_writing_directly,
+)
 from nbtensor.compiler.passes.partial_sums import in_stages
 from nbtensor.compiler.passes.threads import threads_worth_using
 from nbtensor.compiler.passes.traffic import reduce_traffic
@@ -59,7 +65,7 @@ def make_plan(spec: ProgramSpec, machine: Machine, has_op: HasOp, threads: int |
     for access in (*shared.state.values(), *(place for place, _ in shared.constants)):
         arena.keep(buffer_of(access))
     for schedule in schedules:
-        schedule.setup, schedule.body = arrange(schedule.setup, schedule.body)
+        schedule.setup, schedule.body = arrange(schedule.setup, hasten(schedule.body))
         schedule.body = in_stages(schedule.body, machine)
         for kernel in each_kernel(schedule.setup + schedule.body):
             choose_blocks(kernel, machine)

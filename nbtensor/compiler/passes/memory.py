@@ -1,8 +1,10 @@
 """Giving every buffer its strides and its place in one arena."""
 
 import math
+from bisect import insort
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from operator import attrgetter
 
 from nbtensor.compiler.backends.interface import Direct, ProgramSpec
 from nbtensor.compiler.ir import (
@@ -23,6 +25,34 @@ LINE = 64  # bytes in a cache line
 SLACK = 4 * LINE  # the last vector of a row may read past it, though no one uses those lanes
 _WORTH_BORROWING = 2**15  # bytes. A smaller copy is cheap, and leaves values in the nearest cache.
 _SMALL_TURN = 2**22  # bytes that a turn of a loop writes
+
+_LARGE = 2**17  # bytes, from which on a buffer's lifetime and place are chosen to save memory
+
+
+def hasten(kernels: list[Kernel]) -> list[Kernel]:
+    """Run each update that reads a large array as soon as it can.
+
+    Fusion leaves the updates, with the products that give their gradients, to the end of the step.
+    Every layer's input and its gradient would have to be kept until then.
+    """
+    # A kernel's turn is its place in the list, or else that of what it waits for and then its own.
+    turns: dict[Statement, tuple[int, int]] = {}
+    for place, kernel in enumerate(kernels):
+        turn = place
+        frees = any(not b.lasting and _bytes(b) >= _LARGE for b in kernel.reads())
+        if frees and not kernel.bodies and all(map(_is_for_good, kernel.stored)):
+            earlier = (turns[e][0] for s in kernel.statements for e in s.after if e in turns)
+            turn = max(earlier, default=place)
+        turns.update(dict.fromkeys(kernel.statements, (turn, place)))
+    return sorted(kernels, key=lambda kernel: turns[kernel.head])
+
+
+def _bytes(buffer: Buffer) -> int:
+    return math.prod(buffer.dims) * buffer.dtype.itemsize
+
+
+def _is_for_good(buffer: Buffer) -> bool:
+    return buffer.lasting and buffer.border is None
 
 
 def arrange(setup: list[Kernel], body: list[Kernel]) -> tuple[list[Kernel], list[Kernel]]:
@@ -170,6 +200,9 @@ class Arena:
         for buffer in last:
             if buffer.lasting or buffer.steady:
                 self.keep(buffer)
+        first = {b: time for time, buffers in reversed(list(enumerate(uses))) for b in buffers}
+        large = [b for b in last if b.offset < 0 and _bytes(b) >= _LARGE]
+        self._pack({buffer: (first[buffer], last[buffer]) for buffer in large})
         start, live = self._end, list[Buffer]()
         for time, buffers in enumerate(uses):
             for buffer in buffers:
@@ -178,11 +211,22 @@ class Arena:
                     self._fit(buffer, live, start)
             live = [buffer for buffer in live if last[buffer] > time]
 
+    def _pack(self, lives: dict[Buffer, tuple[int, int]]) -> None:
+        """The largest go first, and others fill the gaps. Taken in order of time, gaps are left."""
+        for buffer in lives:
+            self._shape(buffer)
+        start, placed = self._end, list[Buffer]()
+        for buffer in sorted(lives, key=lambda b: -b.size):
+            first, last = lives[buffer]
+            beside = [b for b in placed if lives[b][0] <= last and first <= lives[b][1]]
+            self._fit(buffer, beside, start)
+            insort(placed, buffer, key=attrgetter("offset"))
+
     def _fit(self, buffer: Buffer, live: list[Buffer], start: int) -> None:
         """Put `buffer` in the first gap among the live ones, which are sorted by offset."""
         place = 0
         while place < len(live) and live[place].offset - start < buffer.size:
-            start = live[place].offset + live[place].size
+            start = max(start, live[place].offset + live[place].size)
             place += 1
         buffer.offset = start
         live.insert(place, buffer)
