@@ -215,6 +215,9 @@ class CompileCache(Generic[_T]):
         if (kind := self._kinds.get(key)) is not None:
             self._kinds.put(other, kind)
 
+    def clear(self) -> None:
+        self._kinds.clear()
+
     def new_reason(self) -> str | None:
         """`reason`, the first time. Ask after the eager call, when it is clear that it works."""
         if self.reason in self._reported:

@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeAlias
 from weakref import ref
 
 import numpy as np
@@ -16,10 +16,10 @@ from nbtensor.capture.guards.guard import Guard
 from nbtensor.compiler.backends.interface import ProgramSpec
 from nbtensor.compiler.programs import ProfileInput, program_for
 from nbtensor.core.modes import Switch
-from nbtensor.core.storage import SUMMING
+from nbtensor.core.storage import SUMMING, Storage
 from nbtensor.core.tensor import Tensor, symbolic
 from nbtensor.core.unused_gradients import UnusedGradients
-from nbtensor.graph.devices import CPU, Device, move, using
+from nbtensor.graph.devices import CPU, Array, Device, move, using
 from nbtensor.graph.errors import CompileError
 from nbtensor.graph.node import Node
 from nbtensor.graph.op import Spec
@@ -27,6 +27,8 @@ from nbtensor.graph.precision import BFLOAT16
 from nbtensor.graph.subgraph import Subgraph
 from nbtensor.graph.walk import ancestry, uncollected, upstream
 from nbtensor.ops.logic import where
+
+Accepts: TypeAlias = Callable[[dict[Storage, Array]], bool]  # is given the state after some steps
 
 
 class TracedLoop:
@@ -127,8 +129,11 @@ class CompiledLoop:
         return self._traced.spec.graphs[0]
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        """Inside this block the loop has the state, and `run` may be called."""
+    def running(self, accepts: Accepts | None = None) -> Iterator[None]:
+        """Inside this block the loop has the state, and `run` may be called.
+
+        The tensors keep their old values until its end, and for good if `accepts` refuses the new.
+        """
         start = time.thread_time()
         self._runner.load(self._traced.state())
         loading = time.thread_time() - start
@@ -137,9 +142,10 @@ class CompiledLoop:
                 yield
         finally:
             start = time.thread_time()
-            for slot in self._updated:
-                storage, value = self._traced.storages[slot], self._runner.read(slot)
-                if value is not None:
+            read = ((slot, self._runner.read(slot)) for slot in self._updated)
+            new = {self._traced.storages[slot]: x for slot, x in read if x is not None}
+            if accepts is None or accepts(new):
+                for storage, value in new.items():
                     with using(storage.device):
                         storage.opened()[...] = move(value, storage.device)
             self.moving_seconds = loading + time.thread_time() - start

@@ -1,6 +1,7 @@
 """Stopping at the first step that is not finite, with the weights from before it.
 
 Steps go unchecked, for speed. A chunk that turns out bad is undone, and taken again by halves.
+Compiled steps work on a copy of the state, so they need no other until a chunk has gone wrong.
 """
 
 import math
@@ -12,9 +13,10 @@ from nbtensor.capture.undo import Backup, overwrite, restoring
 from nbtensor.compiler.loop import CompiledLoop
 from nbtensor.core import generator
 from nbtensor.core.modes import Switch
+from nbtensor.core.storage import Storage
 from nbtensor.core.tensor import Tensor
 from nbtensor.debug.find_nan import Fault, find_nan
-from nbtensor.graph.devices import Array, array_module, copied, using
+from nbtensor.graph.devices import Array, array_module, copied, device_of, using
 from nbtensor.training.feeds import Chunk
 from nbtensor.training.learner import Learner
 from nbtensor.training.named_losses import losses_among
@@ -37,13 +39,7 @@ class _StepBackup(Backup):
 
     def non_finite(self) -> Tensor | None:
         """A parameter or buffer that was finite, and no longer is."""
-        for tensor, old in self._weights:
-            if old.dtype.kind == "f":
-                isfinite = array_module(tensor.device).isfinite
-                with using(tensor.device):
-                    if not isfinite(tensor._data).all() and isfinite(old).all():
-                        return tensor
-        return None
+        return next((x for x, old in self._weights if _is_spoilt(old, x._data)), None)
 
     def restore(self) -> None:
         for optimizer, states in self._states.items():
@@ -54,6 +50,14 @@ class _StepBackup(Backup):
         generator.set_state(self._random)
 
 
+def _is_spoilt(old: Array, new: Array) -> bool:
+    if old.dtype.kind != "f":
+        return False
+    with using(device := device_of(old)):
+        isfinite = array_module(device).isfinite
+        return bool(not isfinite(new).all() and isfinite(old).all())
+
+
 def _copies(tensors: list[Tensor]) -> list[tuple[Tensor, Array]]:
     arrays: list[Array] = [tensor._data for tensor in tensors]
     return list(zip(tensors, map(copied, arrays), strict=True))
@@ -62,6 +66,7 @@ def _copies(tensors: list[Tensor]) -> list[tuple[Tensor, Array]]:
 class DivergenceCheck:
     def __init__(self, learner: Learner, stepper: Stepper, run: Run) -> None:
         self._learner, self._stepper, self._run = learner, stepper, run
+        self._accepted = 0  # steps that are known to be finite
 
     def take(self, chunk: Chunk, loop: CompiledLoop | None) -> str | None:
         """Take the chunk's steps. If one goes wrong, undo it, stop there and say what happened.
@@ -69,6 +74,13 @@ class DivergenceCheck:
         That step still counts, so that its loss is in the history.
         """
         run = self._run
+        if loop is not None and loop.backend == "llvm":
+            start = self._accepted = run.steps
+            self._stepper.take(chunk, loop, self._accepts)
+            if run.steps - start == chunk.steps:
+                return None
+            if run.steps > start:
+                chunk = chunk.part(run.steps - start, chunk.steps)
         start, backup = run.steps, _StepBackup(self._learner)
         self._stepper.take(chunk, loop)
         if self._is_finite(start, backup):
@@ -90,13 +102,26 @@ class DivergenceCheck:
         self._stepper.note({name: [values[run.steps - start]] for name, values in curves.items()})
         return self._explain(bad_step)
 
+    def _accepts(self, new: dict[Storage, Array]) -> bool:
+        """Whether compiled steps have stayed finite. If not, they are struck from the history."""
+        storages = (x._storage for x in self._learner.changing())
+        is_spoilt = any(_is_spoilt(x.buffer, new[x]) for x in storages if x in new)
+        if is_spoilt or not self._losses_are_finite(self._accepted):
+            self._run._undo_steps(self._accepted)
+            return False
+        self._accepted = self._run.steps
+        return True
+
     def _is_finite(self, start: int, backup: _StepBackup) -> bool:
+        return self._losses_are_finite(start) and backup.non_finite() is None
+
+    def _losses_are_finite(self, start: int) -> bool:
         for name in losses_among(self._run._per_step):
             losses = self._run.history[name][start:]
             # A sum is quick, but can overflow.
             if not (math.isfinite(sum(losses)) or all(map(math.isfinite, losses))):
                 return False
-        return backup.non_finite() is None
+        return True
 
     def _undo(self, start: int, backup: _StepBackup) -> None:
         backup.restore()

@@ -13,7 +13,7 @@ from nbtensor.arrays.creation import asarray, zeros
 from nbtensor.capture.references import MOST_OBJECTS, reachable
 from nbtensor.compiler.cache import CompileCache, NewGuard
 from nbtensor.compiler.jit import Compiled
-from nbtensor.compiler.loop import CompiledLoop, TracedLoop
+from nbtensor.compiler.loop import Accepts, CompiledLoop, TracedLoop
 from nbtensor.core.modes import MODE, Switch, record
 from nbtensor.core.tensor import Tensor
 from nbtensor.data.batching import Rows, as_tensors
@@ -186,11 +186,15 @@ class Stepper:
         run._fallback_reason = compiler.cache.reason
         return loop
 
-    def take(self, chunk: Chunk, loop: CompiledLoop | None) -> None:
+    def take(self, chunk: Chunk, loop: CompiledLoop | None, accepts: Accepts | None = None) -> None:
+        """With `accepts`, only the steps that `loop` can take, whose result it has to accept."""
         runs, self.bad_loss = chunk.runs[::-1], None  # the next one last
         while runs and self.bad_loss is None:
             if loop is not None:
-                self._take_compiled(chunk, loop, runs)
+                with loop.running(accepts):
+                    self._take_compiled(chunk, loop, runs)
+            if accepts:
+                return
             if runs:  # compiled code stops before a step that fails, and eager code says why
                 rows = runs.pop()
                 count = len(rows) if loop is None else 1
@@ -198,15 +202,14 @@ class Stepper:
                 runs += [rows[count:]] if count < len(rows) else []
 
     def _take_compiled(self, chunk: Chunk, loop: CompiledLoop, runs: list[Rows]) -> None:
-        with loop.running():
-            while runs:
-                rows = runs.pop()
-                outputs = loop.run(chunk.sizes.index(rows.shape[1]), chunk.columns, rows)
-                self._run._profile_input = loop.profile_input
-                curves = (np.asarray(output, float).reshape(-1).tolist() for output in outputs)
-                self.note(dict(zip(self.names, curves, strict=True)))
-                if (taken := len(outputs[0])) < len(rows):
-                    return runs.append(rows[taken:])
+        while runs:
+            rows = runs.pop()
+            outputs = loop.run(chunk.sizes.index(rows.shape[1]), chunk.columns, rows)
+            self._run._profile_input = loop.profile_input
+            curves = (np.asarray(output, float).reshape(-1).tolist() for output in outputs)
+            self.note(dict(zip(self.names, curves, strict=True)))
+            if (taken := len(outputs[0])) < len(rows):
+                return runs.append(rows[taken:])
 
     def _take_eagerly(self, columns: Columns, run: Rows) -> None:
         with np.errstate(all="ignore"):  # as silent as compiled code; `fit` reports a bad loss
@@ -221,6 +224,10 @@ class Stepper:
 
     def _warn_eager(self, reason: str) -> None:
         warn_eager(reason)
+
+    def forget_compiled(self) -> None:
+        """Free the memory of the compiled steps."""
+        self._compiler.cache.clear()
 
     def note(self, curves: Mapping[str, list[float]]) -> None:
         """Add some steps to the history: equally many values for each name."""
@@ -302,9 +309,9 @@ class OwnStepper(Stepper):
         optimizers = (x for x in found if issubclass(type(x), Optimizer))
         self._unlisted = [x for x in optimizers if x not in learner.optimizers]
 
-    def take(self, chunk: Chunk, loop: CompiledLoop | None) -> None:
+    def take(self, chunk: Chunk, loop: CompiledLoop | None, accepts: Accepts | None = None) -> None:
         before = [each.steps for each in self._unlisted]
-        super().take(chunk, loop)
+        super().take(chunk, loop, accepts)
         for each, steps in zip(self._unlisted, before, strict=True):
             if each.steps != steps:
                 raise ValueError(

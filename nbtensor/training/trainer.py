@@ -141,6 +141,7 @@ class Trainer:
         try:
             with self._resources:  # they go last, as the watcher may need rows from a cluster
                 run.status = status
+                self._stepper.forget_compiled()  # before the weights are copied once more
                 self._learner.forget_gradients()  # compiled steps leave none either
                 if self._checkpoint:
                     lineage.note_end(self._learner, self._checkpoint.origin)

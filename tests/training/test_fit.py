@@ -187,10 +187,10 @@ def test_an_interrupt_leaves_the_model_at_a_whole_step(monkeypatch, compile):
     spy, models = Spy(monkeypatch), []
     take = Stepper.take
 
-    def interrupted_take(self, chunk, compiled):
+    def interrupted_take(self, *arguments):
         if spy.run.steps > 10:
             os.kill(os.getpid(), signal.SIGINT)
-        take(self, chunk, compiled)
+        take(self, *arguments)
 
     handler = signal.getsignal(signal.SIGINT)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

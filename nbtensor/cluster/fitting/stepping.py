@@ -21,7 +21,7 @@ from nbtensor.cluster.fitting.model_sync import SentModel, changed_state, reads_
 from nbtensor.cluster.fitting.shards import Sharder
 from nbtensor.cluster.fitting.step_parts import StepPart
 from nbtensor.cluster.fitting.worker_pool import WorkerPool, WorkerStats
-from nbtensor.compiler.loop import CompiledLoop
+from nbtensor.compiler.loop import Accepts, CompiledLoop
 from nbtensor.core import generator
 from nbtensor.core.modes import record
 from nbtensor.core.tensor import Tensor, wrap
@@ -144,7 +144,9 @@ class ClusterStepper(Stepper):
 
         self._ready = given, adopt
 
-    def take(self, chunk: Chunk, loop: CompiledLoop | None) -> None:
+    def take(self, chunk: Chunk, loop: CompiledLoop | None, accepts: Accepts | None = None) -> None:
+        if accepts:  # the chunk's rows may not be here
+            return
         if (
             self._ready is None or self._ready[0] is not chunk
         ):  # a chunk with a NaN is being taken again

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from nbtensor.compiler.loop import CompiledLoop
+from nbtensor.compiler.loop import Accepts, CompiledLoop
 from nbtensor.core.modes import MODE, record
 from nbtensor.core.tensor import Tensor, symbolic
 from nbtensor.graph.errors import GradientError, ShapeError, refusal
@@ -69,15 +69,16 @@ class TorchStepper(Stepper):
         self._untold = None
         return loop
 
-    def take(self, chunk: Chunk, loop: CompiledLoop | None) -> None:
+    def take(self, chunk: Chunk, loop: CompiledLoop | None, accepts: Accepts | None = None) -> None:
         schedule, self.bad_loss = self._optimizer._link.schedule, None
         for start in range(0, chunk.steps, MOST_STEPS if schedule else chunk.steps or 1):
             part = chunk
             if schedule:
                 part = chunk.part(start, start + MOST_STEPS)
                 schedule.plan(self._optimizer.steps, part.steps)
-            super().take(part, loop)
-            if self.bad_loss is not None:
+            goal = self._run.steps + part.steps
+            super().take(part, loop, accepts)
+            if self.bad_loss is not None or self._run.steps < goal:
                 break
         if loop is None:
             self.agree()
