@@ -113,7 +113,7 @@ class Run:
     def __post_init__(self) -> None:
         self._controls = Controls()
         self._first_lr = self.lr
-        self._is_compiling = False  # before its first step, for a watcher to say
+        self._is_compiling = False  # for a watcher to say
         self._per_step = ["loss"]  # the names that have a value at each step
         self._own_steps: dict[str, list[int]] = {}  # of names that the evaluations have added
         self._shown: dict[str, tuple[int, Any]] = {}  # images and text, on their way to a watcher

@@ -35,6 +35,7 @@ class StepCompiler:
     Attributes:
         backend: What runs the last batches that it was asked about, on so many `threads`.
         seconds: All the time that it has spent compiling.
+        announce: Is called before each compilation.
     """
 
     at_once = 8  # compilations that need not wait
@@ -50,6 +51,7 @@ class StepCompiler:
         self._roots, self._optimizers = roots, optimizers
         self._optimizer, self._wanted_threads = optimizers[0], threads
         self.backend, self.threads, self.seconds = "eager", 1, 0.0
+        self.announce: Callable[[], None] = lambda: None
         refusal = "The training step cannot be compiled: {}. With compile='auto' it runs eagerly."
         kept = math.inf if compile is True else 2 * self.at_once
         self.cache = CompileCache(
@@ -76,6 +78,7 @@ class StepCompiler:
     def _compile(
         self, step: Callable[..., Any], feeds: Sequence[Sequence[Spec]], new_guard: NewGuard
     ) -> CompiledLoop:
+        self.announce()
         start, optimizer = time.perf_counter(), self._optimizer
         try:
             state = []
@@ -225,8 +228,12 @@ class Stepper:
     def _warn_eager(self, reason: str) -> None:
         warn_eager(reason)
 
+    def before_compiling(self, announce: Callable[[], None]) -> None:
+        self._compiler.announce = announce
+
     def forget_compiled(self) -> None:
-        """Free the memory of the compiled steps."""
+        """Free the memory of the compiled steps, and let go of whoever was told of them."""
+        self.before_compiling(lambda: None)
         self._compiler.cache.clear()
 
     def note(self, curves: Mapping[str, list[float]]) -> None:

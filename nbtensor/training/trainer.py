@@ -82,6 +82,7 @@ class Trainer:
             run._is_compiling = self._stepper.compiles and self.has_steps_left()
             if watcher:
                 self._steering.watcher = watcher
+                self._stepper.before_compiling(self._announce_compiling)
                 watcher.start(run, setup)
             self._steering.restart_clock()
             if run.resumed_at and not self.has_steps_left():
@@ -232,6 +233,11 @@ class Trainer:
             self._chunk_steps = max(1, min(int(rate * seconds), self._chunk_steps * _MOST_GROWTH))
         self._position = None
         run.seconds += time.perf_counter() - start
+
+    def _announce_compiling(self) -> None:
+        if not self._run._is_compiling:
+            self._run._is_compiling = True
+            self._steering.report()
 
     def _limits(self) -> Iterator[int]:
         """The most steps that the next chunk may have, for one reason or another."""

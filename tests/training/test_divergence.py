@@ -6,6 +6,7 @@ from problems import blobs, train
 
 import nbtensor as nbt
 from nbtensor import nn, optim
+from nbtensor.training import divergence
 
 either_way = pytest.mark.parametrize("compile", [True, False])
 X, y = blobs(400)
@@ -18,6 +19,11 @@ def assert_weights_from_before(run, model, **options):
     for name, value in model.state_dict().items():
         assert np.isfinite(value.numpy()).all()
         np.testing.assert_array_equal(value.numpy(), twin.state_dict()[name].numpy())
+
+
+def test_compiled_steps_that_stay_finite_need_no_backup(monkeypatch):
+    monkeypatch.setattr(divergence, "_StepBackup", None)
+    assert train(steps=50, compile=True)[0].status == "finished"
 
 
 def trap(row, value):

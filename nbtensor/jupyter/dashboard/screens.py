@@ -119,6 +119,8 @@ class ProgressBar:
         words = [f"{name}={latest_text(name, s)}" for name, s in state.series.items() if s.count]
         if state.status not in ("running", "finished"):
             words.insert(0, state.status)
+        elif state.compiling:
+            words.insert(0, "compiling")
         self._bar.set_postfix_str(", ".join(words).replace(numbers.MINUS, "-"), refresh=False)
         self._bar.update(state.steps - self._bar.n)
 

@@ -60,6 +60,7 @@ class Monitor:
         self._throttle, self._speed = Throttle(_DRAWING_SHARE), Speedometer()
         self._drawn: object = None  # what the last frame showed
         self._changes = 0  # how many it showed
+        self._shows_compiling = False
         self._maintained_at = 0.0
         self._worked = self._seconds = 0.0  # the processor's time and the run's, at the start
 
@@ -82,13 +83,17 @@ class Monitor:
         if not self._is_open:
             self.probes = []
         self._throttle, self._changes = Throttle(_DRAWING_SHARE), len(run.changes)
+        self._shows_compiling = run._is_compiling
         self._worked, self._seconds = time.process_time(), run.seconds
 
     def update(self, run: Run) -> None:
         if not self._is_open:
             return
+        if run._is_compiling and not self._shows_compiling:  # no time to probe the model
+            return self.draw(run)
         now = time.monotonic()
         urgent = run.status == "paused" or len(run.changes) != self._changes
+        urgent = urgent or (self._shows_compiling and not run._is_compiling)
         drawing = (urgent or now >= self._throttle.due) and self.is_behind(run)
         for probe in self.probes:
             if drawing or run.steps >= probe.next_step:
@@ -138,6 +143,7 @@ class Monitor:
             if run.status == "paused" or len(run.changes) != self._changes:
                 self._speed = Speedometer()
             self._drawn, self._changes = self._progress(run), len(run.changes)
+            self._shows_compiling = run._is_compiling
             self._attempt(lambda: self._screen.read(run, self._speed.read(run.steps)))
             # Taking in new values is no part of the cost: waiting would only leave more of them.
             began = work_time()

@@ -14,11 +14,13 @@ import pytest
 from notebook_cell import Cell, frame_of
 
 import nbtensor as nbt
+from nbtensor.compiler.loop import CompiledLoop
 from nbtensor.display import guard
 from nbtensor.jupyter import assets, live_output
 from nbtensor.jupyter.dashboard import screens
 from nbtensor.jupyter.dashboard.fit import choose_watcher
 from nbtensor.jupyter.dashboard.live import live
+from nbtensor.training import stepping
 from nbtensor.training.monitor.watcher import Preview, Setup
 from nbtensor.training.run import Run
 
@@ -136,6 +138,22 @@ def test_the_dashboard_says_that_it_is_compiling_until_the_first_step(cell, comp
     nbt.fit(model, (X, X), loss=nbt.nn.mse_loss, optimizer=optimizer, compile=compile)
     assert ("compiling" in cell.displays[0]["text/html"]) is bool(compile)
     assert "compiling" not in cell.pictures[-1]["text/html"]
+
+
+def test_it_says_so_again_when_a_later_step_is_compiled(cell, monkeypatch):
+    def loop(*arguments):
+        shown.append("compiling" in (cell.pictures or cell.displays)[-1]["text/html"])
+        return CompiledLoop(*arguments)
+
+    def freeze(run):
+        model.bias.requires_grad_(False)
+
+    model, shown = nbt.nn.Linear(1, 1), []
+    loop.graph = CompiledLoop.graph
+    monkeypatch.setattr(stepping, "CompiledLoop", loop)
+    options = {"loss": nbt.nn.mse_loss, "optimizer": nbt.optim.SGD(model.parameters())}
+    nbt.fit(model, (X, X), epochs=2, on_evaluation=freeze, compile=True, **options)
+    assert shown == [True, True] and "compiling" not in cell.pictures[-1]["text/html"]
 
 
 def test_a_tight_loop_ends_on_its_last_point(cell):
