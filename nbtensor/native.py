@@ -114,6 +114,10 @@ def load(text: str, machine: Machine, symbols: Mapping[str, int] | None = None) 
     if len(text) > _LONG_TEXT:
         engine.remove_module(module)  # the machine code stays
         del module
-        with suppress(AttributeError, OSError, TypeError):  # only glibc has it, or needs it
-            ctypes.CDLL(None).malloc_trim(0)
+        return_freed_memory()
     return engine
+
+
+def return_freed_memory() -> None:
+    with suppress(AttributeError, OSError, TypeError):  # only glibc has it, or needs it
+        ctypes.CDLL(None).malloc_trim(0)

@@ -4,7 +4,7 @@ import math
 import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import groupby
@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 
 from nbtensor import hooks, native
 from nbtensor.compiler.backends.llvm.peak import measure_peak, operations_each
-from nbtensor.compiler.backends.llvm.program import NativeProgram
+from nbtensor.compiler.backends.llvm.program import NativeProgram, NativeRunner
 from nbtensor.compiler.ir import Dims, Form, Kernel
+from nbtensor.compiler.passes.memory import worth_writing_directly
 from nbtensor.compiler.programs import ProfileInput
 from nbtensor.graph.devices import CPU
 
@@ -159,7 +160,7 @@ def _with_turns(kernels: list[Kernel], turns: float = 1) -> Iterator[tuple[Kerne
 def _measure(program: NativeProgram, given: ProfileInput) -> tuple[float, NDArray[Any]]:
     """The seconds of a step, and the ticks of each piece, each in its quietest of a few rounds."""
     runner, steps = program.runner(), 1
-    size = len(given.feeds[0]) if given.feeds and given.spec.batched else 0
+    run = _stepping(runner, given)
     # A thread's own time leaves other processes out, but Windows counts it too coarsely.
     is_alone = program.threads == 1 and not program.hosted and sys.platform != "win32"
     clock = time.thread_time if is_alone else time.perf_counter
@@ -167,12 +168,27 @@ def _measure(program: NativeProgram, given: ProfileInput) -> tuple[float, NDArra
     for _ in range(_ROUNDS):
         runner.load(given.state())
         before, start = np.array(runner.ticks()), clock()
-        runner.run(0, given.feeds, np.tile(np.arange(size, dtype=np.int64), (steps, 1)))
+        run(steps)
         seconds.append(max(clock() - start, 1e-9) / steps)
         ticks.append((runner.ticks() - before) / steps)
         steps = min(math.ceil(_ROUND_SECONDS / seconds[-1]), _MOST_STEPS)
     # A slow clock may not tick at all in the first round, which has a single step.
     return min(seconds[1:]), np.min(ticks[1:], axis=0).reshape(program.threads, -1)
+
+
+def _stepping(runner: NativeRunner, given: ProfileInput) -> Callable[[int], object]:
+    """A function that takes so many steps. Large arrays are updated in place, but on copies."""
+    if not (direct := worth_writing_directly(given.spec)):
+        size = len(given.feeds[0]) if given.feeds and given.spec.batched else 0
+        rows = np.arange(size, dtype=np.int64)
+        return lambda steps: runner.run(0, given.feeds, np.tile(rows, (steps, 1)))
+    feeds = list(given.feeds)
+    outputs = [np.zeros(y.shape, y.dtype) for y in given.spec.graphs[0].outputs]
+    for output, feed, _ in direct:
+        if feed is not None:
+            outputs[output] = feeds[feed] = feeds[feed].copy()
+    call = runner.prepare_call(feeds, outputs)
+    return lambda steps: [call() for _ in range(steps)]
 
 
 def _described(kernel: Kernel) -> Fused:

@@ -12,6 +12,7 @@ from nbtensor.compiler.passes.memory import (
     Arena,
     arrange,
     choose_borrowed,
+    choose_steady,
     hasten,
     worth_writing_directly,
 )
@@ -41,6 +42,7 @@ class Plan:
     arena_size: int
     threads: int
     batched: bool
+    keeps_setup: bool  # from one call to the next
 
 
 def make_plan(spec: ProgramSpec, machine: Machine, has_op: HasOp, threads: int | None = 1) -> Plan:
@@ -65,15 +67,17 @@ def make_plan(spec: ProgramSpec, machine: Machine, has_op: HasOp, threads: int |
     for access in (*shared.state.values(), *(place for place, _ in shared.constants)):
         arena.keep(buffer_of(access))
     for schedule in schedules:
+        # Only now, so that no layout is chosen that would be slow if they did change.
+        choose_steady([schedule.feeds[number] for number in spec.unchanging or ()])
         schedule.setup, schedule.body = arrange(schedule.setup, hasten(schedule.body))
         schedule.body = in_stages(schedule.body, machine)
         for kernel in each_kernel(schedule.setup + schedule.body):
             choose_blocks(kernel, machine)
         arrays = [*schedule.feeds, *(schedule.outputs[each.output] for each in spec.direct)]
-        choose_borrowed(arrays, spec.batched, each_kernel(schedule.body), machine)
+        choose_borrowed(arrays, spec.batched, each_kernel(schedule.setup + schedule.body), machine)
         for output in schedule.outputs:
             arena.keep(buffer_of(output))
         schedule.setup = arena.keep_padded(schedule.setup, schedule.body)
     arena.share_in_turn([([*map(buffer_of, s.feeds)], s.setup + s.body) for s in schedules])
     threads = threads or threads_worth_using(schedules[0].body, machine, cores())
-    return Plan(schedules, shared, arena.size, threads, spec.batched)
+    return Plan(schedules, shared, arena.size, threads, spec.batched, spec.unchanging is not None)

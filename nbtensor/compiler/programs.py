@@ -9,7 +9,7 @@ import numpy as np
 from nbtensor import native
 from nbtensor.capture.fingerprints import fingerprint
 from nbtensor.compiler.backends.interface import Direct, Program, ProgramSpec
-from nbtensor.compiler.backends.llvm.program import NativeProgram
+from nbtensor.compiler.backends.llvm.program import NativeProgram, NativeRunner
 from nbtensor.compiler.backends.numpy import NumpyProgram
 from nbtensor.compiler.cache import LRU
 from nbtensor.compiler.passes.threads import MOST_THREADS
@@ -79,7 +79,8 @@ class Executable:
 
     `call()` reads the graph's inputs from `sources`, writes its results to `targets`, and is True.
     A call that fails writes nothing, except to the targets whose numbers are in `scratch`. An array
-    may be both a source and a target, and a large one is then updated in place.
+    may be both a source and a target, and a large one is then updated in place. After a source
+    whose number is in `unchanging` has changed, `refresh()` must be called.
     """
 
     def __init__(
@@ -91,15 +92,20 @@ class Executable:
         traces_alike: Callable[[], bool] = lambda: True,
         bfloat16: bool = False,
         scratch: Collection[int] = (),
+        unchanging: Sequence[int] = (),
     ) -> None:
         graphs = [Subgraph(graph.inputs, graph.results)]
         direct = tuple(_direct(sources, targets, scratch))
-        spec = ProgramSpec(graphs, len(sources), batched=False, bfloat16=bfloat16, direct=direct)
+        spec = ProgramSpec(graphs, len(sources), False, bfloat16, direct, tuple(unchanging))
         self.program = program_for(spec, threads, traces_alike)
         self._runner = self.program.runner()
         self._sources, self._targets = sources, targets
         self.call = self._runner.prepare_call(sources, targets)
         self.profile_input = ProfileInput(spec, self.program.threads, sources, list)
+
+    def refresh(self) -> None:
+        if isinstance(self._runner, NativeRunner):
+            self._runner.refresh()
 
     def pays_to_swap(self, size: int) -> bool:
         """Whether `call_on` is quicker than copying so many bytes."""

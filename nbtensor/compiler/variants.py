@@ -17,6 +17,7 @@ from nbtensor.compiler.derivative import CompiledCall, derivatives_of
 from nbtensor.compiler.floats import FLOATS, FloatArgument, FloatCheck, generalises
 from nbtensor.compiler.programs import Executable, buffer_for
 from nbtensor.compiler.table_gradients import TableGradient, from_rows
+from nbtensor.compiler.unchanged import WriteWatch, is_worth_watching
 from nbtensor.core import generator
 from nbtensor.core.modes import MODE, Switch, finish_checks
 from nbtensor.core.nests import leaves_of, map_leaves, refilled
@@ -109,6 +110,8 @@ class Variant:
         results = [*call.outputs, *(g.node for g in whole if g.node is not None), *rows]
         if not all(target.flags.c_contiguous for target in targets):
             raise CompileError("it writes to a tensor that shares a strided array")
+        unchanging = self._unchanging()
+        self._watch = WriteWatch(list(unchanging.values())) if unchanging else None
         self.executable = Executable(
             Subgraph(self._inputs, [*results, *call.graph.updates.values(), *kept]),
             self._sources,
@@ -117,6 +120,7 @@ class Variant:
             lambda: call.repeats(traced(self._floats)),
             BFLOAT16.get(),
             {*range(len(self._outputs)), *range(len(targets), len(targets) + len(kept))},
+            list(unchanging),
         )
         self._gpu = next((x.device for x in call.graph.nodes if x.device is not CPU), None)
         self._copy = np.ndarray.copy if self._gpu is None else copied
@@ -164,6 +168,18 @@ class Variant:
                 return buffer
             self._copied_in.append((copy, lambda leaves: buffer))
         return copy
+
+    def _unchanging(self) -> dict[int, Storage]:
+        """By source, the large weights that are only read, and are not being trained through it."""
+        storages = enumerate(map(self._call.trace.captured.get, self._inputs))
+        return {
+            number: storage
+            for number, storage in storages
+            if storage is not None
+            and is_worth_watching(storage)
+            and not (storage in self._places or storage in self._changed)
+            and not (storage.tracked and self._derivatives)
+        }
 
     def _worth_lending(self) -> dict[int, int] | None:
         """For a call that moves much data, which source each argument is, if it is only read."""
@@ -218,6 +234,9 @@ class Variant:
                 self._generator.follow(generator.CURRENT.get())
             operands = self._operands(leaves) if self._derivatives else None
             open_all(self._written)
+            if self._watch and self._watch.may_have_changed():
+                self.executable.refresh()
+                self._watch.start_again()
             if self._lent is None:
                 for place, copy in self._copies:
                     copy[...] = leaves[place]._data

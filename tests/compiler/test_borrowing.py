@@ -191,6 +191,24 @@ def test_a_recorded_value_outlives_an_update_in_place(always):
     assert (x.grad == 2 * nbt.arange(40.0)).all() and (w == 2 * x.grad).all()
 
 
+def test_explain_leaves_the_weights_alone(always):
+    step, params = training_step()
+    compiled = nbt.jit(step, threads=1, strict=True)
+    compiled(nbt.tensor([3, 1, 3, 10]), nbt.tensor([0, 18, 2, 5]))
+    before = [param.tolist() for param in params]
+    assert nbt.explain(compiled).seconds > 0 and [param.tolist() for param in params] == before
+
+
+def test_a_deep_network_needs_little_more_than_its_activations():
+    model = nbt.nn.Sequential(*(nbt.nn.Linear(128, 128) for _ in range(8)))
+    data, optimizer = (np.ones((256, 128), np.float32),) * 2, nbt.optim.SGD(model.parameters())
+    options = {"batch_size": 256, "steps": 1, "threads": 1, "compile": True, "live": False}
+    run = nbt.fit(model, data, loss=nbt.nn.mse_loss, optimizer=optimizer, **options)
+    size = programs.program_for(run._profile_input.spec, 1).plan.arena_size
+    # In activations, the weights take 4 and the layers' inputs 8. Late updates would keep 6 more.
+    assert size / data[0].nbytes < 20
+
+
 def test_arrays_that_overlap_are_not_written_directly():
     a, b, c = np.zeros(9), np.zeros(9), np.zeros(9)
     found = programs._direct([a, b[:5], c], [a, b[4:], np.zeros(3), np.zeros(3)], {2})

@@ -35,6 +35,9 @@ class ProgramSpec(NamedTuple):
     # For one graph that is not batched: the outputs that kernels may write where they are wanted.
     # Any other is copied there when the step has succeeded.
     direct: tuple[Direct, ...] = ()
+    # Likewise, the feeds that stay as they are until the runner is told otherwise. With None,
+    # nothing at all is kept from one call to the next.
+    unchanging: tuple[int, ...] | None = None
 
     def slots(self, graph: Subgraph) -> dict[Node, int]:
         """The slot of each of a graph's inputs that is state."""

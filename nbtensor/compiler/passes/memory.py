@@ -26,6 +26,7 @@ SLACK = 4 * LINE  # the last vector of a row may read past it, though no one use
 _WORTH_BORROWING = 2**15  # bytes. A smaller copy is cheap, and leaves values in the nearest cache.
 _SMALL_TURN = 2**22  # bytes that a turn of a loop writes
 
+_MOST_KEPT = 2**28  # bytes of weights that one program keeps a second time
 _LARGE = 2**17  # bytes, from which on a buffer's lifetime and place are chosen to save memory
 
 
@@ -253,6 +254,15 @@ class Arena:
         if buffer.borrowed and not buffer.overrun:  # it never needs a copy
             count = 0
         buffer.size = -(-count * itemsize // LINE) * LINE + LINE * buffer.borrowed
+
+
+def choose_steady(feeds: Sequence[Access]) -> None:
+    """Of the feeds that seldom change, those whose copies in other layouts are to be kept."""
+    room = _MOST_KEPT
+    for feed in feeds:
+        if feed.nbytes <= room:
+            buffer_of(feed).steady = True
+            room -= feed.nbytes
 
 
 def worth_writing_directly(spec: ProgramSpec) -> tuple[Direct, ...]:

@@ -45,7 +45,9 @@ class IRFunction:
         self._known: dict[str, str] = {}
 
     def text(self, result: str = "void") -> str:
-        return "\n".join(["{", "entry:", *self._stack, *self.lines, f"ret {result}", "}"])
+        """It ends the function. The lines go now, as a writer's closures keep it for long."""
+        lines, self.lines, self._known = self.lines, [], {}
+        return "\n".join(["{", "entry:", *self._stack, *lines, f"ret {result}", "}"])
 
     def name(self) -> str:
         self._names += 1

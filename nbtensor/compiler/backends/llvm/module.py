@@ -48,6 +48,7 @@ from nbtensor.graph.dtypes import int64
 from nbtensor.native import Machine
 
 AHEAD = 8  # rows of a cache line or more are asked for this early, so `rows` must run that far on
+PREPARED = 2  # the offset of the byte that is set while the set-up need not be run again
 POLL = -1  # in place of a statement's number: fail if an interrupt is waiting
 _CYCLES_BETWEEN_POLLS = 10**7
 _LONGEST = 128  # calls in one function: the time to compile it grows faster than its length
@@ -79,6 +80,7 @@ class LlvmModule:
 
     def __init__(self, plan: Plan, machine: Machine, timed: bool = False) -> None:
         self._machine, self._threads, self._batched = machine, plan.threads, plan.batched
+        self._keeps_setup = plan.keeps_setup
         shared_out = [
             [parallelize(kernels, machine, plan.threads) for kernels in (s.setup, s.body)]
             for s in plan.schedules
@@ -121,8 +123,8 @@ class LlvmModule:
     ) -> str:
         function = IRFunction(self._machine, self._declarations)
         place = _Place(0, self._threads > 1, timed=False)
-        if setup:
-            function.emit(f"call {self._step(setup, place)}({place.arguments})")
+        set_up = f"call {self._step(setup, place)}({place.arguments})" if setup else None
+        steady = [feed for feed in schedule.feeds if buffer_of(feed).steady]
         count = len(schedule.feeds) + len(schedule.outputs)
         arrays = [
             function.emit(f"load ptr, ptr {function.advance('%arrays', 8 * n)}")
@@ -130,6 +132,21 @@ class LlvmModule:
         ]
         spaces, overwritten = arrays[len(schedule.feeds) :], {*schedule.feeds} & {*schedule.outputs}
         kernels = self._step(body, place._replace(timed=self._row_of_ticks > 0))
+        prepared = function.advance("%arena", PREPARED)
+
+        def prepare() -> None:
+            for feed, data in zip(schedule.feeds, arrays, strict=False):
+                if feed in steady:
+                    self._take_whole(function, feed, data, None)
+            if steady:
+                _wait(function, place, "i64 0")
+            if set_up:
+                function.emit(set_up)
+
+        if self._keeps_setup:
+            function.if_(function.emit(f"xor i1 {function.is_set(prepared)}, true"), prepare)
+        else:
+            prepare()
 
         def step(counter: Count) -> None:
             stop = f"i64 {counter.variables[0]}"
@@ -140,7 +157,7 @@ class LlvmModule:
             for feed, data in zip(schedule.feeds, arrays, strict=False):
                 if self._batched:
                     self._take_rows(function, feed, data, counter)
-                else:
+                elif feed not in steady:
                     self._take_whole(function, feed, data, targets.get(feed))
             for output, target in targets.items():
                 if buffer_of(output).borrowed and output not in overwritten:
@@ -155,6 +172,10 @@ class LlvmModule:
 
         function.each("%steps", 1, step)
         _wait(function, place, "i64 %steps")  # or the first thread's return would stop the others
+        if self._keeps_setup:
+            self._first_alone(
+                function, partial(function.lines.append, f"store i8 1, ptr {prepared}")
+            )
         return self._define(
             "i64", "loop", f"{_ARGUMENTS}, i64 %thread", function.text("i64 %steps")
         )

@@ -14,7 +14,7 @@ from nbtensor.compiler.backends.interface import ProgramSpec, check_arrays
 from nbtensor.compiler.backends.llvm import clock, libm
 from nbtensor.compiler.backends.llvm.elementwise import has_op
 from nbtensor.compiler.backends.llvm.kernels import FLAG, UNFINISHED
-from nbtensor.compiler.backends.llvm.module import AHEAD, POLL, LlvmModule
+from nbtensor.compiler.backends.llvm.module import AHEAD, POLL, PREPARED, LlvmModule
 from nbtensor.compiler.backends.llvm.workers import Workers, has_barrier
 from nbtensor.compiler.interrupts import interrupt_is_waiting, interrupts_deferred
 from nbtensor.compiler.ir import Access, Scalar, buffer_of
@@ -24,6 +24,7 @@ from nbtensor.graph.devices import Array
 from nbtensor.graph.subgraph import compute
 from nbtensor.native import Machine
 
+_OWN_MAPPING = 2**25  # bytes, from which on glibc never reuses freed memory for a block
 _HOST = ctypes.CFUNCTYPE(None, ctypes.c_int32)
 _POINTER = ctypes.c_void_p
 _LOOP = ctypes.CFUNCTYPE(ctypes.c_int64, _POINTER, ctypes.c_int64, _POINTER, _POINTER, _HOST)
@@ -70,6 +71,8 @@ class NativeRunner:
 
     def __init__(self, program: NativeProgram) -> None:
         self._program = program
+        if program.arena_size >= _OWN_MAPPING:
+            native.return_freed_memory()
         memory = np.zeros(program.arena_size + LINE, np.uint8)
         self._arena = memory[-memory.ctypes.data % LINE :]
         self._address = self._arena.ctypes.data
@@ -83,6 +86,11 @@ class NativeRunner:
     def load(self, state: Sequence[Array]) -> None:
         for slot, view in self._state.items():
             view[...] = state[slot]
+            self.refresh()
+
+    def refresh(self) -> None:
+        """Have the next call compute again what comes from the state and the unchanging feeds."""
+        self._arena[PREPARED] = 0
 
     def ticks(self) -> list[int]:
         """For a program that is timed, how long each kernel has taken so far."""
