@@ -35,7 +35,7 @@ from nbtensor import native
 from nbtensor.compiler.backends.llvm import crowding, libm, workers
 from nbtensor.compiler.backends.llvm.program import NativeProgram, NativeRunner
 from nbtensor.compiler.ir import Form, Kernel, buffer_of
-from nbtensor.compiler.passes.cuts import count_pieces, touched
+from nbtensor.compiler.passes.cuts import touched
 from nbtensor.compiler.passes.memory import LINE
 from nbtensor.compiler.passes.threads import ParallelKernel, parallelize
 from nbtensor.compiler.programs import ProfileInput
@@ -54,7 +54,7 @@ class Call(NamedTuple):
     """A kernel in a step. It has no `kernel` if it stands for the barrier after a loop."""
 
     kernel: Kernel | None
-    pieces: int
+    is_shared: bool
     waits: bool
     turns: int
 
@@ -62,9 +62,9 @@ class Call(NamedTuple):
 class Prediction(NamedTuple):
     """The seconds of a step, by where they go."""
 
-    even: float  # all pieces of the kernels that are cut, divided by the threads
+    even: float  # all pieces of the kernels that are shared out, divided by the threads
     uneven: float  # waiting for the busiest thread
-    serial: float  # kernels that are not cut
+    serial: float  # kernels that stay with the first thread
     memory: float
     barriers: float
 
@@ -117,12 +117,12 @@ def timed(program: NativeProgram, given: ProfileInput) -> tuple[float, NDArray[A
 def calls_in(kernels: Sequence[ParallelKernel], turns: int = 1) -> Iterator[Call]:
     for each in kernels:
         if not each.bodies:
-            yield Call(each.kernel, count_pieces(each.cuts), each.waits, turns)
+            yield Call(each.kernel, each.is_shared, each.waits, turns)
             continue
         assert each.kernel.head.form is Form.LOOP, "values decide how often it runs"
-        yield Call(None, 0, each.waits, turns)
+        yield Call(None, False, each.waits, turns)
         yield from calls_in(each.bodies[0], turns * each.kernel.head.detail)
-        yield Call(None, 0, each.is_shared, turns)
+        yield Call(None, False, each.is_shared, turns)
 
 
 def memory_traffic(calls: Sequence[Call], cache: float) -> list[float]:
@@ -161,7 +161,7 @@ def predict(calls: Sequence[Call], seconds: NDArray[Any], hardware: Hardware) ->
     starts = [0, *(place for place, call in enumerate(calls) if call.waits and place)]
     busiest = np.add.reduceat(seconds, starts).max(axis=1)
     moving = np.add.reduceat(memory_traffic(calls, hardware.cache), starts) / hardware.bandwidth
-    serial = sum(row[0] for call, row in zip(calls, seconds, strict=True) if call.pieces == 1)
+    serial = sum(row[0] for call, row in zip(calls, seconds, strict=True) if not call.is_shared)
     even = (seconds.sum() - serial) / threads
     waits = 2 + sum(call.turns for call in calls if call.waits)
     return Prediction(
@@ -206,7 +206,7 @@ def report(name: str, cores: Sequence[int], hardware: Hardware, list_worst: int)
     given, outside = fitted(name, 1)
     alone, _ = timed(NativeProgram(given.spec), given)
     tick = alone / pieces(given, 1)[1].sum()
-    cells, notes = [f"{alone * 1e3:.3g}"], []
+    cells = [f"{alone * 1e3:.3g}"]
     if THREADS > 1:
         shared, _ = timed(NativeProgram(given.spec, threads=THREADS), given)
         cells.append(f"{alone / shared:.2f}x")
@@ -220,9 +220,9 @@ def report(name: str, cores: Sequence[int], hardware: Hardware, list_worst: int)
     print(f"| {name} | {' | '.join([*cells, *(f'{x / step:.0%}' for x in losses)])} |", flush=True)
     lost = (ticks.max(axis=1) - ticks.mean(axis=1)) * tick
     for place in np.argsort(-lost)[:list_worst]:
-        head = (call := calls[place]).kernel.head
-        notes.append(f"{lost[place] / step:6.1%} {head.op} {head.dims} {head.inner}: {call.pieces}")
-    print(*notes, sep="\n", end="\n" * bool(notes))
+        if kernel := calls[place].kernel:
+            head, count = kernel.head, np.count_nonzero(ticks[place])
+            print(f"{lost[place] / step:6.1%} {head.op} {head.dims} {head.inner} in {count} pieces")
 
 
 def main() -> None:

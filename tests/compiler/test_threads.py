@@ -132,8 +132,9 @@ def test_sixteen_threads_share_nearly_all_of_a_convolution_and_a_norm(batch):
     assert sum(c.whole for c, _ in costs) > 10 * sum(c.of(cuts, {}) for c, cuts in costs)
 
 
-def test_a_recurrent_loop_is_cut_by_its_batch_and_never_waits():
-    kernels = shared_out(with_gradients(nn.GRU(64, 64), normal(50, 32, 64)), 2)
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+def test_a_recurrent_loop_is_cut_by_its_batch_and_never_waits(kind):
+    kernels = shared_out(with_gradients(kind(64, 64), normal(50, 32, 64)), 2)
     bodies = [each.bodies[0] for each in kernels if each.kernel.head.form is Form.LOOP]
     assert len(bodies) == 2
     assert all(count_pieces(each.cuts) == 2 and not each.waits for body in bodies for each in body)

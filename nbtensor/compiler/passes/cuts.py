@@ -25,6 +25,7 @@ from nbtensor.native import Machine, power_of_two
 _BYTES_A_CYCLE = 16  # that reach a core from outside its own caches
 _BYTES_BETWEEN_CORES = 4  # in a cycle, from a cache of another core
 _KEPT = 0.25  # times the cost, for an operand that stays in the cache from turn to turn
+_SHUFFLED = 4  # times the cycles of a copy, for a change of layout
 _TRANSFORMED = 4  # times the cost, for an operand of Winograd's method
 
 # For each buffer that several threads have written, its axes along which they did.
@@ -129,7 +130,9 @@ def ownership(access: Access, cuts: Cuts) -> Hashable:
 def _blocks(access: Access, cut: Cut) -> Iterator[Hashable]:
     """The axes of the buffer that the cut divides, each with the start and length of the blocks."""
     buffer, rank = buffer_of(access), len(access.shape)
-    for run in buffer.runs():
+    # Glued axes count as one. They can also count one by one, if the access reads them so.
+    apart = [run for run in buffer.glued if any(_moves(access, axis) for axis in run[:-1])]
+    for run in [*buffer.runs(), *((axis,) for run in apart for axis in run)]:
         weights = row_major([buffer.dims[axis] for axis in run])
         offset, steps = weighted_sum([access.at[axis] for axis in run], weights, rank)
         others = [steps[a] * (access.shape[a] - 1) for a in range(rank) if a != cut.axis]
@@ -139,12 +142,17 @@ def _blocks(access: Access, cut: Cut) -> Iterator[Hashable]:
             yield run, start, steps[cut.axis] * cut.length, cut.pieces
 
 
+def _moves(access: Access, axis: int) -> bool:
+    return any(access.at[axis].steps) or any(shift.steps[axis] for shift in access.shifts)
+
+
 class Costs:
     """About how many cycles a kernel's largest piece takes."""
 
     def __init__(self, kernel: Kernel, machine: Machine, in_loop: bool = False) -> None:
         self._kernel, self._machine = kernel, machine
         self._cycles = kernel_cycles(kernel, machine)
+        self._cycles *= _SHUFFLED if kernel.head.form is Form.TRANSPOSE else 1
         self._arrays = []
         for x in touched(kernel):
             weight = _KEPT if in_loop and not x.shifts and x.nbytes <= CACHE else 1

@@ -14,7 +14,9 @@ from nbtensor.native import Machine
 
 _LONG = 50_000  # cycles
 _PARTS = 32
-_FEW = 16  # vectors of results. A product needs four times as many, to fill each thread's tiles.
+_FEW = 16  # vectors of results
+_FEW_TILES, _FEW_DOTS = 64, 1024  # results of a product of matrices, which must fill whole tiles
+_DEEP = 64  # vectors in a part of a dot product, beside which adding up the lanes hardly counts
 
 
 def in_stages(kernels: list[Kernel], machine: Machine) -> list[Kernel]:
@@ -27,9 +29,7 @@ def _stages(kernel: Kernel, machine: Machine) -> list[Kernel]:
     head, dims, rank = kernel.head, kernel.dims, len(kernel.dims)
     if head.form is not Form.FOLD or kernel.winograd or (kernel.axis, kernel.dot) == (None, None):
         return [kernel]
-    across = kernel.axis if kernel.dot is None else None
-    results = math.prod(machine.vectors_in(n) if a == across else n for a, n in enumerate(dims))
-    if results >= _FEW * (4 if head.is_product else 1) or Costs(kernel, machine).whole < _LONG:
+    if not _has_few_results(kernel, machine) or Costs(kernel, machine).whole < _LONG:
         return [kernel]
     sizes = dims + head.inner
     units = {a: machine.lanes if a == kernel.dot else 1 for a in range(rank, len(sizes))}
@@ -62,6 +62,17 @@ def _stages(kernel: Kernel, machine: Machine) -> list[Kernel]:
     total.origin = head.origin
     last = Kernel([total, *kernel.statements[1:]], kernel.stored, kernel.axis)
     return [stage(0, parts, length), *([stage(parts, 1, rest)] if rest else []), last]
+
+
+def _has_few_results(kernel: Kernel, machine: Machine) -> bool:
+    head, dims = kernel.head, kernel.dims
+    across = kernel.axis if kernel.dot is None else None
+    results = math.prod(machine.vectors_in(n) if a == across else n for a, n in enumerate(dims))
+    if not head.is_product or len(dims) == 1:
+        return results < _FEW
+    if kernel.dot is not None and math.prod(head.inner) >= _PARTS * _DEEP * machine.lanes:
+        return results < _FEW_DOTS
+    return results < _FEW_TILES
 
 
 def _part_length(size: int, unit: int) -> int:

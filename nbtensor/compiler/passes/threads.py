@@ -1,8 +1,8 @@
 """Sharing a step out among threads.
 
-A large kernel is cut into pieces, and a small one stays with the first thread. Threads wait for
-each other only where one needs memory that another has used. The count of threads changes no sum,
-so the results are the same with any.
+A large kernel is cut into pieces, and a small one stays with one thread. Threads wait for each
+other only where one needs memory that another has used. The count of threads changes no sum, so
+the results are the same with any.
 """
 
 import math
@@ -27,7 +27,6 @@ MOST_THREADS = 256
 _WORTH_CUTTING = 8_000  # cycles in a piece of a kernel, or in a thread's part of a whole loop
 _WORTH_A_THREAD = 400_000  # cycles in a step
 _BARRIER = 1_000  # cycles, for each doubling of the threads
-_FIRST = "all of it is the first thread's"
 
 
 class ParallelKernel(NamedTuple):
@@ -35,11 +34,13 @@ class ParallelKernel(NamedTuple):
     cuts: Cuts = ()
     waits: bool = False  # all threads must have finished the earlier kernels
     bodies: Sequence[list["ParallelKernel"]] = ()
+    thread: int = 0  # that runs it, if it is not cut
 
     @property
     def is_shared(self) -> bool:
         """Whether other threads than the first have a part in it."""
-        return bool(self.cuts) or any(each.is_shared for body in self.bodies for each in body)
+        inside = (each.is_shared for body in self.bodies for each in body)
+        return bool(self.cuts or self.thread) or any(inside)
 
 
 def threads_worth_using(kernels: Sequence[Kernel], machine: Machine, most: int) -> int:
@@ -78,28 +79,39 @@ def _uncut(kernel: Kernel) -> ParallelKernel:
 class _Cutter:
     def __init__(self, machine: Machine, threads: int) -> None:
         self._machine, self._threads = machine, threads
+        self._updates = [0.0] * threads  # the cycles that each has been given
         self._spread: dict[Buffer, set[int | None]] = {}
 
-    def each(self, kernels: Sequence[Kernel], in_loop: bool = False) -> list[ParallelKernel]:
-        return [self._note(self._one(kernel, in_loop)) for kernel in kernels]
+    def each(
+        self, kernels: Sequence[Kernel], in_loop: bool = False, finer: int = 1
+    ) -> list[ParallelKernel]:
+        return [self._note(self._one(kernel, in_loop, finer)) for kernel in kernels]
 
     def _note(self, parallel: ParallelKernel) -> ParallelKernel:
         for x in parallel.kernel.stores() if parallel.cuts else ():
             self._spread[buffer_of(x)] = {moved_by(x, cut.axis) for cut in parallel.cuts}
         return parallel
 
-    def _one(self, kernel: Kernel, in_loop: bool) -> ParallelKernel:
+    def _one(self, kernel: Kernel, in_loop: bool, finer: int) -> ParallelKernel:
         if kernel.head.form is Form.LOOP:
             return ParallelKernel(kernel, bodies=[self._turn(kernel.bodies[0], kernel.head.detail)])
         if kernel.bodies:
             bodies = [_with_waits(self.each(body, in_loop)) for body in kernel.bodies]
             return ParallelKernel(kernel, bodies=bodies)
         costs, threads = Costs(kernel, self._machine, in_loop), self._threads
-        if (worth := int(costs.whole // _WORTH_CUTTING)) < 2:
-            return ParallelKernel(kernel)
+        if (worth := int(costs.whole * finer // _WORTH_CUTTING)) < 2:
+            return ParallelKernel(kernel, thread=self._thread_for(kernel, costs.whole))
         # With a divisor of the threads, kernels of unlike sizes still tend to be cut alike.
         pieces = next(n for n in range(min(worth, threads), threads + 1) if threads % n == 0)
         return ParallelKernel(kernel, costs.best_cuts(pieces, self._spread))
+
+    def _thread_for(self, kernel: Kernel, cycles: float) -> int:
+        """Nothing waits for the update of a small weight, so the threads take those in turn."""
+        if cycles < _WORTH_CUTTING / 8 or not any(s.commits for s in kernel.statements):
+            return 0
+        thread = min(range(self._threads), key=self._updates.__getitem__)
+        self._updates[thread] += cycles
+        return thread
 
     def _turn(self, body: list[Kernel], turns: int) -> list[ParallelKernel]:
         """Each kernel is cut as suits it, or all alike, so that the threads need not meet."""
@@ -107,6 +119,9 @@ class _Cutter:
         options = [apart := self.each(body, True)]
         costs = {kernel: Costs(kernel, self._machine, True) for kernel in body if not kernel.bodies}
         if turns * sum(each.whole for each in costs.values()) >= 2 * _WORTH_CUTTING:
+            # Between two large kernels, a small one that is cut needs no more barriers than before.
+            if not any(kernel.bodies for kernel in body):
+                options.append(self.each(body, True, finer=32))
             for cuts in _cuts_by_rows(body, self._machine, self._threads):
                 options.append([p._replace(cuts=cuts.get(p.kernel, p.cuts)) for p in apart])
 
@@ -165,7 +180,7 @@ def _uses(parallel: ParallelKernel) -> set[_Use]:
     for kernel in each_kernel([parallel.kernel]):
         stores = kernel.stores()
         for x in touched(kernel):
-            owners = ownership(x, parallel.cuts) if parallel.cuts else _FIRST
+            owners = ownership(x, parallel.cuts) if parallel.cuts else parallel.thread
             buffer = buffer_of(x)
             uses.add(_Use(buffer.offset, buffer.offset + buffer.size, x in stores, owners))
     return uses

@@ -275,6 +275,9 @@ class LlvmModule:
             run = partial(self._control if each.bodies else self._call, function, each, place)
             if place.with_others and not each.is_shared:
                 self._first_alone(function, run)
+            elif each.thread:
+                runner = function.once(f"urem i64 {each.thread}, {_running(function)}")
+                function.if_(function.once(f"icmp eq i64 %thread, {runner}"), run)
             else:
                 run()
             if not each.bodies:
@@ -333,7 +336,8 @@ class LlvmModule:
     def _call(self, caller: IRFunction, parallel: ParallelKernel, place: _Place) -> None:
         kernel, clock = parallel.kernel, None
         if place.timed:
-            clock = caller.advance("%arena", self.clocks + 8 * len(self.timed))
+            row = self.clocks + parallel.thread * self._row_of_ticks
+            clock = caller.advance("%arena", row + 8 * len(self.timed))
             self.timed.append(kernel)
         if kernel.head.form is Form.HOST:
             _timing(caller, clock, partial(_call_host, caller, len(self.hosted)))
