@@ -21,6 +21,34 @@ class Design(NamedTuple):
     batches: tuple[int, int]  # the least and the most rows
 
 
+class Stage(NamedTuple):
+    """One convolution."""
+
+    inputs: int
+    outputs: int
+    kernel: int
+    stride: int = 1
+    dilation: int = 1
+    groups: int = 1
+    transposed: bool = False
+
+    @property
+    def padding(self) -> int:
+        return (self.kernel - 1) * self.dilation // 2
+
+    def length_after(self, length: int) -> int:
+        lost = (self.kernel - 1) * self.dilation - 2 * self.padding
+        if self.transposed:
+            return (length - 1) * self.stride + lost + 1
+        return (length - lost - 1) // self.stride + 1
+
+    def __str__(self) -> str:
+        """Such as 64k3s2: outputs, kernel, stride (or t if transposed), dilation and groups."""
+        marks = {"st"[self.transposed]: self.stride, "d": self.dilation, "g": self.groups}
+        unusual = "".join(f"{mark}{value}" for mark, value in marks.items() if value > 1)
+        return f"{self.outputs}k{self.kernel}{unusual}"
+
+
 def size(choice: random.Random, low: float, high: float) -> int:
     return round(math.exp(choice.uniform(math.log(low), math.log(high))))
 
@@ -43,34 +71,69 @@ def dense(choice: random.Random) -> Design:
     return Design(name, model, (widths[0],), sum(a * b for a, b in pairwise(widths)), (64, 2048))
 
 
-def convolutional(axes: int, choice: random.Random) -> Design:
-    side = size(choice, 200, 2000) if axes == 1 else size(choice, 20, 72)
-    channels = [3, *sorted(size(choice, 12, 160) for _ in range(choice.randint(3, 6)))]
-    kernel, bend = choice.choice([3, 3, 5, 7][: 5 - axes]), choice.choice(["ReLU", "SiLU", "GELU"])
-    stages, products, length = [], 0, side
-    for a, b in pairwise(channels):
-        stride, dilation = choice.choice([(1, 1), (1, 1), (1, 2), (2 if length > 8 else 1, 1)])
-        stages.append((a, b, kernel, stride, kernel // 2 * dilation, dilation))
-        length = -(-length // stride)
-        products += a * b * (kernel * length) ** axes
-    normalises = choice.random() < 0.7
+def _stack(
+    title: str, stages: list[Stage], side: int, axes: int, choice: random.Random
+) -> Design:
+    """Convolutions one after another, on inputs of this `side`, and then the mean of each channel."""
+    bend, normalises = choice.choice(["ReLU", "SiLU", "GELU"]), choice.random() < 0.7
+    products, length = 0, side
+    for stage in stages:
+        stops = length if stage.transposed else stage.length_after(length)
+        products += stage.inputs * stage.outputs // stage.groups * (stage.kernel * stops) ** axes
+        length = stage.length_after(length)
 
     def model(library: ModuleType) -> Layer:
         nn, layers = library.nn, []
-        conv, norm = getattr(nn, f"Conv{axes}d"), getattr(nn, f"BatchNorm{axes}d")
         for stage in stages:
-            layers += [conv(*stage), *[norm(stage[1])] * normalises, getattr(nn, bend)()]
+            kind = getattr(nn, f"Conv{'Transpose' * stage.transposed}{axes}d")
+            settings = {"dilation": stage.dilation, "groups": stage.groups}
+            layers.append(kind(*stage[:4], stage.padding, **settings))
+            layers += [getattr(nn, f"BatchNorm{axes}d")(stage.outputs)] * normalises
+            layers.append(getattr(nn, bend)())
         pool = _layer(library, lambda x: x.mean(tuple(range(2, 2 + axes))))
-        return nn.Sequential(*layers, pool, nn.Linear(channels[-1], 10))
+        return nn.Sequential(*layers, pool, nn.Linear(stages[-1].outputs, 10))
 
-    name = f"conv{axes}d {'-'.join(map(str, channels))}, kernel {kernel}, on {side}"
-    return Design(name + ", norm" * normalises, model, (3, *[side] * axes), products, (8, 128))
+    name = f"{title} on {side}: {' '.join(map(str, stages))}, {bend}{', norm' * normalises}"
+    return Design(name, model, (stages[0].inputs, *[side] * axes), products, (8, 128))
 
 
-def recurrent(choice: random.Random) -> Design:
-    kind, gates = choice.choice([("LSTM", 4), ("LSTM", 4), ("GRU", 3)])
+def convolutional(axes: int, choice: random.Random) -> Design:
+    side = size(choice, 200, 2000) if axes == 1 else size(choice, 20, 72)
+    channels = [3, *sorted(size(choice, 12, 160) for _ in range(choice.randint(3, 6)))]
+    kernel = choice.choice([3, 4, 5, 7, 9] if axes == 1 else [3, 3, 4, 5])
+    stages, length = [], side
+    for a, b in pairwise(channels):
+        stride, dilation = choice.choice([(1, 1), (1, 1), (1, 2), (2, 1)]) if length > 8 else (1, 1)
+        stages.append(Stage(a, b, kernel, stride, dilation))
+        length = stages[-1].length_after(length)
+    return _stack(f"conv{axes}d", stages, side, axes, choice)
+
+
+def grouped(choice: random.Random) -> Design:
+    """A convolution in groups between two of 1 x 1, as in ResNeXt. It may be depthwise."""
+    stages, each = [Stage(3, size(choice, 16, 48), 3)], choice.choice([1, 4, 8, 16, 32])
+    kernel = choice.choice([3, 5, 7] if each == 1 else [3])
+    for outputs in sorted(size(choice, 24, 160) for _ in range(choice.randint(2, 3))):
+        groups = max(size(choice, 48, 256) // each, 2)
+        wide, stride = groups * each, choice.choice([1, 1, 2])
+        stages.append(Stage(stages[-1].outputs, wide, 1))
+        stages += [Stage(wide, wide, kernel, stride, groups=groups), Stage(wide, outputs, 1)]
+    return _stack("grouped", stages, size(choice, 20, 56), 2, choice)
+
+
+def transposed(choice: random.Random) -> Design:
+    """An autoencoder, which halves an image a few times and then doubles it again."""
+    channels = [3, *sorted(size(choice, 16, 200) for _ in range(choice.randint(2, 4)))]
+    kernel, pairs = choice.choice([3, 4, 4, 5]), list(pairwise(channels))
+    stages = [Stage(a, b, kernel, 2) for a, b in pairs]
+    stages += [Stage(b, a, kernel, 2, transposed=True) for a, b in reversed(pairs)]
+    return _stack("autoencoder", stages, size(choice, 32, 96), 2, choice)
+
+
+def recurrent(stacked: bool, choice: random.Random) -> Design:
+    kind, gates = choice.choice([("LSTM", 4), ("LSTM", 4), ("GRU", 3)][: 3 - stacked])
     inputs, hidden, length = size(choice, 16, 256), size(choice, 64, 512), size(choice, 20, 200)
-    depth, ways = choice.randint(1, 3), choice.choice([1, 1, 2])
+    depth, ways = choice.randint(2, 4) if stacked else 1, choice.choice([1, 1, 2])
 
     def model(library: ModuleType) -> Layer:
         nn, settings = library.nn, {"batch_first": True, "bidirectional": ways == 2}
@@ -103,14 +166,21 @@ def transformer(choice: random.Random) -> Design:
 KINDS = {
     "conv2d": partial(convolutional, 2),
     "transformer": transformer,
-    "recurrent": recurrent,
+    "stacked": partial(recurrent, True),
     "conv1d": partial(convolutional, 1),
+    "grouped": grouped,
+    "recurrent": partial(recurrent, False),
+    "transposed": transposed,
     "dense": dense,
 }
 
 
-def draw(kind: str, choice: random.Random) -> tuple[str, RealModel, float]:
-    """A model's name, the model, and about how many operations the products of a step take."""
+def draw(seed: int, number: int) -> tuple[str, RealModel, float]:
+    """A model's name, the model, and about how many operations the products of a step take.
+
+    The kinds take turns. A model is drawn again only if its size is out of range.
+    """
+    kind, choice = list(KINDS)[number % len(KINDS)], random.Random(f"{seed} {number}")
     while True:
         design = KINDS[kind](choice)
         batch = size(choice, *design.batches)
