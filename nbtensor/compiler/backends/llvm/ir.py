@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+import re
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -41,7 +43,7 @@ class IRFunction:
         self.lines: list[str] = []
         self._stack: list[str] = []
         self._block = "entry"
-        self._names = 0
+        self._prefix, self._names = "v", 0
         self._known: dict[str, str] = {}
 
     def text(self, result: str = "void") -> str:
@@ -51,7 +53,7 @@ class IRFunction:
 
     def name(self) -> str:
         self._names += 1
-        return f"v{self._names}"
+        return f"{self._prefix}{self._names}"
 
     def emit(self, instruction: str) -> str:
         name = "%" + self.name()
@@ -78,6 +80,29 @@ class IRFunction:
             return self.emit(instruction)
         self.lines.append(instruction)
         return ""
+
+    def apart(self, body: Callable[[], object]) -> None:
+        """Call body() in a function of its own, which like code in other kernels shares.
+
+        It has all the registers to itself. Otherwise LLVM keeps the constants of nearby code in
+        some, and a product's totals on the stack. Only pointers and integers enter; nothing leaves.
+        """
+        outer = dict(vars(self))
+        vars(self).update(vars(IRFunction(self.machine, self.declarations)))
+        self._prefix = outer["_prefix"] + "v"
+        body()
+        text, arguments = self.text(), dict[str, str]()
+        from_outside = rf"%(?!entry|{self._prefix}\d)[\w.]+"
+        kinds = {name: kind for kind, name in re.findall(rf"\b(ptr|i1) ({from_outside})", text)}
+        text = re.sub(from_outside, lambda m: arguments.setdefault(m[0], f"%a{len(arguments)}"), text)
+        given, taken = (
+            ", ".join(f"{kinds.get(pair[0], 'i64')} {pair[side]}" for pair in arguments.items())
+            for side in (0, 1)
+        )
+        name = "part" + hashlib.sha256(text.encode()).hexdigest()[:16]
+        self.declarations[f"define internal void @{name}({taken}) nounwind {text}"] = None
+        vars(self).update(outer)
+        self.lines.append(f"call void @{name}({given})")
 
     # Control
 

@@ -293,9 +293,9 @@ class WinogradWriter(PanelWriter):
 
         def one(p: Count) -> None:
             self.function.each(rows, 1, lambda n: row(self._sum([p, n], [rows, 1])))
-            body(p)
+            self.function.apart(lambda: body(p))
 
-        self.function.each(layout.points, 1, one)
+        self.function.apart(lambda: self.function.each(layout.points, 1, one))
 
     def _prefetch_row(self, arrays: list[Access], start: Point, axis: int, channels: int) -> None:
         def line(channel: Count) -> None:
@@ -356,7 +356,7 @@ class WinogradWriter(PanelWriter):
         corners = product(*((Count(), Count((), length - 1)) for length in shape))
         total = reduce(Vector.__add__, (self._vector(parked(index)) for index in corners))
         wrong = (total - total).ne(0) & self.lanes_in_use(point([Count()] * len(shape)), self.run)
-        function.if_(wrong.any(), lambda: self._each(used, plainly))
+        function.if_(wrong.any(), lambda: function.apart(lambda: self._each(used, plainly)))
         self._each(
             used[:-1], lambda index: function.each(used[-1], together, lambda j: some(index, j))
         )
@@ -415,18 +415,17 @@ class WinogradWriter(PanelWriter):
             function.each(width * lanes, lanes, channels)
 
         def block(first: Count, count: str) -> None:
-            function.each(
-                count, 1, lambda t: self._take_inputs(self._corner(point, first.plus(t))[0], t)
-            )
-            self._each_point(
-                point,
-                first,
-                width,
-                lambda p: function.each(count, layout.height, lambda t: multiply(p, t)),
-            )
+            def rows(p: Count) -> None:
+                function.each(count, layout.height, lambda top: multiply(p, top))
+
+            def take(tile: Count) -> None:
+                self._take_inputs(self._corner(point, first.plus(tile))[0], tile)
+
+            function.apart(lambda: function.each(count, 1, take))
+            self._each_point(point, first, width, rows)
             function.each(count, 1, lambda tile: give(first, tile))
 
-        self._each_weight(point, width, self._take_weights)
+        function.apart(lambda: self._each_weight(point, width, self._take_weights))
         self._each_block(block)
 
     def _take_weights(
@@ -475,7 +474,7 @@ class WinogradWriter(PanelWriter):
             def rows(p: Count) -> None:
                 function.tiles(layout.depth, height, lambda top, n: multiply(p, top, n, count))
 
-            function.each(count, 1, lambda tile: take(first, tile))
+            function.apart(lambda: function.each(count, 1, lambda tile: take(first, tile)))
             self._each_point(point, first, width, rows)
 
         def give(
