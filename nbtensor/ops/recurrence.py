@@ -2,7 +2,7 @@
 
 Each op takes the `drive`, which is all that the gates get from the input, worked out beforehand for
 every step in one matrix product: (steps, batch, gates * hidden). Only the part that depends on the
-previous state is left in the loop. Backward opens the gates again, for all steps at once.
+previous state is left in the loop. Backward opens the gates again.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ import numpy as np
 
 from nbtensor.graph.dtypes import int64
 from nbtensor.graph.errors import ShapeError
-from nbtensor.graph.op import OUT, Builder, Kind, Mapped, Op, Spec, Value
+from nbtensor.graph.op import OUT, Builder, Kind, Mapped, Op, Operand, Spec, Value
 from nbtensor.ops.activations import masked, relu
 from nbtensor.ops.control import stepped, zeros_like
 from nbtensor.ops.functions import tanh
@@ -244,29 +244,36 @@ class LSTM(Recurrence):
         self, g: Value, out: Value, drive: Value, weight: Value, h: Value, c: Value
     ) -> Sequence[Value]:
         hs, cs, sums = out
-        old = _before(h, hs)
-        write, keep, candidate, read = self.open(sums)
-        shown = tanh(cs)
-        h_by_c = read * (1 - shown * shown)
-        # How c moves with the sums inside the first three gates, and h with that inside the last.
-        slopes = concat(
-            candidate * write * (1 - write),
-            _before(c, cs) * keep * (1 - keep),
-            write * (1 - candidate * candidate),
-            hs * (1 - read),
-            axis=2,
-        )
+        # NumPy does best with all steps at once, and compiled code with one that is in the cache.
+        in_turn, saved = isinstance(sums, Operand), (sums, _before(c, cs), cs)
 
         def step(g_h: Value, g_c: Value, *row: Value) -> Value:
-            g_own_h, g_own_c, g_own_sums, h_by_c, slopes, keep = row
+            g_own_h, g_own_c, g_own_sums, *rest = row
+            slopes, h_by_c, keep = self.slopes(*rest) if in_turn else rest
             g_h = g_own_h + g_h
             g_c = g_own_c + g_c + g_h * h_by_c
             g_sums = concat(g_c, g_c, g_c, g_h, axis=1) * slopes + g_own_sums
             return (matmul(g_sums, weight), g_c * keep), (g_sums,)
 
-        nothing, rows = zeros_like(h), [*g, h_by_c, slopes, keep]
+        nothing, rows = zeros_like(h), [*g, *(saved if in_turn else self.slopes(*saved))]
         (g_h, g_c), (g_drive,) = stepped(step, [nothing, nothing], rows, reverse=True)
-        return g_drive, matmul(as_rows(g_drive).T, as_rows(old)), g_h, g_c
+        return g_drive, matmul(as_rows(g_drive).T, as_rows(_before(h, hs))), g_h, g_c
+
+    def slopes(self, sums: Value, old_c: Value, c: Value) -> tuple[Value, Value, Value]:
+        """How the state moves with the sums, how h moves with c, and how c does with the old c.
+
+        The sums inside the first three gates move c, and the one inside the last moves h.
+        """
+        write, keep, candidate, read = self.open(sums)
+        shown = tanh(c)
+        by_sums = concat(
+            candidate * write * (1 - write),
+            old_c * keep * (1 - keep),
+            write * (1 - candidate * candidate),
+            read * shown * (1 - read),
+            axis=c.ndim - 1,
+        )
+        return by_sums, read * (1 - shown * shown), keep
 
     def onnx(self, builder: Builder, drive: Value, weight: Value, h: Value, c: Value) -> Value:
         hs, _, cs = self.onnx_layer(builder, drive, weight, [h, c], (0, 3, 1, 2))

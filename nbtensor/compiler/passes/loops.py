@@ -1,8 +1,9 @@
 """Tidying the loops and branches of a simplified graph, which simplifying cannot see across."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 from nbtensor.capture.fingerprints import frozen_attrs
@@ -11,12 +12,15 @@ from nbtensor.graph.node import Node, make_node
 from nbtensor.graph.subgraph import Subgraph, depending_on, input_like
 from nbtensor.graph.walk import interpret
 from nbtensor.ops.control import Control, apart, cond, scan, while_loop
+from nbtensor.ops.elementwise import Elementwise
 from nbtensor.ops.matmul import matmul
-from nbtensor.ops.movement import reshape
+from nbtensor.ops.movement import concat, reshape
+from nbtensor.ops.slicing import index
 from nbtensor.ops.sources import pick
 
 # (a control node, its new inputs) -> a node for each of its results that is used, by their numbers
 _Replacement = Callable[[Node, list[Node]], Any]
+_MOST_PARTS = 4  # of a `concat`, for each of which the ops that follow it are written out
 
 
 def tidy_loops(graph: Subgraph) -> Subgraph:
@@ -129,6 +133,40 @@ def _with_products_outside(node: Node, operands: list[Node]) -> list[Node]:
     )
     pairs = zip(body.outputs, results, strict=True)
     return [for_all_rows(y, result) if y in after else result for y, result in pairs]
+
+
+def with_concats_last(body: Subgraph) -> Subgraph:
+    """f(concat(a, b)) as concat(f(a), f(b)), so that a cell's gates all share one kernel."""
+    readers = Counter([*body.outputs, *(x for node in body.nodes for x in node.inputs)])
+
+    def cuts(joined: Node) -> tuple[int, list[int]]:
+        axis = joined.attrs["axis"]
+        return axis - joined.ndim, [0, *accumulate(x.shape[axis] for x in joined.inputs)]
+
+    def parts(x: Node, like: Node) -> Sequence[Node]:
+        axis, ends = cuts(like)
+        if x.ndim < -axis or x.shape[axis] == 1:
+            return [x] * len(like.inputs)
+        if x.op is concat and cuts(x) == cuts(like):
+            return x.inputs
+        before, after = [slice(None)] * (x.ndim + axis), [slice(None)] * (-axis - 1)
+        keys = ((*before, slice(*pair), *after) for pair in pairwise(ends))
+        return [make_node(index, (x,), {"key": key}) for key in keys]
+
+    def moved(node: Node, inputs: list[Node]) -> Node:
+        is_plain = isinstance(node.op, Elementwise) and not node.attrs
+        for old, x in zip(node.inputs, inputs, strict=True):
+            is_joined = x.op is concat and x.shape == node.shape and len(x.inputs) <= _MOST_PARTS
+            if is_plain and is_joined and readers[old] == 1 and all(all(y.shape) for y in x.inputs):
+                operands = zip(*(parts(each, x) for each in inputs), strict=True)
+                results = [make_node(node.op, each) for each in operands]
+                whole = make_node(concat, tuple(results), x.attrs)
+                for made in (*results, whole):
+                    made.scope = node.scope
+                return whole
+        return node.with_inputs(inputs)
+
+    return Subgraph(body.inputs, interpret(body.outputs, moved, {x: x for x in body.inputs}))
 
 
 def _trimmed(graph: Subgraph) -> Subgraph:

@@ -21,7 +21,7 @@ from nbtensor.compiler.ir import (
     buffer_of,
 )
 from nbtensor.compiler.passes import bfloat16
-from nbtensor.compiler.passes.loops import tidy_loops
+from nbtensor.compiler.passes.loops import tidy_loops, with_concats_last
 from nbtensor.compiler.passes.scalars import in_scalars
 from nbtensor.compiler.passes.simplify import number_of, simplify
 from nbtensor.compiler.passes.statements import Writer, filled, fresh, ramp
@@ -219,11 +219,8 @@ class _Lowering:
         return out
 
     def _move_concat(self, node: Node, *parts: Access) -> Access:
-        out, axis, start = fresh(node.shape, node.dtype), node.attrs["axis"], 0
-        for part in parts:
-            key = [slice(None)] * node.ndim
-            key[axis] = slice(start, start := start + part.shape[axis])
-            self.writer.paste(out.sliced(key), part)
+        out = fresh(node.shape, node.dtype)
+        self.writer.paste_all(out, parts, node.attrs["axis"])
         return out
 
     def _move_gather(self, node: Node, x: Access, *indices: Access) -> Access | None:
@@ -276,6 +273,7 @@ class _Lowering:
         y: list[Access],
     ) -> Writer:
         """Write a loop's body. What is the same in every turn is computed before the loop."""
+        body = with_concats_last(body) if writer.lanes else body
         writer.carried = {part.source for part in carry}
         given = map(_unless_empty, [*carry, *x, *constants])
         values: dict[Node, Any] = dict(zip(body.inputs, given, strict=True))
@@ -308,7 +306,10 @@ class _Lowering:
         for node in body.nodes:
             (value,) = interpret([node], self._lower, values)
             for place in (place for output, place in wanted if output is node):
-                writer.paste(place, value)
+                if node.op is concat and writer.lanes:
+                    writer.paste_all(place, [values[x] for x in node.inputs], node.attrs["axis"])
+                else:
+                    writer.paste(place, value)
         self.writer, self.spare = outer
 
     # Ops that compute

@@ -223,6 +223,17 @@ class Writer:
             )
         )
 
+    def paste_all(self, place: Access, parts: Sequence[Access], axis: int) -> None:
+        """place[...] = concat(parts, axis)"""
+        key, start, pastes = [slice(None)] * len(place.shape), 0, []
+        for part in parts:
+            key[axis] = slice(start, start := start + part.shape[axis])
+            self.paste(place.sliced(key), part)
+            pastes += self.body[-1:] if 0 not in part.shape else []
+        # The parts do not overlap, so like ones may share a loop. In a body, each kernel counts.
+        for earlier, later in pairwise(pastes if self.lanes and self._outer else ()):
+            later.after[earlier] = earlier.dims == later.dims
+
     def own(self, value: Access, **traits: bool) -> Access:
         """`value` in a buffer of its own, in which every element has a place."""
         place = fresh(value.shape, value.dtype, **traits)
