@@ -19,8 +19,10 @@ from nbtensor.graph.errors import GraphError, ShapeError, refusal
 from nbtensor.graph.membership import nearest_member
 from nbtensor.graph.scopes import as_one_op
 from nbtensor.optim import clipping, saved_settings
+from nbtensor.optim.retracing import traced_once
 from nbtensor.optim.schedules import Plateau, plateau_in
 from nbtensor.optim.updates import (
+    UpdateRule,
     apply_update,
     is_state_for,
     keep_freed_memory,
@@ -213,9 +215,12 @@ class Optimizer:
         for rule, params in now._rules(self._factor()):
             if on_arrays and params and params[0]._storage.device is not CPU:
                 params = rule._update_together(params, grads)
+            update: UpdateRule = rule.update
+            if self._built_in and trace is not None and not trace.defines_graph:
+                update = traced_once(update, trace)
             for param in params:
                 if (grad := grads.get(param)) is not None:
-                    apply_update(rule.update, param, grad, rule._state_of(param), on_arrays)
+                    apply_update(update, param, grad, rule._state_of(param), on_arrays)
                 elif (storage := traced_or_self(param)._storage).is_summing():
                     storage.fresh = False
 

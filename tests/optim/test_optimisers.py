@@ -251,3 +251,20 @@ P = nn.Parameter([1.0])
 def test_bad_input_gets_a_clear_error(call, error, words):
     with pytest.raises(error, match=words):
         call()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_rule_that_is_traced_once_moves_each_parameter_as_eager_code_does(kind):
+    def optimizer():
+        starts = [0.5, [1.0, -2.0], [[0.5, 0.25, -1.0]], [1.5]]
+        params = [nn.Parameter(nbt.tensor(x)) for x in starts]
+        params += [nn.Parameter(nbt.tensor(x, dtype=nbt.float64)) for x in starts[1:3]]
+        return kind(params, lr=0.01, weight_decay=0.1, schedule=optim.CosineDecay(6))
+
+    ours, theirs = optimizer(), optimizer()
+    step = nbt.jit(lambda: descend(ours), strict=True)
+    for _ in range(3):
+        step(), descend(theirs)
+    np.testing.assert_allclose(values(ours), values(theirs), rtol=1e-5)
+    sums = [node for node in step._latest.graph().nodes if node.op.name == "astype"]
+    assert len(sums) < 16  # each setting is converted once, and not for each parameter
