@@ -2,7 +2,7 @@
 
 Each is written by both of PyTorch's exporters, with a free batch axis. Beside them go PyTorch's
 answers at another batch size, before and after one step of gradient descent. A fifth reads a packed
-sequence.
+sequence, and a sixth has tied weights beside copies.
 It needs torch, onnx and onnxscript:
 
     .venv-bench/bin/python scripts/export_from_pytorch.py
@@ -80,6 +80,27 @@ class PackedReader(nn.Module):
         return self.head(nn.utils.rnn.pad_packed_sequence(self.lstm(packed)[0], True)[0])
 
 
+class Tied(nn.Module):
+    """Equal weights of every kind: tied, used twice, and fresh copies that are to train apart."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.words = nn.Embedding(7, width)
+        self.original = nn.Sequential(nn.Linear(width, width), nn.LayerNorm(width))
+        self.copy = copy.deepcopy(self.original)
+        self.twice = nn.Linear(width, width, bias=False)
+        self.first, self.second = nn.Linear(width, width), nn.Linear(width, width)
+        self.second.weight = self.first.weight
+        self.head = nn.Linear(width, 7, bias=False)
+        self.head.weight = self.words.weight
+
+    def forward(self, tokens):
+        x = self.words(tokens)
+        for layer in (self.original, self.copy, self.twice, self.twice, self.first, self.second):
+            x = layer(x).tanh()
+        return self.head(x)
+
+
 def convolutional():
     return nn.Sequential(
         *(nn.Conv2d(2, 3, 3, padding=1), nn.BatchNorm2d(3), nn.ReLU(), nn.MaxPool2d(2)),
@@ -112,7 +133,8 @@ def export(name, model, example):
         kept = [entry for entry in node.metadata_props if not entry.key.endswith("stack_trace")]
         del node.metadata_props[:]
         node.metadata_props.extend(kept)
-    del proto.graph.metadata_props[:]
+    if not isinstance(model, Tied):  # only that needs the list of parameters
+        del proto.graph.metadata_props[:]
     onnx.save(proto, new)
 
 
@@ -125,6 +147,19 @@ def after_a_step(model, x):
     model(x).square().mean().backward()
     torch.optim.SGD(model.parameters(), lr=RATE).step()
     return model(x)
+
+
+def export_tied():
+    """The newer exporter stores equal tensors once only if they have up to 1,024 elements."""
+    torch.manual_seed(0)
+    answers = {}
+    for name, width in (("tied", 4), ("tied_wide", 33)):
+        model, x = Tied(width).eval(), torch.randint(7, (5, 4))
+        export(name, model, x[:2])
+        found = {"x": x, "scores": model(x), "stepped": after_a_step(model, x)}
+        answers |= {f"{name}_{key}": value.detach().numpy() for key, value in found.items()}
+    (FOLDER / "tied_wide_torchscript.onnx").unlink()
+    np.savez(FOLDER / "tied_answers.npz", **answers)
 
 
 def main():
@@ -149,6 +184,7 @@ def main():
         input_names=["x", "n"],
         dynamic_axes={"x": {0: "batch", 1: "length"}, "n": {0: "batch"}},
     )
+    export_tied()
 
 
 if __name__ == "__main__":

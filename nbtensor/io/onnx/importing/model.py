@@ -1,5 +1,6 @@
 """From an ONNX model to the definition of a static graph."""
 
+import logging
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -101,6 +102,13 @@ def _definition(
         if (name := variable.node.attrs["name"]) not in taken:
             names[variable.node] = name
             taken.add(name)
+    if undecided := importer.ties.undecided:
+        logging.getLogger("nbtensor").warning(
+            "nbtensor: %s have equal weights, and the file does not show whether they share them. "
+            "They train apart, as copies. If they are tied, export with dynamo=True or with "
+            "do_constant_folding=False.",
+            f"{' and '.join(undecided[0][:2]):.200}",
+        )
     classes = classes_of(model.graph)
     return Definition(
         nodes, names, placeholders, variables, outputs, guesses=guesses, classes=classes

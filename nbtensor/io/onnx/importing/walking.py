@@ -22,6 +22,7 @@ from nbtensor.io.onnx.importing.layers import layers_of
 from nbtensor.io.onnx.importing.rules import RULES, NodeContext
 from nbtensor.io.onnx.importing.sizes import Undecided, check_shape
 from nbtensor.io.onnx.importing.tables import named_classes
+from nbtensor.io.onnx.importing.ties import Ties
 from nbtensor.io.onnx.importing.weights import ModelState, Weight
 
 Walk: TypeAlias = Generator[Any, list[Any], list[Any]]
@@ -53,6 +54,7 @@ class GraphImporter:
         self._scopes: dict[tuple[Scope | None, str], Scope] = {}
         self._weights: dict[int, tuple[GraphProto, dict[str, Weight]]] = {}
         self._nodes = 0
+        self.ties = Ties(model.graph, self._initialisers(model.graph))
 
     def results(self, graph: GraphProto, inputs: dict[str, Any], opset: int) -> list[Any]:
         """The outputs of the model's own graph."""
@@ -99,6 +101,10 @@ class GraphImporter:
                 scope = self._scope(scope, name, kind)
             label = context.caller or protos.label(node)
             inputs = [_find(context, name, label) if name else None for name in node.input]
+            for position, value in enumerate(inputs):
+                if isinstance(value, Weight) and node.output:
+                    place = node.output[0], position, value.name
+                    inputs[position] = self.ties.meant.get(place, value)
             with _blaming(label):
                 results = yield from self._node(node, inputs, context, scope)
                 for name, value in zip(node.output, results, strict=False):
@@ -120,7 +126,7 @@ class GraphImporter:
         schema = _schema(node, inputs, attributes, opset)
         if op == "Identity" and isinstance(inputs[0], Weight) and len(context.values.maps) == 1:
             # So PyTorch's older exporter writes a parameter that happens to equal another.
-            return [replace(inputs[0], name=node.output[0], made={})]
+            return [inputs[0].twin(node.output[0])]
         SCOPE.set(scope)
         inputs = [self._read(value, op, position) for position, value in enumerate(inputs)]
         if op not in RULES:

@@ -19,7 +19,6 @@ from nbtensor.graph.definition import Variable, VariableRole
 from nbtensor.graph.dtypes import DType, uint64
 from nbtensor.graph.node import Node, make_node
 from nbtensor.graph.op import Kind
-from nbtensor.graph.scopes import SCOPE
 from nbtensor.graph.sizes import Shape
 from nbtensor.graph.subgraph import bodies_in
 from nbtensor.io.onnx.importing import weights
@@ -56,13 +55,29 @@ class Weight:
     values: NDArray[Any]
     notes: Mapping[str, str]
     from_pytorch: bool  # which keeps the model's own names, and stores buffers as it does weights
-    made: dict[tuple[Use, str], Tensor] = field(default_factory=dict)
+    made: dict[Use, Tensor] = field(default_factory=dict)
+    transposes: "Weight | None" = None  # it is no weight of its own, but the transpose of this
+
+    def twin(self, name: str) -> "Weight":
+        """Another parameter with the same values."""
+        return replace(self, name=name, made={})
+
+    @cached_property
+    def folded_from(self) -> list[str]:
+        return re.findall(r"'([^']*)'", self.notes.get(_FOLDED_FROM, ""))
+
+    @property
+    def is_folded(self) -> bool:
+        return bool(self.folded_from)
+
+    @property
+    def is_noted(self) -> bool:
+        return self.is_folded or _KIND in self.notes
 
     @cached_property
     def own_names(self) -> list[str]:
         """What the model called it, or called the tensors that it was folded from."""
-        sources = re.findall(r"'([^']*)'", self.notes.get(_FOLDED_FROM, ""))
-        return [name for name in sources or [self.name] if not weights.is_generated(name)]
+        return [name for name in self.folded_from or [self.name] if not weights.is_generated(name)]
 
     def use(self, op: str, position: int) -> Use:
         said = self.notes.get(_KIND)
@@ -113,25 +128,21 @@ class ModelState:
 
     def read(self, weight: Weight, op: str, position: int) -> Tensor:
         """The tensor for one use. Exporters store equal values once, whatever they are for."""
-        use, layer = weight.use(op, position), ""
-        # PyTorch's newer exporter would so tie the zero biases of an untrained model.
-        if weight.notes.get(_KIND) == "PARAMETER" == use.upper() and weight.is_uniform:
-            layer = ".".join(scope.path) if (scope := SCOPE.get()) else ""
-        if (use, layer) not in weight.made:
+        if weight.transposes is not None:
+            return self.read(weight.transposes, op, position).T
+        if (use := weight.use(op, position)) not in weight.made:
             if use == "constant":
                 made = as_constant(weight.values, weight.values.dtype)
             else:
-                again = layer and any(other == use for other, _ in weight.made)
-                name = f"{layer}.{weight.name.rpartition('.')[2]}" if again else weight.name
-                made = self._variable(name, weight.values, "buffer")
+                made = self._variable(weight.name, weight.values, "buffer")
                 self._folder.initial[made._node()] = weight.values
                 self._weights[made._node()] = weight, use
-            weight.made[use, layer] = made
+            weight.made[use] = made
         if op in _SPELLED_OUT and position:
-            self._in_layers.add(weight.made[use, layer]._node())
+            self._in_layers.add(weight.made[use]._node())
         if (op, position) in _STATISTICS:
             self._statistics.add(weight.name)
-        return weight.made[use, layer]
+        return weight.made[use]
 
     def settled(self, nodes: Sequence[Node]) -> tuple[list[Variable], set[Node]]:
         """The variables among `nodes`, and those of them whose being trained or not is a guess."""
