@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from plain_loops import assert_close, assert_trains_alike, batches_of, plain_loop, sgd
 from torch import nn, optim
 from torch.optim import lr_scheduler
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 import nbtensor as nbt
@@ -205,7 +206,21 @@ def inferring(self, x):
     return x + twice
 
 
+def saving_roughly(self, x):
+    with torch.autograd.graph.saved_tensors_hooks(torch.round, torch.clone):
+        return x * x
+
+
+def normalising_twice(self, x):
+    def block(x):
+        return F.batch_norm(x, self.total, self.total.new_ones(6), training=True).tanh()
+
+    return checkpoint(block, x, use_reentrant=False)
+
+
 OBSTACLES = {
+    "hooks on the tensors that are saved": saving_roughly,
+    "changes 1.total, which is in a block that checkpoint runs twice": normalising_twice,
     "seeds PyTorch's generator": seeding,
     "inference_mode": inferring,
     "use of lgamma, digamma": lambda self, x: (x.abs() + 1).lgamma() + (x.abs() + 1).digamma(),
@@ -224,6 +239,40 @@ def test_what_cannot_be_translated_runs_in_pytorch(reason, caplog):
     run = assert_trains_alike(network(Wrapped(OBSTACLES[reason])), rows(), F.cross_entropy)
     (line,) = caplog.messages
     assert run.backend == "eager" and "PyTorch's own kernels" in line and reason in line
+
+
+def checkpointed(*layers, reentrant=False):
+    wrapped = Wrapped(lambda self, x: checkpoint(self.block, x, use_reentrant=reentrant))
+    wrapped.block = nn.Sequential(*layers)
+    return wrapped
+
+
+@pytest.mark.parametrize(
+    ("middle", "backend"),
+    [
+        (lambda: [checkpointed(nn.BatchNorm1d(6), nn.Tanh())], "eager"),
+        (lambda: [checkpointed(nn.BatchNorm1d(6), reentrant=True)], "eager"),
+        (lambda: [checkpointed(Wrapped(averaging), nn.Tanh())], "eager"),
+        (lambda: [checkpointed(nn.BatchNorm1d(6).eval(), nn.Tanh())], "llvm"),
+        (lambda: [nn.BatchNorm1d(6), checkpointed(nn.Linear(6, 6), nn.ReLU(True))], "llvm"),
+    ],
+)
+def test_a_block_under_checkpoint_changes_its_buffers_as_often_as_in_pytorch(middle, backend):
+    assert assert_trains_alike(network(*middle()), rows(), F.cross_entropy).backend == backend
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+def test_a_reentrant_checkpoint_on_the_data_stops_only_its_own_gradients():
+    def after(self, x):
+        with torch.no_grad():
+            mean = x.mean()
+        return x - mean
+
+    model = nn.Sequential(checkpointed(nn.Linear(4, 4), reentrant=True), network(Wrapped(after)))
+    twin = copy.deepcopy(model)
+    fit(model)
+    plain_loop(twin, batches_of(rows(), 8), F.cross_entropy, sgd(twin))
+    assert_close(model.state_dict(), twin.state_dict())
 
 
 def test_an_iterator_is_neither_frozen_nor_advanced_by_the_attempt(caplog):
@@ -563,6 +612,24 @@ def test_a_loader_gives_the_batches_that_it_gives_a_plain_loop(name):
     run = fit(network(), LOADERS[name](), epochs=3, compile=True)
     twin, loader = network(), LOADERS[name]()
     batches = (batch for _ in range(3) for batch in loader)
+    assert_close(run.history["loss"], plain_loop(twin, batches, F.cross_entropy, sgd(twin)))
+
+
+class Labelled(Rows):
+    def __init__(self, label):
+        super().__init__()
+        self.label = label
+
+    def __getitem__(self, place):
+        return self.X[place], self.label(self.X[place]).argmin()
+
+
+@pytest.mark.parametrize("through", [lambda m: m, lambda m: m[2].weight.data[:, :4].mv])
+def test_a_dataset_that_looks_at_the_model_sees_it_after_each_step(through):
+    model, twin = network(), network()
+    run = fit(model, DataLoader(Labelled(through(model)), 4), epochs=2, compile=True)
+    loader = DataLoader(Labelled(through(twin)), 4)
+    batches = (batch for _ in range(2) for batch in loader)
     assert_close(run.history["loss"], plain_loop(twin, batches, F.cross_entropy, sgd(twin)))
 
 

@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch.utils import data as theirs
 
+from nbtensor.capture.references import search
 from nbtensor.data.checks import Columns
 from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import DataError
 from nbtensor.pytorch.training.functions import Keywords
+from nbtensor.pytorch.translation.memory import memory_of
 from nbtensor.training.feeds import Chunk, IterableFeed
 from nbtensor.training.run import Run
 from nbtensor.training.strategy import Batching
@@ -94,6 +96,21 @@ class Batches:
         arrays = _as_arrays(tensors, None)
         return (tuple(array[rows] for array in arrays) for rows in numbers)
 
+    def looks_at(self, weights: Iterable[Any]) -> bool:
+        """Whether its dataset, sampler or collate_fn can reach any of these, or an optimiser."""
+        memory = set(map(memory_of, weights))
+        for value in search(self.loader, *vars(self.loader).values()):
+            kind, tensors = type(value), []
+            if issubclass(kind, torch.optim.Optimizer | torch.optim.lr_scheduler.LRScheduler):
+                return True
+            if issubclass(kind, torch.nn.Module):
+                tensors = [*value.parameters(), *value.buffers()]
+            elif issubclass(kind, torch.Tensor):
+                tensors = [value]
+            if not memory.isdisjoint(map(memory_of, tensors)):
+                return True
+        return False
+
 
 class _CountedBatches(Batches):
     def __len__(self) -> int:
@@ -110,10 +127,16 @@ class LoaderFeed(IterableFeed):
 
     def __init__(self, source: Batches, dtype: DType, *, resumable: bool, target: bool) -> None:
         super().__init__(source, dtype, resumable=resumable, target=target)
-        self.run: Run | None = None
+        self._loader = source
+        self._run: Run | None = None
         # A checkpoint must not find a batch that has been read but not used.
         self._may_read_ahead = not resumable or bool(source.is_stacked and self.per_epoch)
         self._waiting: Columns | None = None  # it had other shapes than those before it
+
+    def serve(self, run: Run, weights: Iterable[Any]) -> None:
+        """A loader that looks at the model must see it as it is after the step before."""
+        self._run = run
+        self._may_read_ahead = self._may_read_ahead and not self._loader.looks_at(weights)
 
     def take(self, steps: int) -> Chunk | None:
         first, self._waiting = self._waiting, None
@@ -121,7 +144,7 @@ class LoaderFeed(IterableFeed):
             if (chunk := super().take(1)) is None:
                 return None
             first = chunk.columns
-        if not (self._may_read_ahead and self.run and self.run.backend != "eager"):
+        if not (self._may_read_ahead and self._run and self._run.backend != "eager"):
             steps = 1  # PyTorch's own steps and the loader draw from one generator
         if self.per_epoch:
             steps = min(steps, self.per_epoch - self._count)  # the last may be smaller

@@ -55,9 +55,9 @@ class TorchStrategy(Strategy):
         labels: dict[str, Any],
         threads: int | None,
     ) -> TorchStepper:
-        if isinstance(feed, LoaderFeed):
-            feed.run = run
         self._stepper = TorchStepper(learner, compile, run, {}, threads)
+        if isinstance(feed, LoaderFeed):
+            feed.serve(run, self._stepper.tensors())
         return self._stepper
 
     def call_back(self, function: Callable[[Run], Any], run: Run) -> Any:

@@ -45,6 +45,11 @@ class TorchStepper(Stepper):
         self._weights.forget_gradients()
         self._untold: str | None = None  # why the last steps were PyTorch's
 
+    def tensors(self) -> list[Any]:
+        """Those of PyTorch's that a step may change."""
+        held = (x for function in self._functions for x in function._source.weights().values())
+        return [*held, *(x for group in self._theirs.param_groups for x in group["params"])]
+
     def agree(self) -> None:
         """Take note of all that PyTorch's code has changed, and tell it what we have."""
         self._weights.share()

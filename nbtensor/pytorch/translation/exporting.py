@@ -1,7 +1,8 @@
 """`torch.export`, refused wherever its graph would not do what the code does.
 
 Export keeps only tensor ops. It drops a custom backward pass and a gradient's hook, and takes a
-counter or a number from `random` for a constant. Each would train wrongly without a word.
+counter or a number from `random` for a constant. Nor does it show that the backward pass runs a
+block under `checkpoint` again. Each would train wrongly without a word.
 """
 
 import io
@@ -23,7 +24,7 @@ from nbtensor.capture.guards.snapshot import Snapshot
 from nbtensor.capture.undo import back_up, global_generators
 from nbtensor.graph.errors import CompileError
 from nbtensor.pytorch.translation.layouts import Layout, flattened
-from nbtensor.pytorch.translation.memory import has_mirror
+from nbtensor.pytorch.translation.memory import has_mirror, memory_of
 
 _LOCK = threading.RLock()  # export changes PyTorch's globals while it runs
 _REFUSED = {
@@ -34,6 +35,8 @@ _REFUSED = {
 _SEED = 0x6E6274  # of PyTorch's generator during export. Any other is the code's own.
 _READING = ("tolist", "numpy", "__array__")
 _WRITING = {f"__{x}__" for x in ("setitem", "iadd", "isub", "imul", "itruediv", "iand", "ior")}
+# The norms write to their statistics under a plain name, if this argument is true.
+_NORMS = {"batch_norm": "training", "instance_norm": "use_input_stats"}
 
 
 class Exported(NamedTuple):
@@ -145,7 +148,17 @@ class _Call(torch.nn.Module):
             watch.refuse("it prints")
         if names := _custom_gradients(outputs):
             watch.refuse(f"it has a gradient of its own in {', '.join(names)}")
+        if watch.has_hidden_mode:
+            watch.refuse("it uses weights or no_grad inside an autograd.Function or a checkpoint")
+        if name := self._changed_and_read_again(watch):
+            watch.refuse(f"it changes {name}, which is in a block that checkpoint runs twice")
         return tuple(outputs)
+
+    def _changed_and_read_again(self, watch: "_Watch") -> str | None:
+        both = watch.written & watch.recomputed
+        held = (*self.named_buffers(), *self.named_parameters()) if both else ()
+        paths = (path for path, x in held if memory_of(x) in both)
+        return next((path.removeprefix("function.") for path in paths), None)
 
 
 class _Watch(torch.overrides.TorchFunctionMode):
@@ -158,6 +171,9 @@ class _Watch(torch.overrides.TorchFunctionMode):
         self.outside: dict[int, Any] = {}
         self.stand_ins: dict[int, Any] = {}
         self.numbers: dict[int, Any] = {}
+        self.written: set[int] = set()  # memory
+        self.recomputed: set[int] = set()  # the memory that blocks under `checkpoint` use
+        self.has_hidden_mode = False
 
     def refuse(self, reason: str) -> None:
         self.refusal = self.refusal or reason
@@ -166,7 +182,8 @@ class _Watch(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
         args, kwargs = tree_map_only(torch.Tensor, self._known, (args, kwargs or {}))
-        for x in filter(_is_real, tree_leaves((args, kwargs))):
+        operands = list(filter(torch.is_tensor, tree_leaves((args, kwargs))))
+        for x in filter(_is_real, operands):
             if x.numel() == 1 or name in _READING:  # export makes a Python number of it if asked
                 self.numbers[id(x)] = x
         if name in _REFUSED:
@@ -180,10 +197,29 @@ class _Watch(torch.overrides.TorchFunctionMode):
         if name == "__get__" and getattr(func.__self__, "__name__", "") == "data":
             return args[0].detach()  # export loses track of .data
         writes = name in _WRITING or (name.endswith("_") and not name.endswith("__"))
-        written = tree_leaves(args[0] if writes else kwargs.get("out"))
+        target = args[0] if writes else kwargs.get("out")
+        written = list(filter(torch.is_tensor, tree_leaves(target)))
         if any(map(_is_real, written)):
             self.refuse("it writes to a tensor that is not one of its buffers")  # export would
+        if name in _NORMS and (kwargs.get(_NORMS[name]) or args[5:6] == (True,)):
+            given = [*args[1:5], kwargs.get("running_mean"), kwargs.get("running_var")]
+            written = [x for x in given if torch.is_tensor(x) and not x.requires_grad]
+        self.written.update(map(memory_of, written))
+        self._note_backward(name, operands)
         return func(*args, **kwargs)
+
+    def _note_backward(self, name: str, operands: list[Any]) -> None:
+        """What the backward pass will do about this call, other than differentiate it."""
+        # In a Function's forward, gradients are off without export's knowing.
+        if not torch._C._is_fwd_grad_enabled():
+            switches = name == "_set_grad_enabled"
+            self.has_hidden_mode |= switches or any(x.requires_grad for x in operands)
+        if hooks := torch._C._autograd._top_saved_tensors_default_hooks(True):
+            owners = {getattr(hook, "__qualname__", "").partition(".")[0] for hook in hooks}
+            if owners == {"_checkpoint_hook"}:
+                self.recomputed.update(map(memory_of, operands))
+            elif owners != {"save_on_cpu"}:
+                self.refuse("it has hooks on the tensors that are saved for a gradient")
 
     def _known(self, x: Any) -> Any:
         if isinstance(x, FakeTensor) or not (x.requires_grad or has_mirror(x)):

@@ -62,6 +62,11 @@ def copied(x: Any, name: str) -> Tensor:
     return Parameter(values, x.requires_grad) if isinstance(x, torch.nn.Parameter) else values
 
 
+def memory_of(x: Any) -> int:
+    """A number that is the same for one of PyTorch's tensors and its views."""
+    return int(x.untyped_storage()._cdata) if x.layout is torch.strided else id(x)
+
+
 def has_mirror(x: Any) -> bool:
     return x in _MIRRORS
 

@@ -28,7 +28,7 @@ from nbtensor.graph.dtypes import DType
 from nbtensor.graph.errors import refusal
 from nbtensor.graph.scopes import Scope
 from nbtensor.nn.graph_module import Step
-from nbtensor.pytorch.translation.memory import OUR_DTYPES
+from nbtensor.pytorch.translation.memory import OUR_DTYPES, memory_of
 from nbtensor.pytorch.translation.rules import PROMOTES, RULES, TAKES_RESULT, Result, Rule
 
 _UNUSED = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "generator")
@@ -332,4 +332,4 @@ def _plain(target: Any) -> Any:
 def _memory(node: Node) -> set[int]:
     """The storages of a node's tensors, as PyTorch has them."""
     values = (x for x in leaves_of(node.meta.get("val")) if isinstance(x, torch.Tensor))
-    return {x.untyped_storage()._cdata for x in values if x.layout is torch.strided}
+    return {memory_of(x) for x in values if x.layout is torch.strided}
