@@ -5,6 +5,7 @@ import math
 import os
 import random
 import re
+import sys
 import threading
 import time
 import traceback
@@ -311,6 +312,8 @@ def _seeded(seed: int) -> Iterator[None]:
         own_random.seed(seed)
         random.seed(seed)
         np.random.seed(seed)
+        if torch := sys.modules.get("torch"):
+            torch.default_generator.manual_seed(seed)
         yield
 
 

@@ -220,6 +220,16 @@ def test_a_trial_that_ends_with_eval_does_not_switch_off_the_next_ones_training_
 
 
 @pytest.mark.pytorch
+def test_every_trial_draws_the_same_numbers_from_pytorch():
+    torch = pytest.importorskip("torch")
+    expected = torch.rand(1, generator=torch.Generator().manual_seed(5))
+    before = torch.get_rng_state()
+    results = nbt.sweep(lambda lr: torch.rand(1).item(), {"lr": [1, 2]}, seed=5, live=False)
+    assert [trial.result for trial in results] == [expected.item()] * 2
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.pytorch
 def test_a_pytorch_model_gets_back_its_weights_gradients_and_mode():
     torch = pytest.importorskip("torch")
     model, x = torch.nn.Sequential(torch.nn.BatchNorm1d(1), torch.nn.Linear(1, 1)), torch.tensor(X)
