@@ -239,7 +239,7 @@ class Picture:
         if snapshot.has_freed:
             yield f"Values of more than {TINY} elements were freed; record(keep=True) keeps them."
         if snapshot.has_changed:
-            yield "What is “not kept” has changed since, and could not be computed again."
+            yield "What is “not kept” has changed since. Call show_graph before the step to see it."
         if snapshot.root.gradient and snapshot.root.size > 1 and not snapshot.ran_backward:
             result = wording.name(snapshot.root) or "the result"
             yield f"Gradients are those of the sum of {result}."

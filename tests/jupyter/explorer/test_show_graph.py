@@ -144,7 +144,8 @@ def test_what_has_changed_and_cannot_be_computed_again_is_not_shown(monkeypatch)
     loss.backward()
     nbt.optim.clip_grad_norm_([w], 1.0)
     nbt.optim.SGD([w], lr=0.1).step()
-    assert "w (5, 5000) value not kept gradient not kept" in lines(nbt.show_graph(loss))
+    assert "w (5, 5000) value not kept gradient not kept" in lines(view := nbt.show_graph(loss))
+    assert "Call show_graph before the step" in html_of(view)
 
 
 @pytest.mark.parametrize("keep", [False, True])
