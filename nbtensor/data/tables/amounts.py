@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbtensor.data.tables.cells import BOOLEANS, Cells, by_pattern, is_missing
+from nbtensor.data.tables.cells import BOOLEANS, Cells, by_pattern, digits_of, is_missing
 
 _PLAIN = str.maketrans("−–’\xa0\u202f\u2009", "--'   ")
+_EXACT_DIGITS = 15  # float64 holds these and their power of ten, so one division rounds rightly
 _CURRENCY = r"[A-Z]{0,2}[$€£¥₹₩₽]|USD|EUR|GBP|CHF"
 _AMOUNT = re.compile(
     rf"(?P<sign>[-+(]?)(?:(?P<currency>{_CURRENCY}) ?(?P<inner>[-(]?))?"
@@ -53,8 +54,15 @@ class Amount(NamedTuple):
         grouped = re.fullmatch(r"\d*|[1-9]\d{0,2}(\D)(\d\d\1)*\d{3}(\1\d{3})*", whole)
         return bool(grouped and re.fullmatch(r"\d*", fraction))
 
-    def values(self, cells: Iterable[str], decimal: str) -> list[float]:
+    def values(self, cells: list[str], decimal: str) -> Any:
         """The numbers in cells that have this pattern."""
+        if self.span and not self.exponent and self.digits.isascii():
+            digits = digits_of(cells)
+            digits = digits[:, digits[0] < 10]
+            if digits.shape[1] <= _EXACT_DIGITS:
+                whole = digits @ 10 ** np.arange(digits.shape[1])[::-1]
+                decimals = len(self.digits.partition(decimal)[2]) + 2 * (self.unit == "%")
+                return whole / float(f"{self.sign}1e{decimals}")
         marks = str.maketrans(dict.fromkeys(".,' ", None) | {decimal: "."})
         span, sign = self.span, self.sign
         text = "\n".join([sign + cell[span] for cell in cells]) if span else self.digits
@@ -161,7 +169,7 @@ def _read_column(
                 "throughout, or pass decimal=."
             )
         else:
-            values[places] = found.values(map(words.distinct.__getitem__, places), decimal or ".")
+            values[places] = found.values([words.distinct[p] for p in places], decimal or ".")
             continue
         raise cells.fault_in(cell, column, cause)
     cells.store(column, values)

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
@@ -19,6 +20,7 @@ from nbtensor.graph.errors import DataError
 _NOT_THERE = "? na n/a n.a. #n/a <na> nan -nan nat null"
 _SHEET_ERRORS = "#div/0! #value! #ref! #name? #num! #null! #spill! #calc!"
 MISSING = frozenset(["", *_NOT_THERE.split(), *_SHEET_ERRORS.split()])
+_LONGEST_MISSING = max(map(len, MISSING))
 BOOLEANS = {"true": "1", "false": "0"}
 _FIGURE = re.compile(r"[\W_]*(\d[\d\W_]*(e[-+]?\d+)?|inf|infinity)", re.IGNORECASE)
 _SAMPLE = 1000  # cells that tell the kind of a column
@@ -40,6 +42,16 @@ def tidy(cell: str) -> str:
     if len(cell) > 1 and cell[0] == cell[-1] == "'":
         cell = cell[1:-1].strip()
     return cell if cell.isascii() else unicodedata.normalize("NFC", cell)
+
+
+def _all_tidied(values: list[Any], decimal: str) -> list[str]:
+    """As cells. Most columns need no more than their spaces stripped, which is seen at once."""
+    with suppress(TypeError):  # not all are text
+        cells = list(map(str.strip, values))
+        lines = "\n".join(["", *cells])
+        if "\n'" not in lines and unicodedata.is_normalized("NFC", lines):
+            return cells
+    return [tidy(v if type(v) is str else spelled(v, decimal)) for v in values]
 
 
 def spelled(value: object, decimal: str = ".") -> str:
@@ -75,9 +87,17 @@ def by_pattern(cells: list[str], digits: bytes) -> dict[str, list[int]]:
     A million amounts or dates have few patterns, such as $1,111.11, and each is examined once.
     """
     ones, places = bytes.maketrans(digits, b"1" * len(digits)), defaultdict(list)
-    for place, cell in enumerate(cells):
-        places[cell.encode("utf-8", "replace").translate(ones)].append(place)
+    patterns = "\0".join(cells).encode("utf-8", "replace").translate(ones).split(b"\0")
+    if len(patterns) != len(cells):  # a cell holds that character
+        patterns = [cell.encode("utf-8", "replace").translate(ones) for cell in cells]
+    for place, pattern in enumerate(patterns):
+        places[pattern].append(place)
     return {pattern.decode(): found for pattern, found in places.items()}
+
+
+def digits_of(cells: list[str]) -> NDArray[np.uint8]:
+    """(cells, bytes), for cells of one pattern. Any byte that is no digit gives more than 9."""
+    return np.frombuffer("".join(cells).encode(), np.uint8).reshape(len(cells), -1) - ord("0")
 
 
 @dataclass
@@ -99,7 +119,7 @@ class Words:
         if codes.min() < 0:  # NaN
             written.append("")
             codes %= len(written)
-        cells = [tidy(v if type(v) is str else spelled(v, decimal)) for v in written]
+        cells = _all_tidied(written, decimal)
         cells = ["" if cell in na_values else cell for cell in cells] if na_values else cells
         if not all(map(operator.is_, cells, written)):  # then some may have become alike
             places, merged = pd.factorize(np.array(cells, object))
@@ -115,10 +135,10 @@ class Words:
     @cached_property
     def present(self) -> NDArray[np.intp]:
         """`rows`, but 0 for the cells that are missing. NA among EU and AS is not."""
-        kept = [cell.lower() not in MISSING for cell in self.distinct]
+        kept = [len(c) > _LONGEST_MISSING or c.lower() not in MISSING for c in self.distinct]
         if any(kept) and all(len(c) == 2 and c.isupper() for c in compress(self.distinct, kept)):
             kept = [cell == "NA" or not is_missing(cell) for cell in self.distinct]
-        return self.rows * kept
+        return self.rows if all(kept) else self.rows * kept
 
     def most_common(self, most: int | None = None) -> list[tuple[str, int]]:
         places = np.argsort(-self.present, kind="stable")[:most].tolist()

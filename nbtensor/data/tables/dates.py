@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from nbtensor.data.tables.cells import Cells, by_pattern, is_missing
+from nbtensor.data.tables.cells import Cells, by_pattern, digits_of, is_missing
 
 _SECONDS_A_DAY = 86400
 _MOMENT = re.compile(
@@ -107,8 +107,7 @@ def _seconds(cells: list[str], kind: str) -> NDArray[np.float64]:
     for pattern, places in by_pattern(cells, b"0123456789").items():
         match = _MOMENT.fullmatch(pattern)
         if match and kind == ("date" if match["date"] else match["hour"] and "time"):
-            text = "".join([cells[place] for place in places]).encode()
-            digits = np.frombuffer(text, np.uint8).reshape(len(places), -1) - ord("0")
+            digits = digits_of([cells[place] for place in places])
             days = _days(match, digits) if kind == "date" else 0
             found[:, places] = _SECONDS_A_DAY * days + _time_of_day(match, digits)
     return found

@@ -4,10 +4,11 @@ import csv
 import io
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -22,6 +23,7 @@ from nbtensor.graph.errors import DataError
 
 _NA_VALUES = {spell(mark) for mark in MISSING for spell in (str.lower, str.upper)} | {"NaN"}
 _EXAMINED_ROWS = 40
+_FEW_ROWS = 500
 # Before 3.1, pandas' own parser gets the last digits wrong. Python's is exact, but slower.
 _IS_EXACT = [*map(int, pd.__version__.split(".")[:2])] >= [3, 1]
 _EXACTLY = {} if _IS_EXACT else {"float_precision": "round_trip"}
@@ -49,8 +51,14 @@ def _cells(
     in_each = [[dtype.kind not in "biuf" for dtype in frame.dtypes] for frame in frames]
     is_text = np.logical_or.reduce(in_each)
     columns = np.flatnonzero(is_text).tolist()
-    text = pd.concat([frame.iloc[:, columns] for frame in frames], ignore_index=True)
-    words = [Words.of(cells.values, na_values, decimal) for _, cells in text.items()]
+    arrays: Iterable[Any]
+    # For a short column, making pandas' objects would take longer than going through its cells.
+    if sum(map(len, frames)) < _FEW_ROWS and is_text.mean() > 0.2:
+        arrays = np.concatenate([frame.to_numpy(object) for frame in frames]).T[columns]
+    else:
+        text = pd.concat([frame.iloc[:, columns] for frame in frames], ignore_index=True)
+        arrays = (cells.values for _, cells in text.items())
+    words = [Words.of(cells, na_values, decimal) for cells in arrays]
     numbers = np.concatenate([_numbers(frame, is_text) for frame in frames], axis=1)
     return Cells(names, numbers, dict(zip(columns, words, strict=True)), na_values)
 

@@ -34,6 +34,22 @@ def column(*cells, name="a", **options):
     return read(f"{name},y\n{rows}", None if "like" in options else "y", **options)
 
 
+@pytest.mark.parametrize("digits", [4, 15, 16, 19])
+@pytest.mark.parametrize(("form", "power"), [("${:,}.{}", 0), ("({:,}.{} €)", 0), ("{}.{}%", -2)])
+def test_an_amount_is_the_float_that_is_nearest_to_it(form, power, digits):
+    numbers = np.random.default_rng(0).integers(10 ** (digits - 1), 10**digits, 50, np.uint64)
+    parts = [(int(str(n)[:-2]), str(n)[-2:]) for n in numbers]
+    table = column(*(form.format(*each) for each in parts), dtype="float64")
+    sign = "-" if "(" in form else ""
+    assert named(table)["a"] == [float(f"{sign}{a}.{b}e{power}") for a, b in parts]
+
+
+def test_a_nul_in_a_cell_of_a_frame_is_named():
+    frame = pd.DataFrame({"a": ["$1.50", "$2\0$3", *(f"${n}.25" for n in range(9))]})
+    with pytest.raises(nbt.DataError, match=r"row 1, .* is not a number"):
+        nbt.read_table(frame)
+
+
 def test_a_messy_table_becomes_numbers():
     table = read(SALES, "returned")
     found = named(table)
