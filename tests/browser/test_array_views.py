@@ -109,7 +109,6 @@ def test_the_inspector_works_from_the_keyboard(lab):
     view.press("+")
     expect(view.root).to_contain_text("extreme of 4 × 4 values")
 
-    view.press("a", "x", "d", "d")  # the notebook's own keys would add and remove cells
     view.root.get_by_label("Name of axis 0").fill("<b>day")
     view.reads("[<b>day 2, 599, 798] = 205990798.0")
     view.press("Escape")

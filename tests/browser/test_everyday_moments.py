@@ -169,6 +169,21 @@ def test_the_views_take_only_the_keys_that_they_use(notebook):
     )
 
 
+def test_the_inspector_and_the_explorer_leave_the_notebook_its_letters(notebook):
+    views = shown(notebook, "views")
+    cells = notebook.page.locator(".jp-Notebook:visible .jp-Cell")
+    button(views, "Zoom in").first.press("h")
+    expect(views.locator(".nbt-readout")).to_contain_text("[2, 0] = 1.30")
+    button(views, "Forward").press("b")
+    expect(views.locator(".nbt-explorer")).to_have_attribute("data-showing", "backward")
+    expect(cells).to_have_count(len(CELLS))
+    for control in (views.get_by_role("application"), button(views, "Forward")):
+        control.press("a")  # which adds a cell above
+        expect(cells).to_have_count(len(CELLS) + 1)
+        notebook.lab.command("notebook:undo-cell-action")
+        expect(cells).to_have_count(len(CELLS))
+
+
 def test_a_background_run_stays_in_sight_until_it_ends(notebook):
     output = shown(notebook, "background")
     button(output, "Pause").click()

@@ -1,7 +1,7 @@
 // The explorer's controls. All HTML and SVG in a reply was escaped by the Python that wrote it.
 
 import { Canvas, svgOf } from "./canvas.js";
-import { keepKeys } from "../shared/keys.js";
+import { isForControl, keepKeys } from "../shared/keys.js";
 import { LayersView } from "./layers.js";
 import { morph } from "../shared/morph.js";
 
@@ -87,7 +87,7 @@ class ExplorerView {
     }
     if (opening.layers) this.layers = new LayersView(root, opening.layers, ask);
     this.$('[data-do="layers"]').hidden = !this.layers;
-    keepKeys(root, { letters: true });
+    keepKeys(root);
     for (const button of root.querySelectorAll(".nbt-browsing button")) {
       button.hidden = !(live && opening.folds);
     }
@@ -134,8 +134,10 @@ class ExplorerView {
     on(".nbt-plot select", "change", (n) => this.change(() => ({ loop: Number(n) })));
     on(".nbt-browsing select", "change", (colour) => this.change(() => ({ colour })));
     on(".nbt-browsing input", "input", (text) => this.find(text, 0));
-    on(".nbt-browsing input", "keydown", (text, { key, shiftKey }) => {
-      if (key === "Enter") this.find(text, this.nth + (shiftKey ? -1 : 1));
+    on(".nbt-browsing input", "keydown", (text, event) => {
+      if (event.key !== "Enter" || event.ctrlKey || event.metaKey || event.altKey) return;
+      event.stopPropagation(); // or Shift+Enter would run the cell
+      this.find(text, this.nth + (event.shiftKey ? -1 : 1));
     });
   }
 
@@ -169,11 +171,10 @@ class ExplorerView {
       return event.stopPropagation();
     }
     const keys = { ArrowRight: "step", ArrowLeft: "back", Home: "first", End: "last", " ": "play" };
-    const views = { "+": "in", "=": "in", "-": "out", 0: "fit", Escape: "shut" };
+    const views = { "+": "in", "=": "in", "-": "out", 0: "fit", Escape: this.selected !== null && "shut" };
     const name = byLayers ? null : { ...keys, ...views, l: this.layers && "layers" }[event.key];
     const mode = { o: "overview", f: "forward", b: "backward" }[event.key];
-    const own = event.target.matches(event.key === " " ? "input, select, button" : "input, select");
-    if (own || event.ctrlKey || event.metaKey || event.altKey || !(name || mode)) return;
+    if (isForControl(event) || event.ctrlKey || event.metaKey || event.altKey || !(name || mode)) return;
     event.preventDefault();
     event.stopPropagation();
     if (name) this.act(name);

@@ -1,7 +1,7 @@
 // The inspector's elements, and what the mouse and the keyboard do to them.
 
 import { focusedNear } from "../shared/focus.js";
-import { keepKeys } from "../shared/keys.js";
+import { isForControl, keepKeys } from "../shared/keys.js";
 
 function keyHint({ shape }) {
   const slices = ["[ ] slide", "{ } choose the axis to slide"].slice(0, Math.max(0, shape.length - 2));
@@ -64,7 +64,6 @@ function buildControls(view) {
 
   const surface = element("div", "nbt-panes", { tabIndex: 0, role: "application" });
   surface.ariaLabel = `Array inspector. ${keyHint(metadata)}`;
-  surface.onkeydown = (event) => pressKey(view, commands.flat(), event);
   const panes = metadata.panes.map(({ title }) => {
     const canvas = element("canvas", "");
     const legend = element("div", "nbt-legend");
@@ -90,7 +89,8 @@ function buildControls(view) {
       element("div", "nbt-note", {}, keyHint(metadata)),
     ),
   );
-  keepKeys(view.root, { letters: true });
+  keepKeys(view.root);
+  view.root.onkeydown = (event) => pressKey(view, commands.flat(), event);
   return { surface, panes, readout, note, sync: () => syncs.forEach((sync) => sync()) };
 }
 
@@ -123,7 +123,7 @@ function axisControls(view, axis, size, button, syncs) {
 }
 
 function pressKey(view, commands, event) {
-  if (event.ctrlKey || event.metaKey || event.altKey) return;
+  if (isForControl(event) || event.ctrlKey || event.metaKey || event.altKey) return;
   if (event.key === "Enter" && event.shiftKey) return; // which runs the cell
   const far = event.shiftKey ? 10 : 1;
   const actions = {
