@@ -38,7 +38,8 @@ def has_subshells() -> bool:
 def running_cell() -> str | None:
     """The notebook's id for the cell that is running, where the front end tells it."""
     get_parent: Any = getattr(_kernel(), "get_parent", dict)
-    return get_parent().get("metadata", {}).get("cellId")
+    metadata = get_parent().get("metadata", {})
+    return metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
 
 
 def _kernel() -> Any:

@@ -17,7 +17,7 @@ from nbtensor.display import guard, html
 from nbtensor.display.dashboard import ViewOptions
 from nbtensor.graph.locks import fork_safe
 from nbtensor.jupyter import channel, front_end
-from nbtensor.jupyter.shell import cell_number, in_marimo
+from nbtensor.jupyter.shell import in_marimo, running_shell
 from nbtensor.training.monitor.probes import FRAME_SECONDS
 
 if TYPE_CHECKING:
@@ -54,7 +54,6 @@ class LiveOutput:
         self._name = f"nbt-host-{uuid.uuid4().hex}"
         self._display: Any = None
         self._cell: str | None = None
-        self._cell_number = 0
         self._hidden: DashboardWidget | None = None  # takes the picture over
         self._placed: DashboardWidget | None = None  # the user's to display
         self._inline: DashboardWidget | None = None  # the output, where none can be taken over
@@ -65,6 +64,8 @@ class LiveOutput:
         self._left_at: float | None = None  # when the page went away, if it has not come back
         self._called_at = -math.inf
         self._rescuing = False  # the page that shows the output is not the one that ran the cell
+        self._copies = 0  # of the inline widget, on all pages
+        self._cleared = False  # the last of them has gone
 
     # Showing
 
@@ -74,12 +75,9 @@ class LiveOutput:
         With `again` it is put there anyway, and any earlier picture of it comes alive too.
         One that is `lasting` comes back if it is cleared, until `set_idle`.
         """
-        # Where cells have no ids, only another lasting output suggests that a cell has run again.
-        for other in list(_lasting) if lasting or channel.running_cell() else ():
-            other._show_if_cleared()
         with self.lock:
             self._active = True
-            self._cell, self._cell_number = channel.running_cell(), cell_number()
+            self._cell = channel.running_cell()
             if lasting and self._placed is None:
                 _lasting.add(self)
             self.view = replace(self.view, heard=False)  # the kernel may be busy now
@@ -87,6 +85,8 @@ class LiveOutput:
                 self._placed.route = {**self._placed.route, "call": uuid.uuid4().hex}
             elif front_end.needs_widget():
                 self._open_inline()
+                if lasting and not in_marimo():
+                    _watch_cells()
             else:
                 from IPython.display import display
 
@@ -125,6 +125,11 @@ class LiveOutput:
                     wait if view.heard else REFRESH_SECONDS
                 ):
                     self._refresh()
+
+    @property
+    def is_lost(self) -> bool:
+        """marimo has dropped it with its cell's variables, and no other cell can show it."""
+        return self in _lasting and self._inline is not None and not self._inline.is_open
 
     def keep_picture(self) -> None:
         """Make the present state the picture that is saved, if that disturbs nobody."""
@@ -210,6 +215,10 @@ class LiveOutput:
             elif do == "moved" and isinstance(value, str):
                 self.view, self._cell, self._rescuing = replace(view, moved=True), value, True
                 self._rescue()
+            elif do in ("shown", "gone"):
+                self._copies += 1 if do == "shown" else -1
+                self._cleared = self._copies <= 0
+                return
             elif do == "log" and isinstance(value, bool):
                 self.view = replace(view, log=value)
             elif do == "smoothing" and is_number(value) and 0 <= value <= 1:
@@ -249,29 +258,18 @@ class LiveOutput:
         self._display = display(data, metadata=metadata, raw=True, display_id=self._name)
 
     def _show_if_cleared(self) -> None:
-        """Show it in the running cell, if that may be the one which held it.
+        """Show the inline widget in the cell that is starting, if that held it or it has gone.
 
-        JupyterLab needs none of this: there widgets/dashboard/output.js sees what is cleared.
+        A picture needs none of this, as widgets/dashboard/output.js puts it back at once.
         """
         with self.lock:
-            if self not in _lasting or self._placed or (self._inline is None and self._cell):
+            cell = channel.running_cell()
+            if self not in _lasting or self._inline is None:
                 return
-            if in_marimo():
-                cleared = self._inline is not None and not self._inline.is_open
-            else:
-                cleared = (
-                    self._cell == channel.running_cell() and self._cell_number != cell_number()
-                )
-            if not cleared:
-                return
-            self.view, self._cell_number = replace(self.view, moved=True), cell_number()
-            if self._inline is not None:
+            if self._cleared or (cell is not None and cell == self._cell):
+                self.view, self._cell, self._cleared = replace(self.view, moved=True), cell, False
                 self._open_inline()
-            else:
-                from IPython.display import display
-
-                self._display = display(self.picture(), raw=True, display_id=self._name)
-            self._send()
+                self._send()
 
     def _refresh(self) -> None:
         self._refreshed_at = time.monotonic()
@@ -319,6 +317,17 @@ class LiveOutput:
             inline, self._inline = self._inline, None
             if inline is not None:
                 inline.retire(lambda: self.picture()["text/html"])
+
+
+def _watch_cells() -> None:
+    events = running_shell().events
+    if _bring_back not in events.callbacks["pre_run_cell"]:
+        events.register("pre_run_cell", _bring_back)
+
+
+def _bring_back(_: object) -> None:
+    for output in list(_lasting):
+        guard.attempt("an earlier run", output._show_if_cleared)
 
 
 def later(seconds: float, call: Callable[[], None]) -> threading.Timer:

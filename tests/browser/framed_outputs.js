@@ -93,8 +93,11 @@ async ({ token, cells, asColab }) => {
   };
 
   document.body.innerHTML = "<section></section>".repeat(cells.length);
-  window.runCell = (cell) => {
-    const cellId = asColab ? `${cell}` : `vscode-notebook-cell:/views.ipynb#${cell}`;
-    send("execute_request", `${cell}`, { code: cells[cell], silent: false }, { cellId });
+  window.runCell = (cell, code = cells[cell]) => {
+    const cellId = `vscode-notebook-cell:/views.ipynb#${cell}`;
+    const metadata = asColab ? { colab: { cell_id: `${cell}` } } : { cellId };
+    document.body.children[cell].replaceChildren();
+    outputs.splice(0, Infinity, ...outputs.filter((output) => output.cell !== cell));
+    send("execute_request", `${cell}`, { code, silent: false }, metadata);
   };
 }

@@ -9,6 +9,7 @@ import subprocess
 import textwrap
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import nbformat
@@ -87,6 +88,16 @@ def assert_every_view_is_live(output):
     for name in ("Pause", "Resume", "Stop"):
         press(dashboard, name)
     expect(dashboard).to_contain_text("Stopped")
+
+
+def assert_it_outlives_its_cell(run_as, output):
+    """`run_as(source)` runs the last cell with that source, and `output` is what the cell shows."""
+    run_as("again = train(steps=100_000, pace=900, background=True)")
+    expect(output.get_by_role("button", name="Stop", exact=True)).to_be_enabled()
+    run_as("pass")
+    expect(output).to_contain_text("earlier run")
+    press(output, "Stop")
+    expect(output).to_contain_text("Stopped after")
 
 
 def write_notebook(path, sources=CELLS):
@@ -211,10 +222,19 @@ def test_marimo(apps, browser, tmp_path):
         expect(cell(BACKGROUND).locator(".nbt-live")).to_be_visible(timeout=2 * PATIENCE * 1000)
         assert_every_view_is_live(cell)
 
+        def run_as(source):
+            editor = cell(BACKGROUND).locator(".cm-content")
+            editor.fill(source)
+            editor.press("Control+Enter")
+
+        # A background run ends when marimo drops its cell's variables.
+        run_as("np.kept = train(steps=100_000, pace=900, background=True)")
+        expect(cell(BACKGROUND).get_by_role("button", name="Stop", exact=True)).to_be_enabled()
+        run_as("print('It was', np.kept.wait().status)")
+        expect(cell(BACKGROUND)).to_contain_text("It was stopped")
+
         # A cell that is still running shows its curve, also when it is run again.
-        editor = cell(BACKGROUND).locator(".cm-content")
-        editor.fill("slow = train(steps=100_000, pace=900)")
-        editor.press("Control+Enter")
+        run_as("slow = train(steps=100_000, pace=900)")
         expect(cell(BACKGROUND)).to_contain_text("Pass background=True to steer the run.")
         steps = cell(BACKGROUND).locator(".nbt-progress b").first
         expect(steps).not_to_have_text(steps.inner_text())
@@ -255,6 +275,12 @@ def test_the_classic_notebook_with_ipykernel_6_and_ipywidgets_7(colab, browser, 
         output = page.locator(".code_cell .output").nth
         expect(output(BACKGROUND).locator(".nbt-live")).to_be_visible(timeout=2 * PATIENCE * 1000)
         assert_every_view_is_live(output)
+        run_as = """source => {
+            const cell = Jupyter.notebook.get_cells().at(-1);
+            cell.set_text(source);
+            cell.execute();
+        }"""
+        assert_it_outlives_its_cell(partial(page.evaluate, run_as), output(BACKGROUND))
 
 
 # What nbtensor and anywidget know Colab by.
@@ -295,6 +321,9 @@ def test_outputs_in_frames_of_their_own(like, colab, browser, tmp_path):
         for cell in range(INSPECTOR, len(CELLS)):
             data = page.evaluate(saved, cell)
             assert WIDGET in data and len(data["text/html"]) > 1000
+
+        run_as = f"source => runCell({BACKGROUND}, source)"
+        assert_it_outlives_its_cell(partial(page.evaluate, run_as), output(BACKGROUND))
 
         # Views that newer ones have pushed out become pictures, and do not vanish.
         page.evaluate("cell => runCell(cell)", len(CELLS))

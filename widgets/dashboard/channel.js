@@ -59,7 +59,13 @@ async function openOnSubshell(model) {
  */
 function connect(model) {
   return new Promise((resolve) => {
-    let post = (data) => model.send(data);
+    let post = (data) => {
+      try {
+        model.send(data);
+      } catch {
+        // The widget has been closed, so nobody is listening.
+      }
+    };
     let waited = false;
     const ready = () => {
       waited = true;

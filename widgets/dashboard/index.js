@@ -85,7 +85,7 @@ function initialize({ model }) {
     views.add(view);
     view.picture = host.querySelector(".nbt-live")?.picture ?? [...host.childNodes];
     host.replaceChildren(view);
-    keeper.noteShown();
+    keeper.noteShown(host);
     if (document.activeElement === document.body) focused?.focus({ preventScroll: true });
   });
 
@@ -117,6 +117,9 @@ function mountDashboard(model, el) {
   const view = viewOf(model, send);
   const stopDrawing = onFrames(model, view.draw);
   el.append(view);
+  const gone = () => send({ do: "gone" });
+  send({ do: "shown" });
+  addEventListener("pagehide", gone);
   // Here there is no static picture to go back to.
   const stopWaiting = whenKernelEnds(model.widget_manager?.kernel, () => {
     stopDrawing();
@@ -124,7 +127,10 @@ function mountDashboard(model, el) {
     const bar = view.querySelector(".nbt-controls:has(button)");
     bar?.replaceChildren("The kernel has gone. This is how things last stood.");
   });
-  return () => [stopGreeting, stopDrawing, stopWaiting].forEach((end) => end());
+  return () => {
+    removeEventListener("pagehide", gone);
+    for (const end of [stopGreeting, stopDrawing, stopWaiting, gone]) end();
+  };
 }
 
 function render({ model, el }) {

@@ -1,4 +1,4 @@
-// Keeping a dashboard in JupyterLab's notebook, when the kernel's own updates no longer reach it.
+// Keeping a dashboard in the notebook, when the kernel's own updates no longer reach it.
 
 const LOOK_MS = 700;
 
@@ -29,33 +29,59 @@ function rescueOutput(model) {
   else if (add) codeCells(model).find((cell) => cell.id === id)?.outputs.add(outputOf(data));
 }
 
-/**
- * While a run goes on in the background, put its output back if it is cleared: in its cell or, if
- * that has been deleted, in the last one. Call `noteShown` whenever the picture appears.
- */
-function keepOutput(model, send) {
+/** Put the output back in its cell or, if that has been deleted, in the last one. */
+function keeperInNotebook(model, send) {
   let home = model.get("cell");
   let inCell = true; // and not inside an Output widget, where the notebook does not know of it
-  let wasMissing = false;
-  const look = () => {
-    if (!model.get("lasting")) return clearInterval(timer);
-    const cells = codeCells(model);
-    const found = findOutput(model);
-    home = found?.cell.id ?? home;
-    const missing = inCell && !found && cells.length > 0;
-    if (missing && wasMissing) {
+  return {
+    noteShown: () => (inCell = Boolean(findOutput(model))),
+    isMissing() {
+      const found = findOutput(model);
+      home = found?.cell.id ?? home;
+      return inCell && !found && codeCells(model).length > 0;
+    },
+    putBack() {
+      const cells = codeCells(model);
       const cell = cells.find(({ id }) => id === home) ?? cells.at(-1);
       const empty = { "text/html": `<div class="${model.get("host")}"></div>` };
       cell.outputs.add(outputOf(model.get("rescue").data ?? empty));
       send({ do: "moved", value: cell.id });
-    }
+    },
+  };
+}
+
+/** Where a widget cannot reach the notebook: put the picture in the nearest element that is left. */
+function keeperInPage(model, send) {
+  let around = [];
+  return {
+    noteShown(host) {
+      around = [];
+      for (let node = host.parentElement; node; node = node.parentElement) around.push(node);
+    },
+    isMissing: () => around.length > 0 && !document.querySelector(`.${model.get("host")}`),
+    putBack() {
+      const host = Object.assign(document.createElement("div"), { className: model.get("host") });
+      around.find((node) => node.isConnected && node.checkVisibility()).append(host);
+      send({ do: "moved", value: "" });
+    },
+  };
+}
+
+/**
+ * While a run goes on in the background, put its output back if it is cleared.
+ * Call `noteShown(host)` whenever the picture appears.
+ */
+function keepOutput(model, send) {
+  const keeper = (model.widget_manager?.context?.model ? keeperInNotebook : keeperInPage)(model, send);
+  let wasMissing = false;
+  const look = () => {
+    if (!model.get("lasting")) return clearInterval(timer);
+    const missing = keeper.isMissing();
+    if (missing && wasMissing) keeper.putBack();
     wasMissing = missing; // a cell that is being moved is gone for a moment
   };
   const timer = setInterval(look, LOOK_MS);
-  return {
-    noteShown: () => (inCell = Boolean(findOutput(model))),
-    stop: () => clearInterval(timer),
-  };
+  return { noteShown: keeper.noteShown, stop: () => clearInterval(timer) };
 }
 
 export { keepOutput, rescueOutput };

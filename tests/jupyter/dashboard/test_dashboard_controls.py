@@ -65,19 +65,6 @@ def test_the_buttons_steer_fit(cell):
     assert "lr 0.1 → 0.02" in cell.saved.words
 
 
-def test_without_jupyterlab_a_background_run_is_shown_again_beside_the_next(cell, monkeypatch):
-    runs = []
-    try:
-        for number in (1, 2):
-            monkeypatch.setattr(live_output, "cell_number", lambda number=number: number)
-            runs.append(fit(steps=10**6, pace=10**5, background=True))
-        assert ["earlier run" in one["text/html"] for one in cell.displays] == [False, True, False]
-    finally:
-        for run in runs:
-            run.stop(wait=True)
-    assert not live_output._lasting
-
-
 def test_a_resumed_run_keeps_its_marks(cell, tmp_path):
     for lr, steps in ((0.1, 16), (0.02, 32)):
         fit(lr, steps=steps, checkpoint=tmp_path / "run", live=False)
