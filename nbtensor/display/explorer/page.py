@@ -1,5 +1,7 @@
 """The HTML round a graph's picture: its header, findings and legend, and the details of a box."""
 
+import re
+
 from nbtensor.display import html, numbers, palette
 from nbtensor.display.card import Card, card_html
 from nbtensor.display.explorer import wording
@@ -100,8 +102,10 @@ def source_html(source: Source, colour: str, context: int = _CONTEXT) -> str:
     if not text:
         return ""
     before, own, after = text[:start], text[start:end], text[end:]
-    before = before if len(before) <= context else f"… {before[-context:]}"
-    after = after if len(after) <= context else f"{after[:context]} …"
+    if len(before) > context:  # a name is left out whole, unless it is all that there is
+        before = "… " + re.sub(r"^\w+\b\s*(?=.)|^.", "", before[-context - 1 :], count=1)
+    if len(after) > context:
+        after = re.sub(r"(?<=.)\s*\b\w+$|.$", "", after[: context + 1], count=1) + " …"
     own = own if len(own) <= 4 * context else f"{own[: 2 * context]} … {own[-2 * context :]}"
     return (
         f'<div class="nbt-source" style="{html.MONO};font-size:11px;margin-top:6px;padding:5px 8px;'

@@ -4,6 +4,7 @@ import json
 import re
 from functools import reduce
 from html import unescape
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from nbtensor.display.explorer import archive, items
 from nbtensor.display.explorer.model import details, pictures
 from nbtensor.display.explorer.model.outcome import grad_cam
 from nbtensor.display.explorer.model.reading import BEST, Reading
+from nbtensor.display.explorer.page import source_html
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -154,7 +156,22 @@ def test_an_embedding_lists_the_nearest_rows(speaker):
     model, ids = speaker
     model.embed.weight[7] = 3 * model.embed.weight[2].detach()
     view = Clicker(nbt.show_graph(model, ids, labels=WORDS)).find("embed").ask(row=2)
-    assert "Nearest to “cat”, by cosine dog 1.00" in view.pane("details")
+    assert "Nearest to “cat”, by cosine dog: 1.00" in view.pane("details")
+
+
+def test_a_recurrent_layer_shows_every_step_and_no_box_for_its_plumbing():
+    view = Clicker(nbt.show_graph(Speaker(), nbt.zeros((1, 130), "int64"), labels=WORDS))
+    assert "Values 130 × 6," in view.find("lstm").pane("details")
+    lstm = view.model.layers.numbered[view.reply["state"]["selected"]]
+    assert [x.name for x in lstm.children] == ["transpose", "linear", "lstm", "transpose"]
+    assert sum(x.parameters for x in lstm.children) == lstm.parameters
+
+
+@pytest.mark.parametrize("context", range(8, 14))
+def test_a_line_of_code_is_not_cut_within_a_name(context):
+    source = SimpleNamespace(text="return first(second(x)).third(fourth)", start=20, end=21)
+    names = set(re.findall(r"[a-z]{2,}", plain(source_html(source, "red", context))))
+    assert {"second", "third"} <= names <= {"first", "second", "third", "fourth"}
 
 
 def test_what_was_not_copied_is_computed_again_with_the_same_random_numbers(monkeypatch):

@@ -22,7 +22,7 @@ THUMB = 36
 _ARROW = "#909090"
 _LANES = 5
 _DECADES = 4  # that a gradient's bar spans
-_MOST_TABS = 6
+_MOST_TABS = 12
 
 
 @dataclass
@@ -38,16 +38,18 @@ class Canvas:
     def block_html(self) -> str:
         block = self.opened
         if block is None or block.parent is None:
-            return html.note("Click a box with › to open it here.")
+            opens = any(layer.children for layer in self.reading.layers.whole.children)
+            return html.note("Click a box with › to open it here." * opens)
         outer = block.parent.parent if block.parent.is_stack else block.parent
         back = outer.number if outer and outer.parent else None
         head = line(
             choice("‹", False, opened=back, selected=block.number),
             words(title(block), f"{html.MONO};font-weight:bold"),
-            style="margin-bottom:4px",
+            words(kind_of(block), f"font-size:11px;opacity:{palette.MUTED}"),
+            style="margin-bottom:4px;padding-right:8px",
         )
         if block.parent.is_stack:
-            head += line(html.note("block"), line(*self._tabs(block), style="gap:2px"))
+            head += line(*self._tabs(block), style="flex-wrap:wrap;gap:2px;margin-bottom:4px")
         return head + self._column(block)
 
     def _tabs(self, block: Layer) -> list[str]:
@@ -62,7 +64,8 @@ class Canvas:
             last = other.name.rpartition(".")[2]
             text = last if last.isdecimal() else str(i)
             tabs.append(choice(text, other is block, opened=other.number, selected=twin.number))
-        return tabs
+        more = html.note("…")
+        return [more] * (start > 0) + tabs + [more] * (start + _MOST_TABS < len(blocks))
 
     def _column(self, group: Layer) -> str:
         layers, links = group.children, self.reading.layers.links(group)
@@ -147,7 +150,7 @@ class Canvas:
         if reading.is_map(item) and array.ndim == 3:
             grid = array[channel_order(reading.value(item), reading.gradient(item))[0]]
         else:
-            grid = pictures.as_grid(array)[:THUMB, : THUMB // 2]
+            grid = pictures.as_grid(array)[:, : THUMB // 2]
         return grid, pictures.depth_of(grid)
 
 
@@ -158,7 +161,8 @@ def title(layer: Layer) -> str:
 def kind_of(layer: Layer) -> str:
     if layer.is_stack or layer.kind == "group":
         return numbers.count(len(layer.children), "block" if layer.is_stack else "layer")
-    return wording.tidy(layer.kind)
+    is_repeated = layer.kind == layer.name and not layer.is_module and layer.kind != "input"
+    return "operation" if is_repeated else wording.tidy(layer.kind)
 
 
 def first_block(layer: Layer) -> Layer:

@@ -21,6 +21,7 @@ _WIDTH = 340
 _MAPS = 12  # on a page
 _MOST_ROWS, _MOST_COLUMNS = 12, 16  # of an attention's table, which fits without scrolling
 _MOST_WORDS = 128
+_MOST_VALUES = 2**20  # of a grid that is drawn whole
 
 
 @dataclass
@@ -51,7 +52,8 @@ class Details:
         facts += [numbers.count(layer.parameters, "param")] * bool(layer.parameters)
         facts += ["all samples"] * self.reading.has_all_samples(item)
         facts += [f"one of {layer.results} results"] * (layer.results > 1)
-        given = [x for x in layer.items[0].inputs if x in self.reading.layers.from_data][:1]
+        sources = (source for step in layer.items[:2] for source in step.inputs)
+        given = [x for x in sources if x in self.reading.layers.from_data][:1]
         shapes = " → ".join(numbers.shape(x.shape) for x in (*given, item) if not x.several)
         source = item.site.source if item.site and not layer.children else None
         weights = [choice(w.name, False, selected=w.number) for w in layer.weights[:8]]
@@ -87,9 +89,11 @@ class Details:
         if grid.size <= _MAPS:
             digits = (html.badge(numbers.number(x)) for x in grid.reshape(-1).tolist())
             return _section(name, "", line(*digits, style=WRAPS))
-        part = grid[:120, :_WIDTH]
+        rows, columns = grid.shape if grid.size <= _MOST_VALUES else (120, _WIDTH)
+        part = grid[:rows, :columns]
         depth = pictures.depth_of(part)
-        note = f"{_part(len(grid), 120)} × {_part(grid.shape[1], _WIDTH)}, ±{numbers.number(depth)}"
+        note = f"{_part(len(grid), rows)} × {_part(grid.shape[1], columns)}"
+        note += f", ±{numbers.number(depth)}"
         tall = min(120, max(24, 10 * len(part)))
         return _section(name, note, pictures.heat(part, depth, _WIDTH, tall, colour))
 
@@ -205,7 +209,8 @@ def _figures(value: Array, gradient: Array | None) -> str:
     """Where there is no room for histograms."""
     size = "none reaches it" if gradient is None else _rms(gradient)
     return line(
-        f"<b>Value</b> {html.note(_mean(value))} <b>Gradient</b> {html.note(size)}",
+        f"<b>Value</b> {html.note(_mean(value))}",
+        f'<b style="margin-left:12px">Gradient</b> {html.note(size)}',
         style=f"padding:4px 12px;border-top:1px solid {palette.DIVIDER}",
     )
 

@@ -15,6 +15,7 @@ _WIDTH, _HEIGHT = 340, 150
 _ALL_ROWS = 300  # of a larger table, only the sample's rows and the neighbours are drawn
 _MOST_USED = 64
 _NEIGHBOURS = 8
+_MOST_AVOIDED = 1 + _NEIGHBOURS + _MOST_USED  # dots that no name may cover
 
 
 def embedding_html(reading: Reading, item: Item, row: int | None) -> tuple[str, str]:
@@ -29,7 +30,7 @@ def embedding_html(reading: Reading, item: Item, row: int | None) -> tuple[str, 
     among = len(table) if item in reading.layers.from_data else None  # positions have no names
     name = partial(reading.label, among=among, spaces=True)
     points = _plane(table[rows]) * (_WIDTH - 16, _HEIGHT - 20) + (8, 10)
-    dots, names, taken = [], [], [Rect(x - 2, y - 2, 4, 4) for x, y in points[:_MOST_USED]]
+    dots, names, taken = [], [], [Rect(x - 2, y - 2, 4, 4) for x, y in points[:_MOST_AVOIDED]]
     for i, (x, y) in zip(rows, points.tolist(), strict=True):
         colour = palette.GRADIENT if i == row else palette.POSITIVE if i in near else palette.GREY
         dots.append(
@@ -54,7 +55,7 @@ def embedding_html(reading: Reading, item: Item, row: int | None) -> tuple[str, 
             )
     plot = pictures.drawing("".join(dots[::-1]), _WIDTH, _HEIGHT, "map of the embedding")
     listed = (
-        choice(f"{name(i)} {numbers.fixed(cosine, 2)}", False, row=i) for i, cosine in near.items()
+        choice(f"{name(i)}: {numbers.fixed(cosine, 2)}", False, row=i) for i, cosine in near.items()
     )
     return (
         f"{len(rows):,} of {len(table):,} rows, on their 2 principal axes",

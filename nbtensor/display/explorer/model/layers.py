@@ -136,7 +136,7 @@ class Layers:
         found = []
         for scope, run in groupby(items, lambda x: self._chains[x][depth : depth + 1]):
             if not scope:
-                found += [Layer(wording.title(x), "", wording.word(x), [x]) for x in run]
+                found += _operations(list(run))
                 continue
             inside, own = list(run), scope[0]
             children = self._nested(inside, depth + 1)
@@ -172,6 +172,21 @@ def weight_of(item: Item) -> Item | None:
     while item.rule and item.rule.is_view and item.inputs:
         item = item.inputs[0]
     return item if item.is_weight and not _is_data(item) else None
+
+
+def _operations(items: list[Item]) -> list[Layer]:
+    """A box for each, but for those that only serve a neighbour, as inside a recurrent layer."""
+    found: list[Layer] = []
+    for before, item in zip([None, *items], items, strict=False):
+        box = Layer(wording.title(item), "", wording.word(item), [item])
+        if before and [reader for reader, _ in before.readers] == [item]:
+            if before.several:  # this is the one result that is used
+                found[-1].items.append(item)
+                continue
+            if before.op == "add" and all(map(weight_of, before.inputs)):  # two biases
+                box.items[:0] = found.pop().items
+        found.append(box)
+    return found
 
 
 def _weights(items: list[Item]) -> list[Item]:

@@ -63,8 +63,8 @@ class Outcome:
         if (gradient := reading.gradient(at)) is None or gradient.ndim != 3:
             return ""
         picture = pictures.photo(image, 112, grad_cam(reading.value(at), gradient))
-        options = [choice("last", not here, here=False)]
-        options += [choice("here", here, here=True)] * reading.is_map(self.selected)
+        options = [choice("last map", not here, here=False)]
+        options += [choice("this layer", here, here=True)] * reading.is_map(self.selected)
         picks = line(*options, style="flex-direction:column;align-items:stretch;gap:4px")
         return caption("Saliency", "Grad-CAM") + line(
             picture, picks, style="align-items:flex-start"
@@ -179,7 +179,7 @@ class Outcome:
         if wanted := self.wanted.strip().casefold():
             names = reading.labels if len(reading.labels) == len(scores) else range(len(scores))
             order = [i for i in order if wanted in str(names[i]).casefold()]
-        rows = []
+        rows, padding = [], "3px 4px 0" if shares is None else "1px 4px 2px"  # over an empty bar
         for i in order[:_TOP]:
             figure = (
                 numbers.number(float(scores[i])) if shares is None else numbers.percent(shares[i])
@@ -188,7 +188,7 @@ class Outcome:
             colour = pictures.hue_of(i) if self._has_hues else palette.POSITIVE
             is_chosen = i == reading.chosen
             rows.append(
-                f'<div style="padding:1px 4px 2px;border-radius:4px;'
+                f'<div style="padding:{padding};border-radius:4px;'
                 f'{f"font-weight:bold;background:{palette.BADGE}" * is_chosen}"'
                 f"{sets(chosen=RESULT if is_chosen else i)}>"
                 + line(

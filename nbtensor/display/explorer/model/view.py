@@ -55,6 +55,8 @@ class ModelView:
         rest = first_block(block).children if block else [x for x in top if x.kind != "input"]
         state = State(0)
         self._reveal(state, (inner or rest)[0])
+        if state.opened is None:  # such as a recurrence, or its pane would stay empty
+            state.opened = next((x.number for x in top if x.children), None)
         return self._reply(state)
 
     def answer(self, request: Mapping[str, Any]) -> dict[str, Any]:
@@ -148,7 +150,7 @@ class ModelView:
         controls = [
             *kinds,
             html.note("Gradients of"),
-            words(reading.aim.removeprefix("the score for "), "max-width:180px"),
+            words(reading.aim.removeprefix("the score for " * bool(self.labels)), "max-width:180px"),
         ]
         if reading.chosen != RESULT:
             controls.append(choice("×", False, chosen=RESULT))
@@ -190,7 +192,7 @@ class ModelView:
             opens = layer.children and not is_open
             opened = first_block(layer).number if opens else self._block_of(layer)
             mark = "▾" if is_open else "▸" if layer.children else ""
-            indent = 0 if searching else 8 * (len(layer.lineage()) - 2)
+            indent = 0 if searching else 10 * (len(layer.lineage()) - 2)
             name = canvas.title(layer) if searching else wording.tidy(layer.name)
             name += f" {wording.tidy(layer.kind)}" * name.isdecimal()
             is_selected = layer.number == state.selected
