@@ -284,6 +284,17 @@ def test_a_saved_run_is_replayed_and_zoomed_with_no_kernel_or_network(notebook, 
         button(page, "reset zoom").click()
         expect(chart).to_have_attribute("data-frame", re.compile("^0 480 "))
 
+        log, ticks = button(page, "Log scale"), chart.locator("span[style*='right']")
+        was_log, labels = log.get_attribute("aria-pressed"), ticks.all_inner_texts()
+        log.click()
+        expect(log).not_to_have_attribute("aria-pressed", was_log)
+        assert ticks.all_inner_texts() != labels
+        line = chart.locator("path[stroke-width='1.75']")
+        rough = line.get_attribute("d")
+        page.get_by_label("Smoothing").fill("0.6")
+        expect(page.locator(".nbt-loss")).to_contain_text("smoothed")
+        expect(line).not_to_have_attribute("d", rough)
+
         page.locator(".nbt-panel [data-curves]").hover()
         for place in (".nbt-tip", ".nbt-panel", ".nbt-logged"):
             expect(page.locator(place)).to_contain_text(ATTACK)

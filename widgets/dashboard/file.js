@@ -14,23 +14,40 @@ function unpackCurves(curves) {
   return new Map(curves.map(unpack));
 }
 
+/** The switches were drawn as they first stood. */
+function showSwitches(frame, { log, smoothing, zoom }) {
+  const control = (name) => frame.querySelector(`[data-do="${name}"]`);
+  if (!zoom) control("zoom").remove();
+  if (log !== null) [control("log").ariaPressed, control("log").dataset.value] = [log, !log];
+  if (smoothing === null) return;
+  control("smoothing").defaultValue = smoothing;
+  const legend = [...frame.querySelectorAll(".nbt-loss span")];
+  const key = legend.findLast(({ textContent }) => /^(training|smoothed)$/.test(textContent));
+  if (key) key.textContent = smoothing ? "smoothed" : "training";
+}
+
 function createFileView({ texts, frames, sliders, curves }) {
   const byStep = new Map(frames);
+  const chosen = { replay: null, zoom: null, log: null, smoothing: null }; // null is as first drawn
   let records = null;
-  let replay = null; // the step, unless it is the latest
-  let zoom = null;
-  const read = () => byStep.get(replay).map((number) => texts[number]).join("");
+  const read = () => byStep.get(chosen.replay).map((number) => texts[number]).join("");
   const amend = (frame) => {
-    if (!zoom) return frame.querySelector('[data-do="zoom"]').remove();
-    records ??= unpackCurves(curves);
-    for (const chart of frame.querySelectorAll("[data-scale]")) drawZoomed(chart, records, zoom, replay);
+    showSwitches(frame, chosen);
+    const smoothing = Number(frame.querySelector('[data-do="smoothing"]').defaultValue);
+    for (const chart of frame.querySelectorAll("[data-scale]")) {
+      const log = chart.closest(".nbt-loss") ? chosen.log : null;
+      if (!chosen.zoom && log === null && chosen.smoothing === null) continue;
+      records ??= unpackCurves(curves);
+      drawZoomed(chart, records, { ...chosen, smoothing, log: log ?? chart.dataset.scale === "log" });
+    }
   };
   const view = createView(read, answer, amend);
   function answer({ do: name, value }) {
     if (name === "zoom") {
       const first = value && Math.floor(Math.min(...value));
-      zoom = value && [first, Math.max(Math.ceil(Math.max(...value)), first + 2)];
-    } else replay = sliders[name][value] ?? null;
+      chosen.zoom = value && [first, Math.max(Math.ceil(Math.max(...value)), first + 2)];
+    } else if (name in sliders) chosen.replay = sliders[name][value] ?? null;
+    else chosen[name] = value;
     view.draw();
   }
   return view;

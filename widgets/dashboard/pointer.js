@@ -135,4 +135,4 @@ function listenToPointer(view, send) {
   return draw;
 }
 
-export { listenToPointer, make };
+export { listenToPointer, make, written };

@@ -1,7 +1,7 @@
-// A stretch of a chart, drawn in a saved file. There are too many stretches to draw beforehand, so
-// this follows display/dashboard/curves.py, and leaves the data that pointer.js reads.
+// A chart that is zoomed, smoothed or rescaled in a saved file. There are too many of those to draw
+// beforehand, so this follows display/dashboard/curves.py, and leaves the data that pointer.js reads.
 
-import { make } from "./pointer.js";
+import { make, written } from "./pointer.js";
 
 const BUCKETS = 160;
 const ACROSS = 1000; // the drawing's width, which is stretched to fit
@@ -11,11 +11,12 @@ const [RULE, GREY, ALARM, REPLAYED] = ["#80808026", "#8080808c", "#dc2040", "#35
 /** Rows of [step, mean, low, high, bad], one for each bucket that has a value. */
 function gather({ steps, values }, [first, last]) {
   const width = Math.ceil((last - first) / BUCKETS);
+  const lastBucket = Math.ceil((last - first) / width) - 1; // which also takes the very last step
   const buckets = [];
   steps.forEach((step, i) => {
     if (step < first || step > last) return;
     const empty = () => ({ steps: 0, count: 0, sum: 0, finite: 0, low: Infinity, high: -Infinity });
-    const bucket = (buckets[Math.floor((step - first) / width)] ??= empty());
+    const bucket = (buckets[width > 1 ? Math.min(Math.floor((step - first) / width), lastBucket) : step - first] ??= empty());
     bucket.steps += step;
     bucket.count += 1;
     if (!Number.isFinite(values[i])) return;
@@ -27,6 +28,22 @@ function gather({ steps, values }, [first, last]) {
   return buckets.filter(Boolean).map(({ steps, count, sum, finite, low, high }) => {
     const figures = finite ? [sum / finite, low, high] : [NaN, NaN, NaN];
     return [steps / count, ...figures, Number(finite < count)];
+  });
+}
+
+/** The rows, with their means under a bell curve: see `smoothed` in display/dashboard/series.py. */
+function smoothed(rows, amount, isLog) {
+  const spread = 0.06 * rows.length * amount ** 1.5;
+  if (spread < 0.05) return rows;
+  const [into, back] = isLog && !rows.some((row) => row[1] <= 0) ? [Math.log, Math.exp] : [Number, Number];
+  return rows.map(([step, own], i) => {
+    let [total, weights] = [0, 0];
+    rows.forEach(([, mean], j) => {
+      if (Number.isNaN(mean) || Math.abs(i - j) > Math.ceil(3 * spread)) return;
+      const weight = Math.exp(-0.5 * ((i - j) / spread) ** 2);
+      [total, weights] = [total + weight * into(mean), weights + weight];
+    });
+    return [step, Number.isNaN(own) ? NaN : back(total / weights)];
   });
 }
 
@@ -73,17 +90,19 @@ function svgElement(tag, attributes) {
   return element;
 }
 
-/** Draw `chart` afresh over the steps of `zoom`, from the `records` of its curves. */
-function drawZoomed(chart, records, zoom, replay) {
-  const [first, last] = zoom;
-  const [inset, top, bottom] = chart.dataset.frame.split(" ").map(Number).slice(2);
+/** Draw `chart` afresh over the steps of `zoom`, or over all, from the `records` of its curves. */
+function drawZoomed(chart, records, { zoom, replay, smoothing, log }) {
+  const [start, end, inset, top, bottom] = chart.dataset.frame.split(" ").map(Number);
+  const [first, last] = zoom ?? [start, end];
   const floor = top + bottom;
   const hasSteps = chart.offsetHeight > floor;
   const curves = JSON.parse(chart.dataset.curves).map(([label, colour, isShare]) => {
-    return { label, colour, isShare, rows: gather(records.get(label), zoom) };
+    return { label, colour, isShare, rows: gather(records.get(label), [first, last]) };
   });
   const isShare = curves.every((curve) => curve.isShare);
-  const y = valueAxis(curves.flatMap(({ rows }) => rows), chart.dataset.scale === "log", floor > 100 ? 5 : 3);
+  const every = curves.flatMap(({ rows }) => rows);
+  const isLog = log && every.some((row) => row[3] > 0);
+  const y = valueAxis(every, isLog, floor > 100 ? 5 : 3);
   const across = (step) => ACROSS * (inset + ((1 - 2 * inset) * (step - first)) / (last - first));
   const down = (value) => bottom - y.share(value) * (bottom - top);
   const upright = (step, end = bottom) => `M${across(step)} ${top}V${end}`;
@@ -120,11 +139,30 @@ function drawZoomed(chart, records, zoom, replay) {
       stroke([`M${outline.join(" ")}z`], ink, 1, { fill: ink, opacity: 0.22 });
     }
     const joins = (i) => i > 0 && !Number.isNaN(rows[i - 1][1]);
-    const line = rows.map((row, i) => (Number.isNaN(row[1]) ? "" : `${joins(i) ? "L" : "M"}${point(row, 1)}h0`));
-    stroke(line, ink, colour ? 1.75 : 1.25, label === "trial" ? { "stroke-dasharray": "1 4" } : {});
-    if (known.length <= 40) stroke(known.map((row) => `M${point(row, 1)}h0`), ink, colour ? 4 : 6);
+    const line = (rows) => rows.map((row, i) => (Number.isNaN(row[1]) ? "" : `${joins(i) ? "L" : "M"}${point(row, 1)}h0`));
+    const calm = colour || label === "trial" ? smoothed(rows, smoothing, isLog) : rows;
+    if (calm !== rows && known.every((row) => row[2] === row[3])) stroke(line(rows), ink, 1, { opacity: 0.45 });
+    const hasDiamonds = label.startsWith("val_") && records.get(label).steps.length <= 40;
+    if (!(hasDiamonds && curves[0].colour)) {
+      stroke(line(calm), ink, colour ? 1.75 : 1.25, label === "trial" ? { "stroke-dasharray": "1 4" } : {});
+    }
+    if (hasDiamonds) {
+      for (const [step, mean] of known) word("◆", `top:${down(mean) - 8}px;left:${across(step) / 10}%;translate:-50%`);
+    } else if (zoom && known.length <= 40) stroke(known.map((row) => `M${point(row, 1)}h0`), ink, 4);
     stroke(rows.filter((row) => row[4]).map(([step]) => upright(step, top + 5)), ALARM, 1.5);
   }
+
+  const latest = curves
+    .filter(({ label }) => hasSteps && !zoom && label !== "trial")
+    .map(({ label, colour }) => [records.get(label).values.at(-1), colour])
+    .filter(([value]) => Number.isFinite(value))
+    .sort(([a], [b]) => b - a);
+  const reached = Math.max(...curves.map(({ label }) => records.get(label).steps.at(-1)));
+  latest.forEach(([value, colour], i) => {
+    const height = i ? Math.max(down(value), down(latest[0][0]) + 13) : down(value);
+    const look = `margin-left:8px;opacity:1;font-size:11px;font-weight:bold;color:${colour || "inherit"}`;
+    word(written(value, isShare), `top:${height - 8}px;left:${across(Math.min(reached, last)) / 10}%;${look}`);
+  });
 
   const notes = JSON.parse(chart.dataset.notes).filter(([step]) => isShown(step));
   stroke(notes.map(([step]) => upright(step)), "currentColor", 1, { "stroke-dasharray": "2 3", opacity: 0.7 });

@@ -25,9 +25,9 @@ def archive(state: DashboardState, view: ViewOptions) -> dict[str, Any]:
 
     sliders = {
         name: [step for step, _ in snapshots.items[:-1]]  # the last place is the latest frame
-        for name, snapshots in (("replay", state.predictions), ("layers", state.health))
+        for name, snapshots in state.sliders().items()
     }
-    steps = dict.fromkeys([None, *sliders["replay"], *sliders["layers"]])
+    steps = dict.fromkeys([None, *(step for places in sliders.values() for step in places)])
     frames = [[step, frame(step)] for step in steps]
     curves = []
     for name, (at, values) in state.records.items():

@@ -89,14 +89,12 @@ def view_heading(
     if not (view.live and view.heard):
         return panel.heading(title(name), note, *keys)
     reset = controls.toggle("reset zoom", "zoom", None, on=False)
-    if view.in_file:
-        return panel.heading(title(name), note, *keys, tools=controls.group(reset))
     tools = [
         controls.toggle("log", "log", not y.log, on=y.log, hint="Log scale"),
         controls.slider(
             "smoothing", "Smoothing", view.smoothing, 0, 1, 0.05, width=56, word="smooth"
         ),
-        reset if view.zoom else "",
+        reset if view.zoom or view.in_file else "",
     ]
     return panel.heading(title(name), note.partition(", ")[2], *keys, tools=controls.group(*tools))
 

@@ -21,6 +21,9 @@ def findings_panel(state: DashboardState, view: ViewOptions) -> str:
     note = f"at step {step:,}" + (f", on {reading.rows:,} training rows" if reading.rows else "")
     if not reading.findings:
         words = "None of the checks found a fault" + ("." if state.ended else " so far.")
+        if state.ended and not any(one.findings for _, one in state.health.items):
+            # No finding will need the room. Beside the layers it is still as high as they are.
+            return panel.heading("Findings", note) + panel.message(words, None)
         return panel.heading("Findings", note) + panel.message(words, height)
     if len(reading.findings) > 1:
         note = f"{len(reading.findings)} {note.partition(',')[0]}; scroll for more"

@@ -20,7 +20,7 @@ def top_row(title: str, badges: list[str], figures: list[str]) -> str:
         '<div style="display:flex;flex-wrap:wrap;gap:4px 12px;padding:8px 12px;white-space:nowrap">'
         f'<div style="{half};gap:6px;flex:1 1 380px">{"".join(badges)}</div>'
         f'<div class="nbt-progress" style="{half};column-gap:18px;flex:0 1 370px;'
-        f'justify-content:flex-end">{"".join(figures)}</div></div>'
+        f'margin-left:auto;justify-content:flex-end">{"".join(figures)}</div></div>'
     )
 
 

@@ -67,10 +67,15 @@ def _workers(state: DashboardState) -> str:
 
 
 def _logged(state: DashboardState, view: ViewOptions) -> str:
-    cells = [
-        panel.cell(logged_panel(name, *all_.items[all_.index(view.replay)]), "1 1 400px", "logged")
-        for name, all_ in state.logged.items()
-    ]
+    cells = []
+    slides = view.live and view.heard and (state.ended or view.in_file)
+    for number, (name, snapshots) in enumerate(state.logged.items()):
+        index, last, slider = snapshots.index(view.replay), len(snapshots.items) - 1, ""
+        if slides and last:
+            label = f"Step of {html.escape(name)}"
+            slider = controls.slider(f"logged {number}", label, index, 0, last, 1, width=90)
+        content = logged_panel(name, *snapshots.items[index], slider)
+        cells.append(panel.cell(content, "1 1 400px", "logged"))
     return panel.row(*cells) if cells else ""
 
 

@@ -50,11 +50,12 @@ def figure(value_text: str, unit_text: str = "") -> str:
     return f"<span>{value} {html.note(unit_text)}</span>" if unit_text else value
 
 
-def message(text: str, height: int = CHART_HEIGHT) -> str:
-    """Words in place of a chart."""
+def message(text: str, height: int | None = CHART_HEIGHT) -> str:
+    """Words in place of a chart. With no `height`, it fills what the heading leaves of its cell."""
+    size = f"{height}px" if height else f"calc(100% - {HEADING_HEIGHT}px);min-height:32px"
     return (
         f'<div style="display:flex;align-items:center;justify-content:center;border-radius:6px;'
-        f'height:{height}px;background:{palette.ZERO}">{html.note(text)}</div>'
+        f'height:{size};background:{palette.ZERO}">{html.note(text)}</div>'
     )
 
 

@@ -36,15 +36,14 @@ class Logged:
         )
 
 
-def logged_panel(name: str, step: int, logged: Logged) -> str:
-    some = f", the first {len(logged.samples)} of {logged.count:,}"
+def logged_panel(name: str, step: int, logged: Logged, slider: str) -> str:
+    note = f"at step {step:,}"
     if isinstance(logged.samples, np.ndarray):  # how many fit depends on the width
-        return (
-            panel.heading(name, f"at step {step:,}, from a batch of {logged.count:,}")
-            + logged.markup
-        )
-    note = f"at step {step:,}" + some * (logged.count > len(logged.samples))
-    return panel.heading(name, note) + logged.markup
+        note += f", from a batch of {logged.count:,}"
+    elif logged.count > len(logged.samples):
+        note += f", the first {len(logged.samples)} of {logged.count:,}"
+    # The slider goes at the right, where a longer note does not move it under the hand.
+    return panel.heading(name, note, slider) + logged.markup
 
 
 def is_reconstruction(inputs: NDArray[Any], targets: NDArray[Any], outputs: NDArray[Any]) -> bool:

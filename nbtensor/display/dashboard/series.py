@@ -144,6 +144,9 @@ class Series:
 
     def points(self) -> Points:
         used = self.buckets[self.buckets["finite"] + self.buckets["bad"] > 0]
+        sizes = used["finite"][-2:] + used["bad"][-2:]
+        if len(used) > 1 and 2 * sizes[1] < sizes[0]:  # the mean of a few would end it with a jump
+            used = np.append(used[:-2], _merge_pairs(used[-2:])[0])
         gap = np.where(used["finite"] > 0, 0, np.nan)
         return Points(
             step=used["step_sum"] / (used["finite"] + used["bad"]),
@@ -158,5 +161,5 @@ def _merge_pairs(buckets: NDArray[Any]) -> NDArray[Any]:
     merged = _no_buckets()
     for name in _BUCKET.names or ():
         combine = {"low": np.minimum, "high": np.maximum}.get(name, np.add)
-        merged[name][: BUCKETS // 2] = combine(buckets[name][::2], buckets[name][1::2])
+        merged[name][: len(buckets) // 2] = combine(buckets[name][::2], buckets[name][1::2])
     return merged

@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from nbtensor.display import numbers
 from nbtensor.display.dashboard.axes import room_for
@@ -136,6 +137,11 @@ class DashboardState:
     def log(self, name: str, step: int, item: Logged) -> None:
         if name in self.logged or len(self.logged) < _MOST_LOGGED:
             self.logged.setdefault(name, Snapshots(self.total_steps)).add(step, item)
+
+    def sliders(self) -> dict[str, Snapshots[Any]]:
+        """What can be replayed, by the message of its slider."""
+        logged = {f"logged {n}": snapshots for n, snapshots in enumerate(self.logged.values())}
+        return {"replay": self.predictions, "layers": self.health, **logged}
 
     def within(self, name: str, zoom: tuple[int, int] | None) -> Series | None:
         """A series, or a stretch of it gathered afresh, so that zooming in shows single steps."""

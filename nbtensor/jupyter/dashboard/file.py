@@ -23,7 +23,7 @@ def save(run: Run, path: PathLike) -> None:
         state, view, lock = summaries[run]
         with lock:
             state.read(run, state.speed)
-            page = _page(state, ViewOptions(log=view.log))
+            page = _page(state, ViewOptions(log=view.log, smoothing=view.smoothing))
     else:
         page = _page(_summary(run), ViewOptions())
     with replacing(target) as draft:

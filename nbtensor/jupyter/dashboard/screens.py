@@ -76,9 +76,9 @@ class Dashboard:
     def _act(self, do: str, value: Any) -> None:
         if do == "try" and self._to_try:
             trials.start(self._to_try, value, self.state, self.output)
-        elif do in ("replay", "layers"):
+        elif do in (sliders := self.state.sliders()):
             with self.lock:
-                items = (self.state.predictions if do == "replay" else self.state.health).items
+                items = sliders[do].items
                 earlier = is_number(value) and 0 <= value < len(items) - 1
                 step = items[int(value)][0] if earlier else None
                 self.output.view = replace(self.output.view, replay=step)

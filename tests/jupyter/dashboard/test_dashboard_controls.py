@@ -394,3 +394,12 @@ def test_a_loop_logs_images_and_text(cell):
     assert plot.history == {"loss": [1.0] * 3}
     assert "faces at step 3, from a batch of 20" in cell.saved.text
     assert "<b>2</b>" in cell.saved.words
+
+
+def test_samples_have_a_slider_of_their_own(cell):
+    fit(live=nbt.live(predictions=False, health=False), on_evaluation=lambda run: {"said": "hi"})
+    cell.press("hello")
+    frame = cell.shows("smooth")
+    assert "Step of said" in {attributes.get("aria-label") for _, attributes in frame.elements}
+    cell.press("logged 0", 0)
+    cell.shows("said at step 1 ")

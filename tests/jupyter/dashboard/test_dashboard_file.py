@@ -59,7 +59,7 @@ def test_a_run_that_is_going_is_saved_as_it_stands_with_nothing_to_steer(monkeyp
         run.stop(wait=True)
     assert "Paused when this picture was drawn" in frame.text
     controls = {attributes.get("data-do") for _, attributes in frame.elements}
-    assert {"replay", "zoom"} <= controls <= {None, "replay", "layers", "zoom", "copy"}
+    assert controls - {None, "layers", "copy"} == {"replay", "zoom", "log", "smoothing"}
 
 
 def test_what_is_kept_for_saving_does_not_keep_the_run(monkeypatch):
