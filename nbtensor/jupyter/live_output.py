@@ -215,6 +215,8 @@ class LiveOutput:
             elif do == "moved" and isinstance(value, str):
                 self.view, self._cell, self._rescuing = replace(view, moved=True), value, True
                 self._rescue()
+            elif do == "touch":  # it only puts the next refresh off
+                return
             elif do in ("shown", "gone"):
                 self._copies += 1 if do == "shown" else -1
                 self._cleared = self._copies <= 0

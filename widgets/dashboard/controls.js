@@ -53,15 +53,38 @@ function listenToControls(view, send) {
     else if ("power" in target.dataset) {
       target.parentElement.querySelector(".nbt-box").heldUntil = performance.now() + 500;
       tell(powerOfTen(target.value));
-    } else if (target.type === "text") {
-      const value = Number(target.value.trim().replace(",", ".") || NaN);
-      const valid = Number.isFinite(value) && value >= 0;
-      target.setCustomValidity(valid ? "" : "Type a number, 0 or more, such as 0.01 or 1e-3.");
-      if (valid) tell(value);
-      else target.reportValidity();
     }
   });
+  listenToBoxes(view, send);
+  // The kernel does not refresh the picture under a hand that is using it.
+  view.addEventListener("pointerdown", () => send({ do: "touch" }));
+  view.addEventListener("input", ({ target }) => target.type === "text" && send({ do: "touch" }));
   keepKeys(view);
+}
+
+/**
+ * Send a typed number on Enter, or when its box is left. A box also loses the focus when the view
+ * moves to a new host, and `change` would then send the 1 of a half-typed 1e-4.
+ */
+function listenToBoxes(view, send) {
+  let edited = null;
+  const commit = (box) => {
+    if (box !== edited) return;
+    const value = Number(box.value.trim().replace(",", ".") || NaN);
+    const valid = Number.isFinite(value) && value >= 0;
+    box.setCustomValidity(valid ? "" : "Type a number, 0 or more, such as 0.01 or 1e-3.");
+    edited = null;
+    if (valid) send({ do: box.dataset.do, value });
+    else box.reportValidity();
+  };
+  view.addEventListener("input", ({ target }) => target.type === "text" && (edited = target));
+  view.addEventListener("keydown", ({ target, key }) => key === "Enter" && commit(target));
+  view.addEventListener("focusout", ({ target }) => {
+    const host = view.parentNode;
+    // Leaving the window keeps the focus where it is, and is no answer either.
+    const isLeft = () => view.isConnected && view.parentNode === host && focusedNear(view) !== target;
+    queueMicrotask(() => isLeft() && commit(target));
+  });
 }
 
 function powerOfTen(exponent) {
@@ -75,6 +98,8 @@ function syncControls(view) {
     if (input.value !== input.defaultValue) input.value = input.defaultValue;
     input.setCustomValidity("");
   }
+  if (view.copied?.matches("[data-copy]:is(:focus, :hover)")) view.copied.textContent = "Copied";
+  else view.copied = null;
   for (const menu of view.querySelectorAll("select")) {
     const index = [...menu.options].findIndex((option) => option.defaultSelected);
     if (menu !== focusedNear(view) && menu.selectedIndex !== index) menu.selectedIndex = index;
@@ -91,6 +116,7 @@ async function copyCode(view, button) {
     if (!document.execCommand("copy")) return;
   }
   button.textContent = "Copied";
+  view.copied = button; // or the next frame would take that back
 }
 
 export { listenToControls, syncControls };

@@ -43,6 +43,7 @@ function createFileView({ texts, frames, sliders, curves }) {
   };
   const view = createView(read, answer, amend);
   function answer({ do: name, value }) {
+    if (name === "touch") return;
     if (name === "zoom") {
       const first = value && Math.floor(Math.min(...value));
       chosen.zoom = value && [first, Math.max(Math.ceil(Math.max(...value)), first + 2)];

@@ -5,6 +5,7 @@
 function morph(element, html) {
   const template = document.createElement("template");
   template.innerHTML = html;
+  for (const fold of template.content.querySelectorAll("details")) fold.drawnOpen = fold.open;
   morphChildren(element, template.content);
 }
 
@@ -22,6 +23,11 @@ function morphChildren(parent, wanted) {
 }
 
 function morphElement(element, target) {
+  if ("drawnOpen" in target) {
+    // What the reader has opened or closed stays so, until the picture itself changes it.
+    if (element.drawnOpen === target.drawnOpen) target.open = element.open;
+    element.drawnOpen = target.drawnOpen;
+  }
   for (const name of element.getAttributeNames()) {
     if (!target.hasAttribute(name)) element.removeAttribute(name);
   }

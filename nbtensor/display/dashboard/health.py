@@ -120,7 +120,7 @@ def _row(cells: Sequence[str], style: str = f"height:{_LINE}px") -> str:
     boxes = "".join(
         f'<div style="width:{width}%;box-sizing:border-box;padding-right:6px;{panel.CLIPPED}'
         f'{";text-align:right" * (place in (3, 6))}{";padding-right:14px" * (place == 3)}">'
-        f'{cell}</div>'
+        f"{cell}</div>"
         for place, (width, cell) in enumerate(zip(_WIDTHS, cells, strict=True))
     )
     return f'<div style="display:flex;align-items:center;{style}">{boxes}</div>'

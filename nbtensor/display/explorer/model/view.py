@@ -150,7 +150,9 @@ class ModelView:
         controls = [
             *kinds,
             html.note("Gradients of"),
-            words(reading.aim.removeprefix("the score for " * bool(self.labels)), "max-width:180px"),
+            words(
+                reading.aim.removeprefix("the score for " * bool(self.labels)), "max-width:180px"
+            ),
         ]
         if reading.chosen != RESULT:
             controls.append(choice("×", False, chosen=RESULT))
