@@ -198,6 +198,29 @@ class Notebook:
         cells = self.page.locator(f'[id="{panel}"] .jp-Notebook .jp-Cell')
         return cells.nth(index).locator(".jp-Cell-outputArea")
 
+    def printed(self, index):
+        """What a cell that has ended has printed. The page may draw that a few frames later."""
+        outputs = self._evaluate(f"return panel.model.cells.get({index}).outputs.toJSON();")
+        return "".join(one["text"] for one in outputs if one.get("name") == "stdout").strip()
+
+    def saved_once_it_says(self, index, words):
+        """The HTML of a cell's outputs on disk. A picture is renewed later than its live view."""
+        self.page.wait_for_function(
+            """([index, words]) => {
+                const cell = jupyterapp.shell.currentWidget.model.cells.get(index);
+                return JSON.stringify(cell.outputs.toJSON()).includes(words);
+            }""",
+            arg=[index, words],
+        )
+        return [output.data["text/html"] for output in self.save().cells[index].outputs]
+
+    def refresh_picture(self, index):
+        """Have the latest dashboard renew its saved picture, which moves its view to a new host."""
+        host = self.output(index).locator(".nbt-live").evaluate_handle("view => view.parentNode")
+        code = "list(nbt.jupyter.channel._receivers.values())[-1]._refresh()"
+        self._evaluate(f"panel.sessionContext.session.kernel.requestExecute({{code: {code!r}}});")
+        self.page.wait_for_function("host => !host.isConnected", arg=host)
+
     def save(self):
         """Save, and return what is now on disk."""
         self._evaluate("await panel.context.save();")

@@ -81,7 +81,9 @@ class Inspector:
 
 
 def test_the_inspector_works_from_the_keyboard(lab):
-    notebook = lab.notebook(VOLUME + SHOW, "print(view.names)")
+    # A widget's messages may go by a subshell, which a later cell can overtake.
+    report = "import time\nwhile not view.names[0]: time.sleep(0.01)\nprint(view.names)"
+    notebook = lab.notebook(VOLUME + SHOW, report)
     notebook.run(0)
     view = Inspector(notebook, 0)
     expect(notebook.output(0).locator(".nbt-card")).to_have_count(0)

@@ -188,20 +188,17 @@ def test_a_finding_is_tried_on_a_copy(lab):
 
 def test_a_paused_run_is_tried_by_a_press_that_outlasts_a_refresh(lab):
     start = "x = 500 * x\nrun = train(x / 500, 1, nn.mse_loss, steps=10**6, background=True)"
-    cell = f"{start}\nrun.step(60, wait=True)"
-    refresh = "list(nbt.jupyter.channel._receivers.values())[-1]._refresh()"
+    cell = f"{start}\nrun.step(60, wait=True)\nprint(f'{{run.steps:,}}')"
     notebook = lab.notebook(SETUP, cell)
     notebook.run()
     output = notebook.output(1)
+    # Until then, later findings may take the button's place.
+    expect(output.locator(".nbt-findings")).to_contain_text(f"at step {notebook.printed(1)}")
     button = output.get_by_role("button", name="Try on a copy").first
     expect(button).to_be_enabled()
     button.hover()
     lab.page.mouse.down()
-    host = output.locator(".nbt-live").evaluate_handle("view => view.parentNode")
-    notebook._evaluate(
-        f"panel.sessionContext.session.kernel.requestExecute({{code: {refresh!r}}});"
-    )
-    lab.page.wait_for_function("host => !host.isConnected", arg=host)
+    notebook.refresh_picture(1)
     lab.page.mouse.up()
     expect(output.locator(".nbt-trial-figures")).to_contain_text("trial with scaled inputs")
     expect(output.get_by_role("button", name="Resume")).to_be_enabled()

@@ -123,11 +123,7 @@ def test_a_reload_in_mid_run_brings_back_the_history_and_the_controls(lab):
     expect(output.locator(".nbt-loss img")).to_have_attribute("alt", re.compile(f"step {held:,}:"))
     button(output, "Stop").click()
     ending = f"Stopped after {held:,} steps"
-    lab.page.wait_for_function(
-        "text => JSON.stringify(jupyterapp.shell.currentWidget.model.toJSON()).includes(text)",
-        arg=ending,
-    )
-    assert [ending in one.data["text/html"] for one in notebook.save().cells[1].outputs] == [True]
+    assert len(notebook.saved_once_it_says(1, ending)) == 1
 
 
 def test_with_no_subshells_the_buttons_say_so_and_work_in_the_background(lab):

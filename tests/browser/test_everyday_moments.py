@@ -112,15 +112,7 @@ def steps_in(output):
 
 
 def saved_once_it_says(notebook, name, words):
-    """The HTML of each of a cell's outputs, as they are on disk."""
-    notebook.page.wait_for_function(
-        """([index, words]) => {
-            const cell = jupyterapp.shell.currentWidget.model.cells.get(index);
-            return JSON.stringify(cell.outputs.toJSON()).includes(words);
-        }""",
-        arg=[CELL[name], words],
-    )
-    return [output.data["text/html"] for output in notebook.save().cells[CELL[name]].outputs]
+    return notebook.saved_once_it_says(CELL[name], words)
 
 
 def test_a_tab_that_is_closed_in_mid_run_comes_back_live(notebook):
@@ -149,11 +141,14 @@ def test_the_views_take_only_the_keys_that_they_use(notebook):
     slider = playground.get_by_label("Learning rate slider")
     box = playground.get_by_label("Learning rate", exact=True)
     others = button(playground, "Step"), button(views, "Forward"), views.get_by_role("application")
-    for control in (slider, box, *others):
+    notebook._evaluate(
+        """window.saves = 0;
+        panel.context.saveState.connect((_, state) => (window.saves += state === "completed"));"""
+    )
+    for count, control in enumerate((slider, box, *others), 1):
         expect(control).to_be_enabled()
-        notebook._evaluate("panel.model.dirty = true;")
         control.press("Control+s")
-        notebook.page.wait_for_function("!jupyterapp.shell.currentWidget.model.dirty")
+        notebook.page.wait_for_function(f"saves === {count}")
 
     slider.press("ArrowUp")  # which would otherwise go to the cell above
     expect(box).to_have_value("0.011")
@@ -197,6 +192,18 @@ def test_a_background_run_stays_in_sight_until_it_ends(notebook):
     notebook.lab.command("notebook:clear-all-cell-outputs")
     button(output, "Stop").click()  # the second run's, as the first has ended
     assert len(saved_once_it_says(notebook, "background", "Stopped after")) == 1
+
+
+def test_a_half_typed_rate_is_not_sent_when_the_picture_is_renewed(notebook):
+    output = shown(notebook, "background")
+    box = output.get_by_label("Learning rate", exact=True)
+    box.fill("1")
+    notebook.refresh_picture(CELL["background"])
+    expect(box).to_be_focused()
+    notebook.page.keyboard.type("e-3")
+    button(output, "Stop").click()  # leaving the box sends it
+    expect(output).to_contain_text("Stopped after")
+    expect(output.locator(".nbt-loss").get_by_text("→")).to_have_text(["lr 0.01 → 0.001"])
 
 
 def test_a_resumed_run_says_where_and_keeps_its_marks(notebook):
@@ -254,7 +261,8 @@ def test_a_sweeps_errors_are_written_out(notebook):
 
 
 def test_a_saved_run_is_replayed_and_zoomed_with_no_kernel_or_network(notebook, browser):
-    loss_at_240 = shown(notebook, "shared").locator(".jp-RenderedText").last.inner_text().strip()
+    notebook.run(CELL["shared"])
+    loss_at_240 = notebook.printed(CELL["shared"])
     with browser.new_context(offline=True) as context:
         page, requests, errors = context.new_page(), [], []
         page.on("request", lambda request: requests.append(request.url))

@@ -68,6 +68,7 @@ def assert_steps_backward(view, gradient):
         button(view, "Step").click()
     for key in ("ArrowRight",) * 4 + ("ArrowLeft",):
         view.press(key)
+    expect(view).to_have_attribute("aria-busy", "false")  # it also passes step 6 on the way to 7
     expect(view.locator(".nbt-count")).to_have_text("step 6 of 11")
     expect(view.locator(".nbt-sum output")).to_have_text(["7", "4", "28"])
     expect(words(view, "x")).to_have_text(["x", "2", "37", "so far"])
@@ -101,7 +102,7 @@ def test_it_steps_in_place_and_in_a_vbox_and_saves_the_static_picture(lab):
         "print(x.grad, nbt.grad(f)(x).item())",
     )
     notebook.run()
-    unchanged, gradient = notebook.output(2).inner_text().split()
+    unchanged, gradient = notebook.printed(2).split()
     assert unchanged == "None"
     in_place, placed = (notebook.output(i).locator(".nbt-explorer") for i in (0, 1))
     for view in (in_place, placed):
@@ -127,7 +128,7 @@ def test_it_steps_in_place_and_in_a_vbox_and_saves_the_static_picture(lab):
 def test_the_slider_of_a_loop_shows_the_gradient_of_each_step(lab):
     notebook = lab.notebook(LOOP, "%%graph\nloss = run(h0).sum()")
     notebook.run()
-    expected = float(notebook.output(0).inner_text())
+    expected = float(notebook.printed(0))
     view = notebook.output(1).locator(".nbt-explorer")
     expect(view.locator(".nbt-picture")).to_contain_text("× 200")
     expect(view.locator(".nbt-facts")).to_contain_text("The gradient shrinks")

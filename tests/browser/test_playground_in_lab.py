@@ -52,7 +52,7 @@ def test_a_network_is_edited_trained_looked_into_and_copied_out(lab):
         assert part in code
     assert "blobs(300, noise=0.2)" in code and "[targets, [2]]" in code
     assert re.search(r"\[inputs, \[\[-2\.\d+, 2\.\d+\]\]\]", code)  # the top left corner
-    assert "241 points" in notebook.save().cells[0].outputs[0].data["text/html"]
+    assert "241 points" in notebook.saved_once_it_says(0, "241 points")[0]
 
     notebook.run(1)
     box = notebook.output(1).locator(".widget-vbox")

@@ -23,9 +23,9 @@ nbt.show_graph(y)
 """
 LOOP = """
 import time
-with nbt.live(steps=2000) as plot:
-    for step in range(2000):
-        plot.log(loss=1 / (step + 1))
+with nbt.live() as plot:
+    while True:
+        plot.log(loss=1.0)
         time.sleep(0.02)
 """
 

@@ -29,6 +29,14 @@ def test_a_running_sweep_is_sorted_and_stopped(lab):
     expect(numbers).to_have_text(["2", "0", "3", "1", "4"])
     output.get_by_role("button", name="Sort by rate").click()
     expect(numbers).to_have_text(["1", "3", "0", "2", "4"])
+    error = output.locator(".nbt-errors details")
+    error.locator("summary").click()
+    output.get_by_role("button", name="Sort by rate").click()
+    expect(numbers).to_have_text(["4", "2", "0", "3", "1"])
+    expect(error).to_have_attribute("open", "")  # new frames leave it as the reader set it
+    error.locator("summary").click()
+    output.get_by_role("button", name="Sort by rate").click()
+    expect(numbers).to_have_text(["1", "3", "0", "2", "4"])
     rows.first.click()
     expect(output.locator(".nbt-errors details[open]")).to_contain_text("1 / rate")
 
