@@ -8,6 +8,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
 import nbtensor as nbt
+from nbtensor.core import on_cpu
 
 # Property tests draw the same examples on every run.
 settings.register_profile(
@@ -18,6 +19,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# Eager code is the reference for compiled code, so here it is all NumPy. Notebooks run as users
+# have them, and compiler/test_eager_kernels.py switches the kernels on.
+on_cpu._has_compiler = lambda: False
 
 # A script's background job ignores Ctrl-C, and the tests that send it would then train for ever.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,12 +1,14 @@
-"""Formulas of several ops that eager code on a GPU computes together."""
+"""Formulas of several ops that eager code computes together."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nbtensor.core import on_gpu
+from nbtensor.core import on_cpu, on_gpu
 from nbtensor.core.modes import MODE, finish_checks
+from nbtensor.core.storage import open_all
 from nbtensor.core.tensor import Tensor, wrap
 from nbtensor.graph.devices import CPU, using
+from nbtensor.graph.op import LARGE
 
 
 def fused(
@@ -15,7 +17,9 @@ def fused(
     written: int = 0,
     **settings: Any,
 ) -> list[Tensor] | None:
-    """`function(*operands, **settings)` in a few launches, unrecorded; None if it cannot be.
+    """`function(*operands, **settings)` as one program, unrecorded; None if it cannot be.
+
+    On the CPU that pays only for writing to large tensors.
 
     Args:
         function: Written in ops, and gives a list.
@@ -24,7 +28,7 @@ def fused(
         settings: Any other arguments.
     """
     device = operands[0]._storage.device
-    if device is CPU or not MODE.get().plain:
+    if not MODE.get().plain or (device is CPU and not (written and operands[0].size >= LARGE)):
         return None
     values = []
     for x in operands:
@@ -40,6 +44,12 @@ def fused(
     read = {x._storage for x in operands[written:] if isinstance(x, Tensor)}
     if not read.isdisjoint(changed):  # its kernels would race, as they take them for two arrays
         return None
+    if device is CPU:
+        in_order = all(x.flags.carray for x in values[:written])
+        if not in_order or not (program := on_cpu.program_for(function, values, settings, written)):
+            return None
+        open_all(changed)
+        return list(map(wrap, program(values)))
     with using(device):
         program = on_gpu.program_for(function, values, settings, device, written)
         if program is None:

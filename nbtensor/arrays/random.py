@@ -11,7 +11,7 @@ from nbtensor.arrays.elementwise import erf, exp, log, log1p, logaddexp, maximum
 from nbtensor.arrays.fusing import fused
 from nbtensor.arrays.selecting import argsort, searchsorted, take
 from nbtensor.arrays.shaping import broadcast_to
-from nbtensor.core import generator
+from nbtensor.core import generator, on_cpu
 from nbtensor.core.gradients import keep_gradient
 from nbtensor.core.modes import MODE
 from nbtensor.core.name_hints import refuse_keywords
@@ -31,6 +31,7 @@ def seed(seed: int) -> None:
     if MODE.get().trace:
         raise refusal("it seeds the random generator")
     generator.set_state((operator.index(seed) % 2**64, 0, 0))
+    on_cpu.forget_sizes()
 
 
 def float_dtype(dtype: Any) -> DType:

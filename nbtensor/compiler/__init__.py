@@ -1,8 +1,9 @@
-"""From a `Subgraph` to native code, and the two ways in: `jit`, and the loop of `fit`.
+"""From a `Subgraph` to native code, and the ways in: `jit`, the loop of `fit`, and eager code.
 
 cache        when to trace and compile again, and when to run eagerly instead
 jit          a function; `variants` has it compiled for one kind of arguments
 loop         a step together with the loop over batches
+eager        one op, or its gradients, for eager code
 programs     chooses a back end, and keeps what it has compiled
 plan         runs the passes, in this order:
   simplify   rewrites the graph in basic ops and merges what is computed twice

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from nbtensor.compiler.backends.interface import ProgramSpec
 from nbtensor.compiler.cores import cores
 from nbtensor.compiler.ir import Access, Kernel, buffer_of, each_kernel, with_counts
+from nbtensor.compiler.passes import row_major
 from nbtensor.compiler.passes.blocking import choose_blocks
 from nbtensor.compiler.passes.fuse import fuse, mark_stores
 from nbtensor.compiler.passes.lower import HasOp, Shared, lower
@@ -49,10 +50,11 @@ def make_plan(spec: ProgramSpec, machine: Machine, has_op: HasOp, threads: int |
     """Graphs that share their state, laid out to suit the first. `threads=None` chooses."""
     spec = spec._replace(direct=worth_writing_directly(spec))
     lowered, shared = lower(spec, has_op, machine.lanes)
-    schedules = [
-        KernelSchedule(fuse(r.setup), fuse(reduce_traffic(r.body)), r.feeds, r.outputs)
-        for r in lowered
-    ]
+    schedules = []
+    for each in lowered:
+        body = reduce_traffic(each.body)
+        body = row_major.outputs_apart(body) if spec.eager else body
+        schedules.append(KernelSchedule(fuse(each.setup), fuse(body), each.feeds, each.outputs))
     kernels = []
     for schedule in schedules:
         mark_stores(schedule.setup + schedule.body)
@@ -61,7 +63,7 @@ def make_plan(spec: ProgramSpec, machine: Machine, has_op: HasOp, threads: int |
             kernels.append((kernel, count * (1 if schedule is schedules[0] else _SELDOM)))
             for target in kernel.stores():
                 buffer_of(target).refills = 1 if target.shifts else count
-    choose_vectors(kernels, machine)
+    choose_vectors(kernels, machine, spec.eager)
 
     arena = Arena(machine)
     for access in (*shared.state.values(), *(place for place, _ in shared.constants)):
@@ -70,6 +72,8 @@ def make_plan(spec: ProgramSpec, machine: Machine, has_op: HasOp, threads: int |
         # Only now, so that no layout is chosen that would be slow if they did change.
         choose_steady([schedule.feeds[number] for number in spec.unchanging or ()])
         schedule.setup, schedule.body = arrange(schedule.setup, hasten(schedule.body))
+        if spec.eager:
+            schedule.body = row_major.transposed_directly(schedule.body)
         schedule.body = in_stages(schedule.body, machine)
         for kernel in each_kernel(schedule.setup + schedule.body):
             choose_blocks(kernel, machine)
@@ -79,5 +83,7 @@ def make_plan(spec: ProgramSpec, machine: Machine, has_op: HasOp, threads: int |
             arena.keep(buffer_of(output))
         schedule.setup = arena.keep_padded(schedule.setup, schedule.body)
     arena.share_in_turn([([*map(buffer_of, s.feeds)], s.setup + s.body) for s in schedules])
+    for kernel in schedules[0].body if spec.eager else ():
+        row_major.join_rows(kernel)
     threads = threads or threads_worth_using(schedules[0].body, machine, cores())
     return Plan(schedules, shared, arena.size, threads, spec.batched, spec.unchanging is not None)

@@ -6,6 +6,8 @@ Each file imports only from those listed before it.
     modes             whether ops are being recorded or traced
     retention         the values that stay on a graph after backward(), for its picture
     storage           a buffer, and the node that tells how it was computed
+    formulas          an op and its gradients, as functions for the compiler
+    on_cpu, on_gpu    when eager code runs those as small programs
     base              TensorBase: a storage, and a path of views into it
     unused_gradients  notices gradients that are overwritten before their use
     operands          the dtype and the device in which operands meet

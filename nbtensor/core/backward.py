@@ -19,7 +19,7 @@ from typing import Protocol
 
 import numpy as np
 
-from nbtensor.core import on_gpu
+from nbtensor.core import on_cpu, on_gpu
 from nbtensor.graph.devices import CPU, Array, array_module, switch_to, switches_devices, using
 from nbtensor.graph.errors import GradientError
 from nbtensor.graph.node import TINY, Node
@@ -117,6 +117,8 @@ def backpropagate(
                     conjugate_values(op, known)
             if node.device is not CPU and values.in_place and wrts:
                 shares, fresh = on_gpu.shares_of(node, wrts, known)  # the same rule, fused
+            elif node.compiled and values.in_place and wrts:
+                shares, fresh = on_cpu.shares_of(node, wrts, known, owned and visit is None)
             else:
                 shares, fresh = op.vjps(wrts, known, node.attrs) if wrts else [], ()
             if op is to_device:

@@ -8,19 +8,18 @@ read, written or differentiated.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from threading import get_ident
 from typing import Any
 
 import numpy as np
 
+from nbtensor.core import formulas
 from nbtensor.core.modes import MODE, UNCHECKED, finish_checks
 from nbtensor.graph.devices import Array, Device, array_module, using
 from nbtensor.graph.node import Node
-from nbtensor.graph.op import Op, Operand, Value
+from nbtensor.graph.op import Op, Value
 from nbtensor.ops import logic, losses, movement
 from nbtensor.ops.elementwise import Elementwise
-from nbtensor.ops.reductions import sum_to
 
 # These are one copy. The definition of the last lacks the check that its kernel makes.
 _FOR_CUPY = (
@@ -32,17 +31,7 @@ _FOR_CUPY = (
 )
 _MOST_UNCHECKED = 256  # ops, each of which keeps its operands alive
 
-
-@cache
-def _finder() -> Callable[..., Any]:
-    from nbtensor.compiler.backends.cuda import eager
-
-    return eager.program_for
-
-
-def program_for(*arguments: Any) -> Any:
-    """See compiler/backends/cuda/eager.py."""
-    return _finder()(*arguments)
+program_for = formulas.program_for
 
 
 def compute(op: Op, values: list[Array], attrs: dict[str, Any], device: Device) -> Any:
@@ -52,8 +41,8 @@ def compute(op: Op, values: list[Array], attrs: dict[str, Any], device: Device) 
     with using(device):
         if type(op).compute is Elementwise.compute and not op.composite and op.built_in:
             return op.compute(xp, *values, **attrs)  # one ufunc, which takes scalars as they are
-        fuses = op.built_in and op not in _FOR_CUPY
-        program = program_for(_results, values, {"op": op, **attrs}, device) if fuses else None
+        fuses, settings = op.built_in and op not in _FOR_CUPY, {"op": op, **attrs}
+        program = program_for(formulas.results, values, settings, device) if fuses else None
         if program is None:
             return op.compute(xp, *map(xp.asarray, values), **attrs)
         if not program.can_fail:
@@ -64,11 +53,6 @@ def compute(op: Op, values: list[Array], attrs: dict[str, Any], device: Device) 
             if not MODE.get().recording or len(checks.calls) > _MOST_UNCHECKED:
                 finish_checks()
         return tuple(results) if several else results[0]
-
-
-def _results(*inputs: Value, op: Op, **attrs: Any) -> list[Value]:
-    results = op(*inputs, **attrs)
-    return list(results) if type(results) is tuple else [results]
 
 
 @contextmanager
@@ -124,28 +108,9 @@ class _Checks:
 def shares_of(node: Node, wrts: list[int], known: list[Value]) -> tuple[list[Value], Sequence[int]]:
     """What the rule of `node` gives on bare arrays, and which `wrts` get memory of their own."""
     op, xp = node.op, array_module(node.device)
-    if op.built_in and not op.is_view and op is not movement.to_device:
-        g, out, *inputs = known
-        ends = [*g, *(out if type(out) is tuple else [out] * len(g))] if node.parts else [g, out]
-        settings = {"op": op, "wrts": wrts, "parts": len(node.parts), "attrs": node.attrs}
-        operands = ends + inputs
-        if (program := program_for(_shares, operands, settings, node.device)) is not None:
-            shares, given = program(operands), set(map(id, operands))
-            return shares, [w for w, g in zip(wrts, shares, strict=True) if id(g) not in given]
+    fuses = op.built_in and not op.is_view and op is not movement.to_device
+    if fuses and (found := formulas.compiled_shares(node, wrts, known, program_for)):
+        return found
     # Left on the host, a plain number would have the rule compute with it there.
     known = [xp.asarray(x) if isinstance(x, np.generic) else x for x in known]
     return op.vjps(wrts, known, node.attrs), []
-
-
-def _shares(
-    *operands: Value, op: Op, wrts: list[int], parts: int, attrs: dict[str, Any]
-) -> Sequence[Value] | None:
-    count = parts or 1
-    g, out, inputs = list(operands[:count]), operands[count : 2 * count], operands[2 * count :]
-    shares = op.vjps(wrts, [*((g, out) if parts else (*g, *out)), *inputs], attrs)
-    if not all(isinstance(share, Operand) for share in shares):
-        return None  # they are worked out in place
-    shapes = [inputs[wrt].shape for wrt in wrts]
-    pairs = zip(shares, shapes, strict=True)
-    shares = [g if g.shape == shape else sum_to(g, shape) for g, shape in pairs]
-    return None if all(g._storage is operands[0]._storage for g in shares) else shares

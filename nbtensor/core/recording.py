@@ -25,6 +25,7 @@ def record_op(
     result: Any,
     mode: Mode,
     own_frames: int,
+    compiled: bool = False,
 ) -> None:
     """Give `result` its node, if a gradient can flow through it or everything is to be kept.
 
@@ -58,7 +59,7 @@ def record_op(
             source = x._storage  # `node_of`, for a whole tensor
             inputs.append(source.node or source.current())
     node = Node(op, tuple(inputs), attrs, data.shape, dtype, storage.device)
-    node.tracked, node.keep = tracked, keep
+    node.tracked, node.keep, node.compiled = tracked, keep, compiled
     node.calls = (node.scope and node.scope.calls) or call_path(mode.frame, own_frames)
     if tracked and op.saves:
         node.saved = save(node, operands, arrays, result)

@@ -17,7 +17,7 @@ from typing import Any, Never, TypeAlias
 import numpy as np
 from numpy import ndarray
 
-from nbtensor.core import gradients, on_gpu, shape_warnings
+from nbtensor.core import gradients, on_cpu, on_gpu, shape_warnings
 from nbtensor.core.base import reshapes_in_place, traced_or_self
 from nbtensor.core.methods import Methods, arrays
 from nbtensor.core.modes import BEGAN, MODE, Mode, is_building, pause
@@ -95,9 +95,12 @@ def apply(op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> Any:
                 BEGAN.set(perf_counter())
 
         # Compute.
+        compiled = False
         try:
             if device is not CPU:
                 out = on_gpu.compute(op, values, attrs, device)
+            elif 0 < op.heavy_from <= values[0].size and mode.recording and mode.plain:
+                out, compiled = on_cpu.compute(op, values, attrs)
             elif op.ufunc is not None:
                 out = op.ufunc(*values)
             else:
@@ -116,7 +119,7 @@ def apply(op: Op, operands: Sequence[Any], attrs: dict[str, Any]) -> Any:
 
         # Record.
         if mode.recording:
-            record_op(op, operands, values, attrs, result, mode, 3)
+            record_op(op, operands, values, attrs, result, mode, 3, compiled)
         return result
     except Exception as error:
         FailedCall.note(error, op, operands, SCOPE.get())

@@ -31,9 +31,9 @@ class Node:
     """What was computed, from what. That never changes; only the notes at the end come and go."""
 
     __slots__ = (
-        "__weakref__", "after", "attrs", "calls", "delivered", "device", "dtype", "freed",
-        "gradients", "inputs", "keep", "number", "op", "parts", "retained", "retainer", "saved",
-        "scope", "seconds", "shape", "tracked", "value",
+        "__weakref__", "after", "attrs", "calls", "compiled", "delivered", "device", "dtype",
+        "freed", "gradients", "inputs", "keep", "number", "op", "parts", "retained", "retainer",
+        "saved", "scope", "seconds", "shape", "tracked", "value",
     )  # fmt: skip
 
     seconds: float  # how long the op took; set only under record(keep=True)
@@ -64,6 +64,7 @@ class Node:
         self.value: Array | None = None  # kept if tiny, or under record(keep=True)
         self.retained: weakref.ref[Array] | None = None  # the value of a leaf that is not tiny
         self.keep = False  # made under record(keep=True)
+        self.compiled = False  # in eager code on the CPU: see core/on_cpu.py
         self.saved: dict[int, Saved] | None = None  # for the gradient rule, by position
         self.freed = False  # backward() has passed through and dropped `saved`
         self.gradients: dict[int, Array] | None = None  # from a backward() here, by node number

@@ -23,6 +23,7 @@ Builder: TypeAlias = Any
 # For each input of `Op.batch`, whether it has the rows of `vmap` along an extra first axis.
 Mapped: TypeAlias = Sequence[bool]
 
+LARGE = 2**16  # elements: the usual `Op.heavy_from`
 OUT = -1  # in `Op.reads`, the op's own result
 
 
@@ -81,6 +82,8 @@ class Op:
     is_view: ClassVar[bool] = False
     # The kernel refuses whatever `infer` refuses, so eager code may skip `infer` until it fails.
     checks_itself: ClassVar[bool] = False
+    # From so many elements in its first input, eager training on the CPU gains by compiling it.
+    heavy_from: ClassVar[int] = 0  # never
     # It belongs to the library, and so to the table.
     built_in: ClassVar[bool] = True
 

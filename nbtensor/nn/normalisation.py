@@ -174,22 +174,17 @@ def _track(
     """Move the running statistics towards those of `count` values."""
     with pause():
         operands = [running_mean, running_var, mean, variance, momentum]
-        if isinstance(running_mean, Tensor) and fused(_moved, operands, 2, count=count) is not None:
-            return
-        if running_mean is not None:
-            running_mean += _towards(running_mean, mean, momentum)
-        if running_var is not None:
-            running_var += _towards(running_var, variance * count / (count - 1), momentum)
+        if not isinstance(running_mean, Tensor) or fused(_moved, operands, 2, count=count) is None:
+            _moved(*operands, count=count)
 
 
-def _towards(running: Any, value: Any, momentum: Any) -> Any:
-    return momentum * (value - running)
-
-
-def _moved(*operands: Any, count: int) -> list[Tensor]:
-    *running, mean, variance, momentum = operands
-    pairs = zip(running, (mean, variance * count / (count - 1)), strict=True)
-    return [(old + _towards(old, new, momentum)).astype(old.dtype) for old, new in pairs]
+def _moved(*operands: Any, count: Any) -> list[Tensor]:
+    running_mean, running_var, mean, variance, momentum = operands
+    if running_mean is not None:
+        running_mean += momentum * (mean - running_mean)
+    if running_var is not None:
+        running_var += momentum * (variance * count / (count - 1) - running_var)
+    return [running_mean, running_var]
 
 
 def batch_norm(

@@ -3,7 +3,7 @@
 import math
 
 from nbtensor.graph.devices import Array, ArrayModule
-from nbtensor.graph.op import OUT, Builder, Kind, Mapped, Op, Spec, Value
+from nbtensor.graph.op import LARGE, OUT, Builder, Kind, Mapped, Op, Spec, Value
 from nbtensor.ops.arithmetic import maximum, minimum
 from nbtensor.ops.elementwise import Elementwise, FloatFunction
 from nbtensor.ops.functions import absolute, erf, exp, expm1, log, log1p, tanh
@@ -36,6 +36,7 @@ class Relu(Elementwise):
 
     takes = "uif"
     reads = ((OUT,),)
+    heavy_from = LARGE
 
     def compute(self, xp: ArrayModule, x: Array) -> Array:
         if x.dtype.kind != "f":
@@ -56,6 +57,7 @@ class LeakyRelu(FloatFunction):
     """x where it is positive, slope * x elsewhere."""
 
     reads = ((0,),)
+    heavy_from = LARGE
 
     def define(self, x: Value, *, slope: float) -> Value:
         return where(x > 0, x, slope * x)
@@ -71,6 +73,7 @@ class Elu(FloatFunction):
     """x where it is positive, alpha * (exp(x) - 1) elsewhere."""
 
     reads = ((0,),)
+    heavy_from = LARGE
 
     def define(self, x: Value, *, alpha: float) -> Value:
         return maximum(x, 0) + alpha * expm1(minimum(x, 0))
@@ -83,6 +86,7 @@ class Hardtanh(FloatFunction):
     """x, held between `low` and `high`."""
 
     reads = ((OUT,),)
+    heavy_from = LARGE
 
     def define(self, x: Value, *, low: float, high: float) -> Value:
         return minimum(maximum(x, low), high)
@@ -98,6 +102,7 @@ class Sigmoid(FloatFunction):
     """1 / (1 + exp(-x))"""
 
     reads = ((OUT,),)
+    heavy_from = LARGE
 
     def compute(self, xp: ArrayModule, x: Array) -> Array:
         odds = xp.exp(xp.minimum(x, 40 if x.itemsize > 2 else 11))  # beyond, the result rounds to 1
@@ -115,6 +120,7 @@ class Softplus(FloatFunction):
     """log(1 + exp(x))"""
 
     reads = ((0,),)
+    heavy_from = LARGE
 
     def define(self, x: Value) -> Value:
         return maximum(x, 0) + log1p(exp(-absolute(x)))
@@ -128,6 +134,7 @@ class SelfGated(FloatFunction):
 
     reads = ((0,),)
     far = 1000.0  # Beyond this the gate is flat. Stopping here avoids overflow and inf * 0.
+    heavy_from = LARGE
 
     def gate(self, x: Value) -> Value:
         raise NotImplementedError
@@ -203,6 +210,7 @@ class AlongAxis(Op):
     kind = Kind.REDUCTION
     floating = True
     reads = ((OUT,),)
+    heavy_from = LARGE
 
     def infer(self, x: Spec, *, axis: int) -> Spec:
         max_.infer(x, axes=(axis,), keepdims=True)
@@ -238,6 +246,7 @@ class Dropout(FloatFunction):
     """Zero where the uniform `noise` is below p; the rest is scaled up to keep the mean."""
 
     reads = ((1,), ())
+    heavy_from = LARGE
 
     def define(self, x: Value, noise: Value, *, p: float) -> Value:
         return masked(noise >= p, x * (1 / (1 - p) if p < 1 else 0))

@@ -15,7 +15,7 @@ import numpy as np
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import float16
 from nbtensor.graph.errors import ShapeError, ShapeMismatch
-from nbtensor.graph.op import Builder, Kind, Mapped, Op, Spec, Value
+from nbtensor.graph.op import LARGE, Builder, Kind, Mapped, Op, Spec, Value
 from nbtensor.graph.precision import factors
 from nbtensor.graph.sizes import Shape
 from nbtensor.ops.batching import aligned, all_mapped, merged, swapped
@@ -57,6 +57,7 @@ class Convolution(Op):
     floating = True
     reads = ((1,), (0,), ())
     complex_rule = "analytic"
+    heavy_from = LARGE // 2
 
     def check_ranks(self, x: Spec, weight: Spec, groups: int) -> None:
         if len(x.shape) != 4 or len(weight.shape) != 4 or weight.shape[0] % groups:

@@ -6,7 +6,7 @@ import numpy as np
 
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.errors import DataError, ShapeError, ShapeMismatch
-from nbtensor.graph.op import Kind, Mapped, Spec, Value
+from nbtensor.graph.op import LARGE, Kind, Mapped, Spec, Value
 from nbtensor.ops.activations import hardtanh, log_softmax, sigmoid
 from nbtensor.ops.arithmetic import maximum
 from nbtensor.ops.batching import TakesStacks, all_mapped
@@ -190,6 +190,8 @@ def _by_class(scores: Array, target: Array) -> tuple[Array, tuple[Array, Array]]
 
 class CrossEntropy(ClassLoss):
     """nll_loss(log_softmax(scores), target)"""
+
+    heavy_from = LARGE
 
     def compute(self, xp: ArrayModule, scores: Array, target: Array) -> Array:
         if not _is_usual_batch(scores, target):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from nbtensor.graph.errors import ShapeError, ShapeMismatch
-from nbtensor.graph.op import OUT, Builder, Kind, Mapped, Op, Spec, Value
+from nbtensor.graph.op import LARGE, OUT, Builder, Kind, Mapped, Op, Spec, Value
 from nbtensor.ops.functions import sqrt
 from nbtensor.ops.movement import reshape
 from nbtensor.ops.reductions import Axes, divided, mean, reduced, sum_
@@ -23,6 +23,7 @@ class LayerNorm(Op):
     kind = Kind.REDUCTION
     floating = True
     reads = ((0, 1), (0,), ())
+    heavy_from = LARGE
 
     def infer(self, x: Spec, weight: Spec, bias: Spec, *, eps: float) -> Spec:
         if x.shape[-len(weight.shape) :] != weight.shape or bias.shape != weight.shape:
@@ -81,6 +82,7 @@ class Moments(Op):
     kind = Kind.REDUCTION
     floating = True
     reads = ((0, OUT),)
+    heavy_from = LARGE // 2
 
     def infer(self, x: Spec, *, axes: Axes) -> list[Spec]:
         return [Spec(reduced(x.shape, axes, keepdims=True), x.dtype)] * 2
@@ -108,6 +110,7 @@ class BatchNorm(Op):
     kind = Kind.ELEMENTWISE
     floating = True
     reads = ((2, 3), (2, 3), (0, 1, 2, 3), (0, 1, 2), ())
+    heavy_from = LARGE // 2
 
     def infer(self, x: Spec, *channelwise: Spec, eps: float) -> Spec:
         check_features(self.name, x, channelwise)

@@ -11,7 +11,7 @@ import numpy as np
 
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.dtypes import bool_
-from nbtensor.graph.op import OUT, Builder, Kind, Mapped, Op, Spec, Value
+from nbtensor.graph.op import LARGE, OUT, Builder, Kind, Mapped, Op, Spec, Value
 from nbtensor.graph.sizes import Shape, symbols_in
 from nbtensor.ops.activations import masked
 from nbtensor.ops.batching import TakesStacks, all_mapped, swapped
@@ -130,6 +130,8 @@ class Fold(Op):
 class AveragePool(Pooling):
     """The mean of each window. Padding counts as zeros."""
 
+    heavy_from = LARGE
+
     def compute(self, xp: ArrayModule, x: Array, **window: Any) -> Array:
         return mean.compute(xp, _unfolded(xp, x, Window(**window), 0), axes=(0,), keepdims=False)
 
@@ -146,6 +148,7 @@ class MaxPool(Pooling):
     """The largest element of each window. NaN wins, and the first of equals takes the gradient."""
 
     reads = ((0, OUT),)
+    heavy_from = LARGE
 
     def compute(self, xp: ArrayModule, x: Array, **window: Any) -> Array:
         return _unfolded(xp, x, Window(**window), -math.inf).max(0)

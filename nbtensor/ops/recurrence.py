@@ -12,7 +12,7 @@ import numpy as np
 
 from nbtensor.graph.dtypes import int64
 from nbtensor.graph.errors import ShapeError
-from nbtensor.graph.op import OUT, Builder, Kind, Mapped, Op, Operand, Spec, Value
+from nbtensor.graph.op import LARGE, OUT, Builder, Kind, Mapped, Op, Operand, Spec, Value
 from nbtensor.ops.activations import masked, relu
 from nbtensor.ops.control import stepped, zeros_like
 from nbtensor.ops.functions import tanh
@@ -45,6 +45,7 @@ class Recurrence(Op):
 
     kind = Kind.MATMUL
     floating = True
+    heavy_from = LARGE
     gates: ClassVar[int]
 
     def infer(self, drive: Spec, weight: Spec, h: Spec, *more: Spec, **attrs: str) -> list[Spec]:

@@ -13,10 +13,11 @@ from nbtensor.core import gradients
 from nbtensor.core.base import traced_or_self
 from nbtensor.core.modes import MODE, Switch, pause
 from nbtensor.core.tensor import Number, Tensor, symbolic
-from nbtensor.graph.devices import CPU
+from nbtensor.graph.devices import CPU, Array
 from nbtensor.graph.dtypes import float64
 from nbtensor.graph.errors import GraphError, ShapeError, refusal
 from nbtensor.graph.membership import nearest_member
+from nbtensor.graph.op import LARGE
 from nbtensor.graph.scopes import as_one_op
 from nbtensor.optim import clipping, saved_settings
 from nbtensor.optim.retracing import traced_once
@@ -213,7 +214,7 @@ class Optimizer:
         grads = clipping.limited(grads, now.clip_value, now.clip_norm)
         on_arrays = self._built_in and trace is None
         for rule, params in now._rules(self._factor()):
-            if on_arrays and params and params[0]._storage.device is not CPU:
+            if on_arrays:
                 params = rule._update_together(params, grads)
             update: UpdateRule = rule.update
             if self._built_in and trace is not None and not trace.defines_graph:
@@ -225,12 +226,16 @@ class Optimizer:
                     storage.fresh = False
 
     def _update_together(self, params: list[Tensor], grads: dict[Tensor, Tensor]) -> list[Tensor]:
-        """On a GPU, all the updates take a few launches. Returns the parameters that are left."""
-        ready = [param for param in params if param in grads and param.itemsize > 2]
-        states = [self._state_of(param) for param in ready]
-        if not ready or not update_together(self, self._settings(), ready, grads, states):
+        """One program moves a GPU's parameters, or the CPU's large ones. Returns the others."""
+        ready = [param for param in params if _gains_by_a_program(param) and param in grads]
+        if not ready:
             return params
-        return [param for param in params if param not in grads or param.itemsize <= 2]
+        states, settings = list(map(self._state_of, ready)), self._settings() | {"schedule": None}
+        if not update_together(
+            type(self), settings, fixed_settings(settings), ready, grads, states
+        ):
+            return params
+        return [param for param in params if not _gains_by_a_program(param) or param not in grads]
 
     def _shortcut(self) -> bool:
         """Do what `_update_all` would in a quicker way, if there is one. Only SGD has one."""
@@ -460,6 +465,11 @@ class Optimizer:
         ]
         trace.twins.append((twin, dict(vars(twin))))
         return twin
+
+
+def _gains_by_a_program(param: Tensor) -> bool:
+    data: Array = param._data
+    return (param._storage.device is not CPU or data.size >= LARGE) and data.itemsize > 2
 
 
 # Settings in compiled code. Floats such as `lr` are its inputs, and all others are built in.

@@ -3,14 +3,14 @@
 A rule is a function `(param, grad, state) -> (value, state)`, written in ops. `apply_update` runs
 it on tensors and writes its results, which works on any device and while tracing.
 
-The rest of this file only makes an eager step faster, and changes no result:
+The rest of this file only makes an eager step faster, and changes no more than its rounding:
 
 - Ops also take bare NumPy arrays, so a built-in rule is given those. For a small model, making
   tensors would take most of the time.
 - `iadd`, `isub` and `imul` let a rule reuse a bare array's memory, and stay pure on tensors.
 - `sgd_shortcut` is plain SGD a second time, as one loop. It has so little arithmetic that the calls
   on the general way would make its step half as long again.
-- `update_together` runs a rule for all the parameters on a GPU as one small program.
+- `update_together` runs a rule as one small program, for a GPU's parameters or the large ones.
 - `keep_freed_memory` spares the page faults of allocating the same arrays at every step.
 """
 
@@ -90,20 +90,22 @@ def _apply_to_tensors(
 
 
 def update_together(
-    optimizer: object,
+    kind: type,
     settings: dict[str, Any],
+    fixed: dict[str, Any],
     params: list[Tensor],
     grads: Mapping[Tensor, Tensor],
     states: Sequence[Sequence[Tensor]],
 ) -> bool:
-    """`apply_update` for each parameter, by a built-in optimiser. If False, nothing has changed."""
-    settings = settings | {"schedule": None}
-    leaves = leaves_of(settings)
-    numbers = [x for x in leaves if type(x) is float and x]  # an exact 0 switches a term off
-    fixed = refilled(settings, [float if type(x) is float and x else x for x in leaves])
+    """`apply_update` for each parameter, by a built-in optimiser. If False, nothing has changed.
+
+    `fixed` is `settings` with `float` for each that the program reads at every call.
+    """
+    pairs = zip(leaves_of(settings), leaves_of(fixed), strict=True)
+    numbers = [value for value, built_in in pairs if built_in is float]
     changed = [x for param, state in zip(params, states, strict=True) for x in (param, *state)]
     operands = [*changed, *map(grads.__getitem__, params), *numbers]
-    about = {"kind": type(optimizer), "fixed": fixed, "lengths": tuple(map(len, states))}
+    about = {"kind": kind, "fixed": fixed, "lengths": tuple(map(len, states))}
     if fused(_updated, operands, len(changed), **about) is None:
         return False
     for param in params:

@@ -9,7 +9,7 @@ from cupy_stand_in import cublas, kernels
 
 import nbtensor as nbt
 from nbtensor import ops
-from nbtensor.compiler.backends.cuda import eager
+from nbtensor.compiler import eager
 from nbtensor.core import on_gpu
 from nbtensor.graph import devices
 from nbtensor.graph.errors import DeviceError

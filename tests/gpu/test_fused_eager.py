@@ -7,7 +7,7 @@ from test_gpu_networks import X, Y, small_model, weights
 
 import nbtensor as nbt
 from nbtensor import nn, optim
-from nbtensor.compiler.backends.cuda import eager
+from nbtensor.compiler import eager
 
 RNG = np.random.default_rng(0)
 on_the_stand_in = pytest.mark.parametrize("gpu", ["stand-in"], indirect=True)

@@ -38,6 +38,7 @@ class ProgramSpec(NamedTuple):
     # Likewise, the feeds that stay as they are until the runner is told otherwise. With None,
     # nothing at all is kept from one call to the next.
     unchanging: tuple[int, ...] | None = None
+    eager: bool = False  # it is a part of eager code, and each call is one step
 
     def slots(self, graph: Subgraph) -> dict[Node, int]:
         """The slot of each of a graph's inputs that is state."""

@@ -36,10 +36,16 @@ class _Choice(NamedTuple):
     writes: list[tuple[Buffer, int, float]]
 
 
-def choose_vectors(kernels: Sequence[tuple[Kernel, float]], machine: Machine) -> None:
-    """Set `axis` and `dot` on kernels that run this often, and `axis` on their buffers."""
+def choose_vectors(
+    kernels: Sequence[tuple[Kernel, float]], machine: Machine, eager: bool = False
+) -> None:
+    """Set `axis` and `dot` on kernels that run this often, and `axis` on their buffers.
+
+    In `eager` code, not even the rounding of an image depends on anything outside its window.
+    """
     for kernel, _ in kernels:
-        kernel.winograd = find_winograd(kernel, machine.lanes)
+        found = find_winograd(kernel, machine.lanes)
+        kernel.winograd = found if found and (found.of_weight or not eager) else None
     choices = {kernel: list(_choices(kernel, often, machine)) for kernel, often in kernels}
     weight: Counter[int] = Counter()
     for kernel, often in kernels:
@@ -52,6 +58,8 @@ def choose_vectors(kernels: Sequence[tuple[Kernel, float]], machine: Machine) ->
         lambda kernel, choice: True,
         *(_along(size) for size, _ in weight.most_common(2)),
     ]
+    if eager:  # its arrays come and go in row-major order
+        starts.append(lambda _, choice: all(x.last_axis() == axis for x, axis, _ in choice.reads))
     if any(kernel.head.channels is not None for kernel in choices):
         starts = [None]
     best = min((_Search(choices, start, machine) for start in starts), key=_Search.improve)

@@ -160,7 +160,8 @@ def run(experiment: Experiment) -> Probe:
             with Switch(probe=listener):
                 returned = experiment.function(*inputs, **keywords)
             output = map_tensors(listener.copy_of, returned)
-            objective = loss_of(returned, experiment.loss)
+            with Switch(rehearsal=lambda optimizer: None):  # so that nothing is compiled for it
+                objective = loss_of(returned, experiment.loss)
     finally:
         SCOPE.reset(token)
     _add_handwritten_attention(listener, model)

@@ -349,8 +349,11 @@ class TransposeWriter(KernelWriter):
                     a.shuffle(range(odd, 2 * side, 2), b) for odd in (0, 1) for a, b in pairs
                 ]
             for j in range(columns):
-                place = self.address(target, moved(corner, old.axis, j))[0]
-                function.store(vectors[j].shuffle(range(new.lanes)), place)
+                point = moved(corner, old.axis, j)
+                # Only a buffer that was made for this has room for the spare lanes.
+                mask = None if head.op == "transpose" else self.mask(point, new)
+                row = vectors[j].shuffle(range(new.lanes))
+                function.store(row, self.address(target, point)[0], mask)
 
         def plane(point: Point) -> None:
             def band(top: Count, rows: int) -> None:

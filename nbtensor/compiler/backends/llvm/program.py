@@ -26,6 +26,7 @@ from nbtensor.native import Machine
 
 _OWN_MAPPING = 2**25  # bytes, from which on glibc never reuses freed memory for a block
 _HOST = ctypes.CFUNCTYPE(None, ctypes.c_int32)
+NO_HOST = _HOST()  # for a program that never calls back
 _POINTER = ctypes.c_void_p
 _LOOP = ctypes.CFUNCTYPE(ctypes.c_int64, _POINTER, ctypes.c_int64, _POINTER, _POINTER, _HOST)
 _UNCHECKED = ctypes.CFUNCTYPE(ctypes.c_int64)  # it passes C values on as they are
@@ -53,10 +54,10 @@ class NativeProgram:
         self.counts, self.clocks, self.arena_size = module.counts, module.clocks, module.arena_size
         symbols = {libm.PREFIX + name: address for name, address in libm.addresses().items()}
         symbols |= clock.addresses(machine) if timed else {}
-        self._engine = native.load(module.text, machine, symbols)
+        self.engine = native.load(module.text, machine, symbols)
         self.functions = [
             [
-                _LOOP(self._engine.get_function_address(f"loop{number}_{thread}"))
+                _LOOP(self.engine.get_function_address(f"loop{number}_{thread}"))
                 for thread in range(self.threads)
             ]
             for number in range(len(spec.graphs))

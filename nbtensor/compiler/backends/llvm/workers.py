@@ -36,9 +36,9 @@ class Workers:
     """
 
     def __init__(self, count: int, arena: NDArray[np.uint8], counts: slice) -> None:
-        self._arena, self._counts, count = arena, counts, min(count, usable_processors() - 1)
+        count = min(count, usable_processors() - 1)
         self._inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(count)]
-        self._running = arena[RUNNING : RUNNING + 8].view(np.int64)
+        self.move_to(arena, counts)
         self._busy = False
         self._avoided: int | None = None
         self._elsewhere: set[int] = set()
@@ -53,6 +53,11 @@ class Workers:
         for thread in self._threads:
             thread.start()
         self._crowding = Crowding([thread.native_id or 0 for thread in self._threads])
+
+    def move_to(self, arena: NDArray[np.uint8], counts: slice) -> None:
+        """Serve the program that has this arena, with the threads' counts there."""
+        self._arena, self._counts = arena, counts
+        self._running = arena[RUNNING : RUNNING + 8].view(np.int64)
 
     def run(
         self, functions: Sequence[Callable[..., int]], arguments: tuple[Any, ...], alive: object
