@@ -1,5 +1,6 @@
 """Running a function through the compiler, for any machine that this one can stand in for."""
 
+from contextlib import contextmanager
 from unittest import mock
 
 import numpy as np
@@ -9,6 +10,7 @@ from op_cases import as_tuple
 import nbtensor as nbt
 from nbtensor import native
 from nbtensor.capture.guards.guard import Guard
+from nbtensor.compiler.backends.llvm import crowding, workers
 from nbtensor.compiler.backends.llvm.program import NativeProgram
 from nbtensor.compiler.backends.numpy import NumpyProgram
 from nbtensor.compiler.loop import TracedLoop
@@ -41,12 +43,22 @@ def build(function, arrays, target="host"):
     return NativeProgram(found.spec, MACHINES[target]), found, tensors
 
 
+@contextmanager
+def really_on(count):
+    """So many threads run, however few cores there are and however busy."""
+    with (
+        mock.patch.object(workers, "usable_processors", lambda: count),
+        mock.patch.object(crowding.Crowding, "threads_for", lambda _, pieces: min(count, pieces)),
+    ):
+        yield
+
+
 def run_compiled(function, arrays, target="host"):
     """The results and then the arguments, after one call. None if the step failed."""
     program, found, tensors = build(function, arrays, target)
     runner = program.runner()
     runner.load(found.state())
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), really_on(program.threads):
         outputs = runner.run(0, [], np.zeros((1, 0), int))
     after = {storage: runner.read(slot) for slot, storage in enumerate(found.storages)}
     arguments = [x.numpy() if after.get(x._storage) is None else after[x._storage] for x in tensors]

@@ -4,12 +4,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from compiled import HOST, MACHINES
+from compiled import HOST, MACHINES, really_on
 
 import nbtensor as nbt
 from nbtensor import nn
 from nbtensor.capture.guards.guard import Guard
-from nbtensor.compiler.backends.llvm import crowding, workers
+from nbtensor.compiler.backends.llvm import crowding
 from nbtensor.compiler.backends.llvm.elementwise import has_op
 from nbtensor.compiler.backends.llvm.program import NativeProgram
 from nbtensor.compiler.ir import Form
@@ -46,7 +46,8 @@ def run(case, count, machine=HOST):
     loop, x = case
     runner = NativeProgram(loop.spec, machine, count).runner()
     runner.load(loop.state())
-    return runner.run(0, [x], np.array([range(len(x)), range(len(x))[::-1]]))
+    with really_on(min(count, 8)):  # so 16 pieces go two to a thread
+        return runner.run(0, [x], np.array([range(len(x)), range(len(x))[::-1]]))
 
 
 CASES = {
@@ -68,10 +69,7 @@ def everything_is_large(monkeypatch):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_any_number_of_threads_gives_the_same_bits(name, everything_is_large, monkeypatch):
-    monkeypatch.setattr(workers, "usable_processors", lambda: 8)  # so 16 pieces go two to a thread
-    monkeypatch.setattr(crowding, "_CROWDED", np.inf)
-    monkeypatch.setattr(crowding.Crowding, "free_cores", np.inf)
+def test_any_number_of_threads_gives_the_same_bits(name, everything_is_large):
     nbt.random.seed(0)
     case = with_gradients(*CASES[name]())
     expected = run(case, 1)
@@ -111,9 +109,10 @@ def test_a_wrong_index_in_any_piece_fails_the_step(everything_is_large):
     def add_rows(rows):
         total[...] += table[rows].sum(0)
 
-    add_rows(nbt.zeros(96, "int64"))
+    with really_on(3):
+        add_rows(nbt.zeros(96, "int64"))
     for place in (0, 40, 95):
-        with pytest.raises(IndexError):
+        with really_on(3), pytest.raises(IndexError):
             add_rows(nbt.tensor(9 * (np.arange(96) == place)))
     assert total.tolist() == [96] * 4
 
@@ -165,13 +164,12 @@ def test_fewer_threads_run_while_the_cores_are_busy(monkeypatch):
     assert after_a_second(idle=6) == 8
 
 
-def test_the_count_of_running_threads_may_change_between_calls(monkeypatch, everything_is_large):
-    monkeypatch.setattr(workers, "usable_processors", lambda: 4)
+def test_the_count_of_running_threads_may_change_between_calls(everything_is_large):
     f, x = nbt.jit(lambda x: nbt.tanh(x @ x).sum(0), threads=4, strict=True), normal(70, 70)
     results = []
-    for free in (4, 1, 2, 4):
-        monkeypatch.setattr(crowding.Crowding, "free_cores", free)
-        results.append(f(nbt.tensor(x)).tolist())
-        f(nbt.zeros(x.shape))  # so that a piece that was left out would show
+    for count in (4, 1, 3, 4):
+        with really_on(count):
+            f(nbt.zeros(x.shape))  # so that a piece that was left out would show
+            results.append(f(nbt.tensor(x)).tolist())
     assert results == results[:1] * 4
     np.testing.assert_allclose(results[0], np.tanh(x @ x).sum(0), 1e-4, 1e-4)

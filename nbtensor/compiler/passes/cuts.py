@@ -132,7 +132,7 @@ def _blocks(access: Access, cut: Cut) -> Iterator[Hashable]:
     buffer, rank = buffer_of(access), len(access.shape)
     # Glued axes count as one. They can also count one by one, if the access reads them so.
     apart = [run for run in buffer.glued if any(_moves(access, axis) for axis in run[:-1])]
-    for run in [*buffer.runs(), *((axis,) for run in apart for axis in run)]:
+    for run in [*buffer.runs(), *((axis,) for axes in apart for axis in axes)]:
         weights = row_major([buffer.dims[axis] for axis in run])
         offset, steps = weighted_sum([access.at[axis] for axis in run], weights, rank)
         others = [steps[a] * (access.shape[a] - 1) for a in range(rank) if a != cut.axis]
