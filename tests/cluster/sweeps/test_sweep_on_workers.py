@@ -5,7 +5,7 @@ import signal
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import dask
 import numpy as np
@@ -159,10 +159,19 @@ def test_trials_that_are_blamed_together_are_tried_alone(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("how", ["button", "interrupt"])
-def test_stopping_keeps_results_and_leaves_no_task(client, monkeypatch, how):
+def test_stopping_keeps_results_and_leaves_no_task(client, monkeypatch, tmp_path, how):
     inner = trainer()
+    kinds = ["quick", "quick", "fit", "deaf" if how == "button" else "fit"]
 
-    def train(kind):
+    def take_turn():
+        """Dask may start the trials in any order, and the endless ones must come last."""
+        for turn, kind in enumerate(kinds):
+            with suppress(FileExistsError):
+                (tmp_path / str(turn)).mkdir()
+                return kind
+
+    def train(n):
+        kind = take_turn()
         inner(0.1, steps=10**9 if kind == "fit" else 3)
         while kind == "deaf":
             time.sleep(0.01)
@@ -174,19 +183,18 @@ def test_stopping_keeps_results_and_leaves_no_task(client, monkeypatch, how):
             os.kill(os.getpid(), signal.SIGINT)
 
     def under_way(trials):
-        return sum(trial.status == "running" and trial.steps > 0 for trial in trials) == 2
+        statuses = sorted(trial.status for trial in trials if trial.steps > 0)
+        return statuses == ["finished", "finished", "running", "running"]
 
-    kinds = ["quick", "quick", "fit", "deaf" if how == "button" else "fit"]
-    with once(
-        monkeypatch, lambda t: t[0].status == t[1].status == "finished" and under_way(t), stop
-    ):
+    with once(monkeypatch, under_way, stop):
         try:
-            results = nbt.sweep(train, {"kind": kinds}, cluster=client)
+            results = nbt.sweep(train, {"n": range(4)}, cluster=client)
         except KeyboardInterrupt:
             results = nbt.Sweep.recover()
     assert results.status == {"button": "stopped", "interrupt": "interrupted"}[how]
-    assert [trial.status for trial in results] == ["finished", "finished", "stopped", "stopped"]
-    assert results.best.steps == 3 and results[2].history["loss"]
+    statuses = sorted(trial.status for trial in results)
+    assert statuses == ["finished", "finished", "stopped", "stopped"]
+    assert results.best.steps == 3 and all(trial.history["loss"] for trial in results)
     until(lambda: not held(client), 20)
 
 
