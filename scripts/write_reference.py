@@ -68,6 +68,8 @@ def members(kind, public):
     bases = [base for base in kind.__mro__ if base not in described and _is_ours(base)]
     names = sorted({name for base in bases for name in vars(base) if not name.startswith("_")})
     found = {name: getattr(kind, name, None) for name in names}
+    # scikit-learn adds methods to its subclasses, with a text that differs between its releases.
+    found = {n: v for n, v in found.items() if not _home(v).startswith("sklearn")}
     return {n: v for n, v in found.items() if inspect.isroutine(v) or isinstance(v, property)}
 
 

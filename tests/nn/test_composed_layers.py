@@ -33,6 +33,9 @@ def test_compiled_results_and_gradients_are_pytorchs(name):
 
 @pytest.mark.parametrize("name", cases.COMPOSED)
 def test_an_exported_layer_gives_the_same(name, tmp_path):
+    is_old = np.lib.NumpyVersion(onnxruntime.__version__) < "1.32.0"
+    if is_old and (name == "avg3d" or name.startswith("local response")):
+        pytest.skip("this ONNX Runtime may miscount a mean whose axes are padded differently")
     case, module, _ = pytorch.prepared(name, "float32")
     arrays, path = [array.astype("float32") for array in case.arrays()], tmp_path / "layer.onnx"
     free_batch = name not in ("conv3d same", "transpose3d dilated", "instance1d")  # they have none
