@@ -69,6 +69,11 @@ class Evaluator:
             self.columns = self._checked(validation, "The validation data")
         elif isinstance(validation, Iterator):  # it may fill the same arrays again for each batch
             validation = [*map(copy_data, validation)]
+        elif isinstance(validation, Real):
+            raise TypeError(
+                f"fit: validation is {validation!r}, but must be data. Hold some rows out first, "
+                "as in validation=(X[-200:], y[-200:]), or with a dataset's split(0.8, 0.2)."
+            )
         self._validation = validation
         self._on_training, self._on_validation = metrics, {}
         if validation is not None and self._target:

@@ -441,3 +441,8 @@ def test_tables_are_matched_by_name(text, form):
 def test_tables_that_cannot_be_matched_are_refused(validation, words):
     with pytest.raises(nbt.DataError, match=words):
         evaluated(table(TRAINING), nn.cross_entropy, validation=validation)
+
+
+def test_a_share_is_not_taken_for_validation_data():
+    with pytest.raises(TypeError, match=r"validation is 0\.2, but must be data"):
+        evaluated(table(TRAINING), nn.cross_entropy, validation=0.2)
