@@ -64,6 +64,7 @@ class LiveOutput:
         self._left_at: float | None = None  # when the page went away, if it has not come back
         self._called_at = -math.inf
         self._rescuing = False  # the page that shows the output is not the one that ran the cell
+        self._in_marimo = in_marimo()  # which only a cell's own thread can tell
         self._copies = 0  # of the inline widget, on all pages
         self._cleared = False  # the last of them has gone
 
@@ -129,7 +130,8 @@ class LiveOutput:
     @property
     def is_lost(self) -> bool:
         """marimo has dropped it with its cell's variables, and no other cell can show it."""
-        return self in _lasting and self._inline is not None and not self._inline.is_open
+        is_closed = self._inline is not None and not self._inline.is_open
+        return self._in_marimo and self in _lasting and is_closed
 
     def keep_picture(self) -> None:
         """Make the present state the picture that is saved, if that disturbs nobody."""

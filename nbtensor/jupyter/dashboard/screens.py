@@ -13,7 +13,7 @@ from nbtensor.display.dashboard.state import latest_text
 from nbtensor.graph.locks import fork_safe
 from nbtensor.jupyter.dashboard import trials
 from nbtensor.jupyter.live_output import LiveOutput, is_number
-from nbtensor.jupyter.shell import in_marimo, in_notebook
+from nbtensor.jupyter.shell import in_notebook
 from nbtensor.training.monitor.watcher import Setup
 from nbtensor.training.run import Run
 
@@ -56,7 +56,7 @@ class Dashboard:
 
     def maintain(self) -> None:
         self.output.maintain()
-        if self.output.is_lost and in_marimo():
+        if self.output.is_lost:
             self._act("stop", None)  # as marimo asks of a cell's own threads
 
     def close(self) -> None:
