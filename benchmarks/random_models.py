@@ -71,9 +71,7 @@ def dense(choice: random.Random) -> Design:
     return Design(name, model, (widths[0],), sum(a * b for a, b in pairwise(widths)), (64, 2048))
 
 
-def _stack(
-    title: str, stages: list[Stage], side: int, axes: int, choice: random.Random
-) -> Design:
+def _stack(title: str, stages: list[Stage], side: int, axes: int, choice: random.Random) -> Design:
     """Convolutions one after another, on inputs of this `side`, and then the mean of each channel."""
     bend, normalises = choice.choice(["ReLU", "SiLU", "GELU"]), choice.random() < 0.7
     products, length = 0, side

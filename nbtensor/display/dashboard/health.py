@@ -21,7 +21,7 @@ from nbtensor.training.monitor.readings import (
 
 _MOST_LAYERS, _USUAL_LAYERS = 8, 3
 _ROW, _LINE, _LEAST_HEIGHT = 46, 16, 130
-_WIDTHS = 15, 20, 10, 13, 20, 10, 12  # per cent: the name, then history, histogram and figure twice
+_WIDTHS = 15, 19, 10, 14, 20, 10, 12  # per cent: the name, then history, histogram and figure twice
 _BIN_MIDDLES = [(place + 0.5) / BINS for place in range(BINS)]
 _SMALL = f"{html.MONO};font-size:10px"
 _OF_GRADIENTS = ("vanishing_gradients", "exploding_gradients", "no_gradient", "rate_too_high")
@@ -119,7 +119,7 @@ def _table(state: DashboardState, index: int, shown: list[LayerHealth]) -> str:
 def _row(cells: Sequence[str], style: str = f"height:{_LINE}px") -> str:
     boxes = "".join(
         f'<div style="width:{width}%;box-sizing:border-box;padding-right:6px;{panel.CLIPPED}'
-        f'{";text-align:right" * (place in (3, 6))}{";padding-right:14px" * (place == 3)}">'
+        f'{";text-align:right" * (place in (3, 6))}{";padding-right:10px" * (place == 3)}">'
         f"{cell}</div>"
         for place, (width, cell) in enumerate(zip(_WIDTHS, cells, strict=True))
     )

@@ -145,7 +145,7 @@ class Series:
     def points(self) -> Points:
         used = self.buckets[self.buckets["finite"] + self.buckets["bad"] > 0]
         sizes = used["finite"][-2:] + used["bad"][-2:]
-        if len(used) > 1 and 2 * sizes[1] < sizes[0]:  # the mean of a few would end it with a jump
+        if len(used) > 1 and 2 * sizes[1] <= sizes[0]:  # a mean of few would end it with a jump
             used = np.append(used[:-2], _merge_pairs(used[-2:])[0])
         gap = np.where(used["finite"] > 0, 0, np.nan)
         return Points(

@@ -29,7 +29,7 @@ def test_buckets_match_the_raw_values_however_they_arrive(length, pieces, seed):
         series = series.extended(steps[part], values[part])
 
     points, buckets = series.points(), steps // series.width
-    if 2 * (buckets == buckets[-1]).sum() < (buckets == buckets[-1] - 1).sum():
+    if 2 * (buckets == buckets[-1]).sum() <= (buckets == buckets[-1] - 1).sum():
         buckets = np.minimum(buckets, buckets[-1] - 1)  # a few last values join those before them
     assert len(points.step) == len(set(buckets)) <= BUCKETS
     for i, bucket in enumerate(np.unique(buckets)):

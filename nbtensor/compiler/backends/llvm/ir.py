@@ -94,7 +94,9 @@ class IRFunction:
         text, arguments = self.text(), dict[str, str]()
         from_outside = rf"%(?!entry|{self._prefix}\d)[\w.]+"
         kinds = {name: kind for kind, name in re.findall(rf"\b(ptr|i1) ({from_outside})", text)}
-        text = re.sub(from_outside, lambda m: arguments.setdefault(m[0], f"%a{len(arguments)}"), text)
+        text = re.sub(
+            from_outside, lambda m: arguments.setdefault(m[0], f"%a{len(arguments)}"), text
+        )
         given, taken = (
             ", ".join(f"{kinds.get(pair[0], 'i64')} {pair[side]}" for pair in arguments.items())
             for side in (0, 1)
@@ -249,7 +251,9 @@ class IRFunction:
 
     def prefetch(self, pointer: str, nearest: bool = True) -> None:
         """Into the first-level cache, or else only as far as the second."""
-        self.call("void", "llvm.prefetch.p0", f"ptr {pointer}", "i32 0", f"i32 {2 + nearest}", "i32 1")
+        self.call(
+            "void", "llvm.prefetch.p0", f"ptr {pointer}", "i32 0", f"i32 {2 + nearest}", "i32 1"
+        )
 
     def store(self, x: Vector, pointer: str, mask: Vector | None = None) -> None:
         x = x.astype(in_memory(x.dtype))
