@@ -24,6 +24,7 @@ _BOLD = "font-size:11px;font-weight:bold"
 
 _NARROW, _WIDE = 180, 290  # the least pixels of the large chart, with and without metrics beside it
 _MOST_CHANGES = 50
+_LABEL_SHARE = 0.25  # of a chart's width, that the latest value takes at most
 
 
 def main_panel(
@@ -175,7 +176,7 @@ def _chart(
         chart.rules(view.replay, palette.NEGATIVE)
     mark_bad_values(chart, _present(training, validation))
     if x.ticks:
-        _label_latest(chart, name, training, validation)
+        _label_latest(chart, name, marks.of(state), training, validation)
     latest = ", ".join(
         f"{kind} {latest_text(name, series)}"
         for kind, series in (("training", training), ("validation", validation))
@@ -200,7 +201,9 @@ def mark_bad_values(chart: Chart, series: list[Series]) -> None:
     chart.label(text, step, chart.floor - 16, side, f"{_BOLD};color:{palette.ALARM}")
 
 
-def _label_latest(chart: Chart, name: str, *pair: Series | None) -> None:
+def _label_latest(
+    chart: Chart, name: str, changes: Sequence[marks.Mark], *pair: Series | None
+) -> None:
     """Write each curve's latest value at its end, and keep the two apart."""
     labels = []
     for series, colour in zip(pair, (f";color:{palette.LOSS}", ""), strict=True):
@@ -211,10 +214,16 @@ def _label_latest(chart: Chart, name: str, *pair: Series | None) -> None:
     if len(tops) == 2 and tops[1] - tops[0] < 13:
         middle = min(max(sum(tops) / 2, 11), chart.floor - 13)
         tops = [middle - 6.5, middle + 6.5]
+    end = max((series.last_step for series in _present(*pair)), default=0)
+    for change in changes:  # whose line would run through the words
+        if (
+            end
+            < change.step
+            <= min(end + _LABEL_SHARE * (chart.x.high - chart.x.low), chart.x.high)
+        ):
+            end = change.step
     for top, (_, text, colour) in zip(tops, labels, strict=True):
-        chart.label(
-            text, max(series.last_step for series in _present(*pair)), top, "after", _BOLD + colour
-        )
+        chart.label(text, end, top, "after", _BOLD + colour)
 
 
 def _validation_mark(series: Series) -> str:

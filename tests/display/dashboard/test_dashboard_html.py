@@ -257,3 +257,13 @@ def test_buttons_that_cannot_be_heard_are_off_and_say_why(facts, advice):
         buttons = [attributes for tag, attributes in markup.elements if tag == "button"]
         assert advice in markup.text
         assert ["disabled" in button for button in buttons] == [True] * 3 * live
+
+
+def test_the_latest_value_stands_clear_of_a_change_just_after_it():
+    def place(*changes):
+        state = state_of({"loss": [0.5] * 49 + [0.25]}, total_steps=100, changes=changes)
+        return float(
+            re.search(r"left:([\d.]+)%[^>]*>0\.250<", "".join(pieces(state, ViewOptions())))[1]
+        )
+
+    assert place() == place(Change(90, "pause", None)) < place(Change(55, "pause", None))
