@@ -356,6 +356,7 @@ class Kernel:
     dot: int | None = None  # the inner axis along which the fold's vectors run instead
     blocks: Blocking | None = None
     winograd: Winograd | None = None
+    sequences: list[Access] = field(default_factory=list)  # rows, whose next ones it fetches ahead
     bodies: list[list[Kernel]] = field(default_factory=list)  # of its one control statement
 
     @property

@@ -18,6 +18,7 @@ from nbtensor.compiler.passes.memory import (
     worth_writing_directly,
 )
 from nbtensor.compiler.passes.partial_sums import in_stages
+from nbtensor.compiler.passes.streams import note_sequences
 from nbtensor.compiler.passes.threads import threads_worth_using
 from nbtensor.compiler.passes.traffic import reduce_traffic
 from nbtensor.compiler.passes.vectors import choose_vectors
@@ -86,4 +87,6 @@ def make_plan(spec: ProgramSpec, machine: Machine, has_op: HasOp, threads: int |
     for kernel in schedules[0].body if spec.eager else ():
         row_major.join_rows(kernel)
     threads = threads or threads_worth_using(schedules[0].body, machine, cores())
+    for schedule in schedules if threads == 1 else ():  # a thread would fetch the others' rows too
+        note_sequences(schedule.body)
     return Plan(schedules, shared, arena.size, threads, spec.batched, spec.unchanging is not None)

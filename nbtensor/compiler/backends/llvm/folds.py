@@ -16,16 +16,32 @@ from nbtensor.compiler.backends.llvm.bfloat16 import add_product
 from nbtensor.compiler.backends.llvm.ir import Count
 from nbtensor.compiler.backends.llvm.kernels import KernelWriter, Point, Pointer, VectorAxis, moved
 from nbtensor.compiler.backends.llvm.vector import Vector, joined
-from nbtensor.compiler.ir import CACHE, Access, Buffer, Dims, Form, Kernel, buffer_of, neutral
-from nbtensor.graph.dtypes import float64
+from nbtensor.compiler.ir import (
+    CACHE,
+    Access,
+    Buffer,
+    Dims,
+    Form,
+    Kernel,
+    buffer_of,
+    neutral,
+    row_major,
+)
+from nbtensor.compiler.passes.memory import LINE
+from nbtensor.compiler.passes.streams import find_streams
+from nbtensor.graph.dtypes import float64, int64, uint8
 from nbtensor.native import Machine, power_of_two
 from nbtensor.ops.kernels import LONGEST_CHAIN
 
 _IN_FLIGHT = 8  # separate totals that it takes to keep the multipliers busy
+_LEAST_AHEAD, _MOST_AHEAD = 2, 3 * LINE  # bytes for each term, for which it pays to fetch ahead
 _LONG_LOOP = 7  # turns, from which on the cost of entering a loop hardly counts
 
 
 class FoldWriter(KernelWriter):
+    # Where the present tile starts to fetch ahead, and the bytes that each term moves on from there.
+    _ahead: Sequence[tuple[str, int]] = ()
+
     def write(self) -> None:
         if self.kernel.dot is not None:
             self._write_dots()
@@ -68,6 +84,47 @@ class FoldWriter(KernelWriter):
         loads = [s.operands[place] for s, place in kernel.loads() if s.form is Form.MAP]
         return list(dict.fromkeys(loads + kernel.stores()))
 
+    def _outer_axes(self, rows: int | None, whole: Dims = ()) -> list[int]:
+        """Those outside the tiles, outermost first."""
+        kernel, head = self.kernel, self.kernel.head
+        axes = [a for a in range(len(kernel.dims)) if a not in (rows, kernel.axis, *whole)]
+        if head.channels is not None and head.is_product and head.operands[1].nbytes <= CACHE:
+            steps = head.operands[0].flat().steps  # groups lie side by side in each row of an image
+            if head.target.nbytes > head.operands[1].nbytes:
+                return sorted(axes, key=lambda axis: -abs(steps[axis]))
+        return axes
+
+    def _fetching(self, outer: list[int], tiles: int) -> Callable[[Point], list[Access]]:
+        """A function to call at each tile's corner. It gives the arrays that are being fetched.
+
+        Each turn of the `outer` loops has so many tiles, which share the fetching equally.
+        """
+        function, kernel, terms = self.function, self.kernel, math.prod(self.kernel.head.inner)
+        shares = []
+        for stream in find_streams(kernel, outer) if kernel.head.is_product else ():
+            count = tiles * math.prod(kernel.dims[axis] for axis in outer[stream.loops :])
+            if _LEAST_AHEAD <= (step := math.ceil(stream.size / count / terms)) <= _MOST_AHEAD:
+                shares.append((stream, count, step))
+        if not shares:
+            return lambda _: []
+        counter = function.scratch(int64.itemsize)
+        function.store(function.constant(0, int64, 1), counter)
+
+        def start(corner: Point) -> list[Access]:
+            done, self._ahead = function.load(counter, int64, 1), []
+            function.store(done + 1, counter)
+            for stream, count, step in shares:
+                still = outer[: stream.loops]
+                first = [at if axis in still else Count() for axis, at in enumerate(corner)]
+                number = Count((function.once(f"urem i64 {done.first()}, {count}"),))
+                by = function.integer([number], [step * terms], stream.start)
+                self._ahead.append(
+                    (function.advance(self.address(stream.access, first)[0], by), step)
+                )
+            return [stream.access for stream, _, _ in shares]
+
+        return start
+
     def _each_tile(
         self, rows: int | None, height: int, width: int, step: int, body: Any, whole: Dims = ()
     ) -> None:
@@ -96,7 +153,7 @@ class FoldWriter(KernelWriter):
         def column(left: Point, w: int) -> None:
             self.nest(others, lambda top: down(top, lambda corner, h: body(corner, h, w)), left)
 
-        others = [axis for axis in range(len(dims)) if axis not in (rows, columns, *whole)]
+        others = self._outer_axes(rows, whole)
         # Weights that are too large for the cache go through it once, a few columns at a time.
         weights = (x for x in self.kernel.head.operands if not any(map(x.varies, others)))
         if (
@@ -121,8 +178,14 @@ class FoldWriter(KernelWriter):
         height, width = self.tile_shape(rows, self.run, self.machine.vectors_in(size), widest)
         parked = self.function.scratch(height * width * lanes * itemsize)
 
+        bands = 1 if rows is None else math.ceil(self.kernel.dims[rows] / height)
+        fetch = self._fetching(self._outer_axes(rows), bands * math.ceil(size / (width * lanes)))
+
         def tile(corner: Point, height: int, width: int) -> None:
-            self.prefetch(self.beside(), corner, rows, height, width)
+            fetched = fetch(corner)
+            self.prefetch(
+                [x for x in self.beside() if x not in fetched], corner, rows, height, width
+            )
             starts = [moved(corner, rows, i) for i in range(height)]
             points = [moved(start, axis, j * lanes) for start in starts for j in range(width)]
             self.finish(self._results(points), parked, corner, rows, height, width)
@@ -156,7 +219,10 @@ class FoldWriter(KernelWriter):
         most = max((self.machine.registers // self._registers_each(lanes) - 2) // (count + 1), 1)
         width = math.ceil(vectors / math.ceil(vectors / most))
 
+        fetch = self._fetching(self._outer_axes(None, taps), math.ceil(vectors / width))
+
         def tile(corner: Point, _: int, width: int) -> None:
+            fetch(corner)
             points = [moved(corner, axis, j * lanes) for j in range(width)]
             for tap in reversed(taps):
                 points = [moved(point, tap, i) for i in range(dims[tap]) for point in points]
@@ -427,6 +493,12 @@ class FoldWriter(KernelWriter):
         self, points: Sequence[Point], shift: Point, totals: list[Vector], run: VectorAxis
     ) -> list[Vector]:
         head = self.kernel.head
+        for pointer, step in self._ahead:
+            order = self._inner_loops(run)
+            steps = [step * n for n in row_major(list(order.values()))]
+            place = self.function.address(pointer, [shift[axis] for axis in order], steps, uint8)
+            for offset in range(0, step, LINE):
+                self.function.prefetch(self.function.advance(place, offset))
         loaded: dict[tuple[int, tuple[Count, ...]], Vector] = {}
         moves = [[a for a in range(len(head.dims)) if x.varies(a)] for x in head.operands]
 

@@ -249,11 +249,8 @@ class IRFunction:
         scalar = self.emit(f"load {element_type(in_memory(dtype))}, ptr {pointer}, align 1")
         return from_memory(self.spread(scalar, in_memory(dtype), lanes), dtype)
 
-    def prefetch(self, pointer: str, nearest: bool = True) -> None:
-        """Into the first-level cache, or else only as far as the second."""
-        self.call(
-            "void", "llvm.prefetch.p0", f"ptr {pointer}", "i32 0", f"i32 {2 + nearest}", "i32 1"
-        )
+    def prefetch(self, pointer: str) -> None:
+        self.call("void", "llvm.prefetch.p0", f"ptr {pointer}", "i32 0", "i32 3", "i32 1")
 
     def store(self, x: Vector, pointer: str, mask: Vector | None = None) -> None:
         x = x.astype(in_memory(x.dtype))

@@ -67,6 +67,7 @@ class KernelWriter:
         """Gives each access its argument. Kernels with the same description have the same code."""
         kernel, seen = self.kernel, dict[Access, Hashable]()
         in_memory = {*(s.operands[place] for s, place in kernel.loads()), *kernel.stores()}
+        in_memory.update(kernel.sequences)
 
         def describe(access: Access) -> Hashable:
             source = access.source
@@ -86,7 +87,8 @@ class KernelWriter:
                 seen[access] = (len(seen), source.dtype, steps, moves, layout)
             return seen.setdefault(access, source if isinstance(source, Scalar) else len(seen))
 
-        return (kernel.dims, kernel.axis, kernel.dot, kernel.blocks, kernel.winograd), *(
+        rows = tuple((describe(row), row.turn_strides()) for row in kernel.sequences)
+        return (kernel.dims, kernel.axis, kernel.dot, kernel.blocks, kernel.winograd, rows), *(
             (
                 s.form,
                 s.op,
