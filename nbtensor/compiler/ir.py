@@ -326,6 +326,7 @@ class Slide(NamedTuple):
     length: int  # of the window
     stride: int
     gap: int  # the dilation. In an input's gradient it is negative.
+    side: int = 0  # the inputs of a tile of Winograd's method, once that has been chosen
 
     @property
     def taps(self) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 
 from nbtensor.compiler.ir import CACHE, Access, Dims, Slide, affine
 from nbtensor.compiler.passes.statements import Writer, filled, fresh, ramp
-from nbtensor.compiler.passes.winograd import time_share
+from nbtensor.compiler.passes.winograd import best_tiling
 from nbtensor.graph.dtypes import bool_, float32
 from nbtensor.graph.sizes import Shape
 from nbtensor.ops.windows import Window
@@ -125,7 +125,7 @@ def conv2d_weight(
         max(_STOPS_IN_TILES // math.prod(y.shape[2:]), 1),
     )
     count = min(count, y.shape[0])
-    if x.dtype == float32 and time_share(moving, count, shape[1], shape[0] // groups, writer.lanes):
+    if x.dtype == float32 and best_tiling(moving, count, shape[1], shape[0] // groups, writer.lanes):
         stops = _STOPS_IN_TILES
     elif channels == "o" and _filling(writer, shape[1]) > _filling(writer, shape[0] // groups):
         channels = "i"  # both operands have their channels last, so either will do

@@ -8,21 +8,23 @@ them the other way round.
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 from nbtensor.compiler.ir import CACHE, Buffer, Kernel, Slide, Statement, Winograd, buffer_of
 from nbtensor.graph.dtypes import float32
 
-# The inputs of a tile along each axis, by the number of axes. More would round too much.
-SIDES = {1: 8, 2: 6}
+# The inputs that a tile can have along an axis, and how many operations it takes to transform each.
+_SIDES = {4: 2.2, 6: 3, 8: 3.6}
+_MOST_POINTS = 36  # in a tile. More would round too much.
 _FEWEST_CHANNELS = 12  # on either side
 _FEWEST_PRODUCTS = 2**23  # or the time to compile would hardly be won back
 _MOST_TERMS = 1024  # which are added one after another
-_WORTH_IT = 0.8  # times the plain way's time
+_WORTH_IT = 0.85  # times the plain way's time
 
 
 def tile_lengths(slides: Sequence[Slide]) -> list[int]:
     """The stops that are computed together along each axis. They lie a dilation apart."""
-    return [SIDES[len(slides)] + 1 - slide.taps for slide in slides]
+    return [slide.side + 1 - slide.taps for slide in slides]
 
 
 def tile_counts(slides: Sequence[Slide]) -> list[int]:
@@ -30,28 +32,41 @@ def tile_counts(slides: Sequence[Slide]) -> list[int]:
     return [math.ceil(s.stops / (tile * abs(s.gap))) * abs(s.gap) for s, tile in pairs]
 
 
-def time_share(
+def best_tiling(
     slides: Sequence[Slide], images: int, inputs: int, outputs: int, lanes: int
-) -> float | None:
-    """About what part of the plain way's time it takes. None if it would gain little."""
-    if len(slides) not in SIDES or min(inputs, outputs) < _FEWEST_CHANNELS:
+) -> tuple[float, tuple[Slide, ...]] | None:
+    """About what part of the plain way's time it takes, and the slides with their sides.
+
+    None if it would gain little. A small tile saves fewer products, but may fit the image better.
+    """
+    if len(slides) not in (1, 2) or min(inputs, outputs) < _FEWEST_CHANNELS:
         return None
-    for slide, tile in zip(slides, tile_lengths(slides), strict=True):
-        fits = min(slide.taps, tile) > 1 and slide.stops >= tile * abs(slide.gap)
-        if not fits or (slide.stride != 1 and slide.gap != 1):
-            return None
-    phases, points = math.prod(s.stride for s in slides), SIDES[len(slides)] ** len(slides)
+    if any(slide.taps == 1 or (slide.stride != 1 and slide.gap != 1) for slide in slides):
+        return None
     products = images * math.prod(s.stops * s.length for s in slides) * inputs
+    phases = math.prod(slide.stride for slide in slides)
     if products * outputs < _FEWEST_PRODUCTS or phases * inputs > _MOST_TERMS:
         return None
-    # In products of vectors, for one point. Inputs are transformed anew for every four vectors.
-    tiles, vectors = images * math.prod(tile_counts(slides)), math.ceil(outputs / lanes)
-    weights, each = phases * inputs * vectors, 3 * len(slides)
-    transforms = each * (phases * math.ceil(inputs / lanes) * math.ceil(vectors / 4) + vectors)
-    far = points * weights * lanes * float32.itemsize > CACHE
-    cost = tiles * (weights * (1.3 if far else 1.15) + transforms) + weights * each * (1 + 3 * far)
-    share = points * cost / (products * vectors)
-    return share if share < _WORTH_IT else None
+    vectors = math.ceil(outputs / lanes)
+
+    def share(slides: Sequence[Slide]) -> float:
+        # In products of vectors, for one point. Inputs are transformed anew for every four vectors.
+        points, tiles = math.prod(s.side for s in slides), images * math.prod(tile_counts(slides))
+        weights, each = phases * inputs * vectors, sum(_SIDES[s.side] for s in slides)
+        transforms = each * (phases * math.ceil(inputs / lanes) * math.ceil(vectors / 4) + vectors)
+        far = points * weights * lanes * float32.itemsize > CACHE
+        cost = tiles * (weights * (1.3 if far else 1.15) + transforms)
+        return points * (cost + weights * each * (1 + 3 * far)) / (products * vectors)
+
+    def sides(slide: Slide) -> Iterator[Slide]:
+        for sized in (slide._replace(side=side) for side in _SIDES):
+            if 1 < tile_lengths([sized])[0] <= slide.stops // abs(slide.gap):
+                yield sized
+
+    tilings = product(*map(sides, slides))
+    exact = (each for each in tilings if math.prod(s.side for s in each) <= _MOST_POINTS)
+    best = min(((share(each), each) for each in exact), default=None)
+    return best if best and best[0] < _WORTH_IT else None
 
 
 def find_winograd(kernel: Kernel, lanes: int) -> Winograd | None:
@@ -84,14 +99,15 @@ def find_winograd(kernel: Kernel, lanes: int) -> Winograd | None:
     if seen.follows(inputs[0]) is None or other.follows(outputs[0]) is None:
         return None
     count = math.prod(sizes[axis] for axis in images)
-    if (share := time_share(slides, count, sizes[inputs[0]], sizes[outputs[0]], lanes)) is None:
+    if (found := best_tiling(slides, count, sizes[inputs[0]], sizes[outputs[0]], lanes)) is None:
         return None
+    share, slides = found
     return Winograd(slides, places, taps, inputs[0], outputs[0], tuple(images), of_weight, share)
 
 
-def _sliding(product: Statement) -> Iterator[tuple[tuple[int, int], ...]]:
+def _sliding(fold: Statement) -> Iterator[tuple[tuple[int, int], ...]]:
     """A kept and a folded loop axis, with their steps, wherever two move along an image's axis."""
-    (seen, other), rank = product.operands, len(product.dims)
+    (seen, other), rank = fold.operands, len(fold.dims)
     for part in seen.at:
         moving = [(axis, step) for axis, step in enumerate(part.steps) if step]
         own = [(a, step) for a, step in moving if other.varies(a) == (a >= rank)]

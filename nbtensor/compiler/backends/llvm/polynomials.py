@@ -12,7 +12,7 @@ import numpy as np
 from nbtensor.compiler.backends.llvm.vector import Vector
 
 # By the number of points. Roots of two round far less than the usual 1 and 2.
-_PAIRS = {6: (math.sqrt(0.5), math.sqrt(2)), 8: (0.5, 1.0, 2.0)}
+_PAIRS = {4: (1.0,), 6: (math.sqrt(0.5), math.sqrt(2)), 8: (0.5, 1.0, 2.0)}
 
 
 def spread(inputs: list[Vector]) -> list[Vector]:
@@ -59,7 +59,7 @@ def scaled(values: list[Vector]) -> list[Vector]:
 
 def _vanishing(pairs: Sequence[float]) -> list[float]:
     """The coefficients of 1, x ** 2, x ** 4, ... in the polynomial that is 0 at these pairs."""
-    return list(np.poly(np.square(pairs))[::-1])
+    return list(np.atleast_1d(np.poly(np.square(pairs)))[::-1])
 
 
 def _weighted(values: Sequence[Vector], weights: Iterable[float]) -> Vector:

@@ -20,7 +20,7 @@ from nbtensor.compiler.backends.llvm.polynomials import combined, evaluated, sca
 from nbtensor.compiler.backends.llvm.vector import Vector
 from nbtensor.compiler.ir import CACHE, Access, Kernel, Winograd, row_major
 from nbtensor.compiler.passes.memory import LINE
-from nbtensor.compiler.passes.winograd import SIDES, tile_counts, tile_lengths
+from nbtensor.compiler.passes.winograd import tile_counts, tile_lengths
 from nbtensor.graph.dtypes import bool_, float32
 from nbtensor.native import Machine
 
@@ -37,8 +37,8 @@ class Layout:
     def __init__(self, kernel: Kernel, machine: Machine) -> None:
         assert kernel.winograd is not None
         axes, sizes, lanes = kernel.winograd, kernel.dims + kernel.head.inner, machine.lanes
-        self.side, self.tile = SIDES[len(axes.slides)], tile_lengths(axes.slides)
-        self.points = self.side ** len(axes.slides)
+        self.sides, self.tile = [slide.side for slide in axes.slides], tile_lengths(axes.slides)
+        self.points = math.prod(self.sides)
         self.counts = [sizes[axis] for axis in axes.images] + tile_counts(axes.slides)
         self.tiles = math.prod(self.counts)
         self.depth = sizes[axes.inputs] * math.prod(slide.stride for slide in axes.slides)
@@ -61,6 +61,7 @@ class Layout:
         )
         self.strides = [(math.ceil(rows * columns / line) + 1) * line for rows, columns in shapes]
         self.size = self.points * sum(self.strides) * _FLOAT
+        self.is_far = self.size > 1.5 * CACHE
 
 
 class WinogradWriter(PanelWriter):
@@ -126,13 +127,13 @@ class WinogradWriter(PanelWriter):
         start = self.function.advance(
             self._panel, layout.points * sum(layout.strides[:array]), _FLOAT
         )
-        steps = [layout.strides[array] * step for step in row_major([layout.side] * len(point))]
+        steps = [layout.strides[array] * step for step in row_major(layout.sides[: len(point)])]
         return self.function.address(
             start, [*point, row, column], [*steps, layout.columns[array], 1], float32
         )
 
     def _on_stack(self, start: str, index: Index) -> str:
-        steps = row_major([*[self._layout.side] * len(index), self.machine.lanes])
+        steps = row_major([*self._layout.sides, self.machine.lanes])
         return self.function.address(start, index, steps, float32)
 
     def _vector(self, pointer: str) -> Vector:
@@ -236,7 +237,7 @@ class WinogradWriter(PanelWriter):
 
     def _take_inputs(self, corner: Point, tile: Count) -> None:
         axes, layout, seen = self._axes, self._layout, self.kernel.head.operands[0]
-        square = [layout.side] * len(axes.slides)
+        square = layout.sides
 
         def phase(phase: Index, first: Count, lasts: list[Count | None]) -> None:
             start = self._tap(corner, phase, [Count()] * len(phase))
@@ -334,7 +335,7 @@ class WinogradWriter(PanelWriter):
         point: Callable[[Index], Point],
     ) -> None:
         """Results of `shape` from the sum at each point. The statements run on those `used`."""
-        function, square = self.function, [self._layout.side] * len(shape)
+        function, square = self.function, self._layout.sides
         scale = scaled if self._axes.of_weight else list
 
         def parked(index: Index) -> str:
@@ -442,7 +443,7 @@ class WinogradWriter(PanelWriter):
                 value = value if last is None else self._zero_unless(i, last, value)
             return value
 
-        taps, square = [slide.taps for slide in self._axes.slides], [self._layout.side] * len(lasts)
+        taps, square = [slide.taps for slide in self._axes.slides], self._layout.sides
         self._transform(lambda values, n: scaled(evaluated(values, n)), taps, square, load, place)
 
     # A weight's gradient. The tiles are summed over before the transform back.
@@ -460,11 +461,13 @@ class WinogradWriter(PanelWriter):
             )
 
         def multiply(p: Count, top: Count, rows: int, count: str) -> None:
+            def factor(k: Count, row: int) -> str:
+                if row == 0 and layout.is_far:  # the sums so far, a line for each tile
+                    function.prefetch(self._in(_WEIGHTS, [p], top.plus(rows), self._sum([k], [lanes])))
+                return self._in(_INPUTS, [p], k, top.plus(row))
+
             totals = self._products(
-                (rows, width),
-                count,
-                lambda k, row: self._in(_INPUTS, [p], k, top.plus(row)),
-                lambda k, j: self._in(_OUTPUTS, [p], k, j),
+                (rows, width), count, factor, lambda k, j: self._in(_OUTPUTS, [p], k, j)
             )
             for (row, j), total in totals.items():
                 place = self._in(_WEIGHTS, [p], top.plus(row), j)
@@ -508,7 +511,7 @@ class WinogradWriter(PanelWriter):
                     value = self._zero_unless(new, self._sum([i], [slide.gap]), value)
             return value
 
-        square = [layout.side] * len(overlaps)
+        square = layout.sides
         self._transform(
             evaluated,
             layout.tile,
