@@ -125,7 +125,9 @@ def conv2d_weight(
         max(_STOPS_IN_TILES // math.prod(y.shape[2:]), 1),
     )
     count = min(count, y.shape[0])
-    if x.dtype == float32 and best_tiling(moving, count, shape[1], shape[0] // groups, writer.lanes):
+    if x.dtype == float32 and best_tiling(
+        moving, count, shape[1], shape[0] // groups, writer.lanes
+    ):
         stops = _STOPS_IN_TILES
     elif channels == "o" and _filling(writer, shape[1]) > _filling(writer, shape[0] // groups):
         channels = "i"  # both operands have their channels last, so either will do
@@ -224,7 +226,10 @@ def conv_transpose2d(
         part = _biased(writer, part, bias)
         if part.shape == shape:
             return part
-        writer.paste(out.sliced([_ALL, _ALL, *(_as_slice(p.outputs) for p in pair)]), part)
+        place = out.sliced([_ALL, _ALL, *(_as_slice(p.outputs) for p in pair)])
+        if writer.lanes:  # group by group, as the product runs, so that the two share a kernel
+            place, part = (_grouped(writer, each, 1, groups) for each in (place, part))
+        writer.paste(place, part)
     return out
 
 

@@ -179,26 +179,33 @@ class BlockWriter(PanelWriter):
             turns = function.call("i64", "llvm.umin.i64", f"i64 {rest}", f"i64 {share}")
             return function.loop(turns, 1, turn, totals)
 
-        parts = function.once(
-            f"udiv i64 {function.once(f'add i64 {length}, {share - 1}')}, {share}"
-        )
-        zeros = [function.constant(0, head.target.dtype, lanes)] * len(points)
-        totals = function.loop(parts, 1, part, zeros)
-        # Between stretches the sums wait in the product's buffer, which at first holds anything.
-        if (done := corner[folded]) != Count():
-            count = function.spread(function.integer([done], [1]), int64, 1)
-            begun = count.ne(0).shuffle([0] * lanes)
-            totals = [
-                total + begun.select(self.load(head.target, point, self.run), 0)
-                for point, total in zip(points, totals, strict=True)
-            ]
+        def fold() -> list[Vector]:
+            parts = function.once(
+                f"udiv i64 {function.once(f'add i64 {length}, {share - 1}')}, {share}"
+            )
+            zeros = [function.constant(0, head.target.dtype, lanes)] * len(points)
+            totals = function.loop(parts, 1, part, zeros)
+            # Between stretches the sums wait in the product's buffer, which at first holds anything.
+            if done != Count():
+                count = function.spread(function.integer([done], [1]), int64, 1)
+                begun = count.ne(0).shuffle([0] * lanes)
+                totals = [
+                    total + begun.select(self.load(head.target, point, self.run), 0)
+                    for point, total in zip(points, totals, strict=True)
+                ]
+            return totals
+
+        done = corner[folded]
+        totals = self.with_all_registers(fold, len(points), self._parked)
 
         def finish() -> None:
             self.finish(totals, self._parked, corner, rows, height, width)
 
         def wait() -> None:
-            for point, total in zip(points, totals, strict=True):
-                self.store(head, point, total)
+            dtype = head.target.dtype
+            for n, point in enumerate(points):
+                place = function.advance(self._parked, n * lanes, dtype.itemsize)
+                self.store(head, point, totals[n] if totals else function.load(place, dtype, lanes))
 
         if done == Count() or len(self.kernel.statements) == 1:
             return finish()

@@ -35,6 +35,8 @@ from nbtensor.ops.kernels import LONGEST_CHAIN
 
 _IN_FLIGHT = 8  # separate totals that it takes to keep the multipliers busy
 _LEAST_AHEAD, _MOST_AHEAD = 2, 3 * LINE  # bytes for each term, for which it pays to fetch ahead
+_NEAR, _FAR_LOAD = 2**15, 2.5  # bytes in the first-level cache, and cycles for a vector from beyond
+_LONG_FORMULA, _DEEP = 8, 24  # statements after a fold, and terms beside which a call is cheap
 _LONG_LOOP = 7  # turns, from which on the cost of entering a loop hardly counts
 
 
@@ -188,7 +190,8 @@ class FoldWriter(KernelWriter):
             )
             starts = [moved(corner, rows, i) for i in range(height)]
             points = [moved(start, axis, j * lanes) for start in starts for j in range(width)]
-            self.finish(self._results(points), parked, corner, rows, height, width)
+            totals = self.with_all_registers(lambda: self._results(points), len(points), parked)
+            self.finish(totals, parked, corner, rows, height, width)
 
         self._each_tile(rows, height, width, lanes, tile)
 
@@ -246,9 +249,25 @@ class FoldWriter(KernelWriter):
         if far:
             self.function.each(height, 1, row)
 
+    def with_all_registers(
+        self, fold: Callable[[], list[Vector]], count: int, parked: str
+    ) -> list[Vector] | None:
+        """The totals of a tile. None if they are parked, as a long formula's constants follow."""
+        head, *others = self.kernel.statements
+        is_crowded = 2 * count * self._registers_each(self.run.lanes) > self.machine.registers
+        if not is_crowded or len(others) < _LONG_FORMULA or math.prod(head.inner) < _DEEP:
+            return fold()
+        self.function.apart(lambda: self._park(fold(), parked))
+        return None
+
+    def _park(self, totals: list[Vector], parked: str) -> None:
+        for place, total in enumerate(totals):
+            by = place * self.run.lanes
+            self.function.store(total, self.function.advance(parked, by, total.dtype.itemsize))
+
     def finish(
         self,
-        totals: list[Vector],
+        totals: list[Vector] | None,
         parked: str,
         corner: Point,
         rows: int | None,
@@ -256,18 +275,17 @@ class FoldWriter(KernelWriter):
         width: int,
     ) -> None:
         """The kernel's statements, for a tile whose folds are done."""
-        function, (axis, _, lanes), dtype = self.function, self.run, totals[0].dtype
+        function, (axis, _, lanes), dtype = self.function, self.run, self.kernel.head.target.dtype
 
         def at(i: Count | int, j: Count | int) -> Point:
             return moved(moved(corner, rows, i), axis, j)
 
-        if len(totals) == 1 or len(self.kernel.statements) == 1:
+        if totals and (len(totals) == 1 or len(self.kernel.statements) == 1):
             for place, total in enumerate(totals):
                 self.statements([at(place // width, place % width * lanes)], [total])
             return
         # What follows the fold is written once, in a loop. That keeps compiling quick.
-        for place, total in enumerate(totals):
-            function.store(total, function.advance(parked, place * lanes, dtype.itemsize))
+        self._park(totals or [], parked)
 
         def rest(places: list[tuple[Count, Count]]) -> None:
             kept = [function.address(parked, p, [width * lanes, 1], dtype) for p in places]
@@ -298,7 +316,10 @@ class FoldWriter(KernelWriter):
                 (height if down else 1) * (width if across else 1) for down, across in moves
             )
             ending = 0 if kernel.dot is None else 1.5 * power_of_two(height * width) + 10
-            return depth * (max(height * width, loads) / 2 + loads / 8 + 0.5) + ending
+            # Vectors that all rows share, and that the first-level cache cannot hold, come slowly.
+            is_far = shares and kernel.dot is None and depth * width * 4 * run.lanes > _NEAR
+            busy = max(height * width / 2, loads / 2, is_far * width * _FAR_LOAD)
+            return depth * (busy + loads / 8 + 0.5) + ending
 
         def total(shape: tuple[int, int]) -> float:
             heights, widths = _pieces(row_count, shape[0]), _pieces(columns, shape[1])

@@ -43,7 +43,7 @@ class Layout:
         self.tiles = math.prod(self.counts)
         self.depth = sizes[axes.inputs] * math.prod(slide.stride for slide in axes.slides)
         # Outputs are taken `width` vectors at a time, and their products `height` rows at a time.
-        vectors, widest = machine.vectors_in(sizes[axes.outputs]), machine.registers // 8
+        vectors, widest = machine.vectors_in(sizes[axes.outputs]), machine.registers // 6
         self.width = math.ceil(vectors / math.ceil(vectors / widest))
         self.height = min((machine.registers - 2) // self.width - 1, 16)
         inputs = machine.vectors_in(self.depth + -sizes[axes.inputs] % lanes) * lanes
@@ -463,7 +463,9 @@ class WinogradWriter(PanelWriter):
         def multiply(p: Count, top: Count, rows: int, count: str) -> None:
             def factor(k: Count, row: int) -> str:
                 if row == 0 and layout.is_far:  # the sums so far, a line for each tile
-                    function.prefetch(self._in(_WEIGHTS, [p], top.plus(rows), self._sum([k], [lanes])))
+                    function.prefetch(
+                        self._in(_WEIGHTS, [p], top.plus(rows), self._sum([k], [lanes]))
+                    )
                 return self._in(_INPUTS, [p], k, top.plus(row))
 
             totals = self._products(
