@@ -9,26 +9,37 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from nbtensor.compiler.ir import Access, Affine, affine
+from nbtensor.compiler.ir import Access, Affine, Slide, affine
+from nbtensor.compiler.passes.winograd import best_tiling
 from nbtensor.graph.dtypes import float32, uint32
 from nbtensor.graph.node import Node
-from nbtensor.ops.convolution import Convolution, conv2d_weight
+from nbtensor.ops.convolution import Convolution, conv2d_weight, conv_transpose2d
 
 if TYPE_CHECKING:
     from nbtensor.compiler.passes.statements import Writer
 
 _ALL = slice(None)
 _FEWEST_CHANNELS = 4
+_PACKED_SHARE = 0.5  # of the time that the plain way takes in float32, with the packing
 
 
-def is_quicker_unpacked(node: Node) -> bool:
-    """Whether it is a convolution with too few channels to pack, or Winograd's best case."""
+def is_quicker_unpacked(node: Node, lanes: int) -> bool:
+    """Whether it is a convolution with too few channels to pack, or one of Winograd's best cases.
+
+    A convolution and its gradients get the same answer, so that they share their operands.
+    """
     if not isinstance(node.op, Convolution) or node.dtype != float32:
         return False
     weight = node.shape if node.op is conv2d_weight else node.inputs[1].shape
-    channels = min(weight[0] // node.attrs["groups"], weight[1])
-    is_plain = {*node.attrs["stride"], *node.attrs["dilation"]} == {1}
-    return channels < _FEWEST_CHANNELS or (is_plain and weight[2:] == (3, 3))
+    inputs, outputs = weight[1], weight[0] // node.attrs["groups"]
+    if min(inputs, outputs) < _FEWEST_CHANNELS:
+        return True
+    result = {conv2d_weight: node.inputs[1], conv_transpose2d: node.inputs[0]}.get(node.op, node)
+    images, _, *stops = result.shape
+    slides = map(Slide, stops, weight[2:], node.attrs["stride"], node.attrs["dilation"])
+    found = best_tiling([s for s in slides if s.length > 1], images, inputs, outputs, lanes)
+    # An odd number of channels cannot be packed.
+    return found is not None and (found[0] < _PACKED_SHARE or bool(inputs % 2 or outputs % 2))
 
 
 def rounded(writer: "Writer", x: Access) -> Access:

@@ -384,7 +384,7 @@ class _Lowering:
 
     def _slide(self, node: Node, inputs: list[Access]) -> Access:
         writer, rounds = self.writer, self.writer.bfloat16
-        if rounds and bfloat16.is_quicker_unpacked(node):
+        if rounds and bfloat16.is_quicker_unpacked(node, writer.lanes):
             inputs = [*(bfloat16.rounded(writer, x) for x in inputs[:2]), *inputs[2:]]
             writer.bfloat16 = False
         result = WINDOW_RULES[node.op.name](writer, node.shape, *inputs, **node.attrs)

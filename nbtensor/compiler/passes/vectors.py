@@ -16,7 +16,7 @@ from nbtensor.native import Machine
 
 # Cycles for one vector, where it is more than half a cycle.
 _SLOW = {"divide": 5, "sqrt": 8, "uniform": 8, "exp": 7, "log": 12, "log1p": 16, "tanh": 9}
-_SLOW |= {"sin": 16, "cos": 16, "bfloat16": 2, "bfloat16_pair": 4}
+_SLOW |= {"sin": 16, "cos": 16, "bfloat16": 1, "bfloat16_pair": 1}
 _SMALL = 10_000  # cycles
 _OUT_OF_CACHE = 1.6  # times as long for a large convolution that does not run along its channels
 _LANE_BY_LANE = 1.5  # cycles for each element that is not loaded or stored beside its neighbours
