@@ -22,6 +22,7 @@ from nbtensor.native import Machine, power_of_two
 _PANEL = 25 * 2**10  # bytes for each lane: processors with wider vectors have larger caches
 _WIDEST = 8  # vectors across a tile
 _TALLEST = 16  # rows in a tile
+_FEW_ROWS = 400  # beside whose products the wait for a panel counts
 _AHEAD = 4  # rows of the shared operand that are on their way while one is copied
 
 
@@ -137,6 +138,15 @@ class BlockWriter(PanelWriter):
         column = self.function.load(place, self._own.dtype, power_of_two(self._height))
         self.function.store(column, self._in_band(k, 0))
 
+    def _fetch_next_panel(self, row: Point, width: int) -> None:
+        """This row's share of the next stretch of a tile's columns, if few rows share a panel."""
+        count = self.kernel.dims[self._rows]
+        if self._sharing or self._depth <= self._stretch or count > _FEW_ROWS:
+            return
+        each = -(-self._stretch // count)
+        first = _times(self.function, row[self._rows], each).plus(self._stretch)
+        self.prefetch([self._shared], moved(row, self._folded, first), self._folded, each, width)
+
     def _tile(self, start: Point, left: Count, length: int | str, height: int, width: int) -> None:
         function, head, (axis, _, lanes) = self.function, self.kernel.head, self.run
         rows, folded, own = self._rows, self._folded, self._own
@@ -165,6 +175,7 @@ class BlockWriter(PanelWriter):
             if self._depth > self._stretch:
                 self.prefetch([head.target], row, None, 1, width)
             function.if_(self._is_last, lambda: self.prefetch(self.beside(), row, None, 1, width))
+            self._fetch_next_panel(row, width)
 
             def turn(k: Count, totals: list[Vector]) -> list[Vector]:
                 if self._band:

@@ -63,6 +63,7 @@ class FoldWriter(KernelWriter):
             (axis for axis in range(len(kernel.dims)) if axis != kernel.axis),
             key=lambda axis: (
                 not any(x.varies(axis) for x in along),
+                kernel.head.is_product and not all(x.varies(axis) for x in along),
                 min(kernel.dims[axis], 8),
                 axis,
             ),
