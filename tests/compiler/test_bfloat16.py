@@ -56,12 +56,15 @@ def test_rounding_is_to_the_nearest_with_ties_to_even(target):
     given = np.concatenate([np.array(list(cases), np.float32), nans])[:, None]
     expected = np.array([*cases.values(), np.nan, np.nan], np.float32)[:, None]
     np.testing.assert_array_equal(rounded(given), expected)
-    for depth, place in [(1, 0), (4, 0), (4, 3), (5, 4)]:  # alone, low, high and left over
+    for depth, place in [(1, 0), (4, 0), (4, 3), (5, 4), (64, 9), (64, 41)]:  # any half of a lane
         a = np.zeros((len(given), depth), np.float32)
         a[:, place : place + 1] = given
         with in_bfloat16(True):
             found = run_compiled(nbt.matmul, [a, np.ones((depth, 1), np.float32)], target)[0]
         np.testing.assert_array_equal(found, expected)
+    with in_bfloat16(True):  # whole vectors, which are rounded but not packed
+        found = run_compiled(nbt.matmul, [np.tile(given, (8, 1)), np.ones((1, 1), "f")], target)[0]
+    np.testing.assert_array_equal(found, np.tile(expected, (8, 1)))
 
 
 @on_each_target
@@ -106,11 +109,12 @@ def test_convolutions_and_their_gradients_equal_eager_ones(seed, target):
         assert_same(passes, [x, weight, head], target)
 
 
+@pytest.mark.parametrize("target", MACHINES)
 @pytest.mark.parametrize(("kernel", "stride"), [(3, 1), (3, 2), (1, 1)])
-def test_large_convolutions_equal_eager_ones(kernel, stride):
+def test_large_convolutions_equal_eager_ones(kernel, stride, target):
     rng = np.random.default_rng(kernel)
-    arrays = [normal(rng, 6, 16, 32, 32), normal(rng, 32, 16, kernel, kernel)]
-    arrays.append(normal(rng, 6, 32, 32 // stride, 32 // stride))
+    arrays = [spoilt(rng, 6, 16, 32, 32), normal(rng, 32, 16, kernel, kernel)]
+    arrays.append(spoilt(rng, 6, 32, 32 // stride, 32 // stride))
 
     def passes(x, weight, head):
         def convolved(x, weight):
@@ -120,7 +124,7 @@ def test_large_convolutions_equal_eager_ones(kernel, stride):
         return convolved(x, weight), *grads
 
     with in_bfloat16(True):
-        assert_same(passes, arrays)
+        assert_same(passes, arrays, target)
 
 
 def test_a_loop_packs_its_carry_at_every_turn():

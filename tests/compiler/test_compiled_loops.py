@@ -9,7 +9,9 @@ import pytest
 from compiled import assert_same, build, on_each_back_end, run_compiled
 
 import nbtensor as nbt
+from nbtensor import nn
 from nbtensor.compiler.ir import Form, each_kernel, with_counts
+from nbtensor.compiler.passes import streams
 
 RNG = np.random.default_rng(0)
 
@@ -132,3 +134,36 @@ def test_explain_lists_the_kernels_inside_a_loop():
     function(*map(nbt.tensor, (real(4, 4), real(3, 4), real(5, 2, 3))))
     report = nbt.explain(function)
     assert not report.fallbacks and any("tanh" in kernel.ops for kernel in report.kernels)
+
+
+@on_each_back_end
+def test_ops_on_a_concat_in_a_body_run_part_by_part(target):
+    def loop(first, xs, scale):
+        def step(h, x):
+            twice = nbt.concat([h, h * 2], 1) * nbt.concat([x[:, :19], x[:, 19:]], 1) + scale
+            uneven = nbt.concat([h[:, :3], x], 1) - nbt.concat([x, h[:, :3]], 1) * scale[:1]
+            return nbt.tanh(twice[:, 5:24]), (twice, uneven, nbt.concat([h, -h]) + h[:1])
+
+        last, ys = nbt.scan(step, first, xs)
+        return last, *ys
+
+    xs = np.random.default_rng(0).normal(size=(4, 5, 38)).astype("f")
+    xs[1, 2, 18], xs[2, 0, 37] = np.nan, np.inf
+    assert_same(loop, [xs[0, :, :19].copy(), xs, xs[3, 0].copy()], target)
+
+
+@on_each_back_end
+def test_an_lstm_goes_back_through_its_gates_in_one_kernel_and_fetches_its_next_rows(
+    monkeypatch, target
+):
+    monkeypatch.setattr(streams, "CACHE", 64)
+    nbt.random.seed(0)
+    layer, x = nn.LSTM(5, 35), np.random.default_rng(0).normal(size=(4, 7, 5)).astype("f")
+    x[2, 1, 0], x[1, 3, 4] = np.nan, np.inf
+    gradient = nbt.grad(lambda x: (layer(x)[0] ** 2).sum())
+    assert_same(gradient, [x], target)
+    if target == "host":
+        _, backward = (k.bodies[0] for k in kernels_of(gradient, x) if k.bodies)
+        (gates,) = (k for k in backward if any(s.op == "tanh" for s in k.statements))
+        (product,) = (k for k in backward if k.head.is_product)
+        assert len(gates.stores()) > 4 and product.sequences

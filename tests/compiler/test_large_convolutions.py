@@ -1,17 +1,19 @@
 """What the compiler does to convolutions and norms that are too large for the caches."""
 
 import random
+from functools import partial
+from itertools import cycle
 
 import numpy as np
 import pytest
-from compiled import HOST, MACHINES, assert_same, build, run_compiled, run_eagerly
+from compiled import HOST, MACHINES, assert_same, build, on_each_machine, run_compiled, run_eagerly
 
 import nbtensor as nbt
 from nbtensor import nn, optim
 from nbtensor.compiler.backends.llvm import folds
 from nbtensor.compiler.backends.llvm.module import LlvmModule
 from nbtensor.compiler.ir import each_kernel
-from nbtensor.compiler.passes import traffic, windows, winograd
+from nbtensor.compiler.passes import streams, traffic, windows, winograd
 
 on_each_target = pytest.mark.parametrize("target", [*MACHINES, "threads"])
 
@@ -19,8 +21,9 @@ on_each_target = pytest.mark.parametrize("target", [*MACHINES, "threads"])
 @pytest.fixture
 def tiny_cache(monkeypatch):
     """Small arrays are treated as large ones."""
-    for module in (windows, folds):
+    for module in (windows, folds, streams):
         monkeypatch.setattr(module, "CACHE", 64)
+    monkeypatch.setattr(folds, "_LEAST_AHEAD", 1)
     monkeypatch.setattr(traffic, "_LARGE", 64)
     monkeypatch.setattr(windows, "_STOPS_IN_A_PART", 60)
 
@@ -119,22 +122,62 @@ def test_winograd_on_any_shape_and_with_nan_and_infinity(always_winograd, turn, 
     assert_same(step, [images], target, 1e-4)
 
 
-@pytest.mark.parametrize(("kernel", "stride", "dilation"), WINDOWS)
-def test_winograd_stays_within_its_stated_error(always_winograd, kernel, stride, dilation):
-    rng, convolve = np.random.default_rng(0), (nn.conv1d, nn.conv2d)[len(kernel) - 1]
-    x = rng.normal(size=(2, 64, *((24, 24) if kernel[1:] else [300])))
-    weight = rng.normal(size=(32, 64, *kernel))
+def three_passes(stride, dilation):
+    """(input, weight, the result's gradient) -> the result, and the other two gradients."""
 
-    def layer(x, weight):
-        return convolve(x, weight, stride=stride, dilation=dilation)
-
-    def all_three(x, weight, given):
-        y, backward = nbt.vjp(layer, x, weight)
+    def passes(x, weight, given):
+        convolve = partial((nn.conv1d, nn.conv2d)[x.ndim - 3], stride=stride, dilation=dilation)
+        y, backward = nbt.vjp(convolve, x, weight)
         return y, *backward(given)
 
-    arrays = [a.astype(np.float32) for a in (x, weight, rng.normal(size=layer(x, weight).shape))]
-    exact = run_eagerly(all_three, [array.astype(np.float64) for array in arrays])
-    for found, expected in zip(run_compiled(all_three, arrays), exact, strict=True):
+    return passes
+
+
+def operands(shape, outputs, kernel, stride, dilation):
+    rng, convolve = np.random.default_rng(0), (nn.conv1d, nn.conv2d)[len(kernel) - 1]
+    x, weight = rng.normal(size=shape), rng.normal(size=(outputs, shape[1], *kernel))
+    given = rng.normal(size=convolve(x, weight, stride=stride, dilation=dilation).shape)
+    return [array.astype(np.float32) for array in (x, weight, given)]
+
+
+@on_each_machine
+@pytest.mark.parametrize(
+    ("size", "kernel", "stride", "sides"),
+    [
+        ((9, 8), (4, 4), 2, [4, 4]),
+        ((5, 9), (3, 3), 1, [4, 6]),
+        ((4, 14), (3, 3), 1, [4, 8]),
+        ((10,), (5,), 1, [6]),
+    ],
+)
+def test_each_tile_with_nan_and_infinity_in_every_operand(
+    monkeypatch, always_winograd, size, kernel, stride, sides, target
+):
+    monkeypatch.setattr(winograd, "_SIDES", dict.fromkeys(sides, 0))
+    arrays = operands((5, 19, *size), 21, kernel, stride, 1)
+    (x, weight, given), rng = arrays, np.random.default_rng(1)
+    for array in (x[0], given[1]):
+        array.flat[rng.integers(0, array.size, 3)] = np.nan, np.inf, -np.inf
+    weight[-1, -1].flat[1] = np.nan
+
+    def passes(*arrays):
+        y, by_input, by_weight = three_passes(stride, 1)(*arrays)
+        return y, by_input[:, :-1], by_weight  # the weight's NaN also reaches that channel's edges
+
+    first = next(kernel for kernel in kernels(passes, arrays, target) if kernel.winograd)
+    assert {slide.side for slide in first.winograd.slides} == set(sides)
+    assert_same(passes, arrays, target)
+
+
+@pytest.mark.parametrize(
+    ("window", "target"), list(zip([*WINDOWS, ((4, 4), 2, 1)], cycle(MACHINES))), ids=str
+)
+def test_winograd_stays_within_its_stated_error(always_winograd, window, target):
+    kernel, stride, dilation = window
+    arrays = operands((2, 64, *((24, 24) if kernel[1:] else [300])), 32, *window)
+    passes = three_passes(stride, dilation)
+    exact = run_eagerly(passes, [array.astype(np.float64) for array in arrays])
+    for found, expected in zip(run_compiled(passes, arrays, target), exact, strict=True):
         assert np.abs(found - expected).max() <= 5e-6 * np.abs(expected).max()
 
 

@@ -9,9 +9,11 @@ import pytest
 from compiled import MACHINES, assert_same, build, run_compiled
 
 import nbtensor as nbt
-from nbtensor.compiler.backends.llvm import blocks
+from nbtensor.compiler.backends.llvm import blocks, folds
+from nbtensor.compiler.backends.llvm.module import LlvmModule
 from nbtensor.compiler.passes import blocking
 
+NO_BLOCKS = "_FEWEST_ROWS", 1000
 NARROW = [name for name, machine in MACHINES.items() if machine.lanes < 16]
 
 
@@ -81,6 +83,28 @@ def test_blocks_take_nan_and_infinity_only_where_they_belong(tiny_blocks, target
 
         assert blocked(products, [a, b, c], target)
         assert_same(products, [a, b, c], target, tolerance=0)
+
+
+@pytest.mark.parametrize("target", MACHINES)
+@pytest.mark.parametrize("stretch", [13, 384, None])
+def test_a_long_formula_takes_the_totals_from_another_function(
+    monkeypatch, tiny_blocks, stretch, target
+):
+    monkeypatch.setattr(blocking, *(("_LONGEST_STRETCH", stretch) if stretch else NO_BLOCKS))
+    rng = np.random.default_rng(stretch or 0)
+    m, k, n = rng.integers((30, folds._DEEP, 70), (50, 40, 100))
+    a, b, c = (whole_numbers(rng, shape) for shape in [(m, k), (k, n), (m, n)])
+    a[3, 5], b[7, -1] = np.nan, np.inf
+
+    def formula(a, b, c):
+        y = a @ b
+        for number in range(folds._LONG_FORMULA):
+            y = y + (c if number % 2 else number + 1)
+        return y
+
+    plan = build(formula, [a, b, c], target)[0].plan
+    assert "call void @part" in LlvmModule(plan, MACHINES[target]).text
+    assert_same(formula, [a, b, c], target, tolerance=0)
 
 
 @pytest.mark.parametrize("target", MACHINES)
