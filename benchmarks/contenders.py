@@ -170,9 +170,14 @@ def _steps_in(seconds: float, name: str, trainer: Trainer) -> int:
     return unit * max(1, round((steps + (seconds - took) / each) / unit))
 
 
-def take_turns(trainers: dict[str, Trainer], rounds: int, seconds: float) -> dict[str, list[float]]:
-    """The seconds that a step took each of them, round by round. All rounds are equally long."""
-    steps = {name: _steps_in(seconds, name, trainer) for name, trainer in trainers.items()}
+def take_turns(
+    trainers: dict[str, Trainer], rounds: int, seconds: float, fewest: int = 1
+) -> dict[str, list[float]]:
+    """The seconds that a step took each of them, round by round.
+
+    All rounds are equally long, unless the `fewest` steps take longer.
+    """
+    steps = {name: max(_steps_in(seconds, name, each), fewest) for name, each in trainers.items()}
     times: dict[str, list[float]] = {name: [] for name in trainers}
     for number in range(rounds):
         for name in reversed(trainers) if number % 2 else trainers:

@@ -10,6 +10,8 @@ from benchmarks import THREADS
 from benchmarks.random_models import draw
 from benchmarks.training import lead, measure
 
+FEWEST_STEPS = 5  # in a round. With fewer, it would time the first touch of a call's memory.
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
@@ -24,7 +26,8 @@ def main() -> None:
     leads = []
     for number in options.numbers:
         name, problem, operations = draw(options.seed, number)
-        theirs, ours = measure(problem, ["torch", "fit"], options.rounds, options.seconds).values()
+        length = options.rounds, options.seconds, FEWEST_STEPS
+        theirs, ours = measure(problem, ["torch", "fit"], *length).values()
         leads.append(lead(ours, [theirs]))
         times = " | ".join(f"{median(result.times) * 1e3:.1f}" for result in (theirs, ours))
         print(

@@ -72,7 +72,7 @@ def dense(choice: random.Random) -> Design:
 
 
 def _stack(title: str, stages: list[Stage], side: int, axes: int, choice: random.Random) -> Design:
-    """Convolutions one after another, on inputs of this `side`, and then the mean of each channel."""
+    """Convolutions one after another, on inputs of this `side`, and each channel's mean."""
     bend, normalises = choice.choice(["ReLU", "SiLU", "GELU"]), choice.random() < 0.7
     products, length = 0, side
     for stage in stages:

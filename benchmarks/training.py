@@ -47,12 +47,12 @@ class Result(NamedTuple):
 
 
 def measure(
-    problem: Problem, names: Sequence[str], rounds: int, seconds: float
+    problem: Problem, names: Sequence[str], rounds: int, seconds: float, fewest: int = 1
 ) -> dict[str, Result]:
     trainers = {name: CONTENDERS[name].make(problem) for name in names}
     gc.collect()
     gc.freeze()  # a collection among one library's objects would be charged to another
-    times = take_turns(trainers, rounds, seconds)
+    times = take_turns(trainers, rounds, seconds, fewest)
     gc.unfreeze()
     return {name: Result(times[name], trainers[name].compile_seconds) for name in names}
 

@@ -196,7 +196,7 @@ class BlockWriter(PanelWriter):
             )
             zeros = [function.constant(0, head.target.dtype, lanes)] * len(points)
             totals = function.loop(parts, 1, part, zeros)
-            # Between stretches the sums wait in the product's buffer, which at first holds anything.
+            # Between stretches the sums wait in the product's buffer. At first it holds anything.
             if done != Count():
                 count = function.spread(function.integer([done], [1]), int64, 1)
                 begun = count.ne(0).shuffle([0] * lanes)

@@ -41,7 +41,7 @@ _LONG_LOOP = 7  # turns, from which on the cost of entering a loop hardly counts
 
 
 class FoldWriter(KernelWriter):
-    # Where the present tile starts to fetch ahead, and the bytes that each term moves on from there.
+    # Where the present tile starts to fetch ahead, and the bytes that each term adds to that.
     _ahead: Sequence[tuple[str, int]] = ()
 
     def write(self) -> None:
