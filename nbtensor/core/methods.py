@@ -30,47 +30,37 @@ class Methods(TensorBase, AbsentMethods, Generic[TensorT]):
 
     __slots__ = ()
 
-    # The functions of the same names
+    # The functions of the same names. It is they that explain any `misspelt` keywords.
 
     def all(
         self, axis: Axis = None, *, keepdims: bool = False, out: Any = None, **misspelt: Never
     ) -> TensorT:
         """See `nbt.all`."""
-        if misspelt:
-            refuse_keywords(misspelt)
-        return arrays.reductions.all(self, axis, keepdims=keepdims, out=out)
+        return arrays.reductions.all(self, axis, keepdims=keepdims, out=out, **misspelt)
 
     def any(
         self, axis: Axis = None, *, keepdims: bool = False, out: Any = None, **misspelt: Never
     ) -> TensorT:
         """See `nbt.any`."""
-        if misspelt:
-            refuse_keywords(misspelt)
-        return arrays.reductions.any(self, axis, keepdims=keepdims, out=out)
+        return arrays.reductions.any(self, axis, keepdims=keepdims, out=out, **misspelt)
 
     def argmax(
         self, axis: int | None = None, *, keepdims: bool = False, out: Any = None, **misspelt: Never
     ) -> TensorT:
         """See `nbt.argmax`."""
-        if misspelt:
-            refuse_keywords(misspelt)
-        return arrays.reductions.argmax(self, axis, keepdims=keepdims, out=out)
+        return arrays.reductions.argmax(self, axis, keepdims=keepdims, out=out, **misspelt)
 
     def argmin(
         self, axis: int | None = None, *, keepdims: bool = False, out: Any = None, **misspelt: Never
     ) -> TensorT:
         """See `nbt.argmin`."""
-        if misspelt:
-            refuse_keywords(misspelt)
-        return arrays.reductions.argmin(self, axis, keepdims=keepdims, out=out)
+        return arrays.reductions.argmin(self, axis, keepdims=keepdims, out=out, **misspelt)
 
     def max(
         self, axis: Axis = None, *, keepdims: bool = False, out: Any = None, **misspelt: Never
     ) -> TensorT:
         """See `nbt.max`."""
-        if misspelt:
-            refuse_keywords(misspelt)
-        return arrays.reductions.max(self, axis, keepdims=keepdims, out=out)
+        return arrays.reductions.max(self, axis, keepdims=keepdims, out=out, **misspelt)
 
     def mean(
         self,
@@ -82,17 +72,15 @@ class Methods(TensorBase, AbsentMethods, Generic[TensorT]):
         **misspelt: Never,
     ) -> TensorT:
         """See `nbt.mean`."""
-        if misspelt:
-            refuse_keywords(misspelt)
-        return arrays.reductions.mean(self, axis, dtype=dtype, keepdims=keepdims, out=out)
+        return arrays.reductions.mean(
+            self, axis, dtype=dtype, keepdims=keepdims, out=out, **misspelt
+        )
 
     def min(
         self, axis: Axis = None, *, keepdims: bool = False, out: Any = None, **misspelt: Never
     ) -> TensorT:
         """See `nbt.min`."""
-        if misspelt:
-            refuse_keywords(misspelt)
-        return arrays.reductions.min(self, axis, keepdims=keepdims, out=out)
+        return arrays.reductions.min(self, axis, keepdims=keepdims, out=out, **misspelt)
 
     def sum(
         self,
@@ -104,39 +92,31 @@ class Methods(TensorBase, AbsentMethods, Generic[TensorT]):
         **misspelt: Never,
     ) -> TensorT:
         """See `nbt.sum`."""
-        if misspelt:
-            refuse_keywords(misspelt)
-        return arrays.reductions.sum(self, axis, dtype=dtype, keepdims=keepdims, out=out)
+        return arrays.reductions.sum(
+            self, axis, dtype=dtype, keepdims=keepdims, out=out, **misspelt
+        )
 
     def topk(self, k: int, axis: int = -1, **misspelt: Never) -> tuple[TensorT, TensorT]:
         """See `nbt.topk`."""
-        if misspelt:
-            refuse_keywords(misspelt)
-        return arrays.reductions.topk(self, k, axis)
+        return arrays.reductions.topk(self, k, axis, **misspelt)
 
     def cumprod(
         self, axis: int | None = None, dtype: Any = None, *, out: Any = None, **misspelt: Never
     ) -> TensorT:
         """See `nbt.cumprod`."""
-        if misspelt:
-            refuse_keywords(misspelt)
-        return arrays.statistics.cumprod(self, axis, dtype, out=out)
+        return arrays.statistics.cumprod(self, axis, dtype, out=out, **misspelt)
 
     def cumsum(
         self, axis: int | None = None, dtype: Any = None, *, out: Any = None, **misspelt: Never
     ) -> TensorT:
         """See `nbt.cumsum`."""
-        if misspelt:
-            refuse_keywords(misspelt)
-        return arrays.statistics.cumsum(self, axis, dtype, out=out)
+        return arrays.statistics.cumsum(self, axis, dtype, out=out, **misspelt)
 
     def logsumexp(
         self, axis: Axis = None, *, keepdims: bool = False, out: Any = None, **misspelt: Never
     ) -> TensorT:
         """See `nbt.logsumexp`."""
-        if misspelt:
-            refuse_keywords(misspelt)
-        return arrays.statistics.logsumexp(self, axis, keepdims=keepdims, out=out)
+        return arrays.statistics.logsumexp(self, axis, keepdims=keepdims, out=out, **misspelt)
 
     def prod(
         self,
@@ -148,9 +128,9 @@ class Methods(TensorBase, AbsentMethods, Generic[TensorT]):
         **misspelt: Never,
     ) -> TensorT:
         """See `nbt.prod`."""
-        if misspelt:
-            refuse_keywords(misspelt)
-        return arrays.statistics.prod(self, axis, dtype=dtype, keepdims=keepdims, out=out)
+        return arrays.statistics.prod(
+            self, axis, dtype=dtype, keepdims=keepdims, out=out, **misspelt
+        )
 
     def std(
         self,
@@ -163,10 +143,8 @@ class Methods(TensorBase, AbsentMethods, Generic[TensorT]):
         **misspelt: Never,
     ) -> TensorT:
         """See `nbt.std`."""
-        if misspelt:
-            refuse_keywords(misspelt)
         return arrays.statistics.std(
-            self, axis, correction=correction, ddof=ddof, keepdims=keepdims, out=out
+            self, axis, correction=correction, ddof=ddof, keepdims=keepdims, out=out, **misspelt
         )
 
     def var(
@@ -180,10 +158,8 @@ class Methods(TensorBase, AbsentMethods, Generic[TensorT]):
         **misspelt: Never,
     ) -> TensorT:
         """See `nbt.var`."""
-        if misspelt:
-            refuse_keywords(misspelt)
         return arrays.statistics.var(
-            self, axis, correction=correction, ddof=ddof, keepdims=keepdims, out=out
+            self, axis, correction=correction, ddof=ddof, keepdims=keepdims, out=out, **misspelt
         )
 
     def abs(self, *, out: Any = None) -> TensorT:
@@ -220,9 +196,7 @@ class Methods(TensorBase, AbsentMethods, Generic[TensorT]):
 
     def flatten(self, start_axis: int = 0, end_axis: int = -1, **misspelt: Never) -> TensorT:
         """See `nbt.flatten`."""
-        if misspelt:
-            refuse_keywords(misspelt)
-        return arrays.shaping.flatten(self, start_axis, end_axis)
+        return arrays.shaping.flatten(self, start_axis, end_axis, **misspelt)
 
     def ravel(self) -> TensorT:
         """See `nbt.ravel`."""
@@ -230,9 +204,7 @@ class Methods(TensorBase, AbsentMethods, Generic[TensorT]):
 
     def squeeze(self, axis: Axis = None, **misspelt: Never) -> TensorT:
         """See `nbt.squeeze`."""
-        if misspelt:
-            refuse_keywords(misspelt)
-        return arrays.shaping.squeeze(self, axis)
+        return arrays.shaping.squeeze(self, axis, **misspelt)
 
     def swapaxes(self, axis1: int, axis2: int, /) -> TensorT:
         """See `nbt.swapaxes`."""
@@ -240,17 +212,13 @@ class Methods(TensorBase, AbsentMethods, Generic[TensorT]):
 
     def repeat(self, repeats: Any, /, axis: int | None = None, **misspelt: Never) -> TensorT:
         """See `nbt.repeat`."""
-        if misspelt:
-            refuse_keywords(misspelt)
-        return arrays.rearranging.repeat(self, repeats, axis)
+        return arrays.rearranging.repeat(self, repeats, axis, **misspelt)
 
     def diagonal(
         self, offset: int = 0, axis1: int = 0, axis2: int = 1, **misspelt: Never
     ) -> TensorT:
         """See `nbt.diagonal`."""
-        if misspelt:
-            refuse_keywords(misspelt)
-        return arrays.matrices.diagonal(self, offset, axis1, axis2)
+        return arrays.matrices.diagonal(self, offset, axis1, axis2, **misspelt)
 
     def dot(self, x2: Any, /, *, out: Any = None) -> TensorT:
         """See `nbt.dot`."""
@@ -269,9 +237,9 @@ class Methods(TensorBase, AbsentMethods, Generic[TensorT]):
         **misspelt: Never,
     ) -> TensorT:
         """See `nbt.argsort`."""
-        if misspelt:
-            refuse_keywords(misspelt)
-        return arrays.selecting.argsort(self, axis, descending=descending, stable=stable)
+        return arrays.selecting.argsort(
+            self, axis, descending=descending, stable=stable, **misspelt
+        )
 
     def nonzero(self) -> tuple[TensorT, ...]:
         """See `nbt.nonzero`."""
@@ -287,9 +255,7 @@ class Methods(TensorBase, AbsentMethods, Generic[TensorT]):
         self, indices: Any, /, axis: int | None = None, *, out: Any = None, **misspelt: Never
     ) -> TensorT:
         """See `nbt.take`."""
-        if misspelt:
-            refuse_keywords(misspelt)
-        return arrays.selecting.take(self, indices, axis, out=out)
+        return arrays.selecting.take(self, indices, axis, out=out, **misspelt)
 
     # Python's numbers
 

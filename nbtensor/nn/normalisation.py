@@ -32,6 +32,7 @@ from nbtensor.ops.functions import sqrt
 from nbtensor.ops.movement import broadcast_to
 from nbtensor.ops.normalisation import by_channel
 from nbtensor.ops.pooling import avg_pool2d
+from nbtensor.ops.reductions import reduced
 from nbtensor.ops.windows import Window
 
 
@@ -54,11 +55,10 @@ def _last_axes(name: str, x: Tensor, normalized_shape: Sizes, weight: Any) -> Sh
 
 
 def moments(x: Tensor, axes: tuple[int, ...], keepdims: bool = False) -> tuple[Tensor, Tensor]:
-    """The mean and the biased variance along `axes`."""
-    mean = x.mean(axes, keepdims=True)
-    centred = x - mean
-    variance = (centred * centred).mean(axes, keepdims=keepdims)
-    return mean if keepdims else mean.reshape(variance.shape), variance
+    """The op `moments`, which always keeps its axes, with the usual choice."""
+    mean, variance = normalisation.moments(x, axes=axes)
+    shape = reduced(x.shape, axes, keepdims)
+    return (mean, variance) if keepdims else (mean.reshape(shape), variance.reshape(shape))
 
 
 def layer_norm(
@@ -111,7 +111,7 @@ def group_norm(
 
 def _by_groups(x: Tensor, groups: int, weight: Any, bias: Any, eps: float) -> Tensor:
     """A group's statistics come from its channels', so `x` may lie in memory in any order."""
-    means, variances = normalisation.moments(x, axes=tuple(range(2, x.ndim)))
+    means, variances = moments(x, tuple(range(2, x.ndim)), keepdims=True)
     shape, grouped = means.shape, (x.shape[0], groups, x.shape[1] // groups)
     means, variances = means.reshape(grouped), variances.reshape(grouped)
     centre = means.mean(2, keepdims=True)
@@ -218,8 +218,7 @@ def batch_norm(
             f"batch_norm: a batch of shape {x.shape} has {count} value a channel, too few for a "
             "variance. Use larger batches and drop a last batch of one, or use LayerNorm."
         )
-    pair = normalisation.moments(wide, axes=axes)
-    mean, variance = (each.reshape(x.shape[1:2]) for each in pair)
+    mean, variance = moments(wide, axes)
     # First, so that in a static graph the result depends on these updates.
     _track(running_mean, running_var, mean, variance, count, momentum)
     return downcast(apply(normalisation.batch_norm, (wide, mean, variance, *affine), attrs), x)
