@@ -18,6 +18,7 @@ from operator import attrgetter
 from typing import Protocol
 
 import numpy as np
+from numpy import ndarray
 
 from nbtensor.core import on_cpu, on_gpu
 from nbtensor.graph.devices import CPU, Array, array_module, switch_to, switches_devices, using
@@ -74,7 +75,8 @@ def backpropagate(
         visit: Is shown every node's finished gradient. Give this or `notes`.
     """
     route = route_from(root, 0, lenient) if targets is None else _route_to(targets, root)
-    totals = Totals(values.zeros, values.in_place)
+    in_place = values.in_place
+    totals = Totals(values.zeros, in_place)
     totals.add(root, head)
     reached = []
     for node in sorted(route, key=_NUMBER, reverse=True):
@@ -94,7 +96,7 @@ def backpropagate(
             visit(node, g)
 
         # It has arrived, or it goes on to the inputs.
-        if op is variable and (is_end(node) or inputs[0] not in route):
+        if op is variable and (not inputs or is_end(node) or inputs[0] not in route):
             reached.append((node, g, owned))
             continue
         if node.retainer is not None and targets is None:
@@ -115,12 +117,13 @@ def backpropagate(
                 if node.dtype.kind == "c" or inputs[0].dtype.kind == "c":
                     op.check_complex_gradient(inputs[0].dtype)
                     conjugate_values(op, known)
-            if node.device is not CPU and values.in_place and wrts:
+            if node.device is not CPU and in_place and wrts:
                 shares, fresh = on_gpu.shares_of(node, wrts, known)  # the same rule, fused
-            elif node.compiled and values.in_place and wrts:
+            elif node.compiled and in_place and wrts:
                 shares, fresh = on_cpu.shares_of(node, wrts, known, owned and visit is None)
             else:
-                shares, fresh = op.vjps(wrts, known, node.attrs) if wrts else [], ()
+                shares = op.vjps(wrts, known, node.attrs) if wrts else []
+                fresh = op.fresh_shares if in_place else ()
             if op is to_device:
                 switch_to(inputs[0].device)
             for place, wrt in enumerate(wrts):
@@ -166,12 +169,14 @@ def route_from(root: Node, first: int = 0, lenient: bool = False) -> set[Node]:
     waiting = [root] if root.tracked else []
     route = set(waiting)
     for node in waiting:  # which grows as it is walked
-        if node.inputs and not (node.op is variable and is_end(node)):
-            for source in node.inputs:
-                if source.tracked and source not in route and source.number >= first:
-                    if lenient and source.freed:
-                        continue
-                    route.add(source)
+        if node.op is variable and is_end(node):
+            continue
+        for source in node.inputs:
+            if source.tracked and source not in route and source.number >= first:
+                if lenient and source.freed:
+                    continue
+                route.add(source)
+                if source.inputs:
                     waiting.append(source)
     return route
 
@@ -237,6 +242,9 @@ class Totals:
     def add(self, node: Node, share: Value, g_is_spare: bool = False, op: Op | None = None) -> None:
         """Add a share that `op` made from `g`. A spare `g` was owned and is needed no more."""
         kind, totals = type(share), self._totals
+        if kind is ndarray and not g_is_spare and node not in totals and share.shape == node.shape:
+            totals[node] = share  # the usual case, sooner
+            return None
         if share is None:
             return None
         if kind is OnlyAt:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from contextlib import ContextDecorator
 from contextvars import ContextVar
+from functools import cache
 from threading import get_ident
 from types import FrameType
 from typing import Any, TypeAlias
@@ -101,11 +102,15 @@ class _Record(Switch):
 
 
 def _pytorch_recorder() -> Any:
-    if not hasattr(sys.modules["torch"], "compiler"):  # it is still being imported
-        return None
+    is_loaded = hasattr(sys.modules["torch"], "compiler")  # or it is still being imported
+    return _recorder_class()().open() if is_loaded else None
+
+
+@cache
+def _recorder_class() -> Any:
     from nbtensor.pytorch.seeing.recording import Recorder
 
-    return Recorder().open()
+    return Recorder
 
 
 def record(train: bool = True, *, keep: bool = False) -> Switch:

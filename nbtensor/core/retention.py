@@ -65,7 +65,8 @@ class Recent:
     def retain_weight(self, leaf: Node, array: Array, copy: Callable[[Array], Array]) -> bool:
         """Before a step overwrites it. True if the leaf itself has been given the copy."""
         if (size := array.nbytes) <= SMALL and self.small_bytes + size <= _SMALL_TOTAL:
-            self.retain(leaf, copy(array))
+            self.small.append(array := copy(array))  # as `retain` would, but a step has many
+            leaf.retained, self.small_bytes = ref(array), self.small_bytes + size
         elif leaf.device is CPU and self._has_room_for(size):
             leaf.value = copied(array)
             return True

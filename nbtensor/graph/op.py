@@ -75,6 +75,8 @@ class Op:
     floating: ClassVar[bool] = False
     # For each input, the positions of the inputs (or OUT) whose values its gradient reads.
     reads: ClassVar[tuple[tuple[int, ...], ...]] = ()
+    # The inputs whose gradient always comes in new memory, which need not be copied to be kept.
+    fresh_shares: ClassVar[tuple[int, ...]] = ()
     # On complex numbers, an "analytic" op's gradient rule is given the conjugates of the values
     # that it reads. Any other that reads such values is refused, unless it sees to them: "own".
     complex_rule: ClassVar[Literal["analytic", "own"] | None] = None
@@ -153,6 +155,8 @@ class Op:
         """
         if len(known) == 3 and not attrs:  # a function of one input: Python unpacks slowly
             return [self.vjp(0, known[0], known[1], known[2])]
+        if len(wrts) == 1:
+            return [self.vjp(wrts[0], *known, **attrs)]
         return [self.vjp(wrt, *known, **attrs) for wrt in wrts]
 
     def check_complex_gradient(self, dtype: DType) -> None:

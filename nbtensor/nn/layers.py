@@ -46,9 +46,10 @@ def check_probability(p: float) -> float:
 
 def dropout(x: Any, p: float = 0.5, training: bool | None = None) -> Tensor:
     """In training mode, zero each element with probability `p` and scale up the rest."""
-    tensor, p = asarray(x), check_probability(p)
+    tensor, p = x if isinstance(x, Tensor) else asarray(x), check_probability(p)
     if p and (is_training() if training is None else training):
-        tensor = activations.dropout(tensor, unit(tensor.shape, float32, tensor.device), p=p)
+        noise = unit(tensor.shape, float32, tensor.device)
+        tensor = apply(activations.dropout, (tensor, noise), {"p": p})
     return tensor
 
 

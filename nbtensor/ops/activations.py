@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from nbtensor.graph.devices import Array, ArrayModule
 from nbtensor.graph.op import LARGE, OUT, Builder, Kind, Mapped, Op, Spec, Value
 from nbtensor.ops.arithmetic import maximum, minimum
@@ -9,6 +11,8 @@ from nbtensor.ops.elementwise import Elementwise, FloatFunction
 from nbtensor.ops.functions import absolute, erf, exp, expm1, log, log1p, tanh
 from nbtensor.ops.logic import where
 from nbtensor.ops.reductions import max_, sum_
+
+_BITS = {size: np.dtype(f"i{size}") for size in (1, 2, 4, 8)}
 
 
 class Masked(Elementwise):
@@ -19,10 +23,10 @@ class Masked(Elementwise):
     reads = ((), (0,))
 
     def compute(self, xp: ArrayModule, condition: Array, x: Array) -> Array:
-        if x.size < 256:
+        if not x.ndim or (bits := _BITS.get(x.itemsize)) is None:
             return xp.where(condition, x, x.dtype.type(0))
-        # `where` is 20 times slower, and multiplying the floats would turn inf * 0 into NaN.
-        return (x.view(f"i{x.dtype.itemsize}") * condition).view(x.dtype)
+        # `where` is up to 20 times slower, and multiplying the floats would turn inf * 0 into NaN.
+        return (x.view(bits) * condition).view(x.dtype)
 
     def define(self, condition: Value, x: Value) -> Value:
         return where(condition, x, 0)

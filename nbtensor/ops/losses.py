@@ -192,9 +192,11 @@ class CrossEntropy(ClassLoss):
     """nll_loss(log_softmax(scores), target)"""
 
     heavy_from = LARGE
+    checks_itself = True
 
     def compute(self, xp: ArrayModule, scores: Array, target: Array) -> Array:
-        if not _is_usual_batch(scores, target):
+        if not _is_usual_batch(scores, target) or len(target) != len(scores):
+            self.infer(scores, target)
             return self.define(scores, target)
         if len(target) > 1 or not 0 <= target.item() < scores.shape[1]:
             labels.compute(np, target, classes=scores.shape[1])

@@ -100,6 +100,7 @@ class Linear(Op):
     kind = Kind.MATMUL
     checks_itself = True
     reads = ((1,), (0,), ())
+    fresh_shares = (1,)
     complex_rule = "analytic"
 
     def infer(self, x: Spec, weight: Spec, bias: Spec | None = None) -> Spec:

@@ -169,9 +169,11 @@ def sgd_shortcut(
         if data.dtype is not velocity.dtype:  # it is float16, or has been cast
             return False
         work.append((storage, grad._data, state[0]._storage))
+    dtype = None
     for storage, direction, kept in work:
         data = storage.opened()
-        rate, decay = _as_arrays(lr, momentum, data.dtype)
+        if data.dtype is not dtype:
+            rate, decay = _as_arrays(lr, momentum, dtype := data.dtype)
         if momentum:
             velocity = kept.opened()
             velocity *= decay

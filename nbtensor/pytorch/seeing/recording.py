@@ -54,22 +54,24 @@ def _in_block(call: Invocation) -> Any:
     return mode.pytorch.record(call, mode.keep, mode.frame)
 
 
+_LISTENING = Listening(_in_block)  # it holds no state, so all blocks share it
+
+
 class Recorder:
     """That of a `with nbt.record():` block is in its mode, from `open` to `close`."""
 
     def __init__(self, nodes: Nodes = RECORDED, *, with_attention: bool = True) -> None:
         self.nodes, self.places = nodes, Places()
         self._with_attention = with_attention
-        self._listening = Listening(_in_block)
-        self._contexts: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._contexts: Any = ()  # a `WeakSet` once there is one: most blocks never meet PyTorch
         self._is_busy = False
 
     def open(self) -> Recorder:
-        self._listening.__enter__()
+        _LISTENING.__enter__()
         return self
 
     def close(self) -> None:
-        self._listening.__exit__(None, None, None)
+        _LISTENING.__exit__(None, None, None)
         self.places.close()
         for context in self._contexts if self.nodes is RECORDED else ():
             keep_saved(context)
@@ -120,6 +122,7 @@ class Recorder:
             inputs = before or self._read(tensors, site)
             if site.context is not None:
                 vars(site.context).setdefault(SITE, site).reads += inputs
+                self._contexts = self._contexts or weakref.WeakSet()
                 self._contexts.add(site.context)
             elif torch.is_grad_enabled() if any(y.requires_grad for y in results) else keep:
                 draws = draws if draws and draws.have_moved() else None
