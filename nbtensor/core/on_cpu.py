@@ -28,10 +28,10 @@ from nbtensor.graph.precision import BFLOAT16
 
 SWITCH = "NBTENSOR_EAGER_KERNELS"  # the environment variable that, set to 0, leaves all to NumPy
 
-_STEPS_AT_ONCE = 8  # that may bring new sizes: the first batch, an epoch's last, a second model
+_STEPS_AT_ONCE = 5  # that may bring new sizes: the first batch, an epoch's last, a second model
 _CALLS_IN_A_STEP = 64  # of one op. So many new sizes count as a step of their own.
-_PATIENCE = 256  # calls with any further sizes, which lose about the time that compiling takes
-_MOST_COUNTED = 4096
+_PATIENCE = 64  # calls with any further sizes, which lose about the time that compiling takes
+_MOST_COMPILED, _MOST_COUNTED = 500, 4096  # so that no program of a loop is ever pushed out
 
 _has_compiler = cache(native.is_available)
 
@@ -54,7 +54,7 @@ class _Sizes(threading.local):
             if len(self.waiting) >= _MOST_COUNTED:
                 self.waiting.clear()
             self.waiting[call] = self.waiting.get(call, 0) + 1
-            if self.waiting[call] < _PATIENCE or len(self.compiled) >= _MOST_COUNTED:
+            if self.waiting[call] < _PATIENCE or len(self.compiled) >= _MOST_COMPILED:
                 return False
         self.compiled.add(call)
         return True

@@ -207,6 +207,8 @@ def test_what_is_left_to_numpy(programs, monkeypatch):
             assert not is_compiled()
     labels = nbt.zeros(256, np.int64)
     nbt.probe(nn.SiLU(), nbt.ones((256, 256)), loss=lambda y: nn.cross_entropy(y, labels))
+    with nbt.record():
+        nn.conv1d(nbt.ones((4, 1024, 8)), nbt.ones((513, 1024, 2)))
     assert not programs()
     assert is_compiled()
 

@@ -5,12 +5,14 @@ out. Any other kernel runs along the rows, however short they are.
 """
 
 import math
+from collections import Counter
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from nbtensor.compiler.ir import (
     CACHE,
     Access,
+    Buffer,
     Form,
     Kernel,
     Ramp,
@@ -19,6 +21,7 @@ from nbtensor.compiler.ir import (
     each_kernel,
 )
 from nbtensor.core.tensor import symbolic
+from nbtensor.graph.errors import CompileError
 from nbtensor.graph.node import Node, make_node
 from nbtensor.graph.op import Spec
 from nbtensor.graph.subgraph import Subgraph, input_like
@@ -30,6 +33,8 @@ from nbtensor.ops.windows import NO_PADDING
 
 _PART = CACHE  # bytes of images for each core, at the least
 _PART_OVER_WEIGHT = 8  # as each part lays the weight out anew
+_LARGEST_WEIGHT = 2**20  # elements. Past that, BLAS does better, as it takes the weight in blocks.
+_WIDEST_VECTOR = 16
 _FEWEST_PIXELS = 128  # in an image, for its products to run along them
 
 
@@ -72,6 +77,9 @@ def rewritten(graph: Subgraph) -> Subgraph:
     graph = graph.rewrite(_pointwise_as_product)
     # A kernel would end at a reshape, and the output be copied by another.
     outputs = [y.inputs[0] if y.op is reshape else y for y in graph.outputs]
+    for place, y in enumerate(outputs):
+        if y.op is conv2d_weight and y.shape[0] % _WIDEST_VECTOR == 0:
+            outputs[place] = symbolic(y).reshape(y.shape[0], -1)._node()  # long rows to transpose
     return Subgraph(graph.inputs, [*outputs, *graph.updates.values()])
 
 
@@ -84,6 +92,9 @@ def _pointwise_as_product(old: Node, inputs: list[Node], attrs: dict[str, Any]) 
     kernel, pixels = attrs.get("kernel", second.shape[2:]), math.prod(first.shape[2:])
     is_plain = (attrs["groups"], attrs["stride"], attrs["padding"]) == (1, (1, 1), NO_PADDING)
     fits = attrs.get("size", first.shape[2:]) == first.shape[2:]
+    weights = math.prod(node.shape if node.op is conv2d_weight else second.shape)
+    if kernel != (1, 1) and weights > _LARGEST_WEIGHT:
+        raise CompileError("its weight would not stay in the cache")
     if not (is_plain and fits) or kernel != (1, 1) or pixels < _FEWEST_PIXELS:
         return node
     images = first.reshape(*first.shape[:2], pixels)
@@ -106,23 +117,34 @@ def outputs_apart(statements: list[Statement]) -> list[Statement]:
 
 
 def transposed_directly(kernels: list[Kernel]) -> list[Kernel]:
-    """A transposition that is only copied on, into padding or an output, is written there."""
-    kernels = list(kernels)
-    for first in [kernel for kernel in kernels if kernel.head.form is Form.TRANSPOSE]:
-        source, between = buffer_of(first.head.operands[0]), buffer_of(first.head.target)
-        readers = [kernel for kernel in kernels if between in kernel.reads()]
-        if len(readers) != 1 or any(kernel.bodies for kernel in kernels):
-            continue
-        (kernel,), copy = readers, readers[0].head
+    """A copy into padding or an output does its own transposing, in place of a pass before it."""
+    if any(kernel.bodies for kernel in kernels):
+        return kernels
+    made = {k.head.target.source: k for k in kernels if k.head.form is Form.TRANSPOSE}
+    readers = Counter[object](buffer for kernel in kernels for buffer in kernel.reads())
+    spared = set()
+    for kernel in kernels:
+        copy = kernel.head
         if len(kernel.statements) > 1 or (copy.form, copy.op) != (Form.MAP, "copy"):
             continue
-        operand = copy.operands[0]._replace(source=source)
-        across = [a for a in range(len(copy.dims)) if operand.follows(a) == source.axis]
-        along = kernel.axis is not None and copy.target.follows(kernel.axis)
-        if len(across) == 1 and along is not None and along == buffer_of(copy.target).axis:
+        (operand,) = copy.operands
+        before = made.get(operand.source) if readers[operand.source] == 1 else None
+        if before is not None:
+            operand = operand._replace(source=before.head.operands[0].source)
+        old, new = _running_axis(operand), _running_axis(copy.target)
+        if old is not None and new is not None and old != new:
             kernel.statements = [replace(copy, form=Form.TRANSPOSE, operands=[operand])]
-            kernels.remove(first)
-    return kernels
+            kernel.axis = new
+            spared.add(before)
+    return [kernel for kernel in kernels if kernel not in spared]
+
+
+def _running_axis(x: Access) -> int | None:
+    """The one loop axis along which neighbours in memory follow each other."""
+    if not isinstance(x.source, Buffer) or x.source.axis is None:
+        return None
+    axes = [axis for axis in range(len(x.shape)) if x.follows(axis) == x.source.axis]
+    return axes[0] if len(axes) == 1 else None
 
 
 def join_rows(kernel: Kernel) -> None:
