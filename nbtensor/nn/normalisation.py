@@ -7,7 +7,7 @@ import numpy as np
 
 from nbtensor.arrays.creation import asarray, full, ones, zeros
 from nbtensor.arrays.fusing import fused
-from nbtensor.core.modes import is_training, pause
+from nbtensor.core.modes import MODE, is_training, pause
 from nbtensor.core.tensor import Tensor, apply
 from nbtensor.graph.devices import Device
 from nbtensor.graph.dtypes import int64
@@ -172,10 +172,25 @@ def _track(
     running_mean: Any, running_var: Any, mean: Tensor, variance: Tensor, count: Any, momentum: Any
 ) -> None:
     """Move the running statistics towards those of `count` values."""
+    operands = [running_mean, running_var, mean, variance, momentum]
+    if MODE.get().plain and type(momentum) is float and _are_bare(running_mean, running_var, mean):
+        running = running_mean._storage.opened(), running_var._storage.opened()
+        _moved(*running, mean._data, variance._data, momentum, count=count)  # ten times as fast
+        return
     with pause():
-        operands = [running_mean, running_var, mean, variance, momentum]
         if not isinstance(running_mean, Tensor) or fused(_moved, operands, 2, count=count) is None:
             _moved(*operands, count=count)
+
+
+def _are_bare(running_mean: Any, running_var: Any, mean: Tensor) -> bool:
+    """Whether NumPy may write to the running statistics with no more ado."""
+    return type(mean._data) is np.ndarray and all(
+        type(x) is Tensor
+        and type(x._data) is np.ndarray
+        and x.dtype == mean.dtype
+        and not (x._step or x._storage.tracked or x._storage.shared)
+        for x in (running_mean, running_var)
+    )
 
 
 def _moved(*operands: Any, count: Any) -> list[Tensor]:
