@@ -21,6 +21,7 @@ import math
 import time
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -32,7 +33,8 @@ from benchmarks import THREADS, models
 from benchmarks.real_models import REAL_MODELS
 from benchmarks.workloads import WORKLOADS
 from nbtensor import native
-from nbtensor.compiler.backends.llvm import crowding, libm, workers
+from nbtensor.compiler.backends.llvm import clock, crowding, libm, workers
+from nbtensor.compiler.backends.llvm.ir import IRFunction
 from nbtensor.compiler.backends.llvm.program import NativeProgram, NativeRunner
 from nbtensor.compiler.ir import Form, Kernel, buffer_of
 from nbtensor.compiler.passes.cuts import touched
@@ -41,7 +43,7 @@ from nbtensor.compiler.passes.threads import ParallelKernel, parallelize
 from nbtensor.compiler.programs import ProfileInput
 
 _BLOCK = 2**16  # bytes by which the shared cache is followed
-_ROUNDS = 6
+_ROUND_SECONDS = 0.003
 
 
 class Hardware(NamedTuple):
@@ -100,18 +102,25 @@ def fitted(name: str, seconds: float) -> tuple[ProfileInput, float]:
     return run._profile_input, between / (between + (ends - starts).max())
 
 
-def timed(program: NativeProgram, given: ProfileInput) -> tuple[float, NDArray[Any]]:
-    """The seconds of a step and the ticks of each piece, each in its quietest round."""
-    runner, steps, seconds, ticks = program.runner(), 1, [], []
-    runner.load(given.state())
-    clock = time.thread_time if program.timed or program.threads == 1 else time.perf_counter
-    for _ in range(_ROUNDS):
-        before, start = np.array(runner.ticks()), clock()
-        runner.run(0, given.feeds, np.tile(np.arange(len(given.feeds[0])), (steps, 1)))
-        seconds.append((clock() - start) / steps)
-        ticks.append((runner.ticks() - before) / steps)
-        steps = 1 if program.timed else math.ceil(0.05 / seconds[-1])
-    return min(seconds), np.min(ticks, axis=0).reshape(program.threads, -1)
+class Timing:
+    """A program, and its quietest round so far: for the step, and for each piece."""
+
+    def __init__(self, given: ProfileInput, threads: int, timed: bool = False) -> None:
+        self.program = NativeProgram(given.spec, threads=threads, timed=timed)
+        self._feeds, self._runner, self._steps = given.feeds, self.program.runner(), 1
+        self._runner.load(given.state())
+        self._running = 1 if timed else threads
+        self.seconds, self.ticks = math.inf, np.full(len(self._runner.ticks()), math.inf)
+
+    def take_round(self) -> None:
+        now = time.thread_time if self._running == 1 else time.perf_counter
+        rows = np.tile(np.arange(len(self._feeds[0])), (self._steps, 1))
+        with mock.patch.object(workers, "usable_processors", lambda: self._running):
+            before, start = np.array(self._runner.ticks()), now()
+            self._runner.run(0, self._feeds, rows)
+            self.seconds = min(self.seconds, (now() - start) / self._steps)
+        self.ticks = np.minimum(self.ticks, (self._runner.ticks() - before) / self._steps)
+        self._steps = math.ceil(_ROUND_SECONDS / self.seconds)
 
 
 def calls_in(kernels: Sequence[ParallelKernel], turns: int = 1) -> Iterator[Call]:
@@ -125,7 +134,7 @@ def calls_in(kernels: Sequence[ParallelKernel], turns: int = 1) -> Iterator[Call
         yield Call(None, False, each.is_shared, turns)
 
 
-def memory_traffic(calls: Sequence[Call], cache: float) -> list[float]:
+def memory_traffic(calls: Sequence[Call], room: float) -> list[float]:
     """The bytes that each call moves from and to main memory. The least recently used leave."""
     held: OrderedDict[int, None] = OrderedDict()
     moved = []
@@ -138,22 +147,21 @@ def memory_traffic(calls: Sequence[Call], cache: float) -> list[float]:
                 if held.pop(block, True):
                     moved[-1] += _BLOCK * share * (2 if buffer in call.kernel.stored else 1)
                 held[block] = None
-                if len(held) > cache / _BLOCK:
+                if len(held) > room / _BLOCK:
                     held.popitem(last=False)
     return moved[len(calls) :]
 
 
-def pieces(given: ProfileInput, threads: int) -> tuple[list[Call], NDArray[Any]]:
-    """The calls, and for each a row with each thread's ticks."""
-    program = NativeProgram(given.spec, threads=threads, timed=True)
-    with mock.patch.object(workers, "usable_processors", lambda: 1):
-        _, ticks = timed(program, given)
+def pieces(timing: Timing) -> tuple[list[Call], NDArray[Any]]:
+    """The calls, and for each a row with each thread's seconds."""
+    program, threads = timing.program, timing.program.threads
+    ticks = timing.ticks.reshape(threads, -1)
     body = parallelize(program.plan.schedules[0].body, native.host_machine(), threads)
     calls, columns = list(calls_in(body)), dict(zip(program.timed, ticks.T, strict=False))
     rows = np.array([columns.get(call.kernel, np.zeros(threads)) for call in calls])
     turns = np.array([[call.turns] for call in calls])
     reading_the_clock = (rows / turns)[rows > 0].min()
-    return calls, np.maximum(rows - reading_the_clock * turns, 0)
+    return calls, np.maximum(rows - reading_the_clock * turns, 0) * seconds_a_tick()
 
 
 def predict(calls: Sequence[Call], seconds: NDArray[Any], hardware: Hardware) -> Prediction:
@@ -173,7 +181,7 @@ def predict(calls: Sequence[Call], seconds: NDArray[Any], hardware: Hardware) ->
     )
 
 
-def measure_barrier(turns: int = 20_000) -> float:
+def measure_barrier(rounds: int, turns: int = 5_000) -> float:
     machine, arena = native.host_machine(), np.zeros(4 * LINE, np.uint8)
     arena = arena[-arena.ctypes.data % LINE :]
     text = f"""{workers.barrier(machine, LINE)}
@@ -195,33 +203,49 @@ end:
     function = kind(engine.get_function_address("turns"))
     both = [lambda address, thread=thread: function(address, thread) for thread in range(2)]
     seconds = []
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         pool, start = workers.Workers(1, arena, slice(LINE, None)), time.perf_counter()
         pool.run(both, (arena.ctypes.data,), None)
         seconds.append((time.perf_counter() - start) / turns)
     return min(seconds)
 
 
-def report(name: str, cores: Sequence[int], hardware: Hardware, list_worst: int) -> None:
+@cache
+def seconds_a_tick() -> float:
+    machine, declarations = native.host_machine(), dict[str, None]()
+    function = IRFunction(machine, declarations)
+    body = function.text(f"i64 {clock.now(function).first()}")
+    text = "\n".join([*declarations, f"define i64 @now() {body}"])
+    engine = native.load(text, machine, clock.addresses(machine))
+    now = ctypes.CFUNCTYPE(ctypes.c_int64)(engine.get_function_address("now"))
+    start, ticks = time.perf_counter(), now()
+    time.sleep(0.5)
+    return (time.perf_counter() - start) / (now() - ticks)
+
+
+def report(
+    name: str, cores: Sequence[int], hardware: Hardware, rounds: int, list_worst: int
+) -> None:
     given, outside = fitted(name, 1)
-    alone, _ = timed(NativeProgram(given.spec), given)
-    tick = alone / pieces(given, 1)[1].sum()
-    cells = [f"{alone * 1e3:.3g}"]
-    if THREADS > 1:
-        shared, _ = timed(NativeProgram(given.spec, threads=THREADS), given)
-        cells.append(f"{alone / shared:.2f}x")
-    for count in cores:
-        calls, ticks = pieces(given, count)
-        parts = predict(calls, ticks * tick, hardware)
+    in_pieces = [Timing(given, count, timed=True) for count in (1, *cores)]
+    whole = [Timing(given, count) for count in sorted({1, THREADS})]
+    for _ in range(rounds):  # in turns, as the machine's pace drifts
+        for timing in (*in_pieces, *whole):
+            timing.take_round()
+    alone = min(whole[0].seconds, pieces(in_pieces[0])[1].sum())
+    cells = [f"{alone * 1e3:.3g}", *(f"{whole[0].seconds / x.seconds:.2f}x" for x in whole[1:])]
+    for count, timing in zip(cores, in_pieces[1:], strict=True):
+        calls, seconds = pieces(timing)
+        parts = predict(calls, seconds, hardware)
         step = sum(parts)
         cells.append(f"{alone / step:.{1 + (count < 4)}f}x")
     repeated = (parts.even * count + parts.serial - alone) / count
     losses = (repeated, parts.uneven, parts.serial, parts.memory, parts.barriers, outside * step)
     print(f"| {name} | {' | '.join([*cells, *(f'{x / step:.0%}' for x in losses)])} |", flush=True)
-    lost = (ticks.max(axis=1) - ticks.mean(axis=1)) * tick
+    lost = seconds.max(axis=1) - seconds.mean(axis=1)
     for place in np.argsort(-lost)[:list_worst]:
         if kernel := calls[place].kernel:
-            head, count = kernel.head, np.count_nonzero(ticks[place])
+            head, count = kernel.head, np.count_nonzero(seconds[place])
             print(f"{lost[place] / step:6.1%} {head.op} {head.dims} {head.inner} in {count} pieces")
 
 
@@ -233,12 +257,13 @@ def main() -> None:
     parser.add_argument("--cache", type=float, default=32, help="MB that all cores share")
     parser.add_argument("--bandwidth", type=float, default=80, help="GB/s of main memory")
     parser.add_argument("--barrier", type=float, default=0.3, help="µs, unless it is measured")
+    parser.add_argument("--rounds", type=int, default=8, help="of which the quietest counts")
     parser.add_argument("--worst", type=int, default=0, help="list the most unevenly cut kernels")
     options = parser.parse_args()
     if unknown := set(options.models) - {*REAL_MODELS, *WORKLOADS}:
         parser.error(f"no model {', '.join(sorted(unknown))}")
     crowding._CROWDED = math.inf  # what is measured on two threads must run on two
-    barrier = measure_barrier() if THREADS > 1 else options.barrier / 1e6
+    barrier = measure_barrier(options.rounds) if THREADS > 1 else options.barrier / 1e6
     hardware = Hardware(barrier, options.cache * 2**20, options.bandwidth * 1e9)
     print(
         f"A model, not a measurement. It assumes a cache of {options.cache:g} MB, memory at "
@@ -250,7 +275,7 @@ def main() -> None:
     titles += ["Repeated", "Uneven", "Serial", "Memory", "Barriers", "Python"]
     print(f"| | {' | '.join(titles)} |\n|---{'|--:' * len(titles)}|")
     for name in options.models or REAL_MODELS:
-        report(name, options.cores, hardware, options.worst)
+        report(name, options.cores, hardware, options.rounds, options.worst)
 
 
 if __name__ == "__main__":
