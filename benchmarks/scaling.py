@@ -256,7 +256,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=THREADS, help="to measure on, as a check")
     parser.add_argument("--cache", type=float, default=32, help="MB that all cores share")
     parser.add_argument("--bandwidth", type=float, default=80, help="GB/s of main memory")
-    parser.add_argument("--barrier", type=float, default=0.3, help="µs, unless it is measured")
+    parser.add_argument("--barrier", type=float, default=0.5, help="µs, unless it is measured")
     parser.add_argument("--rounds", type=int, default=8, help="of which the quietest counts")
     parser.add_argument("--worst", type=int, default=0, help="list the most unevenly cut kernels")
     options = parser.parse_args()

@@ -12,6 +12,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 _WINDOW = 0.1  # seconds in calls, after which the count is looked at again
 _WAKING = 1e-4  # seconds that a thread may take to wake on an idle core
@@ -34,6 +35,12 @@ def seconds_idle() -> float:
     return math.nan
 
 
+class _Reading(NamedTuple):
+    time: float
+    waited: dict[int, float]  # by thread
+    idle: float
+
+
 class Crowding:
     """Watches the calls of one set of threads. What it learns holds for the whole process."""
 
@@ -41,7 +48,7 @@ class Crowding:
 
     def __init__(self, helpers: Sequence[int]) -> None:
         self._helpers = helpers
-        self._restart()
+        self._calls, self._busy, self._last = 0, 0.0, self._read()
 
     def threads_for(self, pieces: int) -> int:
         """As many as there is room for, if they help: 15 do 16 pieces no sooner than 8."""
@@ -53,23 +60,22 @@ class Crowding:
         self._calls, self._busy = self._calls + 1, self._busy + seconds
         if self._busy < _WINDOW:
             return
-        calls, busy, start, waited, idle = self._calls, self._busy, *self._before
-        self._restart()
-        elapsed, caller = self._before[0] - start, threading.get_native_id()
+        calls, busy, before, now = self._calls, self._busy, self._last, self._read()
+        self._calls, self._busy, self._last = 0, 0.0, now
+        elapsed, caller = max(now.time - before.time, busy), threading.get_native_id()
         # The caller also waits between the calls.
-        waits = sum(
-            (now - waited.get(thread, now)) / (max(elapsed, busy) if thread == caller else busy)
-            for thread, now in self._before[1].items()
+        waiting = sum(
+            (waited - before.waited.get(thread, waited)) / (elapsed if thread == caller else busy)
+            for thread, waited in now.waited.items()
         )
-        if (lacking := waits - calls * (running - 1) * _WAKING / busy) > _CROWDED:
+        if (lacking := waiting - calls * (running - 1) * _WAKING / busy) > _CROWDED:
             if running > 1:
                 Crowding.free_cores = max(running - math.ceil(lacking - _CROWDED), 1)
-        elif (spare := (self._before[2] - idle) / elapsed) >= _FREE:
+        elif (spare := (now.idle - before.idle) / elapsed) >= _FREE:
             Crowding.free_cores = max(Crowding.free_cores, running + int(spare + 1 - _FREE))
 
-    def _restart(self) -> None:
-        self._calls, self._busy = 0, 0.0
+    def _read(self) -> _Reading:
         waited = {n: seconds_waited(n) for n in (threading.get_native_id(), *self._helpers)}
         # Most processes are never short of cores, and need not read a row for each.
         idle = seconds_idle() if math.isfinite(Crowding.free_cores) else math.nan
-        self._before = time.perf_counter(), waited, idle
+        return _Reading(time.perf_counter(), waited, idle)
