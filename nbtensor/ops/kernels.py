@@ -124,7 +124,7 @@ def summed(xp: ArrayModule, x: Array, axes: tuple[int, ...], keepdims: bool = Fa
         return summed(xp, x.astype(float32), axes, keepdims)
     if x.size <= LONGEST_CHAIN or dtype not in WIDER:
         if xp is np:  # which is what the method calls, by way of Python
-            return np.add.reduce(x, axes, dtype, None, keepdims)
+            return xp.add.reduce(x, axes, dtype, None, keepdims)
         return x.sum(axes, dtype, keepdims=keepdims)
     shape, count = x.shape, 1
     for axis in axes:
