@@ -113,6 +113,8 @@ def test_only_large_products_are_cut_up(target):
     a, b = whole_numbers(rng, (401, 530)), whole_numbers(rng, (530, 375))
     assert [cut.stretch for cut in blocked(nbt.matmul, [a, b], target)] == [265]
     assert not blocked(nbt.matmul, [a[:60], b[:, :60]], target)
+    turned = run_compiled(lambda a, b: a.T @ b, [a.T.copy(), b], target)[0]  # its bands are copied
+    np.testing.assert_array_equal(turned, a @ b)
     np.testing.assert_array_equal(run_compiled(nbt.matmul, [a, b], target)[0], a @ b)
 
 

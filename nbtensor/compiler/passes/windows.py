@@ -60,11 +60,11 @@ def _channel_letter(writer: Writer, x: Access, y: Dims, groups: int, taps: int) 
     """The letter of the channels along which a CPU's vectors should run, from `x` to shape `y`.
 
     With the channels last, a few rows of one image are all that the cache has to hold. That pays
-    if the arrays are large, and the channels nearly fill the vectors.
+    if the arrays are large, and the channels fill most of a vector.
     """
 
     def fills(count: int) -> bool:
-        return _filling(writer, count) >= 0.6
+        return _filling(writer, count) >= 0.6 or count > writer.lanes
 
     inputs, outputs = x.shape[1] // groups, y[1] // groups
     size = math.prod(x.shape) + math.prod(y) + y[1] * inputs * taps

@@ -53,13 +53,16 @@ class BlockWriter(PanelWriter):
         self._own = kernel.head.operands[1 - kernel.blocks.shared]
         self._folded, (self._depth,) = len(kernel.dims), kernel.head.inner
         vectors = self.machine.vectors_in(size)
-        self._height, self._width = self.tile_shape(self._rows, self.run, vectors, _WIDEST)
+        # Where neighbours in memory belong to different rows, a band is copied too. That is
+        # quickest if no column of it crosses from one cache line into the next.
+        is_across = self._own.flat().steps[self._rows] == 1
+        is_wide = self.machine.registers >= 32 and min(vectors, kernel.dims[self._rows] // 8) >= 6
+        heights = (8,) if is_across and is_wide else ()
+        self._height, self._width = self.tile_shape(self._rows, self.run, vectors, _WIDEST, heights)
         span = self._width * lanes
         self._parked = function.scratch(self._height * span * kernel.head.target.dtype.itemsize)
 
-        # Where neighbours in memory belong to different rows, a band is copied too.
         room = _panel_bytes(kernel, self.machine)
-        is_across = self._own.flat().steps[self._rows] == 1
         self._band = function.advance(self._panel, room) if is_across else None
 
         tiles, self._narrow = divmod(vectors, self._width)  # a narrow tile ends the last block

@@ -297,7 +297,7 @@ class FoldWriter(KernelWriter):
         self.each_group(height, width, lanes, rest)
 
     def tile_shape(
-        self, rows: int | None, run: VectorAxis, columns: int, widest: int
+        self, rows: int | None, run: VectorAxis, columns: int, widest: int, heights: Dims = ()
     ) -> tuple[int, int]:
         """The height and width that get through the work in the fewest cycles."""
         kernel, axis = self.kernel, self.kernel.axis
@@ -331,7 +331,7 @@ class FoldWriter(KernelWriter):
         shapes = [
             (height, width)
             for width in range(1, min(columns, widest) + 1)
-            for height in range(1, min(row_count, 16) + 1)
+            for height in heights or range(1, min(row_count, 16) + 1)
             if (height + (height > 1 and shares)) * width <= max(registers, 2)
         ]
         return min(shapes, key=total)
