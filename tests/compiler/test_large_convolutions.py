@@ -81,6 +81,18 @@ def test_nan_and_infinity_reach_only_what_they_do_eagerly(tiny_cache, target):
     assert_same(with_gradients(nn.Sequential(*layers)), [signals], target, 1e-4)
 
 
+@on_each_machine
+def test_groups_that_fill_half_a_vector_run_along_their_channels(tiny_cache, target):
+    nbt.random.seed(0)
+    width = 3 * max(MACHINES[target].lanes // 2, 4)
+    step = with_gradients(nn.Conv2d(width, width, 3, 2, 1, groups=3))
+    images = np.random.default_rng(0).normal(size=(3, width, 9, 8)).astype(np.float32)
+    images[0, 5, 4, 4], images[2, -1, 8, 7] = np.nan, np.inf
+    products = [k for k in kernels(step, [images], target) if k.head.is_product]
+    assert all(kernel.head.channels is not None for kernel in products)
+    assert_same(step, [images], target, 1e-4)
+
+
 @pytest.fixture
 def always_winograd(monkeypatch, tiny_cache):
     monkeypatch.setattr(winograd, "_FEWEST_PRODUCTS", 0)

@@ -72,6 +72,9 @@ def _channel_letter(writer: Writer, x: Access, y: Dims, groups: int, taps: int) 
         return None
     if outputs == 1:
         return "g" if fills(groups) else None
+    # Groups that fill half a vector take short ones, so that the layers around keep their layout.
+    if groups > 1 and min(inputs, outputs) >= max(writer.lanes // 2, _FEW_CHANNELS):
+        return "o"
     return "o" if fills(outputs) and (fills(inputs) or inputs <= _FEW_CHANNELS) else None
 
 
