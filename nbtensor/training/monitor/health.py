@@ -238,11 +238,14 @@ def layer_outputs(
     latest: dict[Node, tuple[int, Layer]] = {}  # the last layer on the way to each node, and when
     own: dict[Layer, Node] = {}
     after: dict[Layer, Node] = {}
+    picked: dict[Node, Node] = {}  # of a node with several results, the first that is used
     largest, last_use = None, 0
     for node in ancestry(ends):
         if read := getattr(getattr(node.op, "original", None), "layer_figures", None):
             by_path, largest = read()  # one node stands for a whole model of PyTorch's
             return {x: by_path[x[0]] for x in owners.values() if x[0] in by_path}, largest
+        if node.op.name == "pick" and (not node.attrs["part"] or node.inputs[0] not in picked):
+            picked[node.inputs[0]] = node
         if node.op.name in _MOVES and node.inputs[0] in owners:  # such as weight.T
             owners[node] = owners[node.inputs[0]]
             continue
@@ -260,7 +263,8 @@ def layer_outputs(
             after.setdefault(layer, node)
     found = {}
     for layer, node in (own | after).items():
-        if (value := node.value[0] if node.parts and node.value else node.value) is not None:
+        value = node.value[0] if node.parts and node.value else picked.get(node, node).value
+        if value is not None:
             op = node.op.name if layer in after else None
             values = np.asarray(move(value, CPU))
             found[layer] = output_figures(values, op, layer[1], node.number < last_use)

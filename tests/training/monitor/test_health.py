@@ -32,6 +32,21 @@ def test_the_numbers_are_those_of_a_step_on_the_sample(monkeypatch):
     assert layer.update == pytest.approx(ratio, 1e-4)
 
 
+@pytest.mark.parametrize("kind", [nn.RNN, nn.GRU, nn.LSTM])
+def test_the_activations_of_a_recurrent_layer_are_its_hidden_states(monkeypatch, kind):
+    def make():
+        layer = kind(1, 4, batch_first=True)
+        return nn.Sequential(
+            lambda x: x[..., None], layer, lambda out: out[0][:, -1], nn.Linear(4, 3)
+        )
+
+    found = health(monkeypatch, make)[0]
+    nbt.random.seed(0)
+    states = make()[1](X[..., None])[0].numpy()
+    assert found.activations.mean == pytest.approx(states.mean(), abs=1e-3)
+    assert found.activations.std == pytest.approx(states.std(), abs=1e-3)
+
+
 def test_a_model_that_returns_a_dataclass_has_its_activations_measured():
     @dataclass
     class Output:
