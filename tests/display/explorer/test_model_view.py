@@ -125,6 +125,20 @@ def test_the_numbers_are_those_of_the_chosen_sample_and_class_even_after_trainin
     assert "ant" not in view.ask(wanted="CO").pane("outcome")
 
 
+def test_the_saliency_of_a_head_that_does_not_pool_is_where_that_head_looks(
+    classifier, monkeypatch
+):
+    assert "Grad-CAM" in Clicker(nbt.show_graph(*classifier, labels=CLASSES)).pane("outcome")
+    model = nn.Sequential(nn.Conv2d(1, 1, 1, bias=False), nn.Flatten(), nn.Linear(4, 3))
+    model[0].weight[...] = 1
+    model[2].weight[...] = nbt.tensor([[-3.0, -3, 9, -4], [-9, 0, 0, 0], [-9, 0, 0, 0]])
+    drawn, photo = [], pictures.photo
+    monkeypatch.setattr(pictures, "photo", lambda *args: drawn.extend(args[2:]) or photo(*args))
+    view = Clicker(nbt.show_graph(model, nbt.ones((1, 1, 2, 2)), labels=CLASSES))
+    assert "gradient × value" in view.pane("outcome")
+    assert drawn[-1].tolist() == [[0, 0], [9, 0]]  # Grad-CAM would be empty
+
+
 def test_blocks_stack_and_search_and_keys_open_them(classifier):
     view = Clicker(nbt.show_graph(*classifier, labels=CLASSES))
     assert "blocks 3 blocks" in view.pane("model")

@@ -21,7 +21,7 @@ _WORDS_HEIGHT = 88
 class Outcome:
     reading: Reading
     selected: Item
-    here: bool  # Grad-CAM is taken at the selected layer, and not at the last feature map
+    here: bool  # the saliency is taken at the selected layer, and not at the last feature map
     wanted: str  # a search among the outputs
 
     def html(self) -> str:
@@ -39,7 +39,7 @@ class Outcome:
     def _saliency(self) -> str:
         reading = self.reading
         if reading.image is not None and reading.last_map is not None:
-            return self._grad_cam(reading.image, reading.last_map)
+            return self._image_saliency(reading.image, reading.last_map)
         source = reading.text if reading.tokens else next(iter(reading.layers.inputs), None)
         if source is None or not source.size:
             return ""
@@ -56,19 +56,23 @@ class Outcome:
         grid = pictures.as_grid(effect)
         return heading + pictures.heat(grid, pictures.depth_of(grid), 160, 60, palette.GRADIENT)
 
-    def _grad_cam(self, image: Array, last: Item) -> str:
+    def _image_saliency(self, image: Array, last: Item) -> str:
         reading = self.reading
         here = self.here and reading.is_map(self.selected)
         at = self.selected if here else last
         if (gradient := reading.gradient(at)) is None or gradient.ndim != 3:
             return ""
-        picture = pictures.photo(image, 112, grad_cam(reading.value(at), gradient))
+        # Grad-CAM averages the gradient over the image. A head that does not pool weighs each
+        # place differently, and that average would cancel what it looks for.
+        if _is_same_everywhere(reading.gradient(last)):
+            method, effect = "Grad-CAM", grad_cam(reading.value(at), gradient)
+        else:
+            method, effect = "gradient × value", (gradient * reading.value(at)).sum(0).clip(0)
+        picture = pictures.photo(image, 112, effect)
         options = [choice("last map", not here, here=False)]
         options += [choice("this layer", here, here=True)] * reading.is_map(self.selected)
         picks = line(*options, style="flex-direction:column;align-items:stretch;gap:4px")
-        return caption("Saliency", "Grad-CAM") + line(
-            picture, picks, style="align-items:flex-start"
-        )
+        return caption("Saliency", method) + line(picture, picks, style="align-items:flex-start")
 
     # A model that scores every step
 
@@ -205,6 +209,11 @@ class Outcome:
         if reading.link in ("softmax", "sigmoid") and not note:
             note = reading.link
         return caption(what, note if rows else "no match") + "".join(rows)
+
+
+def _is_same_everywhere(gradient: Array | None) -> bool:
+    """At each place of a channel, as under a mean over the image."""
+    return gradient is None or np.allclose(gradient, gradient[:, :1, :1], rtol=1e-3, atol=0)
 
 
 def grad_cam(value: Array, gradient: Array) -> Array:
