@@ -279,6 +279,9 @@ def _argument_names(
 ) -> list[str | None]:
     """For each example, the variable that holds it, or else the parameter that receives it."""
     own = [p.name for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    if any(p.kind is p.VAR_POSITIONAL for p in parameters.values()):
+        spare = range(len(own), len(examples))
+        own += [f"input{i}" if len(examples) > 1 else "input" for i in spare]
     held: list[tuple[str, Any]] = [*variables(namespace, Tensor), *variables(namespace, np.ndarray)]
     held += variables(namespace, pytorch_types()[0])
     labels: list[str | None] = []

@@ -174,6 +174,13 @@ def test_a_model_is_given_its_keyword_inputs():
         nbt.show_graph(nbt.ones(2), dept=2)
 
 
+def test_inputs_that_have_no_name_are_called_input():
+    view = nbt.show_graph(lambda *args: args[0].exp(), nbt.ones(2))
+    assert "exp(input)" in repr(view)
+    view = nbt.show_graph(lambda a, *args: a * args[0], nbt.ones(2), nbt.ones(2))
+    assert "multiply(a, input1)" in repr(view)
+
+
 def test_a_model_and_its_loss_carry_the_users_names_even_after_a_step():
     net, data, labels = mlp(), attached(np.ones((8, 6), "float32")), nbt.arange(8) % 5
     with nbt.record():
