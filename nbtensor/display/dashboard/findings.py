@@ -18,7 +18,8 @@ def findings_panel(state: DashboardState, view: ViewOptions) -> str:
     if not state.health.items:
         return panel.heading("Findings") + panel.message("Nothing was checked.", height)
     step, reading = state.health.items[state.health.index(view.replay)]
-    note = f"at step {step:,}" + (f", on {reading.rows:,} training rows" if reading.rows else "")
+    rows = reading.rows or 0  # a step that takes no data is given one row
+    note = f"at step {step:,}" + f", on {rows:,} rows" * (rows > 1)
     if not reading.findings:
         words = "None of the checks found a fault" + ("." if state.ended else " so far.")
         if state.ended and not any(one.findings for _, one in state.health.items):

@@ -110,18 +110,22 @@ def _table(state: DashboardState, index: int, shown: list[LayerHealth]) -> str:
     span = html.note(f"steps {items[0][0]:,} to {items[-1][0]:,}")
     at = html.note(f"at {step:,}")
     head = _row(["", "<b>Activations</b>", "", "", "<b>Gradients</b>", "", ""])
-    head += _row(["", span, at, "", span, at, html.note("rms")])
+    wider = (*_WIDTHS[:2], _WIDTHS[2] + _WIDTHS[3], 0, _WIDTHS[4], _WIDTHS[5] + 5, _WIDTHS[6] - 5)
+    head += _row(["", span, at, "", span, at, html.note("rms")], widths=wider)
     scale = f"{numbers.setting(y.low)} to {numbers.setting(y.high)}"
     foot = _row(["", "", "", "", html.note(scale), "", ""])
     return head + "".join(rows) + foot
 
 
-def _row(cells: Sequence[str], style: str = f"height:{_LINE}px") -> str:
+def _row(
+    cells: Sequence[str], style: str = f"height:{_LINE}px", widths: Sequence[int] = _WIDTHS
+) -> str:
     boxes = "".join(
         f'<div style="width:{width}%;box-sizing:border-box;padding-right:6px;{panel.CLIPPED}'
         f'{";text-align:right" * (place in (3, 6))}{";padding-right:10px" * (place == 3)}">'
         f"{cell}</div>"
-        for place, (width, cell) in enumerate(zip(_WIDTHS, cells, strict=True))
+        for place, (width, cell) in enumerate(zip(widths, cells, strict=True))
+        if width
     )
     return f'<div style="display:flex;align-items:center;{style}">{boxes}</div>'
 
@@ -140,8 +144,9 @@ def _name(layer: LayerHealth) -> str:
     kind = layer.kind + (f", {layer.activation}" if layer.activation else "")
     whole = html.escape(f"{layer.name}: {kind}, {numbers.shape(layer.shape)}")
     return (
-        f'<div title="{whole}" style="{html.MONO};font-size:11px;{panel.CLIPPED}">'
-        f"<b>{html.escape(layer.name)}</b></div> "
+        # Right to left, so that a long path loses its start, which its neighbours share.
+        f'<div title="{whole}" style="{html.MONO};font-size:11px;{panel.CLIPPED};'
+        f'direction:rtl;text-align:left"><b dir="ltr">{html.escape(layer.name)}</b></div> '
         f'<div style="{panel.CLIPPED}">{html.note(kind)}</div>'
     )
 

@@ -205,7 +205,8 @@ def _score(state: PlaygroundState) -> str:
 
 def _brushes(state: PlaygroundState, choices: Choices) -> str:
     names = state.labels or ([] if state.on_line else ["low", "high"])
-    invitation = html.note("Click to add a point" + ":" * bool(names))
+    words = "Click to add a point" if len(names) <= 2 else "Add"  # the classes need the room
+    invitation = html.note(words + ":" * bool(names))
     yielding = "flex-shrink:1000;overflow:hidden;text-overflow:ellipsis"  # to the classes' names
     parts = [f'<span style="{yielding}">{invitation}</span>']
     for number, name in enumerate(names):
