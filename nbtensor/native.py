@@ -1,8 +1,8 @@
 """The processor, and the only door to llvmlite: from LLVM's language to machine code in memory."""
 
 import ctypes
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -80,17 +80,19 @@ def describe(triple: str, cpu: str, features: str) -> Machine:
     return Machine(triple, cpu, features, lanes, registers)
 
 
-def prepare(text: str, machine: Machine) -> tuple[Any, Any]:
-    """The parsed and verified module, and LLVM's own description of the machine."""
+@contextmanager
+def parsed(text: str, machine: Machine) -> Iterator[tuple[Any, Any]]:
+    """The verified module, and LLVM's own description of the machine."""
     llvm = _binding()
     # Level 1 allocates registers well. The levels above take longer and gain nothing here.
     target = llvm.Target.from_triple(machine.triple).create_target_machine(
         cpu=machine.cpu, features=machine.features, opt=1, jit=True
     )
-    module = llvm.parse_assembly(text, _new_context())
-    module.triple, module.data_layout = machine.triple, str(target.target_data)
-    module.verify()
-    return module, target
+    # A context frees its modules. The garbage collector could take it first, and free them twice.
+    with _new_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = machine.triple, str(target.target_data)
+        module.verify()
+        yield module, target
 
 
 def _new_context() -> Any:
@@ -108,12 +110,13 @@ def load(text: str, machine: Machine, symbols: Mapping[str, int] | None = None) 
     """
     for name, address in (symbols or {}).items():
         _binding().add_symbol(name, address)
-    module, target = prepare(text, machine)
-    engine = _binding().create_mcjit_compiler(module, target)
-    engine.finalize_object()
+    with parsed(text, machine) as (module, target):
+        engine = _binding().create_mcjit_compiler(module, target)
+        try:
+            engine.finalize_object()
+        finally:
+            engine.remove_module(module)  # the machine code stays
     if len(text) > _LONG_TEXT:
-        engine.remove_module(module)  # the machine code stays
-        del module
         return_freed_memory()
     return engine
 

@@ -194,10 +194,9 @@ def test_the_code_for_aarch64_compiles():
 
     arrays = [np.ones((70, 50), "f"), np.ones((3, 50), "f"), np.zeros(70, int)]
     spec = build(nbt.value_and_grad(step, 1), arrays)[1].spec
-    module, target = native.prepare(
-        LlvmModule(make_plan(spec, machine, has_op), machine).text, machine
-    )
-    assert "fmla" in target.emit_assembly(module)
+    text = LlvmModule(make_plan(spec, machine, has_op), machine).text
+    with native.parsed(text, machine) as (module, target):
+        assert "fmla" in target.emit_assembly(module)
 
 
 @pytest.mark.parametrize(
