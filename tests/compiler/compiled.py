@@ -1,5 +1,7 @@
 """Running a function through the compiler, for any machine that this one can stand in for."""
 
+import ctypes
+import threading
 from contextlib import contextmanager
 from unittest import mock
 
@@ -10,7 +12,8 @@ from op_cases import as_tuple
 import nbtensor as nbt
 from nbtensor import native
 from nbtensor.capture.guards.guard import Guard
-from nbtensor.compiler.backends.llvm import crowding, workers
+from nbtensor.compiler.backends.llvm import crowding, module, workers
+from nbtensor.compiler.backends.llvm.kernels import FLAG
 from nbtensor.compiler.backends.llvm.program import NativeProgram
 from nbtensor.compiler.backends.numpy import NumpyProgram
 from nbtensor.compiler.loop import TracedLoop
@@ -51,6 +54,58 @@ def really_on(count):
         mock.patch.object(crowding.Crowding, "threads_for", lambda _, pieces: min(count, pieces)),
     ):
         yield
+
+
+class InTurns:
+    """Runs a program's threads one at a time, each from one barrier to the next.
+
+    Two threads that use the same memory with no barrier between them then always meet in the wrong
+    order, either forwards or backwards.
+    """
+
+    def __init__(self, spec, count, machine=HOST):
+        self._wait = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64)(self._arrive)
+        barrier = f"""
+define internal i1 @wait(ptr %arena, i64 %thread) nounwind {{
+  %function = inttoptr i64 {ctypes.cast(self._wait, ctypes.c_void_p).value} to ptr
+  %answer = call i32 %function(i64 %thread)
+  %failed = icmp ne i32 %answer, 0
+  ret i1 %failed
+}}"""
+        with mock.patch.object(module, "barrier", lambda *_: barrier):
+            self.program = NativeProgram(spec, machine, count)
+
+    def run(self, state, data, rows, backwards):
+        runner, count = self.program.runner(), self.program.threads
+        runner.load(state)
+        self._arena, self._turns = runner._arena, [threading.Semaphore(0) for _ in range(count)]
+        self._paused, self._order = threading.Semaphore(0), range(count)[:: -1 if backwards else 1]
+        self._arena[workers.RUNNING :][:8].view(np.int64)[0] = count
+        with mock.patch.object(runner, "_call_threads", self._call):
+            return runner.run(0, data, rows)
+
+    def _arrive(self, thread):
+        self._paused.release()
+        self._turns[thread].acquire()
+        return self._failed
+
+    def _call(self, functions, arguments, _):
+        steps, self._failed = {}, 0
+
+        def work(thread):
+            self._turns[thread].acquire()
+            steps[thread] = functions[thread](*arguments)
+            self._paused.release()
+
+        for thread in self._order:
+            threading.Thread(target=work, args=(thread,), daemon=True).start()
+        while waiting := [thread for thread in self._order if thread not in steps]:
+            self._failed = int(self._arena[FLAG])
+            assert self._failed or not steps, "A thread has left, and the others wait for ever."
+            for thread in waiting:
+                self._turns[thread].release()
+                self._paused.acquire()
+        return steps[0]
 
 
 def run_compiled(function, arrays, target="host"):

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from compiled import HOST, MACHINES, really_on
+from compiled import HOST, MACHINES, InTurns, really_on
 
 import nbtensor as nbt
 from nbtensor import nn
@@ -41,13 +41,17 @@ def with_gradients(model, x):
     return traced(step, x)
 
 
+def two_batches(x):
+    return np.array([range(len(x)), range(len(x))[::-1]])
+
+
 def run(case, count, machine=HOST):
     """The outputs of two steps."""
     loop, x = case
     runner = NativeProgram(loop.spec, machine, count).runner()
     runner.load(loop.state())
     with really_on(min(count, 8)):  # so 16 pieces go two to a thread
-        return runner.run(0, [x], np.array([range(len(x)), range(len(x))[::-1]]))
+        return runner.run(0, [x], two_batches(x))
 
 
 CASES = {
@@ -77,6 +81,33 @@ def test_any_number_of_threads_gives_the_same_bits(name, everything_is_large):
     for count in (2, 3, 8, 16):
         for found, wanted in zip(run(case, count), expected, strict=True):
             np.testing.assert_array_equal(found, wanted)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_threads_may_run_in_any_order_between_barriers(name, everything_is_large):
+    nbt.random.seed(0)
+    loop, x = case = with_gradients(*CASES[name]())
+    in_turns, expected = InTurns(loop.spec, 5), run(case, 1)
+    for backwards in (False, True):
+        results = in_turns.run(loop.state(), [x], two_batches(x), backwards)
+        for found, wanted in zip(results, expected, strict=True):
+            np.testing.assert_array_equal(found, wanted)
+
+
+@pytest.mark.parametrize("row", [(), (8,)])
+@pytest.mark.parametrize("indices", [0, np.arange(20)], ids=["zeros", "positions"])
+def test_rows_with_a_broadcast_index_are_added_one_by_one(indices, row, everything_is_large):
+    table, x = nbt.zeros((20, *row)), normal(32, 20, *row)
+    indices, expected = nbt.tensor(indices), np.zeros(table.shape)
+    np.add.at(expected, np.broadcast_to(indices.numpy(), (32, 20)), x)
+
+    def step(batch):
+        return (nbt.grad(lambda w: (w[nbt.broadcast_to(indices, (32, 20))] * batch).sum())(table),)
+
+    case = traced(step, x)
+    np.testing.assert_allclose(run(case, 1)[0][0], expected, 1e-4, 1e-4)
+    (adding,) = (each for each in shared_out(case, 16) if each.kernel.head.form is Form.SCATTER)
+    assert {cut.axis for cut in adding.cuts} <= {2}
 
 
 @pytest.mark.parametrize("dilation", [1, 2])
@@ -115,6 +146,13 @@ def test_a_wrong_index_in_any_piece_fails_the_step(everything_is_large):
         with really_on(3), pytest.raises(IndexError):
             add_rows(nbt.tensor(9 * (np.arange(96) == place)))
     assert total.tolist() == [96] * 4
+
+
+def test_a_call_of_numpy_does_not_hide_another_threads_failure(everything_is_large):
+    table = nbt.ones((9, 4))
+    loop, x = traced(lambda rows: (nbt.sort(rows), table[rows]), 9 * (np.arange(96) == 95))
+    rows = np.arange(96)[None]
+    assert len(InTurns(loop.spec, 3).run(loop.state(), [x], rows, backwards=True)[0]) == 0
 
 
 def shared_out(case, count):

@@ -63,7 +63,7 @@ def free_axes(kernel: Kernel) -> list[int]:
     if head.form is Form.HOST:
         return []
     if head.form is Form.SCATTER:  # two threads must not meet at one place
-        return [a for a in axes if not any(index.varies(a) for index in head.operands[1:])]
+        return list(filter(head.target.varies, axes))
     return [a for a in axes if kernel.winograd is None or a not in kernel.winograd.taps]
 
 

@@ -477,7 +477,10 @@ def _call_host(function: IRFunction, number: int) -> None:
     """An exception leaves a callback's result undefined, so it answers in memory."""
     flag, unfinished = (function.advance("%arena", offset) for offset in (FLAG, UNFINISHED))
     function.lines += [f"store i8 1, ptr {unfinished}", f"call void %host(i32 {number})"]
-    function.lines.append(f"store i8 {function.emit(f'load i8, ptr {unfinished}')}, ptr {flag}")
+    # Another thread may have set the flag meanwhile, so it is never cleared.
+    function.if_(
+        function.is_set(unfinished), lambda: function.lines.append(f"store i8 1, ptr {flag}")
+    )
     function.return_if(function.is_set(flag), "i1 true")
 
 
