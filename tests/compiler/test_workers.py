@@ -9,6 +9,7 @@ import time
 import pytest
 
 import nbtensor as nbt
+from nbtensor.compiler.backends.llvm import workers
 
 START = """
 import faulthandler, random, signal, threading, time
@@ -61,6 +62,21 @@ def test_an_interrupt_at_any_moment_leaves_the_function_compiled_and_right(threa
 
 def test_a_thread_can_go_on_after_the_main_one_has_ended():
     check_script(AFTER_THE_END, 2)
+
+
+@pytest.mark.parametrize("allowed", [0, 1])
+def test_a_step_runs_on_as_many_threads_as_the_system_will_start(monkeypatch, allowed):
+    start, started = threading.Thread.start, []
+
+    def start_a_few(thread):
+        if len(started) == allowed:
+            raise RuntimeError("can't start new thread")
+        started.append(start(thread))
+
+    monkeypatch.setattr(threading.Thread, "start", start_a_few)
+    monkeypatch.setattr(workers, "usable_processors", lambda: 4)
+    f, x = nbt.jit(nbt.matmul, threads=4, strict=True), nbt.ones((128, 128))
+    assert (f(x, x) == 128).all()
 
 
 def test_the_threads_end_with_their_function():

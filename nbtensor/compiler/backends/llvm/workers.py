@@ -36,8 +36,7 @@ class Workers:
     """
 
     def __init__(self, count: int, arena: NDArray[np.uint8], counts: slice) -> None:
-        count = min(count, usable_processors() - 1)
-        self._inboxes: list[SimpleQueue[Any]] = [SimpleQueue() for _ in range(count)]
+        self._inboxes: list[SimpleQueue[Any]] = []
         self.move_to(arena, counts)
         self._busy = False
         self._avoided: int | None = None
@@ -46,12 +45,16 @@ class Workers:
         self._core = getattr(ctypes.PyDLL(None), "sched_getcpu", None) if pins else None
         # The threads get no reference to this object, so that they end when it goes.
         weakref.finalize(self, _stop_threads, self._inboxes).atexit = False
-        self._threads = [
-            threading.Thread(target=_serve, args=(inbox,), name="nbtensor", daemon=True)
-            for inbox in self._inboxes
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._threads: list[threading.Thread] = []
+        for _ in range(min(count, usable_processors() - 1)):
+            self._inboxes.append(inbox := SimpleQueue[Any]())
+            thread = threading.Thread(target=_serve, args=(inbox,), name="nbtensor", daemon=True)
+            try:
+                thread.start()
+            except RuntimeError:  # a container may limit the threads. Fewer take more pieces each.
+                self._inboxes.pop()
+                break
+            self._threads.append(thread)
         self._crowding = Crowding([thread.native_id or 0 for thread in self._threads])
 
     def move_to(self, arena: NDArray[np.uint8], counts: slice) -> None:
