@@ -193,6 +193,23 @@ def test_winograd_stays_within_its_stated_error(always_winograd, window, target)
         assert np.abs(found - expected).max() <= 5e-6 * np.abs(expected).max()
 
 
+@on_each_machine
+@pytest.mark.parametrize("size", [(90,), (14, 30)])
+def test_a_huge_filler_does_not_drown_the_results_before_it(always_winograd, size, target):
+    x, weight, _ = operands((8, 20, *size), 19, (3,) * len(size), 1, 1)
+    for number, row in enumerate(x):
+        row[..., 17 + number :] = -1e9
+    convolve = (nn.conv1d, nn.conv2d)[len(size) - 1]
+    assert any(kernel.winograd for kernel in kernels(convolve, [x, weight], target))
+    found, expected = (
+        run_compiled(convolve, [x, weight], target),
+        run_eagerly(convolve, [x, weight]),
+    )
+    for number in range(len(x)):
+        before = np.s_[number, ..., : 15 + number]
+        np.testing.assert_allclose(found[0][before], expected[0][before], atol=1e-3)
+
+
 def test_a_step_keeps_two_arrays_for_each_layer():
     depth, images = 6, np.ones((16, 16, 32, 32), np.float32)
     layers = [

@@ -129,6 +129,12 @@ class Vector:
         bits = self.function.once(f"bitcast {self} to i{self.lanes}")
         return self.function.once(f"icmp ne i{self.lanes} {bits}, 0")
 
+    def count(self) -> str:
+        """How many lanes are true, as an i32."""
+        bits = self.function.once(f"bitcast {self} to i{self.lanes}")
+        wide = self.function.once(f"zext i{self.lanes} {bits} to i32")
+        return self.function.call("i32", "llvm.ctpop.i32", f"i32 {wide}")
+
     def view(self, dtype: DType) -> Vector:
         """The same bits as another dtype."""
         return self._convert("bitcast", dtype)

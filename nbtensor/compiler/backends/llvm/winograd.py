@@ -5,7 +5,8 @@ With a 3 x 3 window, a tile of 4 x 4 results takes 36 products for each pair of 
 the 36 *points*, and a transform back. The phases of a stride count as further input channels.
 
 The transforms subtract, so they spread a NaN over its tile and turn an infinity into one. Results
-that are not finite are therefore computed again in the plain way.
+that are not finite are therefore computed again in the plain way. So are those beside far larger
+inputs, such as a filler of -9999, whose rounding would drown them.
 """
 
 import math
@@ -25,6 +26,7 @@ from nbtensor.graph.dtypes import bool_, float32
 from nbtensor.native import Machine
 
 _SHORT_BLOCK, _LONG_BLOCK, _SUMMED_BLOCK = 12, 48, 32  # tiles
+_DROWNED = 128  # times a result, from which on the other inputs of its tile cost it too many digits
 _INPUTS, _OUTPUTS, _WEIGHTS = range(3)
 _FLOAT = float32.itemsize
 
@@ -353,14 +355,33 @@ class WinogradWriter(PanelWriter):
             self.statements(list(map(point, places)), [self._vector(parked(at)) for at in places])
 
         self._transform(lambda values, n: combined(scale(values), n), square, shape, load, parked)
-        # The sum at each point goes into one of the corners at least.
-        corners = product(*((Count(), Count((), length - 1)) for length in shape))
-        total = reduce(Vector.__add__, (self._vector(parked(index)) for index in corners))
-        wrong = (total - total).ne(0) & self.lanes_in_use(point([Count()] * len(shape)), self.run)
-        function.if_(wrong.any(), lambda: function.apart(lambda: self._each(used, plainly)))
+        ends = product(*((Count(), Count((), length - 1)) for length in shape))
+        corners = [self._vector(parked(index)) for index in ends]
+        in_use = self.lanes_in_use(point([Count()] * len(shape)), self.run)
+        wrong = self._is_spoilt(corners, load([Count((), 1)] * len(shape)), in_use)
+        function.if_(wrong, lambda: function.apart(lambda: self._each(used, plainly)))
         self._each(
             used[:-1], lambda index: function.each(used[-1], together, lambda j: some(index, j))
         )
+
+    def _is_spoilt(self, corners: list[Vector], inner: Vector, in_use: Vector) -> str:
+        """Whether a tile's results need the plain way. `inner` is the sum at an inner point.
+
+        Each point goes into one corner at least, and an inner one has all the inputs that can reach
+        a result from outside its window.
+        """
+        function, total = self.function, reduce(Vector.__add__, corners)
+        spoilt = ((total - total).ne(0) & in_use).any()
+        if self._axes.of_weight:  # each result is a sum over all the inputs anyway
+            return spoilt
+        # Less 1, or each window of zeros beside values of a usual size would take the plain way.
+        least = inner.intrinsic("fabs").times_plus(1 / _DROWNED, -1)
+        half = function.once(f"lshr i32 {in_use.count()}, 1")
+        for corner in corners:  # in most channels, as any one may be small by chance
+            small = ((corner.intrinsic("fabs") < least) & in_use).count()
+            is_drowned = function.once(f"icmp ugt i32 {small}, {half}")
+            spoilt = function.once(f"or i1 {spoilt}, {is_drowned}")
+        return spoilt
 
     def _each_weight(
         self,
