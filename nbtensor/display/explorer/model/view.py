@@ -112,9 +112,10 @@ class ModelView:
         )
 
     def html(self) -> str:
-        """The first view, without scripts."""
+        """The first view, without scripts. An outline would push the details out of the cell."""
         reply = self.opening
-        body = html.note(f"Gradients of {reply['aim']}.") + frame_html(reply["panes"])
+        body = html.note(f"Gradients of {reply['aim']}.")
+        body += frame_html(reply["panes"], outline=False)
         return html.card(self.header_html(), findings_html(self.snapshot) + body, wide=True)
 
     def _reveal(self, state: State, layer: Layer) -> None:
@@ -212,7 +213,7 @@ class ModelView:
         return "".join(parts)
 
 
-def frame_html(panes: Mapping[str, str]) -> str:
+def frame_html(panes: Mapping[str, str], *, outline: bool = True) -> str:
     """The panes side by side. Each scrolls by itself, so the whole stays on one screen."""
     rule = f"1px solid {palette.DIVIDER}"
 
@@ -226,6 +227,7 @@ def frame_html(panes: Mapping[str, str]) -> str:
     return (
         f'<div style="display:flex;height:{HEIGHT}px;overflow-x:auto">'
         + pane("outline", f"flex:0 1 190px;min-width:130px;padding:8px;border-right:{rule}")
+        * outline
         + pane("model", column)
         + pane("block", f"{column};background:{palette.ZERO}")
         + f'<div style="display:flex;flex-direction:column;flex:1 0 380px;min-width:0;'
