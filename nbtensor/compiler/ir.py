@@ -209,6 +209,18 @@ class Access(NamedTuple):
     def varies(self, axis: int) -> bool:
         return any(part.steps[axis] for part in self.at)
 
+    def reach(self, axis: int) -> range:
+        """From the least to the greatest value of the index along this axis of the source."""
+        offset, steps = self.at[axis]
+        moves = [step * (size - 1) for step, size in zip(steps, self.shape, strict=True)]
+        below, above = sum(min(m, 0) for m in moves), sum(max(m, 0) for m in moves)
+        return range(offset + below, offset + above + 1)
+
+    def stays_inside(self, axis: int) -> bool:
+        """Whether the index keeps to this axis of the buffer. One into glued axes may not."""
+        reach = self.reach(axis)
+        return reach.start >= 0 and reach.stop <= buffer_of(self).dims[axis]
+
     def follows(self, axis: int) -> int | None:
         """The one axis of the source that moves in step with loop axis `axis`, if there is one."""
         moving = [(a, part.steps[axis]) for a, part in enumerate(self.at) if part.steps[axis]]

@@ -15,7 +15,8 @@ from nbtensor.compiler.backends.llvm.program import NativeProgram
 from nbtensor.compiler.ir import Form
 from nbtensor.compiler.loop import TracedLoop
 from nbtensor.compiler.passes import partial_sums, threads, winograd
-from nbtensor.compiler.passes.cuts import Costs, count_pieces
+from nbtensor.compiler.passes.cuts import Costs, Cut, count_pieces, ownership
+from nbtensor.compiler.passes.statements import fresh, reshaped
 from nbtensor.compiler.plan import make_plan
 from nbtensor.graph.op import Spec
 
@@ -146,6 +147,12 @@ def test_a_wrong_index_in_any_piece_fails_the_step(everything_is_large):
         with really_on(3), pytest.raises(IndexError):
             add_rows(nbt.tensor(9 * (np.arange(96) == place)))
     assert total.tolist() == [96] * 4
+
+
+def test_a_row_that_runs_on_into_the_next_has_no_known_owner():
+    x = fresh((4, 60), np.dtype("f"))
+    longer = reshaped(reshaped(x, (240,)), (2, 120)).sliced(np.s_[:, :62])
+    assert ownership(x, (Cut(1, 2, 32, 28),)) not in (None, ownership(longer, (Cut(1, 2, 32, 30),)))
 
 
 def test_a_call_of_numpy_does_not_hide_another_threads_failure(everything_is_large):

@@ -77,20 +77,13 @@ def _moving(index: Affine) -> list[int]:
     return [axis for axis, step in enumerate(index.steps) if step]
 
 
-def _reach(x: Access, part: int) -> range:
-    """The values from the least to the greatest that one index of `x` takes."""
-    offset, steps = x.at[part]
-    moves = [step * (size - 1) for step, size in zip(steps, x.shape, strict=True)]
-    return range(offset + sum(min(m, 0) for m in moves), offset + sum(max(m, 0) for m in moves) + 1)
-
-
 def _overlapping(x: Access) -> list[int]:
     """The axes of the source along which a window slides, and so meets elements several times."""
     found = []
     for part, index in enumerate(x.at):
         axes = _moving(index)
         alone = all(sum(bool(each.steps[a]) for each in x.at) == 1 for a in axes)
-        if alone and math.prod(x.shape[a] for a in axes) > len(_reach(x, part)):
+        if alone and math.prod(x.shape[a] for a in axes) > len(x.reach(part)):
             found.append(part)
     return found
 
@@ -98,7 +91,7 @@ def _overlapping(x: Access) -> list[int]:
 def _converted(writer: "Writer", op: str, operands: list[Access]) -> Access:
     """An elementwise op on accesses that differ only by an offset, once for each element."""
     x = operands[0]
-    reaches = {part: _reach(x, part) for part in _overlapping(x)}
+    reaches = {part: x.reach(part) for part in _overlapping(x)}
     sliding = {axis for part in reaches for axis in _moving(x.at[part])}
     kept = [axis for axis in range(len(x.shape)) if x.varies(axis) and axis not in sliding]
     shape = (*(x.shape[axis] for axis in kept), *map(len, reaches.values()))

@@ -132,6 +132,7 @@ def _blocks(access: Access, cut: Cut) -> Iterator[Hashable]:
     buffer, rank = buffer_of(access), len(access.shape)
     # Glued axes count as one. They can also count one by one, if the access reads them so.
     apart = [run for run in buffer.glued if any(_moves(access, axis) for axis in run[:-1])]
+    apart = [run for run in apart if all(map(access.stays_inside, run))]
     for run in [*buffer.runs(), *((axis,) for axes in apart for axis in axes)]:
         weights = row_major([buffer.dims[axis] for axis in run])
         offset, steps = weighted_sum([access.at[axis] for axis in run], weights, rank)

@@ -79,12 +79,7 @@ def _count(x: Access) -> int:
 
 
 def _in_bounds(x: Access) -> bool:
-    """Whether each index stays inside its own axis, which one into glued axes does not."""
-    return all(
-        part.offset + sum(max(step, 0) * (n - 1) for step, n in zip(part.steps, x.shape)) < size  # noqa: B905
-        and part.offset + sum(min(step, 0) * (n - 1) for step, n in zip(part.steps, x.shape)) >= 0  # noqa: B905
-        for part, size in zip(x.at, buffer_of(x).dims, strict=True)
-    )
+    return all(map(x.stays_inside, range(len(x.at))))
 
 
 class _Recomputing:
