@@ -99,7 +99,7 @@ def _choices(kernel: Kernel, often: float, machine: Machine) -> Iterator[_Choice
     head, rank = kernel.head, len(kernel.dims)
     axes: list[int | None] = list(range(rank))
     if head.form is Form.SCATTER:  # two lanes of one vector must not meet at one place
-        axes = list(filter(head.target.varies, range(rank)))
+        axes = [axis for axis in range(rank) if head.target.varies(axis)]
     dots: list[int | None] = [None]
     if head.form is Form.FOLD:
         dots += range(rank, rank + len(head.inner))
