@@ -29,10 +29,11 @@ from nbtensor.ops.windows import NO_PADDING, Window, onnx_padded
 _CPU_BAND, _GPU_BAND = 2**17, 2**26
 
 
-def _bands(xp: ArrayModule, view: Array) -> Iterator[slice]:
-    rows = view.shape[3]
-    step = max(1, (_CPU_BAND if xp is np else _GPU_BAND) * rows // max(view.size, 1))
-    return (slice(row, row + step) for row in range(0, rows, step))
+def _bands(xp: ArrayModule, view: Array, weight: Shape) -> Iterator[slice]:
+    """Each band goes through the whole weight, so one that is smaller would save no traffic."""
+    rows, size = view.shape[3], max(_CPU_BAND if xp is np else _GPU_BAND, math.prod(weight))
+    step = max(1, size * rows // max(view.size, 1))
+    return (slice(row, row + step) for row in range(0, max(rows, 1), step))
 
 
 def _matrices(array: Array, groups: int, row_axes: int = 1) -> Array:
@@ -56,6 +57,7 @@ class Convolution(Op):
     kind = Kind.CONVOLUTION
     floating = True
     reads = ((1,), (0,), ())
+    fresh_shares = (0, 1)
     complex_rule = "analytic"
     heavy_from = LARGE // 2
 
@@ -131,7 +133,7 @@ class Conv2d(Convolution):
         view = window.view(xp, window.padded(xp, _batch_last(x)))
         filters = _matrices(weight, groups)
         out = xp.empty((weight.shape[0], *view.shape[3:]), x.dtype)
-        for band in _bands(xp, view):
+        for band in _bands(xp, view, weight.shape):
             part = out[:, band]
             part[...] = (filters @ _matrices(view[:, :, :, band], groups, 3)).reshape(part.shape)
         return _batch_first(xp, out, bias)
@@ -184,7 +186,7 @@ class ConvTranspose2d(Convolution):
         canvas = window.canvas(xp, (weight.shape[1] * groups, *size, x.shape[0]), x.dtype)
         view, images = window.view(xp, canvas), xp.ascontiguousarray(_batch_last(x))
         filters = _matrices(weight, groups).transpose(0, 2, 1)
-        for band in _bands(xp, view):
+        for band in _bands(xp, view, weight.shape):
             part = view[:, :, :, band]
             window.add(part, (filters @ _matrices(images[:, band], groups)).reshape(part.shape))
         return _batch_first(xp, window.inside(canvas), bias)
@@ -250,15 +252,18 @@ class Conv2dWeight(Convolution):
         window, (x, y) = Window(kernel, **sliding), factors(x, y)
         view = window.view(xp, window.padded(xp, _batch_last(x)))
         images = xp.ascontiguousarray(_batch_last(y))
-        bands = list(_bands(xp, view))
-        rounds = x.dtype == float16 or len(bands) > LONGEST_CHAIN
-        dtype = WIDER.get(x.dtype, x.dtype) if rounds else x.dtype
-        out = xp.zeros((y.shape[1], x.shape[1] // groups, *kernel), dtype)
-        total = _matrices(out, groups)
-        for band in bands:
+        shape = (y.shape[1], x.shape[1] // groups, *kernel)
+
+        def part(band: slice) -> Array:
             windows = _matrices(view[:, :, :, band], groups, 3)
-            total += product(xp, _matrices(images[:, band], groups), windows.transpose(0, 2, 1))
-        return out.astype(x.dtype, copy=False)
+            return product(xp, _matrices(images[:, band], groups), windows.transpose(0, 2, 1))
+
+        first, *rest = _bands(xp, view, shape)
+        rounds = x.dtype == float16 or len(rest) >= LONGEST_CHAIN
+        total = part(first).astype(WIDER.get(x.dtype, x.dtype) if rounds else x.dtype, copy=False)
+        for band in rest:
+            total += part(band)
+        return total.astype(x.dtype, copy=False).reshape(shape)
 
     def vjp(
         self, wrt: int, g: Value, out: Value, x: Value, y: Value, *, kernel: Shape, **settings: Any

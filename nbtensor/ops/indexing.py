@@ -139,6 +139,7 @@ class Gather(ByIndices):
     """x[indices]"""
 
     promoted = slice(1)
+    fresh_shares = (0,)
 
     def infer(self, x: Spec, *indices: Spec) -> Spec:
         return Spec(_gathered(x, indices), x.dtype)
@@ -282,6 +283,7 @@ class Embedding(Op):
     kind = Kind.GATHER
     promoted = slice(1)
     reads = ((1,), ())
+    fresh_shares = (0,)
 
     def infer(self, table: Spec, ids: Spec, *, padding: int | None) -> Spec:
         if ids.dtype.kind not in "ui":
