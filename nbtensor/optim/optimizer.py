@@ -482,13 +482,13 @@ def _is_input(name: str, value: Any) -> bool:
 
 def fixed_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """The settings with `float` for each input. Compiled code holds while this stays the same."""
+    return {name: _fixed(name, value) for name, value in settings.items()}
 
-    def built_in(name: str, value: Any) -> Any:
-        if type(value) is tuple:
-            return tuple(built_in(name, item) for item in value)
-        return float if _is_input(name, value) else value
 
-    return {name: built_in(name, value) for name, value in settings.items()}
+def _fixed(name: str, value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(_fixed(name, item) for item in value)
+    return float if _is_input(name, value) else value
 
 
 def _as_inputs(

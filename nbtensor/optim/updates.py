@@ -102,7 +102,7 @@ def update_together(
     `fixed` is `settings` with `float` for each that the program reads at every call.
     """
     pairs = zip(leaves_of(settings), leaves_of(fixed), strict=True)
-    numbers = [value for value, built_in in pairs if built_in is float]
+    numbers = [float(value) for value, built_in in pairs if built_in is float]
     changed = [x for param, state in zip(params, states, strict=True) for x in (param, *state)]
     operands = [*changed, *map(grads.__getitem__, params), *numbers]
     about = {"kind": kind, "fixed": fixed, "lengths": tuple(map(len, states))}
