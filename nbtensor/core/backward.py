@@ -117,9 +117,11 @@ def backpropagate(
                 if node.dtype.kind == "c" or inputs[0].dtype.kind == "c":
                     op.check_complex_gradient(inputs[0].dtype)
                     conjugate_values(op, known)
+            # The rule runs as it is written, or as one program that has been traced from it.
+            # `fresh` are the inputs whose shares come in memory of their own.
             if node.device is not CPU and in_place and wrts:
-                shares, fresh = on_gpu.shares_of(node, wrts, known)  # the same rule, fused
-            elif node.compiled and in_place and wrts:
+                shares, fresh = on_gpu.shares_of(node, wrts, known)
+            elif node.compiled and wrts and type(values) is OnArrays:  # not just to draw a graph
                 shares, fresh = on_cpu.shares_of(node, wrts, known, owned and visit is None)
             else:
                 shares = op.vjps(wrts, known, node.attrs) if wrts else []

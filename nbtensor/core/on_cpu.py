@@ -11,6 +11,7 @@ last `nbt.random.seed`, so that they too repeat.
 
 import os
 import threading
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import Any
@@ -29,7 +30,7 @@ from nbtensor.graph.precision import BFLOAT16
 SWITCH = "NBTENSOR_EAGER_KERNELS"  # the environment variable that, set to 0, leaves all to NumPy
 
 _STEPS_AT_ONCE = 5  # that may bring new sizes: the first batch, an epoch's last, a second model
-_CALLS_IN_A_STEP = 64  # of one op. So many new sizes count as a step of their own.
+_SIZES_IN_A_STEP = 64  # for one op. More are taken for a sequence that grows.
 _PATIENCE = 64  # calls with any further sizes, which lose about the time that compiling takes
 _MOST_COMPILED, _MOST_COUNTED = 500, 4096  # so that no program of a loop is ever pushed out
 
@@ -37,23 +38,29 @@ _has_compiler = cache(native.is_available)
 
 
 class _Sizes(threading.local):
-    """The calls that this thread has made, each known by its settings and its operands' sizes."""
+    """The calls that this thread has made, each known by its settings and its operands' sizes.
+
+    A step ends with a backward pass.
+    """
 
     def __init__(self) -> None:
         self.compiled: set[Hashable] = set()
-        self.waiting: dict[Hashable, int] = {}  # and how often each has come up
+        self.waiting = Counter[Hashable]()
         self.steps = 0  # that have brought new ones
-        self.in_this_step: dict[object, int] = {}  # the number of new ones, by op
+        self.in_this_step = Counter[object]()  # the new ones, by op
+        self.keep_changing = False
 
     def admit(self, op: object, call: Hashable) -> bool:
         """Whether a call that has not been compiled so far is to be now."""
-        count = self.in_this_step.get(op, 0) + 1
-        self.steps += not self.in_this_step or count % _CALLS_IN_A_STEP == 0
-        self.in_this_step[op] = count
-        if self.steps > _STEPS_AT_ONCE:
+        if not self.in_this_step:
+            self.steps += 1
+        self.in_this_step[op] += 1
+        if self.steps > _STEPS_AT_ONCE or self.in_this_step[op] > _SIZES_IN_A_STEP:
+            self.keep_changing = True
+        if self.keep_changing:
             if len(self.waiting) >= _MOST_COUNTED:
                 self.waiting.clear()
-            self.waiting[call] = self.waiting.get(call, 0) + 1
+            self.waiting[call] += 1
             if self.waiting[call] < _PATIENCE or len(self.compiled) >= _MOST_COMPILED:
                 return False
         self.compiled.add(call)
@@ -97,12 +104,18 @@ def program_for(
 
 def compute(op: Op, values: list[Array], attrs: dict[str, Any]) -> tuple[Any, bool]:
     """`op` on these arrays, and whether a program has computed that."""
-    if _admits(op, values, attrs):
-        program = formulas.program_for(formulas.results, values, {"op": op, **attrs}, CPU)
-        if program is not None and (results := program(values)) is not None:
-            return results[0] if len(results) == 1 else tuple(results), True
+    if _admits(op, values, attrs) and (out := by_program(op, values, attrs)) is not None:
+        return out, True
     op.infer(*values, **attrs)
     return op.compute(np, *values, **attrs), False  # which raises if a program's check has failed
+
+
+def by_program(op: Op, values: list[Array], attrs: dict[str, Any]) -> Any:
+    """What the program for `op` gives. None if there can be none, or one of its checks fails."""
+    program = formulas.program_for(formulas.results, values, {"op": op, **attrs}, CPU)
+    if program is None or (results := program(values)) is None:
+        return None
+    return results[0] if len(results) == 1 else tuple(results)
 
 
 def shares_of(
@@ -112,4 +125,4 @@ def shares_of(
     _SIZES.in_this_step.clear()
     THREAD.recent.met_float_error = True  # machine code does not tell, so the pass has to look
     found = formulas.compiled_shares(node, wrts, known, formulas.program_for, spare=spare)
-    return found or (node.op.vjps(wrts, known, node.attrs), [])
+    return found or (node.op.vjps(wrts, known, node.attrs), node.op.fresh_shares)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from nbtensor.core import on_cpu
 from nbtensor.core.backward import backpropagate, conjugate_values, is_end, route_from
 from nbtensor.core.generator import preserved
 from nbtensor.core.modes import pause
@@ -217,9 +218,12 @@ def _computed(node: Node, values: Mapping[Node, Any]) -> Any:
     if not node.op.repeatable or not (node.inputs or node.op is constant):
         return None
     if all(x in values for x in node.inputs):
+        inputs = [values[x] for x in node.inputs]
+        if node.compiled and (out := on_cpu.by_program(node.op, inputs, node.attrs)) is not None:
+            return out  # NumPy would round otherwise, and so seem to have had other inputs
         # A size may be a symbol, or the op the one that failed.
         with suppress(TypeError, ValueError, IndexError):
-            return compute(node, [values[x] for x in node.inputs])
+            return compute(node, inputs)
     return None
 
 

@@ -4,6 +4,7 @@ import gc
 import random
 import subprocess
 import sys
+import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from nbtensor.compiler import eager, plan
 from nbtensor.compiler.backends.llvm import eager as llvm
 from nbtensor.compiler.passes import row_major, threads, windows
 from nbtensor.core import on_cpu
+from nbtensor.debug.history import History, quietly
 from nbtensor.graph.op import LARGE, OPS
 from nbtensor.graph.precision import in_bfloat16
 
@@ -174,7 +176,7 @@ def test_large_parameters_follow_a_changing_rate(programs, kind):
                 loss = sum((param * param * param).sum() for param in params)
             loss.backward(retain_graph=True)
             before = params[0].grad.numpy()
-            optimizer.lr = 0.01 * step
+            optimizer.lr = np.float64(0.01) * step  # as from a schedule written with np.cos
             optimizer.step()
         loss.backward()  # the graph has the weights from before the step
         np.testing.assert_array_equal(params[0].grad, before)
@@ -185,6 +187,22 @@ def test_large_parameters_follow_a_changing_rate(programs, kind):
         for result, expected in zip(results, trained(), strict=True):
             np.testing.assert_allclose(result, expected, 1e-4, 1e-5)
     assert programs() == 1
+
+
+def test_a_warm_step_leaves_no_garbage_and_does_not_copy_a_tables_gradient():
+    table = nn.Embedding(LARGE, 4)
+    optimizer = optim.Adam(table.parameters())
+    for _ in range(2):
+        gc.collect()
+        with nbt.record():
+            loss = table(nbt.tensor([3, 5])).sum()
+        tracemalloc.start()
+        loss.backward()
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        optimizer.step()
+    assert gc.collect() == 0
+    assert peak < 1.5 * table.weight.nbytes
 
 
 # When a program is used
@@ -241,12 +259,13 @@ def test_sizes_that_keep_changing_wait_and_a_seed_repeats_that(programs, monkeyp
 
 
 def test_settings_that_keep_changing_within_one_step_wait_too(any_size, programs, monkeypatch):
-    monkeypatch.setattr(on_cpu, "_STEPS_AT_ONCE", 2)
-    monkeypatch.setattr(on_cpu, "_CALLS_IN_A_STEP", 2)
-    with nbt.record():
-        for slope in range(20):
-            nn.leaky_relu(nbt.ones(3), slope)
-    assert programs() == 3
+    monkeypatch.setattr(on_cpu, "_SIZES_IN_A_STEP", 2)
+    x = nn.Parameter(normal(3))
+    for _ in range(3):
+        with nbt.record():
+            y = sum(nn.leaky_relu(x, slope) for slope in range(20))
+        y.backward()
+    assert programs() == 4  # two slopes, each with its gradient
 
 
 def fitted(epochs, **options):
@@ -289,6 +308,26 @@ def test_a_nan_that_a_program_makes_in_the_backward_pass_can_be_found(any_size):
         y = nn.softmax(x)
     y.backward(np.full((5, 7), np.inf))
     assert np.isnan(y._node().gradients[x._node().number]).all()
+
+
+@pytest.mark.parametrize("ran_backward", [False, True])
+def test_a_graph_is_looked_at_as_it_was_computed_with_no_more_compiling(
+    any_size, programs, ran_backward
+):
+    model, images = nn.Sequential(nn.Conv2d(9, 4, 3), nn.SiLU()), normal(2, 9, 6, 6)
+    with nbt.record(), np.errstate(all="ignore"):
+        h = model(images)  # an array, which has to be shown to be unchanged
+        loss = nbt.log(h.sum((2, 3)) - 1e3).sum() + nbt.log(h).sum()
+    if ran_backward:
+        loss.backward()
+    made = programs()
+    fault = nbt.find_nan(loss)
+    with quietly():
+        history = History([loss._node()], {})
+        history.recompute()
+    assert fault.op == "log"
+    np.testing.assert_array_equal(history.values[h._node()], h)
+    assert programs() == made
 
 
 def test_threads_do_not_disturb_each_other(any_size):
