@@ -80,6 +80,11 @@ def describe(triple: str, cpu: str, features: str) -> Machine:
     return Machine(triple, cpu, features, lanes, registers)
 
 
+# A context frees its modules, so it must outlast them, or they are freed twice. An interrupt can
+# leave a module to the garbage collector, and its context then stays here for good.
+_open_contexts: dict[int, Any] = {}
+
+
 @contextmanager
 def parsed(text: str, machine: Machine) -> Iterator[tuple[Any, Any]]:
     """The verified module, and LLVM's own description of the machine."""
@@ -88,11 +93,13 @@ def parsed(text: str, machine: Machine) -> Iterator[tuple[Any, Any]]:
     target = llvm.Target.from_triple(machine.triple).create_target_machine(
         cpu=machine.cpu, features=machine.features, opt=1, jit=True
     )
-    # A context frees its modules. The garbage collector could take it first, and free them twice.
-    with _new_context() as context, llvm.parse_assembly(text, context) as module:
+    context = _new_context()
+    _open_contexts[id(context)] = context
+    with llvm.parse_assembly(text, context) as module:
         module.triple, module.data_layout = machine.triple, str(target.target_data)
         module.verify()
         yield module, target
+    _open_contexts.pop(id(context)).close()
 
 
 def _new_context() -> Any:
